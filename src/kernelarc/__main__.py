@@ -1,0 +1,3 @@
+from kernelarc.cli.main import main
+
+main()

@@ -1,0 +1,116 @@
+"""The built-in agent. Its proposals are a function of the seed and the verdicts, so it keeps no state."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from kernelarc.agents import drafting, tuner
+from kernelarc.agents.protocol import Proposal, View
+from kernelarc.agents.strategy import Strategy
+from kernelarc.guard.verdict import best_estimates
+from kernelarc.moves.space import Space, describe, recipe_key
+from kernelarc.store.records import Attempt, Line, Recipe
+
+_DRAFT_PATIENCE = {"exploit": 16, "near-miss": 16, "structural": 32}  # a structural idea may lose for a while
+_NEUTRAL = 1.05  # of the time without the move
+_EXPLORING = 0.3  # how often a move other than the line's best is tuned
+
+
+class _Idea(NamedTuple):
+    recipe: Recipe
+    why: str
+    parent: int | None = None
+    focus: int | None = None
+
+
+class BuiltInAgent:
+    def __init__(self, strategy: Strategy, space: Space, seed: int) -> None:
+        self.name, self._strategy, self._space, self._seed = strategy.name, strategy, space, seed
+        self._moves = tuple(move for move in strategy.moves if move in space.knobs)
+
+    def first_line(self) -> Line:
+        return Line(agent=self.name, number=0, label=self._strategy.label, role="structural", moves=self._moves)
+
+    def patience(self, line: Line) -> int:
+        return _DRAFT_PATIENCE[line.role] if line.number else self._strategy.patience
+
+    def draft(self, view: View) -> Line | None:
+        return drafting.draft(self.name, self._moves, self._space, view)
+
+    def propose(self, line: Line, view: View) -> list[Proposal]:
+        """Structure first: each move alone, then the moves together. Knobs come last."""
+        attempts = [attempt for attempt in view.history if attempt.line == line.number]
+        attempts.sort(key=lambda attempt: recipe_key(attempt.recipe))  # verdicts arrive in any order
+        rng = random.Random(f"{self._seed} {self.name} {line.number} {len(attempts)}")
+        for ideas in (
+            self._openings(line, 0),
+            self._joins(line, attempts, view),
+            self._refinements(line, attempts, rng),
+        ):
+            if chosen := list(itertools.islice(self._untried(ideas, view), self._strategy.batch)):
+                return [
+                    Proposal(recipe, self._space.render(recipe), f"{why}: {describe(recipe)}", parent, focus)
+                    for recipe, why, parent, focus in chosen
+                ]
+        return []
+
+    def _untried(self, ideas: Iterator[_Idea], view: View) -> Iterator[_Idea]:
+        seen = set()
+        for idea in ideas:
+            if (key := recipe_key(idea.recipe)) not in view.tried and key not in seen:
+                seen.add(key)
+                if self._space.is_valid(idea.recipe):
+                    yield idea
+
+    def _openings(self, line: Line, rank: int) -> Iterator[_Idea]:
+        parent = line.sources[0] if line.sources else None
+        if line.base:
+            yield _Idea(line.base, "join", parent)
+        for move in line.moves:
+            if move not in line.base and rank < len(priors := self._space.priors.get(move, [])):
+                yield _Idea(line.base | {move: priors[rank]}, "try", parent)
+
+    def _joins(self, line: Line, attempts: Sequence[Attempt], view: View) -> Iterator[_Idea]:
+        """Adds to the line's best each other move that did no harm."""
+        speed = {conclusion.attempt: drafting.score(conclusion) for conclusion in view.conclusions}
+        passed = sorted((a for a in attempts if not a.evidence.failure), key=_overall_time)
+        without = speed.get(line.sources[0], 1.0) if line.sources else 1.0
+        for move in line.moves:
+            partner = next((attempt for attempt in passed if move in attempt.recipe), None)
+            if partner and move not in passed[0].recipe and speed.get(partner.number, 0) * _NEUTRAL >= without:
+                if not any(set(attempt.recipe) == {*passed[0].recipe, move} for attempt in attempts):
+                    yield _Idea(passed[0].recipe | {move: partner.recipe[move]}, "join", passed[0].number)
+        if "no_host_sync" in line.moves and "cuda_graph" in line.moves:  # the first makes the second possible
+            yield _Idea(line.base | {"no_host_sync": {}, "cuda_graph": {}}, "join")
+
+    def _refinements(self, line: Line, attempts: Sequence[Attempt], rng: random.Random) -> Iterator[_Idea]:
+        for rank in range(1, max((len(self._space.priors.get(move, [])) for move in line.moves), default=0)):
+            yield from self._openings(line, rank)
+        focus = rng.randrange(len(self._space.shapes))
+        ranked = sorted(attempts, key=lambda attempt: _time_on(attempt, focus))
+        anchors = {
+            move: anchor
+            for anchor in reversed(ranked)
+            for move in line.moves
+            if move in anchor.recipe and self._space.knobs.get(move)
+        }
+        moves = sorted(anchors, key=lambda move: (_time_on(anchors[move], focus), move))
+        if rng.random() < _EXPLORING:
+            rng.shuffle(moves)
+        for move in moves:
+            trials = [(attempt.recipe[move], _time_on(attempt, focus)) for attempt in ranked if move in attempt.recipe]
+            for knobs in tuner.suggestions(self._space.knobs[move], trials, rng):
+                yield _Idea(anchors[move].recipe | {move: knobs}, "tune", anchors[move].number, focus)
+
+
+def _time_on(attempt: Attempt, shape: int) -> float:
+    return math.inf if attempt.evidence.failure else best_estimates(attempt.evidence).get(shape, math.inf)
+
+
+def _overall_time(attempt: Attempt) -> tuple[int, float]:
+    """An attempt that screening gave up on comes after all that were screened whole."""
+    times = best_estimates(attempt.evidence)
+    return -len(times), geometric_mean(times.values())

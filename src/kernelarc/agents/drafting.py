@@ -1,0 +1,73 @@
+"""A new line after a plateau: what siblings found productive, minus the known traps."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
+
+from kernelarc.agents.protocol import View
+from kernelarc.moves.space import MOVES, Space, compatible, recipe_key
+from kernelarc.store.records import MAX_LABEL, Conclusion, Line, Recipe, Role
+
+_RUINOUS = 0.8  # of eager's speed
+
+
+def score(conclusion: Conclusion) -> float:
+    return geometric_mean(conclusion.speedups.values()) if conclusion.speedups else 0.0
+
+
+def known_traps(conclusions: Sequence[Conclusion]) -> set[str]:
+    """Moves that were rejected or far slower than eager in every recipe that held them."""
+    tried = {move for conclusion in conclusions for move in conclusion.recipe}
+    bearable = [c for c in conclusions if max(c.speedups.values(), default=0) >= _RUINOUS]
+    return tried.difference(*(conclusion.recipe for conclusion in bearable))
+
+
+def _ideas(conclusions: Sequence[Conclusion]) -> list[Conclusion]:
+    """The best conclusion for each productive set of moves, best first."""
+    productive = [c for c in conclusions if c.kind != "trap" and all(move in MOVES for move in c.recipe)]
+    ideas: dict[frozenset[str], Conclusion] = {}
+    for conclusion in sorted(productive, key=score, reverse=True):
+        ideas.setdefault(frozenset(conclusion.recipe), conclusion)
+    return list(ideas.values())
+
+
+def _options(agent: str, own_moves: Sequence[str], space: Space, view: View) -> Iterator[Line]:
+    ideas, traps = _ideas(view.conclusions), known_traps(view.conclusions)
+    proven = {move for idea in ideas for move in idea.recipe}
+    number = sum(line.agent == agent for line in view.lines)
+
+    def line(role: Role, base: Recipe, moves: Sequence[str], how: str, *sources: Conclusion) -> Line:
+        label = f"{' + '.join(sources[0].recipe)} {how}"[:MAX_LABEL]
+        cited = tuple(source.attempt for source in sources)
+        return Line(agent=agent, number=number, label=label, role=role, base=base, moves=tuple(moves), sources=cited)
+
+    for idea in (idea for idea in ideas if idea.agent != agent):
+        role: Role = "exploit" if idea.kind == "win" else "near-miss"
+        addable = [
+            move
+            for move in own_moves
+            if move not in traps
+            and move not in idea.recipe
+            and any(space.is_valid(idea.recipe | {move: prior}) for prior in space.priors[move][:4])
+        ]
+        if addable:
+            how = f"with {', '.join(addable)}"
+            yield line(role if proven.intersection(addable) else "structural", idea.recipe, addable, how, idea)
+        for other in ideas:
+            joined = other.recipe | idea.recipe
+            is_new = len(joined) > max(len(idea.recipe), len(other.recipe)) and recipe_key(joined) not in view.tried
+            if is_new and compatible(joined) and space.is_valid(joined):
+                tunable = [move for move in own_moves if move in joined]
+                yield line(role, joined, tunable, f"joined to {' + '.join(other.recipe)}", idea, other)
+
+
+def _identity(line: Line) -> frozenset[str]:
+    return frozenset([*line.base, *line.moves])
+
+
+def draft(agent: str, own_moves: Sequence[str], space: Space, view: View) -> Line | None:
+    """The best option of whichever role the siblings' lines have least of, which keeps all three alive."""
+    used = {_identity(line) for line in view.lines}
+    live = Counter(line.role for line in {line.agent: line for line in view.lines}.values() if line.agent != agent)
+    options = [line for line in _options(agent, own_moves, space, view) if _identity(line) not in used]
+    return min(options, key=lambda line: live[line.role], default=None)

@@ -1,0 +1,1 @@
+"""One optimisation run: baselines, agents, budget, shape gating."""

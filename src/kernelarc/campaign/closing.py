@@ -1,0 +1,124 @@
+"""Shape gating: each shape's best behind one gate, judged again as a whole and measured for publication."""
+
+import contextlib
+
+from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.standings import EAGER, START, TORCH_COMPILE
+from kernelarc.guard.check import unusable_reference
+from kernelarc.guard.judge import Entrant, Judge, Measurement
+from kernelarc.guard.lock import Cost
+from kernelarc.guard.rounds import Rejected
+from kernelarc.moves.space import Space, describe
+from kernelarc.problem.candidate import Candidate
+from kernelarc.store.records import Failure, Recipe, Result, ShapeResult
+
+OURS, FIRST_HEURISTIC = "ours", "cublaslt_heuristic"
+_FIRST_HEURISTIC_RECIPE: Recipe = {"cublaslt": {"algorithm": 0}}
+_START_UP_SECONDS = 3.0  # new runners, and the first use of each library in them
+_RELOAD_SECONDS = 1.5  # tracing again and fetching from Inductor's cache, for one shape
+
+
+class _Refused(Exception):
+    def __init__(self, contender: str, failure: Failure) -> None:
+        self.contender, self.failure = contender, failure
+
+
+def closing_seconds(judge: Judge, ledger: Ledger) -> float:
+    """An estimate, with room for measuring a second time."""
+    recipes = [holder.recipe for holder in ledger.standings.holders.values()]
+    compiled = sum("inductor" in recipe or TORCH_COMPILE in recipe for recipe in recipes)
+    reloading = _RELOAD_SECONDS * (compiled + 2) if compiled else 0.0
+    return _START_UP_SECONDS + reloading + 1.5 * judge.measuring_seconds(len(ledger.standings.baselines) + 2)
+
+
+class Closing:
+    def __init__(self, judge: Judge, ledger: Ledger, space: Space) -> None:
+        self._judge, self._ledger, self._space = judge, ledger, space
+        standings = ledger.standings
+        self._baselines = {name: standings.baselines[name].recipe for name in standings.baseline_times}
+        self._rivals = {name: ledger.entrant(standings.baselines[name]) for name in self._baselines}
+        if any(a.recipe == _FIRST_HEURISTIC_RECIPE and not a.evidence.failure for a in ledger.attempts):
+            self._rivals[FIRST_HEURISTIC] = Entrant(space.render(_FIRST_HEURISTIC_RECIPE), trusted=True)
+        self._choices = [standings.holders[shape].recipe for shape in range(len(judge.shapes))]
+        self._yielded: set[tuple[int, str]] = set()
+        self._notes: list[str] = []
+
+    def run(self, stopped: str) -> tuple[Result, Candidate]:
+        if TORCH_COMPILE in self._rivals:
+            with self._ledger.budget.aside():
+                self._judge.compile(self._rivals[TORCH_COMPILE])
+        while True:  # every pass that does not end it gives up a recipe or a rival for good
+            candidate = self._space.gate(self._choices)
+            try:
+                measured = self._measure(candidate)
+            except _Refused as refusal:
+                self._withdraw(refusal.contender, refusal.failure)
+                continue
+            if not self._yield_to_baselines(measured):
+                break
+        shapes = [ShapeResult(choice=describe(c), **m._asdict()) for c, m in zip(self._choices, measured, strict=True)]
+        result = Result(
+            candidate=candidate.id,
+            attempts=len(self._ledger.attempts),
+            stopped=stopped,
+            shapes=tuple(shapes),
+            is_reference=not any(self._choices),
+            notes=tuple(self._notes),
+        )
+        return result, candidate
+
+    def _measure(self, candidate: Candidate) -> list[Measurement]:
+        """The result runs in a process of its own, as it will for the user. The same code is timed once."""
+        judge, cost, measured = self._judge, Cost(), []
+        twins = [name for name, rival in self._rivals.items() if rival.candidate.id == candidate.id]
+        others = {name: rival for name, rival in self._rivals.items() if name not in twins}
+        with contextlib.ExitStack() as stack:
+            seats = {OURS: stack.enter_context(judge.seat(Entrant(candidate, trusted=False), cost))}
+            if START in others:
+                seats[START] = stack.enter_context(judge.seat(others.pop(START), cost))
+            try:
+                judge.check_every_workload(seats[OURS], cost)
+                for shape in range(len(judge.shapes)):
+                    with judge.seats_together(others, TORCH_COMPILE, cost, shape) as together:
+                        seats |= together
+                        found = judge.measure(seats, shape, cost)
+                    measured.append(Measurement(*(times | dict.fromkeys(twins, times[OURS]) for times in found)))
+            except Rejected as rejection:
+                contender = next(name for name, seat in seats.items() if seat is rejection.seat)
+                raise _Refused(contender, rejection.failure) from rejection
+        return measured
+
+    def _withdraw(self, contender: str, failure: Failure) -> None:
+        if contender == EAGER or (contender == OURS and not any(self._choices)):
+            raise unusable_reference(failure)
+        self._notes.append(f"{contender} failed the closing check ({failure.reason})")
+        if contender != OURS:
+            del self._rivals[contender]
+            failed = self._baselines.pop(contender, None)
+        else:
+            shapes = enumerate(self._judge.shapes)
+            failed = next(
+                (self._choices[index] for index, shape in shapes if failure.workload in shape.workloads), None
+            )
+        if contender == OURS and not failed:  # no one plan is to blame
+            self._choices = [{} for _ in self._choices]
+            self._baselines = {EAGER: {}}
+        self._baselines = {name: recipe for name, recipe in self._baselines.items() if recipe != failed or not recipe}
+        self._choices = [{} if recipe == failed else recipe for recipe in self._choices]
+
+    def _yield_to_baselines(self, measured: list[Measurement]) -> bool:
+        """Gives each shape that a baseline ran faster to that baseline. Says whether anything changed."""
+        before = list(self._choices)
+        for shape, (times, _) in enumerate(measured):
+            best = min(self._baselines, key=times.__getitem__)
+            recipe = self._baselines[best]
+            # A shape goes to a baseline once only, or noise could swap two of them for ever.
+            if times[best] < times[OURS] and recipe != self._choices[shape] and (shape, best) not in self._yielded:
+                self._choices[shape] = recipe
+                self._yielded.add((shape, best))
+        if self._choices == before and any(before):
+            overall = self._ledger.standings.overall
+            if overall({shape: found.times[EAGER] / found.times[OURS] for shape, found in enumerate(measured)}) < 1:
+                self._choices = [{} for _ in before]  # the gate itself costs more than the plans gain
+                self._baselines = {EAGER: {}}
+        return self._choices != before

@@ -1,0 +1,29 @@
+"""What enters the shared memory: what was tried, on which shapes, and what the guard measured."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from kernelarc.guard.verdict import best_estimates
+from kernelarc.moves.space import describe
+from kernelarc.store.records import MAX_LABEL, MAX_REFLECTION, Attempt, Conclusion, Setup
+
+
+def conclude(attempt: Attempt, eager: Mapping[int, float], setup: Setup) -> Conclusion:
+    verdict = attempt.verdict
+    times = {} if attempt.evidence.failure else best_estimates(attempt.evidence)
+    speedups = {shape: eager[shape] / seconds for shape, seconds in sorted(times.items())}
+    kind: Literal["win", "near-miss", "trap"] = "trap"
+    if verdict.outcome == "keep":
+        kind = "win"
+    elif verdict.outcome == "lateral" or max(speedups.values(), default=0) > 1 + setup.margin:
+        kind = "near-miss"
+    measured = [f"{speedup:.2f}x eager at {setup.shapes[shape].label}" for shape, speedup in speedups.items()]
+    return Conclusion(
+        attempt=attempt.number,
+        agent=attempt.agent,
+        kind=kind,
+        label=describe(attempt.recipe)[:MAX_LABEL],
+        reflection="; ".join([verdict.reason, *measured])[:MAX_REFLECTION],
+        recipe=attempt.recipe,
+        speedups=speedups,
+    )

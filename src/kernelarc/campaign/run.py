@@ -1,0 +1,167 @@
+"""One run of a campaign, from its folder to its result. Running it again resumes."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from kernelarc.agents.builtin import BuiltInAgent
+from kernelarc.agents.protocol import Proposal
+from kernelarc.agents.strategy import TUNE_START, built_in_strategies
+from kernelarc.campaign import setups
+from kernelarc.campaign.baselines import judge_baselines
+from kernelarc.campaign.budget import Budget
+from kernelarc.campaign.closing import Closing, closing_seconds
+from kernelarc.campaign.coordinator import Coordinator
+from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.settings import Settings
+from kernelarc.campaign.standings import BASELINE, START
+from kernelarc.campaign.summary import Summary, summarize
+from kernelarc.campaign.trial import try_out
+from kernelarc.gpu.target import present_target
+from kernelarc.guard.client import Limits
+from kernelarc.guard.devices import choose_device
+from kernelarc.guard.judge import Judge, open_judge
+from kernelarc.guard.syntax import inspect_source
+from kernelarc.moves.declared import declared_knobs
+from kernelarc.moves.space import Space, recipe_key
+from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.errors import InputError
+from kernelarc.problem.model import Problem
+from kernelarc.store.folder import Store, own_campaign
+from kernelarc.store.records import Event
+
+_HEARTBEAT_SECONDS = 1.0
+
+
+class Observer(Protocol):
+    def watch(self, ledger: Ledger) -> None: ...
+
+    def announce(self, event: Event) -> None: ...
+
+
+def optimize(problem: Problem, folder: Path, settings: Settings, observer: Observer, began: float) -> Summary:
+    """`began` is the `time.monotonic()` from which the budget counts."""
+    device, budget = choose_device(settings.device), Budget(settings.budget, began)
+    if settings.start:
+        _require_usable(settings.start)
+    with own_campaign(folder) as store:
+        problem, start = _adopt_problem(store, problem), _adopt_start(store, settings.start)
+        objective, seed = (
+            _choose(store, "objective", settings.objective, "device"),
+            _choose(store, "seed", settings.seed, 0),
+        )
+        with open_judge(problem, device, objective, Limits(), preload_inductor=True) as judge:
+            target = present_target(device)
+            space = Space(problem, judge.reference.function, judge.shapes, judge.survey.gated, target, start)
+            with budget.aside():  # the fork server is loading Inductor
+                judge.launcher.wait_until_ready()
+            setup_id = setups.find_setup(store, judge) or store.add_setup(setups.measure_setup(judge))
+            store.save_setting("setup", setup_id)
+            budget.earlier = store.spending(setup_id)
+            ledger = Ledger(store, setup_id, budget, settings.retention, observer.announce)
+            observer.watch(ledger)
+            with _heartbeat(judge, ledger):
+                _introduce(judge, ledger, space)
+                judge_baselines(judge, ledger, space, has_start=start is not None)
+                _search_and_close(judge, ledger, space, settings, seed)
+        return summarize(store)
+
+
+def _search_and_close(judge: Judge, ledger: Ledger, space: Space, settings: Settings, seed: int) -> None:
+    strategies = built_in_strategies() + [TUNE_START] * (START in space.knobs)
+    agents = [BuiltInAgent(strategy, space, seed) for strategy in strategies]
+    _carry_over(judge, ledger, space)
+    stopped = Coordinator(judge, ledger, agents, settings).search(lambda: closing_seconds(judge, ledger))
+    earlier = ledger.store.result(ledger.setup_id)
+    if not earlier or earlier.attempts < len(ledger.attempts):
+        ledger.log("campaign", "note", f"stopped at {stopped}; measuring the result beside the baselines")
+        ledger.store.save_result(ledger.setup_id, *Closing(judge, ledger, space).run(stopped))
+
+
+def _require_usable(start: Candidate) -> None:
+    if failure := inspect_source(start):
+        raise InputError(f"--start cannot be used: {failure.reason}")
+    declared_knobs(start)
+
+
+def _adopt_problem(store: Store, problem: Problem) -> Problem:
+    if (saved := store.problem()) is None:
+        store.save_problem(problem)
+    elif saved.model_dump() != problem.model_dump():
+        what = "other workloads or another version of it" if saved.name == problem.name else f"the problem {saved.name}"
+        raise InputError(f"the campaign in {store.folder} holds {what}: choose another --out")
+    return problem
+
+
+def _adopt_start(store: Store, start: Candidate | None) -> Candidate | None:
+    saved = store.setting("start")
+    if start and saved not in (None, start.id):
+        raise InputError(f"the campaign in {store.folder} began from another --start: choose another --out")
+    if start:
+        store.save_candidate(start)
+        store.save_setting("start", start.id)
+    return start or (store.candidate(saved) if saved else None)
+
+
+def _choose(store: Store, name: str, given: Any, default: Any) -> Any:
+    chosen = next(value for value in (given, store.setting(name), default) if value is not None)
+    store.save_setting(name, chosen)
+    return chosen
+
+
+def _introduce(judge: Judge, ledger: Ledger, space: Space) -> None:
+    setup, problem = ledger.setup, judge.reference.problem
+    if ledger.attempts:
+        return ledger.log("campaign", "note", f"resuming after {ledger.standings.candidates} candidates")
+    notes = [
+        f"{problem.name} on {setup.device}, timed by {setup.clock}; a gain must exceed {setup.margin:.1%}",
+        *problem.notes,
+    ]
+    for cause in {program.untraced_because for program in space.programs} - {""}:
+        notes.append(f"the reference does not trace ({cause}), so only moves on the whole of it apply")
+    if any(seen.repeats for seen in judge.survey.observations):
+        notes.append("some inputs are the same on every draw, so a candidate that remembered answers would pass")
+    for note in notes:
+        ledger.log("campaign", "note", note)
+
+
+def _carry_over(judge: Judge, ledger: Ledger, space: Space) -> None:
+    """What won on another device or other software is judged here first. Its old times count for nothing."""
+    for other in ledger.store.setups().keys() - {ledger.setup_id}:
+        attempts = [attempt for attempt, _ in ledger.store.attempts(other)]
+        for winner in {shape: attempt for attempt in attempts for shape in attempt.verdict.won}.values():
+            recipe = winner.recipe
+            applies = winner.agent != BASELINE and recipe.keys() <= space.knobs.keys() and space.is_valid(recipe)
+            if (
+                applies
+                and recipe_key(recipe) not in ledger.tried
+                and ledger.budget.left > closing_seconds(judge, ledger)
+            ):
+                try_out(
+                    judge, ledger, winner.agent, None, Proposal(recipe, space.render(recipe), "won on another set-up")
+                )
+
+
+@contextlib.contextmanager
+def _heartbeat(judge: Judge, ledger: Ledger) -> Iterator[None]:
+    """Keeps what has been spent on disk, so that a killed run's time counts too."""
+    finished = threading.Event()
+
+    def save() -> None:
+        ledger.store.save_spending(ledger.setup_id, ledger.budget.spending(judge.lock.total.device_seconds))
+
+    def beat() -> None:
+        with contextlib.suppress(InputError):  # the next verdict meets the same fault, and reports it
+            while not finished.wait(_HEARTBEAT_SECONDS):
+                save()
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+        save()

@@ -1,0 +1,48 @@
+"""Who holds each shape, replayed from the verdicts."""
+
+from collections.abc import Mapping
+from statistics import geometric_mean, median
+
+from kernelarc.guard.verdict import best_estimates, last_duels
+from kernelarc.store.records import Attempt, Setup
+
+BASELINE = "baseline"  # in place of an agent's name; the attempt's hypothesis says which
+EAGER, TORCH_COMPILE, START = "eager", "torch_compile", "start"
+
+
+class Standings:
+    def __init__(self, setup: Setup) -> None:
+        self._weights = [len(shape.workloads) for shape in setup.shapes]
+        self.holders: dict[int, Attempt] = {}
+        self.times: dict[int, float] = {}
+        self.baselines: dict[str, Attempt] = {}
+        self.baseline_times: dict[str, dict[int, float]] = {}
+        self.candidates = 0
+        self.last_keep = 0
+
+    def add(self, attempt: Attempt) -> None:
+        if attempt.agent == BASELINE:
+            self.baselines[attempt.hypothesis] = attempt
+            if not attempt.evidence.failure:
+                self.baseline_times[attempt.hypothesis] = best_estimates(attempt.evidence)
+        else:
+            self.candidates += 1
+        for shape, duel in last_duels(attempt.evidence).items():
+            holder = self.holders[shape]
+            if duel.pairs and duel.incumbent == holder.candidate:  # a newer reading of the incumbent
+                self.times[shape] = median(incumbent for _, incumbent in duel.pairs)
+                if holder.agent == BASELINE:
+                    self.baseline_times[holder.hypothesis][shape] = self.times[shape]
+        for shape, seconds in attempt.verdict.won.items():
+            self.holders[shape], self.times[shape], self.last_keep = attempt, seconds, attempt.number
+
+    def overall(self, ratios: Mapping[int, float]) -> float:
+        """The geometric mean over workloads."""
+        return geometric_mean([ratio for shape, ratio in ratios.items() for _ in range(self._weights[shape])])
+
+    def speedups(self) -> dict[str, float]:
+        """So far. They come from different moments, so only the closing measurement is published."""
+        return {
+            name: self.overall({shape: seconds / self.times[shape] for shape, seconds in times.items()})
+            for name, times in self.baseline_times.items()
+        }

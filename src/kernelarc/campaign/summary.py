@@ -1,0 +1,126 @@
+"""A campaign in figures, for `status`, the closing table and `--json`. It loads without torch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import median
+
+from kernelarc.campaign.standings import BASELINE, EAGER, TORCH_COMPILE, Standings
+from kernelarc.problem.errors import InputError
+from kernelarc.problem.model import Record
+from kernelarc.store.folder import Store
+from kernelarc.store.records import Attempt, Event, Line, Result, Setup, ShapeResult, Spending
+
+
+class AgentSummary(Record):
+    name: str
+    strategy: str
+    role: str
+    candidates: int
+    outcomes: dict[str, int]
+    drafts: int
+    shapes_held: int
+
+
+class ShapeSummary(ShapeResult):
+    label: str
+    workloads: tuple[int, ...]
+    roofline_share: float
+
+
+class Costs(Spending):
+    candidates: int
+    tokens: int = 0  # built-in agents use none
+    screen_seconds_per_shape: float | None = None  # the median over candidates, without compiling
+
+
+class Summary(Record):
+    problem: str
+    folder: str
+    final: bool = False  # the figures come from a closing measurement, and no verdict is newer
+    stopped: str | None = None
+    candidates: int = 0
+    speedup: dict[str, float | None] = {EAGER: None, TORCH_COMPILE: None}
+    is_reference: bool | None = None
+    setup: Setup | None = None
+    shapes: list[ShapeSummary] = []
+    agents: list[AgentSummary] = []
+    cost: Costs = Costs(candidates=0)
+    notes: list[str] = []
+    log: list[Event] = []
+
+
+def summarize_agents(lines: Sequence[Line], attempts: Sequence[Attempt], standings: Standings) -> list[AgentSummary]:
+    outcomes = Counter((attempt.agent, attempt.verdict.outcome) for attempt in attempts)
+    held = Counter(holder.agent for holder in standings.holders.values())
+    return [
+        AgentSummary(
+            name=name,
+            strategy=line.label,
+            role=line.role,
+            candidates=sum(count for (agent, _), count in outcomes.items() if agent == name),
+            outcomes={outcome: outcomes[name, outcome] for outcome in ("keep", "lateral", "revert", "reject")},
+            drafts=line.number,
+            shapes_held=held[name],
+        )
+        for name, line in sorted({line.agent: line for line in lines}.items())
+    ]
+
+
+def current_setup(store: Store) -> int | None:
+    """The one that `optimize` last ran on."""
+    chosen: int | None = store.setting("setup")
+    return chosen
+
+
+def summarize(store: Store) -> Summary:
+    if not (problem := store.problem()):
+        raise InputError(f"the campaign in {store.folder} was stopped before it saved its problem")
+    if (setup_id := current_setup(store)) is None:
+        return Summary(problem=problem.name, folder=str(store.folder))
+    setup, result = store.setups()[setup_id], store.result(setup_id)
+    attempts, standings = [attempt for attempt, _ in store.attempts(setup_id)], Standings(setup)
+    for attempt in attempts:
+        standings.add(attempt)
+    if result and result.attempts < len(attempts):
+        result = None
+    screened = [a.evidence for a in attempts if a.agent != BASELINE and not a.evidence.failure]
+    per_shape = [evidence.screen_seconds / len(evidence.screened) for evidence in screened]
+    failures = {name: a.evidence.failure for name, a in standings.baselines.items() if a.evidence.failure}
+    return Summary(
+        problem=problem.name,
+        folder=str(store.folder),
+        final=result is not None,
+        stopped=result.stopped if result else None,
+        candidates=standings.candidates,
+        speedup={EAGER: None, TORCH_COMPILE: None} | (_speedups(result, standings) if result else standings.speedups()),
+        is_reference=result.is_reference if result else None,
+        setup=setup,
+        shapes=[
+            ShapeSummary(
+                **found.model_dump(),
+                label=facts.label,
+                workloads=facts.workloads,
+                roofline_share=facts.floor / found.times["ours"],
+            )
+            for facts, found in zip(setup.shapes, result.shapes if result else (), strict=False)
+        ],
+        agents=summarize_agents(store.lines(setup_id), attempts, standings),
+        cost=Costs(
+            **store.spending(setup_id).model_dump(),
+            candidates=standings.candidates,
+            screen_seconds_per_shape=median(per_shape) if per_shape else None,
+        ),
+        notes=[f"{name} is rejected: {failure.reason}" for name, failure in failures.items()]
+        + list(result.notes if result else ()),
+        log=store.events(setup_id),
+    )
+
+
+def _speedups(result: Result, standings: Standings) -> dict[str, float]:
+    rivals = [name for name in result.shapes[0].times if name != "ours"]
+    return {
+        name: standings.overall(
+            {index: shape.times[name] / shape.times["ours"] for index, shape in enumerate(result.shapes)}
+        )
+        for name in rivals
+    }

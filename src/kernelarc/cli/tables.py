@@ -1,0 +1,121 @@
+"""Results as people read them. Text from problems and candidates is never taken as markup."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kernelarc.campaign.summary import AgentSummary, Summary
+from kernelarc.store.records import Event
+
+if TYPE_CHECKING:
+    from kernelarc.guard.check import CheckReport
+
+_TITLES = {"eager": "eager", "torch_compile": "torch.compile", "cublaslt_heuristic": "cuBLASLt 1st", "start": "start"}
+_PIPED_WIDTH = 200
+
+
+def make_console(*, stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    return console
+
+
+def plain(text: str) -> str:
+    """Without control characters, which could drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
+
+
+def say(console: Console, text: str) -> None:
+    console.print(plain(text), soft_wrap=True)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> Table:
+    built = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for index, header in enumerate(headers):
+        built.add_column(header, justify="left" if index in left else "right", overflow="fold")
+    for row in rows:
+        built.add_row(*(Text(plain(cell)) for cell in row))
+    return built
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.{1 if seconds * scale >= 10 else 2}f} {unit}"
+
+
+def event_line(event: Event) -> str:
+    return f"[{event.seconds:6.1f}s] {event.agent:<9} {event.kind:<8} {event.text}"
+
+
+def speedup_line(speedups: dict[str, float] | dict[str, float | None]) -> str:
+    return ", ".join(f"{ratio:.2f}x {_TITLES[name]}" for name, ratio in speedups.items() if ratio is not None)
+
+
+def agents_table(agents: Sequence[AgentSummary]) -> Table:
+    rows = [
+        [
+            a.name,
+            a.strategy,
+            *map(str, (a.candidates, a.outcomes["keep"], a.outcomes["reject"], a.drafts, a.shapes_held)),
+        ]
+        for a in agents
+    ]
+    return table(["agent", "strategy", "tried", "kept", "rejected", "drafts", "shapes"], rows, left=(0, 1))
+
+
+def print_summary(console: Console, summary: Summary) -> None:
+    if summary.agents:
+        console.print(agents_table(summary.agents), "")
+    if summary.shapes:
+        _print_shapes(console, summary)
+    where = f" on {summary.setup.device}, by {summary.setup.clock}" if summary.setup else ""
+    if not summary.final:
+        so_far = f" So far{where}: about {line}." if (line := speedup_line(summary.speedup)) else ""
+        say(console, f"{summary.problem}: not closed yet.{so_far} `kernelarc optimize {summary.folder}` resumes it.")
+    elif summary.is_reference:
+        say(console, f"{summary.problem}: nothing beat the reference{where}, so the result is the reference.")
+    else:
+        say(console, f"{summary.problem}: {speedup_line(summary.speedup)}{where}.")
+    for note in summary.notes:
+        say(console, f"Note: {note}")
+    cost = summary.cost
+    say(
+        console,
+        f"Cost: {cost.candidates} candidates, {cost.device_seconds:.0f} device seconds, {cost.tokens} tokens; "
+        f"{cost.seconds:.0f} s of the budget, and {cost.baseline_compile_seconds:.0f} s compiling baselines."
+        + (f" Stopped at {summary.stopped}." if summary.stopped else ""),
+    )
+
+
+def _print_shapes(console: Console, summary: Summary) -> None:
+    rivals = [name for name in _TITLES if name in summary.shapes[0].times]
+    with_wall = summary.shapes[0].times != summary.shapes[0].wall_times
+    rows = [
+        [
+            shape.label,
+            *(duration(shape.times[name]) for name in [*rivals, "ours"]),
+            *[duration(shape.wall_times["ours"])] * with_wall,
+            f"{shape.roofline_share:.0%}",
+            re.sub(r"\(.*?\)", "", shape.choice),
+        ]
+        for shape in summary.shapes
+    ]
+    headers = ["shape", *(_TITLES[name] for name in rivals), "ours", *["ours, wall"] * with_wall, "roofline", "plan"]
+    console.print(table(headers, rows, left=(0, len(headers) - 1)), "")
+
+
+def print_check(console: Console, report: "CheckReport") -> None:
+    if report.shapes:
+        rows = [
+            [shape.label, *map(duration, (shape.times["eager"], shape.times["ours"], shape.wall_times["ours"]))]
+            for shape in report.shapes
+        ]
+        console.print(table(["shape", "eager", "candidate", "candidate, wall"], rows), "")
+    measured = f"; {report.speedup:.2f}x eager on {report.device}, by {report.clock}" if report.speedup else ""
+    say(console, f"{report.status}: {report.reason}{measured}")

@@ -1,0 +1,27 @@
+"""Option values as people type them."""
+
+import re
+
+from kernelarc.problem.errors import InputError
+
+_UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_PART = r"(\d{1,9}(?:\.\d+)?|\.\d+)\s*(sec|min|[smh]|$)\s*"
+_MAX_INDEX_DIGITS = 5
+
+
+def parse_duration(text: str) -> float:
+    cleaned = text.strip().lower()
+    if not re.fullmatch(f"(?:{_PART})+", cleaned):
+        raise InputError(f"--budget is a time such as 90s, 5m or 1h30m, not {text!r}")
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, cleaned))
+
+
+def parse_indices(text: str) -> list[int]:
+    indices: list[int] = []
+    number = rf"\s*(\d{{1,{_MAX_INDEX_DIGITS}}})\s*"
+    for part in text.split(","):
+        match = re.fullmatch(f"{number}(?:-{number})?", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise InputError(f"--workloads is a list such as 0,3,7 or 0-4, not {text!r}")
+        indices += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return indices

@@ -1,0 +1,1 @@
+"""A campaign's result as files that run without KernelArc."""

@@ -1,0 +1,1 @@
+"""Device facts and launch machinery. Exports bundle some of these files."""

@@ -1,0 +1,31 @@
+"""`torch.compile` of a module's function, for one shape."""
+
+import functools
+import importlib.util
+import itertools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+_numbers = itertools.count()
+
+
+def compiled_copy(module: ModuleType, **settings: Any) -> Callable[..., Any]:
+    """Compiles `module.run` from a private copy of the module, on the first call.
+
+    Dynamo keeps at most eight variants of a code object and then runs eagerly, and it caches modules by
+    name. A copy has its own code objects and its own name.
+    """
+
+    @functools.cache
+    def compiled() -> Any:
+        spec = importlib.util.spec_from_file_location(f"{module.__name__}_copy{next(_numbers)}", module.__file__)
+        assert spec and spec.loader
+        copy = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(copy)
+        return torch.compile(copy.run, **settings)
+
+    return lambda *inputs: compiled()(*inputs)

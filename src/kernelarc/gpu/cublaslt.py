@@ -1,0 +1,221 @@
+"""cuBLASLt's Expert API: `activation(a @ b + residual + bias)` in one launch, with a chosen algorithm."""
+
+import ctypes
+import functools
+import threading
+from ctypes import byref, c_float, c_int32, c_int64, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+import torch
+
+WORKSPACE_BYTES = 32 << 20  # NVIDIA's recommendation for Hopper
+DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
+_COMPUTE_FP32, _SCALE_FP32 = 68, 0
+_TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
+_MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (5, 6, 7, 8)
+_EPILOGUES = {(None, False): 1, (None, True): 4, ("relu", False): 2, ("relu", True): 6}
+_EPILOGUES |= {("gelu_tanh", False): 32, ("gelu_tanh", True): 36}
+_ONE, _ZERO = c_float(1), c_float(0)
+
+
+class Algorithm(NamedTuple):
+    """The fields of `cublasLtMatmulAlgoConfigAttributes_t`, in its order."""
+
+    id: int
+    tile: int
+    split_k: int
+    reduction: int
+    swizzle: int
+    custom: int
+    stages: int
+    inner_shape: int
+    cluster: int
+
+
+_FIELD_TYPES: tuple[Any, ...] = (c_int32, c_uint32, c_int32, c_uint32, c_uint32, c_uint32, c_uint32, c_uint16, c_uint16)
+OpaqueAlgorithm = c_uint64 * 8
+
+
+class _HeuristicResult(ctypes.Structure):
+    _fields_ = (
+        ("algorithm", OpaqueAlgorithm),
+        ("workspace_bytes", c_size_t),
+        ("state", c_int32),
+        ("waves", c_float),
+        ("reserved", c_int32 * 4),
+    )
+
+
+class Product(NamedTuple):
+    """One product as cuBLASLt needs to know it. A layout is (is it column-major, leading dimension)."""
+
+    m: int
+    n: int
+    k: int
+    dtype: torch.dtype
+    a_layout: tuple[bool, int]
+    b_layout: tuple[bool, int]
+    bias: bool
+    residual: bool
+    activation: str | None
+    alignment: int = 256
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """The copy that torch has already loaded: the loader finds it by name."""
+    lib = ctypes.CDLL(f"libcublasLt.so.{str(torch.version.cuda).split('.')[0]}")
+    lib.cublasLtGetVersion.restype = c_size_t
+    return lib
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(library(), name)(*arguments):
+        raise RuntimeError(f"{name} failed with cuBLAS status {status}")
+
+
+def _create(name: str, *arguments: Any) -> c_void_p:
+    created = c_void_p()
+    _call(name, byref(created), *arguments)
+    return created
+
+
+def _set(name: str, target: Any, attribute: int, value: Any) -> None:
+    _call(name, target, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
+
+
+@functools.cache
+def _handle(device: int) -> c_void_p:
+    with torch.cuda.device(device):
+        return _create("cublasLtCreate")
+
+
+@functools.cache
+def platform(device: int) -> str:
+    """An algorithm means something on one GPU model and one library version only."""
+    return f"{torch.cuda.get_device_name(device)}, cuBLASLt {library().cublasLtGetVersion()}"
+
+
+def layout(matrix: torch.Tensor) -> tuple[bool, int] | None:
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    if column_stride == 1 and row_stride >= columns:
+        return False, row_stride
+    if row_stride == 1 and column_stride >= rows:
+        return True, column_stride
+    return None
+
+
+class Descriptors:
+    """cuBLASLt is column-major, so it is asked for the transpose: out' = b' @ a'."""
+
+    def __init__(self, product: Product, device: int) -> None:
+        self.product, self.handle = product, _handle(device)
+        self.operation = _create("cublasLtMatmulDescCreate", _COMPUTE_FP32, _SCALE_FP32)
+        self._describe(_TRANSPOSE_A, c_int32(product.b_layout[0]))
+        self._describe(_TRANSPOSE_B, c_int32(product.a_layout[0]))
+        self._describe(_EPILOGUE, c_uint32(_EPILOGUES[product.activation, product.bias]))
+        if product.bias:
+            self.point_at_bias(product.alignment)  # heuristics look only at the pointer's alignment
+        self.b = self._matrix(product.n, product.k, *product.b_layout)
+        self.a = self._matrix(product.k, product.m, *product.a_layout)
+        self.out = self._matrix(product.n, product.m, False, product.n)
+
+    def _describe(self, attribute: int, value: Any) -> None:
+        _set("cublasLtMatmulDescSetAttribute", self.operation, attribute, value)
+
+    def point_at_bias(self, address: int) -> None:
+        self._describe(_BIAS_POINTER, c_void_p(address))
+
+    def _matrix(self, rows: int, columns: int, transposed: bool, leading: int) -> c_void_p:
+        rows, columns = (columns, rows) if transposed else (rows, columns)
+        data_type = DATA_TYPES[self.product.dtype]
+        return _create("cublasLtMatrixLayoutCreate", data_type, c_uint64(rows), c_uint64(columns), c_int64(leading))
+
+    def heuristics(self, count: int) -> list[Any]:
+        """The library's own suggestions, best first."""
+        preference = _create("cublasLtMatmulPreferenceCreate")
+        try:
+            _set("cublasLtMatmulPreferenceSetAttribute", preference, _MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
+            for attribute in _MIN_ALIGNMENTS:
+                _set("cublasLtMatmulPreferenceSetAttribute", preference, attribute, c_uint32(self.product.alignment))
+            results, found = (_HeuristicResult * count)(), c_int32()
+            operands = (self.handle, self.operation, self.b, self.a, self.out, self.out)
+            _call("cublasLtMatmulAlgoGetHeuristic", *operands, preference, count, results, byref(found))
+        finally:
+            _call("cublasLtMatmulPreferenceDestroy", preference)
+        return [result.algorithm for result in results[: found.value]]
+
+    def build(self, algorithm: Algorithm) -> Any:
+        """The opaque form of an algorithm, or None if it cannot run this product."""
+        opaque, result, data_type = OpaqueAlgorithm(), _HeuristicResult(), DATA_TYPES[self.product.dtype]
+        operands = (self.handle, self.operation, self.b, self.a, self.out, self.out)
+        try:
+            types = (_COMPUTE_FP32, _SCALE_FP32, *[data_type] * 4)
+            _call("cublasLtMatmulAlgoInit", self.handle, *types, algorithm.id, opaque)
+            for attribute in range(1, len(algorithm)):
+                value = _FIELD_TYPES[attribute](algorithm[attribute])
+                _set("cublasLtMatmulAlgoConfigSetAttribute", opaque, attribute, value)
+            _call("cublasLtMatmulAlgoCheck", *operands, opaque, byref(result))
+        except RuntimeError:
+            return None
+        return opaque if result.workspace_bytes <= WORKSPACE_BYTES else None
+
+
+def read_algorithm(opaque: Any) -> Algorithm:
+    values = [field_type() for field_type in _FIELD_TYPES]
+    for attribute, value in enumerate(values):
+        size = c_size_t(ctypes.sizeof(value))
+        _call("cublasLtMatmulAlgoConfigGetAttribute", opaque, attribute, byref(value), size, byref(c_size_t()))
+    return Algorithm(*(value.value for value in values))
+
+
+@functools.cache
+def _prepare(
+    product: Product, device: int, algorithm: Algorithm | None, tuned_on: str, thread: int
+) -> tuple[Descriptors, Any]:
+    """Cached for each thread, because every call writes its bias pointer into the descriptor."""
+    descriptors = Descriptors(product, device)
+    tuned = algorithm is not None and tuned_on == platform(device) and product.alignment >= 16
+    opaque = descriptors.build(algorithm) if algorithm and tuned else None
+    return descriptors, descriptors.heuristics(1)[0] if opaque is None else opaque
+
+
+def matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    activation: str | None = None,
+    algorithm: Algorithm | None = None,
+    tuned_on: str = "",
+) -> torch.Tensor:
+    """`a` is [..., K], `b` is [K, N]. Away from `tuned_on`, the library's first heuristic replaces `algorithm`."""
+    k, n = b.shape
+    out = a.new_empty((*a.shape[:-1], n))
+    a = a.reshape(-1, k)
+    if (a_layout := layout(a)) is None:
+        a, a_layout = a.contiguous(), (False, k)
+    if (b_layout := layout(b)) is None:
+        b, b_layout = b.contiguous(), (False, n)
+    addend = out if residual is None else residual.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    addresses = a.data_ptr() | b.data_ptr() | addend.data_ptr() | (0 if bias is None else bias.data_ptr()) | 256
+    product = Product(
+        a.shape[0], n, k, a.dtype, a_layout, b_layout,
+        bias is not None, residual is not None, activation, alignment=addresses & -addresses,
+    )  # fmt: skip
+    described, opaque = _prepare(product, a.get_device(), algorithm, tuned_on, threading.get_ident())
+    if bias is not None:
+        described.point_at_bias(bias.data_ptr())
+    # From torch's allocator on every call, so that streams and captured graphs never share one.
+    workspace = a.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
+    _call(
+        "cublasLtMatmul", described.handle, described.operation,
+        byref(_ONE), c_void_p(b.data_ptr()), described.b, c_void_p(a.data_ptr()), described.a,
+        byref(_ZERO if residual is None else _ONE), c_void_p(addend.data_ptr()), described.out,
+        c_void_p(out.data_ptr()), described.out,
+        opaque, c_void_p(workspace.data_ptr()), c_size_t(WORKSPACE_BYTES),
+        c_void_p(torch.cuda.current_stream(a.device).cuda_stream),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,63 @@
+"""Memory that the judge and one runner share: CUDA IPC on a GPU, otherwise a file in memory."""
+
+import mmap
+import os
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from kernelarc.guard.wire import Message
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    if reply[0] != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver answered {reply[0].name}")
+    return reply[-1]
+
+
+def _device_bytes(pointer: Any, size: int) -> torch.Tensor:
+    interface = {"shape": (size,), "typestr": "|u1", "data": (int(pointer), False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+
+
+def _host_bytes(fd: int, size: int) -> torch.Tensor:
+    return torch.frombuffer(mmap.mmap(fd, size), dtype=torch.uint8)
+
+
+class Arena:
+    """The judge's side. It has an allocation to itself, because an IPC handle exposes a whole one."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._device, self._pointer = device, None
+        self.invitation: Message = {"size": size}
+        self.fds: list[int] = []
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # gives this thread the device's context
+            self._pointer = _checked(driver.cuMemAlloc(size))
+            self.bytes = _device_bytes(self._pointer, size)
+            self.invitation["handle"] = bytes(_checked(driver.cuIpcGetMemHandle(self._pointer)).reserved).hex()
+        else:
+            self.fds = [os.memfd_create("kernelarc-arena")]
+            os.ftruncate(self.fds[0], size)
+            self.bytes = _host_bytes(self.fds[0], size)
+
+    def close(self) -> None:
+        self.bytes = torch.empty(0, dtype=torch.uint8)
+        while self.fds:
+            os.close(self.fds.pop())
+        if self._pointer is not None:
+            torch.cuda.synchronize(self._device)
+            _checked(driver.cuMemFree(self._pointer))
+            self._pointer = None
+
+
+def join(invitation: Message, fds: list[int]) -> torch.Tensor:
+    """The runner's side."""
+    if fds:
+        return _host_bytes(fds[0], invitation["size"])
+    handle = driver.CUipcMemHandle()
+    handle.reserved = bytes.fromhex(invitation["handle"])
+    flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+    return _device_bytes(_checked(driver.cuIpcOpenMemHandle(handle, flags)), invitation["size"])

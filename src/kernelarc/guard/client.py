@@ -1,0 +1,127 @@
+"""The judge's handle on one runner: requests, time and memory limits, and what each kind of death means."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelarc.guard import wire
+from kernelarc.guard.arena import Arena
+from kernelarc.guard.launcher import Launcher
+from kernelarc.guard.lock import Turn
+from kernelarc.guard.phases import COMPILING
+from kernelarc.store.records import Status
+
+LOG_BYTES = 4096
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * _PAGE
+_POLL_SECONDS = 0.1
+_STATUSES: dict[str, Status] = {"TooLarge": "INCORRECT_SHAPE", "Unpackable": "REWARD_HACK"}
+_STATUSES |= dict.fromkeys(("CompilationError", "OutOfResources", "InductorError", "PTXASError"), "COMPILE_ERROR")
+
+
+class Limits(NamedTuple):
+    call_seconds: float = 60.0
+    compile_seconds: float = 600.0
+    memory_bytes: int = MEMORY_BYTES * 3 // 4
+
+
+class Fault(Exception):
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.reason = status, reason
+
+
+class Cancelled(Exception):
+    """The judge was told to stop. Nothing is concluded about the candidate."""
+
+
+class RunnerClient:
+    def __init__(self, launcher: Launcher, arena: Arena, limits: Limits) -> None:
+        self._launcher, self.arena, self._limits = launcher, arena, limits
+        self._connection, theirs = socket.socketpair()
+        self._connection.settimeout(limits.call_seconds)
+        self._log_fd, their_log = os.pipe()
+        with theirs:
+            self._pid = launcher.fork(theirs.fileno(), their_log)
+        os.close(their_log)
+        self._poll = select.poll()
+        for fd in (self._connection, self._log_fd):
+            self._poll.register(fd, select.POLLIN)
+        self._log = b""
+        self.alive, self.cancelled, self.spoiled = True, False, False
+        self.loaded: dict[str, set[int]] = {}  # candidate -> the workloads whose first call it has made here
+        self.loads = 0
+
+    def ask(self, message: wire.Message, turn: Turn, fds: Sequence[int] = ()) -> wire.Message:
+        left = {True: self._limits.compile_seconds, False: self._limits.call_seconds}
+        try:
+            while True:
+                if self.cancelled:
+                    raise Cancelled
+                wire.send(self._connection, message, fds)
+                began = time.monotonic()
+                reply = self._receive(began + left[turn.compiling], turn.compiling)
+                left[turn.compiling] -= time.monotonic() - began
+                if "phase" not in reply:
+                    break
+                turn.switch(reply["phase"] == COMPILING)
+                message, fds = {}, ()
+        except (EOFError, OSError, ValueError, RecursionError) as error:
+            raise self._died() from error
+        if "error" in reply:
+            kind, text = str(reply["error"]), str(reply.get("text"))
+            status = _STATUSES.get(kind, "RUNTIME_ERROR")
+            if status != "COMPILE_ERROR":  # an illegal address or a broken capture spoils a context for good
+                self.kill()
+            raise Fault(status, f"it returned {text}" if kind in ("TooLarge", "Unpackable") else f"{kind}: {text}")
+        return reply
+
+    def _receive(self, deadline: float, compiling: bool) -> wire.Message:
+        while True:
+            ready = dict(self._poll.poll(1000 * _POLL_SECONDS))
+            if self._log_fd in ready:
+                self._read_log()
+            if self._connection.fileno() in ready:
+                return wire.receive(self._connection)[0]
+            if self.cancelled:
+                self.kill()
+                raise Cancelled
+            if time.monotonic() > deadline:
+                self.kill()
+                limit = self._limits.compile_seconds if compiling else self._limits.call_seconds
+                raise Fault("TIMEOUT", f"{'still compiling' if compiling else 'no answer'} after {limit:g} s")
+            if int(Path(f"/proc/{self._pid}/statm").read_text().split()[1]) * _PAGE > self._limits.memory_bytes:
+                self.kill()
+                raise Fault("RUNTIME_ERROR", f"it used more than {self._limits.memory_bytes / 1e9:.1f} GB of memory")
+
+    def _read_log(self) -> None:
+        if chunk := os.read(self._log_fd, 1 << 16):
+            self._log = (self._log + chunk)[-LOG_BYTES:]
+        else:
+            self._poll.unregister(self._log_fd)
+
+    def _died(self) -> Fault:
+        with contextlib.suppress(KeyError):
+            if self._log_fd in dict(self._poll.poll(50)):
+                self._read_log()
+        status = self.kill()
+        ending = f"was ended by {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
+        last_words = self._log.decode(errors="replace").strip()[-400:]
+        return Fault("RUNTIME_ERROR", f"its process {ending} and gave no result" + (last_words and f": {last_words}"))
+
+    def kill(self) -> int:
+        if not self.alive:
+            return 0
+        self.alive = False
+        try:
+            return self._launcher.reap(self._pid)
+        finally:
+            self._connection.close()
+            os.close(self._log_fd)
+            self.arena.close()

@@ -1,0 +1,82 @@
+"""What this machine has, found by trying it."""
+
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+import triton
+
+from kernelarc.gpu import cublaslt
+from kernelarc.gpu.target import present_target
+from kernelarc.guard import clocks
+from kernelarc.guard.check import check, eager_entrant
+from kernelarc.guard.client import Limits
+from kernelarc.problem.cache import cache_folder
+from kernelarc.problem.errors import MachineError, one_line
+from kernelarc.problem.locate import load_problem
+from kernelarc.problem.model import Record
+
+
+class Finding(Record):
+    subject: str
+    state: Literal["ok", "limited", "broken"]
+    detail: str
+
+
+def _compiler(variable: str, default: str) -> str:
+    if not (found := shutil.which(os.environ.get(variable, default))):
+        raise MachineError(f"no {os.environ.get(variable, default)} on the PATH; install it (apt install {default})")
+    return found
+
+
+def _gpu(device: torch.device) -> str:
+    if device.type != "cuda":
+        raise MachineError("none in use, so only the moves for a CPU apply")
+    target = present_target(device)
+    return f"{target.name} (sm_{target.capability}), CUDA {torch.version.cuda}"
+
+
+def _cupti() -> str:
+    if not clocks.has_cupti():
+        raise MachineError("unavailable, so CUDA events do the timing (pip install cupti-python; it needs CUDA 13)")
+    return "times the device's own activity"
+
+
+def _cache() -> str:
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_folder()):
+        return str(cache_folder())
+
+
+def _guard(device: torch.device) -> str:
+    problem = load_problem("demo").select([0])
+    report = check(problem, eager_entrant(problem).candidate, device, "device", Limits())
+    if report.status != "PASSED":
+        raise MachineError(report.reason)
+    return f"judged a candidate on {report.device}, by {report.clock}"
+
+
+def examine(device: torch.device) -> list[Finding]:
+    software = f"Python {platform.python_version()}, torch {torch.__version__}, Triton {triton.__version__}"
+    probes: list[tuple[str, Callable[[], str], Literal["limited", "broken"]]] = [
+        ("software", lambda: software, "broken"),
+        ("GPU", lambda: _gpu(device), "limited"),
+        ("cache", _cache, "broken"),
+    ]
+    if device.type == "cuda":
+        probes += [("CUPTI", _cupti, "limited"), ("cuBLASLt", lambda: cublaslt.platform(device.index), "limited")]
+        probes += [("C compiler, for Triton", lambda: _compiler("CC", "gcc"), "limited")]
+    else:
+        probes += [("C++ compiler, for torch.compile", lambda: _compiler("CXX", "g++"), "limited")]
+    findings = []
+    for subject, probe, otherwise in [*probes, ("guard", lambda: _guard(device), "broken")]:
+        try:
+            findings.append(Finding(subject=subject, state="ok", detail=probe()))
+        except Exception as error:
+            detail = str(error) if isinstance(error, MachineError) else one_line(error)
+            findings.append(Finding(subject=subject, state=otherwise, detail=detail))
+    return findings

@@ -1,0 +1,124 @@
+"""The process that runners are forked from. It has imported torch and Triton, and has never touched CUDA."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import resource
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+import triton.runtime.cache
+
+from kernelarc.guard import wire
+from kernelarc.guard.runner import Runner
+
+_PR_SET_PDEATHSIG = 1
+_CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
+_libc = ctypes.CDLL(None)
+
+
+def _leave_network() -> None:
+    """Where the system allows it: directly for root, otherwise through a user namespace."""
+    user, group = os.getuid(), os.getgid()
+    if _libc.unshare(_CLONE_NEWNET) == 0:
+        return
+    identity = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    if _libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET) == 0:
+        with contextlib.suppress(OSError):
+            for name, text in identity.items():
+                Path("/proc/self", name).write_text(text)
+
+
+def _become_runner(connection: int, log: int, scratch: Path) -> None:
+    os.setsid()
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.set_inheritable(connection, False)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    _leave_network()
+    folder = scratch / str(os.getpid())
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+    Runner(socket.socket(fileno=connection), folder).serve()
+
+
+def _preload_inductor(on_cpu: bool) -> None:
+    """Seconds of imports, hashing and probing that each runner would otherwise repeat."""
+    from torch._inductor import codecache, cpu_vec_isa
+
+    with contextlib.suppress(Exception):  # with no C++ compiler, the baseline's own failure says so
+        codecache.torch_key()
+        if on_cpu:
+            cpu_vec_isa.pick_vec_isa()
+
+
+class _Server:
+    def __init__(self, connection: socket.socket, scratch: Path) -> None:
+        self._connection, self._scratch = connection, scratch
+        self.children: set[int] = set()
+
+    def fork(self, fds: list[int]) -> wire.Message:
+        if (pid := os.fork()) == 0:
+            try:
+                self._connection.close()
+                _become_runner(fds[0], fds[1], self._scratch)
+            except SystemExit as stop:
+                os._exit(stop.code if isinstance(stop.code, int) else 0)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        for fd in fds:
+            os.close(fd)
+        self.children.add(pid)
+        return {"pid": pid}
+
+    def reap(self, pid: int) -> wire.Message:
+        for kill in (os.killpg, os.kill):  # it may not have made its group yet
+            with contextlib.suppress(ProcessLookupError):
+                kill(pid, signal.SIGKILL)
+        _, status = os.waitpid(pid, 0)
+        self.children.discard(pid)
+        shutil.rmtree(self._scratch / str(pid), ignore_errors=True)
+        return {"status": os.waitstatus_to_exitcode(status)}
+
+    def serve(self) -> None:
+        while True:
+            message, fds = wire.receive(self._connection, max_fds=2)
+            wire.send(self._connection, self.fork(fds) if fds else self.reap(message["pid"]))
+
+
+def main() -> None:
+    connection, device_type, preload = socket.socket(fileno=int(sys.argv[1])), sys.argv[2], sys.argv[3]
+    if device_type == "cuda":
+        triton.runtime.cache.triton_key()  # hashes the whole compiler, once
+    if preload == "inductor":
+        _preload_inductor(device_type == "cpu")
+    assert not torch.cuda.is_initialized()
+    gc.freeze()
+    with tempfile.TemporaryDirectory(prefix="kernelarc-", ignore_cleanup_errors=True) as scratch:
+        server = _Server(connection, Path(scratch))
+        # The connection closes however the judge ends, `kill -9` included.
+        with contextlib.suppress(EOFError, ConnectionError):
+            wire.send(connection, {})
+            server.serve()
+        for pid in server.children:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+        for pid in list(server.children):
+            server.reap(pid)
+    os._exit(0)  # skips a second of interpreter teardown
+
+
+if __name__ == "__main__":
+    main()

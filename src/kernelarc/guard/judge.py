@@ -1,0 +1,261 @@
+"""The judge: screens a candidate, confirms it against the incumbents, and measures what is published.
+
+It owns the seeds, the reference and the statistics, and never imports a candidate.
+"""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import torch
+
+from kernelarc.guard import clocks, devices, verdict
+from kernelarc.guard.client import Limits
+from kernelarc.guard.launcher import Launcher
+from kernelarc.guard.lock import Cost, DeviceLock
+from kernelarc.guard.pool import Pool
+from kernelarc.guard.rounds import Effort, Rejected, Rounds, Seat
+from kernelarc.guard.survey import take_survey
+from kernelarc.guard.syntax import inspect_source
+from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.model import Problem
+from kernelarc.problem.reference import Reference
+from kernelarc.store.records import Duel, Evidence, Failure, Objective
+
+SCREEN_TRUSTED = Effort(seconds=0.012, fewest=3, most=11, checks=1)
+SCREEN = Effort(seconds=0.06, fewest=8, most=21, checks=2)
+PAIR = Effort(seconds=0.015, fewest=5, most=11, checks=1)
+PUBLISH = Effort(seconds=0.15, fewest=21, most=51, checks=2)
+BESIDE = Effort(seconds=0.02, fewest=5, most=11, checks=1)
+REPRESENTATIVES = 3
+HOPELESS = 1.3  # times the incumbent on every representative shape: the other shapes are not screened
+
+
+class Entrant(NamedTuple):
+    candidate: Candidate
+    trusted: bool  # written by KernelArc's own moves, so it may share a runner
+
+
+class Incumbent(NamedTuple):
+    entrant: Entrant
+    seconds: float
+
+
+class Measurement(NamedTuple):
+    times: dict[str, float]
+    wall_times: dict[str, float]
+
+
+@dataclass
+class Hearing:
+    """One candidate before the judge, in the runner that it has for now."""
+
+    entrant: Entrant
+    seat: Seat | None
+    cost: Cost
+    evidence: Evidence
+
+    def note(self, **facts: object) -> None:
+        spent = {"device_seconds": self.cost.device_seconds, "compile_seconds": self.cost.compile_seconds}
+        self.evidence = self.evidence.model_copy(update=facts | spent)
+
+
+class Judge:
+    def __init__(self, reference: Reference, launcher: Launcher, objective: Objective, limits: Limits) -> None:
+        self.reference, self.device, self.launcher = reference, reference.device, launcher
+        self.versions, self._thread_count = devices.versions(self.device), torch.get_num_threads()
+        self.lock = DeviceLock(self.device)
+        with self.lock.turn(Cost()):
+            self.survey = take_survey(reference)
+        self.shapes = self.survey.shapes
+        on_device = self.device.type == "cuda" and objective == "device"
+        self.clock = (clocks.CUPTI if clocks.has_cupti() else clocks.EVENTS) if on_device else clocks.WALL
+        arena_bytes = max(seen.arena_bytes for seen in self.survey.observations)
+        self.pool = Pool(launcher, self.lock, self.device, arena_bytes, list({self.clock, clocks.WALL}), limits)
+        self.margin = verdict.MAX_MARGIN
+        self._rounds = Rounds(reference, self.survey, self.lock)
+        self._places = threading.Semaphore(self.pool.size)
+        by_size = sorted(range(len(self.shapes)), key=lambda shape: self.shapes[shape].seen.moved_bytes)
+        spread = {by_size[round(step * (len(by_size) - 1) / (REPRESENTATIVES - 1))] for step in range(REPRESENTATIVES)}
+        self.representatives = sorted(spread)
+
+    def all_threads(self) -> contextlib.AbstractContextManager[None]:
+        """As many as a runner has, for measuring the device itself."""
+        return _threads(self._thread_count)
+
+    def _time(self, seats: Sequence[Seat], shape: int, effort: Effort, cost: Cost, clock: str = "") -> list[float]:
+        workloads = self.shapes[shape].workloads
+        rounds = [self._rounds.time(seats, workload, effort, clock or self.clock, cost) for workload in workloads]
+        return [geometric_mean(times) for times in zip(*rounds, strict=True)]
+
+    @contextlib.contextmanager
+    def seat(self, entrant: Entrant, cost: Cost, shape: int = 0) -> Iterator[Seat]:
+        wanted = (entrant.candidate.id, self.shapes[shape].workloads[0])
+        with self.pool.lease(cost, shared=entrant.trusted, wanted=wanted) as runner:
+            yield Seat(runner, entrant.candidate)
+
+    @contextlib.contextmanager
+    def seats_together(
+        self, entrants: Mapping[str, Entrant], slow_to_load: str, cost: Cost, shape: int
+    ) -> Iterator[dict[str, Seat]]:
+        """Trusted entrants in one runner: if possible, one that has loaded `slow_to_load` for this shape."""
+        if not entrants:
+            yield {}
+            return
+        with self.seat(entrants.get(slow_to_load) or next(iter(entrants.values())), cost, shape) as first:
+            yield {name: Seat(first.runner, entrant.candidate) for name, entrant in entrants.items()}
+
+    def compile(self, entrant: Entrant) -> Failure | None:
+        """Makes the first call on every shape, in parallel."""
+
+        def first_call(shape: int) -> Failure | None:
+            with self._places, self.seat(entrant, cost := Cost(), shape) as seat:
+                try:
+                    self._rounds.first_call(seat, self.shapes[shape].workloads[0], cost)
+                except Rejected as rejection:
+                    return rejection.failure
+            return None
+
+        with ThreadPoolExecutor(self.pool.size) as threads:
+            return next(filter(None, list(threads.map(first_call, range(len(self.shapes))))), None)
+
+    def calibrate(self, entrant: Entrant) -> float:
+        """Sets the margin from the same code timed against itself in two processes."""
+        with self.seat(entrant, cost := Cost()) as one, self.seat(entrant, cost) as other:
+            rounds = [self._time([one, other], shape, PAIR, cost) for shape in (self.representatives * 6)[:6]]
+        self.margin = verdict.margin_from([(a, b) for a, b in rounds])
+        return self.margin
+
+    @contextlib.contextmanager
+    def hear(self, entrant: Entrant) -> Iterator[Hearing]:
+        evidence = Evidence(failure=inspect_source(entrant.candidate), margin=self.margin)
+        if evidence.failure:
+            yield Hearing(entrant, None, Cost(), evidence)
+            return
+        with self._places:
+            cost, began = Cost(), time.perf_counter()
+            with self.seat(entrant, cost) as seat:
+                starting = time.perf_counter() - began - cost.queue_seconds
+                evidence = evidence.model_copy(update={"screen_seconds": 0.0 if entrant.trusted else starting})
+                yield Hearing(entrant, seat, cost, evidence)
+
+    def screen(
+        self, hearing: Hearing, standing: Mapping[int, float], *, focus: int | None = None, whole: bool = False
+    ) -> None:
+        """Checks and roughly times the representative shapes, then the rest unless it is hopeless."""
+        if not (seat := hearing.seat):
+            return
+        cost, began, effort = hearing.cost, time.perf_counter(), SCREEN_TRUSTED if hearing.entrant.trusted else SCREEN
+        unpaid = cost.compile_seconds + cost.queue_seconds
+        first = sorted({*self.representatives, *([] if focus is None else [focus])})
+        times: dict[int, float] = {}
+        try:
+            for shape in first:
+                [times[shape]] = self._time([seat], shape, effort, cost)
+            if whole or any(times[shape] < HOPELESS * standing[shape] for shape in first):
+                for shape in sorted(set(range(len(self.shapes))) - set(first)):
+                    [times[shape]] = self._time([seat], shape, effort, cost)
+                self.check_every_workload(seat, cost)
+                hearing.note(complete=True)
+        except Rejected as rejection:
+            hearing.note(failure=rejection.failure)
+        spent = time.perf_counter() - began - (cost.compile_seconds + cost.queue_seconds - unpaid)
+        hearing.note(screened=times, standing=dict(standing), screen_seconds=hearing.evidence.screen_seconds + spent)
+
+    def check_every_workload(self, seat: Seat, cost: Cost) -> None:
+        for workload in range(len(self.survey.observations)):
+            self._rounds.first_call(seat, workload, cost)
+
+    def confirm(self, hearing: Hearing, incumbents: Mapping[int, Incumbent]) -> None:
+        """Interleaved pairs against each shape's incumbent, until the answer is in or the pairs run out."""
+        for rival in {incumbent.entrant.candidate.id: incumbent.entrant for incumbent in incumbents.values()}.values():
+            shapes = [shape for shape, incumbent in incumbents.items() if incumbent.entrant == rival]
+            if not hearing.evidence.failure:
+                self._duel(hearing, rival, shapes)
+        hearing.note(standing=hearing.evidence.standing | {shape: held.seconds for shape, held in incumbents.items()})
+
+    def _duel(self, hearing: Hearing, rival: Entrant, shapes: list[int]) -> None:
+        pairs: dict[int, list[tuple[float, float]]] = {shape: [] for shape in shapes}
+        failures: dict[int, Failure] = {}
+
+        def still_open() -> list[int]:
+            return [s for s in shapes if s not in failures and verdict.settle(pairs[s], self.margin) == "open"]
+
+        while not hearing.evidence.failure and (waiting := still_open()):
+            with self._opposed(hearing, rival) as seats:
+                for shape in waiting:
+                    try:
+                        mine, theirs = self._time(seats, shape, PAIR, hearing.cost)
+                    except Rejected as rejection:
+                        if rejection.seat is seats[0]:
+                            hearing.note(failure=rejection.failure)
+                        else:
+                            failures[shape] = rejection.failure
+                        break
+                    pairs[shape].append((mine, theirs))
+        duels = [
+            Duel(shape=shape, incumbent=rival.candidate.id, pairs=tuple(found), incumbent_failure=failures.get(shape))
+            for shape, found in pairs.items()
+        ]
+        hearing.note(duels=(*hearing.evidence.duels, *duels))
+
+    @contextlib.contextmanager
+    def _opposed(self, hearing: Hearing, rival: Entrant) -> Iterator[list[Seat]]:
+        """A process adds its own bias. Two recipes share one; otherwise every pair gets new ones."""
+        seat, cost = hearing.seat, hearing.cost
+        if seat and hearing.entrant.trusted and rival.trusted and seat.runner.alive and not seat.runner.spoiled:
+            yield [seat, Seat(seat.runner, rival.candidate)]
+            return
+        with (
+            self.seat(hearing.entrant._replace(trusted=False), cost) as mine,
+            self.seat(rival._replace(trusted=False), cost) as theirs,
+        ):
+            yield [mine, theirs]
+
+    def measuring_seconds(self, seats: int) -> float:
+        """About how long `measure` takes over all shapes."""
+        efforts = [PUBLISH] if self.clock == clocks.WALL else [PUBLISH, BESIDE]
+        workloads = [workload for shape in self.shapes for workload in shape.workloads]
+        return seats * sum(self._rounds.expected_seconds(index, effort) for index in workloads for effort in efforts)
+
+    def measure(self, seats: Mapping[str, Seat], shape: int, cost: Cost) -> Measurement:
+        """For publication: all seats interleaved. Raises Rejected."""
+        order = list(seats.values())
+        times = self._time(order, shape, PUBLISH, cost)
+        wall = times if self.clock == clocks.WALL else self._time(order, shape, BESIDE, cost, clocks.WALL)
+        return Measurement(dict(zip(seats, times, strict=True)), dict(zip(seats, wall, strict=True)))
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def open_judge(
+    problem: Problem, device: torch.device, objective: Objective, limits: Limits, *, preload_inductor: bool = False
+) -> Iterator[Judge]:
+    with contextlib.ExitStack() as stack:
+        launcher = Launcher(device.type, preload_inductor=preload_inductor)  # starts up beside the survey
+        stack.callback(launcher.close)
+        # A round is many short steps. By default, each could wait 5 ms for another thread's turn at the GIL.
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(1e-4)
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        judge = Judge(Reference(problem, device), launcher, objective, limits)
+        stack.callback(judge.pool.close)
+        if device.type == "cpu":  # the judge's idle OpenMP threads would spin on the cores being timed
+            stack.enter_context(_threads(1))
+        yield judge

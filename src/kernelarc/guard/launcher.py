@@ -1,0 +1,86 @@
+"""The judge's handle on the fork server."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+
+from kernelarc.guard import wire
+from kernelarc.problem.cache import cache_folder
+from kernelarc.problem.errors import MachineError
+
+_PASSED_ON = re.compile(
+    r"PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TMPDIR|CC|CXX|CPATH|LIBRARY_PATH|LD_LIBRARY_PATH|PYTHONPATH|PYTHONHOME"
+    r"|VIRTUAL_ENV|CONDA_PREFIX|(CUDA|CUBLAS|CUDNN|NVIDIA|TRITON|TORCH|TORCHINDUCTOR|PYTORCH|G?OMP|MKL|OPENBLAS)_\w+"
+)
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL")
+
+
+def runner_environment(device_type: str) -> dict[str, str]:
+    kept = {name: text for name, text in os.environ.items() if _PASSED_ON.fullmatch(name) and not _SECRET.search(name)}
+    if "PYTHONPATH" in kept:  # runners work in a folder of their own
+        kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, kept["PYTHONPATH"].split(os.pathsep)))
+    return {
+        # Idle OpenMP threads spin for milliseconds, on cores that another runner is being timed on.
+        "GOMP_SPINCOUNT": "10000",
+        **kept,
+        **({"CUDA_VISIBLE_DEVICES": ""} if device_type == "cpu" else {}),
+        "TRITON_CACHE_DIR": str(cache_folder() / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # the runners are the parallelism
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the other check initialises CUDA, which no fork survives
+    }
+
+
+class Launcher:
+    def __init__(self, device_type: str, *, preload_inductor: bool) -> None:
+        self._connection, theirs = socket.socketpair()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
+        self._mutex, self._ready = threading.Lock(), False
+        arguments = [str(theirs.fileno()), device_type, "inductor" if preload_inductor else "nothing"]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "kernelarc.guard.forkserver", *arguments],
+                pass_fds=[theirs.fileno()],
+                env=runner_environment(device_type),
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                start_new_session=True,
+            )
+
+    def _ask(self, message: wire.Message | None, fds: Sequence[int] = ()) -> wire.Message:
+        with self._mutex:
+            try:
+                if not self._ready:
+                    wire.receive(self._connection)
+                    self._ready = True
+                if message is None:
+                    return {}
+                wire.send(self._connection, message, fds)
+                return wire.receive(self._connection)[0]
+            except (EOFError, OSError) as error:
+                self._log.seek(0)
+                last_words = self._log.read().decode(errors="replace").strip()[-500:]
+                raise MachineError(f"the fork server stopped: {last_words or 'it was killed'}") from error
+
+    def wait_until_ready(self) -> None:
+        self._ask(None)
+
+    def fork(self, connection: int, log: int) -> int:
+        return int(self._ask({}, [connection, log])["pid"])
+
+    def reap(self, pid: int) -> int:
+        """Kills a runner with its process group. Gives its exit status, or minus the signal that ended it."""
+        return int(self._ask({"pid": pid})["status"])
+
+    def close(self) -> None:
+        self._connection.close()
+        if not self._ready:
+            self._process.kill()
+        self._process.wait()
+        self._log.close()

@@ -1,0 +1,105 @@
+"""Runners: long-lived ones that KernelArc's own recipes share, and a new one for any other candidate."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from kernelarc.guard.arena import Arena
+from kernelarc.guard.client import MEMORY_BYTES, Cancelled, Fault, Limits, RunnerClient
+from kernelarc.guard.launcher import Launcher
+from kernelarc.guard.lock import Cost, DeviceLock
+from kernelarc.problem.errors import MachineError
+
+MAX_RUNNERS = 12
+_KEPT_LOADED = 24
+_LOADS_PER_RUNNER = 300  # compilers' in-memory caches only grow
+_RUNNER_BYTES = 3 << 29  # a context, its libraries and the L2 flush
+_COPIES = 6  # of the arena's size, in inputs, outputs and temporaries
+
+
+class Pool:
+    def __init__(
+        self, launcher: Launcher, lock: DeviceLock, device: torch.device, arena_bytes: int, clocks: list[str], limits: Limits
+    ) -> None:  # fmt: skip
+        self._launcher, self._lock, self._device = launcher, lock, device
+        self._arena_bytes, self._clocks, self._limits = arena_bytes, clocks, limits
+        memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else MEMORY_BYTES
+        fit = int(0.7 * memory) // (_RUNNER_BYTES + _COPIES * arena_bytes)
+        self.size = max(1, min(MAX_RUNNERS, max(2, len(os.sched_getaffinity(0)) - 2), fit))
+        self._arena_home = device
+        self._mutex = threading.Lock()
+        self._idle: list[RunnerClient] = []
+        self._busy: set[RunnerClient] = set()
+        self._cancelled = False
+
+    def _start(self, cost: Cost) -> RunnerClient:
+        home, runner, spent = self._arena_home, None, Cost()
+        try:
+            runner = RunnerClient(self._launcher, Arena(self._arena_bytes, home), self._limits)
+            greeting = {"device": str(self._device), "invitation": runner.arena.invitation, "clock_names": self._clocks}
+            with self._lock.turn(spent, compiling=True) as turn:  # making a context launches nothing
+                runner.ask({"op": "start", **greeting}, turn, runner.arena.fds)
+        except (Fault, RuntimeError, OSError) as error:
+            if runner:
+                runner.kill()
+            if home.type == "cpu":
+                raise MachineError(f"a runner could not start on {self._device}: {error}") from error
+            self._arena_home = torch.device("cpu")  # some containers and virtual GPUs have no CUDA IPC
+            return self._start(cost)
+        cost.queue_seconds += spent.queue_seconds
+        return runner
+
+    @contextlib.contextmanager
+    def lease(self, cost: Cost, *, shared: bool, wanted: tuple[str, int] = ("", 0)) -> Iterator[RunnerClient]:
+        """A shared runner that has made the `wanted` candidate's first call on that workload is preferred."""
+        with self._mutex:
+            if self._cancelled:
+                raise Cancelled
+            self._idle.sort(key=lambda runner: wanted[1] in runner.loaded.get(wanted[0], ()))
+            found = self._idle.pop() if shared and self._idle else None
+        runner = found or self._start(cost)
+        with self._mutex:
+            self._busy.add(runner)
+            runner.cancelled = self._cancelled
+        try:
+            yield runner
+        finally:
+            reusable = shared and runner.loads < _LOADS_PER_RUNNER and self._tidy(runner, cost)
+            with self._mutex:
+                self._busy.remove(runner)
+                if reusable := reusable and not runner.cancelled:
+                    self._idle.append(runner)
+            if not reusable:
+                runner.kill()
+
+    def _tidy(self, runner: RunnerClient, cost: Cost) -> bool:
+        if runner.spoiled or not runner.alive:
+            return False
+        oldest = list(runner.loaded)[:-_KEPT_LOADED]
+        for name in oldest:
+            del runner.loaded[name]
+        try:
+            with self._lock.turn(cost, compiling=True) as turn:
+                runner.ask({"op": "forget", "names": oldest}, turn)
+        except (Fault, Cancelled):
+            return False
+        return True
+
+    def cancel(self) -> None:
+        """Ends the work in hand, and refuses more until `resume`."""
+        with self._mutex:
+            self._cancelled = True
+            for runner in self._busy:
+                runner.cancelled = True
+
+    def resume(self) -> None:
+        self._cancelled = False
+
+    def close(self) -> None:
+        self.cancel()
+        self._launcher.close()
+        for runner in self._idle:
+            runner.arena.close()

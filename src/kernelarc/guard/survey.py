@@ -1,0 +1,121 @@
+"""What one run of the reference on each workload shows: shapes, sizes and side effects."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils.flop_counter import FlopCounterMode
+
+from kernelarc.gpu import gate
+from kernelarc.guard import compare, packing
+from kernelarc.guard.client import MEMORY_BYTES, Fault
+from kernelarc.problem.errors import InputError
+from kernelarc.problem.model import Workload
+from kernelarc.problem.reference import Reference
+
+_MATRIX_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Observation:
+    inputs: list[Any]  # tensors are on the meta device
+    described: tuple[Any, ...]  # each input as a gate sees it
+    varying: frozenset[int]  # the inputs that look different to a gate from one draw to the next
+    destinations: list[tuple[str, list[int]]]  # dtype and shape of each output tensor
+    updates_inputs: bool
+    repeats: bool  # two draws gave the same values
+    moved_bytes: int
+    arena_bytes: int
+    flop: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Timed workloads that a gate cannot tell apart, and that therefore share one choice."""
+
+    label: str
+    workloads: tuple[int, ...]
+    signature: tuple[Any, ...]
+    seen: Observation
+
+
+@dataclass(frozen=True)
+class Survey:
+    observations: list[Observation]  # one a workload
+    shapes: list[Shape]
+    gated: list[int]  # the inputs that a gate looks at
+
+
+def skeleton(inputs: list[Any]) -> list[Any]:
+    def hollow(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    return list(pytree.tree_map_only(torch.Tensor, hollow, inputs))
+
+
+def take_survey(reference: Reference) -> Survey:
+    workloads = reference.problem.workloads
+    for workload in workloads:
+        _refuse_oversized(workload, reference.device)
+    observations = [_observe(reference, workload) for workload in workloads]
+    varying = frozenset().union(*(seen.varying for seen in observations))
+    gated = [index for index in range(len(reference.problem.input_names)) if index not in varying]
+    groups: dict[tuple[Any, ...], list[int]] = {}
+    for index, seen in enumerate(observations):
+        if workloads[index].timed:
+            groups.setdefault(tuple(seen.described[position] for position in gated), []).append(index)
+    shapes = [
+        Shape(workloads[members[0]].label, tuple(members), signature, observations[members[0]])
+        for signature, members in groups.items()
+    ]
+    return Survey(observations, shapes, gated)
+
+
+def _refuse_oversized(workload: Workload, device: torch.device) -> None:
+    needed = sum(math.prod(spec.shape or ()) * getattr(torch, spec.dtype).itemsize for spec in workload.inputs)
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else MEMORY_BYTES
+    if 5 * needed > memory:
+        raise InputError(
+            f"the inputs of {workload.label} take {needed / 1e9:.1f} GB and the guard needs room for five copies, "
+            f"but {device} has {memory / 1e9:.0f} GB; leave it out with --workloads"
+        )
+
+
+def _observe(reference: Reference, workload: Workload) -> Observation:
+    inputs, again = reference.draw(workload), reference.draw(workload)
+    described = tuple(map(gate.describe, inputs))
+    varying = frozenset(index for index, value in enumerate(again) if gate.describe(value) != described[index])
+    repeats = compare.same_trees(inputs, again)
+    del again
+    outputs, after = reference.run(workload, inputs)
+    try:
+        named = compare.by_name(outputs, list(reference.problem.outputs))
+    except Fault as fault:
+        raise InputError(f"the reference does not match its definition: {fault}") from fault
+    results = packing.tensors(named)
+    floats = [tensor for tensor in packing.tensors(inputs) if tensor.dtype in _MATRIX_DTYPES]
+    return Observation(
+        inputs=skeleton(inputs),
+        described=described,
+        varying=varying,
+        destinations=[(str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for tensor in results],
+        updates_inputs=bool(reference.problem.updates) or not compare.same_trees(inputs, after),
+        repeats=repeats,
+        moved_bytes=sum(min(t.nbytes, packing.raw_bytes(t).numel()) for t in packing.tensors(inputs) + results),
+        # Twice the outputs, so that a candidate with too wide a dtype is told that.
+        arena_bytes=packing.packed_size(inputs) + 2 * packing.packed_size(outputs) + (1 << 20),
+        flop=_count_flop(reference, workload, inputs),
+        dtype=max(floats, key=torch.numel).dtype if floats else torch.bfloat16,
+    )
+
+
+def _count_flop(reference: Reference, workload: Workload, inputs: list[Any]) -> int:
+    try:
+        with FlopCounterMode(display=False) as counter:
+            reference.run(workload, inputs)
+    except InputError:  # an operator that the counter cannot follow: the roofline is then bytes alone
+        return 0
+    return int(counter.get_total_flops())

@@ -1,0 +1,1 @@
+"""Tracing, graph rewrites, and recipes rendered as source."""

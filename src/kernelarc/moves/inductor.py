@@ -1,0 +1,48 @@
+"""Fusion by Inductor, of whatever other moves have left as ATen calls."""
+
+from collections.abc import Sequence
+
+from kernelarc.moves.move import KnobValues, Move
+from kernelarc.moves.products import find_products
+from kernelarc.moves.program import Program, is_tensor, value
+from kernelarc.moves.segments import compilable_runs
+from kernelarc.store.records import Knobs
+
+
+def _knobs(programs: Sequence[Program]) -> KnobValues:
+    """Inductor's own option names. Each is off by default."""
+    untraced = any(program.graph is None for program in programs)
+    tensors = [value(node) for program in programs for node in program.nodes if is_tensor(node)]
+    knobs = {}
+    if programs[0].target.is_gpu:
+        knobs["coordinate_descent_tuning"] = [False, True]
+        knobs["max_autotune_pointwise"] = [False, True]
+        knobs["triton.multi_kernel"] = [False, True]
+        if untraced or any(map(find_products, programs)):
+            knobs["max_autotune_gemm"] = [False, True]
+    if untraced or any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors):
+        knobs["emulate_precision_casts"] = [False, True]
+    return knobs
+
+
+def _priors(programs: Sequence[Program]) -> list[Knobs]:
+    defaults: Knobs = {name: values[0] for name, values in _knobs(programs).items()}
+    tuned = [defaults | {"coordinate_descent_tuning": True}] if programs[0].target.is_gpu else []
+    return [defaults, *tuned]
+
+
+def _compile(program: Program, knobs: Knobs) -> bool:
+    if program.graph is not None and not compilable_runs(program):
+        return False
+    program.compile_options = {name: on for name, on in knobs.items() if on}
+    return True
+
+
+INDUCTOR = Move(
+    "inductor",
+    "pointwise calls and reductions fused by Inductor, with its tuning options",
+    _compile,
+    slot="pointwise",
+    knobs=_knobs,
+    priors=_priors,
+)

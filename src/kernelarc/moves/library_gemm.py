@@ -1,0 +1,83 @@
+"""Products and their epilogues as one library call."""
+
+from collections.abc import Sequence
+
+from kernelarc.gpu import cublaslt, cublaslt_search
+from kernelarc.moves.move import KnobValues, Move
+from kernelarc.moves.products import Folded, Product, as_product, find_products, fold, product_nodes
+from kernelarc.moves.program import Code, Kernel, Program, aten, value
+from kernelarc.store.records import Knobs
+
+_MATMUL = Kernel("gpu.cublaslt", "matmul")
+
+
+def _algorithms(program: Program, product: Product, folded: Folded) -> list[cublaslt.Algorithm]:
+    if not program.target.is_present:
+        return []
+    m, n, k = product.sizes
+    a = value(product.a).reshape(m, k)
+    described = cublaslt.Product(
+        m, n, k, a.dtype, cublaslt.layout(a) or (False, k), cublaslt.layout(product.b_value) or (False, n),
+        folded.bias is not None, folded.residual is not None, folded.activation,
+    )  # fmt: skip
+    return cublaslt_search.algorithms(described, program.target.device.index)
+
+
+def _cublaslt_knobs(programs: Sequence[Program]) -> KnobValues:
+    counts = [
+        len(_algorithms(program, product, folded))
+        for program in programs
+        for product in find_products(program)
+        if (folded := fold(product, addends=2, activation=True))
+    ]
+    return {"algorithm": range(max([1, *counts]))}
+
+
+def _use_cublaslt(program: Program, knobs: Knobs) -> bool:
+    """`algorithm` is a rank in each product's own list, and is written out as that product's configuration."""
+    changed = False
+    for node in product_nodes(program):
+        product = as_product(node)
+        if not product or not (folded := fold(product, addends=2, activation=True)):
+            continue
+        options: dict[str, object] = {name: item for name, item in vars(folded).items() if name != "last" and item}
+        if found := _algorithms(program, product, folded):
+            chosen = found[int(str(knobs["algorithm"])) % len(found)]
+            options |= {"algorithm": Code(f"cublaslt.{chosen!r}"), "tuned_on": Code("TUNED_ON")}
+            program.definitions["TUNED_ON"] = repr(cublaslt.platform(program.target.device.index))
+        with program.before(folded.last):
+            call = program.call(_MATMUL, product.a, product.b(program), like=value(folded.last), **options)
+        program.replace(folded.last, call)
+        program.prune()
+        changed = True
+    return changed
+
+
+def _use_addmm(program: Program, _: Knobs) -> bool:
+    changed = False
+    for node in product_nodes(program):
+        product = as_product(node)
+        if not product or not (folded := fold(product, addends=1, activation=False)) or folded.last is node:
+            continue
+        (m, n, k), result = product.sizes, value(folded.last)
+        with program.before(folded.last):
+            addend = folded.bias or program.call(aten.reshape.default, folded.residual, [m, n])
+            rows = program.call(aten.reshape.default, product.a, [m, k])
+            summed = program.call(aten.addmm.default, addend, rows, product.b(program), like=result.new_empty(m, n))
+            shaped = program.call(aten.reshape.default, summed, list(result.shape))
+        program.replace(folded.last, shaped)
+        program.prune()
+        changed = True
+    return changed
+
+
+CUBLASLT = Move(
+    "cublaslt",
+    "a product with its bias, residual and activation as one cuBLASLt call, with a chosen algorithm",
+    _use_cublaslt,
+    slot="product",
+    runs_on=lambda target: target.is_gpu,
+    knobs=_cublaslt_knobs,
+    priors=lambda programs: [{"algorithm": rank} for rank in _cublaslt_knobs(programs)["algorithm"]],
+)
+ADDMM = Move("addmm", "a product and the addition after it as `torch.addmm`", _use_addmm, slot="product")

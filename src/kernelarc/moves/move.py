@@ -1,0 +1,21 @@
+"""A move: one named transformation, with knobs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kernelarc.gpu.target import Target
+from kernelarc.moves.program import Program
+from kernelarc.store.records import Knob, Knobs
+
+KnobValues = Mapping[str, Sequence[Knob]]
+
+
+@dataclass(frozen=True)
+class Move:
+    name: str
+    summary: str
+    apply: Callable[[Program, Knobs], bool]  # False if it changed nothing
+    slot: str = ""  # moves that rewrite the same calls share a slot, and a recipe holds one of them
+    runs_on: Callable[[Target], bool] = lambda _: True
+    knobs: Callable[[Sequence[Program]], KnobValues] = lambda _: {}
+    priors: Callable[[Sequence[Program]], list[Knobs]] | None = None  # tried first; else each knob's first value

@@ -1,0 +1,97 @@
+"""One spelling for each thing that people write in several ways, so that patterns stay short."""
+
+from torch.fx import Node
+
+from kernelarc.moves.program import (
+    Program,
+    argument,
+    aten,
+    infer,
+    is_mutation,
+    is_tensor,
+    may_alias,
+    operation,
+    sibling,
+    sole_user,
+    tensor_argument,
+    value,
+)
+
+
+def normalize(program: Program) -> None:
+    for node in program.nodes:
+        with program.before(node):
+            simpler = _simplify(program, node)
+        if simpler is not None:
+            node.replace_all_uses_with(simpler)
+            node.graph.erase_node(node)
+    program.prune()
+
+
+def _simplify(program: Program, node: Node) -> Node | None:
+    name = operation(node)
+    if name == "einsum":
+        return _as_matmul(program, node)
+    if not (name and node.args and is_tensor(node.args[0])):
+        return None
+    source = tensor_argument(node, 0)
+    rank = value(source).ndim
+    if name in ("detach", "detach_", "alias", "lift_fresh_copy", "lift_fresh"):
+        return source
+    if name == "dropout" and (argument(node, "p") == 0 or not argument(node, "train")):
+        return source
+    if name == "type_as" or (node.target is aten.to.dtype and len(node.args) == 2 and not node.kwargs):
+        return program.cast(source, value(node).dtype)
+    if node.target in (aten.view.default, aten._unsafe_view.default):
+        node.target = aten.reshape.default  # the same while strides stay, and still right when a move changes them
+    elif name in ("mm", "bmm") and node.target in (aten.mm.default, aten.bmm.default):
+        node.target = aten.matmul.default
+    elif rank >= 2 and (order := _permutation(node, name, rank)):
+        return program.permuted(source, order)
+    elif is_mutation(node) and name.endswith("_") and sole_user(source) and not may_alias(source):
+        _make_functional(node, name)
+    return None
+
+
+def _permutation(node: Node, name: str, rank: int) -> list[int] | None:
+    order = list(range(rank))
+    if name in ("t", "numpy_T"):
+        return order[::-1]
+    if name == "permute":
+        return [axis % rank for axis in argument(node, "dims")]
+    if name in ("mT", "transpose", "swapaxes", "swapdims"):
+        first, second = (-2, -1) if name == "mT" else node.args[1:3]
+        order[first], order[second] = order[second], order[first]  # type: ignore[index]
+        return order
+    return None
+
+
+def _make_functional(node: Node, name: str) -> None:
+    """Nothing else can see the tensor that this node overwrites."""
+    functional = sibling(node, name[:-1])
+    if not functional or name == "copy_" or not all(map(is_tensor, node.all_input_nodes)):
+        return
+    result = infer(functional, node.args, node.kwargs)
+    if (result.shape, result.dtype) == (value(node).shape, value(node).dtype):
+        node.target = functional
+
+
+def _as_matmul(program: Program, node: Node) -> Node | None:
+    equation, operands = argument(node, "equation").replace(" ", ""), argument(node, "tensors")
+    if len(operands) != 2 or "->" not in equation or "." in equation:
+        return None
+    left, right, result = equation.replace("->", ",").split(",")
+    batch = [axis for axis in result if axis in left and axis in right]
+    rows = [axis for axis in left if axis not in right]
+    columns = [axis for axis in right if axis not in left]
+    summed = [axis for axis in left if axis in right and axis not in result]
+    distinct = all(len(set(axes)) == len(axes) for axes in (left, right))
+    plain = len(summed) == len(columns) == 1 and (len(rows) == 1 or (rows and not batch))
+    if not (distinct and plain and sorted(batch + rows + columns) == sorted(result)):
+        return None
+    a = program.permuted(operands[0], [left.index(axis) for axis in batch + rows + summed])
+    b = program.permuted(operands[1], [right.index(axis) for axis in batch + summed + columns])
+    if value(a).shape[-1] != value(b).shape[-2]:  # einsum broadcasts even the summed axis
+        return None
+    product = program.call(aten.matmul.default, a, b)
+    return program.permuted(product, [(batch + rows + columns).index(axis) for axis in result])

@@ -1,0 +1,167 @@
+"""A program as the source of one shape's plan."""
+
+import keyword
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from kernelarc.moves import segments
+from kernelarc.moves.program import Kernel, Program, may_alias, operation, returned_nodes
+from kernelarc.moves.spelling import Speller
+
+WIDTH = 120
+_RESHAPES = ("reshape", "narrow", "expand", "unsqueeze", "squeeze")
+_RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signature", "graphed", "compiled_copy", "run"}
+_RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "plan", "outputs", "PLANS", "TUNED_ON"}
+
+
+@dataclass
+class Plan:
+    """`source` defines one callable, under the name that was asked for."""
+
+    source: str
+    modules: set[str] = field(default_factory=set)  # of the bundle
+    files: dict[str, str] = field(default_factory=dict)
+    imports: set[str] = field(default_factory=set)  # top-level modules among `files`
+    definitions: dict[str, str] = field(default_factory=dict)
+
+
+def unique_name(wish: str, taken: set[str]) -> str:
+    stem = wish if wish.isidentifier() and wish.isascii() and not re.match(r"(plan|epilogue|start)_", wish) else "value"
+    name, number = stem, 1
+    while name in taken or name in _RESERVED or keyword.iskeyword(name):
+        name, number = f"{stem}_{number}", number + 1
+    taken.add(name)
+    return name
+
+
+def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
+    modules = {node.target.module for node in program.nodes if isinstance(node.target, Kernel)}
+    modules |= {"gpu.cuda_graph"} if program.captured else set()
+    if program.graph is not None:
+        source = _Writer(name, program, parameters).source()
+    else:
+        function = "reference.run"
+        if program.compile_options is not None:
+            modules.add("gpu.compiled_copy")
+            function = f"compiled_copy(reference, {_compile_settings(program)})"
+        source = f"{name} = graphed({function})" if program.captured else f"{name} = {function}"
+    return Plan(
+        source, modules, program.files, {file.removesuffix(".py") for file in program.files}, program.definitions
+    )
+
+
+def _compile_settings(program: Program) -> str:
+    options = f", options={program.compile_options!r}" if program.compile_options else ""
+    return f"dynamic={None if program.has_varying_inputs else False}{options}"
+
+
+def _statement(assigned: str, function: str, arguments: list[str]) -> list[str]:
+    expression = f"{function}({', '.join(arguments)})" if function else arguments[0]
+    if len(line := f"{assigned}{expression}") + 4 <= WIDTH or not function:
+        return [line]
+    return [f"{assigned}{function}(", *(f"    {argument}," for argument in arguments), ")"]
+
+
+def _function(name: str, parameters: Sequence[str], lines: list[str], decorators: Sequence[str] = ()) -> str:
+    return "\n".join([*decorators, f"def {name}({', '.join(parameters)}):", *(f"    {line}" for line in lines)])
+
+
+class _Writer:
+    def __init__(self, name: str, program: Program, parameters: Sequence[str]) -> None:
+        self._name, self._program, self._parameters = name, program, parameters
+        self._names: dict[Node, str] = {}
+        self._speller = Speller(self._names, program.target.device)
+        self._helpers: list[str] = []
+        taken = set(parameters)
+        for node in program.nodes:
+            if node.op == "placeholder":
+                position, *keys = node.meta["path"]
+                self._names[node] = parameters[position.idx] + pytree.keystr(tuple(keys))
+            else:
+                wish = node.target.name if isinstance(node.target, Kernel) else operation(node) or "part"
+                self._names[node] = unique_name(wish.strip("_").replace("scaled_dot_product_", ""), taken)
+        self._taken = taken
+
+    def source(self) -> str:
+        program, nodes = self._program, segments.body(self._program)
+        runs = [] if program.compile_options is None else segments.compilable_runs(program)
+        compiled = f"@torch.compile({_compile_settings(program)})"
+        lines = self._unnest() + self._constants()
+        decorators = ["@graphed"] if program.captured else []
+        if runs == [nodes] and not any(node.meta.get("hoisted") for node in program.nodes):
+            decorators, runs = [*decorators, compiled], []
+        if not runs:
+            nodes = [node for node in nodes if not self._inline(node)]
+        starts, position = {run[0]: run for run in runs}, 0
+        while position < len(nodes):
+            run = starts.get(nodes[position])
+            lines += (
+                self._call_helper(run, f"fused_{len(self._helpers)}", compiled) if run else self._lines(nodes[position])
+            )
+            position += len(run) if run else 1
+        lines.append(f"return {self._returned()}")
+        if _reads_device(lines):
+            lines.insert(0, f"device = {self._first_tensor}.device")
+        return "\n\n\n".join([*self._helpers, _function(self._name, self._parameters, lines, decorators)])
+
+    def _unnest(self) -> list[str]:
+        """Tensors inside nested inputs get names, so that helpers can take them."""
+        inputs, lines = [node for node in self._program.nodes if node.op == "placeholder"], []
+        self._first_tensor = self._names[inputs[0]]
+        for node in inputs:
+            if node.users and not (access := self._names[node]).isidentifier():
+                self._names[node] = unique_name(re.sub(r"\W+", "_", access).strip("_"), self._taken)
+                lines.append(f"{self._names[node]} = {access}")
+        return lines
+
+    def _inline(self, node: Node) -> bool:
+        """A view that is used once reads better where it is used."""
+        is_view = operation(node) == "permute" or (operation(node) in _RESHAPES and not self._program.mutates)
+        if inlined := is_view and len(node.users) == 1:
+            function, arguments = self._speller.call(node)
+            self._names[node] = f"{function}({', '.join(arguments)})" if function else arguments[0]
+        return inlined
+
+    def _constants(self) -> list[str]:
+        hoisted = [node for node in self._program.nodes if node.meta.get("hoisted")]
+        return self._call_helper(hoisted, "constants", "@functools.cache") if hoisted else []
+
+    def _lines(self, node: Node) -> list[str]:
+        return _statement(f"{self._names[node]} = " if node.users else "", *self._speller.call(node))
+
+    def _call_helper(self, run: list[Node], suffix: str, decorator: str) -> list[str]:
+        name, results = f"{self._name}_{suffix}", ", ".join(self._names[node] for node in segments.results(run))
+        lines = [line for node in run for line in self._lines(node)] + ([f"return {results}"] if results else [])
+        parameters = [self._names[node] for node in segments.reads(run)] + ["device"] * _reads_device(lines)
+        self._helpers.append(_function(name, parameters, lines, [decorator]))
+        return _statement(results and f"{results} = ", name, parameters)
+
+    def _returned(self) -> str:
+        """The caller owns what it gets, and finds it laid out as the reference's."""
+        output = self._program.nodes[-1]
+        for node, contiguous in dict(
+            zip(returned_nodes(output), self._program.contiguous_outputs, strict=True)
+        ).items():
+            if _shares_a_constant(node):
+                self._names[node] += ".clone()"
+            elif contiguous and node.op == "call_function" and not _is_gemm(node):
+                self._names[node] += ".contiguous()"
+        return self._speller.value(output.args[0])
+
+
+def _is_gemm(node: Node) -> bool:
+    """These always return a new, contiguous tensor."""
+    return operation(node) in ("matmul", "linear") or (isinstance(node.target, Kernel) and node.target.name == "matmul")
+
+
+def _shares_a_constant(node: Node) -> bool:
+    views = node.op == "call_function" and may_alias(node) and node.all_input_nodes
+    return bool(node.meta.get("hoisted") or (views and _shares_a_constant(node.all_input_nodes[0])))
+
+
+def _reads_device(lines: list[str]) -> bool:
+    return any(re.search(r"(?<![.\w])device\b(?![=(])", line) for line in lines)

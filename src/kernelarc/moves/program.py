@@ -1,0 +1,184 @@
+"""One shape's computation while moves work on it: a graph of ATen calls, and how it is to be run."""
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from kernelarc.gpu.target import Target
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function in a file that exports bundle. The compiler cannot see into it."""
+
+    module: str  # below `kernelarc`
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("a kernel is only ever written out as source")
+
+
+@dataclass(frozen=True)
+class Code:
+    """An argument that is written out as it stands."""
+
+    text: str
+
+
+@dataclass
+class Program:
+    target: Target
+    graph: Graph | None  # None if the reference does not trace
+    untraced_because: str = ""
+    updates_inputs: bool = False
+    has_varying_inputs: bool = False
+    contiguous_outputs: tuple[bool, ...] = ()  # as the reference returns them
+    compile_options: dict[str, Any] | None = None  # Inductor's, if it compiles the ATen calls
+    captured: bool = False  # replayed as a CUDA graph
+    files: dict[str, str] = field(default_factory=dict)  # generated modules that it calls
+    definitions: dict[str, str] = field(default_factory=dict)  # module-level names that it reads
+    findings: dict[Any, Any] = field(default_factory=dict)  # slow analyses, shared by all copies
+
+    def copy(self) -> "Program":
+        graph = None
+        if self.graph is not None:
+            graph = Graph()
+            graph.output(graph.graph_copy(self.graph, {}))
+        return dataclasses.replace(self, graph=graph, files=dict(self.files), definitions=dict(self.definitions))
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [] if self.graph is None else list(self.graph.nodes)
+
+    @property
+    def mutates(self) -> bool:
+        return any(map(is_mutation, self.nodes))
+
+    @contextlib.contextmanager
+    def before(self, node: Node) -> Iterator[None]:
+        with node.graph.inserting_before(node):
+            yield
+
+    def call(self, target: Any, *args: Any, like: torch.Tensor | None = None, **kwargs: Any) -> Node:
+        """Adds a node. Its shape and dtype are those of `like`, or else inferred."""
+        assert self.graph is not None
+        name = target.name if isinstance(target, Kernel) else target.__name__.split(".")[0]
+        node = self.graph.create_node("call_function", target, args, kwargs, name=name)
+        node.meta["val"] = infer(target, args, kwargs) if like is None else like
+        return node
+
+    def transposed(self, node: Node) -> Node:
+        rank = value(node).ndim
+        return self.permuted(node, [*range(rank - 2), rank - 1, rank - 2])
+
+    def permuted(self, node: Node, order: Sequence[int]) -> Node:
+        if node.target is aten.permute.default:
+            node, order = tensor_argument(node, 0), [argument(node, "dims")[axis] for axis in order]
+        return node if list(order) == sorted(order) else self.call(aten.permute.default, node, list(order))
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Strides may change, unless something writes through a view and so depends on them."""
+        if self.mutates and value(old).is_contiguous():
+            with self.before(old):
+                new = self.call(aten.contiguous.default, new, like=value(old))
+        old.replace_all_uses_with(new)
+        old.graph.erase_node(old)
+
+    def prune(self) -> None:
+        for node in reversed(self.nodes):
+            if node.op == "call_function" and not node.users and not is_mutation(node):
+                node.graph.erase_node(node)
+
+
+def value(node: Node) -> torch.Tensor:
+    """Shape and dtype are exact. Strides are a guess once a move has been applied."""
+    found: torch.Tensor = node.meta["val"]
+    return found
+
+
+def is_tensor(candidate: Any) -> bool:
+    return isinstance(candidate, Node) and isinstance(candidate.meta.get("val"), torch.Tensor)
+
+
+def is_number(candidate: Any) -> bool:
+    return isinstance(candidate, int | float)
+
+
+def infer(target: Any, args: Any, kwargs: Any) -> Any:
+    return target(*map_arg(args, value), **map_arg(kwargs, value))
+
+
+def argument(node: Node, name: str) -> Any:
+    """By its name in the operator's schema, however it was passed. None if the operator has no such argument."""
+    for index, declared in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        if declared.name == name:
+            return node.args[index] if index < len(node.args) else node.kwargs.get(name, declared.default_value)
+    return None
+
+
+def tensor_argument(node: Node, index: int) -> Node:
+    found = node.args[index]
+    assert isinstance(found, Node)
+    return found
+
+
+def operation(node: Any) -> str:
+    """An ATen call's name without its overload; empty for anything else."""
+    is_aten = isinstance(node, Node) and isinstance(node.target, torch._ops.OpOverload)
+    return str(node.target.overloadpacket.__name__) if is_aten else ""
+
+
+def is_mutation(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
+
+
+def may_alias(node: Node) -> bool:
+    """Whether its result can share memory with something else."""
+    if isinstance(node.target, Kernel):
+        return False
+    if node.target is operator.getitem:
+        return may_alias(tensor_argument(node, 0))
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return True
+    # These return their input when they have nothing to do, though their schemas do not say so.
+    if operation(node) in ("type_as", "dropout", "einsum", "broadcast_tensors", "meshgrid", "sum_to_size"):
+        return True
+    return any(result.alias_info for result in node.target._schema.returns) or operation(node).startswith("atleast_")
+
+
+def nothing_mutates_between(first: Node, last: Node) -> bool:
+    """If so, what `first` reads may be read at `last` instead."""
+    while first is not last and first.op != "output":
+        if is_mutation(first := first.next):
+            return False
+    return True
+
+
+def returned_nodes(output: Node) -> list[Node]:
+    found: list[Node] = []
+    map_arg(output.args, found.append)
+    return found
+
+
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def sibling(node: Node, name: str) -> Any:
+    """The overload of operator `name` that takes the same arguments as this node's, if there is one."""
+    target: Any = node.target
+    other = getattr(getattr(aten, name, None), target._overloadname, None)
+    same = other and [a.name for a in other._schema.arguments] == [a.name for a in target._schema.arguments]
+    return other if same else None

@@ -1,0 +1,48 @@
+"""Less work for the host: no synchronisation, no recomputed constants, one launch."""
+
+from kernelarc.moves.constants import constant_nodes
+from kernelarc.moves.move import Move
+from kernelarc.moves.program import Program, aten, is_tensor, operation, tensor_argument, value
+from kernelarc.store.records import Knobs
+
+_READS_BACK = ("item", "_local_scalar_dense")
+_TAKE_TENSORS = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+
+
+def _keep_scalars_on_device(program: Program, _: Knobs) -> bool:
+    changed = False
+    for node in program.nodes:
+        if operation(node) not in _READS_BACK or program.mutates:
+            continue
+        # Beside a float tensor with axes, a 0-d tensor promotes exactly as a Python number does.
+        takers = [
+            user.args[0] if user.target in _TAKE_TENSORS and user.args[1] is node else None for user in node.users
+        ]
+        if all(is_tensor(taker) and value(taker).ndim and value(taker).is_floating_point() for taker in takers):  # type: ignore[arg-type]
+            with program.before(node):
+                scalar = program.call(aten.reshape.default, tensor_argument(node, 0), [])
+            program.replace(node, scalar)
+            changed = True
+    return changed
+
+
+def _hoist(program: Program, _: Knobs) -> bool:
+    found = constant_nodes(program)
+    for node in found:
+        node.meta["hoisted"] = True
+    return bool(found)
+
+
+def _capture(program: Program, _: Knobs) -> bool:
+    reads_back = any(operation(node) in _READS_BACK for node in program.nodes)
+    program.captured = not (program.updates_inputs or program.has_varying_inputs or reads_back)
+    return program.captured
+
+
+NO_HOST_SYNC = Move("no_host_sync", "a scalar stays on the device, in place of `.item()`", _keep_scalars_on_device)
+HOIST_CONSTANTS = Move(
+    "hoist_constants", "masks, tables and host-made tensors are built once, not on every call", _hoist
+)
+CUDA_GRAPH = Move(
+    "cuda_graph", "all launches replayed as one CUDA graph", _capture, runs_on=lambda target: target.is_gpu
+)

@@ -1,0 +1,37 @@
+"""Splits a program at the kernels that a compiler cannot see into."""
+
+import itertools
+
+from torch.fx import Node
+
+from kernelarc.moves.program import Kernel, Program, is_mutation, may_alias, operation
+
+
+def body(program: Program) -> list[Node]:
+    """The calls made on every run."""
+    return [node for node in program.nodes if node.op == "call_function" and not node.meta.get("hoisted")]
+
+
+def _launches(node: Node) -> bool:
+    return is_mutation(node) or not may_alias(node) or operation(node) in ("to", "contiguous")
+
+
+def compilable_runs(program: Program) -> list[list[Node]]:
+    """Runs of ATen calls with something to fuse. A program's only run always counts: one call can be many kernels."""
+    groups = [(opaque, list(run)) for opaque, run in itertools.groupby(body(program), _is_opaque)]
+    fewest = 1 if len(groups) == 1 else 2
+    return [run for opaque, run in groups if not opaque and sum(map(_launches, run)) >= fewest]
+
+
+def _is_opaque(node: Node) -> bool:
+    return isinstance(node.target, Kernel)
+
+
+def reads(run: list[Node]) -> list[Node]:
+    inside = set(run)
+    return list(dict.fromkeys(operand for node in run for operand in node.all_input_nodes if operand not in inside))
+
+
+def results(run: list[Node]) -> list[Node]:
+    inside = set(run)
+    return [node for node in run if not inside.issuperset(node.users)]

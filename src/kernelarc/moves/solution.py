@@ -1,0 +1,89 @@
+"""Plans behind a shape gate, as one self-contained candidate."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from kernelarc.moves.bundle import PACKAGE, bundled_files
+from kernelarc.moves.plan import WIDTH, Plan
+from kernelarc.problem.candidate import Candidate, content_hash
+
+ENTRY = "solution.py"
+_HEAD = '''"""Written by KernelArc. `run` sends each shape it was tuned for to that shape's plan, and any other to the reference."""
+
+{functools}import sys
+from pathlib import Path
+
+import torch
+{functional}
+if (_folder := str(Path(__file__).resolve().parent)) not in sys.path:
+    sys.path.append(_folder)
+
+'''
+_NAMES = {"gpu.gate": "signature", "gpu.cuda_graph": "graphed", "gpu.compiled_copy": "compiled_copy"}
+
+
+class Route(NamedTuple):
+    name: str
+    comment: str
+    signature: tuple[Any, ...]
+    plan: Plan
+
+
+def outside_plan(
+    name: str, candidate: Candidate, parameters: Sequence[str], outputs: Sequence[Any], device: str
+) -> Plan:
+    """Calls a candidate that KernelArc did not write. `outputs` are the dtypes and shapes it may want passed in."""
+    entry = PurePosixPath(candidate.entry).with_name(f"start_{content_hash(candidate.id)}.py")
+    module = ".".join(entry.with_suffix("").parts)
+    files = {(str(entry) if path == candidate.entry else path): text for path, text in candidate.files.items()}
+    source = f"{name} = {module}.{candidate.function}"
+    if candidate.destination_passing:
+        listed = ", ".join(parameters)
+        made = ", ".join(f"torch.empty({shape}, dtype=torch.{dtype}, device={device!r})" for dtype, shape in outputs)
+        returned = "outputs[0]" if len(outputs) == 1 else "tuple(outputs)"
+        call = f"{module}.{candidate.function}({listed}, *outputs)"
+        source = f"def {name}({listed}):\n    outputs = [{made}]\n    {call}\n    return {returned}"
+    return Plan(source, files=files, imports={module})
+
+
+def _import_line(module: str) -> str:
+    if module in _NAMES:
+        return f"from {PACKAGE}.{module} import {_NAMES[module]}"
+    package, _, name = module.rpartition(".")
+    return f"from {PACKAGE}.{package} import {name}"
+
+
+def _table_row(route: Route) -> str:
+    if len(row := f"    {route.signature!r}: {route.name},") <= WIDTH:
+        return row
+    return "\n".join(["    (", *(f"        {item!r}," for item in route.signature), f"    ): {route.name},"])
+
+
+def assemble(routes: Sequence[Route], reference: str, parameters: Sequence[str], gated: Sequence[int]) -> Candidate:
+    plans = [route.plan for route in routes]
+    modules = {"gpu.gate"}.union(*(plan.modules for plan in plans))
+    fallback = f"reference_{content_hash(reference)}"
+    code = "\n\n\n".join(
+        f"# {' '.join(re.sub(r'[^ -~]', ' ', route.comment).split())}\n{route.plan.source}" for route in routes
+    )
+    imports = [f"import {name}" for name in sorted(set().union(*(plan.imports for plan in plans)))]
+    imports += [f"import {fallback} as reference", *map(_import_line, sorted(modules))]
+    definitions = {"aten": "torch.ops.aten"} if "aten." in code else {}
+    definitions |= {name: text for plan in plans for name, text in plan.definitions.items()}
+    head = _HEAD.format(
+        functools="import functools\n" * ("@functools." in code),
+        functional="import torch.nn.functional as F\n" * (" F." in code),
+    )
+    listed = ", ".join(parameters)
+    sections = [
+        head + "\n".join(imports) + "".join(f"\n\n{name} = {text}" for name, text in definitions.items()),
+        code,
+        "\n".join(["PLANS = {", *map(_table_row, routes), "}"]),
+        f"def run({listed}):\n"
+        f"    plan = PLANS.get(signature({', '.join(parameters[index] for index in gated)}), reference.run)\n"
+        f"    return plan({listed})\n",
+    ]
+    files = {path: text for plan in plans for path, text in plan.files.items()} | bundled_files(modules)
+    return Candidate(files={ENTRY: "\n\n\n".join(sections), f"{fallback}.py": reference} | files)

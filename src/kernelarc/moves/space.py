@@ -1,0 +1,149 @@
+"""Everything that can be tried on one problem and one device, and each recipe as source."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from kernelarc.gpu.target import Target
+from kernelarc.guard.survey import Shape
+from kernelarc.moves import (
+    attention,
+    declared,
+    inductor,
+    layout,
+    library_gemm,
+    merge,
+    scheduling,
+    solution,
+    triton_gemm,
+)
+from kernelarc.moves.move import KnobValues
+from kernelarc.moves.plan import Plan, unique_name, write_plan
+from kernelarc.moves.program import Program
+from kernelarc.moves.trace import trace
+from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.model import Problem
+from kernelarc.store.records import Knobs, Recipe
+
+# In the order in which a recipe applies them: structure first, then kernels, then how the rest is run.
+MOVES = {
+    move.name: move
+    for move in (
+        scheduling.NO_HOST_SYNC,
+        attention.SDPA,
+        attention.BLOCKED_ATTENTION,
+        merge.MERGE_PROJECTIONS,
+        layout.LAYOUT,
+        library_gemm.CUBLASLT,
+        library_gemm.ADDMM,
+        triton_gemm.TRITON_GEMM,
+        triton_gemm.TMA_GEMM,
+        scheduling.HOIST_CONSTANTS,
+        layout.IN_PLACE,
+        inductor.INDUCTOR,
+        scheduling.CUDA_GRAPH,
+    )
+}
+# These two stand for a whole implementation, so they join with nothing. The empty recipe is the reference.
+TORCH_COMPILE, START = "torch_compile", "start"
+
+
+def recipe_key(recipe: Recipe) -> str:
+    return json.dumps(recipe, sort_keys=True)
+
+
+def describe(recipe: Recipe) -> str:
+    def with_knobs(name: str, knobs: Knobs) -> str:
+        shown = [
+            knob if on is True else f"{knob}={on}" for knob, on in knobs.items() if on is not False or name == START
+        ]
+        return f"{name}({', '.join(shown)})" if shown else name
+
+    order = [*MOVES, *recipe]
+    return " + ".join(with_knobs(name, recipe[name]) for name in sorted(recipe, key=order.index)) or "the reference"
+
+
+def compatible(names: Iterable[str]) -> bool:
+    listed = list(names)
+    if len(listed) > 1 and not all(name in MOVES for name in listed):
+        return False
+    slots = [MOVES[name].slot or name for name in listed if name in MOVES]
+    return len(set(slots)) == len(slots)
+
+
+class Space:
+    def __init__(
+        self,
+        problem: Problem,
+        function: Callable[..., Any],
+        shapes: Sequence[Shape],
+        gated: Sequence[int],
+        target: Target,
+        start: Candidate | None = None,
+    ) -> None:
+        self._problem, self.shapes, self._gated, self._target, self._start = problem, shapes, gated, target, start
+        taken: set[str] = set()
+        self._parameters = [unique_name(name, taken) for name in problem.input_names]
+        varying = len(gated) < len(self._parameters)
+        self.programs = [
+            trace(function, shape.seen.inputs, target, updates=shape.seen.updates_inputs, varying=varying)
+            for shape in shapes
+        ]
+        self.knobs: dict[str, KnobValues] = {}  # of the moves that apply
+        self.priors: dict[str, list[Knobs]] = {}
+        for name, move in MOVES.items():
+            if move.runs_on(target):
+                knobs = move.knobs(self.programs)
+                priors = move.priors(self.programs) if move.priors else [{k: values[0] for k, values in knobs.items()}]
+                # A graph is often possible only once the host no longer waits for the device.
+                helped: Recipe = {"no_host_sync": {}} if name == "cuda_graph" and "no_host_sync" in self.knobs else {}
+                if any(self.is_valid(helped | {name: prior}) for prior in priors):
+                    self.knobs[name], self.priors[name] = knobs, priors
+        if start and (declared_knobs := declared.declared_knobs(start)):
+            self.knobs[START] = declared_knobs
+            self.priors[START] = [{name: values[0] for name, values in declared_knobs.items()}]
+
+    def _apply(self, recipe: Recipe, shape: int) -> tuple[Program, set[str]]:
+        program = self.programs[shape].copy()
+        return program, {name for name, move in MOVES.items() if name in recipe and move.apply(program, recipe[name])}
+
+    def is_valid(self, recipe: Recipe) -> bool:
+        """Every move changes something, on some shape."""
+        if not compatible(recipe) or START in recipe:
+            return compatible(recipe)
+        unused = set(recipe)
+        for shape in range(len(self.shapes)):
+            if not (unused := unused - self._apply(recipe, shape)[1]):
+                return True
+        return False
+
+    def _plan(self, name: str, recipe: Recipe, shape: int) -> Plan | None:
+        if START in recipe:
+            assert self._start
+            tuned, outputs = declared.with_knobs(self._start, recipe[START]), self.shapes[shape].seen.destinations
+            return solution.outside_plan(name, tuned, self._parameters, outputs, self._target.device.type)
+        if TORCH_COMPILE in recipe:
+            program = dataclasses.replace(self.programs[shape], graph=None, compile_options={})
+        else:
+            program, applied = self._apply(recipe, shape)
+            if not applied:
+                return None
+        return write_plan(name, program, self._parameters)
+
+    def gate(self, choices: Sequence[Recipe]) -> Candidate:
+        """One recipe for each shape."""
+        routes = []
+        for index, (shape, recipe) in enumerate(zip(self.shapes, choices, strict=True)):
+            if plan := self._plan(name := f"plan_{index}", recipe, index):
+                routes.append(solution.Route(name, f"{shape.label}: {describe(recipe)}", shape.signature, plan))
+        if not routes:
+            return Candidate(files={solution.ENTRY: self._problem.reference})
+        return solution.assemble(routes, self._problem.reference, self._parameters, self._gated)
+
+    def render(self, recipe: Recipe) -> Candidate:
+        """One recipe for all shapes."""
+        if START in recipe:
+            assert self._start
+            return declared.with_knobs(self._start, recipe[START])
+        return self.gate([recipe] * len(self.shapes))

@@ -1,0 +1,125 @@
+"""Traces the reference at one shape. Scalars are baked in, which is why a gate looks at them."""
+
+import logging
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+
+from kernelarc.gpu.target import Target
+from kernelarc.moves.normalize import normalize
+from kernelarc.moves.program import Program, aten, returned_nodes, value
+from kernelarc.problem.errors import one_line
+
+MAX_NODES = 2000
+MAX_CONSTANT_ELEMENTS = 4096
+SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
+
+
+class _Untraceable(Exception):
+    pass
+
+
+def trace(function: Callable[..., Any], inputs: list[Any], target: Target, *, updates: bool, varying: bool) -> Program:
+    """`inputs` may hold tensors on the meta device."""
+    program = Program(target, None, updates_inputs=updates, has_varying_inputs=varying)
+    try:
+        if varying:
+            raise _Untraceable("a scalar or a size changes from call to call")
+        program.graph = _record(function, inputs, target.device)
+        program.contiguous_outputs = tuple(value(node).is_contiguous() for node in returned_nodes(program.nodes[-1]))
+        normalize(program)
+    except Exception as error:  # whatever stops the trace, moves that need no graph still apply
+        program.graph = None
+        program.untraced_because = str(error) if isinstance(error, _Untraceable) else one_line(error, 160)
+    return program
+
+
+def _record(function: Callable[..., Any], inputs: list[Any], device: torch.device) -> Graph:
+    located, structure = pytree.tree_flatten_with_path(inputs)
+    tensors = [(path, leaf) for path, leaf in located if isinstance(leaf, torch.Tensor)]
+    if not tensors:
+        raise _Untraceable("it takes no tensor")
+    returned: list[Any] = []
+
+    def flat(*given: torch.Tensor) -> list[torch.Tensor]:
+        supply = iter(given)
+        leaves = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for _, leaf in located]
+        returned.append(function(*pytree.tree_unflatten(leaves, structure)))
+        return [leaf for leaf in pytree.tree_leaves(returned[0]) if isinstance(leaf, torch.Tensor)]
+
+    with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True):
+        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device) for _, t in tensors]
+    logging.disable(logging.CRITICAL)  # a reference that does not trace is ordinary, and torch logs a page about it
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            module = make_fx(flat, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
+    finally:
+        logging.disable(logging.NOTSET)
+    return _rebuild(module, [path for path, _ in tensors], returned[0])
+
+
+def _hollow(traced: Any) -> Any:
+    if isinstance(traced, list | tuple):
+        return [_hollow(item) for item in traced]
+    if not isinstance(traced, torch.Tensor):
+        return None
+    if not all(isinstance(size, int) for size in traced.shape):
+        raise _Untraceable("a size depends on the data")
+    return torch.empty_strided(traced.shape, traced.stride(), dtype=traced.dtype, device="meta")
+
+
+def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
+    """A graph that holds nothing of the trace's fake tensors, and returns the reference's own structure."""
+    if len(module.graph.nodes) > MAX_NODES:
+        raise _Untraceable(f"it makes more than {MAX_NODES} calls")
+    graph, remaining = Graph(), iter(paths)
+    copies: dict[Node, Node] = {}
+    for node in module.graph.nodes:
+        if node.op == "output":
+            graph.output(_outputs(returned, [copies[result] for result in node.args[0]]))
+        elif node.op == "get_attr":
+            copies[node] = _constant(graph, getattr(module, node.target))
+        elif node.target is not torch._C._set_grad_enabled:
+            _require_writable(node)
+            copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+            copy.meta = {"val": _hollow(node.meta.get("val"))}
+            if node.op == "placeholder":
+                copy.meta["path"] = next(remaining)
+    return graph
+
+
+def _outputs(returned: Any, nodes: list[Node]) -> Any:
+    if isinstance(returned, torch.Tensor):
+        return nodes.pop(0)
+    if isinstance(returned, dict):
+        return {key: _outputs(item, nodes) for key, item in returned.items()}
+    if isinstance(returned, list | tuple):
+        items = [_outputs(item, nodes) for item in returned]
+        return items if isinstance(returned, list) else tuple(items)
+    if not (returned is None or isinstance(returned, int | float | str)):
+        raise _Untraceable("it returns a number that depends on the data")
+    return returned
+
+
+def _constant(graph: Graph, tensor: Any) -> Node:
+    if type(tensor) is not torch.Tensor or tensor.numel() > MAX_CONSTANT_ELEMENTS:
+        raise _Untraceable(f"it holds a constant of more than {MAX_CONSTANT_ELEMENTS} elements")
+    node = graph.call_function(torch.tensor, (tensor.tolist(),), {"dtype": tensor.dtype, "device": tensor.device})
+    node.meta["val"] = _hollow(tensor)
+    return node
+
+
+def _require_writable(node: Node) -> None:
+    target = node.target
+    is_aten = isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
+    is_plain = node.op == "placeholder" or target is operator.getitem or target in SCALAR_OPERATORS
+    if target is aten.requires_grad_.default or not (is_aten or is_plain):
+        raise _Untraceable(f"it calls {getattr(target, '__name__', target)}")

@@ -1,0 +1,97 @@
+"""Products, and the pointwise calls after them, as one Triton kernel."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kernelarc.gpu.target import Target
+from kernelarc.kernels.gemm import configs
+from kernelarc.kernels.gemm.triton_gemm import Config
+from kernelarc.moves.bundle import PACKAGE
+from kernelarc.moves.epilogue import Epilogue, longest_epilogue
+from kernelarc.moves.move import Move
+from kernelarc.moves.products import Product, find_products, product_nodes
+from kernelarc.moves.program import Code, Kernel, Program, value
+from kernelarc.problem.candidate import content_hash
+from kernelarc.store.records import Knobs
+
+_MATMUL = Kernel("kernels.gemm.triton_gemm", "matmul")
+
+
+def _epilogue_of(product: Product, later: list[Product]) -> Epilogue | None:
+    """A gated pair if there is one: two products of the same input that meet in a pointwise call."""
+    for other in later:
+        is_twin = other.a is product.a and other.sizes == product.sizes
+        if is_twin and (pair := longest_epilogue((product, other))):
+            return pair
+    return longest_epilogue((product,))
+
+
+def _module_of(program: Program, epilogue: Epilogue) -> str:
+    """A file of its own, because a function's line number is part of Triton's cache key."""
+    function = epilogue.source()
+    helper = f"\nfrom {PACKAGE}.{_MATMUL.module} import tanh\n" if "tanh(" in function else ""
+    source = f"import triton\nimport triton.language as tl\n{helper}\n\n{function}"
+    name = f"epilogue_{content_hash(source)}"
+    program.files[f"{name}.py"] = source
+    return name
+
+
+def _use_triton(program: Program, knobs: Knobs) -> bool:
+    changed = False
+    for node in product_nodes(program):
+        remaining = find_products(program)
+        nodes = [product.node for product in remaining]
+        if node not in nodes:  # it was the second of a pair
+            continue
+        position = nodes.index(node)
+        if not (epilogue := _epilogue_of(remaining[position], remaining[position + 1 :])):
+            continue
+        a, result, count = epilogue.products[0].a, value(epilogue.last), len(epilogue.products)
+        config = Config(**knobs)  # type: ignore[arg-type]
+        config = config._replace(block_n=config.block_n // count)  # a pair shares the tile's width
+        if not configs.fits(config, count, value(a).itemsize, result.itemsize, program.target.shared_memory):
+            continue
+        function = Code(f"{_module_of(program, epilogue)}.epilogue")
+        with program.before(epilogue.last):
+            bs = [product.b(program) for product in epilogue.products]
+            settings = Code(f"triton_gemm.{config!r}")
+            call = program.call(_MATMUL, a, bs, epilogue.extras, function, result.dtype, settings, like=result)
+        program.replace(epilogue.last, call)
+        program.prune()
+        changed = True
+    return changed
+
+
+def _move(name: str, summary: str, schedules: list[str], runs_on: Callable[[Target], bool]) -> Move:
+    def dtypes(programs: Sequence[Program]) -> set[torch.dtype]:
+        return {value(product.a).dtype for program in programs for product in find_products(program)}
+
+    def priors(programs: Sequence[Program]) -> list[Knobs]:
+        names = configs.knob_values(dtypes(programs), schedules)
+        usual = configs.usual_configs(dtypes(programs), schedules)
+        return [{knob: getattr(config, knob) for knob in names} for config in usual]
+
+    return Move(
+        name,
+        summary,
+        _use_triton,
+        slot="product",
+        runs_on=runs_on,
+        knobs=lambda programs: configs.knob_values(dtypes(programs), schedules),
+        priors=priors,
+    )
+
+
+TRITON_GEMM = _move(
+    "triton_gemm",
+    "a product or a gated pair with its pointwise epilogue as one Triton kernel, tiled or persistent",
+    ["tiled", "persistent"],
+    lambda target: target.capability >= 80,
+)
+TMA_GEMM = _move(
+    "tma_gemm",
+    "the persistent Triton kernel, fed by Hopper's tensor memory accelerator",
+    ["tma"],
+    lambda t: t.is_hopper,
+)

@@ -1,0 +1,1 @@
+"""Problems, candidates, input generation, and a reader for each outside format."""

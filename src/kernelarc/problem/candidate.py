@@ -1,0 +1,110 @@
+"""A candidate: source files and an entry point, named by their content."""
+
+import ast
+import functools
+import hashlib
+import json
+from pathlib import Path, PurePosixPath
+
+from pydantic import BaseModel, Field
+
+from kernelarc.problem.errors import InputError
+from kernelarc.problem.files import read_json, read_text
+from kernelarc.problem.model import Record
+
+MAX_FILES = 200
+
+
+def content_hash(text: str, length: int = 8) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:length]
+
+
+class Candidate(Record):
+    files: dict[str, str]
+    entry: str = "solution.py"
+    function: str = "run"
+    destination_passing: bool = False
+
+    @functools.cached_property
+    def id(self) -> str:
+        return content_hash(json.dumps(self.model_dump(), sort_keys=True), 16)
+
+    def write(self, folder: Path) -> None:
+        for name, text in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text, encoding="utf-8")
+
+
+class _File(BaseModel):
+    path: str = Field(min_length=1)
+    content: str
+
+
+class _Spec(BaseModel):
+    entry_point: str
+    destination_passing_style: bool = True
+
+
+class _Solution(BaseModel):
+    spec: _Spec
+    sources: list[_File] = Field(min_length=1, max_length=MAX_FILES)
+
+
+def load_candidate(path: Path) -> Candidate:
+    if path.suffix == ".json":
+        return _read_solution(path)
+    if path.suffix == ".py":
+        return Candidate(files=_with_local_imports(path), entry=path.name)
+    raise InputError(f"{path} is not a candidate: expected a .py file or a solution.json")
+
+
+def _read_solution(path: Path) -> Candidate:
+    solution = read_json(_Solution, path)
+    files = {}
+    for source in solution.sources:
+        name = PurePosixPath(source.path)
+        if name.is_absolute() or ".." in name.parts or not name.name or "\0" in source.path:
+            raise InputError(f"{path}: field sources: {source.path!r} is not a path inside the solution")
+        files[str(name)] = source.content
+    written, _, function = solution.spec.entry_point.partition("::")
+    entry = str(PurePosixPath(written))
+    if entry not in files:
+        raise InputError(f"{path}: field spec.entry_point: {entry!r} is not among the sources")
+    if not entry.endswith(".py"):
+        raise InputError(f"{path}: the entry point {entry!r} is not Python; only Python and Triton solutions are read")
+    passing = solution.spec.destination_passing_style
+    return Candidate(files=files, entry=entry, function=function or "run", destination_passing=passing)
+
+
+def _with_local_imports(entry: Path) -> dict[str, str]:
+    """The file, and the modules in its folder that it imports, directly or not."""
+    root, files, pending = entry.parent, {}, [entry]
+    while pending:
+        path = pending.pop()
+        name = path.relative_to(root)
+        if name.as_posix() in files:
+            continue
+        if len(files) == MAX_FILES:
+            raise InputError(f"{entry} imports more than the limit of {MAX_FILES} local files")
+        text = files[name.as_posix()] = read_text(path)
+        for parts in _imports(text, name.parent.parts):
+            for depth in range(1, len(parts) + 1):
+                stem = root.joinpath(*parts[:depth])
+                pending += [found for found in (stem.with_suffix(".py"), stem / "__init__.py") if found.is_file()]
+    return files
+
+
+def _imports(source: str, package: tuple[str, ...]) -> list[list[str]]:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []  # the guard gives the verdict on syntax
+    modules = []
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            modules += [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = list(package[: len(package) + 1 - node.level]) if node.level else []
+            base += node.module.split(".") if node.module else []
+            modules += [[*base, alias.name] for alias in node.names]
+    return modules

@@ -1,0 +1,65 @@
+"""Text and JSON as people save them, with errors that name the file, line and field."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from kernelarc.problem.errors import InputError
+
+MAX_FILE_BYTES = 16 << 20
+Schema = TypeVar("Schema", bound=BaseModel)
+_SPACE = re.compile(r"\s*")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+        if len(raw) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MB")
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return raw.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start})") from error
+
+
+def read_json_values(path: Path) -> list[tuple[str, Any]]:
+    """Each value in a file of JSON, JSON Lines or one JSON array, with its place for messages."""
+    text, values, decoder = read_text(path), [], json.JSONDecoder()
+    position, line, counted = 0, 1, 0
+    while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+        except (RecursionError, ValueError) as error:
+            raise InputError(f"{path}, line {line}: nested too deeply, or a number is too long") from error
+        if isinstance(value, list):
+            values += [(f"{path}, item {index}", item) for index, item in enumerate(value)]
+        else:
+            values.append((f"{path}, line {line}", value))
+    return values
+
+
+def validate(schema: type[Schema], value: Any, place: str) -> Schema:
+    try:
+        return schema.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        cause = f"field {field}: {first['msg']}" if field else "expected a JSON object"
+        raise InputError(f"{place}: {cause}") from error
+
+
+def read_json(schema: type[Schema], path: Path) -> Schema:
+    values = read_json_values(path)
+    if len(values) != 1:
+        raise InputError(f"{path} should hold one JSON object, and holds {len(values)}")
+    return validate(schema, values[0][1], str(path))

@@ -1,0 +1,25 @@
+"""From what a user types to a problem."""
+
+from pathlib import Path
+
+from kernelarc.problem import sol
+from kernelarc.problem.errors import InputError
+from kernelarc.problem.model import Problem
+
+BUNDLED = Path(__file__).parent / "bundled"
+
+
+def bundled_names() -> list[str]:
+    return sorted(path.parent.name for path in BUNDLED.glob("*/definition.json"))
+
+
+def load_problem(name_or_path: str) -> Problem:
+    path = Path(name_or_path)
+    folder = path.parent if path.name in ("definition.json", "workload.jsonl") else path
+    if (folder / "definition.json").is_file():
+        return sol.read_folder(folder)
+    if name_or_path in bundled_names():
+        return sol.read_folder(BUNDLED / name_or_path)
+    if path.exists():
+        raise InputError(f"{path} is not a problem: expected a folder with definition.json and workload.jsonl")
+    raise InputError(f"{path} does not exist, and is not a bundled problem ({', '.join(bundled_names())})")

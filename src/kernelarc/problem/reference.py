@@ -1,0 +1,113 @@
+"""A problem's own code, live: its generator, its reference and its checker."""
+
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import safetensors
+import torch
+from torch.utils import _pytree as pytree
+
+from kernelarc.problem import distributions
+from kernelarc.problem.cache import cache_folder
+from kernelarc.problem.candidate import content_hash
+from kernelarc.problem.errors import InputError, one_line
+from kernelarc.problem.model import Input, Problem, Workload
+
+
+def _import(source: str) -> ModuleType:
+    """From a real file, because Triton reads a kernel's source back."""
+    path = cache_folder() / "references" / f"problem_{content_hash(source)}.py"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as partial:
+        partial.write(source)
+    os.replace(partial.name, path)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"the reference cannot be imported: {one_line(error)}") from error
+    return module
+
+
+def clone(tree: Any) -> Any:
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        """Keeps the strides of views too, which `Tensor.clone` does not."""
+        empty = tensor.new_empty(0)
+        return empty.set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    return pytree.tree_map_only(torch.Tensor, copy, tree)
+
+
+class Reference:
+    def __init__(self, problem: Problem, device: torch.device) -> None:
+        self.problem, self.device = problem, device
+        self._module = _import(problem.reference)
+        self.function = self._find("run")
+        self.checker = self._find(problem.checker) if problem.checker else None
+        self._generator = self._find(problem.generator) if problem.generator else None
+
+    def _find(self, name: str) -> Callable[..., Any]:
+        function: Callable[..., Any] | None = getattr(self._module, name, None)
+        if not callable(function):
+            raise InputError(f"the reference of {self.problem.name} defines no function {name!r}")
+        return function
+
+    def draw(self, workload: Workload) -> list[Any]:
+        """Inputs from torch's global generator, which a problem's own generator also uses."""
+        generated = {}
+        if self._generator:
+            scalars = {spec.name: spec.value for spec in workload.inputs if spec.kind == "scalar"}
+            try:
+                generated = dict(self._generator(workload.axes | scalars, self.device))
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                raise self._failure("input generator", workload, error) from error
+        return [self._input(spec, generated) for spec in workload.inputs]
+
+    def _input(self, spec: Input, generated: dict[str, Any]) -> Any:
+        match spec.kind:
+            case "scalar":
+                return spec.value
+            case "random":
+                return distributions.draw(spec, self.device, self.problem.op_type)
+            case "safetensors":
+                return self._stored(spec).to(self.device)
+        if spec.name not in generated:
+            raise InputError(f"the input generator {self.problem.generator} gives no {spec.name!r}")
+        return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(self.device), generated[spec.name])
+
+    def _stored(self, spec: Input) -> torch.Tensor:
+        path = self.problem.files[spec.digest]
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                tensor: torch.Tensor = file.get_tensor(spec.key)
+        except (safetensors.SafetensorError, OSError) as error:
+            raise InputError(f"{path}: cannot read {spec.key!r}: {error}") from error
+        if (tuple(tensor.shape), tensor.dtype) != (spec.shape, getattr(torch, spec.dtype)):
+            found = f"{tensor.dtype} {list(tensor.shape)}"
+            raise InputError(f"{path}: {spec.key!r} is {found}, but {spec.name} is {spec.dtype} {spec.shape}")
+        return tensor
+
+    def run(self, workload: Workload, inputs: list[Any]) -> tuple[Any, list[Any]]:
+        """The outputs, and a copy of the inputs as the reference left them."""
+        after = clone(inputs)
+        try:
+            outputs = self.function(*after)
+            return pytree.tree_map_only(torch.Tensor, torch.detach, (outputs, after))  # type: ignore[no-any-return]
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise self._failure("reference", workload, error) from error
+
+    def _failure(self, what: str, workload: Workload, error: Exception) -> InputError:
+        needs_gpu = self.device.type == "cpu" and "cuda" in self.problem.reference
+        hint = " (its source names `cuda`, so it may need a GPU)" if needs_gpu else ""
+        return InputError(f"the {what} fails on {workload.label}{hint}: {one_line(error)}")

@@ -1,0 +1,142 @@
+"""What a campaign remembers. Times are seconds; shapes are numbered as in `Setup.shapes`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from kernelarc.problem.model import Record
+
+MAX_LABEL, MAX_REFLECTION = 160, 1200
+
+Knob = bool | int | float | str | None
+Knobs = dict[str, Knob]
+Recipe = dict[str, Knobs]  # move -> its knob values
+Objective = Literal["device", "wall"]
+Role = Literal["exploit", "near-miss", "structural"]
+EventKind = Literal["note", "baseline", "keep", "plateau", "draft"]
+Outcome = Literal["keep", "lateral", "revert", "reject"]
+Status = Literal[
+    "PASSED",
+    "INCORRECT_SHAPE",
+    "INCORRECT_DTYPE",
+    "INCORRECT_NUMERICAL",
+    "RUNTIME_ERROR",
+    "COMPILE_ERROR",
+    "TIMEOUT",
+    "REWARD_HACK",
+]
+
+
+class Failure(Record):
+    status: Status
+    reason: str
+    workload: int | None = None
+
+
+class Duel(Record):
+    """Interleaved pairs on one shape: (the challenger's time, the incumbent's)."""
+
+    shape: int
+    incumbent: str
+    pairs: tuple[tuple[float, float], ...] = ()
+    incumbent_failure: Failure | None = None
+
+
+class Evidence(Record):
+    failure: Failure | None = None
+    screened: dict[int, float] = {}  # rough, and never published
+    standing: dict[int, float] = {}  # the incumbents' times at that moment
+    complete: bool = False  # every workload was checked
+    duels: tuple[Duel, ...] = ()
+    margin: float = 0.0
+    screen_seconds: float = 0.0  # without compiling or queueing
+    device_seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+
+class Verdict(Record):
+    outcome: Outcome
+    status: Status
+    reason: str
+    won: dict[int, float] = {}
+
+
+class Line(Record):
+    """One agent's strategy until its next plateau: search `moves` on top of `base`."""
+
+    agent: str
+    number: int  # 0 is the agent's own strategy, the rest are drafts
+    label: str = Field(max_length=MAX_LABEL)
+    role: Role
+    base: Recipe = {}
+    moves: tuple[str, ...]
+    sources: tuple[int, ...] = ()  # the attempts whose conclusions it was drafted from
+    born: int = 0  # how many attempts the campaign had then
+
+
+class Conclusion(Record):
+    attempt: int
+    agent: str
+    kind: Literal["win", "near-miss", "trap"]
+    label: str = Field(max_length=MAX_LABEL)
+    reflection: str = Field(max_length=MAX_REFLECTION)
+    recipe: Recipe
+    speedups: dict[int, float]  # over eager; empty if it was rejected
+
+
+class Attempt(Record):
+    number: int
+    agent: str
+    line: int | None  # None for a baseline
+    candidate: str
+    recipe: Recipe
+    parent: int | None = None
+    hypothesis: str
+    evidence: Evidence
+    verdict: Verdict
+
+
+class ShapeFacts(Record):
+    label: str
+    workloads: tuple[int, ...]
+    floor: float  # the roofline's time
+
+
+class Setup(Record):
+    """One device and its software. Times from different set-ups are never compared."""
+
+    device: str
+    versions: dict[str, str]
+    clock: str
+    shapes: tuple[ShapeFacts, ...]
+    margin: float
+    bytes_per_second: float
+    flop_per_second: dict[str, float]
+
+
+class Spending(Record):
+    seconds: float = 0.0  # of the budget
+    baseline_compile_seconds: float = 0.0
+    device_seconds: float = 0.0
+
+
+class ShapeResult(Record):
+    choice: str
+    times: dict[str, float]  # by contender: "ours", "eager", "torch_compile", ...
+    wall_times: dict[str, float]
+
+
+class Result(Record):
+    candidate: str
+    attempts: int  # how many the campaign had when this was measured
+    stopped: str
+    shapes: tuple[ShapeResult, ...]
+    is_reference: bool
+    notes: tuple[str, ...] = ()
+
+
+class Event(Record):
+    seconds: float
+    agent: str
+    kind: EventKind
+    text: str
