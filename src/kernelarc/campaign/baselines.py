@@ -12,7 +12,9 @@ from kernelarc.store.records import Evidence, Recipe
 
 def judge_baselines(judge: Judge, ledger: Ledger, space: Space, *, has_start: bool) -> None:
     recipes: dict[str, Recipe] = {EAGER: {}, TORCH_COMPILE: {TORCH_COMPILE: {}}}
-    for name, recipe in (recipes | ({START: {START: {}}} if has_start else {})).items():
+    if has_start:
+        recipes[START] = {START: {}}
+    for name, recipe in recipes.items():
         if name not in ledger.standings.baselines:
             _judge_baseline(judge, ledger, Proposal(recipe, space.render(recipe), name))
         if name == EAGER and (failure := ledger.standings.baselines[name].evidence.failure):

@@ -87,7 +87,7 @@ def optimize(
         candidates=candidates,
         target=target,
         device=device,
-        objective=objective and objective.value,
+        objective=objective.value if objective else None,
         seed=seed,
         start=load_candidate(start) if start else None,
         retention=retention,

@@ -8,7 +8,7 @@ import torch
 
 def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
     work()
-    times = []
+    times: list[float] = []
     for _ in range(5):
         if device.type == "cuda":
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

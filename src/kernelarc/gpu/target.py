@@ -3,6 +3,7 @@
 import platform
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -33,7 +34,7 @@ class Target:
 def present_target(device: torch.device) -> Target:
     if device.type == "cpu":
         return Target(_processor_name(), device)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Target(card.name, device, 10 * card.major + card.minor, card.shared_memory_per_block_optin)
 
 

@@ -27,6 +27,9 @@ def runner_environment(device_type: str) -> dict[str, str]:
     return {
         # Idle OpenMP threads spin for milliseconds, on cores that another runner is being timed on.
         "GOMP_SPINCOUNT": "10000",
+        # Otherwise whether a temporary costs page faults depends on what its process freed before.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
         **kept,
         **({"CUDA_VISIBLE_DEVICES": ""} if device_type == "cpu" else {}),
         "TRITON_CACHE_DIR": str(cache_folder() / "triton"),

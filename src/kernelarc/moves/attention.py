@@ -168,7 +168,8 @@ def _use_sdpa(program: Program, knobs: Knobs) -> bool:
     def call(*operands: Node, **options: Any) -> Node:
         if knobs["backend"] == "default":
             return program.call(aten.scaled_dot_product_attention.default, *operands, **options)
-        return program.call(Kernel("kernels.attention.fused", "attention"), *operands, **options, **knobs)
+        kernel = Kernel("kernels.attention.fused", "attention")
+        return program.call(kernel, *operands, **options, backend=knobs["backend"])
 
     return _rewrite(program, call)
 
@@ -182,8 +183,8 @@ def _sdpa_knobs(programs: Sequence[Program]) -> KnobValues:
 
 
 def _use_blocks(program: Program, knobs: Knobs) -> bool:
-    kernel = Kernel("kernels.attention.blocked", "attention")
-    return _rewrite(program, lambda *operands, **options: program.call(kernel, *operands, **options, **knobs))
+    kernel, block = Kernel("kernels.attention.blocked", "attention"), knobs["block"]
+    return _rewrite(program, lambda *operands, **options: program.call(kernel, *operands, **options, block=block))
 
 
 SDPA = Move(

@@ -11,8 +11,8 @@ from torch.fx import Node
 from kernelarc.moves.program import Code, Kernel, aten, operation
 from kernelarc.moves.trace import SCALAR_OPERATORS
 
-_INFIX = {aten.add.Tensor: "+", aten.sub.Tensor: "-", aten.mul.Tensor: "*", aten.div.Tensor: "/"}
-_INFIX |= {aten.matmul.default: "@", aten.eq.Scalar: "==", **SCALAR_OPERATORS}
+_INFIX: dict[Any, str] = {aten.add.Tensor: "+", aten.sub.Tensor: "-", aten.mul.Tensor: "*", aten.div.Tensor: "/"}
+_INFIX |= {aten.matmul.default: "@", aten.eq.Scalar: "=="} | SCALAR_OPERATORS
 _METHODS = {"reshape", "expand", "narrow", "unsqueeze", "squeeze", "flatten", "chunk", "contiguous", "clone", "item"}
 _METHODS |= {"add", "sub", "mul", "div", "neg", "pow", "exp", "log", "abs", "tanh", "sigmoid", "relu", "sqrt", "rsqrt"}
 _METHODS |= {"sin", "cos", "clamp", "masked_fill", "softmax", "sum", "mean", "amax", "tril", "triu", "logical_not"}

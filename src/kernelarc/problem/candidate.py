@@ -78,7 +78,8 @@ def _read_solution(path: Path) -> Candidate:
 
 def _with_local_imports(entry: Path) -> dict[str, str]:
     """The file, and the modules in its folder that it imports, directly or not."""
-    root, files, pending = entry.parent, {}, [entry]
+    root, pending = entry.parent, [entry]
+    files: dict[str, str] = {}
     while pending:
         path = pending.pop()
         name = path.relative_to(root)

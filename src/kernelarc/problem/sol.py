@@ -82,7 +82,8 @@ def read_folder(folder: Path) -> Problem:
     reference = definition.reference or read_text(folder / "reference.py")
     _check_names(definition, reference, folder / "definition.json")
     files: dict[Path, str] = {}
-    workloads, notes = [], set()
+    workloads: list[Workload] = []
+    notes = set()
     for place, value in read_json_values(folder / "workload.jsonl"):
         if isinstance(value, dict) and "workload" in value:  # flashinfer-bench wraps each in a trace
             value = value["workload"]

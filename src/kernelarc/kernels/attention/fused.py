@@ -12,6 +12,6 @@ _BACKENDS = {
 }
 
 
-def attention(*tensors: torch.Tensor, backend: str, **options: Any) -> torch.Tensor:
+def attention(*tensors: Any, backend: str, **options: Any) -> torch.Tensor:
     with sdpa_kernel(_BACKENDS[backend]):
         return torch.nn.functional.scaled_dot_product_attention(*tensors, **options)

@@ -14,7 +14,7 @@ _MAX_ACCUMULATORS = 128  # a thread has 255 registers, and its epilogue needs th
 def knob_values(dtypes: set[torch.dtype], schedules: list[str]) -> dict[str, list[int | str]]:
     fp32 = torch.float32 in dtypes
     values: dict[str, list[int | str]] = {
-        "block_m": [16, 32, 64, 128] + ([] if fp32 else [256]),
+        "block_m": [16, 32, 64, 128] if fp32 else [16, 32, 64, 128, 256],
         "block_n": [16, 32, 64, 128] if fp32 else [32, 64, 128, 256],
         "block_k": [16, 32, 64, 128] if fp32 else [32, 64, 128, 256],
         "stages": [2, 3, 4, 5, 6, 8],
@@ -22,7 +22,9 @@ def knob_values(dtypes: set[torch.dtype], schedules: list[str]) -> dict[str, lis
         "group_m": [1, 4, 8, 16],
         "schedule": list(schedules),
     }
-    return values | ({"precision": ["ieee", "tf32x3"]} if fp32 else {})
+    if fp32:
+        values["precision"] = ["ieee", "tf32x3"]
+    return values
 
 
 def usual_configs(dtypes: set[torch.dtype], schedules: list[str]) -> list[Config]:

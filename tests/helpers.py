@@ -1,0 +1,85 @@
+"""Small problems, written the way a user would, and ways to run what KernelArc makes of them."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+from kernelarc.gpu.target import present_target
+from kernelarc.guard.survey import take_survey
+from kernelarc.moves.space import Space
+from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.locate import load_problem
+from kernelarc.problem.reference import Reference
+
+COMMAND = [sys.executable, "-m", "kernelarc"]
+
+
+def source(body):
+    return "import math\n\nimport torch\nimport torch.nn.functional as F\n\n" + textwrap.dedent(body).lstrip()
+
+
+def candidate(body, **fields):
+    return Candidate(files={"solution.py": source(body)}, **fields)
+
+
+def write_problem(folder, reference, inputs, workloads=({},), outputs=("out",), dtype="float32", **definition):
+    """An input is a shape, (shape, dtype), a Python scalar, or "custom". A workload holds its axes and other keys."""
+    declared, sources = {}, {}
+    for name, spec in inputs.items():
+        shape, kind = spec if isinstance(spec, tuple) else (spec, dtype)
+        declared[name] = {"shape": shape if isinstance(shape, list) else None, "dtype": kind}
+        is_scalar = isinstance(spec, int | float)
+        sources[name] = {"type": "scalar", "value": spec} if is_scalar else {"type": "random"}
+        if spec == "custom":
+            sources[name], definition["custom_inputs_entrypoint"] = {"type": "custom"}, "generate"
+    lines = []
+    for index, workload in enumerate(workloads):
+        keys = {key: workload[key] for key in ("tolerance", "timed") if key in workload}
+        axes = {axis: size for axis, size in workload.items() if axis not in keys}
+        lines.append({"uuid": f"w{index}", "axes": axes, "inputs": sources, **keys})
+    written = {
+        "name": "example",
+        "axes": {axis: {"type": "var"} for axis in lines[0]["axes"]},
+        "inputs": declared,
+        "outputs": {name: {"shape": [], "dtype": dtype} for name in outputs},
+        "reference": source(reference),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "definition.json").write_text(json.dumps(written | definition, indent=1))
+    (folder / "workload.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return folder
+
+
+def problem(*arguments, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        return load_problem(str(write_problem(Path(folder), *arguments, **options)))
+
+
+def space_of(problem, device, target=None, start=None):
+    reference = Reference(problem, device)
+    survey = take_survey(reference)
+    target = target or present_target(device)
+    return reference, Space(problem, reference.function, survey.shapes, survey.gated, target, start)
+
+
+def load(candidate, folder):
+    folder = folder / candidate.id
+    candidate.write(folder)
+    spec = importlib.util.spec_from_file_location(f"test_{candidate.id}", folder / candidate.entry)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def kernelarc(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+
+
+def json_of(*arguments, **options):
+    finished = kernelarc(*arguments, "--json", **options)
+    assert finished.returncode in (0, 1) and finished.stdout, finished.stderr
+    return json.loads(finished.stdout)

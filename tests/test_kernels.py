@@ -1,0 +1,88 @@
+import itertools
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from kernelarc.gpu import cublaslt, cublaslt_search
+from kernelarc.gpu.cuda_graph import graphed
+from kernelarc.kernels.attention import blocked
+from kernelarc.kernels.gemm import triton_gemm
+
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@triton.jit
+def gated_residual(first, second, extras):
+    return (first * second + extras[0]).to(tl.float16)
+
+
+@pytest.mark.parametrize("schedule", ["tiled", "persistent", "tma"])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "transposed"),
+    [
+        (1, 8, 8, True),  # smaller than one tile
+        (131, 72, 104, True),  # every edge is ragged, and a program takes several tiles
+        (64, 64, 64, False),  # whole tiles, and the other layout of b
+        (33, 35, 37, True),  # rows that TMA cannot address
+    ],
+)
+def test_triton_gemm(schedule, m, n, k, transposed):
+    torch.manual_seed(0)
+    a, extra = (torch.randn(m, size, device=TRITON_DEVICE).half() for size in (k, n))
+    bs = [(torch.randn(k, n, device=TRITON_DEVICE) / k**0.5).half() for _ in range(2)]
+    bs = [b.T.contiguous().T for b in bs] if transposed else bs
+    config = triton_gemm.Config(64, 32, 32, 3, 4, 2, schedule)
+    result = triton_gemm.matmul(a, bs, [extra], gated_residual, torch.float16, config)
+    expected = (a.double() @ bs[0].double()) * (a.double() @ bs[1].double()) + extra
+    torch.testing.assert_close(result.double(), expected, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(37, 37), (5, 40), (40, 5)])  # a ragged last block; unequal lengths
+@pytest.mark.parametrize("mask", ["none", "causal", "boolean", "added"])
+def test_blocked_attention(queries, keys, mask):
+    torch.manual_seed(0)
+    tensors = [torch.randn(2, 3, length, 8) for length in (queries, keys, keys)]
+    visible = (torch.rand(queries, keys) > 0.5).index_fill(1, torch.tensor(0), True)
+    tensors += {"boolean": [visible], "added": [torch.randn(2, 1, queries, keys)]}.get(mask, [])
+    options = {"is_causal": mask == "causal", "scale": 0.3}
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors, **options)
+    torch.testing.assert_close(blocked.attention(*tensors, **options, block=16), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("m", "n", "k"), [(131, 256, 192), (1, 40, 48), (33, 35, 37)])  # ragged; one row; unaligned
+def test_cublaslt_epilogues_and_layouts(dtype, m, n, k):
+    a, b, residual = (torch.randn(shape, device="cuda", dtype=dtype) for shape in [(m, k), (k, n), (m, n)])
+    b, bias = b / k**0.5, torch.randn(n, device="cuda", dtype=dtype)
+    activations = {None: lambda x: x, "relu": torch.relu}
+    activations["gelu_tanh"] = lambda x: torch.nn.functional.gelu(x, approximate="tanh")
+    for weight, added, skip, name in itertools.product(
+        [b, b.T.contiguous().T], [None, bias], [None, residual], activations
+    ):
+        expected = a.double() @ b.double() + sum(term.double() for term in (added, skip) if term is not None)
+        result = cublaslt.matmul(a, weight, bias=added, residual=skip, activation=name)
+        limit = 2e-2 if dtype == torch.bfloat16 else 1e-3
+        torch.testing.assert_close(result.double(), activations[name](expected), atol=limit, rtol=limit)
+
+
+@pytest.mark.gpu
+def test_every_listed_cublaslt_algorithm_is_right_and_is_dropped_on_another_platform():
+    a, weight, residual = torch.randn(3, 512, 512, device="cuda", dtype=torch.bfloat16)
+    product = cublaslt.Product(512, 512, 512, a.dtype, (False, 512), (True, 512), False, True, None)
+    found = cublaslt_search.algorithms(product, 0)
+    assert len(found) > 8
+    tables = [(algorithm, cublaslt.platform(0)) for algorithm in found] + [(found[0]._replace(id=-1), "another card")]
+    for algorithm, tuned_on in tables:
+        result = cublaslt.matmul(a, weight.T, residual=residual, algorithm=algorithm, tuned_on=tuned_on)
+        torch.testing.assert_close(result.double(), a.double() @ weight.double().T + residual, atol=0.5, rtol=2e-2)
+
+
+@pytest.mark.gpu
+def test_a_graph_reads_new_inputs_and_leaves_old_outputs_alone():
+    double = graphed(lambda x: x * 2)
+    inputs = [torch.randn(64, device="cuda") for _ in range(3)]
+    outputs = [double(x) for x in inputs]
+    torch.testing.assert_close(outputs, [x * 2 for x in inputs])
