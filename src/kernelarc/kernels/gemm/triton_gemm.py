@@ -90,7 +90,7 @@ def _corner(
 
 @triton.jit
 def gemm(
-    a: tl.tuple, bs: tl.tuple, extras: tl.tuple, out: tl.tuple, m: tl.tensor, n: tl.tensor, k: tl.tensor,
+    a: tl.tuple, b: tl.tuple, twin: tl.tuple, extras: tl.tuple, out: tl.tuple, m: tl.tensor, n: tl.tensor, k: tl.tensor,
     EPILOGUE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     GROUP_M: tl.constexpr, PERSISTENT: tl.constexpr, A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr,
     PRECISION: tl.constexpr, WIDE: tl.constexpr,
@@ -104,10 +104,10 @@ def gemm(
         second = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(k, BLOCK_K)):
             left = _load(a, row, step * BLOCK_K, m, k, BLOCK_M, BLOCK_K, WIDE, A_ACCESS)
-            right = _load(bs[0], step * BLOCK_K, column, k, n, BLOCK_K, BLOCK_N, WIDE, B_ACCESS)
+            right = _load(b, step * BLOCK_K, column, k, n, BLOCK_K, BLOCK_N, WIDE, B_ACCESS)
             first = tl.dot(left, right, first, input_precision=PRECISION)
-            if len(bs) == 2:
-                right = _load(bs[1], step * BLOCK_K, column, k, n, BLOCK_K, BLOCK_N, WIDE, B_ACCESS)
+            if twin is not None:
+                right = _load(twin, step * BLOCK_K, column, k, n, BLOCK_K, BLOCK_N, WIDE, B_ACCESS)
                 second = tl.dot(left, right, second, input_precision=PRECISION)
         finished += tl.num_programs(0)
         row, column = _corner(finished, m, n, BLOCK_M, BLOCK_N, GROUP_M)
@@ -167,9 +167,11 @@ def matmul(
     tiles = -(-m // config.block_m) * -(-n // config.block_n)
     persistent = config.schedule != "tiled"
     extent = max(x.shape[0] * x.stride(0) + x.shape[1] * x.stride(1) for x in (a, out, *bs, *extras))
+    # Two arguments, not a tuple: Triton 3.6 cannot launch with a descriptor inside one.
+    b, twin, *_ = [*(_operand(matrix, b_access, config.block_k, config.block_n) for matrix in bs), None]
     gemm[(min(tiles, _multiprocessors(a.device)) if persistent else tiles,)](
         _operand(a, a_access, config.block_m, config.block_k),
-        tuple(_operand(b, b_access, config.block_k, config.block_n) for b in bs),
+        b, twin,
         tuple(_operand(extra, "pointer") for extra in extras),
         _operand(out, out_access, config.block_m, config.block_n // 2),
         m, n, k, epilogue, config.block_m, config.block_n, config.block_k, config.group_m,
