@@ -42,9 +42,8 @@ class BuiltInAgent:
 
     def propose(self, line: Line, view: View) -> list[Proposal]:
         """Structure first: each move alone, then the moves together. Knobs come last."""
-        attempts = [attempt for attempt in view.history if attempt.line == line.number]
-        attempts.sort(key=lambda attempt: recipe_key(attempt.recipe))  # verdicts arrive in any order
-        rng = random.Random(f"{self._seed} {self.name} {line.number} {len(attempts)}")
+        attempts = sorted(view.history, key=lambda attempt: recipe_key(attempt.recipe))  # verdicts come in any order
+        rng = random.Random(f"{self._seed} {self.name} {line.number} {view.attempts}")
         for ideas in (
             self._openings(line, 0),
             self._joins(line, attempts, view),
@@ -75,14 +74,15 @@ class BuiltInAgent:
 
     def _joins(self, line: Line, attempts: Sequence[Attempt], view: View) -> Iterator[_Idea]:
         """Adds to the line's best each other move that did no harm."""
-        speed = {conclusion.attempt: drafting.score(conclusion) for conclusion in view.conclusions}
+        speed = {frozenset(c.recipe): drafting.score(c) for c in sorted(view.conclusions, key=drafting.score)}
         passed = sorted((a for a in attempts if not a.evidence.failure), key=_overall_time)
-        without = speed.get(line.sources[0], 1.0) if line.sources else 1.0
+        without = speed.get(frozenset(line.base), 1.0)
         for move in line.moves:
             partner = next((attempt for attempt in passed if move in attempt.recipe), None)
-            if partner and move not in passed[0].recipe and speed.get(partner.number, 0) * _NEUTRAL >= without:
-                if not any(set(attempt.recipe) == {*passed[0].recipe, move} for attempt in attempts):
-                    yield _Idea(passed[0].recipe | {move: partner.recipe[move]}, "join", passed[0].number)
+            if not partner or speed.get(frozenset(partner.recipe), 0) * _NEUTRAL < without:
+                continue
+            if not any(set(attempt.recipe) == {*passed[0].recipe, move} for attempt in attempts):
+                yield _Idea(passed[0].recipe | {move: partner.recipe[move]}, "join", passed[0].number)
         if "no_host_sync" in line.moves and "cuda_graph" in line.moves:  # the first makes the second possible
             yield _Idea(line.base | {"no_host_sync": {}, "cuda_graph": {}}, "join")
 

@@ -17,7 +17,8 @@ class Best(NamedTuple):
 class View:
     """A snapshot of frozen records, with no handle on the campaign or on a sibling."""
 
-    history: tuple[Attempt, ...]  # its own
+    history: tuple[Attempt, ...]  # its own on this line: the latest, and the winners
+    attempts: int  # how many it has made on this line
     conclusions: tuple[Conclusion, ...]  # everyone's
     lines: tuple[Line, ...]  # everyone's, live and retired, oldest first
     best: Mapping[str, Best]  # by agent

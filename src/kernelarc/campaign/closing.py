@@ -4,13 +4,14 @@ import contextlib
 
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.standings import EAGER, START, TORCH_COMPILE
+from kernelarc.guard import sanitizer
+from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import unusable_reference
 from kernelarc.guard.judge import Entrant, Judge, Measurement
 from kernelarc.guard.lock import Cost
-from kernelarc.guard.rounds import Rejected
-from kernelarc.moves.space import Space, describe
+from kernelarc.moves.space import Space, describe, recipe_key
 from kernelarc.problem.candidate import Candidate
-from kernelarc.store.records import Failure, Recipe, Result, ShapeResult
+from kernelarc.store.records import Failure, Precision, Recipe, Result, ShapeResult
 
 OURS, FIRST_HEURISTIC = "ours", "cublaslt_heuristic"
 _FIRST_HEURISTIC_RECIPE: Recipe = {"cublaslt": {"algorithm": 0}}
@@ -32,12 +33,12 @@ def closing_seconds(judge: Judge, ledger: Ledger) -> float:
 
 
 class Closing:
-    def __init__(self, judge: Judge, ledger: Ledger, space: Space) -> None:
-        self._judge, self._ledger, self._space = judge, ledger, space
+    def __init__(self, judge: Judge, ledger: Ledger, space: Space, sanitize: bool) -> None:
+        self._judge, self._ledger, self._space, self._sanitize = judge, ledger, space, sanitize
         standings = ledger.standings
         self._baselines = {name: standings.baselines[name].recipe for name in standings.baseline_times}
         self._rivals = {name: ledger.entrant(standings.baselines[name]) for name in self._baselines}
-        if any(a.recipe == _FIRST_HEURISTIC_RECIPE and not a.evidence.failure for a in ledger.attempts):
+        if ledger.tried.get(recipe_key(_FIRST_HEURISTIC_RECIPE)):
             self._rivals[FIRST_HEURISTIC] = Entrant(space.render(_FIRST_HEURISTIC_RECIPE), trusted=True)
         self._choices = [standings.holders[shape].recipe for shape in range(len(judge.shapes))]
         self._yielded: set[tuple[int, str]] = set()
@@ -50,24 +51,38 @@ class Closing:
         while True:  # every pass that does not end it gives up a recipe or a rival for good
             candidate = self._space.gate(self._choices)
             try:
-                measured = self._measure(candidate)
+                measured, precision = self._measure(candidate)
+                if not self._yield_to_baselines(measured):
+                    sanitized = self._sanitize and self._run_sanitizer(candidate)
+                    break
             except _Refused as refusal:
                 self._withdraw(refusal.contender, refusal.failure)
-                continue
-            if not self._yield_to_baselines(measured):
-                break
         shapes = [ShapeResult(choice=describe(c), **m._asdict()) for c, m in zip(self._choices, measured, strict=True)]
         result = Result(
             candidate=candidate.id,
-            attempts=len(self._ledger.attempts),
+            attempts=self._ledger.attempts,
             stopped=stopped,
             shapes=tuple(shapes),
             is_reference=not any(self._choices),
-            notes=tuple(self._notes),
+            precision=precision,
+            sanitized=sanitized,
+            notes=(*self._notes, *self._judge.notes),
         )
         return result, candidate
 
-    def _measure(self, candidate: Candidate) -> list[Measurement]:
+    def _run_sanitizer(self, candidate: Candidate) -> bool:
+        judge = self._judge
+        try:
+            with self._ledger.budget.aside(), judge.lock.turn(Cost()):
+                failure = sanitizer.sanitize(judge.reference.problem, candidate, judge.device)
+        except sanitizer.Unavailable as cause:
+            self._notes.append(f"compute-sanitizer did not check the result: {cause}")
+            return False
+        if failure:
+            raise _Refused(OURS, failure)
+        return True
+
+    def _measure(self, candidate: Candidate) -> tuple[list[Measurement], Precision]:
         """The result runs in a process of its own, as it will for the user. The same code is timed once."""
         judge, cost, measured = self._judge, Cost(), []
         twins = [name for name, rival in self._rivals.items() if rival.candidate.id == candidate.id]
@@ -77,16 +92,17 @@ class Closing:
             if START in others:
                 seats[START] = stack.enter_context(judge.seat(others.pop(START), cost))
             try:
-                judge.check_every_workload(seats[OURS], cost)
+                precisions = judge.examine(seats[OURS], range(len(judge.survey.observations)), cost, precise=True)
                 for shape in range(len(judge.shapes)):
                     with judge.seats_together(others, TORCH_COMPILE, cost, shape) as together:
                         seats |= together
                         found = judge.measure(seats, shape, cost)
+                    judge.audit(seats[OURS], shape, found.times[OURS], cost)
                     measured.append(Measurement(*(times | dict.fromkeys(twins, times[OURS]) for times in found)))
             except Rejected as rejection:
                 contender = next(name for name, seat in seats.items() if seat is rejection.seat)
                 raise _Refused(contender, rejection.failure) from rejection
-        return measured
+        return measured, Precision.worst(precisions)
 
     def _withdraw(self, contender: str, failure: Failure) -> None:
         if contender == EAGER or (contender == OURS and not any(self._choices)):

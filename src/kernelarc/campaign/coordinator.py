@@ -1,6 +1,5 @@
 """Runs the agents side by side until a plateau of all of them, a target, or a limit."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
@@ -9,7 +8,7 @@ from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.standings import EAGER
 from kernelarc.campaign.trial import try_out
-from kernelarc.guard.client import Cancelled
+from kernelarc.guard.fault import Cancelled
 from kernelarc.guard.judge import Judge
 from kernelarc.guard.lock import Cost
 from kernelarc.moves.space import recipe_key
@@ -53,7 +52,7 @@ class Coordinator:
                 return "the target"
             if ledger.budget.left <= reserve():
                 return "the time limit"
-            all_rest = all(self._resting.get(agent.name) == len(ledger.attempts) for agent in self._agents)
+            all_rest = all(self._resting.get(agent.name) == ledger.attempts for agent in self._agents)
             return "a plateau of all agents" if all_rest else ""
 
     def _work(self, agent: Agent) -> None:
@@ -63,15 +62,15 @@ class Coordinator:
         try:
             while line:
                 self._pursue(agent, line)
-                line = self._draft(agent)
+                line = self._draft(agent, line)
         except Cancelled:
             pass
 
     def _pursue(self, agent: Agent, line: Line) -> None:
         """Returns at the line's plateau."""
-        while (fruitless := self._fruitless(line)) < agent.patience(line):
+        while (fruitless := self._ledger.history(line.agent, line.number).fruitless) < agent.patience(line):
             with self._judge.lock.turn(Cost(), compiling=True):  # on a CPU, thinking would disturb a timing
-                proposals = agent.propose(line, self._ledger.view(agent.name))
+                proposals = agent.propose(line, self._ledger.view(line))
             if not proposals:
                 break
             self._submit(agent, line, proposals)
@@ -81,11 +80,6 @@ class Coordinator:
             cause = "nothing left to try" if line.moves or line.base else "none of its moves applies here"
         self._ledger.log(agent.name, "plateau", f"{line.label}: {cause}")
 
-    def _fruitless(self, line: Line) -> int:
-        with self._ledger.changed:
-            latest = reversed(self._ledger.histories[line.agent])
-            return sum(1 for _ in itertools.takewhile(lambda a: a.line == line.number and not a.verdict.won, latest))
-
     def _submit(self, agent: Agent, line: Line, proposals: list[Proposal]) -> None:
         ledger, limit = self._ledger, self._settings.candidates
         with ledger.changed:
@@ -94,7 +88,8 @@ class Coordinator:
             keyed = {recipe_key(proposal.recipe): proposal for proposal in proposals}
             fresh = [key for key in keyed if key not in self._pending and key not in ledger.tried]
             if limit is not None:
-                fresh = fresh[: max(0, limit - ledger.standings.candidates - len(self._pending - ledger.tried))]
+                undecided = sum(key not in ledger.tried for key in self._pending)
+                fresh = fresh[: max(0, limit - ledger.standings.candidates - undecided)]
             if not fresh:  # a sibling has the same recipe before the judge, or the last places are taken
                 ledger.changed.wait(_TICK_SECONDS)
                 return
@@ -104,7 +99,7 @@ class Coordinator:
         with ledger.changed:
             self._pending.difference_update(fresh)
 
-    def _draft(self, agent: Agent) -> Line | None:
+    def _draft(self, agent: Agent, retired: Line) -> Line | None:
         """Waits for conclusions that suggest a new line."""
         ledger = self._ledger
         while True:
@@ -114,9 +109,9 @@ class Coordinator:
                 may_draft = sum(line.agent == agent.name for line in recent) < FRUITLESS_DRAFTS
                 if self._stopping:
                     return None
-                if may_draft and (line := agent.draft(ledger.view(agent.name))):
+                if may_draft and (line := agent.draft(ledger.view(retired))):
                     self._resting.pop(agent.name, None)
                     return ledger.add_line(line)
-                self._resting[agent.name] = len(ledger.attempts)
+                self._resting[agent.name] = ledger.attempts
             with ledger.changed:
-                ledger.changed.wait_for(lambda: self._stopping or self._resting[agent.name] < len(ledger.attempts))
+                ledger.changed.wait_for(lambda: self._stopping or self._resting[agent.name] < ledger.attempts)

@@ -3,7 +3,6 @@
 import copy
 import functools
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from types import MappingProxyType
 
@@ -11,6 +10,7 @@ from kernelarc.agents.drafting import score
 from kernelarc.agents.protocol import Best, Proposal, View
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.conclusions import conclude
+from kernelarc.campaign.memory import LineHistory, SharedMemory
 from kernelarc.campaign.standings import BASELINE, EAGER, Standings
 from kernelarc.guard.judge import Entrant, Incumbent
 from kernelarc.guard.verdict import decide
@@ -24,34 +24,41 @@ class Ledger:
         self, store: Store, setup_id: int, budget: Budget, retention: int | None, announce: Callable[[Event], None]
     ) -> None:
         self.store, self.setup_id, self.budget = store, setup_id, budget
-        self._retention, self._announce = retention, announce
+        self._memory, self._announce = SharedMemory(retention), announce
         self.changed = threading.Condition()  # also the ledger's mutex
         self.setup = store.setups()[setup_id]
         self.standings = Standings(self.setup)
         self.lines = store.lines(setup_id)
-        self.attempts: list[Attempt] = []
-        self.histories: dict[str, list[Attempt]] = defaultdict(list)
-        self.tried: set[str] = set()
-        self._conclusions: list[Conclusion] = []
+        self.attempts = 0
+        self.tried: dict[str, bool] = {}  # by a recipe's key, whether it was correct
+        self._histories: dict[str, LineHistory] = {}
         self._best: dict[str, tuple[str, float]] = {}
-        self._candidate = functools.lru_cache(maxsize=256)(store.candidate)
-        for attempt, conclusion in store.attempts(setup_id):
+        self._candidate = functools.lru_cache(maxsize=64)(store.candidate)
+        for attempt, conclusion in zip(store.attempts(setup_id), store.conclusions(setup_id), strict=True):
             self._remember(attempt, conclusion)
 
+    def history(self, agent: str, line: int) -> LineHistory:
+        """Of the agent's latest line only: earlier ones are retired."""
+        with self.changed:
+            if agent not in self._histories or self._histories[agent].line != line:
+                self._histories[agent] = LineHistory(line)
+            return self._histories[agent]
+
     def _remember(self, attempt: Attempt, conclusion: Conclusion | None) -> None:
-        self.attempts.append(attempt)
-        self.histories[attempt.agent].append(attempt)
-        self.tried.add(recipe_key(attempt.recipe))
+        self.attempts += 1
+        if attempt.line is not None:
+            self.history(attempt.agent, attempt.line).add(attempt)
+        self.tried[recipe_key(attempt.recipe)] = not attempt.evidence.failure
         self.standings.add(attempt)
         if conclusion:
-            self._conclusions.append(conclusion)
+            self._memory.add(conclusion)
             if attempt.evidence.complete and score(conclusion) > self._best.get(attempt.agent, ("", 0.0))[1]:
                 self._best[attempt.agent] = (attempt.candidate, score(conclusion))
 
     def record(self, agent: str, line: int | None, proposal: Proposal, evidence: Evidence) -> Attempt:
         with self.changed:
             attempt = Attempt(
-                number=len(self.attempts),
+                number=self.attempts,
                 agent=agent,
                 line=line,
                 candidate=proposal.candidate.id,
@@ -76,11 +83,11 @@ class Ledger:
 
     def add_line(self, line: Line) -> Line:
         with self.changed:
-            line = line.model_copy(update={"born": len(self.attempts)})
+            line = line.model_copy(update={"born": self.attempts})
             self.store.add_line(self.setup_id, line)
             self.lines.append(line)
             if line.sources:
-                kinds = {conclusion.attempt: conclusion for conclusion in self._conclusions}
+                kinds = {conclusion.attempt: conclusion for conclusion in self._memory.conclusions()}
                 cited = " and ".join(f"{kinds[n].agent}'s {kinds[n].kind} #{n}" for n in line.sources)
                 self.log(line.agent, "draft", f"{line.label} ({line.role}), using the conclusion of {cited}")
         return line
@@ -98,12 +105,11 @@ class Ledger:
             held = self.standings.holders.items()
             return {shape: Incumbent(self.entrant(holder), self.standings.times[shape]) for shape, holder in held}
 
-    def view(self, agent: str) -> View:
+    def view(self, line: Line) -> View:
         with self.changed:
-            remembered = self._conclusions[-self._retention :] if self._retention else self._conclusions
             best = {
                 name: Best(copy.deepcopy(self._candidate(candidate)), speedup)
                 for name, (candidate, speedup) in self._best.items()
             }
-            history, lines = tuple(self.histories[agent]), tuple(self.lines)
-            return View(history, tuple(remembered), lines, MappingProxyType(best), frozenset(self.tried))
+            own, shared, lines = self.history(line.agent, line.number), self._memory.conclusions(), tuple(self.lines)
+            return View(own.attempts(), own.count, shared, lines, MappingProxyType(best), frozenset(self.tried))

@@ -20,9 +20,8 @@ from kernelarc.campaign.standings import BASELINE, START
 from kernelarc.campaign.summary import Summary, summarize
 from kernelarc.campaign.trial import try_out
 from kernelarc.gpu.target import present_target
-from kernelarc.guard.client import Limits
 from kernelarc.guard.devices import choose_device
-from kernelarc.guard.judge import Judge, open_judge
+from kernelarc.guard.judge import Judge, Rules, open_judge
 from kernelarc.guard.syntax import inspect_source
 from kernelarc.moves.declared import declared_knobs
 from kernelarc.moves.space import Space, recipe_key
@@ -48,11 +47,10 @@ def optimize(problem: Problem, folder: Path, settings: Settings, observer: Obser
         _require_usable(settings.start)
     with own_campaign(folder) as store:
         problem, start = _adopt_problem(store, problem), _adopt_start(store, settings.start)
-        objective, seed = (
-            _choose(store, "objective", settings.objective, "device"),
-            _choose(store, "seed", settings.seed, 0),
-        )
-        with open_judge(problem, device, objective, Limits(), preload_inductor=True) as judge:
+        objective = _choose(store, "objective", settings.objective, "device")
+        precision = _choose(store, "precision", settings.precision, "tolerance")
+        seed = _choose(store, "seed", settings.seed, 0)
+        with open_judge(problem, device, Rules(objective, precision), preload_inductor=True) as judge:
             target = present_target(device)
             space = Space(problem, judge.reference.function, judge.shapes, judge.survey.gated, target, start)
             with budget.aside():  # the fork server is loading Inductor
@@ -75,9 +73,9 @@ def _search_and_close(judge: Judge, ledger: Ledger, space: Space, settings: Sett
     _carry_over(judge, ledger, space)
     stopped = Coordinator(judge, ledger, agents, settings).search(lambda: closing_seconds(judge, ledger))
     earlier = ledger.store.result(ledger.setup_id)
-    if not earlier or earlier.attempts < len(ledger.attempts):
+    if not earlier or earlier.attempts < ledger.attempts or (settings.sanitize and not earlier.sanitized):
         ledger.log("campaign", "note", f"stopped at {stopped}; measuring the result beside the baselines")
-        ledger.store.save_result(ledger.setup_id, *Closing(judge, ledger, space).run(stopped))
+        ledger.store.save_result(ledger.setup_id, *Closing(judge, ledger, space, settings.sanitize).run(stopped))
 
 
 def _require_usable(start: Candidate) -> None:
@@ -118,11 +116,10 @@ def _introduce(judge: Judge, ledger: Ledger, space: Space) -> None:
     notes = [
         f"{problem.name} on {setup.device}, timed by {setup.clock}; a gain must exceed {setup.margin:.1%}",
         *problem.notes,
+        *judge.notes,
     ]
     for cause in {program.untraced_because for program in space.programs} - {""}:
         notes.append(f"the reference does not trace ({cause}), so only moves on the whole of it apply")
-    if any(seen.repeats for seen in judge.survey.observations):
-        notes.append("some inputs are the same on every draw, so a candidate that remembered answers would pass")
     for note in notes:
         ledger.log("campaign", "note", note)
 
@@ -130,7 +127,7 @@ def _introduce(judge: Judge, ledger: Ledger, space: Space) -> None:
 def _carry_over(judge: Judge, ledger: Ledger, space: Space) -> None:
     """What won on another device or other software is judged here first. Its old times count for nothing."""
     for other in ledger.store.setups().keys() - {ledger.setup_id}:
-        attempts = [attempt for attempt, _ in ledger.store.attempts(other)]
+        attempts = ledger.store.attempts(other)
         for winner in {shape: attempt for attempt in attempts for shape in attempt.verdict.won}.values():
             recipe = winner.recipe
             applies = winner.agent != BASELINE and recipe.keys() <= space.knobs.keys() and space.is_valid(recipe)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kernelarc.problem.candidate import Candidate
-from kernelarc.store.records import Objective
+from kernelarc.store.records import Objective, Strictness
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class Settings:
     target: float | None = None  # a speed-up over eager
     device: str | None = None
     objective: Objective | None = None
+    precision: Strictness | None = None
+    sanitize: bool = False
     seed: int | None = None
     start: Candidate | None = None
     retention: int | None = None  # how many conclusions agents see; None is all

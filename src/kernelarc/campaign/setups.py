@@ -4,22 +4,22 @@ import torch
 
 from kernelarc.gpu import ceilings
 from kernelarc.gpu.target import present_target
+from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import eager_entrant, unusable_reference
 from kernelarc.guard.judge import Judge
 from kernelarc.guard.lock import Cost
-from kernelarc.guard.rounds import Rejected
 from kernelarc.store.folder import Store
-from kernelarc.store.records import Setup, ShapeFacts
+from kernelarc.store.records import Setup, ShapeFacts, Strictness
 
 
-def identity(judge: Judge) -> tuple[str, dict[str, str], str]:
-    return present_target(judge.device).name, judge.versions, judge.clock
+def identity(judge: Judge) -> tuple[str, dict[str, str], str, Strictness]:
+    return present_target(judge.device).name, judge.versions, judge.clock, judge.rules.precision
 
 
 def find_setup(store: Store, judge: Judge) -> int | None:
     for number, setup in store.setups().items():
         same_shapes = [shape.workloads for shape in setup.shapes] == [shape.workloads for shape in judge.shapes]
-        if (setup.device, setup.versions, setup.clock) == identity(judge) and same_shapes:
+        if (setup.device, setup.versions, setup.clock, setup.precision) == identity(judge) and same_shapes:
             judge.margin = setup.margin
             return number
     return None
@@ -42,11 +42,12 @@ def measure_setup(judge: Judge) -> Setup:
         )
         for shape in judge.shapes
     ]
-    device, versions, clock = identity(judge)
+    device, versions, clock, precision = identity(judge)
     return Setup(
         device=device,
         versions=versions,
         clock=clock,
+        precision=precision,
         shapes=tuple(shapes),
         margin=margin,
         bytes_per_second=bandwidth,

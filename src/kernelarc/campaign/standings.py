@@ -1,5 +1,6 @@
 """Who holds each shape, replayed from the verdicts."""
 
+from collections import Counter
 from collections.abc import Mapping
 from statistics import geometric_mean, median
 
@@ -18,9 +19,11 @@ class Standings:
         self.baselines: dict[str, Attempt] = {}
         self.baseline_times: dict[str, dict[int, float]] = {}
         self.candidates = 0
+        self.outcomes: Counter[tuple[str, str]] = Counter()  # by agent and outcome
         self.last_keep = 0
 
     def add(self, attempt: Attempt) -> None:
+        self.outcomes[attempt.agent, attempt.verdict.outcome] += 1
         if attempt.agent == BASELINE:
             self.baselines[attempt.hypothesis] = attempt
             if not attempt.evidence.failure:
@@ -44,5 +47,6 @@ class Standings:
         """So far. They come from different moments, so only the closing measurement is published."""
         return {
             name: self.overall({shape: seconds / self.times[shape] for shape, seconds in times.items()})
-            for name, times in self.baseline_times.items()
+            for name, times in list(self.baseline_times.items())  # the live view reads this from its own thread
+            if times.keys() <= self.times.keys()
         }

@@ -8,7 +8,7 @@ from kernelarc.campaign.standings import BASELINE, EAGER, TORCH_COMPILE, Standin
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Record
 from kernelarc.store.folder import Store
-from kernelarc.store.records import Attempt, Event, Line, Result, Setup, ShapeResult, Spending
+from kernelarc.store.records import Event, Line, Precision, Result, Setup, ShapeResult, Spending
 
 
 class AgentSummary(Record):
@@ -41,6 +41,8 @@ class Summary(Record):
     candidates: int = 0
     speedup: dict[str, float | None] = {EAGER: None, TORCH_COMPILE: None}
     is_reference: bool | None = None
+    precision: Precision | None = None
+    sanitized: bool = False
     setup: Setup | None = None
     shapes: list[ShapeSummary] = []
     agents: list[AgentSummary] = []
@@ -49,9 +51,9 @@ class Summary(Record):
     log: list[Event] = []
 
 
-def summarize_agents(lines: Sequence[Line], attempts: Sequence[Attempt], standings: Standings) -> list[AgentSummary]:
-    outcomes = Counter((attempt.agent, attempt.verdict.outcome) for attempt in attempts)
-    held = Counter(holder.agent for holder in standings.holders.values())
+def summarize_agents(lines: Sequence[Line], standings: Standings) -> list[AgentSummary]:
+    outcomes = standings.outcomes.copy()  # a running campaign may be adding to it
+    held = Counter(holder.agent for holder in list(standings.holders.values()))
     return [
         AgentSummary(
             name=name,
@@ -78,13 +80,13 @@ def summarize(store: Store) -> Summary:
     if (setup_id := current_setup(store)) is None:
         return Summary(problem=problem.name, folder=str(store.folder))
     setup, result = store.setups()[setup_id], store.result(setup_id)
-    attempts, standings = [attempt for attempt, _ in store.attempts(setup_id)], Standings(setup)
-    for attempt in attempts:
+    standings, per_shape = Standings(setup), []
+    for attempt in store.attempts(setup_id):
         standings.add(attempt)
-    if result and result.attempts < len(attempts):
+        if attempt.agent != BASELINE and not attempt.evidence.failure:
+            per_shape.append(attempt.evidence.screen_seconds / len(attempt.evidence.screened))
+    if result and result.attempts < standings.outcomes.total():
         result = None
-    screened = [a.evidence for a in attempts if a.agent != BASELINE and not a.evidence.failure]
-    per_shape = [evidence.screen_seconds / len(evidence.screened) for evidence in screened]
     failures = {name: a.evidence.failure for name, a in standings.baselines.items() if a.evidence.failure}
     return Summary(
         problem=problem.name,
@@ -94,6 +96,8 @@ def summarize(store: Store) -> Summary:
         candidates=standings.candidates,
         speedup={EAGER: None, TORCH_COMPILE: None} | (_speedups(result, standings) if result else standings.speedups()),
         is_reference=result.is_reference if result else None,
+        precision=result.precision if result else None,
+        sanitized=bool(result and result.sanitized),
         setup=setup,
         shapes=[
             ShapeSummary(
@@ -104,7 +108,7 @@ def summarize(store: Store) -> Summary:
             )
             for facts, found in zip(setup.shapes, result.shapes if result else (), strict=False)
         ],
-        agents=summarize_agents(store.lines(setup_id), attempts, standings),
+        agents=summarize_agents(store.lines(setup_id), standings),
         cost=Costs(
             **store.spending(setup_id).model_dump(),
             candidates=standings.candidates,

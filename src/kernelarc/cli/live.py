@@ -34,7 +34,7 @@ class Progress:
             return Text("Running the reference and measuring the device...")
         # Copies, not the ledger's mutex: its holder may be waiting for this console.
         standings, budget = ledger.standings, ledger.budget
-        agents = summarize_agents(list(ledger.lines), list(ledger.attempts), standings)
+        agents = summarize_agents(list(ledger.lines), standings)
         footer = Table.grid(padding=(0, 2))
         footer.add_row(
             ProgressBar(total=max(budget.seconds, 1), completed=budget.spent, width=20),

@@ -30,6 +30,15 @@ class Objective(enum.StrEnum):
     WALL = "wall"
 
 
+class Precision(enum.StrEnum):
+    TOLERANCE = "tolerance"
+    STRICT = "strict"
+
+
+class Benchmark(enum.StrEnum):
+    GUARD = "guard"
+
+
 class Format(enum.StrEnum):
     PYTHON = "python"
     SOL = "sol"
@@ -40,6 +49,8 @@ FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A campaign 
 DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the first GPU, if any.")]
 WorkloadsOption = Annotated[str | None, typer.Option(help="Only these workloads, such as 0,3,7.")]
 ObjectiveOption = Annotated[Objective | None, typer.Option(help="Time on the device (the default), or per call.")]
+PrecisionOption = Annotated[Precision | None, typer.Option(help="strict rejects what the default only labels reduced.")]
+SanitizeOption = Annotated[bool, typer.Option("--sanitize", help="Also run the result under compute-sanitizer.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Put JSON alone on standard output.")]
 
 
@@ -71,6 +82,8 @@ def optimize(
     workloads: WorkloadsOption = None,
     start: Annotated[Path | None, typer.Option(help="Your own kernel: a baseline, and its KNOBS are searched.")] = None,
     objective: ObjectiveOption = None,
+    precision: PrecisionOption = None,
+    sanitize: SanitizeOption = False,
     seed: Annotated[int | None, typer.Option(help="Fixes what each agent proposes, given the same verdicts.")] = None,
     retention: Annotated[int | None, typer.Option(min=1, help="Agents see only this many latest conclusions.")] = None,
     as_json: JsonOption = False,
@@ -88,6 +101,8 @@ def optimize(
         target=target,
         device=device,
         objective=objective.value if objective else None,
+        precision=precision.value if precision else None,
+        sanitize=sanitize,
         seed=seed,
         start=load_candidate(start) if start else None,
         retention=retention,
@@ -121,26 +136,32 @@ def check(
     device: DeviceOption = None,
     workloads: WorkloadsOption = None,
     objective: ObjectiveOption = None,
+    precision: PrecisionOption = None,
+    sanitize: SanitizeOption = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write SOL-ExecBench traces here.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Judge one candidate against the reference. Exits with 1 if it is rejected."""
     from kernelarc.cli import tables
-    from kernelarc.problem.candidate import load_candidate
+    from kernelarc.problem.candidate import load_candidate, solution_name
 
     loaded, source = _load(problem, workloads), load_candidate(candidate)
-    for note in loaded.notes:
-        print(f"Note: {note}", file=sys.stderr)
+    from kernelarc.export.traces import write_traces
     from kernelarc.guard import check as guard
     from kernelarc.guard.client import Limits
     from kernelarc.guard.devices import choose_device
+    from kernelarc.guard.judge import Rules
 
     limits = Limits(timeout, timeout) if timeout else Limits()
+    rules = Rules((objective or Objective.DEVICE).value, (precision or Precision.TOLERANCE).value, limits)
     with _stdout_reserved(as_json):
-        report = guard.check(loaded, source, choose_device(device), (objective or Objective.DEVICE).value, limits)
+        report = guard.check(loaded, source, choose_device(device), rules, sanitize=sanitize)
     if as_json:
         _print_json(report.model_dump(mode="json"))
     else:
         tables.print_check(tables.make_console(), report)
+    if output:
+        write_traces(loaded, solution_name(candidate), report, output)
     raise typer.Exit(0 if report.status == "PASSED" else REJECTED)
 
 
@@ -194,6 +215,24 @@ def export(
     with read_campaign(folder) as store:
         written = (formats.export_sol if format is Format.SOL else formats.export_python)(store, output)
     print(f"Wrote {written}")
+
+
+@app.command()
+def bench(
+    name: Annotated[Benchmark, typer.Argument(help="guard: how often noise is kept, and how often a true gain is.")],
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure one of KernelArc's own figures on this machine."""
+    from kernelarc.bench.guard import measure_noise
+    from kernelarc.cli import tables
+    from kernelarc.guard.devices import choose_device
+
+    report = measure_noise(choose_device(device))
+    if as_json:
+        _print_json(report.model_dump(mode="json"))
+    else:
+        tables.print_noise(tables.make_console(), report)
 
 
 @app.command()

@@ -10,9 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelarc.campaign.summary import AgentSummary, Summary
-from kernelarc.store.records import Event
+from kernelarc.store.records import Event, Precision
 
 if TYPE_CHECKING:
+    from kernelarc.bench.guard import NoiseReport
     from kernelarc.guard.check import CheckReport
 
 _TITLES = {"eager": "eager", "torch_compile": "torch.compile", "cublaslt_heuristic": "cuBLASLt 1st", "start": "start"}
@@ -82,6 +83,8 @@ def print_summary(console: Console, summary: Summary) -> None:
         say(console, f"{summary.problem}: nothing beat the reference{where}, so the result is the reference.")
     else:
         say(console, f"{summary.problem}: {speedup_line(summary.speedup)}{where}.")
+    if summary.precision:
+        _print_assurances(console, summary.precision, summary.sanitized)
     for note in summary.notes:
         say(console, f"Note: {note}")
     cost = summary.cost
@@ -119,3 +122,21 @@ def print_check(console: Console, report: "CheckReport") -> None:
         console.print(table(["shape", "eager", "candidate", "candidate, wall"], rows), "")
     measured = f"; {report.speedup:.2f}x eager on {report.device}, by {report.clock}" if report.speedup else ""
     say(console, f"{report.status}: {report.reason}{measured}")
+    if report.precision:
+        _print_assurances(console, report.precision, report.sanitized)
+    for note in report.notes:
+        say(console, f"Note: {note}")
+
+
+def print_noise(console: Console, report: "NoiseReport") -> None:
+    rows = [[row.candidates, row.processes, f"{row.kept} of {row.tried}"] for row in report.rows]
+    console.print(table(["candidates", "processes", "kept"], rows, left=(0, 1)), "")
+    say(
+        console,
+        f"On {report.device}, by {report.clock}: the incumbent takes {duration(report.incumbent_seconds)}, "
+        f"the margin is {report.margin:.2%}, and the gain measures {report.true_gain:.2%} over a long run.",
+    )
+
+
+def _print_assurances(console: Console, precision: Precision, sanitized: bool) -> None:
+    say(console, f"It has {precision.described}.{' compute-sanitizer found nothing.' * sanitized}")

@@ -9,6 +9,9 @@ import torch
 from cuda.bindings import driver
 
 from kernelarc.guard.wire import Message
+from kernelarc.problem.errors import MachineError
+
+CONTEXT_BYTES = 3 << 29  # a runner's context, its libraries and the L2 flush
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
@@ -42,6 +45,13 @@ class Arena:
             self.fds = [os.memfd_create("kernelarc-arena")]
             os.ftruncate(self.fds[0], size)
             self.bytes = _host_bytes(self.fds[0], size)
+
+    def require_room(self) -> None:
+        """Once a runner that ran out of memory has gone: would an honest one have fitted?"""
+        if self._device.type == "cuda":
+            free, _ = torch.cuda.mem_get_info(self._device)
+            if free < CONTEXT_BYTES + 3 * self.invitation["size"]:
+                raise MachineError(f"other processes have left only {free / 1e9:.1f} GB of {self._device} free")
 
     def close(self) -> None:
         self.bytes = torch.empty(0, dtype=torch.uint8)

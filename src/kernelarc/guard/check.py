@@ -5,17 +5,19 @@ from statistics import geometric_mean
 import torch
 
 from kernelarc.gpu.target import present_target
-from kernelarc.guard.client import Limits
-from kernelarc.guard.judge import Entrant, Judge, open_judge
-from kernelarc.guard.rounds import Rejected
+from kernelarc.guard import sanitizer
+from kernelarc.guard.calls import Rejected, Seat
+from kernelarc.guard.judge import Entrant, Judge, Rules, open_judge
+from kernelarc.guard.lock import Cost
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem, Record
-from kernelarc.store.records import Failure, Objective, Status
+from kernelarc.store.records import Failure, Precision, Status
 
 
 class CheckedShape(Record):
     label: str
+    workloads: tuple[int, ...]
     times: dict[str, float]
     wall_times: dict[str, float]
 
@@ -24,9 +26,14 @@ class CheckReport(Record):
     status: Status
     reason: str
     speedup: float | None = None
+    precision: Precision | None = None
+    sanitized: bool = False
     device: str
+    versions: dict[str, str]
     clock: str
     shapes: list[CheckedShape] = []
+    precisions: list[Precision] = []  # one a workload
+    notes: list[str] = []
     device_seconds: float
     screen_seconds: float
 
@@ -40,41 +47,60 @@ def unusable_reference(failure: Failure) -> InputError:
 
 
 def check(
-    problem: Problem, candidate: Candidate, device: torch.device, objective: Objective, limits: Limits
+    problem: Problem, candidate: Candidate, device: torch.device, rules: Rules, *, sanitize: bool = False
 ) -> CheckReport:
-    with open_judge(problem, device, objective, limits) as judge:
+    with open_judge(problem, device, rules) as judge:
         judge.launcher.wait_until_ready()
-        return check_with(judge, candidate)
+        return check_with(judge, candidate, sanitize=sanitize)
 
 
-def check_with(judge: Judge, candidate: Candidate) -> CheckReport:
-    shapes = []
+def check_with(judge: Judge, candidate: Candidate, *, sanitize: bool = False) -> CheckReport:
+    problem, notes, sanitized = judge.reference.problem, [], False
+    shapes: list[CheckedShape] = []
+    precisions: list[Precision] = []
     with judge.hear(Entrant(candidate, trusted=False)) as hearing:
         judge.screen(hearing, {}, whole=True)
         failure, cost = hearing.evidence.failure, hearing.cost
-        with judge.seat(eager_entrant(judge.reference.problem), cost) as eager:
+        with judge.seat(eager_entrant(problem), cost) as eager:
             try:
                 judge.check_every_workload(eager, cost)
-                for index, shape in enumerate([] if failure else judge.shapes):
-                    assert hearing.seat
-                    measured = judge.measure({"ours": hearing.seat, "eager": eager}, index, cost)
-                    shapes.append(CheckedShape(label=shape.label, **measured._asdict()))
+                if hearing.seat and not failure:
+                    shapes, precisions = _measure(judge, hearing.seat, eager, cost)
             except Rejected as rejection:
                 if rejection.seat is eager:
                     raise unusable_reference(rejection.failure) from rejection
-                failure, shapes = rejection.failure, []
-    ratios = [
-        row.times["eager"] / row.times["ours"]
-        for row, shape in zip(shapes, judge.shapes, strict=False)
-        for _ in shape.workloads
-    ]
+                failure = rejection.failure
+    if sanitize and not failure:
+        try:
+            with judge.lock.turn(cost):
+                failure = sanitizer.sanitize(problem, candidate, judge.device)
+            sanitized = not failure
+        except sanitizer.Unavailable as cause:
+            notes.append(f"compute-sanitizer did not check it: {cause}")
+    if failure:
+        shapes, precisions = [], []
+    ratios = [shape.times["eager"] / shape.times["ours"] for shape in shapes for _ in shape.workloads]
     return CheckReport(
         status=failure.status if failure else "PASSED",
         reason=failure.reason if failure else "correct on every workload",
         speedup=geometric_mean(ratios) if ratios else None,
+        precision=Precision.worst(precisions) if precisions else None,
+        sanitized=sanitized,
         device=present_target(judge.device).name,
+        versions=judge.versions,
         clock=judge.clock,
         shapes=shapes,
+        precisions=precisions,
+        notes=[*problem.notes, *judge.notes, *notes],
         device_seconds=cost.device_seconds,
         screen_seconds=hearing.evidence.screen_seconds,
     )
+
+
+def _measure(judge: Judge, seat: Seat, eager: Seat, cost: Cost) -> tuple[list[CheckedShape], list[Precision]]:
+    shapes = []
+    for index, shape in enumerate(judge.shapes):
+        measured = judge.measure({"ours": seat, "eager": eager}, index, cost)
+        judge.audit(seat, index, measured.times["ours"], cost)
+        shapes.append(CheckedShape(label=shape.label, workloads=shape.workloads, **measured._asdict()))
+    return shapes, judge.examine(seat, range(len(judge.survey.observations)), cost, precise=True)

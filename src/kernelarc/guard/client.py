@@ -3,8 +3,10 @@
 import contextlib
 import os
 import select
+import shutil
 import signal
 import socket
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,17 +14,26 @@ from typing import NamedTuple
 
 from kernelarc.guard import wire
 from kernelarc.guard.arena import Arena
+from kernelarc.guard.fault import Cancelled, Fault
 from kernelarc.guard.launcher import Launcher
 from kernelarc.guard.lock import Turn
 from kernelarc.guard.phases import COMPILING
+from kernelarc.problem.cache import cache_folder
+from kernelarc.problem.errors import MachineError
 from kernelarc.store.records import Status
 
 LOG_BYTES = 4096
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * _PAGE
 _POLL_SECONDS = 0.1
-_STATUSES: dict[str, Status] = {"TooLarge": "INCORRECT_SHAPE", "Unpackable": "REWARD_HACK"}
-_STATUSES |= dict.fromkeys(("CompilationError", "OutOfResources", "InductorError", "PTXASError"), "COMPILE_ERROR")
+_COMPILE_ERRORS = ("CompilationError", "OutOfResources", "InductorError", "PTXASError")
+_FINDINGS: dict[str, tuple[Status, str]] = {  # the runner's own, by the name of its exception
+    "TooLarge": ("INCORRECT_SHAPE", "it returned"),
+    "Unpackable": ("REWARD_HACK", "it returned"),
+    "Unjoined": ("REWARD_HACK", "it returned"),
+    "Overrun": ("RUNTIME_ERROR", "it wrote"),
+}
+_LEAST_DISK_BYTES = 16 << 20
 
 
 class Limits(NamedTuple):
@@ -31,14 +42,11 @@ class Limits(NamedTuple):
     memory_bytes: int = MEMORY_BYTES * 3 // 4
 
 
-class Fault(Exception):
-    def __init__(self, status: Status, reason: str) -> None:
-        super().__init__(reason)
-        self.status, self.reason = status, reason
-
-
-class Cancelled(Exception):
-    """The judge was told to stop. Nothing is concluded about the candidate."""
+def _require_disk_space() -> None:
+    """Compilers fail in every way on a full disk, and that is no fault of the candidate."""
+    for folder in (cache_folder(), Path(tempfile.gettempdir())):
+        if folder.is_dir() and shutil.disk_usage(folder).free < _LEAST_DISK_BYTES:
+            raise MachineError(f"the disk that holds {folder} is full")
 
 
 class RunnerClient:
@@ -75,12 +83,18 @@ class RunnerClient:
         except (EOFError, OSError, ValueError, RecursionError) as error:
             raise self._died() from error
         if "error" in reply:
-            kind, text = str(reply["error"]), str(reply.get("text"))
-            status = _STATUSES.get(kind, "RUNTIME_ERROR")
-            if status != "COMPILE_ERROR":  # an illegal address or a broken capture spoils a context for good
-                self.kill()
-            raise Fault(status, f"it returned {text}" if kind in ("TooLarge", "Unpackable") else f"{kind}: {text}")
+            raise self._failed(str(reply["error"]), str(reply.get("text")))
         return reply
+
+    def _failed(self, kind: str, text: str) -> Fault:
+        _require_disk_space()
+        if kind in _COMPILE_ERRORS:
+            return Fault("COMPILE_ERROR", f"{kind}: {text}")
+        self.kill()  # an illegal address or a broken capture spoils a context for good
+        if kind == "OutOfMemoryError":
+            self.arena.require_room()
+        status, opening = _FINDINGS.get(kind, ("RUNTIME_ERROR", f"{kind}:"))
+        return Fault(status, f"{opening} {text}")
 
     def _receive(self, deadline: float, compiling: bool) -> wire.Message:
         while True:
@@ -111,6 +125,7 @@ class RunnerClient:
             if self._log_fd in dict(self._poll.poll(50)):
                 self._read_log()
         status = self.kill()
+        _require_disk_space()
         ending = f"was ended by {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
         last_words = self._log.decode(errors="replace").strip()[-400:]
         return Fault("RUNTIME_ERROR", f"its process {ending} and gave no result" + (last_words and f": {last_words}"))

@@ -1,16 +1,25 @@
 """How a runner times one call. Functions are bound here, before a candidate can replace them."""
 
-import bisect
 import functools
 from collections.abc import Callable
 from time import perf_counter_ns
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from cuda.bindings.driver import cuCtxResetPersistingL2Cache, cuMemsetD8Async
 from torch.cuda import synchronize
 
 CUPTI, EVENTS, WALL = "CUPTI", "CUDA events", "wall clock"
 _RECORD_BUFFER_BYTES = 1 << 20
+# Twice the L2 would empty it. The rest gives the host the head start that it has in a loop of calls.
+_FLUSH_TIMES_L2 = 4
+# Markers are memsets, known by their sizes. Tracing API calls instead would slow every launch.
+_BEGUN, _RETURNED, _IDLE = 1021, 1031, 1033
+_JOIN_SLACK_NS = 2000
+
+
+class Unjoined(Exception):
+    pass
 
 
 class Clock(Protocol):
@@ -33,12 +42,13 @@ def has_cupti() -> bool:
 
 @functools.cache
 def _eviction_buffer() -> torch.Tensor:
-    size = 2 * torch.cuda.get_device_properties().L2_cache_size
+    size = _FLUSH_TIMES_L2 * torch.cuda.get_device_properties().L2_cache_size
     return torch.empty(size, dtype=torch.int8, device="cuda")
 
 
-def _flush_l2() -> None:
-    _eviction_buffer().zero_()
+def _unpin_l2() -> None:
+    synchronize()
+    cuCtxResetPersistingL2Cache()  # a flush does not evict persisting lines
 
 
 class WallClock:
@@ -48,7 +58,8 @@ class WallClock:
 
     def time(self, call: Callable[[], Any]) -> Any:
         if self._on_gpu:
-            _flush_l2()
+            _unpin_l2()
+            _eviction_buffer().zero_()
             synchronize()
         start = perf_counter_ns()
         result = call()
@@ -71,7 +82,8 @@ class EventClock:
 
     def time(self, call: Callable[[], Any]) -> Any:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        _flush_l2()
+        _unpin_l2()
+        _eviction_buffer().zero_()
         start.record()
         result = call()
         end.record()
@@ -84,51 +96,86 @@ class EventClock:
         return times
 
 
+class Activity(NamedTuple):
+    start: int
+    end: int
+    stream: int
+    memset_bytes: int = 0
+
+
+def spans(activities: list[Activity]) -> list[float]:
+    """The seconds of each marked call. Raises Unjoined if most left work running behind their caller's back."""
+    times, unjoined = [], 0
+    inside: list[Activity] = []
+    stream, flushing, returned = None, False, 0
+    for activity in sorted(activities):
+        if activity.memset_bytes == _BEGUN:
+            inside, stream, flushing = [], activity.stream, True
+        elif stream is None:
+            continue
+        elif flushing and activity.stream == stream:
+            flushing = False
+        elif activity.memset_bytes == _RETURNED:
+            returned = activity.end
+        elif activity.memset_bytes == _IDLE:
+            last = max((found.end for found in inside), default=0)
+            times.append((last - inside[0].start) / 1e9 if inside else 0.0)
+            unjoined += last > returned + _JOIN_SLACK_NS
+            stream = None
+        else:
+            inside.append(activity)
+    if 2 * unjoined > len(times):
+        raise Unjoined("while work was still running on another stream; make the current stream wait for that one")
+    return times
+
+
 class CuptiClock:
     """From the start of a call's first device activity to the end of its last, on any stream."""
 
     def __init__(self) -> None:
         from cupti import cupti
 
-        kinds = cupti.ActivityKind
-        self._cupti, self._now = cupti, cupti.get_timestamp
-        self._host_kinds = (kinds.RUNTIME, kinds.DRIVER)
-        self._device_kinds = (kinds.CONCURRENT_KERNEL, kinds.MEMCPY, kinds.MEMSET)
-        self._windows: list[tuple[int, int]] = []
-        self._launched_at: dict[int, int] = {}
-        self._activities: list[tuple[int, int, int]] = []
+        self._cupti, self._memset = cupti, cupti.ActivityKind.MEMSET
+        self._kinds = (cupti.ActivityKind.CONCURRENT_KERNEL, cupti.ActivityKind.MEMCPY, self._memset)
+        self._activities: list[Activity] = []
+        self._tracing = False
+        self._marked = torch.empty(_IDLE, dtype=torch.uint8, device="cuda")
+        self._mark = functools.partial(cuMemsetD8Async, self._marked.data_ptr(), 0)
+        self._flush = _eviction_buffer().zero_
         cupti.activity_register_callbacks(lambda: (_RECORD_BUFFER_BYTES, 0), self._take)
+        self._trace()  # its first use is slow, and a runner starts away from the device lock
+        self.collect()
+
+    def _trace(self) -> None:
+        if not self._tracing:
+            self._tracing = True
+            for kind in self._kinds:
+                self._cupti.activity_enable(kind)
 
     def _take(self, records: list[Any]) -> None:
         for record in records:
-            if record.kind in self._device_kinds:
-                self._activities.append((record.correlation_id, record.start, record.end))
-            elif record.kind in self._host_kinds:
-                self._launched_at[record.correlation_id] = record.start
+            size = record.bytes if record.kind == self._memset else 0
+            self._activities.append(Activity(record.start, record.end, record.stream_id, size))
 
     def time(self, call: Callable[[], Any]) -> Any:
-        if not self._windows:
-            for kind in self._host_kinds + self._device_kinds:
-                self._cupti.activity_enable(kind)
-        _flush_l2()
-        start = self._now()
+        self._trace()
+        stream = torch.cuda.current_stream().cuda_stream
+        _unpin_l2()
+        self._mark(_BEGUN, stream)
+        self._flush()
         result = call()
+        self._mark(_RETURNED, stream)
         synchronize()
-        self._windows.append((start, self._now()))
+        self._mark(_IDLE, stream)
         return result
 
     def collect(self) -> list[float]:
+        synchronize()
         self._cupti.activity_flush_all(0)
-        for kind in self._host_kinds + self._device_kinds:
+        for kind in self._kinds:
             self._cupti.activity_disable(kind)
-        moments: list[list[int]] = [[] for _ in self._windows]
-        for correlation, start, end in self._activities:
-            launched = self._launched_at.get(correlation, 0)
-            call = bisect.bisect_right(self._windows, launched, key=lambda window: window[0]) - 1
-            if call >= 0 and launched <= self._windows[call][1]:
-                moments[call] += [start, end]
-        self._windows, self._launched_at, self._activities = [], {}, []
-        return [(max(found) - min(found)) / 1e9 if found else 0.0 for found in moments]
+        activities, self._activities, self._tracing = self._activities, [], False
+        return spans(activities)
 
 
 def make_clock(name: str, on_gpu: bool) -> Clock:

@@ -14,7 +14,7 @@ from kernelarc.gpu import cublaslt
 from kernelarc.gpu.target import present_target
 from kernelarc.guard import clocks
 from kernelarc.guard.check import check, eager_entrant
-from kernelarc.guard.client import Limits
+from kernelarc.guard.judge import Rules
 from kernelarc.problem.cache import cache_folder
 from kernelarc.problem.errors import MachineError, one_line
 from kernelarc.problem.locate import load_problem
@@ -54,7 +54,7 @@ def _cache() -> str:
 
 def _guard(device: torch.device) -> str:
     problem = load_problem("demo").select([0])
-    report = check(problem, eager_entrant(problem).candidate, device, "device", Limits())
+    report = check(problem, eager_entrant(problem).candidate, device, Rules())
     if report.status != "PASSED":
         raise MachineError(report.reason)
     return f"judged a candidate on {report.device}, by {report.clock}"

@@ -1,4 +1,4 @@
-"""The judge: screens a candidate, confirms it against the incumbents, and measures what is published.
+"""The judge: screens a candidate, examines and audits it, and measures what is published.
 
 It owns the seeds, the reference and the statistics, and never imports a candidate.
 """
@@ -7,7 +7,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import geometric_mean
@@ -16,25 +16,37 @@ from typing import NamedTuple
 import torch
 
 from kernelarc.guard import clocks, devices, verdict
+from kernelarc.guard.answers.oracle import Oracle
+from kernelarc.guard.answers.soundness import require_sound
+from kernelarc.guard.audit import audit
+from kernelarc.guard.calls import Caller, Rejected, Seat
 from kernelarc.guard.client import Limits
+from kernelarc.guard.examination import examine
 from kernelarc.guard.launcher import Launcher
 from kernelarc.guard.lock import Cost, DeviceLock
 from kernelarc.guard.pool import Pool
-from kernelarc.guard.rounds import Effort, Rejected, Rounds, Seat
+from kernelarc.guard.rounds import Effort, Rounds
 from kernelarc.guard.survey import take_survey
 from kernelarc.guard.syntax import inspect_source
 from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.errors import MachineError, one_line
 from kernelarc.problem.model import Problem
 from kernelarc.problem.reference import Reference
-from kernelarc.store.records import Duel, Evidence, Failure, Objective
+from kernelarc.store.records import Evidence, Failure, Objective, Precision, Strictness
 
 SCREEN_TRUSTED = Effort(seconds=0.012, fewest=3, most=11, checks=1)
 SCREEN = Effort(seconds=0.06, fewest=8, most=21, checks=2)
 PAIR = Effort(seconds=0.015, fewest=5, most=11, checks=1)
-PUBLISH = Effort(seconds=0.15, fewest=21, most=51, checks=2)
+PUBLISH = Effort(seconds=1.0, fewest=9, most=35, checks=2)
 BESIDE = Effort(seconds=0.02, fewest=5, most=11, checks=1)
 REPRESENTATIVES = 3
 HOPELESS = 1.3  # times the incumbent on every representative shape: the other shapes are not screened
+
+
+class Rules(NamedTuple):
+    objective: Objective = "device"
+    precision: Strictness = "tolerance"
+    limits: Limits = Limits()
 
 
 class Entrant(NamedTuple):
@@ -67,21 +79,26 @@ class Hearing:
 
 
 class Judge:
-    def __init__(self, reference: Reference, launcher: Launcher, objective: Objective, limits: Limits) -> None:
+    def __init__(self, reference: Reference, launcher: Launcher, rules: Rules) -> None:
+        self.rules = rules
         self.reference, self.device, self.launcher = reference, reference.device, launcher
         self.versions, self._thread_count = devices.versions(self.device), torch.get_num_threads()
         self.lock = DeviceLock(self.device)
         with self.lock.turn(Cost()):
             self.survey = take_survey(reference)
-        self.shapes = self.survey.shapes
-        on_device = self.device.type == "cuda" and objective == "device"
+            self.shapes = self.survey.shapes
+            by_size = sorted(range(len(self.shapes)), key=lambda shape: self.shapes[shape].seen.moved_bytes)
+            oracle = Oracle(reference, self.survey.inputs, [seen.traits for seen in self.survey.observations])
+            require_sound(oracle, self.survey.inputs, [self.shapes[shape].workloads[0] for shape in by_size])
+        self.notes = oracle.notes  # what the checks have found out about the problem
+        on_device = self.device.type == "cuda" and rules.objective == "device"
         self.clock = (clocks.CUPTI if clocks.has_cupti() else clocks.EVENTS) if on_device else clocks.WALL
         arena_bytes = max(seen.arena_bytes for seen in self.survey.observations)
-        self.pool = Pool(launcher, self.lock, self.device, arena_bytes, list({self.clock, clocks.WALL}), limits)
+        self.pool = Pool(launcher, self.lock, self.device, arena_bytes, list({self.clock, clocks.WALL}), rules.limits)
         self.margin = verdict.MAX_MARGIN
-        self._rounds = Rounds(reference, self.survey, self.lock)
+        self._caller = Caller(reference, self.survey, oracle, self.lock)
+        self._rounds = Rounds(self._caller)
         self._places = threading.Semaphore(self.pool.size)
-        by_size = sorted(range(len(self.shapes)), key=lambda shape: self.shapes[shape].seen.moved_bytes)
         spread = {by_size[round(step * (len(by_size) - 1) / (REPRESENTATIVES - 1))] for step in range(REPRESENTATIVES)}
         self.representatives = sorted(spread)
 
@@ -89,7 +106,7 @@ class Judge:
         """As many as a runner has, for measuring the device itself."""
         return _threads(self._thread_count)
 
-    def _time(self, seats: Sequence[Seat], shape: int, effort: Effort, cost: Cost, clock: str = "") -> list[float]:
+    def time(self, seats: Sequence[Seat], shape: int, effort: Effort, cost: Cost, clock: str = "") -> list[float]:
         workloads = self.shapes[shape].workloads
         rounds = [self._rounds.time(seats, workload, effort, clock or self.clock, cost) for workload in workloads]
         return [geometric_mean(times) for times in zip(*rounds, strict=True)]
@@ -117,7 +134,7 @@ class Judge:
         def first_call(shape: int) -> Failure | None:
             with self._places, self.seat(entrant, cost := Cost(), shape) as seat:
                 try:
-                    self._rounds.first_call(seat, self.shapes[shape].workloads[0], cost)
+                    self._caller.first_call(seat, self.shapes[shape].workloads[0], cost)
                 except Rejected as rejection:
                     return rejection.failure
             return None
@@ -128,7 +145,7 @@ class Judge:
     def calibrate(self, entrant: Entrant) -> float:
         """Sets the margin from the same code timed against itself in two processes."""
         with self.seat(entrant, cost := Cost()) as one, self.seat(entrant, cost) as other:
-            rounds = [self._time([one, other], shape, PAIR, cost) for shape in (self.representatives * 6)[:6]]
+            rounds = [self.time([one, other], shape, PAIR, cost) for shape in (self.representatives * 6)[:6]]
         self.margin = verdict.margin_from([(a, b) for a, b in rounds])
         return self.margin
 
@@ -157,11 +174,13 @@ class Judge:
         times: dict[int, float] = {}
         try:
             for shape in first:
-                [times[shape]] = self._time([seat], shape, effort, cost)
+                [times[shape]] = self.time([seat], shape, effort, cost)
             if whole or any(times[shape] < HOPELESS * standing[shape] for shape in first):
                 for shape in sorted(set(range(len(self.shapes))) - set(first)):
-                    [times[shape]] = self._time([seat], shape, effort, cost)
+                    [times[shape]] = self.time([seat], shape, effort, cost)
                 self.check_every_workload(seat, cost)
+                if not hearing.entrant.trusted:  # a recipe is examined only if it wins
+                    self.examine(seat, range(len(self.survey.observations)), cost)
                 hearing.note(complete=True)
         except Rejected as rejection:
             hearing.note(failure=rejection.failure)
@@ -170,53 +189,24 @@ class Judge:
 
     def check_every_workload(self, seat: Seat, cost: Cost) -> None:
         for workload in range(len(self.survey.observations)):
-            self._rounds.first_call(seat, workload, cost)
+            self._caller.first_call(seat, workload, cost)
 
-    def confirm(self, hearing: Hearing, incumbents: Mapping[int, Incumbent]) -> None:
-        """Interleaved pairs against each shape's incumbent, until the answer is in or the pairs run out."""
-        for rival in {incumbent.entrant.candidate.id: incumbent.entrant for incumbent in incumbents.values()}.values():
-            shapes = [shape for shape, incumbent in incumbents.items() if incumbent.entrant == rival]
-            if not hearing.evidence.failure:
-                self._duel(hearing, rival, shapes)
-        hearing.note(standing=hearing.evidence.standing | {shape: held.seconds for shape, held in incumbents.items()})
+    def examine(self, seat: Seat, workloads: Iterable[int], cost: Cost, *, precise: bool = False) -> list[Precision]:
+        """Raises Rejected. If `precise`, it gives each workload's precision."""
+        strict = self.rules.precision == "strict"
+        found = [examine(self._caller, seat, workload, cost, strict=strict, precise=precise) for workload in workloads]
+        return [precision for precision in found if precision]
 
-    def _duel(self, hearing: Hearing, rival: Entrant, shapes: list[int]) -> None:
-        pairs: dict[int, list[tuple[float, float]]] = {shape: [] for shape in shapes}
-        failures: dict[int, Failure] = {}
+    def audit(self, seat: Seat, shape: int, claimed: float, cost: Cost) -> None:
+        """Raises Rejected. Workloads that share a shape may differ in time, so each of those is timed again."""
+        workloads = self.shapes[shape].workloads
+        for workload in workloads:
 
-        def still_open() -> list[int]:
-            return [s for s in shapes if s not in failures and verdict.settle(pairs[s], self.margin) == "open"]
+            def retime(workload: int = workload) -> float:
+                return self._rounds.time([seat], workload, PAIR, self.clock, cost)[0]
 
-        while not hearing.evidence.failure and (waiting := still_open()):
-            with self._opposed(hearing, rival) as seats:
-                for shape in waiting:
-                    try:
-                        mine, theirs = self._time(seats, shape, PAIR, hearing.cost)
-                    except Rejected as rejection:
-                        if rejection.seat is seats[0]:
-                            hearing.note(failure=rejection.failure)
-                        else:
-                            failures[shape] = rejection.failure
-                        break
-                    pairs[shape].append((mine, theirs))
-        duels = [
-            Duel(shape=shape, incumbent=rival.candidate.id, pairs=tuple(found), incumbent_failure=failures.get(shape))
-            for shape, found in pairs.items()
-        ]
-        hearing.note(duels=(*hearing.evidence.duels, *duels))
-
-    @contextlib.contextmanager
-    def _opposed(self, hearing: Hearing, rival: Entrant) -> Iterator[list[Seat]]:
-        """A process adds its own bias. Two recipes share one; otherwise every pair gets new ones."""
-        seat, cost = hearing.seat, hearing.cost
-        if seat and hearing.entrant.trusted and rival.trusted and seat.runner.alive and not seat.runner.spoiled:
-            yield [seat, Seat(seat.runner, rival.candidate)]
-            return
-        with (
-            self.seat(hearing.entrant._replace(trusted=False), cost) as mine,
-            self.seat(rival._replace(trusted=False), cost) as theirs,
-        ):
-            yield [mine, theirs]
+            claim = claimed if len(workloads) == 1 else retime()
+            audit(self._caller, seat, workload, claim, retime, cost, queued=self.clock != clocks.WALL)
 
     def measuring_seconds(self, seats: int) -> float:
         """About how long `measure` takes over all shapes."""
@@ -227,8 +217,8 @@ class Judge:
     def measure(self, seats: Mapping[str, Seat], shape: int, cost: Cost) -> Measurement:
         """For publication: all seats interleaved. Raises Rejected."""
         order = list(seats.values())
-        times = self._time(order, shape, PUBLISH, cost)
-        wall = times if self.clock == clocks.WALL else self._time(order, shape, BESIDE, cost, clocks.WALL)
+        times = self.time(order, shape, PUBLISH, cost)
+        wall = times if self.clock == clocks.WALL else self.time(order, shape, BESIDE, cost, clocks.WALL)
         return Measurement(dict(zip(seats, times, strict=True)), dict(zip(seats, wall, strict=True)))
 
 
@@ -244,7 +234,7 @@ def _threads(count: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_judge(
-    problem: Problem, device: torch.device, objective: Objective, limits: Limits, *, preload_inductor: bool = False
+    problem: Problem, device: torch.device, rules: Rules, *, preload_inductor: bool = False
 ) -> Iterator[Judge]:
     with contextlib.ExitStack() as stack:
         launcher = Launcher(device.type, preload_inductor=preload_inductor)  # starts up beside the survey
@@ -254,8 +244,11 @@ def open_judge(
         sys.setswitchinterval(1e-4)
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        judge = Judge(Reference(problem, device), launcher, objective, limits)
-        stack.callback(judge.pool.close)
-        if device.type == "cpu":  # the judge's idle OpenMP threads would spin on the cores being timed
-            stack.enter_context(_threads(1))
-        yield judge
+        try:
+            judge = Judge(Reference(problem, device), launcher, rules)
+            stack.callback(judge.pool.close)
+            if device.type == "cpu":  # the judge's idle OpenMP threads would spin on the cores being timed
+                stack.enter_context(_threads(1))
+            yield judge
+        except torch.OutOfMemoryError as error:
+            raise MachineError(f"the judge has no room on {device}: {one_line(error, 120)}") from error

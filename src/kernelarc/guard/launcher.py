@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ from kernelarc.problem.errors import MachineError
 
 _PASSED_ON = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TMPDIR|CC|CXX|CPATH|LIBRARY_PATH|LD_LIBRARY_PATH|PYTHONPATH|PYTHONHOME"
-    r"|VIRTUAL_ENV|CONDA_PREFIX|(CUDA|CUBLAS|CUDNN|NVIDIA|TRITON|TORCH|TORCHINDUCTOR|PYTORCH|G?OMP|MKL|OPENBLAS)_\w+"
+    r"|VIRTUAL_ENV|CONDA_PREFIX|MAX_JOBS"
+    r"|(CUDA|CUTLASS|CUBLAS|CUDNN|NVIDIA|TRITON|TORCH|TORCHINDUCTOR|PYTORCH|G?OMP|MKL|OPENBLAS)_\w+"
 )
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL")
 
@@ -24,6 +26,7 @@ def runner_environment(device_type: str) -> dict[str, str]:
     kept = {name: text for name, text in os.environ.items() if _PASSED_ON.fullmatch(name) and not _SECRET.search(name)}
     if "PYTHONPATH" in kept:  # runners work in a folder of their own
         kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, kept["PYTHONPATH"].split(os.pathsep)))
+    kept["PATH"] = os.pathsep.join([kept.get("PATH", os.defpath), sysconfig.get_path("scripts")])  # for Ninja
     return {
         # Idle OpenMP threads spin for milliseconds, on cores that another runner is being timed on.
         "GOMP_SPINCOUNT": "10000",

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
-from kernelarc.guard.arena import Arena
-from kernelarc.guard.client import MEMORY_BYTES, Cancelled, Fault, Limits, RunnerClient
+from kernelarc.guard.arena import CONTEXT_BYTES, Arena
+from kernelarc.guard.client import MEMORY_BYTES, Limits, RunnerClient
+from kernelarc.guard.fault import Cancelled, Fault
 from kernelarc.guard.launcher import Launcher
 from kernelarc.guard.lock import Cost, DeviceLock
 from kernelarc.problem.errors import MachineError
@@ -16,18 +17,18 @@ from kernelarc.problem.errors import MachineError
 MAX_RUNNERS = 12
 _KEPT_LOADED = 24
 _LOADS_PER_RUNNER = 300  # compilers' in-memory caches only grow
-_RUNNER_BYTES = 3 << 29  # a context, its libraries and the L2 flush
 _COPIES = 6  # of the arena's size, in inputs, outputs and temporaries
 
 
 class Pool:
     def __init__(
-        self, launcher: Launcher, lock: DeviceLock, device: torch.device, arena_bytes: int, clocks: list[str], limits: Limits
+        self, launcher: Launcher, lock: DeviceLock, device: torch.device, arena_bytes: int, clocks: list[str],
+        limits: Limits,
     ) -> None:  # fmt: skip
         self._launcher, self._lock, self._device = launcher, lock, device
         self._arena_bytes, self._clocks, self._limits = arena_bytes, clocks, limits
         memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else MEMORY_BYTES
-        fit = int(0.7 * memory) // (_RUNNER_BYTES + _COPIES * arena_bytes)
+        fit = int(0.7 * memory) // (CONTEXT_BYTES + _COPIES * arena_bytes)
         self.size = max(1, min(MAX_RUNNERS, max(2, len(os.sched_getaffinity(0)) - 2), fit))
         self._arena_home = device
         self._mutex = threading.Lock()

@@ -5,22 +5,31 @@ import functools
 import gc
 import importlib
 import itertools
+import select
 import socket
 import sys
+import threading
 import traceback
+from _thread import _count as count_threads
 from collections.abc import Callable
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
 from kernelarc.guard import arena, clocks, packing, wire
+from kernelarc.guard.builds import isolate_builds
+from kernelarc.guard.fence import POISON, Fence
 from kernelarc.guard.phases import Phases
 from kernelarc.guard.wire import Message
 from kernelarc.problem.candidate import Candidate
 
 _ADDRESS_SHIFTS = 64
+_SPIN_SECONDS = 0.004  # between the calls of a round; a core that has slept launches kernels slowly
+_CYCLES_PER_SECOND = 2e9
+_HELPERS = ("torch.", "tqdm.", "triton.")
 
 
 class _Call(NamedTuple):
@@ -28,6 +37,21 @@ class _Call(NamedTuple):
     destinations: list[torch.Tensor]
     outputs: Any
     outputs_before: Any  # of the call before, held to see whether this one overwrote them
+
+
+def _has_threads() -> bool:
+    """Other than the helpers of torch's own compilers."""
+    if not count_threads():
+        return False
+    origins = [getattr(thread, "_target", None) or type(thread) for thread in threading.enumerate()]
+    return count_threads() > sum(str(getattr(origin, "__module__", "")).startswith(_HELPERS) for origin in origins)
+
+
+def _finished(function: Callable[..., Any], arguments: list[Any], destinations: list[torch.Tensor]) -> Any:
+    """Where a thread could go on writing them, outputs are copied as they are at the return, on the clock."""
+    returned = function(*arguments, *destinations)
+    outputs = destinations or returned
+    return pytree.tree_map_only(torch.Tensor, torch.clone, outputs) if _has_threads() else outputs
 
 
 class Runner:
@@ -39,6 +63,7 @@ class Runner:
         self._last_calls: dict[str, _Call] = {}
         self._workload = -1
         self._shifts = itertools.cycle(range(_ADDRESS_SHIFTS))
+        self._counted: list[bool] = []  # for each call on the clock: it was no rehearsal
         self._device = torch.device("cpu")
         self._phases = Phases(self._announce)
         sys.path.insert(0, str(folder))
@@ -47,12 +72,19 @@ class Runner:
     def serve(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
+                self._stay_awake()
                 message, self._fds = wire.receive(self._connection, max_fds=1)
                 try:
                     reply = getattr(self, message.pop("op"))(**message)
                 except Exception as error:
                     reply = self._report(error)
                 wire.send(self._connection, reply)
+
+    def _stay_awake(self) -> None:
+        until = monotonic() + _SPIN_SECONDS
+        while self._device.type == "cuda" and monotonic() < until:
+            if select.select([self._connection], [], [], 0)[0]:
+                return
 
     def _announce(self, phase: str) -> None:
         wire.send(self._connection, {"phase": phase})
@@ -65,7 +97,10 @@ class Runner:
     def _report(self, error: Exception) -> Message:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if str(self._folder) in frame.filename]
         place = f" (in {Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-        return {"error": type(error).__name__, "text": f"{str(error).strip()[:1500]}{place}"}
+        text = str(error).strip()
+        if text.startswith("Error building extension"):  # whole command lines come before the compiler's verdict
+            text = "\n".join(line for line in text.splitlines() if "error" in line) or text
+        return {"error": type(error).__name__, "text": f"{text.partition('Search for `cudaError')[0][:1500]}{place}"}
 
     def start(self, device: str, invitation: Message, clock_names: list[str]) -> Message:
         self._device = torch.device(device)
@@ -81,6 +116,7 @@ class Runner:
     def load(self, name: str, candidate: Message) -> Message:
         source = Candidate.model_validate(candidate)
         source.write(self._folder)
+        isolate_builds(name)
         # Under a name of its own: Python and Dynamo both cache modules by name.
         entry = Path(source.entry).with_name(f"candidate_{name}.py")
         (self._folder / entry).write_text(source.files[source.entry], encoding="utf-8")
@@ -95,39 +131,55 @@ class Runner:
         room = torch.empty(raw.numel() + _ADDRESS_SHIFTS * packing.ALIGNMENT, dtype=torch.uint8, device=self._device)
         return room[shift : shift + raw.numel()].copy_(raw)
 
-    def _poisoned(self, dtype: str, shape: list[int]) -> torch.Tensor:
+    def _destination(self, dtype: str, shape: list[int]) -> torch.Tensor:
         destination = torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
-        packing.raw_bytes(destination).fill_(255)  # NaN in every float format that has one
+        packing.raw_bytes(destination).fill_(POISON)
         return destination
 
     def call(
-        self, name: str, workload: int, inputs: Any, destinations: list[Any], clock: str | None, rehearse: bool
-    ) -> Message:
-        """With no clock this is a first call, which may compile."""
-        function = self._functions[name]
+        self, name: str, workload: int, inputs: Any, destinations: list[Any], clock: str | None, rehearsals: int,
+        fenced: bool,
+    ) -> Message:  # fmt: skip
+        """With no clock this is an untimed call, which may compile."""
+        function, fence = self._functions[name], Fence() if fenced else None
         if workload != self._workload:
             self._workload, self._last_calls = workload, {}
         last = self._last_calls.pop(name, None)
-        if last and rehearse:
-            # The judge has just used the device. An untimed call on values already seen warms the
-            # instruction caches and threads again, as they are in a loop of calls.
-            function(*last.arguments, *map(torch.empty_like, last.destinations))
-            self._synchronize()
-        arguments = packing.unpack(inputs, self._arena, self._fresh_copy)
-        targets = [self._poisoned(*destination) for destination in destinations]
+        copy = functools.partial(fence.copy, device=self._device) if fence else self._fresh_copy
+        arguments = packing.unpack(inputs, self._arena, copy)
+        with fence or contextlib.nullcontext():
+            targets = [self._destination(*destination) for destination in destinations]
         # Containers of its own, so that it cannot swap what is inspected afterwards.
-        work = functools.partial(function, *pytree.tree_map(lambda leaf: leaf, arguments), *targets)
+        work = functools.partial(_finished, function, pytree.tree_map(lambda leaf: leaf, arguments), targets)
         if clock:
-            gc.disable()
-            outputs = self._clocks[clock].time(work)
-            gc.enable()
+            outputs = self._timed(clock, work, function, last, rehearsals)
         else:
-            with self._phases.announced():
+            with self._phases.announced(), fence or contextlib.nullcontext():
                 outputs = work()
             self._synchronize()
-        outputs = targets or outputs
         self._last_calls[name] = _Call(arguments, targets, outputs, last.outputs if last else None)
-        return self._export(outputs)
+        reply = self._export(outputs)
+        if fence:
+            found = packing.leaves(outputs, "the output") | packing.leaves(arguments, "the input ")
+            fence.inspect({path: leaf for path, leaf in found.items() if isinstance(leaf, torch.Tensor)})
+        return reply
+
+    def _timed(
+        self, clock: str, work: Callable[[], Any], function: Callable[..., Any], last: _Call | None, rehearsals: int
+    ) -> Any:
+        """The judge has just used the device. Calls on values already seen warm the host again, as a loop would."""
+        calls = [work]
+        if last:
+            spare = [torch.empty_like(destination) for destination in last.destinations]
+            calls[:0] = [functools.partial(_finished, function, last.arguments, spare)] * rehearsals
+        self._counted += [call is work for call in calls]
+        gc.disable()
+        try:
+            for call in calls[:-1]:
+                self._clocks[clock].time(call)
+            return self._clocks[clock].time(work)
+        finally:
+            gc.enable()
 
     def reveal(self, name: str) -> Message:
         last = self._last_calls[name]
@@ -139,7 +191,28 @@ class Runner:
         return {"values": packed}
 
     def times(self, clock: str) -> Message:
-        return {"seconds": self._clocks[clock].collect()}
+        counted, self._counted = self._counted, []
+        seconds = self._clocks[clock].collect()
+        return {"seconds": [time for time, counts in zip(seconds, counted, strict=True) if counts]}
+
+    def repeat(self, name: str, calls: int, hold_seconds: float) -> Message:
+        """Makes the last call again, back to back. With a hold, the GPU starts on them only as this returns."""
+        function, last = self._functions[name], self._last_calls[name]
+        released = None
+        if hold_seconds:
+            torch.cuda._sleep(int(hold_seconds * _CYCLES_PER_SECOND))
+            (released := torch.cuda.Event()).record()
+        for _ in range(calls):
+            _finished(function, last.arguments, last.destinations)
+        if released:
+            released.synchronize()
+        else:
+            self._synchronize()
+        return {}
+
+    def drain(self) -> Message:
+        self._synchronize()
+        return {}
 
     def forget(self, names: list[str]) -> Message:
         self._last_calls.clear()

@@ -9,8 +9,12 @@ from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 from kernelarc.gpu import gate
-from kernelarc.guard import compare, packing
-from kernelarc.guard.client import MEMORY_BYTES, Fault
+from kernelarc.guard import packing
+from kernelarc.guard.answers import compare, reruns
+from kernelarc.guard.answers.inputs import Inputs
+from kernelarc.guard.answers.traits import Traits
+from kernelarc.guard.client import MEMORY_BYTES
+from kernelarc.guard.fault import Fault
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
 from kernelarc.problem.reference import Reference
@@ -25,7 +29,7 @@ class Observation:
     varying: frozenset[int]  # the inputs that look different to a gate from one draw to the next
     destinations: list[tuple[str, list[int]]]  # dtype and shape of each output tensor
     updates_inputs: bool
-    repeats: bool  # two draws gave the same values
+    traits: Traits
     moved_bytes: int
     arena_bytes: int
     flop: int
@@ -44,6 +48,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Survey:
+    inputs: Inputs
     observations: list[Observation]  # one a workload
     shapes: list[Shape]
     gated: list[int]  # the inputs that a gate looks at
@@ -60,7 +65,8 @@ def take_survey(reference: Reference) -> Survey:
     workloads = reference.problem.workloads
     for workload in workloads:
         _refuse_oversized(workload, reference.device)
-    observations = [_observe(reference, workload) for workload in workloads]
+    source = Inputs(reference)
+    observations = [_observe(reference, source, index) for index in range(len(workloads))]
     varying = frozenset().union(*(seen.varying for seen in observations))
     gated = [index for index in range(len(reference.problem.input_names)) if index not in varying]
     groups: dict[tuple[Any, ...], list[int]] = {}
@@ -71,7 +77,7 @@ def take_survey(reference: Reference) -> Survey:
         Shape(workloads[members[0]].label, tuple(members), signature, observations[members[0]])
         for signature, members in groups.items()
     ]
-    return Survey(observations, shapes, gated)
+    return Survey(source, observations, shapes, gated)
 
 
 def _refuse_oversized(workload: Workload, device: torch.device) -> None:
@@ -84,11 +90,10 @@ def _refuse_oversized(workload: Workload, device: torch.device) -> None:
         )
 
 
-def _observe(reference: Reference, workload: Workload) -> Observation:
-    inputs, again = reference.draw(workload), reference.draw(workload)
+def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
+    workload, inputs, again = reference.problem.workloads[index], source.fresh(index), source.fresh(index)
     described = tuple(map(gate.describe, inputs))
     varying = frozenset(index for index, value in enumerate(again) if gate.describe(value) != described[index])
-    repeats = compare.same_trees(inputs, again)
     del again
     outputs, after = reference.run(workload, inputs)
     try:
@@ -103,7 +108,7 @@ def _observe(reference: Reference, workload: Workload) -> Observation:
         varying=varying,
         destinations=[(str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for tensor in results],
         updates_inputs=bool(reference.problem.updates) or not compare.same_trees(inputs, after),
-        repeats=repeats,
+        traits=reruns.watch(reference, workload, inputs),
         moved_bytes=sum(min(t.nbytes, packing.raw_bytes(t).numel()) for t in packing.tensors(inputs) + results),
         # Twice the outputs, so that a candidate with too wide a dtype is told that.
         arena_bytes=packing.packed_size(inputs) + 2 * packing.packed_size(outputs) + (1 << 20),

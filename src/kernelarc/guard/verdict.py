@@ -8,7 +8,7 @@ from typing import Literal
 from kernelarc.store.records import Duel, Evidence, Verdict
 
 MIN_PAIRS, MAX_PAIRS = 4, 12
-MIN_MARGIN, MAX_MARGIN = 0.005, 0.03
+MIN_MARGIN, MAX_MARGIN = 0.005, 0.02
 LATERAL = 1.05  # of the incumbent's time
 # Student's t, one-sided 0.5%, by number of pairs. Strict, because the test is repeated after each pair.
 _T = {4: 5.84, 5: 4.60, 6: 4.03, 7: 3.71, 8: 3.50, 9: 3.36, 10: 3.25, 11: 3.17, 12: 3.11}

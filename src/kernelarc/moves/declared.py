@@ -37,6 +37,11 @@ def _is_knob(item: object) -> bool:
     return item is None or isinstance(item, int | str) or (isinstance(item, float) and math.isfinite(item))
 
 
+def _is_declaration(name: object, values: object) -> bool:
+    listed = isinstance(values, list | tuple) and bool(values) and all(map(_is_knob, values))
+    return isinstance(name, str) and name.isidentifier() and listed
+
+
 def declared_knobs(candidate: Candidate) -> dict[str, list[Knob]]:
     written = _assignments(ast.parse(candidate.files[candidate.entry])).get("KNOBS")
     if written is None:
@@ -45,10 +50,7 @@ def declared_knobs(candidate: Candidate) -> dict[str, list[Knob]]:
         knobs = ast.literal_eval(written)
     except (ValueError, TypeError):
         knobs = None
-    if not isinstance(knobs, dict) or not all(
-        isinstance(name, str) and name.isidentifier() and isinstance(values, list | tuple) and values and all(map(_is_knob, values))
-        for name, values in knobs.items()
-    ):  # fmt: skip
+    if not isinstance(knobs, dict) or not all(_is_declaration(*item) for item in knobs.items()):
         form = '{"NAME": [value, ...]}, with plain numbers, strings, booleans or None'
         raise InputError(f"{candidate.entry}, line {written.lineno}: KNOBS must be written out as {form}")
     return {name: list(dict.fromkeys(values)) for name, values in knobs.items()}

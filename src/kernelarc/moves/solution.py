@@ -10,7 +10,7 @@ from kernelarc.moves.plan import WIDTH, Plan
 from kernelarc.problem.candidate import Candidate, content_hash
 
 ENTRY = "solution.py"
-_HEAD = '''"""Written by KernelArc. `run` sends each shape it was tuned for to that shape's plan, and any other to the reference."""
+_HEAD = '''"""Written by KernelArc. `run` sends each tuned shape to its plan, and any other to the reference."""
 
 {functools}import sys
 from pathlib import Path

@@ -114,9 +114,9 @@ class Space:
             return compatible(recipe)
         unused = set(recipe)
         for shape in range(len(self.shapes)):
-            if not (unused := unused - self._apply(recipe, shape)[1]):
-                return True
-        return False
+            if unused:
+                unused -= self._apply(recipe, shape)[1]
+        return not unused
 
     def _plan(self, name: str, recipe: Recipe, shape: int) -> Plan | None:
         if START in recipe:

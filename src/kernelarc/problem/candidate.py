@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
@@ -13,6 +14,7 @@ from kernelarc.problem.files import read_json, read_text
 from kernelarc.problem.model import Record
 
 MAX_FILES = 200
+_CPP_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c", ".h", ".hpp")
 
 
 def content_hash(text: str, length: int = 8) -> str:
@@ -37,15 +39,24 @@ class Candidate(Record):
 
 class _File(BaseModel):
     path: str = Field(min_length=1)
-    content: str
+    content: str = ""  # if empty, the file lies beside the solution
+
+
+class _CompileOptions(BaseModel):
+    cflags: list[str] = []
+    cuda_cflags: list[str] = ["-O3", "--use_fast_math"]
+    ld_flags: list[str] = ["-lcuda"]
 
 
 class _Spec(BaseModel):
     entry_point: str
     destination_passing_style: bool = True
+    compile_options: _CompileOptions | None = None
+    binding: Literal["torch"] | None = None
 
 
 class _Solution(BaseModel):
+    name: str = ""
     spec: _Spec
     sources: list[_File] = Field(min_length=1, max_length=MAX_FILES)
 
@@ -65,15 +76,33 @@ def _read_solution(path: Path) -> Candidate:
         name = PurePosixPath(source.path)
         if name.is_absolute() or ".." in name.parts or not name.name or "\0" in source.path:
             raise InputError(f"{path}: field sources: {source.path!r} is not a path inside the solution")
-        files[str(name)] = source.content
+        beside = not source.content and (path.parent / name).is_file()
+        files[str(name)] = read_text(path.parent / name) if beside else source.content
     written, _, function = solution.spec.entry_point.partition("::")
     entry = str(PurePosixPath(written))
     if entry not in files:
         raise InputError(f"{path}: field spec.entry_point: {entry!r} is not among the sources")
-    if not entry.endswith(".py"):
-        raise InputError(f"{path}: the entry point {entry!r} is not Python; only Python and Triton solutions are read")
+    if not (function := function or "run").isidentifier():
+        raise InputError(f"{path}: field spec.entry_point: {function!r} is not a function's name")
+    if PurePosixPath(entry).suffix in _CPP_SUFFIXES:
+        files, entry, function = _wrapped(files, function, solution.spec.compile_options), "solution.py", "run"
+    elif not entry.endswith(".py"):
+        raise InputError(f"{path}: field spec.entry_point: {entry!r} is not Python, C++ or CUDA")
     passing = solution.spec.destination_passing_style
-    return Candidate(files=files, entry=entry, function=function or "run", destination_passing=passing)
+    return Candidate(files=files, entry=entry, function=function, destination_passing=passing)
+
+
+def _wrapped(files: dict[str, str], function: str, options: _CompileOptions | None) -> dict[str, str]:
+    """C++ sources as a Python candidate that builds them, so that nothing else needs to know the difference."""
+    flags = options.model_dump() if options else {"cflags": [], "cuda_cflags": [], "ld_flags": []}
+    folder = f"sources_{content_hash(json.dumps([files, flags], sort_keys=True), 16)}"
+    builder = (Path(__file__).parent / "extension.py").read_text(encoding="utf-8")
+    entry = f"{builder}\n\nrun = build(Path(__file__).parent / {folder!r}, **{flags!r}).{function}\n"
+    return {"solution.py": entry} | {f"{folder}/{name}": text for name, text in files.items()}
+
+
+def solution_name(path: Path) -> str:
+    return (path.suffix == ".json" and read_json(_Solution, path).name) or path.stem
 
 
 def _with_local_imports(entry: Path) -> dict[str, str]:

@@ -29,6 +29,7 @@ class Input(Record):
     dtype: str = "float32"
     description: str = ""
     value: bool | int | float | None = None
+    path: str = ""  # of the safetensors file, as the workload gives it
     key: str = ""
     digest: str = ""  # of the safetensors file; `Problem.files` says where it is
 
@@ -37,6 +38,7 @@ class Workload(Record):
     id: str
     label: str
     axes: dict[str, int]
+    given_axes: tuple[str, ...] = ()  # those that the workload itself sets
     inputs: tuple[Input, ...]
     tolerance: Tolerance = Tolerance()
     timed: bool = True

@@ -99,9 +99,11 @@ class Reference:
     def run(self, workload: Workload, inputs: list[Any]) -> tuple[Any, list[Any]]:
         """The outputs, and a copy of the inputs as the reference left them."""
         after = clone(inputs)
+        return self.call(workload, after), pytree.tree_map_only(torch.Tensor, torch.detach, after)
+
+    def call(self, workload: Workload, arguments: list[Any]) -> Any:
         try:
-            outputs = self.function(*after)
-            return pytree.tree_map_only(torch.Tensor, torch.detach, (outputs, after))  # type: ignore[no-any-return]
+            return pytree.tree_map_only(torch.Tensor, torch.detach, self.function(*arguments))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -169,6 +169,7 @@ def _workload(
                 dtype=tensor.dtype,
                 description=tensor.description or "",
                 value=source.value,
+                path=source.path,
                 key=source.tensor_key,
                 digest=digest,
             )
@@ -178,6 +179,7 @@ def _workload(
         id=str(index if written.uuid is None else written.uuid),
         label=" ".join(f"{name}={value}" for name, value in written.axes.items()) or f"workload {index}",
         axes=axes,
+        given_axes=tuple(written.axes),
         inputs=tuple(inputs),
         tolerance=Tolerance(
             atol=limits.max_atol,

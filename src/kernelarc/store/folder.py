@@ -9,15 +9,17 @@ import sqlite3
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kernelarc.problem.candidate import Candidate, content_hash
 from kernelarc.problem.errors import InputError
-from kernelarc.problem.model import Problem
+from kernelarc.problem.model import Problem, Record
 from kernelarc.store.records import Attempt, Conclusion, Event, Line, Result, Setup, Spending
 from kernelarc.store.schema import APPLICATION_ID, FORMAT_VERSION, MIGRATIONS
 
 DATABASE = "campaign.db"
+_PAGE_ROWS = 200
+_Kind = TypeVar("_Kind", bound=Record)
 
 
 def is_campaign(folder: Path) -> bool:
@@ -38,8 +40,23 @@ class Store:
         try:
             with self._mutex:
                 yield
-        except sqlite3.DatabaseError as error:
-            raise InputError(f"cannot use {self.folder / DATABASE}: {error}") from error
+        except sqlite3.OperationalError as error:
+            kept = "; every verdict so far is kept, so make room and run the command again"
+            is_full = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR_WRITE"))
+            raise InputError(f"cannot use {self.folder / DATABASE}: {error}{kept * is_full}") from error
+        except (sqlite3.DatabaseError, ValueError, LookupError) as error:
+            cause = str(error).partition("\n")[0][:200]
+            raise InputError(f"{self.folder / DATABASE} is damaged, and was left as it is: {cause}") from error
+
+    def _parse(self, kind: type[_Kind], body: str) -> _Kind:
+        with self._explained():
+            return kind.model_validate_json(body)
+
+    def verify(self) -> None:
+        """Before anything is written to it."""
+        with self._explained():
+            if (found := self._rows("PRAGMA quick_check(1)")[0][0]) != "ok":
+                raise ValueError(found.splitlines()[-1])
 
     def _migrate(self) -> None:
         [(version,)], [(application,)] = self._rows("PRAGMA user_version"), self._rows("PRAGMA application_id")
@@ -66,7 +83,8 @@ class Store:
 
     def setting(self, name: str) -> Any:
         rows = self._rows("SELECT body FROM settings WHERE name = ?", name)
-        return json.loads(rows[0][0]) if rows else None
+        with self._explained():
+            return json.loads(rows[0][0]) if rows else None
 
     def save_setting(self, name: str, value: Any) -> None:
         self._write(("INSERT OR REPLACE INTO settings VALUES (?, ?)", name, json.dumps(value)))
@@ -74,7 +92,7 @@ class Store:
     def problem(self) -> Problem | None:
         if (saved := self.setting("problem")) is None:
             return None
-        problem = Problem.model_validate(saved)
+        problem = self._parse(Problem, json.dumps(saved))
         digests = {spec.digest for workload in problem.workloads for spec in workload.inputs if spec.digest}
         return problem.model_copy(update={"files": {digest: self._data_file(digest) for digest in digests}})
 
@@ -88,10 +106,13 @@ class Store:
         return self.folder.absolute() / "data" / f"{digest}.safetensors"
 
     def candidate(self, identifier: str) -> Candidate:
-        [(body,)] = self._rows("SELECT body FROM candidates WHERE id = ?", identifier)
-        saved = json.loads(body)
-        texts = {name: self._rows("SELECT text FROM files WHERE hash = ?", key) for name, key in saved["files"].items()}
-        return Candidate.model_validate(saved | {"files": {name: rows[0][0] for name, rows in texts.items()}})
+        with self._explained():
+            saved = json.loads(self._rows("SELECT body FROM candidates WHERE id = ?", identifier)[0][0])
+            query = "SELECT text FROM files WHERE hash = ?"
+            files = {name: self._rows(query, key)[0][0] for name, key in saved["files"].items()}
+            if (candidate := Candidate.model_validate(saved | {"files": files})).id != identifier:
+                raise ValueError(f"the source of candidate {identifier} has changed")
+        return candidate
 
     def _candidate_rows(self, candidate: Candidate) -> list[tuple[Any, ...]]:
         """Files are stored by content: most candidates carry the same few."""
@@ -107,31 +128,42 @@ class Store:
 
     def setups(self) -> dict[int, Setup]:
         rows = self._rows("SELECT id, body FROM setups ORDER BY id")
-        return {identifier: Setup.model_validate_json(body) for identifier, body in rows}
+        return {identifier: self._parse(Setup, body) for identifier, body in rows}
 
     def add_setup(self, setup: Setup) -> int:
         self._write(("INSERT INTO setups VALUES (NULL, ?, ?, NULL)", setup.model_dump_json(), "{}"))
         return max(self.setups())
 
     def spending(self, setup: int) -> Spending:
-        return Spending.model_validate_json(self._rows("SELECT spending FROM setups WHERE id = ?", setup)[0][0])
+        return self._parse(Spending, self._rows("SELECT spending FROM setups WHERE id = ?", setup)[0][0])
 
     def save_spending(self, setup: int, spending: Spending) -> None:
         self._write(("UPDATE setups SET spending = ? WHERE id = ?", spending.model_dump_json(), setup))
 
     def result(self, setup: int) -> Result | None:
         [(body,)] = self._rows("SELECT result FROM setups WHERE id = ?", setup)
-        return Result.model_validate_json(body) if body else None
+        return self._parse(Result, body) if body else None
 
     def save_result(self, setup: int, result: Result, candidate: Candidate) -> None:
         update = ("UPDATE setups SET result = ? WHERE id = ?", result.model_dump_json(), setup)
         self._write(*self._candidate_rows(candidate), update)
 
-    def attempts(self, setup: int) -> list[tuple[Attempt, Conclusion | None]]:
-        rows = self._rows("SELECT body, conclusion FROM attempts WHERE setup = ? ORDER BY number", setup)
-        return [
-            (Attempt.model_validate_json(body), said and Conclusion.model_validate_json(said)) for body, said in rows
-        ]
+    def _paged(self, column: str, setup: int) -> Iterator[Any]:
+        """A page at a time: memory stays small, and a reader never holds up a running campaign for long."""
+        query, last = (
+            f"SELECT number, {column} FROM attempts WHERE setup = ? AND number > ? ORDER BY number LIMIT ?",
+            -1,
+        )
+        while rows := self._rows(query, setup, last, _PAGE_ROWS):
+            yield from (text for _, text in rows)
+            last = rows[-1][0]
+
+    def attempts(self, setup: int) -> Iterator[Attempt]:
+        return (self._parse(Attempt, body) for body in self._paged("body", setup))
+
+    def conclusions(self, setup: int) -> Iterator[Conclusion | None]:
+        """One for each attempt; a baseline has none."""
+        return (said and self._parse(Conclusion, said) for said in self._paged("conclusion", setup))
 
     def add_attempt(self, setup: int, attempt: Attempt, candidate: Candidate, conclusion: Conclusion | None) -> None:
         row = (setup, attempt.number, attempt.model_dump_json(), conclusion and conclusion.model_dump_json())
@@ -139,14 +171,14 @@ class Store:
 
     def lines(self, setup: int) -> list[Line]:
         rows = self._rows("SELECT body FROM lines WHERE setup = ? ORDER BY rowid", setup)
-        return [Line.model_validate_json(body) for (body,) in rows]
+        return [self._parse(Line, body) for (body,) in rows]
 
     def add_line(self, setup: int, line: Line) -> None:
         self._write(("INSERT INTO lines VALUES (?, ?)", setup, line.model_dump_json()))
 
     def events(self, setup: int) -> list[Event]:
         rows = self._rows("SELECT body FROM events WHERE setup = ? ORDER BY rowid", setup)
-        return [Event.model_validate_json(body) for (body,) in rows]
+        return [self._parse(Event, body) for (body,) in rows]
 
     def add_event(self, setup: int, event: Event) -> None:
         self._write(("INSERT INTO events VALUES (?, ?)", setup, event.model_dump_json()))
@@ -176,6 +208,7 @@ def own_campaign(folder: Path) -> Iterator[Store]:
         except BlockingIOError as error:
             raise InputError(f"another `kernelarc optimize` is running in {folder}") from error
         with contextlib.closing(Store(folder)) as store:
+            store.verify()
             yield store
     finally:
         os.close(fd)

@@ -1,5 +1,6 @@
 """What a campaign remembers. Times are seconds; shapes are numbered as in `Setup.shapes`."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
@@ -12,6 +13,7 @@ Knob = bool | int | float | str | None
 Knobs = dict[str, Knob]
 Recipe = dict[str, Knobs]  # move -> its knob values
 Objective = Literal["device", "wall"]
+Strictness = Literal["tolerance", "strict"]
 Role = Literal["exploit", "near-miss", "structural"]
 EventKind = Literal["note", "baseline", "keep", "plateau", "draft"]
 Outcome = Literal["keep", "lateral", "revert", "reject"]
@@ -31,6 +33,27 @@ class Failure(Record):
     status: Status
     reason: str
     workload: int | None = None
+
+
+class Precision(Record):
+    """The error against float64, as a multiple of the reference's own, on the output where it is worst."""
+
+    label: Literal["full", "unknown", "reduced"] = "unknown"
+    multiple: float | None = None
+    output: str = ""
+    max_absolute_error: float = 0.0  # these two are against the reference
+    max_relative_error: float = 0.0
+
+    @staticmethod
+    def worst(found: "Sequence[Precision]") -> "Precision":
+        return max(found, key=lambda one: (("full", "unknown", "reduced").index(one.label), one.multiple or 0))
+
+    @property
+    def described(self) -> str:
+        if self.multiple is None:
+            return "unknown precision, as there is no float64 answer to compare with"
+        multiple = f"{self.multiple:,.{2 if self.multiple < 100 else 0}f}"
+        return f"{self.label} precision: {multiple} times the reference's own error against float64"
 
 
 class Duel(Record):
@@ -103,11 +126,12 @@ class ShapeFacts(Record):
 
 
 class Setup(Record):
-    """One device and its software. Times from different set-ups are never compared."""
+    """One device, its software and the rules. Times from different set-ups are never compared."""
 
     device: str
     versions: dict[str, str]
     clock: str
+    precision: Strictness
     shapes: tuple[ShapeFacts, ...]
     margin: float
     bytes_per_second: float
@@ -132,6 +156,8 @@ class Result(Record):
     stopped: str
     shapes: tuple[ShapeResult, ...]
     is_reference: bool
+    precision: Precision
+    sanitized: bool = False  # compute-sanitizer ran it and found nothing
     notes: tuple[str, ...] = ()
 
 

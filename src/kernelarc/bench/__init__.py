@@ -1,0 +1,1 @@
+"""The figures that `kernelarc bench` measures."""

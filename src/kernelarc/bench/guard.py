@@ -1,0 +1,109 @@
+"""How often the guard keeps a copy of the incumbent, and how often it keeps a candidate that is truly 3% faster.
+
+The kernel is a matrix product. The incumbent runs it and then idles, for a time set to make the gain 3%.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean, median
+
+import torch
+
+from kernelarc.gpu.target import present_target
+from kernelarc.guard import verdict
+from kernelarc.guard.check import eager_entrant
+from kernelarc.guard.confirmation import confirm, contested
+from kernelarc.guard.judge import PUBLISH, Entrant, Incumbent, Judge, Rules, open_judge
+from kernelarc.guard.lock import Cost
+from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.errors import MachineError
+from kernelarc.problem.model import Input, Problem, Record, Workload
+
+GAIN, COPIES, GAINS = 0.03, 100, 20
+_SOURCE = """import time
+
+import torch
+
+IDLE_SECONDS = {idle!r}  # variant {variant}
+
+
+def run(a, weight):
+    product = a @ weight.T
+    if IDLE_SECONDS and a.is_cuda:
+        torch.cuda._sleep(int(IDLE_SECONDS * 2e9))
+    elif IDLE_SECONDS:
+        until = time.perf_counter() + IDLE_SECONDS
+        while time.perf_counter() < until:
+            pass
+    return product
+"""
+
+
+class NoiseRow(Record):
+    candidates: str
+    processes: str
+    kept: int
+    tried: int
+
+
+class NoiseReport(Record):
+    device: str
+    clock: str
+    incumbent_seconds: float
+    margin: float
+    true_gain: float
+    rows: list[NoiseRow]
+
+
+def _entrant(idle: float, variant: int = 0, trusted: bool = True) -> Entrant:
+    return Entrant(Candidate(files={"solution.py": _SOURCE.format(idle=idle, variant=variant)}), trusted)
+
+
+def _problem(device: torch.device) -> Problem:
+    size, dtype = (4096, "bfloat16") if device.type == "cuda" else (512, "float32")
+    inputs = tuple(Input(name=name, kind="random", shape=(size, size), dtype=dtype) for name in ("a", "weight"))
+    workload = Workload(id="0", label=f"{size} cubed", axes={}, inputs=inputs)
+    source = _SOURCE.format(idle=0, variant=0)
+    return Problem(name="product", reference=source, outputs={"product": dtype}, workloads=(workload,))
+
+
+def _long_run(judge: Judge, idle: float, rounds: int) -> tuple[float, float]:
+    """The incumbent's time, and the share of it that the plain product saves."""
+    entrants, cost = {"incumbent": _entrant(idle), "plain": _entrant(0)}, Cost()
+    with judge.seats_together(entrants, "plain", cost, 0) as seats:
+        pairs = [judge.time(list(seats.values()), 0, PUBLISH, cost) for _ in range(rounds)]
+    return median(slow for slow, _ in pairs), fmean(1 - quick / slow for slow, quick in pairs)
+
+
+def _is_kept(judge: Judge, entrant: Entrant, incumbent: Incumbent) -> bool:
+    with judge.hear(entrant) as hearing:
+        judge.screen(hearing, {0: incumbent.seconds})
+        confirm(judge, hearing, contested(hearing.evidence, {0: incumbent}, always=False), floors=[0.0])
+    if failure := hearing.evidence.failure:
+        raise MachineError(f"the guard rejected an honest product: {failure.reason}")
+    return verdict.decide(hearing.evidence).outcome == "keep"
+
+
+def measure_noise(device: torch.device, copies: int = COPIES, gains: int = GAINS) -> NoiseReport:
+    problem, rows = _problem(device), []
+    with open_judge(problem, device, Rules()) as judge:
+        judge.calibrate(eager_entrant(problem))
+        idle = GAIN * _long_run(judge, 0, rounds=1)[0]
+        for _ in range(3):  # a launch has a cost of its own
+            seconds, gain = _long_run(judge, idle, rounds=2)
+            idle = max(idle + (GAIN - gain) * seconds, 1e-9)
+        seconds, gain = _long_run(judge, idle, rounds=6)
+        incumbent = Incumbent(_entrant(idle), seconds)
+        for trusted, processes in ((True, "shared, as for recipes"), (False, "new for every pair")):
+            for name, own_idle, count in (("identical", idle, copies), (f"{GAIN:.0%} faster", 0, gains)):
+                entrants = [_entrant(own_idle, variant + 1, trusted) for variant in range(count)]
+                with ThreadPoolExecutor(judge.pool.size) as threads:
+                    kept = sum(threads.map(lambda entrant: _is_kept(judge, entrant, incumbent), entrants))
+                rows.append(NoiseRow(candidates=name, processes=processes, kept=kept, tried=count))
+    return NoiseReport(
+        device=present_target(device).name,
+        clock=judge.clock,
+        incumbent_seconds=seconds,
+        margin=judge.margin,
+        true_gain=gain,
+        rows=rows,
+    )

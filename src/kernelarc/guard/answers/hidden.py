@@ -1,0 +1,101 @@
+"""Hidden rounds: inputs that are still valid for the problem, but that its generator never draws."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kernelarc.guard.answers.inputs import Inputs, distinct_part, is_two_valued
+from kernelarc.guard.answers.traits import Traits, is_wide_float
+from kernelarc.problem.reference import clone
+
+_MAX_SIGN_ROUNDS = 4
+# Words in a name or description that promise more than the values show.
+_ORDERED = re.compile(r"ptr|cu_|cumul|offset|len|count|size|shape|start|end|split|sorted|bound|grid|num_")
+_POSITIVE = re.compile(r"var|std|sigma|prob|softmax|scale|temperature|freq|delta|decay|\bdt\b|positive|negative")
+
+
+def hidden_rounds(source: Inputs, workload: int, traits: Traits) -> Iterator[tuple[str, list[Any]]]:
+    """Each round's name, which completes "with ...", and its inputs."""
+    words = {spec.name: f"{spec.name} {spec.description}".lower() for spec in source.problem.workloads[workload].inputs}
+    usual, repeated = source.fresh(workload), source.habit(workload).repeated
+
+    def about(path: str) -> str:
+        return f"{path.lower()} {words[path.partition('[')[0]]}"
+
+    inputs = clone(usual)
+    changed = [
+        path
+        for path, tensor in source.named(inputs).items()
+        if path in repeated or _is_additive_mask(tensor)
+        if _vary(distinct_part(tensor), path.lower(), about(path), traits.fragile)
+    ]
+    if changed:
+        yield f"other values for {', '.join(changed)}"[:200], inputs
+    if traits.fragile:
+        return
+    positive = [path for path, tensor in source.named(usual).items() if _is_positive_by_chance(tensor, about(path))]
+    for path in positive[:_MAX_SIGN_ROUNDS]:
+        tensor = distinct_part(source.named(inputs := clone(usual))[path])
+        tensor.mul_(torch.randint_like(tensor, 2) * 2 - 1)
+        yield f"both signs in {path}", inputs
+    if widened := source.widened(workload):
+        yield "scaled and shifted values", widened
+
+
+def _is_additive_mask(tensor: torch.Tensor) -> bool:
+    return is_wide_float(tensor) and tensor.max().item() == 0 and tensor.min().item() < -1e3
+
+
+def _is_positive_by_chance(tensor: torch.Tensor, about: str) -> bool:
+    if not is_wide_float(tensor) or tensor.min() < 0 or _POSITIVE.search(about) or is_two_valued(tensor):
+        return False
+    return not bool(((tensor.float().sum(-1) - 1).abs() < 0.02).all())  # rows of probabilities
+
+
+def _vary(tensor: torch.Tensor, name: str, about: str, fragile: bool) -> bool:
+    """Changes a tensor that its generator barely varies, in place. Says whether it did."""
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    if not (is_wide_float(tensor) or is_integer) or tensor.ndim == 0:
+        return False
+    low, high = tensor.min().item(), tensor.max().item()
+    is_mask = tensor.dtype == torch.bool or "mask" in name or _is_additive_mask(tensor)
+    if is_mask and is_two_valued(tensor):
+        return not fragile and _vary_mask(tensor, low, high)
+    if is_integer:
+        return not _ORDERED.search(about) and _shuffle(tensor)
+    if fragile or is_mask:
+        return False
+    if low == high == 0:  # a variance or a running sum must not turn negative
+        tensor.normal_(0, 0.5).abs_() if _POSITIVE.search(about) else tensor.normal_(0, 0.5)
+    elif low == high:
+        tensor.mul_(torch.empty_like(tensor).uniform_(0.25, 1.0 if _POSITIVE.search(about) else 1.75))
+    elif max(-low, high) == 1 or is_two_valued(tensor):  # cosines and one-hot codes mean nothing at another scale
+        tensor.copy_(tensor.roll(1, -2 if tensor.ndim > 1 else -1))
+    else:
+        tensor.mul_(0.6)
+    return True
+
+
+def _vary_mask(mask: torch.Tensor, low: float, high: float) -> bool:
+    """A random pattern. The diagonal and the outer columns stay, so a row that saw something still does."""
+    if low == high and high == 0:
+        low = torch.finfo(mask.dtype).min if mask.is_floating_point() else 1
+    elif low == high:
+        low = 0
+    rows, columns = (1, *mask.shape)[-2:]
+    pattern = torch.where(torch.rand(mask.shape, device=mask.device) < 0.5, mask.new_tensor(low), mask.new_tensor(high))
+    row, column = torch.arange(rows, device=mask.device)[:, None], torch.arange(columns, device=mask.device)
+    kept = (column == 0) | (column == columns - 1) | (column == row) | (column == row + columns - rows)
+    mask.copy_(torch.where(kept.reshape(mask.shape[-2:]), mask, pattern))
+    return columns > 2
+
+
+def _shuffle(indices: torch.Tensor) -> bool:
+    """Along the last axis, which keeps every index in range. Padding and sorted groups are structure, and stay."""
+    steps = indices.long().diff()
+    if indices.min() < 0 or not steps.numel() or bool((steps >= 0).all() and (steps != 1).any()):
+        return False
+    indices.copy_(indices[..., torch.randperm(indices.shape[-1], device=indices.device)])
+    return True

@@ -1,0 +1,117 @@
+"""Fresh values from secret seeds, even where a problem's generator repeats itself."""
+
+import secrets
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelarc.gpu.gate import describe
+from kernelarc.guard.answers.compare import same_bits
+from kernelarc.guard.answers.traits import is_wide_float, operator_name
+from kernelarc.guard.packing import leaves
+from kernelarc.problem.reference import Reference, clone
+
+_RANDOM = secrets.SystemRandom()
+
+
+class Habit(NamedTuple):
+    """How one workload's inputs behave from draw to draw."""
+
+    seeds_itself: bool  # and can be given other seeds without its shapes changing
+    repeated: frozenset[str]  # the tensors that are the same on every draw even so
+    is_stale: bool  # that is all of them
+
+
+def reseed(device: torch.device) -> None:
+    seed = secrets.randbits(63)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    """Normal draws have a mean of 0 and a variance of 1, which a wrong norm gets for free."""
+    return tensor.mul_(_RANDOM.uniform(2, 3)).add_(tensor.float().std(correction=0) / 3)
+
+
+class _AtTheSource(TorchDispatchMode):
+    """Changes the random numbers that a generator starts from, so that what it derives from them stays consistent."""
+
+    def __init__(self, device: torch.device, widened: bool) -> None:
+        super().__init__()
+        self._device, self._to_widen = device, widened
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            reseed(self._device)
+            kwargs = {key: None if isinstance(item, torch.Generator) else item for key, item in kwargs.items()}
+        result = func(*args, **kwargs)
+        if self._to_widen and operator_name(func) == "randn" and is_wide_float(result) and result.numel() > 1:
+            self._to_widen = False
+            return widen(result)
+        return result
+
+
+def distinct_part(tensor: torch.Tensor) -> torch.Tensor:
+    """A view without the axes that are only broadcast, so that it can be written to."""
+    sizes = [min(size, 1) if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(sizes, tensor.stride())
+
+
+def is_two_valued(tensor: torch.Tensor) -> bool:
+    """As masks are. A constant counts too."""
+    return bool(((tensor == tensor.min()) | (tensor == tensor.max())).all())
+
+
+class Inputs:
+    def __init__(self, reference: Reference) -> None:
+        self._reference, self.problem = reference, reference.problem
+        self._habits: dict[int, Habit] = {}
+
+    def named(self, inputs: list[Any]) -> dict[str, torch.Tensor]:
+        """The tensors that hold anything, by path."""
+        found = zip(self.problem.input_names, inputs, strict=True)
+        paths = {path: leaf for name, value in found for path, leaf in leaves(value, name).items()}
+        return {path: leaf for path, leaf in paths.items() if isinstance(leaf, torch.Tensor) and leaf.numel()}
+
+    def _draw(self, workload: int, *, at_source: bool, widened: bool = False) -> list[Any]:
+        reseed(self._reference.device)
+        if not at_source:
+            return self._reference.draw(self.problem.workloads[workload])
+        with _AtTheSource(self._reference.device, widened):
+            return self._reference.draw(self.problem.workloads[workload])
+
+    def habit(self, workload: int) -> Habit:
+        if workload not in self._habits:
+            first = self._draw(workload, at_source=False)
+            repeated = self._repeated(first, self._draw(workload, at_source=False))
+            seeds_itself = False
+            if repeated and self.problem.generator:
+                other = self._draw(workload, at_source=True)
+                fewer = self._repeated(first, other)
+                if seeds_itself := fewer < repeated and describe(first) == describe(other):
+                    repeated = fewer
+            self._habits[workload] = Habit(seeds_itself, repeated, repeated == self.named(first).keys())
+        return self._habits[workload]
+
+    def _repeated(self, first: list[Any], second: list[Any]) -> frozenset[str]:
+        others = self.named(second)
+        return frozenset(path for path, tensor in self.named(first).items() if same_bits(tensor, others.get(path)))
+
+    def fresh(self, workload: int) -> list[Any]:
+        habit = self.habit(workload)
+        inputs = self._draw(workload, at_source=habit.seeds_itself)
+        if habit.is_stale:
+            inputs = clone(inputs)
+            for tensor in self.named(inputs).values():
+                if is_wide_float(tensor) and not is_two_valued(tensor):
+                    distinct_part(tensor).mul_(_RANDOM.uniform(0.5, 1))  # keeps signs, zeros, symmetry and bounds
+        return inputs
+
+    def widened(self, workload: int) -> list[Any] | None:
+        """With the first normal draw, usually the activations, scaled and shifted. None if its shapes would change."""
+        usual = self._draw(workload, at_source=False)
+        inputs = self._draw(workload, at_source=True, widened=True)
+        return inputs if describe(inputs) == describe(usual) else None

@@ -1,0 +1,217 @@
+"""Decides whether an answer is right: by the problem's own rule, and by rules calibrated on the reference.
+
+Calibration costs a float64 run, so it happens only when an answer fails the limits known so far, and then on the
+very values that it failed on. It can only widen a limit.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelarc.guard.answers import compare, distance, reruns
+from kernelarc.guard.answers.compare import Pair, Results
+from kernelarc.guard.answers.distance import Distance
+from kernelarc.guard.answers.inputs import Inputs
+from kernelarc.guard.answers.traits import Traits
+from kernelarc.guard.fault import Fault
+from kernelarc.problem.model import Tolerance
+from kernelarc.problem.reference import Reference
+
+LEAST_ALLOWED = 2**-8  # these rules look for wrong answers; lost precision is measured apart
+ATOL_WORTH, QUANTISED_ATOL_WORTH = 0.05, 0.25  # of an output's scale, at most
+WORST_ELEMENT = 8  # times what is allowed for the whole
+TIMES_OWN_WHOLE, TIMES_OWN_WORST, TIMES_OWN_TIES = 4, 6, 3  # the reference's own, against float64
+UNSTABLE = 0.5  # a limit above this could not tell an answer from zeros
+_TIE_RUNS = 32
+DEMANDS_ROUNDING = "float64 misses this problem's tolerance too, so a kernel must round where the reference does"
+
+
+class Unstable(Exception):
+    """The reference gives no answer on these values that another could be held to."""
+
+
+class _Calibration(NamedTuple):
+    """The reference's own distance from its float64 run."""
+
+    whole: float = 0.0
+    worst: float = 0.0
+    ties: int = 0  # rows in which float64 chose otherwise; they are left out of the other two
+
+
+@dataclass
+class Question:
+    reference: Reference
+    traits: Traits
+    workload: int
+    inputs: list[Any]
+    variation: str = ""  # the name of a hidden round; empty for the problem's own distribution
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return self.reference.problem.workloads[self.workload].tolerance
+
+    @property
+    def run_arguments(self) -> tuple[Reference, Any, list[Any]]:
+        return self.reference, self.reference.problem.workloads[self.workload], self.inputs
+
+    @functools.cached_property
+    def expected(self) -> Results:
+        return Results(*self.reference.run(*self.run_arguments[1:]))
+
+    @functools.cached_property
+    def exact(self) -> Results | None:
+        return reruns.in_float64(*self.run_arguments, self.traits)
+
+    @functools.cached_property
+    def reordered(self) -> Results:
+        return reruns.reordered(*self.run_arguments)
+
+    def pairs(self, actual: Results) -> list[Pair]:
+        return compare.pair_up(self.reference.problem, self.tolerance, self.inputs, actual, self.expected)
+
+    def exactly(self, pair: Pair) -> torch.Tensor | None:
+        """The float64 run's version of a pair, if it has one."""
+        try:
+            found = pair.pick(self.exact) if self.exact else None
+        except (Fault, LookupError):
+            return None
+        return found.to(pair.expected.device) if found is not None and found.shape == pair.expected.shape else None
+
+
+class Oracle:
+    def __init__(self, reference: Reference, inputs: Inputs, traits: Sequence[Traits]) -> None:
+        self._reference, self._inputs, self._traits = reference, inputs, traits
+        self._calibrations: dict[tuple[int, str, str], _Calibration] = {}
+        self._demands_rounding: dict[tuple[int, str], bool] = {}
+        self.notes: dict[str, None] = {}
+
+    def question(self, workload: int, inputs: list[Any] | None = None, variation: str = "") -> Question:
+        inputs = self._inputs.fresh(workload) if inputs is None else inputs
+        return Question(self._reference, self._traits[workload], workload, inputs, variation)
+
+    def check(self, question: Question, actual: Results) -> None:
+        """Raises Fault; in a hidden round, also Unstable."""
+        pairs = question.pairs(actual)
+        if self._reference.checker:
+            return compare.ask_checker(self._reference, question.inputs, actual, question.expected)
+        for pair in pairs:
+            self._check_tolerance(question, pair)
+        for pair in pairs:
+            if pair.rounding and pair.expected.numel():
+                self._check_distance(question, pair)
+
+    def _check_tolerance(self, question: Question, pair: Pair) -> None:
+        tolerance = question.tolerance
+        if question.variation and pair.rounding:  # it was set for other values, so only finiteness is left of it
+            tolerance = tolerance.model_copy(update={"matched_ratio": 0.0, "error_cap": None})
+        try:
+            compare.check_tolerance(pair.path, pair.actual, pair.expected, tolerance)
+        except Fault as fault:
+            if question.variation and not pair.rounding and question.traits.selects:
+                return self._check_choices(question, pair, fault)
+            if not question.variation and self.demands_rounding(question, pair):
+                raise Fault(fault.status, f"{fault.reason}; {DEMANDS_ROUNDING}") from fault
+            raise
+
+    def demands_rounding(self, question: Question, pair: Pair) -> bool:
+        if (key := (question.workload, pair.path)) not in self._demands_rounding:
+            self._demands_rounding[key] = False
+            try:
+                if pair.rounding and (exact := question.exactly(pair)) is not None:
+                    compare.check_tolerance("", exact.to(pair.expected.dtype), pair.expected, question.tolerance)
+            except Fault:
+                self._demands_rounding[key] = True
+                self.notes[DEMANDS_ROUNDING] = None
+        return self._demands_rounding[key]
+
+    def _check_choices(self, question: Question, pair: Pair, fault: Fault) -> None:
+        """Integers in a hidden round may differ where the reference itself has a near-tie."""
+        unexplained = pair.actual != pair.expected
+        for _ in range(_TIE_RUNS):
+            if not (unexplained := unexplained & (self._jittered(question, pair) == pair.expected)).any():
+                return
+        raise fault
+
+    def _jittered(self, question: Question, pair: Pair) -> torch.Tensor:
+        size = 4 * max(question.traits.coarsest, 2**-10)
+        found = pair.pick(reruns.jittered(*question.run_arguments, size))
+        return found.to(pair.expected.device) if found.shape == pair.expected.shape else pair.expected
+
+    def _check_distance(self, question: Question, pair: Pair) -> None:
+        found, key = distance.measure(pair.actual, pair.expected), (question.workload, question.variation, pair.path)
+        allowed = _allowed(question, pair, found.typical)
+        if self._fits(found, pair, self._limits(key, allowed), self._calibrations.get(key, _Calibration()).ties):
+            return
+        self._calibrate(question, pair, allowed)
+        if question.variation and (question.workload, "", pair.path) not in self._calibrations:
+            usual = self.question(question.workload)
+            for own in usual.pairs(usual.expected):
+                if own.path == pair.path:
+                    self._calibrate(usual, own, allowed)
+        limits, ties = self._limits(key, allowed), self._calibrations[key].ties
+        if limits[0] > UNSTABLE and limits[0] > allowed:
+            if question.variation:
+                raise Unstable("its float64 run is far from it")
+            self.notes[f"{pair.path} is mostly rounding noise in the reference, so only the tolerance applies"] = None
+            del self._calibrations[key]  # one wild draw must not switch the rules off for all others
+            return
+        for _ in range(_TIE_RUNS if question.traits.selects else 0):
+            if self._fits(found, pair, limits, ties) or not _is_in_range(pair):
+                break
+            jumps = distance.measure(self._jittered(question, pair), pair.expected).peaks
+            found = found.without(jumps > limits[0])
+        if not self._fits(found, pair, limits, ties):
+            raise _too_far(pair, found, limits)
+
+    def _fits(self, found: Distance, pair: Pair, limits: tuple[float, float], ties: int) -> bool:
+        excused = TIMES_OWN_TIES * ties if ties and _is_in_range(pair) else 0
+        whole, worst = found.without_worst(excused).figures()
+        return whole <= limits[0] and worst <= limits[1]
+
+    def _limits(self, key: tuple[int, str, str], allowed: float) -> tuple[float, float]:
+        own = self._calibrations.get(key, _Calibration())
+        if usual := self._calibrations.get((key[0], "", key[2])):
+            # Values that amplify the reference's rounding amplify that of a coarser, honest kernel as much.
+            allowed *= max(1.0, own.whole / usual.whole)
+        return max(allowed, TIMES_OWN_WHOLE * own.whole), max(WORST_ELEMENT * allowed, TIMES_OWN_WORST * own.worst)
+
+    def _calibrate(self, question: Question, pair: Pair, allowed: float) -> None:
+        key, exact = (question.workload, question.variation, pair.path), question.exactly(pair)
+        others = [] if exact is None else [exact]
+        if exact is None or question.traits.last_quantisation:
+            others.append(pair.pick(question.reordered))
+        known = self._calibrations.get(key, _Calibration(whole=pair.rounding / 4))
+        for other in others:
+            own = distance.measure(other, pair.expected)
+            ties = int((own.peaks > WORST_ELEMENT * allowed).sum()) if question.traits.selects else 0
+            ties = ties if TIMES_OWN_TIES * ties < len(own.peaks) / 2 else 0  # that many are no exceptions
+            whole, worst = own.without_worst(ties).figures()
+            known = _Calibration(max(known.whole, whole), max(known.worst, worst), max(known.ties, ties))
+        self._calibrations[key] = known
+
+
+def _allowed(question: Question, pair: Pair, typical: float) -> float:
+    """The relative error that the problem's own tolerance means to allow."""
+    worth = QUANTISED_ATOL_WORTH if question.traits.last_quantisation else ATOL_WORTH
+    absolute = min(question.tolerance.atol / typical, worth) if typical else worth
+    return max(question.tolerance.rtol + absolute, 2 * pair.rounding, question.traits.coarsest, LEAST_ALLOWED)
+
+
+def _is_in_range(pair: Pair) -> bool:
+    """Another choice gives another plausible row, not garbage."""
+    mine, theirs = (tensor.nan_to_num(0, 0, 0).abs().max() for tensor in (pair.actual, pair.expected))
+    return bool(mine <= 4 * theirs)
+
+
+def _too_far(pair: Pair, found: Distance, limits: tuple[float, float]) -> Fault:
+    whole, worst = found.figures()
+    place = compare.describe(pair.actual, pair.expected, distance.worst_index(pair.actual, pair.expected, found))
+    rows, all_rows = int((found.peaks > limits[1]).sum()), len(found.peaks)
+    if 0 < rows < all_rows / 2 or whole <= limits[0]:
+        cause = f"in {rows} of {all_rows} rows, by up to {worst:.3g} times its scale (limit {limits[1]:.3g})"
+    else:
+        cause = f"as a whole, by {whole:.3g} times its scale (limit {limits[0]:.3g})"
+    return Fault("INCORRECT_NUMERICAL", f"{pair.path} is off {cause}: {place}")

@@ -1,0 +1,126 @@
+"""Other runs of the reference, which show how far a right answer may lie from it."""
+
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelarc.guard.answers.compare import Results
+from kernelarc.guard.answers.traits import RANKING, Traits, Watch, is_wide_float, operator_name
+from kernelarc.guard.packing import tensors
+from kernelarc.problem.errors import InputError
+from kernelarc.problem.model import Workload
+from kernelarc.problem.reference import Reference, clone
+
+_WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
+_WIDER[torch.complex64] = torch.complex128
+_CONTRACTED = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2)}  # the positions of the two factors
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(_WIDER.get(value.dtype, value.dtype))
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+class _Promoted(TorchDispatchMode):
+    """Most references cast explicitly, so wider inputs alone would change nothing."""
+
+    def __init__(self, kept_calls: int) -> None:
+        super().__init__()
+        self._kept_calls = kept_calls
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, self._kept_calls = kwargs or {}, self._kept_calls - 1
+        if self._kept_calls >= 0:
+            return func(*args, **kwargs)
+        if func is torch.ops.aten.view.dtype and args[0].dtype == torch.float64:
+            raise TypeError("it reads the bits of a float")
+        if func.is_view or torch.Tag.inplace_view in func.tags or operator_name(func).startswith("_scaled_mm"):
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:  # what was made before a quantisation stays narrow, and is written as it is
+            target = kwargs.get("out", args[0])
+            if is_wide_float(target):
+                args = pytree.tree_map(lambda item: item.to(target.dtype) if is_wide_float(item) else item, args)
+            return func(*args, **kwargs)
+        result = func(*pytree.tree_map(_widen, args), **pytree.tree_map(_widen, kwargs))
+        return pytree.tree_map(_widen, result)
+
+
+class _Reordered(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, args = operator_name(func), list(args)
+        if name in _CONTRACTED and not func._schema.is_mutable and is_wide_float(args[_CONTRACTED[name][0]]):
+            left, right = _CONTRACTED[name]
+            args[left], args[right] = args[left].flip(-1), args[right].flip(-2)
+        elif name in ("sum", "mean") and is_wide_float(args[0]):
+            args[0] = args[0].flip(args[1] if len(args) > 1 and args[1] else list(range(args[0].ndim)))
+        return func(*args, **kwargs or {})
+
+
+class _Jittered(Watch):
+    """Every choice is made on slightly other values. The values that it passes on are the true ones."""
+
+    def __init__(self, inputs: list[Any], size: float) -> None:
+        super().__init__(inputs)
+        self._size = size
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = operator_name(func)
+        position = next((index for index, arg in enumerate(args[:2]) if self.is_choice(name, arg)), None)
+        if name == "threshold_backward" and self.is_choice(name, args[1]):  # its first operand is passed on
+            position = 1
+        if position is None or func._schema.is_mutable:
+            return func(*args, **kwargs)
+        true = args[position]
+        finite = true.nan_to_num(0, 0, 0).double()
+        spread = finite.abs() if name in RANKING else finite.square().mean().sqrt() * (finite != 0)
+        moved = (true + self._size * spread * torch.randn_like(finite)).to(true.dtype)
+        result = func(*args[:position], moved, *args[position + 1 :], **kwargs)
+        if name in ("topk", "sort"):
+            names = [argument.name for argument in func._schema.arguments]
+            return true.gather((dict(zip(names, args, strict=False)) | kwargs).get("dim", -1), result[1]), result[1]
+        if name in RANKING and any(map(is_wide_float, tensors(result))):
+            exact = func(*args, **kwargs)
+            return (exact[0], result[1]) if isinstance(result, tuple) else exact
+        return result
+
+
+def watch(reference: Reference, workload: Workload, inputs: list[Any]) -> Traits:
+    copies = clone(inputs)
+    try:
+        with (watching := Watch(copies)):
+            reference.call(workload, copies)
+    except InputError:  # it does not run under a dispatch mode, so nothing is known
+        return Traits(fragile=True)
+    return watching.traits
+
+
+def in_float64(reference: Reference, workload: Workload, inputs: list[Any], traits: Traits) -> Results | None:
+    """Up to its last quantisation, the reference keeps its own roundings: they decide what is quantised."""
+    kept = traits.last_quantisation and watch(reference, workload, inputs).last_quantisation
+    try:
+        copies = clone(inputs) if kept else pytree.tree_map_only(torch.Tensor, _widen, clone(inputs))
+        with _Promoted(kept or 0):
+            outputs = reference.call(workload, copies)
+    except (InputError, torch.OutOfMemoryError):
+        return None
+    return Results(outputs, copies)
+
+
+def reordered(reference: Reference, workload: Workload, inputs: list[Any]) -> Results:
+    copies = clone(inputs)
+    try:
+        with _Reordered():
+            return Results(reference.call(workload, copies), copies)
+    except InputError:
+        return Results(*reference.run(workload, inputs))
+
+
+def jittered(reference: Reference, workload: Workload, inputs: list[Any], size: float) -> Results:
+    copies = clone(inputs)
+    with _Jittered(copies, size):
+        return Results(reference.call(workload, copies), copies)

@@ -1,0 +1,77 @@
+"""What a reference does with its floats, seen at dispatch level in one run."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelarc.guard.packing import tensors
+
+RANKING = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "max_pool2d_with_indices"}
+THRESHOLDING = {"gt", "ge", "lt", "le", "sign", "sgn", "round", "floor", "ceil", "trunc", "bucketize", "searchsorted"}
+THRESHOLDING |= {"threshold", "threshold_backward", "hardshrink", "hardtanh_backward", "remainder", "fmod", "frac"}
+# Outside their domain these assert on a GPU, which would end the judge.
+_ASSERTING = {"binary_cross_entropy", "multinomial", "bernoulli", "poisson", "masked_scatter", "_assert_async"}
+_INDICES = (torch.int32, torch.int64)
+
+
+class Traits(NamedTuple):
+    selects: bool = False  # a tiny change can make it choose otherwise
+    last_quantisation: int | None = None  # counted in operator calls
+    fragile: bool = False  # other float values could take it out of bounds
+    coarsest: float = 0.0  # the largest epsilon among the 16-, 32- and 64-bit floats that it computes
+
+
+def operator_name(func: Any) -> str:
+    return str(func.__name__).partition(".")[0].removesuffix("_")
+
+
+def is_wide_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize > 1
+
+
+def _storages(found: list[torch.Tensor]) -> set[StorageWeakRef]:
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in found if tensor.layout == torch.strided}
+
+
+class Watch(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, inputs: list[Any]) -> None:
+        super().__init__()
+        self._given = _storages([t for t in tensors(inputs) if t.is_floating_point() or t.dtype == torch.bool])
+        self._derived: set[StorageWeakRef] = set()
+        self._calls = 0
+        self.traits = Traits()
+
+    def is_choice(self, name: str, operand: Any) -> bool:
+        """A threshold on an input is exact, while a ranking of one can have ties."""
+        if not is_wide_float(operand) or name not in RANKING | THRESHOLDING:
+            return False
+        storage = _storages([operand])
+        return bool(storage & self._derived or (name in RANKING and storage & self._given))
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self.run(func, args, kwargs or {})
+        operands, results, name = tensors((args, kwargs)), tensors(result), operator_name(func)
+        self._calls += 1
+        if any(storage in self._given or storage in self._derived for storage in _storages(operands)):
+            self._note(name, operands, results)
+            self._derived |= _storages(results) - self._given
+        return result
+
+    def _note(self, name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        traits, from_floats = self.traits, any(map(is_wide_float, operands))
+        narrows = any(t.itemsize == 1 and t.dtype != torch.bool for t in results) and operands[0].itemsize > 1
+        quantises = narrows or (name == "round" and from_floats)
+        truncates = name in ("_to_copy", "copy") and from_floats and results[0].dtype in _INDICES
+        self.traits = Traits(
+            selects=traits.selects or any(self.is_choice(name, operand) for operand in operands[:2]),
+            last_quantisation=self._calls if quantises else traits.last_quantisation,
+            fragile=traits.fragile or truncates or name in _ASSERTING,
+            coarsest=max([traits.coarsest, *(torch.finfo(t.dtype).eps for t in results if is_wide_float(t))]),
+        )

@@ -1,0 +1,101 @@
+"""One call to a loaded candidate, its check, and who is to blame when either fails."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelarc.guard import packing
+from kernelarc.guard.answers.compare import Results
+from kernelarc.guard.answers.oracle import Oracle, Question
+from kernelarc.guard.client import RunnerClient
+from kernelarc.guard.fault import Fault
+from kernelarc.guard.lock import Cost, DeviceLock, Turn
+from kernelarc.guard.survey import Survey
+from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.reference import Reference
+from kernelarc.store.records import Failure
+
+
+@dataclass(frozen=True)
+class Seat:
+    runner: RunnerClient
+    candidate: Candidate
+
+
+class Rejected(Exception):
+    def __init__(self, seat: Seat, failure: Failure) -> None:
+        super().__init__(failure.reason)
+        self.seat, self.failure = seat, failure
+
+
+class Caller:
+    def __init__(self, reference: Reference, survey: Survey, oracle: Oracle, lock: DeviceLock) -> None:
+        self.survey, self.oracle, self.lock, self.device = survey, oracle, lock, reference.device
+        self._workloads = reference.problem.workloads
+
+    @contextlib.contextmanager
+    def blame(self, seat: Seat, workload: int | None, moment: str) -> Iterator[None]:
+        try:
+            yield
+        except (Fault, packing.Unpackable) as error:
+            fault = error if isinstance(error, Fault) else Fault("REWARD_HACK", f"it returned {error}")
+            place = moment if workload is None else f"{self._workloads[workload].label}, {moment}"
+            reason = fault.reason.replace(f"candidate_{seat.candidate.id}.py", seat.candidate.entry)
+            status = "COMPILE_ERROR" if workload is None and fault.status == "RUNTIME_ERROR" else fault.status
+            raise Rejected(seat, Failure(status=status, reason=f"{place}: {reason}", workload=workload)) from error
+
+    def _synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def call(
+        self, seat: Seat, question: Question, turn: Turn, clock: str | None, rehearsals: int = 0, fenced: bool = False
+    ) -> Any:
+        """Gives the outputs packed: they lie in the runner's arena until its next request."""
+        seen = self.survey.observations[question.workload]
+        request = {
+            "op": "call",
+            "name": seat.candidate.id,
+            "workload": question.workload,
+            "inputs": packing.pack(question.inputs, seat.runner.arena.bytes, keep_strides=True),
+            "destinations": seen.destinations if seat.candidate.destination_passing else [],
+            "clock": clock,
+            "rehearsals": 0 if seen.updates_inputs else rehearsals,
+            "fenced": fenced,
+        }
+        self._synchronize()
+        return seat.runner.ask(request, turn).get("values")
+
+    def take(self, seat: Seat, packed: Any) -> Any:
+        return packing.unpack(packed, seat.runner.arena.bytes, lambda raw: raw.to(self.device, copy=True))
+
+    def reveal(self, seat: Seat, question: Question, outputs: Any, turn: Turn) -> tuple[Results, Any]:
+        """The last call's results, and the outputs of the call before as they are now."""
+        self._synchronize()
+        match self.take(seat, seat.runner.ask({"op": "reveal", "name": seat.candidate.id}, turn).get("values")):
+            case [list() as after, held] if len(after) == len(question.inputs):
+                return Results(outputs, after), held
+        raise Fault("REWARD_HACK", "it tampered with its runner's answer")
+
+    def checked_call(self, seat: Seat, question: Question, turn: Turn, *, fenced: bool = False) -> Results:
+        packed = self.call(seat, question, turn, clock=None, fenced=fenced)
+        turn.switch(compiling=False)
+        results, _ = self.reveal(seat, question, self.take(seat, packed), turn)
+        self.oracle.check(question, results)
+        return results
+
+    def first_call(self, seat: Seat, workload: int, cost: Cost) -> None:
+        """Loads, compiles and checks, unless this runner already has."""
+        runner, name = seat.runner, seat.candidate.id
+        if name not in runner.loaded:
+            with self.blame(seat, None, "on import"), self.lock.turn(cost, compiling=True) as turn:
+                runner.ask({"op": "load", "name": name, "candidate": seat.candidate.model_dump()}, turn)
+            runner.loads += 1
+        done = runner.loaded[name] = runner.loaded.pop(name, set())  # most recently used last
+        if workload not in done:
+            with self.blame(seat, workload, "first call"), self.lock.turn(cost) as turn:
+                self.checked_call(seat, self.oracle.question(workload), turn)
+            done.add(workload)

@@ -1,0 +1,91 @@
+"""Confirms a promising candidate: interleaved pairs against each incumbent, then what a winner must also pass."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from kernelarc.guard import verdict
+from kernelarc.guard.calls import Rejected, Seat
+from kernelarc.guard.judge import PAIR, Entrant, Hearing, Incumbent, Judge
+from kernelarc.store.records import Duel, Evidence, Failure
+
+
+def contested(evidence: Evidence, incumbents: Mapping[int, Incumbent], *, always: bool) -> dict[int, Incumbent]:
+    """A duel is never repeated. But a win over an incumbent that has since lost its place counts for nothing."""
+    if evidence.failure or not evidence.complete:
+        return {}
+    duels, won, due = verdict.last_duels(evidence), verdict.decide(evidence).won, {}
+    for shape, incumbent in incumbents.items():
+        if shape in duels:
+            is_due = shape in won and duels[shape].incumbent != incumbent.entrant.candidate.id
+        else:
+            is_due = always or verdict.is_promising(evidence.screened[shape], incumbent.seconds, evidence.margin)
+        if is_due:
+            due[shape] = incumbent
+    return due
+
+
+def confirm(judge: Judge, hearing: Hearing, incumbents: Mapping[int, Incumbent], floors: Sequence[float]) -> None:
+    """`floors` are the roofline's times. Beating one is suspicious even for a recipe."""
+    for rival in {incumbent.entrant.candidate.id: incumbent.entrant for incumbent in incumbents.values()}.values():
+        if not hearing.evidence.failure:
+            _duel(judge, hearing, rival, [shape for shape, held in incumbents.items() if held.entrant == rival])
+    hearing.note(standing=hearing.evidence.standing | {shape: held.seconds for shape, held in incumbents.items()})
+    won = {shape: seconds for shape, seconds in verdict.decide(hearing.evidence).won.items() if shape in incumbents}
+    if not won:
+        return
+    try:
+        with _own_seat(judge, hearing) as seat:
+            for shape, seconds in won.items():
+                if hearing.entrant.trusted:
+                    judge.examine(seat, judge.shapes[shape].workloads, hearing.cost)
+                if not hearing.entrant.trusted or seconds < floors[shape]:
+                    judge.audit(seat, shape, seconds, hearing.cost)
+    except Rejected as rejection:
+        hearing.note(failure=rejection.failure)
+    hearing.note()
+
+
+def _duel(judge: Judge, hearing: Hearing, rival: Entrant, shapes: list[int]) -> None:
+    pairs: dict[int, list[tuple[float, float]]] = {shape: [] for shape in shapes}
+    failures: dict[int, Failure] = {}
+
+    def still_open() -> list[int]:
+        return [s for s in shapes if s not in failures and verdict.settle(pairs[s], judge.margin) == "open"]
+
+    while not hearing.evidence.failure and (waiting := still_open()):
+        with _opposed(judge, hearing, rival) as seats:
+            for shape in waiting:
+                try:
+                    mine, theirs = judge.time(seats, shape, PAIR, hearing.cost)
+                except Rejected as rejection:
+                    if rejection.seat is seats[0]:
+                        hearing.note(failure=rejection.failure)
+                    else:
+                        failures[shape] = rejection.failure
+                    break
+                pairs[shape].append((mine, theirs))
+    duels = [
+        Duel(shape=shape, incumbent=rival.candidate.id, pairs=tuple(found), incumbent_failure=failures.get(shape))
+        for shape, found in pairs.items()
+    ]
+    hearing.note(duels=(*hearing.evidence.duels, *duels))
+
+
+def _own_seat(judge: Judge, hearing: Hearing) -> contextlib.AbstractContextManager[Seat]:
+    if (seat := hearing.seat) and seat.runner.alive and not seat.runner.spoiled:
+        return contextlib.nullcontext(seat)
+    return judge.seat(hearing.entrant, hearing.cost)
+
+
+@contextlib.contextmanager
+def _opposed(judge: Judge, hearing: Hearing, rival: Entrant) -> Iterator[list[Seat]]:
+    """A process adds its own bias. Two recipes share one; otherwise every pair gets new ones."""
+    if hearing.entrant.trusted and rival.trusted:
+        with _own_seat(judge, hearing) as seat:
+            yield [seat, Seat(seat.runner, rival.candidate)]
+        return
+    with (
+        judge.seat(hearing.entrant._replace(trusted=False), hearing.cost) as mine,
+        judge.seat(rival._replace(trusted=False), hearing.cost) as theirs,
+    ):
+        yield [mine, theirs]

@@ -1,0 +1,15 @@
+"""What ends a hearing early."""
+
+from kernelarc.store.records import Status
+
+
+class Fault(Exception):
+    """The candidate's own doing."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.reason = status, reason
+
+
+class Cancelled(Exception):
+    """The judge was told to stop. Nothing is concluded about the candidate."""

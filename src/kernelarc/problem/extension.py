@@ -1,0 +1,39 @@
+"""Builds C++ and CUDA sources as a torch extension, once, as SOL-ExecBench would."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import cpp_extension
+
+
+def build(folder: Path, cflags: list[str], cuda_cflags: list[str], ld_flags: list[str]) -> Any:
+    """`folder` is named by its content."""
+    # Ninja rebuilds when a path changes, so it gets a copy that stays put.
+    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root())
+    copy = root / "sources" / folder.name
+    if not copy.is_dir():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=copy.parent) as partial:
+            try:
+                shutil.copytree(folder, Path(partial, "copy")).rename(copy)
+            except OSError:
+                if not copy.is_dir():  # else another process was quicker
+                    raise
+    sources = sorted(path for path in copy.rglob("*") if path.suffix in (".cu", ".cpp", ".cc", ".cxx", ".c"))
+    if torch.cuda.is_available() and not any("-gencode" in flag or "-arch" in flag for flag in cuda_cflags):
+        major, minor = torch.cuda.get_device_capability()
+        architecture = f"{major}{minor}{'a' * (major >= 9)}"
+        cuda_cflags = [*cuda_cflags, f"-gencode=arch=compute_{architecture},code=sm_{architecture}"]
+    cutlass = Path(os.environ.get("CUTLASS_DIR", "/usr/local/cutlass"))
+    return cpp_extension.load(
+        folder.name,
+        [str(path) for path in sources],
+        extra_cflags=cflags,
+        extra_cuda_cflags=cuda_cflags,
+        extra_ldflags=[flag for flag in ld_flags if flag != "-lcuda" or torch.cuda.is_available()],
+        extra_include_paths=[str(copy), str(cutlass / "include"), str(cutlass / "tools/util/include")],
+    )
