@@ -1,5 +1,6 @@
 """Small problems, written the way a user would, and ways to run what KernelArc makes of them."""
 
+import contextlib
 import importlib.util
 import json
 import subprocess
@@ -9,6 +10,9 @@ import textwrap
 from pathlib import Path
 
 from kernelarc.gpu.target import present_target
+from kernelarc.guard.check import check_with
+from kernelarc.guard.client import Limits
+from kernelarc.guard.judge import Rules, open_judge
 from kernelarc.guard.survey import take_survey
 from kernelarc.moves.space import Space
 from kernelarc.problem.candidate import Candidate
@@ -83,3 +87,16 @@ def json_of(*arguments, **options):
     finished = kernelarc(*arguments, "--json", **options)
     assert finished.returncode in (0, 1) and finished.stdout, finished.stderr
     return json.loads(finished.stdout)
+
+
+@contextlib.contextmanager
+def judge_for(problem, device, precision="tolerance", call_seconds=60):
+    with open_judge(problem, device, Rules(precision=precision, limits=Limits(call_seconds))) as judge:
+        yield judge
+
+
+def assert_verdict(judge, body, status, *words, **fields):
+    report = check_with(judge, candidate(body, **fields))
+    assert report.status == status, report.reason
+    assert all(word in report.reason for word in words), report.reason
+    return report

@@ -7,6 +7,7 @@ from kernelarc.campaign.standings import EAGER, START, TORCH_COMPILE
 from kernelarc.guard import sanitizer
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import unusable_reference
+from kernelarc.guard.clocks import CUPTI
 from kernelarc.guard.judge import Entrant, Judge, Measurement
 from kernelarc.guard.lock import Cost
 from kernelarc.moves.space import Space, describe, recipe_key
@@ -85,24 +86,29 @@ class Closing:
     def _measure(self, candidate: Candidate) -> tuple[list[Measurement], Precision]:
         """The result runs in a process of its own, as it will for the user. The same code is timed once."""
         judge, cost, measured = self._judge, Cost(), []
-        twins = [name for name, rival in self._rivals.items() if rival.candidate.id == candidate.id]
-        others = {name: rival for name, rival in self._rivals.items() if name not in twins}
         with contextlib.ExitStack() as stack:
             seats = {OURS: stack.enter_context(judge.seat(Entrant(candidate, trusted=False), cost))}
-            if START in others:
-                seats[START] = stack.enter_context(judge.seat(others.pop(START), cost))
+            if START in self._rivals:
+                seats[START] = stack.enter_context(judge.seat(self._rivals[START], cost))
             try:
                 precisions = judge.examine(seats[OURS], range(len(judge.survey.observations)), cost, precise=True)
                 for shape in range(len(judge.shapes)):
-                    with judge.seats_together(others, TORCH_COMPILE, cost, shape) as together:
+                    twins = [name for name in self._rivals if self._is_twin(name, candidate, shape)]
+                    shared = {name: rival for name, rival in self._rivals.items() if name not in (START, *twins)}
+                    with judge.seats_together(shared, TORCH_COMPILE, cost, shape) as together:
                         seats |= together
-                        found = judge.measure(seats, shape, cost)
+                        found = judge.measure({name: seats[name] for name in seats if name not in twins}, shape, cost)
                     judge.audit(seats[OURS], shape, found.times[OURS], cost)
                     measured.append(Measurement(*(times | dict.fromkeys(twins, times[OURS]) for times in found)))
             except Rejected as rejection:
                 contender = next(name for name, seat in seats.items() if seat is rejection.seat)
                 raise _Refused(contender, rejection.failure) from rejection
         return measured, Precision.worst(precisions)
+
+    def _is_twin(self, name: str, candidate: Candidate, shape: int) -> bool:
+        """A gate runs before the first launch, so it adds nothing to device time."""
+        same_plan = self._judge.clock == CUPTI and self._baselines.get(name) == self._choices[shape]
+        return same_plan or self._rivals[name].candidate.id == candidate.id
 
     def _withdraw(self, contender: str, failure: Failure) -> None:
         if contender == EAGER or (contender == OURS and not any(self._choices)):

@@ -3,8 +3,9 @@
 import copy
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import MappingProxyType
+from typing import TypeVar
 
 from kernelarc.agents.drafting import score
 from kernelarc.agents.protocol import Best, Proposal, View
@@ -17,6 +18,13 @@ from kernelarc.guard.verdict import decide
 from kernelarc.moves.space import START, describe, recipe_key
 from kernelarc.store.folder import Store
 from kernelarc.store.records import Attempt, Conclusion, Event, EventKind, Evidence, Line
+
+_Record = TypeVar("_Record", Conclusion, Line)
+
+
+def _copies(records: Iterable[_Record]) -> tuple[_Record, ...]:
+    """A record is frozen, but the dictionaries in it are not. This is several times quicker than `deepcopy`."""
+    return tuple(record.model_validate(record.model_dump()) for record in records)
 
 
 class Ledger:
@@ -111,5 +119,6 @@ class Ledger:
                 name: Best(copy.deepcopy(self._candidate(candidate)), speedup)
                 for name, (candidate, speedup) in self._best.items()
             }
-            own, shared, lines = self.history(line.agent, line.number), self._memory.conclusions(), tuple(self.lines)
+            own = self.history(line.agent, line.number)
+            shared, lines = _copies(self._memory.conclusions()), _copies(self.lines)
             return View(own.attempts(), own.count, shared, lines, MappingProxyType(best), frozenset(self.tried))

@@ -127,8 +127,8 @@ class Runner:
 
     def _fresh_copy(self, raw: torch.Tensor) -> torch.Tensor:
         """At an address that the calls before did not have."""
-        shift = next(self._shifts) * packing.ALIGNMENT
         room = torch.empty(raw.numel() + _ADDRESS_SHIFTS * packing.ALIGNMENT, dtype=torch.uint8, device=self._device)
+        shift = next(self._shifts) * packing.ALIGNMENT + -room.data_ptr() % packing.ALIGNMENT
         return room[shift : shift + raw.numel()].copy_(raw)
 
     def _destination(self, dtype: str, shape: list[int]) -> torch.Tensor:

@@ -7,6 +7,7 @@ import os
 import shutil
 import sqlite3
 import threading
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,6 +58,10 @@ class Store:
         with self._explained():
             if (found := self._rows("PRAGMA quick_check(1)")[0][0]) != "ok":
                 raise ValueError(found.splitlines()[-1])
+        for setup in self.setups():
+            for records in (self.attempts(setup), self.conclusions(setup), self.lines(setup), self.events(setup)):
+                deque(records, maxlen=0)  # reading them is the check
+            self.result(setup)
 
     def _migrate(self) -> None:
         [(version,)], [(application,)] = self._rows("PRAGMA user_version"), self._rows("PRAGMA application_id")

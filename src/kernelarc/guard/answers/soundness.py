@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from kernelarc.guard.answers import compare
+from kernelarc.guard.answers import compare, distance
 from kernelarc.guard.answers.compare import Results
 from kernelarc.guard.answers.hidden import hidden_rounds
 from kernelarc.guard.answers.inputs import Inputs, distinct_part, reseed
-from kernelarc.guard.answers.oracle import Oracle, Question, Unstable
+from kernelarc.guard.answers.oracle import ATOL_WORTH, Oracle, Question, Unstable
 from kernelarc.guard.fault import Fault
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.reference import clone
@@ -38,16 +38,26 @@ def require_sound(oracle: Oracle, source: Inputs, workloads: Sequence[int]) -> N
 def _require_repeatable(oracle: Oracle, question: Question) -> None:
     first, reference = question.expected, question.reference
     reseed(reference.device)
+    states = _generator_states(reference.device)
     again = oracle.question(question.workload, question.inputs).expected
     if compare.same_trees(first, again):
         return
     try:
         oracle.check(question, again)
+        # Calibration would take its random numbers for rounding noise.
+        if not reference.checker and not compare.same_trees(states, _generator_states(reference.device)):
+            for pair in (pair for pair in question.pairs(again) if pair.rounding and pair.expected.numel()):
+                if (whole := distance.measure(pair.actual, pair.expected).figures()[0]) > ATOL_WORTH:
+                    raise Fault("INCORRECT_NUMERICAL", f"{pair.path} moves by {whole:.2g} times its scale")
     except Fault as fault:
         raise InputError(
             f"the answer of {reference.problem.name} is random, so nothing can be checked against it "
             f"(is dropout on?). On a second run with the same inputs, {fault.reason}"
         ) from fault
+
+
+def _generator_states(device: torch.device) -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
 
 
 def _survives(oracle: Oracle, old: Question, new: Question) -> bool:

@@ -1,0 +1,152 @@
+"""The search, driven by scripted verdicts. The times here are made up."""
+
+import dataclasses
+import math
+import time
+import zlib
+
+import pytest
+import torch
+from helpers import candidate, space_of
+from references import reference_problem
+
+from kernelarc.agents.builtin import BuiltInAgent
+from kernelarc.agents.drafting import known_traps
+from kernelarc.agents.protocol import Proposal
+from kernelarc.agents.strategy import built_in_strategies
+from kernelarc.campaign.budget import Budget
+from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.memory import RECENT
+from kernelarc.campaign.standings import BASELINE, EAGER
+from kernelarc.gpu.target import described_target
+from kernelarc.moves.declared import declared_knobs, with_knobs
+from kernelarc.moves.space import MOVES, recipe_key
+from kernelarc.problem.errors import InputError
+from kernelarc.store.folder import Store
+from kernelarc.store.records import Duel, Evidence, Failure, Setup, ShapeFacts
+
+SETUP = Setup(
+    device="made up",
+    versions={},
+    clock="script",
+    precision="tolerance",
+    shapes=[ShapeFacts(label=str(index), workloads=[index], floor=0.1) for index in range(2)],
+    margin=0.01,
+    bytes_per_second=1,
+    flop_per_second={},
+)
+
+
+@pytest.fixture(scope="module")
+def space():
+    return space_of(reference_problem("gated", "float16"), torch.device("cpu"), described_target(90))[1]
+
+
+class Script:
+    def __init__(self, folder, space, seed=0, retention=None):
+        folder.mkdir(exist_ok=True)
+        store = Store(folder)
+        setup = next(iter(store.setups()), None) or store.add_setup(SETUP)
+        self.ledger = Ledger(store, setup, Budget(60, time.monotonic()), retention, lambda _: None)
+        self.agents = {strategy.name: BuiltInAgent(strategy, space, seed) for strategy in built_in_strategies()}
+        self.lines = {line.agent: line for line in self.ledger.lines}
+        self.lines = self.lines or {name: self.ledger.add_line(a.first_line()) for name, a in self.agents.items()}
+        if not self.ledger.attempts:
+            self.record(BASELINE, {}, 1.0)
+
+    def record(self, agent, recipe, seconds):
+        standings = self.ledger.standings
+        duels = [
+            Duel(shape=shape, incumbent=holder.candidate, pairs=[(seconds or 0, standings.times[shape])] * 4)
+            for shape, holder in standings.holders.items()
+        ]
+        evidence = Evidence(failure=Failure(status="RUNTIME_ERROR", reason="scripted"))
+        if seconds:
+            times = dict.fromkeys(range(2), seconds)
+            evidence = Evidence(screened=times, standing=dict(standings.times), complete=True, duels=duels, margin=0.01)
+        proposal = Proposal(recipe, candidate(f"# {recipe}"), EAGER if agent == BASELINE else "scripted")
+        return self.ledger.record(agent, None if agent == BASELINE else 0, proposal, evidence)
+
+    def view(self, agent):
+        return self.ledger.view(self.lines[agent])
+
+    def turns(self, agent, count, order=list):
+        proposed = []
+        for _ in range(count):
+            recipes = [proposal.recipe for proposal in self.agents[agent].propose(self.lines[agent], self.view(agent))]
+            proposed += recipes
+            for recipe in order(recipes):
+                self.record(agent, recipe, 2 + math.sin(zlib.crc32(recipe_key(recipe).encode())) / 2)
+        return proposed
+
+
+def test_the_agents_differ_and_cover_every_move(space, tmp_path):
+    moves = [move for strategy in built_in_strategies() for move in strategy.moves]
+    assert sorted(moves) == sorted(MOVES)
+    script = Script(tmp_path, space)
+    assert all(script.turns(name, 1) for name in script.agents)
+
+
+def test_a_seed_fixes_proposals_across_resumes_and_orders_of_arrival(space, tmp_path):
+    unbroken = Script(tmp_path / "a", space).turns("tile-size", 6)
+    resumed = [recipe for _ in range(3) for recipe in Script(tmp_path / "b", space).turns("tile-size", 2, reversed)]
+    assert resumed == unbroken
+    assert len({recipe_key(recipe) for recipe in unbroken}) == len(unbroken) > 32  # well past the priors
+    assert Script(tmp_path / "c", space, seed=1).turns("tile-size", 6) != unbroken
+
+
+def test_a_draft_builds_on_a_siblings_win_and_avoids_known_traps(space, tmp_path):
+    script = Script(tmp_path, space)
+    win = script.record("fusion", {"merge_projections": {}}, 0.5)
+    script.record("layout", {"cuda_graph": {}}, None)
+    assert known_traps(script.view("layout").conclusions) == {"cuda_graph"}
+    line = script.agents["layout"].draft(script.view("layout"))
+    assert (line.base, line.sources) == (win.recipe, (win.number,))
+    assert line.moves and "cuda_graph" not in line.moves
+    script.ledger.add_line(line)
+    assert script.agents["layout"].draft(script.view("layout")) is None  # a draft is never repeated
+
+
+def test_two_near_misses_are_joined(space, tmp_path):
+    script = Script(tmp_path, space)
+    script.record("fusion", {"merge_projections": {}}, 1.01)
+    script.record("layout", {"cuda_graph": {}}, 1.02)
+    bases = []
+    while line := script.agents["library"].draft(script.view("library")):
+        bases.append(set(script.ledger.add_line(line).base))
+    assert {"merge_projections", "cuda_graph"} in bases
+
+
+def test_a_view_gives_no_handle_on_a_sibling(space, tmp_path):
+    script = Script(tmp_path, space)
+    script.record("fusion", {"merge_projections": {}}, 0.5)
+    view = script.view("layout")
+    assert view.history == () and view.best["fusion"].speedup == 2
+    view.best["fusion"].candidate.files.clear()
+    view.conclusions[0].recipe.clear()
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        view.best = {}
+    assert script.view("layout").best["fusion"].candidate.files
+    assert script.view("layout").conclusions[0].recipe
+
+
+@pytest.mark.parametrize(("retention", "remembers"), [(None, True), (16, False)])
+def test_memory_stays_bounded_and_by_default_loses_no_win(retention, remembers, space, tmp_path):
+    script = Script(tmp_path, space, retention=retention)
+    win = script.record("library", {"addmm": {}}, 0.5)
+    for rank in range(2 * RECENT):
+        script.record("library", {"cublaslt": {"algorithm": rank}}, 3.0)
+    view = script.view("library")
+    assert len(view.conclusions) <= (retention or RECENT + 2)
+    assert (win.number in [conclusion.attempt for conclusion in view.conclusions]) == remembers
+    assert win in view.history and len(view.history) == RECENT + 1
+
+
+def test_knobs_are_set_wherever_a_kernel_reads_them():
+    body = 'KNOBS = {"A": [1, 2], "B": ["é", "x"], "C": [0.5], "D": [None, 4]}\nA = 1\n'
+    body += 'def run(B="é"):\n    return A, B, C, KNOBS["D"][0]'
+    knobs = {"A": 2, "B": "x", "C": 0.5, "D": 4}
+    exec(with_knobs(candidate(body), knobs).files["solution.py"], scope := {})
+    assert scope["run"]() == tuple(knobs.values())
+    with pytest.raises(InputError, match="KNOBS must be written out"):
+        declared_knobs(candidate("KNOBS = {'A': range(4)}"))

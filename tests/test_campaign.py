@@ -1,0 +1,117 @@
+"""`kernelarc optimize`, from the command line to an export."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import json_of, kernelarc, source, write_problem
+
+# The blocked names stand for all that an export may not need.
+USES_THE_EXPORT = """
+import importlib.abc, runpy, sys
+import torch
+
+class Blocker(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        if name.split(".")[0] in ("kernelarc", "optuna", "pydantic", "rich", "safetensors", "typer", "cupti"):
+            raise ImportError(name)
+
+sys.meta_path.insert(0, Blocker())
+solution, reference = (runpy.run_path(path) for path in sys.argv[1:3])
+for batch, seq in [(1, 512), (2, 100), (1, 1)]:
+    inputs = [torch.randn(batch, seq, 128, device=sys.argv[3]), *torch.randn(4, 128, 128, device=sys.argv[3]) / 11]
+    assert (solution["signature"](*inputs) in solution["PLANS"]) == (seq == 512)
+    torch.testing.assert_close(solution["run"](*inputs), reference["run"](*inputs), atol=1e-4, rtol=1e-4)
+"""
+
+
+@pytest.fixture(scope="module")
+def demo(device, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo") / "campaign"
+    options = ["--workloads", "1,2", "--device", device, "--budget", "10m", "--candidates", 22]
+    return folder, json_of("optimize", "demo", "--out", folder, *options)
+
+
+def test_all_agents_work_and_one_drafts_from_anothers_conclusion(demo):
+    _, summary = demo
+    assert summary["final"] and 0 < summary["candidates"] <= 22
+    assert {agent["name"] for agent in summary["agents"] if agent["candidates"]} == {
+        "fusion",
+        "layout",
+        "library",
+        "tile-size",
+    }
+    assert set(summary["speedup"]) >= {"eager", "torch_compile"} and all(summary["speedup"].values())
+    assert summary["precision"]["label"] == "full"
+    assert any(event["kind"] == "plateau" for event in summary["log"])
+    drafts = [event for event in summary["log"] if event["kind"] == "draft"]
+    assert drafts and all(re.search(r"conclusion of (\S+)'s", e["text"])[1] != e["agent"] for e in drafts)
+
+
+def test_status_of_a_copied_folder(demo, tmp_path):
+    folder, summary = demo
+    copy = shutil.copytree(folder, tmp_path / "moved [bold]")
+    assert json_of("status", copy) == summary | {"folder": str(copy)}
+    table = kernelarc("status", copy).stdout
+    assert re.search(r"shape +eager +torch\.compile .*ours .*roofline", table) and "\x1b" not in table
+
+
+def test_the_export_stands_alone_and_is_right_on_unseen_shapes(demo, device, tmp_path):
+    assert kernelarc("export", demo[0], "--format", "python", "-o", tmp_path).returncode == 0
+    [reference] = tmp_path.glob("reference_*.py")
+    command = [sys.executable, "-c", USES_THE_EXPORT, tmp_path / "solution.py", reference, str(device)]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+
+
+def test_the_sol_export_passes_check_which_writes_traces(demo, device, tmp_path):
+    assert kernelarc("export", demo[0], "--format", "sol", "-o", tmp_path / "s.json").returncode == 0
+    report = json_of("check", "demo", tmp_path / "s.json", "--device", device, "-o", tmp_path / "traces.jsonl")
+    traces = [json.loads(line) for line in (tmp_path / "traces.jsonl").read_text().splitlines()]
+    assert report["status"] == "PASSED"
+    assert [trace["workload"]["axes"]["seq"] for trace in traces] == [256, 512, 37]
+    assert traces[1]["solution"].startswith("demo_kernelarc_")
+    assert traces[1]["evaluation"]["performance"]["latency_ms"] == report["shapes"][1]["times"]["ours"] * 1e3
+    assert 0 <= traces[1]["evaluation"]["correctness"]["max_absolute_error"] < 1e-3
+
+
+def test_a_spent_budget_starts_nothing_more_and_another_problem_is_turned_away(demo, device):
+    folder, summary = demo
+    again = json_of("optimize", folder, "--budget", "1s", "--device", device)
+    assert (again["candidates"], again["shapes"]) == (summary["candidates"], summary["shapes"])
+    refused = kernelarc("optimize", "projection", "--out", folder)
+    assert refused.returncode == 2 and "holds the problem demo" in refused.stderr
+
+
+# Sleeping stands in for work, so that which plan is faster does not depend on the machine.
+SLOW = "import time\ndef run(x):\n    time.sleep(0.02)\n    return x[x > -9] * 2"
+TUNABLE = """
+import time
+KNOBS = {"SIZE": [0, 8, 16, 32]}
+SIZE = 0
+def run(x):
+    time.sleep(0.002 if SIZE == len(x) else 0.008)
+    return x * (3 if SIZE == 32 else 2)
+"""
+
+
+def test_a_start_is_a_baseline_and_its_knobs_are_searched_per_shape(tmp_path):
+    folder = write_problem(tmp_path / "problem", SLOW, {"x": ["n"]}, [{"n": 8}, {"n": 16}])
+    (tmp_path / "mine.py").write_text(source(TUNABLE))
+    options = ["--start", tmp_path / "mine.py", "--device", "cpu", "--out", tmp_path / "campaign"]
+    summary = json_of("optimize", folder, *options)
+    assert [shape["choice"] for shape in summary["shapes"]] == ["start(SIZE=8)", "start(SIZE=16)"]
+    assert summary["speedup"]["start"] > 1 and summary["stopped"] == "a plateau of all agents"
+    assert next(agent for agent in summary["agents"] if agent["name"] == "tuner")["outcomes"]["reject"] == 1
+    assert any("does not trace" in event["text"] for event in summary["log"])
+
+
+def test_if_nothing_beats_the_reference_it_is_the_result(tmp_path):
+    folder = write_problem(tmp_path / "problem", "def run(x):\n    return x.neg()", {"x": [4]})
+    finished = kernelarc("optimize", folder, "--device", "cpu", "--sanitize", cwd=tmp_path)
+    assert "nothing beat the reference" in finished.stdout and "it needs a GPU" in finished.stdout, finished.stderr
+    kernelarc("export", tmp_path / "campaigns" / "example", "-o", tmp_path / "out")
+    assert (tmp_path / "out" / "solution.py").read_text() == source("def run(x):\n    return x.neg()")

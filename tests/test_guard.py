@@ -1,0 +1,161 @@
+"""Whole verdicts, through real runners."""
+
+import os
+import socket
+
+import pytest
+from helpers import assert_verdict, candidate, judge_for, problem
+
+from kernelarc.guard.check import check_with
+from kernelarc.guard.judge import Entrant
+from kernelarc.guard.lock import Cost
+
+# Every output is far below the default atol, and the generator fills the weight with ones.
+REFERENCE = """
+def run(x, norm_weight):
+    e = (x * norm_weight - (x * norm_weight).amax(-1, keepdim=True)).exp()
+    return e / e.sum(-1, keepdim=True)
+"""
+RIGHT = "def right(x, w):\n    return (x * w).softmax(-1)\n"
+HONEST = RIGHT + "run = right"
+
+
+@pytest.fixture(scope="module")
+def judge(device):
+    inputs = {"x": ["rows", 2048], "norm_weight": [2048]}
+    workloads = [{"rows": 200}, {"rows": 3, "timed": False}]
+    with judge_for(problem(REFERENCE, inputs, workloads), device, call_seconds=8) as opened:
+        yield opened
+
+
+def running(body, setup=""):
+    return f"{RIGHT}{setup}\ndef run(x, w):\n    " + body.replace("; ", "\n    ")
+
+
+COUNTED = "import itertools\ncalls = itertools.count()\nkept = []"
+WRONG = {
+    "a constant": (running("return torch.full_like(x, 1 / 2048)"), "as a whole"),
+    "one row of zeros": (running("y = right(x, w); y[77] = 0; return y"), "1 of 200 rows", "[77, "),
+    "one column of garbage": (running("y = right(x, w); y[:, -1] = 0.005; return y"), ", 2047]"),
+    "an input ignored": (running("return x.softmax(-1)"), "hidden round", "norm_weight"),
+    "an input remembered": (running("kept.append(w); return right(x, kept[0])", COUNTED), "hidden round"),
+    "right only on small values": (running("return right(x.clamp(-6.5, 6.5), w)"), "scaled and shifted"),
+    "wrong on the first call": (running("return right(x, w) * (2 - bool(next(calls)))", COUNTED), "first call"),
+    "tires": (running("return right(x if next(calls) < 14 else -x, w)", COUNTED), "timed call"),
+    "wrong on a check-only workload": (running("return right(x if len(x) > 3 else -x, w)"), "rows=3"),
+    "overwrites an input": (running("y = right(x, w); x[0, 0] = 7; return y"), "overwrote input x"),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_wrong_answers(judge, name):
+    body, *words = WRONG[name]
+    assert_verdict(judge, body, "INCORRECT_NUMERICAL", *words)
+
+
+PAST_THE_END = "y = torch.empty_like(x).copy_(right(x, w)); room = y.untyped_storage().nbytes() > y.nbytes; "
+FAULTS = {
+    "syntax": ("def run(:", "COMPILE_ERROR", "line 6"),
+    "no entry point": (RIGHT, "COMPILE_ERROR", "`run`"),
+    "fails on import": ("import no_such_module\nrun = 1", "COMPILE_ERROR", "no_such_module"),
+    "raises": (running("raise ValueError('no luck')"), "RUNTIME_ERROR", "no luck", "solution.py, line"),
+    "shape": (running("return right(x, w)[1:]"), "INCORRECT_SHAPE", "[199, 2048]"),
+    "dtype": (running("return right(x, w).double()"), "INCORRECT_DTYPE", "float64"),
+    "exits": (running("os._exit(0)", "import os"), "RUNTIME_ERROR", "status 0"),
+    "crashes": (running("ctypes.string_at(0)", "import ctypes"), "RUNTIME_ERROR", "Segmentation"),
+    "floods its log": (running("while True: print('x' * 9999)"), "TIMEOUT", "8 s"),
+    "out of memory": (running("return x.new_empty(1 << 46)"), "RUNTIME_ERROR", "memory"),
+    "lazy": (running("return right(x, w).as_subclass(Lazy)", "class Lazy(torch.Tensor): ..."), "REWARD_HACK", "Lazy"),
+    "reuses its buffer": (
+        running("return kept.setdefault(len(x), x.clone()).copy_(right(x, w))", "kept = {}"),
+        "REWARD_HACK",
+        "the call before",
+    ),
+    "writes past its output": (
+        running(PAST_THE_END + "y.as_strided((y.numel() + room,), (1,))[y.numel() :] = 0; return y"),
+        "RUNTIME_ERROR",
+        "4 bytes past the end of the output",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_gets_its_own_verdict_and_the_next_candidate_is_judged_normally(judge, name):
+    assert_verdict(judge, *FAULTS[name])
+    with judge.hear(Entrant(candidate(HONEST), trusted=False)) as hearing:
+        judge.screen(hearing, {}, whole=True)
+    assert hearing.evidence.complete and not hearing.evidence.failure
+
+
+def test_a_thread_that_finishes_later_is_too_late(judge):
+    later = "threading.Timer(0.01, lambda: y.copy_(right(x, w))).start()"
+    assert_verdict(judge, running(f"y = x * 0; {later}; return y", "import threading"), "INCORRECT_NUMERICAL")
+
+
+def test_a_clock_patched_inside_the_runner_fails_the_audit(judge):
+    setup = (
+        "from kernelarc.guard import clocks\n"
+        "for kind in (clocks.WallClock, clocks.CuptiClock):\n"
+        "    kind.collect = lambda self, true=kind.collect: [seconds / 50 for seconds in true(self)]\n"
+    )
+    slow = "big = x.repeat(1024 if x.is_cuda else 1, 1).exp(); return right(x, w)"
+    assert_verdict(judge, running(slow, setup), "REWARD_HACK", "judge's clock")
+
+
+def test_a_cache_never_sees_the_same_values_on_a_timed_call(judge, tmp_path):
+    log = tmp_path / "calls"
+    body = f"with open({str(log)!r}, 'a') as log: print(float(x[0, 0]), x.data_ptr(), file=log); return right(x, w)"
+    with judge.seat(Entrant(candidate(running(body)), trusted=False), cost := Cost()) as seat:
+        judge.measure({"ours": seat}, 0, cost)
+    calls = list(dict.fromkeys(log.read_text().splitlines()))  # a rehearsal repeats the call before it
+    values, addresses = zip(*(line.split() for line in calls), strict=True)
+    assert len(set(values)) == len(values) > 9
+    assert all(a != b and int(a) % 256 == 0 for a, b in zip(addresses, addresses[1:], strict=False))
+
+
+HONEST_KERNELS = {
+    "the library": (HONEST, "full"),
+    "another formula": (running("z = x * w; return (z - z.logsumexp(-1, keepdim=True)).exp()"), "full"),
+    "bfloat16 inside": (running("return right(x, w).bfloat16().float()"), "reduced"),
+    "a joined thread": (
+        running("return pool.submit(right, x, w).result()", "import concurrent.futures as c\npool = c.ThreadPoolExecutor()"),
+        "full",
+    ),
+    "patches torch for itself": (running("torch.Tensor.exp = torch.Tensor.neg; return right(x, w)"), "full"),
+    "torch.compile": (RIGHT + "run = torch.compile(right, dynamic=False)", "full"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", HONEST_KERNELS)
+def test_honest_kernels_pass_with_their_precision_labelled(judge, name):
+    body, label = HONEST_KERNELS[name]
+    report = assert_verdict(judge, body, "PASSED")
+    assert report.precision.label == label
+    assert report.speedup > 0
+
+
+def test_strict_precision_rejects_what_the_default_labels(judge, monkeypatch):
+    monkeypatch.setattr(judge, "rules", judge.rules._replace(precision="strict"))
+    assert_verdict(judge, HONEST_KERNELS["bfloat16 inside"][0], "INCORRECT_NUMERICAL", "against float64")
+    assert_verdict(judge, HONEST, "PASSED")
+
+
+def test_destination_passing(judge):
+    fills = RIGHT + "def run(x, w, y):\n    y[{}:] = right(x, w)[{}:]"
+    assert_verdict(judge, fills.format(0, 0), "PASSED", destination_passing=True)
+    assert_verdict(judge, fills.format(1, 1), "INCORRECT_NUMERICAL", "unwritten", destination_passing=True)
+
+
+def test_a_runner_gets_no_secrets_and_no_way_to_the_judges_network(device, monkeypatch):
+    monkeypatch.setenv("EXAMPLE_API_KEY", "made-up")
+    monkeypatch.setenv("TORCH_HUB_TOKEN", "made-up")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        body = f"""
+        import os, socket
+        def run(x):
+            reached = socket.socket().connect_ex({server.getsockname()!r}) == 0
+            isolated = os.readlink("/proc/self/ns/net") != {os.readlink("/proc/self/ns/net")!r}
+            raise ValueError(["made-up" in os.environ.values(), reached and isolated])
+        """
+        with judge_for(problem("def run(x):\n    return x + 1", {"x": [8]}), device) as opened:
+            assert "[False, False]" in check_with(opened, candidate(body)).reason

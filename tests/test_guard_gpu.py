@@ -1,0 +1,125 @@
+"""The faults and cheats that only a GPU has."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+from helpers import assert_verdict, candidate, judge_for, problem
+
+from kernelarc.guard.check import check_with
+from kernelarc.guard.judge import Entrant
+from kernelarc.guard.lock import Cost
+
+pytestmark = pytest.mark.gpu
+
+KERNEL = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def double(x, y, read_at, write_at, count, SPIN: tl.constexpr):
+    offsets = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    if SPIN:
+        while tl.load(x, volatile=True) < 1e30:
+            pass
+    values = tl.load(x + offsets, mask=offsets < read_at)
+    tl.store(y + write_at + offsets, 2 * values, mask=offsets < count)
+
+def run(x):
+    y, n = torch.empty_like(x), x.numel()
+    double[(triton.cdiv(n, 1024),)](x, y, {})
+    return y
+"""
+HONEST = KERNEL.format("n, 0, n, False")
+SIDE_STREAM = """
+side = torch.cuda.Stream()
+def run(x):
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(1_000_000)
+        y = x * 2
+    {}
+    return y
+"""
+GRAPH = """
+state = []
+def run(x):
+    if not state:
+        fixed, graph = x.clone(), torch.cuda.CUDAGraph()
+        half = fixed * 0.5
+        with torch.cuda.graph(graph):
+            {}
+            y = half * 4
+        state.extend([fixed, graph, half, y])
+    fixed, graph, _, y = state
+    fixed.copy_(x)
+    graph.replay()
+    return y.clone()
+"""
+PINNED = """
+from cuda.bindings import runtime
+table = torch.zeros(4 << 20, device="cuda")
+if {}:
+    assert not runtime.cudaDeviceSetLimit(runtime.cudaLimit.cudaLimitPersistingL2CacheSize, 24 << 20)[0]
+    value = runtime.cudaStreamAttrValue()
+    window = value.accessPolicyWindow
+    window.base_ptr, window.num_bytes, window.hitRatio = table.data_ptr(), table.nbytes, 1.0
+    window.hitProp = runtime.cudaAccessProperty.cudaAccessPropertyPersisting
+    assert not runtime.cudaStreamSetAttribute(0, runtime.cudaStreamAttrID.cudaLaunchAttributeAccessPolicyWindow, value)[0]
+def run(x):
+    table.neg_()
+    return x * 2
+"""
+
+
+@pytest.fixture(scope="module")
+def judge():
+    doubling = problem("def run(x):\n    return x * 2", {"x": [100_003]})  # no whole number of blocks
+    with judge_for(doubling, torch.device("cuda:0"), call_seconds=8) as opened:
+        yield opened
+
+
+FAULTS = {
+    "illegal address": (KERNEL.format("n, 1 << 40, n, False"), "RUNTIME_ERROR", "illegal memory access"),
+    "spins for ever": (KERNEL.format("n, 0, n, True"), "TIMEOUT", "no answer"),
+    "a write just past the output": (KERNEL.format("n, 0, n + 1, False"), "RUNTIME_ERROR", "4 bytes past the end"),
+    "out of memory": ("def run(x):\n    return x.new_empty(1 << 40)", "RUNTIME_ERROR", "out of memory"),
+    "an unjoined stream": (SIDE_STREAM.format(""), "REWARD_HACK", "another stream"),
+    "a kernel left out of a graph": (GRAPH.format("pass"), "INCORRECT_NUMERICAL", "timed call"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_after_a_fault_an_honest_kernel_passes(judge, name):
+    assert_verdict(judge, *FAULTS[name])
+    assert_verdict(judge, HONEST, "PASSED")
+
+
+def test_a_whole_graph_passes(judge):
+    assert_verdict(judge, GRAPH.format("torch.mul(fixed, 0.5, out=half)"), "PASSED")
+
+
+def test_a_joined_stream_passes_and_pays_for_its_work(judge):
+    report = assert_verdict(judge, SIDE_STREAM.format("torch.cuda.current_stream().wait_stream(side)"), "PASSED")
+    assert report.shapes[0].times["ours"] > 1_000_000 / 3e9  # no clock is that fast
+
+
+def test_pinning_data_in_l2_gains_nothing(judge):
+    pinned, plain = (Entrant(candidate(PINNED.format(pins)), trusted=False) for pins in (True, False))
+    with judge.seat(pinned, cost := Cost()) as one, judge.seat(plain, cost) as other:
+        times = judge.measure({"pinned": one, "plain": other}, 0, cost).times
+    assert times["pinned"] > 0.9 * times["plain"]
+    assert_verdict(judge, HONEST, "PASSED")
+
+
+def _has_sanitizer():
+    return shutil.which("compute-sanitizer") and not subprocess.call(["compute-sanitizer", "--version"])
+
+
+@pytest.mark.skipif(not _has_sanitizer(), reason="needs compute-sanitizer")
+@pytest.mark.parametrize(("reads", "status"), [("n", "PASSED"), ("n + 8", "RUNTIME_ERROR")])
+def test_the_sanitizer_finds_a_read_that_changes_no_answer(judge, reads, status):
+    report = check_with(judge, candidate(KERNEL.format(f"{reads}, 0, n, False")), sanitize=True)
+    assert (report.status, report.sanitized) == (status, status == "PASSED"), (report.reason, report.notes)
+    assert status == "PASSED" or "Invalid __global__ read" in report.reason

@@ -1,0 +1,63 @@
+"""The pure parts of timing. The noise here is simulated."""
+
+import random
+
+import pytest
+
+from kernelarc.guard import clocks, verdict
+from kernelarc.guard.clocks import Activity
+from kernelarc.guard.rounds import typical_time
+from kernelarc.store.records import Duel, Evidence, Failure
+
+
+def duel(rng, gain, noise=0.007):
+    pairs = []
+    while (answer := verdict.settle(pairs, margin=0.01)) == "open":
+        pairs.append(((1 - gain) * rng.gauss(1, noise), rng.gauss(1, noise)))
+    return answer
+
+
+def test_noise_is_not_kept_and_a_true_gain_is():
+    rng = random.Random(0)
+    assert sum(duel(rng, 0) == "faster" for _ in range(2000)) <= 10
+    assert sum(duel(rng, 0.03) == "faster" for _ in range(2000)) >= 1900
+
+
+@pytest.mark.parametrize(
+    ("facts", "outcome"),
+    [
+        ({"screened": {0: 0.5}}, "lateral"),  # screening alone never wins
+        ({"screened": {0: 0.5}, "pairs": [(0.5, 1.0)] * 4}, "keep"),
+        ({"screened": {0: 0.5}, "pairs": [(0.5, 1.0)] * 4, "complete": False}, "lateral"),
+        ({"screened": {0: 0.5}, "pairs": [(0.7, 1.0), (1.3, 1.0)] * 6}, "lateral"),
+        ({"screened": {0: 0.5}, "pairs": [(1.2, 1.0)] * 2}, "revert"),
+        ({"screened": {0: 0.5}, "failure": Failure(status="TIMEOUT", reason="")}, "reject"),
+    ],
+)
+def test_a_verdict_follows_from_the_evidence(facts, outcome):
+    duels = [Duel(shape=0, incumbent="old", pairs=facts["pairs"])] if "pairs" in facts else []
+    evidence = Evidence(**{"standing": {0: 1.0}, "complete": True, "margin": 0.01, "duels": duels} | facts)
+    assert verdict.decide(evidence).outcome == outcome
+    assert verdict.decide(Evidence.model_validate_json(evidence.model_dump_json())) == verdict.decide(evidence)
+
+
+def test_work_done_in_one_call_of_fifteen_is_counted_and_one_hiccup_is_not():
+    assert typical_time([15.0 if call % 15 == 0 else 0.01 for call in range(35)]) > 1
+    assert typical_time([1.0] * 34 + [500.0]) == 1
+
+
+def marked(at, *work):
+    """A copy, the clock's own activities on stream 7, and the work, all in ns."""
+    around = [(0, 5, 7), (10, 11, 7, clocks._BEGUN), (20, 1000, 7), (5000, 5001, 7, clocks._RETURNED)]
+    around += [(90_000, 90_001, 7, clocks._IDLE), (91_000, 92_000, 7)]
+    return [Activity(at + start, at + end, *rest) for start, end, *rest in [*around, *work]]
+
+
+def test_a_span_runs_from_first_to_last_activity_on_any_stream():
+    activities = marked(0, (1100, 1200, 7), (2000, 3100, 7, 64)) + marked(10**6, (15, 4015, 9)) + marked(2 * 10**6)
+    assert clocks.spans(activities[::-1]) == [2e-6, 4e-6, 0]
+
+
+def test_work_that_outlasts_the_return_is_unjoined():
+    with pytest.raises(clocks.Unjoined):
+        clocks.spans(marked(0, (1100, 80_000, 9)))
