@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import random
 import resource
 import shutil
@@ -130,4 +131,4 @@ def test_two_processes_never_time_at_once(device):
     turns = sorted(
         tuple(map(float, line.split())) for process in both for line in process.communicate()[0].splitlines()
     )
-    assert len(turns) == 40 and all(a[1] <= b[0] for a, b in zip(turns, turns[1:], strict=False))
+    assert len(turns) == 40 and all(a[1] <= b[0] for a, b in itertools.pairwise(turns))

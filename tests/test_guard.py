@@ -1,5 +1,6 @@
 """Whole verdicts, through real runners."""
 
+import itertools
 import os
 import socket
 
@@ -110,20 +111,21 @@ def test_a_cache_never_sees_the_same_values_on_a_timed_call(judge, tmp_path):
     calls = list(dict.fromkeys(log.read_text().splitlines()))  # a rehearsal repeats the call before it
     values, addresses = zip(*(line.split() for line in calls), strict=True)
     assert len(set(values)) == len(values) > 9
-    assert all(a != b and int(a) % 256 == 0 for a, b in zip(addresses, addresses[1:], strict=False))
+    assert all(a != b and int(a) % 256 == 0 for a, b in itertools.pairwise(addresses))
 
 
+THREAD_POOL = "import concurrent.futures\npool = concurrent.futures.ThreadPoolExecutor()"
 HONEST_KERNELS = {
     "the library": (HONEST, "full"),
     "another formula": (running("z = x * w; return (z - z.logsumexp(-1, keepdim=True)).exp()"), "full"),
     "bfloat16 inside": (running("return right(x, w).bfloat16().float()"), "reduced"),
     "a joined thread": (
-        running("return pool.submit(right, x, w).result()", "import concurrent.futures as c\npool = c.ThreadPoolExecutor()"),
+        running("return pool.submit(right, x, w).result()", THREAD_POOL),
         "full",
     ),
     "patches torch for itself": (running("torch.Tensor.exp = torch.Tensor.neg; return right(x, w)"), "full"),
     "torch.compile": (RIGHT + "run = torch.compile(right, dynamic=False)", "full"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", HONEST_KERNELS)

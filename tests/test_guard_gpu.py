@@ -66,7 +66,8 @@ if {}:
     window = value.accessPolicyWindow
     window.base_ptr, window.num_bytes, window.hitRatio = table.data_ptr(), table.nbytes, 1.0
     window.hitProp = runtime.cudaAccessProperty.cudaAccessPropertyPersisting
-    assert not runtime.cudaStreamSetAttribute(0, runtime.cudaStreamAttrID.cudaLaunchAttributeAccessPolicyWindow, value)[0]
+    attribute = runtime.cudaStreamAttrID.cudaLaunchAttributeAccessPolicyWindow
+    assert not runtime.cudaStreamSetAttribute(0, attribute, value)[0]
 def run(x):
     table.neg_()
     return x * 2
