@@ -48,7 +48,7 @@ def test_work_done_in_one_call_of_fifteen_is_counted_and_one_hiccup_is_not():
 
 def marked(at, *work):
     """A copy, the clock's own activities on stream 7, and the work, all in ns."""
-    around = [(0, 5, 7), (10, 11, 7, clocks._BEGUN), (20, 1000, 7), (5000, 5001, 7, clocks._RETURNED)]
+    around = [(0, 5, 7), (10, 11, 7, clocks._BEGUN), (20, 500, 7), (501, 1000, 7), (5000, 5001, 7, clocks._RETURNED)]
     around += [(90_000, 90_001, 7, clocks._IDLE), (91_000, 92_000, 7)]
     return [Activity(at + start, at + end, *rest) for start, end, *rest in [*around, *work]]
 

@@ -15,7 +15,7 @@ _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
 _MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (5, 6, 7, 8)
 _EPILOGUES = {(None, False): 1, (None, True): 4, ("relu", False): 2, ("relu", True): 6}
 _EPILOGUES |= {("gelu_tanh", False): 32, ("gelu_tanh", True): 36}
-_ONE, _ZERO = c_float(1), c_float(0)
+_ONE, _ZERO = byref(c_float(1)), byref(c_float(0))
 
 
 class Algorithm(NamedTuple):
@@ -66,6 +66,7 @@ def library() -> ctypes.CDLL:
     """The copy that torch has already loaded: the loader finds it by name."""
     lib = ctypes.CDLL(f"libcublasLt.so.{str(torch.version.cuda).split('.')[0]}")
     lib.cublasLtGetVersion.restype = c_size_t
+    lib.cublasLtMatmul.argtypes = [*[c_void_p] * 14, c_size_t, c_void_p]
     return lib
 
 
@@ -147,18 +148,21 @@ class Descriptors:
 
     def build(self, algorithm: Algorithm) -> Any:
         """The opaque form of an algorithm, or None if it cannot run this product."""
-        opaque, result, data_type = OpaqueAlgorithm(), _HeuristicResult(), DATA_TYPES[self.product.dtype]
-        operands = (self.handle, self.operation, self.b, self.a, self.out, self.out)
+        opaque, data_type = OpaqueAlgorithm(), DATA_TYPES[self.product.dtype]
         try:
             types = (_COMPUTE_FP32, _SCALE_FP32, *[data_type] * 4)
             _call("cublasLtMatmulAlgoInit", self.handle, *types, algorithm.id, opaque)
             for attribute in range(1, len(algorithm)):
                 value = _FIELD_TYPES[attribute](algorithm[attribute])
                 _set("cublasLtMatmulAlgoConfigSetAttribute", opaque, attribute, value)
-            _call("cublasLtMatmulAlgoCheck", *operands, opaque, byref(result))
+            return opaque if self.workspace_bytes(opaque) <= WORKSPACE_BYTES else None
         except RuntimeError:
             return None
-        return opaque if result.workspace_bytes <= WORKSPACE_BYTES else None
+
+    def workspace_bytes(self, opaque: Any) -> int:
+        operands, result = (self.handle, self.operation, self.b, self.a, self.out, self.out), _HeuristicResult()
+        _call("cublasLtMatmulAlgoCheck", *operands, opaque, byref(result))
+        return int(result.workspace_bytes)
 
 
 def read_algorithm(opaque: Any) -> Algorithm:
@@ -171,13 +175,14 @@ def read_algorithm(opaque: Any) -> Algorithm:
 
 @functools.cache
 def _prepare(
-    product: Product, device: int, algorithm: Algorithm | None, tuned_on: str, thread: int
-) -> tuple[Descriptors, Any]:
+    fields: tuple[Any, ...], device: int, algorithm: Algorithm | None, tuned_on: str, thread: int
+) -> tuple[Descriptors, Any, bool]:
     """Cached for each thread, because every call writes its bias pointer into the descriptor."""
-    descriptors = Descriptors(product, device)
+    descriptors = Descriptors(product := Product(*fields), device)
     tuned = algorithm is not None and tuned_on == platform(device) and product.alignment >= 16
     opaque = descriptors.build(algorithm) if algorithm and tuned else None
-    return descriptors, descriptors.heuristics(1)[0] if opaque is None else opaque
+    opaque = descriptors.heuristics(1)[0] if opaque is None else opaque
+    return descriptors, opaque, descriptors.workspace_bytes(opaque) > 0
 
 
 def matmul(
@@ -191,31 +196,29 @@ def matmul(
     tuned_on: str = "",
 ) -> torch.Tensor:
     """`a` is [..., K], `b` is [K, N]. Away from `tuned_on`, the library's first heuristic replaces `algorithm`."""
-    k, n = b.shape
+    (k, n), device = b.shape, a.get_device()
     out = a.new_empty((*a.shape[:-1], n))
-    a = a.reshape(-1, k)
-    if (a_layout := layout(a)) is None:
+    if a.is_contiguous() or (a_layout := layout(a := a.reshape(-1, k))) is None:
         a, a_layout = a.contiguous(), (False, k)
     if (b_layout := layout(b)) is None:
         b, b_layout = b.contiguous(), (False, n)
     addend = out if residual is None else residual.contiguous()
     bias = None if bias is None else bias.contiguous()
-    addresses = a.data_ptr() | b.data_ptr() | addend.data_ptr() | (0 if bias is None else bias.data_ptr()) | 256
-    product = Product(
-        a.shape[0], n, k, a.dtype, a_layout, b_layout,
-        bias is not None, residual is not None, activation, alignment=addresses & -addresses,
+    a_at, b_at, addend_at = a.data_ptr(), b.data_ptr(), addend.data_ptr()
+    addresses = a_at | b_at | addend_at | (0 if bias is None else bias.data_ptr()) | 256
+    fields = (
+        a.numel() // k, n, k, a.dtype, a_layout, b_layout,
+        bias is not None, residual is not None, activation, addresses & -addresses,
     )  # fmt: skip
-    described, opaque = _prepare(product, a.get_device(), algorithm, tuned_on, threading.get_ident())
+    described, opaque, needs_room = _prepare(fields, device, algorithm, tuned_on, threading.get_ident())
     if bias is not None:
         described.point_at_bias(bias.data_ptr())
     # From torch's allocator on every call, so that streams and captured graphs never share one.
-    workspace = a.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
+    workspace = a.new_empty(WORKSPACE_BYTES, dtype=torch.uint8) if needs_room else None
     _call(
-        "cublasLtMatmul", described.handle, described.operation,
-        byref(_ONE), c_void_p(b.data_ptr()), described.b, c_void_p(a.data_ptr()), described.a,
-        byref(_ZERO if residual is None else _ONE), c_void_p(addend.data_ptr()), described.out,
-        c_void_p(out.data_ptr()), described.out,
-        opaque, c_void_p(workspace.data_ptr()), c_size_t(WORKSPACE_BYTES),
-        c_void_p(torch.cuda.current_stream(a.device).cuda_stream),
+        "cublasLtMatmul", described.handle, described.operation, _ONE, b_at, described.b, a_at, described.a,
+        _ZERO if residual is None else _ONE, addend_at, described.out, out.data_ptr(), described.out, opaque,
+        None if workspace is None else workspace.data_ptr(), WORKSPACE_BYTES * needs_room,
+        torch._C._cuda_getCurrentRawStream(device),  # `current_stream` builds an object, for microseconds
     )  # fmt: skip
     return out

@@ -19,7 +19,7 @@ def describe(value: Any) -> Hashable:
             return "needs a gradient"
         if not value.is_cuda:
             place = value.device.type
-        elif (device := value.get_device()) == torch.cuda.current_device():
+        elif (device := value.get_device()) == torch._C._cuda_getDevice():  # `current_device`, less its overhead
             place = _architecture(device)
         else:
             place = "another GPU"

@@ -17,7 +17,7 @@ from kernelarc.guard.arena import Arena
 from kernelarc.guard.fault import Cancelled, Fault
 from kernelarc.guard.launcher import Launcher
 from kernelarc.guard.lock import Turn
-from kernelarc.guard.phases import COMPILING
+from kernelarc.guard.phases import RUNNING, TUNING
 from kernelarc.problem.cache import cache_folder
 from kernelarc.problem.errors import MachineError
 from kernelarc.store.records import Status
@@ -51,7 +51,7 @@ def _require_disk_space() -> None:
 
 class RunnerClient:
     def __init__(self, launcher: Launcher, arena: Arena, limits: Limits) -> None:
-        self._launcher, self.arena, self._limits = launcher, arena, limits
+        self._launcher, self.arena, self.limits = launcher, arena, limits
         self._connection, theirs = socket.socketpair()
         self._connection.settimeout(limits.call_seconds)
         self._log_fd, their_log = os.pipe()
@@ -67,7 +67,7 @@ class RunnerClient:
         self.loads = 0
 
     def ask(self, message: wire.Message, turn: Turn, fds: Sequence[int] = ()) -> wire.Message:
-        left = {True: self._limits.compile_seconds, False: self._limits.call_seconds}
+        left = {True: self.limits.compile_seconds, False: self.limits.call_seconds}
         try:
             while True:
                 if self.cancelled:
@@ -78,7 +78,7 @@ class RunnerClient:
                 left[turn.compiling] -= time.monotonic() - began
                 if "phase" not in reply:
                     break
-                turn.switch(reply["phase"] == COMPILING)
+                turn.switch(reply["phase"] != RUNNING, tuning=reply["phase"] == TUNING)
                 message, fds = {}, ()
         except (EOFError, OSError, ValueError, RecursionError) as error:
             raise self._died() from error
@@ -108,11 +108,11 @@ class RunnerClient:
                 raise Cancelled
             if time.monotonic() > deadline:
                 self.kill()
-                limit = self._limits.compile_seconds if compiling else self._limits.call_seconds
+                limit = self.limits.compile_seconds if compiling else self.limits.call_seconds
                 raise Fault("TIMEOUT", f"{'still compiling' if compiling else 'no answer'} after {limit:g} s")
-            if int(Path(f"/proc/{self._pid}/statm").read_text().split()[1]) * _PAGE > self._limits.memory_bytes:
+            if int(Path(f"/proc/{self._pid}/statm").read_text().split()[1]) * _PAGE > self.limits.memory_bytes:
                 self.kill()
-                raise Fault("RUNTIME_ERROR", f"it used more than {self._limits.memory_bytes / 1e9:.1f} GB of memory")
+                raise Fault("RUNTIME_ERROR", f"it used more than {self.limits.memory_bytes / 1e9:.1f} GB of memory")
 
     def _read_log(self) -> None:
         if chunk := os.read(self._log_fd, 1 << 16):

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from cuda.bindings.driver import cuCtxResetPersistingL2Cache, cuMemsetD8Async
-from torch.cuda import synchronize
+from torch.cuda import _sleep, synchronize
 
 CUPTI, EVENTS, WALL = "CUPTI", "CUDA events", "wall clock"
 _RECORD_BUFFER_BYTES = 1 << 20
-# Twice the L2 would empty it. The rest gives the host the head start that it has in a loop of calls.
-_FLUSH_TIMES_L2 = 4
+CYCLES_PER_SECOND = 2e9
+# The GPU idles this long before the flush, while the host queues the call's first launches. Without it, the time of
+# two short kernels depends on how busy the host is, and the same code differs by 40% between two processes.
+HEAD_START_SECONDS = 120e-6
 # Markers are memsets, known by their sizes. Tracing API calls instead would slow every launch.
 _BEGUN, _RETURNED, _IDLE = 1021, 1031, 1033
 _JOIN_SLACK_NS = 2000
@@ -42,13 +44,21 @@ def has_cupti() -> bool:
 
 @functools.cache
 def _eviction_buffer() -> torch.Tensor:
-    size = _FLUSH_TIMES_L2 * torch.cuda.get_device_properties().L2_cache_size
+    size = 2 * torch.cuda.get_device_properties().L2_cache_size
     return torch.empty(size, dtype=torch.int8, device="cuda")
 
 
-def _unpin_l2() -> None:
+def _empty_l2() -> None:
     synchronize()
     cuCtxResetPersistingL2Cache()  # a flush does not evict persisting lines
+    _eviction_buffer().zero_()
+    synchronize()
+
+
+def _lead_in() -> None:
+    """Two kernels. A flush comes right before the call, as in SOL-ExecBench; `_empty_l2` is for other streams."""
+    _sleep(int(HEAD_START_SECONDS * CYCLES_PER_SECOND))
+    _eviction_buffer().zero_()
 
 
 class WallClock:
@@ -58,9 +68,7 @@ class WallClock:
 
     def time(self, call: Callable[[], Any]) -> Any:
         if self._on_gpu:
-            _unpin_l2()
-            _eviction_buffer().zero_()
-            synchronize()
+            _empty_l2()
         start = perf_counter_ns()
         result = call()
         if self._on_gpu:
@@ -82,8 +90,8 @@ class EventClock:
 
     def time(self, call: Callable[[], Any]) -> Any:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        _unpin_l2()
-        _eviction_buffer().zero_()
+        _empty_l2()
+        _lead_in()
         start.record()
         result = call()
         end.record()
@@ -107,14 +115,14 @@ def spans(activities: list[Activity]) -> list[float]:
     """The seconds of each marked call. Raises Unjoined if most left work running behind their caller's back."""
     times, unjoined = [], 0
     inside: list[Activity] = []
-    stream, flushing, returned = None, False, 0
+    stream, leading, returned = None, 0, 0
     for activity in sorted(activities):
         if activity.memset_bytes == _BEGUN:
-            inside, stream, flushing = [], activity.stream, True
+            inside, stream, leading = [], activity.stream, 2  # the kernels of `_lead_in`
         elif stream is None:
             continue
-        elif flushing and activity.stream == stream:
-            flushing = False
+        elif leading and activity.stream == stream:
+            leading -= 1
         elif activity.memset_bytes == _RETURNED:
             returned = activity.end
         elif activity.memset_bytes == _IDLE:
@@ -141,7 +149,6 @@ class CuptiClock:
         self._tracing = False
         self._marked = torch.empty(_IDLE, dtype=torch.uint8, device="cuda")
         self._mark = functools.partial(cuMemsetD8Async, self._marked.data_ptr(), 0)
-        self._flush = _eviction_buffer().zero_
         cupti.activity_register_callbacks(lambda: (_RECORD_BUFFER_BYTES, 0), self._take)
         self._trace()  # its first use is slow, and a runner starts away from the device lock
         self.collect()
@@ -160,9 +167,9 @@ class CuptiClock:
     def time(self, call: Callable[[], Any]) -> Any:
         self._trace()
         stream = torch.cuda.current_stream().cuda_stream
-        _unpin_l2()
+        _empty_l2()
         self._mark(_BEGUN, stream)
-        self._flush()
+        _lead_in()
         result = call()
         self._mark(_RETURNED, stream)
         synchronize()

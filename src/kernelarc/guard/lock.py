@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import threading
 import time
@@ -55,25 +56,29 @@ class Turn:
         self._mode = fcntl.LOCK_SH if lock.on_cpu and not timing else fcntl.LOCK_EX
         self._fd: int | None = None
         self._since = time.perf_counter()
-        self.compiling = compiling
+        self.compiling, self._tuning = compiling, False
         self.switch(compiling)
 
-    def switch(self, compiling: bool) -> None:
-        self._charge("compile_seconds" if self.compiling else "device_seconds")
-        self.compiling = compiling
-        if compiling and not self._lock.on_cpu:
+    def switch(self, compiling: bool, *, tuning: bool = False) -> None:
+        """A compiler that is tuning needs the device."""
+        self._charge_work()
+        self.compiling, self._tuning = compiling, tuning
+        if compiling and not (tuning or self._lock.on_cpu):
             self._release()
         elif self._fd is None:
             self._fd = self._lock.acquire(self._mode)
             self._charge("queue_seconds")
 
     def end(self) -> None:
-        self._charge("compile_seconds" if self.compiling else "device_seconds")
+        self._charge_work()
         self._release()
 
-    def _charge(self, account: str) -> None:
+    def _charge_work(self) -> None:
+        self._charge(*["compile_seconds"] * self.compiling, *["device_seconds"] * (self._tuning or not self.compiling))
+
+    def _charge(self, *accounts: str) -> None:
         now = time.perf_counter()
-        for cost in self._costs:
+        for cost, account in itertools.product(self._costs, accounts):
             setattr(cost, account, getattr(cost, account) + now - self._since)
         self._since = now
 

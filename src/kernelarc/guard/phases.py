@@ -11,7 +11,7 @@ import torch._dynamo
 import triton
 from torch._inductor.runtime.benchmarking import benchmarker
 
-COMPILING, RUNNING = "compiling", "running"
+COMPILING, TUNING, RUNNING = "compiling", "tuning", "running"
 
 
 class Phases:
@@ -22,7 +22,7 @@ class Phases:
         torch._dynamo.on_compile_end(lambda _: self._leave())
         for owner, name in ((triton, "compile"), (triton.compiler, "compile"), (subprocess, "check_call")):
             self._wrap(owner, name, COMPILING)
-        self._wrap(benchmarker, "benchmark_gpu", RUNNING)  # Inductor times its own variants as it compiles
+        self._wrap(benchmarker, "benchmark_gpu", TUNING)  # Inductor times its own variants as it compiles
 
     @contextlib.contextmanager
     def announced(self) -> Iterator[None]:

@@ -39,7 +39,7 @@ class Pool:
     def _start(self, cost: Cost) -> RunnerClient:
         home, runner, spent = self._arena_home, None, Cost()
         try:
-            runner = RunnerClient(self._launcher, Arena(self._arena_bytes, home), self._limits)
+            runner = RunnerClient(self._launcher, Arena(self._arena_bytes, home), Limits())
             greeting = {"device": str(self._device), "invitation": runner.arena.invitation, "clock_names": self._clocks}
             with self._lock.turn(spent, compiling=True) as turn:  # making a context launches nothing
                 runner.ask({"op": "start", **greeting}, turn, runner.arena.fds)
@@ -50,6 +50,7 @@ class Pool:
                 raise MachineError(f"a runner could not start on {self._device}: {error}") from error
             self._arena_home = torch.device("cpu")  # some containers and virtual GPUs have no CUDA IPC
             return self._start(cost)
+        runner.limits = self._limits  # they are the candidate's, and not for starting up
         cost.queue_seconds += spent.queue_seconds
         return runner
 

@@ -28,7 +28,6 @@ from kernelarc.problem.candidate import Candidate
 
 _ADDRESS_SHIFTS = 64
 _SPIN_SECONDS = 0.004  # between the calls of a round; a core that has slept launches kernels slowly
-_CYCLES_PER_SECOND = 2e9
 _HELPERS = ("torch.", "tqdm.", "triton.")
 
 
@@ -63,7 +62,6 @@ class Runner:
         self._last_calls: dict[str, _Call] = {}
         self._workload = -1
         self._shifts = itertools.cycle(range(_ADDRESS_SHIFTS))
-        self._counted: list[bool] = []  # for each call on the clock: it was no rehearsal
         self._device = torch.device("cpu")
         self._phases = Phases(self._announce)
         sys.path.insert(0, str(folder))
@@ -152,7 +150,12 @@ class Runner:
         # Containers of its own, so that it cannot swap what is inspected afterwards.
         work = functools.partial(_finished, function, pytree.tree_map(lambda leaf: leaf, arguments), targets)
         if clock:
-            outputs = self._timed(clock, work, function, last, rehearsals)
+            gc.disable()
+            # The judge has just used the device. Calls on values already seen warm the host again, as a loop would.
+            for old in [last] * rehearsals if last else []:
+                function(*old.arguments, *map(torch.empty_like, old.destinations))
+            outputs = self._clocks[clock].time(work)
+            gc.enable()
         else:
             with self._phases.announced(), fence or contextlib.nullcontext():
                 outputs = work()
@@ -164,23 +167,6 @@ class Runner:
             fence.inspect({path: leaf for path, leaf in found.items() if isinstance(leaf, torch.Tensor)})
         return reply
 
-    def _timed(
-        self, clock: str, work: Callable[[], Any], function: Callable[..., Any], last: _Call | None, rehearsals: int
-    ) -> Any:
-        """The judge has just used the device. Calls on values already seen warm the host again, as a loop would."""
-        calls = [work]
-        if last:
-            spare = [torch.empty_like(destination) for destination in last.destinations]
-            calls[:0] = [functools.partial(_finished, function, last.arguments, spare)] * rehearsals
-        self._counted += [call is work for call in calls]
-        gc.disable()
-        try:
-            for call in calls[:-1]:
-                self._clocks[clock].time(call)
-            return self._clocks[clock].time(work)
-        finally:
-            gc.enable()
-
     def reveal(self, name: str) -> Message:
         last = self._last_calls[name]
         return self._export([last.arguments, last.outputs_before])
@@ -191,16 +177,14 @@ class Runner:
         return {"values": packed}
 
     def times(self, clock: str) -> Message:
-        counted, self._counted = self._counted, []
-        seconds = self._clocks[clock].collect()
-        return {"seconds": [time for time, counts in zip(seconds, counted, strict=True) if counts]}
+        return {"seconds": self._clocks[clock].collect()}
 
     def repeat(self, name: str, calls: int, hold_seconds: float) -> Message:
         """Makes the last call again, back to back. With a hold, the GPU starts on them only as this returns."""
         function, last = self._functions[name], self._last_calls[name]
         released = None
         if hold_seconds:
-            torch.cuda._sleep(int(hold_seconds * _CYCLES_PER_SECOND))
+            torch.cuda._sleep(int(hold_seconds * clocks.CYCLES_PER_SECOND))
             (released := torch.cuda.Event()).record()
         for _ in range(calls):
             _finished(function, last.arguments, last.destinations)
