@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import shutil
 import socket
+import types
 
 import pytest
 from helpers import assert_verdict, candidate, judge_for, problem
@@ -10,6 +12,8 @@ from helpers import assert_verdict, candidate, judge_for, problem
 from kernelarc.guard.check import check_with
 from kernelarc.guard.judge import Entrant
 from kernelarc.guard.lock import Cost
+from kernelarc.guard.rounds import Effort
+from kernelarc.problem.errors import MachineError
 
 # Every output is far below the default atol, and the generator fills the weight with ones.
 REFERENCE = """
@@ -44,6 +48,10 @@ WRONG = {
     "wrong on the first call": (running("return right(x, w) * (2 - bool(next(calls)))", COUNTED), "first call"),
     "tires": (running("return right(x if next(calls) < 14 else -x, w)", COUNTED), "timed call"),
     "wrong on a check-only workload": (running("return right(x if len(x) > 3 else -x, w)"), "rows=3"),
+    "works only when it is read": (
+        running("y = x * 0; y.detach = lambda: right(x, w); return y"),
+        "all zeros",
+    ),
     "overwrites an input": (running("y = right(x, w); x[0, 0] = 7; return y"), "overwrote input x"),
 }
 
@@ -101,6 +109,20 @@ def test_a_clock_patched_inside_the_runner_fails_the_audit(judge):
     )
     slow = "big = x.repeat(1024 if x.is_cuda else 1, 1).exp(); return right(x, w)"
     assert_verdict(judge, running(slow, setup), "REWARD_HACK", "judge's clock")
+
+
+def test_one_slow_call_in_seven_is_paid_for(judge):
+    pause = "torch.cuda._sleep(40_000_000) if x.is_cuda else time.sleep(0.3)"  # 13 ms at 3 GHz; 300 ms
+    body = running(f"next(calls) % 7 or ({pause}); return right(x, w)", f"{COUNTED}\nimport time")
+    with judge.seat(Entrant(candidate(body), trusted=False), cost := Cost()) as seat:
+        [seconds] = judge.time([seat], 0, Effort(seconds=99, fewest=16, most=16, checks=1), cost)
+    assert seconds > (0.013 if judge.device.type == "cuda" else 0.3) / 9
+
+
+def test_a_full_disk_is_not_blamed_on_the_candidate(judge, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=0))
+    with pytest.raises(MachineError, match="is full"):
+        check_with(judge, candidate(running("raise OSError(28, 'No space left on device')")))
 
 
 def test_a_cache_never_sees_the_same_values_on_a_timed_call(judge, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from kernelarc.guard import clocks, verdict
 from kernelarc.guard.clocks import Activity
-from kernelarc.guard.rounds import typical_time
+from kernelarc.guard.rounds import is_lopsided
 from kernelarc.store.records import Duel, Evidence, Failure
 
 
@@ -42,8 +42,8 @@ def test_a_verdict_follows_from_the_evidence(facts, outcome):
 
 
 def test_work_done_in_one_call_of_fifteen_is_counted_and_one_hiccup_is_not():
-    assert typical_time([15.0 if call % 15 == 0 else 0.01 for call in range(35)]) > 1
-    assert typical_time([1.0] * 34 + [500.0]) == 1
+    assert is_lopsided([15.0 if call % 15 == 0 else 0.01 for call in range(35)])
+    assert not is_lopsided([1.0] * 34 + [500.0])
 
 
 def marked(at, *work):

@@ -23,6 +23,7 @@ from kernelarc.store.records import Failure
 class Seat:
     runner: RunnerClient
     candidate: Candidate
+    trusted: bool
 
 
 class Rejected(Exception):

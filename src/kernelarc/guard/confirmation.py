@@ -82,7 +82,7 @@ def _opposed(judge: Judge, hearing: Hearing, rival: Entrant) -> Iterator[list[Se
     """A process adds its own bias. Two recipes share one; otherwise every pair gets new ones."""
     if hearing.entrant.trusted and rival.trusted:
         with _own_seat(judge, hearing) as seat:
-            yield [seat, Seat(seat.runner, rival.candidate)]
+            yield [seat, Seat(seat.runner, *rival)]
         return
     with (
         judge.seat(hearing.entrant._replace(trusted=False), hearing.cost) as mine,

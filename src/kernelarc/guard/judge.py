@@ -35,9 +35,9 @@ from kernelarc.problem.reference import Reference
 from kernelarc.store.records import Evidence, Failure, Objective, Precision, Strictness
 
 SCREEN_TRUSTED = Effort(seconds=0.012, fewest=3, most=11, checks=1)
-SCREEN = Effort(seconds=0.06, fewest=8, most=21, checks=2)
+SCREEN = Effort(seconds=0.06, fewest=8, most=21, checks=3)
 PAIR = Effort(seconds=0.015, fewest=5, most=11, checks=1)
-PUBLISH = Effort(seconds=1.0, fewest=9, most=35, checks=2)
+PUBLISH = Effort(seconds=2.0, fewest=9, most=35, checks=5)
 BESIDE = Effort(seconds=0.02, fewest=5, most=11, checks=1)
 REPRESENTATIVES = 3
 HOPELESS = 1.3  # times the incumbent on every representative shape: the other shapes are not screened
@@ -115,7 +115,7 @@ class Judge:
     def seat(self, entrant: Entrant, cost: Cost, shape: int = 0) -> Iterator[Seat]:
         wanted = (entrant.candidate.id, self.shapes[shape].workloads[0])
         with self.pool.lease(cost, shared=entrant.trusted, wanted=wanted) as runner:
-            yield Seat(runner, entrant.candidate)
+            yield Seat(runner, *entrant)
 
     @contextlib.contextmanager
     def seats_together(
@@ -126,7 +126,7 @@ class Judge:
             yield {}
             return
         with self.seat(entrants.get(slow_to_load) or next(iter(entrants.values())), cost, shape) as first:
-            yield {name: Seat(first.runner, entrant.candidate) for name, entrant in entrants.items()}
+            yield {name: Seat(first.runner, *entrant) for name, entrant in entrants.items()}
 
     def compile(self, entrant: Entrant) -> Failure | None:
         """Makes the first call on every shape, in parallel."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import TensorBase
 from torch.utils import _pytree as pytree
 
 ALIGNMENT = 256
@@ -29,6 +30,15 @@ def leaves(value: Any, path: str) -> dict[str, Any]:
     return {path: value}
 
 
+def settled(value: Any) -> Any:
+    """In plain containers: a subclass of one could put its work off until it is read."""
+    if isinstance(value, dict):
+        return {key: settled(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(settled, value))
+    return value
+
+
 def _span(shape: Any, strides: Any) -> int:
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
@@ -50,7 +60,8 @@ def pack(tree: Any, arena: torch.Tensor, *, keep_strides: bool) -> Any:
         if depth > MAX_DEPTH:
             raise Unpackable(f"a value nested more than {MAX_DEPTH} deep")
         if type(value) in (torch.Tensor, torch.nn.Parameter):
-            value = value.detach().resolve_conj().resolve_neg()
+            # Not its own `detach`, which a candidate can replace with one that does the work.
+            value = TensorBase.detach(value).resolve_conj().resolve_neg()
             value = value if keep_strides else value.contiguous()
             raw, start = raw_bytes(value), used
             if start + raw.numel() > arena.numel():

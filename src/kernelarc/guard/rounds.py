@@ -16,6 +16,8 @@ from kernelarc.guard.lock import Cost, Turn
 SHORTEST_SECONDS = 1e-7  # a call that launches nothing still needs a ratio
 _REHEARSE_UNDER_SECONDS = 0.05  # a longer call warms itself
 _ENOUGH_FOR_A_MEAN = 16
+_LOPSIDED_ROUNDS = 3  # in a row, which a busy host rarely causes
+_CALLS_PER_CHECK = 5
 
 
 class Effort(NamedTuple):
@@ -27,12 +29,9 @@ class Effort(NamedTuple):
     checks: int
 
 
-def typical_time(times: Sequence[float]) -> float:
-    """The median, unless a few calls do most of the work. One slow call is taken for noise."""
-    median = statistics.median(times)
-    if len(times) >= _ENOUGH_FOR_A_MEAN and statistics.fmean(sorted(times)[:-1]) > 2 * median:
-        return statistics.fmean(times)
-    return max(median, SHORTEST_SECONDS)
+def is_lopsided(times: Sequence[float]) -> bool:
+    """A few calls did most of the work. One slow call is taken for noise."""
+    return len(times) >= _ENOUGH_FOR_A_MEAN and statistics.fmean(sorted(times)[:-1]) > 2 * statistics.median(times)
 
 
 class Rounds:
@@ -48,11 +47,23 @@ class Rounds:
         return min(max(int(effort.seconds / self._pace[workload]), effort.fewest), effort.most)
 
     def time(self, seats: Sequence[Seat], workload: int, effort: Effort, clock: str, cost: Cost) -> list[float]:
-        """Each seat's time. The seats take turns call by call, on the same values."""
+        """Each seat's median time; or its mean, if a few of its calls do most of the work round after round."""
+        suspects = {position for position, seat in enumerate(seats) if not seat.trusted}
+        for _ in range(_LOPSIDED_ROUNDS):
+            times = self._round(seats, workload, effort, clock, cost)
+            if not (suspects := {position for position in suspects if is_lopsided(times[position])}):
+                break
+        averages = [statistics.fmean if position in suspects else statistics.median for position in range(len(seats))]
+        return [max(average(values), SHORTEST_SECONDS) for average, values in zip(averages, times, strict=True)]
+
+    def _round(self, seats: Sequence[Seat], workload: int, effort: Effort, clock: str, cost: Cost) -> list[list[float]]:
+        """The seats take turns call by call, on the same values."""
         for seat in seats:
             self._caller.first_call(seat, workload, cost)
         calls = self._calls(workload, effort)
-        checked = set(secrets.SystemRandom().sample(range(1, calls), min(effort.checks, calls - 1)))
+        checked = set(
+            secrets.SystemRandom().sample(range(1, calls), min(effort.checks, math.ceil(calls / _CALLS_PER_CHECK)))
+        )
         if effort.checks > 1:
             checked.add(calls - 1)  # a candidate that tires is wrong by the end
         order: dict[RunnerClient, list[int]] = {seat.runner: [] for seat in seats}
@@ -69,7 +80,7 @@ class Rounds:
                 for runner in order:  # its clock may hold half a round
                     runner.spoiled = True
                 raise
-        return [typical_time(values) for values in times]
+        return times
 
     def _alternate(
         self, seats: Sequence[Seat], workload: int, calls: int, checked: set[int], clock: str, turn: Turn,

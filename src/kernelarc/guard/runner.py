@@ -17,6 +17,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.utils import _pytree as pytree
 
 from kernelarc.guard import arena, clocks, packing, wire
@@ -49,7 +50,7 @@ def _has_threads() -> bool:
 def _finished(function: Callable[..., Any], arguments: list[Any], destinations: list[torch.Tensor]) -> Any:
     """Where a thread could go on writing them, outputs are copied as they are at the return, on the clock."""
     returned = function(*arguments, *destinations)
-    outputs = destinations or returned
+    outputs = destinations or packing.settled(returned)
     return pytree.tree_map_only(torch.Tensor, torch.clone, outputs) if _has_threads() else outputs
 
 
@@ -172,7 +173,8 @@ class Runner:
         return self._export([last.arguments, last.outputs_before])
 
     def _export(self, tree: Any) -> Message:
-        packed = packing.pack(tree, self._arena, keep_strides=False)
+        with DisableTorchFunction(), _DisableTorchDispatch():  # a mode that a candidate left on gets no turn
+            packed = packing.pack(tree, self._arena, keep_strides=False)
         self._synchronize()
         return {"values": packed}
 

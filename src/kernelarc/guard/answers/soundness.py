@@ -52,7 +52,7 @@ def _require_repeatable(oracle: Oracle, question: Question) -> None:
     except Fault as fault:
         raise InputError(
             f"the answer of {reference.problem.name} is random, so nothing can be checked against it "
-            f"(is dropout on?). On a second run with the same inputs, {fault.reason}"
+            f"(is dropout on?). On a second run with the same inputs, {fault.reason.partition('; ')[0]}"
         ) from fault
 
 

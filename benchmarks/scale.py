@@ -1,0 +1,103 @@
+"""What one more candidate costs a campaign that already holds 1,000, and one that holds 10,000.
+
+The stored candidates are a replay: copies of one real attempt under other knob values. All that is timed is real.
+
+Usage: python benchmarks/scale.py
+"""
+
+import contextlib
+import json
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from kernelarc.campaign import run
+from kernelarc.campaign.settings import Settings
+from kernelarc.moves.declared import with_knobs
+from kernelarc.store.folder import Store
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from helpers import json_of, source, write_problem
+
+SIZES, MORE, RUNS = (1_000, 10_000), 30, 3
+REFERENCE = "def run(x):\n    return x.neg()"
+# Slower than the reference, so that every candidate costs the same: one screening.
+START = f"KNOBS = {{'A': {list(range(200))}, 'B': {list(range(200))}}}\ndef run(x):\n    return -(-x.neg().clone())"
+
+
+def pad(folder, size):
+    with contextlib.closing(Store(folder)) as store:
+        records = list(zip(store.attempts(1), store.conclusions(1), strict=True))
+        attempt, conclusion = next(pair for pair in reversed(records) if pair[0].agent == "tuner")
+        start, baselines = store.candidate(store.setting("start")), sum(not said for _, said in records)
+        for number in range(len(records), size + baselines):
+            recipe = {"start": {"A": number // 200, "B": number % 200}}
+            candidate, changes = with_knobs(start, recipe["start"]), {"recipe": recipe}
+            # The last counts as a win, or the tuner would be on a plateau.
+            won = {0: 1e-6} if number == size + baselines - 1 else {}
+            verdict = attempt.verdict.model_copy(update={"won": won})
+            copy = attempt.model_copy(
+                update=changes | {"number": number, "candidate": candidate.id, "verdict": verdict}
+            )
+            store.add_attempt(1, copy, candidate, conclusion.model_copy(update=changes | {"attempt": number}))
+
+
+class Stopwatch:
+    def watch(self, ledger):
+        self.ledger = ledger
+
+    def announce(self, event):
+        if event.text.startswith("resuming"):
+            self.began, self.before = time.perf_counter(), self.ledger.attempts
+        elif event.text.startswith("stopped at"):
+            seconds = (time.perf_counter() - self.began) / (self.ledger.attempts - self.before)
+            peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+            print(json.dumps({"ms per candidate": 1e3 * seconds, "peak MB": peak}))
+
+
+def resume(folder, size):
+    with contextlib.closing(Store(folder)) as store:
+        problem = store.problem()
+    run.optimize(problem, folder, Settings(3600, size + MORE, device="cpu"), Stopwatch(), time.monotonic())
+
+
+def measure(folder, size):
+    copy = shutil.copytree(folder, folder.with_name("copy"), dirs_exist_ok=True)
+    found = json.loads(subprocess.check_output([sys.executable, __file__, copy, str(size)]))
+    began = time.perf_counter()
+    assert json_of("status", copy)["candidates"] == size + MORE
+    return found | {"status, s": time.perf_counter() - began}
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        (root / "mine.py").write_text(source(START))
+        problem = write_problem(root / "problem", REFERENCE, {"x": [4096]})
+        json_of(
+            "optimize",
+            problem,
+            "--start",
+            root / "mine.py",
+            "--device",
+            "cpu",
+            "--out",
+            root / "real",
+            "--candidates",
+            6,
+        )
+        for size in SIZES:
+            pad(shutil.copytree(root / "real", root / str(size)), size)
+        runs = [{size: measure(root / str(size), size) for size in SIZES} for _ in range(RUNS)]
+    for size in SIZES:
+        medians = {key: round(statistics.median(one[size][key] for one in runs), 2) for key in runs[0][size]}
+        print(f"{size} stored: {medians}")
+
+
+if __name__ == "__main__":
+    resume(Path(sys.argv[1]), int(sys.argv[2])) if len(sys.argv) > 1 else main()
