@@ -3,6 +3,7 @@
 The kernel is a matrix product. The incumbent runs it and then idles, for a time set to make the gain 3%.
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean, median
 
@@ -18,7 +19,7 @@ from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import MachineError
 from kernelarc.problem.model import Input, Problem, Record, Workload
 
-GAIN, COPIES, GAINS = 0.03, 100, 20
+GAIN, COPIES, GAINS = 0.03, 100, 10
 _SOURCE = """import time
 
 import torch
@@ -68,7 +69,7 @@ def _problem(device: torch.device) -> Problem:
 
 def _long_run(judge: Judge, idle: float, rounds: int) -> tuple[float, float]:
     """The incumbent's time, and the share of it that the plain product saves."""
-    entrants, cost = {"incumbent": _entrant(idle), "plain": _entrant(0)}, Cost()
+    entrants, cost = {"incumbent": _entrant(idle), "plain": _entrant(0, variant=-1)}, Cost()
     with judge.seats_together(entrants, "plain", cost, 0) as seats:
         pairs = [judge.time(list(seats.values()), 0, PUBLISH, cost) for _ in range(rounds)]
     return median(slow for slow, _ in pairs), fmean(1 - quick / slow for slow, quick in pairs)
@@ -83,7 +84,7 @@ def _is_kept(judge: Judge, entrant: Entrant, incumbent: Incumbent) -> bool:
     return verdict.decide(hearing.evidence).outcome == "keep"
 
 
-def measure_noise(device: torch.device, copies: int = COPIES, gains: int = GAINS) -> NoiseReport:
+def measure_noise(device: torch.device, progress: Callable[[str], None]) -> NoiseReport:
     problem, rows = _problem(device), []
     with open_judge(problem, device, Rules()) as judge:
         judge.calibrate(eager_entrant(problem))
@@ -92,13 +93,15 @@ def measure_noise(device: torch.device, copies: int = COPIES, gains: int = GAINS
             seconds, gain = _long_run(judge, idle, rounds=2)
             idle = max(idle + (GAIN - gain) * seconds, 1e-9)
         seconds, gain = _long_run(judge, idle, rounds=6)
+        progress(f"the gain measures {gain:.2%} of {seconds * 1e6:.0f} us, and the margin is {judge.margin:.2%}")
         incumbent = Incumbent(_entrant(idle), seconds)
         for trusted, processes in ((True, "shared, as for recipes"), (False, "new for every pair")):
-            for name, own_idle, count in (("identical", idle, copies), (f"{GAIN:.0%} faster", 0, gains)):
+            for name, own_idle, count in (("identical", idle, COPIES), (f"{GAIN:.0%} faster", 0, GAINS)):
                 entrants = [_entrant(own_idle, variant + 1, trusted) for variant in range(count)]
                 with ThreadPoolExecutor(judge.pool.size) as threads:
                     kept = sum(threads.map(lambda entrant: _is_kept(judge, entrant, incumbent), entrants))
                 rows.append(NoiseRow(candidates=name, processes=processes, kept=kept, tried=count))
+                progress(f"{name}, processes {processes}: kept {kept} of {count}")
     return NoiseReport(
         device=present_target(device).name,
         clock=judge.clock,

@@ -16,8 +16,8 @@ from kernelarc.store.records import Failure, Precision, Recipe, Result, ShapeRes
 
 OURS, FIRST_HEURISTIC = "ours", "cublaslt_heuristic"
 _FIRST_HEURISTIC_RECIPE: Recipe = {"cublaslt": {"algorithm": 0}}
-_START_UP_SECONDS = 3.0  # new runners, and the first use of each library in them
-_RELOAD_SECONDS = 1.5  # tracing again and fetching from Inductor's cache, for one shape
+_START_UP_SECONDS = 3.5  # new runners, and the first use of each library in them
+_INDUCTOR_SECONDS, _RELOAD_SECONDS = 2.0, 0.5  # its first use; and fetching one shape from its cache
 
 
 class _Refused(Exception):
@@ -29,8 +29,9 @@ def closing_seconds(judge: Judge, ledger: Ledger) -> float:
     """An estimate, with room for measuring a second time."""
     recipes = [holder.recipe for holder in ledger.standings.holders.values()]
     compiled = sum("inductor" in recipe or TORCH_COMPILE in recipe for recipe in recipes)
-    reloading = _RELOAD_SECONDS * (compiled + 2) if compiled else 0.0
-    return _START_UP_SECONDS + reloading + 1.5 * judge.measuring_seconds(len(ledger.standings.baselines) + 2)
+    reloading = _INDUCTOR_SECONDS + _RELOAD_SECONDS * compiled if compiled else 0.0
+    once = _START_UP_SECONDS + reloading + judge.measuring_seconds(len(ledger.standings.baselines) + 2)
+    return max(once, min(2 * once, ledger.budget.seconds / 3))
 
 
 class Closing:
@@ -134,8 +135,10 @@ class Closing:
         for shape, (times, _) in enumerate(measured):
             best = min(self._baselines, key=times.__getitem__)
             recipe = self._baselines[best]
-            # A shape goes to a baseline once only, or noise could swap two of them for ever.
-            if times[best] < times[OURS] and recipe != self._choices[shape] and (shape, best) not in self._yielded:
+            # Noise alone must not swap one baseline for another, nor may anything swap two of them for ever.
+            margin = self._judge.margin if self._choices[shape] in self._baselines.values() else 0.0
+            is_faster = times[best] < times[OURS] * (1 - margin)
+            if is_faster and recipe != self._choices[shape] and (shape, best) not in self._yielded:
                 self._choices[shape] = recipe
                 self._yielded.add((shape, best))
         if self._choices == before and any(before):

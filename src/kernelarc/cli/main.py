@@ -228,7 +228,7 @@ def bench(
     from kernelarc.cli import tables
     from kernelarc.guard.devices import choose_device
 
-    report = measure_noise(choose_device(device))
+    report = measure_noise(choose_device(device), lambda text: print(text, file=sys.stderr))
     if as_json:
         _print_json(report.model_dump(mode="json"))
     else:

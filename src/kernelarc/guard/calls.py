@@ -53,7 +53,13 @@ class Caller:
             torch.cuda.synchronize(self.device)
 
     def call(
-        self, seat: Seat, question: Question, turn: Turn, clock: str | None, rehearsals: int = 0, fenced: bool = False
+        self,
+        seat: Seat,
+        question: Question,
+        turn: Turn,
+        clock: str | None = None,
+        rehearsals: int = 0,
+        fenced: bool = False,
     ) -> Any:
         """Gives the outputs packed: they lie in the runner's arena until its next request."""
         seen = self.survey.observations[question.workload]
@@ -65,6 +71,7 @@ class Caller:
             "destinations": seen.destinations if seat.candidate.destination_passing else [],
             "clock": clock,
             "rehearsals": 0 if seen.updates_inputs else rehearsals,
+            "head_start": seen.head_start,
             "fenced": fenced,
         }
         self._synchronize()
@@ -82,14 +89,14 @@ class Caller:
         raise Fault("REWARD_HACK", "it tampered with its runner's answer")
 
     def checked_call(self, seat: Seat, question: Question, turn: Turn, *, fenced: bool = False) -> Results:
-        packed = self.call(seat, question, turn, clock=None, fenced=fenced)
+        packed = self.call(seat, question, turn, fenced=fenced)
         turn.switch(compiling=False)
         results, _ = self.reveal(seat, question, self.take(seat, packed), turn)
         self.oracle.check(question, results)
         return results
 
-    def first_call(self, seat: Seat, workload: int, cost: Cost) -> None:
-        """Loads, compiles and checks, unless this runner already has."""
+    def first_call(self, seat: Seat, workload: int, cost: Cost, *, checked: bool = True) -> None:
+        """Loads and compiles, unless this runner already has."""
         runner, name = seat.runner, seat.candidate.id
         if name not in runner.loaded:
             with self.blame(seat, None, "on import"), self.lock.turn(cost, compiling=True) as turn:
@@ -98,5 +105,5 @@ class Caller:
         done = runner.loaded[name] = runner.loaded.pop(name, set())  # most recently used last
         if workload not in done:
             with self.blame(seat, workload, "first call"), self.lock.turn(cost) as turn:
-                self.checked_call(seat, self.oracle.question(workload), turn)
+                (self.checked_call if checked else self.call)(seat, self.oracle.question(workload), turn)
             done.add(workload)

@@ -26,7 +26,7 @@ LOG_BYTES = 4096
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * _PAGE
 _POLL_SECONDS = 0.1
-_COMPILE_ERRORS = ("CompilationError", "OutOfResources", "InductorError", "PTXASError")
+_COMPILE_ERRORS = ("CompilationError", "OutOfResources", "InductorError", "BackendCompilerFailed", "PTXASError")
 _FINDINGS: dict[str, tuple[Status, str]] = {  # the runner's own, by the name of its exception
     "TooLarge": ("INCORRECT_SHAPE", "it returned"),
     "Unpackable": ("REWARD_HACK", "it returned"),

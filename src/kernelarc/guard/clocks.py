@@ -12,9 +12,7 @@ from torch.cuda import _sleep, synchronize
 CUPTI, EVENTS, WALL = "CUPTI", "CUDA events", "wall clock"
 _RECORD_BUFFER_BYTES = 1 << 20
 CYCLES_PER_SECOND = 2e9
-# The GPU idles this long before the flush, while the host queues the call's first launches. Without it, the time of
-# two short kernels depends on how busy the host is, and the same code differs by 40% between two processes.
-HEAD_START_SECONDS = 120e-6
+_LONGEST_HEAD_START, _SHORTEST_HEAD_START = 170e-6, 25e-6
 # Markers are memsets, known by their sizes. Tracing API calls instead would slow every launch.
 _BEGUN, _RETURNED, _IDLE = 1021, 1031, 1033
 _JOIN_SLACK_NS = 2000
@@ -25,7 +23,7 @@ class Unjoined(Exception):
 
 
 class Clock(Protocol):
-    def time(self, call: Callable[[], Any]) -> Any:
+    def time(self, call: Callable[[], Any], head_start: float) -> Any:
         """Returns the call's result once the device is idle."""
 
     def collect(self) -> list[float]:
@@ -55,9 +53,24 @@ def _empty_l2() -> None:
     synchronize()
 
 
-def _lead_in() -> None:
+def head_start(reference: Callable[[], Any]) -> float:
+    """How long the GPU idles before each call of one workload, while the host queues the first launches.
+
+    Without it, two short kernels take as long as the host happens to need between them, and the same code differs
+    by 40% between two processes. A long workload gets next to none, so that its gaps count as in SOL-ExecBench.
+    """
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    _sleep(int(2e-3 * CYCLES_PER_SECOND))
+    start.record()
+    reference()
+    end.record()
+    end.synchronize()
+    return max(_LONGEST_HEAD_START - float(start.elapsed_time(end)) / 1e3, _SHORTEST_HEAD_START)
+
+
+def _lead_in(seconds: float) -> None:
     """Two kernels. A flush comes right before the call, as in SOL-ExecBench; `_empty_l2` is for other streams."""
-    _sleep(int(HEAD_START_SECONDS * CYCLES_PER_SECOND))
+    _sleep(int(seconds * CYCLES_PER_SECOND))
     _eviction_buffer().zero_()
 
 
@@ -66,7 +79,7 @@ class WallClock:
         self._on_gpu = on_gpu
         self._times: list[float] = []
 
-    def time(self, call: Callable[[], Any]) -> Any:
+    def time(self, call: Callable[[], Any], head_start: float) -> Any:
         if self._on_gpu:
             _empty_l2()
         start = perf_counter_ns()
@@ -88,10 +101,10 @@ class EventClock:
         self._times: list[float] = []
         self._elapsed = torch.cuda.Event.elapsed_time
 
-    def time(self, call: Callable[[], Any]) -> Any:
+    def time(self, call: Callable[[], Any], head_start: float) -> Any:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         _empty_l2()
-        _lead_in()
+        _lead_in(head_start)
         start.record()
         result = call()
         end.record()
@@ -164,12 +177,12 @@ class CuptiClock:
             size = record.bytes if record.kind == self._memset else 0
             self._activities.append(Activity(record.start, record.end, record.stream_id, size))
 
-    def time(self, call: Callable[[], Any]) -> Any:
+    def time(self, call: Callable[[], Any], head_start: float) -> Any:
         self._trace()
         stream = torch.cuda.current_stream().cuda_stream
         _empty_l2()
         self._mark(_BEGUN, stream)
-        _lead_in()
+        _lead_in(head_start)
         result = call()
         self._mark(_RETURNED, stream)
         synchronize()

@@ -58,8 +58,8 @@ class Rounds:
 
     def _round(self, seats: Sequence[Seat], workload: int, effort: Effort, clock: str, cost: Cost) -> list[list[float]]:
         """The seats take turns call by call, on the same values."""
-        for seat in seats:
-            self._caller.first_call(seat, workload, cost)
+        for seat in seats:  # a recipe's first calls are checked when it is part of the result
+            self._caller.first_call(seat, workload, cost, checked=not seat.trusted)
         calls = self._calls(workload, effort)
         checked = set(
             secrets.SystemRandom().sample(range(1, calls), min(effort.checks, math.ceil(calls / _CALLS_PER_CHECK)))

@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import itertools
+import re
 import select
 import socket
 import sys
@@ -29,6 +30,7 @@ from kernelarc.problem.candidate import Candidate
 
 _ADDRESS_SHIFTS = 64
 _SPIN_SECONDS = 0.004  # between the calls of a round; a core that has slept launches kernels slowly
+_ADVICE = re.compile("Search for `cudaError|CUDA kernel errors might|Set TORCHDYNAMO_VERBOSE")  # pages of it
 _HELPERS = ("torch.", "tqdm.", "triton.")
 
 
@@ -99,7 +101,7 @@ class Runner:
         text = str(error).strip()
         if text.startswith("Error building extension"):  # whole command lines come before the compiler's verdict
             text = "\n".join(line for line in text.splitlines() if "error" in line) or text
-        return {"error": type(error).__name__, "text": f"{text.partition('Search for `cudaError')[0][:1500]}{place}"}
+        return {"error": type(error).__name__, "text": f"{_ADVICE.split(text)[0].strip()[:1500]}{place}"}
 
     def start(self, device: str, invitation: Message, clock_names: list[str]) -> Message:
         self._device = torch.device(device)
@@ -137,7 +139,7 @@ class Runner:
 
     def call(
         self, name: str, workload: int, inputs: Any, destinations: list[Any], clock: str | None, rehearsals: int,
-        fenced: bool,
+        head_start: float, fenced: bool,
     ) -> Message:  # fmt: skip
         """With no clock this is an untimed call, which may compile."""
         function, fence = self._functions[name], Fence() if fenced else None
@@ -155,7 +157,7 @@ class Runner:
             # The judge has just used the device. Calls on values already seen warm the host again, as a loop would.
             for old in [last] * rehearsals if last else []:
                 function(*old.arguments, *map(torch.empty_like, old.destinations))
-            outputs = self._clocks[clock].time(work)
+            outputs = self._clocks[clock].time(work, head_start)
             gc.enable()
         else:
             with self._phases.announced(), fence or contextlib.nullcontext():

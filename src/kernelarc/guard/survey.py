@@ -1,5 +1,6 @@
 """What one run of the reference on each workload shows: shapes, sizes and side effects."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 from kernelarc.gpu import gate
-from kernelarc.guard import packing
+from kernelarc.guard import clocks, packing
 from kernelarc.guard.answers import compare, reruns
 from kernelarc.guard.answers.inputs import Inputs
 from kernelarc.guard.answers.traits import Traits
@@ -17,7 +18,7 @@ from kernelarc.guard.client import MEMORY_BYTES
 from kernelarc.guard.fault import Fault
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
-from kernelarc.problem.reference import Reference
+from kernelarc.problem.reference import Reference, clone
 
 _MATRIX_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -30,6 +31,7 @@ class Observation:
     destinations: list[tuple[str, list[int]]]  # dtype and shape of each output tensor
     updates_inputs: bool
     traits: Traits
+    head_start: float
     moved_bytes: int
     arena_bytes: int
     flop: int
@@ -109,12 +111,19 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
         destinations=[(str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for tensor in results],
         updates_inputs=bool(reference.problem.updates) or not compare.same_trees(inputs, after),
         traits=reruns.watch(reference, workload, inputs),
+        head_start=_head_start(reference, workload, inputs),
         moved_bytes=sum(min(t.nbytes, packing.raw_bytes(t).numel()) for t in packing.tensors(inputs) + results),
         # Twice the outputs, so that a candidate with too wide a dtype is told that.
         arena_bytes=packing.packed_size(inputs) + 2 * packing.packed_size(outputs) + (1 << 20),
         flop=_count_flop(reference, workload, inputs),
         dtype=max(floats, key=torch.numel).dtype if floats else torch.bfloat16,
     )
+
+
+def _head_start(reference: Reference, workload: Workload, inputs: list[Any]) -> float:
+    if reference.device.type != "cuda":
+        return 0.0
+    return clocks.head_start(functools.partial(reference.call, workload, clone(inputs)))
 
 
 def _count_flop(reference: Reference, workload: Workload, inputs: list[Any]) -> int:

@@ -10,14 +10,16 @@ from kernelarc.store.records import Knobs
 
 
 def _knobs(programs: Sequence[Program]) -> KnobValues:
-    """Inductor's own option names. Each is off by default."""
+    """Inductor's own option names. Each is off by default.
+
+    Not `triton.multi_kernel`: in torch 2.11, what it compiles fails when another process loads it from the cache.
+    """
     untraced = any(program.graph is None for program in programs)
     tensors = [value(node) for program in programs for node in program.nodes if is_tensor(node)]
     knobs = {}
     if programs[0].target.is_gpu:
         knobs["coordinate_descent_tuning"] = [False, True]
         knobs["max_autotune_pointwise"] = [False, True]
-        knobs["triton.multi_kernel"] = [False, True]
         if untraced or any(map(find_products, programs)):
             knobs["max_autotune_gemm"] = [False, True]
     if untraced or any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors):
