@@ -18,7 +18,7 @@ def contested(evidence: Evidence, incumbents: Mapping[int, Incumbent], *, always
         if shape in duels:
             is_due = shape in won and duels[shape].incumbent != incumbent.entrant.candidate.id
         else:
-            is_due = always or verdict.is_promising(evidence.screened[shape], incumbent.seconds, evidence.margin)
+            is_due = always or evidence.screened[shape] < incumbent.seconds
         if is_due:
             due[shape] = incumbent
     return due

@@ -22,10 +22,6 @@ def margin_from(identical: Pairs) -> float:
     return min(max(1.5 * typical, MIN_MARGIN), MAX_MARGIN)
 
 
-def is_promising(screened: float, standing: float, margin: float) -> bool:
-    return screened < standing * (1 - margin / 2)
-
-
 def settle(pairs: Pairs, margin: float) -> Literal["faster", "not faster", "inconclusive", "open"]:
     if len(pairs) < 2:
         return "open"
