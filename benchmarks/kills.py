@@ -36,7 +36,7 @@ def main(kills):
         for kill in range(kills):
             folder = root / f"campaign-{kill // KILLS_PER_CAMPAIGN}"
             command = ["optimize", problem, "--start", root / "mine.py", "--budget", "1h", "--out", folder]
-            running, known = start(root / "scratch", *command), len(recorded(folder))
+            running, known = start(root / "scratch", *command), len(recorded(folder)) + rng.randrange(5)
             if rng.random() < 0.7:  # in the search; otherwise anywhere in starting up
                 wait_until(lambda r=running, f=folder, k=known: len(recorded(f)) > k or r.poll() is not None)
                 time.sleep(rng.uniform(0, 0.5))

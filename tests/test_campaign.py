@@ -35,7 +35,7 @@ def demo(device, tmp_path_factory):
     return folder, json_of("optimize", "demo", "--out", folder, *options)
 
 
-def test_all_agents_work_and_one_drafts_from_anothers_conclusion(demo):
+def test_all_agents_work_towards_one_measured_result(demo):
     _, summary = demo
     assert summary["final"] and 0 < summary["candidates"] <= 22
     assert {agent["name"] for agent in summary["agents"] if agent["candidates"]} == {
@@ -46,6 +46,12 @@ def test_all_agents_work_and_one_drafts_from_anothers_conclusion(demo):
     }
     assert set(summary["speedup"]) >= {"eager", "torch_compile"} and all(summary["speedup"].values())
     assert summary["precision"]["label"] == "full"
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_an_agent_on_a_plateau_drafts_from_anothers_conclusion(demo):
+    """On a GPU each agent has far more to try than this campaign allows."""
+    _, summary = demo
     assert any(event["kind"] == "plateau" for event in summary["log"])
     drafts = [event for event in summary["log"] if event["kind"] == "draft"]
     assert drafts and all(re.search(r"conclusion of (\S+)'s", e["text"])[1] != e["agent"] for e in drafts)

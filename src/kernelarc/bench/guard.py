@@ -84,22 +84,38 @@ def _is_kept(judge: Judge, entrant: Entrant, incumbent: Incumbent) -> bool:
     return verdict.decide(hearing.evidence).outcome == "keep"
 
 
+def _count_kept(judge: Judge, entrants: list[Entrant], incumbent: Incumbent) -> int:
+    with ThreadPoolExecutor(judge.pool.size) as threads:
+        try:
+            return sum(threads.map(lambda entrant: _is_kept(judge, entrant, incumbent), entrants))
+        except BaseException:
+            judge.pool.cancel()  # or Ctrl-C would wait for the duels in hand
+            raise
+
+
+def _tune_idle(judge: Judge) -> tuple[float, float, float]:
+    """The idle time, the incumbent's time with it, and the gain. A launch has a cost of its own, so this iterates."""
+    seconds, _ = _long_run(judge, 0, rounds=1)
+    idle, gain = 0.0, 0.0
+    for _ in range(8):
+        idle = max(idle + (GAIN - gain) * seconds, 1e-9)
+        seconds, gain = _long_run(judge, idle, rounds=5)
+        if abs(gain - GAIN) < GAIN / 20:
+            break
+    return idle, seconds, gain
+
+
 def measure_noise(device: torch.device, progress: Callable[[str], None]) -> NoiseReport:
     problem, rows = _problem(device), []
     with open_judge(problem, device, Rules()) as judge:
         judge.calibrate(eager_entrant(problem))
-        idle = GAIN * _long_run(judge, 0, rounds=1)[0]
-        for _ in range(3):  # a launch has a cost of its own
-            seconds, gain = _long_run(judge, idle, rounds=2)
-            idle = max(idle + (GAIN - gain) * seconds, 1e-9)
-        seconds, gain = _long_run(judge, idle, rounds=6)
+        idle, seconds, gain = _tune_idle(judge)
         progress(f"the gain measures {gain:.2%} of {seconds * 1e6:.0f} us, and the margin is {judge.margin:.2%}")
         incumbent = Incumbent(_entrant(idle), seconds)
         for trusted, processes in ((True, "shared, as for recipes"), (False, "new for every pair")):
             for name, own_idle, count in (("identical", idle, COPIES), (f"{GAIN:.0%} faster", 0, GAINS)):
                 entrants = [_entrant(own_idle, variant + 1, trusted) for variant in range(count)]
-                with ThreadPoolExecutor(judge.pool.size) as threads:
-                    kept = sum(threads.map(lambda entrant: _is_kept(judge, entrant, incumbent), entrants))
+                kept = _count_kept(judge, entrants, incumbent)
                 rows.append(NoiseRow(candidates=name, processes=processes, kept=kept, tried=count))
                 progress(f"{name}, processes {processes}: kept {kept} of {count}")
     return NoiseReport(
