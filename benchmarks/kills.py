@@ -21,13 +21,13 @@ REFERENCE = "def run(x, weight):\n    return (x @ weight.T + x).relu()"
 START = f"KNOBS = {{'A': {list(range(40))}, 'B': {list(range(40))}}}\n{REFERENCE}"
 
 
-def left_behind(marker, shared_before):
+def left_behind(marker: Path, shared_before: set[Path]) -> list[Path]:
     wait_until(lambda: not descendants(marker), seconds=30)
     held = [path for path in Path("/tmp").glob("kernelarc-*.lock") if f":{path.stat().st_ino} " in LOCKS.read_text()]
     return [*marker.glob("kernelarc-*"), *held, *(set(Path("/dev/shm").iterdir()) - shared_before)]
 
 
-def main(kills):
+def main(kills: int) -> None:
     rng, shared, verdicts = random.Random(0), set(Path("/dev/shm").iterdir()), 0
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)

@@ -7,6 +7,7 @@ Usage: python benchmarks/scale.py
 
 import contextlib
 import json
+import random
 import re
 import shutil
 import statistics
@@ -17,26 +18,29 @@ import time
 from pathlib import Path
 
 from kernelarc.campaign import run
+from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.settings import Settings
 from kernelarc.moves.declared import with_knobs
 from kernelarc.store.folder import Store
+from kernelarc.store.records import Event
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from helpers import json_of, source, write_problem
 
-SIZES, MORE, RUNS = (1_000, 10_000), 30, 3
+SIZES, MORE, RUNS = (1_000, 10_000), 30, 7
 REFERENCE = "def run(x):\n    return x.neg()"
 # Slower than the reference, so that every candidate costs the same: one screening.
-START = f"KNOBS = {{'A': {list(range(200))}, 'B': {list(range(200))}}}\ndef run(x):\n    return -(-x.neg().clone())"
+KNOBS = dict.fromkeys("ABC", tuple(range(200)))  # so many settings that 10,000 do not crowd them
+START = f"KNOBS = {KNOBS}\ndef run(x):\n    return -(-x.neg().clone())"
 
 
-def pad(folder, size):
+def pad(folder: Path, size: int) -> None:
     with contextlib.closing(Store(folder)) as store:
         records = list(zip(store.attempts(1), store.conclusions(1), strict=True))
         attempt, conclusion = next(pair for pair in reversed(records) if pair[0].agent == "tuner")
         start, baselines = store.candidate(store.setting("start")), sum(not said for _, said in records)
         for number in range(len(records), size + baselines):
-            recipe = {"start": {"A": number // 200, "B": number % 200}}
+            recipe = {"start": {name: random.Random(f"{name}{number}").choice(KNOBS[name]) for name in KNOBS}}
             candidate, changes = with_knobs(start, recipe["start"]), {"recipe": recipe}
             # The last counts as a win, or the tuner would be on a plateau.
             won = {0: 1e-6} if number == size + baselines - 1 else {}
@@ -48,10 +52,10 @@ def pad(folder, size):
 
 
 class Stopwatch:
-    def watch(self, ledger):
+    def watch(self, ledger: Ledger) -> None:
         self.ledger = ledger
 
-    def announce(self, event):
+    def announce(self, event: Event) -> None:
         if event.text.startswith("resuming"):
             self.began, self.before = time.perf_counter(), self.ledger.attempts
         elif event.text.startswith("stopped at"):
@@ -60,13 +64,13 @@ class Stopwatch:
             print(json.dumps({"ms per candidate": 1e3 * seconds, "peak MB": peak}))
 
 
-def resume(folder, size):
+def resume(folder: Path, size: int) -> None:
     with contextlib.closing(Store(folder)) as store:
         problem = store.problem()
     run.optimize(problem, folder, Settings(3600, size + MORE, device="cpu"), Stopwatch(), time.monotonic())
 
 
-def measure(folder, size):
+def measure(folder: Path, size: int) -> dict[str, float]:
     copy = shutil.copytree(folder, folder.with_name("copy"), dirs_exist_ok=True)
     found = json.loads(subprocess.check_output([sys.executable, __file__, copy, str(size)]))
     began = time.perf_counter()
@@ -74,7 +78,7 @@ def measure(folder, size):
     return found | {"status, s": time.perf_counter() - began}
 
 
-def main():
+def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         (root / "mine.py").write_text(source(START))

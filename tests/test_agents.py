@@ -18,12 +18,13 @@ from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.memory import RECENT
 from kernelarc.campaign.standings import BASELINE, EAGER
+from kernelarc.campaign.summary import summarize
 from kernelarc.gpu.target import described_target
 from kernelarc.moves.declared import declared_knobs, with_knobs
 from kernelarc.moves.space import MOVES, recipe_key
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
-from kernelarc.store.records import Duel, Evidence, Failure, Setup, ShapeFacts
+from kernelarc.store.records import Duel, Evidence, Failure, Precision, Result, Setup, ShapeFacts, ShapeResult
 
 SETUP = Setup(
     device="made up",
@@ -140,6 +141,17 @@ def test_memory_stays_bounded_and_by_default_loses_no_win(retention, remembers, 
     assert len(view.conclusions) <= (retention or RECENT + 2)
     assert (win.number in [conclusion.attempt for conclusion in view.conclusions]) == remembers
     assert win in view.history and len(view.history) == RECENT + 1
+
+
+@pytest.mark.parametrize(("wall", "notes"), [(30.0, 1), (10.0, 0)])
+def test_a_result_that_costs_the_host_more_says_so(wall, notes, space, tmp_path):
+    store = Script(tmp_path, space).ledger.store
+    store.save_problem(reference_problem("gated"))
+    store.save_setting("setup", 1)
+    shape = ShapeResult(choice="", times={"ours": 0.5, "eager": 1}, wall_times={"ours": wall, "eager": 10})
+    result = Result(candidate="", attempts=1, stopped="", shapes=[shape] * 2, is_reference=False, precision=Precision())
+    store.save_result(1, result, candidate(""))
+    assert sum("3.0 times eager's wall time" in note for note in summarize(store).notes) == notes
 
 
 def test_knobs_are_set_wherever_a_kernel_reads_them():

@@ -10,6 +10,8 @@ from kernelarc.problem.model import Record
 from kernelarc.store.folder import Store
 from kernelarc.store.records import Event, Line, Precision, Result, Setup, ShapeResult, Spending
 
+_NOTABLY_SLOWER = 1.25  # wall times on a GPU are noisy
+
 
 class AgentSummary(Record):
     name: str
@@ -115,9 +117,18 @@ def summarize(store: Store) -> Summary:
             screen_seconds_per_shape=median(per_shape) if per_shape else None,
         ),
         notes=[f"{name} is rejected: {failure.reason}" for name, failure in failures.items()]
-        + list(result.notes if result else ()),
+        + ([*result.notes, *_host_cost(result, standings)] if result else []),
         log=store.events(setup_id),
     )
+
+
+def _host_cost(result: Result, standings: Standings) -> list[str]:
+    """A gain on the device can cost more than it saves in launching."""
+    ratios = {index: shape.wall_times["ours"] / shape.wall_times[EAGER] for index, shape in enumerate(result.shapes)}
+    is_by_device = result.shapes[0].times != result.shapes[0].wall_times
+    if not is_by_device or (slower := standings.overall(ratios)) < _NOTABLY_SLOWER:
+        return []
+    return [f"a lone call takes {slower:.1f} times eager's wall time; if the host limits you, use --objective wall"]
 
 
 def _speedups(result: Result, standings: Standings) -> dict[str, float]:
