@@ -115,6 +115,34 @@ def test_a_start_is_a_baseline_and_its_knobs_are_searched_per_shape(tmp_path):
     assert any("does not trace" in event["text"] for event in summary["log"])
 
 
+NESTED = """
+def generate(axes, device):
+    return {"state": {"cache": torch.zeros(axes["n"], 8), "rest": (torch.randn(8, 8), 2)}}
+
+def run(x, state):
+    weight, scale = state["rest"]
+    y = x @ weight.T + x
+    state["cache"][:4] = y
+    return {"root": (y * scale).abs().sqrt(), "parts": [y, y + 1]}
+
+def verify(inputs, outputs, expected):
+    torch.testing.assert_close(outputs["root"] ** 2, expected["root"] ** 2, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close([outputs["parts"], outputs["state"]], [expected["parts"], expected["state"]])
+"""
+
+
+def test_nested_values_an_update_a_checker_and_a_check_only_workload_go_through_a_campaign(tmp_path):
+    workloads, extras = [{"n": 8}, {"n": 5, "timed": False}], {"updates": ["state"], "checker_entrypoint": "verify"}
+    folder = write_problem(
+        tmp_path / "p", NESTED, {"x": [4, 8], "state": "custom"}, workloads, ("root", "parts"), **extras
+    )
+    summary = json_of("optimize", folder, "--device", "cpu", "--out", tmp_path / "campaign", "--candidates", 4)
+    assert summary["candidates"] == 4 and not any(agent["outcomes"]["reject"] for agent in summary["agents"])
+    assert len(summary["shapes"]) == 1 and summary["precision"]["label"] == "unknown"
+    (tmp_path / "lazy.py").write_text(source(NESTED.replace('state["cache"][:4] = y', "")))
+    assert "checker refused" in json_of("check", folder, tmp_path / "lazy.py", "--device", "cpu")["reason"]
+
+
 def test_if_nothing_beats_the_reference_it_is_the_result(tmp_path):
     folder = write_problem(tmp_path / "problem", "def run(x):\n    return x.neg()", {"x": [4]})
     finished = kernelarc("optimize", folder, "--device", "cpu", "--sanitize", cwd=tmp_path)
