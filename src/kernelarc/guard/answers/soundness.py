@@ -11,6 +11,7 @@ from kernelarc.guard.answers.compare import Results
 from kernelarc.guard.answers.hidden import hidden_rounds
 from kernelarc.guard.answers.inputs import Inputs, distinct_part, reseed
 from kernelarc.guard.answers.oracle import ATOL_WORTH, Oracle, Question, Unstable
+from kernelarc.guard.answers.traits import is_wide_float
 from kernelarc.guard.fault import Fault
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.reference import clone
@@ -92,7 +93,7 @@ def _other_inputs(source: Inputs, question: Question) -> Iterator[tuple[str, lis
             distinct_part(tensor).logical_not_()
         elif tensor.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8):
             distinct_part(tensor).floor_divide_(2)  # towards zero, so that indices stay in range
-        elif tensor.is_floating_point() and tensor.itemsize > 1:
+        elif is_wide_float(tensor):
             distinct_part(tensor).mul_(0.1)
     yield "smaller values", inputs
 
