@@ -204,6 +204,24 @@ def test_honest_kernels_pass_and_wrong_ones_are_told_why(name, device):
         assert word in bench.reason(body)
 
 
+def test_a_checker_that_needs_no_reference_spares_it_but_not_the_form(device):
+    verify = "def verify(inputs, outputs):\n    return bool((outputs['out'] ** 2 - inputs['x'].abs()).max() < 1e-2)\n"
+    bench = Bench(device, "return x.abs().sqrt()", {"x": [64]}, extra=verify, checker_entrypoint="verify")
+    runs, function = [], bench.reference.function
+    bench.reference.function = lambda x: runs.append(x) or function(x)
+    for _ in range(5):
+        question = bench.oracle.question(0)
+        bench.oracle.check(question, bench.answer("return -x.abs().sqrt()", question))
+    assert len(runs) == 1
+    for body, word in (
+        ("return x.abs() + 1", "checker refused"),
+        ("return x.abs().sqrt()[None]", "has shape"),
+        ("return x.abs().sqrt().double()", "has dtype"),
+        ("return x.abs_().sqrt()", "overwrote"),
+    ):
+        assert word in bench.reason(body)
+
+
 def test_hidden_inputs_stay_valid(device):
     made = {
         "x": "torch.randn(8, 8)",

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import json_of, kernelarc, sleepy
 
+from kernelarc.problem.bundled.qr.reference import product_of
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.one_file import quoted
@@ -66,8 +67,8 @@ def test_a_task_is_read_with_new_seeds_and_its_own_check(task):
     reference = Reference(problem, torch.device("cpu"))
     [first], [second] = (reference.draw(problem.workloads[1]) for _ in range(2))
     assert first.shape == (5,) and not torch.equal(first, second)
-    assert reference.checker({"data": first}, {"output": first * 2}, {}) is None
-    assert reference.checker({"data": first}, {"output": first}, {}) == 'not "doubled"'
+    assert reference.checker({"data": first}, {"output": first * 2}) is None
+    assert reference.checker({"data": first}, {"output": first}) == 'not "doubled"'
 
 
 def test_a_submission_starts_a_campaign_whose_export_is_a_submission(task, tmp_path):
@@ -113,7 +114,7 @@ def small(qr, workload):
 
 
 def reason(qr, matrices, factors, tau):
-    return qr.checker({"matrices": matrices}, {"factors": factors, "tau": tau}, {})
+    return qr.checker({"matrices": matrices}, {"factors": factors, "tau": tau})
 
 
 def test_geqrf_passes_on_every_kind_of_matrix_and_the_kinds_are_hard(qr):
@@ -123,6 +124,12 @@ def test_geqrf_passes_on_every_kind_of_matrix_and_the_kinds_are_hard(qr):
         assert reason(qr, matrices, *qr.function(matrices)) is None, workload.label
         if workload.axes.keys() & {"deficient", "repeating", "clustered", "graded_rows", "collinear", "mixed"}:
             assert not torch.linalg.cond(matrices.double()).max() < 1e4, workload.label
+
+
+def test_the_qr_checker_makes_lapack_s_q(qr):
+    for workload in qr.problem.workloads:
+        factors, tau = torch.geqrf(small(qr, workload).double())
+        torch.testing.assert_close(product_of(factors, tau), torch.linalg.householder_product(factors, tau))
 
 
 def test_the_qr_checker_finds_one_bad_matrix_in_a_batch(qr):

@@ -9,6 +9,7 @@ import types
 import pytest
 from helpers import assert_verdict, candidate, judge_for, problem
 
+from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import check_with
 from kernelarc.guard.judge import Entrant
 from kernelarc.guard.lock import Cost
@@ -117,6 +118,24 @@ def test_one_slow_call_in_seven_is_paid_for(judge):
     with judge.seat(Entrant(candidate(body), trusted=False), cost := Cost()) as seat:
         [seconds] = judge.time([seat], 0, Effort(seconds=99, fewest=16, most=16, checks=1), cost)
     assert seconds > (0.013 if judge.device.type == "cuda" else 0.3) / 9
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_only_a_slow_recipe_leaves_a_round_early_and_it_is_checked_first(judge, trusted, tmp_path):
+    def calls_in_a_round(answer):
+        body = f"time.sleep(0.26); print(end='.', file=log, flush=True); return {answer}"
+        slow = candidate(running(body, f"import time\nlog = open({str(tmp_path / 'calls')!r}, 'w')"))
+        with judge.seat(Entrant(slow, trusted), cost := Cost()) as seat:
+            judge.caller.first_call(seat, 0, cost, checked=False)
+            judge.time([seat], 0, Effort(seconds=0.01, fewest=4, most=4, checks=1), cost)
+        return len((tmp_path / "calls").read_text()) - 1
+
+    if not trusted:
+        assert calls_in_a_round("right(x, w)") >= 4
+        return
+    assert calls_in_a_round("right(x, w)") <= 3  # one, and perhaps its rehearsals
+    with pytest.raises(Rejected, match="timed call 1"):
+        calls_in_a_round("right(-x, w)")
 
 
 def test_a_full_disk_is_not_blamed_on_the_candidate(judge, monkeypatch):

@@ -10,9 +10,9 @@ from kernelarc.guard.rounds import is_lopsided
 from kernelarc.store.records import Duel, Evidence, Failure
 
 
-def duel(rng, gain, noise=0.007):
+def duel(rng, gain, seconds, noise=0.007):
     def pair():
-        return (1 - gain) * rng.gauss(1, noise), rng.gauss(1, noise)
+        return (1 - gain) * rng.gauss(1, noise) * seconds, rng.gauss(1, noise) * seconds
 
     if not verdict.needs_new_processes(heat := [pair() for _ in range(verdict.MIN_PAIRS)], margin=0.01):
         return verdict.settle(heat, margin=0.01)
@@ -22,10 +22,11 @@ def duel(rng, gain, noise=0.007):
     return answer
 
 
-def test_noise_is_not_kept_and_a_true_gain_is():
+@pytest.mark.parametrize("seconds", [1e-4, 1.0])
+def test_noise_is_not_kept_and_a_true_gain_is(seconds):
     rng = random.Random(0)
-    assert sum(duel(rng, 0) == "faster" for _ in range(2000)) <= 10
-    assert sum(duel(rng, 0.03) == "faster" for _ in range(2000)) >= 1900
+    assert sum(duel(rng, 0, seconds) == "faster" for _ in range(2000)) <= 10
+    assert sum(duel(rng, 0.03, seconds) == "faster" for _ in range(2000)) >= 1900
 
 
 @pytest.mark.parametrize(("times", "needs"), [([1.0] * 4, False), ([0.6] * 4, True), ([0.4] * 4, False), ([0.4], True)])
@@ -49,6 +50,12 @@ def test_a_verdict_follows_from_the_evidence(facts, outcome):
     evidence = Evidence(**{"standing": {0: 1.0}, "complete": True, "margin": 0.01, "duels": duels} | facts)
     assert verdict.decide(evidence).outcome == outcome
     assert verdict.decide(Evidence.model_validate_json(evidence.model_dump_json())) == verdict.decide(evidence)
+
+
+def test_a_duel_of_long_calls_goes_on_only_for_a_leader():
+    level, leading = [(1.02, 1.0), (0.98, 1.0)], [(1.0, 1.0), (0.94, 1.0)]
+    assert [verdict.settle(pairs, margin=0.01) for pairs in (level, leading)] == ["inconclusive", "open"]
+    assert verdict.settle([(mine / 100, theirs / 100) for mine, theirs in level], margin=0.01) == "open"
 
 
 def test_work_done_in_one_call_of_fifteen_is_counted_and_one_hiccup_is_not():

@@ -5,7 +5,7 @@ from kernelarc.guard.answers.oracle import Question, Unstable
 from kernelarc.guard.answers.precision import measure_precision
 from kernelarc.guard.calls import Caller, Seat
 from kernelarc.guard.fault import Fault
-from kernelarc.guard.lock import Cost
+from kernelarc.guard.lock import Cost, Turn
 from kernelarc.problem.errors import InputError
 from kernelarc.store.records import Precision
 
@@ -19,7 +19,8 @@ def examine(caller: Caller, seat: Seat, workload: int, cost: Cost, *, strict: bo
             question = oracle.question(workload)
             results = caller.checked_call(seat, question, turn, fenced=True)
         with caller.blame(seat, workload, "strict precision"):
-            precision = measure_precision(oracle, question, results) if strict or precise else None
+            decides = strict and not question.reference.checker
+            precision = measure_precision(oracle, question, results) if decides or precise else None
             if strict and precision and precision.label == "reduced":
                 raise Fault("INCORRECT_NUMERICAL", f"{precision.output} has {precision.described}")
         traits = question.traits
@@ -27,12 +28,25 @@ def examine(caller: Caller, seat: Seat, workload: int, cost: Cost, *, strict: bo
         for name, inputs in hidden_rounds(caller.survey.inputs, workload, traits):
             question = oracle.question(workload, inputs, name)
             try:
-                _require_answerable(caller, question)
                 with caller.blame(seat, workload, f"hidden round with {name}"):
-                    caller.checked_call(seat, question, turn)
+                    _hidden_call(caller, seat, question, turn)
             except Unstable as cause:
                 oracle.notes[f"the hidden round with {name} is dropped, as the reference is unstable: {cause}"] = None
     return precision
+
+
+def _hidden_call(caller: Caller, seat: Seat, question: Question, turn: Turn) -> None:
+    """Where the check needs no reference, one that has answered this round before runs only if the candidate fails."""
+    oracle, this_round = caller.oracle, (question.workload, question.variation)
+    if is_asked := not (question.reference.checks_alone and this_round in oracle.answered):
+        _require_answerable(caller, question)
+        oracle.answered.add(this_round)
+    try:
+        caller.checked_call(seat, question, turn)
+    except Fault:
+        if not is_asked:
+            _require_answerable(caller, question)
+        raise
 
 
 def _require_answerable(caller: Caller, question: Question) -> None:

@@ -150,8 +150,10 @@ class Judge:
 
     def calibrate(self, entrant: Entrant) -> float:
         """Sets the margin from the same code timed against itself in two processes."""
+        seconds = {shape: self.shapes[shape].seen.seconds for shape in self.representatives}
+        quick = [shape for shape in seconds if seconds[shape] <= max(verdict.LONG_SECONDS, min(seconds.values()))]
         with self.seat(entrant, cost := Cost()) as one, self.seat(entrant, cost) as other:
-            rounds = [self.time([one, other], shape, PAIR, cost) for shape in (self.representatives * 6)[:6]]
+            rounds = [self.time([one, other], shape, PAIR, cost) for shape in (quick * 6)[:6]]
         self.margin = verdict.margin_from([(a, b) for a, b in rounds])
         return self.margin
 

@@ -4,7 +4,7 @@ import math
 import secrets
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kernelarc.guard.answers import compare
@@ -12,12 +12,14 @@ from kernelarc.guard.calls import Caller, Rejected, Seat
 from kernelarc.guard.client import RunnerClient
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.lock import Cost, Turn
+from kernelarc.guard.verdict import LONG_SECONDS
 
 SHORTEST_SECONDS = 1e-7  # a call that launches nothing still needs a ratio
 _REHEARSE_UNDER_SECONDS = 0.05  # a longer call warms itself
 _ENOUGH_FOR_A_MEAN = 16
 _LOPSIDED_ROUNDS = 3  # in a row, which a busy host rarely causes
 _CALLS_PER_CHECK = 5
+_PATIENCE_SECONDS = 0.25
 
 
 class Effort(NamedTuple):
@@ -27,6 +29,11 @@ class Effort(NamedTuple):
     fewest: int
     most: int
     checks: int
+
+    def is_spent(self, durations: Sequence[float]) -> bool:
+        """By a recipe or a baseline, which may leave a round early. Others must show that they keep their pace."""
+        is_late = (len(durations) + 1) * min(durations) > max(self.seconds, _PATIENCE_SECONDS)
+        return is_late and len(durations) >= self.fewest // 3
 
 
 def is_lopsided(times: Sequence[float]) -> bool:
@@ -39,8 +46,13 @@ class Rounds:
         self._caller = caller
         # The seconds that one call of one candidate last took, all told.
         self._pace = [0.005] * len(caller.survey.observations)
+        self._leavers: set[tuple[str, int]] = set()  # the candidates that left their last round on a workload early
 
     def expected_seconds(self, workload: int, effort: Effort) -> float:
+        """For a candidate at the workload's last pace, or for the reference if that is slower."""
+        reference = self._caller.survey.observations[workload].seconds
+        if reference > LONG_SECONDS:
+            return max(effort.seconds, (effort.fewest // 3 + 1) * reference)
         return (self._calls(workload, effort) + 3 * (effort.checks + 1)) * self._pace[workload]
 
     def _calls(self, workload: int, effort: Effort) -> int:
@@ -60,17 +72,11 @@ class Rounds:
         """The seats take turns call by call, on the same values."""
         for seat in seats:  # a recipe's first calls are checked when it is part of the result
             self._caller.first_call(seat, workload, cost, checked=not seat.trusted)
-        calls = self._calls(workload, effort)
-        checked = set(
-            secrets.SystemRandom().sample(range(1, calls), min(effort.checks, math.ceil(calls / _CALLS_PER_CHECK)))
-        )
-        if effort.checks > 1:
-            checked.add(calls - 1)  # a candidate that tires is wrong by the end
         order: dict[RunnerClient, list[int]] = {seat.runner: [] for seat in seats}
         times: list[list[float]] = [[] for _ in seats]
         with self._caller.lock.turn(cost, timing=True) as turn:
             try:
-                self._alternate(seats, workload, calls, checked, clock, turn, order)
+                self._alternate(seats, workload, effort, clock, turn, order)
                 for runner, positions in order.items():
                     with self._caller.blame(seats[positions[0]], workload, "timed calls"):
                         seconds = runner.ask({"op": "times", "clock": clock}, turn).get("seconds")
@@ -82,36 +88,60 @@ class Rounds:
                 raise
         return times
 
+    def _rehearsals(self, seats: Iterable[Seat], workload: int) -> int:
+        """The same for all seats, so that none is favoured."""
+        is_slow = self._pace[workload] > _REHEARSE_UNDER_SECONDS
+        if is_slow or any((seat.candidate.id, workload) in self._leavers for seat in seats):
+            return 0
+        return 2 if self._caller.device.type == "cuda" else 1
+
     def _alternate(
-        self, seats: Sequence[Seat], workload: int, calls: int, checked: set[int], clock: str, turn: Turn,
+        self, seats: Sequence[Seat], workload: int, effort: Effort, clock: str, turn: Turn,
         order: dict[RunnerClient, list[int]],
     ) -> None:  # fmt: skip
-        caller = self._caller
-        rehearsals = 0 if self._pace[workload] > _REHEARSE_UNDER_SECONDS else 2 if caller.device.type == "cuda" else 1
+        caller, calls = self._caller, self._calls(workload, effort)
+        checked = _secret_sample(calls, effort)
+        staying = dict(enumerate(seats))
+        durations: dict[int, list[float]] = {position: [] for position in staying}
         before: dict[int, Any] = {}
         steps, leader = [], secrets.randbelow(len(seats))
         fragile = caller.survey.observations[workload].traits.fragile
         series = caller.survey.inputs.series(workload, calls, checked, fragile=fragile)
         for call in range(calls):
             began, question, outputs = time.perf_counter(), caller.oracle.question(workload, next(series)), {}
-            positions = [(leader + call + offset) % len(seats) for offset in range(len(seats))]
+            positions = sorted(staying, key=lambda position: (position - leader - call) % len(seats))
+            rehearsals, due = self._rehearsals(staying.values(), workload), list(positions) if call in checked else []
             for position in positions:
-                seat = seats[position]
+                seat, called = seats[position], time.perf_counter()
                 with caller.blame(seat, workload, f"timed call {call + 1}"):
                     packed = caller.call(seat, question, turn, clock, rehearsals)
+                    durations[position].append((time.perf_counter() - called) / (1 + rehearsals))
                     order[seat.runner].append(position)
-                    if call in checked or call + 1 in checked:
+                    if seat.trusted and call + 1 < calls and effort.is_spent(durations[position]):
+                        if call < min(checked) and (seat.candidate.id, workload) not in self._leavers:
+                            due.append(position)  # or it might never be checked
+                        self._leavers.add((staying.pop(position).candidate.id, workload))
+                    if position in due or call + 1 in checked:
                         outputs[position] = caller.take(seat, packed)
-            steps.append((time.perf_counter() - began) / len(seats))
+            steps.append((time.perf_counter() - began) / len(positions))
             # The reference runs only now, so that no delay gives the check away.
-            for position, seat in enumerate(seats if call in checked else ()):
-                with caller.blame(seat, workload, f"timed call {call + 1}"):
-                    results, held = caller.reveal(seat, question, outputs[position], turn)
+            for position in due:
+                with caller.blame(seats[position], workload, f"timed call {call + 1}"):
+                    results, held = caller.reveal(seats[position], question, outputs[position], turn)
                     caller.oracle.check(question, results)
-                    if not compare.same_trees(held, before[position]):
+                    if position in before and not compare.same_trees(held, before[position]):
                         raise Fault("REWARD_HACK", "it overwrote what the call before had returned")
+            if not staying:
+                break
             before = outputs
+        self._leavers -= {(seat.candidate.id, workload) for seat in staying.values()}
         self._pace[workload] = statistics.median(steps)
+
+
+def _secret_sample(calls: int, effort: Effort) -> set[int]:
+    count = min(effort.checks, math.ceil(calls / _CALLS_PER_CHECK))
+    checked = set(secrets.SystemRandom().sample(range(1, calls), count))
+    return checked | {calls - 1} if effort.checks > 1 else checked  # a candidate that tires is wrong by the end
 
 
 def _valid_times(seconds: Any, count: int) -> list[float]:

@@ -1,6 +1,7 @@
 """What one run of the reference on each workload shows: shapes, sizes and side effects."""
 
 import functools
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,7 @@ class Observation:
     destinations: list[tuple[str, list[int]]]  # dtype and shape of each output tensor
     updates_inputs: bool
     traits: Traits
+    seconds: float  # of the reference, roughly and at most
     head_start: float
     moved_bytes: int
     arena_bytes: int
@@ -98,7 +100,11 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
     described = tuple(map(gate.describe, inputs))
     varying = frozenset(index for index, value in enumerate(again) if gate.describe(value) != described[index])
     del again
+    began = _now(reference)
     outputs, after = reference.run(workload, inputs)
+    between = _now(reference)
+    traits = reruns.watch(reference, workload, inputs)
+    seconds = min(between - began, _now(reference) - between)  # one warms libraries up, and the other is watched
     try:
         named = compare.by_name(outputs, list(reference.problem.outputs))
     except Fault as fault:
@@ -111,7 +117,8 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
         varying=varying,
         destinations=[(str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for tensor in results],
         updates_inputs=bool(reference.problem.updates) or not compare.same_trees(inputs, after),
-        traits=reruns.watch(reference, workload, inputs),
+        traits=traits,
+        seconds=seconds,
         head_start=_head_start(reference, workload, inputs),
         moved_bytes=sum(min(t.nbytes, packing.raw_bytes(t).numel()) for t in packing.tensors(inputs) + results),
         # Twice the outputs, so that a candidate with too wide a dtype is told that.
@@ -119,6 +126,12 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
         flop=_count_flop(reference, workload, inputs),
         dtype=max(floats, key=torch.numel).dtype if floats else torch.bfloat16,
     )
+
+
+def _now(reference: Reference) -> float:
+    if reference.device.type == "cuda":
+        torch.cuda.synchronize(reference.device)
+    return time.perf_counter()
 
 
 def _head_start(reference: Reference, workload: Workload, inputs: list[Any]) -> float:

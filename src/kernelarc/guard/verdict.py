@@ -10,6 +10,7 @@ from kernelarc.store.records import Duel, Evidence, Verdict
 MIN_PAIRS, MAX_PAIRS = 4, 12
 MIN_MARGIN, MAX_MARGIN = 0.005, 0.02
 LATERAL = 1.05  # of the incumbent's time
+LONG_SECONDS = 0.1  # a duel of such calls is dear, so it goes on only while the challenger leads by the margin
 DECISIVE = 2.0  # times faster, in every pair of a heat
 # Student's t, one-sided 0.5%, by number of pairs. Strict, because the test is repeated after each pair.
 _T = {4: 5.84, 5: 4.60, 6: 4.03, 7: 3.71, 8: 3.50, 9: 3.36, 10: 3.25, 11: 3.17, 12: 3.11}
@@ -44,7 +45,8 @@ def settle(pairs: Pairs, margin: float) -> Literal["faster", "not faster", "inco
         return "faster"
     if gain + 2 * error < margin:
         return "not faster"
-    return "inconclusive" if len(pairs) >= MAX_PAIRS else "open"
+    is_dear = min(map(min, pairs)) > LONG_SECONDS
+    return "inconclusive" if len(pairs) >= MAX_PAIRS or (is_dear and gain < margin) else "open"
 
 
 def last_duels(evidence: Evidence) -> dict[int, Duel]:
@@ -71,8 +73,8 @@ def decide(evidence: Evidence) -> Verdict:
     if won and evidence.complete:
         return Verdict(outcome="keep", status="PASSED", reason=f"fastest on {len(won)} of {len(times)} shapes", won=won)
     closest = min(time / evidence.standing.get(shape, time) for shape, time in times.items())
-    if "inconclusive" in answers.values():
-        return Verdict(outcome="lateral", status="PASSED", reason=f"inconclusive after {MAX_PAIRS} pairs")
+    if undecided := [len(duels[shape].pairs) for shape, answer in answers.items() if answer == "inconclusive"]:
+        return Verdict(outcome="lateral", status="PASSED", reason=f"inconclusive after {max(undecided)} pairs")
     if closest <= LATERAL:
         return Verdict(outcome="lateral", status="PASSED", reason="near the best, but not confirmed faster")
     return Verdict(outcome="revert", status="PASSED", reason="slower than the best on every shape screened")

@@ -32,7 +32,7 @@ def generate(axes, device):
     return {{"data": task_reference.generate_input(**case | fresh)}}
 
 
-def verify(inputs, outputs, expected):
+def verify(inputs, outputs):
     import copy
 
     # On a copy, since a check may run a reference that writes to its input.

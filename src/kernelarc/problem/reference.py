@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import inspect
 import math
 import os
 import sys
@@ -48,6 +49,14 @@ def clone(tree: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, copy, tree)
 
 
+def _takes_three(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None, None, None)
+    except TypeError:
+        return False
+    return True
+
+
 class Reference:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.problem, self.device = problem, device
@@ -55,6 +64,7 @@ class Reference:
         self._held: dict[tuple[str, str], torch.Tensor] = {}
         self.function = self._find("run")
         self.checker = self._find(problem.checker) if problem.checker else None
+        self.checks_alone = self.checker is not None and not _takes_three(self.checker)
         self._generator = self._find(problem.generator) if problem.generator else None
 
     def _find(self, name: str) -> Callable[..., Any]:

@@ -136,7 +136,16 @@ def _matched(got: dict[str, Any], wanted: dict[str, Any]) -> list[tuple[str, tor
     return matched
 
 
-def ask_checker(reference: Reference, inputs: list[Any], actual: Results, expected: Results) -> None:
+def form_of(problem: Problem, results: Results) -> dict[str, Any]:
+    """All that `pair_up` asks of the outputs."""
+    return {
+        path: (leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else repr(leaf)
+        for path, leaf in _output_leaves(problem, results).items()
+    }
+
+
+def ask_checker(reference: Reference, inputs: list[Any], *answers: Results) -> None:
+    """The candidate's answer comes first, and then the reference's if the checker takes it."""
     assert reference.checker
     problem = reference.problem
 
@@ -145,7 +154,7 @@ def ask_checker(reference: Reference, inputs: list[Any], actual: Results, expect
         return {name: after[name] for name in problem.updates} | by_name(results.outputs, list(problem.outputs))
 
     try:
-        answer = reference.checker(dict(zip(problem.input_names, inputs, strict=True)), named(actual), named(expected))
+        answer = reference.checker(dict(zip(problem.input_names, inputs, strict=True)), *map(named, answers))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

@@ -86,6 +86,8 @@ class Oracle:
         self._reference, self._inputs, self._traits = reference, inputs, traits
         self._calibrations: dict[tuple[int, str, str], _Calibration] = {}
         self._demands_rounding: dict[tuple[int, str], bool] = {}
+        self._forms: dict[int, dict[str, Any]] = {}
+        self.answered: set[tuple[int, str]] = set()  # hidden rounds in which the reference has passed its own check
         self.notes: dict[str, None] = {}
 
     def question(self, workload: int, inputs: list[Any] | None = None, variation: str = "") -> Question:
@@ -94,6 +96,9 @@ class Oracle:
 
     def check(self, question: Question, actual: Results) -> None:
         """Raises Fault; in a hidden round, also Unstable."""
+        if self._reference.checks_alone:
+            self._check_form(question, actual)
+            return compare.ask_checker(self._reference, question.inputs, actual)
         pairs = question.pairs(actual)
         if self._reference.checker:
             return compare.ask_checker(self._reference, question.inputs, actual, question.expected)
@@ -102,6 +107,13 @@ class Oracle:
         for pair in pairs:
             if pair.rounding and pair.expected.numel():
                 self._check_distance(question, pair)
+
+    def _check_form(self, question: Question, actual: Results) -> None:
+        """Runs the reference only for a form that it has not given before, or for inputs that have changed."""
+        form = compare.form_of(self._reference.problem, actual)
+        if form != self._forms.get(question.workload) or not compare.same_trees(question.inputs, actual.inputs):
+            question.pairs(actual)
+            self._forms[question.workload] = form
 
     def _check_tolerance(self, question: Question, pair: Pair) -> None:
         tolerance = question.tolerance

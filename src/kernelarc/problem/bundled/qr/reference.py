@@ -12,10 +12,10 @@ def run(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return factors, tau
 
 
-def verify(inputs: dict[str, Any], outputs: dict[str, Any], expected: dict[str, Any]) -> str | None:
+def verify(inputs: dict[str, Any], outputs: dict[str, Any]) -> str | None:
     """A matrix has many factorisations, so each is held to its own backward error."""
     matrices, factors = inputs["matrices"].double(), outputs["factors"]
-    q, n = torch.linalg.householder_product(factors, outputs["tau"]).double(), matrices.shape[-1]
+    q, n = product_of(factors.double(), outputs["tau"].double()), matrices.shape[-1]
     identity = torch.eye(n, dtype=q.dtype, device=q.device)
     for name, error, scale, limit in (
         ("R - Q'A", factors.triu() - q.mT @ matrices, matrices, RESIDUAL_LIMIT),
@@ -27,6 +27,15 @@ def verify(inputs: dict[str, Any], outputs: dict[str, Any], expected: dict[str, 
             sizes = f"{found[first]:.3g} where {allowed[first]:.3g} is allowed"
             return f"{name} is too large in {len(wrong)} of {len(found)} matrices: in matrix {first} it is {sizes}"
     return None
+
+
+def product_of(factors: torch.Tensor, tau: torch.Tensor) -> torch.Tensor:
+    """As `householder_product`, which takes a GPU's matrices one at a time."""
+    identity = torch.eye(factors.shape[-1], dtype=factors.dtype, device=factors.device)
+    v = factors.tril(-1) + identity
+    scaled = tau[..., None] * v.mT
+    weights: torch.Tensor = torch.linalg.solve_triangular(scaled @ v, scaled, upper=True, unitriangular=True)
+    return identity - v @ weights
 
 
 def one_norm(matrices: torch.Tensor) -> torch.Tensor:
