@@ -68,11 +68,11 @@ def problem(*arguments, **options):
         return load_problem(str(write_problem(Path(folder), *arguments, **options)))
 
 
-def space_of(problem, device, target=None, start=None):
+def space_of(problem, device, target=None, start=None, strict=False):
     reference = Reference(problem, device)
     survey = take_survey(reference)
     target = target or present_target(device)
-    return reference, Space(problem, reference.function, survey.shapes, survey.gated, target, start)
+    return reference, Space(problem, reference.function, survey.shapes, survey.gated, target, start, strict=strict)
 
 
 def load(candidate, folder):

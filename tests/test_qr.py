@@ -16,7 +16,8 @@ from helpers import load, problem, space_of
 from kernelarc import ops
 from kernelarc.gpu.nvrtc import Kernel
 from kernelarc.gpu.target import described_target
-from kernelarc.kernels.qr import householder, huge, small, strips, tall, tuning
+from kernelarc.kernels.qr import householder, huge, narrow, small, strips, tall, tuning
+from kernelarc.kernels.qr.table import TABLE
 
 FP32_SHARE = 1 / 20  # of the contest's limits
 
@@ -31,11 +32,11 @@ def place(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(householder, "may_run", lambda matrices: matrices.dtype == torch.float32)
         patch.setattr(householder, "_is_hopper", lambda _: True)
-        for module in (small, strips):
+        for module in (small, narrow, strips):
             patch.setattr(module, "Kernel", EmulatedKernel)
         yield "cpu"
-    small._built.cache_clear()
-    strips._built.cache_clear()
+    for cached in (small._built, small._plan, narrow._built, strips._built):
+        cached.cache_clear()
 
 
 @pytest.fixture
@@ -70,7 +71,9 @@ def assert_like_torch(matrices, modes=("reduced",), tolerance=3e-4):
         (3, 65, 65),  # a panel of one column, and odd rows
         (2, 128, 70),
         (2, 70, 200),  # strips with no diagonal
-        (1, 3, 130),
+        (3, 3, 130),  # further groups of columns, in several parts
+        (2, 100, 5),  # a warp a column
+        (1, 131, 19),  # more columns than warps
     ],
     ids=str,
 )
@@ -83,6 +86,32 @@ def test_strips_of_many_tiles(place, spread):
     matrices = drawn(place, 2, 449, 200)
     assert compact_errors(matrices, *householder.geqrf(matrices, spread=spread)).max() < FP32_SHARE / 4
     assert errors(matrices, *householder.qr(matrices, spread=spread)).max() < FP32_SHARE / 4
+
+
+@pytest.mark.parametrize(
+    ("knobs", "least", "most"),
+    [
+        ({"panel": 32}, 0, FP32_SHARE),
+        ({"projection_bits": 11, "update_bits": 11}, FP32_SHARE, 5),
+    ],
+    ids=str,
+)
+def test_other_knobs(place, knobs, least, most):
+    matrices = drawn(place, 2, 100, 100)
+    assert least < compact_errors(matrices, *householder.geqrf(matrices, **knobs)).max() < most
+
+
+def test_every_mapping_gives_the_same_factors(place):
+    matrices = drawn(place, 2, 32, 32)
+    usual, *others = (householder.geqrf(matrices, mapping=mapping) for mapping in tuning.KNOBS["mapping"])
+    for other in others:
+        torch.testing.assert_close(other, usual, atol=3e-4, rtol=3e-4)
+        assert not torch.equal(other[0], usual[0])
+
+
+def test_q_is_not_short(place):
+    q = ops.qr(drawn(place, 449, 200)).Q.double()
+    assert abs(q.square().sum(0).mean() - 1) < 1e-6
 
 
 def assert_accurate(matrices):
@@ -102,7 +131,7 @@ def assert_accurate(matrices):
             assert not failed, precision
 
 
-@pytest.mark.parametrize("shape", [(8, 8), (32, 32), (64, 40), (66, 66), (128, 100)], ids=str)
+@pytest.mark.parametrize("shape", [(8, 8), (32, 32), (64, 40), (7, 30), (70, 6), (66, 66), (128, 100)], ids=str)
 def test_hard_matrices(place, shape):
     for seed in range(4 if place == "cuda" else 1):
         assert_accurate(hard_batch(*shape, seed).to(place))
@@ -218,16 +247,19 @@ def test_it_compiles_as_one_graph(place):
 
 
 def test_a_batch_in_parts_gives_the_same_bits(place, monkeypatch):
-    matrices = drawn(place, 5, 100, 3)
+    matrices = drawn(place, 5, 100, 33)
     whole = ops.qr(matrices)
     monkeypatch.setattr(strips, "_SMALLEST_PART", 100_000)
     assert all(map(torch.equal, ops.qr(matrices), whole))
 
 
-@pytest.mark.parametrize("shape", [(2, 1100, 5), (600, 70)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 1100, 5), (2, 700, 15), (600, 70)], ids=str)
 def test_more_rows_than_a_cluster_holds_with_a_smaller_cluster(place, shape, monkeypatch):
     for module in (householder, tall, huge):
         monkeypatch.setattr(module, "MOST_ROWS", 128)
+    monkeypatch.setattr(narrow, "WIDEST", 10)
+    monkeypatch.setattr(narrow, "_CHUNK_ROWS", 91)  # the last has fewer rows than columns
+    monkeypatch.setattr(narrow, "holds", lambda rows, columns, forms_q: rows <= 91)
     monkeypatch.setattr(tall, "WIDEST", 20)
     monkeypatch.setattr(tall, "_HEIGHTS", (80, 80))
     monkeypatch.setattr(tall, "_WHOLE_BYTES", 10_000)
@@ -306,7 +338,8 @@ def test_the_sanitizer_finds_nothing(gpu, tool, monkeypatch):
 @pytest.mark.parametrize(("name", "cluster"), [("factor", 8), ("form_q", 7)])
 def test_the_kernels_compile_and_fit_the_instruction_cache(name, cluster):
     path = Path(strips.__file__).with_name(f"{name}.cu")
-    kernel = Kernel(path, name, CLUSTER=cluster, SLOTS=tuning.MOST_SLOTS, SHARED_BYTES=strips._SHARED_BYTES)
+    macros = {"SHARED_BYTES": strips._SHARED_BYTES, "PROJECTION_BITS": 22, "UPDATE_BITS": 22}
+    kernel = Kernel(path, name, CLUSTER=cluster, SLOTS=tuning.MOST_SLOTS, **macros)
     assert 0 < code_bytes(kernel.build("sm_90a").binary) < 128 << 10
 
 
@@ -337,7 +370,25 @@ def test_the_move_finds_qr_by_structure_and_carries_its_kernels(device, tmp_path
     assert "householder.geqrf(" in rendered.files["solution.py"] and "mode='complete'" in rendered.files["solution.py"]
     solution, x = load(rendered, tmp_path), torch.randn(3, 20, 20, device=device)
     torch.testing.assert_close(solution.plan_0(x), reference.function(x), atol=1e-3, rtol=1e-3)
-    assert "registers" in solution.householder.small._built(8, True)[0].resources
+    assert "registers" in solution.householder.small._built(8, True, True)[0].resources
+    assert "registers" in solution.householder.narrow._built("lengthen").resources
     assert {path.name for path in Path(strips.__file__).parent.glob("*.cu*")} <= {
         Path(name).name for name in rendered.files
     }
+
+
+def test_strict_precision_keeps_the_lossy_knobs_out_of_the_search(device):
+    example = problem("def run(x):\n    return torch.geqrf(x)[0]", {"x": [3, 20, 20]})
+    free, strict = (space_of(example, device, described_target(90), strict=on)[1] for on in (False, True))
+    assert "inductor" not in free.knobs  # it would only call the same library
+    lossy = [prior for prior in free.priors["householder_qr"] if free.loses_precision({"householder_qr": prior})]
+    assert len(lossy) == len(tuning.LOSSY)
+    assert strict.priors["householder_qr"] == [prior for prior in free.priors["householder_qr"] if prior not in lossy]
+    assert all(len(strict.knobs["householder_qr"][name]) == 1 for name in tuning.LOSSY)
+
+
+def test_the_table_holds_only_what_is_searched_and_safe():
+    for (batch, size), knobs in TABLE.items():
+        assert all(value in tuning.KNOBS[name] and name not in tuning.LOSSY for name, value in knobs.items())
+        assert tuning.knobs_for((batch, size - 1, size), precision="fast") == tuning.Knobs(**knobs, precision="fast")
+        assert tuning.knobs_for((batch + 1, size, size)) == tuning.knobs_for((1, size, 2)) == tuning.Knobs()

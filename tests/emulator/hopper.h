@@ -32,7 +32,7 @@ struct alignas(16) float4 {
 struct Index {
     unsigned x;
 };
-inline Index threadIdx, blockIdx, gridDim;
+inline Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -60,7 +60,7 @@ struct Warp {
 struct Block {
     alignas(1024) char memory[SHARED_BYTES];
     Barrier barriers[16], cluster_barrier;
-    Warp warps[8];
+    Warp warps[32];
 };
 
 struct Fiber {
@@ -169,7 +169,7 @@ inline void begin_fiber() {
 inline bool run(int grid, int threads, int cluster, unsigned seed, void (*kernel)()) {
     const std::unique_ptr<Block[]> all_blocks(blocks = new Block[grid]);
     const std::unique_ptr<Fiber[]> fibers(new Fiber[grid * threads]);
-    gridDim.x = grid, block_size = threads, cluster_size = cluster, body = kernel;
+    gridDim.x = grid, blockDim.x = block_size = threads, cluster_size = cluster, body = kernel;
     std::vector<Fiber*> warps;
     ucontext_t start;
     getcontext(&start);
@@ -229,6 +229,11 @@ T __shfl_xor_sync(unsigned mask, T value, int flip) {
 inline int __reduce_min_sync(unsigned, int value) {
     const int* words = reinterpret_cast<const int*>(emulator::exchange(value));
     return *std::min_element(words, words + 32);
+}
+
+inline unsigned __reduce_max_sync(unsigned, unsigned value) {
+    const unsigned* words = emulator::exchange(value);
+    return *std::max_element(words, words + 32);
 }
 
 inline unsigned __reduce_or_sync(unsigned, unsigned value) {

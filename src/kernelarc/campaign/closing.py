@@ -16,6 +16,9 @@ from kernelarc.store.records import Failure, Precision, Recipe, Result, ShapeRes
 
 OURS, FIRST_HEURISTIC = "ours", "cublaslt_heuristic"
 _FIRST_HEURISTIC_RECIPE: Recipe = {"cublaslt": {"algorithm": 0}}
+_LOSSY = (
+    "the knobs of {count} shapes trade precision within what the problem's inputs allow: --precision strict forbids it"
+)
 _START_UP_SECONDS = 3.5  # new runners, and the first use of each library in them
 _INDUCTOR_SECONDS, _RELOAD_SECONDS = 2.0, 0.5  # its first use; and fetching one shape from its cache
 
@@ -59,6 +62,8 @@ class Closing:
                     break
             except _Refused as refusal:
                 self._withdraw(refusal.contender, refusal.failure)
+        if lossy := sum(map(self._space.loses_precision, self._choices)):
+            self._notes.append(_LOSSY.format(count=lossy))
         shapes = [
             ShapeResult(choice=self._ledger.describe(c), **m._asdict())
             for c, m in zip(self._choices, measured, strict=True)

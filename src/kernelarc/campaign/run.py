@@ -114,7 +114,8 @@ def _running(
     rules = Rules(store.setting("objective"), store.setting("precision"))
     with open_judge(problem, device, rules, preload_inductor=True) as judge:
         target, gated = present_target(device), judge.survey.gated
-        space = Space(problem, judge.reference.function, judge.shapes, gated, target, start, store.source)
+        strict = rules.precision == "strict"
+        space = Space(problem, judge.reference.function, judge.shapes, gated, target, start, store.source, strict)
         with budget.aside():  # the fork server is loading Inductor
             judge.launcher.wait_until_ready()
         setup_id = setups.find_setup(store, judge) or store.add_setup(setups.measure_setup(judge))
@@ -184,6 +185,7 @@ def _carry_over(judge: Judge, ledger: Ledger, space: Space) -> None:
             recipe = winner.recipe
             is_known = is_authored(recipe) or recipe.keys() <= space.knobs.keys()
             is_due = winner.agent != BASELINE and is_known and recipe_key(recipe) not in ledger.tried
+            is_due = is_due and not (judge.rules.precision == "strict" and space.loses_precision(recipe))
             if is_due and space.is_valid(recipe) and ledger.budget.left > closing_seconds(judge, ledger):
                 why = winner.hypothesis if is_authored(recipe) else "won on another set-up"
                 try_out(judge, ledger, winner.agent, None, Proposal(recipe, space.render(recipe), why))

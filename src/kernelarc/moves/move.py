@@ -18,4 +18,8 @@ class Move:
     slot: str = ""  # moves that rewrite the same calls share a slot, and a recipe holds one of them
     runs_on: Callable[[Target], bool] = lambda _: True
     knobs: Callable[[Sequence[Program]], KnobValues] = lambda _: {}
+    lossy: tuple[str, ...] = ()  # knobs that give precision up at any value but their first
     priors: Callable[[Sequence[Program]], list[Knobs]] | None = None  # tried first; else each knob's first value
+
+    def loses_precision(self, knobs: Knobs, values: KnobValues) -> bool:
+        return any(knobs[name] != values[name][0] for name in self.lossy if name in knobs)

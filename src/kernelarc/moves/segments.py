@@ -1,10 +1,13 @@
 """Splits a program at the kernels that a compiler cannot see into."""
 
 import itertools
+import operator
 
 from torch.fx import Node
 
 from kernelarc.moves.program import Kernel, Program, is_mutation, may_alias, operation
+
+_FACTORISATIONS = ("geqrf", "linalg_qr", "linalg_cholesky_ex", "linalg_lu_factor_ex", "_linalg_eigh", "_linalg_svd")
 
 
 def body(program: Program) -> list[Node]:
@@ -12,7 +15,9 @@ def body(program: Program) -> list[Node]:
     return [node for node in program.nodes if node.op == "call_function" and not node.meta.get("hoisted")]
 
 
-def _launches(node: Node) -> bool:
+def _is_fusable(node: Node) -> bool:
+    if node.target is operator.getitem or operation(node) in _FACTORISATIONS:
+        return False
     return is_mutation(node) or not may_alias(node) or operation(node) in ("to", "contiguous")
 
 
@@ -20,7 +25,7 @@ def compilable_runs(program: Program) -> list[list[Node]]:
     """Runs of ATen calls with something to fuse. A program's only run always counts: one call can be many kernels."""
     groups = [(opaque, list(run)) for opaque, run in itertools.groupby(body(program), _is_opaque)]
     fewest = 1 if len(groups) == 1 else 2
-    return [run for opaque, run in groups if not opaque and sum(map(_launches, run)) >= fewest]
+    return [run for opaque, run in groups if not opaque and sum(map(_is_fusable, run)) >= fewest]
 
 
 def _is_opaque(node: Node) -> bool:

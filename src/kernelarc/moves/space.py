@@ -85,6 +85,7 @@ class Space:
         target: Target,
         start: Candidate | None = None,
         authored: Callable[[str], Candidate] | None = None,
+        strict: bool = False,
     ) -> None:
         self._problem, self.shapes, self._gated, self._target = problem, shapes, gated, target
         self._start, self._authored = start, authored
@@ -101,12 +102,18 @@ class Space:
             if move.runs_on(target):
                 knobs = move.knobs(self.programs)
                 priors = move.priors(self.programs) if move.priors else [{k: values[0] for k, values in knobs.items()}]
+                if strict:  # the guard cannot tell precision where a checker decides
+                    knobs = {k: values[:1] if k in move.lossy else values for k, values in knobs.items()}
+                    priors = [prior for prior in priors if not move.loses_precision(prior, knobs)]
                 # A graph is often possible only once the host no longer waits for the device.
                 helped: Recipe = {"no_host_sync": {}} if name == "cuda_graph" and "no_host_sync" in self.knobs else {}
                 if any(self.is_valid(helped | {name: prior}) for prior in priors):
                     self.knobs[name], self.priors[name] = knobs, priors
         if start:
             self.admit(START)
+
+    def loses_precision(self, recipe: Recipe) -> bool:
+        return any(MOVES[name].loses_precision(recipe[name], self.knobs[name]) for name in recipe if name in MOVES)
 
     def _source(self, name: str) -> Candidate:
         source = self._start if name == START else self._authored and self._authored(name)

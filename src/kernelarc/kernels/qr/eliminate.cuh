@@ -167,7 +167,8 @@ DEVICE int take_steps(Shared& shared, Tile& tile, const Round& round) {
 
 // Parks the mixture and the steps' numbers. Column k has become the sum over i of mixture[i][k] times column i, so
 // the squares of those terms, over its own square, tell how much G's rounding has grown in it.
-DEVICE void check_growth(Shared& shared, Tile& top, const Round& round, float growth) {
+DEVICE void check_growth(Team& team, Tile& top, const Round& round, float growth) {
+    Shared& shared = team.shared;
     float terms[2] = {};
 #pragma unroll
     for (int index = 0; index < 32; ++index) {
@@ -175,7 +176,7 @@ DEVICE void check_growth(Shared& shared, Tile& top, const Round& round, float gr
         terms[side_of(index)] += top.at[index] * top.at[index] * shared.squares[row_of(index)];
     }
     park(top, shared.mixture);
-    named_barrier(2, 128);
+    team.meet_group();
     sum_over_quad(terms);
     const int side = quad_lane() % 2, k = own_column(side);
     int trusted = round.limit;
@@ -201,9 +202,10 @@ DEVICE int eliminate(Team& team, int first, int limit, float growth) {
         Tile own = fetch(team.group ? shared.top : shared.total);
         if (team.group == 0) {
             round.limit = take_steps<Role::GRAM>(shared, own, round);
+            team.meet_group();  // see for_tiles_meeting
         } else {
             round.limit = take_steps<Role::TOP>(shared, own, round);
-            check_growth(shared, own, round, growth);
+            check_growth(team, own, round, growth);
         }
         __syncthreads();
         const int trusted = min(min(shared.trusted[0], shared.trusted[1]), min(shared.trusted[2], shared.trusted[3]));

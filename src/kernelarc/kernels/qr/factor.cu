@@ -3,6 +3,12 @@
 #include "panel.cuh"
 #include "triangle.cuh"
 
+// Where a round ends at the latest.
+struct Rounds {
+    int steps;
+    float growth;
+};
+
 struct Factoring {
     const float* input;
     float *factors, *tau;
@@ -12,7 +18,7 @@ struct Factoring {
     int batch, rows, columns;
     int kept_panels, staged_each;  // of one matrix
     int wave;  // this many matrices advance together: more wait less for each other, and fewer stay in L2
-    float growth;
+    Rounds rounds;
 };
 
 struct Task {
@@ -38,7 +44,7 @@ DEVICE void store_strip(const Team& team, const Destination& to, int panel, cons
 
 // Rounds until the panel is reflectors, and the first half of one more, which leaves V staged and V'V in shared.total.
 DEVICE void finish_strip(Team& team, const Panels& panels, int panel, int steps, const Destination& to,
-                         const float (&strip_unscale)[2], float growth) {
+                         const float (&strip_unscale)[2], const Rounds& rounds) {
     Shared& shared = team.shared;
     if (team.group == 0 && quad_lane() == 0)
         shared.unscale[0][own_column(0)] = strip_unscale[0], shared.unscale[0][own_column(1)] = strip_unscale[1];
@@ -53,7 +59,7 @@ DEVICE void finish_strip(Team& team, const Panels& panels, int panel, int steps,
         }
         team.sum(stage_and_square(team, panels, panel, factors), shared.total);
         if (first >= steps) return;
-        end = eliminate(team, first, steps, growth);
+        end = eliminate(team, first, min(steps, first + rounds.steps), rounds.growth);
         if (team.rank == CLUSTER - 1) store_rows_of_r(shared, to, panel, first, end);
         __syncwarp();
         mix(team, panels, panel, first, end);
@@ -87,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) factor(const Factoring 
         reflect<Form::TRANSPOSED>(team, strip, panels, min(task.strip, tiles_for(reflectors)));
         park(team, strip);
 
-        finish_strip(team, panels, task.strip, steps, to, unscale, job.growth);
+        finish_strip(team, panels, task.strip, steps, to, unscale, job.rounds);
         if (const int k = threadIdx.x; k < WIDTH && team.rank == 0) {
             team.shared.tau[k] = tau_of(team.shared, k, steps);
             if (k < steps) job.tau[task.matrix * reflectors + left + k] = team.shared.tau[k];

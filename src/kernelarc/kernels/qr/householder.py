@@ -2,17 +2,17 @@
 
 import contextlib
 import functools
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import huge, small, strips, tall
+from . import huge, narrow, small, strips, tall
 from .layout import column_major
-from .tuning import MOST_ROWS, Knobs
+from .tuning import MOST_ROWS, Knobs, knobs_for
 
 _ALREADY_THERE = contextlib.nullcontext()
-_knobs = functools.cache(Knobs)
 
 
 @functools.cache
@@ -48,23 +48,45 @@ def _batched_as(matrices: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor
     return first.view((*batch, *first.shape[1:])), second.view((*batch, *second.shape[1:]))
 
 
+def _kernel_for(rows: int, columns: int, knobs: Knobs) -> ModuleType:
+    is_narrow = columns <= min(rows, narrow.WIDEST)
+    if knobs.mapping == "narrow" and is_narrow:
+        return narrow
+    if knobs.mapping != "strips" and rows <= small.MOST_ROWS:
+        return small
+    # A strip costs the same however few of its columns are in use, and a tall matrix takes it many launches.
+    if knobs.mapping != "strips" and is_narrow and columns <= (32 if rows <= 256 else 16 if rows <= MOST_ROWS else 64):
+        return narrow
+    return strips if rows <= MOST_ROWS else tall if columns <= tall.WIDEST else huge
+
+
 def _factor(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
     _, rows, columns = matrices.shape
-    if max(rows, columns) <= small.LARGEST:
+    if (kernel := _kernel_for(rows, columns, knobs)) is small:
         return small.factor(matrices)
-    if rows <= MOST_ROWS:
-        return strips.geqrf(matrices, knobs)
-    return (tall if columns <= tall.WIDEST else huge).geqrf(matrices, knobs)  # type: ignore[no-any-return]
+    if kernel is not narrow:
+        return kernel.geqrf(matrices, knobs)  # type: ignore[no-any-return]
+    if narrow.holds(rows, columns, forms_q=False):
+        return narrow.factor(matrices)
+    factors, tau = _factor(narrow.shortened(matrices), knobs)
+    return narrow.lengthened(factors, matrices), tau
 
 
 def _factor_with_q(matrices: Tensor, q_columns: int, knobs: Knobs) -> tuple[Tensor, Tensor]:
+    """Q's first columns, and a matrix with R in its upper triangle."""
     _, rows, columns = matrices.shape
-    if max(rows, columns) <= small.LARGEST:
+    if (kernel := _kernel_for(rows, columns, knobs)) is small:
         q = column_major(matrices, rows, q_columns)
         return q, small.factor(matrices, q)[0]
+    if kernel is narrow and q_columns == columns:
+        if narrow.holds(rows, columns, forms_q=True):
+            q = column_major(matrices, rows, columns)
+            return q, narrow.factor(matrices, q)[0]
+        q, factors = _factor_with_q(narrow.shortened(matrices), columns, knobs)
+        return narrow.lengthened(q, matrices), factors
     if rows <= MOST_ROWS:
         return strips.qr(matrices, q_columns, knobs)
-    if columns == q_columns <= tall.WIDEST:
+    if kernel is tall and q_columns == columns:
         return tall.qr(matrices, knobs)
     factors, tau = _factor(matrices, knobs)
     return huge.form_q(factors, tau, q_columns), factors
@@ -74,7 +96,8 @@ def geqrf(matrices: Tensor, **knobs: Any) -> tuple[Tensor, Tensor]:
     if not _runs(matrices):
         return torch.geqrf(matrices)
     with _on_device_of(matrices):
-        return _batched_as(matrices, *_factor(_flat(matrices), _knobs(**knobs)))
+        flat = _flat(matrices)
+        return _batched_as(matrices, *_factor(flat, knobs_for(flat.shape, **knobs)))
 
 
 def qr(matrices: Tensor, mode: str = "reduced", **knobs: Any) -> tuple[Tensor, Tensor]:
@@ -85,7 +108,8 @@ def qr(matrices: Tensor, mode: str = "reduced", **knobs: Any) -> tuple[Tensor, T
     if mode == "r":
         return matrices.new_empty(0), _upper(geqrf(matrices, **knobs)[0], kept)
     with _on_device_of(matrices):
-        q, factors = _batched_as(matrices, *_factor_with_q(_flat(matrices), kept, _knobs(**knobs)))
+        flat = _flat(matrices)
+        q, factors = _batched_as(matrices, *_factor_with_q(flat, kept, knobs_for(flat.shape, **knobs)))
     return q, _upper(factors, kept)
 
 

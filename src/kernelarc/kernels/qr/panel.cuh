@@ -40,7 +40,7 @@ DEVICE void survey(Team& team, const Panels& panels, int panel, int first, float
 DEVICE Tile stage_and_square(Team& team, const Panels& panels, int panel, const float (&factors)[2]) {
     Tile gram = {};
     float squares[2] = {};
-    team.for_tiles(panel, panels.tiles, [&](int slot, int) {
+    team.for_tiles_meeting<2>(panel, panels.tiles, [&](int slot, int) {
         Tile tile = fetch(team.own(slot).parked);
         scale_columns(tile, factors);
         Halves halves = split(tile);
@@ -84,7 +84,7 @@ DEVICE void mix(Team& team, const Panels& panels, int panel, int first, int end)
         const int column = own_column(side);
         factors[side] = first <= column && column < end ? team.shared.steps[column].to_reflector * REFLECTOR_SCALE : 1;
     }
-    team.for_tiles(panel, panels.tiles, [&](int slot, int tile_index) {
+    team.for_tiles_meeting<1>(panel, panels.tiles, [&](int slot, int tile_index) {
         Tile tile = {};
         multiply_add<Form::PLAIN>(tile, team.own(slot).staged, mixture);
         scale_columns(tile, factors);

@@ -26,6 +26,19 @@ DEVICE void request_triangle(Team& team, const Panels& panels, int panel) {
     if (team.group == 0) request(team, team.shared.triangle, panels.triangle(panel), TRIANGLE);
 }
 
+// Sums in the tensor cores round towards zero, which would leave Q's columns short.
+template <bool FACTORING>
+DEVICE void update(Tile& tile, const Staged& v, Halves& weights) {
+    if constexpr (FACTORING) {
+        multiply_add<Form::PLAIN, UPDATE_BITS>(tile, v, weights);
+    } else {
+        Tile change = {};
+        multiply_add<Form::PLAIN, UPDATE_BITS>(change, v, weights);
+#pragma unroll
+        for (int index = 0; index < 32; ++index) tile.at[index] += change.at[index];
+    }
+}
+
 // Panels 0 to count - 1 make Q' strip; in the other order, with T plain, they make Q strip. Factoring waits for
 // panels that other teams are still making. Each buffer is refilled for the next panel as soon as it has been read.
 template <Form TRIANGLE_FORM>
@@ -53,7 +66,7 @@ DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count) {
             if (!panels.has(panel, team.tile_in(slot))) continue;
             Halves halves = split(strip.slots[slot]);
             team.await(TILES + team.group * SLOTS + slot);
-            multiply_add<Form::TRANSPOSED>(projection, team.own(slot).staged, halves);
+            multiply_add<Form::TRANSPOSED, PROJECTION_BITS>(projection, team.own(slot).staged, halves);
         }
         team.sum(projection, shared.total);
 
@@ -68,10 +81,9 @@ DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count) {
 
 #pragma unroll
         for (int slot = 0; slot < SLOTS; ++slot) {
-            if (panels.has(panel, team.tile_in(slot))) {
-                multiply_add<Form::PLAIN>(strip.slots[slot], team.own(slot).staged, halves);
-                team.meet_group();
-            }
+            if (panels.has(panel, team.tile_in(slot)))
+                update<FACTORING>(strip.slots[slot], team.own(slot).staged, halves);
+            team.meet_group();
             if (requested && panels.has(next, team.tile_in(slot))) request_tile(team, panels, next, slot);
             __syncwarp();
         }

@@ -1,21 +1,20 @@
-// Householder QR of matrices up to SIZE x SIZE, in FP32 throughout. A thread keeps one column in registers.
-#include "hardware.cuh"
+// Householder QR of matrices with up to SIZE rows, in FP32 throughout. A thread keeps one column in registers.
+// With WIDE, further columns follow in groups of SIZE. Each part of a matrix's groups makes the reflectors for itself.
+#include "classical.cuh"
 
 constexpr int THREADS = SIZE < 32 ? 32 : SIZE, MATRICES = THREADS / SIZE;
-// With a column's largest entry at 2^50, no sum of squares overflows, and one under 2^-100 is far below rounding.
-constexpr int SCALED_EXPONENT = 127 + 50;
-constexpr float NEGLIGIBLE = 0x1p-100f;
 
 struct Small {
     const float* input;
     float *factors, *tau, *q;
-    long long matrix_stride, row_stride, column_stride, batch;
-    int rows, columns, q_columns;
+    long long matrix_stride, row_stride, column_stride, batch, columns;
+    int rows, q_columns, parts, groups_each;
 };
 
 struct Shared {
     float columns[SIZE][SIZE + 4];  // each as it was when its step began; later, the results
     float tau[SIZE];
+    alignas(16) float reflectors[WIDE || FORMS_Q ? SIZE : 1][SIZE + 4];  // with their zeros and ones
 };
 static_assert(MATRICES * sizeof(Shared) <= SHARED_BYTES);
 
@@ -62,58 +61,86 @@ DEVICE void store(Shared& shared, const Column& own, float* to, int rows, int co
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) factor_small(const Small job) {
-    Shared& shared = reinterpret_cast<Shared*>(shared_memory())[threadIdx.x / SIZE];
-    const long long matrix = (long long)blockIdx.x * MATRICES + threadIdx.x / SIZE;
-    const int column = threadIdx.x % SIZE, rows = matrix < job.batch ? job.rows : 0, steps = min(job.rows, job.columns);
-
-    Column own, x;
+// Gives what undoes its scaling.
+DEVICE float load(Column& own, const Small& job, long long matrix, int rows, long long column) {
     float largest = 0;
     const float* from = job.input + matrix * job.matrix_stride + column * job.column_stride;
 #pragma unroll
     for (int row = 0; row < SIZE; ++row) own[row] = row < rows && column < job.columns ? from[row * job.row_stride] : 0;
 #pragma unroll
     for (int row = 0; row < SIZE; ++row) largest = fmaxf(largest, fabsf(own[row]));
-    const int shift = min(SCALED_EXPONENT - int(__float_as_uint(largest) >> 23), 126);
+    const Scaling scaling(largest);
 #pragma unroll
-    for (int row = 0; row < SIZE; ++row) own[row] *= __int_as_float((127 + shift) << 23);
+    for (int row = 0; row < SIZE; ++row) own[row] *= scaling.factor;
+    return scaling.inverse;
+}
 
-    float own_tau = 0, own_to_reflector = 0, own_beta = 0;
+DEVICE int columns_from(const Small& job, long long first) {
+    return max(min(job.columns - first, (long long)SIZE), 0ll);
+}
+
+// Over whole columns, so that its callers' loops need no unrolling, which at SIZE 64 takes seconds to compile.
+DEVICE void reflect_again(const Shared& shared, Column& own, int k) {
+    Column v;
+    get(v, shared.reflectors[k], 0);
+    const float weight = shared.tau[k] * dot_below(v, own, -1);
+#pragma unroll
+    for (int row = 0; row < SIZE; ++row) own[row] -= weight * v[row];
+}
+
+DEVICE void reflect_group(Shared& shared, const Small& job, long long matrix, int rows, long long first) {
+    Column own;
+    const float unscale = load(own, job, matrix, rows, first + threadIdx.x % SIZE);
+#pragma unroll 1
+    for (int k = 0; k < job.rows; ++k) reflect_again(shared, own, k);
+#pragma unroll
+    for (int row = 0; row < SIZE; ++row) own[row] *= unscale;
+    store(shared, own, job.factors + (matrix * job.columns + first) * job.rows, rows, columns_from(job, first));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) factor_small(const Small job) {
+    Shared& shared = reinterpret_cast<Shared*>(shared_memory())[threadIdx.x / SIZE];
+    const long long task = (long long)blockIdx.x * MATRICES + threadIdx.x / SIZE;
+    const long long matrix = WIDE ? task / job.parts : task, part = WIDE ? task % job.parts : 0;
+    const int column = threadIdx.x % SIZE, rows = matrix < job.batch ? job.rows : 0, own_rows = part == 0 ? rows : 0;
+    const int steps = min(job.rows, columns_from(job, 0));
+
+    Column own, x;
+    const float unscale = load(own, job, matrix, rows, column);
+    Reflection own_step = {};
 #pragma unroll
     for (int k = 0; k < SIZE; ++k) {
         if (k >= steps) break;
         if (column == k) put(own, shared.columns[k], k);
         __syncthreads();
         get(x, shared.columns[k], k);
-        const float below = dot_below(x, x, k), dot = dot_below(x, own, k), square = x[k] * x[k] + below;
-        const bool idle = below == 0 || square < NEGLIGIBLE;  // tau = 0, as in LAPACK
-        // One Newton step each: at these sizes an error in the last place shows.
-        const float root = reciprocal_root(square), rough = square * root;
-        const float beta = -copysignf(fmaf(fmaf(-rough, rough, square), root / 2, rough), x[k]), gap = x[k] - beta;
-        const float inverse = reciprocal(gap), over_beta = -copysignf(root, x[k]), ratio = -gap * over_beta;
-        const float to_reflector = idle ? 0 : fmaf(fmaf(-gap, inverse, 1), inverse, inverse);
-        const float tau = idle ? 0 : fmaf(fmaf(-ratio, beta, -gap), over_beta, ratio);
-        if (column == k) own_tau = tau, own_to_reflector = to_reflector, own_beta = idle ? x[k] : beta;
-        reflect(own, x, k, dot, column > k ? tau : 0, column > k ? to_reflector : 0);
+        const float below = dot_below(x, x, k), dot = dot_below(x, own, k);
+        const Reflection step = reflection_of(x[k], below);
+        if (column == k) own_step = step;
+        reflect(own, x, k, dot, column > k ? step.tau : 0, column > k ? step.to_reflector : 0);
     }
 
-    const float unscale = __int_as_float((127 - shift) << 23);
 #pragma unroll
-    for (int row = 0; row < SIZE; ++row)
-        own[row] = row > column ? own[row] * own_to_reflector : (row == column ? own_beta : own[row]) * unscale;
-    shared.tau[column] = own_tau;
-    store(shared, own, job.factors + matrix * job.rows * job.columns, rows, job.columns);
-    if (column < steps && rows) job.tau[matrix * steps + column] = own_tau;
+    for (int row = 0; row < SIZE; ++row) {
+        own[row] =
+            row > column ? own[row] * own_step.to_reflector : (row == column ? own_step.beta : own[row]) * unscale;
+        x[row] = row > column ? own[row] : row == column;
+    }
+    if constexpr (WIDE || FORMS_Q) put(x, shared.reflectors[column], 0);
+    shared.tau[column] = own_step.tau;
+    store(shared, own, job.factors + matrix * job.rows * job.columns, own_rows, columns_from(job, 0));
+    if (column < steps && own_rows) job.tau[matrix * steps + column] = own_step.tau;
 
     if constexpr (FORMS_Q) {
 #pragma unroll
         for (int row = 0; row < SIZE; ++row) own[row] = row == column;
-#pragma unroll
-        for (int k = SIZE - 1; k >= 0; --k) {
-            if (k >= steps) continue;
-            get(x, shared.columns[k], k);
-            reflect(own, x, k, dot_below(x, own, k), shared.tau[k], 1);
-        }
-        store(shared, own, job.q + matrix * job.rows * job.q_columns, rows, job.q_columns);
+#pragma unroll 1
+        for (int k = steps - 1; k >= 0; --k) reflect_again(shared, own, k);
+        store(shared, own, job.q + matrix * job.rows * job.q_columns, own_rows, job.q_columns);
+    }
+    if constexpr (WIDE) {
+#pragma unroll 1
+        for (int group = 0; group < job.groups_each; ++group)
+            reflect_group(shared, job, matrix, rows, (1 + part * job.groups_each + group) * SIZE);
     }
 }

@@ -13,13 +13,14 @@ from .layout import column_major
 from .tuning import Knobs, growth_for, team_for, tiles_for
 
 _THREADS, _SHARED_BYTES, _STAGED_BYTES = 256, 227 * 1024, 16384
-_FACTORING, _FORMING = struct.Struct("5P3q6if0q"), struct.Struct("4P3q6i")
-_SMALLEST_PART = 32 << 20  # a smaller workspace would save nothing that matters, and leave the GPU idle
+_FACTORING, _FORMING = struct.Struct("5P3q7if"), struct.Struct("4P3q6i")
+_SMALLEST_PART = 16 << 20  # a smaller workspace would save nothing that matters, and leave the GPU idle
 
 
 class _Launcher:
-    def __init__(self, name: str, cluster: int, slots: int) -> None:
+    def __init__(self, name: str, cluster: int, slots: int, projection_bits: int, update_bits: int) -> None:
         macros = {"CLUSTER": cluster, "SLOTS": slots, "SHARED_BYTES": _SHARED_BYTES}
+        macros |= {"PROJECTION_BITS": projection_bits, "UPDATE_BITS": update_bits}
         self._kernel, self._cluster = Kernel(Path(__file__).with_name(f"{name}.cu"), name, **macros), cluster
         self.teams = self._kernel.resident_clusters(_THREADS, cluster, _SHARED_BYTES)
 
@@ -29,12 +30,13 @@ class _Launcher:
 
 
 @functools.cache
-def _built(name: str, cluster: int, slots: int, device: torch.device) -> _Launcher:
-    return _Launcher(name, cluster, slots)
+def _built(name: str, device: torch.device, *macros: int) -> _Launcher:
+    return _Launcher(name, *macros)
 
 
 def _launcher(name: str, matrices: Tensor, knobs: Knobs) -> _Launcher:
-    return _built(name, *team_for(matrices.shape[1], knobs.spread), matrices.device)
+    team = team_for(matrices.shape[1], knobs.spread)
+    return _built(name, matrices.device, *team, knobs.projection_bits, knobs.update_bits)
 
 
 def _staged_tiles(rows: int, panels: int) -> int:
@@ -59,7 +61,7 @@ def _factor(matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Kn
     counters = matrices.new_zeros(batch + 2, dtype=torch.int32)
     waves = max(batch * knobs.lookahead // launch.teams, 1)
     addresses = [tensor.data_ptr() for tensor in (matrices, factors, tau, panels, counters)]
-    sizes = batch, rows, columns, kept, staged, -(-batch // waves)
+    sizes = batch, rows, columns, kept, staged, -(-batch // waves), knobs.panel
     job = _FACTORING.pack(*addresses, *matrices.stride(), *sizes, growth_for(rows, knobs.precision))
     launch(batch * tiles_for(columns), job)
     return panels, counters

@@ -16,7 +16,7 @@ from .tuning import MOST_ROWS, Knobs
 
 WIDEST = 1024
 _HEIGHTS = (512, 4 * WIDEST)  # of chunks: few, since each is a kernel to compile
-_WHOLE_BYTES = 32 << 20
+_WHOLE_BYTES = 12 << 20
 
 
 def _chunks(matrices: Tensor, top: int, count: int) -> Tensor:

@@ -89,6 +89,16 @@ struct Team {
             body(slot, tile_in(slot));
     }
 
+    // The same, for a body that meets its group MEETINGS times. A group with fewer tiles makes up the difference:
+    // racecheck sees false races once the warps of a block have passed different numbers of barriers.
+    template <int MEETINGS, typename Body>
+    DEVICE void for_tiles_meeting(int first, int end, Body body) const {
+        int owed = (end - first + GROUPS - 1) / GROUPS * MEETINGS;
+        for_tiles(first, end, [&](int slot, int index) { body(slot, index), owed -= MEETINGS; });
+#pragma unroll 1
+        for (; owed > 0; --owed) meet_group();
+    }
+
     DEVICE void await(int arrival) {
         await_bytes(&shared.arrivals[arrival], parities >> arrival & 1);
         parities ^= 1 << arrival;

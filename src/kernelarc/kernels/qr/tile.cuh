@@ -94,19 +94,22 @@ DEVICE void stage(const Halves& halves, Staged& staged) {
 enum class Form { PLAIN, TRANSPOSED };
 
 // sum += left right, or left' right. The tensor cores cut every term to the precision of the sum so far, towards
-// zero, so the small terms go first.
-template <Form LEFT>
+// zero, so the small terms go first. With 11 BITS, the low halves are left out.
+template <Form LEFT, int BITS = 22>
 DEVICE void multiply_add(Tile& sum, const Staged& left, Halves& right) {
     constexpr bool ACROSS_LINES = LEFT == Form::PLAIN;
     constexpr int STEP = (ACROSS_LINES ? 16 * 128 : 16 * 2) / 16;
     const unsigned high = operand_address(left.high), low = high + sizeof(left.high) / 16;
 #pragma unroll
-    for (int index = 0; index < 16; ++index) pin(right.high[index]), pin(right.low[index]);
+    for (int index = 0; index < 16; ++index) {
+        pin(right.high[index]);
+        if constexpr (BITS > 11) pin(right.low[index]);
+    }
 #pragma unroll
     for (int index = 0; index < 32; ++index) pin(sum.at[index]);
     begin_products();
 #pragma unroll
-    for (int step = 0; step < 4; ++step) {
+    for (int step = 0; step < 4 && BITS > 11; ++step) {
         add_product<ACROSS_LINES>(sum.at, right.low + 4 * step, high + step * STEP);
         add_product<ACROSS_LINES>(sum.at, right.high + 4 * step, low + step * STEP);
     }

@@ -73,8 +73,8 @@ DEVICE void make_triangle(Team& team) {
 #pragma unroll
         for (int index = 0; index < 32; ++index) t.at[index] = shared.t[row_of(index)][column_of(index)];
         stage(split(t, TRIANGLE_SCALE), shared.triangle);
-        team.meet_group();
     }
+    team.meet_group();
 }
 
 // Hands a staged panel, whose V'V is in shared.total, to the strips on its right.

@@ -1,0 +1,63 @@
+"""Launches `narrow.cu`, for matrices of up to `WIDEST` columns and at least as many rows."""
+
+import functools
+import struct
+from pathlib import Path
+
+from torch import Tensor
+
+from ...gpu.nvrtc import Kernel
+from .layout import column_major
+
+WIDEST = 64
+_CHUNK_ROWS, _SHARED_BYTES = 512, 227 * 1024
+_JOB = struct.Struct("4P4q4i")
+
+
+@functools.cache
+def _built(name: str) -> Kernel:
+    return Kernel(Path(__file__).with_name("narrow.cu"), name, SHARED_BYTES=_SHARED_BYTES)
+
+
+@functools.lru_cache(1024)
+def _block(height: int, columns: int, forms_q: bool) -> tuple[int, int, int]:
+    """Its threads, its bytes of shared memory, and the pitch of a column there."""
+    warps = min(max(min(columns, 16), height * columns // 1024), 32)
+    pitch = (-(-height // 4) | 1) * 4
+    return 32 * warps, 4 * (4 * columns + pitch * (columns + forms_q * min(warps, columns))), pitch
+
+
+def holds(rows: int, columns: int, *, forms_q: bool) -> bool:
+    return _block(rows, columns, forms_q)[1] <= _SHARED_BYTES
+
+
+def _launch(name: str, matrices: Tensor, factors: Tensor, tau: Tensor | None, q: Tensor | None) -> None:
+    batch, rows, columns = matrices.shape
+    height, chunks = (rows, 1) if tau is not None else (_CHUNK_ROWS, factors.shape[1] // columns - 1)
+    threads, shared, pitch = _block(height, columns, q is not None)
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (matrices, factors, tau, q)]
+    job = _JOB.pack(*addresses, *matrices.stride(), rows, columns, height, chunks, pitch)
+    _built(name).launch_struct(matrices.get_device(), batch * chunks, threads, shared, job)
+
+
+def factor(matrices: Tensor, q: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """As `geqrf`, for what a block `holds`. Also fills `q` with the reduced Q."""
+    batch, rows, columns = matrices.shape
+    factors, tau = column_major(matrices, rows, columns), matrices.new_empty(batch, columns)
+    _launch("factor_narrow", matrices, factors, tau, q)
+    return factors, tau
+
+
+def shortened(matrices: Tensor) -> Tensor:
+    _, rows, columns = matrices.shape
+    chunks = -(-(rows - columns) // _CHUNK_ROWS)
+    short = column_major(matrices, (chunks + 1) * columns, columns)
+    _launch("shorten", matrices, short, None, None)
+    return short
+
+
+def lengthened(short: Tensor, matrices: Tensor) -> Tensor:
+    """`short` is column-major."""
+    long = column_major(matrices, *matrices.shape[1:])
+    _launch("lengthen", matrices, short, None, long)
+    return long
