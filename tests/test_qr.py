@@ -1,5 +1,6 @@
 """The QR kernels, through `kernelarc.ops`. Without a GPU, their own source runs in an emulator."""
 
+import re
 import shutil
 import struct
 import subprocess
@@ -14,10 +15,12 @@ from hard_matrices import KINDS, compact_errors, errors, hard_batch
 from helpers import load, problem, space_of
 
 from kernelarc import ops
+from kernelarc.agents.authors.intake import make_proposal
 from kernelarc.gpu.nvrtc import Kernel
 from kernelarc.gpu.target import described_target
 from kernelarc.kernels.qr import householder, huge, narrow, small, strips, tall, tuning
 from kernelarc.kernels.qr.table import TABLE
+from kernelarc.problem.candidate import Candidate, load_candidate
 
 FP32_SHARE = 1 / 20  # of the contest's limits
 
@@ -73,7 +76,8 @@ def assert_like_torch(matrices, modes=("reduced",), tolerance=3e-4):
         (2, 70, 200),  # strips with no diagonal
         (3, 3, 130),  # further groups of columns, in several parts
         (2, 100, 5),  # a warp a column
-        (1, 131, 19),  # more columns than warps
+        (1, 131, 19),
+        (1, 70, 37),  # more columns than warps
     ],
     ids=str,
 )
@@ -247,7 +251,7 @@ def test_it_compiles_as_one_graph(place):
 
 
 def test_a_batch_in_parts_gives_the_same_bits(place, monkeypatch):
-    matrices = drawn(place, 5, 100, 33)
+    matrices = drawn(place, 5, 100, 50)
     whole = ops.qr(matrices)
     monkeypatch.setattr(strips, "_SMALLEST_PART", 100_000)
     assert all(map(torch.equal, ops.qr(matrices), whole))
@@ -266,7 +270,7 @@ def test_more_rows_than_a_cluster_holds_with_a_smaller_cluster(place, shape, mon
     assert_like_torch(drawn(place, *shape), ("reduced", "complete"))
 
 
-@pytest.mark.parametrize("shape", [(40_000, 5), (2, 20_000, 200), (8192, 100), (8300, 1100)], ids=str)
+@pytest.mark.parametrize("shape", [(40_000, 5), (1_000_000, 17), (2, 20_000, 200), (8192, 100), (8300, 1100)], ids=str)
 def test_many_rows(gpu, shape):
     matrices = drawn("cuda", *shape)
     theirs = errors(matrices, *torch.linalg.qr(matrices))
@@ -287,7 +291,11 @@ def test_more_than_two_to_the_31_elements(gpu, size):
     assert factors.numel() > 2**31 and all(map(torch.equal, (factors[-3:], tau[-3:]), ops.geqrf(few)))
 
 
-@pytest.mark.parametrize("shape", [(300, 512, 512), (40, 1024, 1024), (8192, 100, 5)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(300, 512, 512), (40, 1024, 1024), (8192, 100, 5), (8192, 5, 100), (4000, 66, 66), (2, 100_000, 70), (8300, 1100)],
+    ids=str,
+)
 def test_a_full_gpu_gives_the_same_bits_within_its_workspace(gpu, shape):
     matrices = drawn("cuda", *shape)
     torch.cuda.reset_peak_memory_stats()
@@ -316,16 +324,13 @@ def test_in_a_graph_and_on_another_thread_and_stream(gpu, size):
 
 SANITIZED = """
 import torch, kernelarc
-for shape in ((5, 7, 5), (2, 32, 32), (2, 131, 131), (1, 70, 200), (1, 700, 130)):
+for shape in ((5, 7, 5), (2, 5, 70), (2, 100, 19), (20000, 3), (2, 32, 32), (2, 131, 131), (70, 200), (700, 130)):
     assert kernelarc.ops.qr(torch.randn(shape).cuda()).Q.cpu().isfinite().all()
 """
 
 
-RACES_REPORTED = pytest.mark.xfail(strict=True, reason="it reports races across __syncthreads: see docs/qr.md")
-
-
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", pytest.param("racecheck", marks=RACES_REPORTED)])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_sanitizer_finds_nothing(gpu, tool, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or an overrun would stay inside the allocator's pool
     # cuda.bindings probes for functions that the driver lacks, which would count as errors.
@@ -372,9 +377,20 @@ def test_the_move_finds_qr_by_structure_and_carries_its_kernels(device, tmp_path
     torch.testing.assert_close(solution.plan_0(x), reference.function(x), atol=1e-3, rtol=1e-3)
     assert "registers" in solution.householder.small._built(8, True, True)[0].resources
     assert "registers" in solution.householder.narrow._built("lengthen").resources
-    assert {path.name for path in Path(strips.__file__).parent.glob("*.cu*")} <= {
-        Path(name).name for name in rendered.files
-    }
+    resubmitted = load_candidate(tmp_path / rendered.id)  # as an outside agent that builds on it would
+    for files in (rendered.files, resubmitted.files):
+        assert {path.name for path in Path(strips.__file__).parent.glob("*.cu*")} <= {Path(name).name for name in files}
+
+
+def test_an_edited_copy_of_the_kernels_is_not_taken_for_the_original(device, tmp_path):
+    space = space_of(problem(BOTH_KINDS, {"x": [3, 20, 20]}), device, described_target(90))[1]
+    original = space.render({"householder_qr": space.priors["householder_qr"][0]})
+    assert make_proposal(original, "").candidate == original
+    assert load(original, tmp_path).householder.narrow.WIDEST == 64
+    for width in (63, 62):
+        files = {path: re.sub(r"WIDEST = 6\d", f"WIDEST = {width}", text) for path, text in original.files.items()}
+        original = make_proposal(Candidate(files=files), "").candidate
+        assert width == load(original, tmp_path).householder.narrow.WIDEST
 
 
 def test_strict_precision_keeps_the_lossy_knobs_out_of_the_search(device):

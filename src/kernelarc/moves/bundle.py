@@ -1,5 +1,6 @@
 """The files of `gpu/` and `kernels/` that generated candidates carry with them."""
 
+import re
 from pathlib import Path
 
 from kernelarc.problem.candidate import content_hash
@@ -22,8 +23,20 @@ _SOURCES = {path: path.read_text(encoding="utf-8") for paths in _FILES.values() 
 # Named by content, so that exports from different releases can share a process. It is a namespace package,
 # so that exports from one release can too, whichever of its files each carries.
 PACKAGE = f"lib_{content_hash(''.join(_SOURCES.values()))}"
+_CARRIED = re.compile(r"((?:lib|edited)_[0-9a-f]{8})/")
 
 
 def bundled_files(modules: set[str]) -> dict[str, str]:
     paths = [path for module in sorted(modules) for path in _FILES[module]]
     return {f"{PACKAGE}/{path.relative_to(_ROOT)}": _SOURCES[path] for path in paths}
+
+
+def renamed_if_edited(files: dict[str, str]) -> dict[str, str]:
+    """An author may edit a carried package. Under its old name, Python would take it for the original."""
+    originals = bundled_files(set(_FILES))
+    for package in sorted({found[1] for path in files if (found := _CARRIED.match(path))}):
+        own = {path: text for path, text in files.items() if path.startswith(f"{package}/")}
+        if not own.items() <= originals.items():
+            name = f"edited_{content_hash(''.join(own[path] for path in sorted(own)))}"
+            files = {path.replace(package, name): text.replace(package, name) for path, text in files.items()}
+    return files

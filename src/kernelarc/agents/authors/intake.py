@@ -5,6 +5,7 @@ import re
 
 from kernelarc.agents.protocol import Proposal
 from kernelarc.guard.syntax import inspect_source
+from kernelarc.moves.bundle import renamed_if_edited
 from kernelarc.moves.declared import declared_knobs
 from kernelarc.moves.sources import source_name
 from kernelarc.problem.candidate import ENTRY, Candidate
@@ -32,7 +33,7 @@ def make_proposal(candidate: Candidate, hypothesis: str, parent: int | None = No
     """Raises InputError. A syntax error is left for the guard, so that it gets a verdict."""
     if sum(map(len, candidate.files.values())) > MAX_SOURCE:
         raise InputError(f"the source is longer than the limit of {MAX_SOURCE:,} characters")
-    files, entry = {path: cleaned(text) for path, text in candidate.files.items()}, candidate.entry
+    files, entry = renamed_if_edited({path: cleaned(text) for path, text in candidate.files.items()}), candidate.entry
     if (
         ENTRY not in files and "/" not in entry and not candidate.entry_is_imported
     ):  # so that every brief can call it that

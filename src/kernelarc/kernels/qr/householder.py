@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import huge, narrow, small, strips, tall
 from .layout import column_major
-from .tuning import MOST_ROWS, Knobs, knobs_for
+from .tuning import MOST_ROWS, Knobs, knobs_for, narrow_columns
 
 _ALREADY_THERE = contextlib.nullcontext()
 
@@ -54,8 +54,7 @@ def _kernel_for(rows: int, columns: int, knobs: Knobs) -> ModuleType:
         return narrow
     if knobs.mapping != "strips" and rows <= small.MOST_ROWS:
         return small
-    # A strip costs the same however few of its columns are in use, and a tall matrix takes it many launches.
-    if knobs.mapping != "strips" and is_narrow and columns <= (32 if rows <= 256 else 16 if rows <= MOST_ROWS else 64):
+    if knobs.mapping != "strips" and is_narrow and columns <= narrow_columns(rows):
         return narrow
     return strips if rows <= MOST_ROWS else tall if columns <= tall.WIDEST else huge
 

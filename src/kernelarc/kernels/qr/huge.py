@@ -16,24 +16,25 @@ def _width(columns: int, parts: int) -> int:
     return min(tiles_for(-(-columns // parts)) * WIDTH, tall.WIDEST)
 
 
-def _reflect(panel: Tensor, tau: Tensor, target: Tensor, width: int, *, transposed: bool) -> None:
-    """target = Q target or Q' target. T is the inverse of I + diag(tau) triu(V'V, 1), times diag(tau)."""
-    firsts = range(0, tau.shape[1], width)
-    for first in firsts if transposed else reversed(firsts):
-        scales = tau[:, first : first + width].double()
-        v = panel[:, first:, first : first + scales.shape[1]].to(torch.float64, copy=True).tril_(-1)
-        v.diagonal(dim1=1, dim2=2).fill_(1)
-        overlaps = scales[..., None] * (v.mT @ v)
-        t = torch.linalg.solve_triangular(overlaps, scales.diag_embed(), upper=True, unitriangular=True)
-        for block in target[:, first:, 0 if transposed else first :].split(width, dim=2):
-            wide = block.double()
-            block.copy_(wide.baddbmm_(v, (t.mT if transposed else t) @ (v.mT @ wide), alpha=-1))
+def _compact(factors: Tensor, tau: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
+    """V and T of the reflectors from `first` on. T is the inverse of I + diag(tau) triu(V'V, 1), times diag(tau)."""
+    tau = tau[:, first : first + width].double()
+    v = factors[:, first:, first : first + tau.shape[1]].to(torch.float64, copy=True).tril_(-1)
+    v.diagonal(dim1=1, dim2=2).fill_(1)
+    overlaps = tau[..., None] * (v.mT @ v)
+    return v, torch.linalg.solve_triangular(overlaps, tau.diag_embed(), upper=True, unitriangular=True)
+
+
+def _reflect(v: Tensor, t: Tensor, target: Tensor, width: int) -> None:
+    for block in target.split(width, dim=2):
+        wide = block.double()
+        block.copy_(wide.baddbmm_(v, t @ (v.mT @ wide), alpha=-1))
 
 
 def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
     batch, rows, columns = matrices.shape
     factors, tau = column_major(matrices, rows, columns).copy_(matrices), matrices.new_empty(batch, min(rows, columns))
-    width = _width(columns, 4)
+    width, piece = _width(columns, 4), _width(columns, 8)
     for first in range(0, columns, width):
         rest, end = factors[:, first:, first:], first + width
         if rows - first <= MOST_ROWS:
@@ -41,12 +42,23 @@ def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
             break
         panel = rest[:, :, :width]
         panel[:], tau[:, first:end] = tall.geqrf(panel, knobs)
-        _reflect(panel, tau[:, first:end], rest[:, :, width:], _width(columns, 8), transposed=True)
+        for part in range(0, panel.shape[2], piece):
+            v, t = _compact(panel, tau[:, first:end], part, piece)
+            _reflect(v, t.mT, rest[:, part:, width:], piece)
     return factors, tau
 
 
 def form_q(factors: Tensor, tau: Tensor, columns: int) -> Tensor:
-    q = column_major(factors, factors.shape[1], columns).zero_()
-    q.diagonal(dim1=1, dim2=2).fill_(1)
-    _reflect(factors, tau, q, _width(columns, 8), transposed=False)
+    q, piece = column_major(factors, factors.shape[1], columns), _width(columns, 8)
+    *earlier, last = range(0, tau.shape[1], piece)
+    q[:, :last], q[:, :, :last] = 0, 0
+    v, t = _compact(factors, tau, last, piece)  # these act on the identity, which need not be read
+    weights = v[:, : columns - last] @ -t.mT
+    for block, its_weights in zip(q.mT[:, last:, last:].split(piece, dim=1), weights.split(piece, dim=1), strict=True):
+        block.copy_(its_weights @ v.mT)
+    q.diagonal(dim1=1, dim2=2).add_(1)
+    del weights, its_weights
+    for first in reversed(earlier):
+        v, t = _compact(factors, tau, first, piece)
+        _reflect(v, t, q[:, first:, first:], piece)
     return q

@@ -28,34 +28,59 @@ DEVICE void add_products(float4& sums, float4 a, float4 b) {
     sums.x += a.x * b.x, sums.y += a.y * b.y, sums.z += a.z * b.z, sums.w += a.w * b.w;
 }
 
+DEVICE float4 times(float4 four, float factor) {
+    return make_float4(four.x * factor, four.y * factor, four.z * factor, four.w * factor);
+}
+
 struct Column {
     float* at;
     int quads;
 
     DEVICE float4& quad(int index) const { return reinterpret_cast<float4*>(at)[index]; }
 
-    // Rows 4 index to 4 index + 3 of the vector that is zero above row k, `diagonal` in it, and this column below.
-    DEVICE float4 below(int index, int k, float diagonal = 0, float factor = 1) const {
-        const float4 four = quad(index);
-        const auto entry = [&](int row, float value) { return row > k ? value * factor : row == k ? diagonal : 0; };
-        const int row = 4 * index;
-        return make_float4(entry(row, four.x), entry(row + 1, four.y), entry(row + 2, four.z), entry(row + 3, four.w));
+    template <typename Body>
+    DEVICE void for_quads(Body body, int first = 0) const {
+#pragma unroll 4
+        for (int index = first + lane(); index < quads; index += 32) body(index);
+    }
+};
+
+// A column under row k, and zero from there up. The warp's first quads reach past any k, so only they need a mask.
+struct Tail {
+    Column column;
+    int k;
+    float4 first = {};
+
+    DEVICE Tail(const Column& column, int k) : column(column), k(k) {
+        const int row = 4 * lane();
+        if (lane() < column.quads) first = column.quad(lane());
+        first = make_float4(row > k ? first.x : 0, row + 1 > k ? first.y : 0, row + 2 > k ? first.z : 0,
+                            row + 3 > k ? first.w : 0);
     }
 
     template <typename Body>
     DEVICE void for_quads(Body body) const {
-#pragma unroll 4
-        for (int index = lane(); index < quads; index += 32) body(index);
+        if (lane() < column.quads) body(lane(), first);
+        column.for_quads([&](int index) { body(index, column.quad(index)); }, 32);
     }
 
-    // Subtracts `weight` times the reflector that step k makes of `x`.
-    DEVICE void subtract(const Column& x, int k, float to_reflector, float weight) const {
+    DEVICE float dot(const Column& other) const {
+        float4 sums = {};
+        for_quads([&](int index, float4 four) { add_products(sums, four, other.quad(index)); });
+        return sum_over_warp(sums);
+    }
+
+    DEVICE void reflect(const Column& own, const Reflection& step) const {
+        const float head = own.at[k], weight = step.tau * (head + dot(own) * step.to_reflector);
+        const float multiple = -weight * step.to_reflector;
         __syncwarp();
-        for_quads([&](int index) {
-            float4 four = quad(index);
-            add_products(four, x.below(index, k, 1, to_reflector), make_float4(-weight, -weight, -weight, -weight));
-            quad(index) = four;
+        for_quads([&](int index, float4 four) {
+            float4 changed = own.quad(index);
+            add_products(changed, four, make_float4(multiple, multiple, multiple, multiple));
+            own.quad(index) = changed;
         });
+        if (lane() == k / 4) own.at[k] = head - weight;
+        __syncwarp();
     }
 };
 
@@ -91,7 +116,7 @@ struct Chunk {
             row = by_rows ? element / side : element % side, k = by_rows ? element % side : element / side;
         };
         const unsigned elements = 4 * quads * job.columns;
-        constexpr int IN_FLIGHT = 4;
+        constexpr int IN_FLIGHT = 8;
         for (unsigned first = threadIdx.x; first < elements; first += IN_FLIGHT * blockDim.x) {
             float values[IN_FLIGHT];
             int row[IN_FLIGHT], k[IN_FLIGHT];
@@ -118,7 +143,7 @@ struct Chunk {
                     fmaxf(largest, fmaxf(fmaxf(fabsf(four.x), fabsf(four.y)), fmaxf(fabsf(four.z), fabsf(four.w))));
             });
             const Scaling scaling(__int_as_float(__reduce_max_sync(~0u, __float_as_uint(largest))));
-            own.for_quads([&](int index) { own.quad(index) = own.below(index, -1, 0, scaling.factor); });
+            own.for_quads([&](int index) { own.quad(index) = times(own.quad(index), scaling.factor); });
             if (lane() == 0) unscale(k) = scaling.inverse;
         }
         __syncthreads();
@@ -129,18 +154,11 @@ struct Chunk {
         load();
         equilibrate();
         for (int k = 0; k < job.columns; ++k) {
-            const Column x = column(k);
-            for (int later = min(k + 1, job.columns - 1) + warp(); later < job.columns; later += warps()) {
-                const Column own = column(later);
-                float4 squares = {}, dots = {};
-                x.for_quads([&](int index) {
-                    const float4 four = x.below(index, k);
-                    add_products(squares, four, four), add_products(dots, four, own.quad(index));
-                });
-                const float dot = sum_over_warp(dots);
-                const Reflection step = reflection_of(x.at[k], sum_over_warp(squares));
-                if (later <= k + 1 && lane() == 0) reflection(k) = step;
-                if (later > k) own.subtract(x, k, step.to_reflector, step.tau * (own.at[k] + dot * step.to_reflector));
+            if (warp() == 0 || k + 1 + warp() < job.columns) {
+                const Tail x(column(k), k);
+                const Reflection step = reflection_of(x.column.at[k], x.dot(x.column));
+                if (threadIdx.x == 0) reflection(k) = step;
+                for (int later = k + 1 + warp(); later < job.columns; later += warps()) x.reflect(column(later), step);
             }
             __syncthreads();
         }
@@ -159,15 +177,7 @@ struct Chunk {
             __syncwarp();
             for (int row = lane(); row < 4 * quads; row += 32) own.at[row] = row < job.columns ? start(row, wanted) : 0;
             __syncwarp();
-            for (int k = job.columns - 1; k >= 0; --k) {
-                const Column x = column(k);
-                const Reflection step = reflection(k);
-                float4 dots = {};
-                x.for_quads(
-                    [&](int index) { add_products(dots, x.below(index, k, 1, step.to_reflector), own.quad(index)); });
-                own.subtract(x, k, step.to_reflector, step.tau * sum_over_warp(dots));
-            }
-            __syncwarp();
+            for (int k = job.columns - 1; k >= 0; --k) Tail(column(k), k).reflect(own, reflection(k));
             float* to = result(job.q, job.rows, wanted) + first_row;
             for (int row = lane(); row < rows; row += 32) to[row] = own.at[row];
         }

@@ -11,6 +11,7 @@ from .layout import column_major
 
 WIDEST = 64
 _CHUNK_ROWS, _SHARED_BYTES = 512, 227 * 1024
+_CROWD = 1024  # blocks that keep a GPU busy with few warps each
 _JOB = struct.Struct("4P4q4i")
 
 
@@ -20,21 +21,21 @@ def _built(name: str) -> Kernel:
 
 
 @functools.lru_cache(1024)
-def _block(height: int, columns: int, forms_q: bool) -> tuple[int, int, int]:
+def _block(height: int, columns: int, forms_q: bool, is_crowded: bool) -> tuple[int, int, int]:
     """Its threads, its bytes of shared memory, and the pitch of a column there."""
-    warps = min(max(min(columns, 16), height * columns // 1024), 32)
+    warps = min(max(1 if is_crowded else columns, -(-height * columns // 1024)), 32)  # each repeats part of a step
     pitch = (-(-height // 4) | 1) * 4
     return 32 * warps, 4 * (4 * columns + pitch * (columns + forms_q * min(warps, columns))), pitch
 
 
 def holds(rows: int, columns: int, *, forms_q: bool) -> bool:
-    return _block(rows, columns, forms_q)[1] <= _SHARED_BYTES
+    return _block(rows, columns, forms_q, False)[1] <= _SHARED_BYTES
 
 
 def _launch(name: str, matrices: Tensor, factors: Tensor, tau: Tensor | None, q: Tensor | None) -> None:
     batch, rows, columns = matrices.shape
     height, chunks = (rows, 1) if tau is not None else (_CHUNK_ROWS, factors.shape[1] // columns - 1)
-    threads, shared, pitch = _block(height, columns, q is not None)
+    threads, shared, pitch = _block(height, columns, q is not None, batch * chunks > _CROWD)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (matrices, factors, tau, q)]
     job = _JOB.pack(*addresses, *matrices.stride(), rows, columns, height, chunks, pitch)
     _built(name).launch_struct(matrices.get_device(), batch * chunks, threads, shared, job)

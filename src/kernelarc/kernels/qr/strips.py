@@ -19,9 +19,10 @@ _SMALLEST_PART = 16 << 20  # a smaller workspace would save nothing that matters
 
 class _Launcher:
     def __init__(self, name: str, cluster: int, slots: int, projection_bits: int, update_bits: int) -> None:
+        path = Path(__file__).with_name(name)
         macros = {"CLUSTER": cluster, "SLOTS": slots, "SHARED_BYTES": _SHARED_BYTES}
         macros |= {"PROJECTION_BITS": projection_bits, "UPDATE_BITS": update_bits}
-        self._kernel, self._cluster = Kernel(Path(__file__).with_name(f"{name}.cu"), name, **macros), cluster
+        self._kernel, self._cluster = Kernel(path, path.stem, **macros), cluster
         self.teams = self._kernel.resident_clusters(_THREADS, cluster, _SHARED_BYTES)
 
     def __call__(self, tasks: int, job: bytes) -> None:
@@ -56,7 +57,7 @@ def _factor(matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Kn
     batch, rows, columns = matrices.shape
     if matrices.stride(1) >= 1 << 29:  # the kernel steps from row to row by a 32-bit count of bytes
         matrices = matrices.contiguous()
-    launch, staged = _launcher("factor", matrices, knobs), _staged_tiles(rows, kept)
+    launch, staged = _launcher("factor.cu", matrices, knobs), _staged_tiles(rows, kept)
     panels = matrices.new_empty(batch * staged * _STAGED_BYTES, dtype=torch.uint8)
     counters = matrices.new_zeros(batch + 2, dtype=torch.int32)
     waves = max(batch * knobs.lookahead // launch.teams, 1)
@@ -81,7 +82,7 @@ def qr(matrices: Tensor, q_columns: int, knobs: Knobs, start: Tensor | None = No
     batch, rows, columns = matrices.shape
     factors, tau = column_major(matrices, rows, columns), matrices.new_empty(batch, min(rows, columns))
     q, kept = column_major(matrices, rows, q_columns), tiles_for(min(rows, columns))
-    launch = _launcher("form_q", matrices, knobs)
+    launch = _launcher("form_q.cu", matrices, knobs)
     given = () if start is None else (start,)
     for part, its_factors, its_tau, its_q, *its_start in _parts(kept, matrices, factors, tau, q, *given):
         panels, counters = _factor(part, its_factors, its_tau, kept, knobs)

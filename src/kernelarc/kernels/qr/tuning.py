@@ -51,6 +51,11 @@ def tiles_for(length: int) -> int:
     return -(-length // WIDTH)
 
 
+def narrow_columns(rows: int) -> int:
+    """Up to these, `narrow.cu` is quicker. A strip costs the same with few columns, and `tall.py` has many launches."""
+    return 48 if rows <= 128 or rows > MOST_ROWS else 32 if rows <= 1024 else 20
+
+
 def team_for(rows: int, spread: int) -> tuple[int, int]:
     """The blocks in a cluster, and the tiles that each of their warpgroups holds."""
     tiles = tiles_for(rows)
