@@ -297,8 +297,13 @@ inline void copy_in(void* to, const void* from, unsigned bytes, unsigned long lo
     emulator::count_bytes(barrier, -int(bytes));
 }
 
+inline void copy_across(int rank, void* place, unsigned bytes, unsigned long long* barrier) {
+    std::memcpy(emulator::peer(rank).memory + shared_address(place), place, bytes);
+    emulator::count_bytes(emulator::peer(rank).memory + shared_address(barrier), -int(bytes));
+}
+
 inline void copy_out(void* to, const void* from, unsigned bytes) { std::memcpy(to, from, bytes); }
-inline void count_copies_out(unsigned* counter) { ++emulator::events, ++*counter; }
+inline void count_copies_out(unsigned* counter, unsigned step) { ++emulator::events, *counter += step; }
 inline unsigned read_count(const unsigned* counter) {
     return emulator::pause(), *static_cast<const volatile unsigned*>(counter);
 }

@@ -44,7 +44,7 @@ DEVICE void store_strip(const Team& team, const Destination& to, int panel, cons
 
 // Rounds until the panel is reflectors, and the first half of one more, which leaves V staged and V'V in shared.total.
 DEVICE void finish_strip(Team& team, const Panels& panels, int panel, int steps, const Destination& to,
-                         const float (&strip_unscale)[2], const Rounds& rounds) {
+                         const float (&strip_unscale)[2], const Rounds& rounds, bool is_kept) {
     Shared& shared = team.shared;
     if (team.group == 0 && quad_lane() == 0)
         shared.unscale[0][own_column(0)] = strip_unscale[0], shared.unscale[0][own_column(1)] = strip_unscale[1];
@@ -57,8 +57,11 @@ DEVICE void finish_strip(Team& team, const Panels& panels, int panel, int steps,
             store_strip(team, to, panel, strip_unscale);
             if (steps <= 0) return;
         }
-        team.sum(stage_and_square(team, panels, panel, factors), shared.total);
+        const Tile gram = stage_and_square(team, panels, panel, factors);
+        if (first >= steps && is_kept) send_tiles(team, panels, panel);
+        team.sum(gram, shared.total);
         if (first >= steps) return;
+        team.await_top(panel);
         end = eliminate(team, first, min(steps, first + rounds.steps), rounds.growth);
         if (team.rank == CLUSTER - 1) store_rows_of_r(shared, to, panel, first, end);
         __syncwarp();
@@ -93,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) factor(const Factoring 
         reflect<Form::TRANSPOSED>(team, strip, panels, min(task.strip, tiles_for(reflectors)));
         park(team, strip);
 
-        finish_strip(team, panels, task.strip, steps, to, unscale, job.rounds);
+        finish_strip(team, panels, task.strip, steps, to, unscale, job.rounds, task.strip < job.kept_panels);
         if (const int k = threadIdx.x; k < WIDTH && team.rank == 0) {
             team.shared.tau[k] = tau_of(team.shared, k, steps);
             if (k < steps) job.tau[task.matrix * reflectors + left + k] = team.shared.tau[k];

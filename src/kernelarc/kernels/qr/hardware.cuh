@@ -111,15 +111,22 @@ DEVICE void copy_in(void* to, const void* from, unsigned bytes, unsigned long lo
                  ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
 }
 
+// To the same place in another block of the cluster.
+DEVICE void copy_across(int rank, void* place, unsigned bytes, unsigned long long* barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(peer_address(place, rank)), "r"(shared_address(place)), "r"(bytes),
+                 "r"(peer_address(barrier, rank)) : "memory");
+}
+
 DEVICE void copy_out(void* to, const void* from, unsigned bytes) {
     asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
                  ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
 }
 
-// Adds one to the counter once this thread's copies have landed.
-DEVICE void count_copies_out(unsigned* counter) {
+// Adds to the counter once this thread's copies have landed.
+DEVICE void count_copies_out(unsigned* counter, unsigned step) {
     asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0; fence.proxy.async.global;"
-                 "red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+                 "red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(step) : "memory");
 }
 
 // What was counted can be copied in after this.

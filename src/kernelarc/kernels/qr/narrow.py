@@ -11,6 +11,7 @@ from .layout import column_major
 
 WIDEST = 64
 _CHUNK_ROWS, _SHARED_BYTES = 512, 227 * 1024
+_MOST_ROWS = 20_000  # for more, many blocks are worth three launches
 _CROWD = 1024  # blocks that keep a GPU busy with few warps each
 _JOB = struct.Struct("4P4q4i")
 
@@ -29,7 +30,7 @@ def _block(height: int, columns: int, forms_q: bool, is_crowded: bool) -> tuple[
 
 
 def holds(rows: int, columns: int, *, forms_q: bool) -> bool:
-    return _block(rows, columns, forms_q, False)[1] <= _SHARED_BYTES
+    return rows <= _MOST_ROWS and _block(rows, columns, forms_q, False)[1] <= _SHARED_BYTES
 
 
 def _launch(name: str, matrices: Tensor, factors: Tensor, tau: Tensor | None, q: Tensor | None) -> None:

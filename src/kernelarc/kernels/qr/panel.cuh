@@ -32,7 +32,7 @@ DEVICE void survey(Team& team, const Panels& panels, int panel, int first, float
             team.shared.reach[column] = bytes >> (16 + 8 * side) & 255, team.shared.unscale[1][column] = unscale[side];
     }
     scale_columns(top, factors);
-    team.sum(top, team.shared.top);
+    team.share_top(top, panel);
 }
 
 // Stages the panel's tiles where they were parked, and gives this group's part of their Gram matrix. The tensor cores

@@ -2,10 +2,12 @@
 #pragma once
 #include "strip.cuh"
 
+constexpr unsigned ONE_TRIANGLE = 1 << 16;
+
 // One matrix's panels, as the tensor cores read them. Each is its triangle T, then V's tiles from the diagonal down.
 struct Panels {
     Staged* first;
-    unsigned* progress;  // every group of a team adds one for each panel that it has written
+    unsigned* progress;  // counts each group that has written its tiles of a panel, and above that the triangles
     int tiles;
 
     DEVICE Staged* triangle(int panel) const { return first + panel * (tiles + 1) - panel * (panel - 1) / 2; }
@@ -45,18 +47,14 @@ template <Form TRIANGLE_FORM>
 DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count) {
     constexpr bool FACTORING = TRIANGLE_FORM == Form::TRANSPOSED;
     Shared& shared = team.shared;
-    int ready = FACTORING ? 0 : count;  // this and `requested` matter to a group's leader only
+    unsigned progress = FACTORING ? 0 : count * (ONE_TRIANGLE + GROUPS);  // this and `requested` are a leader's only
     bool requested = false;
     for (int done = 0; done < count; ++done) {
         const int panel = FACTORING ? done : count - 1 - done, next = FACTORING ? panel + 1 : panel - 1;
-        if (team.leads_group()) {
-            if (!requested) {
-                while (ready <= done) ready = read_count(panels.progress) / GROUPS;
-                team.for_tiles(panel, panels.tiles, [&](int slot, int) { request_tile(team, panels, panel, slot); });
-                request_triangle(team, panels, panel);
-            }
-            if (done + 1 < count && ready <= done + 1) ready = read_count(panels.progress) / GROUPS;
-            requested = done + 1 < min(count, ready);
+        const bool lacks_triangle = team.leads_group() && !requested;
+        if (lacks_triangle) {
+            while (progress % ONE_TRIANGLE / GROUPS <= done) progress = read_count(panels.progress);
+            team.for_tiles(panel, panels.tiles, [&](int slot, int) { request_tile(team, panels, panel, slot); });
         }
         __syncwarp();
 
@@ -68,6 +66,15 @@ DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count) {
             team.await(TILES + team.group * SLOTS + slot);
             multiply_add<Form::TRANSPOSED, PROJECTION_BITS>(projection, team.own(slot).staged, halves);
         }
+        if (team.leads_group()) {
+            if (done + 1 < count && progress / ONE_TRIANGLE <= done + 1) progress = read_count(panels.progress);
+            if (lacks_triangle && team.group == 0) {
+                while (progress / ONE_TRIANGLE <= done) progress = read_count(panels.progress);
+                request_triangle(team, panels, panel);
+            }
+            requested = done + 1 < min(count, int(min(progress / ONE_TRIANGLE, progress % ONE_TRIANGLE / GROUPS)));
+        }
+        __syncwarp();
         team.sum(projection, shared.total);
 
         Halves halves = split(fetch(shared.total), 1 / REFLECTOR_SCALE);

@@ -45,13 +45,13 @@ struct Shared {
     int reach[WIDTH], trusted[4];
     Step steps[WIDTH];
 
-    unsigned long long arrivals[2 * SLOTS + 5];
+    unsigned long long arrivals[2 * SLOTS + 6];
     unsigned ticket;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Indices into Shared::arrivals.
-enum Arrival { TRIANGLE, INBOX, TOTAL, WORDS, TILES = WORDS + 2 };
+enum Arrival { TRIANGLE, INBOX, TOTAL, TOP, WORDS, TILES = WORDS + 2 };
 
 DEVICE float4 add(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 
@@ -67,7 +67,7 @@ struct Team {
     unsigned parities = 0, turn = 0;
 
     DEVICE Team() {
-        if (threadIdx.x < 2 * SLOTS + 5) init_arrival(&shared.arrivals[threadIdx.x]);
+        if (threadIdx.x < 2 * SLOTS + 6) init_arrival(&shared.arrivals[threadIdx.x]);
         fence_shared_proxy();
         meet();
     }
@@ -146,6 +146,24 @@ struct Team {
                      &shared.arrivals[TOTAL]);
         }
         await(TOTAL);
+    }
+
+    // From the group that holds the tile of this index to shared.top in all blocks, where it is after await_top.
+    DEVICE void share_top(const Tile& tile, int index) {
+        const bool is_here = index % GROUPS == tile_in(0);
+        if (is_here) park(tile, shared.top);
+        if constexpr (CLUSTER > 1) {
+            fence_shared_proxy();
+            meet_group();
+            if (is_here && group_lane() < CLUSTER && group_lane() != rank)
+                copy_across(group_lane(), &shared.top, sizeof(Parked), &shared.arrivals[TOP]);
+            if (threadIdx.x == 0 && index % CLUSTER != rank) expect_bytes(&shared.arrivals[TOP], sizeof(Parked));
+            __syncwarp();
+        }
+    }
+
+    DEVICE void await_top(int index) {
+        if (index % CLUSTER != rank) await(TOP);
     }
 
     // Byte by byte, over all threads that hold the same columns. A peer can be one call ahead: hence two buffers.

@@ -77,17 +77,24 @@ DEVICE void make_triangle(Team& team) {
     team.meet_group();
 }
 
-// Hands a staged panel, whose V'V is in shared.total, to the strips on its right.
-DEVICE void publish(Team& team, const Panels& panels, int panel) {
+// The strips on the right can project on a staged panel's tiles while its triangle is still being made.
+DEVICE void send_tiles(Team& team, const Panels& panels, int panel) {
     if (team.leads_group())
         team.for_tiles(panel, panels.tiles, [&](int slot, int index) {
             copy_out(panels.tile(panel, index), &team.own(slot), sizeof(Staged));
         });
     __syncwarp();
-    if (team.rank == 0) {
-        make_triangle(team);
-        if (threadIdx.x == 0) copy_out(panels.triangle(panel), &team.shared.triangle, sizeof(Staged));
+}
+
+// After send_tiles, with V'V in shared.total.
+DEVICE void publish(Team& team, const Panels& panels, int panel) {
+    if (team.leads_group()) count_copies_out(panels.progress, 1);
+    __syncwarp();
+    if (team.rank != 0) return;
+    make_triangle(team);
+    if (threadIdx.x == 0) {
+        copy_out(panels.triangle(panel), &team.shared.triangle, sizeof(Staged));
+        count_copies_out(panels.progress, ONE_TRIANGLE);
     }
-    if (team.leads_group()) count_copies_out(panels.progress);
     __syncwarp();
 }
