@@ -25,6 +25,11 @@ from kernelarc.problem.reference import Reference
 _INPUT_BYTES, _MOST_INPUTS, _FLUSH_BYTES = 256 << 20, 50, 256 << 20
 _ENOUGH_SECONDS, _MOST_ROUNDS = 0.1, 200
 _OTHER_SHAPES = ((100, 100), (257, 257), (768, 768), (1280, 1280), (3072, 3072), (2048, 512))
+# Where PyTorch comes closest: on both sides of each change of kernel, and where it has a batched one of its own.
+_AWKWARD_SHAPES = (
+    (1, 8, 8), (8192, 32, 32), (8192, 64, 64), (2048, 65, 49), (2048, 65, 65), (8192, 100, 5), (8192, 5, 100),
+    (1, 1025, 25), (1, 8000, 5), (1, 8193, 49), (1, 20_000, 2), (1, 40_000, 5), (1, 5, 100_000), (1, 20_000, 2048),
+)  # fmt: skip
 
 
 class RankedCase(Record):
@@ -46,6 +51,7 @@ class QrReport(Record):
     ranked: list[RankedCase]
     speedup: dict[str, float]  # by precision, in geometric mean
     other_sizes: list[OtherCase]
+    awkward_shapes: list[OtherCase]
     with_q: list[OtherCase]
 
 
@@ -109,6 +115,12 @@ def _other_size(rows: int, columns: int, batches: dict[int, int]) -> OtherCase:
     )
 
 
+def _awkward(shape: tuple[int, int, int]) -> OtherCase:
+    inputs = _several(lambda: torch.randn(shape, device="cuda"))
+    theirs, ours = (mean_seconds(function, inputs) for function in (torch.geqrf, ops.geqrf))
+    return OtherCase(case=" x ".join(map(str, shape)), torch_seconds=theirs, seconds=ours)
+
+
 def _with_q(batch: int, n: int) -> OtherCase:
     inputs = _several(lambda: torch.randn(batch, n, n, device="cuda"))
     theirs = mean_seconds(torch.linalg.qr, inputs[:1])
@@ -127,7 +139,15 @@ def measure_qr(device: torch.device, tell: Callable[[str], None]) -> QrReport:
         ranked = [_ranked(reference, workload) for workload in workloads]
         tell("Other sizes.")
         other_sizes = [_other_size(rows, columns, batches) for rows, columns in _OTHER_SHAPES]
+        awkward = [_awkward(shape) for shape in _AWKWARD_SHAPES]
         tell("With Q.")
         with_q = [_with_q(batch, n) for n, batch in batches.items()]
     speedup = {name: geometric_mean(case.torch_seconds / case.seconds[name] for case in ranked) for name in PRECISIONS}
-    return QrReport(device=target.name, ranked=ranked, speedup=speedup, other_sizes=other_sizes, with_q=with_q)
+    return QrReport(
+        device=target.name,
+        ranked=ranked,
+        speedup=speedup,
+        other_sizes=other_sizes,
+        awkward_shapes=awkward,
+        with_q=with_q,
+    )

@@ -42,6 +42,8 @@ def print_qr(console: Console, report: QrReport) -> None:
         [*beside_torch(case), f"{case.seconds / (case.predicted_seconds or 1):.2f}"] for case in report.other_sizes
     ]
     console.print(table(["other sizes", "torch.geqrf", "fp32", "speedup", "over predicted"], others), "")
+    awkward = map(beside_torch, report.awkward_shapes)
+    console.print(table(["batch x rows x columns", "torch.geqrf", "fp32", "speedup"], awkward), "")
     console.print(table(["with Q", "torch.linalg.qr", "fp32", "speedup"], map(beside_torch, report.with_q)), "")
     speedups = ", ".join(f"{name} {speedup:.1f}x" for name, speedup in report.speedup.items())
     say(console, f"On {report.device}, in geometric mean: {speedups}. Errors are shares of the contest's limits.")
