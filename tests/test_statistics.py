@@ -1,9 +1,11 @@
 """The pure parts of timing. The noise here is simulated."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from kernelarc.campaign.precedence import Precedence
 from kernelarc.guard import clocks, verdict
 from kernelarc.guard.clocks import Activity
 from kernelarc.guard.rounds import is_lopsided
@@ -55,7 +57,21 @@ def test_a_verdict_follows_from_the_evidence(facts, outcome):
 def test_a_duel_of_long_calls_goes_on_only_for_a_leader():
     level, leading = [(1.02, 1.0), (0.98, 1.0)], [(1.0, 1.0), (0.94, 1.0)]
     assert [verdict.settle(pairs, margin=0.01) for pairs in (level, leading)] == ["inconclusive", "open"]
+    assert [verdict.settle([(0.4 * slow, slow)] * 2, margin=0.01) for slow in (1, 0.01)] == ["faster", "open"]
     assert verdict.settle([(mine / 100, theirs / 100) for mine, theirs in level], margin=0.01) == "open"
+
+
+def test_a_dear_duel_waits_for_screening_and_for_a_better_candidate_but_not_for_a_later_one():
+    precedence = Precedence()
+    with ThreadPoolExecutor() as threads, precedence.entered() as give_way:
+        with precedence.entered() as better:
+            waiting = threads.submit(give_way, 0.9, 60)
+            assert not wait([waiting], 0.2).done
+            better(0.1, 60)
+            assert not wait([waiting], 0.2).done
+            later = precedence.entered()
+            later.__enter__()
+        assert wait([waiting], 30).done
 
 
 def test_work_done_in_one_call_of_fifteen_is_counted_and_one_hiccup_is_not():

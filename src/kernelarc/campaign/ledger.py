@@ -13,6 +13,7 @@ from kernelarc.agents.protocol import Best, Proposal, View
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.conclusions import conclude
 from kernelarc.campaign.memory import LineHistory, SharedMemory
+from kernelarc.campaign.precedence import Precedence
 from kernelarc.campaign.standings import BASELINE, EAGER, Standings
 from kernelarc.guard.judge import Entrant, Incumbent
 from kernelarc.guard.verdict import decide
@@ -36,7 +37,7 @@ class Ledger:
         self.store, self.setup_id, self.budget = store, setup_id, budget
         self._memory, self._announce = SharedMemory(retention), announce
         self.changed = threading.Condition()  # also the ledger's mutex
-        self.duelling = threading.Lock()
+        self.duelling, self.precedence = threading.Lock(), Precedence()
         self.setup = store.setups()[setup_id]
         self.standings = Standings(self.setup)
         self.lines = store.lines(setup_id)

@@ -10,19 +10,25 @@ from kernelarc.campaign.standings import BASELINE
 from kernelarc.guard.confirmation import confirm, contested
 from kernelarc.guard.judge import Entrant, Hearing, Incumbent, Judge
 from kernelarc.guard.profile import take_counters, take_profile
-from kernelarc.guard.verdict import decide
+from kernelarc.guard.verdict import DECISIVE, LONG_SECONDS, decide
 from kernelarc.moves.sources import is_as_written, source_in
 from kernelarc.store.records import Attempt, Evidence
+
+_LONGEST_WAIT = 120.0
 
 
 def try_out(judge: Judge, ledger: Ledger, agent: str, line: int | None, proposal: Proposal) -> Attempt:
     is_baseline, is_written = agent == BASELINE, is_as_written(proposal.recipe)  # these are timed on every shape
     is_foreign = bool(source_in(proposal.recipe))
-    with judge.hear(Entrant(proposal.candidate, trusted=not is_foreign)) as hearing:
+    with (
+        judge.hear(Entrant(proposal.candidate, trusted=not is_foreign)) as hearing,
+        ledger.precedence.entered() as give_way,
+    ):
         standing = {shape: incumbent.seconds for shape, incumbent in ledger.incumbents().items()}
         judge.screen(hearing, standing, focus=proposal.focus, whole=is_baseline or is_written)
         if is_written and not hearing.evidence.failure:
             take_profile(judge, hearing)
+        give_way(*_claim(ledger, hearing, is_baseline))
         # These duels cost processes. Side by side, each winner would have to fight again for the other's place.
         with ledger.duelling if is_foreign and _due(ledger, hearing, is_baseline) else contextlib.nullcontext():
             attempt = _settle(
@@ -36,6 +42,14 @@ def try_out(judge: Judge, ledger: Ledger, agent: str, line: int | None, proposal
 
 def _due(ledger: Ledger, hearing: Hearing, is_baseline: bool) -> dict[int, Incumbent]:
     return contested(hearing.evidence, ledger.incumbents(), always=is_baseline)
+
+
+def _claim(ledger: Ledger, hearing: Hearing, is_baseline: bool) -> tuple[float, float]:
+    """Its best share of an incumbent's time, and how long its duels can wait."""
+    due, screened = _due(ledger, hearing, is_baseline), hearing.evidence.screened
+    share = min((screened[shape] / incumbent.seconds for shape, incumbent in due.items()), default=1.0)
+    is_dear = share * DECISIVE > 1 and any(incumbent.seconds > LONG_SECONDS for incumbent in due.values())
+    return share, min(_LONGEST_WAIT, ledger.budget.left / 2) if is_dear else 0.0
 
 
 def _settle(

@@ -18,7 +18,7 @@ def contested(evidence: Evidence, incumbents: Mapping[int, Incumbent], *, always
         if shape in duels:
             is_due = shape in won and duels[shape].incumbent != incumbent.entrant.candidate.id
         elif incumbent.seconds > verdict.LONG_SECONDS:
-            is_due = evidence.screened[shape] < incumbent.seconds * (1 - evidence.margin)
+            is_due = evidence.screened[shape] < incumbent.seconds * (1 - verdict.MAX_MARGIN)
         else:
             is_due = always or evidence.screened[shape] < incumbent.seconds
         if is_due:

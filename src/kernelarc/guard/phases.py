@@ -9,6 +9,7 @@ from typing import Any
 
 import torch._dynamo
 import triton
+from cuda.bindings import nvrtc
 from torch._inductor.runtime.benchmarking import benchmarker
 
 COMPILING, TUNING, RUNNING = "compiling", "tuning", "running"
@@ -22,6 +23,7 @@ class Phases:
         torch._dynamo.on_compile_end(lambda _: self._leave())
         for owner, name in ((triton, "compile"), (triton.compiler, "compile"), (subprocess, "check_call")):
             self._wrap(owner, name, COMPILING)
+        self._wrap(nvrtc, "nvrtcCompileProgram", COMPILING)
         self._wrap(benchmarker, "benchmark_gpu", TUNING)  # Inductor times its own variants as it compiles
 
     @contextlib.contextmanager

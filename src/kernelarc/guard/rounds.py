@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 from kernelarc.guard.answers import compare
 from kernelarc.guard.calls import Caller, Rejected, Seat
 from kernelarc.guard.client import RunnerClient
+from kernelarc.guard.clocks import WALL
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.lock import Cost, Turn
 from kernelarc.guard.verdict import LONG_SECONDS
 
 SHORTEST_SECONDS = 1e-7  # a call that launches nothing still needs a ratio
-_REHEARSE_UNDER_SECONDS = 0.05  # a longer call warms itself
+_REHEARSE_UNDER_SECONDS = 0.03  # a longer call warms itself
 _ENOUGH_FOR_A_MEAN = 16
 _LOPSIDED_ROUNDS = 3  # in a row, which a busy host rarely causes
 _CALLS_PER_CHECK = 5
-_PATIENCE_SECONDS = 0.25
+_PATIENCE_SECONDS = 0.15
+_Order = dict[tuple[RunnerClient, str], list[int]]  # for each clock of each runner, whose calls it has timed
 
 
 class Effort(NamedTuple):
@@ -47,12 +49,13 @@ class Rounds:
         # The seconds that one call of one candidate last took, all told.
         self._pace = [0.005] * len(caller.survey.observations)
         self._leavers: set[tuple[str, int]] = set()  # the candidates that left their last round on a workload early
+        self._long: set[tuple[str, int]] = set()  # the recipes and baselines whose calls are known to be long
 
     def expected_seconds(self, workload: int, effort: Effort) -> float:
         """For a candidate at the workload's last pace, or for the reference if that is slower."""
         reference = self._caller.survey.observations[workload].seconds
         if reference > LONG_SECONDS:
-            return max(effort.seconds, (effort.fewest // 3 + 1) * reference)
+            return max(effort.seconds, effort.fewest // 3 * reference)
         return (self._calls(workload, effort) + 3 * (effort.checks + 1)) * self._pace[workload]
 
     def _calls(self, workload: int, effort: Effort) -> int:
@@ -66,24 +69,32 @@ class Rounds:
             if not (suspects := {position for position in suspects if is_lopsided(times[position])}):
                 break
         averages = [statistics.fmean if position in suspects else statistics.median for position in range(len(seats))]
+        for seat, values in zip(seats, times, strict=True):
+            if seat.trusted and min(values) > LONG_SECONDS:
+                self._long.add((seat.candidate.id, workload))
         return [max(average(values), SHORTEST_SECONDS) for average, values in zip(averages, times, strict=True)]
+
+    def _clocks(self, seats: Sequence[Seat], workload: int, clock: str) -> list[str]:
+        """Tracing a long call's launches can take longer than the call, and the two clocks agree on it anyway."""
+        return [WALL if seat.trusted and (seat.candidate.id, workload) in self._long else clock for seat in seats]
 
     def _round(self, seats: Sequence[Seat], workload: int, effort: Effort, clock: str, cost: Cost) -> list[list[float]]:
         """The seats take turns call by call, on the same values."""
         for seat in seats:  # a recipe's first calls are checked when it is part of the result
             self._caller.first_call(seat, workload, cost, checked=not seat.trusted)
-        order: dict[RunnerClient, list[int]] = {seat.runner: [] for seat in seats}
+        clocks = self._clocks(seats, workload, clock)
+        order: _Order = {(seat.runner, own): [] for seat, own in zip(seats, clocks, strict=True)}
         times: list[list[float]] = [[] for _ in seats]
         with self._caller.lock.turn(cost, timing=True) as turn:
             try:
-                self._alternate(seats, workload, effort, clock, turn, order)
-                for runner, positions in order.items():
+                self._alternate(seats, workload, effort, clocks, turn, order)
+                for (runner, own), positions in order.items():
                     with self._caller.blame(seats[positions[0]], workload, "timed calls"):
-                        seconds = runner.ask({"op": "times", "clock": clock}, turn).get("seconds")
+                        seconds = runner.ask({"op": "times", "clock": own}, turn).get("seconds")
                         for position, value in zip(positions, _valid_times(seconds, len(positions)), strict=True):
                             times[position].append(value)
             except Rejected:
-                for runner in order:  # its clock may hold half a round
+                for runner, _ in order:  # its clock may hold half a round
                     runner.spoiled = True
                 raise
         return times
@@ -96,9 +107,8 @@ class Rounds:
         return 2 if self._caller.device.type == "cuda" else 1
 
     def _alternate(
-        self, seats: Sequence[Seat], workload: int, effort: Effort, clock: str, turn: Turn,
-        order: dict[RunnerClient, list[int]],
-    ) -> None:  # fmt: skip
+        self, seats: Sequence[Seat], workload: int, effort: Effort, clocks: list[str], turn: Turn, order: _Order
+    ) -> None:
         caller, calls = self._caller, self._calls(workload, effort)
         checked = _secret_sample(calls, effort)
         staying = dict(enumerate(seats))
@@ -114,9 +124,9 @@ class Rounds:
             for position in positions:
                 seat, called = seats[position], time.perf_counter()
                 with caller.blame(seat, workload, f"timed call {call + 1}"):
-                    packed = caller.call(seat, question, turn, clock, rehearsals)
+                    packed = caller.call(seat, question, turn, clocks[position], rehearsals)
                     durations[position].append((time.perf_counter() - called) / (1 + rehearsals))
-                    order[seat.runner].append(position)
+                    order[seat.runner, clocks[position]].append(position)
                     if seat.trusted and call + 1 < calls and effort.is_spent(durations[position]):
                         if call < min(checked) and (seat.candidate.id, workload) not in self._leavers:
                             due.append(position)  # or it might never be checked

@@ -10,7 +10,7 @@ from kernelarc.store.records import Duel, Evidence, Verdict
 MIN_PAIRS, MAX_PAIRS = 4, 12
 MIN_MARGIN, MAX_MARGIN = 0.005, 0.02
 LATERAL = 1.05  # of the incumbent's time
-LONG_SECONDS = 0.1  # a duel of such calls is dear, so it goes on only while the challenger leads by the margin
+LONG_SECONDS = 0.1  # a duel of such calls is dear, so it ends as soon as it can
 DECISIVE = 2.0  # times faster, in every pair of a heat
 # Student's t, one-sided 0.5%, by number of pairs. Strict, because the test is repeated after each pair.
 _T = {4: 5.84, 5: 4.60, 6: 4.03, 7: 3.71, 8: 3.50, 9: 3.36, 10: 3.25, 11: 3.17, 12: 3.11}
@@ -42,6 +42,8 @@ def settle(pairs: Pairs, margin: float) -> Literal["faster", "not faster", "inco
     gains = _gains(pairs)
     gain, error = statistics.fmean(gains), statistics.stdev(gains) / math.sqrt(len(gains))
     if len(pairs) >= MIN_PAIRS and gain > margin and gain > _T[min(len(pairs), MAX_PAIRS)] * error:
+        return "faster"
+    if min(gains) > math.log(DECISIVE) and min(incumbent for _, incumbent in pairs) > LONG_SECONDS:
         return "faster"
     if gain + 2 * error < margin:
         return "not faster"
