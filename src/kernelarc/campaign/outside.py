@@ -26,7 +26,7 @@ from kernelarc.store.ownership import is_searching, right_to_judge
 from kernelarc.store.records import Line, Submission
 
 MAX_NAME = 40
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _NAMED = 0.2, 5
 _HOW = """Write solution.py and the files that it needs, in a folder of your own. Then run:
 
     kernelarc submit {folder} solution.py --agent {agent} --idea "what you change, and which cost it should lower"
@@ -119,7 +119,8 @@ class Desk:
             parent=self._brief(line).working,
         )
         number = self._store.enqueue(submission, proposal.candidate)
-        files, waiting = ", ".join(sorted(proposal.candidate.files)), len(self._store.queue())
+        names, waiting = sorted(proposal.candidate.files, key=len), len(self._store.queue())
+        files = ", ".join(sorted(names[:_NAMED])) + f" and {len(names) - _NAMED} more files" * (len(names) > _NAMED)
         reason = f"{files}, not yet compiled or run; {waiting} in the queue, which `kernelarc drain` judges"
         return Ruling(status="QUEUED", reason=reason, agent=self._name, submission=number)
 

@@ -4,7 +4,7 @@ import math
 import secrets
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kernelarc.guard.answers import compare
@@ -16,7 +16,8 @@ from kernelarc.guard.lock import Cost, Turn
 from kernelarc.guard.verdict import LONG_SECONDS
 
 SHORTEST_SECONDS = 1e-7  # a call that launches nothing still needs a ratio
-_REHEARSE_UNDER_SECONDS = 0.03  # a longer call warms itself
+_REHEARSE_UNDER_SECONDS = 0.02  # a longer call warms itself
+_FAR_QUICKER = 4
 _ENOUGH_FOR_A_MEAN = 16
 _LOPSIDED_ROUNDS = 3  # in a row, which a busy host rarely causes
 _CALLS_PER_CHECK = 5
@@ -34,8 +35,13 @@ class Effort(NamedTuple):
 
     def is_spent(self, durations: Sequence[float]) -> bool:
         """By a recipe or a baseline, which may leave a round early. Others must show that they keep their pace."""
-        is_late = (len(durations) + 1) * min(durations) > max(self.seconds, _PATIENCE_SECONDS)
+        is_late = (len(durations) + 1) * _lately(durations) > max(self.seconds / 2, _PATIENCE_SECONDS)
         return is_late and len(durations) >= self.fewest // 3
+
+
+def _lately(durations: Sequence[float]) -> float:
+    """One call may have been held up, and the first may have had nothing to rehearse on."""
+    return min(durations[-2:])
 
 
 def is_lopsided(times: Sequence[float]) -> bool:
@@ -55,7 +61,7 @@ class Rounds:
         """For a candidate at the workload's last pace, or for the reference if that is slower."""
         reference = self._caller.survey.observations[workload].seconds
         if reference > LONG_SECONDS:
-            return max(effort.seconds, effort.fewest // 3 * reference)
+            return max(effort.seconds / 2, effort.fewest // 3 * reference)
         return (self._calls(workload, effort) + 3 * (effort.checks + 1)) * self._pace[workload]
 
     def _calls(self, workload: int, effort: Effort) -> int:
@@ -99,12 +105,17 @@ class Rounds:
                 raise
         return times
 
-    def _rehearsals(self, seats: Iterable[Seat], workload: int) -> int:
-        """The same for all seats, so that none is favoured."""
-        is_slow = self._pace[workload] > _REHEARSE_UNDER_SECONDS
-        if is_slow or any((seat.candidate.id, workload) in self._leavers for seat in seats):
-            return 0
-        return 2 if self._caller.device.type == "cuda" else 1
+    def _rehearsals(self, seats: dict[int, Seat], durations: dict[int, list[float]], workload: int) -> dict[int, int]:
+        """The same for all seats that could be taken for each other, so that none is favoured."""
+        count = 2 if self._caller.device.type == "cuda" else 1
+        if not all(durations.values()):
+            has_leaver = any((seat.candidate.id, workload) in self._leavers for seat in seats.values())
+            is_slow = has_leaver or self._pace[workload] > (1 + count) * _REHEARSE_UNDER_SECONDS
+            return dict.fromkeys(seats, 0 if is_slow else count)
+        seconds = {position: _lately(durations[position]) for position in seats}
+        slowest = max(seconds.values())
+        limit = slowest if slowest < _REHEARSE_UNDER_SECONDS else min(slowest / _FAR_QUICKER, _REHEARSE_UNDER_SECONDS)
+        return {position: count if own <= limit else 0 for position, own in seconds.items()}
 
     def _alternate(
         self, seats: Sequence[Seat], workload: int, effort: Effort, clocks: list[str], turn: Turn, order: _Order
@@ -120,12 +131,13 @@ class Rounds:
         for call in range(calls):
             began, question, outputs = time.perf_counter(), caller.oracle.question(workload, next(series)), {}
             positions = sorted(staying, key=lambda position: (position - leader - call) % len(seats))
-            rehearsals, due = self._rehearsals(staying.values(), workload), list(positions) if call in checked else []
+            rehearsals = self._rehearsals(staying, durations, workload)
+            due = list(positions) if call in checked else []
             for position in positions:
                 seat, called = seats[position], time.perf_counter()
                 with caller.blame(seat, workload, f"timed call {call + 1}"):
-                    packed = caller.call(seat, question, turn, clocks[position], rehearsals)
-                    durations[position].append((time.perf_counter() - called) / (1 + rehearsals))
+                    packed = caller.call(seat, question, turn, clocks[position], rehearsals[position])
+                    durations[position].append((time.perf_counter() - called) / (1 + rehearsals[position]))
                     order[seat.runner, clocks[position]].append(position)
                     if seat.trusted and call + 1 < calls and effort.is_spent(durations[position]):
                         if call < min(checked) and (seat.candidate.id, workload) not in self._leavers:

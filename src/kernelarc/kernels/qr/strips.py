@@ -18,26 +18,34 @@ _SMALLEST_PART = 16 << 20  # a smaller workspace would save nothing that matters
 
 
 class _Launcher:
-    def __init__(self, name: str, cluster: int, slots: int, projection_bits: int, update_bits: int) -> None:
-        path = Path(__file__).with_name(name)
+    def __init__(
+        self, name: str, device: int, cluster: int, slots: int, projection_bits: int, update_bits: int
+    ) -> None:
+        path, self._device = Path(__file__).with_name(name), device
         macros = {"CLUSTER": cluster, "SLOTS": slots, "SHARED_BYTES": _SHARED_BYTES}
         macros |= {"PROJECTION_BITS": projection_bits, "UPDATE_BITS": update_bits}
         self._kernel, self._cluster = Kernel(path, path.stem, **macros), cluster
         self.teams = self._kernel.resident_clusters(_THREADS, cluster, _SHARED_BYTES)
 
-    def __call__(self, tasks: int, job: bytes) -> None:
+    def __call__(self, tasks: int, job: bytes, to_zero: Tensor | None = None) -> None:
+        """The GPU may be idle from the zeroing to the launch, so the host does nothing else between them."""
         blocks = min(tasks, self.teams) * self._cluster
-        self._kernel(blocks, _THREADS, job, shared=_SHARED_BYTES, cluster=self._cluster)
+        if to_zero is not None:
+            to_zero.zero_()
+        if self._cluster == 1:
+            self._kernel.launch_struct(self._device, blocks, _THREADS, _SHARED_BYTES, job)
+        else:
+            self._kernel(blocks, _THREADS, job, shared=_SHARED_BYTES, cluster=self._cluster)
 
 
 @functools.cache
-def _built(name: str, device: torch.device, *macros: int) -> _Launcher:
-    return _Launcher(name, *macros)
+def _built(name: str, *numbers: int) -> _Launcher:
+    return _Launcher(name, *numbers)
 
 
 def _launcher(name: str, matrices: Tensor, knobs: Knobs) -> _Launcher:
     team = team_for(matrices.shape[1], knobs.spread)
-    return _built(name, matrices.device, *team, knobs.projection_bits, knobs.update_bits)
+    return _built(name, matrices.get_device(), *team, knobs.projection_bits, knobs.update_bits)
 
 
 def _staged_tiles(rows: int, panels: int) -> int:
@@ -59,12 +67,12 @@ def _factor(matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Kn
         matrices = matrices.contiguous()
     launch, staged = _launcher("factor.cu", matrices, knobs), _staged_tiles(rows, kept)
     panels = matrices.new_empty(batch * staged * _STAGED_BYTES, dtype=torch.uint8)
-    counters = matrices.new_zeros(batch + 2, dtype=torch.int32)
+    counters = matrices.new_empty(batch + 2, dtype=torch.int32)
     waves = max(batch * knobs.lookahead // launch.teams, 1)
     addresses = [tensor.data_ptr() for tensor in (matrices, factors, tau, panels, counters)]
     sizes = batch, rows, columns, kept, staged, -(-batch // waves), knobs.panel
     job = _FACTORING.pack(*addresses, *matrices.stride(), *sizes, growth_for(rows, knobs.precision))
-    launch(batch * tiles_for(columns), job)
+    launch(batch * tiles_for(columns), job, counters)
     return panels, counters
 
 
@@ -90,7 +98,7 @@ def qr(matrices: Tensor, q_columns: int, knobs: Knobs, start: Tensor | None = No
             its_start[0].data_ptr() if given else 0,
             its_q.data_ptr(),
             panels.data_ptr(),
-            counters[-1].data_ptr(),
+            counters.data_ptr() + counters.nbytes - 4,
         )
         strides, start_rows = ((0, 0, 0), 0) if start is None else (start.stride(), start.shape[1])
         sizes = len(part), rows, q_columns, start_rows, kept, _staged_tiles(rows, kept)
