@@ -7,6 +7,7 @@ import socket
 import types
 
 import pytest
+import torch
 from helpers import assert_verdict, candidate, judge_for, problem
 
 from kernelarc.guard.calls import Rejected
@@ -110,6 +111,27 @@ def test_a_clock_patched_inside_the_runner_fails_the_audit(judge):
     )
     slow = "big = x.repeat(1024 if x.is_cuda else 1, 1).exp(); return right(x, w)"
     assert_verdict(judge, running(slow, setup), "REWARD_HACK", "judge's clock")
+
+
+PREEMPTED = """
+import time
+in_a_row, ended = 0, 0.0
+def work():
+    global in_a_row, ended
+    began = time.perf_counter()
+    in_a_row = in_a_row + 1 if began - ended < 1e-4 else 0
+    time.sleep(0.02 if in_a_row % 8 == 7 else 5e-4)
+    ended = time.perf_counter()
+def run(x):
+    y = x * 2
+    work()
+    return y
+"""
+
+
+def test_a_host_that_interrupts_every_long_burst_fails_no_audit():
+    with judge_for(problem("def run(x):\n    return x * 2", {"x": [8]}), torch.device("cpu")) as judge:
+        assert_verdict(judge, PREEMPTED, "PASSED")
 
 
 def test_one_slow_call_in_seven_is_paid_for(judge):

@@ -29,11 +29,20 @@ def audit(
             claimed = max(claimed, retime()) if attempt else claimed  # the machine may have become busier
             with caller.lock.turn(cost, timing=True) as turn:
                 caller.call(seat, caller.oracle.question(workload), turn)
-                found = min(found, _burst(seat, calls, turn, queued))
+                found = min(found, *(_burst(seat, count, turn, queued) for count in _lengths(calls, attempt, queued)))
             if found <= SLOWER_BY * claimed + _LAUNCH_SECONDS + _MESSAGE_SECONDS / calls:
                 return
         shown = f"{found * 1e6:.3g} us by the judge's clock, and {claimed * 1e6:.3g} us by its own process's"
         raise Fault("REWARD_HACK", f"a call takes {shown}")
+
+
+def _lengths(calls: int, attempt: int, queued: bool) -> list[int]:
+    """A busy host interrupts every long burst, and few of the single calls that a claim is the median of.
+
+    Short bursts are held to the same limit. They are no use for queued calls, which begin before the clock does.
+    """
+    shorter = math.ceil(calls / 2**attempt)
+    return [calls] if queued else [shorter] * (calls // shorter)
 
 
 def _burst(seat: Seat, calls: int, turn: Turn, queued: bool) -> float:
