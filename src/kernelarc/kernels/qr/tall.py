@@ -7,7 +7,6 @@ become the tall one's when their rows are multiplied by the chunks' Qs.
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from . import strips
@@ -20,7 +19,10 @@ _WHOLE_BYTES = 12 << 20
 
 
 def _chunks(matrices: Tensor, top: int, count: int) -> Tensor:
-    return torch.unflatten(matrices[:, top:], 1, (count, -1))
+    """In one view, since the host's time is most of a small matrix's."""
+    (batch, rows, columns), (apart, down, across) = matrices.shape, matrices.stride()
+    height, first = (rows - top) // count, int(matrices.storage_offset()) + top * down
+    return matrices.as_strided((batch, count, height, columns), (apart, height * down, down, across), first)
 
 
 def _cut(matrices: Tensor) -> tuple[int, int]:
@@ -33,17 +35,18 @@ def _cut(matrices: Tensor) -> tuple[int, int]:
 
 def _quarters(*chunked: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Each part has several copies of itself in use at once."""
+    if chunked[0].nbytes <= _WHOLE_BYTES:
+        return iter([chunked])
     batch, count = chunked[0].shape[:2]
-    parts = 4 if chunked[0].nbytes > _WHOLE_BYTES else 1
-    return zip(*(tensor.chunk(parts, dim=0 if batch > count else 1) for tensor in chunked), strict=True)
+    return zip(*(tensor.chunk(4, dim=0 if batch > count else 1) for tensor in chunked), strict=True)
 
 
 def _shortened(matrices: Tensor, knobs: Knobs) -> Tensor:
     (top, count), columns = _cut(matrices), matrices.shape[2]
     short = matrices.new_empty(len(matrices), top + count * columns, columns)
-    short[:, :top] = matrices[:, :top]
+    short.narrow(1, 0, top).copy_(matrices.narrow(1, 0, top))
     for chunks, triangles in _quarters(_chunks(matrices, top, count), _chunks(short, top, count)):
-        triangles.copy_(strips.geqrf(chunks.flatten(0, 1), knobs)[0][:, :columns].triu().view_as(triangles))
+        triangles.copy_(strips.geqrf(chunks.flatten(0, 1), knobs)[0].narrow(1, 0, columns).triu().view_as(triangles))
     return short
 
 
@@ -51,7 +54,7 @@ def _lengthened(short: Tensor, matrices: Tensor, knobs: Knobs) -> Tensor:
     """Factors the chunks again, to the same bits: keeping their panels would take up to 64 times the input."""
     (top, count), columns = _cut(matrices), matrices.shape[2]
     long = column_major(matrices, *matrices.shape[1:])
-    long[:, :top] = short[:, :top]
+    long.narrow(1, 0, top).copy_(short.narrow(1, 0, top))
     for chunks, starts, results in _quarters(*(_chunks(whole, top, count) for whole in (matrices, short, long))):
         results.copy_(strips.qr(chunks.flatten(0, 1), columns, knobs, starts.flatten(0, 1))[0].view_as(results))
     return long
