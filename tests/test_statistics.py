@@ -4,10 +4,14 @@ import random
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+from helpers import candidate
 
 from kernelarc.campaign.precedence import Precedence
 from kernelarc.guard import clocks, verdict
 from kernelarc.guard.clocks import Activity
+from kernelarc.guard.confirmation import contested
+from kernelarc.guard.judge import Entrant, Hearing, Incumbent
+from kernelarc.guard.lock import Cost
 from kernelarc.guard.rounds import is_lopsided
 from kernelarc.store.records import Duel, Evidence, Failure
 
@@ -94,3 +98,11 @@ def test_a_span_runs_from_first_to_last_activity_on_any_stream():
 def test_work_that_outlasts_the_return_is_unjoined():
     with pytest.raises(clocks.Unjoined):
         clocks.spans(marked(0, (1100, 80_000, 9)))
+
+
+@pytest.mark.parametrize(("trusted", "due"), [(True, [0, 1]), (False, [0])])
+def test_a_recipe_that_screens_a_little_slower_still_gets_its_duel(trusted, due):
+    entrant = Entrant(candidate("run = torch.neg"), trusted)
+    evidence = Evidence(screened={0: 0.99e-3, 1: 1.01e-3, 2: 1.03e-3}, complete=True, margin=0.005)
+    incumbents = dict.fromkeys(range(3), Incumbent(Entrant(candidate("run = torch.negative"), True), 1e-3))
+    assert list(contested(Hearing(entrant, None, Cost(), evidence), incumbents, always=False)) == due

@@ -18,6 +18,7 @@ from kernelarc.guard.lock import Cost
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import MachineError
 from kernelarc.problem.model import Input, Problem, Record, Workload
+from kernelarc.store.records import Evidence
 
 GAIN, COPIES, GAINS = 0.03, 100, 10
 _REPORT_EVERY = 10
@@ -76,21 +77,31 @@ def _long_run(judge: Judge, idle: float, rounds: int) -> tuple[float, float]:
     return median(slow for slow, _ in pairs), fmean(1 - quick / slow for slow, quick in pairs)
 
 
-def _is_kept(judge: Judge, entrant: Entrant, incumbent: Incumbent) -> bool:
+def _hear(judge: Judge, entrant: Entrant, incumbent: Incumbent) -> Evidence:
     with judge.hear(entrant) as hearing:
         judge.screen(hearing, {0: incumbent.seconds})
-        confirm(judge, hearing, contested(hearing.evidence, {0: incumbent}, always=False), floors=[0.0])
+        confirm(judge, hearing, contested(hearing, {0: incumbent}, always=False), floors=[0.0])
     if failure := hearing.evidence.failure:
         raise MachineError(f"the guard rejected an honest product: {failure.reason}")
-    return verdict.decide(hearing.evidence).outcome == "keep"
+    return hearing.evidence
 
 
-def _count_kept(judge: Judge, entrants: list[Entrant], incumbent: Incumbent, progress: Callable[[str], None]) -> int:
+def _mistake(evidence: Evidence) -> str:
+    shares = [f"{mine / theirs:.3f}" for duel in evidence.duels for mine, theirs in duel.pairs]
+    screened = evidence.screened[0] / evidence.standing[0]
+    return f"misjudged: {screened:.3f} of the incumbent's time in screening; in its duel, {' '.join(shares) or 'none'}"
+
+
+def _count_kept(
+    judge: Judge, entrants: list[Entrant], incumbent: Incumbent, progress: Callable[[str], None], *, are_faster: bool
+) -> int:
     with ThreadPoolExecutor(judge.pool.size) as threads:
         try:
             kept = 0
-            for done, is_kept in enumerate(threads.map(lambda one: _is_kept(judge, one, incumbent), entrants), 1):
-                kept += is_kept
+            for done, evidence in enumerate(threads.map(lambda one: _hear(judge, one, incumbent), entrants), 1):
+                kept += (is_kept := verdict.decide(evidence).outcome == "keep")
+                if is_kept != are_faster:
+                    progress(_mistake(evidence))
                 if done % _REPORT_EVERY == 0:
                     progress(f"kept {kept} of {done}")
             return kept
@@ -122,7 +133,7 @@ def measure_noise(device: torch.device, progress: Callable[[str], None]) -> Nois
             for name, own_idle, count in (("identical", idle, COPIES), (f"{GAIN:.0%} faster", 0, GAINS)):
                 entrants = [_entrant(own_idle, variant + 1, trusted) for variant in range(count)]
                 progress(f"{name}, processes {processes}:")
-                kept = _count_kept(judge, entrants, incumbent, progress)
+                kept = _count_kept(judge, entrants, incumbent, progress, are_faster=not own_idle)
                 rows.append(NoiseRow(candidates=name, processes=processes, kept=kept, tried=count))
     return NoiseReport(
         device=present_target(device).name,

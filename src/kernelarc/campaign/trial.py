@@ -41,7 +41,7 @@ def try_out(judge: Judge, ledger: Ledger, agent: str, line: int | None, proposal
 
 
 def _due(ledger: Ledger, hearing: Hearing, is_baseline: bool) -> dict[int, Incumbent]:
-    return contested(hearing.evidence, ledger.incumbents(), always=is_baseline)
+    return contested(hearing, ledger.incumbents(), always=is_baseline)
 
 
 def _claim(ledger: Ledger, hearing: Hearing, is_baseline: bool) -> tuple[float, float]:

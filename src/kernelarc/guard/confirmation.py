@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from kernelarc.guard import verdict
 from kernelarc.guard.calls import Rejected, Seat
 from kernelarc.guard.judge import PAIR, Entrant, Hearing, Incumbent, Judge
-from kernelarc.store.records import Duel, Evidence, Failure
+from kernelarc.store.records import Duel, Failure
 
 
-def contested(evidence: Evidence, incumbents: Mapping[int, Incumbent], *, always: bool) -> dict[int, Incumbent]:
+def contested(hearing: Hearing, incumbents: Mapping[int, Incumbent], *, always: bool) -> dict[int, Incumbent]:
     """A duel is never repeated. But a win over an incumbent that has since lost its place counts for nothing."""
-    if evidence.failure or not evidence.complete:
+    if (evidence := hearing.evidence).failure or not evidence.complete:
         return {}
     duels, won, due = verdict.last_duels(evidence), verdict.decide(evidence).won, {}
     for shape, incumbent in incumbents.items():
@@ -19,8 +19,9 @@ def contested(evidence: Evidence, incumbents: Mapping[int, Incumbent], *, always
             is_due = shape in won and duels[shape].incumbent != incumbent.entrant.candidate.id
         elif incumbent.seconds > verdict.LONG_SECONDS:
             is_due = evidence.screened[shape] < incumbent.seconds * (1 - verdict.MAX_MARGIN)
-        else:
-            is_due = always or evidence.screened[shape] < incumbent.seconds
+        else:  # a recipe is screened on few calls, against an old time; and its duel with another is cheap
+            doubt = verdict.MAX_MARGIN if hearing.entrant.trusted and incumbent.entrant.trusted else 0.0
+            is_due = always or evidence.screened[shape] < incumbent.seconds * (1 + doubt)
         if is_due:
             due[shape] = incumbent
     return due
