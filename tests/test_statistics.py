@@ -23,9 +23,9 @@ def duel(rng, gain, seconds, noise=0.007):
     if not verdict.needs_new_processes(heat := [pair() for _ in range(verdict.MIN_PAIRS)], margin=0.01):
         return verdict.settle(heat, margin=0.01)
     pairs = []
-    while (answer := verdict.settle(pairs, margin=0.01)) == "open":
+    while verdict.is_open(pairs, margin=0.01, after_heat=True):
         pairs.append(pair())
-    return answer
+    return verdict.settle(pairs, margin=0.01)
 
 
 @pytest.mark.parametrize("seconds", [1e-4, 1.0])
@@ -106,3 +106,11 @@ def test_a_recipe_that_screens_a_little_slower_still_gets_its_duel(trusted, due)
     evidence = Evidence(screened={0: 0.99e-3, 1: 1.01e-3, 2: 1.03e-3}, complete=True, margin=0.005)
     incumbents = dict.fromkeys(range(3), Incumbent(Entrant(candidate("run = torch.negative"), True), 1e-3))
     assert list(contested(Hearing(entrant, None, Cost(), evidence), incumbents, always=False)) == due
+
+
+def test_two_unlucky_pairs_do_not_end_a_duel_that_a_heat_earned():
+    pairs = [(0.998e-4, 1e-4), (1.013e-4, 1e-4)]
+    assert not verdict.is_open(pairs, 0.012, after_heat=False)
+    while verdict.is_open(pairs, 0.012, after_heat=True):
+        pairs.append((0.97e-4, 1e-4))
+    assert verdict.settle(pairs, 0.012) == "faster"

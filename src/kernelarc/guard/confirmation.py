@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kernelarc.guard import verdict
 from kernelarc.guard.calls import Rejected, Seat
-from kernelarc.guard.judge import PAIR, Entrant, Hearing, Incumbent, Judge
+from kernelarc.guard.judge import FRESH_PAIR, PAIR, Entrant, Hearing, Incumbent, Judge
+from kernelarc.guard.rounds import Effort
 from kernelarc.store.records import Duel, Failure
 
 
@@ -52,10 +53,10 @@ def _duel(judge: Judge, hearing: Hearing, rival: Entrant, shapes: list[int]) -> 
     pairs: dict[int, list[tuple[float, float]]] = {shape: [] for shape in shapes}
     failures: dict[int, Failure] = {}
 
-    def meet(seats: list[Seat], turns: Iterable[int]) -> None:
+    def meet(seats: list[Seat], turns: Iterable[int], effort: Effort) -> None:
         for shape in turns:
             try:
-                mine, theirs = judge.time(seats, shape, PAIR, hearing.cost)
+                mine, theirs = judge.time(seats, shape, effort, hearing.cost)
             except Rejected as rejection:
                 if rejection.seat is seats[0]:
                     hearing.note(failure=rejection.failure)
@@ -65,17 +66,18 @@ def _duel(judge: Judge, hearing: Hearing, rival: Entrant, shapes: list[int]) -> 
             pairs[shape].append((mine, theirs))
 
     def still_open() -> list[int]:
-        return [s for s in qualified if s not in failures and verdict.settle(pairs[s], judge.margin) == "open"]
+        unfailed = [shape for shape in qualified if shape not in failures]
+        return [shape for shape in unfailed if verdict.is_open(pairs[shape], judge.margin, after_heat=is_fresh)]
 
-    qualified = shapes
-    if not (hearing.entrant.trusted and rival.trusted):  # new processes cost a second each on a GPU
+    qualified, is_fresh = shapes, not (hearing.entrant.trusted and rival.trusted)
+    if is_fresh:  # new processes cost a second each on a GPU
         with judge.own_seat(hearing) as mine, judge.seat(rival, hearing.cost, shapes[0]) as theirs:
-            meet([mine, theirs], sorted(shapes * verdict.MIN_PAIRS))
+            meet([mine, theirs], sorted(shapes * verdict.MIN_PAIRS), PAIR)
         qualified = [shape for shape in shapes if verdict.needs_new_processes(pairs[shape], judge.margin)]
         pairs |= {shape: [] for shape in qualified}  # they were selected for looking good, so they prove nothing
     while not hearing.evidence.failure and (waiting := still_open()):
         with _opposed(judge, hearing, rival) as seats:
-            meet(seats, waiting)
+            meet(seats, waiting, FRESH_PAIR if is_fresh else PAIR)
     duels = [
         Duel(shape=shape, incumbent=rival.candidate.id, pairs=tuple(found), incumbent_failure=failures.get(shape))
         for shape, found in pairs.items()

@@ -37,6 +37,7 @@ from kernelarc.store.records import Evidence, Failure, Objective, Precision, Str
 SCREEN_TRUSTED = Effort(seconds=0.012, fewest=3, most=11, checks=1)
 SCREEN = Effort(seconds=0.06, fewest=8, most=21, checks=3)
 PAIR = Effort(seconds=0.015, fewest=5, most=11, checks=1)
+FRESH_PAIR = Effort(seconds=0.06, fewest=5, most=21, checks=1)  # its new processes cost far more than its calls
 PUBLISH = Effort(seconds=2.0, fewest=9, most=35, checks=5)
 BESIDE = Effort(seconds=0.02, fewest=5, most=11, checks=1)
 REPRESENTATIVES = 3

@@ -51,6 +51,12 @@ def settle(pairs: Pairs, margin: float) -> Literal["faster", "not faster", "inco
     return "inconclusive" if len(pairs) >= MAX_PAIRS or (is_dear and gain < margin) else "open"
 
 
+def is_open(pairs: Pairs, margin: float, *, after_heat: bool) -> bool:
+    """Two unlucky pairs must not outweigh a heat that was won."""
+    answer = settle(pairs, margin)
+    return answer == "open" or (after_heat and answer == "not faster" and len(pairs) < MIN_PAIRS)
+
+
 def last_duels(evidence: Evidence) -> dict[int, Duel]:
     """A shape has a second duel only if its incumbent changed during the first."""
     return {duel.shape: duel for duel in evidence.duels}
