@@ -19,7 +19,7 @@ _NEUTRAL = 1.05  # of the time without the move
 _EXPLORING = 0.3  # how often a move other than the line's best is tuned
 
 
-class _Idea(NamedTuple):
+class Idea(NamedTuple):
     recipe: Recipe
     why: str
     parent: int | None = None
@@ -59,7 +59,7 @@ class BuiltInAgent:
                 ]
         return []
 
-    def _untried(self, ideas: Iterator[_Idea], view: View) -> Iterator[_Idea]:
+    def _untried(self, ideas: Iterator[Idea], view: View) -> Iterator[Idea]:
         seen = set()
         for idea in ideas:
             if (key := recipe_key(idea.recipe)) not in view.tried and key not in seen:
@@ -67,15 +67,15 @@ class BuiltInAgent:
                 if self._space.is_valid(idea.recipe):
                     yield idea
 
-    def _openings(self, line: Line, rank: int) -> Iterator[_Idea]:
+    def _openings(self, line: Line, rank: int) -> Iterator[Idea]:
         parent = line.sources[0] if line.sources else None
         if line.base:
-            yield _Idea(line.base, "join", parent)
+            yield Idea(line.base, "join", parent)
         for move in line.moves:
             if move not in line.base and rank < len(priors := self._space.priors.get(move, [])):
-                yield _Idea(line.base | {move: priors[rank]}, "try", parent)
+                yield Idea(line.base | {move: priors[rank]}, "try", parent)
 
-    def _joins(self, line: Line, attempts: Sequence[Attempt], view: View) -> Iterator[_Idea]:
+    def _joins(self, line: Line, attempts: Sequence[Attempt], view: View) -> Iterator[Idea]:
         """Adds to the line's best each other move that did no harm."""
         speed = {frozenset(c.recipe): drafting.score(c) for c in sorted(view.conclusions, key=drafting.score)}
         passed = sorted((a for a in attempts if not a.evidence.failure), key=_overall_time)
@@ -85,11 +85,11 @@ class BuiltInAgent:
             if not partner or speed.get(frozenset(partner.recipe), 0) * _NEUTRAL < without:
                 continue
             if not any(set(attempt.recipe) == {*passed[0].recipe, move} for attempt in attempts):
-                yield _Idea(passed[0].recipe | {move: partner.recipe[move]}, "join", passed[0].number)
+                yield Idea(passed[0].recipe | {move: partner.recipe[move]}, "join", passed[0].number)
         if "no_host_sync" in line.moves and "cuda_graph" in line.moves:  # the first makes the second possible
-            yield _Idea(line.base | {"no_host_sync": {}, "cuda_graph": {}}, "join")
+            yield Idea(line.base | {"no_host_sync": {}, "cuda_graph": {}}, "join")
 
-    def _refinements(self, line: Line, attempts: Sequence[Attempt], rng: random.Random) -> Iterator[_Idea]:
+    def _refinements(self, line: Line, attempts: Sequence[Attempt], rng: random.Random) -> Iterator[Idea]:
         for rank in range(1, max((len(self._space.priors.get(move, [])) for move in line.moves), default=0)):
             yield from self._openings(line, rank)
         focus = rng.randrange(len(self._space.shapes))
@@ -106,7 +106,7 @@ class BuiltInAgent:
         for move in moves:
             trials = [(attempt.recipe[move], _time_on(attempt, focus)) for attempt in ranked if move in attempt.recipe]
             for knobs in tuner.suggestions(self._space.knobs[move], trials, rng):
-                yield _Idea(anchors[move].recipe | {move: knobs}, "tune", anchors[move].number, focus)
+                yield Idea(anchors[move].recipe | {move: knobs}, "tune", anchors[move].number, focus)
 
 
 def _time_on(attempt: Attempt, shape: int) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelarc.agents.authors import lines
 from kernelarc.agents.authors.brief import Brief
 from kernelarc.agents.authors.intake import make_proposal
+from kernelarc.agents.recall import RECALL
 from kernelarc.agents.source_tuner import TUNER
 from kernelarc.campaign import run
 from kernelarc.campaign.archive import ReadOnly
@@ -50,7 +51,8 @@ class Desk:
         self._ledger = Ledger(store, setup, Budget(0, 0), store.setting("retention"), lambda _: None)
         if EAGER not in self._ledger.standings.baseline_times:
             raise self._unready(store)
-        inside = {BASELINE, TUNER, "campaign", *(strategy.name for strategy in strategies_of(store) if strategy.moves)}
+        searching = [strategy.name for strategy in strategies_of(store) if strategy.moves]
+        inside = {BASELINE, TUNER, RECALL, "campaign", *searching}
         self._name = f"outside-{agent}" if agent in inside or re.fullmatch(r"(llm|command)-\d+", agent) else agent
         self._playbooks = playbooks_of(store, self._ledger.setup)
 

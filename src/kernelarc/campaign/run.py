@@ -19,6 +19,7 @@ from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.closing import Closing, closing_seconds
 from kernelarc.campaign.coordinator import Coordinator
 from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.lessons import OPERATORS
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.standings import BASELINE
 from kernelarc.campaign.summary import Summary, current_setup, summarize
@@ -61,7 +62,7 @@ class _Run(NamedTuple):
 
 def optimize(problem: Problem, folder: Path, settings: Settings, observer: Observer, began: float) -> Summary:
     """`began` is the `time.monotonic()` from which the budget counts."""
-    team, device, budget = Team(settings), choose_device(settings.device), Budget(settings.budget, began)
+    team, device, budget = Team(settings, folder), choose_device(settings.device), Budget(settings.budget, began)
     if given := settings.start and fitted(settings.start, problem):
         _require_usable(given)
     waiting = Event(seconds=0, agent="campaign", kind="note", text="waiting for a `submit` or `drain` to end")
@@ -121,6 +122,7 @@ def _running(
         setup_id = setups.find_setup(store, judge) or store.add_setup(setups.measure_setup(judge))
         store.save_setup(setup_id, setups.with_descriptions(store.setups()[setup_id], judge))
         store.save_setting("setup", setup_id)
+        store.save_setting(OPERATORS, sorted(space.operators))
         budget.earlier = store.spending(setup_id)
         ledger = Ledger(store, setup_id, budget, store.setting("retention"), observer.announce)
         observer.watch(ledger, meter)

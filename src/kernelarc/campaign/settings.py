@@ -34,3 +34,4 @@ class Settings:
     retention: int | None = None  # how many conclusions agents see; None is all
     strategies: Path | None = None
     authors: Authors = Authors()
+    learn_from: tuple[Path, ...] = ()

@@ -36,6 +36,11 @@ class Costs(Spending):
     screen_seconds_per_shape: float | None = None  # the median over candidates, without compiling
 
 
+class SolScore(Record):
+    mean: float
+    workloads: dict[str, float]  # by uuid
+
+
 class Summary(Record):
     problem: str
     folder: str
@@ -44,6 +49,7 @@ class Summary(Record):
     candidates: int = 0
     queued: int = 0
     speedup: dict[str, float | None] = {EAGER: None, TORCH_COMPILE: None}
+    sol_score: SolScore | None = None  # only against baseline times that the user gives
     is_reference: bool | None = None
     precision: Precision | None = None
     sanitized: bool = False

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 from kernelarc.agents.authors.author import Author, Writer
 from kernelarc.agents.authors.command import CommandWriter, anchored
@@ -10,10 +11,12 @@ from kernelarc.agents.authors.endpoint import find_endpoint
 from kernelarc.agents.authors.meter import Meter, Price
 from kernelarc.agents.builtin import BuiltInAgent
 from kernelarc.agents.protocol import Agent
+from kernelarc.agents.recall import RecallAgent, applicable
 from kernelarc.agents.source_tuner import SourceTuner
 from kernelarc.agents.strategy import Strategy, built_in_strategies, read_strategies, with_built_in
 from kernelarc.campaign.archive import ReadOnly
 from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.lessons import read_lessons
 from kernelarc.campaign.settings import Settings
 from kernelarc.moves.space import Space
 from kernelarc.store.folder import Store
@@ -31,8 +34,9 @@ def playbooks_of(store: Store, setup: Setup) -> list[Strategy]:
 
 
 class Team:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, folder: Path) -> None:
         """Raises InputError."""
+        self._lessons = read_lessons(settings.learn_from, folder)
         self._chosen = chosen = settings.authors
         self._strategies = settings.strategies and read_strategies(settings.strategies, built_in_strategies())
         self._command = None if chosen.command is None else anchored(chosen.command)
@@ -54,6 +58,8 @@ class Team:
     ) -> list[Agent]:
         searching = [strategy for strategy in strategies_of(ledger.store) if strategy.moves]
         agents: list[Agent] = [*(BuiltInAgent(one, space, seed) for one in searching), SourceTuner(space, seed)]
+        if lessons := applicable(self._lessons, space):
+            agents.insert(0, RecallAgent(lessons, space, seed))
         writers: dict[str, Callable[[Callable[[str], None]], Writer]] = {}
         if (endpoint := self._endpoint) and meter:
             from kernelarc.agents.authors.model import ModelWriter  # an optional extra

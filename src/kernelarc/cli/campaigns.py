@@ -1,14 +1,16 @@
 """`optimize`, on one problem or on several in turn."""
 
+import dataclasses
 import re
 import shlex
 import sys
 import time
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 import typer
 
+from kernelarc.campaign.scores import Baselines, scored
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.standings import EAGER, TORCH_COMPILE
 from kernelarc.campaign.summary import Summary
@@ -48,10 +50,12 @@ def _search(problem: Problem, folder: Path, settings: Settings, began: float, as
 
 
 def optimize_one(
-    given: str, workloads: str | None, out: Path | None, settings: Settings, began: float, as_json: bool
-) -> None:
+    given: str, workloads: str | None, out: Path | None, settings: Settings, baselines: Baselines | None, began: float,
+    as_json: bool,
+) -> None:  # fmt: skip
     problem = find_problem(given, workloads)
     summary = _search(problem, folder := out or _folder_for(given, problem, _PARENT), settings, began, as_json)
+    summary = scored(summary, problem, baselines)
     if as_json:
         return print_json(summary.model_dump(mode="json"))
     console = tables.make_console()
@@ -60,14 +64,18 @@ def optimize_one(
     tables.say(console, f"Next: kernelarc export {shlex.quote(str(folder))} --format python -o DIR")
 
 
-def optimize_many(problems: list[str], out: Path | None, settings: Settings, as_json: bool) -> None:
-    """A problem that is refused does not stop the others."""
+def optimize_many(
+    problems: list[str], out: Path | None, settings: Settings, baselines: Baselines | None, as_json: bool
+) -> None:
+    """Each learns from those before it. A problem that is refused does not stop the others."""
     outcomes: dict[str, Summary | str] = {}
     for given in dict.fromkeys(problems):
         try:
             problem = find_problem(given, None)
             folder = _folder_for(given, problem, out or _PARENT)
-            outcomes[given] = summary = _search(problem, folder, settings, time.monotonic(), as_json)
+            summary = _search(problem, folder, settings, time.monotonic(), as_json)
+            outcomes[given] = summary = scored(summary, problem, baselines)
+            settings = dataclasses.replace(settings, learn_from=(*settings.learn_from, folder))
             line = summary.model_dump(mode="json")
         except InputError as error:
             print(f"kernelarc: {given}: {error}", file=sys.stderr)
@@ -82,20 +90,24 @@ def optimize_many(problems: list[str], out: Path | None, settings: Settings, as_
 
 def _print_outcomes(outcomes: dict[str, Summary | str]) -> None:
     baselines, console = (EAGER, TORCH_COMPILE), tables.make_console()
+    finished = [outcome for outcome in outcomes.values() if isinstance(outcome, Summary)]
+    has_scores = any(summary.sol_score for summary in finished)
 
     def ratios(*summaries: Summary) -> list[str]:
         found = [[ratio for summary in summaries if (ratio := summary.speedup.get(name))] for name in baselines]
         return [f"{geometric_mean(each):.2f}x" if each else "" for each in found]
 
+    def score(*summaries: Summary) -> list[str]:
+        found = [summary.sol_score.mean for summary in summaries if summary.sol_score]
+        return [f"{fmean(found):.3f}" if found else ""] * has_scores
+
     rows = [
-        [given, "", "", "", "refused"]
+        [given, *ratios(), *score(), "", "refused"]
         if isinstance(outcome, str)
-        else [outcome.problem, *ratios(outcome), str(outcome.candidates), outcome.folder]
+        else [outcome.problem, *ratios(outcome), *score(outcome), str(outcome.candidates), outcome.folder]
         for given, outcome in outcomes.items()
     ]
-    finished = [outcome for outcome in outcomes.values() if isinstance(outcome, Summary)]
-    rows.append([f"geometric mean of {len(finished)}", *ratios(*finished), "", ""])
+    rows.append([f"mean of {len(finished)}", *ratios(*finished), *score(*finished), "", ""])
+    headers = ["problem", "over eager", "over torch.compile", *["SOL score"] * has_scores, "candidates", "folder"]
     console.print()
-    console.print(
-        tables.table(["problem", "over eager", "over torch.compile", "candidates", "folder"], rows, left=(0, 4))
-    )
+    console.print(tables.table(headers, rows, left=(0, len(headers) - 1)))

@@ -15,6 +15,7 @@ from kernelarc.cli.options import (
     MACHINE_FAULT,
     REJECTED,
     UNUSABLE_INPUT,
+    BaselinesOption,
     Benchmark,
     CandidateArgument,
     DeviceOption,
@@ -65,6 +66,10 @@ def optimize(
     sanitize: SanitizeOption = False,
     seed: Annotated[int | None, typer.Option(help="Fixes what each agent proposes, given the same verdicts.")] = None,
     retention: Annotated[int | None, typer.Option(min=1, help="Agents see only this many latest conclusions.")] = None,
+    learn_from: Annotated[
+        list[Path] | None, typer.Option(help="A campaign, or a folder of them, to learn from.")
+    ] = None,
+    baselines: BaselinesOption = None,
     llm: Annotated[str | None, typer.Option(metavar="PROVIDER:MODEL", help="Add language-model agents.")] = None,
     llm_url: Annotated[str | None, typer.Option(help="The model's address, if it is not the provider's own.")] = None,
     agent_command: Annotated[str | None, typer.Option(help="Add agents that run this program for each turn.")] = None,
@@ -79,6 +84,7 @@ def optimize(
 ) -> None:
     """Search for a faster implementation. Run it again to resume."""
     began = time.monotonic()
+    from kernelarc.campaign.scores import read_baselines
     from kernelarc.campaign.settings import Authors, Settings
     from kernelarc.cli import campaigns
     from kernelarc.problem.candidate import load_candidate
@@ -111,12 +117,14 @@ def optimize(
         retention=retention,
         strategies=strategies,
         authors=authors,
+        learn_from=tuple(learn_from or ()),
     )
+    times = read_baselines(baselines) if baselines else None
     if len(problems) == 1:
-        return campaigns.optimize_one(problems[0], workloads, out, settings, began, as_json)
+        return campaigns.optimize_one(problems[0], workloads, out, settings, times, began, as_json)
     if start or workloads:
         raise InputError("--start and --workloads are for one problem at a time")
-    campaigns.optimize_many(problems, out, settings, as_json)
+    campaigns.optimize_many(problems, out, settings, times, as_json)
 
 
 @app.command()
@@ -183,14 +191,17 @@ def inspect(
 
 
 @app.command()
-def status(folder: FolderArgument, as_json: JsonOption = False) -> None:
+def status(folder: FolderArgument, baselines: BaselinesOption = None, as_json: JsonOption = False) -> None:
     """Show a campaign, running or not."""
+    from kernelarc.campaign.scores import read_baselines, scored
     from kernelarc.campaign.summary import summarize
     from kernelarc.cli import tables
     from kernelarc.store.folder import read_campaign
 
     with read_campaign(folder) as store:
-        summary = summarize(store)
+        summary, problem = summarize(store), store.problem()
+    if baselines and problem:
+        summary = scored(summary, problem, read_baselines(baselines))
     if as_json:
         print_json(summary.model_dump(mode="json"))
     else:

@@ -44,6 +44,7 @@ ObjectiveOption = Annotated[Objective | None, typer.Option(help="Time on the dev
 PrecisionOption = Annotated[Precision | None, typer.Option(help="strict rejects what the default only labels reduced.")]
 SanitizeOption = Annotated[bool, typer.Option("--sanitize", help="Also run the result under compute-sanitizer.")]
 CandidateArgument = Annotated[Path, typer.Argument(help="A .py file with `run(*inputs)`, or a solution.json.")]
+BaselinesOption = Annotated[Path | None, typer.Option(help="Baseline times, as CSV or traces: adds a SOL score.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Put JSON alone on standard output.")]
 
 

@@ -83,6 +83,8 @@ def print_summary(console: Console, summary: Summary) -> None:
         say(console, f"{summary.problem}: nothing beat the reference{where}, so the result is the reference.")
     else:
         say(console, f"{summary.problem}: {speedup_line(summary.speedup)}{where}.")
+    if score := summary.sol_score:
+        say(console, f"SOL score: {score.mean:.3f}, the mean of {len(score.workloads)} workloads.")
     if summary.precision:
         _print_assurances(console, summary.precision, summary.sanitized)
     for note in summary.notes:

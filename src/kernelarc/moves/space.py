@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from torch._ops import OpOverload
+
 from kernelarc.gpu.target import Target
 from kernelarc.guard.survey import Shape
 from kernelarc.moves import (
@@ -111,6 +113,15 @@ class Space:
                     self.knobs[name], self.priors[name] = knobs, priors
         if start:
             self.admit(START)
+
+    @property
+    def operators(self) -> frozenset[str]:
+        """Its structure, without names or sizes. Views and copies are left out, since they are a matter of style."""
+        targets = {node.target for program in self.programs for node in program.nodes}
+        found = {
+            str(target.overloadpacket) for target in targets if isinstance(target, OpOverload) and not target.is_view
+        }
+        return frozenset(found - {"aten.clone", "aten._unsafe_view"})
 
     def loses_precision(self, recipe: Recipe) -> bool:
         return any(MOVES[name].loses_precision(recipe[name], self.knobs[name]) for name in recipe if name in MOVES)

@@ -1,0 +1,43 @@
+"""What other campaigns have to teach. Their times count for nothing here: the guard judges each lesson anew."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kernelarc.agents.recall import Lesson
+from kernelarc.campaign.standings import Standings
+from kernelarc.campaign.summary import current_setup
+from kernelarc.moves.space import MOVES
+from kernelarc.problem.errors import InputError
+from kernelarc.store.folder import Store, is_campaign, read_campaign
+
+OPERATORS = "operators"  # the setting that holds a campaign's structure
+
+
+def read_lessons(places: Iterable[Path], own: Path) -> list[Lesson]:
+    """Each place is a campaign, or a folder of them."""
+    folders = dict.fromkeys(folder.resolve() for place in places for folder in _campaigns_in(place))
+    folders.pop(own.resolve(), None)
+    lessons: list[Lesson] = []
+    for folder in folders:
+        with read_campaign(folder) as store:
+            lessons += _winners(store)
+    return lessons
+
+
+def _campaigns_in(place: Path) -> list[Path]:
+    if not (found := [place] if is_campaign(place) else sorted(filter(is_campaign, place.glob("*")))):
+        raise InputError(f"--learn-from takes a campaign or a folder of campaigns, and {place} is neither")
+    return found
+
+
+def _winners(store: Store) -> Iterator[Lesson]:
+    if not (problem := store.problem()) or (setup := current_setup(store)) is None:
+        return
+    standings, operators = Standings(store.setups()[setup]), frozenset(store.setting(OPERATORS) or ())
+    for attempt in store.attempts(setup):
+        standings.add(attempt)
+    recipes = {holder.number: holder.recipe for holder in standings.holders.values()}
+    for number, shapes in Counter(holder.number for holder in standings.holders.values()).items():
+        if recipes[number] and recipes[number].keys() <= MOVES.keys():
+            yield Lesson(problem.name, operators, recipes[number], shapes)
