@@ -7,8 +7,9 @@ from rich.console import Console
 
 from kernelarc.bench.guard import NoiseReport, measure_noise
 from kernelarc.bench.qr import OtherCase, QrReport, measure_qr
+from kernelarc.campaign.wording import duration
 from kernelarc.cli.options import Benchmark
-from kernelarc.cli.tables import duration, say, table
+from kernelarc.cli.tables import say, table
 
 
 def print_noise(console: Console, report: NoiseReport) -> None:

@@ -231,6 +231,19 @@ def export(
         print(f"Warning: {warning}", file=sys.stderr)
 
 
+@app.command()
+def report(
+    folder: FolderArgument,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="DIR/report.html by default.")] = None,
+) -> None:
+    """Write a campaign as one HTML file that works offline."""
+    from kernelarc.report.page import write_report
+    from kernelarc.store.folder import read_campaign
+
+    with read_campaign(folder) as store:
+        print(f"Wrote {write_report(store, output or folder)}")
+
+
 for _command in (outside.brief, outside.submit, outside.drain, outside.mcp):
     app.command()(_command)
 

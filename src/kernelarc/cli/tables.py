@@ -10,13 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelarc.campaign.summary import AgentSummary, Summary
+from kernelarc.campaign.wording import TITLES, duration
 from kernelarc.store.records import Event, Precision
 
 if TYPE_CHECKING:
     from kernelarc.campaign.rulings import Ruling
     from kernelarc.guard.check import CheckReport
 
-_TITLES = {"eager": "eager", "torch_compile": "torch.compile", "cublaslt_heuristic": "cuBLASLt 1st", "start": "start"}
 _PIPED_WIDTH = 200
 
 
@@ -45,17 +45,12 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[
     return built
 
 
-def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.{1 if seconds * scale >= 10 else 2}f} {unit}"
-
-
 def event_line(event: Event) -> str:
     return f"[{event.seconds:6.1f}s] {event.agent:<9} {event.kind:<8} {event.text}"
 
 
 def speedup_line(speedups: dict[str, float] | dict[str, float | None]) -> str:
-    return ", ".join(f"{ratio:.2f}x {_TITLES[name]}" for name, ratio in speedups.items() if ratio is not None)
+    return ", ".join(f"{ratio:.2f}x {TITLES[name]}" for name, ratio in speedups.items() if ratio is not None)
 
 
 def agents_table(agents: Sequence[AgentSummary]) -> Table:
@@ -102,7 +97,7 @@ def print_summary(console: Console, summary: Summary) -> None:
 
 
 def _print_shapes(console: Console, summary: Summary) -> None:
-    rivals = [name for name in _TITLES if name in summary.shapes[0].times]
+    rivals = [name for name in TITLES if name in summary.shapes[0].times]
     with_wall = summary.shapes[0].times != summary.shapes[0].wall_times
     rows = [
         [
@@ -114,7 +109,7 @@ def _print_shapes(console: Console, summary: Summary) -> None:
         ]
         for shape in summary.shapes
     ]
-    headers = ["shape", *(_TITLES[name] for name in rivals), "ours", *["ours, wall"] * with_wall, "roofline", "plan"]
+    headers = ["shape", *(TITLES[name] for name in rivals), "ours", *["ours, wall"] * with_wall, "roofline", "plan"]
     console.print(table(headers, rows, left=(0, len(headers) - 1)), "")
 
 

@@ -1,0 +1,1 @@
+"""A campaign as one HTML file that works offline. It loads without torch."""
