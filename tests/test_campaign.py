@@ -48,15 +48,6 @@ def test_all_agents_work_towards_one_measured_result(demo):
     assert summary["precision"]["label"] == "full"
 
 
-@pytest.mark.parametrize("device", ["cpu"], indirect=True)
-def test_an_agent_on_a_plateau_drafts_from_anothers_conclusion(demo):
-    """On a GPU each agent has far more to try than this campaign allows."""
-    _, summary = demo
-    assert any(event["kind"] == "plateau" for event in summary["log"])
-    drafts = [event for event in summary["log"] if event["kind"] == "draft"]
-    assert drafts and all(re.search(r"conclusion of (\S+)'s", e["text"])[1] != e["agent"] for e in drafts)
-
-
 def test_status_of_a_copied_folder(demo, tmp_path):
     folder, summary = demo
     copy = shutil.copytree(folder, tmp_path / "moved [bold]")

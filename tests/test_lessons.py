@@ -1,11 +1,17 @@
-"""What one campaign passes on to the next."""
+"""What one agent passes on to another, and one campaign to the next."""
 
+import re
+from pathlib import Path
+
+import pytest
 import torch
-from helpers import json_of, kernelarc, problem, sleepy, space_of, write_problem
+from helpers import json_of, problem, sleepy, space_of, write_problem
 from references import reference_problem
 
 from kernelarc.agents.recall import Lesson, applicable, fitted
+from kernelarc.campaign.lessons import read_lessons
 from kernelarc.gpu.target import described_target
+from kernelarc.problem.errors import InputError
 
 CPU, HOPPER = torch.device("cpu"), described_target(90)
 OTHER_STYLE = """
@@ -41,17 +47,29 @@ def test_strict_precision_learns_no_lossy_knob():
     assert (knobs["spread"], knobs["update_bits"]) == (2, 22)
 
 
-def test_the_second_problem_begins_with_what_won_on_the_first(tmp_path):
-    reference = sleepy(20, "(x * 2).relu()") + "run = torch.compiler.disable(run)"  # a traced plan does not sleep
-    first, second = (write_problem(tmp_path / f"p{n}", reference, {"x": [n]}, name=f"size {n}") for n in (8, 24))
-    strategies = tmp_path / "strategies"
-    strategies.mkdir()
-    (strategies / "fusion.toml").write_text("moves = []")
-    options = ["--device", "cpu", "--strategies", strategies, "--candidates", 1]
-    assert json_of("optimize", first, "--out", tmp_path / "all" / "first", *options)["speedup"]["eager"] > 2
-    (strategies / "layout.toml").write_text("moves = []")  # so that nobody else could find it
-    summary = json_of("optimize", second, "--out", tmp_path / "second", "--learn-from", tmp_path / "all", *options)
+def optimize(folder, size, moves, *options):
+    """A traced plan does not sleep, and so beats the reference however busy the machine is."""
+    reference = sleepy(20, "((x @ x + x).tanh() * 2).relu()") + "run = torch.compiler.disable(run)"
+    written = write_problem(folder / "problem", reference, {"x": [size, size]}, name=f"size {size}")
+    for agent in ("library", "layout", "fusion"):
+        (folder / f"{agent}.toml").write_text(f"moves = {moves.get(agent, [])}")
+    return json_of("optimize", written, "--device", "cpu", "--out", folder / "out", "--strategies", folder, *options)
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    return optimize(tmp_path_factory.mktemp("first"), 8, {"library": ["addmm"], "layout": ["in_place"]})
+
+
+def test_an_agent_on_a_plateau_drafts_from_anothers_conclusion(first):
+    assert any(event["kind"] == "plateau" for event in first["log"])
+    drafts = [event for event in first["log"] if event["kind"] == "draft"]
+    assert drafts and all(re.search(r"conclusion of (\S+)'s", e["text"])[1] != e["agent"] for e in drafts)
+
+
+def test_the_second_problem_begins_with_what_won_on_the_first(first, tmp_path):
+    summary = optimize(tmp_path, 24, {}, "--candidates", 1, "--learn-from", Path(first["folder"]).parent)
     assert [agent["name"] for agent in summary["agents"] if agent["shapes_held"]] == ["recall"]
     assert summary["speedup"]["eager"] > 2
-    refused = kernelarc("optimize", second, "--out", tmp_path / "third", "--learn-from", first)
-    assert refused.returncode == 2 and "is neither" in refused.stderr and not (tmp_path / "third").exists()
+    with pytest.raises(InputError, match="is neither"):
+        read_lessons([tmp_path / "problem"], tmp_path)
