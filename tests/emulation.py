@@ -13,6 +13,7 @@ RESIDENT_CLUSTERS = 2  # so that strips wait for each other, and a team takes se
 
 class EmulatedKernel:
     def __init__(self, path, name, **macros):
+        self._cluster = macros.get("CLUSTER", 1)
         macros |= {"SOURCE": f'"{path}"', "KERNEL": name}
         flags = [
             "-std=c++20",
@@ -40,4 +41,4 @@ class EmulatedKernel:
         assert not failure, failure
 
     def launch_struct(self, device, blocks, threads, shared, job):
-        self(blocks, threads, job)
+        self(blocks, threads, job, cluster=self._cluster)

@@ -18,7 +18,7 @@ from kernelarc import ops
 from kernelarc.agents.authors.intake import make_proposal
 from kernelarc.gpu.nvrtc import Kernel
 from kernelarc.gpu.target import described_target
-from kernelarc.kernels.qr import householder, huge, narrow, small, strips, tall, tuning
+from kernelarc.kernels.qr import householder, huge, narrow, small, stacked, strips, tall, tuning
 from kernelarc.kernels.qr.table import TABLE
 from kernelarc.problem.candidate import Candidate, load_candidate
 
@@ -35,10 +35,10 @@ def place(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(householder, "may_run", lambda matrices: matrices.dtype == torch.float32)
         patch.setattr(householder, "_is_hopper", lambda _: True)
-        for module in (small, narrow, strips):
+        for module in (small, narrow, stacked, strips):
             patch.setattr(module, "Kernel", EmulatedKernel)
         yield "cpu"
-    for cached in (small._built, small._plan, narrow._built, strips._built):
+    for cached in (small._built, small._plan, narrow._built, stacked._built, strips._built):
         cached.cache_clear()
 
 
@@ -70,6 +70,8 @@ def assert_like_torch(matrices, modes=("reduced",), tolerance=3e-4):
         (1, 1),
         (2, 3, 7, 5),  # four matrices a warp, and the last warp is part empty
         (3, 19, 32),
+        (11, 33, 3),  # fewer threads than rows
+        (3, 64, 9),
         (2, 50, 61),  # two warps a matrix
         (3, 65, 65),  # a panel of one column, and odd rows
         (2, 128, 70),
@@ -270,7 +272,48 @@ def test_more_rows_than_a_cluster_holds_with_a_smaller_cluster(place, shape, mon
     assert_like_torch(drawn(place, *shape), ("reduced", "complete"))
 
 
-@pytest.mark.parametrize("shape", [(40_000, 5), (1_000_000, 17), (2, 20_000, 200), (8192, 100), (8300, 1100)], ids=str)
+@pytest.fixture
+def small_stacks(place, monkeypatch):
+    monkeypatch.setattr(stacked, "_LEAST_ROWS", 256)
+    monkeypatch.setattr(stacked, "_MOST_MATRICES", len(KINDS))
+
+
+@pytest.mark.parametrize("shape", [(2, 259, 1), (2, 300, 7), (600, 35)], ids=str)
+def test_a_cluster_shares_the_rows_of_a_tall_matrix(place, shape, small_stacks, monkeypatch):
+    monkeypatch.setattr(householder, "narrow_columns", lambda rows: 64)
+    matrices = drawn(place, *shape)
+    assert all(
+        map(torch.equal, ops.geqrf(matrices), (x.squeeze(0) for x in stacked.factor(householder._flat(matrices))))
+    )
+    assert_like_torch(matrices)
+
+
+def test_hard_matrices_with_their_rows_shared(place, small_stacks):
+    assert_accurate(hard_batch(*((8193, 49) if place == "cuda" else (256, 3)), 0).to(place))
+
+
+@pytest.mark.parametrize("flag", ["ieee", "tf32"])
+def test_a_complete_q_of_few_reflectors_ignores_the_precision_flag(place, flag):
+    matrices = drawn(place, 2, 600, 20)
+    expected = torch.linalg.qr(matrices.double(), "complete").Q.float()
+    with torch.backends.flags(fp32_precision=flag):
+        torch.testing.assert_close(huge.form_q(*torch.geqrf(matrices), 600), expected, atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (40_000, 5),
+        (5, 40_000, 5),
+        (13_000, 64),
+        (800_000, 1),
+        (1_000_000, 17),
+        (2, 20_000, 200),
+        (8192, 100),
+        (8300, 1100),
+    ],
+    ids=str,
+)
 def test_many_rows(gpu, shape):
     matrices = drawn("cuda", *shape)
     theirs = errors(matrices, *torch.linalg.qr(matrices))
@@ -324,7 +367,8 @@ def test_in_a_graph_and_on_another_thread_and_stream(gpu, size):
 
 SANITIZED = """
 import torch, kernelarc
-for shape in ((5, 7, 5), (2, 5, 70), (2, 100, 19), (20000, 3), (2, 32, 32), (2, 131, 131), (70, 200), (700, 130)):
+thin = (5, 7, 5), (9, 33, 3), (2, 100, 19), (5, 20000, 3), (2, 2050, 19)
+for shape in (*thin, (2, 5, 70), (2, 32, 32), (2, 131, 131), (70, 200), (700, 130)):
     assert kernelarc.ops.qr(torch.randn(shape).cuda()).Q.cpu().isfinite().all()
 """
 
@@ -375,7 +419,8 @@ def test_the_move_finds_qr_by_structure_and_carries_its_kernels(device, tmp_path
     assert "householder.geqrf(" in rendered.files["solution.py"] and "mode='complete'" in rendered.files["solution.py"]
     solution, x = load(rendered, tmp_path), torch.randn(3, 20, 20, device=device)
     torch.testing.assert_close(solution.plan_0(x), reference.function(x), atol=1e-3, rtol=1e-3)
-    assert "registers" in solution.householder.small._built(8, True, True)[0].resources
+    assert "registers" in solution.householder.small._built(8, 8, True, True)[0].resources
+    assert "registers" in solution.householder.stacked._built().resources
     assert "registers" in solution.householder.narrow._built("lengthen").resources
     resubmitted = load_candidate(tmp_path / rendered.id)  # as an outside agent that builds on it would
     for files in (rendered.files, resubmitted.files):

@@ -20,6 +20,7 @@
 #define DEVICE inline
 #define __global__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 
 using std::max, std::min;
 
@@ -284,6 +285,10 @@ inline void await_bytes(unsigned long long* barrier, unsigned parity) {
 inline int cluster_rank() { return blockIdx.x % emulator::cluster_size; }
 inline void cluster_barrier() {
     emulator::meet(emulator::peer(0).cluster_barrier, emulator::cluster_size * emulator::block_size);
+}
+
+inline void tell_peer(int rank, float* place, float value) {
+    std::memcpy(emulator::peer(rank).memory + shared_address(place), &value, sizeof(value));
 }
 
 template <typename T>

@@ -91,6 +91,11 @@ DEVICE unsigned peer_address(const void* pointer, int rank) {
     return address;
 }
 
+// The peer sees it after the cluster's next barrier.
+DEVICE void tell_peer(int rank, float* place, float value) {
+    asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(peer_address(place, rank)), "f"(value) : "memory");
+}
+
 DEVICE void send(int rank, unsigned* place, unsigned word, unsigned long long* barrier) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
                  ::"r"(peer_address(place, rank)), "r"(word), "r"(peer_address(barrier, rank)) : "memory");

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import huge, narrow, small, strips, tall
+from . import huge, narrow, small, stacked, strips, tall
 from .layout import column_major
 from .tuning import MOST_ROWS, Knobs, knobs_for, narrow_columns
 
@@ -48,21 +48,25 @@ def _batched_as(matrices: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor
     return first.view((*batch, *first.shape[1:])), second.view((*batch, *second.shape[1:]))
 
 
-def _kernel_for(rows: int, columns: int, knobs: Knobs) -> ModuleType:
+def _kernel_for(batch: int, rows: int, columns: int, knobs: Knobs) -> ModuleType:
     is_narrow = columns <= min(rows, narrow.WIDEST)
     if knobs.mapping == "narrow" and is_narrow:
         return narrow
     if knobs.mapping != "strips" and rows <= small.MOST_ROWS:
         return small
-    if knobs.mapping != "strips" and is_narrow and columns <= narrow_columns(rows):
-        return narrow
+    if knobs.mapping != "strips" and is_narrow:
+        is_thin = columns <= narrow_columns(rows)
+        if (is_thin or rows > MOST_ROWS) and stacked.suits(batch, rows, columns):
+            return stacked
+        if is_thin:
+            return narrow
     return strips if rows <= MOST_ROWS else tall if columns <= tall.WIDEST else huge
 
 
 def _factor(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
-    _, rows, columns = matrices.shape
-    if (kernel := _kernel_for(rows, columns, knobs)) is small:
-        return small.factor(matrices)
+    batch, rows, columns = matrices.shape
+    if (kernel := _kernel_for(batch, rows, columns, knobs)) in (small, stacked):
+        return kernel.factor(matrices)  # type: ignore[no-any-return]
     if kernel is not narrow:
         return kernel.geqrf(matrices, knobs)  # type: ignore[no-any-return]
     if narrow.holds(rows, columns, forms_q=False):
@@ -73,10 +77,11 @@ def _factor(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
 
 def _factor_with_q(matrices: Tensor, q_columns: int, knobs: Knobs) -> tuple[Tensor, Tensor]:
     """Q's first columns, and a matrix with R in its upper triangle."""
-    _, rows, columns = matrices.shape
-    if (kernel := _kernel_for(rows, columns, knobs)) is small:
+    batch, rows, columns = matrices.shape
+    kernel = _kernel_for(batch, rows, columns, knobs)
+    if kernel is small or (kernel is stacked and q_columns == columns):
         q = column_major(matrices, rows, q_columns)
-        return q, small.factor(matrices, q)[0]
+        return q, kernel.factor(matrices, q)[0]
     if kernel is narrow and q_columns == columns:
         if narrow.holds(rows, columns, forms_q=True):
             q = column_major(matrices, rows, columns)

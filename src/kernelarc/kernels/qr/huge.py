@@ -31,6 +31,15 @@ def _reflect(v: Tensor, t: Tensor, target: Tensor, width: int) -> None:
         block.copy_(wide.baddbmm_(v, t @ (v.mT @ wide), alpha=-1))
 
 
+def _write_product(target: Tensor, left: Tensor, right: Tensor, height: int) -> None:
+    """With few reflectors and a complete Q, a copy in FP64 would take most of the time."""
+    if torch.backends.cuda.matmul.fp32_precision in ("none", "ieee") and target.is_contiguous():
+        torch.bmm(left.to(target.dtype), right.to(target.dtype), out=target)
+        return
+    for block, rows in zip(target.split(height, dim=1), left.split(height, dim=1), strict=True):
+        block.copy_(rows @ right)
+
+
 def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
     batch, rows, columns = matrices.shape
     factors, tau = column_major(matrices, rows, columns).copy_(matrices), matrices.new_empty(batch, min(rows, columns))
@@ -53,11 +62,8 @@ def form_q(factors: Tensor, tau: Tensor, columns: int) -> Tensor:
     *earlier, last = range(0, tau.shape[1], piece)
     q[:, :last], q[:, :, :last] = 0, 0
     v, t = _compact(factors, tau, last, piece)  # these act on the identity, which need not be read
-    weights = v[:, : columns - last] @ -t.mT
-    for block, its_weights in zip(q.mT[:, last:, last:].split(piece, dim=1), weights.split(piece, dim=1), strict=True):
-        block.copy_(its_weights @ v.mT)
+    _write_product(q.mT[:, last:, last:], v[:, : columns - last] @ -t.mT, v.mT, piece)
     q.diagonal(dim1=1, dim2=2).add_(1)
-    del weights, its_weights
     for first in reversed(earlier):
         v, t = _compact(factors, tau, first, piece)
         _reflect(v, t, q[:, first:, first:], piece)

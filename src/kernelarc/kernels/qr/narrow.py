@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ...gpu.nvrtc import Kernel
-from .layout import column_major
+from .layout import column_major, shared_pitch
 
 WIDEST = 64
 _CHUNK_ROWS, _SHARED_BYTES = 512, 227 * 1024
@@ -25,7 +25,7 @@ def _built(name: str) -> Kernel:
 def _block(height: int, columns: int, forms_q: bool, is_crowded: bool) -> tuple[int, int, int]:
     """Its threads, its bytes of shared memory, and the pitch of a column there."""
     warps = min(max(1 if is_crowded else columns, -(-height * columns // 1024)), 32)  # each repeats part of a step
-    pitch = (-(-height // 4) | 1) * 4
+    pitch = shared_pitch(height)
     return 32 * warps, 4 * (4 * columns + pitch * (columns + forms_q * min(warps, columns))), pitch
 
 

@@ -1,8 +1,10 @@
-// Householder QR of matrices with up to SIZE rows, in FP32 throughout. A thread keeps one column in registers.
-// With WIDE, further columns follow in groups of SIZE. Each part of a matrix's groups makes the reflectors for itself.
+// Householder QR of matrices with up to SIZE rows, in FP32 throughout. Each of a matrix's LANES threads keeps one
+// column in registers. With WIDE, further columns follow in groups of SIZE. Each part of a matrix's groups makes the
+// reflectors for itself.
 #include "classical.cuh"
 
-constexpr int THREADS = SIZE < 32 ? 32 : SIZE, MATRICES = THREADS / SIZE;
+constexpr int THREADS = LANES < 32 ? 32 : LANES, MATRICES = THREADS / LANES;
+static_assert(LANES == SIZE || (LANES < SIZE && !WIDE));
 
 struct Small {
     const float* input;
@@ -12,9 +14,9 @@ struct Small {
 };
 
 struct Shared {
-    float columns[SIZE][SIZE + 4];  // each as it was when its step began; later, the results
-    float tau[SIZE];
-    alignas(16) float reflectors[WIDE || FORMS_Q ? SIZE : 1][SIZE + 4];  // with their zeros and ones
+    float columns[LANES][SIZE + 4];  // each as it was when its step began; later, the results
+    float tau[LANES];
+    alignas(16) float reflectors[WIDE || FORMS_Q ? LANES : 1][SIZE + 4];  // with their zeros and ones
 };
 static_assert(MATRICES * sizeof(Shared) <= SHARED_BYTES);
 
@@ -51,13 +53,16 @@ DEVICE void reflect(Column& own, const Column& x, int k, float dot, float tau, f
 
 // Through shared memory, so that neighbouring threads write neighbouring words.
 DEVICE void store(Shared& shared, const Column& own, float* to, int rows, int columns) {
-    const int lane = threadIdx.x % SIZE;
+    const int lane = threadIdx.x % LANES;
     __syncthreads();
     put(own, shared.columns[lane], 0);
     __syncthreads();
-    if (lane < rows) {
+#pragma unroll
+    for (int first = 0; first < SIZE; first += LANES) {
+        const int row = first + lane;
+        if (row >= rows) break;
 #pragma unroll 8
-        for (int column = 0; column < columns; ++column) to[column * rows + lane] = shared.columns[column][lane];
+        for (int column = 0; column < columns; ++column) to[column * rows + row] = shared.columns[column][row];
     }
 }
 
@@ -99,17 +104,17 @@ DEVICE void reflect_group(Shared& shared, const Small& job, long long matrix, in
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) factor_small(const Small job) {
-    Shared& shared = reinterpret_cast<Shared*>(shared_memory())[threadIdx.x / SIZE];
-    const long long task = (long long)blockIdx.x * MATRICES + threadIdx.x / SIZE;
+    Shared& shared = reinterpret_cast<Shared*>(shared_memory())[threadIdx.x / LANES];
+    const long long task = (long long)blockIdx.x * MATRICES + threadIdx.x / LANES;
     const long long matrix = WIDE ? task / job.parts : task, part = WIDE ? task % job.parts : 0;
-    const int column = threadIdx.x % SIZE, rows = matrix < job.batch ? job.rows : 0, own_rows = part == 0 ? rows : 0;
+    const int column = threadIdx.x % LANES, rows = matrix < job.batch ? job.rows : 0, own_rows = part == 0 ? rows : 0;
     const int steps = min(job.rows, columns_from(job, 0));
 
     Column own, x;
     const float unscale = load(own, job, matrix, rows, column);
     Reflection own_step = {};
 #pragma unroll
-    for (int k = 0; k < SIZE; ++k) {
+    for (int k = 0; k < LANES; ++k) {
         if (k >= steps) break;
         if (column == k) put(own, shared.columns[k], k);
         __syncthreads();
