@@ -100,12 +100,12 @@ def test_work_that_outlasts_the_return_is_unjoined():
         clocks.spans(marked(0, (1100, 80_000, 9)))
 
 
-@pytest.mark.parametrize(("trusted", "due"), [(True, [0, 1]), (False, [0])])
-def test_a_recipe_that_screens_a_little_slower_still_gets_its_duel(trusted, due):
+@pytest.mark.parametrize("trusted", [True, False])
+def test_a_candidate_that_screens_a_little_slower_still_gets_its_duel(trusted):
     entrant = Entrant(candidate("run = torch.neg"), trusted)
     evidence = Evidence(screened={0: 0.99e-3, 1: 1.01e-3, 2: 1.03e-3}, complete=True, margin=0.005)
     incumbents = dict.fromkeys(range(3), Incumbent(Entrant(candidate("run = torch.negative"), True), 1e-3))
-    assert list(contested(Hearing(entrant, None, Cost(), evidence), incumbents, always=False)) == due
+    assert list(contested(Hearing(entrant, None, Cost(), evidence), incumbents, always=False)) == [0, 1]
 
 
 def test_two_unlucky_pairs_do_not_end_a_duel_that_a_heat_earned():

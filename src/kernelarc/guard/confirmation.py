@@ -20,9 +20,8 @@ def contested(hearing: Hearing, incumbents: Mapping[int, Incumbent], *, always: 
             is_due = shape in won and duels[shape].incumbent != incumbent.entrant.candidate.id
         elif incumbent.seconds > verdict.LONG_SECONDS:
             is_due = evidence.screened[shape] < incumbent.seconds * (1 - verdict.MAX_MARGIN)
-        else:  # a recipe is screened on few calls, against an old time; and its duel with another is cheap
-            doubt = verdict.MAX_MARGIN if hearing.entrant.trusted and incumbent.entrant.trusted else 0.0
-            is_due = always or evidence.screened[shape] < incumbent.seconds * (1 + doubt)
+        else:  # screening is against an old time, and a duel's first pairs are cheap
+            is_due = always or evidence.screened[shape] < incumbent.seconds * (1 + verdict.MAX_MARGIN)
         if is_due:
             due[shape] = incumbent
     return due
