@@ -9,6 +9,8 @@ import sys
 import pytest
 from helpers import json_of, kernelarc, sleepy, source, write_problem
 
+from kernelarc.guard.judge import PUBLISH
+
 # The blocked names stand for all that an export may not need.
 USES_THE_EXPORT = """
 import importlib.abc, runpy, sys
@@ -139,3 +141,13 @@ def test_if_nothing_beats_the_reference_it_is_the_result(tmp_path):
     assert "nothing beat the reference" in finished.stdout and "it needs a GPU" in finished.stdout, finished.stderr
     kernelarc("export", tmp_path / "campaigns" / "example", "-o", tmp_path / "out")
     assert (tmp_path / "out" / "solution.py").read_text() == source("def run(x):\n    return x.neg()")
+
+
+def test_long_calls_are_made_sparingly_and_a_budget_that_they_eat_is_pointed_out(tmp_path):
+    noted = f"open({str(tmp_path / 'calls')!r}, 'a').write(f'{{os.getpid()}} ')"
+    reference = "import os\n" + sleepy(700, f"({noted}, x * 2)[1]") + "run = torch.compiler.disable(run)"
+    folder = write_problem(tmp_path / "problem", reference, {"x": [4]})
+    summary = json_of("optimize", folder, "--device", "cpu", "--out", tmp_path / "campaign", "--budget", "1s")
+    assert any("leaves 0 s for the search" in event["text"] for event in summary["log"])
+    processes = (tmp_path / "calls").read_text().split()
+    assert processes.count(processes[-1]) < PUBLISH.fewest + 5  # the result's: five calls examine and audit it

@@ -8,12 +8,14 @@ import sqlite3
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from helpers import json_of, kernelarc, source, write_problem
 from processes import descendants, recorded, start, wait_until
 
+from kernelarc.guard.lock import Cost, DeviceLock
 from kernelarc.store.schema import FORMAT_VERSION
 
 CAMPAIGNS = Path(__file__).parent / "campaigns"
@@ -133,6 +135,21 @@ for _ in range(20):
         print(began, time.monotonic())
     time.sleep(0.002)
 """
+
+
+def test_the_oldest_work_gets_the_device_first(device):
+    lock, costs, served = DeviceLock(device), [Cost() for _ in range(4)], []
+
+    def time_once(age):
+        with lock.turn(costs[age], timing=True):
+            served.append(age)
+
+    with ThreadPoolExecutor(4) as threads, lock.turn(Cost(), timing=True):
+        for waiting, age in enumerate([2, 3, 0, 1], 1):
+            threads.submit(time_once, age)
+            while len(lock._turnstile._waiting) < waiting:
+                time.sleep(0.001)
+    assert served == [0, 1, 2, 3]
 
 
 def test_two_processes_never_time_at_once(device):

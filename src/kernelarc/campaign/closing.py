@@ -1,6 +1,7 @@
 """Shape gating: each shape's best behind one gate, judged again as a whole and measured for publication."""
 
 import contextlib
+import dataclasses
 
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.standings import EAGER, START, TORCH_COMPILE
@@ -10,6 +11,7 @@ from kernelarc.guard.check import unusable_reference
 from kernelarc.guard.clocks import CUPTI
 from kernelarc.guard.judge import Entrant, Judge, Measurement
 from kernelarc.guard.lock import Cost
+from kernelarc.moves.sources import source_in
 from kernelarc.moves.space import Space, recipe_key
 from kernelarc.problem.candidate import Candidate
 from kernelarc.store.records import Failure, Precision, Recipe, Result, ShapeResult
@@ -96,7 +98,9 @@ class Closing:
         """The result runs in a process of its own, as it will for the user. The same code is timed once."""
         judge, cost, measured = self._judge, Cost(), []
         with contextlib.ExitStack() as stack:
-            seats = {OURS: stack.enter_context(judge.seat(Entrant(candidate, trusted=False), cost))}
+            alone = stack.enter_context(judge.seat(Entrant(candidate, trusted=False), cost))
+            # Made of recipes, it may leave a round of long calls as early as its rivals do.
+            seats = {OURS: dataclasses.replace(alone, trusted=not any(map(source_in, self._choices)))}
             if START in self._rivals:
                 seats[START] = stack.enter_context(judge.seat(self._rivals[START], cost))
             try:

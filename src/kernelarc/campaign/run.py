@@ -25,10 +25,12 @@ from kernelarc.campaign.standings import BASELINE
 from kernelarc.campaign.summary import Summary, current_setup, summarize
 from kernelarc.campaign.team import Team
 from kernelarc.campaign.trial import try_out
+from kernelarc.campaign.wording import duration
 from kernelarc.gpu.target import present_target
 from kernelarc.guard.devices import choose_device
 from kernelarc.guard.judge import Judge, Rules, open_judge
 from kernelarc.guard.syntax import inspect_source
+from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.moves.declared import declared_knobs
 from kernelarc.moves.sources import is_authored
 from kernelarc.moves.space import Space, recipe_key
@@ -76,6 +78,8 @@ def optimize(problem: Problem, folder: Path, settings: Settings, observer: Obser
         with _running(store, problem, start, device, budget, observer, meter) as run:
             judge, ledger, space = run
             coordinator = Coordinator(judge, ledger, team.agents(ledger, space, seed, meter, stop), settings, stop)
+            if settings.candidates != 0:
+                _warn_of_a_short_search(judge, ledger)
             stopped = coordinator.search(lambda: closing_seconds(judge, ledger))
             earlier = store.result(ledger.setup_id)
             if not earlier or earlier.attempts < ledger.attempts or (settings.sanitize and not earlier.sanitized):
@@ -177,6 +181,13 @@ def _introduce(judge: Judge, ledger: Ledger, space: Space) -> None:
         notes.append(f"the reference does not trace ({cause}), so only moves on the whole of it apply")
     for note in notes:
         ledger.log("campaign", "note", note)
+
+
+def _warn_of_a_short_search(judge: Judge, ledger: Ledger) -> None:
+    longest, budget = max(incumbent.seconds for incumbent in ledger.incumbents().values()), ledger.budget
+    if longest > LONG_SECONDS and (left := budget.left - closing_seconds(judge, ledger)) < budget.seconds / 2:
+        cause = f"with calls of up to {duration(longest)}, measuring leaves {max(left, 0):.0f} s for the search"
+        ledger.log("campaign", "note", f"{cause}: the same command with a larger --budget goes on from here")
 
 
 def _carry_over(judge: Judge, ledger: Ledger, space: Space) -> None:

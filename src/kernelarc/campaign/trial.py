@@ -29,8 +29,9 @@ def try_out(judge: Judge, ledger: Ledger, agent: str, line: int | None, proposal
         if is_written and not hearing.evidence.failure:
             take_profile(judge, hearing)
         give_way(*_claim(ledger, hearing, is_baseline))
-        # These duels cost processes. Side by side, each winner would have to fight again for the other's place.
-        with ledger.duelling if is_foreign and _due(ledger, hearing, is_baseline) else contextlib.nullcontext():
+        # These duels cost processes or long calls. Side by side, each winner would fight again for the other's place.
+        due = _due(ledger, hearing, is_baseline)
+        with ledger.duelling if (is_foreign and due) or _is_long(due) else contextlib.nullcontext():
             attempt = _settle(
                 judge, ledger, hearing, is_baseline, functools.partial(ledger.record, agent, line, proposal)
             )
@@ -44,11 +45,15 @@ def _due(ledger: Ledger, hearing: Hearing, is_baseline: bool) -> dict[int, Incum
     return contested(hearing, ledger.incumbents(), always=is_baseline)
 
 
+def _is_long(due: dict[int, Incumbent]) -> bool:
+    return any(incumbent.seconds > LONG_SECONDS for incumbent in due.values())
+
+
 def _claim(ledger: Ledger, hearing: Hearing, is_baseline: bool) -> tuple[float, float]:
     """Its best share of an incumbent's time, and how long its duels can wait."""
     due, screened = _due(ledger, hearing, is_baseline), hearing.evidence.screened
     share = min((screened[shape] / incumbent.seconds for shape, incumbent in due.items()), default=1.0)
-    is_dear = share * DECISIVE > 1 and any(incumbent.seconds > LONG_SECONDS for incumbent in due.values())
+    is_dear = share * DECISIVE > 1 and _is_long(due)
     return share, min(_LONGEST_WAIT, ledger.budget.left / 2) if is_dear else 0.0
 
 

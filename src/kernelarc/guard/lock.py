@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -17,6 +17,31 @@ class Cost:
     device_seconds: float = 0.0
     compile_seconds: float = 0.0
     queue_seconds: float = 0.0
+    since: float = field(default_factory=time.monotonic)
+
+
+class _Turnstile:
+    """Lets the oldest work through first. In turns, a dozen candidates would all be judged as late as the last."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._waiting: list[float] = []
+        self._is_free = True
+
+    def enter(self, since: float) -> None:
+        with self._changed:
+            self._waiting.append(since)
+            try:
+                self._changed.wait_for(lambda: self._is_free and since == min(self._waiting))
+                self._is_free = False
+            finally:
+                self._waiting.remove(since)
+                self._changed.notify_all()
+
+    def leave(self) -> None:
+        with self._changed:
+            self._is_free = True
+            self._changed.notify_all()
 
 
 class DeviceLock:
@@ -29,17 +54,21 @@ class DeviceLock:
         self.on_cpu = device.type == "cpu"
         name = "cpu" if self.on_cpu else torch.cuda.get_device_properties(device).uuid
         self._path = f"/tmp/kernelarc-{name}.lock"  # not $TMPDIR: every user and job must find the same file
-        self._turnstile = threading.Lock()  # flock alone lets a busy thread starve the others
+        self._turnstile = _Turnstile()  # flock alone lets a busy thread starve the others
         self.total = Cost()
 
-    def acquire(self, mode: int) -> int:
-        try:
-            fd = os.open(self._path, os.O_RDONLY)
-        except FileNotFoundError:
-            fd = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o644)
-        with self._turnstile:
+    def acquire(self, mode: int, since: float) -> contextlib.ExitStack:
+        """Held until the result is closed."""
+        with contextlib.ExitStack() as held, contextlib.ExitStack() as entering:
+            self._turnstile.enter(since)
+            (held if mode == fcntl.LOCK_EX else entering).callback(self._turnstile.leave)
+            try:
+                fd = os.open(self._path, os.O_RDONLY)
+            except FileNotFoundError:
+                fd = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o644)
+            held.callback(os.close, fd)
             fcntl.flock(fd, mode)
-        return fd
+            return held.pop_all()
 
     @contextlib.contextmanager
     def turn(self, cost: Cost, *, timing: bool = False, compiling: bool = False) -> Iterator["Turn"]:
@@ -54,7 +83,7 @@ class Turn:
     def __init__(self, lock: DeviceLock, cost: Cost, timing: bool, compiling: bool) -> None:
         self._lock, self._costs = lock, (cost, lock.total)
         self._mode = fcntl.LOCK_SH if lock.on_cpu and not timing else fcntl.LOCK_EX
-        self._fd: int | None = None
+        self._held: contextlib.ExitStack | None = None
         self._since = time.perf_counter()
         self.compiling, self._tuning = compiling, False
         self.switch(compiling)
@@ -65,8 +94,8 @@ class Turn:
         self.compiling, self._tuning = compiling, tuning
         if compiling and not (tuning or self._lock.on_cpu):
             self._release()
-        elif self._fd is None:
-            self._fd = self._lock.acquire(self._mode)
+        elif self._held is None:
+            self._held = self._lock.acquire(self._mode, self._costs[0].since)
             self._charge("queue_seconds")
 
     def end(self) -> None:
@@ -83,6 +112,6 @@ class Turn:
         self._since = now
 
     def _release(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
+        if self._held is not None:
+            self._held.close()
+            self._held = None

@@ -37,7 +37,7 @@ class Pool:
         self.cancelled = False
 
     def _start(self, cost: Cost) -> RunnerClient:
-        home, runner, spent = self._arena_home, None, Cost()
+        home, runner, spent = self._arena_home, None, Cost(since=cost.since)
         try:
             runner = RunnerClient(self._launcher, Arena(self._arena_bytes, home), Limits())
             greeting = {"device": str(self._device), "invitation": runner.arena.invitation, "clock_names": self._clocks}
