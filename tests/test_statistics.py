@@ -10,6 +10,7 @@ from kernelarc.campaign.precedence import Precedence
 from kernelarc.guard import clocks, verdict
 from kernelarc.guard.clocks import Activity
 from kernelarc.guard.confirmation import contested
+from kernelarc.guard.drift import Drift
 from kernelarc.guard.judge import Entrant, Hearing, Incumbent
 from kernelarc.guard.lock import Cost
 from kernelarc.guard.rounds import is_lopsided
@@ -100,12 +101,27 @@ def test_work_that_outlasts_the_return_is_unjoined():
         clocks.spans(marked(0, (1100, 80_000, 9)))
 
 
-@pytest.mark.parametrize("trusted", [True, False])
-def test_a_candidate_that_screens_a_little_slower_still_gets_its_duel(trusted):
-    entrant = Entrant(candidate("run = torch.neg"), trusted)
-    evidence = Evidence(screened={0: 0.99e-3, 1: 1.01e-3, 2: 1.03e-3}, complete=True, margin=0.005)
-    incumbents = dict.fromkeys(range(3), Incumbent(Entrant(candidate("run = torch.negative"), True), 1e-3))
-    assert list(contested(Hearing(entrant, None, Cost(), evidence), incumbents, always=False)) == [0, 1]
+@pytest.mark.parametrize(
+    ("trusted", "lately", "last_due"),
+    [(True, None, 1.1), (True, 0.9, 1.01), (True, 1.06, 1.05), (True, 5, 1.1), (False, 1, 1.1)],
+)
+def test_a_card_that_has_slowed_down_costs_no_candidate_its_duel(trusted, lately, last_due):
+    incumbent, shares = Incumbent(Entrant(candidate("run = torch.negative"), True), 1e-3), [0.99, 1.01, 1.05, 1.1, 1.2]
+    evidence = Evidence(screened={shape: share * 1e-3 for shape, share in enumerate(shares)}, complete=True)
+    recent = {(incumbent.entrant.candidate.id, shape): lately * 1e-3 for shape in range(5)} if lately else {}
+    hearing = Hearing(Entrant(candidate("run = torch.neg"), trusted), None, Cost(), evidence, recent)
+    due = contested(hearing, dict.fromkeys(range(5), incumbent), always=False)
+    assert [shares[shape] for shape in due] == [share for share in shares if share <= last_due]
+
+
+def test_only_an_incumbents_recent_times_speak_for_the_card(monkeypatch):
+    drift = Drift()
+    for now, seconds in [(0, 9.0), (10, 3.0), (11, 2.0)]:
+        monkeypatch.setattr("time.monotonic", lambda now=now: now)
+        drift.note(("a", 0), seconds)
+    assert drift.slowest_lately() == {("a", 0): 3.0}
+    monkeypatch.setattr("time.monotonic", lambda: 20)
+    assert drift.slowest_lately() == {}
 
 
 def test_two_unlucky_pairs_do_not_end_a_duel_that_a_heat_earned():

@@ -129,8 +129,8 @@ def measure_noise(device: torch.device, progress: Callable[[str], None]) -> Nois
         idle, seconds, gain = _tune_idle(judge)
         progress(f"the gain measures {gain:.2%} of {seconds * 1e6:.0f} us, and the margin is {judge.margin:.2%}")
         incumbent = Incumbent(_entrant(idle), seconds)
-        for trusted, processes in ((True, "shared, as for recipes"), (False, "new for every pair")):
-            for name, own_idle, count in (("identical", idle, COPIES), (f"{GAIN:.0%} faster", 0, GAINS)):
+        for name, own_idle, count in ((f"{GAIN:.0%} faster", 0, GAINS), ("identical", idle, COPIES)):
+            for trusted, processes in ((True, "shared, as for recipes"), (False, "new for every pair")):
                 entrants = [_entrant(own_idle, variant + 1, trusted) for variant in range(count)]
                 progress(f"{name}, processes {processes}:")
                 kept = _count_kept(judge, entrants, incumbent, progress, are_faster=not own_idle)

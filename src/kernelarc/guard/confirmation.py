@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kernelarc.guard import verdict
 from kernelarc.guard.calls import Rejected, Seat
+from kernelarc.guard.drift import MOST_DRIFT
 from kernelarc.guard.judge import FRESH_PAIR, PAIR, Entrant, Hearing, Incumbent, Judge
 from kernelarc.guard.rounds import Effort
 from kernelarc.store.records import Duel, Failure
@@ -20,11 +21,18 @@ def contested(hearing: Hearing, incumbents: Mapping[int, Incumbent], *, always: 
             is_due = shape in won and duels[shape].incumbent != incumbent.entrant.candidate.id
         elif incumbent.seconds > verdict.LONG_SECONDS:
             is_due = evidence.screened[shape] < incumbent.seconds * (1 - verdict.MAX_MARGIN)
-        else:  # screening is against an old time, and a duel's first pairs are cheap
-            is_due = always or evidence.screened[shape] < incumbent.seconds * (1 + verdict.MAX_MARGIN)
+        else:
+            is_due = always or evidence.screened[shape] < _worth_a_duel(hearing, incumbent, shape)
         if is_due:
             due[shape] = incumbent
     return due
+
+
+def _worth_a_duel(hearing: Hearing, incumbent: Incumbent, shape: int) -> float:
+    """The incumbent's own time is old. Recipes are so many that a recent one may spare them the duel."""
+    widest = incumbent.seconds * (1 + MOST_DRIFT)
+    lately = hearing.lately.get((incumbent.entrant.candidate.id, shape)) if hearing.entrant.trusted else None
+    return min(max(lately, incumbent.seconds) * (1 + verdict.MAX_MARGIN), widest) if lately else widest
 
 
 def confirm(judge: Judge, hearing: Hearing, incumbents: Mapping[int, Incumbent], floors: Sequence[float]) -> None:
@@ -63,6 +71,7 @@ def _duel(judge: Judge, hearing: Hearing, rival: Entrant, shapes: list[int]) -> 
                     failures[shape] = rejection.failure
                 return
             pairs[shape].append((mine, theirs))
+            judge.drift.note((rival.candidate.id, shape), theirs)
 
     def still_open() -> list[int]:
         unfailed = [shape for shape in qualified if shape not in failures]

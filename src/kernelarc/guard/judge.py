@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from kernelarc.guard.answers.soundness import require_sound
 from kernelarc.guard.audit import audit
 from kernelarc.guard.calls import Caller, Rejected, Seat
 from kernelarc.guard.client import Limits
+from kernelarc.guard.drift import Drift, Place
 from kernelarc.guard.examination import examine
 from kernelarc.guard.launcher import Launcher
 from kernelarc.guard.lock import Cost, DeviceLock
@@ -73,6 +74,7 @@ class Hearing:
     seat: Seat | None
     cost: Cost
     evidence: Evidence
+    lately: dict[Place, float] = field(default_factory=dict)  # incumbents' times, as its screening ended
 
     def note(self, **facts: object) -> None:
         spent = {"device_seconds": self.cost.device_seconds, "compile_seconds": self.cost.compile_seconds}
@@ -96,7 +98,7 @@ class Judge:
         self.clock = (clocks.CUPTI if clocks.has_cupti() else clocks.EVENTS) if on_device else clocks.WALL
         arena_bytes = max(seen.arena_bytes for seen in self.survey.observations)
         self.pool = Pool(launcher, self.lock, self.device, arena_bytes, list({self.clock, clocks.WALL}), rules.limits)
-        self.margin = verdict.MAX_MARGIN
+        self.margin, self.drift = verdict.MAX_MARGIN, Drift()
         self.caller = Caller(reference, self.survey, oracle, self.lock)
         self._rounds = Rounds(self.caller)
         self._places = threading.Semaphore(self.pool.size)
@@ -154,7 +156,7 @@ class Judge:
         seconds = {shape: self.shapes[shape].seen.seconds for shape in self.representatives}
         quick = [shape for shape in seconds if seconds[shape] <= max(verdict.LONG_SECONDS, min(seconds.values()))]
         with self.seat(entrant, cost := Cost()) as one, self.seat(entrant, cost) as other:
-            rounds = [self.time([one, other], shape, PAIR, cost) for shape in (quick * 6)[:6]]
+            rounds = [self.time([one, other], shape, FRESH_PAIR, cost) for shape in (quick * 6)[:6]]
         self.margin = verdict.margin_from([(a, b) for a, b in rounds])
         return self.margin
 
@@ -193,6 +195,7 @@ class Judge:
                 hearing.note(complete=True)
         except Rejected as rejection:
             hearing.note(failure=rejection.failure)
+        hearing.lately = self.drift.slowest_lately()
         spent = time.perf_counter() - began - (cost.compile_seconds + cost.queue_seconds - unpaid)
         hearing.note(screened=times, standing=dict(standing), screen_seconds=hearing.evidence.screen_seconds + spent)
 
