@@ -76,7 +76,7 @@ DEVICE float tau_of(const Shared& shared, int k, int steps) {
     return reflects ? 2 * REFLECTOR_SCALE * REFLECTOR_SCALE / diagonal_of(shared.total, k) : 0;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) factor(const Factoring job) {
+TEAM_KERNEL factor(const Factoring job) {
     Team team;
     const int reflectors = min(job.rows, job.columns);
     const unsigned tickets = job.batch * tiles_for(job.columns);

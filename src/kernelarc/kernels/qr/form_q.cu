@@ -20,7 +20,7 @@ DEVICE void set_to_identity(const Team& team, Strip& strip, int index) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) form_q(const Forming job) {
+TEAM_KERNEL form_q(const Forming job) {
     Team team;
     const unsigned strips = tiles_for(job.columns);
     for (unsigned ticket; (ticket = team.next_ticket(job.counter)) < job.batch * strips;) {

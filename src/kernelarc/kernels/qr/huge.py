@@ -1,6 +1,6 @@
 """Matrices with more rows than a cluster holds, and any number of columns: tall panels, and library products.
 
-The products are in FP64. Hopper's tensor cores make that as quick as FP32, and no precision flag can loosen it.
+The updates are in FP64. Hopper's tensor cores make that as quick as FP32, and no precision flag can loosen it.
 """
 
 import torch

@@ -32,10 +32,7 @@ class _Launcher:
         blocks = min(tasks, self.teams) * self._cluster
         if to_zero is not None:
             to_zero.zero_()
-        if self._cluster == 1:
-            self._kernel.launch_struct(self._device, blocks, _THREADS, _SHARED_BYTES, job)
-        else:
-            self._kernel(blocks, _THREADS, job, shared=_SHARED_BYTES, cluster=self._cluster)
+        self._kernel.launch_struct(self._device, blocks, _THREADS, _SHARED_BYTES, job)
 
 
 @functools.cache

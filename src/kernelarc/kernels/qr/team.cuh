@@ -197,3 +197,10 @@ struct Team {
         return largest_bytes(shared.ticket);
     }
 };
+
+// A cluster size that the kernel itself states makes its launch as cheap for the host as any other.
+#if CLUSTER > 1
+#define TEAM_KERNEL extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
+#else
+#define TEAM_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
+#endif
