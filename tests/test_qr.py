@@ -289,7 +289,7 @@ def test_a_cluster_shares_the_rows_of_a_tall_matrix(place, shape, small_stacks, 
 
 
 def test_hard_matrices_with_their_rows_shared(place, small_stacks):
-    assert_accurate(hard_batch(*((8193, 49) if place == "cuda" else (256, 3)), 0).to(place))
+    assert_accurate(hard_batch(*((8193, 49) if place == "cuda" else (256, 3)), 0, place))
 
 
 @pytest.mark.parametrize("flag", ["ieee", "tf32"])

@@ -29,6 +29,7 @@ def _reflect(v: Tensor, t: Tensor, target: Tensor, width: int) -> None:
     for block in target.split(width, dim=2):
         wide = block.double()
         block.copy_(wide.baddbmm_(v, t @ (v.mT @ wide), alpha=-1))
+        del wide  # before the next one is made
 
 
 def _write_product(target: Tensor, left: Tensor, right: Tensor, height: int) -> None:
@@ -54,6 +55,7 @@ def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
         for part in range(0, panel.shape[2], piece):
             v, t = _compact(panel, tau[:, first:end], part, piece)
             _reflect(v, t.mT, rest[:, part:, width:], piece)
+            del v
     return factors, tau
 
 
@@ -64,7 +66,7 @@ def form_q(factors: Tensor, tau: Tensor, columns: int) -> Tensor:
     v, t = _compact(factors, tau, last, piece)  # these act on the identity, which need not be read
     _write_product(q.mT[:, last:, last:], v[:, : columns - last] @ -t.mT, v.mT, piece)
     q.diagonal(dim1=1, dim2=2).add_(1)
+    del v
     for first in reversed(earlier):
-        v, t = _compact(factors, tau, first, piece)
-        _reflect(v, t, q[:, first:, first:], piece)
+        _reflect(*_compact(factors, tau, first, piece), q[:, first:, first:], piece)
     return q
