@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sqlite3
 import subprocess
 import time
@@ -15,6 +16,7 @@ def start(marker, *arguments):
     marker.mkdir(exist_ok=True)
     environment = os.environ | {"TMPDIR": str(marker)}
     command = [*COMMAND, *map(str, arguments)]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
