@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -285,6 +286,11 @@ def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
     raise typer.Exit(MACHINE_FAULT if any(finding.state == "broken" for finding in findings) else 0)
 
 
+def _reports_leaks(triton_ir: ModuleType | None) -> bool:
+    """Newer Tritons are built with nanobind, which prints a page about whatever is left uncollected at the exit."""
+    return type(getattr(triton_ir, "builder", None)).__module__ == "nanobind"
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(700, 10, 1000)  # full collections would be a fifth of the time that importing torch takes
@@ -294,4 +300,5 @@ def main() -> None:
         print(f"kernelarc: {error}", file=sys.stderr)
         sys.exit(MACHINE_FAULT if isinstance(error, MachineError) else UNUSABLE_INPUT)
     finally:
-        gc.freeze()  # or the exit spends a second collecting torch's objects
+        if not _reports_leaks(sys.modules.get("triton._C.libtriton.ir")):
+            gc.freeze()  # or the exit spends a second collecting torch's objects
