@@ -36,6 +36,8 @@ class Coordinator:
         self._resting: dict[str, int] = {}  # agent -> how many attempts there were when it ran out of ideas
         self._pauses: dict[str, float] = {}  # agent -> how many in a row; infinitely many once it has finished
         self._earlier_lines = len(ledger.lines)
+        heard = {name for name, _ in ledger.standings.outcomes}
+        self._unheard = {agent.name for agent in agents if not agent.is_author and agent.name not in heard}
         self._places = Places(ledger, agents, settings.candidates, self._is_at_work)
 
     def search(self, reserve: Callable[[], float]) -> str:
@@ -71,7 +73,7 @@ class Coordinator:
                 return "the candidate limit"
             if settings.target is not None and ledger.standings.speedups()[EAGER] >= settings.target:
                 return "the target"
-            if ledger.budget.left <= reserve():
+            if ledger.budget.left <= reserve() and (settings.is_budget_firm or not self._unheard):
                 return "the time limit"
             all_rest = all(map(self._is_idle, self._agents)) and not ledger.store.queue()
             return "a plateau of all agents" + " that could still work" * bool(self._pauses) if all_rest else ""
@@ -85,6 +87,7 @@ class Coordinator:
             while True:
                 if line:
                     self._pursue(agent, line)
+                self._unheard.discard(agent.name)
                 line = self._draft(agent)
         except Finished as cause:
             ledger.log(agent.name, "pause", f"stops for this run: {cause}")
@@ -126,7 +129,8 @@ class Coordinator:
                 break
             with self._ledger.releasing(fresh), ThreadPoolExecutor(len(fresh) or 1) as threads:
                 judge = functools.partial(try_out, self._judge, self._ledger, agent.name, line.number)
-                list(threads.map(judge, fresh.values()))
+                if list(threads.map(judge, fresh.values())):
+                    self._unheard.discard(agent.name)
         if fruitless >= agent.patience(line):
             cause = f"{fruitless} attempts without a keep"
         elif agent.is_author:

@@ -23,6 +23,7 @@ class Authors:
 @dataclass(frozen=True)
 class Settings:
     budget: float = 300.0
+    is_budget_firm: bool = True  # if not, each built-in agent's first ideas are judged even past it
     candidates: int | None = None
     target: float | None = None  # a speed-up over eager
     device: str | None = None

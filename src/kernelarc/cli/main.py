@@ -56,7 +56,7 @@ def _options(
 def optimize(
     problems: Annotated[list[str], typer.Argument(metavar="PROBLEM...", help="Problems, or campaigns to resume.")],
     out: Annotated[Path | None, typer.Option(help="The campaign folder; for several problems, their parent.")] = None,
-    budget: Annotated[str, typer.Option(help="Time for each whole campaign, resumes included.")] = "5m",
+    budget: Annotated[str | None, typer.Option(help="Time for each campaign, resumes included; 5m by default.")] = None,
     candidates: Annotated[int | None, typer.Option(min=0, help="Stop once the campaign has this many.")] = None,
     target: Annotated[float | None, typer.Option(min=1, help="Stop at this speed-up over eager.")] = None,
     device: DeviceOption = None,
@@ -106,7 +106,8 @@ def optimize(
         price=None if price is None else parse_price(price),
     )
     settings = Settings(
-        budget=parse_duration(budget),
+        budget=Settings.budget if budget is None else parse_duration(budget),
+        is_budget_firm=budget is not None,
         candidates=candidates,
         target=target,
         device=device,
