@@ -41,6 +41,13 @@ def test_it_compiles_for_cards_that_are_not_here_and_follows_changes_to_a_header
     assert Kernel(path, "axpy<__nv_bfloat16>", EXTRA=2).build("sm_90a") != before.build("sm_90a")
 
 
+@pytest.mark.gpu  # NVRTC has a cache of its own only where there is a driver
+def test_a_second_compilation_reports_its_resources_too(path, monkeypatch):
+    for name in ("first", "second"):
+        monkeypatch.setenv("KERNELARC_CACHE", str(path.parent / name))
+        assert "registers" in Kernel(path, "rank", EXTRA=0).resources
+
+
 def test_an_error_names_its_file_and_line(path):
     with pytest.raises(CompilationError, match=r'kernel.cu\(10\): error.*"EXTRA" is undefined'):
         Kernel(path, "axpy<float>")

@@ -70,6 +70,7 @@ def _compile(path: Path, name: str, options: list[str]) -> bytes:
     try:
         _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
         flags = [flag.encode() for flag in (*options, *(f"-I{place}" for place in (path.parent, *_header_folders())))]
+        flags.append(b"--no-cache")  # a hit in NVRTC's own cache comes without the report of ptxas
         [failed] = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         nvrtc.nvrtcGetProgramLog(program, log := b" " * (_checked(nvrtc.nvrtcGetProgramLogSize(program)) + 1))
         if failed:
