@@ -18,7 +18,7 @@ from kernelarc import ops
 from kernelarc.agents.authors.intake import make_proposal
 from kernelarc.gpu.nvrtc import Kernel
 from kernelarc.gpu.target import described_target
-from kernelarc.kernels.qr import householder, huge, narrow, small, stacked, strips, tall, tuning
+from kernelarc.kernels.qr import householder, huge, medium, narrow, small, stacked, strips, tall, tuning
 from kernelarc.kernels.qr.table import TABLE
 from kernelarc.problem.candidate import Candidate, load_candidate
 
@@ -35,10 +35,10 @@ def place(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(householder, "may_run", lambda matrices: matrices.dtype == torch.float32)
         patch.setattr(householder, "_is_hopper", lambda _: True)
-        for module in (small, narrow, stacked, strips):
+        for module in (small, medium, narrow, stacked, strips):
             patch.setattr(module, "Kernel", EmulatedKernel)
         yield "cpu"
-    for cached in (small._built, small._plan, narrow._built, stacked._built, strips._built):
+    for cached in (small._built, small._plan, medium._built, narrow._built, stacked._built, strips._built):
         cached.cache_clear()
 
 
@@ -46,6 +46,19 @@ def place(request):
 def gpu(place):
     if place != "cuda":
         pytest.skip("too large for the emulator, or about CUDA itself")
+
+
+@pytest.fixture
+def no_medium(monkeypatch):
+    """So that the strips and `narrow.cu` get sizes that are quick to emulate."""
+    monkeypatch.setattr(medium, "LONGEST_SIDE", 0)
+
+
+@pytest.fixture(params=["small", "medium", "strips"])
+def size(request):
+    if request.param == "strips":
+        request.getfixturevalue("no_medium")
+    return 8 if request.param == "small" else 70
 
 
 def drawn(place, *shape):
@@ -83,8 +96,15 @@ def assert_like_torch(matrices, modes=("reduced",), tolerance=3e-4):
     ],
     ids=str,
 )
-def test_results_are_pytorch_s(place, shape):
+def test_results_are_pytorch_s(place, shape, no_medium):
     assert_like_torch(drawn(place, *shape), ("reduced", "complete", "r"))
+
+
+@pytest.mark.parametrize("shape", [(2, 65, 65), (128, 128), (2, 97, 25), (70, 127)], ids=str)
+def test_matrices_that_fit_one_block(place, shape):
+    matrices = drawn(place, *shape)
+    assert torch.equal(ops.geqrf(matrices).tau.flatten(), medium.factor(householder._flat(matrices))[1].flatten())
+    assert_like_torch(matrices, ("reduced", "complete"))
 
 
 @pytest.mark.parametrize("spread", [1, 3])  # four tiles a warpgroup; a cluster that does not divide a sum evenly
@@ -102,7 +122,7 @@ def test_strips_of_many_tiles(place, spread):
     ],
     ids=str,
 )
-def test_other_knobs(place, knobs, least, most):
+def test_other_knobs(place, knobs, least, most, no_medium):
     matrices = drawn(place, 2, 100, 100)
     assert least < compact_errors(matrices, *householder.geqrf(matrices, **knobs)).max() < most
 
@@ -143,13 +163,17 @@ def test_hard_matrices(place, shape):
         assert_accurate(hard_batch(*shape, seed).to(place))
 
 
+def test_hard_matrices_in_strips(place, no_medium):
+    for seed in range(4 if place == "cuda" else 1):
+        assert_accurate(hard_batch(128, 100, seed).to(place))
+
+
 @pytest.mark.parametrize("shape", [(176, 176), (257, 257), (352, 500), (512, 512), (1024, 768), (2048, 300)], ids=str)
 def test_large_hard_matrices(gpu, shape):
     for seed in range(2):
         assert_accurate(hard_batch(*shape, seed, "cuda"))
 
 
-@pytest.mark.parametrize("size", [8, 70])
 def test_columns_that_need_no_reflection_get_none(place, size):
     dense = drawn(place, size, size)
     for matrix in (torch.eye(size, device=place), dense.triu(), 0 * dense):
@@ -158,7 +182,6 @@ def test_columns_that_need_no_reflection_get_none(place, size):
     assert_like_torch(torch.block_diag(dense[:3, :3], dense[3:, 3:]))
 
 
-@pytest.mark.parametrize("size", [8, 70])
 @pytest.mark.parametrize("scale", [2.0**123, 2.0**-120, 2.0**-128])
 def test_the_ends_of_the_range(place, size, scale):
     matrices = (drawn(place, 2, size, size) * 8).round() / 8  # exact at every scale, even among subnormal numbers
@@ -168,7 +191,6 @@ def test_the_ends_of_the_range(place, size, scale):
     torch.testing.assert_close(r.double() / scale, expected_r.double(), atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("size", [8, 70])
 def test_a_matrix_that_is_not_finite_spoils_itself_alone(place, size):
     matrices = drawn(place, 6, size, size)
     clean = ops.qr(matrices)
@@ -178,7 +200,6 @@ def test_a_matrix_that_is_not_finite_spoils_itself_alone(place, size):
     assert torch.equal(q[[0, 3, 5]], clean.Q[[0, 3, 5]]) and torch.equal(r[[0, 3, 5]], clean.R[[0, 3, 5]])
 
 
-@pytest.mark.parametrize("size", [8, 70])
 def test_views_give_the_same_bits_and_are_left_alone(place, size):
     whole = drawn(place, 2, 3, 2 * size + 1, 2 * size)
     before, corner = whole.clone(), whole[0, :1, :size, :size]
@@ -252,7 +273,7 @@ def test_it_compiles_as_one_graph(place):
         )
 
 
-def test_a_batch_in_parts_gives_the_same_bits(place, monkeypatch):
+def test_a_batch_in_parts_gives_the_same_bits(place, monkeypatch, no_medium):
     matrices = drawn(place, 5, 100, 50)
     whole = ops.qr(matrices)
     monkeypatch.setattr(strips, "_SMALLEST_PART", 100_000)
@@ -368,7 +389,7 @@ def test_in_a_graph_and_on_another_thread_and_stream(gpu, size):
 SANITIZED = """
 import torch, kernelarc
 thin = (5, 7, 5), (9, 33, 3), (2, 100, 19), (5, 20000, 3), (2, 2050, 19)
-for shape in (*thin, (2, 5, 70), (2, 32, 32), (2, 131, 131), (70, 200), (700, 130)):
+for shape in (*thin, (2, 5, 70), (2, 32, 32), (2, 99, 99), (2, 131, 131), (70, 200), (700, 130)):
     assert kernelarc.ops.qr(torch.randn(shape).cuda()).Q.cpu().isfinite().all()
 """
 
@@ -398,6 +419,11 @@ def code_bytes(elf):
     return sum(length for flags, length in sections if flags & 4)
 
 
+def test_a_matrix_in_one_block_stays_in_its_registers(monkeypatch):
+    monkeypatch.setattr(medium, "Kernel", Kernel)
+    assert int(re.search(r"(\d+) bytes stack frame", medium._built.__wrapped__(4, 4)[0].resources)[1]) < 32
+
+
 def test_every_height_has_a_team_that_holds_it():
     for rows in range(1, tuning.MOST_ROWS + 1, 7):
         for spread in tuning.KNOBS["spread"]:
@@ -420,6 +446,7 @@ def test_the_move_finds_qr_by_structure_and_carries_its_kernels(device, tmp_path
     solution, x = load(rendered, tmp_path), torch.randn(3, 20, 20, device=device)
     torch.testing.assert_close(solution.plan_0(x), reference.function(x), atol=1e-3, rtol=1e-3)
     assert "registers" in solution.householder.small._built(8, 8, True, True)[0].resources
+    assert "registers" in solution.householder.medium._built(3, 1)[0].resources
     assert "registers" in solution.householder.stacked._built().resources
     assert "registers" in solution.householder.narrow._built("lengthen").resources
     resubmitted = load_candidate(tmp_path / rendered.id)  # as an outside agent that builds on it would

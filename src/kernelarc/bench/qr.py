@@ -1,7 +1,8 @@
 """`ops.geqrf` and `ops.qr` beside PyTorch, timed as GPU Mode's qr_v2 times its entries.
 
-That is the mean time between two CUDA events, around calls on as many inputs as fill 256 MB, after the L2 cache has
-been overwritten. So the host's time counts wherever it is the longer.
+That is the mean time between two CUDA events, around calls on as many inputs as fill 256 MB, after 8 GB have been
+written to empty the L2 cache. The host launches meanwhile, so little of its time counts. For the awkward shapes the
+flush is short, and the host's time counts wherever it is the longer.
 """
 
 import functools
@@ -22,12 +23,13 @@ from kernelarc.problem.locate import load_problem
 from kernelarc.problem.model import Record, Workload
 from kernelarc.problem.reference import Reference
 
-_INPUT_BYTES, _MOST_INPUTS, _FLUSH_BYTES = 256 << 20, 50, 256 << 20
+_INPUT_BYTES, _MOST_INPUTS = 256 << 20, 50
+_FLUSH_BYTES, _SHORT_FLUSH_BYTES = 8 << 30, 256 << 20
 _ENOUGH_SECONDS, _MOST_ROUNDS = 0.1, 200
 _OTHER_SHAPES = ((100, 100), (257, 257), (768, 768), (1280, 1280), (3072, 3072), (2048, 512))
 # Where PyTorch comes closest: on both sides of each change of kernel, and where it has a batched one of its own.
 _AWKWARD_SHAPES = (
-    (8192, 32, 32), (8192, 33, 5), (8192, 64, 64), (2048, 65, 49), (2048, 65, 65), (8192, 100, 5), (8192, 5, 100),
+    (8192, 32, 32), (8192, 33, 5), (8192, 64, 64), (2048, 65, 65), (2048, 129, 49), (8192, 100, 5), (8192, 5, 100),
     (1, 8, 8), (1, 513, 25), (1, 1025, 25), (1, 8000, 5), (1, 8193, 49), (1, 8193, 65), (1, 40_000, 5),
     (1, 50_000, 1), (1, 1_000_000, 1), (1, 5, 100_000), (1, 20_000, 2048),
 )  # fmt: skip
@@ -56,12 +58,12 @@ class QrReport(Record):
     with_q: list[OtherCase]
 
 
-def mean_seconds(function: Callable[[Tensor], Any], inputs: Sequence[Tensor]) -> float:
+def mean_seconds(function: Callable[[Tensor], Any], inputs: Sequence[Tensor], flush_bytes: int = _FLUSH_BYTES) -> float:
     function(inputs[0][:2])  # compiles, without spending seconds on PyTorch's whole batch
     rounds: list[float] = []
     while sum(rounds) < _ENOUGH_SECONDS and len(rounds) <= _MOST_ROUNDS:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        inputs[0].new_empty(_FLUSH_BYTES, dtype=torch.uint8).fill_(1)
+        inputs[0].new_empty(flush_bytes // 8, dtype=torch.int64).fill_(1)
         start.record()
         results = [function(matrices) for matrices in inputs]
         end.record()
@@ -118,7 +120,7 @@ def _other_size(rows: int, columns: int, batches: dict[int, int]) -> OtherCase:
 
 def _awkward(shape: tuple[int, int, int]) -> OtherCase:
     inputs = _several(lambda: torch.randn(shape, device="cuda"))
-    theirs, ours = (mean_seconds(function, inputs) for function in (torch.geqrf, ops.geqrf))
+    theirs, ours = (mean_seconds(function, inputs, _SHORT_FLUSH_BYTES) for function in (torch.geqrf, ops.geqrf))
     return OtherCase(case=" x ".join(map(str, shape)), torch_seconds=theirs, seconds=ours)
 
 

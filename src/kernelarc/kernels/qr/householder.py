@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import huge, narrow, small, stacked, strips, tall
+from . import huge, medium, narrow, small, stacked, strips, tall
 from .layout import column_major
 from .tuning import MOST_ROWS, Knobs, knobs_for, narrow_columns
 
@@ -54,6 +54,8 @@ def _kernel_for(batch: int, rows: int, columns: int, knobs: Knobs) -> ModuleType
         return narrow
     if knobs.mapping != "strips" and rows <= small.MOST_ROWS:
         return small
+    if knobs.mapping != "strips" and medium.FEWEST_COLUMNS <= columns and max(rows, columns) <= medium.LONGEST_SIDE:
+        return medium
     if knobs.mapping != "strips" and is_narrow:
         is_thin = columns <= narrow_columns(rows)
         if (is_thin or rows > MOST_ROWS) and stacked.suits(batch, rows, columns):
@@ -65,7 +67,7 @@ def _kernel_for(batch: int, rows: int, columns: int, knobs: Knobs) -> ModuleType
 
 def _factor(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
     batch, rows, columns = matrices.shape
-    if (kernel := _kernel_for(batch, rows, columns, knobs)) in (small, stacked):
+    if (kernel := _kernel_for(batch, rows, columns, knobs)) in (small, medium, stacked):
         return kernel.factor(matrices)  # type: ignore[no-any-return]
     if kernel is not narrow:
         return kernel.geqrf(matrices, knobs)  # type: ignore[no-any-return]
@@ -79,7 +81,7 @@ def _factor_with_q(matrices: Tensor, q_columns: int, knobs: Knobs) -> tuple[Tens
     """Q's first columns, and a matrix with R in its upper triangle."""
     batch, rows, columns = matrices.shape
     kernel = _kernel_for(batch, rows, columns, knobs)
-    if kernel is small or (kernel is stacked and q_columns == columns):
+    if kernel in (small, medium) or (kernel is stacked and q_columns == columns):
         q = column_major(matrices, rows, q_columns)
         return q, kernel.factor(matrices, q)[0]
     if kernel is narrow and q_columns == columns:

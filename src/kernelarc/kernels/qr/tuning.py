@@ -53,7 +53,7 @@ def tiles_for(length: int) -> int:
 
 def narrow_columns(rows: int) -> int:
     """Up to these, `narrow.cu` is quicker. A strip costs the same with few columns, and `tall.py` has many launches."""
-    return 48 if rows <= 128 or rows > MOST_ROWS else 32 if rows <= 512 else 24
+    return 48 if rows > MOST_ROWS else 32 if rows <= 512 else 24
 
 
 def team_for(rows: int, spread: int) -> tuple[int, int]:
