@@ -141,3 +141,14 @@ def test_a_campaign_gives_up_a_winner_that_the_sanitizer_faults(tmp_path):
     summary = json_of("optimize", folder, *options)
     assert summary["sanitized"] and summary["shapes"][0]["choice"] != "start"
     assert any("Invalid __global__ read" in note for note in summary["notes"])
+
+
+def test_a_shared_runner_that_hoards_memory_is_replaced(judge):
+    def runner_after(body):
+        with judge.seat(Entrant(candidate(body), trusted=True), cost := Cost()) as seat:
+            judge.caller.first_call(seat, 0, cost, checked=False)
+        return seat.runner
+
+    hoard = f"torch.empty({judge.pool._room + 1}, dtype=torch.uint8, device='cuda')"
+    assert runner_after(f"{hoard}\ndef run(*inputs):\n    return inputs[0]").alive
+    assert not runner_after(f"kept = {hoard}\ndef run(*inputs):\n    return inputs[0]").alive

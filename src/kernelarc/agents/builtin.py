@@ -92,7 +92,7 @@ class BuiltInAgent:
     def _refinements(self, line: Line, attempts: Sequence[Attempt], rng: random.Random) -> Iterator[Idea]:
         for rank in range(1, max((len(self._space.priors.get(move, [])) for move in line.moves), default=0)):
             yield from self._openings(line, rank)
-        focus = rng.randrange(len(self._space.shapes))
+        focus = rng.randrange(self._space.shape_count)
         ranked = sorted(attempts, key=lambda attempt: _time_on(attempt, focus))
         anchors = {
             move: anchor

@@ -52,14 +52,19 @@ def _neighbours(values: KnobValues, centre: Knobs, rng: random.Random) -> list[K
     return found
 
 
-def _modelled(values: KnobValues, trials: Sequence[tuple[Knobs, float]], rng: random.Random) -> Iterator[Knobs]:
-    """The study is rebuilt from the verdicts, so a resumed campaign proposes what an unbroken one would."""
-    axes: dict[str, BaseDistribution] = {
+def axes_of(values: KnobValues) -> dict[str, BaseDistribution]:
+    """Over the positions of each knob's values."""
+    return {
         name: IntDistribution(0, len(listed) - 1)
         if _is_ordered(listed)
         else CategoricalDistribution(range(len(listed)))
         for name, listed in values.items()
     }
+
+
+def _modelled(values: KnobValues, trials: Sequence[tuple[Knobs, float]], rng: random.Random) -> Iterator[Knobs]:
+    """The study is rebuilt from the verdicts, so a resumed campaign proposes what an unbroken one would."""
+    axes = axes_of(values)
     sampler = optuna.samplers.TPESampler(seed=rng.getrandbits(32), n_startup_trials=4, multivariate=True)
     study = optuna.create_study(sampler=sampler)
     for knobs, time in trials:

@@ -169,10 +169,8 @@ class Coordinator:
         ledger = self._ledger
         while not self._stop.is_set():
             with ledger.changed:
-                known, last_keep = ledger.attempts, ledger.standings.last_keep
-                counted = ledger.lines[self._earlier_lines if agent.is_author else 0 :]  # it may be another model now
-                drafts = sum(a.agent == agent.name and a.number > 0 and a.born > last_keep for a in counted)
-            may_draft = drafts < agent.fruitless_drafts
+                known, first = ledger.attempts, self._earlier_lines * agent.is_author  # it may be another model now
+                may_draft = ledger.fruitless_drafts(agent.name, first) < agent.fruitless_drafts
             line = self._patiently(agent, lambda: self._think(agent, agent.draft, None)) if may_draft else None
             with ledger.changed:
                 if line and not repeats(line, ledger.lines):  # a sibling may have drafted the same meanwhile

@@ -58,6 +58,11 @@ class Ledger:
                 self._histories[agent] = LineHistory(line)
             return self._histories[agent] if self._histories[agent].line == line else LineHistory(line)
 
+    def fruitless_drafts(self, agent: str, first_line: int = 0) -> int:
+        """Those since the campaign's last keep, among the lines from that position on."""
+        last_keep = self.standings.last_keep
+        return sum(a.agent == agent and a.number > 0 and a.born > last_keep for a in self.lines[first_line:])
+
     def first_verdict(self, recipe: Recipe) -> int | None:
         return self._written.get(recipe_key(recipe))
 

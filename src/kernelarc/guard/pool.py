@@ -30,6 +30,7 @@ class Pool:
         memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else MEMORY_BYTES
         fit = int(0.7 * memory) // (CONTEXT_BYTES + _COPIES * arena_bytes)
         self.size = max(1, min(MAX_RUNNERS, max(2, len(os.sched_getaffinity(0)) - 2), fit))
+        self._room = int(0.7 * memory) // self.size - CONTEXT_BYTES  # on the device, for an idle runner
         self._arena_home = device
         self._mutex = threading.Lock()
         self._idle: list[RunnerClient] = []
@@ -85,10 +86,9 @@ class Pool:
             del runner.loaded[name]
         try:
             with self._lock.turn(cost, compiling=True) as turn:
-                runner.ask({"op": "forget", "names": oldest}, turn)
+                return bool(runner.ask({"op": "forget", "names": oldest, "room": self._room}, turn).get("fits"))
         except (Fault, Cancelled):
             return False
-        return True
 
     def cancel(self) -> None:
         """Ends the work in hand, and refuses more until `resume`."""

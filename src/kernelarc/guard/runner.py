@@ -216,9 +216,12 @@ class Runner:
         self._synchronize()
         return {}
 
-    def forget(self, names: list[str]) -> Message:
+    def forget(self, names: list[str], room: int) -> Message:
         self._last_calls.clear()
         for name in names:
             del self._functions[name]
             sys.modules.pop(f"candidate_{name}", None)
-        return {}
+        if self._device.type != "cuda" or torch.cuda.memory_reserved() <= room:
+            return {"fits": True}
+        torch.cuda.empty_cache()
+        return {"fits": torch.cuda.memory_reserved() <= room}  # a CUDA graph keeps all its temporaries

@@ -90,7 +90,7 @@ class Space:
         strict: bool = False,
     ) -> None:
         self._problem, self.shapes, self._gated, self._target = problem, shapes, gated, target
-        self._start, self._authored = start, authored
+        self._start, self._authored, self.shape_count = start, authored, len(shapes)
         taken: set[str] = set()
         self._parameters = [unique_name(name, taken) for name in problem.input_names]
         varying = len(gated) < len(self._parameters)

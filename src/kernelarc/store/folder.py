@@ -39,10 +39,12 @@ def is_campaign(folder: Path) -> bool:
 class Store:
     """Every write is one transaction, on disk before the method returns."""
 
-    def __init__(self, folder: Path, *, writes: bool = True) -> None:
+    def __init__(self, folder: Path, *, writes: bool = True, durable: bool = True) -> None:
         self.folder, self._mutex = folder, threading.RLock()
         with self._explained():
             on_disk = self._database = sqlite3.connect(folder / DATABASE, timeout=30, check_same_thread=False)
+            if not durable:  # for a campaign that is thrown away
+                on_disk.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY;")
             if (version := self._version()) < FORMAT_VERSION and (version or not writes):
                 # An older format is migrated in memory: for a reader, and to see that it is sound.
                 on_disk.backup(copy := sqlite3.connect(":memory:", check_same_thread=False))

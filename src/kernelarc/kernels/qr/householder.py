@@ -54,7 +54,7 @@ def _kernel_for(batch: int, rows: int, columns: int, knobs: Knobs) -> ModuleType
         return narrow
     if knobs.mapping != "strips" and rows <= small.MOST_ROWS:
         return small
-    if knobs.mapping != "strips" and medium.FEWEST_COLUMNS <= columns and max(rows, columns) <= medium.LONGEST_SIDE:
+    if knobs.mapping != "strips" and columns >= medium.FEWEST_COLUMNS and max(rows, columns) <= medium.LONGEST_SIDE:
         return medium
     if knobs.mapping != "strips" and is_narrow:
         is_thin = columns <= narrow_columns(rows)

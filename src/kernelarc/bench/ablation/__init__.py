@@ -1,0 +1,1 @@
+"""Which parts of the method pay: searches replayed on times that a GPU recorded."""

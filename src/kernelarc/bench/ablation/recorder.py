@@ -1,0 +1,86 @@
+"""Times every recipe of a subject's space with the guard."""
+
+import math
+import random
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+import torch
+
+from kernelarc.bench.ablation.problems import Subject
+from kernelarc.bench.ablation.recording import Recording
+from kernelarc.gpu.target import present_target
+from kernelarc.guard.check import eager_entrant
+from kernelarc.guard.judge import PUBLISH, Entrant, Judge, Rules, open_judge
+from kernelarc.guard.lock import Cost
+from kernelarc.moves.space import MOVES, Space
+
+_FINALISTS, _REPORT_EVERY = 24, 50
+
+
+def _blank(subject: Subject, space: Space, judge: Judge) -> Recording:
+    knobs = {
+        move: {
+            name: [item for item in listed if item in subject.narrowed[move].get(name, listed)]
+            for name, listed in values.items()
+        }
+        for move, values in space.knobs.items()
+        if move in subject.narrowed
+    }
+    slots: dict[str, list[str]] = {}
+    for move in knobs:
+        slots.setdefault(MOVES[move].slot or move, []).append(move)
+    return Recording(
+        problem=subject.problem.name,
+        is_held_out=subject.is_held_out,
+        device=present_target(judge.device).name,
+        versions=judge.versions,
+        clock=judge.clock,
+        margin=judge.calibrate(eager_entrant(subject.problem)),
+        slots=list(slots.values()),
+        knobs=knobs,
+        priors={
+            move: [prior for prior in space.priors[move] if all(prior[name] in values[name] for name in values)]
+            for move, values in knobs.items()
+        },
+    )
+
+
+def _screened(judge: Judge, entrant: Entrant) -> float:
+    with judge.hear(entrant) as hearing:
+        judge.screen(hearing, {}, whole=True)
+    return math.inf if hearing.evidence.failure else hearing.evidence.screened[0]
+
+
+def _with_a_final(judge: Judge, seconds: dict[int, float], entrant: Callable[[int], Entrant]) -> dict[int, float]:
+    """The lowest of many rough times is a lucky one. So the best are timed again, interleaved, as a result would be."""
+    best = sorted((index for index in seconds if seconds[index] < math.inf), key=seconds.__getitem__)[:_FINALISTS]
+    with judge.seats_together({str(index): entrant(index) for index in best}, "", cost := Cost(), 0) as seats:
+        final = dict(zip(best, judge.time(list(seats.values()), 0, PUBLISH, cost), strict=True))
+    drift = median(final[index] / seconds[index] for index in best)
+    return {index: final.get(index, rough * drift) for index, rough in seconds.items()}
+
+
+def record(subject: Subject, device: torch.device, progress: Callable[[str], None]) -> Recording:
+    with open_judge(subject.problem, device, Rules(), preload_inductor=True) as judge:
+        function, gated = judge.reference.function, judge.survey.gated
+        space = Space(subject.problem, function, judge.shapes, gated, present_target(device))
+        blank, seconds = _blank(subject, space, judge), dict[int, float]()
+
+        def entrant(index: int) -> Entrant:
+            return Entrant(space.render(blank.recipes[index]), trusted=True)
+
+        def measure(index: int) -> None:
+            if space.is_valid(blank.recipes[index]):
+                seconds[index] = _screened(judge, entrant(index))
+
+        count = len(blank.recipes)
+        order = [0, *random.Random(0).sample(range(1, count), count - 1)]  # so that drift favours no move
+        with ThreadPoolExecutor(judge.pool.size) as threads:
+            for done, _ in enumerate(threads.map(measure, order), 1):
+                if done % _REPORT_EVERY == 0:
+                    progress(f"{blank.problem}: {done} of {count} recipes, {len(seconds)} of them valid")
+        times = sorted(_with_a_final(judge, seconds, entrant).items())
+    microseconds = {index: round(time * 1e6, 2) if time < math.inf else None for index, time in times}
+    return blank.model_copy(update={"microseconds": microseconds})

@@ -1,0 +1,85 @@
+"""A recording in the place of the moves and the guard."""
+
+import math
+import time
+from pathlib import Path
+
+from kernelarc.agents.protocol import Proposal
+from kernelarc.bench.ablation.recording import Recording
+from kernelarc.campaign.budget import Budget
+from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.standings import BASELINE, EAGER
+from kernelarc.guard.verdict import MIN_PAIRS
+from kernelarc.moves.space import Space, recipe_key
+from kernelarc.problem.candidate import ENTRY, Candidate
+from kernelarc.store.folder import Store
+from kernelarc.store.records import Duel, Evidence, Failure, Recipe, Setup, ShapeFacts
+
+NEAR = 1.02  # of the best recorded time
+
+
+class RecordedSpace(Space):
+    def __init__(self, recording: Recording) -> None:
+        self.knobs, self.priors, self.recording = dict(recording.knobs), recording.priors, recording
+        self.programs, self.shape_count = [], 1
+        self.seconds = {
+            recipe_key(recording.recipes[index]): (microseconds or math.inf) / 1e6
+            for index, microseconds in recording.microseconds.items()
+        }
+        self.best = min(self.seconds.values())
+
+    def is_valid(self, recipe: Recipe) -> bool:
+        return recipe_key(recipe) in self.seconds
+
+    def render(self, recipe: Recipe) -> Candidate:
+        return Candidate(files={ENTRY: f"# {recipe_key(recipe)}"})
+
+
+class Over(Exception):
+    """The run has come near the best, or has spent its candidates."""
+
+
+class Run:
+    """One search from the reference. A recipe that it has already tried costs nothing."""
+
+    def __init__(self, space: RecordedSpace, candidates: int) -> None:
+        self.space, self._candidates = space, candidates
+        self.tried = {recipe_key({}): space.seconds[recipe_key({})]}
+        self.excess: list[float] = []  # the best so far over the best recorded, after each candidate
+
+    def time(self, recipe: Recipe) -> float:
+        """Raises Over."""
+        if (key := recipe_key(recipe)) not in self.tried:
+            self.tried[key] = self.space.seconds[key]
+            self.excess.append(min(self.tried.values()) / self.space.best)
+            if self.excess[-1] <= NEAR or len(self.excess) == self._candidates:
+                raise Over
+        return self.tried[key]
+
+
+def open_ledger(run: Run, folder: Path) -> Ledger:
+    recording, store = run.space.recording, Store(folder, durable=False)
+    setup = Setup(
+        device=f"a replay of {recording.device}",
+        versions=recording.versions,
+        clock=recording.clock,
+        precision="tolerance",
+        shapes=(ShapeFacts(label=recording.problem, workloads=(0,), floor=0),),
+        margin=recording.margin,
+        bytes_per_second=0,
+        flop_per_second={},
+    )
+    ledger = Ledger(store, store.add_setup(setup), Budget(math.inf, time.monotonic()), None, lambda _: None)
+    judge(run, ledger, BASELINE, None, Proposal({}, run.space.render({}), EAGER))
+    return ledger
+
+
+def judge(run: Run, ledger: Ledger, agent: str, line: int | None, proposal: Proposal) -> None:
+    """Raises Over. Every pair of the duel has the two recorded times."""
+    evidence = Evidence(failure=Failure(status="RUNTIME_ERROR", reason="it was rejected when it was recorded"))
+    if (seconds := run.time(proposal.recipe)) < math.inf:
+        times, holders = dict(ledger.standings.times), ledger.standings.holders
+        duels = [Duel(shape=0, incumbent=holders[0].candidate, pairs=((seconds, times[0]),) * MIN_PAIRS) for _ in times]
+        margin = ledger.setup.margin
+        evidence = Evidence(screened={0: seconds}, standing=times, complete=True, duels=tuple(duels), margin=margin)
+    ledger.record(agent, line, proposal, evidence)

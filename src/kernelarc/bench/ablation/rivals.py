@@ -1,0 +1,78 @@
+"""Plain searches of the same space. Like the agents, they first try each move alone, with its first prior."""
+
+import math
+import random
+
+import optuna
+
+from kernelarc.agents.tuner import axes_of
+from kernelarc.bench.ablation.replay import RecordedSpace, Run
+from kernelarc.moves.space import recipe_key
+from kernelarc.store.records import Recipe
+
+_NONE = "none"
+_MOST_TRIALS, _MOST_FREE_IN_A_ROW = 5000, 10
+_PENALTY = 10  # times the reference's time, for what is rejected or cannot be built
+
+
+def _openings(space: RecordedSpace, seed: int) -> list[Recipe]:
+    alone = [{move: priors[0]} for move, priors in space.priors.items() if priors]
+    valid = [recipe for recipe in alone if space.is_valid(recipe)]
+    return random.Random(seed).sample(valid, len(valid))
+
+
+def random_search(run: Run, seed: int) -> None:
+    """Each slot is left empty or given one of its moves, with equal chances; then that move's knobs are drawn."""
+    rng, space = random.Random(seed), run.space
+    for recipe in _openings(space, seed):
+        run.time(recipe)
+    while len(run.tried) < len(space.seconds):
+        if space.is_valid(recipe := _drawn(space, rng)):
+            run.time(recipe)
+
+
+def _drawn(space: RecordedSpace, rng: random.Random) -> Recipe:
+    moves = [move for slot in space.recording.slots if (move := rng.choice([_NONE, *slot])) != _NONE]
+    return {move: {name: rng.choice(listed) for name, listed in space.knobs[move].items()} for move in moves}
+
+
+def plain_optuna(run: Run, seed: int) -> None:
+    """TPE with its defaults, one trial at a time. Repeats and recipes that cannot be built cost it no candidate."""
+    space, rng, free = run.space, random.Random(seed), 0
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
+    for recipe in ({}, *_openings(space, seed)):
+        study.enqueue_trial(_parameters(space, recipe))
+    worst = _PENALTY * run.time({})
+    for _ in range(_MOST_TRIALS):
+        if free >= _MOST_FREE_IN_A_ROW:  # or it would stay at one recipe for ever
+            study.enqueue_trial(_parameters(space, _drawn(space, rng)))
+        recipe = _suggested(space, trial := study.ask())
+        free = 0 if space.is_valid(recipe) and recipe_key(recipe) not in run.tried else free + 1
+        study.tell(trial, min(run.time(recipe) if space.is_valid(recipe) else math.inf, worst))
+
+
+def _parameters(space: RecordedSpace, recipe: Recipe) -> dict[str, str | int]:
+    slots = {slot[0]: next((move for move in slot if move in recipe), _NONE) for slot in space.recording.slots}
+    knobs = {
+        f"{move}.{name}": space.knobs[move][name].index(value)
+        for move in recipe
+        for name, value in recipe[move].items()
+    }
+    return {**slots, **knobs}
+
+
+def _suggested(space: RecordedSpace, trial: optuna.Trial) -> Recipe:
+    def position(name: str, axis: optuna.distributions.BaseDistribution) -> int:
+        if isinstance(axis, optuna.distributions.IntDistribution):
+            return trial.suggest_int(name, axis.low, axis.high)
+        return trial.suggest_categorical(name, axis.choices)  # type: ignore[attr-defined, no-any-return]
+
+    moves = [trial.suggest_categorical(slot[0], [_NONE, *slot]) for slot in space.recording.slots]
+    return {
+        move: {
+            name: space.knobs[move][name][position(f"{move}.{name}", axis)]
+            for name, axis in axes_of(space.knobs[move]).items()
+        }
+        for move in moves
+        if move != _NONE
+    }

@@ -1,0 +1,84 @@
+"""The built-in agents on a recording, with and without each part of the method.
+
+A campaign's agents race each other. Here they go in rounds, so that a seed fixes the run: all propose from the same
+conclusions, and their batches are then judged in a random order.
+"""
+
+import contextlib
+import dataclasses
+import random
+import tempfile
+from pathlib import Path
+
+from kernelarc.agents.builtin import BuiltInAgent
+from kernelarc.agents.protocol import Proposal, View
+from kernelarc.agents.strategy import Strategy, built_in_strategies
+from kernelarc.bench.ablation.replay import Run, judge, open_ledger
+from kernelarc.campaign.ledger import Ledger
+from kernelarc.moves.space import recipe_key
+from kernelarc.store.records import Line
+
+
+class _NeverDrafts(BuiltInAgent):
+    """It stays on its line until nothing is left to try."""
+
+    def patience(self, line: Line) -> int:
+        return len(self._space.knobs) << 20
+
+    def draft(self, view: View) -> Line | None:
+        return None
+
+
+class _Alone(_NeverDrafts):
+    def propose(self, line: Line, view: View) -> list[Proposal]:
+        own = tuple(conclusion for conclusion in view.conclusions if conclusion.agent == self.name)
+        return super().propose(line, dataclasses.replace(view, conclusions=own, best={}, lines=(line,)))
+
+
+def _strategies() -> list[Strategy]:
+    return [strategy for strategy in built_in_strategies() if strategy.moves]
+
+
+def one_agent(run: Run, seed: int) -> None:
+    moves = tuple(move for strategy in _strategies() for move in strategy.moves)
+    _search(run, seed, [_NeverDrafts(Strategy(name="all", label="every move", moves=moves, batch=1), run.space, seed)])
+
+
+def without_sharing(run: Run, seed: int) -> None:
+    _search(run, seed, [_Alone(strategy, run.space, seed) for strategy in _strategies()])
+
+
+def without_drafting(run: Run, seed: int) -> None:
+    _search(run, seed, [_NeverDrafts(strategy, run.space, seed) for strategy in _strategies()])
+
+
+def full_method(run: Run, seed: int) -> None:
+    _search(run, seed, [BuiltInAgent(strategy, run.space, seed) for strategy in _strategies()])
+
+
+def _search(run: Run, seed: int, agents: list[BuiltInAgent]) -> None:
+    rng = random.Random(seed)
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing((ledger := open_ledger(run, Path(folder))).store):
+        lines = {agent.name: (first := agent.first_line()) and ledger.add_line(first) for agent in agents}
+        while True:
+            batch: dict[str, tuple[Line, Proposal]] = {}
+            for agent in rng.sample(agents, len(agents)):
+                line, proposals = _turn(ledger, agent, lines[agent.name])
+                lines[agent.name] = line
+                batch = {recipe_key(one.recipe): (line, one) for one in proposals if line} | batch
+            if not batch:
+                return
+            for line, proposal in rng.sample(list(batch.values()), len(batch)):
+                judge(run, ledger, line.agent, line.number, proposal)
+
+
+def _turn(ledger: Ledger, agent: BuiltInAgent, line: Line | None) -> tuple[Line | None, list[Proposal]]:
+    """With no line, the agent rests."""
+    while True:
+        is_patient = line and ledger.history(agent.name, line.number).fruitless < agent.patience(line)
+        if line and is_patient and (proposals := agent.propose(line, ledger.view(agent.name, line.number))):
+            return line, proposals
+        may_draft = ledger.fruitless_drafts(agent.name) < agent.fruitless_drafts
+        if not (drafted := agent.draft(ledger.view(agent.name, None)) if may_draft else None):
+            return None, []
+        line = ledger.add_line(drafted)
