@@ -16,6 +16,8 @@ from kernelarc.store.records import Attempt, Line, Recipe
 
 _DRAFT_PATIENCE = {"exploit": 16, "near-miss": 16, "structural": 32}  # a structural idea may lose for a while
 _NEUTRAL = 1.05  # of the time without the move
+_OVERTAKEN = 0.85  # of the leader's speed, on the shape where a line comes closest
+_LATELY, _STEEPNESS = 32, 4  # conclusions; at 0.85 of the leader's speed, a batch is halved
 _EXPLORING = 0.3  # how often a move other than the line's best is tuned
 
 
@@ -47,17 +49,32 @@ class BuiltInAgent:
         """Structure first: each move alone, then the moves together. Knobs come last."""
         attempts = sorted(view.history, key=lambda attempt: recipe_key(attempt.recipe))  # verdicts come in any order
         rng = random.Random(f"{self._seed} {self.name} {line.number} {view.attempts}")
+        if self._is_overtaken(line, view):
+            return []
         for ideas in (
             self._openings(line, 0),
             self._joins(line, attempts, view),
             self._refinements(line, attempts, rng),
         ):
-            if chosen := list(itertools.islice(self._untried(ideas, view), self._strategy.batch)):
+            if chosen := list(itertools.islice(self._untried(ideas, view), self._batch(view))):
                 return [
                     Proposal(recipe, self._space.render(recipe), f"{why}: {describe(recipe)}", parent, focus)
                     for recipe, why, parent, focus in chosen
                 ]
         return []
+
+    def _batch(self, view: View) -> int:
+        """While siblings are gaining, a line that trails them takes less of the device."""
+        recent = view.conclusions[-_LATELY:]
+        is_gaining = any(conclusion.kind == "win" and conclusion.agent != self.name for conclusion in recent)
+        share = drafting.share_of_the_lead(view) if is_gaining else 1.0
+        return max(1, round(self._strategy.batch * share**_STEEPNESS))
+
+    def _is_overtaken(self, line: Line, view: View) -> bool:
+        """A sibling's win leaves this line far behind, and its moves could go on top of that win."""
+        if drafting.share_of_the_lead(view) > _OVERTAKEN or not (better := self.draft(view)):
+            return False
+        return drafting.is_on_the_lead(better, view)
 
     def _untried(self, ideas: Iterator[Idea], view: View) -> Iterator[Idea]:
         seen = set()

@@ -18,6 +18,18 @@ def score(conclusion: Conclusion) -> float:
     return geometric_mean(conclusion.speedups.values()) if conclusion.speedups else 0.0
 
 
+def share_of_the_lead(view: View) -> float:
+    """The speed of the agent's line over the best that anyone has, on the shape where it comes closest."""
+    own = {attempt.number for attempt in view.history}
+    measured = [(c.attempt in own, *found) for c in view.conclusions for found in c.speedups.items()]
+    lead = {shape: speedup for _, shape, speedup in sorted(measured, key=lambda found: found[2])}
+    return max((speedup / lead[shape] for is_own, shape, speedup in measured if is_own), default=1.0)
+
+
+def is_on_the_lead(line: Line, view: View) -> bool:
+    return any(idea.attempt in line.sources for idea in _ideas(view.conclusions)[:1])
+
+
 def known_traps(conclusions: Sequence[Conclusion]) -> set[str]:
     """Moves that were rejected or far slower than eager in every recipe that held them."""
     tried = {move for conclusion in conclusions for move in conclusion.recipe}
@@ -80,4 +92,4 @@ def draft(agent: str, own_moves: Sequence[str], space: Space, view: View) -> Lin
     """The best option of whichever role the siblings' lines have least of, which keeps all three alive."""
     live = Counter(line.role for line in {line.agent: line for line in view.lines}.values() if line.agent != agent)
     options = [line for line in _options(agent, own_moves, space, view) if not repeats(line, view.lines)]
-    return min(options, key=lambda line: live[line.role], default=None)
+    return min(options, key=lambda line: (not is_on_the_lead(line, view), live[line.role]), default=None)

@@ -1,15 +1,22 @@
 """Each benchmark, and its report in the terminal."""
 
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from kernelarc.bench.ablation.plot import draw
+from kernelarc.bench.ablation.study import AblationReport, ArmResult, measure_ablation
 from kernelarc.bench.guard import NoiseReport, measure_noise
 from kernelarc.bench.qr import OtherCase, QrReport, measure_qr
 from kernelarc.campaign.wording import duration
 from kernelarc.cli.options import Benchmark
 from kernelarc.cli.tables import say, table
+from kernelarc.guard.devices import choose_device
+from kernelarc.problem.errors import InputError
+from kernelarc.problem.model import Record
 
 
 def print_noise(console: Console, report: NoiseReport) -> None:
@@ -50,7 +57,48 @@ def print_qr(console: Console, report: QrReport) -> None:
     say(console, f"On {report.device}, in geometric mean: {speedups}. Errors are shares of the contest's limits.")
 
 
-BY_NAME: dict[Benchmark, tuple[Callable[..., Any], Callable[[Console, Any], None]]] = {
-    Benchmark.GUARD: (measure_noise, print_noise),
-    Benchmark.QR: (measure_qr, print_qr),
-}
+def print_ablation(console: Console, report: AblationReport) -> None:
+    def needed(arm: ArmResult) -> str:
+        value, low, high = (
+            f">{report.candidates}" if count > report.candidates else f"{count:g}"
+            for count in (arm.median.value, arm.median.low, arm.median.high)
+        )
+        return f"{value} ({low} to {high})"
+
+    ratios = {
+        arm: f"{found.value:.2f} ({found.low:.2f} to {found.high:.2f})" for arm, found in report.full_over.items()
+    }
+    rows = [
+        [arms[0].arm, *map(needed, arms), ratios.get(arms[0].arm, "")]
+        for arms in zip(*(problem.arms for problem in report.problems), strict=True)
+    ]
+    names = [problem.problem + " (held out)" * problem.is_held_out for problem in report.problems]
+    console.print(table(["arm", *names, "the full method needs"], rows), "")
+    say(
+        console,
+        f"Candidates to come within 2% of the best time: medians of {report.seeds} seeds, with 95% intervals. "
+        f"This is {report.timings}.",
+    )
+
+
+def _progress(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def _ablation(plot: Path) -> AblationReport:
+    if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
+        raise InputError(f"--plot is a .png, .svg or .pdf file in a folder that exists, not {plot}")
+    draw(report := measure_ablation(_progress), plot)
+    _progress(f"Wrote {plot}")
+    return report
+
+
+def measure(name: Benchmark, device: str | None, plot: Path) -> tuple[Record, Callable[[Console, Any], None]]:
+    """The report, and what prints it."""
+    match name:
+        case Benchmark.ABLATION:
+            return _ablation(plot), print_ablation
+        case Benchmark.GUARD:
+            return measure_noise(choose_device(device), _progress), print_noise
+        case Benchmark.QR:
+            return measure_qr(choose_device(device), _progress), print_qr

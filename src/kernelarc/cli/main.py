@@ -252,19 +252,19 @@ for _command in (outside.brief, outside.submit, outside.drain, outside.mcp):
 
 @app.command()
 def bench(
-    name: Annotated[
-        Benchmark,
-        typer.Argument(help="guard: how often noise is kept, and how often a true gain is. qr: QR beside PyTorch's."),
-    ],
+    name: Benchmark,
     device: DeviceOption = None,
+    plot: Annotated[Path, typer.Option(help="Where the ablation's plot goes: PNG, SVG or PDF.")] = Path("ablation.png"),
     as_json: JsonOption = False,
 ) -> None:
-    """Measure one of KernelArc's own figures on this machine."""
-    from kernelarc.cli import benchmarks, tables
-    from kernelarc.guard.devices import choose_device
+    """Measure one of KernelArc's own figures on this machine.
 
-    measure, show = benchmarks.BY_NAME[name]
-    report = measure(choose_device(device), lambda text: print(text, file=sys.stderr))
+    ablation: which parts of the method pay. guard: how often noise is kept, and how often a true gain is.
+    qr: QR beside PyTorch's.
+    """
+    from kernelarc.cli import benchmarks, tables
+
+    report, show = benchmarks.measure(name, device, plot)
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:

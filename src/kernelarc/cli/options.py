@@ -23,6 +23,7 @@ class Precision(enum.StrEnum):
 
 
 class Benchmark(enum.StrEnum):
+    ABLATION = "ablation"
     GUARD = "guard"
     QR = "qr"
 

@@ -78,6 +78,6 @@ CUBLASLT = Move(
     slot="product",
     runs_on=lambda target: target.is_gpu,
     knobs=_cublaslt_knobs,
-    priors=lambda programs: [{"algorithm": rank} for rank in _cublaslt_knobs(programs)["algorithm"]],
+    priors=lambda programs: [{"algorithm": rank} for rank in _cublaslt_knobs(programs)["algorithm"][:2]],
 )
 ADDMM = Move("addmm", "a product and the addition after it as `torch.addmm`", _use_addmm, slot="product")

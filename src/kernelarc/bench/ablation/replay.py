@@ -42,17 +42,24 @@ class Over(Exception):
 class Run:
     """One search from the reference. A recipe that it has already tried costs nothing."""
 
-    def __init__(self, space: RecordedSpace, candidates: int) -> None:
-        self.space, self._candidates = space, candidates
+    def __init__(self, space: RecordedSpace, budget: int) -> None:
+        self.space, self._budget = space, budget
         self.tried = {recipe_key({}): space.seconds[recipe_key({})]}
-        self.excess: list[float] = []  # the best so far over the best recorded, after each candidate
+
+    @property
+    def candidates(self) -> int:
+        return len(self.tried) - 1
+
+    @property
+    def excess(self) -> float:
+        """The best time so far, over the best recorded."""
+        return min(self.tried.values()) / self.space.best
 
     def time(self, recipe: Recipe) -> float:
         """Raises Over."""
         if (key := recipe_key(recipe)) not in self.tried:
             self.tried[key] = self.space.seconds[key]
-            self.excess.append(min(self.tried.values()) / self.space.best)
-            if self.excess[-1] <= NEAR or len(self.excess) == self._candidates:
+            if self.excess <= NEAR or self.candidates == self._budget:
                 raise Over
         return self.tried[key]
 

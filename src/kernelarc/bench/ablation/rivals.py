@@ -1,7 +1,8 @@
-"""Plain searches of the same space. Like the agents, they first try each move alone, with its first prior."""
+"""Plain searches of the same space. Like the agents, they first try each move alone, with its priors."""
 
 import math
 import random
+from collections.abc import Iterator
 
 import optuna
 
@@ -15,10 +16,11 @@ _MOST_TRIALS, _MOST_FREE_IN_A_ROW = 5000, 10
 _PENALTY = 10  # times the reference's time, for what is rejected or cannot be built
 
 
-def _openings(space: RecordedSpace, seed: int) -> list[Recipe]:
-    alone = [{move: priors[0]} for move, priors in space.priors.items() if priors]
-    valid = [recipe for recipe in alone if space.is_valid(recipe)]
-    return random.Random(seed).sample(valid, len(valid))
+def _openings(space: RecordedSpace, seed: int, *, all_priors: bool = False) -> Iterator[Recipe]:
+    rng = random.Random(seed)
+    for rank in range(max(map(len, space.priors.values())) if all_priors else 1):
+        alone = [{move: priors[rank]} for move, priors in space.priors.items() if rank < len(priors)]
+        yield from filter(space.is_valid, rng.sample(alone, len(alone)))
 
 
 def random_search(run: Run, seed: int) -> None:
@@ -36,11 +38,11 @@ def _drawn(space: RecordedSpace, rng: random.Random) -> Recipe:
     return {move: {name: rng.choice(listed) for name, listed in space.knobs[move].items()} for move in moves}
 
 
-def plain_optuna(run: Run, seed: int) -> None:
+def plain_optuna(run: Run, seed: int, *, all_priors: bool = False) -> None:
     """TPE with its defaults, one trial at a time. Repeats and recipes that cannot be built cost it no candidate."""
     space, rng, free = run.space, random.Random(seed), 0
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
-    for recipe in ({}, *_openings(space, seed)):
+    for recipe in ({}, *_openings(space, seed, all_priors=all_priors)):
         study.enqueue_trial(_parameters(space, recipe))
     worst = _PENALTY * run.time({})
     for _ in range(_MOST_TRIALS):

@@ -7,6 +7,7 @@ conclusions, and their batches are then judged in a random order.
 import contextlib
 import dataclasses
 import random
+import sys
 import tempfile
 from pathlib import Path
 
@@ -23,7 +24,7 @@ class _NeverDrafts(BuiltInAgent):
     """It stays on its line until nothing is left to try."""
 
     def patience(self, line: Line) -> int:
-        return len(self._space.knobs) << 20
+        return sys.maxsize
 
     def draft(self, view: View) -> Line | None:
         return None
