@@ -68,7 +68,7 @@ class BuiltInAgent:
         recent = view.conclusions[-_LATELY:]
         is_gaining = any(conclusion.kind == "win" and conclusion.agent != self.name for conclusion in recent)
         share = drafting.share_of_the_lead(view) if is_gaining else 1.0
-        return max(1, round(self._strategy.batch * share**_STEEPNESS))
+        return max(1, round(view.judges * self._strategy.batch * share**_STEEPNESS))
 
     def _is_overtaken(self, line: Line, view: View) -> bool:
         """A sibling's win leaves this line far behind, and its moves could go on top of that win."""

@@ -25,6 +25,7 @@ class View:
     lines: tuple[Line, ...]  # everyone's, live and retired, oldest first
     best: Mapping[str, Best]  # by agent
     tried: frozenset[str]  # the keys of all recipes that have a verdict
+    judges: int = 1  # devices to keep busy
 
 
 class Standing(NamedTuple):

@@ -2,35 +2,36 @@
 
 from kernelarc.agents.protocol import Proposal
 from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.standings import BASELINE, EAGER, START, TORCH_COMPILE
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.check import unusable_reference
-from kernelarc.guard.judge import Entrant, Judge
+from kernelarc.guard.judge import Entrant
 from kernelarc.moves.space import Space
 from kernelarc.store.records import Evidence, Recipe
 
 
-def judge_baselines(judge: Judge, ledger: Ledger, space: Space, *, has_start: bool) -> None:
+def judge_baselines(panel: Panel, ledger: Ledger, space: Space, *, has_start: bool) -> None:
     recipes: dict[str, Recipe] = {EAGER: {}, TORCH_COMPILE: {TORCH_COMPILE: {}}}
     if has_start:
         recipes[START] = {START: {}}
     for name, recipe in recipes.items():
         if name not in ledger.standings.baselines:
-            _judge_baseline(judge, ledger, Proposal(recipe, space.render(recipe), name))
+            _judge_baseline(panel, ledger, Proposal(recipe, space.render(recipe), name))
         if name == EAGER and (failure := ledger.standings.baselines[name].evidence.failure):
             raise unusable_reference(failure)
 
 
-def _judge_baseline(judge: Judge, ledger: Ledger, proposal: Proposal) -> None:
+def _judge_baseline(panel: Panel, ledger: Ledger, proposal: Proposal) -> None:
     name, failure = proposal.hypothesis, None
     if name == TORCH_COMPILE:
         ledger.log(BASELINE, "baseline", "compiling with torch.compile, apart from the budget")
         with ledger.budget.aside():
-            failure = judge.compile(Entrant(proposal.candidate, trusted=True))
+            failure = panel.judge.compile(Entrant(proposal.candidate, trusted=True))
     if failure:
         ledger.record(BASELINE, None, proposal, Evidence(failure=failure))
     else:
-        failure = try_out(judge, ledger, BASELINE, None, proposal).evidence.failure
+        failure = try_out(panel, ledger, BASELINE, None, proposal).evidence.failure
     if failure:
         ledger.log(BASELINE, "baseline", f"{name} is rejected ({failure.status}): {failure.reason}")
     elif name != EAGER:

@@ -12,12 +12,12 @@ from kernelarc.agents.drafting import repeats
 from kernelarc.agents.protocol import Agent, Finished, Paused, Proposal, View
 from kernelarc.campaign.inbox import Inbox
 from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.places import Places
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.standings import EAGER
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.fault import Cancelled
-from kernelarc.guard.judge import Judge
 from kernelarc.guard.lock import Cost
 from kernelarc.moves.space import recipe_key
 from kernelarc.store.records import Line
@@ -30,9 +30,9 @@ _Thought = TypeVar("_Thought")
 
 class Coordinator:
     def __init__(
-        self, judge: Judge, ledger: Ledger, agents: Sequence[Agent], settings: Settings, stop: threading.Event
+        self, panel: Panel, ledger: Ledger, agents: Sequence[Agent], settings: Settings, stop: threading.Event
     ) -> None:
-        self._judge, self._ledger, self._agents, self._settings, self._stop = judge, ledger, agents, settings, stop
+        self._panel, self._ledger, self._agents, self._settings, self._stop = panel, ledger, agents, settings, stop
         self._resting: dict[str, int] = {}  # agent -> how many attempts there were when it ran out of ideas
         self._pauses: dict[str, float] = {}  # agent -> how many in a row; infinitely many once it has finished
         self._earlier_lines = len(ledger.lines)
@@ -46,7 +46,7 @@ class Coordinator:
             return reason
         with ThreadPoolExecutor(len(self._agents) + 1) as threads:
             try:
-                working = [threads.submit(Inbox(self._judge, self._ledger).serve, self._stop)]
+                working = [threads.submit(Inbox(self._panel, self._ledger).serve, self._stop)]
                 working += [threads.submit(self._work, agent) for agent in self._agents]
                 while not (reason := self._reason_to_stop(reserve)):
                     for finished in wait(working, _TICK_SECONDS, FIRST_EXCEPTION).done:
@@ -55,8 +55,8 @@ class Coordinator:
                 with self._ledger.changed:
                     self._stop.set()
                     self._ledger.changed.notify_all()
-                self._judge.pool.cancel()
-        self._judge.pool.resume()
+                self._panel.cancel()
+        self._panel.resume()
         return reason
 
     def _is_idle(self, agent: Agent) -> bool:
@@ -113,8 +113,8 @@ class Coordinator:
     def _think(self, agent: Agent, think: Callable[[View], _Thought], line: int | None) -> _Thought:
         if agent.is_author:
             return think(self._ledger.view(agent.name, line))
-        with self._judge.lock.turn(Cost(), compiling=True):  # on a CPU, its thinking would disturb a timing
-            return think(self._ledger.view(agent.name, line))
+        with self._panel.judge.lock.turn(Cost(), compiling=True):  # on a CPU, its thinking would disturb a timing
+            return think(self._ledger.view(agent.name, line, self._panel.size))
 
     def _next(self, agent: Agent, line: Line) -> dict[str, Proposal] | None:
         """Proposals that have their place before the judge. None once the line is exhausted."""
@@ -128,7 +128,7 @@ class Coordinator:
             if (fresh := self._patiently(agent, lambda: self._next(agent, line))) is None:
                 break
             with self._ledger.releasing(fresh), ThreadPoolExecutor(len(fresh) or 1) as threads:
-                judge = functools.partial(try_out, self._judge, self._ledger, agent.name, line.number)
+                judge = functools.partial(try_out, self._panel, self._ledger, agent.name, line.number)
                 if list(threads.map(judge, fresh.values())):
                     self._unheard.discard(agent.name)
         if fruitless >= agent.patience(line):

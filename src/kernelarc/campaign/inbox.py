@@ -6,29 +6,29 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from kernelarc.agents.protocol import Proposal
 from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.fault import Cancelled
-from kernelarc.guard.judge import Judge
 from kernelarc.moves.sources import source_name
 from kernelarc.moves.space import recipe_key
 from kernelarc.store.records import Receipt, Recipe, Submission
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _MOST_AT_ONCE = 0.2, 1024
 
 
 class Inbox:
-    def __init__(self, judge: Judge, ledger: Ledger) -> None:
-        self._judge, self._ledger = judge, ledger
+    def __init__(self, panel: Panel, ledger: Ledger) -> None:
+        self._panel, self._ledger = panel, ledger
 
     def serve(self, stop: threading.Event) -> None:
         """What is cut short stays in the queue."""
         taken: dict[int, Future[None]] = {}
-        with ThreadPoolExecutor(self._judge.pool.size) as threads:
+        with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
             while not stop.is_set():
                 for number in [number for number, work in taken.items() if work.done()]:
                     taken.pop(number).result()
                 for number, submission in self._ledger.store.queue().items():
-                    if number not in taken:
+                    if number not in taken and len(taken) < 2 * self._panel.places:
                         taken[number] = threads.submit(self._take, number, submission, self._line(submission), stop)
                 stop.wait(_POLL_SECONDS)
 
@@ -57,7 +57,7 @@ class Inbox:
         parent = submission.parent if submission.setup == ledger.setup_id else None
         with contextlib.suppress(Cancelled), ledger.releasing([recipe_key(recipe)]):
             proposal = Proposal(recipe, candidate, submission.hypothesis, parent)
-            attempt = try_out(self._judge, ledger, submission.line.agent, line, proposal)
+            attempt = try_out(self._panel, ledger, submission.line.agent, line, proposal)
             ledger.store.save_receipt(
                 number, Receipt(setup=ledger.setup_id, attempt=attempt.number, is_duplicate=False)
             )

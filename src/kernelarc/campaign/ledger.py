@@ -147,10 +147,10 @@ class Ledger:
 
     def incumbents(self) -> dict[int, Incumbent]:
         with self.changed:
-            held = self.standings.holders.items()
-            return {shape: Incumbent(self.entrant(holder), self.standings.times[shape]) for shape, holder in held}
+            held, times, judges = self.standings.holders.items(), self.standings.times, self.standings.timed_by
+            return {shape: Incumbent(self.entrant(holder), times[shape], judges[shape]) for shape, holder in held}
 
-    def view(self, agent: str, line: int | None) -> View:
+    def view(self, agent: str, line: int | None, judges: int = 1) -> View:
         """With no line it has no history, as for drafting."""
         with self.changed:
             best = {
@@ -159,4 +159,4 @@ class Ledger:
             }
             own = LineHistory(0) if line is None else self.history(agent, line)
             shared, lines = _copies(self._memory.conclusions()), _copies(self.lines)
-            return View(own.attempts(), own.count, shared, lines, MappingProxyType(best), frozenset(self.tried))
+            return View(own.attempts(), own.count, shared, lines, MappingProxyType(best), frozenset(self.tried), judges)

@@ -20,6 +20,7 @@ from kernelarc.campaign.closing import Closing, closing_seconds
 from kernelarc.campaign.coordinator import Coordinator
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.lessons import OPERATORS
+from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.standings import BASELINE
 from kernelarc.campaign.summary import Summary, current_setup, summarize
@@ -27,8 +28,9 @@ from kernelarc.campaign.team import Team
 from kernelarc.campaign.trial import try_out
 from kernelarc.campaign.wording import duration
 from kernelarc.gpu.target import present_target
-from kernelarc.guard.devices import choose_device
+from kernelarc.guard.devices import choose_device, choose_devices
 from kernelarc.guard.judge import Judge, Rules, open_judge
+from kernelarc.guard.remote.summons import find_links, summon
 from kernelarc.guard.syntax import inspect_source
 from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.moves.declared import declared_knobs
@@ -52,35 +54,43 @@ class Observer(Protocol):
 
 
 class _Run(NamedTuple):
-    judge: Judge
+    panel: Panel
     ledger: Ledger
     space: Space
 
     def close(self, stopped: str, *, sanitize: bool = False) -> None:
         ledger = self.ledger
         ledger.log("campaign", "note", f"stopped at {stopped}; measuring the result beside the baselines")
-        ledger.store.save_result(ledger.setup_id, *Closing(self.judge, ledger, self.space, sanitize).run(stopped))
+        ledger.store.save_result(ledger.setup_id, *Closing(self.panel.judge, ledger, self.space, sanitize).run(stopped))
 
 
 def optimize(problem: Problem, folder: Path, settings: Settings, observer: Observer, began: float) -> Summary:
     """`began` is the `time.monotonic()` from which the budget counts."""
-    team, device, budget = Team(settings, folder), choose_device(settings.device), Budget(settings.budget, began)
+    team, devices, budget = Team(settings, folder), choose_devices(settings.device), Budget(settings.budget, began)
     if given := settings.start and fitted(settings.start, problem):
         _require_usable(given)
     waiting = Event(seconds=0, agent="campaign", kind="note", text="waiting for a `submit` or `drain` to end")
-    with own_campaign(folder, lambda: observer.announce(waiting)) as store:
+    with (
+        find_links(devices, settings.ray, is_chosen=bool(settings.device)) as links,
+        own_campaign(folder, lambda: observer.announce(waiting)) as store,
+    ):
         problem, start = _adopt_problem(store, problem), _adopt_start(store, given)
         _choose(store, "objective", settings.objective, "device")
         _choose(store, "precision", settings.precision, "tolerance")
         seed, meter, stop = _choose(store, "seed", settings.seed, 0), team.join(store), threading.Event()
-        store.save_setting("device", settings.device)  # these two are for outside agents
+        store.save_setting("device", settings.device and str(devices[0]))  # these two are for outside agents
         store.save_setting("retention", settings.retention)
-        with _running(store, problem, start, device, budget, observer, meter) as run:
-            judge, ledger, space = run
-            coordinator = Coordinator(judge, ledger, team.agents(ledger, space, seed, meter, stop), settings, stop)
+        sharers = max([len(devices), *(link.sharers for link in links)])
+        with (
+            summon(links, devices, problem, _rules(store)) as summoned,
+            _running(store, problem, start, devices[0], budget, observer, meter, sharers) as run,
+        ):
+            panel, ledger, space = run
+            coordinator = Coordinator(panel, ledger, team.agents(ledger, space, seed, meter, stop), settings, stop)
             if settings.candidates != 0:
-                _warn_of_a_short_search(judge, ledger)
-            stopped = coordinator.search(lambda: closing_seconds(judge, ledger))
+                _warn_of_a_short_search(panel.judge, ledger)
+            with panel.joined_by(summoned):
+                stopped = coordinator.search(lambda: closing_seconds(panel.judge, ledger))
             earlier = store.result(ledger.setup_id)
             if not earlier or earlier.attempts < ledger.attempts or (settings.sanitize and not earlier.sanitized):
                 run.close(stopped, sanitize=settings.sanitize)
@@ -101,11 +111,11 @@ def drain(store: Store, device: str | None, tuning_seconds: float, observer: Obs
         raise InputError(f"the campaign is on {last.device}, and this machine has no GPU; {elsewhere}")
     budget = Budget(math.inf, time.monotonic())
     with _running(store, problem, _adopt_start(store, None), chosen, budget, observer, None) as run:
-        judge, ledger, space = run
-        Coordinator(judge, ledger, [], Settings(), threading.Event()).search(lambda: 0.0)
+        panel, ledger, space = run
+        Coordinator(panel, ledger, [], Settings(), threading.Event()).search(lambda: 0.0)
         if tuning_seconds:
             budget.seconds, tuner = budget.spent + tuning_seconds, SourceTuner(space, store.setting("seed"))
-            Coordinator(judge, ledger, [tuner], Settings(), threading.Event()).search(lambda: 0.0)
+            Coordinator(panel, ledger, [tuner], Settings(), threading.Event()).search(lambda: 0.0)
         if not (result := store.result(ledger.setup_id)) or result.attempts <= ledger.standings.last_keep:
             run.close("the end of the queue")
 
@@ -113,11 +123,10 @@ def drain(store: Store, device: str | None, tuning_seconds: float, observer: Obs
 @contextlib.contextmanager
 def _running(
     store: Store, problem: Problem, start: Candidate | None, device: torch.device, budget: Budget, observer: Observer,
-    meter: Meter | None,
+    meter: Meter | None, sharers: int = 1,
 ) -> Iterator[_Run]:  # fmt: skip
     """With the baselines judged on this set-up."""
-    rules = Rules(store.setting("objective"), store.setting("precision"))
-    with open_judge(problem, device, rules, preload_inductor=True) as judge:
+    with open_judge(problem, device, rules := _rules(store), preload_inductor=True, sharers=sharers) as judge:
         target, gated = present_target(device), judge.survey.gated
         strict = rules.precision == "strict"
         space = Space(problem, judge.reference.function, judge.shapes, gated, target, start, store.source, strict)
@@ -130,11 +139,15 @@ def _running(
         budget.earlier = store.spending(setup_id)
         ledger = Ledger(store, setup_id, budget, store.setting("retention"), observer.announce)
         observer.watch(ledger, meter)
-        with _heartbeat(judge, ledger):
+        with _heartbeat(panel := Panel(judge, ledger), ledger):
             _introduce(judge, ledger, space)
-            judge_baselines(judge, ledger, space, has_start=start is not None)
-            _carry_over(judge, ledger, space)
-            yield _Run(judge, ledger, space)
+            judge_baselines(panel, ledger, space, has_start=start is not None)
+            _carry_over(panel, ledger, space)
+            yield _Run(panel, ledger, space)
+
+
+def _rules(store: Store) -> Rules:
+    return Rules(store.setting("objective"), store.setting("precision"))
 
 
 def _require_usable(start: Candidate) -> None:
@@ -190,8 +203,9 @@ def _warn_of_a_short_search(judge: Judge, ledger: Ledger) -> None:
         ledger.log("campaign", "note", f"{cause}: the same command with a larger --budget goes on from here")
 
 
-def _carry_over(judge: Judge, ledger: Ledger, space: Space) -> None:
+def _carry_over(panel: Panel, ledger: Ledger, space: Space) -> None:
     """What won on another device or other software is judged here first. Its old times count for nothing."""
+    judge = panel.judge
     for other in ledger.store.setups().keys() - {ledger.setup_id}:
         attempts = ledger.store.attempts(other)
         for winner in {shape: attempt for attempt in attempts for shape in attempt.verdict.won}.values():
@@ -201,16 +215,16 @@ def _carry_over(judge: Judge, ledger: Ledger, space: Space) -> None:
             is_due = is_due and not (judge.rules.precision == "strict" and space.loses_precision(recipe))
             if is_due and space.is_valid(recipe) and ledger.budget.left > closing_seconds(judge, ledger):
                 why = winner.hypothesis if is_authored(recipe) else "won on another set-up"
-                try_out(judge, ledger, winner.agent, None, Proposal(recipe, space.render(recipe), why))
+                try_out(panel, ledger, winner.agent, None, Proposal(recipe, space.render(recipe), why))
 
 
 @contextlib.contextmanager
-def _heartbeat(judge: Judge, ledger: Ledger) -> Iterator[None]:
+def _heartbeat(panel: Panel, ledger: Ledger) -> Iterator[None]:
     """Keeps what has been spent on disk, so that a killed run's time counts too."""
     finished = threading.Event()
 
     def save() -> None:
-        ledger.store.save_spending(ledger.setup_id, ledger.budget.spending(judge.lock.total.device_seconds))
+        ledger.store.save_spending(ledger.setup_id, ledger.budget.spending(panel.device_seconds))
 
     def beat() -> None:
         with contextlib.suppress(InputError):  # the next verdict meets the same fault, and reports it

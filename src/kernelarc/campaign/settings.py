@@ -26,7 +26,8 @@ class Settings:
     is_budget_firm: bool = True  # if not, each built-in agent's first ideas are judged even past it
     candidates: int | None = None
     target: float | None = None  # a speed-up over eager
-    device: str | None = None
+    device: str | None = None  # one, or several
+    ray: str | None = None  # a cluster's address
     objective: Objective | None = None
     precision: Strictness | None = None
     sanitize: bool = False

@@ -8,6 +8,7 @@ from kernelarc.guard.verdict import best_estimates, last_duels
 from kernelarc.store.records import Attempt, Setup
 
 BASELINE = "baseline"  # in place of an agent's name; the attempt's hypothesis says which
+HOME = ""  # in place of a judge's name: the one in the campaign's own process
 EAGER, TORCH_COMPILE, START = "eager", "torch_compile", "start"
 
 
@@ -16,6 +17,8 @@ class Standings:
         self._weights = [len(shape.workloads) for shape in setup.shapes]
         self.holders: dict[int, Attempt] = {}
         self.times: dict[int, float] = {}
+        self.timed_by: dict[int, str] = {}  # the judge that each of those times is from
+        self.verdicts: Counter[str] = Counter()  # of candidates, by judge
         self.baselines: dict[str, Attempt] = {}
         self.baseline_times: dict[str, dict[int, float]] = {}
         self.candidates = 0
@@ -30,14 +33,17 @@ class Standings:
                 self.baseline_times[attempt.hypothesis] = best_estimates(attempt.evidence)
         else:
             self.candidates += 1
+            self.verdicts[attempt.evidence.judge] += 1
         for shape, duel in last_duels(attempt.evidence).items():
             holder = self.holders[shape]
             if duel.pairs and duel.incumbent == holder.candidate:  # a newer reading of the incumbent
                 self.times[shape] = median(incumbent for _, incumbent in duel.pairs)
+                self.timed_by[shape] = attempt.evidence.judge
                 if holder.agent == BASELINE:
                     self.baseline_times[holder.hypothesis][shape] = self.times[shape]
         for shape, seconds in attempt.verdict.won.items():
             self.holders[shape], self.times[shape], self.last_keep = attempt, seconds, attempt.number
+            self.timed_by[shape] = attempt.evidence.judge
 
     def overall(self, ratios: Mapping[int, float]) -> float:
         """The geometric mean over workloads."""

@@ -56,6 +56,7 @@ class Summary(Record):
     setup: Setup | None = None
     shapes: list[ShapeSummary] = []
     agents: list[AgentSummary] = []
+    judges: dict[str, int] = {}  # verdicts on candidates, by judge
     cost: Costs = Costs(candidates=0)
     notes: list[str] = []
     log: list[Event] = []
@@ -120,6 +121,7 @@ def summarize(store: Store) -> Summary:
             for facts, found in zip(setup.shapes, result.shapes if result else (), strict=False)
         ],
         agents=summarize_agents(store.lines(setup_id), standings),
+        judges={name or "home": count for name, count in sorted(standings.verdicts.items())},
         cost=Costs(
             **store.spending(setup_id).model_dump(),
             **store.usage().model_dump(),

@@ -6,68 +6,96 @@ from collections.abc import Callable
 
 from kernelarc.agents.protocol import Proposal
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.standings import BASELINE
-from kernelarc.guard.confirmation import confirm, contested
-from kernelarc.guard.judge import Entrant, Hearing, Incumbent, Judge
-from kernelarc.guard.profile import take_counters, take_profile
+from kernelarc.campaign.panel import Panel
+from kernelarc.campaign.standings import BASELINE, HOME
+from kernelarc.campaign.station import INCUMBENT_FAILED, Station
+from kernelarc.guard.confirmation import contested
+from kernelarc.guard.judge import Entrant, Hearing, Incumbent
+from kernelarc.guard.remote.link import Lost
 from kernelarc.guard.verdict import DECISIVE, LONG_SECONDS, decide
 from kernelarc.moves.sources import is_as_written, source_in
 from kernelarc.store.records import Attempt, Evidence
 
 _LONGEST_WAIT = 120.0
+_MAYBE_THE_MACHINE = ("RUNTIME_ERROR", "COMPILE_ERROR", "TIMEOUT")
 
 
-def try_out(judge: Judge, ledger: Ledger, agent: str, line: int | None, proposal: Proposal) -> Attempt:
-    is_baseline, is_written = agent == BASELINE, is_as_written(proposal.recipe)  # these are timed on every shape
-    is_foreign = bool(source_in(proposal.recipe))
-    with (
-        judge.hear(Entrant(proposal.candidate, trusted=not is_foreign)) as hearing,
-        ledger.precedence.entered() as give_way,
-    ):
-        standing = {shape: incumbent.seconds for shape, incumbent in ledger.incumbents().items()}
-        judge.screen(hearing, standing, focus=proposal.focus, whole=is_baseline or is_written)
-        if is_written and not hearing.evidence.failure:
-            take_profile(judge, hearing)
-        give_way(*_claim(ledger, hearing, is_baseline))
-        # These duels cost processes or long calls. Side by side, each winner would fight again for the other's place.
-        due = _due(ledger, hearing, is_baseline)
-        with ledger.duelling if (is_foreign and due) or _is_long(due) else contextlib.nullcontext():
-            attempt = _settle(
-                judge, ledger, hearing, is_baseline, functools.partial(ledger.record, agent, line, proposal)
-            )
-    if is_written and attempt.verdict.won and (counters := take_counters(judge, proposal.candidate)):
-        evidence = attempt.evidence.model_copy(update={"counters": counters})
-        ledger.store.annotate(ledger.setup_id, attempt.model_copy(update={"evidence": evidence}))
-    return attempt
+class _Doubted(Exception):
+    """A node that is dying, or lacks a compiler, fails candidates that are sound."""
 
 
-def _due(ledger: Ledger, hearing: Hearing, is_baseline: bool) -> dict[int, Incumbent]:
-    return contested(hearing, ledger.incumbents(), always=is_baseline)
+def try_out(panel: Panel, ledger: Ledger, agent: str, line: int | None, proposal: Proposal) -> Attempt:
+    """Only this process records, so a judge that is lost on the way leaves no trace, and another begins anew."""
+    record, at_home = functools.partial(ledger.record, agent, line, proposal), False
+    while True:
+        try:
+            with panel.place(at_home=at_home) as station:
+                return _Trial(station, ledger, proposal, is_baseline=agent == BASELINE).run(record)
+        except _Doubted:
+            at_home = True
+
+
+class _Trial:
+    def __init__(self, station: Station, ledger: Ledger, proposal: Proposal, *, is_baseline: bool) -> None:
+        self._station, self._clerk, self._ledger = station, station.clerk, ledger
+        self._proposal, self._is_baseline = proposal, is_baseline
+
+    def run(self, record: Callable[[Evidence], Attempt]) -> Attempt:
+        ledger, proposal = self._ledger, self._proposal
+        is_written, is_foreign = is_as_written(proposal.recipe), bool(source_in(proposal.recipe))
+        with (
+            self._station.hearing(Entrant(proposal.candidate, trusted=not is_foreign)) as number,
+            ledger.precedence.entered() as give_way,
+        ):
+            standing = {shape: held.seconds for shape, held in self._station.timed_here(ledger.incumbents()).items()}
+            hearing = self._clerk.screen(number, standing, proposal.focus, self._is_baseline or is_written)
+            if is_written and not hearing.evidence.failure:
+                hearing = self._clerk.profile(number)
+            give_way(*self._claim(hearing))
+            # These duels cost processes or long calls. Side by side, each winner would fight for the other's place.
+            due = self._due(hearing, ledger.incumbents())
+            with ledger.duelling if (is_foreign and due) or _is_long(due) else contextlib.nullcontext():
+                attempt = self._settle(number, hearing, record)
+        with contextlib.suppress(Lost):
+            if is_written and attempt.verdict.won and (counters := self._clerk.counters(proposal.candidate)):
+                evidence = attempt.evidence.model_copy(update={"counters": counters})
+                ledger.store.annotate(ledger.setup_id, attempt.model_copy(update={"evidence": evidence}))
+        return attempt
+
+    def _due(self, hearing: Hearing, incumbents: dict[int, Incumbent]) -> dict[int, Incumbent]:
+        return contested(hearing, self._station.timed_here(incumbents), always=self._is_baseline)
+
+    def _claim(self, hearing: Hearing) -> tuple[float, float]:
+        """Its best share of an incumbent's time, and how long its duels can wait."""
+        due, screened = self._due(hearing, self._ledger.incumbents()), hearing.evidence.screened
+        share = min((screened[shape] / incumbent.seconds for shape, incumbent in due.items()), default=1.0)
+        is_dear = share * DECISIVE > 1 and _is_long(due)
+        return share, min(_LONGEST_WAIT, self._ledger.budget.left / 2) if is_dear else 0.0
+
+    def _settle(self, number: int, hearing: Hearing, record: Callable[[Evidence], Attempt]) -> Attempt:
+        ledger, is_profiled = self._ledger, bool(hearing.evidence.profile)
+        while True:
+            self._require_sound_machine(evidence := hearing.evidence)
+            if due := self._due(hearing, incumbents := ledger.incumbents()):
+                hearing = self._clerk.confirm(number, due, [shape.floor for shape in ledger.setup.shapes])
+            elif not is_profiled and decide(evidence).won:
+                hearing, is_profiled = self._clerk.profile(number), True
+            else:
+                with ledger.changed:
+                    if _holders(ledger.incumbents()) == _holders(incumbents):
+                        return record(evidence.model_copy(update={"judge": self._station.name}))
+
+    def _require_sound_machine(self, evidence: Evidence) -> None:
+        if self._station.name != HOME:
+            if any(duel.incumbent_failure for duel in evidence.duels):
+                raise Lost(INCUMBENT_FAILED)
+            if evidence.failure and evidence.failure.status in _MAYBE_THE_MACHINE:
+                raise _Doubted
+
+
+def _holders(incumbents: dict[int, Incumbent]) -> dict[int, str]:
+    return {shape: held.entrant.candidate.id for shape, held in incumbents.items()}
 
 
 def _is_long(due: dict[int, Incumbent]) -> bool:
     return any(incumbent.seconds > LONG_SECONDS for incumbent in due.values())
-
-
-def _claim(ledger: Ledger, hearing: Hearing, is_baseline: bool) -> tuple[float, float]:
-    """Its best share of an incumbent's time, and how long its duels can wait."""
-    due, screened = _due(ledger, hearing, is_baseline), hearing.evidence.screened
-    share = min((screened[shape] / incumbent.seconds for shape, incumbent in due.items()), default=1.0)
-    is_dear = share * DECISIVE > 1 and _is_long(due)
-    return share, min(_LONGEST_WAIT, ledger.budget.left / 2) if is_dear else 0.0
-
-
-def _settle(
-    judge: Judge, ledger: Ledger, hearing: Hearing, is_baseline: bool, record: Callable[[Evidence], Attempt]
-) -> Attempt:
-    is_profiled = bool(hearing.evidence.profile)
-    while True:
-        with ledger.changed:
-            due = _due(ledger, hearing, is_baseline)
-            if not due and (is_profiled or not decide(hearing.evidence).won):
-                return record(hearing.evidence)
-        if due:
-            confirm(judge, hearing, due, [shape.floor for shape in ledger.setup.shapes])
-        else:
-            take_profile(judge, hearing)
-            is_profiled = True

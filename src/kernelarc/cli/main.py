@@ -59,7 +59,10 @@ def optimize(
     budget: Annotated[str | None, typer.Option(help="Time for each campaign, resumes included; 5m by default.")] = None,
     candidates: Annotated[int | None, typer.Option(min=0, help="Stop once the campaign has this many.")] = None,
     target: Annotated[float | None, typer.Option(min=1, help="Stop at this speed-up over eager.")] = None,
-    device: DeviceOption = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N; several as cuda:0,cuda:1 or cuda:all.")
+    ] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Also judge on a Ray cluster's devices.")] = None,
     workloads: WorkloadsOption = None,
     start: Annotated[Path | None, typer.Option(help="Your own kernel: a baseline, and its KNOBS are searched.")] = None,
     objective: ObjectiveOption = None,
@@ -111,6 +114,7 @@ def optimize(
         candidates=candidates,
         target=target,
         device=device,
+        ray=ray,
         objective=objective.value if objective else None,
         precision=precision.value if precision else None,
         sanitize=sanitize,

@@ -1,11 +1,36 @@
 """Choosing a device, and naming it and its software."""
 
 import re
+import shutil
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
+from kernelarc import __version__
+from kernelarc.gpu.target import present_target
 from kernelarc.problem.errors import InputError
+
+
+class Identity(NamedTuple):
+    device_type: str
+    uuid: str
+    traits: dict[str, str]  # judges of one campaign have the same
+
+    def differences(self, other: "Identity") -> str:
+        unlike = [name for name, value in other.traits.items() if self.traits.get(name) != value]
+        return ", ".join(f"{name} {self.traits.get(name)} (not {other.traits[name]})" for name in unlike)
+
+
+def _why_no_more_gpus(count: int) -> str:
+    if not torch.version.cuda:
+        return "this torch was built without CUDA; `pip install --force-reinstall torch` brings a build with it"
+    if count:
+        return f"this machine has {count} usable GPU{'s' * (count > 1)}"
+    needed = f"an NVIDIA driver for CUDA {torch.version.cuda}"
+    if shutil.which("nvidia-smi"):
+        return f"torch finds no GPU; see that `nvidia-smi` shows {needed}, and that CUDA_VISIBLE_DEVICES hides none"
+    return f"this machine lacks {needed}; on Ubuntu, `sudo ubuntu-drivers install` brings one"
 
 
 def choose_device(text: str | None) -> torch.device:
@@ -14,12 +39,39 @@ def choose_device(text: str | None) -> torch.device:
     if text == "cpu":
         return torch.device("cpu")
     if not (match := re.fullmatch(r"cuda(?::(\d{1,3}))?", text)):
-        raise InputError(f"--device is cpu, cuda or cuda:N, not {text!r}")
+        raise InputError(f"--device is cpu, cuda or cuda:N (for optimize also cuda:0,cuda:1 or cuda:all), not {text!r}")
     index, count = int(match[1] or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
     if index >= count:
-        cause = f"this machine has {count} usable GPUs" if torch.version.cuda else "this torch was built without CUDA"
-        raise InputError(f"there is no {text}: {cause}")
+        raise InputError(f"there is no {text}: {_why_no_more_gpus(count)}")
     return torch.device("cuda", index)
+
+
+def choose_devices(text: str | None) -> list[torch.device]:
+    """Those that are listed must be alike. Of `cuda:all`, the unlike are left out later, with a note."""
+    if text == "cuda:all":
+        return [choose_device("cuda"), *(torch.device("cuda", index) for index in range(1, torch.cuda.device_count()))]
+    if not text or "," not in text:
+        return [choose_device(text)]
+    chosen = [choose_device(part) for part in filter(None, map(str.strip, text.split(",")))] or [choose_device(text)]
+    if len(set(chosen)) < len(chosen):
+        raise InputError(f"--device {text} names a device twice")
+    for device in chosen[1:]:
+        if (name := present_target(device).name) != (first := present_target(chosen[0]).name):
+            raise InputError(f"unlike devices are never mixed: {chosen[0]} is {first}, and {device} is {name}")
+    return chosen
+
+
+def visible_name(device: torch.device) -> str:
+    """As CUDA_VISIBLE_DEVICES takes it, whatever that hides now."""
+    if device.type == "cpu":
+        return ""
+    card: Any = torch.cuda.get_device_properties(device)
+    return f"{'MIG' if ' MIG ' in card.name else 'GPU'}-{card.uuid}"
+
+
+def identify(device: torch.device) -> Identity:
+    traits = {"device": present_target(device).name, "KernelArc": __version__, **versions(device)}
+    return Identity(device.type, visible_name(device), traits)
 
 
 def versions(device: torch.device) -> dict[str, str]:

@@ -59,6 +59,7 @@ class Entrant(NamedTuple):
 class Incumbent(NamedTuple):
     entrant: Entrant
     seconds: float
+    judge: str = ""  # whose device that time is from
 
 
 class Measurement(NamedTuple):
@@ -82,7 +83,7 @@ class Hearing:
 
 
 class Judge:
-    def __init__(self, reference: Reference, launcher: Launcher, rules: Rules) -> None:
+    def __init__(self, reference: Reference, launcher: Launcher, rules: Rules, sharers: int = 1) -> None:
         self.rules = rules
         self.reference, self.device, self.launcher = reference, reference.device, launcher
         self.versions, self._thread_count = devices.versions(self.device), torch.get_num_threads()
@@ -97,7 +98,8 @@ class Judge:
         on_device = self.device.type == "cuda" and rules.objective == "device"
         self.clock = (clocks.CUPTI if clocks.has_cupti() else clocks.EVENTS) if on_device else clocks.WALL
         arena_bytes = max(seen.arena_bytes for seen in self.survey.observations)
-        self.pool = Pool(launcher, self.lock, self.device, arena_bytes, list({self.clock, clocks.WALL}), rules.limits)
+        clock_names = list({self.clock, clocks.WALL})
+        self.pool = Pool(launcher, self.lock, self.device, arena_bytes, clock_names, rules.limits, sharers)
         self.margin, self.drift = verdict.MAX_MARGIN, Drift()
         self.caller = Caller(reference, self.survey, oracle, self.lock)
         self._rounds = Rounds(self.caller)
@@ -246,8 +248,9 @@ def _threads(count: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_judge(
-    problem: Problem, device: torch.device, rules: Rules, *, preload_inductor: bool = False
+    problem: Problem, device: torch.device, rules: Rules, *, preload_inductor: bool = False, sharers: int = 1
 ) -> Iterator[Judge]:
+    """`sharers` is the number of judges that compile on this machine's CPUs."""
     with contextlib.ExitStack() as stack:
         launcher = Launcher(device.type, preload_inductor=preload_inductor)  # starts up beside the survey
         stack.callback(launcher.close)
@@ -257,7 +260,7 @@ def open_judge(
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         try:
-            judge = Judge(Reference(problem, device), launcher, rules)
+            judge = Judge(Reference(problem, device), launcher, rules, sharers)
             stack.callback(judge.pool.close)
             if device.type == "cpu":  # the judge's idle OpenMP threads would spin on the cores being timed
                 stack.enter_context(_threads(1))

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import itertools
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -52,7 +53,8 @@ class DeviceLock:
 
     def __init__(self, device: torch.device) -> None:
         self.on_cpu = device.type == "cpu"
-        name = "cpu" if self.on_cpu else torch.cuda.get_device_properties(device).uuid
+        cpu = "cpu" + re.sub(r"\W", "_", os.environ.get("KERNELARC_CPU_LOCK", ""))[:100]  # for cores that are set apart
+        name = cpu if self.on_cpu else torch.cuda.get_device_properties(device).uuid
         self._path = f"/tmp/kernelarc-{name}.lock"  # not $TMPDIR: every user and job must find the same file
         self._turnstile = _Turnstile()  # flock alone lets a busy thread starve the others
         self.total = Cost()

@@ -23,13 +23,13 @@ _COPIES = 6  # of the arena's size, in inputs, outputs and temporaries
 class Pool:
     def __init__(
         self, launcher: Launcher, lock: DeviceLock, device: torch.device, arena_bytes: int, clocks: list[str],
-        limits: Limits,
+        limits: Limits, sharers: int,
     ) -> None:  # fmt: skip
         self._launcher, self._lock, self._device = launcher, lock, device
         self._arena_bytes, self._clocks, self._limits = arena_bytes, clocks, limits
         memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else MEMORY_BYTES
         fit = int(0.7 * memory) // (CONTEXT_BYTES + _COPIES * arena_bytes)
-        self.size = max(1, min(MAX_RUNNERS, max(2, len(os.sched_getaffinity(0)) - 2), fit))
+        self.size = max(1, min(MAX_RUNNERS, max(2, len(os.sched_getaffinity(0)) // sharers - 2), fit))
         self._room = int(0.7 * memory) // self.size - CONTEXT_BYTES  # on the device, for an idle runner
         self._arena_home = device
         self._mutex = threading.Lock()

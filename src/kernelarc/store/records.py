@@ -92,6 +92,7 @@ class Evidence(Record):
     complete: bool = False  # every workload was checked
     duels: tuple[Duel, ...] = ()
     margin: float = 0.0
+    judge: str = ""  # whose device all these times are from; that of the campaign's own process has no name
     screen_seconds: float = 0.0  # without compiling or queueing
     device_seconds: float = 0.0
     compile_seconds: float = 0.0

@@ -3,8 +3,10 @@
 import math
 import random
 from collections.abc import Iterator
+from typing import cast
 
 import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from kernelarc.agents.tuner import axes_of
 from kernelarc.bench.ablation.replay import RecordedSpace, Run
@@ -64,10 +66,10 @@ def _parameters(space: RecordedSpace, recipe: Recipe) -> dict[str, str | int]:
 
 
 def _suggested(space: RecordedSpace, trial: optuna.Trial) -> Recipe:
-    def position(name: str, axis: optuna.distributions.BaseDistribution) -> int:
-        if isinstance(axis, optuna.distributions.IntDistribution):
+    def position(name: str, axis: BaseDistribution) -> int:
+        if isinstance(axis, IntDistribution):
             return trial.suggest_int(name, axis.low, axis.high)
-        return trial.suggest_categorical(name, axis.choices)  # type: ignore[attr-defined, no-any-return]
+        return cast(int, trial.suggest_categorical(name, cast(CategoricalDistribution, axis).choices))
 
     moves = [trial.suggest_categorical(slot[0], [_NONE, *slot]) for slot in space.recording.slots]
     return {

@@ -61,7 +61,7 @@ class AblationReport(Record):
 def _medians(needed: Sequence[int | None], candidates: int, rng: numpy.random.Generator) -> numpy.ndarray:
     """The seeds' own, and then that of each resampling."""
     counts = numpy.array([count or candidates + 1 for count in needed])
-    return numpy.median(numpy.vstack([counts, rng.choice(counts, (_RESAMPLES, len(counts)))]), axis=1)  # type: ignore[no-any-return]
+    return numpy.median(numpy.vstack([counts, rng.choice(counts, (_RESAMPLES, len(counts)))]), axis=1)
 
 
 def _estimate(values: numpy.ndarray) -> Estimate:

@@ -1,0 +1,122 @@
+"""All the judges of a run. A candidate goes to the least busy, and stays with it until its verdict."""
+
+import concurrent.futures
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+
+from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.standings import HOME
+from kernelarc.campaign.station import Station
+from kernelarc.guard.clerk import Clerk
+from kernelarc.guard.fault import Cancelled
+from kernelarc.guard.judge import Judge
+from kernelarc.guard.remote.link import Link, Lost
+from kernelarc.guard.remote.summons import Summons
+
+_LONGEST_WAIT = 60.0  # for judges to start; later ones join when they are ready
+
+
+class Panel:
+    def __init__(self, judge: Judge, ledger: Ledger) -> None:
+        self.judge, self._ledger, self._home = judge, ledger, Station(HOME, Clerk(judge))
+        self._changed = threading.Condition()
+        self._stations: list[Station] = [self._home]
+        self._others: dict[Station, Link] = {}  # those that have left, too
+        self._is_cancelled = self._is_over = False
+
+    @property
+    def size(self) -> int:
+        return len(self._stations)
+
+    @property
+    def places(self) -> int:
+        return sum(station.places for station in self._stations)
+
+    @property
+    def device_seconds(self) -> float:
+        return self._home.clerk.device_seconds() + sum(station.device_seconds for station in list(self._others))
+
+    @contextlib.contextmanager
+    def joined_by(self, summoned: Sequence[Summons]) -> Iterator[None]:
+        seconds = max(min(_LONGEST_WAIT, self._ledger.budget.left / 4), 0)
+        late = concurrent.futures.wait([summons.clerk for summons in summoned], seconds).not_done
+        for summons in summoned:
+            if summons.clerk in late:
+                self._note(f"the judge {summons.link.name} has not started yet, and joins when it has")
+            summons.clerk.add_done_callback(functools.partial(self._admit, summons.link))
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._is_over, self._stations = True, [self._home]
+            for link in self._others.values():
+                link.close()
+
+    def _note(self, text: str) -> None:
+        if not self._is_over:
+            self._ledger.log("campaign", "note", text)
+
+    def _admit(self, link: Link, opened: concurrent.futures.Future[Clerk | None]) -> None:
+        try:
+            if not (clerk := opened.result()):
+                return
+            if clerk.terms() != self._home.clerk.terms():
+                raise Lost("it has another clock, or finds other shapes")
+            clerk.set_margin(self.judge.margin)
+            station = Station(link.name, clerk)
+        except (Lost, OSError) as cause:
+            self._note(f"the judge {link.name} is left out: {cause}")
+            return link.close()
+        with self._changed:
+            if not (self._is_cancelled or self._is_over):
+                self._stations, self._others[station] = [*self._stations, station], link
+                self._changed.notify_all()
+        self._note(f"the judge {link.name} joins")
+
+    @contextlib.contextmanager
+    def place(self, *, at_home: bool) -> Iterator[Station]:
+        """Waits for one. If that judge is lost, it is dismissed, and the block ends early."""
+
+        def free() -> list[Station]:
+            return [one for one in ([self._home] if at_home else self._stations) if one.busy < one.places]
+
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_cancelled or free())
+            if self._is_cancelled:
+                raise Cancelled
+            station = min(free(), key=lambda one: one.busy)
+            station.busy += 1
+        try:
+            yield station
+        except Lost as cause:
+            self._dismiss(station, cause)
+        finally:
+            with self._changed:
+                station.busy -= 1
+                self._changed.notify_all()
+
+    def _dismiss(self, station: Station, cause: Lost) -> None:
+        with self._changed:
+            if station not in self._stations:
+                return
+            self._stations = [other for other in self._stations if other is not station]
+        self._note(f"the judge {station.name} is lost, and others take its candidates: {cause}")
+        self._others[station].close()
+
+    def cancel(self) -> None:
+        """Ends the work in hand, and refuses more until `resume`."""
+        with self._changed:
+            self._is_cancelled = True
+            self._changed.notify_all()
+        self._tell_all("cancel")
+
+    def resume(self) -> None:
+        self._tell_all("resume")
+        self._is_cancelled = False
+
+    def _tell_all(self, method: str) -> None:
+        for station in self._stations:
+            with contextlib.suppress(Lost):
+                getattr(station.clerk, method)()

@@ -1,0 +1,127 @@
+"""Judges on a Ray cluster: an actor for each GPU, or for each node if the device is the CPU."""
+
+import contextlib
+import logging
+import os
+import re
+import signal
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from kernelarc.guard.remote.link import Lost
+from kernelarc.problem.cache import cache_folder
+from kernelarc.problem.errors import InputError, one_line
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError as missing:
+    raise InputError("--ray needs Ray here and on every node: pip install 'ray>=2.50'") from missing
+
+_CONNECT_SECONDS, _CHUNK_BYTES, _MOST_CALLS = 5, 64 << 20, 64
+# These change times or answers, so every judge gets the campaign's. Ray sets the first by itself.
+_CARRIED = ("OMP_NUM_THREADS", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
+
+
+class _Actor:
+    def __init__(self, environment: dict[str, str]) -> None:
+        for name in _CARRIED:
+            os.environ.pop(name, None)
+        os.environ.update(environment)
+        from kernelarc.guard.remote.deputy import Deputy  # torch reads them as it loads
+
+        self._deputy = Deputy()
+
+    def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        return self._deputy.answer(method, arguments)
+
+    def begin_file(self, digest: str) -> tuple[Path, Path | None]:
+        """Its place in this node's cache; and unless it is there, a file to gather it in."""
+        (folder := cache_folder() / "data").mkdir(parents=True, exist_ok=True)
+        if (path := folder / f"{digest}.safetensors").exists():
+            return path, None
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as partial:
+            return path, Path(partial.name)
+
+    def append(self, partial: Path, chunk: bytes) -> None:
+        with partial.open("ab") as file:
+            file.write(chunk)
+
+    def end_file(self, partial: Path, path: Path) -> None:
+        partial.replace(path)
+
+
+class RayLink:
+    def __init__(self, node: dict[str, Any], gpu: int | None) -> None:
+        self.name = f"{node['NodeManagerHostname']}/{node['NodeID'][:6]}" + ("" if gpu is None else f"/gpu{gpu}")
+        self.sharers = 1 if gpu is None else int(node["Resources"]["GPU"])
+        placed = ray.remote(_Actor).options(
+            num_cpus=0,
+            num_gpus=int(gpu is not None),
+            max_concurrency=_MOST_CALLS,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+        )
+        self._actor: Any = placed.remote({name: os.environ[name] for name in _CARRIED if name in os.environ})
+
+    def _ask(self, method: Any, *arguments: Any) -> Any:
+        try:
+            return ray.get(method.remote(*arguments))
+        except ray.exceptions.RayError as error:
+            raised = re.findall(r"(?m)^\w+Error: .*", str(error))  # Ray's messages hold whole tracebacks
+            raise Lost(raised[-1][:300] if raised else "its node or its process has gone") from error
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        if isinstance(answer := self._ask(self._actor.answer, method, arguments), Exception):
+            raise answer
+        return answer
+
+    def deliver(self, files: Mapping[str, Path]) -> dict[str, Path]:
+        return {digest: self._send(digest, path) for digest, path in files.items()}
+
+    def _send(self, digest: str, source: Path) -> Path:
+        path, partial = self._ask(self._actor.begin_file, digest)
+        if partial:
+            with source.open("rb") as file:
+                while chunk := file.read(_CHUNK_BYTES):
+                    self._ask(self._actor.append, partial, chunk)
+            self._ask(self._actor.end_file, partial, path)
+        return Path(path)
+
+    def close(self) -> None:
+        ray.kill(self._actor)
+
+
+def _require_reachable(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    if not (match := re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address)) or int(match[2]) > 65535:
+        raise InputError(f"--ray is the HOST:PORT that `ray start --head` printed, or auto; not {address!r}")
+    try:
+        socket.create_connection((match[1], int(match[2])), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"no Ray cluster answers at {address}: {error}") from error
+
+
+@contextlib.contextmanager
+def join_cluster(address: str, device_type: str, *, is_chosen: bool) -> Iterator[list[RayLink]]:
+    """This machine is one of its nodes. `is_chosen` says that the user named the device."""
+    if address != "auto":
+        _require_reachable(address)
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        hint = "this machine must be one of its nodes (`ray start --address`), with the same Python and Ray"
+        raise InputError(f"cannot join the Ray cluster at {address}; {hint}: {one_line(error)}") from error
+    try:
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray's own would end the campaign without a word
+        nodes, own = [node for node in ray.nodes() if node["Alive"]], ray.get_runtime_context().get_node_id()
+        gpus = [(node, index) for node in nodes for index in range(int(node["Resources"].get("GPU", 0)))]
+        if device_type == "cpu" and gpus and not is_chosen:
+            raise InputError("the cluster has GPUs and this machine has none: run this on a node that has one")
+        places = gpus if device_type == "cuda" else [(node, None) for node in nodes if node["NodeID"] != own]
+        yield [RayLink(*place) for place in places]
+    finally:
+        ray.shutdown()

@@ -1,0 +1,36 @@
+"""The far end of a link: the judge of the one device that its process can see."""
+
+import contextlib
+from typing import Any
+
+from kernelarc.guard import devices
+from kernelarc.guard.clerk import Clerk
+from kernelarc.guard.fault import Cancelled
+from kernelarc.guard.judge import Rules, open_judge
+from kernelarc.guard.remote.link import Lost
+from kernelarc.problem.errors import InputError, MachineError, one_line
+from kernelarc.problem.model import Problem
+
+
+class Deputy:
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()  # never closed: runners end with this process
+        self._clerk: Clerk | None = None
+
+    def identify(self, device_type: str) -> devices.Identity:
+        self._device = devices.choose_device(device_type)
+        return devices.identify(self._device)
+
+    def open(self, problem: Problem, rules: Rules, sharers: int) -> None:
+        opening = open_judge(problem, self._device, rules, preload_inductor=True, sharers=sharers)
+        (judge := self._stack.enter_context(opening)).launcher.wait_until_ready()
+        self._clerk = Clerk(judge)
+
+    def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        """Once it is open, the methods are its clerk's. An exception is given, not raised."""
+        try:
+            return getattr(self._clerk or self, method)(*arguments)
+        except Cancelled:
+            return Cancelled()
+        except Exception as error:
+            return Lost(str(error) if isinstance(error, InputError | MachineError) else one_line(error))
