@@ -10,7 +10,14 @@ if not HAS_GPU:
 
 
 # These run whole campaigns. They start first, so that no worker is left alone with one at the end.
-LONGEST = ["test_outside.py", "test_models.py", "test_campaign.py", "test_durability.py", "test_cli.py"]
+LONGEST = [
+    "test_outside.py",
+    "test_models.py",
+    "test_judges.py",
+    "test_campaign.py",
+    "test_durability.py",
+    "test_cli.py",
+]
 
 
 @pytest.hookimpl(trylast=True)

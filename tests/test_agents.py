@@ -110,6 +110,20 @@ def test_a_draft_builds_on_a_siblings_win_and_avoids_known_traps(space, tmp_path
     assert script.agents["layout"].draft(script.view("layout")) is None  # a draft is never repeated
 
 
+def test_a_line_that_is_overtaken_yields_the_device_and_moves_onto_the_lead(space, tmp_path):
+    script = Script(tmp_path, space)
+    agent, line = script.agents["tile-size"], script.lines["tile-size"]
+    for proposal in agent.propose(line, script.view("tile-size")):
+        script.record("tile-size", proposal.recipe, 0.9)
+    assert len(agent.propose(line, script.view("tile-size"))) == 8
+    assert len(agent.propose(line, script.ledger.view("tile-size", 0, judges=2))) == 16
+    script.record("library", {"cublaslt": {"algorithm": 0}}, 0.5)  # for the same products, so it cannot be built on
+    assert len(agent.propose(line, script.view("tile-size"))) == 1
+    win = script.record("layout", {"cuda_graph": {}}, 0.4)
+    assert agent.propose(line, script.view("tile-size")) == []
+    assert agent.draft(script.view("tile-size")).base == win.recipe
+
+
 def test_two_near_misses_are_joined(space, tmp_path):
     script = Script(tmp_path, space)
     script.record("fusion", {"merge_projections": {}}, 1.01)

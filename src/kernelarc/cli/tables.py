@@ -86,6 +86,8 @@ def print_summary(console: Console, summary: Summary) -> None:
         say(console, f"Note: {note}")
     if summary.queued:
         say(console, f"{summary.queued} submissions wait for `kernelarc drain {summary.folder}`.")
+    if len(summary.judges) > 1:
+        say(console, f"Verdicts by judge: {', '.join(f'{name} {count}' for name, count in summary.judges.items())}.")
     cost = summary.cost
     say(
         console,

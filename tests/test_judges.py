@@ -1,0 +1,265 @@
+"""Several judges: in processes of this machine, and on a Ray cluster."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import pytest
+import torch
+from cluster import ADDRESS, can_isolate, isolated_cluster
+from helpers import COMMAND, candidate, sleepy, source, write_problem
+from processes import recorded, wait_until
+from safetensors.torch import save_file
+from test_agents import Script, space  # noqa: F401
+
+from kernelarc.agents.protocol import Proposal
+from kernelarc.campaign import panel, run
+from kernelarc.campaign.coordinator import Coordinator
+from kernelarc.campaign.settings import Settings
+from kernelarc.campaign.trial import try_out
+from kernelarc.guard import devices
+from kernelarc.guard.judge import Hearing
+from kernelarc.guard.lock import Cost, DeviceLock
+from kernelarc.guard.remote import summons
+from kernelarc.guard.remote.link import Lost
+from kernelarc.problem.errors import InputError
+from kernelarc.problem.locate import load_problem
+from kernelarc.store.records import Duel, Evidence, Failure
+
+TUNABLE = """
+import time
+KNOBS = {"TICKS": [20, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 5]}
+TICKS = 20
+def run(x):
+    time.sleep(TICKS * 4e-4)
+    return x * 2
+"""
+
+
+class ScriptedClerk:
+    """Its device takes `pace` times the seconds that a candidate's source names. The times are made up."""
+
+    def __init__(self, pace=1.0, fails=None, lost_at=None):
+        self.pace, self.fails, self.lost_at, self.hearings = pace, fails, lost_at, {}
+
+    def _step(self, name):
+        if name == self.lost_at:
+            raise Lost("scripted")
+
+    def time(self, entrant, shape):
+        named = entrant.candidate.files["solution.py"].rpartition("# takes ")
+        return self.pace * (float(named[2]) if named[1] else 1.0)
+
+    def hear(self, number, entrant):
+        self._step("hear")
+        self.hearings[number] = Hearing(entrant, None, Cost(), Evidence(margin=0.01))
+
+    def screen(self, number, standing, focus, whole):
+        self._step("screen")
+        hearing, failure = self.hearings[number], self.fails and Failure(status=self.fails, reason="scripted")
+        times = {shape: self.time(hearing.entrant, shape) for shape in standing}
+        hearing.note(screened=times, standing=standing, complete=True, failure=failure)
+        return hearing
+
+    def confirm(self, number, incumbents, floors):
+        self._step("confirm")
+        hearing = self.hearings[number]
+        duels = [
+            Duel(
+                shape=shape,
+                incumbent=held.entrant.candidate.id,
+                pairs=[(self.time(hearing.entrant, shape), self.time(held.entrant, shape))] * 4,
+            )
+            for shape, held in incumbents.items()
+        ]
+        hearing.note(duels=tuple(duels))
+        return hearing
+
+    def profile(self, number):
+        self._step("profile")
+        return self.hearings[number]
+
+    def adjourn(self, number):
+        self._step("adjourn")
+
+    def places(self):
+        return 2
+
+    terms = set_margin = cancel = resume = lambda *_: None
+    device_seconds = lambda _: 0.0  # noqa: E731
+
+
+@pytest.fixture
+def scripted(space, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(panel, "Clerk", lambda _: ScriptedClerk())
+    script = Script(tmp_path, space)
+    script.panel = panel.Panel(SimpleNamespace(margin=0.01, lock=DeviceLock(torch.device("cpu"))), script.ledger)
+    return script
+
+
+@contextlib.contextmanager
+def sent_abroad(script, clerk):
+    """The home judge is the busier, so the next candidate goes to the other."""
+    (opened := Future()).set_result(clerk)
+    link = SimpleNamespace(name="other", close=lambda: None)
+    with script.panel.joined_by([summons.Summons(link, opened)]), script.panel.place(at_home=True):
+        yield
+
+
+def judged(script, seconds):
+    proposal = Proposal({"addmm": {"takes": seconds}}, candidate(f"# takes {seconds}"), "scripted")
+    return try_out(script.panel, script.ledger, "library", 0, proposal)
+
+
+@pytest.mark.parametrize("pace", [0.5, 2.0])
+def test_a_verdict_rests_on_the_times_of_one_device(scripted, pace):
+    with sent_abroad(scripted, ScriptedClerk(pace)):
+        slower, faster = judged(scripted, 1.5), judged(scripted, 0.8)
+    assert (slower.evidence.judge, slower.evidence.standing[0], slower.verdict.outcome) == ("other", pace, "revert")
+    assert (faster.evidence.judge, faster.verdict.outcome) == ("other", "keep")
+    at_home = judged(scripted, 0.7)
+    assert (at_home.evidence.judge, at_home.evidence.standing[0], at_home.verdict.outcome) == ("", 0.8, "keep")
+
+
+@pytest.mark.parametrize("moment", ["hear", "screen", "confirm", "profile", "adjourn"])
+def test_a_judge_lost_at_any_moment_leaves_one_verdict(scripted, moment):
+    with sent_abroad(scripted, ScriptedClerk(lost_at=moment)):
+        attempt = judged(scripted, 0.5)
+        assert scripted.panel.size == (2 if moment == "adjourn" else 1)
+    assert (scripted.ledger.standings.candidates, attempt.verdict.outcome) == (1, "keep")
+    assert attempt.evidence.judge == ("other" if moment == "adjourn" else "")
+
+
+@pytest.mark.parametrize(("status", "outcome"), [("COMPILE_ERROR", "keep"), ("INCORRECT_NUMERICAL", "reject")])
+def test_a_failure_that_may_be_another_machine_s_is_heard_again_at_home(scripted, status, outcome):
+    with sent_abroad(scripted, ScriptedClerk(fails=status)):
+        assert judged(scripted, 0.5).verdict.outcome == outcome
+    assert scripted.ledger.standings.candidates == 1
+
+
+@pytest.mark.parametrize("is_firm", [True, False])
+def test_only_the_default_budget_waits_for_each_agent_s_first_ideas(scripted, is_firm):
+    agents, settings = list(scripted.agents.values()), Settings(is_budget_firm=is_firm)
+    coordinator = Coordinator(scripted.panel, scripted.ledger, agents, settings, threading.Event())
+    assert coordinator.search(reserve=lambda: 1e9) == "the time limit"
+    heard = {name for name, _ in scripted.ledger.standings.outcomes} - {"baseline"}
+    assert heard == (set() if is_firm else set(scripted.agents))
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    names = ["H100", "H100", "A100"]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(devices, "present_target", lambda device: SimpleNamespace(name=names[device.index]))
+
+
+def test_a_list_of_devices(cards):
+    assert [device.index for device in devices.choose_devices("cuda:all")] == [0, 1, 2]
+    assert [device.index for device in devices.choose_devices("cuda:1, cuda:0,")] == [1, 0]
+    for text, words in (
+        ("cuda:0,cuda:2", "cuda:0 is H100, and cuda:2 is A100"),
+        ("cuda:0,cuda", "names a device twice"),
+        ("cuda:0,cuda:3", "no cuda:3: this machine has 3 usable GPUs"),
+        (",", "--device is cpu, cuda or cuda:N"),
+    ):
+        with pytest.raises(InputError, match=words):
+            devices.choose_devices(text)
+
+
+def test_an_unlike_judge_is_left_out_and_a_gpu_gets_no_second_one():
+    own = devices.Identity("cuda", "GPU-0", {"device": "H100", "torch": "2.11"})
+    other = SimpleNamespace(call=lambda *_: own._replace(uuid="GPU-1", traits={"device": "H100", "torch": "2.13"}))
+    with pytest.raises(Lost, match=r"it has torch 2.13 \(not 2.11\)$"):
+        summons._open(other, own, {"GPU-0"}, None, None)
+    assert summons._open(SimpleNamespace(call=lambda *_: own), own, {"GPU-0"}, None, None) is None
+
+
+def test_a_cluster_that_cannot_be_used_is_named_at_once(monkeypatch):
+    def find(address):
+        with summons.find_links([torch.device("cpu")], address, is_chosen=True):
+            pass
+
+    with pytest.MonkeyPatch.context() as without_ray, pytest.raises(InputError, match="pip install 'ray"):
+        without_ray.setitem(sys.modules, "ray", None)
+        without_ray.delitem(sys.modules, "kernelarc.guard.remote.cluster", raising=False)
+        find("auto")
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match="no Ray cluster answers"):
+            find(f"127.0.0.1:{unheard.getsockname()[1]}")
+    for address in ("", "head", "ray://127.0.0.1:10001", "127.0.0.1:99999"):
+        with pytest.raises(InputError, match="HOST:PORT"):
+            find(address)
+
+
+def verdicts_by(folder):
+    return [json.loads(body)["evidence"]["judge"] for body in recorded(folder)]
+
+
+def assert_each_setting_has_one_sound_verdict(folder):
+    attempts = [attempt for attempt in map(json.loads, recorded(folder)) if attempt["agent"] == "tuner"]
+    assert sorted(attempt["recipe"]["start"]["TICKS"] for attempt in attempts) == [5, 20, *range(30, 46)]
+    assert {attempt["verdict"]["status"] for attempt in attempts} == {"PASSED"}
+
+
+@pytest.fixture
+def tunable(tmp_path):
+    """Its input comes from a file, which every judge needs."""
+    reference = sleepy(25, "x * 2 if x[0] > -99 else x") + "run = torch.compiler.disable(run)"
+    folder = write_problem(tmp_path / "problem", reference, {"x": [8]})
+    save_file({"x": torch.arange(8.0)}, folder / "x.safetensors")
+    workload = json.loads((folder / "workload.jsonl").read_text())
+    workload["inputs"]["x"] = {"type": "safetensors", "path": "x.safetensors", "tensor_key": "x"}
+    (folder / "workload.jsonl").write_text(json.dumps(workload))
+    (tmp_path / "mine.py").write_text(source(TUNABLE))
+    return folder
+
+
+def test_a_second_judge_on_this_machine_works_until_it_is_killed(device, tunable, tmp_path, monkeypatch):
+    """Both have the same device here, and so take turns at its lock."""
+    started, folder, spawn = [], tmp_path / "campaign", summons.ProcessLink.__init__
+    monkeypatch.setattr(run, "choose_devices", lambda _: [device, device])
+    monkeypatch.setattr(
+        summons.ProcessLink, "__init__", lambda link, *rest: (spawn(link, *rest), started.append(link))[0]
+    )
+
+    def kill():
+        wait_until(lambda: verdicts_by(folder).count(str(device)) >= 2)
+        started[0]._process.send_signal(signal.SIGKILL)
+
+    threading.Thread(target=kill, daemon=True).start()
+    settings = Settings(start=candidate(TUNABLE), objective="wall")
+    quiet = SimpleNamespace(watch=lambda *_: None, announce=lambda _: None)
+    summary = run.optimize(load_problem(str(tunable)), folder, settings, quiet, time.monotonic())
+    assert summary.judges[str(device)] >= 2 and any("is lost" in event.text for event in summary.log)
+    assert_each_setting_has_one_sound_verdict(folder)
+    assert summary.shapes[0].choice == "start(TICKS=5)"
+
+
+@pytest.mark.skipif(not can_isolate(), reason="needs unshare, nsenter and the right to make a network namespace")
+def test_killing_a_node_of_a_ray_cluster_loses_no_verdict_and_records_none_twice(tunable, tmp_path):
+    folder, cache = tmp_path / "campaign", tmp_path / "the node's cache"
+    options = ["--start", tmp_path / "mine.py", "--out", folder, "--device", "cpu", "--ray", ADDRESS, "--json"]
+    with isolated_cluster() as cluster:
+        cluster.add_nodes({}, {"KERNELARC_CACHE": str(cache)})
+        command = [*cluster.prefix, *COMMAND, "optimize", tunable, *options]
+        environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as campaign:
+            wait_until(lambda: campaign.poll() is not None or sum(map(bool, verdicts_by(folder))) >= 2)
+            before = recorded(folder)
+            cluster.kill(1)
+            summary = json.loads(campaign.communicate(timeout=300)[0])
+    assert len(summary["judges"]) == 2 and any("is lost" in event["text"] for event in summary["log"])
+    assert recorded(folder)[: len(before)] == before and len(list(cache.glob("data/*.safetensors"))) == 1
+    assert_each_setting_has_one_sound_verdict(folder)
+    assert summary["final"] and summary["shapes"][0]["choice"] == "start(TICKS=5)"
