@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -29,6 +30,7 @@ def can_isolate():
 class Cluster:
     def __init__(self, namespace, folder):
         self._folder, self._nodes = folder, []
+        self.environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.prefix = [
             "nsenter",
             f"--target={namespace}",
@@ -45,12 +47,10 @@ class Cluster:
                 role = ["--head", "--port=6399", "--include-dashboard=false", f"--temp-dir={self._folder}/ray"]
             options = ["--node-ip-address=127.0.0.1", "--num-cpus=0", "--num-gpus=0", "--object-store-memory=200000000"]
             ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats", *role, *options]
-            quiet = {"RAY_USAGE_STATS_ENABLED": "0", "TMPDIR": str(marker)}
+            own = self.environment | {"TMPDIR": str(marker)} | environment
             self._nodes.append(marker)
             with open(marker / "log", "w+") as log:
-                started = subprocess.run(
-                    [*self.prefix, *ray], env=os.environ | quiet | environment, stdout=log, stderr=log
-                )
+                started = subprocess.run([*self.prefix, *ray], env=own, stdout=log, stderr=log)
             assert started.returncode == 0, (marker / "log").read_text()
 
     def kill(self, node):

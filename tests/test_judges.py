@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -253,8 +252,7 @@ def test_killing_a_node_of_a_ray_cluster_loses_no_verdict_and_records_none_twice
     with isolated_cluster() as cluster:
         cluster.add_nodes({}, {"KERNELARC_CACHE": str(cache)})
         command = [*cluster.prefix, *COMMAND, "optimize", tunable, *options]
-        environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as campaign:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=cluster.environment) as campaign:
             wait_until(lambda: campaign.poll() is not None or sum(map(bool, verdicts_by(folder))) >= 2)
             before = recorded(folder)
             cluster.kill(1)
