@@ -39,7 +39,7 @@ class Cluster:
         ]
 
     def add_nodes(self, *environments):
-        """The first of all is the head. Each node's processes are known by their TMPDIR."""
+        """The first of all is the head. A node's processes are known by their TMPDIR, so titles spare it."""
         for environment in environments:
             (marker := self._folder / str(len(self._nodes))).mkdir()
             role = [f"--address={ADDRESS}"]
@@ -47,7 +47,7 @@ class Cluster:
                 role = ["--head", "--port=6399", "--include-dashboard=false", f"--temp-dir={self._folder}/ray"]
             options = ["--node-ip-address=127.0.0.1", "--num-cpus=0", "--num-gpus=0", "--object-store-memory=200000000"]
             ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats", *role, *options]
-            own = self.environment | {"TMPDIR": str(marker)} | environment
+            own = self.environment | {"TMPDIR": str(marker), "SPT_NOENV": "1"} | environment
             self._nodes.append(marker)
             with open(marker / "log", "w+") as log:
                 started = subprocess.run([*self.prefix, *ray], env=own, stdout=log, stderr=log)

@@ -117,7 +117,7 @@ class Scripted:
         store.save_setting("setup", setup)
         self.ledger = Ledger(store, setup, Budget(60, time.monotonic()), None, lambda _: None)
         self.ledger.record("baseline", None, Proposal({}, candidate(RUN), "eager"), self.evidence(1.0))
-        self.books = built_in_strategies()
+        self.books = [book for book in built_in_strategies() if book.playbook]
 
     def evidence(self, seconds):
         if seconds is None:
@@ -214,7 +214,7 @@ def test_no_part_of_an_echoed_key_is_reported(tmp_path, monkeypatch):
 
 
 def test_nine_playbooks_each_show_only_the_card_at_hand():
-    books = built_in_strategies()
+    books = [book for book in built_in_strategies() if book.playbook]
     assert len(books) == 9
     for book in books:
         hopper, blackwell, cpu = map(book.playbook_for, (90, 100, 0))
@@ -225,8 +225,10 @@ def test_nine_playbooks_each_show_only_the_card_at_hand():
 def test_a_user_overrides_and_adds_strategies(tmp_path):
     (tmp_path / "fusion.md").write_bytes("\ufeff# mine\r\nFuse it all.\r\n".encode())
     (tmp_path / "my way.md").write_text("Just do it.")
+    (tmp_path / "tuner.toml").write_text("patience = 5")
     books = {book.name: book for book in with_built_in(read_strategies(tmp_path, built_in_strategies()))}
-    assert list(books)[:2] == ["fusion", "my-way"] and len(books) == 10
+    assert list(books)[:3] == ["fusion", "my-way", "tuner"] and len(books) == 11
+    assert (books["tuner"].patience, books["tuner"].batch) == (5, 4)
     assert (books["fusion"].label, books["fusion"].playbook) == ("mine", "Fuse it all.")
     assert "inductor" in books["fusion"].moves
     for text, message in (("moves = ['magic']", "no 'magic'"), ("patiense = 3", "field patiense"), ("=", "TOML")):

@@ -252,6 +252,8 @@ def test_killing_a_node_of_a_ray_cluster_loses_no_verdict_and_records_none_twice
     with isolated_cluster() as cluster:
         cluster.add_nodes({}, {"KERNELARC_CACHE": str(cache)})
         command = [*cluster.prefix, *COMMAND, "optimize", tunable, *options]
+        stranger = subprocess.run(command, env=cluster.environment | {"RAY_AUTH_TOKEN": "0"}, capture_output=True)
+        assert stranger.returncode == 2 and b"set RAY_AUTH_TOKEN" in stranger.stderr and not folder.exists()
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=cluster.environment) as campaign:
             wait_until(lambda: campaign.poll() is not None or sum(map(bool, verdicts_by(folder))) >= 2)
             before = recorded(folder)

@@ -1,4 +1,6 @@
 import random
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,6 +63,17 @@ def test_inductor_composes_with_a_rewrite(device, tmp_path):
     recipe = {"merge_projections": {}, "inductor": space.priors["inductor"][0]}
     assert "@torch.compile" in space.render(recipe).files["solution.py"]
     assert_equivalent(reference, space, recipe, tmp_path)
+
+
+def test_the_move_in_the_manual(tmp_path, monkeypatch):
+    page, defined = (Path(__file__).parents[1] / "docs/extending.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], defined)
+    monkeypatch.setitem(MOVES, "silu", defined["SILU"])
+    reference, space = space_of(
+        problem("def run(x):\n    return x * x.sigmoid() + x.exp() * x.sigmoid()", {"x": [8]}), CPU
+    )
+    assert space.render({"silu": {}}).files["solution.py"].count("sigmoid(") == 1
+    assert_equivalent(reference, space, {"silu": {}}, tmp_path)
 
 
 def test_only_a_constant_mask_is_taken_for_causal():

@@ -1,6 +1,7 @@
 """Searches the knobs that a source declares: the user's `--start`, and whatever authors write."""
 
 import math
+from collections.abc import Sequence
 
 from kernelarc.agents import drafting
 from kernelarc.agents.builtin import BuiltInAgent
@@ -11,7 +12,6 @@ from kernelarc.moves.space import Space
 from kernelarc.store.records import Conclusion, Line
 
 TUNER = "tuner"
-_STRATEGY = Strategy(name=TUNER, label="the knobs that your kernel declares", moves=(START,), patience=32, batch=4)
 _AUTHORED_PATIENCE = 8  # each setting costs a process, and a better source may soon follow
 _WITHIN_REACH = 0.6  # of the best speed on some shape
 
@@ -19,18 +19,19 @@ _WITHIN_REACH = 0.6  # of the best speed on some shape
 class SourceTuner(BuiltInAgent):
     fruitless_drafts = math.inf  # it drafts only when someone has written more
 
-    def __init__(self, space: Space, seed: int) -> None:
-        super().__init__(_STRATEGY, space, seed)
+    def __init__(self, strategies: Sequence[Strategy], space: Space, seed: int) -> None:
+        [own] = (strategy for strategy in strategies if strategy.name == TUNER)
+        super().__init__(own.model_copy(update={"moves": (START,)}), space, seed)
 
     def first_line(self) -> Line | None:
         return super().first_line() if START in self._space.knobs and self._space.admit(START) else None
 
     def patience(self, line: Line) -> int:
-        return _STRATEGY.patience if START in line.moves else _AUTHORED_PATIENCE
+        return self._strategy.patience if START in line.moves else _AUTHORED_PATIENCE
 
     def propose(self, line: Line, view: View) -> list[Proposal]:
         newer = [c for c in view.conclusions if c.kind == "win" and c.attempt >= line.born and is_as_written(c.recipe)]
-        if line.sources and view.attempts >= _STRATEGY.batch and any(self._space.admit(*c.recipe) for c in newer):
+        if line.sources and view.attempts >= self._strategy.batch and any(self._space.admit(*c.recipe) for c in newer):
             return []  # a later winner has knobs too
         self._space.admit(line.moves[0])
         return super().propose(line, view)

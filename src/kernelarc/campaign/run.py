@@ -24,7 +24,7 @@ from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.standings import BASELINE
 from kernelarc.campaign.summary import Summary, current_setup, summarize
-from kernelarc.campaign.team import Team
+from kernelarc.campaign.team import Team, strategies_of
 from kernelarc.campaign.trial import try_out
 from kernelarc.campaign.wording import duration
 from kernelarc.gpu.target import present_target
@@ -114,7 +114,8 @@ def drain(store: Store, device: str | None, tuning_seconds: float, observer: Obs
         panel, ledger, space = run
         Coordinator(panel, ledger, [], Settings(), threading.Event()).search(lambda: 0.0)
         if tuning_seconds:
-            budget.seconds, tuner = budget.spent + tuning_seconds, SourceTuner(space, store.setting("seed"))
+            budget.seconds = budget.spent + tuning_seconds
+            tuner = SourceTuner(strategies_of(store), space, store.setting("seed"))
             Coordinator(panel, ledger, [tuner], Settings(), threading.Event()).search(lambda: 0.0)
         if not (result := store.result(ledger.setup_id)) or result.attempts <= ledger.standings.last_keep:
             run.close("the end of the queue")

@@ -56,8 +56,9 @@ class Team:
     def agents(
         self, ledger: Ledger, space: Space, seed: int, meter: Meter | None, stop: threading.Event
     ) -> list[Agent]:
-        searching = [strategy for strategy in strategies_of(ledger.store) if strategy.moves]
-        agents: list[Agent] = [*(BuiltInAgent(one, space, seed) for one in searching), SourceTuner(space, seed)]
+        strategies = strategies_of(ledger.store)
+        agents: list[Agent] = [BuiltInAgent(strategy, space, seed) for strategy in strategies if strategy.moves]
+        agents.append(SourceTuner(strategies, space, seed))
         if lessons := applicable(self._lessons, space):
             agents.insert(0, RecallAgent(lessons, space, seed))
         writers: dict[str, Callable[[Callable[[str], None]], Writer]] = {}

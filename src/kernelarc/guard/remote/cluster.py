@@ -114,6 +114,8 @@ def join_cluster(address: str, device_type: str, *, is_chosen: bool) -> Iterator
         ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         hint = "this machine must be one of its nodes (`ray start --address`), with the same Python and Ray"
+        if type(error).__name__ == "AuthenticationError":  # older Rays have no such class
+            raise InputError(f"the Ray cluster at {address} wants its token: set RAY_AUTH_TOKEN to it") from error
         raise InputError(f"cannot join the Ray cluster at {address}; {hint}: {one_line(error)}") from error
     try:
         signal.signal(signal.SIGTERM, on_terminate)  # Ray's own would end the campaign without a word
