@@ -115,8 +115,8 @@ def test_a_line_that_is_overtaken_yields_the_device_and_moves_onto_the_lead(spac
     agent, line = script.agents["tile-size"], script.lines["tile-size"]
     for proposal in agent.propose(line, script.view("tile-size")):
         script.record("tile-size", proposal.recipe, 0.9)
-    assert len(agent.propose(line, script.view("tile-size"))) == 8
-    assert len(agent.propose(line, script.ledger.view("tile-size", 0, judges=2))) == 16
+    assert len(agent.propose(line, script.view("tile-size"))) == 16  # twice its usual, since it leads
+    assert len(agent.propose(line, script.ledger.view("tile-size", 0, judges=2))) == 32
     script.record("library", {"cublaslt": {"algorithm": 0}}, 0.5)  # for the same products, so it cannot be built on
     assert len(agent.propose(line, script.view("tile-size"))) == 1
     win = script.record("layout", {"cuda_graph": {}}, 0.4)

@@ -64,11 +64,13 @@ class BuiltInAgent:
         return []
 
     def _batch(self, view: View) -> int:
-        """While siblings are gaining, a line that trails them takes less of the device."""
+        """A line that has won the lead takes more of the device. While siblings gain, one that trails takes less."""
+        usual, share = view.judges * self._strategy.batch, drafting.share_of_the_lead(view)
+        if share == 1 and any(attempt.verdict.won for attempt in view.history):
+            return 2 * usual
         recent = view.conclusions[-_LATELY:]
         is_gaining = any(conclusion.kind == "win" and conclusion.agent != self.name for conclusion in recent)
-        share = drafting.share_of_the_lead(view) if is_gaining else 1.0
-        return max(1, round(view.judges * self._strategy.batch * share**_STEEPNESS))
+        return max(1, round(usual * share**_STEEPNESS)) if is_gaining else usual
 
     def _is_overtaken(self, line: Line, view: View) -> bool:
         """A sibling's win leaves this line far behind, and its moves could go on top of that win."""
