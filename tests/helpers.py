@@ -12,7 +12,8 @@ from pathlib import Path
 from kernelarc.gpu.target import present_target
 from kernelarc.guard.check import check_with
 from kernelarc.guard.client import Limits
-from kernelarc.guard.judge import Rules, open_judge
+from kernelarc.guard.hearing import Rules
+from kernelarc.guard.judge import open_judge
 from kernelarc.guard.survey import take_survey
 from kernelarc.moves.space import Space
 from kernelarc.problem.candidate import Candidate

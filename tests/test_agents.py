@@ -17,13 +17,13 @@ from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.memory import RECENT
-from kernelarc.campaign.standings import BASELINE, EAGER
 from kernelarc.campaign.summary import summarize
 from kernelarc.gpu.target import described_target
 from kernelarc.moves.declared import declared_knobs, with_knobs
 from kernelarc.moves.space import MOVES, recipe_key
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
+from kernelarc.store.names import BASELINE, EAGER
 from kernelarc.store.records import Duel, Evidence, Failure, Precision, Result, Setup, ShapeFacts, ShapeResult
 
 SETUP = Setup(

@@ -12,7 +12,7 @@ from helpers import assert_verdict, candidate, judge_for, problem
 
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import check_with
-from kernelarc.guard.judge import Entrant
+from kernelarc.guard.hearing import Entrant
 from kernelarc.guard.lock import Cost
 from kernelarc.guard.rounds import Effort
 from kernelarc.problem.errors import MachineError

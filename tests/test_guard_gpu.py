@@ -8,7 +8,7 @@ import torch
 from helpers import assert_verdict, candidate, json_of, judge_for, problem, source, write_problem
 
 from kernelarc.guard.check import check_with
-from kernelarc.guard.judge import Entrant
+from kernelarc.guard.hearing import Entrant
 from kernelarc.guard.lock import Cost
 
 pytestmark = pytest.mark.gpu

@@ -25,7 +25,7 @@ from kernelarc.campaign.coordinator import Coordinator
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard import devices
-from kernelarc.guard.judge import Hearing
+from kernelarc.guard.hearing import Hearing
 from kernelarc.guard.lock import Cost, DeviceLock
 from kernelarc.guard.remote import summons
 from kernelarc.guard.remote.link import Lost

@@ -13,12 +13,12 @@ from helpers import candidate, kernelarc, problem
 from kernelarc.agents.protocol import Proposal
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.standings import BASELINE, EAGER
 from kernelarc.problem.errors import InputError
 from kernelarc.report import rows
 from kernelarc.report.history import History
 from kernelarc.report.page import render, write_report
 from kernelarc.store.folder import Store
+from kernelarc.store.names import BASELINE, EAGER
 from kernelarc.store.records import Duel, Evidence, Failure, Line, Setup, ShapeFacts
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

@@ -11,7 +11,7 @@ from kernelarc.guard import clocks, verdict
 from kernelarc.guard.clocks import Activity
 from kernelarc.guard.confirmation import contested
 from kernelarc.guard.drift import Drift
-from kernelarc.guard.judge import Entrant, Hearing, Incumbent
+from kernelarc.guard.hearing import Entrant, Hearing, Incumbent
 from kernelarc.guard.lock import Cost
 from kernelarc.guard.rounds import is_lopsided
 from kernelarc.store.records import Duel, Evidence, Failure

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kernelarc.agents import drafting, tuner
 from kernelarc.agents.protocol import Proposal, View
 from kernelarc.agents.strategy import Strategy
-from kernelarc.guard.verdict import best_estimates
+from kernelarc.guard.verdict import passed_times
 from kernelarc.moves.space import Space, describe, recipe_key
 from kernelarc.store.records import Attempt, Line, Recipe
 
@@ -129,10 +129,10 @@ class BuiltInAgent:
 
 
 def _time_on(attempt: Attempt, shape: int) -> float:
-    return math.inf if attempt.evidence.failure else best_estimates(attempt.evidence).get(shape, math.inf)
+    return passed_times(attempt.evidence).get(shape, math.inf)
 
 
 def _overall_time(attempt: Attempt) -> tuple[int, float]:
     """An attempt that screening gave up on comes after all that were screened whole."""
-    times = best_estimates(attempt.evidence)
+    times = passed_times(attempt.evidence)
     return -len(times), geometric_mean(times.values())

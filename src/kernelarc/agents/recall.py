@@ -7,9 +7,9 @@ from kernelarc.agents.builtin import BuiltInAgent, Idea
 from kernelarc.agents.protocol import View
 from kernelarc.agents.strategy import Strategy
 from kernelarc.moves.space import Space, recipe_key
+from kernelarc.store.names import RECALL
 from kernelarc.store.records import Line, Recipe
 
-RECALL = "recall"
 _LABEL = "what won on problems of like structure"
 _ALIKE = 0.5  # the share of two problems' operators that both have
 _MOST_LESSONS = 6

@@ -7,11 +7,11 @@ from kernelarc.agents import drafting
 from kernelarc.agents.builtin import BuiltInAgent
 from kernelarc.agents.protocol import Proposal, View
 from kernelarc.agents.strategy import Strategy
-from kernelarc.moves.sources import START, is_as_written
+from kernelarc.moves.sources import is_as_written
 from kernelarc.moves.space import Space
+from kernelarc.store.names import START, TUNER
 from kernelarc.store.records import Conclusion, Line
 
-TUNER = "tuner"
 _AUTHORED_PATIENCE = 8  # each setting costs a process, and a better source may soon follow
 _WITHIN_REACH = 0.6  # of the best speed on some shape
 

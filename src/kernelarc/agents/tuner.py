@@ -29,12 +29,16 @@ def suggestions(values: KnobValues, trials: Sequence[tuple[Knobs, float]], rng: 
     neighbours = _neighbours(values, best, rng)
     if math.prod(map(len, values.values())) <= _SMALL_SPACE:
         yield from neighbours
-        yield from (dict(zip(values, chosen, strict=True)) for chosen in itertools.product(*values.values()))
+        yield from every_setting(values)
         return
     for pair in itertools.zip_longest(_modelled(values, trials, rng), neighbours):
         yield from (knobs for knobs in pair if knobs is not None)
     for _ in range(_RANDOM_DRAWS):
         yield {name: rng.choice(listed) for name, listed in values.items()}
+
+
+def every_setting(values: KnobValues) -> Iterator[Knobs]:
+    return (dict(zip(values, chosen, strict=True)) for chosen in itertools.product(*values.values()))
 
 
 def _is_ordered(listed: Sequence[Knob]) -> bool:

@@ -91,7 +91,8 @@ def _import(candidate: Candidate) -> types.ModuleType:
 def load(folder: str | os.PathLike[str]) -> Callable[..., Any]:
     """The result of a campaign, with no search. That runs the campaign's code: load only folders that you trust."""
     with read_campaign(Path(folder)) as store:
-        result, problem, device = measured_result(store), store.problem(), store.setting("device")
+        result, problem, is_gpu = measured_result(store), store.problem(), store.setups()[store.setting("setup")].is_gpu
+        device = store.setting("device") or ("cuda" if is_gpu else "cpu")  # a resume may have named none
     assert problem
     if problem.origin != "function":
         return _import(result).run  # type: ignore[no-any-return]

@@ -13,7 +13,8 @@ from kernelarc.gpu.target import present_target
 from kernelarc.guard import verdict
 from kernelarc.guard.check import eager_entrant
 from kernelarc.guard.confirmation import confirm, contested
-from kernelarc.guard.judge import PUBLISH, Entrant, Incumbent, Judge, Rules, open_judge
+from kernelarc.guard.hearing import Entrant, Incumbent, Rules
+from kernelarc.guard.judge import PUBLISH, Judge, open_judge
 from kernelarc.guard.lock import Cost
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import MachineError

@@ -3,11 +3,11 @@
 from kernelarc.agents.protocol import Proposal
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.panel import Panel
-from kernelarc.campaign.standings import BASELINE, EAGER, START, TORCH_COMPILE
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.check import unusable_reference
-from kernelarc.guard.judge import Entrant
+from kernelarc.guard.hearing import Entrant
 from kernelarc.moves.space import Space
+from kernelarc.store.names import BASELINE, EAGER, START, TORCH_COMPILE
 from kernelarc.store.records import Evidence, Recipe
 
 

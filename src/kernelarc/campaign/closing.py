@@ -4,19 +4,20 @@ import contextlib
 import dataclasses
 
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.standings import EAGER, START, TORCH_COMPILE
 from kernelarc.guard import sanitizer
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import unusable_reference
 from kernelarc.guard.clocks import CUPTI
-from kernelarc.guard.judge import Entrant, Judge, Measurement
+from kernelarc.guard.hearing import Entrant
+from kernelarc.guard.judge import Judge, Measurement
 from kernelarc.guard.lock import Cost
 from kernelarc.moves.sources import source_in
 from kernelarc.moves.space import Space, recipe_key
 from kernelarc.problem.candidate import Candidate
+from kernelarc.store.names import EAGER, OURS, START, TORCH_COMPILE
 from kernelarc.store.records import Failure, Precision, Recipe, Result, ShapeResult
 
-OURS, FIRST_HEURISTIC = "ours", "cublaslt_heuristic"
+FIRST_HEURISTIC = "cublaslt_heuristic"
 _FIRST_HEURISTIC_RECIPE: Recipe = {"cublaslt": {"algorithm": 0}}
 _LOSSY = (
     "the knobs of {count} shapes trade precision within what the problem's inputs allow: --precision strict forbids it"

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from kernelarc.guard.verdict import best_estimates
+from kernelarc.guard.verdict import passed_times
 from kernelarc.moves.sources import is_as_written
 from kernelarc.store.records import MAX_LABEL, MAX_REFLECTION, Attempt, Conclusion, Setup
 
 
 def conclude(attempt: Attempt, eager: Mapping[int, float], setup: Setup, plan: str) -> Conclusion:
     verdict = attempt.verdict
-    times = {} if attempt.evidence.failure else best_estimates(attempt.evidence)
+    times = passed_times(attempt.evidence)
     speedups = {shape: eager[shape] / seconds for shape, seconds in sorted(times.items())}
     kind: Literal["win", "near-miss", "trap"] = "trap"
     if verdict.outcome == "keep":

@@ -15,11 +15,11 @@ from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.places import Places
 from kernelarc.campaign.settings import Settings
-from kernelarc.campaign.standings import EAGER
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.fault import Cancelled
 from kernelarc.guard.lock import Cost
 from kernelarc.moves.space import recipe_key
+from kernelarc.store.names import EAGER
 from kernelarc.store.records import Line
 
 _TICK_SECONDS = 0.1
@@ -80,7 +80,7 @@ class Coordinator:
 
     def _work(self, agent: Agent) -> None:
         ledger = self._ledger
-        line = next((line for line in reversed(ledger.lines) if line.agent == agent.name), None)
+        line = ledger.last_line(agent.name)
         if not line and (first := agent.first_line()):
             line = ledger.add_line(first)
         try:

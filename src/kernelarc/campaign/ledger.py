@@ -14,12 +14,13 @@ from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.conclusions import conclude
 from kernelarc.campaign.memory import LineHistory, SharedMemory
 from kernelarc.campaign.precedence import Precedence
-from kernelarc.campaign.standings import BASELINE, EAGER, Standings
-from kernelarc.guard.judge import Entrant, Incumbent
+from kernelarc.campaign.standings import Standings
+from kernelarc.guard.hearing import Entrant, Incumbent
 from kernelarc.guard.verdict import decide
 from kernelarc.moves.sources import is_as_written, source_in
 from kernelarc.moves.space import describe, recipe_key
 from kernelarc.store.folder import Store
+from kernelarc.store.names import BASELINE, EAGER
 from kernelarc.store.records import Attempt, Conclusion, Event, EventKind, Evidence, Line, Recipe
 
 _Record = TypeVar("_Record", Conclusion, Line)
@@ -50,6 +51,9 @@ class Ledger:
         self._candidate = functools.lru_cache(maxsize=64)(store.candidate)
         for attempt, conclusion in zip(store.attempts(setup_id), store.conclusions(setup_id), strict=True):
             self._remember(attempt, conclusion)
+
+    def last_line(self, agent: str) -> Line | None:
+        return next((line for line in reversed(self.lines) if line.agent == agent), None)
 
     def history(self, agent: str, line: int) -> LineHistory:
         """Of the agent's latest line only: earlier ones are retired."""

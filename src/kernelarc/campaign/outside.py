@@ -1,6 +1,5 @@
 """Outside agents: their briefs, their submissions and the verdicts on those."""
 
-import re
 import shlex
 import time
 from pathlib import Path
@@ -8,21 +7,19 @@ from pathlib import Path
 from kernelarc.agents.authors import lines
 from kernelarc.agents.authors.brief import Brief
 from kernelarc.agents.authors.intake import make_proposal
-from kernelarc.agents.recall import RECALL
-from kernelarc.agents.source_tuner import TUNER
 from kernelarc.campaign import run
 from kernelarc.campaign.archive import ReadOnly
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.rulings import Ruling, ruling_on
-from kernelarc.campaign.standings import BASELINE, EAGER
 from kernelarc.campaign.summary import current_setup, summarize
-from kernelarc.campaign.team import playbooks_of, strategies_of
+from kernelarc.campaign.team import playbooks_of, searching
 from kernelarc.guard.devices import choose_device
 from kernelarc.guard.syntax import inspect_source
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
+from kernelarc.store.names import EAGER, is_reserved
 from kernelarc.store.ownership import is_searching, right_to_judge
 from kernelarc.store.records import Line, Submission
 
@@ -51,9 +48,8 @@ class Desk:
         self._ledger = Ledger(store, setup, Budget(0, 0), store.setting("retention"), lambda _: None)
         if EAGER not in self._ledger.standings.baseline_times:
             raise self._unready(store)
-        searching = [strategy.name for strategy in strategies_of(store) if strategy.moves]
-        inside = {BASELINE, TUNER, RECALL, "campaign", *searching}
-        self._name = f"outside-{agent}" if agent in inside or re.fullmatch(r"(llm|command)-\d+", agent) else agent
+        inside = [strategy.name for strategy in searching(store)]
+        self._name = f"outside-{agent}" if agent in inside or is_reserved(agent) else agent
         self._playbooks = playbooks_of(store, self._ledger.setup)
 
     @staticmethod
@@ -65,7 +61,7 @@ class Desk:
         """The line that it was last given. A brief gives it another at a plateau, or if it asks for one."""
         ledger, setting = self._ledger, f"outside {self._ledger.setup_id}"
         with self._store.editing(setting) as given:
-            judged = next((line for line in reversed(ledger.lines) if line.agent == self._name), None)
+            judged = ledger.last_line(self._name)
             line = Line.model_validate(given[self._name]) if self._name in given else judged
             line = judged if judged and line and judged.number > line.number else line
             is_flat = (
@@ -86,8 +82,8 @@ class Desk:
     def _brief(self, line: Line) -> Brief:
         return Brief(ReadOnly(self._ledger), self._playbooks, line, self._ledger.view(self._name, line.number))
 
-    def brief(self, strategy: str | None = None, how: str = "") -> Brief:
-        last = next((line for line in reversed(self._ledger.lines) if line.agent == self._name), None)
+    def brief(self, strategy: str | None = None) -> Brief:
+        last = self._ledger.last_line(self._name)
         retired = self._brief(last).history if last else []
         line = self._line(strategy, may_turn=True)
         brief, queued = self._brief(line), [s for s in self._store.queue().values() if s.line.agent == self._name]
@@ -97,7 +93,7 @@ class Desk:
             if last and last.number < line.number
             else "",
             f"{len(queued)} of your submissions are in the queue." if queued else "",
-            how or _HOW.format(folder=shlex.quote(str(self._store.folder)), agent=shlex.quote(self._called)),
+            _HOW.format(folder=shlex.quote(str(self._store.folder)), agent=shlex.quote(self._called)),
         ]
         brief.how = "\n\n".join(filter(None, notes))
         return brief

@@ -7,13 +7,13 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.standings import HOME
 from kernelarc.campaign.station import Station
 from kernelarc.guard.clerk import Clerk
 from kernelarc.guard.fault import Cancelled
 from kernelarc.guard.judge import Judge
 from kernelarc.guard.remote.link import Link, Lost
 from kernelarc.guard.remote.summons import Summons
+from kernelarc.store.names import HOME
 
 _LONGEST_WAIT = 60.0  # for judges to start; later ones join when they are ready
 
@@ -49,10 +49,7 @@ class Panel:
         try:
             yield
         finally:
-            with self._changed:
-                self._is_over, self._stations = True, [self._home]
-            for link in self._others.values():
-                link.close()
+            self._send_others_away()
 
     def _note(self, text: str) -> None:
         if not self._is_over:
@@ -70,9 +67,10 @@ class Panel:
             self._note(f"the judge {link.name} is left out: {cause}")
             return link.close()
         with self._changed:
-            if not (self._is_cancelled or self._is_over):
-                self._stations, self._others[station] = [*self._stations, station], link
-                self._changed.notify_all()
+            if self._is_over:
+                return link.close()
+            self._stations, self._others[station] = [*self._stations, station], link
+            self._changed.notify_all()
         self._note(f"the judge {link.name} joins")
 
     @contextlib.contextmanager
@@ -106,17 +104,19 @@ class Panel:
         self._others[station].close()
 
     def cancel(self) -> None:
-        """Ends the work in hand, and refuses more until `resume`."""
+        """Ends the work in hand, and refuses more until `resume`. The other judges are ended, since one may hang."""
         with self._changed:
             self._is_cancelled = True
             self._changed.notify_all()
-        self._tell_all("cancel")
+        self._home.clerk.cancel()
+        self._send_others_away()
+
+    def _send_others_away(self) -> None:
+        with self._changed:
+            self._is_over, self._stations = True, [self._home]
+        for link in self._others.values():
+            link.close()
 
     def resume(self) -> None:
-        self._tell_all("resume")
+        self._home.clerk.resume()
         self._is_cancelled = False
-
-    def _tell_all(self, method: str) -> None:
-        for station in self._stations:
-            with contextlib.suppress(Lost):
-                getattr(station.clerk, method)()

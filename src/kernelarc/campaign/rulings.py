@@ -3,7 +3,7 @@
 from typing import Literal
 
 from kernelarc.campaign.standings import Standings
-from kernelarc.guard.verdict import best_estimates
+from kernelarc.guard.verdict import passed_times
 from kernelarc.problem.model import Record
 from kernelarc.store.folder import Store
 from kernelarc.store.records import Outcome, Status
@@ -37,7 +37,7 @@ class Ruling(Record):
 def ruling_on(store: Store, setup_id: int, number: int, *, is_duplicate: bool) -> Ruling:
     (attempt, conclusion), setup = store.attempt(setup_id, number), store.setups()[setup_id]
     verdict, evidence = attempt.verdict, attempt.evidence
-    times = {} if evidence.failure else best_estimates(evidence)
+    times = passed_times(evidence)
     return Ruling(
         status=verdict.status,
         reason=f"a duplicate of #{number}, so it was not timed again: " * is_duplicate + verdict.reason,

@@ -13,6 +13,7 @@ from kernelarc.campaign.summary import SolScore, Summary
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.files import read_json_values, read_text, validate
 from kernelarc.problem.model import Problem
+from kernelarc.store.names import OURS
 
 _Milliseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -81,7 +82,7 @@ def scored(summary: Summary, problem: Problem, baselines: Baselines | None) -> S
         for workload in (problem.workloads[index] for index in shape.workloads):
             if given := baselines.get((problem.name, workload.id)):
                 floor = given.sol_ms / 1e3 if given.sol_ms else facts.floor
-                scores[workload.id] = sol_score(shape.times["ours"], given.baseline_ms / 1e3, floor)
+                scores[workload.id] = sol_score(shape.times[OURS], given.baseline_ms / 1e3, floor)
                 own_floors += not given.sol_ms
     notes = list(summary.notes)
     if missing := sum(len(shape.workloads) for shape in summary.shapes) - len(scores):

@@ -5,11 +5,8 @@ from collections.abc import Mapping
 from statistics import geometric_mean, median
 
 from kernelarc.guard.verdict import best_estimates, last_duels
+from kernelarc.store.names import BASELINE
 from kernelarc.store.records import Attempt, Setup
-
-BASELINE = "baseline"  # in place of an agent's name; the attempt's hypothesis says which
-HOME = ""  # in place of a judge's name: the one in the campaign's own process
-EAGER, TORCH_COMPILE, START = "eager", "torch_compile", "start"
 
 
 class Standings:

@@ -5,11 +5,11 @@ import itertools
 import threading
 from collections.abc import Iterator, Mapping
 
-from kernelarc.campaign.standings import HOME
 from kernelarc.guard.clerk import Clerk
 from kernelarc.guard.drift import Place
-from kernelarc.guard.judge import Entrant, Incumbent
+from kernelarc.guard.hearing import Entrant, Incumbent
 from kernelarc.guard.remote.link import Lost
+from kernelarc.store.names import HOME
 
 INCUMBENT_FAILED = "a candidate that had passed elsewhere failed there"
 

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 
-from kernelarc.campaign.standings import BASELINE, EAGER, TORCH_COMPILE, Standings
+from kernelarc.campaign.standings import Standings
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Record
 from kernelarc.store.folder import Store
+from kernelarc.store.names import BASELINE, EAGER, OURS, TORCH_COMPILE
 from kernelarc.store.records import Event, Line, Precision, Result, Setup, ShapeResult, Spending
 
 _NOTABLY_SLOWER = 1.25  # wall times on a GPU are noisy
@@ -116,7 +117,7 @@ def summarize(store: Store) -> Summary:
                 **found.model_dump(),
                 label=facts.label,
                 workloads=facts.workloads,
-                roofline_share=facts.floor / found.times["ours"],
+                roofline_share=facts.floor / found.times[OURS],
             )
             for facts, found in zip(setup.shapes, result.shapes if result else (), strict=False)
         ],
@@ -136,7 +137,7 @@ def summarize(store: Store) -> Summary:
 
 def _host_cost(result: Result, standings: Standings) -> list[str]:
     """A gain on the device can cost more than it saves in launching."""
-    ratios = {index: shape.wall_times["ours"] / shape.wall_times[EAGER] for index, shape in enumerate(result.shapes)}
+    ratios = {index: shape.wall_times[OURS] / shape.wall_times[EAGER] for index, shape in enumerate(result.shapes)}
     is_by_device = result.shapes[0].times != result.shapes[0].wall_times
     if not is_by_device or (slower := standings.overall(ratios)) < _NOTABLY_SLOWER:
         return []
@@ -144,10 +145,10 @@ def _host_cost(result: Result, standings: Standings) -> list[str]:
 
 
 def _speedups(result: Result, standings: Standings) -> dict[str, float]:
-    rivals = [name for name in result.shapes[0].times if name != "ours"]
+    rivals = [name for name in result.shapes[0].times if name != OURS]
     return {
         name: standings.overall(
-            {index: shape.times[name] / shape.times["ours"] for index, shape in enumerate(result.shapes)}
+            {index: shape.times[name] / shape.times[OURS] for index, shape in enumerate(result.shapes)}
         )
         for name in rivals
     }

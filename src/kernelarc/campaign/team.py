@@ -20,6 +20,7 @@ from kernelarc.campaign.lessons import read_lessons
 from kernelarc.campaign.settings import Settings
 from kernelarc.moves.space import Space
 from kernelarc.store.folder import Store
+from kernelarc.store.names import is_reserved
 from kernelarc.store.records import Setup
 
 _NEEDS_A_GPU = "architecture-native"
@@ -27,6 +28,12 @@ _NEEDS_A_GPU = "architecture-native"
 
 def strategies_of(store: Store) -> list[Strategy]:
     return with_built_in(map(Strategy.model_validate, store.setting("strategies") or []))
+
+
+def searching(store: Store) -> list[Strategy]:
+    """Those that have a built-in agent, under that agent's name."""
+    found = [strategy for strategy in strategies_of(store) if strategy.moves]
+    return [one.model_copy(update={"name": f"own-{one.name}"}) if is_reserved(one.name) else one for one in found]
 
 
 def playbooks_of(store: Store, setup: Setup) -> list[Strategy]:
@@ -56,9 +63,8 @@ class Team:
     def agents(
         self, ledger: Ledger, space: Space, seed: int, meter: Meter | None, stop: threading.Event
     ) -> list[Agent]:
-        strategies = strategies_of(ledger.store)
-        agents: list[Agent] = [BuiltInAgent(strategy, space, seed) for strategy in strategies if strategy.moves]
-        agents.append(SourceTuner(strategies, space, seed))
+        agents: list[Agent] = [BuiltInAgent(strategy, space, seed) for strategy in searching(ledger.store)]
+        agents.append(SourceTuner(strategies_of(ledger.store), space, seed))
         if lessons := applicable(self._lessons, space):
             agents.insert(0, RecallAgent(lessons, space, seed))
         writers: dict[str, Callable[[Callable[[str], None]], Writer]] = {}

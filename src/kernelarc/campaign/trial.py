@@ -7,13 +7,13 @@ from collections.abc import Callable
 from kernelarc.agents.protocol import Proposal
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.panel import Panel
-from kernelarc.campaign.standings import BASELINE, HOME
 from kernelarc.campaign.station import INCUMBENT_FAILED, Station
 from kernelarc.guard.confirmation import contested
-from kernelarc.guard.judge import Entrant, Hearing, Incumbent
+from kernelarc.guard.hearing import Entrant, Hearing, Incumbent
 from kernelarc.guard.remote.link import Lost
 from kernelarc.guard.verdict import DECISIVE, LONG_SECONDS, decide
 from kernelarc.moves.sources import is_as_written, source_in
+from kernelarc.store.names import BASELINE, HOME
 from kernelarc.store.records import Attempt, Evidence
 
 _LONGEST_WAIT = 120.0
@@ -25,14 +25,12 @@ class _Doubted(Exception):
 
 
 def try_out(panel: Panel, ledger: Ledger, agent: str, line: int | None, proposal: Proposal) -> Attempt:
-    """Only this process records, so a judge that is lost on the way leaves no trace, and another begins anew."""
+    """Only this process records, so a judge that is lost on the way leaves no trace, and the first begins anew."""
     record, at_home = functools.partial(ledger.record, agent, line, proposal), False
     while True:
-        try:
-            with panel.place(at_home=at_home) as station:
-                return _Trial(station, ledger, proposal, is_baseline=agent == BASELINE).run(record)
-        except _Doubted:
-            at_home = True
+        with contextlib.suppress(_Doubted), panel.place(at_home=at_home) as station:
+            return _Trial(station, ledger, proposal, is_baseline=agent == BASELINE).run(record)
+        at_home = True  # whatever ended one judge must not go round them all
 
 
 class _Trial:

@@ -12,7 +12,6 @@ import typer
 
 from kernelarc.campaign.scores import Baselines, scored
 from kernelarc.campaign.settings import Settings
-from kernelarc.campaign.standings import EAGER, TORCH_COMPILE
 from kernelarc.campaign.summary import Summary
 from kernelarc.cli import live, tables
 from kernelarc.cli.options import INTERRUPTED, UNUSABLE_INPUT, print_json, stdout_reserved
@@ -21,6 +20,7 @@ from kernelarc.problem.errors import InputError
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import is_campaign, read_campaign
+from kernelarc.store.names import EAGER, TORCH_COMPILE
 
 _PARENT = Path("campaigns")
 

@@ -41,5 +41,6 @@ def print_problem(problem: Problem, moves: "Sequence[MoveReport] | None") -> Non
     for note in problem.notes:
         say(console, f"Note: {note}")
     if moves is not None:
-        console.print("", table(["move", "state", ""], [(m.move, m.state, m.detail) for m in moves], left=(0, 1, 2)))
+        rows = [[move.move, move.state, move.detail or move.summary] for move in moves]
+        console.print("", table(["move", "state", ""], rows, left=(0, 1, 2)))
     console.print()

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from kernelarc.campaign.summary import AgentSummary, Summary
 from kernelarc.campaign.wording import TITLES, duration
+from kernelarc.store.names import EAGER, OURS
 from kernelarc.store.records import Event, Precision
 
 if TYPE_CHECKING:
@@ -104,8 +105,8 @@ def _print_shapes(console: Console, summary: Summary) -> None:
     rows = [
         [
             shape.label,
-            *(duration(shape.times[name]) for name in [*rivals, "ours"]),
-            *[duration(shape.wall_times["ours"])] * with_wall,
+            *(duration(shape.times[name]) for name in [*rivals, OURS]),
+            *[duration(shape.wall_times[OURS])] * with_wall,
             f"{shape.roofline_share:.0%}",
             re.sub(r" ?\(.*?\)", "", shape.choice),
         ]
@@ -118,7 +119,7 @@ def _print_shapes(console: Console, summary: Summary) -> None:
 def print_check(console: Console, report: "CheckReport") -> None:
     if report.shapes:
         rows = [
-            [shape.label, *map(duration, (shape.times["eager"], shape.times["ours"], shape.wall_times["ours"]))]
+            [shape.label, *map(duration, (shape.times[EAGER], shape.times[OURS], shape.wall_times[OURS]))]
             for shape in report.shapes
         ]
         console.print(table(["shape", "eager", "candidate", "candidate, wall"], rows), "")

@@ -7,6 +7,7 @@ from typing import Any
 
 from kernelarc.guard.check import CheckReport
 from kernelarc.problem.model import Input, Problem, Workload
+from kernelarc.store.names import EAGER, OURS
 
 
 def _source(spec: Input) -> dict[str, Any]:
@@ -40,8 +41,8 @@ def _evaluation(report: CheckReport, index: int) -> dict[str, Any]:
         correctness["extra"] = {"precision": precision.label, "error_multiple": precision.multiple}
         performance = {}  # a check-only workload has no times
         for times in (shape.times for shape in report.shapes if index in shape.workloads):
-            performance = {"latency_ms": times["ours"] * 1e3, "reference_latency_ms": times["eager"] * 1e3}
-            performance["speedup_factor"] = times["eager"] / times["ours"]
+            performance = {"latency_ms": times[OURS] * 1e3, "reference_latency_ms": times[EAGER] * 1e3}
+            performance["speedup_factor"] = times[EAGER] / times[OURS]
     elif report.status == "INCORRECT_NUMERICAL":
         correctness = {"extra": {"reason": report.reason}}
     return {

@@ -7,11 +7,13 @@ import torch
 from kernelarc.gpu.target import present_target
 from kernelarc.guard import sanitizer
 from kernelarc.guard.calls import Rejected, Seat
-from kernelarc.guard.judge import Entrant, Judge, Rules, open_judge
+from kernelarc.guard.hearing import Entrant, Rules
+from kernelarc.guard.judge import Judge, open_judge
 from kernelarc.guard.lock import Cost
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem, Record
+from kernelarc.store.names import EAGER, OURS
 from kernelarc.store.records import Failure, Precision, Status
 
 
@@ -79,7 +81,7 @@ def check_with(judge: Judge, candidate: Candidate, *, sanitize: bool = False) ->
             notes.append(f"compute-sanitizer did not check it: {cause}")
     if failure:
         shapes, precisions = [], []
-    ratios = [shape.times["eager"] / shape.times["ours"] for shape in shapes for _ in shape.workloads]
+    ratios = [shape.times[EAGER] / shape.times[OURS] for shape in shapes for _ in shape.workloads]
     return CheckReport(
         status=failure.status if failure else "PASSED",
         reason=failure.reason if failure else "correct on every workload",
@@ -100,7 +102,7 @@ def check_with(judge: Judge, candidate: Candidate, *, sanitize: bool = False) ->
 def _measure(judge: Judge, seat: Seat, eager: Seat, cost: Cost) -> tuple[list[CheckedShape], list[Precision]]:
     shapes = []
     for index, shape in enumerate(judge.shapes):
-        measured = judge.measure({"ours": seat, "eager": eager}, index, cost)
-        judge.audit(seat, index, measured.times["ours"], cost)
+        measured = judge.measure({OURS: seat, EAGER: eager}, index, cost)
+        judge.audit(seat, index, measured.times[OURS], cost)
         shapes.append(CheckedShape(label=shape.label, workloads=shape.workloads, **measured._asdict()))
     return shapes, judge.examine(seat, range(len(judge.survey.observations)), cost, precise=True)

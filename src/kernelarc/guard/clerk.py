@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.confirmation import confirm
-from kernelarc.guard.judge import PAIR, Entrant, Hearing, Incumbent, Judge
+from kernelarc.guard.hearing import Entrant, Hearing, Incumbent
+from kernelarc.guard.judge import PAIR, Judge
 from kernelarc.guard.lock import Cost
 from kernelarc.guard.profile import take_counters, take_profile
 from kernelarc.problem.candidate import Candidate
@@ -28,10 +29,10 @@ class Clerk:
         device = self._judge.device
         return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def _hearing(self, number: int) -> Iterator[Hearing]:
+    def _step(self, number: int, step: Callable[[Hearing], object]) -> Hearing:
         with self._on_device():
-            yield self._open[number][0]
+            step(hearing := self._open[number][0])
+        return dataclasses.replace(hearing, seat=None)
 
     def terms(self) -> tuple[str, list[tuple[int, ...]]]:
         """Judges must agree on these: the clock, and which workloads make each shape."""
@@ -48,19 +49,13 @@ class Clerk:
             self._open[number] = (stack := contextlib.ExitStack()).enter_context(self._judge.hear(entrant)), stack
 
     def screen(self, number: int, standing: Mapping[int, float], focus: int | None, whole: bool) -> Hearing:
-        with self._hearing(number) as hearing:
-            self._judge.screen(hearing, standing, focus=focus, whole=whole)
-        return dataclasses.replace(hearing, seat=None)
+        return self._step(number, lambda hearing: self._judge.screen(hearing, standing, focus=focus, whole=whole))
 
     def confirm(self, number: int, incumbents: Mapping[int, Incumbent], floors: Sequence[float]) -> Hearing:
-        with self._hearing(number) as hearing:
-            confirm(self._judge, hearing, incumbents, floors)
-        return dataclasses.replace(hearing, seat=None)
+        return self._step(number, lambda hearing: confirm(self._judge, hearing, incumbents, floors))
 
     def profile(self, number: int) -> Hearing:
-        with self._hearing(number) as hearing:
-            take_profile(self._judge, hearing)
-        return dataclasses.replace(hearing, seat=None)
+        return self._step(number, lambda hearing: take_profile(self._judge, hearing))
 
     def adjourn(self, number: int) -> None:
         with self._on_device():

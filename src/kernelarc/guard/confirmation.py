@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from kernelarc.guard import verdict
 from kernelarc.guard.calls import Rejected, Seat
 from kernelarc.guard.drift import MOST_DRIFT
-from kernelarc.guard.judge import FRESH_PAIR, PAIR, Entrant, Hearing, Incumbent, Judge
+from kernelarc.guard.hearing import Entrant, Hearing, Incumbent
+from kernelarc.guard.judge import FRESH_PAIR, PAIR, Judge
 from kernelarc.guard.rounds import Effort
 from kernelarc.store.records import Duel, Failure
 

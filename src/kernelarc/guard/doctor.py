@@ -14,7 +14,7 @@ from kernelarc.gpu import cublaslt
 from kernelarc.gpu.target import present_target
 from kernelarc.guard import clocks
 from kernelarc.guard.check import check, eager_entrant
-from kernelarc.guard.judge import Rules
+from kernelarc.guard.hearing import Rules
 from kernelarc.problem.cache import cache_folder
 from kernelarc.problem.errors import MachineError, one_line
 from kernelarc.problem.locate import load_problem

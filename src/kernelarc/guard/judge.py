@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -20,20 +19,19 @@ from kernelarc.guard.answers.oracle import Oracle
 from kernelarc.guard.answers.soundness import require_sound
 from kernelarc.guard.audit import audit
 from kernelarc.guard.calls import Caller, Rejected, Seat
-from kernelarc.guard.client import Limits
-from kernelarc.guard.drift import Drift, Place
+from kernelarc.guard.drift import Drift
 from kernelarc.guard.examination import examine
+from kernelarc.guard.hearing import Entrant, Hearing, Rules
 from kernelarc.guard.launcher import Launcher
 from kernelarc.guard.lock import Cost, DeviceLock
 from kernelarc.guard.pool import Pool
 from kernelarc.guard.rounds import Effort, Rounds
 from kernelarc.guard.survey import take_survey
 from kernelarc.guard.syntax import inspect_source
-from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import MachineError, one_line
 from kernelarc.problem.model import Problem
 from kernelarc.problem.reference import Reference
-from kernelarc.store.records import Evidence, Failure, Objective, Precision, Strictness
+from kernelarc.store.records import Evidence, Failure, Precision
 
 SCREEN_TRUSTED = Effort(seconds=0.012, fewest=3, most=11, checks=1)
 SCREEN = Effort(seconds=0.06, fewest=8, most=21, checks=3)
@@ -45,41 +43,9 @@ REPRESENTATIVES = 3
 HOPELESS = 1.3  # times the incumbent on every representative shape: the other shapes are not screened
 
 
-class Rules(NamedTuple):
-    objective: Objective = "device"
-    precision: Strictness = "tolerance"
-    limits: Limits = Limits()
-
-
-class Entrant(NamedTuple):
-    candidate: Candidate
-    trusted: bool  # written by KernelArc's own moves, so it may share a runner
-
-
-class Incumbent(NamedTuple):
-    entrant: Entrant
-    seconds: float
-    judge: str = ""  # whose device that time is from
-
-
 class Measurement(NamedTuple):
     times: dict[str, float]
     wall_times: dict[str, float]
-
-
-@dataclass
-class Hearing:
-    """One candidate before the judge, in the runner that it has for now."""
-
-    entrant: Entrant
-    seat: Seat | None
-    cost: Cost
-    evidence: Evidence
-    lately: dict[Place, float] = field(default_factory=dict)  # incumbents' times, as its screening ended
-
-    def note(self, **facts: object) -> None:
-        spent = {"device_seconds": self.cost.device_seconds, "compile_seconds": self.cost.compile_seconds}
-        self.evidence = self.evidence.model_copy(update=facts | spent)
 
 
 class Judge:

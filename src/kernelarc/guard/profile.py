@@ -9,7 +9,8 @@ from kernelarc.guard import counters
 from kernelarc.guard.breakdown import MAX_ROWS
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.fault import Cancelled, Fault
-from kernelarc.guard.judge import Hearing, Judge
+from kernelarc.guard.hearing import Hearing
+from kernelarc.guard.judge import Judge
 from kernelarc.guard.lock import Cost
 from kernelarc.problem.candidate import Candidate
 from kernelarc.store.records import KernelCounters, KernelProfile

@@ -67,6 +67,11 @@ def best_estimates(evidence: Evidence) -> dict[int, float]:
     return evidence.screened | {shape: statistics.median(pair[0] for pair in pairs) for shape, pairs in duelled.items()}
 
 
+def passed_times(evidence: Evidence) -> dict[int, float]:
+    """None of a rejected candidate's times count."""
+    return {} if evidence.failure else best_estimates(evidence)
+
+
 def decide(evidence: Evidence) -> Verdict:
     if evidence.failure:
         return Verdict(outcome="reject", status=evidence.failure.status, reason=evidence.failure.reason)

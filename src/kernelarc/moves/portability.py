@@ -21,6 +21,7 @@ class MoveReport(Record):
     move: str
     state: str  # "applies", "withdrawn" (not for this card), "no match" (not for this problem) or "failed"
     detail: str = ""
+    summary: str = ""
 
 
 def parse_architecture(text: str) -> int:
@@ -51,7 +52,7 @@ def report_moves(problem: Problem, capability: int) -> list[MoveReport]:
             reports.append(MoveReport(move=name, state="applies", detail=detail))
         except Exception as error:
             reports.append(MoveReport(move=name, state="failed", detail=one_line(error)))
-    return reports
+    return [report.model_copy(update={"summary": MOVES[report.move].summary}) for report in reports]
 
 
 def _build(candidate: Candidate, inputs: list[Any], capability: int) -> str:

@@ -6,9 +6,9 @@ import tokenize
 
 from kernelarc.problem.candidate import Candidate, content_hash
 from kernelarc.problem.gathering import CUDA_HELPER
+from kernelarc.store.names import START
 from kernelarc.store.records import Recipe
 
-START = "start"  # the user's `--start`
 _AUTHORED = "source-"
 _LAYOUT = (tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT)
 

@@ -24,10 +24,11 @@ from kernelarc.moves import (
 from kernelarc.moves.move import KnobValues
 from kernelarc.moves.plan import Plan, unique_name, write_plan
 from kernelarc.moves.program import Program
-from kernelarc.moves.sources import START, source_in
+from kernelarc.moves.sources import source_in
 from kernelarc.moves.trace import trace
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.model import Problem
+from kernelarc.store.names import START, TORCH_COMPILE
 from kernelarc.store.records import Knobs, Recipe
 
 # In the order in which a recipe applies them: structure first, then kernels, then how the rest is run.
@@ -50,8 +51,6 @@ MOVES = {
         scheduling.CUDA_GRAPH,
     )
 }
-# Like a source, this stands for a whole implementation, so it joins with nothing. The empty recipe is the reference.
-TORCH_COMPILE = "torch_compile"
 
 
 def recipe_key(recipe: Recipe) -> str:
@@ -70,6 +69,7 @@ def describe(recipe: Recipe) -> str:
 
 
 def compatible(names: Iterable[str]) -> bool:
+    """A source, or `torch.compile`, is a whole implementation and joins with nothing."""
     listed = list(names)
     if len(listed) > 1 and not all(name in MOVES for name in listed):
         return False

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernelarc.campaign.standings import BASELINE, EAGER, Standings
-from kernelarc.guard.verdict import best_estimates
+from kernelarc.campaign.standings import Standings
+from kernelarc.guard.verdict import passed_times
+from kernelarc.store.names import BASELINE, EAGER, OURS
 from kernelarc.store.records import Attempt, Event, Line, Setup
 
 
@@ -58,7 +59,7 @@ class History:
         if attempt.agent == BASELINE:
             return
         course, own = self.courses.setdefault(attempt.agent, Course()), self._own.setdefault(attempt.agent, {})
-        times = {} if attempt.evidence.failure else best_estimates(attempt.evidence)
+        times = passed_times(attempt.evidence)
         own |= {shape: min(seconds, own.get(shape, seconds)) for shape, seconds in times.items()}
         reached = Point(standings.candidates, min([self._mean(own), *(last.seconds for last in course.best[-1:])]))
         course.best.append(reached)
@@ -84,7 +85,7 @@ class History:
     def times_on(self, shape: int) -> dict[str, float]:
         """By contender, as in a closing measurement."""
         baselines = {name: times[shape] for name, times in self.standings.baseline_times.items()}
-        return baselines | {"ours": self.standings.times[shape]}
+        return baselines | {OURS: self.standings.times[shape]}
 
     def lineage(self, attempt: Attempt) -> list[Attempt]:
         """Its ancestors, oldest first, and itself."""

@@ -9,13 +9,13 @@ import jinja2
 from markupsafe import Markup
 
 from kernelarc import __version__
-from kernelarc.campaign.standings import EAGER
 from kernelarc.campaign.summary import current_setup, summarize
 from kernelarc.campaign.wording import TITLES, duration
 from kernelarc.problem.errors import InputError
 from kernelarc.report import chart, rows
 from kernelarc.report.history import History
 from kernelarc.store.folder import Store
+from kernelarc.store.names import EAGER
 from kernelarc.store.records import Attempt, Setup
 
 _FOLDER = Path(__file__).parent

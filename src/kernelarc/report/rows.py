@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kernelarc.campaign.wording import duration
-from kernelarc.guard.verdict import best_estimates
+from kernelarc.guard.verdict import passed_times
 from kernelarc.problem.candidate import Candidate
 from kernelarc.report.history import History
 from kernelarc.store.folder import Store
@@ -17,7 +17,7 @@ _LONGEST_DIFFED = 5000  # lines; difflib's time grows with their square
 
 def row(attempt: Attempt, conclusion: Conclusion | None, shapes: int) -> dict[str, Any]:
     verdict, evidence = attempt.verdict, attempt.evidence
-    times = {} if evidence.failure else best_estimates(evidence)
+    times = passed_times(evidence)
     kernels = [(shape, kernel) for shape, profile in evidence.profile.items() for kernel in profile]
     return {
         "number": attempt.number,

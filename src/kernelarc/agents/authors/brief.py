@@ -9,7 +9,7 @@ from kernelarc.agents.authors.profiles import profile_text
 from kernelarc.agents.drafting import score
 from kernelarc.agents.protocol import Archive, View
 from kernelarc.agents.strategy import MAX_PLAYBOOK, Strategy
-from kernelarc.guard.verdict import best_estimates
+from kernelarc.guard.verdict import best_estimates, passed_times
 from kernelarc.moves.sources import is_as_written, is_authored
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.gathering import CUDA_HELPER, cuda_helper
@@ -139,7 +139,7 @@ class Brief:
     def _times(self, room: float) -> str:
         setup, standing = self._setup, self._standing
         working = None if self.working is None else self._archive.attempt(self.working)
-        own = best_estimates(working.evidence) if working and not working.evidence.failure else {}
+        own = passed_times(working.evidence) if working else {}
         columns = standing.baselines | ({f"#{self.working}, yours": own} if own else {})
         rows = [
             [

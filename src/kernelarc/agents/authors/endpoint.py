@@ -33,7 +33,6 @@ class Endpoint:
     model: str
     address: str
     key: str = field(repr=False)
-    is_hosted: bool  # by the provider itself
     price: Price | None
 
 
@@ -54,7 +53,7 @@ def find_endpoint(spec: str, address: str | None, price: Price | None, *, needs_
     price = price or (_listed_price(name.partition("-")[0], model) if provider.moved_by else None)
     if needs_price and not price:
         raise InputError(f"--max-cost needs the price of {model}, which is not known: give --price, or --max-tokens")
-    return Endpoint(name, model, address, key, is_hosted, price)
+    return Endpoint(name, model, address, key, price)
 
 
 def _checked(address: str, provider: str) -> str:

@@ -12,7 +12,8 @@ from kernelarc.bench.ablation.problems import Subject
 from kernelarc.bench.ablation.recording import Recording
 from kernelarc.gpu.target import present_target
 from kernelarc.guard.check import eager_entrant
-from kernelarc.guard.judge import PUBLISH, Entrant, Judge, Rules, open_judge
+from kernelarc.guard.hearing import Entrant, Rules
+from kernelarc.guard.judge import PUBLISH, Judge, open_judge
 from kernelarc.guard.lock import Cost
 from kernelarc.moves.space import MOVES, Space
 

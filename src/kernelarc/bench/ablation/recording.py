@@ -2,17 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from kernelarc.agents.tuner import every_setting
 from kernelarc.problem.model import Record
 from kernelarc.store.records import Knob, Knobs, Recipe
 
 FOLDER = Path(__file__).parent / "recordings"
-
-
-def settings(values: Mapping[str, Sequence[Knob]]) -> Iterator[Knobs]:
-    return (dict(zip(values, chosen, strict=True)) for chosen in itertools.product(*values.values()))
 
 
 class Recording(Record):
@@ -32,7 +28,7 @@ class Recording(Record):
     def recipes(self) -> list[Recipe]:
         """The reference comes first."""
         choices: list[list[Recipe]] = [
-            [{}, *({move: knobs} for move in slot for knobs in settings(self.knobs[move]))] for slot in self.slots
+            [{}, *({move: knobs} for move in slot for knobs in every_setting(self.knobs[move]))] for slot in self.slots
         ]
         return [{move: part[move] for part in parts for move in part} for parts in itertools.product(*choices)]
 

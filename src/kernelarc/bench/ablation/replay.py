@@ -8,11 +8,11 @@ from kernelarc.agents.protocol import Proposal
 from kernelarc.bench.ablation.recording import Recording
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.standings import BASELINE, EAGER
 from kernelarc.guard.verdict import MIN_PAIRS
 from kernelarc.moves.space import Space, recipe_key
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.store.folder import Store
+from kernelarc.store.names import BASELINE, EAGER
 from kernelarc.store.records import Duel, Evidence, Failure, Recipe, Setup, ShapeFacts
 
 NEAR = 1.02  # of the best recorded time

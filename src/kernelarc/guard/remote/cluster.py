@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,9 @@ class _Actor:
 
 
 class RayLink:
-    def __init__(self, node: dict[str, Any], gpu: int | None) -> None:
+    def __init__(self, node: dict[str, Any], gpu: int | None, uploading: threading.Lock) -> None:
+        """The links to one node share `uploading`, so that a file goes there once."""
+        self.is_here, self._uploading = node["NodeID"] == ray.get_runtime_context().get_node_id(), uploading
         self.name = f"{node['NodeManagerHostname']}/{node['NodeID'][:6]}" + ("" if gpu is None else f"/gpu{gpu}")
         self.sharers = 1 if gpu is None else int(node["Resources"]["GPU"])
         placed = ray.remote(_Actor).options(
@@ -79,7 +82,8 @@ class RayLink:
         return answer
 
     def deliver(self, files: Mapping[str, Path]) -> dict[str, Path]:
-        return {digest: self._send(digest, path) for digest, path in files.items()}
+        with self._uploading:
+            return {digest: self._send(digest, path) for digest, path in files.items()}
 
     def _send(self, digest: str, source: Path) -> Path:
         path, partial = self._ask(self._actor.begin_file, digest)
@@ -124,6 +128,7 @@ def join_cluster(address: str, device_type: str, *, is_chosen: bool) -> Iterator
         if device_type == "cpu" and gpus and not is_chosen:
             raise InputError("the cluster has GPUs and this machine has none: run this on a node that has one")
         places = gpus if device_type == "cuda" else [(node, None) for node in nodes if node["NodeID"] != own]
-        yield [RayLink(*place) for place in places]
+        locks = {node["NodeID"]: threading.Lock() for node in nodes}
+        yield [RayLink(node, gpu, locks[node["NodeID"]]) for node, gpu in places]
     finally:
         ray.shutdown()

@@ -6,7 +6,8 @@ from typing import Any
 from kernelarc.guard import devices
 from kernelarc.guard.clerk import Clerk
 from kernelarc.guard.fault import Cancelled
-from kernelarc.guard.judge import Rules, open_judge
+from kernelarc.guard.hearing import Rules
+from kernelarc.guard.judge import open_judge
 from kernelarc.guard.remote.link import Lost
 from kernelarc.problem.errors import InputError, MachineError, one_line
 from kernelarc.problem.model import Problem

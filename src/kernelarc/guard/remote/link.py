@@ -12,6 +12,7 @@ class Lost(Exception):
 class Link(Protocol):
     name: str  # for the log, and in the evidence
     sharers: int  # judges that compile on the same CPUs, this one included
+    is_here: bool  # those are this machine's
 
     def call(self, method: str, *arguments: Any) -> Any:
         """A method of its `Deputy`, from any number of threads. Raises Lost, or Cancelled."""

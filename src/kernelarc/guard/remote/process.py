@@ -23,6 +23,8 @@ _START = "import kernelarc.guard.remote.process as process; process.main()"
 
 
 class ProcessLink:
+    is_here = True
+
     def __init__(self, device: torch.device, sharers: int) -> None:
         self.name, self.sharers, self._mutex = str(device), sharers, threading.Lock()
         self._control, theirs = socket.socketpair()

@@ -10,7 +10,7 @@ import torch
 
 from kernelarc.guard import devices
 from kernelarc.guard.clerk import Clerk
-from kernelarc.guard.judge import Rules
+from kernelarc.guard.hearing import Rules
 from kernelarc.guard.remote.link import Link, Lost
 from kernelarc.guard.remote.process import ProcessLink
 from kernelarc.problem.model import Problem

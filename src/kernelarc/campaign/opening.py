@@ -1,0 +1,132 @@
+"""A campaign on a device, with its baselines judged and ready to search."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import torch
+
+from kernelarc.agents.authors.meter import Meter
+from kernelarc.agents.protocol import Proposal
+from kernelarc.campaign import setups
+from kernelarc.campaign.baselines import judge_baselines
+from kernelarc.campaign.budget import Budget
+from kernelarc.campaign.closing import Closing, closing_seconds
+from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.lessons import OPERATORS
+from kernelarc.campaign.panel import Panel
+from kernelarc.campaign.trial import try_out
+from kernelarc.gpu.target import present_target
+from kernelarc.guard.hearing import Rules
+from kernelarc.guard.judge import Judge, open_judge
+from kernelarc.moves.sources import is_authored
+from kernelarc.moves.space import Space, recipe_key
+from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.errors import InputError
+from kernelarc.problem.model import Problem
+from kernelarc.store.folder import Store
+from kernelarc.store.names import BASELINE
+from kernelarc.store.records import Event
+
+_HEARTBEAT_SECONDS = 1.0
+
+
+class Observer(Protocol):
+    def watch(self, ledger: Ledger, meter: Meter | None) -> None: ...
+
+    def announce(self, event: Event) -> None: ...
+
+
+class OpenCampaign(NamedTuple):
+    panel: Panel
+    ledger: Ledger
+    space: Space
+
+    def close(self, stopped: str, *, sanitize: bool = False) -> None:
+        ledger = self.ledger
+        ledger.log("campaign", "note", f"stopped at {stopped}; measuring the result beside the baselines")
+        ledger.store.save_result(ledger.setup_id, *Closing(self.panel.judge, ledger, self.space, sanitize).run(stopped))
+
+
+@contextlib.contextmanager
+def opened(
+    store: Store, problem: Problem, start: Candidate | None, device: torch.device, budget: Budget, observer: Observer,
+    meter: Meter | None, sharers: int = 1,
+) -> Iterator[OpenCampaign]:  # fmt: skip
+    """With the baselines judged on this set-up."""
+    with open_judge(problem, device, rules := rules_of(store), preload_inductor=True, sharers=sharers) as judge:
+        target, gated = present_target(device), judge.survey.gated
+        strict = rules.precision == "strict"
+        space = Space(problem, judge.reference.function, judge.shapes, gated, target, start, store.source, strict)
+        with budget.aside():  # the fork server is loading Inductor
+            judge.launcher.wait_until_ready()
+        setup_id = setups.find_setup(store, judge) or store.add_setup(setups.measure_setup(judge))
+        store.save_setup(setup_id, setups.with_descriptions(store.setups()[setup_id], judge))
+        store.save_setting("setup", setup_id)
+        store.save_setting(OPERATORS, sorted(space.operators))
+        budget.earlier = store.spending(setup_id)
+        ledger = Ledger(store, setup_id, budget, store.setting("retention"), observer.announce)
+        observer.watch(ledger, meter)
+        with _heartbeat(panel := Panel(judge, ledger), ledger):
+            _introduce(judge, ledger, space)
+            judge_baselines(panel, ledger, space, has_start=start is not None)
+            _carry_over(panel, ledger, space)
+            yield OpenCampaign(panel, ledger, space)
+
+
+def rules_of(store: Store) -> Rules:
+    return Rules(store.setting("objective"), store.setting("precision"))
+
+
+def _introduce(judge: Judge, ledger: Ledger, space: Space) -> None:
+    setup, problem = ledger.setup, judge.reference.problem
+    if ledger.attempts:
+        return ledger.log("campaign", "note", f"resuming after {ledger.standings.candidates} candidates")
+    notes = [
+        f"{problem.name} on {setup.device}, timed by {setup.clock}; a gain must exceed {setup.margin:.1%}",
+        *problem.notes,
+        *judge.notes,
+    ]
+    for cause in {program.untraced_because for program in space.programs} - {""}:
+        notes.append(f"the reference does not trace ({cause}), so only moves on the whole of it apply")
+    for note in notes:
+        ledger.log("campaign", "note", note)
+
+
+def _carry_over(panel: Panel, ledger: Ledger, space: Space) -> None:
+    """What won on another device or other software is judged here first. Its old times count for nothing."""
+    judge = panel.judge
+    for other in ledger.store.setups().keys() - {ledger.setup_id}:
+        attempts = ledger.store.attempts(other)
+        for winner in {shape: attempt for attempt in attempts for shape in attempt.verdict.won}.values():
+            recipe = winner.recipe
+            is_known = is_authored(recipe) or recipe.keys() <= space.knobs.keys()
+            is_due = winner.agent != BASELINE and is_known and recipe_key(recipe) not in ledger.tried
+            is_due = is_due and not (judge.rules.precision == "strict" and space.loses_precision(recipe))
+            if is_due and space.is_valid(recipe) and ledger.budget.left > closing_seconds(judge, ledger):
+                why = winner.hypothesis if is_authored(recipe) else "won on another set-up"
+                try_out(panel, ledger, winner.agent, None, Proposal(recipe, space.render(recipe), why))
+
+
+@contextlib.contextmanager
+def _heartbeat(panel: Panel, ledger: Ledger) -> Iterator[None]:
+    """Keeps what has been spent on disk, so that a killed run's time counts too."""
+    finished = threading.Event()
+
+    def save() -> None:
+        ledger.store.save_spending(ledger.setup_id, ledger.budget.spending(panel.device_seconds))
+
+    def beat() -> None:
+        with contextlib.suppress(InputError):  # the next verdict meets the same fault, and reports it
+            while not finished.wait(_HEARTBEAT_SECONDS):
+                save()
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+        save()

@@ -1,0 +1,43 @@
+"""Who comes before a judge, under which rules, and what has been found so far."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kernelarc.guard.calls import Seat
+from kernelarc.guard.client import Limits
+from kernelarc.guard.drift import Place
+from kernelarc.guard.lock import Cost
+from kernelarc.problem.candidate import Candidate
+from kernelarc.store.records import Evidence, Objective, Strictness
+
+
+class Rules(NamedTuple):
+    objective: Objective = "device"
+    precision: Strictness = "tolerance"
+    limits: Limits = Limits()
+
+
+class Entrant(NamedTuple):
+    candidate: Candidate
+    trusted: bool  # written by KernelArc's own moves, so it may share a runner
+
+
+class Incumbent(NamedTuple):
+    entrant: Entrant
+    seconds: float
+    judge: str = ""  # whose device that time is from
+
+
+@dataclass
+class Hearing:
+    """One candidate before the judge, in the runner that it has for now."""
+
+    entrant: Entrant
+    seat: Seat | None
+    cost: Cost
+    evidence: Evidence
+    lately: dict[Place, float] = field(default_factory=dict)  # incumbents' times, as its screening ended
+
+    def note(self, **facts: object) -> None:
+        spent = {"device_seconds": self.cost.device_seconds, "compile_seconds": self.cost.compile_seconds}
+        self.evidence = self.evidence.model_copy(update=facts | spent)

@@ -1,0 +1,14 @@
+"""Names that mean something in a campaign's records."""
+
+import re
+
+# What is timed side by side. The last two also stand for whole implementations in a recipe.
+OURS, EAGER, TORCH_COMPILE, START = "ours", "eager", "torch_compile", "start"
+BASELINE = "baseline"  # in place of an agent's name; the attempt's hypothesis says which
+TUNER, RECALL = "tuner", "recall"
+HOME = ""  # in place of a judge's name: the one in the campaign's own process
+
+
+def is_reserved(agent: str) -> bool:
+    """An agent that a user names so gets a prefix."""
+    return agent in (BASELINE, TUNER, RECALL, "campaign") or bool(re.fullmatch(r"(llm|command)-\d+", agent))
