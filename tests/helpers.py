@@ -9,6 +9,9 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+import torch
+import warm
+
 from kernelarc.gpu.target import present_target
 from kernelarc.guard.check import check_with
 from kernelarc.guard.client import Limits
@@ -85,7 +88,10 @@ def load(candidate, folder):
     return module
 
 
-def kernelarc(*arguments, **options):
+def kernelarc(*arguments, cold=False, **options):
+    """`cold` starts a new interpreter, as a user does. So does a machine with a GPU, which has the time."""
+    if not (cold or torch.cuda.is_available()):
+        return warm.run(list(map(str, arguments)), 600, **options)
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
 
 

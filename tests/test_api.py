@@ -6,6 +6,7 @@ import functools
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from kernelarc.moves.space import Space
 from kernelarc.problem import examples
 from kernelarc.problem.model import Problem, Tolerance
 from kernelarc.problem.reference import Reference
+from kernelarc.store.folder import read_campaign
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
 GAIN = 2.0
@@ -71,6 +73,8 @@ def test_a_script_s_module_is_optimised_and_loads_where_the_script_is_not(device
     (home / "main.py").write_text(f"DEVICE = {str(device)!r}\n{SCRIPT}")
     folder, speedup, fallbacks = json.loads(python("main.py", cwd=home))
     assert speedup["eager"] > 2 and speedup["torch_compile"] > 1 and fallbacks == 0
+    with read_campaign(Path(folder), writes=True) as store:
+        store.save_setting("device", None)  # as `kernelarc optimize FOLDER` leaves it
     python("-c", LATER, folder, home / "expected.pt", cwd=tmp_path)
 
 

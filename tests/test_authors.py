@@ -20,6 +20,7 @@ from kernelarc.campaign.archive import ReadOnly
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.outside import Desk
+from kernelarc.campaign.team import searching
 from kernelarc.moves.sources import source_name
 from kernelarc.problem.candidate import Candidate, load_candidate
 from kernelarc.problem.errors import InputError
@@ -220,6 +221,12 @@ def test_nine_playbooks_each_show_only_the_card_at_hand():
         hopper, blackwell, cpu = map(book.playbook_for, (90, 100, 0))
         assert "## Hopper" in hopper and "## Blackwell" not in hopper and "## Blackwell" in blackwell
         assert "## Moves" in cpu and "## Hopper" not in cpu
+
+
+@pytest.mark.parametrize("name", ["baseline", "recall", "tuner", "llm-1"])
+def test_a_strategy_cannot_take_the_name_of_one_of_kernelarc_s_own(name, tmp_path):
+    (store := Store(tmp_path)).save_setting("strategies", [{"name": name, "label": "mine", "moves": ["addmm"]}])
+    assert searching(store)[0].name == f"own-{name}"
 
 
 def test_a_user_overrides_and_adds_strategies(tmp_path):

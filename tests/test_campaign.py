@@ -137,7 +137,7 @@ def test_nested_values_an_update_a_checker_and_a_check_only_workload_go_through_
 
 def test_if_nothing_beats_the_reference_it_is_the_result(tmp_path):
     folder = write_problem(tmp_path / "problem", "def run(x):\n    return x.neg()", {"x": [4]})
-    finished = kernelarc("optimize", folder, "--device", "cpu", "--sanitize", cwd=tmp_path)
+    finished = kernelarc("optimize", folder, "--device", "cpu", "--sanitize", cold=True, cwd=tmp_path)
     assert "nothing beat the reference" in finished.stdout and "it needs a GPU" in finished.stdout, finished.stderr
     kernelarc("export", tmp_path / "campaigns" / "example", "-o", tmp_path / "out")
     assert (tmp_path / "out" / "solution.py").read_text() == source("def run(x):\n    return x.neg()")

@@ -30,6 +30,12 @@ def test_unusable_input_gets_one_line_and_status_2(arguments, message, tmp_path)
     assert message in finished.stderr and not any(tmp_path.iterdir())
 
 
+def test_help_loads_nothing_heavy():
+    finished = kernelarc("--help", cold=True, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("| ")[2].strip() for line in finished.stderr.splitlines()}
+    assert "optimize" in finished.stdout and "typer" in imported and not imported & {"torch", "numpy", "pydantic"}
+
+
 def test_values_as_people_type_them():
     assert [parse_duration(text) for text in ("90", "1.5m", "1h 30min", "2 S")] == [90, 90, 5400, 2]
     assert parse_indices("7, 0-2") == [7, 0, 1, 2]
@@ -42,7 +48,10 @@ def test_inspect_gives_a_line_per_problem():
 
 @pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100"])
 def test_hopper_moves_withdraw_elsewhere_and_the_rest_compile(card):
-    moves = {move["move"]: move for move in json_of("inspect", "projection", "--arch", card, env=COMPILING)["moves"]}
+    moves = {
+        move["move"]: move
+        for move in json_of("inspect", "projection", "--arch", card, cold=True, env=COMPILING)["moves"]
+    }
     assert moves["tma_gemm"]["state"] == ("applies" if card == "sm_90" else "withdrawn")
     assert moves["triton_gemm"]["detail"] == f"1 Triton kernel compiled for {card}"
     assert moves["cublaslt"]["state"] == "applies" and "failed" not in [move["state"] for move in moves.values()]
@@ -55,7 +64,7 @@ def test_check_exits_with_the_verdict_and_keeps_its_json_clean(tmp_path):
     rejected = kernelarc("check", noisy, tmp_path / "wrong.py", "--json", "-o", tmp_path / "traces.jsonl")
     assert (rejected.returncode, json.loads(rejected.stdout)["status"]) == (1, "INCORRECT_NUMERICAL")
     assert json.loads((tmp_path / "traces.jsonl").read_text())["evaluation"]["performance"] is None
-    refused = kernelarc("check", constant, tmp_path / "wrong.py")
+    refused = kernelarc("check", constant, tmp_path / "wrong.py", cold=True)
     assert refused.returncode == 2 and "stays the same" in refused.stderr
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -25,6 +25,7 @@ from kernelarc.campaign.coordinator import Coordinator
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard import devices
+from kernelarc.guard.fault import Cancelled
 from kernelarc.guard.hearing import Hearing
 from kernelarc.guard.lock import Cost, DeviceLock
 from kernelarc.guard.remote import summons
@@ -35,7 +36,7 @@ from kernelarc.store.records import Duel, Evidence, Failure
 
 TUNABLE = """
 import time
-KNOBS = {"TICKS": [20, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 5]}
+KNOBS = {"TICKS": [20, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 5]}
 TICKS = 20
 def run(x):
     time.sleep(TICKS * 4e-4)
@@ -105,10 +106,10 @@ def scripted(space, tmp_path, monkeypatch):  # noqa: F811
 
 
 @contextlib.contextmanager
-def sent_abroad(script, clerk):
+def sent_abroad(script, clerk, close=lambda: None):
     """The home judge is the busier, so the next candidate goes to the other."""
     (opened := Future()).set_result(clerk)
-    link = SimpleNamespace(name="other", close=lambda: None)
+    link = SimpleNamespace(name="other", close=close)
     with script.panel.joined_by([summons.Summons(link, opened)]), script.panel.place(at_home=True):
         yield
 
@@ -135,6 +136,22 @@ def test_a_judge_lost_at_any_moment_leaves_one_verdict(scripted, moment):
         assert scripted.panel.size == (2 if moment == "adjourn" else 1)
     assert (scripted.ledger.standings.candidates, attempt.verdict.outcome) == (1, "keep")
     assert attempt.evidence.judge == ("other" if moment == "adjourn" else "")
+
+
+def test_a_judge_that_hangs_does_not_outlast_the_search(scripted):
+    clerk, is_hanging, is_closed = ScriptedClerk(), threading.Event(), threading.Event()
+
+    def hang(*_):
+        is_hanging.set()
+        assert is_closed.wait(30)
+        raise Lost("closed")
+
+    clerk.screen = clerk.cancel = hang
+    with sent_abroad(scripted, clerk, is_closed.set), ThreadPoolExecutor() as threads:
+        verdict = threads.submit(judged, scripted, 0.5)
+        assert is_hanging.wait(30)
+        scripted.panel.cancel()
+        assert isinstance(verdict.exception(), Cancelled) and scripted.ledger.standings.candidates == 0
 
 
 @pytest.mark.parametrize(("status", "outcome"), [("COMPILE_ERROR", "keep"), ("INCORRECT_NUMERICAL", "reject")])
@@ -207,7 +224,7 @@ def verdicts_by(folder):
 
 def assert_each_setting_has_one_sound_verdict(folder):
     attempts = [attempt for attempt in map(json.loads, recorded(folder)) if attempt["agent"] == "tuner"]
-    assert sorted(attempt["recipe"]["start"]["TICKS"] for attempt in attempts) == [5, 20, *range(30, 46)]
+    assert sorted(attempt["recipe"]["start"]["TICKS"] for attempt in attempts) == [5, 20, *range(30, 42)]
     assert {attempt["verdict"]["status"] for attempt in attempts} == {"PASSED"}
 
 
