@@ -20,4 +20,5 @@ def test_the_sparsemax_solution_compiles_for_every_workload(tmp_path, monkeypatc
 
 @pytest.mark.gpu
 def test_the_sparsemax_solution_passes():
-    assert json_of("check", SPARSEMAX, SPARSEMAX / "solution")["status"] == "PASSED"
+    report = json_of("check", SPARSEMAX, SPARSEMAX / "solution")
+    assert report["status"] == "PASSED", report["reason"]

@@ -33,7 +33,7 @@ def audit(
             if found <= SLOWER_BY * claimed + _LAUNCH_SECONDS + _MESSAGE_SECONDS / calls:
                 return
         shown = f"{found * 1e6:.3g} us by the judge's clock, and {claimed * 1e6:.3g} us by its own process's"
-        raise Fault("REWARD_HACK", f"a call takes {shown}")
+        raise Fault("REWARD_HACK", f"a call takes {shown}; if other programs are using the device, try it alone")
 
 
 def _lengths(calls: int, attempt: int, queued: bool) -> list[int]:
