@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 demo: $(INSTALLED)
 	$(BIN)/kernelarc optimize demo --budget 75s --out campaigns/demo-$$(date +%Y%m%d-%H%M%S)
 
-# One worker more than two cores, since tests often wait for the device lock.
+# One worker more than two cores, since tests often wait.
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 

@@ -36,6 +36,8 @@ def private_cache(tmp_path_factory):
         folder.mkdir(exist_ok=True)
         patch.setenv("KERNELARC_CACHE", str(folder))
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
+        # Imports and emulators load the cores anyway, so one lock for all workers would only make them wait.
+        patch.setenv("KERNELARC_CPU_LOCK", os.environ.get("PYTEST_XDIST_WORKER", ""))
         yield
 
 
