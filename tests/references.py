@@ -4,6 +4,7 @@ from helpers import problem
 
 MATRICES = {"x": ["b", "s", 48], "w_weight": [40, 48], "v_weight": [40, 48], "bias": [40], "skip": ["b", "s", 40]}
 HEADS = {name: ["b", 2, "s", 16] for name in "qkv"} | {"mask": ["b", 1, "s", "s"]}
+GROUPED = HEADS | {"q": ["b", 6, "s", 16]}
 SHAPES = [{"b": 2, "s": 37}, {"b": 1, "s": 64}]  # a ragged last tile; and batch 1, where strides are ambiguous
 
 # name -> (inputs, body of `run`, moves that must find something in it)
@@ -50,6 +51,12 @@ REFERENCES = {
         "i = torch.arange(q.shape[-2], device=q.device); near = (i[:, None] - i).abs() < 5; "
         "return torch.where(near, q @ k.transpose(2, 3) * 0.25, -6e4).softmax(3) @ v",
         {"sdpa", "blocked_attention"},
+    ),
+    "grouped": (
+        GROUPED,
+        "k, v = (x[:, :, None].expand(-1, -1, 3, -1, -1).reshape(q.shape) for x in (k, v)); "
+        "return (q @ k.mT / 4).softmax(-1) @ v",
+        {"sdpa"},
     ),
 }  # fmt: skip
 

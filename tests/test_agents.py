@@ -87,7 +87,17 @@ def test_the_agents_differ_and_cover_every_move(space, tmp_path):
     moves = [move for strategy in built_in_strategies() for move in strategy.moves]
     assert sorted(moves) == sorted(MOVES)
     script = Script(tmp_path, space)
-    assert all(script.turns(name, 1) for name in script.agents)
+    assert [name for name in script.agents if not script.turns(name, 1)] == ["precision"]  # nothing here is FP32
+
+
+def test_one_agent_opens_with_all_that_applies_and_then_leaves_each_out(space, tmp_path):
+    opening = [set(recipe) for recipe in Script(tmp_path, space).turns("architecture-native", 1)]
+    assert opening == [{"hopper_gemm", "cuda_graph"}, {"hopper_gemm"}, {"cuda_graph"}]
+
+
+def test_a_move_that_adjusts_another_brings_it_along(space, tmp_path):
+    proposed = Script(tmp_path, space).turns("instruction-level", 3)
+    assert len(proposed) > 2 and all(set(recipe) == {"hopper_gemm", "gemm_pipeline"} for recipe in proposed)
 
 
 def test_a_seed_fixes_proposals_across_resumes_and_orders_of_arrival(space, tmp_path):

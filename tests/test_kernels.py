@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import pytest
 import torch
@@ -6,9 +7,9 @@ import triton
 import triton.language as tl
 
 from kernelarc.gpu import cublaslt, cublaslt_search
-from kernelarc.gpu.cuda_graph import graphed
+from kernelarc.gpu.cuda_graph import _Capture, graphed
 from kernelarc.kernels.attention import blocked
-from kernelarc.kernels.gemm import triton_gemm
+from kernelarc.kernels.gemm import hopper, triton_gemm
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -78,6 +79,52 @@ def test_every_listed_cublaslt_algorithm_is_right_and_is_dropped_on_another_plat
     for algorithm, tuned_on in tables:
         result = cublaslt.matmul(a, weight.T, residual=residual, algorithm=algorithm, tuned_on=tuned_on)
         torch.testing.assert_close(result.double(), a.double() @ weight.double().T + residual, atol=0.5, rtol=2e-2)
+
+
+@pytest.mark.gpu
+def test_every_field_of_a_cublaslt_configuration_can_be_varied():
+    a, weight = torch.randn(2, 512, 512, device="cuda", dtype=torch.bfloat16)
+    product = cublaslt.Product(512, 512, 512, a.dtype, (False, 512), (True, 512), False, False, None)
+    start, sizes = cublaslt_search.algorithms(product, 0)[0], cublaslt_search.field_sizes(a.dtype, 0)
+    rng = random.Random(0)
+    ranks = [{field: rng.randrange(size) for field, size in sizes.items()} for _ in range(60)]
+    found = [cublaslt_search.varied(product, 0, start, chosen) for chosen in ranks]
+    assert all(len({getattr(algorithm, field) for algorithm in found}) > 1 for field in sizes)
+    for algorithm in found:
+        assert cublaslt.Descriptors(product, 0).build(algorithm)
+        result = cublaslt.matmul(a, weight.T, algorithm=algorithm, tuned_on=cublaslt.platform(0))
+        torch.testing.assert_close(result.double(), a.double() @ weight.double().T, atol=0.5, rtol=2e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, weight, rows: x @ weight[8:].T,  # a library's packed parameters, and an address inside an input
+        lambda x, weight, rows: hopper.matmul(x, weight.T, residual=x),  # tensor maps
+        lambda x, weight, rows: (x.T + weight)[rows],
+    ],
+)
+def test_a_graph_follows_inputs_that_move_or_change_and_keeps_no_copy_of_them(function):
+    def draw():
+        x, weight = torch.randn(2, 2048, 2048, device="cuda", dtype=torch.bfloat16)
+        return x, weight, torch.randint(2048, (9,), device="cuda")
+
+    replay, draws = graphed(function), [draw() for _ in range(3)]
+    outputs = [replay(*inputs) for inputs in draws]  # all queued before any has run
+    torch.testing.assert_close(outputs, [function(*inputs) for inputs in draws])
+    draws[2][1].neg_()
+    torch.testing.assert_close(replay(*draws[2]), function(*draws[2]))
+    misaligned = torch.randn(2048 * 2048 + 1, device="cuda", dtype=torch.bfloat16)[1:].view(2048, 2048)
+    torch.testing.assert_close(replay(misaligned, *draws[0][1:]), function(misaligned.clone(), *draws[0][1:]))
+    assert list(_Capture(function, draws[0]).copies) == [2]
+
+
+@pytest.mark.gpu
+def test_a_graph_whose_inputs_cannot_be_relocated_copies_them_in():
+    replay = graphed(lambda x: x.clone() + 1)
+    inputs = [torch.randn(64, device="cuda") for _ in range(3)]
+    torch.testing.assert_close([replay(x) for x in inputs], [x + 1 for x in inputs])
 
 
 @pytest.mark.gpu

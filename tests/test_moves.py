@@ -34,7 +34,7 @@ def assert_equivalent(reference, space, recipe, folder, dtype="float32"):
 
 def valid_openings(space, moves):
     for move in moves:
-        recipes = [{move: prior} for prior in space.priors[move][:4]]
+        recipes = [space.with_needs({move: prior}) for prior in space.priors[move][:4]]
         yield from [recipe for recipe in recipes if space.is_valid(recipe)][: 1 if "gemm" in move else 4]
 
 

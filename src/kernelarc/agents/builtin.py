@@ -37,7 +37,12 @@ class BuiltInAgent:
         self._moves = tuple(move for move in strategy.moves if move in space.knobs)
 
     def first_line(self) -> Line | None:
-        return Line(agent=self.name, number=0, label=self._strategy.label, role="structural", moves=self._moves)
+        base: Recipe = {}
+        for move in self._strategy.together:
+            joined = (base | {move: prior} for prior in self._space.priors.get(move, [])[:1])
+            base = next(filter(self._space.is_valid, joined), base)
+        moves = tuple(dict.fromkeys((*self._moves, *base)))
+        return Line(agent=self.name, number=0, label=self._strategy.label, role="structural", base=base, moves=moves)
 
     def patience(self, line: Line) -> int:
         return _DRAFT_PATIENCE[line.role] if line.number else self._strategy.patience
@@ -90,9 +95,12 @@ class BuiltInAgent:
         parent = line.sources[0] if line.sources else None
         if line.base:
             yield Idea(line.base, "join", parent)
+        if not line.number:  # its moves were joined unseen, so any of them may do harm
+            for left_out in reversed(line.base if len(line.base) > 1 else {}):
+                yield Idea({move: knobs for move, knobs in line.base.items() if move != left_out}, "try")
         for move in line.moves:
             if move not in line.base and rank < len(priors := self._space.priors.get(move, [])):
-                yield Idea(line.base | {move: priors[rank]}, "try", parent)
+                yield Idea(self._space.with_needs(line.base | {move: priors[rank]}), "try", parent)
 
     def _joins(self, line: Line, attempts: Sequence[Attempt], view: View) -> Iterator[Idea]:
         """Adds to the line's best each other move that did no harm."""

@@ -27,6 +27,7 @@ class Strategy(Record):
     label: str = Field(min_length=1, max_length=MAX_LABEL)
     playbook: str = Field(default="", max_length=MAX_PLAYBOOK)
     moves: tuple[str, ...] = ()  # if it has any, a built-in agent searches them
+    together: tuple[str, ...] = ()  # its first recipe holds all of these that apply
     patience: PositiveInt = 16  # attempts of that agent without a keep that make a plateau
     batch: PositiveInt = Field(default=2, le=64)  # attempts proposed at once, so that they compile side by side
 
@@ -58,8 +59,9 @@ def read_strategies(folder: Path, defaults: Iterable[Strategy]) -> list[Strategy
         name = "-".join(path.stem.split())
         before = known[name].model_dump() if name in known else {"label": name}
         strategy = validate(Strategy, before | _fields(path) | {"name": name}, str(path))
-        if unknown := [move for move in strategy.moves if move not in MOVES]:
-            raise InputError(f"{path}: field moves: there is no {unknown[0]!r}; the moves are {', '.join(MOVES)}")
+        for field in ("moves", "together"):
+            if unknown := [move for move in getattr(strategy, field) if move not in MOVES]:
+                raise InputError(f"{path}: field {field}: there is no {unknown[0]!r}; the moves are {', '.join(MOVES)}")
         known[name] = found[name] = strategy
     return list(found.values())
 

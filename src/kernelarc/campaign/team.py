@@ -63,7 +63,10 @@ class Team:
     def agents(
         self, ledger: Ledger, space: Space, seed: int, meter: Meter | None, stop: threading.Event
     ) -> list[Agent]:
-        agents: list[Agent] = [BuiltInAgent(strategy, space, seed) for strategy in searching(ledger.store)]
+        own = {strategy["name"] for strategy in ledger.store.setting("strategies") or []}
+        absent = {one.name for one in built_in_strategies() if not any(map(space.is_for_this_device, one.moves))} - own
+        present = [strategy for strategy in searching(ledger.store) if strategy.name not in absent]
+        agents: list[Agent] = [BuiltInAgent(strategy, space, seed) for strategy in present]
         agents.append(SourceTuner(strategies_of(ledger.store), space, seed))
         if lessons := applicable(self._lessons, space):
             agents.insert(0, RecallAgent(lessons, space, seed))

@@ -9,11 +9,16 @@ from rich.console import Console
 
 from kernelarc.bench.ablation.plot import draw
 from kernelarc.bench.ablation.study import AblationReport, ArmResult, measure_ablation
+from kernelarc.bench.decoder_layer import measure_decoder_layer
+from kernelarc.bench.gemm import measure_gemm
 from kernelarc.bench.guard import NoiseReport, measure_noise
+from kernelarc.bench.products import ProductReport
+from kernelarc.bench.projection import measure_projection
 from kernelarc.bench.qr import OtherCase, QrReport, measure_qr
 from kernelarc.campaign.wording import duration
+from kernelarc.cli.live import Progress
 from kernelarc.cli.options import Benchmark
-from kernelarc.cli.tables import say, table
+from kernelarc.cli.tables import make_console, print_summary, say, table
 from kernelarc.guard.devices import choose_device
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Record
@@ -57,6 +62,24 @@ def print_qr(console: Console, report: QrReport) -> None:
     say(console, f"On {report.device}, in geometric mean: {speedups}. Errors are shares of the contest's limits.")
 
 
+def print_products(console: Console, report: ProductReport) -> None:
+    names = list(report.cases[0].seconds)
+    rows = [
+        [case.case, *(f"{case.seconds[name] * 1e6:.1f}" for name in names), f"{case.speedup(report.baseline):.3f}x"]
+        for case in report.cases
+    ]
+    rows.append(["speed-up", *(f"{report.speedup[name]:.3f}x" for name in names), ""])
+    console.print(table(["us", *names, "ours, tuned"], rows), "")
+    if report.fp32:
+        names = list(report.fp32[0].seconds)
+        rows = [
+            [case.case, *(f"{duration(case.seconds[name])}, {case.error[name]:.1e}" for name in names)]
+            for case in report.fp32
+        ]
+        console.print(table(["FP32: time, error", *names], rows), "")
+    say(console, f"On {report.device}, by {report.clock}. Speed-ups are over {report.baseline}, in geometric mean.")
+
+
 def print_ablation(console: Console, report: AblationReport) -> None:
     def needed(arm: ArmResult) -> str:
         value, low, high = (
@@ -98,6 +121,12 @@ def measure(name: Benchmark, device: str | None, plot: Path) -> tuple[Record, Ca
     match name:
         case Benchmark.ABLATION:
             return _ablation(plot), print_ablation
+        case Benchmark.DECODER_LAYER:
+            return measure_decoder_layer(choose_device(device), Progress(make_console(stderr=True))), print_summary
+        case Benchmark.GEMM:
+            return measure_gemm(choose_device(device), _progress), print_products
+        case Benchmark.PROJECTION:
+            return measure_projection(choose_device(device), _progress), print_products
         case Benchmark.GUARD:
             return measure_noise(choose_device(device), _progress), print_noise
         case Benchmark.QR:

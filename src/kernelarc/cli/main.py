@@ -185,7 +185,7 @@ def bench(
     """Measure one of KernelArc's own figures on this machine.
 
     ablation: which parts of the method pay. guard: how often noise is kept, and how often a true gain is.
-    qr: QR beside PyTorch's.
+    gemm and projection: products beside cuBLAS. decoder-layer: a campaign on that problem. qr: QR beside PyTorch's.
     """
     from kernelarc.cli import benchmarks, tables
 

@@ -24,7 +24,10 @@ class Precision(enum.StrEnum):
 
 class Benchmark(enum.StrEnum):
     ABLATION = "ablation"
+    DECODER_LAYER = "decoder-layer"
+    GEMM = "gemm"
     GUARD = "guard"
+    PROJECTION = "projection"
     QR = "qr"
 
 
@@ -36,7 +39,10 @@ class Format(enum.StrEnum):
 
 
 ProblemArgument = Annotated[
-    str, typer.Argument(help="A SOL-ExecBench or GPU Mode folder, a KernelBench file; or demo, projection or qr.")
+    str,
+    typer.Argument(
+        help="A SOL-ExecBench or GPU Mode folder, a KernelBench file; or demo, gemm, projection, decoder-layer or qr."
+    ),
 ]
 FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A campaign folder.")]
 DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the first GPU, if any.")]

@@ -10,7 +10,7 @@ import torch
 
 WORKSPACE_BYTES = 32 << 20  # NVIDIA's recommendation for Hopper
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
-_COMPUTE_FP32, _SCALE_FP32 = 68, 0
+_COMPUTE_FP32, _COMPUTE_FP32_EMULATED, _SCALE_FP32 = 68, 78, 0
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
 _MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (5, 6, 7, 8)
 _EPILOGUES = {(None, False): 1, (None, True): 4, ("relu", False): 2, ("relu", True): 6}
@@ -59,6 +59,7 @@ class Product(NamedTuple):
     residual: bool
     activation: str | None
     alignment: int = 256
+    may_emulate: bool = False  # FP32, by nine BF16 products
 
 
 @functools.cache
@@ -111,7 +112,9 @@ class Descriptors:
 
     def __init__(self, product: Product, device: int) -> None:
         self.product, self.handle = product, _handle(device)
-        self.operation = _create("cublasLtMatmulDescCreate", _COMPUTE_FP32, _SCALE_FP32)
+        compute = _COMPUTE_FP32_EMULATED if product.may_emulate else _COMPUTE_FP32
+        self._types = (compute, _SCALE_FP32, *[DATA_TYPES[product.dtype]] * 4)
+        self.operation = _create("cublasLtMatmulDescCreate", compute, _SCALE_FP32)
         self._describe(_TRANSPOSE_A, c_int32(product.b_layout[0]))
         self._describe(_TRANSPOSE_B, c_int32(product.a_layout[0]))
         self._describe(_EPILOGUE, c_uint32(_EPILOGUES[product.activation, product.bias]))
@@ -146,12 +149,28 @@ class Descriptors:
             _call("cublasLtMatmulPreferenceDestroy", preference)
         return [result.algorithm for result in results[: found.value]]
 
+    def algorithm_ids(self) -> list[int]:
+        ids, found = (c_int32 * 256)(), c_int32()
+        _call("cublasLtMatmulAlgoGetIds", self.handle, *self._types, len(ids), ids, byref(found))
+        return list(ids[: found.value])
+
+    def _initial(self, algorithm_id: int) -> Any:
+        _call("cublasLtMatmulAlgoInit", self.handle, *self._types, algorithm_id, opaque := OpaqueAlgorithm())
+        return opaque
+
+    def capability(self, algorithm_id: int, attribute: int) -> list[int]:
+        """One of `cublasLtMatmulAlgoCapAttributes_t`: a list, or a number as a list of one."""
+        asked, size = ("cublasLtMatmulAlgoCapGetAttribute", self._initial(algorithm_id), attribute), c_size_t()
+        _call(*asked, None, c_size_t(0), byref(size))
+        values = (c_uint32 * (size.value // 4))()
+        if values:
+            _call(*asked, values, size, byref(c_size_t()))
+        return list(values)
+
     def build(self, algorithm: Algorithm) -> Any:
         """The opaque form of an algorithm, or None if it cannot run this product."""
-        opaque, data_type = OpaqueAlgorithm(), DATA_TYPES[self.product.dtype]
         try:
-            types = (_COMPUTE_FP32, _SCALE_FP32, *[data_type] * 4)
-            _call("cublasLtMatmulAlgoInit", self.handle, *types, algorithm.id, opaque)
+            opaque = self._initial(algorithm.id)
             for attribute in range(1, len(algorithm)):
                 value = _FIELD_TYPES[attribute](algorithm[attribute])
                 _set("cublasLtMatmulAlgoConfigSetAttribute", opaque, attribute, value)
@@ -194,6 +213,7 @@ def matmul(
     activation: str | None = None,
     algorithm: Algorithm | None = None,
     tuned_on: str = "",
+    may_emulate: bool = False,
 ) -> torch.Tensor:
     """`a` is [..., K], `b` is [K, N]. Away from `tuned_on`, the library's first heuristic replaces `algorithm`."""
     (k, n), device = b.shape, a.get_device()
@@ -208,7 +228,7 @@ def matmul(
     addresses = a_at | b_at | addend_at | (0 if bias is None else bias.data_ptr()) | 256
     fields = (
         a.numel() // k, n, k, a.dtype, a_layout, b_layout,
-        bias is not None, residual is not None, activation, addresses & -addresses,
+        bias is not None, residual is not None, activation, addresses & -addresses, may_emulate,
     )  # fmt: skip
     described, opaque, needs_room = _prepare(fields, device, algorithm, tuned_on, threading.get_ident())
     if bias is not None:

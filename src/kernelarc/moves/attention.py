@@ -1,141 +1,22 @@
-"""Written-out attention, `softmax(scale * q @ k' + mask) @ v`, as one call."""
+"""Written-out attention as one call."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from kernelarc.moves import constants
+from kernelarc.moves.heads import unrepeated_pair
 from kernelarc.moves.move import KnobValues, Move
-from kernelarc.moves.program import (
-    Kernel,
-    Program,
-    argument,
-    aten,
-    is_number,
-    is_tensor,
-    nothing_mutates_between,
-    operation,
-    sole_user,
-    tensor_argument,
-    value,
-)
+from kernelarc.moves.program import Kernel, Program, aten, value
+from kernelarc.moves.softmax_chain import is_causal, mask_node, match
 from kernelarc.store.records import Knobs
-
-_HIDING_FILL = -1e4  # a fill at or below this leaves a weight of exactly zero
-
-
-class _Mask(NamedTuple):
-    node: Node
-    fill: float | None = None  # None: `node` is added to the scores. Otherwise `node` is boolean
-    marks_hidden: bool = True
-    scale: float = 1.0  # applied to the scores after the mask
-
-
-@dataclass
-class _Attention:
-    result: Node
-    scores: Node
-    scale: float
-    masks: list[_Mask]
-
-
-def _is_cast(node: Node) -> bool:
-    return node.target is aten.to.dtype and value(node).is_floating_point()
-
-
-def _leads_to_product(node: Any) -> bool:
-    while is_tensor(node) and operation(node) in ("mul", "div", "add", "to", "masked_fill"):
-        node = next((operand for operand in node.args if is_tensor(operand)), None)
-    return operation(node) == "matmul"
-
-
-def _step_back(node: Node, found: _Attention) -> Any:
-    """Notes what `node` does to the scores, and gives the scores before it, or None."""
-    name, (first, second, *_) = operation(node), (*node.args, None, None)
-    if _is_cast(node):
-        return first
-    if name in ("mul", "div") and isinstance(second, int | float) and second > 0 and not node.kwargs:
-        found.scale *= second if name == "mul" else 1 / second
-        return first
-    if node.target is aten.add.Tensor and is_tensor(second) and argument(node, "alpha") == 1:
-        scores, mask = (first, second) if _leads_to_product(first) else (second, first)
-        found.masks.append(_Mask(mask, scale=found.scale))  # type: ignore[arg-type]
-        return scores
-    if name == "masked_fill":
-        condition, scores, fill, marks_hidden = second, first, node.args[2], True
-    elif name == "where" and len(node.args) == 3:
-        marks_hidden = is_number(second)
-        condition, scores, fill = (first, node.args[2], second) if marks_hidden else (first, second, node.args[2])
-    else:
-        return None
-    if not (isinstance(fill, int | float) and fill * found.scale <= _HIDING_FILL):
-        return None
-    found.masks.append(_Mask(condition, fill * found.scale, marks_hidden))  # type: ignore[arg-type]
-    return scores
-
-
-def _match(result: Node) -> _Attention | None:
-    if result.target is not aten.matmul.default:
-        return None
-    node: Any = tensor_argument(result, 0)
-    while _is_cast(node) and sole_user(node):
-        node = node.args[0]
-    rank = value(node).ndim
-    if operation(node) not in ("softmax", "_softmax") or not sole_user(node) or node.args[1] not in (-1, rank - 1):
-        return None
-    found, shape, node = _Attention(result, result, 1.0, []), value(node).shape, node.args[0]
-    while is_tensor(node) and sole_user(node) and value(node).shape == shape:
-        if node.target is aten.matmul.default:
-            found.scores = node
-            operands = [value(operand) for operand in (*node.args, result.args[1])]  # type: ignore[arg-type]
-            plain = all(operand.ndim >= 2 for operand in operands) and value(result).shape[:-1] == shape[:-1]
-            return found if plain and shape.numel() and nothing_mutates_between(node, result) else None
-        node = _step_back(node, found)
-    return None
-
-
-def _is_causal(program: Program, found: _Attention) -> bool:
-    """Only a mask that no input affects can be: one that is passed in may hold anything."""
-    if len(found.masks) != 1 or (mask := found.masks[0]).node not in constants.constant_nodes(program):
-        return False
-    if (key := ("causal", mask.node.name, mask[1:])) not in program.findings:
-        values = constants.evaluate(mask.node)
-        future = torch.ones(value(found.scores).shape[-2:], dtype=torch.bool).triu(1)
-        if mask.fill is None:
-            agrees = torch.where(future, values * mask.scale <= _HIDING_FILL, values == 0)
-        else:
-            agrees = (values == mask.marks_hidden) == future
-        program.findings[key] = bool(agrees.all())
-    return bool(program.findings[key])
-
-
-def _mask_node(program: Program, masks: list[_Mask], dtype: torch.dtype) -> Node:
-    """Boolean where that is exact. A finite fill is added instead: it leaves a wholly hidden row uniform."""
-    total = None
-    for mask in masks:
-        if mask.fill is None:
-            term = mask.node if mask.scale == 1 else program.call(aten.mul.Tensor, mask.node, mask.scale)
-            if value(term).dtype != dtype:
-                term = program.cast(term, torch.float32)
-                term = program.call(aten.clamp.default, term, torch.finfo(dtype).min)  # or the cast would give -inf
-        elif len(masks) == 1 and mask.fill == -torch.inf:
-            return program.call(aten.logical_not.default, mask.node) if mask.marks_hidden else mask.node
-        else:
-            fill = mask.fill if mask.fill == -torch.inf else max(mask.fill, torch.finfo(dtype).min / 2)
-            term = program.call(aten.where.Scalar, mask.node, *((fill, 0.0) if mask.marks_hidden else (0.0, fill)))
-        term = program.cast(term, dtype)
-        total = term if total is None else program.call(aten.add.Tensor, total, term)
-    assert total is not None
-    return total
 
 
 def _rewrite(program: Program, call: Callable[..., Node]) -> bool:
     changed = False
     for node in program.nodes:
-        if not (found := _match(node)):
+        if not (found := match(node)):
             continue
         result, shape = value(node), value(found.scores).shape
         dtype = torch.promote_types(value(found.scores).dtype, result.dtype)
@@ -146,14 +27,14 @@ def _rewrite(program: Program, call: Callable[..., Node]) -> bool:
             return operand if list(value(operand).shape) == full else program.call(aten.expand.default, operand, full)
 
         with program.before(node):
-            query, key = tensor_argument(found.scores, 0), program.transposed(tensor_argument(found.scores, 1))
-            operands = [program.cast(operand, dtype) for operand in (query, key, tensor_argument(node, 1))]
+            query, keys, values = found.operands
+            operands = [program.cast(operand, dtype) for operand in (query, program.transposed(keys), values)]
             operands = [spread(operand, value(operand).shape[-2:]) for operand in operands]
             options: dict[str, Any] = {"scale": found.scale}
-            if _is_causal(program, found):
+            if is_causal(program, found):
                 options["is_causal"] = True
             elif found.masks:
-                operands.append(spread(_mask_node(program, found.masks, dtype), shape[-2:]))
+                operands.append(spread(mask_node(program, found.masks, dtype), shape[-2:]))
             attended = call(*operands, like=result.new_empty([*batch, *result.shape[-2:]], dtype=dtype), **options)
             if len(shape) < 4:
                 attended = program.call(aten.reshape.default, attended, list(result.shape))
@@ -166,6 +47,11 @@ def _rewrite(program: Program, call: Callable[..., Node]) -> bool:
 
 def _use_sdpa(program: Program, knobs: Knobs) -> bool:
     def call(*operands: Node, **options: Any) -> Node:
+        # Only the backends for 16 bits share keys between heads, and not all of them under a mask.
+        may_group = program.target.is_gpu and knobs["backend"] != "efficient" and value(operands[0]).itemsize == 2
+        if may_group and len(operands) == 3 and value(operands[0]).ndim == 4:
+            operands = (operands[0], *unrepeated_pair(program, *operands[1:]))
+            options |= {"enable_gqa": True} if value(operands[1]).shape[1] < value(operands[0]).shape[1] else {}
         if knobs["backend"] == "default":
             return program.call(aten.scaled_dot_product_attention.default, *operands, **options)
         kernel = Kernel("kernels.attention.fused", "attention")
@@ -177,8 +63,8 @@ def _use_sdpa(program: Program, knobs: Knobs) -> bool:
 def _sdpa_knobs(programs: Sequence[Program]) -> KnobValues:
     if not programs[0].target.is_gpu:
         return {"backend": ["default"]}
-    found = [match for program in programs for node in program.nodes if (match := _match(node))]
-    sixteen_bit = all(value(match.scores).itemsize == 2 for match in found)
+    found = [chain for program in programs for node in program.nodes if (chain := match(node))]
+    sixteen_bit = all(value(chain.scores).itemsize == 2 for chain in found)
     return {"backend": ["default", *(["cudnn", "flash", "efficient"] if sixteen_bit else [])]}
 
 

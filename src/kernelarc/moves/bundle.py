@@ -9,16 +9,21 @@ _ROOT = Path(__file__).parents[1]
 _ALONE = (
     "gpu.compiled_copy",
     "gpu.cublaslt",
-    "gpu.cuda_graph",
     "gpu.gate",
     "gpu.isolated",
     "kernels.attention.blocked",
     "kernels.attention.fused",
+    "kernels.attention.masked",
     "kernels.gemm.triton_gemm",
 )
 _QR = [path for path in sorted(_ROOT.glob("kernels/qr/*.*")) if path.stem not in ("__init__", "gradient")]
 _FILES = {module: [_ROOT / f"{module.replace('.', '/')}.py"] for module in _ALONE}
 _FILES["kernels.qr.householder"] = [*_QR, _ROOT / "gpu/nvrtc.py"]
+_HOPPER = ("hopper.py", "launch.py", "ranking.py", "tilings.py", "*.cu", "*.cuh")
+_FILES["kernels.gemm.hopper"] = [path for name in _HOPPER for path in sorted(_ROOT.glob(f"kernels/gemm/{name}"))]
+_FILES["kernels.gemm.hopper"] += [_ROOT / "gpu/nvrtc.py"]
+_FILES["kernels.gemm.split"] = [_ROOT / "kernels/gemm/split.py", *_FILES["kernels.gemm.triton_gemm"]]
+_FILES["gpu.cuda_graph"] = [_ROOT / "gpu/cuda_graph.py", _ROOT / "gpu/relocation.py"]
 _SOURCES = {path: path.read_text(encoding="utf-8") for paths in _FILES.values() for path in paths}
 # Named by content, so that exports from different releases can share a process. It is a namespace package,
 # so that exports from one release can too, whichever of its files each carries.

@@ -3,24 +3,27 @@
 from collections.abc import Sequence
 
 from kernelarc.gpu import cublaslt, cublaslt_search
-from kernelarc.moves.move import KnobValues, Move
+from kernelarc.moves.move import KnobValues, Move, each_alone
 from kernelarc.moves.products import Folded, Product, as_product, find_products, fold, product_nodes
-from kernelarc.moves.program import Code, Kernel, Program, aten, value
+from kernelarc.moves.program import Code, Kernel, Program, aten, set_code, value
 from kernelarc.store.records import Knobs
 
 _MATMUL = Kernel("gpu.cublaslt", "matmul")
 
 
-def _algorithms(program: Program, product: Product, folded: Folded) -> list[cublaslt.Algorithm]:
-    if not program.target.is_present:
-        return []
+def _described(product: Product, folded: Folded) -> cublaslt.Product:
     m, n, k = product.sizes
     a = value(product.a).reshape(m, k)
-    described = cublaslt.Product(
+    return cublaslt.Product(
         m, n, k, a.dtype, cublaslt.layout(a) or (False, k), cublaslt.layout(product.b_value) or (False, n),
         folded.bias is not None, folded.residual is not None, folded.activation,
     )  # fmt: skip
-    return cublaslt_search.algorithms(described, program.target.device.index)
+
+
+def _algorithms(program: Program, product: Product, folded: Folded) -> list[cublaslt.Algorithm]:
+    if not program.target.is_present:
+        return []
+    return cublaslt_search.algorithms(_described(product, folded), program.target.device.index)
 
 
 def _cublaslt_knobs(programs: Sequence[Program]) -> KnobValues:
@@ -47,9 +50,31 @@ def _use_cublaslt(program: Program, knobs: Knobs) -> bool:
             program.definitions["TUNED_ON"] = repr(cublaslt.platform(program.target.device.index))
         with program.before(folded.last):
             call = program.call(_MATMUL, product.a, product.b(program), like=value(folded.last), **options)
+        if found:
+            call.meta["cublaslt"] = _described(product, folded), chosen
         program.replace(folded.last, call)
         program.prune()
         changed = True
+    return changed
+
+
+def _expert_knobs(programs: Sequence[Program]) -> KnobValues:
+    """Each is a rank among the values that the library offers for that field, with 0 for the one it has."""
+    counts = dict.fromkeys(cublaslt_search.FIELDS, 1)
+    if programs[0].target.is_present and any(map(find_products, programs)):
+        dtypes = {value(product.a).dtype for program in programs for product in find_products(program)}
+        sizes = [cublaslt_search.field_sizes(dtype, programs[0].target.device.index) for dtype in dtypes]
+        counts = {field: max(size[field] for size in sizes) for field in counts}
+    return {field: range(count) for field, count in counts.items()}
+
+
+def _vary(program: Program, knobs: Knobs) -> bool:
+    changed, ranks = False, {field: int(str(rank)) for field, rank in knobs.items()}
+    for node in (node for node in program.nodes if "cublaslt" in node.meta):
+        product, start = node.meta["cublaslt"]
+        if (varied := cublaslt_search.varied(product, program.target.device.index, start, ranks)) != start:
+            set_code(node, "algorithm", f"cublaslt.{varied!r}")
+            changed = True
     return changed
 
 
@@ -79,5 +104,14 @@ CUBLASLT = Move(
     runs_on=lambda target: target.is_gpu,
     knobs=_cublaslt_knobs,
     priors=lambda programs: [{"algorithm": rank} for rank in _cublaslt_knobs(programs)["algorithm"][:2]],
+)
+CUBLASLT_EXPERT = Move(
+    "cublaslt_expert",
+    "any other configuration that cuBLASLt accepts: algorithm, tile, stages, split-K, swizzle, cluster",
+    _vary,
+    needs="cublaslt",
+    runs_on=lambda target: target.is_gpu,
+    knobs=_expert_knobs,
+    priors=lambda _: each_alone(dict.fromkeys(cublaslt_search.FIELDS, (0, 1)))[1:],
 )
 ADDMM = Move("addmm", "a product and the addition after it as `torch.addmm`", _use_addmm, slot="product")

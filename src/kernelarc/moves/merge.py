@@ -5,19 +5,14 @@ from torch.fx import Node
 
 from kernelarc.moves.move import Move
 from kernelarc.moves.products import Product, find_products
-from kernelarc.moves.program import Program, aten, operation, value
+from kernelarc.moves.program import Program, aten, value
 from kernelarc.store.records import Knobs
-
-
-def _is_argument(node: Node) -> bool:
-    """Weights that the caller passes exist before any product runs."""
-    return node.op == "placeholder" or (operation(node) == "permute" and node.all_input_nodes[0].op == "placeholder")
 
 
 def _is_mergeable(product: Product) -> bool:
     bias = product.addend
     plain_bias = bias is None or (bias.op == "placeholder" and value(bias).shape == (product.sizes[1],))
-    return _is_argument(product.weight) and plain_bias
+    return product.has_given_weight and plain_bias
 
 
 def _next_group(program: Program) -> list[Product]:
@@ -27,19 +22,12 @@ def _next_group(program: Program) -> list[Product]:
     return next((group for group in groups.values() if len(group) > 1), [])
 
 
-def _rows(program: Program, product: Product) -> Node:
-    """The weight as [N, K], made anew: the product's own transpose of it may come later in the graph."""
-    if operation(product.node) != "linear":
-        return program.transposed(product.weight)
-    return program.permuted(product.weight, [0, 1])
-
-
 def _merge(program: Program, _: Knobs) -> bool:
     changed = False
     while not program.mutates and (group := _next_group(program)):
         first, widths = group[0], [product.sizes[1] for product in group]
         with program.before(first.node):
-            weight = program.call(aten.cat.default, [_rows(program, product) for product in group])
+            weight = program.call(aten.cat.default, [product.rows(program) for product in group])
             biases = [] if first.addend is None else [program.call(aten.cat.default, [p.addend for p in group])]
             like = torch.empty(*value(first.node).shape[:-1], sum(widths), dtype=value(weight).dtype, device="meta")
             merged = program.call(aten.linear.default, first.a, weight, *biases, like=like)

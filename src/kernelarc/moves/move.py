@@ -10,12 +10,19 @@ from kernelarc.store.records import Knob, Knobs
 KnobValues = Mapping[str, Sequence[Knob]]
 
 
+def each_alone(values: KnobValues) -> list[Knobs]:
+    """The first values, and then each other one in their midst."""
+    usual = {name: listed[0] for name, listed in values.items()}
+    return [usual, *(usual | {name: other} for name, listed in values.items() for other in listed[1:])]
+
+
 @dataclass(frozen=True)
 class Move:
     name: str
     summary: str
     apply: Callable[[Program, Knobs], bool]  # False if it changed nothing
     slot: str = ""  # moves that rewrite the same calls share a slot, and a recipe holds one of them
+    needs: str = ""  # the move whose kernels this one adjusts
     runs_on: Callable[[Target], bool] = lambda _: True
     knobs: Callable[[Sequence[Program]], KnobValues] = lambda _: {}
     lossy: tuple[str, ...] = ()  # knobs that give precision up at any value but their first

@@ -83,15 +83,19 @@ def _as_matmul(program: Program, node: Node) -> Node | None:
     left, right, result = equation.replace("->", ",").split(",")
     batch = [axis for axis in result if axis in left and axis in right]
     rows = [axis for axis in left if axis not in right]
+    if batch and not left.startswith("".join(batch + rows)):  # attention's two products then agree on their rows
+        rows.sort(key=result.find)
     columns = [axis for axis in right if axis not in left]
     summed = [axis for axis in left if axis in right and axis not in result]
     distinct = all(len(set(axes)) == len(axes) for axes in (left, right))
-    plain = len(summed) == len(columns) == 1 and (len(rows) == 1 or (rows and not batch))
+    plain = len(summed) == len(columns) == 1 and rows
     if not (distinct and plain and sorted(batch + rows + columns) == sorted(result)):
         return None
     a = program.permuted(operands[0], [left.index(axis) for axis in batch + rows + summed])
     b = program.permuted(operands[1], [right.index(axis) for axis in batch + summed + columns])
     if value(a).shape[-1] != value(b).shape[-2]:  # einsum broadcasts even the summed axis
         return None
+    for _ in rows[1:] if batch else ():
+        b = program.call(aten.unsqueeze.default, b, len(batch))
     product = program.call(aten.matmul.default, a, b)
     return program.permuted(product, [(batch + rows + columns).index(axis) for axis in result])

@@ -46,7 +46,7 @@ def report_moves(problem: Problem, capability: int) -> list[MoveReport]:
         if name not in space.knobs:
             reports.append(MoveReport(move=name, state="no match" if move.runs_on(target) else "withdrawn"))
             continue
-        recipe = next(({name: prior} for prior in space.priors[name] if space.is_valid({name: prior})), {})
+        recipe = next(filter(space.is_valid, (space.with_needs({name: prior}) for prior in space.priors[name])), {})
         try:
             detail = _build(space.render(recipe), survey.shapes[0].seen.inputs, capability)
             reports.append(MoveReport(move=name, state="applies", detail=detail))
@@ -64,7 +64,8 @@ def _build(candidate: Candidate, inputs: list[Any], capability: int) -> str:
         assert spec and spec.loader
         try:
             spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-            if any(name.startswith("epilogue_") for name in candidate.files):
+            own = [text for path, text in candidate.files.items() if not path.startswith("reference")]
+            if any("@triton.jit" in text for text in own):
                 module.plan_0(*inputs)
         finally:
             sys.path[:] = search_path

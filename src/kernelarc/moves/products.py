@@ -40,6 +40,17 @@ class Product:
     def b(self, program: Program) -> Node:
         return program.transposed(self.weight) if operation(self.node) == "linear" else self.weight
 
+    @property
+    def has_given_weight(self) -> bool:
+        """One that the caller passes, and that therefore exists before any product runs."""
+        source = self.weight.all_input_nodes[0] if operation(self.weight) == "permute" else self.weight
+        return source.op == "placeholder"
+
+    def rows(self, program: Program) -> Node:
+        """The weight as [N, K], made anew: the product's own transpose of it may come later in the graph."""
+        is_linear = operation(self.node) == "linear"
+        return program.permuted(self.weight, [0, 1]) if is_linear else program.transposed(self.weight)
+
 
 @dataclass
 class Folded:

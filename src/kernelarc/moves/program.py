@@ -128,6 +128,10 @@ def argument(node: Node, name: str) -> Any:
     return None
 
 
+def set_code(node: Node, keyword: str, text: str) -> None:
+    node.update_kwarg(keyword, Code(text))  # type: ignore[arg-type]
+
+
 def tensor_argument(node: Node, index: int) -> Node:
     found = node.args[index]
     assert isinstance(found, Node)

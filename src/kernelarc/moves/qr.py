@@ -3,7 +3,7 @@
 import torch
 
 from kernelarc.kernels.qr.tuning import KNOBS, LOSSY
-from kernelarc.moves.move import Move
+from kernelarc.moves.move import Move, each_alone
 from kernelarc.moves.program import Kernel, Program, argument, aten, tensor_argument, value
 from kernelarc.store.records import Knobs
 
@@ -11,9 +11,6 @@ _KERNELS = {
     aten.geqrf.default: Kernel("kernels.qr.householder", "geqrf"),
     aten.linalg_qr.default: Kernel("kernels.qr.householder", "qr"),
 }
-_DEFAULTS: Knobs = {name: values[0] for name, values in KNOBS.items()}
-# The knobs hardly interact, so each is first tried alone.
-_PRIORS = [_DEFAULTS, *(_DEFAULTS | {name: other} for name, values in KNOBS.items() for other in values[1:])]
 
 
 def _use_householder(program: Program, knobs: Knobs) -> bool:
@@ -37,5 +34,5 @@ HOUSEHOLDER_QR = Move(
     runs_on=lambda target: target.is_hopper,
     knobs=lambda _: KNOBS,
     lossy=LOSSY,
-    priors=lambda _: _PRIORS,
+    priors=lambda _: each_alone(KNOBS),  # the knobs hardly interact
 )

@@ -25,7 +25,17 @@ def compilable_runs(program: Program) -> list[list[Node]]:
     """Runs of ATen calls with something to fuse. A program's only run always counts: one call can be many kernels."""
     groups = [(opaque, list(run)) for opaque, run in itertools.groupby(body(program), _is_opaque)]
     fewest = 1 if len(groups) == 1 else 2
-    return [run for opaque, run in groups if not opaque and sum(map(_is_fusable, run)) >= fewest]
+    runs = [run for opaque, run in groups if not opaque and sum(map(_is_fusable, run)) >= fewest]
+    return runs if len(groups) == 1 else list(map(_without_last_views, runs))
+
+
+def _without_last_views(run: list[Node]) -> list[Node]:
+    """Such as the next kernel's transposed weight, which a compiled function is slow to return."""
+    own: list[Node] = []
+    for node in run:
+        if _is_fusable(node) or any(operand in own for operand in node.all_input_nodes):
+            own.append(node)
+    return run[: run.index(own[-1]) + 1]
 
 
 def _is_opaque(node: Node) -> bool:

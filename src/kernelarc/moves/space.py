@@ -12,13 +12,16 @@ from kernelarc.guard.survey import Shape
 from kernelarc.moves import (
     attention,
     declared,
+    hopper_gemm,
     inductor,
     layout,
     library_gemm,
+    masked_attention,
     merge,
     qr,
     scheduling,
     solution,
+    split_fp32,
     triton_gemm,
 )
 from kernelarc.moves.move import KnobValues
@@ -36,11 +39,16 @@ MOVES = {
     move.name: move
     for move in (
         scheduling.NO_HOST_SYNC,
+        masked_attention.MASKED_ATTENTION,
         attention.SDPA,
         attention.BLOCKED_ATTENTION,
         merge.MERGE_PROJECTIONS,
         layout.LAYOUT,
+        split_fp32.SPLIT_FP32,
+        hopper_gemm.HOPPER_GEMM,
+        hopper_gemm.GEMM_PIPELINE,
         library_gemm.CUBLASLT,
+        library_gemm.CUBLASLT_EXPERT,
         library_gemm.ADDMM,
         triton_gemm.TRITON_GEMM,
         triton_gemm.TMA_GEMM,
@@ -109,7 +117,7 @@ class Space:
                     priors = [prior for prior in priors if not move.loses_precision(prior, knobs)]
                 # A graph is often possible only once the host no longer waits for the device.
                 helped: Recipe = {"no_host_sync": {}} if name == "cuda_graph" and "no_host_sync" in self.knobs else {}
-                if any(self.is_valid(helped | {name: prior}) for prior in priors):
+                if any(self.is_valid(helped | self.with_needs({name: prior})) for prior in priors):
                     self.knobs[name], self.priors[name] = knobs, priors
         if start:
             self.admit(START)
@@ -122,6 +130,14 @@ class Space:
             str(target.overloadpacket) for target in targets if isinstance(target, OpOverload) and not target.is_view
         }
         return frozenset(found - {"aten.clone", "aten._unsafe_view"})
+
+    def is_for_this_device(self, move: str) -> bool:
+        return MOVES[move].runs_on(self._target)
+
+    def with_needs(self, recipe: Recipe) -> Recipe:
+        """With the moves that its own adjust, at their usual knobs."""
+        needed = [MOVES[name].needs for name in recipe if name in MOVES]
+        return {name: self.priors[name][0] for name in needed if name in self.priors} | recipe
 
     def loses_precision(self, recipe: Recipe) -> bool:
         return any(MOVES[name].loses_precision(recipe[name], self.knobs[name]) for name in recipe if name in MOVES)

@@ -14,6 +14,7 @@ from pathlib import Path
 from kernelarc.agents.builtin import BuiltInAgent
 from kernelarc.agents.protocol import Proposal, View
 from kernelarc.agents.strategy import Strategy, built_in_strategies
+from kernelarc.bench.ablation.problems import SUBJECTS
 from kernelarc.bench.ablation.replay import Run, judge, open_ledger
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.moves.space import recipe_key
@@ -37,7 +38,8 @@ class _Alone(_NeverDrafts):
 
 
 def _strategies() -> list[Strategy]:
-    return [strategy for strategy in built_in_strategies() if strategy.moves]
+    recorded = {move for subject in SUBJECTS for move in subject.narrowed}
+    return [strategy for strategy in built_in_strategies() if recorded.intersection(strategy.moves)]
 
 
 def one_agent(run: Run, seed: int) -> None:

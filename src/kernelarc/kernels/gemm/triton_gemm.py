@@ -42,7 +42,7 @@ def _tile(
 
 
 @triton.jit
-def _load(
+def load_tile(
     matrix: tl.tuple, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr, ACCESS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -57,6 +57,15 @@ def _load(
 
 
 @triton.jit
+def store_tile(
+    matrix: tl.tuple, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    values: tl.tensor, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    addresses, inside = _tile(matrix, row, column, rows, columns, values.shape[0], values.shape[1], WIDE)
+    tl.store(addresses, values, mask=inside)
+
+
+@triton.jit
 def _finish(
     first: tl.tensor, second: tl.tensor, extras: tl.tuple, out: tl.tuple,
     row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tensor,
@@ -64,13 +73,12 @@ def _finish(
 ) -> None:  # fmt: skip
     HEIGHT: tl.constexpr = first.shape[0]
     WIDTH: tl.constexpr = first.shape[1]
-    tiles = [_load(extra, row, column, m, n, HEIGHT, WIDTH, WIDE, "pointer").to(tl.float32) for extra in extras]
+    tiles = [load_tile(extra, row, column, m, n, HEIGHT, WIDTH, WIDE, "pointer").to(tl.float32) for extra in extras]
     values = EPILOGUE(first, second, tiles)
     if TMA:
         out.store([row, column], values)
     else:
-        addresses, inside = _tile(out, row, column, m, n, HEIGHT, WIDTH, WIDE)
-        tl.store(addresses, values, mask=inside)
+        store_tile(out, row, column, m, n, values, WIDE)
 
 
 @triton.jit
@@ -79,7 +87,7 @@ def _halves(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _corner(
+def tile_corner(
     tile: tl.tensor, m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr
 ) -> tl.tuple:
     per_group = GROUP_M * tl.cdiv(n, BLOCK_N)
@@ -99,18 +107,18 @@ def gemm(
     # The epilogue counts tiles by itself: sharing the loop's counter would stop it overlapping the next tile's loads.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
-        row, column = _corner(tile, m, n, BLOCK_M, BLOCK_N, GROUP_M)
+        row, column = tile_corner(tile, m, n, BLOCK_M, BLOCK_N, GROUP_M)
         first = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         second = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(k, BLOCK_K)):
-            left = _load(a, row, step * BLOCK_K, m, k, BLOCK_M, BLOCK_K, WIDE, A_ACCESS)
-            right = _load(b, step * BLOCK_K, column, k, n, BLOCK_K, BLOCK_N, WIDE, B_ACCESS)
+            left = load_tile(a, row, step * BLOCK_K, m, k, BLOCK_M, BLOCK_K, WIDE, A_ACCESS)
+            right = load_tile(b, step * BLOCK_K, column, k, n, BLOCK_K, BLOCK_N, WIDE, B_ACCESS)
             first = tl.dot(left, right, first, input_precision=PRECISION)
             if twin is not None:
-                right = _load(twin, step * BLOCK_K, column, k, n, BLOCK_K, BLOCK_N, WIDE, B_ACCESS)
+                right = load_tile(twin, step * BLOCK_K, column, k, n, BLOCK_K, BLOCK_N, WIDE, B_ACCESS)
                 second = tl.dot(left, right, second, input_precision=PRECISION)
         finished += tl.num_programs(0)
-        row, column = _corner(finished, m, n, BLOCK_M, BLOCK_N, GROUP_M)
+        row, column = tile_corner(finished, m, n, BLOCK_M, BLOCK_N, GROUP_M)
         if A_ACCESS == "pointer":
             _finish(first, second, extras, out, row, column, m, n, EPILOGUE, WIDE, False)
         else:
@@ -128,7 +136,7 @@ def _tma_access(matrix: torch.Tensor) -> str | None:
     return None
 
 
-def _operand(matrix: torch.Tensor, access: str, height: int = 0, width: int = 0) -> Any:
+def operand(matrix: torch.Tensor, access: str = "pointer", height: int = 0, width: int = 0) -> Any:
     if access == "tma":
         return TensorDescriptor.from_tensor(matrix, [height, width])
     if access == "tma_transposed":
@@ -168,12 +176,12 @@ def matmul(
     persistent = config.schedule != "tiled"
     extent = max(x.shape[0] * x.stride(0) + x.shape[1] * x.stride(1) for x in (a, out, *bs, *extras))
     # Two arguments, not a tuple: Triton 3.6 cannot launch with a descriptor inside one.
-    b, twin, *_ = [*(_operand(matrix, b_access, config.block_k, config.block_n) for matrix in bs), None]
+    b, twin, *_ = [*(operand(matrix, b_access, config.block_k, config.block_n) for matrix in bs), None]
     gemm[(min(tiles, _multiprocessors(a.device)) if persistent else tiles,)](
-        _operand(a, a_access, config.block_m, config.block_k),
+        operand(a, a_access, config.block_m, config.block_k),
         b, twin,
-        tuple(_operand(extra, "pointer") for extra in extras),
-        _operand(out, out_access, config.block_m, config.block_n // 2),
+        tuple(operand(extra) for extra in extras),
+        operand(out, out_access, config.block_m, config.block_n // 2),
         m, n, k, epilogue, config.block_m, config.block_n, config.block_k, config.group_m,
         persistent, a_access, b_access, config.precision, extent >= 2**31,
         num_stages=config.stages, num_warps=config.warps,

@@ -1,0 +1,97 @@
+"""Points a CUDA graph at other inputs, as a linker would, so that they need no copy.
+
+A word of a kernel's parameters that lies within an input is taken for an address in it. A kernel could also hold an
+address in some other form, so the caller must try the result.
+"""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver
+
+_NodeType = driver.CUgraphNodeType
+_BUFFER, _BUFFER_SIZE = 1, 2  # CU_LAUNCH_PARAM_*
+
+
+class NotRelocatable(Exception):
+    pass
+
+
+class _Site(NamedTuple):
+    word: ctypes.c_uint64
+    input: int
+    offset: int
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    if reply[0]:
+        raise NotRelocatable(f"CUDA answered {reply[0].name}")
+    return reply[1]
+
+
+def _words(address: int, size: int) -> Any:
+    ctypes.memmove(words := (ctypes.c_uint64 * -(-size // 8))(), address, size)
+    return words
+
+
+class _KernelNode:
+    """With its own copy of the parameters, since the graph's are read-only."""
+
+    def __init__(self, node: Any) -> None:
+        self.node, self.launch = node, _checked(driver.cuGraphKernelNodeGetParams(node))
+        is_packed = bool(self.launch.extra)  # libraries pass all parameters as one buffer
+        given = ctypes.cast(int(self.launch.extra or self.launch.kernelParams), ctypes.POINTER(ctypes.c_size_t))
+        self._parameters: list[Any] = []
+        if is_packed:
+            options = {given[0]: given[1], given[2]: given[3]}
+            if set(options) != {_BUFFER, _BUFFER_SIZE} or given[4]:
+                raise NotRelocatable("a launch has unknown options")
+            self._size = ctypes.c_size_t(ctypes.c_size_t.from_address(options[_BUFFER_SIZE]).value)
+            self._parameters.append(_words(options[_BUFFER], self._size.value))
+            listed = [_BUFFER, ctypes.addressof(self._parameters[0]), _BUFFER_SIZE, ctypes.addressof(self._size), 0]
+        else:
+            while not (found := driver.cuFuncGetParamInfo(self.launch.func, len(self._parameters)))[0]:
+                self._parameters.append(_words(given[len(self._parameters)], found[2]))
+            listed = list(map(ctypes.addressof, self._parameters))
+        self._listed = (ctypes.c_size_t * len(listed))(*listed)
+        setattr(self.launch, "extra" if is_packed else "kernelParams", ctypes.addressof(self._listed))
+
+    def sites(self, spans: Sequence[range]) -> Iterator[_Site]:
+        lowest, highest = min(span.start for span in spans), max(span.stop for span in spans)
+        for words in self._parameters:
+            for position, word in enumerate(words):
+                for index, span in enumerate(spans if lowest <= word < highest else ()):
+                    if word in span:
+                        yield _Site(ctypes.c_uint64.from_buffer(words, 8 * position), index, word - span.start)
+
+
+class Relocations:
+    """Of an instantiated graph that was captured on `inputs`, which are dense and do not overlap."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph, inputs: Sequence[torch.Tensor]) -> None:
+        handle, self._executable = (
+            driver.CUgraph(graph.raw_cuda_graph()),
+            driver.CUgraphExec(graph.raw_cuda_graph_exec()),
+        )
+        spans = [range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in inputs]
+        self._readers: list[tuple[_KernelNode, list[_Site]]] = []
+        for node in _checked(driver.cuGraphGetNodes(handle, driver.cuGraphGetNodes(handle)[2])):
+            kind = _checked(driver.cuGraphNodeGetType(node))
+            if kind == _NodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+                if sites := list((kernel := _KernelNode(node)).sites(spans)):
+                    self._readers.append((kernel, sites))
+            elif kind == _NodeType.CU_GRAPH_NODE_TYPE_MEMCPY:
+                source = int(_checked(driver.cuGraphMemcpyNodeGetParams(node)).srcDevice)
+                if any(source in span for span in spans):
+                    raise NotRelocatable("the copy engine reads an input")
+
+    def point_at(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Launches that are already queued keep their addresses. Weights that stay put cost no call."""
+        addresses = [tensor.data_ptr() for tensor in inputs]
+        for kernel, sites in self._readers:
+            if any(site.word.value != addresses[site.input] + site.offset for site in sites):
+                for site in sites:
+                    site.word.value = addresses[site.input] + site.offset
+                _checked((*driver.cuGraphExecKernelNodeSetParams(self._executable, kernel.node, kernel.launch), None))

@@ -1,0 +1,163 @@
+// From sums to the output: `activation(sums + bias) * (other half + its bias) + residual`.
+//
+// All blocks end their tiles at about the same time, and the tensor cores would idle while L2 took that burst of
+// stores. So the first HELD chunks of a finished tile are only rounded, into half as many registers, and leave one at
+// a time during the next tile's products. The residual arrives meanwhile, in the registers that each chunk vacates.
+#pragma once
+#include "pairs.cuh"
+
+// A chunk is a warp's 16 rows of a slab, by four units. A unit is 8 columns: 16 bytes of a row.
+constexpr int UNITS = 4, CHUNKS_ACROSS = (OUT_N / 8 + UNITS - 1) / UNITS, CHUNKS = SLABS * CHUNKS_ACROSS;
+
+// As the tensor cores leave it: a lane has two columns of each unit, in two rows that lie 8 apart.
+struct Scattered {
+    Pair pairs[HALVES][2][UNITS];
+};
+
+// As memory wants it: a lane has one whole unit in each of those rows.
+struct Rows {
+    uint4 units[2];
+};
+
+// Where a lane's first unit of a tile lies, and how much of the matrix lies beyond it.
+struct Window {
+    long long offset = 0;
+    int rows = 0, columns = 0, part = 0;
+};
+
+// Which of a lane's sums belong to a chunk. The last chunk of a slab may be short.
+constexpr DEVICE int slab_of(int chunk) { return chunk / CHUNKS_ACROSS; }
+constexpr DEVICE int unit_of(int chunk, int unit) { return chunk % CHUNKS_ACROSS * UNITS + unit; }
+constexpr DEVICE bool has_unit(int chunk, int unit) { return 8 * unit_of(chunk, unit) < OUT_N; }
+constexpr DEVICE int sum_of(int chunk, int half, int unit) { return half * OUT_N / 2 + 4 * unit_of(chunk, unit); }
+
+// With SPLIT_K, the blocks that share a tile take its chunks in turn.
+DEVICE bool owns(Seat seat, int chunk) { return chunk % SPLIT_K == seat.split; }
+
+class Epilogue {
+  public:
+    DEVICE Epilogue(const Arguments& given, Seat seat) : given(given), seat(seat) {}
+
+    DEVICE void begin(Tile tile) {
+        const int warp = threadIdx.x / 32, n = given.parts[tile.part].n;
+        const int row = tile.row + warp / 4 * 64 * SLABS + warp % 4 * 16 + lane / UNITS, column = lane % UNITS * 8;
+        previous = current;
+        current = {1ll * row * n + tile.column + column, given.m - row, min(OUT_N, n - tile.column) - column, tile.part};
+        if constexpr (BIAS) load_bias(tile);
+    }
+
+    // Call it for each chunk, while this tile's products run.
+    DEVICE void exchange(int chunk) {
+        if (!owns(seat, chunk)) return;
+        if (chunk < HELD && SPLIT_K == 1) store(chunk, previous, RESIDUAL ? rows[chunk] : finished(products[chunk]));
+        if (chunk < HELD && RESIDUAL) rows[chunk] = load_residual(chunk);
+        else if (RESIDUAL) for_each_unit(given.residual, chunk, current, [](int, const Element* place, int) { prefetch(place); });
+    }
+
+    DEVICE void end(const Sums& sums, bool is_last) {
+        UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) if (owns(seat, chunk)) products[chunk] = round_chunk(sums, chunk);
+        UNROLL for (int chunk = HELD; chunk < CHUNKS; ++chunk) if (RESIDUAL && owns(seat, chunk)) rows[chunk] = load_residual(chunk);
+        UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+            if (!owns(seat, chunk)) continue;
+            if (RESIDUAL) rows[chunk] = added(finished(products[chunk]), rows[chunk]);
+            if (chunk >= HELD || is_last) store(chunk, current, RESIDUAL ? rows[chunk] : finished(products[chunk]));
+        }
+    }
+
+  private:
+    const Arguments& given;
+    const Seat seat;
+    const int lane = threadIdx.x % 32;
+    Window previous, current;
+    Scattered products[CHUNKS];  // what is held if there is no residual: the activation waits too
+    Rows rows[CHUNKS];
+    Pair bias[HALVES][(OUT_N + 63) / 64];  // the warp has each pair of columns once
+
+    DEVICE void load_bias(Tile tile) {
+        UNROLL for (int half = 0; half < HALVES; ++half) UNROLL for (int index = 0; 64 * index < OUT_N; ++index) {
+            const Part& part = given.parts[tile.part + half];
+            const int column = tile.column + 64 * index + 2 * lane, n = part.bias ? part.n : 0;
+            const Element* place = part.bias + column;
+            if constexpr (ALIGNED) bias[half][index] = column < n ? *reinterpret_cast<const Pair*>(place) : 0;
+            else bias[half][index] = (column < n ? place[0] : 0u) | (column + 1 < n ? place[1] : 0u) << 16;
+        }
+    }
+
+    DEVICE Scattered round_chunk(const Sums& sums, int chunk) const {
+        Scattered result = {};
+        UNROLL for (int half = 0; half < HALVES; ++half) UNROLL for (int unit = 0; unit < UNITS; ++unit) {
+            if (!has_unit(chunk, unit)) continue;
+            const float* four = &sums[slab_of(chunk)][sum_of(chunk, half, unit)];
+            float2 shift = {-0.f, -0.f};  // adding which changes nothing, and so compiles to nothing
+            if constexpr (BIAS) {
+                const int first = 4 * unit_of(chunk, unit);
+                shift = widened(__shfl_sync(~0u, bias[half][first / 32], first % 32 + lane % 4));
+            }
+            result.pairs[half][0][unit] = rounded(four[0] + shift.x, four[1] + shift.y);
+            result.pairs[half][1][unit] = rounded(four[2] + shift.x, four[3] + shift.y);
+        }
+        return result;
+    }
+
+    // Of two lanes that lie `distance` apart, the lower trades its `second` for the upper's `first`.
+    DEVICE void trade(Pair& first, Pair& second, int distance) const {
+        const bool is_upper = lane & distance;
+        const Pair received = __shfl_xor_sync(~0u, is_upper ? first : second, distance);
+        first = is_upper ? received : first, second = is_upper ? second : received;
+    }
+
+    // Four lanes transpose their pairs. Going through shared memory would be no quicker, and can cost a stage.
+    DEVICE Rows finished(const Scattered& scattered) const {
+        Rows result;
+        UNROLL for (int row = 0; row < 2; ++row) {
+            Pair own[UNITS];
+            UNROLL for (int unit = 0; unit < UNITS; ++unit) {
+                own[unit] = activated(scattered.pairs[0][row][unit]);
+                if (GATED) own[unit] = times(own[unit], scattered.pairs[HALVES - 1][row][unit]);
+            }
+            trade(own[0], own[1], 1), trade(own[2], own[3], 1), trade(own[0], own[2], 2), trade(own[1], own[3], 2);
+            result.units[row] = {own[0], own[1], own[2], own[3]};
+        }
+        return result;
+    }
+
+    static DEVICE Rows added(const Rows& a, const Rows& b) {
+        return {{plus(a.units[0], b.units[0]), plus(a.units[1], b.units[1])}};
+    }
+
+    // Calls `access(index, place, count)` for each of the lane's units that has `count` elements in the matrix.
+    template <class T, class Access> DEVICE void for_each_unit(T* matrix, int chunk, const Window& window, Access access) const {
+        UNROLL for (int index = 0; index < 2; ++index) {
+            const int row = 64 * slab_of(chunk) + 8 * index, column = 8 * unit_of(chunk, 0);
+            T* start = matrix + window.offset + 1ll * row * given.parts[window.part].n;
+            asm("" : "+l"(start));  // or the compiler keeps an address for each chunk, where a constant offset would do
+            if (row < window.rows && column < window.columns) access(index, start + column, window.columns - column);
+        }
+    }
+
+    DEVICE Rows load_residual(int chunk) const {
+        Rows loaded = {};
+        for_each_unit(given.residual, chunk, current, [&](int index, const Element* place, int count) {
+            if constexpr (ALIGNED) {
+                loaded.units[index] = __ldcs(reinterpret_cast<const uint4*>(place));
+            } else {
+                Pair pairs[4] = {};
+                UNROLL for (int at = 0; at < 8; ++at) if (at < count) pairs[at / 2] |= place[at] << at % 2 * 16;
+                loaded.units[index] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+            }
+        });
+        return loaded;
+    }
+
+    DEVICE void store(int chunk, const Window& window, const Rows& values) const {
+        for_each_unit(given.parts[window.part].out, chunk, window, [&](int index, Element* place, int count) {
+            const uint4 unit = values.units[index];
+            if constexpr (ALIGNED) {
+                store_global(place, unit);
+            } else {
+                const Pair pairs[4] = {unit.x, unit.y, unit.z, unit.w};
+                UNROLL for (int at = 0; at < 8; ++at) if (at < count) place[at] = pairs[at / 2] >> at % 2 * 16;
+            }
+        });
+    }
+};

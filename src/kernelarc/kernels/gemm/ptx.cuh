@@ -1,0 +1,107 @@
+// Hopper's barriers, clusters and copy engine. Shared memory is named by its 32-bit address throughout.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+#ifndef HINTS
+#define HINT ""
+#elif HINTS == 1
+#define HINT ".cs"
+#else
+#define HINT ".L1::no_allocate"
+#endif
+using Address = unsigned;
+
+struct alignas(64) TensorMap {
+    char opaque[128];
+};
+
+DEVICE Address shared_memory() {
+    extern __shared__ __align__(1024) char memory[];
+    return Address(__cvta_generic_to_shared(memory));
+}
+
+DEVICE Address in_block(int rank, Address own) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(own) : "r"(rank));
+    return own;
+}
+
+DEVICE bool is_elected() {
+    unsigned elected;
+    asm volatile("{ .reg .pred one; elect.sync _|one, -1; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+    return elected;
+}
+
+template <int COUNT> DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// A barrier's phase ends when all have arrived, and so have the bytes that they announced.
+
+DEVICE void init_barrier(Address barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+DEVICE void expect_bytes(Address barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+DEVICE void arrive(Address barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+
+DEVICE void arrive_in(int rank, Address barrier) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, barrier)) : "memory");
+}
+
+DEVICE void await(Address barrier, int parity) {
+    asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+                 ::"r"(barrier), "r"(parity) : "memory");
+}
+
+DEVICE void sync_threads(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
+
+// The cluster's barrier counts only threads that have not exited.
+DEVICE void cluster_publish() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+DEVICE unsigned long long cache_policy(bool is_read_once) {
+    unsigned long long policy;
+    if (is_read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+// One box, to the same place in each block of the `receivers` mask. What lies outside the matrix reads as zero.
+template <bool MULTICAST>
+DEVICE void load_box(Address to, const TensorMap& map, int inner, int outer, Address barrier,
+                     unsigned short receivers, unsigned long long policy) {
+    if constexpr (MULTICAST)
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                     ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
+                     ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"(receivers), "l"(policy) : "memory");
+    else
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
+                     ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "l"(policy) : "memory");
+}
+
+DEVICE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+
+DEVICE void store_global(void* place, uint4 four) {
+    asm volatile("st.global" HINT ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(place), "r"(four.x), "r"(four.y), "r"(four.z), "r"(four.w));
+}
+
+DEVICE void store_shared(Address place, const float* four) {
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
+                 ::"r"(place), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+}
+
+DEVICE float4 load_from(int rank, Address place) {
+    float4 four;
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w) : "r"(in_block(rank, place)));
+    return four;
+}

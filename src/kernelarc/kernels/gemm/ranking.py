@@ -1,0 +1,52 @@
+"""The tilings of one product, the most promising first."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from .tilings import BLOCK_K, Form, Tiling, is_possible
+
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
+SPLITS = (1, 2, 4, 8)
+_HEIGHTS, _WIDTHS = (64, 128, 192, 256), (*range(16, 256, 16), *range(256, 385, 32))
+_STAYS_IN_L2 = 16 << 20
+_BAND_ROWS = 2048
+
+
+@functools.lru_cache(256)
+def ranked(form: Form, m: int, widths: tuple[int, ...], k: int, multiprocessors: int = 132) -> list[Tiling]:
+    found = []
+    for block_m, block_n, (down, across), split_k in itertools.product(_HEIGHTS, _WIDTHS, CLUSTERS, SPLITS):
+        tiling = Tiling(block_m, block_n, Tiling(block_m, block_n, 0).most_stages, down, across, split_k)
+        fills_cluster = (down - 1) * block_m < m and (across - 1) * block_n < sum(widths)
+        if fills_cluster and is_possible(tiling, form, k):
+            found.append((_microseconds(tiling, form, m, widths, k, multiprocessors), tiling))
+    return [_ordered(tiling, widths, k) for _, tiling in sorted(found)]
+
+
+def _ordered(tiling: Tiling, widths: Sequence[int], k: int) -> Tiling:
+    """If b can stay in L2, the rows of a pass by it once. Otherwise the tiles that run together form a square."""
+    if 2 * k * sum(widths) <= _STAYS_IN_L2:
+        return tiling._replace(band=1, streamed="a")
+    return tiling._replace(band=_BAND_ROWS // (tiling.block_m * tiling.cluster_m), streamed="ab")
+
+
+def _microseconds(tiling: Tiling, form: Form, m: int, widths: Sequence[int], k: int, multiprocessors: int) -> float:
+    """Less what all tilings share. The constants are a fit to times measured on an H100."""
+    rows, columns, turns = tiling.grid(m, widths, form.gated)
+    # Larger clusters leave some of each GPC's multiprocessors unused.
+    resident = (multiprocessors if tiling.cluster <= 2 else multiprocessors * 10 // 11) // tiling.cluster
+    waves, area = -(-turns // max(resident, 1)), tiling.block_m * tiling.block_n
+    # Narrow instructions wait for shared memory, and no step is quicker than the barriers.
+    cycles = max(area / 32 * max(1, (64 + tiling.mma_n) / (2 * tiling.mma_n)), 250)
+    tile = -(-k // (BLOCK_K * tiling.split_k)) * cycles / 1800
+    busiest, mean = waves * tile, turns * tiling.cluster * tile / multiprocessors
+    left_over = max(0, -(-m // tiling.block_m) - rows * tiling.cluster_m)
+    from_l2 = 2 * k * (m * columns + sum(widths) * (rows + left_over)) / 9e6
+    from_memory = 2 * k * (m + sum(widths)) / 2.8e6
+    streaming = 1.03 * (busiest**6 + from_l2**6 + from_memory**6) ** (1 / 6) - 0.26 * mean + 0.07 * from_l2
+    stalls = busiest * (0.03 * (tiling.stages < 4) + 0.01 * (tiling.mma_n < 128))
+    size, exposed = area / 32768, 1 - tiling.held(form) / tiling.chunks(form)
+    each_wave = 0.94 + 1.5 * size * exposed * (1 + form.residual) + (tiling.split_k > 1) * (1.5 + 0.57 * size)
+    each_wave += 0.3 * (tiling.block_n % (32 + 32 * form.gated) > 0)
+    return float(streaming + stalls + waves * each_wave + 0.97 * size / tiling.split_k / (1 + form.gated))

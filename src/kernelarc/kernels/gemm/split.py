@@ -1,0 +1,126 @@
+"""FP32 products on tensor cores, at FP32 accuracy.
+
+As in the QR kernels, a number is two FP16 numbers, `high + low / 2048`, and three products of those stand for one.
+Each row of `a` and column of `b` is first scaled by a power of two, so that its largest entry fills FP16's range.
+Entries under 2**-28 of that lose bits. Where this could show in a result, its tile is computed again in plain FP32.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .triton_gemm import load_tile, operand, store_tile, tile_corner
+
+_SPLIT_ROWS, _SPLIT_COLUMNS = 32, 128
+_REDONE = 64  # rows and columns of a tile that is computed again
+_GROUP_M = tl.constexpr(8)
+
+
+class Config(NamedTuple):
+    block_m: int = 128
+    block_n: int = 128
+    block_k: int = 64
+    stages: int = 3
+    warps: int = 8
+
+
+@triton.jit
+def _power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _shift(peak: tl.tensor) -> tl.tensor:
+    """The exponent that takes a row's peak from between 2**14 and 2**15 back to its true size."""
+    return tl.maximum(((peak.to(tl.int32, bitcast=True) >> 23) & 255) - 141, -126)
+
+
+@triton.jit
+def _split(
+    matrix: tl.tuple, high: tl.tuple, low: tl.tuple, peaks: tl.tensor, lossy: tl.tensor, rows: tl.tensor, k: tl.tensor,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    across = tl.cdiv(k, WIDTH)
+    row, column = tl.program_id(0) // across * HEIGHT, tl.program_id(0) % across * WIDTH
+    down = row + tl.arange(0, HEIGHT)
+    values = load_tile(matrix, row, column, rows, k, HEIGHT, WIDTH, True, "pointer")
+    scaled = values * _power_of_two(-_shift(tl.load(peaks + down, mask=down < rows, other=1)))[:, None]
+    leading = scaled.to(tl.float16)
+    store_tile(high, row, column, rows, k, leading, True)
+    store_tile(low, row, column, rows, k, (scaled - leading.to(tl.float32)) * 2048, True)
+    is_whole = (values == 0) | ((tl.abs(scaled) >= 2.0**-14) & (tl.abs(scaled) < 2.0**15))  # not so infinity or NaN
+    tl.store(lossy + down, 1, mask=tl.min(is_whole.to(tl.int32), 1) == 0)
+
+
+@triton.jit
+def _multiply(
+    a_high: tl.tensor_descriptor, a_low: tl.tensor_descriptor,
+    b_high: tl.tensor_descriptor, b_low: tl.tensor_descriptor,
+    peaks: tl.tuple, lossy: tl.tuple, out: tl.tuple, doubts: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tile_corner(tl.program_id(0), m, n, BLOCK_M, BLOCK_N, _GROUP_M)
+    negated = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    crossed = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, k, BLOCK_K):
+        left, right = a_high.load([row, start]), b_high.load([column, start]).T
+        left_low, right_low = a_low.load([row, start]), b_low.load([column, start]).T
+        # Tensor cores truncate their sums, so they get short ones. Triton would fold an addition into the product.
+        negated -= tl.dot(left, right)
+        crossed = tl.dot(left, right_low, tl.dot(left_low, right, crossed))
+    down, across = row + tl.arange(0, BLOCK_M), column + tl.arange(0, BLOCK_N)
+    # Lost bits move a sum by at most k * 2**-20, and either sum shows that its terms are at least half as large.
+    is_lossy = tl.load(lossy[0] + down, down < m, 0)[:, None] | tl.load(lossy[1] + across, across < n, 0)[None, :]
+    is_sure = (tl.abs(negated) + tl.abs(crossed) >= 64.0 * k) | (down >= m)[:, None] | (across >= n)[None, :]
+    tl.store(doubts + row // BLOCK_M * tl.cdiv(n, BLOCK_N) + column // BLOCK_N, tl.max(tl.where(is_sure, 0, is_lossy)))
+    shift = _shift(tl.load(peaks[0] + down, down < m, 1))[:, None] + _shift(tl.load(peaks[1] + across, across < n, 1))
+    values = (crossed / 2048 - negated) * _power_of_two(shift >> 1) * _power_of_two(shift - (shift >> 1))
+    store_tile(out, row, column, m, n, values, True)
+
+
+@triton.jit
+def _redo(
+    a: tl.tuple, b: tl.tuple, out: tl.tuple, doubts: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tile_corner(tl.program_id(0), m, n, SIDE, SIDE, _GROUP_M)
+    if tl.load(doubts + row // BLOCK_M * tl.cdiv(n, BLOCK_N) + column // BLOCK_N) != 0:
+        negated = tl.zeros((SIDE, SIDE), tl.float32)
+        for start in range(0, k, 32):
+            left = load_tile(a, row, start, m, k, SIDE, 32, True, "pointer")
+            right = load_tile(b, start, column, k, n, 32, SIDE, True, "pointer")
+            negated -= tl.dot(left, right, input_precision="ieee")
+        store_tile(out, row, column, m, n, 0 - negated, True)
+
+
+def _halves(matrix: Tensor, lossy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """High and low, with K contiguous and rows that TMA can address; and each row's largest magnitude."""
+    rows, k = matrix.shape
+    peaks = torch.linalg.vector_norm(matrix, torch.inf, dim=1)
+    high, low = matrix.new_empty((2, rows, k + -k % 16), dtype=torch.float16)[..., :k]
+    tiles = triton.cdiv(rows, _SPLIT_ROWS) * triton.cdiv(k, _SPLIT_COLUMNS)
+    _split[(tiles,)](*map(operand, (matrix, high, low)), peaks, lossy, rows, k, _SPLIT_ROWS, _SPLIT_COLUMNS)
+    return high, low, peaks
+
+
+def matmul(a: Tensor, b: Tensor, config: Config = Config()) -> Tensor:  # noqa: B008
+    """`a` is [..., K] and `b` is [K, N], with any strides; neither is empty."""
+    k, n = b.shape
+    result = a.new_empty((*a.shape[:-1], n))
+    a, out = a.reshape(-1, k), result.view(-1, n)
+    m, block_m, block_n, block_k = a.shape[0], *config[:3]
+    lossy = a.new_zeros(m + n, dtype=torch.int32).split((m, n))
+    (*lefts, a_peaks), (*rights, b_peaks) = _halves(a, lossy[0]), _halves(b.T, lossy[1])
+    doubts = a.new_empty(triton.cdiv(m, block_m) * triton.cdiv(n, block_n), dtype=torch.int32)
+    _multiply[(len(doubts),)](
+        *(operand(half, "tma", block_m, block_k) for half in lefts),
+        *(operand(half, "tma", block_n, block_k) for half in rights),
+        (a_peaks, b_peaks), lossy, operand(out), doubts, m, n, k, block_m, block_n, block_k,
+        num_stages=config.stages, num_warps=config.warps,
+    )  # fmt: skip
+    tiles = triton.cdiv(m, _REDONE) * triton.cdiv(n, _REDONE)
+    _redo[(tiles,)](*map(operand, (a, b, out)), doubts, m, n, k, block_m, block_n, _REDONE, num_stages=2)
+    return result

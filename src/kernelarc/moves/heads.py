@@ -1,0 +1,45 @@
+"""Keys and values from before they were repeated for each query head of their group."""
+
+from torch.fx import Node
+
+from kernelarc.moves.program import Program, argument, aten, operation, tensor_argument, value
+
+_COPIES = ("contiguous", "clone")
+
+
+def _unrepeated(program: Program, node: Node, axis: int) -> Node | None:
+    """The tensor whose entry `i // group` along `axis` is entry `i` of `node`."""
+    name, shape = operation(node), value(node).shape
+    if not (name and node.all_input_nodes):
+        return None
+    source = tensor_argument(node, 0) if isinstance(node.args[0], Node) else node
+    if name == "permute":
+        order = [index % len(shape) for index in argument(node, "dims")]
+        found = _unrepeated(program, source, order[axis])
+        return found and program.permuted(found, order)
+    if name in _COPIES or node.target is aten.to.dtype:
+        found = _unrepeated(program, source, axis)
+        return found and program.cast(found, value(node).dtype)
+    if node.target is aten.repeat_interleave.self_int:
+        return source if argument(node, "dim") in (axis, axis - len(shape)) else None
+    if name == "expand":
+        is_one_head = value(source).shape == (*shape[:axis], 1, *shape[axis + 1 :])
+        return source if is_one_head else None
+    split = value(source).shape
+    if name in ("reshape", "flatten") and split[:axis] == shape[:axis] and split[axis + 2 :] == shape[axis + 1 :]:
+        while operation(source) in _COPIES:
+            source = tensor_argument(source, 0)
+        if len(split) > len(shape) and operation(source) in ("expand", "repeat"):
+            single = tensor_argument(source, 0)
+            if value(single).shape == (*split[: axis + 1], 1, *split[axis + 2 :]):
+                return program.call(aten.squeeze.dim, single, axis + 1)
+    return None
+
+
+def unrepeated_pair(program: Program, keys: Node, values: Node) -> tuple[Node, Node]:
+    """Both are [batch, heads, length, size]. They come back as they are, unless they were repeated alike."""
+    if not program.mutates:
+        fewer_keys, fewer_values = (_unrepeated(program, node, 1) for node in (keys, values))
+        if fewer_keys and fewer_values and value(fewer_keys).shape[1] == value(fewer_values).shape[1]:
+            return fewer_keys, fewer_values
+    return keys, values

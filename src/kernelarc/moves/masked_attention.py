@@ -1,0 +1,124 @@
+"""Attention under a mask as the kernel that reads the mask on the device, and skips what it hides."""
+
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from kernelarc.kernels.attention.masked import Config
+from kernelarc.moves.heads import unrepeated_pair
+from kernelarc.moves.move import Move
+from kernelarc.moves.program import Code, Kernel, Program, argument, aten, operation, tensor_argument, value
+from kernelarc.moves.softmax_chain import is_causal, mask_node, match
+from kernelarc.store.records import Knobs
+
+_KERNEL = Kernel("kernels.attention.masked", "attention")
+_KNOBS = {"block_q": [64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
+_USUAL = ((64, 64, 3), (128, 128, 3), (64, 64, 2))
+_LARGEST_SIZE = 256
+_REARRANGEMENTS = ("permute", "reshape", "unsqueeze", "expand", "contiguous")
+
+
+class _Call(NamedTuple):
+    query: Node
+    key: Node
+    values: Node
+    mask: Node
+    scale: float
+    rounds: bool
+
+
+def _narrow(program: Program, node: Node) -> Node:
+    """From before it was widened, which added nothing that the tensor cores could use."""
+    if value(node).itemsize == 2 or not (node.target is aten.to.dtype or operation(node) in _REARRANGEMENTS):
+        return node
+    source = _narrow(program, tensor_argument(node, 0))
+    if value(source).itemsize != 2:
+        return node
+    return source if node.target is aten.to.dtype else program.call(node.target, source, *node.args[1:], **node.kwargs)
+
+
+def _written_out(program: Program, node: Node) -> _Call | None:
+    """A mask that is causal whatever the inputs is left to the library, whose kernel is quicker."""
+    if not (found := match(node)) or not found.masks or is_causal(program, found):
+        return None
+    query, keys, values = found.operands
+    operands = [_narrow(program, operand) for operand in (query, program.transposed(keys), values)]
+    is_alone = len(found.masks) == 1 and found.masks[0].fill is None and found.masks[0].scale == 1
+    dtype = value(operands[0]).dtype if found.rounds else torch.float32
+    mask = found.masks[0].node if is_alone else mask_node(program, found.masks, dtype)
+    if is_alone and not value(mask).is_floating_point():  # a boolean that is added hides nothing
+        return None
+    return _Call(operands[0], operands[1], operands[2], mask, found.scale, found.rounds)
+
+
+def _fused(node: Node) -> _Call | None:
+    mask, scale = argument(node, "attn_mask"), argument(node, "scale")
+    if mask is None or argument(node, "dropout_p") or argument(node, "is_causal") or (scale is not None and scale <= 0):
+        return None
+    query, key, values = (argument(node, name) for name in ("query", "key", "value"))
+    return _Call(query, key, values, mask, scale or value(query).shape[-1] ** -0.5, False)
+
+
+def _with_one_head_axis(program: Program, call: _Call) -> _Call:
+    """Queries may be [batch, key heads, group, length, size], with keys broadcast over the group."""
+    query, key, values, mask = (value(node).shape for node in call[:4])
+    if not (len(query) == len(key) == len(values) == 5 and key[:3] == values[:3] == (*query[:2], 1)):
+        return call
+    sizes = [1] * (5 - len(mask)) + list(mask)
+    spread = call.mask
+    if sizes[1:3] != [1, 1]:
+        sizes[1:3] = query[1:3]
+        spread = program.call(aten.expand.default, spread, sizes)
+    return call._replace(
+        query=program.call(aten.flatten.using_ints, call.query, 1, 2),
+        key=program.call(aten.squeeze.dim, call.key, 2),
+        values=program.call(aten.squeeze.dim, call.values, 2),
+        mask=program.call(aten.reshape.default, spread, [sizes[0], sizes[1] * sizes[2], *sizes[3:]]),
+    )
+
+
+def _fits(call: _Call, result: torch.Tensor, config: Config, shared_memory: int) -> bool:
+    query, key, values, mask = map(value, call[:4])
+    if not (query.ndim == key.ndim == 4 >= mask.ndim and key.shape == values.shape and key.numel()):
+        return False
+    is_plain = query.dtype == key.dtype == values.dtype and query.dtype in (torch.bfloat16, torch.float16)
+    (batch, heads, _, size), room = query.shape, 1 << (query.shape[3] - 1).bit_length()
+    agrees = key.shape[0] == batch and heads % key.shape[1] == 0 and 0 < result.numel() == query.numel()
+    needed = 2 * room * (config.block_q + 2 * config.stages * config.block_k)
+    return is_plain and agrees and size % 8 == 0 and size <= _LARGEST_SIZE and needed < shared_memory
+
+
+def _use_masked(program: Program, knobs: Knobs) -> bool:
+    block_q, block_k, stages = (int(str(knobs[name])) for name in _KNOBS)
+    changed, config = False, Config(block_q, block_k, stages, warps=block_q // 16)
+    for node in program.nodes:
+        with program.before(node):
+            is_fused = node.target is aten.scaled_dot_product_attention.default
+            if not (call := _fused(node) if is_fused else _written_out(program, node)):
+                continue
+            call, result = _with_one_head_axis(program, call), value(node)
+            if not _fits(call, result, config, program.target.shared_memory):
+                continue
+            options = {"scale": call.scale, "rounds": call.rounds, "config": Code(f"masked.{config!r}")}
+            like = value(call.query).transpose(1, 2).contiguous().transpose(1, 2)
+            pair = unrepeated_pair(program, call.key, call.values)
+            attended = program.call(_KERNEL, call.query, *pair, call.mask, like=like, **options)
+            if result.ndim != 4:
+                attended = program.call(aten.reshape.default, attended, list(result.shape))
+            attended = program.cast(attended, result.dtype)
+        program.replace(node, attended)
+        changed = True
+    program.prune()
+    return changed
+
+
+MASKED_ATTENTION = Move(
+    "masked_attention",
+    "grouped-query attention that reads its mask on the device, and skips the blocks that it hides",
+    _use_masked,
+    slot="attention",
+    runs_on=lambda target: target.is_hopper,
+    knobs=lambda _: _KNOBS,
+    priors=lambda _: [dict(zip(_KNOBS, values, strict=True)) for values in _USUAL],
+)

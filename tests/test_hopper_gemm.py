@@ -1,0 +1,196 @@
+import random
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from kernelarc import ops
+from kernelarc.kernels.gemm import hopper, launch
+from kernelarc.kernels.gemm.ranking import ranked
+from kernelarc.kernels.gemm.tilings import Form, Tiling, is_possible
+
+DTYPES = (torch.bfloat16, torch.float16)
+
+
+@pytest.fixture
+def card():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return "cuda"
+
+
+def operands(form, m, n, k, device, offset=0):
+    def drawn(*shape, transposed=False, scale=1.0):
+        flat = (torch.randn(offset + torch.Size(shape).numel(), device=device) * scale).to(form.dtype)[offset:]
+        return flat.view(shape[::-1]).T if transposed else flat.view(shape)
+
+    def weight():
+        return drawn(k, n, transposed=not form.b_transposed, scale=k**-0.5)
+
+    options = {"bias": drawn(n)} if form.bias else {}
+    options |= {"up": weight(), **({"up_bias": drawn(n)} if form.bias else {})} if form.gated else {}
+    options |= {"residual": drawn(m, n)} if form.residual else {}
+    return drawn(m, k, transposed=form.a_transposed), weight(), options | {"activation": form.activation}
+
+
+def assert_right(result, a, b, options):
+    """Against FP64, within four roundings of the largest term."""
+    wide = {name: item.double() if torch.is_tensor(item) else item for name, item in options.items()}
+    a, b, activation = a.double(), b.double(), hopper.ACTIVATIONS[options.get("activation")]
+    first = a @ b + wide.get("bias", 0)
+    factor = a @ wide["up"] + wide.get("up_bias", 0) if "up" in wide else torch.ones_like(first)
+    expected = activation(first) * factor + wide.get("residual", 0)
+    limit = 2 * torch.finfo(result.dtype).eps * ((first.abs() + 1) * (factor.abs() + 1) + expected.abs())
+    assert result.shape == expected.shape and result.is_contiguous()
+    assert ((result - expected).abs() <= limit).all(), (result - expected).abs().max()
+
+
+def random_case(seed):
+    """Any form, with any tiling that it allows, at sizes that are ragged, tiny, or several waves of tiles."""
+    rng = random.Random(seed)
+    m = rng.choice([1, 16, 131, 200, 777, 2500])
+    n, k = rng.choice([1, 35, 264, 1000, 3000]), rng.choice([3, 64, 72, 333, 1096])
+    gated = rng.random() < 0.3
+    form = Form(
+        rng.choice(DTYPES), rng.random() < 0.3 and m > 1, rng.random() < 0.3 and n > 1, 1 + gated, n % 8 == 0,
+        rng.random() < 0.5, rng.choice(list(hopper.ACTIVATIONS)), gated, rng.random() < 0.5,
+    )  # fmt: skip
+    tiling = rng.choice(ranked(form, m, (n,) * form.parts, k))
+    varied = tiling._replace(
+        stages=rng.choice([2, 3, tiling.stages]), overlap=rng.random() < 0.8, band=rng.randint(1, 5)
+    )
+    return form, varied if is_possible(varied, form, k) else tiling, (m, n, k)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seeds", [range(start, start + 16) for start in range(0, 96, 16)], ids=str)
+def test_any_form_size_and_tiling(card, seeds):
+    cases = [random_case(seed) for seed in seeds]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda case: launch.kernel(*case[:2]), cases))
+    for form, tiling, sizes in cases:
+        print(form, tiling, sizes)
+        a, b, options = operands(form, *sizes, card)
+        assert_right(result := hopper.matmul(a, b, **options, tiling=tiling), a, b, options)
+        assert all(torch.equal(hopper.matmul(a, b, **options, tiling=tiling), result) for _ in range(50))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", [None, Tiling(64, 48, 4, 2, 2, 2), Tiling(128, 384, 3, 2)])
+def test_projections_share_a_launch(card, tiling):
+    parts = [operands(Form(torch.bfloat16, bias=True), 300, n, 200, card) for n in (520, 64, 136)]
+    a, biases = parts[0][0].view(2, 150, 200), [parts[0][2]["bias"], None, parts[2][2]["bias"]]
+    results = hopper.projections(a, [part[1] for part in parts], biases, tiling)
+    for result, (_, b, _), bias in zip(results, parts, biases, strict=True):
+        assert_right(result, a, b, {} if bias is None else {"bias": bias})
+
+
+@pytest.mark.gpu
+def test_what_lies_beside_an_operand_reaches_no_result(card):
+    a, b = torch.full((2, 320, 320), torch.nan, device=card, dtype=torch.bfloat16)
+    hopper.matmul(a, b)  # leaves NaN in shared memory
+    a, b = a[8:139, 8:109].normal_(), b[16:117, 8:80].normal_(std=0.1)
+    assert_right(hopper.matmul(a, b), a, b, {})
+
+
+@pytest.mark.gpu
+def test_an_output_past_32_bit_offsets(card):
+    a, b, _ = operands(Form(torch.bfloat16), 70_000, 32_768, 64, card)
+    assert_right(hopper.matmul(a, b)[-300:], a[-300:], b, {})
+
+
+SANITIZED = """
+import sys
+sys.path.insert(0, sys.argv[1])
+from test_hopper_gemm import *
+for form, tiling, sizes in map(random_case, range(24)):
+    a, b, options = operands(form, *sizes, "cuda")
+    hopper.matmul(a, b, **options, tiling=tiling)
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_the_sanitizer_finds_nothing(card, monkeypatch, request):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or an overrun would stay inside the allocator's pool
+    options = ["--tool", "memcheck", "--error-exitcode", "9", "--report-api-errors", "no"]
+    command = ["compute-sanitizer", *options, sys.executable, "-c", SANITIZED, request.path.parent]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert finished.returncode == 0, (finished.stdout + finished.stderr)[:4000]
+
+
+@pytest.mark.parametrize(
+    ("form", "sizes"),
+    [
+        (Form(torch.bfloat16), (4096, (4096,), 4096)),
+        (Form(torch.bfloat16, parts=2, activation="silu", gated=True), (2048, (14336, 14336), 4096)),
+        (Form(torch.float16, True, True, bias=True, activation="gelu", residual=True), (16, (1024,), 8192)),
+        (Form(torch.float16, parts=3, aligned=False), (131, (35, 35, 35), 64)),
+    ],
+)
+def test_the_chosen_kernel_compiles_and_stays_in_its_registers(form, sizes):
+    assert re.search(r"\b0 bytes spill stores", launch.kernel(form, ranked(form, *sizes)[0]).build("sm_90a").resources)
+
+
+def test_every_product_has_a_tiling_and_the_grid_covers_it():
+    for form, tiling, (m, n, k) in map(random_case, range(100)):
+        assert is_possible(tiling, form, k) and tiling.shared_bytes <= 227 << 10
+        turns = tiling.grid(m, [n] * form.parts, form.gated)[2]
+        assert turns * tiling.cluster_m * tiling.cluster_n * tiling.block_m * tiling.block_n >= m * n * form.parts
+
+
+@pytest.mark.parametrize("offset", [0, 3])  # addresses that the copy engine takes, and ones that it does not
+def test_the_operator_on_any_device(device, offset):
+    form = Form(torch.bfloat16, bias=True, activation="silu", gated=True, residual=True)
+    a, b, options = operands(form, 70, 48, 104, device, offset)
+    assert_right(ops.matmul(a, b, **options), a, b, options)
+    for left, right in [(a[0], b), (a.view(2, 35, -1), b), (a, b[:, 0]), (a[:0], b), (a[:, :0], b[:0])]:
+        assert_right(ops.matmul(left, right), left, right, {})
+    for left, right in [(a[:, ::2], b[::2]), (a[:1].expand(70, -1), b), (a[None], b.expand(2, -1, -1))]:
+        assert_right(ops.matmul(left, right), left, right, {})
+
+
+def test_the_operator_has_gradients_and_compiles_whole(device):
+    a, b, options = operands(Form(torch.float16, bias=True, activation="gelu", residual=True), 64, 48, 96, device)
+    compiled = torch.compile(ops.matmul, fullgraph=True, backend="aot_eager")
+    assert_right(compiled(a, b, **options), a, b, options)
+    leaves = [tensor.requires_grad_() for tensor in (a, b, options["bias"])]
+    plain = torch.nn.functional.gelu(a @ b + options["bias"]) + options["residual"]
+    expected = torch.autograd.grad(plain.square().sum(), leaves)
+    for function in (ops.matmul, compiled):
+        found = torch.autograd.grad(function(a, b, **options).square().sum(), leaves)
+        torch.testing.assert_close(found, expected, atol=0.1, rtol=1e-2)
+
+
+@pytest.mark.gpu
+def test_the_operator_splits_large_fp32_products_and_works_from_threads_and_streams(card):
+    a, b = torch.randn(2, 2048, 2048, device=card)
+    exact = a.double() @ b.double()
+    assert 0 < (ops.matmul(a, b) - exact).abs().max() < (a @ b - exact).abs().max()
+    cases = [operands(Form(torch.bfloat16), 256, 256, 256, card) for _ in range(32)]
+    torch.cuda.synchronize()
+
+    def multiply(case):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert_right(ops.matmul(*case[:2]), *case)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(multiply, cases))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"activation": "swish"}, ValueError, "activation is one of"),
+        ({"bias": [1.0]}, TypeError, "tensor as bias, not a list"),
+        ({"up_bias": torch.ones(4)}, ValueError, "only with up"),
+    ],
+)
+def test_bad_arguments_are_named(options, error, words):
+    with pytest.raises(error, match=words):
+        ops.matmul(torch.ones(4, 4), torch.ones(4, 4), **options)

@@ -1,0 +1,124 @@
+"""Without a Hopper GPU, the Triton kernels run in the interpreter, and the CUDA kernel's calls go to PyTorch."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import load, problem, space_of
+from references import GROUPED, MATRICES, SHAPES
+from test_moves import assert_equivalent
+
+from kernelarc.agents.builtin import BuiltInAgent
+from kernelarc.agents.strategy import built_in_strategies
+from kernelarc.gpu.target import described_target
+from kernelarc.problem.locate import load_problem
+
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+DEVICE = torch.device("cuda:0" if HAS_HOPPER else "cpu")
+WHERE = DEVICE, None if HAS_HOPPER else described_target(90)
+pytestmark = pytest.mark.skipif(torch.cuda.is_available() and not HAS_HOPPER, reason="needs a Hopper GPU, or none")
+
+
+def rewritten(move, inputs, body, folder, dtype="float16"):
+    """The first shape's plan, once it has given the reference's results."""
+    source = f"def run({', '.join(inputs)}):\n    {body}"
+    reference, space = space_of(problem(source, inputs, SHAPES[:1], dtype=dtype), *WHERE)
+    if move not in space.knobs:
+        return ""
+    assert_equivalent(reference, space, recipe := {move: space.priors[move][0]}, folder, dtype)
+    return space.render(recipe).files["solution.py"].partition("def plan_0")[2].partition("PLANS")[0]
+
+
+W, V = "x @ w_weight.T", "F.linear(x, v_weight)"
+
+
+@pytest.mark.parametrize(
+    ("body", "launches", "fused"),
+    [
+        (f"return skip + {W} + bias", 1, "bias residual"),
+        ("return F.gelu(F.linear(x, w_weight, bias), approximate='tanh') + skip", 1, "bias activation residual"),
+        (f"return ({V} + bias) * F.silu(({W}).float()).half()", 1, "activation up up_bias"),
+        (f"y = {W}; return y * y.sigmoid() * {V}", 1, "activation up"),
+        ("g, u = F.linear(x, w_weight, bias).chunk(2, -1); return F.gelu(u) * g", 1, "bias activation up up_bias"),
+        (f"y = {W}; return y[..., :20].relu() * y[..., 20:]", 1, "activation up"),
+        ("return (x.view(-1, 48) @ w_weight.T).view(skip.shape).float().add(skip.float()).half()", 1, "residual"),
+        ("return torch.addmm(skip.flatten(0, 1), x.flatten(0, 1), w_weight.T)", 1, "residual"),
+        (f"return torch.cat([{W}, x, {V} + bias, x @ w_weight[:8].T], -1)", 2, ""),  # the first two share a launch
+        (f"return {W} + {V}", 2, "residual"),
+        (f"return ({W} + skip).relu()", 1, "residual"),  # the activation comes too late
+        (f"y = {W}; return y.relu() + y.exp()", 1, ""),  # the product itself is needed
+        (f"y = {W}; return y * y", 1, ""),
+        (f"y = {W}; return y + y", 1, ""),
+        (f"return F.silu({W}) * F.linear(x + 1, v_weight)", 2, "activation"),  # no pair: the inputs differ
+        (f"return {V} * ({W}).sigmoid()", 1, ""),  # nor is this SiLU
+        (f"return torch.add({W}, skip, alpha=2) + bias[:, None].T", 1, ""),
+        (f"y = {W}; return y[..., ::2].relu() * y[..., 1::2]", 1, ""),
+        (f"y = {W}; x.mul_(2); return y + skip", 1, ""),
+    ],
+)
+def test_what_the_gemm_takes_in(body, launches, fused, tmp_path):
+    plan = rewritten("hopper_gemm", MATRICES, body, tmp_path)
+    assert plan.count("hopper.matmul(") + plan.count("hopper.projections(") == launches
+    assert set(re.findall(r"\b(bias|activation|up|up_bias|residual)=", plan)) == set(fused.split())
+
+
+ATTEND = "; return (q @ k.mT / 4 + mask).softmax(-1) @ v"
+
+
+@pytest.mark.parametrize(
+    ("body", "repeats"),
+    [
+        ("k, v = (x.repeat_interleave(3, 1) for x in (k, v))" + ATTEND, False),
+        ("k, v = (x[:, :, None].expand(-1, -1, 3, -1, -1).reshape(q.shape) for x in (k, v))" + ATTEND, False),
+        ("k, v = (x.transpose(1, 2).repeat_interleave(3, 2).transpose(1, 2) for x in (k, v))" + ATTEND, False),
+        ("k, v = (x[:, :1] for x in (k, v))" + ATTEND, False),
+        ("k, v = (x.repeat(1, 3, 1, 1) for x in (k, v))" + ATTEND, True),  # heads in another order
+        ("k, v = (x[:, None].expand(-1, 3, -1, -1, -1).reshape(q.shape) for x in (k, v))" + ATTEND, True),
+        ("k, v = k.repeat_interleave(3, 1), v.repeat(1, 3, 1, 1)" + ATTEND, True),
+        ("q, k, v, mask = q.unflatten(1, (2, 3)), k[:, :, None], v[:, :, None], mask[:, None]" + ATTEND, False),
+        (
+            "s = torch.einsum('bkgsd,bktd->bkgst', q.unflatten(1, (2, 3)).float(), k.float()) / 4; "
+            "p = s.masked_fill(mask[:, None] > 1, -1e9).softmax(-1).half(); "
+            "return torch.einsum('bkgst,bktd->bskgd', p, v)",
+            False,
+        ),
+        ("return F.scaled_dot_product_attention(q, k, v, mask > -1, enable_gqa=True)", False),
+    ],
+)
+def test_masked_attention_repeats_keys_only_if_it_must(body, repeats, tmp_path):
+    plan = rewritten("masked_attention", GROUPED, body, tmp_path)
+    assert "masked.attention(" in plan and "softmax" not in plan
+    assert bool(re.search("repeat|expand", plan)) == repeats
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return (k @ k.mT).softmax(-1) @ v",
+        "return (k @ k.mT + (mask > 0)).softmax(-1) @ v",
+        "return (k @ k.mT + mask).softmax(-1) @ v[..., :8]",
+        "return F.scaled_dot_product_attention(k, k, v, is_causal=True)",
+    ],
+)
+def test_masked_attention_leaves_other_attention_alone(body, tmp_path):
+    assert not rewritten("masked_attention", GROUPED, body, tmp_path)
+
+
+def test_fp32_products_are_split(tmp_path):
+    body = f"return F.linear(x, w_weight, bias) * {V}"
+    assert rewritten("split_fp32", MATRICES, body, tmp_path, "float32").count("split.matmul(") == 2
+    assert not rewritten("split_fp32", MATRICES, body, tmp_path, "float16")
+
+
+@pytest.mark.parametrize("name", ["decoder-layer", Path(__file__).parents[1] / "examples/decoder_block"])
+def test_a_decoder_layer_becomes_four_products_and_one_attention(name, tmp_path):
+    reference, space = space_of(load_problem(str(name)).select([0]), *WHERE)
+    [strategy] = [strategy for strategy in built_in_strategies() if strategy.together]
+    recipe = BuiltInAgent(strategy, space, 0).first_line().base
+    source = space.render(recipe).files["solution.py"]
+    assert [source.count(call) for call in ("tiling=", "masked.attention(", "softmax", "@graphed")] == [4, 1, 0, 1]
+    if HAS_HOPPER:
+        inputs = reference.draw(reference.problem.workloads[0])
+        result = load(space.render(recipe), tmp_path).run(*inputs)
+        assert torch.isclose(result, reference.function(*inputs), atol=0.02, rtol=0.05).float().mean() > 0.99
