@@ -15,7 +15,7 @@ __all__ = ["geqrf", "matmul", "qr"]
 
 _HALVES = (torch.float16, torch.bfloat16)
 _MODES = ("reduced", "complete", "r")
-_SPLIT_SIDE, _SPLIT_TERMS = 128, 1 << 31  # below either, splitting FP32 operands costs more than it saves
+_SPLIT_SIDE, _SPLIT_TERMS = 128, 1 << 33  # below either, splitting FP32 operands costs more than it saves
 
 
 def matmul(

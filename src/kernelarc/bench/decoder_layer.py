@@ -13,7 +13,7 @@ from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.summary import Summary
 from kernelarc.problem.locate import load_problem
 
-_BUDGET_SECONDS = 100
+_BUDGET_SECONDS = 120
 
 
 def measure_decoder_layer(device: torch.device, observer: Observer) -> Summary:

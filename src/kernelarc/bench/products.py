@@ -27,7 +27,7 @@ Call = Callable[[], Tensor]
 _Key = TypeVar("_Key", bound=Hashable)
 _HEAD_START = 170e-6
 _SCREENING, _FINALISTS, _FINAL_ROUNDS, _REPORTED_ROUNDS = 3, 5, 21, 101
-_TILINGS, _ORDERS = 8, [(band, streamed) for band in (1, 2, 4, 8, 16) for streamed in ("a", "ab")]
+_TILINGS, _ORDERS = 12, [(band, streamed) for band in (1, 2, 4, 8, 16) for streamed in ("a", "ab")]
 
 
 class ProductCase(Record):

@@ -33,6 +33,9 @@ class Effort(NamedTuple):
     most: int
     checks: int
 
+    def calls(self, pace: float) -> int:
+        return min(max(int(self.seconds / pace), self.fewest), self.most)
+
     def is_spent(self, durations: Sequence[float]) -> bool:
         """By a recipe or a baseline, which may leave a round early. Others must show that they keep their pace."""
         is_late = (len(durations) + 1) * _lately(durations) > max(self.seconds / 2, _PATIENCE_SECONDS)
@@ -54,18 +57,17 @@ class Rounds:
         self._caller = caller
         # The seconds that one call of one candidate last took, all told.
         self._pace = [0.005] * len(caller.survey.observations)
+        self._best_pace: dict[int, float] = {}  # the last may be from a host that was busy compiling
         self._leavers: set[tuple[str, int]] = set()  # the candidates that left their last round on a workload early
         self._long: set[tuple[str, int]] = set()  # the recipes and baselines whose calls are known to be long
 
     def expected_seconds(self, workload: int, effort: Effort) -> float:
-        """For a candidate at the workload's last pace, or for the reference if that is slower."""
+        """For a candidate at the workload's best pace, or for the reference if that is slower."""
         reference = self._caller.survey.observations[workload].seconds
         if reference > LONG_SECONDS:
             return max(effort.seconds / 2, effort.fewest // 3 * reference)
-        return (self._calls(workload, effort) + 3 * (effort.checks + 1)) * self._pace[workload]
-
-    def _calls(self, workload: int, effort: Effort) -> int:
-        return min(max(int(effort.seconds / self._pace[workload]), effort.fewest), effort.most)
+        pace = self._best_pace.get(workload, self._pace[workload])
+        return (effort.calls(pace) + 3 * (effort.checks + 1)) * pace
 
     def time(self, seats: Sequence[Seat], workload: int, effort: Effort, clock: str, cost: Cost) -> list[float]:
         """Each seat's median time; or its mean, if a few of its calls do most of the work round after round."""
@@ -120,7 +122,7 @@ class Rounds:
     def _alternate(
         self, seats: Sequence[Seat], workload: int, effort: Effort, clocks: list[str], turn: Turn, order: _Order
     ) -> None:
-        caller, calls = self._caller, self._calls(workload, effort)
+        caller, calls = self._caller, effort.calls(self._pace[workload])
         checked = _secret_sample(calls, effort)
         staying = dict(enumerate(seats))
         durations: dict[int, list[float]] = {position: [] for position in staying}
@@ -157,7 +159,8 @@ class Rounds:
                 break
             before = outputs
         self._leavers -= {(seat.candidate.id, workload) for seat in staying.values()}
-        self._pace[workload] = statistics.median(steps)
+        self._pace[workload] = pace = statistics.median(steps)
+        self._best_pace[workload] = min(pace, self._best_pace.get(workload, pace))
 
 
 def _secret_sample(calls: int, effort: Effort) -> set[int]:

@@ -22,7 +22,7 @@ _TILES: KnobValues = {
     "split_k": [_AUTO, *SPLITS],
 }
 _PIPELINES: KnobValues = {
-    "streamed": [_AUTO, "a", "ab", "b", ""],
+    "streamed": ["ab", "a", "", "b"],
     "band": [_AUTO, 2, 4, 8, 16, 1],
     "stages": [_AUTO, 4, 6, 3],
     "overlap": [True, False],

@@ -46,9 +46,9 @@ DEVICE void produce(const Arguments& given, Seat seat) {
     Ring ring;
     bool is_first = true;
     for_each_tile(given, seat, [&](Tile tile, bool is_last) {
-        const bool leaves = tile.leaves_band;
-        const auto a_policy = cache_policy(given.is_a_read_once == 2 ? is_last || leaves : given.is_a_read_once);
-        const auto b_policy = cache_policy(given.is_b_read_once == 2 ? is_last || !leaves : given.is_b_read_once);
+        const auto a_policy = cache_policy(given.is_a_streamed);
+        // The next band starts on the columns with which this one ends.
+        const auto b_policy = cache_policy(given.is_b_streamed && (is_last || !tile.ends_band));
         const Fetch<BLOCK_M, A_BOX, CLUSTER_N, A_TRANSPOSED> a = {given.a, given.m, tile.row, seat.across, same_row, a_policy};
         const auto b = [&](int half) {
             return Fetch<OUT_N, B_BOX, CLUSTER_M, B_TRANSPOSED>{

@@ -82,13 +82,7 @@ class Launch:
             for height in (box, operand.rows % box or box)
         ]
         parts = [struct.pack("16xii", b.rows, first) for b, first in zip(bs, firsts, strict=True)]
-        order = (
-            max(1, min(tiling.band, rows)),
-            *(
-                ("a" in tiling.streamed) + ("A" in tiling.streamed) * 2,
-                ("b" in tiling.streamed) + ("B" in tiling.streamed) * 2,
-            ),
-        )
+        order = (max(1, min(tiling.band, rows)), "a" in tiling.streamed, "b" in tiling.streamed)
         sizes = struct.pack("8x8i", a.rows, -(-a.k // BLOCK_K), rows, columns, turns, *order)
         packed = b"".join([*maps, *parts, sizes])
         self._memory = ctypes.create_string_buffer(len(packed) + 2 * _MAP_ALIGNMENT)

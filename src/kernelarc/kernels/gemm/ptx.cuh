@@ -4,13 +4,6 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
-#ifndef HINTS
-#define HINT ""
-#elif HINTS == 1
-#define HINT ".cs"
-#else
-#define HINT ".L1::no_allocate"
-#endif
 using Address = unsigned;
 
 struct alignas(64) TensorMap {
@@ -67,9 +60,9 @@ DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory");
 
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-DEVICE unsigned long long cache_policy(bool is_read_once) {
+DEVICE unsigned long long cache_policy(bool is_streamed) {
     unsigned long long policy;
-    if (is_read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    if (is_streamed) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     return policy;
 }
@@ -91,7 +84,7 @@ DEVICE void load_box(Address to, const TensorMap& map, int inner, int outer, Add
 DEVICE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
 DEVICE void store_global(void* place, uint4 four) {
-    asm volatile("st.global" HINT ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(place), "r"(four.x), "r"(four.y), "r"(four.z), "r"(four.w));
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(place), "r"(four.x), "r"(four.y), "r"(four.z), "r"(four.w));
 }
 
 DEVICE void store_shared(Address place, const float* four) {

@@ -26,9 +26,8 @@ def ranked(form: Form, m: int, widths: tuple[int, ...], k: int, multiprocessors:
 
 def _ordered(tiling: Tiling, widths: Sequence[int], k: int) -> Tiling:
     """If b can stay in L2, the rows of a pass by it once. Otherwise the tiles that run together form a square."""
-    if 2 * k * sum(widths) <= _STAYS_IN_L2:
-        return tiling._replace(band=1, streamed="a")
-    return tiling._replace(band=_BAND_ROWS // (tiling.block_m * tiling.cluster_m), streamed="ab")
+    is_small = 2 * k * sum(widths) <= _STAYS_IN_L2
+    return tiling._replace(band=2 if is_small else _BAND_ROWS // (tiling.block_m * tiling.cluster_m))
 
 
 def _microseconds(tiling: Tiling, form: Form, m: int, widths: Sequence[int], k: int, multiprocessors: int) -> float:
@@ -41,10 +40,12 @@ def _microseconds(tiling: Tiling, form: Form, m: int, widths: Sequence[int], k: 
     cycles = max(area / 32 * max(1, (64 + tiling.mma_n) / (2 * tiling.mma_n)), 250)
     tile = -(-k // (BLOCK_K * tiling.split_k)) * cycles / 1800
     busiest, mean = waves * tile, turns * tiling.cluster * tile / multiprocessors
-    left_over = max(0, -(-m // tiling.block_m) - rows * tiling.cluster_m)
+    down = -(-m // tiling.block_m)
+    left_over = max(0, down - rows * tiling.cluster_m)
     from_l2 = 2 * k * (m * columns + sum(widths) * (rows + left_over)) / 9e6
     from_memory = 2 * k * (m + sum(widths)) / 2.8e6
-    streaming = 1.03 * (busiest**6 + from_l2**6 + from_memory**6) ** (1 / 6) - 0.26 * mean + 0.07 * from_l2
+    bound = (busiest**6 + from_l2**6 + from_memory**6) ** (1 / 6)
+    streaming = 1.03 * bound - 0.26 * mean * m / (down * tiling.block_m) + 0.07 * from_l2
     stalls = busiest * (0.03 * (tiling.stages < 4) + 0.01 * (tiling.mma_n < 128))
     size, exposed = area / 32768, 1 - tiling.held(form) / tiling.chunks(form)
     each_wave = 0.94 + 1.5 * size * exposed * (1 + form.residual) + (tiling.split_k > 1) * (1.5 + 0.57 * size)

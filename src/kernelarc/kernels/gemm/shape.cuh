@@ -41,7 +41,7 @@ struct Arguments {
     int rows, columns;  // of clusters' tiles
     int turns;          // of all clusters: for those, and for the tiles that are left over below them
     int band;
-    int is_a_read_once, is_b_read_once;
+    int is_a_streamed, is_b_streamed;  // L2 evicts it first
 };
 
 // A block's place in its cluster.
@@ -55,7 +55,7 @@ struct Seat {
 
 struct Tile {
     int row, column, part;
-    bool leaves_band;
+    bool ends_band;     // this block's next tile lies in another
     bool is_left_over;  // its row is too near the bottom to fill a cluster, whose blocks then share nothing
 };
 
@@ -64,18 +64,20 @@ struct Tile {
 DEVICE Tile locate(const Arguments& given, Seat seat, unsigned turn) {
     const int beyond = turn - given.rows * given.columns;
     const bool is_left_over = CLUSTER_M > 1 && CLUSTER_N == 1 && beyond >= 0;
+    const unsigned in_band = given.band * given.columns;
     int row, column, part = 0;
     if (is_left_over) {
         const unsigned index = beyond * CLUSTER_M + seat.down;
         row = given.rows * CLUSTER_M + index / given.columns, column = index % given.columns;
     } else {
-        const unsigned in_band = given.band * given.columns, band = turn / in_band, rest = turn % in_band;
+        const unsigned band = turn / in_band, rest = turn % in_band;
         const unsigned top = band * given.band, height = min(given.band, given.rows - top), along = rest / height;
         row = (top + rest % height) * CLUSTER_M + seat.down;
         column = (band % 2 ? given.columns - 1 - along : along) * CLUSTER_N + seat.across;
     }
     UNROLL for (int later = HALVES; later < PARTS; ++later) part += column >= given.parts[later].first_column;
-    return {row * BLOCK_M, (column - given.parts[part].first_column) * OUT_N, part, turn % (given.band * given.columns) + gridDim.x / CLUSTER >= given.band * given.columns, is_left_over};
+    const bool ends_band = turn % in_band + gridDim.x / CLUSTER >= in_band;
+    return {row * BLOCK_M, (column - given.parts[part].first_column) * OUT_N, part, ends_band, is_left_over};
 }
 
 // The grid is persistent. Calls `work(tile, is_last)`.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .triton_gemm import load_tile, operand, store_tile, tile_corner
 
-_SPLIT_ROWS, _SPLIT_COLUMNS = 32, 128
+_SPLIT_ENTRIES = 4096  # that a program takes at once
 _REDONE = 64  # rows and columns of a tile that is computed again
 _GROUP_M = tl.constexpr(8)
 
@@ -40,26 +40,30 @@ def _shift(peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _split(
-    matrix: tl.tuple, high: tl.tuple, low: tl.tuple, peaks: tl.tensor, lossy: tl.tensor, rows: tl.tensor, k: tl.tensor,
+    matrix: tl.tuple, high: tl.tuple, low: tl.tuple, notes: tl.tensor, rows: tl.tensor, k: tl.tensor,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    across = tl.cdiv(k, WIDTH)
-    row, column = tl.program_id(0) // across * HEIGHT, tl.program_id(0) % across * WIDTH
+    """Notes each row's shift, and whether it loses bits. The second pass finds its rows in the cache."""
+    row, peaks = tl.program_id(0) * HEIGHT, tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for column in range(0, k, WIDTH):
+        peaks = tl.maximum(peaks, tl.abs(load_tile(matrix, row, column, rows, k, HEIGHT, WIDTH, True, "pointer")))
+    shift, is_whole = _shift(tl.max(peaks, 1)), tl.full((HEIGHT, WIDTH), True, tl.int1)
+    for column in range(0, k, WIDTH):
+        values = load_tile(matrix, row, column, rows, k, HEIGHT, WIDTH, True, "pointer")
+        scaled = values * _power_of_two(-shift)[:, None]
+        leading = scaled.to(tl.float16)
+        store_tile(high, row, column, rows, k, leading, True)
+        store_tile(low, row, column, rows, k, (scaled - leading.to(tl.float32)) * 2048, True)
+        is_whole &= (values == 0) | ((tl.abs(scaled) >= 2.0**-14) & (tl.abs(scaled) < 2.0**15))  # not infinity or NaN
     down = row + tl.arange(0, HEIGHT)
-    values = load_tile(matrix, row, column, rows, k, HEIGHT, WIDTH, True, "pointer")
-    scaled = values * _power_of_two(-_shift(tl.load(peaks + down, mask=down < rows, other=1)))[:, None]
-    leading = scaled.to(tl.float16)
-    store_tile(high, row, column, rows, k, leading, True)
-    store_tile(low, row, column, rows, k, (scaled - leading.to(tl.float32)) * 2048, True)
-    is_whole = (values == 0) | ((tl.abs(scaled) >= 2.0**-14) & (tl.abs(scaled) < 2.0**15))  # not so infinity or NaN
-    tl.store(lossy + down, 1, mask=tl.min(is_whole.to(tl.int32), 1) == 0)
+    tl.store(notes + down, 2 * shift + 1 - tl.min(is_whole.to(tl.int32), 1), mask=down < rows)
 
 
 @triton.jit
 def _multiply(
     a_high: tl.tensor_descriptor, a_low: tl.tensor_descriptor,
     b_high: tl.tensor_descriptor, b_low: tl.tensor_descriptor,
-    peaks: tl.tuple, lossy: tl.tuple, out: tl.tuple, doubts: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
+    a_notes: tl.tensor, b_notes: tl.tensor, out: tl.tuple, doubts: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tile_corner(tl.program_id(0), m, n, BLOCK_M, BLOCK_N, _GROUP_M)
@@ -72,11 +76,11 @@ def _multiply(
         negated -= tl.dot(left, right)
         crossed = tl.dot(left, right_low, tl.dot(left_low, right, crossed))
     down, across = row + tl.arange(0, BLOCK_M), column + tl.arange(0, BLOCK_N)
+    of_rows, of_columns = tl.load(a_notes + down, down < m, 0)[:, None], tl.load(b_notes + across, across < n, 0)
+    is_lossy, shift = (of_rows | of_columns) & 1, (of_rows >> 1) + (of_columns >> 1)
     # Lost bits move a sum by at most k * 2**-20, and either sum shows that its terms are at least half as large.
-    is_lossy = tl.load(lossy[0] + down, down < m, 0)[:, None] | tl.load(lossy[1] + across, across < n, 0)[None, :]
     is_sure = (tl.abs(negated) + tl.abs(crossed) >= 64.0 * k) | (down >= m)[:, None] | (across >= n)[None, :]
     tl.store(doubts + row // BLOCK_M * tl.cdiv(n, BLOCK_N) + column // BLOCK_N, tl.max(tl.where(is_sure, 0, is_lossy)))
-    shift = _shift(tl.load(peaks[0] + down, down < m, 1))[:, None] + _shift(tl.load(peaks[1] + across, across < n, 1))
     values = (crossed / 2048 - negated) * _power_of_two(shift >> 1) * _power_of_two(shift - (shift >> 1))
     store_tile(out, row, column, m, n, values, True)
 
@@ -96,14 +100,15 @@ def _redo(
         store_tile(out, row, column, m, n, 0 - negated, True)
 
 
-def _halves(matrix: Tensor, lossy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """High and low, with K contiguous and rows that TMA can address; and each row's largest magnitude."""
+def _halves(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """High and low, with K contiguous and rows that TMA can address; and the notes on each row."""
     rows, k = matrix.shape
-    peaks = torch.linalg.vector_norm(matrix, torch.inf, dim=1)
-    high, low = matrix.new_empty((2, rows, k + -k % 16), dtype=torch.float16)[..., :k]
-    tiles = triton.cdiv(rows, _SPLIT_ROWS) * triton.cdiv(k, _SPLIT_COLUMNS)
-    _split[(tiles,)](*map(operand, (matrix, high, low)), peaks, lossy, rows, k, _SPLIT_ROWS, _SPLIT_COLUMNS)
-    return high, low, peaks
+    high, low = (matrix.new_empty_strided((rows, k), (k + -k % 16, 1), dtype=torch.float16) for _ in range(2))
+    notes = matrix.new_empty(rows, dtype=torch.int32)
+    width = min(_SPLIT_ENTRIES // (1 if matrix.stride(1) == 1 else 16), max(16, 1 << (k - 1).bit_length()))
+    height = _SPLIT_ENTRIES // width
+    _split[(-(-rows // height),)](*map(operand, (matrix, high, low)), notes, rows, k, height, width, num_warps=8)
+    return high, low, notes
 
 
 def matmul(a: Tensor, b: Tensor, config: Config = Config()) -> Tensor:  # noqa: B008
@@ -112,13 +117,14 @@ def matmul(a: Tensor, b: Tensor, config: Config = Config()) -> Tensor:  # noqa: 
     result = a.new_empty((*a.shape[:-1], n))
     a, out = a.reshape(-1, k), result.view(-1, n)
     m, block_m, block_n, block_k = a.shape[0], *config[:3]
-    lossy = a.new_zeros(m + n, dtype=torch.int32).split((m, n))
-    (*lefts, a_peaks), (*rights, b_peaks) = _halves(a, lossy[0]), _halves(b.T, lossy[1])
-    doubts = a.new_empty(triton.cdiv(m, block_m) * triton.cdiv(n, block_n), dtype=torch.int32)
+    # Truncation costs a sum of like signs as much as FP32's rounding does over 16 times as many terms.
+    block_k = min(block_k, max(16, 1 << k.bit_length() >> 5))
+    (*lefts, a_notes), (*rights, b_notes) = _halves(a), _halves(b.T)
+    doubts = a.new_empty(-(-m // block_m) * -(-n // block_n), dtype=torch.int32)
     _multiply[(len(doubts),)](
         *(operand(half, "tma", block_m, block_k) for half in lefts),
         *(operand(half, "tma", block_n, block_k) for half in rights),
-        (a_peaks, b_peaks), lossy, operand(out), doubts, m, n, k, block_m, block_n, block_k,
+        a_notes, b_notes, operand(out), doubts, m, n, k, block_m, block_n, block_k,
         num_stages=config.stages, num_warps=config.warps,
     )  # fmt: skip
     tiles = triton.cdiv(m, _REDONE) * triton.cdiv(n, _REDONE)

@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     split_k: int = 1  # blocks that sum one tile
     overlap: bool = True  # a tile is stored during the next one's products
     band: int = 8  # rows of clusters that run together
-    streamed: str = ""  # the operands that L2 evicts first: "a", "b" or "ab"
+    streamed: str = "ab"  # the operands that L2 evicts first
 
     @property
     def cluster(self) -> int:
