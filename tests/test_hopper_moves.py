@@ -1,5 +1,6 @@
 """Without a Hopper GPU, the Triton kernels run in the interpreter, and the CUDA kernel's calls go to PyTorch."""
 
+import random
 import re
 from pathlib import Path
 
@@ -61,6 +62,20 @@ def test_what_the_gemm_takes_in(body, launches, fused, tmp_path):
     plan = rewritten("hopper_gemm", MATRICES, body, tmp_path)
     assert plan.count("hopper.matmul(") + plan.count("hopper.projections(") == launches
     assert set(re.findall(r"\b(bias|activation|up|up_bias|residual)=", plan)) == set(fused.split())
+
+
+STEPS = [W, V, "F.linear(x, v_weight, bias)", "torch.cat([{a}, {b}], -1)[..., 16:64] @ w_weight.T", "{a}.relu()"]
+STEPS += ["{a} + {b}", "{a} * {b}", "{a} + bias", "skip + {a}", "F.silu({a})", "{a} * {a}.sigmoid()", "{a}.add_(1)"]
+STEPS += ["({a}.float() + {b}).half()", "{a}.view(-1, 40).view(skip.shape)", "{a}.flip(0)", "{a}[..., :1] + {b}"]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_programs_keep_their_results(seed, tmp_path):
+    rng, lines = random.Random(seed), [f"y0 = {W} / 4; y1 = {V}; x = x / 4"]
+    for count in range(2, 10):
+        a, b = (f"y{max(0, count - rng.choice([1, 1, 1, 2, 3]))}" for _ in range(2))
+        lines.append(f"y{count} = {rng.choice(STEPS).format(a=a, b=b)}")
+    assert "hopper." in rewritten("hopper_gemm", MATRICES, "; ".join([*lines, "return y9 + y0 + y5"]), tmp_path)
 
 
 ATTEND = "; return (q @ k.mT / 4 + mask).softmax(-1) @ v"

@@ -9,6 +9,7 @@ from kernelarc.moves.program import Code, Kernel, Program, aten, set_code, value
 from kernelarc.store.records import Knobs
 
 _MATMUL = Kernel("gpu.cublaslt", "matmul")
+_BY_PROMISE = ("cluster", "tile", "custom", "swizzle", "split_k", "stages", "id")
 
 
 def _described(product: Product, folded: Folded) -> cublaslt.Product:
@@ -112,6 +113,6 @@ CUBLASLT_EXPERT = Move(
     needs="cublaslt",
     runs_on=lambda target: target.is_gpu,
     knobs=_expert_knobs,
-    priors=lambda _: each_alone(dict.fromkeys(cublaslt_search.FIELDS, (0, 1)))[1:],
+    priors=lambda _: each_alone(dict.fromkeys(_BY_PROMISE, (0, 1)))[1:],
 )
 ADDMM = Move("addmm", "a product and the addition after it as `torch.addmm`", _use_addmm, slot="product")

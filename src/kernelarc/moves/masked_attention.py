@@ -35,7 +35,7 @@ def _narrow(program: Program, node: Node) -> Node:
     source = _narrow(program, tensor_argument(node, 0))
     if value(source).itemsize != 2:
         return node
-    return source if node.target is aten.to.dtype else program.call(node.target, source, *node.args[1:], **node.kwargs)
+    return source if operation(node) in ("to", "contiguous") else program.call(node.target, source, *node.args[1:])
 
 
 def _written_out(program: Program, node: Node) -> _Call | None:

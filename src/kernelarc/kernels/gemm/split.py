@@ -2,7 +2,8 @@
 
 As in the QR kernels, a number is two FP16 numbers, `high + low / 2048`, and three products of those stand for one.
 Each row of `a` and column of `b` is first scaled by a power of two, so that its largest entry fills FP16's range.
-Entries under 2**-28 of that lose bits. Where this could show in a result, its tile is computed again in plain FP32.
+Entries under 2**-28 of that lose bits. Where this could show in a result, its tile is computed again from three BF16
+numbers an entry, which have all of FP32's bits and range.
 """
 
 from typing import NamedTuple
@@ -88,7 +89,7 @@ def _multiply(
 @triton.jit
 def _redo(
     a: tl.tuple, b: tl.tuple, out: tl.tuple, doubts: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SIDE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tile_corner(tl.program_id(0), m, n, SIDE, SIDE, _GROUP_M)
     if tl.load(doubts + row // BLOCK_M * tl.cdiv(n, BLOCK_N) + column // BLOCK_N) != 0:
@@ -96,7 +97,7 @@ def _redo(
         for start in range(0, k, 32):
             left = load_tile(a, row, start, m, k, SIDE, 32, True, "pointer")
             right = load_tile(b, start, column, k, n, 32, SIDE, True, "pointer")
-            negated -= tl.dot(left, right, input_precision="ieee")
+            negated -= tl.dot(left, right, input_precision=PRECISION)
         store_tile(out, row, column, m, n, 0 - negated, True)
 
 
@@ -128,5 +129,6 @@ def matmul(a: Tensor, b: Tensor, config: Config = Config()) -> Tensor:  # noqa: 
         num_stages=config.stages, num_warps=config.warps,
     )  # fmt: skip
     tiles = triton.cdiv(m, _REDONE) * triton.cdiv(n, _REDONE)
-    _redo[(tiles,)](*map(operand, (a, b, out)), doubts, m, n, k, block_m, block_n, _REDONE, num_stages=2)
+    precision = "ieee" if triton.knobs.runtime.interpret else "bf16x6"  # which the interpreter lacks
+    _redo[(tiles,)](*map(operand, (a, b, out)), doubts, m, n, k, block_m, block_n, _REDONE, precision, num_stages=2)
     return result
