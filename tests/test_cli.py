@@ -114,3 +114,9 @@ def test_several_problems_resume_in_one_command_and_a_refusal_stops_no_other(cam
     finished = kernelarc("optimize", tmp_path / "missing", campaign, *options)
     assert finished.returncode == 2 and "does not exist" in finished.stderr and "resuming" in finished.stdout
     assert re.search(r"refused[\s\S]*example +1.00x[\s\S]*mean of 1 +1.00x", finished.stdout), finished.stdout
+
+
+@pytest.mark.parametrize("name", ["gemm", "projection", "decoder-layer"])
+def test_a_benchmark_says_which_gpu_it_needs(name):
+    finished = kernelarc("bench", name, "--device", "cpu")
+    assert finished.returncode != 0 and "needs a Hopper GPU" in finished.stderr and "Traceback" not in finished.stderr

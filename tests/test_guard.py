@@ -224,3 +224,12 @@ def test_a_runner_gets_no_secrets_and_no_way_to_the_judges_network(device, monke
         """
         with judge_for(problem("def run(x):\n    return x + 1", {"x": [8]}), device) as opened:
             assert "[False, False]" in check_with(opened, candidate(body)).reason
+
+
+def test_a_slow_round_does_not_take_the_search_s_time_for_the_closing(judge):
+    def estimate_after(body):
+        with judge.seat(Entrant(candidate(body), trusted=True), cost := Cost()) as seat:
+            judge.time([seat], 0, Effort(seconds=0.0, fewest=3, most=3, checks=1), cost)
+        return judge.measuring_seconds(4)
+
+    assert estimate_after(HONEST) == estimate_after(running("time.sleep(0.2); return right(x, w)", "import time")) > 0

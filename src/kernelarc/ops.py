@@ -149,7 +149,7 @@ def _is_transformed() -> bool:
 
 def _is_watched(A: Tensor) -> bool:
     """By a compiler or by autograd. Only then is the dispatcher worth its time, which exceeds a small kernel's."""
-    is_plain = type(A) is Tensor and not torch.compiler.is_compiling()
+    is_plain = type(A) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
     return not is_plain or (A.requires_grad and torch.is_grad_enabled()) or torch._C._len_torch_dispatch_stack() > 0
 
 

@@ -79,8 +79,8 @@ def _multiply(
     down, across = row + tl.arange(0, BLOCK_M), column + tl.arange(0, BLOCK_N)
     of_rows, of_columns = tl.load(a_notes + down, down < m, 0)[:, None], tl.load(b_notes + across, across < n, 0)
     is_lossy, shift = (of_rows | of_columns) & 1, (of_rows >> 1) + (of_columns >> 1)
-    # Lost bits move a sum by at most k * 2**-20, and either sum shows that its terms are at least half as large.
-    is_sure = (tl.abs(negated) + tl.abs(crossed) >= 64.0 * k) | (down >= m)[:, None] | (across >= n)[None, :]
+    # Lost bits move a sum by at most k * 2**-21, and its terms add up to a third of this witness or more.
+    is_sure = (tl.abs(negated) + tl.abs(crossed) >= 16.0 * k) | (down >= m)[:, None] | (across >= n)[None, :]
     tl.store(doubts + row // BLOCK_M * tl.cdiv(n, BLOCK_N) + column // BLOCK_N, tl.max(tl.where(is_sure, 0, is_lossy)))
     values = (crossed / 2048 - negated) * _power_of_two(shift >> 1) * _power_of_two(shift - (shift >> 1))
     store_tile(out, row, column, m, n, values, True)
