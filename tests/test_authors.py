@@ -25,7 +25,7 @@ from kernelarc.moves.sources import source_name
 from kernelarc.problem.candidate import Candidate, load_candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
-from kernelarc.store.records import Duel, Evidence, Failure, Setup, ShapeFacts
+from kernelarc.store.records import Duel, Evidence, Failure, Line, Setup, ShapeFacts
 
 RUN = "def run(x):\n    return x\n"
 BASE = Candidate(files={"solution.py": "import old\nA = 1  \nB = 1\n" + RUN, "old.py": ""})
@@ -227,6 +227,12 @@ def test_nine_playbooks_each_show_only_the_card_at_hand():
 def test_a_strategy_cannot_take_the_name_of_one_of_kernelarc_s_own(name, tmp_path):
     (store := Store(tmp_path)).save_setting("strategies", [{"name": name, "label": "mine", "moves": ["addmm"]}])
     assert searching(store)[0].name == f"own-{name}"
+
+
+def test_an_author_keeps_a_name_that_a_built_in_agent_got_later(tmp_path):
+    line = Line(agent="precision", number=0, label="mine", role="structural", moves=(), playbook="fusion")
+    names = [{strategy.name for strategy in searching(Store(tmp_path), lines)} for lines in ([], [line])]
+    assert names[0] - names[1] == {"precision"}
 
 
 def test_a_user_overrides_and_adds_strategies(tmp_path):

@@ -22,7 +22,7 @@ def drawn(inputs, **options):
 
 
 def test_bundled_problems():
-    assert bundled_names() == ["demo", "projection", "qr"]
+    assert bundled_names() == ["decoder-layer", "demo", "gemm", "projection", "qr"]
     tokens = [w.axes["batch"] * w.axes["seq"] for w in load_problem("projection").workloads]
     assert tokens == [256, 512, 586, 1024, 1571, 2048, 4096, 4106, 7976, 8192]
     assert [workload.timed for workload in load_problem("demo").workloads] == [True, True, False]

@@ -48,7 +48,7 @@ class Desk:
         self._ledger = Ledger(store, setup, Budget(0, 0), store.setting("retention"), lambda _: None)
         if EAGER not in self._ledger.standings.baseline_times:
             raise self._unready(store)
-        inside = [strategy.name for strategy in searching(store)]
+        inside = [strategy.name for strategy in searching(store, self._ledger.lines)]
         self._name = f"outside-{agent}" if agent in inside or is_reserved(agent) else agent
         self._playbooks = playbooks_of(store, self._ledger.setup)
 

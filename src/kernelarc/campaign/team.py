@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kernelarc.agents.authors.author import Author, Writer
@@ -21,7 +21,7 @@ from kernelarc.campaign.settings import Settings
 from kernelarc.moves.space import Space
 from kernelarc.store.folder import Store
 from kernelarc.store.names import is_reserved
-from kernelarc.store.records import Setup
+from kernelarc.store.records import Line, Setup
 
 _NEEDS_A_GPU = "architecture-native"
 
@@ -30,9 +30,10 @@ def strategies_of(store: Store) -> list[Strategy]:
     return with_built_in(map(Strategy.model_validate, store.setting("strategies") or []))
 
 
-def searching(store: Store) -> list[Strategy]:
-    """Those that have a built-in agent, under that agent's name."""
-    found = [strategy for strategy in strategies_of(store) if strategy.moves]
+def searching(store: Store, lines: Sequence[Line] = ()) -> list[Strategy]:
+    """Those that have a built-in agent, under that agent's name. An author who had the name first keeps it."""
+    authors = {line.agent for line in lines if line.playbook}
+    found = [strategy for strategy in strategies_of(store) if strategy.moves and strategy.name not in authors]
     return [one.model_copy(update={"name": f"own-{one.name}"}) if is_reserved(one.name) else one for one in found]
 
 
@@ -65,7 +66,7 @@ class Team:
     ) -> list[Agent]:
         own = {strategy["name"] for strategy in ledger.store.setting("strategies") or []}
         absent = {one.name for one in built_in_strategies() if not any(map(space.is_for_this_device, one.moves))} - own
-        present = [strategy for strategy in searching(ledger.store) if strategy.name not in absent]
+        present = [strategy for strategy in searching(ledger.store, ledger.lines) if strategy.name not in absent]
         agents: list[Agent] = [BuiltInAgent(strategy, space, seed) for strategy in present]
         agents.append(SourceTuner(strategies_of(ledger.store), space, seed))
         if lessons := applicable(self._lessons, space):
