@@ -167,6 +167,13 @@ def test_the_operator_has_gradients_and_compiles_whole(device):
         torch.testing.assert_close(found, expected, atol=0.1, rtol=1e-2)
 
 
+def test_the_registered_operator_agrees_with_its_shapes_and_gradients():
+    a, b = (x.requires_grad_() for x in operands(Form(torch.bfloat16), 6, 8, 16, "cpu")[:2])
+    torch.library.opcheck(torch.ops.kernelarc.matmul.default, arguments := (a.view(2, 3, 16), b, *[None] * 5))
+    found, expected = (torch.autograd.grad(y.sum(), (a, b)) for y in (torch.ops.kernelarc.matmul(*arguments), a @ b))
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.gpu
 def test_the_operator_splits_large_fp32_products_and_works_from_threads_and_streams(card):
     a, b = torch.randn(2, 2048, 2048, device=card)

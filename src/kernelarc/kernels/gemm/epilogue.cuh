@@ -42,7 +42,8 @@ class Epilogue {
         const int warp = threadIdx.x / 32, n = given.parts[tile.part].n;
         const int row = tile.row + warp / 4 * 64 * SLABS + warp % 4 * 16 + lane / UNITS, column = lane % UNITS * 8;
         previous = current;
-        current = {1ll * row * n + tile.column + column, given.m - row, min(OUT_N, n - tile.column) - column, tile.part};
+        current = {1ll * row * n + tile.column + column,
+                   given.m - row, min(OUT_N, n - tile.column) - column, tile.part};
         if constexpr (BIAS) load_bias(tile);
     }
 
@@ -51,12 +52,15 @@ class Epilogue {
         if (!owns(seat, chunk)) return;
         if (chunk < HELD && SPLIT_K == 1) store(chunk, previous, RESIDUAL ? rows[chunk] : finished(products[chunk]));
         if (chunk < HELD && RESIDUAL) rows[chunk] = load_residual(chunk);
-        else if (RESIDUAL) for_each_unit(given.residual, chunk, current, [](int, const Element* place, int) { prefetch(place); });
+        else if (RESIDUAL)
+            for_each_unit(given.residual, chunk, current, [](int, const Element* place, int) { prefetch(place); });
     }
 
     DEVICE void end(const Sums& sums, bool is_last) {
-        UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) if (owns(seat, chunk)) products[chunk] = round_chunk(sums, chunk);
-        UNROLL for (int chunk = HELD; chunk < CHUNKS; ++chunk) if (RESIDUAL && owns(seat, chunk)) rows[chunk] = load_residual(chunk);
+        UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
+            if (owns(seat, chunk)) products[chunk] = round_chunk(sums, chunk);
+        UNROLL for (int chunk = HELD; chunk < CHUNKS; ++chunk)
+            if (RESIDUAL && owns(seat, chunk)) rows[chunk] = load_residual(chunk);
         UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
             if (!owns(seat, chunk)) continue;
             if (RESIDUAL) rows[chunk] = added(finished(products[chunk]), rows[chunk]);
@@ -126,7 +130,8 @@ class Epilogue {
     }
 
     // Calls `access(index, place, count)` for each of the lane's units that has `count` elements in the matrix.
-    template <class T, class Access> DEVICE void for_each_unit(T* matrix, int chunk, const Window& window, Access access) const {
+    template <class T, class Access>
+    DEVICE void for_each_unit(T* matrix, int chunk, const Window& window, Access access) const {
         UNROLL for (int index = 0; index < 2; ++index) {
             const int row = 64 * slab_of(chunk) + 8 * index, column = 8 * unit_of(chunk, 0);
             T* start = matrix + window.offset + 1ll * row * given.parts[window.part].n;

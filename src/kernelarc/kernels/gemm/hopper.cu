@@ -27,13 +27,16 @@ template <int ROWS, int BOX, int SHARED_BY, bool TRANSPOSED> struct Fetch {
     unsigned long long policy;
 
     // Rows outside the matrix are not fetched. Whatever lies in their place reaches no sum that is stored.
-    DEVICE int bytes() const { return max(0, min(ROWS, TRANSPOSED ? (size - row + 63) / 64 * 64 : size - row)) * ROW_BYTES; }
+    DEVICE int bytes() const {
+        return max(0, min(ROWS, TRANSPOSED ? (size - row + 63) / 64 * 64 : size - row)) * ROW_BYTES;
+    }
 
     DEVICE void operator()(Address to, int step, Address barrier, int first_turn = 0) const {
         UNROLL for (int box = 0; box < ROWS / BOX; ++box) {
             const int first = row + box * BOX, k = step * BLOCK_K;
             if (first < size && (SHARED_BY == 1 || turn < 0 || turn == (first_turn + box) % SHARED_BY))
-                load_box<(SHARED_BY > 1)>(to + box * BOX * ROW_BYTES, first + BOX <= size ? operand.whole : operand.edge,
+                load_box<(SHARED_BY > 1)>(to + box * BOX * ROW_BYTES,
+                                          first + BOX <= size ? operand.whole : operand.edge,
                                           TRANSPOSED ? first : k, TRANSPOSED ? k : first, barrier, receivers, policy);
         }
     }
@@ -41,7 +44,8 @@ template <int ROWS, int BOX, int SHARED_BY, bool TRANSPOSED> struct Fetch {
 
 DEVICE void produce(const Arguments& given, Seat seat) {
     unsigned short same_row = 0;
-    UNROLL for (int across = 0; across < CLUSTER_N; ++across) same_row |= 1 << (seat.rank + (across - seat.across) * CLUSTER_M);
+    UNROLL for (int across = 0; across < CLUSTER_N; ++across)
+        same_row |= 1 << (seat.rank + (across - seat.across) * CLUSTER_M);
     const unsigned short same_column = ((1 << CLUSTER_M) - 1) << (seat.rank - seat.down), alone = 1 << seat.rank;
     Ring ring;
     bool is_first = true;
@@ -49,7 +53,8 @@ DEVICE void produce(const Arguments& given, Seat seat) {
         const auto a_policy = cache_policy(given.is_a_streamed);
         // The next band starts on the columns with which this one ends.
         const auto b_policy = cache_policy(given.is_b_streamed && (is_last || !tile.ends_band));
-        const Fetch<BLOCK_M, A_BOX, CLUSTER_N, A_TRANSPOSED> a = {given.a, given.m, tile.row, seat.across, same_row, a_policy};
+        const Fetch<BLOCK_M, A_BOX, CLUSTER_N, A_TRANSPOSED> a =
+            {given.a, given.m, tile.row, seat.across, same_row, a_policy};
         const auto b = [&](int half) {
             return Fetch<OUT_N, B_BOX, CLUSTER_M, B_TRANSPOSED>{
                 given.b[tile.part + half], given.parts[tile.part].n, tile.column,
@@ -112,11 +117,12 @@ DEVICE void consume(const Arguments& given, Seat seat, int first_slab) {
             _Pragma("unroll 1") for (; step < end; ++step, ring.advance()) {
                 await(ring.full(), ring.parity);
                 begin_products();
-                UNROLL for (int slice = 0; slice < BLOCK_K / 16; ++slice) UNROLL for (int slab = 0; slab < SLABS; ++slab)
-                    UNROLL for (int column = 0; column < BLOCK_N; column += MMA_N)
-                        multiply(sums[slab] + column / 2,
-                                 describe<A_TRANSPOSED>(ring.a() + (first_slab + slab) * 64 * ROW_BYTES, slice),
-                                 describe<B_TRANSPOSED>(ring.b() + column * ROW_BYTES, slice), step + slice);
+                UNROLL for (int slice = 0; slice < BLOCK_K / 16; ++slice)
+                    UNROLL for (int slab = 0; slab < SLABS; ++slab)
+                        UNROLL for (int column = 0; column < BLOCK_N; column += MMA_N)
+                            multiply(sums[slab] + column / 2,
+                                     describe<A_TRANSPOSED>(ring.a() + (first_slab + slab) * 64 * ROW_BYTES, slice),
+                                     describe<B_TRANSPOSED>(ring.b() + column * ROW_BYTES, slice), step + slice);
                 commit_products();
                 await_products<1>();
                 if (step > 0) release(in_use);

@@ -40,14 +40,17 @@ DEVICE void expect_bytes(Address barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-DEVICE void arrive(Address barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+DEVICE void arrive(Address barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
 
 DEVICE void arrive_in(int rank, Address barrier) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, barrier)) : "memory");
 }
 
 DEVICE void await(Address barrier, int parity) {
-    asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+    asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
+                 "@!done bra AGAIN; }"
                  ::"r"(barrier), "r"(parity) : "memory");
 }
 
@@ -74,7 +77,8 @@ DEVICE void load_box(Address to, const TensorMap& map, int inner, int outer, Add
     if constexpr (MULTICAST)
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                      ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
-                     ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"(receivers), "l"(policy) : "memory");
+                     ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"(receivers), "l"(policy)
+                     : "memory");
     else
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                      ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
@@ -84,7 +88,8 @@ DEVICE void load_box(Address to, const TensorMap& map, int inner, int outer, Add
 DEVICE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
 DEVICE void store_global(void* place, uint4 four) {
-    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(place), "r"(four.x), "r"(four.y), "r"(four.z), "r"(four.w));
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(place), "r"(four.x), "r"(four.y), "r"(four.z), "r"(four.w));
 }
 
 DEVICE void store_shared(Address place, const float* four) {

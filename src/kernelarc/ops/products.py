@@ -1,0 +1,92 @@
+"""`matmul`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelarc.kernels.gemm import hopper, split
+from kernelarc.ops.dispatch import HALVES, is_transformed, is_watched
+
+_SPLIT_SIDE, _SPLIT_TERMS = 128, 1 << 33  # below either, splitting FP32 operands costs more than it saves
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    up: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(a @ b + bias) * (a @ up + up_bias) + residual`, with its gradients. Give a layer's weight as `w.T`.
+
+    The activation is "relu", "gelu", "gelu_tanh" or "silu".
+    """
+    given = {"a": a, "b": b, "bias": bias, "up": up, "up_bias": up_bias, "residual": residual}
+    for name, tensor in given.items():
+        if not isinstance(tensor, Tensor) and (tensor is not None or name in ("a", "b")):
+            raise TypeError(f"matmul takes a tensor as {name}, not a {type(tensor).__name__}")
+    if activation not in tuple(hopper.ACTIVATIONS):
+        raise ValueError(f"matmul's activation is one of {tuple(hopper.ACTIVATIONS)}, not {activation!r}")
+    if up is None and up_bias is not None:
+        raise ValueError("matmul takes up_bias only with up")
+    operands = (a, b, bias, activation, up, up_bias, residual)
+    if not _is_plain_product(given):
+        return hopper.unfused(*operands)
+    tensors = [tensor for tensor in given.values() if tensor is not None]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return hopper.unfused(*operands, product=lambda x, y: _matmul(x, y, None, None, None, None, None))
+    return _matmul(*operands) if any(map(is_watched, tensors)) else _fused(*operands)
+
+
+def _is_plain_product(given: dict[str, Any]) -> bool:
+    """PyTorch has the rules, and the messages, for all others: broadcasting, promotion, autocast, wrong shapes."""
+    a, b = given["a"], given["b"]
+    if not (a.is_cuda and a.dtype in (*HALVES, torch.float32) and a.ndim >= 1 and b.ndim == 2):
+        return False
+    matrix, row = (a.shape[-1], b.shape[1]), (b.shape[1],)
+    shapes = {"a": a.shape, "b": matrix, "bias": row, "up": matrix, "up_bias": row, "residual": (*a.shape[:-1], *row)}
+    return not (torch.is_autocast_enabled("cuda") or is_transformed()) and all(
+        (tensor.shape, tensor.dtype, tensor.device, tensor.layout) == (shapes[name], a.dtype, a.device, torch.strided)
+        for name, tensor in given.items()
+        if tensor is not None
+    )
+
+
+def _fused(
+    a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, up: Tensor | None, up_bias: Tensor | None,
+    residual: Tensor | None,
+) -> Tensor:  # fmt: skip
+    if a.dtype in HALVES:
+        return hopper.matmul(a, b, bias=bias, activation=activation, up=up, up_bias=up_bias, residual=residual)
+    k, n = b.shape
+    is_large = a.numel() * n >= _SPLIT_TERMS and min(a.numel() // k, n, k) >= _SPLIT_SIDE
+    splits = is_large and hopper.has_hopper(a) and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    with torch.cuda.device(a.device):
+        product = split.matmul if splits else torch.matmul
+        return hopper.unfused(a, b, bias, activation, up, up_bias, residual, product).contiguous()
+
+
+_matmul = torch.library.custom_op("kernelarc::matmul", _fused, mutates_args=())
+
+
+@_matmul.register_fake
+def _matmul_shape(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[1]))
+
+
+def _remember_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _matmul_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Of the product alone: `matmul` leaves an epilogue that needs a gradient to PyTorch."""
+    (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
+    rows, gradient_rows = (torch.atleast_2d(x).flatten(0, -2) for x in (a, gradient))
+    return matmul(gradient, b.T) if needs[0] else None, matmul(rows.T, gradient_rows) if needs[1] else None, *[None] * 5
+
+
+_matmul.register_autograd(_matmul_backward, setup_context=_remember_operands)
