@@ -167,7 +167,8 @@ def test_only_the_default_budget_waits_for_each_agent_s_first_ideas(scripted, is
     coordinator = Coordinator(scripted.panel, scripted.ledger, agents, settings, threading.Event())
     assert coordinator.search(reserve=lambda: 1e9) == "the time limit"
     heard = {name for name, _ in scripted.ledger.standings.outcomes} - {"baseline"}
-    assert heard == (set() if is_firm else set(scripted.agents))
+    with_first_ideas = set(scripted.agents) - {"precision"}  # which has no move in FP16, and may only draft
+    assert not heard if is_firm else heard >= with_first_ideas
 
 
 @pytest.fixture
