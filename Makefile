@@ -15,6 +15,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	for file in src/kernelarc/problem/bundled/*-*/reference.py; do $(BIN)/mypy $$file || exit; done
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)

@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 
@@ -61,3 +62,18 @@ def set_up_once(tmp_path_factory):
 def campaign(set_up_once, tmp_path):
     """Baselines and nothing more, on a problem where no built-in move helps."""
     return shutil.copytree(set_up_once, tmp_path / "a campaign")
+
+
+@pytest.fixture
+def kernel_device():
+    """Where Triton kernels run: on the GPU, or else in the interpreter, with BF16 as a GPU has it."""
+    from interpreter import mended
+
+    with mended():
+        yield torch.device("cuda:0" if HAS_GPU else "cpu")
+
+
+@pytest.fixture
+def bundled():
+    """The module of a bundled problem's reference."""
+    return lambda name: importlib.import_module(f"kernelarc.problem.bundled.{name}.reference")

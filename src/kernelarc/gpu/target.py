@@ -23,6 +23,10 @@ class Target:
         return self.capability > 0
 
     @property
+    def has_bf16_cores(self) -> bool:
+        return self.capability >= 80
+
+    @property
     def is_hopper(self) -> bool:
         return self.capability == 90
 

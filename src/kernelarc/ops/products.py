@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernelarc.kernels.gemm import hopper, split
-from kernelarc.ops.dispatch import HALVES, is_transformed, is_watched
+from kernelarc.ops.dispatch import HALVES, is_transformed, is_watched, needs_gradient
 
 _SPLIT_SIDE, _SPLIT_TERMS = 128, 1 << 33  # below either, splitting FP32 operands costs more than it saves
 
@@ -37,7 +37,7 @@ def matmul(
     if not _is_plain_product(given):
         return hopper.unfused(*operands)
     tensors = [tensor for tensor in given.values() if tensor is not None]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if needs_gradient(*tensors):
         return hopper.unfused(*operands, product=lambda x, y: _matmul(x, y, None, None, None, None, None))
     return _matmul(*operands) if any(map(is_watched, tensors)) else _fused(*operands)
 

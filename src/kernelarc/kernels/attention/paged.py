@@ -1,0 +1,189 @@
+"""Causal grouped-query attention over a paged cache, for a ragged batch, in one launch. The host never waits.
+
+A tile's rows are the heads of a group, query after query, so that one gather of keys serves them all. Tiles cover only
+the queries that see a key. Further programs clear the other queries, which is all that a mostly empty batch needs.
+Every offset and page number is clamped, so false ones give a wrong answer and touch no other memory.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_LARGEST_SIZE, _MOST_ROWS = 256, 1 << 30  # rows and keys are counted in 32 bits
+_LOG2_E, _LN_2 = tl.constexpr(math.log2(math.e)), tl.constexpr(math.log(2))
+_REQUESTS_AT_ONCE, _CLEARED_AT_ONCE, _CLEARED_WIDTH = tl.constexpr(128), tl.constexpr(8), tl.constexpr(1024)
+_CLEARERS = 512
+
+
+class Config(NamedTuple):
+    block_q: int = 128
+    block_k: int = 64
+    stages: int = 3  # tiles of keys in flight; Triton spends every other stage of its own on their page numbers
+
+    def shared_bytes(self, size: int) -> int:
+        return 2 * _room(size) * (self.block_q + 2 * self.stages * self.block_k) + 8 * self.stages * self.block_k
+
+
+def _room(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def covers(q: Tensor, k_cache: Tensor, kv_indices: Tensor) -> bool:
+    rows, keys = q.shape[0] * q.shape[1], max(len(kv_indices), len(k_cache)) * k_cache.shape[1]
+    return 0 < q.shape[2] <= _LARGEST_SIZE and max(rows, keys) < _MOST_ROWS
+
+
+def usual_config(rows: int, size: int) -> Config:
+    """For `rows` of queries and grouped heads in the average request. It fits in 99 KB, as on any card since Ampere."""
+    return Config(16 if rows <= 16 else 64, 64 if size <= 128 else 32, 2)
+
+
+@triton.jit
+def _clamped(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(value, low), high).to(tl.int32)
+
+
+@triton.jit
+def _spans(batch: tl.tuple, request: tl.tensor, PAGE: tl.constexpr) -> tl.tuple:
+    """A request's first query that sees a key, the end of its queries, its first listed page, and its count of keys."""
+    qo_indptr, kv_indptr, last_page_len, requests, queries, listed = batch
+    exists = request < requests
+    if qo_indptr is None:
+        start, end = tl.minimum(request, queries), tl.minimum(request + 1, queries)
+    else:
+        start = _clamped(tl.load(qo_indptr + request, exists, 0), 0, queries)
+        end = _clamped(tl.load(qo_indptr + request + 1, exists, 0), start, queries)
+    first_page = _clamped(tl.load(kv_indptr + request, exists, 0), 0, listed)
+    keys = (_clamped(tl.load(kv_indptr + request + 1, exists, 0), first_page, listed) - first_page) * PAGE
+    if last_page_len is not None:
+        keys = tl.maximum(keys - PAGE + _clamped(tl.load(last_page_len + request, exists, 0), 0, PAGE), 0)
+    return tl.maximum(start, end - keys), end, first_page, keys
+
+
+@triton.jit
+def _find(batch: tl.tuple, tile: tl.tensor, PAGE: tl.constexpr, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr) -> tl.tuple:
+    """A tile's request, and its place among that request's tiles. A spare tile gets a request past the last."""
+    request, before, counted = 0, 0, 0
+    for base in range(0, batch[3], _REQUESTS_AT_ONCE):
+        first, end, _, _ = _spans(batch, base + tl.arange(0, _REQUESTS_AT_ONCE), PAGE)
+        tiles = tl.cdiv((end - first) * GROUP, BLOCK_Q)
+        is_before = counted + tl.cumsum(tiles) <= tile
+        request += tl.sum(is_before.to(tl.int32))
+        before += tl.sum(tl.where(is_before, tiles, 0))
+        counted += tl.sum(tiles)
+    return request, tile - before
+
+
+@triton.jit
+def _clear(
+    batch: tl.tuple, out: tl.tensor, lse: tl.tensor, clearer: tl.tensor, clearers: tl.tensor,
+    PAGE: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    for start in range(clearer * _CLEARED_AT_ONCE, batch[4], clearers * _CLEARED_AT_ONCE):
+        query = start + tl.arange(0, _CLEARED_AT_ONCE)[:, None]
+        owners = tl.zeros((_CLEARED_AT_ONCE, _REQUESTS_AT_ONCE), tl.int32)
+        for base in range(0, batch[3], _REQUESTS_AT_ONCE):
+            first, end, _, _ = _spans(batch, base + tl.arange(0, _REQUESTS_AT_ONCE)[None, :], PAGE)
+            owners += ((first <= query) & (query < end)).to(tl.int32)
+        is_empty = (tl.sum(owners, 1)[:, None] == 0) & (query < batch[4])
+        for column in range(0, HEADS * SIZE, _CLEARED_WIDTH):
+            columns = column + tl.arange(0, _CLEARED_WIDTH)[None, :]
+            tl.store(out + query.to(tl.int64) * (HEADS * SIZE) + columns, 0.0, is_empty & (columns < HEADS * SIZE))
+        for head in range(0, HEADS, 32):
+            heads = head + tl.arange(0, 32)[None, :]
+            tl.store(lse + query.to(tl.int64) * HEADS + heads, float("-inf"), is_empty & (heads < HEADS))
+
+
+@triton.jit
+def _gathered(cache: tl.tensor, strides: tl.tuple, page: tl.tensor, slot: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    starts = page.to(tl.int64) * strides[0] + slot.to(tl.int64) * strides[1]
+    return tl.load(cache + starts[:, None] + tl.arange(0, mask.shape[1])[None, :], mask, 0.0)
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, lse: tl.tensor, kv_indices: tl.tensor, batch: tl.tuple,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, scale: tl.tensor, pages: tl.tensor, tiles: tl.tensor,
+    PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROOM: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, SCALE_IS_STORED: tl.constexpr, NATURAL_LOG: tl.constexpr,
+) -> None:  # fmt: skip
+    if tl.program_id(0) >= tiles * KV_HEADS:
+        clearer, clearers = tl.program_id(0) - tiles * KV_HEADS, tl.num_programs(0) - tiles * KV_HEADS
+        _clear(batch, out, lse, clearer, clearers, PAGE, KV_HEADS * GROUP, SIZE)
+        return
+    # A request's last queries have the most work, so they start first.
+    request, tile = _find(batch, tiles - 1 - tl.program_id(0) // KV_HEADS, PAGE, GROUP, BLOCK_Q)
+    if request >= batch[3]:
+        return
+    first, end, first_page, keys = _spans(batch, request, PAGE)
+    kv_head, rows = (tl.program_id(0) % KV_HEADS).to(tl.int64), tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    token, head = tl.minimum(first + rows // GROUP, end - 1), kv_head * GROUP + rows % GROUP
+    columns, last_seen = tl.arange(0, ROOM)[None, :], keys - end + token
+    starts = token.to(tl.int64) * q_strides[0] + head * q_strides[1]
+    query = tl.load(q + starts[:, None] + columns, columns < SIZE, 0.0)
+    factor = (tl.load(scale).to(tl.float32) if SCALE_IS_STORED else tl.cast(scale, tl.float32)) * _LOG2_E
+    if SCALE_IS_STORED:  # a row's peak is taken before scaling, so the factor must not be negative
+        query, factor = tl.where(factor < 0, -query, query), tl.abs(factor)
+    k, v, kv_indices = k + kv_head * k_strides[2], v + kv_head * v_strides[2], kv_indices + first_page
+    edge = (keys - end + first + tile * BLOCK_Q // GROUP) // BLOCK_K * BLOCK_K  # every row sees this key
+    seen_by_any = tl.minimum(keys - end + first + (tile * BLOCK_Q + BLOCK_Q - 1) // GROUP + 1, keys)
+    peak = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
+    total, result = tl.zeros((BLOCK_Q,), tl.float32), tl.zeros((BLOCK_Q, ROOM), tl.float32)
+    # The edge comes first. If the first loop might not run, ptxas would serialise every product.
+    tl.assume(edge < seen_by_any)
+    for is_edge in tl.static_range(1, -1, -1):
+        for start in range(edge if is_edge else 0, seen_by_any if is_edge else edge, BLOCK_K):
+            key = tl.multiple_of(start, BLOCK_K) + tl.arange(0, BLOCK_K)
+            exists = key < seen_by_any if is_edge else tl.full((BLOCK_K,), True, tl.int1)
+            page = _clamped(tl.load(kv_indices + key // PAGE, exists, 0), 0, pages - 1)
+            mask = exists[:, None] & (columns < SIZE)
+            scores = tl.dot(query, _gathered(k, k_strides, page, key % PAGE, mask).T)
+            last_peak = peak
+            if is_edge:
+                scores = tl.where(key[None, :] <= last_seen[:, None], scores * factor, float("-inf"))
+                peak = tl.maximum(peak, tl.max(scores, 1))
+                weights = tl.exp2(scores - peak[:, None])
+            else:
+                peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+                weights = tl.exp2(scores * factor - peak[:, None])
+            kept = tl.exp2(last_peak - peak)
+            total = total * kept + tl.sum(weights, 1)
+            values = _gathered(v, v_strides, page, key % PAGE, mask)
+            result = tl.dot(weights.to(values.dtype), values, result * kept[:, None])
+    place, is_real = token.to(tl.int64) * (KV_HEADS * GROUP) + head, first + rows // GROUP < end
+    tl.store(out + place[:, None] * SIZE + columns, result * (1 / total)[:, None], is_real[:, None] & (columns < SIZE))
+    tl.store(lse + place, (peak + tl.log2(total)) * (_LN_2 if NATURAL_LOG else 1.0), is_real)
+
+
+def attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor | None, kv_indptr: Tensor, kv_indices: Tensor,
+    scale: float | Tensor | None = None, last_page_len: Tensor | None = None, *, natural_log: bool = False,
+    config: Config | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """As `kernelarc.ops.paged_prefill`, for 16-bit heads that it `covers`."""
+    (queries, heads, size), (pages, page, kv_heads, _), requests = q.shape, k_cache.shape, len(kv_indptr) - 1
+    out, lse = q.new_empty(q.shape), q.new_empty((queries, heads), dtype=torch.float32)
+    if not out.numel():
+        return out, lse
+    group, listed = heads // kv_heads, len(kv_indices) if pages else 0
+    config = config or usual_config(queries * group // max(requests, 1), size)
+    scale = size**-0.5 if scale is None else scale
+    if isinstance(scale, Tensor) and scale.device != q.device:
+        scale = scale.item()
+    if not isinstance(scale, Tensor) and scale < 0:
+        scale = lse.new_full((), scale)
+    q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k_cache, v_cache))
+    offsets = [tensor if tensor is None else tensor.contiguous() for tensor in (qo_indptr, kv_indptr, last_page_len)]
+    attending = min(queries, listed * page)  # at most
+    tiles = attending * group // config.block_q + min(requests, attending)
+    _attend[(tiles * kv_heads + min(_CLEARERS, triton.cdiv(queries, _CLEARED_AT_ONCE.value)),)](
+        q, k, v, out, lse, kv_indices.contiguous(), (*offsets, requests, queries, listed),
+        q.stride(), k.stride(), v.stride(), scale if isinstance(scale, Tensor) else float(scale), pages, tiles,
+        page, kv_heads, group, size, _room(size), config.block_q, config.block_k, isinstance(scale, Tensor),
+        natural_log, num_stages=2 * config.stages - 1, num_warps=max(4, config.block_q // 16),
+    )  # fmt: skip
+    return out, lse

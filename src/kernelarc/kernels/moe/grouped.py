@@ -1,0 +1,182 @@
+"""The grouped products of the backward pass.
+
+An expert has few tokens and large weights, so the weights are each product's left operand: they pass through registers,
+where they are rounded, and may lie in either order. Hopper wants FP32 on the right with the summed axis innermost, so
+what is summed over slots is kept as [features, slots], and what is summed over features as [slots, features].
+"""
+
+import triton
+import triton.language as tl
+
+from .routing import RUN
+
+
+@triton.jit
+def _operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Tensor cores truncate to TF32, which shrinks every sum. Half a last place added first makes that a rounding."""
+    if PRECISION == "tf32":
+        binade = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
+        x = ((x + binade * 2.0**-11).to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
+    return x
+
+
+@triton.jit
+def round_to_tf32(source: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + place, _operand(tl.load(source + place, place < count), "tf32"), place < count)
+
+
+@triton.jit
+def _within(start: tl.tensor, BLOCK: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    indices = start + tl.arange(0, BLOCK)
+    return indices, tl.full((BLOCK,), True, tl.int1) if SIZE % BLOCK == 0 else indices < SIZE
+
+
+@triton.jit
+def _block(weights: tl.tuple, expert: tl.tensor, rows: tl.tuple, columns: tl.tuple) -> tl.tuple:
+    """The addresses of part of an expert's matrix, and which of them exist."""
+    start, strides = weights
+    offsets = rows[0][:, None].to(tl.int64) * strides[1] + columns[0][None, :].to(tl.int64) * strides[2]
+    return start + expert.to(tl.int64) * strides[0] + offsets, rows[1][:, None] & columns[1][None, :]
+
+
+@triton.jit
+def _add_product(
+    total: tl.tensor, weights: tl.tuple, expert: tl.tensor, features: tl.tuple, terms: tl.tuple, rows: tl.tensor,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    addresses, exists = _block(weights, expert, features, terms)
+    left = _operand(tl.load(addresses, exists, 0.0), PRECISION)
+    return tl.dot(left, rows.T, total, input_precision=PRECISION)
+
+
+@triton.jit
+def _rows(matrix: tl.tensor, row: tl.tensor, is_real: tl.tensor, terms: tl.tuple, TERMS: tl.constexpr) -> tl.tensor:
+    addresses = matrix + row[:, None].to(tl.int64) * TERMS + terms[0][None, :]
+    return tl.load(addresses, is_real[:, None] & terms[1][None, :], 0.0)
+
+
+@triton.jit
+def _own_tile(routing: tl.tuple, FEATURES: tl.constexpr, BLOCK_F: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """This program's expert, features, slots and pairs. An expert's tiles run together, and share its weights in L2."""
+    pairs, spans, tiles = routing
+    tile, block = tl.program_id(0) // tl.cdiv(FEATURES, BLOCK_F), tl.program_id(0) % tl.cdiv(FEATURES, BLOCK_F)
+    expert = tl.load(tiles + 2 * tile)
+    slot = tl.load(tiles + 2 * tile + 1) // RUN * RUN + tl.arange(0, TILE)
+    is_own = slot < tl.load(spans + 2 * expert + 1, expert >= 0, 0) // RUN * RUN
+    features = _within(block * BLOCK_F, BLOCK_F, FEATURES)
+    return expert, features, (slot, is_own), tl.load(pairs + slot, is_own & (expert >= 0), -1)
+
+
+@triton.jit
+def _by_feature(buffer: tl.tensor, features: tl.tuple, slots: tl.tuple, slot_count: tl.tensor) -> tl.tuple:
+    offsets = features[0][:, None].to(tl.int64) * slot_count + slots[0][None, :]
+    return buffer + offsets, features[1][:, None] & slots[1][None, :]
+
+
+@triton.jit
+def through_down(
+    grad_output: tl.tensor, down: tl.tuple, grad_gated: tl.tensor, routing: tl.tuple, slot_count: tl.tensor,
+    HIDDEN: tl.constexpr, INNER: tl.constexpr, CHOICES: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_F: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradient of each pair's gated activation, before its routing weight."""
+    expert, features, slots, pair = _own_tile(routing, INNER, BLOCK_F, TILE)
+    if expert < 0:
+        return
+    total = tl.zeros((BLOCK_F, TILE), tl.float32)
+    for start in range(0, HIDDEN, BLOCK_K):
+        terms = _within(start, BLOCK_K, HIDDEN)
+        rows = _rows(grad_output, pair // CHOICES, pair >= 0, terms, HIDDEN)
+        total = _add_product(total, down, expert, features, terms, rows, PRECISION)
+    addresses, exists = _by_feature(grad_gated, features, slots, slot_count)
+    tl.store(addresses, total, exists)
+
+
+@triton.jit
+def through_swiglu(
+    x: tl.tensor, gate: tl.tuple, up: tl.tuple, grad_gated: tl.tensor, routing_weights: tl.tensor,
+    by_feature: tl.tuple, by_slot: tl.tuple, routing_parts: tl.tensor, routing: tl.tuple, slot_count: tl.tensor,
+    HIDDEN: tl.constexpr, INNER: tl.constexpr, CHOICES: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_F: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """Both projections again, and from them their gradients, the weighted activation and part of the routing's."""
+    expert, features, slots, pair = _own_tile(routing, INNER, BLOCK_F, TILE)
+    if expert < 0:
+        return
+    g, u = tl.zeros((BLOCK_F, TILE), tl.float32), tl.zeros((BLOCK_F, TILE), tl.float32)
+    for start in range(0, HIDDEN, BLOCK_K):
+        terms = _within(start, BLOCK_K, HIDDEN)
+        rows = _rows(x, pair // CHOICES, pair >= 0, terms, HIDDEN)
+        g = _add_product(g, gate, expert, features, terms, rows, PRECISION)
+        u = _add_product(u, up, expert, features, terms, rows, PRECISION)
+    addresses, exists = _by_feature(grad_gated, features, slots, slot_count)
+    gradient, sigmoid = tl.load(addresses, exists, 0.0).to(tl.float32), tl.sigmoid(g)
+    weight, silu = tl.load(routing_weights + pair, pair >= 0, 0.0).to(tl.float32)[None, :], g * sigmoid
+    blocks = tl.cdiv(INNER, BLOCK_F)
+    part = routing_parts + pair.to(tl.int64) * blocks + tl.program_id(0) % blocks
+    tl.store(part, tl.sum(gradient * (silu * u), 0), pair >= 0)
+    results = weight * gradient * u * (sigmoid + silu * (1 - sigmoid)), weight * gradient * silu, weight * (silu * u)
+    for which in tl.static_range(3):
+        result = _operand(results[which], PRECISION).to(x.dtype.element_ty)
+        tl.store(_by_feature(by_feature[which], features, slots, slot_count)[0], result, exists)
+        if which < 2:
+            tl.store(by_slot[which] + slots[0][None, :].to(tl.int64) * INNER + features[0][:, None], result, exists)
+
+
+@triton.jit
+def through_projections(
+    by_slot: tl.tuple, weights: tl.tuple, by_pair: tl.tensor, routing: tl.tuple,
+    HIDDEN: tl.constexpr, INNER: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_F: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each pair's share of its token's gradient."""
+    expert, features, slots, pair = _own_tile(routing, HIDDEN, BLOCK_F, TILE)
+    if expert < 0:
+        return
+    total = tl.zeros((BLOCK_F, TILE), tl.float32)
+    for which in tl.static_range(2):
+        for start in range(0, INNER, BLOCK_K):
+            terms = _within(start, BLOCK_K, INNER)
+            rows = _rows(by_slot[which], slots[0], pair >= 0, terms, INNER)
+            total = _add_product(total, weights[which], expert, features, terms, rows, PRECISION)
+    addresses = by_pair + pair[None, :].to(tl.int64) * HIDDEN + features[0][:, None]
+    tl.store(addresses, total, features[1][:, None] & (pair >= 0)[None, :])
+
+
+@triton.jit
+def weight_gradient(
+    by_token: tl.tensor, by_feature: tl.tensor, gradient: tl.tuple, routing: tl.tuple, slot_count: tl.tensor,
+    HIDDEN: tl.constexpr, INNER: tl.constexpr, CHOICES: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr,
+) -> None:  # fmt: skip
+    """A tile of [experts, hidden, inner], summed over all of its expert's slots and written once."""
+    pairs, spans, _ = routing
+    down, across = tl.cdiv(HIDDEN, BLOCK_H), tl.cdiv(INNER, BLOCK_I)
+    expert = tl.program_id(0) // (down * across)
+    hidden = _within(tl.program_id(0) % down * BLOCK_H, BLOCK_H, HIDDEN)
+    inner = _within(tl.program_id(0) // down % across * BLOCK_I, BLOCK_I, INNER)
+    total = tl.zeros((BLOCK_H, BLOCK_I), tl.float32)
+    for run in range(tl.load(spans + 2 * expert) // RUN, tl.load(spans + 2 * expert + 1) // RUN):
+        slots = _within(run * RUN, RUN, RUN)
+        pair = tl.load(pairs + slots[0])
+        columns = by_token + (pair // CHOICES)[None, :].to(tl.int64) * HIDDEN + hidden[0][:, None]
+        left = _operand(tl.load(columns, hidden[1][:, None] & (pair >= 0)[None, :], 0.0), PRECISION)
+        addresses, exists = _by_feature(by_feature, inner, slots, slot_count)
+        total = tl.dot(left, tl.load(addresses, exists, 0.0).T, total, input_precision=PRECISION)
+    addresses, exists = _block(gradient, expert, hidden, inner)
+    tl.store(addresses, total, exists, eviction_policy="evict_first")
+
+
+@triton.jit
+def sum_choices(
+    by_pair: tl.tensor, indices: tl.tensor, result: tl.tensor, experts: tl.tensor,
+    HIDDEN: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, hidden = tl.program_id(0).to(tl.int64), _within(tl.program_id(1) * BLOCK, BLOCK, HIDDEN)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.range(CHOICES, loop_unroll_factor=8):
+        expert = tl.load(indices + token * CHOICES + choice)
+        is_routed = (expert >= 0) & (expert < experts)
+        total += tl.load(by_pair + (token * CHOICES + choice) * HIDDEN + hidden[0], hidden[1] & is_routed, 0.0)
+    tl.store(result + token * HIDDEN + hidden[0], total, hidden[1])

@@ -1,0 +1,160 @@
+import itertools
+import math
+import random
+from unittest import mock
+
+import pytest
+import torch
+
+from kernelarc import ops
+from kernelarc.kernels.attention import paged, plain
+
+SMALL = paged.Config(16, 16, 2)
+
+
+def batch(device, requests, heads=(4, 2), size=16, page=1, dtype=torch.bfloat16):
+    """A request is its counts of queries and of keys. Slots that hold no key hold NaN."""
+    torch.manual_seed(0)
+    counts = [-(-keys // page) for _, keys in requests]
+    order = torch.randperm(sum(counts) + 3)
+    caches = torch.full((len(order), 2, page, heads[1], size), torch.nan, dtype=dtype)  # interleaved, as servers do
+    for (_, keys), pages in zip(requests, order[:-3].split(counts), strict=True):
+        slots = torch.arange(keys)
+        caches[pages[slots // page], :, slots % page] = torch.randn(keys, 2, heads[1], size).to(dtype)
+    q = torch.randn(sum(queries for queries, _ in requests), heads[0], size).to(dtype)
+    integers = [[0, *itertools.accumulate(queries for queries, _ in requests)], [0, *itertools.accumulate(counts)]]
+    integers += [order[:-3].tolist(), [(keys - 1) % page + 1 for _, keys in requests]]
+    *offsets, last = (torch.tensor(values, dtype=torch.int32, device=device) for values in integers)
+    return [q.to(device), *caches.to(device).unbind(1), *offsets], last
+
+
+def row_by_row(q, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, scale, last):
+    q, k_cache, v_cache = (tensor.cpu().double() for tensor in (q, k_cache, v_cache))
+    out, lse = torch.zeros_like(q), torch.full(q.shape[:2], -torch.inf, dtype=torch.float64)
+    for request, (start, end) in enumerate(itertools.pairwise(qo_indptr.tolist())):
+        pages = kv_indices[kv_indptr[request] : kv_indptr[request + 1]].cpu()
+        group, keys = q.shape[1] // k_cache.shape[2], (len(pages) - 1) * k_cache.shape[1] + int(last[request])
+        k, v = (cache[pages].flatten(0, 1).repeat_interleave(group, 1) for cache in (k_cache, v_cache))
+        for row in range(max(start, end - max(keys, 0)), end):
+            scores = (k[: keys - (end - 1 - row)] * q[row]).sum(-1) * scale
+            out[row] = (scores.softmax(0)[..., None] * v[: len(scores)]).sum(0)
+            lse[row] = scores.logsumexp(0) / math.log(2)
+    return out, lse
+
+
+def assert_right(result, inputs, scale, last):
+    out, lse = row_by_row(*inputs, scale, last)
+    assert (result[0].dtype, result[1].dtype) == (inputs[0].dtype, torch.float32)
+    rounding = torch.finfo(inputs[0].dtype).eps
+    torch.testing.assert_close(result[0].cpu().double(), out, atol=rounding, rtol=rounding)
+    torch.testing.assert_close(result[1].cpu().double(), lse, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("requests", "options", "config"),
+    [
+        ([(40, 40), (3, 70)], {}, SMALL),  # a prompt, and a chunk of a longer one
+        ([(0, 5), (9, 0), (0, 0), (30, 7), (2, 2)], {}, SMALL),  # empty requests, and more queries than keys
+        ([(1, 16), (1, 17), (1, 32), (1, 1)], {"page": 16}, None),  # one query each, at the edges of pages and tiles
+        ([(21, 37), (5, 3)], {"page": 16, "heads": (5, 1), "size": 64}, SMALL),  # tiles cut through a query's heads
+        ([(9, 50)], {"page": 3, "heads": (3, 3), "size": 24, "dtype": torch.float16}, SMALL),  # no power of two
+        ([(2, 40), (3, 1)], {"heads": (40, 1), "size": 256}, None),  # more heads than are cleared at once
+        ([(0, 1)] * 127 + [(3, 2), (2, 0), (1, 4)], {"heads": (1, 1)}, SMALL),  # more requests than are read at once
+        ([(20, 0)], {}, None),  # no key at all
+        ([(0, 4)], {}, None),  # and no query
+        *(
+            pytest.param(
+                [(700, 700), (1, 1500), (300, 20), (130, 900)],
+                {"heads": (32, 4), "size": size, "page": page, "dtype": dtype},
+                paged.Config(128, 32, 3),
+                marks=pytest.mark.gpu,
+            )
+            for size, page, dtype in [(64, 1, torch.float16), (128, 1, torch.bfloat16), (256, 16, torch.bfloat16)]
+        ),
+    ],
+)
+def test_the_kernel_and_the_op_give_each_row_its_own_softmax(requests, options, config, kernel_device):
+    inputs, last = batch(kernel_device, requests, **options)
+    assert_right(paged.attention(*inputs, 0.11, last, config=config), inputs, 0.11, last)
+    assert_right(ops.paged_prefill(*inputs, last_page_len=last), inputs, inputs[0].shape[2] ** -0.5, last)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_ragged_batches(seed, kernel_device):
+    rng = random.Random(seed)
+    requests = [(rng.choice([0, 1, rng.randrange(30)]), rng.choice([0, rng.randrange(60)])) for _ in range(5)]
+    inputs, last = batch(kernel_device, requests, heads=(rng.choice([1, 3, 7]), 1), page=rng.choice([1, 16]))
+    assert_right(paged.attention(*inputs, 0.3, last, config=SMALL), inputs, 0.3, last)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.4, 30.0])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_any_scale(scale, is_stored, kernel_device):
+    inputs, last = batch(kernel_device, [(3, 50)])
+    given = torch.tensor(scale, device=kernel_device) if is_stored else scale
+    assert_right(paged.attention(*inputs, given, config=SMALL), inputs, scale, last)
+
+
+@pytest.mark.parametrize("function", [paged.attention, plain.paged_attention])
+def test_one_query_a_request_needs_no_offsets_and_the_logarithm_may_be_natural(function, kernel_device):
+    inputs, last = batch(kernel_device, [(1, 20), (1, 0), (1, 3)])
+    out, lse = function(*inputs[:3], None, *inputs[4:], 0.2, natural_log=True)
+    assert_right((out, lse / math.log(2)), inputs, 0.2, last)
+
+
+def test_queries_past_the_last_request_are_empty(kernel_device):
+    inputs, last = batch(kernel_device, [(5, 9), (14, 20)])
+    inputs[3:5] = inputs[3][:2], inputs[4][:2]
+    assert_right(paged.attention(*inputs, 0.2), inputs, 0.2, last)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_false_offsets_and_pages_touch_no_other_memory(seed, kernel_device):
+    inputs, last = batch(kernel_device, [(5, 9), (14, 20), (3, 3)], page=4)
+    torch.manual_seed(seed)
+    for position in (1, 2):  # NaN on both sides, which any stray read would spread
+        fenced = inputs[position].new_full((3, *inputs[position].shape), torch.nan)
+        inputs[position] = fenced[1].normal_()
+    for integers in (*inputs[3:], last):
+        integers.random_(-20, 40).mul_(torch.where(torch.rand_like(integers.float()) < 0.2, 1 << 25, 1))
+    with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
+        out, _ = paged.attention(*inputs, 0.2, last, config=SMALL)
+    assert out.isfinite().all()
+
+
+def test_the_op_compiles_whole_and_has_gradients(device):
+    inputs, last = batch(device, [(5, 9), (4, 2)])
+    compiled = torch.compile(ops.paged_prefill, fullgraph=True, backend="aot_eager")
+    assert_right(compiled(*inputs, 0.2), inputs, 0.2, last)
+    floats = [tensor.double().nan_to_num().requires_grad_() for tensor in inputs[:3]]
+    assert torch.autograd.gradcheck(lambda *given: ops.paged_prefill(*given, *inputs[3:])[0], floats, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("position", "change", "message"),
+    [
+        (0, lambda q: q[0], r"takes q as \[queries, heads, size\], not \[4, 16\]"),
+        (0, lambda q: q[:, :3], "cannot share 2 heads of keys among 3"),
+        (1, lambda k: k.half(), "takes k_cache as torch.bfloat16, not torch.float16"),
+        (2, lambda v: v[1:], r"takes v_cache as \[pages=14, page_size=1, kv_heads=2, size=16\]"),
+        (3, lambda offsets: offsets.tolist(), "takes a tensor as qo_indptr, not a list"),
+        (3, lambda offsets: None, r"takes kv_indptr as \[requests \+ 1=10\], not \[3\]"),
+        (5, lambda pages: pages.to("meta"), "has kv_indices on meta, and other tensors on cpu"),
+    ],
+)
+def test_wrong_arguments_are_named(position, change, message):
+    inputs, _ = batch("cpu", [(5, 9), (4, 2)])
+    inputs[position] = change(inputs[position])
+    with pytest.raises((TypeError, ValueError), match=message):
+        ops.paged_prefill(*inputs)
+
+
+@pytest.mark.gpu
+def test_the_host_never_waits():
+    inputs, last = batch("cuda", [(50, 90), (40, 2)], page=16)
+    ops.paged_prefill(*inputs, 0.2, last_page_len=last)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = ops.paged_prefill(*inputs, 0.2, last_page_len=last)
+    inputs[3][1] = 7
+    graph.replay()
+    assert_right(result, inputs, 0.2, last)
