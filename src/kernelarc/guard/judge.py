@@ -28,6 +28,7 @@ from kernelarc.guard.pool import Pool
 from kernelarc.guard.rounds import Effort, Rounds
 from kernelarc.guard.survey import take_survey
 from kernelarc.guard.syntax import inspect_source
+from kernelarc.problem import fp4
 from kernelarc.problem.errors import MachineError, one_line
 from kernelarc.problem.model import Problem
 from kernelarc.problem.reference import Reference
@@ -61,6 +62,8 @@ class Judge:
             oracle = Oracle(reference, self.survey.inputs, [seen.traits for seen in self.survey.observations])
             require_sound(oracle, self.survey.inputs, [self.shapes[shape].workloads[0] for shape in by_size])
         self.notes = oracle.notes  # what the checks have found out about the problem
+        if fp4.is_emulated(reference.problem.reference, self.device):
+            self.notes[fp4.EMULATED] = None
         on_device = self.device.type == "cuda" and rules.objective == "device"
         self.clock = (clocks.CUPTI if clocks.has_cupti() else clocks.EVENTS) if on_device else clocks.WALL
         arena_bytes = max(seen.arena_bytes for seen in self.survey.observations)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.files import read_text, validate
+from kernelarc.problem.fp4 import all_with_emulation
 from kernelarc.problem.gathering import MAX_FILES, gather, parse
 from kernelarc.problem.model import Input, Problem, Workload
 from kernelarc.problem.one_file import embedding
@@ -81,7 +82,7 @@ def read_folder(folder: Path) -> Problem:
     return Problem(
         name=folder.resolve().name,
         description=(task.description or "").strip(),
-        reference=embedding(files, _REFERENCE, "task_reference") + _ADAPTER.format(cases=listing),
+        reference=embedding(all_with_emulation(files), _REFERENCE, "task_reference") + _ADAPTER.format(cases=listing),
         outputs={"output": "any"},
         workloads=tuple(
             Workload(id=str(index), label=label, axes={"case": index}, inputs=inputs, timed=label in timed)

@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelarc.problem.candidate import ENTRY, Candidate, content_hash
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.files import read_text
+from kernelarc.problem.fp4 import all_with_emulation
 from kernelarc.problem.gathering import gather, parse
 from kernelarc.problem.model import Input, Problem, Tolerance, Workload
 from kernelarc.problem.one_file import embedding, with_bridge
@@ -117,7 +118,7 @@ def read_file(path: Path) -> Problem:
     inputs = tuple(Input(name=name, kind="custom") for name in names)
     return Problem(
         name=path.stem,
-        reference=with_bridge(embedding(gather(entry, read), entry, "task")) + adapter,
+        reference=with_bridge(embedding(all_with_emulation(gather(entry, read)), entry, "task")) + adapter,
         outputs={"returned value": "any"},
         workloads=(Workload(id="0", label="get_inputs()", axes={}, inputs=inputs, tolerance=_TOLERANCE),),
         generator="generate",

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, Field, NonNegativeFloat, NonNega
 from kernelarc.problem import expression
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.files import read_json, read_json_values, read_text, validate
+from kernelarc.problem.fp4 import with_emulation
 from kernelarc.problem.model import Input, Problem, Tolerance, Workload
 
 MAX_AXES = 200
@@ -99,7 +100,7 @@ def read_folder(folder: Path) -> Problem:
     return Problem(
         name=definition.name,
         description=definition.description or "",
-        reference=reference,
+        reference=with_emulation(reference, *(tensor.dtype for tensor in definition.inputs.values())),
         outputs={name: output.dtype for name, output in definition.outputs.items()},
         workloads=tuple(workloads),
         generator=definition.custom_inputs_entrypoint,
