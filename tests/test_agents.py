@@ -57,13 +57,13 @@ class Script:
         if not self.ledger.attempts:
             self.record(BASELINE, {}, 1.0)
 
-    def record(self, agent, recipe, seconds):
+    def record(self, agent, recipe, seconds, status="RUNTIME_ERROR"):
         standings = self.ledger.standings
         duels = [
             Duel(shape=shape, incumbent=holder.candidate, pairs=[(seconds or 0, standings.times[shape])] * 4)
             for shape, holder in standings.holders.items()
         ]
-        evidence = Evidence(failure=Failure(status="RUNTIME_ERROR", reason="scripted"))
+        evidence = Evidence(failure=Failure(status=status, reason="scripted"))
         if seconds:
             times = dict.fromkeys(range(2), seconds)
             evidence = Evidence(screened=times, standing=dict(standings.times), complete=True, duels=duels, margin=0.01)

@@ -23,7 +23,7 @@ def specification(bundled):
 def quantise_rows(x, largest, numbers, scales, NATIVE: tl.constexpr):
     rows = tl.program_id(0) * 256 + tl.arange(0, 256)[:, None]
     tile = tl.load(x + rows * 32 + tl.arange(0, 32)[None, :]).to(tl.float32)
-    operand, scale = quantised(tile, tensor_scales(tl.load(largest)), NATIVE)
+    operand, scale = quantised(tile, tensor_scales(tl.load(largest), False), NATIVE)
     tl.store(numbers + rows * operand.shape[1] + tl.arange(0, operand.shape[1])[None, :], operand)
     tl.store(scales + rows * 2 + tl.arange(0, 2)[None, :], scale)
 
@@ -116,6 +116,14 @@ def test_any_mask_and_a_scale_for_each_head(kind, specification, kernel_device):
     assert_same(ops.nvfp4_attention(q, k, v, mask, per_head=True), expected)
 
 
+def test_division_by_the_reciprocal_moves_ties_as_in_pytorch(kernel_device):
+    inputs = [x.clamp(-147 / 64, 147 / 64) for x in draw(kernel_device, queries=32, keys=32, heads=(1, 1))[:3]]
+    moved = nvfp4.attention(*inputs, by_reciprocal=True, config=SMALL)
+    assert_same(moved, plain.nvfp4_attention(*inputs, by_reciprocal=True))
+    assert (moved[0] == plain.nvfp4_attention(*inputs)[0]).float().mean() < 0.5
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
 @pytest.mark.parametrize("position", range(3))
 def test_a_tensor_of_zeros_is_zero_and_a_nan_is_not_lost(position, kernel_device):
     inputs = list(draw(kernel_device, queries=16, keys=16))

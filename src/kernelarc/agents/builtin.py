@@ -11,6 +11,7 @@ from kernelarc.agents import drafting, tuner
 from kernelarc.agents.protocol import Proposal, View
 from kernelarc.agents.strategy import Strategy
 from kernelarc.guard.verdict import passed_times
+from kernelarc.moves.binding import BINDING, binding_in
 from kernelarc.moves.space import Space, describe, recipe_key
 from kernelarc.store.records import Attempt, Line, Recipe
 
@@ -19,6 +20,7 @@ _NEUTRAL = 1.05  # of the time without the move
 _OVERTAKEN = 0.85  # of the leader's speed, on the shape where a line comes closest
 _LATELY, _STEEPNESS = 32, 4  # conclusions; at 0.85 of the leader's speed, a batch is halved
 _EXPLORING = 0.3  # how often a move other than the line's best is tuned
+_WRONG = "INCORRECT_NUMERICAL"
 
 
 class Idea(NamedTuple):
@@ -61,7 +63,7 @@ class BuiltInAgent:
             self._joins(line, attempts, view),
             self._refinements(line, attempts, rng),
         ):
-            if chosen := list(itertools.islice(self._untried(ideas, view), self._batch(view))):
+            if chosen := list(itertools.islice(self._plausible(self._untried(ideas, view), view), self._batch(view))):
                 return [
                     Proposal(recipe, self._space.render(recipe), f"{why}: {describe(recipe)}", parent, focus)
                     for recipe, why, parent, focus in chosen
@@ -90,6 +92,19 @@ class BuiltInAgent:
                 seen.add(key)
                 if self._space.is_valid(idea.recipe):
                     yield idea
+
+    def _plausible(self, ideas: Iterator[Idea], view: View) -> Iterator[Idea]:
+        """A binding is a guess. Each gets one try at a time until it proves wrong, and none while another stands."""
+        passed = {binding for c in view.conclusions if c.speedups and (binding := binding_in(c.recipe))}
+        failures = [(attempt.recipe, attempt.evidence.failure) for attempt in view.history]
+        spent = {binding_in(recipe) for recipe, failure in failures if failure and failure.status == _WRONG}
+        is_settled = bool(passed - spent)
+        for idea in ideas:
+            if not (binding := binding_in(idea.recipe)) or binding in passed:
+                yield idea
+            elif not is_settled and binding not in spent:
+                spent.add(binding)
+                yield idea
 
     def _openings(self, line: Line, rank: int) -> Iterator[Idea]:
         parent = line.sources[0] if line.sources else None
@@ -132,7 +147,9 @@ class BuiltInAgent:
             rng.shuffle(moves)
         for move in moves:
             trials = [(attempt.recipe[move], _time_on(attempt, focus)) for attempt in ranked if move in attempt.recipe]
-            for knobs in tuner.suggestions(self._space.knobs[move], trials, rng):
+            values, own = self._space.knobs[move], anchors[move].recipe[move]
+            settled = {BINDING: [own[BINDING]]} if binding_in({move: own}) else {}
+            for knobs in tuner.suggestions({**values, **settled}, trials, rng):
                 yield Idea(anchors[move].recipe | {move: knobs}, "tune", anchors[move].number, focus)
 
 

@@ -26,6 +26,7 @@ _MATRIX_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 @dataclass(frozen=True)
 class Observation:
     inputs: list[Any]  # tensors are on the meta device
+    outputs: Any  # likewise
     described: tuple[Any, ...]  # each input as a gate sees it
     varying: frozenset[int]  # the inputs that look different to a gate from one draw to the next
     destinations: list[tuple[str, list[int]]]  # dtype and shape of each output tensor
@@ -57,11 +58,11 @@ class Survey:
     gated: list[int]  # the inputs that a gate looks at
 
 
-def skeleton(inputs: list[Any]) -> list[Any]:
+def skeleton(tree: Any) -> Any:
     def hollow(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
-    return list(pytree.tree_map_only(torch.Tensor, hollow, inputs))
+    return pytree.tree_map_only(torch.Tensor, hollow, tree)
 
 
 def take_survey(reference: Reference) -> Survey:
@@ -113,6 +114,7 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
     floats = [tensor for tensor in packing.tensors(inputs) if tensor.dtype in _MATRIX_DTYPES]
     return Observation(
         inputs=skeleton(inputs),
+        outputs=skeleton(packing.settled(outputs)),
         described=described,
         varying=varying,
         destinations=[(str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for tensor in results],

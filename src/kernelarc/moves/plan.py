@@ -16,7 +16,7 @@ WIDTH = 120
 _RESHAPES = ("reshape", "narrow", "expand", "unsqueeze", "squeeze")
 _RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signature", "graphed", "compiled_copy", "run"}
 _RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "householder", "plan", "outputs", "PLANS", "TUNED_ON"}
-_RESERVED |= {"hopper", "masked", "split"}
+_RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward"}
 
 
 @dataclass

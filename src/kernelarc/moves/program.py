@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,16 @@ class Code:
     text: str
 
 
+@dataclass(frozen=True)
+class Interface:
+    """The reference from outside, which is known even if it does not trace. Tensors are on the meta device."""
+
+    function: Callable[..., Any]
+    inputs: list[Any]
+    outputs: Any
+    quantises: bool
+
+
 @dataclass
 class Program:
     target: Target
@@ -47,6 +57,7 @@ class Program:
     files: dict[str, str] = field(default_factory=dict)  # generated modules that it calls
     definitions: dict[str, str] = field(default_factory=dict)  # module-level names that it reads
     findings: dict[Any, Any] = field(default_factory=dict)  # slow analyses, shared by all copies
+    interface: Interface | None = None
 
     def copy(self) -> "Program":
         graph = None

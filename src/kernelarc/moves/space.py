@@ -8,7 +8,7 @@ from typing import Any
 from torch._ops import OpOverload
 
 from kernelarc.gpu.target import Target
-from kernelarc.guard.survey import Shape
+from kernelarc.guard.survey import Observation, Shape
 from kernelarc.moves import (
     attention,
     declared,
@@ -18,6 +18,9 @@ from kernelarc.moves import (
     library_gemm,
     masked_attention,
     merge,
+    moe_backward,
+    nvfp4_attention,
+    paged_prefill,
     qr,
     scheduling,
     solution,
@@ -26,7 +29,7 @@ from kernelarc.moves import (
 )
 from kernelarc.moves.move import KnobValues
 from kernelarc.moves.plan import Plan, unique_name, write_plan
-from kernelarc.moves.program import Program
+from kernelarc.moves.program import Interface, Program
 from kernelarc.moves.sources import source_in
 from kernelarc.moves.trace import trace
 from kernelarc.problem.candidate import ENTRY, Candidate
@@ -38,6 +41,9 @@ from kernelarc.store.records import Knobs, Recipe
 MOVES = {
     move.name: move
     for move in (
+        paged_prefill.PAGED_PREFILL,
+        nvfp4_attention.NVFP4_ATTENTION,
+        moe_backward.MOE_BACKWARD,
         scheduling.NO_HOST_SYNC,
         masked_attention.MASKED_ATTENTION,
         attention.SDPA,
@@ -85,6 +91,12 @@ def compatible(names: Iterable[str]) -> bool:
     return len(set(slots)) == len(slots)
 
 
+def _program(function: Callable[..., Any], seen: Observation, target: Target, varying: bool) -> Program:
+    program = trace(function, seen.inputs, target, updates=seen.updates_inputs, varying=varying)
+    program.interface = Interface(function, seen.inputs, seen.outputs, quantises=bool(seen.traits.last_quantisation))
+    return program
+
+
 class Space:
     def __init__(
         self,
@@ -102,10 +114,7 @@ class Space:
         taken: set[str] = set()
         self._parameters = [unique_name(name, taken) for name in problem.input_names]
         varying = len(gated) < len(self._parameters)
-        self.programs = [
-            trace(function, shape.seen.inputs, target, updates=shape.seen.updates_inputs, varying=varying)
-            for shape in shapes
-        ]
+        self.programs = [_program(function, shape.seen, target, varying) for shape in shapes]
         self.knobs: dict[str, KnobValues] = {}  # of the moves that apply
         self.priors: dict[str, list[Knobs]] = {}
         for name, move in MOVES.items():

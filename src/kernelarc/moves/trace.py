@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from kernelarc.gpu.target import Target
@@ -19,12 +20,28 @@ from kernelarc.moves.program import Program, aten, returned_nodes, value
 from kernelarc.problem.errors import one_line
 
 MAX_NODES = 2000
+_TOO_LONG = f"it makes more than {MAX_NODES} calls"
 MAX_CONSTANT_ELEMENTS = 4096
 SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
 
 
 class _Untraceable(Exception):
     pass
+
+
+class _Impatient(TorchFunctionMode):
+    """A loop over every batch and head would take minutes to trace, only to be found too long."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._left = 2 * MAX_NODES  # a cast that changes nothing makes no node
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self._left -= isinstance(result, torch.Tensor)
+        if self._left < 0:
+            raise _Untraceable(_TOO_LONG)
+        return result
 
 
 def trace(function: Callable[..., Any], inputs: list[Any], target: Target, *, updates: bool, varying: bool) -> Program:
@@ -52,7 +69,8 @@ def _record(function: Callable[..., Any], inputs: list[Any], device: torch.devic
     def flat(*given: torch.Tensor) -> list[torch.Tensor]:
         supply = iter(given)
         leaves = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for _, leaf in located]
-        returned.append(function(*pytree.tree_unflatten(leaves, structure)))
+        with _Impatient():
+            returned.append(function(*pytree.tree_unflatten(leaves, structure)))
         return [leaf for leaf in pytree.tree_leaves(returned[0]) if isinstance(leaf, torch.Tensor)]
 
     with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True):
@@ -79,12 +97,12 @@ def _hollow(traced: Any) -> Any:
 def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
     """A graph that holds nothing of the trace's fake tensors, and returns the reference's own structure."""
     if len(module.graph.nodes) > MAX_NODES:
-        raise _Untraceable(f"it makes more than {MAX_NODES} calls")
+        raise _Untraceable(_TOO_LONG)
     graph, remaining = Graph(), iter(paths)
     copies: dict[Node, Node] = {}
     for node in module.graph.nodes:
         if node.op == "output":
-            graph.output(_outputs(returned, [copies[result] for result in node.args[0]]))
+            graph.output(structured(returned, [copies[result] for result in node.args[0]]))
         elif node.op == "get_attr":
             copies[node] = _constant(graph, getattr(module, node.target))
         elif node.target is not torch._C._set_grad_enabled:
@@ -96,13 +114,14 @@ def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
     return graph
 
 
-def _outputs(returned: Any, nodes: list[Node]) -> Any:
+def structured(returned: Any, nodes: list[Node]) -> Any:
+    """`returned`, with the next of `nodes` in the place of each tensor."""
     if isinstance(returned, torch.Tensor):
         return nodes.pop(0)
     if isinstance(returned, dict):
-        return {key: _outputs(item, nodes) for key, item in returned.items()}
+        return {key: structured(item, nodes) for key, item in returned.items()}
     if isinstance(returned, list | tuple):
-        items = [_outputs(item, nodes) for item in returned]
+        items = [structured(item, nodes) for item in returned]
         return items if isinstance(returned, list) else tuple(items)
     if not (returned is None or isinstance(returned, int | float | str)):
         raise _Untraceable("it returns a number that depends on the data")

@@ -58,6 +58,13 @@ def _largest(largest: tl.tensor, which: tl.constexpr, plane: tl.tensor, PER_HEAD
 
 
 @triton.jit
+def _scales(
+    largest: tl.tensor, which: tl.constexpr, plane: tl.tensor, PER_HEAD: tl.constexpr, BY_RECIPROCAL: tl.constexpr
+) -> tl.tuple:
+    return tensor_scales(tl.load(_largest(largest, which, plane, PER_HEAD)), BY_RECIPROCAL)
+
+
+@triton.jit
 def _measure(
     inputs: tl.tuple, largest: tl.tensor, batch: tl.tensor, ROOM: tl.constexpr, PER_HEAD: tl.constexpr
 ) -> None:
@@ -98,14 +105,15 @@ def _load_operand(
 @triton.jit
 def _quantise_tiles(
     k: tl.tuple, v: tl.tuple, keys: tl.tuple, values: tl.tuple, largest: tl.tensor,
-    ROOM: tl.constexpr, BLOCK_K: tl.constexpr, PER_HEAD: tl.constexpr, NATIVE: tl.constexpr,
+    ROOM: tl.constexpr, BLOCK_K: tl.constexpr, PER_HEAD: tl.constexpr, BY_RECIPROCAL: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tile by tile and padded, each along the axis that its product contracts."""
     tile, across = tl.program_id(0), tl.cdiv(k[1][2], BLOCK_K)
     plane, rows = tile // across, tile % across * BLOCK_K + tl.arange(0, BLOCK_K)
-    k_scales = tensor_scales(tl.load(_largest(largest, _K, plane, PER_HEAD)))
+    k_scales = _scales(largest, _K, plane, PER_HEAD, BY_RECIPROCAL)
     _store_operand(keys, tile, _tile(k, plane, rows, ROOM), k_scales, NATIVE)
-    v_scales = tensor_scales(tl.load(_largest(largest, _V, plane, PER_HEAD)))
+    v_scales = _scales(largest, _V, plane, PER_HEAD, BY_RECIPROCAL)
     _store_operand(values, tile, _tile(v, plane, rows, ROOM).T, v_scales, NATIVE)
 
 
@@ -114,7 +122,7 @@ def _pass(
     q: tl.tuple, keys: tl.tuple, values: tl.tuple, mask: tl.tensor, mask_strides: tl.tuple, largest: tl.tensor,
     statistics: tl.tensor, out: tl.tensor, weights: tl.tensor, scale: tl.tensor, group: tl.tensor, length: tl.tensor,
     ROOM: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, IS_RAGGED: tl.constexpr, PER_HEAD: tl.constexpr,
-    NATIVE: tl.constexpr, STAGES: tl.constexpr, IS_SECOND: tl.constexpr,
+    BY_RECIPROCAL: tl.constexpr, NATIVE: tl.constexpr, STAGES: tl.constexpr, IS_SECOND: tl.constexpr,
 ) -> None:  # fmt: skip
     _, heads, queries, size = q[1]
     # The heads of one block of queries run together, since they read the same part of the mask.
@@ -122,8 +130,8 @@ def _pass(
     batch, block = tl.program_id(0) // heads // down, tl.program_id(0) // heads % down
     # Rows past the end repeat the last, and so write what it writes.
     plane, rows = batch * heads + head, tl.minimum(block * BLOCK_Q + tl.arange(0, BLOCK_Q), queries - 1)
-    q_scales = tensor_scales(tl.load(_largest(largest, _Q, plane, PER_HEAD)))
-    decode = q_scales[1] * tensor_scales(tl.load(_largest(largest, _K, plane // group, PER_HEAD)))[1]
+    q_scales = _scales(largest, _Q, plane, PER_HEAD, BY_RECIPROCAL)
+    decode = q_scales[1] * _scales(largest, _K, plane // group, PER_HEAD, BY_RECIPROCAL)[1]
     query, place = quantised(_tile(q, plane, rows, ROOM), q_scales, NATIVE), plane.to(tl.int64) * queries + rows
     if mask is not None:
         mask += batch.to(tl.int64) * mask_strides[0] + head.to(tl.int64) * mask_strides[1]
@@ -131,7 +139,7 @@ def _pass(
     zero = 0.0 * decode if NATIVE else 0.0  # Triton 3.6 and 3.7 fail on a native product added to a constant
     if IS_SECOND:
         peak, share = tl.load(statistics + 2 * place), tl.load(statistics + 2 * place + 1)
-        p_scales = tensor_scales(tl.load(_largest(largest, _P, plane, PER_HEAD)))
+        p_scales = _scales(largest, _P, plane, PER_HEAD, BY_RECIPROCAL)
         result = tl.full((BLOCK_Q, ROOM), zero, tl.float32)
     else:
         peak, total = tl.full((BLOCK_Q,), float("-inf"), tl.float32), tl.zeros((BLOCK_Q,), tl.float32)
@@ -156,7 +164,7 @@ def _pass(
             total *= tl.exp2((last_peak - level) * _LOG2_E)
             total += tl.sum(tl.exp2((scores - level[:, None]) * _LOG2_E), 1)
     if IS_SECOND:
-        decode = p_scales[1] * tensor_scales(tl.load(_largest(largest, _V, plane // group, PER_HEAD)))[1]
+        decode = p_scales[1] * _scales(largest, _V, plane // group, PER_HEAD, BY_RECIPROCAL)[1]
         columns = tl.arange(0, ROOM)[None, :]
         tl.store(out + place[:, None] * size + columns, as_bf16(result) * decode, columns < size)
     else:
@@ -175,7 +183,7 @@ def _buffers(like: Tensor, numbers: int, native: bool) -> tuple[Tensor, ...]:
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None, *, per_head: bool = False,
-    config: Config,
+    by_reciprocal: bool = False, config: Config,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """As `kernelarc.ops.nvfp4_attention`, for heads of a size up to 256, and no empty axis."""
     (batch, heads, queries, size), (kv_heads, length), room = q.shape, k.shape[1:3], _room(q.shape[3])
@@ -189,14 +197,16 @@ def attention(
     _measure[(measured, len(inputs))](inputs, largest, batch, room, per_head)
     tiles = batch * kv_heads * triton.cdiv(length, block_k)
     keys, values = (_buffers(k, tiles * block_k * room, native) for _ in range(2))
-    _quantise_tiles[(tiles,)](*inputs[1:], keys, values, largest, room, block_k, per_head, native, num_warps=8)
+    _quantise_tiles[(tiles,)](
+        *inputs[1:], keys, values, largest, room, block_k, per_head, by_reciprocal, native, num_warps=8
+    )
     statistics = q.new_empty((batch, heads, queries, 2), dtype=torch.float32)
     out, weights = q.new_empty(q.shape), q.new_empty((batch, heads, queries, length))
     for is_second in (False, True):
         _pass[(batch * heads * triton.cdiv(queries, block_q),)](
             inputs[0], keys, values, mask, None if mask is None else mask.stride(), largest, statistics, out, weights,
             size**-0.5 if scale is None else float(scale), heads // kv_heads, length,
-            room, block_q, block_k, length % block_k != 0, per_head, native, stages, is_second,
+            room, block_q, block_k, length % block_k != 0, per_head, by_reciprocal, native, stages, is_second,
             num_warps=max(4, block_q // 16),
         )  # fmt: skip
     return out, weights

@@ -31,12 +31,16 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tensor_scales(largest_bits: tl.tensor) -> tl.tuple:
-    """The factor that encodes a tensor, and the one that decodes it."""
-    largest = largest_bits.to(tl.float32, bitcast=True)
-    encode = tl.div_rn(tl.full((), _LARGEST_E4M3 * _LARGEST_E2M1, tl.float32), largest)
+def tensor_scales(largest_bits: tl.tensor, BY_RECIPROCAL: tl.constexpr) -> tl.tuple:
+    """The factor that encodes a tensor, and the one that decodes it.
+
+    PyTorch divides a number by a tensor by way of its reciprocal. That moves a last bit, and with it every tie.
+    """
+    largest, one = largest_bits.to(tl.float32, bitcast=True), tl.full((), 1.0, tl.float32)
+    top = one * (_LARGEST_E4M3 * _LARGEST_E2M1)
+    encode = tl.div_rn(one, largest) * top if BY_RECIPROCAL else tl.div_rn(top, largest)
     encode = tl.where(encode > _LARGEST_FP32, _LARGEST_FP32, encode)
-    return encode, tl.div_rn(tl.full((), 1.0, tl.float32), encode)
+    return encode, tl.div_rn(one, encode)
 
 
 @triton.jit

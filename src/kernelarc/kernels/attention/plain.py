@@ -32,10 +32,11 @@ def paged_attention(
     return out, lse
 
 
-def nvfp4_quantised(x: Tensor, per_head: bool) -> tuple[Tensor, Tensor]:
+def nvfp4_quantised(x: Tensor, per_head: bool, by_reciprocal: bool = False) -> tuple[Tensor, Tensor]:
     """Along the last axis of [batch, heads, rows, terms]: each number times its block's scale, and the last factor."""
     largest = x.abs().amax((2, 3) if per_head else (0, 1, 2, 3), keepdim=True).float()
-    encode = (torch.full_like(largest, 448 * 6) / largest).clamp(max=_LARGEST_FP32)[..., None]
+    encode = largest.reciprocal() * (448 * 6) if by_reciprocal else torch.full_like(largest, 448 * 6) / largest
+    encode = encode.clamp(max=_LARGEST_FP32)[..., None]
     blocks, decode = x.unflatten(-1, (-1, 16)), encode.reciprocal()
     scale = (encode * (blocks.abs().amax(-1, keepdim=True) / 6)).to(torch.float8_e4m3fn).float()
     numbers = (blocks * (scale * decode).reciprocal().clamp(max=_LARGEST_FP32)).clamp(-6, 6)
@@ -43,17 +44,20 @@ def nvfp4_quantised(x: Tensor, per_head: bool) -> tuple[Tensor, Tensor]:
     return ((numbers / step).round() * step * scale).flatten(-2), decode[..., 0]
 
 
-def _nvfp4_product(a: Tensor, b: Tensor, per_head: bool) -> Tensor:
+def _nvfp4_product(a: Tensor, b: Tensor, per_head: bool, by_reciprocal: bool) -> Tensor:
     """`a @ b.mT`, where a head of `b` serves a group of `a`'s."""
-    (left, left_decode), (right, right_decode) = nvfp4_quantised(a, per_head), nvfp4_quantised(b, per_head)
+    (left, left_decode), (right, right_decode) = (nvfp4_quantised(x, per_head, by_reciprocal) for x in (a, b))
     sums = (left.view(*b.shape[:2], -1, a.shape[3]) @ right.mT).view(*a.shape[:3], -1).bfloat16()
     right_decode = right_decode.repeat_interleave(a.shape[1] // b.shape[1], 1) if per_head else right_decode
     return (sums * (left_decode * right_decode)).bfloat16()
 
 
 def nvfp4_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None, *, per_head: bool = False
-) -> tuple[Tensor, Tensor]:
-    scores = _nvfp4_product(q.contiguous(), k, per_head) * (q.shape[3] ** -0.5 if scale is None else scale)
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None, *, per_head: bool = False,
+    by_reciprocal: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    scores = _nvfp4_product(q.contiguous(), k, per_head, by_reciprocal) * (
+        q.shape[3] ** -0.5 if scale is None else scale
+    )
     weights = (scores if mask is None else (scores + mask).bfloat16()).float().softmax(-1).bfloat16()
-    return _nvfp4_product(weights, v.mT, per_head), weights
+    return _nvfp4_product(weights, v.mT, per_head, by_reciprocal), weights

@@ -1,0 +1,100 @@
+"""A reference with the signature of paged attention as one call of that kernel."""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from kernelarc.gpu.target import Target
+from kernelarc.kernels.attention import paged, plain
+from kernelarc.moves.binding import Family, Guess, Reading, bound_move
+from kernelarc.moves.probe import mismatch
+from kernelarc.moves.program import Code, Interface, Kernel
+from kernelarc.ops.attention import check_paged, empty_paged_results
+from kernelarc.ops.dispatch import HALVES
+from kernelarc.store.records import Knobs
+
+_KNOBS = {"block_q": [16, 64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
+_USUAL = ((128, 128, 3), (64, 64, 3), (128, 64, 3), (64, 32, 2), (16, 64, 2))
+_CACHES = ("k_cache", "v_cache")
+# Each request's queries and pages. A reference may refuse the second batch, in which some queries see no key.
+_PROBES = (((2, 5), (3, 3), (1, 2)), ((4, 1), (0, 2), (2, 0)))
+_PROBED_PAGES = 12
+
+
+def _shapes(scale: float | Tensor | None, **tensors: Any) -> tuple[Tensor, Tensor]:
+    check_paged(**tensors)
+    if tensors["q"].dtype not in HALVES or not paged.covers(tensors["q"], tensors["k_cache"], tensors["kv_indices"]):
+        raise ValueError("the kernel does not cover these inputs")
+    return empty_paged_results(tensors["q"])
+
+
+def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, Any] | None:
+    config = paged.Config(*(int(str(knobs[name])) for name in _KNOBS))
+    fits = config.shared_bytes(given["q"].shape[2]) <= target.shared_memory
+    return {"config": Code(f"paged.{config!r}")} if fits else None
+
+
+def _ragged(requests: tuple[tuple[int, int], ...], like: dict[str, Any]) -> dict[str, Tensor]:
+    """With the heads and the page size of `like`, on which a reference may insist."""
+    generator, page = torch.Generator().manual_seed(0), like["k_cache"].shape[1]
+    queries = [1 if like["qo_indptr"] is None else count for count, _ in requests]
+    pages = [count for _, count in requests]
+    rows = {"q": sum(queries)} | dict.fromkeys(_CACHES, _PROBED_PAGES)
+    return {name: torch.randn(count, *like[name].shape[1:], generator=generator) for name, count in rows.items()} | {
+        "qo_indptr": torch.tensor([0, *itertools.accumulate(queries)]),
+        "kv_indptr": torch.tensor([0, *itertools.accumulate(pages)]),
+        "kv_indices": torch.randperm(_PROBED_PAGES, generator=generator)[: sum(pages)],
+        "last_page_len": 1 + 2 * torch.arange(len(requests)) % page,
+        "scale": torch.tensor(0.125),
+    }
+
+
+def _sift(guesses: list[Guess], interface: Interface) -> list[Guess]:
+    """Those that agree on ragged batches, if any does; else those that the reference could not be asked about.
+
+    The guard never varies offsets. Where a workload has as many keys as queries, it could not tell the two sets of
+    offsets apart, or a mask aligned at the start from one aligned at the end. Other data of the same shapes would.
+    """
+    guesses = [
+        guess for guess in guesses if 1 in guess.results or not guess.reading.options
+    ]  # a base, but no logarithm
+    draws = [functools.partial(_ragged, requests) for requests in _PROBES]
+    found = [
+        {mismatch(guess, interface, draw, plain.paged_attention, 0.05) for draw in draws} - {None} for guess in guesses
+    ]
+    agreeing = [guess for guess, shares in zip(guesses, found, strict=True) if shares == {0}]
+    # An integer may be a size, and then the small batches were no valid input.
+    has_sizes = any(type(leaf) is int for leaf in pytree.tree_leaves(interface.inputs))
+    return agreeing or [guess for guess, shares in zip(guesses, found, strict=True) if has_sizes or not shares]
+
+
+_FAMILY = Family(
+    Kernel("kernels.attention.paged", "attention"),
+    {
+        "q": 3,
+        "k_cache": 4,
+        "v_cache": 4,
+        "qo_indptr": 1,
+        "kv_indptr": 1,
+        "kv_indices": 1,
+        "scale": 0,
+        "last_page_len": 1,
+    },
+    ("out", "lse"),
+    _shapes,
+    readings=(
+        Reading(),
+        Reading("ln", {"natural_log": True}),
+        Reading("heads first", swapped=_CACHES),
+        Reading("heads first ln", {"natural_log": True}, _CACHES),
+    ),
+    knobs=lambda _: _KNOBS,
+    priors=lambda _: [dict(zip(_KNOBS, values, strict=True)) for values in _USUAL],
+    options=_options,
+    sift=_sift,
+)
+PAGED_PREFILL = bound_move("paged_prefill", "causal attention over a paged cache as one launch", _FAMILY)

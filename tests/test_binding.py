@@ -1,0 +1,142 @@
+"""Families that are bound by signature. Without a GPU, the guard's own rules judge kernels in the interpreter."""
+
+import json
+
+import pytest
+import torch
+from helpers import json_of, kernelarc, load, problem, space_of, write_problem
+from looping_references import FAMILIES, LOOK_ALIKES, looping_problem
+from test_agents import Script
+
+from kernelarc.gpu.target import described_target
+from kernelarc.guard.answers.compare import Results
+from kernelarc.guard.answers.oracle import Oracle
+from kernelarc.guard.fault import Fault
+from kernelarc.guard.survey import take_survey
+from kernelarc.moves.binding import BINDING, binding_in
+from kernelarc.problem.locate import BUNDLED, load_problem
+from kernelarc.problem.reference import clone
+
+CPU, AGENT = torch.device("cpu"), "tile-size"
+SMALL = {
+    "paged-prefill": {"requests": 3, "queries": 12, "keys": 12, "heads": 4, "kv_heads": 2, "size": 16},
+    "nvfp4-attention": {"batch": 1, "seq": 32, "heads": 2, "kv_heads": 1, "size": 32},
+    "moe-backward": {"tokens": 20, "experts": 3, "choices": 2, "hidden": 64, "inner": 32},
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    """At these sizes, one weight that is quantised otherwise is more than a tolerance forgives."""
+    monkeypatch.setattr("kernelarc.guard.answers.inputs.reseed", lambda device: None)
+    torch.manual_seed(0)
+
+
+def small_folder(name, folder, **axes):
+    """A bundled problem with one small workload."""
+    first = (BUNDLED / name / "workload.jsonl").read_text().splitlines()[0]
+    for file in ("definition.json", "reference.py"):
+        (folder / file).write_text((BUNDLED / name / file).read_text())
+    (folder / "workload.jsonl").write_text(json.dumps(json.loads(first) | {"axes": SMALL[name] | axes}))
+    return folder
+
+
+def search(posed, device, folder, turns):
+    """The binding of each of the agent's proposals, and whether it is right. Then it gets a made-up time."""
+    reference, space = space_of(posed, device, None if device.type == "cuda" else described_target(90))
+    survey, script, verdicts = take_survey(reference), Script(folder / "campaign", space), []
+    oracle = Oracle(reference, survey.inputs, [seen.traits for seen in survey.observations])
+
+    def is_right(candidate):
+        module, question = load(candidate, folder), oracle.question(0)
+        outputs = module.run(*(inputs := clone(question.inputs)))
+        assert module.signature(*inputs) in module.PLANS and type(outputs) is type(question.expected.outputs)
+        try:
+            oracle.check(question, Results(outputs, inputs))
+        except Fault:
+            return False
+        return True
+
+    for _ in range(turns):
+        for proposal in script.agents[AGENT].propose(script.lines[AGENT], script.view(AGENT)):
+            if binding := binding_in(proposal.recipe):  # other knobs are the business of the kernels' own tests
+                verdicts.append((binding[1], (binding[1], True) in verdicts or is_right(proposal.candidate)))
+            script.record(AGENT, proposal.recipe, 0.5 if binding and verdicts[-1][1] else None, "INCORRECT_NUMERICAL")
+    return verdicts
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_the_first_guess_binds_each_bundled_problem(name, kernel_device, tmp_path):
+    [(_, is_right)] = search(load_problem(str(small_folder(name, tmp_path))), kernel_device, tmp_path, turns=1)
+    assert is_right
+
+
+@pytest.mark.parametrize(
+    ("family", "binding"),
+    [
+        ("paged_prefill", "6 2 1 7 4 0 3 5 -> 1 0 heads first ln"),
+        ("nvfp4_attention", "2 4 1 0 3 -> 1 0 per head reciprocal"),
+        ("moe_backward", "5 3 6 4 2 0 1 -> 2 4 3 1 0 transposed"),
+    ],
+)
+def test_a_reference_in_another_style_is_bound_and_then_only_that_binding_is_tuned(
+    family, binding, kernel_device, tmp_path
+):
+    verdicts = search(looping_problem(family, 32), kernel_device, tmp_path, turns=4)
+    wrong = [text for text, is_right in verdicts if not is_right]
+    assert {text for text, is_right in verdicts if is_right} == {binding} and binding not in wrong
+    assert len(set(wrong)) == len(wrong) and len(verdicts) - len(wrong) > 1
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_a_look_alike_is_turned_down_after_at_most_one_try_of_each_binding(name, kernel_device, tmp_path):
+    family, *edit = LOOK_ALIKES[name]
+    verdicts = search(looping_problem(family, 16 if family == "moe_backward" else 32, edit), kernel_device, tmp_path, 4)
+    assert not any(is_right for _, is_right in verdicts)
+    assert len(set(verdicts)) == len(verdicts)
+    assert bool(verdicts) == (name in ("mask before the scale", "GELU"))  # the others never reach the guard
+
+
+def test_a_paged_reference_that_runs_only_at_its_own_sizes_is_left_to_the_guard():
+    posed = looping_problem("paged_prefill", 32, ("    for b in", "    assert len(x) == 64\n    for b in"))
+    assert (
+        "6 2 1 7 4 0 3 5 -> 1 0 heads first ln"
+        in space_of(posed, CPU, described_target(90))[1].knobs["paged_prefill"][BINDING]
+    )
+
+
+@pytest.mark.parametrize(("numerator", "division"), [("2688", " reciprocal"), ("torch.tensor(2688.0)", "")])
+def test_the_reference_s_own_way_to_divide_is_tried_first(numerator, division):
+    posed = looping_problem("nvfp4_attention", 32, ("g = 2688", f"g = {numerator}"))
+    _, space = space_of(posed, CPU, described_target(90))
+    assert space.priors["nvfp4_attention"][0][BINDING] == f"2 4 1 0 3 -> 1 0 per head{division}"
+
+
+def test_strict_precision_keeps_tf32_out_and_only_blackwell_is_offered_fp4_cores():
+    for strict, precisions in [(False, {"fp32", "tf32"}), (True, {"fp32"})]:
+        _, space = space_of(looping_problem("moe_backward", 8), CPU, described_target(90), strict=strict)
+        priors = space.priors["moe_backward"]
+        assert {prior["precision"] for prior in priors} == precisions == set(space.knobs["moe_backward"]["precision"])
+        assert space.loses_precision({"moe_backward": priors[-1]}) != strict
+    for card in (90, 100):
+        priors = space_of(looping_problem("nvfp4_attention", 32), CPU, described_target(card))[1].priors
+        assert not priors["nvfp4_attention"][0]["native"]
+        assert any(prior["native"] for prior in priors["nvfp4_attention"]) == (card == 100)
+
+
+def test_a_long_loop_is_given_up_before_it_is_traced(monkeypatch):
+    monkeypatch.setattr("kernelarc.moves.trace.MAX_NODES", 20)
+    counted = "def run(x):\n    for run.step in range(600):\n        x = x + 1\n    return x"
+    reference, space = space_of(problem(counted, {"x": [2]}), CPU)
+    assert space.programs[0].untraced_because.startswith("it makes more than")
+    assert reference.function.step == 40
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_campaign_keeps_the_bound_kernel(family, tmp_path):
+    text, inputs, outputs, workload = FAMILIES[family]
+    folder = write_problem(tmp_path / "problem", text, inputs, [workload | {"n": 128}], outputs)
+    assert json_of("optimize", folder, "--out", tmp_path / "campaign", "--budget", "60s")["speedup"]["eager"] > 1
+    assert kernelarc("export", tmp_path / "campaign", "--format", "python", "-o", tmp_path / "fast").returncode == 0
+    assert f"{family}({BINDING}=" in (tmp_path / "fast/solution.py").read_text()
