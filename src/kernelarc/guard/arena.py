@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,8 +33,10 @@ def _host_bytes(fd: int, size: int) -> torch.Tensor:
 class Arena:
     """The judge's side. It has an allocation to itself, because an IPC handle exposes a whole one."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self._device, self._pointer = device, None
+    def __init__(self, size: int, device: torch.device, working_bytes: int | None = None) -> None:
+        self._device, self._pointer, self._users = device, None, 1
+        self._working_bytes = 3 * size if working_bytes is None else working_bytes  # of an honest runner
+        self._mutex = threading.Lock()
         self.invitation: Message = {"size": size}
         self.fds: list[int] = []
         if device.type == "cuda":
@@ -50,10 +53,20 @@ class Arena:
         """Once a runner that ran out of memory has gone: would an honest one have fitted?"""
         if self._device.type == "cuda":
             free, _ = torch.cuda.mem_get_info(self._device)
-            if free < CONTEXT_BYTES + 3 * self.invitation["size"]:
+            if free < CONTEXT_BYTES + self._working_bytes:
                 raise MachineError(f"other processes have left only {free / 1e9:.1f} GB of {self._device} free")
 
+    def lent(self) -> "Arena":
+        """It stays open until it has been closed once more."""
+        with self._mutex:
+            self._users += 1
+        return self
+
     def close(self) -> None:
+        with self._mutex:
+            self._users -= 1
+            if self._users:
+                return
         self.bytes = torch.empty(0, dtype=torch.uint8)
         while self.fds:
             os.close(self.fds.pop())

@@ -28,7 +28,7 @@ def audit(
         for attempt in range(_TRIES):
             claimed = max(claimed, retime()) if attempt else claimed  # the machine may have become busier
             with caller.lock.turn(cost, timing=True) as turn:
-                caller.call(seat, caller.oracle.question(workload), turn)
+                caller.call(seat, caller.oracle.question(workload), turn, lingers=True)
                 found = min(found, *(_burst(seat, count, turn, queued) for count in _lengths(calls, attempt, queued)))
             if found <= SLOWER_BY * claimed + _LAUNCH_SECONDS + _MESSAGE_SECONDS / calls:
                 return

@@ -1,6 +1,7 @@
 """One call to a loaded candidate, its check, and who is to blame when either fails."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,10 @@ from kernelarc.guard import packing
 from kernelarc.guard.answers.compare import Results
 from kernelarc.guard.answers.oracle import Oracle, Question
 from kernelarc.guard.client import RunnerClient
-from kernelarc.guard.fault import Fault
+from kernelarc.guard.fault import Cancelled, Fault
+from kernelarc.guard.footprint import fingerprint
 from kernelarc.guard.lock import Cost, DeviceLock, Turn
+from kernelarc.guard.stage import Stage
 from kernelarc.guard.survey import Survey
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.reference import Reference
@@ -30,6 +33,12 @@ class Rejected(Exception):
     def __init__(self, seat: Seat, failure: Failure) -> None:
         super().__init__(failure.reason)
         self.seat, self.failure = seat, failure
+
+
+def _vacate(runner: RunnerClient, turn: Turn) -> None:
+    with contextlib.suppress(Fault, Cancelled):  # a runner that has gone holds nothing
+        if runner.alive:
+            runner.ask({"op": "vacate"}, turn)
 
 
 class Caller:
@@ -60,28 +69,53 @@ class Caller:
         clock: str | None = None,
         rehearsals: int = 0,
         fenced: bool = False,
+        lingers: bool = False,
     ) -> Any:
-        """Gives the outputs packed: they lie in the runner's arena until its next request."""
+        """Gives the outputs packed: they lie in the runner's arena until the next request that uses it.
+
+        With `lingers`, the runner keeps the memory of a large workload's call, to make it again in this turn.
+        """
         seen = self.survey.observations[question.workload]
         request = {
             "op": "call",
             "name": seat.candidate.id,
             "workload": question.workload,
-            "inputs": packing.pack(question.inputs, seat.runner.arena.bytes, keep_strides=True),
             "destinations": seen.destinations if seat.candidate.destination_passing else [],
             "clock": clock,
-            "rehearsals": 0 if seen.updates_inputs else rehearsals,
             "head_start": seen.head_start,
             "fenced": fenced,
         }
+        if stage := self.survey.inputs.stage:
+            turn.at_end[seat.runner] = functools.partial(_vacate, seat.runner, turn)
+        if stage and question.large:
+            return self._staged_call(seat, question, turn, stage, request | {"lingers": lingers})
+        request["rehearsals"] = 0 if seen.updates_inputs else rehearsals
+        request["inputs"] = packing.pack(question.inputs, seat.runner.arena.bytes, keep_strides=True)
+        if stage:
+            stage.clear_cache()
         self._synchronize()
         return seat.runner.ask(request, turn).get("values")
+
+    def _staged_call(self, seat: Seat, question: Question, turn: Turn, stage: Stage, request: dict[str, Any]) -> Any:
+        """The reference and the other seats use the same inputs next, so every call must be seen to leave them."""
+        assert question.inputs is stage.inputs
+        named = self.survey.inputs.named(question.inputs)
+        before = {path: fingerprint(tensor) for path, tensor in named.items()}
+        stage.clear_cache()
+        self._synchronize()
+        request |= {"op": "staged_call", "inputs": stage.packed, "part": question.part, "outputs_at": stage.free_from}
+        packed = seat.runner.ask(request, turn).get("values")
+        if changed := [path for path, tensor in named.items() if fingerprint(tensor) != before[path]]:
+            raise Fault("INCORRECT_NUMERICAL", f"it overwrote input {changed[0]}, which the reference leaves alone")
+        return packed
 
     def take(self, seat: Seat, packed: Any) -> Any:
         return packing.unpack(packed, seat.runner.arena.bytes, lambda raw: raw.to(self.device, copy=True))
 
     def reveal(self, seat: Seat, question: Question, outputs: Any, turn: Turn) -> tuple[Results, Any]:
         """The last call's results, and the outputs of the call before as they are now."""
+        if question.large:
+            return Results(outputs, question.inputs), None
         self._synchronize()
         match self.take(seat, seat.runner.ask({"op": "reveal", "name": seat.candidate.id}, turn).get("values")):
             case [list() as after, held] if len(after) == len(question.inputs):

@@ -6,6 +6,7 @@ from kernelarc.guard.answers.precision import measure_precision
 from kernelarc.guard.calls import Caller, Seat
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.lock import Cost, Turn
+from kernelarc.guard.parts import Part
 from kernelarc.problem.errors import InputError
 from kernelarc.store.records import Precision
 
@@ -24,6 +25,9 @@ def examine(caller: Caller, seat: Seat, workload: int, cost: Cost, *, strict: bo
             if strict and precision and precision.label == "reduced":
                 raise Fault("INCORRECT_NUMERICAL", f"{precision.output} has {precision.described}")
         traits = question.traits
+        for part in _other_parts(question):
+            with caller.blame(seat, workload, "call on poisoned buffers"):
+                caller.checked_call(seat, oracle.question(workload, question.inputs, part=part), turn, fenced=True)
         del question, results
         for name, inputs in hidden_rounds(caller.survey.inputs, workload, traits):
             question = oracle.question(workload, inputs, name)
@@ -33,6 +37,12 @@ def examine(caller: Caller, seat: Seat, workload: int, cost: Cost, *, strict: bo
             except Unstable as cause:
                 oracle.notes[f"the hidden round with {name} is dropped, as the reference is unstable: {cause}"] = None
     return precision
+
+
+def _other_parts(question: Question) -> list[Part]:
+    """With these, every element of a large workload's outputs has been compared."""
+    parts = [question.large.part(first) for first in range(question.large.parts)] if question.large else []
+    return [part for part in parts if part != question.part]
 
 
 def _hidden_call(caller: Caller, seat: Seat, question: Question, turn: Turn) -> None:

@@ -17,15 +17,18 @@ import torch
 from kernelarc.guard import clocks, devices, verdict
 from kernelarc.guard.answers.oracle import Oracle
 from kernelarc.guard.answers.soundness import require_sound
+from kernelarc.guard.arena import Arena
 from kernelarc.guard.audit import audit
 from kernelarc.guard.calls import Caller, Rejected, Seat
 from kernelarc.guard.drift import Drift
 from kernelarc.guard.examination import examine
+from kernelarc.guard.footprint import notes_on_large
 from kernelarc.guard.hearing import Entrant, Hearing, Rules
 from kernelarc.guard.launcher import Launcher
 from kernelarc.guard.lock import Cost, DeviceLock
 from kernelarc.guard.pool import Pool
 from kernelarc.guard.rounds import Effort, Rounds
+from kernelarc.guard.stage import Stage
 from kernelarc.guard.survey import take_survey
 from kernelarc.guard.syntax import inspect_source
 from kernelarc.problem import fp4
@@ -57,24 +60,41 @@ class Judge:
         self.lock = DeviceLock(self.device)
         with self.lock.turn(Cost()):
             self.survey = take_survey(reference)
-            self.shapes = self.survey.shapes
+            self.shapes, stage = self.survey.shapes, self._set_stage()
             by_size = sorted(range(len(self.shapes)), key=lambda shape: self.shapes[shape].seen.moved_bytes)
             oracle = Oracle(reference, self.survey.inputs, [seen.traits for seen in self.survey.observations])
-            require_sound(oracle, self.survey.inputs, [self.shapes[shape].workloads[0] for shape in by_size])
+            try:
+                require_sound(oracle, self.survey.inputs, [self.shapes[shape].workloads[0] for shape in by_size])
+            except BaseException:
+                if stage:
+                    stage.close()
+                raise
         self.notes = oracle.notes  # what the checks have found out about the problem
         if fp4.is_emulated(reference.problem.reference, self.device):
             self.notes[fp4.EMULATED] = None
+        self.notes |= dict.fromkeys(notes_on_large(reference.problem, self.survey.inputs.large))
         on_device = self.device.type == "cuda" and rules.objective == "device"
         self.clock = (clocks.CUPTI if clocks.has_cupti() else clocks.EVENTS) if on_device else clocks.WALL
         arena_bytes = max(seen.arena_bytes for seen in self.survey.observations)
         clock_names = list({self.clock, clocks.WALL})
-        self.pool = Pool(launcher, self.lock, self.device, arena_bytes, clock_names, rules.limits, sharers)
+        self.pool = Pool(launcher, self.lock, self.device, arena_bytes, clock_names, rules.limits, sharers, stage)
         self.margin, self.drift = verdict.MAX_MARGIN, Drift()
         self.caller = Caller(reference, self.survey, oracle, self.lock)
         self._rounds = Rounds(self.caller)
         self._places = threading.Semaphore(self.pool.size)
         spread = {by_size[round(step * (len(by_size) - 1) / (REPRESENTATIVES - 1))] for step in range(REPRESENTATIVES)}
         self.representatives = sorted(spread)
+
+    def _set_stage(self) -> Arena | None:
+        """If a workload is large. The pool closes it."""
+        source, observations = self.survey.inputs, self.survey.observations
+        source.large = {index: seen.large for index, seen in enumerate(observations) if seen.large}
+        if not source.large:
+            return None
+        output_bytes = max(large.output_bytes for large in source.large.values())
+        source.stage = Stage(max(seen.arena_bytes for seen in observations), output_bytes, self.device)
+        self.lock.guards_a_stage = True
+        return source.stage.arena
 
     def all_threads(self) -> contextlib.AbstractContextManager[None]:
         """As many as a runner has, for measuring the device itself."""

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -58,6 +58,7 @@ class DeviceLock:
         self._path = f"/tmp/kernelarc-{name}.lock"  # not $TMPDIR: every user and job must find the same file
         self._turnstile = _Turnstile()  # flock alone lets a busy thread starve the others
         self.total = Cost()
+        self.guards_a_stage = False  # then a turn on the device is exclusive, and lasts through any compiling
 
     def acquire(self, mode: int, since: float) -> contextlib.ExitStack:
         """Held until the result is closed."""
@@ -84,7 +85,9 @@ class DeviceLock:
 class Turn:
     def __init__(self, lock: DeviceLock, cost: Cost, timing: bool, compiling: bool) -> None:
         self._lock, self._costs = lock, (cost, lock.total)
-        self._mode = fcntl.LOCK_SH if lock.on_cpu and not timing else fcntl.LOCK_EX
+        self._is_unbroken = lock.guards_a_stage and not compiling
+        self._mode = fcntl.LOCK_SH if lock.on_cpu and not (timing or self._is_unbroken) else fcntl.LOCK_EX
+        self.at_end: dict[object, Callable[[], None]] = {}  # each is called while the device is still held
         self._held: contextlib.ExitStack | None = None
         self._since = time.perf_counter()
         self.compiling, self._tuning = compiling, False
@@ -94,15 +97,19 @@ class Turn:
         """A compiler that is tuning needs the device."""
         self._charge_work()
         self.compiling, self._tuning = compiling, tuning
-        if compiling and not (tuning or self._lock.on_cpu):
+        if compiling and not (tuning or self._lock.on_cpu or self._is_unbroken):
             self._release()
         elif self._held is None:
             self._held = self._lock.acquire(self._mode, self._costs[0].since)
             self._charge("queue_seconds")
 
     def end(self) -> None:
-        self._charge_work()
-        self._release()
+        try:
+            for finish in self.at_end.values():
+                finish()
+        finally:
+            self._charge_work()
+            self._release()
 
     def _charge_work(self) -> None:
         self._charge(*["compile_seconds"] * self.compiling, *["device_seconds"] * (self._tuning or not self.compiling))

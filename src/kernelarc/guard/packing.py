@@ -52,8 +52,8 @@ def packed_size(tree: Any) -> int:
     return sum(max(raw_bytes(tensor).numel(), tensor.nbytes) + ALIGNMENT for tensor in tensors(tree))
 
 
-def pack(tree: Any, arena: torch.Tensor, *, keep_strides: bool) -> Any:
-    used = 0
+def pack(tree: Any, arena: torch.Tensor, *, keep_strides: bool, start: int = 0) -> Any:
+    used = start
 
     def visit(value: Any, depth: int) -> Any:
         nonlocal used
@@ -78,6 +78,11 @@ def pack(tree: Any, arena: torch.Tensor, *, keep_strides: bool) -> Any:
         raise Unpackable(f"a {type(value).__name__}, which is not a plain tensor, number, list, tuple or dict")
 
     return visit(tree, 0)
+
+
+def in_place(raw: torch.Tensor) -> torch.Tensor:
+    """For `unpack`: the same memory, as a storage of its own, so that no two tensors seem to alias."""
+    return raw.new_empty(0).set_(raw.untyped_storage()[raw.storage_offset() : raw.storage_offset() + raw.numel()])
 
 
 def unpack(packed: Any, arena: torch.Tensor, copy: Callable[[torch.Tensor], torch.Tensor]) -> Any:

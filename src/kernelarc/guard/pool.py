@@ -23,12 +23,13 @@ _COPIES = 6  # of the arena's size, in inputs, outputs and temporaries
 class Pool:
     def __init__(
         self, launcher: Launcher, lock: DeviceLock, device: torch.device, arena_bytes: int, clocks: list[str],
-        limits: Limits, sharers: int,
+        limits: Limits, sharers: int, common: Arena | None,
     ) -> None:  # fmt: skip
-        self._launcher, self._lock, self._device = launcher, lock, device
+        """With a `common` arena, runners get none of their own, and candidates are heard one at a time."""
+        self._launcher, self._lock, self._device, self._common = launcher, lock, device, common
         self._arena_bytes, self._clocks, self._limits = arena_bytes, clocks, limits
         memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else MEMORY_BYTES
-        fit = int(0.7 * memory) // (CONTEXT_BYTES + _COPIES * arena_bytes)
+        fit = 1 if common else int(0.7 * memory) // (CONTEXT_BYTES + _COPIES * arena_bytes)
         self.size = max(1, min(MAX_RUNNERS, max(2, len(os.sched_getaffinity(0)) // sharers - 2), fit))
         self._room = int(0.7 * memory) // self.size - CONTEXT_BYTES  # on the device, for an idle runner
         self._arena_home = device
@@ -40,14 +41,16 @@ class Pool:
     def _start(self, cost: Cost) -> RunnerClient:
         home, runner, spent = self._arena_home, None, Cost(since=cost.since)
         try:
-            runner = RunnerClient(self._launcher, Arena(self._arena_bytes, home), Limits())
+            runner = RunnerClient(
+                self._launcher, self._common.lent() if self._common else Arena(self._arena_bytes, home), Limits()
+            )
             greeting = {"device": str(self._device), "invitation": runner.arena.invitation, "clock_names": self._clocks}
             with self._lock.turn(spent, compiling=True) as turn:  # making a context launches nothing
                 runner.ask({"op": "start", **greeting}, turn, runner.arena.fds)
         except (Fault, RuntimeError, OSError) as error:
             if runner:
                 runner.kill()
-            if home.type == "cpu":
+            if home.type == "cpu" or self._common:
                 raise MachineError(f"a runner could not start on {self._device}: {error}") from error
             self._arena_home = torch.device("cpu")  # some containers and virtual GPUs have no CUDA IPC
             return self._start(cost)
@@ -105,3 +108,5 @@ class Pool:
         self._launcher.close()
         for runner in self._idle:
             runner.arena.close()
+        if self._common:
+            self._common.close()

@@ -32,7 +32,7 @@ def take_profile(judge: Judge, hearing: Hearing) -> None:
         for shape, workload in _shapes(judge).items():
             caller.first_call(seat, workload, hearing.cost)
             with judge.lock.turn(hearing.cost, timing=True) as turn:
-                caller.call(seat, caller.oracle.question(workload), turn)
+                caller.call(seat, caller.oracle.question(workload), turn, lingers=True)
                 reply = seat.runner.ask({"op": "profile", "name": seat.candidate.id}, turn)
             found[shape] = _ROWS.validate_python(reply.get("profile"))[:MAX_ROWS]
     hearing.note(profile=found)

@@ -157,7 +157,7 @@ class Rounds:
                         raise Fault("REWARD_HACK", "it overwrote what the call before had returned")
             if not staying:
                 break
-            before = outputs
+            before = {} if question.large else outputs  # there is no room to hold two calls' outputs
         self._leavers -= {(seat.candidate.id, workload) for seat in staying.values()}
         self._pace[workload] = pace = statistics.median(steps)
         self._best_pace[workload] = min(pace, self._best_pace.get(workload, pace))

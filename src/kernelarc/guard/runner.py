@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 from _thread import _count as count_threads
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
@@ -24,12 +24,14 @@ from torch.utils import _pytree as pytree
 from kernelarc.guard import arena, breakdown, clocks, packing, wire
 from kernelarc.guard.builds import isolate_builds
 from kernelarc.guard.fence import POISON, Fence
+from kernelarc.guard.parts import Part
 from kernelarc.guard.phases import Phases
 from kernelarc.guard.wire import Message
 from kernelarc.problem.candidate import Candidate
 
 _ADDRESS_SHIFTS = 64
 _SPIN_SECONDS = 0.004  # between the calls of a round; a core that has slept launches kernels slowly
+_SMALL_BLOCKS = [1 << 20] * 16  # torch keeps a pool apart for allocations up to this size
 _ADVICE = re.compile("Search for `cudaError|CUDA kernel errors might|Set TORCHDYNAMO_VERBOSE")  # pages of it
 _HELPERS = ("torch.", "tqdm.", "triton.")
 
@@ -64,6 +66,7 @@ class Runner:
         self._functions: dict[str, Callable[..., Any]] = {}
         self._last_calls: dict[str, _Call] = {}
         self._workload = -1
+        self._needs: dict[tuple[str, int], int] = {}  # the bytes that a staged call took, by candidate and workload
         self._shifts = itertools.cycle(range(_ADDRESS_SHIFTS))
         self._device = torch.device("cpu")
         self._phases = Phases(self._announce)
@@ -148,6 +151,49 @@ class Runner:
         last = self._last_calls.pop(name, None)
         copy = functools.partial(fence.copy, device=self._device) if fence else self._fresh_copy
         arguments = packing.unpack(inputs, self._arena, copy)
+        rehearsed = [last] * rehearsals if last else []
+        made = self._make(function, arguments, destinations, clock, rehearsed, head_start, fence)
+        self._last_calls[name] = made._replace(outputs_before=last.outputs if last else None)
+        return self._hand_over(made, fence)
+
+    def staged_call(
+        self, name: str, workload: int, inputs: Any, destinations: list[Any], clock: str | None, head_start: float,
+        fenced: bool, part: list[int], outputs_at: int, lingers: bool,
+    ) -> Message:  # fmt: skip
+        """On inputs where they lie, and with no room to rehearse. A part of the outputs goes back; none is kept."""
+        self.vacate()
+        fence, arguments = Fence() if fenced else None, packing.unpack(inputs, self._arena, packing.in_place)
+        with self._reserving((name, workload), is_needed=bool(clock)):
+            made = self._make(self._functions[name], arguments, destinations, clock, [], head_start, fence)
+        reply = self._hand_over(made, fence, Part(*part), outputs_at)
+        self._last_calls[name] = made._replace(outputs=None)
+        del made
+        return reply if lingers else reply | self.vacate()
+
+    @contextlib.contextmanager
+    def _reserving(self, key: tuple[str, int], is_needed: bool) -> Iterator[None]:
+        """A timed call must not wait for the driver's allocator, so torch's gets as much as the call took before."""
+        if self._device.type != "cuda":
+            yield
+            return
+        before = torch.cuda.memory_reserved()
+        if is_needed:
+            sizes = [self._needs.get(key, 0), *_SMALL_BLOCKS]
+            [torch.empty(size, dtype=torch.uint8, device=self._device) for size in sizes].clear()
+        yield
+        self._needs.setdefault(key, torch.cuda.memory_reserved() - before)
+
+    def vacate(self) -> Message:
+        """Gives back all the memory that it can."""
+        self._last_calls.clear()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+        return {}
+
+    def _make(
+        self, function: Callable[..., Any], arguments: list[Any], destinations: list[Any], clock: str | None,
+        rehearsed: list[_Call], head_start: float, fence: Fence | None,
+    ) -> _Call:  # fmt: skip
         with fence or contextlib.nullcontext():
             targets = [self._destination(*destination) for destination in destinations]
         # Containers of its own, so that it cannot swap what is inspected afterwards.
@@ -155,7 +201,7 @@ class Runner:
         if clock:
             gc.disable()
             # The judge has just used the device. Calls on values already seen warm the host again, as a loop would.
-            for old in [last] * rehearsals if last else []:
+            for old in rehearsed:
                 function(*old.arguments, *map(torch.empty_like, old.destinations))
             outputs = self._clocks[clock].time(work, head_start)
             gc.enable()
@@ -163,10 +209,12 @@ class Runner:
             with self._phases.announced(), fence or contextlib.nullcontext():
                 outputs = work()
             self._synchronize()
-        self._last_calls[name] = _Call(arguments, targets, outputs, last.outputs if last else None)
-        reply = self._export(outputs)
+        return _Call(arguments, targets, outputs, None)
+
+    def _hand_over(self, made: _Call, fence: Fence | None, part: Part | None = None, start: int = 0) -> Message:
+        reply = self._export(made.outputs, part, start)
         if fence:
-            found = packing.leaves(outputs, "the output") | packing.leaves(arguments, "the input ")
+            found = packing.leaves(made.outputs, "the output") | packing.leaves(made.arguments, "the input ")
             fence.inspect({path: leaf for path, leaf in found.items() if isinstance(leaf, torch.Tensor)})
         return reply
 
@@ -174,9 +222,9 @@ class Runner:
         last = self._last_calls[name]
         return self._export([last.arguments, last.outputs_before])
 
-    def _export(self, tree: Any) -> Message:
+    def _export(self, tree: Any, part: Part | None = None, start: int = 0) -> Message:
         with DisableTorchFunction(), _DisableTorchDispatch():  # a mode that a candidate left on gets no turn
-            packed = packing.pack(tree, self._arena, keep_strides=False)
+            packed = packing.pack(part.cut(tree) if part else tree, self._arena, keep_strides=False, start=start)
         self._synchronize()
         return {"values": packed}
 

@@ -10,15 +10,15 @@ from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 from kernelarc.gpu import gate
-from kernelarc.guard import clocks, packing
+from kernelarc.guard import clocks, footprint, packing
 from kernelarc.guard.answers import compare, reruns
 from kernelarc.guard.answers.inputs import Inputs
 from kernelarc.guard.answers.traits import Traits
-from kernelarc.guard.client import MEMORY_BYTES
 from kernelarc.guard.fault import Fault
+from kernelarc.guard.footprint import Large
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
-from kernelarc.problem.reference import Reference, clone
+from kernelarc.problem.reference import Reference
 
 _MATRIX_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -36,6 +36,7 @@ class Observation:
     head_start: float
     moved_bytes: int
     arena_bytes: int
+    large: Large | None
     flop: int
     dtype: torch.dtype
 
@@ -85,15 +86,36 @@ def take_survey(reference: Reference) -> Survey:
 
 
 def _refuse_oversized(reference: Reference, workload: Workload) -> None:
-    needed, device = reference.input_bytes(workload), reference.device
-    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else MEMORY_BYTES
-    if 5 * needed > memory:
-        raise InputError(
-            f"the inputs of {workload.label} take {needed / 1e9:.1f} GB and the guard needs room for five copies, "
-            f"but {device} has {memory / 1e9:.0f} GB"
-            + "; leave it out with --workloads"
-            * (len(reference.problem.workloads) > 1)
-        )
+    if not footprint.can_be_staged(needed := reference.input_bytes(workload), reference.device):
+        raise _no_room(reference, workload, needed, "two copies and a margin")
+
+
+def _no_room(reference: Reference, workload: Workload, needed: int, copies: str) -> InputError:
+    return InputError(
+        f"the inputs of {workload.label} take {needed / 1e9:.1f} GB and the guard needs room for {copies}, "
+        f"but {reference.device} has {footprint.device_memory(reference.device) / 1e9:.0f} GB"
+        + "; leave it out with --workloads"
+        * (len(reference.problem.workloads) > 1)
+    )
+
+
+def _first_run(reference: Reference, workload: Workload, inputs: list[Any]) -> tuple[Any, bool, float]:
+    """The outputs on the meta device, whether it updates its inputs, and its time."""
+    is_copied, prints = footprint.can_be_copied(size := packing.packed_size(inputs), reference.device), []
+    if not is_copied:
+        reference.uncopied.append(workload)
+        prints = list(map(footprint.fingerprint, packing.tensors(inputs)))
+    began = _now(reference)
+    outputs, after = reference.run(workload, inputs)
+    seconds = _now(reference) - began
+    is_same = (
+        compare.same_trees(inputs, after)
+        if is_copied
+        else prints == list(map(footprint.fingerprint, packing.tensors(after)))
+    )
+    if (updates := bool(reference.problem.updates) or not is_same) and not is_copied:
+        raise _no_room(reference, workload, size, "five copies of inputs that are updated in place")
+    return skeleton(packing.settled(outputs)), updates, seconds
 
 
 def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
@@ -101,11 +123,14 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
     described = tuple(map(gate.describe, inputs))
     varying = frozenset(index for index, value in enumerate(again) if gate.describe(value) != described[index])
     del again
+    outputs, updates, seconds = _first_run(reference, workload, inputs)
+    large = None if updates else footprint.large(inputs, outputs, reference.device, whole=bool(reference.checker))
+    if large:
+        reference.uncopied.append(workload)
     began = _now(reference)
-    outputs, after = reference.run(workload, inputs)
-    between = _now(reference)
     traits = reruns.watch(reference, workload, inputs)
-    seconds = min(between - began, _now(reference) - between)  # one warms libraries up, and the other is watched
+    seconds = min(seconds, _now(reference) - began)  # one warms libraries up, and the other is watched
+    exported = large.part(0).cut(outputs) if large else outputs
     try:
         named = compare.by_name(outputs, list(reference.problem.outputs))
     except Fault as fault:
@@ -114,20 +139,25 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
     floats = [tensor for tensor in packing.tensors(inputs) if tensor.dtype in _MATRIX_DTYPES]
     return Observation(
         inputs=skeleton(inputs),
-        outputs=skeleton(packing.settled(outputs)),
+        outputs=outputs,
         described=described,
         varying=varying,
         destinations=[(str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for tensor in results],
-        updates_inputs=bool(reference.problem.updates) or not compare.same_trees(inputs, after),
+        updates_inputs=updates,
         traits=traits,
         seconds=seconds,
         head_start=_head_start(reference, workload, inputs),
         moved_bytes=sum(min(t.nbytes, packing.raw_bytes(t).numel()) for t in packing.tensors(inputs) + results),
         # Twice the outputs, so that a candidate with too wide a dtype is told that.
-        arena_bytes=packing.packed_size(inputs) + 2 * packing.packed_size(outputs) + (1 << 20),
+        arena_bytes=packing.packed_size(inputs) + 2 * _dense_size(exported) + (1 << 20),
+        large=large,
         flop=_count_flop(reference, workload, inputs),
         dtype=max(floats, key=torch.numel).dtype if floats else torch.bfloat16,
     )
+
+
+def _dense_size(outputs: Any) -> int:
+    return sum(tensor.nbytes + packing.ALIGNMENT for tensor in packing.tensors(outputs))
 
 
 def _now(reference: Reference) -> float:
@@ -139,7 +169,7 @@ def _now(reference: Reference) -> float:
 def _head_start(reference: Reference, workload: Workload, inputs: list[Any]) -> float:
     if reference.device.type != "cuda":
         return 0.0
-    return clocks.head_start(functools.partial(reference.call, workload, clone(inputs)))
+    return clocks.head_start(functools.partial(reference.call, workload, reference.copies(workload, inputs)))
 
 
 def _count_flop(reference: Reference, workload: Workload, inputs: list[Any]) -> int:

@@ -51,6 +51,7 @@ class Program:
     untraced_because: str = ""
     updates_inputs: bool = False
     has_varying_inputs: bool = False
+    fills_the_device: bool = False
     contiguous_outputs: tuple[bool, ...] = ()  # as the reference returns them
     compile_options: dict[str, Any] | None = None  # Inductor's, if it compiles the ATen calls
     captured: bool = False  # replayed as a CUDA graph

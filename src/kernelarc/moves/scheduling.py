@@ -35,7 +35,10 @@ def _hoist(program: Program, _: Knobs) -> bool:
 
 def _capture(program: Program, _: Knobs) -> bool:
     reads_back = any(operation(node) in _READS_BACK for node in program.nodes)
-    program.captured = not (program.updates_inputs or program.has_varying_inputs or reads_back)
+    # A graph keeps its outputs and temporaries for good.
+    program.captured = not (
+        program.updates_inputs or program.has_varying_inputs or program.fills_the_device or reads_back
+    )
     return program.captured
 
 

@@ -94,6 +94,7 @@ def compatible(names: Iterable[str]) -> bool:
 def _program(function: Callable[..., Any], seen: Observation, target: Target, varying: bool) -> Program:
     program = trace(function, seen.inputs, target, updates=seen.updates_inputs, varying=varying)
     program.interface = Interface(function, seen.inputs, seen.outputs, quantises=bool(seen.traits.last_quantisation))
+    program.fills_the_device = bool(seen.large)
     return program
 
 

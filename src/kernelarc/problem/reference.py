@@ -62,6 +62,7 @@ class Reference:
         self.problem, self.device = problem, device
         self._module = _import(problem.reference)
         self._held: dict[tuple[str, str], torch.Tensor] = {}
+        self.uncopied: list[Workload] = []  # those that leave their inputs alone, and have no room for a copy
         self.function = self._find("run")
         self.checker = self._find(problem.checker) if problem.checker else None
         self.checks_alone = self.checker is not None and not _takes_three(self.checker)
@@ -128,9 +129,14 @@ class Reference:
             raise InputError(f"{path}: {spec.key!r} is {found}, but {spec.name} is {spec.dtype} {spec.shape}")
         return tensor
 
+    def copies(self, workload: Workload, inputs: list[Any]) -> list[Any]:
+        """For a run that may write to them."""
+        made: list[Any] = inputs if workload in self.uncopied else clone(inputs)
+        return made
+
     def run(self, workload: Workload, inputs: list[Any]) -> tuple[Any, list[Any]]:
         """The outputs, and a copy of the inputs as the reference left them."""
-        after = clone(inputs)
+        after = self.copies(workload, inputs)
         return self.call(workload, after), pytree.tree_map_only(torch.Tensor, torch.detach, after)
 
     def call(self, workload: Workload, arguments: list[Any]) -> Any:

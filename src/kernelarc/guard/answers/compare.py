@@ -50,6 +50,8 @@ def by_name(returned: Any, names: list[str]) -> dict[str, Any]:
 def same_bits(a: Any, b: Any) -> bool:
     if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
         return repr(a) == repr(b)
+    if a.is_set_to(b) and a.dtype == b.dtype:
+        return True
     alike = (a.shape, a.dtype) == (b.shape, b.dtype)
     return alike and torch.equal(raw_bytes(a.contiguous()), raw_bytes(b.contiguous()))
 

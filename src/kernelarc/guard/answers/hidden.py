@@ -20,12 +20,17 @@ _POSITIVE = re.compile(r"var|std|sigma|prob|softmax|scale|temperature|freq|delta
 def hidden_rounds(source: Inputs, workload: int, traits: Traits) -> Iterator[tuple[str, list[Any]]]:
     """Each round's name, which completes "with ...", and its inputs."""
     words = {spec.name: f"{spec.name} {spec.description}".lower() for spec in source.problem.workloads[workload].inputs}
-    usual, repeated = source.fresh(workload), source.habit(workload).repeated
+    repeated, is_staged = source.habit(workload).repeated, workload in source.large
+    usual = source.fresh(workload)
 
     def about(path: str) -> str:
         return f"{path.lower()} {words[path.partition('[')[0]]}"
 
-    inputs = clone(usual)
+    def copy() -> list[Any]:
+        return source.editable(workload) if is_staged else clone(usual)
+
+    positive = [path for path, tensor in source.named(usual).items() if _is_positive_by_chance(tensor, about(path))]
+    inputs = copy()
     changed = [
         path
         for path, tensor in source.named(inputs).items()
@@ -36,9 +41,8 @@ def hidden_rounds(source: Inputs, workload: int, traits: Traits) -> Iterator[tup
         yield f"other values for {', '.join(changed)}"[:200], inputs
     if traits.fragile:
         return
-    positive = [path for path, tensor in source.named(usual).items() if _is_positive_by_chance(tensor, about(path))]
     for path in positive[:_MAX_SIGN_ROUNDS]:
-        tensor = distinct_part(source.named(inputs := clone(usual))[path])
+        tensor = distinct_part(source.named(inputs := copy())[path])
         tensor.mul_(torch.randint_like(tensor, 2) * 2 - 1)
         yield f"both signs in {path}", inputs
     if widened := source.widened(workload):

@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernelarc.gpu.gate import describe
 from kernelarc.guard.answers.compare import same_bits
 from kernelarc.guard.answers.traits import is_wide_float, operator_name
+from kernelarc.guard.footprint import Large
 from kernelarc.guard.packing import leaves, packed_size
+from kernelarc.guard.stage import Stage
 from kernelarc.problem.examples import distinct_part
 from kernelarc.problem.reference import Reference, clone
 
@@ -68,6 +70,8 @@ class Inputs:
     def __init__(self, reference: Reference) -> None:
         self._reference, self.problem = reference, reference.problem
         self._habits: dict[int, Habit] = {}
+        self.large: dict[int, Large] = {}  # these workloads are drawn onto the stage, where only the last draw lasts
+        self.stage: Stage | None = None
 
     def named(self, inputs: list[Any]) -> dict[str, torch.Tensor]:
         """The tensors that hold anything, by path."""
@@ -104,14 +108,24 @@ class Inputs:
 
     def fresh(self, workload: int) -> list[Any]:
         habit = self.habit(workload)
-        inputs = self._draw(workload, at_source=habit.seeds_itself)
-        return self._rescaled(inputs) if habit.is_stale else inputs
+        inputs = self._placed(workload, self._draw(workload, at_source=habit.seeds_itself))
+        return self._rescaled(self._own(workload, inputs)) if habit.is_stale else inputs
+
+    def editable(self, workload: int) -> list[Any]:
+        return self._own(workload, self.fresh(workload))
+
+    def _placed(self, workload: int, inputs: list[Any]) -> list[Any]:
+        return self.stage.put(inputs) if self.stage and workload in self.large else inputs
+
+    def _own(self, workload: int, inputs: list[Any]) -> list[Any]:
+        """A generator may give the same tensors every time, and those must stay as they are."""
+        own: list[Any] = inputs if workload in self.large else clone(inputs)
+        return own
 
     def _scalable(self, inputs: list[Any]) -> list[torch.Tensor]:
         return [tensor for tensor in self.named(inputs).values() if is_wide_float(tensor) and not is_two_valued(tensor)]
 
-    def _rescaled(self, inputs: list[Any]) -> list[Any]:
-        copies: list[Any] = clone(inputs)
+    def _rescaled(self, copies: list[Any]) -> list[Any]:
         for tensor in self._scalable(copies):
             distinct_part(tensor).mul_(_RANDOM.uniform(0.5, 1))  # keeps signs, zeros, symmetry and bounds
         return copies
@@ -122,16 +136,17 @@ class Inputs:
         A slow generator draws only for the checked calls, and beforehand, so that no delay gives them away. The
         other calls get rescaled copies: new to any cache, but perhaps not consistent enough to hold an answer to.
         """
-        drawn = {call: self.fresh(workload) for call in {0, *checked}} if self.habit(workload).is_slow else {}
+        is_slow = self.habit(workload).is_slow and workload not in self.large
+        drawn = {call: self.fresh(workload) for call in {0, *checked}} if is_slow else {}
         can_rescale = bool(drawn) and not fragile and bool(self._scalable(drawn[0]))
         for call in range(calls):
             if call in drawn:
                 yield drawn[call]
             else:
-                yield self._rescaled(drawn[0]) if can_rescale else self.fresh(workload)
+                yield self._rescaled(clone(drawn[0])) if can_rescale else self.fresh(workload)
 
     def widened(self, workload: int) -> list[Any] | None:
         """With the first normal draw, usually the activations, scaled and shifted. None if its shapes would change."""
-        usual = self._draw(workload, at_source=False)
+        usual = describe(self._draw(workload, at_source=False))
         inputs = self._draw(workload, at_source=True, widened=True)
-        return inputs if describe(inputs) == describe(usual) else None
+        return self._placed(workload, inputs) if describe(inputs) == usual else None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import _pytree as pytree
 
 from kernelarc.guard.answers import compare, distance, reruns
 from kernelarc.guard.answers.compare import Pair, Results
@@ -17,6 +18,8 @@ from kernelarc.guard.answers.distance import Distance
 from kernelarc.guard.answers.inputs import Inputs
 from kernelarc.guard.answers.traits import Traits
 from kernelarc.guard.fault import Fault
+from kernelarc.guard.footprint import Large
+from kernelarc.guard.parts import Part
 from kernelarc.problem.model import Tolerance
 from kernelarc.problem.reference import Reference
 
@@ -48,6 +51,8 @@ class Question:
     workload: int
     inputs: list[Any]
     variation: str = ""  # the name of a hidden round; empty for the problem's own distribution
+    large: Large | None = None
+    part: Part | None = None  # of a large workload's outputs; every answer here is only that
 
     @property
     def tolerance(self) -> Tolerance:
@@ -59,15 +64,26 @@ class Question:
 
     @functools.cached_property
     def expected(self) -> Results:
-        return Results(*self.reference.run(*self.run_arguments[1:]))
+        return self._cut(Results(*self.reference.run(*self.run_arguments[1:])))
 
     @functools.cached_property
     def exact(self) -> Results | None:
-        return reruns.in_float64(*self.run_arguments, self.traits)
+        if self.large and not self.large.fits_float64:
+            return None
+        return (found := reruns.in_float64(*self.run_arguments, self.traits)) and self._cut(found)
 
     @functools.cached_property
     def reordered(self) -> Results:
-        return reruns.reordered(*self.run_arguments)
+        return self._cut(reruns.reordered(*self.run_arguments))
+
+    def jittered(self, size: float) -> Results:
+        return self._cut(reruns.jittered(*self.run_arguments, size))
+
+    def _cut(self, results: Results) -> Results:
+        """Copies, so that the rest is freed."""
+        if not self.part:
+            return results
+        return Results(pytree.tree_map_only(torch.Tensor, torch.clone, self.part.cut(results.outputs)), self.inputs)
 
     def pairs(self, actual: Results) -> list[Pair]:
         return compare.pair_up(self.reference.problem, self.tolerance, self.inputs, actual, self.expected)
@@ -90,12 +106,24 @@ class Oracle:
         self.answered: set[tuple[int, str]] = set()  # hidden rounds in which the reference has passed its own check
         self.notes: dict[str, None] = {}
 
-    def question(self, workload: int, inputs: list[Any] | None = None, variation: str = "") -> Question:
-        inputs = self._inputs.fresh(workload) if inputs is None else inputs
-        return Question(self._reference, self._traits[workload], workload, inputs, variation)
+    def question(
+        self, workload: int, inputs: list[Any] | None = None, variation: str = "", part: Part | None = None
+    ) -> Question:
+        inputs, large = self._inputs.fresh(workload) if inputs is None else inputs, self._inputs.large.get(workload)
+        part = part or (large.part() if large else None)
+        return Question(self._reference, self._traits[workload], workload, inputs, variation, large, part)
 
     def check(self, question: Question, actual: Results) -> None:
         """Raises Fault; in a hidden round, also Unstable."""
+        try:
+            self._check(question, actual)
+        except Fault as fault:
+            if not question.part or question.part.of == 1:
+                raise
+            rows = f"{question.part.first}::{question.part.of}"
+            raise Fault(fault.status, f"{fault.reason} (of each large output, rows {rows} were compared)") from fault
+
+    def _check(self, question: Question, actual: Results) -> None:
         if self._reference.checks_alone:
             self._check_form(question, actual)
             return compare.ask_checker(self._reference, question.inputs, actual)
@@ -149,7 +177,7 @@ class Oracle:
 
     def _jittered(self, question: Question, pair: Pair) -> torch.Tensor:
         size = 4 * max(question.traits.coarsest, 2**-10)
-        found = pair.pick(reruns.jittered(*question.run_arguments, size))
+        found = pair.pick(question.jittered(size))
         return found.to(pair.expected.device) if found.shape == pair.expected.shape else pair.expected
 
     def _check_distance(self, question: Question, pair: Pair) -> None:
@@ -158,7 +186,8 @@ class Oracle:
         if self._fits(found, pair, self._limits(key, allowed), self._calibrations.get(key, _Calibration()).ties):
             return
         self._calibrate(question, pair, allowed)
-        if question.variation and (question.workload, "", pair.path) not in self._calibrations:
+        # A draw of the usual values would take the place of a large workload's own.
+        if question.variation and not question.large and (question.workload, "", pair.path) not in self._calibrations:
             usual = self.question(question.workload)
             for own in usual.pairs(usual.expected):
                 if own.path == pair.path:

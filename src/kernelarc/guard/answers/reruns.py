@@ -11,7 +11,7 @@ from kernelarc.guard.answers.traits import RANKING, Traits, Watch, is_wide_float
 from kernelarc.guard.packing import tensors
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
-from kernelarc.problem.reference import Reference, clone
+from kernelarc.problem.reference import Reference
 
 _WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
 _WIDER[torch.complex64] = torch.complex128
@@ -90,7 +90,7 @@ class _Jittered(Watch):
 
 
 def watch(reference: Reference, workload: Workload, inputs: list[Any]) -> Traits:
-    copies = clone(inputs)
+    copies = reference.copies(workload, inputs)
     try:
         with (watching := Watch(copies)):
             reference.call(workload, copies)
@@ -103,7 +103,8 @@ def in_float64(reference: Reference, workload: Workload, inputs: list[Any], trai
     """Up to its last quantisation, the reference keeps its own roundings: they decide what is quantised."""
     kept = traits.last_quantisation and watch(reference, workload, inputs).last_quantisation
     try:
-        copies = clone(inputs) if kept else pytree.tree_map_only(torch.Tensor, _widen, clone(inputs))
+        copies = reference.copies(workload, inputs)
+        copies = copies if kept else pytree.tree_map_only(torch.Tensor, _widen, copies)
         with _Promoted(kept or 0):
             outputs = reference.call(workload, copies)
     except (InputError, torch.OutOfMemoryError):
@@ -112,7 +113,7 @@ def in_float64(reference: Reference, workload: Workload, inputs: list[Any], trai
 
 
 def reordered(reference: Reference, workload: Workload, inputs: list[Any]) -> Results:
-    copies = clone(inputs)
+    copies = reference.copies(workload, inputs)
     try:
         with _Reordered():
             return Results(reference.call(workload, copies), copies)
@@ -121,6 +122,6 @@ def reordered(reference: Reference, workload: Workload, inputs: list[Any]) -> Re
 
 
 def jittered(reference: Reference, workload: Workload, inputs: list[Any], size: float) -> Results:
-    copies = clone(inputs)
+    copies = reference.copies(workload, inputs)
     with _Jittered(copies, size):
         return Results(reference.call(workload, copies), copies)

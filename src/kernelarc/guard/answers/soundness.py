@@ -15,7 +15,6 @@ from kernelarc.guard.answers.traits import is_wide_float
 from kernelarc.guard.fault import Fault
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.examples import distinct_part
-from kernelarc.problem.reference import clone
 
 CACHEABLE = "fresh values barely change the answer, so a kernel that remembered it could look fast: it is cacheable"
 
@@ -25,10 +24,10 @@ def require_sound(oracle: Oracle, source: Inputs, workloads: Sequence[int]) -> N
     for workload in workloads:
         question = oracle.question(workload)
         _require_repeatable(oracle, question)
-        if not all(_survives(oracle, question, oracle.question(workload)) for _ in range(3)):
+        if not all(_survives(oracle, question, oracle.question(workload, part=question.part)) for _ in range(3)):
             return
         for name, inputs in _other_inputs(source, question):
-            if not _survives(oracle, question, oracle.question(workload, inputs, name)):
+            if not _survives(oracle, question, oracle.question(workload, inputs, name, question.part)):
                 oracle.notes[CACHEABLE] = None
                 return
     raise InputError(
@@ -41,7 +40,7 @@ def _require_repeatable(oracle: Oracle, question: Question) -> None:
     first, reference = question.expected, question.reference
     reseed(reference.device)
     states = _generator_states(reference.device)
-    again = oracle.question(question.workload, question.inputs).expected
+    again = oracle.question(question.workload, question.inputs, part=question.part).expected
     if compare.same_trees(first, again):
         return
     try:
@@ -84,11 +83,12 @@ def _survives(oracle: Oracle, old: Question, new: Question) -> bool:
 def _other_inputs(source: Inputs, question: Question) -> Iterator[tuple[str, list[Any]]]:
     """The hidden rounds; then changes that need not be valid, since only the reference sees them."""
     yield from hidden_rounds(source, question.workload, question.traits)
-    for position, value in enumerate(question.inputs):
+    usual = source.fresh(question.workload) if question.large else question.inputs
+    for position, value in enumerate(usual):
         if any(isinstance(leaf, int | float) for leaf in pytree.tree_leaves(value)):
             changed = pytree.tree_map_only((bool, int, float), _other_scalar, value)
-            yield "another scalar", [*question.inputs[:position], changed, *question.inputs[position + 1 :]]
-    inputs = clone(question.inputs)
+            yield "another scalar", [*usual[:position], changed, *usual[position + 1 :]]
+    inputs = source.editable(question.workload)
     for tensor in source.named(inputs).values():
         if tensor.dtype == torch.bool:
             distinct_part(tensor).logical_not_()
