@@ -1,21 +1,26 @@
 """Families that are bound by signature. Without a GPU, the guard's own rules judge kernels in the interpreter."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
-from helpers import json_of, kernelarc, load, problem, space_of, write_problem
+from helpers import json_of, kernelarc, load, problem, source, space_of, write_problem
 from looping_references import FAMILIES, LOOK_ALIKES, looping_problem
 from test_agents import Script
+from test_cli import COMPILING
 
+from kernelarc.bench import families
 from kernelarc.gpu.target import described_target
 from kernelarc.guard.answers.compare import Results
 from kernelarc.guard.answers.oracle import Oracle
 from kernelarc.guard.fault import Fault
+from kernelarc.guard.standalone import find_tool
 from kernelarc.guard.survey import take_survey
 from kernelarc.moves.binding import BINDING, binding_in
 from kernelarc.problem.locate import BUNDLED, load_problem
-from kernelarc.problem.reference import clone
+from kernelarc.problem.reference import Reference, clone
 
 CPU, AGENT = torch.device("cpu"), "tile-size"
 SMALL = {
@@ -132,11 +137,45 @@ def test_a_long_loop_is_given_up_before_it_is_traced(monkeypatch):
     assert reference.function.step == 40
 
 
+@pytest.mark.parametrize("name", SMALL)
+def test_each_family_compiles_for_hopper(name, tmp_path):
+    moves = json_of("inspect", small_folder(name, tmp_path), "--arch", "sm_90", cold=True, env=COMPILING)["moves"]
+    [own] = [move for move in moves if move["move"] == name.replace("-", "_")]
+    assert own["state"] == "applies" and own["detail"].endswith("compiled for sm_90"), own
+
+
+def test_the_native_path_compiles_to_blackwell_s_fp4_instruction():
+    script = """
+        from kernelarc.gpu.offline_triton import compile_only
+        from kernelarc.kernels.attention import nvfp4
+        x = torch.empty(1, 1, 128, 128, dtype=torch.bfloat16)
+        with compile_only(100) as kernels:
+            nvfp4.attention(x, x, x, x, config=nvfp4.Config(128, 64, 2, native=True))
+        print([".target sm_100a" in k.asm["ptx"] and "kind::mxf4nvf4" in k.asm["ptx"] for k in kernels])
+    """
+    finished = subprocess.run([sys.executable, "-c", source(script)], env=COMPILING, capture_output=True, text=True)
+    assert finished.stdout == "[False, False, True, True]\n", finished.stderr
+
+
+@pytest.mark.parametrize(("ragged", "rival"), [(0, "dense cuDNN"), (1, "writing the outputs")])
+def test_the_benchmark_s_rivals_do_the_same_work(ragged, rival, device, tmp_path):
+    reference = Reference(load_problem(str(small_folder("paged-prefill", tmp_path, ragged=ragged))), device)
+    [workload], [case] = reference.problem.workloads, families.measure_beside_rivals(reference, reference.function, 1)
+    assert list(case.seconds) == ["ours", rival]
+    expected = reference.function(*(inputs := reference.draw(workload)))
+    result = families._dense_attention(reference, workload, inputs)[rival]()
+    if ragged:
+        assert result.nbytes == sum(output.nbytes for output in expected)
+    else:
+        torch.testing.assert_close(result.transpose(1, 2).flatten(0, 1), expected[0], atol=2e-2, rtol=2e-2)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_campaign_keeps_the_bound_kernel(family, tmp_path):
     text, inputs, outputs, workload = FAMILIES[family]
     folder = write_problem(tmp_path / "problem", text, inputs, [workload | {"n": 128}], outputs)
-    assert json_of("optimize", folder, "--out", tmp_path / "campaign", "--budget", "60s")["speedup"]["eager"] > 1
+    summary = json_of("optimize", folder, "--out", tmp_path / "campaign", "--budget", "60s", "--sanitize")
+    assert summary["speedup"]["eager"] > 1 and summary["sanitized"] == bool(find_tool("compute-sanitizer"))
     assert kernelarc("export", tmp_path / "campaign", "--format", "python", "-o", tmp_path / "fast").returncode == 0
     assert f"{family}({BINDING}=" in (tmp_path / "fast/solution.py").read_text()

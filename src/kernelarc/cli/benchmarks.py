@@ -10,9 +10,10 @@ from rich.console import Console
 from kernelarc.bench.ablation.plot import draw
 from kernelarc.bench.ablation.study import AblationReport, ArmResult, measure_ablation
 from kernelarc.bench.decoder_layer import measure_decoder_layer
+from kernelarc.bench.families import FamilyReport, measure_family
 from kernelarc.bench.gemm import measure_gemm
 from kernelarc.bench.guard import NoiseReport, measure_noise
-from kernelarc.bench.products import ProductReport
+from kernelarc.bench.products import OURS, ProductReport
 from kernelarc.bench.projection import measure_projection
 from kernelarc.bench.qr import OtherCase, QrReport, measure_qr
 from kernelarc.campaign.wording import duration
@@ -80,6 +81,24 @@ def print_products(console: Console, report: ProductReport) -> None:
     say(console, f"On {report.device}, by {report.clock}. Speed-ups are over {report.baseline}, in geometric mean.")
 
 
+def print_family(console: Console, report: FamilyReport) -> None:
+    print_summary(console, report.campaign)
+    rows = [
+        [
+            case.case,
+            duration(ours := case.seconds[OURS]),
+            f"{rival}: {duration(seconds)}",
+            f"{seconds / ours:.2f}x",
+            duration(case.floor_seconds),
+            f"{case.extra_bytes / 1e6:.0f} MB",
+        ]
+        for case in report.cases
+        for rival, seconds in case.seconds.items()
+        if rival != OURS
+    ]
+    console.print("", table(["shape", OURS, "rival", "speed-up", "every byte once", "extra memory"], rows))
+
+
 def print_ablation(console: Console, report: AblationReport) -> None:
     def needed(arm: ArmResult) -> str:
         value, low, high = (
@@ -123,6 +142,8 @@ def measure(name: Benchmark, device: str | None, plot: Path) -> tuple[Record, Ca
             return _ablation(plot), print_ablation
         case Benchmark.DECODER_LAYER:
             return measure_decoder_layer(choose_device(device), Progress(make_console(stderr=True))), print_summary
+        case Benchmark.MOE_BACKWARD | Benchmark.NVFP4_ATTENTION | Benchmark.PAGED_PREFILL:
+            return measure_family(name, choose_device(device), Progress(make_console(stderr=True))), print_family
         case Benchmark.GEMM:
             return measure_gemm(choose_device(device), _progress), print_products
         case Benchmark.PROJECTION:

@@ -186,6 +186,7 @@ def bench(
 
     ablation: which parts of the method pay. guard: how often noise is kept, and how often a true gain is.
     gemm and projection: products beside cuBLAS. decoder-layer: a campaign on that problem. qr: QR beside PyTorch's.
+    paged-prefill, nvfp4-attention and moe-backward: a campaign, and then its result beside a rival and the byte floor.
     """
     from kernelarc.cli import benchmarks, tables
 

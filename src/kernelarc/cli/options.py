@@ -27,6 +27,9 @@ class Benchmark(enum.StrEnum):
     DECODER_LAYER = "decoder-layer"
     GEMM = "gemm"
     GUARD = "guard"
+    MOE_BACKWARD = "moe-backward"
+    NVFP4_ATTENTION = "nvfp4-attention"
+    PAGED_PREFILL = "paged-prefill"
     PROJECTION = "projection"
     QR = "qr"
 
