@@ -135,9 +135,10 @@ def through_projections(
     if expert < 0:
         return
     total = tl.zeros((BLOCK_F, TILE), tl.float32)
-    for which in tl.static_range(2):
-        for start in range(0, INNER, BLOCK_K):
-            terms = _within(start, BLOCK_K, INNER)
+    # One loop takes half a stage of each product. After a first loop, ptxas would serialise a second one's.
+    for start in range(0, INNER, BLOCK_K // 2):
+        terms = _within(start, BLOCK_K // 2, INNER)
+        for which in tl.static_range(2):
             rows = _rows(by_slot[which], slots[0], pair >= 0, terms, INNER)
             total = _add_product(total, weights[which], expert, features, terms, rows, PRECISION)
     addresses = by_pair + pair[None, :].to(tl.int64) * HIDDEN + features[0][:, None]
