@@ -64,6 +64,14 @@ def campaign(set_up_once, tmp_path):
     return shutil.copytree(set_up_once, tmp_path / "a campaign")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    from interpreter import quickened
+
+    with quickened():
+        yield
+
+
 @pytest.fixture
 def kernel_device():
     """Where Triton kernels run: on the GPU, or else in the interpreter, with BF16 as a GPU has it."""

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 NARROW = {tl.bfloat16: (torch.bfloat16, np.int16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
@@ -58,4 +59,25 @@ def mended():
         "get_bf16": lambda self, value: narrowed(TensorHandle(np.array([value], np.float32), tl.float32), tl.bfloat16),
     }
     with mock.patch.multiple(InterpreterBuilder, create=True, **mends), np.errstate(all="ignore"):
+        yield
+
+
+@contextlib.contextmanager
+def quickened():
+    """It patches the whole language again for each call of a device function, which takes a third of its time."""
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        scopes.clear()
+        return launch(*args, **kwargs)
+
+    with (
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
+        mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
+    ):
         yield

@@ -40,6 +40,7 @@ def seeded(monkeypatch):
 def small_folder(name, folder, **axes):
     """A bundled problem with one small workload."""
     first = (BUNDLED / name / "workload.jsonl").read_text().splitlines()[0]
+    folder.mkdir(exist_ok=True)
     for file in ("definition.json", "reference.py"):
         (folder / file).write_text((BUNDLED / name / file).read_text())
     (folder / "workload.jsonl").write_text(json.dumps(json.loads(first) | {"axes": SMALL[name] | axes}))
@@ -137,18 +138,19 @@ def test_a_long_loop_is_given_up_before_it_is_traced(monkeypatch):
     assert reference.function.step == 40
 
 
-@pytest.mark.parametrize("name", SMALL)
-def test_each_family_compiles_for_hopper(name, tmp_path):
-    moves = json_of("inspect", small_folder(name, tmp_path), "--arch", "sm_90", cold=True, env=COMPILING)["moves"]
-    [own] = [move for move in moves if move["move"] == name.replace("-", "_")]
-    assert own["state"] == "applies" and own["detail"].endswith("compiled for sm_90"), own
+def test_each_family_compiles_for_hopper(tmp_path):
+    folders = [small_folder(name, tmp_path / name) for name in SMALL]
+    lines = kernelarc("inspect", *folders, "--arch", "sm_90", "--json", cold=True, env=COMPILING).stdout.splitlines()
+    for name, line in zip(SMALL, lines, strict=True):
+        [own] = [move for move in json.loads(line)["moves"] if move["move"] == name.replace("-", "_")]
+        assert own["state"] == "applies" and own["detail"].endswith("compiled for sm_90"), own
 
 
 def test_the_native_path_compiles_to_blackwell_s_fp4_instruction():
     script = """
         from kernelarc.gpu.offline_triton import compile_only
         from kernelarc.kernels.attention import nvfp4
-        x = torch.empty(1, 1, 128, 128, dtype=torch.bfloat16)
+        x = torch.empty(1, 1, 64, 64, dtype=torch.bfloat16)
         with compile_only(100) as kernels:
             nvfp4.attention(x, x, x, x, config=nvfp4.Config(128, 64, 2, native=True))
         print([".target sm_100a" in k.asm["ptx"] and "kind::mxf4nvf4" in k.asm["ptx"] for k in kernels])

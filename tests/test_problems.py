@@ -22,7 +22,9 @@ def drawn(inputs, **options):
 
 
 def test_bundled_problems():
-    assert bundled_names() == ["decoder-layer", "demo", "gemm", "projection", "qr"]
+    bound = ["moe-backward", "nvfp4-attention", "paged-prefill"]
+    assert bundled_names() == ["decoder-layer", "demo", "gemm", *bound, "projection", "qr"]
+    assert [len(load_problem(name).workloads) for name in bound] == [3, 4, 6]
     tokens = [w.axes["batch"] * w.axes["seq"] for w in load_problem("projection").workloads]
     assert tokens == [256, 512, 586, 1024, 1571, 2048, 4096, 4106, 7976, 8192]
     assert [workload.timed for workload in load_problem("demo").workloads] == [True, True, False]
