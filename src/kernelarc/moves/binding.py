@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,8 +23,7 @@ from kernelarc.moves.trace import structured
 from kernelarc.store.records import Knobs, Recipe
 
 BINDING = "binding"
-MOST_GUESSES = 64
-_MOST_SCALARS = 4
+_MOST_GUESSES, _MOST_SCALARS = 64, 4
 
 
 class Reading(NamedTuple):
@@ -65,7 +64,7 @@ class Family:
     # From the knobs and parameters to the kernel's keyword arguments; None if it cannot run so on the target.
     options: Callable[[Knobs, dict[str, Any], Target], dict[str, Any] | None]
     # Of the guesses, those that are left after a look at the reference.
-    sift: Callable[[list[Guess], Interface], list[Guess]] = field(default=lambda guesses, _: guesses)
+    sift: Callable[[list[Guess], Interface], list[Guess]] = lambda guesses, _: guesses
 
 
 def binding_in(recipe: Recipe) -> tuple[str, str] | None:
@@ -131,7 +130,7 @@ def _bindings(family: Family, programs: Sequence[Program]) -> list[str]:
         if program := next((program for program in programs if best and best[0] in _guesses(family, program)), None):
             assert program.interface
             guesses = [guess for text, guess in _guesses(family, program).items() if text in best]
-            kept = family.sift(sorted(guesses, key=_disorder), program.interface)[:MOST_GUESSES]
+            kept = family.sift(sorted(guesses, key=_disorder), program.interface)[:_MOST_GUESSES]
         programs[0].findings[key] = list(map(str, kept))
     bindings: list[str] = programs[0].findings[key]
     return bindings
