@@ -9,6 +9,7 @@ from kernelarc.kernels.attention import nvfp4, plain
 from kernelarc.kernels.attention.nvfp4_format import quantised, tensor_scales
 
 SMALL, NATIVE = nvfp4.Config(32, 32, 2), nvfp4.Config(128, 64, 2, native=True)
+HOPPER = SMALL._replace(hopper=True)
 needs_fp4_cores = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() != (10, 0), reason="needs a Blackwell GPU, or none"
 )
@@ -17,6 +18,11 @@ needs_fp4_cores = pytest.mark.skipif(
 @pytest.fixture
 def specification(bundled):
     return bundled("nvfp4-attention")
+
+
+@pytest.fixture(params=[SMALL, pytest.param(HOPPER, marks=pytest.mark.gpu)], ids=["triton", "hopper"])
+def either(request):
+    return request.param
 
 
 @triton.jit
@@ -52,6 +58,17 @@ def test_quantisation_is_the_specification_s_bit_for_bit(largest, native, specif
     assert len(scales.float().unique()) > 120  # of the 127 that e4m3 has
     by_torch, own_decode = plain.nvfp4_quantised(x[None, None], per_head=False)
     assert torch.equal(by_torch[0, 0], expected.float()) and own_decode.item() == decode.item()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("largest", [2688.0, 5.25, 6.0, 1.0, 4.71875, 0.0371, 1e-20, 1e30])
+def test_hopper_s_quantisation_is_the_specification_s_bit_for_bit(largest, specification):
+    """Each query sees one key, with a weight of 1, so the output shows each quantised value."""
+    v = every_bf16_up_to(largest, "cuda").view(1, 8, 64, 128).mT.contiguous()
+    mask = torch.where(torch.eye(128, device="cuda") > 0, 0, -torch.inf).bfloat16()
+    out, weights = nvfp4.attention(v * 0, v * 0, v, mask, config=HOPPER)
+    assert torch.equal(weights, (mask == 0).expand_as(weights).bfloat16())
+    assert torch.equal(out, specification.product(weights, v.mT))
 
 
 def test_the_specification_rounds_ties_to_even(specification):
@@ -116,9 +133,19 @@ def test_any_mask_and_a_scale_for_each_head(kind, specification, kernel_device):
     assert_same(ops.nvfp4_attention(q, k, v, mask, per_head=True), expected)
 
 
-def test_division_by_the_reciprocal_moves_ties_as_in_pytorch(kernel_device):
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden", [-torch.inf, -1e9, -3e3, -150.0, -20.0])
+@pytest.mark.parametrize("spread", [1, 30])
+def test_only_weights_that_are_zero_are_skipped(hidden, spread, specification):
+    q, k, v, _ = draw("cuda", queries=200, keys=400, size=64, heads=(3, 1))
+    distance = (2 * torch.arange(200, device="cuda")[:, None] - torch.arange(400, device="cuda")).abs()
+    inputs = q * spread, k * spread, v, torch.where(distance < 40, 0, hidden).bfloat16()
+    assert_same(nvfp4.attention(*inputs, config=HOPPER), specification.run(*inputs))
+
+
+def test_division_by_the_reciprocal_moves_ties_as_in_pytorch(either, kernel_device):
     inputs = [x.clamp(-147 / 64, 147 / 64) for x in draw(kernel_device, queries=32, keys=32, heads=(1, 1))[:3]]
-    moved = nvfp4.attention(*inputs, by_reciprocal=True, config=SMALL)
+    moved = nvfp4.attention(*inputs, by_reciprocal=True, config=either)
     assert_same(moved, plain.nvfp4_attention(*inputs, by_reciprocal=True))
     assert (moved[0] == plain.nvfp4_attention(*inputs)[0]).float().mean() < 0.5
 

@@ -7,9 +7,16 @@ import pytest
 import torch
 
 from kernelarc import ops
-from kernelarc.kernels.attention import paged, plain
+from kernelarc.kernels.attention import paged, paged_hopper, plain
 
-SMALL = paged.Config(16, 16, 2)
+SMALL, HOPPER = paged.Config(16, 16, 2), paged.Config(16, 16, 2, hopper=True)
+
+
+@pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("tiles", "few keys"))])
+def each(request, monkeypatch):
+    """The configuration of each kernel, whatever the count of keys."""
+    monkeypatch.setattr(paged_hopper, "has_few_keys", lambda *_: request.param == "few keys")
+    return SMALL if request.param == "triton" else HOPPER
 
 
 def batch(device, requests, heads=(4, 2), size=16, page=1, dtype=torch.bfloat16):
@@ -29,13 +36,13 @@ def batch(device, requests, heads=(4, 2), size=16, page=1, dtype=torch.bfloat16)
 
 
 def row_by_row(q, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, scale, last):
-    q, k_cache, v_cache = (tensor.cpu().double() for tensor in (q, k_cache, v_cache))
-    out, lse = torch.zeros_like(q), torch.full(q.shape[:2], -torch.inf, dtype=torch.float64)
+    q, k_cache, v_cache = (tensor.double() for tensor in (q, k_cache, v_cache))
+    out, lse = torch.zeros_like(q), q.new_full(q.shape[:2], -torch.inf)
     for request, (start, end) in enumerate(itertools.pairwise(qo_indptr.tolist())):
-        pages = kv_indices[kv_indptr[request] : kv_indptr[request + 1]].cpu()
+        pages = kv_indices[kv_indptr[request] : kv_indptr[request + 1]]
         group, keys = q.shape[1] // k_cache.shape[2], (len(pages) - 1) * k_cache.shape[1] + int(last[request])
         k, v = (cache[pages].flatten(0, 1).repeat_interleave(group, 1) for cache in (k_cache, v_cache))
-        for row in range(max(start, end - max(keys, 0)), end):
+        for row in reversed(range(max(start, end - max(keys, 0)), end)):  # the largest first, to reuse its memory
             scores = (k[: keys - (end - 1 - row)] * q[row]).sum(-1) * scale
             out[row] = (scores.softmax(0)[..., None] * v[: len(scores)]).sum(0)
             lse[row] = scores.logsumexp(0) / math.log(2)
@@ -46,8 +53,8 @@ def assert_right(result, inputs, scale, last):
     out, lse = row_by_row(*inputs, scale, last)
     assert (result[0].dtype, result[1].dtype) == (inputs[0].dtype, torch.float32)
     rounding = torch.finfo(inputs[0].dtype).eps
-    torch.testing.assert_close(result[0].cpu().double(), out, atol=rounding, rtol=rounding)
-    torch.testing.assert_close(result[1].cpu().double(), lse, atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(result[0].double(), out, atol=rounding, rtol=rounding)
+    torch.testing.assert_close(result[1].double(), lse, atol=1e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -55,13 +62,13 @@ def assert_right(result, inputs, scale, last):
     [
         ([(40, 40), (3, 70)], {}, SMALL),  # a prompt, and a chunk of a longer one
         ([(0, 5), (9, 0), (0, 0), (30, 7), (2, 2)], {}, SMALL),  # empty requests, and more queries than keys
-        ([(1, 16), (1, 17), (1, 32), (1, 1)], {"page": 16}, None),  # one query each, at the edges of pages and tiles
+        ([(1, 16), (1, 17), (1, 32), (1, 1)], {"page": 16}, paged.Config(16, 64, 2)),  # one query each, at the edges of pages and tiles
         ([(21, 37), (5, 3)], {"page": 16, "heads": (5, 1), "size": 64}, SMALL),  # tiles cut through a query's heads
         ([(9, 50)], {"page": 3, "heads": (3, 3), "size": 24, "dtype": torch.float16}, SMALL),  # no power of two
-        ([(2, 40), (3, 1)], {"heads": (40, 1), "size": 256}, None),  # more heads than are cleared at once
+        ([(2, 40), (3, 1)], {"heads": (40, 1), "size": 256}, paged.Config(16, 64, 2)),  # more heads than are cleared at once
         ([(0, 1)] * 127 + [(3, 2), (2, 0), (1, 4)], {"heads": (1, 1)}, SMALL),  # more requests than are read at once
-        ([(20, 0)], {}, None),  # no key at all
-        ([(0, 4)], {}, None),  # and no query
+        ([(20, 0)], {}, paged.Config(16, 64, 2)),  # no key at all
+        ([(0, 4)], {}, paged.Config(16, 64, 2)),  # and no query
         *(
             pytest.param(
                 [(700, 700), (1, 1500), (300, 20), (130, 900)],
@@ -73,26 +80,27 @@ def assert_right(result, inputs, scale, last):
         ),
     ],
 )
-def test_the_kernel_and_the_op_give_each_row_its_own_softmax(requests, options, config, kernel_device):
+def test_the_kernel_and_the_op_give_each_row_its_own_softmax(requests, options, config, each, kernel_device):
     inputs, last = batch(kernel_device, requests, **options)
+    config = each if each.hopper else config
     assert_right(paged.attention(*inputs, 0.11, last, config=config), inputs, 0.11, last)
     assert_right(ops.paged_prefill(*inputs, last_page_len=last), inputs, inputs[0].shape[2] ** -0.5, last)
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_ragged_batches(seed, kernel_device):
+def test_random_ragged_batches(seed, each, kernel_device):
     rng = random.Random(seed)
     requests = [(rng.choice([0, 1, rng.randrange(30)]), rng.choice([0, rng.randrange(60)])) for _ in range(5)]
     inputs, last = batch(kernel_device, requests, heads=(rng.choice([1, 3, 7]), 1), page=rng.choice([1, 16]))
-    assert_right(paged.attention(*inputs, 0.3, last, config=SMALL), inputs, 0.3, last)
+    assert_right(paged.attention(*inputs, 0.3, last, config=each), inputs, 0.3, last)
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.4, 30.0])
 @pytest.mark.parametrize("is_stored", [False, True])
-def test_any_scale(scale, is_stored, kernel_device):
+def test_any_scale(scale, is_stored, each, kernel_device):
     inputs, last = batch(kernel_device, [(3, 50)])
     given = torch.tensor(scale, device=kernel_device) if is_stored else scale
-    assert_right(paged.attention(*inputs, given, config=SMALL), inputs, scale, last)
+    assert_right(paged.attention(*inputs, given, config=each), inputs, scale, last)
 
 
 @pytest.mark.parametrize("function", [paged.attention, plain.paged_attention])
@@ -102,14 +110,14 @@ def test_one_query_a_request_needs_no_offsets_and_the_logarithm_may_be_natural(f
     assert_right((out, lse / math.log(2)), inputs, 0.2, last)
 
 
-def test_queries_past_the_last_request_are_empty(kernel_device):
+def test_queries_past_the_last_request_are_empty(each, kernel_device):
     inputs, last = batch(kernel_device, [(5, 9), (14, 20)])
     inputs[3:5] = inputs[3][:2], inputs[4][:2]
-    assert_right(paged.attention(*inputs, 0.2), inputs, 0.2, last)
+    assert_right(paged.attention(*inputs, 0.2, config=each), inputs, 0.2, last)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_false_offsets_and_pages_touch_no_other_memory(seed, kernel_device):
+def test_false_offsets_and_pages_touch_no_other_memory(seed, each, kernel_device):
     inputs, last = batch(kernel_device, [(5, 9), (14, 20), (3, 3)], page=4)
     torch.manual_seed(seed)
     for position in (1, 2):  # NaN on both sides, which any stray read would spread
@@ -118,7 +126,7 @@ def test_false_offsets_and_pages_touch_no_other_memory(seed, kernel_device):
     for integers in (*inputs[3:], last):
         integers.random_(-20, 40).mul_(torch.where(torch.rand_like(integers.float()) < 0.2, 1 << 25, 1))
     with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
-        out, _ = paged.attention(*inputs, 0.2, last, config=SMALL)
+        out, _ = paged.attention(*inputs, 0.2, last, config=each)
     assert out.isfinite().all()
 
 

@@ -73,7 +73,7 @@ def _eager(reference: Reference, workload: Workload, inputs: list[Any]) -> Rival
 _BENCHMARKS = {
     "paged-prefill": (90, _dense_attention),
     "nvfp4-attention": (90, _compiled),
-    "moe-backward": (300, _eager),
+    "moe-backward": (180, _eager),
 }
 
 

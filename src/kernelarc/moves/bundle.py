@@ -14,7 +14,6 @@ _ALONE = (
     "kernels.attention.blocked",
     "kernels.attention.fused",
     "kernels.attention.masked",
-    "kernels.attention.paged",
     "kernels.gemm.triton_gemm",
 )
 _QR = [path for path in sorted(_ROOT.glob("kernels/qr/*.*")) if path.stem not in ("__init__", "gradient")]
@@ -22,9 +21,12 @@ _FILES = {module: [_ROOT / f"{module.replace('.', '/')}.py"] for module in _ALON
 _FILES["kernels.qr.householder"] = [*_QR, _ROOT / "gpu/nvrtc.py"]
 _HOPPER = ("hopper.py", "launch.py", "ranking.py", "tilings.py", "*.cu", "*.cuh")
 _FILES["kernels.gemm.hopper"] = [path for name in _HOPPER for path in sorted(_ROOT.glob(f"kernels/gemm/{name}"))]
-_FILES["kernels.gemm.hopper"] += [_ROOT / "gpu/nvrtc.py"]
+_CUDA = [_ROOT / f"kernels/cuda/{name}" for name in ("hopper.py", "ptx.cuh")] + [_ROOT / "gpu/nvrtc.py"]
+_FILES["kernels.gemm.hopper"] += _CUDA
+for _family in ("paged", "nvfp4"):
+    _own = sorted(_ROOT.glob(f"kernels/attention/{_family}*.*"))
+    _FILES[f"kernels.attention.{_family}"] = [*_own, *_CUDA, _ROOT / "kernels/cuda/from_registers.cuh"]
 _FILES["kernels.gemm.split"] = [_ROOT / "kernels/gemm/split.py", *_FILES["kernels.gemm.triton_gemm"]]
-_FILES["kernels.attention.nvfp4"] = sorted(_ROOT.glob("kernels/attention/nvfp4*.py"))
 _FILES["kernels.moe.backward"] = [_ROOT / f"kernels/moe/{name}.py" for name in ("backward", "grouped", "routing")]
 _FILES["gpu.cuda_graph"] = [_ROOT / "gpu/cuda_graph.py", _ROOT / "gpu/relocation.py"]
 _SOURCES = {path: path.read_text(encoding="utf-8") for paths in _FILES.values() for path in paths}

@@ -21,7 +21,7 @@ _BLOCKS = {
     "block_h": [64, 128],
     "block_i": [64, 128],
 }
-_USUAL = (backward.Config(), backward.Config(128, 64, 128, 4, 128, 128), backward.Config(128, 128, 128, 4, 128, 128))
+_USUAL = (backward.Config(64, 128, 128, 3, 64, 128), backward.Config(128, 128, 128, 4, 64, 128), backward.Config())
 _WEIGHTS = ("gate", "up", "down")
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernelarc.gpu.target import Target
-from kernelarc.kernels.attention import nvfp4, plain
+from kernelarc.kernels.attention import nvfp4, nvfp4_hopper, plain
 from kernelarc.moves.binding import Family, Guess, Reading, bound_move
 from kernelarc.moves.move import KnobValues
 from kernelarc.moves.probe import mismatch
@@ -15,8 +15,8 @@ from kernelarc.ops.attention import check_nvfp4, empty_nvfp4_results
 from kernelarc.store.records import Knobs
 
 _BLOCKS = {"block_q": [16, 64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
-_USUAL = ((128, 64, 3), (64, 64, 2), (128, 32, 3), (16, 32, 2))
-_NATIVE = {"block_q": 128, "block_k": 128, "stages": 2, "native": True}
+_USUAL = [nvfp4.Config(*blocks) for blocks in ((64, 64, 2), (128, 64, 3), (64, 32, 3), (16, 32, 2))]
+_HOPPER, _NATIVE = _USUAL[0]._replace(hopper=True), nvfp4.Config(128, 128, 2, native=True)
 _FP4_CAPABILITY = 100
 _PROBED_LENGTH, _MOST_TIES = 128, 147 / 64  # under this largest value, one normal number in twenty is a tie
 
@@ -29,18 +29,21 @@ def _shapes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float |
 
 
 def _knobs(target: Target) -> KnobValues:
-    return {**_BLOCKS, "native": [False, True] if target.capability == _FP4_CAPABILITY else [False]}
+    offered = {"native": target.capability == _FP4_CAPABILITY, "hopper": target.is_hopper}
+    return {**_BLOCKS, **{name: [False, True] if is_offered else [False] for name, is_offered in offered.items()}}
 
 
 def _priors(target: Target) -> list[Knobs]:
     """The native path has never been run, so it is not the one on which a binding stands or falls."""
-    usual: list[Knobs] = [{**dict(zip(_BLOCKS, values, strict=True)), "native": False} for values in _USUAL]
-    return [usual[0], dict(_NATIVE), *usual[1:]] if True in _knobs(target)["native"] else usual
+    native = [_NATIVE] * (target.capability == _FP4_CAPABILITY)
+    return [config._asdict() for config in [*[_HOPPER] * target.is_hopper, _USUAL[0], *native, *_USUAL[1:]]]
 
 
 def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, Any] | None:
     block_q, block_k, stages = (int(str(knobs[name])) for name in _BLOCKS)
-    config = nvfp4.Config(block_q, block_k, stages, bool(knobs["native"]))
+    config = nvfp4.Config(block_q, block_k, stages, bool(knobs["native"]), bool(knobs["hopper"]))
+    if config.hopper and (config != _HOPPER or given["q"].shape[3] > nvfp4_hopper.LARGEST_SIZE):
+        return None  # those kernels have one tiling
     if config.native and not (target.capability == _FP4_CAPABILITY and block_q == 128 and block_k >= 64):
         return None
     needed = config.shared_bytes(given["q"].shape[3], 2 if given["mask"] is None else given["mask"].itemsize)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from kernelarc.gpu.target import Target
-from kernelarc.kernels.attention import paged, plain
+from kernelarc.kernels.attention import paged, paged_hopper, plain
 from kernelarc.moves.binding import Family, Guess, Reading, bound_move
 from kernelarc.moves.probe import mismatch
 from kernelarc.moves.program import Code, Interface, Kernel
@@ -17,8 +17,9 @@ from kernelarc.ops.attention import check_paged, empty_paged_results
 from kernelarc.ops.dispatch import HALVES
 from kernelarc.store.records import Knobs
 
-_KNOBS = {"block_q": [16, 64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
-_USUAL = ((128, 128, 3), (64, 64, 3), (128, 64, 3), (64, 32, 2), (16, 64, 2))
+_BLOCKS = {"block_q": [16, 64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
+_HOPPER = paged.Config(64, 64, 2, hopper=True)
+_USUAL = [paged.Config(*blocks) for blocks in ((64, 64, 2), (128, 128, 3), (64, 32, 2), (16, 64, 2))]
 _CACHES = ("k_cache", "v_cache")
 # Each request's queries and pages. A reference may refuse the second batch, in which some queries see no key.
 _PROBES = (((2, 5), (3, 3), (1, 2)), ((4, 1), (0, 2), (2, 0)))
@@ -33,7 +34,9 @@ def _shapes(scale: float | Tensor | None, **tensors: Any) -> tuple[Tensor, Tenso
 
 
 def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, Any] | None:
-    config = paged.Config(*(int(str(knobs[name])) for name in _KNOBS))
+    config = paged.Config(*(int(str(knobs[name])) for name in _BLOCKS))._replace(hopper=bool(knobs["hopper"]))
+    if config.hopper and (config != _HOPPER or given["q"].shape[2] > paged_hopper.LARGEST_SIZE):
+        return None  # those kernels have one tiling
     fits = config.shared_bytes(given["q"].shape[2]) <= target.shared_memory
     return {"config": Code(f"paged.{config!r}")} if fits else None
 
@@ -92,8 +95,8 @@ _FAMILY = Family(
         Reading("heads first", swapped=_CACHES),
         Reading("heads first ln", {"natural_log": True}, _CACHES),
     ),
-    knobs=lambda _: _KNOBS,
-    priors=lambda _: [dict(zip(_KNOBS, values, strict=True)) for values in _USUAL],
+    knobs=lambda target: {**_BLOCKS, "hopper": [False, True] if target.is_hopper else [False]},
+    priors=lambda target: [config._asdict() for config in [_HOPPER] * target.is_hopper + _USUAL],
     options=_options,
     sift=_sift,
 )

@@ -116,10 +116,9 @@ def _nvfp4(
 ) -> tuple[Tensor, Tensor]:
     if not q.numel():
         return empty_nvfp4_results(q, k)
-    if (shared_memory := triton_shared_memory(q)) and q.shape[3] <= nvfp4.LARGEST_SIZE:
+    if triton_shared_memory(q) and q.shape[3] <= nvfp4.LARGEST_SIZE:
         with torch.cuda.device(q.device):
-            config = nvfp4.usual_config(q.shape[3], 2 if mask is None else mask.itemsize, shared_memory)
-            return nvfp4.attention(q, k, v, mask, scale, per_head=per_head, config=config)
+            return nvfp4.attention(q, k, v, mask, scale, per_head=per_head, config=nvfp4.usual_config(q.shape[3]))
     with torch.autocast(q.device.type, enabled=False):
         return plain.nvfp4_attention(q, k, v, mask, scale, per_head=per_head)
 

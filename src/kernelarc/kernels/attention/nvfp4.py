@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import nvfp4_hopper
 from .nvfp4_format import BLOCK, as_bf16, magnitude_bits, product, quantised, tensor_scales
 
 LARGEST_SIZE = 256
@@ -24,6 +25,7 @@ class Config(NamedTuple):
     block_k: int = 64
     stages: int = 3
     native: bool = False  # FP4 tensor cores, which need blocks of 128 queries
+    hopper: bool = False  # the CUDA kernels, wherever they cover the inputs
 
     def shared_bytes(self, size: int, mask_bytes: int) -> int:
         row = _room(size) if self.native else 2 * _room(size)
@@ -34,12 +36,9 @@ def _room(size: int) -> int:
     return max(64, 1 << (size - 1).bit_length())
 
 
-def usual_config(size: int, mask_bytes: int, shared_memory: int) -> Config:
-    """The last fits in 99 KB, as on any card since Ampere."""
-    fitting = [
-        config for config in (Config(), Config(64, 64, 2)) if config.shared_bytes(size, mask_bytes) < shared_memory
-    ]
-    return fitting[0] if fitting else Config(16, 32, 2)
+def usual_config(size: int) -> Config:
+    """It fits in 99 KB, as on any card since Ampere."""
+    return Config(64, 64, 2, hopper=True) if size <= 128 else Config(16, 32, 2)
 
 
 @triton.jit
@@ -187,7 +186,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """As `kernelarc.ops.nvfp4_attention`, for heads of a size up to 256, and no empty axis."""
     (batch, heads, queries, size), (kv_heads, length), room = q.shape, k.shape[1:3], _room(q.shape[3])
-    block_q, block_k, stages, native = config
+    block_q, block_k, stages, native, hopper = config
     mask = None if mask is None else mask.expand(batch, heads, queries, length)
     inputs = tuple((tensor, tuple(tensor.shape), tensor.stride()) for tensor in (q, k, v))
     largest = q.new_zeros((batch * heads if per_head else 1, _TENSORS.value), dtype=torch.int32)
@@ -195,17 +194,21 @@ def attention(
         count * triton.cdiv(rows, _MEASURED_ROWS.value) for count, rows in (q.shape[1:3], k.shape[1:3])
     )
     _measure[(measured, len(inputs))](inputs, largest, batch, room, per_head)
+    statistics = q.new_empty((batch, heads, queries, 2), dtype=torch.float32)
+    out, weights = q.new_empty(q.shape), q.new_empty((batch, heads, queries, length))
+    scale = size**-0.5 if scale is None else float(scale)
+    if hopper and nvfp4_hopper.covers(q, k, v, mask):
+        nvfp4_hopper.attend(q, k, v, mask, largest, statistics, out, weights, scale, per_head, by_reciprocal)
+        return out, weights
     tiles = batch * kv_heads * triton.cdiv(length, block_k)
     keys, values = (_buffers(k, tiles * block_k * room, native) for _ in range(2))
     _quantise_tiles[(tiles,)](
         *inputs[1:], keys, values, largest, room, block_k, per_head, by_reciprocal, native, num_warps=8
     )
-    statistics = q.new_empty((batch, heads, queries, 2), dtype=torch.float32)
-    out, weights = q.new_empty(q.shape), q.new_empty((batch, heads, queries, length))
     for is_second in (False, True):
         _pass[(batch * heads * triton.cdiv(queries, block_q),)](
             inputs[0], keys, values, mask, None if mask is None else mask.stride(), largest, statistics, out, weights,
-            size**-0.5 if scale is None else float(scale), heads // kv_heads, length,
+            scale, heads // kv_heads, length,
             room, block_q, block_k, length % block_k != 0, per_head, by_reciprocal, native, stages, is_second,
             num_warps=max(4, block_q // 16),
         )  # fmt: skip

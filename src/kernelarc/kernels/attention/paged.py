@@ -13,16 +13,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import paged_hopper
+
 _LARGEST_SIZE, _MOST_ROWS = 256, 1 << 30  # rows and keys are counted in 32 bits
 _LOG2_E, _LN_2 = tl.constexpr(math.log2(math.e)), tl.constexpr(math.log(2))
-_REQUESTS_AT_ONCE, _CLEARED_AT_ONCE, _CLEARED_WIDTH = tl.constexpr(128), tl.constexpr(8), tl.constexpr(1024)
-_CLEARERS = 512
+_REQUESTS_AT_ONCE, _CLEARED_AT_ONCE, _CLEARED_WIDTH = tl.constexpr(128), tl.constexpr(4), tl.constexpr(1024)
+_CLEARERS = 4096
 
 
 class Config(NamedTuple):
     block_q: int = 128
     block_k: int = 64
     stages: int = 3  # tiles of keys in flight; Triton spends every other stage of its own on their page numbers
+    hopper: bool = False  # the CUDA kernels, wherever they cover the inputs
 
     def shared_bytes(self, size: int) -> int:
         return 2 * _room(size) * (self.block_q + 2 * self.stages * self.block_k) + 8 * self.stages * self.block_k
@@ -37,9 +40,9 @@ def covers(q: Tensor, k_cache: Tensor, kv_indices: Tensor) -> bool:
     return 0 < q.shape[2] <= _LARGEST_SIZE and max(rows, keys) < _MOST_ROWS
 
 
-def usual_config(rows: int, size: int) -> Config:
+def usual_config(rows: int, size: int, has_few_keys: bool) -> Config:
     """For `rows` of queries and grouped heads in the average request. It fits in 99 KB, as on any card since Ampere."""
-    return Config(16 if rows <= 16 else 64, 64 if size <= 128 else 32, 2)
+    return Config(16 if rows <= 16 else 64, 64 if size <= 128 else 32, 2, hopper=rows > 64 or has_few_keys)
 
 
 @triton.jit
@@ -170,18 +173,22 @@ def attention(
     if not out.numel():
         return out, lse
     group, listed = heads // kv_heads, len(kv_indices) if pages else 0
-    config = config or usual_config(queries * group // max(requests, 1), size)
+    has_few_keys = paged_hopper.has_few_keys(listed * page, kv_heads, group)
+    config = config or usual_config(queries * group // max(requests, 1), size, has_few_keys)
     scale = size**-0.5 if scale is None else scale
     if isinstance(scale, Tensor) and scale.device != q.device:
         scale = scale.item()
+    q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k_cache, v_cache))
+    integers = [x if x is None else x.contiguous() for x in (qo_indptr, kv_indptr, kv_indices, last_page_len)]
+    if config.hopper and not isinstance(scale, Tensor) and paged_hopper.covers(q, k, v):
+        paged_hopper.attend(q, k, v, out, lse, integers, requests, listed, scale, natural_log)
+        return out, lse
     if not isinstance(scale, Tensor) and scale < 0:
         scale = lse.new_full((), scale)
-    q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k_cache, v_cache))
-    offsets = [tensor if tensor is None else tensor.contiguous() for tensor in (qo_indptr, kv_indptr, last_page_len)]
     attending = min(queries, listed * page)  # at most
     tiles = attending * group // config.block_q + min(requests, attending)
     _attend[(tiles * kv_heads + min(_CLEARERS, triton.cdiv(queries, _CLEARED_AT_ONCE.value)),)](
-        q, k, v, out, lse, kv_indices.contiguous(), (*offsets, requests, queries, listed),
+        q, k, v, out, lse, integers.pop(2), (*integers, requests, queries, listed),
         q.stride(), k.stride(), v.stride(), scale if isinstance(scale, Tensor) else float(scale), pages, tiles,
         page, kv_heads, group, size, _room(size), config.block_q, config.block_k, isinstance(scale, Tensor),
         natural_log, num_stages=2 * config.stages - 1, num_warps=max(4, config.block_q // 16),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cuda.hopper import has_hopper
 from .launch import TYPES, Launch, Operand
 from .ranking import ranked
 from .tilings import Form, Tiling, is_possible
@@ -23,15 +24,6 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 MOST_PARTS = 3
 _LONGEST_SIDE = 1 << 30  # the kernel counts rows and columns in 32 bits
-
-
-def has_hopper(tensor: Tensor) -> bool:
-    return tensor.is_cuda and _is_hopper(tensor.get_device())
-
-
-@functools.cache
-def _is_hopper(device: int) -> bool:
-    return torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def may_run(a: Tensor, b: Tensor) -> bool:

@@ -4,10 +4,7 @@
 // MMA_N, A_BOX, B_BOX and HELD. Operands: TYPE, A_TRANSPOSED, B_TRANSPOSED, PARTS, ALIGNED.
 // Epilogue: BIAS, ACTIVATION, GATED, RESIDUAL.
 #pragma once
-#include "ptx.cuh"
-
-#define QUOTED(word) #word
-#define TEXT(macro) QUOTED(macro)
+#include "../cuda/ptx.cuh"
 
 using Element = unsigned short;
 

@@ -42,13 +42,6 @@ DEVICE void multiply(float* sums, unsigned long long a, unsigned long long b, in
                  : "+l"(a), "+l"(b), "+r"(adds) OPERANDS(3, 4, 5, 6) COLUMNS(MMA_N, OPERANDS));
 }
 
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int STILL_RUNNING> DEVICE void await_products() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
-}
-
 // Keeps the compiler from reading the sums before the wait that precedes this.
 DEVICE void pin(Sums& sums) {
     UNROLL for (auto& slab : sums) UNROLL for (float& sum : slab) asm volatile("" : "+f"(sum)::"memory");

@@ -74,7 +74,7 @@ def gradients(
     for which, (rows, gradient) in enumerate([(x, grad_gate.mT), (x, grad_up.mT), (dy, grad_down)]):
         grouped.weight_gradient[(programs,)](
             rows, by_feature[which], _strided(gradient), sorted_pairs, slots, *sizes, config.block_h, config.block_i,
-            num_stages=3, num_warps=8 if config.block_h * config.block_i > 8192 else 4,
+            num_stages=2, num_warps=8 if config.block_h * config.block_i > 8192 else 4,
         )  # fmt: skip
     del grad_gated, by_feature  # their memory serves what follows
 

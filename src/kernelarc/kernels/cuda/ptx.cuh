@@ -3,17 +3,19 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define QUOTED(word) #word
+#define TEXT(macro) QUOTED(macro)
 
 using Address = unsigned;
+constexpr unsigned WARP = -1;  // all of its lanes
+#define MINUS_INFINITY __int_as_float(0xff800000)
 
 struct alignas(64) TensorMap {
     char opaque[128];
 };
 
-DEVICE Address shared_memory() {
-    extern __shared__ __align__(1024) char memory[];
-    return Address(__cvta_generic_to_shared(memory));
-}
+extern __shared__ __align__(1024) char shared_bytes[];
+DEVICE Address shared_memory() { return Address(__cvta_generic_to_shared(shared_bytes)); }
 
 DEVICE Address in_block(int rank, Address own) {
     asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(own) : "r"(rank));
@@ -56,10 +58,32 @@ DEVICE void await(Address barrier, int parity) {
 
 DEVICE void sync_threads(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
 
+// Sixteen bytes, without waiting. Zeros take the place of what does not exist, which is not read.
+DEVICE void copy_unit(Address to, const void* from, bool exists) {
+    asm volatile("{ .reg .pred none; setp.eq.b32 none, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, none; }"
+                 ::"r"(to), "l"(from), "r"(int(exists)) : "memory");
+}
+
+DEVICE void arrive_when_copied(Address barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Between threads' writes to shared memory, and the tensor cores' or the copy engine's reads.
+DEVICE void show_to_engines() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // The cluster's barrier counts only threads that have not exited.
 DEVICE void cluster_publish() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int STILL_RUNNING> DEVICE void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
+}
 
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
@@ -85,6 +109,11 @@ DEVICE void load_box(Address to, const TensorMap& map, int inner, int outer, Add
                      ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "l"(policy) : "memory");
 }
 
+DEVICE void load_bytes(Address to, const void* from, int bytes, Address barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
 DEVICE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
 DEVICE void store_global(void* place, uint4 four) {
@@ -97,9 +126,26 @@ DEVICE void store_shared(Address place, const float* four) {
                  ::"r"(place), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
 }
 
+DEVICE void store_shared(Address place, const unsigned* four) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+                 ::"r"(place), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]) : "memory");
+}
+
+DEVICE uint4 load_shared(Address place) {
+    uint4 four;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(four.x), "=r"(four.y), "=r"(four.z), "=r"(four.w) : "r"(place) : "memory");
+    return four;
+}
+
 DEVICE float4 load_from(int rank, Address place) {
     float4 four;
     asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                  : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w) : "r"(in_block(rank, place)));
     return four;
+}
+
+DEVICE float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
 }
