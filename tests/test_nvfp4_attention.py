@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import triton
@@ -5,7 +7,7 @@ import triton.language as tl
 from interpreter import E2M1
 
 from kernelarc import ops
-from kernelarc.kernels.attention import nvfp4, plain
+from kernelarc.kernels.attention import nvfp4, nvfp4_hopper, plain
 from kernelarc.kernels.attention.nvfp4_format import quantised, tensor_scales
 
 SMALL, NATIVE = nvfp4.Config(32, 32, 2), nvfp4.Config(128, 64, 2, native=True)
@@ -172,3 +174,9 @@ def test_the_op_compiles_whole_and_refuses_what_it_cannot_do(device):
         ops.nvfp4_attention(q, k, v, mask[..., 1:])
     with pytest.raises(RuntimeError, match="no autograd formula"):
         ops.nvfp4_attention(q, k, v.requires_grad_())[0].sum().backward()
+
+
+@pytest.mark.parametrize("form", [(128, False, False, True), (48, True, True, False)])
+def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(form):
+    for kernel in nvfp4_hopper.kernels(*form):
+        assert int(re.search(r"(\d+) bytes spill stores", kernel.build("sm_90a").resources)[1]) <= 16

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 import random
@@ -92,6 +93,7 @@ def test_random_ragged_batches(seed, each, kernel_device):
     rng = random.Random(seed)
     requests = [(rng.choice([0, 1, rng.randrange(30)]), rng.choice([0, rng.randrange(60)])) for _ in range(5)]
     inputs, last = batch(kernel_device, requests, heads=(rng.choice([1, 3, 7]), 1), page=rng.choice([1, 16]))
+    inputs[3:] = [integers.long() if rng.random() < 0.3 else integers for integers in inputs[3:]]
     assert_right(paged.attention(*inputs, 0.3, last, config=each), inputs, 0.3, last)
 
 
@@ -103,11 +105,11 @@ def test_any_scale(scale, is_stored, each, kernel_device):
     assert_right(paged.attention(*inputs, given, config=each), inputs, scale, last)
 
 
-@pytest.mark.parametrize("function", [paged.attention, plain.paged_attention])
-def test_one_query_a_request_needs_no_offsets_and_the_logarithm_may_be_natural(function, kernel_device):
+def test_one_query_a_request_needs_no_offsets_and_the_logarithm_may_be_natural(each, kernel_device):
     inputs, last = batch(kernel_device, [(1, 20), (1, 0), (1, 3)])
-    out, lse = function(*inputs[:3], None, *inputs[4:], 0.2, natural_log=True)
-    assert_right((out, lse / math.log(2)), inputs, 0.2, last)
+    for function in (functools.partial(paged.attention, config=each), plain.paged_attention):
+        out, lse = function(*inputs[:3], None, *inputs[4:], 0.2, natural_log=True)
+        assert_right((out, lse / math.log(2)), inputs, 0.2, last)
 
 
 def test_queries_past_the_last_request_are_empty(each, kernel_device):
@@ -166,3 +168,11 @@ def test_the_host_never_waits():
     inputs[3][1] = 7
     graph.replay()
     assert_right(result, inputs, 0.2, last)
+
+
+@pytest.mark.parametrize("is_few", [False, True])
+@pytest.mark.parametrize(
+    "form", [(torch.bfloat16, torch.int32, 128, 4, 8, 1), (torch.float16, torch.int64, 40, 1, 9, 16)]
+)
+def test_hopper_s_kernels_compile_and_stay_in_their_registers(is_few, form):
+    assert " 0 bytes spill stores" in paged_hopper.kernel(is_few, *form).build("sm_90a").resources

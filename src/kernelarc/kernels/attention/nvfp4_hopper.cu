@@ -2,8 +2,9 @@
 // Arithmetic on the weights bounds both, so there is no producer: whichever warp leaves a stage last has it refilled.
 #include "nvfp4_tiles.cuh"
 
-constexpr int WARPS = 4, STAGES = 2, BLOCKS = IS_SECOND ? 3 : 4;  // small blocks fall out of step, and fill each other's waits
-constexpr int STAGE = (1 + IS_SECOND) * OPERAND, STAGING = STAGES * STAGE, BARRIERS = STAGING + IS_SECOND * WARPS * 2048;
+// Small blocks fall out of step, and so fill each other's waits.
+constexpr int WARPS = 4, STAGES = 2, BLOCKS = IS_SECOND ? 3 : 4;
+constexpr int STAGE = (1 + IS_SECOND) * OPERAND, STAGING = STAGES * STAGE, BARRIERS = STAGING + IS_SECOND * PANEL;
 constexpr float LOG2_E = 1.4426950408889634f, UNDERFLOW = 110;  // so far under the peak, a weight is zero in FP32
 constexpr Pair HIDDEN = 0xff80ff80;
 
@@ -43,7 +44,7 @@ DEVICE void as_left_operand(Pair (*slices)[4], const Rows& rows) {
 // Through shared memory, so that each store fills whole lines. `to` is this lane's place in the first four rows.
 DEVICE void store(const Rows& rows, char* to, long long stride, int row_count, int column_count) {
     const int lane = threadIdx.x % 32;
-    const Address staging = shared_memory() + STAGING + threadIdx.x / 32 * 2048;
+    const Address staging = shared_memory() + STAGING + threadIdx.x / 32 * (PANEL / WARPS);
     __syncwarp();
     UNROLL for (int i = 0; i < 4; ++i)
         store_shared(staging + swizzled(lane / 4, lane % 4 * 2 + i % 2) + i / 2 * 1024, &rows[i / 2][i % 2 * 4]);
@@ -73,17 +74,15 @@ struct Statistics {
     }
 
     DEVICE void join_row() {
-        float top = peak;
-        UNROLL for (int other = 1; other < 4; other *= 2) top = fmaxf(top, __shfl_xor_sync(WARP, top, other));
-        raise(top);
-        UNROLL for (int other = 1; other < 4; other *= 2) total += __shfl_xor_sync(WARP, total, other);
+        raise(largest_in_quad(peak));
+        total = sum_in_quad(total);
     }
 };
 
 extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void pass(const __grid_constant__ Arguments given) {
     // Heads come before queries, so that neighbouring warps read the same part of the mask.
-    const int lane = threadIdx.x % 32, shares = (given.queries + 15) / 16 * given.group, blocks = (shares + WARPS - 1) / WARPS;
-    const int kv_plane = blockIdx.x / blocks, own = blockIdx.x % blocks * WARPS + __shfl_sync(WARP, threadIdx.x / 32, 0);
+    const int lane = threadIdx.x % 32, blocks = ((given.queries + 15) / 16 * given.group + WARPS - 1) / WARPS;
+    const int kv_plane = blockIdx.x / blocks, own = blockIdx.x % blocks * WARPS + uniform(threadIdx.x / 32);
     const int plane = kv_plane * given.group + own % given.group, heads = given.kv_heads * given.group;
     const int first_row = own / given.group * 16, row_count = given.queries - first_row;
     const long long first_place = (long long)plane * given.queries;
@@ -112,8 +111,9 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void pass(const __gr
     Rows mask;
     const auto load_mask = [&](int tile) {
         const bool exists = tile * KEYS + lane % 4 * 16 < given.keys;
+        const Pair otherwise = exists && !MASKED ? 0 : HIDDEN;
         UNROLL for (int row = 0; row < 2; ++row)
-            load_block(mask[row], mask_start + 2 * KEYS * tile + row * mask_stride, MASKED && exists, exists && !MASKED ? 0 : HIDDEN);
+            load_block(mask[row], mask_start + 2 * KEYS * tile + row * mask_stride, MASKED && exists, otherwise);
     };
     load_mask(0);
     char* weights = given.weights + (first_place + first_row + lane / 8) * given.keys * 2 + lane % 8 * 16;
@@ -136,10 +136,9 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void pass(const __gr
         Rows rows = {};  // scores, or in the second pass weights
         if (is_hidden) load_mask(tile + 1);
         else {
-            UNROLL for (int i = 0; i < 16; ++i) {
-                const auto score = [&](int half) { return as_bf16(as_bf16(products[2 * i + half]) * decode) * given.scale; };
-                rows[i % 2][i / 2] = plus(rounded(score(0), score(1)), mask[i % 2][i / 2]);
-            }
+            const auto score = [&](int i) { return as_bf16(as_bf16(products[i]) * decode) * given.scale; };
+            UNROLL for (int i = 0; i < 16; ++i)
+                rows[i % 2][i / 2] = plus(rounded(score(2 * i), score(2 * i + 1)), mask[i % 2][i / 2]);
             load_mask(tile + 1);
             UNROLL for (int row = 0; row < 2; ++row) {
                 const auto weight = [&](float score) { return exponential(score - found[row].x) * found[row].y; };
@@ -160,7 +159,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void pass(const __gr
     }
 
     if constexpr (IS_SECOND) {
-        const float factor = TensorScales(given.largest_of(P, plane)).decode * TensorScales(given.largest_of(V, kv_plane)).decode;
+        const float factor = p_scales.decode * TensorScales(given.largest_of(V, kv_plane)).decode;
         char* out = given.out + (first_place + first_row + lane / 8) * SIZE * 2 + lane % 8 * 16;
         UNROLL for (int panel = 0; panel < PANELS; ++panel) {
             Rows rows;

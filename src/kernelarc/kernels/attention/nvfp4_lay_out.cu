@@ -15,20 +15,21 @@ extern "C" __global__ __launch_bounds__(128 * PANELS) void lay_out(const __grid_
     Pair rows[16] = {};
     UNROLL for (int i = 0; i < 2; ++i) {
         const int row = first_key + key + 32 * i;
-        load_block(keys[i], given.k.row(plane, given.kv_heads, row) + 32 * block, row < given.keys && 16 * block < SIZE);
+        const bool exists = row < given.keys && 16 * block < SIZE;
+        load_block(keys[i], given.k.row(plane, given.kv_heads, row) + 32 * block, exists);
     }
     if (const char* from = given.v.row(plane, given.kv_heads, first_key + first_value) + 4 * pair;
         first_key + first_value < given.keys && 2 * pair < SIZE)
-        UNROLL for (int i = 0; i < 16; ++i) rows[i] = __ldg(reinterpret_cast<const Pair*>(from + i * given.v.strides[2]));
+        UNROLL for (int i = 0; i < 16; ++i)
+            rows[i] = __ldg(reinterpret_cast<const Pair*>(from + i * given.v.strides[2]));
     const TensorScales k_scales = given.largest_of(K, plane), v_scales = given.largest_of(V, plane);
     UNROLL for (int i = 0; i < 2; ++i) {
-        const int halves = i ? 0x7632 : 0x5410;
-        UNROLL for (int j = 0; j < 8; ++j) values[i][j] = __byte_perm(rows[2 * j], rows[2 * j + 1], halves);
+        UNROLL for (int j = 0; j < 8; ++j) values[i][j] = halves(rows[2 * j], rows[2 * j + 1], i);
         quantise<false>(keys[i], k_scales), quantise<false>(values[i], v_scales);
         UNROLL for (int j = 0; j < 8; ++j) place(K, key + 32 * i, 8 * block + j) = keys[i][j];
     }
     UNROLL for (int i = 0; i < 16; ++i)
-        place(V, first_value + i, pair) = __byte_perm(values[0][i / 2], values[1][i / 2], i % 2 ? 0x7632 : 0x5410);
+        place(V, first_value + i, pair) = halves(values[0][i / 2], values[1][i / 2], i % 2);
     __syncthreads();
     UNROLL for (int i = 0; i < 8; ++i) {
         const int unit = i * 128 * PANELS + threadIdx.x;

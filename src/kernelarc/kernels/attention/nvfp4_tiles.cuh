@@ -38,6 +38,7 @@ DEVICE void load_block(Block& block, const char* from, bool exists, Pair otherwi
     UNROLL for (int half = 0; half < 2; ++half) {
         uint4 four = {otherwise, otherwise, otherwise, otherwise};
         if (exists) four = __ldg(reinterpret_cast<const uint4*>(from) + half);
-        block[4 * half] = four.x, block[4 * half + 1] = four.y, block[4 * half + 2] = four.z, block[4 * half + 3] = four.w;
+        Pair* to = block + 4 * half;
+        to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
     }
 }

@@ -15,21 +15,76 @@ DEVICE void add_product(float (&sums)[4], uint4 a, uint2 b) {
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-template <int STEP, int COUNT> DEVICE void load_row(uint4 (&units)[COUNT], const uint4* start, unsigned offset, int first) {
+template <int STEP, int COUNT>
+DEVICE void load_row(uint4 (&units)[COUNT], const Strided& tensor, unsigned offset, int first) {
     UNROLL for (int i = 0; i < COUNT; ++i)
-        units[i] = first + i * STEP < UNITS ? (start + (offset + first))[i * STEP] : uint4{};
+        units[i] = first + i * STEP < UNITS ? (tensor.start + (offset + first))[i * STEP] : uint4{};
 }
 
-DEVICE Pair pair_of(uint4 unit, int index) { return index == 0 ? unit.x : index == 1 ? unit.y : index == 2 ? unit.z : unit.w; }
+DEVICE Pair pair_of(uint4 unit, int i) { return i == 0 ? unit.x : i == 1 ? unit.y : i == 2 ? unit.z : unit.w; }
 
-DEVICE void attend(const Arguments& given, int block) {
-    __shared__ int2 found[WARPS];  // a warp's query, and the first key of its request
-    const int lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0), quad = lane / 4, member = lane % 4;
-    const int octet = block % OCTETS, kv_head = block / OCTETS % KV_HEADS, first_last = block / (OCTETS * KV_HEADS) * WARPS;
-    const auto listed = [&](int key) { return unsigned(key) < given.listed * PAGE ? __ldg(given.kv_indices + key / PAGE) : 0; };
-    int start = first_last + warp + 1 - CHUNK;
-    INDEX page = listed(start + lane % CHUNK);
-    if (lane == 0) found[warp] = {-1, 0};
+// One query's heads. Scores have a row for each and sums a column, so the weights are where the second product wants
+// them. A thread weighs the head `quad`, and sums the heads 2 * `member` and the next.
+struct Heads {
+    const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    uint4 q[K_LOADS];
+    float peak = MINUS_INFINITY, total = 0, sums[V_LOADS][4][4] = {};
+
+    DEVICE int own_key(int i) const { return i / 2 * 8 + 2 * member + i % 2; }
+    DEVICE float of_summed_head(float value, int i) const { return __shfl_sync(WARP, value, 8 * member + 4 * i); }
+
+    // The lanes have the offsets of a chunk of keys. Those before `first` repeat it, and get no weight.
+    DEVICE void add_chunk(const Arguments& given, unsigned k_offset, unsigned v_offset, int first) {
+        uint4 k[CHUNK / 8][K_LOADS], v[CHUNK / 4][V_LOADS];
+        UNROLL for (int i = 0; i < CHUNK / 8; ++i)
+            load_row<4>(k[i], given.k, __shfl_sync(WARP, k_offset, max(8 * i + quad, first)), member);
+        UNROLL for (int i = 0; i < CHUNK / 4; ++i)
+            load_row<8>(v[i], given.v, __shfl_sync(WARP, v_offset, max(own_key(i), first)), quad);
+        float products[CHUNK / 8][4] = {}, scores[CHUNK / 4];
+        UNROLL for (int j = 0; j < K_LOADS; ++j) UNROLL for (int i = 0; i < CHUNK / 8; ++i) {
+            add_product(products[i], {q[j].x, 0, q[j].y, 0}, {k[i][j].x, k[i][j].y});
+            add_product(products[i], {q[j].z, 0, q[j].w, 0}, {k[i][j].z, k[i][j].w});
+        }
+        const float last_peak = peak;
+        UNROLL for (int i = 0; i < CHUNK / 4; ++i) {
+            scores[i] = own_key(i) < first ? MINUS_INFINITY : products[i / 2][i % 2] * given.scale;
+            peak = fmaxf(peak, scores[i]);
+        }
+        peak = largest_in_quad(peak);
+        const float kept = power_of_two(last_peak - peak);
+        const float kept_of[2] = {of_summed_head(kept, 0), of_summed_head(kept, 1)};
+        total *= kept;
+        UNROLL for (float& score : scores) total += score = power_of_two(score - peak);
+        UNROLL for (int j = 0; j < V_LOADS; ++j) UNROLL for (int pair = 0; pair < 4; ++pair) {
+            const auto of_two = [&](int key, int half) {
+                return halves(pair_of(v[key][j], pair), pair_of(v[key + 1][j], pair), half);
+            };
+            UNROLL for (int i = 0; i < 4; ++i) sums[j][pair][i] *= kept_of[i % 2];
+            UNROLL for (int i = 0; i < CHUNK / 4; i += 4)
+                add_product(sums[j][pair], {of_two(i, 0), of_two(i, 1), of_two(i + 2, 0), of_two(i + 2, 1)},
+                            {rounded(scores[i], scores[i + 1]), rounded(scores[i + 2], scores[i + 3])});
+        }
+    }
+
+    DEVICE void store(const Arguments& given, int place, int count) {
+        total = sum_in_quad(total);
+        if (member == 0 && quad < count) given.lse[place + quad] = (peak + __log2f(total)) * given.lse_factor;
+        UNROLL for (int i = 0; i < 2; ++i) {
+            const float share = of_summed_head(__fdividef(1, total), i);
+            uint4* row = given.out + size_t(place + 2 * member + i) * UNITS + quad;
+            UNROLL for (int j = 0; j < V_LOADS; ++j) {
+                const auto pair = [&](int at) { return rounded(sums[j][at][i] * share, sums[j][at][i + 2] * share); };
+                if (2 * member + i < count && quad + 8 * j < UNITS)
+                    store_global(row + 8 * j, {pair(0), pair(1), pair(2), pair(3)});
+            }
+        }
+    }
+};
+
+// For each warp: the query whose last key is `first_last` + warp, or -1; and the first key of its request.
+DEVICE int2 find_query(const Arguments& given, int first_last, int warp) {
+    __shared__ int2 found[WARPS];
+    if (threadIdx.x < WARPS) found[threadIdx.x] = {-1, 0};
     __syncthreads();
     _Pragma("unroll 1") for (int request = threadIdx.x; request < given.requests; request += THREADS) {
         const Span span = span_of(given, request);
@@ -39,61 +94,32 @@ DEVICE void attend(const Arguments& given, int block) {
         }
     }
     __syncthreads();
-    const int query = __shfl_sync(WARP, found[warp].x, 0), first_key = __shfl_sync(WARP, found[warp].y, 0);
+    return {uniform(found[warp].x), uniform(found[warp].y)};
+}
+
+DEVICE void attend(const Arguments& given, int block) {
+    const int warp = uniform(threadIdx.x / 32), octet = block % OCTETS, kv_head = block / OCTETS % KV_HEADS;
+    const int first_last = block / (OCTETS * KV_HEADS) * WARPS;
+    const auto listed = [&](int key) {
+        return unsigned(key) < given.listed * PAGE ? __ldg(given.kv_indices + key / PAGE) : 0;
+    };
+    int start = first_last + warp + 1 - CHUNK;
+    Index page = listed(start + threadIdx.x % CHUNK);
+    const auto [query, first_key] = find_query(given, first_last, warp);
     if (query < 0) return;
-
-    // Scores have a row for each head, and sums a column, so that the weights are already where the second product wants them.
-    const int first_head = kv_head * GROUP + octet * 8, head_count = GROUP - octet * 8;
-    uint4 q[K_LOADS];
-    load_row<4>(q, given.q.start, query * given.q.strides[0] + (first_head + min(quad, head_count - 1)) * given.q.strides[1], member);
-    float peak = MINUS_INFINITY, total = 0, sums[V_LOADS][4][4] = {};
+    Heads heads;
+    const int first_head = kv_head * GROUP + octet * 8, count = GROUP - octet * 8;
+    load_row<4>(heads.q, given.q, given.q.of_query(query, first_head + min(heads.quad, count - 1)), heads.member);
     _Pragma("unroll 1") for (; start + CHUNK > first_key; start -= CHUNK) {
-        const int key = start + lane % CHUNK;
-        const unsigned known = clamped(page, 0, given.pages - 1);
-        const unsigned k_offset = given.k.of_key(known, key, kv_head), v_offset = given.v.of_key(known, key, kv_head);
+        const int key = start + threadIdx.x % CHUNK, known = clamped(page, 0, given.pages - 1);
+        const unsigned v_offset = given.v.of_key(known, key, kv_head);
         // ptxas puts the loads of values off until the keys have come.
-        if (key >= first_key) UNROLL for (int unit = 0; unit < UNITS; unit += 8) prefetch(given.v.start + v_offset + unit);
-        // Keys before the request's first repeat it, and get no weight.
-        const auto of_key = [&](unsigned offset, int place) { return __shfl_sync(WARP, offset, max(place, first_key - start)); };
-        const auto own_key = [&](int i) { return i / 2 * 8 + 2 * member + i % 2; };
-        uint4 k[CHUNK / 8][K_LOADS], v[CHUNK / 4][V_LOADS];
-        UNROLL for (int i = 0; i < CHUNK / 8; ++i) load_row<4>(k[i], given.k.start, of_key(k_offset, 8 * i + quad), member);
-        UNROLL for (int i = 0; i < CHUNK / 4; ++i) load_row<8>(v[i], given.v.start, of_key(v_offset, own_key(i)), quad);
+        UNROLL for (int unit = 0; unit < UNITS; unit += 8)
+            if (key >= first_key) prefetch(given.v.start + v_offset + unit);
         page = listed(key - CHUNK);
-
-        float products[CHUNK / 8][4] = {}, scores[CHUNK / 4], total_here = 0;
-        UNROLL for (int j = 0; j < K_LOADS; ++j) UNROLL for (int i = 0; i < CHUNK / 8; ++i) {
-            add_product(products[i], {q[j].x, 0, q[j].y, 0}, {k[i][j].x, k[i][j].y});
-            add_product(products[i], {q[j].z, 0, q[j].w, 0}, {k[i][j].z, k[i][j].w});
-        }
-        const float last_peak = peak;
-        UNROLL for (int i = 0; i < CHUNK / 4; ++i)
-            peak = fmaxf(peak, scores[i] = start + own_key(i) < first_key ? MINUS_INFINITY : products[i / 2][i % 2] * given.scale);
-        UNROLL for (int other = 1; other < 4; other *= 2) peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, other));
-        UNROLL for (float& score : scores) total_here += score = power_of_two(score - peak);
-        const float kept = power_of_two(last_peak - peak);
-        const float kept_of[2] = {__shfl_sync(WARP, kept, 8 * member), __shfl_sync(WARP, kept, 8 * member + 4)};
-        total = total * kept + total_here;
-        UNROLL for (int j = 0; j < V_LOADS; ++j) UNROLL for (int pair = 0; pair < 4; ++pair) {
-            UNROLL for (int i = 0; i < 4; ++i) sums[j][pair][i] *= kept_of[i % 2];
-            UNROLL for (int i = 0; i < CHUNK / 4; i += 4) {
-                const auto of_two = [&](int row, int halves) { return __byte_perm(pair_of(v[row][j], pair), pair_of(v[row + 1][j], pair), halves); };
-                add_product(sums[j][pair], {of_two(i, 0x5410), of_two(i, 0x7632), of_two(i + 2, 0x5410), of_two(i + 2, 0x7632)},
-                            {rounded(scores[i], scores[i + 1]), rounded(scores[i + 2], scores[i + 3])});
-            }
-        }
+        heads.add_chunk(given, given.k.of_key(known, key, kv_head), v_offset, first_key - start);
     }
-    UNROLL for (int other = 1; other < 4; other *= 2) total += __shfl_xor_sync(WARP, total, other);
-    const int place = query * HEADS + first_head;
-    if (member == 0 && quad < head_count) given.lse[place + quad] = (peak + __log2f(total)) * given.lse_factor;
-    UNROLL for (int i = 0; i < 2; ++i) {
-        const float share = __shfl_sync(WARP, __fdividef(1, total), 8 * member + 4 * i);
-        UNROLL for (int j = 0; j < V_LOADS; ++j) {
-            const auto pair = [&](int index) { return rounded(sums[j][index][i] * share, sums[j][index][i + 2] * share); };
-            if (2 * member + i < head_count && quad + 8 * j < UNITS)
-                store_global(given.out + size_t(place + 2 * member + i) * UNITS + quad + 8 * j, {pair(0), pair(1), pair(2), pair(3)});
-        }
-    }
+    heads.store(given, query * HEADS + first_head, count);
 }
 
 // Those of up to 32 queries that see no key.
@@ -108,7 +134,8 @@ DEVICE void clear(const Arguments& given, int from, int count) {
     attending = __reduce_or_sync(WARP, attending);
     if (threadIdx.x % 32 == 0) found[threadIdx.x / 32] = attending;
     __syncthreads();
-    for (unsigned empty = before(from + count) & ~(found[0] | found[1] | found[2] | found[3]); empty; empty &= empty - 1) {
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) attending |= found[warp];
+    for (unsigned empty = before(from + count) & ~attending; empty; empty &= empty - 1) {
         const size_t place = size_t(from + __ffs(empty) - 1) * HEADS;
         UNROLL for (int unit = 0; unit < HEADS * UNITS; unit += THREADS)
             if (unit + threadIdx.x < HEADS * UNITS) store_global(given.out + place * UNITS + unit + threadIdx.x, {});
@@ -119,6 +146,6 @@ DEVICE void clear(const Arguments& given, int from, int count) {
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void attend_to_few(const __grid_constant__ Arguments given) {
     const int clearer = blockIdx.x - (given.listed * PAGE + WARPS - 1) / WARPS * KV_HEADS * OCTETS;
-    if (clearer >= 0) clear(given, clearer * given.cleared, min(given.cleared, given.queries - clearer * given.cleared));
-    else attend(given, blockIdx.x);
+    if (clearer < 0) attend(given, blockIdx.x);
+    else clear(given, clearer * given.cleared, min(given.cleared, given.queries - clearer * given.cleared));
 }

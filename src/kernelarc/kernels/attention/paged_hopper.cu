@@ -62,10 +62,9 @@ DEVICE void produce(const Arguments& given) {
         const auto listed = [&](int key) {
             return key < tile.keys ? __ldg(given.kv_indices + tile.first_page + key / PAGE) : 0;
         };
-        INDEX page = listed(own_row);
+        Index page = listed(own_row);
         const int later = thread == 0 && given.taken ? atomicAdd(given.taken, 1) : 0, query = tile.query(own_row);
-        const unsigned offset = query * given.q.strides[0] + tile.head(own_row) * given.q.strides[1];
-        gather(given.q.start, query < tile.end ? offset : MISSING, &tile);
+        gather(given.q.start, query < tile.end ? given.q.of_query(query, tile.head(own_row)) : MISSING, &tile);
         if (!tile.keys) return await_copies();
         _Pragma("unroll 1") for (int key = own_row; key - own_row < tile.keys; key += ROWS) {
             const unsigned known = clamped(page, 0, given.pages - 1);
@@ -89,10 +88,10 @@ struct Softmax {
     DEVICE void weigh(float (&scores)[ROWS / 2], float factor) {
         UNROLL for (int row = 0; row < 2; ++row) {
             float peaks[2] = {scores[2 * row], scores[2 * row + 1]};
-            UNROLL for (int i = 2; i < ROWS / 4; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
-            float peak = fmaxf(peaks[0], peaks[1]);
-            UNROLL for (int other = 1; other < 4; other *= 2) peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, other));
-            const float raised = peak * factor > level[row] + HEADROOM ? peak * factor : level[row];
+            UNROLL for (int i = 2; i < ROWS / 4; ++i)
+                peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
+            const float peak = largest_in_quad(fmaxf(peaks[0], peaks[1])) * factor;
+            const float raised = peak > level[row] + HEADROOM ? peak : level[row];
             kept[row] = power_of_two(level[row] - raised), level[row] = raised, total[row] *= kept[row];
         }
         UNROLL for (int i = 0; i < ROWS / 2; ++i)
@@ -102,7 +101,7 @@ struct Softmax {
 
 struct Consumer {
     const Arguments& given;
-    const int lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0), own_row = warp * 16 + lane / 4;
+    const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), own_row = warp * 16 + lane / 4;
     // A row's peak is taken before scaling, and hidden scores are infinite, so the factor must be positive.
     const float factor = fmaxf(fabsf(given.scale), 1e-30f);
     Pair queries[ROOM / 16][4], weights[ROWS / 16][4];
@@ -141,11 +140,10 @@ struct Consumer {
 
     DEVICE void close_softmax() {
         UNROLL for (int row = 0; row < 2; ++row) {
-            float total = softmax.total[row];
-            UNROLL for (int other = 1; other < 4; other *= 2) total += __shfl_xor_sync(WARP, total, other);
+            const float total = sum_in_quad(softmax.total[row]), lse = softmax.level[row] + __log2f(total);
             shares[row] = __fdividef(1, total);
             if (const int query = tile.query(own_row + 8 * row); query < tile.end && lane % 4 == 0)
-                given.lse[query * HEADS + tile.head(own_row + 8 * row)] = (softmax.level[row] + __log2f(total)) * given.lse_factor;
+                given.lse[query * HEADS + tile.head(own_row + 8 * row)] = lse * given.lse_factor;
         }
     }
 
@@ -155,15 +153,18 @@ struct Consumer {
         __syncwarp();
         UNROLL for (int slice = 0; slice < ROOM / 16; ++slice) {
             Pair pairs[4];
-            UNROLL for (int i = 0; i < 4; ++i)
-                pairs[i] = rounded(sums[8 * slice + 2 * i] * shares[i % 2], sums[8 * slice + 2 * i + 1] * shares[i % 2]);
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const float* two = sums + 8 * slice + 2 * i;
+                pairs[i] = rounded(two[0] * shares[i % 2], two[1] * shares[i % 2]);
+            }
             store_blocks(unit_of(staging, warp * 16 + lane % 16, 2 * slice + lane / 16), pairs);
         }
         __syncwarp();
         const auto row_in = [&](int turn) { return warp * 16 + (turn * 32 + lane) / ROOM_UNITS; };
         const int unit = lane % ROOM_UNITS;
         uint4 units[ROOM_UNITS / 2];
-        UNROLL for (int turn = 0; turn < ROOM_UNITS / 2; ++turn) units[turn] = load_shared(unit_of(staging, row_in(turn), unit));
+        UNROLL for (int turn = 0; turn < ROOM_UNITS / 2; ++turn)
+            units[turn] = load_shared(unit_of(staging, row_in(turn), unit));
         UNROLL for (int turn = 0; turn < ROOM_UNITS / 2; ++turn)
             if (const int query = done.query(row_in(turn)); query < done.end && unit < UNITS)
                 store_global(given.out + size_t(query * HEADS + done.head(row_in(turn))) * UNITS + unit, units[turn]);
@@ -221,7 +222,7 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void attend(co
         init_barrier(ring.full(), PRODUCERS + 1), init_barrier(ring.empty(), CONSUMERS / 32);
     }
     __syncthreads();
-    if (__shfl_sync(WARP, threadIdx.x, 0) >= CONSUMERS) {
+    if (uniform(threadIdx.x) >= CONSUMERS) {
         give_registers<40>();
         produce(given);
     } else {

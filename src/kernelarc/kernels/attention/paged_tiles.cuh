@@ -27,7 +27,8 @@ struct Walk {
             if (next_request >= given.requests) return {};
             own = span_of(given, next_request + lane);
             int tiles = ((own.end - own.first) * GROUP + ROWS - 1) / ROWS;
-            UNROLL for (int reach = 1; reach < 32; reach *= 2) tiles += __shfl_up_sync(WARP, tiles, reach) * (lane >= reach);
+            UNROLL for (int reach = 1; reach < 32; reach *= 2)
+                tiles += __shfl_up_sync(WARP, tiles, reach) * (lane >= reach);
             until = counted + tiles, counted = __shfl_sync(WARP, until, 31);
         }
         const auto owners = [owner = __popc(__ballot_sync(WARP, until <= tile))](int value) {

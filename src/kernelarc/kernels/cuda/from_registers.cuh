@@ -14,6 +14,20 @@ DEVICE Pair rounded(float first, float second) {
     return pair;
 }
 
+// The first numbers of two pairs, or their second ones.
+DEVICE Pair halves(Pair a, Pair b, bool second) { return __byte_perm(a, b, second ? 0x7632 : 0x5410); }
+
+// Four neighbouring lanes share a row.
+DEVICE float largest_in_quad(float value) {
+    UNROLL for (int other = 1; other < 4; other *= 2) value = fmaxf(value, __shfl_xor_sync(WARP, value, other));
+    return value;
+}
+
+DEVICE float sum_in_quad(float value) {
+    UNROLL for (int other = 1; other < 4; other *= 2) value += __shfl_xor_sync(WARP, value, other);
+    return value;
+}
+
 // The instruction lists every register. The first eight columns' are operands 6 to 9.
 #define SUMS_64(F)                                                                                                     \
     F(10, 11, 12, 13) F(14, 15, 16, 17) F(18, 19, 20, 21) F(22, 23, 24, 25) F(26, 27, 28, 29) F(30, 31, 32, 33)        \

@@ -22,6 +22,9 @@ DEVICE Address in_block(int rank, Address own) {
     return own;
 }
 
+// Tells the compiler that a warp's lanes agree on it.
+DEVICE int uniform(int value) { return __shfl_sync(WARP, value, 0); }
+
 DEVICE bool is_elected() {
     unsigned elected;
     asm volatile("{ .reg .pred one; elect.sync _|one, -1; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
