@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -112,3 +113,7 @@ def assert_verdict(judge, body, status, *words, **fields):
     assert report.status == status, report.reason
     assert all(word in report.reason for word in words), report.reason
     return report
+
+
+def spilled_bytes(kernel):
+    return int(re.search(r"(\d+) bytes spill stores", kernel.build("sm_90a").resources)[1])

@@ -1,9 +1,8 @@
-import re
-
 import pytest
 import torch
 import triton
 import triton.language as tl
+from helpers import spilled_bytes
 from interpreter import E2M1
 
 from kernelarc import ops
@@ -178,5 +177,4 @@ def test_the_op_compiles_whole_and_refuses_what_it_cannot_do(device):
 
 @pytest.mark.parametrize("form", [(128, False, False, True), (48, True, True, False)])
 def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(form):
-    for kernel in nvfp4_hopper.kernels(*form):
-        assert int(re.search(r"(\d+) bytes spill stores", kernel.build("sm_90a").resources)[1]) <= 16
+    assert max(map(spilled_bytes, nvfp4_hopper.kernels(*form))) <= 16
