@@ -79,6 +79,21 @@ def test_faults_that_show_only_at_the_large_size_are_caught(fault, status, words
     assert_verdict(judge, RIGHT.format(f"if len(a) > 8: {fault}"), status, f"n={ROWS}", words)
 
 
+def test_a_kernel_that_leaves_no_room_is_rejected_and_cycles_are_collected(judge, monkeypatch):
+    free = iter([3e9, 0.0])
+    monkeypatch.setattr(judge.survey.inputs.stage, "free_bytes", lambda: next(free, 3e9))
+    assert_verdict(judge, RIGHT.format("pass"), "RUNTIME_ERROR", "it keeps 3.0 GB between calls")
+    # Dynamo leaves a first call's outputs in a cycle. That is no fault, if they are gone by the next call.
+    cycle = """if len(a) > 8:
+        import gc, weakref
+        gc.set_threshold(0)
+        if hasattr(run, "first"):
+            assert run.first() is None
+        else:
+            run.first, x.itself = weakref.ref(x), x"""
+    assert_verdict(judge, RIGHT.format(cycle), "PASSED")
+
+
 def test_a_kernel_may_be_handed_its_outputs(judge):
     body = "def run(a, b, norm_weight, x, y):\n    torch.mul(a, norm_weight, out=x), torch.sin(b, out=y)"
     assert_verdict(judge, body, "PASSED", destination_passing=True)

@@ -11,7 +11,7 @@ from helpers import spilled_bytes
 from kernelarc import ops
 from kernelarc.kernels.attention import paged, paged_hopper, plain
 
-SMALL, HOPPER = paged.Config(16, 16, 2), paged.Config(16, 16, 2, hopper=True)
+SMALL, WIDE, HOPPER = paged.Config(16, 16, 2), paged.Config(16, 64, 2), paged.Config(16, 16, 2, hopper=True)
 
 
 @pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("tiles", "few keys"))])
@@ -64,13 +64,13 @@ def assert_right(result, inputs, scale, last):
     [
         ([(40, 40), (3, 70)], {}, SMALL),  # a prompt, and a chunk of a longer one
         ([(0, 5), (9, 0), (0, 0), (30, 7), (2, 2)], {}, SMALL),  # empty requests, and more queries than keys
-        ([(1, 16), (1, 17), (1, 32), (1, 1)], {"page": 16}, paged.Config(16, 64, 2)),  # one query each, at the edges of pages and tiles
+        ([(1, 16), (1, 17), (1, 32), (1, 1)], {"page": 16}, WIDE),  # one query each, at the edges of pages and tiles
         ([(21, 37), (5, 3)], {"page": 16, "heads": (5, 1), "size": 64}, SMALL),  # tiles cut through a query's heads
         ([(9, 50)], {"page": 3, "heads": (3, 3), "size": 24, "dtype": torch.float16}, SMALL),  # no power of two
-        ([(2, 40), (3, 1)], {"heads": (40, 1), "size": 256}, paged.Config(16, 64, 2)),  # more heads than are cleared at once
+        ([(2, 40), (3, 1)], {"heads": (40, 1), "size": 256}, WIDE),  # more heads than are cleared at once
         ([(0, 1)] * 127 + [(3, 2), (2, 0), (1, 4)], {"heads": (1, 1)}, SMALL),  # more requests than are read at once
-        ([(20, 0)], {}, paged.Config(16, 64, 2)),  # no key at all
-        ([(0, 4)], {}, paged.Config(16, 64, 2)),  # and no query
+        ([(20, 0)], {}, WIDE),  # no key at all
+        ([(0, 4)], {}, WIDE),  # and no query
         *(
             pytest.param(
                 [(700, 700), (1, 1500), (300, 20), (130, 900)],

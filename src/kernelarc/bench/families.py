@@ -27,7 +27,7 @@ from kernelarc.problem.reference import Reference
 from kernelarc.store.folder import read_campaign
 
 Rivals = dict[str, Callable[[], Any]]
-_ROUNDS = 31
+_ROUNDS = 15
 
 
 class FamilyCase(Record):
@@ -71,8 +71,8 @@ def _eager(reference: Reference, workload: Workload, inputs: list[Any]) -> Rival
 
 # Each problem's budget in seconds, and its rivals.
 _BENCHMARKS = {
-    "paged-prefill": (90, _dense_attention),
-    "nvfp4-attention": (90, _compiled),
+    "paged-prefill": (60, _dense_attention),
+    "nvfp4-attention": (60, _compiled),
     "moe-backward": (180, _eager),
 }
 
@@ -88,13 +88,13 @@ def _bytes_used(call: Callable[[], Any], device: torch.device) -> tuple[int, int
 
 
 def measure_beside_rivals(reference: Reference, kernel: Callable[..., Any], rounds: int = _ROUNDS) -> list[FamilyCase]:
-    timer, speed = Timer(on_gpu=reference.device.type == "cuda"), ceilings.bytes_per_second(reference.device)
+    rivals, speed = _BENCHMARKS[reference.problem.name][1], ceilings.bytes_per_second(reference.device)
+    # Tracing would slow the thousands of launches of an eager loop.
+    timer = Timer(on_gpu=reference.device.type == "cuda", traces=rivals is not _eager)
 
     def case(workload: Workload, inputs: Sequence[Any]) -> FamilyCase:
         ours = functools.partial(kernel, *inputs)
-        seconds = timer.medians(
-            {OURS: ours, **_BENCHMARKS[reference.problem.name][1](reference, workload, list(inputs))}, rounds
-        )
+        seconds = timer.medians({OURS: ours, **rivals(reference, workload, list(inputs))}, rounds)
         written, extra = _bytes_used(ours, reference.device)
         moved = written + sum(tensor.nbytes for tensor in tensors(inputs))
         return FamilyCase(case=workload.label, seconds=seconds, floor_seconds=moved / speed, extra_bytes=extra)

@@ -55,8 +55,8 @@ def require_hopper(device: torch.device) -> None:
 
 
 class Timer:
-    def __init__(self, on_gpu: bool = True) -> None:
-        self.name = (clocks.CUPTI if clocks.has_cupti() else clocks.EVENTS) if on_gpu else clocks.WALL
+    def __init__(self, on_gpu: bool = True, traces: bool = True) -> None:
+        self.name = (clocks.CUPTI if traces and clocks.has_cupti() else clocks.EVENTS) if on_gpu else clocks.WALL
         self._clock, self._random = clocks.make_clock(self.name, on_gpu), random.Random(0)
 
     def medians(self, calls: Mapping[_Key, Call], rounds: int = _REPORTED_ROUNDS) -> dict[_Key, float]:

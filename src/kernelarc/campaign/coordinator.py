@@ -159,6 +159,8 @@ class Coordinator:
             keyed = {recipe_key(proposal.recipe): proposal for proposal in proposals}
             keys = [key for key in keyed if key not in ledger.pending and key not in ledger.tried]
             keys = keys if agent.is_author else keys[: self._places.free(agent)]
+            if self._panel.judge.lock.guards_a_stage and not agent.is_author:
+                keys = keys[: self._panel.size]  # the rest would wait long, and be heard in any order
             if not keys:  # a sibling has the same recipe before the judge, or the last places are taken
                 ledger.changed.wait(_TICK_SECONDS)
             ledger.pending.update(keys)

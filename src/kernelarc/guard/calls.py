@@ -104,7 +104,11 @@ class Caller:
         stage.clear_cache()
         self._synchronize()
         request |= {"op": "staged_call", "inputs": stage.packed, "part": question.part, "outputs_at": stage.free_from}
-        packed = seat.runner.ask(request, turn).get("values")
+        free, packed = stage.free_bytes(), seat.runner.ask(request, turn).get("values")
+        if not request["lingers"] and (left := stage.free_bytes()) < stage.needed_bytes <= free:
+            seat.runner.kill()
+            kept = f"{(free - left) / 1e9:.1f} GB"
+            raise Fault("RUNTIME_ERROR", f"it keeps {kept} between calls, which leaves the reference no room")
         if changed := [path for path, tensor in named.items() if fingerprint(tensor) != before[path]]:
             raise Fault("INCORRECT_NUMERICAL", f"it overwrote input {changed[0]}, which the reference leaves alone")
         return packed

@@ -238,4 +238,6 @@ def _launch(record: Any) -> Launch:
 
 
 def make_clock(name: str, on_gpu: bool) -> Clock:
+    if on_gpu:
+        _eviction_buffer()  # later, it could be cut out of a huge block that was meant to be given back
     return CuptiClock() if name == CUPTI else EventClock() if name == EVENTS else WallClock(on_gpu)

@@ -25,7 +25,7 @@ def examine(caller: Caller, seat: Seat, workload: int, cost: Cost, *, strict: bo
             if strict and precision and precision.label == "reduced":
                 raise Fault("INCORRECT_NUMERICAL", f"{precision.output} has {precision.described}")
         traits = question.traits
-        for part in _other_parts(question):
+        for part in _other_parts(question) if precise or not seat.trusted else []:  # a recipe gets them at the close
             with caller.blame(seat, workload, "call on poisoned buffers"):
                 caller.checked_call(seat, oracle.question(workload, question.inputs, part=part), turn, fenced=True)
         del question, results

@@ -46,6 +46,11 @@ def can_be_staged(input_bytes: int, device: torch.device) -> bool:
     return 2.2 * input_bytes <= device_memory(device)
 
 
+def keep_large_blocks_whole() -> None:
+    """Or torch would cut a small, lasting tensor out of a freed input, and could never give the rest back."""
+    torch._C._accelerator_setAllocatorSettings("max_split_size_mb:512")
+
+
 def large(inputs: Any, outputs: Any, device: torch.device, *, whole: bool) -> Large | None:
     """With `whole`, the outputs cannot be compared in parts."""
     taken, given, memory = packing.packed_size(inputs), packing.packed_size(outputs), device_memory(device)

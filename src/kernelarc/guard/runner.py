@@ -161,7 +161,8 @@ class Runner:
         fenced: bool, part: list[int], outputs_at: int, lingers: bool,
     ) -> Message:  # fmt: skip
         """On inputs where they lie, and with no room to rehearse. A part of the outputs goes back; none is kept."""
-        self.vacate()
+        if self._last_calls:
+            self.vacate()
         fence, arguments = Fence() if fenced else None, packing.unpack(inputs, self._arena, packing.in_place)
         with self._reserving((name, workload), is_needed=bool(clock)):
             made = self._make(self._functions[name], arguments, destinations, clock, [], head_start, fence)
@@ -186,6 +187,7 @@ class Runner:
     def vacate(self) -> Message:
         """Gives back all the memory that it can."""
         self._last_calls.clear()
+        gc.collect()  # Dynamo leaves a first call's tensors in cycles
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
         return {}

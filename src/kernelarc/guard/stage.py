@@ -1,5 +1,6 @@
 """One arena for the judge and all runners of a problem with a large workload, whose inputs are used where they lie."""
 
+import math
 import secrets
 from typing import Any
 
@@ -17,6 +18,7 @@ class Stage:
 
     def __init__(self, size: int, output_bytes: int, device: torch.device) -> None:
         self._device = device
+        self.needed_bytes = max(size, output_bytes)  # beside it: for the next draw, and then for the reference
         self.clear_cache()
         try:
             self.arena = Arena(size, device, working_bytes=output_bytes)
@@ -39,3 +41,6 @@ class Stage:
         """What torch keeps for the judge is lost to a runner."""
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def free_bytes(self) -> float:
+        return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else math.inf

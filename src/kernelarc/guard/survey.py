@@ -104,6 +104,7 @@ def _first_run(reference: Reference, workload: Workload, inputs: list[Any]) -> t
     is_copied, prints = footprint.can_be_copied(size := packing.packed_size(inputs), reference.device), []
     if not is_copied:
         reference.uncopied.append(workload)
+        footprint.keep_large_blocks_whole()
         prints = list(map(footprint.fingerprint, packing.tensors(inputs)))
     began = _now(reference)
     outputs, after = reference.run(workload, inputs)
@@ -127,6 +128,7 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
     large = None if updates else footprint.large(inputs, outputs, reference.device, whole=bool(reference.checker))
     if large:
         reference.uncopied.append(workload)
+        footprint.keep_large_blocks_whole()
     began = _now(reference)
     traits = reruns.watch(reference, workload, inputs)
     seconds = min(seconds, _now(reference) - began)  # one warms libraries up, and the other is watched

@@ -34,7 +34,8 @@ def _shapes(scale: float | Tensor | None, **tensors: Any) -> tuple[Tensor, Tenso
 
 
 def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, Any] | None:
-    config = paged.Config(*(int(str(knobs[name])) for name in _BLOCKS))._replace(hopper=bool(knobs["hopper"]))
+    block_q, block_k, stages = (int(str(knobs[name])) for name in _BLOCKS)
+    config = paged.Config(block_q, block_k, stages, bool(knobs["hopper"]))
     if config.hopper and (config != _HOPPER or given["q"].shape[2] > paged_hopper.LARGEST_SIZE):
         return None  # those kernels have one tiling
     fits = config.shared_bytes(given["q"].shape[2]) <= target.shared_memory

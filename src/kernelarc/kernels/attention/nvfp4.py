@@ -188,6 +188,9 @@ def attention(
     (batch, heads, queries, size), (kv_heads, length), room = q.shape, k.shape[1:3], _room(q.shape[3])
     block_q, block_k, stages, native, hopper = config
     mask = None if mask is None else mask.expand(batch, heads, queries, length)
+    scale = size**-0.5 if scale is None else float(scale)
+    if hopper and nvfp4_hopper.covers(q, k, v, mask):
+        return nvfp4_hopper.attention(q, k, v, mask, scale, per_head, by_reciprocal)
     inputs = tuple((tensor, tuple(tensor.shape), tensor.stride()) for tensor in (q, k, v))
     largest = q.new_zeros((batch * heads if per_head else 1, _TENSORS.value), dtype=torch.int32)
     measured = batch * max(
@@ -196,10 +199,6 @@ def attention(
     _measure[(measured, len(inputs))](inputs, largest, batch, room, per_head)
     statistics = q.new_empty((batch, heads, queries, 2), dtype=torch.float32)
     out, weights = q.new_empty(q.shape), q.new_empty((batch, heads, queries, length))
-    scale = size**-0.5 if scale is None else float(scale)
-    if hopper and nvfp4_hopper.covers(q, k, v, mask):
-        nvfp4_hopper.attend(q, k, v, mask, largest, statistics, out, weights, scale, per_head, by_reciprocal)
-        return out, weights
     tiles = batch * kv_heads * triton.cdiv(length, block_k)
     keys, values = (_buffers(k, tiles * block_k * room, native) for _ in range(2))
     _quantise_tiles[(tiles,)](

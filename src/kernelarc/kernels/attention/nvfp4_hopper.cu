@@ -95,17 +95,6 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void pass(const __gr
         const int column = i / 2 * 64 + lane % 4 * 16;
         load_block(read[i / 2][i % 2], given.q.row(plane, heads, own_row(i % 2)) + 2 * column, column < SIZE);
     }
-    float2 found[2];
-    if (IS_SECOND) UNROLL for (int row = 0; row < 2; ++row) found[row] = given.statistics[first_place + own_row(row)];
-    const TensorScales q_scales = given.largest_of(Q, plane), p_scales = IS_SECOND ? given.largest_of(P, plane) : 1;
-    const float decode = q_scales.decode * TensorScales(given.largest_of(K, kv_plane)).decode;
-    const float any_score = 1.05f * SIZE * 2688 * 2688 * fabsf(decode * given.scale);  // none is larger
-    Pair queries[4 * PANELS][4];
-    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-        UNROLL for (int row = 0; row < 2; ++row) quantise<false>(read[panel][row], q_scales);
-        as_left_operand(queries + 4 * panel, read[panel]);
-    }
-
     const char* mask_start = given.mask.row(plane, heads, own_row(0)) + lane % 4 * 32;
     const int mask_stride = (own_row(1) - own_row(0)) * given.mask.strides[2];
     Rows mask;
@@ -116,6 +105,18 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void pass(const __gr
             load_block(mask[row], mask_start + 2 * KEYS * tile + row * mask_stride, MASKED && exists, otherwise);
     };
     load_mask(0);
+    float2 found[2];
+    if (IS_SECOND) UNROLL for (int row = 0; row < 2; ++row) found[row] = given.statistics[first_place + own_row(row)];
+    const float largest_weight = given.largest_of(P, plane), largest_key = given.largest_of(K, kv_plane);
+    const TensorScales q_scales = given.largest_of(Q, plane), p_scales = IS_SECOND ? largest_weight : 1;
+    const float decode = q_scales.decode * TensorScales(largest_key).decode;
+    const float any_score = 1.05f * SIZE * 2688 * 2688 * fabsf(decode * given.scale);  // none is larger
+    Pair queries[4 * PANELS][4];
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+        UNROLL for (int row = 0; row < 2; ++row) quantise<false>(read[panel][row], q_scales);
+        as_left_operand(queries + 4 * panel, read[panel]);
+    }
+
     char* weights = given.weights + (first_place + first_row + lane / 8) * given.keys * 2 + lane % 8 * 16;
     Statistics statistics[2];
     float sums[32 * PANELS] = {};
@@ -170,7 +171,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void pass(const __gr
             store(rows, out + 128 * panel, 2 * SIZE, row_count, SIZE - 64 * panel);
         }
     } else {
-        unsigned top = 0;  // as bits, so that NaN is on top
+        unsigned top = 0;
         UNROLL for (int row = 0; row < 2; ++row) {
             statistics[row].join_row();
             const float share = __frcp_rn(statistics[row].total);
@@ -178,7 +179,6 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void pass(const __gr
                 given.statistics[first_place + own_row(row)] = {statistics[row].peak, share};
             top = max(top, __float_as_uint(as_bf16(share)) & 0x7fffffff);
         }
-        top = __reduce_max_sync(WARP, top);
-        if (lane == 0 && row_count > 0) atomicMax(reinterpret_cast<unsigned*>(&given.largest_of(P, plane)), top);
+        raise_largest(given.largest_of(P, plane), largest_weight, row_count > 0 ? top : 0);
     }
 }

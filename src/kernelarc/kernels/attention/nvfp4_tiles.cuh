@@ -25,7 +25,7 @@ struct Arguments {
     float* largest;
     float2* statistics;  // each row's peak, and its weight
     char *out, *weights;
-    int kv_heads, group, queries, keys;
+    int batch, kv_heads, group, queries, keys;
     float scale;
 
     DEVICE int across() const { return (keys + KEYS - 1) / KEYS; }
@@ -33,6 +33,13 @@ struct Arguments {
         return largest[operand + (PER_HEAD ? plane * OPERAND_COUNT : 0)];
     }
 };
+
+// By a whole warp. Magnitudes sort as their bits do, with NaN on top. An earlier reading spares most of the atomics.
+DEVICE void raise_largest(float& largest, float earlier, unsigned bits) {
+    bits = __reduce_max_sync(WARP, bits);
+    if (threadIdx.x % 32 == 0 && bits > __float_as_uint(earlier))
+        atomicMax(reinterpret_cast<unsigned*>(&largest), bits);
+}
 
 DEVICE void load_block(Block& block, const char* from, bool exists, Pair otherwise = 0) {
     UNROLL for (int half = 0; half < 2; ++half) {

@@ -25,7 +25,7 @@ struct Arguments {
     const Index *qo_indptr, *kv_indptr, *kv_indices, *last_page_len;
     int* taken;  // tiles beyond each block's first; null if there can be none
     int requests, queries, listed, pages;
-    int cleared;  // queries for each block of paged_few.cu that clears
+    int cleared, first_wave, delay;  // for paged_few.cu: queries a block, blocks, and nanoseconds
     float scale, lse_factor;
 };
 

@@ -5,7 +5,7 @@
 #include "../cuda/from_registers.cuh"
 #include "paged_batch.cuh"
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS, OCTETS = (GROUP + 7) / 8;
+constexpr int CHUNK = 16, WARPS = 4, THREADS = 32 * WARPS, OCTETS = (GROUP + 7) / 8;
 constexpr int K_LOADS = (UNITS + 3) / 4, V_LOADS = (UNITS + 7) / 8;  // of one row, by each thread that shares it
 
 DEVICE void add_product(float (&sums)[4], uint4 a, uint2 b) {
@@ -106,18 +106,21 @@ DEVICE void attend(const Arguments& given, int block) {
     int start = first_last + warp + 1 - CHUNK;
     Index page = listed(start + threadIdx.x % CHUNK);
     const auto [query, first_key] = find_query(given, first_last, warp);
+    // Between them, the warps ask for every key and value at once.
+    if (const int key = first_last + warp; threadIdx.x % CHUNK == CHUNK - 1 && key < given.listed * PAGE) {
+        const Strided& cache = threadIdx.x % 32 < CHUNK ? given.k : given.v;
+        const uint4* row = cache.start + cache.of_key(clamped(page, 0, given.pages - 1), key, kv_head);
+        UNROLL for (int unit = 0; unit < UNITS; unit += 8) prefetch(row + unit);
+    }
     if (query < 0) return;
     Heads heads;
     const int first_head = kv_head * GROUP + octet * 8, count = GROUP - octet * 8;
     load_row<4>(heads.q, given.q, given.q.of_query(query, first_head + min(heads.quad, count - 1)), heads.member);
     _Pragma("unroll 1") for (; start + CHUNK > first_key; start -= CHUNK) {
         const int key = start + threadIdx.x % CHUNK, known = clamped(page, 0, given.pages - 1);
-        const unsigned v_offset = given.v.of_key(known, key, kv_head);
-        // ptxas puts the loads of values off until the keys have come.
-        UNROLL for (int unit = 0; unit < UNITS; unit += 8)
-            if (key >= first_key) prefetch(given.v.start + v_offset + unit);
         page = listed(key - CHUNK);
-        heads.add_chunk(given, given.k.of_key(known, key, kv_head), v_offset, first_key - start);
+        const unsigned k_offset = given.k.of_key(known, key, kv_head), v_offset = given.v.of_key(known, key, kv_head);
+        heads.add_chunk(given, k_offset, v_offset, first_key - start);
     }
     heads.store(given, query * HEADS + first_head, count);
 }
@@ -134,6 +137,8 @@ DEVICE void clear(const Arguments& given, int from, int count) {
     attending = __reduce_or_sync(WARP, attending);
     if (threadIdx.x % 32 == 0) found[threadIdx.x / 32] = attending;
     __syncthreads();
+    // The zeros would crowd out the other blocks' reads, so the first wave of them holds back.
+    if (blockIdx.x < given.first_wave) __nanosleep(given.delay);
     UNROLL for (int warp = 0; warp < WARPS; ++warp) attending |= found[warp];
     for (unsigned empty = before(from + count) & ~attending; empty; empty &= empty - 1) {
         const size_t place = size_t(from + __ffs(empty) - 1) * HEADS;
@@ -144,8 +149,8 @@ DEVICE void clear(const Arguments& given, int from, int count) {
     }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void attend_to_few(const __grid_constant__ Arguments given) {
+extern "C" __global__ __launch_bounds__(THREADS, 3) void attend_to_few(const __grid_constant__ Arguments given) {
     const int clearer = blockIdx.x - (given.listed * PAGE + WARPS - 1) / WARPS * KV_HEADS * OCTETS;
-    if (clearer < 0) attend(given, blockIdx.x);
-    else clear(given, clearer * given.cleared, min(given.cleared, given.queries - clearer * given.cleared));
+    if (clearer < 0) return attend(given, blockIdx.x);
+    clear(given, clearer * given.cleared, min(given.cleared, given.queries - clearer * given.cleared));
 }

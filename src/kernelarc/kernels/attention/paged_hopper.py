@@ -12,21 +12,21 @@ from ...gpu.nvrtc import Kernel
 from ..cuda.hopper import has_hopper, is_in_units, multiprocessors
 
 LARGEST_SIZE = 128
-X = dict(waves=4, chunk=32, blocks=2)
+_CLEARERS, _DELAY = 30, 700  # for each multiprocessor, and in nanoseconds
 _TYPES, _INDICES = {torch.bfloat16: "bf16", torch.float16: "f16"}, {torch.int32: "int", torch.int64: "long long"}
 _UNIT, _MOST_UNITS = 8, (1 << 32) - 1  # numbers that are copied at once; the kernel counts those in 32 bits
 _ROWS, _SLOTS, _FEW_KEYS, _FEW_WARPS = 128, 7, 256, 2048
-_ARGUMENTS = struct.Struct(3 * "P4I" + "7P5i2f4x")
+_ARGUMENTS = struct.Struct(3 * "P4I" + "7P7i2f4x")
 
 
 @functools.cache
 def kernel(
-    is_few: bool, dtype: torch.dtype, index: torch.dtype, size: int, kv_heads: int, group: int, page: int, chunk=32, blocks=2
+    is_few: bool, dtype: torch.dtype, index: torch.dtype, size: int, kv_heads: int, group: int, page: int
 ) -> Kernel:
     file, name = ("paged_few.cu", "attend_to_few") if is_few else ("paged_hopper.cu", "attend")
     return Kernel(
         Path(__file__).with_name(file), name, "-default-device",
-        TYPE=_TYPES[dtype], INDEX=_INDICES[index], SIZE=size, KV_HEADS=kv_heads, GROUP=group, PAGE=page, CHUNK=chunk, BLOCKS=blocks,
+        TYPE=_TYPES[dtype], INDEX=_INDICES[index], SIZE=size, KV_HEADS=kv_heads, GROUP=group, PAGE=page,
     )  # fmt: skip
 
 
@@ -56,17 +56,20 @@ def attend(
     (queries, heads, size), (pages, page, kv_heads, _), device = q.shape, k.shape, q.get_device()
     index = torch.int32 if all(x is None or x.dtype == torch.int32 for x in integers) else torch.int64
     group, keys, blocks, taken = heads // kv_heads, listed * page, multiprocessors(device), None
-    cleared = min(32, -(-queries // (X["waves"] * blocks)))
+    cleared = min(32, -(-queries // (_CLEARERS * blocks)))
     if is_few := has_few_keys(keys, kv_heads, group):
         blocks, threads, shared = -(-keys // 4) * kv_heads * -(-group // 8) + -(-queries // cleared), 128, 0
     else:
         threads, shared, attending = 384, _SLOTS * _ROWS * (128 if size <= 64 else 256) + 1024, min(queries, keys)
         if (attending * group // _ROWS + min(requests, attending)) * kv_heads > blocks:  # tiles, at most
-            taken = lse.new_zeros((), dtype=torch.int32)
+            taken = lse.new_empty((), dtype=torch.int32)
     tensors = [out, lse, *(x if x is None or x.dtype == index else x.to(index) for x in integers), taken]
     arguments = _ARGUMENTS.pack(
         *_strided(q), *_strided(k), *_strided(v), *(0 if x is None else x.data_ptr() for x in tensors),
-        requests, queries, listed, pages, cleared, scale * math.log2(math.e), math.log(2) if natural_log else 1,
+        requests, queries, listed, pages, cleared, 3 * multiprocessors(device), _DELAY,
+        scale * math.log2(math.e), math.log(2) if natural_log else 1,
     )  # fmt: skip
-    launch = kernel(is_few, q.dtype, index, size, kv_heads, group, page, X["chunk"], X["blocks"]).launch_struct
+    launch = kernel(is_few, q.dtype, index, size, kv_heads, group, page).launch_struct
+    if taken is not None:
+        taken.zero_()  # only now, so that the GPU does not wait for the host between the two
     launch(device, blocks, threads, shared, arguments)

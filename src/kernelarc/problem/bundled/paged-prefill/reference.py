@@ -31,7 +31,7 @@ def run(
     return output, lse
 
 
-def generate(axes: dict[str, int], device: torch.device) -> dict[str, torch.Tensor]:
+def generate(axes: dict[str, int], device: torch.device) -> dict[str, torch.Tensor | float]:
     """Requests are alike, unless the workload has the axis `ragged`. Their pages are shuffled."""
 
     def offsets(total: int) -> torch.Tensor:
@@ -48,4 +48,5 @@ def generate(axes: dict[str, int], device: torch.device) -> dict[str, torch.Tens
         "qo_indptr": offsets(axes["queries"]),
         "kv_indptr": offsets(axes["keys"]),
         "kv_indices": torch.randperm(axes["pages"], device=device, dtype=torch.int32)[: axes["keys"]],
+        "scale": axes["size"] ** -0.5,
     }
