@@ -177,7 +177,7 @@ def test_the_benchmark_s_rivals_do_the_same_work(ragged, rival, device, tmp_path
 def test_a_campaign_keeps_the_bound_kernel(family, tmp_path):
     text, inputs, outputs, workload = FAMILIES[family]
     folder = write_problem(tmp_path / "problem", text, inputs, [workload | {"n": 128}], outputs)
-    summary = json_of("optimize", folder, "--out", tmp_path / "campaign", "--budget", "60s", "--sanitize")
-    assert summary["speedup"]["eager"] > 1 and summary["sanitized"] == bool(find_tool("compute-sanitizer"))
+    summary = json_of("optimize", folder, "--out", tmp_path / "campaign", "--target", "3", "--sanitize")
+    assert summary["speedup"]["eager"] > 2 and summary["sanitized"] == bool(find_tool("compute-sanitizer"))
     assert kernelarc("export", tmp_path / "campaign", "--format", "python", "-o", tmp_path / "fast").returncode == 0
     assert f"{family}({BINDING}=" in (tmp_path / "fast/solution.py").read_text()

@@ -5,11 +5,16 @@ import re
 import shutil
 import subprocess
 import sys
+import time
+from unittest import mock
 
 import pytest
 from helpers import json_of, kernelarc, sleepy, source, write_problem
 
+from kernelarc.campaign.run import optimize
+from kernelarc.campaign.settings import Settings
 from kernelarc.guard.judge import PUBLISH
+from kernelarc.problem.locate import load_problem
 
 # The blocked names stand for all that an export may not need.
 USES_THE_EXPORT = """
@@ -102,6 +107,15 @@ def test_a_start_is_a_baseline_and_its_knobs_are_searched_per_shape(tmp_path):
     assert summary["speedup"]["start"] > 1 and summary["stopped"] == "a plateau of all agents"
     assert next(agent for agent in summary["agents"] if agent["name"] == "tuner")["outcomes"]["reject"] == 1
     assert any("does not trace" in event["text"] for event in summary["log"])
+
+
+def test_a_loop_over_data_that_compiles_slowly_is_left_to_the_other_moves(tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelarc.campaign.baselines._LEAST_PATIENCE", 0.01)
+    folder = write_problem(tmp_path / "problem", "def run(x):\n    return x[x > -9] * 2", {"x": [8]})
+    settings = Settings(budget=0.01, is_budget_firm=False, device="cpu")
+    summary = optimize(load_problem(str(folder)), tmp_path / "campaign", settings, mock.Mock(), time.monotonic())
+    assert any("torch_compile is rejected (TIMEOUT)" in event.text for event in summary.log)
+    assert summary.candidates == 0 and summary.final
 
 
 NESTED = """

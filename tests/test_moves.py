@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import load, problem, space_of
+from helpers import candidate, load, problem, space_of
 from references import HEADS, MATRICES, REFERENCES, SHAPES, reference_problem
 
+from kernelarc.gpu.compiled_copy import compiled_copy
 from kernelarc.gpu.target import described_target
 from kernelarc.moves.space import MOVES, describe
 from kernelarc.problem.reference import clone
@@ -104,6 +105,19 @@ def test_a_reference_that_does_not_trace_still_gets_the_compiler():
     _, space = space_of(problem(f"def run({', '.join(MATRICES)}):\n    {body}", MATRICES, SHAPES), CPU)
     assert space.programs[0].untraced_because
     assert set(space.knobs) == {"inductor"}
+
+
+def test_a_loop_over_data_is_compiled_once(tmp_path):
+    text = "def run(x, ends):\n    return torch.stack([x[:end].sum() for end in ends.tolist() if end > 0])"
+    module, graphs = load(candidate(text), tmp_path), []
+    run = compiled_copy(module, once=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
+    x, counts = torch.arange(9.0), set()
+    for ends in ([2, 5], [3, 0, 7], [0, 4]):
+        assert torch.equal(run(x, torch.tensor(ends)), module.run(x, torch.tensor(ends)))
+        counts.add(len(graphs))
+    assert len(counts) == 1 and graphs
+    _, space = space_of(problem(text, {"x": [9], "ends": ([2], "int64")}), CPU)
+    assert "once=True" in space.render({"inductor": space.priors["inductor"][0]}).files["solution.py"]
 
 
 def test_a_gate_sees_scalars_strides_and_gradients(tmp_path):

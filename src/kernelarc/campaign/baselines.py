@@ -1,5 +1,7 @@
 """Eager, `torch.compile` and the user's own kernel, through the same guard as every candidate."""
 
+import math
+
 from kernelarc.agents.protocol import Proposal
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.panel import Panel
@@ -10,24 +12,35 @@ from kernelarc.moves.space import Space
 from kernelarc.store.names import BASELINE, EAGER, START, TORCH_COMPILE
 from kernelarc.store.records import Evidence, Recipe
 
+_LEAST_PATIENCE = 60.0
+
 
 def judge_baselines(panel: Panel, ledger: Ledger, space: Space, *, has_start: bool) -> None:
     recipes: dict[str, Recipe] = {EAGER: {}, TORCH_COMPILE: {TORCH_COMPILE: {}}}
     if has_start:
         recipes[START] = {START: {}}
+    # Dynamo unrolls a loop over data, such as a batch's requests, and Inductor may then take many minutes.
+    unrolls = any(program.depends_on_data for program in space.programs)
+    patience = max(_LEAST_PATIENCE, ledger.budget.seconds / 2) if unrolls else math.inf
     for name, recipe in recipes.items():
         if name not in ledger.standings.baselines:
-            _judge_baseline(panel, ledger, Proposal(recipe, space.render(recipe), name))
+            _judge_baseline(panel, ledger, Proposal(recipe, space.render(recipe), name), patience)
         if name == EAGER and (failure := ledger.standings.baselines[name].evidence.failure):
             raise unusable_reference(failure)
+    if (
+        unrolls
+        and (failure := ledger.standings.baselines[TORCH_COMPILE].evidence.failure)
+        and failure.status == "TIMEOUT"
+    ):
+        space.withdraw("inductor")
 
 
-def _judge_baseline(panel: Panel, ledger: Ledger, proposal: Proposal) -> None:
+def _judge_baseline(panel: Panel, ledger: Ledger, proposal: Proposal, patience: float) -> None:
     name, failure = proposal.hypothesis, None
     if name == TORCH_COMPILE:
         ledger.log(BASELINE, "baseline", "compiling with torch.compile, apart from the budget")
         with ledger.budget.aside():
-            failure = panel.judge.compile(Entrant(proposal.candidate, trusted=True))
+            failure = panel.judge.compile(Entrant(proposal.candidate, trusted=True), patience)
     if failure:
         ledger.record(BASELINE, None, proposal, Evidence(failure=failure))
     else:

@@ -13,20 +13,31 @@ import torch
 _numbers = itertools.count()
 
 
-def compiled_copy(module: ModuleType, **settings: Any) -> Callable[..., Any]:
+def compiled_copy(module: ModuleType, *, once: bool = False, **settings: Any) -> Callable[..., Any]:
     """Compiles `module.run` from a private copy of the module, on the first call.
 
     Dynamo keeps at most eight variants of a code object and then runs eagerly, and it caches modules by
     name. A copy has its own code objects and its own name.
+
+    Dynamo bakes in the numbers that a function reads back from its tensors. With `once`, a later call with other
+    numbers runs eagerly, and does not compile again.
     """
 
     @functools.cache
-    def compiled() -> Any:
+    def compiled() -> list[Any]:
+        """What makes the next call comes first."""
         spec = importlib.util.spec_from_file_location(f"{module.__name__}_copy{next(_numbers)}", module.__file__)
         assert spec and spec.loader
         copy = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(copy)
         own_way = getattr(copy, "compiled_run", None)  # of a reference whose `run` is more than the computation
-        return own_way(**settings) if own_way else torch.compile(copy.run, **settings)
+        function = own_way(**settings) if own_way else torch.compile(copy.run, **settings)
+        return [function, torch._dynamo.run(copy.run)] if once else [function]
 
-    return lambda *inputs: compiled()(*inputs)
+    def call(*inputs: Any) -> Any:
+        ways = compiled()
+        result = ways[0](*inputs)
+        del ways[:-1]
+        return result
+
+    return call

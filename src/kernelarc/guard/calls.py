@@ -100,6 +100,7 @@ class Caller:
         """The reference and the other seats use the same inputs next, so every call must be seen to leave them."""
         assert question.inputs is stage.inputs
         named = self.survey.inputs.named(question.inputs)
+        stage.clear_cache()  # early, since the driver may go on wiping freed memory while the next kernels run
         before = {path: fingerprint(tensor) for path, tensor in named.items()}
         stage.clear_cache()
         self._synchronize()

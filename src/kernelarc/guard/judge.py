@@ -4,6 +4,7 @@ It owns the seeds, the reference and the statistics, and never imports a candida
 """
 
 import contextlib
+import math
 import sys
 import threading
 import time
@@ -128,19 +129,25 @@ class Judge:
         with self.seat(entrants.get(slow_to_load) or next(iter(entrants.values())), cost, shape) as first:
             yield {name: Seat(first.runner, *entrant) for name, entrant in entrants.items()}
 
-    def compile(self, entrant: Entrant) -> Failure | None:
-        """Makes the first call on every shape, in parallel."""
+    def compile(self, entrant: Entrant, seconds: float = math.inf) -> Failure | None:
+        """Makes the first call on every shape, in parallel. Each may compile for `seconds`, within the usual limit."""
+        limits, failures = self.rules.limits, list[Failure]()
 
-        def first_call(shape: int) -> Failure | None:
+        def first_call(shape: int) -> None:
+            if failures:
+                return
             with self._places, self.seat(entrant, cost := Cost(), shape) as seat:
+                seat.runner.limits = limits._replace(compile_seconds=min(seconds, limits.compile_seconds))
                 try:
                     self.caller.first_call(seat, self.shapes[shape].workloads[0], cost)
                 except Rejected as rejection:
-                    return rejection.failure
-            return None
+                    failures.append(rejection.failure)
+                finally:
+                    seat.runner.limits = limits
 
         with ThreadPoolExecutor(self.pool.size) as threads:
-            return next(filter(None, list(threads.map(first_call, range(len(self.shapes))))), None)
+            list(threads.map(first_call, range(len(self.shapes))))
+        return min(failures, key=lambda failure: failure.workload or 0, default=None)
 
     def calibrate(self, entrant: Entrant) -> float:
         """Sets the margin from the same code timed against itself in two processes."""

@@ -48,7 +48,8 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
         function = "reference.run"
         if program.compile_options is not None:
             modules.add("gpu.compiled_copy")
-            function = f"compiled_copy(reference, {_compile_settings(program)})"
+            once = "once=True, " * (program.depends_on_data and not program.has_varying_inputs)
+            function = f"compiled_copy(reference, {once}{_compile_settings(program)})"
         source = f"{name} = graphed({function})" if program.captured else f"{name} = {function}"
     return Plan(
         source, modules, program.files, {file.removesuffix(".py") for file in program.files}, program.definitions

@@ -49,6 +49,7 @@ class Program:
     target: Target
     graph: Graph | None  # None if the reference does not trace
     untraced_because: str = ""
+    depends_on_data: bool = False  # in its sizes or control flow, and does not trace for that
     updates_inputs: bool = False
     has_varying_inputs: bool = False
     fills_the_device: bool = False

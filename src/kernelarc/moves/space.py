@@ -141,6 +141,10 @@ class Space:
         }
         return frozenset(found - {"aten.clone", "aten._unsafe_view"})
 
+    def withdraw(self, move: str) -> None:
+        self.knobs.pop(move, None)
+        self.priors.pop(move, None)
+
     def is_for_this_device(self, move: str) -> bool:
         return MOVES[move].runs_on(self._target)
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -26,6 +27,10 @@ SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", ope
 
 
 class _Untraceable(Exception):
+    pass
+
+
+class _SizedByData(Exception):
     pass
 
 
@@ -53,6 +58,9 @@ def trace(function: Callable[..., Any], inputs: list[Any], target: Target, *, up
         program.graph = _record(function, inputs, target.device)
         program.contiguous_outputs = tuple(value(node).is_contiguous() for node in returned_nodes(program.nodes[-1]))
         normalize(program)
+    except (_SizedByData, GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException):
+        program.graph, program.depends_on_data = None, True
+        program.untraced_because = "its sizes or control flow depend on the data"
     except Exception as error:  # whatever stops the trace, moves that need no graph still apply
         program.graph = None
         program.untraced_because = str(error) if isinstance(error, _Untraceable) else one_line(error, 160)
@@ -90,7 +98,7 @@ def _hollow(traced: Any) -> Any:
     if not isinstance(traced, torch.Tensor):
         return None
     if not all(isinstance(size, int) for size in traced.shape):
-        raise _Untraceable("a size depends on the data")
+        raise _SizedByData
     return torch.empty_strided(traced.shape, traced.stride(), dtype=traced.dtype, device="meta")
 
 

@@ -25,7 +25,7 @@ struct Arguments {
     const Index *qo_indptr, *kv_indptr, *kv_indices, *last_page_len;
     int* taken;  // tiles beyond each block's first; null if there can be none
     int requests, queries, listed, pages;
-    int cleared, first_wave, delay;  // for paged_few.cu: queries a block, blocks, and nanoseconds
+    int cleared, first_wave;  // for paged_few.cu: the queries of a block that clears, and the blocks that start at once
     float scale, lse_factor;
 };
 

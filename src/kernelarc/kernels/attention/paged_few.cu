@@ -138,7 +138,7 @@ DEVICE void clear(const Arguments& given, int from, int count) {
     if (threadIdx.x % 32 == 0) found[threadIdx.x / 32] = attending;
     __syncthreads();
     // The zeros would crowd out the other blocks' reads, so the first wave of them holds back.
-    if (blockIdx.x < given.first_wave) __nanosleep(given.delay);
+    if (blockIdx.x < given.first_wave) __nanosleep(1000);
     UNROLL for (int warp = 0; warp < WARPS; ++warp) attending |= found[warp];
     for (unsigned empty = before(from + count) & ~attending; empty; empty &= empty - 1) {
         const size_t place = size_t(from + __ffs(empty) - 1) * HEADS;

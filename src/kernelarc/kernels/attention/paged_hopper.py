@@ -12,11 +12,11 @@ from ...gpu.nvrtc import Kernel
 from ..cuda.hopper import has_hopper, is_in_units, multiprocessors
 
 LARGEST_SIZE = 128
-_CLEARERS, _DELAY = 30, 700  # for each multiprocessor, and in nanoseconds
+_CLEARERS, _RESIDENT = 30, 3  # blocks of paged_few.cu, for each multiprocessor
 _TYPES, _INDICES = {torch.bfloat16: "bf16", torch.float16: "f16"}, {torch.int32: "int", torch.int64: "long long"}
 _UNIT, _MOST_UNITS = 8, (1 << 32) - 1  # numbers that are copied at once; the kernel counts those in 32 bits
 _ROWS, _SLOTS, _FEW_KEYS, _FEW_WARPS = 128, 7, 256, 2048
-_ARGUMENTS = struct.Struct(3 * "P4I" + "7P7i2f4x")
+_ARGUMENTS = struct.Struct(3 * "P4I" + "7P6i2f")
 
 
 @functools.cache
@@ -66,7 +66,7 @@ def attend(
     tensors = [out, lse, *(x if x is None or x.dtype == index else x.to(index) for x in integers), taken]
     arguments = _ARGUMENTS.pack(
         *_strided(q), *_strided(k), *_strided(v), *(0 if x is None else x.data_ptr() for x in tensors),
-        requests, queries, listed, pages, cleared, 3 * multiprocessors(device), _DELAY,
+        requests, queries, listed, pages, cleared, _RESIDENT * multiprocessors(device),
         scale * math.log2(math.e), math.log(2) if natural_log else 1,
     )  # fmt: skip
     launch = kernel(is_few, q.dtype, index, size, kv_heads, group, page).launch_struct
