@@ -40,6 +40,12 @@ REFERENCES = {
         "return (q @ k.mT / 4).masked_fill(hidden, -torch.inf).softmax(-1) @ v",
         {"sdpa", "blocked_attention", "hoist_constants", "cuda_graph"},
     ),
+    "causal_like": (
+        HEADS,
+        "s = q @ k.mT / 4; seen = torch.ones_like(s[0, 0], dtype=torch.bool).tril(); "
+        "return s.masked_fill(~seen, -torch.inf).softmax(-1) @ v + v.new_full((16,), 0.5)",
+        {"sdpa", "blocked_attention", "hoist_constants"},
+    ),
     "added_mask": (
         HEADS,
         "scores = torch.einsum('bhqd,bhkd->bhqk', q, k) * 0.25 + mask; "

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import load, problem, space_of
-from references import GROUPED, MATRICES, SHAPES
+from references import GROUPED, HEADS, MATRICES, SHAPES
 from test_moves import assert_equivalent
 
 from kernelarc.agents.builtin import BuiltInAgent
@@ -118,6 +118,23 @@ def test_masked_attention_repeats_keys_only_if_it_must(body, repeats, tmp_path):
 )
 def test_masked_attention_leaves_other_attention_alone(body, tmp_path):
     assert not rewritten("masked_attention", GROUPED, body, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("scores", "is_taken"),
+    [
+        ("(s / 4 / 2).tanh() * 2 + mask", True),
+        ("mask + 3 * torch.tanh(s.float() * 0.1)", True),
+        ("(s / 8).tanh()", True),
+        ("((s / 8).tanh() * 2).masked_fill(torch.ones_like(s[0, 0], dtype=torch.bool).triu(1), -torch.inf)", True),
+        ("(s / 8 + mask).tanh() * 2", False),  # the mask is capped too, and so hides nothing
+        ("(s / 8).tanh().tanh() + mask", False),
+    ],
+)
+def test_only_masked_attention_takes_a_soft_cap(scores, is_taken, tmp_path):
+    body = f"s = q @ k.mT; return ({scores}).softmax(-1).to(v.dtype) @ v"
+    assert ("under_tanh=" in (rewritten("masked_attention", HEADS, body, tmp_path) or "")) == is_taken
+    assert not rewritten("sdpa", HEADS, body, tmp_path)
 
 
 def test_fp32_products_are_split(tmp_path):

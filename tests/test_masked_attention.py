@@ -60,6 +60,17 @@ def test_any_mask_gives_the_written_out_result(kind, queries, keys, size):
     torch.testing.assert_close(result.double(), written_out(q, k, v, mask), atol=2e-2, rtol=2e-2)
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("spread", [1, 300])  # the second overflows the exponential inside tanh
+def test_a_soft_cap(spread):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 150, 16, device=DEVICE, dtype=DTYPE)
+    mask = mask_of("causal", 150, 150)
+    expected = (3 * ((q * spread).double() @ k.double().mT / 5).tanh() + mask).softmax(-1) @ v.double()
+    result = masked.attention(q * spread, k, v, mask, scale=3.0, under_tanh=0.2, rounds=False, config=masked.Config())
+    torch.testing.assert_close(result.double(), expected, atol=2e-2, rtol=2e-2)
+
+
 def test_hidden_tiles_are_never_read():
     q, k, v = torch.randn(3, 1, 1, 512, 16, device=DEVICE, dtype=DTYPE)
     mask = mask_of("causal", 512, 512)

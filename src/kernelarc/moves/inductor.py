@@ -30,7 +30,9 @@ def _knobs(programs: Sequence[Program]) -> KnobValues:
 def _priors(programs: Sequence[Program]) -> list[Knobs]:
     defaults: Knobs = {name: values[0] for name, values in _knobs(programs).items()}
     tuned = [defaults | {"coordinate_descent_tuning": True}] if programs[0].target.is_gpu else []
-    return [defaults, *tuned]
+    # Where a tolerance rests on the reference's roundings, nothing else can pass.
+    rounded = [defaults | {"emulate_precision_casts": True}] if "emulate_precision_casts" in defaults else []
+    return [defaults, *tuned, *rounded]
 
 
 def _compile(program: Program, knobs: Knobs) -> bool:

@@ -26,6 +26,7 @@ class _Call(NamedTuple):
     mask: Node
     scale: float
     rounds: bool
+    under_tanh: float | None = None
 
 
 def _narrow(program: Program, node: Node) -> Node:
@@ -39,17 +40,22 @@ def _narrow(program: Program, node: Node) -> Node:
 
 
 def _written_out(program: Program, node: Node) -> _Call | None:
-    """A mask that is causal whatever the inputs is left to the library, whose kernel is quicker."""
-    if not (found := match(node)) or not found.masks or is_causal(program, found):
+    """Without a soft cap, no mask or one that is always causal is left to the library, whose kernel is quicker."""
+    if not (found := match(node, may_be_capped=True)):
+        return None
+    if found.under_tanh is None and (not found.masks or is_causal(program, found)):
         return None
     query, keys, values = found.operands
     operands = [_narrow(program, operand) for operand in (query, program.transposed(keys), values)]
+    if not found.masks:
+        clear = program.call(aten.new_zeros.default, operands[0], [1])
+        return _Call(operands[0], operands[1], operands[2], clear, found.scale, False, found.under_tanh)
     is_alone = len(found.masks) == 1 and found.masks[0].fill is None and found.masks[0].scale == 1
     dtype = value(operands[0]).dtype if found.rounds else torch.float32
     mask = found.masks[0].node if is_alone else mask_node(program, found.masks, dtype)
     if is_alone and not value(mask).is_floating_point():  # a boolean that is added hides nothing
         return None
-    return _Call(operands[0], operands[1], operands[2], mask, found.scale, found.rounds)
+    return _Call(operands[0], operands[1], operands[2], mask, found.scale, found.rounds, found.under_tanh)
 
 
 def _fused(node: Node) -> _Call | None:
@@ -101,6 +107,7 @@ def _use_masked(program: Program, knobs: Knobs) -> bool:
             if not _fits(call, result, config, program.target.shared_memory):
                 continue
             options = {"scale": call.scale, "rounds": call.rounds, "config": Code(f"masked.{config!r}")}
+            options |= {} if call.under_tanh is None else {"under_tanh": call.under_tanh}
             like = value(call.query).transpose(1, 2).contiguous().transpose(1, 2)
             pair = unrepeated_pair(program, call.key, call.values)
             attended = program.call(_KERNEL, call.query, *pair, call.mask, like=like, **options)

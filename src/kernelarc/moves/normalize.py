@@ -17,6 +17,8 @@ from kernelarc.moves.program import (
     value,
 )
 
+_FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_like": None, "new_full": None}
+
 
 def normalize(program: Program) -> None:
     for node in program.nodes:
@@ -38,6 +40,10 @@ def _simplify(program: Program, node: Node) -> Node | None:
     rank = value(source).ndim
     if name in ("detach", "detach_", "alias", "lift_fresh_copy", "lift_fresh"):
         return source
+    if name in _FILLS and not node.all_input_nodes[1:] and value(node).is_contiguous():  # it reads only a shape
+        fill, made = argument(node, "fill_value") if _FILLS[name] is None else _FILLS[name], value(node)
+        options = {"dtype": made.dtype, "device": node.meta["device"]}
+        return program.call(aten.full.default, list(made.shape), fill, like=made, **options)
     if name == "dropout" and (argument(node, "p") == 0 or not argument(node, "train")):
         return source
     if name == "type_as" or (node.target is aten.to.dtype and len(node.args) == 2 and not node.kwargs):

@@ -1,4 +1,4 @@
-"""Finds written-out attention, `softmax(scale * q @ k' + mask) @ v`."""
+"""Finds written-out attention, `softmax(scale * q @ k' + mask) @ v`, perhaps with a soft cap on the scores."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ class Attention:
     scale: float
     masks: list[Mask]
     rounds: bool = False  # masked scores are rounded to 16 bits
+    under_tanh: float | None = None  # with a soft cap, `scale` applies to `tanh(under_tanh * q @ k')`
 
     @property
     def operands(self) -> tuple[Node, Node, Node]:
@@ -49,7 +50,7 @@ def _is_cast(node: Node) -> bool:
 
 
 def _leads_to_product(node: Any) -> bool:
-    while is_tensor(node) and operation(node) in ("mul", "div", "add", "to", "masked_fill"):
+    while is_tensor(node) and operation(node) in ("mul", "div", "add", "to", "masked_fill", "tanh"):
         node = next((operand for operand in node.args if is_tensor(operand)), None)
     return operation(node) == "matmul"
 
@@ -60,7 +61,16 @@ def _step_back(node: Node, found: Attention) -> Any:
     if _is_cast(node):
         return first
     if name in ("mul", "div") and isinstance(second, int | float) and second > 0 and not node.kwargs:
-        found.scale *= second if name == "mul" else 1 / second
+        factor = second if name == "mul" else 1 / second
+        if found.under_tanh is None:
+            found.scale *= factor
+        else:
+            found.under_tanh *= factor
+        return first
+    if found.under_tanh is not None:
+        return None
+    if name == "tanh":
+        found.under_tanh = 1.0
         return first
     if node.target is aten.add.Tensor and is_tensor(second) and argument(node, "alpha") == 1:
         scores, mask = (first, second) if _leads_to_product(first) else (second, first)
@@ -79,7 +89,7 @@ def _step_back(node: Node, found: Attention) -> Any:
     return scores
 
 
-def match(result: Node) -> Attention | None:
+def match(result: Node, *, may_be_capped: bool = False) -> Attention | None:
     if result.target is not aten.matmul.default:
         return None
     node: Any = tensor_argument(result, 0)
@@ -94,6 +104,7 @@ def match(result: Node) -> Attention | None:
             found.scores = node
             operands = [value(operand) for operand in (*node.args, result.args[1])]  # type: ignore[arg-type]
             plain = all(operand.ndim >= 2 for operand in operands) and value(result).shape[:-1] == shape[:-1]
+            plain = plain and (may_be_capped or found.under_tanh is None)
             return found if plain and shape.numel() and nothing_mutates_between(node, result) else None
         found.rounds |= value(node).itemsize == 2 and not found.masks
         node = _step_back(node, found)

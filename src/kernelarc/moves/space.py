@@ -11,6 +11,7 @@ from kernelarc.gpu.target import Target
 from kernelarc.guard.survey import Observation, Shape
 from kernelarc.moves import (
     attention,
+    convolution_forms,
     declared,
     hopper_gemm,
     inductor,
@@ -45,6 +46,9 @@ MOVES = {
         nvfp4_attention.NVFP4_ATTENTION,
         moe_backward.MOE_BACKWARD,
         scheduling.NO_HOST_SYNC,
+        convolution_forms.PATCH_PRODUCT,
+        convolution_forms.DIRECT_CONVOLUTION,
+        convolution_forms.CHANNELS_LAST,
         masked_attention.MASKED_ATTENTION,
         attention.SDPA,
         attention.BLOCKED_ATTENTION,

@@ -16,7 +16,10 @@ _INFIX |= {aten.matmul.default: "@", aten.eq.Scalar: "=="} | SCALAR_OPERATORS
 _METHODS = {"reshape", "expand", "narrow", "unsqueeze", "squeeze", "flatten", "chunk", "contiguous", "clone", "item"}
 _METHODS |= {"add", "sub", "mul", "div", "neg", "pow", "exp", "log", "abs", "tanh", "sigmoid", "relu", "sqrt", "rsqrt"}
 _METHODS |= {"sin", "cos", "clamp", "masked_fill", "softmax", "sum", "mean", "amax", "tril", "triu", "logical_not"}
-_FUNCTIONS = dict.fromkeys(("cat", "stack", "addmm", "where", "layer_norm", "rms_norm", "einsum"), "torch")
+_METHODS |= {"flip"}
+_FUNCTIONS = dict.fromkeys(
+    ("cat", "stack", "addmm", "where", "layer_norm", "rms_norm", "einsum", "convolution"), "torch"
+)
 _FUNCTIONS |= dict.fromkeys(("ones", "zeros", "full", "arange"), "torch")
 _FUNCTIONS |= dict.fromkeys(("linear", "gelu", "silu", "scaled_dot_product_attention"), "F")
 

@@ -117,6 +117,7 @@ def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
             _require_writable(node)
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             copy.meta = {"val": _hollow(node.meta.get("val"))}
+            copy.meta["device"] = getattr(node.meta.get("val"), "device", None)
             if node.op == "placeholder":
                 copy.meta["path"] = next(remaining)
     return graph

@@ -80,10 +80,18 @@ def _rows(tensor: tl.tensor_descriptor, batch: tl.tensor, head: tl.tensor, first
 
 
 @triton.jit
+def _scores(query: tl.tensor, keys: tl.tensor, under_tanh: tl.tensor) -> tl.tensor:
+    scores = tl.dot(query, keys.T)
+    if under_tanh is not None:  # the instruction for tanh errs by 5e-4, which a cap of 50 would multiply
+        scores = 1 - 2 / (tl.exp2(scores * (under_tanh * (2 * _LOG2_E))) + 1)
+    return scores
+
+
+@triton.jit
 def _attend(
     q: tl.tensor_descriptor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, out: tl.tensor_descriptor,
     measures: tl.tensor, tiles: tl.tensor, lists: tl.tensor, mask_batches: tl.tensor, mask_heads: tl.tensor,
-    scale: tl.tensor, heads: tl.tensor, group: tl.tensor, down: tl.tensor, across: tl.tensor,
+    scale: tl.tensor, under_tanh: tl.tensor, heads: tl.tensor, group: tl.tensor, down: tl.tensor, across: tl.tensor,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, ROUNDS: tl.constexpr,
 ) -> None:  # fmt: skip
     # Under a causal mask the last queries have the most work, so they start first.
@@ -96,7 +104,7 @@ def _attend(
     total, result = tl.zeros((BLOCK_Q,), tl.float32), tl.zeros(query.shape, tl.float32)
     for index in range(clear):
         first = tl.load(listed + 2 + index) * BLOCK_K
-        scores = tl.dot(query, _rows(k, batch, head // group, first).T)
+        scores = _scores(query, _rows(k, batch, head // group, first), under_tanh)
         last_peak, peak = peak, tl.maximum(peak, tl.max(scores, 1) * scale)
         weights, kept = tl.exp2(scores * (scale * _LOG2_E) - (peak * _LOG2_E)[:, None]), tl.exp(last_peak - peak)
         total = total * kept + tl.sum(weights, 1)
@@ -106,7 +114,7 @@ def _attend(
         tile, first = mask_row * across + column, column * BLOCK_K
         top, is_flat = tl.load(measures + _MEASURES * tile + _TOP), tl.load(measures + _MEASURES * tile + _IS_FLAT) > 0
         added = tl.where(is_flat, top, tl.load(tiles + _in_tile(tile, BLOCK_Q, BLOCK_K), ~is_flat).to(tl.float32))
-        scores = tl.dot(query, _rows(k, batch, head // group, first).T) * scale + added
+        scores = _scores(query, _rows(k, batch, head // group, first), under_tanh) * scale + added
         if ROUNDS:
             scores = scores.to(query.dtype).to(tl.float32)
         last_peak, peak = peak, tl.maximum(peak, tl.max(scores, 1))
@@ -127,11 +135,13 @@ def _described(tensor: Tensor, rows: int) -> TensorDescriptor:
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *, scale: float, rounds: bool, config: Config
-) -> Tensor:
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *, scale: float, rounds: bool, config: Config,
+    under_tanh: float | None = None,
+) -> Tensor:  # fmt: skip
     """As `scaled_dot_product_attention` with `enable_gqa`, on 16-bit [batch, heads, length, size]; 8 divides `size`.
 
     `scale` is positive. With `rounds`, a masked score is rounded to 16 bits, in which a mask of -10,000 swallows it.
+    A soft cap makes the scores `scale * tanh(under_tanh * query @ key.mT)`.
     The result is laid out as [batch, length, heads, size], which is how the next projection reads it.
     """
     (batch, heads, queries, size), length, (block_q, block_k) = query.shape, key.shape[2], config[:2]
@@ -149,7 +159,7 @@ def attention(
     _list_tiles[(mask_rows,)](measures, lists, across, triton.next_power_of_2(across), num_warps=1)
     _attend[(batch * heads * down,)](
         _described(query, block_q), _described(key, block_k), _described(value, block_k), _described(out, block_q),
-        measures, tiles, lists, *planes, scale, heads, heads // key.shape[1], down, across, block_q, block_k, rounds,
-        num_stages=config.stages, num_warps=config.warps,
+        measures, tiles, lists, *planes, scale, under_tanh, heads, heads // key.shape[1], down, across,
+        block_q, block_k, rounds, num_stages=config.stages, num_warps=config.warps,
     )  # fmt: skip
     return out

@@ -1,0 +1,136 @@
+"""Convolutions in the forms that the libraries are quick at. Inductor can fuse the copies into their neighbours."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Node
+
+from kernelarc.moves.convolutions import Convolution, find_convolutions, rewrite_convolutions
+from kernelarc.moves.move import KnobValues, Move, each_alone
+from kernelarc.moves.program import Program, aten, value
+from kernelarc.store.records import Knobs
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_ALIGNMENT = 16  # bytes of channels, which cuDNN's tensor-core kernels read at once
+
+
+def _reshaped(program: Program, node: Node, *sizes: int) -> Node:
+    return program.call(aten.reshape.default, node, list(sizes))
+
+
+def _extended(program: Program, node: Node, more: Sequence[int]) -> Node:
+    """With so many zeros at the end of each of its last axes."""
+    sides = [side for count in reversed(more) for side in (0, count)]
+    return program.call(aten.constant_pad_nd.default, node, sides) if any(more) else node
+
+
+def _cropped(program: Program, node: Node, starts: Sequence[int], sizes: Sequence[int]) -> Node:
+    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True), 2):
+        if size != value(node).shape[axis]:
+            node = program.call(aten.narrow.default, node, axis, start, size)
+    return node
+
+
+def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    return [item for pair in zip(first, second, strict=True) for item in pair]
+
+
+def _missing_channels(found: Convolution) -> int:
+    source = value(found.input)
+    return -source.shape[1] % (_ALIGNMENT // source.itemsize) if found.groups == 1 else 0
+
+
+def _channels_last(program: Program, knobs: Knobs, found: Convolution, shape: list[int]) -> Node | None:
+    if len(shape) not in _FORMATS:
+        return None
+    source, weight, spatial = found.input, found.weight, [0] * len(found.window)
+    if knobs["pad_channels"] and (missing := _missing_channels(found)):
+        source = _extended(program, source, [missing, *spatial])
+        weight = _extended(program, weight, [missing, *[0] * found.is_transposed, *spatial])
+    relaid = functools.partial(program.call, aten.contiguous.default, memory_format=_FORMATS[len(shape)])
+    return dataclasses.replace(found, input=relaid(source), weight=relaid(weight)).call(program)
+
+
+def _layout_knobs(programs: Sequence[Program]) -> KnobValues:
+    is_ragged = any(_missing_channels(found) for program in programs for found in find_convolutions(program))
+    return {"pad_channels": [False, True] if is_ragged else [False]}
+
+
+def _direct(program: Program, knobs: Knobs, found: Convolution, shape: list[int]) -> Node | None:
+    """Outputs that lie a stride apart use the same taps. So each phase of the stride is a set of channels."""
+    if not (found.is_transposed and found.is_dense):
+        return None
+    strides, (batch, channels, *sizes), (_, inner, *lengths) = found.stride, shape, value(found.input).shape
+    taps = [-(-size // stride) for size, stride in zip(found.window, strides, strict=True)]
+    padding, starts = [], []
+    for stride, count, cut, size, length in zip(strides, taps, found.padding, sizes, lengths, strict=True):
+        padding.append(max(count - 1 - cut // stride, (cut + size - 1) // stride - length + 1, 0))
+        starts.append(cut - stride * (count - 1 - padding[-1]))
+    axes = len(strides)
+    phases_at, channel_at = (range(axes), axes) if knobs["phases_first"] else (range(1, 1 + axes), 0)
+    weight = _extended(
+        program, found.weight, [-size % stride for size, stride in zip(found.window, strides, strict=True)]
+    )
+    weight, of_taps = (
+        _reshaped(program, weight, inner, channels, *_interleaved(taps, strides)),
+        range(2, 2 + 2 * axes, 2),
+    )
+    outer = [axis + 1 for axis in of_taps]
+    outer.insert(channel_at, 1)
+    weight = program.permuted(program.call(aten.flip.default, weight, list(of_taps)), [*outer, 0, *of_taps])
+    kinds, ones = value(weight).shape[: 1 + axes], [1] * axes
+    weight = _reshaped(program, weight, -1, inner, *taps)
+    result = Convolution(found.input, weight, None, ones, padding, ones, False, [0] * axes, 1).call(program)
+    steps = value(result).shape[2:]
+    order = _interleaved(range(2 + axes, 2 + 2 * axes), [1 + axis for axis in phases_at])
+    result = program.permuted(_reshaped(program, result, batch, *kinds, *steps), [0, 1 + channel_at, *order])
+    result = _reshaped(program, result, batch, channels, *map(math.prod, zip(steps, strides, strict=True)))
+    result = _cropped(program, result, starts, sizes)
+    return (
+        result
+        if found.bias is None
+        else program.call(aten.add.Tensor, result, _reshaped(program, found.bias, -1, *ones))
+    )
+
+
+def _direct_knobs(programs: Sequence[Program]) -> KnobValues:
+    has_phases = any(found.is_transposed and max(found.stride) > 1 for p in programs for found in find_convolutions(p))
+    return {"phases_first": [False, True] if has_phases else [False]}
+
+
+def _as_product(program: Program, found: Convolution, shape: list[int]) -> Node | None:
+    if found.is_transposed or not found.is_dense or found.stride != found.window or any(found.padding):
+        return None
+    (batch, channels, *counts), window, axes = shape, found.window, len(found.window)
+    covered = [count * size for count, size in zip(counts, window, strict=True)]
+    patches = _cropped(program, found.input, [0] * axes, covered)
+    patches = _reshaped(program, patches, batch, -1, *_interleaved(counts, window))
+    patches = program.permuted(patches, [0, *range(2, 2 + 2 * axes, 2), 1, *range(3, 2 + 2 * axes, 2)])
+    operands = _reshaped(program, patches, batch, *counts, -1), _reshaped(program, found.weight, channels, -1)
+    return program.permuted(
+        program.call(aten.linear.default, *operands, found.bias), [0, 1 + axes, *range(1, 1 + axes)]
+    )
+
+
+CHANNELS_LAST = Move(
+    "channels_last",
+    "convolutions on operands whose channels are innermost, and perhaps padded",
+    lambda program, knobs: rewrite_convolutions(program, functools.partial(_channels_last, program, knobs)),
+    knobs=_layout_knobs,
+    priors=lambda programs: each_alone(_layout_knobs(programs)),
+)
+DIRECT_CONVOLUTION = Move(
+    "direct_convolution",
+    "a transposed convolution as a direct one, with channels for each phase of its stride",
+    lambda program, knobs: rewrite_convolutions(program, functools.partial(_direct, program, knobs)),
+    knobs=_direct_knobs,
+    priors=lambda programs: each_alone(_direct_knobs(programs)),
+)
+PATCH_PRODUCT = Move(
+    "patch_product",
+    "a convolution whose windows do not overlap as a matrix product",
+    lambda program, _: rewrite_convolutions(program, functools.partial(_as_product, program)),
+)

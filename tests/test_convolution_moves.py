@@ -1,0 +1,65 @@
+import random
+
+import pytest
+import torch
+from helpers import problem, space_of
+from test_moves import assert_equivalent, valid_openings
+
+from kernelarc.agents.builtin import BuiltInAgent
+from kernelarc.agents.strategy import built_in_strategies
+
+FORMS = ("direct_convolution", "patch_product", "channels_last")
+
+
+def space_for(body, inputs, device):
+    """In float64 on a GPU, where FP32 convolutions round to TF32."""
+    dtype = "float32" if device.type == "cpu" else "float64"
+    return space_of(problem(f"def run({', '.join(inputs)}):\n    {body}", inputs, dtype=dtype), device)
+
+
+def assert_forms_agree(body, inputs, expected, device, folder):
+    reference, space = space_for(body, inputs, device)
+    assert set(FORMS).intersection(space.knobs) == expected
+    recipes = list(valid_openings(space, expected))
+    joined = {move: space.priors[move][-1] for move in expected}
+    for recipe in [*recipes, *filter(space.is_valid, [joined] * bool(joined))]:
+        assert_equivalent(reference, space, recipe, folder)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_random_transposed_convolutions(seed, device, tmp_path):
+    rng = random.Random(seed)
+    axes = 1 + seed % 3
+    window, stride = ([rng.randint(1, most) for _ in range(axes)] for most in (5, 3))
+    padding, extra = [rng.randint(0, 3) for _ in window], [rng.randrange(step) for step in stride]
+    inputs = {"x": [2, 3, *(rng.randint(7, 9) for _ in window)], "w": [3, 2, *window], "b": [2]}
+    body = f"return F.conv_transpose{axes}d(x, w, {rng.choice(['b', 'None'])}, {stride}, {padding}, {extra}) * b[0]"
+    assert_forms_agree(body, inputs, {"direct_convolution", *["channels_last"] * (axes > 1)}, device, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("body", "weight", "expected"),
+    [
+        ("return F.conv2d(x, w, b, (4, 3)).flatten(2).mT", [4, 6, 4, 3], {"patch_product", "channels_last"}),
+        ("return F.conv2d(x, w, padding='same') + b[0]", [4, 6, 1, 1], {"patch_product", "channels_last"}),
+        ("return F.conv1d(x[:, :, 0], w, b, 2)", [4, 6, 2], {"patch_product"}),
+        ("return F.conv2d(x, w, b, padding='same', dilation=2)", [4, 6, 3, 2], {"channels_last"}),
+        ("return F.conv2d(x, w, b, 2, 1)", [4, 6, 2, 2], {"channels_last"}),  # padded patches
+        ("return F.conv2d(x, w, b, 2, groups=2)", [4, 3, 2, 2], {"channels_last"}),
+        ("return F.conv_transpose2d(x, w, b, 2, groups=2)", [6, 2, 3, 3], {"channels_last"}),
+        ("return F.conv_transpose2d(x, w, b, 2, dilation=2)", [6, 4, 3, 3], {"channels_last"}),
+        ("y = F.conv2d(x, w, b); y.view(-1)[::7] = 0; return y", [4, 6, 3, 3], {"channels_last"}),
+        ("return F.conv2d(x[0], w, b)", [4, 6, 1, 1], set()),  # no batch
+        ("return F.conv2d(x, w, b, padding='same')", [4, 6, 2, 2], set()),  # more padding on one side
+    ],
+)  # fmt: skip
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_each_form_takes_only_what_it_computes(body, weight, expected, device, tmp_path):
+    assert_forms_agree(body, {"x": [2, 6, 9, 11], "w": weight, "b": [4]}, expected, device, tmp_path)
+
+
+def test_an_agent_starts_from_the_forms_under_inductor():
+    body, inputs = "return F.conv_transpose3d(x, w, stride=2).relu()", {"x": [2, 3, 4, 4, 4], "w": [3, 2, 3, 3, 3]}
+    _, space = space_for(body, inputs, torch.device("cpu"))
+    bases = [BuiltInAgent(strategy, space, 0).first_line().base for strategy in built_in_strategies()]
+    assert {"direct_convolution", "channels_last", "inductor"} in map(set, bases)
