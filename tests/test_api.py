@@ -13,7 +13,8 @@ import torch
 
 import kernelarc
 from kernelarc.api.capture import Capture
-from kernelarc.api.kernel import Kernel
+from kernelarc.api.loading import plans_of
+from kernelarc.runtime.kernel import Kernel
 from kernelarc.gpu.target import present_target
 from kernelarc.guard.survey import take_survey
 from kernelarc.moves.space import Space
@@ -90,7 +91,7 @@ def planned(tmp_path):
         survey = take_survey(reference)
         space = Space(problem, reference.function, survey.shapes, survey.gated, present_target(capture.device))
         assert all(program.graph for program in space.programs), space.programs[0].untraced_because
-        kernel = Kernel(function, space.render({"inductor": {}}), capture.binder, capture.outline, "cpu")
+        kernel = Kernel(function, plans_of(space.render({"inductor": {}})), capture.interface)
         kernel.reference = reference
         return kernel
 

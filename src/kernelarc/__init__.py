@@ -7,12 +7,13 @@ from kernelarc.problem.errors import InputError, MachineError
 
 if TYPE_CHECKING:
     from kernelarc import ops
-    from kernelarc.api.kernel import load
+    from kernelarc.api.loading import load
+    from kernelarc.api.model import optimize_model
     from kernelarc.api.search import optimize
 
-__all__ = ["InputError", "MachineError", "load", "ops", "optimize"]
+__all__ = ["InputError", "MachineError", "load", "ops", "optimize", "optimize_model"]
 __version__ = "0.1.0"
-_HOMES = {"load": "api.kernel", "optimize": "api.search"}
+_HOMES = {"load": "api.loading", "optimize": "api.search", "optimize_model": "api.model"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,22 +1,21 @@
-"""From a call of the user's function to a problem's inputs, which are its parameters by position."""
+"""The user's examples, and which of the function's parameters they make inputs of."""
 
 import enum
-import functools
 import inspect
-import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from kernelarc.api.state import is_same
+from kernelarc.api.objects import is_stateful
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.examples import first_unusual
+from kernelarc.runtime.binder import signature_of
+from kernelarc.runtime.state import is_same
 
 MAX_EXAMPLES = 64
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_Getter = Callable[[tuple[Any, ...]], Any]
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
 _CONSTANTS = (
@@ -30,11 +29,12 @@ _CONSTANTS = (
 )
 
 
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-    except ValueError:  # torch's own functions have none
-        return inspect.signature(lambda *args, **kwargs: None)
+class Calls(list[Arguments]):
+    """Examples that were recorded, and so have both kinds of argument."""
+
+
+def is_constant(value: Any) -> bool:
+    return isinstance(value, _CONSTANTS)
 
 
 def as_arguments(example: Any) -> Arguments:
@@ -78,10 +78,12 @@ def sort_parameters(function: Callable[..., Any], examples: Sequence[Arguments])
         first, *_ = values = [call.arguments[name] for call in calls]
         if not (unusual := next(filter(None, map(first_unusual, values)), None)):
             inputs.append(name)
-        elif isinstance(first, _CONSTANTS) and all(is_same(value, first) for value in values):
+        elif is_constant(first) and all(is_same(value, first) for value in values):
             constants[name] = first
+        elif all(value is None or (is_stateful(value) and not is_constant(value)) for value in values):
+            inputs.append(name)
         else:
-            usual = "tensors, numbers, strings and None, in plain lists, tuples and dicts"
+            usual = "tensors, numbers, strings and None, in lists, tuples, dicts and the attributes of objects"
             raise InputError(f"the argument {name} holds {unusual}, and arguments that vary may hold only {usual}")
     return inputs, constants
 
@@ -99,46 +101,3 @@ def passing(function: Callable[..., Any], spelling: Mapping[str, str]) -> str:
                 spelling[name] if by_position and parameter.kind in _POSITIONAL else f"{name}={spelling[name]}"
             )
     return ", ".join(words)
-
-
-class Binder:
-    """`Signature.bind` takes longer than many kernels, so it runs once for each way of writing a call."""
-
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[str], constants: Mapping[str, Any]) -> None:
-        self._signature, self._inputs, self._constants = signature_of(function), inputs, constants
-        self._route = functools.lru_cache(64)(self._find_route)
-
-    def _find_route(self, count: int, *keywords: str) -> tuple[list[_Getter], list[tuple[_Getter, Any]]] | None:
-        """How to get each input from a call's values; and likewise each value that must be a certain one."""
-        getters = [operator.itemgetter(index) for index in range(count + len(keywords))]
-        try:
-            given = self._signature.bind(
-                *getters[:count], **dict(zip(keywords, getters[count:], strict=True))
-            ).arguments
-        except TypeError:
-            return None
-        inputs, fixed = [], []
-        for name, parameter in self._signature.parameters.items():
-            if name in self._inputs:
-                inputs.append(_getter(parameter, given.get(name)))
-            elif name in given or name in self._constants:
-                fixed.append((_getter(parameter, given.get(name)), self._constants.get(name, parameter.default)))
-        return inputs, fixed
-
-    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any] | None:
-        """None if the call differs from the examples in anything but its inputs."""
-        if (route := self._route(len(args), *kwargs)) is None:
-            return None
-        values = (*args, *kwargs.values())
-        for get, fixed in route[1]:
-            if not is_same(get(values), fixed):
-                return None
-        return [get(values) for get in route[0]]
-
-
-def _getter(parameter: inspect.Parameter, given: Any) -> _Getter:
-    if parameter.kind == _Parameter.VAR_POSITIONAL:
-        return lambda values: tuple(get(values) for get in given or ())
-    if parameter.kind == _Parameter.VAR_KEYWORD:
-        return lambda values: {key: get(values) for key, get in (given or {}).items()}
-    return given or (lambda _: parameter.default)

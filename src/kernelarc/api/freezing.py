@@ -15,8 +15,8 @@ import cloudpickle
 import torch
 from torch.nn.utils import parametrize
 
-from kernelarc.api.state import is_own
 from kernelarc.problem.errors import InputError, one_line
+from kernelarc.runtime.state import is_own
 
 MAX_BYTES = 8 << 20
 

@@ -1,50 +1,111 @@
 """Runs the user's function on its examples, and leaves it, them and the random state as they were."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
+from kernelarc.api import objects
 from kernelarc.api.calls import Arguments
-from kernelarc.api.state import State
-from kernelarc.problem.bridge import flattened, outline_of
+from kernelarc.api.observation import Observation, observe
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.examples import first_unusual
+from kernelarc.runtime.bridge import flattened, outline_of
+from kernelarc.runtime.objects import Path
+from kernelarc.runtime.state import State, TooMuchState
+
+_DROPOUTS = torch.nn.modules.dropout._DropoutNd
 
 
-def _copied(tree: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), tree)
+class Rehearsal(NamedTuple):
+    state: State  # once any caches are filled
+    outline: Any  # how to rebuild what it returns; None if that is plain
+    objects: dict[str, tuple[list[Path], list[Path]]]  # the reach of each argument with state
+    graph_outline: Any  # see runtime/in_graph.py
 
 
-def _run(function: Callable[..., Any], state: State, examples: Sequence[Arguments]) -> tuple[list[Any], str | None]:
-    """What it returned, and the name of anything that it assigned to."""
-    results, weights = [], _copied(state.weights.read())
-    devices = {tensor.device for tensor in pytree.tree_leaves((examples, weights)) if getattr(tensor, "is_cuda", False)}
-    with torch.no_grad(), torch.random.fork_rng(devices), state.weights.replaced(weights):
+class _Run(NamedTuple):
+    seen: list[Observation]
+    assigned: str | None  # the name of anything that it assigned to
+    updates: bool  # a tensor, in place
+    is_random: bool
+
+
+def state_of(function: Callable[..., Any]) -> State:
+    try:
+        return State(function)
+    except TooMuchState as error:
+        raise InputError(str(error)) from error
+
+
+def _run(function: Callable[..., Any], state: State, examples: Sequence[Arguments], device: torch.device) -> _Run:
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        copies.append((made := tensor.detach().clone(), made._version))
+        return made
+
+    def generators() -> list[torch.Tensor]:
+        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+
+    copies: list[tuple[torch.Tensor, int]] = []
+    seen, gpus = [], [device] * (device.type == "cuda")
+    weights = objects.copied(state.weights.read(), copy)
+    with torch.no_grad(), torch.random.fork_rng(gpus), state.weights.replaced(weights):
+        before = generators()
         for index, example in enumerate(examples):
-            args, kwargs = _copied(example)
             try:
-                results.append(function(*args, **kwargs))
+                seen.append(observe(function, objects.copied(example, copy), weights))
+            except InputError:
+                raise
             except Exception as error:
                 raise InputError(f"the function fails on example {index}: {one_line(error)}") from error
         replaced = next((name for name, tensor in state.weights.read().items() if tensor is not weights[name]), None)
-    return results, replaced or state.change()
+        is_random = not all(map(torch.equal, before, generators()))
+    updates = any(tensor._version != version for tensor, version in copies)
+    return _Run(seen, replaced or state.change(), updates, is_random)
 
 
-def rehearse(function: Callable[..., Any], examples: Sequence[Arguments]) -> tuple[State, Any]:
-    """Its state once any caches are filled; and how to rebuild what it returns, or None if that is plain."""
-    _run(function, State(function), examples)
-    results, changed = _run(function, state := State(function), examples)
-    if changed:
+def _refuse_dropout(function: Callable[..., Any], state: State) -> None:
+    """Other random numbers are left to the guard, which sees whether they reach the answer."""
+    for name, _, key, value in [("the module", None, "", function), *state.settings]:
+        is_rate = "drop" in str(key).lower() and isinstance(value, float) and value > 0
+        if is_rate or (isinstance(value, _DROPOUTS) and value.training and value.p > 0):
+            raise InputError(
+                f"the answer is random, since dropout is on in {name} (p = {value if is_rate else value.p:g}), and no "
+                "kernel can be checked against it: call eval(), set p to 0, or optimise the parts on either side"
+            )
+
+
+def rehearse(function: Callable[..., Any], examples: Sequence[Arguments], device: torch.device) -> Rehearsal:
+    _run(function, state_of(function), examples, device)
+    run = _run(function, state := state_of(function), examples, device)
+    if run.assigned:
         raise InputError(
-            f"the function changes {changed} when it runs, which a kernel would not: update tensors in place"
+            f"the function changes {run.assigned} when it runs, which a kernel would not: update tensors in place"
         )
+    if run.is_random:
+        _refuse_dropout(function, state)
+    names = dict.fromkeys(name for seen in run.seen for name in seen.uses)
+    reaches = {name: objects.reach_of([seen.uses[name] for seen in run.seen if name in seen.uses]) for name in names}
+    results = [seen.returned for seen in run.seen]
+    outline = _outline(results)
+    return Rehearsal(state, outline, reaches, None if run.updates or reaches else _graph_outline(results))
+
+
+def _outline(results: Sequence[Any]) -> Any:
     # The guard reads a sequence of one as that one value.
     if not any(first_unusual(result) or (isinstance(result, list | tuple) and len(result) == 1) for result in results):
-        return state, None
+        return None
     if unusual := first_unusual(list(map(flattened, results))):
         raise InputError(f"the function returns {unusual}: return tensors, in tuples, lists, dicts or dataclasses")
     if any(outline_of(result) != outline_of(results[0]) for result in results):
         raise InputError("the function returns other kinds of object for different examples: optimise them apart")
-    return state, outline_of(results[0])
+    return outline_of(results[0])
+
+
+def _graph_outline(results: Sequence[Any]) -> Any:
+    """If it always returns the same nest of tensors and None."""
+    found = [(outline_of(result), [leaf is not None for leaf in flattened(result)]) for result in results]
+    leaves = pytree.tree_leaves(list(map(flattened, results)))
+    is_plain = all(leaf is None or isinstance(leaf, torch.Tensor) for leaf in leaves)
+    return found[0] if is_plain and found.count(found[0]) == len(found) else None

@@ -5,21 +5,24 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kernelarc.api import sizes
 from kernelarc.api.capture import Capture
-from kernelarc.api.kernel import Kernel
+from kernelarc.api.loading import plans_of
+from kernelarc.api.shipping import Shipment, export_package
 from kernelarc.campaign.summary import summarize
 from kernelarc.cli.options import UNUSABLE_INPUT
-from kernelarc.cli.values import parse_duration
+from kernelarc.cli.values import parse_bytes, parse_duration
 from kernelarc.export.formats import measured_result
-from kernelarc.problem.candidate import ENTRY, content_hash, load_candidate
+from kernelarc.problem.candidate import ENTRY, Candidate, content_hash, load_candidate
 from kernelarc.problem.errors import InputError, MachineError
 from kernelarc.problem.model import Problem, Tolerance
+from kernelarc.runtime.kernel import Kernel
 from kernelarc.store.folder import read_campaign
 from kernelarc.store.ownership import own_campaign
 
@@ -32,6 +35,12 @@ class Result:
     speedup: dict[str, float | None]  # over "eager" and "torch_compile"
     folder: Path
     candidates: int
+    peak_memory: dict[str, int]  # the bytes that the hungriest call takes: "ours", "eager" and "torch_compile"
+    source: Candidate = dataclasses.field(repr=False)
+
+    def export(self, path: str | os.PathLike[str]) -> Path:
+        """Writes an importable package that needs no KernelArc. See docs/production.md."""
+        return export_package(path, [Shipment("", self.kernel, self.source)])
 
 
 def optimize(
@@ -49,34 +58,61 @@ def optimize(
     precision: str = "tolerance",
     objective: str = "wall",
     seed: int | None = None,
+    dynamic: Mapping[str, tuple[int, int]] | None = None,
+    axes: Mapping[str, Mapping[int, str]] | None = None,
+    training: bool | None = None,
+    max_extra_memory: str | int | None = None,
+    deterministic: bool = False,
 ) -> Result:
     """Searches for a faster implementation, and gives it as `result.kernel`. See docs/python.md."""
-    parse_duration(budget := budget if isinstance(budget, str) else f"{budget:f}s", "budget")
+    options = read_options(budget, candidates, seed, precision, objective, max_extra_memory, deterministic)
+    if training not in (None, True, False):
+        raise InputError(f"training is True, False or None, not {training!r}")
+    if training and check:
+        raise InputError("`check` would leave the gradients unchecked: for training, give atol and rtol")
+    tolerance, ranges = read_tolerance(atol, rtol), sizes.read_ranges({} if dynamic is None else dynamic)
+    capture = Capture(fn_or_module, example_inputs, False if check else training)
+    samples = sizes.plan_samples(capture.examples, ranges, axes, is_generated=bool(make_inputs))
+    with tempfile.TemporaryDirectory() as scratch:
+        problem = capture.problem(Path(scratch), tolerance, check, make_inputs, samples)
+        if callable(start):
+            capture.candidate(start).write(Path(scratch))
+            start = Path(scratch, ENTRY)
+        return search(capture, problem, options | {"start": start}, out and Path(out), Path("campaigns"))
+
+
+def read_options(
+    budget: str | float, candidates: int | None, seed: int | None, precision: str, objective: str,
+    max_extra_memory: str | int | None, deterministic: bool,
+) -> dict[str, Any]:  # fmt: skip
+    """By the names of the command's flags."""
+    seconds = parse_duration(budget if isinstance(budget, str) else f"{budget:f}s", "budget")
     for name, value in (("objective", objective), ("precision", precision)):
         if value not in _CHOICES[name]:
             raise InputError(f"{name} is one of {_CHOICES[name]}, not {value!r}")
     for name, number in (("candidates", candidates), ("seed", seed)):
         if not (number is None or (type(number) is int and number >= 0)):
             raise InputError(f"{name} is a whole number of at least 0, not {number!r}")
-    tolerance, capture = _tolerance(atol, rtol), Capture(fn_or_module, example_inputs)
-    options = {"budget": budget, "candidates": candidates, "seed": seed, "precision": precision, "objective": objective}
-    with tempfile.TemporaryDirectory() as scratch:
-        problem = capture.problem(Path(scratch), tolerance, check, make_inputs)
-        if callable(start):
-            capture.candidate(start).write(Path(scratch))
-            start = Path(scratch, ENTRY)
-        start_id = "" if start is None else load_candidate(Path(start)).id
-        identity = content_hash(problem.model_dump_json() + start_id + objective + precision)
-        folder = Path(out or Path("campaigns", f"{problem.name}-{identity}")).absolute()
-        _save(problem, folder)
-        _run(folder, options | {"device": capture.device, "start": start})
+    memory = "none" if max_extra_memory is None else str(max_extra_memory)
+    parse_bytes(memory, "max_extra_memory")
+    options = {"budget": seconds, "candidates": candidates, "seed": seed, "precision": precision, "objective": objective}
+    return options | {"max-extra-memory": memory, "deterministic": bool(deterministic)}
+
+
+def search(capture: Capture, problem: Problem, options: dict[str, Any], folder: Any, parent: Path) -> Result:
+    """With no `folder`, it takes one in `parent` that is named for all it was given, so the same call resumes."""
+    start_id = load_candidate(Path(start)).id if (start := options.get("start")) is not None else ""
+    identity = content_hash(problem.model_dump_json() + start_id + options["objective"] + options["precision"])
+    folder = Path(folder or parent / f"{problem.name}-{identity}").absolute()
+    _save(problem, folder)
+    _run(folder, options | {"budget": f"{options['budget']:f}s", "device": capture.device})
     with read_campaign(folder) as store:
         result, summary = measured_result(store), summarize(store)
-    kernel = Kernel(fn_or_module, result, capture.binder, capture.outline, capture.device.type)
-    return Result(kernel, summary.speedup, folder, summary.candidates)
+    kernel = Kernel(capture.function, plans_of(result), capture.interface)
+    return Result(kernel, summary.speedup, folder, summary.candidates, summary.peak_bytes, result)
 
 
-def _tolerance(atol: float | None, rtol: float | None) -> Tolerance:
+def read_tolerance(atol: float | None, rtol: float | None) -> Tolerance:
     given = {name: value for name, value in (("atol", atol), ("rtol", rtol)) if value is not None}
     for name, value in given.items():
         if not (isinstance(value, int | float) and value >= 0):
@@ -97,7 +133,11 @@ def _save(problem: Problem, folder: Path) -> None:
 
 def _run(folder: Path, options: dict[str, Any]) -> None:
     """Its log goes through `sys.stderr`, which a notebook shows."""
-    flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    flags = [
+        f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
+        for name, value in options.items()
+        if value is not None
+    ]
     command = [sys.executable, "-P", "-m", "kernelarc", "optimize", *flags, "--", str(folder)]
     # The baselines must run as the caller's own code does.
     tf32 = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"} if torch.backends.cuda.matmul.fp32_precision == "tf32" else {}

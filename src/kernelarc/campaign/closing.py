@@ -59,7 +59,7 @@ class Closing:
         while True:  # every pass that does not end it gives up a recipe or a rival for good
             candidate = self._space.gate(self._choices)
             try:
-                measured, precision = self._measure(candidate)
+                measured, peaks, precision = self._measure(candidate)
                 if not self._yield_to_baselines(measured):
                     sanitized = self._sanitize and self._run_sanitizer(candidate)
                     break
@@ -68,8 +68,8 @@ class Closing:
         if lossy := sum(map(self._space.loses_precision, self._choices)):
             self._notes.append(_LOSSY.format(count=lossy))
         shapes = [
-            ShapeResult(choice=self._ledger.describe(c), **m._asdict())
-            for c, m in zip(self._choices, measured, strict=True)
+            ShapeResult(choice=self._ledger.describe(c), peak_bytes=peak, **m._asdict())
+            for c, m, peak in zip(self._choices, measured, peaks, strict=True)
         ]
         result = Result(
             candidate=candidate.id,
@@ -95,9 +95,9 @@ class Closing:
             raise _Refused(OURS, failure)
         return True
 
-    def _measure(self, candidate: Candidate) -> tuple[list[Measurement], Precision]:
+    def _measure(self, candidate: Candidate) -> tuple[list[Measurement], list[dict[str, int]], Precision]:
         """The result runs in a process of its own, as it will for the user. The same code is timed once."""
-        judge, cost, measured = self._judge, Cost(), []
+        judge, cost, measured, peaks = self._judge, Cost(), [], []
         with contextlib.ExitStack() as stack:
             alone = stack.enter_context(judge.seat(Entrant(candidate, trusted=False), cost))
             # Made of recipes, it may leave a round of long calls as early as its rivals do.
@@ -112,12 +112,15 @@ class Closing:
                     with judge.seats_together(shared, TORCH_COMPILE, cost, shape) as together:
                         seats |= together
                         found = judge.measure({name: seats[name] for name in seats if name not in twins}, shape, cost)
+                        weighed = [name for name in (OURS, EAGER, TORCH_COMPILE) if name in found.times]
+                        peak = {name: judge.weigh(seats[name], shape, cost) for name in weighed}
+                    peaks.append(peak | dict.fromkeys(twins, peak[OURS]))
                     judge.audit(seats[OURS], shape, found.times[OURS], cost)
                     measured.append(Measurement(*(times | dict.fromkeys(twins, times[OURS]) for times in found)))
             except Rejected as rejection:
                 contender = next(name for name, seat in seats.items() if seat is rejection.seat)
                 raise _Refused(contender, rejection.failure) from rejection
-        return measured, Precision.worst(precisions)
+        return measured, peaks, Precision.worst(precisions)
 
     def _is_twin(self, name: str, candidate: Candidate, shape: int) -> bool:
         """A gate runs before the first launch, so it adds nothing to device time."""
@@ -134,7 +137,7 @@ class Closing:
         else:
             shapes = enumerate(self._judge.shapes)
             failed = next(
-                (self._choices[index] for index, shape in shapes if failure.workload in shape.workloads), None
+                (self._choices[index] for index, shape in shapes if failure.workload in shape.workloads + shape.checked), None
             )
         if contender == OURS and not failed:  # no one plan is to blame
             self._choices = [{} for _ in self._choices]

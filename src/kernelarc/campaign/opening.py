@@ -16,6 +16,7 @@ from kernelarc.campaign.closing import Closing, closing_seconds
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.lessons import OPERATORS
 from kernelarc.campaign.panel import Panel
+from kernelarc.campaign.settings import UNLIMITED
 from kernelarc.campaign.trial import try_out
 from kernelarc.gpu.target import present_target
 from kernelarc.guard.hearing import Rules
@@ -27,7 +28,7 @@ from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import Store
 from kernelarc.store.names import BASELINE
-from kernelarc.store.records import Event
+from kernelarc.store.records import Constraints, Event
 
 _HEARTBEAT_SECONDS = 1.0
 
@@ -57,8 +58,8 @@ def opened(
     """With the baselines judged on this set-up."""
     with open_judge(problem, device, rules := rules_of(store), preload_inductor=True, sharers=sharers) as judge:
         target, gated = present_target(device), judge.survey.gated
-        strict = rules.precision == "strict"
-        space = Space(problem, judge.reference.function, judge.shapes, gated, target, start, store.source, strict)
+        demands = rules.precision == "strict", rules.constraints.deterministic
+        space = Space(problem, judge.reference.function, judge.shapes, gated, target, start, store.source, *demands)
         with budget.aside():  # the fork server is loading Inductor
             judge.launcher.wait_until_ready()
         setup_id = setups.find_setup(store, judge) or store.add_setup(setups.measure_setup(judge))
@@ -76,7 +77,11 @@ def opened(
 
 
 def rules_of(store: Store) -> Rules:
-    return Rules(store.setting("objective"), store.setting("precision"))
+    limit = store.setting("max_extra_bytes")
+    constraints = Constraints(
+        max_extra_bytes=None if limit == UNLIMITED else limit, deterministic=bool(store.setting("deterministic"))
+    )
+    return Rules(store.setting("objective"), store.setting("precision"), constraints=constraints)
 
 
 def _introduce(judge: Judge, ledger: Ledger, space: Space) -> None:
@@ -85,6 +90,7 @@ def _introduce(judge: Judge, ledger: Ledger, space: Space) -> None:
         return ledger.log("campaign", "note", f"resuming after {ledger.standings.candidates} candidates")
     notes = [
         f"{problem.name} on {setup.device}, timed by {setup.clock}; a gain must exceed {setup.margin:.1%}",
+        *["it trains: each call is a forward and a backward pass, and every gradient is checked"] * problem.trains,
         *problem.notes,
         *judge.notes,
     ]

@@ -12,7 +12,7 @@ from kernelarc.campaign.closing import closing_seconds
 from kernelarc.campaign.coordinator import Coordinator
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.opening import Observer, opened, rules_of
-from kernelarc.campaign.settings import Settings
+from kernelarc.campaign.settings import UNLIMITED, Settings
 from kernelarc.campaign.summary import Summary, current_setup, summarize
 from kernelarc.campaign.team import Team, strategies_of
 from kernelarc.campaign.wording import duration
@@ -42,6 +42,8 @@ def optimize(problem: Problem, folder: Path, settings: Settings, observer: Obser
         problem, start = adopt_problem(store, problem), adopt_start(store, given)
         choose(store, "objective", settings.objective, "device")
         choose(store, "precision", settings.precision, "tolerance")
+        choose(store, "max_extra_bytes", settings.max_extra_bytes, UNLIMITED)
+        choose(store, "deterministic", settings.deterministic, False)
         seed, meter, stop = choose(store, "seed", settings.seed, 0), team.join(store), threading.Event()
         store.save_setting("device", settings.device and str(devices[0]))  # these two are for outside agents
         store.save_setting("retention", settings.retention)

@@ -6,6 +6,8 @@ from pathlib import Path
 from kernelarc.problem.candidate import Candidate
 from kernelarc.store.records import Objective, Strictness
 
+UNLIMITED = -1
+
 
 @dataclass(frozen=True)
 class Authors:
@@ -30,6 +32,8 @@ class Settings:
     ray: str | None = None  # a cluster's address
     objective: Objective | None = None
     precision: Strictness | None = None
+    max_extra_bytes: int | None = None  # or UNLIMITED
+    deterministic: bool | None = None
     sanitize: bool = False
     seed: int | None = None
     start: Candidate | None = None

@@ -24,7 +24,7 @@ def identity(judge: Judge) -> tuple[str, dict[str, str], str, Strictness]:
 def find_setup(store: Store, judge: Judge) -> int | None:
     for number, setup in store.setups().items():
         same_shapes = [shape.workloads for shape in setup.shapes] == [shape.workloads for shape in judge.shapes]
-        if (setup.device, setup.versions, setup.clock, setup.precision) == identity(judge) and same_shapes:
+        if (setup.device, setup.versions, setup.clock, setup.precision) == identity(judge) and same_shapes and setup.constraints == judge.rules.constraints:
             judge.margin = setup.margin
             return number
     return None
@@ -55,6 +55,7 @@ def measure_setup(judge: Judge) -> Setup:
         precision=precision,
         shapes=tuple(shapes),
         margin=margin,
+        constraints=judge.rules.constraints,
         bytes_per_second=bandwidth,
         flop_per_second={str(dtype).removeprefix("torch."): rate for dtype, rate in rates.items()},
     )

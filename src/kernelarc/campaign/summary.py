@@ -54,6 +54,7 @@ class Summary(Record):
     is_reference: bool | None = None
     precision: Precision | None = None
     sanitized: bool = False
+    peak_bytes: dict[str, int] = {}  # by contender, on the shape where it takes the most
     setup: Setup | None = None
     shapes: list[ShapeSummary] = []
     agents: list[AgentSummary] = []
@@ -111,6 +112,7 @@ def summarize(store: Store) -> Summary:
         is_reference=result.is_reference if result else None,
         precision=result.precision if result else None,
         sanitized=bool(result and result.sanitized),
+        peak_bytes=_peak_bytes(result) if result else {},
         setup=setup,
         shapes=[
             ShapeSummary(
@@ -133,6 +135,11 @@ def summarize(store: Store) -> Summary:
         + ([*result.notes, *_host_cost(result, standings)] if result else []),
         log=store.events(setup_id),
     )
+
+
+def _peak_bytes(result: Result) -> dict[str, int]:
+    names = [name for name in result.shapes[0].peak_bytes if all(name in shape.peak_bytes for shape in result.shapes)]
+    return {name: max(shape.peak_bytes[name] for shape in result.shapes) for name in names}
 
 
 def _host_cost(result: Result, standings: Standings) -> list[str]:

@@ -6,3 +6,8 @@ TITLES = {"eager": "eager", "torch_compile": "torch.compile", "cublaslt_heuristi
 def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{seconds * scale:.{1 if seconds * scale >= 10 else 2}f} {unit}"
+
+
+def size(count: int) -> str:
+    unit, name = next((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= unit or unit == 1e3)
+    return f"{count / unit:.1f} {name}"

@@ -14,7 +14,7 @@ from kernelarc.cli.options import (
     SanitizeOption,
     WorkloadsOption,
 )
-from kernelarc.cli.values import parse_duration, parse_price
+from kernelarc.cli.values import parse_bytes, parse_duration, parse_price
 from kernelarc.problem.errors import InputError
 
 
@@ -32,6 +32,10 @@ def optimize(
     start: Annotated[Path | None, typer.Option(help="Your own kernel: a baseline, and its KNOBS are searched.")] = None,
     objective: ObjectiveOption = None,
     precision: PrecisionOption = None,
+    max_extra_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most that a call may take beyond the reference's peak.")
+    ] = None,
+    deterministic: Annotated[bool | None, typer.Option(help="The same inputs must give the same bits.")] = None,
     sanitize: SanitizeOption = False,
     seed: Annotated[int | None, typer.Option(help="Fixes what each agent proposes, given the same verdicts.")] = None,
     retention: Annotated[int | None, typer.Option(min=1, help="Agents see only this many latest conclusions.")] = None,
@@ -82,6 +86,8 @@ def optimize(
         ray=ray,
         objective=objective.value if objective else None,
         precision=precision.value if precision else None,
+        max_extra_bytes=None if max_extra_memory is None else parse_bytes(max_extra_memory),
+        deterministic=deterministic,
         sanitize=sanitize,
         seed=seed,
         start=load_candidate(start) if start else None,

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelarc.campaign.summary import AgentSummary, Summary
-from kernelarc.campaign.wording import TITLES, duration
+from kernelarc.campaign.wording import TITLES, duration, size
 from kernelarc.store.names import EAGER, OURS
 from kernelarc.store.records import Event, Precision
 
@@ -83,6 +83,9 @@ def print_summary(console: Console, summary: Summary) -> None:
         say(console, f"SOL score: {score.mean:.3f}, the mean of {len(score.workloads)} workloads.")
     if summary.precision:
         _print_assurances(console, summary.precision, summary.sanitized)
+    if summary.peak_bytes:
+        rivals = ", ".join(f"{TITLES[name]} {size(peak)}" for name, peak in summary.peak_bytes.items() if name != OURS)
+        say(console, f"Peak memory of a call: {size(summary.peak_bytes[OURS])} ({rivals}).")
     for note in summary.notes:
         say(console, f"Note: {note}")
     if summary.queued:

@@ -2,6 +2,7 @@
 
 import re
 
+from kernelarc.campaign.settings import UNLIMITED
 from kernelarc.problem.errors import InputError
 
 _UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -14,6 +15,14 @@ def parse_duration(text: str, option: str = "--budget") -> float:
     if not re.fullmatch(f"(?:{_PART})+", cleaned):
         raise InputError(f"{option} is a time such as 90s, 5m or 1h30m, not {text!r}")
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, cleaned))
+
+
+def parse_bytes(text: str, option: str = "--max-extra-memory") -> int:
+    if (cleaned := text.strip().lower()) == "none":
+        return UNLIMITED
+    if not (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?|\.\d+)\s*(?:([kmgt])(i?))?b?", cleaned)):
+        raise InputError(f"{option} is a size such as 0, 512MB or 1.5GiB, or none; not {text!r}")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 def parse_indices(text: str) -> list[int]:

@@ -13,6 +13,14 @@ import torch
 _numbers = itertools.count()
 
 
+def private_copy(module: ModuleType) -> Any:
+    spec = importlib.util.spec_from_file_location(f"{module.__name__}_copy{next(_numbers)}", module.__file__)
+    assert spec and spec.loader
+    copy = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(copy)
+    return copy
+
+
 def compiled_copy(module: ModuleType, *, once: bool = False, **settings: Any) -> Callable[..., Any]:
     """Compiles `module.run` from a private copy of the module, on the first call.
 
@@ -26,10 +34,7 @@ def compiled_copy(module: ModuleType, *, once: bool = False, **settings: Any) ->
     @functools.cache
     def compiled() -> list[Any]:
         """What makes the next call comes first."""
-        spec = importlib.util.spec_from_file_location(f"{module.__name__}_copy{next(_numbers)}", module.__file__)
-        assert spec and spec.loader
-        copy = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(copy)
+        copy = private_copy(module)
         own_way = getattr(copy, "compiled_run", None)  # of a reference whose `run` is more than the computation
         function = own_way(**settings) if own_way else torch.compile(copy.run, **settings)
         return [function, torch._dynamo.run(copy.run)] if once else [function]

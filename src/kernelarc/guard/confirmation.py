@@ -49,7 +49,7 @@ def confirm(judge: Judge, hearing: Hearing, incumbents: Mapping[int, Incumbent],
         with judge.own_seat(hearing) as seat:
             for shape, seconds in won.items():
                 if hearing.entrant.trusted:
-                    judge.examine(seat, judge.shapes[shape].workloads, hearing.cost)
+                    judge.examine(seat, judge.shapes[shape].workloads + judge.shapes[shape].checked, hearing.cost)
                 if not hearing.entrant.trusted or seconds < floors[shape]:
                     judge.audit(seat, shape, seconds, hearing.cost)
     except Rejected as rejection:

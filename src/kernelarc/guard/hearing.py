@@ -8,13 +8,14 @@ from kernelarc.guard.client import Limits
 from kernelarc.guard.drift import Place
 from kernelarc.guard.lock import Cost
 from kernelarc.problem.candidate import Candidate
-from kernelarc.store.records import Evidence, Objective, Strictness
+from kernelarc.store.records import Constraints, Evidence, Objective, Strictness
 
 
 class Rules(NamedTuple):
     objective: Objective = "device"
     precision: Strictness = "tolerance"
     limits: Limits = Limits()
+    constraints: Constraints = Constraints()
 
 
 class Entrant(NamedTuple):

@@ -21,6 +21,7 @@ from kernelarc.guard.answers.soundness import require_sound
 from kernelarc.guard.arena import Arena
 from kernelarc.guard.audit import audit
 from kernelarc.guard.calls import Caller, Rejected, Seat
+from kernelarc.guard.constraints import Enforcer, weigh
 from kernelarc.guard.drift import Drift
 from kernelarc.guard.examination import examine
 from kernelarc.guard.footprint import notes_on_large
@@ -36,7 +37,7 @@ from kernelarc.problem import fp4
 from kernelarc.problem.errors import MachineError, one_line
 from kernelarc.problem.model import Problem
 from kernelarc.problem.reference import Reference
-from kernelarc.store.records import Evidence, Failure, Precision
+from kernelarc.store.records import Constraints, Evidence, Failure, Precision
 
 SCREEN_TRUSTED = Effort(seconds=0.012, fewest=3, most=11, checks=1)
 SCREEN = Effort(seconds=0.06, fewest=8, most=21, checks=3)
@@ -66,6 +67,8 @@ class Judge:
             oracle = Oracle(reference, self.survey.inputs, [seen.traits for seen in self.survey.observations])
             try:
                 require_sound(oracle, self.survey.inputs, [self.shapes[shape].workloads[0] for shape in by_size])
+                self.caller = Caller(reference, self.survey, oracle, self.lock)
+                self._enforcer = Enforcer(self.caller, rules.constraints)
             except BaseException:
                 if stage:
                     stage.close()
@@ -80,7 +83,6 @@ class Judge:
         clock_names = list({self.clock, clocks.WALL})
         self.pool = Pool(launcher, self.lock, self.device, arena_bytes, clock_names, rules.limits, sharers, stage)
         self.margin, self.drift = verdict.MAX_MARGIN, Drift()
-        self.caller = Caller(reference, self.survey, oracle, self.lock)
         self._rounds = Rounds(self.caller)
         self._places = threading.Semaphore(self.pool.size)
         spread = {by_size[round(step * (len(by_size) - 1) / (REPRESENTATIVES - 1))] for step in range(REPRESENTATIVES)}
@@ -204,7 +206,12 @@ class Judge:
     def examine(self, seat: Seat, workloads: Iterable[int], cost: Cost, *, precise: bool = False) -> list[Precision]:
         """Raises Rejected. If `precise`, it gives each workload's precision."""
         strict = self.rules.precision == "strict"
-        found = [examine(self.caller, seat, workload, cost, strict=strict, precise=precise) for workload in workloads]
+        found = []
+        for workload in workloads:
+            found.append(examine(self.caller, seat, workload, cost, strict=strict, precise=precise))
+            if self.rules.constraints != Constraints():
+                with self.lock.turn(cost) as turn:
+                    self._enforcer.enforce(seat, workload, turn)
         return [precision for precision in found if precision]
 
     def audit(self, seat: Seat, shape: int, claimed: float, cost: Cost) -> None:
@@ -217,6 +224,12 @@ class Judge:
 
             claim = claimed if len(workloads) == 1 else retime()
             audit(self.caller, seat, workload, claim, retime, cost, queued=self.clock != clocks.WALL)
+
+    def weigh(self, seat: Seat, shape: int, cost: Cost) -> int:
+        """Its peak memory. Raises Rejected."""
+        self.caller.first_call(seat, workload := self.shapes[shape].workloads[0], cost)
+        with self.caller.blame(seat, workload, "peak memory"), self.lock.turn(cost) as turn:
+            return weigh(self.caller, seat, self.caller.oracle.question(workload), turn)
 
     def measuring_seconds(self, seats: int) -> float:
         """About how long `measure` takes over all shapes."""

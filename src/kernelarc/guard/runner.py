@@ -21,7 +21,7 @@ import torch
 from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.utils import _pytree as pytree
 
-from kernelarc.guard import arena, breakdown, clocks, packing, wire
+from kernelarc.guard import arena, breakdown, clocks, memory, packing, wire
 from kernelarc.guard.builds import isolate_builds
 from kernelarc.guard.fence import POISON, Fence
 from kernelarc.guard.parts import Part
@@ -67,6 +67,7 @@ class Runner:
         self._last_calls: dict[str, _Call] = {}
         self._workload = -1
         self._needs: dict[tuple[str, int], int] = {}  # the bytes that a staged call took, by candidate and workload
+        self._pooled: dict[tuple[str, int], int] = {}  # likewise, those that its CUDA graphs hold
         self._shifts = itertools.cycle(range(_ADDRESS_SHIFTS))
         self._device = torch.device("cpu")
         self._phases = Phases(self._announce)
@@ -152,7 +153,11 @@ class Runner:
         copy = functools.partial(fence.copy, device=self._device) if fence else self._fresh_copy
         arguments = packing.unpack(inputs, self._arena, copy)
         rehearsed = [last] * rehearsals if last else []
+        pools = None if (name, workload) in self._pooled else memory.graph_pools(self._device)
         made = self._make(function, arguments, destinations, clock, rehearsed, head_start, fence)
+        if pools is not None:
+            now = memory.graph_pools(self._device)
+            self._pooled[name, workload] = sum(size for address, size in now.items() if address not in pools)
         self._last_calls[name] = made._replace(outputs_before=last.outputs if last else None)
         return self._hand_over(made, fence)
 
@@ -163,6 +168,7 @@ class Runner:
         """On inputs where they lie, and with no room to rehearse. A part of the outputs goes back; none is kept."""
         if self._last_calls:
             self.vacate()
+        self._workload = workload
         fence, arguments = Fence() if fenced else None, packing.unpack(inputs, self._arena, packing.in_place)
         with self._reserving((name, workload), is_needed=bool(clock)):
             made = self._make(self._functions[name], arguments, destinations, clock, [], head_start, fence)
@@ -255,6 +261,13 @@ class Runner:
         if isinstance(clock := self._clocks.get(clocks.CUPTI), clocks.CuptiClock):
             return {"profile": breakdown.by_kernel(clock.profile(work))}
         return {"profile": breakdown.by_operator(work, self._synchronize)}
+
+    def weigh(self, name: str) -> Message:
+        """Makes the last call again."""
+        last = self._last_calls[name]
+        work = functools.partial(self._functions[name], *last.arguments, *last.destinations)
+        given = sum(destination.nbytes for destination in last.destinations)
+        return {"bytes": memory.peak_bytes(work, self._device) + given + self._pooled.get((name, self._workload), 0)}
 
     def stream(self, clock: str, moved_bytes: int, calls: int) -> Message:
         source, target = (torch.randn(moved_bytes // 8 + 1, device=self._device) for _ in range(2))

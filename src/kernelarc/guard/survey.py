@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,9 @@ class Shape:
     workloads: tuple[int, ...]
     signature: tuple[Any, ...]
     seen: Observation
+    span: dict[str, tuple[int, int]]  # empty if it is one signature
+    checked: tuple[int, ...]  # the check-only workloads within that span
+    points: list[tuple[tuple[int, ...], Observation]]  # of the span: the timed sizes, and then the checked ones
 
 
 @dataclass(frozen=True)
@@ -78,11 +82,19 @@ def take_survey(reference: Reference) -> Survey:
     for index, seen in enumerate(observations):
         if workloads[index].timed:
             groups.setdefault(tuple(seen.described[position] for position in gated), []).append(index)
-    shapes = [
-        Shape(workloads[members[0]].label, tuple(members), signature, observations[members[0]])
-        for signature, members in groups.items()
-    ]
+    shapes = []
+    for signature, members in groups.items():
+        first, checked = workloads[members[0]], _within_span(workloads, workloads[members[0]])
+        points = [(tuple(map(workloads[i].axes.__getitem__, first.span)), observations[i]) for i in (members[0], *checked)]
+        shapes.append(Shape(first.label, tuple(members), signature, points[0][1], first.span, checked, points))
     return Survey(source, observations, shapes, gated)
+
+
+def _within_span(workloads: Sequence[Workload], timed: Workload) -> tuple[int, ...]:
+    def kind(workload: Workload) -> Any:
+        return workload.span, {name: size for name, size in workload.axes.items() if name not in workload.span}
+
+    return tuple(index for index, one in enumerate(workloads) if one.span and not one.timed and kind(one) == kind(timed))
 
 
 def _refuse_oversized(reference: Reference, workload: Workload) -> None:

@@ -9,6 +9,7 @@ _ROOT = Path(__file__).parents[1]
 _ALONE = (
     "gpu.compiled_copy",
     "gpu.cublaslt",
+    "gpu.differentiable",
     "gpu.gate",
     "gpu.isolated",
     "kernels.attention.blocked",
@@ -29,6 +30,7 @@ for _family in ("paged", "nvfp4"):
 _FILES["kernels.gemm.split"] = [_ROOT / "kernels/gemm/split.py", *_FILES["kernels.gemm.triton_gemm"]]
 _FILES["kernels.moe.backward"] = [_ROOT / f"kernels/moe/{name}.py" for name in ("backward", "grouped", "routing")]
 _FILES["gpu.cuda_graph"] = [_ROOT / "gpu/cuda_graph.py", _ROOT / "gpu/relocation.py"]
+_FILES["gpu.ranges"] = [_ROOT / "gpu/ranges.py", *_FILES["gpu.compiled_copy"]]
 _SOURCES = {path: path.read_text(encoding="utf-8") for paths in _FILES.values() for path in paths}
 # Named by content, so that exports from different releases can share a process. It is a namespace package,
 # so that exports from one release can too, whichever of its files each carries.

@@ -16,7 +16,8 @@ WIDTH = 120
 _RESHAPES = ("reshape", "narrow", "expand", "unsqueeze", "squeeze")
 _RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signature", "graphed", "compiled_copy", "run"}
 _RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "householder", "plan", "outputs", "PLANS", "TUNED_ON"}
-_RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward"}
+_RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward", "forward", "untuned", "differentiable"}
+_RESERVED |= {"RANGES", "Ranges", "Span", "key"}
 
 
 @dataclass
@@ -45,8 +46,10 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
     if program.graph is not None:
         source = _Writer(name, program, parameters).source()
     else:
-        function = "reference.run"
-        if program.compile_options is not None:
+        function, entry = f"reference.{program.entry}", f"entry={program.entry!r}, " * (program.entry != "run")
+        if program.compile_options is not None and program.spans_sizes:
+            function = f"RANGES.compiled_copy(reference, {entry}{_compile_settings(program)})"
+        elif program.compile_options is not None:
             modules.add("gpu.compiled_copy")
             once = "once=True, " * (program.depends_on_data and not program.has_varying_inputs)
             function = f"compiled_copy(reference, {once}{_compile_settings(program)})"
@@ -58,6 +61,8 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
 
 def _compile_settings(program: Program) -> str:
     options = f", options={program.compile_options!r}" if program.compile_options else ""
+    if program.spans_sizes:  # a traced plan marks the axes that move
+        return f"dynamic={program.graph is None or None}{options}"
     return f"dynamic={None if program.has_varying_inputs else False}{options}"
 
 
@@ -91,24 +96,28 @@ class _Writer:
     def source(self) -> str:
         program, nodes = self._program, segments.body(self._program)
         runs = [] if program.compile_options is None else segments.compilable_runs(program)
-        compiled = f"@torch.compile({_compile_settings(program)})"
         lines = self._unnest() + self._constants()
         decorators = ["@graphed"] if program.captured else []
-        if runs == [nodes] and not any(node.meta.get("hoisted") for node in program.nodes):
-            decorators, runs = [*decorators, compiled], []
+        if runs == [nodes] and not (program.spans_sizes or any(node.meta.get("hoisted") for node in program.nodes)):
+            decorators, runs = [*decorators, self._compiled(nodes)], []
         if not runs:
             nodes = [node for node in nodes if not self._inline(node)]
         starts, position = {run[0]: run for run in runs}, 0
         while position < len(nodes):
             run = starts.get(nodes[position])
-            lines += (
-                self._call_helper(run, f"fused_{len(self._helpers)}", compiled) if run else self._lines(nodes[position])
-            )
+            suffix = f"fused_{len(self._helpers)}"
+            lines += self._call_helper(run, suffix, self._compiled(run)) if run else self._lines(nodes[position])
             position += len(run) if run else 1
         lines.append(f"return {self._returned()}")
         if _reads_device(lines):
             lines.insert(0, f"device = {self._first_tensor}.device")
         return "\n\n\n".join([*self._helpers, _function(self._name, self._parameters, lines, decorators)])
+
+    def _compiled(self, run: list[Node]) -> str:
+        if not self._program.spans_sizes:
+            return f"@torch.compile({_compile_settings(self._program)})"
+        moving = {at: node.meta["moving"] for at, node in enumerate(segments.reads(run)) if node.meta.get("moving")}
+        return f"@RANGES.compiled({moving}, {_compile_settings(self._program)})"
 
     def _unnest(self) -> list[str]:
         """Tensors inside nested inputs get names, so that helpers can take them."""

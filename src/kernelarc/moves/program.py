@@ -34,6 +34,11 @@ class Code:
     text: str
 
 
+def size_expression(text: str, *tensors: Any) -> int:
+    """A number that follows the sizes of tensors, whose names go into `text`."""
+    raise TypeError("a size is only ever written out as source")
+
+
 @dataclass(frozen=True)
 class Interface:
     """The reference from outside, which is known even if it does not trace. Tensors are on the meta device."""
@@ -53,6 +58,8 @@ class Program:
     updates_inputs: bool = False
     has_varying_inputs: bool = False
     fills_the_device: bool = False
+    spans_sizes: bool = False
+    entry: str = "run"  # the function of the reference that it stands for
     contiguous_outputs: tuple[bool, ...] = ()  # as the reference returns them
     compile_options: dict[str, Any] | None = None  # Inductor's, if it compiles the ATen calls
     captured: bool = False  # replayed as a CUDA graph

@@ -5,14 +5,15 @@ import operator
 
 from torch.fx import Node
 
-from kernelarc.moves.program import Kernel, Program, is_mutation, may_alias, operation
+from kernelarc.moves.program import Kernel, Program, is_mutation, may_alias, operation, size_expression
 
 _FACTORISATIONS = ("geqrf", "linalg_qr", "linalg_cholesky_ex", "linalg_lu_factor_ex", "_linalg_eigh", "_linalg_svd")
 
 
 def body(program: Program) -> list[Node]:
     """The calls made on every run."""
-    return [node for node in program.nodes if node.op == "call_function" and not node.meta.get("hoisted")]
+    calls = [node for node in program.nodes if node.op == "call_function" and node.target is not size_expression]
+    return [node for node in calls if not node.meta.get("hoisted")]
 
 
 def _is_fusable(node: Node) -> bool:
@@ -44,7 +45,13 @@ def _is_opaque(node: Node) -> bool:
 
 def reads(run: list[Node]) -> list[Node]:
     inside = set(run)
-    return list(dict.fromkeys(operand for node in run for operand in node.all_input_nodes if operand not in inside))
+    return list(dict.fromkeys(operand for node in run for operand in _operands(node) if operand not in inside))
+
+
+def _operands(node: Node) -> list[Node]:
+    """A size is written out where it is used, so it stands for the tensors that it is read from."""
+    direct = node.all_input_nodes
+    return [found for one in direct for found in (one.all_input_nodes if one.target is size_expression else [one])]
 
 
 def results(run: list[Node]) -> list[Node]:

@@ -22,6 +22,8 @@ if (_folder := str(Path(__file__).resolve().parent)) not in sys.path:
 '''
 _NAMES = {
     "gpu.gate": "signature",
+    "gpu.differentiable": "differentiable",
+    "gpu.ranges": "Ranges, Span",
     "gpu.cuda_graph": "graphed",
     "gpu.compiled_copy": "compiled_copy",
     "gpu.isolated": "import_apart",
@@ -32,7 +34,8 @@ class Route(NamedTuple):
     name: str
     comment: str
     signature: tuple[Any, ...]
-    plan: Plan
+    plan: Plan | None
+    span: str = ""  # its entry in `RANGES`, if it serves more than one signature
 
 
 def outside_plan(
@@ -71,29 +74,51 @@ def _table_row(route: Route) -> str:
     return "\n".join(["    (", *(f"        {item!r}," for item in route.signature), f"    ): {route.name},"])
 
 
-def assemble(routes: Sequence[Route], reference: str, parameters: Sequence[str], gated: Sequence[int]) -> Candidate:
-    plans = [route.plan for route in routes]
-    modules = {"gpu.gate"}.union(*(plan.modules for plan in plans))
+def _entry_points(parameters: Sequence[str], gated: Sequence[int], has_spans: bool, trains: bool) -> list[str]:
+    """A plan that trains is a forward pass that autograd can follow. The last parameter is for the backward pass."""
+    listed = ", ".join(parameters[:-1] if trains else parameters)
+    key = f"signature({', '.join(parameters[index] for index in gated)})"
+    if not (has_spans or trains):
+        return [f"def run({listed}):\n    plan = PLANS.get({key}, reference.run)\n    return plan({listed})\n"]
+    describing = f"    with torch.no_grad():\n        key = {key}\n" if trains else f"    key = {key}\n"
+    finding = f"{describing}    plan = PLANS.get(key)" + f" or RANGES.plan(key, {listed})" * has_spans
+    if not trains:
+        return [f"def run({listed}):\n{finding}\n    return (plan or reference.run)({listed})\n"]
+    everything = ", ".join(parameters)
+    return [
+        "def untuned(*inputs):\n    return reference.forward(*inputs)",
+        f"def forward({listed}):\n{finding}\n    return (plan or untuned)({listed})",
+        f"def run({everything}):\n{finding}\n"
+        f"    return reference.step(plan, {everything}) if plan else reference.run({everything})\n",
+    ]
+
+
+def assemble(
+    routes: Sequence[Route], reference: str, parameters: Sequence[str], gated: Sequence[int], trains: bool = False
+) -> Candidate:
+    plans, spans = [route.plan for route in routes if route.plan], [route.span for route in routes if route.span]
+    modules = {"gpu.gate", *["gpu.ranges"] * bool(spans)}.union(*(plan.modules for plan in plans))
     fallback = f"reference_{content_hash(reference)}"
     code = "\n\n\n".join(
-        f"# {' '.join(re.sub(r'[^ -~]', ' ', route.comment).split())}\n{route.plan.source}" for route in routes
+        f"# {' '.join(re.sub(r'[^ -~]', ' ', route.comment).split())}\n{route.plan.source}"
+        for route in routes
+        if route.plan
     )
     imports = [f"import {name}" for name in sorted(set().union(*(plan.imports for plan in plans)))]
     imports += [f"import {fallback} as reference", *map(_import_line, sorted(modules))]
     definitions = {"aten": "torch.ops.aten"} if "aten." in code else {}
+    definitions |= {"RANGES": "Ranges()"} if spans else {}
     definitions |= {name: text for plan in plans for name, text in plan.definitions.items()}
     head = _HEAD.format(
         functools="import functools\n" * ("@functools." in code),
         functional="import torch.nn.functional as F\n" * (" F." in code),
     )
-    listed = ", ".join(parameters)
     sections = [
         head + "\n".join(imports) + "".join(f"\n\n{name} = {text}" for name, text in definitions.items()),
         code,
-        "\n".join(["PLANS = {", *map(_table_row, routes), "}"]),
-        f"def run({listed}):\n"
-        f"    plan = PLANS.get(signature({', '.join(parameters[index] for index in gated)}), reference.run)\n"
-        f"    return plan({listed})\n",
+        "\n".join(["PLANS = {", *(_table_row(route) for route in routes if not route.span), "}"]),
+        *["\n".join(["RANGES.spans = [", *spans, "]"])] * bool(spans),
+        *_entry_points(parameters, gated, bool(spans), trains),
     ]
     files = {path: text for plan in plans for path, text in plan.files.items()} | bundled_files(modules)
     return Candidate(files={ENTRY: "\n\n\n".join(sections), f"{fallback}.py": reference} | files)

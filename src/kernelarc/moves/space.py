@@ -1,6 +1,5 @@
 """Everything that can be tried on one problem and one device, and each recipe as source."""
 
-import dataclasses
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from torch._ops import OpOverload
 
 from kernelarc.gpu.target import Target
-from kernelarc.guard.survey import Observation, Shape
+from kernelarc.guard.survey import Shape
 from kernelarc.moves import (
     attention,
     convolution_forms,
@@ -28,12 +27,14 @@ from kernelarc.moves import (
     split_fp32,
     triton_gemm,
 )
+from kernelarc.moves.forms import form_of, training_form_of
 from kernelarc.moves.move import KnobValues
-from kernelarc.moves.plan import Plan, unique_name, write_plan
-from kernelarc.moves.program import Interface, Program
+from kernelarc.moves.plan import Plan, unique_name
+from kernelarc.moves.program import Program
 from kernelarc.moves.sources import source_in
-from kernelarc.moves.trace import trace
+from kernelarc.moves.spans import Span
 from kernelarc.problem.candidate import ENTRY, Candidate
+from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem
 from kernelarc.store.names import START, TORCH_COMPILE
 from kernelarc.store.records import Knobs, Recipe
@@ -95,13 +96,6 @@ def compatible(names: Iterable[str]) -> bool:
     return len(set(slots)) == len(slots)
 
 
-def _program(function: Callable[..., Any], seen: Observation, target: Target, varying: bool) -> Program:
-    program = trace(function, seen.inputs, target, updates=seen.updates_inputs, varying=varying)
-    program.interface = Interface(function, seen.inputs, seen.outputs, quantises=bool(seen.traits.last_quantisation))
-    program.fills_the_device = bool(seen.large)
-    return program
-
-
 class Space:
     def __init__(
         self,
@@ -113,13 +107,21 @@ class Space:
         start: Candidate | None = None,
         authored: Callable[[str], Candidate] | None = None,
         strict: bool = False,
+        deterministic: bool = False,
     ) -> None:
-        self._problem, self.shapes, self._gated, self._target = problem, shapes, gated, target
+        self._problem, self.shapes, self._target, self._deterministic = problem, shapes, target, deterministic
         self._start, self._authored, self.shape_count = start, authored, len(shapes)
         taken: set[str] = set()
         self._parameters = [unique_name(name, taken) for name in problem.input_names]
-        varying = len(gated) < len(self._parameters)
-        self.programs = [_program(function, shape.seen, target, varying) for shape in shapes]
+        varying, make = len(gated) < len(self._parameters), training_form_of if problem.trains else form_of
+        if varying and any(shape.span for shape in shapes):
+            raise InputError("make_inputs must give the same shapes and scalars whenever it gets the same sizes")
+        # What a plan takes and a gate sees: the gradients of the outputs come only with the backward pass.
+        self._taken = len(self._parameters) - problem.trains
+        self._gated = [index for index in gated if index < self._taken]
+        self._spans = [Span(shape, self._taken) if shape.span else None for shape in shapes]
+        self._forms = [make(function, *both, target, varying) for both in zip(shapes, self._spans, strict=True)]
+        self.programs = [program for form in self._forms for program in form.programs]
         self.knobs: dict[str, KnobValues] = {}  # of the moves that apply
         self.priors: dict[str, list[Knobs]] = {}
         for name, move in MOVES.items():
@@ -172,9 +174,14 @@ class Space:
             self.priors[name], self.knobs[name] = declared.first_steps(source), declared.declared_knobs(source)
         return any(len(values) > 1 for values in self.knobs[name].values())
 
-    def _apply(self, recipe: Recipe, shape: int) -> tuple[Program, set[str]]:
-        program = self.programs[shape].copy()
-        return program, {name for name, move in MOVES.items() if name in recipe and move.apply(program, recipe[name])}
+    def _apply(self, recipe: Recipe, shape: int) -> tuple[list[Program], set[str]]:
+        def rewrite(program: Program) -> set[str]:
+            applied = {name for name, move in MOVES.items() if name in recipe and move.apply(program, recipe[name])}
+            if self._deterministic and program.compile_options is not None:
+                program.compile_options |= {"deterministic": True}  # or each process may time its way to other sums
+            return applied
+
+        return self._forms[shape].rewritten(rewrite)
 
     def is_valid(self, recipe: Recipe) -> bool:
         """Every move changes something, on some shape."""
@@ -187,26 +194,31 @@ class Space:
         return not unused
 
     def _plan(self, name: str, recipe: Recipe, shape: int) -> Plan | None:
+        form, parameters = self._forms[shape], self._parameters[: self._taken]
         if source_in(recipe):
             tuned, outputs = self.render(recipe), self.shapes[shape].seen.destinations
-            return solution.outside_plan(name, tuned, self._parameters, outputs, self._target.device.type)
+            if self._problem.trains:
+                tuned = Candidate(files=tuned.files, entry=tuned.entry, function="forward")
+            return solution.outside_plan(name, tuned, parameters, outputs, self._target.device.type)
         if TORCH_COMPILE in recipe:
-            program = dataclasses.replace(self.programs[shape], graph=None, compile_options={})
-        else:
-            program, applied = self._apply(recipe, shape)
-            if not applied:
-                return None
-        return write_plan(name, program, self._parameters)
+            return form.compiled_whole(name, parameters)
+        programs, applied = self._apply(recipe, shape)
+        return form.write(name, programs, parameters) if applied else None
 
     def gate(self, choices: Sequence[Recipe]) -> Candidate:
         """One recipe for each shape."""
         routes = []
-        for index, (shape, recipe) in enumerate(zip(self.shapes, choices, strict=True)):
-            if plan := self._plan(name := f"plan_{index}", recipe, index):
-                routes.append(solution.Route(name, f"{shape.label}: {describe(recipe)}", shape.signature, plan))
-        if not routes:
+        for index, (shape, span, recipe) in enumerate(zip(self.shapes, self._spans, choices, strict=True)):
+            plan = self._plan(name := f"plan_{index}", recipe, index)
+            # Only a generator knows how to make valid inputs of another size.
+            family = None if self._problem.generator else self._problem.workloads[shape.workloads[0]].axes.get("example")
+            row = span.row(name if plan else "None", family) if span else ""
+            if plan or span:
+                signature = shape.signature[: len(self._gated)]
+                routes.append(solution.Route(name, f"{shape.label}: {describe(recipe)}", signature, plan, row))
+        if not any(route.plan for route in routes):
             return Candidate(files={ENTRY: self._problem.reference})
-        return solution.assemble(routes, self._problem.reference, self._parameters, self._gated)
+        return solution.assemble(routes, self._problem.reference, self._parameters, self._gated, self._problem.trains)
 
     def render(self, recipe: Recipe) -> Candidate:
         """One recipe for all shapes."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.moves.program import Code, Kernel, aten, operation
+from kernelarc.moves.program import Code, Kernel, aten, operation, size_expression
 from kernelarc.moves.trace import SCALAR_OPERATORS
 
 _INFIX: dict[Any, str] = {aten.add.Tensor: "+", aten.sub.Tensor: "-", aten.mul.Tensor: "*", aten.div.Tensor: "/"}
@@ -29,6 +29,8 @@ class Speller:
         self._names, self._device = names, device
 
     def value(self, item: Any) -> str:
+        if isinstance(item, Node) and item.target is size_expression:
+            return str(item.args[0]).format(*map(self.value, item.args[1:]))
         if isinstance(item, Node):
             return self._names[item]
         if isinstance(item, Code):

@@ -1,9 +1,10 @@
 """Traces the reference at one shape. Scalars are baked in, which is why a gate looks at them."""
 
+import contextlib
 import logging
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,9 +25,11 @@ MAX_NODES = 2000
 _TOO_LONG = f"it makes more than {MAX_NODES} calls"
 MAX_CONSTANT_ELEMENTS = 4096
 SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
+_ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+_MODES = (torch._C._set_grad_enabled, _ENTER_AUTOCAST, torch.amp.autocast_mode._exit_autocast)
 
 
-class _Untraceable(Exception):
+class Untraceable(Exception):
     pass
 
 
@@ -34,7 +37,7 @@ class _SizedByData(Exception):
     pass
 
 
-class _Impatient(TorchFunctionMode):
+class Impatient(TorchFunctionMode):
     """A loop over every batch and head would take minutes to trace, only to be found too long."""
 
     def __init__(self) -> None:
@@ -45,8 +48,23 @@ class _Impatient(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         self._left -= isinstance(result, torch.Tensor)
         if self._left < 0:
-            raise _Untraceable(_TOO_LONG)
+            raise Untraceable(_TOO_LONG)
         return result
+
+
+def like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """A reference that does not trace is ordinary, and torch logs a page about it."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def trace(function: Callable[..., Any], inputs: list[Any], target: Target, *, updates: bool, varying: bool) -> Program:
@@ -54,7 +72,7 @@ def trace(function: Callable[..., Any], inputs: list[Any], target: Target, *, up
     program = Program(target, None, updates_inputs=updates, has_varying_inputs=varying)
     try:
         if varying:
-            raise _Untraceable("a scalar or a size changes from call to call")
+            raise Untraceable("a scalar or a size changes from call to call")
         program.graph = _record(function, inputs, target.device)
         program.contiguous_outputs = tuple(value(node).is_contiguous() for node in returned_nodes(program.nodes[-1]))
         normalize(program)
@@ -63,7 +81,7 @@ def trace(function: Callable[..., Any], inputs: list[Any], target: Target, *, up
         program.untraced_because = "its sizes or control flow depend on the data"
     except Exception as error:  # whatever stops the trace, moves that need no graph still apply
         program.graph = None
-        program.untraced_because = str(error) if isinstance(error, _Untraceable) else one_line(error, 160)
+        program.untraced_because = str(error) if isinstance(error, Untraceable) else one_line(error, 160)
     return program
 
 
@@ -71,25 +89,24 @@ def _record(function: Callable[..., Any], inputs: list[Any], device: torch.devic
     located, structure = pytree.tree_flatten_with_path(inputs)
     tensors = [(path, leaf) for path, leaf in located if isinstance(leaf, torch.Tensor)]
     if not tensors:
-        raise _Untraceable("it takes no tensor")
+        raise Untraceable("it takes no tensor")
     returned: list[Any] = []
 
     def flat(*given: torch.Tensor) -> list[torch.Tensor]:
         supply = iter(given)
         leaves = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for _, leaf in located]
-        with _Impatient():
+        with Impatient():
             returned.append(function(*pytree.tree_unflatten(leaves, structure)))
-        return [leaf for leaf in pytree.tree_leaves(returned[0]) if isinstance(leaf, torch.Tensor)]
+        return [leaf for leaf in pytree.tree_leaves(returned[-1]) if isinstance(leaf, torch.Tensor)]
 
     with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True):
-        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device) for _, t in tensors]
-    logging.disable(logging.CRITICAL)  # a reference that does not trace is ordinary, and torch logs a page about it
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            module = make_fx(flat, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
-    finally:
-        logging.disable(logging.NOTSET)
-    return _rebuild(module, [path for path, _ in tensors], returned[0])
+        fakes = [like(tensor, device) for _, tensor in tensors]
+    with quiet(), torch.no_grad():
+        module = make_fx(flat, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
+        if any(node.target is _ENTER_AUTOCAST and node.args[2] for node in module.graph.nodes):
+            # Its casts show only further down, where calls are less whole.
+            module = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
+    return _rebuild(module, [path for path, _ in tensors], returned[-1])
 
 
 def _hollow(traced: Any) -> Any:
@@ -99,13 +116,13 @@ def _hollow(traced: Any) -> Any:
         return None
     if not all(isinstance(size, int) for size in traced.shape):
         raise _SizedByData
-    return torch.empty_strided(traced.shape, traced.stride(), dtype=traced.dtype, device="meta")
+    return like(traced, "meta")
 
 
 def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
     """A graph that holds nothing of the trace's fake tensors, and returns the reference's own structure."""
     if len(module.graph.nodes) > MAX_NODES:
-        raise _Untraceable(_TOO_LONG)
+        raise Untraceable(_TOO_LONG)
     graph, remaining = Graph(), iter(paths)
     copies: dict[Node, Node] = {}
     for node in module.graph.nodes:
@@ -113,7 +130,7 @@ def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
             graph.output(structured(returned, [copies[result] for result in node.args[0]]))
         elif node.op == "get_attr":
             copies[node] = _constant(graph, getattr(module, node.target))
-        elif node.target is not torch._C._set_grad_enabled:
+        elif node.target not in _MODES:
             _require_writable(node)
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             copy.meta = {"val": _hollow(node.meta.get("val"))}
@@ -133,13 +150,13 @@ def structured(returned: Any, nodes: list[Node]) -> Any:
         items = [structured(item, nodes) for item in returned]
         return items if isinstance(returned, list) else tuple(items)
     if not (returned is None or isinstance(returned, int | float | str)):
-        raise _Untraceable("it returns a number that depends on the data")
+        raise Untraceable("it returns a number that depends on the data")
     return returned
 
 
 def _constant(graph: Graph, tensor: Any) -> Node:
     if type(tensor) is not torch.Tensor or tensor.numel() > MAX_CONSTANT_ELEMENTS:
-        raise _Untraceable(f"it holds a constant of more than {MAX_CONSTANT_ELEMENTS} elements")
+        raise Untraceable(f"it holds a constant of more than {MAX_CONSTANT_ELEMENTS} elements")
     node = graph.call_function(torch.tensor, (tensor.tolist(),), {"dtype": tensor.dtype, "device": tensor.device})
     node.meta["val"] = _hollow(tensor)
     return node
@@ -150,4 +167,4 @@ def _require_writable(node: Node) -> None:
     is_aten = isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
     is_plain = node.op == "placeholder" or target is operator.getitem or target in SCALAR_OPERATORS
     if target is aten.requires_grad_.default or not (is_aten or is_plain):
-        raise _Untraceable(f"it calls {getattr(target, '__name__', target)}")
+        raise Untraceable(f"it calls {getattr(target, '__name__', target)}")

@@ -43,6 +43,9 @@ class Workload(Record):
     inputs: tuple[Input, ...]
     tolerance: Tolerance = Tolerance()
     timed: bool = True
+    # The lowest and highest values of some axes. A timed workload's plan serves them all, and the check-only
+    # workloads with the same span and the same other axes are samples of it.
+    span: dict[str, tuple[int, int]] = {}
 
 
 class Problem(Record):
@@ -56,6 +59,7 @@ class Problem(Record):
     updates: tuple[str, ...] = ()  # inputs that are updated in place
     op_type: str = ""
     origin: Literal["folder", "function", "kernelbench"] = "folder"
+    trains: bool = False  # its last input holds the gradients of the outputs: see docs/production.md
     notes: tuple[str, ...] = Field(default=(), exclude=True)
     files: dict[str, Path] = Field(default={}, exclude=True)  # digest -> safetensors file
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 _LOADERS = [Path(__file__).parents[1] / "gpu" / name for name in ("isolated.py", "unpacking.py")]
+_RUNTIME = Path(__file__).parents[1] / "runtime"
 
 
 def quoted(text: str) -> str:
@@ -13,10 +14,10 @@ def quoted(text: str) -> str:
     return "'''" + inner.replace("'''", "\\'\\'\\'") + ending + "'''"
 
 
-def with_bridge(source: str) -> str:
-    """Whoever reads the start of the result sees the user's code, and not the bridge's."""
-    bridge = Path(__file__).with_name("bridge.py").read_text(encoding="utf-8")
-    return f"{source}\n\n{bridge}\n\nimport inspect\n\n"
+def with_bridge(source: str, *others: str) -> str:
+    """And `others` of the runtime's files. Whoever reads the start of the result sees the user's code."""
+    texts = [(_RUNTIME / f"{name}.py").read_text(encoding="utf-8") for name in ("bridge", *others)]
+    return "\n\n".join([source, *texts, "import inspect\n\n"])
 
 
 def embedding(files: Mapping[str, str], entry: str, name: str) -> str:

@@ -23,7 +23,7 @@ from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Input, Problem, Workload
 
 
-def _import(source: str) -> ModuleType:
+def import_source(source: str) -> ModuleType:
     """From a real file, because Triton reads a kernel's source back."""
     path = cache_folder() / "references" / f"problem_{content_hash(source)}.py"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ def _takes_three(function: Callable[..., Any]) -> bool:
 class Reference:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.problem, self.device = problem, device
-        self._module = _import(problem.reference)
+        self._module = import_source(problem.reference)
         self._held: dict[tuple[str, str], torch.Tensor] = {}
         self.uncopied: list[Workload] = []  # those that leave their inputs alone, and have no room for a copy
         self.function = self._find("run")

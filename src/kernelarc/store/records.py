@@ -152,6 +152,11 @@ class ShapeFacts(Record):
     streaming: float | None = None  # one pointwise call that moves as many bytes, by the same clock
 
 
+class Constraints(Record):
+    max_extra_bytes: int | None = None  # of peak memory, over the reference's
+    deterministic: bool = False
+
+
 class Setup(Record):
     """One device, its software and the rules. Times from different set-ups are never compared."""
 
@@ -165,6 +170,7 @@ class Setup(Record):
     flop_per_second: dict[str, float]
     capability: int = 0  # 90 for Hopper
     facts: str = ""  # what an author should know of the device
+    constraints: Constraints = Constraints()
 
     @property
     def is_gpu(self) -> bool:
@@ -206,6 +212,7 @@ class ShapeResult(Record):
     choice: str
     times: dict[str, float]  # by contender: "ours", "eager", "torch_compile", ...
     wall_times: dict[str, float]
+    peak_bytes: dict[str, int] = {}
 
 
 class Result(Record):

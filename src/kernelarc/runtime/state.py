@@ -14,13 +14,21 @@ from typing import Any
 
 import torch
 
-from kernelarc.problem.bridge import Place, Weights, holder_of
-from kernelarc.problem.errors import InputError
+from .bridge import Place, Weights, holder_of
 
 MAX_VALUES, MAX_DEPTH = 200_000, 100
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training"}
+
+
+class TooMuchState(ValueError):
+    pass
+
+
+def is_stand_in(value: Any) -> bool:
+    """A kernel, of this copy of the runtime or of another."""
+    return hasattr(type(value), "stands_in")
 
 
 def is_own(module_name: str | None) -> bool:
@@ -55,29 +63,29 @@ class State:
     def __init__(self, function: Any) -> None:
         self._seen: set[int] = set()
         self._tensors: list[tuple[str, Place, torch.Tensor]] = []
-        self._pinned: dict[int, torch.Tensor] = {}  # held where they cannot be replaced, as in a tuple
-        self._settings: list[tuple[str, Any, Any, Any]] = []
-        self._containers: list[tuple[str, Any]] = []
+        self.pinned: dict[int, torch.Tensor] = {}  # held where they cannot be replaced, as in a tuple
+        self.settings: list[tuple[str, Any, Any, Any]] = []
+        self.containers: list[tuple[str, Any]] = []
         self._visit(function, "", 0)
 
         names: dict[int, str] = {}
         self.places: list[tuple[str, Place]] = []
         for wish, place, tensor in self._tensors:
-            if id(tensor) in self._pinned:
-                self._settings.append((wish, holder_of(*place[:2]), place[2], tensor))
+            if id(tensor) in self.pinned:
+                self.settings.append((wish, holder_of(*place[:2]), place[2], tensor))
                 continue
             if id(tensor) not in names:
                 names[id(tensor)] = wish if wish not in names.values() else f"{wish}#{len(names)}"
             self.places.append((names[id(tensor)], place))
         self.weights = Weights(self.places)
         self._is_tied = len(self.places) > len(names)
-        self._holders, self._keys, self._values = ([setting[at] for setting in self._settings] for at in (1, 2, 3))
-        self._sized = [container for _, container in self._containers]
+        self._holders, self._keys, self._values = ([setting[at] for setting in self.settings] for at in (1, 2, 3))
+        self._sized = [container for _, container in self.containers]
         self._sizes, self._versions = list(map(len, self._sized)), self._pinned_versions()
         del self._tensors
 
     def _pinned_versions(self) -> list[int]:
-        return [tensor._version for tensor in self._pinned.values() if not tensor.is_inference()]
+        return [tensor._version for tensor in self.pinned.values() if not tensor.is_inference()]
 
     def current_weights(self) -> dict[str, torch.Tensor] | None:
         """None if anything else has changed."""
@@ -90,20 +98,20 @@ class State:
             weights = self.weights.read()
         except (LookupError, ValueError):
             return None
-        if list(map(len, self._sized)) != self._sizes or (self._pinned and self._pinned_versions() != self._versions):
+        if list(map(len, self._sized)) != self._sizes or (self.pinned and self._pinned_versions() != self._versions):
             return None
         is_untied = self._is_tied and any(holder[key] is not weights[name] for name, holder, key in self.weights.slots)
         return None if is_untied else weights
 
     def change(self) -> str | None:
         """The name of a setting or container that is no longer as it was."""
-        for name, holder, key, value in self._settings:
+        for name, holder, key, value in self.settings:
             try:
                 if not is_same(holder[key], value):
                     return name
             except (LookupError, ValueError):
                 return name
-        sizes = zip(self._containers, self._sizes, strict=True)
+        sizes = zip(self.containers, self._sizes, strict=True)
         return next((name for (name, container), size in sizes if len(container) != size), None)
 
     def _note(self, owner: Any, part: str, key: Any, path: str, depth: int) -> None:
@@ -111,18 +119,18 @@ class State:
         if isinstance(value := holder[key], torch.Tensor):
             self._tensors.append((path, (owner, part, key), value))
         else:
-            self._settings.append((path, holder, key, value))
+            self.settings.append((path, holder, key, value))
             self._visit(value, path, depth + 1)
-        if len(self._settings) + len(self._tensors) > MAX_VALUES:
-            raise InputError(
+        if len(self.settings) + len(self._tensors) > MAX_VALUES:
+            raise TooMuchState(
                 f"the function reaches over {MAX_VALUES} values, through {path}: pass what it needs as arguments"
             )
 
     def _visit(self, value: Any, path: str, depth: int) -> None:
         if depth > MAX_DEPTH:
-            raise InputError(f"the function reaches values nested over {MAX_DEPTH} deep, through {path[:100]}")
+            raise TooMuchState(f"the function reaches values nested over {MAX_DEPTH} deep, through {path[:100]}")
         if isinstance(value, torch.Tensor):
-            self._pinned[id(value)] = value
+            self.pinned[id(value)] = value
         elif isinstance(value, tuple):
             for index, item in enumerate(value):
                 self._visit(item, _joined(path, index), depth + 1)
@@ -133,6 +141,8 @@ class State:
             self._visit(value.func, path, depth + 1)
             self._visit(value.keywords, path, depth + 1)
             self._visit(value.args, path, depth + 1)
+        elif is_stand_in(value):
+            self._visit(value.original, path, depth + 1)
         elif id(value) not in self._seen:
             self._seen.add(id(value))
             if type(value) in (dict, collections.OrderedDict, list):  # reading any other kind could run code
@@ -143,7 +153,7 @@ class State:
                 self._visit_object(value, path, depth)
 
     def _visit_container(self, container: dict[Any, Any] | list[Any], path: str, depth: int) -> None:
-        self._containers.append((path, container))
+        self.containers.append((path, container))
         for key in container if isinstance(container, dict) else range(len(container)):
             self._note(container, "", key, _joined(path, key), depth)
 
@@ -170,9 +180,11 @@ class State:
         if is_module:
             for part in ("_parameters", "_buffers", "_modules"):
                 self._visit_container(getattr(instance, part), path, depth)
-            self._containers += [(_joined(path, hooks), getattr(instance, hooks)) for hooks in _HOOKS]
+            self.containers += [(_joined(path, hooks), getattr(instance, hooks)) for hooks in _HOOKS]
         if is_module or own_classes or isinstance(instance, types.SimpleNamespace):
-            for name in vars(instance):
+            for name, value in vars(instance).items():
+                if name == "forward" and is_stand_in(value):
+                    continue
                 # A recurrent module makes its weak references anew whenever its weights are replaced.
                 if not (is_module and (name in _BOOKKEEPING or name.startswith("_flat_weight"))):
                     self._note(instance, "__dict__", name, _joined(path, name), depth)

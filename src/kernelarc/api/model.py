@@ -1,0 +1,218 @@
+"""`kernelarc.optimize_model`: a campaign for each of a model's hot spots, and their results put back."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelarc.api import objects, sizes
+from kernelarc.api.capture import Capture, device_of
+from kernelarc.api.hot_spots import Group, Profile
+from kernelarc.api.loading import is_reference
+from kernelarc.api.recording import Recording
+from kernelarc.api.search import Result, read_options, read_tolerance, search
+from kernelarc.api.shipping import Shipment, export_package
+from kernelarc.api.whole_run import Checker, WholeRun
+from kernelarc.problem.errors import InputError, one_line
+from kernelarc.problem.model import Problem, Tolerance
+from kernelarc.runtime.kernel import Kernel, Tally
+from kernelarc.runtime.package import install, uninstall
+from kernelarc.runtime.state import is_stand_in
+
+LEAST_SHARE = 0.05  # of the time in submodules
+_PAIRS = 3
+
+
+@dataclasses.dataclass
+class Spot:
+    """Identical submodules, and what became of them."""
+
+    names: list[str]
+    share: float  # of the run's time, in their forward passes
+    outcome: str
+    result: Result | None = dataclasses.field(default=None, repr=False)
+    kernels: list[Kernel] = dataclasses.field(default_factory=list, repr=False)  # those that are in the model
+
+    def __str__(self) -> str:
+        more = f" and {len(self.names) - 1} like it" * (len(self.names) > 1)
+        return f"{self.share:4.0%}  {self.names[0] or 'the model'}{more}: {self.outcome}"
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelResult:
+    spots: list[Spot]  # by their share of the time
+    speedup: float  # of the whole run
+
+    @property
+    def fallbacks(self) -> int:
+        return sum(kernel.fallbacks for spot in self.spots for kernel in spot.kernels)
+
+    def undo(self) -> None:
+        uninstall(kernel.original for spot in self.spots for kernel in spot.kernels)
+
+    def apply(self) -> None:
+        """After `undo`."""
+        install(kernel for spot in self.spots for kernel in spot.kernels)
+
+    def export(self, path: str | os.PathLike[str]) -> Path:
+        """Writes an importable package that needs no KernelArc. See docs/production.md."""
+        shipments = [
+            Shipment(name, kernel, spot.result.source)
+            for spot in self.spots
+            if spot.result and spot.kernels
+            for name, kernel in zip(spot.names, spot.kernels, strict=True)
+        ]
+        return export_package(path, shipments)
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.spots), f"The whole run is {self.speedup:.2f}x as fast."])
+
+
+def optimize_model(
+    model: torch.nn.Module,
+    run: Callable[..., Any],
+    *,
+    budget: str | float = "10m",
+    candidates: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    check: Callable[[Any, Any], Any] | None = None,
+    precision: str = "tolerance",
+    seed: int | None = None,
+    dynamic: Mapping[str, tuple[int, int]] | None = None,
+    max_extra_memory: str | int | None = None,
+    deterministic: bool = False,
+) -> ModelResult:
+    """Changes `model` in place, so that `run` is faster. See docs/production.md."""
+    if not (isinstance(model, torch.nn.Module) and callable(run)):
+        raise InputError("optimize_model takes a module, and a function that runs it")
+    if any(is_stand_in(vars(module).get("forward")) for module in model.modules()):
+        raise InputError("the model is optimised already: undo that first")
+    options = read_options(budget, candidates, seed, precision, "wall", max_extra_memory, deterministic)
+    tolerance, ranges = read_tolerance(atol, rtol), sizes.read_ranges({} if dynamic is None else dynamic)
+    device = device_of([*model.parameters(), *model.buffers()])
+    whole = WholeRun(model, run, device)
+    try:
+        first, expected = whole(), whole()
+    except Exception as error:
+        raise InputError(f"`run` fails: {one_line(error)}") from error
+    profile = whole.timed_part(lambda bare: Profile(model, bare, device))
+    if not profile.shares:
+        raise InputError("`run` calls no part of the model")
+    dtypes = {tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()} | profile.autocasts
+    checker = Checker(expected, max((torch.finfo(dtype).eps for dtype in dtypes), default=0), atol, rtol, check)
+    if fault := checker.fault(first):
+        raise InputError(f"`run` does not repeat itself, so the model could not be checked: {fault}")
+    campaigns = _Campaigns(model, whole, profile, tolerance, ranges, options, Path(out or "campaigns"))
+    spots = sorted(campaigns.run(profile.ranked(), options["budget"]), key=lambda spot: -spot.share)
+    result = ModelResult(spots, 1.0)
+    try:
+        return dataclasses.replace(result, speedup=_put_back(spots, whole, checker))
+    except BaseException:
+        result.undo()
+        raise
+
+
+class _Campaigns:
+    def __init__(
+        self, model: torch.nn.Module, whole: WholeRun, profile: Profile, tolerance: Tolerance, ranges: sizes.Ranges,
+        options: dict[str, Any], parent: Path,
+    ) -> None:  # fmt: skip
+        self._model, self._whole, self._profile, self._parent = model, whole, profile, parent
+        self._tolerance, self._ranges, self._options, self._tally = tolerance, ranges, options, Tally()
+        self._least = LEAST_SHARE * sum(group.share for group in profile.ranked())
+
+    def run(self, groups: list[Group], seconds: float) -> Iterator[Spot]:
+        """They share the `seconds` as they share the model's time."""
+        worthy = sum(group.share for group in groups if group.share >= self._least)
+        for group in groups:
+            if group.share < self._least:
+                yield Spot(*group, "left alone, as it takes little of the time")
+                continue
+            try:
+                yield from self._search(group, seconds * group.share / worthy)
+            except InputError as cause:
+                parts = self._profile.parts_of(group)
+                yield Spot(*group, f"{'optimised in parts' if parts else 'left alone'}, since {cause}")
+                yield from self.run(parts, seconds * group.share / worthy)
+
+    def _search(self, group: Group, seconds: float) -> list[Spot]:
+        modules, device = [self._model.get_submodule(name) for name in group.names], self._profile.device
+        if any(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module) for module in modules):
+            raise InputError("it has hooks, or something has replaced its `forward`")
+        recording = self._whole.timed_part(lambda bare: Recording(modules, bare, device))
+        with torch.autocast(device.type, recording.autocast, enabled=bool(recording.autocast)):
+            capture = Capture(modules[0], recording.examples, recording.trains)
+        reaches = {name: recording.reaches(member) for member, name in enumerate(group.names)}
+        reaches = {name: reach for name, reach in reaches.items() if _is_like(reach, capture.interface.objects)}
+        reaches[group.names[0]] = capture.interface.objects
+        same = self._profile.group([name for name in group.names if name in reaches])
+        own_seconds = seconds * same.share / group.share
+        print(Spot(*same, f"searching for {own_seconds:.0f} s"), file=sys.stderr)
+        with tempfile.TemporaryDirectory() as scratch:
+            problem = self._problem(capture, recording.has_many_shapes, Path(scratch))
+            del recording
+            result = search(capture, problem, self._options | {"budget": own_seconds}, None, self._parent)
+        spot = Spot(*same, "left alone, as nothing beat it", result)
+        for name in same.names if not is_reference(result.source) else ():
+            interface = capture.interface._replace(objects=reaches[name])
+            spot.kernels.append(Kernel(self._model.get_submodule(name), result.kernel.plans, interface, None, self._tally))
+        others = [name for name in group.names if name not in reaches]
+        return [spot, *self.run([self._profile.group(others)] if others else [], seconds - own_seconds)]
+
+    def _problem(self, capture: Capture, has_many_shapes: bool, scratch: Path) -> Problem:
+        """Over the declared ranges where they fit this layer, and otherwise over the sizes that were seen."""
+        if self._ranges:
+            with contextlib.suppress(InputError):
+                samples = sizes.plan_samples(capture.examples, self._ranges, None, is_generated=False)
+                return capture.problem(scratch, self._tolerance, samples=samples)
+        samples = sizes.samples_as_seen(capture.examples) if has_many_shapes else []
+        return capture.problem(scratch, self._tolerance, samples=samples)
+
+
+def _is_like(reach: dict[str, Any] | None, first: dict[str, Any]) -> bool:
+    def roles(found: dict[str, Any]) -> Any:
+        return {name: [list(map(objects.role, paths)) for paths in both] for name, both in found.items()}
+
+    return reach is not None and roles(reach) == roles(first)
+
+
+def _put_back(spots: list[Spot], whole: WholeRun, checker: Checker) -> float:
+    """Each spot stays only if the whole model is then still right, and faster. Gives the speed-up of all that stay."""
+    for spot in (spot for spot in spots if spot.kernels):
+        install(spot.kernels)
+        try:
+            fault = checker.fault(whole()) or checker.fault(whole())  # a first call and a later one may differ
+        except Exception as error:
+            fault = f"`run` fails: {one_line(error)}"
+        if not fault and (gain := _speedup(spot.kernels, whole)) < 1:
+            fault = f"the whole run is {gain:.2f}x as fast"
+        if fault:
+            uninstall(kernel.original for kernel in spot.kernels)
+            spot.kernels, spot.outcome = [], f"undone, since with it {fault}"
+        elif spot.result:
+            falls_back = any(kernel.fallbacks for kernel in spot.kernels)
+            spot.outcome = f"{spot.result.speedup['eager']:.2f}x eager" + ", but some calls have no plan" * falls_back
+    kept = [kernel for spot in spots for kernel in spot.kernels]
+    speedup = _speedup(kept, whole) if kept else 1.0
+    for kernel in kept:
+        kernel.fallbacks = kernel.tally.fallbacks = 0
+    return speedup
+
+
+def _speedup(kernels: list[Kernel], whole: WholeRun) -> float:
+    """By the best of a few runs, without and with them in turn. They are left in."""
+    without, within = [], []
+    for _ in range(_PAIRS):
+        uninstall(kernel.original for kernel in kernels)
+        without.append(whole().seconds)
+        install(kernels)
+        within.append(whole().seconds)
+    return min(without) / min(within)

@@ -1,0 +1,134 @@
+"""Results as a package that needs no KernelArc."""
+
+import enum
+import keyword
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelarc import runtime
+from kernelarc.api.loading import is_reference
+from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.errors import InputError, one_line
+from kernelarc.runtime.kernel import Kernel
+from kernelarc.runtime.package import named
+
+_MARK = '"""Written by KernelArc.'
+_PACKAGE = '''{mark} It needs torch, and what its plans import.
+
+    import {name}
+
+    faster = {name}.apply(original)  # a module is changed in place, and keeps its class and its `state_dict`
+    {name}.fallbacks()  # how many calls had no plan, and ran the original
+    {name}.undo(module)
+"""
+
+from pathlib import Path
+
+import torch
+
+from ._runtime.kernel import Interface
+from ._runtime.package import Package, Site, named
+
+__all__ = ["apply", "fallbacks", "undo"]
+
+_SITES = [
+{sites}]
+_package = Package(Path(__file__).parent, _SITES)
+apply, fallbacks, undo = _package.apply, _package.fallbacks, _package.undo
+'''
+_REFERENCE = re.compile(r"(?m)^import (reference_\w+) as reference$")
+_HOLDS_THE_REFERENCE = re.compile(r"(?m)^plan_\w+ = .*\breference\b")
+
+
+class Shipment(NamedTuple):
+    name: str  # of the submodule; empty for the whole
+    kernel: Kernel
+    result: Candidate
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_spelled(key)}: {_spelled(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        inner = ", ".join(map(_spelled, value))
+        return f"[{inner}]" if isinstance(value, list) else f"({inner}{',' * (len(value) == 1)})"
+    if isinstance(value, torch.device):
+        return f"torch.device({str(value)!r})"
+    if isinstance(value, enum.Enum):
+        return f"{_spelled(type(value))}[{value.name!r}]"
+    if not callable(value):
+        return repr(value)
+    module = value.__module__ or "builtins"
+    for name in (value.__qualname__, value.__name__):  # torch's own functions go by the second
+        try:
+            if module in sys.modules and named(module, name) is value:
+                return f"named({module!r}, {name!r})"
+        except AttributeError:
+            continue
+    raise InputError(f"the package could not import {value.__qualname__}: define it at the top level of a module")
+
+
+def _site(shipment: Shipment, plans: str) -> str:
+    original = shipment.kernel.original
+    if isinstance(original, torch.nn.Module) and (original._forward_hooks or original._forward_pre_hooks):
+        raise InputError(f"{shipment.name or 'the module'} has hooks, which would run twice: optimise it without them")
+    fields = "".join(f"            {k}={_spelled(v)},\n" for k, v in shipment.kernel.interface._asdict().items())
+    structure = "".join(f"            {key!r}: {text!r},\n" for key, text in shipment.kernel.structure.items())
+    return (
+        f"    Site(\n        {shipment.name!r},\n        {plans!r},\n        lambda: Interface(\n{fields}        ),\n"
+        f"        {{\n{structure}        }},\n    ),\n"
+    )
+
+
+def _shipped_files(result: Candidate) -> dict[str, str]:
+    """The user's own code is the fallback, so its saved copy stays behind unless a plan compiles that."""
+    entry, others = result.files[result.entry], {k: v for k, v in result.files.items() if k != result.entry}
+    if (found := _REFERENCE.search(entry)) and not _HOLDS_THE_REFERENCE.search(entry):
+        copy = others.pop(f"{found[1]}.py")
+        if any(found[1] in text for text in others.values()):
+            others[f"{found[1]}.py"] = copy
+        entry = entry.replace(found[0], "").replace("\n\n\n", "\n\nreference = None  # see _runtime/kernel.py\n\n\n", 1)
+    return {result.entry: entry} | others
+
+
+def export_package(path: str | os.PathLike[str], shipments: Sequence[Shipment]) -> Path:
+    """It replaces an earlier export, and nothing else."""
+    folder = Path(path).absolute()
+    if not folder.name.isidentifier() or keyword.iskeyword(folder.name):
+        raise InputError(f"{folder.name!r} could not be imported: name the folder as you would a module")
+    results = {shipment.result.id: shipment.result for shipment in shipments if not is_reference(shipment.result)}
+    homes = {key: f"plans_{number}" for number, key in enumerate(results)}
+    sites = "".join(_site(shipment, homes.get(shipment.result.id, "")) for shipment in shipments)
+    files = {"__init__.py": _PACKAGE.format(mark=_MARK, name=folder.name, sites=sites)}
+    files |= {f"_runtime/{file.name}": file.read_text("utf-8") for file in Path(runtime.__file__).parent.glob("*.py")}
+    for key, result in results.items():
+        files |= {f"{homes[key]}/{name}": text for name, text in _shipped_files(result).items()}
+    try:
+        _write(folder, Candidate(files=files))
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {one_line(error)}") from error
+    return folder
+
+
+def _write(folder: Path, package: Candidate) -> None:
+    head = folder / "__init__.py"
+    is_ours = head.is_file() and head.read_bytes().startswith(_MARK.encode())
+    if folder.exists() and not is_ours and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} holds something other than an export: choose another path")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        package.write(new := Path(scratch, "new"))
+        if is_ours:  # files that the user has added stay
+            ours = shutil.ignore_patterns("__init__.py", "_runtime", "plans_*", "__pycache__")
+            shutil.copytree(folder, new, ignore=lambda at, names: ours(at, names) if at == str(folder) else (), dirs_exist_ok=True)
+        if folder.exists():
+            folder.rename(Path(scratch, "old"))
+        new.rename(folder)

@@ -1,0 +1,116 @@
+"""One shape's reference as the programs that moves work on, and those as one plan."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kernelarc.gpu.target import Target
+from kernelarc.guard.survey import Observation, Shape
+from kernelarc.moves import halves, trace
+from kernelarc.moves.formulas import NoFormula
+from kernelarc.moves.plan import Plan, write_plan
+from kernelarc.moves.program import Interface, Program
+from kernelarc.moves.spans import Span
+from kernelarc.problem.errors import one_line
+
+Rewrite = Callable[[Program], set[str]]  # changes a program, and gives the moves that had an effect
+
+
+class Form:
+    """One program."""
+
+    def __init__(self, *programs: Program) -> None:
+        self.programs = list(programs)
+
+    def rewritten(self, rewrite: Rewrite) -> tuple[list[Program], set[str]]:
+        copies = [program.copy() for program in self.programs]
+        return copies, set[str]().union(*map(rewrite, copies))
+
+    def write(self, name: str, programs: Sequence[Program], parameters: Sequence[str]) -> Plan:
+        return write_plan(name, programs[0], parameters)
+
+    def compiled_whole(self, name: str, parameters: Sequence[str]) -> Plan:
+        """The baseline."""
+        return write_plan(name, dataclasses.replace(self.programs[0], graph=None, compile_options={}), parameters)
+
+
+class _Spanning(Form):
+    def __init__(self, span: Span, programs: Sequence[Program]) -> None:
+        super().__init__(programs[0])
+        self._span, self._at_points = span, Form(*programs)
+
+    def rewritten(self, rewrite: Rewrite) -> tuple[list[Program], set[str]]:
+        programs, applied = self._at_points.rewritten(rewrite)
+        try:
+            merged = self._span.merged(programs)
+        except NoFormula:
+            return [], set()
+        is_hoisted = any(node.meta.get("hoisted") for node in merged.nodes)
+        return [merged], applied - {"cuda_graph"} - (set() if is_hoisted else {"hoist_constants"})
+
+
+class _Training(Form):
+    def __init__(self, both: halves.Halves) -> None:
+        super().__init__(both.forward, both.backward)
+        self._halves = both
+
+    def write(self, name: str, programs: Sequence[Program], parameters: Sequence[str]) -> Plan:
+        _, _, needs, kept, carry = self._halves
+        count = sum(node.op == "placeholder" for node in programs[1].nodes) - len(carry)
+        later = [f"saved_{index}" for index in range(count)] + [f"cotangent_{index}" for index in carry]
+        first = write_plan(f"{name}_forward", programs[0], parameters)
+        second = write_plan(f"{name}_backward", programs[1], later)
+        joined = (
+            f"{name} = differentiable(\n    {name}_forward,\n    {name}_backward,\n    needs={needs},\n"
+            f"    kept={kept},\n    carry={carry},\n    otherwise=lambda *inputs: untuned(*inputs),\n)"
+        )
+        return Plan(
+            "\n\n\n".join([first.source, second.source, joined]),
+            first.modules | second.modules | {"gpu.differentiable"},
+            first.files | second.files,
+            first.imports | second.imports,
+            first.definitions | second.definitions,
+        )
+
+
+def _program(function: Callable[..., Any], seen: Observation, target: Target, varying: bool) -> Program:
+    program = trace.trace(function, seen.inputs, target, updates=seen.updates_inputs, varying=varying)
+    program.interface = Interface(function, seen.inputs, seen.outputs, quantises=bool(seen.traits.last_quantisation))
+    program.fills_the_device = bool(seen.large)
+    return program
+
+
+def form_of(function: Callable[..., Any], shape: Shape, span: Span | None, target: Target, varying: bool) -> Form:
+    program = _program(function, shape.seen, target, varying)
+    if not span or span.is_one_size:
+        return Form(program)
+    program.spans_sizes, program.interface = True, None
+    programs = [program]
+    if not (cause := program.untraced_because or span.branch(function, target.device)):
+        programs += [trace.trace(function, seen.inputs, target, updates=False, varying=False) for seen in span.seen[1:]]
+        for other in programs[1:]:
+            other.updates_inputs = program.updates_inputs
+        try:
+            span.merged([one.copy() for one in programs])
+        except NoFormula as error:
+            cause = f"its calls differ from size to size: {error}"
+    return _Spanning(span, [dataclasses.replace(program, graph=None, untraced_because=cause)] if cause else programs)
+
+
+def training_form_of(function: Any, shape: Shape, span: Span | None, target: Target, varying: bool) -> Form:
+    """`function` is the `run` of a reference that trains, and has its two steps as attributes."""
+    whole = Program(target, None, updates_inputs=shape.seen.updates_inputs, has_varying_inputs=varying, entry="forward")
+    if span and not span.is_one_size:
+        whole.spans_sizes, whole.untraced_because = True, "it trains over a range of sizes"
+        return _Spanning(span, [whole])
+    try:
+        if varying or shape.seen.updates_inputs:
+            raise trace.Untraceable("it trains, and " + ("its sizes vary" if varying else "updates a tensor in place"))
+        inputs = list(function.needing_gradients(*shape.seen.inputs[:-1]).values())
+        both = halves.split(function.forward, inputs, target)
+    except Exception as error:  # moves that need no graph still apply
+        whole.untraced_because = str(error) if isinstance(error, trace.Untraceable) else one_line(error, 160)
+        return Form(whole)
+    for half in both[:2]:
+        half.entry, half.fills_the_device = "forward", bool(shape.seen.large)
+    return _Training(both)

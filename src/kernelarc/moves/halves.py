@@ -1,0 +1,97 @@
+"""A training step as a forward program and a backward one, which AOTAutograd derives and divides."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._functorch.aot_autograd import aot_export_joint_simple
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._subclasses import FakeTensorMode
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from kernelarc.gpu.target import Target
+from kernelarc.moves import trace
+from kernelarc.moves.program import Program, may_alias, returned_nodes, tensor_argument, value
+
+_CHECKPOINTS = "it checkpoints activations, which Dynamo keeps and a trace would undo"
+
+
+class Halves(NamedTuple):
+    """See gpu/differentiable.py."""
+
+    forward: Program
+    backward: Program
+    needs: list[int]
+    kept: list[int]
+    carry: list[int]
+
+
+def _tensors(tree: Any) -> list[Any]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _views_an_input(node: Node) -> bool:
+    return node.op == "placeholder" or (
+        node.op == "call_function" and may_alias(node) and _views_an_input(tensor_argument(node, 0))
+    )
+
+
+def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -> Halves:
+    """`inputs` are on the meta device, and those that need a gradient say so. Raises whatever stops the trace."""
+    leaves, structure = pytree.tree_flatten(list(inputs))
+    given, returned, carry = _tensors(inputs), list[Any](), list[int]()
+
+    def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        supply = iter(tensors)
+        arguments = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTS), trace.Impatient():
+            returned[:] = [function(*pytree.tree_unflatten(arguments, structure))]
+        carry[:] = [index for index, output in enumerate(_tensors(returned)) if output.requires_grad]
+        return _tensors(returned)
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fakes = [trace.like(tensor, target.device).requires_grad_(tensor.requires_grad) for tensor in given]
+    with trace.quiet(), torch.enable_grad():
+        joint = aot_export_joint_simple(flat, fakes, trace_joint=True)
+        count = len(_tensors(returned))
+        first, second = min_cut_rematerialization_partition(joint, fakes, num_fwd_outputs=count)
+    results = returned_nodes(list(first.graph.nodes)[-1])
+    outputs, saved = results[:count], results[count:]
+    # A view of an input, such as a transposed weight, is cheaper to make again than for a compiled function to return.
+    own = [index for index, node in enumerate(saved) if not _views_an_input(node)]
+    needs = [index for index, tensor in enumerate(given) if tensor.requires_grad]
+
+    def forward(*arguments: Any) -> Any:
+        found = list(first(*_tensors(arguments)))
+        return trace.structured(returned[0], found[:count]), [found[count + index] for index in own]
+
+    def backward(*tensors: torch.Tensor) -> Any:
+        again, rest = list(first(*tensors[: len(given)]))[count:], iter(tensors[len(given) :])
+        gradients = second(*(next(rest) if index in own else view for index, view in enumerate(again)), *rest)
+        return [gradients[index] for index in needs]
+
+    plain = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, list(inputs))
+    later = [trace.like(value(saved[index]), "meta") for index in own]
+    later += [trace.like(value(outputs[index]), "meta").contiguous() for index in carry]
+    programs = [
+        trace.trace(half, arguments, target, updates=False, varying=False)
+        for half, arguments in ((forward, plain), (backward, _tensors(plain) + later))
+    ]
+    if cause := next((program.untraced_because for program in programs if program.graph is None), ""):
+        raise trace.Untraceable(cause)
+    # Saved tensors keep the strides that they come with.
+    programs[0].contiguous_outputs = programs[0].contiguous_outputs[:count] + (False,) * len(own)
+    return Halves(programs[0], programs[1], needs, _drop_unused(programs[1], len(given)), carry)
+
+
+def _drop_unused(backward: Program, inputs: int) -> list[int]:
+    """Of the first `inputs` parameters. It gives the numbers of those that are left."""
+    parameters = [node for node in backward.nodes if node.op == "placeholder"]
+    kept = [index for index in range(inputs) if parameters[index].users]
+    for node in parameters[:inputs]:
+        if not node.users:
+            node.graph.erase_node(node)
+    for position, node in enumerate(node for node in backward.nodes if node.op == "placeholder"):
+        node.meta["path"] = (pytree.SequenceKey(position),)
+    return kept

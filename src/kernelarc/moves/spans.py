@@ -1,0 +1,176 @@
+"""One program for a span of sizes, from the same recipe applied at a few of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensorMode
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.node import map_arg
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from kernelarc.guard.survey import Shape
+from kernelarc.moves import trace
+from kernelarc.moves.formulas import Formula, NoFormula, Point, each_formula, fit_nest
+from kernelarc.moves.program import Code, Kernel, Program, is_tensor, size_expression, value
+from kernelarc.problem.errors import InputError
+
+_FOR_ANY_SIZE = ("kernels.attention.blocked", "kernels.attention.fused")
+
+
+def _builds_for_each_size(node: Node) -> bool:
+    is_cudnn = node.kwargs.get("backend") == "cudnn"
+    return isinstance(node.target, Kernel) and (node.target.module not in _FOR_ANY_SIZE or is_cudnn)
+
+
+class Span:
+    def __init__(self, shape: Shape, inputs: int) -> None:
+        """A gate sees the first `inputs`."""
+        self.limits, self.names = list(shape.span.values()), list(shape.span)
+        self.points = [sizes for sizes, _ in shape.points]
+        self.seen = [seen for _, seen in shape.points]
+        self.is_one_size = len(self.points) == 1
+        try:
+            self._signature = fit_nest([seen.described[:inputs] for seen in self.seen], self.points)
+        except NoFormula as cause:
+            raise InputError(f"the inputs around {shape.label} must differ only in their sizes, but {cause}") from cause
+        self._moving = [index for index, (low, high) in enumerate(self.limits) if low < high and not self.is_one_size]
+        self._rulers = {index: next(_places(self._signature, index), None) for index in self._moving}
+        if lacking := [self.names[index] for index, ruler in self._rulers.items() if ruler is None]:
+            raise InputError(f"no input has an axis whose size is {lacking[0]}")
+
+    def row(self, plan: str, family: int | None) -> str:
+        """Its entry in `RANGES`. A size that is fixed here is part of the signature."""
+        names = [f"{name}_" if name == "torch" else name for name in self.names]
+        signature = each_formula(self._signature, lambda formula: _Verbatim(formula.spelled(names)))
+        fields = [
+            plan,
+            f"limits={[self.limits[index] for index in self._moving]}",
+            f"rulers={list(self._rulers.values())}",
+            f"signature=lambda {', '.join(names[index] for index in self._moving)}: {signature!r}",
+            f"points={[tuple(point[index] for index in self._moving) for point in self.points]}",
+            f"family={family}",
+            *["updates=True"] * self.seen[0].updates_inputs,
+        ]
+        return "\n".join(["    Span(", *(f"        {field}," for field in fields), "    ),"])
+
+    def branch(self, function: Callable[..., Any], device: torch.device) -> str:
+        """A question about sizes that the function asks, and that has more than one answer within the span."""
+        sizes, shapes = list[Any](self.points[0]), ShapeEnv()
+        for index in self._moving:
+            symbol = shapes.create_symbol(sizes[index], ConstantSource(self.names[index]), DimDynamic.DYNAMIC)
+            shapes.constrain_symbol_range(symbol, *self.limits[index])
+            sizes[index] = shapes.create_symintnode(symbol, hint=sizes[index])
+        leaves, structure = pytree.tree_flatten(self.seen[0].inputs)
+        layouts = [[_layout(leaf) for leaf in pytree.tree_leaves(seen.inputs)] for seen in self.seen]
+        try:
+            layouts = each_formula(fit_nest(layouts, self.points), lambda formula: formula.at(sizes))
+            with (
+                FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), _OwnQuestionsOnly(shapes),
+                trace.quiet(), torch.no_grad(),
+            ):  # fmt: skip
+                fakes = [
+                    torch.empty_strided(*layout, dtype=leaf.dtype, device=device) if layout else leaf
+                    for leaf, layout in zip(leaves, layouts, strict=True)
+                ]
+                function(*pytree.tree_unflatten(fakes, structure))
+        except Exception:  # then nothing is known
+            return "it does not run on symbolic sizes"
+        return "what it does depends on the size" if shapes.guards else ""
+
+    def merged(self, programs: Sequence[Program]) -> Program:
+        """The first, changed so that it reads its sizes from its inputs. Raises NoFormula."""
+        first = programs[0]
+        first.captured, first.spans_sizes = False, True  # a graph is for one size
+        if first.graph is None:
+            return first
+        if any(map(_builds_for_each_size, first.nodes)):
+            raise NoFormula("a kernel would be built for each size")
+        fit_nest([(p.files, p.definitions, p.contiguous_outputs, len(p.nodes)) for p in programs], self.points)
+        numbers = {node: number for program in programs for number, node in enumerate(program.nodes)}
+        columns = list(zip(*(program.nodes for program in programs), strict=True))
+        for column in columns:
+            fit_nest([(node.op, map_arg(node.all_input_nodes, numbers.get)) for node in column], self.points)
+            if column[0].op == "call_function":
+                fit_nest([str(node.target) for node in column], self.points)
+            if is_tensor(column[0]):
+                sizes = zip(*(value(node).shape for node in column), strict=False)
+                column[0].meta["moving"] = [axis for axis, values in enumerate(sizes) if len(set(values)) > 1]
+        rulers = self._ruling_inputs(columns)
+        # All are compared before any changes.
+        calls = [fit_nest([_arguments(node, numbers) for node in column], self.points) for column in columns]
+        for (node, *_), call in zip(columns, calls, strict=True):
+            self._rewrite(first, node, call, rulers, [column[0] for column in columns])
+        return first
+
+    def _ruling_inputs(self, columns: Sequence[Sequence[Node]]) -> dict[int, tuple[Node, int]]:
+        found = {}
+        for column in (column for column in reversed(columns) if column[0].op == "placeholder"):
+            for axis in column[0].meta["moving"]:
+                for index in self._moving:
+                    if [value(node).shape[axis] for node in column] == [point[index] for point in self.points]:
+                        found[index] = (column[0], axis)
+        return found
+
+    def _rewrite(
+        self, program: Program, node: Node, call: Any, rulers: dict[int, tuple[Node, int]], nodes: Sequence[Node]
+    ) -> None:
+        def computed(formula: Formula) -> Node:
+            used = [index for index, power in enumerate(formula.powers) if power]
+            sizes = [f"{{{used.index(i)}}}.shape[{rulers[i][1]}]" if i in used else "" for i in range(len(self.names))]
+            text = formula.spelled(sizes)
+            with program.before(node):
+                spelled = f"({text})" if " " in text else text
+                return node.graph.call_function(size_expression, (spelled, *(rulers[index][0] for index in used)))
+
+        call = pytree.tree_map_only(_Numbered, lambda numbered: nodes[numbered.number], each_formula(call, computed))
+        node.args, node.kwargs = call
+        if not all(operand.meta.get("hoisted") for operand in node.all_input_nodes):
+            node.meta.pop("hoisted", None)
+
+
+class _Verbatim(Code):
+    def __repr__(self) -> str:
+        return self.text
+
+
+class _Numbered:
+    """A node, as it compares between programs."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __repr__(self) -> str:
+        return f"node {self.number}"
+
+
+def _arguments(node: Node, numbers: dict[Node, int]) -> Any:
+    return map_arg((node.args, node.kwargs), lambda operand: _Numbered(numbers[operand]))
+
+
+def _layout(leaf: Any) -> tuple[Point, Point] | None:
+    return (tuple(leaf.shape), leaf.stride()) if isinstance(leaf, torch.Tensor) else None
+
+
+def _places(signature: Any, size: int) -> Iterator[tuple[int, ...]]:
+    if isinstance(signature, Formula):
+        yield from [()] * signature.is_size(size)
+    elif isinstance(signature, tuple):
+        yield from ((index, *rest) for index, part in enumerate(signature) for rest in _places(part, size))
+
+
+class _OwnQuestionsOnly(TorchFunctionMode):
+    """What an operator asks about sizes, it asks again when a plan calls it."""
+
+    def __init__(self, shapes: ShapeEnv) -> None:
+        super().__init__()
+        self._shapes = shapes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("__len__", "__iter__"):
+            return func(*args)
+        with self._shapes.suppress_guards():
+            return func(*args, **kwargs or {})
