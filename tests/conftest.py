@@ -3,6 +3,9 @@ import os
 import shutil
 
 import pytest
+
+# Read as torch loads. A worker's idle threads would otherwise spin on the cores that the other workers need.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 import torch
 
 HAS_GPU = torch.cuda.is_available()

@@ -1,25 +1,23 @@
 """`kernelarc.optimize` and `kernelarc.load`. Only the first test runs a campaign: the others take its steps apart."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import json
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 import torch
+from planning import plan
 
 import kernelarc
 from kernelarc.api.capture import Capture
-from kernelarc.api.loading import plans_of
-from kernelarc.runtime.kernel import Kernel
-from kernelarc.gpu.target import present_target
-from kernelarc.guard.survey import take_survey
-from kernelarc.moves.space import Space
 from kernelarc.problem import examples
-from kernelarc.problem.model import Problem, Tolerance
+from kernelarc.problem.model import Tolerance
 from kernelarc.problem.reference import Reference
 from kernelarc.store.folder import read_campaign
 
@@ -38,14 +36,16 @@ class Net(torch.nn.Module):
         self.embed, self.out = torch.nn.Embedding(50, 16), torch.nn.Linear(16, 8)
 
     def forward(self, ids, scale=1.0):
-        time.sleep(0.004)  # a traced plan leaves this out, and so wins on any machine
+        time.sleep(0.02)  # a traced plan leaves this out, and so wins on any machine
         return {"y": self.out(activation(self.embed(ids))) * scale}
 
 torch.manual_seed(0)
 net, ids = Net().to(DEVICE), torch.randint(50, (4, 6)).to(DEVICE)
 random_state = torch.get_rng_state()
 result = kernelarc.optimize(net, {"ids": ids, "scale": 0.5}, candidates=2, budget="10m", atol=1e-4)
-assert torch.equal(random_state, torch.get_rng_state())
+assert torch.equal(random_state, torch.get_rng_state()) and min(result.peak_memory.values()) >= 50 * 16 * 4
+gradients = (torch.autograd.grad(call(ids, 0.5)["y"].square().sum(), net.embed.weight) for call in (result.kernel, net))
+torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 with torch.no_grad():
     torch.save((ids, net(ids, 0.5)), "expected.pt")
     net.out.weight.mul_(3)
@@ -80,19 +80,12 @@ def test_a_script_s_module_is_optimised_and_loads_where_the_script_is_not(device
 
 
 @pytest.fixture
-def planned(tmp_path):
+def planned():
     """A kernel whose plans are the traced function, with one move that always applies."""
 
     def make(function, example_inputs, **options):
-        capture = Capture(function, example_inputs)
-        problem = capture.problem(tmp_path, Tolerance(), options.get("check"), options.get("make_inputs"))
-        problem = Problem.model_validate_json(problem.model_dump_json()).model_copy(update={"files": problem.files})
-        reference = Reference(problem, capture.device)
-        survey = take_survey(reference)
-        space = Space(problem, reference.function, survey.shapes, survey.gated, present_target(capture.device))
-        assert all(program.graph for program in space.programs), space.programs[0].untraced_because
-        kernel = Kernel(function, plans_of(space.render({"inductor": {}})), capture.interface)
-        kernel.reference = reference
+        kernel = (steps := plan(function, example_inputs, **options)).kernel()
+        kernel.reference = steps.reference
         return kernel
 
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
@@ -238,6 +231,48 @@ def test_capturing_changes_nothing_and_the_kernel_updates_what_the_original_woul
     assert kernel.fallbacks == 0
 
 
+class Memory:
+    """As the caches of language models are: one part for each layer, filled in on first use."""
+
+    def __init__(self):
+        self.parts, self.decay = [types.SimpleNamespace(rows=None, steps=torch.zeros(())) for _ in range(3)], 0.5
+
+    def add(self, row, layer):
+        part = self.parts[layer]
+        if part.rows is None:
+            part.rows, part.dtype = row[:0], row.dtype
+        part.rows = torch.cat([part.rows * self.decay, row.to(part.dtype)])
+        return part.rows * part.steps.add_(1)
+
+
+def test_an_argument_with_state_is_made_anew_for_the_guard_and_updated_by_the_kernel(planned):
+    def step(x, memory=None):
+        return (x if memory is None else memory.add(x, 1)).sum(0).exp()
+
+    x, empty, used = torch.randn(1, 4), Memory(), Memory()
+    used.add(x, 1), used.add(x, 1), used.add(x, 0)
+    kernel = planned(
+        step,
+        [(x, empty), (x, copy.deepcopy(used)), (x,)],
+        dynamic={"n": (1, 9)},
+        axes={"memory['parts.rows']": {0: "n"}},
+    )
+    assert empty.parts[1].rows is None and not empty.parts[1].steps
+    inputs = kernel.reference.draw(workload := kernel.reference.problem.workloads[1])
+    torch.testing.assert_close(*(kernel.reference.run(workload, inputs)[0][0] for _ in range(2)))
+    mine, theirs = Memory(), Memory()
+    for row in torch.randn(6, 1, 4):
+        torch.testing.assert_close(kernel(row, mine), step(row, theirs))
+        torch.testing.assert_close(
+            (mine.parts[1].rows, mine.parts[1].steps), (theirs.parts[1].rows, theirs.parts[1].steps)
+        )
+    assert_agrees(kernel, x)
+    assert not kernel.fallbacks and mine.parts[1].dtype == x.dtype and mine.parts[0].rows is None
+    mine.decay = theirs.decay = 0.25
+    torch.testing.assert_close(kernel(x, mine), step(x, theirs))
+    assert kernel.fallbacks == 1
+
+
 def test_the_same_function_makes_the_same_problem(tmp_path):
     x, module = torch.randn(3, 4), Tied()
     first, second = (Capture(module, x).problem(tmp_path, Tolerance(), None, None) for _ in range(2))
@@ -306,6 +341,14 @@ X = torch.ones(3)
         (lambda x: x[9], X, {}, "fails on example 0: IndexError"),
         (lambda x: x, (3,), {}, "on no device"),
         (lambda x, y: x, (X, object()), {}, "argument y holds a object"),
+        (
+            lambda x, y: y.seen.append(x),
+            (X, types.SimpleNamespace(seen=[])),
+            {},
+            r"adds, removes or replaces y.seen\[0\]",
+        ),
+        (lambda x, y: x, (X, types.SimpleNamespace(seen={1})), {}, "y.seen holds a set, whose state is hidden"),
+        (lambda x: x, X, {"max_extra_memory": "a lot"}, "max_extra_memory is a size"),
         (lambda x: x, X.to_sparse(), {}, "sparse"),
         (lambda x: x, (functools.reduce(lambda nest, _: [nest], range(40), X),), {}, "16 deep"),
         (lambda x: x.numpy(), X, {}, "returns a ndarray"),

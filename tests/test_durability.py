@@ -163,3 +163,16 @@ def test_two_processes_never_time_at_once(device):
         tuple(map(float, line.split())) for process in both for line in process.communicate()[0].splitlines()
     )
     assert len(turns) == 40 and all(a[1] <= b[0] for a, b in itertools.pairwise(turns))
+
+
+def test_a_campaign_remembers_its_constraints_and_reports_peak_memory(campaign):
+    def closed(*flags):
+        summary = json_of("optimize", campaign, "--device", "cpu", "--candidates", 0, *flags)
+        assert 16 * 4 <= summary["peak_bytes"]["ours"] < 1000
+        return summary["setup"]["constraints"]
+
+    assert closed("--max-extra-memory", "2 MiB", "--deterministic") == {
+        "max_extra_bytes": 1 << 21,
+        "deterministic": True,
+    }
+    assert closed() == {"max_extra_bytes": 1 << 21, "deterministic": True}

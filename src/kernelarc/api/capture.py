@@ -24,13 +24,17 @@ from kernelarc.runtime.binder import Binder
 from kernelarc.runtime.kernel import Interface
 from kernelarc.runtime.objects import Reach, at, holder
 
+MAX_SAMPLE_BYTES = 16 * 10**9
+
 
 class Capture:
     def __init__(self, function: Callable[..., Any], example_inputs: Any, trains: bool | None = False) -> None:
         """`trains` is None to go by what needs gradients."""
         if not callable(function):
             raise InputError(f"optimize takes a function or a module, not a {type(function).__name__}")
-        given = example_inputs if isinstance(example_inputs, calls.Calls) else calls.read_examples(function, example_inputs)
+        given = (
+            example_inputs if isinstance(example_inputs, calls.Calls) else calls.read_examples(function, example_inputs)
+        )
         names, constants = calls.sort_parameters(function, given)
         self.function, self.device = function, device_of(given, state_of(function).weights.read())
         self.state, outline, reaches, graph_outline = rehearse(function, given, self.device)
@@ -38,7 +42,7 @@ class Capture:
         self._weights_name = _unlike(names, "weights") if self._weights else ""
         self._cotangents_name = _unlike(names, "cotangents")
         self.examples = [dict(zip(names, binder.inputs(*example) or (), strict=True)) for example in given]
-        self._skeletons = {name: _skeleton(name, self.examples, read) for name, (read, _) in reaches.items()}
+        self._skeletons = {name: _skeleton(name, self.examples, read) for name, (read, *_) in reaches.items()}
         for example in self.examples:
             example |= {name: Reach(*paths).state(example[name]) for name, paths in reaches.items()}
         trains = training.seems_to_train(self.state, self.examples) if trains is None else trains
@@ -73,6 +77,9 @@ class Capture:
     ) -> Problem:
         """Its tensors are saved in `scratch`."""
         samples = samples or sizes.plan_samples(self.examples, {}, None, bool(make_inputs))
+        if (needed := sum(sample.input_bytes(self.examples[sample.example]) for sample in samples)) > MAX_SAMPLE_BYTES:
+            limit = f"{needed / 1e9:,.0f} GB, and may take {MAX_SAMPLE_BYTES / 1e9:.0f}"
+            raise InputError(f"the examples at other sizes would take {limit}: narrow the range, or give make_inputs")
         reference = self._source(self.function, self.state.places)
         if make_inputs:
             arguments = self._generator_arguments(make_inputs, samples[0])
@@ -89,7 +96,9 @@ class Capture:
         def workload(index: int) -> Workload:
             sample, (label, layouts) = samples[index], rows[index]
             inputs = [
-                Input(name=name, kind="example", digest=digest, layout=layout) if layout else Input(name=name, kind="custom")
+                Input(name=name, kind="example", digest=digest, layout=layout)
+                if layout
+                else Input(name=name, kind="custom")
                 for name, layout in layouts.items()
             ]
             if self._weights:

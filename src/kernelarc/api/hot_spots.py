@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
+_RUNS = 3  # the quickest counts
+
 
 class Group(NamedTuple):
     """Submodules of one class with weights of the same shapes, in the order in which they are first called."""
@@ -45,16 +47,25 @@ def _is_inside(name: str, outer: str) -> bool:
 
 
 class Profile:
-    def __init__(self, model: Module, run: Callable[[], Any], device: torch.device) -> None:
-        """A module's time is that of its forward passes, with all that they call."""
-        now, self._modules = _clock(device), dict(model.named_modules())
-        self.device, self.autocasts = device, set[torch.dtype]()
+    def __init__(self, model: Module, device: torch.device, run: Callable[[Callable[[Any], Any]], Any]) -> None:
+        """`run` passes the bare run to what it is given. A module's time is that of its forward passes."""
+        self._modules, self.device, self.autocasts = dict(model.named_modules()), device, set[torch.dtype]()
+        runs: list[tuple[float, dict[str, float]]] = [run(self._timed) for _ in range(_RUNS)]
+        whole, seconds = min(runs, key=lambda found: found[0])
+        self.shares = {name: taken / whole for name, taken in seconds.items()}
+        self._likenesses = {name: _likeness(self._modules[name]) for name in self.shares}
+        blocks = [name for name in self.shares if next(self._modules[name].children(), None)]
+        counts = collections.Counter(self._likenesses[name] for name in blocks)
+        self._repeated = {name for name in blocks if counts[self._likenesses[name]] > 1}
+
+    def _timed(self, run: Callable[[], Any]) -> tuple[float, dict[str, float]]:
+        now, kind = _clock(self.device), self.device.type
         starts, ends = collections.defaultdict[str, list[Any]](list), collections.defaultdict[str, list[Any]](list)
 
         def note(times: dict[str, list[Any]], name: str, *_: Any) -> None:
             times[name].append(now())
-            if torch.is_autocast_enabled(device.type):
-                self.autocasts.add(torch.get_autocast_dtype(device.type))
+            if torch.is_autocast_enabled(kind):
+                self.autocasts.add(torch.get_autocast_dtype(kind))
 
         with contextlib.ExitStack() as hooks:
             for name, module in self._modules.items():
@@ -63,11 +74,7 @@ class Profile:
             began = now()
             run()
             whole = _seconds(began, now())
-        self.shares = {name: sum(map(_seconds, starts[name], ends[name])) / whole for name in starts}
-        self._likenesses = {name: _likeness(self._modules[name]) for name in self.shares}
-        blocks = [name for name in self.shares if next(self._modules[name].children(), None)]
-        counts = collections.Counter(self._likenesses[name] for name in blocks)
-        self._repeated = {name for name in blocks if counts[self._likenesses[name]] > 1}
+        return whole, {name: sum(map(_seconds, starts[name], ends[name])) for name in starts}
 
     def _called_within(self, outer: str) -> Iterator[str]:
         """Looks through a list of layers, which is never called itself."""

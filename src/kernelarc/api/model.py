@@ -103,7 +103,7 @@ def optimize_model(
         first, expected = whole(), whole()
     except Exception as error:
         raise InputError(f"`run` fails: {one_line(error)}") from error
-    profile = whole.timed_part(lambda bare: Profile(model, bare, device))
+    profile = Profile(model, device, whole.timed_part)
     if not profile.shares:
         raise InputError("`run` calls no part of the model")
     dtypes = {tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()} | profile.autocasts
@@ -163,7 +163,9 @@ class _Campaigns:
         spot = Spot(*same, "left alone, as nothing beat it", result)
         for name in same.names if not is_reference(result.source) else ():
             interface = capture.interface._replace(objects=reaches[name])
-            spot.kernels.append(Kernel(self._model.get_submodule(name), result.kernel.plans, interface, None, self._tally))
+            spot.kernels.append(
+                Kernel(self._model.get_submodule(name), result.kernel.plans, interface, None, self._tally)
+            )
         others = [name for name in group.names if name not in reaches]
         return [spot, *self.run([self._profile.group(others)] if others else [], seconds - own_seconds)]
 

@@ -23,6 +23,7 @@ class Use(NamedTuple):
     before: dict[Path, Any]  # every part, parents first
     touched: set[Path]  # the tensors that it read
     assigned: set[Path]
+    contiguous: set[Path]  # of those
 
 
 def is_stateful(value: Any) -> bool:
@@ -45,7 +46,9 @@ def parts(name: str, root: Any) -> dict[Path, Any]:
             if isinstance(value, tuple | torch.Tensor) and (unusual := first_unusual(value)):
                 raise InputError(f"the argument {spelled(name, path)} holds {unusual}")
         elif not isinstance(value, type | enum.Enum | types.FunctionType):
-            raise InputError(f"the argument {spelled(name, path)} holds a {type(value).__name__}, whose state is hidden")
+            raise InputError(
+                f"the argument {spelled(name, path)} holds a {type(value).__name__}, whose state is hidden"
+            )
 
     found = {}
     for path, value in walk(root, ()):
@@ -78,7 +81,9 @@ def use_of(name: str, root: Any, before: dict[Path, Any], read: set[int]) -> Use
         if is_resized or any(is_object(as_plain(side.get(path))) for side in (before, after)):
             raise InputError(f"the function adds, removes or replaces {spelled(name, path)}: make it before the call")
     leaves = {path: pytree.tree_leaves(value) for path, value in before.items() if holder(value) is None}
-    return Use(before, {path for path, found in leaves.items() if not read.isdisjoint(map(id, found))}, assigned)
+    touched = {path for path, found in leaves.items() if not read.isdisjoint(map(id, found))}
+    dense = {path for path in assigned if isinstance(after.get(path), torch.Tensor) and after[path].is_contiguous()}
+    return Use(before, touched, assigned, dense)
 
 
 def role(path: Path) -> Path:
@@ -86,8 +91,8 @@ def role(path: Path) -> Path:
     return tuple(key if isinstance(key, str) else "" for key in path)
 
 
-def reach_of(uses: Sequence[Use]) -> tuple[list[Path], list[Path]]:
-    """What may be read, and what assigned. Of a list that the calls go into, only their own items count."""
+def reach_of(uses: Sequence[Use]) -> list[list[Path]]:
+    """The arguments of a `Reach`. Of a list that the calls go into, only their own items count."""
     written = set[Path]().union(*(use.assigned for use in uses))
     own = written.union(*(use.touched for use in uses))
     on_the_way = {path[:length] for path in own for length in range(len(path) + 1)}
@@ -99,4 +104,5 @@ def reach_of(uses: Sequence[Use]) -> tuple[list[Path], list[Path]]:
         return path in own or not isinstance(value, torch.Tensor)
 
     read = written | {path for use in uses for path, value in use.before.items() if counts(path, value)}
-    return sorted(read, key=lambda path: (role(path), repr(path))), sorted(written, key=lambda p: (role(p), repr(p)))
+    dense = {path for path in written if all(path in use.contiguous for use in uses if path in use.assigned)}
+    return [sorted(paths, key=lambda path: (role(path), repr(path))) for paths in (read, written, dense)]

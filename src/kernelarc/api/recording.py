@@ -35,7 +35,7 @@ class Recording:
         self.trains, self.autocast, self.has_many_shapes = False, self._autocast(), False
         try:
             for member, module in enumerate(modules):
-                vars(module)["forward"] = functools.partial(self._forward, member)
+                vars(module)["forward"] = functools.wraps(module.forward)(functools.partial(self._forward, member))
             run()
         finally:
             for module in modules:
@@ -90,4 +90,6 @@ class Recording:
         if any(number not in own or own[number].work != seen.work for number, seen in first.items()):
             return None
         names = dict.fromkeys(name for seen in own.values() for name in seen.uses)
-        return {name: objects.reach_of([seen.uses[name] for seen in own.values() if name in seen.uses]) for name in names}
+        return {
+            name: objects.reach_of([seen.uses[name] for seen in own.values() if name in seen.uses]) for name in names
+        }

@@ -21,7 +21,7 @@ _DROPOUTS = torch.nn.modules.dropout._DropoutNd
 class Rehearsal(NamedTuple):
     state: State  # once any caches are filled
     outline: Any  # how to rebuild what it returns; None if that is plain
-    objects: dict[str, tuple[list[Path], list[Path]]]  # the reach of each argument with state
+    objects: dict[str, list[list[Path]]]  # the reach of each argument with state
     graph_outline: Any  # see runtime/in_graph.py
 
 
@@ -68,10 +68,10 @@ def _run(function: Callable[..., Any], state: State, examples: Sequence[Argument
 def _refuse_dropout(function: Callable[..., Any], state: State) -> None:
     """Other random numbers are left to the guard, which sees whether they reach the answer."""
     for name, _, key, value in [("the module", None, "", function), *state.settings]:
-        is_rate = "drop" in str(key).lower() and isinstance(value, float) and value > 0
-        if is_rate or (isinstance(value, _DROPOUTS) and value.training and value.p > 0):
+        rate = value.p * value.training if isinstance(value, _DROPOUTS) else value if "drop" in str(key).lower() else 0
+        if isinstance(rate, float) and rate > 0:
             raise InputError(
-                f"the answer is random, since dropout is on in {name} (p = {value if is_rate else value.p:g}), and no "
+                f"the answer is random, since dropout is on in {name} (p = {rate:g}), and no "
                 "kernel can be checked against it: call eval(), set p to 0, or optimise the parts on either side"
             )
 

@@ -95,7 +95,13 @@ def read_options(
             raise InputError(f"{name} is a whole number of at least 0, not {number!r}")
     memory = "none" if max_extra_memory is None else str(max_extra_memory)
     parse_bytes(memory, "max_extra_memory")
-    options = {"budget": seconds, "candidates": candidates, "seed": seed, "precision": precision, "objective": objective}
+    options = {
+        "budget": seconds,
+        "candidates": candidates,
+        "seed": seed,
+        "precision": precision,
+        "objective": objective,
+    }
     return options | {"max-extra-memory": memory, "deterministic": bool(deterministic)}
 
 

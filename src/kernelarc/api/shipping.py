@@ -128,7 +128,9 @@ def _write(folder: Path, package: Candidate) -> None:
         package.write(new := Path(scratch, "new"))
         if is_ours:  # files that the user has added stay
             ours = shutil.ignore_patterns("__init__.py", "_runtime", "plans_*", "__pycache__")
-            shutil.copytree(folder, new, ignore=lambda at, names: ours(at, names) if at == str(folder) else (), dirs_exist_ok=True)
+            shutil.copytree(
+                folder, new, ignore=lambda at, names: ours(at, names) if at == str(folder) else (), dirs_exist_ok=True
+            )
         if folder.exists():
             folder.rename(Path(scratch, "old"))
         new.rename(folder)

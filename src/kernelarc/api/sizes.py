@@ -37,11 +37,20 @@ class Sample(NamedTuple):
     timed: bool = True
     axes: Sequence[Axis] = ()
 
+    def _shape(self, path: str, tensor: torch.Tensor) -> list[int] | None:
+        changed = {axis.number: self.sizes[axis.name] + axis.surplus for axis in self.axes if axis.path == path}
+        return [changed.get(number, size) for number, size in enumerate(tensor.shape)] if changed else None
+
+    def input_bytes(self, example: Inputs) -> int:
+        """Of the tensors that it resizes."""
+        found = tensors_in(example).items()
+        return sum(math.prod(self._shape(path, tensor) or [0]) * tensor.itemsize for path, tensor in found)
+
     def inputs(self, example: Inputs) -> Inputs:
         def resized(path: str, tensor: torch.Tensor) -> torch.Tensor:
-            changed = {axis.number: self.sizes[axis.name] + axis.surplus for axis in self.axes if axis.path == path}
-            shape = [changed.get(number, size) for number, size in enumerate(tensor.shape)]
-            return tiled(tensor, shape, _strides_like(tensor, shape)) if changed else tensor
+            return (
+                tiled(tensor, shape, _strides_like(tensor, shape)) if (shape := self._shape(path, tensor)) else tensor
+            )
 
         return {name: with_tensors(resized, value, name) for name, value in example.items()}
 
@@ -193,7 +202,7 @@ def plan_samples(examples: Sequence[Inputs], ranges: Ranges, axes: Axes | None, 
 
 def samples_as_seen(examples: Sequence[Inputs]) -> list[Sample]:
     """With no declared range, a size that changes goes from the least to the most that the examples have."""
-    samples = []
+    samples: list[Sample] = []
     for kind in _kinds(examples):
         ranges = {}
         for number, group in enumerate(groups := varying_axes(list(kind.values()))):

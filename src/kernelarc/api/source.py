@@ -22,15 +22,18 @@ def _calling(_function):
     return {entry}
 
 
-def compiled_run(**settings):
-    function = SAVED["function"]
+def _saved_function(*args, **kwargs):
     # Dynamo counts its variants by code object, and a library's would be shared with every other copy.
-    return _calling(torch.compile(lambda *args, **kwargs: function(*args, **kwargs), **settings))
+    return SAVED["function"](*args, **kwargs)
+
+
+def compiled_run(**settings):
+    return _calling(torch.compile(_saved_function, **settings))
 
 
 SAVED = {saved}
 _weights, _constants, _flattened = Weights(SAVED["places"]), SAVED["constants"], flattened
-{entry} = _calling(SAVED["function"])
+{entry} = _calling(_saved_function)
 """
 _OBJECTS = """_skeletons, _reach = SAVED["skeletons"], {name: Reach(*paths) for name, paths in SAVED["objects"].items()}
 """

@@ -29,7 +29,11 @@ class WholeRun:
             for one in inspect.signature(run).parameters.values()
         )
         self._run, self._arguments, self._model, self._device = run, [model] * takes_model, model, device
-        self._saved = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in (*model.parameters(), *model.buffers())]
+        self._saved = [
+            (tensor, tensor.detach().to("cpu", copy=True)) for tensor in (*model.parameters(), *model.buffers())
+        ]
+        self._gpus = [device] * (device.type == "cuda")
+        self._random = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)]
 
     def _now(self) -> float:
         if self._device.type == "cuda":
@@ -42,7 +46,10 @@ class WholeRun:
         parameters = [(parameter, parameter.grad) for parameter in self._model.parameters()]
         try:
             self._model.zero_grad()
-            with torch.random.fork_rng([self._device] * (self._device.type == "cuda")):
+            with torch.random.fork_rng(self._gpus):
+                torch.set_rng_state(self._random[0])
+                for gpu, state in zip(self._gpus, self._random[1:], strict=True):
+                    torch.cuda.set_rng_state(state, gpu)
                 yield
         finally:
             for parameter, gradient in parameters:
@@ -67,7 +74,12 @@ class WholeRun:
 
 class Checker:
     def __init__(
-        self, expected: Outcome, coarsest: float, atol: float | None, rtol: float | None, check: Callable[..., Any] | None
+        self,
+        expected: Outcome,
+        coarsest: float,
+        atol: float | None,
+        rtol: float | None,
+        check: Callable[..., Any] | None,
     ) -> None:
         """`coarsest` is the largest epsilon of the dtypes that the model computes in."""
         self._expected, self._check = expected, check
@@ -92,20 +104,27 @@ class Checker:
         mine, theirs = ({f"the gradient of {k}": v for k, v in side.gradients.items()} for side in (found, expected))
         return self._first_fault(mine, theirs, least)
 
-    def _first_fault(self, found: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], least: float) -> str | None:
+    def _first_fault(
+        self, found: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], least: float
+    ) -> str | None:
         for name in expected | found:
             mine, theirs = found.get(name), expected.get(name)
             if mine is None or theirs is None or (mine.shape, mine.dtype) != (theirs.shape, theirs.dtype):
                 return f"{name} has another shape or dtype"
             if not (theirs.is_floating_point() or theirs.is_complex()):
                 if not torch.equal(mine, theirs):
-                    return f"{name} has other integers (a near tie can pick another token: return logits, or give `check`)"
+                    return (
+                        f"{name} has other integers (a near tie can pick another token: return logits, or give `check`)"
+                    )
             elif self._tolerance:
                 if not torch.allclose(mine, theirs, self._tolerance[1], self._tolerance[0], equal_nan=True):
                     return f"{name} misses the tolerance"
             else:
                 is_same = (mine == theirs) | (mine.isnan() & theirs.isnan())
-                error, scale = _size(torch.where(is_same, 0, mine - theirs)), max(_size(theirs[theirs.isfinite()]), least)
+                error, scale = (
+                    _size(torch.where(is_same, 0, mine - theirs)),
+                    max(_size(theirs[theirs.isfinite()]), least),
+                )
                 if not error <= self._noise * scale:
                     share = error / scale if scale else math.inf
                     return f"{name} is off by {share:.1%} of its size, and rounding explains {self._noise:.1%}"

@@ -137,7 +137,12 @@ class Closing:
         else:
             shapes = enumerate(self._judge.shapes)
             failed = next(
-                (self._choices[index] for index, shape in shapes if failure.workload in shape.workloads + shape.checked), None
+                (
+                    self._choices[index]
+                    for index, shape in shapes
+                    if failure.workload in shape.workloads + shape.checked
+                ),
+                None,
             )
         if contender == OURS and not failed:  # no one plan is to blame
             self._choices = [{} for _ in self._choices]

@@ -24,7 +24,11 @@ def identity(judge: Judge) -> tuple[str, dict[str, str], str, Strictness]:
 def find_setup(store: Store, judge: Judge) -> int | None:
     for number, setup in store.setups().items():
         same_shapes = [shape.workloads for shape in setup.shapes] == [shape.workloads for shape in judge.shapes]
-        if (setup.device, setup.versions, setup.clock, setup.precision) == identity(judge) and same_shapes and setup.constraints == judge.rules.constraints:
+        if (
+            (setup.device, setup.versions, setup.clock, setup.precision) == identity(judge)
+            and same_shapes
+            and setup.constraints == judge.rules.constraints
+        ):
             judge.margin = setup.margin
             return number
     return None

@@ -71,7 +71,11 @@ class Ranges:
         if not isinstance(span, Span):
             return None
         # Dynamo compiles for one of these modes at a time.
-        key = (id(span) if span.family is None else span.family, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+        key = (
+            id(span) if span.family is None else span.family,
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+        )
         if self.warms_up and key not in self._warm:
             with self._lock:
                 if key not in self._warm:

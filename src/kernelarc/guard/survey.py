@@ -85,7 +85,9 @@ def take_survey(reference: Reference) -> Survey:
     shapes = []
     for signature, members in groups.items():
         first, checked = workloads[members[0]], _within_span(workloads, workloads[members[0]])
-        points = [(tuple(map(workloads[i].axes.__getitem__, first.span)), observations[i]) for i in (members[0], *checked)]
+        points = [
+            (tuple(map(workloads[i].axes.__getitem__, first.span)), observations[i]) for i in (members[0], *checked)
+        ]
         shapes.append(Shape(first.label, tuple(members), signature, points[0][1], first.span, checked, points))
     return Survey(source, observations, shapes, gated)
 
@@ -94,7 +96,9 @@ def _within_span(workloads: Sequence[Workload], timed: Workload) -> tuple[int, .
     def kind(workload: Workload) -> Any:
         return workload.span, {name: size for name, size in workload.axes.items() if name not in workload.span}
 
-    return tuple(index for index, one in enumerate(workloads) if one.span and not one.timed and kind(one) == kind(timed))
+    return tuple(
+        index for index, one in enumerate(workloads) if one.span and not one.timed and kind(one) == kind(timed)
+    )
 
 
 def _refuse_oversized(reference: Reference, workload: Workload) -> None:

@@ -21,7 +21,8 @@ class Formula(NamedTuple):
     constant: int
 
     def at(self, sizes: Sequence[Any]) -> Any:
-        return self.factor * math.prod(size**power for size, power in zip(sizes, self.powers, strict=True) if power) + self.constant  # fmt: skip
+        factors = [size**power for size, power in zip(sizes, self.powers, strict=True) if power]
+        return self.factor * math.prod(factors) + self.constant
 
     def spelled(self, sizes: Sequence[str]) -> str:
         factors = [size for size, power in zip(sizes, self.powers, strict=True) for _ in range(power)]

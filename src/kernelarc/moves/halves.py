@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from kernelarc.gpu.target import Target
 from kernelarc.moves import trace
-from kernelarc.moves.program import Program, may_alias, returned_nodes, tensor_argument, value
+from kernelarc.moves.program import Program, aten, may_alias, returned_nodes, tensor_argument, value
 
 _CHECKPOINTS = "it checkpoints activations, which Dynamo keeps and a trace would undo"
 
@@ -37,6 +37,13 @@ def _views_an_input(node: Node) -> bool:
     )
 
 
+def _as_its_own(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """AOTAutograd exports no output that is a view, though one of a temporary is nobody's concern."""
+    if output._base is None or any(output._base is tensor for tensor in inputs):
+        return output
+    return aten._unsafe_view.default(output, output.shape) if output.is_contiguous() else output.clone()
+
+
 def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -> Halves:
     """`inputs` are on the meta device, and those that need a gradient say so. Raises whatever stops the trace."""
     leaves, structure = pytree.tree_flatten(list(inputs))
@@ -48,12 +55,12 @@ def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -
         with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTS), trace.Impatient():
             returned[:] = [function(*pytree.tree_unflatten(arguments, structure))]
         carry[:] = [index for index, output in enumerate(_tensors(returned)) if output.requires_grad]
-        return _tensors(returned)
+        return [_as_its_own(output, tensors) for output in _tensors(returned)]
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = [trace.like(tensor, target.device).requires_grad_(tensor.requires_grad) for tensor in given]
     with trace.quiet(), torch.enable_grad():
-        joint = aot_export_joint_simple(flat, fakes, trace_joint=True)
+        joint: Any = aot_export_joint_simple(flat, tuple(fakes), trace_joint=True)
         count = len(_tensors(returned))
         first, second = min_cut_rematerialization_partition(joint, fakes, num_fwd_outputs=count)
     results = returned_nodes(list(first.graph.nodes)[-1])

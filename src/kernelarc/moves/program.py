@@ -110,7 +110,10 @@ class Program:
 
     def replace(self, old: Node, new: Node) -> None:
         """Strides may change, unless something writes through a view and so depends on them."""
-        if self.mutates and value(old).is_contiguous():
+        # Below autograd, attention is one backend's kernel, which takes a unit stride for granted.
+        is_turned = is_tensor(new) and value(new).stride()[-1:] != value(old).stride()[-1:]
+        attends = is_turned and any(operation(node).startswith("_scaled_dot_product") for node in self.nodes)
+        if (self.mutates or attends) and value(old).is_contiguous():
             with self.before(old):
                 new = self.call(aten.contiguous.default, new, like=value(old))
         old.replace_all_uses_with(new)

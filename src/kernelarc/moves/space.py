@@ -211,7 +211,9 @@ class Space:
         for index, (shape, span, recipe) in enumerate(zip(self.shapes, self._spans, choices, strict=True)):
             plan = self._plan(name := f"plan_{index}", recipe, index)
             # Only a generator knows how to make valid inputs of another size.
-            family = None if self._problem.generator else self._problem.workloads[shape.workloads[0]].axes.get("example")
+            family = (
+                None if self._problem.generator else self._problem.workloads[shape.workloads[0]].axes.get("example")
+            )
             row = span.row(name if plan else "None", family) if span else ""
             if plan or span:
                 signature = shape.signature[: len(self._gated)]

@@ -46,11 +46,12 @@ class Span:
         """Its entry in `RANGES`. A size that is fixed here is part of the signature."""
         names = [f"{name}_" if name == "torch" else name for name in self.names]
         signature = each_formula(self._signature, lambda formula: _Verbatim(formula.spelled(names)))
+        listed = "".join(f"            {item!r},\n" for item in signature)
         fields = [
             plan,
             f"limits={[self.limits[index] for index in self._moving]}",
             f"rulers={list(self._rulers.values())}",
-            f"signature=lambda {', '.join(names[index] for index in self._moving)}: {signature!r}",
+            f"signature=lambda {', '.join(names[index] for index in self._moving)}: (\n{listed}        )",
             f"points={[tuple(point[index] for index in self._moving) for point in self.points]}",
             f"family={family}",
             *["updates=True"] * self.seen[0].updates_inputs,
@@ -69,7 +70,7 @@ class Span:
         try:
             layouts = each_formula(fit_nest(layouts, self.points), lambda formula: formula.at(sizes))
             with (
-                FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), _OwnQuestionsOnly(shapes),
+                FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), _OwnQuestionsOnly(shapes) as calls,
                 trace.quiet(), torch.no_grad(),
             ):  # fmt: skip
                 fakes = [
@@ -79,7 +80,7 @@ class Span:
                 function(*pytree.tree_unflatten(fakes, structure))
         except Exception:  # then nothing is known
             return "it does not run on symbolic sizes"
-        return "what it does depends on the size" if shapes.guards else ""
+        return "what it does depends on the size" if shapes.guards or calls.has_other_numbers else ""
 
     def merged(self, programs: Sequence[Program]) -> Program:
         """The first, changed so that it reads its sizes from its inputs. Raises NoFormula."""
@@ -89,13 +90,11 @@ class Span:
             return first
         if any(map(_builds_for_each_size, first.nodes)):
             raise NoFormula("a kernel would be built for each size")
-        fit_nest([(p.files, p.definitions, p.contiguous_outputs, len(p.nodes)) for p in programs], self.points)
+        if len(set(map(_wiring, programs))) > 1:
+            raise NoFormula("they are other calls")
         numbers = {node: number for program in programs for number, node in enumerate(program.nodes)}
         columns = list(zip(*(program.nodes for program in programs), strict=True))
         for column in columns:
-            fit_nest([(node.op, map_arg(node.all_input_nodes, numbers.get)) for node in column], self.points)
-            if column[0].op == "call_function":
-                fit_nest([str(node.target) for node in column], self.points)
             if is_tensor(column[0]):
                 sizes = zip(*(value(node).shape for node in column), strict=False)
                 column[0].meta["moving"] = [axis for axis, values in enumerate(sizes) if len(set(values)) > 1]
@@ -147,8 +146,17 @@ class _Numbered:
         return f"node {self.number}"
 
 
+def _wiring(program: Program) -> str:
+    numbers = {node: number for number, node in enumerate(program.nodes)}
+    calls = [
+        (node.op == "call_function" and node.target, list(map(numbers.get, node.all_input_nodes))) for node in numbers
+    ]
+    return repr((calls, program.files, program.definitions, program.contiguous_outputs))
+
+
 def _arguments(node: Node, numbers: dict[Node, int]) -> Any:
-    return map_arg((node.args, node.kwargs), lambda operand: _Numbered(numbers[operand]))
+    numbered: Any = {operand: _Numbered(numbers[operand]) for operand in node.all_input_nodes}
+    return map_arg((node.args, node.kwargs), numbered.get)
 
 
 def _layout(leaf: Any) -> tuple[Point, Point] | None:
@@ -168,9 +176,14 @@ class _OwnQuestionsOnly(TorchFunctionMode):
     def __init__(self, shapes: ShapeEnv) -> None:
         super().__init__()
         self._shapes = shapes
+        self.has_other_numbers = False  # a remainder, say, which a few sizes could not tell from a formula
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in ("__len__", "__iter__"):
             return func(*args)
+        for leaf in pytree.tree_leaves((args, kwargs)):
+            if isinstance(leaf, torch.SymBool | torch.SymFloat | torch.SymInt):
+                is_simple = isinstance(leaf, torch.SymInt) and leaf.node.expr.is_polynomial()
+                self.has_other_numbers |= not is_simple
         with self._shapes.suppress_guards():
             return func(*args, **kwargs or {})

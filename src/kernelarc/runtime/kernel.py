@@ -161,7 +161,9 @@ class Kernel:
             returned = self._run(*inputs)
         if returned is _UNTUNED:
             needs = ", or they need other gradients" if interface.trains else ", or they need gradients"
-            return Refusal("no plan is for this device, shapes, strides, dtypes and values" + needs * torch.is_grad_enabled())
+            return Refusal(
+                "no plan is for this device, shapes, strides, dtypes and values" + needs * torch.is_grad_enabled()
+            )
         if objects:
             returned, *changes = returned
             for (_, reach), argument, changed in zip(self._objects, objects, changes, strict=True):

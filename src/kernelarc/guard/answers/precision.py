@@ -21,6 +21,8 @@ def measure_precision(oracle: Oracle, question: Question, actual: Results) -> Pr
     }
     found = []
     for pair in (pair for pair in pairs if pair.rounding):
+        if not pair.expected.ndim and pair.expected.dtype == torch.float64 and torch.equal(pair.actual, pair.expected):
+            continue  # a Python number, such as a flag
         # With a checker many answers are right; in float64 there is nothing finer to compare with.
         has_one_answer = not question.reference.checker and pair.expected.dtype != torch.float64
         exact = question.exactly(pair) if has_one_answer else None

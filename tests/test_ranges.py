@@ -1,0 +1,161 @@
+"""Plans for ranges of sizes."""
+
+import random
+import re
+
+import pytest
+import torch
+from planning import plan
+from torch import nn
+from torch._dynamo.utils import counters
+
+import kernelarc
+from kernelarc.api import sizes
+from kernelarc.moves.formulas import Formula, NoFormula, fit
+
+pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
+
+
+@pytest.fixture(autouse=True)
+def uncompiled():
+    torch.manual_seed(0)
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        batch, length, _ = x.shape
+        q, k, v = (layer(x).view(batch, length, 2, 4).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        hidden = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
+        weights = (q @ k.mT / 2).masked_fill(hidden, -torch.inf).softmax(-1)
+        return (weights @ v).transpose(1, 2).reshape(batch * length, 8) * torch.arange(8.0, device=x.device)
+
+
+def assert_agrees(kernel, *args, planned=True):
+    before = kernel.fallbacks
+    torch.testing.assert_close(kernel(*args), kernel.original(*args), atol=2e-3, rtol=2e-3)
+    assert kernel.fallbacks == before + (not planned)
+
+
+def test_every_move_is_right_at_sizes_that_it_never_saw(device):
+    planned = plan(Attention().to(device), torch.randn(3, 20, 8, device=device), dynamic={"seq": (2, 60)})
+    assert {"sdpa", "merge_projections", "inductor", "hoist_constants"} <= planned.space.knobs.keys()
+    assert "cuda_graph" not in planned.space.knobs
+    recipes = [{name: priors[0]} for name, priors in planned.space.priors.items()]
+    for recipe in [*recipes, {"sdpa": planned.space.priors["sdpa"][0], "hoist_constants": {}, "inductor": {}}]:
+        kernel = planned.kernel(recipe)
+        for length in (2, 3, 8, 33, 59):
+            assert_agrees(kernel, torch.randn(3, length, 8, device=device))
+    for shape in ((3, 1, 8), (3, 61, 8), (4, 20, 8)):
+        assert_agrees(kernel, torch.randn(shape, device=device), planned=False)
+
+
+def test_two_ranges_and_sizes_of_one():
+    kernel = plan(Attention(), torch.randn(3, 20, 8), dynamic={"batch": (1, 9), "seq": (1, 30)}).kernel()
+    for batch, length in ((1, 1), (1, 17), (7, 1), (9, 30), (4, 4)):
+        assert_agrees(kernel, torch.randn(batch, length, 8))
+
+
+@pytest.mark.parametrize("recipe", [{"inductor": {}}, {"torch_compile": {}}])
+def test_nothing_compiles_after_one_call(recipe):
+    planned = plan(Attention(), torch.randn(3, 20, 8), dynamic={"seq": (1, 300)})
+    kernel, runs = planned.kernel(recipe), []
+
+    def backend(graph, _, **settings):
+        return lambda *inputs: runs.append(1) or graph(*inputs)
+
+    with torch.compiler.set_stance("default", force_backend=backend):
+        assert_agrees(kernel, torch.randn(3, 5, 8))
+        compiled, before = counters["stats"]["unique_graphs"], len(runs)
+        for length in (lengths := (1, 2, 4, 8, 16, 37, 38, 64, 299)):
+            assert_agrees(kernel, x := torch.randn(3, length, 8))
+    assert counters["stats"]["unique_graphs"] == compiled and len(runs) == before + len(lengths)
+    assert not vars(x)  # no mark is left on the caller's tensor
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 + 1 if x.shape[0] != 13 else x * 3,
+        lambda x: x * 2 + (x.shape[0] % 10 == 4),
+        lambda x: x.exp() / x.shape[0] ** 0.5,
+        lambda x: sum(row.exp() for row in x),
+        lambda x: x[: len(x) // 2].exp() + 1,
+        lambda x: x[:30].exp().reshape(min(x.shape[0], 30) * 4) + 1,
+    ],
+)
+def test_what_follows_no_formula_is_left_to_the_compiler(function):
+    kernel = plan(function, torch.randn(20, 4), dynamic={"rows": (2, 40)}, traced=False).kernel()
+    for rows in (13, 14, 39):
+        assert_agrees(kernel, torch.randn(rows, 4))
+
+
+def test_axes_come_from_the_examples_or_by_name():
+    def attend(past, new, mask):
+        return torch.cat([past, new]).T.exp() * mask
+
+    def example(length):
+        return torch.randn(4, length).T, torch.randn(1, 4), torch.rand(length + 1).expand(4, -1)
+
+    for given, axes in (([example(4), example(9)], None), (example(4), {"past": {0: "n"}, "mask": {-1: "n"}})):
+        assert_agrees(plan(attend, given, dynamic={"n": (2, 20)}, axes=axes).kernel(), *example(15))
+    kernel = plan(attend, example(4), dynamic={"n": (2, 20)}, make_inputs=lambda n: example(n)).kernel()
+    assert_agrees(kernel, *example(15))
+
+
+def test_warming_up_updates_nothing():
+    total = torch.zeros(4)
+    kernel = plan(lambda x: total.add_(x.sum(0)) * 2, torch.ones(5, 4), dynamic={"rows": (1, 99)}).kernel()
+    assert kernel(torch.ones(7, 4)).tolist() == [14] * 4 and total.tolist() == [7] * 4 and not kernel.fallbacks
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_spans_cover_a_range_and_are_checked_at_their_ends(seed):
+    chance = random.Random(seed)
+    low, high = sorted(int(2 ** chance.uniform(0, 16)) for _ in range(2))
+    example = {"x": torch.empty(chance.randint(max(low, 2), max(high, 2)), 0)}
+    samples = sizes.plan_samples([example], {"n": (low, high := max(high, 2))}, None, False)
+    spans = sorted(sample.span["n"] for sample in samples if sample.timed)
+    assert [start for start, _ in spans] == [low, *(end + 1 for _, end in spans[:-1])] and spans[-1][1] == high
+    assert {end for span in spans for end in span} <= {sample.sizes["n"] for sample in samples}
+    assert all(sample.span["n"][0] <= sample.sizes["n"] <= sample.span["n"][1] for sample in samples)
+
+    points = [(chance.randint(2, 99), chance.randint(2, 99)) for _ in range(5)]
+    formula = Formula(chance.randint(1, 64), (chance.randint(1, 2), chance.randint(0, 2)), chance.randint(-3, 3))
+    values = [formula.at(point) for point in points]
+    assert fit(values, points) == formula
+    assert eval(formula.spelled(["7", "5"])) == formula.at((7, 5))
+    with pytest.raises(NoFormula):
+        fit([*values[:-1], values[-1] + 1], points)
+
+
+X = torch.randn(2, 4, 4)
+
+
+@pytest.mark.parametrize(
+    ("examples", "options", "words"),
+    [
+        (X, {"dynamic": (1, 8)}, "dynamic is a dict"),
+        (X, {"dynamic": {"seq": (8, 1)}}, "the range seq is two whole numbers"),
+        (X, {"dynamic": {"a b": (1, 8)}}, "cannot name a range"),
+        (X, {"dynamic": dict.fromkeys("abcd", (1, 8))}, "may have 3"),
+        (X, {"dynamic": {"seq": (5, 8)}}, "example 0 has seq = 4, outside its range"),
+        (X, {"dynamic": {"seq": (1, 8)}}, "It took axis 1 of x for seq, axis 2 of x for seq; `axes`"),
+        (X[:, :1], {"dynamic": {"seq": (1, 8)}}, "do not show which axes are seq"),
+        (X, {"dynamic": {"a": (1, 8), "b": (1, 8)}}, "does not tell a from b"),
+        ([X, X[:1, :2]], {"dynamic": {"seq": (1, 8)}}, "change in 2 ways"),
+        (X, {"dynamic": {"seq": (1, 8)}, "axes": {"y": {1: "seq"}}}, "the examples' tensors are x"),
+        (X, {"dynamic": {"seq": (1, 8)}, "axes": {"x": {3: "seq"}}}, "no axis 3"),
+        (X, {"axes": {"x": {1: "seq"}}}, "which dynamic lacks"),
+        (X, {"dynamic": {"seq": (1, 8)}, "make_inputs": lambda: X}, "make_inputs takes seq"),
+        (X, {"dynamic": {"seq": (1, 1 << 30)}, "axes": {"x": {1: "seq"}}}, "narrow the range"),
+    ],
+)
+def test_a_range_that_cannot_be_used_is_named(examples, options, words):
+    with pytest.raises(kernelarc.InputError, match=re.escape(words)):
+        kernelarc.optimize(lambda x: x @ torch.ones(4), examples, **options)

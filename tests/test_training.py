@@ -1,0 +1,159 @@
+"""Forward and backward passes as one problem, and as a kernel that autograd follows."""
+
+import copy
+
+import pytest
+import torch
+from planning import plan
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import kernelarc
+from kernelarc.api.capture import Capture
+from kernelarc.guard.answers.compare import Results
+from kernelarc.guard.answers.oracle import Oracle
+from kernelarc.guard.fault import Fault
+from kernelarc.guard.survey import take_survey
+
+pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
+
+
+@pytest.fixture(autouse=True)
+def uncompiled():
+    torch.manual_seed(0)
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+class Block(nn.Module):
+    def __init__(self, checkpoints=False):
+        super().__init__()
+        self.norm, self.gate, self.up, self.down = nn.RMSNorm(8), nn.Linear(8, 16), nn.Linear(8, 16), nn.Linear(16, 8)
+        self.mix = nn.Parameter(torch.randn(8, 8) / 3)
+        self.unused, self.checkpoints = nn.Parameter(torch.ones(2)), checkpoints
+
+    def inner(self, h):
+        return self.down(nn.functional.silu(self.gate(h)) * self.up(h))
+
+    def forward(self, x):
+        heads = self.norm(x).matmul(self.mix).view(len(x), -1, 2, 4).transpose(1, 2)
+        h = nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True).transpose(1, 2).flatten(2)
+        h = checkpoint(self.inner, h, use_reentrant=False) if self.checkpoints else self.inner(h)
+        return {"y": (x + h).view(-1, 8), "largest": h.argmax(-1), "size": h.detach().norm()}
+
+
+def gradients(call, module, x):
+    module.zero_grad()
+    x = x.detach().requires_grad_(x.requires_grad)
+    returned = call(x)
+    assert not returned["size"].requires_grad
+    returned["y"].mul_(2).float().square().sum().backward()
+    return returned, x.grad, {name: parameter.grad for name, parameter in module.named_parameters()}
+
+
+def assert_trains_alike(kernel, x, around=lambda call: call, fallbacks=0, **tolerance):
+    before, module = kernel.fallbacks, kernel.original
+    found, expected = (gradients(around(call), module, x) for call in (kernel, module))
+    torch.testing.assert_close(found, expected, **tolerance)
+    assert kernel.fallbacks - before == fallbacks and expected[2]["up.weight"].any()
+
+
+def test_every_move_keeps_every_gradient(device):
+    module, x = Block().to(device), torch.randn(2, 5, 8, device=device, requires_grad=True)
+    planned = plan(module, x, trains=True)
+    assert {"inductor", "merge_projections"} <= planned.space.knobs.keys()
+    recipes = [
+        planned.space.with_needs({name: prior}) for name, priors in planned.space.priors.items() for prior in priors[:3]
+    ]
+    for recipe in filter(planned.space.is_valid, recipes):
+        assert_trains_alike(planned.kernel(recipe), x, atol=0.05, rtol=0.02)
+
+
+def test_it_serves_inference_fewer_gradients_and_checkpoints_but_no_other_gradient():
+    module, x = Block(), torch.randn(2, 5, 8)
+    kernel = plan(module, x, trains=True).kernel()
+    with torch.no_grad():
+        torch.testing.assert_close(kernel(x), module(x))
+    assert_trains_alike(kernel, x, lambda call: lambda x: checkpoint(call, x, use_reentrant=False))
+    module.gate.requires_grad_(False)
+    assert_trains_alike(kernel, x)
+    assert_trains_alike(kernel, x.clone().requires_grad_(), fallbacks=1)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(kernel(x)["y"].sum(), module.up.weight, create_graph=True)
+    y = kernel(x)["y"]
+    with torch.no_grad():
+        module.down.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_autocast_is_part_of_the_problem(device):
+    module, x = Block().to(device), torch.randn(2, 5, 8, device=device, requires_grad=True)
+
+    def cast(call):
+        return torch.autocast(device.type, torch.bfloat16)(lambda x: call(x))
+
+    trained, inferred = (cast(lambda trains: plan(module, x, trains=trains))(trains) for trains in (True, False))
+    assert_trains_alike(trained.kernel(), x, cast, atol=0.1, rtol=0.03)
+    assert_trains_alike(trained.kernel(), x, fallbacks=1)
+    with torch.no_grad():
+        torch.testing.assert_close(cast(kernel := inferred.kernel())(x), cast(module)(x), atol=0.02, rtol=0.02)
+    assert not kernel.fallbacks and "bfloat16" in inferred.result().source.files["solution.py"]
+
+
+def test_a_checkpoint_inside_is_left_to_the_compiler_which_keeps_it():
+    module, x = Block(checkpoints=True), torch.randn(2, 5, 8, requires_grad=True)
+    planned = plan(module, x, trains=True, traced=False)
+    assert "checkpoints" in planned.space.programs[0].untraced_because and list(planned.space.knobs) == ["inductor"]
+    with torch.compiler.set_stance("default", force_backend="aot_eager"):
+        assert_trains_alike(planned.kernel(), x)
+
+
+def test_statistics_are_updated_once_a_step():
+    module, x = nn.BatchNorm1d(4), torch.randn(6, 4)
+    kernel, twin = plan(module, x, trains=True, dynamic={"batch": (2, 9)}, traced=False).kernel(), copy.deepcopy(module)
+    for call in (kernel, twin):
+        call(x[:5]).pow(3).sum().backward()
+    torch.testing.assert_close((module.state_dict(), module.weight.grad), (twin.state_dict(), twin.weight.grad))
+    assert not kernel.fallbacks
+
+
+def test_the_guard_sees_a_small_fault_in_any_one_gradient():
+    reference = plan(Block(), torch.randn(64, 5, 8, requires_grad=True), trains=True).reference
+    survey = take_survey(reference)
+    oracle = Oracle(reference, survey.inputs, [survey.observations[0].traits])
+    right = (question := oracle.question(0)).expected
+    names = [name for name, value in right.outputs.items() if name.startswith("gradient") and value is not None]
+    assert len(names) == 9
+    oracle.check(question, right)
+    for name in names:
+        with pytest.raises(Fault, match="gradient of"):
+            oracle.check(question, Results(right.outputs | {name: right.outputs[name] * 1.1}, right.inputs))
+
+
+def test_what_needs_gradients_decides():
+    x, weight = torch.randn(3, 4), torch.randn(4, requires_grad=True)
+
+    def trains(function, example):
+        return Capture(function, example, None).interface.trains
+
+    assert trains(nn.Linear(4, 2), x) and trains(lambda x: x * weight, x) and trains(torch.sin, weight)
+    assert not trains(nn.Linear(4, 2).eval(), x) and not trains(torch.sin, x)
+    with torch.no_grad():
+        assert not trains(nn.Linear(4, 2), x)
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "words"),
+    [
+        (nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.25)), {}, r"dropout is on in 1 \(p = 0.25\)"),
+        (nn.TransformerEncoderLayer(4, 1, 4), {}, r"dropout is on in self_attn.dropout \(p = 0.1\)"),
+        (torch.sin, {"training": True}, "no input or weight has requires_grad"),
+        (nn.Linear(4, 4), {"training": True, "check": print}, "gradients unchecked"),
+        (nn.Linear(4, 4), {"training": "yes"}, "training is True, False or None"),
+        (lambda x, layer=nn.Linear(4, 4): layer(x).argmax(), {}, "no output depends"),  # noqa: B008
+    ],
+)
+def test_what_cannot_be_trained_is_named(function, options, words):
+    with pytest.raises(kernelarc.InputError, match=words):
+        kernelarc.optimize(function, torch.randn(3, 4), **options)
