@@ -4,13 +4,13 @@ import pytest
 import torch
 from helpers import assert_verdict, problem
 
-from kernelarc.campaign.settings import UNLIMITED
 from kernelarc.cli.values import parse_bytes
 from kernelarc.gpu.cuda_graph import graphed
 from kernelarc.guard import memory
 from kernelarc.guard.hearing import Rules
 from kernelarc.guard.judge import open_judge
 from kernelarc.problem.errors import InputError
+from kernelarc.store.names import UNLIMITED
 from kernelarc.store.records import Constraints
 
 RULES = Rules(constraints=Constraints(max_extra_bytes=1_000_000, deterministic=True))

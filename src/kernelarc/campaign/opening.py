@@ -16,7 +16,6 @@ from kernelarc.campaign.closing import Closing, closing_seconds
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.lessons import OPERATORS
 from kernelarc.campaign.panel import Panel
-from kernelarc.campaign.settings import UNLIMITED
 from kernelarc.campaign.trial import try_out
 from kernelarc.gpu.target import present_target
 from kernelarc.guard.hearing import Rules
@@ -27,7 +26,7 @@ from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import Store
-from kernelarc.store.names import BASELINE
+from kernelarc.store.names import BASELINE, UNLIMITED
 from kernelarc.store.records import Constraints, Event
 
 _HEARTBEAT_SECONDS = 1.0

@@ -12,7 +12,7 @@ from kernelarc.campaign.closing import closing_seconds
 from kernelarc.campaign.coordinator import Coordinator
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.opening import Observer, opened, rules_of
-from kernelarc.campaign.settings import UNLIMITED, Settings
+from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.summary import Summary, current_setup, summarize
 from kernelarc.campaign.team import Team, strategies_of
 from kernelarc.campaign.wording import duration
@@ -24,6 +24,7 @@ from kernelarc.problem.errors import InputError
 from kernelarc.problem.kernelbench import fitted
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import Store
+from kernelarc.store.names import UNLIMITED
 from kernelarc.store.ownership import own_campaign
 from kernelarc.store.records import Event
 

@@ -6,8 +6,6 @@ from pathlib import Path
 from kernelarc.problem.candidate import Candidate
 from kernelarc.store.records import Objective, Strictness
 
-UNLIMITED = -1
-
 
 @dataclass(frozen=True)
 class Authors:

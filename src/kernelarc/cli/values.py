@@ -2,8 +2,8 @@
 
 import re
 
-from kernelarc.campaign.settings import UNLIMITED
 from kernelarc.problem.errors import InputError
+from kernelarc.store.names import UNLIMITED
 
 _UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _PART = r"(\d{1,9}(?:\.\d+)?|\.\d+)\s*(sec|min|[smh]|$)\s*"

@@ -111,7 +111,7 @@ class Program:
     def replace(self, old: Node, new: Node) -> None:
         """Strides may change, unless something writes through a view and so depends on them."""
         # Below autograd, attention is one backend's kernel, which takes a unit stride for granted.
-        is_turned = is_tensor(new) and value(new).stride()[-1:] != value(old).stride()[-1:]
+        is_turned = is_tensor(old) and value(new).stride()[-1:] != value(old).stride()[-1:]
         attends = is_turned and any(operation(node).startswith("_scaled_dot_product") for node in self.nodes)
         if (self.mutates or attends) and value(old).is_contiguous():
             with self.before(old):

@@ -12,3 +12,6 @@ HOME = ""  # in place of a judge's name: the one in the campaign's own process
 def is_reserved(agent: str) -> bool:
     """An agent that a user names so gets a prefix."""
     return agent in (BASELINE, TUNER, RECALL, "campaign") or bool(re.fullmatch(r"(llm|command)-\d+", agent))
+
+
+UNLIMITED = -1  # as a remembered limit, since None there means that none was ever chosen
