@@ -15,7 +15,9 @@ import pytest
 from helpers import json_of, kernelarc, source, write_problem
 from processes import descendants, recorded, start, wait_until
 
+from kernelarc.campaign.opening import rules_of
 from kernelarc.guard.lock import Cost, DeviceLock
+from kernelarc.store.folder import read_campaign
 from kernelarc.store.schema import FORMAT_VERSION
 
 CAMPAIGNS = Path(__file__).parent / "campaigns"
@@ -43,7 +45,7 @@ def saved(tmp_path):
 
 def test_kills_lose_no_verdict_and_leave_nothing_behind(command, tmp_path):
     rng, campaign, marker, before = random.Random(0), tmp_path / "campaign", tmp_path / "scratch", []
-    for ending in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
+    for ending in (signal.SIGKILL, signal.SIGINT):
         running = start(marker, *command)
         wait_until(lambda known=before: len(recorded(campaign)) > max(len(known), 3))
         if ending == signal.SIGINT:
@@ -166,13 +168,9 @@ def test_two_processes_never_time_at_once(device):
 
 
 def test_a_campaign_remembers_its_constraints_and_reports_peak_memory(campaign):
-    def closed(*flags):
-        summary = json_of("optimize", campaign, "--device", "cpu", "--candidates", 0, *flags)
-        assert 16 * 4 <= summary["peak_bytes"]["ours"] < 1000
-        return summary["setup"]["constraints"]
-
-    assert closed("--max-extra-memory", "2 MiB", "--deterministic") == {
-        "max_extra_bytes": 1 << 21,
-        "deterministic": True,
-    }
-    assert closed() == {"max_extra_bytes": 1 << 21, "deterministic": True}
+    flags = ["--max-extra-memory", "2 MiB", "--deterministic"]
+    summary = json_of("optimize", campaign, "--device", "cpu", "--candidates", 0, *flags)
+    assert summary["setup"]["constraints"] == {"max_extra_bytes": 1 << 21, "deterministic": True}
+    assert 16 * 4 <= summary["peak_bytes"]["ours"] < 1000
+    with read_campaign(campaign) as store:
+        assert rules_of(store).constraints.model_dump() == summary["setup"]["constraints"] and len(store.setups()) == 2

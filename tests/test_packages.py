@@ -90,6 +90,7 @@ def test_a_module_stays_what_it_was_and_falls_back_with_one_warning(imported, de
     assert len(caught) == 1
     module = package.apply(copy.deepcopy(original))
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert package.apply(copy.deepcopy(twin)).forward.can_plan()
         twin.slope = 0
         assert not twin(x[:7], 2.0)[1]["y"].any() and module(x[:7], 2.0)[1]["y"].any()
     package.undo(module)
@@ -162,6 +163,18 @@ def test_on_another_stream_and_under_capture(imported, recipe):
     x.normal_()
     graph.replay()
     torch.testing.assert_close(captured, original(x, 2.0))
+    assert not package.fallbacks()
+
+
+def test_what_a_module_s_call_adds_runs_once(imported, tmp_path):
+    module, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()), torch.randn(3, 8)
+    package = imported(plan(module, x).result())
+    module.register_forward_hook(lambda _, inputs, output: output + 1)
+    with pytest.raises(kernelarc.InputError, match="would run twice"):
+        plan(module, x).result().export(tmp_path / "twice")
+    expected = module(x)
+    with torch.compiler.set_stance("force_eager"):
+        torch.testing.assert_close(package.apply(module)(x), expected)
     assert not package.fallbacks()
 
 

@@ -87,7 +87,7 @@ def test_a_spot_that_spoils_or_slows_the_whole_is_undone(searches, monkeypatch):
 
     def spoiled(capture, *arguments):
         solution = (result := search(capture, *arguments)).kernel.plans.solution
-        right, is_head = solution.run, isinstance(capture.function, Head)
+        right, is_head = solution.run, isinstance(capture.function.__self__, Head)
         solution.run = lambda *inputs: (time.sleep(0.1) or right(*inputs)) if is_head else right(*inputs) * 1.02
         return result
 
@@ -144,6 +144,24 @@ def test_the_example_that_generates(example, searches, monkeypatch):
     assert result.spots[0].names == ["model.layers.0", "model.layers.1"] and len(result.spots[0].kernels) == 2
     assert [one.span for one in searches[0][0].workloads if one.timed] == [{}, {"size_0": (7, 17)}]
     assert error < 1e-5 and not result.fallbacks
+
+
+@pytest.mark.parametrize("use", ["a static cache", "checkpoints"])
+def test_a_llama_s_layers_are_optimised_with(use, example, searches, monkeypatch):
+    monkeypatch.setattr(model_api, "_speedup", lambda *_: 2.0)
+    model, ids = importlib.import_module("common").Setting("", ["--tiny"]).model(), torch.randint(3, 90, (2, 5))
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+
+    def run():
+        if model.training:
+            return model(ids, labels=ids).loss.backward()
+        return model.generate(ids, cache_implementation="static", disable_compile=True, **options).logits
+
+    if use == "checkpoints":
+        model.train().gradient_checkpointing_enable()
+    result = kernelarc.optimize_model(model, run)
+    run()
+    assert len(result.spots[0].kernels) == 2 and not result.spots[0].kernels[0].fallbacks, str(result)
 
 
 def test_the_example_that_trains(example, searches):

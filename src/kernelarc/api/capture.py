@@ -37,7 +37,7 @@ class Capture:
         )
         names, constants = calls.sort_parameters(function, given)
         self.function, self.device = function, device_of(given, state_of(function).weights.read())
-        self.state, outline, reaches, graph_outline = rehearse(function, given, self.device)
+        self.state, outline, reaches, is_forward, graph_outline = rehearse(function, given, self.device)
         self._weights, binder = self.state.weights.read(), Binder(function, names, constants)
         self._weights_name = _unlike(names, "weights") if self._weights else ""
         self._cotangents_name = _unlike(names, "cotangents")
@@ -52,7 +52,9 @@ class Capture:
         kind = self.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         graph_outline = None if autocast else graph_outline
-        self.interface = Interface(names, constants, outline, kind, reaches, autocast, trains, graph_outline)
+        self.interface = Interface(
+            names, constants, outline, kind, reaches, autocast, trains, is_forward, graph_outline
+        )
 
     def _source(self, function: Callable[..., Any], places: Sequence[Any]) -> str:
         saved = {"function": function, "places": places, "skeletons": self._skeletons} | self.interface._asdict()
@@ -196,7 +198,9 @@ def device_of(*trees: Any) -> torch.device:
 
 
 def _name_of(function: Callable[..., Any]) -> str:
-    return re.sub(r"\W+", "", getattr(function, "__name__", type(function).__name__))[:60] or "function"
+    name = getattr(function, "__name__", type(function).__name__)
+    owner = getattr(function, "__self__", None) if name == "forward" else None
+    return re.sub(r"\W+", "", name if owner is None else type(owner).__name__)[:60] or "function"
 
 
 def _label(inputs: Any) -> str:

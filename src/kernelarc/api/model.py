@@ -23,7 +23,6 @@ from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Problem, Tolerance
 from kernelarc.runtime.kernel import Kernel, Tally
 from kernelarc.runtime.package import install, uninstall
-from kernelarc.runtime.state import is_stand_in
 
 LEAST_SHARE = 0.05  # of the time in submodules
 _PAIRS = 3
@@ -93,8 +92,9 @@ def optimize_model(
     """Changes `model` in place, so that `run` is faster. See docs/production.md."""
     if not (isinstance(model, torch.nn.Module) and callable(run)):
         raise InputError("optimize_model takes a module, and a function that runs it")
-    if any(is_stand_in(vars(module).get("forward")) for module in model.modules()):
+    if any(hasattr(type(vars(module).get("forward")), "stands_in") for module in model.modules()):
         raise InputError("the model is optimised already: undo that first")
+    uninstall(model.modules())  # what is left in a copy of an optimised model
     options = read_options(budget, candidates, seed, precision, "wall", max_extra_memory, deterministic)
     tolerance, ranges = read_tolerance(atol, rtol), sizes.read_ranges({} if dynamic is None else dynamic)
     device = device_of([*model.parameters(), *model.buffers()])
@@ -145,11 +145,11 @@ class _Campaigns:
 
     def _search(self, group: Group, seconds: float) -> list[Spot]:
         modules, device = [self._model.get_submodule(name) for name in group.names], self._profile.device
-        if any(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module) for module in modules):
-            raise InputError("it has hooks, or something has replaced its `forward`")
+        if any("forward" in vars(module) for module in modules):
+            raise InputError("something has replaced its `forward`")
         recording = self._whole.timed_part(lambda bare: Recording(modules, bare, device))
         with torch.autocast(device.type, recording.autocast, enabled=bool(recording.autocast)):
-            capture = Capture(modules[0], recording.examples, recording.trains)
+            capture = Capture(modules[0].forward, recording.examples, recording.trains)
         reaches = {name: recording.reaches(member) for member, name in enumerate(group.names)}
         reaches = {name: reach for name, reach in reaches.items() if _is_like(reach, capture.interface.objects)}
         reaches[group.names[0]] = capture.interface.objects
@@ -162,9 +162,9 @@ class _Campaigns:
             result = search(capture, problem, self._options | {"budget": own_seconds}, None, self._parent)
         spot = Spot(*same, "left alone, as nothing beat it", result)
         for name in same.names if not is_reference(result.source) else ():
-            interface = capture.interface._replace(objects=reaches[name])
+            interface = capture.interface._replace(objects=reaches[name], is_forward=True)
             spot.kernels.append(
-                Kernel(self._model.get_submodule(name), result.kernel.plans, interface, None, self._tally)
+                Kernel(self._model.get_submodule(name), result.kernel.plans, interface, None, self._tally, True)
             )
         others = [name for name in group.names if name not in reaches]
         return [spot, *self.run([self._profile.group(others)] if others else [], seconds - own_seconds)]

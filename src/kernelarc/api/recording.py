@@ -81,7 +81,8 @@ class Recording:
         if shapes not in kept and len(kept) == MAX_SHAPES:  # the latest shows how far a cache grows
             kept.popitem()
             self.has_many_shapes = True
-        kept.setdefault(shapes, call)
+        if shapes not in kept or torch.is_grad_enabled():  # a reentrant checkpoint asks for gradients only later
+            kept[shapes] = call
         return is_new
 
     def reaches(self, member: int) -> dict[str, Any] | None:

@@ -22,6 +22,7 @@ class Rehearsal(NamedTuple):
     state: State  # once any caches are filled
     outline: Any  # how to rebuild what it returns; None if that is plain
     objects: dict[str, list[list[Path]]]  # the reach of each argument with state
+    is_forward: bool  # it is a module, and calling it does no more than its `forward`
     graph_outline: Any  # see runtime/in_graph.py
 
 
@@ -39,7 +40,9 @@ def state_of(function: Callable[..., Any]) -> State:
         raise InputError(str(error)) from error
 
 
-def _run(function: Callable[..., Any], state: State, examples: Sequence[Arguments], device: torch.device) -> _Run:
+def _run(
+    function: Callable[..., Any], state: State, examples: Sequence[Arguments], device: torch.device, call: Any = None
+) -> _Run:
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         copies.append((made := tensor.detach().clone(), made._version))
         return made
@@ -54,7 +57,7 @@ def _run(function: Callable[..., Any], state: State, examples: Sequence[Argument
         before = generators()
         for index, example in enumerate(examples):
             try:
-                seen.append(observe(function, objects.copied(example, copy), weights))
+                seen.append(observe(function, objects.copied(example, copy), weights, call))
             except InputError:
                 raise
             except Exception as error:
@@ -76,6 +79,7 @@ def _refuse_dropout(function: Callable[..., Any], state: State) -> None:
             )
 
 
+@torch.inference_mode(False)  # its tensors have no version counters
 def rehearse(function: Callable[..., Any], examples: Sequence[Arguments], device: torch.device) -> Rehearsal:
     _run(function, state_of(function), examples, device)
     run = _run(function, state := state_of(function), examples, device)
@@ -89,7 +93,10 @@ def rehearse(function: Callable[..., Any], examples: Sequence[Arguments], device
     reaches = {name: objects.reach_of([seen.uses[name] for seen in run.seen if name in seen.uses]) for name in names}
     results = [seen.returned for seen in run.seen]
     outline = _outline(results)
-    return Rehearsal(state, outline, reaches, None if run.updates or reaches else _graph_outline(results))
+    is_forward = isinstance(function, torch.nn.Module) and (
+        _run(function, state, examples[:1], device, function.forward).seen[0].work == run.seen[0].work
+    )
+    return Rehearsal(state, outline, reaches, is_forward, None if run.updates or reaches else _graph_outline(results))
 
 
 def _outline(results: Sequence[Any]) -> Any:

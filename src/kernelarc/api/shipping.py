@@ -78,8 +78,8 @@ def _spelled(value: Any) -> str:
 
 def _site(shipment: Shipment, plans: str) -> str:
     original = shipment.kernel.original
-    if isinstance(original, torch.nn.Module) and (original._forward_hooks or original._forward_pre_hooks):
-        raise InputError(f"{shipment.name or 'the module'} has hooks, which would run twice: optimise it without them")
+    if isinstance(original, torch.nn.Module) and not shipment.kernel.interface.is_forward:
+        raise InputError("the module's hooks or its `__call__` would run twice: optimise its `forward` instead")
     fields = "".join(f"            {k}={_spelled(v)},\n" for k, v in shipment.kernel.interface._asdict().items())
     structure = "".join(f"            {key!r}: {text!r},\n" for key, text in shipment.kernel.structure.items())
     return (

@@ -1,6 +1,5 @@
 """A campaign's result as a callable that stands in for the user's function."""
 
-import copy
 import functools
 import importlib.util
 import itertools
@@ -37,6 +36,7 @@ class Interface(NamedTuple):
     objects: dict[str, Any] = {}  # what it reads and writes of each argument with state
     autocast: torch.dtype | None = None
     trains: bool = False
+    is_forward: bool = False  # it does what a module's `forward` does, and so can take the place of that
     graph_outline: Any = None  # see in_graph.py
 
 
@@ -86,6 +86,7 @@ class Kernel:
         interface: Interface,
         structure: dict[str, str] | None = None,
         tally: Tally | None = None,
+        as_forward: bool = False,
     ) -> None:
         """`structure` is that of the original in the search, if it was another object."""
         functools.update_wrapper(self, original, updated=())
@@ -96,7 +97,8 @@ class Kernel:
         self._binder = Binder(original, interface.inputs, interface.constants)
         self._objects = [(interface.inputs.index(name), Reach(*paths)) for name, paths in interface.objects.items()]
         self._run = plans.solution and getattr(plans.solution, "forward" if interface.trains else "run")
-        self.state = State(original)
+        self._watch = functools.partial(State, original, is_forward=as_forward)
+        self.state = self._watch()
         found = structure_of(original, self.state)
         self.structure = structure or found
         self._difference = first_difference(self.structure, found)
@@ -110,16 +112,11 @@ class Kernel:
             return self.fall_back(returned, args, kwargs)
         return returned
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        """A copy of a model, for a moving average say, runs its own code."""
-        if self._is_installed():
-            return types.MethodType(type(self.original).forward, copy.deepcopy(self.original, memo))  # type: ignore[attr-defined]
-        return copy.deepcopy(self.original, memo)
-
     def __reduce__(self) -> Any:
-        """And so does a pickled one."""
+        """A copy of a model, for a moving average or a file, runs its own code."""
         if self._is_installed():
-            return functools.partial, (type(self.original).forward, self.original)  # type: ignore[attr-defined]
+            own = (type(self.original).forward, self.original)  # type: ignore[attr-defined]
+            return functools.partial, own, (own[0], own[1:], {}, {"stands_in": True})
         return functools.partial, (self.original,)
 
     def can_plan(self) -> bool:
@@ -128,7 +125,7 @@ class Kernel:
     def _weights(self) -> dict[str, torch.Tensor] | Refusal:
         weights = self.state.current_weights()
         if self._difference and weights is None:  # it may have become what it should be, by `eval()` say
-            state = State(self.original)
+            state = self._watch()
             difference = first_difference(self.structure, structure_of(self.original, state))
             self.state, self._difference, weights = state, difference, state.current_weights()
         if self._difference:

@@ -72,4 +72,5 @@ class Package:
     def _kernel(self, site: Site, original: Callable[..., Any]) -> Kernel:
         if site.plans not in self._plans:
             self._plans[site.plans] = Plans(self._folder / site.plans / "solution.py" if site.plans else None)
-        return Kernel(original, self._plans[site.plans], site.interface(), site.structure, self._tally)
+        is_module = isinstance(original, torch.nn.Module)
+        return Kernel(original, self._plans[site.plans], site.interface(), site.structure, self._tally, is_module)

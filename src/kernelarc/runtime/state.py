@@ -27,8 +27,8 @@ class TooMuchState(ValueError):
 
 
 def is_stand_in(value: Any) -> bool:
-    """A kernel, of this copy of the runtime or of another."""
-    return hasattr(type(value), "stands_in")
+    """A kernel, of this copy of the runtime or of another; or what a copied module has in its place."""
+    return hasattr(value if isinstance(value, functools.partial) else type(value), "stands_in")
 
 
 def is_own(module_name: str | None) -> bool:
@@ -60,7 +60,9 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 class State:
     """Tensors become the weights, which are read anew for every call. All else is watched for change."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, *, is_forward: bool = False) -> None:
+        """A module's `forward` runs inside its hooks, so those are then no part of it."""
+        self._unhooked = function if is_forward else None
         self._seen: set[int] = set()
         self._tensors: list[tuple[str, Place, torch.Tensor]] = []
         self.pinned: dict[int, torch.Tensor] = {}  # held where they cannot be replaced, as in a tuple
@@ -135,8 +137,8 @@ class State:
             for index, item in enumerate(value):
                 self._visit(item, _joined(path, index), depth + 1)
         elif isinstance(value, types.MethodType):
-            self._visit((value.__func__,), path, depth)
             self._visit(value.__self__, path, depth + 1)
+            self._visit((value.__func__,), path, depth)
         elif isinstance(value, functools.partial):
             self._visit(value.func, path, depth + 1)
             self._visit(value.keywords, path, depth + 1)
@@ -180,6 +182,7 @@ class State:
         if is_module:
             for part in ("_parameters", "_buffers", "_modules"):
                 self._visit_container(getattr(instance, part), path, depth)
+        if is_module and instance is not self._unhooked:
             self.containers += [(_joined(path, hooks), getattr(instance, hooks)) for hooks in _HOOKS]
         if is_module or own_classes or isinstance(instance, types.SimpleNamespace):
             for name, value in vars(instance).items():

@@ -7,11 +7,9 @@ OURS, EAGER, TORCH_COMPILE, START = "ours", "eager", "torch_compile", "start"
 BASELINE = "baseline"  # in place of an agent's name; the attempt's hypothesis says which
 TUNER, RECALL = "tuner", "recall"
 HOME = ""  # in place of a judge's name: the one in the campaign's own process
+UNLIMITED = -1  # as a remembered limit, since None there means that none was ever chosen
 
 
 def is_reserved(agent: str) -> bool:
     """An agent that a user names so gets a prefix."""
     return agent in (BASELINE, TUNER, RECALL, "campaign") or bool(re.fullmatch(r"(llm|command)-\d+", agent))
-
-
-UNLIMITED = -1  # as a remembered limit, since None there means that none was ever chosen
