@@ -132,6 +132,7 @@ def test_inside_a_full_graph_it_is_one_operator(imported, device):
     with torch.enable_grad():
         torch.compile(module, fullgraph=True, backend=backend)(x, 2.0)[1]["y"].sum().backward()
     assert "sigmoid" in graphs[-1] and module.up.weight.grad.any()
+    assert "sigmoid" in str(torch.export.export(module, (x, 2.0)).graph)
 
 
 def test_a_function_in_several_threads(imported):

@@ -25,7 +25,7 @@ from kernelarc.runtime.kernel import Kernel, Tally
 from kernelarc.runtime.package import install, uninstall
 
 LEAST_SHARE = 0.05  # of the time in submodules
-_PAIRS = 3
+_FEWEST_PAIRS, _MOST_PAIRS, _TIMING_SECONDS = 3, 15, 0.5
 
 
 @dataclasses.dataclass
@@ -197,22 +197,28 @@ def _put_back(spots: list[Spot], whole: WholeRun, checker: Checker) -> float:
         if not fault and (gain := _speedup(spot.kernels, whole)) < 1:
             fault = f"the whole run is {gain:.2f}x as fast"
         if fault:
-            uninstall(kernel.original for kernel in spot.kernels)
-            spot.kernels, spot.outcome = [], f"undone, since with it {fault}"
+            _undo(spot, fault)
         elif spot.result:
             falls_back = any(kernel.fallbacks for kernel in spot.kernels)
             spot.outcome = f"{spot.result.speedup['eager']:.2f}x eager" + ", but some calls have no plan" * falls_back
     kept = [kernel for spot in spots for kernel in spot.kernels]
-    speedup = _speedup(kept, whole) if kept else 1.0
+    if (speedup := _speedup(kept, whole) if kept else 1.0) < 1:  # so their gains, one by one, were noise
+        for spot in (spot for spot in spots if spot.kernels):
+            _undo(spot, f"and the others the whole run is {speedup:.2f}x as fast")
     for kernel in kept:
         kernel.fallbacks = kernel.tally.fallbacks = 0
-    return speedup
+    return max(speedup, 1.0)
+
+
+def _undo(spot: Spot, fault: str) -> None:
+    uninstall(kernel.original for kernel in spot.kernels)
+    spot.kernels, spot.outcome = [], f"undone, since with it {fault}"
 
 
 def _speedup(kernels: list[Kernel], whole: WholeRun) -> float:
     """By the best of a few runs, without and with them in turn. They are left in."""
-    without, within = [], []
-    for _ in range(_PAIRS):
+    without, within = list[float](), list[float]()
+    while len(without) < _FEWEST_PAIRS or (len(without) < _MOST_PAIRS and sum(without) < _TIMING_SECONDS):
         uninstall(kernel.original for kernel in kernels)
         without.append(whole().seconds)
         install(kernels)

@@ -18,17 +18,17 @@ def describe(value: Any) -> Hashable:
         if value.requires_grad and torch.is_grad_enabled():
             return "needs a gradient"
         if not value.is_cuda:
-            place = value.device.type
+            place = "cpu" if value.is_cpu else value.device.type
         elif (device := value.get_device()) == torch._C._cuda_getDevice():  # `current_device`, less its overhead
             place = _architecture(device)
         else:
             place = "another GPU"
         described = (place, value.dtype, tuple(value.shape))
         return described if value.is_contiguous() else (*described, value.stride())
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple(map(describe, value))
     if isinstance(value, dict):
-        return tuple((key, describe(item)) for key, item in value.items())
+        return tuple(zip(value, map(describe, value.values()), strict=True))
     return repr(value)  # tells 1 from 1.0 from True
 
 

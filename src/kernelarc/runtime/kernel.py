@@ -91,6 +91,8 @@ class Kernel:
         """`structure` is that of the original in the search, if it was another object."""
         functools.update_wrapper(self, original, updated=())
         self.__signature__ = signature_of(original)
+        if isinstance(original, torch.nn.Module):  # `torch.export` reads it
+            self.__code__ = getattr(type(original).forward, "__code__", None)
         self.original, self.interface, self.fallbacks = original, interface, 0
         self.number = in_graph.register(self)
         self.plans, self.tally = plans, tally or Tally()

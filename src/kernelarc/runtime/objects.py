@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import functools
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -32,16 +33,21 @@ def at(root: Any, path: Path) -> Any:
     return root
 
 
+@functools.cache
+def _spelled(value: torch.dtype | torch.device) -> str:
+    return (_DTYPE if isinstance(value, torch.dtype) else _DEVICE) + str(value).removeprefix("torch.")
+
+
 def as_plain(value: Any) -> Any:
     if isinstance(value, _PLAIN):
         return value
-    if isinstance(value, torch.dtype | torch.device):
-        return (_DTYPE if isinstance(value, torch.dtype) else _DEVICE) + str(value).removeprefix("torch.")
+    if isinstance(value, (torch.dtype, torch.device)):
+        return _spelled(value)
     if isinstance(value, _COLLECTIONS):
         return f"{_OBJECT}{type(value).__name__} of {len(value)}"
     if isinstance(value, enum.Enum):
         return f"{_OBJECT}{value!r}"
-    return _OBJECT + (value if isinstance(value, type | types.FunctionType) else type(value)).__qualname__
+    return _OBJECT + (value if isinstance(value, (type, types.FunctionType)) else type(value)).__qualname__
 
 
 def is_object(plain: Any) -> bool:
