@@ -20,9 +20,10 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
-# Pip would compile on one core.
+# Pip would compile on one core, and much that is never imported.
+UNUSED := /tests/|/pip/|/testing/_internal/|/transformers/models/|/ray/(rllib|data|serve|train|tune|llm)/
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib src || true  # a few files are for newer Pythons
+	$(BIN)/python -m compileall -qq -j 0 -x '$(UNUSED)' .venv/lib src || true  # a few files are for newer Pythons
 	touch $@

@@ -68,7 +68,9 @@ def python(*arguments, cwd):
     return finished.stdout
 
 
-def test_a_script_s_module_is_optimised_and_loads_where_the_script_is_not(device, tmp_path):
+def test_a_script_s_module_is_optimised_and_loads_where_the_script_is_not(device, tmp_path, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # a minute of C++, for both passes
     (home := tmp_path / "mes modèles").mkdir()
     (home / "helper.py").write_text("import torch\nSLOPE = 0.1\ndef activation(x):\n    return x.relu() + SLOPE * x")
     (home / "main.py").write_text(f"DEVICE = {str(device)!r}\n{SCRIPT}")

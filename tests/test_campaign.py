@@ -38,13 +38,13 @@ for batch, seq in [(1, 512), (2, 100), (1, 1)]:
 @pytest.fixture(scope="module")
 def demo(device, tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo") / "campaign"
-    options = ["--workloads", "1,2", "--device", device, "--budget", "10m", "--candidates", 22]
+    options = ["--workloads", "1,2", "--device", device, "--budget", "10m", "--candidates", 16]
     return folder, json_of("optimize", "demo", "--out", folder, *options)
 
 
 def test_all_agents_work_towards_one_measured_result(demo, device):
     _, summary = demo
-    assert summary["final"] and 0 < summary["candidates"] <= 22
+    assert summary["final"] and 0 < summary["candidates"] <= 16
     for_hopper = {"architecture-native", "instruction-level", "precision"} if device.type == "cuda" else set()
     working = {agent["name"] for agent in summary["agents"] if agent["candidates"]}
     assert working - for_hopper == {"fusion", "layout", "library", "tile-size"}

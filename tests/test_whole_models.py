@@ -82,6 +82,20 @@ def test_identical_layers_share_a_campaign_and_the_budget_follows_the_time(searc
         package.apply(Net(Slow()))
 
 
+def test_layers_that_would_differ_only_at_other_sizes_are_not_identical(searches):
+    class Windowed(Slow):
+        def __init__(self, number, window):
+            super().__init__()
+            self.number, self.window = number, window
+
+        def forward(self, x):
+            return super().forward(x) * (1 + (len(x) > self.window))
+
+    model = Net(Windowed(0, 10), Windowed(1, 20), Windowed(2, 10)).eval()
+    result = kernelarc.optimize_model(model, torch.no_grad()(lambda: model(torch.ones(3, 6) / 3)))
+    assert result.spots[0].names == ["layers.0", "layers.2"]
+
+
 def test_a_spot_that_spoils_or_slows_the_whole_is_undone(searches, monkeypatch):
     model, x, search = Net(Slow(), Slow()).eval(), torch.randn(3, 6), model_api.search
 

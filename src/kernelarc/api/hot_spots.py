@@ -3,12 +3,16 @@
 import collections
 import contextlib
 import functools
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
+
+from kernelarc.runtime.state import State
+from kernelarc.runtime.structure import structure_of
 
 _RUNS = 3  # the quickest counts
 
@@ -88,6 +92,15 @@ class Profile:
         if name in self._repeated or (name in self.shares and not holds_layers):
             return [name]
         return [spot for inner in self._called_within(name) for spot in self._spots(inner)]
+
+    def has_same_settings(self, first: str, other: str) -> bool:
+        """But for their numbers in the model. Another setting, such as a window, may matter only at other sizes."""
+        mine, theirs = (structure_of(self._modules[name], State(self._modules[name])) for name in (first, other))
+        steps = {int(b) - int(a) for a, b in zip(*(re.findall(r"\d+", name) for name in (first, other)), strict=False)}
+        differing = [
+            (mine.get(key, ""), theirs.get(key, "")) for key in mine | theirs if mine.get(key) != theirs.get(key)
+        ]
+        return all(a.isdecimal() and b.isdecimal() and int(b) - int(a) in steps for a, b in differing)
 
     def group(self, names: Sequence[str]) -> Group:
         return Group(list(names), sum(self.shares[name] for name in names))

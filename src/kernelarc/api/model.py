@@ -1,6 +1,5 @@
 """`kernelarc.optimize_model`: a campaign for each of a model's hot spots, and their results put back."""
 
-import contextlib
 import dataclasses
 import os
 import sys
@@ -151,7 +150,11 @@ class _Campaigns:
         with torch.autocast(device.type, recording.autocast, enabled=bool(recording.autocast)):
             capture = Capture(modules[0].forward, recording.examples, recording.trains)
         reaches = {name: recording.reaches(member) for member, name in enumerate(group.names)}
-        reaches = {name: reach for name, reach in reaches.items() if _is_like(reach, capture.interface.objects)}
+        reaches = {
+            name: reach
+            for name, reach in reaches.items()
+            if _is_like(reach, capture.interface.objects) and self._profile.has_same_settings(group.names[0], name)
+        }
         reaches[group.names[0]] = capture.interface.objects
         same = self._profile.group([name for name in group.names if name in reaches])
         own_seconds = seconds * same.share / group.share
@@ -172,9 +175,11 @@ class _Campaigns:
     def _problem(self, capture: Capture, has_many_shapes: bool, scratch: Path) -> Problem:
         """Over the declared ranges where they fit this layer, and otherwise over the sizes that were seen."""
         if self._ranges:
-            with contextlib.suppress(InputError):
+            try:
                 samples = sizes.plan_samples(capture.examples, self._ranges, None, is_generated=False)
                 return capture.problem(scratch, self._tolerance, samples=samples)
+            except InputError as cause:
+                print(f"`dynamic` does not fit this layer, so it keeps the sizes seen: {cause}", file=sys.stderr)
         samples = sizes.samples_as_seen(capture.examples) if has_many_shapes else []
         return capture.problem(scratch, self._tolerance, samples=samples)
 
