@@ -20,6 +20,7 @@ from kernelarc.guard.hearing import Rules
 from kernelarc.guard.judge import open_judge
 from kernelarc.guard.survey import take_survey
 from kernelarc.moves.space import Space
+from kernelarc.moves.watching import Sampler
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.reference import Reference
@@ -77,7 +78,8 @@ def space_of(problem, device, target=None, start=None, strict=False):
     reference = Reference(problem, device)
     survey = take_survey(reference)
     target = target or present_target(device)
-    return reference, Space(problem, reference.function, survey.shapes, survey.gated, target, start, strict=strict)
+    options = {"strict": strict, "sampler": Sampler(reference.module, survey.inputs.editable)}
+    return reference, Space(problem, reference.function, survey.shapes, survey.gated, target, start, **options)
 
 
 def load(candidate, folder):

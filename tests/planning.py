@@ -12,6 +12,7 @@ from kernelarc.api.search import Result
 from kernelarc.gpu.target import present_target
 from kernelarc.guard.survey import take_survey
 from kernelarc.moves.space import Space
+from kernelarc.moves.watching import Sampler
 from kernelarc.problem.model import Problem, Tolerance
 from kernelarc.problem.reference import Reference
 from kernelarc.runtime.kernel import Kernel
@@ -35,7 +36,8 @@ def planned_for(capture, problem):
     problem = Problem.model_validate_json(problem.model_dump_json()).model_copy(update={"files": problem.files})
     reference = Reference(problem, capture.device)
     survey = take_survey(reference)
-    space = Space(problem, reference.function, survey.shapes, survey.gated, present_target(capture.device))
+    target, sampler = present_target(capture.device), Sampler(reference.module, survey.inputs.editable)
+    space = Space(problem, reference.function, survey.shapes, survey.gated, target, sampler=sampler)
     return Planned(capture, reference, space)
 
 

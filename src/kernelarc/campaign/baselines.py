@@ -32,7 +32,7 @@ def judge_baselines(panel: Panel, ledger: Ledger, space: Space, *, has_start: bo
         and (failure := ledger.standings.baselines[TORCH_COMPILE].evidence.failure)
         and failure.status == "TIMEOUT"
     ):
-        space.withdraw("inductor")
+        space.spare_inductor_the_whole()
 
 
 def _judge_baseline(panel: Panel, ledger: Ledger, proposal: Proposal, patience: float) -> None:

@@ -20,8 +20,10 @@ from kernelarc.campaign.trial import try_out
 from kernelarc.gpu.target import present_target
 from kernelarc.guard.hearing import Rules
 from kernelarc.guard.judge import Judge, open_judge
+from kernelarc.guard.lock import Cost
 from kernelarc.moves.sources import is_authored
 from kernelarc.moves.space import Space, recipe_key
+from kernelarc.moves.watching import Sampler
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem
@@ -58,7 +60,9 @@ def opened(
     with open_judge(problem, device, rules := rules_of(store), preload_inductor=True, sharers=sharers) as judge:
         target, gated = present_target(device), judge.survey.gated
         demands = rules.precision == "strict", rules.constraints.deterministic
-        space = Space(problem, judge.reference.function, judge.shapes, gated, target, start, store.source, *demands)
+        sampler = Sampler(judge.reference.module, judge.survey.inputs.editable, lambda: judge.lock.turn(Cost()))
+        function = judge.reference.function
+        space = Space(problem, function, judge.shapes, gated, target, start, store.source, *demands, sampler)
         with budget.aside():  # the fork server is loading Inductor
             judge.launcher.wait_until_ready()
         setup_id = setups.find_setup(store, judge) or store.add_setup(setups.measure_setup(judge))
@@ -93,8 +97,9 @@ def _introduce(judge: Judge, ledger: Ledger, space: Space) -> None:
         *problem.notes,
         *judge.notes,
     ]
-    for cause in {program.untraced_because for program in space.programs} - {""}:
-        notes.append(f"the reference does not trace ({cause}), so only moves on the whole of it apply")
+    for cause, has_parts in {(program.untraced_because, program.has_parts) for program in space.programs}:
+        way = "moves apply to those parts of it that do" if has_parts else "only moves on the whole of it apply"
+        notes += [f"the reference does not trace ({cause}), so {way}"] * bool(cause)
     for note in notes:
         ledger.log("campaign", "note", note)
 

@@ -22,7 +22,7 @@ from kernelarc.moves.sources import source_in
 from kernelarc.moves.trace import structured
 from kernelarc.store.records import Knobs, Recipe
 
-BINDING = "binding"
+BINDING, WHOLE = "binding", "the whole reference"
 _MOST_GUESSES, _MOST_SCALARS = 64, 4
 
 
@@ -173,7 +173,7 @@ def bound_move(name: str, summary: str, family: Family, lossy: tuple[str, ...] =
         name,
         summary,
         functools.partial(_bind, family),
-        slot="the whole reference",
+        slot=WHOLE,
         runs_on=lambda target: target.has_bf16_cores,
         knobs=lambda programs: {BINDING: _bindings(family, programs), **family.knobs(programs[0].target)},
         lossy=lossy,

@@ -12,6 +12,7 @@ _ALONE = (
     "gpu.differentiable",
     "gpu.gate",
     "gpu.isolated",
+    "gpu.substitute",
     "kernels.attention.blocked",
     "kernels.attention.fused",
     "kernels.attention.masked",

@@ -8,7 +8,7 @@ from kernelarc.gpu.target import Target
 from kernelarc.guard.survey import Observation, Shape
 from kernelarc.moves import halves, trace
 from kernelarc.moves.formulas import NoFormula
-from kernelarc.moves.plan import Plan, write_plan
+from kernelarc.moves.plan import Plan, joined, write_plan
 from kernelarc.moves.program import Interface, Program
 from kernelarc.moves.spans import Span
 from kernelarc.problem.errors import one_line
@@ -60,17 +60,11 @@ class _Training(Form):
         later = [f"saved_{index}" for index in range(count)] + [f"cotangent_{index}" for index in carry]
         first = write_plan(f"{name}_forward", programs[0], parameters)
         second = write_plan(f"{name}_backward", programs[1], later)
-        joined = (
+        both = (
             f"{name} = differentiable(\n    {name}_forward,\n    {name}_backward,\n    needs={needs},\n"
             f"    kept={kept},\n    carry={carry},\n    otherwise=lambda *inputs: untuned(*inputs),\n)"
         )
-        return Plan(
-            "\n\n\n".join([first.source, second.source, joined]),
-            first.modules | second.modules | {"gpu.differentiable"},
-            first.files | second.files,
-            first.imports | second.imports,
-            first.definitions | second.definitions,
-        )
+        return joined(first, second, Plan(both, {"gpu.differentiable"}))
 
 
 def _program(function: Callable[..., Any], seen: Observation, target: Target, varying: bool) -> Program:

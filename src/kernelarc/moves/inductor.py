@@ -8,15 +8,17 @@ from kernelarc.moves.program import Program, is_tensor, value
 from kernelarc.moves.segments import compilable_runs
 from kernelarc.store.records import Knobs
 
+PARTS = "parts"
+
 
 def _knobs(programs: Sequence[Program]) -> KnobValues:
-    """Inductor's own option names. Each is off by default.
+    """Inductor's own option names, each off by default; and whether it gets only the parts that trace.
 
     Not `triton.multi_kernel`: in torch 2.11, what it compiles fails when another process loads it from the cache.
     """
     untraced = any(program.graph is None for program in programs)
     tensors = [value(node) for program in programs for node in program.nodes if is_tensor(node)]
-    knobs = {}
+    knobs = {PARTS: [True, False]} if any(program.has_parts for program in programs) else {}
     if programs[0].target.is_gpu:
         knobs["coordinate_descent_tuning"] = [False, True]
         knobs["max_autotune_pointwise"] = [False, True]
@@ -32,13 +34,14 @@ def _priors(programs: Sequence[Program]) -> list[Knobs]:
     tuned = [defaults | {"coordinate_descent_tuning": True}] if programs[0].target.is_gpu else []
     # Where a tolerance rests on the reference's roundings, nothing else can pass.
     rounded = [defaults | {"emulate_precision_casts": True}] if "emulate_precision_casts" in defaults else []
-    return [defaults, *tuned, *rounded]
+    whole = [defaults | {PARTS: False}] if PARTS in defaults else []
+    return [defaults, *tuned, *rounded, *whole]
 
 
 def _compile(program: Program, knobs: Knobs) -> bool:
-    if program.graph is not None and not compilable_runs(program):
+    if knobs.get(PARTS) and program.has_parts if program.graph is None else not compilable_runs(program):
         return False
-    program.compile_options = {name: on for name, on in knobs.items() if on}
+    program.compile_options = {name: on for name, on in knobs.items() if on and name != PARTS}
     return True
 
 

@@ -17,7 +17,7 @@ _RESHAPES = ("reshape", "narrow", "expand", "unsqueeze", "squeeze")
 _RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signature", "graphed", "compiled_copy", "run"}
 _RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "householder", "plan", "outputs", "PLANS", "TUNED_ON"}
 _RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward", "forward", "untuned", "differentiable"}
-_RESERVED |= {"RANGES", "Ranges", "Span", "key"}
+_RESERVED |= {"RANGES", "Ranges", "Span", "key", "substitute", "laid_out"}
 
 
 @dataclass
@@ -29,6 +29,16 @@ class Plan:
     files: dict[str, str] = field(default_factory=dict)
     imports: set[str] = field(default_factory=set)  # top-level modules among `files`
     definitions: dict[str, str] = field(default_factory=dict)
+
+
+def joined(*plans: Plan) -> Plan:
+    return Plan(
+        "\n\n\n".join(plan.source for plan in plans),
+        {module for plan in plans for module in plan.modules},
+        {path: text for plan in plans for path, text in plan.files.items()},
+        {module for plan in plans for module in plan.imports},
+        {name: text for plan in plans for name, text in plan.definitions.items()},
+    )
 
 
 def unique_name(wish: str, taken: set[str]) -> str:

@@ -11,6 +11,7 @@ from kernelarc.gpu.offline_triton import compile_only
 from kernelarc.gpu.target import SHARED_MEMORY, described_target
 from kernelarc.guard.survey import take_survey
 from kernelarc.moves.space import MOVES, Space
+from kernelarc.moves.watching import Sampler
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Problem, Record
@@ -41,7 +42,8 @@ def report_moves(problem: Problem, capability: int) -> list[MoveReport]:
     problem, target = problem.select([min(sizes, key=sizes.__getitem__)]), described_target(capability)
     reference = Reference(problem, target.device)
     survey, reports = take_survey(reference), []
-    space = Space(problem, reference.function, survey.shapes, survey.gated, target)
+    sampler = Sampler(reference.module, survey.inputs.editable)
+    space = Space(problem, reference.function, survey.shapes, survey.gated, target, sampler=sampler)
     for name, move in MOVES.items():
         if name not in space.knobs:
             reports.append(MoveReport(move=name, state="no match" if move.runs_on(target) else "withdrawn"))

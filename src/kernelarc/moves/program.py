@@ -59,6 +59,7 @@ class Program:
     has_varying_inputs: bool = False
     fills_the_device: bool = False
     spans_sizes: bool = False
+    has_parts: bool = False  # that trace, though it does not
     entry: str = "run"  # the function of the reference that it stands for
     contiguous_outputs: tuple[bool, ...] = ()  # as the reference returns them
     compile_options: dict[str, Any] | None = None  # Inductor's, if it compiles the ATen calls

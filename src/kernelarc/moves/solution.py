@@ -27,6 +27,7 @@ _NAMES = {
     "gpu.cuda_graph": "graphed",
     "gpu.compiled_copy": "compiled_copy",
     "gpu.isolated": "import_apart",
+    "gpu.substitute": "laid_out, substitute",
 }
 
 

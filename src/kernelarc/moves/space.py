@@ -27,12 +27,15 @@ from kernelarc.moves import (
     split_fp32,
     triton_gemm,
 )
+from kernelarc.moves.binding import BINDING, WHOLE
 from kernelarc.moves.forms import form_of, training_form_of
 from kernelarc.moves.move import KnobValues
+from kernelarc.moves.parted import with_parts
 from kernelarc.moves.plan import Plan, unique_name
 from kernelarc.moves.program import Program
 from kernelarc.moves.sources import source_in
 from kernelarc.moves.spans import Span
+from kernelarc.moves.watching import Sampler, Subject
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem
@@ -108,7 +111,9 @@ class Space:
         authored: Callable[[str], Candidate] | None = None,
         strict: bool = False,
         deterministic: bool = False,
+        sampler: Sampler | None = None,
     ) -> None:
+        """Without a `sampler`, a reference that does not trace is not searched for parts that do."""
         self._problem, self.shapes, self._target, self._deterministic = problem, shapes, target, deterministic
         self._start, self._authored, self.shape_count = start, authored, len(shapes)
         taken: set[str] = set()
@@ -121,6 +126,9 @@ class Space:
         self._gated = [index for index in gated if index < self._taken]
         self._spans = [Span(shape, self._taken) if shape.span else None for shape in shapes]
         self._forms = [make(function, *both, target, varying) for both in zip(shapes, self._spans, strict=True)]
+        if sampler and not problem.trains and self._needs_parts():
+            subject = Subject(problem, sampler)
+            self._forms = [with_parts(form, subject, shape) for form, shape in zip(self._forms, shapes, strict=True)]
         self.programs = [program for form in self._forms for program in form.programs]
         self.knobs: dict[str, KnobValues] = {}  # of the moves that apply
         self.priors: dict[str, list[Knobs]] = {}
@@ -138,6 +146,12 @@ class Space:
         if start:
             self.admit(START)
 
+    def _needs_parts(self) -> bool:
+        """Not if a family may take the whole: each try on a part runs the slow rest, which would eat its budget."""
+        wholes = [form.programs[0] for form in self._forms]
+        bound = [move for move in MOVES.values() if move.slot == WHOLE and move.runs_on(self._target)]
+        return any(whole.graph is None for whole in wholes) and not any(move.knobs(wholes)[BINDING] for move in bound)
+
     @property
     def operators(self) -> frozenset[str]:
         """Its structure, without names or sizes. Views and copies are left out, since they are a matter of style."""
@@ -150,6 +164,14 @@ class Space:
     def withdraw(self, move: str) -> None:
         self.knobs.pop(move, None)
         self.priors.pop(move, None)
+
+    def spare_inductor_the_whole(self) -> None:
+        """It took too long over that."""
+        if all(form.programs[0].has_parts for form in self._forms) and "inductor" in self.knobs:
+            self.knobs["inductor"] = {**self.knobs["inductor"], inductor.PARTS: [True]}
+            self.priors["inductor"] = [prior for prior in self.priors["inductor"] if prior[inductor.PARTS]]
+        else:
+            self.withdraw("inductor")
 
     def is_for_this_device(self, move: str) -> bool:
         return MOVES[move].runs_on(self._target)

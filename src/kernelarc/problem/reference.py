@@ -60,7 +60,7 @@ def _takes_three(function: Callable[..., Any]) -> bool:
 class Reference:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.problem, self.device = problem, device
-        self._module = import_source(problem.reference)
+        self.module = import_source(problem.reference)
         self._held: dict[tuple[str, str], torch.Tensor] = {}
         self.uncopied: list[Workload] = []  # those that leave their inputs alone, and have no room for a copy
         self.function = self._find("run")
@@ -69,7 +69,7 @@ class Reference:
         self._generator = self._find(problem.generator) if problem.generator else None
 
     def _find(self, name: str) -> Callable[..., Any]:
-        function: Callable[..., Any] | None = getattr(self._module, name, None)
+        function: Callable[..., Any] | None = getattr(self.module, name, None)
         if not callable(function):
             raise InputError(f"the reference of {self.problem.name} defines no function {name!r}")
         return function
@@ -78,7 +78,7 @@ class Reference:
         """As far as that is known without making the inputs."""
         if self.problem.origin == "kernelbench":
             with contextlib.suppress(Exception):  # its generator may read the values that it draws
-                return int(self._module.input_bytes())
+                return int(self.module.input_bytes())
         return sum(math.prod(spec.shape or ()) * getattr(torch, spec.dtype).itemsize for spec in workload.inputs)
 
     def draw(self, workload: Workload) -> list[Any]:

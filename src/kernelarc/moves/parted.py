@@ -1,0 +1,133 @@
+"""A reference whose parts have plans of their own, each behind a gate. Its other statements run as they are written."""
+
+import ast
+import dataclasses
+import itertools
+import pprint
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from kernelarc.guard.survey import Shape
+from kernelarc.moves.forms import Form, Rewrite
+from kernelarc.moves.liveness import Block
+from kernelarc.moves.parts import Part, find_parts
+from kernelarc.moves.plan import WIDTH, Plan, joined, unique_name, write_plan
+from kernelarc.moves.program import Program
+from kernelarc.moves.spelling import Speller
+from kernelarc.moves.statements import Body
+from kernelarc.moves.watching import Anatomy, Subject, with_blocks
+
+_ON_THE_WHOLE = {"inductor", "cuda_graph"}
+
+
+class Parted(Form):
+    """Its programs are the whole, and then the parts."""
+
+    def __init__(self, whole: Program, parts: Sequence[Part], body: Body, anatomy: Anatomy) -> None:
+        super().__init__(dataclasses.replace(whole, has_parts=True), *(part.program for part in parts))
+        self._parts, self._body, self._anatomy = parts, body, anatomy
+
+    def rewritten(self, rewrite: Rewrite) -> tuple[list[Program], set[str]]:
+        whole, *parts = (program.copy() for program in self.programs)
+        on_whole, on_parts = rewrite(whole), list(map(rewrite, parts))
+        around = set[str]()
+        if not whole.depends_on_data:  # then one graph can hold it all
+            around, on_parts = on_whole & {"cuda_graph"}, [applied - {"cuda_graph"} for applied in on_parts]
+        applied = set[str]().union(*on_parts)
+        if not applied or ("inductor" in on_whole and applied <= _ON_THE_WHOLE):
+            return [whole], on_whole
+        whole.captured = bool(around)
+        for part, moves in zip(parts, on_parts, strict=True):
+            part.graph, part.captured = part.graph if moves else None, "cuda_graph" in moves
+        return [whole, *parts], applied | around
+
+    def write(self, name: str, programs: Sequence[Program], parameters: Sequence[str]) -> Plan:
+        if len(programs) == 1:
+            return super().write(name, programs, parameters)
+        used = {
+            f"{name}_part_{index}": part._replace(program=program)
+            for index, (part, program) in enumerate(zip(self._parts, programs[1:], strict=True))
+            if program.graph is not None
+        }
+        body = self._body.source(f"{name}_body", list(used), self._with_parts(self._body.statements, used))
+        inner = f"substitute({self._anatomy.inner}, {name}_body({', '.join(used)}))"
+        function = self._anatomy.around.format(inner)
+        modules = {"gpu.substitute", *["gpu.cuda_graph"] * programs[0].captured}
+        last = f"{name} = graphed({function})" if programs[0].captured else f"{name} = {function}"
+        plans = [plan for both in used.items() for plan in self._gated(*both)]
+        return joined(*plans, Plan(body), Plan(last, modules))
+
+    def _with_parts(self, block: Block, used: dict[str, Part]) -> Block:
+        starts = {part.first: (name, part) for name, part in used.items() if part.block is block}
+        statements, at = list[ast.stmt](), 0
+        while at < len(block):
+            if at not in starts:
+                statements.append(with_blocks(block[at], lambda inner: self._with_parts(inner, used)))
+                at += 1
+                continue
+            name, part = starts[at]
+            run, at = block[at : part.end], part.end
+            taking = f"{', '.join(part.results)}, = {name}_made" if part.results else "pass"
+            choice: Any = ast.parse(f"if ({name}_made := {name}({', '.join(part.inputs)})) is not None: {taking}").body[
+                0
+            ]
+            choice.orelse = [statement for statement in run if statement not in self._body.definitions.values()]
+            statements += [*(statement for statement in run if statement not in choice.orelse), choice]
+        return statements
+
+    def _gated(self, name: str, part: Part) -> list[Plan]:
+        taken, device = {"weights", "made"}, part.program.target.device
+        names = {variable: unique_name(variable, taken) for variable in part.inputs}
+        # A plan takes its device from its tensors.
+        gated = {
+            names[variable]: seen.described for variable, seen in part.inputs.items() if not _is(seen.value, device)
+        }
+        lines = []
+        if part.weights:
+            gated["weights"] = tuple(part.weights.items())
+            lines += [
+                f"weights = {name}_weights.read()",
+                f"weights = {{name: weights[name] for name in {list(part.weights)}}}",
+            ]
+        parameters, made = [*names.values(), *["weights"] * bool(part.weights)], itertools.count()
+        results = _spelt(tuple(part.results.values()), made, device)
+        lines += [
+            f"if signature({', '.join(gated)}) != {name}_takes:",
+            "    return None",
+            f"made = {name}_plan({', '.join(parameters)})",
+            f"return {results}",
+        ]
+        expected = pprint.pformat(tuple(gated.values()), width=WIDTH - len(name) - 9, compact=True)
+        expected = expected.replace("\n", "\n" + " " * (len(name) + 9))
+        source = f"{name}_takes = {expected}\n\n\ndef {name}({', '.join(names.values())}):"
+        if part.weights:  # looked up now, since a kernel puts something else in the place of `reference`
+            source = f"{name}_weights = {self._anatomy.weights}\n{source}"
+        return [write_plan(f"{name}_plan", part.program, parameters), Plan("\n    ".join([source, *lines]))]
+
+
+def with_parts(form: Form, subject: Subject, shape: Shape) -> Form:
+    whole = form.programs[0]
+    if whole.graph is not None or whole.spans_sizes or whole.has_varying_inputs or whole.fills_the_device:
+        return form
+    parts = find_parts(subject, shape, whole.target)
+    return Parted(whole, parts, subject.body, subject.anatomy) if parts and subject.body else form
+
+
+def _spelt(value: Any, positions: Iterator[int], device: torch.device) -> str:
+    if isinstance(value, torch.Tensor):
+        made = f"made[{next(positions)}]"
+        return f"{made}.contiguous()" if value.is_contiguous() else f"laid_out({made}, {value.stride()})"
+    if _is(value, device):
+        return f"torch.empty(0, device={device.type!r}).device"
+    if type(value) in (list, tuple):
+        items = ", ".join(_spelt(item, positions, device) for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_spelt(item, positions, device)}" for key, item in value.items()) + "}"
+    return repr(value) if isinstance(value, torch.Size) else Speller({}, torch.device("meta")).value(value)
+
+
+def _is(value: Any, device: torch.device) -> bool:
+    return isinstance(value, torch.device) and value == device

@@ -1,0 +1,232 @@
+"""Finds the runs of statements that trace, in a reference that does not trace whole."""
+
+import ast
+import collections
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+
+from kernelarc.gpu.target import Target
+from kernelarc.guard.survey import Shape
+from kernelarc.moves import trace
+from kernelarc.moves.liveness import Block, blocks_in, loaded, written
+from kernelarc.moves.program import Program, may_alias, operation
+from kernelarc.moves.segments import body as calls_of
+from kernelarc.moves.statements import Body, Scope
+from kernelarc.moves.watching import Seen, Subject, is_plain, items_in, storages_in, tensors_in
+
+MAX_PARTS = 16
+_FEWEST_CALLS = 3  # with fewer, and none heavy, a gate and a compiled function cost more than they save
+_HEAVY = ("matmul", "linear", "addmm", "baddbmm", "einsum", "conv", "scaled_dot_product", "geqrf", "linalg_qr")
+
+
+class Part(NamedTuple):
+    block: Block
+    first: int
+    end: int
+    inputs: dict[str, Seen]
+    weights: dict[str, Any]  # as a gate sees them; they are its last input
+    results: dict[str, Any]  # as the statements really leave them; the program returns their tensors
+    program: Program
+
+
+class _Cut(NamedTuple):
+    """A place where a part could end."""
+
+    end: int
+    inputs: list[str]
+    results: list[str]
+    updates: bool
+
+
+class _Unknown(Exception):
+    """A variable whose looks may depend on the data."""
+
+
+def _outline(value: Any) -> list[Any]:
+    def shown(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return item.shape, item.dtype
+        return (type(item), len(item)) if isinstance(item, list | tuple | dict) else repr(item)
+
+    return list(map(shown, items_in(value)))
+
+
+def _stand_alone(results: list[Any], given: list[Any]) -> bool:
+    """Whether nothing shows if they are made anew: they share no container, and no element, with anything."""
+    containers = [id(item) for item in items_in([results, given]) if isinstance(item, list | dict)]
+    by_storage = collections.defaultdict(list)
+    for storage, tensor in zip(storages_in(results), tensors_in(results), strict=True):
+        by_storage[storage].append(tensor)
+    is_a_view = any(storage in by_storage for storage in storages_in(given))
+    return len(set(containers)) == len(containers) and not is_a_view and not any(map(_overlap, by_storage.values()))
+
+
+def _overlap(views: list[torch.Tensor]) -> bool:
+    if len(views) == 1 and views[0].permute(sorted(range(views[0].ndim), key=views[0].stride)[::-1]).is_contiguous():
+        return False
+    if len({view.itemsize for view in views}) > 1:
+        return True
+    layouts = [(view.shape, view.stride(), view.storage_offset()) for view in views]
+    size = views[0].untyped_storage().nbytes() // views[0].itemsize
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        marks = torch.zeros(size, dtype=torch.bool, device="cpu")
+        for layout in layouts:
+            marks.as_strided(*layout).fill_(True)
+        return int(marks.count_nonzero()) < sum(shape.numel() for shape, *_ in layouts)
+
+
+def _is_worthwhile(program: Program) -> bool:
+    calls = [
+        operation(node) for node in calls_of(program) if not may_alias(node) or operation(node) in ("to", "einsum")
+    ]
+    return len(list(filter(None, calls))) >= _FEWEST_CALLS or any(name.startswith(_HEAVY) for name in calls)
+
+
+class _Finder:
+    def __init__(self, subject: Subject, body: Body, shape: Shape, target: Target) -> None:
+        self._subject, self._body, self._seen, self._target = subject, body, shape.seen, target
+        self._points = subject.watch(body, shape.workloads[0], target.device)
+        has_weights = subject.weights and subject.weights.slots
+        self._weights: dict[str, torch.Tensor] = shape.seen.inputs[-1] if has_weights else {}
+        self._tainted: set[str] = set()  # by a statement that does not trace
+        self._barriers: set[ast.stmt] = set()
+        self._sizes = {1}  # those that no data affects
+        self._learn_sizes(shape.seen.inputs)
+
+    def _learn_sizes(self, value: Any) -> None:
+        for item in items_in(value):
+            self._sizes.update(item.shape if isinstance(item, torch.Tensor) else [item] * isinstance(item, int))
+
+    def _is_settled(self, name: str, value: Any) -> bool:
+        """A loop over data may well fill a tensor of a fixed size. Any number that it gives is data."""
+        return name not in self._tainted or all(
+            self._sizes.issuperset(leaf.shape) if isinstance(leaf, torch.Tensor) else not isinstance(leaf, int | float)
+            for leaf in items_in(value)
+        )
+
+    def _replacing(self, weights: dict[str, torch.Tensor]) -> AbstractContextManager[Any]:
+        return self._subject.weights.replaced(weights) if weights else contextlib.nullcontext()  # type: ignore[union-attr]
+
+    def parts_in(self, block: Block, stop: int) -> Iterator[Part]:
+        first = 0
+        while first < stop and (id(block), first) in self._points:
+            cuts, is_clean = self._rehearse(block, first, stop)
+            part = self._longest(block, first, cuts)
+            statements = block[first : part.end if part else first + 1]
+            if part or is_clean:
+                self._tainted -= written(statements)
+                after = self._points.get((id(block), first + len(statements)), {})
+                needed = written(statements) & self._body.needed_after[statements[-1]] & after.keys()
+                self._learn_sizes([after[name].value for name in needed])
+                yield from [part] if part and _is_worthwhile(part.program) else []
+            else:
+                yield from self._parts_inside(block[first], self._points[id(block), first])
+            first += len(statements)
+
+    def _parts_inside(self, statement: ast.stmt, known: dict[str, Seen]) -> Iterator[Part]:
+        grown = {name for name in loaded(statement) & known.keys() if isinstance(known[name].value, list | dict)}
+        tainted = self._tainted | written([statement]) | grown
+        for block in blocks_in(statement):
+            self._tainted = set(tainted)
+            yield from self.parts_in(block, len(block))
+        self._tainted = tainted
+
+    def _rehearse(self, block: Block, first: int, stop: int) -> tuple[list[_Cut], bool]:
+        """On fake tensors, for as long as that goes. Also says whether the first statement gives plain values."""
+        known, device = self._points[id(block), first], self._target.device
+        held: dict[str, tuple[list[Any], list[Any]]] = {}
+
+        def faked(value: Any) -> Any:
+            return pytree.tree_map_only(torch.Tensor, lambda tensor: trace.like(tensor, device), value)
+
+        def supply(name: str) -> Any:
+            if name not in known or not self._is_settled(name, known[name].value):
+                raise _Unknown
+            value = faked(known[name].value)
+            held[name] = list(items_in(value)), _outline(value)
+            return value
+
+        def is_intact(name: str) -> bool:
+            items, outline = held[name]
+            return outline == _outline(items[0]) and list(map(id, items)) == list(map(id, items_in(items[0])))
+
+        scope, cuts, is_clean = Scope(self._body, supply), [], False
+        mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+        with mode, trace.quiet(), torch.no_grad(), self._replacing(weights := faked(self._weights)):
+            for end in range(first + 1, stop + 1):
+                if not self._executes(block[end - 1], scope):
+                    break
+                results, after = scope.results(block[end - 1]), self._points.get((id(block), end), {})
+                is_known = all(is_plain(value, device) for value in [*results.values(), *scope.given.values()])
+                is_clean = is_clean or (is_known and end == first + 1)
+                given = [*scope.given.values(), *weights.values()]
+                updates = any(tensor._version for tensor in tensors_in(given))
+                storages = [storage for name in scope.given for storage in known[name].storages]
+                if updates and len(set(storages)) < len(storages):  # a trace takes its inputs to be distinct
+                    break
+                is_real = is_known and all(
+                    name in after and _outline(after[name].value) == _outline(value) for name, value in results.items()
+                )
+                if is_real and all(map(is_intact, held)) and _stand_alone(list(results.values()), given):
+                    cuts.append(_Cut(end, list(scope.given), list(results), updates))
+        return cuts, is_clean
+
+    def _executes(self, statement: ast.stmt, scope: Scope) -> bool:
+        if statement in self._barriers or not self._body.only_computes(statement):
+            return False
+        try:
+            with trace.Impatient():
+                scope.execute(statement)
+        except Exception as error:  # it stays as it is written
+            self._barriers.update([statement] * isinstance(error, trace.Untraceable))  # that took seconds to find
+            return False
+        return True
+
+    def _longest(self, block: Block, first: int, cuts: list[_Cut]) -> Part | None:
+        """If one does not trace, no longer one does."""
+        found, at = None, len(cuts) - 1
+        while cuts:
+            part = self._traced(block, first, cuts[at])
+            found, cuts = (part, cuts[at + 1 :]) if part else (found, cuts[:at])
+            at = len(cuts) // 2
+        return found
+
+    def _traced(self, block: Block, first: int, cut: _Cut) -> Part | None:
+        def statements(*values: Any) -> list[torch.Tensor]:
+            scope = Scope(self._body, dict(zip(cut.inputs, values, strict=False)).__getitem__)
+            with self._replacing(values[-1]):
+                for statement in block[first : cut.end]:
+                    scope.execute(statement)
+            return tensors_in([scope[name] for name in cut.results])
+
+        inputs = {name: self._points[id(block), first][name] for name in cut.inputs}
+        values, updates = [seen.value for seen in inputs.values()], cut.updates or self._seen.updates_inputs
+        program = trace.trace(statements, [*values, self._weights], self._target, updates=updates, varying=False)
+        described, weights = dict(self._seen.described[-1]) if self._weights else {}, {}
+        for node in program.nodes:
+            if node.op == "placeholder" and node.meta["path"][0].idx == len(inputs):
+                if node.users:
+                    name = node.meta["path"][1].key
+                    weights[name] = described[name]
+                else:
+                    node.graph.erase_node(node)
+        if not any(node.op == "placeholder" for node in program.nodes):
+            return None
+        after = self._points.get((id(block), cut.end), {})
+        return Part(block, first, cut.end, inputs, weights, {name: after[name].value for name in cut.results}, program)
+
+
+def find_parts(subject: Subject, shape: Shape, target: Target) -> list[Part]:
+    if not (body := subject.body):
+        return []
+    # What follows such a statement may read that state, and a trace would bake it in.
+    stop = next((at for at, one in enumerate(body.statements) if body.keeps_state(one)), len(body.statements))
+    found = _Finder(subject, body, shape, target).parts_in(body.statements, stop)
+    return [part for _, part in zip(range(MAX_PARTS), found, strict=False)]

@@ -1,0 +1,142 @@
+"""The function that does a reference's work, and what its variables look like between its statements in real runs."""
+
+import ast
+import collections
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelarc.gpu.gate import describe
+from kernelarc.gpu.substitute import substitute
+from kernelarc.guard.survey import skeleton
+from kernelarc.moves.liveness import Block, blocks_in
+from kernelarc.moves.statements import Body, body_of
+from kernelarc.problem.model import Problem
+
+_DRAWS, _VISITS, _MOST_ITEMS = 3, 8, 256
+_SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+Point = tuple[int, int]  # a block's identity, and a position in it
+
+
+class Sampler(NamedTuple):
+    module: ModuleType  # of the reference
+    draw: Callable[[int], list[Any]]  # a workload's inputs, which may be written to
+    turn: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext  # on the device
+
+
+class Anatomy(NamedTuple):
+    """Expressions that hold both here and in a plan."""
+
+    inner: str  # the user's own function or module
+    around: str = "{}"  # makes a `run` of another such function
+    weights: str = ""
+
+
+class Seen(NamedTuple):
+    value: Any  # tensors are on the meta device
+    described: Hashable
+    storages: list[int]  # of its tensors, the first time
+
+
+def items_in(value: Any) -> Iterator[Any]:
+    """Itself, and all that it holds."""
+    yield value
+    if isinstance(value, list | tuple | dict):
+        for item in itertools.chain(*value.items()) if isinstance(value, dict) else value:
+            yield from items_in(item)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [item for item in items_in(value) if isinstance(item, torch.Tensor)]
+
+
+def storages_in(value: Any) -> list[int]:
+    return [tensor.untyped_storage()._cdata for tensor in tensors_in(value)]
+
+
+def is_plain(value: Any, device: torch.device) -> bool:
+    """Whether a gate can tell it, and source can make its like."""
+    for count, item in enumerate(items_in(value)):
+        if isinstance(item, torch.Tensor):
+            fits = item.device == device and item.layout == torch.strided and not item.is_nested
+            fits = fits and not item.requires_grad and all(isinstance(size, int) for size in item.shape)
+        else:
+            fits = type(item) in (*_SCALARS, list, tuple, dict, torch.Size)
+        if not fits or count > _MOST_ITEMS:
+            return False
+    return True
+
+
+class Subject:
+    def __init__(self, problem: Problem, sampler: Sampler) -> None:
+        self._sampler, self.anatomy = sampler, Anatomy("reference.run")
+        if problem.origin == "function":
+            self.anatomy = Anatomy('reference.SAVED["function"]', "reference._calling({})", "reference._weights")
+        elif problem.origin == "kernelbench":
+            self.anatomy = Anatomy("reference.MODEL", "reference.calling({}, reference.WEIGHTS)", "reference.WEIGHTS")
+        elif hasattr(sampler.module, "task_reference"):
+            self.anatomy = Anatomy("reference.task_reference.ref_kernel")
+        self.weights = self._evaluate(self.anatomy.weights) if self.anatomy.weights else None
+        self.body = body_of(self._evaluate(self.anatomy.inner), _remembered(problem.reference))
+
+    def _evaluate(self, expression: str, **names: Any) -> Any:
+        return eval(expression, {"reference": self._sampler.module, **names})
+
+    def watch(self, body: Body, workload: int, device: torch.device) -> dict[Point, dict[str, Seen]]:
+        """At each point that every run passes, the plain variables that always look the same there."""
+        found: dict[Point, dict[str, Seen]] = {}
+        visits: list[collections.Counter[Point]] = []
+
+        def look(point: Point, values: dict[str, Any]) -> None:
+            if visits[-1][point] < _VISITS and not torch.is_autocast_enabled(device.type):
+                visits[-1][point] += 1
+                plain = {
+                    name: values[name] for name in body.variables & values.keys() if is_plain(values[name], device)
+                }
+                if point not in found:
+                    found[point] = {
+                        name: Seen(skeleton(value), describe(value), storages_in(value))
+                        for name, value in plain.items()
+                    }
+                for name, seen in list(found[point].items()):
+                    if name not in plain or describe(plain[name]) != seen.described:
+                        del found[point][name]
+
+        scope: dict[str, Any] = {}
+        exec(body.source("watched", ["plan_look", "plan_locals"], _with_looks(body.statements)), scope)
+        inner = substitute(self._evaluate(self.anatomy.inner), scope["watched"](look, locals))
+        run = self._evaluate(self.anatomy.around.format("inner"), inner=inner)
+        with self._sampler.turn():
+            for _ in range(_DRAWS):
+                visits.append(collections.Counter())
+                try:
+                    run(*self._sampler.draw(workload))
+                except Exception:  # the guard tells of a reference that fails
+                    return {}
+        return {point: seen for point, seen in found.items() if all(point in counts for counts in visits)}
+
+
+def with_blocks(statement: ast.stmt, change: Callable[[Block], Block]) -> ast.stmt:
+    changed: Any = copy.copy(statement)
+    if blocks := blocks_in(statement):
+        changed.body, changed.orelse = (block and change(block) for block in blocks)
+    return changed  # type: ignore[no-any-return]
+
+
+def _with_looks(block: Block) -> Block:
+    looks = [ast.parse(f"plan_look({(id(block), at)}, plan_locals())").body[0] for at in range(len(block) + 1)]
+    inner = [with_blocks(statement, _with_looks) for statement in block]
+    return [*itertools.chain(*zip(looks, inner, strict=False)), looks[-1]]
+
+
+def _remembered(reference: str) -> list[str]:
+    """A saved function's source is the second paragraph of its reference's first comment, and a module's the third."""
+    comment = itertools.takewhile(lambda line: line.startswith("#"), reference.splitlines())
+    text = "\n".join(line[2:] for line in comment)
+    return [text.split("\n\n", skipped)[-1] for skipped in (1, 2)]
