@@ -25,6 +25,12 @@ REFERENCES = {
         "return F.silu(x.matmul(w_weight.t())) * F.linear(x, v_weight)",
         {"merge_projections", "triton_gemm", "tma_gemm"},
     ),
+    "loop_of_products": (
+        MATRICES,
+        "ys = [F.linear(F.linear(x * i, w, bias).tanh(), w.T) for i, w in enumerate([w_weight, v_weight] * 2)]; "
+        "return ys[0], ys[1] * (ys[2] + ys[3] @ w_weight.T @ v_weight) / 64",
+        {"batch_products"},
+    ),
     "shared_product": (
         MATRICES,
         "y = x @ w_weight.T; return {'sum': (y + skip).tanh() / 2, 'parts': (y, y.mT)}",

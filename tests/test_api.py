@@ -54,6 +54,7 @@ print(json.dumps([str(result.folder), result.speedup, result.kernel.fallbacks]))
 """
 LATER = """
 import sys, torch, kernelarc
+assert kernelarc.load and "torch._dynamo" not in sys.modules
 kernel, (ids, expected) = kernelarc.load(sys.argv[1]), torch.load(sys.argv[2])
 with torch.no_grad():
     torch.testing.assert_close(kernel(ids, scale=0.5), expected, atol=1e-3, rtol=1e-3)

@@ -7,6 +7,7 @@ from test_moves import assert_equivalent, valid_openings
 
 from kernelarc.agents.builtin import BuiltInAgent
 from kernelarc.agents.strategy import built_in_strategies
+from kernelarc.gpu.target import described_target
 
 FORMS = ("direct_convolution", "patch_product", "channels_last")
 
@@ -63,3 +64,14 @@ def test_an_agent_starts_from_the_forms_under_inductor():
     _, space = space_for(body, inputs, torch.device("cpu"))
     bases = [BuiltInAgent(strategy, space, 0).first_line().base for strategy in built_in_strategies()]
     assert {"direct_convolution", "channels_last", "inductor"} in map(set, bases)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
+def test_patches_get_the_moves_of_a_product(tmp_path):
+    patches = problem(
+        "def run(x, w, b):\n    return F.conv2d(x, w, b, 4)", {"x": [2, 3, 16, 16], "w": [32, 3, 4, 4], "b": [32]}
+    )
+    reference, space = space_of(patches, torch.device("cpu"), described_target(90))
+    recipe = space.with_needs({"split_fp32": space.priors["split_fp32"][0]})
+    assert list(recipe) == ["patch_product", "split_fp32"] and space.is_valid(recipe)
+    assert_equivalent(reference, space, recipe, tmp_path)

@@ -3,6 +3,7 @@
 import ast
 import collections
 import contextlib
+import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -228,5 +229,5 @@ def find_parts(subject: Subject, shape: Shape, target: Target) -> list[Part]:
         return []
     # What follows such a statement may read that state, and a trace would bake it in.
     stop = next((at for at, one in enumerate(body.statements) if body.keeps_state(one)), len(body.statements))
-    found = _Finder(subject, body, shape, target).parts_in(body.statements, stop)
-    return [part for _, part in zip(range(MAX_PARTS), found, strict=False)]
+    found = _Finder(subject, body, shape, target).parts_in(body.statements, stop) if stop else ()
+    return list(itertools.islice(found, MAX_PARTS))

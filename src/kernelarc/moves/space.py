@@ -10,6 +10,7 @@ from kernelarc.gpu.target import Target
 from kernelarc.guard.survey import Shape
 from kernelarc.moves import (
     attention,
+    batching,
     convolution_forms,
     declared,
     hopper_gemm,
@@ -57,6 +58,7 @@ MOVES = {
         attention.SDPA,
         attention.BLOCKED_ATTENTION,
         merge.MERGE_PROJECTIONS,
+        batching.BATCH_PRODUCTS,
         layout.LAYOUT,
         split_fp32.SPLIT_FP32,
         hopper_gemm.HOPPER_GEMM,
@@ -73,6 +75,8 @@ MOVES = {
         scheduling.CUDA_GRAPH,
     )
 }
+# A graph may be possible only once the host no longer waits, and a product's moves once a convolution is a product.
+_OPENERS = ("no_host_sync", "patch_product")
 
 
 def recipe_key(recipe: Recipe) -> str:
@@ -132,19 +136,26 @@ class Space:
         self.programs = [program for form in self._forms for program in form.programs]
         self.knobs: dict[str, KnobValues] = {}  # of the moves that apply
         self.priors: dict[str, list[Knobs]] = {}
-        for name, move in MOVES.items():
-            if move.runs_on(target):
-                knobs = move.knobs(self.programs)
-                priors = move.priors(self.programs) if move.priors else [{k: values[0] for k, values in knobs.items()}]
-                if strict:  # the guard cannot tell precision where a checker decides
-                    knobs = {k: values[:1] if k in move.lossy else values for k, values in knobs.items()}
-                    priors = [prior for prior in priors if not move.loses_precision(prior, knobs)]
-                # A graph is often possible only once the host no longer waits for the device.
-                helped: Recipe = {"no_host_sync": {}} if name == "cuda_graph" and "no_host_sync" in self.knobs else {}
-                if any(self.is_valid(helped | self.with_needs({name: prior})) for prior in priors):
-                    self.knobs[name], self.priors[name] = knobs, priors
+        self._openers: dict[str, Recipe] = {}
+        starts: list[tuple[Recipe, Sequence[Program]]] = [({}, self.programs)]
+        for name in filter(self.is_for_this_device, MOVES):
+            if any(self._offer(name, *one, strict) for one in starts if one[1]) and name in _OPENERS:
+                first = {name: self.priors[name][0]}
+                starts.append((first, [one for shape in range(len(shapes)) for one in self._apply(first, shape)[0]]))
         if start:
             self.admit(START)
+
+    def _offer(self, name: str, first: Recipe, programs: Sequence[Program], strict: bool) -> bool:
+        """Makes a move part of the space, if it applies to `programs`, which are as `first` leaves them."""
+        knobs = (move := MOVES[name]).knobs(programs)
+        priors = move.priors(programs) if move.priors else [{k: values[0] for k, values in knobs.items()}]
+        if strict:  # the guard cannot tell precision where a checker decides
+            knobs = {k: values[:1] if k in move.lossy else values for k, values in knobs.items()}
+            priors = [prior for prior in priors if not move.loses_precision(prior, knobs)]
+        if applies := any(self.is_valid(first | self.with_needs({name: prior})) for prior in priors):
+            self.knobs[name], self.priors[name] = knobs, priors
+            self._openers[name] = first
+        return applies
 
     def _needs_parts(self) -> bool:
         """Not if a family may take the whole: each try on a part runs the slow rest, which would eat its budget."""
@@ -177,8 +188,9 @@ class Space:
         return MOVES[move].runs_on(self._target)
 
     def with_needs(self, recipe: Recipe) -> Recipe:
-        """With the moves that its own adjust, at their usual knobs."""
+        """With the moves that its own adjust or cannot apply without, at their usual knobs."""
         needed = [MOVES[name].needs for name in recipe if name in MOVES]
+        needed += [opener for name in recipe for opener in self._openers.get(name, ())]
         return {name: self.priors[name][0] for name in needed if name in self.priors} | recipe
 
     def loses_precision(self, recipe: Recipe) -> bool:

@@ -18,7 +18,7 @@ _METHODS |= {"add", "sub", "mul", "div", "neg", "pow", "exp", "log", "abs", "tan
 _METHODS |= {"sin", "cos", "clamp", "masked_fill", "softmax", "sum", "mean", "amax", "tril", "triu", "logical_not"}
 _METHODS |= {"flip"}
 _FUNCTIONS = dict.fromkeys(
-    ("cat", "stack", "addmm", "where", "layer_norm", "rms_norm", "einsum", "convolution"), "torch"
+    ("cat", "stack", "addmm", "bmm", "baddbmm", "where", "layer_norm", "rms_norm", "einsum", "convolution"), "torch"
 )
 _FUNCTIONS |= dict.fromkeys(("ones", "zeros", "full", "arange"), "torch")
 _FUNCTIONS |= dict.fromkeys(("linear", "gelu", "silu", "scaled_dot_product_attention"), "F")

@@ -34,13 +34,16 @@ def register(kernel: Any) -> int:
     return number
 
 
-@torch.compiler.assume_constant_result
 def _key(number: int, outline: Any, values: list[Any]) -> str:
     """Empty if the kernel has no plans for its original as that is now. Inductor's cache goes by this key too."""
     if not (kernel := _KERNELS[number]).can_plan():
         return ""
     _CALLS[key := _digest((outline, values, kernel.structure))] = (outline, list(values))
     return key
+
+
+# All that `torch.compiler.assume_constant_result` does, but for a second spent importing Dynamo.
+vars(_key)["_dynamo_marked_constant"] = True
 
 
 def call(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -21,7 +21,7 @@ NEAR = 1.02  # of the best recorded time
 class RecordedSpace(Space):
     def __init__(self, recording: Recording) -> None:
         self.knobs, self.priors, self.recording = dict(recording.knobs), recording.priors, recording
-        self.programs, self.shape_count = [], 1
+        self.programs, self.shape_count, self._openers = [], 1, {}
         self.seconds = {
             recipe_key(recording.recipes[index]): (microseconds or math.inf) / 1e6
             for index, microseconds in recording.microseconds.items()
