@@ -1,5 +1,6 @@
 """Shape gating: each shape's best behind one gate, judged again as a whole and measured for publication."""
 
+import collections
 import contextlib
 import dataclasses
 
@@ -22,6 +23,7 @@ _FIRST_HEURISTIC_RECIPE: Recipe = {"cublaslt": {"algorithm": 0}}
 _LOSSY = (
     "the knobs of {count} shapes trade precision within what the problem's inputs allow: --precision strict forbids it"
 )
+_SECOND_CHANCE = 0.2  # the lead that gives a baseline back a shape which one disturbed pass took from it
 _START_UP_SECONDS = 3.5  # new runners, and the first use of each library in them
 _INDUCTOR_SECONDS, _RELOAD_SECONDS = 2.0, 0.5  # its first use; and fetching one shape from its cache
 
@@ -49,14 +51,14 @@ class Closing:
         if ledger.tried.get(recipe_key(_FIRST_HEURISTIC_RECIPE)):
             self._rivals[FIRST_HEURISTIC] = Entrant(space.render(_FIRST_HEURISTIC_RECIPE), trusted=True)
         self._choices = [standings.holders[shape].recipe for shape in range(len(judge.shapes))]
-        self._yielded: set[tuple[int, str]] = set()
+        self._yielded = collections.Counter[tuple[int, str]]()
         self._notes: list[str] = []
 
     def run(self, stopped: str) -> tuple[Result, Candidate]:
         if TORCH_COMPILE in self._rivals:
             with self._ledger.budget.aside():
                 self._judge.compile(self._rivals[TORCH_COMPILE])
-        while True:  # every pass that does not end it gives up a recipe or a rival for good
+        while True:  # every pass that does not end it gives up a recipe, a rival or one of its two chances
             candidate = self._space.gate(self._choices)
             try:
                 measured, peaks, precision = self._measure(candidate)
@@ -158,13 +160,12 @@ class Closing:
             recipe = self._baselines[best]
             # Noise alone must not swap one baseline for another, nor may anything swap two of them for ever.
             margin = self._judge.margin if self._choices[shape] in self._baselines.values() else 0.0
-            is_faster = times[best] < times[OURS] * (1 - margin)
-            if is_faster and recipe != self._choices[shape] and (shape, best) not in self._yielded:
+            needed = {0: margin, 1: _SECOND_CHANCE}.get(self._yielded[shape, best], 1.0)
+            if times[best] < times[OURS] * (1 - needed) and recipe != self._choices[shape]:
                 self._choices[shape] = recipe
-                self._yielded.add((shape, best))
+                self._yielded[shape, best] += 1
         if self._choices == before and any(before):
             overall = self._ledger.standings.overall
             if overall({shape: found.times[EAGER] / found.times[OURS] for shape, found in enumerate(measured)}) < 1:
                 self._choices = [{} for _ in before]  # the gate itself costs more than the plans gain
-                self._baselines = {EAGER: {}}
         return self._choices != before

@@ -1,0 +1,33 @@
+"""Who gets a shape when the closing passes disagree. The times are made up."""
+
+from types import SimpleNamespace as Stub
+
+import pytest
+
+from kernelarc.campaign.closing import Closing
+from kernelarc.guard.judge import Measurement
+
+RECIPES = {"eager": {}, "torch_compile": {"torch_compile": {}}}
+
+
+@pytest.mark.parametrize(
+    ("passes", "expected"),
+    [
+        ([(5, 18, 7)], {"sdpa": {}}),
+        ([(9, 18, 7), (7, 18, 7)], RECIPES["torch_compile"]),
+        ([(9, 18, 7), (30, 18, 20), (18, 18, 7), (7, 18, 7)], RECIPES["torch_compile"]),  # one pass is disturbed
+        ([(9, 18, 7), (30, 18, 20), (18, 18, 17)], {}),
+        ([(9, 18, 7), (30, 18, 20), (18, 18, 7), (30, 18, 20), (18, 18, 7)], {}),  # it always comes to an end
+    ],
+)
+def test_a_shape_goes_to_a_baseline_that_runs_it_faster(passes, expected):
+    standings = Stub(
+        baselines={name: Stub(recipe=recipe) for name, recipe in RECIPES.items()},
+        baseline_times=RECIPES,
+        holders={0: Stub(recipe={"sdpa": {}})},
+        overall=lambda ratios: ratios[0],
+    )
+    closing = Closing(Stub(shapes=[0], margin=0.02), Stub(standings=standings, entrant=id, tried={}), None, False)
+    measured = [Measurement(dict(zip(("ours", *RECIPES), times, strict=True)), {}) for times in passes]
+    assert [closing._yield_to_baselines([one]) for one in measured] == [True] * (len(passes) - 1) + [False]
+    assert closing._choices == [expected]
