@@ -18,6 +18,7 @@ from kernelarc.campaign.lessons import OPERATORS
 from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.trial import try_out
 from kernelarc.gpu.target import present_target
+from kernelarc.guard.clocks import WALL
 from kernelarc.guard.hearing import Rules
 from kernelarc.guard.judge import Judge, open_judge
 from kernelarc.guard.lock import Cost
@@ -63,6 +64,8 @@ def opened(
         sampler = Sampler(judge.reference.module, judge.survey.inputs.editable, lambda: judge.lock.turn(Cost()))
         function = judge.reference.function
         space = Space(problem, function, judge.shapes, gated, target, start, store.source, *demands, sampler)
+        if judge.clock != WALL:
+            space.ignore_the_host()
         with budget.aside():  # the fork server is loading Inductor
             judge.launcher.wait_until_ready()
         setup_id = setups.find_setup(store, judge) or store.add_setup(setups.measure_setup(judge))

@@ -10,6 +10,7 @@ _ALONE = (
     "gpu.compiled_copy",
     "gpu.cublaslt",
     "gpu.differentiable",
+    "gpu.direct",
     "gpu.gate",
     "gpu.isolated",
     "gpu.substitute",

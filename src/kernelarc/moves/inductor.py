@@ -8,17 +8,19 @@ from kernelarc.moves.program import Program, is_tensor, value
 from kernelarc.moves.segments import compilable_runs
 from kernelarc.store.records import Knobs
 
-PARTS = "parts"
+PARTS, DIRECT = "parts", "direct"
 
 
 def _knobs(programs: Sequence[Program]) -> KnobValues:
-    """Inductor's own option names, each off by default; and whether it gets only the parts that trace.
+    """Whether it gets only the parts that trace, how its code is called, and its own options, each off by default.
 
     Not `triton.multi_kernel`: in torch 2.11, what it compiles fails when another process loads it from the cache.
     """
     untraced = any(program.graph is None for program in programs)
     tensors = [value(node) for program in programs for node in program.nodes if is_tensor(node)]
     knobs = {PARTS: [True, False]} if any(program.has_parts for program in programs) else {}
+    if any(program.graph is not None and not program.spans_sizes for program in programs):
+        knobs[DIRECT] = [False, True]
     if programs[0].target.is_gpu:
         knobs["coordinate_descent_tuning"] = [False, True]
         knobs["max_autotune_pointwise"] = [False, True]
@@ -35,13 +37,15 @@ def _priors(programs: Sequence[Program]) -> list[Knobs]:
     # Where a tolerance rests on the reference's roundings, nothing else can pass.
     rounded = [defaults | {"emulate_precision_casts": True}] if "emulate_precision_casts" in defaults else []
     whole = [defaults | {PARTS: False}] if PARTS in defaults else []
-    return [defaults, *tuned, *rounded, *whole]
+    direct = [defaults | {DIRECT: True}] if DIRECT in defaults else []
+    return [defaults, *direct, *tuned, *rounded, *whole]
 
 
 def _compile(program: Program, knobs: Knobs) -> bool:
     if knobs.get(PARTS) and program.has_parts if program.graph is None else not compilable_runs(program):
         return False
-    program.compile_options = {name: on for name, on in knobs.items() if on and name != PARTS}
+    program.compile_options = {name: on for name, on in knobs.items() if on and name not in (PARTS, DIRECT)}
+    program.is_direct = bool(knobs.get(DIRECT))
     return True
 
 

@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from kernelarc.moves import segments
-from kernelarc.moves.program import Kernel, Program, may_alias, operation, returned_nodes
+from kernelarc.moves.program import Kernel, Program, is_mutation, is_tensor, may_alias, operation, returned_nodes
 from kernelarc.moves.spelling import Speller
 
 WIDTH = 120
@@ -17,7 +17,7 @@ _RESHAPES = ("reshape", "narrow", "expand", "unsqueeze", "squeeze")
 _RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signature", "graphed", "compiled_copy", "run"}
 _RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "householder", "plan", "outputs", "PLANS", "TUNED_ON"}
 _RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward", "forward", "untuned", "differentiable"}
-_RESERVED |= {"RANGES", "Ranges", "Span", "key", "substitute", "laid_out"}
+_RESERVED |= {"RANGES", "Ranges", "Span", "key", "substitute", "laid_out", "compiled_directly"}
 
 
 @dataclass
@@ -55,6 +55,7 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
     modules |= {"gpu.cuda_graph"} if program.captured else set()
     if program.graph is not None:
         source = _Writer(name, program, parameters).source()
+        modules |= {"gpu.direct"} if "@compiled_directly" in source else set()
     else:
         function, entry = f"reference.{program.entry}", f"entry={program.entry!r}, " * (program.entry != "run")
         if program.compile_options is not None and program.spans_sizes:
@@ -124,9 +125,15 @@ class _Writer:
         return "\n\n\n".join([*self._helpers, _function(self._name, self._parameters, lines, decorators)])
 
     def _compiled(self, run: list[Node]) -> str:
+        program, reads = self._program, segments.reads(run)
+        takes_only_tensors = reads and all(map(is_tensor, reads + segments.results(run)))  # a number would be baked in
+        if program.is_direct and takes_only_tensors and not (program.spans_sizes or program.captured):
+            settings = ["mutates=True"] * any(map(is_mutation, run))
+            settings += [f"options={program.compile_options!r}"] * bool(program.compile_options)
+            return f"@compiled_directly({', '.join(settings)})"
         if not self._program.spans_sizes:
             return f"@torch.compile({_compile_settings(self._program)})"
-        moving = {at: node.meta["moving"] for at, node in enumerate(segments.reads(run)) if node.meta.get("moving")}
+        moving = {at: node.meta["moving"] for at, node in enumerate(reads) if node.meta.get("moving")}
         return f"@RANGES.compiled({moving}, {_compile_settings(self._program)})"
 
     def _unnest(self) -> list[str]:

@@ -63,6 +63,7 @@ class Program:
     entry: str = "run"  # the function of the reference that it stands for
     contiguous_outputs: tuple[bool, ...] = ()  # as the reference returns them
     compile_options: dict[str, Any] | None = None  # Inductor's, if it compiles the ATen calls
+    is_direct: bool = False  # Inductor's code is called without Dynamo
     captured: bool = False  # replayed as a CUDA graph
     files: dict[str, str] = field(default_factory=dict)  # generated modules that it calls
     definitions: dict[str, str] = field(default_factory=dict)  # module-level names that it reads

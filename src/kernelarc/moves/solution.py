@@ -23,6 +23,7 @@ if (_folder := str(Path(__file__).resolve().parent)) not in sys.path:
 _NAMES = {
     "gpu.gate": "signature",
     "gpu.differentiable": "differentiable",
+    "gpu.direct": "compiled_directly",
     "gpu.ranges": "Ranges, Span",
     "gpu.cuda_graph": "graphed",
     "gpu.compiled_copy": "compiled_copy",

@@ -41,7 +41,7 @@ from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem
 from kernelarc.store.names import START, TORCH_COMPILE
-from kernelarc.store.records import Knobs, Recipe
+from kernelarc.store.records import Knob, Knobs, Recipe
 
 # In the order in which a recipe applies them: structure first, then kernels, then how the rest is run.
 MOVES = {
@@ -176,11 +176,19 @@ class Space:
         self.knobs.pop(move, None)
         self.priors.pop(move, None)
 
+    def _hold(self, move: str, knob: str, value: Knob) -> None:
+        if knob in self.knobs.get(move, {}):
+            self.knobs[move] = {**self.knobs[move], knob: [value]}
+            self.priors[move] = [prior for prior in self.priors[move] if prior[knob] == value]
+
+    def ignore_the_host(self) -> None:
+        """For a clock that does not count its time."""
+        self._hold("inductor", inductor.DIRECT, False)
+
     def spare_inductor_the_whole(self) -> None:
         """It took too long over that."""
-        if all(form.programs[0].has_parts for form in self._forms) and "inductor" in self.knobs:
-            self.knobs["inductor"] = {**self.knobs["inductor"], inductor.PARTS: [True]}
-            self.priors["inductor"] = [prior for prior in self.priors["inductor"] if prior[inductor.PARTS]]
+        if all(form.programs[0].has_parts for form in self._forms):
+            self._hold("inductor", inductor.PARTS, True)
         else:
             self.withdraw("inductor")
 

@@ -1,0 +1,96 @@
+"""Inductor's code without Dynamo's checks, which the shape gate has already made."""
+
+import functools
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+Way = Callable[[list[torch.Tensor]], Any]  # from the tensors in the inputs to the result
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    """Pytree would take as long as the checks that are saved."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple, dict)):
+            found += _tensors(value.values() if isinstance(value, dict) else value)
+    return found
+
+
+def _maker(result: Any, places: dict[int, int]) -> Callable[[list[Any]], Any]:
+    """Of its like, from the tensors at those places."""
+    if isinstance(result, torch.Tensor):
+        return operator.itemgetter(places[id(result)])
+    if isinstance(result, dict):
+        keyed = {key: _maker(item, places) for key, item in result.items()}
+        return lambda tensors: {key: make(tensors) for key, make in keyed.items()}
+    if isinstance(result, list | tuple):
+        kind, makers = type(result), [_maker(item, places) for item in result]
+        return lambda tensors: kind([make(tensors) for make in makers])
+    return lambda _: result
+
+
+class _Learner:
+    """Sees in one call through Dynamo which inputs its graph takes, and where the graph's outputs go."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        self._options, self._calls = options, list[tuple[Any, Any, Any]]()
+        self._function = function
+
+    def _backend(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        code = torch._inductor.compile(graph, examples, dict(self._options))
+
+        def noted(*taken: Any) -> Any:
+            self._calls.append((code, taken, made := code(*taken)))
+            return made
+
+        return noted
+
+    def first_call(self, inputs: Sequence[Any]) -> tuple[Any, Way | None]:
+        # One tensor may come twice now, and two the next time.
+        distinct = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
+        settings: Any = {"dynamic": False, "fullgraph": True, "disable": torch._dynamo.config.disable}
+        with torch.no_grad():
+            result = torch.compile(self._function, backend=self._backend, **settings)(*distinct)
+        calls, self._calls = self._calls, []
+        if not calls:  # compiling is switched off, for now
+            return result, None
+        [(code, taken, made)], given = calls, _tensors(distinct)
+        places = {id(tensor): place for place, tensor in enumerate([*given, *made])}
+        order, make = [list(map(id, given)).index(id(tensor)) for tensor in taken], _maker(result, places)
+        return result, lambda tensors: make([*tensors, *code(*[tensors[place] for place in order])])
+
+
+def _is_in_a_mode() -> bool:
+    return bool(torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack())
+
+
+def compiled_directly(*, mutates: bool = False, options: dict[str, Any] | None = None) -> Callable[..., Any]:
+    """`torch.compile`, for a function that is called at one signature, on tensors that need no gradient."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        ways, lock, learner = dict[int, Way | None](), threading.Lock(), _Learner(function, options or {})
+
+        @functools.wraps(function)
+        def call(*inputs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling() or _is_in_a_mode():
+                return function(*inputs)
+            tensors = _tensors(inputs)
+            if mutates and len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors):
+                return function(*inputs)  # the code takes an update to show in no other input
+            if not (way := ways.get(device := tensors[0].get_device())):
+                with lock:
+                    if not (way := ways.get(device)):
+                        result, ways[device] = learner.first_call(inputs)
+                        return result
+            return way(tensors)
+
+        return call
+
+    return decorate

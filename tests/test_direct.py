@@ -1,0 +1,69 @@
+"""Inductor's code, called without Dynamo. Where only the calling is at stake, the graph stands in for that code."""
+
+import pytest
+import torch
+from helpers import load, space_of
+from references import reference_problem
+from test_moves import assert_equivalent
+
+from kernelarc.gpu.direct import compiled_directly
+
+
+@pytest.fixture
+def graph_calls(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: lambda *given: calls.append(1) or graph(*given))
+    return calls
+
+
+def test_later_calls_do_not_pass_through_dynamo(device, tmp_path):
+    reference, space = space_of(reference_problem("gated").select([0]), device)
+    recipe = {"merge_projections": {}, "inductor": {"direct": True}}
+    assert_equivalent(reference, space, recipe, tmp_path)
+    run, inputs = load(space.render(recipe), tmp_path).run, reference.draw(reference.problem.workloads[0])
+    first = run(*inputs)
+    torch._dynamo.reset()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(again := run(*inputs), first) and again is not first
+
+
+def test_inputs_and_outputs_keep_their_places(graph_calls):
+    def function(unused, pair, scale, weights):
+        total = weights["b"] - pair[1] * scale + pair[0] / weights["a"]
+        return {"twice": (total, total), "given": [pair[1], None], "size": 3}
+
+    compiled, same = compiled_directly()(function), torch.rand(3)
+    for a, b, c, d in ([same] * 4, torch.rand(4, 3)):
+        inputs = torch.zeros(1), (a, b), 2.0, {"a": c, "b": d}
+        torch.testing.assert_close(compiled(*inputs), function(*inputs))
+    assert len(graph_calls) == 2
+
+
+def test_shared_memory_and_autocast_run_the_function_itself(graph_calls):
+    compiled, x = compiled_directly(mutates=True)(lambda a, b: a.add_(1) @ b), torch.zeros(2, 2)
+    assert compiled(x, torch.ones(2, 2)).tolist() == [[2, 2]] * 2
+    assert compiled(x, x.T).tolist() == [[8, 8]] * 2
+    with torch.autocast("cpu"):
+        assert compiled(x, torch.ones(2, 2)).dtype == torch.bfloat16
+    assert len(graph_calls) == 1
+
+
+def test_it_runs_where_compiling_is_switched_off(graph_calls):
+    compiled = compiled_directly()(lambda x: x + 1)
+    with torch._dynamo.config.patch(disable=True):
+        assert [compiled(torch.tensor(start)).item() for start in (1, 5)] == [2, 6] and not graph_calls
+    assert compiled(torch.tensor(7)) == 8 and graph_calls
+
+
+def test_only_a_search_that_counts_the_host_s_time_tries_it():
+    space = space_of(reference_problem("gated").select([0]), torch.device("cpu"))[1]
+    assert [prior["direct"] for prior in space.priors["inductor"]] == [False, True]
+    space.ignore_the_host()
+    assert space.priors["inductor"] == [{"direct": False}] and space.knobs["inductor"]["direct"] == [False]
+
+
+@pytest.mark.parametrize("name", ["reads_back", "updates_input", "shared_product"])
+def test_plans_that_read_back_update_or_nest(name, graph_calls, tmp_path):
+    reference, space = space_of(reference_problem(name).select([0]), torch.device("cpu"))
+    assert_equivalent(reference, space, {"inductor": {"direct": True}}, tmp_path)
+    assert len(graph_calls) == 2
