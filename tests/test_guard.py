@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import assert_verdict, candidate, judge_for, problem
 
+from kernelarc.guard.arena import Arena
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import check_with
 from kernelarc.guard.hearing import Entrant
@@ -233,3 +234,11 @@ def test_a_slow_round_does_not_take_the_search_s_time_for_the_closing(judge):
         return judge.measuring_seconds(4)
 
     assert estimate_after(HONEST) == estimate_after(running("time.sleep(0.2); return right(x, w)", "import time")) > 0
+
+
+def test_memory_is_shared_on_a_python_built_as_conda_s_is(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    arena = Arena(8, torch.device("cpu"))
+    arena.bytes.fill_(7)
+    assert os.pread(arena.fds[0], 9, 0) == b"\7" * 8 and not os.get_inheritable(arena.fds[0])
+    arena.close()

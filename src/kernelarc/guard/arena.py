@@ -1,5 +1,6 @@
 """Memory that the judge and one runner share: CUDA IPC on a GPU, otherwise a file in memory."""
 
+import ctypes
 import mmap
 import os
 import threading
@@ -13,6 +14,7 @@ from kernelarc.guard.wire import Message
 from kernelarc.problem.errors import MachineError
 
 CONTEXT_BYTES = 3 << 29  # a runner's context, its libraries and the L2 flush
+_MFD_CLOEXEC = 1
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
@@ -24,6 +26,14 @@ def _checked(reply: tuple[Any, ...]) -> Any:
 def _device_bytes(pointer: Any, size: int) -> torch.Tensor:
     interface = {"shape": (size,), "typestr": "|u1", "data": (int(pointer), False), "version": 2}
     return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+
+
+def _file_in_memory() -> int:
+    """Through the C library, since conda's Python is built without `os.memfd_create`."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kernelarc-arena", _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def _host_bytes(fd: int, size: int) -> torch.Tensor:
@@ -45,7 +55,7 @@ class Arena:
             self.bytes = _device_bytes(self._pointer, size)
             self.invitation["handle"] = bytes(_checked(driver.cuIpcGetMemHandle(self._pointer)).reserved).hex()
         else:
-            self.fds = [os.memfd_create("kernelarc-arena")]
+            self.fds = [_file_in_memory()]
             os.ftruncate(self.fds[0], size)
             self.bytes = _host_bytes(self.fds[0], size)
 
