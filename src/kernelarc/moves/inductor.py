@@ -12,7 +12,7 @@ PARTS, DIRECT = "parts", "direct"
 
 
 def _knobs(programs: Sequence[Program]) -> KnobValues:
-    """Whether it gets only the parts that trace, how its code is called, and its own options, each off by default.
+    """Whether it gets only the parts that trace, how its code is called, and Inductor's own options by their names.
 
     Not `triton.multi_kernel`: in torch 2.11, what it compiles fails when another process loads it from the cache.
     """
@@ -42,7 +42,8 @@ def _priors(programs: Sequence[Program]) -> list[Knobs]:
 
 
 def _compile(program: Program, knobs: Knobs) -> bool:
-    if knobs.get(PARTS) and program.has_parts if program.graph is None else not compilable_runs(program):
+    is_left_to_its_parts = program.has_parts and knobs.get(PARTS)
+    if is_left_to_its_parts or (program.graph is not None and not compilable_runs(program)):
         return False
     program.compile_options = {name: on for name, on in knobs.items() if on and name not in (PARTS, DIRECT)}
     program.is_direct = bool(knobs.get(DIRECT))

@@ -186,7 +186,7 @@ class Space:
         self._hold("inductor", inductor.DIRECT, False)
 
     def spare_inductor_the_whole(self) -> None:
-        """It took too long over that."""
+        """For a reference that `torch.compile` could not compile in time."""
         if all(form.programs[0].has_parts for form in self._forms):
             self._hold("inductor", inductor.PARTS, True)
         else:
