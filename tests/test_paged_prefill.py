@@ -12,12 +12,14 @@ from kernelarc import ops
 from kernelarc.kernels.attention import paged, paged_hopper, plain
 
 SMALL, WIDE, HOPPER = paged.Config(16, 16, 2), paged.Config(16, 64, 2), paged.Config(16, 16, 2, hopper=True)
+SHARERS = {"tiles": 0, "few keys": 1, "shared keys": 2}
 
 
-@pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("tiles", "few keys"))])
+@pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in SHARERS)])
 def each(request, monkeypatch):
     """The configuration of each kernel, whatever the count of keys."""
-    monkeypatch.setattr(paged_hopper, "has_few_keys", lambda *_: request.param == "few keys")
+    monkeypatch.setattr(paged_hopper, "has_few_keys", lambda *_: bool(SHARERS.get(request.param)))
+    monkeypatch.setattr(paged_hopper, "sharers_for", lambda *_: SHARERS.get(request.param, 0))
     return SMALL if request.param == "triton" else HOPPER
 
 
@@ -171,9 +173,9 @@ def test_the_host_never_waits():
     assert_right(result, inputs, 0.2, last)
 
 
-@pytest.mark.parametrize("is_few", [False, True])
+@pytest.mark.parametrize("sharers", SHARERS.values())
 @pytest.mark.parametrize(
     "form", [(torch.bfloat16, torch.int32, 128, 4, 8, 1), (torch.float16, torch.int64, 40, 1, 9, 16)]
 )
-def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(is_few, form):
-    assert spilled_bytes(paged_hopper.kernel(is_few, *form)) <= 16
+def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(sharers, form):
+    assert spilled_bytes(paged_hopper.kernel(sharers, *form)) <= 16

@@ -173,7 +173,7 @@ def attention(
     if not out.numel():
         return out, lse
     group, listed = heads // kv_heads, len(kv_indices) if pages else 0
-    has_few_keys = paged_hopper.has_few_keys(listed * page, kv_heads, group)
+    has_few_keys = paged_hopper.has_few_keys(listed * page, requests, kv_heads, group)
     config = config or usual_config(queries * group // max(requests, 1), size, has_few_keys)
     scale = size**-0.5 if scale is None else scale
     if isinstance(scale, Tensor) and scale.device != q.device:

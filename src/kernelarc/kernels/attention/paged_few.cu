@@ -2,10 +2,11 @@
 //
 // A listed key is the last that at most one query sees. So a warp is given a key, and eight heads: it reads its pages
 // together with the offsets, and then the query together with the keys and values. That makes two waits in all.
+// Each further chunk of keys adds a wait, so where requests are long, two warps (SHARERS) divide a query's chunks.
 #include "../cuda/from_registers.cuh"
 #include "paged_batch.cuh"
 
-constexpr int CHUNK = 16, WARPS = 4, THREADS = 32 * WARPS, OCTETS = (GROUP + 7) / 8;
+constexpr int CHUNK = 16, WARPS = 4, THREADS = 32 * WARPS, OCTETS = (GROUP + 7) / 8, OWNERS = WARPS / SHARERS;
 constexpr int K_LOADS = (UNITS + 3) / 4, V_LOADS = (UNITS + 7) / 8;  // of one row, by each thread that shares it
 
 DEVICE void add_product(float (&sums)[4], uint4 a, uint2 b) {
@@ -28,7 +29,8 @@ DEVICE Pair pair_of(uint4 unit, int i) { return i == 0 ? unit.x : i == 1 ? unit.
 struct Heads {
     const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
     uint4 q[K_LOADS];
-    float peak = MINUS_INFINITY, total = 0, sums[V_LOADS][4][4] = {};
+    alignas(16) float sums[V_LOADS][4][4] = {};
+    float peak = MINUS_INFINITY, total = 0;
 
     DEVICE int own_key(int i) const { return i / 2 * 8 + 2 * member + i % 2; }
     DEVICE float of_summed_head(float value, int i) const { return __shfl_sync(WARP, value, 8 * member + 4 * i); }
@@ -66,6 +68,30 @@ struct Heads {
         }
     }
 
+    // The first of a query's two warps, which has a key, adds the other's sums.
+    DEVICE void join(int owner, bool is_second) {
+        __shared__ float4 handed[OWNERS][4 * V_LOADS + 1][32];
+        const auto place = [&](int at) -> float4& { return handed[owner][at][threadIdx.x % 32]; };
+        const auto four = [&](int at) -> float4& { return reinterpret_cast<float4&>(sums[at / 4][at % 4]); };
+        if (is_second) {
+            UNROLL for (int at = 0; at < 4 * V_LOADS; ++at) place(at) = four(at);
+            place(4 * V_LOADS) = {peak, total};
+        }
+        asm volatile("bar.sync %0, 64;" ::"r"(owner + 1) : "memory");
+        if (is_second) return;
+        const float own_peak = peak, other_peak = place(4 * V_LOADS).x;
+        peak = fmaxf(own_peak, other_peak);
+        const float kept = power_of_two(own_peak - peak), added = power_of_two(other_peak - peak);
+        total = total * kept + place(4 * V_LOADS).y * added;
+        const float2 even = {of_summed_head(kept, 0), of_summed_head(added, 0)};
+        const float2 odd = {of_summed_head(kept, 1), of_summed_head(added, 1)};
+        UNROLL for (int at = 0; at < 4 * V_LOADS; ++at) {
+            const float4 own = four(at), other = place(at);
+            four(at) = {own.x * even.x + other.x * even.y, own.y * odd.x + other.y * odd.y,
+                        own.z * even.x + other.z * even.y, own.w * odd.x + other.w * odd.y};
+        }
+    }
+
     DEVICE void store(const Arguments& given, int place, int count) {
         total = sum_in_quad(total);
         if (member == 0 && quad < count) given.lse[place + quad] = (peak + __log2f(total)) * given.lse_factor;
@@ -81,33 +107,33 @@ struct Heads {
     }
 };
 
-// For each warp: the query whose last key is `first_last` + warp, or -1; and the first key of its request.
-DEVICE int2 find_query(const Arguments& given, int first_last, int warp) {
-    __shared__ int2 found[WARPS];
-    if (threadIdx.x < WARPS) found[threadIdx.x] = {-1, 0};
+// For each owner: the query whose last key is `first_last` + owner, or -1; and the first key of its request.
+DEVICE int2 find_query(const Arguments& given, int first_last, int owner) {
+    __shared__ int2 found[OWNERS];
+    if (threadIdx.x < OWNERS) found[threadIdx.x] = {-1, 0};
     __syncthreads();
     _Pragma("unroll 1") for (int request = threadIdx.x; request < given.requests; request += THREADS) {
         const Span span = span_of(given, request);
-        UNROLL for (int other = 0; other < WARPS; ++other) {
+        UNROLL for (int other = 0; other < OWNERS; ++other) {
             const int query = span.end + first_last + other - span.first_page * PAGE - span.keys;
             if (span.first <= query && query < span.end) found[other] = {query, span.first_page * PAGE};
         }
     }
     __syncthreads();
-    return {uniform(found[warp].x), uniform(found[warp].y)};
+    return {uniform(found[owner].x), uniform(found[owner].y)};
 }
 
 DEVICE void attend(const Arguments& given, int block) {
     const int warp = uniform(threadIdx.x / 32), octet = block % OCTETS, kv_head = block / OCTETS % KV_HEADS;
-    const int first_last = block / (OCTETS * KV_HEADS) * WARPS;
+    const int first_last = block / (OCTETS * KV_HEADS) * OWNERS, owner = warp / SHARERS, sharer = warp % SHARERS;
     const auto listed = [&](int key) {
         return unsigned(key) < given.listed * PAGE ? __ldg(given.kv_indices + key / PAGE) : 0;
     };
-    int start = first_last + warp + 1 - CHUNK;
+    int start = first_last + owner + 1 - (sharer + 1) * CHUNK;
     Index page = listed(start + threadIdx.x % CHUNK);
-    const auto [query, first_key] = find_query(given, first_last, warp);
+    const auto [query, first_key] = find_query(given, first_last, owner);
     // Between them, the warps ask for every key and value at once.
-    if (const int key = first_last + warp; threadIdx.x % CHUNK == CHUNK - 1 && key < given.listed * PAGE) {
+    if (const int key = first_last + owner; !sharer && threadIdx.x % CHUNK == CHUNK - 1 && key < given.listed * PAGE) {
         const Strided& cache = threadIdx.x % 32 < CHUNK ? given.k : given.v;
         const uint4* row = cache.start + cache.of_key(clamped(page, 0, given.pages - 1), key, kv_head);
         UNROLL for (int unit = 0; unit < UNITS; unit += 8) prefetch(row + unit);
@@ -116,13 +142,14 @@ DEVICE void attend(const Arguments& given, int block) {
     Heads heads;
     const int first_head = kv_head * GROUP + octet * 8, count = GROUP - octet * 8;
     load_row<4>(heads.q, given.q, given.q.of_query(query, first_head + min(heads.quad, count - 1)), heads.member);
-    _Pragma("unroll 1") for (; start + CHUNK > first_key; start -= CHUNK) {
+    _Pragma("unroll 1") for (; start + CHUNK > first_key; start -= SHARERS * CHUNK) {
         const int key = start + threadIdx.x % CHUNK, known = clamped(page, 0, given.pages - 1);
-        page = listed(key - CHUNK);
+        page = listed(key - SHARERS * CHUNK);
         const unsigned k_offset = given.k.of_key(known, key, kv_head), v_offset = given.v.of_key(known, key, kv_head);
         heads.add_chunk(given, k_offset, v_offset, first_key - start);
     }
-    heads.store(given, query * HEADS + first_head, count);
+    if constexpr (SHARERS > 1) heads.join(owner, sharer);
+    if (!sharer) heads.store(given, query * HEADS + first_head, count);
 }
 
 // Those of up to 32 queries that see no key.
@@ -150,7 +177,7 @@ DEVICE void clear(const Arguments& given, int from, int count) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 3) void attend_to_few(const __grid_constant__ Arguments given) {
-    const int clearer = blockIdx.x - (given.listed * PAGE + WARPS - 1) / WARPS * KV_HEADS * OCTETS;
-    if (clearer < 0) return attend(given, blockIdx.x);
+    const int clearer = blockIdx.x - (given.listed * PAGE + OWNERS - 1) / OWNERS * KV_HEADS * OCTETS;
+    if (clearer < 0) return attend(given, SHARERS > 1 ? -1 - clearer : blockIdx.x);  // the longest first
     clear(given, clearer * given.cleared, min(given.cleared, given.queries - clearer * given.cleared));
 }
