@@ -117,7 +117,7 @@ def test_a_graph_follows_inputs_that_move_or_change_and_keeps_no_copy_of_them(fu
     torch.testing.assert_close(replay(*draws[2]), function(*draws[2]))
     misaligned = torch.randn(2048 * 2048 + 1, device="cuda", dtype=torch.bfloat16)[1:].view(2048, 2048)
     torch.testing.assert_close(replay(misaligned, *draws[0][1:]), function(misaligned.clone(), *draws[0][1:]))
-    assert list(_Capture(function, draws[0]).copies) == [2]
+    assert list(_Capture(function, draws[0], updates=False).copies) == [2]
 
 
 @pytest.mark.gpu
@@ -133,3 +133,25 @@ def test_a_graph_reads_new_inputs_and_leaves_old_outputs_alone():
     inputs = [torch.randn(64, device="cuda") for _ in range(3)]
     outputs = [double(x) for x in inputs]
     torch.testing.assert_close(outputs, [x * 2 for x in inputs])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_relocated", [True, False])
+def test_a_graph_updates_the_caller_s_inputs_once_a_call(is_relocated):
+    def step(x, mean, variance, count, cache):
+        cache.index_copy_(0, count % 4, x[:1] if is_relocated else x.clone()[:1])
+        count.add_(1)
+        return torch.nn.functional.batch_norm(x, mean, variance, training=True), cache
+
+    def draw():
+        floats = [torch.rand(shape, device="cuda") for shape in ((64, 8), (8,), (8,), (4, 8))]
+        return [*floats[:3], torch.zeros(1, dtype=torch.long, device="cuda"), floats[3]]
+
+    replay, misaligned = graphed(step, updates=True), torch.rand(9, device="cuda")[1:]
+    for inputs in (first := draw(), first, draw(), [first[0], misaligned, *first[2:]]):
+        expected = step(*(copies := [tensor.clone() for tensor in inputs]))
+        with torch.inference_mode():
+            found = replay(*inputs)
+        torch.testing.assert_close([found, inputs], [expected, copies])
+        assert found[1] is inputs[4]
+    assert bool(_Capture(step, draw(), updates=True).relocations) == is_relocated

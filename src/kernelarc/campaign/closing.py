@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 
 from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.libraries import with_libraries
 from kernelarc.guard import sanitizer
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import unusable_reference
@@ -51,6 +52,7 @@ class Closing:
         if ledger.tried.get(recipe_key(_FIRST_HEURISTIC_RECIPE)):
             self._rivals[FIRST_HEURISTIC] = Entrant(space.render(_FIRST_HEURISTIC_RECIPE), trusted=True)
         self._choices = [standings.holders[shape].recipe for shape in range(len(judge.shapes))]
+        self._libraries: list[Recipe] = []
         self._yielded = collections.Counter[tuple[int, str]]()
         self._notes: list[str] = []
 
@@ -58,6 +60,9 @@ class Closing:
         if TORCH_COMPILE in self._rivals:
             with self._ledger.budget.aside():
                 self._judge.compile(self._rivals[TORCH_COMPILE])
+        if self._judge.reference.problem.origin == "function" and self._judge.rules.objective == "wall":
+            found = with_libraries(self._judge, self._ledger, self._space, self._choices)
+            self._libraries, self._choices = [recipe for recipe in found if recipe not in self._choices], found
         while True:  # every pass that does not end it gives up a recipe, a rival or one of its two chances
             candidate = self._space.gate(self._choices)
             try:
@@ -160,6 +165,7 @@ class Closing:
             recipe = self._baselines[best]
             # Noise alone must not swap one baseline for another, nor may anything swap two of them for ever.
             margin = self._judge.margin if self._choices[shape] in self._baselines.values() else 0.0
+            margin = self._judge.margin / 2 if self._choices[shape] in self._libraries else margin
             needed = {0: margin, 1: _SECOND_CHANCE}.get(self._yielded[shape, best], 1.0)
             if times[best] < times[OURS] * (1 - needed) and recipe != self._choices[shape]:
                 self._choices[shape] = recipe

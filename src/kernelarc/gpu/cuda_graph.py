@@ -7,88 +7,124 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from .nests import share_memory, tensors_in
 from .relocation import NotRelocatable, Relocations
 
 _ALIGNMENT = 256
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def _can_move(tensor: torch.Tensor) -> bool:
+def _can_move(tensor: Tensor) -> bool:
     """Only what can hold NaN, with which a relocation is tried."""
     return tensor.is_cuda and tensor.is_floating_point() and tensor.itemsize > 1
 
 
-def _as_captured(tensor: torch.Tensor) -> torch.Tensor:
-    """Kernels were chosen for a clone's strides and alignment."""
-    is_dense = tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
-    return tensor if is_dense and tensor.data_ptr() % _ALIGNMENT == 0 else tensor.clone()
+def _view(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if len(targets) == 1:
+        targets[0].copy_(sources[0])
+    elif targets:
+        torch._foreach_copy_(targets, sources)
 
 
 class _Capture:
-    def __init__(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
-        copies = pytree.tree_map_only(torch.Tensor, torch.clone, inputs)
+    """Inputs are known by their positions among all tensors."""
+
+    def __init__(self, function: Callable[..., Any], inputs: tuple[Any, ...], updates: bool) -> None:
+        given, own = tensors_in(inputs), tensors_in(copies := pytree.tree_map_only(Tensor, torch.clone, inputs))
+        versions = [copy._version for copy in own]
         function(*copies)  # compilation and lazy set-up cannot be captured
+        # A batch norm's update leaves the version as it is, and another may leave the values.
+        self.written = [
+            at for at, copy in enumerate(own * updates) if copy._version != versions[at] or not copy.equal(given[at])
+        ]
         self.graph = torch.cuda.CUDAGraph(keep_graph=True)
         with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
-            self.outputs = function(*copies)
+            self.outputs, self.structure = pytree.tree_flatten(function(*copies))
         self.graph.instantiate()
-        self.copies = dict(enumerate(_tensors(copies)))  # of the inputs that are copied in, by position
-        self.moved = [position for position, copy in self.copies.items() if _can_move(copy)]
-        self.relocations = self._relocate(_tensors(inputs)) if self.moved else None
-        for position in self.moved if self.relocations else ():
-            del self.copies[position]
+        self.handed_back = self._find_updated_inputs(own)
+        # Kernels were chosen for a clone's strides and alignment.
+        self.relaid = {at for at, copy in enumerate(own) if copy.stride() != given[at].stride()}
+        self.copies = dict(enumerate(own))  # of the inputs that are copied in
+        self.moved = [at for at, copy in enumerate(own) if _can_move(copy)]
+        self.relocations: Relocations | None = None
+        if self.moved:
+            self._relocate(given, own)
 
-    def _relocate(self, inputs: Sequence[torch.Tensor]) -> Relocations | None:
+    def _find_updated_inputs(self, own: Sequence[Tensor]) -> dict[int, int]:
+        """Among the outputs."""
+        views, found = {_view(own[at]): at for at in self.written}, {}
+        storages = {own[at].untyped_storage().data_ptr() for at in self.written}
+        for place, output in enumerate(self.outputs):
+            if isinstance(output, Tensor) and output.numel() and output.untyped_storage().data_ptr() in storages:
+                if _view(output) not in views:
+                    raise RuntimeError("a graph cannot return a view of an input that it updates")
+                found[place] = views[_view(output)]
+        return found
+
+    def _relocate(self, given: Sequence[Tensor], own: Sequence[Tensor]) -> None:
         """If the graph, pointed at the caller's inputs, gives the same bits with NaN in the place of its own."""
-        own = [self.copies[position] for position in self.moved]
-        given = [_as_captured(inputs[position]) for position in self.moved]
-        try:
-            relocations = Relocations(self.graph, own)
-        except NotRelocatable:
-            return None
-        expected = _tensors(self._replay())
+
+        def effects() -> list[Tensor]:
+            spared = [tensor.clone() if at in self.written else tensor for at, tensor in enumerate(given)]
+            return tensors_in(pytree.tree_leaves(self(spared))) + [spared[at] for at in self.written]
+
         with contextlib.suppress(NotRelocatable):
-            relocations.point_at(given)
-            for copy in own:
-                copy.fill_(torch.nan)
-            if all(map(torch.equal, _tensors(self._replay()), expected)):
-                return relocations
+            relocations, expected = Relocations(self.graph, [own[at] for at in self.moved]), effects()
+            self.relocations = relocations
+            for at in self.moved:
+                self.copies.pop(at).fill_(torch.nan)
+            if all(map(torch.equal, effects(), expected)):
+                return
+        self.relocations, self.copies = None, dict(enumerate(own))
         self.graph.instantiate()
-        return None
 
-    def _replay(self) -> Any:
-        self.graph.replay()
-        return pytree.tree_map_only(torch.Tensor, torch.clone, self.outputs)
-
-    def __call__(self, inputs: tuple[Any, ...]) -> Any:
-        tensors = _tensors(inputs)
+    def __call__(self, given: list[Tensor]) -> Any:
+        used = self.copies  # in the place of the caller's
+        _copy(list(used.values()), [given[at] for at in used])
         if self.relocations:
-            given = [_as_captured(tensors[position]) for position in self.moved]  # clones live until the launch
-            self.relocations.point_at(given)
-        if self.copies:
-            torch._foreach_copy_(list(self.copies.values()), [tensors[position] for position in self.copies])
-        return self._replay()
+            addresses = [given[at].data_ptr() for at in self.moved]
+            for index, at in enumerate(self.moved):
+                if addresses[index] % _ALIGNMENT or at in self.relaid:
+                    used = used | {at: given[at].clone()}
+                    addresses[index] = used[at].data_ptr()
+            self.relocations.point_at(addresses)
+        self.graph.replay()
+        if self.written:
+            _copy([given[at] for at in self.written if at in used], [used[at] for at in self.written if at in used])
+            torch.autograd.graph.increment_version([given[at] for at in self.written])
+        results = [
+            given[self.handed_back[place]] if place in self.handed_back
+            else output.clone() if isinstance(output, Tensor) else output
+            for place, output in enumerate(self.outputs)
+        ]  # fmt: skip
+        return results[0] if self.structure.is_leaf() else self.structure.unflatten(results)
 
 
-def graphed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function called at one signature that leaves its inputs alone.
+def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[..., Any]:
+    """For a function called at one signature, that leaves its inputs alone unless it `updates` them.
 
     The graph is pointed at each call's inputs, or else they are copied in. Outputs are copied out, for the caller.
     """
-    captures: dict[tuple[int, torch.cuda.Stream], _Capture] = {}
+    captures: dict[tuple[int, int, int], _Capture] = {}
 
     @functools.wraps(function)
     def replay(*inputs: Any) -> Any:
-        if torch.cuda.is_current_stream_capturing():
+        given, device = tensors_in(inputs), torch._C._cuda_getDevice()
+        if torch.cuda.is_current_stream_capturing() or (updates and share_memory(given)):
             return function(*inputs)
-        owner = (threading.get_ident(), torch.cuda.current_stream())
+        owner = (threading.get_ident(), device, torch._C._cuda_getCurrentRawStream(device))
         if owner not in captures:
-            captures[owner] = _Capture(function, inputs)
-        return captures[owner](inputs)
+            with torch.inference_mode(False), torch.no_grad():  # its copies serve calls in any mode
+                captures[owner] = _Capture(function, inputs, updates)
+        return captures[owner](given)
 
     return replay
+
+
+graphed_with_updates = functools.partial(graphed, updates=True)

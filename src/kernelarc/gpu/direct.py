@@ -1,7 +1,6 @@
 """Inductor's code without Dynamo's checks, which the shape gate has already made."""
 
 import functools
-import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,31 +8,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from .nests import maker, outline_of, share_memory, tensors_in
+
 Way = Callable[[list[torch.Tensor]], Any]  # from the tensors in the inputs to the result
-
-
-def _tensors(values: Any) -> list[torch.Tensor]:
-    """Pytree would take as long as the checks that are saved."""
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple, dict)):
-            found += _tensors(value.values() if isinstance(value, dict) else value)
-    return found
-
-
-def _maker(result: Any, places: dict[int, int]) -> Callable[[list[Any]], Any]:
-    """Of its like, from the tensors at those places."""
-    if isinstance(result, torch.Tensor):
-        return operator.itemgetter(places[id(result)])
-    if isinstance(result, dict):
-        keyed = {key: _maker(item, places) for key, item in result.items()}
-        return lambda tensors: {key: make(tensors) for key, make in keyed.items()}
-    if isinstance(result, list | tuple):
-        kind, makers = type(result), [_maker(item, places) for item in result]
-        return lambda tensors: kind([make(tensors) for make in makers])
-    return lambda _: result
 
 
 class _Learner:
@@ -61,13 +38,13 @@ class _Learner:
         calls, self._calls = self._calls, []
         if not calls:  # compiling is switched off, for now
             return result, None
-        [(code, taken, made)], given = calls, _tensors(distinct)
+        [(code, taken, made)], given = calls, tensors_in(distinct)
         places = {id(tensor): place for place, tensor in enumerate([*given, *made])}
-        order, make = [list(map(id, given)).index(id(tensor)) for tensor in taken], _maker(result, places)
+        order, make = [list(map(id, given)).index(id(tensor)) for tensor in taken], maker(outline_of(result, places))
         return result, lambda tensors: make([*tensors, *code(*[tensors[place] for place in order])])
 
 
-def _is_in_a_mode() -> bool:
+def is_in_a_mode() -> bool:
     return bool(torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack())
 
 
@@ -79,11 +56,11 @@ def compiled_directly(*, mutates: bool = False, options: dict[str, Any] | None =
 
         @functools.wraps(function)
         def call(*inputs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or _is_in_a_mode():
+            if torch.compiler.is_dynamo_compiling() or is_in_a_mode():
                 return function(*inputs)
-            tensors = _tensors(inputs)
-            if mutates and len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors):
-                return function(*inputs)  # the code takes an update to show in no other input
+            tensors = tensors_in(inputs)
+            if mutates and share_memory(tensors):
+                return function(*inputs)
             if not (way := ways.get(device := tensors[0].get_device())):
                 with lock:
                     if not (way := ways.get(device)):

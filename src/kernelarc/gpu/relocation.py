@@ -67,6 +67,14 @@ class _KernelNode:
                         yield _Site(ctypes.c_uint64.from_buffer(words, 8 * position), index, word - span.start)
 
 
+def _copied(node: Any, kind: Any) -> list[int]:
+    if kind == _NodeType.CU_GRAPH_NODE_TYPE_MEMCPY:
+        copy = _checked(driver.cuGraphMemcpyNodeGetParams(node))
+        return [int(copy.srcDevice), int(copy.dstDevice)]
+    is_filling = kind == _NodeType.CU_GRAPH_NODE_TYPE_MEMSET
+    return [int(_checked(driver.cuGraphMemsetNodeGetParams(node)).dst)] if is_filling else []
+
+
 class Relocations:
     """Of an instantiated graph that was captured on `inputs`, which are dense and do not overlap."""
 
@@ -76,22 +84,24 @@ class Relocations:
             driver.CUgraphExec(graph.raw_cuda_graph_exec()),
         )
         spans = [range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in inputs]
-        self._readers: list[tuple[_KernelNode, list[_Site]]] = []
+        self._addresses = [span.start for span in spans]
+        self._sites: list[list[tuple[_KernelNode, _Site]]] = [[] for _ in spans]  # of each input
         for node in _checked(driver.cuGraphGetNodes(handle, driver.cuGraphGetNodes(handle)[2])):
             kind = _checked(driver.cuGraphNodeGetType(node))
             if kind == _NodeType.CU_GRAPH_NODE_TYPE_KERNEL:
-                if sites := list((kernel := _KernelNode(node)).sites(spans)):
-                    self._readers.append((kernel, sites))
-            elif kind == _NodeType.CU_GRAPH_NODE_TYPE_MEMCPY:
-                source = int(_checked(driver.cuGraphMemcpyNodeGetParams(node)).srcDevice)
-                if any(source in span for span in spans):
-                    raise NotRelocatable("the copy engine reads an input")
+                for site in (kernel := _KernelNode(node)).sites(spans):
+                    self._sites[site.input].append((kernel, site))
+            elif any(address in span for address in _copied(node, kind) for span in spans):
+                raise NotRelocatable("the copy engine reads or writes an input")
 
-    def point_at(self, inputs: Sequence[torch.Tensor]) -> None:
+    def point_at(self, addresses: list[int]) -> None:
         """Launches that are already queued keep their addresses. Weights that stay put cost no call."""
-        addresses = [tensor.data_ptr() for tensor in inputs]
-        for kernel, sites in self._readers:
-            if any(site.word.value != addresses[site.input] + site.offset for site in sites):
-                for site in sites:
-                    site.word.value = addresses[site.input] + site.offset
-                _checked((*driver.cuGraphExecKernelNodeSetParams(self._executable, kernel.node, kernel.launch), None))
+        changed = set()
+        for address, before, sites in zip(addresses, self._addresses, self._sites, strict=True):
+            if address != before:
+                for kernel, site in sites:
+                    site.word.value = address + site.offset
+                    changed.add(kernel)
+        self._addresses = addresses
+        for kernel in changed:
+            _checked((*driver.cuGraphExecKernelNodeSetParams(self._executable, kernel.node, kernel.launch), None))

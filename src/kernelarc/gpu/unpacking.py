@@ -7,9 +7,13 @@ import tempfile
 from pathlib import Path
 
 
-def unpacked(files: dict[str, str]) -> Path:
+def cache_home() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kernelarc")
-    home = Path(os.environ.get("KERNELARC_CACHE") or usual, "unpacked")
+    return Path(os.environ.get("KERNELARC_CACHE") or usual)
+
+
+def unpacked(files: dict[str, str]) -> Path:
+    home = cache_home() / "unpacked"
     if (folder := home / hashlib.sha256(repr(files).encode()).hexdigest()[:32]).is_dir():
         return folder
     try:

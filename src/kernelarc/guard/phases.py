@@ -23,6 +23,8 @@ class Phases:
         torch._dynamo.on_compile_end(lambda _: self._leave())
         for owner, name in ((triton, "compile"), (triton.compiler, "compile"), (subprocess, "check_call")):
             self._wrap(owner, name, COMPILING)
+        self._wrap(torch.export, "export", COMPILING)
+        self._wrap(torch._inductor, "aoti_compile_and_package", COMPILING)
         self._wrap(nvrtc, "nvrtcCompileProgram", COMPILING)
         self._wrap(benchmarker, "benchmark_gpu", TUNING)  # Inductor times its own variants as it compiles
 

@@ -10,7 +10,6 @@ _ALONE = (
     "gpu.compiled_copy",
     "gpu.cublaslt",
     "gpu.differentiable",
-    "gpu.direct",
     "gpu.gate",
     "gpu.isolated",
     "gpu.substitute",
@@ -31,7 +30,9 @@ for _family in ("paged", "nvfp4"):
     _FILES[f"kernels.attention.{_family}"] = [*_own, *_CUDA, _ROOT / "kernels/cuda/from_registers.cuh"]
 _FILES["kernels.gemm.split"] = [_ROOT / "kernels/gemm/split.py", *_FILES["kernels.gemm.triton_gemm"]]
 _FILES["kernels.moe.backward"] = [_ROOT / f"kernels/moe/{name}.py" for name in ("backward", "grouped", "routing")]
-_FILES["gpu.cuda_graph"] = [_ROOT / "gpu/cuda_graph.py", _ROOT / "gpu/relocation.py"]
+_FILES["gpu.cuda_graph"] = [_ROOT / f"gpu/{name}.py" for name in ("cuda_graph", "relocation", "nests")]
+_FILES["gpu.direct"] = [_ROOT / "gpu/direct.py", _ROOT / "gpu/nests.py"]
+_FILES["gpu.ahead"] = [_ROOT / "gpu/ahead.py", _ROOT / "gpu/unpacking.py", *_FILES["gpu.direct"]]
 _FILES["gpu.ranges"] = [_ROOT / "gpu/ranges.py", *_FILES["gpu.compiled_copy"]]
 _SOURCES = {path: path.read_text(encoding="utf-8") for paths in _FILES.values() for path in paths}
 # Named by content, so that exports from different releases can share a process. It is a namespace package,

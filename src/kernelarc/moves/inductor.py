@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from kernelarc.gpu.ahead import has_tools
 from kernelarc.moves.move import KnobValues, Move
 from kernelarc.moves.products import find_products
 from kernelarc.moves.program import Program, is_tensor, value
 from kernelarc.moves.segments import compilable_runs
 from kernelarc.store.records import Knobs
 
-PARTS, DIRECT = "parts", "direct"
+PARTS, DIRECT, AHEAD = "parts", "direct", "ahead"
 
 
 def _knobs(programs: Sequence[Program]) -> KnobValues:
@@ -22,6 +23,9 @@ def _knobs(programs: Sequence[Program]) -> KnobValues:
     if any(program.graph is not None and not program.spans_sizes for program in programs):
         knobs[DIRECT] = [False, True]
     if programs[0].target.is_gpu:
+        # On a CPU, each build would hold up all timing for ten seconds.
+        if tensors and programs[0].target.is_present and has_tools("cuda"):
+            knobs[AHEAD] = [False, True]
         knobs["coordinate_descent_tuning"] = [False, True]
         knobs["max_autotune_pointwise"] = [False, True]
         if untraced or any(map(find_products, programs)):
@@ -37,7 +41,7 @@ def _priors(programs: Sequence[Program]) -> list[Knobs]:
     # Where a tolerance rests on the reference's roundings, nothing else can pass.
     rounded = [defaults | {"emulate_precision_casts": True}] if "emulate_precision_casts" in defaults else []
     whole = [defaults | {PARTS: False}] if PARTS in defaults else []
-    direct = [defaults | {DIRECT: True}] if DIRECT in defaults else []
+    direct = [defaults | {way: True} for way in (AHEAD, DIRECT) if way in defaults]
     return [defaults, *direct, *tuned, *rounded, *whole]
 
 
@@ -45,8 +49,8 @@ def _compile(program: Program, knobs: Knobs) -> bool:
     is_left_to_its_parts = program.has_parts and knobs.get(PARTS)
     if is_left_to_its_parts or (program.graph is not None and not compilable_runs(program)):
         return False
-    program.compile_options = {name: on for name, on in knobs.items() if on and name not in (PARTS, DIRECT)}
-    program.is_direct = bool(knobs.get(DIRECT))
+    program.compile_options = {name: on for name, on in knobs.items() if on and name not in (PARTS, DIRECT, AHEAD)}
+    program.is_direct, program.is_ahead = bool(knobs.get(DIRECT)), bool(knobs.get(AHEAD))
     return True
 
 

@@ -55,7 +55,7 @@ class Parted(Form):
         inner = f"substitute({self._anatomy.inner}, {name}_body({', '.join(used)}))"
         function = self._anatomy.around.format(inner)
         modules = {"gpu.substitute", *["gpu.cuda_graph"] * programs[0].captured}
-        last = f"{name} = graphed({function})" if programs[0].captured else f"{name} = {function}"
+        last = f"{name} = {programs[0].capturer}({function})" if programs[0].captured else f"{name} = {function}"
         plans = [plan for both in used.items() for plan in self._gated(*both)]
         return joined(*plans, Plan(body), Plan(last, modules))
 

@@ -18,6 +18,7 @@ _RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signatur
 _RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "householder", "plan", "outputs", "PLANS", "TUNED_ON"}
 _RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward", "forward", "untuned", "differentiable"}
 _RESERVED |= {"RANGES", "Ranges", "Span", "key", "substitute", "laid_out", "compiled_directly"}
+_RESERVED |= {"compiled_ahead", "graphed_with_updates"}
 
 
 @dataclass
@@ -56,6 +57,7 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
     if program.graph is not None:
         source = _Writer(name, program, parameters).source()
         modules |= {"gpu.direct"} if "@compiled_directly" in source else set()
+        modules |= {"gpu.ahead"} if "@compiled_ahead" in source else set()
     else:
         function, entry = f"reference.{program.entry}", f"entry={program.entry!r}, " * (program.entry != "run")
         if program.compile_options is not None and program.spans_sizes:
@@ -64,7 +66,7 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
             modules.add("gpu.compiled_copy")
             once = "once=True, " * (program.depends_on_data and not program.has_varying_inputs)
             function = f"compiled_copy(reference, {once}{_compile_settings(program)})"
-        source = f"{name} = graphed({function})" if program.captured else f"{name} = {function}"
+        source = f"{name} = {program.capturer}({function})" if program.captured else f"{name} = {function}"
     return Plan(
         source, modules, program.files, {file.removesuffix(".py") for file in program.files}, program.definitions
     )
@@ -108,7 +110,7 @@ class _Writer:
         program, nodes = self._program, segments.body(self._program)
         runs = [] if program.compile_options is None else segments.compilable_runs(program)
         lines = self._unnest() + self._constants()
-        decorators = ["@graphed"] if program.captured else []
+        decorators = [f"@{program.capturer}"] if program.captured else []
         if runs == [nodes] and not (program.spans_sizes or any(node.meta.get("hoisted") for node in program.nodes)):
             decorators, runs = [*decorators, self._compiled(nodes)], []
         if not runs:
@@ -127,13 +129,15 @@ class _Writer:
     def _compiled(self, run: list[Node]) -> str:
         program, reads = self._program, segments.reads(run)
         takes_only_tensors = reads and all(map(is_tensor, reads + segments.results(run)))  # a number would be baked in
+        moving = {at: node.meta["moving"] for at, node in enumerate(reads) if node.meta.get("moving")}
+        options = [f"options={program.compile_options!r}"] * bool(program.compile_options)
+        if program.is_ahead and takes_only_tensors:
+            mutates = program.mutates or program.updates_inputs
+            return f"@compiled_ahead({', '.join([str(moving)] * bool(moving) + ['mutates=True'] * mutates + options)})"
         if program.is_direct and takes_only_tensors and not (program.spans_sizes or program.captured):
-            settings = ["mutates=True"] * any(map(is_mutation, run))
-            settings += [f"options={program.compile_options!r}"] * bool(program.compile_options)
-            return f"@compiled_directly({', '.join(settings)})"
+            return f"@compiled_directly({', '.join(['mutates=True'] * any(map(is_mutation, run)) + options)})"
         if not self._program.spans_sizes:
             return f"@torch.compile({_compile_settings(self._program)})"
-        moving = {at: node.meta["moving"] for at, node in enumerate(reads) if node.meta.get("moving")}
         return f"@RANGES.compiled({moving}, {_compile_settings(self._program)})"
 
     def _unnest(self) -> list[str]:

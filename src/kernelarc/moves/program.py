@@ -64,6 +64,7 @@ class Program:
     contiguous_outputs: tuple[bool, ...] = ()  # as the reference returns them
     compile_options: dict[str, Any] | None = None  # Inductor's, if it compiles the ATen calls
     is_direct: bool = False  # Inductor's code is called without Dynamo
+    is_ahead: bool = False  # or is built as a library
     captured: bool = False  # replayed as a CUDA graph
     files: dict[str, str] = field(default_factory=dict)  # generated modules that it calls
     definitions: dict[str, str] = field(default_factory=dict)  # module-level names that it reads
@@ -84,6 +85,10 @@ class Program:
     @property
     def mutates(self) -> bool:
         return any(map(is_mutation, self.nodes))
+
+    @property
+    def capturer(self) -> str:
+        return "graphed_with_updates" if self.updates_inputs else "graphed"
 
     @contextlib.contextmanager
     def before(self, node: Node) -> Iterator[None]:

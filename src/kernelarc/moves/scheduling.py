@@ -37,9 +37,7 @@ def _capture(program: Program, _: Knobs) -> bool:
     reads_back = any(operation(node) in _READS_BACK for node in program.nodes)
     # A graph keeps its outputs and temporaries for good.
     is_one_call = program.graph is not None or program.entry == "run"  # autograd cannot follow a replay
-    program.captured = is_one_call and not (
-        program.updates_inputs or program.has_varying_inputs or program.fills_the_device or reads_back
-    )
+    program.captured = is_one_call and not (program.has_varying_inputs or program.fills_the_device or reads_back)
     return program.captured
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch._ops import OpOverload
 
+from kernelarc.gpu.ahead import has_tools
 from kernelarc.gpu.target import Target
 from kernelarc.guard.survey import Shape
 from kernelarc.moves import (
@@ -184,6 +185,19 @@ class Space:
     def ignore_the_host(self) -> None:
         """For a clock that does not count its time."""
         self._hold("inductor", inductor.DIRECT, False)
+        self._hold("inductor", inductor.AHEAD, False)
+
+    def built_ahead(self, recipe: Recipe, shape: int) -> Recipe:
+        """Its like, with a library in the place of what would compile in every process. Itself, if there is none."""
+        own = (
+            {"inductor": self.priors["inductor"][0]}
+            if TORCH_COMPILE in recipe and "inductor" in self.priors
+            else recipe
+        )
+        if "inductor" not in own or not has_tools(self._target.device.type):
+            return recipe
+        like = own | {"inductor": own["inductor"] | {inductor.AHEAD: True}}
+        return like if (plan := self._plan("plan", like, shape)) and "gpu.ahead" in plan.modules else recipe
 
     def spare_inductor_the_whole(self) -> None:
         """For a reference that `torch.compile` could not compile in time."""

@@ -1,0 +1,42 @@
+"""A function's result is loaded often, so its Inductor code is built as libraries where those are as fast."""
+
+from collections.abc import Sequence
+
+from kernelarc.campaign.ledger import Ledger
+from kernelarc.guard.calls import Rejected
+from kernelarc.guard.hearing import Entrant
+from kernelarc.guard.judge import FRESH_PAIR, Judge
+from kernelarc.guard.lock import Cost
+from kernelarc.moves.sources import source_in
+from kernelarc.moves.space import Space
+from kernelarc.store.records import Recipe
+
+_TRIES = 3  # of a comparison, which on a tie is decided by noise
+
+
+def with_libraries(judge: Judge, ledger: Ledger, space: Space, choices: Sequence[Recipe]) -> list[Recipe]:
+    """For each shape, its choice or the like of it that is built ahead. That may be slower by half the margin."""
+    likes = [space.built_ahead(choice, shape) for shape, choice in enumerate(choices)]
+    if not (changed := [shape for shape, like in enumerate(likes) if like != choices[shape]]):
+        return list(choices)
+    usual, built = (
+        Entrant(space.gate([{} if source_in(recipe) else recipe for recipe in recipes]), trusted=True)
+        for recipes in (choices, likes)
+    )
+    ledger.log("campaign", "note", "building the result's Inductor code as libraries, apart from the budget")
+    with ledger.budget.aside():
+        failure = judge.compile(built)
+    kept = list(choices)
+    for shape in [] if failure else changed:
+        seen, cost = judge.shapes[shape], Cost()
+        try:
+            with judge.seats_together({"usual": usual, "built": built}, "built", cost, shape) as seats:
+                judge.examine(seats["built"], seen.workloads + seen.checked, cost)
+                pairs = (judge.time(list(seats.values()), shape, FRESH_PAIR, cost) for _ in range(_TRIES))
+                if any(new <= old * (1 + judge.margin / 2) for old, new in pairs):
+                    kept[shape] = likes[shape]
+        except Rejected as rejection:
+            failure = rejection.failure
+    if failure:
+        ledger.log("campaign", "note", f"a library is not used ({failure.reason})")
+    return kept

@@ -1,0 +1,185 @@
+"""Inductor's code as a library, built once by AOTInductor. Calling it needs neither Python nor torch's compiler."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import math
+import os
+import pickle
+import platform
+import shutil
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, combinations, product, starmap
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from .direct import is_in_a_mode
+from .nests import maker, outline_of, share_memory, tensors_in
+from .unpacking import cache_home
+
+Moving = Mapping[int, Sequence[int]]  # the axes that change size, by their tensors' positions
+_CODE, _FACTS, _REMEMBERED = "code.pt2", "facts.pickle", 1 << 14
+_NONE: Mapping[Any, Any] = {}
+_ALIGNMENT = 16  # on a GPU, a library works on a copy of any other input
+
+
+class _Facts(NamedTuple):
+    outline: Any  # of the result, with places among the inputs and then the library's outputs
+    written: list[int]
+    assumed: str | None  # of sizes and strides, as an expression. The library itself checks nothing
+
+
+def has_tools(device: str) -> bool:
+    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    has_headers = device == "cpu" or Path(toolkit, "include/cuda.h").is_file() or shutil.which("nvcc")
+    return bool(has_headers and shutil.which(os.environ.get("CXX", "g++")))
+
+
+class _Flat(torch.nn.Module):
+    """Takes the tensors of `inputs`, and returns the results that are new."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any], mutates: bool, outlines: list[Any]) -> None:
+        super().__init__()
+        places = {id(tensor): place for place, tensor in enumerate(tensors_in(inputs))}
+        nested = maker(outline_of(inputs, places))
+
+        def forward(tensors: list[Tensor]) -> list[Tensor]:
+            result, known = function(*nested(tensors)), set(map(id, tensors))
+            made = list({id(tensor): tensor for tensor in tensors_in([result]) if id(tensor) not in known}.values())
+            if mutates and any(starmap(torch._C._is_alias_of, chain(product(made, tensors), combinations(made, 2)))):
+                raise RuntimeError("a library would return a copy for a view, which must show later updates")
+            outlines.append(outline_of(result, {id(tensor): at for at, tensor in enumerate([*tensors, *made])}))
+            return made or [tensors[0].new_empty(0)]
+
+        self.flat = forward
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        return self.flat(tensors)
+
+
+def _build(
+    function: Callable[..., Any], inputs: Sequence[Any], moving: Moving, mutates: bool, options: Any, folder: Path
+) -> None:
+    # Distinct copies, since one tensor may come twice now, and compiling may run the code.
+    inputs, outlines = pytree.tree_map_only(Tensor, functools.partial(_alias, copied=mutates), inputs), list[Any]()
+    tensors = tensors_in(inputs)
+    sizes = [dict.fromkeys(moving.get(at, ()), torch.export.Dim.AUTO) for at in range(len(tensors))]
+    exported = torch.export.export(_Flat(function, inputs, mutates, outlines), (tensors,), dynamic_shapes=(sizes,))
+    exported = exported.run_decompositions({}) if mutates else exported
+    given = [node for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs]
+    written = [
+        at for at, node in enumerate(given) if node.name in exported.graph_signature.user_inputs_to_mutate.values()
+    ]
+    fakes = [node.meta["val"] for node in given]
+    torch._inductor.aoti_compile_and_package(exported, package_path=str(folder / _CODE), inductor_configs=dict(options))
+    assumed = fakes[0].fake_mode.shape_env.produce_guards_expression(fakes, ignore_static=False) if moving else None
+    (folder / _FACTS).write_bytes(pickle.dumps((outlines[-1], written, assumed)))
+
+
+def _alias(tensor: Tensor, copied: bool) -> Tensor:
+    if not copied:
+        return tensor.detach()
+    whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage().clone())
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _form(tensor: Tensor, moving: Sequence[int]) -> tuple[Any, ...]:
+    fixed = [size for axis, size in enumerate(tensor.shape) if axis not in moving]
+    return tensor.dtype, tensor.device.type, fixed, moving or tensor.is_contiguous() or tensor.stride()
+
+
+def _key(function: Callable[..., Any], tensors: Sequence[Tensor], moving: Moving) -> str:
+    """The source has the decorator, and so the options."""
+    device = tensors[0].device
+    chip = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    forms = [_form(tensor, moving.get(at, ())) for at, tensor in enumerate(tensors)]
+    flags = torch.backends.cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()
+    described = [inspect.getsource(function), torch.__version__, platform.platform(), chip, flags, forms, __name__]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+
+
+class _Library:
+    def __init__(self, folder: Path, device: int, moving: Moving) -> None:
+        self._facts = _Facts(*pickle.loads((folder / _FACTS).read_bytes()))
+        # As if for one thread, or it would record events, which a CUDA graph cannot capture.
+        self._code = torch._C._aoti.AOTIModelPackageLoader(str(folder / _CODE), "model", True, 1, device)
+        self._make, self._lock, self._moving = maker(self._facts.outline), threading.Lock(), list(moving)
+        self._assumed = compile(self._facts.assumed or "True", "<assumed sizes>", "eval")
+        self._served: dict[Any, bool] = {}
+
+    def serves(self, tensors: Sequence[Tensor]) -> bool:
+        if any(tensors[at].is_cuda and tensors[at].data_ptr() % _ALIGNMENT for at in self._facts.written):
+            return False
+        key = tuple([(tensors[at].shape, tensors[at].stride()) for at in self._moving])
+        if (found := self._served.get(key)) is None:
+            if len(self._served) >= _REMEMBERED:
+                self._served.clear()
+            names = {"L": {f"t{at}": tensor for at, tensor in enumerate(tensors)}, "math": math, "torch": torch}
+            found = self._served[key] = bool(eval(self._assumed, names))
+        return found
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        with self._lock:
+            made = self._code.run(tensors)
+        if self._facts.written:
+            torch.autograd.graph.increment_version([tensors[at] for at in self._facts.written])
+        return self._make(tensors + made)
+
+
+def compiled_ahead(
+    moving: Moving = _NONE, *, mutates: bool = False, options: Mapping[str, Any] = _NONE
+) -> Callable[..., Any]:
+    """For a function of tensors that need no gradient, called at one signature but for the `moving` axes.
+
+    Sizes that the library was not built for run eagerly. Where none can be built, Inductor compiles as usual.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        libraries, lock = dict[int, _Library | None](), threading.Lock()
+
+        def find(inputs: Sequence[Any], tensors: Sequence[Tensor]) -> _Library | None:
+            if not (folder := cache_home() / "ahead" / _key(function, tensors, moving)).is_dir():
+                if not has_tools(tensors[0].device.type):
+                    warnings.warn("with no C++ compiler or CUDA headers, torch.compile stands in", stacklevel=3)
+                    return None
+                try:
+                    folder.parent.mkdir(parents=True, exist_ok=True)
+                    partial = Path(tempfile.mkdtemp(dir=folder.parent))
+                except OSError:  # a read-only home
+                    partial = folder = Path(tempfile.mkdtemp())
+                with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                    _build(function, inputs, moving, mutates, options, partial)
+                with contextlib.suppress(OSError):  # another process was quicker
+                    partial.rename(folder)
+            return _Library(folder, tensors[0].get_device(), moving)
+
+        @functools.cache
+        def stand_in() -> Callable[..., Any]:
+            return torch.compile(function, dynamic=bool(moving), options=dict(options))
+
+        @functools.wraps(function)
+        def call(*inputs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling() or is_in_a_mode():
+                return function(*inputs)
+            tensors = tensors_in(inputs)
+            if mutates and share_memory(tensors):
+                return function(*inputs)
+            if (device := tensors[0].get_device()) not in libraries:
+                with lock:
+                    if device not in libraries:
+                        libraries[device] = find(inputs, tensors)
+            if not (library := libraries[device]):
+                return stand_in()(*inputs)
+            return library(tensors) if not (moving or mutates) or library.serves(tensors) else function(*inputs)
+
+        return call
+
+    return decorate
