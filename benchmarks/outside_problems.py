@@ -26,6 +26,8 @@ from kernelarc.gpu.compiled_copy import compiled_copy
 from kernelarc.gpu.isolated import import_apart
 from kernelarc.gpu.target import present_target
 from kernelarc.guard.devices import choose_device
+from kernelarc.guard.lock import Cost, DeviceLock
+from kernelarc.guard.phases import RUNNING, TUNING, Phases
 from kernelarc.problem.reference import Reference
 from kernelarc.store.folder import read_campaign
 
@@ -41,18 +43,22 @@ def time_beside_rivals(campaign: Path, modes: list[str]) -> dict:
         ours = import_apart(exported, export_python(store, exported).stem).run
         reference = Reference(store.problem(), device)
     module, timer = sys.modules[reference.function.__module__], Timer(on_gpu=device.type == "cuda")
-    times, first_calls = [], dict.fromkeys(modes, 0.0)
+    times, first_calls = [], dict.fromkeys([OURS, *modes], 0.0)
+    lock = DeviceLock(device)  # other runs may share the card
+    phases = Phases(lambda phase: turn.switch(phase != RUNNING, tuning=phase == TUNING))
     for workload in (workload for workload in reference.problem.workloads if workload.timed):
         torch.compiler.reset()
         inputs = reference.draw(workload)
         functions = {OURS: ours} | {mode: compiled_copy(module, dynamic=False, mode=mode) for mode in modes}
         calls = {name: functools.partial(function, *inputs) for name, function in functions.items()}
-        for mode in modes:
-            began = time.perf_counter()
-            for _ in range(3):  # a graph is recorded on the second call
-                calls[mode]()
-            first_calls[mode] += time.perf_counter() - began
-        times.append(timer.medians(calls, ROUNDS))
+        for name, call in calls.items():
+            with lock.turn(cost := Cost()) as turn, phases.announced():
+                began, queued = time.perf_counter(), cost.queue_seconds
+                for _ in range(3):  # a graph is recorded on the second call
+                    call()
+                first_calls[name] += time.perf_counter() - began - (cost.queue_seconds - queued)
+        with lock.turn(Cost(), timing=True):
+            times.append(timer.medians(calls, ROUNDS))
     return {"device": present_target(device).name, "clock": timer.name, "times": times, "first_calls": first_calls}
 
 
