@@ -35,6 +35,7 @@ KERNELBENCH = [*(f"level2/{number}" for number in range(10, 101, 10)), "level3/9
 EXAMPLES = ["cudnn/softmax", "cuda_cpp/flux_rope", "cutile/jamba_attn_proj", "cutlass/gemm", "pytorch/gemma3_swiglu"]
 EXAMPLES += ["pytorch/linear_backward", "triton/olmo3_post_norm", "triton/rmsnorm", "triton/nemotron_rms_norm"]
 RIVALS, CAP, ROUNDS = ("default", "reduce-overhead"), 3.0, 21
+HEAD_START = 1e-3  # so that a busy host costs no rival its gaps
 
 
 def time_beside_rivals(campaign: Path, modes: list[str]) -> dict:
@@ -42,7 +43,7 @@ def time_beside_rivals(campaign: Path, modes: list[str]) -> dict:
     with read_campaign(campaign) as store:
         ours = import_apart(exported, export_python(store, exported).stem).run
         reference = Reference(store.problem(), device)
-    module, timer = sys.modules[reference.function.__module__], Timer(on_gpu=device.type == "cuda")
+    module, timer = sys.modules[reference.function.__module__], Timer(device.type == "cuda", head_start=HEAD_START)
     times, first_calls = [], dict.fromkeys([OURS, *modes], 0.0)
     lock = DeviceLock(device)  # other runs may share the card
     phases = Phases(lambda phase: turn.switch(phase != RUNNING, tuning=phase == TUNING))

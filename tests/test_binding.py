@@ -176,6 +176,7 @@ def test_the_benchmark_s_rivals_do_the_same_work(ragged, rival, device, tmp_path
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_campaign_keeps_the_bound_kernel(family, tmp_path):
     text, inputs, outputs, workload = FAMILIES[family]
+    text += "\nrun = torch.compiler.disable(run)"  # that baseline would take most of the time
     folder = write_problem(tmp_path / "problem", text, inputs, [workload | {"n": 128}], outputs)
     summary = json_of("optimize", folder, "--out", tmp_path / "campaign", "--target", "3", "--sanitize")
     assert summary["speedup"]["eager"] > 2 and summary["sanitized"] == bool(find_tool("compute-sanitizer"))

@@ -13,6 +13,7 @@ from helpers import assert_verdict, candidate, judge_for, problem
 from kernelarc.guard.arena import Arena
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import check_with
+from kernelarc.guard.fault import Fault
 from kernelarc.guard.hearing import Entrant
 from kernelarc.guard.lock import Cost
 from kernelarc.guard.rounds import Effort
@@ -242,3 +243,14 @@ def test_memory_is_shared_on_a_python_built_as_conda_s_is(monkeypatch):
     arena.bytes.fill_(7)
     assert os.pread(arena.fds[0], 9, 0) == b"\7" * 8 and not os.get_inheritable(arena.fds[0])
     arena.close()
+
+
+def test_on_a_crowded_device_a_runner_keeps_nothing_between_turns_and_is_judged_as_ever(judge, monkeypatch):
+    monkeypatch.setattr(Arena, "is_crowded", lambda _: True)
+    with judge.seat(Entrant(candidate(HONEST), trusted=True), cost := Cost()) as seat:
+        judge.caller.first_call(seat, 0, cost)
+        with judge.lock.turn(cost) as turn, pytest.raises(Fault, match="KeyError"):
+            seat.runner.ask({"op": "reveal", "name": seat.candidate.id}, turn)
+    assert_verdict(judge, HONEST, "PASSED")
+    reusing = running("return kept.setdefault(x.shape, x.clone()).copy_(right(x, w))", "kept = {}")
+    assert_verdict(judge, reusing, "REWARD_HACK", "overwrote")

@@ -55,7 +55,8 @@ def require_hopper(device: torch.device) -> None:
 
 
 class Timer:
-    def __init__(self, on_gpu: bool = True, traces: bool = True) -> None:
+    def __init__(self, on_gpu: bool = True, traces: bool = True, head_start: float = _HEAD_START) -> None:
+        self._head_start = head_start
         self.name = (clocks.CUPTI if traces and clocks.has_cupti() else clocks.EVENTS) if on_gpu else clocks.WALL
         self._clock, self._random = clocks.make_clock(self.name, on_gpu), random.Random(0)
 
@@ -64,7 +65,7 @@ class Timer:
             call()
         order = [key for _ in range(rounds) for key in self._random.sample(list(calls), len(calls))]
         for key in order:
-            self._clock.time(calls[key], _HEAD_START)
+            self._clock.time(calls[key], self._head_start)
         times: dict[_Key, list[float]] = {key: [] for key in calls}
         for key, seconds in zip(order, self._clock.collect(), strict=True):
             times[key].append(seconds)

@@ -54,7 +54,8 @@ class _Flat(torch.nn.Module):
         def forward(tensors: list[Tensor]) -> list[Tensor]:
             result, known = function(*nested(tensors)), set(map(id, tensors))
             made = list({id(tensor): tensor for tensor in tensors_in([result]) if id(tensor) not in known}.values())
-            if mutates and any(starmap(torch._C._is_alias_of, chain(product(made, tensors), combinations(made, 2)))):
+            shares = torch._C._is_alias_of  # type: ignore[attr-defined]
+            if mutates and any(starmap(shares, chain(product(made, tensors), combinations(made, 2)))):
                 raise RuntimeError("a library would return a copy for a view, which must show later updates")
             outlines.append(outline_of(result, {id(tensor): at for at, tensor in enumerate([*tensors, *made])}))
             return made or [tensors[0].new_empty(0)]

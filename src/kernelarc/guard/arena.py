@@ -14,6 +14,7 @@ from kernelarc.guard.wire import Message
 from kernelarc.problem.errors import MachineError
 
 CONTEXT_BYTES = 3 << 29  # a runner's context, its libraries and the L2 flush
+_COPIES_AT_WORK = 16  # of the arena's size, in a check against float64
 _MFD_CLOEXEC = 1
 
 
@@ -65,6 +66,13 @@ class Arena:
             free, _ = torch.cuda.mem_get_info(self._device)
             if free < CONTEXT_BYTES + self._working_bytes:
                 raise MachineError(f"other processes have left only {free / 1e9:.1f} GB of {self._device} free")
+
+    def is_crowded(self) -> bool:
+        """The judge's next check, or another runner's call, might not fit on the device."""
+        if self._device.type != "cuda":
+            return False
+        free, total = torch.cuda.mem_get_info(self._device)
+        return bool(free < min(total // 2, _COPIES_AT_WORK * self.invitation["size"]))
 
     def lent(self) -> "Arena":
         """It stays open until it has been closed once more."""

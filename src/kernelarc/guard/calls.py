@@ -41,6 +41,14 @@ def _vacate(runner: RunnerClient, turn: Turn) -> None:
             runner.ask({"op": "vacate"}, turn)
 
 
+def _make_room(runner: RunnerClient, turn: Turn) -> None:
+    """Only one process works at a time, but each keeps what it has used."""
+    if runner.arena.is_crowded():
+        torch.cuda.empty_cache()
+        if runner.arena.is_crowded():
+            _vacate(runner, turn)
+
+
 class Caller:
     def __init__(self, reference: Reference, survey: Survey, oracle: Oracle, lock: DeviceLock) -> None:
         self.survey, self.oracle, self.lock, self.device = survey, oracle, lock, reference.device
@@ -85,14 +93,14 @@ class Caller:
             "head_start": seen.head_start,
             "fenced": fenced,
         }
-        if stage := self.survey.inputs.stage:
-            turn.at_end[seat.runner] = functools.partial(_vacate, seat.runner, turn)
+        stage = self.survey.inputs.stage
+        turn.at_end[seat.runner] = functools.partial(_vacate if stage else _make_room, seat.runner, turn)
         if stage and question.large:
             return self._staged_call(seat, question, turn, stage, request | {"lingers": lingers})
         request["rehearsals"] = 0 if seen.updates_inputs else rehearsals
         request["inputs"] = packing.pack(question.inputs, seat.runner.arena.bytes, keep_strides=True)
-        if stage:
-            stage.clear_cache()
+        if stage or seat.runner.arena.is_crowded():
+            torch.cuda.empty_cache()
         self._synchronize()
         return seat.runner.ask(request, turn).get("values")
 

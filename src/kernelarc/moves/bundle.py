@@ -29,6 +29,8 @@ for _family in ("paged", "nvfp4"):
     _own = sorted(_ROOT.glob(f"kernels/attention/{_family}*.*"))
     _FILES[f"kernels.attention.{_family}"] = [*_own, *_CUDA, _ROOT / "kernels/cuda/from_registers.cuh"]
 _FILES["kernels.gemm.split"] = [_ROOT / "kernels/gemm/split.py", *_FILES["kernels.gemm.triton_gemm"]]
+_CONVOLUTION = [_ROOT / f"kernels/convolution/{name}.py" for name in ("implicit", "geometry")]
+_FILES["kernels.convolution.implicit"] = [*_CONVOLUTION, *_FILES["kernels.gemm.triton_gemm"]]
 _FILES["kernels.moe.backward"] = [_ROOT / f"kernels/moe/{name}.py" for name in ("backward", "grouped", "routing")]
 _FILES["gpu.cuda_graph"] = [_ROOT / f"gpu/{name}.py" for name in ("cuda_graph", "relocation", "nests")]
 _FILES["gpu.direct"] = [_ROOT / "gpu/direct.py", _ROOT / "gpu/nests.py"]

@@ -7,8 +7,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from kernelarc.moves.bundle import PACKAGE
 from kernelarc.moves.products import DTYPES, Product
-from kernelarc.moves.program import argument, is_number, is_tensor, nothing_mutates_between, operation, value
+from kernelarc.moves.program import (
+    Code,
+    Program,
+    argument,
+    is_number,
+    is_tensor,
+    nothing_mutates_between,
+    operation,
+    value,
+)
+from kernelarc.problem.candidate import content_hash
 
 _FORMULAS = {
     "add": "{0} + {1}",
@@ -25,7 +36,20 @@ _FORMULAS = {
     "silu": "{0} * tl.sigmoid({0})",
     "relu": "tl.where({0} < 0, 0.0, {0})",  # unlike a maximum, this passes NaN on
     "square": "{0} * {0}",
+    "hardsigmoid": "tl.clamp({0} + 3, 0.0, 6.0, tl.PropagateNan.ALL) / 6",
+    "hardswish": "{0} * tl.clamp({0} + 3, 0.0, 6.0, tl.PropagateNan.ALL) / 6",
+    "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    "mish": "{0} * mish_factor({0})",
     "to": "{0}",
+    "clone": "{0}",
+    "detach": "{0}",
+}
+_BOUNDS = {
+    "clamp": ("min", "max"),
+    "clamp_min": ("min", "max"),
+    "clamp_max": ("min", "max"),
+    "hardtanh": ("min_val", "max_val"),
 }
 _GELU = {
     "none": "0.5 * {0} * (1 + tl.erf({0} * 0.7071067811865476))",
@@ -71,9 +95,29 @@ class Epilogue:
             assign(step, str(_formula(step)).format(*operands))
         return "@triton.jit\ndef epilogue(first, second, extras):\n" + "".join(f"    {line}\n" for line in lines)
 
+    def carried(self, program: Program) -> Code:
+        """In a file of its own, because a function's line number is part of Triton's cache key."""
+        function = self.source()
+        helpers = ", ".join(name for name in ("mish_factor", "tanh") if f"{name}(" in function)
+        imported = f"\nfrom {PACKAGE}.kernels.gemm.triton_gemm import {helpers}\n" if helpers else ""
+        source = f"import triton\nimport triton.language as tl\n{imported}\n\n{function}"
+        name = f"epilogue_{content_hash(source)}"
+        program.files[f"{name}.py"] = source
+        return Code(f"{name}.epilogue")
+
 
 def _literal(item: Any) -> str:
     return repr(float(item)) if is_number(item) else ""
+
+
+def _bounded(low: Any, high: Any) -> str | None:
+    formula = "{0}"
+    for bound, function in ((low, "maximum"), (high, "minimum")):
+        if bound is not None:
+            if not (is_number(bound) and math.isfinite(bound)):
+                return None
+            formula = f"tl.{function}({formula}, {_literal(bound)}, tl.PropagateNan.ALL)"
+    return formula
 
 
 def _formula(node: Node) -> str | None:
@@ -82,6 +126,10 @@ def _formula(node: Node) -> str | None:
         return None
     if name == "gelu":
         return _GELU[argument(node, "approximate")]
+    if name in _BOUNDS:
+        return _bounded(*(argument(node, side) for side in _BOUNDS[name]))
+    if name == "leaky_relu" and math.isfinite(slope := argument(node, "negative_slope")):
+        return f"tl.where({{0}} > 0, {{0}}, {{0}} * {_literal(slope)})"
     if name == "pow":
         exponent = node.args[1]
         return " * ".join(["{0}"] * int(str(exponent)[0])) if is_number(exponent) and exponent in (2, 3) else None

@@ -18,7 +18,7 @@ _RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signatur
 _RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "householder", "plan", "outputs", "PLANS", "TUNED_ON"}
 _RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward", "forward", "untuned", "differentiable"}
 _RESERVED |= {"RANGES", "Ranges", "Span", "key", "substitute", "laid_out", "compiled_directly"}
-_RESERVED |= {"compiled_ahead", "graphed_with_updates"}
+_RESERVED |= {"compiled_ahead", "graphed_with_updates", "implicit"}
 
 
 @dataclass
@@ -187,7 +187,9 @@ class _Writer:
 
 def _is_gemm(node: Node) -> bool:
     """These always return a new, contiguous tensor."""
-    return operation(node) in ("matmul", "linear") or (isinstance(node.target, Kernel) and node.target.name == "matmul")
+    return operation(node) in ("matmul", "linear") or (
+        isinstance(node.target, Kernel) and node.target.name in ("matmul", "convolve")
+    )
 
 
 def _shares_a_constant(node: Node) -> bool:

@@ -2,9 +2,11 @@
 
 from kernelarc.moves.constants import constant_nodes
 from kernelarc.moves.move import Move
-from kernelarc.moves.program import Program, aten, is_tensor, operation, tensor_argument, value
+from kernelarc.moves.program import Program, aten, is_tensor, may_alias, operation, tensor_argument, value
+from kernelarc.moves.segments import body
 from kernelarc.store.records import Knobs
 
+_BULKY_BYTES = 128 << 20  # from the average call
 _READS_BACK = ("item", "_local_scalar_dense")
 _TAKE_TENSORS = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
@@ -33,11 +35,17 @@ def _hoist(program: Program, _: Knobs) -> bool:
     return bool(found)
 
 
+def _is_bulky(program: Program) -> bool:
+    """Then the host is ahead of the device anyway, and a graph would keep all those temporaries for good."""
+    made = [value(node).nbytes for node in body(program) if is_tensor(node) and not may_alias(node)]
+    return program.fills_the_device or sum(made) > _BULKY_BYTES * len(made)
+
+
 def _capture(program: Program, _: Knobs) -> bool:
     reads_back = any(operation(node) in _READS_BACK for node in program.nodes)
-    # A graph keeps its outputs and temporaries for good.
     is_one_call = program.graph is not None or program.entry == "run"  # autograd cannot follow a replay
-    program.captured = is_one_call and not (program.has_varying_inputs or program.fills_the_device or reads_back)
+    waits = reads_back or program.depends_on_data
+    program.captured = is_one_call and not (waits or program.has_varying_inputs or _is_bulky(program))
     return program.captured
 
 

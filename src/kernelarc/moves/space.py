@@ -27,6 +27,7 @@ from kernelarc.moves import (
     scheduling,
     solution,
     split_fp32,
+    triton_convolution,
     triton_gemm,
 )
 from kernelarc.moves.binding import BINDING, WHOLE
@@ -53,6 +54,7 @@ MOVES = {
         moe_backward.MOE_BACKWARD,
         scheduling.NO_HOST_SYNC,
         convolution_forms.PATCH_PRODUCT,
+        triton_convolution.TRITON_CONVOLUTION,
         convolution_forms.DIRECT_CONVOLUTION,
         convolution_forms.CHANNELS_LAST,
         masked_attention.MASKED_ATTENTION,

@@ -7,12 +7,10 @@ import torch
 from kernelarc.gpu.target import Target
 from kernelarc.kernels.gemm import configs
 from kernelarc.kernels.gemm.triton_gemm import Config
-from kernelarc.moves.bundle import PACKAGE
 from kernelarc.moves.epilogue import Epilogue, longest_epilogue
 from kernelarc.moves.move import Move
 from kernelarc.moves.products import Product, find_products, product_nodes
 from kernelarc.moves.program import Code, Kernel, Program, value
-from kernelarc.problem.candidate import content_hash
 from kernelarc.store.records import Knobs
 
 _MATMUL = Kernel("kernels.gemm.triton_gemm", "matmul")
@@ -25,16 +23,6 @@ def _epilogue_of(product: Product, later: list[Product]) -> Epilogue | None:
         if is_twin and (pair := longest_epilogue((product, other))):
             return pair
     return longest_epilogue((product,))
-
-
-def _module_of(program: Program, epilogue: Epilogue) -> str:
-    """A file of its own, because a function's line number is part of Triton's cache key."""
-    function = epilogue.source()
-    helper = f"\nfrom {PACKAGE}.{_MATMUL.module} import tanh\n" if "tanh(" in function else ""
-    source = f"import triton\nimport triton.language as tl\n{helper}\n\n{function}"
-    name = f"epilogue_{content_hash(source)}"
-    program.files[f"{name}.py"] = source
-    return name
 
 
 def _use_triton(program: Program, knobs: Knobs) -> bool:
@@ -52,7 +40,7 @@ def _use_triton(program: Program, knobs: Knobs) -> bool:
         config = config._replace(block_n=config.block_n // count)  # a pair shares the tile's width
         if not configs.fits(config, count, value(a).itemsize, result.itemsize, program.target.shared_memory):
             continue
-        function = Code(f"{_module_of(program, epilogue)}.epilogue")
+        function = epilogue.carried(program)
         with program.before(epilogue.last):
             bs = [product.b(program) for product in epilogue.products]
             settings = Code(f"triton_gemm.{config!r}")

@@ -29,6 +29,13 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def mish_factor(x: tl.tensor) -> tl.tensor:
+    """tanh(softplus(x)), in a form that never cancels."""
+    grown = tl.exp(tl.minimum(x, 20.0))
+    return grown * (grown + 2) / (grown * (grown + 2) + 2)
+
+
+@triton.jit
 def _tile(
     matrix: tl.tuple, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr,

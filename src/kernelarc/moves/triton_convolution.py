@@ -1,0 +1,92 @@
+"""A convolution, and the pointwise calls after it, as one Triton kernel."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Node
+
+from kernelarc.kernels.convolution.geometry import MOST_TAPS, Config, axes_of, tiles_of
+from kernelarc.moves.convolutions import Convolution, as_convolution, find_convolutions
+from kernelarc.moves.epilogue import longest_epilogue
+from kernelarc.moves.move import KnobValues, Move
+from kernelarc.moves.products import DTYPES, Product
+from kernelarc.moves.program import Code, Kernel, Program, aten, value
+from kernelarc.store.records import Knobs
+
+_CONVOLVE = Kernel("kernels.convolution.implicit", "convolve")
+_BLOCKS = {"block_m": [64, 128, 256], "block_n": [32, 64, 128], "block_k": [16, 32], "stages": [1, 2, 3, 4]}
+_BLOCKS |= {"warps": [4, 8]}
+_USUAL = ((128, 128, 32, 3, 8), (128, 64, 32, 2, 4), (64, 128, 32, 3, 4), (128, 128, 16, 1, 4))
+_WIDEST = "most_channels"  # of the input; the libraries keep the convolutions that have more
+_MAX_ACCUMULATORS, _MAX_PHASES, _MAX_OFFSET, _MAX_TILES = 128, 16, 1 << 30, 65535
+
+
+def _covers(program: Program, found: Convolution, result: torch.Tensor, config: Config) -> bool:
+    source = value(found.input)
+    if found.groups != 1 or (found.is_transposed and not found.is_dense) or source.dtype not in DTYPES:
+        return False
+    form = found.stride, found.padding, found.dilation, found.is_transposed
+    axes = axes_of(source.shape[2:], result.shape[2:], found.window, *form)
+    tiles = tiles_of(axes, source.shape[1], result.shape[1], config)
+    pixels, weights = len(result) * math.prod(axis.pixels for axis in axes), tiles.steps * config.block_k * tiles.width
+    offsets = pixels, weights * tiles.across, source.numel() // len(source), result.numel() // len(result)
+    staged = (config.stages * config.block_k * source.itemsize * (config.block_m + tiles.width)) * (1 + config.exact)
+    return (
+        sum(axis.taps for axis in axes) <= MOST_TAPS
+        and tiles.inner <= _MAX_PHASES
+        and tiles.across <= _MAX_TILES
+        and max(offsets) < _MAX_OFFSET
+        and config.block_m * tiles.width <= _MAX_ACCUMULATORS * 32 * config.warps
+        and max(staged, 4 * config.block_m * tiles.width) < program.target.shared_memory
+    )
+
+
+def _fuse(program: Program, node: Node, found: Convolution, config: Config) -> None:
+    with program.before(node):
+        bias = found.bias and program.call(aten.reshape.default, found.bias, [-1, *[1] * len(found.window)])
+    epilogue = longest_epilogue((Product(node, found.input, found.weight, bias),))
+    assert epilogue
+    shape, dtype = tuple(value(node).shape), value(epilogue.last).dtype
+    form = Code(repr((tuple(found.stride), tuple(found.padding), tuple(found.dilation), found.is_transposed)))
+    with program.before(epilogue.last):
+        call = program.call(
+            _CONVOLVE, found.input, found.weight, form, Code(repr(shape)), epilogue.extras, epilogue.carried(program),
+            dtype, Code(f"implicit.{config!r}"), like=torch.empty(shape, dtype=dtype, device="meta"),
+        )  # fmt: skip
+    program.replace(epilogue.last, call)
+    program.prune()
+
+
+def _use_triton(program: Program, knobs: Knobs) -> bool:
+    config, changed = Config(**{name: on for name, on in knobs.items() if name != _WIDEST}), False  # type: ignore[arg-type]
+    for node in filter(as_convolution, program.nodes):
+        found = as_convolution(node)
+        assert found
+        is_narrow = value(found.input).shape[1] <= int(str(knobs[_WIDEST]))
+        if is_narrow and value(node).numel() and _covers(program, found, value(node), config):
+            _fuse(program, node, found, config)
+            changed = True
+    return changed
+
+
+def _knobs(programs: Sequence[Program]) -> KnobValues:
+    is_fp32 = any(value(found.input).itemsize == 4 for program in programs for found in find_convolutions(program))
+    return _BLOCKS | {"exact": [False, True] if is_fp32 else [False], _WIDEST: [128, 16, 1024]}
+
+
+def _priors(programs: Sequence[Program]) -> list[Knobs]:
+    """Where the library's own kernel does not round to TF32, only an exact one may pass."""
+    usual: list[Knobs] = [dict(zip(_BLOCKS, values, strict=True)) | {"exact": False, _WIDEST: 128} for values in _USUAL]
+    exact = [usual[0] | {"exact": True}] * (True in _knobs(programs)["exact"])
+    return [usual[0], *exact, *usual[1:]]
+
+
+TRITON_CONVOLUTION = Move(
+    "triton_convolution",
+    "a dense convolution with its pointwise epilogue as one Triton kernel, which transposes nothing",
+    _use_triton,
+    runs_on=lambda target: target.capability >= 80,
+    knobs=_knobs,
+    priors=_priors,
+)

@@ -1,0 +1,86 @@
+import random
+
+import pytest
+import torch
+from helpers import load, problem, space_of
+from test_moves import assert_equivalent
+
+from kernelarc.gpu.target import described_target
+
+MOVE = "triton_convolution"
+
+
+def space_for(body, inputs, device, dtype="float32"):
+    posed = problem(f"def run({', '.join(inputs)}):\n    {body}", inputs, dtype=dtype)
+    return space_of(posed, device, None if device.type == "cuda" else described_target(90))
+
+
+@pytest.fixture
+def exact(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_convolutions(seed, kernel_device, tmp_path, exact):
+    rng, axes, is_transposed = random.Random(seed), 1 + seed % 3, seed % 2
+    window, stride = ([rng.randint(1, most) for _ in range(axes)] for most in (4, 3))
+    padding, (taken, given) = [rng.randint(0, 2) for _ in window], rng.choice([(3, 5), (1, 40), (20, 18), (33, 2)])
+    last = [rng.randrange(step) if is_transposed else rng.randint(1, 2) for step in stride]
+    inputs = {"x": [2, taken, *(rng.randint(*((5, 6) if is_transposed else (7, 9))) for _ in window)]}
+    inputs |= {"w": [taken, given, *window] if is_transposed else [given, taken, *window], "b": [given]}
+    call = (
+        f"F.conv{'_transpose' * is_transposed}{axes}d(x, w, {rng.choice(['b', 'None'])}, {stride}, {padding}, {last})"
+    )
+    reference, space = space_for(f"return {call} * b[:1]", inputs, kernel_device)
+    knobs = space.priors[MOVE][0] | {"block_n": rng.choice([32, 128]), "block_k": rng.choice([16, 32])}
+    assert_equivalent(reference, space, {MOVE: knobs}, tmp_path)
+
+
+def test_phases_skip_the_taps_that_they_lack(kernel_device, tmp_path, exact):
+    """The first axis has a phase with no tap at all, and the second one with fewer."""
+    inputs = {"x": [1, 20, 2, 3, 4], "w": [20, 17, 2, 3, 3]}
+    reference, space = space_for("return F.conv_transpose3d(x, w, None, (3, 2, 2), (0, 1, 1))", inputs, kernel_device)
+    assert_equivalent(reference, space, {MOVE: space.priors[MOVE][0] | {"block_n": 32, "block_k": 16}}, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("tail", "dtype"),
+    [
+        ("F.gelu((F.leaky_relu(y, 0.2) + b[:, None, None]).clamp(-1, 1.5))", "float32"),
+        ("F.hardswish(y.clone().detach() * r.mT) + F.mish(y) - F.hardtanh(y, -2, 3).clamp(min=0)", "float32"),
+        ("torch.minimum(y, r[:, :1].mT).clamp_max(2) * F.hardsigmoid(y.maximum(r[0, 0, :, 0])).tanh()", "float32"),
+        ("(y + r.mT).relu()", "float16"),
+    ],
+)
+def test_the_whole_epilogue_is_in_the_kernel(tail, dtype, kernel_device, tmp_path, exact):
+    inputs = {"x": [2, 7, 3, 6], "w": [4, 3, 3, 3], "b": [4], "r": [2, 4, 6, 7]}
+    body = f"y = F.conv2d(x.transpose(1, 2), w, b, padding=1); return {tail}"
+    reference, space = space_for(body, inputs, kernel_device, dtype)
+    assert_equivalent(reference, space, recipe := {MOVE: space.priors[MOVE][0]}, tmp_path, dtype)
+    assert "return convolve\n" in (plan := space.render(recipe)).files[plan.entry]
+
+
+def test_operands_are_rounded_to_tf32_only_where_torch_allows_it_and_nan_stays(kernel_device, tmp_path, monkeypatch):
+    _, space = space_for("return F.conv1d(x, w)", {"x": [1, 1, 3], "w": [1, 1, 1]}, kernel_device)
+    x, w = (
+        torch.tensor([[[1 + 3 * 2**-12, -1 - 2**-12, 0]]], device=kernel_device),
+        torch.ones(1, 1, 1).to(kernel_device),
+    )
+    x.view(torch.int32)[..., 2] = 2**31 - 1  # the NaN that a GPU makes
+    for allowed, is_exact in ((True, False), (True, True), (False, False)):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+        found = load(space.render({MOVE: space.priors[MOVE][0] | {"exact": is_exact}}), tmp_path).run(x, w)
+        expected = x.new_tensor([[[1 + 2**-10, -1, torch.nan]]]) if allowed and not is_exact else x
+        torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "weight"),
+    [
+        ("F.conv2d(x, w, groups=2)", [4, 3, 2, 2]),
+        ("F.conv_transpose2d(x, w, dilation=2)", [6, 4, 3, 3]),
+        ("F.conv2d(x, w, padding=9)", [4, 6, 15, 15]),  # more taps than bits
+    ],
+)
+def test_what_it_does_not_cover_is_left_alone(call, weight):
+    assert MOVE not in space_for(f"return {call}", {"x": [2, 6, 9, 11], "w": weight}, torch.device("cpu"))[1].knobs
