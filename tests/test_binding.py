@@ -174,9 +174,9 @@ def test_the_benchmark_s_rivals_do_the_same_work(ragged, rival, device, tmp_path
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_campaign_keeps_the_bound_kernel(family, tmp_path):
+def test_a_campaign_keeps_the_bound_kernel(family, tmp_path, monkeypatch):
     text, inputs, outputs, workload = FAMILIES[family]
-    text += "\nrun = torch.compiler.disable(run)"  # that baseline would take most of the time
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # Inductor would take most of the time
     folder = write_problem(tmp_path / "problem", text, inputs, [workload | {"n": 128}], outputs)
     summary = json_of("optimize", folder, "--out", tmp_path / "campaign", "--target", "3", "--sanitize")
     assert summary["speedup"]["eager"] > 2 and summary["sanitized"] == bool(find_tool("compute-sanitizer"))

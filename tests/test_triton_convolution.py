@@ -60,18 +60,26 @@ def test_the_whole_epilogue_is_in_the_kernel(tail, dtype, kernel_device, tmp_pat
     assert "return convolve\n" in (plan := space.render(recipe)).files[plan.entry]
 
 
-def test_operands_are_rounded_to_tf32_only_where_torch_allows_it_and_nan_stays(kernel_device, tmp_path, monkeypatch):
-    _, space = space_for("return F.conv1d(x, w)", {"x": [1, 1, 3], "w": [1, 1, 1]}, kernel_device)
-    x, w = (
-        torch.tensor([[[1 + 3 * 2**-12, -1 - 2**-12, 0]]], device=kernel_device),
-        torch.ones(1, 1, 1).to(kernel_device),
+@pytest.mark.parametrize(
+    ("allowed", "rounding", "quarters"),
+    [(True, "even", [4, 0, 0, 8]), (True, "away", [4, 0, 4, 8]), (True, "none", None), (False, "even", None)],
+)
+def test_operands_are_rounded_to_tf32_only_where_torch_allows_it(
+    allowed, rounding, quarters, kernel_device, tmp_path, monkeypatch
+):
+    def numbers(quarters):
+        """So many quarters of a last place above one, with both signs; and the NaN that a GPU makes."""
+        above = 1 + torch.tensor(quarters) / 4096
+        return torch.cat([above, -8 * above, torch.tensor([2**31 - 1]).int().view(torch.float32)]).to(kernel_device)
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+    _, space = space_for("return F.conv1d(x, w)", {"x": [1, 1, 9], "w": [1, 1, 1]}, kernel_device)
+    x, module = (
+        numbers([3, 1, 2, 6]),
+        load(space.render({MOVE: space.priors[MOVE][0] | {"rounding": rounding}}), tmp_path),
     )
-    x.view(torch.int32)[..., 2] = 2**31 - 1  # the NaN that a GPU makes
-    for allowed, is_exact in ((True, False), (True, True), (False, False)):
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
-        found = load(space.render({MOVE: space.priors[MOVE][0] | {"exact": is_exact}}), tmp_path).run(x, w)
-        expected = x.new_tensor([[[1 + 2**-10, -1, torch.nan]]]) if allowed and not is_exact else x
-        torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
+    found = module.run(x.view(1, 1, 9), x.new_ones(1, 1, 1)).flatten()
+    torch.testing.assert_close(found, numbers(quarters) if quarters else x, atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(

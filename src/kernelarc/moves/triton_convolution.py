@@ -15,9 +15,10 @@ from kernelarc.moves.program import Code, Kernel, Program, aten, value
 from kernelarc.store.records import Knobs
 
 _CONVOLVE = Kernel("kernels.convolution.implicit", "convolve")
-_BLOCKS = {"block_m": [64, 128, 256], "block_n": [32, 64, 128], "block_k": [16, 32], "stages": [1, 2, 3, 4]}
+_BLOCKS = {"block_m": [64, 128, 256], "block_n": [32, 64, 128, 256], "block_k": [16, 32], "stages": [1, 2, 3, 4]}
 _BLOCKS |= {"warps": [4, 8]}
-_USUAL = ((128, 128, 32, 3, 8), (128, 64, 32, 2, 4), (64, 128, 32, 3, 4), (128, 128, 16, 1, 4))
+_USUAL = ((128, 128, 16, 4, 4), (128, 128, 32, 1, 8), (64, 128, 32, 3, 4), (128, 256, 32, 3, 8))
+_FEW_CHANNELS = 8
 _WIDEST = "most_channels"  # of the input; the libraries keep the convolutions that have more
 _MAX_ACCUMULATORS, _MAX_PHASES, _MAX_OFFSET, _MAX_TILES = 128, 16, 1 << 30, 65535
 
@@ -31,14 +32,15 @@ def _covers(program: Program, found: Convolution, result: torch.Tensor, config: 
     tiles = tiles_of(axes, source.shape[1], result.shape[1], config)
     pixels, weights = len(result) * math.prod(axis.pixels for axis in axes), tiles.steps * config.block_k * tiles.width
     offsets = pixels, weights * tiles.across, source.numel() // len(source), result.numel() // len(result)
-    staged = (config.stages * config.block_k * source.itemsize * (config.block_m + tiles.width)) * (1 + config.exact)
+    parts = 1 + (config.rounding == "none")
+    staged = (config.stages + 1) * config.block_k * source.itemsize * (config.block_m + parts * tiles.width)
     return (
         sum(axis.taps for axis in axes) <= MOST_TAPS
         and tiles.inner <= _MAX_PHASES
         and tiles.across <= _MAX_TILES
         and max(offsets) < _MAX_OFFSET
         and config.block_m * tiles.width <= _MAX_ACCUMULATORS * 32 * config.warps
-        and max(staged, 4 * config.block_m * tiles.width) < program.target.shared_memory
+        and staged < program.target.shared_memory
     )
 
 
@@ -71,15 +73,17 @@ def _use_triton(program: Program, knobs: Knobs) -> bool:
 
 
 def _knobs(programs: Sequence[Program]) -> KnobValues:
-    is_fp32 = any(value(found.input).itemsize == 4 for program in programs for found in find_convolutions(program))
-    return _BLOCKS | {"exact": [False, True] if is_fp32 else [False], _WIDEST: [128, 16, 1024]}
+    """A tight tolerance passes only the rounding of cuDNN's own kernel, which on few channels has none."""
+    sources = [value(found.input) for program in programs for found in find_convolutions(program)]
+    channels = [source.shape[1] for source in sources if source.itemsize == 4]
+    roundings = ["none", "even", "away"] if max(channels, default=0) <= _FEW_CHANNELS else ["even", "away", "none"]
+    return _BLOCKS | {"rounding": roundings if channels else roundings[:1], _WIDEST: [128, 16, 1024]}
 
 
 def _priors(programs: Sequence[Program]) -> list[Knobs]:
-    """Where the library's own kernel does not round to TF32, only an exact one may pass."""
-    usual: list[Knobs] = [dict(zip(_BLOCKS, values, strict=True)) | {"exact": False, _WIDEST: 128} for values in _USUAL]
-    exact = [usual[0] | {"exact": True}] * (True in _knobs(programs)["exact"])
-    return [usual[0], *exact, *usual[1:]]
+    first, *others = _knobs(programs)["rounding"]
+    usual: list[Knobs] = [dict(zip(_BLOCKS, tile, strict=True)) | {"rounding": first, _WIDEST: 128} for tile in _USUAL]
+    return [usual[0], *(usual[0] | {"rounding": other} for other in others), *usual[1:]]
 
 
 TRITON_CONVOLUTION = Move(

@@ -15,10 +15,10 @@ _NARROWEST = 16
 class Config(NamedTuple):
     block_m: int = 128
     block_n: int = 128
-    block_k: int = 32
-    stages: int = 2
+    block_k: int = 16
+    stages: int = 4
     warps: int = 4
-    exact: bool = False  # FP32 accuracy, even where torch lets convolutions round to TF32
+    rounding: str = "even"  # of ties to TF32, where torch allows that; or "away"; or "none", for FP32 accuracy
 
 
 class Axis(NamedTuple):

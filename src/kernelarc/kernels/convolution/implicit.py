@@ -20,9 +20,12 @@ _ABSENT = tl.constexpr(1 << MOST_TAPS)  # a tap or channel that only fills a til
 
 
 @triton.jit
-def _rounded(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """Tensor cores truncate to TF32. Half a last place added first makes that the libraries' rounding."""
-    if PRECISION == "tf32":
+def _rounded(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
+    """Tensor cores truncate to TF32. cuDNN's kernels round first, and differ in what they do with ties."""
+    if ROUNDING == "even":  # a sum with this has TF32's last place
+        large = tl.minimum(x.to(tl.int32, bitcast=True) & 255 << 23, 230 << 23).to(tl.float32, bitcast=True) * 12288
+        x = x + large - large
+    elif ROUNDING == "away":
         x += (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True) * 2.0**-11
     return x
 
@@ -55,7 +58,7 @@ def _outputs(tile: tl.tensor, index: tl.tensor, AXES: tl.tuple, TILES: tl.tuple)
 @triton.jit
 def _pack(
     weight: tl.tensor, packed: tl.tensor, STRIDES: tl.tuple, SIZES: tl.tuple, AXES: tl.tuple,
-    TILES: tl.tuple, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+    TILES: tl.tuple, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ROUNDING: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK_N)[:, None]
     output, z, y = _outputs(tl.program_id(1), column // TILES.inner, AXES, TILES)
@@ -65,8 +68,11 @@ def _pack(
     exists &= (z < AXES[0].window) & (y < AXES[1].window) & (x < AXES[2].window)
     offset = output * STRIDES[0] + channel * STRIDES[1] + z * STRIDES[2] + y * STRIDES[3] + x * STRIDES[4]
     block = (tl.program_id(1) * TILES.steps + tl.program_id(0)) * BLOCK_N
-    values = _rounded(tl.load(weight + offset, exists, 0), PRECISION)
-    tl.store(packed + (block + column) * BLOCK_K + tl.arange(0, BLOCK_K), values)
+    values, packed = tl.load(weight + offset, exists, 0), packed + (block + column) * BLOCK_K + tl.arange(0, BLOCK_K)
+    leading = _rounded(values, "even" if ROUNDING == "none" else ROUNDING)
+    tl.store(packed, leading)
+    if ROUNDING == "none":
+        tl.store(packed + TILES.across * TILES.steps * BLOCK_N * BLOCK_K, values - leading)
 
 
 @triton.jit
@@ -118,7 +124,7 @@ def _finish(
 def _convolve(
     source: tl.tensor, packed: tl.tensor, extras: tl.tuple, out: tl.tensor, EPILOGUE: tl.constexpr,
     READ: tl.tuple, STRIDES: tl.tuple, SIZES: tl.tuple, AXES: tl.tuple, TILES: tl.tuple,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ROUNDING: tl.constexpr,
 ) -> None:  # fmt: skip
     """`SIZES` are the samples and both counts of channels. `READ` are the source's strides."""
     block, tile = tl.program_id(0) // TILES.across, tl.program_id(0) % TILES.across
@@ -149,7 +155,13 @@ def _convolve(
         bits = tl.where((channel < SIZES[1]) & (tap_z < AXES[0].taps), bits, _ABSENT)
         values = tl.load(starts + offset[:, None], (outside | _ABSENT) & bits[:, None] == 0, 0)
         right = tl.load(weights + step * (BLOCK_N * BLOCK_K))
-        sums = tl.dot(_rounded(values.T, PRECISION), right.T, sums, input_precision=PRECISION)
+        if ROUNDING == "none":  # what truncation takes from each operand, times the other
+            rest = tl.load(weights + (step + TILES.across * TILES.steps) * (BLOCK_N * BLOCK_K))
+            cut = values - (values.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
+            sums = tl.dot(
+                cut.T, right.T, tl.dot(values.T, rest.T, sums, input_precision="tf32"), input_precision="tf32"
+            )
+        sums = tl.dot(_rounded(values.T, ROUNDING), right.T, sums, input_precision="tf32")
     _finish(sums, extras, out, block, tile, EPILOGUE, STRIDES, SIZES, AXES, TILES)
 
 
@@ -186,15 +198,15 @@ def convolve(
     The packed weights and the count of pixels must stay below 2**31.
     """
     constants, tiles, pixels = _layout(source.shape, shape, weight.shape[2:], form, config)
-    may_round = torch.backends.cudnn.conv.fp32_precision == "tf32" and not config.exact  # type: ignore[attr-defined]
-    precision = "ieee" if source.itemsize == 2 else "tf32" if may_round else "tf32x3"
+    may_round = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    rounding = "needless" if source.itemsize == 2 else config.rounding if may_round else "none"
     out = source.new_empty(shape, dtype=dtype)
-    packed, strides = weight.new_empty(tiles.across * tiles.steps * tiles.width * config.block_k), weight.stride()
+    packed, strides = weight.new_empty(2 * tiles.across * tiles.steps * tiles.width * config.block_k), weight.stride()
     strides = _five((strides[1], strides[0], *strides[2:]) if form[3] else strides)
-    _pack[tiles.steps, tiles.across](weight, packed, strides, *constants, tiles.width, config.block_k, precision)
+    _pack[tiles.steps, tiles.across](weight, packed, strides, *constants, tiles.width, config.block_k, rounding)
     _convolve[(-(-pixels // config.block_m) * tiles.across,)](
         source, packed, tuple(extras), out, epilogue, _within_reach(source.shape, source.stride()),
         tuple(_within_reach(shape, tensor.expand(shape).stride()) for tensor in (out, *extras)), *constants,
-        config.block_m, tiles.width, config.block_k, precision, num_stages=config.stages, num_warps=config.warps,
+        config.block_m, tiles.width, config.block_k, rounding, num_stages=config.stages, num_warps=config.warps,
     )  # fmt: skip
     return out

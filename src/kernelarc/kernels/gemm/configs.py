@@ -7,7 +7,8 @@ from kernelarc.kernels.gemm.triton_gemm import Config
 # block_m, block_n, block_k, stages, warps: the usual winners, from large products down to thin ones.
 _TILES_16_BIT = [(128, 256, 64, 3, 8), (128, 128, 64, 4, 4), (64, 128, 64, 5, 4), (128, 256, 64, 4, 8)]
 _TILES_16_BIT += [(128, 128, 64, 5, 8), (64, 256, 64, 4, 4), (64, 64, 128, 4, 4), (16, 64, 128, 4, 4)]
-_TILES_32_BIT = [(32, 32, 32, 3, 4), (64, 64, 32, 3, 4), (16, 32, 64, 3, 2), (128, 64, 32, 3, 4), (16, 16, 64, 3, 1)]
+_TILES_32_BIT = [(32, 32, 32, 3, 4), (16, 32, 128, 6, 4), (64, 64, 32, 3, 4), (16, 32, 64, 3, 2), (128, 64, 32, 3, 4)]
+_TILES_32_BIT += [(16, 16, 64, 3, 1)]
 _MAX_ACCUMULATORS = 128  # a thread has 255 registers, and its epilogue needs the rest
 
 
@@ -33,7 +34,7 @@ def usual_configs(dtypes: set[torch.dtype], schedules: list[str]) -> list[Config
         Config(*tile, group_m=8, schedule=schedule, precision=precision)
         for tile in (_TILES_32_BIT if fp32 else _TILES_16_BIT)
         for schedule in schedules
-        for precision in (("ieee", "tf32x3") if fp32 else ("ieee",))
+        for precision in (("tf32x3", "ieee") if fp32 else ("ieee",))
     ]
 
 
