@@ -37,7 +37,9 @@ class Phases:
             self._stack = []
 
     def _is_watching(self) -> bool:
-        return bool(self._stack) and threading.current_thread() is threading.main_thread()
+        """On a GPU a backward pass runs, and compiles, on autograd's own thread, while the main one waits."""
+        is_backward = torch._C._current_graph_task_id() != -1
+        return bool(self._stack) and (is_backward or threading.current_thread() is threading.main_thread())
 
     def _enter(self, phase: str) -> None:
         if self._is_watching():

@@ -49,10 +49,8 @@ def _products(algorithms: int, schedules: list[Knob], **tiles: list[Knob]) -> di
 
 
 _OFF: list[Knob] = [False]
-_PLAIN_INDUCTOR = dict.fromkeys(
-    ("coordinate_descent_tuning", "max_autotune_pointwise", "max_autotune_gemm", "emulate_precision_casts", "direct"),
-    _OFF,
-)
+_PLAIN_INDUCTOR = dict.fromkeys(("coordinate_descent_tuning", "max_autotune_pointwise", "max_autotune_gemm"), _OFF)
+_PLAIN_INDUCTOR |= dict.fromkeys(("emulate_precision_casts", "direct", "ahead"), _OFF)
 _FUSIONS = {"merge_projections": {}, "in_place": {}, "inductor": _PLAIN_INDUCTOR}
 
 
