@@ -9,6 +9,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from kernelarc.moves import segments
+from kernelarc.moves.arrangement import arranged
 from kernelarc.moves.program import Kernel, Program, is_mutation, is_tensor, may_alias, operation, returned_nodes
 from kernelarc.moves.spelling import Speller
 
@@ -55,7 +56,7 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
     modules = {node.target.module for node in program.nodes if isinstance(node.target, Kernel)}
     modules |= {"gpu.cuda_graph"} if program.captured else set()
     if program.graph is not None:
-        source = _Writer(name, program, parameters).source()
+        source = _Writer(name, program if program.compile_options is None else arranged(program), parameters).source()
         modules |= {"gpu.direct"} if "@compiled_directly" in source else set()
         modules |= {"gpu.ahead"} if "@compiled_ahead" in source else set()
     else:
@@ -113,8 +114,9 @@ class _Writer:
         decorators = [f"@{program.capturer}"] if program.captured else []
         if runs == [nodes] and not (program.spans_sizes or any(node.meta.get("hoisted") for node in program.nodes)):
             decorators, runs = [*decorators, self._compiled(nodes)], []
-        if not runs:
-            nodes = [node for node in nodes if not self._inline(node)]
+        nodes = [
+            node for node in nodes if (runs and not node.meta.get(segments.BETWEEN_RUNS)) or not self._inline(node)
+        ]
         starts, position = {run[0]: run for run in runs}, 0
         while position < len(nodes):
             run = starts.get(nodes[position])

@@ -5,8 +5,9 @@ import operator
 
 from torch.fx import Node
 
-from kernelarc.moves.program import Kernel, Program, is_mutation, may_alias, operation, size_expression
+from kernelarc.moves.program import Kernel, Program, is_mutation, may_alias, operation, size_expression, tensor_argument
 
+BETWEEN_RUNS = "between runs"  # in the `meta` of a view that only kernels or the caller use
 _FACTORISATIONS = ("geqrf", "linalg_qr", "linalg_cholesky_ex", "linalg_lu_factor_ex", "_linalg_eigh", "_linalg_svd")
 
 
@@ -24,7 +25,7 @@ def _is_fusable(node: Node) -> bool:
 
 def compilable_runs(program: Program) -> list[list[Node]]:
     """Runs of ATen calls with something to fuse. A program's only run always counts: one call can be many kernels."""
-    groups = [(opaque, list(run)) for opaque, run in itertools.groupby(body(program), _is_opaque)]
+    groups = [(opaque, list(run)) for opaque, run in itertools.groupby(body(program), is_opaque)]
     fewest = 1 if len(groups) == 1 else 2
     runs = [run for opaque, run in groups if not opaque and sum(map(_is_fusable, run)) >= fewest]
     return runs if len(groups) == 1 else list(map(_without_last_views, runs))
@@ -39,8 +40,11 @@ def _without_last_views(run: list[Node]) -> list[Node]:
     return run[: run.index(own[-1]) + 1]
 
 
-def _is_opaque(node: Node) -> bool:
-    return isinstance(node.target, Kernel)
+def is_opaque(node: Node) -> bool:
+    """A kernel's results are taken out of their list at once, so that a run is given only tensors."""
+    if node.target is operator.getitem:
+        return is_opaque(tensor_argument(node, 0))
+    return isinstance(node.target, Kernel) or bool(node.meta.get(BETWEEN_RUNS))
 
 
 def reads(run: list[Node]) -> list[Node]:
