@@ -32,20 +32,22 @@ class Planned(NamedTuple):
         return self.result(recipe).kernel
 
 
-def planned_for(capture, problem):
+def planned_for(capture, problem, target=None):
     problem = Problem.model_validate_json(problem.model_dump_json()).model_copy(update={"files": problem.files})
     reference = Reference(problem, capture.device)
     survey = take_survey(reference)
-    target, sampler = present_target(capture.device), Sampler(reference.module, survey.inputs.editable)
+    target, sampler = target or present_target(capture.device), Sampler(reference.module, survey.inputs.editable)
     space = Space(problem, reference.function, survey.shapes, survey.gated, target, sampler=sampler)
     return Planned(capture, reference, space)
 
 
-def plan(function, examples, *, trains=False, dynamic=None, axes=None, check=None, make_inputs=None, traced=True):
+def plan(
+    function, examples, *, trains=False, dynamic=None, axes=None, check=None, make_inputs=None, traced=True, target=None
+):
     capture = Capture(function, examples, trains)
     samples = sizes.plan_samples(capture.examples, sizes.read_ranges(dynamic or {}), axes, bool(make_inputs))
     with tempfile.TemporaryDirectory() as scratch:  # the survey reads every tensor, and the reference holds them
-        planned = planned_for(capture, capture.problem(Path(scratch), Tolerance(), check, make_inputs, samples))
+        planned = planned_for(capture, capture.problem(Path(scratch), Tolerance(), check, make_inputs, samples), target)
     causes = [program.untraced_because for program in planned.space.programs]
     assert any(causes) != traced, causes
     return planned

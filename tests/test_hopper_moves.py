@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import load, problem, space_of
+from planning import plan as planned
 from references import GROUPED, HEADS, MATRICES, SHAPES
 from test_moves import assert_equivalent
 
@@ -21,13 +23,13 @@ WHERE = DEVICE, None if HAS_HOPPER else described_target(90)
 pytestmark = pytest.mark.skipif(torch.cuda.is_available() and not HAS_HOPPER, reason="needs a Hopper GPU, or none")
 
 
-def rewritten(move, inputs, body, folder, dtype="float16"):
+def rewritten(move, inputs, body, folder, dtype="float16", beside=None):
     """The first shape's plan, once it has given the reference's results."""
     source = f"def run({', '.join(inputs)}):\n    {body}"
     reference, space = space_of(problem(source, inputs, SHAPES[:1], dtype=dtype), *WHERE)
     if move not in space.knobs:
         return ""
-    assert_equivalent(reference, space, recipe := {move: space.priors[move][0]}, folder, dtype)
+    assert_equivalent(reference, space, recipe := {move: space.priors[move][0], **(beside or {})}, folder, dtype)
     return space.render(recipe).files["solution.py"].partition("def plan_0")[2].partition("PLANS")[0]
 
 
@@ -75,7 +77,60 @@ def test_random_programs_keep_their_results(seed, tmp_path):
     for count in range(2, 10):
         a, b = (f"y{max(0, count - rng.choice([1, 1, 1, 2, 3]))}" for _ in range(2))
         lines.append(f"y{count} = {rng.choice(STEPS).format(a=a, b=b)}")
-    assert "hopper." in rewritten("hopper_gemm", MATRICES, "; ".join([*lines, "return y9 + y0 + y5"]), tmp_path)
+    body = "; ".join([*lines, "return y9 + y0 + y5"])
+    with torch.compiler.set_stance("force_eager"):
+        assert "hopper." in rewritten(
+            "hopper_gemm", MATRICES, body, tmp_path, beside={"inductor": {}} if seed % 2 else {}
+        )
+
+
+@pytest.mark.parametrize(
+    ("body", "runs"),
+    [
+        (f"y = {W}; a = y.cos() * 2; p = a @ w_weight; return p, (y.sin() + 1) @ v_weight", ["mul, add"]),
+        (f"a = ({W}).cos() * 2; b = skip @ v_weight @ v_weight.T; return a * b", ["mul_1"]),
+        (
+            f"a = {W}; b = ((a.cos() + 1) @ v_weight).mT; return a[:, 1:], b, (b * 2 + 1).transpose(0, 1)",
+            ["add", "add_1"],
+        ),
+    ],
+)
+def test_inductor_gets_few_runs_between_kernels_and_returns_no_view(body, runs, tmp_path):
+    with torch.compiler.set_stance("force_eager"):
+        plan = rewritten("hopper_gemm", MATRICES, body, tmp_path, beside={"inductor": {}})
+    assert re.findall(r"    return (.*)", plan)[:-1] == runs
+
+
+LAYERS = {
+    "SwiGLU": (lambda x, w, v, bias: F.silu(F.linear(x, w)) * F.linear(x, v, bias), 1, 1),
+    "GeGLU": (lambda x, w, v, bias: F.linear(x, v) * F.gelu(F.linear(x, w, bias), approximate="tanh"), 1, 1),
+    "GELU": (lambda x, w, v, bias: F.gelu(F.linear(x, w + v, bias)), 1, 1),
+    "ReLU, which keeps only its result": (lambda x, w, v, bias: F.linear(x, w + v, bias).relu(), 0, 1),
+    "a factor from elsewhere": (lambda x, w, v, bias: F.silu(F.linear(x, w + v)) * bias, 1, 0),
+    "a gradient that goes two ways": (lambda x, w, v, bias: F.gelu(F.linear(x, w)) + F.linear(x, v, bias), 1, 0),
+    "another activation": (lambda x, w, v, bias: F.elu(F.linear(x, w)) * F.linear(x, v, bias), 0, 0),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_training_step_has_its_activation_and_the_derivative_in_products(name):
+    layer, forward, backward = LAYERS[name]
+    shapes = [(2, 37, 48), (40, 48), (40, 48), (40,), (24, 40)]
+    inputs = [(torch.randn(shape, device=DEVICE) / 4).half().requires_grad_() for shape in shapes]
+
+    def function(x, w, v, bias, down):
+        return F.linear(layer(x, w, v, bias), down)
+
+    found = planned(function, tuple(inputs), trains=True, target=WHERE[1])
+    moves = [move for move in ("hopper_training", "hopper_gemm", "inductor") if move in found.space.priors]
+    result = found.result({move: found.space.priors[move][0] for move in moves})
+    source = result.source.files["solution.py"]
+    assert (source.count("hopper.keeping("), source.count("hopper.deriving(")) == (forward, backward)
+    with torch.compiler.set_stance("force_eager"):
+        outputs = [call(*inputs) for call in (result.kernel, function)]
+        mine, theirs = ((y, torch.autograd.grad(y.float().square().sum(), inputs)) for y in outputs)
+    torch.testing.assert_close(mine, theirs, atol=0.01, rtol=0.01)
+    assert not result.kernel.fallbacks
 
 
 ATTEND = "; return (q @ k.mT / 4 + mask).softmax(-1) @ v"

@@ -51,7 +51,7 @@ class Fused:
         return self.activation is None and self.up is None and self.residual is None
 
 
-def _keeps_numbers(node: Node) -> bool:
+def keeps_numbers(node: Node) -> bool:
     if not (operation(node) and node.args and is_tensor(node.args[0]) and is_tensor(node)):
         return False
     before, after = value(tensor_argument(node, 0)), value(node)
@@ -80,7 +80,7 @@ def _columns(node: Node) -> tuple[Node, slice, _Inside] | None:
     return None
 
 
-def _readings(node: Node, known: _Known) -> Iterator[Fused]:
+def _readings_of(node: Node, known: _Known) -> Iterator[Fused]:
     """What `node` computes, given what the nodes before it do."""
     if (product := as_product(node)) and value(node).itemsize == 2:
         bare = Fused(node, frozenset(), Linear(product, None, range(product.sizes[1])))
@@ -95,7 +95,7 @@ def _readings(node: Node, known: _Known) -> Iterator[Fused]:
         first = replace(whole.first, columns=whole.first.columns[cut[1]])
         yield replace(whole, first=first, inside=whole.inside | cut[2])
     if inner := known.get(next(iter(node.all_input_nodes), node)):
-        if _keeps_numbers(node):
+        if keeps_numbers(node):
             yield inner
         elif operation(node) in ("relu", "gelu", "silu") and inner.is_bare:
             yield replace(inner, activation=operation(node) + "_tanh" * (argument(node, "approximate") == "tanh"))
@@ -143,15 +143,19 @@ def _is_usable(found: Fused) -> bool:
     )
 
 
-def find_fused(program: Program) -> list[Fused]:
-    """The last comes first. No two share a call."""
+def readings(program: Program) -> _Known:
     known: _Known = {}
     for node in filter(is_tensor, program.nodes):
-        if reading := next(_readings(node, known), None):
+        if reading := next(_readings_of(node, known), None):
             known[node] = replace(reading, last=node, inside=reading.inside | {node})
+    return known
+
+
+def find_fused(program: Program) -> list[Fused]:
+    """The last comes first. No two share a call."""
     found: list[Fused] = []
     taken: set[Node] = set()
-    for fused in reversed(known.values()):
+    for fused in reversed(readings(program).values()):
         if fused.last not in taken and _is_usable(fused):
             found.append(fused)
             taken |= fused.inside

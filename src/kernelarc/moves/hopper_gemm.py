@@ -48,7 +48,7 @@ def _linears(group: Sequence[Fused]) -> list[Linear]:
     return [linear for fused in group for linear in (fused.first, fused.up) if linear]
 
 
-def _form(group: Sequence[Fused]) -> Form:
+def form_of(group: Sequence[Fused]) -> Form:
     linears, product = _linears(group), group[0].first.product
     a = value(product.a).reshape(-1, product.sizes[2])
     return Form(
@@ -63,14 +63,14 @@ def _tiling(tilings: list[Tiling], knobs: Knobs) -> Tiling:
     asked = [
         tiling
         for tiling in tilings
-        if knobs["cluster"] in (_AUTO, f"{tiling.cluster_m}x{tiling.cluster_n}")
-        and knobs["split_k"] in (_AUTO, tiling.split_k)
+        if knobs.get("cluster", _AUTO) in (_AUTO, f"{tiling.cluster_m}x{tiling.cluster_n}")
+        and knobs.get("split_k", _AUTO) in (_AUTO, tiling.split_k)
     ]
     best = {tiling[:2]: tiling for tiling in reversed(asked or tilings)}  # of each size of tile
     return sorted(best.values(), key=tilings.index)[int(str(knobs["tile"])) % len(best)]
 
 
-def _operands(program: Program, linear: Linear) -> tuple[Node, Node | None]:
+def operands(program: Program, linear: Linear) -> tuple[Node, Node | None]:
     b, bias, columns = program.transposed(linear.product.rows(program)), linear.bias, linear.columns
     if len(columns) == linear.product.sizes[1]:
         return b, bias
@@ -82,19 +82,19 @@ def _call(program: Program, group: Sequence[Fused]) -> tuple[Node, list[Node]]:
     """The launch, and each member's result."""
     first, a = group[0], group[0].first.product.a
     likes = [value(a).new_empty((*value(a).shape[:-1], len(fused.first.columns))) for fused in group]
-    bs, biases = zip(*(_operands(program, linear) for linear in _linears(group)), strict=True)
+    bs, biases = zip(*(operands(program, linear) for linear in _linears(group)), strict=True)
     if len(group) > 1:
         call = program.call(_PROJECTIONS, a, list(bs), list(biases), like=likes)  # type: ignore[arg-type]
         return call, [program.call(operator.getitem, call, index) for index in range(len(group))]
     options = {"bias": biases[0], "activation": first.activation, "residual": first.residual}
     options |= {"up": bs[1], "up_bias": biases[1]} if first.up else {}
     if first.residual:
-        options["residual"] = _shaped(program, first.residual, likes[0].shape)
+        options["residual"] = shaped(program, first.residual, likes[0].shape)
     call = program.call(_MATMUL, a, bs[0], like=likes[0], **{name: given for name, given in options.items() if given})
     return call, [call]
 
 
-def _shaped(program: Program, node: Node, shape: Sequence[int]) -> Node:
+def shaped(program: Program, node: Node, shape: Sequence[int]) -> Node:
     return node if value(node).shape == shape else program.call(aten.reshape.default, node, list(shape))
 
 
@@ -103,16 +103,20 @@ def _set_tiling(call: Node, tiling: Tiling, form: Form, k: int) -> None:
     call.meta["hopper"] = tiling, form, k
 
 
+def choose_tiling(call: Node, form: Form, linears: Sequence[Linear], knobs: Knobs) -> None:
+    m, _, k = linears[0].product.sizes
+    tilings = ranked(form, m, tuple(len(linear.columns) for linear in linears), k)
+    _set_tiling(call, _tiling(tilings, knobs), form, k)
+
+
 def _use_hopper(program: Program, knobs: Knobs) -> bool:
     """From the last product backwards, so that no operand has been replaced before it is used."""
     groups = _groups(program)
     for group in groups:
-        form, (m, _, k) = _form(group), group[0].first.product.sizes
-        tilings = ranked(form, m, tuple(len(linear.columns) for linear in _linears(group)), k)
         with program.before(group[0].last):
             call, results = _call(program, group)
-            results = [_shaped(program, new, value(old.last).shape) for old, new in zip(group, results, strict=True)]
-        _set_tiling(call, _tiling(tilings, knobs), form, k)
+            results = [shaped(program, new, value(old.last).shape) for old, new in zip(group, results, strict=True)]
+        choose_tiling(call, form_of(group), _linears(group), knobs)
         for fused, result in zip(group, results, strict=True):
             program.replace(fused.last, result)
     program.prune()

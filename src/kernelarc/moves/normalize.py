@@ -1,5 +1,8 @@
 """One spelling for each thing that people write in several ways, so that patterns stay short."""
 
+from typing import Any
+
+import torch
 from torch.fx import Node
 
 from kernelarc.moves.program import (
@@ -44,6 +47,8 @@ def _simplify(program: Program, node: Node) -> Node | None:
         fill, made = argument(node, "fill_value") if _FILLS[name] is None else _FILLS[name], value(node)
         options = {"dtype": made.dtype, "device": node.meta["device"]}
         return program.call(aten.full.default, list(made.shape), fill, like=made, **options)
+    if name == "mul" and (before := _before_silu(node.args[1], value(source))):
+        return program.call(aten.silu_backward.default, source, before, like=value(node))
     if name == "dropout" and (argument(node, "p") == 0 or not argument(node, "train")):
         return source
     if name == "type_as" or (node.target is aten.to.dtype and len(node.args) == 2 and not node.kwargs):
@@ -57,6 +62,23 @@ def _simplify(program: Program, node: Node) -> Node | None:
     elif is_mutation(node) and name.endswith("_") and sole_user(source) and not may_alias(source):
         _make_functional(node, name)
     return None
+
+
+def _before_silu(slope: Any, gradient: torch.Tensor) -> Node | None:
+    """The `x` of `sigmoid(x) * (x * (1 - sigmoid(x)) + 1)`, as AOTAutograd writes it."""
+
+    def arguments(node: Any, name: str) -> tuple[Any, ...]:
+        return node.args if operation(node) == name and len(node.args) == 2 and not node.kwargs else (None, None)
+
+    share, total = arguments(slope, "mul")
+    product, one = arguments(total, "add")
+    before, rest = arguments(product, "mul")
+    ones, again = arguments(rest, "sub")
+    is_slope = one == arguments(ones, "fill")[1] == 1 and again is share and operation(share) == "sigmoid"
+    if not (is_slope and share.args[0] is before):
+        return None
+    is_even = all((value(one).shape, value(one).dtype) == (gradient.shape, gradient.dtype) for one in (slope, before))
+    return before if is_even else None
 
 
 def _permutation(node: Node, name: str, rank: int) -> list[int] | None:

@@ -3,6 +3,9 @@
 // All blocks end their tiles at about the same time, and the tensor cores would idle while L2 took that burst of
 // stores. So the first HELD chunks of a finished tile are only rounded, into half as many registers, and leave one at
 // a time during the next tile's products. The residual arrives meanwhile, in the registers that each chunk vacates.
+//
+// For training, KEEPS also stores each half as it is before the activation. With DERIVES the sums are the gradient of
+// such an output, and become the gradients of that many halves.
 #pragma once
 #include "pairs.cuh"
 
@@ -17,6 +20,10 @@ struct Scattered {
 // As memory wants it: a lane has one whole unit in each of those rows.
 struct Rows {
     uint4 units[2];
+};
+
+struct Kept {
+    Rows halves[DERIVES ? DERIVES : 1];
 };
 
 // Where a lane's first unit of a tile lies, and how much of the matrix lies beyond it.
@@ -50,22 +57,25 @@ class Epilogue {
     // Call it for each chunk, while this tile's products run.
     DEVICE void exchange(int chunk) {
         if (!owns(seat, chunk)) return;
-        if (chunk < HELD && SPLIT_K == 1) store(chunk, previous, RESIDUAL ? rows[chunk] : finished(products[chunk]));
-        if (chunk < HELD && RESIDUAL) rows[chunk] = load_residual(chunk);
-        else if (RESIDUAL)
-            for_each_unit(given.residual, chunk, current, [](int, const Element* place, int) { prefetch(place); });
+        if (chunk < HELD && SPLIT_K == 1) put(chunk, previous, coming);
+        if (chunk < HELD && RESIDUAL) rows[chunk] = load(given.residual, chunk, current);
+        else if (RESIDUAL) fetch_to_l2(given.residual, chunk);
+        if (chunk + 1 < HELD) coming = load_kept(chunk + 1, previous);
+        else if (chunk >= HELD) fetch_kept(chunk);
     }
 
     DEVICE void end(const Sums& sums, bool is_last) {
         UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
             if (owns(seat, chunk)) products[chunk] = round_chunk(sums, chunk);
         UNROLL for (int chunk = HELD; chunk < CHUNKS; ++chunk)
-            if (RESIDUAL && owns(seat, chunk)) rows[chunk] = load_residual(chunk);
+            if (RESIDUAL && owns(seat, chunk)) rows[chunk] = load(given.residual, chunk, current);
+        UNROLL for (int chunk = 0; chunk < HELD; ++chunk) if (is_last && owns(seat, chunk)) fetch_kept(chunk);
         UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
             if (!owns(seat, chunk)) continue;
-            if (RESIDUAL) rows[chunk] = added(finished(products[chunk]), rows[chunk]);
-            if (chunk >= HELD || is_last) store(chunk, current, RESIDUAL ? rows[chunk] : finished(products[chunk]));
+            if (RESIDUAL) rows[chunk] = each(finished(products[chunk]), rows[chunk], plus);
+            if (chunk >= HELD || is_last) put(chunk, current, load_kept(chunk, current));
         }
+        if (HELD && !is_last) coming = load_kept(0, current);
     }
 
   private:
@@ -75,6 +85,7 @@ class Epilogue {
     Window previous, current;
     Scattered products[CHUNKS];  // what is held if there is no residual: the activation waits too
     Rows rows[CHUNKS];
+    Kept coming;  // for the held chunk that leaves next
     Pair bias[HALVES][(OUT_N + 63) / 64];  // the warp has each pair of columns once
 
     DEVICE void load_bias(Tile tile) {
@@ -111,22 +122,51 @@ class Epilogue {
     }
 
     // Four lanes transpose their pairs. Going through shared memory would be no quicker, and can cost a stage.
-    DEVICE Rows finished(const Scattered& scattered) const {
+    template <class PairAt> DEVICE Rows gathered(PairAt pair_at) const {
         Rows result;
         UNROLL for (int row = 0; row < 2; ++row) {
             Pair own[UNITS];
-            UNROLL for (int unit = 0; unit < UNITS; ++unit) {
-                own[unit] = activated(scattered.pairs[0][row][unit]);
-                if (GATED) own[unit] = times(own[unit], scattered.pairs[HALVES - 1][row][unit]);
-            }
+            UNROLL for (int unit = 0; unit < UNITS; ++unit) own[unit] = pair_at(row, unit);
             trade(own[0], own[1], 1), trade(own[2], own[3], 1), trade(own[0], own[2], 2), trade(own[1], own[3], 2);
             result.units[row] = {own[0], own[1], own[2], own[3]};
         }
         return result;
     }
 
-    static DEVICE Rows added(const Rows& a, const Rows& b) {
-        return {{plus(a.units[0], b.units[0]), plus(a.units[1], b.units[1])}};
+    DEVICE Rows plain(const Scattered& scattered, int half) const {
+        return gathered([&](int row, int unit) { return scattered.pairs[half][row][unit]; });
+    }
+
+    DEVICE Rows finished(const Scattered& scattered) const {
+        return gathered([&](int row, int unit) {
+            const Pair first = activated(scattered.pairs[0][row][unit]);
+            return GATED ? times(first, scattered.pairs[HALVES - 1][row][unit]) : first;
+        });
+    }
+
+    template <class Step> static DEVICE Rows each(const Rows& a, const Rows& b, Step step) {
+        return {{each_pair(step, a.units[0], b.units[0]), each_pair(step, a.units[1], b.units[1])}};
+    }
+
+    // Stores all that comes of a chunk.
+    DEVICE void put(int chunk, const Window& window, const Kept& kept) const {
+        Element* const out = given.parts[window.part].out;
+        if constexpr (DERIVES) {
+            Rows after = plain(products[chunk], 0);
+            if constexpr (DERIVES == 2) {
+                store(given.second, chunk, window, each(after, kept.halves[0], times_activated));
+                after = each(after, kept.halves[DERIVES - 1], times);
+            }
+            store(out, chunk, window, each(after, kept.halves[0], before_activation));
+        } else if constexpr (KEEPS) {
+            const Rows first = plain(products[chunk], 0), last = plain(products[chunk], HALVES - 1);
+            store(given.kept[0], chunk, window, first);
+            if (GATED) store(given.kept[1], chunk, window, last);
+            const auto finish = [](Pair gate, Pair up) { return GATED ? times_activated(up, gate) : activated(gate); };
+            store(out, chunk, window, each(first, last, finish));
+        } else {
+            store(out, chunk, window, RESIDUAL ? rows[chunk] : finished(products[chunk]));
+        }
     }
 
     // Calls `access(index, place, count)` for each of the lane's units that has `count` elements in the matrix.
@@ -140,9 +180,23 @@ class Epilogue {
         }
     }
 
-    DEVICE Rows load_residual(int chunk) const {
+    DEVICE void fetch_to_l2(const Element* matrix, int chunk) const {
+        for_each_unit(matrix, chunk, current, [](int, const Element* place, int) { prefetch(place); });
+    }
+
+    DEVICE void fetch_kept(int chunk) const {
+        UNROLL for (int half = 0; half < DERIVES; ++half) fetch_to_l2(given.kept[half], chunk);
+    }
+
+    DEVICE Kept load_kept(int chunk, const Window& window) const {
+        Kept loaded = {};
+        UNROLL for (int half = 0; half < DERIVES; ++half) loaded.halves[half] = load(given.kept[half], chunk, window);
+        return loaded;
+    }
+
+    DEVICE Rows load(const Element* matrix, int chunk, const Window& window) const {
         Rows loaded = {};
-        for_each_unit(given.residual, chunk, current, [&](int index, const Element* place, int count) {
+        for_each_unit(matrix, chunk, window, [&](int index, const Element* place, int count) {
             if constexpr (ALIGNED) {
                 loaded.units[index] = __ldcs(reinterpret_cast<const uint4*>(place));
             } else {
@@ -154,8 +208,8 @@ class Epilogue {
         return loaded;
     }
 
-    DEVICE void store(int chunk, const Window& window, const Rows& values) const {
-        for_each_unit(given.parts[window.part].out, chunk, window, [&](int index, Element* place, int count) {
+    DEVICE void store(Element* matrix, int chunk, const Window& window, const Rows& values) const {
+        for_each_unit(matrix, chunk, window, [&](int index, Element* place, int count) {
             const uint4 unit = values.units[index];
             if constexpr (ALIGNED) {
                 store_global(place, unit);

@@ -16,6 +16,7 @@ from .tilings import BLOCK_K, Form, Tiling
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_OTHERS = 4  # the residual, both kept halves, and the second gradient
 
 
 class Operand(NamedTuple):
@@ -39,7 +40,7 @@ def kernel(form: Form, tiling: Tiling) -> Kernel:
         CLUSTER_M=tiling.cluster_m, CLUSTER_N=tiling.cluster_n, SPLIT_K=tiling.split_k,
         TYPE=TYPES[form.dtype], A_TRANSPOSED=form.a_transposed, B_TRANSPOSED=form.b_transposed, PARTS=form.parts,
         ALIGNED=form.aligned, BIAS=form.bias, ACTIVATION=form.activation or "none", GATED=form.gated,
-        RESIDUAL=form.residual,
+        RESIDUAL=form.residual, KEEPS=form.keeps, DERIVES=form.derives,
     )  # fmt: skip
 
 
@@ -83,17 +84,21 @@ class Launch:
         ]
         parts = [struct.pack("16xii", b.rows, first) for b, first in zip(bs, firsts, strict=True)]
         order = (max(1, min(tiling.band, rows)), "a" in tiling.streamed, "b" in tiling.streamed)
-        sizes = struct.pack("8x8i", a.rows, -(-a.k // BLOCK_K), rows, columns, turns, *order)
+        sizes = struct.pack(f"{8 * _OTHERS}x8i", a.rows, -(-a.k // BLOCK_K), rows, columns, turns, *order)
         packed = b"".join([*maps, *parts, sizes])
         self._memory = ctypes.create_string_buffer(len(packed) + 2 * _MAP_ALIGNMENT)
         start = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % _MAP_ALIGNMENT
         self._arguments = (ctypes.c_char * (len(packed) + -len(packed) % _MAP_ALIGNMENT)).from_address(start)
         ctypes.memmove(start, packed, len(packed))
         self._maps = [driver.CUtensorMap(_ptr=start + index * _MAP_BYTES) for index in range(len(maps))]
-        self._words = (ctypes.c_uint64 * (3 * len(bs) + 1)).from_address(start + len(maps) * _MAP_BYTES)
+        self._words = (ctypes.c_uint64 * (3 * len(bs) + _OTHERS)).from_address(start + len(maps) * _MAP_BYTES)
 
     def __call__(
-        self, operands: Sequence[int], outs: Sequence[Tensor], biases: Sequence[Tensor | None], residual: Tensor | None
+        self,
+        operands: Sequence[int],
+        outs: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        others: Sequence[Tensor | None],
     ) -> None:
         """`operands` are the addresses of a and of each b."""
         for index, tensor_map in enumerate(self._maps):
@@ -103,5 +108,6 @@ class Launch:
             self._words[3 * index] = out.data_ptr()
         for index, bias in enumerate(biases):
             self._words[3 * index + 1] = 0 if bias is None else bias.data_ptr()
-        self._words[-1] = 0 if residual is None else residual.data_ptr()
+        for index, other in enumerate(others, -_OTHERS):
+            self._words[index] = 0 if other is None else other.data_ptr()
         self._kernel.launch_struct(self._device, self._blocks, self._threads, self._shared, self._arguments.raw)

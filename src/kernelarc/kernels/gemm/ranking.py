@@ -48,6 +48,10 @@ def _microseconds(tiling: Tiling, form: Form, m: int, widths: Sequence[int], k: 
     streaming = 1.03 * bound - 0.26 * mean * m / (down * tiling.block_m) + 0.07 * from_l2
     stalls = busiest * (0.03 * (tiling.stages < 4) + 0.01 * (tiling.mma_n < 128))
     size, exposed = area / 32768, 1 - tiling.held(form) / tiling.chunks(form)
-    each_wave = 0.94 + 1.5 * size * exposed * (1 + form.residual) + (tiling.split_k > 1) * (1.5 + 0.57 * size)
+    each_wave = (
+        0.94
+        + 1.5 * size * exposed * (1 + form.residual + form.keeps + 2 * form.derives)
+        + (tiling.split_k > 1) * (1.5 + 0.57 * size)
+    )
     each_wave += 0.3 * (tiling.block_n % (32 + 32 * form.gated) > 0)
     return float(streaming + stalls + waves * each_wave + 0.97 * size / tiling.split_k / (1 + form.gated))
