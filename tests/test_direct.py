@@ -57,7 +57,7 @@ def test_it_runs_where_compiling_is_switched_off(graph_calls):
 
 def test_only_a_search_that_counts_the_host_s_time_tries_it():
     space = space_of(reference_problem("gated").select([0]), torch.device("cpu"))[1]
-    assert [prior["direct"] for prior in space.priors["inductor"]] == [False, True]
+    assert [prior["direct"] for prior in space.priors["inductor"]] == [True, False]
     space.ignore_the_host()
     assert space.priors["inductor"] == [{"direct": False}] and space.knobs["inductor"]["direct"] == [False]
 

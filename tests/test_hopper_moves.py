@@ -114,6 +114,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_training_step_has_its_activation_and_the_derivative_in_products(name):
+    torch.manual_seed(0)
     layer, forward, backward = LAYERS[name]
     shapes = [(2, 37, 48), (40, 48), (40, 48), (40,), (24, 40)]
     inputs = [(torch.randn(shape, device=DEVICE) / 4).half().requires_grad_() for shape in shapes]
@@ -126,9 +127,10 @@ def test_a_training_step_has_its_activation_and_the_derivative_in_products(name)
     result = found.result({move: found.space.priors[move][0] for move in moves})
     source = result.source.files["solution.py"]
     assert (source.count("hopper.keeping("), source.count("hopper.deriving(")) == (forward, backward)
+    cotangent = torch.randn(2, 37, 24, device=DEVICE).half() / 4
     with torch.compiler.set_stance("force_eager"):
         outputs = [call(*inputs) for call in (result.kernel, function)]
-        mine, theirs = ((y, torch.autograd.grad(y.float().square().sum(), inputs)) for y in outputs)
+        mine, theirs = ((y, torch.autograd.grad(y, inputs, cotangent)) for y in outputs)
     torch.testing.assert_close(mine, theirs, atol=0.01, rtol=0.01)
     assert not result.kernel.fallbacks
 

@@ -22,6 +22,7 @@ from test_agents import Script, space  # noqa: F401
 from kernelarc.agents.protocol import Proposal
 from kernelarc.campaign import panel, run
 from kernelarc.campaign.coordinator import Coordinator
+from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard import devices
@@ -281,3 +282,22 @@ def test_killing_a_node_of_a_ray_cluster_loses_no_verdict_and_records_none_twice
     assert recorded(folder)[: len(before)] == before and len(list(cache.glob("data/*.safetensors"))) == 1
     assert_each_setting_has_one_sound_verdict(folder)
     assert summary["final"] and summary["shapes"][0]["choice"] == "start(TICKS=5)"
+
+
+def test_places_go_round_the_agents(monkeypatch):
+    monkeypatch.setattr("kernelarc.campaign.panel.Clerk", lambda _: SimpleNamespace(places=lambda: 1))
+    panel, served, threads = Panel(None, None), [], []
+
+    def wait(agent, rank):
+        with panel.place(at_home=False, rank=rank):
+            served.append(f"{agent}{rank}")
+
+    with panel.place(at_home=True):
+        for arguments in [("a", 2), ("a", 0), ("a", 1), ("a", 3), ("b", 0), ("c", 1), ("c", 0)]:
+            threads.append(threading.Thread(target=wait, args=arguments))
+            threads[-1].start()
+            while len(panel._waiting) < len(threads):
+                time.sleep(0.001)
+    for thread in threads:
+        thread.join()
+    assert served == ["a0", "b0", "c0", "a1", "c1", "a2", "a3"]

@@ -61,7 +61,7 @@ def test_triton_moves_in_the_interpreter(name, tmp_path):
 
 def test_inductor_composes_with_a_rewrite(device, tmp_path):
     reference, space = space_of(reference_problem("gated").select([0]), device)
-    recipe = {"merge_projections": {}, "inductor": space.priors["inductor"][0]}
+    recipe = {"merge_projections": {}, "inductor": space.priors["inductor"][0] | {"direct": False}}
     assert "@torch.compile" in space.render(recipe).files["solution.py"]
     assert_equivalent(reference, space, recipe, tmp_path)
 
@@ -108,7 +108,7 @@ def test_a_reference_that_does_not_trace_still_gets_the_compiler():
 
 
 def test_a_loop_over_data_is_compiled_once(tmp_path):
-    text = "def run(x, ends):\n    return torch.stack([x[:end].sum() for end in ends.tolist() if end > 0])"
+    text = "def run(x, ends):\n    return torch.stack([x[:end].sum() for end in [1, *ends.tolist()] if end > 0])"
     module, graphs = load(candidate(text), tmp_path), []
     run = compiled_copy(module, once=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
     x, counts = torch.arange(9.0), set()

@@ -129,7 +129,7 @@ class Coordinator:
                 break
             with self._ledger.releasing(fresh), ThreadPoolExecutor(len(fresh) or 1) as threads:
                 judge = functools.partial(try_out, self._panel, self._ledger, agent.name, line.number)
-                if list(threads.map(judge, fresh.values())):
+                if list(threads.map(judge, fresh.values(), range(len(fresh)))):
                     self._unheard.discard(agent.name)
         if fruitless >= agent.patience(line):
             cause = f"{fruitless} attempts without a keep"

@@ -3,8 +3,10 @@
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.station import Station
@@ -18,6 +20,12 @@ from kernelarc.store.names import HOME
 _LONGEST_WAIT = 60.0  # for judges to start; later ones join when they are ready
 
 
+class _Ticket(NamedTuple):
+    round: int
+    arrival: int
+    at_home: bool
+
+
 class Panel:
     def __init__(self, judge: Judge, ledger: Ledger) -> None:
         self.judge, self._ledger, self._home = judge, ledger, Station(HOME, Clerk(judge))
@@ -25,6 +33,8 @@ class Panel:
         self._stations: list[Station] = [self._home]
         self._others: dict[Station, Link] = {}  # those that have left, too
         self._is_cancelled = self._is_over = False
+        self._waiting: list[_Ticket] = []
+        self._round, self._arrivals = 0, itertools.count()
 
     @property
     def size(self) -> int:
@@ -74,17 +84,24 @@ class Panel:
         self._note(f"the judge {link.name} joins")
 
     @contextlib.contextmanager
-    def place(self, *, at_home: bool) -> Iterator[Station]:
-        """Waits for one. If that judge is lost, it is dismissed, and the block ends early."""
+    def place(self, *, at_home: bool, rank: int = 0) -> Iterator[Station]:
+        """Waits for one. If that judge is lost, it is dismissed, and the block ends early.
 
-        def free() -> list[Station]:
-            return [one for one in ([self._home] if at_home else self._stations) if one.busy < one.places]
+        Places go round the agents, so `rank` is the proposal's in its batch. A large batch then keeps nobody waiting.
+        """
+
+        def free(ticket: _Ticket) -> list[Station]:
+            return [one for one in ([self._home] if ticket.at_home else self._stations) if one.busy < one.places]
 
         with self._changed:
-            self._changed.wait_for(lambda: self._is_cancelled or free())
+            self._waiting.append(own := _Ticket(self._round + rank, next(self._arrivals), at_home))
+            self._changed.wait_for(lambda: self._is_cancelled or own is min(filter(free, self._waiting), default=None))
+            self._waiting.remove(own)
+            self._changed.notify_all()
             if self._is_cancelled:
                 raise Cancelled
-            station = min(free(), key=lambda one: one.busy)
+            self._round = max(self._round, own.round + any(other.round > own.round for other in self._waiting))
+            station = min(free(own), key=lambda one: one.busy)
             station.busy += 1
         try:
             yield station

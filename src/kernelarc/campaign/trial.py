@@ -24,11 +24,11 @@ class _Doubted(Exception):
     """A node that is dying, or lacks a compiler, fails candidates that are sound."""
 
 
-def try_out(panel: Panel, ledger: Ledger, agent: str, line: int | None, proposal: Proposal) -> Attempt:
+def try_out(panel: Panel, ledger: Ledger, agent: str, line: int | None, proposal: Proposal, rank: int = 0) -> Attempt:
     """Only this process records, so a judge that is lost on the way leaves no trace, and the first begins anew."""
     record, at_home = functools.partial(ledger.record, agent, line, proposal), False
     while True:
-        with contextlib.suppress(_Doubted), panel.place(at_home=at_home) as station:
+        with contextlib.suppress(_Doubted), panel.place(at_home=at_home, rank=rank) as station:
             return _Trial(station, ledger, proposal, is_baseline=agent == BASELINE).run(record)
         at_home = True  # whatever ended one judge must not go round them all
 
