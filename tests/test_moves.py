@@ -107,6 +107,14 @@ def test_a_reference_that_does_not_trace_still_gets_the_compiler():
     assert set(space.knobs) == {"inductor"}
 
 
+def test_what_is_joined_to_an_empty_cache_is_a_contiguous_copy(tmp_path):
+    text = "def run(x):\n    return torch.cat([torch.tensor([]), (x + 1).transpose(0, 1)], 1)"
+    reference, space = space_of(problem(text, {"x": [3, 2, 4]}), CPU)
+    assert ".clone(memory_format=torch.contiguous_format)" in space.render({"inductor": {}}).files["solution.py"]
+    with torch.compiler.set_stance("force_eager"):
+        assert_equivalent(reference, space, {"inductor": {}}, tmp_path)
+
+
 def test_a_loop_over_data_is_compiled_once(tmp_path):
     text = "def run(x, ends):\n    return torch.stack([x[:end].sum() for end in [1, *ends.tolist()] if end > 0])"
     module, graphs = load(candidate(text), tmp_path), []

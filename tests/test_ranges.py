@@ -55,6 +55,11 @@ def test_every_move_is_right_at_sizes_that_it_never_saw(device):
         assert_agrees(kernel, torch.randn(shape, device=device), planned=False)
 
 
+def test_a_product_without_a_bias_traces_over_a_range():
+    kernel = plan(nn.Linear(8, 8, bias=False), torch.randn(1, 20, 8), dynamic={"seq": (2, 30)}).kernel()
+    assert_agrees(kernel, torch.randn(1, 7, 8))
+
+
 def test_two_ranges_and_sizes_of_one():
     kernel = plan(Attention(), torch.randn(3, 20, 8), dynamic={"batch": (1, 9), "seq": (1, 30)}).kernel()
     for batch, length in ((1, 1), (1, 17), (7, 1), (9, 30), (4, 4)):

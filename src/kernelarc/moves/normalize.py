@@ -37,6 +37,8 @@ def _simplify(program: Program, node: Node) -> Node | None:
     name = operation(node)
     if name == "einsum":
         return _as_matmul(program, node)
+    if node.target is aten.cat.default:
+        return _as_copy(program, node)
     if not (name and node.args and is_tensor(node.args[0])):
         return None
     source = tensor_argument(node, 0)
@@ -62,6 +64,15 @@ def _simplify(program: Program, node: Node) -> Node | None:
     elif is_mutation(node) and name.endswith("_") and sole_user(source) and not may_alias(source):
         _make_functional(node, name)
     return None
+
+
+def _as_copy(program: Program, node: Node) -> Node | None:
+    """Of a tensor that is joined to empty ones, as a new cache is. Inductor would keep that tensor's strides."""
+    filled, joined = [part for part in argument(node, "tensors") if value(part).numel()], value(node)
+    if len(filled) != 1 or not joined.is_contiguous():
+        return None
+    source = program.cast(filled[0], joined.dtype)
+    return program.call(aten.clone.default, source, like=joined, memory_format=torch.contiguous_format)
 
 
 def _before_silu(slope: Any, gradient: torch.Tensor) -> Node | None:

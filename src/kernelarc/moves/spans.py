@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
 from torch.fx import Node
@@ -71,7 +72,7 @@ class Span:
             layouts = each_formula(fit_nest(layouts, self.points), lambda formula: formula.at(sizes))
             with (
                 FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), _OwnQuestionsOnly(shapes) as calls,
-                trace.quiet(), torch.no_grad(),
+                trace.quiet(), torch.no_grad(), enable_python_dispatcher(),  # torch 2.11's own matmul takes no symbols
             ):  # fmt: skip
                 fakes = [
                     torch.empty_strided(*layout, dtype=leaf.dtype, device=device) if layout else leaf
