@@ -21,13 +21,22 @@ RECIPES = {"eager": {}, "torch_compile": {"torch_compile": {}}}
     ],
 )
 def test_a_shape_goes_to_a_baseline_that_runs_it_faster(passes, expected):
-    standings = Stub(
-        baselines={name: Stub(recipe=recipe) for name, recipe in RECIPES.items()},
-        baseline_times=RECIPES,
-        holders={0: Stub(recipe={"sdpa": {}})},
-        overall=lambda ratios: ratios[0],
-    )
-    closing = Closing(Stub(shapes=[0], margin=0.02), Stub(standings=standings, entrant=id, tried={}), None, False)
+    closing = closing_with({"sdpa": {}})
     measured = [Measurement(dict(zip(("ours", *RECIPES), times, strict=True)), {}) for times in passes]
     assert [closing._yield_to_baselines([one]) for one in measured] == [True] * (len(passes) - 1) + [False]
     assert closing._choices == [expected]
+
+
+@pytest.mark.parametrize(("choice", "published"), [({}, 9), (RECIPES["torch_compile"], 7), ({"sdpa": {}}, 5)])
+def test_a_baseline_s_own_code_is_credited_with_no_gain_on_it(choice, published):
+    assert closing_with(choice)._published({"ours": 5, "eager": 9, "torch_compile": 7}, [], 0)["ours"] == published
+
+
+def closing_with(choice):
+    standings = Stub(
+        baselines={name: Stub(recipe=recipe) for name, recipe in RECIPES.items()},
+        baseline_times=RECIPES,
+        holders={0: Stub(recipe=choice)},
+        overall=lambda ratios: ratios[0],
+    )
+    return Closing(Stub(shapes=[0], margin=0.02), Stub(standings=standings, entrant=id, tried={}), None, False)

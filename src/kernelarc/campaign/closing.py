@@ -123,11 +123,16 @@ class Closing:
                         peak = {name: judge.weigh(seats[name], shape, cost) for name in weighed}
                     peaks.append(peak | dict.fromkeys(twins, peak[OURS]))
                     judge.audit(seats[OURS], shape, found.times[OURS], cost)
-                    measured.append(Measurement(*(times | dict.fromkeys(twins, times[OURS]) for times in found)))
+                    measured.append(Measurement(*(self._published(times, twins, shape) for times in found)))
             except Rejected as rejection:
                 contender = next(name for name, seat in seats.items() if seat is rejection.seat)
                 raise _Refused(contender, rejection.failure) from rejection
         return measured, peaks, Precision.worst(precisions)
+
+    def _published(self, times: dict[str, float], twins: list[str], shape: int) -> dict[str, float]:
+        """A baseline's own code cannot gain on it, so the slower of two times counts."""
+        same = [times[name] for name in times if self._baselines.get(name) == self._choices[shape]]
+        return times | dict.fromkeys([OURS, *twins], max([times[OURS], *same]))
 
     def _is_twin(self, name: str, candidate: Candidate, shape: int) -> bool:
         """A gate runs before the first launch, so it adds nothing to device time."""

@@ -41,9 +41,9 @@ def _priors(programs: Sequence[Program]) -> list[Knobs]:
     # Where a tolerance rests on the reference's roundings, nothing else can pass.
     rounded = [defaults | {"emulate_precision_casts": True}] if "emulate_precision_casts" in defaults else []
     whole = [defaults | {PARTS: False}] if PARTS in defaults else []
-    direct, ahead = ([defaults | {way: True}] * (way in defaults) for way in (DIRECT, AHEAD))
-    # Without Dynamo's checks the same code is never slower, so joins start from that.
-    return [*direct, *ahead, defaults, *tuned, *rounded, *whole]
+    # Without Dynamo's checks the same code is never slower, so joins start from that. Only a library serves a span.
+    ways = (AHEAD, DIRECT) if any(program.spans_sizes for program in programs) else (DIRECT, AHEAD)
+    return [*(defaults | {way: True} for way in ways if way in defaults), defaults, *tuned, *rounded, *whole]
 
 
 def _compile(program: Program, knobs: Knobs) -> bool:
