@@ -1,6 +1,5 @@
 """Memory that the judge and one runner share: CUDA IPC on a GPU, otherwise a file in memory."""
 
-import contextlib
 import ctypes
 import mmap
 import os
@@ -11,13 +10,18 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from kernelarc.guard.mapping import Mapping, allocate, checked, mapped
 from kernelarc.guard.wire import Message
 from kernelarc.problem.errors import MachineError
 
 CONTEXT_BYTES = 3 << 29  # a runner's context, its libraries and the L2 flush
 _COPIES_AT_WORK = 16  # of the arena's size, in a check against float64
 _MFD_CLOEXEC = 1
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    if reply[0] != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver answered {reply[0].name}")
+    return reply[-1]
 
 
 def _device_bytes(pointer: Any, size: int) -> torch.Tensor:
@@ -41,8 +45,6 @@ class Arena:
     """The judge's side. It has an allocation to itself, because an IPC handle exposes a whole one."""
 
     def __init__(self, size: int, device: torch.device, working_bytes: int | None = None) -> None:
-        """With `working_bytes`, kernels are timed on it. They read CUDA IPC's memory slowly, so it is mapped."""
-        self._mapping: Mapping | None = None
         self._device, self._pointer, self._users = device, None, 1
         self._working_bytes = 3 * size if working_bytes is None else working_bytes  # of an honest runner
         self._mutex = threading.Lock()
@@ -50,27 +52,13 @@ class Arena:
         self.fds: list[int] = []
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # gives this thread the device's context
-        if device.type == "cuda" and working_bytes is not None and self._map(size):
-            self.invitation["is_mapped"] = True
-        elif device.type == "cuda":
-            self._pointer = checked(driver.cuMemAlloc(size))
+            self._pointer = _checked(driver.cuMemAlloc(size))
             self.bytes = _device_bytes(self._pointer, size)
-            self.invitation["handle"] = bytes(checked(driver.cuIpcGetMemHandle(self._pointer)).reserved).hex()
+            self.invitation["handle"] = bytes(_checked(driver.cuIpcGetMemHandle(self._pointer)).reserved).hex()
         else:
             self.fds = [_file_in_memory()]
             os.ftruncate(self.fds[0], size)
             self.bytes = _host_bytes(self.fds[0], size)
-
-    def _map(self, size: int) -> bool:
-        """Not every driver can."""
-        with contextlib.suppress(RuntimeError):
-            self.fds = [allocate(size)]
-            self._mapping = mapped(self.fds[0], size)
-            self.bytes = _device_bytes(self._mapping.pointer, size)
-            return True
-        while self.fds:
-            os.close(self.fds.pop())
-        return False
 
     def require_room(self) -> None:
         """Once a runner that ran out of memory has gone: would an honest one have fitted?"""
@@ -100,23 +88,17 @@ class Arena:
         self.bytes = torch.empty(0, dtype=torch.uint8)
         while self.fds:
             os.close(self.fds.pop())
-        if self._mapping:
-            torch.cuda.synchronize(self._device)
-            self._mapping.close()
-            self._mapping = None
         if self._pointer is not None:
             torch.cuda.synchronize(self._device)
-            checked(driver.cuMemFree(self._pointer))
+            _checked(driver.cuMemFree(self._pointer))
             self._pointer = None
 
 
 def join(invitation: Message, fds: list[int]) -> torch.Tensor:
     """The runner's side."""
-    if invitation.get("is_mapped"):
-        return _device_bytes(mapped(fds[0], invitation["size"]).pointer, invitation["size"])
     if fds:
         return _host_bytes(fds[0], invitation["size"])
     handle = driver.CUipcMemHandle()
     handle.reserved = bytes.fromhex(invitation["handle"])
     flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-    return _device_bytes(checked(driver.cuIpcOpenMemHandle(handle, flags)), invitation["size"])
+    return _device_bytes(_checked(driver.cuIpcOpenMemHandle(handle, flags)), invitation["size"])
