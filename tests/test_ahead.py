@@ -35,9 +35,10 @@ SCRIPT = """
         assert found["given"][0] is count and count._version
         return not calls
 
-    agrees(torch.randn(9, 8, device=device))
+    agrees(torch.randn(11, 8, device=device)[2:])  # as the guard's inputs do, it lies within a larger tensor
     with torch.inference_mode(False):
         print([agrees(torch.randn(rows, 8, device=device)) for rows in (9, 2, 77, 1, 0)], end=" ")
+    print(agrees(torch.randn(9, 8, device=device)[4:]), end=" ")
     print(agrees(torch.randn(8, 9, device=device).T), "torch._inductor.compile_fx" in sys.modules)
 """
 
@@ -46,7 +47,7 @@ def test_a_library_serves_the_sizes_that_it_was_built_for_and_loads_without_the_
     (script := tmp_path / "script.py").write_text(source(SCRIPT))
     for compiles in (True, False):
         finished = subprocess.run([sys.executable, script, str(device)], capture_output=True, text=True)
-        assert finished.stdout == f"[True, True, True, False, False] False {compiles}\n", finished.stderr
+        assert finished.stdout == f"[True, True, True, False, False] True False {compiles}\n", finished.stderr
 
 
 def test_a_view_that_must_show_updates_is_refused():

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .direct import is_in_a_mode
-from .nests import maker, outline_of, share_memory, tensors_in
+from .nests import maker, outline_of, reach, share_memory, tensors_in
 from .unpacking import cache_home
 
 Moving = Mapping[int, Sequence[int]]  # the axes that change size, by their tensors' positions
@@ -86,10 +86,11 @@ def _build(
 
 
 def _alias(tensor: Tensor, copied: bool) -> Tensor:
-    if not copied:
+    """At the start of its storage. A library takes any address, but the compiler would assume this one's offset."""
+    if not (copied or tensor.storage_offset()):
         return tensor.detach()
-    whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage().clone())
-    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    reached = tensor.detach().as_strided([reach(tensor) // tensor.itemsize], [1])
+    return reached.clone().as_strided(tensor.shape, tensor.stride())
 
 
 def _form(tensor: Tensor, moving: Sequence[int]) -> tuple[Any, ...]:
@@ -123,7 +124,8 @@ class _Library:
         if (found := self._served.get(key)) is None:
             if len(self._served) >= _REMEMBERED:
                 self._served.clear()
-            names = {"L": {f"t{at}": tensor for at, tensor in enumerate(tensors)}, "math": math, "torch": torch}
+            at_start = {f"t{at}": one.as_strided(one.shape, one.stride(), 0) for at, one in enumerate(tensors)}
+            names = {"L": at_start, "math": math, "torch": torch}
             found = self._served[key] = bool(eval(self._assumed, names))
         return found
 

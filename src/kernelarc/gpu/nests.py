@@ -40,7 +40,7 @@ def maker(outline: Any) -> Callable[[list[Any]], Any]:
     return lambda _: outline
 
 
-def _reach(tensor: torch.Tensor) -> int:
+def reach(tensor: torch.Tensor) -> int:
     if tensor.is_contiguous():
         return tensor.nbytes
     steps = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -49,5 +49,5 @@ def _reach(tensor: torch.Tensor) -> int:
 
 def share_memory(tensors: Sequence[torch.Tensor]) -> bool:
     """Or lie interleaved. Compiled code takes an update of one input to show in no other."""
-    spans = sorted((tensor.data_ptr(), _reach(tensor)) for tensor in tensors if tensor.numel())
+    spans = sorted((tensor.data_ptr(), reach(tensor)) for tensor in tensors if tensor.numel())
     return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))
