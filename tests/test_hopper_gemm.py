@@ -89,51 +89,32 @@ def test_projections_share_a_launch(card, tiling):
         assert_right(result, a, b, {} if bias is None else {"bias": bias})
 
 
-def training_case(seed):
-    """The forward and the backward form of one layer, each with any tiling."""
+def keeping_case(seed):
     rng, (form, _, (m, n, k)) = random.Random(seed), random_case(seed)
-    forward = form._replace(activation=form.activation or "silu", residual=False, keeps=True)
-    backward = forward._replace(parts=1, bias=False, gated=False, keeps=False, derives=form.parts)
-    tilings = [rng.choice(ranked(one, m, (n,) * one.parts, k)[: rng.choice([3, 999])]) for one in (forward, backward)]
-    return list(zip((forward, backward), tilings, strict=True)), (m, n, k)
+    form = form._replace(activation=form.activation or "silu", residual=False, keeps=True)
+    return form, rng.choice(ranked(form, m, (n,) * form.parts, k)[: rng.choice([3, 999])]), (m, n, k)
 
 
-def assert_trains_right(case, device):
-    ((forward, tiling), (backward, backward_tiling)), sizes = case
-    a, b, options = operands(forward, *sizes, device)
-    bs, biases = [b, options.get("up")][: forward.parts], [options.get("bias"), options.get("up_bias")][: forward.parts]
-    out, *kept = hopper.keeping(a, bs, biases, forward.activation, tiling)
+def assert_keeps_right(form, tiling, sizes, device):
+    a, b, options = operands(form, *sizes, device)
+    bs, biases = [b, options.get("up")][: form.parts], [options.get("bias"), options.get("up_bias")][: form.parts]
+    out, *kept = hopper.keeping(a, bs, biases, form.activation, tiling)
     assert_right(out, a, b, options)
     for half, weight, bias in zip(kept, bs, biases, strict=True):
         assert_right(half, a, weight, {} if bias is None else {"bias": bias})
 
-    a, b, _ = operands(backward, *sizes, device)
-    first, *second = halves = [half.double().requires_grad_() for half in kept]
-    after, factor = a.double() @ b.double(), second[0] if second else torch.ones_like(first)
-    expected = torch.autograd.grad(hopper.ACTIVATIONS[forward.activation](first) * factor, halves, after)
-    limit = 2 * torch.finfo(a.dtype).eps * (after.abs() + 0.1) * (first.abs() + factor.abs() + 1)
-    for found, right in zip(hopper.deriving(a, b, kept, forward.activation, backward_tiling), expected, strict=True):
-        assert found.shape == right.shape and ((found - right).abs() <= limit).all(), case
 
-
-@pytest.mark.parametrize("seed", range(8))
-def test_training_epilogues_on_any_device(seed, device):
-    assert_trains_right((training_case(seed)[0], (70, 48, 104)), device)
+@pytest.mark.parametrize("seed", range(4))
+def test_halves_are_kept_on_any_device(seed, device):
+    assert_keeps_right(*keeping_case(seed)[:2], (70, 48, 104), device)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seeds", [range(start, start + 8) for start in range(0, 24, 8)], ids=str)
-def test_training_epilogues_of_any_form_size_and_tiling(card, seeds):
-    for case in map(training_case, seeds):
-        assert_trains_right(case, card)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("tiling", [Tiling(128, 256, 4, 2), Tiling(128, 192, 5, 2), Tiling(128, 128, 4, overlap=False)])
-def test_training_epilogues_over_several_waves(card, tiling):
-    forward = Form(torch.bfloat16, parts=2, activation="silu", gated=True, keeps=True)
-    backward = Form(torch.bfloat16, b_transposed=True, activation="silu", derives=2)
-    assert_trains_right(([(forward, tiling), (backward, tiling)], (3001, 5000, 520)), card)
+def test_halves_are_kept_in_any_form_size_and_tiling(card):
+    gated = Form(torch.bfloat16, parts=2, activation="silu", gated=True, keeps=True)
+    tilings = [Tiling(128, 256, 4, 2), Tiling(128, 192, 5, 2), Tiling(128, 128, 4, overlap=False)]
+    for case in [*map(keeping_case, range(24)), *((gated, tiling, (3001, 5000, 520)) for tiling in tilings)]:
+        assert_keeps_right(*case, card)
 
 
 @pytest.mark.gpu
@@ -157,8 +138,8 @@ from test_hopper_gemm import *
 for form, tiling, sizes in map(random_case, range(24)):
     a, b, options = operands(form, *sizes, "cuda")
     hopper.matmul(a, b, **options, tiling=tiling)
-for case in map(training_case, range(8)):
-    assert_trains_right(case, "cuda")
+for case in map(keeping_case, range(8)):
+    assert_keeps_right(*case, "cuda")
 torch.cuda.synchronize()
 """
 
@@ -181,7 +162,6 @@ def test_the_sanitizer_finds_nothing(card, monkeypatch, request):
         (Form(torch.float16, True, True, bias=True, activation="gelu", residual=True), (16, (1024,), 8192)),
         (Form(torch.float16, parts=3, aligned=False), (131, (35, 35, 35), 64)),
         (Form(torch.bfloat16, parts=2, activation="silu", gated=True, keeps=True), (8192, (8192, 8192), 2048)),
-        (Form(torch.bfloat16, b_transposed=True, activation="silu", derives=2), (8192, (8192,), 2048)),
     ],
 )
 def test_the_chosen_kernel_compiles_and_stays_in_its_registers(form, sizes):

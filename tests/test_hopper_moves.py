@@ -102,20 +102,18 @@ def test_inductor_gets_few_runs_between_kernels_and_returns_no_view(body, runs, 
 
 
 LAYERS = {
-    "SwiGLU": (lambda x, w, v, bias: F.silu(F.linear(x, w)) * F.linear(x, v, bias), 1, 1),
-    "GeGLU": (lambda x, w, v, bias: F.linear(x, v) * F.gelu(F.linear(x, w, bias), approximate="tanh"), 1, 1),
-    "GELU": (lambda x, w, v, bias: F.gelu(F.linear(x, w + v, bias)), 1, 1),
-    "ReLU, which keeps only its result": (lambda x, w, v, bias: F.linear(x, w + v, bias).relu(), 0, 1),
-    "a factor from elsewhere": (lambda x, w, v, bias: F.silu(F.linear(x, w + v)) * bias, 1, 0),
-    "a gradient that goes two ways": (lambda x, w, v, bias: F.gelu(F.linear(x, w)) + F.linear(x, v, bias), 1, 0),
-    "another activation": (lambda x, w, v, bias: F.elu(F.linear(x, w)) * F.linear(x, v, bias), 0, 0),
+    "SwiGLU": (lambda x, w, v, bias: F.silu(F.linear(x, w)) * F.linear(x, v, bias), 1),
+    "GeGLU": (lambda x, w, v, bias: F.linear(x, v) * F.gelu(F.linear(x, w, bias), approximate="tanh"), 1),
+    "GELU": (lambda x, w, v, bias: F.gelu(F.linear(x, w + v, bias)), 1),
+    "ReLU, which keeps only its result": (lambda x, w, v, bias: F.linear(x, w + v, bias).relu(), 0),
+    "another activation": (lambda x, w, v, bias: F.elu(F.linear(x, w)) * F.linear(x, v, bias), 0),
 }
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_training_step_has_its_activation_and_the_derivative_in_products(name):
+def test_a_training_step_has_its_activation_in_the_product(name):
     torch.manual_seed(0)
-    layer, forward, backward = LAYERS[name]
+    layer, launches = LAYERS[name]
     shapes = [(2, 37, 48), (40, 48), (40, 48), (40,), (24, 40)]
     inputs = [(torch.randn(shape, device=DEVICE) / 4).half().requires_grad_() for shape in shapes]
 
@@ -126,7 +124,7 @@ def test_a_training_step_has_its_activation_and_the_derivative_in_products(name)
     moves = [move for move in ("hopper_training", "hopper_gemm", "inductor") if move in found.space.priors]
     result = found.result({move: found.space.priors[move][0] for move in moves})
     source = result.source.files["solution.py"]
-    assert (source.count("hopper.keeping("), source.count("hopper.deriving(")) == (forward, backward)
+    assert source.count("hopper.keeping(") == launches
     cotangent = torch.randn(2, 37, 24, device=DEVICE).half() / 4
     with torch.compiler.set_stance("force_eager"):
         outputs = [call(*inputs) for call in (result.kernel, function)]

@@ -51,7 +51,7 @@ class Fused:
         return self.activation is None and self.up is None and self.residual is None
 
 
-def keeps_numbers(node: Node) -> bool:
+def _keeps_numbers(node: Node) -> bool:
     if not (operation(node) and node.args and is_tensor(node.args[0]) and is_tensor(node)):
         return False
     before, after = value(tensor_argument(node, 0)), value(node)
@@ -95,7 +95,7 @@ def _readings_of(node: Node, known: _Known) -> Iterator[Fused]:
         first = replace(whole.first, columns=whole.first.columns[cut[1]])
         yield replace(whole, first=first, inside=whole.inside | cut[2])
     if inner := known.get(next(iter(node.all_input_nodes), node)):
-        if keeps_numbers(node):
+        if _keeps_numbers(node):
             yield inner
         elif operation(node) in ("relu", "gelu", "silu") and inner.is_bare:
             yield replace(inner, activation=operation(node) + "_tanh" * (argument(node, "approximate") == "tanh"))

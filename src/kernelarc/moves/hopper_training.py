@@ -1,70 +1,60 @@
-"""A training step's activations and their derivatives, in the epilogues of the Hopper kernel."""
+"""An activation whose inputs a backward pass needs, in the epilogue of the Hopper kernel."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any
 
 from torch.fx import Node
 
-from kernelarc.moves.fused_products import Fused, Linear
+from kernelarc.moves.fused_products import Fused, readings
 from kernelarc.moves.hopper_gemm import choose_tiling, form_of, operands, shaped
 from kernelarc.moves.move import Move
 from kernelarc.moves.program import Kernel, Program, value
-from kernelarc.moves.training_products import Deriving, Keeping, next_deriving, next_keeping
 from kernelarc.store.records import Knobs
 
-_KEEPING, _DERIVING = Kernel("kernels.gemm.hopper", "keeping"), Kernel("kernels.gemm.hopper", "deriving")
-_TILES = {"forward_tile": range(4), "backward_tile": range(4)}
+_KEEPING = Kernel("kernels.gemm.hopper", "keeping")
 
 
-def _launch(program: Program, kernel: Kernel, linear: Linear, count: int, *arguments: Any) -> Node:
-    a = linear.product.a
-    likes: Any = [value(a).new_empty((*value(a).shape[:-1], len(linear.columns))) for _ in range(count)]
-    return program.call(kernel, a, *arguments, like=likes)
+def _next_found(program: Program) -> tuple[Fused, dict[Node, int]] | None:
+    """With each value from before the activation that is needed later, and which half it is."""
+    known = readings(program)
+    for fused in reversed(known.values()):
+        halves, dtype = [fused.first, fused.up], value(fused.first.product.node).dtype
+        needed = sorted(node for node in fused.inside - {fused.last} if not fused.inside.issuperset(node.users))
+        if not (needed and fused.activation and not fused.residual and value(fused.last).dtype == dtype):
+            continue
+        are_halves = all(node in known and known[node].is_bare and known[node].first in halves for node in needed)
+        is_in_time = all(fused.last < user for node in needed for user in node.users.keys() - fused.inside)
+        if are_halves and is_in_time and fused.inside.isdisjoint(half.bias for half in halves if half):
+            return fused, {node: halves.index(known[node].first) for node in needed}
+    return None
 
 
-def _replace(program: Program, call: Node, results: Sequence[tuple[Node, int]]) -> None:
-    with program.before(call.next):
-        taken = {index: program.call(operator.getitem, call, index) for index in sorted({at for _, at in results})}
-        made = [program.cast(shaped(program, taken[at], value(old).shape), value(old).dtype) for old, at in results]
-    for (old, _), new in zip(results, made, strict=True):
-        old.replace_all_uses_with(new, lambda user: call < user)
+def _rewrite(program: Program, fused: Fused, kept: dict[Node, int], knobs: Knobs) -> None:
+    linears, a = [linear for linear in (fused.first, fused.up) if linear], fused.first.product.a
+    likes = [value(a).new_empty((*value(a).shape[:-1], len(fused.first.columns))) for _ in range(1 + len(linears))]
+    places = {fused.last: 0} | {node: 1 + half for node, half in kept.items()}
+    with program.before(fused.last):
+        bs, biases = map(list, zip(*(operands(program, linear) for linear in linears), strict=True))
+        call = program.call(_KEEPING, a, bs, biases, fused.activation, like=likes)  # type: ignore[arg-type]
+        results = [program.call(operator.getitem, call, index) for index in range(len(likes))]
+        for old, index in places.items():
+            new = program.cast(shaped(program, results[index], value(old).shape), value(old).dtype)
+            old.replace_all_uses_with(new, lambda user: user not in fused.inside)
+    choose_tiling(call, form_of([fused])._replace(keeps=True), linears, knobs)
     program.prune()
 
 
-def _keep(program: Program, found: Keeping, rank: int) -> None:
-    fused = found.fused
-    linears = [linear for linear in (fused.first, fused.up) if linear]
-    with program.before(fused.last):
-        bs, biases = map(list, zip(*(operands(program, linear) for linear in linears), strict=True))
-        call = _launch(program, _KEEPING, fused.first, 1 + len(linears), bs, biases, fused.activation)
-    choose_tiling(call, form_of([fused])._replace(keeps=True), linears, {"tile": rank})
-    _replace(program, call, [(fused.last, 0), *((node, 1 + half) for node, half in found.kept.items())])
-
-
-def _derive(program: Program, found: Deriving, rank: int) -> None:
-    linear, count = found.linear, len(found.kept)
-    with program.before(first := min(found.gradients)):
-        call = _launch(program, _DERIVING, linear, count, operands(program, linear)[0], found.kept, found.activation)
-    form = form_of([Fused(first, frozenset(), linear, found.activation)])._replace(derives=count)
-    choose_tiling(call, form, [linear], {"tile": rank})
-    _replace(program, call, list(zip(found.gradients, range(count), strict=True)))
-
-
-def _use_epilogues(program: Program, knobs: Knobs) -> bool:
-    if program.mutates:
-        return False
-    while keeping := next_keeping(program):
-        _keep(program, keeping, int(str(knobs["forward_tile"])))
-    while deriving := next_deriving(program):
-        _derive(program, deriving, int(str(knobs["backward_tile"])))
-    return any(node.target in (_KEEPING, _DERIVING) for node in program.nodes)
+def _use_epilogue(program: Program, knobs: Knobs) -> bool:
+    changed = False
+    while not program.mutates and (found := _next_found(program)):
+        _rewrite(program, *found, knobs)
+        changed = True
+    return changed
 
 
 HOPPER_TRAINING = Move(
     "hopper_training",
-    "a 16-bit product with an activation whose inputs are kept, or with its derivative, as one CUDA kernel",
-    _use_epilogues,
+    "a 16-bit product or gated pair with its activation, as one CUDA kernel that also stores what the gradient needs",
+    _use_epilogue,
     runs_on=lambda target: target.is_hopper,
-    knobs=lambda _: _TILES,
+    knobs=lambda _: {"tile": range(4)},
 )

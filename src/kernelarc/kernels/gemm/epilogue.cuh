@@ -3,9 +3,6 @@
 // All blocks end their tiles at about the same time, and the tensor cores would idle while L2 took that burst of
 // stores. So the first HELD chunks of a finished tile are only rounded, into half as many registers, and leave one at
 // a time during the next tile's products. The residual arrives meanwhile, in the registers that each chunk vacates.
-//
-// For training, KEEPS also stores each half as it is before the activation. With DERIVES the sums are the gradient of
-// such an output, and become the gradients of that many halves.
 #pragma once
 #include "pairs.cuh"
 
@@ -20,10 +17,6 @@ struct Scattered {
 // As memory wants it: a lane has one whole unit in each of those rows.
 struct Rows {
     uint4 units[2];
-};
-
-struct Kept {
-    Rows halves[DERIVES ? DERIVES : 1];
 };
 
 // Where a lane's first unit of a tile lies, and how much of the matrix lies beyond it.
@@ -57,25 +50,22 @@ class Epilogue {
     // Call it for each chunk, while this tile's products run.
     DEVICE void exchange(int chunk) {
         if (!owns(seat, chunk)) return;
-        if (chunk < HELD && SPLIT_K == 1) put(chunk, previous, coming);
-        if (chunk < HELD && RESIDUAL) rows[chunk] = load(given.residual, chunk, current);
-        else if (RESIDUAL) fetch_to_l2(given.residual, chunk);
-        if (chunk + 1 < HELD) coming = load_kept(chunk + 1, previous);
-        else if (chunk >= HELD) fetch_kept(chunk);
+        if (chunk < HELD && SPLIT_K == 1) put(chunk, previous);
+        if (chunk < HELD && RESIDUAL) rows[chunk] = load_residual(chunk);
+        else if (RESIDUAL)
+            for_each_unit(given.residual, chunk, current, [](int, const Element* place, int) { prefetch(place); });
     }
 
     DEVICE void end(const Sums& sums, bool is_last) {
         UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
             if (owns(seat, chunk)) products[chunk] = round_chunk(sums, chunk);
         UNROLL for (int chunk = HELD; chunk < CHUNKS; ++chunk)
-            if (RESIDUAL && owns(seat, chunk)) rows[chunk] = load(given.residual, chunk, current);
-        UNROLL for (int chunk = 0; chunk < HELD; ++chunk) if (is_last && owns(seat, chunk)) fetch_kept(chunk);
+            if (RESIDUAL && owns(seat, chunk)) rows[chunk] = load_residual(chunk);
         UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
             if (!owns(seat, chunk)) continue;
             if (RESIDUAL) rows[chunk] = each(finished(products[chunk]), rows[chunk], plus);
-            if (chunk >= HELD || is_last) put(chunk, current, load_kept(chunk, current));
+            if (chunk >= HELD || is_last) put(chunk, current);
         }
-        if (HELD && !is_last) coming = load_kept(0, current);
     }
 
   private:
@@ -85,7 +75,6 @@ class Epilogue {
     Window previous, current;
     Scattered products[CHUNKS];  // what is held if there is no residual: the activation waits too
     Rows rows[CHUNKS];
-    Kept coming;  // for the held chunk that leaves next
     Pair bias[HALVES][(OUT_N + 63) / 64];  // the warp has each pair of columns once
 
     DEVICE void load_bias(Tile tile) {
@@ -139,8 +128,7 @@ class Epilogue {
 
     DEVICE Rows finished(const Scattered& scattered) const {
         return gathered([&](int row, int unit) {
-            const Pair first = activated(scattered.pairs[0][row][unit]);
-            return GATED ? times(first, scattered.pairs[HALVES - 1][row][unit]) : first;
+            return joined(scattered.pairs[0][row][unit], scattered.pairs[HALVES - 1][row][unit]);
         });
     }
 
@@ -148,22 +136,13 @@ class Epilogue {
         return {{each_pair(step, a.units[0], b.units[0]), each_pair(step, a.units[1], b.units[1])}};
     }
 
-    // Stores all that comes of a chunk.
-    DEVICE void put(int chunk, const Window& window, const Kept& kept) const {
+    DEVICE void put(int chunk, const Window& window) const {
         Element* const out = given.parts[window.part].out;
-        if constexpr (DERIVES) {
-            Rows after = plain(products[chunk], 0);
-            if constexpr (DERIVES == 2) {
-                store(given.second, chunk, window, each(after, kept.halves[0], times_activated));
-                after = each(after, kept.halves[DERIVES - 1], times);
-            }
-            store(out, chunk, window, each(after, kept.halves[0], before_activation));
-        } else if constexpr (KEEPS) {
+        if constexpr (KEEPS) {  // a backward pass needs the halves too
             const Rows first = plain(products[chunk], 0), last = plain(products[chunk], HALVES - 1);
             store(given.kept[0], chunk, window, first);
             if (GATED) store(given.kept[1], chunk, window, last);
-            const auto finish = [](Pair gate, Pair up) { return GATED ? times_activated(up, gate) : activated(gate); };
-            store(out, chunk, window, each(first, last, finish));
+            store(out, chunk, window, each(first, last, joined));
         } else {
             store(out, chunk, window, RESIDUAL ? rows[chunk] : finished(products[chunk]));
         }
@@ -180,23 +159,9 @@ class Epilogue {
         }
     }
 
-    DEVICE void fetch_to_l2(const Element* matrix, int chunk) const {
-        for_each_unit(matrix, chunk, current, [](int, const Element* place, int) { prefetch(place); });
-    }
-
-    DEVICE void fetch_kept(int chunk) const {
-        UNROLL for (int half = 0; half < DERIVES; ++half) fetch_to_l2(given.kept[half], chunk);
-    }
-
-    DEVICE Kept load_kept(int chunk, const Window& window) const {
-        Kept loaded = {};
-        UNROLL for (int half = 0; half < DERIVES; ++half) loaded.halves[half] = load(given.kept[half], chunk, window);
-        return loaded;
-    }
-
-    DEVICE Rows load(const Element* matrix, int chunk, const Window& window) const {
+    DEVICE Rows load_residual(int chunk) const {
         Rows loaded = {};
-        for_each_unit(matrix, chunk, window, [&](int index, const Element* place, int count) {
+        for_each_unit(given.residual, chunk, current, [&](int index, const Element* place, int count) {
             if constexpr (ALIGNED) {
                 loaded.units[index] = __ldcs(reinterpret_cast<const uint4*>(place));
             } else {

@@ -130,7 +130,7 @@ DEVICE void consume(const Arguments& given, Seat seat, int first_slab) {
             }
         };
         epilogue.begin(tile);
-        UNROLL for (int chunk = 0; chunk < (RESIDUAL || DERIVES ? CHUNKS : HELD); ++chunk) {
+        UNROLL for (int chunk = 0; chunk < (RESIDUAL ? CHUNKS : HELD); ++chunk) {
             multiply_until(1 + chunk * steps / (CHUNKS + 2));  // evenly, but so that the residual comes in time
             epilogue.exchange(chunk);
         }

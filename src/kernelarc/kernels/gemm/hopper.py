@@ -14,8 +14,17 @@ from .launch import TYPES, Launch, Operand
 from .ranking import ranked
 from .tilings import Form, Tiling, is_possible
 
-__all__ = ["ACTIVATIONS", "MOST_PARTS", "Tiling", "has_hopper", "matmul", "may_run", "projections", "unfused"]
-__all__ += ["deriving", "keeping"]
+__all__ = [
+    "ACTIVATIONS",
+    "MOST_PARTS",
+    "Tiling",
+    "has_hopper",
+    "keeping",
+    "matmul",
+    "may_run",
+    "projections",
+    "unfused",
+]
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -23,12 +32,6 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
     "silu": torch.nn.functional.silu,
-}
-_DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "relu": functools.partial(torch.ops.aten.threshold_backward, threshold=0),
-    "gelu": torch.ops.aten.gelu_backward,
-    "gelu_tanh": functools.partial(torch.ops.aten.gelu_backward, approximate="tanh"),
-    "silu": torch.ops.aten.silu_backward,
 }
 MOST_PARTS = 3
 _LONGEST_SIDE = 1 << 30  # the kernel counts rows and columns in 32 bits
@@ -98,20 +101,6 @@ def keeping(
     return [out, *kept]
 
 
-def deriving(
-    a: Tensor, b: Tensor, kept: Sequence[Tensor], activation: str, tiling: Tiling | None = None
-) -> list[Tensor]:
-    """The gradients of what `keeping` has `kept`, where `a @ b` is that of its first result."""
-    if not may_run(a, b):
-        after = a @ b
-        first, *second = (half.reshape(after.shape) for half in kept)
-        before = _DERIVATIVES[activation](math.prod(second, start=after), first)
-        return [before.contiguous(), *((after * ACTIVATIONS[activation](first)).contiguous() for _ in second)]
-    outs = [a.new_empty((*a.shape[:-1], b.shape[1])) for _ in kept]
-    _multiply(a, [b], outs, [None], activation, None, tiling, [half.contiguous() for half in kept], derives=True)
-    return outs
-
-
 def _is_addressable(matrix: Tensor, inner: int) -> bool:
     """By the copy engine, with the unit stride on axis `inner`."""
     strides = matrix.stride()
@@ -132,26 +121,25 @@ def inner_axis(matrix: Tensor, k_axis: int) -> int:
 
 def _multiply(
     a: Tensor, bs: Sequence[Tensor], outs: Sequence[Tensor], biases: Sequence[Tensor | None], activation: str | None,
-    residual: Tensor | None, tiling: Tiling | None, kept: Sequence[Tensor] = (), derives: bool = False,
+    residual: Tensor | None, tiling: Tiling | None, kept: Sequence[Tensor] = (),
 ) -> None:  # fmt: skip
-    """Two matrices with one output are a gated pair. The `kept` halves are written, or read if it `derives`."""
+    """Two matrices with one output are a gated pair."""
     if (device := a.get_device()) != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
-            return _multiply(a, bs, outs, biases, activation, residual, tiling, kept, derives)
+            return _multiply(a, bs, outs, biases, activation, residual, tiling, kept)
     a = a if a.ndim == 2 else a.reshape(-1, a.shape[-1])
     a_inner, b_inner = inner_axis(a, 1), inner_axis(bs[0], 0)
     a = a if _is_addressable(a, a_inner) else _padded(a, a_inner)
     bs = [b if _is_addressable(b, b_inner) else _padded(b, b_inner) for b in bs]
     *biases, residual = [None if added is None else added.contiguous() for added in (*biases, residual)]
-    aligned = not any(added.data_ptr() % 16 for added in (*biases, residual, *kept) if added is not None)
+    aligned = not any(added.data_ptr() % 16 for added in (*biases, residual) if added is not None)
     form = (
         a.dtype, a_inner == 0, b_inner == 1, len(bs), aligned and not any(b.shape[1] % 8 for b in bs),
-        any(bias is not None for bias in biases), activation, len(outs) < len(bs), residual is not None,
-        bool(kept) and not derives, len(kept) * derives,
+        any(bias is not None for bias in biases), activation, len(outs) < len(bs), residual is not None, bool(kept),
     )  # fmt: skip
     sizes = (*a.shape, a.stride(1 - a_inner)), *((b.shape[1], b.shape[0], b.stride(1 - b_inner)) for b in bs)
     launch = _launch(form, sizes, tiling, device, threading.get_ident())
-    launch([a.data_ptr(), *(b.data_ptr() for b in bs)], outs[: len(bs)], biases, [residual, *kept, *outs[len(bs) :]])
+    launch([a.data_ptr(), *(b.data_ptr() for b in bs)], outs, biases, [residual, *kept])
 
 
 @functools.lru_cache(4096)

@@ -16,7 +16,7 @@ from .tilings import BLOCK_K, Form, Tiling
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
-_OTHERS = 4  # the residual, both kept halves, and the second gradient
+_OTHERS = 3  # the residual, and both kept halves
 
 
 class Operand(NamedTuple):
@@ -40,7 +40,7 @@ def kernel(form: Form, tiling: Tiling) -> Kernel:
         CLUSTER_M=tiling.cluster_m, CLUSTER_N=tiling.cluster_n, SPLIT_K=tiling.split_k,
         TYPE=TYPES[form.dtype], A_TRANSPOSED=form.a_transposed, B_TRANSPOSED=form.b_transposed, PARTS=form.parts,
         ALIGNED=form.aligned, BIAS=form.bias, ACTIVATION=form.activation or "none", GATED=form.gated,
-        RESIDUAL=form.residual, KEEPS=form.keeps, DERIVES=form.derives,
+        RESIDUAL=form.residual, KEEPS=form.keeps,
     )  # fmt: skip
 
 

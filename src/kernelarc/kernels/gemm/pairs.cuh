@@ -28,6 +28,10 @@ DEVICE Pair times(Pair a, Pair b) {
     return a;
 }
 
+template <class Step> DEVICE uint4 each_pair(Step step, uint4 a, uint4 b) {
+    return {step(a.x, b.x), step(a.y, b.y), step(a.z, b.z), step(a.w, b.w)};
+}
+
 DEVICE float times_sigmoid(float x, float of) { return __fdividef(x, 1 + __expf(-of)); }
 
 DEVICE float activated(float x) {
@@ -38,30 +42,9 @@ DEVICE float activated(float x) {
     return x;
 }
 
-DEVICE float sigmoid(float x) { return times_sigmoid(1, x); }
-
-// The gradient before the activation, from the one after it.
-DEVICE float derived(float after, float x) {
-    if constexpr (ACTIVATION == relu) return x <= 0 ? 0 : after;
-    if constexpr (ACTIVATION == gelu)
-        return after * (0.5f * (1 + erff(x * 0.70710678f)) + 0.39894228f * x * __expf(-0.5f * x * x));
-    const bool is_silu = ACTIVATION == silu;
-    const float share = sigmoid(is_silu ? x : 1.59576912f * (x + 0.044715f * x * x * x));
-    return after * share * (1 + x * (1 - share) * (is_silu ? 1 : 1.59576912f + 0.21406444f * x * x));
-}
-
-DEVICE Pair before_activation(Pair after, Pair pair) {
-    const float2 gradient = widened(after), wide = widened(pair);
-    return rounded(derived(gradient.x, wide.x), derived(gradient.y, wide.y));
-}
-
-template <class Step> DEVICE uint4 each_pair(Step step, uint4 a, uint4 b) {
-    return {step(a.x, b.x), step(a.y, b.y), step(a.z, b.z), step(a.w, b.w)};
-}
-
 DEVICE Pair activated(Pair pair) {
     const float2 wide = widened(pair);
     return ACTIVATION == none ? pair : rounded(activated(wide.x), activated(wide.y));
 }
 
-DEVICE Pair times_activated(Pair factor, Pair pair) { return times(factor, activated(pair)); }
+DEVICE Pair joined(Pair gate, Pair up) { return GATED ? times(activated(gate), up) : activated(gate); }

@@ -49,9 +49,7 @@ def _microseconds(tiling: Tiling, form: Form, m: int, widths: Sequence[int], k: 
     stalls = busiest * (0.03 * (tiling.stages < 4) + 0.01 * (tiling.mma_n < 128))
     size, exposed = area / 32768, 1 - tiling.held(form) / tiling.chunks(form)
     each_wave = (
-        0.94
-        + 1.5 * size * exposed * (1 + form.residual + form.keeps + 2 * form.derives)
-        + (tiling.split_k > 1) * (1.5 + 0.57 * size)
+        0.94 + 1.5 * size * exposed * (1 + form.residual + form.keeps) + (tiling.split_k > 1) * (1.5 + 0.57 * size)
     )
     each_wave += 0.3 * (tiling.block_n % (32 + 32 * form.gated) > 0)
     return float(streaming + stalls + waves * each_wave + 0.97 * size / tiling.split_k / (1 + form.gated))

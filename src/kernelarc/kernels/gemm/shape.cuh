@@ -2,7 +2,7 @@
 //
 // launch.py defines the macros. Knobs: BLOCK_M, BLOCK_N, STAGES, CLUSTER_M, CLUSTER_N, SPLIT_K, and from those
 // MMA_N, A_BOX, B_BOX and HELD. Operands: TYPE, A_TRANSPOSED, B_TRANSPOSED, PARTS, ALIGNED.
-// Epilogue: BIAS, ACTIVATION, GATED, RESIDUAL; and for training KEEPS, DERIVES.
+// Epilogue: BIAS, ACTIVATION, GATED, RESIDUAL, KEEPS.
 #pragma once
 #include "../cuda/ptx.cuh"
 
@@ -34,8 +34,7 @@ struct Arguments {
     Operand a, b[PARTS];
     Part parts[PARTS];
     const Element* residual;
-    Element* kept[2];   // each half before the activation, which KEEPS writes and DERIVES reads
-    Element* second;    // the gradient of the second half
+    Element* kept[2];   // with KEEPS, for each half as it is before the activation
     int m, steps;       // of BLOCK_K
     int rows, columns;  // of clusters' tiles
     int turns;          // of all clusters: for those, and for the tiles that are left over below them

@@ -22,7 +22,6 @@ class Form(NamedTuple):
     gated: bool = False
     residual: bool = False
     keeps: bool = False  # each half is also stored as it is before the activation
-    derives: int = 0  # the result is the gradients of so many halves that were kept
 
 
 class Tiling(NamedTuple):
@@ -82,7 +81,7 @@ class Tiling(NamedTuple):
 
     def held(self, form: Form) -> int:
         """Chunks of a finished tile that fit in a thread's registers beside the next one's sums."""
-        room = (120 if self.groups == 3 else 192) - 8 * form.bias - 8 * form.derives - self.sums
+        room = (120 if self.groups == 3 else 192) - 8 * form.bias - self.sums
         return max(0, min(self.chunks(form), room // (16 if form.gated and not form.residual else 8))) * self.overlap
 
     def grid(self, m: int, widths: Sequence[int], gated: bool) -> tuple[int, int, int]:
