@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 
 import kernelarc
 from kernelarc.api import sizes
+from kernelarc.gpu.target import described_target
 from kernelarc.moves.formulas import Formula, NoFormula, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
@@ -53,6 +54,52 @@ def test_every_move_is_right_at_sizes_that_it_never_saw(device):
             assert_agrees(kernel, torch.randn(3, length, 8, device=device))
     for shape in ((3, 1, 8), (3, 61, 8), (4, 20, 8)):
         assert_agrees(kernel, torch.randn(shape, device=device), planned=False)
+
+
+class Step(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.out = (nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, x, past):
+        q, k = (layer((x * 2).tanh()).transpose(0, 1) for layer in (self.q, self.k))
+        last = past[:, -1:].cos().sin() + 1  # of one shape, but cut from what grows
+        keys = torch.cat([past, k.transpose(0, 1)], 1)
+        attended = nn.functional.scaled_dot_product_attention(q.transpose(0, 1), keys, keys)
+        return x + nn.functional.silu(self.out((attended + last).tanh())), keys
+
+
+def graphed_stand_in(function):
+    """It insists on what a graph takes for granted, and copies the results as one does."""
+    layouts = set()
+
+    def replay(*inputs):
+        layouts.add(tuple((tensor.shape, tensor.stride()) for tensor in inputs))
+        assert len(layouts) == 1
+        return torch.utils._pytree.tree_map(torch.clone, function(*inputs))
+
+    return replay
+
+
+@pytest.mark.parametrize("beside", [(), ("inductor",), ("hopper_gemm", "inductor")], ids=str)
+def test_what_a_step_does_at_every_size_is_graphed_and_may_have_kernels(beside, device):
+    module, is_gpu = Step().to(device).half(), device.type == "cuda"
+
+    def inputs(length):
+        return tuple(torch.randn(2, rows, 16, device=device).half() for rows in (1, length))
+
+    target = None if is_gpu else described_target(90)
+    planned = plan(module, inputs(9), dynamic={"seq": (2, 40)}, axes={"past": {1: "seq"}}, target=target)
+    moves = [move for move in (*beside, "cuda_graph") if move in planned.space.priors]
+    result = planned.result({move: planned.space.priors[move][0] for move in moves})
+    text, solution = result.source.files["solution.py"], result.kernel.plans.solution
+    assert text.count("@graphed") == 2 and ("hopper." in text) == ("hopper_gemm" in moves)
+    for name in [] if is_gpu else [name for name in vars(solution) if re.fullmatch(r"plan_\d_fixed_\d", name)]:
+        setattr(solution, name, graphed_stand_in(getattr(solution, name).__wrapped__))
+    for length in (2, 17, 40):
+        limit, given = 4e-3 if beside else 0, inputs(length)
+        torch.testing.assert_close(result.kernel(*given), module(*given), atol=limit, rtol=limit)
+    assert not result.kernel.fallbacks
 
 
 def test_a_product_without_a_bias_traces_over_a_range():

@@ -163,7 +163,8 @@ class _Campaigns:
             problem = self._problem(capture, recording.has_many_shapes, Path(scratch))
             del recording
             result = search(capture, problem, self._options | {"budget": own_seconds}, None, self._parent)
-        spot = Spot(*same, "left alone, as nothing beat it", result)
+        cause = "nothing beat it" if result.candidates else "its share of the search judged no candidate"
+        spot = Spot(*same, f"left alone, as {cause}", result)
         for name in same.names if not is_reference(result.source) else ():
             interface = capture.interface._replace(objects=reaches[name], is_forward=True)
             spot.kernels.append(

@@ -27,12 +27,11 @@ def judge_baselines(panel: Panel, ledger: Ledger, space: Space, *, has_start: bo
             _judge_baseline(panel, ledger, Proposal(recipe, space.render(recipe), name), patience)
         if name == EAGER and (failure := ledger.standings.baselines[name].evidence.failure):
             raise unusable_reference(failure)
-    if (
-        unrolls
-        and (failure := ledger.standings.baselines[TORCH_COMPILE].evidence.failure)
-        and failure.status == "TIMEOUT"
-    ):
+    status = (failure := ledger.standings.baselines[TORCH_COMPILE].evidence.failure) and failure.status
+    if status == "TIMEOUT" and unrolls:
         space.spare_inductor_the_whole()
+    elif status == "INCORRECT_NUMERICAL":
+        space.keep_roundings()
 
 
 def _judge_baseline(panel: Panel, ledger: Ledger, proposal: Proposal, patience: float) -> None:

@@ -75,6 +75,8 @@ def print_summary(console: Console, summary: Summary) -> None:
     if not summary.final:
         so_far = f" So far{where}: about {line}." if (line := speedup_line(summary.speedup)) else ""
         say(console, f"{summary.problem}: not closed yet.{so_far} `kernelarc optimize {summary.folder}` resumes it.")
+    elif summary.is_reference and not summary.candidates:
+        say(console, f"{summary.problem}: no candidate was judged{where}, so the result is the reference.")
     elif summary.is_reference:
         say(console, f"{summary.problem}: nothing beat the reference{where}, so the result is the reference.")
     else:

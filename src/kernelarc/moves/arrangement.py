@@ -3,20 +3,21 @@
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torch.fx import Graph, Node
 
+from kernelarc.moves import segments
 from kernelarc.moves.program import Program, operation, tensor_argument, value
-from kernelarc.moves.segments import BETWEEN_RUNS, body, is_opaque
 
+_Test = Callable[[Node], bool]
 _VIEWS = {"permute", "narrow", "slice", "select", "expand", "squeeze", "unsqueeze", "unflatten"}
 _VIEWS |= {"chunk", "split", "split_with_sizes", "unbind"}
 
 
-def arranged(program: Program) -> Program:
+def arranged(program: Program, is_opaque: _Test = segments.is_opaque) -> Program:
     """Each view is made again where it is used. A compiled function is slow to return one, and a library copies it."""
-    calls = body(program)
+    calls = segments.body(program)
     if program.mutates or not any(map(is_opaque, calls)):
         return program
     graph, given, made = Graph(), set(program.nodes[:-1]) - set(calls), dict[Node, Node]()
@@ -28,12 +29,12 @@ def arranged(program: Program) -> Program:
         def operand(source: Node) -> Node:
             if source not in made and source not in views:
                 views[source] = copy(source, views)
-                views[source].meta[BETWEEN_RUNS] = views is between_runs
+                views[source].meta[segments.BETWEEN_RUNS] = views is between_runs
             return made.get(source) or views[source]
 
         return graph.node_copy(node, operand)
 
-    for group in _gathered([node for node in calls if not _is_view(node)]):
+    for group in _gathered([node for node in calls if not is_view(node)], is_opaque):
         views = between_runs if is_opaque(group[0]) else {}
         for node in group:
             made[node] = copy(node, views)
@@ -41,9 +42,9 @@ def arranged(program: Program) -> Program:
     return dataclasses.replace(program, graph=graph)
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
-        return _is_view(tensor_argument(node, 0))
+        return is_view(tensor_argument(node, 0))
     if operation(node) not in ("reshape", "flatten"):
         return operation(node) in _VIEWS
     try:
@@ -55,10 +56,10 @@ def _is_view(node: Node) -> bool:
 
 def _sources(node: Node) -> Iterator[Node]:
     for operand in node.all_input_nodes:
-        yield from _sources(operand) if _is_view(operand) else [operand]
+        yield from _sources(operand) if is_view(operand) else [operand]
 
 
-def _gathered(calls: Sequence[Node]) -> list[list[Node]]:
+def _gathered(calls: Sequence[Node], is_opaque: _Test) -> list[list[Node]]:
     """Runs and groups of kernels, in turn. Two runs become one unless a kernel leads from the first to the second."""
     groups: list[list[Node]] = []
     for opaque, grouped in itertools.groupby(calls, is_opaque):
@@ -69,16 +70,12 @@ def _gathered(calls: Sequence[Node]) -> list[list[Node]]:
             if set(earlier).isdisjoint(source for node in needed for source in _sources(node)):
                 del groups[-2:]
                 following = [needed, earlier + later, [node for node in kernels if node not in needed]]
-        for group in following:
-            _extend(groups, group)
+        for group in filter(None, following):
+            if groups and is_opaque(groups[-1][0]) == is_opaque(group[0]):
+                groups[-1] += group
+            else:
+                groups.append(group)
     return groups
-
-
-def _extend(groups: list[list[Node]], calls: list[Node]) -> None:
-    if calls and groups and is_opaque(groups[-1][0]) == is_opaque(calls[0]):
-        groups[-1] += calls
-    elif calls:
-        groups.append(calls)
 
 
 def _needed(kernels: Sequence[Node], run: Sequence[Node]) -> list[Node]:

@@ -46,7 +46,8 @@ class _Spanning(Form):
         except NoFormula:
             return [], set()
         is_hoisted = any(node.meta.get("hoisted") for node in merged.nodes)
-        return [merged], applied - {"cuda_graph"} - (set() if is_hoisted else {"hoist_constants"})
+        effects = {"hoist_constants": is_hoisted, "cuda_graph": merged.captured}
+        return [merged], {move for move in applied if effects.get(move, True)}
 
 
 class _Training(Form):

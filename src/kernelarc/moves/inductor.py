@@ -9,7 +9,7 @@ from kernelarc.moves.program import Program, is_tensor, value
 from kernelarc.moves.segments import compilable_runs
 from kernelarc.store.records import Knobs
 
-PARTS, DIRECT, AHEAD = "parts", "direct", "ahead"
+PARTS, DIRECT, AHEAD, ROUNDED = "parts", "direct", "ahead", "emulate_precision_casts"
 
 
 def _knobs(programs: Sequence[Program]) -> KnobValues:
@@ -31,7 +31,7 @@ def _knobs(programs: Sequence[Program]) -> KnobValues:
         if untraced or any(map(find_products, programs)):
             knobs["max_autotune_gemm"] = [False, True]
     if untraced or any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors):
-        knobs["emulate_precision_casts"] = [False, True]
+        knobs[ROUNDED] = [False, True]
     return knobs
 
 
@@ -39,7 +39,7 @@ def _priors(programs: Sequence[Program]) -> list[Knobs]:
     defaults: Knobs = {name: values[0] for name, values in _knobs(programs).items()}
     tuned = [defaults | {"coordinate_descent_tuning": True}] if programs[0].target.is_gpu else []
     # Where a tolerance rests on the reference's roundings, nothing else can pass.
-    rounded = [defaults | {"emulate_precision_casts": True}] if "emulate_precision_casts" in defaults else []
+    rounded = [defaults | {ROUNDED: True}] if ROUNDED in defaults else []
     whole = [defaults | {PARTS: False}] if PARTS in defaults else []
     # Without Dynamo's checks the same code is never slower, so joins start from that. Only a library serves a span.
     ways = (AHEAD, DIRECT) if any(program.spans_sizes for program in programs) else (DIRECT, AHEAD)

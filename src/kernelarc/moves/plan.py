@@ -2,7 +2,7 @@
 
 import keyword
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch.fx import Node
@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from kernelarc.moves import segments
 from kernelarc.moves.arrangement import arranged
+from kernelarc.moves.fixed_runs import as_program, with_fixed_runs
 from kernelarc.moves.program import Kernel, Program, is_mutation, is_tensor, may_alias, operation, returned_nodes
 from kernelarc.moves.spelling import Speller
 
@@ -56,7 +57,7 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
     modules = {node.target.module for node in program.nodes if isinstance(node.target, Kernel)}
     modules |= {"gpu.cuda_graph"} if program.captured else set()
     if program.graph is not None:
-        source = _Writer(name, program if program.compile_options is None else arranged(program), parameters).source()
+        source = _traced_source(name, program, parameters)
         modules |= {"gpu.direct"} if "@compiled_directly" in source else set()
         modules |= {"gpu.ahead"} if "@compiled_ahead" in source else set()
     else:
@@ -71,6 +72,13 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
     return Plan(
         source, modules, program.files, {file.removesuffix(".py") for file in program.files}, program.definitions
     )
+
+
+def _traced_source(name: str, program: Program, parameters: Sequence[str]) -> str:
+    if program.captured and program.spans_sizes:
+        program, runs = with_fixed_runs(program)
+        return _Writer(name, program, parameters).source_around_graphs(runs)
+    return _Writer(name, program if program.compile_options is None else arranged(program), parameters).source()
 
 
 def _compile_settings(program: Program) -> str:
@@ -114,14 +122,32 @@ class _Writer:
         decorators = [f"@{program.capturer}"] if program.captured else []
         if runs == [nodes] and not (program.spans_sizes or any(node.meta.get("hoisted") for node in program.nodes)):
             decorators, runs = [*decorators, self._compiled(nodes)], []
+        return self._written(lines, runs, self._call_compiled, decorators)
+
+    def source_around_graphs(self, runs: list[list[Node]]) -> str:
+        """Only those runs are compiled, and what lies between them is not."""
+        return self._written(self._unnest() + self._constants(), runs, self._call_graphed, [])
+
+    def _call_compiled(self, run: list[Node]) -> list[str]:
+        return self._call_helper(run, f"fused_{len(self._helpers)}", self._compiled(run))
+
+    def _call_graphed(self, run: list[Node]) -> list[str]:
+        name = f"{self._name}_fixed_{len(self._helpers)}"
+        parameters, results = ([self._names[node] for node in side(run)] for side in (segments.reads, segments.results))
+        self._helpers.append(_traced_source(name, as_program(self._program, run), parameters))
+        return _statement(f"{', '.join(results)} = ", name, parameters)
+
+    def _written(
+        self, lines: list[str], runs: list[list[Node]], call: Callable[[list[Node]], list[str]], decorators: list[str]
+    ) -> str:
+        nodes = segments.body(self._program)
         nodes = [
             node for node in nodes if (runs and not node.meta.get(segments.BETWEEN_RUNS)) or not self._inline(node)
         ]
         starts, position = {run[0]: run for run in runs}, 0
         while position < len(nodes):
             run = starts.get(nodes[position])
-            suffix = f"fused_{len(self._helpers)}"
-            lines += self._call_helper(run, suffix, self._compiled(run)) if run else self._lines(nodes[position])
+            lines += call(run) if run else self._lines(nodes[position])
             position += len(run) if run else 1
         lines.append(f"return {self._returned()}")
         if _reads_device(lines):

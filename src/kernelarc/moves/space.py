@@ -191,6 +191,12 @@ class Space:
         self._hold("inductor", inductor.DIRECT, False)
         self._hold("inductor", inductor.AHEAD, False)
 
+    def keep_roundings(self) -> None:
+        """For a tolerance that Inductor's usual code misses. Its options are then tried with the reference's casts."""
+        if inductor.ROUNDED in self.knobs.get("inductor", {}):
+            rounded = [prior | {inductor.ROUNDED: True} for prior in self.priors["inductor"]]
+            self.priors["inductor"] = [prior for at, prior in enumerate(rounded) if prior not in rounded[:at]]
+
     def built_ahead(self, recipe: Recipe, shape: int) -> Recipe:
         """Its like, with a library in the place of what would compile in every process. Itself, if there is none."""
         own = (

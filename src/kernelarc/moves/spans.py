@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from kernelarc.guard.survey import Shape
 from kernelarc.moves import trace
+from kernelarc.moves.fixed_runs import VARIES, sees_the_size, with_fixed_runs
 from kernelarc.moves.formulas import Formula, NoFormula, Point, each_formula, fit_nest
 from kernelarc.moves.program import Code, Kernel, Program, is_tensor, size_expression, value
 from kernelarc.problem.errors import InputError
@@ -86,11 +87,10 @@ class Span:
     def merged(self, programs: Sequence[Program]) -> Program:
         """The first, changed so that it reads its sizes from its inputs. Raises NoFormula."""
         first = programs[0]
-        first.captured, first.spans_sizes = False, True  # a graph is for one size
+        first.spans_sizes = True
         if first.graph is None:
+            first.captured = False  # a graph is for one size
             return first
-        if any(map(_builds_for_each_size, first.nodes)):
-            raise NoFormula("a kernel would be built for each size")
         if len(set(map(_wiring, programs))) > 1:
             raise NoFormula("they are other calls")
         numbers = {node: number for program in programs for number, node in enumerate(program.nodes)}
@@ -99,11 +99,15 @@ class Span:
             if is_tensor(column[0]):
                 sizes = zip(*(value(node).shape for node in column), strict=False)
                 column[0].meta["moving"] = [axis for axis, values in enumerate(sizes) if len(set(values)) > 1]
+                column[0].meta[VARIES] = len({_layout(value(node)) for node in column}) > 1
         rulers = self._ruling_inputs(columns)
         # All are compared before any changes.
         calls = [fit_nest([_arguments(node, numbers) for node in column], self.points) for column in columns]
         for (node, *_), call in zip(columns, calls, strict=True):
             self._rewrite(first, node, call, rulers, [column[0] for column in columns])
+        if any(_builds_for_each_size(node) and sees_the_size(node) for node in first.nodes):
+            raise NoFormula("a kernel would be built for each size")
+        first.captured = first.captured and bool(with_fixed_runs(first)[1])
         return first
 
     def _ruling_inputs(self, columns: Sequence[Sequence[Node]]) -> dict[int, tuple[Node, int]]:
