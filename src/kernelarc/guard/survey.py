@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils.flop_counter import FlopCounterMode
 
 from kernelarc.gpu import gate
 from kernelarc.guard import clocks, footprint, packing
@@ -16,6 +15,7 @@ from kernelarc.guard.answers import compare, reruns
 from kernelarc.guard.answers.inputs import Inputs
 from kernelarc.guard.answers.traits import Traits
 from kernelarc.guard.fault import Fault
+from kernelarc.guard.flop import count_flop
 from kernelarc.guard.footprint import Large
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
@@ -192,8 +192,6 @@ def _head_start(reference: Reference, workload: Workload, inputs: list[Any]) -> 
 
 def _count_flop(reference: Reference, workload: Workload, inputs: list[Any]) -> int:
     try:
-        with FlopCounterMode(display=False) as counter:
-            reference.run(workload, inputs)
+        return count_flop(functools.partial(reference.run, workload, inputs))
     except InputError:  # an operator that the counter cannot follow: the roofline is then bytes alone
         return 0
-    return int(counter.get_total_flops())
