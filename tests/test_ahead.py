@@ -61,6 +61,11 @@ def test_without_a_compiler_it_warns_and_is_right(monkeypatch):
         assert ahead.compiled_ahead()(lambda x: x + 1)(torch.tensor(4)) == 5
 
 
+def test_with_compiling_switched_off_it_is_the_function_itself(monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    assert ahead.compiled_ahead()(torch.sin) is torch.sin
+
+
 def test_shared_memory_is_told_from_neighbouring_memory():
     x = torch.zeros(4, 6)
     assert not share_memory([x[:2], x[2:], x[1:1], torch.zeros(3).expand(9, 3)])

@@ -25,7 +25,8 @@ ENDLESS = f"KNOBS = {{'A': {list(range(40))}, 'B': {list(range(40))}}}\ndef run(
 
 
 @pytest.fixture
-def command(tmp_path):
+def command(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     folder = write_problem(tmp_path / "problem", "def run(x):\n    return x + x", {"x": [64]})
     (tmp_path / "mine.py").write_text(source(ENDLESS))
     return ["optimize", folder, "--start", tmp_path / "mine.py", "--device", "cpu", "--out", tmp_path / "campaign"]

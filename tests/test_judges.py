@@ -231,7 +231,8 @@ def assert_each_setting_has_one_sound_verdict(folder):
 
 
 @pytest.fixture
-def tunable(tmp_path):
+def tunable(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     """Its input comes from a file, which every judge needs."""
     reference = sleepy(25, "x * 2 if x[0] > -99 else x") + "run = torch.compiler.disable(run)"
     folder = write_problem(tmp_path / "problem", reference, {"x": [8]})

@@ -146,6 +146,8 @@ def compiled_ahead(
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        if os.environ.get("TORCH_COMPILE_DISABLE") == "1":  # torch's own switch, without importing its compiler
+            return function
         libraries, lock = dict[int, _Library | None](), threading.Lock()
 
         def find(inputs: Sequence[Any], tensors: Sequence[Tensor]) -> _Library | None:

@@ -1,6 +1,7 @@
 """Seconds of imports, hashing and probing that each runner would otherwise repeat for Inductor."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ def preload_inductor(on_cpu: bool) -> None:
 
     with contextlib.suppress(Exception):  # with no C++ compiler, the baseline's own failure says so
         torch_key = codecache.torch_key()
-        if on_cpu:
+        if on_cpu and os.environ.get("TORCH_COMPILE_DISABLE") != "1":
             _pick_vector_instructions(torch_key)
 
 
