@@ -101,6 +101,17 @@ def test_autocast_is_part_of_the_problem(device):
     assert not kernel.fallbacks and "bfloat16" in inferred.result().source.files["solution.py"]
 
 
+def test_an_output_that_is_not_contiguous_is_traced_too():
+    x, weight = torch.randn(2, 3, 4, requires_grad=True), torch.randn(5, 4, requires_grad=True)
+
+    def function(x, weight):
+        return (x @ weight.T).transpose(0, 1).sin()
+
+    kernel = plan(function, (x, weight), trains=True).kernel()
+    torch.testing.assert_close(*(torch.autograd.grad(f(x, weight).sum(), (x, weight)) for f in (kernel, function)))
+    assert not kernel.fallbacks
+
+
 def test_a_checkpoint_inside_is_left_to_the_compiler_which_keeps_it():
     module, x = Block(checkpoints=True), torch.randn(2, 5, 8, requires_grad=True)
     planned = plan(module, x, trains=True, traced=False)

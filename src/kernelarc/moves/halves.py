@@ -63,6 +63,10 @@ def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -
         joint: Any = aot_export_joint_simple(flat, tuple(fakes), trace_joint=True)
         count = len(_tensors(returned))
         first, second = min_cut_rematerialization_partition(joint, fakes, num_fwd_outputs=count)
+    for node in second.graph.nodes:  # it was traced on gradients with the outputs' strides, and gets contiguous ones
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+    second.recompile()
     results = returned_nodes(list(first.graph.nodes)[-1])
     outputs, saved = results[:count], results[count:]
     # A view of an input, such as a transposed weight, is cheaper to make again than for a compiled function to return.
