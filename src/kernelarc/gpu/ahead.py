@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .direct import is_in_a_mode
-from .nests import maker, outline_of, reach, share_memory, tensors_in
+from .direct import tensors_for_compiled_code
+from .nests import maker, outline_of, reach, tensors_in
 from .unpacking import cache_home
 
 Moving = Mapping[int, Sequence[int]]  # the axes that change size, by their tensors' positions
@@ -172,10 +172,7 @@ def compiled_ahead(
 
         @functools.wraps(function)
         def call(*inputs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or is_in_a_mode():
-                return function(*inputs)
-            tensors = tensors_in(inputs)
-            if mutates and share_memory(tensors):
+            if not (tensors := tensors_for_compiled_code(inputs, mutates)):
                 return function(*inputs)
             if (device := tensors[0].get_device()) not in libraries:
                 with lock:

@@ -44,8 +44,14 @@ class _Learner:
         return result, lambda tensors: make([*tensors, *code(*[tensors[place] for place in order])])
 
 
-def is_in_a_mode() -> bool:
-    return bool(torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack())
+def tensors_for_compiled_code(inputs: Sequence[Any], mutates: bool) -> list[torch.Tensor] | None:
+    """None if the call must run eagerly: in a trace or a mode, or with updates to inputs that overlap."""
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    if torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack():
+        return None
+    tensors = tensors_in(inputs)
+    return None if mutates and share_memory(tensors) else tensors
 
 
 def compiled_directly(*, mutates: bool = False, options: dict[str, Any] | None = None) -> Callable[..., Any]:
@@ -56,10 +62,7 @@ def compiled_directly(*, mutates: bool = False, options: dict[str, Any] | None =
 
         @functools.wraps(function)
         def call(*inputs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or is_in_a_mode():
-                return function(*inputs)
-            tensors = tensors_in(inputs)
-            if mutates and share_memory(tensors):
+            if not (tensors := tensors_for_compiled_code(inputs, mutates)):
                 return function(*inputs)
             if not (way := ways.get(device := tensors[0].get_device())):
                 with lock:
