@@ -59,6 +59,21 @@ def test_each_form_takes_only_what_it_computes(body, weight, expected, device, t
     assert_forms_agree(body, {"x": [2, 6, 9, 11], "w": weight, "b": [4]}, expected, device, tmp_path)
 
 
+@pytest.mark.parametrize("body", ["F.conv2d(x, w, b, 2, 1)", "F.conv_transpose2d(x, w, None, 2, 1, 1, dilation=2)"])
+def test_a_searched_convolution_leaves_torch_s_switches_alone(body, device, tmp_path):
+    inputs, target = (
+        {"x": [2, 6, 9, 11], "w": [6, 6, 3, 2], "b": [6]},
+        None if device.index == 0 else described_target(90),
+    )
+    reference, space = space_of(
+        problem(f"def run(x, w, b):\n    return {body}", inputs, dtype="float64"), device, target
+    )
+    for beside in ({}, {"channels_last": space.priors["channels_last"][0]}):
+        assert "cudnn.searched(" in space.render(recipe := beside | {"cudnn_search": {}}).files["solution.py"]
+        assert_equivalent(reference, space, recipe, tmp_path)
+    assert not (torch.backends.cudnn.benchmark or torch.backends.cudnn.deterministic)
+
+
 def test_an_agent_starts_from_the_forms_under_inductor():
     body, inputs = "return F.conv_transpose3d(x, w, stride=2).relu()", {"x": [2, 3, 4, 4, 4], "w": [3, 2, 3, 3, 3]}
     _, space = space_for(body, inputs, torch.device("cpu"))

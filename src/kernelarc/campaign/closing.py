@@ -14,7 +14,7 @@ from kernelarc.guard.hearing import Entrant
 from kernelarc.guard.judge import Judge, Measurement
 from kernelarc.guard.lock import Cost
 from kernelarc.moves.sources import source_in
-from kernelarc.moves.space import Space, recipe_key
+from kernelarc.moves.space import COMPILERS, Space, recipe_key
 from kernelarc.problem.candidate import Candidate
 from kernelarc.store.names import EAGER, OURS, START, TORCH_COMPILE
 from kernelarc.store.records import Failure, Precision, Recipe, Result, ShapeResult
@@ -37,7 +37,7 @@ class _Refused(Exception):
 def closing_seconds(judge: Judge, ledger: Ledger) -> float:
     """An estimate, with room for measuring a second time."""
     recipes = [holder.recipe for holder in ledger.standings.holders.values()]
-    compiled = sum("inductor" in recipe or TORCH_COMPILE in recipe for recipe in recipes)
+    compiled = sum(not recipe.keys().isdisjoint({*COMPILERS, TORCH_COMPILE}) for recipe in recipes)
     reloading = _INDUCTOR_SECONDS + _RELOAD_SECONDS * compiled if compiled else 0.0
     once = _START_UP_SECONDS + reloading + judge.measuring_seconds(len(ledger.standings.baselines) + 2)
     return max(once, min(2 * once, ledger.budget.seconds / 3))

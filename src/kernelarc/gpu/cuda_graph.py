@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from .nests import share_memory, tensors_in
 from .relocation import NotRelocatable, Relocations
+from .streams import stream_beside
 
 _ALIGNMENT = 256
 
@@ -44,7 +45,7 @@ class _Capture:
             at for at, copy in enumerate(own * updates) if copy._version != versions[at] or not copy.equal(given[at])
         ]
         self.graph = torch.cuda.CUDAGraph(keep_graph=True)
-        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(self.graph, None, stream_beside(torch.cuda.current_stream()), "thread_local"):
             self.outputs, self.structure = pytree.tree_flatten(function(*copies))
         self.graph.instantiate()
         self.handed_back = self._find_updated_inputs(own)

@@ -12,10 +12,12 @@ _ALONE = (
     "gpu.differentiable",
     "gpu.gate",
     "gpu.isolated",
+    "gpu.streams",
     "gpu.substitute",
     "kernels.attention.blocked",
     "kernels.attention.fused",
     "kernels.attention.masked",
+    "kernels.convolution.cudnn",
     "kernels.gemm.triton_gemm",
 )
 _QR = [path for path in sorted(_ROOT.glob("kernels/qr/*.*")) if path.stem not in ("__init__", "gradient")]
@@ -32,7 +34,7 @@ _FILES["kernels.gemm.split"] = [_ROOT / "kernels/gemm/split.py", *_FILES["kernel
 _CONVOLUTION = [_ROOT / f"kernels/convolution/{name}.py" for name in ("implicit", "geometry")]
 _FILES["kernels.convolution.implicit"] = [*_CONVOLUTION, *_FILES["kernels.gemm.triton_gemm"]]
 _FILES["kernels.moe.backward"] = [_ROOT / f"kernels/moe/{name}.py" for name in ("backward", "grouped", "routing")]
-_FILES["gpu.cuda_graph"] = [_ROOT / f"gpu/{name}.py" for name in ("cuda_graph", "relocation", "nests")]
+_FILES["gpu.cuda_graph"] = [_ROOT / f"gpu/{name}.py" for name in ("cuda_graph", "relocation", "nests", "streams")]
 _FILES["gpu.direct"] = [_ROOT / "gpu/direct.py", _ROOT / "gpu/nests.py"]
 _FILES["gpu.ahead"] = [_ROOT / "gpu/ahead.py", _ROOT / "gpu/unpacking.py", *_FILES["gpu.direct"]]
 _FILES["gpu.ranges"] = [_ROOT / "gpu/ranges.py", *_FILES["gpu.compiled_copy"]]

@@ -10,9 +10,10 @@ from torch.fx import Node
 
 from kernelarc.moves.convolutions import Convolution, find_convolutions, rewrite_convolutions
 from kernelarc.moves.move import KnobValues, Move, each_alone
-from kernelarc.moves.program import Program, aten, value
+from kernelarc.moves.program import Kernel, Program, aten, infer, value
 from kernelarc.store.records import Knobs
 
+_SEARCHED = Kernel("kernels.convolution.cudnn", "searched")
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ALIGNMENT = 16  # bytes of channels, which cuDNN's tensor-core kernels read at once
 
@@ -38,6 +39,12 @@ def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
     return [item for pair in zip(first, second, strict=True) for item in pair]
 
 
+def _biased(program: Program, result: Node, found: Convolution) -> Node:
+    if found.bias is None:
+        return result
+    return program.call(aten.add.Tensor, result, _reshaped(program, found.bias, -1, *[1] * len(found.window)))
+
+
 def _missing_channels(found: Convolution) -> int:
     source = value(found.input)
     return -source.shape[1] % (_ALIGNMENT // source.itemsize) if found.groups == 1 else 0
@@ -51,12 +58,14 @@ def _channels_last(program: Program, knobs: Knobs, found: Convolution, shape: li
         source = _extended(program, source, [missing, *spatial])
         weight = _extended(program, weight, [missing, *[0] * found.is_transposed, *spatial])
     relaid = functools.partial(program.call, aten.contiguous.default, memory_format=_FORMATS[len(shape)])
-    return dataclasses.replace(found, input=relaid(source), weight=relaid(weight)).call(program)
+    result = dataclasses.replace(found, input=relaid(source), weight=relaid(weight)).call(program)
+    return program.call(aten.contiguous.default, result) if knobs.get("restore") else result
 
 
 def _layout_knobs(programs: Sequence[Program]) -> KnobValues:
+    """With `restore`, what follows sees the reference's layout, and so sums in its order."""
     is_ragged = any(_missing_channels(found) for program in programs for found in find_convolutions(program))
-    return {"pad_channels": [False, True] if is_ragged else [False]}
+    return {"pad_channels": [False, True] if is_ragged else [False], "restore": [False, True]}
 
 
 def _direct(program: Program, knobs: Knobs, found: Convolution, shape: list[int]) -> Node | None:
@@ -88,12 +97,7 @@ def _direct(program: Program, knobs: Knobs, found: Convolution, shape: list[int]
     order = _interleaved(range(2 + axes, 2 + 2 * axes), [1 + axis for axis in phases_at])
     result = program.permuted(_reshaped(program, result, batch, *kinds, *steps), [0, 1 + channel_at, *order])
     result = _reshaped(program, result, batch, channels, *map(math.prod, zip(steps, strides, strict=True)))
-    result = _cropped(program, result, starts, sizes)
-    return (
-        result
-        if found.bias is None
-        else program.call(aten.add.Tensor, result, _reshaped(program, found.bias, -1, *ones))
-    )
+    return _biased(program, _cropped(program, result, starts, sizes), found)
 
 
 def _direct_knobs(programs: Sequence[Program]) -> KnobValues:
@@ -115,12 +119,24 @@ def _as_product(program: Program, found: Convolution, shape: list[int]) -> Node 
     )
 
 
+def _searched(program: Program, found: Convolution, _: list[int]) -> Node:
+    source, weight, _bias, *form = vars(found).values()
+    like = infer(aten.convolution.default, (source, weight, None, *form), {})
+    return _biased(program, program.call(_SEARCHED, source, weight, *form, like=like), found)
+
+
 CHANNELS_LAST = Move(
     "channels_last",
     "convolutions on operands whose channels are innermost, and perhaps padded",
     lambda program, knobs: rewrite_convolutions(program, functools.partial(_channels_last, program, knobs)),
     knobs=_layout_knobs,
     priors=lambda programs: each_alone(_layout_knobs(programs)),
+)
+CUDNN_SEARCH = Move(
+    "cudnn_search",
+    "convolutions on the quickest of cuDNN's kernels, in place of its first guess",
+    lambda program, _: rewrite_convolutions(program, functools.partial(_searched, program)),
+    runs_on=lambda target: target.is_gpu,
 )
 DIRECT_CONVOLUTION = Move(
     "direct_convolution",

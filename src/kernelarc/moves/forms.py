@@ -46,7 +46,7 @@ class _Spanning(Form):
         except NoFormula:
             return [], set()
         is_hoisted = any(node.meta.get("hoisted") for node in merged.nodes)
-        effects = {"hoist_constants": is_hoisted, "cuda_graph": merged.captured}
+        effects = {"hoist_constants": is_hoisted, "cuda_graph": merged.captured, "branches": merged.captured}
         return [merged], {move for move in applied if effects.get(move, True)}
 
 

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from kernelarc.moves import segments
 from kernelarc.moves.arrangement import arranged
+from kernelarc.moves.dependencies import branches_of
 from kernelarc.moves.fixed_runs import as_program, with_fixed_runs
 from kernelarc.moves.program import Kernel, Program, is_mutation, is_tensor, may_alias, operation, returned_nodes
 from kernelarc.moves.spelling import Speller
@@ -20,7 +21,7 @@ _RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signatur
 _RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "householder", "plan", "outputs", "PLANS", "TUNED_ON"}
 _RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward", "forward", "untuned", "differentiable"}
 _RESERVED |= {"RANGES", "Ranges", "Span", "key", "substitute", "laid_out", "compiled_directly"}
-_RESERVED |= {"compiled_ahead", "graphed_with_updates", "implicit"}
+_RESERVED |= {"compiled_ahead", "graphed_with_updates", "implicit", "branches", "Branches", "cudnn"}
 
 
 @dataclass
@@ -60,6 +61,7 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
         source = _traced_source(name, program, parameters)
         modules |= {"gpu.direct"} if "@compiled_directly" in source else set()
         modules |= {"gpu.ahead"} if "@compiled_ahead" in source else set()
+        modules |= {"gpu.streams"} if "with Branches()" in source else set()
     else:
         function, entry = f"reference.{program.entry}", f"entry={program.entry!r}, " * (program.entry != "run")
         if program.compile_options is not None and program.spans_sizes:
@@ -79,6 +81,23 @@ def _traced_source(name: str, program: Program, parameters: Sequence[str]) -> st
         program, runs = with_fixed_runs(program)
         return _Writer(name, program, parameters).source_around_graphs(runs)
     return _Writer(name, program if program.compile_options is None else arranged(program), parameters).source()
+
+
+def has_branches(program: Program) -> bool:
+    """Whether any of its calls, or of its compiled runs, could run side by side."""
+    if program.compile_options is None:
+        return bool(branches_of(_steps(segments.body(program), [])))
+    program = arranged(program)
+    return bool(branches_of(_steps(segments.body(program), segments.compilable_runs(program))))
+
+
+def _steps(nodes: list[Node], runs: list[list[Node]]) -> list[list[Node]]:
+    """The runs, and each other node alone."""
+    starts, steps, position = {run[0]: run for run in runs}, [], 0
+    while position < len(nodes):
+        steps.append(starts.get(nodes[position], [nodes[position]]))
+        position += len(steps[-1])
+    return steps
 
 
 def _compile_settings(program: Program) -> str:
@@ -144,11 +163,13 @@ class _Writer:
         nodes = [
             node for node in nodes if (runs and not node.meta.get(segments.BETWEEN_RUNS)) or not self._inline(node)
         ]
-        starts, position = {run[0]: run for run in runs}, 0
-        while position < len(nodes):
-            run = starts.get(nodes[position])
-            lines += call(run) if run else self._lines(nodes[position])
-            position += len(run) if run else 1
+        steps = _steps(nodes, runs)
+        written = [call(step) if step in runs else self._lines(step[0]) for step in steps]
+        branches = branches_of(steps) if self._program.is_branched and not self._program.spans_sizes else []
+        for number, (first, after) in enumerate(branches):
+            written[first].insert(0, f"branches.begin({number}{f', after={after}' * bool(after)})")
+        lines += ["with Branches() as branches:"] * bool(branches)
+        lines += ["    " * bool(branches) + line for step in written for line in step]
         lines.append(f"return {self._returned()}")
         if _reads_device(lines):
             lines.insert(0, f"device = {self._first_tensor}.device")

@@ -66,6 +66,7 @@ class Program:
     is_direct: bool = False  # Inductor's code is called without Dynamo
     is_ahead: bool = False  # or is built as a library
     captured: bool = False  # replayed as a CUDA graph
+    is_branched: bool = False  # in which independent calls run side by side
     files: dict[str, str] = field(default_factory=dict)  # generated modules that it calls
     definitions: dict[str, str] = field(default_factory=dict)  # module-level names that it reads
     findings: dict[Any, Any] = field(default_factory=dict)  # slow analyses, shared by all copies

@@ -2,6 +2,7 @@
 
 from kernelarc.moves.constants import constant_nodes
 from kernelarc.moves.move import Move
+from kernelarc.moves.plan import has_branches
 from kernelarc.moves.program import Program, aten, is_tensor, may_alias, operation, tensor_argument, value
 from kernelarc.moves.segments import body
 from kernelarc.store.records import Knobs
@@ -49,10 +50,22 @@ def _capture(program: Program, _: Knobs) -> bool:
     return program.captured
 
 
+def _branch(program: Program, _: Knobs) -> bool:
+    program.is_branched = program.captured and has_branches(program)
+    return program.is_branched
+
+
 NO_HOST_SYNC = Move("no_host_sync", "a scalar stays on the device, in place of `.item()`", _keep_scalars_on_device)
 HOIST_CONSTANTS = Move(
     "hoist_constants", "masks, tables and host-made tensors are built once, not on every call", _hoist
 )
 CUDA_GRAPH = Move(
     "cuda_graph", "all launches replayed as one CUDA graph", _capture, runs_on=lambda target: target.is_gpu
+)
+BRANCHES = Move(
+    "branches",
+    "calls that do not depend on each other run side by side in the CUDA graph",
+    _branch,
+    needs="cuda_graph",
+    runs_on=lambda target: target.is_gpu,
 )

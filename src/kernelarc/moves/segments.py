@@ -8,6 +8,7 @@ from torch.fx import Node
 from kernelarc.moves.program import Kernel, Program, is_mutation, may_alias, operation, size_expression, tensor_argument
 
 BETWEEN_RUNS = "between runs"  # in the `meta` of a view that only kernels or the caller use
+AS_IT_IS = "as it is"  # in that of an ATen call which the compiler must not get
 _FACTORISATIONS = ("geqrf", "linalg_qr", "linalg_cholesky_ex", "linalg_lu_factor_ex", "_linalg_eigh", "_linalg_svd")
 
 
@@ -44,7 +45,7 @@ def is_opaque(node: Node) -> bool:
     """A kernel's results are taken out of their list at once, so that a run is given only tensors."""
     if node.target is operator.getitem:
         return is_opaque(tensor_argument(node, 0))
-    return isinstance(node.target, Kernel) or bool(node.meta.get(BETWEEN_RUNS))
+    return isinstance(node.target, Kernel) or bool(node.meta.get(BETWEEN_RUNS) or node.meta.get(AS_IT_IS))
 
 
 def reads(run: list[Node]) -> list[Node]:

@@ -27,6 +27,7 @@ _NAMES = {
     "gpu.ranges": "Ranges, Span",
     "gpu.ahead": "compiled_ahead",
     "gpu.cuda_graph": "graphed, graphed_with_updates",
+    "gpu.streams": "Branches",
     "gpu.compiled_copy": "compiled_copy",
     "gpu.isolated": "import_apart",
     "gpu.substitute": "laid_out, substitute",

@@ -14,6 +14,7 @@ from kernelarc.moves import (
     batching,
     convolution_forms,
     declared,
+    exact_fusion,
     hopper_gemm,
     hopper_training,
     inductor,
@@ -58,6 +59,7 @@ MOVES = {
         triton_convolution.TRITON_CONVOLUTION,
         convolution_forms.DIRECT_CONVOLUTION,
         convolution_forms.CHANNELS_LAST,
+        convolution_forms.CUDNN_SEARCH,
         masked_attention.MASKED_ATTENTION,
         attention.SDPA,
         attention.BLOCKED_ATTENTION,
@@ -77,9 +79,12 @@ MOVES = {
         scheduling.HOIST_CONSTANTS,
         layout.IN_PLACE,
         inductor.INDUCTOR,
+        exact_fusion.EXACT_FUSION,
         scheduling.CUDA_GRAPH,
+        scheduling.BRANCHES,
     )
 }
+COMPILERS = {"inductor", "exact_fusion"}  # the moves that run Inductor
 # A graph may be possible only once the host no longer waits, and a product's moves once a convolution is a product.
 _OPENERS = ("no_host_sync", "patch_product")
 
@@ -147,6 +152,8 @@ class Space:
             if any(self._offer(name, *one, strict) for one in starts if one[1]) and name in _OPENERS:
                 first = {name: self.priors[name][0]}
                 starts.append((first, [one for shape in range(len(shapes)) for one in self._apply(first, shape)[0]]))
+        if deterministic:
+            self.withdraw("cudnn_search")  # each process may time its way to other sums
         if start:
             self.admit(START)
 
@@ -204,9 +211,9 @@ class Space:
             if TORCH_COMPILE in recipe and "inductor" in self.priors
             else recipe
         )
-        if "inductor" not in own or not has_tools(self._target.device.type):
+        if not (COMPILERS & own.keys() and has_tools(self._target.device.type)):
             return recipe
-        like = own | {"inductor": own["inductor"] | {inductor.AHEAD: True}}
+        like = own | {name: own[name] | {inductor.AHEAD: True} for name in COMPILERS & own.keys()}
         return like if (plan := self._plan("plan", like, shape)) and "gpu.ahead" in plan.modules else recipe
 
     def spare_inductor_the_whole(self) -> None:

@@ -1,0 +1,75 @@
+"""Which steps of a plan must wait for which, so that the others can run side by side."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from kernelarc.moves.arrangement import is_view
+from kernelarc.moves.program import argument, is_mutation, may_alias, operation
+
+Step = Sequence[Node]  # a call, or a compiled run of them
+_STATISTICS = ("running_mean", "running_var")  # a norm updates them, though its schema does not say so
+
+
+class Branch(NamedTuple):
+    first: int  # step. It lasts until the next branch's first
+    after: list[int]  # branches
+
+
+def _memory(node: Node) -> Iterator[Node]:
+    """The nodes whose memory its result may share."""
+    yield node
+    if node.op == "call_function" and may_alias(node):
+        for operand in node.all_input_nodes[:1] if is_view(node) or is_mutation(node) else node.all_input_nodes:
+            yield from _memory(operand)
+
+
+def _written(node: Node) -> list[Node]:
+    if is_mutation(node):
+        return node.all_input_nodes
+    return [found for name in _STATISTICS if operation(node) and (found := argument(node, name))]
+
+
+def _predecessors(steps: Sequence[Step]) -> list[set[int]]:
+    """A node that is in no step is an input, a constant, or a view that is written out where it is used."""
+    made_in = {node: number for number, step in enumerate(steps) for node in step}
+    touchers: dict[Node, set[int]] = {}
+    writers: dict[Node, set[int]] = {}
+
+    def makers(node: Node) -> set[int]:
+        return {made_in[node]} if node in made_in else set[int]().union(*map(makers, node.all_input_nodes))
+
+    found = []
+    for number, step in enumerate(steps):
+        operands = [operand for node in step for operand in node.all_input_nodes]
+        needed = set[int]().union(*map(makers, operands))
+        for place in {place for operand in operands for place in _memory(operand)}:
+            needed |= writers.get(place, set())
+            touchers.setdefault(place, set()).add(number)
+        for place in {place for node in step for target in _written(node) for place in _memory(target)}:
+            needed |= touchers[place]
+            writers.setdefault(place, set()).add(number)
+        found.append(needed - {number})
+    return found
+
+
+def branches_of(steps: Sequence[Step]) -> list[Branch]:
+    """None if each step that launches anything must wait for all before it."""
+    ancestors: list[set[int]] = []
+    nearest: list[set[int]] = []
+    for needed in _predecessors(steps):
+        implied = set[int]().union(*(ancestors[earlier] for earlier in needed))
+        ancestors.append(needed | implied)
+        nearest.append(needed - implied)
+    working = [number for number, step in enumerate(steps) if not all(map(is_view, step))]
+    if all(earlier in ancestors[later] for earlier, later in itertools.pairwise(working)):
+        return []
+    awaited = {earlier for number, found in enumerate(nearest) for earlier in found if earlier != number - 1}
+    branches, branch_of = list[Branch](), list[int]()
+    for number, found in enumerate(nearest):
+        if found != {number - 1} or number - 1 in awaited:
+            branches.append(Branch(number, sorted({branch_of[earlier] for earlier in found})))
+        branch_of.append(len(branches) - 1)
+    return branches

@@ -1,0 +1,44 @@
+"""Fusion that keeps the order of every sum, for a tolerance that any other order misses.
+
+Where results are rounded to 16 bits or TF32 between layers, one changed last place grows to a full rounding error.
+"""
+
+import torch
+from torch.fx import Node
+
+from kernelarc.moves import segments
+from kernelarc.moves.arrangement import arranged, is_view
+from kernelarc.moves.inductor import AHEAD, ROUNDED
+from kernelarc.moves.move import Move
+from kernelarc.moves.program import Program, operation
+from kernelarc.store.records import Knobs
+
+_MOST_RUNS = 48  # each is compiled on its own
+_COPIES = {"to", "contiguous", "clone", "reshape", "flatten", "cat", "stack", "repeat", "repeat_interleave", "flip"}
+_COPIES |= {"roll", "constant_pad_nd", "full", "zeros", "ones", "arange", "tril", "triu", "embedding", "index_select"}
+_UNTAGGED = {"where", "masked_fill", "gelu", "leaky_relu", "hardtanh", "hardswish", "relu6", "square", "rsub"}
+
+
+def _is_elementwise(node: Node) -> bool:
+    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_tagged or is_view(node) or operation(node) in _COPIES | _UNTAGGED
+
+
+def _fuse(program: Program, knobs: Knobs) -> bool:
+    kept = [node for node in segments.body(program) if operation(node) and not _is_elementwise(node)]
+    for node in kept:
+        node.meta[segments.AS_IT_IS] = True
+    if not (kept and 0 < len(segments.compilable_runs(arranged(program))) <= _MOST_RUNS):
+        return False
+    program.compile_options = {ROUNDED: True, "eager_numerics.division_rounding": True}
+    program.is_direct, program.is_ahead = True, bool(knobs.get(AHEAD))
+    return True
+
+
+EXACT_FUSION = Move(
+    "exact_fusion",
+    "pointwise calls and copies fused with the reference's roundings; sums and products stay torch's own kernels",
+    _fuse,
+    slot="pointwise",
+    runs_on=lambda target: target.is_gpu,
+)
