@@ -93,7 +93,7 @@ def test_exact_fusion_compiles_no_sum_and_keeps_the_bits(device, tmp_path):
     rendered = space.render({"exact_fusion": {}} | (BRANCHED if device.type == "cuda" else {}))
     compiled, _, rest = rendered.files["solution.py"].partition("def plan_0(")
     assert all(call in compiled for call in ("rsqrt", "relu"))
-    assert all(call in rest and call not in compiled for call in ("mean", "softmax", "matmul"))
+    assert all(call in rest and call not in compiled for call in (".mean(", ".softmax(", " @ "))
     if device.type == "cuda":
         inputs = reference.draw(reference.problem.workloads[0])
         assert torch.equal(load(rendered, tmp_path).plan_0(*inputs), reference.function(*inputs))

@@ -69,7 +69,8 @@ def test_a_searched_convolution_leaves_torch_s_switches_alone(body, device, tmp_
         problem(f"def run(x, w, b):\n    return {body}", inputs, dtype="float64"), device, target
     )
     for beside in ({}, {"channels_last": space.priors["channels_last"][0]}):
-        assert "cudnn.searched(" in space.render(recipe := beside | {"cudnn_search": {}}).files["solution.py"]
+        recipe = beside | {"cudnn_search": {}}
+        assert "cudnn.searched(" in space.render(recipe).files["solution.py"]
         assert_equivalent(reference, space, recipe, tmp_path)
     assert not (torch.backends.cudnn.benchmark or torch.backends.cudnn.deterministic)
 
