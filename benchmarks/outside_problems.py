@@ -63,16 +63,25 @@ def time_beside_rivals(campaign: Path, modes: list[str]) -> dict:
     return {"device": present_target(device).name, "clock": timer.name, "times": times, "first_calls": first_calls}
 
 
-def run_problem(name: str, path: Path, out: Path, modes: list[str]) -> dict:
-    campaign, began = out / name.replace("/", "-"), time.perf_counter()
+def search(name: str, path: Path, campaign: Path) -> dict:
+    began = time.perf_counter()
     command = [sys.executable, "-m", "kernelarc", "optimize", path, "--out", campaign, "--budget", "1m", "--json"]
     if (finished := subprocess.run(command, capture_output=True, text=True)).returncode:
         return {"name": name, "refused": finished.stderr.strip().splitlines()[-1]}
-    row = {"name": name, "seconds": time.perf_counter() - began}
-    row["plans"] = [shape["choice"] for shape in json.loads(finished.stdout)["shapes"]]
-    # In a new process, since compiled graphs keep their memory.
+    summary = json.loads(finished.stdout)
+    return {
+        "name": name,
+        "seconds": time.perf_counter() - began,
+        "candidates": summary["candidates"],
+        "plans": [shape["choice"] for shape in summary["shapes"]],
+        "rival_passes": bool(summary["speedup"]["torch_compile"]),
+    }
+
+
+def measure(campaign: Path, modes: list[str]) -> dict:
+    """In a new process, since compiled graphs keep their memory."""
     timing = subprocess.run([sys.executable, __file__, "time", campaign, *modes], stdout=subprocess.PIPE, check=True)
-    return row | json.loads(timing.stdout.splitlines()[-1])
+    return json.loads(timing.stdout.splitlines()[-1])
 
 
 def speedup(row: dict, rivals: tuple[str, ...]) -> float:
@@ -85,6 +94,7 @@ def print_table(rows: list[dict]) -> None:
             print(f"{row['name']:28}{row['refused']}")
             continue
         line = f"{row['name']:28}{speedup(row, RIVALS):6.2f}x in {row['seconds']:.0f} s"
+        line += "" if row["rival_passes"] else "; the guard rejects torch.compile"
         if seconds := row["first_calls"].get("max-autotune"):
             line += f"; {speedup(row, ('max-autotune',)):.2f}x max-autotune, which took {seconds:.0f} s"
         print(f"{line}; {row['device']}, by {row['clock']}")
@@ -111,7 +121,9 @@ def main() -> None:
         )
         if not (path := next(root.glob(pattern), None)):
             parser.error(f"{root} has no {pattern}")
-        rows.append(run_problem(name, path, options.out, [*RIVALS, *["max-autotune"] * options.max_autotune]))
+        rows.append(row := search(name, path, campaign := options.out / name.replace("/", "-")))
+        if "refused" not in row:
+            row |= measure(campaign, [*RIVALS, *["max-autotune"] * options.max_autotune])
         with kept.open("a") as file:
             print(json.dumps(rows[-1]), file=file)
     print_table(rows)

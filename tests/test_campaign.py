@@ -45,7 +45,9 @@ def demo(device, tmp_path_factory):
 def test_all_agents_work_towards_one_measured_result(demo, device):
     _, summary = demo
     assert summary["final"] and 0 < summary["candidates"] <= 16
-    for_hopper = {"architecture-native", "instruction-level", "precision"} if device.type == "cuda" else set()
+    for_hopper = (
+        {"architecture-native", "instruction-level", "precision", "scheduling"} if device.type == "cuda" else set()
+    )
     working = {agent["name"] for agent in summary["agents"] if agent["candidates"]}
     assert working - for_hopper == {"fusion", "layout", "library", "tile-size"}
     assert set(summary["speedup"]) >= {"eager", "torch_compile"} and all(summary["speedup"].values())

@@ -128,6 +128,23 @@ def test_a_graph_whose_inputs_cannot_be_relocated_copies_them_in():
 
 
 @pytest.mark.gpu
+def test_an_input_whose_address_a_kernel_hides_is_copied_and_the_others_are_not():
+    def function(*inputs):
+        _add_hidden[1,](inputs[0], inputs[3].data_ptr() // 4, total := torch.empty_like(inputs[0]))
+        return total * inputs[1] + inputs[2] - inputs[4]
+
+    replay, draws = graphed(function), [torch.randn(5, 64, device="cuda").unbind() for _ in range(3)]
+    torch.testing.assert_close([replay(*inputs) for inputs in draws], [function(*inputs) for inputs in draws])
+    assert list(_Capture(function, draws[0], updates=False).copies) == [3]
+
+
+@triton.jit(do_not_specialize=["quarter"])
+def _add_hidden(x, quarter, total):
+    at = tl.arange(0, 64)
+    tl.store(total + at, tl.load(x + at) + tl.load((quarter * 4).to(tl.pointer_type(tl.float32)) + at))
+
+
+@pytest.mark.gpu
 def test_a_graph_reads_new_inputs_and_leaves_old_outputs_alone():
     double = graphed(lambda x: x * 2)
     inputs = [torch.randn(64, device="cuda") for _ in range(3)]
@@ -154,4 +171,4 @@ def test_a_graph_updates_the_caller_s_inputs_once_a_call(is_relocated):
             found = replay(*inputs)
         torch.testing.assert_close([found, inputs], [expected, copies])
         assert found[1] is inputs[4]
-    assert bool(_Capture(step, draw(), updates=True).relocations) == is_relocated
+    assert list(_Capture(step, draw(), updates=True).copies) == [0] * (not is_relocated) + [3]

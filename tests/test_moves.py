@@ -115,6 +115,20 @@ def test_what_is_joined_to_an_empty_cache_is_a_contiguous_copy(tmp_path):
         assert_equivalent(reference, space, {"inductor": {}}, tmp_path)
 
 
+@pytest.mark.parametrize("decorator", ["", "@torch.no_grad()", "@torch.autocast('cpu')\n@torch.inference_mode()"])
+def test_more_shapes_are_compiled_than_dynamo_keeps_for_one_function(decorator, tmp_path):
+    module, graphs = load(candidate(f"{decorator}\ndef run(x):\n    return x * 2"), tmp_path), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for size in range(2, 6):
+        with torch._dynamo.config.patch(recompile_limit=2):
+            assert compiled_copy(module, dynamic=False, backend=backend)(torch.ones(size)).sum() == 2 * size
+    assert len(graphs) == 4
+
+
 def test_a_loop_over_data_is_compiled_once(tmp_path):
     text = "def run(x, ends):\n    return torch.stack([x[:end].sum() for end in [1, *ends.tolist()] if end > 0])"
     module, graphs = load(candidate(text), tmp_path), []

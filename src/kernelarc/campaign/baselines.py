@@ -30,8 +30,10 @@ def judge_baselines(panel: Panel, ledger: Ledger, space: Space, *, has_start: bo
     status = (failure := ledger.standings.baselines[TORCH_COMPILE].evidence.failure) and failure.status
     if status == "TIMEOUT" and unrolls:
         space.spare_inductor_the_whole()
-    elif status == "INCORRECT_NUMERICAL":
+    if status == "INCORRECT_NUMERICAL":
         space.keep_roundings()
+    else:
+        space.withdraw("exact_fusion")  # it can only be slower than fusing everything
 
 
 def _judge_baseline(panel: Panel, ledger: Ledger, proposal: Proposal, patience: float) -> None:

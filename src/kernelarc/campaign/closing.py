@@ -35,12 +35,12 @@ class _Refused(Exception):
 
 
 def closing_seconds(judge: Judge, ledger: Ledger) -> float:
-    """An estimate, with room for measuring a second time."""
+    """An estimate, with room for measuring a second time. A likely winner may use that room to finish its duels."""
     recipes = [holder.recipe for holder in ledger.standings.holders.values()]
     compiled = sum(not recipe.keys().isdisjoint({*COMPILERS, TORCH_COMPILE}) for recipe in recipes)
     reloading = _INDUCTOR_SECONDS + _RELOAD_SECONDS * compiled if compiled else 0.0
     once = _START_UP_SECONDS + reloading + judge.measuring_seconds(len(ledger.standings.baselines) + 2)
-    return max(once, min(2 * once, ledger.budget.seconds / 3))
+    return once if ledger.precedence.has_a_likely_winner else max(once, min(2 * once, ledger.budget.seconds / 3))
 
 
 class Closing:

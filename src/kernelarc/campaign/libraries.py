@@ -1,5 +1,6 @@
 """A function's result is loaded often, so its Inductor code is built as libraries where those are as fast."""
 
+import math
 from collections.abc import Sequence
 
 from kernelarc.campaign.ledger import Ledger
@@ -9,14 +10,23 @@ from kernelarc.guard.judge import FRESH_PAIR, Judge
 from kernelarc.guard.lock import Cost
 from kernelarc.moves.sources import source_in
 from kernelarc.moves.space import Space
+from kernelarc.store.names import EAGER, TORCH_COMPILE
 from kernelarc.store.records import Recipe
 
 _TRIES = 3  # of a comparison, which on a tie is decided by noise
 
 
+def _like(ledger: Ledger, space: Space, choice: Recipe, shape: int) -> Recipe:
+    """Eager code may hold a shape only because a noisy duel left it there, and would lose it at the close."""
+    times = ledger.standings.baseline_times
+    is_behind = not choice and times.get(TORCH_COMPILE, {}).get(shape, math.inf) < times[EAGER][shape]
+    own = {TORCH_COMPILE: {}} if is_behind else choice
+    return choice if (like := space.built_ahead(own, shape)) == own else like
+
+
 def with_libraries(judge: Judge, ledger: Ledger, space: Space, choices: Sequence[Recipe]) -> list[Recipe]:
     """For each shape, its choice or the like of it that is built ahead. That may be slower by half the margin."""
-    likes = [space.built_ahead(choice, shape) for shape, choice in enumerate(choices)]
+    likes = [_like(ledger, space, choice, shape) for shape, choice in enumerate(choices)]
     if not (changed := [shape for shape, like in enumerate(likes) if like != choices[shape]]):
         return list(choices)
     usual, built = (

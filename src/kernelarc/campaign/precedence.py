@@ -4,13 +4,18 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-_UNSCREENED = 0.0
+_UNSCREENED, _PROMISING = 0.0, 0.9
 
 
 class Precedence:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._shares: dict[object, float] = {}  # of the incumbent's time, for each candidate before the judge
+
+    @property
+    def has_a_likely_winner(self) -> bool:
+        with self._changed:
+            return any(_UNSCREENED < share < _PROMISING for share in self._shares.values())
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[Callable[[float, float], None]]:

@@ -21,6 +21,19 @@ def private_copy(module: ModuleType) -> Any:
     return copy
 
 
+def _in_a_frame_of_its_own(copy: Any) -> Callable[..., Any]:
+    """The code of a decorator, such as `torch.no_grad()`, is the same in every copy."""
+    function: Callable[..., Any] = copy.run
+    if getattr(function, "__globals__", None) is vars(copy):
+        return function
+
+    def run(*inputs: Any) -> Any:
+        return function(*inputs)
+
+    run.__code__ = run.__code__.replace(co_name=f"run_{next(_numbers)}")
+    return run
+
+
 def compiled_copy(module: ModuleType, *, once: bool = False, **settings: Any) -> Callable[..., Any]:
     """Compiles `module.run` from a private copy of the module, on the first call.
 
@@ -36,8 +49,9 @@ def compiled_copy(module: ModuleType, *, once: bool = False, **settings: Any) ->
         """What makes the next call comes first."""
         copy = private_copy(module)
         own_way = getattr(copy, "compiled_run", None)  # of a reference whose `run` is more than the computation
-        function = own_way(**settings) if own_way else torch.compile(copy.run, **settings)
-        return [function, torch._dynamo.run(copy.run)] if once else [function]
+        run = _in_a_frame_of_its_own(copy)
+        function = own_way(**settings) if own_way else torch.compile(run, **settings)
+        return [function, torch._dynamo.run(run)] if once else [function]
 
     def call(*inputs: Any) -> Any:
         ways = compiled()

@@ -14,7 +14,7 @@ from .nests import share_memory, tensors_in
 from .relocation import NotRelocatable, Relocations
 from .streams import stream_beside
 
-_ALIGNMENT = 256
+_ALIGNMENT, _SMALL = 256, 4096  # bytes; elements
 
 
 def _can_move(tensor: Tensor) -> bool:
@@ -26,11 +26,16 @@ def _view(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if len(targets) == 1:
-        targets[0].copy_(sources[0])
-    elif targets:
-        torch._foreach_copy_(targets, sources)
+def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Small tensors of one dtype share a launch. That kernel is slow on larger ones, with a block for 64k elements."""
+    small: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    for target, source in pairs:
+        if len(pairs) > 2 and target.numel() <= _SMALL:
+            small.setdefault(target.dtype, []).append((target, source))
+        else:
+            target.copy_(source)
+    for alike in small.values():
+        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])
 
 
 class _Capture:
@@ -52,10 +57,8 @@ class _Capture:
         # Kernels were chosen for a clone's strides and alignment.
         self.relaid = {at for at, copy in enumerate(own) if copy.stride() != given[at].stride()}
         self.copies = dict(enumerate(own))  # of the inputs that are copied in
-        self.moved = [at for at, copy in enumerate(own) if _can_move(copy)]
-        self.relocations: Relocations | None = None
-        if self.moved:
-            self._relocate(given, own)
+        self.moved: list[int] = []  # and those that the graph is pointed at
+        self._relocate(given, own)
 
     def _find_updated_inputs(self, own: Sequence[Tensor]) -> dict[int, int]:
         """Among the outputs."""
@@ -69,35 +72,47 @@ class _Capture:
         return found
 
     def _relocate(self, given: Sequence[Tensor], own: Sequence[Tensor]) -> None:
-        """If the graph, pointed at the caller's inputs, gives the same bits with NaN in the place of its own."""
+        """Moves each input for which the graph, pointed at the caller's, gives the same bits with NaN in its own."""
 
         def effects() -> list[Tensor]:
             spared = [tensor.clone() if at in self.written else tensor for at, tensor in enumerate(given)]
             return tensors_in(pytree.tree_leaves(self(spared))) + [spared[at] for at in self.written]
 
-        with contextlib.suppress(NotRelocatable):
-            relocations, expected = Relocations(self.graph, [own[at] for at in self.moved]), effects()
-            self.relocations = relocations
-            for at in self.moved:
+        def move(group: list[int]) -> None:
+            self.moved += group
+            for at in group:
                 self.copies.pop(at).fill_(torch.nan)
-            if all(map(torch.equal, effects(), expected)):
-                return
-        self.relocations, self.copies = None, dict(enumerate(own))
-        self.graph.instantiate()
+            with contextlib.suppress(NotRelocatable):
+                if all(map(torch.equal, effects(), expected)):
+                    return
+            del self.moved[-len(group) :]
+            self.copies |= {at: own[at] for at in group}
+            with contextlib.suppress(NotRelocatable):
+                self.relocations.point_at({at: own[at].data_ptr() for at in group})
+            if half := len(group) // 2:
+                move(group[:half])
+                move(group[half:])
+
+        movable = {at: copy for at, copy in enumerate(own) if _can_move(copy)}
+        if movable and all(map(torch.equal, expected := effects(), effects())):
+            with contextlib.suppress(NotRelocatable):
+                self.relocations = Relocations(self.graph, movable)
+                if group := [at for at in movable if at not in self.relocations.pinned]:
+                    move(group)
 
     def __call__(self, given: list[Tensor]) -> Any:
         used = self.copies  # in the place of the caller's
-        _copy(list(used.values()), [given[at] for at in used])
-        if self.relocations:
-            addresses = [given[at].data_ptr() for at in self.moved]
-            for index, at in enumerate(self.moved):
-                if addresses[index] % _ALIGNMENT or at in self.relaid:
+        if self.moved:  # before any launch, or the device would wait in the midst of the call
+            addresses = {at: given[at].data_ptr() for at in self.moved}
+            for at, address in addresses.items():
+                if address % _ALIGNMENT or at in self.relaid:
                     used = used | {at: given[at].clone()}
-                    addresses[index] = used[at].data_ptr()
+                    addresses[at] = used[at].data_ptr()
             self.relocations.point_at(addresses)
+        _copy([(copy, given[at]) for at, copy in self.copies.items()])
         self.graph.replay()
         if self.written:
-            _copy([given[at] for at in self.written if at in used], [used[at] for at in self.written if at in used])
+            _copy([(given[at], used[at]) for at in self.written if at in used])
             torch.autograd.graph.increment_version([given[at] for at in self.written])
         results = [
             given[self.handed_back[place]] if place in self.handed_back

@@ -4,8 +4,9 @@ A word of a kernel's parameters that lies within an input is taken for an addres
 address in some other form, so the caller must try the result.
 """
 
+import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -58,11 +59,11 @@ class _KernelNode:
         self._listed = (ctypes.c_size_t * len(listed))(*listed)
         setattr(self.launch, "extra" if is_packed else "kernelParams", ctypes.addressof(self._listed))
 
-    def sites(self, spans: Sequence[range]) -> Iterator[_Site]:
-        lowest, highest = min(span.start for span in spans), max(span.stop for span in spans)
+    def sites(self, spans: Mapping[int, range]) -> Iterator[_Site]:
+        lowest, highest = min(span.start for span in spans.values()), max(span.stop for span in spans.values())
         for words in self._parameters:
             for position, word in enumerate(words):
-                for index, span in enumerate(spans if lowest <= word < highest else ()):
+                for index, span in spans.items() if lowest <= word < highest else ():
                     if word in span:
                         yield _Site(ctypes.c_uint64.from_buffer(words, 8 * position), index, word - span.start)
 
@@ -78,30 +79,33 @@ def _copied(node: Any, kind: Any) -> list[int]:
 class Relocations:
     """Of an instantiated graph that was captured on `inputs`, which are dense and do not overlap."""
 
-    def __init__(self, graph: torch.cuda.CUDAGraph, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, graph: torch.cuda.CUDAGraph, inputs: Mapping[int, torch.Tensor]) -> None:
         handle, self._executable = (
             driver.CUgraph(graph.raw_cuda_graph()),
             driver.CUgraphExec(graph.raw_cuda_graph_exec()),
         )
-        spans = [range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in inputs]
-        self._addresses = [span.start for span in spans]
-        self._sites: list[list[tuple[_KernelNode, _Site]]] = [[] for _ in spans]  # of each input
+        spans = {at: range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for at, tensor in inputs.items()}
+        self._addresses = {at: span.start for at, span in spans.items()}
+        self._sites: dict[int, list[tuple[_KernelNode, _Site]]] = {at: [] for at in spans}
+        self.pinned: set[int] = set()  # the inputs that the copy engine reads or writes
         for node in _checked(driver.cuGraphGetNodes(handle, driver.cuGraphGetNodes(handle)[2])):
             kind = _checked(driver.cuGraphNodeGetType(node))
             if kind == _NodeType.CU_GRAPH_NODE_TYPE_KERNEL:
-                for site in (kernel := _KernelNode(node)).sites(spans):
-                    self._sites[site.input].append((kernel, site))
-            elif any(address in span for address in _copied(node, kind) for span in spans):
-                raise NotRelocatable("the copy engine reads or writes an input")
+                with contextlib.suppress(NotRelocatable):  # a trial shows which inputs it takes
+                    for site in (kernel := _KernelNode(node)).sites(spans):
+                        self._sites[site.input].append((kernel, site))
+            for address in _copied(node, kind):
+                self.pinned.update(at for at, span in spans.items() if address in span)
 
-    def point_at(self, addresses: list[int]) -> None:
+    def point_at(self, addresses: Mapping[int, int]) -> None:
         """Launches that are already queued keep their addresses. Weights that stay put cost no call."""
         changed = set()
-        for address, before, sites in zip(addresses, self._addresses, self._sites, strict=True):
-            if address != before:
-                for kernel, site in sites:
+        for at, address in addresses.items():
+            if address != self._addresses[at]:
+                self._addresses[at] = address
+                for kernel, site in self._sites[at]:
                     site.word.value = address + site.offset
                     changed.add(kernel)
-        self._addresses = addresses
-        for kernel in changed:
-            _checked((*driver.cuGraphExecKernelNodeSetParams(self._executable, kernel.node, kernel.launch), None))
+        # All are told before a refusal is raised, so that pointing them back leaves none behind.
+        for reply in [driver.cuGraphExecKernelNodeSetParams(self._executable, one.node, one.launch) for one in changed]:
+            _checked((*reply, None))

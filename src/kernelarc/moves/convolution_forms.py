@@ -58,14 +58,12 @@ def _channels_last(program: Program, knobs: Knobs, found: Convolution, shape: li
         source = _extended(program, source, [missing, *spatial])
         weight = _extended(program, weight, [missing, *[0] * found.is_transposed, *spatial])
     relaid = functools.partial(program.call, aten.contiguous.default, memory_format=_FORMATS[len(shape)])
-    result = dataclasses.replace(found, input=relaid(source), weight=relaid(weight)).call(program)
-    return program.call(aten.contiguous.default, result) if knobs.get("restore") else result
+    return dataclasses.replace(found, input=relaid(source), weight=relaid(weight)).call(program)
 
 
 def _layout_knobs(programs: Sequence[Program]) -> KnobValues:
-    """With `restore`, what follows sees the reference's layout, and so sums in its order."""
     is_ragged = any(_missing_channels(found) for program in programs for found in find_convolutions(program))
-    return {"pad_channels": [False, True] if is_ragged else [False], "restore": [False, True]}
+    return {"pad_channels": [False, True] if is_ragged else [False]}
 
 
 def _direct(program: Program, knobs: Knobs, found: Convolution, shape: list[int]) -> Node | None:
