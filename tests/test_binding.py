@@ -140,8 +140,10 @@ def test_a_long_loop_is_given_up_before_it_is_traced(monkeypatch):
 
 def test_each_family_compiles_for_hopper(tmp_path):
     folders = [small_folder(name, tmp_path / name) for name in SMALL]
+    inputs = {"x": [2, 3, 9, 9], "w": [8, 3, 3, 3]}  # so few channels get FP32 accuracy, from three products a tile
+    folders.append(write_problem(tmp_path / "convolution", "def run(x, w):\n    return F.conv2d(x, w)", inputs))
     lines = kernelarc("inspect", *folders, "--arch", "sm_90", "--json", cold=True, env=COMPILING).stdout.splitlines()
-    for name, line in zip(SMALL, lines, strict=True):
+    for name, line in zip([*SMALL, "triton_convolution"], lines, strict=True):
         [own] = [move for move in json.loads(line)["moves"] if move["move"] == name.replace("-", "_")]
         assert own["state"] == "applies" and own["detail"].endswith("compiled for sm_90"), own
 

@@ -36,6 +36,19 @@ def test_random_convolutions(seed, kernel_device, tmp_path, exact):
     assert_equivalent(reference, space, {MOVE: knobs}, tmp_path)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rounding", ["none", "even"])
+@pytest.mark.parametrize("tile", [(128, 128, 16, 4, 4), (256, 64, 16, 2, 4), (128, 32, 16, 2, 8), (128, 128, 32, 3, 8)])
+def test_no_tile_is_refilled_too_early_when_the_card_is_full(tile, rounding, tmp_path):
+    inputs = {"x": [32, 40, 128, 128], "w": [64, 40, 3, 3]}
+    reference, space = space_for("return F.conv2d(x, w)", inputs, torch.device("cuda:0"))
+    knobs = dict(zip(space.knobs[MOVE], (*tile, rounding, 128), strict=True))
+    run, (x, w) = load(space.render({MOVE: knobs}), tmp_path).run, reference.draw(reference.problem.workloads[0])
+    first, exact = run(x, w), reference.function(x.double(), w.double())
+    assert (first - exact).abs().max() < exact.std() * (1e-4 if rounding == "none" else 4e-3)
+    assert all(torch.equal(run(x, w), first) for _ in range(50))
+
+
 def test_phases_skip_the_taps_that_they_lack(kernel_device, tmp_path, exact):
     """The first axis has a phase with no tap at all, and the second one with fewer."""
     inputs = {"x": [1, 20, 2, 3, 4], "w": [20, 17, 2, 3, 3]}

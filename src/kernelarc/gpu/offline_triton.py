@@ -1,6 +1,7 @@
 """Compiles Triton kernels for a card that is not here, in place of launching them."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -34,3 +35,16 @@ def compile_only(capability: int) -> Iterator[list[Any]]:
 
     with mock.patch.object(driver, "_active", _AbsentCard(capability)), mock.patch.object(JITFunction, "run", run):
         yield compiled
+
+
+def refills_a_tile_in_use(kernel: Any) -> bool:
+    """Triton 3.6 and 3.7 keep one copy fewer of a tile that registers read, even if a Hopper product reads it too."""
+    text = kernel.asm["ttgir"]
+    sources = dict(re.findall(r"(%\w+) = ttg\.memdesc_\w+ (%\w+)", text))
+
+    def tile(name: str) -> str:
+        return tile(sources[name]) if name in sources else name
+
+    multiplied = {tile(name) for pair in re.findall(r"warp_group_dot (%\w+), (%\w+)", text) for name in pair}
+    refilled = set(map(tile, re.findall(r"async_copy_global_to_local %\w+, (%\w+)", text)))
+    return bool(multiplied & refilled & set(map(tile, re.findall(r"local_load (%\w+)", text))))

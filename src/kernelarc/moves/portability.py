@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kernelarc.gpu.offline_triton import compile_only
+from kernelarc.gpu.offline_triton import compile_only, refills_a_tile_in_use
 from kernelarc.gpu.target import SHARED_MEMORY, described_target
 from kernelarc.guard.survey import take_survey
 from kernelarc.moves.space import MOVES, Space
@@ -73,4 +73,6 @@ def _build(candidate: Candidate, inputs: list[Any], capability: int) -> str:
             sys.path[:] = search_path
     if too_large := [kernel for kernel in kernels if kernel.metadata.shared > SHARED_MEMORY[capability]]:
         raise ValueError(f"a kernel needs {too_large[0].metadata.shared} bytes of shared memory")
+    if any(map(refills_a_tile_in_use, kernels)):
+        raise ValueError("a kernel would overwrite a tile while a product reads it")
     return f"{len(kernels)} Triton kernel{'s' * (len(kernels) > 1)} compiled for sm_{capability}" if kernels else ""

@@ -157,10 +157,10 @@ def _convolve(
         right = tl.load(weights + step * (BLOCK_N * BLOCK_K))
         if ROUNDING == "none":  # what truncation takes from each operand, times the other
             rest = tl.load(weights + (step + TILES.across * TILES.steps) * (BLOCK_N * BLOCK_K))
-            cut = values - (values.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
-            sums = tl.dot(
-                cut.T, right.T, tl.dot(values.T, rest.T, sums, input_precision="tf32"), input_precision="tf32"
-            )
+            # Triton refills a tile that registers read too early for a product that reads it where it lies.
+            whole, values = values, (values.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
+            sums = tl.dot(values.T, rest.T, sums, input_precision="tf32")
+            sums = tl.dot((whole - values).T, right.T, sums, input_precision="tf32")
         sums = tl.dot(_rounded(values.T, ROUNDING), right.T, sums, input_precision="tf32")
     _finish(sums, extras, out, block, tile, EPILOGUE, STRIDES, SIZES, AXES, TILES)
 
