@@ -34,7 +34,8 @@ from kernelarc.store.folder import read_campaign
 KERNELBENCH = [*(f"level2/{number}" for number in range(10, 101, 10)), "level3/9", "level3/44"]
 EXAMPLES = ["cudnn/softmax", "cuda_cpp/flux_rope", "cutile/jamba_attn_proj", "cutlass/gemm", "pytorch/gemma3_swiglu"]
 EXAMPLES += ["pytorch/linear_backward", "triton/olmo3_post_norm", "triton/rmsnorm", "triton/nemotron_rms_norm"]
-RIVALS, CAP, ROUNDS = ("default", "reduce-overhead"), 3.0, 21
+RIVALS, CAP, ROUNDS = ("default", "reduce-overhead"), 3.0, 101
+TUNED = ("max-autotune", "max-autotune-no-cudagraphs")  # the second reuses what the first has tuned
 HEAD_START = 1e-3  # so that a busy host costs no rival its gaps
 
 
@@ -95,8 +96,8 @@ def print_table(rows: list[dict]) -> None:
             continue
         line = f"{row['name']:28}{speedup(row, RIVALS):6.2f}x in {row['seconds']:.0f} s"
         line += "" if row["rival_passes"] else "; the guard rejects torch.compile"
-        if seconds := row["first_calls"].get("max-autotune"):
-            line += f"; {speedup(row, ('max-autotune',)):.2f}x max-autotune, which took {seconds:.0f} s"
+        if seconds := row["first_calls"].get(TUNED[0]):
+            line += f"; {speedup(row, TUNED):.2f}x max-autotune, which took {seconds:.0f} s"
         print(f"{line}; {row['device']}, by {row['clock']}")
     if ratios := [speedup(row, RIVALS) for row in rows if "times" in row]:
         capped = geometric_mean(min(ratio, CAP) for ratio in ratios)
@@ -123,7 +124,7 @@ def main() -> None:
             parser.error(f"{root} has no {pattern}")
         rows.append(row := search(name, path, campaign := options.out / name.replace("/", "-")))
         if "refused" not in row:
-            row |= measure(campaign, [*RIVALS, *["max-autotune"] * options.max_autotune])
+            row |= measure(campaign, [*RIVALS, *TUNED * options.max_autotune])
         with kept.open("a") as file:
             print(json.dumps(rows[-1]), file=file)
     print_table(rows)

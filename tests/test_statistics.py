@@ -1,6 +1,8 @@
 """The pure parts of timing. The noise here is simulated."""
 
+import queue
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -11,6 +13,8 @@ from kernelarc.guard import clocks, verdict
 from kernelarc.guard.clocks import Activity
 from kernelarc.guard.confirmation import contested
 from kernelarc.guard.drift import Drift
+from kernelarc.guard.fault import Cancelled
+from kernelarc.guard.forerunners import with_forerunners
 from kernelarc.guard.hearing import Entrant, Hearing, Incumbent
 from kernelarc.guard.lock import Cost
 from kernelarc.guard.rounds import is_lopsided
@@ -130,3 +134,30 @@ def test_two_unlucky_pairs_do_not_end_a_duel_that_a_heat_earned():
     while verdict.is_open(pairs, 0.012, after_heat=True):
         pairs.append((0.97e-4, 1e-4))
     assert verdict.settle(pairs, 0.012) == "faster"
+
+
+def test_forerunners_take_shapes_from_the_far_end_and_are_never_waited_for():
+    taken, places = queue.Queue(), threading.Semaphore(1)
+
+    def first_call(shape):
+        taken.put(shape)
+        if shape == 3:
+            raise Cancelled
+
+    with with_forerunners([0, 1, 2, 3, 4], first_call, places, 1) as shapes:
+        assert [taken.get(timeout=9), taken.get(timeout=9)] == [4, 3]
+        assert list(shapes) == [0, 1, 2, 3, 4]
+    with places, with_forerunners([0, 1, 2], first_call, places, 2) as shapes:  # no runner is spare
+        assert list(shapes) == [0, 1, 2]
+    with places:
+        assert taken.empty()
+
+
+def test_only_a_screened_gain_makes_a_likely_winner():
+    precedence, seen = Precedence(), []
+    for share in (0.95, 0.6):
+        with precedence.entered() as give_way:
+            seen.append(precedence.has_a_likely_winner)
+            give_way(share, 0)
+            seen.append(precedence.has_a_likely_winner)
+    assert [*seen, precedence.has_a_likely_winner] == [False, False, False, True, False]

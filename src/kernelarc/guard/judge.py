@@ -4,6 +4,7 @@ It owns the seeds, the reference and the statistics, and never imports a candida
 """
 
 import contextlib
+import functools
 import math
 import sys
 import threading
@@ -25,6 +26,7 @@ from kernelarc.guard.constraints import Enforcer, weigh
 from kernelarc.guard.drift import Drift
 from kernelarc.guard.examination import examine
 from kernelarc.guard.footprint import notes_on_large
+from kernelarc.guard.forerunners import with_forerunners
 from kernelarc.guard.hearing import Entrant, Hearing, Rules
 from kernelarc.guard.launcher import Launcher
 from kernelarc.guard.lock import Cost, DeviceLock
@@ -46,6 +48,7 @@ FRESH_PAIR = Effort(seconds=0.06, fewest=5, most=21, checks=1)  # its new proces
 PUBLISH = Effort(seconds=2.0, fewest=9, most=35, checks=5)
 BESIDE = Effort(seconds=0.02, fewest=5, most=11, checks=1)
 REPRESENTATIVES = 3
+_SLOW_COMPILE_SECONDS = 1.0  # on one shape
 HOPELESS = 1.3  # times the incumbent on every representative shape: the other shapes are not screened
 
 
@@ -183,12 +186,19 @@ class Judge:
         unpaid = cost.compile_seconds + cost.queue_seconds
         first = sorted({*self.representatives, *([] if focus is None else [focus])})
         times: dict[int, float] = {}
-        try:
-            for shape in first:
-                [times[shape]] = self.time([seat], shape, effort, cost)
-            if whole or any(times[shape] < HOPELESS * standing[shape] for shape in first):
-                for shape in sorted(set(range(len(self.shapes))) - set(first)):
+
+        def time_each(shapes: list[int], helpers: int) -> None:
+            compile_elsewhere = functools.partial(self._compile_elsewhere, hearing)
+            with with_forerunners(shapes, compile_elsewhere, self._places, helpers) as in_order:
+                for shape in in_order:
                     [times[shape]] = self.time([seat], shape, effort, cost)
+
+        try:
+            time_each(first[:1], 0)
+            is_slow = hearing.entrant.trusted and cost.compile_seconds > _SLOW_COMPILE_SECONDS
+            time_each(first[1:], helpers := self.pool.size // 3 * is_slow)
+            if whole or any(times[shape] < HOPELESS * standing[shape] for shape in first):
+                time_each(sorted(set(range(len(self.shapes))) - set(first)), helpers)
                 self.check_every_workload(seat, cost)
                 if not hearing.entrant.trusted:  # a recipe is examined only if it wins
                     self.examine(seat, range(len(self.survey.observations)), cost)
@@ -198,6 +208,10 @@ class Judge:
         hearing.lately = self.drift.slowest_lately()
         spent = time.perf_counter() - began - (cost.compile_seconds + cost.queue_seconds - unpaid)
         hearing.note(screened=times, standing=dict(standing), screen_seconds=hearing.evidence.screen_seconds + spent)
+
+    def _compile_elsewhere(self, hearing: Hearing, shape: int) -> None:
+        with self.seat(hearing.entrant, cost := Cost(since=hearing.cost.since), shape) as seat:
+            self.caller.first_call(seat, self.shapes[shape].workloads[0], cost, checked=False)
 
     def check_every_workload(self, seat: Seat, cost: Cost) -> None:
         for workload in range(len(self.survey.observations)):
