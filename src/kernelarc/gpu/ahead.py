@@ -24,6 +24,7 @@ from torch.utils import _pytree as pytree
 from .direct import tensors_for_compiled_code
 from .nests import maker, outline_of, reach, tensors_in
 from .unpacking import cache_home
+from .whole_rows import compiling_with, inductor_s_own
 
 Moving = Mapping[int, Sequence[int]]  # the axes that change size, by their tensors' positions
 _CODE, _FACTS, _REMEMBERED = "code.pt2", "facts.pickle", 1 << 14
@@ -80,7 +81,8 @@ def _build(
         at for at, node in enumerate(given) if node.name in exported.graph_signature.user_inputs_to_mutate.values()
     ]
     fakes = [node.meta["val"] for node in given]
-    torch._inductor.aoti_compile_and_package(exported, package_path=str(folder / _CODE), inductor_configs=dict(options))
+    with compiling_with(options) as own:
+        torch._inductor.aoti_compile_and_package(exported, package_path=str(folder / _CODE), inductor_configs=own)
     assumed = fakes[0].fake_mode.shape_env.produce_guards_expression(fakes, ignore_static=False) if moving else None
     (folder / _FACTS).write_bytes(pickle.dumps((outlines[-1], written, assumed)))
 
@@ -168,7 +170,7 @@ def compiled_ahead(
 
         @functools.cache
         def stand_in() -> Callable[..., Any]:
-            return torch.compile(function, dynamic=bool(moving), options=dict(options))
+            return torch.compile(function, dynamic=bool(moving), options=inductor_s_own(options))
 
         @functools.wraps(function)
         def call(*inputs: Any) -> Any:

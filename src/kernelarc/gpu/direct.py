@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .nests import maker, outline_of, share_memory, tensors_in
+from .whole_rows import compiling_with
 
 Way = Callable[[list[torch.Tensor]], Any]  # from the tensors in the inputs to the result
 
@@ -21,7 +22,8 @@ class _Learner:
         self._function = function
 
     def _backend(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        code = torch._inductor.compile(graph, examples, dict(self._options))
+        with compiling_with(self._options) as options:
+            code = torch._inductor.compile(graph, examples, options)
 
         def noted(*taken: Any) -> Any:
             self._calls.append((code, taken, made := code(*taken)))

@@ -35,7 +35,7 @@ _CONVOLUTION = [_ROOT / f"kernels/convolution/{name}.py" for name in ("implicit"
 _FILES["kernels.convolution.implicit"] = [*_CONVOLUTION, *_FILES["kernels.gemm.triton_gemm"]]
 _FILES["kernels.moe.backward"] = [_ROOT / f"kernels/moe/{name}.py" for name in ("backward", "grouped", "routing")]
 _FILES["gpu.cuda_graph"] = [_ROOT / f"gpu/{name}.py" for name in ("cuda_graph", "relocation", "nests", "streams")]
-_FILES["gpu.direct"] = [_ROOT / "gpu/direct.py", _ROOT / "gpu/nests.py"]
+_FILES["gpu.direct"] = [_ROOT / f"gpu/{name}.py" for name in ("direct", "nests", "whole_rows")]
 _FILES["gpu.ahead"] = [_ROOT / "gpu/ahead.py", _ROOT / "gpu/unpacking.py", *_FILES["gpu.direct"]]
 _FILES["gpu.ranges"] = [_ROOT / "gpu/ranges.py", *_FILES["gpu.compiled_copy"]]
 _SOURCES = {path: path.read_text(encoding="utf-8") for paths in _FILES.values() for path in paths}

@@ -1,15 +1,27 @@
 """Fusion by Inductor, of whatever other moves have left as ATen calls."""
 
+import re
 from collections.abc import Sequence
 
+from torch.fx import Node
+
 from kernelarc.gpu.ahead import has_tools
+from kernelarc.gpu.whole_rows import WHOLE_ROWS, WIDTHS
 from kernelarc.moves.move import KnobValues, Move
 from kernelarc.moves.products import find_products
-from kernelarc.moves.program import Program, is_tensor, value
+from kernelarc.moves.program import Program, is_tensor, operation, tensor_argument, value
 from kernelarc.moves.segments import compilable_runs
-from kernelarc.store.records import Knobs
+from kernelarc.store.records import Knob, Knobs
 
 PARTS, DIRECT, AHEAD, ROUNDED = "parts", "direct", "ahead", "emulate_precision_casts"
+_REDUCTIONS = re.compile(r"softmax|norm|^(sum|mean|var|std|var_mean|amax|amin|max|min|logsumexp|cross_entropy_loss)$")
+
+
+def _reduces_long_rows(node: Node) -> bool:
+    if not (_REDUCTIONS.search(operation(node)) and is_tensor(node.args[0])):
+        return False
+    shape = value(tensor_argument(node, 0)).shape
+    return any(shape[axis:].numel() in WIDTHS for axis in range(len(shape)))
 
 
 def _knobs(programs: Sequence[Program]) -> KnobValues:
@@ -19,7 +31,7 @@ def _knobs(programs: Sequence[Program]) -> KnobValues:
     """
     untraced = any(program.graph is None for program in programs)
     tensors = [value(node) for program in programs for node in program.nodes if is_tensor(node)]
-    knobs = {PARTS: [True, False]} if any(program.has_parts for program in programs) else {}
+    knobs: dict[str, list[Knob]] = {PARTS: [True, False]} if any(program.has_parts for program in programs) else {}
     if any(program.graph is not None and not program.spans_sizes for program in programs):
         knobs[DIRECT] = [False, True]
     if programs[0].target.is_gpu:
@@ -28,6 +40,8 @@ def _knobs(programs: Sequence[Program]) -> KnobValues:
             knobs[AHEAD] = [False, True]
         knobs["coordinate_descent_tuning"] = [False, True]
         knobs["max_autotune_pointwise"] = [False, True]
+        if any(_reduces_long_rows(node) for program in programs for node in program.nodes):
+            knobs[WHOLE_ROWS] = [False, 8, 16, 32, 64]
         if untraced or any(map(find_products, programs)):
             knobs["max_autotune_gemm"] = [False, True]
     if untraced or any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors):
@@ -38,6 +52,7 @@ def _knobs(programs: Sequence[Program]) -> KnobValues:
 def _priors(programs: Sequence[Program]) -> list[Knobs]:
     defaults: Knobs = {name: values[0] for name, values in _knobs(programs).items()}
     tuned = [defaults | {"coordinate_descent_tuning": True}] if programs[0].target.is_gpu else []
+    tuned[:0] = [defaults | {WHOLE_ROWS: elements} for elements in (16, 32)] * (WHOLE_ROWS in defaults)
     # Where a tolerance rests on the reference's roundings, nothing else can pass.
     rounded = [defaults | {ROUNDED: True}] if ROUNDED in defaults else []
     whole = [defaults | {PARTS: False}] if PARTS in defaults else []

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from kernelarc.gpu.whole_rows import WHOLE_ROWS, inductor_s_own
 from kernelarc.moves import segments
 from kernelarc.moves.arrangement import arranged
 from kernelarc.moves.dependencies import branches_of
@@ -101,7 +102,7 @@ def _steps(nodes: list[Node], runs: list[list[Node]]) -> list[list[Node]]:
 
 
 def _compile_settings(program: Program) -> str:
-    options = f", options={program.compile_options!r}" if program.compile_options else ""
+    options = f", options={own!r}" if (own := inductor_s_own(program.compile_options or {})) else ""
     if program.spans_sizes:  # a traced plan marks the axes that move
         return f"dynamic={program.graph is None or None}{options}"
     return f"dynamic={None if program.has_varying_inputs else False}{options}"
@@ -183,7 +184,8 @@ class _Writer:
         if program.is_ahead and takes_only_tensors:
             mutates = program.mutates or program.updates_inputs
             return f"@compiled_ahead({', '.join([str(moving)] * bool(moving) + ['mutates=True'] * mutates + options)})"
-        if program.is_direct and takes_only_tensors and not (program.spans_sizes or program.captured):
+        is_direct = (program.is_direct and not program.captured) or WHOLE_ROWS in (program.compile_options or {})
+        if is_direct and takes_only_tensors and not program.spans_sizes:
             return f"@compiled_directly({', '.join(['mutates=True'] * any(map(is_mutation, run)) + options)})"
         if not self._program.spans_sizes:
             return f"@torch.compile({_compile_settings(self._program)})"
