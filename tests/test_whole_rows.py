@@ -18,6 +18,8 @@ def space_for(width, device):
 def test_it_is_offered_for_rows_that_inductor_would_loop_over(width, is_offered):
     _, space = space_for(width, torch.device("cpu"))
     assert ("whole_rows" in space.knobs["inductor"]) == is_offered
+    space.ignore_the_host()
+    assert bool(space.priors["inductor"][0].get("whole_rows")) == is_offered
     if is_offered:
         plan = space.render({"inductor": {"whole_rows": 16}, "cuda_graph": {}}).files["solution.py"]
         assert "@compiled_directly(options={'whole_rows': 16})" in plan

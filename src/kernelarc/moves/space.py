@@ -8,6 +8,7 @@ from torch._ops import OpOverload
 
 from kernelarc.gpu.ahead import has_tools
 from kernelarc.gpu.target import Target
+from kernelarc.gpu.whole_rows import WHOLE_ROWS
 from kernelarc.guard.survey import Shape
 from kernelarc.moves import (
     attention,
@@ -194,9 +195,10 @@ class Space:
             self.priors[move] = [prior for prior in self.priors[move] if prior[knob] == value]
 
     def ignore_the_host(self) -> None:
-        """For a clock that does not count its time."""
+        """For a clock that does not count its time. Inductor's usual code is then the baseline's, and comes later."""
         self._hold("inductor", inductor.DIRECT, False)
         self._hold("inductor", inductor.AHEAD, False)
+        self.priors.get("inductor", []).sort(key=lambda prior: not prior.get(WHOLE_ROWS))
 
     def keep_roundings(self) -> None:
         """For a tolerance that Inductor's usual code misses. Its options are then tried with the reference's casts."""
