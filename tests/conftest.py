@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import os
 import shutil
@@ -7,6 +8,7 @@ import pytest
 # Read as torch loads. A worker's idle threads would otherwise spin on the cores that the other workers need.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 import torch
+import warm_server
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -42,7 +44,8 @@ def private_cache(tmp_path_factory):
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
         # Imports and emulators load the cores anyway, so one lock for all workers would only make them wait.
         patch.setenv("KERNELARC_CPU_LOCK", os.environ.get("PYTEST_XDIST_WORKER", ""))
-        yield
+        with contextlib.nullcontext() if HAS_GPU else warm_server.serving(patch):
+            yield
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

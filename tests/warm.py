@@ -12,8 +12,11 @@ _CONTEXT.set_forkserver_preload(["kernelarc.cli.main", "kernelarc.cli.campaigns"
 
 
 def _main(arguments, folder, environment, streams):
+    import warm_server
+
     from kernelarc.cli.main import main
 
+    warm_server.use()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

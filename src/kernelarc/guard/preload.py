@@ -1,6 +1,7 @@
 """Seconds of imports, hashing and probing that each runner would otherwise repeat for Inductor."""
 
 import contextlib
+import importlib
 import os
 import re
 from pathlib import Path
@@ -17,6 +18,7 @@ def preload_inductor(on_cpu: bool) -> None:
     with contextlib.suppress(Exception):  # with no C++ compiler, the baseline's own failure says so
         torch_key = codecache.torch_key()
         if on_cpu and os.environ.get("TORCH_COMPILE_DISABLE") != "1":
+            importlib.import_module("torch._inductor.compile_fx")  # with a GPU in sight, it might touch that
             _pick_vector_instructions(torch_key)
 
 
