@@ -11,6 +11,7 @@ from helpers import load, problem, space_of
 
 from kernelarc.gpu.streams import Branches
 from kernelarc.gpu.target import described_target
+from kernelarc.moves.dependencies import branches_of
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.reference import clone
 
@@ -62,6 +63,14 @@ def test_any_order_of_the_branches_gives_the_same_bits(seed, device, tmp_path):
         for _ in range(2):
             mine = clone(inputs := reference.draw(workload))
             torch.testing.assert_close((module.plan_0(*mine), mine), reference.run(workload, inputs), rtol=0, atol=0)
+
+
+def test_a_long_chain_of_updates_is_no_burden():
+    nodes = [(graph := torch.fx.Graph()).placeholder("x")]
+    for _ in range(1500):
+        nodes.append(graph.call_function(torch.ops.aten.neg_.default, (nodes[-1],)))
+    nodes.append(graph.call_function(torch.ops.aten.neg.default, (graph.placeholder("y"),)))
+    assert branches_of([[node] for node in nodes[1:]]) == [(0, []), (1500, [])]
 
 
 def test_a_chain_has_no_branches(device):

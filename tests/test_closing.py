@@ -5,6 +5,7 @@ from types import SimpleNamespace as Stub
 import pytest
 
 from kernelarc.campaign.closing import Closing
+from kernelarc.campaign.libraries import _like
 from kernelarc.guard.judge import Measurement
 
 RECIPES = {"eager": {}, "torch_compile": {"torch_compile": {}}}
@@ -30,6 +31,13 @@ def test_a_shape_goes_to_a_baseline_that_runs_it_faster(passes, expected):
 @pytest.mark.parametrize(("choice", "published"), [({}, 9), (RECIPES["torch_compile"], 7), ({"sdpa": {}}, 5)])
 def test_a_baseline_s_own_code_is_credited_with_no_gain_on_it(choice, published):
     assert closing_with(choice)._published({"ours": 5, "eager": 9, "torch_compile": 7}, [], 0)["ours"] == published
+
+
+@pytest.mark.parametrize(("compiled", "expected"), [({0: 7}, {"library": {}}), ({0: 11}, {}), (None, {})])
+def test_a_library_is_tried_where_eager_code_holds_a_shape_that_compiled_code_runs_faster(compiled, expected):
+    times = {"eager": {0: 9}} | ({"torch_compile": compiled} if compiled else {})
+    space = Stub(built_ahead=lambda recipe, _: {"library": {}} if recipe else recipe)
+    assert _like(Stub(standings=Stub(baseline_times=times)), space, {}, 0) == expected
 
 
 def closing_with(choice):

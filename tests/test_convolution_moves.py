@@ -8,6 +8,8 @@ from test_moves import assert_equivalent, valid_openings
 from kernelarc.agents.builtin import BuiltInAgent
 from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.gpu.target import described_target
+from kernelarc.guard.survey import take_survey
+from kernelarc.moves.space import Space
 
 FORMS = ("direct_convolution", "patch_product", "channels_last")
 
@@ -73,6 +75,13 @@ def test_a_searched_convolution_leaves_torch_s_switches_alone(body, device, tmp_
         assert "cudnn.searched(" in space.render(recipe).files["solution.py"]
         assert_equivalent(reference, space, recipe, tmp_path)
     assert not (torch.backends.cudnn.benchmark or torch.backends.cudnn.deterministic)
+
+
+def test_a_deterministic_search_times_none_of_cudnn_s_kernels():
+    reference, _ = space_for("return F.conv1d(x, w)", {"x": [1, 2, 9], "w": [2, 2, 3]}, torch.device("cpu"))
+    survey = take_survey(reference)
+    given = reference.problem, reference.function, survey.shapes, survey.gated, described_target(90)
+    assert ["cudnn_search" in Space(*given, deterministic=on).knobs for on in (False, True)] == [True, False]
 
 
 def test_an_agent_starts_from_the_forms_under_inductor():

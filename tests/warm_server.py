@@ -4,6 +4,7 @@ A command in a new interpreter, a GPU, or another environment still gets a serve
 """
 
 import contextlib
+import gc
 import os
 import select
 import signal
@@ -56,14 +57,17 @@ def _start(command, **options):
 
 
 def _serve(listener):
-    import gc
+    def is_called():
+        return sys.stdin not in select.select([listener, sys.stdin], [], [])[0]
 
+    if not is_called():
+        return
     gc.disable()
     from kernelarc.guard import forkserver
 
     forkserver.preload_inductor(on_cpu=True)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+    while is_called():
         with listener.accept()[0] as line:
             connection, log = socket.recv_fds(line, 1, 2)[1]
             if os.fork() == 0:

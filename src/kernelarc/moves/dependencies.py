@@ -1,7 +1,9 @@
 """Which steps of a plan must wait for which, so that the others can run side by side."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -18,12 +20,14 @@ class Branch(NamedTuple):
     after: list[int]  # branches
 
 
-def _memory(node: Node) -> Iterator[Node]:
-    """The nodes whose memory its result may share."""
-    yield node
-    if node.op == "call_function" and may_alias(node):
-        for operand in node.all_input_nodes[:1] if is_view(node) or is_mutation(node) else node.all_input_nodes:
-            yield from _memory(operand)
+def _owners(nodes: Iterable[Node]) -> dict[Node, set[Node]]:
+    """For each, the nodes that made the memory which its result may share."""
+    owners: dict[Node, set[Node]] = {}
+    for node in nodes:
+        operands = node.all_input_nodes if node.op == "call_function" and may_alias(node) else []
+        shared = operands[:1] if is_view(node) else operands
+        owners[node] = set[Node]().union(*map(owners.__getitem__, shared)) or {node}
+    return owners
 
 
 def _written(node: Node) -> list[Node]:
@@ -35,8 +39,9 @@ def _written(node: Node) -> list[Node]:
 def _predecessors(steps: Sequence[Step]) -> list[set[int]]:
     """A node that is in no step is an input, a constant, or a view that is written out where it is used."""
     made_in = {node: number for number, step in enumerate(steps) for node in step}
-    touchers: dict[Node, set[int]] = {}
-    writers: dict[Node, set[int]] = {}
+    owners = _owners(steps[0][0].graph.nodes) if steps else {}
+    touchers: dict[Node, set[int]] = {}  # since the last writer
+    writers: dict[Node, int] = {}
 
     def makers(node: Node) -> set[int]:
         return {made_in[node]} if node in made_in else set[int]().union(*map(makers, node.all_input_nodes))
@@ -45,26 +50,26 @@ def _predecessors(steps: Sequence[Step]) -> list[set[int]]:
     for number, step in enumerate(steps):
         operands = [operand for node in step for operand in node.all_input_nodes]
         needed = set[int]().union(*map(makers, operands))
-        for place in {place for operand in operands for place in _memory(operand)}:
-            needed |= writers.get(place, set())
+        for place in {place for operand in operands for place in owners[operand]}:
+            needed |= {writers[place]} if place in writers else set()
             touchers.setdefault(place, set()).add(number)
-        for place in {place for node in step for target in _written(node) for place in _memory(target)}:
+        for place in {place for node in step for target in _written(node) for place in owners[target]}:
             needed |= touchers[place]
-            writers.setdefault(place, set()).add(number)
+            writers[place], touchers[place] = number, set()
         found.append(needed - {number})
     return found
 
 
 def branches_of(steps: Sequence[Step]) -> list[Branch]:
     """None if each step that launches anything must wait for all before it."""
-    ancestors: list[set[int]] = []
+    ancestors: list[int] = []  # a bit for each
     nearest: list[set[int]] = []
     for needed in _predecessors(steps):
-        implied = set[int]().union(*(ancestors[earlier] for earlier in needed))
-        ancestors.append(needed | implied)
-        nearest.append(needed - implied)
+        implied = functools.reduce(operator.or_, (ancestors[earlier] for earlier in needed), 0)
+        ancestors.append(implied | sum(1 << earlier for earlier in needed))
+        nearest.append({earlier for earlier in needed if not implied >> earlier & 1})
     working = [number for number, step in enumerate(steps) if not all(map(is_view, step))]
-    if all(earlier in ancestors[later] for earlier, later in itertools.pairwise(working)):
+    if all(ancestors[later] >> earlier & 1 for earlier, later in itertools.pairwise(working)):
         return []
     awaited = {earlier for number, found in enumerate(nearest) for earlier in found if earlier != number - 1}
     branches, branch_of = list[Branch](), list[int]()
