@@ -50,7 +50,7 @@ def _start(command, **options):
     socket.send_fds(line, [b"."], [*options["pass_fds"], options["stdout"].fileno()])
 
     def wait():
-        with line:
+        with line, contextlib.suppress(OSError):  # it may be waited for twice
             line.recv(1)
 
     return SimpleNamespace(kill=lambda: None, wait=wait)  # it ends as soon as it finds its connection closed

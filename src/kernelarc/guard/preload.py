@@ -1,6 +1,7 @@
 """Seconds of imports, hashing and probing that each runner would otherwise repeat for Inductor."""
 
 import contextlib
+import fcntl
 import importlib
 import os
 import re
@@ -32,12 +33,11 @@ def _pick_vector_instructions(torch_key: bytes) -> None:
 
     def remembered(instructions: Any, code: str) -> bool:
         key = repr([machine, str(instructions), instructions.build_arch_flags(), code])
-        if not (mark := cache_folder() / "vector-sets" / content_hash(key, 16)).exists() and try_out(
-            instructions, code
-        ):
-            mark.parent.mkdir(parents=True, exist_ok=True)
+        if not (mark := folder / content_hash(key, 16)).exists() and try_out(instructions, code):
             mark.touch()
         return mark.exists()
 
-    with mock.patch.object(cpu_vec_isa.VecISA, "check_build", remembered):
+    (folder := cache_folder() / "vector-sets").mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock, mock.patch.object(cpu_vec_isa.VecISA, "check_build", remembered):
+        fcntl.flock(lock, fcntl.LOCK_EX)  # campaigns that start together share one try
         cpu_vec_isa.pick_vec_isa()
