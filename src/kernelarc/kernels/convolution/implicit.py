@@ -157,7 +157,7 @@ def _convolve(
         right = tl.load(weights + step * (BLOCK_N * BLOCK_K))
         if ROUNDING == "none":  # what truncation takes from each operand, times the other
             rest = tl.load(weights + (step + TILES.across * TILES.steps) * (BLOCK_N * BLOCK_K))
-            # Triton refills a tile that registers read too early for a product that reads it where it lies.
+            # Both parts come from registers. Triton would refill the loaded tile while a product still read it.
             whole, values = values, (values.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
             sums = tl.dot(values.T, rest.T, sums, input_precision="tf32")
             sums = tl.dot((whole - values).T, right.T, sums, input_precision="tf32")
