@@ -82,14 +82,17 @@ def test_every_listed_cublaslt_algorithm_is_right_and_is_dropped_on_another_plat
 
 
 @pytest.mark.gpu
-def test_every_field_of_a_cublaslt_configuration_can_be_varied():
-    a, weight = torch.randn(2, 512, 512, device="cuda", dtype=torch.bfloat16)
+@pytest.mark.parametrize(
+    ("dtype", "fields"), [(torch.bfloat16, cublaslt_search.FIELDS), (torch.float32, ("id", "tile", "split_k"))]
+)
+def test_every_field_of_a_cublaslt_configuration_can_be_varied(dtype, fields):
+    a, weight = torch.randn(2, 512, 512, device="cuda", dtype=dtype)
     product = cublaslt.Product(512, 512, 512, a.dtype, (False, 512), (True, 512), False, False, None)
     start, sizes = cublaslt_search.algorithms(product, 0)[0], cublaslt_search.field_sizes(a.dtype, 0)
     rng = random.Random(0)
     ranks = [{field: rng.randrange(size) for field, size in sizes.items()} for _ in range(60)]
     found = [cublaslt_search.varied(product, 0, start, chosen) for chosen in ranks]
-    assert all(len({getattr(algorithm, field) for algorithm in found}) > 1 for field in sizes)
+    assert all(len({getattr(algorithm, field) for algorithm in found}) > 1 for field in fields)
     for algorithm in found:
         assert cublaslt.Descriptors(product, 0).build(algorithm)
         result = cublaslt.matmul(a, weight.T, algorithm=algorithm, tuned_on=cublaslt.platform(0))

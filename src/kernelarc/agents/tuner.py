@@ -46,12 +46,11 @@ def _is_ordered(listed: Sequence[Knob]) -> bool:
 
 
 def _neighbours(values: KnobValues, centre: Knobs, rng: random.Random) -> list[Knobs]:
-    found = [
-        centre | {name: item}
-        for name, listed in values.items()
-        for index, item in enumerate(listed)
-        if item != centre[name] and (abs(index - listed.index(centre[name])) == 1 or not _is_ordered(listed))
-    ]
+    found = []
+    for name, listed in values.items():
+        at = listed.index(centre[name])
+        near = listed[max(at - 1, 0) : at + 2] if _is_ordered(listed) else listed
+        found += [centre | {name: item} for item in near if item != centre[name]]
     rng.shuffle(found)
     return found
 

@@ -6,7 +6,6 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import TypeVar
 
 from kernelarc.agents.drafting import repeats
 from kernelarc.agents.protocol import Agent, Finished, Paused, Proposal, View
@@ -15,6 +14,7 @@ from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.places import Places
 from kernelarc.campaign.settings import Settings
+from kernelarc.campaign.thinking import Thought, in_time
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.fault import Cancelled
 from kernelarc.guard.lock import Cost
@@ -25,7 +25,6 @@ from kernelarc.store.records import Line
 _TICK_SECONDS = 0.1
 _LONGEST_PAUSE = 300.0
 _PAUSES_WAITED_FOR = 3  # in a row; after these, the campaign may end without the agent
-_Thought = TypeVar("_Thought")
 
 
 class Coordinator:
@@ -91,11 +90,12 @@ class Coordinator:
                 line = self._draft(agent)
         except Finished as cause:
             ledger.log(agent.name, "pause", f"stops for this run: {cause}")
+            self._unheard.discard(agent.name)
             self._pauses[agent.name] = math.inf
         except Cancelled:
             pass
 
-    def _patiently(self, agent: Agent, step: Callable[[], _Thought]) -> _Thought:
+    def _patiently(self, agent: Agent, step: Callable[[], Thought]) -> Thought:
         """Waits out pauses."""
         while True:
             try:
@@ -110,11 +110,11 @@ class Coordinator:
                 self._pauses.pop(agent.name, None)
                 return thought
 
-    def _think(self, agent: Agent, think: Callable[[View], _Thought], line: int | None) -> _Thought:
+    def _think(self, agent: Agent, think: Callable[[View], Thought], line: int | None) -> Thought:
         if agent.is_author:
             return think(self._ledger.view(agent.name, line))
         with self._panel.judge.lock.turn(Cost(), compiling=True):  # on a CPU, its thinking would disturb a timing
-            return think(self._ledger.view(agent.name, line, self._panel.size))
+            return in_time(functools.partial(think, self._ledger.view(agent.name, line, self._panel.size)), self._stop)
 
     def _next(self, agent: Agent, line: Line) -> dict[str, Proposal] | None:
         """Proposals that have their place before the judge. None once the line is exhausted."""

@@ -1,0 +1,92 @@
+"""No agent's thinking holds a campaign up, however many values a knob has."""
+
+import itertools
+import random
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from test_agents import space  # noqa: F401
+from test_judges import scripted  # noqa: F401
+
+from kernelarc.agents import tuner
+from kernelarc.campaign import thinking
+from kernelarc.campaign.coordinator import Coordinator
+from kernelarc.campaign.settings import Settings
+from kernelarc.gpu import cublaslt, cublaslt_search
+
+
+def search(script, reserve, **settings):
+    agents = list(script.agents.values())
+    return Coordinator(script.panel, script.ledger, agents, Settings(**settings), threading.Event()).search(reserve)
+
+
+@pytest.mark.parametrize(("is_firm", "limit"), [(True, "AFTER_THE_STOP_SECONDS"), (False, "LONGEST_SECONDS")])
+def test_a_search_ends_without_an_agent_that_is_stuck(scripted, monkeypatch, is_firm, limit):  # noqa: F811
+    """The default budget waits for every agent's first ideas, so there the stop never comes by itself."""
+    is_stuck, is_released, came_back = threading.Event(), threading.Event(), threading.Event()
+
+    def ponder(*_):
+        is_stuck.set()
+        is_released.wait(60)
+        came_back.set()
+        return []
+
+    monkeypatch.setattr(thinking, limit, 0.2)
+    scripted.agents = {"library": scripted.agents["library"]}
+    scripted.agents["library"].propose = ponder
+    try:
+        assert search(scripted, lambda: 1e9 * is_stuck.is_set(), is_budget_firm=is_firm) == "the time limit"
+        assert not came_back.is_set()
+    finally:
+        is_released.set()
+    [said] = (event for event in scripted.ledger.store.events(scripted.ledger.setup_id) if event.kind == "pause")
+    assert said.agent == "library" and "still thinking" in said.text and "test_thinking.ponder" in said.text
+
+
+def test_an_agent_s_own_fault_reaches_the_caller(scripted):  # noqa: F811
+    scripted.agents["library"].propose = lambda *_: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        search(scripted, lambda: 0.0)
+
+
+class Counted(list):
+    reads = 0
+
+    def __iter__(self):
+        for item in super().__iter__():
+            self.reads += 1
+            yield item
+
+
+@pytest.mark.parametrize("kind", [int, str])
+def test_the_tuner_reads_a_long_knob_only_a_few_times(kind):
+    listed = Counted(map(kind, range(500)))
+    trials = [({"long": listed[250], "short": 0}, 1.0)]
+    found = tuner.suggestions({"long": listed, "short": [0, 1]}, trials, random.Random(0))
+    assert {"long": listed[250], "short": 1} in list(found)
+    assert listed.reads <= 10 * len(listed)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_neighbour_is_one_step_along_numbers_or_any_other_word(seed):
+    rng = random.Random(seed)
+    values = {"size": sorted(rng.sample(range(99), rng.randint(1, 6))), "way": ["a", None, "c"][: rng.randint(1, 3)]}
+    centre = {name: rng.choice(listed) for name, listed in values.items()}
+    steps = [{*pair} - {centre["size"]} for pair in itertools.pairwise(values["size"]) if centre["size"] in pair]
+    expected = [centre | {"size": size} for (size,) in steps]
+    expected += [centre | {"way": way} for way in values["way"] if way != centre["way"]]
+    assert sorted(tuner._neighbours(values, centre, rng), key=repr) == sorted(expected, key=repr)
+
+
+def test_only_the_first_of_very_many_custom_options_are_searched(monkeypatch):
+    asked = []
+    library = SimpleNamespace(
+        algorithm_ids=lambda: [1], capability=lambda *_: [200_000], build=lambda one: asked.append(one) or True
+    )
+    monkeypatch.setattr(cublaslt_search, "_descriptors", lambda *_: library)
+    product = cublaslt.Product(16, 16, 16, torch.float32, (False, 16), (True, 16), False, False, None)
+    found = cublaslt_search.alternatives.__wrapped__(product, 0, cublaslt.Algorithm(1, *[0] * 8), "custom")
+    assert [one.custom for one in found] == list(range(1, 256)) and asked == found
+    assert cublaslt_search.field_sizes.__wrapped__(torch.float32, 0)["custom"] == 256
