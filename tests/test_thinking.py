@@ -51,6 +51,19 @@ def test_an_agent_s_own_fault_reaches_the_caller(scripted):  # noqa: F811
         search(scripted, lambda: 0.0)
 
 
+def test_a_draft_rewrites_the_graph_for_few_of_the_possible_joins_and_only_once(scripted, space, monkeypatch):  # noqa: F811
+    for agent in scripted.agents:  # every first idea is about as quick as the best, so any two could be joined
+        for proposal in scripted.agents[agent].propose(scripted.lines[agent], scripted.view(agent)):
+            scripted.record(agent, proposal.recipe, 1 - scripted.ledger.attempts / 1000)
+    rewritten, apply = [], space._apply
+    space._all_apply.cache_clear()
+    monkeypatch.setattr(space, "_apply", lambda recipe, shape: rewritten.append(recipe) or apply(recipe, shape))
+    line = scripted.agents["precision"].draft(view := scripted.view("precision"))
+    assert len(view.conclusions) > 8 and len(line.sources) == 2 and 0 < len(rewritten) <= 2 * space.shape_count
+    rewritten.clear()
+    assert scripted.agents["precision"].draft(view) == line and not rewritten
+
+
 class Counted(list):
     reads = 0
 

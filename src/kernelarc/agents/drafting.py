@@ -46,7 +46,8 @@ def _ideas(conclusions: Sequence[Conclusion]) -> list[Conclusion]:
     return list(ideas.values())
 
 
-def _options(agent: str, own_moves: Sequence[str], space: Space, view: View) -> Iterator[Line]:
+def _options(agent: str, own_moves: Sequence[str], space: Space, view: View, on_the_lead: bool) -> Iterator[Line]:
+    """Those that build on the best idea, or else all the others. A join may not be valid, which is dear to find out."""
     ideas, traps = _ideas(view.conclusions), known_traps(view.conclusions)
     proven = {move for idea in ideas for move in idea.recipe}
     number = sum(line.agent == agent for line in view.lines)
@@ -61,17 +62,18 @@ def _options(agent: str, own_moves: Sequence[str], space: Space, view: View) -> 
         addable = [
             move
             for move in own_moves
-            if move not in traps
+            if (idea is ideas[0]) == on_the_lead
+            and move not in traps
             and move not in idea.recipe
             and any(space.is_valid(idea.recipe | {move: prior}) for prior in space.priors[move][:4])
         ]
         if addable:
             how = f"with {', '.join(addable)}"
             yield line(role if proven.intersection(addable) else "structural", idea.recipe, addable, how, idea)
-        for other in ideas:
+        for other in (other for other in ideas if (idea is ideas[0] or other is ideas[0]) == on_the_lead):
             joined = other.recipe | idea.recipe
             is_new = len(joined) > max(len(idea.recipe), len(other.recipe)) and recipe_key(joined) not in view.tried
-            if is_new and compatible(joined) and space.is_valid(joined):
+            if is_new and compatible(joined):
                 tunable = [move for move in own_moves if move in joined]
                 yield line(role, joined, tunable, f"joined to {' + '.join(other.recipe)}", idea, other)
 
@@ -91,5 +93,8 @@ def alike(label: str, other: str) -> bool:
 def draft(agent: str, own_moves: Sequence[str], space: Space, view: View) -> Line | None:
     """The best option of whichever role the siblings' lines have least of, which keeps all three alive."""
     live = Counter(line.role for line in {line.agent: line for line in view.lines}.values() if line.agent != agent)
-    options = [line for line in _options(agent, own_moves, space, view) if not repeats(line, view.lines)]
-    return min(options, key=lambda line: (not is_on_the_lead(line, view), live[line.role]), default=None)
+    for on_the_lead in (True, False):
+        for line in sorted(_options(agent, own_moves, space, view, on_the_lead), key=lambda line: live[line.role]):
+            if not repeats(line, view.lines) and space.is_valid(line.base):
+                return line
+    return None

@@ -1,5 +1,6 @@
 """Everything that can be tried on one problem and one device, and each recipe as source."""
 
+import functools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -88,6 +89,7 @@ MOVES = {
 COMPILERS = {"inductor", "exact_fusion"}  # the moves that run Inductor
 # A graph may be possible only once the host no longer waits, and a product's moves once a convolution is a product.
 _OPENERS = ("no_host_sync", "patch_product")
+_REMEMBERED = 1 << 13  # recipes
 
 
 def recipe_key(recipe: Recipe) -> str:
@@ -148,6 +150,7 @@ class Space:
         self.knobs: dict[str, KnobValues] = {}  # of the moves that apply
         self.priors: dict[str, list[Knobs]] = {}
         self._openers: dict[str, Recipe] = {}
+        self._all_apply = functools.lru_cache(_REMEMBERED)(self._find_if_all_apply)  # each answer rewrites the graphs
         starts: list[tuple[Recipe, Sequence[Program]]] = [({}, self.programs)]
         for name in filter(self.is_for_this_device, MOVES):
             if any(self._offer(name, *one, strict) for one in starts if one[1]) and name in _OPENERS:
@@ -260,9 +263,10 @@ class Space:
 
     def is_valid(self, recipe: Recipe) -> bool:
         """Every move changes something, on some shape."""
-        if not compatible(recipe) or source_in(recipe):
-            return compatible(recipe)
-        unused = set(recipe)
+        return compatible(recipe) and (bool(source_in(recipe)) or self._all_apply(recipe_key(recipe)))
+
+    def _find_if_all_apply(self, key: str) -> bool:
+        unused = set(recipe := json.loads(key))
         for shape in range(len(self.shapes)):
             if unused:
                 unused -= self._apply(recipe, shape)[1]
