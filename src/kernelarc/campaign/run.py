@@ -28,6 +28,8 @@ from kernelarc.store.names import UNLIMITED
 from kernelarc.store.ownership import own_campaign
 from kernelarc.store.records import Event
 
+_LONG_WAIT_SECONDS = 3.0
+
 
 def optimize(problem: Problem, folder: Path, settings: Settings, observer: Observer, began: float) -> Summary:
     """`began` is the `time.monotonic()` from which the budget counts."""
@@ -93,6 +95,9 @@ def drain(store: Store, device: str | None, tuning_seconds: float, observer: Obs
 
 def _warn_of_a_short_search(judge: Judge, ledger: Ledger) -> None:
     longest, budget = max(incumbent.seconds for incumbent in ledger.incumbents().values()), ledger.budget
-    if longest > LONG_SECONDS and (left := budget.left - closing_seconds(judge, ledger)) < budget.seconds / 2:
-        cause = f"with calls of up to {duration(longest)}, measuring leaves {max(left, 0):.0f} s for the search"
-        ledger.log("campaign", "note", f"{cause}: the same command with a larger --budget goes on from here")
+    left, waited = budget.left - closing_seconds(judge, ledger), judge.lock.total.queue_seconds
+    causes = [f"calls of up to {duration(longest)}"] * (longest > LONG_SECONDS)
+    causes += [f"a wait of {waited:.0f} s for other work on the device"] * (waited > _LONG_WAIT_SECONDS)
+    if causes and left < budget.seconds / 2:
+        effect = f"with {' and '.join(causes)}, measuring leaves {max(left, 0):.0f} s for the search"
+        ledger.log("campaign", "note", f"{effect}: the same command with a larger --budget goes on from here")

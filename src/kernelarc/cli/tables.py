@@ -99,7 +99,7 @@ def print_summary(console: Console, summary: Summary) -> None:
         console,
         f"Cost: {cost.candidates} candidates, {cost.device_seconds:.0f} device seconds, {cost.tokens} tokens"
         f"{f' (${cost.dollars:.2f})' if cost.dollars else ''}; "
-        f"{cost.seconds:.0f} s of the budget, and {cost.baseline_compile_seconds:.0f} s compiling baselines."
+        f"{cost.seconds:.0f} s of the budget, and {cost.baseline_compile_seconds:.0f} s of compiling apart from it."
         + (f" Stopped at {summary.stopped}." if summary.stopped else ""),
     )
 
