@@ -11,7 +11,7 @@ from kernelarc.gpu.cublaslt import Algorithm, Descriptors, Product, read_algorit
 MAX_ALGORITHMS = 64
 FIELDS = ("id", "tile", "stages", "split_k", "swizzle", "cluster", "custom")
 _HEURISTICS = 16
-_MOST_CUSTOM = 256  # their number has no documented bound, and each costs a call to the library
+_MOST_CUSTOM = 256  # an FP32 algorithm can have 262,144, and each costs a call to the library
 _SMALL_CLUSTERS = (3, 5, 6, 2, 4, 8)  # cublasLtClusterShape_t: 2x1, 1x2, 2x2, 1x1, 4x1, 1x4
 _CLUSTERS = tuple(dict.fromkeys((*_SMALL_CLUSTERS, 0, *range(2, 52))))
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
