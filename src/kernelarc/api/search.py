@@ -64,7 +64,10 @@ def optimize(
     max_extra_memory: str | int | None = None,
     deterministic: bool = False,
 ) -> Result:
-    """Searches for a faster implementation, and gives it as `result.kernel`. See docs/python.md."""
+    """Searches for a faster implementation, and gives it as `result.kernel`. See docs/python.md.
+
+    Without `atol`, `rtol` or `check`, a result must be as accurate as the original, on every element.
+    """
     options = read_options(budget, candidates, seed, precision, objective, max_extra_memory, deterministic)
     if training not in (None, True, False):
         raise InputError(f"training is True, False or None, not {training!r}")
