@@ -52,7 +52,8 @@ def test_queue_here_drain_there_and_export_sources_whose_helpers_share_a_name(ca
     assert {path.read_text() for path in tmp_path.glob("desk/attempts/*/helper.py")} == {
         f"import mine\nSIZE = {size}" for size in (8, 16)
     }
-    assert "not empty" in kernelarc("brief", there, "--agent", "bob", "-o", tmp_path / "desk").stderr
+    (tmp_path / "desk" / "solution.py").write_text("mine")
+    assert "edited since" in kernelarc("brief", there, "--agent", "bob", "-o", tmp_path / "desk").stderr
 
     kernelarc("export", there, "-o", tmp_path / "out")
     solution = runpy.run_path(str(tmp_path / "out" / "solution.py"))

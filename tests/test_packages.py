@@ -182,13 +182,13 @@ def test_what_a_module_s_call_adds_runs_once(imported, tmp_path):
 def test_it_replaces_an_earlier_export_and_nothing_else(tmp_path):
     result = gated_result(torch.device("cpu"))
     folder = result.export(str(tmp_path / "mes modèles" / "fast"))
-    (folder / "NOTES").write_text("mine"), (folder / "plans_0/stale.py").write_text("")
+    (folder / "NOTES").write_text("mine"), (folder / "plans_0/added.py").write_text("")
     result.export(folder)
-    assert (folder / "NOTES").read_text() == "mine" and not (folder / "plans_0/stale.py").exists()
+    assert (folder / "NOTES").read_text() == "mine" and (folder / "plans_0/added.py").exists()
     assert [path.name for path in folder.parent.iterdir()] == ["fast"]
     (folder / "__init__.py").write_text("mine")
     for path, words in (
-        (folder, "other than an export"),
+        (folder, "edited since"),
         (tmp_path / "a-b", "imported"),
         (folder / "NOTES/x", "write"),
     ):

@@ -4,9 +4,7 @@ import enum
 import keyword
 import os
 import re
-import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +13,13 @@ import torch
 
 from kernelarc import runtime
 from kernelarc.api.loading import is_reference
+from kernelarc.export.writing import write_folder
 from kernelarc.problem.candidate import Candidate
-from kernelarc.problem.errors import InputError, one_line
+from kernelarc.problem.errors import InputError
 from kernelarc.runtime.kernel import Kernel
 from kernelarc.runtime.package import named
 
-_MARK = '"""Written by KernelArc.'
-_PACKAGE = '''{mark} It needs torch, and what its plans import.
+_PACKAGE = '''"""Written by KernelArc. It needs torch, and what its plans import.
 
     import {name}
 
@@ -99,38 +97,17 @@ def _shipped_files(result: Candidate) -> dict[str, str]:
     return {result.entry: entry} | others
 
 
-def export_package(path: str | os.PathLike[str], shipments: Sequence[Shipment]) -> Path:
-    """It replaces an earlier export, and nothing else."""
+def export_package(path: str | os.PathLike[str], shipments: Sequence[Shipment], *, force: bool = False) -> Path:
+    """Replaces an earlier package. Without `force`, a file that the user wrote or edited is an InputError."""
     folder = Path(path).absolute()
     if not folder.name.isidentifier() or keyword.iskeyword(folder.name):
         raise InputError(f"{folder.name!r} could not be imported: name the folder as you would a module")
     results = {shipment.result.id: shipment.result for shipment in shipments if not is_reference(shipment.result)}
     homes = {key: f"plans_{number}" for number, key in enumerate(results)}
     sites = "".join(_site(shipment, homes.get(shipment.result.id, "")) for shipment in shipments)
-    files = {"__init__.py": _PACKAGE.format(mark=_MARK, name=folder.name, sites=sites)}
+    files = {"__init__.py": _PACKAGE.format(name=folder.name, sites=sites)}
     files |= {f"_runtime/{file.name}": file.read_text("utf-8") for file in Path(runtime.__file__).parent.glob("*.py")}
     for key, result in results.items():
         files |= {f"{homes[key]}/{name}": text for name, text in _shipped_files(result).items()}
-    try:
-        _write(folder, Candidate(files=files))
-    except OSError as error:
-        raise InputError(f"cannot write {folder}: {one_line(error)}") from error
+    write_folder(folder, files, "package", force=force, is_shared=False)
     return folder
-
-
-def _write(folder: Path, package: Candidate) -> None:
-    head = folder / "__init__.py"
-    is_ours = head.is_file() and head.read_bytes().startswith(_MARK.encode())
-    if folder.exists() and not is_ours and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} holds something other than an export: choose another path")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        package.write(new := Path(scratch, "new"))
-        if is_ours:  # files that the user has added stay
-            ours = shutil.ignore_patterns("__init__.py", "_runtime", "plans_*", "__pycache__")
-            shutil.copytree(
-                folder, new, ignore=lambda at, names: ours(at, names) if at == str(folder) else (), dirs_exist_ok=True
-            )
-        if folder.exists():
-            folder.rename(Path(scratch, "old"))
-        new.rename(folder)

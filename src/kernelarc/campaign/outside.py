@@ -2,7 +2,6 @@
 
 import shlex
 import time
-from pathlib import Path
 
 from kernelarc.agents.authors import lines
 from kernelarc.agents.authors.brief import Brief
@@ -160,10 +159,3 @@ def drain(store: Store, device: str | None, tuning_seconds: float, observer: run
         if all(map(store.receipt, waiting)):
             return [ruling for number in waiting if (ruling := _ruling(store, number))]
         time.sleep(_POLL_SECONDS)
-
-
-def write_files(brief: Brief, folder: Path) -> None:
-    """Into a folder that holds nothing of the user's."""
-    if folder.exists() and any(folder.iterdir()):
-        raise InputError(f"{folder} is not empty: choose another, so that no work is overwritten")
-    Candidate(files=brief.files() | {"BRIEF.md": brief.text()}).write(folder)

@@ -20,6 +20,7 @@ from kernelarc.campaign.wording import duration
 from kernelarc.cli.live import Progress
 from kernelarc.cli.options import Benchmark
 from kernelarc.cli.tables import make_console, print_summary, say, table
+from kernelarc.export.writing import check_file
 from kernelarc.guard.devices import choose_device
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Record
@@ -127,19 +128,23 @@ def _progress(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def _ablation(plot: Path) -> AblationReport:
+def _ablation(plot: Path, force: bool) -> AblationReport:
     if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
         raise InputError(f"--plot is a .png, .svg or .pdf file in a folder that exists, not {plot}")
-    draw(report := measure_ablation(_progress), plot)
+    check_file(plot, force=force)
+    report = measure_ablation(_progress)
+    draw(report, plot, force=force)
     _progress(f"Wrote {plot}")
     return report
 
 
-def measure(name: Benchmark, device: str | None, plot: Path) -> tuple[Record, Callable[[Console, Any], None]]:
+def measure(
+    name: Benchmark, device: str | None, plot: Path, force: bool
+) -> tuple[Record, Callable[[Console, Any], None]]:
     """The report, and what prints it."""
     match name:
         case Benchmark.ABLATION:
-            return _ablation(plot), print_ablation
+            return _ablation(plot, force), print_ablation
         case Benchmark.DECODER_LAYER:
             return measure_decoder_layer(choose_device(device), Progress(make_console(stderr=True))), print_summary
         case Benchmark.MOE_BACKWARD | Benchmark.NVFP4_ATTENTION | Benchmark.PAGED_PREFILL:

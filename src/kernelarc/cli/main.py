@@ -21,6 +21,7 @@ from kernelarc.cli.options import (
     CandidateArgument,
     DeviceOption,
     FolderArgument,
+    ForceOption,
     Format,
     JsonOption,
     Objective,
@@ -65,14 +66,18 @@ def check(
     precision: PrecisionOption = None,
     sanitize: SanitizeOption = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write SOL-ExecBench traces here.")] = None,
+    force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Judge one candidate against the reference. Exits with 1 if it is rejected."""
     from kernelarc.cli import tables
     from kernelarc.cli.campaigns import find_problem
+    from kernelarc.export.writing import check_file
     from kernelarc.problem.candidate import load_candidate, solution_name
     from kernelarc.problem.kernelbench import fitted
 
+    if output:
+        check_file(output, force=force)
     loaded = find_problem(problem, workloads)
     source = fitted(load_candidate(candidate), loaded)
     from kernelarc.export.traces import write_traces
@@ -90,7 +95,7 @@ def check(
     else:
         tables.print_check(tables.make_console(), report)
     if output:
-        write_traces(loaded, solution_name(candidate), report, output)
+        write_traces(loaded, solution_name(candidate), report, output, force=force)
     raise typer.Exit(0 if report.status == "PASSED" else REJECTED)
 
 
@@ -140,6 +145,7 @@ def export(
     folder: FolderArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="A folder; or for any format but python, a file.")],
     format: Annotated[Format, typer.Option()] = Format.PYTHON,
+    force: ForceOption = False,
 ) -> None:
     """Write a campaign's result as source that runs without KernelArc."""
     from kernelarc.export import formats
@@ -152,7 +158,8 @@ def export(
         "kernelbench": formats.export_kernelbench,
     }
     with read_campaign(folder) as store:
-        written, outdated = writers[format](store, output), formats.outdated_warning(store)
+        written = writers[format](store, output, force=force)
+        outdated = formats.outdated_warning(store)
     print(f"Wrote {written}")
     for warning in filter(None, [outdated, format is Format.GPUMODE and formats.gpumode_warning(written)]):
         print(f"Warning: {warning}", file=sys.stderr)
@@ -162,13 +169,14 @@ def export(
 def report(
     folder: FolderArgument,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="DIR/report.html by default.")] = None,
+    force: ForceOption = False,
 ) -> None:
     """Write a campaign as one HTML file that works offline."""
     from kernelarc.report.page import write_report
     from kernelarc.store.folder import read_campaign
 
     with read_campaign(folder) as store:
-        print(f"Wrote {write_report(store, output or folder)}")
+        print(f"Wrote {write_report(store, output or folder, force=force)}")
 
 
 for _command in (outside.brief, outside.submit, outside.drain, outside.mcp):
@@ -180,6 +188,7 @@ def bench(
     name: Benchmark,
     device: DeviceOption = None,
     plot: Annotated[Path, typer.Option(help="Where the ablation's plot goes: PNG, SVG or PDF.")] = Path("ablation.png"),
+    force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Measure one of KernelArc's own figures on this machine.
@@ -190,7 +199,7 @@ def bench(
     """
     from kernelarc.cli import benchmarks, tables
 
-    report, show = benchmarks.measure(name, device, plot)
+    report, show = benchmarks.measure(name, device, plot, force)
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:

@@ -14,6 +14,7 @@ from kernelarc.cli.options import (
     REJECTED,
     CandidateArgument,
     FolderArgument,
+    ForceOption,
     JsonOption,
     print_json,
     stdout_reserved,
@@ -46,9 +47,11 @@ def brief(
     strategy: Annotated[str | None, typer.Option(help="Take this playbook, in place of the least used.")] = None,
     show: Annotated[int | None, typer.Option(min=0, help="Print this attempt's source and profile instead.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write it here, with the sources.")] = None,
+    force: ForceOption = False,
 ) -> None:
     """Print all that an outside agent needs for its next attempt."""
     from kernelarc.cli.tables import plain
+    from kernelarc.export.writing import write_folder
     from kernelarc.store.folder import read_campaign
 
     with read_campaign(folder, writes=True) as store:
@@ -59,7 +62,8 @@ def brief(
             return print(plain(desk.show(show), keep_tabs=True))
         written = desk.brief(strategy)
         if output:
-            outside.write_files(written, output)
+            files = written.files() | {"BRIEF.md": written.text()}
+            write_folder(output, files, "brief", force=force, is_shared=False)
             return print(f"Wrote the brief and the sources to {output}")
         print("If this is too long to read at once, `-o FOLDER` writes it as files.\n")
         print(plain(written.text(), keep_tabs=True), end="")

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from kernelarc.campaign.summary import current_setup, summarize
+from kernelarc.export.writing import write_file, write_folder
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.one_file import embedding
@@ -32,13 +33,13 @@ def measured_result(store: Store) -> Candidate:
     return store.candidate(result.candidate)
 
 
-def export_python(store: Store, folder: Path) -> Path:
+def export_python(store: Store, folder: Path, *, force: bool = False) -> Path:
     candidate = measured_result(store)
-    candidate.write(folder)
+    write_folder(folder, candidate.files, "export", force=force)
     return folder / candidate.entry
 
 
-def export_sol(store: Store, path: Path) -> Path:
+def export_sol(store: Store, path: Path, *, force: bool = False) -> Path:
     candidate, problem = measured_result(store), store.problem()
     assert problem
     uses_triton = any("import triton" in text for text in candidate.files.values())
@@ -56,32 +57,30 @@ def export_sol(store: Store, path: Path) -> Path:
         "sources": [{"path": name, "content": text or "\n"} for name, text in candidate.files.items()],
     }
     path = path if path.suffix == ".json" else path / "solution.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(solution, indent=2) + "\n", encoding="utf-8")
+    write_file(path, json.dumps(solution, indent=2) + "\n", force=force)
     return path
 
 
-def export_gpumode(store: Store, path: Path) -> Path:
+def export_gpumode(store: Store, path: Path, *, force: bool = False) -> Path:
     candidate, problem = measured_result(store), store.problem()
     assert problem
     arguments = "data" if len(problem.input_names) == 1 else "*data"
     ending = f"\n\ndef custom_kernel(data):\n    return solution.{candidate.function}({arguments})\n"
-    return _write_script(path, "submission.py", candidate, ending)
+    return _write_script(path, "submission.py", candidate, ending, force)
 
 
-def export_kernelbench(store: Store, path: Path) -> Path:
+def export_kernelbench(store: Store, path: Path, *, force: bool = False) -> Path:
     candidate, problem = measured_result(store), store.problem()
     assert problem
     if problem.origin != "kernelbench":
         raise InputError(f"{problem.name} is not a KernelBench problem, and has no `Model`: use --format python")
-    return _write_script(path, "answer.py", candidate, _MODEL_NEW)
+    return _write_script(path, "answer.py", candidate, _MODEL_NEW, force)
 
 
-def _write_script(path: Path, default_name: str, candidate: Candidate, ending: str) -> Path:
+def _write_script(path: Path, default_name: str, candidate: Candidate, ending: str, force: bool) -> Path:
     head = '"""Written by KernelArc: the files of its result, and what imports them."""'
     path = path if path.suffix == ".py" else path / default_name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"{head}\n\n{embedding(candidate.files, candidate.entry, 'solution')}{ending}", encoding="utf-8")
+    write_file(path, f"{head}\n\n{embedding(candidate.files, candidate.entry, 'solution')}{ending}", force=force)
     return path
 
 

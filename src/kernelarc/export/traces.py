@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from kernelarc.export.writing import write_file
 from kernelarc.guard.check import CheckReport
 from kernelarc.problem.model import Input, Problem, Workload
 from kernelarc.store.names import EAGER, OURS
@@ -55,7 +56,7 @@ def _evaluation(report: CheckReport, index: int) -> dict[str, Any]:
     }
 
 
-def write_traces(problem: Problem, solution: str, report: CheckReport, path: Path) -> None:
+def write_traces(problem: Problem, solution: str, report: CheckReport, path: Path, *, force: bool = False) -> None:
     traces = [
         {
             "definition": problem.name,
@@ -65,5 +66,4 @@ def write_traces(problem: Problem, solution: str, report: CheckReport, path: Pat
         }
         for index, workload in enumerate(problem.workloads)
     ]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(trace) + "\n" for trace in traces), encoding="utf-8")
+    write_file(path, "".join(json.dumps(trace) + "\n" for trace in traces), force=force)

@@ -11,6 +11,7 @@ from markupsafe import Markup
 from kernelarc import __version__
 from kernelarc.campaign.summary import current_setup, summarize
 from kernelarc.campaign.wording import TITLES, duration
+from kernelarc.export.writing import write_file
 from kernelarc.problem.errors import InputError
 from kernelarc.report import chart, rows
 from kernelarc.report.history import History
@@ -27,11 +28,9 @@ class Winner(NamedTuple):
     lineage: list[Attempt]
 
 
-def write_report(store: Store, path: Path) -> Path:
+def write_report(store: Store, path: Path, *, force: bool = False) -> Path:
     path = path if path.suffix.lower() in (".html", ".htm") else path / "report.html"
-    page = render(store)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8")
+    write_file(path, render(store), force=force)
     return path
 
 

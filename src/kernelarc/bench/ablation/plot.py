@@ -1,5 +1,6 @@
 """The ablation as a picture: a panel for each problem, and a row for each arm."""
 
+import io
 import random
 from pathlib import Path
 
@@ -7,11 +8,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from kernelarc.bench.ablation.study import ARMS, FULL_METHOD, AblationReport
+from kernelarc.export.writing import write_file
 
 _OURS, _OTHERS = "#d9531e", "#2f5f98"
 
 
-def draw(report: AblationReport, path: Path) -> None:
+def draw(report: AblationReport, path: Path, *, force: bool = False) -> None:
     figure = Figure((2 + 2.4 * len(report.problems), 3.7), layout="constrained")
     [panels] = figure.subplots(1, len(report.problems), sharex=True, sharey=True, squeeze=False)
     never, rng = 1.7 * report.candidates, random.Random(0)
@@ -32,4 +34,6 @@ def draw(report: AblationReport, path: Path) -> None:
         axes.grid(axis="x", alpha=0.25)
     method = f"median of {report.seeds} seeds, with its 95% interval; {report.timings}"
     figure.supxlabel(f"Candidates to come within 2% of the best time\n{method}", fontsize=9.5)
-    figure.savefig(path, dpi=110)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=110)
+    write_file(path, picture.getvalue(), force=force)
