@@ -105,21 +105,27 @@ def inspect(
     arch: Annotated[str | None, typer.Option(help="Say which moves apply on this card, such as sm_80.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show how problems are read."""
+    """Show how problems are read. One that cannot be read stops no other."""
     from kernelarc.cli import problems as output
     from kernelarc.cli.campaigns import find_problem
 
-    for loaded in [find_problem(problem, None) for problem in problems]:
-        moves = None
-        if arch:
-            from kernelarc.moves import portability
-
+    is_any_refused = False
+    for given in problems:
+        try:
+            loaded = find_problem(given, None)
             with stdout_reserved(as_json):
-                moves = portability.report_moves(loaded, portability.parse_architecture(arch))
+                moves = output.moves_on(loaded, arch) if arch else None
+        except InputError as error:
+            is_any_refused = True
+            print(f"kernelarc: {error}" if len(problems) == 1 else f"kernelarc: {given}: {error}", file=sys.stderr)
+            if as_json and len(problems) > 1:
+                print_json({"problem": given, "refused": str(error)})
+            continue
         if as_json:
             print_json(output.as_json(loaded, moves))
         else:
             output.print_problem(loaded, moves)
+    raise typer.Exit(UNUSABLE_INPUT if is_any_refused else 0)
 
 
 @app.command()

@@ -10,6 +10,12 @@ if TYPE_CHECKING:
     from kernelarc.moves.portability import MoveReport
 
 
+def moves_on(problem: Problem, architecture: str) -> "Sequence[MoveReport]":
+    from kernelarc.moves import portability  # loads torch
+
+    return portability.report_moves(problem, portability.parse_architecture(architecture))
+
+
 def as_json(problem: Problem, moves: "Sequence[MoveReport] | None") -> dict[str, Any]:
     described = problem.model_dump(mode="json", exclude={"reference"}) | {"notes": problem.notes}
     return described if moves is None else described | {"moves": [move.model_dump() for move in moves]}

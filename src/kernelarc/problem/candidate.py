@@ -6,13 +6,15 @@ import json
 import os
 import re
 from pathlib import Path, PurePosixPath
+from types import MappingProxyType
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.files import read_json, read_text
 from kernelarc.problem.gathering import CPP_SUFFIXES, MAX_FILES, gather
+from kernelarc.problem.keys import Written
 from kernelarc.problem.model import Record
 
 ENTRY = "solution.py"
@@ -45,25 +47,31 @@ class Candidate(Record):
             (folder / name).write_text(text, encoding="utf-8")
 
 
-class _File(BaseModel):
+class _File(Written):
     path: str = Field(min_length=1)
     content: str = ""  # if empty, the file lies beside the solution
 
 
-class _CompileOptions(BaseModel):
+class _CompileOptions(Written):
+    is_closed = True
+
     cflags: list[str] = []
     cuda_cflags: list[str] = ["-O3", "--use_fast_math"]
     ld_flags: list[str] = ["-lcuda"]
 
 
-class _Spec(BaseModel):
+class _Spec(Written):
+    misplaced = MappingProxyType({"flags$": 'it belongs in "compile_options"'})
+
     entry_point: str
     destination_passing_style: bool = True
     compile_options: _CompileOptions | None = None
     binding: Literal["torch"] | None = None
 
 
-class _Solution(BaseModel):
+class _Solution(Written):
+    misplaced = MappingProxyType({"^destination_passing|^compile_options": 'it belongs in "spec"'})
+
     name: str = ""
     spec: _Spec
     sources: list[_File] = Field(min_length=1, max_length=MAX_FILES)

@@ -29,9 +29,24 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text (byte {error.start})") from error
 
 
+class _RepeatedKey(Exception):
+    pass
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found and found[key] != value:
+            raise _RepeatedKey(repr(key))
+        found[key] = value
+    return found
+
+
 def read_json_values(path: Path) -> list[tuple[str, Any]]:
     """Each value in a file of JSON, JSON Lines or one JSON array, with its place for messages."""
-    text, values, decoder = read_text(path), [], json.JSONDecoder()
+    text = read_text(path)
+    values = []
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     position, line, counted = 0, 1, 0
     while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, position), position
@@ -39,6 +54,8 @@ def read_json_values(path: Path) -> list[tuple[str, Any]]:
             value, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
             raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+        except _RepeatedKey as error:
+            raise InputError(f"{path}, from line {line}: the key {error} is given twice, with two values") from error
         except (RecursionError, ValueError) as error:
             raise InputError(f"{path}, line {line}: nested too deeply, or a number is too long") from error
         if isinstance(value, list):
@@ -48,18 +65,23 @@ def read_json_values(path: Path) -> list[tuple[str, Any]]:
     return values
 
 
-def validate(schema: type[Schema], value: Any, place: str) -> Schema:
+def validate(schema: type[Schema], value: Any, place: str, notes: list[str] | None = None) -> Schema:
+    """`notes` gets a sentence for each key that is ignored."""
     try:
-        return schema.model_validate(value)
+        return schema.model_validate(value, context=notes)
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
-        cause = f"field {field}: {first['msg']}" if field else "expected a JSON object"
+        cause = first["msg"].removeprefix("Value error, ")
+        if field:
+            cause = f"field {field}: {cause}"
+        elif not isinstance(value, dict):
+            cause = "expected a JSON object"
         raise InputError(f"{place}: {cause}") from error
 
 
-def read_json(schema: type[Schema], path: Path) -> Schema:
+def read_json(schema: type[Schema], path: Path, notes: list[str] | None = None) -> Schema:
     values = read_json_values(path)
     if len(values) != 1:
         raise InputError(f"{path} should hold one JSON object, and holds {len(values)}")
-    return validate(schema, values[0][1], str(path))
+    return validate(schema, values[0][1], str(path), notes)

@@ -11,6 +11,7 @@ from kernelarc.problem.errors import InputError
 from kernelarc.problem.files import read_text, validate
 from kernelarc.problem.fp4 import all_with_emulation
 from kernelarc.problem.gathering import MAX_FILES, gather, parse
+from kernelarc.problem.keys import Written
 from kernelarc.problem.model import Input, Problem, Workload
 from kernelarc.problem.one_file import embedding
 
@@ -51,15 +52,20 @@ class _File(BaseModel):
     source: str
 
 
-class _Task(BaseModel):
+class _Task(Written):
+    unused = ("templates", "gpus")
+
     files: list[_File] = Field(default=[], max_length=MAX_FILES)
     description: str | None = None
     tests: list[_Case] | None = Field(default=None, max_length=MAX_CASES)
     benchmarks: list[_Case] = Field(min_length=1, max_length=MAX_CASES)
+    multi_gpu: bool = False
 
 
 def read_folder(folder: Path) -> Problem:
     task = _read_task(folder / TASK)
+    if task.multi_gpu:
+        raise InputError(f"{folder / TASK} is a multi_gpu task, and KernelArc runs each call on one device")
     listed = {file.name: folder / file.source for file in task.files if not file.source.startswith("@")}
 
     def read(name: str) -> str | None:

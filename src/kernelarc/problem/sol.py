@@ -4,21 +4,32 @@ import ast
 import functools
 import hashlib
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, Field, NonNegativeFloat, NonNegativeInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from kernelarc.problem import expression
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.files import read_json, read_json_values, read_text, validate
 from kernelarc.problem.fp4 import with_emulation
+from kernelarc.problem.gathering import parse
+from kernelarc.problem.keys import Written, likely_meant
 from kernelarc.problem.model import Input, Problem, Tolerance, Workload
+from kernelarc.problem.order import in_order_of_run
 
 MAX_AXES = 200
 _DTYPES = {"float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn_x2"}
 _DTYPES |= {"int64", "int32", "int16", "int8", "uint8", "bool"}
 _ALIASES = {"fp64": "float64", "double": "float64", "fp32": "float32", "float": "float32", "fp16": "float16"}
 _ALIASES |= {"half": "float16", "bf16": "bfloat16", "float4_e2m1": "float4_e2m1fn_x2", "long": "int64"}
+_RATIO_IS_IGNORED = "`required_match_ratio` is ignored, as in NVIDIA's harness: the key is `required_matched_ratio`"
+_TRUTHS = {"true": True, "false": False, "1": True, "0": False}
+_TOLERANCES = {
+    r"toleran|[ar]tol|(^|_)tols?($|_)|match(ed)?_?ratio|error_?cap|negative_?inf": (
+        'each workload has its own, as in "tolerance": {"max_atol": 0.001, "max_rtol": 0.001}'
+    )
+}
+_OF_THE_DEFINITION = {r"^(updates|checker_entrypoint|custom_inputs_entrypoint)$": "it belongs in definition.json"}
 
 
 def _dtype(text: str) -> str:
@@ -29,19 +40,24 @@ def _dtype(text: str) -> str:
     return name
 
 
-class _Axis(BaseModel):
+class _Axis(Written):
     type: Literal["var", "const", "expr"]
     value: NonNegativeInt | None = None
     expression: str = ""
 
 
-class _Tensor(BaseModel):
+class _Tensor(Written):
+    misplaced = _TOLERANCES | {"^value$": "a scalar's value belongs in each workload"}
+
     shape: list[str | NonNegativeInt] | None = None
     dtype: Annotated[str, AfterValidator(_dtype)]
     description: str | None = None
 
 
-class _Definition(BaseModel):
+class _Definition(Written):
+    unused = ("hf_id", "tags", "constraints", "type")
+    misplaced = _TOLERANCES
+
     name: str = Field(min_length=1)
     description: str | None = None
     op_type: str | None = None
@@ -54,14 +70,27 @@ class _Definition(BaseModel):
     updates: list[str] = []
 
 
-class _Source(BaseModel):
+class _Source(Written):
+    misplaced = _TOLERANCES | {"^(shape|dtype)$": "an input's shape and dtype belong in definition.json"}
+
     type: Literal["random", "scalar", "safetensors", "custom"] = "random"
-    value: bool | int | float | None = None
+    value: bool | int | float | str | None = None
     path: str = ""
     tensor_key: str = ""
 
+    @model_validator(mode="after")
+    def _settle_type(self) -> "_Source":
+        if self.type == "random" and (self.value is not None or self.path):
+            implied: Literal["safetensors", "scalar"] = "safetensors" if self.path else "scalar"
+            if "type" in self.model_fields_set:
+                raise ValueError(f'a random input has no value or path; did you mean "type": "{implied}"?')
+            self.type = implied
+        return self
 
-class _Tolerance(BaseModel):
+
+class _Tolerance(Written):
+    is_closed = True
+
     max_atol: NonNegativeFloat = 0.01
     max_rtol: NonNegativeFloat = 0.01
     required_matched_ratio: float = Field(default=0.99, ge=0, le=1)
@@ -70,7 +99,9 @@ class _Tolerance(BaseModel):
     allow_negative_inf: bool = False
 
 
-class _Workload(BaseModel):
+class _Workload(Written):
+    misplaced = _TOLERANCES | _OF_THE_DEFINITION
+
     uuid: str | int | None = None
     axes: dict[str, NonNegativeInt] = {}
     inputs: dict[str, _Source] = {}
@@ -78,23 +109,31 @@ class _Workload(BaseModel):
     timed: bool = True
 
 
+class _Trace(Written):
+    """flashinfer-bench wraps each workload in one."""
+
+    unused = ("definition", "solution", "evaluation")
+    misplaced = _TOLERANCES | {"^(timed|axes|inputs)$": 'it belongs inside "workload"'}
+
+    workload: _Workload
+
+
 def read_folder(folder: Path) -> Problem:
-    definition = read_json(_Definition, folder / "definition.json")
-    reference = definition.reference or read_text(folder / "reference.py")
-    _check_names(definition, reference, folder / "definition.json")
+    notes: list[str] = []
+    definition, reference = _read_definition(folder, notes)
     files: dict[Path, str] = {}
     workloads: list[Workload] = []
-    notes = set()
     for place, value in read_json_values(folder / "workload.jsonl"):
-        if isinstance(value, dict) and "workload" in value:  # flashinfer-bench wraps each in a trace
-            value = value["workload"]
-        written = validate(_Workload, value, place)
+        if isinstance(value, dict) and "workload" in value:
+            written = validate(_Trace, value, place, notes).workload
+        else:
+            written = validate(_Workload, value, place, notes)
         try:
             workloads.append(_workload(written, len(workloads), definition, folder, files))
         except ValueError as error:
             raise InputError(f"{place}: {error}") from error
         if written.tolerance and written.tolerance.required_match_ratio is not None:
-            notes.add("`required_match_ratio` is ignored, as in NVIDIA's harness: the key is `required_matched_ratio`")
+            notes.append(_RATIO_IS_IGNORED)
     if not any(workload.timed for workload in workloads):
         raise InputError(f"{folder / 'workload.jsonl'} has no timed workload")
     return Problem(
@@ -107,18 +146,66 @@ def read_folder(folder: Path) -> Problem:
         checker=definition.checker_entrypoint,
         updates=tuple(definition.updates),
         op_type=definition.op_type or "",
-        notes=tuple(notes),
+        notes=tuple(dict.fromkeys(notes)),
         files={digest: path for path, digest in files.items()},
     )
 
 
-def _check_names(definition: _Definition, reference: str, path: Path) -> None:
+def _read_definition(folder: Path, notes: list[str]) -> tuple[_Definition, str]:
+    """The definition, with its inputs and outputs in the reference's order, and that reference."""
+    path = folder / "definition.json"
+    beside = folder / "reference.py"
+    definition = read_json(_Definition, path, notes)
+    reference = definition.reference or read_text(beside)
     try:
-        ast.parse(reference)
+        tree = parse(reference)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"{path}: field reference: not valid Python: {error}") from error
+    if definition.reference and beside.is_file() and not _is_same_code(tree, beside):
+        notes.append("reference.py is not used: it differs from the `reference` field of definition.json, which is")
     if unknown := [name for name in definition.updates if name not in definition.inputs]:
         raise InputError(f"{path}: field updates: {unknown[0]!r} is not an input")
+    try:
+        inputs, outputs = in_order_of_run(tree, list(definition.inputs), list(definition.outputs))
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from error
+    if (inputs, outputs) != (list(definition.inputs), list(definition.outputs)):
+        notes.append(
+            f"definition.json has another order than the reference, whose order is used: "
+            f"run({', '.join(inputs)}) returns {', '.join(outputs)}"
+        )
+        definition.inputs = {name: definition.inputs[name] for name in inputs}
+        definition.outputs = {name: definition.outputs[name] for name in outputs}
+    return definition, reference
+
+
+def _is_same_code(tree: ast.Module, path: Path) -> bool:
+    try:
+        return ast.dump(tree) == ast.dump(parse(read_text(path)))
+    except (InputError, SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+
+
+def _scalar(value: Any, name: str, dtype: str) -> Any:
+    """A value in quotes is read as the input's dtype."""
+    if not isinstance(value, str):
+        return value
+    try:
+        if dtype == "bool":
+            return _TRUTHS[value.strip().lower()]
+        return int(value) if "int" in dtype else float(value)
+    except (KeyError, ValueError):
+        raise ValueError(f"field inputs.{name}.value: {value!r} is not a value of type {dtype}") from None
+
+
+def _check_input_names(written: _Workload, definition: _Definition) -> None:
+    """Real workloads have spare inputs. But an input that a workload seems to leave out is drawn at random."""
+    absent = [name for name in definition.inputs if name not in written.inputs]
+    for name, source in written.inputs.items():
+        if name in definition.inputs or not absent or source.type == "random":
+            continue
+        meant = likely_meant(name, absent) or absent[0]
+        raise ValueError(f"field inputs: the definition has no input {name!r}; did you mean {meant!r}?")
 
 
 def _axes(written: _Workload, definition: _Definition) -> dict[str, int]:
@@ -145,6 +232,7 @@ def _axes(written: _Workload, definition: _Definition) -> dict[str, int]:
 def _workload(
     written: _Workload, index: int, definition: _Definition, folder: Path, files: dict[Path, str]
 ) -> Workload:
+    _check_input_names(written, definition)
     axes = _axes(written, definition)
 
     def size(axis: str) -> int:
@@ -169,7 +257,7 @@ def _workload(
                 shape=None if tensor.shape is None else tuple(sizes),
                 dtype=tensor.dtype,
                 description=tensor.description or "",
-                value=source.value,
+                value=_scalar(source.value, name, tensor.dtype),
                 path=source.path,
                 key=source.tensor_key,
                 digest=digest,
