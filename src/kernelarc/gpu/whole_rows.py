@@ -52,3 +52,14 @@ def compiling_with(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             stack.enter_context(settings.patch(cache_key_tag=f"{settings.cache_key_tag} {__name__} {elements}"))
             stack.enter_context(V.set_choices_handler(_choices(elements)))
         yield inductor_s_own(options)
+
+
+@contextlib.contextmanager
+def holding_rows(elements: int) -> Iterator[None]:
+    """What Inductor compiles within this block holds so many elements of a row in each thread."""
+    from torch._inductor.virtualized import V
+
+    settings: Any = torch.compiler.config  # Inductor's caches know nothing of its handler
+    tag = f"{settings.cache_key_tag} {__name__} {elements}"
+    with settings.patch(cache_key_tag=tag), V.set_choices_handler(_choices(elements)):
+        yield

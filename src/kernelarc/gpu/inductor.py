@@ -1,0 +1,54 @@
+"""The options with which Inductor keeps the reference's results, for every way in which a plan runs it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .nests import share_memory, tensors_in
+from .whole_rows import WHOLE_ROWS, holding_rows
+
+
+def safe_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Those of `options` that are Inductor's own, and those that it always gets."""
+    from .inductor_passes import AfterPatterns, BeforePatterns  # slow to import, and a built library needs neither
+
+    own = {name: value for name, value in (options or {}).items() if name != WHOLE_ROWS}
+    return own | {
+        # It can leave a result unwritten, from torch 2.10 to 2.13 at least: github.com/pytorch/pytorch/issues/193061
+        "triton.mix_order_reduction": False,
+        "joint_custom_pre_pass": BeforePatterns(),
+        "post_grad_custom_post_pass": AfterPatterns(),
+    }
+
+
+@contextlib.contextmanager
+def compiling_with(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Gives the options to pass on to Inductor, which must compile within this block."""
+    elements = options.get(WHOLE_ROWS)
+    with holding_rows(elements) if elements else contextlib.nullcontext():
+        yield safe_options(options)
+
+
+def apart_or_eagerly(code: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls `function` where inputs overlap, and else its compiled `code`, whose checks do not see an overlap."""
+
+    @functools.wraps(function)
+    def call(*inputs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and share_memory(tensors_in(inputs)):
+            return function(*inputs)
+        return code(*inputs)
+
+    return call
+
+
+def compiled(*, mutates: bool = False, options: Mapping[str, Any] | None = None, **settings: Any) -> Callable[..., Any]:
+    """`torch.compile` with the safe options, as a decorator. A function that updates an input `mutates`."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        code: Callable[..., Any] = torch.compile(function, options=safe_options(options), **settings)
+        return apart_or_eagerly(code, function) if mutates else code
+
+    return decorate
