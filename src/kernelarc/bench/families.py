@@ -112,5 +112,5 @@ def measure_family(name: str, device: torch.device, observer: Observer) -> Famil
         campaign, exported = Path(folder, "campaign"), Path(folder, "export")
         summary = optimize(problem, campaign, settings, observer, time.monotonic())
         with read_campaign(campaign) as store:
-            kernel = import_apart(exported, export_python(store, exported).stem).run
+            kernel = import_apart(exported, export_python(store, exported).path.stem).run
         return FamilyReport(campaign=summary, cases=measure_beside_rivals(Reference(problem, device), kernel))

@@ -166,8 +166,8 @@ def export(
     with read_campaign(folder) as store:
         written = writers[format](store, output, force=force)
         outdated = formats.outdated_warning(store)
-    print(f"Wrote {written}")
-    for warning in filter(None, [outdated, format is Format.GPUMODE and formats.gpumode_warning(written)]):
+    print(f"Wrote {written.path}")
+    for warning in filter(None, [outdated, *written.warnings]):
         print(f"Warning: {warning}", file=sys.stderr)
 
 

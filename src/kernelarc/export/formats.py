@@ -2,27 +2,23 @@
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelarc.campaign.summary import current_setup, summarize
+from kernelarc.export import kernelbench, rules
+from kernelarc.export.sol import as_solution
 from kernelarc.export.writing import write_file, write_folder
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.one_file import embedding
 from kernelarc.store.folder import Store
 
-_MODEL_NEW = """problem = getattr(solution, "reference", solution)
+_HEAD = '"""Written by KernelArc: the files of its result, and what imports them."""'
 
 
-class ModelNew(problem.task.Model):
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self._kernelarc_weights = problem.Weights(problem.places_in(self))
-
-    def forward(self, *arguments):
-        if self.training != problem.MODEL.training:
-            return super().forward(*arguments)
-        return solution.run(*problem.as_inputs(arguments), self._kernelarc_weights.read())
-"""
+class Export(NamedTuple):
+    path: Path
+    warnings: list[str]  # such as the rules by which its harness will refuse it
 
 
 def measured_result(store: Store) -> Candidate:
@@ -33,64 +29,63 @@ def measured_result(store: Store) -> Candidate:
     return store.candidate(result.candidate)
 
 
-def export_python(store: Store, folder: Path, *, force: bool = False) -> Path:
+def export_python(store: Store, folder: Path, *, force: bool = False) -> Export:
     candidate = measured_result(store)
     write_folder(folder, candidate.files, "export", force=force)
-    return folder / candidate.entry
+    return Export(folder / candidate.entry, [])
 
 
-def export_sol(store: Store, path: Path, *, force: bool = False) -> Path:
-    candidate, problem = measured_result(store), store.problem()
+def export_sol(store: Store, path: Path, *, force: bool = False) -> Export:
+    candidate = measured_result(store)
+    problem = store.problem()
     assert problem
-    uses_triton = any("import triton" in text for text in candidate.files.values())
-    solution = {
+    solution = as_solution(store, candidate)
+    written = {
         "name": f"{problem.name}_kernelarc_{candidate.id[:8]}",
         "definition": problem.name,
         "author": "KernelArc",
-        "spec": {
-            "languages": ["pytorch", "triton"] if uses_triton else ["pytorch"],
-            "target_hardware": ["LOCAL"],
-            "entry_point": f"{candidate.entry}::{candidate.function}",
-            "dependencies": ["torch", "triton"] if uses_triton else ["torch"],
-            "destination_passing_style": candidate.destination_passing,
-        },
-        "sources": [{"path": name, "content": text or "\n"} for name, text in candidate.files.items()],
+        "spec": solution.spec,
+        "sources": [{"path": name, "content": text or "\n"} for name, text in solution.files.items()],
     }
-    path = path if path.suffix == ".json" else path / "solution.json"
-    write_file(path, json.dumps(solution, indent=2) + "\n", force=force)
-    return path
+    path = _file_at(path, "solution.json")
+    write_file(path, json.dumps(written, indent=2) + "\n", force=force)
+    return Export(path, solution.warnings + rules.broken_in_sol(solution.files, solution.entry))
 
 
-def export_gpumode(store: Store, path: Path, *, force: bool = False) -> Path:
-    candidate, problem = measured_result(store), store.problem()
+def export_gpumode(store: Store, path: Path, *, force: bool = False) -> Export:
+    candidate = measured_result(store)
+    problem = store.problem()
     assert problem
     arguments = "data" if len(problem.input_names) == 1 else "*data"
     ending = f"\n\ndef custom_kernel(data):\n    return solution.{candidate.function}({arguments})\n"
-    return _write_script(path, "submission.py", candidate, ending, force)
+    script = _script(candidate.files, candidate.entry, ending)
+    path = _file_at(path, "submission.py")
+    write_file(path, script, force=force)
+    return Export(path, rules.broken_in_gpumode(candidate.files, script))
 
 
-def export_kernelbench(store: Store, path: Path, *, force: bool = False) -> Path:
-    candidate, problem = measured_result(store), store.problem()
+def export_kernelbench(store: Store, path: Path, *, force: bool = False) -> Export:
+    candidate = measured_result(store)
+    problem = store.problem()
     assert problem
     if problem.origin != "kernelbench":
         raise InputError(f"{problem.name} is not a KernelBench problem, and has no `Model`: use --format python")
-    return _write_script(path, "answer.py", candidate, _MODEL_NEW, force)
+    files = kernelbench.answer_files(candidate, problem.reference)
+    path = _file_at(path, "answer.py")
+    write_file(path, _script(files, candidate.entry, kernelbench.MODEL_NEW), force=force)
+    return Export(path, rules.broken_in_kernelbench(files))
 
 
-def _write_script(path: Path, default_name: str, candidate: Candidate, ending: str, force: bool) -> Path:
-    head = '"""Written by KernelArc: the files of its result, and what imports them."""'
-    path = path if path.suffix == ".py" else path / default_name
-    write_file(path, f"{head}\n\n{embedding(candidate.files, candidate.entry, 'solution')}{ending}", force=force)
-    return path
+def _file_at(path: Path, default_name: str) -> Path:
+    """A path with another suffix than the format's names a folder."""
+    return path if path.suffix == Path(default_name).suffix else path / default_name
+
+
+def _script(files: dict[str, str], entry: str, ending: str) -> str:
+    return f"{_HEAD}\n\n{embedding(files, entry, 'solution')}{ending}"
 
 
 def outdated_warning(store: Store) -> str | None:
     if summarize(store).final:
         return None
     return f"a faster candidate was kept after this result was measured; `kernelarc drain {store.folder}` measures anew"
-
-
-def gpumode_warning(submission: Path) -> str | None:
-    if "stream" not in submission.read_text(encoding="utf-8").lower():
-        return None
-    return f'{submission} holds the word "stream", which GPU Mode\'s hosted service is reported to refuse'

@@ -13,17 +13,22 @@ def cache_home() -> Path:
 
 
 def unpacked(files: dict[str, str]) -> Path:
-    home = cache_home() / "unpacked"
-    if (folder := home / hashlib.sha256(repr(files).encode()).hexdigest()[:32]).is_dir():
-        return folder
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(dir=home))
-    except OSError:  # a read-only home
-        partial = Path(tempfile.mkdtemp())
+    """A folder that holds the files. Any that a cleaner or a crash has damaged is written again."""
+    folder = cache_home().absolute() / "unpacked" / hashlib.sha256(repr(files).encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError):  # a read-only home or a full disk
+        return _filled(folder, files)
+    return _filled(Path(tempfile.mkdtemp()), files)
+
+
+def _filled(folder: Path, files: dict[str, str]) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for name, text in files.items():
-        (partial / name).parent.mkdir(parents=True, exist_ok=True)
-        (partial / name).write_text(text, encoding="utf-8")
-    with contextlib.suppress(OSError):  # or another process was quicker, and this copy serves as well
-        return partial.rename(folder)
-    return partial
+        path = folder / name
+        if not (path.is_file() and path.read_bytes() == text.encode()):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
+                partial.write(text.encode())
+            os.replace(partial.name, path)  # so that another process never reads half of it
+    for bytecode in folder.rglob("*.pyc"):  # Python would trust a truncated one
+        bytecode.unlink(missing_ok=True)
+    return folder

@@ -42,11 +42,16 @@ class Route(NamedTuple):
     span: str = ""  # its entry in `RANGES`, if it serves more than one signature
 
 
+def outside_module(candidate_id: str) -> str:
+    """The name under which a result carries a candidate that KernelArc did not write."""
+    return f"source_{content_hash(candidate_id)}"
+
+
 def outside_plan(
     name: str, candidate: Candidate, parameters: Sequence[str], outputs: Sequence[Any], device: str
 ) -> Plan:
     """Calls a candidate that KernelArc did not write. `outputs` are the dtypes and shapes it may want passed in."""
-    module = f"source_{content_hash(candidate.id)}"
+    module = outside_module(candidate.id)
     source = f"{name} = {module}.{candidate.function}"
     if candidate.destination_passing:
         listed = ", ".join(parameters)

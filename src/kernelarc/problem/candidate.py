@@ -1,5 +1,6 @@
 """A candidate: source files and an entry point, named by their content."""
 
+import ast
 import functools
 import hashlib
 import json
@@ -7,7 +8,7 @@ import os
 import re
 from pathlib import Path, PurePosixPath
 from types import MappingProxyType
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
@@ -123,6 +124,26 @@ def _wrapped(files: dict[str, str], function: str, options: _CompileOptions | No
     builder = (Path(__file__).parent / "extension.py").read_text(encoding="utf-8")
     entry = f"{builder}\n\nrun = build(Path(__file__).parent / {folder!r}, **{flags!r}).{function}\n"
     return {ENTRY: entry} | {f"{folder}/{name}": text for name, text in files.items()}
+
+
+class Extension(NamedTuple):
+    files: dict[str, str]
+    entry: str  # the file that binds the function
+    function: str
+    flags: dict[str, list[str]]
+
+
+def unwrapped(candidate: Candidate) -> Extension | None:
+    """The C++ solution that a candidate was made from, if it was made from one."""
+    last_line = candidate.files[candidate.entry].rstrip().rpartition("\n")[2]
+    found = re.fullmatch(r"run = build\(Path\(__file__\).parent / '(sources_\w+)', \*\*(\{.*\})\)\.(\w+)", last_line)
+    if not found:
+        return None
+    prefix = f"{found[1]}/"
+    files = {name.removeprefix(prefix): text for name, text in candidate.files.items() if name.startswith(prefix)}
+    entries = [name for name in files if name.endswith(CPP_SUFFIXES)]
+    entry = max(entries, key=lambda name: "PYBIND11_MODULE" in files[name])
+    return Extension(files, entry, found[3], ast.literal_eval(found[2]))
 
 
 def solution_name(path: Path) -> str:

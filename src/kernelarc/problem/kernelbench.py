@@ -136,6 +136,12 @@ def _parameters(tree: ast.Module) -> list[str] | None:
     return None if "weights" in names or any(name.startswith("_") for name in names) else names
 
 
+def is_answer_adapter(source: str) -> bool:
+    """Whether `fitted` wrote it, and nobody has changed it."""
+    found = re.search(r"import (\w+) as problem\nfrom (\w+) import ModelNew", source)
+    return found is not None and source == _ANSWER.format(problem=found[1], answer=found[2])
+
+
 def fitted(candidate: Candidate, problem: Problem) -> Candidate:
     """A `ModelNew` gets a `run`. Any other candidate stays as it is."""
     if problem.origin != "kernelbench" or not re.search(r"(?m)^(class )?ModelNew\b", candidate.files[candidate.entry]):

@@ -5,12 +5,22 @@ from pathlib import Path
 from kernelarc.problem import gpumode, kernelbench, sol
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem
+from kernelarc.problem.one_file import embedded_files
 
 BUNDLED = Path(__file__).parent / "bundled"
 
 
 def bundled_names() -> list[str]:
     return sorted(path.parent.name for path in BUNDLED.glob("*/definition.json"))
+
+
+def is_same_problem(saved: Problem, given: Problem) -> bool:
+    """The code that KernelArc puts around a task's own files may change between releases, and does not count."""
+    if saved.reference != given.reference:
+        files = embedded_files(saved.reference)
+        if not files or files != embedded_files(given.reference):
+            return False
+    return saved.model_dump(exclude={"reference"}) == given.model_dump(exclude={"reference"})
 
 
 def load_problem(name_or_path: str) -> Problem:

@@ -1,7 +1,10 @@
 """Several files as one, for formats that take no more. Their text stays readable."""
 
+import ast
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
+
+from kernelarc.problem.gathering import parse
 
 _LOADERS = [Path(__file__).parents[1] / "gpu" / name for name in ("isolated.py", "unpacking.py")]
 _RUNTIME = Path(__file__).parents[1] / "runtime"
@@ -26,3 +29,12 @@ def embedding(files: Mapping[str, str], entry: str, name: str) -> str:
     module = ".".join(PurePosixPath(entry).with_suffix("").parts)
     loaders = "\n\n".join(path.read_text(encoding="utf-8") for path in _LOADERS)
     return f"FILES = {{\n{rows}}}\n\n{loaders}\n\n{name} = import_apart(unpacked(FILES), {module!r})\n"
+
+
+def embedded_files(source: str) -> dict[str, str]:
+    """The files that `embedding` put in the source, with its entry first; none if it is any other source."""
+    if not source.startswith("FILES = {\n") or "import_apart(unpacked(FILES), " not in source:
+        return {}
+    assignment = parse(source).body[0]
+    assert isinstance(assignment, ast.Assign)
+    return dict(ast.literal_eval(assignment.value))
