@@ -7,7 +7,6 @@ from kernelarc.problem.candidate import content_hash
 
 _ROOT = Path(__file__).parents[1]
 _ALONE = (
-    "gpu.compiled_copy",
     "gpu.cublaslt",
     "gpu.differentiable",
     "gpu.gate",
@@ -18,6 +17,8 @@ _ALONE = (
     "kernels.attention.fused",
     "kernels.attention.masked",
     "kernels.convolution.cudnn",
+    "kernels.convolution.phases",
+    "kernels.convolution.redo",
     "kernels.gemm.triton_gemm",
 )
 _QR = [path for path in sorted(_ROOT.glob("kernels/qr/*.*")) if path.stem not in ("__init__", "gradient")]
@@ -31,11 +32,13 @@ for _family in ("paged", "nvfp4"):
     _own = sorted(_ROOT.glob(f"kernels/attention/{_family}*.*"))
     _FILES[f"kernels.attention.{_family}"] = [*_own, *_CUDA, _ROOT / "kernels/cuda/from_registers.cuh"]
 _FILES["kernels.gemm.split"] = [_ROOT / "kernels/gemm/split.py", *_FILES["kernels.gemm.triton_gemm"]]
-_CONVOLUTION = [_ROOT / f"kernels/convolution/{name}.py" for name in ("implicit", "geometry")]
+_CONVOLUTION = [_ROOT / f"kernels/convolution/{name}.py" for name in ("implicit", "geometry", "redo")]
 _FILES["kernels.convolution.implicit"] = [*_CONVOLUTION, *_FILES["kernels.gemm.triton_gemm"]]
 _FILES["kernels.moe.backward"] = [_ROOT / f"kernels/moe/{name}.py" for name in ("backward", "grouped", "routing")]
 _FILES["gpu.cuda_graph"] = [_ROOT / f"gpu/{name}.py" for name in ("cuda_graph", "relocation", "nests", "streams")]
-_FILES["gpu.direct"] = [_ROOT / f"gpu/{name}.py" for name in ("direct", "nests", "whole_rows")]
+_FILES["gpu.inductor"] = [_ROOT / f"gpu/{name}.py" for name in ("inductor", "inductor_passes", "nests", "whole_rows")]
+_FILES["gpu.compiled_copy"] = [_ROOT / "gpu/compiled_copy.py", *_FILES["gpu.inductor"]]
+_FILES["gpu.direct"] = [_ROOT / "gpu/direct.py", *_FILES["gpu.inductor"]]
 _FILES["gpu.ahead"] = [_ROOT / "gpu/ahead.py", _ROOT / "gpu/unpacking.py", *_FILES["gpu.direct"]]
 _FILES["gpu.ranges"] = [_ROOT / "gpu/ranges.py", *_FILES["gpu.compiled_copy"]]
 _SOURCES = {path: path.read_text(encoding="utf-8") for paths in _FILES.values() for path in paths}

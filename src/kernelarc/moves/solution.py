@@ -24,6 +24,7 @@ _NAMES = {
     "gpu.gate": "signature",
     "gpu.differentiable": "differentiable",
     "gpu.direct": "compiled_directly",
+    "gpu.inductor": "compiled",
     "gpu.ranges": "Ranges, Span",
     "gpu.ahead": "compiled_ahead",
     "gpu.cuda_graph": "graphed, graphed_with_updates",
