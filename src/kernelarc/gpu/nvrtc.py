@@ -47,11 +47,19 @@ def architecture() -> str:
     return f"sm_{major}{minor}{'a' * (major >= 9)}"
 
 
+def version() -> tuple[int, int]:
+    """Of the NVRTC that `cuda.bindings` loads, which has the same major version."""
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
+
+
 @functools.cache
 def _header_folders() -> list[str]:
-    """The wheels' headers come first, since they match the wheels' NVRTC."""
+    """The wheels' headers come first, since they match the wheels' NVRTC. Those of CUDA 12 have a folder each."""
+    major = version()[0]
+    parts = ["cuda_runtime", "cuda_nvcc", "cuda_cccl"] if major == 12 else [f"cu{major}"]
     wheels = importlib.util.find_spec("nvidia")
-    roots = [Path(place, "cu13") for place in (wheels and wheels.submodule_search_locations) or ()]
+    roots = [Path(place, part) for place in (wheels and wheels.submodule_search_locations) or () for part in parts]
     roots.append(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")))
     return [str(root / "include") for root in roots if (root / "include").is_dir()]
 
@@ -84,19 +92,27 @@ def _compile(path: Path, name: str, options: list[str]) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _read_cached(path: Path) -> bytes:
+    """Empty if it is missing or damaged. An entry begins with the SHA-256 of the rest."""
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if hashlib.sha256(entry[32:]).digest() == entry[:32]:
+            return entry[32:]
+    return b""
+
+
 def build(path: Path, name: str, options: list[str]) -> Build:
     """Cached by compiler, options and every source."""
-    key = repr([nvrtc.nvrtcVersion(), name, options, *_with_includes(path, {}).values()])
+    key = repr([version(), name, options, *_with_includes(path, {}).values()])
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelarc")
     folder = Path(os.environ.get("KERNELARC_CACHE") or usual, "nvrtc")
-    if (cached := folder / hashlib.sha256(key.encode()).hexdigest()[:32]).is_file():
-        built = cached.read_bytes()
-    else:
+    cached = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.entry"
+    if not (built := _read_cached(cached)):
         built = _compile(path, name, options)
         with contextlib.suppress(OSError):  # a read-only home only costs time
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder, delete=False) as partial:
-                partial.write(built)
+                partial.write(hashlib.sha256(built).digest() + built)
             os.replace(partial.name, cached)
     symbol, resources, binary = built.split(b"\n", 2)
     return Build(symbol, resources.decode(), binary)

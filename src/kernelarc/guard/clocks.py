@@ -9,8 +9,10 @@ import torch
 from cuda.bindings.driver import cuCtxResetPersistingL2Cache, cuMemsetD8Async
 from torch.cuda import _sleep, synchronize
 
+from kernelarc.guard import cupti
+
 CUPTI, EVENTS, WALL = "CUPTI", "CUDA events", "wall clock"
-_RECORD_BUFFER_BYTES = 1 << 20
+_TRACED = (cupti.CONCURRENT_KERNEL, cupti.MEMCPY, cupti.MEMSET)
 CYCLES_PER_SECOND = 2e9
 _LONGEST_HEAD_START, _SHORTEST_HEAD_START = 170e-6, 25e-6
 # Markers are memsets, known by their sizes. Tracing API calls instead would slow every launch.
@@ -32,10 +34,8 @@ class Clock(Protocol):
 
 def has_cupti() -> bool:
     try:
-        from cupti import cupti
-
-        cupti.get_timestamp()
-    except Exception:  # not installed, or built for another CUDA
+        cupti.timestamp()
+    except (OSError, RuntimeError):  # no library, or no driver for it
         return False
     return True
 
@@ -169,29 +169,24 @@ class CuptiClock:
     """From the start of a call's first device activity to the end of its last, on any stream."""
 
     def __init__(self) -> None:
-        from cupti import cupti
-
-        self._cupti, self._memset = cupti, cupti.ActivityKind.MEMSET
-        self._kinds = (cupti.ActivityKind.CONCURRENT_KERNEL, cupti.ActivityKind.MEMCPY, self._memset)
         self._activities: list[Activity] = []
         self._tracing = self._profiling = False
         self._marked = torch.empty(_IDLE, dtype=torch.uint8, device="cuda")
         self._mark = functools.partial(cuMemsetD8Async, self._marked.data_ptr(), 0)
-        cupti.activity_register_callbacks(lambda: (_RECORD_BUFFER_BYTES, 0), self._take)
+        cupti.deliver_to(self._take)
         self._trace()  # its first use is slow, and a runner starts away from the device lock
         self.collect()
 
     def _trace(self) -> None:
         if not self._tracing:
             self._tracing = True
-            for kind in self._kinds:
-                self._cupti.activity_enable(kind)
+            for kind in _TRACED:
+                cupti.enable(kind)
 
-    def _take(self, records: list[Any]) -> None:
-        for record in records:
-            size = record.bytes if record.kind == self._memset else 0
-            launch = _launch(record) if self._profiling and record.kind == self._kinds[0] else None
-            self._activities.append(Activity(record.start, record.end, record.stream_id, size, launch))
+    def _take(self, record: cupti.Record) -> None:
+        size = record.bytes if record.kind == cupti.MEMSET else 0
+        launch = _launch(record) if self._profiling and record.kind == cupti.CONCURRENT_KERNEL else None
+        self._activities.append(Activity(record.start, record.end, record.streamId, size, launch))
 
     def time(self, call: Callable[[], Any], head_start: float) -> Any:
         self._trace()
@@ -219,21 +214,21 @@ class CuptiClock:
 
     def _stop(self) -> list[Activity]:
         synchronize()
-        self._cupti.activity_flush_all(0)
-        for kind in self._kinds:
-            self._cupti.activity_disable(kind)
+        cupti.flush()
+        for kind in _TRACED:
+            cupti.disable(kind)
         activities, self._activities, self._tracing = self._activities, [], False
         return activities
 
 
-def _launch(record: Any) -> Launch:
+def _launch(record: cupti.Record) -> Launch:
     return Launch(
-        name=record.name,
-        blocks=record.grid_x * record.grid_y * record.grid_z,
-        threads=record.block_x * record.block_y * record.block_z,
-        registers=record.registers_per_thread,
-        shared_bytes=record.static_shared_memory + record.dynamic_shared_memory,
-        local_total=record.local_memory_total_v2,  # `local_memory_per_thread` is always 0
+        name=(record.name or b"").decode(errors="replace"),
+        blocks=record.gridX * record.gridY * record.gridZ,
+        threads=record.blockX * record.blockY * record.blockZ,
+        registers=record.registersPerThread,
+        shared_bytes=record.staticSharedMemory + record.dynamicSharedMemory,
+        local_total=record.localMemoryTotal_v2,  # `localMemoryPerThread` is always 0
     )
 
 
