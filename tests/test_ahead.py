@@ -55,12 +55,6 @@ def test_a_view_that_must_show_updates_is_refused():
         ahead.compiled_ahead(mutates=True)(lambda x: x.add_(1).T)(torch.zeros(2, 3))
 
 
-def test_without_a_compiler_it_warns_and_is_right(monkeypatch):
-    monkeypatch.setenv("CXX", "no such compiler")
-    with torch.compiler.set_stance("force_eager"), pytest.warns(UserWarning, match="no C.. compiler"):
-        assert ahead.compiled_ahead()(lambda x: x + 1)(torch.tensor(4)) == 5
-
-
 def test_with_compiling_switched_off_it_is_the_function_itself(monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     assert ahead.compiled_ahead()(torch.sin) is torch.sin

@@ -1,6 +1,9 @@
 """A campaign's result as a callable, in this process."""
 
+import functools
+import inspect
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +19,8 @@ from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Problem
 from kernelarc.runtime.bridge import Weights
-from kernelarc.runtime.kernel import Interface, Kernel, Plans, import_anew
+from kernelarc.runtime.kernel import PLAN_FAILED, Interface, Kernel
+from kernelarc.runtime.plans import UNTUNED, PlanFailed, Plans, import_anew
 from kernelarc.store.folder import read_campaign
 
 
@@ -25,16 +29,40 @@ def is_reference(result: Candidate) -> bool:
 
 
 def plans_of(result: Candidate) -> Plans:
-    if (plans := Plans(None if is_reference(result) else unpacked(result.files) / result.entry)).unusable:
-        raise InputError(plans.unusable)
-    return plans
+    return Plans(None if is_reference(result) else unpacked(result.files) / result.entry)
 
 
-def _import(candidate: Candidate) -> ModuleType:
+def _import_reference(problem: Problem) -> ModuleType:
     try:
-        return import_anew(unpacked(candidate.files) / candidate.entry)
+        return import_anew(unpacked({ENTRY: problem.reference}) / ENTRY)
     except ImportError as error:
         raise InputError(f"the campaign's result cannot be loaded here: {one_line(error)}") from error
+
+
+class Run:
+    """The `run` of a problem's result. The reference takes a call that has no plan, or whose plan fails."""
+
+    def __init__(self, reference: Callable[..., Any], plans: Plans) -> None:
+        functools.update_wrapper(self, reference, updated=())
+        self.original = reference
+        self.fallbacks = 0  # the calls whose plan failed
+        self._signature = inspect.signature(reference)
+        self._plans = plans
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if named:
+            inputs = self._signature.bind(*inputs, **named).args
+        try:
+            if self._plans.unusable:
+                raise PlanFailed(self._plans.unusable)
+            returned = self._plans.call(self._plans.solution.run, inputs)
+        except PlanFailed as failure:
+            returned = self.original(*inputs)
+            failure.blame_the_plan()
+            self.fallbacks += 1
+            if self.fallbacks == 1:
+                warnings.warn(PLAN_FAILED.format(failure), stacklevel=2)
+        return self.original(*inputs) if returned is UNTUNED else returned
 
 
 def load(folder: str | os.PathLike[str]) -> Callable[..., Any]:
@@ -43,12 +71,14 @@ def load(folder: str | os.PathLike[str]) -> Callable[..., Any]:
         result, problem, is_gpu = measured_result(store), store.problem(), store.setups()[store.setting("setup")].is_gpu
         device = store.setting("device") or ("cuda" if is_gpu else "cpu")  # a resume may have named none
     assert problem
+    plans = plans_of(result)
     if problem.origin != "function":
-        return _import(result).run  # type: ignore[no-any-return]
-    saved = _import(Candidate(files={ENTRY: problem.reference})).SAVED | {"device": torch.device(device).type}
+        run: Callable[..., Any] = (plans.reference or _import_reference(problem)).run
+        return run if is_reference(result) else Run(run, plans)
+    saved = _import_reference(problem).SAVED | {"device": torch.device(device).type}
     Weights(saved["places"]).write(_saved_weights(problem, device))
     interface = Interface(**{name: saved[name] for name in Interface._fields if name in saved})
-    return Kernel(saved["function"], plans_of(result), interface)
+    return Kernel(saved["function"], plans, interface)
 
 
 def _saved_weights(problem: Problem, device: str) -> dict[str, torch.Tensor]:

@@ -9,6 +9,7 @@ import torch
 
 from kernelarc.api.calls import passing
 from kernelarc.problem.one_file import with_bridge
+from kernelarc.runtime.flags import DEFAULT_DEVICE
 from kernelarc.runtime.kernel import Interface
 
 OUTPUT = "returned value"  # no key of a returned dict is likely to be this
@@ -94,6 +95,8 @@ def _body(function: Callable[..., Any], interface: Interface, weights: str) -> s
     lines = [f"{variable} = _reach[{name!r}].made(_skeletons[{name!r}], {name})" for name, variable in made.items()]
     contexts = [f"_weights.replaced({weights})"] * bool(weights)
     contexts += [f"torch.autocast({interface.device!r}, {interface.autocast})"] * bool(interface.autocast)
+    if (default_device := interface.flags.get(DEFAULT_DEVICE, "cpu")) != "cpu":
+        contexts.append(f"torch.device({default_device!r})")
     lines += [f"with {', '.join(contexts)}:"] * bool(contexts)
     lines.append("    " * bool(contexts) + f"return {', '.join(returned)}")
     return "\n".join(f"        {line}" for line in lines)

@@ -28,6 +28,7 @@ from .whole_rows import compiling_with, inductor_s_own
 
 Moving = Mapping[int, Sequence[int]]  # the axes that change size, by their tensors' positions
 _CODE, _FACTS, _REMEMBERED = "code.pt2", "facts.pickle", 1 << 14
+_DIGEST = "sha256"
 _NONE: Mapping[Any, Any] = {}
 _ALIGNMENT = 16  # on a GPU, a library works on a copy of any other input
 
@@ -85,6 +86,41 @@ def _build(
         torch._inductor.aoti_compile_and_package(exported, package_path=str(folder / _CODE), inductor_configs=own)
     assumed = fakes[0].fake_mode.shape_env.produce_guards_expression(fakes, ignore_static=False) if moving else None
     (folder / _FACTS).write_bytes(pickle.dumps((outlines[-1], written, assumed)))
+    (folder / _DIGEST).write_bytes(_digest(folder))
+
+
+def _digest(folder: Path) -> bytes:
+    return hashlib.sha256((folder / _CODE).read_bytes() + (folder / _FACTS).read_bytes()).digest()
+
+
+def _is_whole(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return _digest(folder) == (folder / _DIGEST).read_bytes()
+    return False
+
+
+def _built_into(folder: Path, build: Callable[[Path], None]) -> Path:
+    """Gives where the library is, which is elsewhere if the cache cannot take it."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        partial = Path(tempfile.mkdtemp(dir=folder.parent))
+    except OSError:  # a read-only home
+        partial = folder = Path(tempfile.mkdtemp())
+    try:
+        with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            build(partial)
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    if not _is_whole(folder):  # or another process was quicker
+        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            partial.rename(folder)
+    if not _is_whole(folder):
+        return partial
+    if partial != folder:
+        shutil.rmtree(partial, ignore_errors=True)
+    return folder
 
 
 def _alias(tensor: Tensor, copied: bool) -> Tensor:
@@ -100,13 +136,26 @@ def _form(tensor: Tensor, moving: Sequence[int]) -> tuple[Any, ...]:
     return tensor.dtype, tensor.device.type, fixed, moving or tensor.is_contiguous() or tensor.stride()
 
 
+def _flags() -> list[Any]:
+    """Torch's global flags that decide what is traced and generated."""
+    backends: Any = torch.backends
+    cuda = backends.cuda
+    rounded = (cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
+    return [
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        [operation.fp32_precision.replace("none", "ieee") for operation in rounded],
+        [backends.cudnn.enabled, backends.mkldnn.enabled],
+        [cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled()],
+    ]
+
+
 def _key(function: Callable[..., Any], tensors: Sequence[Tensor], moving: Moving) -> str:
     """The source has the decorator, and so the options."""
     device = tensors[0].device
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     forms = [_form(tensor, moving.get(at, ())) for at, tensor in enumerate(tensors)]
-    flags = torch.backends.cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()
-    described = [inspect.getsource(function), torch.__version__, platform.platform(), chip, flags, forms, __name__]
+    described = [inspect.getsource(function), torch.__version__, platform.platform(), chip, _flags(), forms, __name__]
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
 
@@ -144,7 +193,7 @@ def compiled_ahead(
 ) -> Callable[..., Any]:
     """For a function of tensors that need no gradient, called at one signature but for the `moving` axes.
 
-    Sizes that the library was not built for run eagerly. Where none can be built, Inductor compiles as usual.
+    Sizes that the library was not built for run eagerly. On a GPU without the tools, Inductor compiles as usual.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -153,19 +202,13 @@ def compiled_ahead(
         libraries, lock = dict[int, _Library | None](), threading.Lock()
 
         def find(inputs: Sequence[Any], tensors: Sequence[Tensor]) -> _Library | None:
-            if not (folder := cache_home() / "ahead" / _key(function, tensors, moving)).is_dir():
+            folder = cache_home() / "ahead" / _key(function, tensors, moving)
+            if not _is_whole(folder):
                 if not has_tools(tensors[0].device.type):
-                    warnings.warn("with no C++ compiler or CUDA headers, torch.compile stands in", stacklevel=3)
-                    return None
-                try:
-                    folder.parent.mkdir(parents=True, exist_ok=True)
-                    partial = Path(tempfile.mkdtemp(dir=folder.parent))
-                except OSError:  # a read-only home
-                    partial = folder = Path(tempfile.mkdtemp())
-                with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                    _build(function, inputs, moving, mutates, options, partial)
-                with contextlib.suppress(OSError):  # another process was quicker
-                    partial.rename(folder)
+                    if tensors[0].is_cuda:  # Triton needs neither g++ nor the toolkit
+                        return None
+                    raise RuntimeError("there is no C++ compiler: install g++, or name another in CXX")
+                folder = _built_into(folder, functools.partial(_build, function, inputs, moving, mutates, options))
             return _Library(folder, tensors[0].get_device(), moving)
 
         @functools.cache

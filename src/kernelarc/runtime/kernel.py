@@ -1,14 +1,9 @@
 """A campaign's result as a callable that stands in for the user's function."""
 
 import functools
-import importlib.util
-import itertools
-import sys
 import threading
-import types
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +11,14 @@ import torch
 from . import in_graph
 from .binder import Binder, signature_of
 from .bridge import filled
+from .flags import FlagCheck
 from .in_graph import Refusal
 from .objects import Reach
+from .plans import UNTUNED, PlanFailed, Plans
 from .state import State
 from .structure import first_difference, structure_of
 
-_UNTUNED = object()
-_numbers = itertools.count()
+PLAN_FAILED = "A plan has failed, so KernelArc runs the original for this call: {}"
 _COUNTING = threading.Lock()
 
 
@@ -38,33 +34,14 @@ class Interface(NamedTuple):
     trains: bool = False
     is_forward: bool = False  # it does what a module's `forward` does, and so can take the place of that
     graph_outline: Any = None  # see in_graph.py
+    flags: dict[str, Any] = {}  # torch's, in the search
+    updates: bool = True  # it may write to its inputs or weights
 
 
-class Plans:
-    """A result's code. The kernels of identical layers share it."""
+class _Failure(Refusal):
+    """The refusal of a call whose plan has raised."""
 
-    def __init__(self, entry: Path | None) -> None:
-        """With no `entry`, nothing beat the original."""
-        self.solution, self.unusable = None, ""
-        if entry:
-            try:
-                self.solution = import_anew(entry)
-            except ImportError as error:
-                self.unusable = f"the result cannot be loaded here ({error})"
-        if self.solution:
-            untuned = types.SimpleNamespace(run=lambda *_: _UNTUNED, forward=lambda *_: _UNTUNED)
-            vars(self.solution)["reference"] = untuned
-            if hasattr(self.solution, "RANGES"):
-                self.solution.RANGES.warms_up = True
-
-
-def import_anew(entry: Path) -> types.ModuleType:
-    """A copy of its own, every time."""
-    spec = importlib.util.spec_from_file_location(f"{__name__.replace('.', '_')}_{next(_numbers)}", entry)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    error: PlanFailed
 
 
 class Tally:
@@ -96,6 +73,8 @@ class Kernel:
         self.original, self.interface, self.fallbacks = original, interface, 0
         self.number = in_graph.register(self)
         self.plans, self.tally = plans, tally or Tally()
+        plans.updates = interface.updates
+        self._flags = FlagCheck(interface.flags)
         self._binder = Binder(original, interface.inputs, interface.constants)
         self._objects = [(interface.inputs.index(name), Reach(*paths)) for name, paths in interface.objects.items()]
         self._run = plans.solution and getattr(plans.solution, "forward" if interface.trains else "run")
@@ -146,6 +125,8 @@ class Kernel:
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         if autocast != interface.autocast:
             return Refusal(f"autocast is {autocast or 'off'}, and was {interface.autocast or 'off'} in the search")
+        if difference := self._flags.difference():
+            return Refusal(difference)
         if (inputs := self._binder.inputs(args, kwargs)) is None:
             return Refusal("its arguments are unlike the examples'")
         objects = [inputs[position] for position, _ in self._objects]
@@ -153,12 +134,17 @@ class Kernel:
             inputs[position] = reach.state(inputs[position])
         if weights:
             inputs.append(dict(zip(weights, given_weights, strict=True)) if given_weights else weights)
-        if autocast:
-            with torch.autocast(device, enabled=False):  # a plan makes its casts itself
-                returned = self._run(*inputs)
-        else:
-            returned = self._run(*inputs)
-        if returned is _UNTUNED:
+        try:
+            if autocast:
+                with torch.autocast(device, enabled=False):  # a plan makes its casts itself
+                    returned = self.plans.call(self._run, inputs)
+            else:
+                returned = self.plans.call(self._run, inputs)
+        except PlanFailed as error:
+            failure = _Failure(str(error))
+            failure.error = error
+            return failure
+        if returned is UNTUNED:
             needs = ", or they need other gradients" if interface.trains else ", or they need gradients"
             return Refusal(
                 "no plan is for this device, shapes, strides, dtypes and values" + needs * torch.is_grad_enabled()
@@ -170,14 +156,21 @@ class Kernel:
         return returned if interface.outline is None else filled(interface.outline, iter(returned))
 
     def fall_back(self, refusal: Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(refusal, _Failure):
+            self._count(f"KernelArc runs the original for this call: {refusal.why}")
+            return self.call_original(args, kwargs)
+        returned = self.call_original(args, kwargs)  # if the inputs are at fault, this raises what the user expects
+        refusal.error.blame_the_plan()
+        self._count(PLAN_FAILED.format(refusal.why))
+        return returned
+
+    def _count(self, message: str) -> None:
         with _COUNTING:
             self.fallbacks += 1
             self.tally.fallbacks += 1
             is_first = self.tally.fallbacks == 1
         if is_first:
-            message = f"KernelArc runs the original for this call: {refusal.why}. `fallbacks` counts such calls"
-            warnings.warn(message, stacklevel=3)
-        return self.call_original(args, kwargs)
+            warnings.warn(f"{message}. `fallbacks` counts such calls", stacklevel=4)
 
     def _is_installed(self) -> bool:
         return isinstance(self.original, torch.nn.Module) and self.original.__dict__.get("forward") is self

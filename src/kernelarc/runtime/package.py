@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .kernel import Interface, Kernel, Plans, Tally
+from .kernel import Interface, Kernel, Tally
+from .plans import Plans
 from .state import is_stand_in
 
 
