@@ -19,12 +19,13 @@ from kernelarc.campaign.summary import summarize
 from kernelarc.cli.options import UNUSABLE_INPUT
 from kernelarc.cli.values import parse_bytes, parse_duration
 from kernelarc.export.formats import measured_result
+from kernelarc.guard.devices import unusable_gpu
 from kernelarc.problem.candidate import ENTRY, Candidate, content_hash, load_candidate
 from kernelarc.problem.errors import InputError, MachineError
 from kernelarc.problem.model import Problem, Tolerance
 from kernelarc.runtime.kernel import Kernel
 from kernelarc.store.folder import read_campaign
-from kernelarc.store.ownership import own_campaign
+from kernelarc.store.ownership import own_campaign, removed_if_refused
 
 _CHOICES = {"objective": ("wall", "device"), "precision": ("tolerance", "strict")}
 
@@ -38,9 +39,9 @@ class Result:
     peak_memory: dict[str, int]  # the bytes that the hungriest call takes: "ours", "eager" and "torch_compile"
     source: Candidate = dataclasses.field(repr=False)
 
-    def export(self, path: str | os.PathLike[str]) -> Path:
+    def export(self, path: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Writes an importable package that needs no KernelArc. See docs/production.md."""
-        return export_package(path, [Shipment("", self.kernel, self.source)])
+        return export_package(path, [Shipment("", self.kernel, self.source)], force=force)
 
 
 def optimize(
@@ -113,8 +114,11 @@ def search(capture: Capture, problem: Problem, options: dict[str, Any], folder: 
     start_id = load_candidate(Path(start)).id if (start := options.get("start")) is not None else ""
     identity = content_hash(problem.model_dump_json() + start_id + options["objective"] + options["precision"])
     folder = Path(folder or parent / f"{problem.name}-{identity}").absolute()
-    _save(problem, folder)
-    _run(folder, options | {"budget": f"{options['budget']:f}s", "device": capture.device})
+    if why := unusable_gpu():
+        print(f"KernelArc: {why}", file=sys.stderr)
+    with removed_if_refused(folder):
+        _save(problem, folder)
+        _run(folder, options | {"budget": f"{options['budget']:f}s", "device": capture.device})
     with read_campaign(folder) as store:
         result, summary = measured_result(store), summarize(store)
     kernel = Kernel(capture.function, plans_of(result), capture.interface)

@@ -16,7 +16,7 @@ from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.summary import Summary, current_setup, summarize
 from kernelarc.campaign.team import Team, strategies_of
 from kernelarc.campaign.wording import duration
-from kernelarc.guard.devices import choose_device, choose_devices
+from kernelarc.guard.devices import choose_device, choose_devices, unusable_gpu
 from kernelarc.guard.judge import Judge
 from kernelarc.guard.remote.summons import find_links, summon
 from kernelarc.guard.verdict import LONG_SECONDS
@@ -25,7 +25,7 @@ from kernelarc.problem.kernelbench import fitted
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import Store
 from kernelarc.store.names import UNLIMITED
-from kernelarc.store.ownership import own_campaign
+from kernelarc.store.ownership import own_campaign, removed_if_refused
 from kernelarc.store.records import Event
 
 _LONG_WAIT_SECONDS = 3.0
@@ -34,12 +34,15 @@ _LONG_WAIT_SECONDS = 3.0
 def optimize(problem: Problem, folder: Path, settings: Settings, observer: Observer, began: float) -> Summary:
     """`began` is the `time.monotonic()` from which the budget counts."""
     team, devices, budget = Team(settings, folder), choose_devices(settings.device), Budget(settings.budget, began)
+    if not settings.device and (why := unusable_gpu()):
+        observer.announce(Event(seconds=0, agent="campaign", kind="note", text=why))
     if given := settings.start and fitted(settings.start, problem):
         require_usable(given)
     waiting = Event(seconds=0, agent="campaign", kind="note", text="waiting for a `submit` or `drain` to end")
     judged_on, ray = (devices[:1], None) if settings.candidates == 0 else (devices, settings.ray)
     with (
         find_links(judged_on, ray, is_chosen=bool(settings.device)) as links,
+        removed_if_refused(folder),
         own_campaign(folder, lambda: observer.announce(waiting)) as store,
     ):
         problem, start = adopt_problem(store, problem), adopt_start(store, given)

@@ -2,20 +2,23 @@
 
 import fcntl
 import os
+from pathlib import Path
 
 from torch.utils import cpp_extension
 
+from kernelarc.guard.compiler_caches import EXTENSIONS
 from kernelarc.problem.cache import cache_folder
+from kernelarc.store.locks import open_lock
 
 
 class _BuildLock:
     """Torch's own lock is a file's existence, so a killed build would block the next for ever."""
 
     def __init__(self, path: str) -> None:
-        self._path = f"{path}.flock"
+        self._path = Path(f"{path}.flock")
 
     def try_acquire(self) -> bool:
-        self._fd = os.open(self._path, os.O_CREAT | os.O_RDONLY, 0o644)
+        self._fd = open_lock(self._path)
         fcntl.flock(self._fd, fcntl.LOCK_EX)
         return True  # after another's build, Ninja finds nothing left to do
 
@@ -26,4 +29,4 @@ class _BuildLock:
 def isolate_builds(candidate: str) -> None:
     """Candidates often give their extensions the same name."""
     cpp_extension.FileBaton = _BuildLock  # type: ignore[assignment, misc]
-    os.environ["TORCH_EXTENSIONS_DIR"] = str(cache_folder() / "extensions" / candidate)
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(cache_folder() / EXTENSIONS / candidate)

@@ -1,15 +1,21 @@
 """Choosing a device, and naming it and its software."""
 
+import contextlib
 import re
 import shutil
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import triton
+from cuda.bindings import driver
 
 from kernelarc import __version__
 from kernelarc.gpu.target import present_target
-from kernelarc.problem.errors import InputError
+from kernelarc.problem.errors import InputError, MachineError
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"
 
 
 class Identity(NamedTuple):
@@ -31,6 +37,48 @@ def _why_no_more_gpus(count: int) -> str:
     if shutil.which("nvidia-smi"):
         return f"torch finds no GPU; see that `nvidia-smi` shows {needed}, and that CUDA_VISIBLE_DEVICES hides none"
     return f"this machine lacks {needed}; on Ubuntu, `sudo ubuntu-drivers install` brings one"
+
+
+def _has_nvidia_card() -> bool:
+    """The bus shows a card that has no driver. Under WSL only the driver's tool does."""
+    if shutil.which("nvidia-smi"):
+        return True
+    for card in _PCI_DEVICES.glob("*"):
+        with contextlib.suppress(OSError):
+            is_display = (card / "class").read_text().startswith(_DISPLAY_CONTROLLER)
+            if is_display and (card / "vendor").read_text().startswith(_NVIDIA):
+                return True
+    return False
+
+
+def unusable_gpu() -> str:
+    """Says why, if this machine has a GPU that torch cannot use. Otherwise it is empty."""
+    if torch.cuda.is_available() or not _has_nvidia_card():
+        return ""
+    return f"this runs on the CPU, since torch cannot use the machine's GPU: {_why_no_more_gpus(0)}"
+
+
+def require_shareable(device: torch.device) -> None:
+    """The judge and each runner have a CUDA context of their own. Asking about the mode makes none."""
+    if device.type != "cuda":
+        return
+    driver.cuInit(0)
+    _, card = driver.cuDeviceGet(device.index or 0)
+
+    def attribute(name: str) -> int | None:
+        failed, value = driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, name), card)
+        return None if failed else int(value)
+
+    mode = attribute("CU_DEVICE_ATTRIBUTE_COMPUTE_MODE")
+    if mode == int(driver.CUcomputemode.CU_COMPUTEMODE_PROHIBITED):
+        fault = "is in prohibited compute mode, where no process can use it"
+    elif mode == int(driver.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS):
+        if attribute("CU_DEVICE_ATTRIBUTE_MPS_ENABLED"):  # its server is the one process
+            return
+        fault = "is in exclusive-process mode, and the judge and its runners are several processes"
+    else:
+        return
+    raise MachineError(f"{device} {fault}: `sudo nvidia-smi --compute-mode=DEFAULT` changes that")
 
 
 def choose_device(text: str | None) -> torch.device:

@@ -10,12 +10,12 @@ from typing import Literal
 import torch
 import triton
 
-from kernelarc.gpu import cublaslt
+from kernelarc.gpu import cublaslt, nvrtc
 from kernelarc.gpu.target import present_target
-from kernelarc.guard import clocks
+from kernelarc.guard import clocks, devices
 from kernelarc.guard.check import check, eager_entrant
 from kernelarc.guard.hearing import Rules
-from kernelarc.problem.cache import cache_folder
+from kernelarc.problem.cache import cache_folder, private_cache, writing_to
 from kernelarc.problem.errors import MachineError, one_line
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.model import Record
@@ -35,21 +35,35 @@ def _compiler(variable: str, default: str) -> str:
 
 def _gpu(device: torch.device) -> str:
     if device.type != "cuda":
-        raise MachineError("none in use, so only the moves for a CPU apply")
+        raise MachineError(devices.unusable_gpu() or "none in use, so only the moves for a CPU apply")
+    devices.require_shareable(device)
     target = present_target(device)
     return f"{target.name} (sm_{target.capability}), CUDA {torch.version.cuda}"
 
 
 def _cupti() -> str:
     if not clocks.has_cupti():
-        raise MachineError("unavailable, so CUDA events do the timing (pip install cupti-python; it needs CUDA 13)")
+        raise MachineError(f"none was found for CUDA {torch.version.cuda}, so CUDA events do the timing")
     return "times the device's own activity"
 
 
+def _nvrtc() -> str:
+    wanted = str(torch.version.cuda).partition(".")[0]
+    advice = f"pip install 'cuda-bindings=={wanted}.*'"
+    try:
+        major, minor = nvrtc.version()
+    except Exception as error:
+        raise MachineError(f"{one_line(error)}; for torch's own, {advice}") from error
+    if str(major) != wanted:
+        raise MachineError(f"it is of CUDA {major}, and torch of CUDA {wanted}: {advice}")
+    return f"CUDA {major}.{minor}"
+
+
 def _cache() -> str:
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=cache_folder()):
-        return str(cache_folder())
+    folder = private_cache("references")
+    with writing_to(folder), tempfile.TemporaryFile(dir=folder) as file:
+        file.write(b"?")
+    return str(cache_folder())
 
 
 def _guard(device: torch.device) -> str:
@@ -69,6 +83,7 @@ def examine(device: torch.device) -> list[Finding]:
     ]
     if device.type == "cuda":
         probes += [("CUPTI", _cupti, "limited"), ("cuBLASLt", lambda: cublaslt.platform(device.index), "limited")]
+        probes += [("NVRTC", _nvrtc, "limited")]
         probes += [("C compiler, for Triton", lambda: _compiler("CC", "gcc"), "limited")]
     else:
         probes += [("C++ compiler, for torch.compile", lambda: _compiler("CXX", "g++"), "limited")]

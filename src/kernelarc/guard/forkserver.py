@@ -12,6 +12,7 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton.runtime.cache
@@ -19,6 +20,7 @@ import triton.runtime.cache
 from kernelarc.guard import wire
 from kernelarc.guard.preload import preload_inductor
 from kernelarc.guard.runner import Runner
+from kernelarc.runtime.flags import set_flags
 
 _PR_SET_PDEATHSIG = 1
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
@@ -37,7 +39,7 @@ def _leave_network() -> None:
                 Path("/proc/self", name).write_text(text)
 
 
-def _become_runner(connection: int, log: int, scratch: Path) -> None:
+def _become_runner(connection: int, log: int, scratch: Path, flags: dict[str, Any]) -> None:
     os.setsid()
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.dup2(log, 1)
@@ -50,6 +52,7 @@ def _become_runner(connection: int, log: int, scratch: Path) -> None:
     folder = scratch / str(os.getpid())
     folder.mkdir(exist_ok=True)
     os.chdir(folder)
+    set_flags(flags)
     Runner(socket.socket(fileno=connection), folder).serve()
 
 
@@ -58,11 +61,11 @@ class _Server:
         self._connection, self._scratch = connection, scratch
         self.children: set[int] = set()
 
-    def fork(self, fds: list[int]) -> wire.Message:
+    def fork(self, fds: list[int], flags: dict[str, Any]) -> wire.Message:
         if (pid := os.fork()) == 0:
             try:
                 self._connection.close()
-                _become_runner(fds[0], fds[1], self._scratch)
+                _become_runner(fds[0], fds[1], self._scratch, flags)
             except SystemExit as stop:
                 os._exit(stop.code if isinstance(stop.code, int) else 0)
             except BaseException:
@@ -88,7 +91,7 @@ class _Server:
     def serve(self) -> None:
         while True:
             message, fds = wire.receive(self._connection, max_fds=2)
-            wire.send(self._connection, self.fork(fds) if fds else self.reap(message["pid"]))
+            wire.send(self._connection, self.fork(fds, message["flags"]) if fds else self.reap(message["pid"]))
 
 
 def main() -> None:

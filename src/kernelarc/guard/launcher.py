@@ -1,5 +1,6 @@
 """The judge's handle on the fork server."""
 
+import contextlib
 import os
 import re
 import socket
@@ -9,26 +10,40 @@ import sysconfig
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from kernelarc.guard import wire
+from kernelarc.guard.compiler_caches import INDUCTOR, TRITON, mended_caches
 from kernelarc.problem.cache import cache_folder
 from kernelarc.problem.errors import MachineError
 
 _PASSED_ON = re.compile(
-    r"PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TMPDIR|CC|CXX|CPATH|LIBRARY_PATH|LD_LIBRARY_PATH|PYTHONPATH|PYTHONHOME"
-    r"|VIRTUAL_ENV|CONDA_PREFIX|MAX_JOBS"
-    r"|(CUDA|CUTLASS|CUBLAS|CUDNN|NVIDIA|TRITON|TORCH|TORCHINDUCTOR|PYTORCH|G?OMP|MKL|OPENBLAS)_\w+"
+    r"PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TMPDIR|TMP|TEMP|XDG_\w+_HOME|VIRTUAL_ENV|CONDA_PREFIX"
+    r"|PYTHON(PATH|HOME|USERBASE|NOUSERSITE|PYCACHEPREFIX)"
+    r"|CC|CXX|CUDAHOSTCXX|CPATH|(C|CPLUS)_INCLUDE_PATH|LIBRARY_PATH|LD_LIBRARY_PATH|MAX_JOBS"
+    r"|(CUDA|CUTLASS|CUTE|CUBLAS|CUBLASLT|CUDNN|NVCC|NVIDIA|TRITON|FLASHINFER|TORCH|TORCHINDUCTOR|PYTORCH|ATEN)_\w+"
+    r"|(G?OMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL)_\w+"
+    r"|(HF|HUGGINGFACE|TRANSFORMERS|SENTENCE_TRANSFORMERS|DIFFUSERS|TIMM)_\w+"  # where a reference's models are
 )
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL")
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL|AUTH|COOKIE|HEADER")
+_ADDRESS_WITH_LOGIN = re.compile(r"://[^/\s]*@")
+_FOLDER = re.compile(r"(HOME|CACHE|DIR)$")
 _REAP_POLL_SECONDS = 0.01
 # Collecting garbage would be a fifth of the time that its imports take.
 _START = "import gc; gc.disable(); import kernelarc.guard.forkserver as server; server.main()"
 
 
+def _is_passed_on(name: str, text: str) -> bool:
+    return bool(_PASSED_ON.fullmatch(name)) and not (_SECRET.search(name) or _ADDRESS_WITH_LOGIN.search(text))
+
+
 def runner_environment(device_type: str) -> dict[str, str]:
-    kept = {name: text for name, text in os.environ.items() if _PASSED_ON.fullmatch(name) and not _SECRET.search(name)}
-    if "PYTHONPATH" in kept:  # runners work in a folder of their own
+    kept = {name: text for name, text in os.environ.items() if _is_passed_on(name, text)}
+    for name, text in kept.items():
+        if _FOLDER.search(name) and os.path.exists(text):  # runners work in a folder of their own
+            kept[name] = os.path.abspath(text)
+    if "PYTHONPATH" in kept:
         kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, kept["PYTHONPATH"].split(os.pathsep)))
     kept["PATH"] = os.pathsep.join([kept.get("PATH", os.defpath), sysconfig.get_path("scripts")])  # for Ninja
     return {
@@ -40,15 +55,19 @@ def runner_environment(device_type: str) -> dict[str, str]:
         **kept,
         **({"CUDA_VISIBLE_DEVICES": ""} if device_type == "cpu" else {}),
         "KERNELARC_CACHE": str(cache_folder()),
-        "TRITON_CACHE_DIR": str(cache_folder() / "triton"),
-        "TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor"),
+        "TRITON_CACHE_DIR": str(cache_folder() / TRITON),
+        "TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / INDUCTOR),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # the runners are the parallelism
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the other check initialises CUDA, which no fork survives
     }
 
 
 class Launcher:
-    def __init__(self, device_type: str, *, preload_inductor: bool) -> None:
+    def __init__(self, device_type: str, *, preload_inductor: bool, flags: Mapping[str, Any] = {}) -> None:
+        """Runners work under torch's global `flags`."""
+        self._flags = dict(flags)
+        self._caches = contextlib.ExitStack()
+        self._caches.enter_context(mended_caches())
         self._connection, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
         self._mutex, self._ready = threading.Lock(), False
@@ -83,7 +102,7 @@ class Launcher:
         self._ask(None)
 
     def fork(self, connection: int, log: int) -> int:
-        return int(self._ask({}, [connection, log])["pid"])
+        return int(self._ask({"flags": self._flags}, [connection, log])["pid"])
 
     def reap(self, pid: int) -> int:
         """Kills a runner with its process group. Gives its exit status, or minus the signal that ended it."""
@@ -98,3 +117,4 @@ class Launcher:
             self._process.kill()
         self._process.wait()
         self._log.close()
+        self._caches.close()

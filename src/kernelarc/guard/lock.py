@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from kernelarc.problem.errors import MachineError
+
 
 @dataclass
 class Cost:
@@ -45,6 +47,20 @@ class _Turnstile:
             self._changed.notify_all()
 
 
+def _open_for_all_users(path: str) -> int:
+    try:
+        # Without O_CREAT, which Linux refuses for another user's file in /tmp. NFS locks only what is open for writing.
+        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT, 0o666)
+    except PermissionError:
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    status = os.fstat(fd)
+    if status.st_mode & 0o666 != 0o666 and status.st_uid == os.geteuid() and status.st_nlink == 1:
+        os.fchmod(fd, 0o666)  # whatever the umask was
+    return fd
+
+
 class DeviceLock:
     """Timing is exclusive. On a GPU so is all other device work, while compiling needs no lock.
 
@@ -60,15 +76,18 @@ class DeviceLock:
         self.total = Cost()
         self.guards_a_stage = False  # then a turn on the device is exclusive, and lasts through any compiling
 
+    def _open(self) -> int:
+        try:
+            return _open_for_all_users(self._path)
+        except OSError as error:
+            raise MachineError(f"cannot open the device's lock, {self._path}: {error.strerror}") from error
+
     def acquire(self, mode: int, since: float) -> contextlib.ExitStack:
         """Held until the result is closed."""
         with contextlib.ExitStack() as held, contextlib.ExitStack() as entering:
             self._turnstile.enter(since)
             (held if mode == fcntl.LOCK_EX else entering).callback(self._turnstile.leave)
-            try:
-                fd = os.open(self._path, os.O_RDONLY)
-            except FileNotFoundError:
-                fd = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o644)
+            fd = self._open()
             held.callback(os.close, fd)
             fcntl.flock(fd, mode)
             return held.pop_all()

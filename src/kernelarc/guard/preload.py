@@ -1,7 +1,6 @@
 """Seconds of imports, hashing and probing that each runner would otherwise repeat for Inductor."""
 
 import contextlib
-import fcntl
 import importlib
 import os
 import re
@@ -9,8 +8,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from kernelarc.problem.cache import cache_folder
+from kernelarc.problem.cache import private_cache
 from kernelarc.problem.candidate import content_hash
+from kernelarc.store.locks import locked
 
 
 def preload_inductor(on_cpu: bool) -> None:
@@ -37,7 +37,7 @@ def _pick_vector_instructions(torch_key: bytes) -> None:
             mark.touch()
         return mark.exists()
 
-    (folder := cache_folder() / "vector-sets").mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock, mock.patch.object(cpu_vec_isa.VecISA, "check_build", remembered):
-        fcntl.flock(lock, fcntl.LOCK_EX)  # campaigns that start together share one try
+    folder = private_cache("vector-sets")
+    # Campaigns that start together share one try.
+    with locked(folder / "lock"), mock.patch.object(cpu_vec_isa.VecISA, "check_build", remembered):
         cpu_vec_isa.pick_vec_isa()

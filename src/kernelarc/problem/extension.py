@@ -1,7 +1,6 @@
 """Builds C++ and CUDA sources as a torch extension, once, as SOL-ExecBench would."""
 
 import os
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,19 +9,23 @@ import torch
 from torch.utils import cpp_extension
 
 
+def _mirror(folder: Path, copy: Path) -> None:
+    """Writes only the files that are missing or differ, so that Ninja sees no other change."""
+    for source in folder.rglob("*"):
+        target = copy / source.relative_to(folder)
+        if source.is_file() and not (target.is_file() and target.read_bytes() == source.read_bytes()):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=target.parent, delete=False) as partial:
+                partial.write(source.read_bytes())
+            os.replace(partial.name, target)
+
+
 def build(folder: Path, cflags: list[str], cuda_cflags: list[str], ld_flags: list[str]) -> Any:
     """`folder` is named by its content."""
     # Ninja rebuilds when a path changes, so it gets a copy that stays put.
     root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root())
     copy = root / "sources" / folder.name
-    if not copy.is_dir():
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=copy.parent) as partial:
-            try:
-                shutil.copytree(folder, Path(partial, "copy")).rename(copy)
-            except OSError:
-                if not copy.is_dir():  # else another process was quicker
-                    raise
+    _mirror(folder, copy)
     sources = sorted(path for path in copy.rglob("*") if path.suffix in (".cu", ".cpp", ".cc", ".cxx", ".c"))
     if torch.cuda.is_available() and not any("-gencode" in flag or "-arch" in flag for flag in cuda_cflags):
         major, minor = torch.cuda.get_device_capability()

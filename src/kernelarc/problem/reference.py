@@ -5,10 +5,10 @@ import functools
 import importlib.util
 import inspect
 import math
-import os
 import sys
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from kernelarc.problem import distributions, examples
-from kernelarc.problem.cache import cache_folder
+from kernelarc.problem.cache import private_cache, writing_to
 from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Input, Problem, Workload
@@ -25,16 +25,16 @@ from kernelarc.problem.model import Input, Problem, Workload
 
 def import_source(source: str) -> ModuleType:
     """From a real file, because Triton reads a kernel's source back."""
-    path = cache_folder() / "references" / f"problem_{content_hash(source)}.py"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as partial:
-        partial.write(source)
-    os.replace(partial.name, path)
+    path = private_cache("references") / f"problem_{content_hash(source)}.py"
+    with writing_to(path), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        (partial := Path(scratch, path.name)).touch(mode=0o600)
+        partial.write_text(source, encoding="utf-8")
+        partial.replace(path)
     spec = importlib.util.spec_from_file_location(path.stem, path)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))  # cached bytecode may be truncated
     except (Exception, SystemExit) as error:
         raise InputError(f"the reference cannot be imported: {one_line(error)}") from error
     return module

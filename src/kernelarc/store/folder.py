@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kernelarc.problem.cache import writing_to
 from kernelarc.problem.candidate import Candidate, content_hash
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem, Record
@@ -27,7 +28,7 @@ from kernelarc.store.records import (
 )
 from kernelarc.store.schema import APPLICATION_ID, FORMAT_VERSION, MIGRATIONS
 
-DATABASE = "campaign.db"
+DATABASE, DATA = "campaign.db", "data"
 _PAGE_ROWS = 200
 _Kind = TypeVar("_Kind", bound=Record)
 
@@ -135,13 +136,22 @@ class Store:
         return problem.model_copy(update={"files": {digest: self._data_file(digest) for digest in digests}})
 
     def save_problem(self, problem: Problem) -> None:
-        for digest, path in problem.files.items():
-            self._data_file(digest).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, self._data_file(digest))
-        self.save_setting("problem", problem.model_dump())
+        copies = {self._data_file(digest): path for digest, path in problem.files.items()}
+        try:
+            for copy, path in copies.items():
+                with path.open("rb") as source, writing_to(copy):
+                    copy.parent.mkdir(mode=0o700, exist_ok=True)
+                    copy.touch(mode=0o600)
+                    with copy.open("wb") as target:
+                        shutil.copyfileobj(source, target)
+            self.save_setting("problem", problem.model_dump())
+        except BaseException:
+            for copy in copies:  # no record names them yet
+                copy.unlink(missing_ok=True)
+            raise
 
     def _data_file(self, digest: str) -> Path:
-        return self.folder.absolute() / "data" / f"{digest}.safetensors"
+        return self.folder.absolute() / DATA / f"{digest}.safetensors"
 
     def candidate(self, identifier: str) -> Candidate:
         with self._explained():

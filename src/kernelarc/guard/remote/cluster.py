@@ -1,6 +1,7 @@
 """Judges on a Ray cluster: an actor for each GPU, or for each node if the device is the CPU."""
 
 import contextlib
+import hashlib
 import logging
 import os
 import re
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelarc.guard.remote.link import Lost
-from kernelarc.problem.cache import cache_folder
+from kernelarc.problem.cache import private_cache, writing_to
 from kernelarc.problem.errors import InputError, one_line
 
 try:
@@ -24,7 +25,14 @@ except ImportError as missing:
 
 _CONNECT_SECONDS, _CHUNK_BYTES, _MOST_CALLS = 5, 64 << 20, 64
 # These change times or answers, so every judge gets the campaign's. Ray sets the first by itself.
-_CARRIED = ("OMP_NUM_THREADS", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
+_CARRIED = (
+    "OMP_NUM_THREADS",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "NVIDIA_TF32_OVERRIDE",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+    "ATEN_CPU_CAPABILITY",
+)
 
 
 class _Actor:
@@ -40,15 +48,16 @@ class _Actor:
         return self._deputy.answer(method, arguments)
 
     def begin_file(self, digest: str) -> tuple[Path, Path | None]:
-        """Its place in this node's cache; and unless it is there, a file to gather it in."""
-        (folder := cache_folder() / "data").mkdir(parents=True, exist_ok=True)
-        if (path := folder / f"{digest}.safetensors").exists():
-            return path, None
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as partial:
+        """Its place in this node's cache; and unless it is there and whole, a file to gather it in."""
+        path = private_cache("data") / f"{digest}.safetensors"
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest().startswith(digest):
+                return path, None
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
             return path, Path(partial.name)
 
     def append(self, partial: Path, chunk: bytes) -> None:
-        with partial.open("ab") as file:
+        with writing_to(partial), partial.open("ab") as file:
             file.write(chunk)
 
     def end_file(self, partial: Path, path: Path) -> None:
@@ -73,7 +82,7 @@ class RayLink:
         try:
             return ray.get(method.remote(*arguments))
         except ray.exceptions.RayError as error:
-            raised = re.findall(r"(?m)^\w+Error: .*", str(error))  # Ray's messages hold whole tracebacks
+            raised = re.findall(r"(?m)^(?:\w+\.)*(\w+Error: .*)", str(error))  # Ray's messages hold whole tracebacks
             raise Lost(raised[-1][:300] if raised else "its node or its process has gone") from error
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -117,9 +126,10 @@ def join_cluster(address: str, device_type: str, *, is_chosen: bool) -> Iterator
     try:
         ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-        hint = "this machine must be one of its nodes (`ray start --address`), with the same Python and Ray"
+        hint = "this must be one of its nodes (`ray start --address`), with the same Python, Ray and RAY_AUTH_MODE"
         if type(error).__name__ == "AuthenticationError":  # older Rays have no such class
-            raise InputError(f"the Ray cluster at {address} wants its token: set RAY_AUTH_TOKEN to it") from error
+            advice = "set RAY_AUTH_TOKEN to it, and RAY_AUTH_MODE=token"
+            raise InputError(f"the Ray cluster at {address} wants its token: {advice}") from error
         raise InputError(f"cannot join the Ray cluster at {address}; {hint}: {one_line(error)}") from error
     try:
         signal.signal(signal.SIGTERM, on_terminate)  # Ray's own would end the campaign without a word
