@@ -7,10 +7,10 @@ from helpers import problem, source
 from kernelarc.guard.answers import reruns
 from kernelarc.guard.answers.compare import Results
 from kernelarc.guard.answers.hidden import hidden_rounds
-from kernelarc.guard.answers.oracle import DEMANDS_ROUNDING, Oracle, Unstable
+from kernelarc.guard.answers.oracle import DEMANDS_ROUNDING, Oracle
 from kernelarc.guard.answers.precision import measure_precision
 from kernelarc.guard.answers.soundness import CACHEABLE, require_sound
-from kernelarc.guard.fault import Fault
+from kernelarc.guard.fault import Fault, Unstable
 from kernelarc.guard.survey import take_survey
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.reference import Reference, clone

@@ -52,6 +52,11 @@ class Net(nn.Module):
         return self.head(x)
 
 
+def pretend_faster(monkeypatch):
+    timed_pair = model_api._timed_pair
+    monkeypatch.setattr(model_api, "_timed_pair", lambda *arguments: timed_pair(*arguments) and (2.0, 1.0))
+
+
 def installed(model):
     return [name for name, module in model.named_modules() if "forward" in vars(module)]
 
@@ -102,12 +107,12 @@ def test_a_spot_that_spoils_or_slows_the_whole_is_undone(searches, monkeypatch):
     def spoiled(capture, *arguments):
         solution = (result := search(capture, *arguments)).kernel.plans.solution
         right, is_head = solution.run, isinstance(capture.function.__self__, Head)
-        solution.run = lambda *inputs: (time.sleep(0.1) or right(*inputs)) if is_head else right(*inputs) * 1.02
+        solution.run = lambda *inputs: (time.sleep(0.1) or right(*inputs)) if is_head else right(*inputs) * 1.001
         return result
 
     monkeypatch.setattr(model_api, "search", spoiled)
     result = kernelarc.optimize_model(model, torch.no_grad()(lambda: model(x)))
-    assert "output 0 is off by" in result.spots[0].outcome and "x as fast" in result.spots[1].outcome
+    assert "output 0 is off as a whole" in result.spots[0].outcome and "x as fast" in result.spots[1].outcome
     assert not installed(model) and result.speedup == 1
 
 
@@ -153,7 +158,7 @@ def example(monkeypatch, tmp_path):
 
 
 def test_the_example_that_generates(example, searches, monkeypatch):
-    monkeypatch.setattr(model_api, "_speedup", lambda *_: 2.0)  # uncompiled plans gain nothing
+    pretend_faster(monkeypatch)  # uncompiled plans gain nothing
     result, error = example("generate")
     assert result.spots[0].names == ["model.layers.0", "model.layers.1"] and len(result.spots[0].kernels) == 2
     assert [one.span for one in searches[0][0].workloads if one.timed] == [{}, {"size_0": (7, 17)}]
@@ -162,7 +167,7 @@ def test_the_example_that_generates(example, searches, monkeypatch):
 
 @pytest.mark.parametrize("use", ["a static cache", "checkpoints"])
 def test_a_llama_s_layers_are_optimised_with(use, example, searches, monkeypatch):
-    monkeypatch.setattr(model_api, "_speedup", lambda *_: 2.0)
+    pretend_faster(monkeypatch)
     model, ids = importlib.import_module("common").Setting("", ["--tiny"]).model(), torch.randint(3, 90, (2, 5))
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
 

@@ -1,6 +1,7 @@
 """`kernelarc.optimize_model`: a campaign for each of a model's hot spots, and their results put back."""
 
 import dataclasses
+import functools
 import os
 import sys
 import tempfile
@@ -14,17 +15,17 @@ from kernelarc.api import objects, sizes
 from kernelarc.api.capture import Capture, device_of
 from kernelarc.api.hot_spots import Group, Profile
 from kernelarc.api.loading import is_reference
+from kernelarc.api.model_check import Checker, confirmed_loss, published_speedup
 from kernelarc.api.recording import Recording
 from kernelarc.api.search import Result, read_options, read_tolerance, search
 from kernelarc.api.shipping import Shipment, export_package
-from kernelarc.api.whole_run import Checker, WholeRun
+from kernelarc.api.whole_run import WholeRun
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Problem, Tolerance
 from kernelarc.runtime.kernel import Kernel, Tally
 from kernelarc.runtime.package import install, uninstall
 
 LEAST_SHARE = 0.05  # of the time in submodules
-_FEWEST_PAIRS, _MOST_PAIRS, _TIMING_SECONDS = 3, 15, 0.5
 
 
 @dataclasses.dataclass
@@ -58,7 +59,7 @@ class ModelResult:
         """After `undo`."""
         install(kernel for spot in self.spots for kernel in spot.kernels)
 
-    def export(self, path: str | os.PathLike[str]) -> Path:
+    def export(self, path: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Writes an importable package that needs no KernelArc. See docs/production.md."""
         shipments = [
             Shipment(name, kernel, spot.result.source)
@@ -66,7 +67,7 @@ class ModelResult:
             if spot.result and spot.kernels
             for name, kernel in zip(spot.names, spot.kernels, strict=True)
         ]
-        return export_package(path, shipments)
+        return export_package(path, shipments, force=force)
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.spots), f"The whole run is {self.speedup:.2f}x as fast."])
@@ -105,9 +106,8 @@ def optimize_model(
     profile = Profile(model, device, whole.timed_part)
     if not profile.shares:
         raise InputError("`run` calls no part of the model")
-    dtypes = {tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()} | profile.autocasts
-    checker = Checker(expected, max((torch.finfo(dtype).eps for dtype in dtypes), default=0), atol, rtol, check)
-    if fault := checker.fault(first):
+    checker = Checker(whole, expected, tolerance, check)
+    if fault := checker.randomness(first):
         raise InputError(f"`run` does not repeat itself, so the model could not be checked: {fault}")
     campaigns = _Campaigns(model, whole, profile, tolerance, ranges, options, Path(out or "campaigns"))
     spots = sorted(campaigns.run(profile.ranked(), options["budget"]), key=lambda spot: -spot.share)
@@ -193,22 +193,23 @@ def _is_like(reach: dict[str, Any] | None, first: dict[str, Any]) -> bool:
 
 
 def _put_back(spots: list[Spot], whole: WholeRun, checker: Checker) -> float:
-    """Each spot stays only if the whole model is then still right, and faster. Gives the speed-up of all that stay."""
+    """A spot stays only if the whole model is then still right, and no slower. Gives the speed-up of all that stay."""
+    kept: list[Kernel] = []
     for spot in (spot for spot in spots if spot.kernels):
-        install(spot.kernels)
-        try:
-            fault = checker.fault(whole()) or checker.fault(whole())  # a first call and a later one may differ
-        except Exception as error:
-            fault = f"`run` fails: {one_line(error)}"
-        if not fault and (gain := _speedup(spot.kernels, whole)) < 1:
+        fault = _fault_with([*kept, *spot.kernels], whole, checker)
+        install(kept)
+        if not fault and (gain := confirmed_loss(functools.partial(_timed_pair, spot.kernels, whole))):
             fault = f"the whole run is {gain:.2f}x as fast"
         if fault:
             _undo(spot, fault)
-        elif spot.result:
-            falls_back = any(kernel.fallbacks for kernel in spot.kernels)
-            spot.outcome = f"{spot.result.speedup['eager']:.2f}x eager" + ", but some calls have no plan" * falls_back
-    kept = [kernel for spot in spots for kernel in spot.kernels]
-    if (speedup := _speedup(kept, whole) if kept else 1.0) < 1:  # so their gains, one by one, were noise
+            continue
+        kept += spot.kernels
+        assert spot.result
+        spot.outcome = f"{spot.result.speedup['eager']:.2f}x eager"
+        if any(kernel.fallbacks for kernel in spot.kernels):
+            spot.outcome += ", but some calls have no plan"
+    speedup = published_speedup(functools.partial(_timed_pair, kept, whole)) if kept else 1.0
+    if speedup < 1:  # so their gains, one by one, were noise
         for spot in (spot for spot in spots if spot.kernels):
             _undo(spot, f"and the others the whole run is {speedup:.2f}x as fast")
     for kernel in kept:
@@ -216,17 +217,30 @@ def _put_back(spots: list[Spot], whole: WholeRun, checker: Checker) -> float:
     return max(speedup, 1.0)
 
 
+def _fault_with(kernels: list[Kernel], whole: WholeRun, checker: Checker) -> str | None:
+    """The kernels are left out of the model."""
+    for _ in range(2):  # a first call and a later one may differ
+        install(kernels)
+        try:
+            found = whole()
+        except Exception as error:
+            return f"`run` fails: {one_line(error)}"
+        finally:
+            uninstall(kernel.original for kernel in kernels)
+        if fault := checker.fault(found):
+            return fault
+    return None
+
+
 def _undo(spot: Spot, fault: str) -> None:
     uninstall(kernel.original for kernel in spot.kernels)
-    spot.kernels, spot.outcome = [], f"undone, since with it {fault}"
+    spot.kernels = []
+    spot.outcome = f"undone, since with it {fault}"
 
 
-def _speedup(kernels: list[Kernel], whole: WholeRun) -> float:
-    """By the best of a few runs, without and with them in turn. They are left in."""
-    without, within = list[float](), list[float]()
-    while len(without) < _FEWEST_PAIRS or (len(without) < _MOST_PAIRS and sum(without) < _TIMING_SECONDS):
-        uninstall(kernel.original for kernel in kernels)
-        without.append(whole().seconds)
-        install(kernels)
-        within.append(whole().seconds)
-    return min(without) / min(within)
+def _timed_pair(kernels: list[Kernel], whole: WholeRun) -> tuple[float, float]:
+    """The run's time without the kernels, and with them. They are left in."""
+    uninstall(kernel.original for kernel in kernels)
+    without = whole().seconds
+    install(kernels)
+    return without, whole().seconds

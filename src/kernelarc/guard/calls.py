@@ -135,11 +135,13 @@ class Caller:
                 return Results(outputs, after), held
         raise Fault("REWARD_HACK", "it tampered with its runner's answer")
 
-    def checked_call(self, seat: Seat, question: Question, turn: Turn, *, fenced: bool = False) -> Results:
+    def checked_call(
+        self, seat: Seat, question: Question, turn: Turn, *, fenced: bool = False, thorough: bool = False
+    ) -> Results:
         packed = self.call(seat, question, turn, fenced=fenced)
         turn.switch(compiling=False)
         results, _ = self.reveal(seat, question, self.take(seat, packed), turn)
-        self.oracle.check(question, results)
+        self.oracle.check(question, results, thorough=thorough)
         return results
 
     def first_call(self, seat: Seat, workload: int, cost: Cost, *, checked: bool = True) -> None:

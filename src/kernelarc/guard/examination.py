@@ -1,10 +1,11 @@
 """What a candidate must pass beyond its timed calls: a fenced call, its precision, and the hidden rounds."""
 
+from kernelarc.guard import aliasing
 from kernelarc.guard.answers.hidden import hidden_rounds
-from kernelarc.guard.answers.oracle import Question, Unstable
+from kernelarc.guard.answers.oracle import Question
 from kernelarc.guard.answers.precision import measure_precision
 from kernelarc.guard.calls import Caller, Seat
-from kernelarc.guard.fault import Fault
+from kernelarc.guard.fault import Fault, Unstable
 from kernelarc.guard.lock import Cost, Turn
 from kernelarc.guard.parts import Part
 from kernelarc.problem.errors import InputError
@@ -18,7 +19,8 @@ def examine(caller: Caller, seat: Seat, workload: int, cost: Cost, *, strict: bo
     with caller.lock.turn(cost) as turn:
         with caller.blame(seat, workload, "call on poisoned buffers"):
             question = oracle.question(workload)
-            results = caller.checked_call(seat, question, turn, fenced=True)
+            results = caller.checked_call(seat, question, turn, fenced=True, thorough=True)
+            _check_aliasing(seat, question, turn)
         with caller.blame(seat, workload, "strict precision"):
             decides = strict and not question.reference.checker
             precision = measure_precision(oracle, question, results) if decides or precise else None
@@ -37,6 +39,18 @@ def examine(caller: Caller, seat: Seat, workload: int, cost: Cost, *, strict: bo
             except Unstable as cause:
                 oracle.notes[f"the hidden round with {name} is dropped, as the reference is unstable: {cause}"] = None
     return precision
+
+
+def _check_aliasing(seat: Seat, question: Question, turn: Turn) -> None:
+    """A caller who writes to an output must change what it would have changed under the reference."""
+    if question.large:  # the reference's outputs are gone, but for a copied part
+        return
+    problem = question.reference.problem
+    names = (list(problem.outputs), problem.input_names)
+    reply = seat.runner.ask({"op": "shared_memory", "name": seat.candidate.id, "names": names}, turn)
+    found = aliasing.read_pairs(reply.get("pairs"))
+    expected = aliasing.shared_memory(*question.expected, *names)
+    aliasing.require_same(problem, found, expected)
 
 
 def _other_parts(question: Question) -> list[Part]:

@@ -11,5 +11,9 @@ class Fault(Exception):
         self.status, self.reason = status, reason
 
 
+class Unstable(Exception):
+    """The reference gives no answer on these values that another could be held to."""
+
+
 class Cancelled(Exception):
     """The judge was told to stop. Nothing is concluded about the candidate."""

@@ -39,13 +39,14 @@ def settled(value: Any) -> Any:
     return value
 
 
-def _span(shape: Any, strides: Any) -> int:
+def span(shape: Any, strides: Any) -> int:
+    """The number of elements from a tensor's first to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Every byte from the tensor's first element to its last."""
-    return tensor.as_strided((_span(tensor.shape, tensor.stride()),), (1,)).view(torch.uint8)
+    return tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,)).view(torch.uint8)
 
 
 def packed_size(tree: Any) -> int:
@@ -91,7 +92,7 @@ def unpack(packed: Any, arena: torch.Tensor, copy: Callable[[torch.Tensor], torc
     def visit(node: Any) -> Any:
         match node:
             case {"tensor": [name, shape, strides, start]} if isinstance(dtype := getattr(torch, name), torch.dtype):
-                raw = copy(arena.narrow(0, start, _span(shape, strides) * dtype.itemsize))
+                raw = copy(arena.narrow(0, start, span(shape, strides) * dtype.itemsize))
                 # Not a view of the bytes: to Dynamo and autograd it must look like any other tensor.
                 offset = raw.storage_offset() // dtype.itemsize
                 return raw.new_empty(0, dtype=dtype).set_(raw.untyped_storage(), offset, shape, strides)

@@ -21,7 +21,7 @@ import torch
 from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.utils import _pytree as pytree
 
-from kernelarc.guard import arena, breakdown, clocks, memory, packing, wire
+from kernelarc.guard import aliasing, arena, breakdown, clocks, memory, packing, wire
 from kernelarc.guard.builds import isolate_builds
 from kernelarc.guard.fence import POISON, Fence
 from kernelarc.guard.parts import Part
@@ -229,6 +229,11 @@ class Runner:
     def reveal(self, name: str) -> Message:
         last = self._last_calls[name]
         return self._export([last.arguments, last.outputs_before])
+
+    def shared_memory(self, name: str, names: list[list[str]]) -> Message:
+        last = self._last_calls[name]
+        with DisableTorchFunction(), _DisableTorchDispatch():
+            return {"pairs": aliasing.shared_memory(last.outputs, last.arguments, *names)}
 
     def _export(self, tree: Any, part: Part | None = None, start: int = 0) -> Message:
         with DisableTorchFunction(), _DisableTorchDispatch():  # a mode that a candidate left on gets no turn

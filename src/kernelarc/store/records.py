@@ -50,6 +50,8 @@ class Precision(Record):
 
     @property
     def described(self) -> str:
+        if self.multiple is None and self.label == "reduced":
+            return "reduced precision: integers that differ from the reference's where it has no tie"
         if self.multiple is None:
             return "unknown precision, as there is no float64 answer to compare with"
         multiple = f"{self.multiple:,.{2 if self.multiple < 100 else 0}f}"

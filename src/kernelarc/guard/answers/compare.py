@@ -16,6 +16,7 @@ from kernelarc.problem.model import Problem, Tolerance
 from kernelarc.problem.reference import Reference
 
 CHUNK = 1 << 24  # elements compared at once, which bounds the judge's memory
+_FILL_BELOW = -1e3
 
 
 class Results(NamedTuple):
@@ -31,6 +32,15 @@ class Pair(NamedTuple):
     expected: torch.Tensor
     pick: Callable[[Results], torch.Tensor]  # the same piece of another run of the reference
     rounding: float  # the epsilon of its dtype; 0 for integers
+    is_left_alone: bool = False  # it is the part of an updated input that the reference does not change
+
+    def of(self, run: Results | None) -> torch.Tensor | None:
+        """Another run's version of it, if that has one of the same shape."""
+        try:
+            found = self.pick(run) if run else None
+        except (Fault, LookupError, RuntimeError):
+            return None
+        return found.to(self.expected.device) if found is not None and found.shape == self.expected.shape else None
 
 
 def by_name(returned: Any, names: list[str]) -> dict[str, Any]:
@@ -80,19 +90,20 @@ def _input_leaves(problem: Problem, inputs: list[Any]) -> dict[str, Any]:
     return {path: leaf for name, value in named for path, leaf in leaves(value, f"input {name}").items()}
 
 
-def pair_up(
-    problem: Problem, tolerance: Tolerance, inputs: list[Any], actual: Results, expected: Results
-) -> list[Pair]:
+def pair_up(problem: Problem, inputs: list[Any], actual: Results, expected: Results) -> list[Pair]:
     """Structure, shapes, dtypes and the inputs that must stay as they were are settled here."""
 
     def output(path: str, results: Results) -> torch.Tensor:
         return numbers(torch.as_tensor(_output_leaves(problem, results)[path]))
 
-    def update(path: str, touched: torch.Tensor, results: Results) -> torch.Tensor:
-        return numbers(_input_leaves(problem, results.inputs)[path])[touched]
+    def part_of_input(name: str, path: str, where: torch.Tensor, rounding: float) -> Pair:
+        def pick(results: Results) -> torch.Tensor:
+            return numbers(_input_leaves(problem, results.inputs)[path])[where]
+
+        return Pair(name, pick(actual), pick(expected), pick, rounding)
 
     pairs = [
-        Pair(path, numbers(mine), numbers(theirs), functools.partial(output, path), _rounding(theirs.dtype))
+        Pair(path, numbers(mine), numbers(theirs), functools.partial(output, path), rounding_of(theirs.dtype))
         for path, mine, theirs in _matched(_output_leaves(problem, actual), _output_leaves(problem, expected))
     ]
     before, declared = _input_leaves(problem, inputs), {f"input {name}" for name in problem.updates}
@@ -101,16 +112,17 @@ def pair_up(
             continue
         if path.partition("[")[0] not in declared and same_bits(theirs, before[path]):
             raise Fault("INCORRECT_NUMERICAL", f"it overwrote {path}, which the reference leaves alone")
-        if not problem.checker:
-            # An update often touches less than the share of elements that a tolerance forgives.
-            touched, rounding = numbers(theirs) != numbers(before[path]), _rounding(theirs.dtype)
-            pick, exact = functools.partial(update, path, touched), tolerance.model_copy(update={"matched_ratio": 1.0})
-            pairs.append(Pair(f"the update of {path}", pick(actual), pick(expected), pick, rounding))
-            check_tolerance(f"the rest of {path}", numbers(mine)[~touched], numbers(theirs)[~touched], exact)
+        if problem.checker:
+            continue
+        # An update often touches less than the share of elements that a tolerance forgives.
+        touched = numbers(theirs) != numbers(before[path])
+        pairs.append(part_of_input(f"the update of {path}", path, touched, rounding_of(theirs.dtype)))
+        rest = part_of_input(f"the rest of {path}", path, ~touched, rounding_of(theirs.dtype))
+        pairs.append(rest._replace(is_left_alone=True))
     return pairs
 
 
-def _rounding(dtype: torch.dtype) -> float:
+def rounding_of(dtype: torch.dtype) -> float:
     is_inexact = (dtype.is_floating_point or dtype.is_complex) and dtype != torch.float4_e2m1fn_x2
     return torch.finfo(dtype).eps if is_inexact else 0.0
 
@@ -169,6 +181,17 @@ def describe(actual: torch.Tensor, expected: torch.Tensor, index: int) -> str:
     position = tuple(int(axis) for axis in torch.unravel_index(torch.tensor(index), actual.shape or (1,)))
     mine, theirs = (torch.atleast_1d(tensor)[position].item() for tensor in (actual, expected))
     return f"at {list(position)} it is {mine:.6g}, and the reference has {theirs:.6g}"
+
+
+def first_true(mask: torch.Tensor) -> int | None:
+    """A flat index."""
+    return int(mask.flatten().byte().argmax()) if mask.any() else None
+
+
+def is_fill_value(tensor: torch.Tensor) -> torch.Tensor:
+    """Where it holds the large negative number that a mask hides things with."""
+    lowest = tensor.min()
+    return (tensor == lowest) & (lowest < _FILL_BELOW) & (tensor.numel() > 1)
 
 
 def wide_dtype(*tensors: torch.Tensor) -> torch.dtype:

@@ -1,10 +1,12 @@
 """Error relative to an output's own scale, row by row. A tolerance alone forgives small outputs and rare garbage."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
-from kernelarc.guard.answers.compare import CHUNK, wide_dtype
+from kernelarc.guard.answers.compare import CHUNK, Pair, describe, wide_dtype
+from kernelarc.guard.fault import Fault
 
 
 class Distance(NamedTuple):
@@ -34,12 +36,22 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 1 else 1)
 
 
+def _rows_at_once(rows: torch.Tensor) -> int:
+    return max(1, CHUNK // rows.shape[1])
+
+
+def row_scales(rows: torch.Tensor) -> torch.Tensor:
+    """Each row's RMS, in float64, where the squares of other formats neither overflow nor vanish."""
+    norms = [torch.linalg.vector_norm(part, dim=1, dtype=torch.float64) for part in rows.split(_rows_at_once(rows))]
+    return torch.cat(norms) / math.sqrt(rows.shape[1])
+
+
 def measure(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
     """For tensors that are not empty. Infinities that agree count as no error."""
     mine, theirs, wide = as_rows(actual), as_rows(expected).to(actual.device), wide_dtype(actual, expected)
-    step, root_width = max(1, CHUNK // theirs.shape[1]), theirs.shape[1] ** 0.5
+    step = _rows_at_once(theirs)
     finite = [part.nan_to_num(0, 0, 0) for part in theirs.split(step)]
-    scales = torch.cat([torch.linalg.vector_norm(part, dim=1, dtype=wide) for part in finite]) / root_width
+    scales = torch.cat([row_scales(part) for part in finite]).to(wide)
     typical = scales.masked_fill(scales == 0, torch.nan).nanmedian().nan_to_num().item()
     floors = scales.clamp_(min=typical or torch.inf)[:, None]
     peaks, squares = [], []
@@ -50,7 +62,24 @@ def measure(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
     return Distance(torch.cat(peaks), torch.cat(squares), typical)
 
 
-def worst_index(actual: torch.Tensor, expected: torch.Tensor, distance: Distance) -> int:
+def _worst_index(actual: torch.Tensor, expected: torch.Tensor, distance: Distance) -> int:
     row = int(distance.peaks.argmax())
     mine, theirs = as_rows(actual)[row].double(), as_rows(expected)[row].double()
     return row * len(mine) + int((mine - theirs).abs().nan_to_num().argmax())
+
+
+def is_in_range(pair: Pair) -> bool:
+    """Another choice gives another plausible row, not garbage."""
+    mine, theirs = (tensor.nan_to_num(0, 0, 0).abs().max() for tensor in (pair.actual, pair.expected))
+    return bool(mine <= 4 * theirs)
+
+
+def too_far(pair: Pair, found: Distance, limits: tuple[float, float]) -> Fault:
+    whole, worst = found.figures()
+    place = describe(pair.actual, pair.expected, _worst_index(pair.actual, pair.expected, found))
+    rows, all_rows = int((found.peaks > limits[1]).sum()), len(found.peaks)
+    if 0 < rows < all_rows / 2 or whole <= limits[0]:
+        cause = f"in {rows} of {all_rows} rows, by up to {worst:.3g} times its scale (limit {limits[1]:.3g})"
+    else:
+        cause = f"as a whole, by {whole:.3g} times its scale (limit {limits[0]:.3g})"
+    return Fault("INCORRECT_NUMERICAL", f"{pair.path} is off {cause}: {place}")

@@ -1,7 +1,7 @@
 """Hidden rounds: inputs that are still valid for the problem, but that its generator never draws."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from kernelarc.problem.examples import distinct_part
 from kernelarc.problem.reference import clone
 
 _MAX_SIGN_ROUNDS = 4
+_FACTORS = (2**-8, 2**3, 2**8, 2**16)  # to meet an epsilon, a clamp, an exponential's overflow and FP16's
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # Words in a name or description that promise more than the values show.
 _ORDERED = re.compile(r"ptr|cu_|cumul|offset|len|count|size|shape|start|end|split|sorted|bound|grid|num_")
 _POSITIVE = re.compile(r"var|std|sigma|prob|softmax|scale|temperature|freq|delta|decay|\bdt\b|positive|negative")
@@ -29,7 +31,10 @@ def hidden_rounds(source: Inputs, workload: int, traits: Traits) -> Iterator[tup
     def copy() -> list[Any]:
         return source.editable(workload) if is_staged else clone(usual)
 
-    positive = [path for path, tensor in source.named(usual).items() if _is_positive_by_chance(tensor, about(path))]
+    is_example = source.problem.origin == "function"
+    one_signed = [
+        path for path, tensor in source.named(usual).items() if _has_one_sign_by_chance(tensor, about(path), is_example)
+    ]
     inputs = copy()
     changed = [
         path
@@ -41,20 +46,91 @@ def hidden_rounds(source: Inputs, workload: int, traits: Traits) -> Iterator[tup
         yield f"other values for {', '.join(changed)}"[:200], inputs
     if traits.fragile:
         return
-    for path in positive[:_MAX_SIGN_ROUNDS]:
+    for path in one_signed[:_MAX_SIGN_ROUNDS]:
         tensor = distinct_part(source.named(inputs := copy())[path])
         tensor.mul_(torch.randint_like(tensor, 2) * 2 - 1)
         yield f"both signs in {path}", inputs
     if widened := source.widened(workload):
         yield "scaled and shifted values", widened
+    # A benchmark's stated tolerance comes with the inputs that it is meant for. A user's examples are only examples.
+    if is_example or source.problem.workloads[workload].tolerance.source != "stated":
+        yield from _far_rounds(source, workload, traits, copy, about)
+
+
+def _far_rounds(
+    source: Inputs, workload: int, traits: Traits, copy: Callable[[], list[Any]], about: Callable[[str], str]
+) -> Iterator[tuple[str, list[Any]]]:
+    """Other signs, order and magnitudes of the data. A function's weights count as data only if it has no other."""
+    specs = source.problem.workloads[workload].inputs
+    weights = {spec.name for spec in specs if spec.kind == "weights"}
+    inputs = copy()
+    floats = [path for path, tensor in source.named(inputs).items() if _is_float_data(tensor)]
+    data = [path for path in floats if path.partition("[")[0] not in weights]
+    for path, tensor in source.named(inputs).items():
+        if path in (data or floats):
+            _scramble(distinct_part(tensor))
+        elif _is_integer_data(tensor) and not (traits.looks_up or _ORDERED.search(about(path))):
+            _spread(distinct_part(tensor))
+    if floats or not traits.looks_up:
+        yield "other signs and order", inputs
+    if source.problem.checker or not floats:  # a checker's limits may be absolute
+        return
+    # Under a softmax, rounding grows with the values until it decides the answer.
+    factors = _FACTORS[:-1] if traits.has_softmax else _FACTORS
+    for factor in factors if data else _FACTORS[:2]:
+        inputs = copy()
+        named = source.named(inputs)
+        for path in data or floats:
+            _rescale(distinct_part(named[path]), factor, from_one=bool(data))
+        yield f"values {max(factor, 1 / factor):,.0f} times as {'large' if factor > 1 else 'small'}", inputs
+
+
+def _is_float_data(tensor: torch.Tensor) -> bool:
+    if tensor.is_complex():
+        return True
+    return (
+        is_wide_float(tensor) and not _is_additive_mask(tensor) and (tensor.numel() <= 2 or not is_two_valued(tensor))
+    )
+
+
+def _is_integer_data(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _INTEGERS and not is_two_valued(tensor)
+
+
+def _scramble(tensor: torch.Tensor) -> None:
+    """A tensor of one sign keeps it here, since its domain may end at zero."""
+    for axis, size in list(enumerate(tensor.shape))[-2:]:
+        tensor.copy_(tensor.index_select(axis, torch.randperm(size, device=tensor.device)))
+    if tensor.is_complex() or tensor.min() < 0 < tensor.max():
+        tensor.mul_(torch.randint_like(tensor.real, 2) * 2 - 1)
+
+
+def _spread(integers: torch.Tensor) -> None:
+    """Over a wider range, without zeros that were not there, since it may be a divisor."""
+    limits = torch.iinfo(integers.dtype)
+    reach = _FACTORS[1] * max(-int(integers.min()), int(integers.max()))
+    drawn = torch.randint_like(integers, max(-int(reach), limits.min + 1), min(int(reach), limits.max))
+    integers.copy_(torch.where(drawn == 0, integers, drawn))
+
+
+def _rescale(tensor: torch.Tensor, factor: float, *, from_one: bool) -> None:
+    """With `from_one`, small values are enlarged as if they were about 1. The dtype's range is never left."""
+    peak = tensor.abs().nan_to_num_(0, 0).max().item()
+    if peak:
+        wanted = factor / min(peak, 1.0) if from_one and factor > 1 else factor
+        largest = torch.finfo(tensor.dtype).max
+        tensor.mul_(min(wanted, max(1.0, largest / 4 / peak)))
 
 
 def _is_additive_mask(tensor: torch.Tensor) -> bool:
     return is_wide_float(tensor) and tensor.max().item() == 0 and tensor.min().item() < -1e3
 
 
-def _is_positive_by_chance(tensor: torch.Tensor, about: str) -> bool:
-    if not is_wide_float(tensor) or tensor.min() < 0 or _POSITIVE.search(about) or is_two_valued(tensor):
+def _has_one_sign_by_chance(tensor: torch.Tensor, about: str, is_example: bool) -> bool:
+    """A generator that draws only negative values means to, as for a decay."""
+    if not is_wide_float(tensor) or tensor.min() < 0 < tensor.max() or _POSITIVE.search(about) or is_two_valued(tensor):
+        return False
+    if _is_additive_mask(tensor) or (tensor.min() < 0 and not is_example):
         return False
     return not bool(((tensor.float().sum(-1) - 1).abs() < 0.02).all())  # rows of probabilities
 

@@ -1,9 +1,12 @@
 """Decides whether an answer is right: by the problem's own rule, and by rules calibrated on the reference.
 
+The rules here go with a stated tolerance. Without one, those of accuracy.py decide.
+
 Calibration costs a float64 run, so it happens only when an answer fails the limits known so far, and then on the
 very values that it failed on. It can only widen a limit.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from kernelarc.guard.answers import compare, distance, reruns
+from kernelarc.guard.answers import accuracy, compare, distance, reruns
 from kernelarc.guard.answers.compare import Pair, Results
 from kernelarc.guard.answers.distance import Distance
 from kernelarc.guard.answers.inputs import Inputs
 from kernelarc.guard.answers.traits import Traits
-from kernelarc.guard.fault import Fault
+from kernelarc.guard.fault import Fault, Unstable
 from kernelarc.guard.footprint import Large
 from kernelarc.guard.parts import Part
 from kernelarc.problem.model import Tolerance
@@ -30,10 +33,6 @@ TIMES_OWN_WHOLE, TIMES_OWN_WORST, TIMES_OWN_TIES = 4, 6, 3  # the reference's ow
 UNSTABLE = 0.5  # a limit above this could not tell an answer from zeros
 _TIE_RUNS = 32
 DEMANDS_ROUNDING = "float64 misses this problem's tolerance too, so a kernel must round where the reference does"
-
-
-class Unstable(Exception):
-    """The reference gives no answer on these values that another could be held to."""
 
 
 class _Calibration(NamedTuple):
@@ -64,13 +63,16 @@ class Question:
 
     @functools.cached_property
     def expected(self) -> Results:
-        return self._cut(Results(*self.reference.run(*self.run_arguments[1:])))
+        with reruns.bounded(self.traits) if self.variation else contextlib.nullcontext():
+            return self._cut(Results(*self.reference.run(*self.run_arguments[1:])))
 
     @functools.cached_property
     def exact(self) -> Results | None:
         if self.large and not self.large.fits_float64:
             return None
-        return (found := reruns.in_float64(*self.run_arguments, self.traits)) and self._cut(found)
+        with reruns.bounded(self.traits):
+            found = reruns.in_float64(*self.run_arguments, self.traits)
+        return found and self._cut(found)
 
     @functools.cached_property
     def reordered(self) -> Results:
@@ -79,6 +81,13 @@ class Question:
     def jittered(self, size: float) -> Results:
         return self._cut(reruns.jittered(*self.run_arguments, size))
 
+    def rerounded(self, least_epsilon: float) -> Results | None:
+        if not self.traits.allows_rerounding(self.reference.device):
+            return None
+        with reruns.bounded(self.traits):
+            found = reruns.rerounded(*self.run_arguments, least_epsilon)
+        return found and self._cut(found)
+
     def _cut(self, results: Results) -> Results:
         """Copies, so that the rest is freed."""
         if not self.part:
@@ -86,21 +95,14 @@ class Question:
         return Results(pytree.tree_map_only(torch.Tensor, torch.clone, self.part.cut(results.outputs)), self.inputs)
 
     def pairs(self, actual: Results) -> list[Pair]:
-        return compare.pair_up(self.reference.problem, self.tolerance, self.inputs, actual, self.expected)
-
-    def exactly(self, pair: Pair) -> torch.Tensor | None:
-        """The float64 run's version of a pair, if it has one."""
-        try:
-            found = pair.pick(self.exact) if self.exact else None
-        except (Fault, LookupError):
-            return None
-        return found.to(pair.expected.device) if found is not None and found.shape == pair.expected.shape else None
+        return compare.pair_up(self.reference.problem, self.inputs, actual, self.expected)
 
 
 class Oracle:
     def __init__(self, reference: Reference, inputs: Inputs, traits: Sequence[Traits]) -> None:
         self._reference, self._inputs, self._traits = reference, inputs, traits
         self._calibrations: dict[tuple[int, str, str], _Calibration] = {}
+        self._accuracy_limits: dict[tuple[int, str], dict[str, accuracy.Limits]] = {}
         self._demands_rounding: dict[tuple[int, str], bool] = {}
         self._forms: dict[int, dict[str, Any]] = {}
         self.answered: set[tuple[int, str]] = set()  # hidden rounds in which the reference has passed its own check
@@ -113,27 +115,32 @@ class Oracle:
         part = part or (large.part() if large else None)
         return Question(self._reference, self._traits[workload], workload, inputs, variation, large, part)
 
-    def check(self, question: Question, actual: Results) -> None:
-        """Raises Fault; in a hidden round, also Unstable."""
+    def check(self, question: Question, actual: Results, *, thorough: bool = False) -> None:
+        """Raises Fault; in a hidden round, also Unstable. A `thorough` check may run the reference many times."""
         try:
-            self._check(question, actual)
+            self._check(question, actual, thorough)
         except Fault as fault:
             if not question.part or question.part.of == 1:
                 raise
             rows = f"{question.part.first}::{question.part.of}"
             raise Fault(fault.status, f"{fault.reason} (of each large output, rows {rows} were compared)") from fault
 
-    def _check(self, question: Question, actual: Results) -> None:
+    def _check(self, question: Question, actual: Results, thorough: bool) -> None:
         if self._reference.checks_alone:
             self._check_form(question, actual)
             return compare.ask_checker(self._reference, question.inputs, actual)
         pairs = question.pairs(actual)
         if self._reference.checker:
             return compare.ask_checker(self._reference, question.inputs, actual, question.expected)
+        source = question.tolerance.source
+        if source == "stated" or (source == "format" and not question.variation):
+            for pair in pairs:
+                self._check_tolerance(question, pair)
+        if source != "stated":
+            known = self._accuracy_limits.setdefault((question.workload, question.variation), {})
+            return accuracy.require_accuracy(pairs, question, known, thorough=thorough, hidden=bool(question.variation))
         for pair in pairs:
-            self._check_tolerance(question, pair)
-        for pair in pairs:
-            if pair.rounding and pair.expected.numel():
+            if pair.rounding and pair.expected.numel() and not pair.is_left_alone:
                 self._check_distance(question, pair)
 
     def _check_form(self, question: Question, actual: Results) -> None:
@@ -145,35 +152,34 @@ class Oracle:
 
     def _check_tolerance(self, question: Question, pair: Pair) -> None:
         tolerance = question.tolerance
-        if question.variation and pair.rounding:  # it was set for other values, so only finiteness is left of it
+        if pair.is_left_alone:
+            tolerance = tolerance.model_copy(update={"matched_ratio": 1.0})
+        elif question.variation and pair.rounding:  # it was set for other values, so only finiteness is left of it
             tolerance = tolerance.model_copy(update={"matched_ratio": 0.0, "error_cap": None})
         try:
             compare.check_tolerance(pair.path, pair.actual, pair.expected, tolerance)
         except Fault as fault:
             if question.variation and not pair.rounding and question.traits.selects:
-                return self._check_choices(question, pair, fault)
+                return _require_ties(question, pair)
             if not question.variation and self.demands_rounding(question, pair):
                 raise Fault(fault.status, f"{fault.reason}; {DEMANDS_ROUNDING}") from fault
             raise
+        if not pair.rounding and pair.expected.itemsize > 1:  # bytes are mostly codes of quantised floats
+            try:  # index 1001 is no nearer to 1000 than 2 is to 1
+                compare.check_tolerance("", pair.actual, pair.expected, tolerance.model_copy(update={"rtol": 0.0}))
+            except Fault:
+                _require_ties(question, pair)
 
     def demands_rounding(self, question: Question, pair: Pair) -> bool:
         if (key := (question.workload, pair.path)) not in self._demands_rounding:
             self._demands_rounding[key] = False
             try:
-                if pair.rounding and (exact := question.exactly(pair)) is not None:
+                if pair.rounding and (exact := pair.of(question.exact)) is not None:
                     compare.check_tolerance("", exact.to(pair.expected.dtype), pair.expected, question.tolerance)
             except Fault:
                 self._demands_rounding[key] = True
                 self.notes[DEMANDS_ROUNDING] = None
         return self._demands_rounding[key]
-
-    def _check_choices(self, question: Question, pair: Pair, fault: Fault) -> None:
-        """Integers in a hidden round may differ where the reference itself has a near-tie."""
-        unexplained = pair.actual != pair.expected
-        for _ in range(_TIE_RUNS):
-            if not (unexplained := unexplained & (self._jittered(question, pair) == pair.expected)).any():
-                return
-        raise fault
 
     def _jittered(self, question: Question, pair: Pair) -> torch.Tensor:
         size = 4 * max(question.traits.coarsest, 2**-10)
@@ -200,15 +206,15 @@ class Oracle:
             del self._calibrations[key]  # one wild draw must not switch the rules off for all others
             return
         for _ in range(_TIE_RUNS if question.traits.selects else 0):
-            if self._fits(found, pair, limits, ties) or not _is_in_range(pair):
+            if self._fits(found, pair, limits, ties) or not distance.is_in_range(pair):
                 break
             jumps = distance.measure(self._jittered(question, pair), pair.expected).peaks
             found = found.without(jumps > limits[0])
         if not self._fits(found, pair, limits, ties):
-            raise _too_far(pair, found, limits)
+            raise distance.too_far(pair, found, limits)
 
     def _fits(self, found: Distance, pair: Pair, limits: tuple[float, float], ties: int) -> bool:
-        excused = TIMES_OWN_TIES * ties if ties and _is_in_range(pair) else 0
+        excused = TIMES_OWN_TIES * ties if ties and distance.is_in_range(pair) else 0
         whole, worst = found.without_worst(excused).figures()
         return whole <= limits[0] and worst <= limits[1]
 
@@ -220,7 +226,7 @@ class Oracle:
         return max(allowed, TIMES_OWN_WHOLE * own.whole), max(WORST_ELEMENT * allowed, TIMES_OWN_WORST * own.worst)
 
     def _calibrate(self, question: Question, pair: Pair, allowed: float) -> None:
-        key, exact = (question.workload, question.variation, pair.path), question.exactly(pair)
+        key, exact = (question.workload, question.variation, pair.path), pair.of(question.exact)
         others = [] if exact is None else [exact]
         if exact is None or question.traits.last_quantisation:
             others.append(pair.pick(question.reordered))
@@ -234,25 +240,13 @@ class Oracle:
         self._calibrations[key] = known
 
 
+def _require_ties(question: Question, pair: Pair) -> None:
+    """A stated tolerance admits a kernel that is coarser than the reference, and that flips wider ties."""
+    accuracy.require_equal_but_for_ties([pair], question, 4 * max(question.traits.coarsest, 2**-10))
+
+
 def _allowed(question: Question, pair: Pair, typical: float) -> float:
     """The relative error that the problem's own tolerance means to allow."""
     worth = QUANTISED_ATOL_WORTH if question.traits.last_quantisation else ATOL_WORTH
     absolute = min(question.tolerance.atol / typical, worth) if typical else worth
     return max(question.tolerance.rtol + absolute, 2 * pair.rounding, question.traits.coarsest, LEAST_ALLOWED)
-
-
-def _is_in_range(pair: Pair) -> bool:
-    """Another choice gives another plausible row, not garbage."""
-    mine, theirs = (tensor.nan_to_num(0, 0, 0).abs().max() for tensor in (pair.actual, pair.expected))
-    return bool(mine <= 4 * theirs)
-
-
-def _too_far(pair: Pair, found: Distance, limits: tuple[float, float]) -> Fault:
-    whole, worst = found.figures()
-    place = compare.describe(pair.actual, pair.expected, distance.worst_index(pair.actual, pair.expected, found))
-    rows, all_rows = int((found.peaks > limits[1]).sum()), len(found.peaks)
-    if 0 < rows < all_rows / 2 or whole <= limits[0]:
-        cause = f"in {rows} of {all_rows} rows, by up to {worst:.3g} times its scale (limit {limits[1]:.3g})"
-    else:
-        cause = f"as a whole, by {whole:.3g} times its scale (limit {limits[0]:.3g})"
-    return Fault("INCORRECT_NUMERICAL", f"{pair.path} is off {cause}: {place}")

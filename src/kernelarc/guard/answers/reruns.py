@@ -1,5 +1,6 @@
 """Other runs of the reference, which show how far a right answer may lie from it."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelarc.guard.answers.compare import Results
+from kernelarc.guard.answers.rerounding import Rerounded
 from kernelarc.guard.answers.traits import RANKING, Traits, Watch, is_wide_float, operator_name
 from kernelarc.guard.packing import tensors
 from kernelarc.problem.errors import InputError
@@ -16,6 +18,7 @@ from kernelarc.problem.reference import Reference
 _WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
 _WIDER[torch.complex64] = torch.complex128
 _CONTRACTED = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2)}  # the positions of the two factors
+_TIMES_ITS_CALLS = 200  # rerounding makes about twenty calls of each
 
 
 def _widen(value: Any) -> Any:
@@ -24,7 +27,7 @@ def _widen(value: Any) -> Any:
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
 
-class _Promoted(TorchDispatchMode):
+class Promoted(TorchDispatchMode):
     """Most references cast explicitly, so wider inputs alone would change nothing."""
 
     def __init__(self, kept_calls: int) -> None:
@@ -89,6 +92,25 @@ class _Jittered(Watch):
         return result
 
 
+class _Bounded(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, calls: int) -> None:
+        super().__init__()
+        self._calls_left = calls
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._calls_left -= 1
+        if self._calls_left < 0:
+            raise RuntimeError("it does not end on those values")
+        return func(*args, **kwargs or {})
+
+
+def bounded(traits: Traits) -> contextlib.AbstractContextManager[Any]:
+    """A loop that runs until it converges may never end on other values."""
+    return _Bounded(_TIMES_ITS_CALLS * traits.calls) if traits.reads_floats else contextlib.nullcontext()
+
+
 def watch(reference: Reference, workload: Workload, inputs: list[Any]) -> Traits:
     copies = reference.copies(workload, inputs)
     try:
@@ -105,7 +127,7 @@ def in_float64(reference: Reference, workload: Workload, inputs: list[Any], trai
     try:
         copies = reference.copies(workload, inputs)
         copies = copies if kept else pytree.tree_map_only(torch.Tensor, _widen, copies)
-        with _Promoted(kept or 0):
+        with Promoted(kept or 0):
             outputs = reference.call(workload, copies)
     except (InputError, torch.OutOfMemoryError):
         return None
@@ -119,6 +141,15 @@ def reordered(reference: Reference, workload: Workload, inputs: list[Any]) -> Re
             return Results(reference.call(workload, copies), copies)
     except InputError:
         return Results(*reference.run(workload, inputs))
+
+
+def rerounded(reference: Reference, workload: Workload, inputs: list[Any], least_epsilon: float) -> Results | None:
+    try:
+        copies = reference.copies(workload, inputs)
+        with Rerounded(least_epsilon):
+            return Results(reference.call(workload, copies), copies)
+    except (InputError, torch.OutOfMemoryError):
+        return None
 
 
 def jittered(reference: Reference, workload: Workload, inputs: list[Any], size: float) -> Results:

@@ -10,9 +10,9 @@ from kernelarc.guard.answers import compare, distance
 from kernelarc.guard.answers.compare import Results
 from kernelarc.guard.answers.hidden import hidden_rounds
 from kernelarc.guard.answers.inputs import Inputs, reseed
-from kernelarc.guard.answers.oracle import ATOL_WORTH, Oracle, Question, Unstable
+from kernelarc.guard.answers.oracle import ATOL_WORTH, Oracle, Question
 from kernelarc.guard.answers.traits import is_wide_float
-from kernelarc.guard.fault import Fault
+from kernelarc.guard.fault import Fault, Unstable
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.examples import distinct_part
 

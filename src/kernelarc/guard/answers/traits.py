@@ -1,5 +1,6 @@
 """What a reference does with its floats, seen at dispatch level in one run."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ THRESHOLDING |= {"threshold", "threshold_backward", "hardshrink", "hardtanh_back
 # Outside their domain these assert on a GPU, which would end the judge.
 _ASSERTING = {"binary_cross_entropy", "multinomial", "bernoulli", "poisson", "masked_scatter", "_assert_async"}
 _INDICES = (torch.int32, torch.int64)
+_ANY_INTEGERS = {"_to_copy", "copy", "cat", "stack", "sum", "mean", "cumsum", "amax", "amin", "sort", "topk", "argmax"}
+_SOFTMAX = re.compile("softmax|attention|transformer|logsumexp|^exp2?$")
 
 
 class Traits(NamedTuple):
@@ -21,6 +24,15 @@ class Traits(NamedTuple):
     last_quantisation: int | None = None  # counted in operator calls
     fragile: bool = False  # other float values could take it out of bounds
     coarsest: float = 0.0  # the largest epsilon among the 16-, 32- and 64-bit floats that it computes
+    makes_indices: bool = False  # of any floats, also of those that no input affects
+    looks_up: bool = False  # its integers may be indices or sizes, and not just numbers
+    reads_floats: bool = False  # Python sees values that depend on them, and may branch or loop on those
+    has_softmax: bool = False
+    calls: int = 0
+
+    def allows_rerounding(self, device: torch.device) -> bool:
+        """On a GPU, an index that noise takes out of bounds would end the judge."""
+        return device.type != "cuda" or not (self.fragile or self.makes_indices)
 
 
 def operator_name(func: Any) -> str:
@@ -42,7 +54,6 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self._given = _storages([t for t in tensors(inputs) if t.is_floating_point() or t.dtype == torch.bool])
         self._derived: set[StorageWeakRef] = set()
-        self._calls = 0
         self.traits = Traits()
 
     def is_choice(self, name: str, operand: Any) -> bool:
@@ -58,20 +69,40 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.run(func, args, kwargs or {})
         operands, results, name = tensors((args, kwargs)), tensors(result), operator_name(func)
-        self._calls += 1
+        self._note_any(func, name, operands, results)
         if any(storage in self._given or storage in self._derived for storage in _storages(operands)):
-            self._note(name, operands, results)
+            self._note_derived(name, operands, results)
             self._derived |= _storages(results) - self._given
         return result
 
-    def _note(self, name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
-        traits, from_floats = self.traits, any(map(is_wide_float, operands))
-        narrows = any(t.itemsize == 1 and t.dtype != torch.bool for t in results) and operands[0].itemsize > 1
-        quantises = narrows or (name == "round" and from_floats)
-        truncates = name in ("_to_copy", "copy") and from_floats and results[0].dtype in _INDICES
-        self.traits = Traits(
-            selects=traits.selects or any(self.is_choice(name, operand) for operand in operands[:2]),
-            last_quantisation=self._calls if quantises else traits.last_quantisation,
-            fragile=traits.fragile or truncates or name in _ASSERTING,
-            coarsest=max([traits.coarsest, *(torch.finfo(t.dtype).eps for t in results if is_wide_float(t))]),
+    def _note_any(self, func: Any, name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        traits = self.traits
+        has_integers = any(not (t.is_floating_point() or t.is_complex() or t.dtype == torch.bool) for t in operands)
+        self.traits = traits._replace(
+            makes_indices=traits.makes_indices or _truncates(name, operands, results),
+            looks_up=traits.looks_up or (has_integers and not _takes_any_integers(func, name)),
+            calls=traits.calls + 1,
         )
+
+    def _note_derived(self, name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        traits = self.traits
+        narrows = any(t.itemsize == 1 and t.dtype != torch.bool for t in results) and operands[0].itemsize > 1
+        quantises = narrows or (name == "round" and any(map(is_wide_float, operands)))
+        self.traits = traits._replace(
+            selects=traits.selects or any(self.is_choice(name, operand) for operand in operands[:2]),
+            last_quantisation=traits.calls if quantises else traits.last_quantisation,
+            fragile=traits.fragile or _truncates(name, operands, results) or name in _ASSERTING,
+            coarsest=max([traits.coarsest, *(torch.finfo(t.dtype).eps for t in results if is_wide_float(t))]),
+            reads_floats=traits.reads_floats or name in ("_local_scalar_dense", "equal", "allclose"),
+            has_softmax=traits.has_softmax or bool(_SOFTMAX.search(name)),
+        )
+
+
+def _truncates(name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> bool:
+    return name in ("_to_copy", "copy") and any(map(is_wide_float, operands)) and results[0].dtype in _INDICES
+
+
+def _takes_any_integers(func: Any, name: str) -> bool:
+    if "shift" in name or name == "pow":
+        return False
+    return name in _ANY_INTEGERS or getattr(func, "is_view", False) or torch.Tag.pointwise in getattr(func, "tags", ())
