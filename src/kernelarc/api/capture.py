@@ -17,10 +17,11 @@ from kernelarc.api.freezing import frozen
 from kernelarc.api.rehearsal import rehearse, state_of
 from kernelarc.problem import examples
 from kernelarc.problem.candidate import ENTRY, Candidate
-from kernelarc.problem.errors import InputError, one_line
+from kernelarc.problem.errors import InputError, MachineError, one_line
 from kernelarc.problem.model import Input, Problem, Tolerance, Workload
 from kernelarc.problem.reference import import_source
 from kernelarc.runtime.binder import Binder
+from kernelarc.runtime.flags import read_flags
 from kernelarc.runtime.kernel import Interface
 from kernelarc.runtime.objects import Reach, at, holder
 
@@ -37,7 +38,7 @@ class Capture:
         )
         names, constants = calls.sort_parameters(function, given)
         self.function, self.device = function, device_of(given, state_of(function).weights.read())
-        self.state, outline, reaches, is_forward, graph_outline = rehearse(function, given, self.device)
+        self.state, outline, reaches, is_forward, graph_outline, updates = rehearse(function, given, self.device)
         self._weights, binder = self.state.weights.read(), Binder(function, names, constants)
         self._weights_name = _unlike(names, "weights") if self._weights else ""
         self._cotangents_name = _unlike(names, "cotangents")
@@ -53,7 +54,7 @@ class Capture:
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         graph_outline = None if autocast else graph_outline
         self.interface = Interface(
-            names, constants, outline, kind, reaches, autocast, trains, is_forward, graph_outline
+            names, constants, outline, kind, reaches, autocast, trains, is_forward, graph_outline, read_flags(), updates
         )
 
     def _source(self, function: Callable[..., Any], places: Sequence[Any]) -> str:
@@ -91,7 +92,11 @@ class Capture:
         tensors: dict[str, torch.Tensor] = {}
         rows = [self._inputs(reference, sample, bool(make_inputs), tensors) for sample in samples]
         weights = examples.lay_out(self._weights, tensors)
-        safetensors.torch.save_file(tensors, path := scratch / "examples.safetensors")
+        path = scratch / "examples.safetensors"
+        try:
+            safetensors.torch.save_file(tensors, path)
+        except safetensors.SafetensorError as error:
+            raise MachineError(f"cannot write to {path}: {error}") from error
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
@@ -121,6 +126,7 @@ class Capture:
             checker="verify" if check else None,
             origin="function",
             trains=self.interface.trains,
+            flags=self.interface.flags,
             files={digest: path},
         )
 

@@ -53,7 +53,8 @@ def _is_inside(name: str, outer: str) -> bool:
 class Profile:
     def __init__(self, model: Module, device: torch.device, run: Callable[[Callable[[Any], Any]], Any]) -> None:
         """`run` passes the bare run to what it is given. A module's time is that of its forward passes."""
-        self._modules, self.device, self.autocasts = dict(model.named_modules()), device, set[torch.dtype]()
+        self._modules = dict(model.named_modules())
+        self.device = device
         runs: list[tuple[float, dict[str, float]]] = [run(self._timed) for _ in range(_RUNS)]
         whole, seconds = min(runs, key=lambda found: found[0])
         self.shares = {name: taken / whole for name, taken in seconds.items()}
@@ -63,13 +64,11 @@ class Profile:
         self._repeated = {name for name in blocks if counts[self._likenesses[name]] > 1}
 
     def _timed(self, run: Callable[[], Any]) -> tuple[float, dict[str, float]]:
-        now, kind = _clock(self.device), self.device.type
+        now = _clock(self.device)
         starts, ends = collections.defaultdict[str, list[Any]](list), collections.defaultdict[str, list[Any]](list)
 
         def note(times: dict[str, list[Any]], name: str, *_: Any) -> None:
             times[name].append(now())
-            if torch.is_autocast_enabled(kind):
-                self.autocasts.add(torch.get_autocast_dtype(kind))
 
         with contextlib.ExitStack() as hooks:
             for name, module in self._modules.items():

@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 from kernelarc.api import objects
 from kernelarc.api.calls import Arguments
 from kernelarc.api.observation import Observation, observe
+from kernelarc.guard.answers.compare import same_bits
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.examples import first_unusual
 from kernelarc.runtime.bridge import flattened, outline_of
@@ -24,6 +25,7 @@ class Rehearsal(NamedTuple):
     objects: dict[str, list[list[Path]]]  # the reach of each argument with state
     is_forward: bool  # it is a module, and calling it does no more than its `forward`
     graph_outline: Any  # see runtime/in_graph.py
+    updates: bool  # an input, a weight or an object
 
 
 class _Run(NamedTuple):
@@ -44,13 +46,14 @@ def _run(
     function: Callable[..., Any], state: State, examples: Sequence[Arguments], device: torch.device, call: Any = None
 ) -> _Run:
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        copies.append((made := tensor.detach().clone(), made._version))
+        made = tensor.detach().clone()
+        copies.append((made, made._version, tensor))
         return made
 
     def generators() -> list[torch.Tensor]:
         return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
 
-    copies: list[tuple[torch.Tensor, int]] = []
+    copies: list[tuple[torch.Tensor, int, torch.Tensor]] = []
     seen, gpus = [], [device] * (device.type == "cuda")
     weights = objects.copied(state.weights.read(), copy)
     with torch.no_grad(), torch.random.fork_rng(gpus), state.weights.replaced(weights):
@@ -64,8 +67,13 @@ def _run(
                 raise InputError(f"the function fails on example {index}: {one_line(error)}") from error
         replaced = next((name for name, tensor in state.weights.read().items() if tensor is not weights[name]), None)
         is_random = not all(map(torch.equal, before, generators()))
-    updates = any(tensor._version != version for tensor, version in copies)
+    # A batch norm updates its statistics without a new version.
+    updates = any(made._version != version or _differs(made, source) for made, version, source in copies)
     return _Run(seen, replaced or state.change(), updates, is_random)
+
+
+def _differs(copy: torch.Tensor, source: torch.Tensor) -> bool:
+    return copy.layout == torch.strided and not same_bits(copy, source.detach().clone())
 
 
 def _refuse_dropout(function: Callable[..., Any], state: State) -> None:
@@ -96,7 +104,8 @@ def rehearse(function: Callable[..., Any], examples: Sequence[Arguments], device
     is_forward = isinstance(function, torch.nn.Module) and (
         _run(function, state, examples[:1], device, function.forward).seen[0].work == run.seen[0].work
     )
-    return Rehearsal(state, outline, reaches, is_forward, None if run.updates or reaches else _graph_outline(results))
+    updates = run.updates or bool(reaches)
+    return Rehearsal(state, outline, reaches, is_forward, None if updates else _graph_outline(results), updates)
 
 
 def _outline(results: Sequence[Any]) -> Any:

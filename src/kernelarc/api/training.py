@@ -31,7 +31,7 @@ def cotangents_for(reference: ModuleType, inputs: Sequence[Any]) -> dict[str, to
         outputs = tensors_in({"output": reference.forward(*reference.needing_gradients(*inputs).values())})
     generator = torch.Generator().manual_seed(0)
     cotangents = {
-        path: torch.randn(output.shape, generator=generator).to(output)
+        path: torch.randn(output.shape, generator=generator, dtype=torch.float32).to(output)
         for path, output in outputs.items()
         if output.requires_grad
     }

@@ -275,7 +275,9 @@ def open_judge(
 ) -> Iterator[Judge]:
     """`sharers` is the number of judges that compile on this machine's CPUs."""
     with contextlib.ExitStack() as stack:
-        launcher = Launcher(device.type, preload_inductor=preload_inductor)  # starts up beside the survey
+        devices.require_shareable(device)
+        # It starts up beside the survey.
+        launcher = Launcher(device.type, preload_inductor=preload_inductor, flags=problem.flags)
         stack.callback(launcher.close)
         # A round is many short steps. By default, each could wait 5 ms for another thread's turn at the GIL.
         stack.callback(sys.setswitchinterval, sys.getswitchinterval())

@@ -275,7 +275,7 @@ class Runner:
         return {"bytes": memory.peak_bytes(work, self._device) + given + self._pooled.get((name, self._workload), 0)}
 
     def stream(self, clock: str, moved_bytes: int, calls: int) -> Message:
-        source, target = (torch.randn(moved_bytes // 8 + 1, device=self._device) for _ in range(2))
+        source, target = (torch.randn(moved_bytes // 8 + 1, dtype=torch.float32, device=self._device) for _ in range(2))
         for _ in range(calls):
             self._clocks[clock].time(lambda: torch.neg(source, out=target), 0.0)
         return self.times(clock)

@@ -69,6 +69,7 @@ class Problem(Record):
     op_type: str = ""
     origin: Literal["folder", "function", "kernelbench"] = "folder"
     trains: bool = False  # its last input holds the gradients of the outputs: see docs/production.md
+    flags: dict[str, Any] = {}  # torch's global flags, as a function's caller had them: see runtime/flags.py
     notes: tuple[str, ...] = Field(default=(), exclude=True)
     files: dict[str, Path] = Field(default={}, exclude=True)  # digest -> safetensors file
 

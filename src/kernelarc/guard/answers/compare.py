@@ -94,7 +94,8 @@ def pair_up(problem: Problem, inputs: list[Any], actual: Results, expected: Resu
     """Structure, shapes, dtypes and the inputs that must stay as they were are settled here."""
 
     def output(path: str, results: Results) -> torch.Tensor:
-        return numbers(torch.as_tensor(_output_leaves(problem, results)[path]))
+        leaf = _output_leaves(problem, results)[path]
+        return numbers(leaf) if isinstance(leaf, torch.Tensor) else torch.tensor(leaf, dtype=torch.float64)
 
     def part_of_input(name: str, path: str, where: torch.Tensor, rounding: float) -> Pair:
         def pick(results: Results) -> torch.Tensor:
@@ -140,7 +141,9 @@ def _matched(got: dict[str, Any], wanted: dict[str, Any]) -> list[tuple[str, tor
         if not isinstance(theirs, torch.Tensor):
             if path.startswith("input"):
                 continue
-            theirs = mine.new_tensor(theirs) if isinstance(mine, torch.Tensor) else torch.tensor(theirs).double()
+            theirs = (
+                mine.new_tensor(theirs) if isinstance(mine, torch.Tensor) else torch.tensor(theirs, dtype=torch.float64)
+            )
         mine = mine if isinstance(mine, torch.Tensor) else theirs.new_tensor(mine)
         if mine.shape != theirs.shape:
             raise Fault("INCORRECT_SHAPE", f"{path} has shape {list(mine.shape)}, not {list(theirs.shape)}")
