@@ -194,7 +194,7 @@ CASES = {
     "another epsilon": (rms_norm, lambda: half(32, 64), [widely(rms_norm)], [(lambda x: rms_norm(x, 1e-5), "small")]),
     "a sorted example": (
         lambda x: x.cummax(0).values,
-        lambda: normal(64, 8).abs().cumsum(0) ** 8 * 2.0 ** torch.arange(64)[:, None],
+        lambda: (4.0 ** torch.arange(8)[:, None] * torch.ones(8)).sub(2).clamp(min=-1),
         [],
         [(torch.clone, "order")],
     ),

@@ -1,0 +1,89 @@
+"""How often the guard rejects honest code: `python benchmarks/false_rejections.py KERNELBENCH [COUNT]`.
+
+KERNELBENCH is the folder with that project's levels. Of COUNT problems drawn from levels 1 to 3, it takes those that
+are quick on this device. The reference and its `torch.compile` are then judged under KernelBench's own tolerance, and
+under the rule for problems that state none.
+"""
+
+import collections
+import contextlib
+import random
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from kernelarc.gpu.target import present_target
+from kernelarc.guard import packing
+from kernelarc.guard.hearing import Entrant, Rules
+from kernelarc.guard.judge import Judge
+from kernelarc.guard.launcher import Launcher
+from kernelarc.moves.space import Space
+from kernelarc.problem.errors import InputError
+from kernelarc.problem.locate import load_problem
+from kernelarc.problem.model import Problem, Tolerance
+from kernelarc.problem.reference import Reference
+
+MOST_SECONDS = 0.06
+MOST_BYTES = 60e6
+RECIPES = {"the reference": {}, "torch.compile": {"torch_compile": {}}}
+
+
+def is_quick(problem: Problem, device: torch.device) -> bool:
+    reference = Reference(problem, device)
+    [workload] = problem.workloads
+    if reference.input_bytes(workload) > MOST_BYTES:
+        return False
+    inputs = reference.draw(workload)
+    began = time.perf_counter()
+    outputs = reference.call(workload, inputs)
+    return time.perf_counter() - began < MOST_SECONDS and packing.packed_size([inputs, outputs]) < MOST_BYTES
+
+
+def without_tolerance(problem: Problem) -> Problem:
+    workloads = [one.model_copy(update={"tolerance": Tolerance(source="none")}) for one in problem.workloads]
+    return problem.model_copy(update={"workloads": tuple(workloads)})
+
+
+def reasons(problem: Problem, device: torch.device, launcher: Launcher) -> dict[str, str]:
+    """Why each honest candidate is rejected; empty if it passes. Screening an outsider includes every check."""
+    judge = Judge(Reference(problem, device), launcher, Rules())
+    found = {}
+    with contextlib.closing(judge.pool):
+        space = Space(problem, judge.reference.function, judge.shapes, judge.survey.gated, present_target(device))
+        for name, recipe in RECIPES.items():
+            with judge.hear(Entrant(space.render(recipe), trusted=False)) as hearing:
+                judge.screen(hearing, {}, whole=True)
+                failure = hearing.evidence.failure
+                found[name] = failure.reason if failure else ""
+    return found
+
+
+def main(folder: str, count: str = "80") -> None:
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    paths = random.Random(0).sample(sorted(Path(folder).glob("level[123]/*.py")), int(count))
+    tally = collections.Counter[tuple[str, str]]()
+    with contextlib.closing(Launcher(device.type, preload_inductor=True)) as launcher:
+        for path in paths:
+            try:
+                if not is_quick(problem := load_problem(str(path)), device):
+                    continue
+            except InputError:
+                continue
+            for rule, variant in {"stated": problem, "default": without_tolerance(problem)}.items():
+                try:
+                    found = reasons(variant, device, launcher)
+                except InputError as refusal:
+                    tally[rule, "problems refused"] += 1
+                    print(f"{path.name}, {rule}: refused: {refusal}", flush=True)
+                    continue
+                for name, reason in found.items():
+                    tally[rule, "candidates rejected" if reason else "candidates passed"] += 1
+                    print(f"{path.name}, {rule}, {name}: {reason or 'passed'}", flush=True)
+    for (rule, outcome), number in sorted(tally.items()):
+        print(f"{rule}: {number} {outcome}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
