@@ -18,11 +18,13 @@ from packaging.requirements import Requirement
 
 import kernelarc
 from kernelarc.api import search
+from kernelarc.campaign.adoption import adopt_start
 from kernelarc.gpu import nvrtc
 from kernelarc.guard import builds, devices, doctor
 from kernelarc.guard.compiler_caches import mended_caches
 from kernelarc.guard.launcher import runner_environment
 from kernelarc.guard.lock import Cost, DeviceLock
+from kernelarc.problem.candidate import Candidate
 from kernelarc.store.ownership import is_searching, own_campaign, removed_if_refused
 
 CPU = torch.device("cpu")
@@ -198,3 +200,14 @@ def test_an_error_never_takes_verdicts_or_an_earlier_campaign_away(campaign, tmp
     with pytest.raises(kernelarc.InputError), removed_if_refused(tmp_path / "earlier"):
         refuse(tmp_path / "earlier", {})
     assert (tmp_path / "new" / "campaign.db").exists() and (tmp_path / "earlier" / "campaign.db").exists()
+
+
+def test_a_start_is_the_same_whichever_release_it_carries(tmp_path):
+    def start(own, carried):
+        return Candidate(files={"solution.py": own, "kernelarc_cuda.py": carried})
+
+    with own_campaign(tmp_path, print) as store:
+        first = adopt_start(store, start("mine", "older"))
+        assert adopt_start(store, start("mine", "newer")).id == adopt_start(store, None).id == first.id
+        with pytest.raises(kernelarc.InputError, match="another --start"):
+            adopt_start(store, start("edited", "older"))

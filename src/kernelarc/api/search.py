@@ -139,9 +139,8 @@ def _save(problem: Problem, folder: Path) -> None:
         if (saved := store.problem()) is None:
             store.save_problem(problem)
         elif saved.model_dump_json() != problem.model_dump_json():
-            raise InputError(
-                f"the campaign in {folder} has another function, or other examples or weights: choose another `out`"
-            )
+            others = "another function, or other examples, weights, tolerances or global flags of torch's"
+            raise InputError(f"the campaign in {folder} has {others}: choose another `out`")
 
 
 def _run(folder: Path, options: dict[str, Any]) -> None:

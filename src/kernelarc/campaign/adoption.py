@@ -1,13 +1,18 @@
 """What a run is given, checked against what its campaign remembers."""
 
+from pathlib import PurePosixPath
 from typing import Any
 
 from kernelarc.guard.syntax import inspect_source
 from kernelarc.moves.declared import declared_knobs
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
+from kernelarc.problem.locate import is_same_problem
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import Store
+
+_CARRIED = "kernelarc_cuda.py"
+_BUILDS_AN_EXTENSION = "\nrun = build(Path(__file__).parent / 'sources_"
 
 
 def require_usable(start: Candidate) -> None:
@@ -19,20 +24,31 @@ def require_usable(start: Candidate) -> None:
 def adopt_problem(store: Store, problem: Problem) -> Problem:
     if (saved := store.problem()) is None:
         store.save_problem(problem)
-    elif saved.model_dump() != problem.model_dump():
+        return problem
+    if not is_same_problem(saved, problem):
         what = "other workloads or another version of it" if saved.name == problem.name else f"the problem {saved.name}"
-        raise InputError(f"the campaign in {store.folder} holds {what}: choose another --out")
-    return problem
+        advice = f"choose another --out, or resume that one with `kernelarc optimize {store.folder}`"
+        raise InputError(f"the campaign in {store.folder} holds {what}: {advice}")
+    return problem.model_copy(update={"reference": saved.reference})
+
+
+def _users_own(start: Candidate) -> dict[str, Any]:
+    """Without the code that KernelArc adds to a candidate, which changes between releases."""
+    files = {name: text for name, text in start.files.items() if PurePosixPath(name).name != _CARRIED}
+    files[start.entry] = files[start.entry].rpartition(_BUILDS_AN_EXTENSION)[2]
+    return start.model_dump() | {"files": files}
 
 
 def adopt_start(store: Store, start: Candidate | None) -> Candidate | None:
-    saved = store.setting("start")
-    if start and saved not in (None, start.id):
-        raise InputError(f"the campaign in {store.folder} began from another --start: choose another --out")
+    if identifier := store.setting("start"):
+        saved = store.candidate(identifier)
+        if start and _users_own(start) != _users_own(saved):
+            raise InputError(f"the campaign in {store.folder} began from another --start: choose another --out")
+        return saved
     if start:
         store.save_candidate(start)
         store.save_setting("start", start.id)
-    return start or (store.candidate(saved) if saved else None)
+    return start
 
 
 def choose(store: Store, name: str, given: Any, default: Any) -> Any:

@@ -22,9 +22,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .direct import tensors_for_compiled_code
+from .inductor import compiled, compiling_with
 from .nests import maker, outline_of, reach, tensors_in
 from .unpacking import cache_home
-from .whole_rows import compiling_with, inductor_s_own
 
 Moving = Mapping[int, Sequence[int]]  # the axes that change size, by their tensors' positions
 _CODE, _FACTS, _REMEMBERED = "code.pt2", "facts.pickle", 1 << 14
@@ -213,7 +213,7 @@ def compiled_ahead(
 
         @functools.cache
         def stand_in() -> Callable[..., Any]:
-            return torch.compile(function, dynamic=bool(moving), options=inductor_s_own(options))
+            return compiled(dynamic=bool(moving), options=options)(function)  # type: ignore[no-any-return]
 
         @functools.wraps(function)
         def call(*inputs: Any) -> Any:

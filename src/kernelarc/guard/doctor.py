@@ -55,7 +55,7 @@ def _nvrtc() -> str:
     except Exception as error:
         raise MachineError(f"{one_line(error)}; for torch's own, {advice}") from error
     if str(major) != wanted:
-        raise MachineError(f"it is of CUDA {major}, and torch of CUDA {wanted}: {advice}")
+        raise MachineError(f"it is of CUDA {major}, and torch of CUDA {wanted}: remove the other NVRTC, and {advice}")
     return f"CUDA {major}.{minor}"
 
 
