@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from kernelarc.api import sizes
 from kernelarc.api.capture import Capture
 from kernelarc.api.loading import plans_of
@@ -130,8 +128,10 @@ def read_tolerance(atol: float | None, rtol: float | None) -> Tolerance:
     for name, value in given.items():
         if not (isinstance(value, int | float) and value >= 0):
             raise InputError(f"{name} is a number of at least 0, not {value!r}")
+    if not given:
+        return Tolerance(source="none")
     # Whoever names a tolerance means it for every element, as `torch.allclose` does.
-    return Tolerance.model_validate(given | ({"matched_ratio": 1} if given else {}) | {"allow_negative_inf": True})
+    return Tolerance.model_validate(given | {"matched_ratio": 1, "allow_negative_inf": True})
 
 
 def _save(problem: Problem, folder: Path) -> None:
@@ -151,9 +151,7 @@ def _run(folder: Path, options: dict[str, Any]) -> None:
         if value is not None
     ]
     command = [sys.executable, "-P", "-m", "kernelarc", "optimize", *flags, "--", str(folder)]
-    # The baselines must run as the caller's own code does.
-    tf32 = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"} if torch.backends.cuda.matmul.fp32_precision == "tf32" else {}
-    environment = os.environ | tf32 | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+    environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     last = ""
     with subprocess.Popen(

@@ -7,11 +7,11 @@ from kernelarc.guard.syntax import inspect_source
 from kernelarc.moves.declared import declared_knobs
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
+from kernelarc.problem.gathering import CUDA_HELPER
 from kernelarc.problem.locate import is_same_problem
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import Store
 
-_CARRIED = "kernelarc_cuda.py"
 _BUILDS_AN_EXTENSION = "\nrun = build(Path(__file__).parent / 'sources_"
 
 
@@ -25,7 +25,7 @@ def adopt_problem(store: Store, problem: Problem) -> Problem:
     if (saved := store.problem()) is None:
         store.save_problem(problem)
         return problem
-    if not is_same_problem(saved, problem):
+    if not (saved.is_same_as(problem) or is_same_problem(saved, problem)):
         what = "other workloads or another version of it" if saved.name == problem.name else f"the problem {saved.name}"
         advice = f"choose another --out, or resume that one with `kernelarc optimize {store.folder}`"
         raise InputError(f"the campaign in {store.folder} holds {what}: {advice}")
@@ -34,7 +34,7 @@ def adopt_problem(store: Store, problem: Problem) -> Problem:
 
 def _users_own(start: Candidate) -> dict[str, Any]:
     """Without the code that KernelArc adds to a candidate, which changes between releases."""
-    files = {name: text for name, text in start.files.items() if PurePosixPath(name).name != _CARRIED}
+    files = {name: text for name, text in start.files.items() if PurePosixPath(name).name != CUDA_HELPER}
     files[start.entry] = files[start.entry].rpartition(_BUILDS_AN_EXTENSION)[2]
     return start.model_dump() | {"files": files}
 

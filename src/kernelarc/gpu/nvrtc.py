@@ -78,7 +78,8 @@ def _compile(path: Path, name: str, options: list[str]) -> bytes:
     try:
         _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
         flags = [flag.encode() for flag in (*options, *(f"-I{place}" for place in (path.parent, *_header_folders())))]
-        flags.append(b"--no-cache")  # a hit in NVRTC's own cache comes without the report of ptxas
+        if version() >= (12, 9):  # it has a cache of its own, where a hit comes without the report of ptxas
+            flags.append(b"--no-cache")
         [failed] = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         nvrtc.nvrtcGetProgramLog(program, log := b" " * (_checked(nvrtc.nvrtcGetProgramLogSize(program)) + 1))
         if failed:

@@ -21,6 +21,7 @@ from kernelarc.problem.cache import private_cache, writing_to
 from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Input, Problem, Workload
+from kernelarc.runtime.flags import set_flags
 
 
 def import_source(source: str) -> ModuleType:
@@ -60,6 +61,7 @@ def _takes_three(function: Callable[..., Any]) -> bool:
 class Reference:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.problem, self.device = problem, device
+        set_flags(problem.flags)
         self.module = import_source(problem.reference)
         self._held: dict[tuple[str, str], torch.Tensor] = {}
         self.uncopied: list[Workload] = []  # those that leave their inputs alone, and have no room for a copy
