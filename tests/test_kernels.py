@@ -47,9 +47,10 @@ def test_blocked_attention(queries, keys, mask):
     tensors = [torch.randn(2, 3, length, 8) for length in (queries, keys, keys)]
     visible = (torch.rand(queries, keys) > 0.5).index_fill(1, torch.tensor(0), True)
     tensors += {"boolean": [visible], "added": [torch.randn(2, 1, queries, keys)]}.get(mask, [])
-    options = {"is_causal": mask == "causal", "scale": 0.3}
-    expected = torch.nn.functional.scaled_dot_product_attention(*tensors, **options)
-    torch.testing.assert_close(blocked.attention(*tensors, **options, block=16), expected)
+    steps = [("scale", 0.3, None, torch.float32)]
+    steps += [("keep" if mask == "boolean" else "add", -torch.inf, given, torch.float32) for given in tensors[3:]]
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=mask == "causal", scale=0.3)
+    torch.testing.assert_close(blocked.attention(*tensors[:3], steps, is_causal=mask == "causal", block=16), expected)
 
 
 @pytest.mark.gpu

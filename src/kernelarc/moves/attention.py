@@ -1,63 +1,92 @@
 """Written-out attention as one call."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from kernelarc.moves import fused_masks
 from kernelarc.moves.heads import unrepeated_pair
 from kernelarc.moves.move import KnobValues, Move
 from kernelarc.moves.program import Kernel, Program, aten, value
-from kernelarc.moves.softmax_chain import is_causal, mask_node, match
+from kernelarc.moves.softmax_chain import Attention, causal_fill, match
 from kernelarc.store.records import Knobs
 
+_LARGEST_FUSED_SIZE = 256
 
-def _rewrite(program: Program, call: Callable[..., Node]) -> bool:
+
+def _rewrite(program: Program, replacement: Callable[[Attention], Node | None]) -> bool:
     changed = False
     for node in program.nodes:
         if not (found := match(node)):
             continue
-        result, shape = value(node), value(found.scores).shape
-        dtype = torch.promote_types(value(found.scores).dtype, result.dtype)
-        batch = [1] * (4 - len(shape)) + list(shape[:-2])  # the fused kernels want batch and head axes
-
-        def spread(operand: Node, last_two: Sequence[int], batch: list[int] = batch) -> Node:
-            full = [*batch, *last_two]
-            return operand if list(value(operand).shape) == full else program.call(aten.expand.default, operand, full)
-
         with program.before(node):
-            query, keys, values = found.operands
-            operands = [program.cast(operand, dtype) for operand in (query, program.transposed(keys), values)]
-            operands = [spread(operand, value(operand).shape[-2:]) for operand in operands]
-            options: dict[str, Any] = {"scale": found.scale}
-            if is_causal(program, found):
-                options["is_causal"] = True
-            elif found.masks:
-                operands.append(spread(mask_node(program, found.masks, dtype), shape[-2:]))
-            attended = call(*operands, like=result.new_empty([*batch, *result.shape[-2:]], dtype=dtype), **options)
-            if len(shape) < 4:
-                attended = program.call(aten.reshape.default, attended, list(result.shape))
-            attended = program.cast(attended, result.dtype)
-        program.replace(node, attended)
-        changed = True
+            attended = replacement(found)
+        if attended:
+            program.replace(node, attended)
+            changed = True
     program.prune()
     return changed
 
 
-def _use_sdpa(program: Program, knobs: Knobs) -> bool:
-    def call(*operands: Node, **options: Any) -> Node:
-        # Only the backends for 16 bits share keys between heads, and not all of them under a mask.
-        may_group = program.target.is_gpu and knobs["backend"] != "efficient" and value(operands[0]).itemsize == 2
-        if may_group and len(operands) == 3 and value(operands[0]).ndim == 4:
-            operands = (operands[0], *unrepeated_pair(program, *operands[1:]))
-            options |= {"enable_gqa": True} if value(operands[1]).shape[1] < value(operands[0]).shape[1] else {}
-        if knobs["backend"] == "default":
-            return program.call(aten.scaled_dot_product_attention.default, *operands, **options)
-        kernel = Kernel("kernels.attention.fused", "attention")
-        return program.call(kernel, *operands, **options, backend=knobs["backend"])
+def _has_causal_kernel(program: Program, found: Attention) -> bool:
+    """Such a kernel overwrites hidden scores. Without one PyTorch adds `-inf` to them, which does not hide a NaN."""
+    query, keys, values = map(value, found.operands)
+    size = query.shape[-1]
+    is_plain = value(found.result).ndim <= 4 and query.shape[-2:] == values.shape[-2:]
+    if not (is_plain and query.stride(-1) == keys.stride(-2) == values.stride(-1) == 1):
+        return False
+    return not program.target.is_gpu or (size % 8 == 0 and size <= _LARGEST_FUSED_SIZE and query.itemsize <= 4)
 
-    return _rewrite(program, call)
+
+def _call_sdpa(program: Program, operands: list[Node], backend: Any, **options: Any) -> Node:
+    # Only the backends for 16 bits share keys between heads, and not all of them under a mask.
+    may_group = program.target.is_gpu and backend != "efficient" and value(operands[0]).itemsize == 2
+    if may_group and len(operands) == 3 and value(operands[0]).ndim == 4:
+        operands = [operands[0], *unrepeated_pair(program, *operands[1:])]
+        if value(operands[1]).shape[1] < value(operands[0]).shape[1]:
+            options["enable_gqa"] = True
+    if backend == "default":
+        return program.call(aten.scaled_dot_product_attention.default, *operands, **options)
+    return program.call(Kernel("kernels.attention.fused", "attention"), *operands, **options, backend=backend)
+
+
+def _as_sdpa(program: Program, found: Attention, backend: Any) -> Node | None:
+    result, shape = value(found.result), value(found.scores).shape
+    dtype = torch.promote_types(value(found.scores).dtype, result.dtype)
+    batch = [1] * (4 - len(shape)) + list(shape[:-2])  # the fused kernels want batch and head axes
+    fill = causal_fill(program, found)
+    is_exact = not found.masks or (fill == -math.inf and _has_causal_kernel(program, found))
+    if not (is_exact or fused_masks.can_repair(program, found)):
+        return None
+
+    def spread(operand: Node, last_two: Sequence[int]) -> Node:
+        full = [*batch, *last_two]
+        return operand if list(value(operand).shape) == full else program.call(aten.expand.default, operand, full)
+
+    query, keys, values = found.operands
+    operands = [program.cast(operand, dtype) for operand in (query, program.transposed(keys), values)]
+    operands = [spread(operand, value(operand).shape[-2:]) for operand in operands]
+    options: dict[str, Any] = {"scale": found.scale}
+    doubts: list[Node] = []
+    if fill is not None:
+        options["is_causal"] = True
+        doubts = fused_masks.where_hidden_keys_count(program, found, fill)
+    elif found.masks:
+        mask, doubts = fused_masks.as_one_mask(program, found, dtype)
+        operands.append(spread(mask, shape[-2:]))
+    like = result.new_empty([*batch, *result.shape[-2:]], dtype=dtype)
+    attended = _call_sdpa(program, operands, backend, like=like, **options)
+    if len(shape) < 4:
+        attended = program.call(aten.reshape.default, attended, list(result.shape))
+    attended = program.cast(attended, result.dtype)
+    return attended if is_exact else fused_masks.repaired(program, found, attended, doubts)
+
+
+def _use_sdpa(program: Program, knobs: Knobs) -> bool:
+    return _rewrite(program, lambda found: _as_sdpa(program, found, knobs["backend"]))
 
 
 def _sdpa_knobs(programs: Sequence[Program]) -> KnobValues:
@@ -68,9 +97,23 @@ def _sdpa_knobs(programs: Sequence[Program]) -> KnobValues:
     return {"backend": ["default", *(["cudnn", "flash", "efficient"] if sixteen_bit else [])]}
 
 
+def _in_blocks(program: Program, found: Attention, block: Any) -> Node:
+    kernel = Kernel("kernels.attention.blocked", "attention")
+    query, keys, values = found.operands
+    operands = (query, program.transposed(keys), values)
+    like = value(found.result)
+    fill = causal_fill(program, found)
+    if fill is None:
+        return program.call(kernel, *operands, [tuple(step) for step in found.steps], like=like, block=block)
+    steps = [tuple(step) for step in found.steps if step.mask is None]
+    attended = program.call(kernel, *operands, steps, like=like, is_causal=True, block=block)
+    if fill == -math.inf:
+        return attended
+    return fused_masks.repaired(program, found, attended, fused_masks.where_hidden_keys_count(program, found, fill))
+
+
 def _use_blocks(program: Program, knobs: Knobs) -> bool:
-    kernel, block = Kernel("kernels.attention.blocked", "attention"), knobs["block"]
-    return _rewrite(program, lambda *operands, **options: program.call(kernel, *operands, **options, block=block))
+    return _rewrite(program, lambda found: _in_blocks(program, found, knobs["block"]))
 
 
 SDPA = Move(

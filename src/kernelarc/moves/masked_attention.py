@@ -1,21 +1,23 @@
 """Attention under a mask as the kernel that reads the mask on the device, and skips what it hides."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from kernelarc.kernels.attention.masked import Config
+from kernelarc.moves import fused_masks
 from kernelarc.moves.heads import unrepeated_pair
 from kernelarc.moves.move import Move
 from kernelarc.moves.program import Code, Kernel, Program, argument, aten, operation, tensor_argument, value
-from kernelarc.moves.softmax_chain import is_causal, mask_node, match
+from kernelarc.moves.softmax_chain import Attention, causal_fill, match
 from kernelarc.store.records import Knobs
 
 _KERNEL = Kernel("kernels.attention.masked", "attention")
 _KNOBS = {"block_q": [64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
 _USUAL = ((64, 64, 3), (128, 128, 3), (64, 64, 2))
 _LARGEST_SIZE = 256
+_LARGEST_CAP = 1024  # it multiplies the error of the kernel's tanh
 _REARRANGEMENTS = ("permute", "reshape", "unsqueeze", "expand", "contiguous")
 
 
@@ -24,9 +26,8 @@ class _Call(NamedTuple):
     key: Node
     values: Node
     mask: Node
-    scale: float
-    rounds: bool
-    under_tanh: float | None = None
+    options: dict[str, Any]
+    doubts: list[Node] | None = None  # None: the kernel takes the reference's own mask, and no row needs repair
 
 
 def _narrow(program: Program, node: Node) -> Node:
@@ -39,23 +40,32 @@ def _narrow(program: Program, node: Node) -> Node:
     return source if operation(node) in ("to", "contiguous") else program.call(node.target, source, *node.args[1:])
 
 
-def _written_out(program: Program, node: Node) -> _Call | None:
+def _written_out(program: Program, found: Attention) -> _Call | None:
     """Without a soft cap, no mask or one that is always causal is left to the library, whose kernel is quicker."""
-    if not (found := match(node, may_be_capped=True)):
+    masks = found.masks
+    options: dict[str, Any] = {"scale": found.scale, "rounds": False}
+    if found.under_tanh is not None:
+        options["under_tanh"] = found.under_tanh
+    elif not masks or causal_fill(program, found) is not None:
         return None
-    if found.under_tanh is None and (not found.masks or is_causal(program, found)):
+    if torch.float64 in found.dtypes or (found.under_tanh is not None and found.scale > _LARGEST_CAP):
+        return None
+    if any(mask.fill is None and not value(mask.node).is_floating_point() for mask in masks):  # it hides nothing
         return None
     query, keys, values = found.operands
-    operands = [_narrow(program, operand) for operand in (query, program.transposed(keys), values)]
-    if not found.masks:
-        clear = program.call(aten.new_zeros.default, operands[0], [1])
-        return _Call(operands[0], operands[1], operands[2], clear, found.scale, False, found.under_tanh)
-    is_alone = len(found.masks) == 1 and found.masks[0].fill is None and found.masks[0].scale == 1
-    dtype = value(operands[0]).dtype if found.rounds else torch.float32
-    mask = found.masks[0].node if is_alone else mask_node(program, found.masks, dtype)
-    if is_alone and not value(mask).is_floating_point():  # a boolean that is added hides nothing
+    query, key, values = (_narrow(program, operand) for operand in (query, program.transposed(keys), values))
+    if not masks:
+        return _Call(query, key, values, program.call(aten.new_zeros.default, query, [1]), options)
+    mask = masks[0]
+    if len(masks) == 1 and mask.fill is not None:
+        visible = program.call(aten.logical_not.default, mask.node) if mask.marks_hidden else mask.node
+        return _Call(query, key, values, visible, options | {"fill": mask.fill})
+    if len(masks) == 1 and mask.scale == 1 and mask.dtypes <= {value(query).dtype, torch.float32}:
+        return _Call(query, key, values, mask.node, options | {"rounds": value(query).dtype in mask.dtypes})
+    if not fused_masks.can_repair(program, found):
         return None
-    return _Call(operands[0], operands[1], operands[2], mask, found.scale, found.rounds, found.under_tanh)
+    merged, doubts = fused_masks.as_one_mask(program, found, torch.float32)
+    return _Call(query, key, values, merged, options, doubts)
 
 
 def _fused(node: Node) -> _Call | None:
@@ -63,7 +73,10 @@ def _fused(node: Node) -> _Call | None:
     if mask is None or argument(node, "dropout_p") or argument(node, "is_causal") or (scale is not None and scale <= 0):
         return None
     query, key, values = (argument(node, name) for name in ("query", "key", "value"))
-    return _Call(query, key, values, mask, scale or value(query).shape[-1] ** -0.5, False)
+    if not value(query).numel():
+        return None
+    options = {"scale": scale or value(query).shape[-1] ** -0.5, "rounds": False, "hidden_row": 0.0}
+    return _Call(query, key, values, mask, options)
 
 
 def _with_one_head_axis(program: Program, call: _Call) -> _Call:
@@ -101,19 +114,21 @@ def _use_masked(program: Program, knobs: Knobs) -> bool:
     for node in program.nodes:
         with program.before(node):
             is_fused = node.target is aten.scaled_dot_product_attention.default
-            if not (call := _fused(node) if is_fused else _written_out(program, node)):
+            found = match(node, may_be_capped=True)
+            if not (call := _fused(node) if is_fused else found and _written_out(program, found)):
                 continue
             call, result = _with_one_head_axis(program, call), value(node)
             if not _fits(call, result, config, program.target.shared_memory):
                 continue
-            options = {"scale": call.scale, "rounds": call.rounds, "config": Code(f"masked.{config!r}")}
-            options |= {} if call.under_tanh is None else {"under_tanh": call.under_tanh}
+            options = call.options | {"config": Code(f"masked.{config!r}")}
             like = value(call.query).transpose(1, 2).contiguous().transpose(1, 2)
             pair = unrepeated_pair(program, call.key, call.values)
             attended = program.call(_KERNEL, call.query, *pair, call.mask, like=like, **options)
             if result.ndim != 4:
                 attended = program.call(aten.reshape.default, attended, list(result.shape))
             attended = program.cast(attended, result.dtype)
+            if found and call.doubts is not None:
+                attended = fused_masks.repaired(program, found, attended, call.doubts)
         program.replace(node, attended)
         changed = True
     program.prune()

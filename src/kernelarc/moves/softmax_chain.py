@@ -1,5 +1,6 @@
 """Finds written-out attention, `softmax(scale * q @ k' + mask) @ v`, perhaps with a soft cap on the scores."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,73 +21,131 @@ from kernelarc.moves.program import (
     value,
 )
 
-_HIDING_FILL = -1e4  # a fill at or below this leaves a weight of exactly zero
+_HIDING_FILL = -9984.0  # -10,000 in BF16. On ordinary scores, it leaves a weight of zero
+
+
+class Step(NamedTuple):
+    """One thing that is done to the scores between the product and the softmax."""
+
+    kind: str  # "scale", "tanh", "add", "fill" where `mask` is true, or "keep" where it is and fill elsewhere
+    number: float  # the factor, or the fill
+    mask: Node | None
+    dtype: torch.dtype  # of its result. A cast is a scale of 1
 
 
 class Mask(NamedTuple):
+    """A step that has a mask, as the softmax sees it."""
+
     node: Node
-    fill: float | None = None  # None: `node` is added to the scores. Otherwise `node` is boolean
-    marks_hidden: bool = True
-    scale: float = 1.0  # applied to the scores after the mask
+    fill: float | None  # after all later factors and casts. None: `node` is added to the scores
+    marks_hidden: bool
+    scale: float  # applied to the scores after the mask
+    dtypes: set[torch.dtype]  # to which the masked scores are rounded
 
 
 @dataclass
 class Attention:
     result: Node
     scores: Node
-    scale: float
-    masks: list[Mask]
-    rounds: bool = False  # masked scores are rounded to 16 bits
-    under_tanh: float | None = None  # with a soft cap, `scale` applies to `tanh(under_tanh * q @ k')`
+    steps: list[Step]
 
     @property
     def operands(self) -> tuple[Node, Node, Node]:
         """Queries, transposed keys, and values."""
         return tensor_argument(self.scores, 0), tensor_argument(self.scores, 1), tensor_argument(self.result, 1)
 
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {value(self.scores).dtype, value(self.result).dtype, *(step.dtype for step in self.steps)}
+
+    @property
+    def scale(self) -> float:
+        return _factor(self.steps[self._after_tanh :])
+
+    @property
+    def under_tanh(self) -> float | None:
+        """With a soft cap, `scale` applies to `tanh(under_tanh * q @ k')`."""
+        return _factor(self.steps[: self._after_tanh]) if self._after_tanh else None
+
+    @property
+    def masks(self) -> list[Mask]:
+        """In the order in which they are applied."""
+        found = []
+        for index, step in enumerate(self.steps):
+            if step.mask is not None:
+                rest = self.steps[index:]
+                fill = None if step.kind == "add" else _final_fill(rest)
+                found.append(Mask(step.mask, fill, step.kind == "fill", _factor(rest), {one.dtype for one in rest}))
+        return found
+
+    @property
+    def _after_tanh(self) -> int:
+        return next((index + 1 for index, step in enumerate(self.steps) if step.kind == "tanh"), 0)
+
+
+def _factor(steps: list[Step]) -> float:
+    return math.prod((step.number for step in steps if step.kind == "scale"), start=1.0)
+
+
+def _final_fill(steps: list[Step]) -> float:
+    """What becomes of the fill of the first step."""
+    fill = torch.tensor(steps[0].number, dtype=torch.float64, device="cpu")
+    for step in steps:
+        fill = (fill * step.number if step.kind == "scale" else fill).to(step.dtype)
+    return fill.item()
+
 
 def _is_cast(node: Node) -> bool:
-    return node.target is aten.to.dtype and value(node).is_floating_point()
+    """Between types of 16 bits or more. A narrower one quantises, which no move may leave out."""
+    if node.target is not aten.to.dtype:
+        return False
+    both = value(node), value(tensor_argument(node, 0))
+    return all(tensor.is_floating_point() and tensor.itemsize >= 2 for tensor in both)
 
 
 def _leads_to_product(node: Any) -> bool:
-    while is_tensor(node) and operation(node) in ("mul", "div", "add", "to", "masked_fill", "tanh"):
-        node = next((operand for operand in node.args if is_tensor(operand)), None)
+    while is_tensor(node) and operation(node) in ("mul", "div", "add", "to", "masked_fill", "where", "tanh"):
+        operands = node.args[1:] if operation(node) == "where" else node.args
+        node = next((operand for operand in operands if is_tensor(operand)), None)
     return operation(node) == "matmul"
 
 
-def _step_back(node: Node, found: Attention) -> Any:
-    """Notes what `node` does to the scores, and gives the scores before it, or None."""
-    name, (first, second, *_) = operation(node), (*node.args, None, None)
+def _step_back(node: Node) -> tuple[Step, Any] | None:
+    """What `node` does to the scores, and the scores before it."""
+    arguments: tuple[Any, ...] = (*node.args, None, None, None)
+    first, second, third = arguments[:3]
+    name, dtype = operation(node), value(node).dtype
     if _is_cast(node):
-        return first
-    if name in ("mul", "div") and isinstance(second, int | float) and second > 0 and not node.kwargs:
-        factor = second if name == "mul" else 1 / second
-        if found.under_tanh is None:
-            found.scale *= factor
-        else:
-            found.under_tanh *= factor
-        return first
-    if found.under_tanh is not None:
-        return None
+        return Step("scale", 1.0, None, dtype), first
+    if name in ("mul", "div") and is_number(second) and 0 < second < math.inf and not node.kwargs:
+        return Step("scale", float(second) if name == "mul" else 1 / second, None, dtype), first
     if name == "tanh":
-        found.under_tanh = 1.0
-        return first
+        return Step("tanh", 1.0, None, dtype), first
     if node.target is aten.add.Tensor and is_tensor(second) and argument(node, "alpha") == 1:
         scores, mask = (first, second) if _leads_to_product(first) else (second, first)
-        found.masks.append(Mask(mask, scale=found.scale))  # type: ignore[arg-type]
-        return scores
-    if name == "masked_fill":
-        condition, scores, fill, marks_hidden = second, first, node.args[2], True
-    elif name == "where" and len(node.args) == 3:
-        marks_hidden = is_number(second)
-        condition, scores, fill = (first, node.args[2], second) if marks_hidden else (first, second, node.args[2])
-    else:
-        return None
-    if not (isinstance(fill, int | float) and fill * found.scale <= _HIDING_FILL):
-        return None
-    found.masks.append(Mask(condition, fill * found.scale, marks_hidden))  # type: ignore[arg-type]
-    return scores
+        return Step("add", 0.0, mask, dtype), scores
+    if name == "masked_fill" and is_number(third):
+        return Step("fill", float(third), second, dtype), first
+    if name == "where" and is_number(second):
+        return Step("fill", float(second), first, dtype), third
+    if name == "where" and is_number(third):
+        return Step("keep", float(third), first, dtype), second
+    return None
+
+
+def _is_plain(found: Attention, may_be_capped: bool) -> bool:
+    operands = [value(operand) for operand in found.operands]
+    if not all(operand.ndim >= 2 and operand.numel() and operand.is_floating_point() for operand in operands):
+        return False
+    kinds = [step.kind for step in found.steps if step.kind != "scale"]
+    if "tanh" in (kinds[1:] if may_be_capped else kinds):  # a mask under a cap hides nothing
+        return False
+    for mask in found.masks:
+        is_hiding = mask.fill is None or mask.fill <= _HIDING_FILL
+        if not (is_hiding and is_tensor(mask.node) and value(mask.node).ndim):  # a 0-d one may lie on the host
+            return False
+    keeps_rows = value(found.result).shape[:-1] == value(found.scores).shape[:-1]
+    return keeps_rows and nothing_mutates_between(found.scores, found.result)
 
 
 def match(result: Node, *, may_be_capped: bool = False) -> Attention | None:
@@ -98,49 +157,38 @@ def match(result: Node, *, may_be_capped: bool = False) -> Attention | None:
     rank = value(node).ndim
     if operation(node) not in ("softmax", "_softmax") or not sole_user(node) or node.args[1] not in (-1, rank - 1):
         return None
-    found, shape, node = Attention(result, result, 1.0, []), value(node).shape, node.args[0]
+    shape, dtype = value(node).shape, value(node).dtype
+    node = node.args[0]
+    steps = [] if value(node).dtype == dtype else [Step("scale", 1.0, None, dtype)]
     while is_tensor(node) and sole_user(node) and value(node).shape == shape:
         if node.target is aten.matmul.default:
-            found.scores = node
-            operands = [value(operand) for operand in (*node.args, result.args[1])]  # type: ignore[arg-type]
-            plain = all(operand.ndim >= 2 for operand in operands) and value(result).shape[:-1] == shape[:-1]
-            plain = plain and (may_be_capped or found.under_tanh is None)
-            return found if plain and shape.numel() and nothing_mutates_between(node, result) else None
-        found.rounds |= value(node).itemsize == 2 and not found.masks
-        node = _step_back(node, found)
+            found = Attention(result, node, steps)
+            return found if _is_plain(found, may_be_capped) else None
+        if not (before := _step_back(node)):
+            return None
+        step, node = before
+        steps.insert(0, step)
     return None
 
 
-def is_causal(program: Program, found: Attention) -> bool:
-    """Only a mask that no input affects can be: one that is passed in may hold anything."""
-    if len(found.masks) != 1 or (mask := found.masks[0]).node not in constants.constant_nodes(program):
-        return False
-    if (key := ("causal", mask.node.name, mask[1:])) not in program.findings:
-        values = constants.evaluate(mask.node)
-        future = torch.ones(value(found.scores).shape[-2:], dtype=torch.bool).triu(1)
-        if mask.fill is None:
-            agrees = torch.where(future, values * mask.scale <= _HIDING_FILL, values == 0)
-        else:
-            agrees = (values == mask.marks_hidden) == future
-        program.findings[key] = bool(agrees.all())
-    return bool(program.findings[key])
+def causal_fill(program: Program, found: Attention) -> float | None:
+    """If the one mask is causal, the most that it puts on a later key. One that an input affects may hold anything."""
+    masks = found.masks
+    if len(masks) != 1 or masks[0].node not in constants.constant_nodes(program):
+        return None
+    key = ("causal", masks[0].node.name, masks[0][1:4])
+    if key not in program.findings:
+        program.findings[key] = _fill_of_the_future(masks[0], value(found.scores).shape[-2:])
+    fill: float | None = program.findings[key]
+    return fill
 
 
-def mask_node(program: Program, masks: list[Mask], dtype: torch.dtype) -> Node:
-    """Boolean where that is exact. A finite fill is added instead: it leaves a wholly hidden row uniform."""
-    total = None
-    for mask in masks:
-        if mask.fill is None:
-            term = mask.node if mask.scale == 1 else program.call(aten.mul.Tensor, mask.node, mask.scale)
-            if value(term).dtype != dtype:
-                term = program.cast(term, torch.float32)
-                term = program.call(aten.clamp.default, term, torch.finfo(dtype).min)  # or the cast would give -inf
-        elif len(masks) == 1 and mask.fill == -torch.inf:
-            return program.call(aten.logical_not.default, mask.node) if mask.marks_hidden else mask.node
-        else:
-            fill = mask.fill if mask.fill == -torch.inf else max(mask.fill, torch.finfo(dtype).min / 2)
-            term = program.call(aten.where.Scalar, mask.node, *((fill, 0.0) if mask.marks_hidden else (0.0, fill)))
-        term = program.cast(term, dtype)
-        total = term if total is None else program.call(aten.add.Tensor, total, term)
-    assert total is not None
-    return total
+def _fill_of_the_future(mask: Mask, shape: torch.Size) -> float | None:
+    values = constants.evaluate(mask.node)
+    future = torch.ones(shape, dtype=torch.bool, device="cpu").triu(1)
+    if mask.fill is not None:
+        return mask.fill if ((values == mask.marks_hidden) == future).all() else None
+    if torch.where(future, 0, values).any():
+        return None
+    fill = torch.where(future, values.double() * mask.scale, -math.inf).max().item()
+    return fill if fill <= _HIDING_FILL else None
