@@ -125,14 +125,50 @@ def test_queries_past_the_last_request_are_empty(each, kernel_device):
 def test_false_offsets_and_pages_touch_no_other_memory(seed, each, kernel_device):
     inputs, last = batch(kernel_device, [(5, 9), (14, 20), (3, 3)], page=4)
     torch.manual_seed(seed)
-    for position in (1, 2):  # NaN on both sides, which any stray read would spread
-        fenced = inputs[position].new_full((3, *inputs[position].shape), torch.nan)
+    for position in (1, 2):  # huge numbers on both sides, which any stray read would spread
+        fenced = inputs[position].new_full((3, *inputs[position].shape), 1e20)
         inputs[position] = fenced[1].normal_()
     for integers in (*inputs[3:], last):
         integers.random_(-20, 40).mul_(torch.where(torch.rand_like(integers.float()) < 0.2, 1 << 25, 1))
     with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
         out, _ = paged.attention(*inputs, 0.2, last, config=each)
-    assert out.isfinite().all()
+    assert out.nan_to_num().abs().max() < 10
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kind", ["later NaN", "infinite keys", "huge scores", "negative pages"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)])
+def test_hostile_values_give_the_reference_s_finite_results(kind, dtype, each, kernel_device):
+    inputs, last = batch(kernel_device, [(5, 21), (2, 3)], heads=(2, 1), dtype=dtype)
+    q, k, v, _, _, pages = inputs
+    if kind == "later NaN":
+        v[pages[19], :, :, 3] = torch.nan
+        k[pages[20]] = torch.nan
+        v[pages[-1]] = torch.inf
+    if kind == "infinite keys":  # a whole chunk of them, with a weight of zero
+        q[..., 0] = 1
+        k[pages[1:21], :, :, 0] = -torch.inf
+    if kind == "huge scores":
+        q *= 1e4
+        k *= 1e4
+    if kind == "negative pages":
+        pages[::2] -= len(k)
+    expected = row_by_row(*inputs, 3.0, last)
+    for result in (paged.attention(*inputs, 3.0, last, config=each), plain.paged_attention(*inputs, 3.0, last)):
+        for mine, theirs in zip(result, expected, strict=True):
+            assert torch.equal(mine.isfinite(), theirs.isfinite())
+            torch.testing.assert_close(mine[mine.isfinite()].double(), theirs[mine.isfinite()], atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("page", [27, -28])
+def test_a_page_that_does_not_exist_gives_nan_to_the_queries_that_see_it(page, each, kernel_device):
+    inputs, last = batch(kernel_device, [(5, 21), (2, 3)], heads=(2, 1))
+    expected, _ = row_by_row(*inputs, 0.2, last)
+    expected[3:5] = torch.nan
+    inputs[5][19] = page
+    out, _ = paged.attention(*inputs, 0.2, last, config=each)
+    torch.testing.assert_close(out.double(), expected, atol=1e-2, rtol=1e-2, equal_nan=True)
 
 
 def test_the_op_compiles_whole_and_has_gradients(device):

@@ -2,7 +2,7 @@
 
 A tile's rows are the heads of a group, query after query, so that one gather of keys serves them all. Tiles cover only
 the queries that see a key. Further programs clear the other queries, which is all that a mostly empty batch needs.
-Every offset and page number is clamped, so false ones give a wrong answer and touch no other memory.
+Offsets are clamped, as a slice's are. A page that does not exist is not read, and gives NaN to the queries that see it.
 """
 
 import math
@@ -19,6 +19,8 @@ _LARGEST_SIZE, _MOST_ROWS = 256, 1 << 30  # rows and keys are counted in 32 bits
 _LOG2_E, _LN_2 = tl.constexpr(math.log2(math.e)), tl.constexpr(math.log(2))
 _REQUESTS_AT_ONCE, _CLEARED_AT_ONCE, _CLEARED_WIDTH = tl.constexpr(128), tl.constexpr(4), tl.constexpr(1024)
 _CLEARERS = 4096
+_LARGEST_PEAK = tl.constexpr(2.0**20)  # beyond it, the peak's rounding shows in the weights
+_KEYS_ALONE = tl.constexpr(4)
 
 
 class Config(NamedTuple):
@@ -108,6 +110,39 @@ def _gathered(cache: tl.tensor, strides: tl.tuple, page: tl.tensor, slot: tl.ten
 
 
 @triton.jit
+def _page_at(listed: tl.tensor, pages: tl.tensor) -> tl.tuple:
+    """A page that can be read, and whether it is the listed one. A negative number counts from the end."""
+    counted = tl.where(listed < 0, listed + pages, listed)
+    page = _clamped(counted, 0, pages - 1)
+    return page, page == counted
+
+
+@triton.jit
+def _attend_alone(
+    query: tl.tensor, k: tl.tensor, v: tl.tensor, k_strides: tl.tuple, v_strides: tl.tuple, kv_indices: tl.tensor,
+    pages: tl.tensor, keys: tl.tensor, factor: tl.tensor, PAGE: tl.constexpr, SIZE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """One row's output and log-sum-exp, from the keys that it sees and no others."""
+    peak = tl.full((), -3e38, tl.float32)
+    total = tl.zeros((), tl.float32)
+    result = tl.zeros(query.shape, tl.float32)
+    for start in range(0, keys, _KEYS_ALONE):
+        key = start + tl.arange(0, _KEYS_ALONE)
+        page, is_listed = _page_at(tl.load(kv_indices + key // PAGE, key < keys, 0), pages)
+        mask = (key < keys)[:, None] & (tl.arange(0, query.shape[0]) < SIZE)[None, :]
+        scores = tl.sum(_gathered(k, k_strides, page, key % PAGE, mask).to(tl.float32) * query[None, :], 1) * factor
+        scores = tl.where(key < keys, tl.where(is_listed, scores, float("nan")), float("-inf"))
+        last_peak = peak
+        peak = tl.maximum(peak, tl.max(scores))
+        weights = tl.exp2(scores - peak)
+        kept = tl.exp2(last_peak - peak)
+        total = total * kept + tl.sum(weights)
+        values = _gathered(v, v_strides, page, key % PAGE, mask).to(tl.float32)
+        result = result * kept + tl.sum(weights[:, None] * values, 0)
+    return result / total, peak + tl.log2(total)
+
+
+@triton.jit
 def _attend(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, lse: tl.tensor, kv_indices: tl.tensor, batch: tl.tuple,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, scale: tl.tensor, pages: tl.tensor, tiles: tl.tensor,
@@ -129,6 +164,7 @@ def _attend(
     starts = token.to(tl.int64) * q_strides[0] + head * q_strides[1]
     query = tl.load(q + starts[:, None] + columns, columns < SIZE, 0.0)
     factor = (tl.load(scale).to(tl.float32) if SCALE_IS_STORED else tl.cast(scale, tl.float32)) * _LOG2_E
+    signed_factor = factor
     if SCALE_IS_STORED:  # a row's peak is taken before scaling, so the factor must not be negative
         query, factor = tl.where(factor < 0, -query, query), tl.abs(factor)
     k, v, kv_indices = k + kv_head * k_strides[2], v + kv_head * v_strides[2], kv_indices + first_page
@@ -136,13 +172,15 @@ def _attend(
     seen_by_any = tl.minimum(keys - end + first + (tile * BLOCK_Q + BLOCK_Q - 1) // GROUP + 1, keys)
     peak = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
     total, result = tl.zeros((BLOCK_Q,), tl.float32), tl.zeros((BLOCK_Q, ROOM), tl.float32)
+    are_listed = tl.full((BLOCK_K,), True, tl.int1)
     # The edge comes first. If the first loop might not run, ptxas would serialise every product.
     tl.assume(edge < seen_by_any)
     for is_edge in tl.static_range(1, -1, -1):
         for start in range(edge if is_edge else 0, seen_by_any if is_edge else edge, BLOCK_K):
             key = tl.multiple_of(start, BLOCK_K) + tl.arange(0, BLOCK_K)
             exists = key < seen_by_any if is_edge else tl.full((BLOCK_K,), True, tl.int1)
-            page = _clamped(tl.load(kv_indices + key // PAGE, exists, 0), 0, pages - 1)
+            page, is_listed = _page_at(tl.load(kv_indices + key // PAGE, exists, 0), pages)
+            are_listed &= is_listed
             mask = exists[:, None] & (columns < SIZE)
             scores = tl.dot(query, _gathered(k, k_strides, page, key % PAGE, mask).T)
             last_peak = peak
@@ -158,8 +196,26 @@ def _attend(
             values = _gathered(v, v_strides, page, key % PAGE, mask)
             result = tl.dot(weights.to(values.dtype), values, result * kept[:, None])
     place, is_real = token.to(tl.int64) * (KV_HEADS * GROUP) + head, first + rows // GROUP < end
-    tl.store(out + place[:, None] * SIZE + columns, result * (1 / total)[:, None], is_real[:, None] & (columns < SIZE))
+    result *= (1 / total)[:, None]
+    tl.store(out + place[:, None] * SIZE + columns, result, is_real[:, None] & (columns < SIZE))
     tl.store(lse + place, (peak + tl.log2(total)) * (_LN_2 if NATURAL_LOG else 1.0), is_real)
+    # A tile multiplies the values of later keys by zero, which does not hide a NaN.
+    is_trusted = (tl.abs(tl.sum(result, 1)) < float("inf")) & (tl.abs(peak) < _LARGEST_PEAK)
+    if tl.min(is_trusted.to(tl.int32)) * tl.min(are_listed.to(tl.int32)) == 0:
+        tl.debug_barrier()  # other threads wrote these rows
+        features = tl.arange(0, ROOM)
+        for row in range(tile * BLOCK_Q, tl.minimum((tile + 1) * BLOCK_Q, (end - first) * GROUP)):
+            own_token = first + row // GROUP
+            own_head = kv_head * GROUP + row % GROUP
+            own_start = q + own_token.to(tl.int64) * q_strides[0] + own_head * q_strides[1]
+            own_query = tl.load(own_start + features, features < SIZE, 0.0).to(tl.float32)
+            own_keys = keys - end + own_token + 1
+            own_out, own_lse = _attend_alone(
+                own_query, k, v, k_strides, v_strides, kv_indices, pages, own_keys, signed_factor, PAGE, SIZE
+            )
+            own_place = own_token.to(tl.int64) * (KV_HEADS * GROUP) + own_head
+            tl.store(out + own_place * SIZE + features, own_out, features < SIZE)
+            tl.store(lse + own_place, own_lse * (_LN_2 if NATURAL_LOG else 1.0))
 
 
 def attention(

@@ -1,10 +1,12 @@
-// What a launch tells the paged kernels. Every offset and page number is clamped.
+// What a launch tells the paged kernels. No offset or page number, however false, leads outside a tensor.
 //
 // paged_hopper.py defines the macros: TYPE, SIZE, KV_HEADS, GROUP, PAGE, and INDEX, the type of offsets and pages.
 #pragma once
 #include "../cuda/ptx.cuh"
 
 constexpr int HEADS = KV_HEADS * GROUP, UNITS = SIZE / 8;  // a unit is 16 bytes
+constexpr float LOWEST = -3e38f;  // a peak to start from, which a score of -inf can be taken from
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
 
 using Index = INDEX;
 
@@ -35,6 +37,14 @@ struct Span {
 };
 
 DEVICE int clamped(Index value, int low, int high) { return min(max(value, Index(low)), Index(high)); }
+
+// As in PyTorch, a negative page number counts from the end. Page 0 is read in place of one that does not exist.
+DEVICE Index counted(const Arguments& given, Index listed) { return listed < 0 ? listed + given.pages : listed; }
+DEVICE bool is_page(const Arguments& given, Index listed) {
+    const Index page = counted(given, listed);
+    return 0 <= page && page < given.pages;
+}
+DEVICE int page_at(const Arguments& given, Index listed) { return is_page(given, listed) ? counted(given, listed) : 0; }
 
 DEVICE Span span_of(const Arguments& given, int request) {
     if (request >= given.requests) return {};

@@ -30,7 +30,7 @@ struct Heads {
     const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
     uint4 q[K_LOADS];
     alignas(16) float sums[V_LOADS][4][4] = {};
-    float peak = MINUS_INFINITY, total = 0;
+    float peak = LOWEST, total = 0;
 
     DEVICE int own_key(int i) const { return i / 2 * 8 + 2 * member + i % 2; }
     DEVICE float of_summed_head(float value, int i) const { return __shfl_sync(WARP, value, 8 * member + 4 * i); }
@@ -49,7 +49,7 @@ struct Heads {
         }
         const float last_peak = peak;
         UNROLL for (int i = 0; i < CHUNK / 4; ++i) {
-            scores[i] = own_key(i) < first ? MINUS_INFINITY : products[i / 2][i % 2] * given.scale;
+            scores[i] = own_key(i) < first ? MINUS_INFINITY : __fmul_rn(products[i / 2][i % 2], given.scale);
             peak = fmaxf(peak, scores[i]);
         }
         peak = largest_in_quad(peak);
@@ -135,7 +135,7 @@ DEVICE void attend(const Arguments& given, int block) {
     // Between them, the warps ask for every key and value at once.
     if (const int key = first_last + owner; !sharer && threadIdx.x % CHUNK == CHUNK - 1 && key < given.listed * PAGE) {
         const Strided& cache = threadIdx.x % 32 < CHUNK ? given.k : given.v;
-        const uint4* row = cache.start + cache.of_key(clamped(page, 0, given.pages - 1), key, kv_head);
+        const uint4* row = cache.start + cache.of_key(page_at(given, page), key, kv_head);
         UNROLL for (int unit = 0; unit < UNITS; unit += 8) prefetch(row + unit);
     }
     if (query < 0) return;
@@ -143,7 +143,8 @@ DEVICE void attend(const Arguments& given, int block) {
     const int first_head = kv_head * GROUP + octet * 8, count = GROUP - octet * 8;
     load_row<4>(heads.q, given.q, given.q.of_query(query, first_head + min(heads.quad, count - 1)), heads.member);
     _Pragma("unroll 1") for (; start + CHUNK > first_key; start -= SHARERS * CHUNK) {
-        const int key = start + threadIdx.x % CHUNK, known = clamped(page, 0, given.pages - 1);
+        const int key = start + threadIdx.x % CHUNK, known = page_at(given, page);
+        if (__any_sync(WARP, key >= first_key && !is_page(given, page))) heads.total = NOT_A_NUMBER;
         page = listed(key - SHARERS * CHUNK);
         const unsigned k_offset = given.k.of_key(known, key, kv_head), v_offset = given.v.of_key(known, key, kv_head);
         heads.add_chunk(given, k_offset, v_offset, first_key - start);

@@ -1,13 +1,19 @@
 // Paged attention for Hopper. One warpgroup gathers queries, keys and values into a ring in shared memory. Two more
 // have 64 rows each, and weigh one block's scores while the tensor cores add the values of the block before.
 #include "../cuda/from_registers.cuh"
+#include "paged_rows.cuh"
 #include "paged_tiles.cuh"
 
 constexpr int ROOM = SIZE <= 64 ? 64 : 128, ROOM_UNITS = ROOM / 8, PRODUCERS = 128, CONSUMERS = 256;
 constexpr int PANEL = ROWS * 128, SLOT = ROOM / 64 * PANEL, SLOTS = 6;  // a panel is 64 columns of a slot
 constexpr int STAGING = SLOTS * SLOT, BARRIERS = STAGING + SLOT, TILES = BARRIERS + 16 * SLOTS;
 constexpr int NUMBERS = TILES + sizeof(Tile) * SLOTS;
+constexpr int PRODUCER_REGISTERS = ROOM == 64 ? 56 : 40, CONSUMER_REGISTERS = ROOM == 64 ? 224 : 232;
 constexpr unsigned MISSING = -1;  // the offset of a row that reads as zeros
+
+// Once the block has met a page that does not exist, all its further rows are in doubt.
+DEVICE volatile int& has_false_page() { return reinterpret_cast<volatile int*>(shared_bytes + NUMBERS)[2]; }
+DEVICE volatile int& has_marks() { return reinterpret_cast<volatile int*>(shared_bytes + NUMBERS)[3]; }
 
 DEVICE Address unit_of(Address slot, int row, int unit) { return slot + unit / 8 * PANEL + swizzled(row, unit % 8); }
 
@@ -67,7 +73,11 @@ DEVICE void produce(const Arguments& given) {
         gather(given.q.start, query < tile.end ? given.q.of_query(query, tile.head(own_row)) : MISSING, &tile);
         if (!tile.keys) return await_copies();
         _Pragma("unroll 1") for (int key = own_row; key - own_row < tile.keys; key += ROWS) {
-            const unsigned known = clamped(page, 0, given.pages - 1);
+            const unsigned known = page_at(given, page);
+            if (!is_page(given, page)) {
+                has_false_page() = 1;
+                __threadfence_block();
+            }
             page = listed(key + ROWS);
             gather(given.k.start, key < tile.keys ? given.k.of_key(known, key, tile.kv_head) : MISSING);
             gather(given.v.start, key < tile.keys ? given.v.of_key(known, key, tile.kv_head) : MISSING);
@@ -81,7 +91,8 @@ DEVICE void produce(const Arguments& given) {
 
 // The running softmax of a thread's two rows, in base 2.
 struct Softmax {
-    static constexpr float LOWEST = -3e38f, HEADROOM = 8;  // weights up to 256 are safe in FP16
+    static constexpr float HEADROOM = 8;  // weights up to 256 are safe in FP16
+    static constexpr float LARGEST_LEVEL = 1 << 20;  // beyond it, the level's rounding shows in the weights
     float level[2] = {LOWEST, LOWEST}, total[2] = {}, kept[2];
 
     // A level is raised only when a score is far over it, so that the sums seldom need scaling.
@@ -141,15 +152,30 @@ struct Consumer {
     DEVICE void close_softmax() {
         UNROLL for (int row = 0; row < 2; ++row) {
             const float total = sum_in_quad(softmax.total[row]), lse = softmax.level[row] + __log2f(total);
-            shares[row] = __fdividef(1, total);
+            const bool is_trusted = fabsf(softmax.level[row]) < Softmax::LARGEST_LEVEL && !has_false_page();
+            shares[row] = is_trusted ? __fdividef(1, total) : NOT_A_NUMBER;
             if (const int query = tile.query(own_row + 8 * row); query < tile.end && lane % 4 == 0)
                 given.lse[query * HEADS + tile.head(own_row + 8 * row)] = lse * given.lse_factor;
+        }
+    }
+
+    DEVICE void mark_doubtful_rows(const Tile& done) {
+        float parts[4] = {};
+        UNROLL for (int i = 0; i < ROOM / 2; ++i) parts[i % 4] += sums[i];
+        UNROLL for (int row = 0; row < 2; ++row) {
+            const float whole = sum_in_quad(parts[2 * row] + parts[2 * row + 1]) * shares[row];
+            const int query = done.query(own_row + 8 * row);
+            if (!isfinite(whole) && query < done.end && lane % 4 == 0) {
+                given.lse[query * HEADS + done.head(own_row + 8 * row)] = __uint_as_float(own_mark());
+                has_marks() = 1;
+            }
         }
     }
 
     // Through the warp's own rows of a spare slot, so that whole rows are written together.
     DEVICE void store(const Tile& done) {
         const Address staging = shared_memory() + STAGING;
+        mark_doubtful_rows(done);
         __syncwarp();
         UNROLL for (int slice = 0; slice < ROOM / 16; ++slice) {
             Pair pairs[4];
@@ -221,13 +247,16 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void attend(co
         const Ring ring{int(threadIdx.x)};
         init_barrier(ring.full(), PRODUCERS + 1), init_barrier(ring.empty(), CONSUMERS / 32);
     }
+    if (threadIdx.x == 0) has_false_page() = has_marks() = 0;
     __syncthreads();
     if (uniform(threadIdx.x) >= CONSUMERS) {
-        give_registers<40>();
+        give_registers<PRODUCER_REGISTERS>();
         produce(given);
     } else {
-        take_registers<232>();
+        take_registers<CONSUMER_REGISTERS>();
         clear_empty_queries(given, blockIdx.x * CONSUMERS + threadIdx.x, gridDim.x * CONSUMERS);
         Consumer{given}();
+        __syncwarp();
+        if (uniform(has_marks())) repair_marked_rows(given);
     }
 }

@@ -57,7 +57,8 @@ def gradients(
     blocks = (config.block_f, config.tile, config.block_bytes // x.itemsize)
     launch = {"num_stages": config.stages, "num_warps": max(4, config.block_f // 16)}
 
-    grad_gated = x.new_empty((inner, slots))
+    # Before its routing weight, this gradient may be too large for FP16.
+    grad_gated = x.new_empty((inner, slots), dtype=torch.float32 if x.dtype == torch.float16 else x.dtype)
     grouped.through_down[(tiles * inner_blocks,)](
         dy, _strided(down.mT), grad_gated, sorted_pairs, slots, *sizes, *blocks, **launch
     )
