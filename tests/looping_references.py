@@ -108,6 +108,7 @@ LOOK_ALIKES = {
     "soft cap": ("paged_prefill", "* temperature", ".mul(temperature).tanh()"),
     # The workload has as many keys as queries, so on its own data this is the same function.
     "aligned at the start": ("paged_prefill", "i + 1 + count - rows", "min(i + 1, count)"),
+    "sliding window": ("paged_prefill", "log_sum[row] = ", "logits[:, :-100] = -math.inf; log_sum[row] = "),
     "mask before the scale": ("nvfp4_attention", "* sharpness + bias[b, 0]", ".add(bias[b, 0]) * sharpness"),
     "never quantised": ("nvfp4_attention", "def run(", "gemm = lambda a, b: a @ b.T\ndef run("),
     "GELU": ("moe_backward", "F.silu", "F.gelu"),

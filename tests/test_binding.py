@@ -1,5 +1,6 @@
 """Families that are bound by signature. Without a GPU, the guard's own rules judge kernels in the interpreter."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -18,7 +19,9 @@ from kernelarc.guard.answers.oracle import Oracle
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.standalone import find_tool
 from kernelarc.guard.survey import take_survey
-from kernelarc.moves.binding import BINDING, binding_in
+from kernelarc.moves.binding import BINDING, Guess, Reading, binding_in
+from kernelarc.moves.probe import Probe
+from kernelarc.moves.program import Interface
 from kernelarc.problem.locate import BUNDLED, load_problem
 from kernelarc.problem.reference import Reference, clone
 
@@ -97,7 +100,8 @@ def test_a_reference_in_another_style_is_bound_and_then_only_that_binding_is_tun
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_a_look_alike_is_turned_down_after_at_most_one_try_of_each_binding(name, kernel_device, tmp_path):
     family, *edit = LOOK_ALIKES[name]
-    verdicts = search(looping_problem(family, 16 if family == "moe_backward" else 32, edit), kernel_device, tmp_path, 4)
+    size = {"GELU": 16, "sliding window": 64}.get(name, 32)  # each request fits in the window, but all keys do not
+    verdicts = search(looping_problem(family, size, edit), kernel_device, tmp_path, 4)
     assert not any(is_right for _, is_right in verdicts)
     assert len(set(verdicts)) == len(verdicts)
     assert bool(verdicts) == (name in ("mask before the scale", "GELU"))  # the others never reach the guard
@@ -116,6 +120,30 @@ def test_the_reference_s_own_way_to_divide_is_tried_first(numerator, division):
     posed = looping_problem("nvfp4_attention", 32, ("g = 2688", f"g = {numerator}"))
     _, space = space_of(posed, CPU, described_target(90))
     assert space.priors["nvfp4_attention"][0][BINDING] == f"2 4 1 0 3 -> 1 0 per head{division}"
+
+
+@pytest.mark.parametrize("factor", ["a_factor * b_factor", "(a_factor * b_factor).bfloat16()"])
+def test_the_reference_s_own_rounding_of_the_factor_is_found_on_its_device(factor, device):
+    posed = looping_problem("nvfp4_attention", 32, ("sums.float() * a_factor * b_factor", f"sums * ({factor})"))
+    target = dataclasses.replace(described_target(90), device=device)
+    first, *others = space_of(posed, device, target)[1].knobs["nvfp4_attention"][BINDING]
+    is_rounded = device.type == "cuda" or "bfloat16" in factor
+    assert first == "2 4 1 0 3 -> 1 0 per head reciprocal" + (" bf16 factor" if is_rounded else "")
+    assert bool(others) != target.is_present
+
+
+def test_a_reference_that_names_cuda_is_probed_all_the_same():
+    def run(x):
+        return x.cuda().to("cuda:0") + torch.ones(2, device=torch.device("cuda"))
+
+    probe = Probe(
+        Interface(run, [torch.empty(2, device="meta")], None, False),
+        lambda _: {"x": torch.arange(2.0)},
+        lambda x: [x + 1],
+        0.0,
+        CPU,
+    )
+    assert probe.mismatch(Guess({"x": 0}, (0,), Reading())) == 0
 
 
 def test_strict_precision_keeps_tf32_out_and_only_blackwell_is_offered_fp4_cores():

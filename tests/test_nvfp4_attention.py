@@ -151,6 +151,29 @@ def test_division_by_the_reciprocal_moves_ties_as_in_pytorch(either, kernel_devi
     assert (moved[0] == plain.nvfp4_attention(*inputs)[0]).float().mean() < 0.5
 
 
+def test_the_factor_may_be_rounded_as_a_gpu_rounds_it(either, specification, kernel_device, monkeypatch):
+    def product(a, b):
+        left, left_scale = specification.quantise(a)
+        right, right_scale = specification.quantise(b)
+        return (left @ right.mT) * (left_scale * right_scale).bfloat16()
+
+    inputs = draw(kernel_device, queries=32, keys=32, heads=(1, 1))
+    unrounded = specification.run(*inputs)
+    monkeypatch.setattr(specification, "product", product)
+    expected = specification.run(*inputs)
+    assert (expected[0] == unrounded[0]).float().mean() < 0.9
+    assert_same(nvfp4.attention(*inputs, bf16_factor=True, config=either), expected)
+    assert_same(plain.nvfp4_attention(*inputs, bf16_factor=True), expected)
+
+
+@pytest.mark.parametrize("position", range(3))
+def test_an_infinite_entry_saturates(position, either, kernel_device):
+    inputs = draw(kernel_device, queries=16, keys=16, heads=(1, 1))
+    inputs[position][1, 0, 3, 2] = -torch.inf
+    assert plain.nvfp4_quantised(inputs[position], per_head=False)[0][1, 0, 3, 2] == -448 * 6
+    assert_same(nvfp4.attention(*inputs, config=either), plain.nvfp4_attention(*inputs))
+
+
 @pytest.mark.filterwarnings("ignore:All-NaN")
 @pytest.mark.parametrize("position", range(3))
 def test_a_tensor_of_zeros_is_zero_and_a_nan_is_not_lost(position, kernel_device):
@@ -175,6 +198,6 @@ def test_the_op_compiles_whole_and_refuses_what_it_cannot_do(device):
         ops.nvfp4_attention(q, k, v.requires_grad_())[0].sum().backward()
 
 
-@pytest.mark.parametrize("form", [(128, False, False, True), (48, True, True, False)])
+@pytest.mark.parametrize("form", [(128, False, False, True, True), (48, True, True, False, False)])
 def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(form):
     assert max(map(spilled_bytes, nvfp4_hopper.kernels(*form))) <= 16

@@ -63,8 +63,8 @@ class Family:
     priors: Callable[[Target], list[Knobs]]
     # From the knobs and parameters to the kernel's keyword arguments; None if it cannot run so on the target.
     options: Callable[[Knobs, dict[str, Any], Target], dict[str, Any] | None]
-    # Of the guesses, those that are left after a look at the reference.
-    sift: Callable[[list[Guess], Interface], list[Guess]] = lambda guesses, _: guesses
+    # Of the guesses, those that are left after a look at the reference. It gets the interface of each shape.
+    sift: Callable[[list[Guess], list[Interface], Target], list[Guess]] = lambda guesses, *_: guesses
 
 
 def binding_in(recipe: Recipe) -> tuple[str, str] | None:
@@ -127,10 +127,10 @@ def _bindings(family: Family, programs: Sequence[Program]) -> list[str]:
         counts = {text: sum(text in guesses for guesses in fitting) for guesses in fitting for text in guesses}
         best = [text for text in counts if counts[text] == max(counts.values())]
         kept = []
-        if program := next((program for program in programs if best and best[0] in _guesses(family, program)), None):
-            assert program.interface
-            guesses = [guess for text, guess in _guesses(family, program).items() if text in best]
-            kept = family.sift(sorted(guesses, key=_disorder), program.interface)[:_MOST_GUESSES]
+        if bound := [program for program in programs if best and best[0] in _guesses(family, program)]:
+            guesses = [guess for text, guess in _guesses(family, bound[0]).items() if text in best]
+            interfaces = [program.interface for program in bound if program.interface]
+            kept = family.sift(sorted(guesses, key=_disorder), interfaces, bound[0].target)[:_MOST_GUESSES]
         programs[0].findings[key] = list(map(str, kept))
     bindings: list[str] = programs[0].findings[key]
     return bindings

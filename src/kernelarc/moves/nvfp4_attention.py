@@ -1,5 +1,6 @@
 """A reference that quantises, and has the signature of attention, as the NVFP4 kernels."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from kernelarc.gpu.target import Target
 from kernelarc.kernels.attention import nvfp4, nvfp4_hopper, plain
 from kernelarc.moves.binding import Family, Guess, Reading, bound_move
 from kernelarc.moves.move import KnobValues
-from kernelarc.moves.probe import mismatch
+from kernelarc.moves.probe import Probe
 from kernelarc.moves.program import Code, Interface, Kernel
 from kernelarc.ops.attention import check_nvfp4, empty_nvfp4_results
 from kernelarc.store.records import Knobs
@@ -18,7 +19,12 @@ _BLOCKS = {"block_q": [16, 64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 
 _USUAL = [nvfp4.Config(*blocks) for blocks in ((64, 64, 2), (128, 64, 3), (64, 32, 3), (16, 32, 2))]
 _HOPPER, _NATIVE = _USUAL[0]._replace(hopper=True), nvfp4.Config(128, 128, 2, native=True)
 _FP4_CAPABILITY = 100
-_PROBED_LENGTH, _MOST_TIES = 128, 147 / 64  # under this largest value, one normal number in twenty is a tie
+_PROBED_LENGTH = 128
+# Under 147 / 64, one normal number in twenty is a tie. With 151 / 64, BF16 cannot hold the factor of the scores.
+_LARGEST = {"q": 147 / 64, "k": 151 / 64, "v": 147 / 64}
+_NOISE = 0.02  # the share of outputs that last bits may change
+# A GPU rounds a 0-d FP32 tensor to BF16 before it multiplies a BF16 tensor by it. A CPU does not.
+_CONVENTIONS = {"per head": "per_head", "reciprocal": "by_reciprocal", "bf16 factor": "bf16_factor"}
 
 
 def _shapes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> tuple[Tensor, Tensor]:
@@ -53,9 +59,9 @@ def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, A
 def _full_of_ties(like: dict[str, Any]) -> dict[str, Tensor]:
     """Every other head is halved, which changes its scale but not its ties."""
     generator, made = torch.Generator().manual_seed(0), {}
-    for name in ("q", "k", "v"):
+    for name, largest in _LARGEST.items():
         _, heads, _, size = like[name].shape
-        drawn = torch.randn(1, heads, _PROBED_LENGTH, size, generator=generator).clamp(-_MOST_TIES, _MOST_TIES)
+        drawn = torch.randn(1, heads, _PROBED_LENGTH, size, generator=generator).clamp(-largest, largest)
         made[name] = drawn * torch.where(torch.arange(heads) % 2 == 0, 1, 0.5)[:, None, None]
     if like["mask"] is not None:
         _, heads, *sides = like["mask"].shape
@@ -63,12 +69,27 @@ def _full_of_ties(like: dict[str, Any]) -> dict[str, Tensor]:
     return made
 
 
-def _sift(guesses: list[Guess], interface: Interface) -> list[Guess]:
-    """The closest first: a wrong way to divide passes on most draws, so the guard might find it out only late."""
-    if not interface.quantises:  # under a loose tolerance plain attention would pass as FP4, which nobody asked for
+def _sift(guesses: list[Guess], interfaces: list[Interface], target: Target) -> list[Guess]:
+    """The closest first. A wrong way to round passes on many draws, so the guard might never find it out."""
+    if not interfaces[0].quantises:  # under a loose tolerance plain attention would pass as FP4, which nobody asked for
         return []
-    shares = [mismatch(guess, interface, _full_of_ties, plain.nvfp4_attention, 0.0) for guess in guesses]
-    return [guess for guess, _ in sorted(zip(guesses, shares, strict=True), key=lambda pair: pair[1] or 0.0)]
+    probe = Probe(interfaces[0], _full_of_ties, plain.nvfp4_attention, 0.0, target.device)
+    shares = [probe.mismatch(guess) for guess in guesses]
+    answered = [(guess, share) for guess, share in zip(guesses, shares, strict=True) if share is not None]
+    answered.sort(key=lambda pair: pair[1])
+    if not answered:
+        return guesses
+    if not target.is_present:  # the card may round otherwise than the CPU that stands in for it
+        return [guess for guess, _ in answered]
+    return [guess for guess, share in answered if share <= answered[0][1] + _NOISE]
+
+
+def _readings() -> list[Reading]:
+    readings = []
+    for choices in itertools.product((False, True), repeat=len(_CONVENTIONS)):
+        name = " ".join(itertools.compress(_CONVENTIONS, choices))
+        readings.append(Reading(name, dict(zip(_CONVENTIONS.values(), choices, strict=True))))
+    return readings
 
 
 _FAMILY = Family(
@@ -76,11 +97,7 @@ _FAMILY = Family(
     {"q": 4, "k": 4, "v": 4, "mask": 4, "scale": 0},
     ("out", "weights"),
     _shapes,
-    readings=[
-        Reading(f"{scope} {division}".strip(), {"per_head": bool(scope), "by_reciprocal": bool(division)})
-        for scope in ("", "per head")
-        for division in ("", "reciprocal")
-    ],
+    readings=_readings(),
     knobs=_knobs,
     priors=_priors,
     options=_options,

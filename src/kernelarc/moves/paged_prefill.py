@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from kernelarc.gpu.target import Target
 from kernelarc.kernels.attention import paged, paged_hopper, plain
 from kernelarc.moves.binding import Family, Guess, Reading, bound_move
-from kernelarc.moves.probe import mismatch
+from kernelarc.moves.probe import HOST, Probe
 from kernelarc.moves.program import Code, Interface, Kernel
 from kernelarc.ops.attention import check_paged, empty_paged_results
 from kernelarc.ops.dispatch import HALVES
@@ -24,6 +24,8 @@ _CACHES = ("k_cache", "v_cache")
 # Each request's queries and pages. A reference may refuse the second batch, in which some queries see no key.
 _PROBES = (((2, 5), (3, 3), (1, 2)), ((4, 1), (0, 2), (2, 0)))
 _PROBED_PAGES = 12
+_MOST_PROBED_KEYS = 3 << 16
+_LARGEST_MARK = 1 << 14  # which FP16 holds
 
 
 def _shapes(scale: float | Tensor | None, **tensors: Any) -> tuple[Tensor, Tensor]:
@@ -57,23 +59,50 @@ def _ragged(requests: tuple[tuple[int, int], ...], like: dict[str, Any]) -> dict
     }
 
 
-def _sift(guesses: list[Guess], interface: Interface) -> list[Guess]:
+def _one_long_request(pages: int, like: dict[str, Any]) -> dict[str, Tensor]:
+    """One query weighs all keys alike. Pages 0, 1, 2, 4 and so on have large values, which a window would miss."""
+    k_cache = torch.zeros(2, *like["k_cache"].shape[1:])
+    v_cache = torch.zeros_like(k_cache)
+    v_cache[1] = min(pages, _LARGEST_MARK)
+    positions = torch.arange(pages)
+    return {
+        "q": torch.ones(1, *like["q"].shape[1:]),
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "qo_indptr": torch.tensor([0, 1]),
+        "kv_indptr": torch.tensor([0, pages]),
+        "kv_indices": positions & (positions - 1) == 0,
+        "last_page_len": torch.tensor([k_cache.shape[1]]),
+        "scale": torch.tensor(0.125),
+    }
+
+
+def _sees_every_key(guess: Guess, interfaces: list[Interface], device: torch.device) -> bool:
+    """Whether the reference agrees on a request with all the pages that any shape lists, or cannot be asked."""
+    shapes = [guess.arguments(pytree.tree_leaves(interface.inputs)) for interface in interfaces]
+    pages = max(len(given["kv_indices"]) for given in shapes)
+    pages = min(pages, _MOST_PROBED_KEYS // shapes[0]["k_cache"].shape[1])
+    draw = functools.partial(_one_long_request, max(pages, 1))
+    return not Probe(interfaces[0], draw, plain.paged_attention, 0.02, device).mismatch(guess)
+
+
+def _sift(guesses: list[Guess], interfaces: list[Interface], target: Target) -> list[Guess]:
     """Those that agree on ragged batches, if any does; else those that the reference could not be asked about.
 
     The guard never varies offsets. Where a workload has as many keys as queries, it could not tell the two sets of
     offsets apart, or a mask aligned at the start from one aligned at the end. Other data of the same shapes would.
     """
-    guesses = [
-        guess for guess in guesses if 1 in guess.results or not guess.reading.options
-    ]  # a base, but no logarithm
+    # A base needs a logarithm.
+    guesses = [guess for guess in guesses if 1 in guess.results or not guess.reading.options]
     draws = [functools.partial(_ragged, requests) for requests in _PROBES]
-    found = [
-        {mismatch(guess, interface, draw, plain.paged_attention, 0.05) for draw in draws} - {None} for guess in guesses
-    ]
-    agreeing = [guess for guess, shares in zip(guesses, found, strict=True) if shares == {0}]
+    # A wrong guess may take offsets for pages. So only one that agrees on the CPU goes to the device.
+    probes = [Probe(interfaces[0], draw, plain.paged_attention, 0.05, HOST) for draw in draws]
+    found = [{probe.mismatch(guess) for probe in probes} - {None} for guess in guesses]
+    if agreeing := [guess for guess, shares in zip(guesses, found, strict=True) if shares == {0}]:
+        return [guess for guess in agreeing if _sees_every_key(guess, interfaces, target.device)]
     # An integer may be a size, and then the small batches were no valid input.
-    has_sizes = any(type(leaf) is int for leaf in pytree.tree_leaves(interface.inputs))
-    return agreeing or [guess for guess, shares in zip(guesses, found, strict=True) if has_sizes or not shares]
+    has_sizes = any(type(leaf) is int for leaf in pytree.tree_leaves(interfaces[0].inputs))
+    return [guess for guess, shares in zip(guesses, found, strict=True) if has_sizes or not shares]
 
 
 _FAMILY = Family(

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import nvfp4_hopper
-from .nvfp4_format import BLOCK, as_bf16, magnitude_bits, product, quantised, tensor_scales
+from .nvfp4_format import BLOCK, as_bf16, magnitude_bits, product, product_factor, quantised, tensor_scales
 
 LARGEST_SIZE = 256
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -121,7 +121,8 @@ def _pass(
     q: tl.tuple, keys: tl.tuple, values: tl.tuple, mask: tl.tensor, mask_strides: tl.tuple, largest: tl.tensor,
     statistics: tl.tensor, out: tl.tensor, weights: tl.tensor, scale: tl.tensor, group: tl.tensor, length: tl.tensor,
     ROOM: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, IS_RAGGED: tl.constexpr, PER_HEAD: tl.constexpr,
-    BY_RECIPROCAL: tl.constexpr, NATIVE: tl.constexpr, STAGES: tl.constexpr, IS_SECOND: tl.constexpr,
+    BY_RECIPROCAL: tl.constexpr, BF16_FACTOR: tl.constexpr, NATIVE: tl.constexpr, STAGES: tl.constexpr,
+    IS_SECOND: tl.constexpr,
 ) -> None:  # fmt: skip
     _, heads, queries, size = q[1]
     # The heads of one block of queries run together, since they read the same part of the mask.
@@ -130,7 +131,7 @@ def _pass(
     # Rows past the end repeat the last, and so write what it writes.
     plane, rows = batch * heads + head, tl.minimum(block * BLOCK_Q + tl.arange(0, BLOCK_Q), queries - 1)
     q_scales = _scales(largest, _Q, plane, PER_HEAD, BY_RECIPROCAL)
-    decode = q_scales[1] * _scales(largest, _K, plane // group, PER_HEAD, BY_RECIPROCAL)[1]
+    decode = product_factor(q_scales, _scales(largest, _K, plane // group, PER_HEAD, BY_RECIPROCAL), BF16_FACTOR)
     query, place = quantised(_tile(q, plane, rows, ROOM), q_scales, NATIVE), plane.to(tl.int64) * queries + rows
     if mask is not None:
         mask += batch.to(tl.int64) * mask_strides[0] + head.to(tl.int64) * mask_strides[1]
@@ -163,7 +164,7 @@ def _pass(
             total *= tl.exp2((last_peak - level) * _LOG2_E)
             total += tl.sum(tl.exp2((scores - level[:, None]) * _LOG2_E), 1)
     if IS_SECOND:
-        decode = p_scales[1] * _scales(largest, _V, plane // group, PER_HEAD, BY_RECIPROCAL)[1]
+        decode = product_factor(p_scales, _scales(largest, _V, plane // group, PER_HEAD, BY_RECIPROCAL), BF16_FACTOR)
         columns = tl.arange(0, ROOM)[None, :]
         tl.store(out + place[:, None] * size + columns, as_bf16(result) * decode, columns < size)
     else:
@@ -182,7 +183,7 @@ def _buffers(like: Tensor, numbers: int, native: bool) -> tuple[Tensor, ...]:
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None, *, per_head: bool = False,
-    by_reciprocal: bool = False, config: Config,
+    by_reciprocal: bool = False, bf16_factor: bool = False, config: Config,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """As `kernelarc.ops.nvfp4_attention`, for heads of a size up to 256, and no empty axis."""
     (batch, heads, queries, size), (kv_heads, length), room = q.shape, k.shape[1:3], _room(q.shape[3])
@@ -190,7 +191,7 @@ def attention(
     mask = None if mask is None else mask.expand(batch, heads, queries, length)
     scale = size**-0.5 if scale is None else float(scale)
     if hopper and nvfp4_hopper.covers(q, k, v, mask):
-        return nvfp4_hopper.attention(q, k, v, mask, scale, per_head, by_reciprocal)
+        return nvfp4_hopper.attention(q, k, v, mask, scale, per_head, by_reciprocal, bf16_factor)
     inputs = tuple((tensor, tuple(tensor.shape), tensor.stride()) for tensor in (q, k, v))
     largest = q.new_zeros((batch * heads if per_head else 1, _TENSORS.value), dtype=torch.int32)
     measured = batch * max(
@@ -208,7 +209,7 @@ def attention(
         _pass[(batch * heads * triton.cdiv(queries, block_q),)](
             inputs[0], keys, values, mask, None if mask is None else mask.stride(), largest, statistics, out, weights,
             scale, heads // kv_heads, length,
-            room, block_q, block_k, length % block_k != 0, per_head, by_reciprocal, native, stages, is_second,
-            num_warps=max(4, block_q // 16),
+            room, block_q, block_k, length % block_k != 0, per_head, by_reciprocal, bf16_factor, native, stages,
+            is_second, num_warps=max(4, block_q // 16),
         )  # fmt: skip
     return out, weights

@@ -1,4 +1,4 @@
-// nvfp4_format.py for a thread that holds a whole block. BY_RECIPROCAL is a macro.
+// nvfp4_format.py for a thread that holds a whole block. BY_RECIPROCAL and BF16_FACTOR are macros.
 #pragma once
 #include "../cuda/from_registers.cuh"
 
@@ -33,7 +33,13 @@ struct TensorScales {
 
     DEVICE TensorScales(float largest) {
         encode = BY_RECIPROCAL ? __frcp_rn(largest) * (448 * 6) : __fdiv_rn(448 * 6, largest);
-        encode = encode > LARGEST_FP32 ? LARGEST_FP32 : encode, decode = __frcp_rn(encode);
+        if (encode > LARGEST_FP32) encode = LARGEST_FP32;
+        if (encode == 0) encode = 1;  // an infinite entry saturates
+        decode = __frcp_rn(encode);
+    }
+
+    DEVICE float product_factor(TensorScales other) const {
+        return BF16_FACTOR ? as_bf16(decode * other.decode) : decode * other.decode;
     }
 };
 
@@ -55,8 +61,12 @@ template <bool ARE_WEIGHTS> DEVICE void quantise(Block& block, TensorScales tens
     const float sixth = as_bf16(largest<!ARE_WEIGHTS>(block) * (1.0f / 6));
     const float scale = nearest<3>(fminf(tensor.encode * sixth, 448), 1.0f / 64), step = scale * tensor.decode;
     const float factor = fminf(ARE_WEIGHTS ? reciprocal_of_normal(step) : __frcp_rn(step), LARGEST_FP32);
+    const auto number = [&](float x) {
+        const float scaled = x * factor;
+        return nearest<1>(ARE_WEIGHTS ? scaled : fminf(fmaxf(scaled, -6), 6), 1);  // an infinite one would lose its sign
+    };
     UNROLL for (int i = 0; i < 8; ++i) {
-        const Pair numbers = rounded(nearest<1>(first(block[i]) * factor, 1), nearest<1>(second(block[i]) * factor, 1));
-        block[i] = times(clamped(numbers, SIXES), rounded(scale, scale));
+        const Pair numbers = rounded(number(first(block[i])), number(second(block[i])));
+        block[i] = times(ARE_WEIGHTS ? clamped(numbers, SIXES) : numbers, rounded(scale, scale));
     }
 }

@@ -40,7 +40,17 @@ def tensor_scales(largest_bits: tl.tensor, BY_RECIPROCAL: tl.constexpr) -> tl.tu
     top = one * (_LARGEST_E4M3 * _LARGEST_E2M1)
     encode = tl.div_rn(one, largest) * top if BY_RECIPROCAL else tl.div_rn(top, largest)
     encode = tl.where(encode > _LARGEST_FP32, _LARGEST_FP32, encode)
+    encode = tl.where(encode == 0, 1.0, encode)  # an infinite entry saturates
     return encode, tl.div_rn(one, encode)
+
+
+@triton.jit
+def product_factor(left: tl.tuple, right: tl.tuple, BF16_FACTOR: tl.constexpr) -> tl.tensor:
+    """What decodes a product of two tensors with these scales."""
+    factor = left[1] * right[1]
+    if BF16_FACTOR:
+        factor = factor.to(tl.bfloat16).to(tl.float32)
+    return factor
 
 
 @triton.jit

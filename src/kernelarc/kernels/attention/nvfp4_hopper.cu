@@ -109,7 +109,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void pass(const __gr
     if (IS_SECOND) UNROLL for (int row = 0; row < 2; ++row) found[row] = given.statistics[first_place + own_row(row)];
     const float largest_weight = given.largest_of(P, plane), largest_key = given.largest_of(K, kv_plane);
     const TensorScales q_scales = given.largest_of(Q, plane), p_scales = IS_SECOND ? largest_weight : 1;
-    const float decode = q_scales.decode * TensorScales(largest_key).decode;
+    const float decode = q_scales.product_factor(largest_key);
     const float any_score = 1.05f * SIZE * 2688 * 2688 * fabsf(decode * given.scale);  // none is larger
     Pair queries[4 * PANELS][4];
     UNROLL for (int panel = 0; panel < PANELS; ++panel) {
@@ -160,7 +160,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void pass(const __gr
     }
 
     if constexpr (IS_SECOND) {
-        const float factor = p_scales.decode * TensorScales(given.largest_of(V, kv_plane)).decode;
+        const float factor = p_scales.product_factor(given.largest_of(V, kv_plane));
         char* out = given.out + (first_place + first_row + lane / 8) * SIZE * 2 + lane % 8 * 16;
         UNROLL for (int panel = 0; panel < PANELS; ++panel) {
             Rows rows;

@@ -24,8 +24,8 @@ def _compiled(file: str, name: str, **macros: int) -> Kernel:
 
 
 @functools.cache
-def kernels(size: int, per_head: bool, by_reciprocal: bool, is_masked: bool) -> list[Kernel]:
-    form = {"SIZE": size, "PER_HEAD": per_head, "BY_RECIPROCAL": by_reciprocal}
+def kernels(size: int, per_head: bool, by_reciprocal: bool, bf16_factor: bool, is_masked: bool) -> list[Kernel]:
+    form = {"SIZE": size, "PER_HEAD": per_head, "BY_RECIPROCAL": by_reciprocal, "BF16_FACTOR": bf16_factor}
     passes = [_compiled("nvfp4_hopper.cu", "pass", **form, MASKED=is_masked, IS_SECOND=second) for second in (0, 1)]
     ahead = _compiled("nvfp4_measure.cu", "measure_all", **form), _compiled("nvfp4_lay_out.cu", "lay_out", **form)
     return [*ahead, *passes]
@@ -42,7 +42,14 @@ def _strided(tensor: Tensor | None) -> list[int]:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, per_head: bool, by_reciprocal: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    per_head: bool,
+    by_reciprocal: bool,
+    bf16_factor: bool,
 ) -> tuple[Tensor, Tensor]:
     (batch, heads, queries, size), (kv_heads, keys), device = q.shape, k.shape[1:3], q.get_device()
     panels, group, tile_count = -(-size // 64), heads // kv_heads, batch * kv_heads * -(-keys // _KEYS)
@@ -63,7 +70,7 @@ def attention(
         (blocks, 32 * _WARPS, _STAGES * (stage + 16)),
         (blocks, 32 * _WARPS, _STAGES * (2 * stage + 16) + _PANEL_BYTES),
     ]
-    built = kernels(size, per_head, by_reciprocal, mask is not None)
+    built = kernels(size, per_head, by_reciprocal, bf16_factor, mask is not None)
     largest.zero_()  # only now, so that the GPU does not wait for the host between launches
     for kernel, launch in zip(built, launches, strict=True):
         kernel.launch_struct(device, *launch, arguments)

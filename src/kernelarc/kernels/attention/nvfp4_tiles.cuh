@@ -3,7 +3,8 @@
 // Of each 64 columns, a product gives a thread every fourth pair. Keys and features are stored in the order that makes
 // those 16 neighbours: a block to quantise with no other thread's help, and 32 bytes of the mask or of a result.
 //
-// nvfp4_hopper.py defines the macros: TYPE, SIZE, PER_HEAD and BY_RECIPROCAL; and for a pass IS_SECOND and MASKED.
+// nvfp4_hopper.py defines the macros: TYPE, SIZE, PER_HEAD, BY_RECIPROCAL and BF16_FACTOR; and for a pass IS_SECOND
+// and MASKED.
 #pragma once
 #include "nvfp4_format.cuh"
 

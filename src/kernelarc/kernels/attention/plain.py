@@ -27,7 +27,11 @@ def paged_attention(
         scores = torch.einsum("qhgd,khd->hgqk", q[start:end].unflatten(1, (kv_heads, -1)).to(wide), k)
         is_later = torch.ones(end - start, keys, dtype=torch.bool, device=q.device).triu(keys - (end - start) + 1)
         scores = (scores * (size**-0.5 if scale is None else scale)).masked_fill(is_later, -torch.inf)
-        out[start:end] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
+        # A weight of zero would not hide a later key's NaN.
+        is_finite = v.isfinite()
+        attended = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v.where(is_finite, 0))
+        not_finite = v.detach().where(~is_finite, 0).cumsum(0)[start - end :, :, None]
+        out[start:end] = (attended + not_finite).flatten(1, 2)
         lse[start:end] = scores.logsumexp(-1).flatten(0, 1).T / (1 if natural_log else math.log(2))
     return out, lse
 
@@ -36,28 +40,28 @@ def nvfp4_quantised(x: Tensor, per_head: bool, by_reciprocal: bool = False) -> t
     """Along the last axis of [batch, heads, rows, terms]: each number times its block's scale, and the last factor."""
     largest = x.abs().amax((2, 3) if per_head else (0, 1, 2, 3), keepdim=True).float()
     encode = largest.reciprocal() * (448 * 6) if by_reciprocal else torch.full_like(largest, 448 * 6) / largest
-    encode = encode.clamp(max=_LARGEST_FP32)[..., None]
+    encode = torch.where(encode == 0, 1, encode).clamp(max=_LARGEST_FP32)[..., None]  # an infinite entry saturates
     blocks, decode = x.unflatten(-1, (-1, 16)), encode.reciprocal()
-    scale = (encode * (blocks.abs().amax(-1, keepdim=True) / 6)).to(torch.float8_e4m3fn).float()
+    scale = (encode * (blocks.abs().amax(-1, keepdim=True) / 6)).clamp(max=448).to(torch.float8_e4m3fn).float()
     numbers = (blocks * (scale * decode).reciprocal().clamp(max=_LARGEST_FP32)).clamp(-6, 6)
     step = torch.where(numbers.abs() < 2, 0.5, torch.where(numbers.abs() < 4, 1.0, 2.0))
     return ((numbers / step).round() * step * scale).flatten(-2), decode[..., 0]
 
 
-def _nvfp4_product(a: Tensor, b: Tensor, per_head: bool, by_reciprocal: bool) -> Tensor:
+def _nvfp4_product(a: Tensor, b: Tensor, per_head: bool, by_reciprocal: bool, bf16_factor: bool) -> Tensor:
     """`a @ b.mT`, where a head of `b` serves a group of `a`'s."""
     (left, left_decode), (right, right_decode) = (nvfp4_quantised(x, per_head, by_reciprocal) for x in (a, b))
     sums = (left.view(*b.shape[:2], -1, a.shape[3]) @ right.mT).view(*a.shape[:3], -1).bfloat16()
     right_decode = right_decode.repeat_interleave(a.shape[1] // b.shape[1], 1) if per_head else right_decode
-    return (sums * (left_decode * right_decode)).bfloat16()
+    factor = left_decode * right_decode
+    return (sums * (factor.bfloat16() if bf16_factor else factor)).bfloat16()
 
 
 def nvfp4_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None, *, per_head: bool = False,
-    by_reciprocal: bool = False,
+    by_reciprocal: bool = False, bf16_factor: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    scores = _nvfp4_product(q.contiguous(), k, per_head, by_reciprocal) * (
-        q.shape[3] ** -0.5 if scale is None else scale
-    )
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    scores = _nvfp4_product(q.contiguous(), k, per_head, by_reciprocal, bf16_factor) * scale
     weights = (scores if mask is None else (scores + mask).bfloat16()).float().softmax(-1).bfloat16()
-    return _nvfp4_product(weights, v.mT, per_head, by_reciprocal), weights
+    return _nvfp4_product(weights, v.mT, per_head, by_reciprocal, bf16_factor), weights
