@@ -1,6 +1,7 @@
 """Torch's global flags that can change a result. A search runs under its caller's, and its plans only under those."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -130,7 +131,7 @@ class FlagCheck:
         self._matching: list[Any] = []  # the readings when they last agreed
 
     def difference(self) -> str:
-        readings = [read() for read in _READERS]
+        readings = list(map(operator.call, _READERS))
         if readings == self._matching:
             return ""
         present = read_flags()
