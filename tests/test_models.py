@@ -9,14 +9,18 @@ import time
 
 import pytest
 from helpers import json_of, kernelarc, sleepy
-from providers import PROMPT_TOKENS, RATE_LIMITED, REPLY_TOKENS, Cut, Raw, serve
+from providers import PROMPT_TOKENS, RATE_LIMITED, REPLY_TOKENS, Broken, Cached, Cut, Raw, Refusal, Slow, serve
 
 from kernelarc.agents.authors.author import TooLong
 from kernelarc.agents.authors.endpoint import find_endpoint
 from kernelarc.agents.authors.meter import Meter, Price
 from kernelarc.agents.authors.reply import Unusable
 from kernelarc.agents.protocol import Finished, Paused
+from kernelarc.campaign.settings import Authors, Settings
+from kernelarc.campaign.team import Team
 from kernelarc.guard.fault import Cancelled
+from kernelarc.problem.errors import InputError
+from kernelarc.store.folder import read_campaign
 from kernelarc.store.records import Usage
 
 pytest.importorskip("pydantic_ai")
@@ -69,8 +73,8 @@ def test_a_campaign_survives_every_kind_of_reply(provider, campaign):
     assert all(shape["choice"].endswith("by llm-1 (PAUSE=1)") for shape in summary["shapes"])
     answered = len(SCRIPT) - 2
     unreadable = int(len(prompts[5].encode()) / 2.5)  # counted as its estimated prompt and the longest reply
-    assert summary["cost"]["tokens"] == answered * (PROMPT_TOKENS + REPLY_TOKENS) + unreadable + 16_000
-    assert summary["cost"]["dollars"] == pytest.approx(answered * 0.02 + unreadable * 1e-5 + 1.6)
+    assert summary["cost"]["tokens"] == answered * (PROMPT_TOKENS + REPLY_TOKENS) + unreadable + 32_000
+    assert summary["cost"]["dollars"] == pytest.approx(answered * 0.02 + unreadable * 1.25e-5 + 3.2)
     assert "answered 401" in finished.stderr and "so far 1,100 tokens, $0.02" in finished.stderr
     assert KEY not in finished.stderr and KEY.encode() not in (campaign / "campaign.db").read_bytes()
 
@@ -127,12 +131,12 @@ def test_what_is_missing_is_said_before_any_work(options, message, tmp_path):
     assert "secret" not in finished.stderr and not any(tmp_path.iterdir())
 
 
-def writer_for(provider, address, meter=None, stop=None):
+def writer_for(provider, address, meter=None, stop=None, reply_tokens=4000, effort=None):
     from kernelarc.agents.authors.model import ModelWriter  # needs the optional extra
 
     endpoint = find_endpoint(f"{provider}:scripted", address, Price(1e-5, 1e-4), needs_price=True)
     meter = meter or Meter(Usage(), None, None, lambda _: None)
-    return ModelWriter(endpoint, 4000, meter, stop or threading.Event(), lambda _: None)
+    return ModelWriter(endpoint, reply_tokens, meter, stop or threading.Event(), lambda _: None, effort)
 
 
 OVERFLOW = {"error": {"code": 400, "message": "request (9031 tokens) exceeds the available context size (8192 tokens)"}}
@@ -161,7 +165,7 @@ def test_each_protocols_failures_have_a_meaning(provider, limit, monkeypatch):
     assert len(server.requests) == 1 + len(script) + 3
 
 
-@pytest.mark.parametrize(("tokens", "dollars"), [(6000, None), (None, 0.12)])
+@pytest.mark.parametrize(("tokens", "dollars"), [(6000, None), (None, 0.125)])
 def test_agents_side_by_side_never_pass_a_limit(tokens, dollars):
     meter = Meter(Usage(), tokens, dollars, lambda _: None)
 
@@ -177,10 +181,82 @@ def test_agents_side_by_side_never_pass_a_limit(tokens, dollars):
     assert server.requests[-1][1]["max_tokens"] < 500
 
 
-def test_the_end_of_a_campaign_does_not_wait_for_a_slow_model():
+def test_the_end_of_a_campaign_does_not_wait_for_a_slow_model_and_counts_its_request():
     stop = threading.Event()
+    saved = []
+    meter = Meter(Usage(), 10_000, None, saved.append)
     with serve(lambda _: stop.set() or time.sleep(600)) as server, pytest.raises(Cancelled):
-        writer_for("vllm", server.address, stop=stop).ask("a long enough prompt", {})
+        writer_for("vllm", server.address, meter, stop).ask("a long enough prompt", {})
+    assert [usage.tokens for usage in saved] == [4008, 4008]  # the first is what a killed process leaves
+
+
+def error(status, message):
+    return Raw(status, json.dumps({"error": {"message": message}}))
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "openai", "openai-responses"])
+def test_a_reply_is_streamed_and_whatever_may_be_billed_is_charged(provider, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    monkeypatch.setattr("kernelarc.agents.authors.client.SILENCE_SECONDS", 0.8)
+    meter = Meter(Usage(), None, None, lambda _: None)
+    at_the_cap = 8 * 1.25e-5 + 4000 * 1e-4
+    script = [
+        (lambda: Slow("line\n" * 18), None, "", 0.02),  # it takes longer than silence may
+        (lambda: Cached("fine"), None, "", 0.0225),
+        (lambda: time.sleep(3) or "late", Paused, "fell silent", at_the_cap),
+        (lambda: Broken("half\nof it"), Paused, "no usable reply", at_the_cap),
+        (lambda: error(504, "gateway"), Paused, "504", at_the_cap),
+        (lambda: error(400, "max_tokens or model output limit was reached."), Unusable, "cut off", at_the_cap),
+        (lambda: Refusal("not this"), Unusable, "refused to answer: not this", 0.02),
+    ]
+    with serve(lambda _: script[len(server.requests) - 1][0]()) as server:
+        writer = writer_for(provider, server.address, meter, effort="low")
+        for reply, meaning, words, dollars in script:
+            before = meter.used.dollars
+            if meaning:
+                with pytest.raises(meaning, match=words):
+                    writer.ask("a long enough prompt", {})
+            else:
+                assert writer.ask("a long enough prompt", {}).text == reply()
+            assert meter.used.dollars - before == pytest.approx(dollars), words
+    assert len(server.requests) == len(script)
+    body = server.requests[0][1]
+    assert body.get("thinking") or body.get("reasoning_effort") == "low" or body["reasoning"]["effort"] == "low"
+
+
+@pytest.mark.parametrize(
+    ("complaint", "field", "value"),
+    [
+        ("max_tokens=32000 cannot be greater than max_model_len=max_total_tokens=8192.", "max_tokens", 4096),
+        ("max_tokens is too large: 32000. This model supports at most 16384 completion tokens", "max_tokens", 16384),
+        ("max_tokens: 32000 > 8192, which is the maximum allowed number of output tokens", "max_tokens", 8192),
+        ("'max_tokens' is too large: 32000. This model's maximum context length is 32768", "max_tokens", 16000),
+        ("Your organization must be verified to stream this model.", "stream", False),
+    ],
+)
+def test_a_request_is_fitted_to_the_servers_limits_and_keeps_its_brief(complaint, field, value):
+    replies = iter([error(400, complaint), "fine"])
+    with serve(lambda _: next(replies)) as server:
+        assert writer_for("vllm", server.address, reply_tokens=32_000).ask("a long enough prompt", {}).text == "fine"
+    assert server.requests[1][1].get(field, False) == value
+
+
+def test_a_key_in_the_users_code_is_not_sent(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", KEY)
+    with serve(lambda _: "fine") as server:
+        writer_for("vllm", server.address).ask(f"login(token={KEY!r})", {})
+    assert server.requests[0][0] == "login(token='[HF_TOKEN]')"
+
+
+def test_a_resume_keeps_the_campaigns_limits(campaign):
+    def meter(**limits):
+        with read_campaign(campaign, writes=True) as store:
+            return str(Team(Settings(authors=Authors(**{"llm": "vllm:a"} | limits)), campaign).join(store))
+
+    assert meter(max_dollars=5, price=(1, 2)) == meter() == "0 tokens, $0.00 of $5.00"
+    assert meter(max_tokens=9) == "0 of 9 tokens, $0.00 of $5.00"
+    with pytest.raises(InputError, match="give --price"):
+        meter(llm="vllm:another")
 
 
 def test_a_hosted_models_price_is_known(monkeypatch):

@@ -62,6 +62,9 @@ def test_safetensors_are_found_above_the_problem_and_named_when_missing(tmp_path
     (folder / "workload.jsonl").write_text(json.dumps({"axes": {}, "inputs": {"x": source}}))
     with pytest.raises(InputError, match=r"blob/x\.safetensors"):
         load_problem(str(folder))
+    (tmp_path / "x.safetensors").touch()  # another data set's
+    with pytest.raises(InputError, match=r"blob/x\.safetensors"):
+        load_problem(str(folder))
     (tmp_path / "blob").mkdir()
     safetensors.torch.save_file({"x": torch.arange(4.0)}, tmp_path / "blob" / "x.safetensors")
     loaded = load_problem(str(folder))

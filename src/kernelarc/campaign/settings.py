@@ -14,7 +14,8 @@ class Authors:
     command: str | None = None
     count: int = 3  # of each of those two kinds
     turn_seconds: float = 600.0  # of a command
-    reply_tokens: int = 16_000
+    effort: str | None = None  # of a model that thinks
+    reply_tokens: int | None = None  # None is what suits the effort
     max_tokens: int | None = None
     max_dollars: float | None = None
     price: tuple[float, float] | None = None  # dollars for a million tokens, in and out

@@ -1,5 +1,6 @@
 """Who works in a run. All that can be wrong with the user's choices is found before any work starts."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -19,11 +20,14 @@ from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.lessons import read_lessons
 from kernelarc.campaign.settings import Settings
 from kernelarc.moves.space import Space
+from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
 from kernelarc.store.names import is_reserved
 from kernelarc.store.records import Line, Setup
 
 _NEEDS_A_GPU = "architecture-native"
+_REPLY_TOKENS = 32_000  # thoughts count too, and OpenAI advises 25,000 at least
+_REPLY_TOKENS_BY_EFFORT = {"high": 64_000, "xhigh": 64_000, "max": 64_000}
 
 
 def strategies_of(store: Store) -> list[Strategy]:
@@ -41,6 +45,10 @@ def playbooks_of(store: Store, setup: Setup) -> list[Strategy]:
     return [book for book in strategies_of(store) if book.playbook and (setup.is_gpu or book.name != _NEEDS_A_GPU)]
 
 
+def _per_token(per_million: Sequence[float]) -> Price:
+    return Price(*(dollars / 1e6 for dollars in per_million))
+
+
 class Team:
     def __init__(self, settings: Settings, folder: Path) -> None:
         """Raises InputError."""
@@ -50,7 +58,7 @@ class Team:
         self._command = None if chosen.command is None else anchored(chosen.command)
         self._endpoint = None
         if chosen.llm is not None:
-            price = Price(*(dollars / 1e6 for dollars in chosen.price)) if chosen.price else None
+            price = _per_token(chosen.price) if chosen.price else None
             needs_price = chosen.max_dollars is not None
             self._endpoint = find_endpoint(chosen.llm, chosen.address, price, needs_price=needs_price)
 
@@ -58,8 +66,18 @@ class Team:
         """The user's strategies become part of the campaign. Gives a meter if a model is to work in it."""
         if self._strategies:
             store.save_setting("strategies", [strategy.model_dump() for strategy in self._strategies])
+        if not self._endpoint:
+            return None
         chosen = self._chosen
-        return Meter(store.usage(), chosen.max_tokens, chosen.max_dollars, store.save_usage) if self._endpoint else None
+        limits = store.setting("model limits") or {}  # a resume that names none keeps those that it had
+        given = {"tokens": chosen.max_tokens, "dollars": chosen.max_dollars, f"price of {chosen.llm}": chosen.price}
+        limits |= {name: value for name, value in given.items() if value is not None}
+        if price := limits.get(f"price of {chosen.llm}"):
+            self._endpoint = dataclasses.replace(self._endpoint, price=_per_token(price))
+        if "dollars" in limits and not self._endpoint.price:
+            raise InputError(f"this campaign has a --max-cost, and the price of {chosen.llm} is unknown: give --price")
+        store.save_setting("model limits", limits)
+        return Meter(store.usage(), limits.get("tokens"), limits.get("dollars"), store.save_usage)
 
     def agents(
         self, ledger: Ledger, space: Space, seed: int, meter: Meter | None, stop: threading.Event
@@ -75,7 +93,9 @@ class Team:
         if (endpoint := self._endpoint) and meter:
             from kernelarc.agents.authors.model import ModelWriter  # an optional extra
 
-            writers["llm"] = functools.partial(ModelWriter, endpoint, self._chosen.reply_tokens, meter, stop)
+            effort = self._chosen.effort
+            reply_tokens = self._chosen.reply_tokens or _REPLY_TOKENS_BY_EFFORT.get(effort or "", _REPLY_TOKENS)
+            writers["llm"] = functools.partial(ModelWriter, endpoint, reply_tokens, meter, stop, effort=effort)
         if command := self._command:
             writers["command"] = lambda _: CommandWriter(command, self._chosen.turn_seconds, stop)
         playbooks, archive = playbooks_of(ledger.store, ledger.setup), ReadOnly(ledger)

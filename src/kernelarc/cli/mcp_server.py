@@ -12,6 +12,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 from kernelarc import __version__
 from kernelarc.cli.options import REJECTED
+from kernelarc.cli.pages import paged
 from kernelarc.problem.candidate import ENTRY, Candidate
 
 _INSTRUCTIONS = (
@@ -43,15 +44,25 @@ def _without_log(output: str) -> dict[str, Any]:
 
 def make_server(campaign: Path) -> MCPServer:
     server, folder = MCPServer("kernelarc", instructions=_INSTRUCTIONS, version=__version__), str(campaign)
+    briefs: dict[tuple[str, int | None], list[str]] = {}  # the latest, so that its pages belong together
 
     @server.tool(structured_output=False)
-    async def brief(agent: str, strategy: str | None = None, show: int | None = None) -> str:
+    async def brief(agent: str, strategy: str | None = None, show: int | None = None, page: int = 1) -> str:
         """All that you need for your next attempt: problem, device, times, profile, conclusions and your source.
 
         `strategy` chooses a playbook. `show` gives one attempt's source and profile instead.
+        A long answer comes in pages: read them all. Page 1 begins a new brief.
         """
-        options = {"agent": agent, "strategy": strategy, "show": show}
-        return await _command("brief", folder, *(f"--{k}={value}" for k, value in options.items() if value is not None))
+        if page == 1 or (agent, show) not in briefs:
+            options = {"agent": agent, "strategy": strategy, "show": show}
+            given = [f"--{name}={value}" for name, value in options.items() if value is not None]
+            briefs[agent, show] = paged(await _command("brief", folder, *given))
+        pages = briefs[agent, show]
+        if not 1 <= page <= len(pages):
+            raise ToolError(f"there are pages 1 to {len(pages)}")
+        if page == len(pages):
+            return pages[-1]
+        return f"{pages[page - 1]}\n[Page {page} of {len(pages)}. Call `brief` again as you did, with page={page + 1}.]"
 
     @server.tool()
     async def submit(

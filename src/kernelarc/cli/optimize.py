@@ -8,6 +8,7 @@ import typer
 
 from kernelarc.cli.options import (
     BaselinesOption,
+    Effort,
     JsonOption,
     ObjectiveOption,
     PrecisionOption,
@@ -51,7 +52,10 @@ def optimize(
     max_tokens: Annotated[int | None, typer.Option(min=1, help="For the whole campaign, resumes included.")] = None,
     max_cost: Annotated[float | None, typer.Option(min=0, help="Dollars for the whole campaign.")] = None,
     price: Annotated[str | None, typer.Option(metavar="IN,OUT", help="Dollars for a million tokens.")] = None,
-    reply_tokens: Annotated[int, typer.Option(min=1, help="The most that one answer may have.")] = 16_000,
+    effort: Annotated[Effort | None, typer.Option(help="How hard the model thinks; by default, as it would.")] = None,
+    reply_tokens: Annotated[
+        int | None, typer.Option(min=1, help="For one answer and its thoughts: 32,000, or 64,000 from --effort high.")
+    ] = None,
     turn_timeout: Annotated[str, typer.Option(help="Time for one turn of --agent-command.")] = "10m",
     as_json: JsonOption = False,
 ) -> None:
@@ -62,8 +66,8 @@ def optimize(
     from kernelarc.cli import campaigns
     from kernelarc.problem.candidate import load_candidate
 
-    if llm is None and any(given is not None for given in (llm_url, max_tokens, max_cost, price)):
-        raise InputError("--llm-url, --max-tokens, --max-cost and --price need --llm")
+    if llm is None and any(given is not None for given in (llm_url, effort, max_tokens, max_cost, price)):
+        raise InputError("--llm-url, --effort, --max-tokens, --max-cost and --price need --llm")
     if agents and llm is None and agent_command is None:
         raise InputError("--agents needs --llm or --agent-command")
     authors = Authors(
@@ -72,6 +76,7 @@ def optimize(
         command=agent_command,
         count=agents or Authors.count,
         turn_seconds=parse_duration(turn_timeout, "--turn-timeout"),
+        effort=effort.value if effort else None,
         reply_tokens=reply_tokens,
         max_tokens=max_tokens,
         max_dollars=max_cost,

@@ -22,6 +22,16 @@ class Precision(enum.StrEnum):
     STRICT = "strict"
 
 
+class Effort(enum.StrEnum):
+    NONE = "none"
+    MINIMAL = "minimal"
+    LOW = "low"
+    MEDIUM = "medium"
+    HIGH = "high"
+    XHIGH = "xhigh"
+    MAX = "max"
+
+
 class Benchmark(enum.StrEnum):
     ABLATION = "ablation"
     DECODER_LAYER = "decoder-layer"

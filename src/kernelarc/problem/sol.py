@@ -285,7 +285,8 @@ def _find(written: str, folder: Path) -> Path:
     """Data sets give paths from their own root, which may lie above the problem or inside the path."""
     parts, start = Path(written).parts, folder.resolve()
     for skipped in range(len(parts)):
-        for root in (start, *start.parents):
+        is_bare_name = 0 < skipped == len(parts) - 1  # further up, that could be any other data set's file
+        for root in [start] if is_bare_name else [start, *start.parents]:
             if (path := root.joinpath(*parts[skipped:])).is_file():
                 return path
     raise ValueError(f"safetensors file {written!r} is not in {folder} or a folder above it")

@@ -2,13 +2,16 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kernelarc.agents.protocol import Finished
 from kernelarc.store.records import Usage
 
 _LEAST_REPLY = 256
+# Anthropic and OpenAI both charge 1.25 times the price for a token that they cache, which they may do unasked.
+_CACHING_SURCHARGE = 0.25
+_HOURLY_SURCHARGE = 0.75  # on top of that
 
 
 class Price(NamedTuple):
@@ -18,8 +21,24 @@ class Price(NamedTuple):
     reply: float
 
 
-def _usage(prompt: int, reply: int, price: Price | None) -> Usage:
-    return Usage(tokens=prompt + reply, dollars=prompt * price.prompt + reply * price.reply if price else 0.0)
+class Tokens(NamedTuple):
+    prompt: int
+    reply: int
+    cached: int = 0  # of the prompt's, those that were written to the provider's cache
+    cached_for_an_hour: int = 0  # of those
+
+    @classmethod
+    def at_most(cls, prompt: int, reply: int) -> "Tokens":
+        return cls(prompt, reply, cached=prompt)
+
+    def usage(self, price: Price | None) -> Usage:
+        billed = self.prompt + self.cached * _CACHING_SURCHARGE + self.cached_for_an_hour * _HOURLY_SURCHARGE
+        dollars = billed * price.prompt + self.reply * price.reply if price else 0.0
+        return Usage(tokens=self.prompt + self.reply, dollars=dollars)
+
+
+def _total(usages: Sequence[Usage]) -> Usage:
+    return Usage(tokens=sum(usage.tokens for usage in usages), dollars=sum(usage.dollars for usage in usages))
 
 
 class Meter:
@@ -29,11 +48,11 @@ class Meter:
         self._changed = threading.Condition()
 
     def _affordable(self, prompt: int, reply: int, price: Price | None) -> int:
-        spoken_for = [self.used, *self._held]
+        spoken_for = _total([self.used, *self._held, Tokens.at_most(prompt, 0).usage(price)])
         if self._tokens is not None:
-            reply = min(reply, self._tokens - sum(usage.tokens for usage in spoken_for) - prompt)
+            reply = min(reply, self._tokens - spoken_for.tokens)
         if self._dollars is not None and price:
-            left = self._dollars - sum(usage.dollars for usage in spoken_for) - prompt * price.prompt
+            left = self._dollars - spoken_for.dollars
             reply = 0 if left < 0 else min(reply, int(left / price.reply)) if price.reply else reply
         return reply
 
@@ -44,19 +63,26 @@ class Meter:
             self._changed.wait_for(lambda: not self._held or self._affordable(prompt, wanted, price) == wanted)
             if (reply := self._affordable(prompt, wanted, price)) < min(wanted, _LEAST_REPLY):
                 raise Finished(f"another turn would pass the limit, at {self}")
-            self._held.append(held := _usage(prompt, reply, price))
+            held = Tokens.at_most(prompt, reply).usage(price)
+            self._held.append(held)
+            self._record()
         try:
             yield reply
         finally:
             with self._changed:
                 self._held.remove(held)
                 self._changed.notify_all()
+                self._record()
 
-    def charge(self, prompt: int, reply: int, price: Price | None) -> None:
+    def charge(self, tokens: Tokens, price: Price | None) -> None:
+        """For a request that holds a reservation."""
         with self._changed:
-            more = _usage(prompt, reply, price)
-            self.used = Usage(tokens=self.used.tokens + more.tokens, dollars=self.used.dollars + more.dollars)
-            self._save(self.used)
+            self.used = _total([self.used, tokens.usage(price)])
+
+    def _record(self) -> None:
+        """Under a limit, open requests count at their caps, so that killing the process hides none from a resume."""
+        is_limited = self._tokens is not None or self._dollars is not None
+        self._save(_total([self.used, *self._held]) if is_limited else self.used)
 
     def __str__(self) -> str:
         tokens = f"{self.used.tokens:,}{'' if self._tokens is None else f' of {self._tokens:,}'} tokens"
