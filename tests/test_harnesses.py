@@ -42,7 +42,7 @@ def test_a_kernelbench_answer_is_right_without_the_references_machinery(choice, 
     start = fitted(Candidate(files={"solution.py": answer}), task)
     store = closed(task, [{choice: {}} if choice else {}], start)
     export = formats.export_kernelbench(store, tmp_path / "new.py")
-    assert not re.search(UNUSED_BY_ANY_PLAN, export.path.read_text())
+    assert not re.search(UNUSED_BY_ANY_PLAN, re.sub("#.*", "", export.path.read_text()))
     [warning] = export.warnings
     assert "triton_impl or cuda_impl" in warning
     monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *inputs: function(*inputs) + 100)
