@@ -70,6 +70,11 @@ def test_a_scalar_in_quotes_has_its_inputs_type(written, dtype, meant, tmp_path)
     assert repr(load_problem(str(tmp_path)).workloads[0].inputs[1].value) == repr(meant)
 
 
+def test_a_tolerance_is_stated_only_by_a_limit(tmp_path):
+    written = [{}, {"tolerance": {"allow_negative_inf": True}}, {"tolerance": {"max_rtol": 0.01}}]
+    assert [load.tolerance.source for load in read(tmp_path, written).workloads] == ["format", "format", "stated"]
+
+
 def sorted_keys(folder, reference, outputs):
     path = write_problem(folder, reference, {"x": [4], "bias": [4]}, outputs=outputs) / "definition.json"
     path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))

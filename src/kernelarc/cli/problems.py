@@ -36,8 +36,7 @@ def print_problem(problem: Problem, moves: "Sequence[MoveReport] | None") -> Non
     say(console, f"{problem.name}: {problem.description}" if problem.description else problem.name)
     rows = []
     for index, workload in enumerate(problem.workloads):
-        limits = workload.tolerance
-        rule = problem.checker or f"atol {limits.atol:g}, rtol {limits.rtol:g} on {limits.matched_ratio:.0%}"
+        rule = problem.checker or workload.tolerance.described
         label = workload.label if workload.timed else f"{workload.label} (check only)"
         rows.append([str(index), label, ", ".join(map(_input, workload.inputs)), rule])
     console.print(table(["", "workload", "inputs", "correct by"], rows, left=(1, 2, 3)))

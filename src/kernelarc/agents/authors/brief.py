@@ -13,6 +13,7 @@ from kernelarc.guard.verdict import best_estimates, passed_times
 from kernelarc.moves.sources import is_as_written, is_authored
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.gathering import CUDA_HELPER, cuda_helper
+from kernelarc.problem.model import Tolerance
 from kernelarc.store.records import Attempt, Conclusion, Line
 
 # Characters, in a brief of full size.
@@ -27,6 +28,15 @@ _ROLES = {
 
 def prompt(name: str) -> str:
     return (Path(__file__).parent / "prompts" / f"{name}.md").read_text(encoding="utf-8").strip()
+
+
+def _right_if(tolerance: Tolerance) -> str:
+    accurate = "it is as accurate as the reference, against float64, on every element"
+    close = (
+        f"|yours - reference| <= {tolerance.atol:g} + {tolerance.rtol:g} |reference| "
+        f"on {tolerance.matched_ratio:.0%} of the elements"
+    )
+    return {"stated": close, "format": f"{accurate}, and {close}", "none": accurate}[tolerance.source]
 
 
 def _section(title: str, *parts: str) -> str:
@@ -108,10 +118,7 @@ class Brief:
         problem, setup = self._archive.problem, self._setup
         shapes = [f"shape {index}, {shape.label}: {shape.inputs}" for index, shape in enumerate(setup.shapes)]
         shapes += [f"checked but not timed: {load.label}" for load in problem.workloads if not load.timed]
-        limits = {
-            f"|yours - reference| <= {t.atol:g} + {t.rtol:g} |reference| on {t.matched_ratio:.0%} of the elements": None
-            for t in (workload.tolerance for workload in problem.workloads)
-        }
+        limits = dict.fromkeys(_right_if(workload.tolerance) for workload in problem.workloads)
         rule = f"`{problem.checker}` accepts it" if problem.checker else ", or by shape ".join(list(limits)[:3])
         facts = [
             f"`run({', '.join(problem.input_names)})` returns {', '.join(problem.outputs) or 'nothing'}.",
