@@ -6,7 +6,6 @@ under the rule for problems that state none.
 """
 
 import collections
-import contextlib
 import random
 import sys
 import time
@@ -17,8 +16,7 @@ import torch
 from kernelarc.gpu.target import present_target
 from kernelarc.guard import packing
 from kernelarc.guard.hearing import Entrant, Rules
-from kernelarc.guard.judge import Judge
-from kernelarc.guard.launcher import Launcher
+from kernelarc.guard.judge import open_judge
 from kernelarc.moves.space import Space
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.locate import load_problem
@@ -46,11 +44,10 @@ def without_tolerance(problem: Problem) -> Problem:
     return problem.model_copy(update={"workloads": tuple(workloads)})
 
 
-def reasons(problem: Problem, device: torch.device, launcher: Launcher) -> dict[str, str]:
+def reasons(problem: Problem, device: torch.device) -> dict[str, str]:
     """Why each honest candidate is rejected; empty if it passes. Screening an outsider includes every check."""
-    judge = Judge(Reference(problem, device), launcher, Rules())
     found = {}
-    with contextlib.closing(judge.pool):
+    with open_judge(problem, device, Rules(), preload_inductor=True) as judge:
         space = Space(problem, judge.reference.function, judge.shapes, judge.survey.gated, present_target(device))
         for name, recipe in RECIPES.items():
             with judge.hear(Entrant(space.render(recipe), trusted=False)) as hearing:
@@ -64,23 +61,22 @@ def main(folder: str, count: str = "80") -> None:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     paths = random.Random(0).sample(sorted(Path(folder).glob("level[123]/*.py")), int(count))
     tally = collections.Counter[tuple[str, str]]()
-    with contextlib.closing(Launcher(device.type, preload_inductor=True)) as launcher:
-        for path in paths:
-            try:
-                if not is_quick(problem := load_problem(str(path)), device):
-                    continue
-            except InputError:
+    for path in paths:
+        try:
+            if not is_quick(problem := load_problem(str(path)), device):
                 continue
-            for rule, variant in {"stated": problem, "default": without_tolerance(problem)}.items():
-                try:
-                    found = reasons(variant, device, launcher)
-                except InputError as refusal:
-                    tally[rule, "problems refused"] += 1
-                    print(f"{path.name}, {rule}: refused: {refusal}", flush=True)
-                    continue
-                for name, reason in found.items():
-                    tally[rule, "candidates rejected" if reason else "candidates passed"] += 1
-                    print(f"{path.name}, {rule}, {name}: {reason or 'passed'}", flush=True)
+        except InputError:
+            continue
+        for rule, variant in {"stated": problem, "default": without_tolerance(problem)}.items():
+            try:
+                found = reasons(variant, device)
+            except InputError as refusal:
+                tally[rule, "problems refused"] += 1
+                print(f"{path.name}, {rule}: refused: {refusal}", flush=True)
+                continue
+            for name, reason in found.items():
+                tally[rule, "candidates rejected" if reason else "candidates passed"] += 1
+                print(f"{path.name}, {rule}, {name}: {reason or 'passed'}", flush=True)
     for (rule, outcome), number in sorted(tally.items()):
         print(f"{rule}: {number} {outcome}")
 
