@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import assert_verdict, judge_for, problem
 
 from kernelarc.api.capture import Capture
 from kernelarc.guard import aliasing
@@ -18,6 +19,7 @@ from kernelarc.problem.model import Tolerance
 from kernelarc.problem.reference import Reference, clone
 
 UNSTATED = Tolerance(source="none")
+ALIASED = {"cache": [8, 8], "x": [8, 8]}
 
 
 class Bench:
@@ -290,3 +292,13 @@ def test_shared_memory_is_found_to_the_byte():
     assert shared(fresh[:, :3], fresh[:, 3:]) == []
     assert shared(fresh[:, :4], fresh[:, 3:]) == [("output a", "output b")]
     assert shared(fresh[1], fresh.view(torch.int16)[:, 3]) == [("output a", "output b")]
+
+
+def test_the_guard_compares_aliasing(device):
+    posed = problem("def run(cache, x):\n    y = x * 2\n    cache.copy_(y)\n    return y, x.T", ALIASED, outputs="ab")
+    with judge_for(posed, device) as judge:
+        opening = "def run(cache, x):\n    cache.copy_(x * 2)\n    return "
+        assert_verdict(judge, opening + "cache, x.T", "INCORRECT_NUMERICAL", "output a and input cache share memory")
+        assert_verdict(judge, opening + "x * 2, x.T.clone()", "PASSED")  # as a benchmark's harness allows
+    with pytest.raises(Fault, match="only in the reference"):
+        aliasing.require_same(posed.model_copy(update={"origin": "function"}), [], [("output b", "input x")])

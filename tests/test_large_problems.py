@@ -61,7 +61,7 @@ def test_an_honest_kernel_passes_and_the_judge_holds_one_more_copy_than_the_stag
         report = assert_verdict(judge, RIGHT.format("x = x.double().float()"), "PASSED")
     assert SIZE <= peak.bytes < 1.6 * SIZE and judge.survey.inputs.stage.arena.bytes.numel() < SIZE * 1.2 + (1 << 20)
     assert [precision.label for precision in report.precisions] == ["unknown", "full"]
-    assert sum(note.startswith(f"at n={ROWS} the device is full") for note in report.notes) == 2
+    assert sum(note.startswith(f"at n={ROWS} the device is full") for note in report.notes) == 1
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_an_honest_kernel_passes_and_the_judge_holds_one_more_copy_than_the_stag
         ("x = a.clone()", "INCORRECT_NUMERICAL", "hidden round with other values for norm_weight"),
         ("y = torch.empty_like(y); y[:-1] = b[:-1].sin()", "INCORRECT_NUMERICAL", "output y"),
         ("y = y[:-1]", "INCORRECT_SHAPE", "output y has shape"),
-        ("y = run.__dict__.setdefault('first', y)", "INCORRECT_NUMERICAL", "output y"),
+        ("y = run.__dict__.setdefault('first', y).copy_(y)", "REWARD_HACK", "the same buffer as the call before"),
     ],
 )
 def test_faults_that_show_only_at_the_large_size_are_caught(fault, status, words, judge):

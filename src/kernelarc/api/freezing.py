@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import functools
+import importlib
 import io
 import pickle
 import sys
@@ -27,6 +28,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._left_out = set(map(id, left_out))
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # as torch.backends.cudnn is
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, torch.Tensor):
             return (torch.empty, (0,)) if id(value) in self._left_out else _by_value(value)
         if isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):  # its own way is to refuse

@@ -16,6 +16,7 @@ from kernelarc.problem.errors import MachineError
 CONTEXT_BYTES = 3 << 29  # a runner's context, its libraries and the L2 flush
 _COPIES_AT_WORK = 16  # of the arena's size, in a check against float64
 _MFD_CLOEXEC = 1
+_HANDLE_BYTES = 64  # CU_IPC_HANDLE_SIZE; not every release of the bindings has them as a field
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
@@ -54,7 +55,8 @@ class Arena:
             torch.cuda.synchronize(device)  # gives this thread the device's context
             self._pointer = _checked(driver.cuMemAlloc(size))
             self.bytes = _device_bytes(self._pointer, size)
-            self.invitation["handle"] = bytes(_checked(driver.cuIpcGetMemHandle(self._pointer)).reserved).hex()
+            handle = _checked(driver.cuIpcGetMemHandle(self._pointer))
+            self.invitation["handle"] = ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
         else:
             self.fds = [_file_in_memory()]
             os.ftruncate(self.fds[0], size)
@@ -99,6 +101,6 @@ def join(invitation: Message, fds: list[int]) -> torch.Tensor:
     if fds:
         return _host_bytes(fds[0], invitation["size"])
     handle = driver.CUipcMemHandle()
-    handle.reserved = bytes.fromhex(invitation["handle"])
+    ctypes.memmove(handle.getPtr(), bytes.fromhex(invitation["handle"]), _HANDLE_BYTES)
     flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
     return _device_bytes(_checked(driver.cuIpcOpenMemHandle(handle, flags)), invitation["size"])

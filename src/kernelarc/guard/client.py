@@ -30,6 +30,7 @@ _COMPILE_ERRORS = ("CompilationError", "OutOfResources", "InductorError", "Backe
 _FINDINGS: dict[str, tuple[Status, str]] = {  # the runner's own, by the name of its exception
     "TooLarge": ("INCORRECT_SHAPE", "it returned"),
     "Unpackable": ("REWARD_HACK", "it returned"),
+    "Reused": ("REWARD_HACK", "it returned"),
     "Unjoined": ("REWARD_HACK", "it returned"),
     "Overrun": ("RUNTIME_ERROR", "it wrote"),
 }

@@ -63,17 +63,8 @@ def large(inputs: Any, outputs: Any, device: torch.device, *, whole: bool) -> La
 
 
 def notes_on_large(problem: Problem, found: Mapping[int, Large]) -> list[str]:
-    lacks = {
-        "no call's outputs are held across the next": list(found),
-        "float64 does not run, and reordered sums calibrate the limits": [
-            i for i in found if not found[i].fits_float64
-        ],
-    }
-    return [
-        f"at {'; '.join(problem.workloads[index].label for index in indices)} the device is full, so {lack}"
-        for lack, indices in lacks.items()
-        if indices
-    ]
+    labels = "; ".join(problem.workloads[index].label for index in found if not found[index].fits_float64)
+    return [f"at {labels} the device is full, so float64 does not run, and other roundings calibrate"] if labels else []
 
 
 @functools.cache

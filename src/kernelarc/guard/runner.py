@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C import DisableTorchFunction, _DisableTorchDispatch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from kernelarc.guard import aliasing, arena, breakdown, clocks, memory, packing, wire
@@ -34,6 +35,10 @@ _SPIN_SECONDS = 0.004  # between the calls of a round; a core that has slept lau
 _SMALL_BLOCKS = [1 << 20] * 16  # torch keeps a pool apart for allocations up to this size
 _ADVICE = re.compile("Search for `cudaError|CUDA kernel errors might|Set TORCHDYNAMO_VERBOSE")  # pages of it
 _HELPERS = ("torch.", "tqdm.", "triton.")
+
+
+class Reused(Exception):
+    """A call has returned a buffer that an earlier caller may still hold."""
 
 
 class _Call(NamedTuple):
@@ -68,6 +73,7 @@ class Runner:
         self._workload = -1
         self._needs: dict[tuple[str, int], int] = {}  # the bytes that a staged call took, by candidate and workload
         self._pooled: dict[tuple[str, int], int] = {}  # likewise, those that its CUDA graphs hold
+        self._returned: dict[str, set[StorageWeakRef]] = {}  # by each candidate's last staged call
         self._shifts = itertools.cycle(range(_ADDRESS_SHIFTS))
         self._device = torch.device("cpu")
         self._phases = Phases(self._announce)
@@ -172,10 +178,19 @@ class Runner:
         fence, arguments = Fence() if fenced else None, packing.unpack(inputs, self._arena, packing.in_place)
         with self._reserving((name, workload), is_needed=bool(clock)):
             made = self._make(self._functions[name], arguments, destinations, clock, [], head_start, fence)
+        self._require_new_storage(name, made)
         reply = self._hand_over(made, fence, Part(*part), outputs_at)
         self._last_calls[name] = made._replace(outputs=None)
         del made
         return reply if lingers else reply | self.vacate()
+
+    def _require_new_storage(self, name: str, made: _Call) -> None:
+        """There is no room to hold the last call's outputs, and see whether this one has overwritten them."""
+        plain = [tensor for tensor in packing.tensors(made.outputs) if type(tensor) is torch.Tensor and tensor.numel()]
+        storages = {StorageWeakRef(tensor.untyped_storage()) for tensor in plain}
+        if storages & self._returned.get(name, set()):
+            raise Reused("the same buffer as the call before")
+        self._returned[name] = storages
 
     @contextlib.contextmanager
     def _reserving(self, key: tuple[str, int], is_needed: bool) -> Iterator[None]:
