@@ -62,7 +62,7 @@ def test_triton_moves_in_the_interpreter(name, tmp_path):
 def test_inductor_composes_with_a_rewrite(device, tmp_path):
     reference, space = space_of(reference_problem("gated").select([0]), device)
     recipe = {"merge_projections": {}, "inductor": space.priors["inductor"][0] | {"direct": False}}
-    assert "@torch.compile" in space.render(recipe).files["solution.py"]
+    assert "@compiled(" in space.render(recipe).files["solution.py"]
     assert_equivalent(reference, space, recipe, tmp_path)
 
 
@@ -119,7 +119,7 @@ def test_what_is_joined_to_an_empty_cache_is_a_contiguous_copy(tmp_path):
 def test_more_shapes_are_compiled_than_dynamo_keeps_for_one_function(decorator, tmp_path):
     module, graphs = load(candidate(f"{decorator}\ndef run(x):\n    return x * 2"), tmp_path), []
 
-    def backend(graph, _):
+    def backend(graph, _, options):
         graphs.append(graph)
         return graph
 
@@ -132,7 +132,9 @@ def test_more_shapes_are_compiled_than_dynamo_keeps_for_one_function(decorator, 
 def test_a_loop_over_data_is_compiled_once(tmp_path):
     text = "def run(x, ends):\n    return torch.stack([x[:end].sum() for end in [1, *ends.tolist()] if end > 0])"
     module, graphs = load(candidate(text), tmp_path), []
-    run = compiled_copy(module, once=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
+    run = compiled_copy(
+        module, once=True, dynamic=False, backend=lambda graph, _, options: graphs.append(graph) or graph
+    )
     x, counts = torch.arange(9.0), set()
     for ends in ([2, 5], [3, 0, 7], [0, 4]):
         assert torch.equal(run(x, torch.tensor(ends)), module.run(x, torch.tensor(ends)))

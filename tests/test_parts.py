@@ -79,7 +79,7 @@ def test_inductor_gets_the_parts_or_the_whole():
     def rendered(recipe):
         return space.render(recipe).files["solution.py"]
 
-    assert rendered({"inductor": {"parts": True}}).count("@torch.compile") == 2
+    assert rendered({"inductor": {"parts": True}}).count("@compiled(") == 2
     assert rendered({"inductor": {"parts": True}, "cuda_graph": {}}).count("@graphed") == 2
     for released in ({}, {"parts": False}):
         assert "plan_0 = compiled_copy(reference" in rendered({"inductor": released})

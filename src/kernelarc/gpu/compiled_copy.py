@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from .inductor import apart_or_eagerly, safe_settings
+
 _numbers = itertools.count()
 
 
@@ -34,7 +36,9 @@ def _in_a_frame_of_its_own(copy: Any) -> Callable[..., Any]:
     return run
 
 
-def compiled_copy(module: ModuleType, *, once: bool = False, **settings: Any) -> Callable[..., Any]:
+def compiled_copy(
+    module: ModuleType, *, once: bool = False, mutates: bool = False, **settings: Any
+) -> Callable[..., Any]:
     """Compiles `module.run` from a private copy of the module, on the first call.
 
     Dynamo keeps at most eight variants of a code object and then runs eagerly, and it caches modules by
@@ -50,7 +54,8 @@ def compiled_copy(module: ModuleType, *, once: bool = False, **settings: Any) ->
         copy = private_copy(module)
         own_way = getattr(copy, "compiled_run", None)  # of a reference whose `run` is more than the computation
         run = _in_a_frame_of_its_own(copy)
-        function = own_way(**settings) if own_way else torch.compile(run, **settings)
+        safe = safe_settings(settings)
+        function = own_way(**safe) if own_way else torch.compile(run, **safe)
         return [function, torch._dynamo.run(run)] if once else [function]
 
     def call(*inputs: Any) -> Any:
@@ -59,4 +64,4 @@ def compiled_copy(module: ModuleType, *, once: bool = False, **settings: Any) ->
         del ways[:-1]
         return result
 
-    return call
+    return apart_or_eagerly(call, module.run) if mutates else call

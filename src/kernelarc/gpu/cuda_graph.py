@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .nests import share_memory, tensors_in
+from .nests import Results, distinct_elements, share_memory, strided_copy, tensors_in
 from .relocation import NotRelocatable, Relocations
 from .streams import stream_beside
 
@@ -22,15 +22,13 @@ def _can_move(tensor: Tensor) -> bool:
     return tensor.is_cuda and tensor.is_floating_point() and tensor.itemsize > 1
 
 
-def _view(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
 def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Small tensors of one dtype share a launch. That kernel is slow on larger ones, with a block for 64k elements."""
     small: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
     for target, source in pairs:
-        if len(pairs) > 2 and target.numel() <= _SMALL:
+        if not target.is_contiguous():
+            distinct_elements(target).copy_(distinct_elements(source))
+        elif len(pairs) > 2 and target.numel() <= _SMALL:
             small.setdefault(target.dtype, []).append((target, source))
         else:
             target.copy_(source)
@@ -42,7 +40,9 @@ class _Capture:
     """Inputs are known by their positions among all tensors."""
 
     def __init__(self, function: Callable[..., Any], inputs: tuple[Any, ...], updates: bool) -> None:
-        given, own = tensors_in(inputs), tensors_in(copies := pytree.tree_map_only(Tensor, torch.clone, inputs))
+        copies = pytree.tree_map_only(Tensor, strided_copy, inputs)
+        given = tensors_in(inputs)
+        own = tensors_in(copies)
         versions = [copy._version for copy in own]
         function(*copies)  # compilation and lazy set-up cannot be captured
         # A batch norm's update leaves the version as it is, and another may leave the values.
@@ -51,37 +51,24 @@ class _Capture:
         ]
         self.graph = torch.cuda.CUDAGraph(keep_graph=True)
         with torch.cuda.graph(self.graph, None, stream_beside(torch.cuda.current_stream()), "thread_local"):
-            self.outputs, self.structure = pytree.tree_flatten(function(*copies))
+            outputs, self.structure = pytree.tree_flatten(function(*copies))
         self.graph.instantiate()
-        self.handed_back = self._find_updated_inputs(own)
-        # Kernels were chosen for a clone's strides and alignment.
-        self.relaid = {at for at, copy in enumerate(own) if copy.stride() != given[at].stride()}
+        self.results = Results(outputs, own)
         self.copies = dict(enumerate(own))  # of the inputs that are copied in
         self.moved: list[int] = []  # and those that the graph is pointed at
         self._relocate(given, own)
-
-    def _find_updated_inputs(self, own: Sequence[Tensor]) -> dict[int, int]:
-        """Among the outputs."""
-        views, found = {_view(own[at]): at for at in self.written}, {}
-        storages = {own[at].untyped_storage().data_ptr() for at in self.written}
-        for place, output in enumerate(self.outputs):
-            if isinstance(output, Tensor) and output.numel() and output.untyped_storage().data_ptr() in storages:
-                if _view(output) not in views:
-                    raise RuntimeError("a graph cannot return a view of an input that it updates")
-                found[place] = views[_view(output)]
-        return found
 
     def _relocate(self, given: Sequence[Tensor], own: Sequence[Tensor]) -> None:
         """Moves each input for which the graph, pointed at the caller's, gives the same bits with NaN in its own."""
 
         def effects() -> list[Tensor]:
-            spared = [tensor.clone() if at in self.written else tensor for at, tensor in enumerate(given)]
+            spared = [strided_copy(tensor) if at in self.written else tensor for at, tensor in enumerate(given)]
             return tensors_in(pytree.tree_leaves(self(spared))) + [spared[at] for at in self.written]
 
         def move(group: list[int]) -> None:
             self.moved += group
             for at in group:
-                self.copies.pop(at).fill_(torch.nan)
+                distinct_elements(self.copies.pop(at)).fill_(torch.nan)
             with contextlib.suppress(NotRelocatable):
                 if all(map(torch.equal, effects(), expected)):
                     return
@@ -105,8 +92,8 @@ class _Capture:
         if self.moved:  # before any launch, or the device would wait in the midst of the call
             addresses = {at: given[at].data_ptr() for at in self.moved}
             for at, address in addresses.items():
-                if address % _ALIGNMENT or at in self.relaid:
-                    used = used | {at: given[at].clone()}
+                if address % _ALIGNMENT:  # kernels were chosen for a new tensor's
+                    used = used | {at: strided_copy(given[at])}
                     addresses[at] = used[at].data_ptr()
             self.relocations.point_at(addresses)
         _copy([(copy, given[at]) for at, copy in self.copies.items()])
@@ -114,31 +101,37 @@ class _Capture:
         if self.written:
             _copy([(given[at], used[at]) for at in self.written if at in used])
             torch.autograd.graph.increment_version([given[at] for at in self.written])
-        results = [
-            given[self.handed_back[place]] if place in self.handed_back
-            else output.clone() if isinstance(output, Tensor) else output
-            for place, output in enumerate(self.outputs)
-        ]  # fmt: skip
+        results = self.results.for_the_caller(given)
         return results[0] if self.structure.is_leaf() else self.structure.unflatten(results)
+
+
+def _precisions() -> tuple[str, str]:
+    """Whether products and convolutions may round to TF32, which decides the kernels that a graph holds."""
+    read = torch._C._get_fp32_precision_getter
+    return read("cuda", "matmul"), read("cuda", "conv")
 
 
 def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[..., Any]:
     """For a function called at one signature, that leaves its inputs alone unless it `updates` them.
 
-    The graph is pointed at each call's inputs, or else they are copied in. Outputs are copied out, for the caller.
+    The graph is pointed at each call's inputs, or else they are copied in. Outputs are copied out for the caller,
+    and share memory as the function's own do.
     """
-    captures: dict[tuple[int, int, int], _Capture] = {}
+    captures: dict[tuple[Any, ...], _Capture | None] = {}
 
     @functools.wraps(function)
     def replay(*inputs: Any) -> Any:
         given, device = tensors_in(inputs), torch._C._cuda_getDevice()
         if torch.cuda.is_current_stream_capturing() or (updates and share_memory(given)):
             return function(*inputs)
-        owner = (threading.get_ident(), device, torch._C._cuda_getCurrentRawStream(device))
+        owner = (threading.get_ident(), device, torch._C._cuda_getCurrentRawStream(device), _precisions())
         if owner not in captures:
+            # A kernel gets a number from the host by value, and a graph would keep the first.
+            is_on_device = all(tensor.is_cuda for tensor in given)
             with torch.inference_mode(False), torch.no_grad():  # its copies serve calls in any mode
-                captures[owner] = _Capture(function, inputs, updates)
-        return captures[owner](given)
+                captures[owner] = _Capture(function, inputs, updates) if is_on_device else None
+        capture = captures[owner]
+        return capture(given) if capture else function(*inputs)
 
     return replay
 

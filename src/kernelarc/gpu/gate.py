@@ -5,6 +5,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 @functools.cache
@@ -13,24 +16,40 @@ def _architecture(device: int) -> str:
     return f"sm_{major}{minor}"
 
 
-def describe(value: Any) -> Hashable:
+def _default_dtype() -> str:
+    """A trace takes it for granted. It goes unsaid if it is the one that torch starts with."""
+    default = torch.get_default_dtype()
+    return "" if default is torch.float32 else f" with {default} by default"
+
+
+def _describe(value: Any, mode: str) -> Hashable:
     if isinstance(value, torch.Tensor):
         if value.requires_grad and torch.is_grad_enabled():
             return "needs a gradient"
+        if type(value) not in _PLAIN or value.is_neg() or value.is_conj():  # its memory does not tell all
+            mode += f" as {type(value).__name__}, negated {value.is_neg()}, conjugated {value.is_conj()}"
         if not value.is_cuda:
             place = "cpu" if value.is_cpu else value.device.type
         elif (device := value.get_device()) == torch._C._cuda_getDevice():  # `current_device`, less its overhead
             place = _architecture(device)
         else:
             place = "another GPU"
-        described = (place, value.dtype, tuple(value.shape))
+        described = (place + mode, value.dtype, tuple(value.shape))
         return described if value.is_contiguous() else (*described, value.stride())
     if isinstance(value, (list, tuple)):
-        return tuple(map(describe, value))
+        return tuple([_describe(item, mode) for item in value])
     if isinstance(value, dict):
-        return tuple(zip(value, map(describe, value.values()), strict=True))
+        return tuple([(key, _describe(item, mode)) for key, item in value.items()])
     return repr(value)  # tells 1 from 1.0 from True
 
 
+def describe(value: Any) -> Hashable:
+    return _describe(value, _default_dtype())
+
+
 def signature(*inputs: Any) -> Hashable:
-    return tuple(map(describe, inputs))
+    if torch._C._is_any_autocast_enabled():  # a plan makes its casts itself
+        return "under autocast"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "under a transform"
+    return _describe(inputs, _default_dtype())

@@ -24,9 +24,14 @@ def safe_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     }
 
 
+def safe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Keyword arguments of `torch.compile`, with the safe options."""
+    return {**settings, "options": safe_options(settings.get("options"))}
+
+
 @contextlib.contextmanager
 def compiling_with(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Gives the options to pass on to Inductor, which must compile within this block."""
+    """Gives the options for Inductor, which must compile within this block."""
     elements = options.get(WHOLE_ROWS)
     with holding_rows(elements) if elements else contextlib.nullcontext():
         yield safe_options(options)
@@ -44,11 +49,11 @@ def apart_or_eagerly(code: Callable[..., Any], function: Callable[..., Any]) -> 
     return call
 
 
-def compiled(*, mutates: bool = False, options: Mapping[str, Any] | None = None, **settings: Any) -> Callable[..., Any]:
+def compiled(*, mutates: bool = False, **settings: Any) -> Callable[..., Any]:
     """`torch.compile` with the safe options, as a decorator. A function that updates an input `mutates`."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        code: Callable[..., Any] = torch.compile(function, options=safe_options(options), **settings)
+        code: Callable[..., Any] = torch.compile(function, **safe_settings(settings))
         return apart_or_eagerly(code, function) if mutates else code
 
     return decorate

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .compiled_copy import private_copy
+from .inductor import apart_or_eagerly, safe_settings
 
 _REMEMBERED = 1 << 14  # signatures
 
@@ -99,14 +100,18 @@ class Ranges:
     def _may_compile(self) -> bool:
         return not self.warms_up or self._compiling_thread == threading.get_ident()
 
-    def compiled(self, moving: Mapping[int, Sequence[int]], **settings: Any) -> Callable[..., Any]:
+    def compiled(
+        self, moving: Mapping[int, Sequence[int]], mutates: bool = False, **settings: Any
+    ) -> Callable[..., Any]:
         """`torch.compile`, for a function whose arguments change size along the `moving` axes, by position.
 
         Once warm, a call that Dynamo would compile again for runs eagerly.
         """
 
         def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-            compiling, frozen, is_new = torch.compile(function, **settings), torch._dynamo.run(function), True
+            compiling = torch.compile(function, **safe_settings(settings))
+            frozen = torch._dynamo.run(function)
+            is_new = True
 
             def call(*arguments: Any) -> Any:
                 nonlocal is_new
@@ -120,18 +125,20 @@ class Ranges:
                 is_new = False
                 return compiling(*given)
 
-            return call
+            return apart_or_eagerly(call, function) if mutates else call
 
         return decorate
 
-    def compiled_copy(self, module: ModuleType, entry: str = "run", **settings: Any) -> Callable[..., Any]:
+    def compiled_copy(
+        self, module: ModuleType, entry: str = "run", mutates: bool = False, **settings: Any
+    ) -> Callable[..., Any]:
         """Likewise, for the whole of a reference."""
         ways: list[Callable[..., Any]] = []
 
         def call(*inputs: Any) -> Any:
             if not ways:
                 copy = private_copy(module)
-                ways[:] = copy.compiled_run(**settings), torch._dynamo.run(getattr(copy, entry))
+                ways[:] = copy.compiled_run(**safe_settings(settings)), torch._dynamo.run(getattr(copy, entry))
             return ways[not self._may_compile()](*inputs)
 
-        return call
+        return apart_or_eagerly(call, getattr(module, entry)) if mutates else call

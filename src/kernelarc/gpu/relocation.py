@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver
 
+from .nests import reach
+
 _NodeType = driver.CUgraphNodeType
 _BUFFER, _BUFFER_SIZE = 1, 2  # CU_LAUNCH_PARAM_*
 
@@ -77,14 +79,14 @@ def _copied(node: Any, kind: Any) -> list[int]:
 
 
 class Relocations:
-    """Of an instantiated graph that was captured on `inputs`, which are dense and do not overlap."""
+    """Of an instantiated graph that was captured on `inputs`, which do not overlap."""
 
     def __init__(self, graph: torch.cuda.CUDAGraph, inputs: Mapping[int, torch.Tensor]) -> None:
         handle, self._executable = (
             driver.CUgraph(graph.raw_cuda_graph()),
             driver.CUgraphExec(graph.raw_cuda_graph_exec()),
         )
-        spans = {at: range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for at, tensor in inputs.items()}
+        spans = {at: range(tensor.data_ptr(), tensor.data_ptr() + reach(tensor)) for at, tensor in inputs.items()}
         self._addresses = {at: span.start for at, span in spans.items()}
         self._sites: dict[int, list[tuple[_KernelNode, _Site]]] = {at: [] for at in spans}
         self.pinned: set[int] = set()  # the inputs that the copy engine reads or writes

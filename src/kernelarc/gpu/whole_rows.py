@@ -1,11 +1,11 @@
 """Inductor's reductions along rows, with each row held in one block's registers and a launch that is fixed.
 
-Inductor loops over a row of more than 1,024 elements and reads it again for each pass. It also times several launches
+Inductor loops over a row of more than 1,024 elements and reads it again for each sweep. It also times several launches
 in every process, so that one process's speed is not the next one's.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,10 +13,6 @@ import torch
 WHOLE_ROWS = "whole_rows"  # an option beside Inductor's own: the elements of a row that one thread holds
 WIDTHS = range(1025, 16385)
 _MOST_WARPS = 32
-
-
-def inductor_s_own(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name != WHOLE_ROWS}
 
 
 def _choices(elements: int) -> Any:
@@ -39,19 +35,6 @@ def _choices(elements: int) -> Any:
             }
 
     return WholeRows()
-
-
-@contextlib.contextmanager
-def compiling_with(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Gives the options to pass on to Inductor."""
-    with contextlib.ExitStack() as stack:
-        if elements := options.get(WHOLE_ROWS):
-            from torch._inductor.virtualized import V
-
-            settings: Any = torch.compiler.config  # Inductor's caches know nothing of its handler
-            stack.enter_context(settings.patch(cache_key_tag=f"{settings.cache_key_tag} {__name__} {elements}"))
-            stack.enter_context(V.set_choices_handler(_choices(elements)))
-        yield inductor_s_own(options)
 
 
 @contextlib.contextmanager

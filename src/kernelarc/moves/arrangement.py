@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from torch.fx import Graph, Node
 
 from kernelarc.moves import segments
-from kernelarc.moves.program import Program, operation, tensor_argument, value
+from kernelarc.moves.program import RETURNED_VIEW, Program, operation, tensor_argument, value
 
 _Test = Callable[[Node], bool]
 _VIEWS = {"permute", "narrow", "slice", "select", "expand", "squeeze", "unsqueeze", "unflatten"}
@@ -18,7 +18,9 @@ _VIEWS |= {"chunk", "split", "split_with_sizes", "unbind"}
 def arranged(program: Program, is_opaque: _Test = segments.is_opaque) -> Program:
     """Each view is made again where it is used. A compiled function is slow to return one, and a library copies it."""
     calls = segments.body(program)
-    if program.mutates or not any(map(is_opaque, calls)):
+    returned_views = [node for node in calls if node.meta.get(RETURNED_VIEW)]
+    computed = [node for node in calls if not node.meta.get(RETURNED_VIEW)]
+    if program.mutates or not any(map(is_opaque, computed)):
         return program
     graph, given, made = Graph(), set(program.nodes[:-1]) - set(calls), dict[Node, Node]()
     for node in filter(given.__contains__, program.nodes):
@@ -34,10 +36,12 @@ def arranged(program: Program, is_opaque: _Test = segments.is_opaque) -> Program
 
         return graph.node_copy(node, operand)
 
-    for group in _gathered([node for node in calls if not is_view(node)], is_opaque):
+    for group in _gathered([node for node in computed if not is_view(node)], is_opaque):
         views = between_runs if is_opaque(group[0]) else {}
         for node in group:
             made[node] = copy(node, views)
+    for node in returned_views:
+        made[node] = copy(node, between_runs)
     copy(program.nodes[-1], between_runs)
     return dataclasses.replace(program, graph=graph)
 

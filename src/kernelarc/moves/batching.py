@@ -4,7 +4,7 @@ from torch.fx import Node
 
 from kernelarc.moves.move import Move
 from kernelarc.moves.products import Product, as_product, find_products
-from kernelarc.moves.program import Program, aten, value
+from kernelarc.moves.program import RETURNED_VIEW, Program, aten, value
 from kernelarc.store.records import Knobs
 
 _MOST_ENTRIES = 1 << 20  # of a result; a larger one keeps a GPU busy by itself
@@ -48,7 +48,7 @@ def _batch(program: Program, _: Knobs) -> bool:
     if program.mutates or not (groups := _groups(program, depths := _depths(program))):
         return False
     *calls, output = program.nodes
-    for node in sorted(calls, key=lambda node: (depths[node], not as_product(node))):
+    for node in sorted(calls, key=lambda node: (RETURNED_VIEW in node.meta, depths[node], not as_product(node))):
         output.prepend(node)  # a loop's later operands now come before its first product
     for nodes in groups:
         _join(program, [product for node in nodes if (product := as_product(node))])

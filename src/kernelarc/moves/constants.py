@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelarc.moves.program import Kernel, Program, is_mutation, operation
+from kernelarc.moves.program import RETURNED_VIEW, Kernel, Program, is_mutation, operation
 
 
 def constant_nodes(program: Program) -> set[Node]:
@@ -18,7 +18,7 @@ def constant_nodes(program: Program) -> set[Node]:
             node.target, "tags", ()
         )
         is_plain = node.op == "call_function" and not isinstance(node.target, Kernel) and not is_mutation(node)
-        if is_plain and not unrepeatable and found.issuperset(node.all_input_nodes):
+        if is_plain and not (unrepeatable or node.meta.get(RETURNED_VIEW)) and found.issuperset(node.all_input_nodes):
             found.add(node)
     return found
 

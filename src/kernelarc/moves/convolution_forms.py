@@ -14,6 +14,8 @@ from kernelarc.moves.program import Kernel, Program, aten, infer, value
 from kernelarc.store.records import Knobs
 
 _SEARCHED = Kernel("kernels.convolution.cudnn", "searched")
+_MEND_ON_HOST = Kernel("kernels.convolution.phases", "mend_phases")
+_MEND_ON_GPU = Kernel("kernels.convolution.redo", "mend_phases")
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ALIGNMENT = 16  # bytes of channels, which cuDNN's tensor-core kernels read at once
 
@@ -66,6 +68,15 @@ def _layout_knobs(programs: Sequence[Program]) -> KnobValues:
     return {"pad_channels": [False, True] if is_ragged else [False]}
 
 
+def _mended(program: Program, phases: Node, found: Convolution, axes: list[tuple[int, int, int]]) -> Node:
+    """The zeros that fill windows and margins would turn an infinite operand into NaN, where the reference has none."""
+    dtype = torch.promote_types(value(phases).dtype, torch.float32)
+    sums = [program.call(aten.sum.default, operand, dtype=dtype) for operand in (found.input, found.weight)]
+    witness = program.call(aten.add.Tensor, *sums)
+    mend = _MEND_ON_GPU if program.target.is_gpu else _MEND_ON_HOST
+    return program.call(mend, phases, witness, found.input, found.weight, axes, like=value(phases))
+
+
 def _direct(program: Program, knobs: Knobs, found: Convolution, shape: list[int]) -> Node | None:
     """Outputs that lie a stride apart use the same taps. So each phase of the stride is a set of channels."""
     if not (found.is_transposed and found.is_dense):
@@ -94,6 +105,7 @@ def _direct(program: Program, knobs: Knobs, found: Convolution, shape: list[int]
     steps = value(result).shape[2:]
     order = _interleaved(range(2 + axes, 2 + 2 * axes), [1 + axis for axis in phases_at])
     result = program.permuted(_reshaped(program, result, batch, *kinds, *steps), [0, 1 + channel_at, *order])
+    result = _mended(program, result, found, list(zip(sizes, found.padding, starts, strict=True)))
     result = _reshaped(program, result, batch, channels, *map(math.prod, zip(steps, strides, strict=True)))
     return _biased(program, _cropped(program, result, starts, sizes), found)
 

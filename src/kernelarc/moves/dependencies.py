@@ -3,13 +3,13 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
 
 from kernelarc.moves.arrangement import is_view
-from kernelarc.moves.program import argument, is_mutation, may_alias, operation
+from kernelarc.moves.program import argument, is_mutation, operation, owners_of
 
 Step = Sequence[Node]  # a call, or a compiled run of them
 _STATISTICS = ("running_mean", "running_var")  # a norm updates them, though its schema does not say so
@@ -18,16 +18,6 @@ _STATISTICS = ("running_mean", "running_var")  # a norm updates them, though its
 class Branch(NamedTuple):
     first: int  # step. It lasts until the next branch's first
     after: list[int]  # branches
-
-
-def _owners(nodes: Iterable[Node]) -> dict[Node, set[Node]]:
-    """For each, the nodes that made the memory which its result may share."""
-    owners: dict[Node, set[Node]] = {}
-    for node in nodes:
-        operands = node.all_input_nodes if node.op == "call_function" and may_alias(node) else []
-        shared = operands[:1] if is_view(node) else operands
-        owners[node] = set[Node]().union(*map(owners.__getitem__, shared)) or {node}
-    return owners
 
 
 def _written(node: Node) -> list[Node]:
@@ -39,7 +29,7 @@ def _written(node: Node) -> list[Node]:
 def _predecessors(steps: Sequence[Step]) -> list[set[int]]:
     """A node that is in no step is an input, a constant, or a view that is written out where it is used."""
     made_in = {node: number for number, step in enumerate(steps) for node in step}
-    owners = _owners(steps[0][0].graph.nodes) if steps else {}
+    owners = owners_of(steps[0][0].graph.nodes) if steps else {}
     touchers: dict[Node, set[int]] = {}  # since the last writer
     writers: dict[Node, int] = {}
 

@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 from kernelarc.moves import segments
 from kernelarc.moves.arrangement import arranged, is_view
-from kernelarc.moves.program import Program, is_tensor, size_expression
+from kernelarc.moves.program import RETURNED_VIEW, Program, is_tensor, size_expression
 
 VARIES = "varies"  # in the `meta` of a node whose shape or strides do
 _FEWEST_CALLS = 3  # fewer are launched as quickly as a graph
@@ -28,10 +28,12 @@ def with_fixed_runs(program: Program) -> tuple[Program, list[list[Node]]]:
     if program.mutates or program.updates_inputs:
         return program, []
     program = arranged(program, sees_the_size)
-    groups = itertools.groupby(
-        segments.body(program), lambda node: sees_the_size(node) or bool(node.meta.get(segments.BETWEEN_RUNS))
-    )
+    groups = itertools.groupby(segments.body(program), _stays_outside)
     return program, [run for is_between, group in groups if not is_between and _is_worthy(run := list(group))]
+
+
+def _stays_outside(node: Node) -> bool:
+    return sees_the_size(node) or any(map(node.meta.get, (segments.BETWEEN_RUNS, RETURNED_VIEW)))
 
 
 def _is_worthy(run: list[Node]) -> bool:
@@ -50,4 +52,11 @@ def as_program(whole: Program, run: list[Node]) -> Program:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     results = tuple(copies[node] for node in segments.results(run))
     graph.output(results if len(results) > 1 else results[0])
-    return dataclasses.replace(whole, graph=graph, spans_sizes=False, contiguous_outputs=(False,) * len(results))
+    return dataclasses.replace(
+        whole,
+        graph=graph,
+        spans_sizes=False,
+        contiguous_outputs=(False,) * len(results),
+        permuted_outputs={},
+        saved_outputs=len(results),
+    )

@@ -45,6 +45,7 @@ class Fused:
     activation: str | None = None
     up: Linear | None = None
     residual: Node | None = None
+    exceeds_fp16: bool = False  # its last step is in FP32, and may give more than the kernel's FP16 holds
 
     @property
     def is_bare(self) -> bool:
@@ -95,9 +96,9 @@ def _readings_of(node: Node, known: _Known) -> Iterator[Fused]:
         first = replace(whole.first, columns=whole.first.columns[cut[1]])
         yield replace(whole, first=first, inside=whole.inside | cut[2])
     if inner := known.get(next(iter(node.all_input_nodes), node)):
-        if _keeps_numbers(node):
-            yield inner
-        elif operation(node) in ("relu", "gelu", "silu") and inner.is_bare:
+        if _keeps_numbers(node) and value(node).dtype in (value(inner.first.product.node).dtype, torch.float32):
+            yield replace(inner, exceeds_fp16=inner.exceeds_fp16 and value(node).dtype == torch.float32)
+        elif operation(node) in ("relu", "gelu", "silu") and inner.is_bare and not inner.exceeds_fp16:
             yield replace(inner, activation=operation(node) + "_tanh" * (argument(node, "approximate") == "tanh"))
 
 
@@ -108,22 +109,28 @@ def _sums(inner: Fused, addend: Node, total: Node) -> Iterator[Fused]:
     if value(addend).dtype != value(first.product.node).dtype or addend in inner.inside:
         return
     is_linear = inner.activation is None and inner.up is None and len(first.columns) == first.product.sizes[1]
+    # The kernel rounds each step. In FP16 one could overflow that the reference keeps in FP32, and then brings back.
+    is_wider = value(addend).dtype == torch.float16 and value(total).dtype == torch.float32
     if is_linear and first.bias is None and value(addend).shape == shape[-1:]:
-        yield replace(inner, first=replace(first, bias=addend))
-    elif inner.residual is None and value(addend).shape == shape:
+        yield replace(inner, first=replace(first, bias=addend), exceeds_fp16=is_wider)
+    elif inner.residual is None and value(addend).shape == shape and not inner.exceeds_fp16:
         yield replace(inner, residual=addend)
 
 
 def _products(gate: Fused, factor: Node, known: _Known) -> Iterator[Fused]:
-    if gate.up or gate.residual:
+    if gate.up or gate.residual or gate.exceeds_fp16:
         return
     is_sigmoid = operation(factor) == "sigmoid"
     if not (other := known.get(tensor_argument(factor, 0) if is_sigmoid else factor)) or not other.is_bare:
         return
+    if other.exceeds_fp16:
+        return
+    dtypes = value(gate.last).dtype, value(factor).dtype
     if is_sigmoid and gate.is_bare and other.first == gate.first:
         yield replace(gate, activation="silu", inside=gate.inside | other.inside | {factor})
     elif not is_sigmoid and other.first != gate.first and other.first.product.a is gate.first.product.a:
-        yield replace(gate, up=other.first, inside=gate.inside | other.inside)
+        is_wider = value(gate.first.product.node).dtype == torch.float16 and torch.float32 in dtypes
+        yield replace(gate, up=other.first, inside=gate.inside | other.inside, exceeds_fp16=is_wider)
 
 
 def _is_closed(found: Fused, *users: Node) -> bool:

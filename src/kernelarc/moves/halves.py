@@ -55,6 +55,9 @@ def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -
         with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTS), trace.Impatient():
             returned[:] = [function(*pytree.tree_unflatten(arguments, structure))]
         carry[:] = [index for index, output in enumerate(_tensors(returned)) if output.requires_grad]
+        distinct = {id(output): output.untyped_storage()._cdata for output in _tensors(returned)}
+        if len(set(distinct.values())) < len(distinct):
+            raise trace.Untraceable("it trains, and its results share memory")
         return [_as_its_own(output, tensors) for output in _tensors(returned)]
 
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -86,13 +89,11 @@ def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -
     later = [trace.like(value(saved[index]), "meta") for index in own]
     later += [trace.like(value(outputs[index]), "meta").contiguous() for index in carry]
     programs = [
-        trace.trace(half, arguments, target, updates=False, varying=False)
-        for half, arguments in ((forward, plain), (backward, _tensors(plain) + later))
+        trace.trace(forward, plain, target, updates=False, varying=False, saved=len(own)),
+        trace.trace(backward, _tensors(plain) + later, target, updates=False, varying=False),
     ]
     if cause := next((program.untraced_because for program in programs if program.graph is None), ""):
         raise trace.Untraceable(cause)
-    # Saved tensors keep the strides that they come with.
-    programs[0].contiguous_outputs = programs[0].contiguous_outputs[:count] + (False,) * len(own)
     return Halves(programs[0], programs[1], needs, _drop_unused(programs[1], len(given)), carry)
 
 

@@ -12,6 +12,7 @@ from kernelarc.moves.program import (
     is_mutation,
     is_tensor,
     may_alias,
+    memory_order,
     operation,
     sibling,
     sole_user,
@@ -70,27 +71,27 @@ def _layout_priors(programs: Sequence[Program]) -> list[Knobs]:
     return [{name: name == chosen for name in knobs} for chosen, values in knobs.items() if True in values]
 
 
-def _can_overwrite(operand: Node, node: Node) -> bool:
+def _can_overwrite(operand: Node, node: Node, rests_on_strides: bool) -> bool:
     if not is_tensor(operand) or operand.meta.get("hoisted") or sole_user(operand) is not node:
         return False
     owner = operand
     while is_mutation(owner) and owner.meta.get("reuses"):
         owner = tensor_argument(owner, 0)
-    return not may_alias(owner) and (value(operand).shape, value(operand).dtype) == (
-        value(node).shape,
-        value(node).dtype,
-    )
+    is_alike = value(operand).shape == value(node).shape and value(operand).dtype == value(node).dtype
+    keeps_order = memory_order(value(operand)) == memory_order(value(node))
+    return not may_alias(owner) and is_alike and (keeps_order or not rests_on_strides)
 
 
 def _reuse_buffers(program: Program, _: Knobs) -> bool:
     changed = False
+    rests_on_strides = program.rests_on_strides
     for node in program.nodes:
         name = operation(node)
         if name not in _POINTWISE or node.meta.get("hoisted") or not (in_place := sibling(node, f"{name}_")):
             continue
         commutes = name in ("add", "mul") and len(node.args) == 2 and not node.kwargs
         for operands in (node.args, node.args[::-1]) if commutes else (node.args,):
-            if isinstance(operands[0], Node) and _can_overwrite(operands[0], node):
+            if isinstance(operands[0], Node) and _can_overwrite(operands[0], node, rests_on_strides):
                 node.target, node.args, node.meta["reuses"], changed = in_place, operands, True, True
                 break
     return changed

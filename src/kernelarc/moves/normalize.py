@@ -6,13 +6,17 @@ import torch
 from torch.fx import Node
 
 from kernelarc.moves.program import (
+    ALIASES,
+    RETURNED_VIEW,
     Program,
     argument,
     aten,
+    in_order,
     infer,
     is_mutation,
     is_tensor,
     may_alias,
+    memory_order,
     operation,
     sibling,
     sole_user,
@@ -25,6 +29,8 @@ _FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_
 
 def normalize(program: Program) -> None:
     for node in program.nodes:
+        if node.meta.get(RETURNED_VIEW):
+            continue
         with program.before(node):
             simpler = _simplify(program, node)
         if simpler is not None:
@@ -36,7 +42,11 @@ def normalize(program: Program) -> None:
 def _simplify(program: Program, node: Node) -> Node | None:
     name = operation(node)
     if name == "einsum":
-        return _as_matmul(program, node)
+        product = _as_matmul(program, node)
+        order = memory_order(value(node))
+        if product and order and order != memory_order(value(product)) and program.rests_on_strides:
+            return in_order(program, product, order)
+        return product
     if node.target is aten.cat.default:
         return _as_copy(program, node)
     if not (name and node.args and is_tensor(node.args[0])):
@@ -53,7 +63,8 @@ def _simplify(program: Program, node: Node) -> Node | None:
         return program.call(aten.silu_backward.default, source, before, like=value(node))
     if name == "dropout" and (argument(node, "p") == 0 or not argument(node, "train")):
         return source
-    if name == "type_as" or (node.target is aten.to.dtype and len(node.args) == 2 and not node.kwargs):
+    stays = name == "type_as" and node.meta["device"] == source.meta.get("device")
+    if stays or (node.target is aten.to.dtype and len(node.args) == 2 and not node.kwargs):
         return program.cast(source, value(node).dtype)
     if node.target in (aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default  # the same while strides stay, and still right when a move changes them
@@ -111,7 +122,9 @@ def _make_functional(node: Node, name: str) -> None:
     if not functional or name == "copy_" or not all(map(is_tensor, node.all_input_nodes)):
         return
     result = infer(functional, node.args, node.kwargs)
-    if (result.shape, result.dtype) == (value(node).shape, value(node).dtype):
+    is_alike = result.shape == value(node).shape and result.dtype == value(node).dtype
+    if is_alike and memory_order(result) == memory_order(value(node)):
+        node.meta[ALIASES] = False
         node.target = functional
 
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from kernelarc.gpu.whole_rows import WHOLE_ROWS, inductor_s_own
+from kernelarc.gpu.whole_rows import WHOLE_ROWS
 from kernelarc.moves import segments
 from kernelarc.moves.arrangement import arranged
 from kernelarc.moves.dependencies import branches_of
 from kernelarc.moves.fixed_runs import as_program, with_fixed_runs
-from kernelarc.moves.program import Kernel, Program, is_mutation, is_tensor, may_alias, operation, returned_nodes
+from kernelarc.moves.program import Kernel, Program, is_mutation, is_tensor, operation, returned_nodes
+from kernelarc.moves.returns import endings, with_own_bases
 from kernelarc.moves.spelling import Speller
 
 WIDTH = 120
@@ -23,6 +24,7 @@ _RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "householder", "pla
 _RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward", "forward", "untuned", "differentiable"}
 _RESERVED |= {"RANGES", "Ranges", "Span", "key", "substitute", "laid_out", "compiled_directly"}
 _RESERVED |= {"compiled_ahead", "graphed_with_updates", "implicit", "branches", "Branches", "cudnn"}
+_RESERVED |= {"compiled", "redo", "phases"}
 
 
 @dataclass
@@ -59,7 +61,8 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
     modules = {node.target.module for node in program.nodes if isinstance(node.target, Kernel)}
     modules |= {"gpu.cuda_graph"} if program.captured else set()
     if program.graph is not None:
-        source = _traced_source(name, program, parameters)
+        source = _traced_source(name, with_own_bases(program), parameters)
+        modules |= {"gpu.inductor"} if "@compiled(" in source else set()
         modules |= {"gpu.direct"} if "@compiled_directly" in source else set()
         modules |= {"gpu.ahead"} if "@compiled_ahead" in source else set()
         modules |= {"gpu.streams"} if "with Branches()" in source else set()
@@ -102,7 +105,10 @@ def _steps(nodes: list[Node], runs: list[list[Node]]) -> list[list[Node]]:
 
 
 def _compile_settings(program: Program) -> str:
-    options = f", options={own!r}" if (own := inductor_s_own(program.compile_options or {})) else ""
+    own = {name: on for name, on in (program.compile_options or {}).items() if name != WHOLE_ROWS}
+    options = ", mutates=True" if program.updates_inputs else ""
+    if own:
+        options += f", options={own!r}"
     if program.spans_sizes:  # a traced plan marks the axes that move
         return f"dynamic={program.graph is None or None}{options}"
     return f"dynamic={None if program.has_varying_inputs else False}{options}"
@@ -125,6 +131,7 @@ class _Writer:
         self._names: dict[Node, str] = {}
         self._speller = Speller(self._names, program.target.device)
         self._helpers: list[str] = []
+        self._results = returned_nodes(program.nodes[-1])
         taken = set(parameters)
         for node in program.nodes:
             if node.op == "placeholder":
@@ -171,7 +178,7 @@ class _Writer:
             written[first].insert(0, f"branches.begin({number}{f', after={after}' * bool(after)})")
         lines += ["with Branches() as branches:"] * bool(branches)
         lines += ["    " * bool(branches) + line for step in written for line in step]
-        lines.append(f"return {self._returned()}")
+        lines += self._return()
         if _reads_device(lines):
             lines.insert(0, f"device = {self._first_tensor}.device")
         return "\n\n\n".join([*self._helpers, _function(self._name, self._parameters, lines, decorators)])
@@ -186,9 +193,10 @@ class _Writer:
             return f"@compiled_ahead({', '.join([str(moving)] * bool(moving) + ['mutates=True'] * mutates + options)})"
         is_direct = (program.is_direct and not program.captured) or WHOLE_ROWS in (program.compile_options or {})
         if is_direct and takes_only_tensors and not program.spans_sizes:
-            return f"@compiled_directly({', '.join(['mutates=True'] * any(map(is_mutation, run)) + options)})"
+            mutates = program.updates_inputs or any(map(is_mutation, run))
+            return f"@compiled_directly({', '.join(['mutates=True'] * mutates + options)})"
         if not self._program.spans_sizes:
-            return f"@torch.compile({_compile_settings(self._program)})"
+            return f"@compiled({_compile_settings(self._program)})"
         return f"@RANGES.compiled({moving}, {_compile_settings(self._program)})"
 
     def _unnest(self) -> list[str]:
@@ -204,7 +212,8 @@ class _Writer:
     def _inline(self, node: Node) -> bool:
         """A view that is used once reads better where it is used."""
         is_view = operation(node) == "permute" or (operation(node) in _RESHAPES and not self._program.mutates)
-        if inlined := is_view and len(node.users) == 1:
+        is_used_once = len(node.users) == 1 and self._results.count(node) < 2
+        if inlined := is_view and is_used_once:
             function, arguments = self._speller.call(node)
             self._names[node] = f"{function}({', '.join(arguments)})" if function else arguments[0]
         return inlined
@@ -223,29 +232,16 @@ class _Writer:
         self._helpers.append(_function(name, parameters, lines, [decorator]))
         return _statement(results and f"{results} = ", name, parameters)
 
-    def _returned(self) -> str:
+    def _return(self) -> list[str]:
         """The caller owns what it gets, and finds it laid out as the reference's."""
-        output = self._program.nodes[-1]
-        for node, contiguous in dict(
-            zip(returned_nodes(output), self._program.contiguous_outputs, strict=True)
-        ).items():
-            if _shares_a_constant(node):
-                self._names[node] += ".clone()"
-            elif contiguous and node.op == "call_function" and not _is_gemm(node):
-                self._names[node] += ".contiguous()"
-        return self._speller.value(output.args[0])
-
-
-def _is_gemm(node: Node) -> bool:
-    """These always return a new, contiguous tensor."""
-    return operation(node) in ("matmul", "linear") or (
-        isinstance(node.target, Kernel) and node.target.name in ("matmul", "convolve")
-    )
-
-
-def _shares_a_constant(node: Node) -> bool:
-    views = node.op == "call_function" and may_alias(node) and node.all_input_nodes
-    return bool(node.meta.get("hoisted") or (views and _shares_a_constant(node.all_input_nodes[0])))
+        lines = []
+        for node, ending in endings(self._program).items():
+            self._names[node] += ending
+            if self._results.count(node) > 1:  # one tensor, however often it is returned
+                name = unique_name("result", self._taken)
+                lines.append(f"{name} = {self._names[node]}")
+                self._names[node] = name
+        return [*lines, f"return {self._speller.value(self._program.nodes[-1].args[0])}"]
 
 
 def _reads_device(lines: list[str]) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,11 @@ from torch.fx.node import map_arg
 from kernelarc.gpu.target import Target
 
 aten = torch.ops.aten
+
+# Keys in a node's `meta`.
+STORAGE = "storage"  # which memory its result had in the trace
+ALIASES = "aliases"  # that memory was an operand's, whatever the operator's schema says
+RETURNED_VIEW = "returned view"  # see returns.py
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Program:
     has_parts: bool = False  # that trace, though it does not
     entry: str = "run"  # the function of the reference that it stands for
     contiguous_outputs: tuple[bool, ...] = ()  # as the reference returns them
+    permuted_outputs: dict[int, tuple[int, ...]] = field(default_factory=dict)  # memory orders of other dense ones
+    saved_outputs: int = 0  # how many of the last no caller sees, such as those for a backward pass
     compile_options: dict[str, Any] | None = None  # Inductor's, if it compiles the ATen calls
     is_direct: bool = False  # Inductor's code is called without Dynamo
     is_ahead: bool = False  # or is built as a library
@@ -86,6 +93,11 @@ class Program:
     @property
     def mutates(self) -> bool:
         return any(map(is_mutation, self.nodes))
+
+    @property
+    def rests_on_strides(self) -> bool:
+        """Whether other strides could change a result: by what a write through a view reaches, or by a raw offset."""
+        return any(is_mutation(node) or operation(node).startswith("as_strided") for node in self.nodes)
 
     @property
     def capturer(self) -> str:
@@ -117,19 +129,23 @@ class Program:
         return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
 
     def replace(self, old: Node, new: Node) -> None:
-        """Strides may change, unless something writes through a view and so depends on them."""
-        # Below autograd, attention is one backend's kernel, which takes a unit stride for granted.
+        """Strides may change, unless something depends on them."""
+        # The fused kernels of attention need a unit stride.
         is_turned = is_tensor(old) and value(new).stride()[-1:] != value(old).stride()[-1:]
-        attends = is_turned and any(operation(node).startswith("_scaled_dot_product") for node in self.nodes)
-        if (self.mutates or attends) and value(old).is_contiguous():
+        attends = is_turned and any("scaled_dot_product" in operation(node) for node in self.nodes)
+        if self.rests_on_strides or (attends and value(old).is_contiguous()):
+            order = memory_order(value(old))
             with self.before(old):
-                new = self.call(aten.contiguous.default, new, like=value(old))
+                new = new if order is None else in_order(self, new, order)
+                if any(operation(node).startswith("as_strided") for node in self.nodes):
+                    new = self.call(aten.clone.default, new)  # at the start of its storage
         old.replace_all_uses_with(new)
         old.graph.erase_node(old)
 
     def prune(self) -> None:
         for node in reversed(self.nodes):
-            if node.op == "call_function" and not node.users and not is_mutation(node):
+            has_effect = is_mutation(node) or operation(node) == "_assert_async"
+            if node.op == "call_function" and not node.users and not has_effect:
                 node.graph.erase_node(node)
 
 
@@ -137,6 +153,20 @@ def value(node: Node) -> torch.Tensor:
     """Shape and dtype are exact. Strides are a guess once a move has been applied."""
     found: torch.Tensor = node.meta["val"]
     return found
+
+
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """Its axes from the outermost to the innermost. None if it has gaps or overlaps itself."""
+    if tensor.is_contiguous():
+        return tuple(range(tensor.ndim))
+    order = tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
+    return order if tensor.permute(order).is_contiguous() else None
+
+
+def in_order(program: Program, node: Node, order: Sequence[int]) -> Node:
+    """Dense, with that memory order. It is a copy only if it must be."""
+    dense = program.call(aten.contiguous.default, program.permuted(node, order))
+    return program.permuted(dense, [order.index(axis) for axis in range(len(order))])
 
 
 def is_tensor(candidate: Any) -> bool:
@@ -179,18 +209,42 @@ def is_mutation(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
 
 
+def written_by(node: Node) -> list[Node]:
+    """The operands that its schema says it overwrites."""
+    found: list[Node] = []
+    if is_mutation(node):
+        for declared in node.target._schema.arguments:  # type: ignore[union-attr]
+            if declared.is_write:
+                map_arg(argument(node, declared.name), found.append)
+    return found
+
+
 def may_alias(node: Node) -> bool:
     """Whether its result can share memory with something else."""
     if isinstance(node.target, Kernel):
         return False
     if node.target is operator.getitem:
         return may_alias(tensor_argument(node, 0))
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, torch._ops.OpOverload) or node.meta.get(ALIASES):
         return True
     # These return their input when they have nothing to do, though their schemas do not say so.
     if operation(node) in ("type_as", "dropout", "einsum", "broadcast_tensors", "meshgrid", "sum_to_size"):
         return True
     return any(result.alias_info for result in node.target._schema.returns) or operation(node).startswith("atleast_")
+
+
+def owners_of(nodes: Iterable[Node]) -> dict[Node, set[Node]]:
+    """For each, the nodes that made the memory which its result may share."""
+    owners: dict[Node, set[Node]] = {}
+    for node in nodes:
+        shared = node.all_input_nodes if node.op == "call_function" and may_alias(node) else []
+        is_cast = operation(node) in ("to", "type_as")
+        if is_cast and value(node).dtype != value(shared[0]).dtype:
+            shared = []
+        elif is_cast or node.meta.get("reuses") or getattr(node.target, "is_view", False):
+            shared = shared[:1]
+        owners[node] = set[Node]().union(*map(owners.__getitem__, shared)) or {node}
+    return owners
 
 
 def nothing_mutates_between(first: Node, last: Node) -> bool:

@@ -1,5 +1,8 @@
 """Less work for the host: no synchronisation, no recomputed constants, one launch."""
 
+import torch
+from torch.fx import Node
+
 from kernelarc.moves.constants import constant_nodes
 from kernelarc.moves.move import Move
 from kernelarc.moves.plan import has_branches
@@ -12,18 +15,29 @@ _READS_BACK = ("item", "_local_scalar_dense")
 _TAKE_TENSORS = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
 
+def _widen(program: Program, node: Node) -> None:
+    """Computes in FP32, as beside a Python number. A 0-d tensor would first be rounded to 16 bits."""
+    with program.before(node):
+        wide = program.cast(tensor_argument(node, 0), torch.float32)
+        result = program.call(node.target, wide, node.args[1], like=value(wide), **node.kwargs)
+        result = program.cast(result, value(node).dtype)
+    program.replace(node, result)
+
+
 def _keep_scalars_on_device(program: Program, _: Knobs) -> bool:
     changed = False
     for node in program.nodes:
         if operation(node) not in _READS_BACK or program.mutates:
             continue
-        # Beside a float tensor with axes, a 0-d tensor promotes exactly as a Python number does.
+        # Beside a float tensor with axes, a 0-d tensor promotes as a Python number does.
         takers = [
             user.args[0] if user.target in _TAKE_TENSORS and user.args[1] is node else None for user in node.users
         ]
         if all(is_tensor(taker) and value(taker).ndim and value(taker).is_floating_point() for taker in takers):  # type: ignore[arg-type]
             with program.before(node):
                 scalar = program.call(aten.reshape.default, tensor_argument(node, 0), [])
+            for user in [user for user in node.users if value(user).itemsize < 4]:
+                _widen(program, user)
             program.replace(node, scalar)
             changed = True
     return changed

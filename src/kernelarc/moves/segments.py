@@ -5,7 +5,16 @@ import operator
 
 from torch.fx import Node
 
-from kernelarc.moves.program import Kernel, Program, is_mutation, may_alias, operation, size_expression, tensor_argument
+from kernelarc.moves.program import (
+    RETURNED_VIEW,
+    Kernel,
+    Program,
+    is_mutation,
+    may_alias,
+    operation,
+    size_expression,
+    tensor_argument,
+)
 
 BETWEEN_RUNS = "between runs"  # in the `meta` of a view that only kernels or the caller use
 AS_IT_IS = "as it is"  # in that of an ATen call which the compiler must not get
@@ -26,7 +35,8 @@ def _is_fusable(node: Node) -> bool:
 
 def compilable_runs(program: Program) -> list[list[Node]]:
     """Runs of ATen calls with something to fuse. A program's only run always counts: one call can be many kernels."""
-    groups = [(opaque, list(run)) for opaque, run in itertools.groupby(body(program), is_opaque)]
+    calls = [node for node in body(program) if not node.meta.get(RETURNED_VIEW)]
+    groups = [(opaque, list(run)) for opaque, run in itertools.groupby(calls, is_opaque)]
     fewest = 1 if len(groups) == 1 else 2
     runs = [run for opaque, run in groups if not opaque and sum(map(_is_fusable, run)) >= fewest]
     return runs if len(groups) == 1 else list(map(_without_last_views, runs))
@@ -45,7 +55,7 @@ def is_opaque(node: Node) -> bool:
     """A kernel's results are taken out of their list at once, so that a run is given only tensors."""
     if node.target is operator.getitem:
         return is_opaque(tensor_argument(node, 0))
-    return isinstance(node.target, Kernel) or bool(node.meta.get(BETWEEN_RUNS) or node.meta.get(AS_IT_IS))
+    return isinstance(node.target, Kernel) or any(map(node.meta.get, (BETWEEN_RUNS, AS_IT_IS, RETURNED_VIEW)))
 
 
 def reads(run: list[Node]) -> list[Node]:

@@ -1,5 +1,6 @@
 """Everything that can be tried on one problem and one device, and each recipe as source."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -143,6 +144,10 @@ class Space:
         self._gated = [index for index in gated if index < self._taken]
         self._spans = [Span(shape, self._taken) if shape.span else None for shape in shapes]
         self._forms = [make(function, *both, target, varying) for both in zip(shapes, self._spans, strict=True)]
+        with sampler.turn() if sampler else contextlib.nullcontext():  # a family probes the reference on the device
+            for move in MOVES.values():
+                if move.slot == WHOLE and move.runs_on(target):
+                    move.knobs([form.programs[0] for form in self._forms])
         if sampler and not problem.trains and self._needs_parts():
             subject = Subject(problem, sampler)
             self._forms = [with_parts(form, subject, shape) for form, shape in zip(self._forms, shapes, strict=True)]

@@ -156,7 +156,7 @@ def _wiring(program: Program) -> str:
     calls = [
         (node.op == "call_function" and node.target, list(map(numbers.get, node.all_input_nodes))) for node in numbers
     ]
-    return repr((calls, program.files, program.definitions, program.contiguous_outputs))
+    return repr((calls, program.files, program.definitions, program.contiguous_outputs, program.permuted_outputs))
 
 
 def _arguments(node: Node, numbers: dict[Node, int]) -> Any:

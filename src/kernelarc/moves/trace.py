@@ -18,13 +18,15 @@ from torch.utils import _pytree as pytree
 
 from kernelarc.gpu.target import Target
 from kernelarc.moves.normalize import normalize
-from kernelarc.moves.program import Program, aten, returned_nodes, value
+from kernelarc.moves.program import ALIASES, STORAGE, Program, aten, is_tensor, may_alias, operation, written_by
+from kernelarc.moves.returns import Unrepeatable, note_layouts, set_views_apart
 from kernelarc.problem.errors import one_line
 
 MAX_NODES = 2000
 _TOO_LONG = f"it makes more than {MAX_NODES} calls"
 MAX_CONSTANT_ELEMENTS = 4096
 SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
+_MAY_COPY = ("lift_fresh", "lift_fresh_copy", "to", "type_as", "einsum")
 _ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 _MODES = (torch._C._set_grad_enabled, _ENTER_AUTOCAST, torch.amp.autocast_mode._exit_autocast)
 
@@ -67,21 +69,24 @@ def quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def trace(function: Callable[..., Any], inputs: list[Any], target: Target, *, updates: bool, varying: bool) -> Program:
-    """`inputs` may hold tensors on the meta device."""
-    program = Program(target, None, updates_inputs=updates, has_varying_inputs=varying)
+def trace(
+    function: Callable[..., Any], inputs: list[Any], target: Target, *, updates: bool, varying: bool, saved: int = 0
+) -> Program:
+    """`inputs` may hold tensors on the meta device. The last `saved` results are only for a backward pass."""
+    program = Program(target, None, updates_inputs=updates, has_varying_inputs=varying, saved_outputs=saved)
     try:
         if varying:
             raise Untraceable("a scalar or a size changes from call to call")
         program.graph = _record(function, inputs, target.device)
-        program.contiguous_outputs = tuple(value(node).is_contiguous() for node in returned_nodes(program.nodes[-1]))
+        note_layouts(program)
+        set_views_apart(program)
         normalize(program)
     except (_SizedByData, GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException):
         program.graph, program.depends_on_data = None, True
         program.untraced_because = "its sizes or control flow depend on the data"
     except Exception as error:  # whatever stops the trace, moves that need no graph still apply
         program.graph = None
-        program.untraced_because = str(error) if isinstance(error, Untraceable) else one_line(error, 160)
+        program.untraced_because = str(error) if isinstance(error, Untraceable | Unrepeatable) else one_line(error, 160)
     return program
 
 
@@ -129,15 +134,40 @@ def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
         if node.op == "output":
             graph.output(structured(returned, [copies[result] for result in node.args[0]]))
         elif node.op == "get_attr":
+            _require_unshared(node, module.graph)
             copies[node] = _constant(graph, getattr(module, node.target))
         elif node.target not in _MODES:
             _require_writable(node)
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             copy.meta = {"val": _hollow(node.meta.get("val"))}
             copy.meta["device"] = getattr(node.meta.get("val"), "device", None)
+            storages = _storages(node)
+            copy.meta[ALIASES] = any(set(storages).intersection(_storages(one)) for one in node.all_input_nodes)
+            if is_tensor(copy):
+                copy.meta[STORAGE] = storages[0]
             if node.op == "placeholder":
                 copy.meta["path"] = next(remaining)
     return graph
+
+
+def _storages(node: Node) -> list[int]:
+    leaves = pytree.tree_leaves(node.meta.get("val"))
+    return [leaf.untyped_storage()._cdata for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def _require_unshared(constant: Node, graph: Graph) -> None:
+    """A plan has only a copy of a tensor that the reference holds."""
+    reached = {constant}
+    for node in graph.nodes:
+        if node.op == "output":
+            shows = not reached.isdisjoint(node.all_input_nodes)
+        else:
+            shows = not reached.isdisjoint(written_by(node))
+        if shows:
+            raise Untraceable("it updates or returns a tensor that is no input")
+        is_view = node.op == "call_function" and may_alias(node) and operation(node) not in _MAY_COPY
+        if is_view and not reached.isdisjoint(node.all_input_nodes[:1]):
+            reached.add(node)
 
 
 def structured(returned: Any, nodes: list[Node]) -> Any:
@@ -158,7 +188,10 @@ def _constant(graph: Graph, tensor: Any) -> Node:
     if type(tensor) is not torch.Tensor or tensor.numel() > MAX_CONSTANT_ELEMENTS:
         raise Untraceable(f"it holds a constant of more than {MAX_CONSTANT_ELEMENTS} elements")
     node = graph.call_function(torch.tensor, (tensor.tolist(),), {"dtype": tensor.dtype, "device": tensor.device})
-    node.meta["val"] = _hollow(tensor)
+    node.meta = {"val": torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), STORAGE: id(node)}
+    if tensor.numel() == 0 and tensor.ndim > 1:  # a list does not tell its shape
+        node.target = aten.zeros.default
+        node.args = (list(tensor.shape),)
     return node
 
 

@@ -1,6 +1,6 @@
 """`epilogue(convolution(x, weight), extras)` as one Triton kernel, which reads and writes with the channels outermost.
 
-The libraries transpose both tensors around their kernel, and the epilogue is another pass. Sizes and strides are
+The libraries transpose both tensors around their kernel, and the epilogue is another launch. Sizes and strides are
 constants here, so that most of an element's address folds into its instruction.
 """
 
@@ -15,19 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .geometry import MOST_TAPS, Axis, Config, Tiles, axes_of, tiles_of
+from .redo import Side, constants, five, redo, rounded
 
 _ABSENT = tl.constexpr(1 << MOST_TAPS)  # a tap or channel that only fills a tile
-
-
-@triton.jit
-def _rounded(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
-    """Tensor cores truncate to TF32. cuDNN's kernels round first, and differ in what they do with ties."""
-    if ROUNDING == "even":  # a sum with this has TF32's last place
-        large = tl.minimum(x.to(tl.int32, bitcast=True) & 255 << 23, 230 << 23).to(tl.float32, bitcast=True) * 12288
-        x = x + large - large
-    elif ROUNDING == "away":
-        x += (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True) * 2.0**-11
-    return x
 
 
 @triton.jit
@@ -57,9 +47,10 @@ def _outputs(tile: tl.tensor, index: tl.tensor, AXES: tl.tuple, TILES: tl.tuple)
 
 @triton.jit
 def _pack(
-    weight: tl.tensor, packed: tl.tensor, STRIDES: tl.tuple, SIZES: tl.tuple, AXES: tl.tuple,
+    weight: tl.tensor, packed: tl.tensor, witness: tl.tensor, STRIDES: tl.tuple, SIZES: tl.tuple, AXES: tl.tuple,
     TILES: tl.tuple, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ROUNDING: tl.constexpr,
 ) -> None:  # fmt: skip
+    tl.store(witness, 0.0)
     column = tl.arange(0, BLOCK_N)[:, None]
     output, z, y = _outputs(tl.program_id(1), column // TILES.inner, AXES, TILES)
     channel, tap_z, tap_y, tap_x = _taps(tl.program_id(0), AXES, TILES, BLOCK_K)
@@ -69,7 +60,7 @@ def _pack(
     offset = output * STRIDES[0] + channel * STRIDES[1] + z * STRIDES[2] + y * STRIDES[3] + x * STRIDES[4]
     block = (tl.program_id(1) * TILES.steps + tl.program_id(0)) * BLOCK_N
     values, packed = tl.load(weight + offset, exists, 0), packed + (block + column) * BLOCK_K + tl.arange(0, BLOCK_K)
-    leading = _rounded(values, "even" if ROUNDING == "none" else ROUNDING)
+    leading = rounded(values, "even" if ROUNDING == "none" else ROUNDING)
     tl.store(packed, leading)
     if ROUNDING == "none":
         tl.store(packed + TILES.across * TILES.steps * BLOCK_N * BLOCK_K, values - leading)
@@ -122,7 +113,7 @@ def _finish(
 
 @triton.jit
 def _convolve(
-    source: tl.tensor, packed: tl.tensor, extras: tl.tuple, out: tl.tensor, EPILOGUE: tl.constexpr,
+    source: tl.tensor, packed: tl.tensor, witness: tl.tensor, extras: tl.tuple, out: tl.tensor, EPILOGUE: tl.constexpr,
     READ: tl.tuple, STRIDES: tl.tuple, SIZES: tl.tuple, AXES: tl.tuple, TILES: tl.tuple,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ROUNDING: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -161,32 +152,27 @@ def _convolve(
             whole, values = values, (values.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
             sums = tl.dot(values.T, rest.T, sums, input_precision="tf32")
             sums = tl.dot((whole - values).T, right.T, sums, input_precision="tf32")
-        sums = tl.dot(_rounded(values.T, ROUNDING), right.T, sums, input_precision="tf32")
+        sums = tl.dot(rounded(values.T, ROUNDING), right.T, sums, input_precision="tf32")
+    total = tl.sum(sums)
+    tl.store(witness, total, (tl.abs(total) < float("inf")) == 0)
     _finish(sums, extras, out, block, tile, EPILOGUE, STRIDES, SIZES, AXES, TILES)
-
-
-@functools.lru_cache(256)
-def _constant(numbers: tuple[int, ...]) -> tuple[Any, ...]:
-    return tuple(map(tl.constexpr, numbers))
-
-
-def _five(strides: Sequence[int]) -> tuple[Any, ...]:
-    return _constant((*strides[:2], *[0] * (5 - len(strides)), *strides[2:]))
 
 
 @functools.lru_cache(256)
 def _within_reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     if sum(size * stride for size, stride in zip(shape[1:], strides[1:], strict=True)) >= 1 << 31:
         raise ValueError("the kernel counts the elements within a sample in 32 bits")
-    return _five(strides)
+    return five(strides)
 
 
 @functools.lru_cache(256)
 def _layout(source: torch.Size, shape: tuple[int, ...], window: torch.Size, form: Any, config: Config) -> Any:
     axes = axes_of(source[2:], shape[2:], window, *form)
     tiles, pixels = tiles_of(axes, source[1], shape[1], config), shape[0] * math.prod(axis.pixels for axis in axes)
-    constants = _constant((shape[0], source[1], shape[1])), tuple(Axis(*_constant(axis)) for axis in axes)
-    return (*constants, Tiles(*_constant(tiles))), tiles, pixels
+    sizes = constants((shape[0], source[1], shape[1]))
+    geometry = sizes, tuple(Axis(*constants(axis)) for axis in axes), Tiles(*constants(tiles))
+    sides = tuple(map(Side, shape[2:], source[2:], window, *form[:3]))
+    return geometry, tiles, pixels, sides
 
 
 def convolve(
@@ -197,16 +183,18 @@ def convolve(
 
     The packed weights and the count of pixels must stay below 2**31.
     """
-    constants, tiles, pixels = _layout(source.shape, shape, weight.shape[2:], form, config)
+    geometry, tiles, pixels, sides = _layout(source.shape, shape, weight.shape[2:], form, config)
     may_round = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     rounding = "needless" if source.itemsize == 2 else config.rounding if may_round else "none"
     out = source.new_empty(shape, dtype=dtype)
     packed, strides = weight.new_empty(2 * tiles.across * tiles.steps * tiles.width * config.block_k), weight.stride()
-    strides = _five((strides[1], strides[0], *strides[2:]) if form[3] else strides)
-    _pack[tiles.steps, tiles.across](weight, packed, strides, *constants, tiles.width, config.block_k, rounding)
+    strides = five((strides[1], strides[0], *strides[2:]) if form[3] else strides)
+    witness = source.new_empty((), dtype=torch.float32)  # not finite if any sum is not
+    _pack[tiles.steps, tiles.across](weight, packed, witness, strides, *geometry, tiles.width, config.block_k, rounding)
     _convolve[(-(-pixels // config.block_m) * tiles.across,)](
-        source, packed, tuple(extras), out, epilogue, _within_reach(source.shape, source.stride()),
-        tuple(_within_reach(shape, tensor.expand(shape).stride()) for tensor in (out, *extras)), *constants,
+        source, packed, witness, tuple(extras), out, epilogue, _within_reach(source.shape, source.stride()),
+        tuple(_within_reach(shape, tensor.expand(shape).stride()) for tensor in (out, *extras)), *geometry,
         config.block_m, tiles.width, config.block_k, rounding, num_stages=config.stages, num_warps=config.warps,
     )  # fmt: skip
+    redo(witness, source, weight, out, sides, form[3], [extra.expand(shape) for extra in extras], epilogue, rounding)
     return out

@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -30,6 +29,27 @@ class Side(NamedTuple):
     phases: int = 1
     start: int = 0
     phase_stride: int = 0
+
+
+@triton.jit
+def rounded(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
+    """Tensor cores truncate to TF32. cuDNN's kernels round first, and differ in what they do with ties."""
+    if ROUNDING == "even":  # a sum with this has TF32's last place
+        large = tl.minimum(x.to(tl.int32, bitcast=True) & 255 << 23, 230 << 23).to(tl.float32, bitcast=True) * 12288
+        x = x + large - large
+    elif ROUNDING == "away":
+        x += (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True) * 2.0**-11
+    return x
+
+
+@triton.jit
+def _operand(addresses: tl.tensor, exists: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
+    """As tensor cores take it, unless that would overflow."""
+    x = tl.load(addresses, exists, 0)
+    if ROUNDING == "even" or ROUNDING == "away":
+        short = (rounded(x, ROUNDING).to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
+        x = tl.where(tl.abs(short) < float("inf"), short, x)
+    return x
 
 
 @triton.jit
@@ -69,6 +89,7 @@ def _redo(
     CHANNELS: tl.tuple,
     SIDES: tl.tuple,
     TRANSPOSED: tl.constexpr,
+    ROUNDING: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """`STRIDES` are those of the source, the weight, the output and each extra. `CHANNELS` are taken and given."""
@@ -96,7 +117,8 @@ def _redo(
             factors = weight + _offset(STRIDES[1], given, 0, taps)
             of_tap = tl.zeros_like(sums)
             for _ in range(CHANNELS[0]):
-                of_tap += tl.load(values, exists, 0).to(sums.dtype) * tl.load(factors, exists, 0).to(sums.dtype)
+                left = _operand(values, exists, ROUNDING).to(sums.dtype)
+                of_tap += left * _operand(factors, exists, ROUNDING).to(sums.dtype)
                 values += STRIDES[0][1]
                 factors += STRIDES[1][1]
             sums += of_tap
@@ -138,6 +160,7 @@ def redo(
     is_transposed: bool,
     extras: Sequence[Tensor] = (),
     epilogue: Any = None,
+    rounding: str = "none",
 ) -> None:
     """Overwrites `out` unless `witness` is finite. Sums have the witness's dtype, and `extras` the output's shape."""
     weight = weight.transpose(0, 1) if is_transposed else weight
@@ -157,6 +180,7 @@ def redo(
         channels,
         _three(sides),
         is_transposed,
+        rounding,
         _BLOCK,
         num_warps=8,
     )

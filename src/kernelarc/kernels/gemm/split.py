@@ -2,8 +2,7 @@
 
 As in the QR kernels, a number is two FP16 numbers, `high + low / 2048`, and three products of those stand for one.
 Each row of `a` and column of `b` is first scaled by a power of two, so that its largest entry fills FP16's range.
-Entries under 2**-28 of that lose bits. Where this could show in a result, its tile is computed again from three BF16
-numbers an entry, which have all of FP32's bits and range.
+Entries under 2**-28 of that lose bits. Where this could show in a result, its tile is computed again in plain FP32.
 """
 
 from typing import NamedTuple
@@ -44,7 +43,7 @@ def _split(
     matrix: tl.tuple, high: tl.tuple, low: tl.tuple, notes: tl.tensor, rows: tl.tensor, k: tl.tensor,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Notes each row's shift, and whether it loses bits. The second pass finds its rows in the cache."""
+    """Notes each row's shift, and whether it loses bits. The second sweep finds its rows in the cache."""
     row, peaks = tl.program_id(0) * HEIGHT, tl.zeros((HEIGHT, WIDTH), tl.float32)
     for column in range(0, k, WIDTH):
         peaks = tl.maximum(peaks, tl.abs(load_tile(matrix, row, column, rows, k, HEIGHT, WIDTH, True, "pointer")))
@@ -89,7 +88,7 @@ def _multiply(
 @triton.jit
 def _redo(
     a: tl.tuple, b: tl.tuple, out: tl.tuple, doubts: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SIDE: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tile_corner(tl.program_id(0), m, n, SIDE, SIDE, _GROUP_M)
     if tl.load(doubts + row // BLOCK_M * tl.cdiv(n, BLOCK_N) + column // BLOCK_N) != 0:
@@ -97,7 +96,7 @@ def _redo(
         for start in range(0, k, 32):
             left = load_tile(a, row, start, m, k, SIDE, 32, True, "pointer")
             right = load_tile(b, start, column, k, n, 32, SIDE, True, "pointer")
-            negated -= tl.dot(left, right, input_precision=PRECISION)
+            negated -= tl.dot(left, right, input_precision="ieee")
         store_tile(out, row, column, m, n, 0 - negated, True)
 
 
@@ -129,6 +128,5 @@ def matmul(a: Tensor, b: Tensor, config: Config = Config()) -> Tensor:  # noqa: 
         num_stages=config.stages, num_warps=config.warps,
     )  # fmt: skip
     tiles = triton.cdiv(m, _REDONE) * triton.cdiv(n, _REDONE)
-    precision = "ieee" if triton.knobs.runtime.interpret else "bf16x6"  # which the interpreter lacks
-    _redo[(tiles,)](*map(operand, (a, b, out)), doubts, m, n, k, block_m, block_n, _REDONE, precision, num_stages=2)
+    _redo[(tiles,)](*map(operand, (a, b, out)), doubts, m, n, k, block_m, block_n, _REDONE, num_stages=2)
     return result

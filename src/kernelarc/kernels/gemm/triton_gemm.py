@@ -104,6 +104,15 @@ def tile_corner(
 
 
 @triton.jit
+def _add_product(sums: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """In "tf32x3" it adds a quarter of the product, since the largest FP32 numbers would round to infinity."""
+    if PRECISION == "tf32x3":
+        left *= 0.5
+        right *= 0.5
+    return tl.dot(left, right, sums, input_precision=PRECISION)
+
+
+@triton.jit
 def gemm(
     a: tl.tuple, b: tl.tuple, twin: tl.tuple, extras: tl.tuple, out: tl.tuple, m: tl.tensor, n: tl.tensor, k: tl.tensor,
     EPILOGUE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -120,10 +129,13 @@ def gemm(
         for step in range(tl.cdiv(k, BLOCK_K)):
             left = load_tile(a, row, step * BLOCK_K, m, k, BLOCK_M, BLOCK_K, WIDE, A_ACCESS)
             right = load_tile(b, step * BLOCK_K, column, k, n, BLOCK_K, BLOCK_N, WIDE, B_ACCESS)
-            first = tl.dot(left, right, first, input_precision=PRECISION)
+            first = _add_product(first, left, right, PRECISION)
             if twin is not None:
                 right = load_tile(twin, step * BLOCK_K, column, k, n, BLOCK_K, BLOCK_N, WIDE, B_ACCESS)
-                second = tl.dot(left, right, second, input_precision=PRECISION)
+                second = _add_product(second, left, right, PRECISION)
+        if PRECISION == "tf32x3":
+            first *= 4
+            second *= 4
         finished += tl.num_programs(0)
         row, column = tile_corner(finished, m, n, BLOCK_M, BLOCK_N, GROUP_M)
         if A_ACCESS == "pointer":
