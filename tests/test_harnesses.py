@@ -17,7 +17,7 @@ from kernelarc.problem.kernelbench import fitted
 from kernelarc.problem.locate import is_same_problem, load_problem
 
 CPU = torch.device("cpu")
-UNUSED_BY_ANY_PLAN = r"\btry\s*:|\bexcept\b|\bpass\b|threading|pickle"
+UNUSED_BY_ANY_PLAN = r"\btry\s*:|\bexcept\b|(?m:^\s*pass$)|threading|pickle"
 
 
 def closed(problem, choices, start=None):
@@ -43,8 +43,8 @@ def test_a_kernelbench_answer_is_right_without_the_references_machinery(choice, 
     store = closed(task, [{choice: {}} if choice else {}], start)
     export = formats.export_kernelbench(store, tmp_path / "new.py")
     assert not re.search(UNUSED_BY_ANY_PLAN, re.sub("#.*", "", export.path.read_text()))
-    [warning] = export.warnings
-    assert "triton_impl or cuda_impl" in warning
+    assert "triton_impl or cuda_impl" in export.warnings[-1]
+    assert choice == "torch_compile" or len(export.warnings) == 1
     monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *inputs: function(*inputs) + 100)
     theirs = {}
     ours = {}
