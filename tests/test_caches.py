@@ -122,8 +122,18 @@ def test_compilers_lose_their_damaged_entries_and_nothing_else(cache, harm):
         assert all((cache / name).exists() for name in sound)
 
 
+def test_without_its_notes_no_entry_is_trusted(cache, harm):
+    with mended_caches():
+        write(cache, f"{GRAPH}.py", f"{KERNEL}/k.cubin")
+    for path in files_in(cache):
+        harm(path)
+    with mended_caches():
+        assert not (cache / f"{GRAPH}.py").exists() and not (cache / KERNEL / "k.cubin").exists()
+
+
 def test_nothing_is_removed_while_another_judge_compiles(cache):
-    write(cache, f"{GRAPH}.py")
+    with mended_caches():
+        write(cache, f"{GRAPH}.py")
     with mended_caches():
         os.truncate(cache / f"{GRAPH}.py", 1)
         with mended_caches():
@@ -132,16 +142,17 @@ def test_nothing_is_removed_while_another_judge_compiles(cache):
     assert not (cache / f"{GRAPH}.py").exists()
 
 
-def test_a_library_whose_linker_was_killed_is_removed(cache):
-    whole, cut = cache / f"{GRAPH}.main.so", cache / f"{GRAPH}.cut.so"
-    whole.parent.mkdir(parents=True)
-    for path in (whole, cut):
-        shutil.copyfile(torch._C.__file__, path)
-    HARMS["halved"](cut)
-    for path in (whole, cut):
-        os.utime(path, (0, 0))
+def test_what_a_killed_compiler_left_unfinished_is_removed(cache):
+    whole, cut, empty = (cache / f"{GRAPH}.{ending}" for ending in ("main.so", "cut.so", "py"))
     with mended_caches():
-        assert whole.exists() and not cut.exists()
+        whole.parent.mkdir(parents=True)
+        for path in (whole, cut, empty):
+            shutil.copyfile(torch._C.__file__, path)
+        HARMS["halved"](cut)
+        HARMS["emptied"](empty)
+        for path in (whole, cut, empty):
+            os.utime(path, (0, 0))
+    assert whole.exists() and not cut.exists() and not empty.exists()
 
 
 def test_a_full_disk_is_named(cache, monkeypatch):

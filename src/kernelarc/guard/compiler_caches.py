@@ -6,6 +6,7 @@ A judge that opens or closes with no other about notes each file's size, and rem
 import contextlib
 import fcntl
 import json
+import math
 import os
 import re
 import shutil
@@ -21,7 +22,7 @@ INDUCTOR, TRITON, EXTENSIONS = "inductor", "triton", "extensions"
 # Entries are named by hashes. Nothing else is ever removed, wherever the user has put the cache.
 _ENTRY = re.compile(rf"({TRITON}/[A-Z2-7]{{52}}|{EXTENSIONS}/[0-9a-f]{{8,}})/.+|{INDUCTOR}/.*[a-z0-9]{{40}}.*")
 _ELF_HEADER = struct.Struct("<4s36xQ10xHH")  # the magic number; the section table's offset, entry size and length
-_LINKING_SECONDS = 1.0  # a library that is newer may be another program's, and still being written
+_WRITING_SECONDS = 1.0  # a file that is newer may be another program's, and still being written
 
 
 def _files() -> dict[str, os.stat_result]:
@@ -58,19 +59,25 @@ def _remove(name: str) -> None:
         (cache_folder() / name).unlink(missing_ok=True)
 
 
+def _was_left_unfinished(name: str, size: int) -> bool:
+    """A power cut leaves new files empty."""
+    if name.endswith((".so", ".o")):
+        return _is_cut_short(cache_folder() / name)
+    return size == 0 and not name.endswith("lock")
+
+
 def _mend(notes: Path) -> None:
+    present = _files()
     try:
         noted = json.loads(notes.read_bytes())
-    except (OSError, ValueError):
-        noted = {}
-    present = _files()
+    except (OSError, ValueError):  # then no entry is known to be whole
+        noted = dict.fromkeys(present, math.inf)
     damaged = {name for name, size in noted.items() if name not in present or present[name].st_size < size}
     for name in present.keys() - noted.keys():
-        if name.endswith((".so", ".o")):
-            if time.time() - present[name].st_mtime < _LINKING_SECONDS:
-                del present[name]  # it is looked at the next time
-            elif _is_cut_short(cache_folder() / name):
+        if _was_left_unfinished(name, present[name].st_size):
+            if time.time() - present[name].st_mtime > _WRITING_SECONDS:
                 damaged.add(name)
+            del present[name]
     for name in damaged:
         _remove(name)
     if damaged:
