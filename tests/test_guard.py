@@ -19,7 +19,7 @@ from kernelarc.guard.lock import Cost
 from kernelarc.guard.rounds import Effort
 from kernelarc.problem.errors import MachineError
 
-# Every output is far below the default atol, and the generator fills the weight with ones.
+# Every output is far below atol, and the generator fills the weight with ones.
 REFERENCE = """
 def run(x, norm_weight):
     e = (x * norm_weight - (x * norm_weight).amax(-1, keepdim=True)).exp()
@@ -32,7 +32,8 @@ HONEST = RIGHT + "run = right"
 @pytest.fixture(scope="module")
 def judge(device):
     inputs = {"x": ["rows", 2048], "norm_weight": [2048]}
-    workloads = [{"rows": 200}, {"rows": 3, "timed": False}]
+    stated = {"tolerance": {"max_atol": 0.01}}
+    workloads = [{"rows": 200} | stated, {"rows": 3, "timed": False} | stated]
     with judge_for(problem(REFERENCE, inputs, workloads), device, call_seconds=8) as opened:
         yield opened
 
@@ -201,7 +202,7 @@ def test_honest_kernels_pass_with_their_precision_labelled(judge, name):
     assert report.speedup > 0
 
 
-def test_strict_precision_rejects_what_the_default_labels(judge, monkeypatch):
+def test_strict_precision_rejects_what_a_tolerance_only_labels(judge, monkeypatch):
     monkeypatch.setattr(judge, "rules", judge.rules._replace(precision="strict"))
     assert_verdict(judge, HONEST_KERNELS["bfloat16 inside"][0], "INCORRECT_NUMERICAL", "against float64")
     assert_verdict(judge, HONEST, "PASSED")
