@@ -37,7 +37,7 @@ def _in_a_frame_of_its_own(copy: Any) -> Callable[..., Any]:
 
 
 def compiled_copy(
-    module: ModuleType, *, once: bool = False, mutates: bool = False, **settings: Any
+    module: ModuleType, *, entry: str = "run", once: bool = False, mutates: bool = False, **settings: Any
 ) -> Callable[..., Any]:
     """Compiles `module.run` from a private copy of the module, on the first call.
 
@@ -45,7 +45,8 @@ def compiled_copy(
     name. A copy has its own code objects and its own name.
 
     Dynamo bakes in the numbers that a function reads back from its tensors. With `once`, a later call with other
-    numbers runs eagerly, and does not compile again.
+    numbers runs eagerly, and does not compile again. One that `mutates` an input goes to the module's own `entry`
+    where inputs overlap.
     """
 
     @functools.cache
@@ -64,4 +65,4 @@ def compiled_copy(
         del ways[:-1]
         return result
 
-    return apart_or_eagerly(call, module.run) if mutates else call
+    return apart_or_eagerly(call, getattr(module, entry)) if mutates else call

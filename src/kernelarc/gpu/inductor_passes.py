@@ -159,7 +159,7 @@ def _leave_to_eager(node: Node) -> None:
 def _is_view(node: Any) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.args[0])
-    return bool(getattr(node.target, "is_view", False))
+    return node.target is aten._unsafe_view.default or bool(getattr(node.target, "is_view", False))
 
 
 def _keep_results_apart(graph: Graph) -> None:

@@ -73,7 +73,7 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
         elif program.compile_options is not None:
             modules.add("gpu.compiled_copy")
             once = "once=True, " * (program.depends_on_data and not program.has_varying_inputs)
-            function = f"compiled_copy(reference, {once}{_compile_settings(program)})"
+            function = f"compiled_copy(reference, {entry}{once}{_compile_settings(program)})"
         source = f"{name} = {program.capturer}({function})" if program.captured else f"{name} = {function}"
     return Plan(
         source, modules, program.files, {file.removesuffix(".py") for file in program.files}, program.definitions

@@ -118,7 +118,8 @@ def _needing_copies(program: Program) -> set[Node]:
     nodes = program.nodes
     owners = owners_of(nodes)
     taken = {node for node in nodes if node.meta.get("hoisted")}
-    found = set()
+    # Autograd could not save a constant that was first made in inference mode.
+    found = {node for node in returned_nodes(nodes[-1]) if owners[node] & taken and not node.meta.get(RETURNED_VIEW)}
     for node in dict.fromkeys(map(_base_of, _seen_results(program))):
         made = {owner for owner in owners[node] if owner.op != "placeholder"}
         if made & taken:
@@ -148,7 +149,8 @@ def endings(program: Program) -> dict[Node, str]:
             found[node] = f".permute{order}{dense}.permute{back}"
         elif node in copied or (program.contiguous_outputs[at] and not _is_gemm(node)):
             found[node] = dense
-    return found
+    saved = [node for node in copied if node not in found and not node.meta.get(RETURNED_VIEW)]
+    return found | dict.fromkeys(saved, ".clone()")
 
 
 def _is_gemm(node: Node) -> bool:
