@@ -38,7 +38,7 @@ def _has_causal_kernel(program: Program, found: Attention) -> bool:
     is_plain = value(found.result).ndim <= 4 and query.shape[-2:] == values.shape[-2:]
     if not (is_plain and query.stride(-1) == keys.stride(-2) == values.stride(-1) == 1):
         return False
-    return not program.target.is_gpu or (size % 8 == 0 and size <= _LARGEST_FUSED_SIZE and query.itemsize <= 4)
+    return not program.target.is_gpu or (size % 8 == 0 and size <= _LARGEST_FUSED_SIZE and query.itemsize == 2)
 
 
 def _call_sdpa(program: Program, operands: list[Node], backend: Any, **options: Any) -> Node:
@@ -59,6 +59,8 @@ def _as_sdpa(program: Program, found: Attention, backend: Any) -> Node | None:
     batch = [1] * (4 - len(shape)) + list(shape[:-2])  # the fused kernels want batch and head axes
     fill = causal_fill(program, found)
     is_exact = not found.masks or (fill == -math.inf and _has_causal_kernel(program, found))
+    if program.target.is_gpu and dtype == torch.float32:  # that kernel splits each number in two, and infinity into NaN
+        is_exact = False
     if not (is_exact or fused_masks.can_repair(program, found)):
         return None
 

@@ -15,6 +15,7 @@ from kernelarc.moves.softmax_chain import Attention, Mask
 
 _LARGEST_REPAIRED_SIZE = 256
 _ABSORBING = 64.0  # where a row's largest mask is this far from zero, the sum's rounding may swallow the scores
+_SWALLOWING = -8192.0  # in 16 bits, a key under such a mask has lost its score, should it count after all
 _UNDERFLOW = 128.0  # so far under its row's peak, a score has a weight of zero
 _LARGEST_FP32 = torch.finfo(torch.float32).max
 
@@ -59,8 +60,8 @@ def as_one_mask(program: Program, found: Attention, dtype: torch.dtype) -> tuple
     doubts.append(_unless_below(program, program.call(aten.abs.default, top), _ABSORBING))
     if value(total).dtype != dtype:  # the entries that matter are then near zero, and lose little to the cast
         total = program.cast(program.call(aten.sub.Tensor, total, top), dtype)
-        if dtype == torch.float16:  # in which lower ones become -inf
-            doubts += where_hidden_keys_count(program, found, torch.finfo(dtype).min)
+    if added and any(each.itemsize == 2 for each in found.dtypes):
+        doubts += where_hidden_keys_count(program, found, _SWALLOWING)
     return total, doubts
 
 

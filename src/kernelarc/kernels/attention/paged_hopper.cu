@@ -11,9 +11,21 @@ constexpr int NUMBERS = TILES + sizeof(Tile) * SLOTS;
 constexpr int PRODUCER_REGISTERS = ROOM == 64 ? 56 : 40, CONSUMER_REGISTERS = ROOM == 64 ? 224 : 232;
 constexpr unsigned MISSING = -1;  // the offset of a row that reads as zeros
 
-// Once the block has met a page that does not exist, all its further rows are in doubt.
-DEVICE volatile int& has_false_page() { return reinterpret_cast<volatile int*>(shared_bytes + NUMBERS)[2]; }
-DEVICE volatile int& has_marks() { return reinterpret_cast<volatile int*>(shared_bytes + NUMBERS)[3]; }
+// A block's flag in shared memory. It has no branch, which would cost the products their uniform registers.
+template <int OFFSET> struct Flag {
+    static DEVICE void set_if(bool condition, int to = 1) {
+        asm volatile("{ .reg .pred sets; setp.ne.b32 sets, %1, 0; @sets st.shared.b32 [%0], %2; }"
+                     ::"r"(shared_memory() + OFFSET), "r"(int(condition)), "r"(to) : "memory");
+    }
+
+    static DEVICE bool is_set() {
+        int value;
+        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(shared_memory() + OFFSET) : "memory");
+        return value;
+    }
+};
+using FalsePage = Flag<NUMBERS + 8>;  // once the block has met a page that does not exist, all further rows are in doubt
+using Marks = Flag<NUMBERS + 12>;
 
 DEVICE Address unit_of(Address slot, int row, int unit) { return slot + unit / 8 * PANEL + swizzled(row, unit % 8); }
 
@@ -74,10 +86,7 @@ DEVICE void produce(const Arguments& given) {
         if (!tile.keys) return await_copies();
         _Pragma("unroll 1") for (int key = own_row; key - own_row < tile.keys; key += ROWS) {
             const unsigned known = page_at(given, page);
-            if (!is_page(given, page)) {
-                has_false_page() = 1;
-                __threadfence_block();
-            }
+            FalsePage::set_if(!is_page(given, page));
             page = listed(key + ROWS);
             gather(given.k.start, key < tile.keys ? given.k.of_key(known, key, tile.kv_head) : MISSING);
             gather(given.v.start, key < tile.keys ? given.v.of_key(known, key, tile.kv_head) : MISSING);
@@ -152,8 +161,8 @@ struct Consumer {
     DEVICE void close_softmax() {
         UNROLL for (int row = 0; row < 2; ++row) {
             const float total = sum_in_quad(softmax.total[row]), lse = softmax.level[row] + __log2f(total);
-            const bool is_trusted = fabsf(softmax.level[row]) < Softmax::LARGEST_LEVEL && !has_false_page();
-            shares[row] = is_trusted ? __fdividef(1, total) : NOT_A_NUMBER;
+            const bool is_trusted = (fabsf(softmax.level[row]) < Softmax::LARGEST_LEVEL) & !FalsePage::is_set();
+            shares[row] = __fdividef(1, is_trusted ? total : NOT_A_NUMBER);
             if (const int query = tile.query(own_row + 8 * row); query < tile.end && lane % 4 == 0)
                 given.lse[query * HEADS + tile.head(own_row + 8 * row)] = lse * given.lse_factor;
         }
@@ -165,10 +174,9 @@ struct Consumer {
         UNROLL for (int row = 0; row < 2; ++row) {
             const float whole = sum_in_quad(parts[2 * row] + parts[2 * row + 1]) * shares[row];
             const int query = done.query(own_row + 8 * row);
-            if (!isfinite(whole) && query < done.end && lane % 4 == 0) {
-                given.lse[query * HEADS + done.head(own_row + 8 * row)] = __uint_as_float(own_mark());
-                has_marks() = 1;
-            }
+            const bool is_marked = !isfinite(whole) & (query < done.end) & (lane % 4 == 0);
+            Marks::set_if(is_marked);
+            if (is_marked) given.lse[query * HEADS + done.head(own_row + 8 * row)] = __uint_as_float(own_mark());
         }
     }
 
@@ -247,7 +255,8 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void attend(co
         const Ring ring{int(threadIdx.x)};
         init_barrier(ring.full(), PRODUCERS + 1), init_barrier(ring.empty(), CONSUMERS / 32);
     }
-    if (threadIdx.x == 0) has_false_page() = has_marks() = 0;
+    FalsePage::set_if(threadIdx.x == 0, 0);
+    Marks::set_if(threadIdx.x == 0, 0);
     __syncthreads();
     if (uniform(threadIdx.x) >= CONSUMERS) {
         give_registers<PRODUCER_REGISTERS>();
@@ -257,6 +266,6 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void attend(co
         clear_empty_queries(given, blockIdx.x * CONSUMERS + threadIdx.x, gridDim.x * CONSUMERS);
         Consumer{given}();
         __syncwarp();
-        if (uniform(has_marks())) repair_marked_rows(given);
+        if (uniform(Marks::is_set())) repair_marked_rows(given);
     }
 }
