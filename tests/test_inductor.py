@@ -75,6 +75,18 @@ def test_a_filled_nan_stays_hidden_from_inductor_s_attention(device):
         torch.testing.assert_close(compiled()(attend)(q, k, v, keep), attend(q, k, v, keep), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.gpu
+def test_a_wholly_masked_row_is_not_left_to_inductor_s_attention():
+    def attend(q, k, v, mask):
+        return torch.softmax(q @ k.transpose(-2, -1) / 8.0 + mask, dim=-1) @ v
+
+    q, k, v = torch.randn(3, 2, 4, 128, 64, device="cuda", dtype=torch.bfloat16).unbind()
+    mask = q.new_zeros(2, 1, 128, 128)
+    mask[:, :, 100:] = torch.finfo(mask.dtype).min
+    with torch.no_grad():
+        torch.testing.assert_close(compiled()(attend)(q, k, v, mask), attend(q, k, v, mask), atol=0.03, rtol=0.02)
+
+
 @pytest.mark.parametrize("recipe", [{"torch_compile": {}}, {"inductor": {}}, {"inductor": {"direct": True}}])
 def test_every_plan_compiles_with_the_safe_options(recipe, tmp_path, monkeypatch):
     given = []

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 aten = torch.ops.aten
 
+_SAME_NUMBERS = (torch.ops.prims.convert_element_type, aten.view, aten.reshape, aten.clone)
 _ALONG_AN_AXIS = (aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce)
 _ALONG_EACH_AXIS = (aten.index, aten.index_put)
 _NEVER_FROM_THE_END = (aten.index_select, aten.index_add, aten.index_copy)  # though what they decompose to wraps around
@@ -33,7 +34,7 @@ class _Pass(CustomGraphPass):
 
 class BeforePatterns(_Pass):
     def __call__(self, graph: Graph) -> None:
-        _keep_fills(graph)
+        _keep_masks(graph)
 
 
 class AfterPatterns(_Pass):
@@ -59,13 +60,18 @@ def _call(graph: Graph, target: Any, *args: Any) -> Node:
     return node
 
 
-def _keep_fills(graph: Graph) -> None:
-    """Inductor's attention patterns add a mask where the reference fills, which lets a hidden NaN through."""
+def _keep_masks(graph: Graph) -> None:
+    """Hides a masked softmax from Inductor's attention patterns.
+
+    They add a mask where the reference fills, which lets a hidden NaN through. On a GPU, their kernels also get a row
+    wrong that an added mask hides wholly.
+    """
     for peak in graph.find_nodes(op="call_function", target=aten.amax.default):
         scores = peak.args[0]
-        if _packet(scores.target) is torch.ops.prims.convert_element_type:
+        while _packet(scores.target) in _SAME_NUMBERS:
             scores = scores.args[0]
-        if scores.target is aten.where.self and _value(scores).ndim == 4:
+        is_added = scores.target is aten.add.Tensor and _value(scores).is_cuda
+        if (is_added or scores.target is aten.where.self) and _value(scores).ndim >= 3:
             users = list(scores.users)
             with graph.inserting_after(scores):
                 unmatched = _call(graph, aten.maximum.default, scores, scores)  # the same values, in no pattern

@@ -18,7 +18,6 @@ from kernelarc.moves.program import (
 )
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_HIDE_NAN = ("nan", "fmax", "fmin", "sign", "sgn", "heaviside", "sort", "topk", "kthvalue")
 
 
 @dataclass(frozen=True)
@@ -97,18 +96,6 @@ def product_nodes(program: Program) -> list[Node]:
     return [product.node for product in find_products(program)]
 
 
-def _tells_nan_from_zero(node: Node) -> bool:
-    """Whether a later call could make a finite result of its NaN. The library's ReLU gives zero for one."""
-    reached = {node}
-    while (node := node.next).op != "output":
-        if not reached.isdisjoint(node.all_input_nodes):
-            reached.add(node)
-            is_discrete = is_tensor(node) and not value(node).is_floating_point()
-            if is_discrete or operation(node).startswith(_HIDE_NAN):
-                return True
-    return False
-
-
 def fold(product: Product, *, addends: int, activation: bool) -> Folded | None:
     """The longest chain of additions, then an activation, that only this product feeds."""
     folded = Folded(product.node)
@@ -122,7 +109,7 @@ def fold(product: Product, *, addends: int, activation: bool) -> Folded | None:
             folded.last = user
             continue
         is_gelu = operation(user) == "gelu" and argument(user, "approximate") == "tanh"
-        if activation and (is_gelu or (operation(user) == "relu" and not _tells_nan_from_zero(user))):
+        if activation and (is_gelu or operation(user) == "relu"):
             folded.last, folded.activation = user, "gelu_tanh" if is_gelu else "relu"
         break
     return folded

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .geometry import MOST_TAPS, Axis, Config, Tiles, axes_of, tiles_of
-from .redo import Side, constants, five, redo, rounded
+from .redo import Side, five, redo, rounded
 
 _ABSENT = tl.constexpr(1 << MOST_TAPS)  # a tap or channel that only fills a tile
 
@@ -159,18 +159,23 @@ def _convolve(
 
 
 @functools.lru_cache(256)
+def _constant(numbers: tuple[int, ...]) -> tuple[Any, ...]:
+    return tuple(map(tl.constexpr, numbers))
+
+
+@functools.lru_cache(256)
 def _within_reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     if sum(size * stride for size, stride in zip(shape[1:], strides[1:], strict=True)) >= 1 << 31:
         raise ValueError("the kernel counts the elements within a sample in 32 bits")
-    return five(strides)
+    return _constant(five(strides))
 
 
 @functools.lru_cache(256)
 def _layout(source: torch.Size, shape: tuple[int, ...], window: torch.Size, form: Any, config: Config) -> Any:
     axes = axes_of(source[2:], shape[2:], window, *form)
     tiles, pixels = tiles_of(axes, source[1], shape[1], config), shape[0] * math.prod(axis.pixels for axis in axes)
-    sizes = constants((shape[0], source[1], shape[1]))
-    geometry = sizes, tuple(Axis(*constants(axis)) for axis in axes), Tiles(*constants(tiles))
+    sizes = _constant((shape[0], source[1], shape[1]))
+    geometry = sizes, tuple(Axis(*_constant(axis)) for axis in axes), Tiles(*_constant(tiles))
     sides = tuple(map(Side, shape[2:], source[2:], window, *form[:3]))
     return geometry, tiles, pixels, sides
 
@@ -188,7 +193,7 @@ def convolve(
     rounding = "needless" if source.itemsize == 2 else config.rounding if may_round else "none"
     out = source.new_empty(shape, dtype=dtype)
     packed, strides = weight.new_empty(2 * tiles.across * tiles.steps * tiles.width * config.block_k), weight.stride()
-    strides = five((strides[1], strides[0], *strides[2:]) if form[3] else strides)
+    strides = _constant(five((strides[1], strides[0], *strides[2:]) if form[3] else strides))
     witness = source.new_empty((), dtype=torch.float32)  # not finite if any sum is not
     _pack[tiles.steps, tiles.across](weight, packed, witness, strides, *geometry, tiles.width, config.block_k, rounding)
     _convolve[(-(-pixels // config.block_m) * tiles.across,)](

@@ -9,11 +9,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 1024  # outputs that a program takes at once
+_BLOCK = tl.constexpr(512)  # outputs that a program takes at once
 _MOST_PROGRAMS = 512
 
 
@@ -29,6 +30,10 @@ class Side(NamedTuple):
     phases: int = 1
     start: int = 0
     phase_stride: int = 0
+
+
+_SIZE = tl.constexpr(Side._fields.index("size"))
+_WINDOW = tl.constexpr(Side._fields.index("window"))
 
 
 @triton.jit
@@ -53,102 +58,112 @@ def _operand(addresses: tl.tensor, exists: tl.tensor, ROUNDING: tl.constexpr) ->
 
 
 @triton.jit
-def _read_at(place: tl.tensor, tap: tl.tensor, SIDE: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
+def _numbers(table: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    found = ()
+    for at in tl.static_range(COUNT):
+        found += (tl.load(table + at),)  # type: ignore[assignment]
+    return found
+
+
+@triton.jit
+def _read_at(place: tl.tensor, tap: tl.tensor, side: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
     """The input's place along one axis, and whether there is one."""
+    _, length, _, stride, padding, dilation, _, _, _ = side
     if TRANSPOSED:
-        spread = place + SIDE.padding - tap * SIDE.dilation
-        at = spread // SIDE.stride
-        exists = (spread >= 0) & (at * SIDE.stride == spread)
+        spread = place + padding - tap * dilation
+        at = spread // stride
+        exists = (spread >= 0) & (at * stride == spread)
     else:
-        at = place * SIDE.stride - SIDE.padding + tap * SIDE.dilation
+        at = place * stride - padding + tap * dilation
         exists = at >= 0
-    return at, exists & (at < SIDE.length)
+    return at, exists & (at < length)
 
 
 @triton.jit
-def _stored_at(place: tl.tensor, STRIDE: tl.constexpr, SIDE: tl.tuple) -> tl.tensor:
-    return (place + SIDE.start) // SIDE.phases * STRIDE + (place + SIDE.start) % SIDE.phases * SIDE.phase_stride
+def _stored_at(place: tl.tensor, step_stride: tl.tensor, side: tl.tuple) -> tl.tensor:
+    _, _, _, _, _, _, phases, start, phase_stride = side
+    return (place + start) // phases * step_stride + (place + start) % phases * phase_stride
 
 
 @triton.jit
-def _offset(STRIDES: tl.tuple, first: tl.tensor, second: tl.tensor, place: tl.tuple) -> tl.tensor:
-    spatial = place[0] * STRIDES[2] + place[1] * STRIDES[3] + place[2] * STRIDES[4]
-    return first * STRIDES[0] + second * STRIDES[1] + spatial
+def _offset(strides: tl.tuple, first: tl.tensor, second: tl.tensor, place: tl.tuple) -> tl.tensor:
+    spatial = place[0] * strides[2] + place[1] * strides[3] + place[2] * strides[4]
+    return first * strides[0] + second * strides[1] + spatial
+
+
+@triton.jit
+def _divided(index: tl.tensor, sides: tl.tuple, FIELD: tl.constexpr) -> tl.tuple:
+    """What lies outside the spatial axes, and the place along each. Their extents are that field of the sides."""
+    row = index // sides[2][FIELD]
+    plane = row // sides[1][FIELD]
+    return plane // sides[0][FIELD], (plane % sides[0][FIELD], row % sides[1][FIELD], index % sides[2][FIELD])
 
 
 @triton.jit
 def _redo(
     witness: tl.tensor,
+    table: tl.tensor,
     source: tl.tensor,
     weight: tl.tensor,
     extras: tl.tuple,
     out: tl.tensor,
-    count: tl.tensor,
     EPILOGUE: tl.constexpr,
-    STRIDES: tl.tuple,
-    CHANNELS: tl.tuple,
-    SIDES: tl.tuple,
     TRANSPOSED: tl.constexpr,
     ROUNDING: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    """`STRIDES` are those of the source, the weight, the output and each extra. `CHANNELS` are taken and given."""
     if tl.abs(tl.load(witness)) < float("inf"):
         return
-    for block in range(tl.program_id(0), tl.cdiv(count, BLOCK), tl.num_programs(0)):
-        index = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    count, taken, channels = _numbers(table, 3)
+    sides = (_numbers(table + 3, 9), _numbers(table + 12, 9), _numbers(table + 21, 9))
+    of_source = _numbers(table + 30, 5)
+    of_weight = _numbers(table + 35, 5)
+    of_out = _numbers(table + 40, 5)
+    for block in range(tl.program_id(0), tl.cdiv(count, _BLOCK), tl.num_programs(0)):
+        index = tl.cast(block, tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
         inside = index < count
-        row = index // SIDES[2].size
-        plane = row // SIDES[1].size
-        volume = plane // SIDES[0].size
-        place = (plane % SIDES[0].size, row % SIDES[1].size, index % SIDES[2].size)
-        sample = volume // CHANNELS[1]
-        given = volume % CHANNELS[1]
-        sums = tl.zeros((BLOCK,), witness.dtype.element_ty)
-        for number in range(SIDES[0].window * SIDES[1].window * SIDES[2].window):
-            tap = tl.cast(number, tl.int32)  # the interpreter gives a Python number
-            line = tap // SIDES[2].window
-            taps = (line // SIDES[1].window, line % SIDES[1].window, tap % SIDES[2].window)
-            z, has_z = _read_at(place[0], taps[0], SIDES[0], TRANSPOSED)
-            y, has_y = _read_at(place[1], taps[1], SIDES[1], TRANSPOSED)
-            x, has_x = _read_at(place[2], taps[2], SIDES[2], TRANSPOSED)
+        volume, place = _divided(index, sides, _SIZE)
+        sample = volume // channels
+        channel = volume % channels
+        sums = tl.zeros((_BLOCK,), witness.dtype.element_ty)
+        for number in range(sides[0][_WINDOW] * sides[1][_WINDOW] * sides[2][_WINDOW]):
+            taps = _divided(tl.cast(number, tl.int64), sides, _WINDOW)[1]  # the interpreter gives a Python number
+            z, has_z = _read_at(place[0], taps[0], sides[0], TRANSPOSED)
+            y, has_y = _read_at(place[1], taps[1], sides[1], TRANSPOSED)
+            x, has_x = _read_at(place[2], taps[2], sides[2], TRANSPOSED)
             exists = inside & has_z & has_y & has_x
-            values = source + _offset(STRIDES[0], sample, 0, (z, y, x))
-            factors = weight + _offset(STRIDES[1], given, 0, taps)
+            values = source + _offset(of_source, sample, 0, (z, y, x))
+            factors = weight + _offset(of_weight, channel, 0, taps)
             of_tap = tl.zeros_like(sums)
-            for _ in range(CHANNELS[0]):
+            for _ in range(taken):
                 left = _operand(values, exists, ROUNDING).to(sums.dtype)
                 of_tap += left * _operand(factors, exists, ROUNDING).to(sums.dtype)
-                values += STRIDES[0][1]
-                factors += STRIDES[1][1]
+                values += of_source[1]
+                factors += of_weight[1]
             sums += of_tap
         if EPILOGUE is not None:
             tiles = ()
             for at in tl.static_range(len(extras)):
-                extra = tl.load(extras[at] + _offset(STRIDES[at + 3], sample, given, place), inside, 0)
-                tiles += (extra.to(tl.float32),)  # type: ignore[assignment]
+                offsets = _offset(_numbers(table + 45 + 5 * at, 5), sample, channel, place)
+                tiles += (tl.load(extras[at] + offsets, inside, 0).to(tl.float32),)  # type: ignore[assignment]
             results = EPILOGUE(sums, sums, tiles)
         else:
             results = sums
-        stored = out + sample * STRIDES[2][0] + given * STRIDES[2][1]
+        stored = out + sample * of_out[0] + channel * of_out[1]
         for axis in tl.static_range(3):
-            stored += _stored_at(place[axis], STRIDES[2][axis + 2], SIDES[axis])
+            stored += _stored_at(place[axis], of_out[axis + 2], sides[axis])
         tl.store(stored, results, inside)
 
 
-@functools.lru_cache(256)
-def constants(numbers: tuple[int, ...]) -> tuple[Any, ...]:
-    return tuple(map(tl.constexpr, numbers))
+def five(strides: Sequence[int]) -> tuple[int, ...]:
+    """As if there were three spatial axes."""
+    return (*strides[:2], *[0] * (5 - len(strides)), *strides[2:])
 
 
-def five(strides: Sequence[int]) -> tuple[Any, ...]:
-    """As constants, and as if there were three spatial axes."""
-    return constants((*strides[:2], *[0] * (5 - len(strides)), *strides[2:]))
-
-
-@functools.lru_cache(256)
-def _three(sides: tuple[Side, ...]) -> tuple[Side, ...]:
-    return tuple(Side(*constants(side)) for side in [Side()] * (3 - len(sides)) + list(sides))
+@functools.cache  # never emptied, since a CUDA graph may hold the address
+def _table(counts: tuple[int, ...], sides: tuple[Side, ...], strides: tuple[Any, ...], device: torch.device) -> Tensor:
+    """Three counts, three sides and each tensor's five strides. As arguments, they would slow every launch."""
+    rows = [counts, *[Side()] * (3 - len(sides)), *sides, *map(five, strides)]
+    return torch.tensor([number for row in rows for number in row], dtype=torch.int64, device=device)
 
 
 def redo(
@@ -164,26 +179,12 @@ def redo(
 ) -> None:
     """Overwrites `out` unless `witness` is finite. Sums have the witness's dtype, and `extras` the output's shape."""
     weight = weight.transpose(0, 1) if is_transposed else weight
-    count = len(source) * len(weight) * math.prod(side.size for side in sides)
-    strides = tuple(five(tensor.stride()) for tensor in (source, weight, out, *extras))
-    channels = constants((source.shape[1], len(weight)))
-    grid = (min(-(-count // _BLOCK), _MOST_PROGRAMS),)
-    _redo[grid](
-        witness,
-        source,
-        weight,
-        tuple(extras),
-        out,
-        count,
-        epilogue,
-        strides,
-        channels,
-        _three(sides),
-        is_transposed,
-        rounding,
-        _BLOCK,
-        num_warps=8,
-    )
+    channels, taken = weight.shape[:2]
+    count = source.shape[0] * channels * math.prod(side.size for side in sides)
+    strides = tuple(tensor.stride() for tensor in (source, weight, out, *extras))
+    table = _table((count, taken, channels), sides, strides, source.device)
+    grid = (min(-(-count // _BLOCK.value), _MOST_PROGRAMS),)
+    _redo[grid](witness, table, source, weight, tuple(extras), out, epilogue, is_transposed, rounding, num_warps=8)
 
 
 def mend_phases(phases: Tensor, witness: Tensor, source: Tensor, weight: Tensor, axes: Sequence[Any]) -> Tensor:
