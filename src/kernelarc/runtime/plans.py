@@ -40,7 +40,7 @@ def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     memory = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     start = int(tensor.storage_offset()) * tensor.itemsize
-    return memory.set_(tensor.untyped_storage(), start, [(last + 1) * tensor.itemsize])
+    return memory.set_(tensor.untyped_storage(), start, [(last + 1) * tensor.itemsize], [1])
 
 
 def _backed_up(inputs: Sequence[Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
