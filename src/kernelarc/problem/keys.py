@@ -42,7 +42,8 @@ class Written(BaseModel):
             if key in cls.model_fields or key in ("description", "comment", *cls.unused):
                 continue
             if meant := likely_meant(key, absent):
-                raise ValueError(f"unknown key {key!r}; did you mean {meant!r}?")
+                missing = f"field {meant} is missing: " if cls.model_fields[meant].is_required() else ""
+                raise ValueError(f"{missing}unknown key {key!r}; did you mean {meant!r}?")
             if key.startswith(("_", "$")):  # the usual ways to write a comment in JSON
                 continue
             for pattern, place in cls.misplaced.items():
