@@ -107,12 +107,11 @@ def test_a_look_alike_is_turned_down_after_at_most_one_try_of_each_binding(name,
     assert bool(verdicts) == (name in ("mask before the scale", "GELU"))  # the others never reach the guard
 
 
-def test_a_paged_reference_that_runs_only_at_its_own_sizes_is_left_to_the_guard():
-    posed = looping_problem("paged_prefill", 32, ("    for b in", "    assert len(x) == 64\n    for b in"))
-    assert (
-        "6 2 1 7 4 0 3 5 -> 1 0 heads first ln"
-        in space_of(posed, CPU, described_target(90))[1].knobs["paged_prefill"][BINDING]
-    )
+@pytest.mark.parametrize("change", ["", "logits[:, :-50] = -math.inf; "])  # a window that the workload never fills
+def test_a_paged_reference_that_runs_only_at_its_own_sizes_is_probed_at_those(change):
+    posed = looping_problem("paged_prefill", 48, ("log_sum[row] = ", f"assert len(x) == 96; {change}log_sum[row] = "))
+    bindings = space_of(posed, CPU, described_target(90))[1].knobs.get("paged_prefill", {}).get(BINDING, [])
+    assert ("6 2 1 7 4 0 3 5 -> 1 0 heads first ln" in bindings) == (not change)
 
 
 @pytest.mark.parametrize(("numerator", "division"), [("2688", " reciprocal"), ("torch.tensor(2688.0)", "")])

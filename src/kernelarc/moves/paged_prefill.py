@@ -59,31 +59,46 @@ def _ragged(requests: tuple[tuple[int, int], ...], like: dict[str, Any]) -> dict
     }
 
 
-def _one_long_request(pages: int, like: dict[str, Any]) -> dict[str, Tensor]:
-    """One query weighs all keys alike. Pages 0, 1, 2, 4 and so on have large values, which a window would miss."""
-    k_cache = torch.zeros(2, *like["k_cache"].shape[1:])
+def _one_long_request(queries: int, requests: int, listed: int, pages: int, like: dict[str, Any]) -> dict[str, Tensor]:
+    """The first request has all the listed pages but one for each other. Queries weigh all keys alike.
+
+    Pages 0, 1, 2, 4 and so on of the list have large values, which a sliding window would miss.
+    """
+    k_cache = torch.zeros(pages, *like["k_cache"].shape[1:], dtype=like["k_cache"].dtype)
     v_cache = torch.zeros_like(k_cache)
-    v_cache[1] = min(pages, _LARGEST_MARK)
-    positions = torch.arange(pages)
+    v_cache[-1] = min(listed, _LARGEST_MARK)
+    positions = torch.arange(listed)
+    page_offsets = (listed - requests + torch.arange(requests + 1)).clamp(min=0)
+    page_offsets[0] = 0
     return {
-        "q": torch.ones(1, *like["q"].shape[1:]),
+        "q": torch.ones(queries, *like["q"].shape[1:], dtype=like["q"].dtype),
         "k_cache": k_cache,
         "v_cache": v_cache,
-        "qo_indptr": torch.tensor([0, 1]),
-        "kv_indptr": torch.tensor([0, pages]),
-        "kv_indices": positions & (positions - 1) == 0,
-        "last_page_len": torch.tensor([k_cache.shape[1]]),
+        "qo_indptr": torch.arange(requests + 1) * queries // requests,
+        "kv_indptr": page_offsets,
+        "kv_indices": torch.where(positions & (positions - 1) == 0, pages - 1, 0),
+        "last_page_len": torch.full([requests], k_cache.shape[1]),
         "scale": torch.tensor(0.125),
     }
 
 
+def _at_its_own_sizes(like: dict[str, Any]) -> dict[str, Tensor]:
+    requests = max(len(like["kv_indptr"]) - 1, 1)
+    return _one_long_request(len(like["q"]), requests, len(like["kv_indices"]), max(len(like["k_cache"]), 1), like)
+
+
+def _longest(guess: Guess, interfaces: list[Interface]) -> tuple[Interface, dict[str, Any]]:
+    """The shape that lists the most pages, and its arguments."""
+    shapes = [(interface, guess.arguments(pytree.tree_leaves(interface.inputs))) for interface in interfaces]
+    return max(shapes, key=lambda shape: len(shape[1]["kv_indices"]))
+
+
 def _sees_every_key(guess: Guess, interfaces: list[Interface], device: torch.device) -> bool:
-    """Whether the reference agrees on a request with all the pages that any shape lists, or cannot be asked."""
-    shapes = [guess.arguments(pytree.tree_leaves(interface.inputs)) for interface in interfaces]
-    pages = max(len(given["kv_indices"]) for given in shapes)
-    pages = min(pages, _MOST_PROBED_KEYS // shapes[0]["k_cache"].shape[1])
-    draw = functools.partial(_one_long_request, max(pages, 1))
-    return not Probe(interfaces[0], draw, plain.paged_attention, 0.02, device).mismatch(guess)
+    """Whether the reference agrees on one query over all the pages that any shape lists, or cannot be asked."""
+    interface, given = _longest(guess, interfaces)
+    listed = min(len(given["kv_indices"]), _MOST_PROBED_KEYS // given["k_cache"].shape[1])
+    draw = functools.partial(_one_long_request, 1, 1, max(listed, 1), 2)
+    return not Probe(interface, draw, plain.paged_attention, 0.02, device).mismatch(guess)
 
 
 def _sift(guesses: list[Guess], interfaces: list[Interface], target: Target) -> list[Guess]:
@@ -102,7 +117,11 @@ def _sift(guesses: list[Guess], interfaces: list[Interface], target: Target) -> 
         return [guess for guess in agreeing if _sees_every_key(guess, interfaces, target.device)]
     # An integer may be a size, and then the small batches were no valid input.
     has_sizes = any(type(leaf) is int for leaf in pytree.tree_leaves(interfaces[0].inputs))
-    return [guess for guess, shares in zip(guesses, found, strict=True) if has_sizes or not shares]
+    unasked = [guess for guess, shares in zip(guesses, found, strict=True) if has_sizes or not shares]
+    if not unasked:
+        return []
+    probe = Probe(_longest(unasked[0], interfaces)[0], _at_its_own_sizes, plain.paged_attention, 0.02, HOST)
+    return [guess for guess in unasked if not probe.mismatch(guess)]
 
 
 _FAMILY = Family(

@@ -62,8 +62,8 @@ template <bool ARE_WEIGHTS> DEVICE void quantise(Block& block, TensorScales tens
     const float scale = nearest<3>(fminf(tensor.encode * sixth, 448), 1.0f / 64), step = scale * tensor.decode;
     const float factor = fminf(ARE_WEIGHTS ? reciprocal_of_normal(step) : __frcp_rn(step), LARGEST_FP32);
     const auto number = [&](float x) {
-        const float scaled = x * factor;
-        return nearest<1>(ARE_WEIGHTS ? scaled : fminf(fmaxf(scaled, -6), 6), 1);  // an infinite one would lose its sign
+        const float scaled = x * factor;  // if it is infinite, `nearest` would lose its sign
+        return nearest<1>(ARE_WEIGHTS ? scaled : fminf(fmaxf(scaled, -6), 6), 1);
     };
     UNROLL for (int i = 0; i < 8; ++i) {
         const Pair numbers = rounded(number(first(block[i])), number(second(block[i])));

@@ -24,7 +24,7 @@ template <int OFFSET> struct Flag {
         return value;
     }
 };
-using FalsePage = Flag<NUMBERS + 8>;  // once the block has met a page that does not exist, all further rows are in doubt
+using FalsePage = Flag<NUMBERS + 8>;  // after a page that does not exist, all the block's rows are in doubt
 using Marks = Flag<NUMBERS + 12>;
 
 DEVICE Address unit_of(Address slot, int row, int unit) { return slot + unit / 8 * PANEL + swizzled(row, unit % 8); }

@@ -1,7 +1,7 @@
 // Rows that the tensor cores may have got wrong, computed again one key at a time.
 //
 // A tile multiplies the values of later keys by zero, which does not hide a NaN. And it cannot cancel a huge score
-// against its peak exactly. So a warp marks such a row in `lse`, with a NaN of its own, and comes back to it at the end.
+// against its peak exactly. So a warp marks such a row in `lse`, with a NaN of its own, and returns to it at the end.
 #pragma once
 #include "../cuda/from_registers.cuh"
 #include "paged_batch.cuh"
@@ -12,8 +12,8 @@ DEVICE unsigned own_mark() { return 0x7fc00001 + blockIdx.x * 32 + threadIdx.x /
 
 DEVICE float number_at(const uint4* row, int column) {
     float number = 0;
-    if (column < SIZE)
-        asm("cvt.f32." TEXT(TYPE) " %0, %1;" : "=f"(number) : "h"(reinterpret_cast<const unsigned short*>(row)[column]));
+    const unsigned short* numbers = reinterpret_cast<const unsigned short*>(row);
+    if (column < SIZE) asm("cvt.f32." TEXT(TYPE) " %0, %1;" : "=f"(number) : "h"(numbers[column]));
     return number;
 }
 
@@ -32,7 +32,8 @@ DEVICE void attend_alone(const Arguments& given, int query, int head) {
         const uint4* k = given.k.start + given.k.of_key(page_at(given, listed), key, head / GROUP);
         const uint4* v = given.v.start + given.v.of_key(page_at(given, listed), key, head / GROUP);
         float score = is_page(given, listed) ? 0 : NOT_A_NUMBER;
-        UNROLL for (int i = 0; i < COLUMNS_A_LANE; ++i) score += number_at(q, lane + 32 * i) * number_at(k, lane + 32 * i);
+        UNROLL for (int i = 0; i < COLUMNS_A_LANE; ++i)
+            score += number_at(q, lane + 32 * i) * number_at(k, lane + 32 * i);
         UNROLL for (int other = 1; other < 32; other *= 2) score += __shfl_xor_sync(WARP, score, other);
         score = __fmul_rn(score, given.scale);
         const float last_peak = peak;
