@@ -58,7 +58,7 @@ def set_up_once(tmp_path_factory):
     from helpers import json_of, sleepy, write_problem  # not before TRITON_INTERPRET is set
 
     folder = tmp_path_factory.mktemp("sleepy")
-    reference = sleepy(20, "x * 2 if x[0] > -99 else x") + "run = torch.compiler.disable(run)"  # nothing to compile
+    reference = sleepy(20, "x * 2 if x[0] > -1e30 else x") + "run = torch.compiler.disable(run)"  # nothing to compile
     problem = write_problem(folder / "problem", reference, {"x": ["n"]}, [{"n": 8}, {"n": 16}])
     assert json_of("optimize", problem, "--device", "cpu", "--out", folder / "campaign", "--candidates", 0)["final"]
     return folder / "campaign"
