@@ -234,7 +234,7 @@ def assert_each_setting_has_one_sound_verdict(folder):
 def tunable(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     """Its input comes from a file, which every judge needs."""
-    reference = sleepy(25, "x * 2 if x[0] > -99 else x") + "run = torch.compiler.disable(run)"
+    reference = sleepy(25, "x * 2 if x[0] > -1e30 else x") + "run = torch.compiler.disable(run)"
     folder = write_problem(tmp_path / "problem", reference, {"x": [8]})
     save_file({"x": torch.arange(8.0)}, folder / "x.safetensors")
     workload = json.loads((folder / "workload.jsonl").read_text())
