@@ -100,6 +100,26 @@ def test_a_nan_stays_a_nan_and_stays_with_its_expert(kernel_device):
     assert grad_gate.isnan().flatten(1).any(1).tolist() == [False, True, False, False, False]
 
 
+def test_nan_in_an_unused_expert_or_a_dropped_token_is_never_read(kernel_device):
+    inputs = draw(kernel_device, tokens=6, experts=3)
+    inputs[2][inputs[2] == 0] = 1
+    inputs[2][0] = -1
+    expected = backward.gradients(*inputs, config=SMALL)
+    for position in (0, 1, 3, 4, 5, 6):
+        inputs[position][0] = torch.nan
+    torch.testing.assert_close(backward.gradients(*inputs, config=SMALL), expected, atol=0, rtol=0)
+
+
+def test_a_gradient_may_be_too_large_for_fp16_until_its_routing_weight_is_applied(kernel_device):
+    inputs = draw(kernel_device, tokens=6, experts=3, dtype=torch.float16)
+    inputs[0] *= 1e4
+    inputs[1] /= 100
+    inputs[3] /= 10
+    inputs[6] *= 4
+    assert (inputs[0].float() @ inputs[6].float()).abs().max() > 1e5
+    assert max(errors(backward.gradients(*inputs, config=SMALL), inputs)) < 2 * LIMITS[torch.float16]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_sort_is_stable_and_its_tiles_cover_each_pair_once(seed, kernel_device):
     rng = random.Random(seed)

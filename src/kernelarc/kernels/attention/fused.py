@@ -136,7 +136,7 @@ def repair(
 
     doubt = strided(functools.reduce(torch.logical_or, doubts), queries, 1) if doubts else None
     codes = 0
-    numbers = []
+    numbers: list[float] = []
     masks = []
     for kind, number, mask, dtype in steps or [("scale", 1.0, None, torch.float32)]:
         codes += (10 * _KINDS.index(kind) + _DTYPES.index(dtype)) * 100 ** len(numbers)
