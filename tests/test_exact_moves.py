@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from helpers import load, problem, space_of
+from planning import plan
 from torch.utils import _pytree as pytree
 
 from kernelarc.gpu.cuda_graph import graphed
@@ -300,6 +301,32 @@ def test_a_gate_sees_the_state_of_torch_that_a_trace_takes_for_granted(tmp_path)
         torch.testing.assert_close(module.run(x), reference.function(x), atol=0, rtol=0)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("steps", "option"),
+    [("g.float().relu() * u.float() + y", "residual="), ("F.silu(g.float() + b) * u.float()", "activation=")],
+)
+def test_no_step_that_the_reference_keeps_in_fp32_can_overflow_fp16(steps, option):
+    def source(dtype):
+        text = f"def run(x, y, w, v, b):\n    g = x @ w; u = x @ v; return ({steps}).to(x.dtype)"
+        _, space = space_of(problem(text, MATRICES, dtype=dtype), torch.device("cpu"), described_target(90))
+        return space.render({"hopper_gemm": space.priors["hopper_gemm"][0]}).files["solution.py"]
+
+    assert option in source("bfloat16") and option not in source("float16")
+
+
+def test_results_share_memory_alike_at_every_size_of_a_range():
+    def function(x, w, v):
+        made = x @ w.T
+        return made[:, :4], made.mT, x[:, 1], x @ v.T
+
+    weights = torch.randn(2, 8, 8).unbind()
+    planned = plan(function, (torch.randn(16, 8), *map(torch.clone, weights)), dynamic={"rows": (2, 64)})
+    kernel = planned.kernel({"merge_projections": {}})
+    for rows in (2, 23):
+        assert_exact(kernel, function, [torch.randn(rows, 8), *map(torch.clone, weights)], 1e-5, f"{rows} rows")
+    assert not kernel.fallbacks
 
 
 def test_every_move_has_a_case():
