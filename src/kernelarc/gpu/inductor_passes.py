@@ -80,7 +80,7 @@ def _keep_masks(graph: Graph) -> None:
 
 
 class _Indexing(NamedTuple):
-    index: Node
+    indices: Node
     axis: int  # of the call's first argument
     wraps: bool  # a negative index counts from the end
 
@@ -129,16 +129,16 @@ def _check_index(node: Any, indexing: _Indexing, varying: set[Node]) -> None:
     size: Any = table.shape[indexing.axis] if table.ndim else 1
     if isinstance(size, torch.SymInt):
         size = _call(graph, aten.sym_size.int, node.args[0], indexing.axis % table.ndim)
-    elif indexing.index not in varying:
+    elif indexing.indices not in varying:
         return
-    index: Any = indexing.index
+    index: Any = indexing.indices
     while index.target is aten.expand.default:
         index = index.args[0]
     if indexing.wraps:  # the complement of -size is size - 1
         index = _call(graph, aten.maximum.default, index, _call(graph, aten.bitwise_not.default, index))
     below = _call(graph, aten.lt.Scalar, index, 0)
     above = _call(graph, aten.ge.Scalar, index, size)
-    _refuse(node, indexing.index, _call(graph, aten.logical_or.default, below, above), "index out of range")
+    _refuse(node, indexing.indices, _call(graph, aten.logical_or.default, below, above), "index out of range")
 
 
 def _check_divisor(node: Any) -> None:

@@ -69,7 +69,7 @@ def share_memory(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 class Results:

@@ -43,9 +43,9 @@ def _simplify(program: Program, node: Node) -> Node | None:
     name = operation(node)
     if name == "einsum":
         product = _as_matmul(program, node)
-        order = memory_order(value(node))
-        if product and order and order != memory_order(value(product)) and program.rests_on_strides:
-            return in_order(program, product, order)
+        own = memory_order(value(node))
+        if product and own and own != memory_order(value(product)) and program.rests_on_strides:
+            return in_order(program, product, own)
         return product
     if node.target is aten.cat.default:
         return _as_copy(program, node)

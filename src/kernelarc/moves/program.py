@@ -159,7 +159,8 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """Its axes from the outermost to the innermost. None if it has gaps or overlaps itself."""
     if tensor.is_contiguous():
         return tuple(range(tensor.ndim))
-    order = tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
+    strides = tensor.stride()
+    order = tuple(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
     return order if tensor.permute(order).is_contiguous() else None
 
 

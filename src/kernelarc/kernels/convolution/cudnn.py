@@ -13,8 +13,9 @@ def _quickest(source: Tensor, weight: Tensor, form: tuple[Any, ...], may_round: 
 
     Asking for a deterministic kernel keeps this choice apart from the one that the rest of the program gets.
     """
-    flags = {"benchmark": True, "deterministic": True, "cudnn_enabled": torch.backends.cudnn.enabled}
-    return torch._convolution(source, weight, None, *form, **flags, allow_tf32=may_round)  # type: ignore[call-overload]
+    flags: dict[str, Any] = {"benchmark": True, "deterministic": True, "allow_tf32": may_round}
+    flags["cudnn_enabled"] = torch.backends.cudnn.enabled
+    return torch._convolution(source, weight, None, *form, **flags)
 
 
 def _keeps_nan_local(source: Tensor, weight: Tensor, form: tuple[Any, ...], may_round: bool) -> bool:

@@ -153,8 +153,8 @@ def _convolve(
             sums = tl.dot(values.T, rest.T, sums, input_precision="tf32")
             sums = tl.dot((whole - values).T, right.T, sums, input_precision="tf32")
         sums = tl.dot(rounded(values.T, ROUNDING), right.T, sums, input_precision="tf32")
-    total = tl.sum(sums)
-    tl.store(witness, total, (tl.abs(total) < float("inf")) == 0)
+    total = tl.sum(sums, 1)  # of each row, so that no warp waits for another
+    tl.store(witness + tl.zeros((BLOCK_M,), tl.int32), total, (tl.abs(total) < float("inf")) == 0)
     _finish(sums, extras, out, block, tile, EPILOGUE, STRIDES, SIZES, AXES, TILES)
 
 

@@ -195,6 +195,8 @@ def mend_phases(phases: Tensor, witness: Tensor, source: Tensor, weight: Tensor,
         length = source.shape[2 + axis]
         window = weight.shape[2 + axis]
         sides.append(Side(size, length, window, stride, padding, 1, stride, start, phases.stride(3 + 2 * axis)))
-    steps = phases[(slice(None), slice(None), *[slice(None), 0] * len(axes))]
+    steps = phases
+    for axis in range(len(axes)):
+        steps = steps.select(3 + axis, 0)
     redo(witness, source, weight, steps, tuple(sides), is_transposed=True)
     return phases
