@@ -25,7 +25,6 @@ from kernelarc.problem.reference import Reference
 
 MOST_SECONDS = 0.06
 MOST_BYTES = 60e6
-RECIPES = {"the reference": {}, "torch.compile": {"torch_compile": {}}}
 
 
 def is_quick(problem: Problem, device: torch.device) -> bool:
@@ -49,8 +48,8 @@ def reasons(problem: Problem, device: torch.device) -> dict[str, str]:
     found = {}
     with open_judge(problem, device, Rules(), preload_inductor=True) as judge:
         space = Space(problem, judge.reference.function, judge.shapes, judge.survey.gated, present_target(device))
-        for name, recipe in RECIPES.items():
-            with judge.hear(Entrant(space.render(recipe), trusted=False)) as hearing:
+        for name, source in {"the reference": space.render({}), "torch.compile": space.stock_compiled()}.items():
+            with judge.hear(Entrant(source, trusted=False)) as hearing:
                 judge.screen(hearing, {}, whole=True)
                 failure = hearing.evidence.failure
                 found[name] = failure.reason if failure else ""

@@ -7,6 +7,7 @@ import pytest
 from kernelarc.campaign.closing import Closing
 from kernelarc.campaign.libraries import _like
 from kernelarc.guard.judge import Measurement
+from kernelarc.store.records import Evidence
 
 RECIPES = {"eager": {}, "torch_compile": {"torch_compile": {}}}
 
@@ -40,11 +41,21 @@ def test_a_library_is_tried_where_eager_code_holds_a_shape_that_compiled_code_ru
     assert _like(Stub(standings=Stub(baseline_times=times)), space, {}, 0) == expected
 
 
-def closing_with(choice):
+def test_a_candidate_replaces_a_baseline_that_its_safe_options_slow_down():
+    sdpa = Stub(agent="library", recipe={"sdpa": {}}, evidence=Evidence(screened={0: 8}, complete=True))
+    closing = closing_with(RECIPES["torch_compile"], [sdpa])
+    for ours, is_changed in ((12, True), (8, False)):
+        measured = Measurement({"ours": ours, "eager": 18, "torch_compile": 7}, {})
+        assert closing._yield_to_baselines([measured]) == is_changed
+        assert closing._choices == [{"sdpa": {}}]
+
+
+def closing_with(choice, attempts=()):
     standings = Stub(
         baselines={name: Stub(recipe=recipe) for name, recipe in RECIPES.items()},
         baseline_times=RECIPES,
         holders={0: Stub(recipe=choice)},
         overall=lambda ratios: ratios[0],
     )
-    return Closing(Stub(shapes=[0], margin=0.02), Stub(standings=standings, entrant=id, tried={}), None, False)
+    ledger = Stub(standings=standings, entrant=id, tried={}, setup_id=1, store=Stub(attempts=lambda _: attempts))
+    return Closing(Stub(shapes=[0], margin=0.02), ledger, None, False)

@@ -48,6 +48,8 @@ def _fp32(timer: Timer, label: str, a: Tensor, weight: Tensor) -> ProductCase:
         "cuBLAS, may emulate": lambda: cublaslt.matmul(a, weight.T, may_emulate=True),
         OURS: lambda: ops.matmul(a, weight.T),
     }
+    if cublaslt.library().cublasLtGetVersion() < 120900:  # it cannot emulate FP32 yet
+        del calls["cuBLAS, may emulate"]
     exact, sizes = a.double() @ weight.double().T, a.double().abs() @ weight.double().abs().T
     error = {name: float(((call() - exact).abs() / sizes).max()) for name, call in calls.items()}
     return ProductCase(case=label, seconds=timer.medians(calls, _FP32_ROUNDS), error=error)

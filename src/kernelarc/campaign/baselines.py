@@ -24,7 +24,8 @@ def judge_baselines(panel: Panel, ledger: Ledger, space: Space, *, has_start: bo
     patience = max(_LEAST_PATIENCE, ledger.budget.seconds / 2) if unrolls else math.inf
     for name, recipe in recipes.items():
         if name not in ledger.standings.baselines:
-            _judge_baseline(panel, ledger, Proposal(recipe, space.render(recipe), name), patience)
+            source = space.stock_compiled() if name == TORCH_COMPILE else space.render(recipe)
+            _judge_baseline(panel, ledger, Proposal(recipe, source, name), patience)
         if name == EAGER and (failure := ledger.standings.baselines[name].evidence.failure):
             raise unusable_reference(failure)
     status = (failure := ledger.standings.baselines[TORCH_COMPILE].evidence.failure) and failure.status

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import math
 
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.libraries import with_libraries
@@ -13,14 +14,16 @@ from kernelarc.guard.clocks import CUPTI
 from kernelarc.guard.hearing import Entrant
 from kernelarc.guard.judge import Judge, Measurement
 from kernelarc.guard.lock import Cost
+from kernelarc.guard.verdict import passed_times
 from kernelarc.moves.sources import source_in
 from kernelarc.moves.space import COMPILERS, Space, recipe_key
 from kernelarc.problem.candidate import Candidate
-from kernelarc.store.names import EAGER, OURS, START, TORCH_COMPILE
+from kernelarc.store.names import BASELINE, EAGER, OURS, START, TORCH_COMPILE
 from kernelarc.store.records import Failure, Precision, Recipe, Result, ShapeResult
 
 FIRST_HEURISTIC = "cublaslt_heuristic"
 _FIRST_HEURISTIC_RECIPE: Recipe = {"cublaslt": {"algorithm": 0}}
+_COMPILED: Recipe = {TORCH_COMPILE: {}}
 _LOSSY = (
     "the knobs of {count} shapes trade precision within what the problem's inputs allow: --precision strict forbids it"
 )
@@ -65,6 +68,9 @@ class Closing:
             self._libraries, self._choices = [recipe for recipe in found if recipe not in self._choices], found
         while True:  # every pass that does not end it gives up a recipe, a rival or one of its two chances
             candidate = self._space.gate(self._choices)
+            if _COMPILED in self._choices:  # with the safe options, it is other code than the baseline's
+                with self._ledger.budget.aside():
+                    self._judge.compile(Entrant(candidate, trusted=True))
             try:
                 measured, peaks, precision = self._measure(candidate)
                 if not self._yield_to_baselines(measured):
@@ -136,7 +142,7 @@ class Closing:
 
     def _is_twin(self, name: str, candidate: Candidate, shape: int) -> bool:
         """A gate runs before the first launch, so it adds nothing to device time."""
-        same_plan = self._judge.clock == CUPTI and self._baselines.get(name) == self._choices[shape]
+        same_plan = self._judge.clock == CUPTI and self._baselines.get(name) == self._choices[shape] != _COMPILED
         return same_plan or self._rivals[name].candidate.id == candidate.id
 
     def _withdraw(self, contender: str, failure: Failure) -> None:
@@ -162,10 +168,23 @@ class Closing:
         self._baselines = {name: recipe for name, recipe in self._baselines.items() if recipe != failed or not recipe}
         self._choices = [{} if recipe == failed else recipe for recipe in self._choices]
 
+    def _runner_up(self, shape: int, times: dict[str, float]) -> Recipe | None:
+        """A candidate that lost to `torch.compile`, and beats what the safe options leave of that."""
+        if self._choices[shape] != _COMPILED or times[OURS] <= times[TORCH_COMPILE] * (1 + self._judge.margin):
+            return None
+        attempts = self._ledger.store.attempts(self._ledger.setup_id)
+        passed = [one for one in attempts if one.agent != BASELINE and one.evidence.complete]
+        quicker = [one for one in passed if passed_times(one.evidence).get(shape, math.inf) < times[OURS]]
+        return min(quicker, key=lambda one: passed_times(one.evidence)[shape]).recipe if quicker else None
+
     def _yield_to_baselines(self, measured: list[Measurement]) -> bool:
         """Gives each shape that a baseline ran faster to that baseline. Says whether anything changed."""
         before = list(self._choices)
         for shape, (times, _) in enumerate(measured):
+            if runner_up := self._runner_up(shape, times):
+                self._choices[shape] = runner_up
+                self._yielded[shape, TORCH_COMPILE] = 2  # for good
+                continue
             best = min(self._baselines, key=times.__getitem__)
             recipe = self._baselines[best]
             # Noise alone must not swap one baseline for another, nor may anything swap two of them for ever.

@@ -25,7 +25,9 @@ def safe_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
 
 
 def safe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Keyword arguments of `torch.compile`, with the safe options."""
+    """Keyword arguments of `torch.compile`, with the safe options. Only the baseline is `stock`, and has none."""
+    if settings.get("stock"):
+        return {name: value for name, value in settings.items() if name != "stock"}
     return {**settings, "options": safe_options(settings.get("options"))}
 
 

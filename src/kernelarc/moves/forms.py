@@ -29,9 +29,10 @@ class Form:
     def write(self, name: str, programs: Sequence[Program], parameters: Sequence[str]) -> Plan:
         return write_plan(name, programs[0], parameters)
 
-    def compiled_whole(self, name: str, parameters: Sequence[str]) -> Plan:
-        """The baseline."""
-        return write_plan(name, dataclasses.replace(self.programs[0], graph=None, compile_options={}), parameters)
+    def compiled_whole(self, name: str, parameters: Sequence[str], *, stock: bool) -> Plan:
+        """By `torch.compile`."""
+        whole = dataclasses.replace(self.programs[0], graph=None, compile_options={}, is_stock=stock)
+        return write_plan(name, whole, parameters)
 
 
 class _Spanning(Form):

@@ -107,6 +107,8 @@ def _steps(nodes: list[Node], runs: list[list[Node]]) -> list[list[Node]]:
 def _compile_settings(program: Program) -> str:
     own = {name: on for name, on in (program.compile_options or {}).items() if name != WHOLE_ROWS}
     options = ", mutates=True" if program.updates_inputs else ""
+    if program.is_stock:
+        options = ", stock=True"
     if own:
         options += f", options={own!r}"
     if program.spans_sizes:  # a traced plan marks the axes that move

@@ -70,6 +70,7 @@ class Program:
     permuted_outputs: dict[int, tuple[int, ...]] = field(default_factory=dict)  # memory orders of other dense ones
     saved_outputs: int = 0  # how many of the last no caller sees, such as those for a backward pass
     compile_options: dict[str, Any] | None = None  # Inductor's, if it compiles the ATen calls
+    is_stock: bool = False  # compiled as a user would, without the safe options: the baseline
     is_direct: bool = False  # Inductor's code is called without Dynamo
     is_ahead: bool = False  # or is built as a library
     captured: bool = False  # replayed as a CUDA graph

@@ -90,6 +90,7 @@ MOVES = {
 COMPILERS = {"inductor", "exact_fusion"}  # the moves that run Inductor
 # A graph may be possible only once the host no longer waits, and a product's moves once a convolution is a product.
 _OPENERS = ("no_host_sync", "patch_product")
+_STOCK = "stock"
 _REMEMBERED = 1 << 13  # recipes
 
 
@@ -285,7 +286,7 @@ class Space:
                 tuned = Candidate(files=tuned.files, entry=tuned.entry, function="forward")
             return solution.outside_plan(name, tuned, parameters, outputs, self._target.device.type)
         if TORCH_COMPILE in recipe:
-            return form.compiled_whole(name, parameters)
+            return form.compiled_whole(name, parameters, stock=_STOCK in recipe[TORCH_COMPILE])
         programs, applied = self._apply(recipe, shape)
         return form.write(name, programs, parameters) if applied else None
 
@@ -305,6 +306,10 @@ class Space:
         if not any(route.plan for route in routes):
             return Candidate(files={ENTRY: self._problem.reference})
         return solution.assemble(routes, self._problem.reference, self._parameters, self._gated, self._problem.trains)
+
+    def stock_compiled(self) -> Candidate:
+        """The `torch.compile` that a user would get, as a baseline. As a result it gets the safe options."""
+        return self.render({TORCH_COMPILE: {_STOCK: True}})
 
     def render(self, recipe: Recipe) -> Candidate:
         """One recipe for all shapes."""
