@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 
-from kernelarc.gpu.target import present_target
-from kernelarc.guard import packing
-from kernelarc.guard.hearing import Entrant, Rules
-from kernelarc.guard.judge import open_judge
-from kernelarc.moves.space import Space
+from kernelarc.agents.space import Space
+from kernelarc.device.target import present_target
+from kernelarc.guard.ipc import packing
+from kernelarc.guard.judge.evaluation import Entrant, Rules
+from kernelarc.guard.judge.judge import open_judge
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.model import Problem, Tolerance

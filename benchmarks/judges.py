@@ -10,9 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from cluster import ADDRESS, Cluster, isolated_cluster
-from helpers import COMMAND, sleepy, source, write_problem
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.cluster import ADDRESS, Cluster, isolated_cluster
+from tests.support.helpers import COMMAND, sleepy, source, write_problem
 
 JUDGES, SETTINGS = 4, 160
 REFERENCE = sleepy(200, "x * 2 if x[0] > -99 else x") + "run = torch.compiler.disable(run)"

@@ -11,9 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from helpers import json_of, source, write_problem
-from processes import descendants, recorded, start, wait_until
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.helpers import json_of, source, write_problem
+from tests.support.processes import descendants, recorded, start, wait_until
 
 KILLS_PER_CAMPAIGN = 10
 LOCKS = Path("/proc/locks")

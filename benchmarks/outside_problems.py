@@ -21,14 +21,14 @@ from statistics import geometric_mean, median
 import torch
 
 from kernelarc.bench.products import OURS, Timer
+from kernelarc.device.target import present_target
 from kernelarc.export.formats import export_python
-from kernelarc.gpu.compiled_copy import compiled_copy
-from kernelarc.gpu.isolated import import_apart
-from kernelarc.gpu.target import present_target
 from kernelarc.guard.devices import choose_device
-from kernelarc.guard.lock import Cost, DeviceLock
-from kernelarc.guard.phases import RUNNING, TUNING, Phases
+from kernelarc.guard.runner.phases import RUNNING, TUNING, Phases
+from kernelarc.guard.timing.lock import Cost, DeviceLock
 from kernelarc.problem.reference import Reference
+from kernelarc.runtime.imports.isolated import import_apart
+from kernelarc.runtime.inductor.compiled_copy import compiled_copy
 from kernelarc.store.folder import read_campaign
 
 KERNELBENCH = [*(f"level2/{number}" for number in range(10, 101, 10)), "level3/9", "level3/44"]

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from kernelarc.campaign.summary import current_setup
+from kernelarc.families.qr import HOUSEHOLDER_QR
 from kernelarc.kernels.qr import table
 from kernelarc.kernels.qr.tuning import KNOBS
-from kernelarc.moves.qr import HOUSEHOLDER_QR
 from kernelarc.store.folder import read_campaign
 
 SOURCE = '''"""Each shape's winning knobs in a campaign on an {device}. Written by benchmarks/qr_table.py."""

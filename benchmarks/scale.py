@@ -17,15 +17,15 @@ import tempfile
 import time
 from pathlib import Path
 
+from kernelarc.agents.declared import with_knobs
 from kernelarc.campaign import run
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.settings import Settings
-from kernelarc.moves.declared import with_knobs
 from kernelarc.store.folder import Store
 from kernelarc.store.records import Event
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from helpers import json_of, source, write_problem
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.helpers import json_of, source, write_problem
 
 SIZES, MORE, RUNS = (1_000, 10_000), 30, 7
 REFERENCE = "def run(x):\n    return x.neg()"

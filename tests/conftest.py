@@ -8,7 +8,8 @@ import pytest
 # Read as torch loads. A worker's idle threads would otherwise spin on the cores that the other workers need.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 import torch
-import warm_server
+
+from tests.support import warm_server
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -19,7 +20,7 @@ if not HAS_GPU:
 LONGEST = [
     "test_outside.py",
     "test_models.py",
-    "test_judges.py",
+    "test_judge_pool.py",
     "test_campaign.py",
     "test_durability.py",
     "test_cli.py",
@@ -55,7 +56,7 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def set_up_once(tmp_path_factory):
-    from helpers import json_of, sleepy, write_problem  # not before TRITON_INTERPRET is set
+    from tests.support.helpers import json_of, sleepy, write_problem  # not before TRITON_INTERPRET is set
 
     folder = tmp_path_factory.mktemp("sleepy")
     reference = sleepy(20, "x * 2 if x[0] > -1e30 else x") + "run = torch.compiler.disable(run)"  # nothing to compile
@@ -72,7 +73,7 @@ def campaign(set_up_once, tmp_path):
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_interpreter():
-    from interpreter import quickened
+    from tests.support.interpreter import quickened
 
     with quickened():
         yield
@@ -81,7 +82,7 @@ def quick_interpreter():
 @pytest.fixture
 def kernel_device():
     """Where Triton kernels run: on the GPU, or else in the interpreter, with BF16 as a GPU has it."""
-    from interpreter import mended
+    from tests.support.interpreter import mended
 
     with mended():
         yield torch.device("cuda:0" if HAS_GPU else "cpu")

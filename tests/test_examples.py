@@ -1,10 +1,10 @@
 from pathlib import Path
 
 import pytest
-from helpers import json_of, load
 
 from kernelarc.problem.candidate import load_candidate
 from kernelarc.problem.locate import load_problem
+from tests.support.helpers import json_of, load
 
 SPARSEMAX = Path(__file__).parents[1] / "examples" / "sparsemax"
 

@@ -8,25 +8,25 @@ from types import SimpleNamespace as Stub
 
 import pytest
 import torch
-from helpers import candidate, problem, space_of
-from references import reference_problem
 
 from kernelarc.agents.builtin import BuiltInAgent
+from kernelarc.agents.declared import declared_knobs, with_knobs
 from kernelarc.agents.drafting import known_traps
 from kernelarc.agents.protocol import Proposal
+from kernelarc.agents.space import MOVES, recipe_key
 from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.campaign.baselines import judge_baselines
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.memory import RECENT
 from kernelarc.campaign.summary import summarize
-from kernelarc.gpu.target import described_target
-from kernelarc.moves.declared import declared_knobs, with_knobs
-from kernelarc.moves.space import MOVES, recipe_key
+from kernelarc.device.target import described_target
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
 from kernelarc.store.names import BASELINE, EAGER
 from kernelarc.store.records import Duel, Evidence, Failure, Precision, Result, Setup, ShapeFacts, ShapeResult
+from tests.support.helpers import candidate, problem, space_of
+from tests.support.references import reference_problem
 
 SETUP = Setup(
     device="made up",

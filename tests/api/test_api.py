@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from planning import plan
 
 import kernelarc
-from kernelarc.api.capture import Capture
+from kernelarc.capture.capture import Capture
 from kernelarc.problem import examples
 from kernelarc.problem.model import Tolerance
 from kernelarc.problem.reference import Reference
 from kernelarc.store.folder import read_campaign
+from tests.support.planning import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
 GAIN = 2.0

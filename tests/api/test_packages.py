@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from planning import plan
 from torch import nn
 
 import kernelarc
+from tests.support.planning import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
 _numbers = itertools.count()

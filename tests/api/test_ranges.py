@@ -5,14 +5,14 @@ import re
 
 import pytest
 import torch
-from planning import plan
 from torch import nn
 from torch._dynamo.utils import counters
 
 import kernelarc
-from kernelarc.api import sizes
-from kernelarc.gpu.target import described_target
-from kernelarc.moves.formulas import Formula, NoFormula, fit
+from kernelarc.capture import sizes
+from kernelarc.compiler.frontend.formulas import Formula, NoFormula, fit
+from kernelarc.device.target import described_target
+from tests.support.planning import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
 

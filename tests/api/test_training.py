@@ -4,16 +4,16 @@ import copy
 
 import pytest
 import torch
-from planning import plan
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import kernelarc
-from kernelarc.api.capture import Capture
-from kernelarc.guard.answers.compare import Results
-from kernelarc.guard.answers.oracle import Oracle
+from kernelarc.capture.capture import Capture
+from kernelarc.guard.correctness.compare import Results
+from kernelarc.guard.correctness.oracle import Oracle
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.survey import take_survey
+from tests.support.planning import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
 

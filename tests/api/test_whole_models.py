@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from planning import instead_of_searching
 from torch import nn
 
 import kernelarc
 from kernelarc.api import model as model_api
+from tests.support.planning import instead_of_searching
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
 
@@ -153,7 +153,7 @@ def test_a_run_that_cannot_be_used_is_named(run, words):
 @pytest.fixture
 def example(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples" / "llama")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples" / "llama")
     return lambda name, *arguments: importlib.import_module(name).main(["--tiny", *arguments])
 
 

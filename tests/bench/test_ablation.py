@@ -4,7 +4,6 @@ import contextlib
 
 import pytest
 import torch
-from helpers import problem
 
 from kernelarc.bench.ablation.plot import draw
 from kernelarc.bench.ablation.problems import SUBJECTS, Subject
@@ -12,6 +11,7 @@ from kernelarc.bench.ablation.recorder import record
 from kernelarc.bench.ablation.recording import Recording, shipped_recordings
 from kernelarc.bench.ablation.replay import Over, RecordedSpace, Run
 from kernelarc.bench.ablation.study import ARMS, FULL_METHOD, compare
+from tests.support.helpers import problem
 
 
 def made_up(time):

@@ -12,13 +12,13 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import json_of, kernelarc, sleepy, source, write_problem
 
 from kernelarc.campaign.run import optimize
 from kernelarc.campaign.settings import Settings
-from kernelarc.guard.judge import PUBLISH
-from kernelarc.guard.lock import DeviceLock
+from kernelarc.guard.judge.judge import PUBLISH
+from kernelarc.guard.timing.lock import DeviceLock
 from kernelarc.problem.locate import load_problem
+from tests.support.helpers import json_of, kernelarc, sleepy, source, write_problem
 
 # The blocked names stand for all that an export may not need.
 USES_THE_EXPORT = """

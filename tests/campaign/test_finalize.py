@@ -4,9 +4,9 @@ from types import SimpleNamespace as Stub
 
 import pytest
 
-from kernelarc.campaign.closing import Closing
+from kernelarc.campaign.finalize import Closing
 from kernelarc.campaign.libraries import _like
-from kernelarc.guard.judge import Measurement
+from kernelarc.guard.judge.judge import Measurement
 from kernelarc.store.records import Evidence
 
 RECIPES = {"eager": {}, "torch_compile": {"torch_compile": {}}}

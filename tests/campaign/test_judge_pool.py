@@ -13,27 +13,27 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from cluster import ADDRESS, can_isolate, isolated_cluster
-from helpers import COMMAND, candidate, sleepy, source, write_problem
-from processes import recorded, wait_until
 from safetensors.torch import save_file
-from test_agents import Script, space  # noqa: F401
 
 from kernelarc.agents.protocol import Proposal
-from kernelarc.campaign import panel, run
+from kernelarc.campaign import judge_pool, run
 from kernelarc.campaign.coordinator import Coordinator
-from kernelarc.campaign.panel import Panel
+from kernelarc.campaign.judge_pool import Panel
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard import devices
 from kernelarc.guard.fault import Cancelled
-from kernelarc.guard.hearing import Hearing
-from kernelarc.guard.lock import Cost, DeviceLock
-from kernelarc.guard.remote import summons
-from kernelarc.guard.remote.link import Lost
+from kernelarc.guard.judge.evaluation import Hearing
+from kernelarc.guard.remote import connect
+from kernelarc.guard.remote.transport import Lost
+from kernelarc.guard.timing.lock import Cost, DeviceLock
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.locate import load_problem
 from kernelarc.store.records import Duel, Evidence, Failure
+from tests.agents.test_agents import Script, space  # noqa: F401
+from tests.support.cluster import ADDRESS, can_isolate, isolated_cluster
+from tests.support.helpers import COMMAND, candidate, sleepy, source, write_problem
+from tests.support.processes import recorded, wait_until
 
 TUNABLE = """
 import time
@@ -100,9 +100,9 @@ class ScriptedClerk:
 
 @pytest.fixture
 def scripted(space, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(panel, "Clerk", lambda _: ScriptedClerk())
+    monkeypatch.setattr(judge_pool, "Clerk", lambda _: ScriptedClerk())
     script = Script(tmp_path, space)
-    script.panel = panel.Panel(SimpleNamespace(margin=0.01, lock=DeviceLock(torch.device("cpu"))), script.ledger)
+    script.panel = judge_pool.Panel(SimpleNamespace(margin=0.01, lock=DeviceLock(torch.device("cpu"))), script.ledger)
     return script
 
 
@@ -111,7 +111,7 @@ def sent_abroad(script, clerk, close=lambda: None):
     """The home judge is the busier, so the next candidate goes to the other."""
     (opened := Future()).set_result(clerk)
     link = SimpleNamespace(name="other", close=close)
-    with script.panel.joined_by([summons.Summons(link, opened)]), script.panel.place(at_home=True):
+    with script.panel.joined_by([connect.Summons(link, opened)]), script.panel.place(at_home=True):
         yield
 
 
@@ -198,13 +198,13 @@ def test_an_unlike_judge_is_left_out_and_a_gpu_gets_no_second_one():
     own = devices.Identity("cuda", "GPU-0", {"device": "H100", "torch": "2.11"})
     other = SimpleNamespace(call=lambda *_: own._replace(uuid="GPU-1", traits={"device": "H100", "torch": "2.13"}))
     with pytest.raises(Lost, match=r"it has torch 2.13 \(not 2.11\)$"):
-        summons._open(other, own, {"GPU-0"}, None, None)
-    assert summons._open(SimpleNamespace(call=lambda *_: own), own, {"GPU-0"}, None, None) is None
+        connect._open(other, own, {"GPU-0"}, None, None)
+    assert connect._open(SimpleNamespace(call=lambda *_: own), own, {"GPU-0"}, None, None) is None
 
 
 def test_a_cluster_that_cannot_be_used_is_named_at_once(monkeypatch):
     def find(address):
-        with summons.find_links([torch.device("cpu")], address, is_chosen=True):
+        with connect.find_links([torch.device("cpu")], address, is_chosen=True):
             pass
 
     with pytest.MonkeyPatch.context() as without_ray, pytest.raises(InputError, match="pip install 'ray"):
@@ -246,10 +246,10 @@ def tunable(tmp_path, monkeypatch):
 
 def test_a_second_judge_on_this_machine_works_until_it_is_killed(device, tunable, tmp_path, monkeypatch):
     """Both have the same device here, and so take turns at its lock."""
-    started, folder, spawn = [], tmp_path / "campaign", summons.ProcessLink.__init__
+    started, folder, spawn = [], tmp_path / "campaign", connect.ProcessLink.__init__
     monkeypatch.setattr(run, "choose_devices", lambda _: [device, device])
     monkeypatch.setattr(
-        summons.ProcessLink, "__init__", lambda link, *rest: (spawn(link, *rest), started.append(link))[0]
+        connect.ProcessLink, "__init__", lambda link, *rest: (spawn(link, *rest), started.append(link))[0]
     )
 
     def kill():
@@ -286,7 +286,7 @@ def test_killing_a_node_of_a_ray_cluster_loses_no_verdict_and_records_none_twice
 
 
 def test_places_go_round_the_agents(monkeypatch):
-    monkeypatch.setattr("kernelarc.campaign.panel.Clerk", lambda _: SimpleNamespace(places=lambda: 1))
+    monkeypatch.setattr("kernelarc.campaign.judge_pool.Clerk", lambda _: SimpleNamespace(places=lambda: 1))
     panel, served, threads = Panel(None, None), [], []
 
     def wait(agent, rank):

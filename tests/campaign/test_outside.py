@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import COMMAND, candidate, json_of, kernelarc, sleepy
-from processes import descendants, recorded, start, wait_until
 
 from kernelarc.campaign.outside import Desk
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import read_campaign
+from tests.support.helpers import COMMAND, candidate, json_of, kernelarc, sleepy
+from tests.support.processes import descendants, recorded, start, wait_until
 
 SIZED = "import helper\n" + sleepy("(2 if len(x) == helper.SIZE else 25)")
 

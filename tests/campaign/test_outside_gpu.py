@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from helpers import json_of, kernelarc, write_problem
+
+from tests.support.helpers import json_of, kernelarc, write_problem
 
 pytestmark = pytest.mark.gpu
 

@@ -7,14 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from test_agents import space  # noqa: F401
-from test_judges import scripted  # noqa: F401
 
 from kernelarc.agents import tuner
-from kernelarc.campaign import thinking
+from kernelarc.campaign import scheduler
 from kernelarc.campaign.coordinator import Coordinator
 from kernelarc.campaign.settings import Settings
-from kernelarc.gpu import cublaslt, cublaslt_search
+from kernelarc.device import cublaslt_search
+from kernelarc.runtime.cuda import cublaslt
+from tests.agents.test_agents import space  # noqa: F401
+from tests.campaign.test_judge_pool import scripted  # noqa: F401
 
 
 def search(script, reserve, **settings):
@@ -33,7 +34,7 @@ def test_a_search_ends_without_an_agent_that_is_stuck(scripted, monkeypatch, is_
         came_back.set()
         return []
 
-    monkeypatch.setattr(thinking, limit, 0.2)
+    monkeypatch.setattr(scheduler, limit, 0.2)
     scripted.agents = {"library": scripted.agents["library"]}
     scripted.agents["library"].propose = ponder
     try:

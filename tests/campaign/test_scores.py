@@ -4,10 +4,10 @@ import json
 import random
 
 import pytest
-from helpers import json_of, kernelarc
 
 from kernelarc.campaign.scores import read_baselines, sol_score
 from kernelarc.problem.errors import InputError
+from tests.support.helpers import json_of, kernelarc
 
 
 def trace(status, milliseconds):

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import json_of, problem, sleepy, space_of, write_problem
-from references import reference_problem
 
 from kernelarc.agents.recall import Lesson, applicable, fitted
-from kernelarc.campaign.lessons import read_lessons
-from kernelarc.gpu.target import described_target
+from kernelarc.campaign.warm_start import read_lessons
+from kernelarc.device.target import described_target
 from kernelarc.problem.errors import InputError
+from tests.support.helpers import json_of, problem, sleepy, space_of, write_problem
+from tests.support.references import reference_problem
 
 CPU, HOPPER = torch.device("cpu"), described_target(90)
 OTHER_STYLE = """

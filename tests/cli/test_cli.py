@@ -4,9 +4,9 @@ import re
 import shutil
 
 import pytest
-from helpers import json_of, kernelarc, source, write_problem
 
 from kernelarc.cli.values import parse_duration, parse_indices
+from tests.support.helpers import json_of, kernelarc, source, write_problem
 
 COMPILING = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}
 

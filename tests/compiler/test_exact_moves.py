@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import load, problem, space_of
-from planning import plan
 from torch.utils import _pytree as pytree
 
-from kernelarc.gpu.cuda_graph import graphed
-from kernelarc.gpu.nests import Results, distinct_elements, strided_copy
-from kernelarc.gpu.target import described_target, present_target
-from kernelarc.moves.binding import WHOLE
-from kernelarc.moves.program import memory_order
-from kernelarc.moves.space import MOVES, describe
-from kernelarc.moves.trace import trace
+from kernelarc.agents.space import MOVES, describe
+from kernelarc.compiler.frontend.trace import trace
+from kernelarc.compiler.ir import memory_order
+from kernelarc.compiler.patterns.binding import WHOLE
+from kernelarc.device.target import described_target, present_target
+from kernelarc.runtime.cuda.cuda_graph import graphed
+from kernelarc.runtime.dispatch.tree import Results, distinct_elements, strided_copy
+from tests.support.helpers import load, problem, space_of
+from tests.support.planning import plan
 
 ATTENTION = {"sdpa", "blocked_attention", "masked_attention"}  # these and the bound families have tests of their own
 INTERPRETED = {"triton_gemm", "tma_gemm", "triton_convolution", "split_fp32", "cudnn_search", "exact_fusion"}
@@ -217,7 +217,7 @@ def test_a_move_is_exact(name, move, place, kernel_device, tmp_path, monkeypatch
     like = reference.draw(posed.workloads[0])
     recipes = recipes_of(move, space)
     assert recipes
-    # What Inductor itself does on a CPU is in test_inductor.py, since each graph takes seconds to build.
+    # What Inductor itself does on a CPU is in test_options.py, since each graph takes seconds to build.
     with torch.compiler.set_stance("force_eager") if place == "cpu" and move in COMPILING else contextlib.nullcontext():
         for recipe in recipes:
             module = load(space.render(recipe), tmp_path)

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import candidate, load, problem, space_of
-from references import HEADS, MATRICES, REFERENCES, SHAPES, reference_problem
 
-from kernelarc.gpu.compiled_copy import compiled_copy
-from kernelarc.gpu.target import described_target
-from kernelarc.moves.space import MOVES, describe
+from kernelarc.agents.space import MOVES, describe
+from kernelarc.device.target import described_target
 from kernelarc.problem.reference import clone
+from kernelarc.runtime.inductor.compiled_copy import compiled_copy
+from tests.support.helpers import candidate, load, problem, space_of
+from tests.support.references import HEADS, MATRICES, REFERENCES, SHAPES, reference_problem
 
 CPU = torch.device("cpu")
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
@@ -67,7 +67,7 @@ def test_inductor_composes_with_a_rewrite(device, tmp_path):
 
 
 def test_the_move_in_the_manual(tmp_path, monkeypatch):
-    page, defined = (Path(__file__).parents[1] / "docs/extending.md").read_text(), {}
+    page, defined = (Path(__file__).parents[2] / "docs/extending.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], defined)
     monkeypatch.setitem(MOVES, "silu", defined["SILU"])
     reference, space = space_of(

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import problem, space_of
-from test_kernelbench import ANSWER, TASK, written
 
 from kernelarc.export import formats, rules
-from kernelarc.gpu.unpacking import unpacked
 from kernelarc.problem.candidate import Candidate, load_candidate
-from kernelarc.problem.kernelbench import fitted
+from kernelarc.problem.formats.kernelbench import fitted
 from kernelarc.problem.locate import is_same_problem, load_problem
+from kernelarc.runtime.imports.unpacking import unpacked
+from tests.problem.formats.test_kernelbench import ANSWER, TASK, written
+from tests.support.helpers import problem, space_of
 
 CPU = torch.device("cpu")
 UNUSED_BY_ANY_PLAN = r"\btry\s*:|\bexcept\b|(?m:^\s*pass$)|threading|pickle"

@@ -7,10 +7,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import kernelarc
 
 from kernelarc.export.writing import check_file, write_file, write_folder
 from kernelarc.problem.errors import InputError, MachineError
+from tests.support.helpers import kernelarc
 
 OLD = {"solution.py": "old\n", "lib_1/gpu/gate.py": "gate\n"}
 NEW = {"solution.py": "new\n", "lib_2/gpu/gate.py": "gate\n"}
@@ -65,7 +65,7 @@ def test_nothing_is_written_through_a_link(link, target, tmp_path):
         write_folder(tmp_path / "out", NEW, "export")
     write_folder(tmp_path / "out", NEW, "export", force=True)
     assert files(tmp_path / "out") == NEW
-    assert files(tmp_path / "kept") == {"gpu/gate.py": "mine"}
+    assert files(tmp_path / "kept") == {"runtime/dispatch/gate.py": "mine"}
 
 
 def test_not_even_force_deletes_a_folder_or_writes_over_a_device(tmp_path):

@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
-from helpers import load, problem, space_of
 
-from kernelarc.gpu.target import described_target
+from kernelarc.device.target import described_target
+from tests.support.helpers import load, problem, space_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 HAS_GPU = torch.cuda.is_available()

@@ -7,23 +7,24 @@ import sys
 
 import pytest
 import torch
-from helpers import json_of, kernelarc, load, problem, source, space_of, write_problem
-from looping_references import FAMILIES, LOOK_ALIKES, looping_problem
-from test_agents import Script
-from test_cli import COMPILING
 
+from kernelarc.agents.sources import binding_in
 from kernelarc.bench import families
-from kernelarc.gpu.target import described_target
-from kernelarc.guard.answers.compare import Results
-from kernelarc.guard.answers.oracle import Oracle
+from kernelarc.compiler.ir import Interface
+from kernelarc.compiler.patterns.binding import BINDING, Guess, Reading
+from kernelarc.compiler.patterns.probe import Probe
+from kernelarc.device.target import described_target
+from kernelarc.guard.correctness.compare import Results
+from kernelarc.guard.correctness.oracle import Oracle
 from kernelarc.guard.fault import Fault
-from kernelarc.guard.standalone import find_tool
 from kernelarc.guard.survey import take_survey
-from kernelarc.moves.binding import BINDING, Guess, Reading, binding_in
-from kernelarc.moves.probe import Probe
-from kernelarc.moves.program import Interface
+from kernelarc.guard.tools.process import find_tool
 from kernelarc.problem.locate import BUNDLED, load_problem
 from kernelarc.problem.reference import Reference, clone
+from tests.agents.test_agents import Script
+from tests.cli.test_cli import COMPILING
+from tests.support.helpers import json_of, kernelarc, load, problem, source, space_of, write_problem
+from tests.support.looping_references import FAMILIES, LOOK_ALIKES, looping_problem
 
 CPU, AGENT = torch.device("cpu"), "tile-size"
 SMALL = {
@@ -36,7 +37,7 @@ SMALL = {
 @pytest.fixture(autouse=True)
 def seeded(monkeypatch):
     """At these sizes, one weight that is quantised otherwise is more than a tolerance forgives."""
-    monkeypatch.setattr("kernelarc.guard.answers.inputs.reseed", lambda device: None)
+    monkeypatch.setattr("kernelarc.guard.correctness.inputs.reseed", lambda device: None)
     torch.manual_seed(0)
 
 
@@ -158,7 +159,7 @@ def test_strict_precision_keeps_tf32_out_and_only_blackwell_is_offered_fp4_cores
 
 
 def test_a_long_loop_is_given_up_before_it_is_traced(monkeypatch):
-    monkeypatch.setattr("kernelarc.moves.trace.MAX_NODES", 20)
+    monkeypatch.setattr("kernelarc.compiler.frontend.trace.MAX_NODES", 20)
     counted = "def run(x):\n    for run.step in range(600):\n        x = x + 1\n    return x"
     reference, space = space_of(problem(counted, {"x": [2]}), CPU)
     assert space.programs[0].untraced_because.startswith("it makes more than")
@@ -177,7 +178,7 @@ def test_each_family_compiles_for_hopper(tmp_path):
 
 def test_the_native_path_compiles_to_blackwell_s_fp4_instruction():
     script = """
-        from kernelarc.gpu.offline_triton import compile_only
+        from kernelarc.device.offline_triton import compile_only
         from kernelarc.kernels.attention import nvfp4
         x = torch.empty(1, 1, 64, 64, dtype=torch.bfloat16)
         with compile_only(100) as kernels:

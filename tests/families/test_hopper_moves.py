@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import load, problem, space_of
-from planning import plan as planned
-from references import GROUPED, HEADS, MATRICES, SHAPES
-from test_moves import assert_equivalent
 
 from kernelarc.agents.builtin import BuiltInAgent
 from kernelarc.agents.strategy import built_in_strategies
-from kernelarc.gpu.target import described_target
+from kernelarc.device.target import described_target
 from kernelarc.problem.locate import load_problem
+from tests.compiler.test_moves import assert_equivalent
+from tests.support.helpers import load, problem, space_of
+from tests.support.planning import plan as planned
+from tests.support.references import GROUPED, HEADS, MATRICES, SHAPES
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = torch.device("cuda:0" if HAS_HOPPER else "cpu")
@@ -198,7 +198,7 @@ def test_fp32_products_are_split(tmp_path):
     assert not rewritten("split_fp32", MATRICES, body, tmp_path, "float16")
 
 
-@pytest.mark.parametrize("name", ["decoder-layer", Path(__file__).parents[1] / "examples/decoder_block"])
+@pytest.mark.parametrize("name", ["decoder-layer", Path(__file__).parents[2] / "examples/decoder_block"])
 def test_a_decoder_layer_becomes_four_products_and_one_attention(name, tmp_path):
     reference, space = space_of(load_problem(str(name)).select([0]), *WHERE)
     [strategy] = [strategy for strategy in built_in_strategies() if strategy.name == "architecture-native"]

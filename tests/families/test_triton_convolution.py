@@ -2,10 +2,10 @@ import random
 
 import pytest
 import torch
-from helpers import load, problem, space_of
-from test_moves import assert_equivalent
 
-from kernelarc.gpu.target import described_target
+from kernelarc.device.target import described_target
+from tests.compiler.test_moves import assert_equivalent
+from tests.support.helpers import load, problem, space_of
 
 MOVE = "triton_convolution"
 

@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from kernelarc import MachineError
-from kernelarc.gpu import ahead, nvrtc
-from kernelarc.gpu.unpacking import unpacked
 from kernelarc.guard.compiler_caches import mended_caches
 from kernelarc.problem import extension
 from kernelarc.problem.reference import import_source
+from kernelarc.runtime.cuda import nvrtc
+from kernelarc.runtime.imports.unpacking import unpacked
+from kernelarc.runtime.inductor import aoti
 from kernelarc.runtime.plans import import_anew
 
 HARMS = {
@@ -76,23 +77,23 @@ def test_libraries(cache, harm, monkeypatch):
     builds = []
 
     def build(*arguments):
-        write(folder := arguments[-1], ahead._CODE, ahead._FACTS)
-        (folder / ahead._DIGEST).write_bytes(ahead._digest(folder))
+        write(folder := arguments[-1], aoti._CODE, aoti._FACTS)
+        (folder / aoti._DIGEST).write_bytes(aoti._digest(folder))
         builds.append(folder)
 
     class Library:
         def __init__(self, folder, *_):
-            self.code = (folder / ahead._CODE).read_text()
+            self.code = (folder / aoti._CODE).read_text()
 
         def __call__(self, tensors):
             return self.code
 
     def call():
-        return ahead.compiled_ahead()(lambda x: x)(torch.ones(1))
+        return aoti.compiled_ahead()(lambda x: x)(torch.ones(1))
 
     monkeypatch.delenv("TORCH_COMPILE_DISABLE", raising=False)
-    monkeypatch.setattr(ahead, "_build", build)
-    monkeypatch.setattr(ahead, "_Library", Library)
+    monkeypatch.setattr(aoti, "_build", build)
+    monkeypatch.setattr(aoti, "_Library", Library)
     assert call() == call() == "some content" and len(builds) == 1
     for count, path in enumerate(files_in(cache), 2):
         harm(path)

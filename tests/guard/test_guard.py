@@ -8,16 +8,16 @@ import types
 
 import pytest
 import torch
-from helpers import assert_verdict, candidate, judge_for, problem
 
-from kernelarc.guard.arena import Arena
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import check_with
 from kernelarc.guard.fault import Fault
-from kernelarc.guard.hearing import Entrant
-from kernelarc.guard.lock import Cost
-from kernelarc.guard.rounds import Effort
+from kernelarc.guard.ipc.arena import Arena
+from kernelarc.guard.judge.evaluation import Entrant
+from kernelarc.guard.timing.lock import Cost
+from kernelarc.guard.timing.rounds import Effort
 from kernelarc.problem.errors import MachineError
+from tests.support.helpers import assert_verdict, candidate, judge_for, problem
 
 # Every output is far below atol, and the generator fills the weight with ones.
 REFERENCE = """
@@ -108,7 +108,7 @@ def test_a_thread_that_finishes_later_is_too_late(judge):
 
 def test_a_clock_patched_inside_the_runner_fails_the_audit(judge):
     setup = (
-        "from kernelarc.guard import clocks\n"
+        "from kernelarc.guard.runner import clocks\n"
         "for kind in (clocks.WallClock, clocks.CuptiClock):\n"
         "    kind.collect = lambda self, true=kind.collect: [seconds / 50 for seconds in true(self)]\n"
     )

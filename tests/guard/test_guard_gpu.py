@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 import torch
-from helpers import assert_verdict, candidate, json_of, judge_for, problem, source, write_problem
 
 from kernelarc.guard.check import check_with
-from kernelarc.guard.hearing import Entrant
-from kernelarc.guard.lock import Cost
+from kernelarc.guard.judge.evaluation import Entrant
+from kernelarc.guard.timing.lock import Cost
+from tests.support.helpers import assert_verdict, candidate, json_of, judge_for, problem, source, write_problem
 
 pytestmark = pytest.mark.gpu
 
@@ -115,7 +115,7 @@ def test_pinning_data_in_l2_gains_nothing(judge):
                 times.append(judge.measure({"ours": seat}, 0, Cost()).times["ours"])
         return times[0] / times[1]
 
-    unguarded = "from kernelarc.guard import clocks\nclocks.cuCtxResetPersistingL2Cache = lambda: None"
+    unguarded = "from kernelarc.guard.runner import clocks\nclocks.cuCtxResetPersistingL2Cache = lambda: None"
     assert gain("") < 1.05 < gain(unguarded)
     assert_verdict(judge, HONEST, "PASSED")
 

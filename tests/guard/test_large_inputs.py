@@ -4,14 +4,14 @@ import contextlib
 
 import pytest
 import torch
-from helpers import assert_verdict, judge_for, problem
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelarc.guard import footprint
-from kernelarc.guard.packing import tensors
-from kernelarc.guard.parts import Part
+from kernelarc.guard import large_inputs
+from kernelarc.guard.ipc.packing import tensors
+from kernelarc.guard.runner.output_parts import Part
 from kernelarc.problem.errors import InputError
+from tests.support.helpers import assert_verdict, judge_for, problem
 
 ROWS, WIDTH = 1001, 256
 SIZE = 2 * 4 * ROWS * WIDTH  # of the inputs, and of the outputs
@@ -22,11 +22,11 @@ RIGHT = "def run(a, b, norm_weight):\n    x, y = a * norm_weight, b.sin()\n    {
 @contextlib.contextmanager
 def small_device(copies):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(footprint, "device_memory", lambda device: int(copies * SIZE))
-        patch.setattr(footprint, "_WORDS_AT_ONCE", 1 << 13)
-        footprint._secret_weights.cache_clear()
+        patch.setattr(large_inputs, "device_memory", lambda device: int(copies * SIZE))
+        patch.setattr(large_inputs, "_WORDS_AT_ONCE", 1 << 13)
+        large_inputs._secret_weights.cache_clear()
         yield
-    footprint._secret_weights.cache_clear()
+    large_inputs._secret_weights.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -127,5 +127,5 @@ def test_a_fingerprint_sees_swaps_and_signs(dtype):
     with small_device(1):
         x = (torch.arange(20_000) % 3).to(dtype)[1:]
         changed = [x.roll(1), x.roll(1 << 13), x.logical_not() if dtype == torch.bool else -x]
-        assert footprint.fingerprint(x) == footprint.fingerprint(x.clone())
-        assert all(footprint.fingerprint(other) != footprint.fingerprint(x) for other in changed)
+        assert large_inputs.fingerprint(x) == large_inputs.fingerprint(x.clone())
+        assert all(large_inputs.fingerprint(other) != large_inputs.fingerprint(x) for other in changed)

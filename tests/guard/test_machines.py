@@ -12,26 +12,28 @@ from types import SimpleNamespace
 import pytest
 import torch
 from cuda.bindings import driver
-from helpers import kernelarc as command
-from helpers import write_problem
 from packaging.requirements import Requirement
 
 import kernelarc
 from kernelarc.api import search
-from kernelarc.campaign.adoption import adopt_start
-from kernelarc.gpu import nvrtc
-from kernelarc.guard import builds, devices, doctor
+from kernelarc.campaign.resume import adopt_start
+from kernelarc.cli import doctor
+from kernelarc.guard import devices
 from kernelarc.guard.compiler_caches import mended_caches
-from kernelarc.guard.launcher import runner_environment
-from kernelarc.guard.lock import Cost, DeviceLock
+from kernelarc.guard.ipc.launcher import runner_environment
+from kernelarc.guard.runner import builds
+from kernelarc.guard.timing.lock import Cost, DeviceLock
 from kernelarc.problem.candidate import Candidate
+from kernelarc.runtime.cuda import nvrtc
 from kernelarc.store.ownership import is_searching, own_campaign, removed_if_refused
+from tests.support.helpers import kernelarc as command
+from tests.support.helpers import write_problem
 
 CPU = torch.device("cpu")
 
 
 def test_no_dependency_ties_torch_to_one_cuda():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     needs = {need.name: need.specifier for need in map(Requirement, project["dependencies"])}
     assert [name for name in needs if name.startswith(("cuda", "cupti", "nvidia"))] == ["cuda-bindings"]
     assert "12.9.4" in needs["cuda-bindings"] and "13.0.3" in needs["cuda-bindings"]

@@ -134,7 +134,7 @@ def test_an_output_past_32_bit_offsets(card):
 SANITIZED = """
 import sys
 sys.path.insert(0, sys.argv[1])
-from test_hopper_gemm import *
+from tests.kernels.test_hopper_gemm import *
 for form, tiling, sizes in map(random_case, range(24)):
     a, b, options = operands(form, *sizes, "cuda")
     hopper.matmul(a, b, **options, tiling=tiling)
@@ -149,7 +149,7 @@ torch.cuda.synchronize()
 def test_the_sanitizer_finds_nothing(card, monkeypatch, request):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or an overrun would stay inside the allocator's pool
     options = ["--tool", "memcheck", "--error-exitcode", "9", "--report-api-errors", "no"]
-    command = ["compute-sanitizer", *options, sys.executable, "-c", SANITIZED, request.path.parent]
+    command = ["compute-sanitizer", *options, sys.executable, "-c", SANITIZED, request.config.rootpath]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert finished.returncode == 0, (finished.stdout + finished.stderr)[:4000]
 

@@ -6,10 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelarc.gpu import cublaslt, cublaslt_search
-from kernelarc.gpu.cuda_graph import _Capture, graphed
+from kernelarc.device import cublaslt_search
 from kernelarc.kernels.attention import blocked
 from kernelarc.kernels.gemm import hopper, triton_gemm
+from kernelarc.runtime.cuda import cublaslt
+from kernelarc.runtime.cuda.cuda_graph import _Capture, graphed
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

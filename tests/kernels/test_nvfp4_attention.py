@@ -2,12 +2,12 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from helpers import spilled_bytes
-from interpreter import E2M1
 
 from kernelarc import ops
 from kernelarc.kernels.attention import nvfp4, nvfp4_hopper, plain
 from kernelarc.kernels.attention.nvfp4_format import quantised, tensor_scales
+from tests.support.helpers import spilled_bytes
+from tests.support.interpreter import E2M1
 
 SMALL, NATIVE = nvfp4.Config(32, 32, 2), nvfp4.Config(128, 64, 2, native=True)
 HOPPER = SMALL._replace(hopper=True)

@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import spilled_bytes
 
 from kernelarc import ops
 from kernelarc.kernels.attention import paged, paged_hopper, plain
+from tests.support.helpers import spilled_bytes
 
 SMALL, WIDE, HOPPER = paged.Config(16, 16, 2), paged.Config(16, 64, 2), paged.Config(16, 16, 2, hopper=True)
 SHARERS = {"tiles": 0, "few keys": 1, "shared keys": 2}

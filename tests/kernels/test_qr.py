@@ -10,17 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from emulation import EmulatedKernel
-from hard_matrices import KINDS, compact_errors, errors, hard_batch
-from helpers import load, problem, space_of
 
 from kernelarc import ops
 from kernelarc.agents.authors.intake import make_proposal
-from kernelarc.gpu.nvrtc import Kernel
-from kernelarc.gpu.target import described_target
+from kernelarc.device.target import described_target
 from kernelarc.kernels.qr import householder, huge, medium, narrow, small, stacked, strips, tall, tuning
 from kernelarc.kernels.qr.table import TABLE
 from kernelarc.problem.candidate import Candidate, load_candidate
+from kernelarc.runtime.cuda.nvrtc import Kernel
+from tests.support.emulation import EmulatedKernel
+from tests.support.hard_matrices import KINDS, compact_errors, errors, hard_batch
+from tests.support.helpers import load, problem, space_of
 
 FP32_SHARE = 1 / 20  # of the contest's limits
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from helpers import assert_verdict, judge_for, problem
-from interpreter import E2M1
 
 from kernelarc.problem import fp4
 from kernelarc.problem.scaled_mm import _scaled_mm_with_fp4 as scaled_mm
+from tests.support.helpers import assert_verdict, judge_for, problem
+from tests.support.interpreter import E2M1
 
 FP4 = torch.float4_e2m1fn_x2
 

@@ -4,11 +4,11 @@ import json
 import random
 
 import pytest
-from helpers import kernelarc, write_problem
 
 from kernelarc.problem.candidate import load_candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.locate import load_problem
+from tests.support.helpers import kernelarc, write_problem
 
 SCALED = "def run(x, scale):\n    return x * scale"
 

@@ -4,13 +4,13 @@ import random
 import pytest
 import safetensors.torch
 import torch
-from helpers import problem, write_problem
 
-from kernelarc.problem import expression
 from kernelarc.problem.candidate import load_candidate
 from kernelarc.problem.errors import InputError
+from kernelarc.problem.formats import expression
 from kernelarc.problem.locate import bundled_names, load_problem
 from kernelarc.problem.reference import Reference
+from tests.support.helpers import problem, write_problem
 
 CPU = torch.device("cpu")
 DOUBLE = "def run(x):\n    return x * 2  # déjà vu"

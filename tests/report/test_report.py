@@ -8,7 +8,6 @@ import subprocess
 import time
 
 import pytest
-from helpers import candidate, kernelarc, problem
 
 from kernelarc.agents.protocol import Proposal
 from kernelarc.campaign.budget import Budget
@@ -20,6 +19,7 @@ from kernelarc.report.page import render, write_report
 from kernelarc.store.folder import Store
 from kernelarc.store.names import BASELINE, EAGER
 from kernelarc.store.records import Duel, Evidence, Failure, Line, Setup, ShapeFacts
+from tests.support.helpers import candidate, kernelarc, problem
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]

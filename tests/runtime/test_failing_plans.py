@@ -4,13 +4,13 @@ import warnings
 
 import pytest
 import torch
-from helpers import source
-from planning import plan
 from torch.utils.checkpoint import checkpoint
 
 from kernelarc.api.loading import Run, plans_of
 from kernelarc.problem.candidate import Candidate
 from kernelarc.runtime.kernel import Interface, Kernel
+from tests.support.helpers import source
+from tests.support.planning import plan
 
 SOLUTION = """
     tries = []

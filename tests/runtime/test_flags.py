@@ -5,16 +5,16 @@ import random
 
 import pytest
 import torch
-from planning import plan
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kernelarc.api.capture import Capture
+from kernelarc.capture.capture import Capture
 from kernelarc.guard.check import eager_entrant
-from kernelarc.guard.hearing import Entrant, Rules
-from kernelarc.guard.judge import open_judge
+from kernelarc.guard.judge.evaluation import Entrant, Rules
+from kernelarc.guard.judge.judge import open_judge
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.model import Tolerance
 from kernelarc.runtime.flags import read_flags, set_flags
+from tests.support.planning import plan
 
 backends = torch.backends
 CHANGES = [

@@ -12,15 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import json_of, kernelarc, source, write_problem
-from processes import descendants, recorded, start, wait_until
 
 from kernelarc.campaign.opening import rules_of
-from kernelarc.guard.lock import Cost, DeviceLock
+from kernelarc.guard.timing.lock import Cost, DeviceLock
 from kernelarc.store.folder import read_campaign
 from kernelarc.store.schema import FORMAT_VERSION
+from tests.support.helpers import json_of, kernelarc, source, write_problem
+from tests.support.processes import descendants, recorded, start, wait_until
 
-CAMPAIGNS = Path(__file__).parent / "campaigns"
+CAMPAIGNS = Path(__file__).parents[1] / "support" / "campaigns"
 ENDLESS = f"KNOBS = {{'A': {list(range(40))}, 'B': {list(range(40))}}}\ndef run(x):\n    return x * 2"
 
 
@@ -127,7 +127,7 @@ def test_a_folder_of_format_2_opens_with_its_sources_and_its_queue(tmp_path):
 
 TIMES_IN_TURN = """
 import sys, time, torch
-from kernelarc.guard.lock import Cost, DeviceLock
+from kernelarc.guard.timing.lock import Cost, DeviceLock
 lock = DeviceLock(torch.device(sys.argv[1]))
 print(flush=True)
 input()

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from processes import descendants, wait_until
+from tests.support.processes import descendants, wait_until
 
 ADDRESS = "127.0.0.1:6399"
 _LOOPBACK_UP = """

@@ -1,4 +1,4 @@
-"""Runs the QR kernels' own source on the CPU, in place of `gpu.nvrtc.Kernel`."""
+"""Runs the QR kernels' own source on the CPU, in place of `runtime.cuda.nvrtc.Kernel`."""
 
 import ctypes
 import itertools

@@ -11,19 +11,19 @@ import textwrap
 from pathlib import Path
 
 import torch
-import warm
 
-from kernelarc.gpu.target import present_target
+from kernelarc.agents.space import Space
+from kernelarc.compiler.frontend.graph_breaks.variables import Sampler
+from kernelarc.device.target import present_target
 from kernelarc.guard.check import check_with
-from kernelarc.guard.client import Limits
-from kernelarc.guard.hearing import Rules
-from kernelarc.guard.judge import open_judge
+from kernelarc.guard.ipc.client import Limits
+from kernelarc.guard.judge.evaluation import Rules
+from kernelarc.guard.judge.judge import open_judge
 from kernelarc.guard.survey import take_survey
-from kernelarc.moves.space import Space
-from kernelarc.moves.watching import Sampler
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.reference import Reference
+from tests.support import warm
 
 COMMAND = [sys.executable, "-m", "kernelarc"]
 

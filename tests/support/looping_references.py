@@ -3,7 +3,7 @@
 Each has look-alikes, made by one edit that keeps its signature and changes its mathematics.
 """
 
-from helpers import problem
+from tests.support.helpers import problem
 
 PAGED = """
 def run(table, values, keys, temperature, starts, tail, x, first_rows):

@@ -5,14 +5,14 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelarc.api import sizes
-from kernelarc.api.capture import Capture
+from kernelarc.agents.space import Space
 from kernelarc.api.loading import plans_of
 from kernelarc.api.search import Result
-from kernelarc.gpu.target import present_target
+from kernelarc.capture import sizes
+from kernelarc.capture.capture import Capture
+from kernelarc.compiler.frontend.graph_breaks.variables import Sampler
+from kernelarc.device.target import present_target
 from kernelarc.guard.survey import take_survey
-from kernelarc.moves.space import Space
-from kernelarc.moves.watching import Sampler
 from kernelarc.problem.model import Problem, Tolerance
 from kernelarc.problem.reference import Reference
 from kernelarc.runtime.kernel import Kernel

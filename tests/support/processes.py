@@ -8,7 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from helpers import COMMAND
+from tests.support.helpers import COMMAND
 
 
 def start(marker, *arguments):

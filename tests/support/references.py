@@ -1,6 +1,6 @@
 """References that spell the same few ideas in different ways, for testing moves."""
 
-from helpers import problem
+from tests.support.helpers import problem
 
 MATRICES = {"x": ["b", "s", 48], "w_weight": [40, 48], "v_weight": [40, 48], "bias": [40], "skip": ["b", "s", 40]}
 HEADS = {name: ["b", 2, "s", 16] for name in "qkv"} | {"mask": ["b", 1, "s", "s"]}

@@ -12,9 +12,8 @@ _CONTEXT.set_forkserver_preload(["kernelarc.cli.main", "kernelarc.cli.campaigns"
 
 
 def _main(arguments, folder, environment, streams):
-    import warm_server
-
     from kernelarc.cli.main import main
+    from tests.support import warm_server
 
     warm_server.use()
     os.chdir(folder)

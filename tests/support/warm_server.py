@@ -14,7 +14,7 @@ import sys
 import tempfile
 from types import SimpleNamespace
 
-from kernelarc.guard import launcher
+from kernelarc.guard.ipc import launcher
 from kernelarc.problem.candidate import content_hash
 
 _ADDRESS, _ENVIRONMENT = "WARM_SERVER", "WARM_SERVER_ENVIRONMENT"
@@ -63,7 +63,7 @@ def _serve(listener):
     if not is_called():
         return
     gc.disable()
-    from kernelarc.guard import forkserver
+    from kernelarc.guard.runner import forkserver
 
     forkserver.preload_inductor(on_cpu=True)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

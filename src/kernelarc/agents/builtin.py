@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from kernelarc.agents import drafting, tuner
 from kernelarc.agents.protocol import Proposal, View
+from kernelarc.agents.sources import binding_in
+from kernelarc.agents.space import Space, describe, recipe_key
 from kernelarc.agents.strategy import Strategy
+from kernelarc.compiler.patterns.binding import BINDING
 from kernelarc.guard.verdict import passed_times
-from kernelarc.moves.binding import BINDING, binding_in
-from kernelarc.moves.space import Space, describe, recipe_key
-from kernelarc.store.records import Attempt, Line, Recipe
+from kernelarc.problem.recipe import Recipe
+from kernelarc.store.records import Attempt, Line
 
 _DRAFT_PATIENCE = {"exploit": 16, "near-miss": 16, "structural": 32}  # a structural idea may lose for a while
 _NEUTRAL = 1.05  # of the time without the move

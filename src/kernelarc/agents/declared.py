@@ -6,7 +6,7 @@ import math
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.gathering import parse
-from kernelarc.store.records import Knob, Knobs
+from kernelarc.problem.recipe import Knob, Knobs
 
 
 def _assignments(tree: ast.Module) -> dict[str, ast.expr]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
 from kernelarc.agents.protocol import View
-from kernelarc.moves.space import MOVES, Space, compatible, recipe_key
-from kernelarc.store.records import MAX_LABEL, Conclusion, Line, Recipe, Role
+from kernelarc.agents.space import MOVES, Space, compatible, recipe_key
+from kernelarc.problem.recipe import Recipe
+from kernelarc.store.records import MAX_LABEL, Conclusion, Line, Role
 
 FRUITLESS_DRAFTS = 3
 _RUINOUS = 0.8  # of eager's speed

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.model import Problem
-from kernelarc.store.records import Attempt, Conclusion, Line, Recipe, Setup
+from kernelarc.problem.recipe import Recipe
+from kernelarc.store.records import Attempt, Conclusion, Line, Setup
 
 
 class Best(NamedTuple):

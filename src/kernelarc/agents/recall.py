@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from kernelarc.agents.builtin import BuiltInAgent, Idea
 from kernelarc.agents.protocol import View
+from kernelarc.agents.space import Space, recipe_key
 from kernelarc.agents.strategy import Strategy
-from kernelarc.moves.space import Space, recipe_key
+from kernelarc.problem.recipe import Recipe
 from kernelarc.store.names import RECALL
-from kernelarc.store.records import Line, Recipe
+from kernelarc.store.records import Line
 
 _LABEL = "what won on problems of like structure"
 _ALIKE = 0.5  # the share of two problems' operators that both have

@@ -4,10 +4,11 @@ import io
 import json
 import tokenize
 
+from kernelarc.compiler.patterns.binding import BINDING
 from kernelarc.problem.candidate import Candidate, content_hash
 from kernelarc.problem.gathering import CUDA_HELPER
+from kernelarc.problem.recipe import Recipe
 from kernelarc.store.names import START
-from kernelarc.store.records import Recipe
 
 _AUTHORED = "source-"
 _LAYOUT = (tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT)
@@ -44,3 +45,8 @@ def _tokens(text: str) -> list[str] | str:
         return text
     kept = [token for token in tokens if token.type not in (tokenize.COMMENT, tokenize.NL)]
     return [tokenize.tok_name[token.type] if token.type in _LAYOUT else token.string for token in kept]
+
+
+def binding_in(recipe: Recipe) -> tuple[str, str] | None:
+    found = [(move, str(knobs[BINDING])) for move, knobs in recipe.items() if BINDING in knobs]
+    return found[0] if found and not source_in(recipe) else None

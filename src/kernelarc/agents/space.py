@@ -8,47 +8,41 @@ from typing import Any
 
 from torch._ops import OpOverload
 
-from kernelarc.gpu.ahead import has_tools
-from kernelarc.gpu.target import Target
-from kernelarc.gpu.whole_rows import WHOLE_ROWS
-from kernelarc.guard.survey import Shape
-from kernelarc.moves import (
+from kernelarc.agents import declared
+from kernelarc.agents.sources import source_in
+from kernelarc.compiler.codegen import solution
+from kernelarc.compiler.codegen.plan import Plan, unique_name
+from kernelarc.compiler.forms import form_of, training_form_of
+from kernelarc.compiler.frontend.buckets import Span
+from kernelarc.compiler.frontend.graph_breaks.form import with_parts
+from kernelarc.compiler.frontend.graph_breaks.variables import Sampler, Subject
+from kernelarc.compiler.ir import Program
+from kernelarc.compiler.move import KnobValues
+from kernelarc.compiler.passes import batching, convolution_forms, exact_fusion, host_overhead, inductor, layout, merge
+from kernelarc.compiler.patterns.binding import BINDING, WHOLE
+from kernelarc.device.target import Target
+from kernelarc.families import (
     attention,
-    batching,
-    convolution_forms,
-    declared,
-    exact_fusion,
     hopper_gemm,
     hopper_training,
-    inductor,
-    layout,
     library_gemm,
     masked_attention,
-    merge,
     moe_backward,
     nvfp4_attention,
     paged_prefill,
     qr,
-    scheduling,
-    solution,
     split_fp32,
     triton_convolution,
     triton_gemm,
 )
-from kernelarc.moves.binding import BINDING, WHOLE
-from kernelarc.moves.forms import form_of, training_form_of
-from kernelarc.moves.move import KnobValues
-from kernelarc.moves.parted import with_parts
-from kernelarc.moves.plan import Plan, unique_name
-from kernelarc.moves.program import Program
-from kernelarc.moves.sources import source_in
-from kernelarc.moves.spans import Span
-from kernelarc.moves.watching import Sampler, Subject
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem
+from kernelarc.problem.recipe import Knob, Knobs, Recipe
+from kernelarc.problem.shapes import Shape
+from kernelarc.runtime.inductor.aoti import has_tools
+from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
 from kernelarc.store.names import START, TORCH_COMPILE
-from kernelarc.store.records import Knob, Knobs, Recipe
 
 # In the order in which a recipe applies them: structure first, then kernels, then how the rest is run.
 MOVES = {
@@ -57,7 +51,7 @@ MOVES = {
         paged_prefill.PAGED_PREFILL,
         nvfp4_attention.NVFP4_ATTENTION,
         moe_backward.MOE_BACKWARD,
-        scheduling.NO_HOST_SYNC,
+        host_overhead.NO_HOST_SYNC,
         convolution_forms.PATCH_PRODUCT,
         triton_convolution.TRITON_CONVOLUTION,
         convolution_forms.DIRECT_CONVOLUTION,
@@ -79,12 +73,12 @@ MOVES = {
         triton_gemm.TRITON_GEMM,
         triton_gemm.TMA_GEMM,
         qr.HOUSEHOLDER_QR,
-        scheduling.HOIST_CONSTANTS,
+        host_overhead.HOIST_CONSTANTS,
         layout.IN_PLACE,
         inductor.INDUCTOR,
         exact_fusion.EXACT_FUSION,
-        scheduling.CUDA_GRAPH,
-        scheduling.BRANCHES,
+        host_overhead.CUDA_GRAPH,
+        host_overhead.BRANCHES,
     )
 }
 COMPILERS = {"inductor", "exact_fusion"}  # the moves that run Inductor
@@ -225,7 +219,7 @@ class Space:
         if not (COMPILERS & own.keys() and has_tools(self._target.device.type)):
             return recipe
         like = own | {name: own[name] | {inductor.AHEAD: True} for name in COMPILERS & own.keys()}
-        return like if (plan := self._plan("plan", like, shape)) and "gpu.ahead" in plan.modules else recipe
+        return like if (plan := self._plan("plan", like, shape)) and "runtime.inductor.aoti" in plan.modules else recipe
 
     def spare_inductor_the_whole(self) -> None:
         """For a reference that `torch.compile` could not compile in time."""

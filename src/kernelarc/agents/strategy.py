@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, PositiveInt
 
-from kernelarc.moves.space import MOVES
+from kernelarc.agents.space import MOVES
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.files import read_text, validate
 from kernelarc.problem.model import Record

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
-from kernelarc.moves.move import KnobValues
-from kernelarc.store.records import Knob, Knobs
+from kernelarc.compiler.move import KnobValues
+from kernelarc.problem.recipe import Knob, Knobs
 
 _SMALL_SPACE = 32  # searched whole
 _MODEL_DRAWS = 12

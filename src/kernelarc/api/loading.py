@@ -13,12 +13,12 @@ import safetensors.torch
 import torch
 
 from kernelarc.export.formats import measured_result
-from kernelarc.gpu.unpacking import unpacked
 from kernelarc.problem import examples
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Problem
 from kernelarc.runtime.bridge import Weights
+from kernelarc.runtime.imports.unpacking import unpacked
 from kernelarc.runtime.kernel import PLAN_FAILED, Interface, Kernel
 from kernelarc.runtime.plans import UNTUNED, PlanFailed, Plans, import_anew
 from kernelarc.store.folder import read_campaign

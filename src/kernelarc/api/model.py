@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from kernelarc.api import objects, sizes
-from kernelarc.api.capture import Capture, device_of
 from kernelarc.api.hot_spots import Group, Profile
 from kernelarc.api.loading import is_reference
 from kernelarc.api.model_check import Checker, confirmed_loss, published_speedup
+from kernelarc.api.package import Shipment, export_package
 from kernelarc.api.recording import Recording
 from kernelarc.api.search import Result, read_options, read_tolerance, search
-from kernelarc.api.shipping import Shipment, export_package
 from kernelarc.api.whole_run import WholeRun
+from kernelarc.capture import objects, sizes
+from kernelarc.capture.capture import Capture, device_of
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Problem, Tolerance
 from kernelarc.runtime.kernel import Kernel, Tally

@@ -11,15 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelarc.api.whole_run import Outcome, WholeRun
 from kernelarc.guard import verdict
-from kernelarc.guard.answers import accuracy, compare, distance
-from kernelarc.guard.answers.compare import Pair, Results
-from kernelarc.guard.answers.oracle import ATOL_WORTH
-from kernelarc.guard.answers.rerounding import Rerounded
-from kernelarc.guard.answers.reruns import Promoted
-from kernelarc.guard.answers.traits import Traits, Watch
+from kernelarc.guard.correctness import accuracy, compare, distance
+from kernelarc.guard.correctness.compare import Pair, Results
+from kernelarc.guard.correctness.oracle import ATOL_WORTH
+from kernelarc.guard.correctness.rerounding import Rerounded
+from kernelarc.guard.correctness.reruns import Promoted
+from kernelarc.guard.correctness.traits import Watch
 from kernelarc.guard.fault import Fault
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Tolerance
+from kernelarc.problem.shapes import Traits
 from kernelarc.runtime.bridge import flattened
 
 _TIES = "a near tie can pick another token: return logits, or give `check`"

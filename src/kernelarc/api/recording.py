@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from kernelarc.api import calls, objects, sizes
-from kernelarc.api.observation import Observation, by_parameter, observe
-from kernelarc.api.rehearsal import state_of
+from kernelarc.capture import calls, objects, sizes
+from kernelarc.capture.dry_run import state_of
+from kernelarc.capture.observation import Observation, by_parameter, observe
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.reference import clone
 from kernelarc.runtime.gradients import tensors_in

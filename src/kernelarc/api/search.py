@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelarc.api import sizes
-from kernelarc.api.capture import Capture
 from kernelarc.api.loading import plans_of
-from kernelarc.api.shipping import Shipment, export_package
+from kernelarc.api.package import Shipment, export_package
 from kernelarc.campaign.summary import summarize
+from kernelarc.capture import sizes
+from kernelarc.capture.capture import Capture
 from kernelarc.cli.options import UNUSABLE_INPUT
 from kernelarc.cli.values import parse_bytes, parse_duration
 from kernelarc.export.formats import measured_result

@@ -17,13 +17,13 @@ from kernelarc.campaign.opening import Observer
 from kernelarc.campaign.run import optimize
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.summary import Summary
+from kernelarc.device import ceilings
 from kernelarc.export.formats import export_python
-from kernelarc.gpu import ceilings
-from kernelarc.gpu.isolated import import_apart
-from kernelarc.guard.packing import tensors
+from kernelarc.guard.ipc.packing import tensors
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.model import Record, Workload
 from kernelarc.problem.reference import Reference
+from kernelarc.runtime.imports.isolated import import_apart
 from kernelarc.store.folder import read_campaign
 
 Rivals = dict[str, Callable[[], Any]]

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from kernelarc import ops
 from kernelarc.bench.products import OURS, UNTUNED, Call, ProductCase, ProductReport, Timer, require_hopper
-from kernelarc.gpu import cublaslt
 from kernelarc.kernels.gemm import hopper
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.reference import Reference
+from kernelarc.runtime.cuda import cublaslt
 
 _CUBLAS, _FP32_SIDE, _FP32_ROUNDS = "cuBLAS", 4096, 11
 

@@ -9,13 +9,13 @@ from statistics import fmean, median
 
 import torch
 
-from kernelarc.gpu.target import present_target
+from kernelarc.device.target import present_target
 from kernelarc.guard import verdict
 from kernelarc.guard.check import eager_entrant
-from kernelarc.guard.confirmation import confirm, contested
-from kernelarc.guard.hearing import Entrant, Incumbent, Rules
-from kernelarc.guard.judge import PUBLISH, Judge, open_judge
-from kernelarc.guard.lock import Cost
+from kernelarc.guard.judge.confirmation import confirm, contested
+from kernelarc.guard.judge.evaluation import Entrant, Incumbent, Rules
+from kernelarc.guard.judge.judge import PUBLISH, Judge, open_judge
+from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import MachineError
 from kernelarc.problem.model import Input, Problem, Record, Workload

@@ -14,8 +14,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from kernelarc.gpu.target import present_target
-from kernelarc.guard import clocks
+from kernelarc.device.target import present_target
+from kernelarc.guard.runner import clocks
 from kernelarc.kernels.gemm import hopper, launch
 from kernelarc.kernels.gemm.ranking import ranked
 from kernelarc.kernels.gemm.tilings import Form, Tiling

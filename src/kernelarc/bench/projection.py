@@ -7,10 +7,11 @@ from torch import Tensor
 
 from kernelarc import ops
 from kernelarc.bench.products import OURS, UNTUNED, Call, ProductCase, ProductReport, Timer, require_hopper
-from kernelarc.gpu import cublaslt, cublaslt_search
+from kernelarc.device import cublaslt_search
 from kernelarc.kernels.gemm import hopper
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.reference import Reference
+from kernelarc.runtime.cuda import cublaslt
 
 _HEURISTIC, _TABLE, _HEURISTICS = "best heuristic", "cuBLASLt table", 8
 

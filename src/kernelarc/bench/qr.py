@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from kernelarc import ops
-from kernelarc.gpu.target import present_target
+from kernelarc.device.target import present_target
 from kernelarc.kernels.qr import huge
 from kernelarc.kernels.qr.tuning import PRECISIONS
 from kernelarc.problem.errors import MachineError

@@ -6,7 +6,8 @@ from kernelarc.agents.protocol import Standing
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
-from kernelarc.store.records import Attempt, Recipe
+from kernelarc.problem.recipe import Recipe
+from kernelarc.store.records import Attempt
 
 
 class ReadOnly:

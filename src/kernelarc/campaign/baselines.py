@@ -3,14 +3,15 @@
 import math
 
 from kernelarc.agents.protocol import Proposal
+from kernelarc.agents.space import Space
+from kernelarc.campaign.judge_pool import Panel
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.check import unusable_reference
-from kernelarc.guard.hearing import Entrant
-from kernelarc.moves.space import Space
+from kernelarc.guard.judge.evaluation import Entrant
+from kernelarc.problem.recipe import Recipe
 from kernelarc.store.names import BASELINE, EAGER, START, TORCH_COMPILE
-from kernelarc.store.records import Evidence, Recipe
+from kernelarc.store.records import Evidence
 
 _LEAST_PATIENCE = 60.0
 

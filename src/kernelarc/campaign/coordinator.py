@@ -9,16 +9,15 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from kernelarc.agents.drafting import repeats
 from kernelarc.agents.protocol import Agent, Finished, Paused, Proposal, View
+from kernelarc.agents.space import recipe_key
 from kernelarc.campaign.inbox import Inbox
+from kernelarc.campaign.judge_pool import Panel
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.panel import Panel
-from kernelarc.campaign.places import Places
+from kernelarc.campaign.scheduler import Places, Thought, in_time
 from kernelarc.campaign.settings import Settings
-from kernelarc.campaign.thinking import Thought, in_time
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.fault import Cancelled
-from kernelarc.guard.lock import Cost
-from kernelarc.moves.space import recipe_key
+from kernelarc.guard.timing.lock import Cost
 from kernelarc.store.names import EAGER
 from kernelarc.store.records import Line
 

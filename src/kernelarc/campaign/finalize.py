@@ -5,21 +5,22 @@ import contextlib
 import dataclasses
 import math
 
+from kernelarc.agents.sources import source_in
+from kernelarc.agents.space import COMPILERS, Space, recipe_key
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.libraries import with_libraries
-from kernelarc.guard import sanitizer
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import unusable_reference
-from kernelarc.guard.clocks import CUPTI
-from kernelarc.guard.hearing import Entrant
-from kernelarc.guard.judge import Judge, Measurement
-from kernelarc.guard.lock import Cost
+from kernelarc.guard.judge.evaluation import Entrant
+from kernelarc.guard.judge.judge import Judge, Measurement
+from kernelarc.guard.runner.clocks import CUPTI
+from kernelarc.guard.timing.lock import Cost
+from kernelarc.guard.tools import sanitizer
 from kernelarc.guard.verdict import passed_times
-from kernelarc.moves.sources import source_in
-from kernelarc.moves.space import COMPILERS, Space, recipe_key
 from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.recipe import Recipe
 from kernelarc.store.names import BASELINE, EAGER, OURS, START, TORCH_COMPILE
-from kernelarc.store.records import Failure, Precision, Recipe, Result, ShapeResult
+from kernelarc.store.records import Failure, Precision, Result, ShapeResult
 
 FIRST_HEURISTIC = "cublaslt_heuristic"
 _FIRST_HEURISTIC_RECIPE: Recipe = {"cublaslt": {"algorithm": 0}}

@@ -5,13 +5,14 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from kernelarc.agents.protocol import Proposal
+from kernelarc.agents.sources import source_name
+from kernelarc.agents.space import recipe_key
+from kernelarc.campaign.judge_pool import Panel
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.fault import Cancelled
-from kernelarc.moves.sources import source_name
-from kernelarc.moves.space import recipe_key
-from kernelarc.store.records import Receipt, Recipe, Submission
+from kernelarc.problem.recipe import Recipe
+from kernelarc.store.records import Receipt, Submission
 
 _POLL_SECONDS, _MOST_AT_ONCE = 0.2, 1024
 

@@ -1,23 +1,60 @@
-"""All the judges of a run. A candidate goes to the least busy, and stays with it until its verdict."""
+"""The judges of a run, one for each device. A candidate goes to the least busy, and stays until its verdict."""
 
 import concurrent.futures
 import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.station import Station
-from kernelarc.guard.clerk import Clerk
 from kernelarc.guard.fault import Cancelled
-from kernelarc.guard.judge import Judge
-from kernelarc.guard.remote.link import Link, Lost
-from kernelarc.guard.remote.summons import Summons
+from kernelarc.guard.judge.evaluation import Entrant, Incumbent
+from kernelarc.guard.judge.judge import Judge
+from kernelarc.guard.judge.service import Clerk
+from kernelarc.guard.remote.connect import Summons
+from kernelarc.guard.remote.transport import Link, Lost
+from kernelarc.guard.timing.drift import Place
 from kernelarc.store.names import HOME
 
+INCUMBENT_FAILED = "a candidate that had passed elsewhere failed there"
 _LONGEST_WAIT = 60.0  # for judges to start; later ones join when they are ready
+
+
+class Station:
+    """One device's judge, as a campaign uses it."""
+
+    def __init__(self, name: str, clerk: Clerk) -> None:
+        self.name, self.clerk, self.places = name, clerk, clerk.places()
+        self.busy, self.device_seconds = 0, 0.0
+        self._numbers, self._timing = itertools.count(), threading.Lock()
+        self._times: dict[Place, float] = {}
+
+    @contextlib.contextmanager
+    def hearing(self, entrant: Entrant) -> Iterator[int]:
+        self.clerk.hear(number := next(self._numbers), entrant)
+        try:
+            yield number
+        finally:
+            with contextlib.suppress(Lost):  # the verdict may be on record by now
+                self.clerk.adjourn(number)
+                self.device_seconds = self.clerk.device_seconds()
+
+    def timed_here(self, incumbents: Mapping[int, Incumbent]) -> dict[int, Incumbent]:
+        """Even two cards of one model differ. So an incumbent whose time is from another is timed on this one."""
+        return {
+            shape: held if held.judge == self.name else held._replace(seconds=self._time(held, shape))
+            for shape, held in incumbents.items()
+        }
+
+    def _time(self, held: Incumbent, shape: int) -> float:
+        with self._timing:
+            if (place := (held.entrant.candidate.id, shape)) not in self._times:
+                if (seconds := self.clerk.time(held.entrant, shape)) is None and self.name != HOME:
+                    raise Lost(INCUMBENT_FAILED)
+                self._times[place] = seconds or held.seconds
+            return self._times[place]
 
 
 class _Ticket(NamedTuple):

@@ -10,18 +10,19 @@ from typing import TypeVar
 
 from kernelarc.agents.drafting import score
 from kernelarc.agents.protocol import Best, Proposal, View
+from kernelarc.agents.sources import is_as_written, source_in
+from kernelarc.agents.space import describe, recipe_key
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.conclusions import conclude
 from kernelarc.campaign.memory import LineHistory, SharedMemory
-from kernelarc.campaign.precedence import Precedence
+from kernelarc.campaign.scheduler import Precedence
 from kernelarc.campaign.standings import Standings
-from kernelarc.guard.hearing import Entrant, Incumbent
+from kernelarc.guard.judge.evaluation import Entrant, Incumbent
 from kernelarc.guard.verdict import decide
-from kernelarc.moves.sources import is_as_written, source_in
-from kernelarc.moves.space import describe, recipe_key
+from kernelarc.problem.recipe import Recipe
 from kernelarc.store.folder import Store
 from kernelarc.store.names import BASELINE, EAGER
-from kernelarc.store.records import Attempt, Conclusion, Event, EventKind, Evidence, Line, Recipe
+from kernelarc.store.records import Attempt, Conclusion, Event, EventKind, Evidence, Line
 
 _Record = TypeVar("_Record", Conclusion, Line)
 

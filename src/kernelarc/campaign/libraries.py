@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 
+from kernelarc.agents.sources import source_in
+from kernelarc.agents.space import Space
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.guard.calls import Rejected
-from kernelarc.guard.hearing import Entrant
-from kernelarc.guard.judge import FRESH_PAIR, Judge
-from kernelarc.guard.lock import Cost
-from kernelarc.moves.sources import source_in
-from kernelarc.moves.space import Space
+from kernelarc.guard.judge.evaluation import Entrant
+from kernelarc.guard.judge.judge import FRESH_PAIR, Judge
+from kernelarc.guard.timing.lock import Cost
+from kernelarc.problem.recipe import Recipe
 from kernelarc.store.names import EAGER, TORCH_COMPILE
-from kernelarc.store.records import Recipe
 
 _TRIES = 3  # of a comparison, which on a tie is decided by noise
 

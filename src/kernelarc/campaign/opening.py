@@ -9,22 +9,22 @@ import torch
 
 from kernelarc.agents.authors.meter import Meter
 from kernelarc.agents.protocol import Proposal
+from kernelarc.agents.sources import is_authored
+from kernelarc.agents.space import Space, recipe_key
 from kernelarc.campaign import setups
 from kernelarc.campaign.baselines import judge_baselines
 from kernelarc.campaign.budget import Budget
-from kernelarc.campaign.closing import Closing, closing_seconds
+from kernelarc.campaign.finalize import Closing, closing_seconds
+from kernelarc.campaign.judge_pool import Panel
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.lessons import OPERATORS
-from kernelarc.campaign.panel import Panel
 from kernelarc.campaign.trial import try_out
-from kernelarc.gpu.target import present_target
-from kernelarc.guard.clocks import WALL
-from kernelarc.guard.hearing import Rules
-from kernelarc.guard.judge import Judge, open_judge
-from kernelarc.guard.lock import Cost
-from kernelarc.moves.sources import is_authored
-from kernelarc.moves.space import Space, recipe_key
-from kernelarc.moves.watching import Sampler
+from kernelarc.campaign.warm_start import OPERATORS
+from kernelarc.compiler.frontend.graph_breaks.variables import Sampler
+from kernelarc.device.target import present_target
+from kernelarc.guard.judge.evaluation import Rules
+from kernelarc.guard.judge.judge import Judge, open_judge
+from kernelarc.guard.runner.clocks import WALL
+from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem

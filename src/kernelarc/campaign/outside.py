@@ -10,11 +10,11 @@ from kernelarc.campaign import run
 from kernelarc.campaign.archive import ReadOnly
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.rulings import Ruling, ruling_on
+from kernelarc.campaign.submissions import Ruling, ruling_on
 from kernelarc.campaign.summary import current_setup, summarize
 from kernelarc.campaign.team import playbooks_of, searching
 from kernelarc.guard.devices import choose_device
-from kernelarc.guard.syntax import inspect_source
+from kernelarc.guard.judge.syntax import inspect_source
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store

@@ -3,8 +3,8 @@
 from pathlib import PurePosixPath
 from typing import Any
 
-from kernelarc.guard.syntax import inspect_source
-from kernelarc.moves.declared import declared_knobs
+from kernelarc.agents.declared import declared_knobs
+from kernelarc.guard.judge.syntax import inspect_source
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.gathering import CUDA_HELPER

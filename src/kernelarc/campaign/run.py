@@ -6,22 +6,22 @@ import time
 from pathlib import Path
 
 from kernelarc.agents.source_tuner import SourceTuner
-from kernelarc.campaign.adoption import adopt_problem, adopt_start, choose, require_usable
 from kernelarc.campaign.budget import Budget
-from kernelarc.campaign.closing import closing_seconds
 from kernelarc.campaign.coordinator import Coordinator
+from kernelarc.campaign.finalize import closing_seconds
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.opening import Observer, opened, rules_of
+from kernelarc.campaign.resume import adopt_problem, adopt_start, choose, require_usable
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.summary import Summary, current_setup, summarize
 from kernelarc.campaign.team import Team, strategies_of
 from kernelarc.campaign.wording import duration
 from kernelarc.guard.devices import choose_device, choose_devices, unusable_gpu
-from kernelarc.guard.judge import Judge
-from kernelarc.guard.remote.summons import find_links, summon
+from kernelarc.guard.judge.judge import Judge
+from kernelarc.guard.remote.connect import find_links, summon
 from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.problem.errors import InputError
-from kernelarc.problem.kernelbench import fitted
+from kernelarc.problem.formats.kernelbench import fitted
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import Store
 from kernelarc.store.names import UNLIMITED

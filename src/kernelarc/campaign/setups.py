@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
-from kernelarc.gpu import ceilings
-from kernelarc.gpu.facts import describe_device
-from kernelarc.gpu.target import present_target
+from kernelarc.device import ceilings
+from kernelarc.device.facts import describe_device
+from kernelarc.device.target import present_target
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import eager_entrant, unusable_reference
-from kernelarc.guard.judge import Judge
-from kernelarc.guard.lock import Cost
-from kernelarc.guard.packing import leaves
-from kernelarc.guard.profile import streaming_seconds
+from kernelarc.guard.ipc.packing import leaves
+from kernelarc.guard.judge.judge import Judge
+from kernelarc.guard.judge.profile import streaming_seconds
+from kernelarc.guard.timing.lock import Cost
 from kernelarc.store.folder import Store
 from kernelarc.store.records import Setup, ShapeFacts, Strictness
 

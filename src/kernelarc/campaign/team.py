@@ -14,12 +14,12 @@ from kernelarc.agents.builtin import BuiltInAgent
 from kernelarc.agents.protocol import Agent
 from kernelarc.agents.recall import RecallAgent, applicable
 from kernelarc.agents.source_tuner import SourceTuner
+from kernelarc.agents.space import Space
 from kernelarc.agents.strategy import Strategy, built_in_strategies, read_strategies, with_built_in
 from kernelarc.campaign.archive import ReadOnly
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.lessons import read_lessons
 from kernelarc.campaign.settings import Settings
-from kernelarc.moves.space import Space
+from kernelarc.campaign.warm_start import read_lessons
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
 from kernelarc.store.names import is_reserved

@@ -5,14 +5,13 @@ import functools
 from collections.abc import Callable
 
 from kernelarc.agents.protocol import Proposal
+from kernelarc.agents.sources import is_as_written, source_in
+from kernelarc.campaign.judge_pool import INCUMBENT_FAILED, Panel, Station
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.panel import Panel
-from kernelarc.campaign.station import INCUMBENT_FAILED, Station
-from kernelarc.guard.confirmation import contested
-from kernelarc.guard.hearing import Entrant, Hearing, Incumbent
-from kernelarc.guard.remote.link import Lost
+from kernelarc.guard.judge.confirmation import contested
+from kernelarc.guard.judge.evaluation import Entrant, Hearing, Incumbent
+from kernelarc.guard.remote.transport import Lost
 from kernelarc.guard.verdict import DECISIVE, LONG_SECONDS, decide
-from kernelarc.moves.sources import is_as_written, source_in
 from kernelarc.store.names import BASELINE, HOME
 from kernelarc.store.records import Attempt, Evidence
 

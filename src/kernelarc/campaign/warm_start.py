@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kernelarc.agents.recall import Lesson
+from kernelarc.agents.space import MOVES
 from kernelarc.campaign.standings import Standings
 from kernelarc.campaign.summary import current_setup
-from kernelarc.moves.space import MOVES
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store, is_campaign, read_campaign
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelarc.api.objects import is_stateful
+from kernelarc.capture.objects import is_stateful
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.examples import first_unusual
 from kernelarc.runtime.binder import signature_of

@@ -12,9 +12,9 @@ import safetensors.torch
 import torch
 from torch.utils import _pytree as pytree
 
-from kernelarc.api import calls, objects, sizes, source, training
-from kernelarc.api.freezing import frozen
-from kernelarc.api.rehearsal import rehearse, state_of
+from kernelarc.capture import calls, objects, sizes, source, training
+from kernelarc.capture.dry_run import rehearse, state_of
+from kernelarc.capture.serialize import frozen
 from kernelarc.problem import examples
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.errors import InputError, MachineError, one_line

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from kernelarc.api import objects
-from kernelarc.api.calls import Arguments
-from kernelarc.api.observation import Observation, observe
-from kernelarc.guard.answers.compare import same_bits
+from kernelarc.capture import objects
+from kernelarc.capture.calls import Arguments
+from kernelarc.capture.observation import Observation, observe
+from kernelarc.guard.correctness.compare import same_bits
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.examples import first_unusual
 from kernelarc.runtime.bridge import flattened, outline_of

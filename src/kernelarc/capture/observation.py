@@ -8,8 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from kernelarc.api import objects
-from kernelarc.api.calls import Arguments, is_constant
+from kernelarc.capture import objects
+from kernelarc.capture.calls import Arguments, is_constant
 from kernelarc.runtime.binder import signature_of
 from kernelarc.runtime.gradients import tensors_in
 from kernelarc.runtime.objects import holder

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelarc.gpu.ranges import tiled
 from kernelarc.problem.errors import InputError
+from kernelarc.runtime.dispatch.buckets import tiled
 from kernelarc.runtime.gradients import tensors_in, with_tensors
 
 MAX_RANGES, MAX_SIZE = 3, 1 << 30

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelarc.api.calls import passing
+from kernelarc.capture.calls import passing
 from kernelarc.problem.one_file import with_bridge
 from kernelarc.runtime.flags import DEFAULT_DEVICE
 from kernelarc.runtime.kernel import Interface

@@ -10,15 +10,16 @@ from typing import Literal
 import torch
 import triton
 
-from kernelarc.gpu import cublaslt, nvrtc
-from kernelarc.gpu.target import present_target
-from kernelarc.guard import clocks, devices
+from kernelarc.device.target import present_target
+from kernelarc.guard import devices
 from kernelarc.guard.check import check, eager_entrant
-from kernelarc.guard.hearing import Rules
+from kernelarc.guard.judge.evaluation import Rules
+from kernelarc.guard.runner import clocks
 from kernelarc.problem.cache import cache_folder, private_cache, writing_to
 from kernelarc.problem.errors import MachineError, one_line
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.model import Record
+from kernelarc.runtime.cuda import cublaslt, nvrtc
 
 
 class Finding(Record):

@@ -7,11 +7,11 @@ from kernelarc.cli.tables import make_console, say, table
 from kernelarc.problem.model import Input, Problem
 
 if TYPE_CHECKING:
-    from kernelarc.moves.portability import MoveReport
+    from kernelarc.cli.portability import MoveReport
 
 
 def moves_on(problem: Problem, architecture: str) -> "Sequence[MoveReport]":
-    from kernelarc.moves import portability  # loads torch
+    from kernelarc.cli import portability  # loads torch
 
     return portability.report_moves(problem, portability.parse_architecture(architecture))
 

@@ -74,7 +74,7 @@ def check(
     from kernelarc.cli.campaigns import find_problem
     from kernelarc.export.writing import check_file
     from kernelarc.problem.candidate import load_candidate, solution_name
-    from kernelarc.problem.kernelbench import fitted
+    from kernelarc.problem.formats.kernelbench import fitted
 
     if output:
         check_file(output, force=force)
@@ -82,9 +82,9 @@ def check(
     source = fitted(load_candidate(candidate), loaded)
     from kernelarc.export.traces import write_traces
     from kernelarc.guard import check as guard
-    from kernelarc.guard.client import Limits
     from kernelarc.guard.devices import choose_device
-    from kernelarc.guard.hearing import Rules
+    from kernelarc.guard.ipc.client import Limits
+    from kernelarc.guard.judge.evaluation import Rules
 
     limits = Limits(timeout, timeout) if timeout else Limits()
     rules = Rules((objective or Objective.DEVICE).value, (precision or Precision.TOLERANCE).value, limits)
@@ -106,7 +106,7 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Show how problems are read. One that cannot be read stops no other."""
-    from kernelarc.cli import problems as output
+    from kernelarc.cli import inspection as output
     from kernelarc.cli.campaigns import find_problem
 
     is_any_refused = False
@@ -216,8 +216,8 @@ def bench(
 def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
     """Try what KernelArc needs from this machine."""
     from kernelarc.cli import tables
+    from kernelarc.cli.doctor import examine
     from kernelarc.guard.devices import choose_device
-    from kernelarc.guard.doctor import examine
 
     findings = examine(choose_device(device))
     if as_json:

@@ -86,7 +86,7 @@ def submit(
     with read_campaign(folder, writes=True) as store, _judging(folder, as_json) as progress:
         source = load_candidate(candidate)
         from kernelarc.campaign.outside import Desk
-        from kernelarc.problem.kernelbench import fitted
+        from kernelarc.problem.formats.kernelbench import fitted
 
         desk, problem = Desk(store, agent), store.problem()
         source = fitted(source, problem) if problem else source

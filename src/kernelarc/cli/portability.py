@@ -7,11 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kernelarc.gpu.offline_triton import compile_only, refills_a_tile_in_use
-from kernelarc.gpu.target import SHARED_MEMORY, described_target
+from kernelarc.agents.space import MOVES, Space
+from kernelarc.compiler.frontend.graph_breaks.variables import Sampler
+from kernelarc.device.offline_triton import compile_only, refills_a_tile_in_use
+from kernelarc.device.target import SHARED_MEMORY, described_target
 from kernelarc.guard.survey import take_survey
-from kernelarc.moves.space import MOVES, Space
-from kernelarc.moves.watching import Sampler
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Problem, Record

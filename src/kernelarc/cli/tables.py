@@ -15,7 +15,7 @@ from kernelarc.store.names import EAGER, OURS
 from kernelarc.store.records import Event, Precision
 
 if TYPE_CHECKING:
-    from kernelarc.campaign.rulings import Ruling
+    from kernelarc.campaign.submissions import Ruling
     from kernelarc.guard.check import CheckReport
 
 _PIPED_WIDTH = 200

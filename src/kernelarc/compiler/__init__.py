@@ -1,1 +1,1 @@
-"""Tracing, graph rewrites, and recipes rendered as source."""
+"""From a reference to the source of its plans. It knows no guard, store or campaign."""

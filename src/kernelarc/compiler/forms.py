@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kernelarc.gpu.target import Target
-from kernelarc.guard.survey import Observation, Shape
-from kernelarc.moves import halves, trace
-from kernelarc.moves.formulas import NoFormula
-from kernelarc.moves.plan import Plan, joined, write_plan
-from kernelarc.moves.program import Interface, Program
-from kernelarc.moves.spans import Span
+from kernelarc.compiler.codegen.plan import Plan, joined, write_plan
+from kernelarc.compiler.frontend import autograd, trace
+from kernelarc.compiler.frontend.buckets import Span
+from kernelarc.compiler.frontend.formulas import NoFormula
+from kernelarc.compiler.ir import Interface, Program
+from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
+from kernelarc.problem.shapes import Observation, Shape
 
 Rewrite = Callable[[Program], set[str]]  # changes a program, and gives the moves that had an effect
 
@@ -52,7 +52,7 @@ class _Spanning(Form):
 
 
 class _Training(Form):
-    def __init__(self, both: halves.Halves) -> None:
+    def __init__(self, both: autograd.Halves) -> None:
         super().__init__(both.forward, both.backward)
         self._halves = both
 
@@ -66,7 +66,7 @@ class _Training(Form):
             f"{name} = differentiable(\n    {name}_forward,\n    {name}_backward,\n    needs={needs},\n"
             f"    kept={kept},\n    carry={carry},\n    otherwise=lambda *inputs: untuned(*inputs),\n)"
         )
-        return joined(first, second, Plan(both, {"gpu.differentiable"}))
+        return joined(first, second, Plan(both, {"runtime.dispatch.differentiable"}))
 
 
 def _program(function: Callable[..., Any], seen: Observation, target: Target, varying: bool) -> Program:
@@ -103,7 +103,7 @@ def training_form_of(function: Any, shape: Shape, span: Span | None, target: Tar
         if varying or shape.seen.updates_inputs:
             raise trace.Untraceable("it trains, and " + ("its sizes vary" if varying else "updates a tensor in place"))
         inputs = list(function.needing_gradients(*shape.seen.inputs[:-1]).values())
-        both = halves.split(function.forward, inputs, target)
+        both = autograd.split(function.forward, inputs, target)
     except Exception as error:  # moves that need no graph still apply
         whole.untraced_because = str(error) if isinstance(error, trace.Untraceable) else one_line(error, 160)
         return Form(whole)

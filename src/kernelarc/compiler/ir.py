@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from kernelarc.gpu.target import Target
+from kernelarc.device.target import Target
 
 aten = torch.ops.aten
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from kernelarc.gpu.target import Target
-from kernelarc.moves.program import Program
-from kernelarc.store.records import Knob, Knobs
+from kernelarc.compiler.ir import Program
+from kernelarc.device.target import Target
+from kernelarc.problem.recipe import Knob, Knobs
 
 KnobValues = Mapping[str, Sequence[Knob]]
 

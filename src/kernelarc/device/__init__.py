@@ -1,1 +1,1 @@
-"""Device facts and launch machinery. Exports bundle some of these files."""
+"""Facts about a device, and searches on it, that only the host needs."""

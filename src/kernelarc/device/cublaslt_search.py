@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from kernelarc.gpu.cublaslt import Algorithm, Descriptors, Product, read_algorithm
+from kernelarc.runtime.cuda.cublaslt import Algorithm, Descriptors, Product, read_algorithm
 
 MAX_ALGORITHMS = 64
 FIELDS = ("id", "tile", "stages", "split_k", "swizzle", "cluster", "custom")

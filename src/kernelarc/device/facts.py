@@ -1,11 +1,12 @@
 """A device in words, for whoever writes kernels for it."""
 
 import contextlib
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from kernelarc.gpu.nvrtc import Kernel
+from kernelarc.runtime.cuda.nvrtc import Kernel
 
 _CLUSTERS = (2, 4, 8, 16)
 
@@ -22,7 +23,10 @@ def describe_device(device: torch.device) -> str:
     )
     with contextlib.suppress(RuntimeError):  # no NVRTC, or no clusters that large
         for blocks in (1, 2, 3, 4) if card.major >= 9 else ():
-            shared, empty = card.shared_memory_per_block_optin // blocks - 1024, Kernel("empty.cu", "empty")
+            shared, empty = (
+                card.shared_memory_per_block_optin // blocks - 1024,
+                Kernel(Path(__file__).with_name("empty.cu"), "empty"),
+            )
             counts = ", ".join(f"{empty.resident_clusters(32, size, shared)} of {size}" for size in _CLUSTERS)
             facts += f"; at {blocks} of their blocks an SM, these clusters fit at once: {counts}"
     return facts

@@ -8,8 +8,8 @@ import ast
 from pathlib import PurePosixPath
 
 from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.formats.kernelbench import is_answer_adapter
 from kernelarc.problem.gathering import parse
-from kernelarc.problem.kernelbench import is_answer_adapter
 from kernelarc.problem.one_file import embedded_files
 
 _BORROWED = (

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from kernelarc.campaign.summary import current_setup
-from kernelarc.moves.solution import outside_module
+from kernelarc.compiler.codegen.solution import outside_module
 from kernelarc.problem.candidate import Candidate, unwrapped
 from kernelarc.store.folder import Store
 

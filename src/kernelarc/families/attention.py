@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.moves import fused_masks
-from kernelarc.moves.heads import unrepeated_pair
-from kernelarc.moves.move import KnobValues, Move
-from kernelarc.moves.program import Kernel, Program, aten, value
-from kernelarc.moves.softmax_chain import Attention, causal_fill, match
-from kernelarc.store.records import Knobs
+from kernelarc.compiler.ir import Kernel, Program, aten, value
+from kernelarc.compiler.move import KnobValues, Move
+from kernelarc.compiler.patterns import fused_masks
+from kernelarc.compiler.patterns.heads import unrepeated_pair
+from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
+from kernelarc.problem.recipe import Knobs
 
 _LARGEST_FUSED_SIZE = 256
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch.fx import Node
 
+from kernelarc.compiler.ir import Kernel, Program, aten, set_code, value
+from kernelarc.compiler.move import KnobValues, Move, each_alone
+from kernelarc.compiler.patterns.fused_products import Fused, Linear, find_fused
 from kernelarc.kernels.gemm.hopper import MOST_PARTS, inner_axis
 from kernelarc.kernels.gemm.ranking import CLUSTERS, SPLITS, ranked
 from kernelarc.kernels.gemm.tilings import Form, Tiling, is_possible
-from kernelarc.moves.fused_products import Fused, Linear, find_fused
-from kernelarc.moves.move import KnobValues, Move, each_alone
-from kernelarc.moves.program import Kernel, Program, aten, set_code, value
-from kernelarc.store.records import Knobs
+from kernelarc.problem.recipe import Knobs
 
 _MATMUL, _PROJECTIONS = Kernel("kernels.gemm.hopper", "matmul"), Kernel("kernels.gemm.hopper", "projections")
 _AUTO = "auto"

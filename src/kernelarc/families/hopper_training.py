@@ -4,11 +4,11 @@ import operator
 
 from torch.fx import Node
 
-from kernelarc.moves.fused_products import Fused, readings
-from kernelarc.moves.hopper_gemm import choose_tiling, form_of, operands, shaped
-from kernelarc.moves.move import Move
-from kernelarc.moves.program import Kernel, Program, value
-from kernelarc.store.records import Knobs
+from kernelarc.compiler.ir import Kernel, Program, value
+from kernelarc.compiler.move import Move
+from kernelarc.compiler.patterns.fused_products import Fused, readings
+from kernelarc.families.hopper_gemm import choose_tiling, form_of, operands, shaped
+from kernelarc.problem.recipe import Knobs
 
 _KEEPING = Kernel("kernels.gemm.hopper", "keeping")
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from kernelarc.gpu import cublaslt, cublaslt_search
-from kernelarc.moves.move import KnobValues, Move, each_alone
-from kernelarc.moves.products import Folded, Product, as_product, find_products, fold, product_nodes
-from kernelarc.moves.program import Code, Kernel, Program, aten, set_code, value
-from kernelarc.store.records import Knobs
+from kernelarc.compiler.ir import Code, Kernel, Program, aten, set_code, value
+from kernelarc.compiler.move import KnobValues, Move, each_alone
+from kernelarc.compiler.patterns.products import Folded, Product, as_product, find_products, fold, product_nodes
+from kernelarc.device import cublaslt_search
+from kernelarc.problem.recipe import Knobs
+from kernelarc.runtime.cuda import cublaslt
 
-_MATMUL = Kernel("gpu.cublaslt", "matmul")
+_MATMUL = Kernel("runtime.cuda.cublaslt", "matmul")
 _BY_PROMISE = ("cluster", "tile", "custom", "swizzle", "split_k", "stages", "id")
 
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from kernelarc.compiler.ir import Code, Kernel, Program, argument, aten, operation, tensor_argument, value
+from kernelarc.compiler.move import Move
+from kernelarc.compiler.patterns import fused_masks
+from kernelarc.compiler.patterns.heads import unrepeated_pair
+from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
 from kernelarc.kernels.attention.masked import Config
-from kernelarc.moves import fused_masks
-from kernelarc.moves.heads import unrepeated_pair
-from kernelarc.moves.move import Move
-from kernelarc.moves.program import Code, Kernel, Program, argument, aten, operation, tensor_argument, value
-from kernelarc.moves.softmax_chain import Attention, causal_fill, match
-from kernelarc.store.records import Knobs
+from kernelarc.problem.recipe import Knobs
 
 _KERNEL = Kernel("kernels.attention.masked", "attention")
 _KNOBS = {"block_q": [64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelarc.gpu.target import Target
+from kernelarc.compiler.ir import Code, Kernel
+from kernelarc.compiler.patterns.binding import Family, Reading, bound_move
+from kernelarc.device.target import Target
 from kernelarc.kernels.moe import backward
-from kernelarc.moves.binding import Family, Reading, bound_move
-from kernelarc.moves.program import Code, Kernel
 from kernelarc.ops.experts import check_moe, empty_moe_results
-from kernelarc.store.records import Knobs
+from kernelarc.problem.recipe import Knobs
 
 _BLOCKS = {
     "block_f": [64, 128],

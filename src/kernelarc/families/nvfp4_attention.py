@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelarc.gpu.target import Target
+from kernelarc.compiler.ir import Code, Interface, Kernel
+from kernelarc.compiler.move import KnobValues
+from kernelarc.compiler.patterns.binding import Family, Guess, Reading, bound_move
+from kernelarc.compiler.patterns.probe import Probe
+from kernelarc.device.target import Target
 from kernelarc.kernels.attention import nvfp4, nvfp4_hopper, plain
-from kernelarc.moves.binding import Family, Guess, Reading, bound_move
-from kernelarc.moves.move import KnobValues
-from kernelarc.moves.probe import Probe
-from kernelarc.moves.program import Code, Interface, Kernel
 from kernelarc.ops.attention import check_nvfp4, empty_nvfp4_results
-from kernelarc.store.records import Knobs
+from kernelarc.problem.recipe import Knobs
 
 _BLOCKS = {"block_q": [16, 64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
 _USUAL = [nvfp4.Config(*blocks) for blocks in ((64, 64, 2), (128, 64, 3), (64, 32, 3), (16, 32, 2))]

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from kernelarc.gpu.target import Target
+from kernelarc.compiler.ir import Code, Interface, Kernel
+from kernelarc.compiler.patterns.binding import Family, Guess, Reading, bound_move
+from kernelarc.compiler.patterns.probe import HOST, Probe
+from kernelarc.device.target import Target
 from kernelarc.kernels.attention import paged, paged_hopper, plain
-from kernelarc.moves.binding import Family, Guess, Reading, bound_move
-from kernelarc.moves.probe import HOST, Probe
-from kernelarc.moves.program import Code, Interface, Kernel
 from kernelarc.ops.attention import check_paged, empty_paged_results
 from kernelarc.ops.dispatch import HALVES
-from kernelarc.store.records import Knobs
+from kernelarc.problem.recipe import Knobs
 
 _BLOCKS = {"block_q": [16, 64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
 _HOPPER = paged.Config(64, 64, 2, hopper=True)

@@ -2,10 +2,10 @@
 
 import torch
 
+from kernelarc.compiler.ir import Kernel, Program, argument, aten, tensor_argument, value
+from kernelarc.compiler.move import Move, each_alone
 from kernelarc.kernels.qr.tuning import KNOBS, LOSSY
-from kernelarc.moves.move import Move, each_alone
-from kernelarc.moves.program import Kernel, Program, argument, aten, tensor_argument, value
-from kernelarc.store.records import Knobs
+from kernelarc.problem.recipe import Knobs
 
 _KERNELS = {
     aten.geqrf.default: Kernel("kernels.qr.householder", "geqrf"),

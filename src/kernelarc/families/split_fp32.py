@@ -2,11 +2,11 @@
 
 import torch
 
+from kernelarc.compiler.ir import Code, Kernel, Program, aten, value
+from kernelarc.compiler.move import Move
+from kernelarc.compiler.patterns.products import as_product, product_nodes
 from kernelarc.kernels.gemm.split import Config
-from kernelarc.moves.move import Move
-from kernelarc.moves.products import as_product, product_nodes
-from kernelarc.moves.program import Code, Kernel, Program, aten, value
-from kernelarc.store.records import Knobs
+from kernelarc.problem.recipe import Knobs
 
 _MATMUL = Kernel("kernels.gemm.split", "matmul")
 _KNOBS = {"block_m": [64, 128], "block_n": [64, 128], "block_k": [32, 64], "stages": [2, 3, 4]}

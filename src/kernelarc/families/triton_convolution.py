@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
+from kernelarc.compiler.codegen.epilogue import longest_epilogue
+from kernelarc.compiler.ir import Code, Kernel, Program, aten, value
+from kernelarc.compiler.move import KnobValues, Move
+from kernelarc.compiler.patterns.convolutions import Convolution, as_convolution, find_convolutions
+from kernelarc.compiler.patterns.products import DTYPES, Product
 from kernelarc.kernels.convolution.geometry import MOST_TAPS, Config, axes_of, tiles_of
-from kernelarc.moves.convolutions import Convolution, as_convolution, find_convolutions
-from kernelarc.moves.epilogue import longest_epilogue
-from kernelarc.moves.move import KnobValues, Move
-from kernelarc.moves.products import DTYPES, Product
-from kernelarc.moves.program import Code, Kernel, Program, aten, value
-from kernelarc.store.records import Knobs
+from kernelarc.problem.recipe import Knobs
 
 _CONVOLVE = Kernel("kernels.convolution.implicit", "convolve")
 _BLOCKS = {"block_m": [64, 128, 256], "block_n": [32, 64, 128, 256], "block_k": [16, 32], "stages": [1, 2, 3, 4]}

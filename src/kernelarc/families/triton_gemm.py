@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from kernelarc.gpu.target import Target
+from kernelarc.compiler.codegen.epilogue import Epilogue, longest_epilogue
+from kernelarc.compiler.ir import Code, Kernel, Program, value
+from kernelarc.compiler.move import Move
+from kernelarc.compiler.patterns.products import Product, find_products, product_nodes
+from kernelarc.device.target import Target
 from kernelarc.kernels.gemm import configs
 from kernelarc.kernels.gemm.triton_gemm import Config
-from kernelarc.moves.epilogue import Epilogue, longest_epilogue
-from kernelarc.moves.move import Move
-from kernelarc.moves.products import Product, find_products, product_nodes
-from kernelarc.moves.program import Code, Kernel, Program, value
-from kernelarc.store.records import Knobs
+from kernelarc.problem.recipe import Knobs
 
 _MATMUL = Kernel("kernels.gemm.triton_gemm", "matmul")
 

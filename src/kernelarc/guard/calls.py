@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-from kernelarc.guard import packing
-from kernelarc.guard.answers.compare import Results
-from kernelarc.guard.answers.oracle import Oracle, Question
-from kernelarc.guard.client import RunnerClient
+from kernelarc.guard.correctness.compare import Results
+from kernelarc.guard.correctness.oracle import Oracle, Question
 from kernelarc.guard.fault import Cancelled, Fault
-from kernelarc.guard.footprint import fingerprint
-from kernelarc.guard.lock import Cost, DeviceLock, Turn
-from kernelarc.guard.stage import Stage
+from kernelarc.guard.ipc import packing
+from kernelarc.guard.ipc.client import RunnerClient
+from kernelarc.guard.large_inputs import Stage, fingerprint
 from kernelarc.guard.survey import Survey
+from kernelarc.guard.timing.lock import Cost, DeviceLock, Turn
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.reference import Reference
 from kernelarc.store.records import Failure

@@ -4,12 +4,12 @@ from statistics import geometric_mean
 
 import torch
 
-from kernelarc.gpu.target import present_target
-from kernelarc.guard import sanitizer
+from kernelarc.device.target import present_target
 from kernelarc.guard.calls import Rejected, Seat
-from kernelarc.guard.hearing import Entrant, Rules
-from kernelarc.guard.judge import Judge, open_judge
-from kernelarc.guard.lock import Cost
+from kernelarc.guard.judge.evaluation import Entrant, Rules
+from kernelarc.guard.judge.judge import Judge, open_judge
+from kernelarc.guard.timing.lock import Cost
+from kernelarc.guard.tools import sanitizer
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem, Record

@@ -11,7 +11,7 @@ import triton
 from cuda.bindings import driver
 
 from kernelarc import __version__
-from kernelarc.gpu.target import present_target
+from kernelarc.device.target import present_target
 from kernelarc.problem.errors import InputError, MachineError
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")

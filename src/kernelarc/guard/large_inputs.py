@@ -1,36 +1,32 @@
-"""Which workloads are too large for the guard's usual copies, and what is done about them."""
+"""Workloads that are too large for the guard's usual copies. Their inputs exist once, in memory that is shared."""
 
 import functools
 import math
 import secrets
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from kernelarc.guard import packing
-from kernelarc.guard.client import MEMORY_BYTES
-from kernelarc.guard.parts import Part
+from kernelarc.guard.ipc import packing
+from kernelarc.guard.ipc.arena import Arena
+from kernelarc.guard.ipc.client import MEMORY_BYTES
+from kernelarc.guard.runner.output_parts import Part
+from kernelarc.problem.errors import MachineError
 from kernelarc.problem.model import Problem
+from kernelarc.problem.shapes import Large
 
 # What the judge, an arena and two runners hold of each. The rest of the device is for temporaries and contexts.
 _INPUT_COPIES, _OUTPUT_COPIES, _USABLE = 7, 11, 0.6
 _PARTS_IN_MEMORY, _SMALL_TENSORS_IN_MEMORY = 48, 4096
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _WORDS_AT_ONCE = 1 << 23
+_SHIFTS = 64
 
 
-class Large(NamedTuple):
-    """A workload whose inputs exist once, on the stage."""
-
-    parts: int
-    least: int  # elements of a tensor that is cut into parts
-    output_bytes: int
-    fits_float64: bool
-
-    def part(self, first: int | None = None) -> Part:
-        """A secret one, unless it is given."""
-        return Part(secrets.randbelow(self.parts) if first is None else first, self.parts, self.least)
+def part_of(large: Large, first: int | None = None) -> Part:
+    """A secret part of its outputs, unless `first` is given."""
+    return Part(secrets.randbelow(large.parts) if first is None else first, large.parts, large.least)
 
 
 def device_memory(device: torch.device) -> int:
@@ -78,3 +74,39 @@ def fingerprint(tensor: torch.Tensor) -> list[int]:
     words = packing.raw_bytes(tensor).view(_WORDS[min(tensor.itemsize, 4)])
     weights = _secret_weights(tensor.device)
     return torch.stack([(run * weights[: len(run)]).sum() for run in words.split(_WORDS_AT_ONCE)]).tolist()
+
+
+class Stage:
+    """One arena for the judge and all runners, in which a large workload's inputs are used where they lie.
+
+    `put` overwrites the inputs before, so its caller must hold the device until they are checked.
+    """
+
+    def __init__(self, size: int, output_bytes: int, device: torch.device) -> None:
+        self._device = device
+        self.needed_bytes = max(size, output_bytes)  # beside it: for the next draw, and then for the reference
+        self.clear_cache()
+        try:
+            self.arena = Arena(size, device, working_bytes=output_bytes)
+        except RuntimeError as error:
+            raise MachineError(f"{device} cannot share {size / 1e9:.1f} GB of inputs with a runner: {error}") from error
+        self.inputs: list[Any] = []
+        self.packed: Any = None
+        self.free_from = 0  # the byte at which outputs may start
+
+    def put(self, inputs: list[Any]) -> list[Any]:
+        shift = secrets.randbelow(_SHIFTS) * packing.ALIGNMENT  # as any call gets other addresses
+        self.packed = packing.pack(inputs, self.arena.bytes, keep_strides=True, start=shift)
+        self.inputs = list(packing.unpack(self.packed, self.arena.bytes, packing.in_place))
+        self.free_from = (
+            shift + packing.packed_size(inputs) // packing.ALIGNMENT * packing.ALIGNMENT + packing.ALIGNMENT
+        )
+        return self.inputs
+
+    def clear_cache(self) -> None:
+        """What torch keeps for the judge is lost to a runner."""
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def free_bytes(self) -> float:
+        return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else math.inf

@@ -7,52 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from kernelarc.gpu import gate
-from kernelarc.guard import clocks, footprint, packing
-from kernelarc.guard.answers import compare, reruns
-from kernelarc.guard.answers.inputs import Inputs
-from kernelarc.guard.answers.traits import Traits
+from kernelarc.guard import large_inputs
+from kernelarc.guard.correctness import compare, reruns
+from kernelarc.guard.correctness.inputs import Inputs
 from kernelarc.guard.fault import Fault
-from kernelarc.guard.flop import count_flop
-from kernelarc.guard.footprint import Large
+from kernelarc.guard.ipc import packing
+from kernelarc.guard.runner import clocks
+from kernelarc.guard.timing.flop import count_flop
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
 from kernelarc.problem.reference import Reference
+from kernelarc.problem.shapes import Observation, Shape, skeleton
+from kernelarc.runtime.dispatch import gate
 
 _MATRIX_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-
-
-@dataclass(frozen=True)
-class Observation:
-    inputs: list[Any]  # tensors are on the meta device
-    outputs: Any  # likewise
-    described: tuple[Any, ...]  # each input as a gate sees it
-    varying: frozenset[int]  # the inputs that look different to a gate from one draw to the next
-    destinations: list[tuple[str, list[int]]]  # dtype and shape of each output tensor
-    updates_inputs: bool
-    traits: Traits
-    seconds: float  # of the reference, roughly and at most
-    head_start: float
-    moved_bytes: int
-    arena_bytes: int
-    large: Large | None
-    flop: int
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class Shape:
-    """Timed workloads that a gate cannot tell apart, and that therefore share one choice."""
-
-    label: str
-    workloads: tuple[int, ...]
-    signature: tuple[Any, ...]
-    seen: Observation
-    span: dict[str, tuple[int, int]]  # empty if it is one signature
-    checked: tuple[int, ...]  # the check-only workloads within that span
-    points: list[tuple[tuple[int, ...], Observation]]  # of the span: the timed sizes, and then the checked ones
 
 
 @dataclass(frozen=True)
@@ -61,13 +30,6 @@ class Survey:
     observations: list[Observation]  # one a workload
     shapes: list[Shape]
     gated: list[int]  # the inputs that a gate looks at
-
-
-def skeleton(tree: Any) -> Any:
-    def hollow(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-    return pytree.tree_map_only(torch.Tensor, hollow, tree)
 
 
 def take_survey(reference: Reference) -> Survey:
@@ -102,14 +64,14 @@ def _within_span(workloads: Sequence[Workload], timed: Workload) -> tuple[int, .
 
 
 def _refuse_oversized(reference: Reference, workload: Workload) -> None:
-    if not footprint.can_be_staged(needed := reference.input_bytes(workload), reference.device):
+    if not large_inputs.can_be_staged(needed := reference.input_bytes(workload), reference.device):
         raise _no_room(reference, workload, needed, "two copies and a margin")
 
 
 def _no_room(reference: Reference, workload: Workload, needed: int, copies: str) -> InputError:
     return InputError(
         f"the inputs of {workload.label} take {needed / 1e9:.1f} GB and the guard needs room for {copies}, "
-        f"but {reference.device} has {footprint.device_memory(reference.device) / 1e9:.0f} GB"
+        f"but {reference.device} has {large_inputs.device_memory(reference.device) / 1e9:.0f} GB"
         + "; leave it out with --workloads"
         * (len(reference.problem.workloads) > 1)
     )
@@ -117,18 +79,18 @@ def _no_room(reference: Reference, workload: Workload, needed: int, copies: str)
 
 def _first_run(reference: Reference, workload: Workload, inputs: list[Any]) -> tuple[Any, bool, float]:
     """The outputs on the meta device, whether it updates its inputs, and its time."""
-    is_copied, prints = footprint.can_be_copied(size := packing.packed_size(inputs), reference.device), []
+    is_copied, prints = large_inputs.can_be_copied(size := packing.packed_size(inputs), reference.device), []
     if not is_copied:
         reference.uncopied.append(workload)
-        footprint.keep_large_blocks_whole()
-        prints = list(map(footprint.fingerprint, packing.tensors(inputs)))
+        large_inputs.keep_large_blocks_whole()
+        prints = list(map(large_inputs.fingerprint, packing.tensors(inputs)))
     began = _now(reference)
     outputs, after = reference.run(workload, inputs)
     seconds = _now(reference) - began
     is_same = (
         compare.same_trees(inputs, after)
         if is_copied
-        else prints == list(map(footprint.fingerprint, packing.tensors(after)))
+        else prints == list(map(large_inputs.fingerprint, packing.tensors(after)))
     )
     if (updates := bool(reference.problem.updates) or not is_same) and not is_copied:
         raise _no_room(reference, workload, size, "five copies of inputs that are updated in place")
@@ -141,16 +103,16 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
     varying = frozenset(index for index, value in enumerate(again) if gate.describe(value) != described[index])
     del again
     outputs, updates, seconds = _first_run(reference, workload, inputs)
-    large = None if updates else footprint.large(inputs, outputs, reference.device, whole=bool(reference.checker))
+    large = None if updates else large_inputs.large(inputs, outputs, reference.device, whole=bool(reference.checker))
     if large:
         reference.uncopied.append(workload)
-        footprint.keep_large_blocks_whole()
+        large_inputs.keep_large_blocks_whole()
     began = _now(reference)
     traits = reruns.watch(reference, workload, inputs)
     seconds = min(seconds, _now(reference) - began)  # one warms libraries up, and the other is watched
-    exported = large.part(0).cut(outputs) if large else outputs
+    exported = large_inputs.part_of(large, 0).cut(outputs) if large else outputs
     try:
-        named = compare.by_name(outputs, list(reference.problem.outputs))
+        named = packing.by_name(outputs, list(reference.problem.outputs))
     except Fault as fault:
         raise InputError(f"the reference does not match its definition: {fault}") from fault
     results = packing.tensors(named)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from kernelarc.gpu.target import present_target
+from kernelarc.device.target import present_target
 
 HALVES = (torch.float16, torch.bfloat16)
 

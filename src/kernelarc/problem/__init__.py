@@ -1,1 +1,1 @@
-"""Problems, candidates, input generation, and a reader for each outside format."""
+"""Problems, candidates, recipes and input generation."""

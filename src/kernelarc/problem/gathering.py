@@ -22,7 +22,7 @@ def parse(source: str) -> ast.Module:
 
 
 def cuda_helper() -> str:
-    return (Path(__file__).parents[1] / "gpu" / "nvrtc.py").read_text(encoding="utf-8")
+    return (Path(__file__).parents[1] / "runtime" / "cuda" / "nvrtc.py").read_text(encoding="utf-8")
 
 
 def gather(entry: str, read: Callable[[str], str | None]) -> dict[str, str]:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from kernelarc.problem import gpumode, kernelbench, sol
 from kernelarc.problem.errors import InputError
+from kernelarc.problem.formats import gpumode, kernelbench, sol
 from kernelarc.problem.model import Problem
 from kernelarc.problem.one_file import embedded_files
 

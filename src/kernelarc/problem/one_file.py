@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from kernelarc.problem.gathering import parse
 
-_LOADERS = [Path(__file__).parents[1] / "gpu" / name for name in ("isolated.py", "unpacking.py")]
+_LOADERS = [Path(__file__).parents[1] / "runtime" / "imports" / name for name in ("isolated.py", "unpacking.py")]
 _RUNTIME = Path(__file__).parents[1] / "runtime"
 
 

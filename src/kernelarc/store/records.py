@@ -6,12 +6,10 @@ from typing import Literal
 from pydantic import Field
 
 from kernelarc.problem.model import Record
+from kernelarc.problem.recipe import Recipe
 
 MAX_LABEL, MAX_REFLECTION = 160, 1200
 
-Knob = bool | int | float | str | None
-Knobs = dict[str, Knob]
-Recipe = dict[str, Knobs]  # move -> its knob values
 Objective = Literal["device", "wall"]
 Strictness = Literal["tolerance", "strict"]
 Role = Literal["exploit", "near-miss", "structural"]

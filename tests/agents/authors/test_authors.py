@@ -7,7 +7,6 @@ import time
 import types
 
 import pytest
-from helpers import candidate, problem
 
 from kernelarc.agents.authors import lines
 from kernelarc.agents.authors.author import Answer, Author, TooLong
@@ -15,17 +14,18 @@ from kernelarc.agents.authors.command import CommandWriter, anchored
 from kernelarc.agents.authors.intake import make_proposal
 from kernelarc.agents.authors.reply import Unusable, apply_reply, read_reply
 from kernelarc.agents.protocol import Proposal
+from kernelarc.agents.sources import source_name
 from kernelarc.agents.strategy import built_in_strategies, read_strategies, with_built_in
 from kernelarc.campaign.archive import ReadOnly
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.outside import Desk
 from kernelarc.campaign.team import searching
-from kernelarc.moves.sources import source_name
 from kernelarc.problem.candidate import Candidate, load_candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
 from kernelarc.store.records import Duel, Evidence, Failure, Line, Setup, ShapeFacts
+from tests.support.helpers import candidate, problem
 
 RUN = "def run(x):\n    return x\n"
 BASE = Candidate(files={"solution.py": "import old\nA = 1  \nB = 1\n" + RUN, "old.py": ""})

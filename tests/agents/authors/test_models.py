@@ -8,8 +8,6 @@ import threading
 import time
 
 import pytest
-from helpers import json_of, kernelarc, sleepy
-from providers import PROMPT_TOKENS, RATE_LIMITED, REPLY_TOKENS, Broken, Cached, Cut, Raw, Refusal, Slow, serve
 
 from kernelarc.agents.authors.author import TooLong
 from kernelarc.agents.authors.endpoint import find_endpoint
@@ -22,6 +20,19 @@ from kernelarc.guard.fault import Cancelled
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import read_campaign
 from kernelarc.store.records import Usage
+from tests.support.helpers import json_of, kernelarc, sleepy
+from tests.support.providers import (
+    PROMPT_TOKENS,
+    RATE_LIMITED,
+    REPLY_TOKENS,
+    Broken,
+    Cached,
+    Cut,
+    Raw,
+    Refusal,
+    Slow,
+    serve,
+)
 
 pytest.importorskip("pydantic_ai")
 KEY = "sk-made-up-for-this-test"

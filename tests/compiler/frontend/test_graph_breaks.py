@@ -8,13 +8,13 @@ import re
 
 import pytest
 import torch
-from helpers import load, problem, space_of
-from planning import plan
-from test_moves import CPU, assert_equivalent, valid_openings
 
-from kernelarc.gpu.target import described_target
-from kernelarc.moves.liveness import needed_after
+from kernelarc.compiler.frontend.graph_breaks.liveness import needed_after
+from kernelarc.device.target import described_target
 from kernelarc.problem.locate import load_problem
+from tests.compiler.test_moves import CPU, assert_equivalent, valid_openings
+from tests.support.helpers import load, problem, space_of
+from tests.support.planning import plan
 
 ROUTED = """
 @torch.no_grad()
@@ -88,7 +88,7 @@ def test_inductor_gets_the_parts_or_the_whole():
 
 
 def test_one_graph_holds_all_of_a_reference_that_is_only_long(monkeypatch):
-    monkeypatch.setattr("kernelarc.moves.trace.MAX_NODES", 20)
+    monkeypatch.setattr("kernelarc.compiler.frontend.trace.MAX_NODES", 20)
     text = "def run(x, w):\n    for step in range(50):\n        x = (x @ w + x).tanh()\n    return x"
     space = space_of(problem(text, SQUARES), CPU, described_target(90))[1]
     source = space.render({"addmm": {}, "cuda_graph": {}}).files["solution.py"]

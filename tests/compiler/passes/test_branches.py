@@ -7,13 +7,13 @@ import textwrap
 import pytest
 import torch
 from cuda.bindings import driver
-from helpers import load, problem, space_of
 
-from kernelarc.gpu.streams import Branches
-from kernelarc.gpu.target import described_target
-from kernelarc.moves.dependencies import branches_of
+from kernelarc.compiler.schedule.dependencies import branches_of
+from kernelarc.device.target import described_target
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.reference import clone
+from kernelarc.runtime.cuda.streams import Branches
+from tests.support.helpers import load, problem, space_of
 
 BRANCHED = {"cuda_graph": {}, "branches": {}}
 CALLS = [

@@ -2,14 +2,14 @@ import random
 
 import pytest
 import torch
-from helpers import problem, space_of
-from test_moves import assert_equivalent, valid_openings
 
 from kernelarc.agents.builtin import BuiltInAgent
+from kernelarc.agents.space import Space
 from kernelarc.agents.strategy import built_in_strategies
-from kernelarc.gpu.target import described_target
+from kernelarc.device.target import described_target
 from kernelarc.guard.survey import take_survey
-from kernelarc.moves.space import Space
+from tests.compiler.test_moves import assert_equivalent, valid_openings
+from tests.support.helpers import problem, space_of
 
 FORMS = ("direct_convolution", "patch_product", "channels_last")
 

@@ -3,20 +3,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_verdict, judge_for, problem
 
-from kernelarc.api.capture import Capture
-from kernelarc.guard import aliasing
-from kernelarc.guard.answers.compare import Results
-from kernelarc.guard.answers.hidden import hidden_rounds
-from kernelarc.guard.answers.oracle import Oracle
-from kernelarc.guard.answers.precision import measure_precision
-from kernelarc.guard.answers.soundness import require_sound
+from kernelarc.capture.capture import Capture
+from kernelarc.guard.correctness.compare import Results
+from kernelarc.guard.correctness.hidden import hidden_rounds
+from kernelarc.guard.correctness.oracle import Oracle
+from kernelarc.guard.correctness.precision import measure_precision
+from kernelarc.guard.correctness.soundness import require_sound
 from kernelarc.guard.fault import Fault, Unstable
+from kernelarc.guard.runner import aliasing
 from kernelarc.guard.survey import take_survey
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Tolerance
 from kernelarc.problem.reference import Reference, clone
+from tests.support.helpers import assert_verdict, judge_for, problem
 
 UNSTATED = Tolerance(source="none")
 ALIASED = {"cache": [8, 8], "x": [8, 8]}

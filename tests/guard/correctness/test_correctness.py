@@ -2,18 +2,18 @@
 
 import pytest
 import torch
-from helpers import problem, source
 
-from kernelarc.guard.answers import reruns
-from kernelarc.guard.answers.compare import Results
-from kernelarc.guard.answers.hidden import hidden_rounds
-from kernelarc.guard.answers.oracle import DEMANDS_ROUNDING, Oracle
-from kernelarc.guard.answers.precision import measure_precision
-from kernelarc.guard.answers.soundness import CACHEABLE, require_sound
+from kernelarc.guard.correctness import reruns
+from kernelarc.guard.correctness.compare import Results
+from kernelarc.guard.correctness.hidden import hidden_rounds
+from kernelarc.guard.correctness.oracle import DEMANDS_ROUNDING, Oracle
+from kernelarc.guard.correctness.precision import measure_precision
+from kernelarc.guard.correctness.soundness import CACHEABLE, require_sound
 from kernelarc.guard.fault import Fault, Unstable
 from kernelarc.guard.survey import take_survey
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.reference import Reference, clone
+from tests.support.helpers import problem, source
 
 
 class Bench:

@@ -2,16 +2,16 @@
 
 import pytest
 import torch
-from helpers import assert_verdict, problem
 
 from kernelarc.cli.values import parse_bytes
-from kernelarc.gpu.cuda_graph import graphed
-from kernelarc.guard import memory
-from kernelarc.guard.hearing import Rules
-from kernelarc.guard.judge import open_judge
+from kernelarc.guard.judge.evaluation import Rules
+from kernelarc.guard.judge.judge import open_judge
+from kernelarc.guard.runner import memory
 from kernelarc.problem.errors import InputError
+from kernelarc.runtime.cuda.cuda_graph import graphed
 from kernelarc.store.names import UNLIMITED
 from kernelarc.store.records import Constraints
+from tests.support.helpers import assert_verdict, problem
 
 RULES = Rules(constraints=Constraints(max_extra_bytes=1_000_000, deterministic=True))
 DOUBLING = "def run(x):\n    return x * 2"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelarc.guard import clocks, cupti
+from kernelarc.guard.runner import clocks, cupti
 
 LAYOUTS = {"Kernel": cupti.KernelRecord, "Memset": cupti.MemoryRecord, "Memcpy": cupti.MemoryRecord}
 

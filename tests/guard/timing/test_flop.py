@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kernelarc.guard.flop import count_flop
+from kernelarc.guard.timing.flop import count_flop
 
 
 @pytest.mark.parametrize(("is_causal", "scores"), [(False, 64 * 128), (True, 64 * 65 // 2)])

@@ -6,19 +6,20 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from helpers import candidate
 
-from kernelarc.campaign.precedence import Precedence
-from kernelarc.guard import clocks, verdict
-from kernelarc.guard.clocks import Activity
-from kernelarc.guard.confirmation import contested
-from kernelarc.guard.drift import Drift
+from kernelarc.campaign.scheduler import Precedence
+from kernelarc.guard import verdict
 from kernelarc.guard.fault import Cancelled
-from kernelarc.guard.forerunners import with_forerunners
-from kernelarc.guard.hearing import Entrant, Hearing, Incumbent
-from kernelarc.guard.lock import Cost
-from kernelarc.guard.rounds import is_lopsided
+from kernelarc.guard.judge.confirmation import contested
+from kernelarc.guard.judge.evaluation import Entrant, Hearing, Incumbent
+from kernelarc.guard.judge.precompile import with_forerunners
+from kernelarc.guard.runner import clocks
+from kernelarc.guard.runner.clocks import Activity
+from kernelarc.guard.timing.drift import Drift
+from kernelarc.guard.timing.lock import Cost
+from kernelarc.guard.timing.rounds import is_lopsided
 from kernelarc.store.records import Duel, Evidence, Failure
+from tests.support.helpers import candidate
 
 
 def duel(rng, gain, seconds, noise=0.007):

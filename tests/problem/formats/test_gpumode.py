@@ -7,13 +7,13 @@ import sys
 
 import pytest
 import torch
-from helpers import json_of, kernelarc, sleepy
 
 from kernelarc.problem.bundled.qr.reference import product_of
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.one_file import quoted
 from kernelarc.problem.reference import Reference
+from tests.support.helpers import json_of, kernelarc, sleepy
 
 TASK = """\ufefffiles:
   - {"name": "submission.py", "source": "@SUBMISSION@"}

@@ -2,15 +2,15 @@
 
 import pytest
 import torch
-from helpers import json_of, judge_for, kernelarc
 
 from kernelarc.guard.check import check_with
 from kernelarc.guard.survey import take_survey
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
-from kernelarc.problem.kernelbench import fitted
+from kernelarc.problem.formats.kernelbench import fitted
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.reference import Reference
+from tests.support.helpers import json_of, judge_for, kernelarc
 
 TASK = """
 import time

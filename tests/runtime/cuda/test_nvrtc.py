@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kernelarc.gpu.nvrtc import CompilationError, Kernel
+from kernelarc.runtime.cuda.nvrtc import CompilationError, Kernel
 
 SOURCE = """
 #include <cuda_bf16.h>

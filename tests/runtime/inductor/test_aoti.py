@@ -5,14 +5,14 @@ import sys
 
 import pytest
 import torch
-from helpers import source
 
-from kernelarc.gpu import ahead
-from kernelarc.gpu.nests import share_memory
+from kernelarc.runtime.dispatch.tree import share_memory
+from kernelarc.runtime.inductor import aoti
+from tests.support.helpers import source
 
 SCRIPT = """
     import sys
-    from kernelarc.gpu.ahead import compiled_ahead
+    from kernelarc.runtime.inductor.aoti import compiled_ahead
 
     def step(past, new, kept):
         kept["count"].add_(1)
@@ -52,12 +52,12 @@ def test_a_library_serves_the_sizes_that_it_was_built_for_and_loads_without_the_
 
 def test_a_view_that_must_show_updates_is_refused():
     with pytest.raises(RuntimeError, match="a copy for a view"):
-        ahead.compiled_ahead(mutates=True)(lambda x: x.add_(1).T)(torch.zeros(2, 3))
+        aoti.compiled_ahead(mutates=True)(lambda x: x.add_(1).T)(torch.zeros(2, 3))
 
 
 def test_with_compiling_switched_off_it_is_the_function_itself(monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
-    assert ahead.compiled_ahead()(torch.sin) is torch.sin
+    assert aoti.compiled_ahead()(torch.sin) is torch.sin
 
 
 def test_shared_memory_is_told_from_neighbouring_memory():

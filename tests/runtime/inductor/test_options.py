@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from helpers import load, problem, space_of
-from test_exact_moves import assert_exact
 
-from kernelarc.gpu.ahead import compiled_ahead
-from kernelarc.gpu.direct import compiled_directly
-from kernelarc.gpu.inductor import compiled, safe_options
+from kernelarc.runtime.inductor.aoti import compiled_ahead
+from kernelarc.runtime.inductor.options import compiled, safe_options
+from kernelarc.runtime.inductor.standalone import compiled_directly
+from tests.compiler.test_exact_moves import assert_exact
+from tests.support.helpers import load, problem, space_of
 
 ROWS = 64
 WAYS = {"compiled": compiled, "direct": compiled_directly, "ahead": compiled_ahead}

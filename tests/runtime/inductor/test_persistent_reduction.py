@@ -1,10 +1,10 @@
 import pytest
 import torch
-from helpers import load, problem, space_of
-from test_moves import assert_equivalent
 from torch._inductor.utils import run_and_get_code
 
-from kernelarc.gpu.target import described_target
+from kernelarc.device.target import described_target
+from tests.compiler.test_moves import assert_equivalent
+from tests.support.helpers import load, problem, space_of
 
 NORM = "def run(x, w):\n    y = (x + w).float()\n    return (y * y.square().mean(-1, keepdim=True).rsqrt()).softmax(-1)"
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from helpers import load, space_of
-from references import reference_problem
-from test_moves import assert_equivalent
 
-from kernelarc.gpu.direct import compiled_directly
+from kernelarc.runtime.inductor.standalone import compiled_directly
+from tests.compiler.test_moves import assert_equivalent
+from tests.support.helpers import load, space_of
+from tests.support.references import reference_problem
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from kernelarc.agents.authors.layout import clipped, fenced, listing, microsecon
 from kernelarc.agents.authors.profiles import profile_text
 from kernelarc.agents.drafting import score
 from kernelarc.agents.protocol import Archive, View
+from kernelarc.agents.sources import is_as_written, is_authored
 from kernelarc.agents.strategy import MAX_PLAYBOOK, Strategy
 from kernelarc.guard.verdict import best_estimates, passed_times
-from kernelarc.moves.sources import is_as_written, is_authored
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.gathering import CUDA_HELPER, cuda_helper
 from kernelarc.problem.model import Tolerance

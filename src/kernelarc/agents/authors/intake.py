@@ -3,11 +3,11 @@
 import os
 import re
 
+from kernelarc.agents.declared import declared_knobs
 from kernelarc.agents.protocol import Proposal
-from kernelarc.guard.syntax import inspect_source
-from kernelarc.moves.bundle import renamed_if_edited
-from kernelarc.moves.declared import declared_knobs
-from kernelarc.moves.sources import source_name
+from kernelarc.agents.sources import source_name
+from kernelarc.compiler.codegen.bundle import renamed_if_edited
+from kernelarc.guard.judge.syntax import inspect_source
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.store.records import MAX_REFLECTION

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kernelarc.problem.model import Input, Problem, Tolerance, Workload
-from kernelarc.store.records import Knob
+from kernelarc.problem.recipe import Knob
 
 _PROJECTION = """
 def run(x, weight, residual):

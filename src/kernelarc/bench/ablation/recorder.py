@@ -8,14 +8,14 @@ from statistics import median
 
 import torch
 
+from kernelarc.agents.space import MOVES, Space
 from kernelarc.bench.ablation.problems import Subject
 from kernelarc.bench.ablation.recording import Recording
-from kernelarc.gpu.target import present_target
+from kernelarc.device.target import present_target
 from kernelarc.guard.check import eager_entrant
-from kernelarc.guard.hearing import Entrant, Rules
-from kernelarc.guard.judge import PUBLISH, Judge, open_judge
-from kernelarc.guard.lock import Cost
-from kernelarc.moves.space import MOVES, Space
+from kernelarc.guard.judge.evaluation import Entrant, Rules
+from kernelarc.guard.judge.judge import PUBLISH, Judge, open_judge
+from kernelarc.guard.timing.lock import Cost
 
 _FINALISTS, _REPORT_EVERY = 24, 50
 

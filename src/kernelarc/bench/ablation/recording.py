@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelarc.agents.tuner import every_setting
 from kernelarc.problem.model import Record
-from kernelarc.store.records import Knob, Knobs, Recipe
+from kernelarc.problem.recipe import Knob, Knobs, Recipe
 
 FOLDER = Path(__file__).parent / "recordings"
 

@@ -5,15 +5,16 @@ import time
 from pathlib import Path
 
 from kernelarc.agents.protocol import Proposal
+from kernelarc.agents.space import Space, recipe_key
 from kernelarc.bench.ablation.recording import Recording
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.guard.verdict import MIN_PAIRS
-from kernelarc.moves.space import Space, recipe_key
 from kernelarc.problem.candidate import ENTRY, Candidate
+from kernelarc.problem.recipe import Recipe
 from kernelarc.store.folder import Store
 from kernelarc.store.names import BASELINE, EAGER
-from kernelarc.store.records import Duel, Evidence, Failure, Recipe, Setup, ShapeFacts
+from kernelarc.store.records import Duel, Evidence, Failure, Setup, ShapeFacts
 
 NEAR = 1.02  # of the best recorded time
 

@@ -8,10 +8,10 @@ from typing import cast
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
+from kernelarc.agents.space import recipe_key
 from kernelarc.agents.tuner import axes_of
 from kernelarc.bench.ablation.replay import RecordedSpace, Run
-from kernelarc.moves.space import recipe_key
-from kernelarc.store.records import Recipe
+from kernelarc.problem.recipe import Recipe
 
 _NONE = "none"
 _MOST_TRIALS, _MOST_FREE_IN_A_ROW = 5000, 10

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from kernelarc.agents.builtin import BuiltInAgent
 from kernelarc.agents.protocol import Proposal, View
+from kernelarc.agents.space import recipe_key
 from kernelarc.agents.strategy import Strategy, built_in_strategies
 from kernelarc.bench.ablation.problems import SUBJECTS
 from kernelarc.bench.ablation.replay import Run, judge, open_ledger
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.moves.space import recipe_key
 from kernelarc.store.records import Line
 
 

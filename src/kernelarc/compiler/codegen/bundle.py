@@ -1,18 +1,18 @@
-"""The files of `gpu/` and `kernels/` that generated candidates carry with them."""
+"""The files of `runtime/` and `kernels/` that generated candidates carry with them."""
 
 import re
 from pathlib import Path
 
 from kernelarc.problem.candidate import content_hash
 
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 _ALONE = (
-    "gpu.cublaslt",
-    "gpu.differentiable",
-    "gpu.gate",
-    "gpu.isolated",
-    "gpu.streams",
-    "gpu.substitute",
+    "runtime.cuda.cublaslt",
+    "runtime.dispatch.differentiable",
+    "runtime.dispatch.gate",
+    "runtime.imports.isolated",
+    "runtime.cuda.streams",
+    "runtime.dispatch.substitute",
     "kernels.attention.blocked",
     "kernels.attention.fused",
     "kernels.attention.masked",
@@ -23,10 +23,10 @@ _ALONE = (
 )
 _QR = [path for path in sorted(_ROOT.glob("kernels/qr/*.*")) if path.stem not in ("__init__", "gradient")]
 _FILES = {module: [_ROOT / f"{module.replace('.', '/')}.py"] for module in _ALONE}
-_FILES["kernels.qr.householder"] = [*_QR, _ROOT / "gpu/nvrtc.py"]
+_FILES["kernels.qr.householder"] = [*_QR, _ROOT / "runtime/cuda/nvrtc.py"]
 _HOPPER = ("hopper.py", "launch.py", "ranking.py", "tilings.py", "*.cu", "*.cuh")
 _FILES["kernels.gemm.hopper"] = [path for name in _HOPPER for path in sorted(_ROOT.glob(f"kernels/gemm/{name}"))]
-_CUDA = [_ROOT / f"kernels/cuda/{name}" for name in ("hopper.py", "ptx.cuh")] + [_ROOT / "gpu/nvrtc.py"]
+_CUDA = [_ROOT / f"kernels/cuda/{name}" for name in ("hopper.py", "ptx.cuh")] + [_ROOT / "runtime/cuda/nvrtc.py"]
 _FILES["kernels.gemm.hopper"] += _CUDA
 for _family in ("paged", "nvfp4"):
     _own = sorted(_ROOT.glob(f"kernels/attention/{_family}*.*"))
@@ -35,12 +35,29 @@ _FILES["kernels.gemm.split"] = [_ROOT / "kernels/gemm/split.py", *_FILES["kernel
 _CONVOLUTION = [_ROOT / f"kernels/convolution/{name}.py" for name in ("implicit", "geometry", "redo")]
 _FILES["kernels.convolution.implicit"] = [*_CONVOLUTION, *_FILES["kernels.gemm.triton_gemm"]]
 _FILES["kernels.moe.backward"] = [_ROOT / f"kernels/moe/{name}.py" for name in ("backward", "grouped", "routing")]
-_FILES["gpu.cuda_graph"] = [_ROOT / f"gpu/{name}.py" for name in ("cuda_graph", "relocation", "nests", "streams")]
-_FILES["gpu.inductor"] = [_ROOT / f"gpu/{name}.py" for name in ("inductor", "inductor_passes", "nests", "whole_rows")]
-_FILES["gpu.compiled_copy"] = [_ROOT / "gpu/compiled_copy.py", *_FILES["gpu.inductor"]]
-_FILES["gpu.direct"] = [_ROOT / "gpu/direct.py", *_FILES["gpu.inductor"]]
-_FILES["gpu.ahead"] = [_ROOT / "gpu/ahead.py", _ROOT / "gpu/unpacking.py", *_FILES["gpu.direct"]]
-_FILES["gpu.ranges"] = [_ROOT / "gpu/ranges.py", *_FILES["gpu.compiled_copy"]]
+_FILES["runtime.cuda.cuda_graph"] = [
+    _ROOT / "runtime/cuda/cuda_graph.py",
+    _ROOT / "runtime/cuda/relocation.py",
+    _ROOT / "runtime/dispatch/tree.py",
+    _ROOT / "runtime/cuda/streams.py",
+]
+_FILES["runtime.inductor.options"] = [
+    _ROOT / "runtime/inductor/options.py",
+    _ROOT / "runtime/inductor/passes.py",
+    _ROOT / "runtime/dispatch/tree.py",
+    _ROOT / "runtime/inductor/persistent_reduction.py",
+]
+_FILES["runtime.inductor.compiled_copy"] = [
+    _ROOT / "runtime/inductor/compiled_copy.py",
+    *_FILES["runtime.inductor.options"],
+]
+_FILES["runtime.inductor.standalone"] = [_ROOT / "runtime/inductor/standalone.py", *_FILES["runtime.inductor.options"]]
+_FILES["runtime.inductor.aoti"] = [
+    _ROOT / "runtime/inductor/aoti.py",
+    _ROOT / "runtime/imports/unpacking.py",
+    *_FILES["runtime.inductor.standalone"],
+]
+_FILES["runtime.dispatch.buckets"] = [_ROOT / "runtime/dispatch/buckets.py", *_FILES["runtime.inductor.compiled_copy"]]
 _SOURCES = {path: path.read_text(encoding="utf-8") for paths in _FILES.values() for path in paths}
 # Named by content, so that exports from different releases can share a process. It is a namespace package,
 # so that exports from one release can too, whichever of its files each carries.

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.moves.bundle import PACKAGE
-from kernelarc.moves.products import DTYPES, Product
-from kernelarc.moves.program import (
+from kernelarc.compiler.codegen.bundle import PACKAGE
+from kernelarc.compiler.ir import (
     Code,
     Program,
     argument,
@@ -19,6 +18,7 @@ from kernelarc.moves.program import (
     operation,
     value,
 )
+from kernelarc.compiler.patterns.products import DTYPES, Product
 from kernelarc.problem.candidate import content_hash
 
 _FORMULAS = {

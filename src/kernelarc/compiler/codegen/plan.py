@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from kernelarc.gpu.whole_rows import WHOLE_ROWS
-from kernelarc.moves import segments
-from kernelarc.moves.arrangement import arranged
-from kernelarc.moves.dependencies import branches_of
-from kernelarc.moves.fixed_runs import as_program, with_fixed_runs
-from kernelarc.moves.program import Kernel, Program, is_mutation, is_tensor, operation, returned_nodes
-from kernelarc.moves.returns import endings, with_own_bases
-from kernelarc.moves.spelling import Speller
+from kernelarc.compiler.codegen.expressions import Speller
+from kernelarc.compiler.ir import Kernel, Program, is_mutation, is_tensor, operation, returned_nodes
+from kernelarc.compiler.passes.returns import endings, with_own_bases
+from kernelarc.compiler.schedule import segments
+from kernelarc.compiler.schedule.arrangement import arranged
+from kernelarc.compiler.schedule.dependencies import branches_of
+from kernelarc.compiler.schedule.fixed_runs import as_program, with_fixed_runs
+from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
 
 WIDTH = 120
 _RESHAPES = ("reshape", "narrow", "expand", "unsqueeze", "squeeze")
@@ -59,19 +59,19 @@ def unique_name(wish: str, taken: set[str]) -> str:
 
 def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
     modules = {node.target.module for node in program.nodes if isinstance(node.target, Kernel)}
-    modules |= {"gpu.cuda_graph"} if program.captured else set()
+    modules |= {"runtime.cuda.cuda_graph"} if program.captured else set()
     if program.graph is not None:
         source = _traced_source(name, with_own_bases(program), parameters)
-        modules |= {"gpu.inductor"} if "@compiled(" in source else set()
-        modules |= {"gpu.direct"} if "@compiled_directly" in source else set()
-        modules |= {"gpu.ahead"} if "@compiled_ahead" in source else set()
-        modules |= {"gpu.streams"} if "with Branches()" in source else set()
+        modules |= {"runtime.inductor.options"} if "@compiled(" in source else set()
+        modules |= {"runtime.inductor.standalone"} if "@compiled_directly" in source else set()
+        modules |= {"runtime.inductor.aoti"} if "@compiled_ahead" in source else set()
+        modules |= {"runtime.cuda.streams"} if "with Branches()" in source else set()
     else:
         function, entry = f"reference.{program.entry}", f"entry={program.entry!r}, " * (program.entry != "run")
         if program.compile_options is not None and program.spans_sizes:
             function = f"RANGES.compiled_copy(reference, {entry}{_compile_settings(program)})"
         elif program.compile_options is not None:
-            modules.add("gpu.compiled_copy")
+            modules.add("runtime.inductor.compiled_copy")
             once = "once=True, " * (program.depends_on_data and not program.has_varying_inputs)
             function = f"compiled_copy(reference, {entry}{once}{_compile_settings(program)})"
         source = f"{name} = {program.capturer}({function})" if program.captured else f"{name} = {function}"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from kernelarc.moves.bundle import PACKAGE, bundled_files
-from kernelarc.moves.plan import WIDTH, Plan
+from kernelarc.compiler.codegen.bundle import PACKAGE, bundled_files
+from kernelarc.compiler.codegen.plan import WIDTH, Plan
 from kernelarc.problem.candidate import ENTRY, Candidate, content_hash
 
 _HEAD = '''"""Written by KernelArc. `run` sends each tuned shape to its plan, and any other to the reference."""
@@ -21,17 +21,17 @@ if (_folder := str(Path(__file__).resolve().parent)) not in sys.path:
 
 '''
 _NAMES = {
-    "gpu.gate": "signature",
-    "gpu.differentiable": "differentiable",
-    "gpu.direct": "compiled_directly",
-    "gpu.inductor": "compiled",
-    "gpu.ranges": "Ranges, Span",
-    "gpu.ahead": "compiled_ahead",
-    "gpu.cuda_graph": "graphed, graphed_with_updates",
-    "gpu.streams": "Branches",
-    "gpu.compiled_copy": "compiled_copy",
-    "gpu.isolated": "import_apart",
-    "gpu.substitute": "laid_out, substitute",
+    "runtime.dispatch.gate": "signature",
+    "runtime.dispatch.differentiable": "differentiable",
+    "runtime.inductor.standalone": "compiled_directly",
+    "runtime.inductor.options": "compiled",
+    "runtime.dispatch.buckets": "Ranges, Span",
+    "runtime.inductor.aoti": "compiled_ahead",
+    "runtime.cuda.cuda_graph": "graphed, graphed_with_updates",
+    "runtime.cuda.streams": "Branches",
+    "runtime.inductor.compiled_copy": "compiled_copy",
+    "runtime.imports.isolated": "import_apart",
+    "runtime.dispatch.substitute": "laid_out, substitute",
 }
 
 
@@ -68,7 +68,7 @@ def outside_plan(
     if candidate.entry_is_imported:
         files[f"{module}/{candidate.entry}"] = candidate.files[candidate.entry]
     loading = f"import_apart(Path(_folder, {module!r}), {'.'.join(entry.with_suffix('').parts)!r})"
-    return Plan(source, files=files, modules={"gpu.isolated"}, definitions={module: loading})
+    return Plan(source, files=files, modules={"runtime.imports.isolated"}, definitions={module: loading})
 
 
 def _import_line(module: str) -> str:
@@ -107,7 +107,9 @@ def assemble(
     routes: Sequence[Route], reference: str, parameters: Sequence[str], gated: Sequence[int], trains: bool = False
 ) -> Candidate:
     plans, spans = [route.plan for route in routes if route.plan], [route.span for route in routes if route.span]
-    modules = {"gpu.gate", *["gpu.ranges"] * bool(spans)}.union(*(plan.modules for plan in plans))
+    modules = {"runtime.dispatch.gate", *["runtime.dispatch.buckets"] * bool(spans)}.union(
+        *(plan.modules for plan in plans)
+    )
     fallback = f"reference_{content_hash(reference)}"
     code = "\n\n\n".join(
         f"# {' '.join(re.sub(r'[^ -~]', ' ', route.comment).split())}\n{route.plan.source}"

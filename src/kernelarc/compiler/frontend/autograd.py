@@ -10,15 +10,15 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from kernelarc.gpu.target import Target
-from kernelarc.moves import trace
-from kernelarc.moves.program import Program, aten, may_alias, returned_nodes, tensor_argument, value
+from kernelarc.compiler.frontend import trace
+from kernelarc.compiler.ir import Program, aten, may_alias, returned_nodes, tensor_argument, value
+from kernelarc.device.target import Target
 
 _CHECKPOINTS = "it checkpoints activations, which Dynamo keeps and a trace would undo"
 
 
 class Halves(NamedTuple):
-    """See gpu/differentiable.py."""
+    """See runtime/dispatch/differentiable.py."""
 
     forward: Program
     backward: Program

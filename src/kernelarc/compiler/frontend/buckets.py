@@ -13,12 +13,12 @@ from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from kernelarc.guard.survey import Shape
-from kernelarc.moves import trace
-from kernelarc.moves.fixed_runs import VARIES, sees_the_size, with_fixed_runs
-from kernelarc.moves.formulas import Formula, NoFormula, Point, each_formula, fit_nest
-from kernelarc.moves.program import Code, Kernel, Program, is_tensor, size_expression, value
+from kernelarc.compiler.frontend import trace
+from kernelarc.compiler.frontend.formulas import Formula, NoFormula, Point, each_formula, fit_nest
+from kernelarc.compiler.ir import Code, Kernel, Program, is_tensor, size_expression, value
+from kernelarc.compiler.schedule.fixed_runs import VARIES, sees_the_size, with_fixed_runs
 from kernelarc.problem.errors import InputError
+from kernelarc.problem.shapes import Shape
 
 _FOR_ANY_SIZE = ("kernels.attention.blocked", "kernels.attention.fused")
 

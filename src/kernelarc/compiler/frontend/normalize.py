@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.moves.program import (
+from kernelarc.compiler.ir import (
     ALIASES,
     RETURNED_VIEW,
     Program,

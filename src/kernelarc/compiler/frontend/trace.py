@@ -16,10 +16,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from kernelarc.gpu.target import Target
-from kernelarc.moves.normalize import normalize
-from kernelarc.moves.program import ALIASES, STORAGE, Program, aten, is_tensor, may_alias, operation, written_by
-from kernelarc.moves.returns import Unrepeatable, note_layouts, set_views_apart
+from kernelarc.compiler.frontend.normalize import normalize
+from kernelarc.compiler.ir import ALIASES, STORAGE, Program, aten, is_tensor, may_alias, operation, written_by
+from kernelarc.compiler.passes.returns import Unrepeatable, note_layouts, set_views_apart
+from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
 
 MAX_NODES = 2000

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from kernelarc.moves.convolutions import Convolution, find_convolutions, rewrite_convolutions
-from kernelarc.moves.move import KnobValues, Move, each_alone
-from kernelarc.moves.program import Kernel, Program, aten, infer, value
-from kernelarc.store.records import Knobs
+from kernelarc.compiler.ir import Kernel, Program, aten, infer, value
+from kernelarc.compiler.move import KnobValues, Move, each_alone
+from kernelarc.compiler.patterns.convolutions import Convolution, find_convolutions, rewrite_convolutions
+from kernelarc.problem.recipe import Knobs
 
 _SEARCHED = Kernel("kernels.convolution.cudnn", "searched")
 _MEND_ON_HOST = Kernel("kernels.convolution.phases", "mend_phases")

@@ -6,12 +6,12 @@ Where results are rounded to 16 bits or TF32 between layers, one changed last pl
 import torch
 from torch.fx import Node
 
-from kernelarc.moves import segments
-from kernelarc.moves.arrangement import arranged, is_view
-from kernelarc.moves.inductor import AHEAD, ROUNDED
-from kernelarc.moves.move import Move
-from kernelarc.moves.program import Program, operation
-from kernelarc.store.records import Knobs
+from kernelarc.compiler.ir import Program, operation
+from kernelarc.compiler.move import Move
+from kernelarc.compiler.passes.inductor import AHEAD, ROUNDED
+from kernelarc.compiler.schedule import segments
+from kernelarc.compiler.schedule.arrangement import arranged, is_view
+from kernelarc.problem.recipe import Knobs
 
 _MOST_RUNS = 48  # each is compiled on its own
 _COPIES = {"to", "contiguous", "clone", "reshape", "flatten", "cat", "stack", "repeat", "repeat_interleave", "flip"}

@@ -3,12 +3,12 @@
 import torch
 from torch.fx import Node
 
-from kernelarc.moves.constants import constant_nodes
-from kernelarc.moves.move import Move
-from kernelarc.moves.plan import has_branches
-from kernelarc.moves.program import Program, aten, is_tensor, may_alias, operation, tensor_argument, value
-from kernelarc.moves.segments import body
-from kernelarc.store.records import Knobs
+from kernelarc.compiler.codegen.plan import has_branches
+from kernelarc.compiler.ir import Program, aten, is_tensor, may_alias, operation, tensor_argument, value
+from kernelarc.compiler.move import Move
+from kernelarc.compiler.patterns.constants import constant_nodes
+from kernelarc.compiler.schedule.segments import body
+from kernelarc.problem.recipe import Knobs
 
 _BULKY_BYTES = 128 << 20  # from the average call
 _READS_BACK = ("item", "_local_scalar_dense")

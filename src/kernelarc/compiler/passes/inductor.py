@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from kernelarc.gpu.ahead import has_tools
-from kernelarc.gpu.whole_rows import WHOLE_ROWS, WIDTHS
-from kernelarc.moves.move import KnobValues, Move
-from kernelarc.moves.products import find_products
-from kernelarc.moves.program import Program, is_tensor, operation, tensor_argument, value
-from kernelarc.moves.segments import compilable_runs
-from kernelarc.store.records import Knob, Knobs
+from kernelarc.compiler.ir import Program, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.move import KnobValues, Move
+from kernelarc.compiler.patterns.products import find_products
+from kernelarc.compiler.schedule.segments import compilable_runs
+from kernelarc.problem.recipe import Knob, Knobs
+from kernelarc.runtime.inductor.aoti import has_tools
+from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS, WIDTHS
 
 PARTS, DIRECT, AHEAD, ROUNDED = "parts", "direct", "ahead", "emulate_precision_casts"
 _REDUCTIONS = re.compile(r"softmax|norm|^(sum|mean|var|std|var_mean|amax|amin|max|min|logsumexp|cross_entropy_loss)$")

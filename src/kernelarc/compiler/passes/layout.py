@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from kernelarc.moves.move import KnobValues, Move
-from kernelarc.moves.products import Product, as_product, find_products, product_nodes
-from kernelarc.moves.program import (
+from kernelarc.compiler.ir import (
     Program,
     aten,
     is_mutation,
@@ -19,7 +17,9 @@ from kernelarc.moves.program import (
     tensor_argument,
     value,
 )
-from kernelarc.store.records import Knobs
+from kernelarc.compiler.move import KnobValues, Move
+from kernelarc.compiler.patterns.products import Product, as_product, find_products, product_nodes
+from kernelarc.problem.recipe import Knobs
 
 _POINTWISE = {"add", "sub", "mul", "div", "neg", "exp", "tanh", "sigmoid", "relu", "silu", "rsqrt", "masked_fill"}
 

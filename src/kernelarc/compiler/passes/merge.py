@@ -3,10 +3,10 @@
 import torch
 from torch.fx import Node
 
-from kernelarc.moves.move import Move
-from kernelarc.moves.products import Product, find_products
-from kernelarc.moves.program import Program, aten, value
-from kernelarc.store.records import Knobs
+from kernelarc.compiler.ir import Program, aten, value
+from kernelarc.compiler.move import Move
+from kernelarc.compiler.patterns.products import Product, find_products
+from kernelarc.problem.recipe import Knobs
 
 
 def _is_mergeable(product: Product) -> bool:

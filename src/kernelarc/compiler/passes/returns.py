@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from kernelarc.moves.program import (
+from kernelarc.compiler.ir import (
     RETURNED_VIEW,
     STORAGE,
     Kernel,

@@ -15,12 +15,11 @@ from torch import Tensor
 from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
-from kernelarc.gpu.target import Target
-from kernelarc.moves.move import KnobValues, Move
-from kernelarc.moves.program import Interface, Kernel, Program
-from kernelarc.moves.sources import source_in
-from kernelarc.moves.trace import structured
-from kernelarc.store.records import Knobs, Recipe
+from kernelarc.compiler.frontend.trace import structured
+from kernelarc.compiler.ir import Interface, Kernel, Program
+from kernelarc.compiler.move import KnobValues, Move
+from kernelarc.device.target import Target
+from kernelarc.problem.recipe import Knobs
 
 BINDING, WHOLE = "binding", "the whole reference"
 _MOST_GUESSES, _MOST_SCALARS = 64, 4
@@ -65,11 +64,6 @@ class Family:
     options: Callable[[Knobs, dict[str, Any], Target], dict[str, Any] | None]
     # Of the guesses, those that are left after a look at the reference. It gets the interface of each shape.
     sift: Callable[[list[Guess], list[Interface], Target], list[Guess]] = lambda guesses, *_: guesses
-
-
-def binding_in(recipe: Recipe) -> tuple[str, str] | None:
-    found = [(move, str(knobs[BINDING])) for move, knobs in recipe.items() if BINDING in knobs]
-    return found[0] if found and not source_in(recipe) else None
 
 
 def _placements(ranks: Mapping[str, int], leaves: Sequence[Any]) -> Iterator[dict[str, int | None]]:

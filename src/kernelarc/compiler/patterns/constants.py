@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelarc.moves.program import RETURNED_VIEW, Kernel, Program, is_mutation, operation
+from kernelarc.compiler.ir import RETURNED_VIEW, Kernel, Program, is_mutation, operation
 
 
 def constant_nodes(program: Program) -> set[Node]:

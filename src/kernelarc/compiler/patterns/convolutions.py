@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from kernelarc.moves.program import Program, argument, aten, operation, value
+from kernelarc.compiler.ir import Program, argument, aten, operation, value
 
 _NAMES = ("convolution", *(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)))
 

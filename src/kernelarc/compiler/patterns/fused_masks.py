@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from kernelarc.moves.program import Kernel, Program, aten, value
-from kernelarc.moves.softmax_chain import Attention, Mask
+from kernelarc.compiler.ir import Kernel, Program, aten, value
+from kernelarc.compiler.patterns.softmax_chain import Attention, Mask
 
 _LARGEST_REPAIRED_SIZE = 256
 _ABSORBING = 64.0  # where a row's largest mask is this far from zero, the sum's rounding may swallow the scores

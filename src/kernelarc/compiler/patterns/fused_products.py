@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.moves.products import Product, as_product
-from kernelarc.moves.program import (
+from kernelarc.compiler.ir import (
     Program,
     argument,
     aten,
@@ -22,6 +21,7 @@ from kernelarc.moves.program import (
     tensor_argument,
     value,
 )
+from kernelarc.compiler.patterns.products import Product, as_product
 
 _Inside = frozenset[Node]
 _Known = dict[Node, "Fused"]

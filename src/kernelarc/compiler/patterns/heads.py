@@ -2,7 +2,7 @@
 
 from torch.fx import Node
 
-from kernelarc.moves.program import Program, argument, aten, operation, tensor_argument, value
+from kernelarc.compiler.ir import Program, argument, aten, operation, tensor_argument, value
 
 _COPIES = ("contiguous", "clone")
 

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelarc.moves.binding import Guess
-from kernelarc.moves.program import Interface
+from kernelarc.compiler.ir import Interface
+from kernelarc.compiler.patterns.binding import Guess
 
 HOST = torch.device("cpu")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from kernelarc.moves.program import (
+from kernelarc.compiler.ir import (
     Program,
     argument,
     aten,

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.moves import constants
-from kernelarc.moves.program import (
+from kernelarc.compiler.ir import (
     Program,
     argument,
     aten,
@@ -20,6 +19,7 @@ from kernelarc.moves.program import (
     tensor_argument,
     value,
 )
+from kernelarc.compiler.patterns import constants
 
 _HIDING_FILL = -9984.0  # -10,000 in BF16. On ordinary scores, it leaves a weight of zero
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch.fx import Graph, Node
 
-from kernelarc.moves import segments
-from kernelarc.moves.program import RETURNED_VIEW, Program, operation, tensor_argument, value
+from kernelarc.compiler.ir import RETURNED_VIEW, Program, operation, tensor_argument, value
+from kernelarc.compiler.schedule import segments
 
 _Test = Callable[[Node], bool]
 _VIEWS = {"permute", "narrow", "slice", "select", "expand", "squeeze", "unsqueeze", "unflatten"}

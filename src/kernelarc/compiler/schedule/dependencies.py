@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from kernelarc.moves.arrangement import is_view
-from kernelarc.moves.program import argument, is_mutation, operation, owners_of
+from kernelarc.compiler.ir import argument, is_mutation, operation, owners_of
+from kernelarc.compiler.schedule.arrangement import is_view
 
 Step = Sequence[Node]  # a call, or a compiled run of them
 _STATISTICS = ("running_mean", "running_var")  # a norm updates them, though its schema does not say so

@@ -5,7 +5,7 @@ import operator
 
 from torch.fx import Node
 
-from kernelarc.moves.program import (
+from kernelarc.compiler.ir import (
     RETURNED_VIEW,
     Kernel,
     Program,

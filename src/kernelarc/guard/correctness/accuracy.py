@@ -11,11 +11,11 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from kernelarc.guard.answers import compare, distance
-from kernelarc.guard.answers.compare import Pair, Results
-from kernelarc.guard.answers.distance import Distance
-from kernelarc.guard.answers.traits import Traits
+from kernelarc.guard.correctness import compare, distance
+from kernelarc.guard.correctness.compare import Pair, Results
+from kernelarc.guard.correctness.distance import Distance
 from kernelarc.guard.fault import Fault, Unstable
+from kernelarc.problem.shapes import Traits
 
 _TIMES_OWN_RMS = 4
 _TIMES_OWN_WORST = 6

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelarc.guard.fault import Fault
-from kernelarc.guard.packing import leaves, raw_bytes
+from kernelarc.guard.ipc.packing import by_name, leaves, raw_bytes
 from kernelarc.problem.errors import one_line
 from kernelarc.problem.model import Problem, Tolerance
 from kernelarc.problem.reference import Reference
@@ -41,20 +41,6 @@ class Pair(NamedTuple):
         except (Fault, LookupError, RuntimeError):
             return None
         return found.to(self.expected.device) if found is not None and found.shape == self.expected.shape else None
-
-
-def by_name(returned: Any, names: list[str]) -> dict[str, Any]:
-    """Outputs come by position, by name, or alone."""
-    if isinstance(returned, dict) and set(names) <= set(returned):
-        return {name: returned[name] for name in names}
-    if isinstance(returned, list | tuple) and len(returned) == len(names):
-        return dict(zip(names, returned, strict=True))
-    if len(names) == 1:
-        return {names[0]: returned}
-    if not names and returned is None:
-        return {}
-    found = f"{len(returned)} values" if isinstance(returned, dict | list | tuple) else "one value"
-    raise Fault("INCORRECT_SHAPE", f"it returned {found}, but the outputs are: {', '.join(names)}")
 
 
 def same_bits(a: Any, b: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernelarc.guard.answers.compare import CHUNK, Pair, describe, wide_dtype
+from kernelarc.guard.correctness.compare import CHUNK, Pair, describe, wide_dtype
 from kernelarc.guard.fault import Fault
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from kernelarc.guard.answers.inputs import Inputs, is_two_valued
-from kernelarc.guard.answers.traits import Traits, is_wide_float
+from kernelarc.guard.correctness.inputs import Inputs, is_two_valued
+from kernelarc.guard.correctness.traits import is_wide_float
 from kernelarc.problem.examples import distinct_part
 from kernelarc.problem.reference import clone
+from kernelarc.problem.shapes import Traits
 
 _MAX_SIGN_ROUNDS = 4
 _FACTORS = (2**-8, 2**3, 2**8, 2**16)  # to meet an epsilon, a clamp, an exponential's overflow and FP16's

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelarc.gpu.gate import describe
-from kernelarc.guard.answers.compare import same_bits
-from kernelarc.guard.answers.traits import is_wide_float, operator_name
-from kernelarc.guard.footprint import Large
-from kernelarc.guard.packing import leaves, packed_size
-from kernelarc.guard.stage import Stage
+from kernelarc.guard.correctness.compare import same_bits
+from kernelarc.guard.correctness.traits import is_wide_float, operator_name
+from kernelarc.guard.ipc.packing import leaves, packed_size
+from kernelarc.guard.large_inputs import Stage
 from kernelarc.problem.examples import distinct_part
 from kernelarc.problem.reference import Reference, clone
+from kernelarc.problem.shapes import Large
+from kernelarc.runtime.dispatch.gate import describe
 
 _RANDOM = secrets.SystemRandom()
 _SLOW_SECONDS, _HELD_BYTES = 0.05, 1 << 29

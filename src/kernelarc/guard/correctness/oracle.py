@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from kernelarc.guard.answers import accuracy, compare, distance, reruns
-from kernelarc.guard.answers.compare import Pair, Results
-from kernelarc.guard.answers.distance import Distance
-from kernelarc.guard.answers.inputs import Inputs
-from kernelarc.guard.answers.traits import Traits
+from kernelarc.guard.correctness import accuracy, compare, distance, reruns
+from kernelarc.guard.correctness.compare import Pair, Results
+from kernelarc.guard.correctness.distance import Distance
+from kernelarc.guard.correctness.inputs import Inputs
 from kernelarc.guard.fault import Fault, Unstable
-from kernelarc.guard.footprint import Large
-from kernelarc.guard.parts import Part
+from kernelarc.guard.large_inputs import part_of
+from kernelarc.guard.runner.output_parts import Part
 from kernelarc.problem.model import Tolerance
 from kernelarc.problem.reference import Reference
+from kernelarc.problem.shapes import Large, Traits
 
 LEAST_ALLOWED = 2**-8  # these rules look for wrong answers; lost precision is measured apart
 ATOL_WORTH, QUANTISED_ATOL_WORTH = 0.05, 0.25  # of an output's scale, at most
@@ -112,7 +112,7 @@ class Oracle:
         self, workload: int, inputs: list[Any] | None = None, variation: str = "", part: Part | None = None
     ) -> Question:
         inputs, large = self._inputs.fresh(workload) if inputs is None else inputs, self._inputs.large.get(workload)
-        part = part or (large.part() if large else None)
+        part = part or (part_of(large) if large else None)
         return Question(self._reference, self._traits[workload], workload, inputs, variation, large, part)
 
     def check(self, question: Question, actual: Results, *, thorough: bool = False) -> None:

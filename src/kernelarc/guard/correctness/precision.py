@@ -2,9 +2,9 @@
 
 import torch
 
-from kernelarc.guard.answers import accuracy, compare, distance
-from kernelarc.guard.answers.compare import Pair, Results
-from kernelarc.guard.answers.oracle import Oracle, Question
+from kernelarc.guard.correctness import accuracy, compare, distance
+from kernelarc.guard.correctness.compare import Pair, Results
+from kernelarc.guard.correctness.oracle import Oracle, Question
 from kernelarc.guard.fault import Fault
 from kernelarc.store.records import Precision
 

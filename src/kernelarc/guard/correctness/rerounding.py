@@ -7,8 +7,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelarc.guard.answers.compare import is_fill_value
-from kernelarc.guard.answers.traits import RANKING, is_wide_float, operator_name
+from kernelarc.guard.correctness.compare import is_fill_value
+from kernelarc.guard.correctness.traits import RANKING, is_wide_float, operator_name
 from kernelarc.problem.examples import distinct_part
 
 # The noise in FP32 and FP64, in units of their epsilon. It is one unit in 16 bits, whose sums are kept in FP32.

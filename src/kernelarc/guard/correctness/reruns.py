@@ -7,13 +7,14 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelarc.guard.answers.compare import Results
-from kernelarc.guard.answers.rerounding import Rerounded
-from kernelarc.guard.answers.traits import RANKING, Traits, Watch, is_wide_float, operator_name
-from kernelarc.guard.packing import tensors
+from kernelarc.guard.correctness.compare import Results
+from kernelarc.guard.correctness.rerounding import Rerounded
+from kernelarc.guard.correctness.traits import RANKING, Watch, is_wide_float, operator_name
+from kernelarc.guard.ipc.packing import tensors
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
 from kernelarc.problem.reference import Reference
+from kernelarc.problem.shapes import Traits
 
 _WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
 _WIDER[torch.complex64] = torch.complex128

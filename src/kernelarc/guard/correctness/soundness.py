@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from kernelarc.guard.answers import compare, distance
-from kernelarc.guard.answers.compare import Results
-from kernelarc.guard.answers.hidden import hidden_rounds
-from kernelarc.guard.answers.inputs import Inputs, reseed
-from kernelarc.guard.answers.oracle import ATOL_WORTH, Oracle, Question
-from kernelarc.guard.answers.traits import is_wide_float
+from kernelarc.guard.correctness import compare, distance
+from kernelarc.guard.correctness.compare import Results
+from kernelarc.guard.correctness.hidden import hidden_rounds
+from kernelarc.guard.correctness.inputs import Inputs, reseed
+from kernelarc.guard.correctness.oracle import ATOL_WORTH, Oracle, Question
+from kernelarc.guard.correctness.traits import is_wide_float
 from kernelarc.guard.fault import Fault, Unstable
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.examples import distinct_part

@@ -1,13 +1,14 @@
 """What a reference does with its floats, seen at dispatch level in one run."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelarc.guard.packing import tensors
+from kernelarc.guard.ipc.packing import tensors
+from kernelarc.problem.shapes import Traits
 
 RANKING = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "max_pool2d_with_indices"}
 THRESHOLDING = {"gt", "ge", "lt", "le", "sign", "sgn", "round", "floor", "ceil", "trunc", "bucketize", "searchsorted"}
@@ -17,22 +18,6 @@ _ASSERTING = {"binary_cross_entropy", "multinomial", "bernoulli", "poisson", "ma
 _INDICES = (torch.int32, torch.int64)
 _ANY_INTEGERS = {"_to_copy", "copy", "cat", "stack", "sum", "mean", "cumsum", "amax", "amin", "sort", "topk", "argmax"}
 _SOFTMAX = re.compile("softmax|attention|transformer|logsumexp|^exp2?$")
-
-
-class Traits(NamedTuple):
-    selects: bool = False  # a tiny change can make it choose otherwise
-    last_quantisation: int | None = None  # counted in operator calls
-    fragile: bool = False  # other float values could take it out of bounds
-    coarsest: float = 0.0  # the largest epsilon among the 16-, 32- and 64-bit floats that it computes
-    makes_indices: bool = False  # of any floats, also of those that no input affects
-    looks_up: bool = False  # its integers may be indices or sizes, and not just numbers
-    reads_floats: bool = False  # Python sees values that depend on them, and may branch or loop on those
-    has_softmax: bool = False
-    calls: int = 0
-
-    def allows_rerounding(self, device: torch.device) -> bool:
-        """On a GPU, an index that noise takes out of bounds would end the judge."""
-        return device.type != "cuda" or not (self.fragile or self.makes_indices)
 
 
 def operator_name(func: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from kernelarc.guard.wire import Message
+from kernelarc.guard.ipc.wire import Message
 from kernelarc.problem.errors import MachineError
 
 CONTEXT_BYTES = 3 << 29  # a runner's context, its libraries and the L2 flush

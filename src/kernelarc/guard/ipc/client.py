@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelarc.guard import wire
-from kernelarc.guard.arena import Arena
 from kernelarc.guard.fault import Cancelled, Fault
-from kernelarc.guard.launcher import Launcher
-from kernelarc.guard.lock import Turn
-from kernelarc.guard.phases import RUNNING, TUNING
+from kernelarc.guard.ipc import wire
+from kernelarc.guard.ipc.arena import Arena
+from kernelarc.guard.ipc.launcher import Launcher
+from kernelarc.guard.runner.phases import RUNNING, TUNING
+from kernelarc.guard.timing.lock import Turn
 from kernelarc.problem.cache import cache_folder
 from kernelarc.problem.errors import MachineError
 from kernelarc.store.records import Status

@@ -13,8 +13,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kernelarc.guard import wire
 from kernelarc.guard.compiler_caches import INDUCTOR, TRITON, mended_caches
+from kernelarc.guard.ipc import wire
 from kernelarc.problem.cache import cache_folder
 from kernelarc.problem.errors import MachineError
 
@@ -31,7 +31,7 @@ _ADDRESS_WITH_LOGIN = re.compile(r"://[^/\s]*@")
 _FOLDER = re.compile(r"(HOME|CACHE|DIR)$")
 _REAP_POLL_SECONDS = 0.01
 # Collecting garbage would be a fifth of the time that its imports take.
-_START = "import gc; gc.disable(); import kernelarc.guard.forkserver as server; server.main()"
+_START = "import gc; gc.disable(); import kernelarc.guard.runner.forkserver as server; server.main()"
 
 
 def _is_passed_on(name: str, text: str) -> bool:

@@ -7,6 +7,8 @@ import torch
 from torch._C import TensorBase
 from torch.utils import _pytree as pytree
 
+from kernelarc.guard.fault import Fault
+
 ALIGNMENT = 256
 MAX_DEPTH = 32
 
@@ -110,3 +112,17 @@ def unpack(packed: Any, arena: torch.Tensor, copy: Callable[[torch.Tensor], torc
         raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise Unpackable(f"a false description of its tensors ({error})") from error
+
+
+def by_name(returned: Any, names: list[str]) -> dict[str, Any]:
+    """Outputs come by position, by name, or alone."""
+    if isinstance(returned, dict) and set(names) <= set(returned):
+        return {name: returned[name] for name in names}
+    if isinstance(returned, list | tuple) and len(returned) == len(names):
+        return dict(zip(names, returned, strict=True))
+    if len(names) == 1:
+        return {names[0]: returned}
+    if not names and returned is None:
+        return {}
+    found = f"{len(returned)} values" if isinstance(returned, dict | list | tuple) else "one value"
+    raise Fault("INCORRECT_SHAPE", f"it returned {found}, but the outputs are: {', '.join(names)}")

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import torch
 
-from kernelarc.guard.arena import CONTEXT_BYTES, Arena
-from kernelarc.guard.client import MEMORY_BYTES, Limits, RunnerClient
 from kernelarc.guard.fault import Cancelled, Fault
-from kernelarc.guard.launcher import Launcher
-from kernelarc.guard.lock import Cost, DeviceLock
+from kernelarc.guard.ipc.arena import CONTEXT_BYTES, Arena
+from kernelarc.guard.ipc.client import MEMORY_BYTES, Limits, RunnerClient
+from kernelarc.guard.ipc.launcher import Launcher
+from kernelarc.guard.timing.lock import Cost, DeviceLock
 from kernelarc.problem.errors import MachineError
 
 MAX_RUNNERS = 12

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kernelarc.guard import verdict
 from kernelarc.guard.calls import Rejected, Seat
-from kernelarc.guard.drift import MOST_DRIFT
-from kernelarc.guard.hearing import Entrant, Hearing, Incumbent
-from kernelarc.guard.judge import FRESH_PAIR, PAIR, Judge
-from kernelarc.guard.rounds import Effort
+from kernelarc.guard.judge.evaluation import Entrant, Hearing, Incumbent
+from kernelarc.guard.judge.judge import FRESH_PAIR, PAIR, Judge
+from kernelarc.guard.timing.drift import MOST_DRIFT
+from kernelarc.guard.timing.rounds import Effort
 from kernelarc.store.records import Duel, Failure
 
 

@@ -2,12 +2,12 @@
 
 import functools
 
-from kernelarc.guard import memory
-from kernelarc.guard.answers import compare
-from kernelarc.guard.answers.oracle import Question
 from kernelarc.guard.calls import Caller, Seat
+from kernelarc.guard.correctness import compare
+from kernelarc.guard.correctness.oracle import Question
 from kernelarc.guard.fault import Fault
-from kernelarc.guard.lock import Turn
+from kernelarc.guard.runner import memory
+from kernelarc.guard.timing.lock import Turn
 from kernelarc.problem.errors import InputError
 from kernelarc.store.records import Constraints
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernelarc.guard.calls import Seat
-from kernelarc.guard.client import Limits
-from kernelarc.guard.drift import Place
-from kernelarc.guard.lock import Cost
+from kernelarc.guard.ipc.client import Limits
+from kernelarc.guard.timing.drift import Place
+from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.candidate import Candidate
 from kernelarc.store.records import Constraints, Evidence, Objective, Strictness
 

@@ -1,13 +1,14 @@
 """What a candidate must pass beyond its timed calls: a fenced call, its precision, and the hidden rounds."""
 
-from kernelarc.guard import aliasing
-from kernelarc.guard.answers.hidden import hidden_rounds
-from kernelarc.guard.answers.oracle import Question
-from kernelarc.guard.answers.precision import measure_precision
 from kernelarc.guard.calls import Caller, Seat
+from kernelarc.guard.correctness.hidden import hidden_rounds
+from kernelarc.guard.correctness.oracle import Question
+from kernelarc.guard.correctness.precision import measure_precision
 from kernelarc.guard.fault import Fault, Unstable
-from kernelarc.guard.lock import Cost, Turn
-from kernelarc.guard.parts import Part
+from kernelarc.guard.large_inputs import part_of
+from kernelarc.guard.runner import aliasing
+from kernelarc.guard.runner.output_parts import Part
+from kernelarc.guard.timing.lock import Cost, Turn
 from kernelarc.problem.errors import InputError
 from kernelarc.store.records import Precision
 
@@ -55,7 +56,7 @@ def _check_aliasing(seat: Seat, question: Question, turn: Turn) -> None:
 
 def _other_parts(question: Question) -> list[Part]:
     """With these, every element of a large workload's outputs has been compared."""
-    parts = [question.large.part(first) for first in range(question.large.parts)] if question.large else []
+    parts = [part_of(question.large, first) for first in range(question.large.parts)] if question.large else []
     return [part for part in parts if part != question.part]
 
 

@@ -16,25 +16,25 @@ from typing import NamedTuple
 
 import torch
 
-from kernelarc.guard import clocks, devices, verdict
-from kernelarc.guard.answers.oracle import Oracle
-from kernelarc.guard.answers.soundness import require_sound
-from kernelarc.guard.arena import Arena
-from kernelarc.guard.audit import audit
+from kernelarc.guard import devices, verdict
 from kernelarc.guard.calls import Caller, Rejected, Seat
-from kernelarc.guard.constraints import Enforcer, weigh
-from kernelarc.guard.drift import Drift
-from kernelarc.guard.examination import examine
-from kernelarc.guard.footprint import notes_on_large
-from kernelarc.guard.forerunners import with_forerunners
-from kernelarc.guard.hearing import Entrant, Hearing, Rules
-from kernelarc.guard.launcher import Launcher
-from kernelarc.guard.lock import Cost, DeviceLock
-from kernelarc.guard.pool import Pool
-from kernelarc.guard.rounds import Effort, Rounds
-from kernelarc.guard.stage import Stage
+from kernelarc.guard.correctness.oracle import Oracle
+from kernelarc.guard.correctness.soundness import require_sound
+from kernelarc.guard.ipc.arena import Arena
+from kernelarc.guard.ipc.launcher import Launcher
+from kernelarc.guard.ipc.pool import Pool
+from kernelarc.guard.judge.constraints import Enforcer, weigh
+from kernelarc.guard.judge.evaluation import Entrant, Hearing, Rules
+from kernelarc.guard.judge.examination import examine
+from kernelarc.guard.judge.precompile import with_forerunners
+from kernelarc.guard.judge.syntax import inspect_source
+from kernelarc.guard.large_inputs import Stage, notes_on_large
+from kernelarc.guard.runner import clocks
 from kernelarc.guard.survey import take_survey
-from kernelarc.guard.syntax import inspect_source
+from kernelarc.guard.timing.audit import audit
+from kernelarc.guard.timing.drift import Drift
+from kernelarc.guard.timing.lock import Cost, DeviceLock
+from kernelarc.guard.timing.rounds import Effort, Rounds
 from kernelarc.problem import fp4
 from kernelarc.problem.errors import MachineError, one_line
 from kernelarc.problem.model import Problem

@@ -5,13 +5,13 @@ from statistics import median
 
 from pydantic import TypeAdapter, ValidationError
 
-from kernelarc.guard import counters
-from kernelarc.guard.breakdown import MAX_ROWS
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.fault import Cancelled, Fault
-from kernelarc.guard.hearing import Hearing
-from kernelarc.guard.judge import Judge
-from kernelarc.guard.lock import Cost
+from kernelarc.guard.judge.evaluation import Hearing
+from kernelarc.guard.judge.judge import Judge
+from kernelarc.guard.runner.breakdown import MAX_ROWS
+from kernelarc.guard.timing.lock import Cost
+from kernelarc.guard.tools import counters
 from kernelarc.problem.candidate import Candidate
 from kernelarc.store.records import KernelCounters, KernelProfile
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from kernelarc.guard.calls import Rejected
-from kernelarc.guard.confirmation import confirm
-from kernelarc.guard.hearing import Entrant, Hearing, Incumbent
-from kernelarc.guard.judge import PAIR, Judge
-from kernelarc.guard.lock import Cost
-from kernelarc.guard.profile import take_counters, take_profile
+from kernelarc.guard.judge.confirmation import confirm
+from kernelarc.guard.judge.evaluation import Entrant, Hearing, Incumbent
+from kernelarc.guard.judge.judge import PAIR, Judge
+from kernelarc.guard.judge.profile import take_counters, take_profile
+from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.candidate import Candidate
 from kernelarc.store.records import KernelCounters
 

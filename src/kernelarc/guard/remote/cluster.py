@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelarc.guard.remote.link import Lost
+from kernelarc.guard.remote.transport import Lost
 from kernelarc.problem.cache import private_cache, writing_to
 from kernelarc.problem.errors import InputError, one_line
 
@@ -40,7 +40,7 @@ class _Actor:
         for name in _CARRIED:
             os.environ.pop(name, None)
         os.environ.update(environment)
-        from kernelarc.guard.remote.deputy import Deputy  # torch reads them as it loads
+        from kernelarc.guard.remote.server import Deputy  # torch reads them as it loads
 
         self._deputy = Deputy()
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from kernelarc.guard import devices
-from kernelarc.guard.clerk import Clerk
-from kernelarc.guard.hearing import Rules
-from kernelarc.guard.remote.link import Link, Lost
+from kernelarc.guard.judge.evaluation import Rules
+from kernelarc.guard.judge.service import Clerk
 from kernelarc.guard.remote.process import ProcessLink
+from kernelarc.guard.remote.transport import Link, Lost
 from kernelarc.problem.model import Problem
 
 

@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 
-from kernelarc.guard import devices, wire
-from kernelarc.guard.remote.deputy import Deputy
-from kernelarc.guard.remote.link import Lost
+from kernelarc.guard import devices
+from kernelarc.guard.ipc import wire
+from kernelarc.guard.remote.server import Deputy
+from kernelarc.guard.remote.transport import Lost
 
 _START = "import kernelarc.guard.remote.process as process; process.main()"
 

@@ -4,11 +4,11 @@ import contextlib
 from typing import Any
 
 from kernelarc.guard import devices
-from kernelarc.guard.clerk import Clerk
 from kernelarc.guard.fault import Cancelled
-from kernelarc.guard.hearing import Rules
-from kernelarc.guard.judge import open_judge
-from kernelarc.guard.remote.link import Lost
+from kernelarc.guard.judge.evaluation import Rules
+from kernelarc.guard.judge.judge import open_judge
+from kernelarc.guard.judge.service import Clerk
+from kernelarc.guard.remote.transport import Lost
 from kernelarc.problem.errors import InputError, MachineError, one_line
 from kernelarc.problem.model import Problem
 

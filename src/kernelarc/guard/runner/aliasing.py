@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from kernelarc.guard import packing
-from kernelarc.guard.answers.compare import by_name
 from kernelarc.guard.fault import Fault
+from kernelarc.guard.ipc import packing
+from kernelarc.guard.ipc.packing import by_name
 from kernelarc.problem.model import Problem
 
 Sharing = list[tuple[str, str]]  # pairs of paths, such as ("output y", "input cache['keys']")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelarc.guard import clocks
+from kernelarc.guard.runner import clocks
 
 MAX_ROWS, _NAME_LENGTH = 10, 100
 Row = dict[str, Any]  # the fields of a KernelProfile

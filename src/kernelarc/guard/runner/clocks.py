@@ -9,7 +9,7 @@ import torch
 from cuda.bindings.driver import cuCtxResetPersistingL2Cache, cuMemsetD8Async
 from torch.cuda import _sleep, synchronize
 
-from kernelarc.guard import cupti
+from kernelarc.guard.runner import cupti
 
 CUPTI, EVENTS, WALL = "CUPTI", "CUDA events", "wall clock"
 _TRACED = (cupti.CONCURRENT_KERNEL, cupti.MEMCPY, cupti.MEMSET)

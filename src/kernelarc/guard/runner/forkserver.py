@@ -17,9 +17,9 @@ from typing import Any
 import torch
 import triton.runtime.cache
 
-from kernelarc.guard import wire
-from kernelarc.guard.preload import preload_inductor
-from kernelarc.guard.runner import Runner
+from kernelarc.guard.ipc import wire
+from kernelarc.guard.runner.preload import preload_inductor
+from kernelarc.guard.runner.runner import Runner
 from kernelarc.runtime.flags import set_flags
 
 _PR_SET_PDEATHSIG = 1

@@ -6,7 +6,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelarc.guard import packing
+from kernelarc.guard.ipc import packing
 
 POISON = 255  # NaN in every float format that has one
 _BAND_BYTES, _BAND_VALUE = 16 << 10, 0xA5

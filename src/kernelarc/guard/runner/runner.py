@@ -22,12 +22,13 @@ from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-from kernelarc.guard import aliasing, arena, breakdown, clocks, memory, packing, wire
-from kernelarc.guard.builds import isolate_builds
-from kernelarc.guard.fence import POISON, Fence
-from kernelarc.guard.parts import Part
-from kernelarc.guard.phases import Phases
-from kernelarc.guard.wire import Message
+from kernelarc.guard.ipc import arena, packing, wire
+from kernelarc.guard.ipc.wire import Message
+from kernelarc.guard.runner import aliasing, breakdown, clocks, memory
+from kernelarc.guard.runner.builds import isolate_builds
+from kernelarc.guard.runner.output_parts import Part
+from kernelarc.guard.runner.phases import Phases
+from kernelarc.guard.runner.redzones import POISON, Fence
 from kernelarc.problem.candidate import Candidate
 
 _ADDRESS_SHIFTS = 64

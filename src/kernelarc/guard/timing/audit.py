@@ -6,7 +6,7 @@ from time import perf_counter
 
 from kernelarc.guard.calls import Caller, Seat
 from kernelarc.guard.fault import Fault
-from kernelarc.guard.lock import Cost, Turn
+from kernelarc.guard.timing.lock import Cost, Turn
 
 SLOWER_BY = 1.5  # calls back to back may throttle the device
 _LAUNCH_SECONDS = 3e-6  # between two calls on a GPU

@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernelarc.guard.answers import compare
 from kernelarc.guard.calls import Caller, Rejected, Seat
-from kernelarc.guard.client import RunnerClient
-from kernelarc.guard.clocks import WALL
+from kernelarc.guard.correctness import compare
 from kernelarc.guard.fault import Fault
-from kernelarc.guard.lock import Cost, Turn
+from kernelarc.guard.ipc.client import RunnerClient
+from kernelarc.guard.runner.clocks import WALL
+from kernelarc.guard.timing.lock import Cost, Turn
 from kernelarc.guard.verdict import LONG_SECONDS
 
 SHORTEST_SECONDS = 1e-7  # a call that launches nothing still needs a ratio

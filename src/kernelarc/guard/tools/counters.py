@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from kernelarc.guard import standalone
-from kernelarc.guard.breakdown import MAX_ROWS, short_name
+from kernelarc.guard.runner.breakdown import MAX_ROWS, short_name
+from kernelarc.guard.tools import process
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.model import Problem
 from kernelarc.store.records import KernelCounters
@@ -30,11 +30,11 @@ def count(
     problem: Problem, candidate: Candidate, device: torch.device, workloads: Sequence[int], stop: Callable[[], bool]
 ) -> list[tuple[KernelCounters, ...]]:
     """For each workload in turn, as far as it got."""
-    if device.type != "cuda" or device in _denied or not (tool := standalone.find_tool("ncu")):
+    if device.type != "cuda" or device in _denied or not (tool := process.find_tool("ncu")):
         return []
     command = [tool, *_OPTIONS.split(), "--print-units", "base", "--metrics", ",".join(_METRICS.values())]
-    job = standalone.Job(problem, candidate, device, workloads, is_profiled=True)
-    log = standalone.run_under(command, job, _TIMEOUT_SECONDS, stop=stop) or ""
+    job = process.Job(problem, candidate, device, workloads, is_profiled=True)
+    log = process.run_under(command, job, _TIMEOUT_SECONDS, stop=stop) or ""
     if "ERR_NVGPUCTRPERM" in log or "Failed to initialize the profiler" in log:
         _denied.add(device)
     return read_log(log)
@@ -43,7 +43,7 @@ def count(
 def read_log(log: str) -> list[tuple[KernelCounters, ...]]:
     groups: list[list[KernelCounters]] = []
     for row in csv.DictReader(line for line in log.splitlines() if line.startswith('"')):
-        if standalone.MARKER_KERNEL in (name := row.get("Kernel Name") or ""):
+        if process.MARKER_KERNEL in (name := row.get("Kernel Name") or ""):
             groups.append([])
         elif name and groups:
             values = {}

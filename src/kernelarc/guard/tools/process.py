@@ -17,11 +17,10 @@ from typing import NamedTuple
 import torch
 from torch.utils import cpp_extension
 
-from kernelarc.guard.answers.compare import by_name
-from kernelarc.guard.builds import isolate_builds
-from kernelarc.guard.launcher import runner_environment
-from kernelarc.guard.lock import Cost, DeviceLock
-from kernelarc.guard.packing import tensors
+from kernelarc.guard.ipc.launcher import runner_environment
+from kernelarc.guard.ipc.packing import by_name, tensors
+from kernelarc.guard.runner.builds import isolate_builds
+from kernelarc.guard.timing.lock import Cost, DeviceLock
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.model import Problem
 from kernelarc.problem.reference import Reference

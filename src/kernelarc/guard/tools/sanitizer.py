@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from kernelarc.guard import standalone
+from kernelarc.guard.tools import process
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.model import Problem
 from kernelarc.store.records import Failure
@@ -20,23 +20,23 @@ class Unavailable(Exception):
 def sanitize(problem: Problem, candidate: Candidate, device: torch.device) -> Failure | None:
     if device.type != "cuda":
         raise Unavailable("it needs a GPU")
-    if not (tool := standalone.find_tool("compute-sanitizer")):
+    if not (tool := process.find_tool("compute-sanitizer")):
         raise Unavailable("it is not installed")
     options = ["--tool", "memcheck", "--padding", "256", "--report-api-errors", "no", "--print-limit", "1"]
-    job = standalone.Job(problem, candidate, device, list(range(len(problem.workloads))))
+    job = process.Job(problem, candidate, device, list(range(len(problem.workloads))))
     # Torch's allocator would hide an overrun inside one of its large blocks.
-    log = standalone.run_under([tool, *options], job, TIMEOUT_SECONDS, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+    log = process.run_under([tool, *options], job, TIMEOUT_SECONDS, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
     if log is None:
         raise Unavailable(f"it did not finish in {TIMEOUT_SECONDS} s")
     return read_log(log, problem)
 
 
 def read_log(log: str, problem: Problem) -> Failure | None:
-    started = re.findall(rf"^{standalone.WORKLOAD} (\d+)$", log, re.MULTILINE)
+    started = re.findall(rf"^{process.WORKLOAD} (\d+)$", log, re.MULTILINE)
     if (finding := _FINDING.search(log)) and started:
         workload, text = int(started[-1]), " ".join(re.sub(r"={5,}", "", finding[0]).split())
         reason = f"{problem.workloads[workload].label}, compute-sanitizer: {text[:500]}"
         return Failure(status="RUNTIME_ERROR", reason=reason, workload=workload)
-    if standalone.FINISHED not in log or "ERROR SUMMARY: 0 errors" not in log:
+    if process.FINISHED not in log or "ERROR SUMMARY: 0 errors" not in log:
         raise Unavailable(f"it stopped with: {' '.join(log.split())[-300:]}")
     return None

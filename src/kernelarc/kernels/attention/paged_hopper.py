@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...gpu.nvrtc import Kernel
+from ...runtime.cuda.nvrtc import Kernel
 from ..cuda.hopper import has_hopper, is_in_units, multiprocessors
 
 LARGEST_SIZE = 128

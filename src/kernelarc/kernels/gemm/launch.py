@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from ...gpu.nvrtc import Kernel
+from ...runtime.cuda.nvrtc import Kernel
 from .tilings import BLOCK_K, Form, Tiling
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}

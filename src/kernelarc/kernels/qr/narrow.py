@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ...gpu.nvrtc import Kernel
+from ...runtime.cuda.nvrtc import Kernel
 from .layout import column_major, shared_pitch
 
 WIDEST = 64

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...gpu.nvrtc import Kernel
+from ...runtime.cuda.nvrtc import Kernel
 from .layout import column_major
 from .tuning import Knobs, growth_for, team_for, tiles_for
 

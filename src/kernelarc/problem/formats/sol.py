@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
-from kernelarc.problem import expression
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.files import read_json, read_json_values, read_text, validate
+from kernelarc.problem.formats import expression
 from kernelarc.problem.fp4 import with_emulation
 from kernelarc.problem.gathering import parse
 from kernelarc.problem.keys import Written, likely_meant

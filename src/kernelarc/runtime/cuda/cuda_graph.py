@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .nests import Results, distinct_elements, share_memory, strided_copy, tensors_in
+from ..dispatch.tree import Results, distinct_elements, share_memory, strided_copy, tensors_in
 from .relocation import NotRelocatable, Relocations
 from .streams import stream_beside
 

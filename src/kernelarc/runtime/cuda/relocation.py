@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver
 
-from .nests import reach
+from ..dispatch.tree import reach
 
 _NodeType = driver.CUgraphNodeType
 _BUFFER, _BUFFER_SIZE = 1, 2  # CU_LAUNCH_PARAM_*

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .compiled_copy import private_copy
-from .inductor import apart_or_eagerly, safe_settings
+from ..inductor.compiled_copy import private_copy
+from ..inductor.options import apart_or_eagerly, safe_settings
 
 _REMEMBERED = 1 << 14  # signatures
 

@@ -21,10 +21,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .direct import tensors_for_compiled_code
-from .inductor import compiled, compiling_with
-from .nests import maker, outline_of, reach, tensors_in
-from .unpacking import cache_home
+from ..dispatch.tree import maker, outline_of, reach, tensors_in
+from ..imports.unpacking import cache_home
+from .options import compiled, compiling_with
+from .standalone import tensors_for_compiled_code
 
 Moving = Mapping[int, Sequence[int]]  # the axes that change size, by their tensors' positions
 _CODE, _FACTS, _REMEMBERED = "code.pt2", "facts.pickle", 1 << 14

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .inductor import apart_or_eagerly, safe_settings
+from .options import apart_or_eagerly, safe_settings
 
 _numbers = itertools.count()
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from .nests import share_memory, tensors_in
-from .whole_rows import WHOLE_ROWS, holding_rows
+from ..dispatch.tree import share_memory, tensors_in
+from .persistent_reduction import WHOLE_ROWS, holding_rows
 
 
 def safe_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Those of `options` that are Inductor's own, and those that it always gets."""
-    from .inductor_passes import AfterPatterns, BeforePatterns  # slow to import, and a built library needs neither
+    from .passes import AfterPatterns, BeforePatterns  # slow to import, and a built library needs neither
 
     own = {name: value for name, value in (options or {}).items() if name != WHOLE_ROWS}
     return own | {

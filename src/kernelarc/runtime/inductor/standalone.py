@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from .inductor import compiling_with
-from .nests import maker, outline_of, share_memory, tensors_in
+from ..dispatch.tree import maker, outline_of, share_memory, tensors_in
+from .options import compiling_with
 
 Way = Callable[[list[torch.Tensor]], Any]  # from the tensors in the inputs to the result
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from kernelarc.guard.survey import Shape
-from kernelarc.moves.forms import Form, Rewrite
-from kernelarc.moves.liveness import Block
-from kernelarc.moves.parts import Part, find_parts
-from kernelarc.moves.plan import WIDTH, Plan, joined, unique_name, write_plan
-from kernelarc.moves.program import Program
-from kernelarc.moves.spelling import Speller
-from kernelarc.moves.statements import Body
-from kernelarc.moves.watching import Anatomy, Subject, with_blocks
+from kernelarc.compiler.codegen.expressions import Speller
+from kernelarc.compiler.codegen.plan import WIDTH, Plan, joined, unique_name, write_plan
+from kernelarc.compiler.forms import Form, Rewrite
+from kernelarc.compiler.frontend.graph_breaks.liveness import Block
+from kernelarc.compiler.frontend.graph_breaks.parts import Part, find_parts
+from kernelarc.compiler.frontend.graph_breaks.statements import Body
+from kernelarc.compiler.frontend.graph_breaks.variables import Anatomy, Subject, with_blocks
+from kernelarc.compiler.ir import Program
+from kernelarc.problem.shapes import Shape
 
 _ON_THE_WHOLE = {"inductor", "cuda_graph"}
 
@@ -54,7 +54,7 @@ class Parted(Form):
         body = self._body.source(f"{name}_body", list(used), self._with_parts(self._body.statements, used))
         inner = f"substitute({self._anatomy.inner}, {name}_body({', '.join(used)}))"
         function = self._anatomy.around.format(inner)
-        modules = {"gpu.substitute", *["gpu.cuda_graph"] * programs[0].captured}
+        modules = {"runtime.dispatch.substitute", *["runtime.cuda.cuda_graph"] * programs[0].captured}
         last = f"{name} = {programs[0].capturer}({function})" if programs[0].captured else f"{name} = {function}"
         plans = [plan for both in used.items() for plan in self._gated(*both)]
         return joined(*plans, Plan(body), Plan(last, modules))

@@ -13,14 +13,21 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
-from kernelarc.gpu.target import Target
-from kernelarc.guard.survey import Shape
-from kernelarc.moves import trace
-from kernelarc.moves.liveness import Block, blocks_in, loaded, written
-from kernelarc.moves.program import Program, may_alias, operation
-from kernelarc.moves.segments import body as calls_of
-from kernelarc.moves.statements import Body, Scope
-from kernelarc.moves.watching import Seen, Subject, is_plain, items_in, storages_in, tensors_in
+from kernelarc.compiler.frontend import trace
+from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in, loaded, written
+from kernelarc.compiler.frontend.graph_breaks.statements import Body, Scope
+from kernelarc.compiler.frontend.graph_breaks.variables import (
+    Seen,
+    Subject,
+    is_plain,
+    items_in,
+    storages_in,
+    tensors_in,
+)
+from kernelarc.compiler.ir import Program, may_alias, operation
+from kernelarc.compiler.schedule.segments import body as calls_of
+from kernelarc.device.target import Target
+from kernelarc.problem.shapes import Shape
 
 MAX_PARTS = 16
 _FEWEST_CALLS = 3  # with fewer, and none heavy, a gate and a compiled function cost more than they save

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from kernelarc.gpu.substitute import function_of
-from kernelarc.moves.liveness import Block, loaded, needed_after, written
+from kernelarc.compiler.frontend.graph_breaks.liveness import Block, loaded, needed_after, written
+from kernelarc.runtime.dispatch.substitute import function_of
 
 _WITHOUT_GRADIENTS = re.compile(r"(torch\.)?(no_grad|inference_mode)(\(\))?")
 _WITH_GRADIENTS = re.compile(r"requires_grad(?!=False)|enable_grad")

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelarc.gpu.gate import describe
-from kernelarc.gpu.substitute import substitute
-from kernelarc.guard.survey import skeleton
-from kernelarc.moves.liveness import Block, blocks_in
-from kernelarc.moves.statements import Body, body_of
+from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in
+from kernelarc.compiler.frontend.graph_breaks.statements import Body, body_of
 from kernelarc.problem.model import Problem
+from kernelarc.problem.shapes import skeleton
+from kernelarc.runtime.dispatch.gate import describe
+from kernelarc.runtime.dispatch.substitute import substitute
 
 _DRAWS, _VISITS, _MOST_ITEMS = 3, 8, 256
 _SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device)

@@ -1,0 +1,1 @@
+"""A Python callable and its examples as a problem."""

@@ -1,0 +1,1 @@
+"""Writes graphs as Python source, with the files that they need."""

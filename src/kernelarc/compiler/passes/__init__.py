@@ -1,0 +1,1 @@
+"""The moves that belong to no kernel family."""

@@ -1,0 +1,1 @@
+"""Finds the parts of a graph that one kernel could run."""

@@ -1,0 +1,1 @@
+"""How a judge starts its runners and talks to them."""

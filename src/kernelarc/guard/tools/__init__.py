@@ -1,0 +1,1 @@
+"""Runs a candidate under compute-sanitizer or Nsight Compute."""

@@ -1,0 +1,1 @@
+"""NVRTC, cuBLASLt, streams and CUDA graphs."""

@@ -1,0 +1,1 @@
+"""Sends a call to its plan."""

@@ -1,0 +1,1 @@
+"""Imports the source files that an export holds."""
