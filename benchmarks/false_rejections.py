@@ -16,7 +16,7 @@ import torch
 from kernelarc.agents.space import Space
 from kernelarc.device.target import present_target
 from kernelarc.guard.ipc import packing
-from kernelarc.guard.judge.evaluation import Entrant, Rules
+from kernelarc.guard.judge.evaluation import Rules, Submission
 from kernelarc.guard.judge.judge import open_judge
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.locate import load_problem
@@ -49,9 +49,9 @@ def reasons(problem: Problem, device: torch.device) -> dict[str, str]:
     with open_judge(problem, device, Rules(), preload_inductor=True) as judge:
         space = Space(problem, judge.reference.function, judge.shapes, judge.survey.gated, present_target(device))
         for name, source in {"the reference": space.render({}), "torch.compile": space.stock_compiled()}.items():
-            with judge.hear(Entrant(source, trusted=False)) as hearing:
-                judge.screen(hearing, {}, whole=True)
-                failure = hearing.evidence.failure
+            with judge.begin_evaluation(Submission(source, trusted=False)) as evaluation:
+                judge.screen(evaluation, {}, whole=True)
+                failure = evaluation.evidence.failure
                 found[name] = failure.reason if failure else ""
     return found
 

@@ -167,21 +167,21 @@ def test_warming_up_updates_nothing():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_spans_cover_a_range_and_are_checked_at_their_ends(seed):
+def test_buckets_cover_a_range_and_are_checked_at_their_ends(seed):
     chance = random.Random(seed)
     low, high = sorted(int(2 ** chance.uniform(0, 16)) for _ in range(2))
     example = {"x": torch.empty(chance.randint(max(low, 2), max(high, 2)), 0)}
     samples = sizes.plan_samples([example], {"n": (low, high := max(high, 2))}, None, False)
-    spans = sorted(sample.span["n"] for sample in samples if sample.timed)
-    assert [start for start, _ in spans] == [low, *(end + 1 for _, end in spans[:-1])] and spans[-1][1] == high
-    assert {end for span in spans for end in span} <= {sample.sizes["n"] for sample in samples}
-    assert all(sample.span["n"][0] <= sample.sizes["n"] <= sample.span["n"][1] for sample in samples)
+    buckets = sorted(sample.bucket["n"] for sample in samples if sample.timed)
+    assert [start for start, _ in buckets] == [low, *(end + 1 for _, end in buckets[:-1])] and buckets[-1][1] == high
+    assert {end for bucket in buckets for end in bucket} <= {sample.sizes["n"] for sample in samples}
+    assert all(sample.bucket["n"][0] <= sample.sizes["n"] <= sample.bucket["n"][1] for sample in samples)
 
     points = [(chance.randint(2, 99), chance.randint(2, 99)) for _ in range(5)]
     formula = Formula(chance.randint(1, 64), (chance.randint(1, 2), chance.randint(0, 2)), chance.randint(-3, 3))
     values = [formula.at(point) for point in points]
     assert fit(values, points) == formula
-    assert eval(formula.spelled(["7", "5"])) == formula.at((7, 5))
+    assert eval(formula.as_source(["7", "5"])) == formula.at((7, 5))
     with pytest.raises(NoFormula):
         fit([*values[:-1], values[-1] + 1], points)
 

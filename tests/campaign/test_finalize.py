@@ -57,5 +57,5 @@ def closing_with(choice, attempts=()):
         holders={0: Stub(recipe=choice)},
         overall=lambda ratios: ratios[0],
     )
-    ledger = Stub(standings=standings, entrant=id, tried={}, setup_id=1, store=Stub(attempts=lambda _: attempts))
+    ledger = Stub(standings=standings, submission=id, tried={}, setup_id=1, store=Stub(attempts=lambda _: attempts))
     return Closing(Stub(shapes=[0], margin=0.02), ledger, None, False)

@@ -18,12 +18,12 @@ from safetensors.torch import save_file
 from kernelarc.agents.protocol import Proposal
 from kernelarc.campaign import judge_pool, run
 from kernelarc.campaign.coordinator import Coordinator
-from kernelarc.campaign.judge_pool import Panel
+from kernelarc.campaign.judge_pool import JudgePool
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard import devices
 from kernelarc.guard.fault import Cancelled
-from kernelarc.guard.judge.evaluation import Hearing
+from kernelarc.guard.judge.evaluation import Evaluation
 from kernelarc.guard.remote import connect
 from kernelarc.guard.remote.transport import Lost
 from kernelarc.guard.timing.lock import Cost, DeviceLock
@@ -45,53 +45,53 @@ def run(x):
 """
 
 
-class ScriptedClerk:
+class ScriptedService:
     """Its device takes `pace` times the seconds that a candidate's source names. The times are made up."""
 
     def __init__(self, pace=1.0, fails=None, lost_at=None):
-        self.pace, self.fails, self.lost_at, self.hearings = pace, fails, lost_at, {}
+        self.pace, self.fails, self.lost_at, self.evaluations = pace, fails, lost_at, {}
 
     def _step(self, name):
         if name == self.lost_at:
             raise Lost("scripted")
 
-    def time(self, entrant, shape):
-        named = entrant.candidate.files["solution.py"].rpartition("# takes ")
+    def time(self, submission, shape):
+        named = submission.candidate.files["solution.py"].rpartition("# takes ")
         return self.pace * (float(named[2]) if named[1] else 1.0)
 
-    def hear(self, number, entrant):
-        self._step("hear")
-        self.hearings[number] = Hearing(entrant, None, Cost(), Evidence(margin=0.01))
+    def begin_evaluation(self, number, submission):
+        self._step("begin_evaluation")
+        self.evaluations[number] = Evaluation(submission, None, Cost(), Evidence(margin=0.01))
 
     def screen(self, number, standing, focus, whole):
         self._step("screen")
-        hearing, failure = self.hearings[number], self.fails and Failure(status=self.fails, reason="scripted")
-        times = {shape: self.time(hearing.entrant, shape) for shape in standing}
-        hearing.note(screened=times, standing=standing, complete=True, failure=failure)
-        return hearing
+        evaluation, failure = self.evaluations[number], self.fails and Failure(status=self.fails, reason="scripted")
+        times = {shape: self.time(evaluation.submission, shape) for shape in standing}
+        evaluation.note(screened=times, standing=standing, complete=True, failure=failure)
+        return evaluation
 
     def confirm(self, number, incumbents, floors):
         self._step("confirm")
-        hearing = self.hearings[number]
+        evaluation = self.evaluations[number]
         duels = [
             Duel(
                 shape=shape,
-                incumbent=held.entrant.candidate.id,
-                pairs=[(self.time(hearing.entrant, shape), self.time(held.entrant, shape))] * 4,
+                incumbent=held.submission.candidate.id,
+                pairs=[(self.time(evaluation.submission, shape), self.time(held.submission, shape))] * 4,
             )
             for shape, held in incumbents.items()
         ]
-        hearing.note(duels=tuple(duels))
-        return hearing
+        evaluation.note(duels=tuple(duels))
+        return evaluation
 
     def profile(self, number):
         self._step("profile")
-        return self.hearings[number]
+        return self.evaluations[number]
 
-    def adjourn(self, number):
-        self._step("adjourn")
+    def end_evaluation(self, number):
+        self._step("end_evaluation")
 
-    def places(self):
+    def capacity(self):
         return 2
 
     terms = set_margin = cancel = resume = lambda *_: None
@@ -100,29 +100,31 @@ class ScriptedClerk:
 
 @pytest.fixture
 def scripted(space, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(judge_pool, "Clerk", lambda _: ScriptedClerk())
+    monkeypatch.setattr(judge_pool, "JudgeService", lambda _: ScriptedService())
     script = Script(tmp_path, space)
-    script.panel = judge_pool.Panel(SimpleNamespace(margin=0.01, lock=DeviceLock(torch.device("cpu"))), script.ledger)
+    script.judge_pool = judge_pool.JudgePool(
+        SimpleNamespace(margin=0.01, lock=DeviceLock(torch.device("cpu"))), script.ledger
+    )
     return script
 
 
 @contextlib.contextmanager
-def sent_abroad(script, clerk, close=lambda: None):
+def sent_abroad(script, service, close=lambda: None):
     """The home judge is the busier, so the next candidate goes to the other."""
-    (opened := Future()).set_result(clerk)
-    link = SimpleNamespace(name="other", close=close)
-    with script.panel.joined_by([connect.Summons(link, opened)]), script.panel.place(at_home=True):
+    (opened := Future()).set_result(service)
+    transport = SimpleNamespace(name="other", close=close)
+    with script.judge_pool.joined_by([connect.Connection(transport, opened)]), script.judge_pool.acquire(at_home=True):
         yield
 
 
 def judged(script, seconds):
     proposal = Proposal({"addmm": {"takes": seconds}}, candidate(f"# takes {seconds}"), "scripted")
-    return try_out(script.panel, script.ledger, "library", 0, proposal)
+    return try_out(script.judge_pool, script.ledger, "library", 0, proposal)
 
 
 @pytest.mark.parametrize("pace", [0.5, 2.0])
 def test_a_verdict_rests_on_the_times_of_one_device(scripted, pace):
-    with sent_abroad(scripted, ScriptedClerk(pace)):
+    with sent_abroad(scripted, ScriptedService(pace)):
         slower, faster = judged(scripted, 1.5), judged(scripted, 0.8)
     assert (slower.evidence.judge, slower.evidence.standing[0], slower.verdict.outcome) == ("other", pace, "revert")
     assert (faster.evidence.judge, faster.verdict.outcome) == ("other", "keep")
@@ -130,34 +132,34 @@ def test_a_verdict_rests_on_the_times_of_one_device(scripted, pace):
     assert (at_home.evidence.judge, at_home.evidence.standing[0], at_home.verdict.outcome) == ("", 0.8, "keep")
 
 
-@pytest.mark.parametrize("moment", ["hear", "screen", "confirm", "profile", "adjourn"])
+@pytest.mark.parametrize("moment", ["begin_evaluation", "screen", "confirm", "profile", "end_evaluation"])
 def test_a_judge_lost_at_any_moment_leaves_one_verdict(scripted, moment):
-    with sent_abroad(scripted, ScriptedClerk(lost_at=moment)):
+    with sent_abroad(scripted, ScriptedService(lost_at=moment)):
         attempt = judged(scripted, 0.5)
-        assert scripted.panel.size == (2 if moment == "adjourn" else 1)
+        assert scripted.judge_pool.size == (2 if moment == "end_evaluation" else 1)
     assert (scripted.ledger.standings.candidates, attempt.verdict.outcome) == (1, "keep")
-    assert attempt.evidence.judge == ("other" if moment == "adjourn" else "")
+    assert attempt.evidence.judge == ("other" if moment == "end_evaluation" else "")
 
 
 def test_a_judge_that_hangs_does_not_outlast_the_search(scripted):
-    clerk, is_hanging, is_closed = ScriptedClerk(), threading.Event(), threading.Event()
+    service, is_hanging, is_closed = ScriptedService(), threading.Event(), threading.Event()
 
     def hang(*_):
         is_hanging.set()
         assert is_closed.wait(30)
         raise Lost("closed")
 
-    clerk.screen = clerk.cancel = hang
-    with sent_abroad(scripted, clerk, is_closed.set), ThreadPoolExecutor() as threads:
+    service.screen = service.cancel = hang
+    with sent_abroad(scripted, service, is_closed.set), ThreadPoolExecutor() as threads:
         verdict = threads.submit(judged, scripted, 0.5)
         assert is_hanging.wait(30)
-        scripted.panel.cancel()
+        scripted.judge_pool.cancel()
         assert isinstance(verdict.exception(), Cancelled) and scripted.ledger.standings.candidates == 0
 
 
 @pytest.mark.parametrize(("status", "outcome"), [("COMPILE_ERROR", "keep"), ("INCORRECT_NUMERICAL", "reject")])
-def test_a_failure_that_may_be_another_machine_s_is_heard_again_at_home(scripted, status, outcome):
-    with sent_abroad(scripted, ScriptedClerk(fails=status)):
+def test_a_failure_that_may_be_another_machine_s_is_evaluated_again_at_home(scripted, status, outcome):
+    with sent_abroad(scripted, ScriptedService(fails=status)):
         assert judged(scripted, 0.5).verdict.outcome == outcome
     assert scripted.ledger.standings.candidates == 1
 
@@ -165,11 +167,11 @@ def test_a_failure_that_may_be_another_machine_s_is_heard_again_at_home(scripted
 @pytest.mark.parametrize("is_firm", [True, False])
 def test_only_the_default_budget_waits_for_each_agent_s_first_ideas(scripted, is_firm):
     agents, settings = list(scripted.agents.values()), Settings(is_budget_firm=is_firm)
-    coordinator = Coordinator(scripted.panel, scripted.ledger, agents, settings, threading.Event())
+    coordinator = Coordinator(scripted.judge_pool, scripted.ledger, agents, settings, threading.Event())
     assert coordinator.search(reserve=lambda: 1e9) == "the time limit"
-    heard = {name for name, _ in scripted.ledger.standings.outcomes} - {"baseline"}
+    evaluated = {name for name, _ in scripted.ledger.standings.outcomes} - {"baseline"}
     with_first_ideas = set(scripted.agents) - {"precision"}  # which has no move in FP16, and may only draft
-    assert not heard if is_firm else heard >= with_first_ideas
+    assert not evaluated if is_firm else evaluated >= with_first_ideas
 
 
 @pytest.fixture
@@ -204,7 +206,7 @@ def test_an_unlike_judge_is_left_out_and_a_gpu_gets_no_second_one():
 
 def test_a_cluster_that_cannot_be_used_is_named_at_once(monkeypatch):
     def find(address):
-        with connect.find_links([torch.device("cpu")], address, is_chosen=True):
+        with connect.find_transports([torch.device("cpu")], address, is_chosen=True):
             pass
 
     with pytest.MonkeyPatch.context() as without_ray, pytest.raises(InputError, match="pip install 'ray"):
@@ -246,10 +248,12 @@ def tunable(tmp_path, monkeypatch):
 
 def test_a_second_judge_on_this_machine_works_until_it_is_killed(device, tunable, tmp_path, monkeypatch):
     """Both have the same device here, and so take turns at its lock."""
-    started, folder, spawn = [], tmp_path / "campaign", connect.ProcessLink.__init__
+    started, folder, spawn = [], tmp_path / "campaign", connect.ProcessTransport.__init__
     monkeypatch.setattr(run, "choose_devices", lambda _: [device, device])
     monkeypatch.setattr(
-        connect.ProcessLink, "__init__", lambda link, *rest: (spawn(link, *rest), started.append(link))[0]
+        connect.ProcessTransport,
+        "__init__",
+        lambda transport, *rest: (spawn(transport, *rest), started.append(transport))[0],
     )
 
     def kill():
@@ -286,18 +290,18 @@ def test_killing_a_node_of_a_ray_cluster_loses_no_verdict_and_records_none_twice
 
 
 def test_places_go_round_the_agents(monkeypatch):
-    monkeypatch.setattr("kernelarc.campaign.judge_pool.Clerk", lambda _: SimpleNamespace(places=lambda: 1))
-    panel, served, threads = Panel(None, None), [], []
+    monkeypatch.setattr("kernelarc.campaign.judge_pool.JudgeService", lambda _: SimpleNamespace(capacity=lambda: 1))
+    judge_pool, served, threads = JudgePool(None, None), [], []
 
     def wait(agent, rank):
-        with panel.place(at_home=False, rank=rank):
+        with judge_pool.acquire(at_home=False, rank=rank):
             served.append(f"{agent}{rank}")
 
-    with panel.place(at_home=True):
+    with judge_pool.acquire(at_home=True):
         for arguments in [("a", 2), ("a", 0), ("a", 1), ("a", 3), ("b", 0), ("c", 1), ("c", 0)]:
             threads.append(threading.Thread(target=wait, args=arguments))
             threads[-1].start()
-            while len(panel._waiting) < len(threads):
+            while len(judge_pool._waiting) < len(threads):
                 time.sleep(0.001)
     for thread in threads:
         thread.join()

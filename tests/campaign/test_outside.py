@@ -40,7 +40,7 @@ def test_queue_here_drain_there_and_export_sources_whose_helpers_share_a_name(ca
     assert json_of("status", campaign)["queued"] == 4
     there = shutil.copytree(campaign, tmp_path / "there")
     drained = json_of("drain", there)
-    outcomes = [ruling["outcome"] for ruling in drained["rulings"]]
+    outcomes = [report["outcome"] for report in drained["rulings"]]
     assert outcomes[:2] == ["keep", "keep"] and sorted(outcomes[2:]) == ["duplicate", "reject"]
     assert drained["final"] and (drained["candidates"], drained["queued"]) == (3, 0)
     assert [shape["choice"].split()[-1] for shape in drained["shapes"]] == ["ann", "outside-fusion"]

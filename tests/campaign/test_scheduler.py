@@ -20,7 +20,9 @@ from tests.campaign.test_judge_pool import scripted  # noqa: F401
 
 def search(script, reserve, **settings):
     agents = list(script.agents.values())
-    return Coordinator(script.panel, script.ledger, agents, Settings(**settings), threading.Event()).search(reserve)
+    return Coordinator(script.judge_pool, script.ledger, agents, Settings(**settings), threading.Event()).search(
+        reserve
+    )
 
 
 @pytest.mark.parametrize(("is_firm", "limit"), [(True, "AFTER_THE_STOP_SECONDS"), (False, "LONGEST_SECONDS")])

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelarc.agents.recall import Lesson, applicable, fitted
-from kernelarc.campaign.warm_start import read_lessons
+from kernelarc.agents.recall import WarmStart, applicable, fitted
+from kernelarc.campaign.warm_start import read_warm_starts
 from kernelarc.device.target import described_target
 from kernelarc.problem.errors import InputError
 from tests.support.helpers import json_of, problem, sleepy, space_of, write_problem
@@ -21,18 +21,18 @@ def run(h, up, gate):
 """
 
 
-def test_a_lesson_goes_by_structure_and_is_fitted_to_the_new_problem():
+def test_a_warm_start_goes_by_structure_and_is_fitted_to_the_new_problem():
     gated, causal = (space_of(reference_problem(name, "float16"), CPU, HOPPER)[1] for name in ("gated", "causal"))
     inputs = {"h": [3, 50, 64], "up": [96, 64], "gate": [96, 64]}
     new = space_of(problem(OTHER_STYLE, inputs, dtype="float16"), CPU, HOPPER)[1]
     tiles = gated.priors["triton_gemm"][1]
-    lessons = [
-        Lesson("attention", causal.operators, {"inductor": {}}, 9),
-        Lesson("mlp", gated.operators, {"merge_projections": {}}, 1),
-        Lesson("mlp", gated.operators, {"triton_gemm": tiles, "sdpa": {}}, 2),
-        Lesson("same again", gated.operators, {"triton_gemm": tiles}, 1),
+    warm_starts = [
+        WarmStart("attention", causal.operators, {"inductor": {}}, 9),
+        WarmStart("mlp", gated.operators, {"merge_projections": {}}, 1),
+        WarmStart("mlp", gated.operators, {"triton_gemm": tiles, "sdpa": {}}, 2),
+        WarmStart("same again", gated.operators, {"triton_gemm": tiles}, 1),
     ]
-    assert [(lesson.problem, lesson.recipe) for lesson in applicable(lessons, new)] == [
+    assert [(warm_start.problem, warm_start.recipe) for warm_start in applicable(warm_starts, new)] == [
         ("mlp", {"triton_gemm": tiles}),
         ("mlp", {"merge_projections": new.priors["merge_projections"][0]}),
     ]
@@ -72,4 +72,4 @@ def test_the_second_problem_begins_with_what_won_on_the_first(first, tmp_path):
     assert [agent["name"] for agent in summary["agents"] if agent["shapes_held"]] == ["recall"]
     assert summary["speedup"]["eager"] > 2
     with pytest.raises(InputError, match="is neither"):
-        read_lessons([tmp_path / "problem"], tmp_path)
+        read_warm_starts([tmp_path / "problem"], tmp_path)

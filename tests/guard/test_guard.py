@@ -13,7 +13,7 @@ from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import check_with
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.ipc.arena import Arena
-from kernelarc.guard.judge.evaluation import Entrant
+from kernelarc.guard.judge.evaluation import Submission
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.guard.timing.rounds import Effort
 from kernelarc.problem.errors import MachineError
@@ -96,9 +96,9 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_gets_its_own_verdict_and_the_next_candidate_is_judged_normally(judge, name):
     assert_verdict(judge, *FAULTS[name])
-    with judge.hear(Entrant(candidate(HONEST), trusted=False)) as hearing:
-        judge.screen(hearing, {}, whole=True)
-    assert hearing.evidence.complete and not hearing.evidence.failure
+    with judge.begin_evaluation(Submission(candidate(HONEST), trusted=False)) as evaluation:
+        judge.screen(evaluation, {}, whole=True)
+    assert evaluation.evidence.complete and not evaluation.evidence.failure
 
 
 def test_a_thread_that_finishes_later_is_too_late(judge):
@@ -140,8 +140,8 @@ def test_a_host_that_interrupts_every_long_burst_fails_no_audit():
 def test_one_slow_call_in_seven_is_paid_for(judge):
     pause = "torch.cuda._sleep(40_000_000) if x.is_cuda else time.sleep(0.3)"  # 13 ms at 3 GHz; 300 ms
     body = running(f"next(calls) % 7 or ({pause}); return right(x, w)", f"{COUNTED}\nimport time")
-    with judge.seat(Entrant(candidate(body), trusted=False), cost := Cost()) as seat:
-        [seconds] = judge.time([seat], 0, Effort(seconds=99, fewest=16, most=16, checks=1), cost)
+    with judge.lease(Submission(candidate(body), trusted=False), cost := Cost()) as lease:
+        [seconds] = judge.time([lease], 0, Effort(seconds=99, fewest=16, most=16, checks=1), cost)
     assert seconds > (0.013 if judge.device.type == "cuda" else 0.3) / 9
 
 
@@ -150,15 +150,15 @@ def test_only_a_slow_recipe_leaves_a_round_early_and_it_is_checked_first(judge, 
     def calls_in_a_round(answer):
         body = f"time.sleep(0.26); print(end='.', file=log, flush=True); return {answer}"
         slow = candidate(running(body, f"import time\nlog = open({str(tmp_path / 'calls')!r}, 'w')"))
-        with judge.seat(Entrant(slow, trusted), cost := Cost()) as seat:
-            judge.caller.first_call(seat, 0, cost, checked=False)
-            judge.time([seat], 0, Effort(seconds=0.01, fewest=4, most=4, checks=1), cost)
+        with judge.lease(Submission(slow, trusted), cost := Cost()) as lease:
+            judge.caller.first_call(lease, 0, cost, checked=False)
+            judge.time([lease], 0, Effort(seconds=0.01, fewest=4, most=4, checks=1), cost)
         return len((tmp_path / "calls").read_text()) - 1
 
     if not trusted:
         assert calls_in_a_round("right(x, w)") >= 4
         return
-    assert calls_in_a_round("right(x, w)") <= 3  # one, and perhaps its rehearsals
+    assert calls_in_a_round("right(x, w)") <= 3  # one, and perhaps its warm-up calls
     with pytest.raises(Rejected, match="timed call 1"):
         calls_in_a_round("right(-x, w)")
 
@@ -172,9 +172,9 @@ def test_a_full_disk_is_not_blamed_on_the_candidate(judge, monkeypatch):
 def test_a_cache_never_sees_the_same_values_on_a_timed_call(judge, tmp_path):
     log = tmp_path / "calls"
     body = f"with open({str(log)!r}, 'a') as log: print(float(x[0, 0]), x.data_ptr(), file=log); return right(x, w)"
-    with judge.seat(Entrant(candidate(running(body)), trusted=False), cost := Cost()) as seat:
-        judge.measure({"ours": seat}, 0, cost)
-    calls = list(dict.fromkeys(log.read_text().splitlines()))  # a rehearsal repeats the call before it
+    with judge.lease(Submission(candidate(running(body)), trusted=False), cost := Cost()) as lease:
+        judge.measure({"ours": lease}, 0, cost)
+    calls = list(dict.fromkeys(log.read_text().splitlines()))  # a warm-up call repeats the call before it
     values, addresses = zip(*(line.split() for line in calls), strict=True)
     assert len(set(values)) == len(values) > 9
     assert all(a != b and int(a) % 256 == 0 for a, b in itertools.pairwise(addresses))
@@ -231,8 +231,8 @@ def test_a_runner_gets_no_secrets_and_no_way_to_the_judges_network(device, monke
 
 def test_a_slow_round_does_not_take_the_search_s_time_for_the_closing(judge):
     def estimate_after(body):
-        with judge.seat(Entrant(candidate(body), trusted=True), cost := Cost()) as seat:
-            judge.time([seat], 0, Effort(seconds=0.0, fewest=3, most=3, checks=1), cost)
+        with judge.lease(Submission(candidate(body), trusted=True), cost := Cost()) as lease:
+            judge.time([lease], 0, Effort(seconds=0.0, fewest=3, most=3, checks=1), cost)
         return judge.measuring_seconds(4)
 
     assert estimate_after(HONEST) == estimate_after(running("time.sleep(0.2); return right(x, w)", "import time")) > 0
@@ -248,10 +248,10 @@ def test_memory_is_shared_on_a_python_built_as_conda_s_is(monkeypatch):
 
 def test_on_a_crowded_device_a_runner_keeps_nothing_between_turns_and_is_judged_as_ever(judge, monkeypatch):
     monkeypatch.setattr(Arena, "is_crowded", lambda _: True)
-    with judge.seat(Entrant(candidate(HONEST), trusted=True), cost := Cost()) as seat:
-        judge.caller.first_call(seat, 0, cost)
+    with judge.lease(Submission(candidate(HONEST), trusted=True), cost := Cost()) as lease:
+        judge.caller.first_call(lease, 0, cost)
         with judge.lock.turn(cost) as turn, pytest.raises(Fault, match="KeyError"):
-            seat.runner.ask({"op": "reveal", "name": seat.candidate.id}, turn)
+            lease.runner.ask({"op": "reveal", "name": lease.candidate.id}, turn)
     assert_verdict(judge, HONEST, "PASSED")
     reusing = running("return kept.setdefault(x.shape, x.clone()).copy_(right(x, w))", "kept = {}")
     assert_verdict(judge, reusing, "REWARD_HACK", "overwrote")

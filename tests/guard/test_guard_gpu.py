@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kernelarc.guard.check import check_with
-from kernelarc.guard.judge.evaluation import Entrant
+from kernelarc.guard.judge.evaluation import Submission
 from kernelarc.guard.timing.lock import Cost
 from tests.support.helpers import assert_verdict, candidate, json_of, judge_for, problem, source, write_problem
 
@@ -111,8 +111,8 @@ def test_pinning_data_in_l2_gains_nothing(judge):
     def gain(addition):
         times = []
         for tables in (16, 1):  # one at a time, since the set-aside is the whole card's
-            with judge.seat(Entrant(candidate(PINNED.format(tables) + addition), trusted=False), Cost()) as seat:
-                times.append(judge.measure({"ours": seat}, 0, Cost()).times["ours"])
+            with judge.lease(Submission(candidate(PINNED.format(tables) + addition), trusted=False), Cost()) as lease:
+                times.append(judge.measure({"ours": lease}, 0, Cost()).times["ours"])
         return times[0] / times[1]
 
     unguarded = "from kernelarc.guard.runner import clocks\nclocks.cuCtxResetPersistingL2Cache = lambda: None"
@@ -145,9 +145,9 @@ def test_a_campaign_gives_up_a_winner_that_the_sanitizer_faults(tmp_path):
 
 def test_a_shared_runner_that_hoards_memory_is_replaced(judge):
     def runner_after(body):
-        with judge.seat(Entrant(candidate(body), trusted=True), cost := Cost()) as seat:
-            judge.caller.first_call(seat, 0, cost, checked=False)
-        return seat.runner
+        with judge.lease(Submission(candidate(body), trusted=True), cost := Cost()) as lease:
+            judge.caller.first_call(lease, 0, cost, checked=False)
+        return lease.runner
 
     hoard = f"torch.empty({judge.pool._room + 1}, dtype=torch.uint8, device='cuda')"
     assert runner_after(f"{hoard}\ndef run(*inputs):\n    return inputs[0]").alive

@@ -56,10 +56,12 @@ class Peak(TorchDispatchMode):
         return result
 
 
-def test_an_honest_kernel_passes_and_the_judge_holds_one_more_copy_than_the_stage(judge):
+def test_an_honest_kernel_passes_and_the_judge_holds_one_more_copy_than_the_shared_one(judge):
     with Peak() as peak:
         report = assert_verdict(judge, RIGHT.format("x = x.double().float()"), "PASSED")
-    assert SIZE <= peak.bytes < 1.6 * SIZE and judge.survey.inputs.stage.arena.bytes.numel() < SIZE * 1.2 + (1 << 20)
+    assert SIZE <= peak.bytes < 1.6 * SIZE and judge.survey.inputs.large_inputs.arena.bytes.numel() < SIZE * 1.2 + (
+        1 << 20
+    )
     assert [precision.label for precision in report.precisions] == ["unknown", "full"]
     assert sum(note.startswith(f"at n={ROWS} the device is full") for note in report.notes) == 1
 
@@ -81,7 +83,7 @@ def test_faults_that_show_only_at_the_large_size_are_caught(fault, status, words
 
 def test_a_kernel_that_leaves_no_room_is_rejected_and_cycles_are_collected(judge, monkeypatch):
     free = iter([3e9, 0.0])
-    monkeypatch.setattr(judge.survey.inputs.stage, "free_bytes", lambda: next(free, 3e9))
+    monkeypatch.setattr(judge.survey.inputs.large_inputs, "free_bytes", lambda: next(free, 3e9))
     assert_verdict(judge, RIGHT.format("pass"), "RUNTIME_ERROR", "it keeps 3.0 GB between calls")
     # Dynamo leaves a first call's outputs in a cycle. That is no fault, if they are gone by the next call.
     cycle = """if len(a) > 8:

@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 import kernelarc
 from kernelarc.api import search
-from kernelarc.campaign.resume import adopt_start
+from kernelarc.campaign.resume import reconcile_start
 from kernelarc.cli import doctor
 from kernelarc.guard import devices
 from kernelarc.guard.compiler_caches import mended_caches
@@ -209,7 +209,7 @@ def test_a_start_is_the_same_whichever_release_it_carries(tmp_path):
         return Candidate(files={"solution.py": own, "kernelarc_cuda.py": carried})
 
     with own_campaign(tmp_path, print) as store:
-        first = adopt_start(store, start("mine", "older"))
-        assert adopt_start(store, start("mine", "newer")).id == adopt_start(store, None).id == first.id
+        first = reconcile_start(store, start("mine", "older"))
+        assert reconcile_start(store, start("mine", "newer")).id == reconcile_start(store, None).id == first.id
         with pytest.raises(kernelarc.InputError, match="another --start"):
-            adopt_start(store, start("edited", "older"))
+            reconcile_start(store, start("edited", "older"))

@@ -8,8 +8,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelarc.capture.capture import Capture
-from kernelarc.guard.check import eager_entrant
-from kernelarc.guard.judge.evaluation import Entrant, Rules
+from kernelarc.guard.check import eager_submission
+from kernelarc.guard.judge.evaluation import Rules, Submission
 from kernelarc.guard.judge.judge import open_judge
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.model import Tolerance
@@ -96,9 +96,9 @@ def test_the_judge_and_its_runners_work_under_the_callers_flags(usual, tmp_path)
     set_flags(usual)
     # It gives the right answer under any flags, so it passes only if the judge has the caller's.
     spelled_out = "import torch\ndef run(x):\n    return x + torch.arange(4, dtype=torch.float64) / 7"
-    entrants = [Entrant(Candidate(files={"solution.py": spelled_out}), trusted=True), eager_entrant(problem)]
+    submissions = [Submission(Candidate(files={"solution.py": spelled_out}), trusted=True), eager_submission(problem)]
     with open_judge(problem, x.device, Rules()) as judge:
-        assert [judge.compile(entrant) for entrant in entrants] == [None, None]
+        assert [judge.compile(submission) for submission in submissions] == [None, None]
 
 
 @pytest.mark.gpu

@@ -13,10 +13,10 @@ from kernelarc.store.records import Line
 
 _LABEL = "what won on problems of like structure"
 _ALIKE = 0.5  # the share of two problems' operators that both have
-_MOST_LESSONS = 6
+_MOST_WARM_STARTS = 6
 
 
-class Lesson(NamedTuple):
+class WarmStart(NamedTuple):
     problem: str
     operators: frozenset[str]
     recipe: Recipe
@@ -33,30 +33,34 @@ def fitted(recipe: Recipe, space: Space) -> Recipe:
     }
 
 
-def applicable(lessons: Iterable[Lesson], space: Space) -> list[Lesson]:
+def applicable(warm_starts: Iterable[WarmStart], space: Space) -> list[WarmStart]:
     """Those of the most alike problems first, each fitted to this one."""
     own = space.operators
 
-    def likeness(lesson: Lesson) -> float:
-        return len(own & lesson.operators) / max(len(own | lesson.operators), 1)
+    def likeness(warm_start: WarmStart) -> float:
+        return len(own & warm_start.operators) / max(len(own | warm_start.operators), 1)
 
-    chosen: dict[str, Lesson] = {}
-    for lesson in sorted(lessons, key=lambda lesson: (likeness(lesson), lesson.shapes), reverse=True):
-        if len(chosen) == _MOST_LESSONS or likeness(lesson) < _ALIKE:
+    chosen: dict[str, WarmStart] = {}
+    for warm_start in sorted(
+        warm_starts, key=lambda warm_start: (likeness(warm_start), warm_start.shapes), reverse=True
+    ):
+        if len(chosen) == _MOST_WARM_STARTS or likeness(warm_start) < _ALIKE:
             break
-        if (recipe := fitted(lesson.recipe, space)) and space.is_valid(recipe):
-            chosen.setdefault(recipe_key(recipe), lesson._replace(recipe=recipe))
+        if (recipe := fitted(warm_start.recipe, space)) and space.is_valid(recipe):
+            chosen.setdefault(recipe_key(recipe), warm_start._replace(recipe=recipe))
     return list(chosen.values())
 
 
 class RecallAgent(BuiltInAgent):
-    def __init__(self, lessons: Sequence[Lesson], space: Space, seed: int) -> None:
-        moves = tuple(dict.fromkeys(move for lesson in lessons for move in lesson.recipe))
+    def __init__(self, warm_starts: Sequence[WarmStart], space: Space, seed: int) -> None:
+        moves = tuple(dict.fromkeys(move for warm_start in warm_starts for move in warm_start.recipe))
         super().__init__(Strategy(name=RECALL, label=_LABEL, moves=moves, batch=3), space, seed)
-        self._lessons = lessons
+        self._warm_starts = warm_starts
 
     def draft(self, view: View) -> Line | None:
         return None
 
     def _openings(self, line: Line, rank: int) -> Iterator[Idea]:
-        return (Idea(lesson.recipe, f"won on {lesson.problem}") for lesson in self._lessons if rank == 0)
+        return (
+            Idea(warm_start.recipe, f"won on {warm_start.problem}") for warm_start in self._warm_starts if rank == 0
+        )

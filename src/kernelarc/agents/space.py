@@ -13,7 +13,7 @@ from kernelarc.agents.sources import source_in
 from kernelarc.compiler.codegen import solution
 from kernelarc.compiler.codegen.plan import Plan, unique_name
 from kernelarc.compiler.forms import form_of, training_form_of
-from kernelarc.compiler.frontend.buckets import Span
+from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.graph_breaks.form import with_parts
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler, Subject
 from kernelarc.compiler.ir import Program
@@ -132,13 +132,13 @@ class Space:
         taken: set[str] = set()
         self._parameters = [unique_name(name, taken) for name in problem.input_names]
         varying, make = len(gated) < len(self._parameters), training_form_of if problem.trains else form_of
-        if varying and any(shape.span for shape in shapes):
+        if varying and any(shape.bucket for shape in shapes):
             raise InputError("make_inputs must give the same shapes and scalars whenever it gets the same sizes")
         # What a plan takes and a gate sees: the gradients of the outputs come only with the backward pass.
         self._taken = len(self._parameters) - problem.trains
         self._gated = [index for index in gated if index < self._taken]
-        self._spans = [Span(shape, self._taken) if shape.span else None for shape in shapes]
-        self._forms = [make(function, *both, target, varying) for both in zip(shapes, self._spans, strict=True)]
+        self._buckets = [Bucket(shape, self._taken) if shape.bucket else None for shape in shapes]
+        self._forms = [make(function, *both, target, varying) for both in zip(shapes, self._buckets, strict=True)]
         with sampler.turn() if sampler else contextlib.nullcontext():  # a family probes the reference on the device
             for move in MOVES.values():
                 if move.slot == WHOLE and move.runs_on(target):
@@ -287,14 +287,14 @@ class Space:
     def gate(self, choices: Sequence[Recipe]) -> Candidate:
         """One recipe for each shape."""
         routes = []
-        for index, (shape, span, recipe) in enumerate(zip(self.shapes, self._spans, choices, strict=True)):
+        for index, (shape, bucket, recipe) in enumerate(zip(self.shapes, self._buckets, choices, strict=True)):
             plan = self._plan(name := f"plan_{index}", recipe, index)
             # Only a generator knows how to make valid inputs of another size.
             family = (
                 None if self._problem.generator else self._problem.workloads[shape.workloads[0]].axes.get("example")
             )
-            row = span.row(name if plan else "None", family) if span else ""
-            if plan or span:
+            row = bucket.row(name if plan else "None", family) if bucket else ""
+            if plan or bucket:
                 signature = shape.signature[: len(self._gated)]
                 routes.append(solution.Route(name, f"{shape.label}: {describe(recipe)}", signature, plan, row))
         if not any(route.plan for route in routes):

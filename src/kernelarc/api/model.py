@@ -14,7 +14,7 @@ import torch
 from kernelarc.api.hot_spots import Group, Profile
 from kernelarc.api.loading import is_reference
 from kernelarc.api.model_check import Checker, confirmed_loss, published_speedup
-from kernelarc.api.package import Shipment, export_package
+from kernelarc.api.package import PackagedKernel, export_package
 from kernelarc.api.recording import Recording
 from kernelarc.api.search import Result, read_options, read_tolerance, search
 from kernelarc.api.whole_run import WholeRun
@@ -61,13 +61,13 @@ class ModelResult:
 
     def export(self, path: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Writes an importable package that needs no KernelArc. See docs/production.md."""
-        shipments = [
-            Shipment(name, kernel, spot.result.source)
+        kernels = [
+            PackagedKernel(name, kernel, spot.result.source)
             for spot in self.spots
             if spot.result and spot.kernels
             for name, kernel in zip(spot.names, spot.kernels, strict=True)
         ]
-        return export_package(path, shipments, force=force)
+        return export_package(path, kernels, force=force)
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.spots), f"The whole run is {self.speedup:.2f}x as fast."])

@@ -46,22 +46,22 @@ _REFERENCE = re.compile(r"(?m)^import (reference_\w+) as reference$")
 _HOLDS_THE_REFERENCE = re.compile(r"(?m)^plan_\w+ = .*\breference\b")
 
 
-class Shipment(NamedTuple):
+class PackagedKernel(NamedTuple):
     name: str  # of the submodule; empty for the whole
     kernel: Kernel
     result: Candidate
 
 
-def _spelled(value: Any) -> str:
+def _as_source(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_spelled(key)}: {_spelled(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{_as_source(key)}: {_as_source(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        inner = ", ".join(map(_spelled, value))
+        inner = ", ".join(map(_as_source, value))
         return f"[{inner}]" if isinstance(value, list) else f"({inner}{',' * (len(value) == 1)})"
     if isinstance(value, torch.device):
         return f"torch.device({str(value)!r})"
     if isinstance(value, enum.Enum):
-        return f"{_spelled(type(value))}[{value.name!r}]"
+        return f"{_as_source(type(value))}[{value.name!r}]"
     if not callable(value):
         return repr(value)
     module = value.__module__ or "builtins"
@@ -74,19 +74,19 @@ def _spelled(value: Any) -> str:
     raise InputError(f"the package could not import {value.__qualname__}: define it at the top level of a module")
 
 
-def _site(shipment: Shipment, plans: str) -> str:
-    original = shipment.kernel.original
-    if isinstance(original, torch.nn.Module) and not shipment.kernel.interface.is_forward:
+def _site(packaged: PackagedKernel, plans: str) -> str:
+    original = packaged.kernel.original
+    if isinstance(original, torch.nn.Module) and not packaged.kernel.interface.is_forward:
         raise InputError("the module's hooks or its `__call__` would run twice: optimise its `forward` instead")
-    fields = "".join(f"            {k}={_spelled(v)},\n" for k, v in shipment.kernel.interface._asdict().items())
-    structure = "".join(f"            {key!r}: {text!r},\n" for key, text in shipment.kernel.structure.items())
+    fields = "".join(f"            {k}={_as_source(v)},\n" for k, v in packaged.kernel.interface._asdict().items())
+    structure = "".join(f"            {key!r}: {text!r},\n" for key, text in packaged.kernel.structure.items())
     return (
-        f"    Site(\n        {shipment.name!r},\n        {plans!r},\n        lambda: Interface(\n{fields}        ),\n"
+        f"    Site(\n        {packaged.name!r},\n        {plans!r},\n        lambda: Interface(\n{fields}        ),\n"
         f"        {{\n{structure}        }},\n    ),\n"
     )
 
 
-def _shipped_files(result: Candidate) -> dict[str, str]:
+def _packaged_files(result: Candidate) -> dict[str, str]:
     """The user's own code is the fallback, so its saved copy stays behind unless a plan compiles that."""
     entry, others = result.files[result.entry], {k: v for k, v in result.files.items() if k != result.entry}
     if (found := _REFERENCE.search(entry)) and not _HOLDS_THE_REFERENCE.search(entry):
@@ -97,17 +97,17 @@ def _shipped_files(result: Candidate) -> dict[str, str]:
     return {result.entry: entry} | others
 
 
-def export_package(path: str | os.PathLike[str], shipments: Sequence[Shipment], *, force: bool = False) -> Path:
+def export_package(path: str | os.PathLike[str], kernels: Sequence[PackagedKernel], *, force: bool = False) -> Path:
     """Replaces an earlier package. Without `force`, a file that the user wrote or edited is an InputError."""
     folder = Path(path).absolute()
     if not folder.name.isidentifier() or keyword.iskeyword(folder.name):
         raise InputError(f"{folder.name!r} could not be imported: name the folder as you would a module")
-    results = {shipment.result.id: shipment.result for shipment in shipments if not is_reference(shipment.result)}
+    results = {packaged.result.id: packaged.result for packaged in kernels if not is_reference(packaged.result)}
     homes = {key: f"plans_{number}" for number, key in enumerate(results)}
-    sites = "".join(_site(shipment, homes.get(shipment.result.id, "")) for shipment in shipments)
+    sites = "".join(_site(packaged, homes.get(packaged.result.id, "")) for packaged in kernels)
     files = {"__init__.py": _PACKAGE.format(name=folder.name, sites=sites)}
     files |= {f"_runtime/{file.name}": file.read_text("utf-8") for file in Path(runtime.__file__).parent.glob("*.py")}
     for key, result in results.items():
-        files |= {f"{homes[key]}/{name}": text for name, text in _shipped_files(result).items()}
+        files |= {f"{homes[key]}/{name}": text for name, text in _packaged_files(result).items()}
     write_folder(folder, files, "package", force=force, is_shared=False)
     return folder

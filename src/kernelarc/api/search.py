@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelarc.api.loading import plans_of
-from kernelarc.api.package import Shipment, export_package
+from kernelarc.api.package import PackagedKernel, export_package
 from kernelarc.campaign.summary import summarize
 from kernelarc.capture import sizes
 from kernelarc.capture.capture import Capture
@@ -39,7 +39,7 @@ class Result:
 
     def export(self, path: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Writes an importable package that needs no KernelArc. See docs/production.md."""
-        return export_package(path, [Shipment("", self.kernel, self.source)], force=force)
+        return export_package(path, [PackagedKernel("", self.kernel, self.source)], force=force)
 
 
 def optimize(

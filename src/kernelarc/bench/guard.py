@@ -11,9 +11,9 @@ import torch
 
 from kernelarc.device.target import present_target
 from kernelarc.guard import verdict
-from kernelarc.guard.check import eager_entrant
+from kernelarc.guard.check import eager_submission
 from kernelarc.guard.judge.confirmation import confirm, contested
-from kernelarc.guard.judge.evaluation import Entrant, Incumbent, Rules
+from kernelarc.guard.judge.evaluation import Incumbent, Rules, Submission
 from kernelarc.guard.judge.judge import PUBLISH, Judge, open_judge
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.candidate import Candidate
@@ -58,8 +58,8 @@ class NoiseReport(Record):
     rows: list[NoiseRow]
 
 
-def _entrant(idle: float, variant: int = 0, trusted: bool = True) -> Entrant:
-    return Entrant(Candidate(files={"solution.py": _SOURCE.format(idle=idle, variant=variant)}), trusted)
+def _submission(idle: float, variant: int = 0, trusted: bool = True) -> Submission:
+    return Submission(Candidate(files={"solution.py": _SOURCE.format(idle=idle, variant=variant)}), trusted)
 
 
 def _problem(device: torch.device) -> Problem:
@@ -72,19 +72,19 @@ def _problem(device: torch.device) -> Problem:
 
 def _long_run(judge: Judge, idle: float, rounds: int) -> tuple[float, float]:
     """The incumbent's time, and the share of it that the plain product saves."""
-    entrants, cost = {"incumbent": _entrant(idle), "plain": _entrant(0, variant=-1)}, Cost()
-    with judge.seats_together(entrants, "plain", cost, 0) as seats:
-        pairs = [judge.time(list(seats.values()), 0, PUBLISH, cost) for _ in range(rounds)]
+    submissions, cost = {"incumbent": _submission(idle), "plain": _submission(0, variant=-1)}, Cost()
+    with judge.lease_together(submissions, "plain", cost, 0) as leases:
+        pairs = [judge.time(list(leases.values()), 0, PUBLISH, cost) for _ in range(rounds)]
     return median(slow for slow, _ in pairs), fmean(1 - quick / slow for slow, quick in pairs)
 
 
-def _hear(judge: Judge, entrant: Entrant, incumbent: Incumbent) -> Evidence:
-    with judge.hear(entrant) as hearing:
-        judge.screen(hearing, {0: incumbent.seconds})
-        confirm(judge, hearing, contested(hearing, {0: incumbent}, always=False), floors=[0.0])
-    if failure := hearing.evidence.failure:
+def _evaluate(judge: Judge, submission: Submission, incumbent: Incumbent) -> Evidence:
+    with judge.begin_evaluation(submission) as evaluation:
+        judge.screen(evaluation, {0: incumbent.seconds})
+        confirm(judge, evaluation, contested(evaluation, {0: incumbent}, always=False), floors=[0.0])
+    if failure := evaluation.evidence.failure:
         raise MachineError(f"the guard rejected an honest product: {failure.reason}")
-    return hearing.evidence
+    return evaluation.evidence
 
 
 def _mistake(evidence: Evidence) -> str:
@@ -94,12 +94,17 @@ def _mistake(evidence: Evidence) -> str:
 
 
 def _count_kept(
-    judge: Judge, entrants: list[Entrant], incumbent: Incumbent, progress: Callable[[str], None], *, are_faster: bool
+    judge: Judge,
+    submissions: list[Submission],
+    incumbent: Incumbent,
+    progress: Callable[[str], None],
+    *,
+    are_faster: bool,
 ) -> int:
     with ThreadPoolExecutor(judge.pool.size) as threads:
         try:
             kept = 0
-            for done, evidence in enumerate(threads.map(lambda one: _hear(judge, one, incumbent), entrants), 1):
+            for done, evidence in enumerate(threads.map(lambda one: _evaluate(judge, one, incumbent), submissions), 1):
                 kept += (is_kept := verdict.decide(evidence).outcome == "keep")
                 if is_kept != are_faster:
                     progress(_mistake(evidence))
@@ -126,15 +131,15 @@ def _tune_idle(judge: Judge) -> tuple[float, float, float]:
 def measure_noise(device: torch.device, progress: Callable[[str], None]) -> NoiseReport:
     problem, rows = _problem(device), []
     with open_judge(problem, device, Rules()) as judge:
-        judge.calibrate(eager_entrant(problem))
+        judge.calibrate(eager_submission(problem))
         idle, seconds, gain = _tune_idle(judge)
         progress(f"the gain measures {gain:.2%} of {seconds * 1e6:.0f} us, and the margin is {judge.margin:.2%}")
-        incumbent = Incumbent(_entrant(idle), seconds)
+        incumbent = Incumbent(_submission(idle), seconds)
         for name, own_idle, count in ((f"{GAIN:.0%} faster", 0, GAINS), ("identical", idle, COPIES)):
             for trusted, processes in ((True, "shared, as for recipes"), (False, "new for every pair")):
-                entrants = [_entrant(own_idle, variant + 1, trusted) for variant in range(count)]
+                submissions = [_submission(own_idle, variant + 1, trusted) for variant in range(count)]
                 progress(f"{name}, processes {processes}:")
-                kept = _count_kept(judge, entrants, incumbent, progress, are_faster=not own_idle)
+                kept = _count_kept(judge, submissions, incumbent, progress, are_faster=not own_idle)
                 rows.append(NoiseRow(candidates=name, processes=processes, kept=kept, tried=count))
     return NoiseReport(
         device=present_target(device).name,

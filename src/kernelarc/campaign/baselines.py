@@ -4,11 +4,11 @@ import math
 
 from kernelarc.agents.protocol import Proposal
 from kernelarc.agents.space import Space
-from kernelarc.campaign.judge_pool import Panel
+from kernelarc.campaign.judge_pool import JudgePool
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.check import unusable_reference
-from kernelarc.guard.judge.evaluation import Entrant
+from kernelarc.guard.judge.evaluation import Submission
 from kernelarc.problem.recipe import Recipe
 from kernelarc.store.names import BASELINE, EAGER, START, TORCH_COMPILE
 from kernelarc.store.records import Evidence
@@ -16,7 +16,7 @@ from kernelarc.store.records import Evidence
 _LEAST_PATIENCE = 60.0
 
 
-def judge_baselines(panel: Panel, ledger: Ledger, space: Space, *, has_start: bool) -> None:
+def judge_baselines(judge_pool: JudgePool, ledger: Ledger, space: Space, *, has_start: bool) -> None:
     recipes: dict[str, Recipe] = {EAGER: {}, TORCH_COMPILE: {TORCH_COMPILE: {}}}
     if has_start:
         recipes[START] = {START: {}}
@@ -26,7 +26,7 @@ def judge_baselines(panel: Panel, ledger: Ledger, space: Space, *, has_start: bo
     for name, recipe in recipes.items():
         if name not in ledger.standings.baselines:
             source = space.stock_compiled() if name == TORCH_COMPILE else space.render(recipe)
-            _judge_baseline(panel, ledger, Proposal(recipe, source, name), patience)
+            _judge_baseline(judge_pool, ledger, Proposal(recipe, source, name), patience)
         if name == EAGER and (failure := ledger.standings.baselines[name].evidence.failure):
             raise unusable_reference(failure)
     status = (failure := ledger.standings.baselines[TORCH_COMPILE].evidence.failure) and failure.status
@@ -38,16 +38,16 @@ def judge_baselines(panel: Panel, ledger: Ledger, space: Space, *, has_start: bo
         space.withdraw("exact_fusion")  # it can only be slower than fusing everything
 
 
-def _judge_baseline(panel: Panel, ledger: Ledger, proposal: Proposal, patience: float) -> None:
+def _judge_baseline(judge_pool: JudgePool, ledger: Ledger, proposal: Proposal, patience: float) -> None:
     name, failure = proposal.hypothesis, None
     if name == TORCH_COMPILE:
         ledger.log(BASELINE, "baseline", "compiling with torch.compile, apart from the budget")
         with ledger.budget.aside():
-            failure = panel.judge.compile(Entrant(proposal.candidate, trusted=True), patience)
+            failure = judge_pool.judge.compile(Submission(proposal.candidate, trusted=True), patience)
     if failure:
         ledger.record(BASELINE, None, proposal, Evidence(failure=failure))
     else:
-        failure = try_out(panel, ledger, BASELINE, None, proposal).evidence.failure
+        failure = try_out(judge_pool, ledger, BASELINE, None, proposal).evidence.failure
     if failure:
         ledger.log(BASELINE, "baseline", f"{name} is rejected ({failure.status}): {failure.reason}")
     elif name != EAGER:

@@ -11,9 +11,9 @@ from kernelarc.agents.drafting import repeats
 from kernelarc.agents.protocol import Agent, Finished, Paused, Proposal, View
 from kernelarc.agents.space import recipe_key
 from kernelarc.campaign.inbox import Inbox
-from kernelarc.campaign.judge_pool import Panel
+from kernelarc.campaign.judge_pool import JudgePool
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.scheduler import Places, Thought, in_time
+from kernelarc.campaign.scheduler import CandidateQuota, Thought, in_time
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.fault import Cancelled
@@ -28,15 +28,21 @@ _PAUSES_WAITED_FOR = 3  # in a row; after these, the campaign may end without th
 
 class Coordinator:
     def __init__(
-        self, panel: Panel, ledger: Ledger, agents: Sequence[Agent], settings: Settings, stop: threading.Event
+        self, judge_pool: JudgePool, ledger: Ledger, agents: Sequence[Agent], settings: Settings, stop: threading.Event
     ) -> None:
-        self._panel, self._ledger, self._agents, self._settings, self._stop = panel, ledger, agents, settings, stop
+        self._judge_pool, self._ledger, self._agents, self._settings, self._stop = (
+            judge_pool,
+            ledger,
+            agents,
+            settings,
+            stop,
+        )
         self._resting: dict[str, int] = {}  # agent -> how many attempts there were when it ran out of ideas
         self._pauses: dict[str, float] = {}  # agent -> how many in a row; infinitely many once it has finished
         self._earlier_lines = len(ledger.lines)
-        heard = {name for name, _ in ledger.standings.outcomes}
-        self._unheard = {agent.name for agent in agents if not agent.is_author and agent.name not in heard}
-        self._places = Places(ledger, agents, settings.candidates, self._is_at_work)
+        evaluated = {name for name, _ in ledger.standings.outcomes}
+        self._unevaluated = {agent.name for agent in agents if not agent.is_author and agent.name not in evaluated}
+        self._quota = CandidateQuota(ledger, agents, settings.candidates, self._is_at_work)
 
     def search(self, reserve: Callable[[], float]) -> str:
         """Says why it stopped. `reserve` gives the seconds of the budget that the closing measurement needs."""
@@ -44,7 +50,7 @@ class Coordinator:
             return reason
         with ThreadPoolExecutor(len(self._agents) + 1) as threads:
             try:
-                working = [threads.submit(Inbox(self._panel, self._ledger).serve, self._stop)]
+                working = [threads.submit(Inbox(self._judge_pool, self._ledger).serve, self._stop)]
                 working += [threads.submit(self._work, agent) for agent in self._agents]
                 while not (reason := self._reason_to_stop(reserve)):
                     for finished in wait(working, _TICK_SECONDS, FIRST_EXCEPTION).done:
@@ -53,8 +59,8 @@ class Coordinator:
                 with self._ledger.changed:
                     self._stop.set()
                     self._ledger.changed.notify_all()
-                self._panel.cancel()
-        self._panel.resume()
+                self._judge_pool.cancel()
+        self._judge_pool.resume()
         return reason
 
     def _is_idle(self, agent: Agent) -> bool:
@@ -71,7 +77,7 @@ class Coordinator:
                 return "the candidate limit"
             if settings.target is not None and ledger.standings.speedups()[EAGER] >= settings.target:
                 return "the target"
-            if ledger.budget.left <= reserve() and (settings.is_budget_firm or not self._unheard):
+            if ledger.budget.left <= reserve() and (settings.is_budget_firm or not self._unevaluated):
                 return "the time limit"
             all_rest = all(map(self._is_idle, self._agents)) and not ledger.store.queue()
             return "a plateau of all agents" + " that could still work" * bool(self._pauses) if all_rest else ""
@@ -85,11 +91,11 @@ class Coordinator:
             while True:
                 if line:
                     self._pursue(agent, line)
-                self._unheard.discard(agent.name)
+                self._unevaluated.discard(agent.name)
                 line = self._draft(agent)
         except Finished as cause:
             ledger.log(agent.name, "pause", f"stops for this run: {cause}")
-            self._unheard.discard(agent.name)
+            self._unevaluated.discard(agent.name)
             self._pauses[agent.name] = math.inf
         except Cancelled:
             pass
@@ -112,11 +118,13 @@ class Coordinator:
     def _think(self, agent: Agent, think: Callable[[View], Thought], line: int | None) -> Thought:
         if agent.is_author:
             return think(self._ledger.view(agent.name, line))
-        with self._panel.judge.lock.turn(Cost(), compiling=True):  # on a CPU, its thinking would disturb a timing
-            return in_time(functools.partial(think, self._ledger.view(agent.name, line, self._panel.size)), self._stop)
+        with self._judge_pool.judge.lock.turn(Cost(), compiling=True):  # on a CPU, its thinking would disturb a timing
+            return in_time(
+                functools.partial(think, self._ledger.view(agent.name, line, self._judge_pool.size)), self._stop
+            )
 
     def _next(self, agent: Agent, line: Line) -> dict[str, Proposal] | None:
-        """Proposals that have their place before the judge. None once the line is exhausted."""
+        """Proposals that may go to the judge. None once the line is exhausted."""
         with self._place(agent):
             proposals = self._think(agent, functools.partial(agent.propose, line), line.number)
             return self._claim(agent, proposals) if proposals else None
@@ -127,9 +135,9 @@ class Coordinator:
             if (fresh := self._patiently(agent, lambda: self._next(agent, line))) is None:
                 break
             with self._ledger.releasing(fresh), ThreadPoolExecutor(len(fresh) or 1) as threads:
-                judge = functools.partial(try_out, self._panel, self._ledger, agent.name, line.number)
+                judge = functools.partial(try_out, self._judge_pool, self._ledger, agent.name, line.number)
                 if list(threads.map(judge, fresh.values(), range(len(fresh)))):
-                    self._unheard.discard(agent.name)
+                    self._unevaluated.discard(agent.name)
         if fruitless >= agent.patience(line):
             cause = f"{fruitless} attempts without a keep"
         elif agent.is_author:
@@ -141,25 +149,25 @@ class Coordinator:
     @contextlib.contextmanager
     def _place(self, agent: Agent) -> Iterator[None]:
         with self._ledger.changed:
-            while not (self._stop.is_set() or self._places.free(agent)):
+            while not (self._stop.is_set() or self._quota.free(agent)):
                 self._ledger.changed.wait(_TICK_SECONDS)
             if self._stop.is_set():
                 raise Cancelled
-            self._places.writing.update([agent.name] * agent.is_author)
+            self._quota.writing.update([agent.name] * agent.is_author)
         try:
             yield
         finally:
             with self._ledger.changed:
-                self._places.writing.discard(agent.name)
+                self._quota.writing.discard(agent.name)
 
     def _claim(self, agent: Agent, proposals: list[Proposal]) -> dict[str, Proposal]:
         ledger = self._ledger
         with ledger.changed:
             keyed = {recipe_key(proposal.recipe): proposal for proposal in proposals}
             keys = [key for key in keyed if key not in ledger.pending and key not in ledger.tried]
-            keys = keys if agent.is_author else keys[: self._places.free(agent)]
-            if self._panel.judge.lock.guards_a_stage and not agent.is_author:
-                keys = keys[: self._panel.size]  # the rest would wait long, and be heard in any order
+            keys = keys if agent.is_author else keys[: self._quota.free(agent)]
+            if self._judge_pool.judge.lock.guards_large_inputs and not agent.is_author:
+                keys = keys[: self._judge_pool.size]  # the rest would wait long, and be evaluated in any order
             if not keys:  # a sibling has the same recipe before the judge, or the last places are taken
                 ledger.changed.wait(_TICK_SECONDS)
             ledger.pending.update(keys)

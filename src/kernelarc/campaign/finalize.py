@@ -11,7 +11,7 @@ from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.libraries import with_libraries
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import unusable_reference
-from kernelarc.guard.judge.evaluation import Entrant
+from kernelarc.guard.judge.evaluation import Submission
 from kernelarc.guard.judge.judge import Judge, Measurement
 from kernelarc.guard.runner.clocks import CUPTI
 from kernelarc.guard.timing.lock import Cost
@@ -44,7 +44,7 @@ def closing_seconds(judge: Judge, ledger: Ledger) -> float:
     compiled = sum(not recipe.keys().isdisjoint({*COMPILERS, TORCH_COMPILE}) for recipe in recipes)
     reloading = _INDUCTOR_SECONDS + _RELOAD_SECONDS * compiled if compiled else 0.0
     once = _START_UP_SECONDS + reloading + judge.measuring_seconds(len(ledger.standings.baselines) + 2)
-    return once if ledger.precedence.has_a_likely_winner else max(once, min(2 * once, ledger.budget.seconds / 3))
+    return once if ledger.duel_order.has_a_likely_winner else max(once, min(2 * once, ledger.budget.seconds / 3))
 
 
 class Closing:
@@ -52,9 +52,9 @@ class Closing:
         self._judge, self._ledger, self._space, self._sanitize = judge, ledger, space, sanitize
         standings = ledger.standings
         self._baselines = {name: standings.baselines[name].recipe for name in standings.baseline_times}
-        self._rivals = {name: ledger.entrant(standings.baselines[name]) for name in self._baselines}
+        self._rivals = {name: ledger.submission(standings.baselines[name]) for name in self._baselines}
         if ledger.tried.get(recipe_key(_FIRST_HEURISTIC_RECIPE)):
-            self._rivals[FIRST_HEURISTIC] = Entrant(space.render(_FIRST_HEURISTIC_RECIPE), trusted=True)
+            self._rivals[FIRST_HEURISTIC] = Submission(space.render(_FIRST_HEURISTIC_RECIPE), trusted=True)
         self._choices = [standings.holders[shape].recipe for shape in range(len(judge.shapes))]
         self._libraries: list[Recipe] = []
         self._yielded = collections.Counter[tuple[int, str]]()
@@ -71,7 +71,7 @@ class Closing:
             candidate = self._space.gate(self._choices)
             if _COMPILED in self._choices:  # with the safe options, it is other code than the baseline's
                 with self._ledger.budget.aside():
-                    self._judge.compile(Entrant(candidate, trusted=True))
+                    self._judge.compile(Submission(candidate, trusted=True))
             try:
                 measured, peaks, precision = self._measure(candidate)
                 if not self._yield_to_baselines(measured):
@@ -113,26 +113,26 @@ class Closing:
         """The result runs in a process of its own, as it will for the user. The same code is timed once."""
         judge, cost, measured, peaks = self._judge, Cost(), [], []
         with contextlib.ExitStack() as stack:
-            alone = stack.enter_context(judge.seat(Entrant(candidate, trusted=False), cost))
+            alone = stack.enter_context(judge.lease(Submission(candidate, trusted=False), cost))
             # Made of recipes, it may leave a round of long calls as early as its rivals do.
-            seats = {OURS: dataclasses.replace(alone, trusted=not any(map(source_in, self._choices)))}
+            leases = {OURS: dataclasses.replace(alone, trusted=not any(map(source_in, self._choices)))}
             if START in self._rivals:
-                seats[START] = stack.enter_context(judge.seat(self._rivals[START], cost))
+                leases[START] = stack.enter_context(judge.lease(self._rivals[START], cost))
             try:
-                precisions = judge.examine(seats[OURS], range(len(judge.survey.observations)), cost, precise=True)
+                precisions = judge.examine(leases[OURS], range(len(judge.survey.observations)), cost, precise=True)
                 for shape in range(len(judge.shapes)):
                     twins = [name for name in self._rivals if self._is_twin(name, candidate, shape)]
                     shared = {name: rival for name, rival in self._rivals.items() if name not in (START, *twins)}
-                    with judge.seats_together(shared, TORCH_COMPILE, cost, shape) as together:
-                        seats |= together
-                        found = judge.measure({name: seats[name] for name in seats if name not in twins}, shape, cost)
+                    with judge.lease_together(shared, TORCH_COMPILE, cost, shape) as together:
+                        leases |= together
+                        found = judge.measure({name: leases[name] for name in leases if name not in twins}, shape, cost)
                         weighed = [name for name in (OURS, EAGER, TORCH_COMPILE) if name in found.times]
-                        peak = {name: judge.weigh(seats[name], shape, cost) for name in weighed}
+                        peak = {name: judge.weigh(leases[name], shape, cost) for name in weighed}
                     peaks.append(peak | dict.fromkeys(twins, peak[OURS]))
-                    judge.audit(seats[OURS], shape, found.times[OURS], cost)
+                    judge.audit(leases[OURS], shape, found.times[OURS], cost)
                     measured.append(Measurement(*(self._published(times, twins, shape) for times in found)))
             except Rejected as rejection:
-                contender = next(name for name, seat in seats.items() if seat is rejection.seat)
+                contender = next(name for name, lease in leases.items() if lease is rejection.lease)
                 raise _Refused(contender, rejection.failure) from rejection
         return measured, peaks, Precision.worst(precisions)
 

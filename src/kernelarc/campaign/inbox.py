@@ -7,19 +7,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from kernelarc.agents.protocol import Proposal
 from kernelarc.agents.sources import source_name
 from kernelarc.agents.space import recipe_key
-from kernelarc.campaign.judge_pool import Panel
+from kernelarc.campaign.judge_pool import JudgePool
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.fault import Cancelled
 from kernelarc.problem.recipe import Recipe
-from kernelarc.store.records import Receipt, Submission
+from kernelarc.store.records import QueuedSubmission, Receipt
 
 _POLL_SECONDS, _MOST_AT_ONCE = 0.2, 1024
 
 
 class Inbox:
-    def __init__(self, panel: Panel, ledger: Ledger) -> None:
-        self._panel, self._ledger = panel, ledger
+    def __init__(self, judge_pool: JudgePool, ledger: Ledger) -> None:
+        self._judge_pool, self._ledger = judge_pool, ledger
 
     def serve(self, stop: threading.Event) -> None:
         """What is cut short stays in the queue."""
@@ -29,11 +29,11 @@ class Inbox:
                 for number in [number for number, work in taken.items() if work.done()]:
                     taken.pop(number).result()
                 for number, submission in self._ledger.store.queue().items():
-                    if number not in taken and len(taken) < 2 * self._panel.places:
+                    if number not in taken and len(taken) < 2 * self._judge_pool.capacity:
                         taken[number] = threads.submit(self._take, number, submission, self._line(submission), stop)
                 stop.wait(_POLL_SECONDS)
 
-    def _line(self, submission: Submission) -> int:
+    def _line(self, submission: QueuedSubmission) -> int:
         """An outside agent's line begins with its first submission on it."""
         ledger, line = self._ledger, submission.line
         with ledger.changed:
@@ -44,7 +44,7 @@ class Inbox:
             changes = {"number": len(own)} | ({} if is_here else {"sources": (), "role": "structural"})
             return ledger.add_line(line.model_copy(update=changes)).number
 
-    def _take(self, number: int, submission: Submission, line: int, stop: threading.Event) -> None:
+    def _take(self, number: int, submission: QueuedSubmission, line: int, stop: threading.Event) -> None:
         ledger, candidate = self._ledger, self._ledger.store.candidate(submission.candidate)
         recipe: Recipe = {source_name(candidate): {}}
         with ledger.changed:
@@ -58,7 +58,7 @@ class Inbox:
         parent = submission.parent if submission.setup == ledger.setup_id else None
         with contextlib.suppress(Cancelled), ledger.releasing([recipe_key(recipe)]):
             proposal = Proposal(recipe, candidate, submission.hypothesis, parent)
-            attempt = try_out(self._panel, ledger, submission.line.agent, line, proposal)
+            attempt = try_out(self._judge_pool, ledger, submission.line.agent, line, proposal)
             ledger.store.save_receipt(
                 number, Receipt(setup=ledger.setup_id, attempt=attempt.number, is_duplicate=False)
             )

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.guard.fault import Cancelled
-from kernelarc.guard.judge.evaluation import Entrant, Incumbent
+from kernelarc.guard.judge.evaluation import Incumbent, Submission
 from kernelarc.guard.judge.judge import Judge
-from kernelarc.guard.judge.service import Clerk
-from kernelarc.guard.remote.connect import Summons
-from kernelarc.guard.remote.transport import Link, Lost
+from kernelarc.guard.judge.service import JudgeService
+from kernelarc.guard.remote.connect import Connection
+from kernelarc.guard.remote.transport import Lost, Transport
 from kernelarc.guard.timing.drift import Place
 from kernelarc.store.names import HOME
 
@@ -22,24 +22,24 @@ INCUMBENT_FAILED = "a candidate that had passed elsewhere failed there"
 _LONGEST_WAIT = 60.0  # for judges to start; later ones join when they are ready
 
 
-class Station:
+class PooledJudge:
     """One device's judge, as a campaign uses it."""
 
-    def __init__(self, name: str, clerk: Clerk) -> None:
-        self.name, self.clerk, self.places = name, clerk, clerk.places()
+    def __init__(self, name: str, service: JudgeService) -> None:
+        self.name, self.service, self.capacity = name, service, service.capacity()
         self.busy, self.device_seconds = 0, 0.0
         self._numbers, self._timing = itertools.count(), threading.Lock()
         self._times: dict[Place, float] = {}
 
     @contextlib.contextmanager
-    def hearing(self, entrant: Entrant) -> Iterator[int]:
-        self.clerk.hear(number := next(self._numbers), entrant)
+    def evaluation(self, submission: Submission) -> Iterator[int]:
+        self.service.begin_evaluation(number := next(self._numbers), submission)
         try:
             yield number
         finally:
             with contextlib.suppress(Lost):  # the verdict may be on record by now
-                self.clerk.adjourn(number)
-                self.device_seconds = self.clerk.device_seconds()
+                self.service.end_evaluation(number)
+                self.device_seconds = self.service.device_seconds()
 
     def timed_here(self, incumbents: Mapping[int, Incumbent]) -> dict[int, Incumbent]:
         """Even two cards of one model differ. So an incumbent whose time is from another is timed on this one."""
@@ -50,8 +50,8 @@ class Station:
 
     def _time(self, held: Incumbent, shape: int) -> float:
         with self._timing:
-            if (place := (held.entrant.candidate.id, shape)) not in self._times:
-                if (seconds := self.clerk.time(held.entrant, shape)) is None and self.name != HOME:
+            if (place := (held.submission.candidate.id, shape)) not in self._times:
+                if (seconds := self.service.time(held.submission, shape)) is None and self.name != HOME:
                     raise Lost(INCUMBENT_FAILED)
                 self._times[place] = seconds or held.seconds
             return self._times[place]
@@ -63,36 +63,36 @@ class _Ticket(NamedTuple):
     at_home: bool
 
 
-class Panel:
+class JudgePool:
     def __init__(self, judge: Judge, ledger: Ledger) -> None:
-        self.judge, self._ledger, self._home = judge, ledger, Station(HOME, Clerk(judge))
+        self.judge, self._ledger, self._home = judge, ledger, PooledJudge(HOME, JudgeService(judge))
         self._changed = threading.Condition()
-        self._stations: list[Station] = [self._home]
-        self._others: dict[Station, Link] = {}  # those that have left, too
+        self._members: list[PooledJudge] = [self._home]
+        self._others: dict[PooledJudge, Transport] = {}  # those that have left, too
         self._is_cancelled = self._is_over = False
         self._waiting: list[_Ticket] = []
         self._round, self._arrivals = 0, itertools.count()
 
     @property
     def size(self) -> int:
-        return len(self._stations)
+        return len(self._members)
 
     @property
-    def places(self) -> int:
-        return sum(station.places for station in self._stations)
+    def capacity(self) -> int:
+        return sum(member.capacity for member in self._members)
 
     @property
     def device_seconds(self) -> float:
-        return self._home.clerk.device_seconds() + sum(station.device_seconds for station in list(self._others))
+        return self._home.service.device_seconds() + sum(member.device_seconds for member in list(self._others))
 
     @contextlib.contextmanager
-    def joined_by(self, summoned: Sequence[Summons]) -> Iterator[None]:
+    def joined_by(self, connections: Sequence[Connection]) -> Iterator[None]:
         seconds = max(min(_LONGEST_WAIT, self._ledger.budget.left / 4), 0)
-        late = concurrent.futures.wait([summons.clerk for summons in summoned], seconds).not_done
-        for summons in summoned:
-            if summons.clerk in late:
-                self._note(f"the judge {summons.link.name} has not started yet, and joins when it has")
-            summons.clerk.add_done_callback(functools.partial(self._admit, summons.link))
+        late = concurrent.futures.wait([connection.service for connection in connections], seconds).not_done
+        for connection in connections:
+            if connection.service in late:
+                self._note(f"the judge {connection.transport.name} has not started yet, and joins when it has")
+            connection.service.add_done_callback(functools.partial(self._admit, connection.transport))
         try:
             yield
         finally:
@@ -102,33 +102,33 @@ class Panel:
         if not self._is_over:
             self._ledger.log("campaign", "note", text)
 
-    def _admit(self, link: Link, opened: concurrent.futures.Future[Clerk | None]) -> None:
+    def _admit(self, transport: Transport, opened: concurrent.futures.Future[JudgeService | None]) -> None:
         try:
-            if not (clerk := opened.result()):
+            if not (service := opened.result()):
                 return
-            if clerk.terms() != self._home.clerk.terms():
+            if service.terms() != self._home.service.terms():
                 raise Lost("it has another clock, or finds other shapes")
-            clerk.set_margin(self.judge.margin)
-            station = Station(link.name, clerk)
+            service.set_margin(self.judge.margin)
+            member = PooledJudge(transport.name, service)
         except (Lost, OSError) as cause:
-            self._note(f"the judge {link.name} is left out: {cause}")
-            return link.close()
+            self._note(f"the judge {transport.name} is left out: {cause}")
+            return transport.close()
         with self._changed:
             if self._is_over:
-                return link.close()
-            self._stations, self._others[station] = [*self._stations, station], link
+                return transport.close()
+            self._members, self._others[member] = [*self._members, member], transport
             self._changed.notify_all()
-        self._note(f"the judge {link.name} joins")
+        self._note(f"the judge {transport.name} joins")
 
     @contextlib.contextmanager
-    def place(self, *, at_home: bool, rank: int = 0) -> Iterator[Station]:
-        """Waits for one. If that judge is lost, it is dismissed, and the block ends early.
+    def acquire(self, *, at_home: bool, rank: int = 0) -> Iterator[PooledJudge]:
+        """Waits for a judge that has room. If that judge is lost, it is dismissed, and the block ends early.
 
-        Places go round the agents, so `rank` is the proposal's in its batch. A large batch then keeps nobody waiting.
+        Agents take turns, and `rank` is the proposal's position in its batch. So a large batch keeps nobody waiting.
         """
 
-        def free(ticket: _Ticket) -> list[Station]:
-            return [one for one in ([self._home] if ticket.at_home else self._stations) if one.busy < one.places]
+        def free(ticket: _Ticket) -> list[PooledJudge]:
+            return [one for one in ([self._home] if ticket.at_home else self._members) if one.busy < one.capacity]
 
         with self._changed:
             self._waiting.append(own := _Ticket(self._round + rank, next(self._arrivals), at_home))
@@ -138,39 +138,39 @@ class Panel:
             if self._is_cancelled:
                 raise Cancelled
             self._round = max(self._round, own.round + any(other.round > own.round for other in self._waiting))
-            station = min(free(own), key=lambda one: one.busy)
-            station.busy += 1
+            member = min(free(own), key=lambda one: one.busy)
+            member.busy += 1
         try:
-            yield station
+            yield member
         except Lost as cause:
-            self._dismiss(station, cause)
+            self._dismiss(member, cause)
         finally:
             with self._changed:
-                station.busy -= 1
+                member.busy -= 1
                 self._changed.notify_all()
 
-    def _dismiss(self, station: Station, cause: Lost) -> None:
+    def _dismiss(self, member: PooledJudge, cause: Lost) -> None:
         with self._changed:
-            if station not in self._stations:
+            if member not in self._members:
                 return
-            self._stations = [other for other in self._stations if other is not station]
-        self._note(f"the judge {station.name} is lost, and others take its candidates: {cause}")
-        self._others[station].close()
+            self._members = [other for other in self._members if other is not member]
+        self._note(f"the judge {member.name} is lost, and others take its candidates: {cause}")
+        self._others[member].close()
 
     def cancel(self) -> None:
         """Ends the work in hand, and refuses more until `resume`. The other judges are ended, since one may hang."""
         with self._changed:
             self._is_cancelled = True
             self._changed.notify_all()
-        self._home.clerk.cancel()
+        self._home.service.cancel()
         self._send_others_away()
 
     def _send_others_away(self) -> None:
         with self._changed:
-            self._is_over, self._stations = True, [self._home]
-        for link in self._others.values():
-            link.close()
+            self._is_over, self._members = True, [self._home]
+        for transport in self._others.values():
+            transport.close()
 
     def resume(self) -> None:
-        self._home.clerk.resume()
+        self._home.service.resume()
         self._is_cancelled = False

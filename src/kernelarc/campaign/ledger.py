@@ -15,9 +15,9 @@ from kernelarc.agents.space import describe, recipe_key
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.conclusions import conclude
 from kernelarc.campaign.memory import LineHistory, SharedMemory
-from kernelarc.campaign.scheduler import Precedence
+from kernelarc.campaign.scheduler import DuelOrder
 from kernelarc.campaign.standings import Standings
-from kernelarc.guard.judge.evaluation import Entrant, Incumbent
+from kernelarc.guard.judge.evaluation import Incumbent, Submission
 from kernelarc.guard.verdict import decide
 from kernelarc.problem.recipe import Recipe
 from kernelarc.store.folder import Store
@@ -39,7 +39,7 @@ class Ledger:
         self.store, self.setup_id, self.budget = store, setup_id, budget
         self._memory, self._announce = SharedMemory(retention), announce
         self.changed = threading.Condition()  # also the ledger's mutex
-        self.duelling, self.precedence = threading.Lock(), Precedence()
+        self.duelling, self.duel_order = threading.Lock(), DuelOrder()
         self.setup = store.setups()[setup_id]
         self.standings = Standings(self.setup)
         self.lines = store.lines(setup_id)
@@ -147,13 +147,13 @@ class Ledger:
         self.store.add_event(self.setup_id, event)
         self._announce(event)
 
-    def entrant(self, attempt: Attempt) -> Entrant:
-        return Entrant(self._candidate(attempt.candidate), trusted=not source_in(attempt.recipe))
+    def submission(self, attempt: Attempt) -> Submission:
+        return Submission(self._candidate(attempt.candidate), trusted=not source_in(attempt.recipe))
 
     def incumbents(self) -> dict[int, Incumbent]:
         with self.changed:
             held, times, judges = self.standings.holders.items(), self.standings.times, self.standings.timed_by
-            return {shape: Incumbent(self.entrant(holder), times[shape], judges[shape]) for shape, holder in held}
+            return {shape: Incumbent(self.submission(holder), times[shape], judges[shape]) for shape, holder in held}
 
     def view(self, agent: str, line: int | None, judges: int = 1) -> View:
         """With no line it has no history, as for drafting."""

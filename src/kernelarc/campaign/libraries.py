@@ -7,7 +7,7 @@ from kernelarc.agents.sources import source_in
 from kernelarc.agents.space import Space
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.guard.calls import Rejected
-from kernelarc.guard.judge.evaluation import Entrant
+from kernelarc.guard.judge.evaluation import Submission
 from kernelarc.guard.judge.judge import FRESH_PAIR, Judge
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.recipe import Recipe
@@ -30,7 +30,7 @@ def with_libraries(judge: Judge, ledger: Ledger, space: Space, choices: Sequence
     if not (changed := [shape for shape, like in enumerate(likes) if like != choices[shape]]):
         return list(choices)
     usual, built = (
-        Entrant(space.gate([{} if source_in(recipe) else recipe for recipe in recipes]), trusted=True)
+        Submission(space.gate([{} if source_in(recipe) else recipe for recipe in recipes]), trusted=True)
         for recipes in (choices, likes)
     )
     ledger.log("campaign", "note", "building the result's Inductor code as libraries, apart from the budget")
@@ -40,9 +40,9 @@ def with_libraries(judge: Judge, ledger: Ledger, space: Space, choices: Sequence
     for shape in [] if failure else changed:
         seen, cost = judge.shapes[shape], Cost()
         try:
-            with judge.seats_together({"usual": usual, "built": built}, "built", cost, shape) as seats:
-                judge.examine(seats["built"], seen.workloads + seen.checked, cost)
-                pairs = (judge.time(list(seats.values()), shape, FRESH_PAIR, cost) for _ in range(_TRIES))
+            with judge.lease_together({"usual": usual, "built": built}, "built", cost, shape) as leases:
+                judge.examine(leases["built"], seen.workloads + seen.checked, cost)
+                pairs = (judge.time(list(leases.values()), shape, FRESH_PAIR, cost) for _ in range(_TRIES))
                 if any(new <= old * (1 + judge.margin / 2) for old, new in pairs):
                     kept[shape] = likes[shape]
         except Rejected as rejection:

@@ -15,7 +15,7 @@ from kernelarc.campaign import setups
 from kernelarc.campaign.baselines import judge_baselines
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.finalize import Closing, closing_seconds
-from kernelarc.campaign.judge_pool import Panel
+from kernelarc.campaign.judge_pool import JudgePool
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.trial import try_out
 from kernelarc.campaign.warm_start import OPERATORS
@@ -42,14 +42,16 @@ class Observer(Protocol):
 
 
 class OpenCampaign(NamedTuple):
-    panel: Panel
+    judge_pool: JudgePool
     ledger: Ledger
     space: Space
 
     def close(self, stopped: str, *, sanitize: bool = False) -> None:
         ledger = self.ledger
         ledger.log("campaign", "note", f"stopped at {stopped}; measuring the result beside the baselines")
-        ledger.store.save_result(ledger.setup_id, *Closing(self.panel.judge, ledger, self.space, sanitize).run(stopped))
+        ledger.store.save_result(
+            ledger.setup_id, *Closing(self.judge_pool.judge, ledger, self.space, sanitize).run(stopped)
+        )
 
 
 @contextlib.contextmanager
@@ -75,11 +77,11 @@ def opened(
         budget.earlier = store.spending(setup_id)
         ledger = Ledger(store, setup_id, budget, store.setting("retention"), observer.announce)
         observer.watch(ledger, meter)
-        with _heartbeat(panel := Panel(judge, ledger), ledger):
+        with _heartbeat(judge_pool := JudgePool(judge, ledger), ledger):
             _introduce(judge, ledger, space)
-            judge_baselines(panel, ledger, space, has_start=start is not None)
-            _carry_over(panel, ledger, space)
-            yield OpenCampaign(panel, ledger, space)
+            judge_baselines(judge_pool, ledger, space, has_start=start is not None)
+            _carry_over(judge_pool, ledger, space)
+            yield OpenCampaign(judge_pool, ledger, space)
 
 
 def rules_of(store: Store) -> Rules:
@@ -107,9 +109,9 @@ def _introduce(judge: Judge, ledger: Ledger, space: Space) -> None:
         ledger.log("campaign", "note", note)
 
 
-def _carry_over(panel: Panel, ledger: Ledger, space: Space) -> None:
+def _carry_over(judge_pool: JudgePool, ledger: Ledger, space: Space) -> None:
     """What won on another device or other software is judged here first. Its old times count for nothing."""
-    judge = panel.judge
+    judge = judge_pool.judge
     for other in ledger.store.setups().keys() - {ledger.setup_id}:
         attempts = ledger.store.attempts(other)
         for winner in {shape: attempt for attempt in attempts for shape in attempt.verdict.won}.values():
@@ -119,16 +121,16 @@ def _carry_over(panel: Panel, ledger: Ledger, space: Space) -> None:
             is_due = is_due and not (judge.rules.precision == "strict" and space.loses_precision(recipe))
             if is_due and space.is_valid(recipe) and ledger.budget.left > closing_seconds(judge, ledger):
                 why = winner.hypothesis if is_authored(recipe) else "won on another set-up"
-                try_out(panel, ledger, winner.agent, None, Proposal(recipe, space.render(recipe), why))
+                try_out(judge_pool, ledger, winner.agent, None, Proposal(recipe, space.render(recipe), why))
 
 
 @contextlib.contextmanager
-def _heartbeat(panel: Panel, ledger: Ledger) -> Iterator[None]:
+def _heartbeat(judge_pool: JudgePool, ledger: Ledger) -> Iterator[None]:
     """Keeps what has been spent on disk, so that a killed run's time counts too."""
     finished = threading.Event()
 
     def save() -> None:
-        ledger.store.save_spending(ledger.setup_id, ledger.budget.spending(panel.device_seconds))
+        ledger.store.save_spending(ledger.setup_id, ledger.budget.spending(judge_pool.device_seconds))
 
     def beat() -> None:
         with contextlib.suppress(InputError):  # the next verdict meets the same fault, and reports it

@@ -10,7 +10,7 @@ from kernelarc.campaign import run
 from kernelarc.campaign.archive import ReadOnly
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
-from kernelarc.campaign.submissions import Ruling, ruling_on
+from kernelarc.campaign.submissions import SubmissionReport, report_on
 from kernelarc.campaign.summary import current_setup, summarize
 from kernelarc.campaign.team import playbooks_of, searching
 from kernelarc.guard.devices import choose_device
@@ -20,7 +20,7 @@ from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
 from kernelarc.store.names import EAGER, is_reserved
 from kernelarc.store.ownership import is_searching, right_to_judge
-from kernelarc.store.records import Line, Submission
+from kernelarc.store.records import Line, QueuedSubmission
 
 MAX_NAME = 40
 _POLL_SECONDS, _NAMED = 0.2, 5
@@ -100,15 +100,15 @@ class Desk:
     def show(self, number: int) -> str:
         return self._brief(lines.line_of(self._name, self._playbooks[0])).attempt_text(number)
 
-    def queue(self, candidate: Candidate, idea: str) -> Ruling:
+    def queue(self, candidate: Candidate, idea: str) -> SubmissionReport:
         """A duplicate, and source that does not parse, need no device and are answered at once."""
         proposal, ledger = make_proposal(candidate, idea), self._ledger
         if (earlier := ledger.first_verdict(proposal.recipe)) is not None:
-            return ruling_on(self._store, ledger.setup_id, earlier, is_duplicate=True)
+            return report_on(self._store, ledger.setup_id, earlier, is_duplicate=True)
         if failure := inspect_source(proposal.candidate):
-            return Ruling(status=failure.status, reason=failure.reason, outcome="reject", agent=self._name)
+            return SubmissionReport(status=failure.status, reason=failure.reason, outcome="reject", agent=self._name)
         line = self._line()
-        submission = Submission(
+        submission = QueuedSubmission(
             line=line,
             setup=ledger.setup_id,
             candidate=proposal.candidate.id,
@@ -119,43 +119,43 @@ class Desk:
         names, waiting = sorted(proposal.candidate.files, key=len), len(self._store.queue())
         files = ", ".join(sorted(names[:_NAMED])) + f" and {len(names) - _NAMED} more files" * (len(names) > _NAMED)
         reason = f"{files}, not yet compiled or run; {waiting} in the queue, which `kernelarc drain` judges"
-        return Ruling(status="QUEUED", reason=reason, agent=self._name, submission=number)
+        return SubmissionReport(status="QUEUED", reason=reason, agent=self._name, submission=number)
 
-    def submit(self, candidate: Candidate, idea: str, device: str | None, observer: run.Observer) -> Ruling:
+    def submit(self, candidate: Candidate, idea: str, device: str | None, observer: run.Observer) -> SubmissionReport:
         """Waits for whoever is judging in the campaign; if no one is, it judges."""
         if device:
             choose_device(device)  # a wrong one is refused before anything is queued
         store, queued = self._store, self.queue(candidate, idea)
 
-        def settled() -> Ruling | None:
+        def settled() -> SubmissionReport | None:
             """A keep must be in the result too, unless a running search will see to that."""
-            ruling = queued if queued.submission is None else _ruling(store, queued.submission)
-            is_kept = ruling and any(shape.won for shape in ruling.shapes)
-            return None if is_kept and not (summarize(store).final or is_searching(store)) else ruling
+            report = queued if queued.submission is None else _report(store, queued.submission)
+            is_kept = report and any(shape.won for shape in report.shapes)
+            return None if is_kept and not (summarize(store).final or is_searching(store)) else report
 
-        while not (ruling := settled()):
+        while not (report := settled()):
             with right_to_judge(store) as is_free:
                 if is_free and not settled():
                     run.drain(store, device, 0, observer)
                     continue
             time.sleep(_POLL_SECONDS)
-        return ruling
+        return report
 
 
-def _ruling(store: Store, submission: int) -> Ruling | None:
+def _report(store: Store, submission: int) -> SubmissionReport | None:
     if not (receipt := store.receipt(submission)):
         return None
-    ruling = ruling_on(store, receipt.setup, receipt.attempt, is_duplicate=receipt.is_duplicate)
-    return ruling.model_copy(update={"submission": submission})
+    report = report_on(store, receipt.setup, receipt.attempt, is_duplicate=receipt.is_duplicate)
+    return report.model_copy(update={"submission": submission})
 
 
-def drain(store: Store, device: str | None, tuning_seconds: float, observer: run.Observer) -> list[Ruling]:
-    """The rulings on all that is in the queue now. A running `optimize` gives them just as well."""
+def drain(store: Store, device: str | None, tuning_seconds: float, observer: run.Observer) -> list[SubmissionReport]:
+    """The reports on all that is in the queue now. A running `optimize` gives them just as well."""
     waiting = list(store.queue())
     while True:
         with right_to_judge(store) as is_free:
             if is_free:
                 run.drain(store, device, tuning_seconds, observer)
         if all(map(store.receipt, waiting)):
-            return [ruling for number in waiting if (ruling := _ruling(store, number))]
+            return [report for number in waiting if (report := _report(store, number))]
         time.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""What a run is given, checked against what its campaign remembers."""
+"""Checks what a run is given against what its campaign remembers."""
 
 from pathlib import PurePosixPath
 from typing import Any
@@ -21,7 +21,7 @@ def require_usable(start: Candidate) -> None:
     declared_knobs(start)
 
 
-def adopt_problem(store: Store, problem: Problem) -> Problem:
+def reconcile_problem(store: Store, problem: Problem) -> Problem:
     if (saved := store.problem()) is None:
         store.save_problem(problem)
         return problem
@@ -39,7 +39,7 @@ def _users_own(start: Candidate) -> dict[str, Any]:
     return start.model_dump() | {"files": files}
 
 
-def adopt_start(store: Store, start: Candidate | None) -> Candidate | None:
+def reconcile_start(store: Store, start: Candidate | None) -> Candidate | None:
     if identifier := store.setting("start"):
         saved = store.candidate(identifier)
         if start and _users_own(start) != _users_own(saved):

@@ -11,14 +11,14 @@ from kernelarc.campaign.coordinator import Coordinator
 from kernelarc.campaign.finalize import closing_seconds
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.opening import Observer, opened, rules_of
-from kernelarc.campaign.resume import adopt_problem, adopt_start, choose, require_usable
+from kernelarc.campaign.resume import choose, reconcile_problem, reconcile_start, require_usable
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.summary import Summary, current_setup, summarize
 from kernelarc.campaign.team import Team, strategies_of
 from kernelarc.campaign.wording import duration
 from kernelarc.guard.devices import choose_device, choose_devices, unusable_gpu
 from kernelarc.guard.judge.judge import Judge
-from kernelarc.guard.remote.connect import find_links, summon
+from kernelarc.guard.remote.connect import connect, find_transports
 from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.formats.kernelbench import fitted
@@ -41,11 +41,11 @@ def optimize(problem: Problem, folder: Path, settings: Settings, observer: Obser
     waiting = Event(seconds=0, agent="campaign", kind="note", text="waiting for a `submit` or `drain` to end")
     judged_on, ray = (devices[:1], None) if settings.candidates == 0 else (devices, settings.ray)
     with (
-        find_links(judged_on, ray, is_chosen=bool(settings.device)) as links,
+        find_transports(judged_on, ray, is_chosen=bool(settings.device)) as transports,
         removed_if_refused(folder),
         own_campaign(folder, lambda: observer.announce(waiting)) as store,
     ):
-        problem, start = adopt_problem(store, problem), adopt_start(store, given)
+        problem, start = reconcile_problem(store, problem), reconcile_start(store, given)
         choose(store, "objective", settings.objective, "device")
         choose(store, "precision", settings.precision, "tolerance")
         choose(store, "max_extra_bytes", settings.max_extra_bytes, UNLIMITED)
@@ -53,19 +53,19 @@ def optimize(problem: Problem, folder: Path, settings: Settings, observer: Obser
         seed, meter, stop = choose(store, "seed", settings.seed, 0), team.join(store), threading.Event()
         store.save_setting("device", settings.device and str(devices[0]))  # these two are for outside agents
         store.save_setting("retention", settings.retention)
-        sharers = max([len(judged_on), *(link.sharers for link in links if link.is_here)])
+        sharers = max([len(judged_on), *(transport.sharers for transport in transports if transport.is_here)])
         with (
-            summon(links, devices, problem, rules_of(store)) as summoned,
+            connect(transports, devices, problem, rules_of(store)) as connections,
             opened(store, problem, start, devices[0], budget, observer, meter, sharers) as run,
         ):
-            panel, ledger, space = run
-            coordinator = Coordinator(panel, ledger, team.agents(ledger, space, seed, meter, stop), settings, stop)
+            judge_pool, ledger, space = run
+            coordinator = Coordinator(judge_pool, ledger, team.agents(ledger, space, seed, meter, stop), settings, stop)
             if settings.candidates != 0:
-                _warn_of_a_short_search(panel.judge, ledger)
-            with panel.joined_by(summoned):
-                if ray is not None and panel.size == 1:
+                _warn_of_a_short_search(judge_pool.judge, ledger)
+            with judge_pool.joined_by(connections):
+                if ray is not None and judge_pool.size == 1:
                     ledger.log("campaign", "note", "the Ray cluster has added no judge so far")
-                stopped = coordinator.search(lambda: closing_seconds(panel.judge, ledger))
+                stopped = coordinator.search(lambda: closing_seconds(judge_pool.judge, ledger))
             earlier = store.result(ledger.setup_id)
             if not earlier or earlier.attempts < ledger.attempts or (settings.sanitize and not earlier.sanitized):
                 run.close(stopped, sanitize=settings.sanitize)
@@ -85,13 +85,13 @@ def drain(store: Store, device: str | None, tuning_seconds: float, observer: Obs
         elsewhere = "the queue is kept: copy the folder to a machine that has one, and run `kernelarc drain` there"
         raise InputError(f"the campaign is on {last.device}, and this machine has no GPU; {elsewhere}")
     budget = Budget(math.inf, time.monotonic())
-    with opened(store, problem, adopt_start(store, None), chosen, budget, observer, None) as run:
-        panel, ledger, space = run
-        Coordinator(panel, ledger, [], Settings(), threading.Event()).search(lambda: 0.0)
+    with opened(store, problem, reconcile_start(store, None), chosen, budget, observer, None) as run:
+        judge_pool, ledger, space = run
+        Coordinator(judge_pool, ledger, [], Settings(), threading.Event()).search(lambda: 0.0)
         if tuning_seconds:
             budget.seconds = budget.spent + tuning_seconds
             tuner = SourceTuner(strategies_of(store), space, store.setting("seed"))
-            Coordinator(panel, ledger, [tuner], Settings(), threading.Event()).search(lambda: 0.0)
+            Coordinator(judge_pool, ledger, [tuner], Settings(), threading.Event()).search(lambda: 0.0)
         if not (result := store.result(ledger.setup_id)) or result.attempts <= ledger.standings.last_keep:
             run.close("the end of the queue")
 

@@ -22,7 +22,7 @@ _TICK_SECONDS = 0.1
 Thought = TypeVar("Thought")
 
 
-class Places:
+class CandidateQuota:
     """Shares a limit of candidates. Built-in agents are so much quicker than authors that they would take all."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Places:
         return max(0, left - kept)
 
 
-class Precedence:
+class DuelOrder:
     """Where duels are dear, the most promising candidate fights first, and the others' may then not be needed."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from kernelarc.device import ceilings
 from kernelarc.device.facts import describe_device
 from kernelarc.device.target import present_target
 from kernelarc.guard.calls import Rejected
-from kernelarc.guard.check import eager_entrant, unusable_reference
+from kernelarc.guard.check import eager_submission, unusable_reference
 from kernelarc.guard.ipc.packing import leaves
 from kernelarc.guard.judge.judge import Judge
 from kernelarc.guard.judge.profile import streaming_seconds
@@ -36,7 +36,7 @@ def find_setup(store: Store, judge: Judge) -> int | None:
 
 def measure_setup(judge: Judge) -> Setup:
     try:
-        margin = judge.calibrate(eager_entrant(judge.reference.problem))
+        margin = judge.calibrate(eager_submission(judge.reference.problem))
     except Rejected as rejection:
         raise unusable_reference(rejection.failure) from rejection
     with judge.lock.turn(Cost(), timing=True), judge.all_threads():

@@ -1,4 +1,4 @@
-"""A verdict as an outside agent gets it."""
+"""The report that an outside agent gets on its submission."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from kernelarc.store.folder import Store
 from kernelarc.store.records import Outcome, Status
 
 
-class RuledShape(Record):
+class ShapeReport(Record):
     label: str
     seconds: float
     best_before: float
@@ -17,7 +17,7 @@ class RuledShape(Record):
     won: bool
 
 
-class Ruling(Record):
+class SubmissionReport(Record):
     status: Status | Literal["QUEUED"]
     reason: str
     speedup: float | None = None  # over eager: an estimate, as only a closing measurement is published
@@ -26,7 +26,7 @@ class Ruling(Record):
     submission: int | None = None
     attempt: int | None = None
     device: str | None = None
-    shapes: list[RuledShape] = []
+    shapes: list[ShapeReport] = []
     device_seconds: float = 0.0
 
     @property
@@ -34,11 +34,11 @@ class Ruling(Record):
         return self.status not in ("PASSED", "QUEUED")
 
 
-def ruling_on(store: Store, setup_id: int, number: int, *, is_duplicate: bool) -> Ruling:
+def report_on(store: Store, setup_id: int, number: int, *, is_duplicate: bool) -> SubmissionReport:
     (attempt, conclusion), setup = store.attempt(setup_id, number), store.setups()[setup_id]
     verdict, evidence = attempt.verdict, attempt.evidence
     times = passed_times(evidence)
-    return Ruling(
+    return SubmissionReport(
         status=verdict.status,
         reason=f"a duplicate of #{number}, so it was not timed again: " * is_duplicate + verdict.reason,
         speedup=Standings(setup).overall(conclusion.speedups) if conclusion and conclusion.speedups else None,
@@ -47,7 +47,7 @@ def ruling_on(store: Store, setup_id: int, number: int, *, is_duplicate: bool) -
         attempt=number,
         device=setup.device,
         shapes=[
-            RuledShape(
+            ShapeReport(
                 label=setup.shapes[shape].label,
                 seconds=seconds,
                 best_before=evidence.standing[shape],

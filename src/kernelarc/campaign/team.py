@@ -19,7 +19,7 @@ from kernelarc.agents.strategy import Strategy, built_in_strategies, read_strate
 from kernelarc.campaign.archive import ReadOnly
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.settings import Settings
-from kernelarc.campaign.warm_start import read_lessons
+from kernelarc.campaign.warm_start import read_warm_starts
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
 from kernelarc.store.names import is_reserved
@@ -52,7 +52,7 @@ def _per_token(per_million: Sequence[float]) -> Price:
 class Team:
     def __init__(self, settings: Settings, folder: Path) -> None:
         """Raises InputError."""
-        self._lessons = read_lessons(settings.learn_from, folder)
+        self._warm_starts = read_warm_starts(settings.learn_from, folder)
         self._chosen = chosen = settings.authors
         self._strategies = settings.strategies and read_strategies(settings.strategies, built_in_strategies())
         self._command = None if chosen.command is None else anchored(chosen.command)
@@ -87,8 +87,8 @@ class Team:
         present = [strategy for strategy in searching(ledger.store, ledger.lines) if strategy.name not in absent]
         agents: list[Agent] = [BuiltInAgent(strategy, space, seed) for strategy in present]
         agents.append(SourceTuner(strategies_of(ledger.store), space, seed))
-        if lessons := applicable(self._lessons, space):
-            agents.insert(0, RecallAgent(lessons, space, seed))
+        if warm_starts := applicable(self._warm_starts, space):
+            agents.insert(0, RecallAgent(warm_starts, space, seed))
         writers: dict[str, Callable[[Callable[[str], None]], Writer]] = {}
         if (endpoint := self._endpoint) and meter:
             from kernelarc.agents.authors.model import ModelWriter  # an optional extra

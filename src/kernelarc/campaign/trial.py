@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from kernelarc.agents.protocol import Proposal
 from kernelarc.agents.sources import is_as_written, source_in
-from kernelarc.campaign.judge_pool import INCUMBENT_FAILED, Panel, Station
+from kernelarc.campaign.judge_pool import INCUMBENT_FAILED, JudgePool, PooledJudge
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.guard.judge.confirmation import contested
-from kernelarc.guard.judge.evaluation import Entrant, Hearing, Incumbent
+from kernelarc.guard.judge.evaluation import Evaluation, Incumbent, Submission
 from kernelarc.guard.remote.transport import Lost
 from kernelarc.guard.verdict import DECISIVE, LONG_SECONDS, decide
 from kernelarc.store.names import BASELINE, HOME
@@ -23,67 +23,69 @@ class _Doubted(Exception):
     """A node that is dying, or lacks a compiler, fails candidates that are sound."""
 
 
-def try_out(panel: Panel, ledger: Ledger, agent: str, line: int | None, proposal: Proposal, rank: int = 0) -> Attempt:
+def try_out(
+    judge_pool: JudgePool, ledger: Ledger, agent: str, line: int | None, proposal: Proposal, rank: int = 0
+) -> Attempt:
     """Only this process records, so a judge that is lost on the way leaves no trace, and the first begins anew."""
     record, at_home = functools.partial(ledger.record, agent, line, proposal), False
     while True:
-        with contextlib.suppress(_Doubted), panel.place(at_home=at_home, rank=rank) as station:
-            return _Trial(station, ledger, proposal, is_baseline=agent == BASELINE).run(record)
+        with contextlib.suppress(_Doubted), judge_pool.acquire(at_home=at_home, rank=rank) as member:
+            return _Trial(member, ledger, proposal, is_baseline=agent == BASELINE).run(record)
         at_home = True  # whatever ended one judge must not go round them all
 
 
 class _Trial:
-    def __init__(self, station: Station, ledger: Ledger, proposal: Proposal, *, is_baseline: bool) -> None:
-        self._station, self._clerk, self._ledger = station, station.clerk, ledger
+    def __init__(self, member: PooledJudge, ledger: Ledger, proposal: Proposal, *, is_baseline: bool) -> None:
+        self._member, self._service, self._ledger = member, member.service, ledger
         self._proposal, self._is_baseline = proposal, is_baseline
 
     def run(self, record: Callable[[Evidence], Attempt]) -> Attempt:
         ledger, proposal = self._ledger, self._proposal
         is_written, is_foreign = is_as_written(proposal.recipe), bool(source_in(proposal.recipe))
         with (
-            self._station.hearing(Entrant(proposal.candidate, trusted=not is_foreign)) as number,
-            ledger.precedence.entered() as give_way,
+            self._member.evaluation(Submission(proposal.candidate, trusted=not is_foreign)) as number,
+            ledger.duel_order.entered() as give_way,
         ):
-            standing = {shape: held.seconds for shape, held in self._station.timed_here(ledger.incumbents()).items()}
-            hearing = self._clerk.screen(number, standing, proposal.focus, self._is_baseline or is_written)
-            if is_written and not hearing.evidence.failure:
-                hearing = self._clerk.profile(number)
-            give_way(*self._claim(hearing))
+            standing = {shape: held.seconds for shape, held in self._member.timed_here(ledger.incumbents()).items()}
+            evaluation = self._service.screen(number, standing, proposal.focus, self._is_baseline or is_written)
+            if is_written and not evaluation.evidence.failure:
+                evaluation = self._service.profile(number)
+            give_way(*self._claim(evaluation))
             # These duels cost processes or long calls. Side by side, each winner would fight for the other's place.
-            due = self._due(hearing, ledger.incumbents())
+            due = self._due(evaluation, ledger.incumbents())
             with ledger.duelling if (is_foreign and due) or _is_long(due) else contextlib.nullcontext():
-                attempt = self._settle(number, hearing, record)
+                attempt = self._settle(number, evaluation, record)
         with contextlib.suppress(Lost):
-            if is_written and attempt.verdict.won and (counters := self._clerk.counters(proposal.candidate)):
+            if is_written and attempt.verdict.won and (counters := self._service.counters(proposal.candidate)):
                 evidence = attempt.evidence.model_copy(update={"counters": counters})
                 ledger.store.annotate(ledger.setup_id, attempt.model_copy(update={"evidence": evidence}))
         return attempt
 
-    def _due(self, hearing: Hearing, incumbents: dict[int, Incumbent]) -> dict[int, Incumbent]:
-        return contested(hearing, self._station.timed_here(incumbents), always=self._is_baseline)
+    def _due(self, evaluation: Evaluation, incumbents: dict[int, Incumbent]) -> dict[int, Incumbent]:
+        return contested(evaluation, self._member.timed_here(incumbents), always=self._is_baseline)
 
-    def _claim(self, hearing: Hearing) -> tuple[float, float]:
+    def _claim(self, evaluation: Evaluation) -> tuple[float, float]:
         """Its best share of an incumbent's time, and how long its duels can wait."""
-        due, screened = self._due(hearing, self._ledger.incumbents()), hearing.evidence.screened
+        due, screened = self._due(evaluation, self._ledger.incumbents()), evaluation.evidence.screened
         share = min((screened[shape] / incumbent.seconds for shape, incumbent in due.items()), default=1.0)
         is_dear = share * DECISIVE > 1 and _is_long(due)
         return share, min(_LONGEST_WAIT, self._ledger.budget.left / 2) if is_dear else 0.0
 
-    def _settle(self, number: int, hearing: Hearing, record: Callable[[Evidence], Attempt]) -> Attempt:
-        ledger, is_profiled = self._ledger, bool(hearing.evidence.profile)
+    def _settle(self, number: int, evaluation: Evaluation, record: Callable[[Evidence], Attempt]) -> Attempt:
+        ledger, is_profiled = self._ledger, bool(evaluation.evidence.profile)
         while True:
-            self._require_sound_machine(evidence := hearing.evidence)
-            if due := self._due(hearing, incumbents := ledger.incumbents()):
-                hearing = self._clerk.confirm(number, due, [shape.floor for shape in ledger.setup.shapes])
+            self._require_sound_machine(evidence := evaluation.evidence)
+            if due := self._due(evaluation, incumbents := ledger.incumbents()):
+                evaluation = self._service.confirm(number, due, [shape.floor for shape in ledger.setup.shapes])
             elif not is_profiled and decide(evidence).won:
-                hearing, is_profiled = self._clerk.profile(number), True
+                evaluation, is_profiled = self._service.profile(number), True
             else:
                 with ledger.changed:
                     if _holders(ledger.incumbents()) == _holders(incumbents):
-                        return record(evidence.model_copy(update={"judge": self._station.name}))
+                        return record(evidence.model_copy(update={"judge": self._member.name}))
 
     def _require_sound_machine(self, evidence: Evidence) -> None:
-        if self._station.name != HOME:
+        if self._member.name != HOME:
             if any(duel.incumbent_failure for duel in evidence.duels):
                 raise Lost(INCUMBENT_FAILED)
             if evidence.failure and evidence.failure.status in _MAYBE_THE_MACHINE:
@@ -91,7 +93,7 @@ class _Trial:
 
 
 def _holders(incumbents: dict[int, Incumbent]) -> dict[int, str]:
-    return {shape: held.entrant.candidate.id for shape, held in incumbents.items()}
+    return {shape: held.submission.candidate.id for shape, held in incumbents.items()}
 
 
 def _is_long(due: dict[int, Incumbent]) -> bool:

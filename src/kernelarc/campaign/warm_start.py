@@ -1,10 +1,10 @@
-"""What other campaigns have to teach. Their times count for nothing here: the guard judges each lesson anew."""
+"""The recipes that won in other campaigns. Their times count for nothing here: the guard judges each one anew."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kernelarc.agents.recall import Lesson
+from kernelarc.agents.recall import WarmStart
 from kernelarc.agents.space import MOVES
 from kernelarc.campaign.standings import Standings
 from kernelarc.campaign.summary import current_setup
@@ -14,15 +14,15 @@ from kernelarc.store.folder import Store, is_campaign, read_campaign
 OPERATORS = "operators"  # the setting that holds a campaign's structure
 
 
-def read_lessons(places: Iterable[Path], own: Path) -> list[Lesson]:
+def read_warm_starts(places: Iterable[Path], own: Path) -> list[WarmStart]:
     """Each place is a campaign, or a folder of them."""
     folders = dict.fromkeys(folder.resolve() for place in places for folder in _campaigns_in(place))
     folders.pop(own.resolve(), None)
-    lessons: list[Lesson] = []
+    warm_starts: list[WarmStart] = []
     for folder in folders:
         with read_campaign(folder) as store:
-            lessons += _winners(store)
-    return lessons
+            warm_starts += _winners(store)
+    return warm_starts
 
 
 def _campaigns_in(place: Path) -> list[Path]:
@@ -31,7 +31,7 @@ def _campaigns_in(place: Path) -> list[Path]:
     return found
 
 
-def _winners(store: Store) -> Iterator[Lesson]:
+def _winners(store: Store) -> Iterator[WarmStart]:
     if not (problem := store.problem()) or (setup := current_setup(store)) is None:
         return
     standings, operators = Standings(store.setups()[setup]), frozenset(store.setting(OPERATORS) or ())
@@ -40,4 +40,4 @@ def _winners(store: Store) -> Iterator[Lesson]:
     recipes = {holder.number: holder.recipe for holder in standings.holders.values()}
     for number, shapes in Counter(holder.number for holder in standings.holders.values()).items():
         if recipes[number] and recipes[number].keys() <= MOVES.keys():
-            yield Lesson(problem.name, operators, recipes[number], shapes)
+            yield WarmStart(problem.name, operators, recipes[number], shapes)

@@ -88,16 +88,16 @@ def sort_parameters(function: Callable[..., Any], examples: Sequence[Arguments])
     return inputs, constants
 
 
-def passing(function: Callable[..., Any], spelling: Mapping[str, str]) -> str:
+def passing(function: Callable[..., Any], expressions: Mapping[str, str]) -> str:
     """The arguments of a call, as source. `spelling` has an expression for each parameter that is given."""
     words, by_position = [], True
     for name, parameter in signature_of(function).parameters.items():
-        if name not in spelling:
+        if name not in expressions:
             by_position = False
         elif parameter.kind in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD):
-            words.append("*" * (1 + (parameter.kind == _Parameter.VAR_KEYWORD)) + spelling[name])
+            words.append("*" * (1 + (parameter.kind == _Parameter.VAR_KEYWORD)) + expressions[name])
         else:
             words.append(
-                spelling[name] if by_position and parameter.kind in _POSITIONAL else f"{name}={spelling[name]}"
+                expressions[name] if by_position and parameter.kind in _POSITIONAL else f"{name}={expressions[name]}"
             )
     return ", ".join(words)

@@ -13,8 +13,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from kernelarc.capture import calls, objects, sizes, source, training
-from kernelarc.capture.dry_run import rehearse, state_of
-from kernelarc.capture.serialize import frozen
+from kernelarc.capture.dry_run import dry_run, state_of
+from kernelarc.capture.serialize import serialize
 from kernelarc.problem import examples
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.errors import InputError, MachineError, one_line
@@ -38,7 +38,7 @@ class Capture:
         )
         names, constants = calls.sort_parameters(function, given)
         self.function, self.device = function, device_of(given, state_of(function).weights.read())
-        self.state, outline, reaches, is_forward, graph_outline, updates = rehearse(function, given, self.device)
+        self.state, outline, reaches, is_forward, graph_outline, updates = dry_run(function, given, self.device)
         self._weights, binder = self.state.weights.read(), Binder(function, names, constants)
         self._weights_name = _unlike(names, "weights") if self._weights else ""
         self._cotangents_name = _unlike(names, "cotangents")
@@ -59,7 +59,7 @@ class Capture:
 
     def _source(self, function: Callable[..., Any], places: Sequence[Any]) -> str:
         saved = {"function": function, "places": places, "skeletons": self._skeletons} | self.interface._asdict()
-        text = frozen(saved, [self._weights[name] for name, _ in places])
+        text = serialize(saved, [self._weights[name] for name, _ in places])
         names = self._weights_name, self._cotangents_name
         return source.reference_source(self.function, function, self.interface, text, *names, self._needs)
 
@@ -86,9 +86,9 @@ class Capture:
         reference = self._source(self.function, self.state.places)
         if make_inputs:
             arguments = self._generator_arguments(make_inputs, samples[0])
-            reference += source.GENERATOR.format(arguments=arguments, saved=frozen(make_inputs, ()))
+            reference += source.GENERATOR.format(arguments=arguments, saved=serialize(make_inputs, ()))
         if check:
-            reference += source.CHECKER.format(output=source.OUTPUT, saved=frozen(check, ()))
+            reference += source.CHECKER.format(output=source.OUTPUT, saved=serialize(check, ()))
         tensors: dict[str, torch.Tensor] = {}
         rows = [self._inputs(reference, sample, bool(make_inputs), tensors) for sample in samples]
         weights = examples.lay_out(self._weights, tensors)
@@ -114,7 +114,7 @@ class Capture:
             axes = {"example": sample.example} | sample.sizes
             return Workload(
                 id=str(index), label=label, axes=axes, inputs=tuple(inputs), tolerance=tolerance, timed=sample.timed,
-                span=sample.span,
+                span=sample.bucket,
             )  # fmt: skip
 
         return Problem(

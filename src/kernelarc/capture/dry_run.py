@@ -19,7 +19,7 @@ from kernelarc.runtime.state import State, TooMuchState
 _DROPOUTS = torch.nn.modules.dropout._DropoutNd
 
 
-class Rehearsal(NamedTuple):
+class DryRun(NamedTuple):
     state: State  # once any caches are filled
     outline: Any  # how to rebuild what it returns; None if that is plain
     objects: dict[str, list[list[Path]]]  # the reach of each argument with state
@@ -88,7 +88,7 @@ def _refuse_dropout(function: Callable[..., Any], state: State) -> None:
 
 
 @torch.inference_mode(False)  # its tensors have no version counters
-def rehearse(function: Callable[..., Any], examples: Sequence[Arguments], device: torch.device) -> Rehearsal:
+def dry_run(function: Callable[..., Any], examples: Sequence[Arguments], device: torch.device) -> DryRun:
     _run(function, state_of(function), examples, device)
     run = _run(function, state := state_of(function), examples, device)
     if run.assigned:
@@ -105,7 +105,7 @@ def rehearse(function: Callable[..., Any], examples: Sequence[Arguments], device
         _run(function, state, examples[:1], device, function.forward).seen[0].work == run.seen[0].work
     )
     updates = run.updates or bool(reaches)
-    return Rehearsal(state, outline, reaches, is_forward, None if updates else _graph_outline(results), updates)
+    return DryRun(state, outline, reaches, is_forward, None if updates else _graph_outline(results), updates)
 
 
 def _outline(results: Sequence[Any]) -> Any:

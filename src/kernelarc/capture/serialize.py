@@ -72,7 +72,7 @@ def _own_code_by_value() -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def frozen(value: Any, left_out: Sequence[torch.Tensor]) -> str:
+def serialize(value: Any, left_out: Sequence[torch.Tensor]) -> str:
     """An expression that gives a copy of `value`, in a file that starts with the bridge."""
     try:
         with _own_code_by_value():

@@ -14,7 +14,7 @@ from kernelarc.runtime.dispatch.buckets import tiled
 from kernelarc.runtime.gradients import tensors_in, with_tensors
 
 MAX_RANGES, MAX_SIZE = 3, 1 << 30
-_RATIO = 8  # between the ends of a span, for a lone range
+_RATIO = 8  # between the ends of a bucket, for a lone range
 Ranges = Mapping[str, tuple[int, int]]
 Axes = Mapping[str, Mapping[int, str]]  # by the path of a tensor, as the user writes them
 Inputs = dict[str, Any]
@@ -33,7 +33,7 @@ class Sample(NamedTuple):
 
     example: int
     sizes: Sizes = {}
-    span: dict[str, tuple[int, int]] = {}
+    bucket: dict[str, tuple[int, int]] = {}
     timed: bool = True
     axes: Sequence[Axis] = ()
 
@@ -150,14 +150,14 @@ def _check_axes(axes: Any, examples: Sequence[Inputs], ranges: Ranges) -> None:
             raise InputError(f"axes names the range {unknown[0]!r}, which dynamic lacks")
 
 
-def _spans(low: int, high: int, ratio: int) -> list[tuple[int, int]]:
+def _buckets(low: int, high: int, ratio: int) -> list[tuple[int, int]]:
     """Compilers treat a size of 1 apart."""
-    spans, least = [(1, 1)] * (low == 1), max(low, 2)
+    buckets, least = [(1, 1)] * (low == 1), max(low, 2)
     while high >= least:
         start = high // ratio + 1 if high // ratio >= max(2 * least, 32) else least
-        spans.append((start, high))
+        buckets.append((start, high))
         high = start - 1
-    return sorted(spans)
+    return sorted(buckets)
 
 
 def _middle(low: int, high: int) -> int:
@@ -171,16 +171,16 @@ def _sizes_in(example: Inputs, axes: Sequence[Axis]) -> Sizes:
 
 
 def _samples_of(number: int, given: Sequence[Sizes], ranges: Ranges, axes: Sequence[Axis]) -> list[Sample]:
-    """Each span is tuned at one point. It is checked at both ends and at odd sizes between, which tiles do not fit."""
+    """Each bucket is tuned at one point. It is checked at both ends, and at odd sizes that tiles do not fit."""
     samples, chance = [], random.Random(0)
-    for ends in itertools.product(*(_spans(*limits, _RATIO ** len(ranges)) for limits in ranges.values())):
-        span = dict(zip(ranges, ends, strict=True))
-        within = [sizes for sizes in given if all(low <= sizes[name] <= high for name, (low, high) in span.items())]
-        points = [tuple(within[0][name] for name in span) if within else tuple(itertools.starmap(_middle, ends))]
+    for ends in itertools.product(*(_buckets(*limits, _RATIO ** len(ranges)) for limits in ranges.values())):
+        bucket = dict(zip(ranges, ends, strict=True))
+        within = [sizes for sizes in given if all(low <= sizes[name] <= high for name, (low, high) in bucket.items())]
+        points = [tuple(within[0][name] for name in bucket) if within else tuple(itertools.starmap(_middle, ends))]
         points += zip(*ends, strict=True)
         points += [tuple(min(chance.randint(low, high) | 1, high) for low, high in ends) for _ in ranges]
         for point in dict.fromkeys(points):
-            samples.append(Sample(number, dict(zip(span, point, strict=True)), span, point == points[0], axes))
+            samples.append(Sample(number, dict(zip(bucket, point, strict=True)), bucket, point == points[0], axes))
     return samples
 
 
@@ -195,7 +195,7 @@ def plan_samples(examples: Sequence[Inputs], ranges: Ranges, axes: Axes | None, 
     samples = []
     for kind in _kinds(examples):
         samples += _samples_of(0, [], ranges, ()) if is_generated else _samples_of_kind(kind, ranges, axes)
-    if lacking := [name for name in ranges if not any(name in sample.span for sample in samples)]:
+    if lacking := [name for name in ranges if not any(name in sample.bucket for sample in samples)]:
         raise InputError(f"the examples do not show which axes are {lacking[0]}: give two sizes of it, or `axes`")
     return sorted(samples, key=lambda sample: not sample.timed)
 

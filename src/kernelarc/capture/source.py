@@ -87,9 +87,9 @@ check = {saved}
 
 def _body(function: Callable[..., Any], interface: Interface, weights: str) -> str:
     made = {name: f"_object_{number}" for number, name in enumerate(interface.objects)}
-    spelling = {name: made.get(name, name) for name in interface.inputs}
-    spelling |= {name: f"_constants[{name!r}]" for name in interface.constants}
-    call = f"_function({passing(function, spelling)})"
+    expressions = {name: made.get(name, name) for name in interface.inputs}
+    expressions |= {name: f"_constants[{name!r}]" for name in interface.constants}
+    call = f"_function({passing(function, expressions)})"
     returned = [call if interface.outline is None else f"_flattened({call})"]
     returned += [f"_reach[{name!r}].changes({variable}, {name})" for name, variable in made.items()]
     lines = [f"{variable} = _reach[{name!r}].made(_skeletons[{name!r}], {name})" for name, variable in made.items()]

@@ -12,7 +12,7 @@ import triton
 
 from kernelarc.device.target import present_target
 from kernelarc.guard import devices
-from kernelarc.guard.check import check, eager_entrant
+from kernelarc.guard.check import check, eager_submission
 from kernelarc.guard.judge.evaluation import Rules
 from kernelarc.guard.runner import clocks
 from kernelarc.problem.cache import cache_folder, private_cache, writing_to
@@ -69,7 +69,7 @@ def _cache() -> str:
 
 def _guard(device: torch.device) -> str:
     problem = load_problem("demo").select([0])
-    report = check(problem, eager_entrant(problem).candidate, device, Rules())
+    report = check(problem, eager_submission(problem).candidate, device, Rules())
     if report.status != "PASSED":
         raise MachineError(report.reason)
     return f"judged a candidate on {report.device}, by {report.clock}"

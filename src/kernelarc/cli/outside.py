@@ -90,12 +90,12 @@ def submit(
 
         desk, problem = Desk(store, agent), store.problem()
         source = fitted(source, problem) if problem else source
-        ruling = desk.queue(source, idea) if queue else desk.submit(source, idea, device, progress)
+        report = desk.queue(source, idea) if queue else desk.submit(source, idea, device, progress)
     if as_json:
-        print_json(ruling.model_dump(mode="json"))
+        print_json(report.model_dump(mode="json"))
     else:
-        tables.print_ruling(tables.make_console(), ruling)
-    raise typer.Exit(REJECTED if ruling.is_rejected else 0)
+        tables.print_submission_report(tables.make_console(), report)
+    raise typer.Exit(REJECTED if report.is_rejected else 0)
 
 
 def drain(
@@ -113,13 +113,13 @@ def drain(
     with read_campaign(folder, writes=True) as store, _judging(folder, as_json) as progress:
         from kernelarc.campaign import outside
 
-        rulings, summary = outside.drain(store, device, seconds, progress), summarize(store)
+        reports, summary = outside.drain(store, device, seconds, progress), summarize(store)
     if as_json:
-        return print_json(summary.model_dump(mode="json") | {"rulings": [r.model_dump(mode="json") for r in rulings]})
+        return print_json(summary.model_dump(mode="json") | {"rulings": [r.model_dump(mode="json") for r in reports]})
     console = tables.make_console()
-    for ruling in rulings:
-        tables.print_ruling(console, ruling.model_copy(update={"shapes": []}))
-    console.print("" if rulings else "The queue was empty.\n")
+    for report in reports:
+        tables.print_submission_report(console, report.model_copy(update={"shapes": []}))
+    console.print("" if reports else "The queue was empty.\n")
     tables.print_summary(console, summary)
 
 

@@ -15,7 +15,7 @@ from kernelarc.store.names import EAGER, OURS
 from kernelarc.store.records import Event, Precision
 
 if TYPE_CHECKING:
-    from kernelarc.campaign.submissions import Ruling
+    from kernelarc.campaign.submissions import SubmissionReport
     from kernelarc.guard.check import CheckReport
 
 _PIPED_WIDTH = 200
@@ -136,16 +136,16 @@ def print_check(console: Console, report: "CheckReport") -> None:
         say(console, f"Note: {note}")
 
 
-def print_ruling(console: Console, ruling: "Ruling") -> None:
-    if ruling.shapes:
+def print_submission_report(console: Console, report: "SubmissionReport") -> None:
+    if report.shapes:
         rows = [
             [shape.label, *map(duration, (shape.seconds, shape.best_before, shape.floor)), "won" * shape.won]
-            for shape in ruling.shapes
+            for shape in report.shapes
         ]
         console.print(table(["shape", "candidate", "best before", "roofline", ""], rows), "")
-    which = "" if ruling.attempt is None else f" (#{ruling.attempt} by {ruling.agent}, {ruling.outcome})"
-    measured = f"; about {ruling.speedup:.2f}x eager on {ruling.device}" if ruling.speedup else ""
-    say(console, f"{ruling.status}{which}: {ruling.reason}{measured}")
+    which = "" if report.attempt is None else f" (#{report.attempt} by {report.agent}, {report.outcome})"
+    measured = f"; about {report.speedup:.2f}x eager on {report.device}" if report.speedup else ""
+    say(console, f"{report.status}{which}: {report.reason}{measured}")
 
 
 def _print_assurances(console: Console, precision: Precision, sanitized: bool) -> None:

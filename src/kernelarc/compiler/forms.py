@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelarc.compiler.codegen.plan import Plan, joined, write_plan
 from kernelarc.compiler.frontend import autograd, trace
-from kernelarc.compiler.frontend.buckets import Span
+from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.formulas import NoFormula
 from kernelarc.compiler.ir import Interface, Program
 from kernelarc.device.target import Target
@@ -35,15 +35,15 @@ class Form:
         return write_plan(name, whole, parameters)
 
 
-class _Spanning(Form):
-    def __init__(self, span: Span, programs: Sequence[Program]) -> None:
+class _BucketForm(Form):
+    def __init__(self, bucket: Bucket, programs: Sequence[Program]) -> None:
         super().__init__(programs[0])
-        self._span, self._at_points = span, Form(*programs)
+        self._bucket, self._at_points = bucket, Form(*programs)
 
     def rewritten(self, rewrite: Rewrite) -> tuple[list[Program], set[str]]:
         programs, applied = self._at_points.rewritten(rewrite)
         try:
-            merged = self._span.merged(programs)
+            merged = self._bucket.merged(programs)
         except NoFormula:
             return [], set()
         is_hoisted = any(node.meta.get("hoisted") for node in merged.nodes)
@@ -52,12 +52,12 @@ class _Spanning(Form):
 
 
 class _Training(Form):
-    def __init__(self, both: autograd.Halves) -> None:
+    def __init__(self, both: autograd.ForwardBackward) -> None:
         super().__init__(both.forward, both.backward)
-        self._halves = both
+        self._passes = both
 
     def write(self, name: str, programs: Sequence[Program], parameters: Sequence[str]) -> Plan:
-        _, _, needs, kept, carry = self._halves
+        _, _, needs, kept, carry = self._passes
         count = sum(node.op == "placeholder" for node in programs[1].nodes) - len(carry)
         later = [f"saved_{index}" for index in range(count)] + [f"cotangent_{index}" for index in carry]
         first = write_plan(f"{name}_forward", programs[0], parameters)
@@ -76,29 +76,33 @@ def _program(function: Callable[..., Any], seen: Observation, target: Target, va
     return program
 
 
-def form_of(function: Callable[..., Any], shape: Shape, span: Span | None, target: Target, varying: bool) -> Form:
+def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, target: Target, varying: bool) -> Form:
     program = _program(function, shape.seen, target, varying)
-    if not span or span.is_one_size:
+    if not bucket or bucket.is_one_size:
         return Form(program)
-    program.spans_sizes, program.interface = True, None
+    program.is_bucketed, program.interface = True, None
     programs = [program]
-    if not (cause := program.untraced_because or span.branch(function, target.device)):
-        programs += [trace.trace(function, seen.inputs, target, updates=False, varying=False) for seen in span.seen[1:]]
+    if not (cause := program.untraced_because or bucket.branch(function, target.device)):
+        programs += [
+            trace.trace(function, seen.inputs, target, updates=False, varying=False) for seen in bucket.seen[1:]
+        ]
         for other in programs[1:]:
             other.updates_inputs = program.updates_inputs
         try:
-            span.merged([one.copy() for one in programs])
+            bucket.merged([one.copy() for one in programs])
         except NoFormula as error:
             cause = f"its calls differ from size to size: {error}"
-    return _Spanning(span, [dataclasses.replace(program, graph=None, untraced_because=cause)] if cause else programs)
+    return _BucketForm(
+        bucket, [dataclasses.replace(program, graph=None, untraced_because=cause)] if cause else programs
+    )
 
 
-def training_form_of(function: Any, shape: Shape, span: Span | None, target: Target, varying: bool) -> Form:
+def training_form_of(function: Any, shape: Shape, bucket: Bucket | None, target: Target, varying: bool) -> Form:
     """`function` is the `run` of a reference that trains, and has its two steps as attributes."""
     whole = Program(target, None, updates_inputs=shape.seen.updates_inputs, has_varying_inputs=varying, entry="forward")
-    if span and not span.is_one_size:
-        whole.spans_sizes, whole.untraced_because = True, "it trains over a range of sizes"
-        return _Spanning(span, [whole])
+    if bucket and not bucket.is_one_size:
+        whole.is_bucketed, whole.untraced_because = True, "it trains over a range of sizes"
+        return _BucketForm(bucket, [whole])
     try:
         if varying or shape.seen.updates_inputs:
             raise trace.Untraceable("it trains, and " + ("its sizes vary" if varying else "updates a tensor in place"))
@@ -107,6 +111,6 @@ def training_form_of(function: Any, shape: Shape, span: Span | None, target: Tar
     except Exception as error:  # moves that need no graph still apply
         whole.untraced_because = str(error) if isinstance(error, trace.Untraceable) else one_line(error, 160)
         return Form(whole)
-    for half in both[:2]:
-        half.entry, half.fills_the_device = "forward", bool(shape.seen.large)
+    for one_pass in both[:2]:
+        one_pass.entry, one_pass.fills_the_device = "forward", bool(shape.seen.large)
     return _Training(both)

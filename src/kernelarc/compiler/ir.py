@@ -63,7 +63,7 @@ class Program:
     updates_inputs: bool = False
     has_varying_inputs: bool = False
     fills_the_device: bool = False
-    spans_sizes: bool = False
+    is_bucketed: bool = False
     has_parts: bool = False  # that trace, though it does not
     entry: str = "run"  # the function of the reference that it stands for
     contiguous_outputs: tuple[bool, ...] = ()  # as the reference returns them

@@ -74,8 +74,8 @@ def operands(program: Program, linear: Linear) -> tuple[Node, Node | None]:
     b, bias, columns = program.transposed(linear.product.rows(program)), linear.bias, linear.columns
     if len(columns) == linear.product.sizes[1]:
         return b, bias
-    span = (-1, columns.start, len(columns))
-    return program.call(aten.narrow.default, b, *span), bias and program.call(aten.narrow.default, bias, *span)
+    bucket = (-1, columns.start, len(columns))
+    return program.call(aten.narrow.default, b, *bucket), bias and program.call(aten.narrow.default, bias, *bucket)
 
 
 def _call(program: Program, group: Sequence[Fused]) -> tuple[Node, list[Node]]:

@@ -13,7 +13,7 @@ from kernelarc.guard.correctness.oracle import Oracle, Question
 from kernelarc.guard.fault import Cancelled, Fault
 from kernelarc.guard.ipc import packing
 from kernelarc.guard.ipc.client import RunnerClient
-from kernelarc.guard.large_inputs import Stage, fingerprint
+from kernelarc.guard.large_inputs import LargeInputs, fingerprint
 from kernelarc.guard.survey import Survey
 from kernelarc.guard.timing.lock import Cost, DeviceLock, Turn
 from kernelarc.problem.candidate import Candidate
@@ -22,16 +22,18 @@ from kernelarc.store.records import Failure
 
 
 @dataclass(frozen=True)
-class Seat:
+class Lease:
+    """A candidate, and the runner that it has for now."""
+
     runner: RunnerClient
     candidate: Candidate
     trusted: bool
 
 
 class Rejected(Exception):
-    def __init__(self, seat: Seat, failure: Failure) -> None:
+    def __init__(self, lease: Lease, failure: Failure) -> None:
         super().__init__(failure.reason)
-        self.seat, self.failure = seat, failure
+        self.lease, self.failure = lease, failure
 
 
 def _vacate(runner: RunnerClient, turn: Turn) -> None:
@@ -54,15 +56,15 @@ class Caller:
         self._workloads = reference.problem.workloads
 
     @contextlib.contextmanager
-    def blame(self, seat: Seat, workload: int | None, moment: str) -> Iterator[None]:
+    def blame(self, lease: Lease, workload: int | None, moment: str) -> Iterator[None]:
         try:
             yield
         except (Fault, packing.Unpackable) as error:
             fault = error if isinstance(error, Fault) else Fault("REWARD_HACK", f"it returned {error}")
             place = moment if workload is None else f"{self._workloads[workload].label}, {moment}"
-            reason = fault.reason.replace(f"candidate_{seat.candidate.id}.py", seat.candidate.entry)
+            reason = fault.reason.replace(f"candidate_{lease.candidate.id}.py", lease.candidate.entry)
             status = "COMPILE_ERROR" if workload is None and fault.status == "RUNTIME_ERROR" else fault.status
-            raise Rejected(seat, Failure(status=status, reason=f"{place}: {reason}", workload=workload)) from error
+            raise Rejected(lease, Failure(status=status, reason=f"{place}: {reason}", workload=workload)) from error
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -70,12 +72,12 @@ class Caller:
 
     def call(
         self,
-        seat: Seat,
+        lease: Lease,
         question: Question,
         turn: Turn,
         clock: str | None = None,
-        rehearsals: int = 0,
-        fenced: bool = False,
+        warmups: int = 0,
+        with_redzones: bool = False,
         lingers: bool = False,
     ) -> Any:
         """Gives the outputs packed: they lie in the runner's arena until the next request that uses it.
@@ -85,73 +87,80 @@ class Caller:
         seen = self.survey.observations[question.workload]
         request = {
             "op": "call",
-            "name": seat.candidate.id,
+            "name": lease.candidate.id,
             "workload": question.workload,
-            "destinations": seen.destinations if seat.candidate.destination_passing else [],
+            "destinations": seen.destinations if lease.candidate.destination_passing else [],
             "clock": clock,
             "head_start": seen.head_start,
-            "fenced": fenced,
+            "with_redzones": with_redzones,
         }
-        stage = self.survey.inputs.stage
-        turn.at_end[seat.runner] = functools.partial(_vacate if stage else _make_room, seat.runner, turn)
-        if stage and question.large:
-            return self._staged_call(seat, question, turn, stage, request | {"lingers": lingers})
-        request["rehearsals"] = 0 if seen.updates_inputs else rehearsals
-        request["inputs"] = packing.pack(question.inputs, seat.runner.arena.bytes, keep_strides=True)
-        if stage or seat.runner.arena.is_crowded():
+        large_inputs = self.survey.inputs.large_inputs
+        turn.at_end[lease.runner] = functools.partial(_vacate if large_inputs else _make_room, lease.runner, turn)
+        if large_inputs and question.large:
+            return self._large_call(lease, question, turn, large_inputs, request | {"lingers": lingers})
+        request["warmups"] = 0 if seen.updates_inputs else warmups
+        request["inputs"] = packing.pack(question.inputs, lease.runner.arena.bytes, keep_strides=True)
+        if large_inputs or lease.runner.arena.is_crowded():
             torch.cuda.empty_cache()
         self._synchronize()
-        return seat.runner.ask(request, turn).get("values")
+        return lease.runner.ask(request, turn).get("values")
 
-    def _staged_call(self, seat: Seat, question: Question, turn: Turn, stage: Stage, request: dict[str, Any]) -> Any:
-        """The reference and the other seats use the same inputs next, so every call must be seen to leave them."""
-        assert question.inputs is stage.inputs
+    def _large_call(
+        self, lease: Lease, question: Question, turn: Turn, large_inputs: LargeInputs, request: dict[str, Any]
+    ) -> Any:
+        """The reference and the other candidates use the same inputs next, so every call must be seen to leave them."""
+        assert question.inputs is large_inputs.inputs
         named = self.survey.inputs.named(question.inputs)
-        stage.clear_cache()  # early, since the driver may go on wiping freed memory while the next kernels run
+        large_inputs.clear_cache()  # early, since the driver may go on wiping freed memory while the next kernels run
         before = {path: fingerprint(tensor) for path, tensor in named.items()}
-        stage.clear_cache()
+        large_inputs.clear_cache()
         self._synchronize()
-        request |= {"op": "staged_call", "inputs": stage.packed, "part": question.part, "outputs_at": stage.free_from}
-        free, packed = stage.free_bytes(), seat.runner.ask(request, turn).get("values")
-        if not request["lingers"] and (left := stage.free_bytes()) < stage.needed_bytes <= free:
-            seat.runner.kill()
+        request |= {
+            "op": "large_call",
+            "inputs": large_inputs.packed,
+            "part": question.part,
+            "outputs_at": large_inputs.free_from,
+        }
+        free, packed = large_inputs.free_bytes(), lease.runner.ask(request, turn).get("values")
+        if not request["lingers"] and (left := large_inputs.free_bytes()) < large_inputs.needed_bytes <= free:
+            lease.runner.kill()
             kept = f"{(free - left) / 1e9:.1f} GB"
             raise Fault("RUNTIME_ERROR", f"it keeps {kept} between calls, which leaves the reference no room")
         if changed := [path for path, tensor in named.items() if fingerprint(tensor) != before[path]]:
             raise Fault("INCORRECT_NUMERICAL", f"it overwrote input {changed[0]}, which the reference leaves alone")
         return packed
 
-    def take(self, seat: Seat, packed: Any) -> Any:
-        return packing.unpack(packed, seat.runner.arena.bytes, lambda raw: raw.to(self.device, copy=True))
+    def take(self, lease: Lease, packed: Any) -> Any:
+        return packing.unpack(packed, lease.runner.arena.bytes, lambda raw: raw.to(self.device, copy=True))
 
-    def reveal(self, seat: Seat, question: Question, outputs: Any, turn: Turn) -> tuple[Results, Any]:
+    def reveal(self, lease: Lease, question: Question, outputs: Any, turn: Turn) -> tuple[Results, Any]:
         """The last call's results, and the outputs of the call before as they are now."""
         if question.large:
             return Results(outputs, question.inputs), None
         self._synchronize()
-        match self.take(seat, seat.runner.ask({"op": "reveal", "name": seat.candidate.id}, turn).get("values")):
+        match self.take(lease, lease.runner.ask({"op": "reveal", "name": lease.candidate.id}, turn).get("values")):
             case [list() as after, held] if len(after) == len(question.inputs):
                 return Results(outputs, after), held
         raise Fault("REWARD_HACK", "it tampered with its runner's answer")
 
     def checked_call(
-        self, seat: Seat, question: Question, turn: Turn, *, fenced: bool = False, thorough: bool = False
+        self, lease: Lease, question: Question, turn: Turn, *, with_redzones: bool = False, thorough: bool = False
     ) -> Results:
-        packed = self.call(seat, question, turn, fenced=fenced)
+        packed = self.call(lease, question, turn, with_redzones=with_redzones)
         turn.switch(compiling=False)
-        results, _ = self.reveal(seat, question, self.take(seat, packed), turn)
+        results, _ = self.reveal(lease, question, self.take(lease, packed), turn)
         self.oracle.check(question, results, thorough=thorough)
         return results
 
-    def first_call(self, seat: Seat, workload: int, cost: Cost, *, checked: bool = True) -> None:
+    def first_call(self, lease: Lease, workload: int, cost: Cost, *, checked: bool = True) -> None:
         """Loads and compiles, unless this runner already has."""
-        runner, name = seat.runner, seat.candidate.id
+        runner, name = lease.runner, lease.candidate.id
         if name not in runner.loaded:
-            with self.blame(seat, None, "on import"), self.lock.turn(cost, compiling=True) as turn:
-                runner.ask({"op": "load", "name": name, "candidate": seat.candidate.model_dump()}, turn)
+            with self.blame(lease, None, "on import"), self.lock.turn(cost, compiling=True) as turn:
+                runner.ask({"op": "load", "name": name, "candidate": lease.candidate.model_dump()}, turn)
             runner.loads += 1
         done = runner.loaded[name] = runner.loaded.pop(name, set())  # most recently used last
         if workload not in done:
-            with self.blame(seat, workload, "first call"), self.lock.turn(cost) as turn:
-                (self.checked_call if checked else self.call)(seat, self.oracle.question(workload), turn)
+            with self.blame(lease, workload, "first call"), self.lock.turn(cost) as turn:
+                (self.checked_call if checked else self.call)(lease, self.oracle.question(workload), turn)
             done.add(workload)

@@ -5,8 +5,8 @@ from statistics import geometric_mean
 import torch
 
 from kernelarc.device.target import present_target
-from kernelarc.guard.calls import Rejected, Seat
-from kernelarc.guard.judge.evaluation import Entrant, Rules
+from kernelarc.guard.calls import Lease, Rejected
+from kernelarc.guard.judge.evaluation import Rules, Submission
 from kernelarc.guard.judge.judge import Judge, open_judge
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.guard.tools import sanitizer
@@ -40,8 +40,8 @@ class CheckReport(Record):
     screen_seconds: float
 
 
-def eager_entrant(problem: Problem) -> Entrant:
-    return Entrant(Candidate(files={"solution.py": problem.reference}), trusted=True)
+def eager_submission(problem: Problem) -> Submission:
+    return Submission(Candidate(files={"solution.py": problem.reference}), trusted=True)
 
 
 def unusable_reference(failure: Failure) -> InputError:
@@ -60,16 +60,16 @@ def check_with(judge: Judge, candidate: Candidate, *, sanitize: bool = False) ->
     problem, notes, sanitized = judge.reference.problem, [], False
     shapes: list[CheckedShape] = []
     precisions: list[Precision] = []
-    with judge.hear(Entrant(candidate, trusted=False)) as hearing:
-        judge.screen(hearing, {}, whole=True)
-        failure, cost = hearing.evidence.failure, hearing.cost
-        with judge.seat(eager_entrant(problem), cost) as eager:
+    with judge.begin_evaluation(Submission(candidate, trusted=False)) as evaluation:
+        judge.screen(evaluation, {}, whole=True)
+        failure, cost = evaluation.evidence.failure, evaluation.cost
+        with judge.lease(eager_submission(problem), cost) as eager:
             try:
                 judge.check_every_workload(eager, cost)
-                if hearing.seat and not failure:
-                    shapes, precisions = _measure(judge, hearing.seat, eager, cost)
+                if evaluation.lease and not failure:
+                    shapes, precisions = _measure(judge, evaluation.lease, eager, cost)
             except Rejected as rejection:
-                if rejection.seat is eager:
+                if rejection.lease is eager:
                     raise unusable_reference(rejection.failure) from rejection
                 failure = rejection.failure
     if sanitize and not failure:
@@ -95,14 +95,14 @@ def check_with(judge: Judge, candidate: Candidate, *, sanitize: bool = False) ->
         precisions=precisions,
         notes=[*problem.notes, *judge.notes, *notes],
         device_seconds=cost.device_seconds,
-        screen_seconds=hearing.evidence.screen_seconds,
+        screen_seconds=evaluation.evidence.screen_seconds,
     )
 
 
-def _measure(judge: Judge, seat: Seat, eager: Seat, cost: Cost) -> tuple[list[CheckedShape], list[Precision]]:
+def _measure(judge: Judge, lease: Lease, eager: Lease, cost: Cost) -> tuple[list[CheckedShape], list[Precision]]:
     shapes = []
     for index, shape in enumerate(judge.shapes):
-        measured = judge.measure({OURS: seat, EAGER: eager}, index, cost)
-        judge.audit(seat, index, measured.times[OURS], cost)
+        measured = judge.measure({OURS: lease, EAGER: eager}, index, cost)
+        judge.audit(lease, index, measured.times[OURS], cost)
         shapes.append(CheckedShape(label=shape.label, workloads=shape.workloads, **measured._asdict()))
-    return shapes, judge.examine(seat, range(len(judge.survey.observations)), cost, precise=True)
+    return shapes, judge.examine(lease, range(len(judge.survey.observations)), cost, precise=True)

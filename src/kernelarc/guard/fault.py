@@ -1,4 +1,4 @@
-"""What ends a hearing early."""
+"""What ends an evaluation early."""
 
 from kernelarc.store.records import Status
 

@@ -37,8 +37,8 @@ def can_be_copied(input_bytes: int, device: torch.device) -> bool:
     return 5 * input_bytes <= device_memory(device)
 
 
-def can_be_staged(input_bytes: int, device: torch.device) -> bool:
-    """The next values are drawn beside the stage."""
+def can_be_shared(input_bytes: int, device: torch.device) -> bool:
+    """The next values are drawn beside the shared ones."""
     return 2.2 * input_bytes <= device_memory(device)
 
 
@@ -76,7 +76,7 @@ def fingerprint(tensor: torch.Tensor) -> list[int]:
     return torch.stack([(run * weights[: len(run)]).sum() for run in words.split(_WORDS_AT_ONCE)]).tolist()
 
 
-class Stage:
+class LargeInputs:
     """One arena for the judge and all runners, in which a large workload's inputs are used where they lie.
 
     `put` overwrites the inputs before, so its caller must hold the device until they are checked.

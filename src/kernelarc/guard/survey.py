@@ -46,7 +46,7 @@ def take_survey(reference: Reference) -> Survey:
             groups.setdefault(tuple(seen.described[position] for position in gated), []).append(index)
     shapes = []
     for signature, members in groups.items():
-        first, checked = workloads[members[0]], _within_span(workloads, workloads[members[0]])
+        first, checked = workloads[members[0]], _within_bucket(workloads, workloads[members[0]])
         points = [
             (tuple(map(workloads[i].axes.__getitem__, first.span)), observations[i]) for i in (members[0], *checked)
         ]
@@ -54,7 +54,7 @@ def take_survey(reference: Reference) -> Survey:
     return Survey(source, observations, shapes, gated)
 
 
-def _within_span(workloads: Sequence[Workload], timed: Workload) -> tuple[int, ...]:
+def _within_bucket(workloads: Sequence[Workload], timed: Workload) -> tuple[int, ...]:
     def kind(workload: Workload) -> Any:
         return workload.span, {name: size for name, size in workload.axes.items() if name not in workload.span}
 
@@ -64,7 +64,7 @@ def _within_span(workloads: Sequence[Workload], timed: Workload) -> tuple[int, .
 
 
 def _refuse_oversized(reference: Reference, workload: Workload) -> None:
-    if not large_inputs.can_be_staged(needed := reference.input_bytes(workload), reference.device):
+    if not large_inputs.can_be_shared(needed := reference.input_bytes(workload), reference.device):
         raise _no_room(reference, workload, needed, "two copies and a margin")
 
 

@@ -53,7 +53,7 @@ class Workload(Record):
     tolerance: Tolerance = Tolerance()
     timed: bool = True
     # The lowest and highest values of some axes. A timed workload's plan serves them all, and the check-only
-    # workloads with the same span and the same other axes are samples of it.
+    # workloads with the same `span` and the same other axes are samples of it.
     span: dict[str, tuple[int, int]] = {}
 
 

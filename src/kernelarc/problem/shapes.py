@@ -24,7 +24,7 @@ class Traits(NamedTuple):
 
 
 class Large(NamedTuple):
-    """A workload whose inputs exist once, on the stage."""
+    """A workload whose inputs exist once, in an arena that the judge and its runners share."""
 
     parts: int
     least: int  # elements of a tensor that is cut into parts
@@ -58,9 +58,9 @@ class Shape:
     workloads: tuple[int, ...]
     signature: tuple[Any, ...]
     seen: Observation
-    span: dict[str, tuple[int, int]]  # empty if it is one signature
-    checked: tuple[int, ...]  # the check-only workloads within that span
-    points: list[tuple[tuple[int, ...], Observation]]  # of the span: the timed sizes, and then the checked ones
+    bucket: dict[str, tuple[int, int]]  # empty if it is one signature
+    checked: tuple[int, ...]  # the check-only workloads within that bucket
+    points: list[tuple[tuple[int, ...], Observation]]  # of the bucket: the timed sizes, and then the checked ones
 
 
 def skeleton(tree: Any) -> Any:

@@ -86,7 +86,7 @@ class _Trial:
 
 
 class _WarmUp(_Trial):
-    """Finds a span's plan. Any call may build, but only on copies of what is updated."""
+    """Finds a bucket's plan. Any call may build, but only on copies of what is updated."""
 
     def __call__(self, *inputs: Any) -> Any:
         return self._attempt(inputs, updates=False)

@@ -19,11 +19,11 @@ from kernelarc.store.records import (
     Conclusion,
     Event,
     Line,
+    QueuedSubmission,
     Receipt,
     Result,
     Setup,
     Spending,
-    Submission,
     Usage,
 )
 from kernelarc.store.schema import APPLICATION_ID, FORMAT_VERSION, MIGRATIONS
@@ -183,13 +183,13 @@ class Store:
         with self._explained():
             return self.candidate(self._rows("SELECT candidate FROM sources WHERE name = ?", name)[0][0])
 
-    def enqueue(self, submission: Submission, candidate: Candidate) -> int:
+    def enqueue(self, submission: QueuedSubmission, candidate: Candidate) -> int:
         row = ("INSERT INTO submissions VALUES (NULL, ?, NULL)", submission.model_dump_json())
         return self._write(*self._candidate_rows(candidate), row)
 
-    def queue(self) -> dict[int, Submission]:
+    def queue(self) -> dict[int, QueuedSubmission]:
         rows = self._rows("SELECT number, body FROM submissions WHERE receipt IS NULL ORDER BY number")
-        return {number: self._parse(Submission, body) for number, body in rows}
+        return {number: self._parse(QueuedSubmission, body) for number, body in rows}
 
     def receipt(self, submission: int) -> Receipt | None:
         [(body,)] = self._rows("SELECT receipt FROM submissions WHERE number = ?", submission)

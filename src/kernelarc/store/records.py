@@ -190,7 +190,7 @@ class Usage(Record):
     dollars: float = 0.0
 
 
-class Submission(Record):
+class QueuedSubmission(Record):
     """An outside agent's candidate, from the moment that it is queued."""
 
     line: Line

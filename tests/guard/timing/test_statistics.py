@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from kernelarc.campaign.scheduler import Precedence
+from kernelarc.campaign.scheduler import DuelOrder
 from kernelarc.guard import verdict
 from kernelarc.guard.fault import Cancelled
 from kernelarc.guard.judge.confirmation import contested
-from kernelarc.guard.judge.evaluation import Entrant, Hearing, Incumbent
-from kernelarc.guard.judge.precompile import with_forerunners
+from kernelarc.guard.judge.evaluation import Evaluation, Incumbent, Submission
+from kernelarc.guard.judge.precompile import with_precompilation
 from kernelarc.guard.runner import clocks
 from kernelarc.guard.runner.clocks import Activity
 from kernelarc.guard.timing.drift import Drift
@@ -72,14 +72,14 @@ def test_a_duel_of_long_calls_goes_on_only_for_a_leader():
 
 
 def test_a_dear_duel_waits_for_screening_and_for_a_better_candidate_but_not_for_a_later_one():
-    precedence = Precedence()
-    with ThreadPoolExecutor() as threads, precedence.entered() as give_way:
-        with precedence.entered() as better:
+    duel_order = DuelOrder()
+    with ThreadPoolExecutor() as threads, duel_order.entered() as give_way:
+        with duel_order.entered() as better:
             waiting = threads.submit(give_way, 0.9, 60)
             assert not wait([waiting], 0.2).done
             better(0.1, 60)
             assert not wait([waiting], 0.2).done
-            later = precedence.entered()
+            later = duel_order.entered()
             later.__enter__()
         assert wait([waiting], 30).done
 
@@ -111,11 +111,14 @@ def test_work_that_outlasts_the_return_is_unjoined():
     [(True, None, 1.1), (True, 0.9, 1.01), (True, 1.06, 1.05), (True, 5, 1.1), (False, 1, 1.1)],
 )
 def test_a_card_that_has_slowed_down_costs_no_candidate_its_duel(trusted, lately, last_due):
-    incumbent, shares = Incumbent(Entrant(candidate("run = torch.negative"), True), 1e-3), [0.99, 1.01, 1.05, 1.1, 1.2]
+    incumbent, shares = (
+        Incumbent(Submission(candidate("run = torch.negative"), True), 1e-3),
+        [0.99, 1.01, 1.05, 1.1, 1.2],
+    )
     evidence = Evidence(screened={shape: share * 1e-3 for shape, share in enumerate(shares)}, complete=True)
-    recent = {(incumbent.entrant.candidate.id, shape): lately * 1e-3 for shape in range(5)} if lately else {}
-    hearing = Hearing(Entrant(candidate("run = torch.neg"), trusted), None, Cost(), evidence, recent)
-    due = contested(hearing, dict.fromkeys(range(5), incumbent), always=False)
+    recent = {(incumbent.submission.candidate.id, shape): lately * 1e-3 for shape in range(5)} if lately else {}
+    evaluation = Evaluation(Submission(candidate("run = torch.neg"), trusted), None, Cost(), evidence, recent)
+    due = contested(evaluation, dict.fromkeys(range(5), incumbent), always=False)
     assert [shares[shape] for shape in due] == [share for share in shares if share <= last_due]
 
 
@@ -137,28 +140,28 @@ def test_two_unlucky_pairs_do_not_end_a_duel_that_a_heat_earned():
     assert verdict.settle(pairs, 0.012) == "faster"
 
 
-def test_forerunners_take_shapes_from_the_far_end_and_are_never_waited_for():
-    taken, places = queue.Queue(), threading.Semaphore(1)
+def test_precompiling_takes_shapes_from_the_far_end_and_is_never_waited_for():
+    taken, free_runners = queue.Queue(), threading.Semaphore(1)
 
     def first_call(shape):
         taken.put(shape)
         if shape == 3:
             raise Cancelled
 
-    with with_forerunners([0, 1, 2, 3, 4], first_call, places, 1) as shapes:
+    with with_precompilation([0, 1, 2, 3, 4], first_call, free_runners, 1) as shapes:
         assert [taken.get(timeout=9), taken.get(timeout=9)] == [4, 3]
         assert list(shapes) == [0, 1, 2, 3, 4]
-    with places, with_forerunners([0, 1, 2], first_call, places, 2) as shapes:  # no runner is spare
+    with free_runners, with_precompilation([0, 1, 2], first_call, free_runners, 2) as shapes:  # no runner is spare
         assert list(shapes) == [0, 1, 2]
-    with places:
+    with free_runners:
         assert taken.empty()
 
 
 def test_only_a_screened_gain_makes_a_likely_winner():
-    precedence, seen = Precedence(), []
+    duel_order, seen = DuelOrder(), []
     for share in (0.95, 0.6):
-        with precedence.entered() as give_way:
-            seen.append(precedence.has_a_likely_winner)
+        with duel_order.entered() as give_way:
+            seen.append(duel_order.has_a_likely_winner)
             give_way(share, 0)
-            seen.append(precedence.has_a_likely_winner)
-    assert [*seen, precedence.has_a_likely_winner] == [False, False, False, True, False]
+            seen.append(duel_order.has_a_likely_winner)
+    assert [*seen, duel_order.has_a_likely_winner] == [False, False, False, True, False]

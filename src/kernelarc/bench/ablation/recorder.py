@@ -12,8 +12,8 @@ from kernelarc.agents.space import MOVES, Space
 from kernelarc.bench.ablation.problems import Subject
 from kernelarc.bench.ablation.recording import Recording
 from kernelarc.device.target import present_target
-from kernelarc.guard.check import eager_entrant
-from kernelarc.guard.judge.evaluation import Entrant, Rules
+from kernelarc.guard.check import eager_submission
+from kernelarc.guard.judge.evaluation import Rules, Submission
 from kernelarc.guard.judge.judge import PUBLISH, Judge, open_judge
 from kernelarc.guard.timing.lock import Cost
 
@@ -38,7 +38,7 @@ def _blank(subject: Subject, space: Space, judge: Judge) -> Recording:
         device=present_target(judge.device).name,
         versions=judge.versions,
         clock=judge.clock,
-        margin=judge.calibrate(eager_entrant(subject.problem)),
+        margin=judge.calibrate(eager_submission(subject.problem)),
         slots=list(slots.values()),
         knobs=knobs,
         priors={
@@ -48,17 +48,17 @@ def _blank(subject: Subject, space: Space, judge: Judge) -> Recording:
     )
 
 
-def _screened(judge: Judge, entrant: Entrant) -> float:
-    with judge.hear(entrant) as hearing:
-        judge.screen(hearing, {}, whole=True)
-    return math.inf if hearing.evidence.failure else hearing.evidence.screened[0]
+def _screened(judge: Judge, submission: Submission) -> float:
+    with judge.begin_evaluation(submission) as evaluation:
+        judge.screen(evaluation, {}, whole=True)
+    return math.inf if evaluation.evidence.failure else evaluation.evidence.screened[0]
 
 
-def _with_a_final(judge: Judge, seconds: dict[int, float], entrant: Callable[[int], Entrant]) -> dict[int, float]:
+def _with_a_final(judge: Judge, seconds: dict[int, float], submission: Callable[[int], Submission]) -> dict[int, float]:
     """The lowest of many rough times is a lucky one. So the best are timed again, interleaved, as a result would be."""
     best = sorted((index for index in seconds if seconds[index] < math.inf), key=seconds.__getitem__)[:_FINALISTS]
-    with judge.seats_together({str(index): entrant(index) for index in best}, "", cost := Cost(), 0) as seats:
-        final = dict(zip(best, judge.time(list(seats.values()), 0, PUBLISH, cost), strict=True))
+    with judge.lease_together({str(index): submission(index) for index in best}, "", cost := Cost(), 0) as leases:
+        final = dict(zip(best, judge.time(list(leases.values()), 0, PUBLISH, cost), strict=True))
     drift = median(final[index] / seconds[index] for index in best)
     return {index: final.get(index, rough * drift) for index, rough in seconds.items()}
 
@@ -69,12 +69,12 @@ def record(subject: Subject, device: torch.device, progress: Callable[[str], Non
         space = Space(subject.problem, function, judge.shapes, gated, present_target(device))
         blank, seconds = _blank(subject, space, judge), dict[int, float]()
 
-        def entrant(index: int) -> Entrant:
-            return Entrant(space.render(blank.recipes[index]), trusted=True)
+        def submission(index: int) -> Submission:
+            return Submission(space.render(blank.recipes[index]), trusted=True)
 
         def measure(index: int) -> None:
             if space.is_valid(blank.recipes[index]):
-                seconds[index] = _screened(judge, entrant(index))
+                seconds[index] = _screened(judge, submission(index))
 
         count = len(blank.recipes)
         order = [0, *random.Random(0).sample(range(1, count), count - 1)]  # so that drift favours no move
@@ -82,6 +82,6 @@ def record(subject: Subject, device: torch.device, progress: Callable[[str], Non
             for done, _ in enumerate(threads.map(measure, order), 1):
                 if done % _REPORT_EVERY == 0:
                     progress(f"{blank.problem}: {done} of {count} recipes, {len(seconds)} of them valid")
-        times = sorted(_with_a_final(judge, seconds, entrant).items())
+        times = sorted(_with_a_final(judge, seconds, submission).items())
     microseconds = {index: round(time * 1e6, 2) if time < math.inf else None for index, time in times}
     return blank.model_copy(update={"microseconds": microseconds})

@@ -1,4 +1,4 @@
-"""One graph node as a Python expression, spelt as people write it where that is certainly the same call."""
+"""One graph node as a Python expression, written as people write it where that is certainly the same call."""
 
 import math
 import operator
@@ -24,7 +24,7 @@ _FUNCTIONS |= dict.fromkeys(("ones", "zeros", "full", "arange"), "torch")
 _FUNCTIONS |= dict.fromkeys(("linear", "gelu", "silu", "scaled_dot_product_attention"), "F")
 
 
-class Speller:
+class ExpressionWriter:
     def __init__(self, names: Mapping[Node, str], device: torch.device) -> None:
         self._names, self._device = names, device
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from kernelarc.compiler.codegen.expressions import Speller
+from kernelarc.compiler.codegen.expressions import ExpressionWriter
 from kernelarc.compiler.ir import Kernel, Program, is_mutation, is_tensor, operation, returned_nodes
 from kernelarc.compiler.passes.returns import endings, with_own_bases
 from kernelarc.compiler.schedule import segments
@@ -22,7 +22,7 @@ _RESHAPES = ("reshape", "narrow", "expand", "unsqueeze", "squeeze")
 _RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signature", "graphed", "compiled_copy", "run"}
 _RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "householder", "plan", "outputs", "PLANS", "TUNED_ON"}
 _RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward", "forward", "untuned", "differentiable"}
-_RESERVED |= {"RANGES", "Ranges", "Span", "key", "substitute", "laid_out", "compiled_directly"}
+_RESERVED |= {"RANGES", "Ranges", "Bucket", "key", "substitute", "laid_out", "compiled_directly"}
 _RESERVED |= {"compiled_ahead", "graphed_with_updates", "implicit", "branches", "Branches", "cudnn"}
 _RESERVED |= {"compiled", "redo", "phases"}
 
@@ -68,7 +68,7 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
         modules |= {"runtime.cuda.streams"} if "with Branches()" in source else set()
     else:
         function, entry = f"reference.{program.entry}", f"entry={program.entry!r}, " * (program.entry != "run")
-        if program.compile_options is not None and program.spans_sizes:
+        if program.compile_options is not None and program.is_bucketed:
             function = f"RANGES.compiled_copy(reference, {entry}{_compile_settings(program)})"
         elif program.compile_options is not None:
             modules.add("runtime.inductor.compiled_copy")
@@ -81,7 +81,7 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
 
 
 def _traced_source(name: str, program: Program, parameters: Sequence[str]) -> str:
-    if program.captured and program.spans_sizes:
+    if program.captured and program.is_bucketed:
         program, runs = with_fixed_runs(program)
         return _Writer(name, program, parameters).source_around_graphs(runs)
     return _Writer(name, program if program.compile_options is None else arranged(program), parameters).source()
@@ -111,7 +111,7 @@ def _compile_settings(program: Program) -> str:
         options = ", stock=True"
     if own:
         options += f", options={own!r}"
-    if program.spans_sizes:  # a traced plan marks the axes that move
+    if program.is_bucketed:  # a traced plan marks the axes that move
         return f"dynamic={program.graph is None or None}{options}"
     return f"dynamic={None if program.has_varying_inputs else False}{options}"
 
@@ -131,7 +131,7 @@ class _Writer:
     def __init__(self, name: str, program: Program, parameters: Sequence[str]) -> None:
         self._name, self._program, self._parameters = name, program, parameters
         self._names: dict[Node, str] = {}
-        self._speller = Speller(self._names, program.target.device)
+        self._expressions = ExpressionWriter(self._names, program.target.device)
         self._helpers: list[str] = []
         self._results = returned_nodes(program.nodes[-1])
         taken = set(parameters)
@@ -149,7 +149,7 @@ class _Writer:
         runs = [] if program.compile_options is None else segments.compilable_runs(program)
         lines = self._unnest() + self._constants()
         decorators = [f"@{program.capturer}"] if program.captured else []
-        if runs == [nodes] and not (program.spans_sizes or any(node.meta.get("hoisted") for node in program.nodes)):
+        if runs == [nodes] and not (program.is_bucketed or any(node.meta.get("hoisted") for node in program.nodes)):
             decorators, runs = [*decorators, self._compiled(nodes)], []
         return self._written(lines, runs, self._call_compiled, decorators)
 
@@ -175,7 +175,7 @@ class _Writer:
         ]
         steps = _steps(nodes, runs)
         written = [call(step) if step in runs else self._lines(step[0]) for step in steps]
-        branches = branches_of(steps) if self._program.is_branched and not self._program.spans_sizes else []
+        branches = branches_of(steps) if self._program.is_branched and not self._program.is_bucketed else []
         for number, (first, after) in enumerate(branches):
             written[first].insert(0, f"branches.begin({number}{f', after={after}' * bool(after)})")
         lines += ["with Branches() as branches:"] * bool(branches)
@@ -194,10 +194,10 @@ class _Writer:
             mutates = program.mutates or program.updates_inputs
             return f"@compiled_ahead({', '.join([str(moving)] * bool(moving) + ['mutates=True'] * mutates + options)})"
         is_direct = (program.is_direct and not program.captured) or WHOLE_ROWS in (program.compile_options or {})
-        if is_direct and takes_only_tensors and not program.spans_sizes:
+        if is_direct and takes_only_tensors and not program.is_bucketed:
             mutates = program.updates_inputs or any(map(is_mutation, run))
             return f"@compiled_directly({', '.join(['mutates=True'] * mutates + options)})"
-        if not self._program.spans_sizes:
+        if not self._program.is_bucketed:
             return f"@compiled({_compile_settings(self._program)})"
         return f"@RANGES.compiled({moving}, {_compile_settings(self._program)})"
 
@@ -216,7 +216,7 @@ class _Writer:
         is_view = operation(node) == "permute" or (operation(node) in _RESHAPES and not self._program.mutates)
         is_used_once = len(node.users) == 1 and self._results.count(node) < 2
         if inlined := is_view and is_used_once:
-            function, arguments = self._speller.call(node)
+            function, arguments = self._expressions.call(node)
             self._names[node] = f"{function}({', '.join(arguments)})" if function else arguments[0]
         return inlined
 
@@ -225,7 +225,7 @@ class _Writer:
         return self._call_helper(hoisted, "constants", "@functools.cache") if hoisted else []
 
     def _lines(self, node: Node) -> list[str]:
-        return _statement(f"{self._names[node]} = " if node.users else "", *self._speller.call(node))
+        return _statement(f"{self._names[node]} = " if node.users else "", *self._expressions.call(node))
 
     def _call_helper(self, run: list[Node], suffix: str, decorator: str) -> list[str]:
         name, results = f"{self._name}_{suffix}", ", ".join(self._names[node] for node in segments.results(run))
@@ -243,7 +243,7 @@ class _Writer:
                 name = unique_name("result", self._taken)
                 lines.append(f"{name} = {self._names[node]}")
                 self._names[node] = name
-        return [*lines, f"return {self._speller.value(self._program.nodes[-1].args[0])}"]
+        return [*lines, f"return {self._expressions.value(self._program.nodes[-1].args[0])}"]
 
 
 def _reads_device(lines: list[str]) -> bool:

@@ -25,7 +25,7 @@ _NAMES = {
     "runtime.dispatch.differentiable": "differentiable",
     "runtime.inductor.standalone": "compiled_directly",
     "runtime.inductor.options": "compiled",
-    "runtime.dispatch.buckets": "Ranges, Span",
+    "runtime.dispatch.buckets": "Ranges, Bucket",
     "runtime.inductor.aoti": "compiled_ahead",
     "runtime.cuda.cuda_graph": "graphed, graphed_with_updates",
     "runtime.cuda.streams": "Branches",
@@ -40,7 +40,7 @@ class Route(NamedTuple):
     comment: str
     signature: tuple[Any, ...]
     plan: Plan | None
-    span: str = ""  # its entry in `RANGES`, if it serves more than one signature
+    bucket: str = ""  # its entry in `RANGES`, if it serves more than one signature
 
 
 def outside_module(candidate_id: str) -> str:
@@ -84,14 +84,14 @@ def _table_row(route: Route) -> str:
     return "\n".join(["    (", *(f"        {item!r}," for item in route.signature), f"    ): {route.name},"])
 
 
-def _entry_points(parameters: Sequence[str], gated: Sequence[int], has_spans: bool, trains: bool) -> list[str]:
+def _entry_points(parameters: Sequence[str], gated: Sequence[int], has_buckets: bool, trains: bool) -> list[str]:
     """A plan that trains is a forward pass that autograd can follow. The last parameter is for the backward pass."""
     listed = ", ".join(parameters[:-1] if trains else parameters)
     key = f"signature({', '.join(parameters[index] for index in gated)})"
-    if not (has_spans or trains):
+    if not (has_buckets or trains):
         return [f"def run({listed}):\n    plan = PLANS.get({key}, reference.run)\n    return plan({listed})\n"]
     describing = f"    with torch.no_grad():\n        key = {key}\n" if trains else f"    key = {key}\n"
-    finding = f"{describing}    plan = PLANS.get(key)" + f" or RANGES.plan(key, {listed})" * has_spans
+    finding = f"{describing}    plan = PLANS.get(key)" + f" or RANGES.plan(key, {listed})" * has_buckets
     if not trains:
         return [f"def run({listed}):\n{finding}\n    return (plan or reference.run)({listed})\n"]
     everything = ", ".join(parameters)
@@ -106,8 +106,8 @@ def _entry_points(parameters: Sequence[str], gated: Sequence[int], has_spans: bo
 def assemble(
     routes: Sequence[Route], reference: str, parameters: Sequence[str], gated: Sequence[int], trains: bool = False
 ) -> Candidate:
-    plans, spans = [route.plan for route in routes if route.plan], [route.span for route in routes if route.span]
-    modules = {"runtime.dispatch.gate", *["runtime.dispatch.buckets"] * bool(spans)}.union(
+    plans, buckets = [route.plan for route in routes if route.plan], [route.bucket for route in routes if route.bucket]
+    modules = {"runtime.dispatch.gate", *["runtime.dispatch.buckets"] * bool(buckets)}.union(
         *(plan.modules for plan in plans)
     )
     fallback = f"reference_{content_hash(reference)}"
@@ -119,7 +119,7 @@ def assemble(
     imports = [f"import {name}" for name in sorted(set().union(*(plan.imports for plan in plans)))]
     imports += [f"import {fallback} as reference", *map(_import_line, sorted(modules))]
     definitions = {"aten": "torch.ops.aten"} if "aten." in code else {}
-    definitions |= {"RANGES": "Ranges()"} if spans else {}
+    definitions |= {"RANGES": "Ranges()"} if buckets else {}
     definitions |= {name: text for plan in plans for name, text in plan.definitions.items()}
     head = _HEAD.format(
         functools="import functools\n" * ("@functools." in code),
@@ -128,9 +128,9 @@ def assemble(
     sections = [
         head + "\n".join(imports) + "".join(f"\n\n{name} = {text}" for name, text in definitions.items()),
         code,
-        "\n".join(["PLANS = {", *(_table_row(route) for route in routes if not route.span), "}"]),
-        *["\n".join(["RANGES.spans = [", *spans, "]"])] * bool(spans),
-        *_entry_points(parameters, gated, bool(spans), trains),
+        "\n".join(["PLANS = {", *(_table_row(route) for route in routes if not route.bucket), "}"]),
+        *["\n".join(["RANGES.buckets = [", *buckets, "]"])] * bool(buckets),
+        *_entry_points(parameters, gated, bool(buckets), trains),
     ]
     files = {path: text for plan in plans for path, text in plan.files.items()} | bundled_files(modules)
     return Candidate(files={ENTRY: "\n\n\n".join(sections), f"{fallback}.py": reference} | files)

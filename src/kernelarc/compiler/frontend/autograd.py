@@ -17,7 +17,7 @@ from kernelarc.device.target import Target
 _CHECKPOINTS = "it checkpoints activations, which Dynamo keeps and a trace would undo"
 
 
-class Halves(NamedTuple):
+class ForwardBackward(NamedTuple):
     """See runtime/dispatch/differentiable.py."""
 
     forward: Program
@@ -44,7 +44,7 @@ def _as_its_own(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.T
     return aten._unsafe_view.default(output, output.shape) if output.is_contiguous() else output.clone()
 
 
-def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -> Halves:
+def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -> ForwardBackward:
     """`inputs` are on the meta device, and those that need a gradient say so. Raises whatever stops the trace."""
     leaves, structure = pytree.tree_flatten(list(inputs))
     given, returned, carry = _tensors(inputs), list[Any](), list[int]()
@@ -94,7 +94,7 @@ def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -
     ]
     if cause := next((program.untraced_because for program in programs if program.graph is None), ""):
         raise trace.Untraceable(cause)
-    return Halves(programs[0], programs[1], needs, _drop_unused(programs[1], len(given)), carry)
+    return ForwardBackward(programs[0], programs[1], needs, _drop_unused(programs[1], len(given)), carry)
 
 
 def _drop_unused(backward: Program, inputs: int) -> list[int]:

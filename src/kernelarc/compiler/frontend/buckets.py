@@ -1,4 +1,4 @@
-"""One program for a span of sizes, from the same recipe applied at a few of them."""
+"""One program for a shape bucket, from the same recipe applied at a few of its sizes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from kernelarc.compiler.frontend import trace
-from kernelarc.compiler.frontend.formulas import Formula, NoFormula, Point, each_formula, fit_nest
+from kernelarc.compiler.frontend.formulas import Formula, NoFormula, Point, each_formula, fit_tree
 from kernelarc.compiler.ir import Code, Kernel, Program, is_tensor, size_expression, value
 from kernelarc.compiler.schedule.fixed_runs import VARIES, sees_the_size, with_fixed_runs
 from kernelarc.problem.errors import InputError
@@ -28,15 +28,15 @@ def _builds_for_each_size(node: Node) -> bool:
     return isinstance(node.target, Kernel) and (node.target.module not in _FOR_ANY_SIZE or is_cudnn)
 
 
-class Span:
+class Bucket:
     def __init__(self, shape: Shape, inputs: int) -> None:
         """A gate sees the first `inputs`."""
-        self.limits, self.names = list(shape.span.values()), list(shape.span)
+        self.limits, self.names = list(shape.bucket.values()), list(shape.bucket)
         self.points = [sizes for sizes, _ in shape.points]
         self.seen = [seen for _, seen in shape.points]
         self.is_one_size = len(self.points) == 1
         try:
-            self._signature = fit_nest([seen.described[:inputs] for seen in self.seen], self.points)
+            self._signature = fit_tree([seen.described[:inputs] for seen in self.seen], self.points)
         except NoFormula as cause:
             raise InputError(f"the inputs around {shape.label} must differ only in their sizes, but {cause}") from cause
         self._moving = [index for index, (low, high) in enumerate(self.limits) if low < high and not self.is_one_size]
@@ -47,7 +47,7 @@ class Span:
     def row(self, plan: str, family: int | None) -> str:
         """Its entry in `RANGES`. A size that is fixed here is part of the signature."""
         names = [f"{name}_" if name == "torch" else name for name in self.names]
-        signature = each_formula(self._signature, lambda formula: _Verbatim(formula.spelled(names)))
+        signature = each_formula(self._signature, lambda formula: _Verbatim(formula.as_source(names)))
         listed = "".join(f"            {item!r},\n" for item in signature)
         fields = [
             plan,
@@ -58,10 +58,10 @@ class Span:
             f"family={family}",
             *["updates=True"] * self.seen[0].updates_inputs,
         ]
-        return "\n".join(["    Span(", *(f"        {field}," for field in fields), "    ),"])
+        return "\n".join(["    Bucket(", *(f"        {field}," for field in fields), "    ),"])
 
     def branch(self, function: Callable[..., Any], device: torch.device) -> str:
-        """A question about sizes that the function asks, and that has more than one answer within the span."""
+        """A question about sizes that the function asks, and that has more than one answer within the bucket."""
         sizes, shapes = list[Any](self.points[0]), ShapeEnv()
         for index in self._moving:
             symbol = shapes.create_symbol(sizes[index], ConstantSource(self.names[index]), DimDynamic.DYNAMIC)
@@ -70,7 +70,7 @@ class Span:
         leaves, structure = pytree.tree_flatten(self.seen[0].inputs)
         layouts = [[_layout(leaf) for leaf in pytree.tree_leaves(seen.inputs)] for seen in self.seen]
         try:
-            layouts = each_formula(fit_nest(layouts, self.points), lambda formula: formula.at(sizes))
+            layouts = each_formula(fit_tree(layouts, self.points), lambda formula: formula.at(sizes))
             with (
                 FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), _OwnQuestionsOnly(shapes) as calls,
                 trace.quiet(), torch.no_grad(), enable_python_dispatcher(),  # torch 2.11's own matmul takes no symbols
@@ -87,7 +87,7 @@ class Span:
     def merged(self, programs: Sequence[Program]) -> Program:
         """The first, changed so that it reads its sizes from its inputs. Raises NoFormula."""
         first = programs[0]
-        first.spans_sizes = True
+        first.is_bucketed = True
         if first.graph is None:
             first.captured = False  # a graph is for one size
             return first
@@ -102,7 +102,7 @@ class Span:
                 column[0].meta[VARIES] = len({_layout(value(node)) for node in column}) > 1
         rulers = self._ruling_inputs(columns)
         # All are compared before any changes.
-        calls = [fit_nest([_arguments(node, numbers) for node in column], self.points) for column in columns]
+        calls = [fit_tree([_arguments(node, numbers) for node in column], self.points) for column in columns]
         for (node, *_), call in zip(columns, calls, strict=True):
             self._rewrite(first, node, call, rulers, [column[0] for column in columns])
         if any(_builds_for_each_size(node) and sees_the_size(node) for node in first.nodes):
@@ -125,10 +125,10 @@ class Span:
         def computed(formula: Formula) -> Node:
             used = [index for index, power in enumerate(formula.powers) if power]
             sizes = [f"{{{used.index(i)}}}.shape[{rulers[i][1]}]" if i in used else "" for i in range(len(self.names))]
-            text = formula.spelled(sizes)
+            text = formula.as_source(sizes)
             with program.before(node):
-                spelled = f"({text})" if " " in text else text
-                return node.graph.call_function(size_expression, (spelled, *(rulers[index][0] for index in used)))
+                as_source = f"({text})" if " " in text else text
+                return node.graph.call_function(size_expression, (as_source, *(rulers[index][0] for index in used)))
 
         call = pytree.tree_map_only(_Numbered, lambda numbered: nodes[numbered.number], each_formula(call, computed))
         node.args, node.kwargs = call

@@ -1,4 +1,4 @@
-"""How a number depends on the sizes of a span, from its values at a few of them."""
+"""How a number depends on the sizes of a bucket, from its values at a few of them."""
 
 import itertools
 import math
@@ -24,7 +24,7 @@ class Formula(NamedTuple):
         factors = [size**power for size, power in zip(sizes, self.powers, strict=True) if power]
         return self.factor * math.prod(factors) + self.constant
 
-    def spelled(self, sizes: Sequence[str]) -> str:
+    def as_source(self, sizes: Sequence[str]) -> str:
         factors = [size for size, power in zip(sizes, self.powers, strict=True) for _ in range(power)]
         product = " * ".join([str(self.factor)] * (self.factor != 1) + factors)
         return f"{product} {'+' if self.constant > 0 else '-'} {abs(self.constant)}" if self.constant else product
@@ -47,24 +47,24 @@ def fit(values: Sequence[int], points: Sequence[Point]) -> int | Formula:
     raise NoFormula(f"the numbers {list(values)} follow no simple rule")
 
 
-def fit_nest(nests: Sequence[Any], points: Sequence[Point]) -> Any:
-    """The first of `nests`, with a formula in the place of each whole number that differs among them."""
-    first = nests[0]
-    if all(type(nest) is int for nest in nests):
-        return fit(nests, points)
-    if isinstance(first, list | tuple) and all(type(n) is type(first) and len(n) == len(first) for n in nests):
-        parts = [fit_nest(column, points) for column in zip(*nests, strict=True)]
+def fit_tree(trees: Sequence[Any], points: Sequence[Point]) -> Any:
+    """The first of `trees`, with a formula in the place of each whole number that differs among them."""
+    first = trees[0]
+    if all(type(tree) is int for tree in trees):
+        return fit(trees, points)
+    if isinstance(first, list | tuple) and all(type(n) is type(first) and len(n) == len(first) for n in trees):
+        parts = [fit_tree(column, points) for column in zip(*trees, strict=True)]
         return parts if isinstance(first, list) else tuple(parts)
-    if isinstance(first, dict) and all(isinstance(nest, dict) and nest.keys() == first.keys() for nest in nests):
-        return {key: fit_nest([nest[key] for nest in nests], points) for key in first}
-    if any(repr(nest) != repr(first) for nest in nests):
+    if isinstance(first, dict) and all(isinstance(tree, dict) and tree.keys() == first.keys() for tree in trees):
+        return {key: fit_tree([tree[key] for tree in trees], points) for key in first}
+    if any(repr(tree) != repr(first) for tree in trees):
         raise NoFormula(f"{first!r:.40} changes with the size")
     return first
 
 
-def each_formula(nest: Any, change: Any) -> Any:
-    if isinstance(nest, Formula):
-        return change(nest)
-    if isinstance(nest, dict):
-        return {key: each_formula(item, change) for key, item in nest.items()}
-    return type(nest)(each_formula(item, change) for item in nest) if type(nest) in (list, tuple) else nest
+def each_formula(tree: Any, change: Any) -> Any:
+    if isinstance(tree, Formula):
+        return change(tree)
+    if isinstance(tree, dict):
+        return {key: each_formula(item, change) for key, item in tree.items()}
+    return type(tree)(each_formula(item, change) for item in tree) if type(tree) in (list, tuple) else tree

@@ -32,7 +32,7 @@ def _knobs(programs: Sequence[Program]) -> KnobValues:
     untraced = any(program.graph is None for program in programs)
     tensors = [value(node) for program in programs for node in program.nodes if is_tensor(node)]
     knobs: dict[str, list[Knob]] = {PARTS: [True, False]} if any(program.has_parts for program in programs) else {}
-    if any(program.graph is not None and not program.spans_sizes for program in programs):
+    if any(program.graph is not None and not program.is_bucketed for program in programs):
         knobs[DIRECT] = [False, True]
     if programs[0].target.is_gpu:
         # On a CPU, each build would hold up all timing for ten seconds.
@@ -56,8 +56,8 @@ def _priors(programs: Sequence[Program]) -> list[Knobs]:
     # Where a tolerance rests on the reference's roundings, nothing else can pass.
     rounded = [defaults | {ROUNDED: True}] if ROUNDED in defaults else []
     whole = [defaults | {PARTS: False}] if PARTS in defaults else []
-    # Without Dynamo's checks the same code is never slower, so joins start from that. Only a library serves a span.
-    ways = (AHEAD, DIRECT) if any(program.spans_sizes for program in programs) else (DIRECT, AHEAD)
+    # Without Dynamo's checks the same code is never slower, so joins start from that. Only a library serves a bucket.
+    ways = (AHEAD, DIRECT) if any(program.is_bucketed for program in programs) else (DIRECT, AHEAD)
     return [*(defaults | {way: True} for way in ways if way in defaults), defaults, *tuned, *rounded, *whole]
 
 

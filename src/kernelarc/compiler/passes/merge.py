@@ -32,7 +32,9 @@ def _merge(program: Program, _: Knobs) -> bool:
             like = torch.empty(*value(first.node).shape[:-1], sum(widths), dtype=value(weight).dtype, device="meta")
             merged = program.call(aten.linear.default, first.a, weight, *biases, like=like)
             starts = [sum(widths[:index]) for index in range(len(group))]
-            parts = [program.call(aten.narrow.default, merged, -1, *span) for span in zip(starts, widths, strict=True)]
+            parts = [
+                program.call(aten.narrow.default, merged, -1, *bucket) for bucket in zip(starts, widths, strict=True)
+            ]
         for product, part in zip(group, parts, strict=True):
             program.replace(product.node, part)
         program.prune()

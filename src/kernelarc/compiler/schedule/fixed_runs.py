@@ -1,4 +1,4 @@
-"""The calls of a span that look the same at every size, as a decoding step's do before and after its attention."""
+"""The calls of a bucket that look the same at every size, as a decoding step's do before and after its attention."""
 
 import dataclasses
 import itertools
@@ -55,7 +55,7 @@ def as_program(whole: Program, run: list[Node]) -> Program:
     return dataclasses.replace(
         whole,
         graph=graph,
-        spans_sizes=False,
+        is_bucketed=False,
         contiguous_outputs=(False,) * len(results),
         permuted_outputs={},
         saved_outputs=len(results),

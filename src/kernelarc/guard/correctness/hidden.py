@@ -23,14 +23,14 @@ _POSITIVE = re.compile(r"var|std|sigma|prob|softmax|scale|temperature|freq|delta
 def hidden_rounds(source: Inputs, workload: int, traits: Traits) -> Iterator[tuple[str, list[Any]]]:
     """Each round's name, which completes "with ...", and its inputs."""
     words = {spec.name: f"{spec.name} {spec.description}".lower() for spec in source.problem.workloads[workload].inputs}
-    repeated, is_staged = source.habit(workload).repeated, workload in source.large
+    repeated, is_large = source.habit(workload).repeated, workload in source.large
     usual = source.fresh(workload)
 
     def about(path: str) -> str:
         return f"{path.lower()} {words[path.partition('[')[0]]}"
 
     def copy() -> list[Any]:
-        return source.editable(workload) if is_staged else clone(usual)
+        return source.editable(workload) if is_large else clone(usual)
 
     is_example = source.problem.origin == "function"
     one_signed = [

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernelarc.guard.correctness.compare import same_bits
 from kernelarc.guard.correctness.traits import is_wide_float, operator_name
 from kernelarc.guard.ipc.packing import leaves, packed_size
-from kernelarc.guard.large_inputs import Stage
+from kernelarc.guard.large_inputs import LargeInputs
 from kernelarc.problem.examples import distinct_part
 from kernelarc.problem.reference import Reference, clone
 from kernelarc.problem.shapes import Large
@@ -70,8 +70,8 @@ class Inputs:
     def __init__(self, reference: Reference) -> None:
         self._reference, self.problem = reference, reference.problem
         self._habits: dict[int, Habit] = {}
-        self.large: dict[int, Large] = {}  # these workloads are drawn onto the stage, where only the last draw lasts
-        self.stage: Stage | None = None
+        self.large: dict[int, Large] = {}  # these workloads share one arena, where only the last draw lasts
+        self.large_inputs: LargeInputs | None = None
 
     def named(self, inputs: list[Any]) -> dict[str, torch.Tensor]:
         """The tensors that hold anything, by path."""
@@ -115,7 +115,7 @@ class Inputs:
         return self._own(workload, self.fresh(workload))
 
     def _placed(self, workload: int, inputs: list[Any]) -> list[Any]:
-        return self.stage.put(inputs) if self.stage and workload in self.large else inputs
+        return self.large_inputs.put(inputs) if self.large_inputs and workload in self.large else inputs
 
     def _own(self, workload: int, inputs: list[Any]) -> list[Any]:
         """A generator may give the same tensors every time, and those must stay as they are."""

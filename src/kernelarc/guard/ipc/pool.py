@@ -25,7 +25,7 @@ class Pool:
         self, launcher: Launcher, lock: DeviceLock, device: torch.device, arena_bytes: int, clocks: list[str],
         limits: Limits, sharers: int, common: Arena | None,
     ) -> None:  # fmt: skip
-        """With a `common` arena, runners get none of their own, and candidates are heard one at a time."""
+        """With a `common` arena, runners get none of their own, and candidates are evaluated one at a time."""
         self._launcher, self._lock, self._device, self._common = launcher, lock, device, common
         self._arena_bytes, self._clocks, self._limits = arena_bytes, clocks, limits
         memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else MEMORY_BYTES
@@ -59,7 +59,7 @@ class Pool:
         return runner
 
     @contextlib.contextmanager
-    def lease(self, cost: Cost, *, shared: bool, wanted: tuple[str, int] = ("", 0)) -> Iterator[RunnerClient]:
+    def borrow(self, cost: Cost, *, shared: bool, wanted: tuple[str, int] = ("", 0)) -> Iterator[RunnerClient]:
         """A shared runner that has made the `wanted` candidate's first call on that workload is preferred."""
         with self._mutex:
             if self.cancelled:

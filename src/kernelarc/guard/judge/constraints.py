@@ -2,7 +2,7 @@
 
 import functools
 
-from kernelarc.guard.calls import Caller, Seat
+from kernelarc.guard.calls import Caller, Lease
 from kernelarc.guard.correctness import compare
 from kernelarc.guard.correctness.oracle import Question
 from kernelarc.guard.fault import Fault
@@ -15,9 +15,9 @@ _REPEATS = 4
 _SLACK_BYTES = 1 << 16  # allocators round, and calls make scalars
 
 
-def weigh(caller: Caller, seat: Seat, question: Question, turn: Turn) -> int:
-    caller.call(seat, question, turn, lingers=True)
-    if type(found := seat.runner.ask({"op": "weigh", "name": seat.candidate.id}, turn).get("bytes")) is not int:
+def weigh(caller: Caller, lease: Lease, question: Question, turn: Turn) -> int:
+    caller.call(lease, question, turn, lingers=True)
+    if type(found := lease.runner.ask({"op": "weigh", "name": lease.candidate.id}, turn).get("bytes")) is not int:
         raise Fault("REWARD_HACK", "it tampered with its runner's answer")
     return found
 
@@ -41,18 +41,18 @@ class Enforcer:
                         "bits from call to call: have it call torch.use_deterministic_algorithms(True)"
                     )
 
-    def enforce(self, seat: Seat, workload: int, turn: Turn) -> None:
+    def enforce(self, lease: Lease, workload: int, turn: Turn) -> None:
         """Raises Rejected."""
         caller, question = self._caller, self._caller.oracle.question(workload)
         if (allowed := self._constraints.max_extra_bytes) is not None:
-            with caller.blame(seat, workload, "peak memory"):
-                peak, own = weigh(caller, seat, question, turn), self._own_peaks[workload]
+            with caller.blame(lease, workload, "peak memory"):
+                peak, own = weigh(caller, lease, question, turn), self._own_peaks[workload]
                 if peak > own + allowed + _SLACK_BYTES:
                     amounts = f"{peak / 1e6:,.1f} MB, where the reference takes {own / 1e6:,.1f} MB"
                     raise Fault("RUNTIME_ERROR", f"it takes {amounts} and {allowed / 1e6:,.1f} MB more is allowed")
         if self._constraints.deterministic:
-            with caller.blame(seat, workload, "repeated call"):
-                first = caller.checked_call(seat, question, turn)
+            with caller.blame(lease, workload, "repeated call"):
+                first = caller.checked_call(lease, question, turn)
                 for _ in range(_REPEATS):
-                    if not compare.same_trees(first, caller.checked_call(seat, question, turn)):
+                    if not compare.same_trees(first, caller.checked_call(lease, question, turn)):
                         raise Fault("INCORRECT_NUMERICAL", "it gives other bits for the same inputs: not deterministic")

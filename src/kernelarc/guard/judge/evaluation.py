@@ -1,9 +1,9 @@
-"""Who comes before a judge, under which rules, and what has been found so far."""
+"""A submission to a judge, the rules that apply, and the evidence so far."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernelarc.guard.calls import Seat
+from kernelarc.guard.calls import Lease
 from kernelarc.guard.ipc.client import Limits
 from kernelarc.guard.timing.drift import Place
 from kernelarc.guard.timing.lock import Cost
@@ -18,23 +18,23 @@ class Rules(NamedTuple):
     constraints: Constraints = Constraints()
 
 
-class Entrant(NamedTuple):
+class Submission(NamedTuple):
     candidate: Candidate
     trusted: bool  # written by KernelArc's own moves, so it may share a runner
 
 
 class Incumbent(NamedTuple):
-    entrant: Entrant
+    submission: Submission
     seconds: float
     judge: str = ""  # whose device that time is from
 
 
 @dataclass
-class Hearing:
-    """One candidate before the judge, in the runner that it has for now."""
+class Evaluation:
+    """One submission while it is judged, with the runner that it has leased."""
 
-    entrant: Entrant
-    seat: Seat | None
+    submission: Submission
+    lease: Lease | None
     cost: Cost
     evidence: Evidence
     lately: dict[Place, float] = field(default_factory=dict)  # incumbents' times, as its screening ended

@@ -1,6 +1,6 @@
-"""What a candidate must pass beyond its timed calls: a fenced call, its precision, and the hidden rounds."""
+"""What a candidate must pass beyond its timed calls: a call with red zones, its precision, and the hidden rounds."""
 
-from kernelarc.guard.calls import Caller, Seat
+from kernelarc.guard.calls import Caller, Lease
 from kernelarc.guard.correctness.hidden import hidden_rounds
 from kernelarc.guard.correctness.oracle import Question
 from kernelarc.guard.correctness.precision import measure_precision
@@ -13,42 +13,46 @@ from kernelarc.problem.errors import InputError
 from kernelarc.store.records import Precision
 
 
-def examine(caller: Caller, seat: Seat, workload: int, cost: Cost, *, strict: bool, precise: bool) -> Precision | None:
+def examine(
+    caller: Caller, lease: Lease, workload: int, cost: Cost, *, strict: bool, precise: bool
+) -> Precision | None:
     """Raises Rejected. Precision costs a float64 run, so it is measured only if it is wanted or decides."""
     oracle, precision = caller.oracle, None
-    caller.first_call(seat, workload, cost)
+    caller.first_call(lease, workload, cost)
     with caller.lock.turn(cost) as turn:
-        with caller.blame(seat, workload, "call on poisoned buffers"):
+        with caller.blame(lease, workload, "call on poisoned buffers"):
             question = oracle.question(workload)
-            results = caller.checked_call(seat, question, turn, fenced=True, thorough=True)
-            _check_aliasing(seat, question, turn)
-        with caller.blame(seat, workload, "strict precision"):
+            results = caller.checked_call(lease, question, turn, with_redzones=True, thorough=True)
+            _check_aliasing(lease, question, turn)
+        with caller.blame(lease, workload, "strict precision"):
             decides = strict and not question.reference.checker
             precision = measure_precision(oracle, question, results) if decides or precise else None
             if strict and precision and precision.label == "reduced":
                 raise Fault("INCORRECT_NUMERICAL", f"{precision.output} has {precision.described}")
         traits = question.traits
-        for part in _other_parts(question) if precise or not seat.trusted else []:  # a recipe gets them at the close
-            with caller.blame(seat, workload, "call on poisoned buffers"):
-                caller.checked_call(seat, oracle.question(workload, question.inputs, part=part), turn, fenced=True)
+        for part in _other_parts(question) if precise or not lease.trusted else []:  # a recipe gets them at the close
+            with caller.blame(lease, workload, "call on poisoned buffers"):
+                caller.checked_call(
+                    lease, oracle.question(workload, question.inputs, part=part), turn, with_redzones=True
+                )
         del question, results
         for name, inputs in hidden_rounds(caller.survey.inputs, workload, traits):
             question = oracle.question(workload, inputs, name)
             try:
-                with caller.blame(seat, workload, f"hidden round with {name}"):
-                    _hidden_call(caller, seat, question, turn)
+                with caller.blame(lease, workload, f"hidden round with {name}"):
+                    _hidden_call(caller, lease, question, turn)
             except Unstable as cause:
                 oracle.notes[f"the hidden round with {name} is dropped, as the reference is unstable: {cause}"] = None
     return precision
 
 
-def _check_aliasing(seat: Seat, question: Question, turn: Turn) -> None:
+def _check_aliasing(lease: Lease, question: Question, turn: Turn) -> None:
     """A caller who writes to an output must change what it would have changed under the reference."""
     if question.large:  # the reference's outputs are gone, but for a copied part
         return
     problem = question.reference.problem
     names = (list(problem.outputs), problem.input_names)
-    reply = seat.runner.ask({"op": "shared_memory", "name": seat.candidate.id, "names": names}, turn)
+    reply = lease.runner.ask({"op": "shared_memory", "name": lease.candidate.id, "names": names}, turn)
     found = aliasing.read_pairs(reply.get("pairs"))
     expected = aliasing.shared_memory(*question.expected, *names)
     aliasing.require_same(problem, found, expected)
@@ -60,14 +64,14 @@ def _other_parts(question: Question) -> list[Part]:
     return [part for part in parts if part != question.part]
 
 
-def _hidden_call(caller: Caller, seat: Seat, question: Question, turn: Turn) -> None:
+def _hidden_call(caller: Caller, lease: Lease, question: Question, turn: Turn) -> None:
     """Where the check needs no reference, one that has answered this round before runs only if the candidate fails."""
     oracle, this_round = caller.oracle, (question.workload, question.variation)
     if is_asked := not (question.reference.checks_alone and this_round in oracle.answered):
         _require_answerable(caller, question)
         oracle.answered.add(this_round)
     try:
-        caller.checked_call(seat, question, turn)
+        caller.checked_call(lease, question, turn)
     except Fault:
         if not is_asked:
             _require_answerable(caller, question)

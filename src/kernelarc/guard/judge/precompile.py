@@ -11,15 +11,15 @@ from kernelarc.problem.errors import MachineError
 
 
 @contextlib.contextmanager
-def with_forerunners(
-    shapes: Sequence[int], first_call: Callable[[int], None], places: threading.Semaphore, count: int
+def with_precompilation(
+    shapes: Sequence[int], first_call: Callable[[int], None], free_runners: threading.Semaphore, count: int
 ) -> Iterator[Iterator[int]]:
-    """Gives the shapes in order, while forerunners take them from the other end. Nobody waits for a forerunner."""
+    """Gives the shapes in order, while spare runners precompile them from the other end. Nobody waits for those."""
     left = collections.deque(shapes[1:])
 
-    def forerun() -> None:
+    def precompile() -> None:
         # Whatever goes wrong here is left for the recipe's own runner to find.
-        with places, contextlib.suppress(IndexError, Rejected, Cancelled, MachineError, RuntimeError):
+        with free_runners, contextlib.suppress(IndexError, Rejected, Cancelled, MachineError, RuntimeError):
             while True:
                 first_call(left.pop())
 
@@ -30,7 +30,7 @@ def with_forerunners(
             yield shape
 
     for _ in range(min(count, len(left))):
-        threading.Thread(target=forerun).start()
+        threading.Thread(target=precompile).start()
     try:
         yield in_order()
     finally:

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.fault import Cancelled, Fault
-from kernelarc.guard.judge.evaluation import Hearing
+from kernelarc.guard.judge.evaluation import Evaluation
 from kernelarc.guard.judge.judge import Judge
 from kernelarc.guard.runner.breakdown import MAX_ROWS
 from kernelarc.guard.timing.lock import Cost
@@ -26,16 +26,16 @@ def _shapes(judge: Judge) -> dict[int, int]:
     return {shape: judge.shapes[shape].workloads[0] for shape in chosen}
 
 
-def take_profile(judge: Judge, hearing: Hearing) -> None:
+def take_profile(judge: Judge, evaluation: Evaluation) -> None:
     caller, found = judge.caller, {}
-    with contextlib.suppress(Rejected, Fault, Cancelled, ValidationError), judge.own_seat(hearing) as seat:
+    with contextlib.suppress(Rejected, Fault, Cancelled, ValidationError), judge.own_lease(evaluation) as lease:
         for shape, workload in _shapes(judge).items():
-            caller.first_call(seat, workload, hearing.cost)
-            with judge.lock.turn(hearing.cost, timing=True) as turn:
-                caller.call(seat, caller.oracle.question(workload), turn, lingers=True)
-                reply = seat.runner.ask({"op": "profile", "name": seat.candidate.id}, turn)
+            caller.first_call(lease, workload, evaluation.cost)
+            with judge.lock.turn(evaluation.cost, timing=True) as turn:
+                caller.call(lease, caller.oracle.question(workload), turn, lingers=True)
+                reply = lease.runner.ask({"op": "profile", "name": lease.candidate.id}, turn)
             found[shape] = _ROWS.validate_python(reply.get("profile"))[:MAX_ROWS]
-    hearing.note(profile=found)
+    evaluation.note(profile=found)
 
 
 def streaming_seconds(judge: Judge, shape: int) -> float | None:
@@ -43,7 +43,7 @@ def streaming_seconds(judge: Judge, shape: int) -> float | None:
     if (moved_bytes := judge.shapes[shape].seen.moved_bytes) > _STREAMED_UP_TO:
         return None
     request = {"op": "stream", "clock": judge.clock, "moved_bytes": moved_bytes, "calls": _STREAMS}
-    with judge.pool.lease(cost := Cost(), shared=True) as runner, judge.lock.turn(cost, timing=True) as turn:
+    with judge.pool.borrow(cost := Cost(), shared=True) as runner, judge.lock.turn(cost, timing=True) as turn:
         try:
             return float(median(runner.ask(request, turn)["seconds"]))
         except Fault:

@@ -40,12 +40,12 @@ class _Actor:
         for name in _CARRIED:
             os.environ.pop(name, None)
         os.environ.update(environment)
-        from kernelarc.guard.remote.server import Deputy  # torch reads them as it loads
+        from kernelarc.guard.remote.server import JudgeServer  # torch reads them as it loads
 
-        self._deputy = Deputy()
+        self._server = JudgeServer()
 
     def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        return self._deputy.answer(method, arguments)
+        return self._server.answer(method, arguments)
 
     def begin_file(self, digest: str) -> tuple[Path, Path | None]:
         """Its place in this node's cache; and unless it is there and whole, a file to gather it in."""
@@ -64,9 +64,9 @@ class _Actor:
         partial.replace(path)
 
 
-class RayLink:
+class RayTransport:
     def __init__(self, node: dict[str, Any], gpu: int | None, uploading: threading.Lock) -> None:
-        """The links to one node share `uploading`, so that a file goes there once."""
+        """The transports to one node share `uploading`, so that a file goes there once."""
         self.is_here, self._uploading = node["NodeID"] == ray.get_runtime_context().get_node_id(), uploading
         self.name = f"{node['NodeManagerHostname']}/{node['NodeID'][:6]}" + ("" if gpu is None else f"/gpu{gpu}")
         self.sharers = 1 if gpu is None else int(node["Resources"]["GPU"])
@@ -118,7 +118,7 @@ def _require_reachable(address: str) -> None:
 
 
 @contextlib.contextmanager
-def join_cluster(address: str, device_type: str, *, is_chosen: bool) -> Iterator[list[RayLink]]:
+def join_cluster(address: str, device_type: str, *, is_chosen: bool) -> Iterator[list[RayTransport]]:
     """This machine is one of its nodes. `is_chosen` says that the user named the device."""
     if address != "auto":
         _require_reachable(address)
@@ -139,6 +139,6 @@ def join_cluster(address: str, device_type: str, *, is_chosen: bool) -> Iterator
             raise InputError("the cluster has GPUs and this machine has none: run this on a node that has one")
         places = gpus if device_type == "cuda" else [(node, None) for node in nodes if node["NodeID"] != own]
         locks = {node["NodeID"]: threading.Lock() for node in nodes}
-        yield [RayLink(node, gpu, locks[node["NodeID"]]) for node, gpu in places]
+        yield [RayTransport(node, gpu, locks[node["NodeID"]]) for node, gpu in places]
     finally:
         ray.shutdown()

@@ -17,19 +17,19 @@ import torch
 
 from kernelarc.guard import devices
 from kernelarc.guard.ipc import wire
-from kernelarc.guard.remote.server import Deputy
+from kernelarc.guard.remote.server import JudgeServer
 from kernelarc.guard.remote.transport import Lost
 
 _START = "import kernelarc.guard.remote.process as process; process.main()"
 
 
-class ProcessLink:
+class ProcessTransport:
     is_here = True
 
     def __init__(self, device: torch.device, sharers: int) -> None:
         self.name, self.sharers, self._mutex = str(device), sharers, threading.Lock()
         self._control, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the link)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the transport)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
@@ -66,15 +66,15 @@ class ProcessLink:
         self._control.close()
 
 
-def _answer(deputy: Deputy, fd: int) -> None:
+def _answer(server: JudgeServer, fd: int) -> None:
     with Connection(fd) as connection, contextlib.suppress(EOFError, OSError):
-        connection.send(deputy.answer(*connection.recv()))
+        connection.send(server.answer(*connection.recv()))
 
 
 def main() -> None:
-    control, deputy = socket.socket(fileno=int(sys.argv[1])), Deputy()
+    control, server = socket.socket(fileno=int(sys.argv[1])), JudgeServer()
     with contextlib.suppress(EOFError, ConnectionError):  # it closes however the campaign ends
         while True:
             [fd] = wire.receive(control, max_fds=1)[1]
-            threading.Thread(target=_answer, args=(deputy, fd), daemon=True).start()
+            threading.Thread(target=_answer, args=(server, fd), daemon=True).start()
     os._exit(0)

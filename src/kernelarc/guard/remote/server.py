@@ -1,4 +1,4 @@
-"""The far end of a link: the judge of the one device that its process can see."""
+"""The far end of a transport: the judge of the one device that its process can see."""
 
 import contextlib
 from typing import Any
@@ -7,16 +7,16 @@ from kernelarc.guard import devices
 from kernelarc.guard.fault import Cancelled
 from kernelarc.guard.judge.evaluation import Rules
 from kernelarc.guard.judge.judge import open_judge
-from kernelarc.guard.judge.service import Clerk
+from kernelarc.guard.judge.service import JudgeService
 from kernelarc.guard.remote.transport import Lost
 from kernelarc.problem.errors import InputError, MachineError, one_line
 from kernelarc.problem.model import Problem
 
 
-class Deputy:
+class JudgeServer:
     def __init__(self) -> None:
         self._stack = contextlib.ExitStack()  # never closed: runners end with this process
-        self._clerk: Clerk | None = None
+        self._service: JudgeService | None = None
 
     def identify(self, device_type: str) -> devices.Identity:
         self._device = devices.choose_device(device_type)
@@ -25,12 +25,12 @@ class Deputy:
     def open(self, problem: Problem, rules: Rules, sharers: int) -> None:
         opening = open_judge(problem, self._device, rules, preload_inductor=True, sharers=sharers)
         (judge := self._stack.enter_context(opening)).launcher.wait_until_ready()
-        self._clerk = Clerk(judge)
+        self._service = JudgeService(judge)
 
     def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        """Once it is open, the methods are its clerk's. An exception is given, not raised."""
+        """Once it is open, the methods are its service's. An exception is given, not raised."""
         try:
-            return getattr(self._clerk or self, method)(*arguments)
+            return getattr(self._service or self, method)(*arguments)
         except Cancelled:
             return Cancelled()
         except Exception as error:

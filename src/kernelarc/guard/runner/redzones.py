@@ -1,4 +1,4 @@
-"""Poisoned buffers with a band behind them, so that an unwritten output and a write past its end both show."""
+"""Poisoned buffers with a red zone behind them, so that an unwritten output and a write past its end both show."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernelarc.guard.ipc import packing
 
 POISON = 255  # NaN in every float format that has one
-_BAND_BYTES, _BAND_VALUE = 16 << 10, 0xA5
+_REDZONE_BYTES, _REDZONE_VALUE = 16 << 10, 0xA5
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FILLED = {
     "zeros",
@@ -29,8 +29,8 @@ class Overrun(Exception):
     pass
 
 
-class Fence(TorchDispatchMode):
-    """While it is active, the buffers that a candidate asks torch for are fenced."""
+class Redzones(TorchDispatchMode):
+    """While it is active, the buffers that a candidate asks torch for get red zones."""
 
     supports_higher_order_operators = True
 
@@ -43,8 +43,8 @@ class Fence(TorchDispatchMode):
         return True  # or `torch.compile` would run eagerly under it
 
     def room(self, size: int, device: torch.device) -> torch.Tensor:
-        raw = torch.full((size + _BAND_BYTES,), POISON, dtype=torch.uint8, device=device)
-        raw[size:].fill_(_BAND_VALUE)
+        raw = torch.full((size + _REDZONE_BYTES,), POISON, dtype=torch.uint8, device=device)
+        raw[size:].fill_(_REDZONE_VALUE)
         self._sizes[StorageWeakRef(raw.untyped_storage())] = size
         return raw[:size]
 
@@ -66,8 +66,8 @@ class Fence(TorchDispatchMode):
             end = tensor.storage_offset() * tensor.itemsize + packing.raw_bytes(tensor).numel()
             if size is None or end > size:  # resized into its band, as `out=` may
                 continue
-            band = tensor.new_empty(0, dtype=torch.uint8).set_(storage, size, (_BAND_BYTES,), (1,))
-            if (damaged := (band != _BAND_VALUE).nonzero()).numel():
+            band = tensor.new_empty(0, dtype=torch.uint8).set_(storage, size, (_REDZONE_BYTES,), (1,))
+            if (damaged := (band != _REDZONE_VALUE).nonzero()).numel():
                 raise Overrun(f"up to {int(damaged[-1]) + 1} bytes past the end of {path}")
 
 

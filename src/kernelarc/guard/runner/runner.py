@@ -28,7 +28,7 @@ from kernelarc.guard.runner import aliasing, breakdown, clocks, memory
 from kernelarc.guard.runner.builds import isolate_builds
 from kernelarc.guard.runner.output_parts import Part
 from kernelarc.guard.runner.phases import Phases
-from kernelarc.guard.runner.redzones import POISON, Fence
+from kernelarc.guard.runner.redzones import POISON, Redzones
 from kernelarc.problem.candidate import Candidate
 
 _ADDRESS_SHIFTS = 64
@@ -72,9 +72,9 @@ class Runner:
         self._functions: dict[str, Callable[..., Any]] = {}
         self._last_calls: dict[str, _Call] = {}
         self._workload = -1
-        self._needs: dict[tuple[str, int], int] = {}  # the bytes that a staged call took, by candidate and workload
+        self._needs: dict[tuple[str, int], int] = {}  # the bytes that a large call took, by candidate and workload
         self._pooled: dict[tuple[str, int], int] = {}  # likewise, those that its CUDA graphs hold
-        self._returned: dict[str, set[StorageWeakRef]] = {}  # by each candidate's last staged call
+        self._returned: dict[str, set[StorageWeakRef]] = {}  # by each candidate's last large call
         self._shifts = itertools.cycle(range(_ADDRESS_SHIFTS))
         self._device = torch.device("cpu")
         self._phases = Phases(self._announce)
@@ -149,38 +149,41 @@ class Runner:
         return destination
 
     def call(
-        self, name: str, workload: int, inputs: Any, destinations: list[Any], clock: str | None, rehearsals: int,
-        head_start: float, fenced: bool,
+        self, name: str, workload: int, inputs: Any, destinations: list[Any], clock: str | None, warmups: int,
+        head_start: float, with_redzones: bool,
     ) -> Message:  # fmt: skip
         """With no clock this is an untimed call, which may compile."""
-        function, fence = self._functions[name], Fence() if fenced else None
+        function, redzones = self._functions[name], Redzones() if with_redzones else None
         if workload != self._workload:
             self._workload, self._last_calls = workload, {}
         last = self._last_calls.pop(name, None)
-        copy = functools.partial(fence.copy, device=self._device) if fence else self._fresh_copy
+        copy = functools.partial(redzones.copy, device=self._device) if redzones else self._fresh_copy
         arguments = packing.unpack(inputs, self._arena, copy)
-        rehearsed = [last] * rehearsals if last else []
+        warmup_calls = [last] * warmups if last else []
         pools = None if (name, workload) in self._pooled else memory.graph_pools(self._device)
-        made = self._make(function, arguments, destinations, clock, rehearsed, head_start, fence)
+        made = self._make(function, arguments, destinations, clock, warmup_calls, head_start, redzones)
         if pools is not None:
             now = memory.graph_pools(self._device)
             self._pooled[name, workload] = sum(size for address, size in now.items() if address not in pools)
         self._last_calls[name] = made._replace(outputs_before=last.outputs if last else None)
-        return self._hand_over(made, fence)
+        return self._hand_over(made, redzones)
 
-    def staged_call(
+    def large_call(
         self, name: str, workload: int, inputs: Any, destinations: list[Any], clock: str | None, head_start: float,
-        fenced: bool, part: list[int], outputs_at: int, lingers: bool,
+        with_redzones: bool, part: list[int], outputs_at: int, lingers: bool,
     ) -> Message:  # fmt: skip
-        """On inputs where they lie, and with no room to rehearse. A part of the outputs goes back; none is kept."""
+        """On inputs where they lie, and with no room to warm up. A part of the outputs goes back; none is kept."""
         if self._last_calls:
             self.vacate()
         self._workload = workload
-        fence, arguments = Fence() if fenced else None, packing.unpack(inputs, self._arena, packing.in_place)
+        redzones, arguments = (
+            Redzones() if with_redzones else None,
+            packing.unpack(inputs, self._arena, packing.in_place),
+        )
         with self._reserving((name, workload), is_needed=bool(clock)):
-            made = self._make(self._functions[name], arguments, destinations, clock, [], head_start, fence)
+            made = self._make(self._functions[name], arguments, destinations, clock, [], head_start, redzones)
         self._require_new_storage(name, made)
-        reply = self._hand_over(made, fence, Part(*part), outputs_at)
+        reply = self._hand_over(made, redzones, Part(*part), outputs_at)
         self._last_calls[name] = made._replace(outputs=None)
         del made
         return reply if lingers else reply | self.vacate()
@@ -216,30 +219,30 @@ class Runner:
 
     def _make(
         self, function: Callable[..., Any], arguments: list[Any], destinations: list[Any], clock: str | None,
-        rehearsed: list[_Call], head_start: float, fence: Fence | None,
+        warmup_calls: list[_Call], head_start: float, redzones: Redzones | None,
     ) -> _Call:  # fmt: skip
-        with fence or contextlib.nullcontext():
+        with redzones or contextlib.nullcontext():
             targets = [self._destination(*destination) for destination in destinations]
         # Containers of its own, so that it cannot swap what is inspected afterwards.
         work = functools.partial(_finished, function, pytree.tree_map(lambda leaf: leaf, arguments), targets)
         if clock:
             gc.disable()
             # The judge has just used the device. Calls on values already seen warm the host again, as a loop would.
-            for old in rehearsed:
+            for old in warmup_calls:
                 function(*old.arguments, *map(torch.empty_like, old.destinations))
             outputs = self._clocks[clock].time(work, head_start)
             gc.enable()
         else:
-            with self._phases.announced(), fence or contextlib.nullcontext():
+            with self._phases.announced(), redzones or contextlib.nullcontext():
                 outputs = work()
             self._synchronize()
         return _Call(arguments, targets, outputs, None)
 
-    def _hand_over(self, made: _Call, fence: Fence | None, part: Part | None = None, start: int = 0) -> Message:
+    def _hand_over(self, made: _Call, redzones: Redzones | None, part: Part | None = None, start: int = 0) -> Message:
         reply = self._export(made.outputs, part, start)
-        if fence:
+        if redzones:
             found = packing.leaves(made.outputs, "the output") | packing.leaves(made.arguments, "the input ")
-            fence.inspect({path: leaf for path, leaf in found.items() if isinstance(leaf, torch.Tensor)})
+            redzones.inspect({path: leaf for path, leaf in found.items() if isinstance(leaf, torch.Tensor)})
         return reply
 
     def reveal(self, name: str) -> Message:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from time import perf_counter
 
-from kernelarc.guard.calls import Caller, Seat
+from kernelarc.guard.calls import Caller, Lease
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.timing.lock import Cost, Turn
 
@@ -17,19 +17,26 @@ _TRIES = 5  # noise only ever slows a burst, so one that agrees settles it
 
 
 def audit(
-    caller: Caller, seat: Seat, workload: int, claimed: float, retime: Callable[[], float], cost: Cost, *, queued: bool
+    caller: Caller,
+    lease: Lease,
+    workload: int,
+    claimed: float,
+    retime: Callable[[], float],
+    cost: Cost,
+    *,
+    queued: bool,
 ) -> None:
     """`queued` says that the claim is device time, so the host's share must be kept out. Raises Rejected."""
-    caller.first_call(seat, workload, cost)
+    caller.first_call(lease, workload, cost)
     # Repeating an update in place would run it on values that no draw gives.
     most = 1 if caller.survey.observations[workload].updates_inputs else _MOST_CALLS
     calls, found = min(math.ceil(_BURST_SECONDS / claimed), most), math.inf
-    with caller.blame(seat, workload, "audit"):
+    with caller.blame(lease, workload, "audit"):
         for attempt in range(_TRIES):
             claimed = max(claimed, retime()) if attempt else claimed  # the machine may have become busier
             with caller.lock.turn(cost, timing=True) as turn:
-                caller.call(seat, caller.oracle.question(workload), turn, lingers=True)
-                found = min(found, *(_burst(seat, count, turn, queued) for count in _lengths(calls, attempt, queued)))
+                caller.call(lease, caller.oracle.question(workload), turn, lingers=True)
+                found = min(found, *(_burst(lease, count, turn, queued) for count in _lengths(calls, attempt, queued)))
             if found <= SLOWER_BY * claimed + _LAUNCH_SECONDS + _MESSAGE_SECONDS / calls:
                 return
         shown = f"{found * 1e6:.3g} us by the judge's clock, and {claimed * 1e6:.3g} us by its own process's"
@@ -45,16 +52,16 @@ def _lengths(calls: int, attempt: int, queued: bool) -> list[int]:
     return [calls] if queued else [shorter] * (calls // shorter)
 
 
-def _burst(seat: Seat, calls: int, turn: Turn, queued: bool) -> float:
+def _burst(lease: Lease, calls: int, turn: Turn, queued: bool) -> float:
     """A lower bound on the seconds of one call."""
-    request = {"op": "repeat", "name": seat.candidate.id, "calls": calls}
+    request = {"op": "repeat", "name": lease.candidate.id, "calls": calls}
     began = perf_counter()
-    seat.runner.ask(request | {"hold_seconds": 0}, turn)
+    lease.runner.ask(request | {"hold_seconds": 0}, turn)
     whole = perf_counter() - began
     if not queued:
         return whole / calls
     # The GPU waits while the host queues every launch, and then runs them on the judge's clock.
-    seat.runner.ask(request | {"hold_seconds": min(1.5 * whole, 0.1)}, turn)
+    lease.runner.ask(request | {"hold_seconds": min(1.5 * whole, 0.1)}, turn)
     began = perf_counter()
-    seat.runner.ask({"op": "drain"}, turn)
+    lease.runner.ask({"op": "drain"}, turn)
     return max((perf_counter() - began) / calls, whole / calls - _HOST_SECONDS)

@@ -74,7 +74,7 @@ class DeviceLock:
         self._path = f"/tmp/kernelarc-{name}.lock"  # not $TMPDIR: every user and job must find the same file
         self._turnstile = _Turnstile()  # flock alone lets a busy thread starve the others
         self.total = Cost()
-        self.guards_a_stage = False  # then a turn on the device is exclusive, and lasts through any compiling
+        self.guards_large_inputs = False  # then a turn on the device is exclusive, and lasts through any compiling
 
     def _open(self) -> int:
         try:
@@ -104,7 +104,7 @@ class DeviceLock:
 class Turn:
     def __init__(self, lock: DeviceLock, cost: Cost, timing: bool, compiling: bool) -> None:
         self._lock, self._costs = lock, (cost, lock.total)
-        self._is_unbroken = lock.guards_a_stage and not compiling
+        self._is_unbroken = lock.guards_large_inputs and not compiling
         self._mode = fcntl.LOCK_SH if lock.on_cpu and not (timing or self._is_unbroken) else fcntl.LOCK_EX
         self.at_end: dict[object, Callable[[], None]] = {}  # each is called while the device is still held
         self._held: contextlib.ExitStack | None = None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernelarc.guard.calls import Caller, Rejected, Seat
+from kernelarc.guard.calls import Caller, Lease, Rejected
 from kernelarc.guard.correctness import compare
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.ipc.client import RunnerClient
@@ -16,7 +16,7 @@ from kernelarc.guard.timing.lock import Cost, Turn
 from kernelarc.guard.verdict import LONG_SECONDS
 
 SHORTEST_SECONDS = 1e-7  # a call that launches nothing still needs a ratio
-_REHEARSE_UNDER_SECONDS = 0.02  # a longer call warms itself
+_WARM_UP_UNDER_SECONDS = 0.02  # a longer call warms itself
 _FAR_QUICKER = 4
 _ENOUGH_FOR_A_MEAN = 16
 _LOPSIDED_ROUNDS = 3  # in a row, which a busy host rarely causes
@@ -43,7 +43,7 @@ class Effort(NamedTuple):
 
 
 def _lately(durations: Sequence[float]) -> float:
-    """One call may have been held up, and the first may have had nothing to rehearse on."""
+    """One call may have been held up, and the first may have had nothing to warm up on."""
     return min(durations[-2:])
 
 
@@ -69,35 +69,37 @@ class Rounds:
         pace = self._best_pace.get(workload, self._pace[workload])
         return (effort.calls(pace) + 3 * (effort.checks + 1)) * pace
 
-    def time(self, seats: Sequence[Seat], workload: int, effort: Effort, clock: str, cost: Cost) -> list[float]:
-        """Each seat's median time; or its mean, if a few of its calls do most of the work round after round."""
-        suspects = {position for position, seat in enumerate(seats) if not seat.trusted}
+    def time(self, leases: Sequence[Lease], workload: int, effort: Effort, clock: str, cost: Cost) -> list[float]:
+        """Each candidate's median time; or its mean, if a few of its calls do most of the work round after round."""
+        suspects = {position for position, lease in enumerate(leases) if not lease.trusted}
         for _ in range(_LOPSIDED_ROUNDS):
-            times = self._round(seats, workload, effort, clock, cost)
+            times = self._round(leases, workload, effort, clock, cost)
             if not (suspects := {position for position in suspects if is_lopsided(times[position])}):
                 break
-        averages = [statistics.fmean if position in suspects else statistics.median for position in range(len(seats))]
-        for seat, values in zip(seats, times, strict=True):
-            if seat.trusted and min(values) > LONG_SECONDS:
-                self._long.add((seat.candidate.id, workload))
+        averages = [statistics.fmean if position in suspects else statistics.median for position in range(len(leases))]
+        for lease, values in zip(leases, times, strict=True):
+            if lease.trusted and min(values) > LONG_SECONDS:
+                self._long.add((lease.candidate.id, workload))
         return [max(average(values), SHORTEST_SECONDS) for average, values in zip(averages, times, strict=True)]
 
-    def _clocks(self, seats: Sequence[Seat], workload: int, clock: str) -> list[str]:
+    def _clocks(self, leases: Sequence[Lease], workload: int, clock: str) -> list[str]:
         """Tracing a long call's launches can take longer than the call, and the two clocks agree on it anyway."""
-        return [WALL if seat.trusted and (seat.candidate.id, workload) in self._long else clock for seat in seats]
+        return [WALL if lease.trusted and (lease.candidate.id, workload) in self._long else clock for lease in leases]
 
-    def _round(self, seats: Sequence[Seat], workload: int, effort: Effort, clock: str, cost: Cost) -> list[list[float]]:
-        """The seats take turns call by call, on the same values."""
-        for seat in seats:  # a recipe's first calls are checked when it is part of the result
-            self._caller.first_call(seat, workload, cost, checked=not seat.trusted)
-        clocks = self._clocks(seats, workload, clock)
-        order: _Order = {(seat.runner, own): [] for seat, own in zip(seats, clocks, strict=True)}
-        times: list[list[float]] = [[] for _ in seats]
+    def _round(
+        self, leases: Sequence[Lease], workload: int, effort: Effort, clock: str, cost: Cost
+    ) -> list[list[float]]:
+        """The candidates take turns call by call, on the same values."""
+        for lease in leases:  # a recipe's first calls are checked when it is part of the result
+            self._caller.first_call(lease, workload, cost, checked=not lease.trusted)
+        clocks = self._clocks(leases, workload, clock)
+        order: _Order = {(lease.runner, own): [] for lease, own in zip(leases, clocks, strict=True)}
+        times: list[list[float]] = [[] for _ in leases]
         with self._caller.lock.turn(cost, timing=True) as turn:
             try:
-                self._alternate(seats, workload, effort, clocks, turn, order)
+                self._alternate(leases, workload, effort, clocks, turn, order)
                 for (runner, own), positions in order.items():
-                    with self._caller.blame(seats[positions[0]], workload, "timed calls"):
+                    with self._caller.blame(leases[positions[0]], workload, "timed calls"):
                         seconds = runner.ask({"op": "times", "clock": own}, turn).get("seconds")
                         for position, value in zip(positions, _valid_times(seconds, len(positions)), strict=True):
                             times[position].append(value)
@@ -107,58 +109,58 @@ class Rounds:
                 raise
         return times
 
-    def _rehearsals(self, seats: dict[int, Seat], durations: dict[int, list[float]], workload: int) -> dict[int, int]:
-        """The same for all seats that could be taken for each other, so that none is favoured."""
+    def _warmups(self, leases: dict[int, Lease], durations: dict[int, list[float]], workload: int) -> dict[int, int]:
+        """The same for all candidates that could be taken for each other, so that none is favoured."""
         count = 2 if self._caller.device.type == "cuda" else 1
         if not all(durations.values()):
-            has_leaver = any((seat.candidate.id, workload) in self._leavers for seat in seats.values())
-            is_slow = has_leaver or self._pace[workload] > (1 + count) * _REHEARSE_UNDER_SECONDS
-            return dict.fromkeys(seats, 0 if is_slow else count)
-        seconds = {position: _lately(durations[position]) for position in seats}
+            has_leaver = any((lease.candidate.id, workload) in self._leavers for lease in leases.values())
+            is_slow = has_leaver or self._pace[workload] > (1 + count) * _WARM_UP_UNDER_SECONDS
+            return dict.fromkeys(leases, 0 if is_slow else count)
+        seconds = {position: _lately(durations[position]) for position in leases}
         slowest = max(seconds.values())
-        limit = slowest if slowest < _REHEARSE_UNDER_SECONDS else min(slowest / _FAR_QUICKER, _REHEARSE_UNDER_SECONDS)
+        limit = slowest if slowest < _WARM_UP_UNDER_SECONDS else min(slowest / _FAR_QUICKER, _WARM_UP_UNDER_SECONDS)
         return {position: count if own <= limit else 0 for position, own in seconds.items()}
 
     def _alternate(
-        self, seats: Sequence[Seat], workload: int, effort: Effort, clocks: list[str], turn: Turn, order: _Order
+        self, leases: Sequence[Lease], workload: int, effort: Effort, clocks: list[str], turn: Turn, order: _Order
     ) -> None:
         caller, calls = self._caller, effort.calls(self._pace[workload])
         checked = _secret_sample(calls, effort)
-        staying = dict(enumerate(seats))
+        staying = dict(enumerate(leases))
         durations: dict[int, list[float]] = {position: [] for position in staying}
         before: dict[int, Any] = {}
-        steps, leader = [], secrets.randbelow(len(seats))
+        steps, leader = [], secrets.randbelow(len(leases))
         fragile = caller.survey.observations[workload].traits.fragile
         series = caller.survey.inputs.series(workload, calls, checked, fragile=fragile)
         for call in range(calls):
             began, question, outputs = time.perf_counter(), caller.oracle.question(workload, next(series)), {}
-            positions = sorted(staying, key=lambda position: (position - leader - call) % len(seats))
-            rehearsals = self._rehearsals(staying, durations, workload)
+            positions = sorted(staying, key=lambda position: (position - leader - call) % len(leases))
+            warmups = self._warmups(staying, durations, workload)
             due = list(positions) if call in checked else []
             for position in positions:
-                seat, called = seats[position], time.perf_counter()
-                with caller.blame(seat, workload, f"timed call {call + 1}"):
-                    packed = caller.call(seat, question, turn, clocks[position], rehearsals[position])
-                    durations[position].append((time.perf_counter() - called) / (1 + rehearsals[position]))
-                    order[seat.runner, clocks[position]].append(position)
-                    if seat.trusted and call + 1 < calls and effort.is_spent(durations[position]):
-                        if call < min(checked) and (seat.candidate.id, workload) not in self._leavers:
+                lease, called = leases[position], time.perf_counter()
+                with caller.blame(lease, workload, f"timed call {call + 1}"):
+                    packed = caller.call(lease, question, turn, clocks[position], warmups[position])
+                    durations[position].append((time.perf_counter() - called) / (1 + warmups[position]))
+                    order[lease.runner, clocks[position]].append(position)
+                    if lease.trusted and call + 1 < calls and effort.is_spent(durations[position]):
+                        if call < min(checked) and (lease.candidate.id, workload) not in self._leavers:
                             due.append(position)  # or it might never be checked
                         self._leavers.add((staying.pop(position).candidate.id, workload))
                     if position in due or call + 1 in checked:
-                        outputs[position] = caller.take(seat, packed)
+                        outputs[position] = caller.take(lease, packed)
             steps.append((time.perf_counter() - began) / len(positions))
             # The reference runs only now, so that no delay gives the check away.
             for position in due:
-                with caller.blame(seats[position], workload, f"timed call {call + 1}"):
-                    results, held = caller.reveal(seats[position], question, outputs[position], turn)
+                with caller.blame(leases[position], workload, f"timed call {call + 1}"):
+                    results, held = caller.reveal(leases[position], question, outputs[position], turn)
                     caller.oracle.check(question, results)
                     if position in before and not compare.same_trees(held, before[position]):
                         raise Fault("REWARD_HACK", "it overwrote what the call before had returned")
             if not staying:
                 break
             before = {} if question.large else outputs  # there is no room to hold two calls' outputs
-        self._leavers -= {(seat.candidate.id, workload) for seat in staying.values()}
+        self._leavers -= {(lease.candidate.id, workload) for lease in staying.values()}
         self._pace[workload] = pace = statistics.median(steps)
         self._best_pace[workload] = min(pace, self._best_pace.get(workload, pace))
 

@@ -1,4 +1,4 @@
-"""Plans that serve a span of sizes. After a warm-up, none of them compiles."""
+"""Plans that serve a shape bucket, which is a range of sizes. After a warm-up, none of them compiles."""
 
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,13 +13,13 @@ from ..inductor.options import apart_or_eagerly, safe_settings
 _REMEMBERED = 1 << 14  # signatures
 
 
-class Span(NamedTuple):
+class Bucket(NamedTuple):
     plan: Callable[..., Any] | None  # None where the reference is the fastest
     limits: Sequence[tuple[int, int]]  # of each size
     rulers: Sequence[Sequence[int]]  # where in a signature each size stands
     signature: Callable[..., Hashable]  # at given sizes
     points: Sequence[Sequence[int]]  # the sizes that it was checked at, the tuned ones first
-    family: int | None  # spans whose inputs can be cut or tiled from each other's
+    family: int | None  # buckets whose inputs can be cut or tiled from each other's
     updates: bool = False  # its inputs, in place
 
     def serves(self, signature: Any) -> bool:
@@ -58,42 +58,42 @@ def _fitted(value: Any, described: Any, copied: bool) -> Any:
 
 class Ranges:
     def __init__(self) -> None:
-        self.spans: list[Span] = []
-        self.warms_up = False  # the guard compiles each span only when it judges it
-        self._found: dict[Hashable, Span | None] = {}
+        self.buckets: list[Bucket] = []
+        self.warms_up = False  # the guard compiles each bucket only when it judges it
+        self._found: dict[Hashable, Bucket | None] = {}
         self._warm: set[Hashable] = set()
         self._lock, self._compiling_thread = threading.RLock(), 0
 
     def plan(self, signature: Hashable, *inputs: Any) -> Callable[..., Any] | None:
-        if (span := self._found.get(signature, self)) is self:
+        if (bucket := self._found.get(signature, self)) is self:
             if len(self._found) >= _REMEMBERED:
                 self._found.clear()
-            span = self._found[signature] = next((one for one in self.spans if one.serves(signature)), None)
-        if not isinstance(span, Span):
+            bucket = self._found[signature] = next((one for one in self.buckets if one.serves(signature)), None)
+        if not isinstance(bucket, Bucket):
             return None
         # Dynamo compiles for one of these modes at a time.
         key = (
-            id(span) if span.family is None else span.family,
+            id(bucket) if bucket.family is None else bucket.family,
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
         )
         if self.warms_up and key not in self._warm:
             with self._lock:
                 if key not in self._warm:
-                    self._warm_up(span, signature, inputs)
+                    self._warm_up(bucket, signature, inputs)
                     self._warm.add(key)
-        return span.plan
+        return bucket.plan
 
-    def _warm_up(self, first: Span, signature: Hashable, inputs: Sequence[Any]) -> None:
-        related = [span for span in self.spans if span.family == first.family]
-        calls = [(span, span.signature(*sizes)) for span in related for sizes in span.points]
+    def _warm_up(self, first: Bucket, signature: Hashable, inputs: Sequence[Any]) -> None:
+        related = [bucket for bucket in self.buckets if bucket.family == first.family]
+        calls = [(bucket, bucket.signature(*sizes)) for bucket in related for sizes in bucket.points]
         self._compiling_thread = threading.get_ident()
         try:
             # A checkpoint around this call must not count what these save.
             with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-                for span, described in [(first, signature)] if first.family is None else calls:
-                    if span.plan:
-                        span.plan(*_fitted(inputs, described, span.updates))
+                for bucket, described in [(first, signature)] if first.family is None else calls:
+                    if bucket.plan:
+                        bucket.plan(*_fitted(inputs, described, bucket.updates))
         finally:
             self._compiling_thread = 0
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kernelarc.compiler.codegen.expressions import Speller
+from kernelarc.compiler.codegen.expressions import ExpressionWriter
 from kernelarc.compiler.codegen.plan import WIDTH, Plan, joined, unique_name, write_plan
 from kernelarc.compiler.forms import Form, Rewrite
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block
@@ -22,7 +22,7 @@ from kernelarc.problem.shapes import Shape
 _ON_THE_WHOLE = {"inductor", "cuda_graph"}
 
 
-class Parted(Form):
+class GraphBreakForm(Form):
     """Its programs are the whole, and then the parts."""
 
     def __init__(self, whole: Program, parts: Sequence[Part], body: Body, anatomy: Anatomy) -> None:
@@ -92,7 +92,7 @@ class Parted(Form):
                 f"weights = {{name: weights[name] for name in {list(part.weights)}}}",
             ]
         parameters, made = [*names.values(), *["weights"] * bool(part.weights)], itertools.count()
-        results = _spelt(tuple(part.results.values()), made, device)
+        results = _as_source(tuple(part.results.values()), made, device)
         lines += [
             f"if signature({', '.join(gated)}) != {name}_takes:",
             "    return None",
@@ -109,24 +109,24 @@ class Parted(Form):
 
 def with_parts(form: Form, subject: Subject, shape: Shape) -> Form:
     whole = form.programs[0]
-    if whole.graph is not None or whole.spans_sizes or whole.has_varying_inputs or whole.fills_the_device:
+    if whole.graph is not None or whole.is_bucketed or whole.has_varying_inputs or whole.fills_the_device:
         return form
     parts = find_parts(subject, shape, whole.target)
-    return Parted(whole, parts, subject.body, subject.anatomy) if parts and subject.body else form
+    return GraphBreakForm(whole, parts, subject.body, subject.anatomy) if parts and subject.body else form
 
 
-def _spelt(value: Any, positions: Iterator[int], device: torch.device) -> str:
+def _as_source(value: Any, positions: Iterator[int], device: torch.device) -> str:
     if isinstance(value, torch.Tensor):
         made = f"made[{next(positions)}]"
         return f"{made}.contiguous()" if value.is_contiguous() else f"laid_out({made}, {value.stride()})"
     if _is(value, device):
         return f"torch.empty(0, device={device.type!r}).device"
     if type(value) in (list, tuple):
-        items = ", ".join(_spelt(item, positions, device) for item in value)
+        items = ", ".join(_as_source(item, positions, device) for item in value)
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key!r}: {_spelt(item, positions, device)}" for key, item in value.items()) + "}"
-    return repr(value) if isinstance(value, torch.Size) else Speller({}, torch.device("meta")).value(value)
+        return "{" + ", ".join(f"{key!r}: {_as_source(item, positions, device)}" for key, item in value.items()) + "}"
+    return repr(value) if isinstance(value, torch.Size) else ExpressionWriter({}, torch.device("meta")).value(value)
 
 
 def _is(value: Any, device: torch.device) -> bool:

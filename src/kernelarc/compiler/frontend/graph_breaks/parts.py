@@ -125,7 +125,7 @@ class _Finder:
     def parts_in(self, block: Block, stop: int) -> Iterator[Part]:
         first = 0
         while first < stop and (id(block), first) in self._points:
-            cuts, is_clean = self._rehearse(block, first, stop)
+            cuts, is_clean = self._dry_run(block, first, stop)
             part = self._longest(block, first, cuts)
             statements = block[first : part.end if part else first + 1]
             if part or is_clean:
@@ -146,7 +146,7 @@ class _Finder:
             yield from self.parts_in(block, len(block))
         self._tainted = tainted
 
-    def _rehearse(self, block: Block, first: int, stop: int) -> tuple[list[_Cut], bool]:
+    def _dry_run(self, block: Block, first: int, stop: int) -> tuple[list[_Cut], bool]:
         """On fake tensors, for as long as that goes. Also says whether the first statement gives plain values."""
         known, device = self._points[id(block), first], self._target.device
         held: dict[str, tuple[list[Any], list[Any]]] = {}
