@@ -14,14 +14,16 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.cluster import ADDRESS, Cluster, isolated_cluster
 from tests.support.helpers import COMMAND, sleepy, source, write_problem
 
-JUDGES, SETTINGS = 4, 160
+JUDGES = 4
+SETTINGS = 160
 REFERENCE = sleepy(200, "x * 2 if x[0] > -99 else x") + "run = torch.compiler.disable(run)"
 # Every setting is slower than the declared one, so both runs judge the same number, and in the same way.
 START = f"KNOBS = {{'TICKS': {[150, *(180 + step / 4 for step in range(SETTINGS))]}}}\nTICKS = 150\n{sleepy('TICKS')}"
 
 
 def verdicts_a_minute(cluster: Cluster, root: Path, judges: int) -> float:
-    folder, ray = root / f"campaign-{judges}", ["--ray", ADDRESS] * (judges > 1)
+    folder = root / f"campaign-{judges}"
+    ray = ["--ray", ADDRESS] if judges > 1 else []
     options = ["--start", root / "mine.py", "--out", folder, "--device", "cpu", "--budget", "30m", "--json", *ray]
     options += ["--strategies", root / "strategies"]
     command = [*cluster.prefix, *COMMAND, "optimize", root / "problem", *options]

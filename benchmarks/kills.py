@@ -28,7 +28,9 @@ def left_behind(marker: Path, shared_before: set[Path]) -> list[Path]:
 
 
 def main(kills: int) -> None:
-    rng, shared, verdicts = random.Random(0), set(Path("/dev/shm").iterdir()), 0
+    rng = random.Random(0)
+    shared = set(Path("/dev/shm").iterdir())
+    verdicts = 0
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         problem = write_problem(root / "problem", REFERENCE, {"x": ["n", 64], "weight": [64, 64]}, [{"n": 64}])
@@ -42,7 +44,8 @@ def main(kills: int) -> None:
                 time.sleep(rng.uniform(0, 0.5))
             else:
                 time.sleep(rng.uniform(0, 8))
-            before, was_running = recorded(folder), running.poll() is None
+            before = recorded(folder)
+            was_running = running.poll() is None
             running.send_signal(signal.SIGKILL)
             running.communicate()
             assert not (found := left_behind(root / "scratch", shared)), found

@@ -34,18 +34,23 @@ from kernelarc.store.folder import read_campaign
 KERNELBENCH = [*(f"level2/{number}" for number in range(10, 101, 10)), "level3/9", "level3/44"]
 EXAMPLES = ["cudnn/softmax", "cuda_cpp/flux_rope", "cutile/jamba_attn_proj", "cutlass/gemm", "pytorch/gemma3_swiglu"]
 EXAMPLES += ["pytorch/linear_backward", "triton/olmo3_post_norm", "triton/rmsnorm", "triton/nemotron_rms_norm"]
-RIVALS, CAP, ROUNDS = ("default", "reduce-overhead"), 3.0, 101
+RIVALS = ("default", "reduce-overhead")
+CAP = 3.0
+ROUNDS = 101
 TUNED = ("max-autotune", "max-autotune-no-cudagraphs")  # the second reuses what the first has tuned
 HEAD_START = 1e-3  # so that a busy host costs no rival its gaps
 
 
 def time_beside_rivals(campaign: Path, modes: list[str]) -> dict:
-    device, exported = choose_device(None), campaign.with_suffix(".export")
+    device = choose_device(None)
+    exported = campaign.with_suffix(".export")
     with read_campaign(campaign) as store:
         ours = import_apart(exported, export_python(store, exported).stem).run
         reference = Reference(store.problem(), device)
-    module, timer = sys.modules[reference.function.__module__], Timer(device.type == "cuda", head_start=HEAD_START)
-    times, first_calls = [], dict.fromkeys([OURS, *modes], 0.0)
+    module = sys.modules[reference.function.__module__]
+    timer = Timer(device.type == "cuda", head_start=HEAD_START)
+    times = []
+    first_calls = dict.fromkeys([OURS, *modes], 0.0)
     lock = DeviceLock(device)  # other runs may share the card
     phases = Phases(lambda phase: turn.switch(phase != RUNNING, tuning=phase == TUNING))
     for workload in (workload for workload in reference.problem.workloads if workload.timed):
@@ -55,7 +60,8 @@ def time_beside_rivals(campaign: Path, modes: list[str]) -> dict:
         calls = {name: functools.partial(function, *inputs) for name, function in functions.items()}
         for name, call in calls.items():
             with lock.turn(cost := Cost()) as turn, phases.announced():
-                began, queued = time.perf_counter(), cost.queue_seconds
+                began = time.perf_counter()
+                queued = cost.queue_seconds
                 for _ in range(3):  # a graph is recorded on the second call
                     call()
                 first_calls[name] += time.perf_counter() - began - (cost.queue_seconds - queued)

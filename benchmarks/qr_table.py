@@ -26,7 +26,8 @@ TABLE: dict[tuple[int, int], dict[str, Any]] = {{
 def main(folder: Path) -> None:
     with read_campaign(folder) as store:
         number = current_setup(store)
-        setup, workloads = store.setups()[number], store.problem().workloads
+        setup = store.setups()[number]
+        workloads = store.problem().workloads
         if setup.precision != "strict":
             sys.exit("`ops` must be accurate on every input, so the campaign needs --precision strict")
         attempts = [attempt for attempt in store.attempts(number) if attempt.recipe.keys() == {HOUSEHOLDER_QR.name}]

@@ -27,7 +27,9 @@ from kernelarc.store.records import Event
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.helpers import json_of, source, write_problem
 
-SIZES, MORE, RUNS = (1_000, 10_000), 30, 7
+SIZES = (1_000, 10_000)
+MORE = 30
+RUNS = 7
 REFERENCE = "def run(x):\n    return x.neg()"
 # Slower than the reference, so that every candidate costs the same: one screening.
 KNOBS = dict.fromkeys("ABC", tuple(range(200)))  # so many settings that 10,000 do not crowd them
@@ -38,10 +40,12 @@ def pad(folder: Path, size: int) -> None:
     with contextlib.closing(Store(folder)) as store:
         records = list(zip(store.attempts(1), store.conclusions(1), strict=True))
         attempt, conclusion = next(pair for pair in reversed(records) if pair[0].agent == "tuner")
-        start, baselines = store.candidate(store.setting("start")), sum(not said for _, said in records)
+        start = store.candidate(store.setting("start"))
+        baselines = sum(not said for _, said in records)
         for number in range(len(records), size + baselines):
             recipe = {"start": {name: random.Random(f"{name}{number}").choice(KNOBS[name]) for name in KNOBS}}
-            candidate, changes = with_knobs(start, recipe["start"]), {"recipe": recipe}
+            candidate = with_knobs(start, recipe["start"])
+            changes = {"recipe": recipe}
             # The last counts as a win, or the tuner would be on a plateau.
             won = {0: 1e-6} if number == size + baselines - 1 else {}
             verdict = attempt.verdict.model_copy(update={"won": won})
@@ -57,7 +61,8 @@ class Stopwatch:
 
     def announce(self, event: Event) -> None:
         if event.text.startswith("resuming"):
-            self.began, self.before = time.perf_counter(), self.ledger.attempts
+            self.began = time.perf_counter()
+            self.before = self.ledger.attempts
         elif event.text.startswith("stopped at"):
             seconds = (time.perf_counter() - self.began) / (self.ledger.attempts - self.before)
             peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024

@@ -24,7 +24,8 @@ def largest_loss(q):
 
 def main():
     torch.manual_seed(0)
-    grams, bases = [], []
+    grams = []
+    bases = []
     for size, count in COUNTS.items():
         gradients = torch.randn(count, size, size, device="cuda") * torch.logspace(0, -3, size, device="cuda")
         grams.append(gradients @ gradients.mT)

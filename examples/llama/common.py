@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 _FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-_ONE_BILLION, _TINY = (128256, 2048, 8192, 16, 32, 8), (96, 48, 80, 2, 4, 2)
+_ONE_BILLION = (128256, 2048, 8192, 16, 32, 8)
+_TINY = (96, 48, 80, 2, 4, 2)
 
 
 class Setting:
@@ -21,7 +22,8 @@ class Setting:
         options = parser.parse_args(arguments)
         if not (options.tiny or torch.cuda.is_available()):
             parser.error("this needs an NVIDIA GPU, or --tiny")
-        self.tiny, self.search = options.tiny, {"budget": options.budget, "candidates": options.candidates}
+        self.tiny = options.tiny
+        self.search = {"budget": options.budget, "candidates": options.candidates}
         self.device, self.dtype = ("cpu", torch.float32) if self.tiny else ("cuda", torch.bfloat16)
         self.card = "the CPU" if self.tiny else torch.cuda.get_device_name()
         sizes = dict(zip(_FIELDS.split(), _TINY if self.tiny else _ONE_BILLION, strict=True))

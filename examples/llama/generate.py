@@ -12,7 +12,8 @@ def main(arguments=None):
     setting = Setting(__doc__, arguments)
     prompt_length, new_tokens = (7, 12) if setting.tiny else (100, 128)
     model = setting.model()
-    eager, static = copy.deepcopy(model), copy.deepcopy(model)
+    eager = copy.deepcopy(model)
+    static = copy.deepcopy(model)
     text = torch.randint(3, setting.config.vocab_size, (1, prompt_length + new_tokens), device=setting.device)
 
     def dictate(so_far, scores):
@@ -21,9 +22,15 @@ def main(arguments=None):
 
     def logits(model, **options):
         made = model.generate(
-            text[:, :prompt_length], max_new_tokens=new_tokens, do_sample=False, logits_processor=[dictate],
-            output_logits=True, return_dict_in_generate=True, pad_token_id=0, **options,
-        )  # fmt: skip
+            text[:, :prompt_length],
+            max_new_tokens=new_tokens,
+            do_sample=False,
+            logits_processor=[dictate],
+            output_logits=True,
+            return_dict_in_generate=True,
+            pad_token_id=0,
+            **options,
+        )
         return torch.stack(made.logits)
 
     result = kernelarc.optimize_model(model, logits, **setting.search)
@@ -35,7 +42,8 @@ def main(arguments=None):
         # On a GPU, `generate` compiles the model for a static cache, with CUDA graphs.
         "static cache" if setting.tiny else "torch.compile": lambda: logits(static, cache_implementation="static"),
     }
-    seconds, expected = setting.seconds(contenders, rounds=5), logits(eager)
+    seconds = setting.seconds(contenders, rounds=5)
+    expected = logits(eager)
     errors = {name: relative_error(call(), expected) for name, call in contenders.items()}
     print(f"On {setting.card}, {new_tokens} tokens after a prompt of {prompt_length}:")
     for name, taken in seconds.items():

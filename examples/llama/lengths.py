@@ -15,7 +15,8 @@ import kernelarc
 @torch.no_grad()
 def main(arguments=None):
     setting = Setting(__doc__, arguments)
-    block, longest = setting.block().eval(), 40 if setting.tiny else 8192
+    block = setting.block().eval()
+    longest = 40 if setting.tiny else 8192
     lengths = (
         (3, 5, 6, 11, 14, 17, 22, 29, 34, 39) if setting.tiny else (3, 19, 50, 90, 333, 700, 1500, 2900, 5000, 8000)
     )
@@ -27,7 +28,8 @@ def main(arguments=None):
     sys.path.append(str(folder.parent))
     package = importlib.import_module("fast_block")
     contenders = {"ours": package.apply(copy.deepcopy(block)), "compiled": torch.compile(block, dynamic=True)}
-    ratios, errors = [], []
+    ratios = []
+    errors = []
     print(f"On {setting.card}:")
     for length in lengths:
         inputs = setting.block_inputs(1, length)

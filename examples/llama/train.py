@@ -11,7 +11,8 @@ STEPS = 50
 
 
 def losses(call, block, inputs, target):
-    optimizer, found = torch.optim.AdamW(block.parameters(), lr=1e-4), []
+    optimizer = torch.optim.AdamW(block.parameters(), lr=1e-4)
+    found = []
     for _ in range(STEPS):
         optimizer.zero_grad()
         (loss := torch.nn.functional.mse_loss(call(**inputs).float(), target)).backward()
@@ -22,8 +23,10 @@ def losses(call, block, inputs, target):
 
 def main(arguments=None):
     setting = Setting(__doc__, arguments)
-    block, inputs = setting.block(), setting.block_inputs(*((2, 10) if setting.tiny else (4, 2048)))
-    x, original = inputs["hidden_states"].requires_grad_(), copy.deepcopy(block)
+    block = setting.block()
+    inputs = setting.block_inputs(*((2, 10) if setting.tiny else (4, 2048)))
+    x = inputs["hidden_states"].requires_grad_()
+    original = copy.deepcopy(block)
 
     result = kernelarc.optimize(block, inputs, **setting.search)
 
@@ -38,7 +41,8 @@ def main(arguments=None):
         print(f"{name:>14}: {taken * 1e3:7.2f} ms, {seconds['torch.compile'] / taken:.2f}x torch.compile")
 
     target = x.detach().float().roll(1, 1)
-    found, expected = losses(result.kernel, block, inputs, target), losses(original, original, inputs, target)
+    found = losses(result.kernel, block, inputs, target)
+    expected = losses(original, original, inputs, target)
     gap = float((found / expected - 1).abs().max())
     print(f"The loss goes from {found[0]:.4f} to {found[-1]:.4f}, within {gap:.3%} of the original's at every step.")
     return result, found, gap

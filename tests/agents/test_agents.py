@@ -124,7 +124,8 @@ def test_a_draft_builds_on_a_siblings_win_and_avoids_known_traps(space, tmp_path
 
 def test_a_line_that_is_overtaken_yields_the_device_and_moves_onto_the_lead(space, tmp_path):
     script = Script(tmp_path, space)
-    agent, line = script.agents["tile-size"], script.lines["tile-size"]
+    agent = script.agents["tile-size"]
+    line = script.lines["tile-size"]
     for proposal in agent.propose(line, script.view("tile-size")):
         script.record("tile-size", proposal.recipe, 0.9)
     assert len(agent.propose(line, script.view("tile-size"))) == 16  # twice its usual, since it leads

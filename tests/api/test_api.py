@@ -97,7 +97,8 @@ def planned():
 
 def assert_agrees(kernel, *args, planned=True, **kwargs):
     before = kernel.fallbacks
-    found, expected = kernel(*args, **kwargs), kernel.original(*args, **kwargs)
+    found = kernel(*args, **kwargs)
+    expected = kernel.original(*args, **kwargs)
     assert type(found) is type(expected) and kernel.fallbacks == before + (not planned)
     torch.testing.assert_close(*(vars(item) if dataclasses.is_dataclass(item) else item for item in (found, expected)))
 
@@ -127,7 +128,8 @@ def test_every_kind_of_argument(planned):
 
 
 def test_a_list_is_one_example_or_several(planned):
-    a, b = torch.randn(3), torch.randn(5)
+    a = torch.randn(3)
+    b = torch.randn(5)
     assert_agrees(planned(lambda x, y: x[:, None] * y, [a, b]), a, b)
     kernel = planned(lambda x: x.exp() + 1, [a, b])
     assert_agrees(kernel, a)
@@ -158,7 +160,8 @@ def test_what_it_returns_keeps_its_type(planned, function):
 class Tied(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+        self.first = torch.nn.Linear(4, 4)
+        self.second = torch.nn.Linear(4, 4)
         self.second.weight, self.shift, self.power, self.table = self.first.weight, torch.randn(4), 2, None
 
     def forward(self, x):
@@ -168,7 +171,8 @@ class Tied(torch.nn.Module):
 
 
 def test_it_follows_weights_and_notices_every_other_change(planned):
-    x, module = torch.randn(3, 4), Tied()
+    x = torch.randn(3, 4)
+    module = Tied()
     kernel = planned(module, x)
     module.first.weight.mul_(2)
     module.shift, module.second.bias = torch.randn(4), torch.nn.Parameter(torch.randn(4))
@@ -192,7 +196,8 @@ def test_it_follows_weights_and_notices_every_other_change(planned):
     with torch.enable_grad():
         kernel(x).sum().backward()
     assert module.first.weight.grad is not None
-    expected, module.forward = module(x[:2]), kernel
+    expected = module(x[:2])
+    module.forward = kernel
     assert torch.equal(module(x[:2]), expected)
 
 
@@ -227,7 +232,9 @@ def test_torch_s_own_modules(planned, make):
 
 
 def test_capturing_changes_nothing_and_the_kernel_updates_what_the_original_would(planned):
-    x, norm, twin = torch.randn(8, 4), torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4)
+    x = torch.randn(8, 4)
+    norm = torch.nn.BatchNorm1d(4)
+    twin = torch.nn.BatchNorm1d(4)
     kernel = planned(norm, x)
     assert not norm.running_mean.any()
     torch.testing.assert_close((kernel(x), norm.state_dict()), (twin(x), twin.state_dict()))
@@ -238,12 +245,14 @@ class Memory:
     """As the caches of language models are: one part for each layer, filled in on first use."""
 
     def __init__(self):
-        self.parts, self.decay = [types.SimpleNamespace(rows=None, steps=torch.zeros(())) for _ in range(3)], 0.5
+        self.parts = [types.SimpleNamespace(rows=None, steps=torch.zeros(())) for _ in range(3)]
+        self.decay = 0.5
 
     def add(self, row, layer):
         part = self.parts[layer]
         if part.rows is None:
-            part.rows, part.dtype = row[:0], row.dtype
+            part.rows = row[:0]
+            part.dtype = row.dtype
         part.rows = torch.cat([part.rows * self.decay, row.to(part.dtype)])
         return part.rows * part.steps.add_(1)
 
@@ -263,7 +272,8 @@ def test_an_argument_with_state_is_made_anew_for_the_guard_and_updated_by_the_ke
     assert empty.parts[1].rows is None and not empty.parts[1].steps
     inputs = kernel.reference.draw(workload := kernel.reference.problem.workloads[1])
     torch.testing.assert_close(*(kernel.reference.run(workload, inputs)[0][0] for _ in range(2)))
-    mine, theirs = Memory(), Memory()
+    mine = Memory()
+    theirs = Memory()
     for row in torch.randn(6, 1, 4):
         torch.testing.assert_close(kernel(row, mine), step(row, theirs))
         torch.testing.assert_close(
@@ -277,7 +287,8 @@ def test_an_argument_with_state_is_made_anew_for_the_guard_and_updated_by_the_ke
 
 
 def test_the_same_function_makes_the_same_problem(tmp_path):
-    x, module = torch.randn(3, 4), Tied()
+    x = torch.randn(3, 4)
+    module = Tied()
     first, second = (Capture(module, x).problem(tmp_path, Tolerance(), None, None) for _ in range(2))
     assert first == second and "** self.power" in first.reference
     forward = Tied.forward

@@ -36,7 +36,9 @@ torch.testing.assert_close(torch.autograd.grad(y.sum(), layer[0].weight), expect
 class Gated(nn.Module):
     def __init__(self, slope=0.5):
         super().__init__()
-        self.gate, self.up, self.slope = nn.Linear(8, 8), nn.Linear(8, 8), slope
+        self.gate = nn.Linear(8, 8)
+        self.up = nn.Linear(8, 8)
+        self.slope = slope
 
     def forward(self, x, scale=1.0):
         y = self.gate(x).sigmoid() * self.up(x) * self.slope * scale
@@ -76,7 +78,8 @@ def test_it_needs_no_kernelarc(tmp_path):
 
 
 def test_a_module_stays_what_it_was_and_falls_back_with_one_warning(imported, device):
-    package, x = imported(gated_result(device)), torch.randn(50, 8, device=device)
+    package = imported(gated_result(device))
+    x = torch.randn(50, 8, device=device)
     module, original = pair(package, device)
     assert type(module) is Gated and list(module.state_dict()) == list(original.state_dict())
     assert inspect.signature(module.forward) == inspect.signature(original.forward)
@@ -98,7 +101,8 @@ def test_a_module_stays_what_it_was_and_falls_back_with_one_warning(imported, de
 
 
 def test_it_serves_only_what_it_was_made_for(imported, monkeypatch):
-    package, x = imported(gated_result(torch.device("cpu"))), torch.randn(7, 8)
+    package = imported(gated_result(torch.device("cpu")))
+    x = torch.randn(7, 8)
     module = package.apply(Gated(slope=0.25))
     with pytest.warns(UserWarning, match="is True, and was False"):
         module(x, 2.0)
@@ -112,7 +116,8 @@ def test_it_serves_only_what_it_was_made_for(imported, monkeypatch):
 
 
 def test_inside_a_full_graph_it_is_one_operator(imported, device):
-    package, graphs = imported(gated_result(device)), []
+    package = imported(gated_result(device))
+    graphs = []
     module, original = pair(package, device)
 
     def outer(layer, x):
@@ -140,7 +145,8 @@ def test_a_function_in_several_threads(imported):
         return (x.exp() + x.sum(-1, keepdim=True)).to(dtype)
 
     result = plan(blend, (torch.randn(5, 8), torch.float64), dynamic={"rows": (1, 30)}).result()
-    faster, inputs = (package := imported(result)).apply(blend), [torch.randn(rows, 8) for rows in range(1, 41)]
+    faster = (package := imported(result)).apply(blend)
+    inputs = [torch.randn(rows, 8) for rows in range(1, 41)]
     with (
         torch.compiler.set_stance("default", force_backend=lambda graph, *_, **__: graph),
         ThreadPoolExecutor(4) as pool,
@@ -155,7 +161,8 @@ def test_a_function_in_several_threads(imported):
 def test_on_another_stream_and_under_capture(imported, recipe):
     x = torch.randn(5, 8, device="cuda")
     package = imported(plan(Gated().cuda().eval(), (x, 2.0)).result(recipe))
-    (module, original), stream = pair(package, "cuda"), torch.cuda.Stream()
+    module, original = pair(package, "cuda")
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         torch.testing.assert_close(module(x, 2.0), original(x, 2.0))
@@ -168,7 +175,8 @@ def test_on_another_stream_and_under_capture(imported, recipe):
 
 
 def test_what_a_module_s_call_adds_runs_once(imported, tmp_path):
-    module, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()), torch.randn(3, 8)
+    module = nn.Sequential(nn.Linear(8, 8), nn.GELU())
+    x = torch.randn(3, 8)
     package = imported(plan(module, x).result())
     module.register_forward_hook(lambda _, inputs, output: output + 1)
     with pytest.raises(kernelarc.InputError, match="would run twice"):

@@ -83,7 +83,8 @@ def graphed_stand_in(function):
 
 @pytest.mark.parametrize("beside", [(), ("inductor",), ("hopper_gemm", "inductor")], ids=str)
 def test_what_a_step_does_at_every_size_is_graphed_and_may_have_kernels(beside, device):
-    module, is_gpu = Step().to(device).half(), device.type == "cuda"
+    module = Step().to(device).half()
+    is_gpu = device.type == "cuda"
 
     def inputs(length):
         return tuple(torch.randn(2, rows, 16, device=device).half() for rows in (1, length))
@@ -92,12 +93,14 @@ def test_what_a_step_does_at_every_size_is_graphed_and_may_have_kernels(beside, 
     planned = plan(module, inputs(9), dynamic={"seq": (2, 40)}, axes={"past": {1: "seq"}}, target=target)
     moves = [move for move in (*beside, "cuda_graph") if move in planned.space.priors]
     result = planned.result({move: planned.space.priors[move][0] for move in moves})
-    text, solution = result.source.files["solution.py"], result.kernel.plans.solution
+    text = result.source.files["solution.py"]
+    solution = result.kernel.plans.solution
     assert text.count("@graphed") == 2 and ("hopper." in text) == ("hopper_gemm" in moves)
     for name in [] if is_gpu else [name for name in vars(solution) if re.fullmatch(r"plan_\d_fixed_\d", name)]:
         setattr(solution, name, graphed_stand_in(getattr(solution, name).__wrapped__))
     for length in (2, 17, 40):
-        limit, given = 4e-3 if beside else 0, inputs(length)
+        limit = 4e-3 if beside else 0
+        given = inputs(length)
         torch.testing.assert_close(result.kernel(*given), module(*given), atol=limit, rtol=limit)
     assert not result.kernel.fallbacks
 
@@ -116,14 +119,16 @@ def test_two_ranges_and_sizes_of_one():
 @pytest.mark.parametrize("recipe", [{"inductor": {}}, {"torch_compile": {}}])
 def test_nothing_compiles_after_one_call(recipe):
     planned = plan(Attention(), torch.randn(3, 20, 8), dynamic={"seq": (1, 300)})
-    kernel, runs = planned.kernel(recipe), []
+    kernel = planned.kernel(recipe)
+    runs = []
 
     def backend(graph, _, **settings):
         return lambda *inputs: runs.append(1) or graph(*inputs)
 
     with torch.compiler.set_stance("default", force_backend=backend):
         assert_agrees(kernel, torch.randn(3, 5, 8))
-        compiled, before = counters["stats"]["unique_graphs"], len(runs)
+        compiled = counters["stats"]["unique_graphs"]
+        before = len(runs)
         for length in (lengths := (1, 2, 4, 8, 16, 37, 38, 64, 299)):
             assert_agrees(kernel, x := torch.randn(3, length, 8))
     assert counters["stats"]["unique_graphs"] == compiled and len(runs) == before + len(lengths)

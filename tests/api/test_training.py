@@ -28,9 +28,13 @@ def uncompiled():
 class Block(nn.Module):
     def __init__(self, checkpoints=False):
         super().__init__()
-        self.norm, self.gate, self.up, self.down = nn.RMSNorm(8), nn.Linear(8, 16), nn.Linear(8, 16), nn.Linear(16, 8)
+        self.norm = nn.RMSNorm(8)
+        self.gate = nn.Linear(8, 16)
+        self.up = nn.Linear(8, 16)
+        self.down = nn.Linear(16, 8)
         self.mix = nn.Parameter(torch.randn(8, 8) / 3)
-        self.unused, self.checkpoints = nn.Parameter(torch.ones(2)), checkpoints
+        self.unused = nn.Parameter(torch.ones(2))
+        self.checkpoints = checkpoints
 
     def inner(self, h):
         return self.down(nn.functional.silu(self.gate(h)) * self.up(h))
@@ -52,14 +56,16 @@ def gradients(call, module, x):
 
 
 def assert_trains_alike(kernel, x, around=lambda call: call, fallbacks=0, **tolerance):
-    before, module = kernel.fallbacks, kernel.original
+    before = kernel.fallbacks
+    module = kernel.original
     found, expected = (gradients(around(call), module, x) for call in (kernel, module))
     torch.testing.assert_close(found, expected, **tolerance)
     assert kernel.fallbacks - before == fallbacks and expected[2]["up.weight"].any()
 
 
 def test_every_move_keeps_every_gradient(device):
-    module, x = Block().to(device), torch.randn(2, 5, 8, device=device, requires_grad=True)
+    module = Block().to(device)
+    x = torch.randn(2, 5, 8, device=device, requires_grad=True)
     planned = plan(module, x, trains=True)
     assert {"inductor", "merge_projections"} <= planned.space.knobs.keys()
     recipes = [
@@ -70,7 +76,8 @@ def test_every_move_keeps_every_gradient(device):
 
 
 def test_it_serves_inference_fewer_gradients_and_checkpoints_but_no_other_gradient():
-    module, x = Block(), torch.randn(2, 5, 8)
+    module = Block()
+    x = torch.randn(2, 5, 8)
     kernel = plan(module, x, trains=True).kernel()
     with torch.no_grad():
         torch.testing.assert_close(kernel(x), module(x))
@@ -88,7 +95,8 @@ def test_it_serves_inference_fewer_gradients_and_checkpoints_but_no_other_gradie
 
 
 def test_autocast_is_part_of_the_problem(device):
-    module, x = Block().to(device), torch.randn(2, 5, 8, device=device, requires_grad=True)
+    module = Block().to(device)
+    x = torch.randn(2, 5, 8, device=device, requires_grad=True)
 
     def cast(call):
         return torch.autocast(device.type, torch.bfloat16)(lambda x: call(x))
@@ -113,7 +121,8 @@ def test_an_output_that_is_not_contiguous_is_traced_too():
 
 
 def test_a_checkpoint_inside_is_left_to_the_compiler_which_keeps_it():
-    module, x = Block(checkpoints=True), torch.randn(2, 5, 8, requires_grad=True)
+    module = Block(checkpoints=True)
+    x = torch.randn(2, 5, 8, requires_grad=True)
     planned = plan(module, x, trains=True, traced=False)
     assert "checkpoints" in planned.space.programs[0].untraced_because and list(planned.space.knobs) == ["inductor"]
     with torch.compiler.set_stance("default", force_backend="aot_eager"):
@@ -121,8 +130,10 @@ def test_a_checkpoint_inside_is_left_to_the_compiler_which_keeps_it():
 
 
 def test_statistics_are_updated_once_a_step():
-    module, x = nn.BatchNorm1d(4), torch.randn(6, 4)
-    kernel, twin = plan(module, x, trains=True, dynamic={"batch": (2, 9)}, traced=False).kernel(), copy.deepcopy(module)
+    module = nn.BatchNorm1d(4)
+    x = torch.randn(6, 4)
+    kernel = plan(module, x, trains=True, dynamic={"batch": (2, 9)}, traced=False).kernel()
+    twin = copy.deepcopy(module)
     for call in (kernel, twin):
         call(x[:5]).pow(3).sum().backward()
     torch.testing.assert_close((module.state_dict(), module.weight.grad), (twin.state_dict(), twin.weight.grad))

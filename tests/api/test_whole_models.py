@@ -29,7 +29,9 @@ class Slow(nn.Module):
 
     def __init__(self, pause=0.02, power=1):
         super().__init__()
-        self.linear, self.pause, self.power = nn.Linear(6, 6), pause, power
+        self.linear = nn.Linear(6, 6)
+        self.pause = pause
+        self.power = power
 
     def forward(self, x):
         time.sleep(self.pause)
@@ -43,7 +45,9 @@ class Head(Slow):
 class Net(nn.Module):
     def __init__(self, *layers):
         super().__init__()
-        self.first, self.layers, self.head = nn.Linear(6, 6), nn.ModuleList(layers), Head()
+        self.first = nn.Linear(6, 6)
+        self.layers = nn.ModuleList(layers)
+        self.head = Head()
 
     def forward(self, x):
         x = self.first(x)
@@ -63,7 +67,8 @@ def installed(model):
 
 def test_identical_layers_share_a_campaign_and_the_budget_follows_the_time(searches, tmp_path, monkeypatch):
     model, x = Net(Slow(), Slow(), Slow(power=2), Slow(), Slow()).eval(), torch.randn(3, 6)
-    original, run = copy.deepcopy(model), torch.no_grad()(lambda model: model(x))
+    original = copy.deepcopy(model)
+    run = torch.no_grad()(lambda model: model(x))
     result = kernelarc.optimize_model(model, run, budget=120)
     assert (
         result.spots[0].names == ["layers.0", "layers.1", "layers.3", "layers.4"]
@@ -91,7 +96,8 @@ def test_layers_that_would_differ_only_at_other_sizes_are_not_identical(searches
     class Windowed(Slow):
         def __init__(self, number, window):
             super().__init__()
-            self.number, self.window = number, window
+            self.number = number
+            self.window = window
 
         def forward(self, x):
             return super().forward(x) * (1 + (len(x) > self.window))
@@ -102,11 +108,14 @@ def test_layers_that_would_differ_only_at_other_sizes_are_not_identical(searches
 
 
 def test_a_spot_that_spoils_or_slows_the_whole_is_undone(searches, monkeypatch):
-    model, x, search = Net(Slow(), Slow()).eval(), torch.randn(3, 6), model_api.search
+    model = Net(Slow(), Slow()).eval()
+    x = torch.randn(3, 6)
+    search = model_api.search
 
     def spoiled(capture, *arguments):
         solution = (result := search(capture, *arguments)).kernel.plans.solution
-        right, is_head = solution.run, isinstance(capture.function.__self__, Head)
+        right = solution.run
+        is_head = isinstance(capture.function.__self__, Head)
         solution.run = lambda *inputs: (time.sleep(0.1) or right(*inputs)) if is_head else right(*inputs) * 1.001
         return result
 
@@ -168,7 +177,8 @@ def test_the_example_that_generates(example, searches, monkeypatch):
 @pytest.mark.parametrize("use", ["a static cache", "checkpoints"])
 def test_a_llama_s_layers_are_optimised_with(use, example, searches, monkeypatch):
     pretend_faster(monkeypatch)
-    model, ids = importlib.import_module("common").Setting("", ["--tiny"]).model(), torch.randint(3, 90, (2, 5))
+    model = importlib.import_module("common").Setting("", ["--tiny"]).model()
+    ids = torch.randint(3, 90, (2, 5))
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
 
     def run():

@@ -17,11 +17,16 @@ from tests.support.helpers import problem
 def made_up(time):
     """The moves are of three different agents."""
     blank = Recording(
-        problem="made up", is_held_out=False, device="no device", versions={}, clock="script", margin=0.01,
+        problem="made up",
+        is_held_out=False,
+        device="no device",
+        versions={},
+        clock="script",
+        margin=0.01,
         slots=[["cublaslt"], ["in_place"], ["merge_projections"]],
         knobs={"cublaslt": {"algorithm": list(range(6))}, "in_place": {}, "merge_projections": {}},
         priors={"cublaslt": [{"algorithm": 0}], "in_place": [{}], "merge_projections": [{}]},
-    )  # fmt: skip
+    )
     return blank.model_copy(update={"microseconds": dict(enumerate(map(time, blank.recipes)))})
 
 

@@ -141,7 +141,8 @@ def verify(inputs, outputs, expected):
 
 
 def test_nested_values_an_update_a_checker_and_a_check_only_workload_go_through_a_campaign(tmp_path):
-    workloads, extras = [{"n": 8}, {"n": 5, "timed": False}], {"updates": ["state"], "checker_entrypoint": "verify"}
+    workloads = [{"n": 8}, {"n": 5, "timed": False}]
+    extras = {"updates": ["state"], "checker_entrypoint": "verify"}
     folder = write_problem(
         tmp_path / "p", NESTED, {"x": [4, 8], "state": "custom"}, workloads, ("root", "parts"), **extras
     )

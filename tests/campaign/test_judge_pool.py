@@ -49,7 +49,10 @@ class ScriptedService:
     """Its device takes `pace` times the seconds that a candidate's source names. The times are made up."""
 
     def __init__(self, pace=1.0, fails=None, lost_at=None):
-        self.pace, self.fails, self.lost_at, self.evaluations = pace, fails, lost_at, {}
+        self.pace = pace
+        self.fails = fails
+        self.lost_at = lost_at
+        self.evaluations = {}
 
     def _step(self, name):
         if name == self.lost_at:
@@ -65,7 +68,8 @@ class ScriptedService:
 
     def screen(self, number, standing, focus, whole):
         self._step("screen")
-        evaluation, failure = self.evaluations[number], self.fails and Failure(status=self.fails, reason="scripted")
+        evaluation = self.evaluations[number]
+        failure = self.fails and Failure(status=self.fails, reason="scripted")
         times = {shape: self.time(evaluation.submission, shape) for shape in standing}
         evaluation.note(screened=times, standing=standing, complete=True, failure=failure)
         return evaluation
@@ -125,7 +129,8 @@ def judged(script, seconds):
 @pytest.mark.parametrize("pace", [0.5, 2.0])
 def test_a_verdict_rests_on_the_times_of_one_device(scripted, pace):
     with sent_abroad(scripted, ScriptedService(pace)):
-        slower, faster = judged(scripted, 1.5), judged(scripted, 0.8)
+        slower = judged(scripted, 1.5)
+        faster = judged(scripted, 0.8)
     assert (slower.evidence.judge, slower.evidence.standing[0], slower.verdict.outcome) == ("other", pace, "revert")
     assert (faster.evidence.judge, faster.verdict.outcome) == ("other", "keep")
     at_home = judged(scripted, 0.7)
@@ -142,7 +147,9 @@ def test_a_judge_lost_at_any_moment_leaves_one_verdict(scripted, moment):
 
 
 def test_a_judge_that_hangs_does_not_outlast_the_search(scripted):
-    service, is_hanging, is_closed = ScriptedService(), threading.Event(), threading.Event()
+    service = ScriptedService()
+    is_hanging = threading.Event()
+    is_closed = threading.Event()
 
     def hang(*_):
         is_hanging.set()
@@ -166,7 +173,8 @@ def test_a_failure_that_may_be_another_machine_s_is_evaluated_again_at_home(scri
 
 @pytest.mark.parametrize("is_firm", [True, False])
 def test_only_the_default_budget_waits_for_each_agent_s_first_ideas(scripted, is_firm):
-    agents, settings = list(scripted.agents.values()), Settings(is_budget_firm=is_firm)
+    agents = list(scripted.agents.values())
+    settings = Settings(is_budget_firm=is_firm)
     coordinator = Coordinator(scripted.judge_pool, scripted.ledger, agents, settings, threading.Event())
     assert coordinator.search(reserve=lambda: 1e9) == "the time limit"
     evaluated = {name for name, _ in scripted.ledger.standings.outcomes} - {"baseline"}
@@ -248,7 +256,9 @@ def tunable(tmp_path, monkeypatch):
 
 def test_a_second_judge_on_this_machine_works_until_it_is_killed(device, tunable, tmp_path, monkeypatch):
     """Both have the same device here, and so take turns at its lock."""
-    started, folder, spawn = [], tmp_path / "campaign", connect.ProcessTransport.__init__
+    started = []
+    folder = tmp_path / "campaign"
+    spawn = connect.ProcessTransport.__init__
     monkeypatch.setattr(run, "choose_devices", lambda _: [device, device])
     monkeypatch.setattr(
         connect.ProcessTransport,
@@ -271,7 +281,8 @@ def test_a_second_judge_on_this_machine_works_until_it_is_killed(device, tunable
 
 @pytest.mark.skipif(not can_isolate(), reason="needs unshare, nsenter and the right to make a network namespace")
 def test_killing_a_node_of_a_ray_cluster_loses_no_verdict_and_records_none_twice(tunable, tmp_path):
-    folder, cache = tmp_path / "campaign", tmp_path / "the node's cache"
+    folder = tmp_path / "campaign"
+    cache = tmp_path / "the node's cache"
     options = ["--start", tmp_path / "mine.py", "--out", folder, "--device", "cpu", "--ray", ADDRESS, "--json"]
     with isolated_cluster() as cluster:
         cluster.add_nodes({}, {"KERNELARC_CACHE": str(cache)})
@@ -291,7 +302,9 @@ def test_killing_a_node_of_a_ray_cluster_loses_no_verdict_and_records_none_twice
 
 def test_places_go_round_the_agents(monkeypatch):
     monkeypatch.setattr("kernelarc.campaign.judge_pool.JudgeService", lambda _: SimpleNamespace(capacity=lambda: 1))
-    judge_pool, served, threads = JudgePool(None, None), [], []
+    judge_pool = JudgePool(None, None)
+    served = []
+    threads = []
 
     def wait(agent, rank):
         with judge_pool.acquire(at_home=False, rank=rank):

@@ -118,7 +118,8 @@ else:
 
 def test_a_program_takes_turns_while_others_submit_beside_it(campaign, tmp_path):
     (tmp_path / "agent.py").write_text(PROGRAM)
-    log, marker = tmp_path / "turns", tmp_path / "scratch"
+    log = tmp_path / "turns"
+    marker = tmp_path / "scratch"
     command = f"{sys.executable} {tmp_path / 'agent.py'} {log}"
     running = start(marker, "optimize", campaign, "--agent-command", command, "--agents", 1, "--turn-timeout", "7s")
     try:
@@ -129,7 +130,8 @@ def test_a_program_takes_turns_while_others_submit_beside_it(campaign, tmp_path)
     finally:
         running.kill()
     assert (right.returncode, wrong.returncode) == (0, 1) and not right.stderr  # it had no judge of its own
-    output, briefs = running.communicate()[0], log.read_text().splitlines()
+    output = running.communicate()[0]
+    briefs = log.read_text().splitlines()
     assert "sleep half as long: fastest on 2 of 2 shapes" in output and "ended after 7 s" in briefs[1]
     wait_until(lambda: not descendants(marker) and not list(marker.glob("kernelarc-*")), seconds=30)
 

@@ -28,7 +28,9 @@ def search(script, reserve, **settings):
 @pytest.mark.parametrize(("is_firm", "limit"), [(True, "AFTER_THE_STOP_SECONDS"), (False, "LONGEST_SECONDS")])
 def test_a_search_ends_without_an_agent_that_is_stuck(scripted, monkeypatch, is_firm, limit):  # noqa: F811
     """The default budget waits for every agent's first ideas, so there the stop never comes by itself."""
-    is_stuck, is_released, came_back = threading.Event(), threading.Event(), threading.Event()
+    is_stuck = threading.Event()
+    is_released = threading.Event()
+    came_back = threading.Event()
 
     def ponder(*_):
         is_stuck.set()
@@ -58,7 +60,8 @@ def test_a_draft_rewrites_the_graph_for_few_of_the_possible_joins_and_only_once(
     for agent in scripted.agents:  # every first idea is about as quick as the best, so any two could be joined
         for proposal in scripted.agents[agent].propose(scripted.lines[agent], scripted.view(agent)):
             scripted.record(agent, proposal.recipe, 1 - scripted.ledger.attempts / 1000)
-    rewritten, apply = [], space._apply
+    rewritten = []
+    apply = space._apply
     space._all_apply.cache_clear()
     monkeypatch.setattr(space, "_apply", lambda recipe, shape: rewritten.append(recipe) or apply(recipe, shape))
     line = scripted.agents["precision"].draft(view := scripted.view("precision"))

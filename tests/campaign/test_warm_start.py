@@ -13,7 +13,8 @@ from kernelarc.problem.errors import InputError
 from tests.support.helpers import json_of, problem, sleepy, space_of, write_problem
 from tests.support.references import reference_problem
 
-CPU, HOPPER = torch.device("cpu"), described_target(90)
+CPU = torch.device("cpu")
+HOPPER = described_target(90)
 OTHER_STYLE = """
 def run(h, up, gate):
     flat = h.reshape(-1, h.shape[-1])

@@ -67,7 +67,8 @@ def test_inductor_composes_with_a_rewrite(device, tmp_path):
 
 
 def test_the_move_in_the_manual(tmp_path, monkeypatch):
-    page, defined = (Path(__file__).parents[2] / "docs/extending.md").read_text(), {}
+    page = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+    defined = {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], defined)
     monkeypatch.setitem(MOVES, "silu", defined["SILU"])
     reference, space = space_of(
@@ -117,7 +118,8 @@ def test_what_is_joined_to_an_empty_cache_is_a_contiguous_copy(tmp_path):
 
 @pytest.mark.parametrize("decorator", ["", "@torch.no_grad()", "@torch.autocast('cpu')\n@torch.inference_mode()"])
 def test_more_shapes_are_compiled_than_dynamo_keeps_for_one_function(decorator, tmp_path):
-    module, graphs = load(candidate(f"{decorator}\ndef run(x):\n    return x * 2"), tmp_path), []
+    module = load(candidate(f"{decorator}\ndef run(x):\n    return x * 2"), tmp_path)
+    graphs = []
 
     def backend(graph, _, options):
         graphs.append(graph)
@@ -131,11 +133,13 @@ def test_more_shapes_are_compiled_than_dynamo_keeps_for_one_function(decorator, 
 
 def test_a_loop_over_data_is_compiled_once(tmp_path):
     text = "def run(x, ends):\n    return torch.stack([x[:end].sum() for end in [1, *ends.tolist()] if end > 0])"
-    module, graphs = load(candidate(text), tmp_path), []
+    module = load(candidate(text), tmp_path)
+    graphs = []
     run = compiled_copy(
         module, once=True, dynamic=False, backend=lambda graph, _, options: graphs.append(graph) or graph
     )
-    x, counts = torch.arange(9.0), set()
+    x = torch.arange(9.0)
+    counts = set()
     for ends in ([2, 5], [3, 0, 7], [0, 4]):
         assert torch.equal(run(x, torch.tensor(ends)), module.run(x, torch.tensor(ends)))
         counts.add(len(graphs))

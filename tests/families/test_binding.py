@@ -26,7 +26,8 @@ from tests.cli.test_cli import COMPILING
 from tests.support.helpers import json_of, kernelarc, load, problem, source, space_of, write_problem
 from tests.support.looping_references import FAMILIES, LOOK_ALIKES, looping_problem
 
-CPU, AGENT = torch.device("cpu"), "tile-size"
+CPU = torch.device("cpu")
+AGENT = "tile-size"
 SMALL = {
     "paged-prefill": {"requests": 3, "queries": 12, "keys": 12, "heads": 4, "kv_heads": 2, "size": 16},
     "nvfp4-attention": {"batch": 1, "seq": 32, "heads": 2, "kv_heads": 1, "size": 32},
@@ -54,11 +55,14 @@ def small_folder(name, folder, **axes):
 def search(posed, device, folder, turns):
     """The binding of each of the agent's proposals, and whether it is right. Then it gets a made-up time."""
     reference, space = space_of(posed, device, None if device.type == "cuda" else described_target(90))
-    survey, script, verdicts = take_survey(reference), Script(folder / "campaign", space), []
+    survey = take_survey(reference)
+    script = Script(folder / "campaign", space)
+    verdicts = []
     oracle = Oracle(reference, survey.inputs, [seen.traits for seen in survey.observations])
 
     def is_right(candidate):
-        module, question = load(candidate, folder), oracle.question(0)
+        module = load(candidate, folder)
+        question = oracle.question(0)
         outputs = module.run(*(inputs := clone(question.inputs)))
         assert module.signature(*inputs) in module.PLANS and type(outputs) is type(question.expected.outputs)
         try:
@@ -192,7 +196,8 @@ def test_the_native_path_compiles_to_blackwell_s_fp4_instruction():
 @pytest.mark.parametrize(("ragged", "rival"), [(0, "dense cuDNN"), (1, "writing the outputs")])
 def test_the_benchmark_s_rivals_do_the_same_work(ragged, rival, device, tmp_path):
     reference = Reference(load_problem(str(small_folder("paged-prefill", tmp_path, ragged=ragged))), device)
-    [workload], [case] = reference.problem.workloads, families.measure_beside_rivals(reference, reference.function, 1)
+    [workload] = reference.problem.workloads
+    [case] = families.measure_beside_rivals(reference, reference.function, 1)
     assert list(case.seconds) == ["ours", rival]
     expected = reference.function(*(inputs := reference.draw(workload)))
     result = families._dense_attention(reference, workload, inputs)[rival]()

@@ -33,7 +33,8 @@ def rewritten(move, inputs, body, folder, dtype="float16", beside=None):
     return space.render(recipe).files["solution.py"].partition("def plan_0")[2].partition("PLANS")[0]
 
 
-W, V = "x @ w_weight.T", "F.linear(x, v_weight)"
+W = "x @ w_weight.T"
+V = "F.linear(x, v_weight)"
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,8 @@ STEPS += ["({a}.float() + {b}).half()", "{a}.view(-1, 40).view(skip.shape)", "{a
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_programs_keep_their_results(seed, tmp_path):
-    rng, lines = random.Random(seed), [f"y0 = {W} / 4; y1 = {V}; x = x / 4"]
+    rng = random.Random(seed)
+    lines = [f"y0 = {W} / 4; y1 = {V}; x = x / 4"]
     for count in range(2, 10):
         a, b = (f"y{max(0, count - rng.choice([1, 1, 1, 2, 3]))}" for _ in range(2))
         lines.append(f"y{count} = {rng.choice(STEPS).format(a=a, b=b)}")

@@ -10,8 +10,10 @@ OPTIONS = {"scale": 0.1, "rounds": True, "config": masked.Config()}
 
 
 def mask_of(kind, queries, keys):
-    rows, columns = torch.arange(queries, device=DEVICE)[:, None] + keys - queries, torch.arange(keys, device=DEVICE)
-    causal, chance = columns <= rows, torch.rand(2, 1, queries, keys, device=DEVICE)
+    rows = torch.arange(queries, device=DEVICE)[:, None] + keys - queries
+    columns = torch.arange(keys, device=DEVICE)
+    causal = columns <= rows
+    chance = torch.rand(2, 1, queries, keys, device=DEVICE)
     padding = columns >= torch.tensor([0, keys // 2 + 3], device=DEVICE)[:, None, None, None]
 
     def added(visible, fill=LOWEST):

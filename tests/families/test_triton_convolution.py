@@ -22,15 +22,17 @@ def exact(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_convolutions(seed, kernel_device, tmp_path, exact):
-    rng, axes, is_transposed = random.Random(seed), 1 + seed % 3, seed % 2
+    rng = random.Random(seed)
+    axes = 1 + seed % 3
+    is_transposed = seed % 2
     window, stride = ([rng.randint(1, most) for _ in range(axes)] for most in (4, 3))
-    padding, (taken, given) = [rng.randint(0, 2) for _ in window], rng.choice([(3, 5), (1, 40), (20, 18), (33, 2)])
+    padding = [rng.randint(0, 2) for _ in window]
+    taken, given = rng.choice([(3, 5), (1, 40), (20, 18), (33, 2)])
     last = [rng.randrange(step) if is_transposed else rng.randint(1, 2) for step in stride]
     inputs = {"x": [2, taken, *(rng.randint(*((5, 6) if is_transposed else (7, 9))) for _ in window)]}
     inputs |= {"w": [taken, given, *window] if is_transposed else [given, taken, *window], "b": [given]}
-    call = (
-        f"F.conv{'_transpose' * is_transposed}{axes}d(x, w, {rng.choice(['b', 'None'])}, {stride}, {padding}, {last})"
-    )
+    function = "conv_transpose" if is_transposed else "conv"
+    call = f"F.{function}{axes}d(x, w, {rng.choice(['b', 'None'])}, {stride}, {padding}, {last})"
     reference, space = space_for(f"return {call} * b[:1]", inputs, kernel_device)
     knobs = space.priors[MOVE][0] | {"block_n": rng.choice([32, 128]), "block_k": rng.choice([16, 32])}
     assert_equivalent(reference, space, {MOVE: knobs}, tmp_path)
@@ -43,8 +45,10 @@ def test_no_tile_is_refilled_too_early_when_the_card_is_full(tile, rounding, tmp
     inputs = {"x": [32, 40, 128, 128], "w": [64, 40, 3, 3]}
     reference, space = space_for("return F.conv2d(x, w)", inputs, torch.device("cuda:0"))
     knobs = dict(zip(space.knobs[MOVE], (*tile, rounding, 128), strict=True))
-    run, (x, w) = load(space.render({MOVE: knobs}), tmp_path).run, reference.draw(reference.problem.workloads[0])
-    first, exact = run(x, w), reference.function(x.double(), w.double())
+    run = load(space.render({MOVE: knobs}), tmp_path).run
+    x, w = reference.draw(reference.problem.workloads[0])
+    first = run(x, w)
+    exact = reference.function(x.double(), w.double())
     assert (first - exact).abs().max() < exact.std() * (1e-4 if rounding == "none" else 4e-3)
     assert all(torch.equal(run(x, w), first) for _ in range(50))
 
@@ -87,10 +91,8 @@ def test_operands_are_rounded_to_tf32_only_where_torch_allows_it(
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
     _, space = space_for("return F.conv1d(x, w)", {"x": [1, 1, 9], "w": [1, 1, 1]}, kernel_device)
-    x, module = (
-        numbers([3, 1, 2, 6]),
-        load(space.render({MOVE: space.priors[MOVE][0] | {"rounding": rounding}}), tmp_path),
-    )
+    x = numbers([3, 1, 2, 6])
+    module = load(space.render({MOVE: space.priors[MOVE][0] | {"rounding": rounding}}), tmp_path)
     found = module.run(x.view(1, 1, 9), x.new_ones(1, 1, 1)).flatten()
     torch.testing.assert_close(found, numbers(quarters) if quarters else x, atol=0, rtol=0, equal_nan=True)
 

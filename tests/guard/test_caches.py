@@ -23,7 +23,9 @@ HARMS = {
     "emptied": lambda path: os.truncate(path, 0),
     "halved": lambda path: os.truncate(path, path.stat().st_size // 2),
 }
-KERNEL, OTHER_KERNEL, GRAPH = f"triton/{'A' * 52}", f"triton/{'B' * 52}", f"inductor/aa/{'c' * 52}"
+KERNEL = f"triton/{'A' * 52}"
+OTHER_KERNEL = f"triton/{'B' * 52}"
+GRAPH = f"inductor/aa/{'c' * 52}"
 
 
 @pytest.fixture(autouse=True)

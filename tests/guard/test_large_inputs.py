@@ -13,7 +13,8 @@ from kernelarc.guard.runner.output_parts import Part
 from kernelarc.problem.errors import InputError
 from tests.support.helpers import assert_verdict, judge_for, problem
 
-ROWS, WIDTH = 1001, 256
+ROWS = 1001
+WIDTH = 256
 SIZE = 2 * 4 * ROWS * WIDTH  # of the inputs, and of the outputs
 INPUTS = {"a": ["n", WIDTH], "b": ["n", WIDTH], "norm_weight": [WIDTH]}  # the last is drawn as ones
 RIGHT = "def run(a, b, norm_weight):\n    x, y = a * norm_weight, b.sin()\n    {}\n    return x, y"
@@ -42,7 +43,8 @@ class Peak(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.sizes, self.bytes = {}, 0
+        self.sizes = {}
+        self.bytes = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})

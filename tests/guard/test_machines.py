@@ -88,7 +88,8 @@ def test_the_device_lock_is_for_all_users_under_any_umask(umask, monkeypatch):
 
 
 def test_every_lock_is_one_that_nfs_shares(tmp_path, monkeypatch):
-    flock, taken = fcntl.flock, set()
+    flock = fcntl.flock
+    taken = set()
 
     def as_on_nfs(fd, mode):
         assert stat.S_ISREG(os.fstat(fd).st_mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR

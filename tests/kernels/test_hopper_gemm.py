@@ -40,7 +40,9 @@ def operands(form, m, n, k, device, offset=0):
 def assert_right(result, a, b, options):
     """Against FP64, within four roundings of the largest term."""
     wide = {name: item.double() if torch.is_tensor(item) else item for name, item in options.items()}
-    a, b, activation = a.double(), b.double(), hopper.ACTIVATIONS[options.get("activation")]
+    a = a.double()
+    b = b.double()
+    activation = hopper.ACTIVATIONS[options.get("activation")]
     first = a @ b + wide.get("bias", 0)
     factor = a @ wide["up"] + wide.get("up_bias", 0) if "up" in wide else torch.ones_like(first)
     expected = activation(first) * factor + wide.get("residual", 0)
@@ -53,12 +55,20 @@ def random_case(seed):
     """Any form, with any tiling that it allows, at sizes that are ragged, tiny, or several waves of tiles."""
     rng = random.Random(seed)
     m = rng.choice([1, 16, 131, 200, 777, 2500])
-    n, k = rng.choice([1, 35, 264, 1000, 3000]), rng.choice([3, 64, 72, 333, 1096])
+    n = rng.choice([1, 35, 264, 1000, 3000])
+    k = rng.choice([3, 64, 72, 333, 1096])
     gated = rng.random() < 0.3
     form = Form(
-        rng.choice(DTYPES), rng.random() < 0.3 and m > 1, rng.random() < 0.3 and n > 1, 1 + gated, n % 8 == 0,
-        rng.random() < 0.5, rng.choice(list(hopper.ACTIVATIONS)), gated, rng.random() < 0.5,
-    )  # fmt: skip
+        rng.choice(DTYPES),
+        rng.random() < 0.3 and m > 1,
+        rng.random() < 0.3 and n > 1,
+        1 + gated,
+        n % 8 == 0,
+        rng.random() < 0.5,
+        rng.choice(list(hopper.ACTIVATIONS)),
+        gated,
+        rng.random() < 0.5,
+    )
     tiling = rng.choice(ranked(form, m, (n,) * form.parts, k))
     varied = tiling._replace(
         stages=rng.choice([2, 3, tiling.stages]), overlap=rng.random() < 0.8, band=rng.randint(1, 5)
@@ -83,21 +93,24 @@ def test_any_form_size_and_tiling(card, seeds):
 @pytest.mark.parametrize("tiling", [None, Tiling(64, 48, 4, 2, 2, 2), Tiling(128, 384, 3, 2)])
 def test_projections_share_a_launch(card, tiling):
     parts = [operands(Form(torch.bfloat16, bias=True), 300, n, 200, card) for n in (520, 64, 136)]
-    a, biases = parts[0][0].view(2, 150, 200), [parts[0][2]["bias"], None, parts[2][2]["bias"]]
+    a = parts[0][0].view(2, 150, 200)
+    biases = [parts[0][2]["bias"], None, parts[2][2]["bias"]]
     results = hopper.projections(a, [part[1] for part in parts], biases, tiling)
     for result, (_, b, _), bias in zip(results, parts, biases, strict=True):
         assert_right(result, a, b, {} if bias is None else {"bias": bias})
 
 
 def keeping_case(seed):
-    rng, (form, _, (m, n, k)) = random.Random(seed), random_case(seed)
+    rng = random.Random(seed)
+    form, _, (m, n, k) = random_case(seed)
     form = form._replace(activation=form.activation or "silu", residual=False, keeps=True)
     return form, rng.choice(ranked(form, m, (n,) * form.parts, k)[: rng.choice([3, 999])]), (m, n, k)
 
 
 def assert_keeps_right(form, tiling, sizes, device):
     a, b, options = operands(form, *sizes, device)
-    bs, biases = [b, options.get("up")][: form.parts], [options.get("bias"), options.get("up_bias")][: form.parts]
+    bs = [b, options.get("up")][: form.parts]
+    biases = [options.get("bias"), options.get("up_bias")][: form.parts]
     out, *kept = hopper.keeping(a, bs, biases, form.activation, tiling)
     assert_right(out, a, b, options)
     for half, weight, bias in zip(kept, bs, biases, strict=True):
@@ -121,7 +134,8 @@ def test_halves_are_kept_in_any_form_size_and_tiling(card):
 def test_what_lies_beside_an_operand_reaches_no_result(card):
     a, b = torch.full((2, 320, 320), torch.nan, device=card, dtype=torch.bfloat16)
     hopper.matmul(a, b)  # leaves NaN in shared memory
-    a, b = a[8:139, 8:109].normal_(), b[16:117, 8:80].normal_(std=0.1)
+    a = a[8:139, 8:109].normal_()
+    b = b[16:117, 8:80].normal_(std=0.1)
     assert_right(hopper.matmul(a, b), a, b, {})
 
 

@@ -59,7 +59,8 @@ def test_blocked_attention(queries, keys, mask):
 @pytest.mark.parametrize(("m", "n", "k"), [(131, 256, 192), (1, 40, 48), (33, 35, 37)])  # ragged; one row; unaligned
 def test_cublaslt_epilogues_and_layouts(dtype, m, n, k):
     a, b, residual = (torch.randn(shape, device="cuda", dtype=dtype) for shape in [(m, k), (k, n), (m, n)])
-    b, bias = b / k**0.5, torch.randn(n, device="cuda", dtype=dtype)
+    b = b / k**0.5
+    bias = torch.randn(n, device="cuda", dtype=dtype)
     activations = {None: lambda x: x, "relu": torch.relu}
     activations["gelu_tanh"] = lambda x: torch.nn.functional.gelu(x, approximate="tanh")
     for weight, added, skip, name in itertools.product(
@@ -90,7 +91,8 @@ def test_every_listed_cublaslt_algorithm_is_right_and_is_dropped_on_another_plat
 def test_every_field_of_a_cublaslt_configuration_can_be_varied(dtype, fields):
     a, weight = torch.randn(2, 512, 512, device="cuda", dtype=dtype)
     product = cublaslt.Product(512, 512, 512, a.dtype, (False, 512), (True, 512), False, False, None)
-    start, sizes = cublaslt_search.algorithms(product, 0)[0], cublaslt_search.field_sizes(a.dtype, 0)
+    start = cublaslt_search.algorithms(product, 0)[0]
+    sizes = cublaslt_search.field_sizes(a.dtype, 0)
     rng = random.Random(0)
     ranks = [{field: rng.randrange(size) for field, size in sizes.items()} for _ in range(60)]
     found = [cublaslt_search.varied(product, 0, start, chosen) for chosen in ranks]
@@ -115,7 +117,8 @@ def test_a_graph_follows_inputs_that_move_or_change_and_keeps_no_copy_of_them(fu
         x, weight = torch.randn(2, 2048, 2048, device="cuda", dtype=torch.bfloat16)
         return x, weight, torch.randint(2048, (9,), device="cuda")
 
-    replay, draws = graphed(function), [draw() for _ in range(3)]
+    replay = graphed(function)
+    draws = [draw() for _ in range(3)]
     outputs = [replay(*inputs) for inputs in draws]  # all queued before any has run
     torch.testing.assert_close(outputs, [function(*inputs) for inputs in draws])
     draws[2][1].neg_()
@@ -138,7 +141,8 @@ def test_an_input_whose_address_a_kernel_hides_is_copied_and_the_others_are_not(
         _add_hidden[1,](inputs[0], inputs[3].data_ptr() // 4, total := torch.empty_like(inputs[0]))
         return total * inputs[1] + inputs[2] - inputs[4]
 
-    replay, draws = graphed(function), [torch.randn(5, 64, device="cuda").unbind() for _ in range(3)]
+    replay = graphed(function)
+    draws = [torch.randn(5, 64, device="cuda").unbind() for _ in range(3)]
     torch.testing.assert_close([replay(*inputs) for inputs in draws], [function(*inputs) for inputs in draws])
     assert list(_Capture(function, draws[0], updates=False).copies) == [3]
 
@@ -169,11 +173,12 @@ def test_a_graph_updates_the_caller_s_inputs_once_a_call(is_relocated):
         floats = [torch.rand(shape, device="cuda") for shape in ((64, 8), (8,), (8,), (4, 8))]
         return [*floats[:3], torch.zeros(1, dtype=torch.long, device="cuda"), floats[3]]
 
-    replay, misaligned = graphed(step, updates=True), torch.rand(9, device="cuda")[1:]
+    replay = graphed(step, updates=True)
+    misaligned = torch.rand(9, device="cuda")[1:]
     for inputs in (first := draw(), first, draw(), [first[0], misaligned, *first[2:]]):
         expected = step(*(copies := [tensor.clone() for tensor in inputs]))
         with torch.inference_mode():
             found = replay(*inputs)
         torch.testing.assert_close([found, inputs], [expected, copies])
         assert found[1] is inputs[4]
-    assert list(_Capture(step, draw(), updates=True).copies) == [0] * (not is_relocated) + [3]
+    assert list(_Capture(step, draw(), updates=True).copies) == ([0] if not is_relocated else []) + [3]

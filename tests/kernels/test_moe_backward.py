@@ -71,7 +71,9 @@ def test_any_routing_and_layout(kind, kernel_device):
     if kind == "all on one":
         inputs[2].fill_(3)  # and so every token chooses it twice
     elif kind == "dropped":
-        inputs[2][::3, 0], inputs[2][1::7], inputs[2][2, 0] = -1, 5, (1 << 32) + 1
+        inputs[2][::3, 0] = -1
+        inputs[2][1::7] = 5
+        inputs[2][2, 0] = (1 << 32) + 1
     elif kind == "int32":
         inputs[2] = inputs[2].int()
     else:
@@ -123,7 +125,8 @@ def test_a_gradient_may_be_too_large_for_fp16_until_its_routing_weight_is_applie
 @pytest.mark.parametrize("seed", range(4))
 def test_the_sort_is_stable_and_its_tiles_cover_each_pair_once(seed, kernel_device):
     rng = random.Random(seed)
-    experts, tile = rng.randint(1, 12), rng.choice([32, 64, 128])
+    experts = rng.randint(1, 12)
+    tile = rng.choice([32, 64, 128])
     skewed = [min(int(rng.expovariate(0.5)), experts) for _ in range(rng.choice([7, 2500]))]
     indices = torch.tensor(skewed, device=kernel_device)
     pairs, spans, tiles = (part.tolist() for part in routing.sort(indices, experts, tile))

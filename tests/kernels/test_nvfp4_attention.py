@@ -9,7 +9,8 @@ from kernelarc.kernels.attention.nvfp4_format import quantised, tensor_scales
 from tests.support.helpers import spilled_bytes
 from tests.support.interpreter import E2M1
 
-SMALL, NATIVE = nvfp4.Config(32, 32, 2), nvfp4.Config(128, 64, 2, native=True)
+SMALL = nvfp4.Config(32, 32, 2)
+NATIVE = nvfp4.Config(128, 64, 2, native=True)
 HOPPER = SMALL._replace(hopper=True)
 needs_fp4_cores = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() != (10, 0), reason="needs a Blackwell GPU, or none"
@@ -117,7 +118,8 @@ def test_the_kernel_and_the_op_round_where_the_specification_does(sizes, config,
 @pytest.mark.parametrize("kind", ["none", "by head", "keys alone", "fp32"])
 def test_any_mask_and_a_scale_for_each_head(kind, specification, kernel_device):
     q, k, v, causal = draw(kernel_device)
-    q, v = q * 2.0 ** torch.arange(4, device=q.device).bfloat16()[:, None, None], v * v[:, :, :1, :1]
+    q = q * 2.0 ** torch.arange(4, device=q.device).bfloat16()[:, None, None]
+    v = v * v[:, :, :1, :1]
     hidden = torch.where(torch.arange(48, device=q.device) < 35, -torch.inf, 0).bfloat16()  # a whole first tile
     masks = {"none": None, "by head": torch.randn_like(q[0, :, :, :1] * hidden), "keys alone": hidden}
     mask = (masks | {"fp32": causal.float()})[kind]

@@ -11,7 +11,9 @@ from kernelarc import ops
 from kernelarc.kernels.attention import paged, paged_hopper, plain
 from tests.support.helpers import spilled_bytes
 
-SMALL, WIDE, HOPPER = paged.Config(16, 16, 2), paged.Config(16, 64, 2), paged.Config(16, 16, 2, hopper=True)
+SMALL = paged.Config(16, 16, 2)
+WIDE = paged.Config(16, 64, 2)
+HOPPER = paged.Config(16, 16, 2, hopper=True)
 SHARERS = {"tiles": 0, "few keys": 1, "shared keys": 2}
 
 
@@ -41,10 +43,12 @@ def batch(device, requests, heads=(4, 2), size=16, page=1, dtype=torch.bfloat16)
 
 def row_by_row(q, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, scale, last):
     q, k_cache, v_cache = (tensor.double() for tensor in (q, k_cache, v_cache))
-    out, lse = torch.zeros_like(q), q.new_full(q.shape[:2], -torch.inf)
+    out = torch.zeros_like(q)
+    lse = q.new_full(q.shape[:2], -torch.inf)
     for request, (start, end) in enumerate(itertools.pairwise(qo_indptr.tolist())):
         pages = kv_indices[kv_indptr[request] : kv_indptr[request + 1]]
-        group, keys = q.shape[1] // k_cache.shape[2], (len(pages) - 1) * k_cache.shape[1] + int(last[request])
+        group = q.shape[1] // k_cache.shape[2]
+        keys = (len(pages) - 1) * k_cache.shape[1] + int(last[request])
         k, v = (cache[pages].flatten(0, 1).repeat_interleave(group, 1) for cache in (k_cache, v_cache))
         for row in reversed(range(max(start, end - max(keys, 0)), end)):  # the largest first, to reuse its memory
             scores = (k[: keys - (end - 1 - row)] * q[row]).sum(-1) * scale

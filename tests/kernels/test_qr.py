@@ -194,7 +194,9 @@ def test_the_ends_of_the_range(place, size, scale):
 def test_a_matrix_that_is_not_finite_spoils_itself_alone(place, size):
     matrices = drawn(place, 6, size, size)
     clean = ops.qr(matrices)
-    matrices[1, 5, 0], matrices[2, 0, -1], matrices[4] = torch.nan, torch.inf, torch.nan
+    matrices[1, 5, 0] = torch.nan
+    matrices[2, 0, -1] = torch.inf
+    matrices[4] = torch.nan
     q, r = ops.qr(matrices)
     assert r.isfinite().all((1, 2)).tolist() == [True, False, False, True, False, True]
     assert torch.equal(q[[0, 3, 5]], clean.Q[[0, 3, 5]]) and torch.equal(r[[0, 3, 5]], clean.R[[0, 3, 5]])
@@ -202,7 +204,8 @@ def test_a_matrix_that_is_not_finite_spoils_itself_alone(place, size):
 
 def test_views_give_the_same_bits_and_are_left_alone(place, size):
     whole = drawn(place, 2, 3, 2 * size + 1, 2 * size)
-    before, corner = whole.clone(), whole[0, :1, :size, :size]
+    before = whole.clone()
+    corner = whole[0, :1, :size, :size]
     negated = torch.complex(corner, corner).conj().imag
     for view in (
         whole[:, 1, 1::2, ::2],
@@ -399,7 +402,7 @@ for shape in (*thin, (2, 5, 70), (2, 32, 32), (2, 99, 99), (2, 131, 131), (70, 2
 def test_the_sanitizer_finds_nothing(gpu, tool, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or an overrun would stay inside the allocator's pool
     # cuda.bindings probes for functions that the driver lacks, which would count as errors.
-    options = ["--tool", tool, "--error-exitcode", "9", *["--report-api-errors", "no"] * (tool == "memcheck")]
+    options = ["--tool", tool, "--error-exitcode", "9", *(["--report-api-errors", "no"] if tool == "memcheck" else [])]
     command = ["compute-sanitizer", *options, sys.executable, "-c", SANITIZED]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert finished.returncode == 0, (finished.stdout + finished.stderr)[:4000]
@@ -414,7 +417,8 @@ def test_the_kernels_compile_and_fit_the_instruction_cache(name, cluster):
 
 
 def code_bytes(elf):
-    (table,), (size, count) = struct.unpack_from("Q", elf, 0x28), struct.unpack_from("HH", elf, 0x3A)
+    (table,) = struct.unpack_from("Q", elf, 0x28)
+    size, count = struct.unpack_from("HH", elf, 0x3A)
     sections = [struct.unpack_from("8xQ16xQ", elf, table + index * size) for index in range(count)]
     return sum(length for flags, length in sections if flags & 4)
 
@@ -443,7 +447,8 @@ def test_the_move_finds_qr_by_structure_and_carries_its_kernels(device, tmp_path
     reference, space = space_of(example, device, None if device.type == "cuda" else described_target(90))
     rendered = space.render({"householder_qr": space.priors["householder_qr"][0] | {"precision": "fast"}})
     assert "householder.geqrf(" in rendered.files["solution.py"] and "mode='complete'" in rendered.files["solution.py"]
-    solution, x = load(rendered, tmp_path), torch.randn(3, 20, 20, device=device)
+    solution = load(rendered, tmp_path)
+    x = torch.randn(3, 20, 20, device=device)
     torch.testing.assert_close(solution.plan_0(x), reference.function(x), atol=1e-3, rtol=1e-3)
     assert "registers" in solution.householder.small._built(8, 8, True, True)[0].resources
     assert "registers" in solution.householder.medium._built(3, 1)[0].resources

@@ -11,7 +11,8 @@ def powers_of_ten(*shape, decades):
 
 
 def scaled(kind, m, n, k):
-    a, b = torch.randn(m, k, device=DEVICE), torch.randn(k, n, device=DEVICE)
+    a = torch.randn(m, k, device=DEVICE)
+    b = torch.randn(k, n, device=DEVICE)
     inner = powers_of_ten(k, decades=30)
     return {
         "plain": (a, b),
@@ -26,7 +27,8 @@ def scaled(kind, m, n, k):
 
 def errors(result, a, b):
     """Each as a share of the sum of its terms' sizes, so that small results count as much as large ones."""
-    a, b = a.double(), b.double()
+    a = a.double()
+    b = b.double()
     return ((result - a @ b) / (a.abs() @ b.abs()).clamp(min=1e-300)).abs()
 
 
@@ -41,7 +43,8 @@ def test_the_error_is_that_of_fp32(kind, m, n, k):
     torch.manual_seed(0)
     a, b = scaled(kind, m, n, k)
     for left, right in [(a, b), (a.T.contiguous().T, b.T.contiguous().T)]:
-        ours, theirs = errors(split.matmul(left, right), a, b), errors(a @ b, a, b)
+        ours = errors(split.matmul(left, right), a, b)
+        theirs = errors(a @ b, a, b)
         assert ours.max() <= max(2 * theirs.max(), 2**-21)  # two halves hold 22 bits at the least
         assert ours.mean() <= max(2 * theirs.mean(), 2**-23)
 
@@ -49,5 +52,8 @@ def test_the_error_is_that_of_fp32(kind, m, n, k):
 def test_infinities_and_nan_go_where_they_do_in_fp32():
     torch.manual_seed(0)
     a, b = scaled("plain", 140, 130, 40)
-    a[0, 0], a[135, 3], a[7], b[5, 129] = torch.inf, torch.nan, 0, -torch.inf
+    a[0, 0] = torch.inf
+    a[135, 3] = torch.nan
+    a[7] = 0
+    b[5, 129] = -torch.inf
     torch.testing.assert_close(split.matmul(a, b), a @ b, equal_nan=True)

@@ -12,8 +12,11 @@ FP4 = torch.float4_e2m1fn_x2
 def operand(rows, terms, dtype, device):
     """Packed codes and swizzled scales, and the numbers that they stand for. The padding holds NaN."""
     block = 16 if dtype == torch.float8_e4m3fn else 32
-    codes, scales = torch.randint(16, (rows, terms)), (torch.rand(rows, terms // block) * 3 + 1).to(dtype).float()
-    row, column, across = torch.arange(rows)[:, None], torch.arange(terms // block), -(-terms // block // 4)
+    codes = torch.randint(16, (rows, terms))
+    scales = (torch.rand(rows, terms // block) * 3 + 1).to(dtype).float()
+    row = torch.arange(rows)[:, None]
+    column = torch.arange(terms // block)
+    across = -(-terms // block // 4)
     swizzled = torch.full((-(-rows // 128) * across * 512,), torch.nan)
     swizzled[(row // 128 * across + column // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] = scales
     packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).byte().to(device).view(FP4)
@@ -26,7 +29,8 @@ def operand(rows, terms, dtype, device):
 def test_products_are_exact_and_round_once(m, n, k, dtype, device):
     """These scales are so alike that FP32 holds every sum, in any order."""
     torch.manual_seed(0)
-    (a, scale_a, left), (b, scale_b, right) = operand(m, k, dtype, device), operand(n, k, dtype, device)
+    a, scale_a, left = operand(m, k, dtype, device)
+    b, scale_b, right = operand(n, k, dtype, device)
     assert torch.equal(scaled_mm(a, b.t(), scale_a, scale_b, out_dtype=torch.float32).double(), left @ right.T)
     bias = torch.randint(99, (n,), device=device).bfloat16()
     with torch.autocast(device.type, torch.float16):
@@ -38,7 +42,8 @@ def test_scales_that_are_not_padded_are_refused_and_fp8_is_left_to_torch():
     a, scales, _ = operand(16, 64, torch.float8_e4m3fn, "cpu")
     with pytest.raises(RuntimeError, match="scale_b needs 512 swizzled scales, and has 64"):
         scaled_mm(a, a.t(), scales, scales[:64], out_dtype=torch.bfloat16)
-    x, two = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.tensor(2.0)
+    x = torch.ones(16, 16).to(torch.float8_e4m3fn)
+    two = torch.tensor(2.0)
     assert (scaled_mm(x, x.t(), two, two, out_dtype=torch.float32) == 64).all()
 
 

@@ -106,7 +106,8 @@ def test_bad_files_name_the_cause(name, text, message, tmp_path):
 
 
 def test_an_expression_gives_a_size_or_a_value_error():
-    rng, sizes = random.Random(0), 0
+    rng = random.Random(0)
+    sizes = 0
     pieces = ["n", "2", "9", "0", "+", "-", "*", "**", "//", "/", "%", "(", ")", ".", "f(", "'", "1e308"]
     for _ in range(5000):
         text = " ".join(rng.choices(pieces, k=rng.randint(1, 7)))

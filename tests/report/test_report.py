@@ -38,7 +38,8 @@ def blank(folder):
 
 
 def record(ledger, agent, line, times, parent=None, hypothesis="an idea"):
-    standings, evidence = ledger.standings, Evidence(failure=Failure(status="RUNTIME_ERROR", reason=MARKUP))
+    standings = ledger.standings
+    evidence = Evidence(failure=Failure(status="RUNTIME_ERROR", reason=MARKUP))
     if times:
         duels = [
             Duel(shape=shape, incumbent=holder.candidate, pairs=[(times[shape], standings.times[shape])] * 4)
@@ -66,7 +67,8 @@ def ledger(tmp_path):
 
 
 def test_the_course_of_each_agent_and_of_all(ledger):
-    store, attempts = ledger.store, list(ledger.store.attempts(1))
+    store = ledger.store
+    attempts = list(ledger.store.attempts(1))
     history = History(ledger.setup, attempts, store.lines(1), store.events(1))
 
     def rounded(points):
@@ -82,7 +84,9 @@ def test_the_course_of_each_agent_and_of_all(ledger):
 
 def in_browser(path, fragment):
     """The page once its script has run, without the script and its data."""
-    options = ["--headless", "--disable-gpu", "--no-first-run", *OFFLINE, *["--no-sandbox"] * (os.geteuid() == 0)]
+    options = ["--headless", "--disable-gpu", "--no-first-run", *OFFLINE]
+    if os.geteuid() == 0:
+        options.append("--no-sandbox")
     command = [BROWSER, *options, f"--user-data-dir={path.parent / 'profile'}", "--dump-dom", path.as_uri() + fragment]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     return re.sub(r"(?s)<script.*?</script>", "", shown)

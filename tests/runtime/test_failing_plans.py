@@ -52,7 +52,8 @@ def test_an_update_before_the_failure_is_made_only_once(mode):
 
 
 def test_a_late_error_after_an_update_is_raised_and_the_call_is_not_repeated():
-    kernel, x = kernel_that("x.add_(1); assert len(tries) == 1", lambda x: x.add_(1), updates=True), torch.zeros(4)
+    kernel = kernel_that("x.add_(1); assert len(tries) == 1", lambda x: x.add_(1), updates=True)
+    x = torch.zeros(4)
     kernel(x)
     with pytest.raises(AssertionError):
         kernel(x)
@@ -68,7 +69,8 @@ def test_bad_inputs_get_the_originals_error_and_do_not_condemn_the_plan():
 
 
 def test_a_checkpoint_that_stops_early_is_no_failure():
-    kernel, x = kernel_that("return x.sin() + 1", lambda x: x.sin() + 1, updates=False), torch.ones(4).requires_grad_()
+    kernel = kernel_that("return x.sin() + 1", lambda x: x.sin() + 1, updates=False)
+    x = torch.ones(4).requires_grad_()
     checkpoint(kernel, x, use_reentrant=False).sum().backward()
     assert torch.equal(x.grad, x.cos()) and kernel.fallbacks == 0
 

@@ -45,7 +45,10 @@ def saved(tmp_path):
 
 
 def test_kills_lose_no_verdict_and_leave_nothing_behind(command, tmp_path):
-    rng, campaign, marker, before = random.Random(0), tmp_path / "campaign", tmp_path / "scratch", []
+    rng = random.Random(0)
+    campaign = tmp_path / "campaign"
+    marker = tmp_path / "scratch"
+    before = []
     for ending in (signal.SIGKILL, signal.SIGINT):
         running = start(marker, *command)
         wait_until(lambda known=before: len(recorded(campaign)) > max(len(known), 3))
@@ -106,7 +109,8 @@ def test_a_folder_that_cannot_be_read_gets_one_message_and_is_left_alone(harm, m
 
 
 def test_a_folder_of_format_1_opens_exports_and_resumes(saved, tmp_path):
-    untouched, summary = (saved / "campaign.db").read_bytes(), json_of("status", saved)
+    untouched = (saved / "campaign.db").read_bytes()
+    summary = json_of("status", saved)
     assert (saved / "campaign.db").read_bytes() == untouched  # reading migrates nothing
     assert summary["final"] and summary["candidates"] == 3 and len(summary["agents"]) == 4
     assert kernelarc("export", saved, "-o", tmp_path / "out").returncode == 0
@@ -141,7 +145,9 @@ for _ in range(20):
 
 
 def test_the_oldest_work_gets_the_device_first(device):
-    lock, costs, served = DeviceLock(device), [Cost() for _ in range(4)], []
+    lock = DeviceLock(device)
+    costs = [Cost() for _ in range(4)]
+    served = []
 
     def time_once(age):
         with lock.turn(costs[age], timing=True):

@@ -29,7 +29,8 @@ def can_isolate():
 
 class Cluster:
     def __init__(self, namespace, folder):
-        self._folder, self._nodes = folder, []
+        self._folder = folder
+        self._nodes = []
         self.environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.prefix = [
             "nsenter",

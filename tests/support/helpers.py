@@ -43,14 +43,16 @@ def candidate(body, **fields):
 
 def write_problem(folder, reference, inputs, workloads=({},), outputs=("out",), dtype="float32", **definition):
     """An input is a shape, (shape, dtype), a Python scalar, or "custom". A workload holds its axes and other keys."""
-    declared, sources = {}, {}
+    declared = {}
+    sources = {}
     for name, spec in inputs.items():
         shape, kind = spec if isinstance(spec, tuple) else (spec, dtype)
         declared[name] = {"shape": shape if isinstance(shape, list) else None, "dtype": kind}
         is_scalar = isinstance(spec, int | float)
         sources[name] = {"type": "scalar", "value": spec} if is_scalar else {"type": "random"}
         if spec == "custom":
-            sources[name], definition["custom_inputs_entrypoint"] = {"type": "custom"}, "generate"
+            sources[name] = {"type": "custom"}
+            definition["custom_inputs_entrypoint"] = "generate"
     lines = []
     for index, workload in enumerate(workloads):
         keys = {key: workload[key] for key in ("tolerance", "timed") if key in workload}

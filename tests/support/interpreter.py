@@ -35,7 +35,9 @@ def scaled_product(self, a, a_scale, a_format, b, b_scale, b_format, fast_math, 
 
 @contextlib.contextmanager
 def mended():
-    cast, dot, binary = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot, InterpreterBuilder.binary_op
+    cast = InterpreterBuilder.cast_impl
+    dot = InterpreterBuilder.create_dot
+    binary = InterpreterBuilder.binary_op
 
     def convert(self, source, to, rounding=None):
         return narrowed(widened(source), to.scalar) if to.scalar in NARROW else cast(self, widened(source), to)
@@ -65,7 +67,9 @@ def mended():
 @contextlib.contextmanager
 def quickened():
     """It patches the whole language again for each call of a device function, which takes a third of its time."""
-    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+    patch = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    scopes = {}
 
     def patch_once(function):
         if function.__module__ not in scopes:

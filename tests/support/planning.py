@@ -36,7 +36,8 @@ def planned_for(capture, problem, target=None):
     problem = Problem.model_validate_json(problem.model_dump_json()).model_copy(update={"files": problem.files})
     reference = Reference(problem, capture.device)
     survey = take_survey(reference)
-    target, sampler = target or present_target(capture.device), Sampler(reference.module, survey.inputs.editable)
+    target = target or present_target(capture.device)
+    sampler = Sampler(reference.module, survey.inputs.editable)
     space = Space(problem, reference.function, survey.shapes, survey.gated, target, sampler=sampler)
     return Planned(capture, reference, space)
 

@@ -7,7 +7,8 @@ import threading
 import time
 from typing import NamedTuple
 
-PROMPT_TOKENS, REPLY_TOKENS = 1000, 100
+PROMPT_TOKENS = 1000
+REPLY_TOKENS = 100
 SLOW_SECONDS = 0.05
 
 
@@ -40,10 +41,12 @@ RATE_LIMITED = Raw(429, json.dumps({"error": {"type": "rate_limit_error", "messa
 
 
 def completion(path, text):
-    is_cut, used = isinstance(text, Cut), {"input_tokens": PROMPT_TOKENS, "output_tokens": REPLY_TOKENS}
+    is_cut = isinstance(text, Cut)
+    used = {"input_tokens": PROMPT_TOKENS, "output_tokens": REPLY_TOKENS}
     common = {"id": "1", "model": "scripted"}
     if "/messages" in path:
-        content, reason = [{"type": "text", "text": text}], "max_tokens" if is_cut else "end_turn"
+        content = [{"type": "text", "text": text}]
+        reason = "max_tokens" if is_cut else "end_turn"
         return common | {
             "type": "message",
             "role": "assistant",
@@ -124,11 +127,14 @@ def serve(answer):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append((prompt := max(_strings(body), key=len), body, str(self.headers)))
             reply = answer(prompt)
-            status, kind = 200, "application/json"
+            status = 200
+            kind = "application/json"
             if isinstance(reply, Raw):
-                status, pieces = reply.status, [reply.body]
+                status = reply.status
+                pieces = [reply.body]
             elif body.get("stream"):
-                kind, pieces = "text/event-stream", stream(self.path, reply)
+                kind = "text/event-stream"
+                pieces = stream(self.path, reply)
             else:
                 pieces = [json.dumps(completion(self.path, reply))]
             with contextlib.suppress(ConnectionError):
@@ -143,7 +149,8 @@ def serve(answer):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.address = [], f"http://127.0.0.1:{server.server_port}"
+        server.requests = []
+        server.address = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server

@@ -38,8 +38,11 @@ REFERENCES = {
     ),
     "in_place_chain": (MATRICES, "y = x @ w_weight.T; y += bias; y[:, 0] = 1; return y.mul_(2)", {"triton_gemm"}),
     "updates_input": (MATRICES, "y = x @ w_weight.T + skip; skip[0] += 1; return y + skip", {"cublaslt"}),
-    "reads_back": (MATRICES, "return skip * bias.abs().mean().item() + torch.arange(40, device=x.device)",
-                   {"no_host_sync", "hoist_constants", "cuda_graph"}),
+    "reads_back": (
+        MATRICES,
+        "return skip * bias.abs().mean().item() + torch.arange(40, device=x.device)",
+        {"no_host_sync", "hoist_constants", "cuda_graph"},
+    ),
     "causal": (
         HEADS,
         "n = q.shape[-2]; hidden = torch.ones(n, n, device=q.device, dtype=torch.bool).triu(1); "
@@ -70,7 +73,7 @@ REFERENCES = {
         "return (q @ k.mT / 4).softmax(-1) @ v",
         {"sdpa"},
     ),
-}  # fmt: skip
+}
 
 
 def reference_problem(name, dtype="float32"):

@@ -17,7 +17,8 @@ from types import SimpleNamespace
 from kernelarc.guard.ipc import launcher
 from kernelarc.problem.candidate import content_hash
 
-_ADDRESS, _ENVIRONMENT = "WARM_SERVER", "WARM_SERVER_ENVIRONMENT"
+_ADDRESS = "WARM_SERVER"
+_ENVIRONMENT = "WARM_SERVER_ENVIRONMENT"
 
 
 def _digest(environment):

@@ -20,7 +20,8 @@ from kernelarc.store.records import Attempt, Line
 _DRAFT_PATIENCE = {"exploit": 16, "near-miss": 16, "structural": 32}  # a structural idea may lose for a while
 _NEUTRAL = 1.05  # of the time without the move
 _OVERTAKEN = 0.85  # of the leader's speed, on the shape where a line comes closest
-_LATELY, _STEEPNESS = 32, 4  # conclusions; at 0.85 of the leader's speed, a batch is halved
+_LATELY = 32  # conclusions
+_STEEPNESS = 4  # at 0.85 of the leader's speed, a batch is halved
 _EXPLORING = 0.3  # how often a move other than the line's best is tuned
 _WRONG = "INCORRECT_NUMERICAL"
 
@@ -37,7 +38,10 @@ class BuiltInAgent:
     fruitless_drafts: float = drafting.FRUITLESS_DRAFTS
 
     def __init__(self, strategy: Strategy, space: Space, seed: int) -> None:
-        self.name, self._strategy, self._space, self._seed = strategy.name, strategy, space, seed
+        self.name = strategy.name
+        self._strategy = strategy
+        self._space = space
+        self._seed = seed
         self._moves = tuple(move for move in strategy.moves if move in space.knobs)
 
     def first_line(self) -> Line | None:
@@ -74,7 +78,8 @@ class BuiltInAgent:
 
     def _batch(self, view: View) -> int:
         """A line that has won the lead takes more of the device. While siblings gain, one that trails takes less."""
-        usual, share = view.judges * self._strategy.batch, drafting.share_of_the_lead(view)
+        usual = view.judges * self._strategy.batch
+        share = drafting.share_of_the_lead(view)
         if share == 1 and any(attempt.verdict.won for attempt in view.history):
             return 2 * usual
         recent = view.conclusions[-_LATELY:]
@@ -149,7 +154,8 @@ class BuiltInAgent:
             rng.shuffle(moves)
         for move in moves:
             trials = [(attempt.recipe[move], _time_on(attempt, focus)) for attempt in ranked if move in attempt.recipe]
-            values, own = self._space.knobs[move], anchors[move].recipe[move]
+            values = self._space.knobs[move]
+            own = anchors[move].recipe[move]
             settled = {BINDING: [own[BINDING]]} if binding_in({move: own}) else {}
             for knobs in tuner.suggestions({**values, **settled}, trials, rng):
                 yield Idea(anchors[move].recipe | {move: knobs}, "tune", anchors[move].number, focus)

@@ -71,7 +71,8 @@ def first_steps(candidate: Candidate) -> list[Knobs]:
 
 def _written_knobs(candidate: Candidate) -> Knobs:
     """Each knob's value in the source as it stands, or else the first of its list."""
-    tree, chosen = parse(candidate.files[candidate.entry]), {}
+    tree = parse(candidate.files[candidate.entry])
+    chosen = {}
     places = _assignments(tree) | _defaults(tree, candidate.function)
     for name, values in declared_knobs(candidate).items():
         written = [place.value] if isinstance(place := places.get(name), ast.Constant) else []
@@ -88,7 +89,8 @@ def with_knobs(candidate: Candidate, knobs: Knobs) -> Candidate:
         return candidate
     source = candidate.files[candidate.entry]
     tree = parse(source)
-    constants, defaults = _assignments(tree), _defaults(tree, candidate.function)
+    constants = _assignments(tree)
+    defaults = _defaults(tree, candidate.function)
     edits = [
         (places[name], repr(knob)) for places in (constants, defaults) for name, knob in knobs.items() if name in places
     ]

@@ -49,7 +49,8 @@ def _ideas(conclusions: Sequence[Conclusion]) -> list[Conclusion]:
 
 def _options(agent: str, own_moves: Sequence[str], space: Space, view: View, on_the_lead: bool) -> Iterator[Line]:
     """Those that build on the best idea, or else all the others. A join may not be valid, which is dear to find out."""
-    ideas, traps = _ideas(view.conclusions), known_traps(view.conclusions)
+    ideas = _ideas(view.conclusions)
+    traps = known_traps(view.conclusions)
     proven = {move for idea in ideas for move in idea.recipe}
     number = sum(line.agent == agent for line in view.lines)
 

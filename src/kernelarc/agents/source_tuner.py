@@ -41,7 +41,8 @@ class SourceTuner(BuiltInAgent):
         for conclusion in _promising(view):
             [name] = conclusion.recipe
             if not any(name in line.moves for line in own) and self._space.admit(name):
-                label, source = f"the knobs of #{conclusion.attempt}", (conclusion.attempt,)
+                label = f"the knobs of #{conclusion.attempt}"
+                source = (conclusion.attempt,)
                 return Line(agent=TUNER, number=len(own), label=label, role="exploit", moves=(name,), sources=source)
         return None
 

@@ -127,11 +127,17 @@ class Space:
         sampler: Sampler | None = None,
     ) -> None:
         """Without a `sampler`, a reference that does not trace is not searched for parts that do."""
-        self._problem, self.shapes, self._target, self._deterministic = problem, shapes, target, deterministic
-        self._start, self._authored, self.shape_count = start, authored, len(shapes)
+        self._problem = problem
+        self.shapes = shapes
+        self._target = target
+        self._deterministic = deterministic
+        self._start = start
+        self._authored = authored
+        self.shape_count = len(shapes)
         taken: set[str] = set()
         self._parameters = [unique_name(name, taken) for name in problem.input_names]
-        varying, make = len(gated) < len(self._parameters), training_form_of if problem.trains else form_of
+        varying = len(gated) < len(self._parameters)
+        make = training_form_of if problem.trains else form_of
         if varying and any(shape.bucket for shape in shapes):
             raise InputError("make_inputs must give the same shapes and scalars whenever it gets the same sizes")
         # What a plan takes and a gate sees: the gradients of the outputs come only with the backward pass.
@@ -169,7 +175,8 @@ class Space:
             knobs = {k: values[:1] if k in move.lossy else values for k, values in knobs.items()}
             priors = [prior for prior in priors if not move.loses_precision(prior, knobs)]
         if applies := any(self.is_valid(first | self.with_needs({name: prior})) for prior in priors):
-            self.knobs[name], self.priors[name] = knobs, priors
+            self.knobs[name] = knobs
+            self.priors[name] = priors
             self._openers[name] = first
         return applies
 
@@ -273,9 +280,11 @@ class Space:
         return not unused
 
     def _plan(self, name: str, recipe: Recipe, shape: int) -> Plan | None:
-        form, parameters = self._forms[shape], self._parameters[: self._taken]
+        form = self._forms[shape]
+        parameters = self._parameters[: self._taken]
         if source_in(recipe):
-            tuned, outputs = self.render(recipe), self.shapes[shape].seen.destinations
+            tuned = self.render(recipe)
+            outputs = self.shapes[shape].seen.destinations
             if self._problem.trains:
                 tuned = Candidate(files=tuned.files, entry=tuned.entry, function="forward")
             return solution.outside_plan(name, tuned, parameters, outputs, self._target.device.type)

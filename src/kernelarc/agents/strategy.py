@@ -14,7 +14,8 @@ from kernelarc.problem.files import read_text, validate
 from kernelarc.problem.model import Record
 from kernelarc.store.records import MAX_LABEL
 
-MAX_PLAYBOOK, MAX_STRATEGIES = 12_000, 64
+MAX_PLAYBOOK = 12_000
+MAX_STRATEGIES = 64
 _ARCHITECTURES = {"hopper": range(90, 100), "blackwell": range(100, 130)}
 # Authors take them in this order, after the user's own: those that built-in agents cover least come first.
 _ORDER = ("fusion", "reduction", "architecture-native", "instruction-level", "tile-size", "precision", "scheduling")
@@ -54,7 +55,8 @@ def read_strategies(folder: Path, defaults: Iterable[Strategy]) -> list[Strategy
     paths = [path for path in sorted(folder.glob("[!.]*")) if path.suffix in (".md", ".toml") and path.stem != "README"]
     if not 0 < len({path.stem for path in paths}) <= MAX_STRATEGIES:
         raise InputError(f"{folder} must be a folder of 1 to {MAX_STRATEGIES} strategies, as NAME.md or NAME.toml")
-    known, found = {strategy.name: strategy for strategy in defaults}, {}
+    known = {strategy.name: strategy for strategy in defaults}
+    found = {}
     for path in paths:
         name = "-".join(path.stem.split())
         before = known[name].model_dump() if name in known else {"label": name}

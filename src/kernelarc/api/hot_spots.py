@@ -65,7 +65,8 @@ class Profile:
 
     def _timed(self, run: Callable[[], Any]) -> tuple[float, dict[str, float]]:
         now = _clock(self.device)
-        starts, ends = collections.defaultdict[str, list[Any]](list), collections.defaultdict[str, list[Any]](list)
+        starts = collections.defaultdict[str, list[Any]](list)
+        ends = collections.defaultdict[str, list[Any]](list)
 
         def note(times: dict[str, list[Any]], name: str, *_: Any) -> None:
             times[name].append(now())

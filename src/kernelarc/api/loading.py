@@ -68,7 +68,9 @@ class Run:
 def load(folder: str | os.PathLike[str]) -> Callable[..., Any]:
     """The result of a campaign, with no search. That runs the campaign's code: load only folders that you trust."""
     with read_campaign(Path(folder)) as store:
-        result, problem, is_gpu = measured_result(store), store.problem(), store.setups()[store.setting("setup")].is_gpu
+        result = measured_result(store)
+        problem = store.problem()
+        is_gpu = store.setups()[store.setting("setup")].is_gpu
         device = store.setting("device") or ("cuda" if is_gpu else "cpu")  # a resume may have named none
     assert problem
     plans = plans_of(result)

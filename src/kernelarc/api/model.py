@@ -39,7 +39,7 @@ class Spot:
     kernels: list[Kernel] = dataclasses.field(default_factory=list, repr=False)  # those that are in the model
 
     def __str__(self) -> str:
-        more = f" and {len(self.names) - 1} like it" * (len(self.names) > 1)
+        more = f" and {len(self.names) - 1} like it" if len(self.names) > 1 else ""
         return f"{self.share:4.0%}  {self.names[0] or 'the model'}{more}: {self.outcome}"
 
 
@@ -96,11 +96,13 @@ def optimize_model(
         raise InputError("the model is optimised already: undo that first")
     uninstall(model.modules())  # what is left in a copy of an optimised model
     options = read_options(budget, candidates, seed, precision, "wall", max_extra_memory, deterministic)
-    tolerance, ranges = read_tolerance(atol, rtol), sizes.read_ranges({} if dynamic is None else dynamic)
+    tolerance = read_tolerance(atol, rtol)
+    ranges = sizes.read_ranges({} if dynamic is None else dynamic)
     device = device_of([*model.parameters(), *model.buffers()])
     whole = WholeRun(model, run, device)
     try:
-        first, expected = whole(), whole()
+        first = whole()
+        expected = whole()
     except Exception as error:
         raise InputError(f"`run` fails: {one_line(error)}") from error
     profile = Profile(model, device, whole.timed_part)
@@ -121,11 +123,23 @@ def optimize_model(
 
 class _Campaigns:
     def __init__(
-        self, model: torch.nn.Module, whole: WholeRun, profile: Profile, tolerance: Tolerance, ranges: sizes.Ranges,
-        options: dict[str, Any], parent: Path,
-    ) -> None:  # fmt: skip
-        self._model, self._whole, self._profile, self._parent = model, whole, profile, parent
-        self._tolerance, self._ranges, self._options, self._tally = tolerance, ranges, options, Tally()
+        self,
+        model: torch.nn.Module,
+        whole: WholeRun,
+        profile: Profile,
+        tolerance: Tolerance,
+        ranges: sizes.Ranges,
+        options: dict[str, Any],
+        parent: Path,
+    ) -> None:
+        self._model = model
+        self._whole = whole
+        self._profile = profile
+        self._parent = parent
+        self._tolerance = tolerance
+        self._ranges = ranges
+        self._options = options
+        self._tally = Tally()
         self._least = LEAST_SHARE * sum(group.share for group in profile.ranked())
 
     def run(self, groups: list[Group], seconds: float) -> Iterator[Spot]:
@@ -143,7 +157,8 @@ class _Campaigns:
                 yield from self.run(parts, seconds * group.share / worthy)
 
     def _search(self, group: Group, seconds: float) -> list[Spot]:
-        modules, device = [self._model.get_submodule(name) for name in group.names], self._profile.device
+        modules = [self._model.get_submodule(name) for name in group.names]
+        device = self._profile.device
         if any("forward" in vars(module) for module in modules):
             raise InputError("something has replaced its `forward`")
         recording = self._whole.timed_part(lambda bare: Recording(modules, bare, device))

@@ -80,7 +80,8 @@ class Checker:
         for path in theirs | mine:
             if self._check and not _is_gradient(path):
                 continue
-            a, b = mine.get(path), theirs.get(path)
+            a = mine.get(path)
+            b = theirs.get(path)
             if a is None or b is None or (a.shape, a.dtype) != (b.shape, b.dtype):
                 raise Fault("INCORRECT_SHAPE", f"{path} has another shape or dtype")
             pick = functools.partial(_pick, path)

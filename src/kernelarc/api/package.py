@@ -57,7 +57,7 @@ def _as_source(value: Any) -> str:
         return "{" + ", ".join(f"{_as_source(key)}: {_as_source(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         inner = ", ".join(map(_as_source, value))
-        return f"[{inner}]" if isinstance(value, list) else f"({inner}{',' * (len(value) == 1)})"
+        return f"[{inner}]" if isinstance(value, list) else f"({inner}{',' if len(value) == 1 else ''})"
     if isinstance(value, torch.device):
         return f"torch.device({str(value)!r})"
     if isinstance(value, enum.Enum):
@@ -88,7 +88,8 @@ def _site(packaged: PackagedKernel, plans: str) -> str:
 
 def _packaged_files(result: Candidate) -> dict[str, str]:
     """The user's own code is the fallback, so its saved copy stays behind unless a plan compiles that."""
-    entry, others = result.files[result.entry], {k: v for k, v in result.files.items() if k != result.entry}
+    entry = result.files[result.entry]
+    others = {k: v for k, v in result.files.items() if k != result.entry}
     if (found := _REFERENCE.search(entry)) and not _HOLDS_THE_REFERENCE.search(entry):
         copy = others.pop(f"{found[1]}.py")
         if any(found[1] in text for text in others.values()):

@@ -16,7 +16,9 @@ from kernelarc.problem.reference import clone
 from kernelarc.runtime.gradients import tensors_in
 from kernelarc.runtime.objects import Reach, at, holder
 
-MAX_KINDS, MAX_SHAPES, MAX_CALLS = 8, 8, 4096
+MAX_KINDS = 8
+MAX_SHAPES = 8
+MAX_CALLS = 4096
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,12 +29,16 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 class Recording:
     def __init__(self, modules: Sequence[torch.nn.Module], run: Callable[[], Any], device: torch.device) -> None:
-        self._modules, self._device = modules, device.type
+        self._modules = modules
+        self._device = device.type
         self._weights = [state_of(module).weights for module in modules]
         self._kept: dict[str, dict[str, calls.Arguments]] = {}  # by kind of call, and by its shapes
         self._seen: list[dict[int, Observation]] = [{} for _ in modules]  # the first call of each kind, by number
-        self._numbers, self._covered = [itertools.count() for _ in modules], collections.Counter[bool]()
-        self.trains, self.autocast, self.has_many_shapes = False, self._autocast(), False
+        self._numbers = [itertools.count() for _ in modules]
+        self._covered = collections.Counter[bool]()
+        self.trains = False
+        self.autocast = self._autocast()
+        self.has_many_shapes = False
         try:
             for member, module in enumerate(modules):
                 vars(module)["forward"] = functools.wraps(module.forward)(functools.partial(self._forward, member))
@@ -50,11 +56,13 @@ class Recording:
         return torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
 
     def _forward(self, member: int, /, *args: Any, **kwargs: Any) -> Any:
-        module, number = self._modules[member], next(self._numbers[member])
+        module = self._modules[member]
+        number = next(self._numbers[member])
         forward = functools.partial(type(module).forward, module)
         if number >= MAX_CALLS or (member and number not in self._seen[0]):
             return forward(*args, **kwargs)
-        before, weights = None if member else objects.copied((args, kwargs), _copy), self._weights[member].read()
+        before = None if member else objects.copied((args, kwargs), _copy)
+        weights = self._weights[member].read()
         seen = observe(module, (args, kwargs), weights, forward)
         if before is None or self._keep(before, seen, weights):
             self._seen[member][number] = seen._replace(returned=None)
@@ -68,7 +76,8 @@ class Recording:
                 if isinstance(value, torch.Tensor) and path not in use.touched | use.assigned:
                     holder(at(inputs[name], path[:-1]))[path[-1]] = value.new_empty(0)
             inputs[name] = Reach(*objects.reach_of([use])).state(inputs[name])
-        tensors, kind = tensors_in(inputs), sizes.kind_of(inputs)
+        tensors = tensors_in(inputs)
+        kind = sizes.kind_of(inputs)
         if not self._kept:
             self.autocast = self._autocast()
         is_new = kind not in self._kept
@@ -77,7 +86,8 @@ class Recording:
         if not is_covered:
             return False
         self.trains |= torch.is_grad_enabled() and any(t.requires_grad for t in (*tensors.values(), *weights.values()))
-        kept, shapes = self._kept.setdefault(kind, {}), repr([tensor.shape for tensor in tensors.values()])
+        kept = self._kept.setdefault(kind, {})
+        shapes = repr([tensor.shape for tensor in tensors.values()])
         if shapes not in kept and len(kept) == MAX_SHAPES:  # the latest shows how far a cache grows
             kept.popitem()
             self.has_many_shapes = True
@@ -87,7 +97,8 @@ class Recording:
 
     def reaches(self, member: int) -> dict[str, Any] | None:
         """Its own parts of the arguments with state. None if it does other work than the first."""
-        first, own = self._seen[0], self._seen[member]
+        first = self._seen[0]
+        own = self._seen[member]
         if any(number not in own or own[number].work != seen.work for number, seen in first.items()):
             return None
         names = dict.fromkeys(name for seen in own.values() for name in seen.uses)

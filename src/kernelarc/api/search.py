@@ -72,7 +72,8 @@ def optimize(
         raise InputError(f"training is True, False or None, not {training!r}")
     if training and check:
         raise InputError("`check` would leave the gradients unchecked: for training, give atol and rtol")
-    tolerance, ranges = read_tolerance(atol, rtol), sizes.read_ranges({} if dynamic is None else dynamic)
+    tolerance = read_tolerance(atol, rtol)
+    ranges = sizes.read_ranges({} if dynamic is None else dynamic)
     capture = Capture(fn_or_module, example_inputs, False if check else training)
     samples = sizes.plan_samples(capture.examples, ranges, axes, is_generated=bool(make_inputs))
     with tempfile.TemporaryDirectory() as scratch:
@@ -84,9 +85,14 @@ def optimize(
 
 
 def read_options(
-    budget: str | float, candidates: int | None, seed: int | None, precision: str, objective: str,
-    max_extra_memory: str | int | None, deterministic: bool,
-) -> dict[str, Any]:  # fmt: skip
+    budget: str | float,
+    candidates: int | None,
+    seed: int | None,
+    precision: str,
+    objective: str,
+    max_extra_memory: str | int | None,
+    deterministic: bool,
+) -> dict[str, Any]:
     """By the names of the command's flags."""
     seconds = parse_duration(budget if isinstance(budget, str) else f"{budget:f}s", "budget")
     for name, value in (("objective", objective), ("precision", precision)):
@@ -118,7 +124,8 @@ def search(capture: Capture, problem: Problem, options: dict[str, Any], folder: 
         _save(problem, folder)
         _run(folder, options | {"budget": f"{options['budget']:f}s", "device": capture.device})
     with read_campaign(folder) as store:
-        result, summary = measured_result(store), summarize(store)
+        result = measured_result(store)
+        summary = summarize(store)
     kernel = Kernel(capture.function, plans_of(result), capture.interface)
     return Result(kernel, summary.speedup, folder, summary.candidates, summary.peak_bytes, result)
 
@@ -155,9 +162,14 @@ def _run(folder: Path, options: dict[str, Any]) -> None:
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     last = ""
     with subprocess.Popen(
-        command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-        encoding="utf-8", errors="replace",
-    ) as process:  # fmt: skip
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    ) as process:
         assert process.stdout
         try:
             for line in process.stdout:

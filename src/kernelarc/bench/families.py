@@ -88,7 +88,8 @@ def _bytes_used(call: Callable[[], Any], device: torch.device) -> tuple[int, int
 
 
 def measure_beside_rivals(reference: Reference, kernel: Callable[..., Any], rounds: int = _ROUNDS) -> list[FamilyCase]:
-    rivals, speed = _BENCHMARKS[reference.problem.name][1], ceilings.bytes_per_second(reference.device)
+    rivals = _BENCHMARKS[reference.problem.name][1]
+    speed = ceilings.bytes_per_second(reference.device)
     # Tracing would slow the thousands of launches of an eager loop.
     timer = Timer(on_gpu=reference.device.type == "cuda", traces=rivals is not _eager)
 
@@ -104,12 +105,11 @@ def measure_beside_rivals(reference: Reference, kernel: Callable[..., Any], roun
 
 def measure_family(name: str, device: torch.device, observer: Observer) -> FamilyReport:
     require_hopper(device)
-    problem, settings = (
-        load_problem(name),
-        Settings(budget=_BENCHMARKS[name][0], is_budget_firm=False, device=str(device)),
-    )
+    problem = load_problem(name)
+    settings = Settings(budget=_BENCHMARKS[name][0], is_budget_firm=False, device=str(device))
     with tempfile.TemporaryDirectory() as folder, torch.cuda.device(device):
-        campaign, exported = Path(folder, "campaign"), Path(folder, "export")
+        campaign = Path(folder, "campaign")
+        exported = Path(folder, "export")
         summary = optimize(problem, campaign, settings, observer, time.monotonic())
         with read_campaign(campaign) as store:
             kernel = import_apart(exported, export_python(store, exported).path.stem).run

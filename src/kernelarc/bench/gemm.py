@@ -12,7 +12,9 @@ from kernelarc.problem.locate import load_problem
 from kernelarc.problem.reference import Reference
 from kernelarc.runtime.cuda import cublaslt
 
-_CUBLAS, _FP32_SIDE, _FP32_ROUNDS = "cuBLAS", 4096, 11
+_CUBLAS = "cuBLAS"
+_FP32_SIDE = 4096
+_FP32_ROUNDS = 11
 
 
 def _sixteen_bits(timer: Timer, a: Tensor, weight: Tensor) -> ProductCase:
@@ -31,7 +33,8 @@ def _scalings() -> dict[str, tuple[Tensor, Tensor]]:
         return 10 ** (decades * (torch.rand(shape, device="cuda") - 0.5))
 
     side = _FP32_SIDE
-    (a, weight), inner = torch.randn(2, side, side, device="cuda"), powers_of_ten(side, decades=30)
+    a, weight = torch.randn(2, side, side, device="cuda")
+    inner = powers_of_ten(side, decades=30)
     return {
         "normal": (a, weight),
         "all positive": (a.abs(), weight.abs()),
@@ -50,14 +53,16 @@ def _fp32(timer: Timer, label: str, a: Tensor, weight: Tensor) -> ProductCase:
     }
     if cublaslt.library().cublasLtGetVersion() < 120900:  # it cannot emulate FP32 yet
         del calls["cuBLAS, may emulate"]
-    exact, sizes = a.double() @ weight.double().T, a.double().abs() @ weight.double().abs().T
+    exact = a.double() @ weight.double().T
+    sizes = a.double().abs() @ weight.double().abs().T
     error = {name: float(((call() - exact).abs() / sizes).max()) for name, call in calls.items()}
     return ProductCase(case=label, seconds=timer.medians(calls, _FP32_ROUNDS), error=error)
 
 
 def measure_gemm(device: torch.device, tell: Callable[[str], None]) -> ProductReport:
     require_hopper(device)
-    reference, cases = Reference(load_problem("gemm"), device), []
+    reference = Reference(load_problem("gemm"), device)
+    cases = []
     with torch.cuda.device(device):
         torch.manual_seed(0)
         timer = Timer()

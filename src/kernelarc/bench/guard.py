@@ -21,7 +21,9 @@ from kernelarc.problem.errors import MachineError
 from kernelarc.problem.model import Input, Problem, Record, Workload
 from kernelarc.store.records import Evidence
 
-GAIN, COPIES, GAINS = 0.03, 100, 10
+GAIN = 0.03
+COPIES = 100
+GAINS = 10
 _REPORT_EVERY = 10
 _SOURCE = """import time
 
@@ -72,7 +74,8 @@ def _problem(device: torch.device) -> Problem:
 
 def _long_run(judge: Judge, idle: float, rounds: int) -> tuple[float, float]:
     """The incumbent's time, and the share of it that the plain product saves."""
-    submissions, cost = {"incumbent": _submission(idle), "plain": _submission(0, variant=-1)}, Cost()
+    submissions = {"incumbent": _submission(idle), "plain": _submission(0, variant=-1)}
+    cost = Cost()
     with judge.lease_together(submissions, "plain", cost, 0) as leases:
         pairs = [judge.time(list(leases.values()), 0, PUBLISH, cost) for _ in range(rounds)]
     return median(slow for slow, _ in pairs), fmean(1 - quick / slow for slow, quick in pairs)
@@ -119,7 +122,8 @@ def _count_kept(
 def _tune_idle(judge: Judge) -> tuple[float, float, float]:
     """The idle time, the incumbent's time with it, and the gain. A launch has a cost of its own, so this iterates."""
     seconds, _ = _long_run(judge, 0, rounds=1)
-    idle, gain = 0.0, 0.0
+    idle = 0.0
+    gain = 0.0
     for _ in range(8):
         idle = max(idle + (GAIN - gain) * seconds, 1e-9)
         seconds, gain = _long_run(judge, idle, rounds=5)
@@ -129,7 +133,8 @@ def _tune_idle(judge: Judge) -> tuple[float, float, float]:
 
 
 def measure_noise(device: torch.device, progress: Callable[[str], None]) -> NoiseReport:
-    problem, rows = _problem(device), []
+    problem = _problem(device)
+    rows = []
     with open_judge(problem, device, Rules()) as judge:
         judge.calibrate(eager_submission(problem))
         idle, seconds, gain = _tune_idle(judge)

@@ -22,12 +22,18 @@ from kernelarc.kernels.gemm.tilings import Form, Tiling
 from kernelarc.problem.errors import MachineError
 from kernelarc.problem.model import Record
 
-OURS, UNTUNED, GATED = "ours", "ops.matmul", "gated"
+OURS = "ours"
+UNTUNED = "ops.matmul"
+GATED = "gated"
 Call = Callable[[], Tensor]
 _Key = TypeVar("_Key", bound=Hashable)
 _HEAD_START = 170e-6
-_SCREENING, _FINALISTS, _FINAL_ROUNDS, _REPORTED_ROUNDS = 3, 5, 21, 101
-_TILINGS, _ORDERS = 12, [(band, streamed) for band in (1, 2, 4, 8, 16) for streamed in ("a", "ab")]
+_SCREENING = 3
+_FINALISTS = 5
+_FINAL_ROUNDS = 21
+_REPORTED_ROUNDS = 101
+_TILINGS = 12
+_ORDERS = [(band, streamed) for band in (1, 2, 4, 8, 16) for streamed in ("a", "ab")]
 
 
 class ProductCase(Record):
@@ -58,7 +64,8 @@ class Timer:
     def __init__(self, on_gpu: bool = True, traces: bool = True, head_start: float = _HEAD_START) -> None:
         self._head_start = head_start
         self.name = (clocks.CUPTI if traces and clocks.has_cupti() else clocks.EVENTS) if on_gpu else clocks.WALL
-        self._clock, self._random = clocks.make_clock(self.name, on_gpu), random.Random(0)
+        self._clock = clocks.make_clock(self.name, on_gpu)
+        self._random = random.Random(0)
 
     def medians(self, calls: Mapping[_Key, Call], rounds: int = _REPORTED_ROUNDS) -> dict[_Key, float]:
         for call in calls.values():
@@ -79,7 +86,8 @@ class Timer:
 
     def tuned(self, a: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tiling:
         """The knobs that the agents search: the tile, and then the order of tiles."""
-        form, (n, k) = Form(a.dtype, residual=residual is not None), weight.shape
+        form = Form(a.dtype, residual=residual is not None)
+        n, k = weight.shape
         tilings = ranked(form, a.numel() // k, (n,), k)[:_TILINGS]
         with ThreadPoolExecutor() as threads:
             list(threads.map(functools.partial(launch.kernel, form), tilings))

@@ -13,11 +13,14 @@ from kernelarc.problem.locate import load_problem
 from kernelarc.problem.reference import Reference
 from kernelarc.runtime.cuda import cublaslt
 
-_HEURISTIC, _TABLE, _HEURISTICS = "best heuristic", "cuBLASLt table", 8
+_HEURISTIC = "best heuristic"
+_TABLE = "cuBLASLt table"
+_HEURISTICS = 8
 
 
 def _case(timer: Timer, x: Tensor, weight: Tensor, residual: Tensor) -> ProductCase:
-    (n, k), device = weight.shape, x.get_device()
+    n, k = weight.shape
+    device = x.get_device()
     product = cublaslt.Product(x.numel() // k, n, k, x.dtype, (False, k), (True, k), False, True, None)
 
     def library(algorithm: cublaslt.Algorithm) -> Tensor:
@@ -35,13 +38,15 @@ def _case(timer: Timer, x: Tensor, weight: Tensor, residual: Tensor) -> ProductC
         UNTUNED: lambda: ops.matmul(x, weight.T, residual=residual),
         OURS: lambda: hopper.matmul(x, weight.T, residual=residual, tiling=tiling),
     }
-    label, expected = f"{x.shape[0]} x {x.shape[1]}", x.float() @ weight.float().T + residual
+    label = f"{x.shape[0]} x {x.shape[1]}"
+    expected = x.float() @ weight.float().T + residual
     return timer.case(label, calls, expected, {_HEURISTIC: heuristic, _TABLE: entry, OURS: tiling})
 
 
 def measure_projection(device: torch.device, tell: Callable[[str], None]) -> ProductReport:
     require_hopper(device)
-    reference, cases = Reference(load_problem("projection"), device), []
+    reference = Reference(load_problem("projection"), device)
+    cases = []
     with torch.cuda.device(device):
         torch.manual_seed(0)
         timer = Timer()

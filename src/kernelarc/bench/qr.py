@@ -23,16 +23,34 @@ from kernelarc.problem.locate import load_problem
 from kernelarc.problem.model import Record, Workload
 from kernelarc.problem.reference import Reference
 
-_INPUT_BYTES, _MOST_INPUTS = 256 << 20, 50
-_FLUSH_BYTES, _SHORT_FLUSH_BYTES = 8 << 30, 256 << 20
-_ENOUGH_SECONDS, _MOST_ROUNDS = 0.1, 200
+_INPUT_BYTES = 256 << 20
+_MOST_INPUTS = 50
+_FLUSH_BYTES = 8 << 30
+_SHORT_FLUSH_BYTES = 256 << 20
+_ENOUGH_SECONDS = 0.1
+_MOST_ROUNDS = 200
 _OTHER_SHAPES = ((100, 100), (257, 257), (768, 768), (1280, 1280), (3072, 3072), (2048, 512))
 # Where PyTorch comes closest: on both sides of each change of kernel, and where it has a batched one of its own.
 _AWKWARD_SHAPES = (
-    (8192, 32, 32), (8192, 33, 5), (8192, 64, 64), (2048, 65, 65), (2048, 129, 49), (8192, 100, 5), (8192, 5, 100),
-    (1, 8, 8), (1, 513, 25), (1, 1025, 25), (1, 8000, 5), (1, 8193, 49), (1, 8193, 65), (1, 40_000, 5),
-    (1, 50_000, 1), (1, 1_000_000, 1), (1, 5, 100_000), (1, 20_000, 2048),
-)  # fmt: skip
+    (8192, 32, 32),
+    (8192, 33, 5),
+    (8192, 64, 64),
+    (2048, 65, 65),
+    (2048, 129, 49),
+    (8192, 100, 5),
+    (8192, 5, 100),
+    (1, 8, 8),
+    (1, 513, 25),
+    (1, 1025, 25),
+    (1, 8000, 5),
+    (1, 8193, 49),
+    (1, 8193, 65),
+    (1, 40_000, 5),
+    (1, 50_000, 1),
+    (1, 1_000_000, 1),
+    (1, 5, 100_000),
+    (1, 20_000, 2048),
+)
 
 
 class RankedCase(Record):
@@ -62,7 +80,8 @@ def mean_seconds(function: Callable[[Tensor], Any], inputs: Sequence[Tensor], fl
     function(inputs[0][:2])  # compiles, without spending seconds on PyTorch's whole batch
     rounds: list[float] = []
     while sum(rounds) < _ENOUGH_SECONDS and len(rounds) <= _MOST_ROUNDS:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         inputs[0].new_empty(flush_bytes // 8, dtype=torch.int64).fill_(1)
         start.record()
         results = [function(matrices) for matrices in inputs]
@@ -80,7 +99,8 @@ def _several(draw: Callable[[], Tensor]) -> list[Tensor]:
 
 def _error(matrices: Tensor, factors: Tensor, tau: Tensor) -> float:
     """Q is made by library products in FP64, which is far quicker on a large batch than `householder_product`."""
-    n, matrices = matrices.shape[-1], matrices.double()
+    n = matrices.shape[-1]
+    matrices = matrices.double()
     q = huge.form_q(factors.double(), tau, n)
     norm = functools.partial(torch.linalg.matrix_norm, ord=1)
     residual = norm(factors.triu() - q.mT @ matrices) / norm(matrices) / 20
@@ -103,7 +123,8 @@ def _ranked(reference: Reference, workload: Workload) -> RankedCase:
 def _other_size(rows: int, columns: int, batches: dict[int, int]) -> OtherCase:
     """A rectangle stands for the square with as much arithmetic. Between two sizes, time follows a power of size."""
     size = (1.5 * rows * columns**2 - 0.5 * columns**3) ** (1 / 3)
-    below, above = max(n for n in batches if n < size), min(n for n in batches if n > size)
+    below = max(n for n in batches if n < size)
+    above = min(n for n in batches if n > size)
 
     def inputs(*shape: int) -> list[Tensor]:
         return _several(lambda: torch.randn(batches[above], *shape, device="cuda"))
@@ -111,7 +132,7 @@ def _other_size(rows: int, columns: int, batches: dict[int, int]) -> OtherCase:
     low, high = (mean_seconds(ops.geqrf, inputs(n, n)) for n in (below, above))
     own = inputs(rows, columns)
     return OtherCase(
-        case=f"{batches[above]} x {rows}" + f" x {columns}" * (rows != columns),
+        case=f"{batches[above]} x {rows}" + (f" x {columns}" if rows != columns else ""),
         torch_seconds=mean_seconds(torch.geqrf, own[:1]),
         seconds=mean_seconds(ops.geqrf, own),
         predicted_seconds=low * (high / low) ** math.log(size / below, above / below),

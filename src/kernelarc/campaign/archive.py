@@ -14,7 +14,9 @@ class ReadOnly:
     def __init__(self, ledger: Ledger) -> None:
         problem = ledger.store.problem()
         assert problem
-        self._ledger, self.problem, self.setup = ledger, problem, ledger.setup.model_copy(deep=True)
+        self._ledger = ledger
+        self.problem = problem
+        self.setup = ledger.setup.model_copy(deep=True)
 
     def standing(self) -> Standing:
         with self._ledger.changed:

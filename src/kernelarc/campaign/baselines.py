@@ -39,7 +39,8 @@ def judge_baselines(judge_pool: JudgePool, ledger: Ledger, space: Space, *, has_
 
 
 def _judge_baseline(judge_pool: JudgePool, ledger: Ledger, proposal: Proposal, patience: float) -> None:
-    name, failure = proposal.hypothesis, None
+    name = proposal.hypothesis
+    failure = None
     if name == TORCH_COMPILE:
         ledger.log(BASELINE, "baseline", "compiling with torch.compile, apart from the budget")
         with ledger.budget.aside():

@@ -9,7 +9,8 @@ from kernelarc.store.records import Spending
 
 class Budget:
     def __init__(self, seconds: float, began: float) -> None:
-        self.seconds, self._began = seconds, began
+        self.seconds = seconds
+        self._began = began
         self.earlier = Spending()
         self._aside = 0.0
         self._aside_since: float | None = None
@@ -20,7 +21,8 @@ class Budget:
         try:
             yield
         finally:
-            self._aside, self._aside_since = self._set_aside(), None
+            self._aside = self._set_aside()
+            self._aside_since = None
 
     def _set_aside(self) -> float:
         since = self._aside_since

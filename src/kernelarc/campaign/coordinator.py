@@ -30,13 +30,11 @@ class Coordinator:
     def __init__(
         self, judge_pool: JudgePool, ledger: Ledger, agents: Sequence[Agent], settings: Settings, stop: threading.Event
     ) -> None:
-        self._judge_pool, self._ledger, self._agents, self._settings, self._stop = (
-            judge_pool,
-            ledger,
-            agents,
-            settings,
-            stop,
-        )
+        self._judge_pool = judge_pool
+        self._ledger = ledger
+        self._agents = agents
+        self._settings = settings
+        self._stop = stop
         self._resting: dict[str, int] = {}  # agent -> how many attempts there were when it ran out of ideas
         self._pauses: dict[str, float] = {}  # agent -> how many in a row; infinitely many once it has finished
         self._earlier_lines = len(ledger.lines)
@@ -71,7 +69,8 @@ class Coordinator:
         return agent.name not in self._pauses and agent.name not in self._resting
 
     def _reason_to_stop(self, reserve: Callable[[], float]) -> str:
-        ledger, settings = self._ledger, self._settings
+        ledger = self._ledger
+        settings = self._settings
         with ledger.changed:
             if settings.candidates is not None and ledger.standings.candidates >= settings.candidates:
                 return "the candidate limit"
@@ -80,7 +79,7 @@ class Coordinator:
             if ledger.budget.left <= reserve() and (settings.is_budget_firm or not self._unevaluated):
                 return "the time limit"
             all_rest = all(map(self._is_idle, self._agents)) and not ledger.store.queue()
-            return "a plateau of all agents" + " that could still work" * bool(self._pauses) if all_rest else ""
+            return "a plateau of all agents" + (" that could still work" if self._pauses else "") if all_rest else ""
 
     def _work(self, agent: Agent) -> None:
         ledger = self._ledger
@@ -153,7 +152,8 @@ class Coordinator:
                 self._ledger.changed.wait(_TICK_SECONDS)
             if self._stop.is_set():
                 raise Cancelled
-            self._quota.writing.update([agent.name] * agent.is_author)
+            if agent.is_author:
+                self._quota.writing.add(agent.name)
         try:
             yield
         finally:
@@ -178,7 +178,8 @@ class Coordinator:
         ledger = self._ledger
         while not self._stop.is_set():
             with ledger.changed:
-                known, first = ledger.attempts, self._earlier_lines * agent.is_author  # it may be another model now
+                known = ledger.attempts
+                first = self._earlier_lines * agent.is_author  # it may be another model now
                 may_draft = ledger.fruitless_drafts(agent.name, first) < agent.fruitless_drafts
             line = self._patiently(agent, lambda: self._think(agent, agent.draft, None)) if may_draft else None
             with ledger.changed:

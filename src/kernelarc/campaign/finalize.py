@@ -30,12 +30,14 @@ _LOSSY = (
 )
 _SECOND_CHANCE = 0.2  # the lead that gives a baseline back a shape which one disturbed pass took from it
 _START_UP_SECONDS = 3.5  # new runners, and the first use of each library in them
-_INDUCTOR_SECONDS, _RELOAD_SECONDS = 2.0, 0.5  # its first use; and fetching one shape from its cache
+_INDUCTOR_SECONDS = 2.0  # for its first use
+_RELOAD_SECONDS = 0.5  # to fetch one shape from Inductor's cache
 
 
 class _Refused(Exception):
     def __init__(self, contender: str, failure: Failure) -> None:
-        self.contender, self.failure = contender, failure
+        self.contender = contender
+        self.failure = failure
 
 
 def closing_seconds(judge: Judge, ledger: Ledger) -> float:
@@ -49,7 +51,10 @@ def closing_seconds(judge: Judge, ledger: Ledger) -> float:
 
 class Closing:
     def __init__(self, judge: Judge, ledger: Ledger, space: Space, sanitize: bool) -> None:
-        self._judge, self._ledger, self._space, self._sanitize = judge, ledger, space, sanitize
+        self._judge = judge
+        self._ledger = ledger
+        self._space = space
+        self._sanitize = sanitize
         standings = ledger.standings
         self._baselines = {name: standings.baselines[name].recipe for name in standings.baseline_times}
         self._rivals = {name: ledger.submission(standings.baselines[name]) for name in self._baselines}
@@ -66,7 +71,8 @@ class Closing:
                 self._judge.compile(self._rivals[TORCH_COMPILE])
         if self._judge.reference.problem.origin == "function" and self._judge.rules.objective == "wall":
             found = with_libraries(self._judge, self._ledger, self._space, self._choices)
-            self._libraries, self._choices = [recipe for recipe in found if recipe not in self._choices], found
+            self._libraries = [recipe for recipe in found if recipe not in self._choices]
+            self._choices = found
         while True:  # every pass that does not end it gives up a recipe, a rival or one of its two chances
             candidate = self._space.gate(self._choices)
             if _COMPILED in self._choices:  # with the safe options, it is other code than the baseline's
@@ -111,7 +117,10 @@ class Closing:
 
     def _measure(self, candidate: Candidate) -> tuple[list[Measurement], list[dict[str, int]], Precision]:
         """The result runs in a process of its own, as it will for the user. The same code is timed once."""
-        judge, cost, measured, peaks = self._judge, Cost(), [], []
+        judge = self._judge
+        cost = Cost()
+        measured = []
+        peaks = []
         with contextlib.ExitStack() as stack:
             alone = stack.enter_context(judge.lease(Submission(candidate, trusted=False), cost))
             # Made of recipes, it may leave a round of long calls as early as its rivals do.

@@ -14,12 +14,14 @@ from kernelarc.guard.fault import Cancelled
 from kernelarc.problem.recipe import Recipe
 from kernelarc.store.records import QueuedSubmission, Receipt
 
-_POLL_SECONDS, _MOST_AT_ONCE = 0.2, 1024
+_POLL_SECONDS = 0.2
+_MOST_AT_ONCE = 1024
 
 
 class Inbox:
     def __init__(self, judge_pool: JudgePool, ledger: Ledger) -> None:
-        self._judge_pool, self._ledger = judge_pool, ledger
+        self._judge_pool = judge_pool
+        self._ledger = ledger
 
     def serve(self, stop: threading.Event) -> None:
         """What is cut short stays in the queue."""
@@ -35,7 +37,8 @@ class Inbox:
 
     def _line(self, submission: QueuedSubmission) -> int:
         """An outside agent's line begins with its first submission on it."""
-        ledger, line = self._ledger, submission.line
+        ledger = self._ledger
+        line = submission.line
         with ledger.changed:
             own = [known for known in ledger.lines if known.agent == line.agent]
             is_here = submission.setup == ledger.setup_id  # attempts are numbered anew on each set-up
@@ -45,7 +48,8 @@ class Inbox:
             return ledger.add_line(line.model_copy(update=changes)).number
 
     def _take(self, number: int, submission: QueuedSubmission, line: int, stop: threading.Event) -> None:
-        ledger, candidate = self._ledger, self._ledger.store.candidate(submission.candidate)
+        ledger = self._ledger
+        candidate = self._ledger.store.candidate(submission.candidate)
         recipe: Recipe = {source_name(candidate): {}}
         with ledger.changed:
             ledger.changed.wait_for(lambda: stop.is_set() or recipe_key(recipe) not in ledger.pending)

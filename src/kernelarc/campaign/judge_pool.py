@@ -26,9 +26,13 @@ class PooledJudge:
     """One device's judge, as a campaign uses it."""
 
     def __init__(self, name: str, service: JudgeService) -> None:
-        self.name, self.service, self.capacity = name, service, service.capacity()
-        self.busy, self.device_seconds = 0, 0.0
-        self._numbers, self._timing = itertools.count(), threading.Lock()
+        self.name = name
+        self.service = service
+        self.capacity = service.capacity()
+        self.busy = 0
+        self.device_seconds = 0.0
+        self._numbers = itertools.count()
+        self._timing = threading.Lock()
         self._times: dict[Place, float] = {}
 
     @contextlib.contextmanager
@@ -65,13 +69,16 @@ class _Ticket(NamedTuple):
 
 class JudgePool:
     def __init__(self, judge: Judge, ledger: Ledger) -> None:
-        self.judge, self._ledger, self._home = judge, ledger, PooledJudge(HOME, JudgeService(judge))
+        self.judge = judge
+        self._ledger = ledger
+        self._home = PooledJudge(HOME, JudgeService(judge))
         self._changed = threading.Condition()
         self._members: list[PooledJudge] = [self._home]
         self._others: dict[PooledJudge, Transport] = {}  # those that have left, too
         self._is_cancelled = self._is_over = False
         self._waiting: list[_Ticket] = []
-        self._round, self._arrivals = 0, itertools.count()
+        self._round = 0
+        self._arrivals = itertools.count()
 
     @property
     def size(self) -> int:
@@ -116,7 +123,8 @@ class JudgePool:
         with self._changed:
             if self._is_over:
                 return transport.close()
-            self._members, self._others[member] = [*self._members, member], transport
+            self._members = [*self._members, member]
+            self._others[member] = transport
             self._changed.notify_all()
         self._note(f"the judge {transport.name} joins")
 
@@ -167,7 +175,8 @@ class JudgePool:
 
     def _send_others_away(self) -> None:
         with self._changed:
-            self._is_over, self._members = True, [self._home]
+            self._is_over = True
+            self._members = [self._home]
         for transport in self._others.values():
             transport.close()
 

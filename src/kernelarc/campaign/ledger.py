@@ -36,10 +36,14 @@ class Ledger:
     def __init__(
         self, store: Store, setup_id: int, budget: Budget, retention: int | None, announce: Callable[[Event], None]
     ) -> None:
-        self.store, self.setup_id, self.budget = store, setup_id, budget
-        self._memory, self._announce = SharedMemory(retention), announce
+        self.store = store
+        self.setup_id = setup_id
+        self.budget = budget
+        self._memory = SharedMemory(retention)
+        self._announce = announce
         self.changed = threading.Condition()  # also the ledger's mutex
-        self.duelling, self.duel_order = threading.Lock(), DuelOrder()
+        self.duelling = threading.Lock()
+        self.duel_order = DuelOrder()
         self.setup = store.setups()[setup_id]
         self.standings = Standings(self.setup)
         self.lines = store.lines(setup_id)
@@ -152,7 +156,9 @@ class Ledger:
 
     def incumbents(self) -> dict[int, Incumbent]:
         with self.changed:
-            held, times, judges = self.standings.holders.items(), self.standings.times, self.standings.timed_by
+            held = self.standings.holders.items()
+            times = self.standings.times
+            judges = self.standings.timed_by
             return {shape: Incumbent(self.submission(holder), times[shape], judges[shape]) for shape, holder in held}
 
     def view(self, agent: str, line: int | None, judges: int = 1) -> View:
@@ -163,5 +169,6 @@ class Ledger:
                 for name, (speedup, candidate, number) in self._best.items()
             }
             own = LineHistory(0) if line is None else self.history(agent, line)
-            shared, lines = _copies(self._memory.conclusions()), _copies(self.lines)
+            shared = _copies(self._memory.conclusions())
+            lines = _copies(self.lines)
             return View(own.attempts(), own.count, shared, lines, MappingProxyType(best), frozenset(self.tried), judges)

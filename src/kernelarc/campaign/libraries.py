@@ -38,7 +38,8 @@ def with_libraries(judge: Judge, ledger: Ledger, space: Space, choices: Sequence
         failure = judge.compile(built)
     kept = list(choices)
     for shape in [] if failure else changed:
-        seen, cost = judge.shapes[shape], Cost()
+        seen = judge.shapes[shape]
+        cost = Cost()
         try:
             with judge.lease_together({"usual": usual, "built": built}, "built", cost, shape) as leases:
                 judge.examine(leases["built"], seen.workloads + seen.checked, cost)

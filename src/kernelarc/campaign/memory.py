@@ -39,7 +39,9 @@ class LineHistory:
     """One line's latest attempts, and its last winner on each shape."""
 
     def __init__(self, line: int) -> None:
-        self.line, self.count, self.fruitless = line, 0, 0
+        self.line = line
+        self.count = 0
+        self.fruitless = 0
         self._recent: deque[Attempt] = deque(maxlen=RECENT)
         self._winners: dict[int, Attempt] = {}
 

@@ -56,12 +56,19 @@ class OpenCampaign(NamedTuple):
 
 @contextlib.contextmanager
 def opened(
-    store: Store, problem: Problem, start: Candidate | None, device: torch.device, budget: Budget, observer: Observer,
-    meter: Meter | None, sharers: int = 1,
-) -> Iterator[OpenCampaign]:  # fmt: skip
+    store: Store,
+    problem: Problem,
+    start: Candidate | None,
+    device: torch.device,
+    budget: Budget,
+    observer: Observer,
+    meter: Meter | None,
+    sharers: int = 1,
+) -> Iterator[OpenCampaign]:
     """With the baselines judged on this set-up."""
     with open_judge(problem, device, rules := rules_of(store), preload_inductor=True, sharers=sharers) as judge:
-        target, gated = present_target(device), judge.survey.gated
+        target = present_target(device)
+        gated = judge.survey.gated
         demands = rules.precision == "strict", rules.constraints.deterministic
         sampler = Sampler(judge.reference.module, judge.survey.inputs.editable, lambda: judge.lock.turn(Cost()))
         function = judge.reference.function
@@ -93,18 +100,18 @@ def rules_of(store: Store) -> Rules:
 
 
 def _introduce(judge: Judge, ledger: Ledger, space: Space) -> None:
-    setup, problem = ledger.setup, judge.reference.problem
+    setup = ledger.setup
+    problem = judge.reference.problem
     if ledger.attempts:
         return ledger.log("campaign", "note", f"resuming after {ledger.standings.candidates} candidates")
-    notes = [
-        f"{problem.name} on {setup.device}, timed by {setup.clock}; a gain must exceed {setup.margin:.1%}",
-        *["it trains: each call is a forward and a backward pass, and every gradient is checked"] * problem.trains,
-        *problem.notes,
-        *judge.notes,
-    ]
+    notes = [f"{problem.name} on {setup.device}, timed by {setup.clock}; a gain must exceed {setup.margin:.1%}"]
+    if problem.trains:
+        notes.append("it trains: each call is a forward and a backward pass, and every gradient is checked")
+    notes += [*problem.notes, *judge.notes]
     for cause, has_parts in {(program.untraced_because, program.has_parts) for program in space.programs}:
         way = "moves apply to those parts of it that do" if has_parts else "only moves on the whole of it apply"
-        notes += [f"the reference does not trace ({cause}), so {way}"] * bool(cause)
+        if cause:
+            notes.append(f"the reference does not trace ({cause}), so {way}")
     for note in notes:
         ledger.log("campaign", "note", note)
 

@@ -23,7 +23,8 @@ from kernelarc.store.ownership import is_searching, right_to_judge
 from kernelarc.store.records import Line, QueuedSubmission
 
 MAX_NAME = 40
-_POLL_SECONDS, _NAMED = 0.2, 5
+_POLL_SECONDS = 0.2
+_NAMED = 5
 _HOW = """Write solution.py and the files that it needs, in a folder of your own. Then run:
 
     kernelarc submit {folder} solution.py --agent {agent} --idea "what you change, and which cost it should lower"
@@ -43,7 +44,8 @@ class Desk:
             raise InputError(f"an agent's name has 1 to {MAX_NAME} printable characters")
         if (setup := current_setup(store)) is None:
             raise self._unready(store)
-        self._store, self._called = store, agent
+        self._store = store
+        self._called = agent
         self._ledger = Ledger(store, setup, Budget(0, 0), store.setting("retention"), lambda _: None)
         if EAGER not in self._ledger.standings.baseline_times:
             raise self._unready(store)
@@ -58,7 +60,8 @@ class Desk:
 
     def _line(self, wanted: str | None = None, *, may_turn: bool = False) -> Line:
         """The line that it was last given. A brief gives it another at a plateau, or if it asks for one."""
-        ledger, setting = self._ledger, f"outside {self._ledger.setup_id}"
+        ledger = self._ledger
+        setting = f"outside {self._ledger.setup_id}"
         with self._store.editing(setting) as given:
             judged = ledger.last_line(self._name)
             line = Line.model_validate(given[self._name]) if self._name in given else judged
@@ -85,7 +88,8 @@ class Desk:
         last = self._ledger.last_line(self._name)
         retired = self._brief(last).history if last else []
         line = self._line(strategy, may_turn=True)
-        brief, queued = self._brief(line), [s for s in self._store.queue().values() if s.line.agent == self._name]
+        brief = self._brief(line)
+        queued = [s for s in self._store.queue().values() if s.line.agent == self._name]
         brief.history = brief.history or retired  # it may not have heard their verdicts yet
         notes = [
             f"You have left {last.label!r}. Change your algorithm, language or layout, as your new strategy says."
@@ -102,7 +106,8 @@ class Desk:
 
     def queue(self, candidate: Candidate, idea: str) -> SubmissionReport:
         """A duplicate, and source that does not parse, need no device and are answered at once."""
-        proposal, ledger = make_proposal(candidate, idea), self._ledger
+        proposal = make_proposal(candidate, idea)
+        ledger = self._ledger
         if (earlier := ledger.first_verdict(proposal.recipe)) is not None:
             return report_on(self._store, ledger.setup_id, earlier, is_duplicate=True)
         if failure := inspect_source(proposal.candidate):
@@ -116,8 +121,11 @@ class Desk:
             parent=self._brief(line).working,
         )
         number = self._store.enqueue(submission, proposal.candidate)
-        names, waiting = sorted(proposal.candidate.files, key=len), len(self._store.queue())
-        files = ", ".join(sorted(names[:_NAMED])) + f" and {len(names) - _NAMED} more files" * (len(names) > _NAMED)
+        names = sorted(proposal.candidate.files, key=len)
+        waiting = len(self._store.queue())
+        files = ", ".join(sorted(names[:_NAMED])) + (
+            f" and {len(names) - _NAMED} more files" if len(names) > _NAMED else ""
+        )
         reason = f"{files}, not yet compiled or run; {waiting} in the queue, which `kernelarc drain` judges"
         return SubmissionReport(status="QUEUED", reason=reason, agent=self._name, submission=number)
 
@@ -125,7 +133,8 @@ class Desk:
         """Waits for whoever is judging in the campaign; if no one is, it judges."""
         if device:
             choose_device(device)  # a wrong one is refused before anything is queued
-        store, queued = self._store, self.queue(candidate, idea)
+        store = self._store
+        queued = self.queue(candidate, idea)
 
         def settled() -> SubmissionReport | None:
             """A keep must be in the result too, unless a running search will see to that."""

@@ -33,7 +33,9 @@ _LONG_WAIT_SECONDS = 3.0
 
 def optimize(problem: Problem, folder: Path, settings: Settings, observer: Observer, began: float) -> Summary:
     """`began` is the `time.monotonic()` from which the budget counts."""
-    team, devices, budget = Team(settings, folder), choose_devices(settings.device), Budget(settings.budget, began)
+    team = Team(settings, folder)
+    devices = choose_devices(settings.device)
+    budget = Budget(settings.budget, began)
     if not settings.device and (why := unusable_gpu()):
         observer.announce(Event(seconds=0, agent="campaign", kind="note", text=why))
     if given := settings.start and fitted(settings.start, problem):
@@ -45,12 +47,15 @@ def optimize(problem: Problem, folder: Path, settings: Settings, observer: Obser
         removed_if_refused(folder),
         own_campaign(folder, lambda: observer.announce(waiting)) as store,
     ):
-        problem, start = reconcile_problem(store, problem), reconcile_start(store, given)
+        problem = reconcile_problem(store, problem)
+        start = reconcile_start(store, given)
         choose(store, "objective", settings.objective, "device")
         choose(store, "precision", settings.precision, "tolerance")
         choose(store, "max_extra_bytes", settings.max_extra_bytes, UNLIMITED)
         choose(store, "deterministic", settings.deterministic, False)
-        seed, meter, stop = choose(store, "seed", settings.seed, 0), team.join(store), threading.Event()
+        seed = choose(store, "seed", settings.seed, 0)
+        meter = team.join(store)
+        stop = threading.Event()
         store.save_setting("device", settings.device and str(devices[0]))  # these two are for outside agents
         store.save_setting("retention", settings.retention)
         sharers = max([len(judged_on), *(transport.sharers for transport in transports if transport.is_here)])
@@ -80,7 +85,8 @@ def drain(store: Store, device: str | None, tuning_seconds: float, observer: Obs
     store.verify()
     if not (problem := store.problem()) or (setup := current_setup(store)) is None:
         raise InputError(f"the campaign in {store.folder} is not set up: run `kernelarc optimize` on it first")
-    chosen, last = choose_device(device or store.setting("device")), store.setups()[setup]
+    chosen = choose_device(device or store.setting("device"))
+    last = store.setups()[setup]
     if last.is_gpu and chosen.type == "cpu" and not device:
         elsewhere = "the queue is kept: copy the folder to a machine that has one, and run `kernelarc drain` there"
         raise InputError(f"the campaign is on {last.device}, and this machine has no GPU; {elsewhere}")
@@ -97,10 +103,13 @@ def drain(store: Store, device: str | None, tuning_seconds: float, observer: Obs
 
 
 def _warn_of_a_short_search(judge: Judge, ledger: Ledger) -> None:
-    longest, budget = max(incumbent.seconds for incumbent in ledger.incumbents().values()), ledger.budget
-    left, waited = budget.left - closing_seconds(judge, ledger), judge.lock.total.queue_seconds
-    causes = [f"calls of up to {duration(longest)}"] * (longest > LONG_SECONDS)
-    causes += [f"a wait of {waited:.0f} s for other work on the device"] * (waited > _LONG_WAIT_SECONDS)
+    longest = max(incumbent.seconds for incumbent in ledger.incumbents().values())
+    budget = ledger.budget
+    left = budget.left - closing_seconds(judge, ledger)
+    waited = judge.lock.total.queue_seconds
+    causes = [f"calls of up to {duration(longest)}"] if longest > LONG_SECONDS else []
+    if waited > _LONG_WAIT_SECONDS:
+        causes.append(f"a wait of {waited:.0f} s for other work on the device")
     if causes and left < budget.seconds / 2:
         effect = f"with {' and '.join(causes)}, measuring leaves {max(left, 0):.0f} s for the search"
         ledger.log("campaign", "note", f"{effect}: the same command with a larger --budget goes on from here")

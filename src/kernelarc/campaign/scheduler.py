@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from kernelarc.campaign.ledger import Ledger
 
 
-_UNSCREENED, _PROMISING = 0.0, 0.9
-LONGEST_SECONDS, AFTER_THE_STOP_SECONDS = 600.0, 10.0
+_UNSCREENED = 0.0
+_PROMISING = 0.9
+LONGEST_SECONDS = 600.0
+AFTER_THE_STOP_SECONDS = 10.0
 _TICK_SECONDS = 0.1
 Thought = TypeVar("Thought")
 
@@ -28,7 +30,9 @@ class CandidateQuota:
     def __init__(
         self, ledger: "Ledger", agents: Sequence[Agent], limit: int | None, is_at_work: Callable[[Agent], bool]
     ) -> None:
-        self._ledger, self._limit, self._is_at_work = ledger, limit, is_at_work
+        self._ledger = ledger
+        self._limit = limit
+        self._is_at_work = is_at_work
         self._authors = [agent for agent in agents if agent.is_author]
         self._before = ledger.standings.candidates, self._written()
         self.writing: set[str] = set()  # each has a place waiting, so that no paid answer is thrown away
@@ -41,7 +45,8 @@ class CandidateQuota:
         """While an author is at work, half of this run's places are kept for authors. Needs the ledger's mutex."""
         if self._limit is None:
             return sys.maxsize
-        ledger, (earlier, written_earlier) = self._ledger, self._before
+        ledger = self._ledger
+        earlier, written_earlier = self._before
         left = self._limit - ledger.standings.candidates - sum(key not in ledger.tried for key in ledger.pending)
         at_work = [author for author in self._authors if self._is_at_work(author)]
         kept = len(self.writing)
@@ -86,7 +91,8 @@ class DuelOrder:
 
 def in_time(think: Callable[[], Thought], stop: threading.Event) -> Thought:
     """Raises Finished if `think` takes too long. It cannot be cut short, so its thread is then left behind."""
-    thought, began = Future[Thought](), time.monotonic()
+    thought = Future[Thought]()
+    began = time.monotonic()
 
     def work() -> None:
         try:

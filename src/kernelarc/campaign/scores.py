@@ -133,7 +133,8 @@ def scored(summary: Summary, problem: Problem, baselines: Baselines | None) -> S
     """Only a closing measurement is scored."""
     if baselines is None or not (summary.setup and summary.shapes):
         return summary
-    scores, own_floors = {}, 0
+    scores = {}
+    own_floors = 0
     for shape, facts in zip(summary.shapes, summary.setup.shapes, strict=True):
         for workload in (problem.workloads[index] for index in shape.workloads):
             if given := baselines.get((problem.name, workload.id)):

@@ -67,7 +67,8 @@ def measure_setup(judge: Judge) -> Setup:
 
 def with_descriptions(setup: Setup, judge: Judge) -> Setup:
     """What briefs say of the device and the inputs. It bears on no verdict, so each run brings it up to date."""
-    names, capability = judge.reference.problem.input_names, present_target(judge.device).capability
+    names = judge.reference.problem.input_names
+    capability = present_target(judge.device).capability
     shapes = tuple(
         facts.model_copy(
             update={

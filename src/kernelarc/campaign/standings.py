@@ -39,7 +39,9 @@ class Standings:
                 if holder.agent == BASELINE:
                     self.baseline_times[holder.hypothesis][shape] = self.times[shape]
         for shape, seconds in attempt.verdict.won.items():
-            self.holders[shape], self.times[shape], self.last_keep = attempt, seconds, attempt.number
+            self.holders[shape] = attempt
+            self.times[shape] = seconds
+            self.last_keep = attempt.number
             self.timed_by[shape] = attempt.evidence.judge
 
     def overall(self, ratios: Mapping[int, float]) -> float:

@@ -35,12 +35,14 @@ class SubmissionReport(Record):
 
 
 def report_on(store: Store, setup_id: int, number: int, *, is_duplicate: bool) -> SubmissionReport:
-    (attempt, conclusion), setup = store.attempt(setup_id, number), store.setups()[setup_id]
-    verdict, evidence = attempt.verdict, attempt.evidence
+    attempt, conclusion = store.attempt(setup_id, number)
+    setup = store.setups()[setup_id]
+    verdict = attempt.verdict
+    evidence = attempt.evidence
     times = passed_times(evidence)
     return SubmissionReport(
         status=verdict.status,
-        reason=f"a duplicate of #{number}, so it was not timed again: " * is_duplicate + verdict.reason,
+        reason=(f"a duplicate of #{number}, so it was not timed again: " if is_duplicate else "") + verdict.reason,
         speedup=Standings(setup).overall(conclusion.speedups) if conclusion and conclusion.speedups else None,
         outcome="duplicate" if is_duplicate else verdict.outcome,
         agent=attempt.agent,

@@ -92,8 +92,10 @@ def summarize(store: Store) -> Summary:
         raise InputError(f"the campaign in {store.folder} was stopped before it saved its problem")
     if (setup_id := current_setup(store)) is None:
         return Summary(problem=problem.name, folder=str(store.folder))
-    setup, result = store.setups()[setup_id], store.result(setup_id)
-    standings, per_shape = Standings(setup), []
+    setup = store.setups()[setup_id]
+    result = store.result(setup_id)
+    standings = Standings(setup)
+    per_shape = []
     for attempt in store.attempts(setup_id):
         standings.add(attempt)
         if attempt.agent != BASELINE and not attempt.evidence.failure:

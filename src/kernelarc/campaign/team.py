@@ -98,7 +98,8 @@ class Team:
             writers["llm"] = functools.partial(ModelWriter, endpoint, reply_tokens, meter, stop, effort=effort)
         if command := self._command:
             writers["command"] = lambda _: CommandWriter(command, self._chosen.turn_seconds, stop)
-        playbooks, archive = playbooks_of(ledger.store, ledger.setup), ReadOnly(ledger)
+        playbooks = playbooks_of(ledger.store, ledger.setup)
+        archive = ReadOnly(ledger)
         used = [line.playbook for line in ledger.lines]
         for kind, writer in writers.items():
             for name in (f"{kind}-{number + 1}" for number in range(self._chosen.count)):

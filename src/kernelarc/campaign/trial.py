@@ -27,7 +27,8 @@ def try_out(
     judge_pool: JudgePool, ledger: Ledger, agent: str, line: int | None, proposal: Proposal, rank: int = 0
 ) -> Attempt:
     """Only this process records, so a judge that is lost on the way leaves no trace, and the first begins anew."""
-    record, at_home = functools.partial(ledger.record, agent, line, proposal), False
+    record = functools.partial(ledger.record, agent, line, proposal)
+    at_home = False
     while True:
         with contextlib.suppress(_Doubted), judge_pool.acquire(at_home=at_home, rank=rank) as member:
             return _Trial(member, ledger, proposal, is_baseline=agent == BASELINE).run(record)
@@ -36,12 +37,17 @@ def try_out(
 
 class _Trial:
     def __init__(self, member: PooledJudge, ledger: Ledger, proposal: Proposal, *, is_baseline: bool) -> None:
-        self._member, self._service, self._ledger = member, member.service, ledger
-        self._proposal, self._is_baseline = proposal, is_baseline
+        self._member = member
+        self._service = member.service
+        self._ledger = ledger
+        self._proposal = proposal
+        self._is_baseline = is_baseline
 
     def run(self, record: Callable[[Evidence], Attempt]) -> Attempt:
-        ledger, proposal = self._ledger, self._proposal
-        is_written, is_foreign = is_as_written(proposal.recipe), bool(source_in(proposal.recipe))
+        ledger = self._ledger
+        proposal = self._proposal
+        is_written = is_as_written(proposal.recipe)
+        is_foreign = bool(source_in(proposal.recipe))
         with (
             self._member.evaluation(Submission(proposal.candidate, trusted=not is_foreign)) as number,
             ledger.duel_order.entered() as give_way,
@@ -66,19 +72,22 @@ class _Trial:
 
     def _claim(self, evaluation: Evaluation) -> tuple[float, float]:
         """Its best share of an incumbent's time, and how long its duels can wait."""
-        due, screened = self._due(evaluation, self._ledger.incumbents()), evaluation.evidence.screened
+        due = self._due(evaluation, self._ledger.incumbents())
+        screened = evaluation.evidence.screened
         share = min((screened[shape] / incumbent.seconds for shape, incumbent in due.items()), default=1.0)
         is_dear = share * DECISIVE > 1 and _is_long(due)
         return share, min(_LONGEST_WAIT, self._ledger.budget.left / 2) if is_dear else 0.0
 
     def _settle(self, number: int, evaluation: Evaluation, record: Callable[[Evidence], Attempt]) -> Attempt:
-        ledger, is_profiled = self._ledger, bool(evaluation.evidence.profile)
+        ledger = self._ledger
+        is_profiled = bool(evaluation.evidence.profile)
         while True:
             self._require_sound_machine(evidence := evaluation.evidence)
             if due := self._due(evaluation, incumbents := ledger.incumbents()):
                 evaluation = self._service.confirm(number, due, [shape.floor for shape in ledger.setup.shapes])
             elif not is_profiled and decide(evidence).won:
-                evaluation, is_profiled = self._service.profile(number), True
+                evaluation = self._service.profile(number)
+                is_profiled = True
             else:
                 with ledger.changed:
                     if _holders(ledger.incumbents()) == _holders(incumbents):

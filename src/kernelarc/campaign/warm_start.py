@@ -34,7 +34,8 @@ def _campaigns_in(place: Path) -> list[Path]:
 def _winners(store: Store) -> Iterator[WarmStart]:
     if not (problem := store.problem()) or (setup := current_setup(store)) is None:
         return
-    standings, operators = Standings(store.setups()[setup]), frozenset(store.setting(OPERATORS) or ())
+    standings = Standings(store.setups()[setup])
+    operators = frozenset(store.setting(OPERATORS) or ())
     for attempt in store.attempts(setup):
         standings.add(attempt)
     recipes = {holder.number: holder.recipe for holder in standings.holders.values()}

@@ -71,7 +71,8 @@ def sort_parameters(function: Callable[..., Any], examples: Sequence[Arguments])
     signature = signature_of(function)
     calls = [signature.bind(*args, **kwargs) for args, kwargs in examples]
     given = [name for name in signature.parameters if any(name in call.arguments for call in calls)]
-    inputs, constants = [], {}
+    inputs = []
+    constants = {}
     for call in calls:
         call.apply_defaults()
     for name in given:
@@ -90,7 +91,8 @@ def sort_parameters(function: Callable[..., Any], examples: Sequence[Arguments])
 
 def passing(function: Callable[..., Any], expressions: Mapping[str, str]) -> str:
     """The arguments of a call, as source. `spelling` has an expression for each parameter that is given."""
-    words, by_position = [], True
+    words = []
+    by_position = True
     for name, parameter in signature_of(function).parameters.items():
         if name not in expressions:
             by_position = False

@@ -37,9 +37,11 @@ class Capture:
             example_inputs if isinstance(example_inputs, calls.Calls) else calls.read_examples(function, example_inputs)
         )
         names, constants = calls.sort_parameters(function, given)
-        self.function, self.device = function, device_of(given, state_of(function).weights.read())
+        self.function = function
+        self.device = device_of(given, state_of(function).weights.read())
         self.state, outline, reaches, is_forward, graph_outline, updates = dry_run(function, given, self.device)
-        self._weights, binder = self.state.weights.read(), Binder(function, names, constants)
+        self._weights = self.state.weights.read()
+        binder = Binder(function, names, constants)
         self._weights_name = _unlike(names, "weights") if self._weights else ""
         self._cotangents_name = _unlike(names, "cotangents")
         self.examples = [dict(zip(names, binder.inputs(*example) or (), strict=True)) for example in given]
@@ -65,7 +67,8 @@ class Capture:
 
     def candidate(self, function: Callable[..., Any]) -> Candidate:
         """Another callable with the same parameters. It gets the weights that it shares with the original."""
-        names, its = {id(tensor): name for name, tensor in self._weights.items()}, state_of(function)
+        names = {id(tensor): name for name, tensor in self._weights.items()}
+        its = state_of(function)
         shared = {own: names[id(tensor)] for own, tensor in its.weights.read().items() if id(tensor) in names}
         places = [(shared[own], place) for own, place in its.places if own in shared]
         return Candidate(files={ENTRY: self._source(function, places)})
@@ -101,7 +104,8 @@ class Capture:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
         def workload(index: int) -> Workload:
-            sample, (label, layouts) = samples[index], rows[index]
+            sample = samples[index]
+            label, layouts = rows[index]
             inputs = [
                 Input(name=name, kind="example", digest=digest, layout=layout)
                 if layout
@@ -113,9 +117,14 @@ class Capture:
                 inputs.insert(len(self.interface.inputs), given)
             axes = {"example": sample.example} | sample.sizes
             return Workload(
-                id=str(index), label=label, axes=axes, inputs=tuple(inputs), tolerance=tolerance, timed=sample.timed,
+                id=str(index),
+                label=label,
+                axes=axes,
+                inputs=tuple(inputs),
+                tolerance=tolerance,
+                timed=sample.timed,
                 span=sample.bucket,
-            )  # fmt: skip
+            )
 
         return Problem(
             name=_name_of(self.function),
@@ -146,14 +155,16 @@ class Capture:
 
     def _try_out(self, reference: ModuleType, sample: sizes.Sample, values: Any, label: str) -> dict[str, Any]:
         """Gives the gradients of its outputs, if it trains."""
-        gpus = [self.device] * (self.device.type == "cuda")
+        gpus = [self.device] if self.device.type == "cuda" else []
         try:
             with torch.random.fork_rng(gpus), torch.autocast(self.device.type, enabled=False), torch.no_grad():
                 if values is None:
                     torch.default_generator.manual_seed(0)  # the same call makes the same problem
                     made = reference.generate({"example": sample.example} | sample.sizes, self.device)
                     values = {name: made[name] for name in self.interface.inputs}
-                inputs = [*values.values(), *[self._weights] * bool(self._weights)]
+                inputs = list(values.values())
+                if self._weights:
+                    inputs.append(self._weights)
                 inputs = objects.copied(inputs, lambda tensor: tensor.detach().to(self.device, copy=True))
                 if self.interface.trains:
                     return training.cotangents_for(reference, inputs)
@@ -177,7 +188,7 @@ class Capture:
         takes_index = any(one.default is one.empty for one in signature.parameters.values())
         if not takes_index and len(self.examples) > 1:
             raise InputError("with several examples, make_inputs must take the number of the example to imitate")
-        return 'axes["example"]' * takes_index
+        return 'axes["example"]' if takes_index else ""
 
 
 def _unlike(names: Sequence[str], wish: str) -> str:
@@ -213,4 +224,4 @@ def _label(inputs: Any) -> str:
     shapes = [
         "x".join(map(str, leaf.shape)) or "()" for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)
     ]
-    return ", ".join(shapes[:3] + ["..."] * (len(shapes) > 3))
+    return ", ".join([*shapes[:3], "..."] if len(shapes) > 3 else shapes)

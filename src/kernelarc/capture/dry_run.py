@@ -54,7 +54,8 @@ def _run(
         return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
 
     copies: list[tuple[torch.Tensor, int, torch.Tensor]] = []
-    seen, gpus = [], [device] * (device.type == "cuda")
+    seen = []
+    gpus = [device] if device.type == "cuda" else []
     weights = objects.copied(state.weights.read(), copy)
     with torch.no_grad(), torch.random.fork_rng(gpus), state.weights.replaced(weights):
         before = generators()

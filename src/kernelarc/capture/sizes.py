@@ -13,7 +13,8 @@ from kernelarc.problem.errors import InputError
 from kernelarc.runtime.dispatch.buckets import tiled
 from kernelarc.runtime.gradients import tensors_in, with_tensors
 
-MAX_RANGES, MAX_SIZE = 3, 1 << 30
+MAX_RANGES = 3
+MAX_SIZE = 1 << 30
 _RATIO = 8  # between the ends of a bucket, for a lone range
 Ranges = Mapping[str, tuple[int, int]]
 Axes = Mapping[str, Mapping[int, str]]  # by the path of a tensor, as the user writes them
@@ -59,11 +60,14 @@ def _strides_like(tensor: torch.Tensor, shape: Sequence[int]) -> list[int] | Non
     """In the same order, with the same gaps and broadcasts."""
     if tensor.is_contiguous():
         return None
-    strides, old, new = [0] * tensor.ndim, 1, 1
+    strides = [0] * tensor.ndim
+    old = 1
+    new = 1
     for axis in sorted(range(tensor.ndim), key=lambda axis: (tensor.stride(axis), tensor.shape[axis])):
         if tensor.stride(axis):
             strides[axis] = -(-tensor.stride(axis) * new // old)
-            old, new = tensor.stride(axis) * tensor.shape[axis], strides[axis] * shape[axis]
+            old = tensor.stride(axis) * tensor.shape[axis]
+            new = strides[axis] * shape[axis]
     return strides
 
 
@@ -152,7 +156,8 @@ def _check_axes(axes: Any, examples: Sequence[Inputs], ranges: Ranges) -> None:
 
 def _buckets(low: int, high: int, ratio: int) -> list[tuple[int, int]]:
     """Compilers treat a size of 1 apart."""
-    buckets, least = [(1, 1)] * (low == 1), max(low, 2)
+    buckets = [(1, 1)] if low == 1 else []
+    least = max(low, 2)
     while high >= least:
         start = high // ratio + 1 if high // ratio >= max(2 * least, 32) else least
         buckets.append((start, high))
@@ -172,7 +177,8 @@ def _sizes_in(example: Inputs, axes: Sequence[Axis]) -> Sizes:
 
 def _samples_of(number: int, given: Sequence[Sizes], ranges: Ranges, axes: Sequence[Axis]) -> list[Sample]:
     """Each bucket is tuned at one point. It is checked at both ends, and at odd sizes that tiles do not fit."""
-    samples, chance = [], random.Random(0)
+    samples = []
+    chance = random.Random(0)
     for ends in itertools.product(*(_buckets(*limits, _RATIO ** len(ranges)) for limits in ranges.values())):
         bucket = dict(zip(ranges, ends, strict=True))
         within = [sizes for sizes in given if all(low <= sizes[name] <= high for name, (low, high) in bucket.items())]

@@ -93,22 +93,33 @@ def _body(function: Callable[..., Any], interface: Interface, weights: str) -> s
     returned = [call if interface.outline is None else f"_flattened({call})"]
     returned += [f"_reach[{name!r}].changes({variable}, {name})" for name, variable in made.items()]
     lines = [f"{variable} = _reach[{name!r}].made(_skeletons[{name!r}], {name})" for name, variable in made.items()]
-    contexts = [f"_weights.replaced({weights})"] * bool(weights)
-    contexts += [f"torch.autocast({interface.device!r}, {interface.autocast})"] * bool(interface.autocast)
+    contexts = [f"_weights.replaced({weights})"] if weights else []
+    if interface.autocast:
+        contexts.append(f"torch.autocast({interface.device!r}, {interface.autocast})")
     if (default_device := interface.flags.get(DEFAULT_DEVICE, "cpu")) != "cpu":
         contexts.append(f"torch.device({default_device!r})")
-    lines += [f"with {', '.join(contexts)}:"] * bool(contexts)
-    lines.append("    " * bool(contexts) + f"return {', '.join(returned)}")
+    if contexts:
+        lines.append(f"with {', '.join(contexts)}:")
+    lines.append(("    " if contexts else "") + f"return {', '.join(returned)}")
     return "\n".join(f"        {line}" for line in lines)
 
 
 def reference_source(
-    signed: Callable[..., Any], function: Callable[..., Any], interface: Interface, saved: str, weights: str,
-    cotangents: str, needs: Sequence[str],
-) -> str:  # fmt: skip
+    signed: Callable[..., Any],
+    function: Callable[..., Any],
+    interface: Interface,
+    saved: str,
+    weights: str,
+    cotangents: str,
+    needs: Sequence[str],
+) -> str:
     """`function` has the parameters of `signed`. `weights` and `cotangents` name those inputs, if there are any."""
-    names = [*interface.inputs, *[weights] * bool(weights)]
-    helpers = ["objects"] * bool(interface.objects) + ["gradients"] * interface.trains
+    names = list(interface.inputs)
+    if weights:
+        names.append(weights)
+    helpers = ["objects"] if interface.objects else []
+    if interface.trains:
+        helpers.append("gradients")
     source = with_bridge("".join(f"# {line}\n" for line in _described(function).splitlines()), *helpers)
     source += _CALLER.format(
         entry="forward" if interface.trains else "run",

@@ -115,7 +115,7 @@ def print_ablation(console: Console, report: AblationReport) -> None:
         [arms[0].arm, *map(needed, arms), ratios.get(arms[0].arm, "")]
         for arms in zip(*(problem.arms for problem in report.problems), strict=True)
     ]
-    names = [problem.problem + " (held out)" * problem.is_held_out for problem in report.problems]
+    names = [problem.problem + (" (held out)" if problem.is_held_out else "") for problem in report.problems]
     console.print(table(["arm", *names, "the full method needs"], rows), "")
     say(
         console,

@@ -50,9 +50,14 @@ def _search(problem: Problem, folder: Path, settings: Settings, began: float, as
 
 
 def optimize_one(
-    given: str, workloads: str | None, out: Path | None, settings: Settings, baselines: Baselines | None, began: float,
+    given: str,
+    workloads: str | None,
+    out: Path | None,
+    settings: Settings,
+    baselines: Baselines | None,
+    began: float,
     as_json: bool,
-) -> None:  # fmt: skip
+) -> None:
     problem = find_problem(given, workloads)
     summary = _search(problem, folder := out or _folder_for(given, problem, _PARENT), settings, began, as_json)
     summary = scored(summary, problem, baselines)
@@ -79,7 +84,8 @@ def optimize_many(
             line = summary.model_dump(mode="json")
         except InputError as error:
             print(f"kernelarc: {given}: {error}", file=sys.stderr)
-            outcomes[given], line = str(error), {"problem": given, "refused": str(error)}
+            outcomes[given] = str(error)
+            line = {"problem": given, "refused": str(error)}
         if as_json:
             print_json(line)
     if not as_json:
@@ -89,7 +95,8 @@ def optimize_many(
 
 
 def _print_outcomes(outcomes: dict[str, Summary | str]) -> None:
-    baselines, console = (EAGER, TORCH_COMPILE), tables.make_console()
+    baselines = (EAGER, TORCH_COMPILE)
+    console = tables.make_console()
     finished = [outcome for outcome in outcomes.values() if isinstance(outcome, Summary)]
     has_scores = any(summary.sol_score for summary in finished)
 
@@ -99,7 +106,7 @@ def _print_outcomes(outcomes: dict[str, Summary | str]) -> None:
 
     def score(*summaries: Summary) -> list[str]:
         found = [summary.sol_score.mean for summary in summaries if summary.sol_score]
-        return [f"{fmean(found):.3f}" if found else ""] * has_scores
+        return [f"{fmean(found):.3f}" if found else ""] if has_scores else []
 
     rows = [
         [given, *ratios(), *score(), "", "refused"]
@@ -108,6 +115,13 @@ def _print_outcomes(outcomes: dict[str, Summary | str]) -> None:
         for given, outcome in outcomes.items()
     ]
     rows.append([f"mean of {len(finished)}", *ratios(*finished), *score(*finished), "", ""])
-    headers = ["problem", "over eager", "over torch.compile", *["SOL score"] * has_scores, "candidates", "folder"]
+    headers = [
+        "problem",
+        "over eager",
+        "over torch.compile",
+        *(["SOL score"] if has_scores else []),
+        "candidates",
+        "folder",
+    ]
     console.print()
     console.print(tables.table(headers, rows, left=(0, len(headers) - 1)))

@@ -26,7 +26,8 @@ class Progress:
         self._meter: Meter | None = None
 
     def watch(self, ledger: "Ledger", meter: "Meter | None") -> None:
-        self._ledger, self._meter = ledger, meter
+        self._ledger = ledger
+        self._meter = meter
 
     def announce(self, event: Event) -> None:
         say(self._console, event_line(event))
@@ -35,7 +36,8 @@ class Progress:
         if not (ledger := self._ledger):
             return Text("Running the reference and measuring the device...")
         # Copies, not the ledger's mutex: its holder may be waiting for this console.
-        standings, budget = ledger.standings, ledger.budget
+        standings = ledger.standings
+        budget = ledger.budget
         agents = summarize_agents(list(ledger.lines), standings)
         footer = Table.grid(padding=(0, 2))
         footer.add_row(

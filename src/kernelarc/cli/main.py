@@ -137,7 +137,8 @@ def status(folder: FolderArgument, baselines: BaselinesOption = None, as_json: J
     from kernelarc.store.folder import read_campaign
 
     with read_campaign(folder) as store:
-        summary, problem = summarize(store), store.problem()
+        summary = summarize(store)
+        problem = store.problem()
     if baselines and problem:
         summary = scored(summary, problem, read_baselines(baselines))
     if as_json:

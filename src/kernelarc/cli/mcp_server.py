@@ -43,7 +43,8 @@ def _without_log(output: str) -> dict[str, Any]:
 
 
 def make_server(campaign: Path) -> MCPServer:
-    server, folder = MCPServer("kernelarc", instructions=_INSTRUCTIONS, version=__version__), str(campaign)
+    server = MCPServer("kernelarc", instructions=_INSTRUCTIONS, version=__version__)
+    folder = str(campaign)
     briefs: dict[tuple[str, int | None], list[str]] = {}  # the latest, so that its pages belong together
 
     @server.tool(structured_output=False)
@@ -82,7 +83,9 @@ def make_server(campaign: Path) -> MCPServer:
                 Candidate(files=files or {}).write(Path(scratch))
             except (OSError, ValueError) as error:
                 raise ToolError(f"the files cannot be written: {error}") from error
-            options = [f"--agent={agent[:200]}", f"--idea={idea[:4000]}", "--json", *["--queue"] * queue]
+            options = [f"--agent={agent[:200]}", f"--idea={idea[:4000]}", "--json"]
+            if queue:
+                options.append("--queue")
             return _without_log(await _command("submit", *options, "--", folder, path or scratch))
 
     @server.tool()

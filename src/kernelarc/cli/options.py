@@ -9,7 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-REJECTED, UNUSABLE_INPUT, MACHINE_FAULT, INTERRUPTED = 1, 2, 3, 130
+REJECTED = 1
+UNUSABLE_INPUT = 2
+MACHINE_FAULT = 3
+INTERRUPTED = 130
 
 
 class Objective(enum.StrEnum):

@@ -88,7 +88,8 @@ def submit(
         from kernelarc.campaign.outside import Desk
         from kernelarc.problem.formats.kernelbench import fitted
 
-        desk, problem = Desk(store, agent), store.problem()
+        desk = Desk(store, agent)
+        problem = store.problem()
         source = fitted(source, problem) if problem else source
         report = desk.queue(source, idea) if queue else desk.submit(source, idea, device, progress)
     if as_json:
@@ -113,7 +114,8 @@ def drain(
     with read_campaign(folder, writes=True) as store, _judging(folder, as_json) as progress:
         from kernelarc.campaign import outside
 
-        reports, summary = outside.drain(store, device, seconds, progress), summarize(store)
+        reports = outside.drain(store, device, seconds, progress)
+        summary = summarize(store)
     if as_json:
         return print_json(summary.model_dump(mode="json") | {"rulings": [r.model_dump(mode="json") for r in reports]})
     console = tables.make_console()

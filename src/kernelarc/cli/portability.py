@@ -39,9 +39,11 @@ def report_moves(problem: Problem, capability: int) -> list[MoveReport]:
         for index, workload in enumerate(problem.workloads)
         if workload.timed
     }
-    problem, target = problem.select([min(sizes, key=sizes.__getitem__)]), described_target(capability)
+    problem = problem.select([min(sizes, key=sizes.__getitem__)])
+    target = described_target(capability)
     reference = Reference(problem, target.device)
-    survey, reports = take_survey(reference), []
+    survey = take_survey(reference)
+    reports = []
     sampler = Sampler(reference.module, survey.inputs.editable)
     space = Space(problem, reference.function, survey.shapes, survey.gated, target, sampler=sampler)
     for name, move in MOVES.items():
@@ -75,4 +77,6 @@ def _build(candidate: Candidate, inputs: list[Any], capability: int) -> str:
         raise ValueError(f"a kernel needs {too_large[0].metadata.shared} bytes of shared memory")
     if any(map(refills_a_tile_in_use, kernels)):
         raise ValueError("a kernel would overwrite a tile while a product reads it")
-    return f"{len(kernels)} Triton kernel{'s' * (len(kernels) > 1)} compiled for sm_{capability}" if kernels else ""
+    return (
+        f"{len(kernels)} Triton kernel{'s' if len(kernels) > 1 else ''} compiled for sm_{capability}" if kernels else ""
+    )

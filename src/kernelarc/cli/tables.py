@@ -111,13 +111,20 @@ def _print_shapes(console: Console, summary: Summary) -> None:
         [
             shape.label,
             *(duration(shape.times[name]) for name in [*rivals, OURS]),
-            *[duration(shape.wall_times[OURS])] * with_wall,
+            *([duration(shape.wall_times[OURS])] if with_wall else []),
             f"{shape.roofline_share:.0%}",
             re.sub(r" ?\(.*?\)", "", shape.choice),
         ]
         for shape in summary.shapes
     ]
-    headers = ["shape", *(TITLES[name] for name in rivals), "ours", *["ours, wall"] * with_wall, "roofline", "plan"]
+    headers = [
+        "shape",
+        *(TITLES[name] for name in rivals),
+        "ours",
+        *(["ours, wall"] if with_wall else []),
+        "roofline",
+        "plan",
+    ]
     console.print(table(headers, rows, left=(0, len(headers) - 1)), "")
 
 
@@ -139,7 +146,7 @@ def print_check(console: Console, report: "CheckReport") -> None:
 def print_submission_report(console: Console, report: "SubmissionReport") -> None:
     if report.shapes:
         rows = [
-            [shape.label, *map(duration, (shape.seconds, shape.best_before, shape.floor)), "won" * shape.won]
+            [shape.label, *map(duration, (shape.seconds, shape.best_before, shape.floor)), "won" if shape.won else ""]
             for shape in report.shapes
         ]
         console.print(table(["shape", "candidate", "best before", "roofline", ""], rows), "")
@@ -149,4 +156,4 @@ def print_submission_report(console: Console, report: "SubmissionReport") -> Non
 
 
 def _print_assurances(console: Console, precision: Precision, sanitized: bool) -> None:
-    say(console, f"It has {precision.described}.{' compute-sanitizer found nothing.' * sanitized}")
+    say(console, f"It has {precision.described}.{' compute-sanitizer found nothing.' if sanitized else ''}")

@@ -38,7 +38,8 @@ class Form:
 class _BucketForm(Form):
     def __init__(self, bucket: Bucket, programs: Sequence[Program]) -> None:
         super().__init__(programs[0])
-        self._bucket, self._at_points = bucket, Form(*programs)
+        self._bucket = bucket
+        self._at_points = Form(*programs)
 
     def rewritten(self, rewrite: Rewrite) -> tuple[list[Program], set[str]]:
         programs, applied = self._at_points.rewritten(rewrite)
@@ -80,7 +81,8 @@ def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, t
     program = _program(function, shape.seen, target, varying)
     if not bucket or bucket.is_one_size:
         return Form(program)
-    program.is_bucketed, program.interface = True, None
+    program.is_bucketed = True
+    program.interface = None
     programs = [program]
     if not (cause := program.untraced_because or bucket.branch(function, target.device)):
         programs += [
@@ -101,7 +103,8 @@ def training_form_of(function: Any, shape: Shape, bucket: Bucket | None, target:
     """`function` is the `run` of a reference that trains, and has its two steps as attributes."""
     whole = Program(target, None, updates_inputs=shape.seen.updates_inputs, has_varying_inputs=varying, entry="forward")
     if bucket and not bucket.is_one_size:
-        whole.is_bucketed, whole.untraced_because = True, "it trains over a range of sizes"
+        whole.is_bucketed = True
+        whole.untraced_because = "it trains over a range of sizes"
         return _BucketForm(bucket, [whole])
     try:
         if varying or shape.seen.updates_inputs:
@@ -112,5 +115,6 @@ def training_form_of(function: Any, shape: Shape, bucket: Bucket | None, target:
         whole.untraced_because = str(error) if isinstance(error, trace.Untraceable) else one_line(error, 160)
         return Form(whole)
     for one_pass in both[:2]:
-        one_pass.entry, one_pass.fills_the_device = "forward", bool(shape.seen.large)
+        one_pass.entry = "forward"
+        one_pass.fills_the_device = bool(shape.seen.large)
     return _Training(both)

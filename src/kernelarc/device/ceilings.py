@@ -11,7 +11,8 @@ def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
     times: list[float] = []
     for _ in range(5):
         if device.type == "cuda":
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start = torch.cuda.Event(enable_timing=True)
+            end = torch.cuda.Event(enable_timing=True)
             work()  # keeps the GPU busy while the host queues the timed launch
             start.record()
             work()

@@ -16,7 +16,9 @@ _SMALL_CLUSTERS = (3, 5, 6, 2, 4, 8)  # cublasLtClusterShape_t: 2x1, 1x2, 2x2, 1
 _CLUSTERS = tuple(dict.fromkeys((*_SMALL_CLUSTERS, 0, *range(2, 52))))
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 _IN_FP32 = 2  # cublasLtReductionScheme_t: the others round each split's sum
-_TILE_IDS, _CUSTOM_OPTION_MAX, _STAGES_IDS = 6, 7, 13  # cublasLtMatmulAlgoCapAttributes_t
+_TILE_IDS = 6  # this and the next two are of cublasLtMatmulAlgoCapAttributes_t
+_CUSTOM_OPTION_MAX = 7
+_STAGES_IDS = 13
 
 _descriptors = functools.cache(Descriptors)
 
@@ -71,7 +73,8 @@ def _with(descriptors: Descriptors, start: Algorithm, field: str, value: int) ->
 @functools.lru_cache(4096)
 def alternatives(product: Product, device: int, start: Algorithm, field: str) -> list[Algorithm]:
     """All that the library accepts with `field` changed. Tiles with neighbouring numbers have like sizes."""
-    descriptors, own = _descriptors(product, device), getattr(start, field)
+    descriptors = _descriptors(product, device)
+    own = getattr(start, field)
     others = [value for value in _values(descriptors, start.id, field) if value != own]
     if field == "tile":
         suggested = {algorithm.tile for algorithm in algorithms(product, device)}

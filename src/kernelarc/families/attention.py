@@ -54,7 +54,8 @@ def _call_sdpa(program: Program, operands: list[Node], backend: Any, **options: 
 
 
 def _as_sdpa(program: Program, found: Attention, backend: Any) -> Node | None:
-    result, shape = value(found.result), value(found.scores).shape
+    result = value(found.result)
+    shape = value(found.scores).shape
     dtype = torch.promote_types(value(found.scores).dtype, result.dtype)
     batch = [1] * (4 - len(shape)) + list(shape[:-2])  # the fused kernels want batch and head axes
     fill = causal_fill(program, found)

@@ -14,7 +14,8 @@ from kernelarc.kernels.gemm.ranking import CLUSTERS, SPLITS, ranked
 from kernelarc.kernels.gemm.tilings import Form, Tiling, is_possible
 from kernelarc.problem.recipe import Knobs
 
-_MATMUL, _PROJECTIONS = Kernel("kernels.gemm.hopper", "matmul"), Kernel("kernels.gemm.hopper", "projections")
+_MATMUL = Kernel("kernels.gemm.hopper", "matmul")
+_PROJECTIONS = Kernel("kernels.gemm.hopper", "projections")
 _AUTO = "auto"
 _TILES: KnobValues = {
     "tile": range(12),  # a rank in each product's own list
@@ -34,7 +35,8 @@ def _groups(program: Program) -> list[list[Fused]]:
     groups: list[list[Fused]] = []
     unfilled: dict[Any, list[Fused]] = {}
     for fused in reversed(find_fused(program)):
-        product, bias = fused.first.product, fused.first.bias
+        product = fused.first.product
+        bias = fused.first.bias
         is_given = product.has_given_weight and (bias is None or bias.op == "placeholder")
         key = (product.a, inner_axis(product.b_value, 0)) if fused.is_bare and is_given else fused.last
         if program.mutates or key not in unfilled or len(unfilled[key]) == MOST_PARTS:
@@ -49,13 +51,20 @@ def _linears(group: Sequence[Fused]) -> list[Linear]:
 
 
 def form_of(group: Sequence[Fused]) -> Form:
-    linears, product = _linears(group), group[0].first.product
+    linears = _linears(group)
+    product = group[0].first.product
     a = value(product.a).reshape(-1, product.sizes[2])
     return Form(
-        a.dtype, inner_axis(a, 1) == 0, inner_axis(product.b_value, 0) == 1, len(linears),
-        all(len(linear.columns) % 8 == 0 for linear in linears), any(linear.bias for linear in linears),
-        group[0].activation, group[0].up is not None, group[0].residual is not None,
-    )  # fmt: skip
+        a.dtype,
+        inner_axis(a, 1) == 0,
+        inner_axis(product.b_value, 0) == 1,
+        len(linears),
+        all(len(linear.columns) % 8 == 0 for linear in linears),
+        any(linear.bias for linear in linears),
+        group[0].activation,
+        group[0].up is not None,
+        group[0].residual is not None,
+    )
 
 
 def _tiling(tilings: list[Tiling], knobs: Knobs) -> Tiling:
@@ -71,7 +80,9 @@ def _tiling(tilings: list[Tiling], knobs: Knobs) -> Tiling:
 
 
 def operands(program: Program, linear: Linear) -> tuple[Node, Node | None]:
-    b, bias, columns = program.transposed(linear.product.rows(program)), linear.bias, linear.columns
+    b = program.transposed(linear.product.rows(program))
+    bias = linear.bias
+    columns = linear.columns
     if len(columns) == linear.product.sizes[1]:
         return b, bias
     bucket = (-1, columns.start, len(columns))
@@ -80,7 +91,8 @@ def operands(program: Program, linear: Linear) -> tuple[Node, Node | None]:
 
 def _call(program: Program, group: Sequence[Fused]) -> tuple[Node, list[Node]]:
     """The launch, and each member's result."""
-    first, a = group[0], group[0].first.product.a
+    first = group[0]
+    a = group[0].first.product.a
     likes = [value(a).new_empty((*value(a).shape[:-1], len(fused.first.columns))) for fused in group]
     bs, biases = zip(*(operands(program, linear) for linear in _linears(group)), strict=True)
     if len(group) > 1:

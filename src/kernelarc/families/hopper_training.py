@@ -29,7 +29,8 @@ def _next_found(program: Program) -> tuple[Fused, dict[Node, int]] | None:
 
 
 def _rewrite(program: Program, fused: Fused, kept: dict[Node, int], knobs: Knobs) -> None:
-    linears, a = [linear for linear in (fused.first, fused.up) if linear], fused.first.product.a
+    linears = [linear for linear in (fused.first, fused.up) if linear]
+    a = fused.first.product.a
     likes = [value(a).new_empty((*value(a).shape[:-1], len(fused.first.columns))) for _ in range(1 + len(linears))]
     places = {fused.last: 0} | {node: 1 + half for node, half in kept.items()}
     with program.before(fused.last):

@@ -17,9 +17,16 @@ def _described(product: Product, folded: Folded) -> cublaslt.Product:
     m, n, k = product.sizes
     a = value(product.a).reshape(m, k)
     return cublaslt.Product(
-        m, n, k, a.dtype, cublaslt.layout(a) or (False, k), cublaslt.layout(product.b_value) or (False, n),
-        folded.bias is not None, folded.residual is not None, folded.activation,
-    )  # fmt: skip
+        m,
+        n,
+        k,
+        a.dtype,
+        cublaslt.layout(a) or (False, k),
+        cublaslt.layout(product.b_value) or (False, n),
+        folded.bias is not None,
+        folded.residual is not None,
+        folded.activation,
+    )
 
 
 def _algorithms(program: Program, product: Product, folded: Folded) -> list[cublaslt.Algorithm]:
@@ -71,7 +78,8 @@ def _expert_knobs(programs: Sequence[Program]) -> KnobValues:
 
 
 def _vary(program: Program, knobs: Knobs) -> bool:
-    changed, ranks = False, {field: int(str(rank)) for field, rank in knobs.items()}
+    changed = False
+    ranks = {field: int(str(rank)) for field, rank in knobs.items()}
     for node in (node for node in program.nodes if "cublaslt" in node.meta):
         product, start = node.meta["cublaslt"]
         if (varied := cublaslt_search.varied(product, program.target.device.index, start, ranks)) != start:
@@ -86,7 +94,8 @@ def _use_addmm(program: Program, _: Knobs) -> bool:
         product = as_product(node)
         if not product or not (folded := fold(product, addends=1, activation=False)) or folded.last is node:
             continue
-        (m, n, k), result = product.sizes, value(folded.last)
+        m, n, k = product.sizes
+        result = value(folded.last)
         with program.before(folded.last):
             addend = folded.bias or program.call(aten.reshape.default, folded.residual, [m, n])
             rows = program.call(aten.reshape.default, product.a, [m, k])

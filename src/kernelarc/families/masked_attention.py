@@ -69,7 +69,8 @@ def _written_out(program: Program, found: Attention) -> _Call | None:
 
 
 def _fused(node: Node) -> _Call | None:
-    mask, scale = argument(node, "attn_mask"), argument(node, "scale")
+    mask = argument(node, "attn_mask")
+    scale = argument(node, "scale")
     if mask is None or argument(node, "dropout_p") or argument(node, "is_causal") or (scale is not None and scale <= 0):
         return None
     query, key, values = (argument(node, name) for name in ("query", "key", "value"))
@@ -102,7 +103,8 @@ def _fits(call: _Call, result: torch.Tensor, config: Config, shared_memory: int)
     if not (query.ndim == key.ndim == 4 >= mask.ndim and key.shape == values.shape and key.numel()):
         return False
     is_plain = query.dtype == key.dtype == values.dtype and query.dtype in (torch.bfloat16, torch.float16)
-    (batch, heads, _, size), room = query.shape, 1 << (query.shape[3] - 1).bit_length()
+    batch, heads, _, size = query.shape
+    room = 1 << (query.shape[3] - 1).bit_length()
     agrees = key.shape[0] == batch and heads % key.shape[1] == 0 and 0 < result.numel() == query.numel()
     needed = 2 * room * (config.block_q + 2 * config.stages * config.block_k)
     return is_plain and agrees and size % 8 == 0 and size <= _LARGEST_SIZE and needed < shared_memory
@@ -110,14 +112,16 @@ def _fits(call: _Call, result: torch.Tensor, config: Config, shared_memory: int)
 
 def _use_masked(program: Program, knobs: Knobs) -> bool:
     block_q, block_k, stages = (int(str(knobs[name])) for name in _KNOBS)
-    changed, config = False, Config(block_q, block_k, stages, warps=block_q // 16)
+    changed = False
+    config = Config(block_q, block_k, stages, warps=block_q // 16)
     for node in program.nodes:
         with program.before(node):
             is_fused = node.target is aten.scaled_dot_product_attention.default
             found = match(node, may_be_capped=True)
             if not (call := _fused(node) if is_fused else found and _written_out(program, found)):
                 continue
-            call, result = _with_one_head_axis(program, call), value(node)
+            call = _with_one_head_axis(program, call)
+            result = value(node)
             if not _fits(call, result, config, program.target.shared_memory):
                 continue
             options = call.options | {"config": Code(f"masked.{config!r}")}

@@ -17,7 +17,8 @@ from kernelarc.problem.recipe import Knobs
 
 _BLOCKS = {"block_q": [16, 64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
 _USUAL = [nvfp4.Config(*blocks) for blocks in ((64, 64, 2), (128, 64, 3), (64, 32, 3), (16, 32, 2))]
-_HOPPER, _NATIVE = _USUAL[0]._replace(hopper=True), nvfp4.Config(128, 128, 2, native=True)
+_HOPPER = _USUAL[0]._replace(hopper=True)
+_NATIVE = nvfp4.Config(128, 128, 2, native=True)
 _FP4_CAPABILITY = 100
 _PROBED_LENGTH = 128
 # Under 147 / 64, one normal number in twenty is a tie. With 151 / 64, BF16 cannot hold the factor of the scores.
@@ -41,8 +42,8 @@ def _knobs(target: Target) -> KnobValues:
 
 def _priors(target: Target) -> list[Knobs]:
     """The native path has never been run, so it is not the one on which a binding stands or falls."""
-    native = [_NATIVE] * (target.capability == _FP4_CAPABILITY)
-    return [config._asdict() for config in [*[_HOPPER] * target.is_hopper, _USUAL[0], *native, *_USUAL[1:]]]
+    native = [_NATIVE] if target.capability == _FP4_CAPABILITY else []
+    return [config._asdict() for config in [*([_HOPPER] if target.is_hopper else []), _USUAL[0], *native, *_USUAL[1:]]]
 
 
 def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, Any] | None:
@@ -58,7 +59,8 @@ def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, A
 
 def _full_of_ties(like: dict[str, Any]) -> dict[str, Tensor]:
     """Every other head is halved, which changes its scale but not its ties."""
-    generator, made = torch.Generator().manual_seed(0), {}
+    generator = torch.Generator().manual_seed(0)
+    made = {}
     for name, largest in _LARGEST.items():
         _, heads, _, size = like[name].shape
         drawn = torch.randn(1, heads, _PROBED_LENGTH, size, generator=generator).clamp(-largest, largest)

@@ -46,7 +46,8 @@ def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, A
 
 def _ragged(requests: tuple[tuple[int, int], ...], like: dict[str, Any]) -> dict[str, Tensor]:
     """With the heads and the page size of `like`, on which a reference may insist."""
-    generator, page = torch.Generator().manual_seed(0), like["k_cache"].shape[1]
+    generator = torch.Generator().manual_seed(0)
+    page = like["k_cache"].shape[1]
     queries = [1 if like["qo_indptr"] is None else count for count, _ in requests]
     pages = [count for _, count in requests]
     rows = {"q": sum(queries)} | dict.fromkeys(_CACHES, _PROBED_PAGES)
@@ -145,7 +146,7 @@ _FAMILY = Family(
         Reading("heads first ln", {"natural_log": True}, _CACHES),
     ),
     knobs=lambda target: {**_BLOCKS, "hopper": [False, True] if target.is_hopper else [False]},
-    priors=lambda target: [config._asdict() for config in [_HOPPER] * target.is_hopper + _USUAL],
+    priors=lambda target: [config._asdict() for config in ([_HOPPER] if target.is_hopper else []) + _USUAL],
     options=_options,
     sift=_sift,
 )

@@ -16,7 +16,8 @@ _USUAL = ((128, 128, 64, 3), (64, 64, 64, 3), (128, 64, 64, 4))
 def _use_split(program: Program, knobs: Knobs) -> bool:
     block_m, block_n, block_k, stages = (int(str(knobs[name])) for name in _KNOBS)
     # Three sums an entry fill the registers of a warp for each 16 rows.
-    changed, config = False, Config(block_m, block_n, block_k, stages, warps=block_m // 16)
+    changed = False
+    config = Config(block_m, block_n, block_k, stages, warps=block_m // 16)
     if 4 * stages * block_k * (block_m + block_n) >= program.target.shared_memory:
         return False
     for node in product_nodes(program):

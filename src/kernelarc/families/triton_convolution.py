@@ -20,7 +20,10 @@ _BLOCKS |= {"warps": [4, 8]}
 _USUAL = ((128, 128, 16, 4, 4), (128, 128, 32, 1, 8), (64, 128, 32, 3, 4), (128, 256, 32, 3, 8))
 _FEW_CHANNELS = 8
 _WIDEST = "most_channels"  # of the input; the libraries keep the convolutions that have more
-_MAX_ACCUMULATORS, _MAX_PHASES, _MAX_OFFSET, _MAX_TILES = 128, 16, 1 << 30, 65535
+_MAX_ACCUMULATORS = 128
+_MAX_PHASES = 16
+_MAX_OFFSET = 1 << 30
+_MAX_TILES = 65535
 
 
 def _covers(program: Program, found: Convolution, result: torch.Tensor, config: Config) -> bool:
@@ -30,7 +33,8 @@ def _covers(program: Program, found: Convolution, result: torch.Tensor, config: 
     form = found.stride, found.padding, found.dilation, found.is_transposed
     axes = axes_of(source.shape[2:], result.shape[2:], found.window, *form)
     tiles = tiles_of(axes, source.shape[1], result.shape[1], config)
-    pixels, weights = len(result) * math.prod(axis.pixels for axis in axes), tiles.steps * config.block_k * tiles.width
+    pixels = len(result) * math.prod(axis.pixels for axis in axes)
+    weights = tiles.steps * config.block_k * tiles.width
     offsets = pixels, weights * tiles.across, source.numel() // len(source), result.numel() // len(result)
     parts = 1 + (config.rounding == "none")
     staged = (config.stages + 1) * config.block_k * source.itemsize * (config.block_m + parts * tiles.width)
@@ -49,19 +53,29 @@ def _fuse(program: Program, node: Node, found: Convolution, config: Config) -> N
         bias = found.bias and program.call(aten.reshape.default, found.bias, [-1, *[1] * len(found.window)])
     epilogue = longest_epilogue((Product(node, found.input, found.weight, bias),))
     assert epilogue
-    shape, dtype = tuple(value(node).shape), value(epilogue.last).dtype
+    shape = tuple(value(node).shape)
+    dtype = value(epilogue.last).dtype
     form = Code(repr((tuple(found.stride), tuple(found.padding), tuple(found.dilation), found.is_transposed)))
     with program.before(epilogue.last):
         call = program.call(
-            _CONVOLVE, found.input, found.weight, form, Code(repr(shape)), epilogue.extras, epilogue.carried(program),
-            dtype, Code(f"implicit.{config!r}"), like=torch.empty(shape, dtype=dtype, device="meta"),
-        )  # fmt: skip
+            _CONVOLVE,
+            found.input,
+            found.weight,
+            form,
+            Code(repr(shape)),
+            epilogue.extras,
+            epilogue.carried(program),
+            dtype,
+            Code(f"implicit.{config!r}"),
+            like=torch.empty(shape, dtype=dtype, device="meta"),
+        )
     program.replace(epilogue.last, call)
     program.prune()
 
 
 def _use_triton(program: Program, knobs: Knobs) -> bool:
-    config, changed = Config(**{name: on for name, on in knobs.items() if name != _WIDEST}), False  # type: ignore[arg-type]
+    config = Config(**{name: on for name, on in knobs.items() if name != _WIDEST})  # type: ignore[arg-type]
+    changed = False
     for node in filter(as_convolution, program.nodes):
         found = as_convolution(node)
         assert found

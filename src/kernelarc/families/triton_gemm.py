@@ -35,7 +35,9 @@ def _use_triton(program: Program, knobs: Knobs) -> bool:
         position = nodes.index(node)
         if not (epilogue := _epilogue_of(remaining[position], remaining[position + 1 :])):
             continue
-        a, result, count = epilogue.products[0].a, value(epilogue.last), len(epilogue.products)
+        a = epilogue.products[0].a
+        result = value(epilogue.last)
+        count = len(epilogue.products)
         config = Config(**knobs)  # type: ignore[arg-type]
         config = config._replace(block_n=config.block_n // count)  # a pair shares the tile's width
         if not configs.fits(config, count, value(a).itemsize, result.itemsize, program.target.shared_memory):

@@ -33,7 +33,8 @@ class Lease:
 class Rejected(Exception):
     def __init__(self, lease: Lease, failure: Failure) -> None:
         super().__init__(failure.reason)
-        self.lease, self.failure = lease, failure
+        self.lease = lease
+        self.failure = failure
 
 
 def _vacate(runner: RunnerClient, turn: Turn) -> None:
@@ -52,7 +53,10 @@ def _make_room(runner: RunnerClient, turn: Turn) -> None:
 
 class Caller:
     def __init__(self, reference: Reference, survey: Survey, oracle: Oracle, lock: DeviceLock) -> None:
-        self.survey, self.oracle, self.lock, self.device = survey, oracle, lock, reference.device
+        self.survey = survey
+        self.oracle = oracle
+        self.lock = lock
+        self.device = reference.device
         self._workloads = reference.problem.workloads
 
     @contextlib.contextmanager
@@ -121,7 +125,8 @@ class Caller:
             "part": question.part,
             "outputs_at": large_inputs.free_from,
         }
-        free, packed = large_inputs.free_bytes(), lease.runner.ask(request, turn).get("values")
+        free = large_inputs.free_bytes()
+        packed = lease.runner.ask(request, turn).get("values")
         if not request["lingers"] and (left := large_inputs.free_bytes()) < large_inputs.needed_bytes <= free:
             lease.runner.kill()
             kept = f"{(free - left) / 1e9:.1f} GB"
@@ -154,7 +159,8 @@ class Caller:
 
     def first_call(self, lease: Lease, workload: int, cost: Cost, *, checked: bool = True) -> None:
         """Loads and compiles, unless this runner already has."""
-        runner, name = lease.runner, lease.candidate.id
+        runner = lease.runner
+        name = lease.candidate.id
         if name not in runner.loaded:
             with self.blame(lease, None, "on import"), self.lock.turn(cost, compiling=True) as turn:
                 runner.ask({"op": "load", "name": name, "candidate": lease.candidate.model_dump()}, turn)

@@ -57,12 +57,15 @@ def check(
 
 
 def check_with(judge: Judge, candidate: Candidate, *, sanitize: bool = False) -> CheckReport:
-    problem, notes, sanitized = judge.reference.problem, [], False
+    problem = judge.reference.problem
+    notes = []
+    sanitized = False
     shapes: list[CheckedShape] = []
     precisions: list[Precision] = []
     with judge.begin_evaluation(Submission(candidate, trusted=False)) as evaluation:
         judge.screen(evaluation, {}, whole=True)
-        failure, cost = evaluation.evidence.failure, evaluation.cost
+        failure = evaluation.evidence.failure
+        cost = evaluation.cost
         with judge.lease(eager_submission(problem), cost) as eager:
             try:
                 judge.check_every_workload(eager, cost)
@@ -80,7 +83,8 @@ def check_with(judge: Judge, candidate: Candidate, *, sanitize: bool = False) ->
         except sanitizer.Unavailable as cause:
             notes.append(f"compute-sanitizer did not check it: {cause}")
     if failure:
-        shapes, precisions = [], []
+        shapes = []
+        precisions = []
     ratios = [shape.times[EAGER] / shape.times[OURS] for shape in shapes for _ in shape.workloads]
     return CheckReport(
         status=failure.status if failure else "PASSED",

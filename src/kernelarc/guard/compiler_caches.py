@@ -18,7 +18,9 @@ from pathlib import Path
 from kernelarc.problem.cache import cache_folder, private_cache
 from kernelarc.store.locks import open_lock, try_lock
 
-INDUCTOR, TRITON, EXTENSIONS = "inductor", "triton", "extensions"
+INDUCTOR = "inductor"
+TRITON = "triton"
+EXTENSIONS = "extensions"
 # Entries are named by hashes. Nothing else is ever removed, wherever the user has put the cache.
 _ENTRY = re.compile(rf"({TRITON}/[A-Z2-7]{{52}}|{EXTENSIONS}/[0-9a-f]{{8,}})/.+|{INDUCTOR}/.*[a-z0-9]{{40}}.*")
 _ELF_HEADER = struct.Struct("<4s36xQ10xHH")  # the magic number; the section table's offset, entry size and length

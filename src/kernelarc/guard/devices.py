@@ -15,7 +15,8 @@ from kernelarc.device.target import present_target
 from kernelarc.problem.errors import InputError, MachineError
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"
+_NVIDIA = "0x10de"
+_DISPLAY_CONTROLLER = "0x03"
 
 
 class Identity(NamedTuple):
@@ -32,7 +33,7 @@ def _why_no_more_gpus(count: int) -> str:
     if not torch.version.cuda:
         return "this torch was built without CUDA; `pip install --force-reinstall torch` brings a build with it"
     if count:
-        return f"this machine has {count} usable GPU{'s' * (count > 1)}"
+        return f"this machine has {count} usable GPU{'s' if count > 1 else ''}"
     needed = f"an NVIDIA driver for CUDA {torch.version.cuda}"
     if shutil.which("nvidia-smi"):
         return f"torch finds no GPU; see that `nvidia-smi` shows {needed}, and that CUDA_VISIBLE_DEVICES hides none"
@@ -88,7 +89,8 @@ def choose_device(text: str | None) -> torch.device:
         return torch.device("cpu")
     if not (match := re.fullmatch(r"cuda(?::(\d{1,3}))?", text)):
         raise InputError(f"--device is cpu, cuda or cuda:N (for optimize also cuda:0,cuda:1 or cuda:all), not {text!r}")
-    index, count = int(match[1] or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    index = int(match[1] or 0)
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if index >= count:
         raise InputError(f"there is no {text}: {_why_no_more_gpus(count)}")
     return torch.device("cuda", index)

@@ -17,8 +17,11 @@ from kernelarc.problem.model import Problem
 from kernelarc.problem.shapes import Large
 
 # What the judge, an arena and two runners hold of each. The rest of the device is for temporaries and contexts.
-_INPUT_COPIES, _OUTPUT_COPIES, _USABLE = 7, 11, 0.6
-_PARTS_IN_MEMORY, _SMALL_TENSORS_IN_MEMORY = 48, 4096
+_INPUT_COPIES = 7
+_OUTPUT_COPIES = 11
+_USABLE = 0.6
+_PARTS_IN_MEMORY = 48
+_SMALL_TENSORS_IN_MEMORY = 4096
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _WORDS_AT_ONCE = 1 << 23
 _SHIFTS = 64
@@ -49,7 +52,9 @@ def keep_large_blocks_whole() -> None:
 
 def large(inputs: Any, outputs: Any, device: torch.device, *, whole: bool) -> Large | None:
     """With `whole`, the outputs cannot be compared in parts."""
-    taken, given, memory = packing.packed_size(inputs), packing.packed_size(outputs), device_memory(device)
+    taken = packing.packed_size(inputs)
+    given = packing.packed_size(outputs)
+    memory = device_memory(device)
     if _INPUT_COPIES * taken + _OUTPUT_COPIES * given <= _USABLE * memory:
         return None
     # An odd count, so that a fault at the edge of every tile shows in every part.

@@ -46,7 +46,8 @@ def take_survey(reference: Reference) -> Survey:
             groups.setdefault(tuple(seen.described[position] for position in gated), []).append(index)
     shapes = []
     for signature, members in groups.items():
-        first, checked = workloads[members[0]], _within_bucket(workloads, workloads[members[0]])
+        first = workloads[members[0]]
+        checked = _within_bucket(workloads, workloads[members[0]])
         points = [
             (tuple(map(workloads[i].axes.__getitem__, first.span)), observations[i]) for i in (members[0], *checked)
         ]
@@ -72,14 +73,14 @@ def _no_room(reference: Reference, workload: Workload, needed: int, copies: str)
     return InputError(
         f"the inputs of {workload.label} take {needed / 1e9:.1f} GB and the guard needs room for {copies}, "
         f"but {reference.device} has {large_inputs.device_memory(reference.device) / 1e9:.0f} GB"
-        + "; leave it out with --workloads"
-        * (len(reference.problem.workloads) > 1)
+        + ("; leave it out with --workloads" if len(reference.problem.workloads) > 1 else "")
     )
 
 
 def _first_run(reference: Reference, workload: Workload, inputs: list[Any]) -> tuple[Any, bool, float]:
     """The outputs on the meta device, whether it updates its inputs, and its time."""
-    is_copied, prints = large_inputs.can_be_copied(size := packing.packed_size(inputs), reference.device), []
+    is_copied = large_inputs.can_be_copied(size := packing.packed_size(inputs), reference.device)
+    prints = []
     if not is_copied:
         reference.uncopied.append(workload)
         large_inputs.keep_large_blocks_whole()
@@ -98,7 +99,9 @@ def _first_run(reference: Reference, workload: Workload, inputs: list[Any]) -> t
 
 
 def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
-    workload, inputs, again = reference.problem.workloads[index], source.fresh(index), source.fresh(index)
+    workload = reference.problem.workloads[index]
+    inputs = source.fresh(index)
+    again = source.fresh(index)
     described = tuple(map(gate.describe, inputs))
     varying = frozenset(index for index, value in enumerate(again) if gate.describe(value) != described[index])
     del again

@@ -7,8 +7,10 @@ from typing import Literal
 
 from kernelarc.store.records import Duel, Evidence, Verdict
 
-MIN_PAIRS, MAX_PAIRS = 4, 12
-MIN_MARGIN, MAX_MARGIN = 0.005, 0.02
+MIN_PAIRS = 4
+MAX_PAIRS = 12
+MIN_MARGIN = 0.005
+MAX_MARGIN = 0.02
 LATERAL = 1.05  # of the incumbent's time
 LONG_SECONDS = 0.1  # a duel of such calls is dear, so it ends as soon as it can
 DECISIVE = 2.0  # times faster, in every pair of a heat
@@ -40,7 +42,8 @@ def settle(pairs: Pairs, margin: float) -> Literal["faster", "not faster", "inco
     if len(pairs) < 2:
         return "open"
     gains = _gains(pairs)
-    gain, error = statistics.fmean(gains), statistics.stdev(gains) / math.sqrt(len(gains))
+    gain = statistics.fmean(gains)
+    error = statistics.stdev(gains) / math.sqrt(len(gains))
     if len(pairs) >= MIN_PAIRS and gain > margin and gain > _T[min(len(pairs), MAX_PAIRS)] * error:
         return "faster"
     if min(gains) > math.log(DECISIVE) and min(incumbent for _, incumbent in pairs) > LONG_SECONDS:
@@ -75,7 +78,8 @@ def passed_times(evidence: Evidence) -> dict[int, float]:
 def decide(evidence: Evidence) -> Verdict:
     if evidence.failure:
         return Verdict(outcome="reject", status=evidence.failure.status, reason=evidence.failure.reason)
-    times, duels = best_estimates(evidence), last_duels(evidence)
+    times = best_estimates(evidence)
+    duels = last_duels(evidence)
     answers = {shape: settle(duel.pairs, evidence.margin) for shape, duel in duels.items()}
     won = {
         shape: time

@@ -37,6 +37,7 @@ class Arguments:
         self.sizes |= found
 
     def require_groups(self) -> None:
-        heads, kv_heads = self.sizes["heads"], self.sizes["kv_heads"]
+        heads = self.sizes["heads"]
+        kv_heads = self.sizes["kv_heads"]
         if not kv_heads or heads % kv_heads:
             raise ValueError(f"{self._function} cannot share {kv_heads} heads of keys among {heads} of queries")

@@ -34,9 +34,14 @@ def paged_prefill(
 
 
 def check_paged(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor | None, kv_indptr: Tensor, kv_indices: Tensor,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    qo_indptr: Tensor | None,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
     last_page_len: Tensor | None,
-) -> None:  # fmt: skip
+) -> None:
     given = Arguments("paged_prefill")
     given.require("q", q, "queries, heads, size", FLOATS)
     given.require("k_cache", k_cache, "pages, page_size, kv_heads, size", [q.dtype])
@@ -60,9 +65,15 @@ def _number(scale: float | None) -> float | None:
 
 
 def _paged(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor | None, kv_indptr: Tensor, kv_indices: Tensor,
-    scale: float | None, last_page_len: Tensor | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    qo_indptr: Tensor | None,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    scale: float | None,
+    last_page_len: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     operands = (q, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, scale, last_page_len)
     if triton_shared_memory(q) and q.dtype in HALVES and paged.covers(q, k_cache, kv_indices):
         with torch.cuda.device(q.device):

@@ -34,9 +34,14 @@ def moe_backward(
 
 
 def check_moe(
-    grad_output: Tensor, hidden_states: Tensor, expert_indices: Tensor, routing_weights: Tensor, gate: Tensor,
-    up: Tensor, down: Tensor,
-) -> None:  # fmt: skip
+    grad_output: Tensor,
+    hidden_states: Tensor,
+    expert_indices: Tensor,
+    routing_weights: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+) -> None:
     given = Arguments("moe_backward")
     given.require("hidden_states", hidden_states, "tokens, hidden", FLOATS)
     given.require("grad_output", grad_output, "tokens, hidden", [hidden_states.dtype])
@@ -48,9 +53,15 @@ def check_moe(
 
 
 def _gradients(
-    grad_output: Tensor, hidden_states: Tensor, expert_indices: Tensor, routing_weights: Tensor, gate: Tensor,
-    up: Tensor, down: Tensor, precision: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    grad_output: Tensor,
+    hidden_states: Tensor,
+    expert_indices: Tensor,
+    routing_weights: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    precision: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     operands = (grad_output, hidden_states, expert_indices, routing_weights, gate, up, down)
     if triton_shared_memory(gate) and backward.covers(expert_indices, gate):
         with torch.cuda.device(gate.device):
@@ -60,9 +71,15 @@ def _gradients(
 
 
 def empty_moe_results(
-    grad_output: Tensor, hidden_states: Tensor, expert_indices: Tensor, routing_weights: Tensor, gate: Tensor,
-    up: Tensor, down: Tensor, *_: object,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    grad_output: Tensor,
+    hidden_states: Tensor,
+    expert_indices: Tensor,
+    routing_weights: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *_: object,
+) -> tuple[Tensor, ...]:
     by_token = (tensor.new_empty(tensor.shape) for tensor in (hidden_states, routing_weights))
     return *by_token, *map(torch.empty_like, (gate, up, down))
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from kernelarc.kernels.gemm import hopper, split
 from kernelarc.ops.dispatch import HALVES, is_transformed, is_watched, needs_gradient
 
-_SPLIT_SIDE, _SPLIT_TERMS = 128, 1 << 33  # below either, splitting FP32 operands costs more than it saves
+_SPLIT_SIDE = 128  # below this or the next, splitting FP32 operands costs more than it saves
+_SPLIT_TERMS = 1 << 33
 
 
 def matmul(
@@ -44,10 +45,12 @@ def matmul(
 
 def _is_plain_product(given: dict[str, Any]) -> bool:
     """PyTorch has the rules, and the messages, for all others: broadcasting, promotion, autocast, wrong shapes."""
-    a, b = given["a"], given["b"]
+    a = given["a"]
+    b = given["b"]
     if not (a.is_cuda and a.dtype in (*HALVES, torch.float32) and a.ndim >= 1 and b.ndim == 2):
         return False
-    matrix, row = (a.shape[-1], b.shape[1]), (b.shape[1],)
+    matrix = (a.shape[-1], b.shape[1])
+    row = (b.shape[1],)
     shapes = {"a": a.shape, "b": matrix, "bias": row, "up": matrix, "up_bias": row, "residual": (*a.shape[:-1], *row)}
     return not (torch.is_autocast_enabled("cuda") or is_transformed()) and all(
         (tensor.shape, tensor.dtype, tensor.device, tensor.layout) == (shapes[name], a.dtype, a.device, torch.strided)
@@ -57,9 +60,14 @@ def _is_plain_product(given: dict[str, Any]) -> bool:
 
 
 def _fused(
-    a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, up: Tensor | None, up_bias: Tensor | None,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    up: Tensor | None,
+    up_bias: Tensor | None,
     residual: Tensor | None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     if a.dtype in HALVES:
         return hopper.matmul(a, b, bias=bias, activation=activation, up=up, up_bias=up_bias, residual=residual)
     k, n = b.shape
@@ -84,7 +92,8 @@ def _remember_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 def _matmul_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Of the product alone: `matmul` leaves an epilogue that needs a gradient to PyTorch."""
-    (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
+    a, b = ctx.saved_tensors
+    needs = ctx.needs_input_grad
     rows, gradient_rows = (torch.atleast_2d(x).flatten(0, -2) for x in (a, gradient))
     return matmul(gradient, b.T) if needs[0] else None, matmul(rows.T, gradient_rows) if needs[1] else None, *[None] * 5
 

@@ -110,7 +110,9 @@ def _read_solution(path: Path) -> Candidate:
     if not (function := function or "run").isidentifier():
         raise InputError(f"{path}: field spec.entry_point: {function!r} is not a function's name")
     if PurePosixPath(entry).suffix in CPP_SUFFIXES:
-        files, entry, function = _wrapped(files, function, solution.spec.compile_options), ENTRY, "run"
+        files = _wrapped(files, function, solution.spec.compile_options)
+        entry = ENTRY
+        function = "run"
     elif not entry.endswith(".py"):
         raise InputError(f"{path}: field spec.entry_point: {entry!r} is not Python, C++ or CUDA")
     passing = solution.spec.destination_passing_style

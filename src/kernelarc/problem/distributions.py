@@ -27,7 +27,8 @@ def draw(spec: Input, device: torch.device, op_type: str = "") -> torch.Tensor |
 
 
 def _by_name(spec: Input, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor | None:
-    name, about = spec.name, spec.description.lower()
+    name = spec.name
+    about = spec.description.lower()
 
     def normal(kind: torch.dtype = dtype) -> torch.Tensor:
         return torch.randn(shape, dtype=kind, device=device)

@@ -29,7 +29,7 @@ def build(folder: Path, cflags: list[str], cuda_cflags: list[str], ld_flags: lis
     sources = sorted(path for path in copy.rglob("*") if path.suffix in (".cu", ".cpp", ".cc", ".cxx", ".c"))
     if torch.cuda.is_available() and not any("-gencode" in flag or "-arch" in flag for flag in cuda_cflags):
         major, minor = torch.cuda.get_device_capability()
-        architecture = f"{major}{minor}{'a' * (major >= 9)}"
+        architecture = f"{major}{minor}{'a' if major >= 9 else ''}"
         cuda_cflags = [*cuda_cflags, f"-gencode=arch=compute_{architecture},code=sm_{architecture}"]
     cutlass = Path(os.environ.get("CUTLASS_DIR", "/usr/local/cutlass"))
     return cpp_extension.load(

@@ -47,9 +47,12 @@ def read_json_values(path: Path) -> list[tuple[str, Any]]:
     text = read_text(path)
     values = []
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    position, line, counted = 0, 1, 0
+    position = 0
+    line = 1
+    counted = 0
     while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, position), position
+        line = line + text.count("\n", counted, position)
+        counted = position
         try:
             value, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:

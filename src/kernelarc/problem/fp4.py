@@ -43,7 +43,8 @@ def with_emulation(source: str, *context: str) -> str:
 
     edited = b"".join(lines)
     for use in uses:
-        start, end = offset(use.lineno, use.col_offset), offset(use.end_lineno, use.end_col_offset)
+        start = offset(use.lineno, use.col_offset)
+        end = offset(use.end_lineno, use.end_col_offset)
         edited = edited[:start] + _NAME.encode() + edited[end:]
     futures = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     top = offset((futures[-1].end_lineno or 0) + 1, 0) if futures else 0
@@ -60,7 +61,8 @@ def _uses(tree: ast.Module) -> list[ast.expr]:
     ]
     names = {alias.asname or alias.name for alias in taken if alias.name == "_scaled_mm"}
     owners = "|".join(["torch", r"(\w+\.)*aten", *(alias.asname for alias in modules if alias.asname)])
-    spelling, found = re.compile(rf"({owners})\._scaled_mm(\.default)?"), dict[tuple[int, int], ast.expr]()
+    spelling = re.compile(rf"({owners})\._scaled_mm(\.default)?")
+    found = dict[tuple[int, int], ast.expr]()
     for node in nodes:  # outer ones first
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
             text = node.id if isinstance(node, ast.Name) else ast.unparse(node)

@@ -52,7 +52,8 @@ def _imports(source: str, folder: str) -> list[list[str]]:
         nodes = list(ast.walk(parse(source)))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []  # the guard gives the verdict on syntax
-    package, modules = folder.split("/") if folder else [], []
+    package = folder.split("/") if folder else []
+    modules = []
     for node in nodes:
         if isinstance(node, ast.Import):
             modules += [alias.name.split(".") for alias in node.names]

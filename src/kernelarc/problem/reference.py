@@ -60,7 +60,8 @@ def _takes_three(function: Callable[..., Any]) -> bool:
 
 class Reference:
     def __init__(self, problem: Problem, device: torch.device) -> None:
-        self.problem, self.device = problem, device
+        self.problem = problem
+        self.device = device
         set_flags(problem.flags)
         self.module = import_source(problem.reference)
         self._held: dict[tuple[str, str], torch.Tensor] = {}
@@ -125,7 +126,8 @@ class Reference:
         return self._held[digest, key]
 
     def _stored(self, spec: Input) -> torch.Tensor:
-        path, tensor = self.problem.files[spec.digest], self._read(spec.digest, spec.key)
+        path = self.problem.files[spec.digest]
+        tensor = self._read(spec.digest, spec.key)
         if (tuple(tensor.shape), tensor.dtype) != (spec.shape, getattr(torch, spec.dtype)):
             found = f"{tensor.dtype} {list(tensor.shape)}"
             raise InputError(f"{path}: {spec.key!r} is {found}, but {spec.name} is {spec.dtype} {spec.shape}")

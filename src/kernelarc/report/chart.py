@@ -18,7 +18,8 @@ _INK = "#010203"  # becomes the page's own text colour, light or dark
 _STYLE: Any = {"svg.fonttype": "none", "font.size": 9.5, "font.family": "sans-serif"}
 _STYLE |= dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _INK)
 _MOST_DOTS = 500  # as elements; more become one picture
-_SLOWEST_SHOWN, _NEAR_ROOFLINE = 2.0, 5.0  # times the slowest baseline; under the best time
+_SLOWEST_SHOWN = 2.0  # times the slowest baseline
+_NEAR_ROOFLINE = 5.0  # under the best time
 _LABEL_HEIGHT = 0.06  # of the axes
 
 
@@ -46,7 +47,8 @@ def _frame(axes: Axes, history: History, levels: list[float], ticks: int) -> Non
     tried = [point.seconds for course in history.courses.values() for point in course.tried]
     low = min(*levels, *best, *(point.seconds for point in history.overall))
     high = min(max(*levels, *best, *tried, low), _SLOWEST_SHOWN * max(levels))
-    room, last = (high / low) ** 0.06 * 1.01, max(history.standings.candidates, 1)
+    room = (high / low) ** 0.06 * 1.01
+    last = max(history.standings.candidates, 1)
     axes.set(yscale="log", ylim=(low / room, high * room), xlim=(0, last * 1.02), xlabel="candidates judged")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 6 * low else MaxNLocator(6))
     axes.yaxis.set_minor_locator(NullLocator())

@@ -30,7 +30,9 @@ class History:
     def __init__(
         self, setup: Setup, attempts: Sequence[Attempt], lines: Sequence[Line], events: Sequence[Event]
     ) -> None:
-        self.standings, self._attempts, self._shapes = Standings(setup), attempts, len(setup.shapes)
+        self.standings = Standings(setup)
+        self._attempts = attempts
+        self._shapes = len(setup.shapes)
         self.courses: dict[str, Course] = {}
         self.overall: list[Point] = []  # of the best time on each shape, whoever has it
         self._won: dict[int, float] = {}
@@ -58,7 +60,8 @@ class History:
         self.overall.append(Point(standings.candidates, self._mean(self._won)))
         if attempt.agent == BASELINE:
             return
-        course, own = self.courses.setdefault(attempt.agent, Course()), self._own.setdefault(attempt.agent, {})
+        course = self.courses.setdefault(attempt.agent, Course())
+        own = self._own.setdefault(attempt.agent, {})
         times = passed_times(attempt.evidence)
         own |= {shape: min(seconds, own.get(shape, seconds)) for shape, seconds in times.items()}
         reached = Point(standings.candidates, min([self._mean(own), *(last.seconds for last in course.best[-1:])]))

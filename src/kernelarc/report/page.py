@@ -20,7 +20,8 @@ from kernelarc.store.names import EAGER
 from kernelarc.store.records import Attempt, Setup
 
 _FOLDER = Path(__file__).parent
-_WIDE, _NARROW = (10.5, 4.2), (4.3, 3.6)  # inches
+_WIDE = (10.5, 4.2)  # inches
+_NARROW = (4.3, 3.6)
 
 
 class Winner(NamedTuple):
@@ -35,11 +36,13 @@ def write_report(store: Store, path: Path, *, force: bool = False) -> Path:
 
 
 def render(store: Store) -> str:
-    summary, number = summarize(store), current_setup(store)
+    summary = summarize(store)
+    number = current_setup(store)
     unready = InputError(f"the campaign in {store.folder} has no baselines yet, so there is nothing to report")
     if number is None or not (setup := summary.setup):
         raise unready
-    attempts, lines = list(store.attempts(number)), store.lines(number)
+    attempts = list(store.attempts(number))
+    lines = store.lines(number)
     history = History(setup, attempts, lines, summary.log)
     if EAGER not in history.levels:
         raise unready
@@ -79,8 +82,10 @@ def _winners(setup: Setup, history: History) -> list[Winner]:
 
 
 def _data(store: Store, setup: int, attempts: list[Attempt], history: History, *, final: bool) -> dict[str, Any]:
-    shapes, sources = store.setups()[setup].shapes, rows.Sources(store, attempts, history)
-    result, conclusions = store.result(setup) if final else None, store.conclusions(setup)
+    shapes = store.setups()[setup].shapes
+    sources = rows.Sources(store, attempts, history)
+    result = store.result(setup) if final else None
+    conclusions = store.conclusions(setup)
     return {
         "shapes": [shape.label for shape in shapes],
         # A running campaign may have more conclusions by now.

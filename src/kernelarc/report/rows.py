@@ -11,12 +11,14 @@ from kernelarc.report.history import History
 from kernelarc.store.folder import Store
 from kernelarc.store.records import Attempt, Conclusion
 
-MOST_SOURCES, MOST_CHARACTERS = 1000, 16_000_000
+MOST_SOURCES = 1000
+MOST_CHARACTERS = 16_000_000
 _LONGEST_DIFFED = 5000  # lines; difflib's time grows with their square
 
 
 def row(attempt: Attempt, conclusion: Conclusion | None, shapes: int) -> dict[str, Any]:
-    verdict, evidence = attempt.verdict, attempt.evidence
+    verdict = attempt.verdict
+    evidence = attempt.evidence
     times = passed_times(evidence)
     kernels = [(shape, kernel) for shape, profile in evidence.profile.items() for kernel in profile]
     return {
@@ -37,7 +39,9 @@ class Sources:
     """Texts are kept once each: most candidates carry the same few files."""
 
     def __init__(self, store: Store, attempts: Sequence[Attempt], history: History) -> None:
-        self._store, self._attempts, self._characters = store, attempts, 0
+        self._store = store
+        self._attempts = attempts
+        self._characters = 0
         self.texts: dict[str, int] = {}
         self.by_attempt: dict[int, dict[str, Any]] = {}
         for attempt in _by_interest(attempts, history):

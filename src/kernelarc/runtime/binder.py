@@ -25,7 +25,9 @@ class Binder:
     """`Signature.bind` takes longer than many kernels, so it runs once for each way of writing a call."""
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[str], constants: Mapping[str, Any]) -> None:
-        self._signature, self._inputs, self._constants = signature_of(function), inputs, constants
+        self._signature = signature_of(function)
+        self._inputs = inputs
+        self._constants = constants
         self._route = functools.lru_cache(64)(self._find_route)
 
     def _find_route(self, count: int, *keywords: str) -> tuple[list[_Getter], list[tuple[_Getter, Any]]] | None:
@@ -37,7 +39,8 @@ class Binder:
             ).arguments
         except TypeError:
             return None
-        inputs, fixed = [], []
+        inputs = []
+        fixed = []
         for name, parameter in self._signature.parameters.items():
             if name in self._inputs:
                 inputs.append(_getter(parameter, given.get(name)))

@@ -50,7 +50,8 @@ def _set_determinism(mode: str) -> None:
     torch.use_deterministic_algorithms(mode != "off", warn_only=mode == "warn_only")
 
 
-_MATMUL, _CPU_MATMUL = "cuda.matmul.fp32_precision", "mkldnn.matmul.fp32_precision"
+_MATMUL = "cuda.matmul.fp32_precision"
+_CPU_MATMUL = "mkldnn.matmul.fp32_precision"
 _CONVOLUTION = "cudnn.conv.fp32_precision"
 _PRECISIONS = {
     _MATMUL: _precision("cuda", "matmul"),

@@ -65,7 +65,8 @@ def call(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _arguments(key: str, tensors: list[torch.Tensor]) -> Any:
-    (outline, values), supply = _CALLS[key], iter(tensors)
+    outline, values = _CALLS[key]
+    supply = iter(tensors)
     return filled(outline, (next(supply) if isinstance(v, str) and v == _TENSOR else v for v in values))
 
 
@@ -75,7 +76,8 @@ def _tensors(returned: Any) -> list[torch.Tensor]:
 
 @torch.library.custom_op(f"kernelarc_{_digest(__name__)}::kernel", mutates_args=())
 def _operator(number: int, key: str, tensors: list[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
-    kernel, (args, kwargs) = _KERNELS[number], _arguments(key, tensors)
+    kernel = _KERNELS[number]
+    args, kwargs = _arguments(key, tensors)
     if isinstance(returned := kernel.planned(args, kwargs, weights), Refusal):
         own = kernel.state.weights.read()
         # They differ only if the graph has updated a weight, and not yet written it back.
@@ -84,7 +86,8 @@ def _operator(number: int, key: str, tensors: list[torch.Tensor], weights: list[
         with contextlib.nullcontext() if are_own else kernel.state.weights.replaced(given):
             returned = kernel.fall_back(returned, args, kwargs)
     # An operator's outputs are laid out as it has promised, and share no memory.
-    results, taken = [], {tensor.untyped_storage().data_ptr() for tensor in tensors + weights}
+    results = []
+    taken = {tensor.untyped_storage().data_ptr() for tensor in tensors + weights}
     for result in _tensors(returned):
         is_usable = result.is_contiguous() and not result.storage_offset() and result.data_ptr() not in taken
         results.append(result if is_usable else result.clone(memory_format=torch.contiguous_format))
@@ -95,7 +98,8 @@ def _operator(number: int, key: str, tensors: list[torch.Tensor], weights: list[
 @_operator.register_fake
 def _(number: int, key: str, tensors: list[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
     mode: Any = torch._guards.detect_fake_mode(tensors + weights)
-    before, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True  # other threads go on using the real weights
+    before = mode.allow_non_fake_inputs
+    mode.allow_non_fake_inputs = True  # other threads go on using the real weights
     try:
         with torch.no_grad():
             returned = _KERNELS[number].call_original(*_arguments(key, tensors))

@@ -70,9 +70,12 @@ class Kernel:
         self.__signature__ = signature_of(original)
         if isinstance(original, torch.nn.Module):  # `torch.export` reads it
             self.__code__ = getattr(type(original).forward, "__code__", None)
-        self.original, self.interface, self.fallbacks = original, interface, 0
+        self.original = original
+        self.interface = interface
+        self.fallbacks = 0
         self.number = in_graph.register(self)
-        self.plans, self.tally = plans, tally or Tally()
+        self.plans = plans
+        self.tally = tally or Tally()
         plans.updates = interface.updates
         self._flags = FlagCheck(interface.flags)
         self._binder = Binder(original, interface.inputs, interface.constants)
@@ -117,7 +120,8 @@ class Kernel:
 
     def planned(self, args: tuple[Any, ...], kwargs: dict[str, Any], given_weights: Any = None) -> Any:
         """What the original would return, or a Refusal."""
-        interface, device = self.interface, self.interface.device
+        interface = self.interface
+        device = self.interface.device
         if not self._run:
             return Refusal(self.plans.unusable)
         if isinstance(weights := self._weights(), Refusal):

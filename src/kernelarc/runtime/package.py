@@ -40,7 +40,9 @@ def uninstall(modules: Iterable[Any]) -> None:
 
 class Package:
     def __init__(self, folder: Path, sites: Sequence[Site]) -> None:
-        self._folder, self._sites, self._tally = folder, sites, Tally()
+        self._folder = folder
+        self._sites = sites
+        self._tally = Tally()
         self._plans: dict[str, Plans] = {}
 
     def apply(self, original: Any) -> Any:

@@ -16,7 +16,8 @@ import torch
 
 from .bridge import Place, Weights, holder_of
 
-MAX_VALUES, MAX_DEPTH = 200_000, 100
+MAX_VALUES = 200_000
+MAX_DEPTH = 100
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training"}
@@ -83,7 +84,8 @@ class State:
         self._is_tied = len(self.places) > len(names)
         self._holders, self._keys, self._values = ([setting[at] for setting in self.settings] for at in (1, 2, 3))
         self._sized = [container for _, container in self.containers]
-        self._sizes, self._versions = list(map(len, self._sized)), self._pinned_versions()
+        self._sizes = list(map(len, self._sized))
+        self._versions = self._pinned_versions()
         del self._tensors
 
     def _pinned_versions(self) -> list[int]:

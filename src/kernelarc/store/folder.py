@@ -28,7 +28,8 @@ from kernelarc.store.records import (
 )
 from kernelarc.store.schema import APPLICATION_ID, FORMAT_VERSION, MIGRATIONS
 
-DATABASE, DATA = "campaign.db", "data"
+DATABASE = "campaign.db"
+DATA = "data"
 _PAGE_ROWS = 200
 _Kind = TypeVar("_Kind", bound=Record)
 
@@ -41,7 +42,8 @@ class Store:
     """Every write is one transaction, on disk before the method returns."""
 
     def __init__(self, folder: Path, *, writes: bool = True, durable: bool = True) -> None:
-        self.folder, self._mutex = folder, threading.RLock()
+        self.folder = folder
+        self._mutex = threading.RLock()
         with self._explained():
             on_disk = self._database = sqlite3.connect(folder / DATABASE, timeout=30, check_same_thread=False)
             if not durable:  # for a campaign that is thrown away
@@ -86,7 +88,8 @@ class Store:
         self.queue()
 
     def _version(self) -> int:
-        [(version,)], [(application,)] = self._rows("PRAGMA user_version"), self._rows("PRAGMA application_id")
+        [(version,)] = self._rows("PRAGMA user_version")
+        [(application,)] = self._rows("PRAGMA application_id")
         if application != APPLICATION_ID and self._rows("SELECT 1 FROM sqlite_master"):
             raise InputError(f"{self.folder / DATABASE} is not a KernelArc campaign")
         if version > FORMAT_VERSION:
@@ -230,10 +233,8 @@ class Store:
 
     def _paged(self, column: str, setup: int) -> Iterator[Any]:
         """A page at a time: memory stays small, and a reader never holds up a running campaign for long."""
-        query, last = (
-            f"SELECT number, {column} FROM attempts WHERE setup = ? AND number > ? ORDER BY number LIMIT ?",
-            -1,
-        )
+        query = f"SELECT number, {column} FROM attempts WHERE setup = ? AND number > ? ORDER BY number LIMIT ?"
+        last = -1
         while rows := self._rows(query, setup, last, _PAGE_ROWS):
             yield from (text for _, text in rows)
             last = rows[-1][0]

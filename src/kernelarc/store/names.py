@@ -3,9 +3,13 @@
 import re
 
 # What is timed side by side. The last two also stand for whole implementations in a recipe.
-OURS, EAGER, TORCH_COMPILE, START = "ours", "eager", "torch_compile", "start"
+OURS = "ours"
+EAGER = "eager"
+TORCH_COMPILE = "torch_compile"
+START = "start"
 BASELINE = "baseline"  # in place of an agent's name; the attempt's hypothesis says which
-TUNER, RECALL = "tuner", "recall"
+TUNER = "tuner"
+RECALL = "recall"
 HOME = ""  # in place of a judge's name: the one in the campaign's own process
 UNLIMITED = -1  # as a remembered limit, since None there means that none was ever chosen
 

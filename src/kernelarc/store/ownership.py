@@ -10,8 +10,11 @@ from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import DATA, DATABASE, Store, is_campaign, read_campaign
 from kernelarc.store.locks import locked
 
-_SEARCH_LOCK, _JUDGE_LOCK, _IGNORE = ".search.lock", ".judge.lock", ".gitignore"
-_TRIES, _TRY_SECONDS = 5, 0.03  # `is_searching` holds the lock for a moment
+_SEARCH_LOCK = ".search.lock"
+_JUDGE_LOCK = ".judge.lock"
+_IGNORE = ".gitignore"
+_TRIES = 5  # `is_searching` holds the lock for a moment
+_TRY_SECONDS = 0.03
 
 
 @contextlib.contextmanager

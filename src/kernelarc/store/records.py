@@ -8,7 +8,8 @@ from pydantic import Field
 from kernelarc.problem.model import Record
 from kernelarc.problem.recipe import Recipe
 
-MAX_LABEL, MAX_REFLECTION = 160, 1200
+MAX_LABEL = 160
+MAX_REFLECTION = 1200
 
 Objective = Literal["device", "wall"]
 Strictness = Literal["tolerance", "strict"]

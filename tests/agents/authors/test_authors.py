@@ -123,7 +123,8 @@ class Scripted:
     def evidence(self, seconds):
         if seconds is None:
             return Evidence(failure=Failure(status="RUNTIME_ERROR", reason="scripted " * 200))
-        times, holders = self.ledger.standings.times, self.ledger.standings.holders
+        times = self.ledger.standings.times
+        holders = self.ledger.standings.holders
         duels = [
             Duel(shape=0, incumbent=holder.candidate, pairs=[(seconds, times[0])] * 4) for holder in holders.values()
         ]
@@ -140,7 +141,9 @@ class Scripted:
 
 
 def test_a_brief_stays_bounded_however_long_the_campaign(tmp_path):
-    script, rng, sizes = Scripted(tmp_path), random.Random(0), []
+    script = Scripted(tmp_path)
+    rng = random.Random(0)
+    sizes = []
     for count in (60, 500):
         for _ in range(count):
             script.record(rng.choice("abc"), rng.choice([None, rng.random()]))
@@ -159,7 +162,8 @@ def test_the_working_source_is_mended_twice_and_then_the_best_returns(tmp_path):
 
 def test_after_plateaus_exploit_near_miss_and_structural_lines_are_all_alive(tmp_path):
     script = Scripted(tmp_path)
-    win, near = script.record("a", 0.5), {script.record("b", 0.51), script.record("c", 0.52)}
+    win = script.record("a", 0.5)
+    near = {script.record("b", 0.51), script.record("c", 0.52)}
     for agent, book in zip("abc", script.books[3:], strict=False):
         script.ledger.add_line(lines.line_of(agent, book, script.ledger.view(agent, None)))
     drafted = [(line.role, set(line.sources)) for line in script.ledger.lines[3:]]
@@ -208,7 +212,8 @@ def test_a_program_is_judged_by_its_files_whatever_it_prints_and_cannot_spoil_a_
 
 def test_no_part_of_an_echoed_key_is_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", key := "made-up-" * 20)
-    echo, reports = types.SimpleNamespace(works_on_files=False, ask=lambda *_: Answer(edits((key, "")))), []
+    echo = types.SimpleNamespace(works_on_files=False, ask=lambda *_: Answer(edits((key, ""))))
+    reports = []
     author = author_with(script := Scripted(tmp_path), echo, reports.append)
     assert author.propose(author.first_line(), script.ledger.view("a", 0)) == []
     assert reports and not any("made-up" in report for report in reports)

@@ -73,7 +73,8 @@ def test_a_campaign_survives_every_kind_of_reply(provider, campaign):
     with serve(lambda _: next(replies, REFUSED)) as server:
         options = ["--llm", f"{provider}:scripted", "--llm-url", server.address, "--agents", 1, "--price", "10,100"]
         finished = kernelarc("optimize", campaign, *options, "--json", env=os.environ | KEYS)
-    summary, prompts = json.loads(finished.stdout), [prompt for prompt, _, _ in server.requests]
+    summary = json.loads(finished.stdout)
+    prompts = [prompt for prompt, _, _ in server.requests]
     for prompt, (_, expected) in zip(prompts[:-1], SCRIPT, strict=True):
         assert expected in prompt
     assert all(KEY in headers for _, _, headers in server.requests)

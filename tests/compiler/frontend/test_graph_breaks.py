@@ -64,7 +64,8 @@ def test_moves_apply_before_and_after_a_loop_over_data(device, tmp_path):
 
 def test_a_part_runs_its_plan_unless_its_gate_sees_other_values(tmp_path, monkeypatch):
     reference, space = space_of(problem(ROUTED, ROUTED_INPUTS), CPU)
-    module, calls = load(space.render({"merge_projections": {}}), tmp_path), []
+    module = load(space.render({"merge_projections": {}}), tmp_path)
+    calls = []
     planned = module.plan_0_part_0_plan
     monkeypatch.setattr(module, "plan_0_part_0_plan", lambda *given: calls.append(given) or planned(*given))
     x, *rest = reference.draw(reference.problem.workloads[0])
@@ -140,7 +141,8 @@ STATEMENTS = (
 
 
 def test_random_programs_keep_their_aliases_strides_and_updates(tmp_path):
-    rng, tried = random.Random(0), 0
+    rng = random.Random(0)
+    tried = 0
     for _ in range(8):
         lines = [line.format(*rng.sample("abc", 3)) for line in rng.choices(STATEMENTS, k=8)]
         start = ["a, b, c, kept = x + 1, x * 2, x, [x - 1]", "assert w.max() < 99"]
@@ -175,7 +177,8 @@ class Routed(torch.nn.Module):
 
 
 def test_a_module_s_parts_follow_its_weights_and_ship(tmp_path, monkeypatch):
-    model, x = Routed().eval().requires_grad_(False), torch.randn(6, 8)
+    model = Routed().eval().requires_grad_(False)
+    x = torch.randn(6, 8)
     result = plan(model, [(x,)], traced=False).result({"merge_projections": {}})
     assert "rare.weight" not in re.search(r"for name in \[.*?\]", result.source.files["solution.py"])[0]
     model.first.weight.neg_()

@@ -44,7 +44,8 @@ def shuffled(source, rng):
     """Its branches one after another, in an order that the device may choose."""
     head, block, tail = re.split(r"(?ms)^    with Branches\(\) as branches:\n(.*?)(?=^    return)", source)
     found = re.findall(r"(?s) +branches\.begin\((\d+)(?:, after=\[(.*?)\])?\)\n(.*?)(?= +branches\.begin|\Z)", block)
-    waiting, order = {number: (set(re.findall(r"\d+", after)), lines) for number, after, lines in found}, []
+    waiting = {number: (set(re.findall(r"\d+", after)), lines) for number, after, lines in found}
+    order = []
     while waiting:
         ready = [number for number, (after, _) in waiting.items() if not after & waiting.keys()]
         order.append(waiting.pop(rng.choice([ready[-1], rng.choice(ready)]))[1])
@@ -55,11 +56,13 @@ def shuffled(source, rng):
 def test_any_order_of_the_branches_gives_the_same_bits(seed, device, tmp_path):
     rng = random.Random(seed)
     reference, space = space_for(random_body(rng), SQUARES, device)
-    plans = [rendered := space.render(BRANCHED)] * (device.type == "cuda")
+    rendered = space.render(BRANCHED)
+    plans = [rendered] if device.type == "cuda" else []
     for _ in range(6):
         plans.append(Candidate(files=rendered.files | {"solution.py": shuffled(rendered.files["solution.py"], rng)}))
     for plan in plans:
-        module, workload = load(plan, tmp_path), reference.problem.workloads[0]
+        module = load(plan, tmp_path)
+        workload = reference.problem.workloads[0]
         for _ in range(2):
             mine = clone(inputs := reference.draw(workload))
             torch.testing.assert_close((module.plan_0(*mine), mine), reference.run(workload, inputs), rtol=0, atol=0)
@@ -80,7 +83,8 @@ def test_a_chain_has_no_branches(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("count", "roots"), [(3, 3), (9, 6)])
 def test_branches_start_side_by_side_as_far_as_there_are_lanes(count, roots):
-    graph, rows = torch.cuda.CUDAGraph(keep_graph=True), torch.zeros(count, 8, device="cuda")
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    rows = torch.zeros(count, 8, device="cuda")
     with torch.cuda.graph(graph), Branches() as branches:
         for number in range(count):
             branches.begin(number)

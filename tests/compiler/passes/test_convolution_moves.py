@@ -25,7 +25,7 @@ def assert_forms_agree(body, inputs, expected, device, folder):
     assert set(FORMS).intersection(space.knobs) == expected
     recipes = list(valid_openings(space, expected))
     joined = {move: space.priors[move][-1] for move in expected}
-    for recipe in [*recipes, *filter(space.is_valid, [joined] * bool(joined))]:
+    for recipe in [*recipes, *filter(space.is_valid, [joined] if joined else [])]:
         assert_equivalent(reference, space, recipe, folder)
 
 
@@ -34,10 +34,11 @@ def test_random_transposed_convolutions(seed, device, tmp_path):
     rng = random.Random(seed)
     axes = 1 + seed % 3
     window, stride = ([rng.randint(1, most) for _ in range(axes)] for most in (5, 3))
-    padding, extra = [rng.randint(0, 3) for _ in window], [rng.randrange(step) for step in stride]
+    padding = [rng.randint(0, 3) for _ in window]
+    extra = [rng.randrange(step) for step in stride]
     inputs = {"x": [2, 3, *(rng.randint(7, 9) for _ in window)], "w": [3, 2, *window], "b": [2]}
     body = f"return F.conv_transpose{axes}d(x, w, {rng.choice(['b', 'None'])}, {stride}, {padding}, {extra}) * b[0]"
-    assert_forms_agree(body, inputs, {"direct_convolution", *["channels_last"] * (axes > 1)}, device, tmp_path)
+    assert_forms_agree(body, inputs, {"direct_convolution", *(["channels_last"] if axes > 1 else [])}, device, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_random_transposed_convolutions(seed, device, tmp_path):
         ("return F.conv2d(x[0], w, b)", [4, 6, 1, 1], set()),  # no batch
         ("return F.conv2d(x, w, b, padding='same')", [4, 6, 2, 2], set()),  # more padding on one side
     ],
-)  # fmt: skip
+)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_each_form_takes_only_what_it_computes(body, weight, expected, device, tmp_path):
     assert_forms_agree(body, {"x": [2, 6, 9, 11], "w": weight, "b": [4]}, expected, device, tmp_path)
@@ -63,10 +64,8 @@ def test_each_form_takes_only_what_it_computes(body, weight, expected, device, t
 
 @pytest.mark.parametrize("body", ["F.conv2d(x, w, b, 2, 1)", "F.conv_transpose2d(x, w, None, 2, 1, 1, dilation=2)"])
 def test_a_searched_convolution_leaves_torch_s_switches_alone(body, device, tmp_path):
-    inputs, target = (
-        {"x": [2, 6, 9, 11], "w": [6, 6, 3, 2], "b": [6]},
-        None if device.index == 0 else described_target(90),
-    )
+    inputs = {"x": [2, 6, 9, 11], "w": [6, 6, 3, 2], "b": [6]}
+    target = None if device.index == 0 else described_target(90)
     reference, space = space_of(
         problem(f"def run(x, w, b):\n    return {body}", inputs, dtype="float64"), device, target
     )
@@ -85,7 +84,8 @@ def test_a_deterministic_search_times_none_of_cudnn_s_kernels():
 
 
 def test_an_agent_starts_from_the_forms_under_inductor():
-    body, inputs = "return F.conv_transpose3d(x, w, stride=2).relu()", {"x": [2, 3, 4, 4, 4], "w": [3, 2, 3, 3, 3]}
+    body = "return F.conv_transpose3d(x, w, stride=2).relu()"
+    inputs = {"x": [2, 3, 4, 4, 4], "w": [3, 2, 3, 3, 3]}
     _, space = space_for(body, inputs, torch.device("cpu"))
     bases = [BuiltInAgent(strategy, space, 0).first_line().base for strategy in built_in_strategies()]
     assert {"direct_convolution", "channels_last", "inductor"} in map(set, bases)

@@ -208,7 +208,8 @@ def test_honest_kernels_pass_and_wrong_ones_are_told_why(name, device):
 def test_a_checker_that_needs_no_reference_spares_it_but_not_the_form(device):
     verify = "def verify(inputs, outputs):\n    return bool((outputs['out'] ** 2 - inputs['x'].abs()).max() < 1e-2)\n"
     bench = Bench(device, "return x.abs().sqrt()", {"x": [64]}, extra=verify, checker_entrypoint="verify")
-    runs, function = [], bench.reference.function
+    runs = []
+    function = bench.reference.function
     bench.reference.function = lambda x: runs.append(x) or function(x)
     for _ in range(5):
         question = bench.oracle.question(0)

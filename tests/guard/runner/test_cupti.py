@@ -44,10 +44,12 @@ def test_every_record_of_a_buffer_is_delivered(monkeypatch):
 
     class Library:
         def cuptiActivityRegisterCallbacks(self, request, complete):
-            self.request, self.complete = request, complete
+            self.request = request
+            self.complete = complete
 
         def cuptiActivityFlushAll(self, flag):
-            address, size = ctypes.c_void_p(), ctypes.c_size_t()
+            address = ctypes.c_void_p()
+            size = ctypes.c_size_t()
             self.request(ctypes.byref(address), ctypes.byref(size), ctypes.byref(ctypes.c_size_t()))
             assert address.value % 8 == 0
             for place, record in enumerate(written):
@@ -55,11 +57,13 @@ def test_every_record_of_a_buffer_is_delivered(monkeypatch):
             self.complete(None, 0, address, size, 256 * len(written))
 
         def cuptiActivityGetNextRecord(self, buffer, filled, record):
-            start, record = ctypes.addressof(buffer), record._obj
+            start = ctypes.addressof(buffer)
+            record = record._obj
             record.value = record.value + 256 if record.value else start
             return record.value >= start + filled.value
 
-    library, seen = Library(), []
+    library = Library()
+    seen = []
     monkeypatch.setattr(cupti, "library", lambda: library)
     cupti.deliver_to(lambda record: seen.append((record.kind, record.start, record.end, getattr(record, "name", None))))
     cupti.flush()
@@ -69,7 +73,8 @@ def test_every_record_of_a_buffer_is_delivered(monkeypatch):
 @pytest.mark.gpu
 def test_a_launch_is_timed_and_described():
     assert clocks.has_cupti()
-    clock, x = clocks.make_clock(clocks.CUPTI, on_gpu=True), torch.zeros(1 << 20, device="cuda")
+    clock = clocks.make_clock(clocks.CUPTI, on_gpu=True)
+    x = torch.zeros(1 << 20, device="cuda")
     x.neg_()
     [[activity]] = clocks.marked_calls(clock.profile(x.neg_))
     assert "elementwise" in activity.launch.name and activity.launch.blocks > 1 and activity.launch.threads % 32 == 0

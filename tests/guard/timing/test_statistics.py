@@ -65,7 +65,8 @@ def test_a_verdict_follows_from_the_evidence(facts, outcome):
 
 
 def test_a_duel_of_long_calls_goes_on_only_for_a_leader():
-    level, leading = [(1.02, 1.0), (0.98, 1.0)], [(1.0, 1.0), (0.94, 1.0)]
+    level = [(1.02, 1.0), (0.98, 1.0)]
+    leading = [(1.0, 1.0), (0.94, 1.0)]
     assert [verdict.settle(pairs, margin=0.01) for pairs in (level, leading)] == ["inconclusive", "open"]
     assert [verdict.settle([(0.4 * slow, slow)] * 2, margin=0.01) for slow in (1, 0.01)] == ["faster", "open"]
     assert verdict.settle([(mine / 100, theirs / 100) for mine, theirs in level], margin=0.01) == "open"
@@ -111,10 +112,8 @@ def test_work_that_outlasts_the_return_is_unjoined():
     [(True, None, 1.1), (True, 0.9, 1.01), (True, 1.06, 1.05), (True, 5, 1.1), (False, 1, 1.1)],
 )
 def test_a_card_that_has_slowed_down_costs_no_candidate_its_duel(trusted, lately, last_due):
-    incumbent, shares = (
-        Incumbent(Submission(candidate("run = torch.negative"), True), 1e-3),
-        [0.99, 1.01, 1.05, 1.1, 1.2],
-    )
+    incumbent = Incumbent(Submission(candidate("run = torch.negative"), True), 1e-3)
+    shares = [0.99, 1.01, 1.05, 1.1, 1.2]
     evidence = Evidence(screened={shape: share * 1e-3 for shape, share in enumerate(shares)}, complete=True)
     recent = {(incumbent.submission.candidate.id, shape): lately * 1e-3 for shape in range(5)} if lately else {}
     evaluation = Evaluation(Submission(candidate("run = torch.neg"), trusted), None, Cost(), evidence, recent)
@@ -141,7 +140,8 @@ def test_two_unlucky_pairs_do_not_end_a_duel_that_a_heat_earned():
 
 
 def test_precompiling_takes_shapes_from_the_far_end_and_is_never_waited_for():
-    taken, free_runners = queue.Queue(), threading.Semaphore(1)
+    taken = queue.Queue()
+    free_runners = threading.Semaphore(1)
 
     def first_call(shape):
         taken.put(shape)
@@ -158,7 +158,8 @@ def test_precompiling_takes_shapes_from_the_far_end_and_is_never_waited_for():
 
 
 def test_only_a_screened_gain_makes_a_likely_winner():
-    duel_order, seen = DuelOrder(), []
+    duel_order = DuelOrder()
+    seen = []
     for share in (0.95, 0.6):
         with duel_order.entered() as give_way:
             seen.append(duel_order.has_a_likely_winner)

@@ -71,7 +71,8 @@ def test_the_export_is_a_model_with_the_same_parameters(tmp_path):
     assert kernelarc("export", tmp_path / "out", "--format", "kernelbench", "-o", tmp_path / "new.py").returncode == 0
     exec(TASK, theirs := {})
     exec((tmp_path / "new.py").read_text(), ours := {})  # as KernelBench loads it: with no file
-    original, model = theirs["Model"](16), ours["ModelNew"](16)
+    original = theirs["Model"](16)
+    model = ours["ModelNew"](16)
     model.load_state_dict(original.state_dict())
     for batch in (4, 3):
         with torch.no_grad():

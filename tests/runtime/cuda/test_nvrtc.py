@@ -56,7 +56,8 @@ def test_an_error_names_its_file_and_line(path):
 @pytest.mark.gpu
 def test_every_kind_of_argument_arrives_from_any_thread_and_in_a_graph(path):
     kernel = Kernel(path, "axpy<__nv_bfloat16>", EXTRA=2)
-    x, y = torch.randn(1000, device="cuda").bfloat16(), torch.zeros(1000, device="cuda")
+    x = torch.randn(1000, device="cuda").bfloat16()
+    y = torch.zeros(1000, device="cuda")
 
     def launch(*arguments):
         kernel(8, 128, *arguments, shared=100_000)
@@ -77,7 +78,8 @@ def test_every_kind_of_argument_arrives_from_any_thread_and_in_a_graph(path):
 
 @pytest.mark.gpu
 def test_clusters(path):
-    kernel, sms = Kernel(path, "rank", EXTRA=0), torch.cuda.get_device_properties().multi_processor_count
+    kernel = Kernel(path, "rank", EXTRA=0)
+    sms = torch.cuda.get_device_properties().multi_processor_count
     assert 0 < kernel.resident_clusters(32, 16, shared=200_000) <= sms // 16
     kernel(32, 1, ranks := torch.zeros(32, dtype=torch.int32, device="cuda"), cluster=16)
     assert ranks.tolist() == [*range(16)] * 2

@@ -20,7 +20,8 @@ def test_later_calls_do_not_pass_through_dynamo(device, tmp_path):
     reference, space = space_of(reference_problem("gated").select([0]), device)
     recipe = {"merge_projections": {}, "inductor": {"direct": True}}
     assert_equivalent(reference, space, recipe, tmp_path)
-    run, inputs = load(space.render(recipe), tmp_path).run, reference.draw(reference.problem.workloads[0])
+    run = load(space.render(recipe), tmp_path).run
+    inputs = reference.draw(reference.problem.workloads[0])
     first = run(*inputs)
     torch._dynamo.reset()
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -32,7 +33,8 @@ def test_inputs_and_outputs_keep_their_places(graph_calls):
         total = weights["b"] - pair[1] * scale + pair[0] / weights["a"]
         return {"twice": (total, total), "given": [pair[1], None], "size": 3}
 
-    compiled, same = compiled_directly()(function), torch.rand(3)
+    compiled = compiled_directly()(function)
+    same = torch.rand(3)
     for a, b, c, d in ([same] * 4, torch.rand(4, 3)):
         inputs = torch.zeros(1), (a, b), 2.0, {"a": c, "b": d}
         torch.testing.assert_close(compiled(*inputs), function(*inputs))
@@ -40,7 +42,8 @@ def test_inputs_and_outputs_keep_their_places(graph_calls):
 
 
 def test_shared_memory_and_autocast_run_the_function_itself(graph_calls):
-    compiled, x = compiled_directly(mutates=True)(lambda a, b: a.add_(1) @ b), torch.zeros(2, 2)
+    compiled = compiled_directly(mutates=True)(lambda a, b: a.add_(1) @ b)
+    x = torch.zeros(2, 2)
     assert compiled(x, torch.ones(2, 2)).tolist() == [[2, 2]] * 2
     assert compiled(x, x.T).tolist() == [[8, 8]] * 2
     with torch.autocast("cpu"):

@@ -40,11 +40,20 @@ class Author:
     fruitless_drafts: float = FRUITLESS_DRAFTS
 
     def __init__(
-        self, name: str, first: Strategy, strategies: Sequence[Strategy], writer: Writer, archive: Archive,
+        self,
+        name: str,
+        first: Strategy,
+        strategies: Sequence[Strategy],
+        writer: Writer,
+        archive: Archive,
         report: Callable[[str], None],
-    ) -> None:  # fmt: skip
-        self.name, self._first, self._strategies = name, first, strategies
-        self._writer, self._archive, self._report = writer, archive, report
+    ) -> None:
+        self.name = name
+        self._first = first
+        self._strategies = strategies
+        self._writer = writer
+        self._archive = archive
+        self._report = report
         self._room = 1.0  # the share of a full brief that fits the writer
         self._undrafted_at: dict[int, int] | None = None
 

@@ -17,8 +17,15 @@ from kernelarc.problem.model import Tolerance
 from kernelarc.store.records import Attempt, Conclusion, Line
 
 # Characters, in a brief of full size.
-_REFERENCE, _SOURCE, _TABLE, _PROFILES, _HISTORY, _CONCLUSIONS, _OTHERS = 16_000, 40_000, 5000, 9000, 6000, 7000, 3000
-_OWN_ATTEMPTS, _OTHER_SOURCES = 8, 12
+_REFERENCE = 16_000
+_SOURCE = 40_000
+_TABLE = 5000
+_PROFILES = 9000
+_HISTORY = 6000
+_CONCLUSIONS = 7000
+_OTHERS = 3000
+_OWN_ATTEMPTS = 8
+_OTHER_SOURCES = 12
 _ROLES = {
     "exploit": "Exploit a win: start from {}, and attack the largest cost that is left in it.",
     "near-miss": "Revive near-misses: start from {}. If they lower different costs, combine them before dropping one.",
@@ -49,8 +56,12 @@ def _bullets(items: Iterable[str], limit: float) -> str:
 
 class Brief:
     def __init__(self, archive: Archive, strategies: Sequence[Strategy], line: Line, view: View) -> None:
-        self._archive, self._strategies, self._line, self._view = archive, strategies, line, view
-        self._setup, self._standing = archive.setup, archive.standing()
+        self._archive = archive
+        self._strategies = strategies
+        self._line = line
+        self._view = view
+        self._setup = archive.setup
+        self._standing = archive.standing()
         self.history = sorted(view.history, key=lambda attempt: attempt.number)
         self.working = lines.working_attempt(line, view.history)
         self.how = ""  # to answer
@@ -59,7 +70,8 @@ class Brief:
 
     def show(self, number: int) -> None:
         """Raises InputError."""
-        self._shown, self.complaint = self._archive.attempt(number).number, ""
+        self._shown = self._archive.attempt(number).number
+        self.complaint = ""
 
     def source(self, number: int | None) -> Candidate:
         if number is None:
@@ -115,7 +127,8 @@ class Brief:
         return _section(f"Attempt #{number}, by {attempt.agent}", self._verdict(attempt), profile, source)
 
     def _problem(self, room: float) -> str:
-        problem, setup = self._archive.problem, self._setup
+        problem = self._archive.problem
+        setup = self._setup
         shapes = [f"shape {index}, {shape.label}: {shape.inputs}" for index, shape in enumerate(setup.shapes)]
         shapes += [f"checked but not timed: {load.label}" for load in problem.workloads if not load.timed]
         limits = dict.fromkeys(_right_if(workload.tolerance) for workload in problem.workloads)
@@ -144,7 +157,8 @@ class Brief:
         return _section(f"Your strategy: {line.label}", line.plan, self._role(), playbook)
 
     def _times(self, room: float) -> str:
-        setup, standing = self._setup, self._standing
+        setup = self._setup
+        standing = self._standing
         working = None if self.working is None else self._archive.attempt(self.working)
         own = passed_times(working.evidence) if working else {}
         columns = standing.baselines | ({f"#{self.working}, yours": own} if own else {})
@@ -176,7 +190,8 @@ class Brief:
         """Of its own latest work, and then of the best on each shape."""
         numbers = [self.working, *(attempt.number for attempt in self.history[:-3:-1])]
         own = [number for number in dict.fromkeys(numbers) if number is not None]
-        texts, holders = [profile_text(self._archive.attempt(number)) for number in own], self._standing.holders
+        texts = [profile_text(self._archive.attempt(number)) for number in own]
+        holders = self._standing.holders
         for number in dict.fromkeys(number for number in holders.values() if number not in own):
             held = [shape for shape, holder in holders.items() if holder == number]
             texts.append(profile_text(self._archive.attempt(number), held))

@@ -23,7 +23,9 @@ from kernelarc.problem.candidate import ENTRY, Candidate, load_candidate
 from kernelarc.problem.errors import InputError
 
 BRIEF = "BRIEF.md"
-_POLL_SECONDS, _READ_BYTES, _MOST_OUTPUT_BYTES = 0.1, 1 << 20, 256 << 20
+_POLL_SECONDS = 0.1
+_READ_BYTES = 1 << 20
+_MOST_OUTPUT_BYTES = 256 << 20
 # The pipe closes however KernelArc ends, and the program's whole group then ends with it.
 _WATCHED = '(read _ < /dev/fd/"$1"; rm -rf "$2"; kill -s KILL 0) & exec sh -c "$3"'
 
@@ -55,7 +57,9 @@ class CommandWriter:
     works_on_files = True
 
     def __init__(self, command: str, seconds: float, stop: threading.Event) -> None:
-        self._command, self._seconds, self._stop = command, seconds, stop
+        self._command = command
+        self._seconds = seconds
+        self._stop = stop
 
     def ask(self, text: str, files: Mapping[str, str]) -> Answer:
         with (
@@ -83,8 +87,13 @@ class CommandWriter:
         with (folder / BRIEF).open("rb") as brief, open(theirs, "rb"), open(ours, "wb"):
             process = subprocess.Popen(
                 ["sh", "-c", _WATCHED, "sh", str(theirs), str(folder), self._command],
-                cwd=folder, stdin=brief, stdout=output, stderr=errors, pass_fds=[theirs], start_new_session=True,
-            )  # fmt: skip
+                cwd=folder,
+                stdin=brief,
+                stdout=output,
+                stderr=errors,
+                pass_fds=[theirs],
+                start_new_session=True,
+            )
             deadline = time.monotonic() + self._seconds
             try:
                 while (status := process.poll()) is None and time.monotonic() < deadline:

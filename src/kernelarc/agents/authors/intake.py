@@ -33,11 +33,13 @@ def make_proposal(candidate: Candidate, hypothesis: str, parent: int | None = No
     """Raises InputError. A syntax error is left for the guard, so that it gets a verdict."""
     if sum(map(len, candidate.files.values())) > MAX_SOURCE:
         raise InputError(f"the source is longer than the limit of {MAX_SOURCE:,} characters")
-    files, entry = renamed_if_edited({path: cleaned(text) for path, text in candidate.files.items()}), candidate.entry
+    files = renamed_if_edited({path: cleaned(text) for path, text in candidate.files.items()})
+    entry = candidate.entry
     if (
         ENTRY not in files and "/" not in entry and not candidate.entry_is_imported
     ):  # so that every brief can call it that
-        files[ENTRY], entry = files.pop(entry), ENTRY
+        files[ENTRY] = files.pop(entry)
+        entry = ENTRY
     candidate = Candidate(**candidate.model_dump() | {"files": files, "entry": entry})
     if not inspect_source(candidate):
         declared_knobs(candidate)

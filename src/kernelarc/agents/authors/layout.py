@@ -34,7 +34,8 @@ def microseconds(seconds: float | None) -> str:
 
 def listing(candidate: Candidate, limit: float) -> str:
     """The entry file comes first."""
-    parts, unshown = [], []
+    parts = []
+    unshown = []
     for path in sorted(candidate.files, key=lambda path: path != candidate.entry):
         if _CARRIED.match(path) or limit <= 0:
             unshown.append(path)
@@ -45,6 +46,6 @@ def listing(candidate: Candidate, limit: float) -> str:
     if unshown:
         parts.append(clipped(f"It also carries {', '.join(unshown)}.", 500))
     if candidate.destination_passing or candidate.function != "run":
-        passing = ", and is given its outputs to fill after its inputs" * candidate.destination_passing
+        passing = ", and is given its outputs to fill after its inputs" if candidate.destination_passing else ""
         parts.append(f"Its entry point is `{candidate.function}`{passing}. A whole new solution.py follows the rules.")
     return "\n\n".join(parts)

@@ -43,7 +43,10 @@ def _total(usages: Sequence[Usage]) -> Usage:
 
 class Meter:
     def __init__(self, used: Usage, tokens: int | None, dollars: float | None, save: Callable[[Usage], None]) -> None:
-        self.used, self._tokens, self._dollars, self._save = used, tokens, dollars, save
+        self.used = used
+        self._tokens = tokens
+        self._dollars = dollars
+        self._save = save
         self._held: list[Usage] = []
         self._changed = threading.Condition()
 

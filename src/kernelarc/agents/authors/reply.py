@@ -52,7 +52,8 @@ def _blocks(lines: Iterator[str], prose: list[str]) -> Iterator[tuple[str, list[
     """Each block of code, with the file that it was said to be. Everything else goes to `prose`."""
     named = edited = ""
     for line in lines:
-        fence, body = _FENCE.fullmatch(line), []
+        fence = _FENCE.fullmatch(line)
+        body = []
         if not (fence or _SEARCH.fullmatch(line)):
             heading = _HEADING.fullmatch(line) if len(line) < 200 else None
             named = heading[1] if heading else named
@@ -88,7 +89,9 @@ def _edits(path: str, body: list[str]) -> Iterator[Edit]:
 
 
 def read_reply(text: str) -> Reply:
-    reply, prose, unnamed = Reply(), list[str](), dict[str, str]()
+    reply = Reply()
+    prose = list[str]()
+    unnamed = dict[str, str]()
     answer = text.rpartition("</think>")[2].replace("\r\n", "\n").strip("\n")
     if wrapped := re.fullmatch(r"(`{3,})(?:markdown|md)\n(.*)\n\1\s*", answer, re.DOTALL):
         answer = wrapped[2]
@@ -129,7 +132,8 @@ def apply_reply(reply: Reply, base: Candidate) -> Candidate:
     if not entry:  # a lone file with a `run` is the solution, whatever it was called
         runs = [path for path, text in reply.files.items() if path not in base.files and _DEFINES_RUN.search(text)]
         if len(runs) == 1 and not reply.edits:
-            entry, files[ENTRY] = ENTRY, files.pop(runs[0])
+            entry = ENTRY
+            files[ENTRY] = files.pop(runs[0])
     for number, edit in enumerate(reply.edits, start=1):
         if (path := edit.path.removeprefix("./") or entry or base.entry) not in files:
             raise Unusable(f"edit {number} is of {path}, but the files are: {', '.join(files)}")

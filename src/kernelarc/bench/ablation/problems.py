@@ -71,10 +71,14 @@ SUBJECTS = (
     _attention("attention-small", 4, 512, 512),
     Subject(
         _problem(
-            "channel-mix", _CHANNEL_MIX,
-            x=(2, 384, 1024), key_weight=(3072, 1024), gate_weight=(1024, 1024), value_weight=(1024, 3072),
+            "channel-mix",
+            _CHANNEL_MIX,
+            x=(2, 384, 1024),
+            key_weight=(3072, 1024),
+            gate_weight=(1024, 1024),
+            value_weight=(1024, 3072),
         ),
         _products(16, ["tiled"], block_n=[64, 128, 256], block_k=[64], stages=[3, 4]) | _FUSIONS | {"cuda_graph": {}},
         is_held_out=True,
     ),
-)  # fmt: skip
+)

@@ -17,7 +17,8 @@ from kernelarc.guard.judge.evaluation import Rules, Submission
 from kernelarc.guard.judge.judge import PUBLISH, Judge, open_judge
 from kernelarc.guard.timing.lock import Cost
 
-_FINALISTS, _REPORT_EVERY = 24, 50
+_FINALISTS = 24
+_REPORT_EVERY = 50
 
 
 def _blank(subject: Subject, space: Space, judge: Judge) -> Recording:
@@ -65,9 +66,11 @@ def _with_a_final(judge: Judge, seconds: dict[int, float], submission: Callable[
 
 def record(subject: Subject, device: torch.device, progress: Callable[[str], None]) -> Recording:
     with open_judge(subject.problem, device, Rules(), preload_inductor=True) as judge:
-        function, gated = judge.reference.function, judge.survey.gated
+        function = judge.reference.function
+        gated = judge.survey.gated
         space = Space(subject.problem, function, judge.shapes, gated, present_target(device))
-        blank, seconds = _blank(subject, space, judge), dict[int, float]()
+        blank = _blank(subject, space, judge)
+        seconds = dict[int, float]()
 
         def submission(index: int) -> Submission:
             return Submission(space.render(blank.recipes[index]), trusted=True)

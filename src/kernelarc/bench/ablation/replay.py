@@ -21,8 +21,12 @@ NEAR = 1.02  # of the best recorded time
 
 class RecordedSpace(Space):
     def __init__(self, recording: Recording) -> None:
-        self.knobs, self.priors, self.recording = dict(recording.knobs), recording.priors, recording
-        self.programs, self.shape_count, self._openers = [], 1, {}
+        self.knobs = dict(recording.knobs)
+        self.priors = recording.priors
+        self.recording = recording
+        self.programs = []
+        self.shape_count = 1
+        self._openers = {}
         self.seconds = {
             recipe_key(recording.recipes[index]): (microseconds or math.inf) / 1e6
             for index, microseconds in recording.microseconds.items()
@@ -44,7 +48,8 @@ class Run:
     """One search from the reference. A recipe that it has already tried costs nothing."""
 
     def __init__(self, space: RecordedSpace, budget: int) -> None:
-        self.space, self._budget = space, budget
+        self.space = space
+        self._budget = budget
         self.tried = {recipe_key({}): space.seconds[recipe_key({})]}
 
     @property
@@ -66,7 +71,8 @@ class Run:
 
 
 def open_ledger(run: Run, folder: Path) -> Ledger:
-    recording, store = run.space.recording, Store(folder, durable=False)
+    recording = run.space.recording
+    store = Store(folder, durable=False)
     setup = Setup(
         device=f"a replay of {recording.device}",
         versions=recording.versions,
@@ -86,7 +92,8 @@ def judge(run: Run, ledger: Ledger, agent: str, line: int | None, proposal: Prop
     """Raises Over. Every pair of the duel has the two recorded times."""
     evidence = Evidence(failure=Failure(status="RUNTIME_ERROR", reason="it was rejected when it was recorded"))
     if (seconds := run.time(proposal.recipe)) < math.inf:
-        times, holders = dict(ledger.standings.times), ledger.standings.holders
+        times = dict(ledger.standings.times)
+        holders = ledger.standings.holders
         duels = [Duel(shape=0, incumbent=holders[0].candidate, pairs=((seconds, times[0]),) * MIN_PAIRS) for _ in times]
         margin = ledger.setup.margin
         evidence = Evidence(screened={0: seconds}, standing=times, complete=True, duels=tuple(duels), margin=margin)

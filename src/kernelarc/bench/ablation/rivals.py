@@ -14,7 +14,8 @@ from kernelarc.bench.ablation.replay import RecordedSpace, Run
 from kernelarc.problem.recipe import Recipe
 
 _NONE = "none"
-_MOST_TRIALS, _MOST_FREE_IN_A_ROW = 5000, 10
+_MOST_TRIALS = 5000
+_MOST_FREE_IN_A_ROW = 10
 _PENALTY = 10  # times the reference's time, for what is rejected or cannot be built
 
 
@@ -27,7 +28,8 @@ def _openings(space: RecordedSpace, seed: int, *, all_priors: bool = False) -> I
 
 def random_search(run: Run, seed: int) -> None:
     """Each slot is left empty or given one of its moves, with equal chances; then that move's knobs are drawn."""
-    rng, space = random.Random(seed), run.space
+    rng = random.Random(seed)
+    space = run.space
     for recipe in _openings(space, seed):
         run.time(recipe)
     while len(run.tried) < len(space.seconds):
@@ -42,7 +44,9 @@ def _drawn(space: RecordedSpace, rng: random.Random) -> Recipe:
 
 def plain_optuna(run: Run, seed: int, *, all_priors: bool = False) -> None:
     """TPE with its defaults, one trial at a time. Repeats and recipes that cannot be built cost it no candidate."""
-    space, rng, free = run.space, random.Random(seed), 0
+    space = run.space
+    rng = random.Random(seed)
+    free = 0
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
     for recipe in ({}, *_openings(space, seed, all_priors=all_priors)):
         study.enqueue_trial(_parameters(space, recipe))

@@ -13,7 +13,8 @@ from kernelarc.bench.ablation.recording import Recording, shipped_recordings
 from kernelarc.bench.ablation.replay import NEAR, Over, RecordedSpace, Run
 from kernelarc.problem.model import Record
 
-SEEDS, CANDIDATES = 40, 100
+SEEDS = 40
+CANDIDATES = 100
 FULL_METHOD = "the full method"
 ARMS: dict[str, Callable[[Run, int], None]] = {
     FULL_METHOD: teams.full_method,
@@ -79,10 +80,12 @@ def _replay(space: RecordedSpace, arm: str, seed: int, candidates: int) -> Run:
 def compare(
     recordings: Sequence[Recording], seeds: int, candidates: int, progress: Callable[[str], None]
 ) -> AblationReport:
-    rng, problems = numpy.random.default_rng(0), []
+    rng = numpy.random.default_rng(0)
+    problems = []
     logs = {arm: numpy.zeros(1 + _RESAMPLES) for arm in ARMS}
     for recording in recordings:
-        space, arms = RecordedSpace(recording), []
+        space = RecordedSpace(recording)
+        arms = []
         for arm in ARMS:
             progress(f"{recording.problem}: {arm}")
             runs = [_replay(space, arm, seed, candidates) for seed in range(seeds)]

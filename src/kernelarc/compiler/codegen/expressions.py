@@ -26,7 +26,8 @@ _FUNCTIONS |= dict.fromkeys(("linear", "gelu", "silu", "scaled_dot_product_atten
 
 class ExpressionWriter:
     def __init__(self, names: Mapping[Node, str], device: torch.device) -> None:
-        self._names, self._device = names, device
+        self._names = names
+        self._device = device
 
     def value(self, item: Any) -> str:
         if isinstance(item, Node) and item.target is size_expression:
@@ -37,7 +38,7 @@ class ExpressionWriter:
             return item.text
         if isinstance(item, list | tuple):
             inner = ", ".join(map(self.value, item))
-            return f"[{inner}]" if isinstance(item, list) else f"({inner}{',' * (len(item) == 1)})"
+            return f"[{inner}]" if isinstance(item, list) else f"({inner}{',' if len(item) == 1 else ''})"
         if isinstance(item, dict):
             return "{" + ", ".join(f"{key!r}: {self.value(entry)}" for key, entry in item.items()) + "}"
         if isinstance(item, torch.device):
@@ -48,7 +49,8 @@ class ExpressionWriter:
 
     def call(self, node: Node) -> tuple[str, list[str]]:
         """The function and its arguments; or, with no function, a whole expression."""
-        target, name = node.target, operation(node)
+        target = node.target
+        name = operation(node)
         args = [self.value(item) for item in node.args]
         kwargs = {key: item for key, item in node.kwargs.items() if (key, item) != ("pin_memory", False)}
         options = [f"{key}={self.value(item)}" for key, item in kwargs.items()]

@@ -50,9 +50,11 @@ def joined(*plans: Plan) -> Plan:
 
 def unique_name(wish: str, taken: set[str]) -> str:
     stem = wish if wish.isidentifier() and wish.isascii() and not re.match(r"(plan|epilogue|start)_", wish) else "value"
-    name, number = stem, 1
+    name = stem
+    number = 1
     while name in taken or name in _RESERVED or keyword.iskeyword(name):
-        name, number = f"{stem}_{number}", number + 1
+        name = f"{stem}_{number}"
+        number = number + 1
     taken.add(name)
     return name
 
@@ -67,12 +69,13 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
         modules |= {"runtime.inductor.aoti"} if "@compiled_ahead" in source else set()
         modules |= {"runtime.cuda.streams"} if "with Branches()" in source else set()
     else:
-        function, entry = f"reference.{program.entry}", f"entry={program.entry!r}, " * (program.entry != "run")
+        function = f"reference.{program.entry}"
+        entry = f"entry={program.entry!r}, " if program.entry != "run" else ""
         if program.compile_options is not None and program.is_bucketed:
             function = f"RANGES.compiled_copy(reference, {entry}{_compile_settings(program)})"
         elif program.compile_options is not None:
             modules.add("runtime.inductor.compiled_copy")
-            once = "once=True, " * (program.depends_on_data and not program.has_varying_inputs)
+            once = "once=True, " if program.depends_on_data and not program.has_varying_inputs else ""
             function = f"compiled_copy(reference, {entry}{once}{_compile_settings(program)})"
         source = f"{name} = {program.capturer}({function})" if program.captured else f"{name} = {function}"
     return Plan(
@@ -97,7 +100,9 @@ def has_branches(program: Program) -> bool:
 
 def _steps(nodes: list[Node], runs: list[list[Node]]) -> list[list[Node]]:
     """The runs, and each other node alone."""
-    starts, steps, position = {run[0]: run for run in runs}, [], 0
+    starts = {run[0]: run for run in runs}
+    steps = []
+    position = 0
     while position < len(nodes):
         steps.append(starts.get(nodes[position], [nodes[position]]))
         position += len(steps[-1])
@@ -129,7 +134,9 @@ def _function(name: str, parameters: Sequence[str], lines: list[str], decorators
 
 class _Writer:
     def __init__(self, name: str, program: Program, parameters: Sequence[str]) -> None:
-        self._name, self._program, self._parameters = name, program, parameters
+        self._name = name
+        self._program = program
+        self._parameters = parameters
         self._names: dict[Node, str] = {}
         self._expressions = ExpressionWriter(self._names, program.target.device)
         self._helpers: list[str] = []
@@ -145,12 +152,14 @@ class _Writer:
         self._taken = taken
 
     def source(self) -> str:
-        program, nodes = self._program, segments.body(self._program)
+        program = self._program
+        nodes = segments.body(self._program)
         runs = [] if program.compile_options is None else segments.compilable_runs(program)
         lines = self._unnest() + self._constants()
         decorators = [f"@{program.capturer}"] if program.captured else []
         if runs == [nodes] and not (program.is_bucketed or any(node.meta.get("hoisted") for node in program.nodes)):
-            decorators, runs = [*decorators, self._compiled(nodes)], []
+            decorators = [*decorators, self._compiled(nodes)]
+            runs = []
         return self._written(lines, runs, self._call_compiled, decorators)
 
     def source_around_graphs(self, runs: list[list[Node]]) -> str:
@@ -177,33 +186,41 @@ class _Writer:
         written = [call(step) if step in runs else self._lines(step[0]) for step in steps]
         branches = branches_of(steps) if self._program.is_branched and not self._program.is_bucketed else []
         for number, (first, after) in enumerate(branches):
-            written[first].insert(0, f"branches.begin({number}{f', after={after}' * bool(after)})")
-        lines += ["with Branches() as branches:"] * bool(branches)
-        lines += ["    " * bool(branches) + line for step in written for line in step]
+            waits = f", after={after}" if after else ""
+            written[first].insert(0, f"branches.begin({number}{waits})")
+        if branches:
+            lines.append("with Branches() as branches:")
+        lines += [("    " if branches else "") + line for step in written for line in step]
         lines += self._return()
         if _reads_device(lines):
             lines.insert(0, f"device = {self._first_tensor}.device")
         return "\n\n\n".join([*self._helpers, _function(self._name, self._parameters, lines, decorators)])
 
     def _compiled(self, run: list[Node]) -> str:
-        program, reads = self._program, segments.reads(run)
+        program = self._program
+        reads = segments.reads(run)
         takes_only_tensors = reads and all(map(is_tensor, reads + segments.results(run)))  # a number would be baked in
         moving = {at: node.meta["moving"] for at, node in enumerate(reads) if node.meta.get("moving")}
-        options = [f"options={program.compile_options!r}"] * bool(program.compile_options)
+        options = [f"options={program.compile_options!r}"] if program.compile_options else []
         if program.is_ahead and takes_only_tensors:
             mutates = program.mutates or program.updates_inputs
-            return f"@compiled_ahead({', '.join([str(moving)] * bool(moving) + ['mutates=True'] * mutates + options)})"
+            arguments = [str(moving)] if moving else []
+            if mutates:
+                arguments.append("mutates=True")
+            return f"@compiled_ahead({', '.join(arguments + options)})"
         is_direct = (program.is_direct and not program.captured) or WHOLE_ROWS in (program.compile_options or {})
         if is_direct and takes_only_tensors and not program.is_bucketed:
             mutates = program.updates_inputs or any(map(is_mutation, run))
-            return f"@compiled_directly({', '.join(['mutates=True'] * mutates + options)})"
+            arguments = ["mutates=True"] if mutates else []
+            return f"@compiled_directly({', '.join(arguments + options)})"
         if not self._program.is_bucketed:
             return f"@compiled({_compile_settings(self._program)})"
         return f"@RANGES.compiled({moving}, {_compile_settings(self._program)})"
 
     def _unnest(self) -> list[str]:
         """Tensors inside nested inputs get names, so that helpers can take them."""
-        inputs, lines = [node for node in self._program.nodes if node.op == "placeholder"], []
+        inputs = [node for node in self._program.nodes if node.op == "placeholder"]
+        lines = []
         self._first_tensor = self._names[inputs[0]]
         for node in inputs:
             if node.users and not (access := self._names[node]).isidentifier():
@@ -228,9 +245,12 @@ class _Writer:
         return _statement(f"{self._names[node]} = " if node.users else "", *self._expressions.call(node))
 
     def _call_helper(self, run: list[Node], suffix: str, decorator: str) -> list[str]:
-        name, results = f"{self._name}_{suffix}", ", ".join(self._names[node] for node in segments.results(run))
+        name = f"{self._name}_{suffix}"
+        results = ", ".join(self._names[node] for node in segments.results(run))
         lines = [line for node in run for line in self._lines(node)] + ([f"return {results}"] if results else [])
-        parameters = [self._names[node] for node in segments.reads(run)] + ["device"] * _reads_device(lines)
+        parameters = [self._names[node] for node in segments.reads(run)]
+        if _reads_device(lines):
+            parameters.append("device")
         self._helpers.append(_function(name, parameters, lines, [decorator]))
         return _statement(results and f"{results} = ", name, parameters)
 

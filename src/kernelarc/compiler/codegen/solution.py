@@ -91,7 +91,7 @@ def _entry_points(parameters: Sequence[str], gated: Sequence[int], has_buckets: 
     if not (has_buckets or trains):
         return [f"def run({listed}):\n    plan = PLANS.get({key}, reference.run)\n    return plan({listed})\n"]
     describing = f"    with torch.no_grad():\n        key = {key}\n" if trains else f"    key = {key}\n"
-    finding = f"{describing}    plan = PLANS.get(key)" + f" or RANGES.plan(key, {listed})" * has_buckets
+    finding = f"{describing}    plan = PLANS.get(key)" + (f" or RANGES.plan(key, {listed})" if has_buckets else "")
     if not trains:
         return [f"def run({listed}):\n{finding}\n    return (plan or reference.run)({listed})\n"]
     everything = ", ".join(parameters)
@@ -106,10 +106,11 @@ def _entry_points(parameters: Sequence[str], gated: Sequence[int], has_buckets: 
 def assemble(
     routes: Sequence[Route], reference: str, parameters: Sequence[str], gated: Sequence[int], trains: bool = False
 ) -> Candidate:
-    plans, buckets = [route.plan for route in routes if route.plan], [route.bucket for route in routes if route.bucket]
-    modules = {"runtime.dispatch.gate", *["runtime.dispatch.buckets"] * bool(buckets)}.union(
-        *(plan.modules for plan in plans)
-    )
+    plans = [route.plan for route in routes if route.plan]
+    buckets = [route.bucket for route in routes if route.bucket]
+    modules = {"runtime.dispatch.gate"}.union(*(plan.modules for plan in plans))
+    if buckets:
+        modules.add("runtime.dispatch.buckets")
     fallback = f"reference_{content_hash(reference)}"
     code = "\n\n\n".join(
         f"# {' '.join(re.sub(r'[^ -~]', ' ', route.comment).split())}\n{route.plan.source}"
@@ -122,15 +123,16 @@ def assemble(
     definitions |= {"RANGES": "Ranges()"} if buckets else {}
     definitions |= {name: text for plan in plans for name, text in plan.definitions.items()}
     head = _HEAD.format(
-        functools="import functools\n" * ("@functools." in code),
-        functional="import torch.nn.functional as F\n" * (" F." in code),
+        functools="import functools\n" if "@functools." in code else "",
+        functional="import torch.nn.functional as F\n" if " F." in code else "",
     )
     sections = [
         head + "\n".join(imports) + "".join(f"\n\n{name} = {text}" for name, text in definitions.items()),
         code,
         "\n".join(["PLANS = {", *(_table_row(route) for route in routes if not route.bucket), "}"]),
-        *["\n".join(["RANGES.buckets = [", *buckets, "]"])] * bool(buckets),
-        *_entry_points(parameters, gated, bool(buckets), trains),
     ]
+    if buckets:
+        sections.append("\n".join(["RANGES.buckets = [", *buckets, "]"]))
+    sections += _entry_points(parameters, gated, bool(buckets), trains)
     files = {path: text for plan in plans for path, text in plan.files.items()} | bundled_files(modules)
     return Candidate(files={ENTRY: "\n\n\n".join(sections), f"{fallback}.py": reference} | files)

@@ -47,7 +47,9 @@ def _as_its_own(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.T
 def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -> ForwardBackward:
     """`inputs` are on the meta device, and those that need a gradient say so. Raises whatever stops the trace."""
     leaves, structure = pytree.tree_flatten(list(inputs))
-    given, returned, carry = _tensors(inputs), list[Any](), list[int]()
+    given = _tensors(inputs)
+    returned = list[Any]()
+    carry = list[int]()
 
     def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
         supply = iter(tensors)
@@ -71,7 +73,8 @@ def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -
             node.target = aten.reshape.default
     second.recompile()
     results = returned_nodes(list(first.graph.nodes)[-1])
-    outputs, saved = results[:count], results[count:]
+    outputs = results[:count]
+    saved = results[count:]
     # A view of an input, such as a transposed weight, is cheaper to make again than for a compiled function to return.
     own = [index for index, node in enumerate(saved) if not _views_an_input(node)]
     needs = [index for index, tensor in enumerate(given) if tensor.requires_grad]
@@ -81,7 +84,8 @@ def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -
         return trace.structured(returned[0], found[:count]), [found[count + index] for index in own]
 
     def backward(*tensors: torch.Tensor) -> Any:
-        again, rest = list(first(*tensors[: len(given)]))[count:], iter(tensors[len(given) :])
+        again = list(first(*tensors[: len(given)]))[count:]
+        rest = iter(tensors[len(given) :])
         gradients = second(*(next(rest) if index in own else view for index, view in enumerate(again)), *rest)
         return [gradients[index] for index in needs]
 

@@ -31,7 +31,8 @@ def _builds_for_each_size(node: Node) -> bool:
 class Bucket:
     def __init__(self, shape: Shape, inputs: int) -> None:
         """A gate sees the first `inputs`."""
-        self.limits, self.names = list(shape.bucket.values()), list(shape.bucket)
+        self.limits = list(shape.bucket.values())
+        self.names = list(shape.bucket)
         self.points = [sizes for sizes, _ in shape.points]
         self.seen = [seen for _, seen in shape.points]
         self.is_one_size = len(self.points) == 1
@@ -56,13 +57,15 @@ class Bucket:
             f"signature=lambda {', '.join(names[index] for index in self._moving)}: (\n{listed}        )",
             f"points={[tuple(point[index] for index in self._moving) for point in self.points]}",
             f"family={family}",
-            *["updates=True"] * self.seen[0].updates_inputs,
         ]
+        if self.seen[0].updates_inputs:
+            fields.append("updates=True")
         return "\n".join(["    Bucket(", *(f"        {field}," for field in fields), "    ),"])
 
     def branch(self, function: Callable[..., Any], device: torch.device) -> str:
         """A question about sizes that the function asks, and that has more than one answer within the bucket."""
-        sizes, shapes = list[Any](self.points[0]), ShapeEnv()
+        sizes = list[Any](self.points[0])
+        shapes = ShapeEnv()
         for index in self._moving:
             symbol = shapes.create_symbol(sizes[index], ConstantSource(self.names[index]), DimDynamic.DYNAMIC)
             shapes.constrain_symbol_range(symbol, *self.limits[index])
@@ -72,9 +75,12 @@ class Bucket:
         try:
             layouts = each_formula(fit_tree(layouts, self.points), lambda formula: formula.at(sizes))
             with (
-                FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), _OwnQuestionsOnly(shapes) as calls,
-                trace.quiet(), torch.no_grad(), enable_python_dispatcher(),  # torch 2.11's own matmul takes no symbols
-            ):  # fmt: skip
+                FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True),
+                _OwnQuestionsOnly(shapes) as calls,
+                trace.quiet(),
+                torch.no_grad(),
+                enable_python_dispatcher(),  # torch 2.11's own matmul takes no symbols
+            ):
                 fakes = [
                     torch.empty_strided(*layout, dtype=leaf.dtype, device=device) if layout else leaf
                     for leaf, layout in zip(leaves, layouts, strict=True)
@@ -170,7 +176,8 @@ def _layout(leaf: Any) -> tuple[Point, Point] | None:
 
 def _places(signature: Any, size: int) -> Iterator[tuple[int, ...]]:
     if isinstance(signature, Formula):
-        yield from [()] * signature.is_size(size)
+        if signature.is_size(size):
+            yield ()
     elif isinstance(signature, tuple):
         yield from ((index, *rest) for index, part in enumerate(signature) for rest in _places(part, size))
 

@@ -26,7 +26,9 @@ class Formula(NamedTuple):
 
     def as_source(self, sizes: Sequence[str]) -> str:
         factors = [size for size, power in zip(sizes, self.powers, strict=True) for _ in range(power)]
-        product = " * ".join([str(self.factor)] * (self.factor != 1) + factors)
+        if self.factor != 1:
+            factors.insert(0, str(self.factor))
+        product = " * ".join(factors)
         return f"{product} {'+' if self.constant > 0 else '-'} {abs(self.constant)}" if self.constant else product
 
     def is_size(self, which: int) -> bool:

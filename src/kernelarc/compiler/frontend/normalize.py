@@ -56,7 +56,8 @@ def _simplify(program: Program, node: Node) -> Node | None:
     if name in ("detach", "detach_", "alias", "lift_fresh_copy", "lift_fresh"):
         return source
     if name in _FILLS and not node.all_input_nodes[1:] and value(node).is_contiguous():  # it reads only a shape
-        fill, made = argument(node, "fill_value") if _FILLS[name] is None else _FILLS[name], value(node)
+        fill = argument(node, "fill_value") if _FILLS[name] is None else _FILLS[name]
+        made = value(node)
         options = {"dtype": made.dtype, "device": node.meta["device"]}
         return program.call(aten.full.default, list(made.shape), fill, like=made, **options)
     if name == "mul" and (before := _before_silu(node.args[1], value(source))):
@@ -79,7 +80,8 @@ def _simplify(program: Program, node: Node) -> Node | None:
 
 def _as_copy(program: Program, node: Node) -> Node | None:
     """Of a tensor that is joined to empty ones, as a new cache is. Inductor would keep that tensor's strides."""
-    filled, joined = [part for part in argument(node, "tensors") if value(part).numel()], value(node)
+    filled = [part for part in argument(node, "tensors") if value(part).numel()]
+    joined = value(node)
     if len(filled) != 1 or not joined.is_contiguous():
         return None
     source = program.cast(filled[0], joined.dtype)
@@ -129,7 +131,8 @@ def _make_functional(node: Node, name: str) -> None:
 
 
 def _as_matmul(program: Program, node: Node) -> Node | None:
-    equation, operands = argument(node, "equation").replace(" ", ""), argument(node, "tensors")
+    equation = argument(node, "equation").replace(" ", "")
+    operands = argument(node, "tensors")
     if len(operands) != 2 or "->" not in equation or "." in equation:
         return None
     left, right, result = equation.replace("->", ",").split(",")

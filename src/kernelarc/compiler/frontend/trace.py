@@ -82,7 +82,8 @@ def trace(
         set_views_apart(program)
         normalize(program)
     except (_SizedByData, GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException):
-        program.graph, program.depends_on_data = None, True
+        program.graph = None
+        program.depends_on_data = True
         program.untraced_because = "its sizes or control flow depend on the data"
     except Exception as error:  # whatever stops the trace, moves that need no graph still apply
         program.graph = None
@@ -128,7 +129,8 @@ def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
     """A graph that holds nothing of the trace's fake tensors, and returns the reference's own structure."""
     if len(module.graph.nodes) > MAX_NODES:
         raise Untraceable(_TOO_LONG)
-    graph, remaining = Graph(), iter(paths)
+    graph = Graph()
+    remaining = iter(paths)
     copies: dict[Node, Node] = {}
     for node in module.graph.nodes:
         if node.op == "output":

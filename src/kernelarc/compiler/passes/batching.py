@@ -21,7 +21,8 @@ def _depths(program: Program) -> dict[Node, int]:
 def _groups(program: Program, depths: dict[Node, int]) -> list[list[Node]]:
     groups: dict[tuple[object, ...], list[Product]] = {}
     for product in find_products(program):
-        (m, n, _), addend = product.sizes, product.addend
+        m, n, _ = product.sizes
+        addend = product.addend
         if m * n <= _MOST_ENTRIES and (addend is None or value(addend).shape == (n,)):
             kind = depths[product.node], value(product.a).shape, value(product.a).dtype, n, addend is None
             groups.setdefault(kind, []).append(product)
@@ -33,9 +34,11 @@ def _join(program: Program, group: list[Product]) -> None:
     def stacked(nodes: list[Node | None], *shape: int) -> Node:
         return program.call(aten.reshape.default, program.call(aten.stack.default, nodes), [len(group), *shape])
 
-    (m, n, k), shape = group[0].sizes, value(group[0].node).shape
+    m, n, k = group[0].sizes
+    shape = value(group[0].node).shape
     with program.before(group[0].node):
-        a, b = stacked([one.a for one in group], m, k), stacked([one.rows(program) for one in group], n, k)
+        a = stacked([one.a for one in group], m, k)
+        b = stacked([one.rows(program) for one in group], n, k)
         biases = [] if group[0].addend is None else [stacked([one.addend for one in group], 1, n)]
         result = program.call(aten.baddbmm.default if biases else aten.bmm.default, *biases, a, program.transposed(b))
         result = program.call(aten.reshape.default, result, [len(group), *shape])

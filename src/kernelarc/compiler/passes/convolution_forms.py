@@ -55,10 +55,12 @@ def _missing_channels(found: Convolution) -> int:
 def _channels_last(program: Program, knobs: Knobs, found: Convolution, shape: list[int]) -> Node | None:
     if len(shape) not in _FORMATS:
         return None
-    source, weight, spatial = found.input, found.weight, [0] * len(found.window)
+    source = found.input
+    weight = found.weight
+    spatial = [0] * len(found.window)
     if knobs["pad_channels"] and (missing := _missing_channels(found)):
         source = _extended(program, source, [missing, *spatial])
-        weight = _extended(program, weight, [missing, *[0] * found.is_transposed, *spatial])
+        weight = _extended(program, weight, [missing, *([0] if found.is_transposed else []), *spatial])
     relaid = functools.partial(program.call, aten.contiguous.default, memory_format=_FORMATS[len(shape)])
     return dataclasses.replace(found, input=relaid(source), weight=relaid(weight)).call(program)
 
@@ -81,9 +83,12 @@ def _direct(program: Program, knobs: Knobs, found: Convolution, shape: list[int]
     """Outputs that lie a stride apart use the same taps. So each phase of the stride is a set of channels."""
     if not (found.is_transposed and found.is_dense):
         return None
-    strides, (batch, channels, *sizes), (_, inner, *lengths) = found.stride, shape, value(found.input).shape
+    strides = found.stride
+    batch, channels, *sizes = shape
+    _, inner, *lengths = value(found.input).shape
     taps = [-(-size // stride) for size, stride in zip(found.window, strides, strict=True)]
-    padding, starts = [], []
+    padding = []
+    starts = []
     for stride, count, cut, size, length in zip(strides, taps, found.padding, sizes, lengths, strict=True):
         padding.append(max(count - 1 - cut // stride, (cut + size - 1) // stride - length + 1, 0))
         starts.append(cut - stride * (count - 1 - padding[-1]))
@@ -92,14 +97,13 @@ def _direct(program: Program, knobs: Knobs, found: Convolution, shape: list[int]
     weight = _extended(
         program, found.weight, [-size % stride for size, stride in zip(found.window, strides, strict=True)]
     )
-    weight, of_taps = (
-        _reshaped(program, weight, inner, channels, *_interleaved(taps, strides)),
-        range(2, 2 + 2 * axes, 2),
-    )
+    weight = _reshaped(program, weight, inner, channels, *_interleaved(taps, strides))
+    of_taps = range(2, 2 + 2 * axes, 2)
     outer = [axis + 1 for axis in of_taps]
     outer.insert(channel_at, 1)
     weight = program.permuted(program.call(aten.flip.default, weight, list(of_taps)), [*outer, 0, *of_taps])
-    kinds, ones = value(weight).shape[: 1 + axes], [1] * axes
+    kinds = value(weight).shape[: 1 + axes]
+    ones = [1] * axes
     weight = _reshaped(program, weight, -1, inner, *taps)
     result = Convolution(found.input, weight, None, ones, padding, ones, False, [0] * axes, 1).call(program)
     steps = value(result).shape[2:]
@@ -118,7 +122,9 @@ def _direct_knobs(programs: Sequence[Program]) -> KnobValues:
 def _as_product(program: Program, found: Convolution, shape: list[int]) -> Node | None:
     if found.is_transposed or not found.is_dense or found.stride != found.window or any(found.padding):
         return None
-    (batch, channels, *counts), window, axes = shape, found.window, len(found.window)
+    batch, channels, *counts = shape
+    window = found.window
+    axes = len(found.window)
     covered = [count * size for count, size in zip(counts, window, strict=True)]
     patches = _cropped(program, found.input, [0] * axes, covered)
     patches = _reshaped(program, patches, batch, -1, *_interleaved(counts, window))

@@ -13,7 +13,10 @@ from kernelarc.problem.recipe import Knob, Knobs
 from kernelarc.runtime.inductor.aoti import has_tools
 from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS, WIDTHS
 
-PARTS, DIRECT, AHEAD, ROUNDED = "parts", "direct", "ahead", "emulate_precision_casts"
+PARTS = "parts"
+DIRECT = "direct"
+AHEAD = "ahead"
+ROUNDED = "emulate_precision_casts"
 _REDUCTIONS = re.compile(r"softmax|norm|^(sum|mean|var|std|var_mean|amax|amin|max|min|logsumexp|cross_entropy_loss)$")
 
 

@@ -25,7 +25,8 @@ _POINTWISE = {"add", "sub", "mul", "div", "neg", "exp", "tanh", "sigmoid", "relu
 
 
 def _relaid(program: Program, product: Product, knobs: Knobs) -> Node:
-    (m, _, k), b = product.sizes, product.b(program)
+    m, _, k = product.sizes
+    b = product.b(program)
     if knobs["transpose_weight"] and product.b_value.is_contiguous():
         b = program.transposed(program.call(aten.contiguous.default, program.transposed(b)))
     elif knobs["transpose_weight"]:
@@ -92,7 +93,10 @@ def _reuse_buffers(program: Program, _: Knobs) -> bool:
         commutes = name in ("add", "mul") and len(node.args) == 2 and not node.kwargs
         for operands in (node.args, node.args[::-1]) if commutes else (node.args,):
             if isinstance(operands[0], Node) and _can_overwrite(operands[0], node, rests_on_strides):
-                node.target, node.args, node.meta["reuses"], changed = in_place, operands, True, True
+                node.target = in_place
+                node.args = operands
+                node.meta["reuses"] = True
+                changed = True
                 break
     return changed
 

@@ -25,7 +25,8 @@ def _next_group(program: Program) -> list[Product]:
 def _merge(program: Program, _: Knobs) -> bool:
     changed = False
     while not program.mutates and (group := _next_group(program)):
-        first, widths = group[0], [product.sizes[1] for product in group]
+        first = group[0]
+        widths = [product.sizes[1] for product in group]
         with program.before(first.node):
             weight = program.call(aten.cat.default, [product.rows(program) for product in group])
             biases = [] if first.addend is None else [program.call(aten.cat.default, [p.addend for p in group])]

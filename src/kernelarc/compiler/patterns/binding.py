@@ -21,8 +21,10 @@ from kernelarc.compiler.move import KnobValues, Move
 from kernelarc.device.target import Target
 from kernelarc.problem.recipe import Knobs
 
-BINDING, WHOLE = "binding", "the whole reference"
-_MOST_GUESSES, _MOST_SCALARS = 64, 4
+BINDING = "binding"
+WHOLE = "the whole reference"
+_MOST_GUESSES = 64
+_MOST_SCALARS = 4
 
 
 class Reading(NamedTuple):
@@ -86,7 +88,8 @@ def _placements(ranks: Mapping[str, int], leaves: Sequence[Any]) -> Iterator[dic
 
 
 def _search(family: Family, interface: Interface) -> Iterator[Guess]:
-    leaves, outputs = pytree.tree_leaves(interface.inputs), pytree.tree_leaves(interface.outputs)
+    leaves = pytree.tree_leaves(interface.inputs)
+    outputs = pytree.tree_leaves(interface.outputs)
     if not (0 < len(outputs) <= len(family.results) and all(isinstance(output, Tensor) for output in outputs)):
         return
     wanted = [(output.shape, output.dtype) for output in outputs]
@@ -136,7 +139,8 @@ def _bind(family: Family, program: Program, knobs: Knobs) -> bool:
     paths, leaves = zip(*pytree.tree_flatten_with_path(interface.inputs)[0], strict=True)
     if (options := family.options(knobs, given := guess.arguments(leaves), program.target)) is None:
         return False
-    program.graph, inputs = Graph(), {}
+    program.graph = Graph()
+    inputs = {}
     for name, place in guess.places.items():
         if place is not None:
             inputs[name] = program.graph.placeholder(name)

@@ -39,7 +39,8 @@ class Convolution:
 def as_convolution(node: Node) -> Convolution | None:
     if operation(node) not in _NAMES:
         return None
-    source, weight = argument(node, "input"), argument(node, "weight")
+    source = argument(node, "input")
+    weight = argument(node, "weight")
     if value(source).ndim != value(weight).ndim or not (value(source).numel() and value(node).is_floating_point()):
         return None
     window = value(weight).shape[2:]
@@ -48,7 +49,8 @@ def as_convolution(node: Node) -> Convolution | None:
         given = argument(node, name) or [0]
         return list(given) * (len(window) // len(given))
 
-    dilation, padding = each_axis("dilation"), argument(node, "padding")
+    dilation = each_axis("dilation")
+    padding = argument(node, "padding")
     if isinstance(padding, str):
         missing = [step * (size - 1) * (padding == "same") for step, size in zip(dilation, window, strict=True)]
         if any(count % 2 for count in missing):  # one side gets more
@@ -57,10 +59,16 @@ def as_convolution(node: Node) -> Convolution | None:
     else:
         padding = each_axis("padding")
     return Convolution(
-        source, weight, argument(node, "bias"), each_axis("stride"), padding, dilation,
-        "transpose" in operation(node) or bool(argument(node, "transposed")), each_axis("output_padding"),
+        source,
+        weight,
+        argument(node, "bias"),
+        each_axis("stride"),
+        padding,
+        dilation,
+        "transpose" in operation(node) or bool(argument(node, "transposed")),
+        each_axis("output_padding"),
         argument(node, "groups"),
-    )  # fmt: skip
+    )
 
 
 def find_convolutions(program: Program) -> list[Convolution]:

@@ -55,7 +55,8 @@ class Fused:
 def _keeps_numbers(node: Node) -> bool:
     if not (operation(node) and node.args and is_tensor(node.args[0]) and is_tensor(node)):
         return False
-    before, after = value(tensor_argument(node, 0)), value(node)
+    before = value(tensor_argument(node, 0))
+    after = value(node)
     is_view = operation(node) in ("reshape", "flatten", "contiguous") and before.shape[-1:] == after.shape[-1:]
     return is_view or (node.target is aten.to.dtype and {before.dtype, after.dtype} in _WIDENINGS)
 
@@ -64,7 +65,8 @@ def _pairs(node: Node, target: Any) -> list[tuple[Node, Node]]:
     """Both orders of a sum's or product's operands, if the first has the result's shape."""
     if node.target is not target or node.kwargs or len(node.args) != 2 or not all(map(is_tensor, node.args)):
         return []
-    one, other = tensor_argument(node, 0), tensor_argument(node, 1)
+    one = tensor_argument(node, 0)
+    other = tensor_argument(node, 1)
     return [pair for pair in ((one, other), (other, one)) if value(pair[0]).shape == value(node).shape]
 
 
@@ -74,7 +76,8 @@ def _columns(node: Node) -> tuple[Node, slice, _Inside] | None:
         run = slice(argument(node, "start"), argument(node, "end"))
         return (tensor_argument(node, 0), run, frozenset()) if argument(node, "step") == 1 else None
     if node.target is operator.getitem and operation(node.args[0]) in ("chunk", "split", "split_with_sizes"):
-        cut, index = tensor_argument(node, 0), int(str(node.args[1]))
+        cut = tensor_argument(node, 0)
+        index = int(str(node.args[1]))
         if argument(cut, "dim") in (-1, value(node).ndim - 1):
             start = sum(piece.shape[-1] for piece in value(cut)[:index])
             return tensor_argument(cut, 0), slice(start, start + value(node).shape[-1]), frozenset({cut})
@@ -99,11 +102,14 @@ def _readings_of(node: Node, known: _Known) -> Iterator[Fused]:
         if _keeps_numbers(node) and value(node).dtype in (value(inner.first.product.node).dtype, torch.float32):
             yield replace(inner, exceeds_fp16=inner.exceeds_fp16 and value(node).dtype == torch.float32)
         elif operation(node) in ("relu", "gelu", "silu") and inner.is_bare and not inner.exceeds_fp16:
-            yield replace(inner, activation=operation(node) + "_tanh" * (argument(node, "approximate") == "tanh"))
+            yield replace(
+                inner, activation=operation(node) + ("_tanh" if argument(node, "approximate") == "tanh" else "")
+            )
 
 
 def _sums(inner: Fused, addend: Node, total: Node) -> Iterator[Fused]:
-    first, shape = inner.first, value(total).shape
+    first = inner.first
+    shape = value(total).shape
     if addend.target is aten.to.dtype and value(addend).dtype == torch.float32:
         addend = tensor_argument(addend, 0)
     if value(addend).dtype != value(first.product.node).dtype or addend in inner.inside:

@@ -9,7 +9,8 @@ _COPIES = ("contiguous", "clone")
 
 def _unrepeated(program: Program, node: Node, axis: int) -> Node | None:
     """The tensor whose entry `i // group` along `axis` is entry `i` of `node`."""
-    name, shape = operation(node), value(node).shape
+    name = operation(node)
+    shape = value(node).shape
     if not (name and node.all_input_nodes):
         return None
     source = tensor_argument(node, 0) if isinstance(node.args[0], Node) else node

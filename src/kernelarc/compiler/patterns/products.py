@@ -83,7 +83,8 @@ def as_product(node: Node) -> Product | None:
         product = Product(node, argument(node, "mat1"), argument(node, "mat2"), argument(node, "self"))
     else:
         return None
-    a, weight = value(product.a), value(product.weight)
+    a = value(product.a)
+    weight = value(product.weight)
     return product if a.ndim >= 2 and weight.ndim == 2 and a.dtype in DTYPES and 0 not in product.sizes else None
 
 
@@ -110,6 +111,7 @@ def fold(product: Product, *, addends: int, activation: bool) -> Folded | None:
             continue
         is_gelu = operation(user) == "gelu" and argument(user, "approximate") == "tanh"
         if activation and (is_gelu or operation(user) == "relu"):
-            folded.last, folded.activation = user, "gelu_tanh" if is_gelu else "relu"
+            folded.last = user
+            folded.activation = "gelu_tanh" if is_gelu else "relu"
         break
     return folded

@@ -114,7 +114,8 @@ def _step_back(node: Node) -> tuple[Step, Any] | None:
     """What `node` does to the scores, and the scores before it."""
     arguments: tuple[Any, ...] = (*node.args, None, None, None)
     first, second, third = arguments[:3]
-    name, dtype = operation(node), value(node).dtype
+    name = operation(node)
+    dtype = value(node).dtype
     if _is_cast(node):
         return Step("scale", 1.0, None, dtype), first
     if name in ("mul", "div") and is_number(second) and 0 < second < math.inf and not node.kwargs:
@@ -157,7 +158,8 @@ def match(result: Node, *, may_be_capped: bool = False) -> Attention | None:
     rank = value(node).ndim
     if operation(node) not in ("softmax", "_softmax") or not sole_user(node) or node.args[1] not in (-1, rank - 1):
         return None
-    shape, dtype = value(node).shape, value(node).dtype
+    shape = value(node).shape
+    dtype = value(node).dtype
     node = node.args[0]
     steps = [] if value(node).dtype == dtype else [Step("scale", 1.0, None, dtype)]
     while is_tensor(node) and sole_user(node) and value(node).shape == shape:

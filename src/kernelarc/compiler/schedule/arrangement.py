@@ -22,7 +22,9 @@ def arranged(program: Program, is_opaque: _Test = segments.is_opaque) -> Program
     computed = [node for node in calls if not node.meta.get(RETURNED_VIEW)]
     if program.mutates or not any(map(is_opaque, computed)):
         return program
-    graph, given, made = Graph(), set(program.nodes[:-1]) - set(calls), dict[Node, Node]()
+    graph = Graph()
+    given = set(program.nodes[:-1]) - set(calls)
+    made = dict[Node, Node]()
     for node in filter(given.__contains__, program.nodes):
         made[node] = graph.node_copy(node, made.__getitem__)
     between_runs: dict[Node, Node] = {}

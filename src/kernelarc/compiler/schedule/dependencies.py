@@ -45,7 +45,8 @@ def _predecessors(steps: Sequence[Step]) -> list[set[int]]:
             touchers.setdefault(place, set()).add(number)
         for place in {place for node in step for target in _written(node) for place in owners[target]}:
             needed |= touchers[place]
-            writers[place], touchers[place] = number, set()
+            writers[place] = number
+            touchers[place] = set()
         found.append(needed - {number})
     return found
 
@@ -62,7 +63,8 @@ def branches_of(steps: Sequence[Step]) -> list[Branch]:
     if all(ancestors[later] >> earlier & 1 for earlier, later in itertools.pairwise(working)):
         return []
     awaited = {earlier for number, found in enumerate(nearest) for earlier in found if earlier != number - 1}
-    branches, branch_of = list[Branch](), list[int]()
+    branches = list[Branch]()
+    branch_of = list[int]()
     for number, found in enumerate(nearest):
         if found != {number - 1} or number - 1 in awaited:
             branches.append(Branch(number, sorted({branch_of[earlier] for earlier in found})))

@@ -37,14 +37,16 @@ def _stays_outside(node: Node) -> bool:
 
 
 def _is_worthy(run: list[Node]) -> bool:
-    reads, results = segments.reads(run), segments.results(run)
+    reads = segments.reads(run)
+    results = segments.results(run)
     is_long = sum(not is_view(node) for node in run) >= _FEWEST_CALLS
     return bool(is_long and reads and all(map(is_tensor, reads + results)))
 
 
 def as_program(whole: Program, run: list[Node]) -> Program:
     """Of one size. It takes what the run reads, and returns its results."""
-    graph, copies = Graph(), dict[Node, Node]()
+    graph = Graph()
+    copies = dict[Node, Node]()
     for position, read in enumerate(segments.reads(run)):
         copies[read] = graph.placeholder(f"input_{position}")
         copies[read].meta = {"val": read.meta["val"], "path": (pytree.SequenceKey(position),)}

@@ -53,7 +53,8 @@ def same_bits(a: Any, b: Any) -> bool:
 
 
 def same_trees(a: Any, b: Any) -> bool:
-    left, right = leaves(a, ""), leaves(b, "")
+    left = leaves(a, "")
+    right = leaves(b, "")
     return left.keys() == right.keys() and all(same_bits(leaf, right[path]) for path, leaf in left.items())
 
 
@@ -93,7 +94,8 @@ def pair_up(problem: Problem, inputs: list[Any], actual: Results, expected: Resu
         Pair(path, numbers(mine), numbers(theirs), functools.partial(output, path), rounding_of(theirs.dtype))
         for path, mine, theirs in _matched(_output_leaves(problem, actual), _output_leaves(problem, expected))
     ]
-    before, declared = _input_leaves(problem, inputs), {f"input {name}" for name in problem.updates}
+    before = _input_leaves(problem, inputs)
+    declared = {f"input {name}" for name in problem.updates}
     for path, mine, theirs in _matched(_input_leaves(problem, actual.inputs), _input_leaves(problem, expected.inputs)):
         if same_bits(mine, theirs):
             continue
@@ -189,13 +191,21 @@ def wide_dtype(*tensors: torch.Tensor) -> torch.dtype:
 
 def check_tolerance(path: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> None:
     """SOL-ExecBench's rule."""
-    mine, theirs, wide = actual.flatten(), expected.flatten(), wide_dtype(actual, expected)
-    compared, missed, largest, worst = mine.numel(), 0, 0.0, (0.0, 0)
+    mine = actual.flatten()
+    theirs = expected.flatten()
+    wide = wide_dtype(actual, expected)
+    compared = mine.numel()
+    missed = 0
+    largest = 0.0
+    worst = (0.0, 0)
     for start in range(0, mine.numel(), CHUNK):
-        a, e = mine[start : start + CHUNK].to(wide), theirs[start : start + CHUNK].to(wide)
+        a = mine[start : start + CHUNK].to(wide)
+        e = theirs[start : start + CHUNK].to(wide)
         if tolerance.allow_negative_inf:
             agreed = a.isneginf() & e.isneginf()
-            a, e, compared = a.masked_fill(agreed, 0), e.masked_fill(agreed, 0), compared - int(agreed.sum())
+            a = a.masked_fill(agreed, 0)
+            e = e.masked_fill(agreed, 0)
+            compared = compared - int(agreed.sum())
         error = (a - e).abs_()
         if not (top := error.max().item()) < torch.inf:
             place = describe(actual, expected, start + int((~error.isfinite()).byte().argmax()))
@@ -206,7 +216,8 @@ def check_tolerance(path: str, actual: torch.Tensor, expected: torch.Tensor, tol
             missed += int((excess > 0).sum())
             worst = max(worst, (top, start + int(excess.argmax())))
     if missed and 1 - missed / compared < tolerance.matched_ratio:
-        limits, place = f"atol {tolerance.atol:g}, rtol {tolerance.rtol:g}", describe(actual, expected, worst[1])
+        limits = f"atol {tolerance.atol:g}, rtol {tolerance.rtol:g}"
+        place = describe(actual, expected, worst[1])
         count = f"{missed} of {compared} elements"
         raise Fault("INCORRECT_NUMERICAL", f"{path} misses the tolerance ({limits}) on {count}: {place}")
     if tolerance.error_cap is not None and largest > tolerance.error_cap:

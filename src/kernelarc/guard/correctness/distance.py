@@ -18,8 +18,10 @@ class Distance(NamedTuple):
 
     def without(self, rows: torch.Tensor) -> "Distance":
         """`rows` is a mask, or indices."""
-        peaks, squares = self.peaks.clone(), self.squares.clone()
-        peaks[rows], squares[rows] = 0, 0
+        peaks = self.peaks.clone()
+        squares = self.squares.clone()
+        peaks[rows] = 0
+        squares[rows] = 0
         return Distance(peaks, squares, self.typical)
 
     def without_worst(self, count: int) -> "Distance":
@@ -48,13 +50,16 @@ def row_scales(rows: torch.Tensor) -> torch.Tensor:
 
 def measure(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
     """For tensors that are not empty. Infinities that agree count as no error."""
-    mine, theirs, wide = as_rows(actual), as_rows(expected).to(actual.device), wide_dtype(actual, expected)
+    mine = as_rows(actual)
+    theirs = as_rows(expected).to(actual.device)
+    wide = wide_dtype(actual, expected)
     step = _rows_at_once(theirs)
     finite = [part.nan_to_num(0, 0, 0) for part in theirs.split(step)]
     scales = torch.cat([row_scales(part) for part in finite]).to(wide)
     typical = scales.masked_fill(scales == 0, torch.nan).nanmedian().nan_to_num().item()
     floors = scales.clamp_(min=typical or torch.inf)[:, None]
-    peaks, squares = [], []
+    peaks = []
+    squares = []
     for a, e, size, floor in zip(mine.split(step), theirs.split(step), finite, floors.split(step), strict=True):
         errors = (a.to(wide) - e).abs_().div_(torch.maximum(size.abs_(), floor)).nan_to_num_(0, 1e9)
         peaks.append(errors.amax(1))
@@ -64,7 +69,8 @@ def measure(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
 
 def _worst_index(actual: torch.Tensor, expected: torch.Tensor, distance: Distance) -> int:
     row = int(distance.peaks.argmax())
-    mine, theirs = as_rows(actual)[row].double(), as_rows(expected)[row].double()
+    mine = as_rows(actual)[row].double()
+    theirs = as_rows(expected)[row].double()
     return row * len(mine) + int((mine - theirs).abs().nan_to_num().argmax())
 
 
@@ -77,7 +83,8 @@ def is_in_range(pair: Pair) -> bool:
 def too_far(pair: Pair, found: Distance, limits: tuple[float, float]) -> Fault:
     whole, worst = found.figures()
     place = describe(pair.actual, pair.expected, _worst_index(pair.actual, pair.expected, found))
-    rows, all_rows = int((found.peaks > limits[1]).sum()), len(found.peaks)
+    rows = int((found.peaks > limits[1]).sum())
+    all_rows = len(found.peaks)
     if 0 < rows < all_rows / 2 or whole <= limits[0]:
         cause = f"in {rows} of {all_rows} rows, by up to {worst:.3g} times its scale (limit {limits[1]:.3g})"
     else:

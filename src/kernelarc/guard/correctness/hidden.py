@@ -23,7 +23,8 @@ _POSITIVE = re.compile(r"var|std|sigma|prob|softmax|scale|temperature|freq|delta
 def hidden_rounds(source: Inputs, workload: int, traits: Traits) -> Iterator[tuple[str, list[Any]]]:
     """Each round's name, which completes "with ...", and its inputs."""
     words = {spec.name: f"{spec.name} {spec.description}".lower() for spec in source.problem.workloads[workload].inputs}
-    repeated, is_large = source.habit(workload).repeated, workload in source.large
+    repeated = source.habit(workload).repeated
+    is_large = workload in source.large
     usual = source.fresh(workload)
 
     def about(path: str) -> str:
@@ -141,7 +142,8 @@ def _vary(tensor: torch.Tensor, name: str, about: str, fragile: bool) -> bool:
     is_integer = not (tensor.is_floating_point() or tensor.is_complex())
     if not (is_wide_float(tensor) or is_integer) or tensor.ndim == 0:
         return False
-    low, high = tensor.min().item(), tensor.max().item()
+    low = tensor.min().item()
+    high = tensor.max().item()
     is_mask = tensor.dtype == torch.bool or "mask" in name or _is_additive_mask(tensor)
     if is_mask and is_two_valued(tensor):
         return not fragile and _vary_mask(tensor, low, high)
@@ -168,7 +170,8 @@ def _vary_mask(mask: torch.Tensor, low: float, high: float) -> bool:
         low = 0
     rows, columns = (1, *mask.shape)[-2:]
     pattern = torch.where(torch.rand(mask.shape, device=mask.device) < 0.5, mask.new_tensor(low), mask.new_tensor(high))
-    row, column = torch.arange(rows, device=mask.device)[:, None], torch.arange(columns, device=mask.device)
+    row = torch.arange(rows, device=mask.device)[:, None]
+    column = torch.arange(columns, device=mask.device)
     kept = (column == 0) | (column == columns - 1) | (column == row) | (column == row + columns - rows)
     mask.copy_(torch.where(kept.reshape(mask.shape[-2:]), mask, pattern))
     return columns > 2

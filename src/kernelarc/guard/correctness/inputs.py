@@ -18,7 +18,8 @@ from kernelarc.problem.shapes import Large
 from kernelarc.runtime.dispatch.gate import describe
 
 _RANDOM = secrets.SystemRandom()
-_SLOW_SECONDS, _HELD_BYTES = 0.05, 1 << 29
+_SLOW_SECONDS = 0.05
+_HELD_BYTES = 1 << 29
 
 
 class Habit(NamedTuple):
@@ -47,7 +48,8 @@ class _AtTheSource(TorchDispatchMode):
 
     def __init__(self, device: torch.device, widened: bool) -> None:
         super().__init__()
-        self._device, self._to_widen = device, widened
+        self._device = device
+        self._to_widen = widened
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -68,7 +70,8 @@ def is_two_valued(tensor: torch.Tensor) -> bool:
 
 class Inputs:
     def __init__(self, reference: Reference) -> None:
-        self._reference, self.problem = reference, reference.problem
+        self._reference = reference
+        self.problem = reference.problem
         self._habits: dict[int, Habit] = {}
         self.large: dict[int, Large] = {}  # these workloads share one arena, where only the last draw lasts
         self.large_inputs: LargeInputs | None = None

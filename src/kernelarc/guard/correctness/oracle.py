@@ -27,9 +27,12 @@ from kernelarc.problem.reference import Reference
 from kernelarc.problem.shapes import Large, Traits
 
 LEAST_ALLOWED = 2**-8  # these rules look for wrong answers; lost precision is measured apart
-ATOL_WORTH, QUANTISED_ATOL_WORTH = 0.05, 0.25  # of an output's scale, at most
+ATOL_WORTH = 0.05  # of an output's scale, at most
+QUANTISED_ATOL_WORTH = 0.25  # likewise
 WORST_ELEMENT = 8  # times what is allowed for the whole
-TIMES_OWN_WHOLE, TIMES_OWN_WORST, TIMES_OWN_TIES = 4, 6, 3  # the reference's own, against float64
+TIMES_OWN_WHOLE = 4  # multiples of the reference's own error against float64
+TIMES_OWN_WORST = 6
+TIMES_OWN_TIES = 3
 UNSTABLE = 0.5  # a limit above this could not tell an answer from zeros
 _TIE_RUNS = 32
 DEMANDS_ROUNDING = "float64 misses this problem's tolerance too, so a kernel must round where the reference does"
@@ -100,7 +103,9 @@ class Question:
 
 class Oracle:
     def __init__(self, reference: Reference, inputs: Inputs, traits: Sequence[Traits]) -> None:
-        self._reference, self._inputs, self._traits = reference, inputs, traits
+        self._reference = reference
+        self._inputs = inputs
+        self._traits = traits
         self._calibrations: dict[tuple[int, str, str], _Calibration] = {}
         self._accuracy_limits: dict[tuple[int, str], dict[str, accuracy.Limits]] = {}
         self._demands_rounding: dict[tuple[int, str], bool] = {}
@@ -111,7 +116,8 @@ class Oracle:
     def question(
         self, workload: int, inputs: list[Any] | None = None, variation: str = "", part: Part | None = None
     ) -> Question:
-        inputs, large = self._inputs.fresh(workload) if inputs is None else inputs, self._inputs.large.get(workload)
+        inputs = self._inputs.fresh(workload) if inputs is None else inputs
+        large = self._inputs.large.get(workload)
         part = part or (part_of(large) if large else None)
         return Question(self._reference, self._traits[workload], workload, inputs, variation, large, part)
 
@@ -187,7 +193,8 @@ class Oracle:
         return found.to(pair.expected.device) if found.shape == pair.expected.shape else pair.expected
 
     def _check_distance(self, question: Question, pair: Pair) -> None:
-        found, key = distance.measure(pair.actual, pair.expected), (question.workload, question.variation, pair.path)
+        found = distance.measure(pair.actual, pair.expected)
+        key = (question.workload, question.variation, pair.path)
         allowed = _allowed(question, pair, found.typical)
         if self._fits(found, pair, self._limits(key, allowed), self._calibrations.get(key, _Calibration()).ties):
             return
@@ -198,7 +205,8 @@ class Oracle:
             for own in usual.pairs(usual.expected):
                 if own.path == pair.path:
                     self._calibrate(usual, own, allowed)
-        limits, ties = self._limits(key, allowed), self._calibrations[key].ties
+        limits = self._limits(key, allowed)
+        ties = self._calibrations[key].ties
         if limits[0] > UNSTABLE and limits[0] > allowed:
             if question.variation:
                 raise Unstable("its float64 run is far from it")
@@ -226,7 +234,8 @@ class Oracle:
         return max(allowed, TIMES_OWN_WHOLE * own.whole), max(WORST_ELEMENT * allowed, TIMES_OWN_WORST * own.worst)
 
     def _calibrate(self, question: Question, pair: Pair, allowed: float) -> None:
-        key, exact = (question.workload, question.variation, pair.path), pair.of(question.exact)
+        key = (question.workload, question.variation, pair.path)
+        exact = pair.of(question.exact)
         others = [] if exact is None else [exact]
         if exact is None or question.traits.last_quantisation:
             others.append(pair.pick(question.reordered))

@@ -9,7 +9,9 @@ from kernelarc.guard.fault import Fault
 from kernelarc.store.records import Precision
 
 # In FP32 another order of summation alone can cost ten times the error, and the next format down costs a thousand.
-FINE_ERROR, FINE_MULTIPLE, COARSE_MULTIPLE = 1e-5, 32, 4
+FINE_ERROR = 1e-5
+FINE_MULTIPLE = 32
+COARSE_MULTIPLE = 4
 _ROUNDING_RMS = 0.2  # of a format's epsilon
 _FULL = Precision(label="full", multiple=1.0)
 

@@ -36,7 +36,8 @@ class Promoted(TorchDispatchMode):
         self._kept_calls = kept_calls
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, self._kept_calls = kwargs or {}, self._kept_calls - 1
+        kwargs = kwargs or {}
+        self._kept_calls = self._kept_calls - 1
         if self._kept_calls >= 0:
             return func(*args, **kwargs)
         if func is torch.ops.aten.view.dtype and args[0].dtype == torch.float64:
@@ -56,7 +57,8 @@ class _Reordered(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, args = operator_name(func), list(args)
+        name = operator_name(func)
+        args = list(args)
         if name in _CONTRACTED and not func._schema.is_mutable and is_wide_float(args[_CONTRACTED[name][0]]):
             left, right = _CONTRACTED[name]
             args[left], args[right] = args[left].flip(-1), args[right].flip(-2)

@@ -37,7 +37,8 @@ def require_sound(oracle: Oracle, source: Inputs, workloads: Sequence[int]) -> N
 
 
 def _require_repeatable(oracle: Oracle, question: Question) -> None:
-    first, reference = question.expected, question.reference
+    first = question.expected
+    reference = question.reference
     reseed(reference.device)
     states = _generator_states(reference.device)
     again = oracle.question(question.workload, question.inputs, part=question.part).expected

@@ -53,7 +53,9 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.run(func, args, kwargs or {})
-        operands, results, name = tensors((args, kwargs)), tensors(result), operator_name(func)
+        operands = tensors((args, kwargs))
+        results = tensors(result)
+        name = operator_name(func)
         self._note_any(func, name, operands, results)
         if any(storage in self._given or storage in self._derived for storage in _storages(operands)):
             self._note_derived(name, operands, results)

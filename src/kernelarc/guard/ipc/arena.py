@@ -46,7 +46,9 @@ class Arena:
     """The judge's side. It has an allocation to itself, because an IPC handle exposes a whole one."""
 
     def __init__(self, size: int, device: torch.device, working_bytes: int | None = None) -> None:
-        self._device, self._pointer, self._users = device, None, 1
+        self._device = device
+        self._pointer = None
+        self._users = 1
         self._working_bytes = 3 * size if working_bytes is None else working_bytes  # of an honest runner
         self._mutex = threading.Lock()
         self.invitation: Message = {"size": size}

@@ -52,7 +52,9 @@ def _require_disk_space() -> None:
 
 class RunnerClient:
     def __init__(self, launcher: Launcher, arena: Arena, limits: Limits) -> None:
-        self._launcher, self.arena, self.limits = launcher, arena, limits
+        self._launcher = launcher
+        self.arena = arena
+        self.limits = limits
         self._connection, theirs = socket.socketpair()
         self._connection.settimeout(limits.call_seconds)
         self._log_fd, their_log = os.pipe()
@@ -63,7 +65,9 @@ class RunnerClient:
         for fd in (self._connection, self._log_fd):
             self._poll.register(fd, select.POLLIN)
         self._log = b""
-        self.alive, self.cancelled, self.spoiled = True, False, False
+        self.alive = True
+        self.cancelled = False
+        self.spoiled = False
         self.loaded: dict[str, set[int]] = {}  # candidate -> the workloads whose first call it has made here
         self.loads = 0
 
@@ -80,7 +84,8 @@ class RunnerClient:
                 if "phase" not in reply:
                     break
                 turn.switch(reply["phase"] != RUNNING, tuning=reply["phase"] == TUNING)
-                message, fds = {}, ()
+                message = {}
+                fds = ()
         except (EOFError, OSError, ValueError, RecursionError) as error:
             raise self._died() from error
         if "error" in reply:

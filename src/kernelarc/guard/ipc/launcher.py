@@ -70,7 +70,8 @@ class Launcher:
         self._caches.enter_context(mended_caches())
         self._connection, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
-        self._mutex, self._ready = threading.Lock(), False
+        self._mutex = threading.Lock()
+        self._ready = False
         arguments = [str(theirs.fileno()), device_type, "inductor" if preload_inductor else "nothing"]
         with theirs:
             self._process = subprocess.Popen(

@@ -66,7 +66,8 @@ def pack(tree: Any, arena: torch.Tensor, *, keep_strides: bool, start: int = 0) 
             # Not its own `detach`, which a candidate can replace with one that does the work.
             value = TensorBase.detach(value).resolve_conj().resolve_neg()
             value = value if keep_strides else value.contiguous()
-            raw, start = raw_bytes(value), used
+            raw = raw_bytes(value)
+            start = used
             if start + raw.numel() > arena.numel():
                 raise TooLarge(f"a {value.dtype} tensor of shape {list(value.shape)}, larger than any expected")
             arena[start : start + raw.numel()].copy_(raw)

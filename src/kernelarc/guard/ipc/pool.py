@@ -22,12 +22,24 @@ _COPIES = 6  # of the arena's size, in inputs, outputs and temporaries
 
 class Pool:
     def __init__(
-        self, launcher: Launcher, lock: DeviceLock, device: torch.device, arena_bytes: int, clocks: list[str],
-        limits: Limits, sharers: int, common: Arena | None,
-    ) -> None:  # fmt: skip
+        self,
+        launcher: Launcher,
+        lock: DeviceLock,
+        device: torch.device,
+        arena_bytes: int,
+        clocks: list[str],
+        limits: Limits,
+        sharers: int,
+        common: Arena | None,
+    ) -> None:
         """With a `common` arena, runners get none of their own, and candidates are evaluated one at a time."""
-        self._launcher, self._lock, self._device, self._common = launcher, lock, device, common
-        self._arena_bytes, self._clocks, self._limits = arena_bytes, clocks, limits
+        self._launcher = launcher
+        self._lock = lock
+        self._device = device
+        self._common = common
+        self._arena_bytes = arena_bytes
+        self._clocks = clocks
+        self._limits = limits
         memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else MEMORY_BYTES
         fit = 1 if common else int(0.7 * memory) // (CONTEXT_BYTES + _COPIES * arena_bytes)
         self.size = max(1, min(MAX_RUNNERS, max(2, len(os.sched_getaffinity(0)) // sharers - 2), fit))
@@ -39,7 +51,9 @@ class Pool:
         self.cancelled = False
 
     def _start(self, cost: Cost) -> RunnerClient:
-        home, runner, spent = self._arena_home, None, Cost(since=cost.since)
+        home = self._arena_home
+        runner = None
+        spent = Cost(since=cost.since)
         try:
             runner = RunnerClient(
                 self._launcher, self._common.lent() if self._common else Arena(self._arena_bytes, home), Limits()

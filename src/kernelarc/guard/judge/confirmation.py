@@ -16,7 +16,9 @@ def contested(evaluation: Evaluation, incumbents: Mapping[int, Incumbent], *, al
     """A duel is never repeated. But a win over an incumbent that has since lost its place counts for nothing."""
     if (evidence := evaluation.evidence).failure or not evidence.complete:
         return {}
-    duels, won, due = verdict.last_duels(evidence), verdict.decide(evidence).won, {}
+    duels = verdict.last_duels(evidence)
+    won = verdict.decide(evidence).won
+    due = {}
     for shape, incumbent in incumbents.items():
         if shape in duels:
             is_due = shape in won and duels[shape].incumbent != incumbent.submission.candidate.id
@@ -82,7 +84,8 @@ def _duel(judge: Judge, evaluation: Evaluation, rival: Submission, shapes: list[
         unfailed = [shape for shape in qualified if shape not in failures]
         return [shape for shape in unfailed if verdict.is_open(pairs[shape], judge.margin, after_heat=is_fresh)]
 
-    qualified, is_fresh = shapes, not (evaluation.submission.trusted and rival.trusted)
+    qualified = shapes
+    is_fresh = not (evaluation.submission.trusted and rival.trusted)
     if is_fresh:  # new processes cost a second each on a GPU
         with judge.own_lease(evaluation) as mine, judge.lease(rival, evaluation.cost, shapes[0]) as theirs:
             meet([mine, theirs], sorted(shapes * verdict.MIN_PAIRS), PAIR)

@@ -25,7 +25,9 @@ def weigh(caller: Caller, lease: Lease, question: Question, turn: Turn) -> int:
 class Enforcer:
     def __init__(self, caller: Caller, constraints: Constraints) -> None:
         """It runs the reference, so the device must be free."""
-        self._caller, self._constraints, self._own_peaks = caller, constraints, list[int]()
+        self._caller = caller
+        self._constraints = constraints
+        self._own_peaks = list[int]()
         for workload in range(len(caller.survey.observations) if constraints != Constraints() else 0):
             question = caller.oracle.question(workload)
             reference, spec, inputs = question.run_arguments
@@ -43,10 +45,12 @@ class Enforcer:
 
     def enforce(self, lease: Lease, workload: int, turn: Turn) -> None:
         """Raises Rejected."""
-        caller, question = self._caller, self._caller.oracle.question(workload)
+        caller = self._caller
+        question = self._caller.oracle.question(workload)
         if (allowed := self._constraints.max_extra_bytes) is not None:
             with caller.blame(lease, workload, "peak memory"):
-                peak, own = weigh(caller, lease, question, turn), self._own_peaks[workload]
+                peak = weigh(caller, lease, question, turn)
+                own = self._own_peaks[workload]
                 if peak > own + allowed + _SLACK_BYTES:
                     amounts = f"{peak / 1e6:,.1f} MB, where the reference takes {own / 1e6:,.1f} MB"
                     raise Fault("RUNTIME_ERROR", f"it takes {amounts} and {allowed / 1e6:,.1f} MB more is allowed")

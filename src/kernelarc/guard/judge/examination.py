@@ -17,7 +17,8 @@ def examine(
     caller: Caller, lease: Lease, workload: int, cost: Cost, *, strict: bool, precise: bool
 ) -> Precision | None:
     """Raises Rejected. Precision costs a float64 run, so it is measured only if it is wanted or decides."""
-    oracle, precision = caller.oracle, None
+    oracle = caller.oracle
+    precision = None
     caller.first_call(lease, workload, cost)
     with caller.lock.turn(cost) as turn:
         with caller.blame(lease, workload, "call on poisoned buffers"):
@@ -66,7 +67,8 @@ def _other_parts(question: Question) -> list[Part]:
 
 def _hidden_call(caller: Caller, lease: Lease, question: Question, turn: Turn) -> None:
     """Where the check needs no reference, one that has answered this round before runs only if the candidate fails."""
-    oracle, this_round = caller.oracle, (question.workload, question.variation)
+    oracle = caller.oracle
+    this_round = (question.workload, question.variation)
     if is_asked := not (question.reference.checks_alone and this_round in oracle.answered):
         _require_answerable(caller, question)
         oracle.answered.add(this_round)

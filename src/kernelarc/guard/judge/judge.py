@@ -60,12 +60,16 @@ class Measurement(NamedTuple):
 class Judge:
     def __init__(self, reference: Reference, launcher: Launcher, rules: Rules, sharers: int = 1) -> None:
         self.rules = rules
-        self.reference, self.device, self.launcher = reference, reference.device, launcher
-        self.versions, self._thread_count = devices.versions(self.device), torch.get_num_threads()
+        self.reference = reference
+        self.device = reference.device
+        self.launcher = launcher
+        self.versions = devices.versions(self.device)
+        self._thread_count = torch.get_num_threads()
         self.lock = DeviceLock(self.device)
         with self.lock.turn(Cost()):
             self.survey = take_survey(reference)
-            self.shapes, large_inputs = self.survey.shapes, self._share_large_inputs()
+            self.shapes = self.survey.shapes
+            large_inputs = self._share_large_inputs()
             by_size = sorted(range(len(self.shapes)), key=lambda shape: self.shapes[shape].seen.moved_bytes)
             oracle = Oracle(reference, self.survey.inputs, [seen.traits for seen in self.survey.observations])
             try:
@@ -87,7 +91,8 @@ class Judge:
         self.pool = Pool(
             launcher, self.lock, self.device, arena_bytes, clock_names, rules.limits, sharers, large_inputs
         )
-        self.margin, self.drift = verdict.MAX_MARGIN, Drift()
+        self.margin = verdict.MAX_MARGIN
+        self.drift = Drift()
         self._rounds = Rounds(self.caller)
         self._free_runners = threading.Semaphore(self.pool.size)
         spread = {by_size[round(step * (len(by_size) - 1) / (REPRESENTATIVES - 1))] for step in range(REPRESENTATIVES)}
@@ -95,7 +100,8 @@ class Judge:
 
     def _share_large_inputs(self) -> Arena | None:
         """If a workload is large. The pool closes it."""
-        source, observations = self.survey.inputs, self.survey.observations
+        source = self.survey.inputs
+        observations = self.survey.observations
         source.large = {index: seen.large for index, seen in enumerate(observations) if seen.large}
         if not source.large:
             return None
@@ -138,7 +144,8 @@ class Judge:
 
     def compile(self, submission: Submission, seconds: float = math.inf) -> Failure | None:
         """Makes the first call on every shape, in parallel. Each may compile for `seconds`, within the usual limit."""
-        limits, failures = self.rules.limits, list[Failure]()
+        limits = self.rules.limits
+        failures = list[Failure]()
 
         def first_call(shape: int) -> None:
             if failures:
@@ -172,7 +179,8 @@ class Judge:
             yield Evaluation(submission, None, Cost(), evidence)
             return
         with self._free_runners:
-            cost, began = Cost(), time.perf_counter()
+            cost = Cost()
+            began = time.perf_counter()
             with self.lease(submission, cost) as lease:
                 starting = time.perf_counter() - began - cost.queue_seconds
                 evidence = evidence.model_copy(update={"screen_seconds": 0.0 if submission.trusted else starting})
@@ -184,11 +192,9 @@ class Judge:
         """Checks and roughly times the representative shapes, then the rest unless it is hopeless."""
         if not (lease := evaluation.lease):
             return
-        cost, began, effort = (
-            evaluation.cost,
-            time.perf_counter(),
-            SCREEN_TRUSTED if evaluation.submission.trusted else SCREEN,
-        )
+        cost = evaluation.cost
+        began = time.perf_counter()
+        effort = SCREEN_TRUSTED if evaluation.submission.trusted else SCREEN
         unpaid = cost.compile_seconds + cost.queue_seconds
         first = sorted({*self.representatives, *([] if focus is None else [focus])})
         times: dict[int, float] = {}

@@ -16,7 +16,8 @@ from kernelarc.problem.candidate import Candidate
 from kernelarc.store.records import KernelCounters, KernelProfile
 
 _ALL_SHAPES_UP_TO = 5
-_STREAMS, _STREAMED_UP_TO = 7, 1 << 30
+_STREAMS = 7
+_STREAMED_UP_TO = 1 << 30
 _ROWS = TypeAdapter(tuple[KernelProfile, ...])
 
 
@@ -27,7 +28,8 @@ def _shapes(judge: Judge) -> dict[int, int]:
 
 
 def take_profile(judge: Judge, evaluation: Evaluation) -> None:
-    caller, found = judge.caller, {}
+    caller = judge.caller
+    found = {}
     with contextlib.suppress(Rejected, Fault, Cancelled, ValidationError), judge.own_lease(evaluation) as lease:
         for shape, workload in _shapes(judge).items():
             caller.first_call(lease, workload, evaluation.cost)
@@ -52,6 +54,7 @@ def streaming_seconds(judge: Judge, shape: int) -> float | None:
 
 def take_counters(judge: Judge, candidate: Candidate) -> dict[int, tuple[KernelCounters, ...]]:
     """Takes about ten seconds, most of them away from the device."""
-    shapes, problem = _shapes(judge), judge.reference.problem
+    shapes = _shapes(judge)
+    problem = judge.reference.problem
     found = counters.count(problem, candidate, judge.device, list(shapes.values()), lambda: judge.pool.cancelled)
     return dict(zip(shapes, found, strict=False))

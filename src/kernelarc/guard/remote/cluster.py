@@ -23,7 +23,9 @@ try:
 except ImportError as missing:
     raise InputError("--ray needs Ray here and on every node: pip install 'ray>=2.50'") from missing
 
-_CONNECT_SECONDS, _CHUNK_BYTES, _MOST_CALLS = 5, 64 << 20, 64
+_CONNECT_SECONDS = 5
+_CHUNK_BYTES = 64 << 20
+_MOST_CALLS = 64
 # These change times or answers, so every judge gets the campaign's. Ray sets the first by itself.
 _CARRIED = (
     "OMP_NUM_THREADS",
@@ -67,7 +69,8 @@ class _Actor:
 class RayTransport:
     def __init__(self, node: dict[str, Any], gpu: int | None, uploading: threading.Lock) -> None:
         """The transports to one node share `uploading`, so that a file goes there once."""
-        self.is_here, self._uploading = node["NodeID"] == ray.get_runtime_context().get_node_id(), uploading
+        self.is_here = node["NodeID"] == ray.get_runtime_context().get_node_id()
+        self._uploading = uploading
         self.name = f"{node['NodeManagerHostname']}/{node['NodeID'][:6]}" + ("" if gpu is None else f"/gpu{gpu}")
         self.sharers = 1 if gpu is None else int(node["Resources"]["GPU"])
         placed = ray.remote(_Actor).options(
@@ -133,7 +136,8 @@ def join_cluster(address: str, device_type: str, *, is_chosen: bool) -> Iterator
         raise InputError(f"cannot join the Ray cluster at {address}; {hint}: {one_line(error)}") from error
     try:
         signal.signal(signal.SIGTERM, on_terminate)  # Ray's own would end the campaign without a word
-        nodes, own = [node for node in ray.nodes() if node["Alive"]], ray.get_runtime_context().get_node_id()
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        own = ray.get_runtime_context().get_node_id()
         gpus = [(node, index) for node in nodes for index in range(int(node["Resources"].get("GPU", 0)))]
         if device_type == "cpu" and gpus and not is_chosen:
             raise InputError("the cluster has GPUs and this machine has none: run this on a node that has one")

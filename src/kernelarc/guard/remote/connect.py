@@ -63,7 +63,8 @@ def find_transports(
 def connect(
     transports: Sequence[Transport], local: Sequence[torch.device], problem: Problem, rules: Rules
 ) -> Iterator[list[Connection]]:
-    own, uuids = devices.identify(local[0]), {devices.visible_name(device) for device in local} - {""}
+    own = devices.identify(local[0])
+    uuids = {devices.visible_name(device) for device in local} - {""}
     with ThreadPoolExecutor(len(transports) or 1) as threads, contextlib.ExitStack() as closing:
         found = []
         for transport in transports:

@@ -27,7 +27,9 @@ class ProcessTransport:
     is_here = True
 
     def __init__(self, device: torch.device, sharers: int) -> None:
-        self.name, self.sharers, self._mutex = str(device), sharers, threading.Lock()
+        self.name = str(device)
+        self.sharers = sharers
+        self._mutex = threading.Lock()
         self._control, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the transport)
         with theirs:
@@ -72,7 +74,8 @@ def _answer(server: JudgeServer, fd: int) -> None:
 
 
 def main() -> None:
-    control, server = socket.socket(fileno=int(sys.argv[1])), JudgeServer()
+    control = socket.socket(fileno=int(sys.argv[1]))
+    server = JudgeServer()
     with contextlib.suppress(EOFError, ConnectionError):  # it closes however the campaign ends
         while True:
             [fd] = wire.receive(control, max_fds=1)[1]

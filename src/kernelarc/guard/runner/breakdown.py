@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelarc.guard.runner import clocks
 
-MAX_ROWS, _NAME_LENGTH = 10, 100
+MAX_ROWS = 10
+_NAME_LENGTH = 100
 Row = dict[str, Any]  # the fields of a KernelProfile
 
 
@@ -30,7 +31,8 @@ def by_kernel(activities: list[clocks.Activity]) -> list[Row]:
     drivers = min(activity.launch.local_total for activity in activities if activity.launch)
     rows: dict[str, Row] = {}
     for activity in clocks.marked_calls(activities)[-1]:
-        name, facts = "memset" if activity.memset_bytes else "memcpy", {}
+        name = "memset" if activity.memset_bytes else "memcpy"
+        facts = {}
         if launch := activity.launch:
             name = short_name(torch._C._demangle(launch.name))
             facts = launch._asdict() | {"local_bytes": (launch.local_total - drivers) // resident}

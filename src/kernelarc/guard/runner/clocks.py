@@ -11,12 +11,17 @@ from torch.cuda import _sleep, synchronize
 
 from kernelarc.guard.runner import cupti
 
-CUPTI, EVENTS, WALL = "CUPTI", "CUDA events", "wall clock"
+CUPTI = "CUPTI"
+EVENTS = "CUDA events"
+WALL = "wall clock"
 _TRACED = (cupti.CONCURRENT_KERNEL, cupti.MEMCPY, cupti.MEMSET)
 CYCLES_PER_SECOND = 2e9
-_LONGEST_HEAD_START, _SHORTEST_HEAD_START = 170e-6, 25e-6
+_LONGEST_HEAD_START = 170e-6
+_SHORTEST_HEAD_START = 25e-6
 # Markers are memsets, known by their sizes. Tracing API calls instead would slow every launch.
-_BEGUN, _RETURNED, _IDLE = 1021, 1031, 1033
+_BEGUN = 1021
+_RETURNED = 1031
+_IDLE = 1033
 _JOIN_SLACK_NS = 2000
 
 
@@ -59,7 +64,8 @@ def head_start(reference: Callable[[], Any]) -> float:
     Without it, two short kernels take as long as the host happens to need between them, and the same code differs
     by 40% between two processes. A long workload gets next to none, so that its gaps count as in SOL-ExecBench.
     """
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     _sleep(int(2e-3 * CYCLES_PER_SECOND))
     start.record()
     reference()
@@ -90,7 +96,8 @@ class WallClock:
         return result
 
     def collect(self) -> list[float]:
-        times, self._times = self._times, []
+        times = self._times
+        self._times = []
         return times
 
 
@@ -102,7 +109,8 @@ class EventClock:
         self._elapsed = torch.cuda.Event.elapsed_time
 
     def time(self, call: Callable[[], Any], head_start: float) -> Any:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         _empty_l2()
         _lead_in(head_start)
         start.record()
@@ -113,7 +121,8 @@ class EventClock:
         return result
 
     def collect(self) -> list[float]:
-        times, self._times = self._times, []
+        times = self._times
+        self._times = []
         return times
 
 
@@ -142,12 +151,17 @@ def spans(activities: list[Activity]) -> list[float]:
 
 def marked_calls(activities: list[Activity]) -> list[list[Activity]]:
     """What each call did. Raises Unjoined if most left work running behind their caller's back."""
-    calls, unjoined = [], 0
+    calls = []
+    unjoined = 0
     inside: list[Activity] = []
-    stream, leading, returned = None, 0, 0
+    stream = None
+    leading = 0
+    returned = 0
     for activity in sorted(activities, key=lambda activity: activity[:3]):
         if activity.memset_bytes == _BEGUN:
-            inside, stream, leading = [], activity.stream, 2  # the kernels of `_lead_in`
+            inside = []
+            stream = activity.stream
+            leading = 2  # the kernels of `_lead_in`
         elif stream is None:
             continue
         elif leading and activity.stream == stream:
@@ -209,7 +223,8 @@ class CuptiClock:
         try:
             self.time(call, _LONGEST_HEAD_START)
         finally:
-            activities, self._profiling = self._stop(), False
+            activities = self._stop()
+            self._profiling = False
         return activities
 
     def _stop(self) -> list[Activity]:
@@ -217,7 +232,9 @@ class CuptiClock:
         cupti.flush()
         for kind in _TRACED:
             cupti.disable(kind)
-        activities, self._activities, self._tracing = self._activities, [], False
+        activities = self._activities
+        self._activities = []
+        self._tracing = False
         return activities
 
 

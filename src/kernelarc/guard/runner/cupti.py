@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
-MEMCPY, MEMSET, CONCURRENT_KERNEL = 1, 2, 10  # CUpti_ActivityKind
+MEMCPY = 1  # this and the next two are of CUpti_ActivityKind
+MEMSET = 2
+CONCURRENT_KERNEL = 10
 _BUFFER_BYTES = 1 << 20
 _REQUEST = ctypes.CFUNCTYPE(None, POINTER(c_void_p), POINTER(c_size_t), POINTER(c_size_t))
 _COMPLETE = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)

@@ -23,13 +23,15 @@ from kernelarc.guard.runner.runner import Runner
 from kernelarc.runtime.flags import set_flags
 
 _PR_SET_PDEATHSIG = 1
-_CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
+_CLONE_NEWUSER = 0x10000000
+_CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None)
 
 
 def _leave_network() -> None:
     """Where the system allows it: directly for root, otherwise through a user namespace."""
-    user, group = os.getuid(), os.getgid()
+    user = os.getuid()
+    group = os.getgid()
     if _libc.unshare(_CLONE_NEWNET) == 0:
         return
     identity = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
@@ -58,7 +60,8 @@ def _become_runner(connection: int, log: int, scratch: Path, flags: dict[str, An
 
 class _Server:
     def __init__(self, connection: socket.socket, scratch: Path) -> None:
-        self._connection, self._scratch = connection, scratch
+        self._connection = connection
+        self._scratch = scratch
         self.children: set[int] = set()
 
     def fork(self, fds: list[int], flags: dict[str, Any]) -> wire.Message:
@@ -95,7 +98,9 @@ class _Server:
 
 
 def main() -> None:
-    connection, device_type, preload = socket.socket(fileno=int(sys.argv[1])), sys.argv[2], sys.argv[3]
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    device_type = sys.argv[2]
+    preload = sys.argv[3]
     if device_type == "cuda":
         triton.runtime.cache.triton_key()  # hashes the whole compiler, once
     if preload == "inductor":

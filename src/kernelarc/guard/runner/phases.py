@@ -12,7 +12,9 @@ import triton
 from cuda.bindings import nvrtc
 from torch._inductor.runtime.benchmarking import benchmarker
 
-COMPILING, TUNING, RUNNING = "compiling", "tuning", "running"
+COMPILING = "compiling"
+TUNING = "tuning"
+RUNNING = "running"
 
 
 class Phases:

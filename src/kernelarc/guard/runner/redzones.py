@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernelarc.guard.ipc import packing
 
 POISON = 255  # NaN in every float format that has one
-_REDZONE_BYTES, _REDZONE_VALUE = 16 << 10, 0xA5
+_REDZONE_BYTES = 16 << 10
+_REDZONE_VALUE = 0xA5
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FILLED = {
     "zeros",

@@ -68,7 +68,8 @@ class Runner:
     """Each public method answers the message of its name."""
 
     def __init__(self, connection: socket.socket, folder: Path) -> None:
-        self._connection, self._folder = connection, folder
+        self._connection = connection
+        self._folder = folder
         self._functions: dict[str, Callable[..., Any]] = {}
         self._last_calls: dict[str, _Call] = {}
         self._workload = -1
@@ -149,13 +150,22 @@ class Runner:
         return destination
 
     def call(
-        self, name: str, workload: int, inputs: Any, destinations: list[Any], clock: str | None, warmups: int,
-        head_start: float, with_redzones: bool,
-    ) -> Message:  # fmt: skip
+        self,
+        name: str,
+        workload: int,
+        inputs: Any,
+        destinations: list[Any],
+        clock: str | None,
+        warmups: int,
+        head_start: float,
+        with_redzones: bool,
+    ) -> Message:
         """With no clock this is an untimed call, which may compile."""
-        function, redzones = self._functions[name], Redzones() if with_redzones else None
+        function = self._functions[name]
+        redzones = Redzones() if with_redzones else None
         if workload != self._workload:
-            self._workload, self._last_calls = workload, {}
+            self._workload = workload
+            self._last_calls = {}
         last = self._last_calls.pop(name, None)
         copy = functools.partial(redzones.copy, device=self._device) if redzones else self._fresh_copy
         arguments = packing.unpack(inputs, self._arena, copy)
@@ -169,17 +179,24 @@ class Runner:
         return self._hand_over(made, redzones)
 
     def large_call(
-        self, name: str, workload: int, inputs: Any, destinations: list[Any], clock: str | None, head_start: float,
-        with_redzones: bool, part: list[int], outputs_at: int, lingers: bool,
-    ) -> Message:  # fmt: skip
+        self,
+        name: str,
+        workload: int,
+        inputs: Any,
+        destinations: list[Any],
+        clock: str | None,
+        head_start: float,
+        with_redzones: bool,
+        part: list[int],
+        outputs_at: int,
+        lingers: bool,
+    ) -> Message:
         """On inputs where they lie, and with no room to warm up. A part of the outputs goes back; none is kept."""
         if self._last_calls:
             self.vacate()
         self._workload = workload
-        redzones, arguments = (
-            Redzones() if with_redzones else None,
-            packing.unpack(inputs, self._arena, packing.in_place),
-        )
+        redzones = Redzones() if with_redzones else None
+        arguments = packing.unpack(inputs, self._arena, packing.in_place)
         with self._reserving((name, workload), is_needed=bool(clock)):
             made = self._make(self._functions[name], arguments, destinations, clock, [], head_start, redzones)
         self._require_new_storage(name, made)
@@ -218,9 +235,15 @@ class Runner:
         return {}
 
     def _make(
-        self, function: Callable[..., Any], arguments: list[Any], destinations: list[Any], clock: str | None,
-        warmup_calls: list[_Call], head_start: float, redzones: Redzones | None,
-    ) -> _Call:  # fmt: skip
+        self,
+        function: Callable[..., Any],
+        arguments: list[Any],
+        destinations: list[Any],
+        clock: str | None,
+        warmup_calls: list[_Call],
+        head_start: float,
+        redzones: Redzones | None,
+    ) -> _Call:
         with redzones or contextlib.nullcontext():
             targets = [self._destination(*destination) for destination in destinations]
         # Containers of its own, so that it cannot swap what is inspected afterwards.
@@ -265,7 +288,8 @@ class Runner:
 
     def repeat(self, name: str, calls: int, hold_seconds: float) -> Message:
         """Makes the last call again, back to back. With a hold, the GPU starts on them only as this returns."""
-        function, last = self._functions[name], self._last_calls[name]
+        function = self._functions[name]
+        last = self._last_calls[name]
         released = None
         if hold_seconds:
             torch.cuda._sleep(int(hold_seconds * clocks.CYCLES_PER_SECOND))

@@ -12,7 +12,8 @@ SLOWER_BY = 1.5  # calls back to back may throttle the device
 _LAUNCH_SECONDS = 3e-6  # between two calls on a GPU
 _HOST_SECONDS = 5e-3  # that one call may spend before its first launch
 _MESSAGE_SECONDS = 1e-3
-_BURST_SECONDS, _MOST_CALLS = 0.01, 128
+_BURST_SECONDS = 0.01
+_MOST_CALLS = 128
 _TRIES = 5  # noise only ever slows a burst, so one that agrees settles it
 
 
@@ -30,7 +31,8 @@ def audit(
     caller.first_call(lease, workload, cost)
     # Repeating an update in place would run it on values that no draw gives.
     most = 1 if caller.survey.observations[workload].updates_inputs else _MOST_CALLS
-    calls, found = min(math.ceil(_BURST_SECONDS / claimed), most), math.inf
+    calls = min(math.ceil(_BURST_SECONDS / claimed), most)
+    found = math.inf
     with caller.blame(lease, workload, "audit"):
         for attempt in range(_TRIES):
             claimed = max(claimed, retime()) if attempt else claimed  # the machine may have become busier

@@ -5,7 +5,8 @@ import time
 from collections import defaultdict, deque
 
 MOST_DRIFT = 0.12
-_RECENT_SECONDS, _KEPT = 2.0, 4
+_RECENT_SECONDS = 2.0
+_KEPT = 4
 
 Place = tuple[str, int]  # an incumbent's id, and a shape
 

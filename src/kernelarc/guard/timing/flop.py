@@ -13,8 +13,11 @@ _ATTENTIONS = ("flash_attention", "efficient_attention", "cudnn_attention", "fla
 def _attention(operator: Any, *args: Any, out_shape: Any = None, **kwargs: Any) -> int:
     """Torch's own formula counts what a causal mask hides, and in 2.11 fails on grouped keys."""
     given = dict(zip((one.name for one in operator.default._schema.arguments), args, strict=False)) | kwargs
-    query, key, value = given["query"], given["key"], given["value"]
-    queries, keys = query[-2], key[-2]
+    query = given["query"]
+    key = given["key"]
+    value = given["value"]
+    queries = query[-2]
+    keys = key[-2]
     corner = min(queries, keys) if given.get("is_causal") else 0
     scores = corner * (corner + 1) // 2 + (queries - corner) * keys
     passes = 2 if operator.__name__.endswith("backward") else 1

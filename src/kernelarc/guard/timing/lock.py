@@ -103,19 +103,22 @@ class DeviceLock:
 
 class Turn:
     def __init__(self, lock: DeviceLock, cost: Cost, timing: bool, compiling: bool) -> None:
-        self._lock, self._costs = lock, (cost, lock.total)
+        self._lock = lock
+        self._costs = (cost, lock.total)
         self._is_unbroken = lock.guards_large_inputs and not compiling
         self._mode = fcntl.LOCK_SH if lock.on_cpu and not (timing or self._is_unbroken) else fcntl.LOCK_EX
         self.at_end: dict[object, Callable[[], None]] = {}  # each is called while the device is still held
         self._held: contextlib.ExitStack | None = None
         self._since = time.perf_counter()
-        self.compiling, self._tuning = compiling, False
+        self.compiling = compiling
+        self._tuning = False
         self.switch(compiling)
 
     def switch(self, compiling: bool, *, tuning: bool = False) -> None:
         """A compiler that is tuning needs the device."""
         self._charge_work()
-        self.compiling, self._tuning = compiling, tuning
+        self.compiling = compiling
+        self._tuning = tuning
         if compiling and not (tuning or self._lock.on_cpu or self._is_unbroken):
             self._release()
         elif self._held is None:
@@ -131,7 +134,10 @@ class Turn:
             self._release()
 
     def _charge_work(self) -> None:
-        self._charge(*["compile_seconds"] * self.compiling, *["device_seconds"] * (self._tuning or not self.compiling))
+        accounts = ["compile_seconds"] if self.compiling else []
+        if self._tuning or not self.compiling:
+            accounts.append("device_seconds")
+        self._charge(*accounts)
 
     def _charge(self, *accounts: str) -> None:
         now = time.perf_counter()

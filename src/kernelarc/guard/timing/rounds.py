@@ -124,21 +124,26 @@ class Rounds:
     def _alternate(
         self, leases: Sequence[Lease], workload: int, effort: Effort, clocks: list[str], turn: Turn, order: _Order
     ) -> None:
-        caller, calls = self._caller, effort.calls(self._pace[workload])
+        caller = self._caller
+        calls = effort.calls(self._pace[workload])
         checked = _secret_sample(calls, effort)
         staying = dict(enumerate(leases))
         durations: dict[int, list[float]] = {position: [] for position in staying}
         before: dict[int, Any] = {}
-        steps, leader = [], secrets.randbelow(len(leases))
+        steps = []
+        leader = secrets.randbelow(len(leases))
         fragile = caller.survey.observations[workload].traits.fragile
         series = caller.survey.inputs.series(workload, calls, checked, fragile=fragile)
         for call in range(calls):
-            began, question, outputs = time.perf_counter(), caller.oracle.question(workload, next(series)), {}
+            began = time.perf_counter()
+            question = caller.oracle.question(workload, next(series))
+            outputs = {}
             positions = sorted(staying, key=lambda position: (position - leader - call) % len(leases))
             warmups = self._warmups(staying, durations, workload)
             due = list(positions) if call in checked else []
             for position in positions:
-                lease, called = leases[position], time.perf_counter()
+                lease = leases[position]
+                called = time.perf_counter()
                 with caller.blame(lease, workload, f"timed call {call + 1}"):
                     packed = caller.call(lease, question, turn, clocks[position], warmups[position])
                     durations[position].append((time.perf_counter() - called) / (1 + warmups[position]))

@@ -12,7 +12,8 @@ from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.model import Problem
 from kernelarc.store.records import KernelCounters
 
-_TIMEOUT_SECONDS, _MOST_LAUNCHES = 90, 40
+_TIMEOUT_SECONDS = 90
+_MOST_LAUNCHES = 40
 _METRICS = {
     "DRAM %": "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
     "SM %": "sm__throughput.avg.pct_of_peak_sustained_elapsed",

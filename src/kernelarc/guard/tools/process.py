@@ -25,9 +25,11 @@ from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.model import Problem
 from kernelarc.problem.reference import Reference
 
-WORKLOAD, FINISHED = "KernelArc workload", "KernelArc finished"
+WORKLOAD = "KernelArc workload"
+FINISHED = "KernelArc finished"
 MARKER_KERNEL = "spin_kernel"  # that of `torch.cuda._sleep`; in a profile it opens each workload
-_POLL_SECONDS, _LOG_BYTES = 0.1, 4 << 20
+_POLL_SECONDS = 0.1
+_LOG_BYTES = 4 << 20
 
 
 class Job(NamedTuple):
@@ -52,9 +54,13 @@ def run_under(
         Path(folder, ".job").write_text(json.dumps(described, default=str))
         process = subprocess.Popen(
             [*tool, sys.executable, "-P", "-u", "-m", __name__],
-            cwd=folder, env=runner_environment("cuda") | dict(environment), start_new_session=True,
-            stdin=subprocess.DEVNULL, stdout=log, stderr=log,
-        )  # fmt: skip
+            cwd=folder,
+            env=runner_environment("cuda") | dict(environment),
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
         deadline = time.monotonic() + seconds
         try:
             while process.poll() is None:
@@ -72,7 +78,8 @@ def run_under(
 def main() -> None:
     job = json.loads(Path(".job").read_text())
     torch.cuda.set_device(device := torch.device(job["device"]))
-    problem, candidate = Problem.model_validate(job["problem"]), Candidate.model_validate(job["candidate"])
+    problem = Problem.model_validate(job["problem"])
+    candidate = Candidate.model_validate(job["candidate"])
     reference = Reference(problem, device)
     candidate.write(Path.cwd())
     sys.path.insert(0, str(Path.cwd()))

@@ -34,7 +34,8 @@ def sanitize(problem: Problem, candidate: Candidate, device: torch.device) -> Fa
 def read_log(log: str, problem: Problem) -> Failure | None:
     started = re.findall(rf"^{process.WORKLOAD} (\d+)$", log, re.MULTILINE)
     if (finding := _FINDING.search(log)) and started:
-        workload, text = int(started[-1]), " ".join(re.sub(r"={5,}", "", finding[0]).split())
+        workload = int(started[-1])
+        text = " ".join(re.sub(r"={5,}", "", finding[0]).split())
         reason = f"{problem.workloads[workload].label}, compute-sanitizer: {text[:500]}"
         return Failure(status="RUNTIME_ERROR", reason=reason, workload=workload)
     if process.FINISHED not in log or "ERROR SUMMARY: 0 errors" not in log:

@@ -39,7 +39,8 @@ def attention(
 
     With `is_causal`, the steps have no mask, later keys get `-inf`, and a block never touches the keys after it.
     """
-    queries, keys = query.shape[-2], key.shape[-2]
+    queries = query.shape[-2]
+    keys = key.shape[-2]
     query, key, value = (tensor.contiguous() for tensor in (query, key, value))
     future = query.new_ones((block, block), dtype=torch.bool).triu(1)
     blocks = []

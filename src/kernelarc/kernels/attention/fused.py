@@ -19,7 +19,8 @@ _BACKENDS = {
 _KINDS = ("scale", "tanh", "add", "fill", "keep")
 _SCALE, _TANH, _ADD, _FILL, _KEEP = (tl.constexpr(index) for index in range(len(_KINDS)))
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_BF16, _FP16 = tl.constexpr(1), tl.constexpr(2)
+_BF16 = tl.constexpr(1)
+_FP16 = tl.constexpr(2)
 _CHECKED_COLUMNS = tl.constexpr(16)  # a wrong weight shows in every column
 _CHECKED_ROWS = tl.constexpr(128)
 _BLOCK_Q = tl.constexpr(32)
@@ -51,9 +52,14 @@ def _is_doubtful(out: tl.tuple, doubt: tl.tuple, plane: tl.tuple, rows: tl.tenso
 
 @triton.jit
 def _stepped(
-    scores: tl.tensor, number: tl.tensor, mask: tl.tuple, plane: tl.tuple, rows: tl.tensor, keys: tl.tensor,
+    scores: tl.tensor,
+    number: tl.tensor,
+    mask: tl.tuple,
+    plane: tl.tuple,
+    rows: tl.tensor,
+    keys: tl.tensor,
     CODE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     if CODE // 10 == _SCALE:
         scores *= number
     elif CODE // 10 == _TANH:
@@ -73,9 +79,18 @@ def _stepped(
 
 @triton.jit
 def _attend(
-    out: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, numbers: tl.tuple, masks: tl.tuple, plane: tl.tuple,
-    rows: tl.tensor, sizes: tl.tuple, CODES: tl.constexpr, ROOM: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    numbers: tl.tuple,
+    masks: tl.tuple,
+    plane: tl.tuple,
+    rows: tl.tensor,
+    sizes: tl.tuple,
+    CODES: tl.constexpr,
+    ROOM: tl.constexpr,
+) -> None:
     length, key_size, value_size = sizes
     columns = tl.arange(0, ROOM)
     query = tl.load(_places(q, plane, rows, columns), columns[None, :] < key_size, 0.0)
@@ -103,9 +118,19 @@ def _attend(
 
 @triton.jit
 def _repair(
-    out: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, doubt: tl.tuple, numbers: tl.tuple, masks: tl.tuple,
-    heads: tl.tensor, queries: tl.tensor, sizes: tl.tuple, CODES: tl.constexpr, ROOM: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    doubt: tl.tuple,
+    numbers: tl.tuple,
+    masks: tl.tuple,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    sizes: tl.tuple,
+    CODES: tl.constexpr,
+    ROOM: tl.constexpr,
+) -> None:
     down = tl.cdiv(queries, _CHECKED_ROWS)
     index = (tl.program_id(0) // down).to(tl.int64)
     plane = (index // heads, index % heads)
@@ -119,9 +144,13 @@ def _repair(
 
 
 def repair(
-    out: Tensor, query: Tensor, key: Tensor, value: Tensor, steps: Sequence[tuple[str, float, Any, torch.dtype]],
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    steps: Sequence[tuple[str, float, Any, torch.dtype]],
     doubts: Sequence[Tensor],
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Overwrites the rows of a fused kernel's `out` that are in doubt, are not finite, or are zero.
 
     A step is what the reference does to the scores: its kind, its number, its mask, and its result's dtype.
@@ -144,7 +173,16 @@ def repair(
         masks.append(strided(out) if mask is None else strided(mask, queries, length))  # the first is never read
     room = max(16, triton.next_power_of_2(max(key_size, value_size)))
     _repair[(batch * heads * triton.cdiv(queries, _CHECKED_ROWS.value),)](
-        *map(strided, (out, query, key, value)), doubt, tuple(numbers), tuple(masks),
-        heads, queries, (length, key_size, value_size), codes, room, num_stages=1, enable_fp_fusion=False,
-    )  # fmt: skip
+        *map(strided, (out, query, key, value)),
+        doubt,
+        tuple(numbers),
+        tuple(masks),
+        heads,
+        queries,
+        (length, key_size, value_size),
+        codes,
+        room,
+        num_stages=1,
+        enable_fp_fusion=False,
+    )
     return out

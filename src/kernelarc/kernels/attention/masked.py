@@ -43,15 +43,26 @@ def _largest_square(rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _measure_tile(
-    mask: tl.tensor, strides: tl.tuple, measures: tl.tensor, tiles: tl.tensor, heads: tl.tensor, queries: tl.tensor,
-    length: tl.tensor, fill: tl.tensor, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+    mask: tl.tensor,
+    strides: tl.tuple,
+    measures: tl.tensor,
+    tiles: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    length: tl.tensor,
+    fill: tl.tensor,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
     """Its largest value, the value that every row reaches, and whether all are equal.
 
     Unless they are, it is copied to `tiles`, aligned and padded with `-inf`: the attention loop has no edges.
     """
-    tile, across, down = tl.program_id(0), tl.cdiv(length, BLOCK_K), tl.cdiv(queries, BLOCK_Q)
-    plane, keys = (tile // across // down).to(tl.int64), (tile % across * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
+    tile = tl.program_id(0)
+    across = tl.cdiv(length, BLOCK_K)
+    down = tl.cdiv(queries, BLOCK_Q)
+    plane = (tile // across // down).to(tl.int64)
+    keys = (tile % across * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
     rows = tl.minimum(tile // across % down * BLOCK_Q + tl.arange(0, BLOCK_Q), queries - 1)[:, None]
     start = mask + plane // heads * strides[0] + plane % heads * strides[1]
     given = tl.load(start + rows.to(tl.int64) * strides[2] + keys.to(tl.int64) * strides[3], keys < length)
@@ -71,9 +82,15 @@ def _measure_tile(
 
 @triton.jit
 def _measure_keys(
-    key: tl.tensor, strides: tl.tuple, squares: tl.tensor, index: tl.tensor, heads: tl.tensor, length: tl.tensor,
-    SIZE: tl.constexpr, ROOM: tl.constexpr,
-) -> None:  # fmt: skip
+    key: tl.tensor,
+    strides: tl.tuple,
+    squares: tl.tensor,
+    index: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    SIZE: tl.constexpr,
+    ROOM: tl.constexpr,
+) -> None:
     across = tl.cdiv(length, _MEASURED_KEYS)
     plane = (index // across).to(tl.int64)
     rows = (index % across * _MEASURED_KEYS + tl.arange(0, _MEASURED_KEYS))[:, None]
@@ -85,11 +102,24 @@ def _measure_keys(
 
 @triton.jit
 def _measure(
-    mask: tl.tensor, strides: tl.tuple, measures: tl.tensor, tiles: tl.tensor, heads: tl.tensor, queries: tl.tensor,
-    length: tl.tensor, fill: tl.tensor, tile_count: tl.tensor, key: tl.tensor, key_strides: tl.tuple,
-    squares: tl.tensor, key_heads: tl.tensor,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, SIZE: tl.constexpr, ROOM: tl.constexpr,
-) -> None:  # fmt: skip
+    mask: tl.tensor,
+    strides: tl.tuple,
+    measures: tl.tensor,
+    tiles: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    length: tl.tensor,
+    fill: tl.tensor,
+    tile_count: tl.tensor,
+    key: tl.tensor,
+    key_strides: tl.tuple,
+    squares: tl.tensor,
+    key_heads: tl.tensor,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROOM: tl.constexpr,
+) -> None:
     """The mask's tiles and then the keys, in one launch."""
     if tl.program_id(0) < tile_count:
         _measure_tile(mask, strides, measures, tiles, heads, queries, length, fill, BLOCK_Q, BLOCK_K)
@@ -99,9 +129,15 @@ def _measure(
 
 @triton.jit
 def _list_tiles(
-    measures: tl.tensor, lists: tl.tensor, across: tl.tensor, mask_rows: tl.tensor, squares: tl.tensor,
-    key_squares: tl.tensor, measured: tl.tensor, ROOM: tl.constexpr,
-) -> None:  # fmt: skip
+    measures: tl.tensor,
+    lists: tl.tensor,
+    across: tl.tensor,
+    mask_rows: tl.tensor,
+    squares: tl.tensor,
+    key_squares: tl.tensor,
+    measured: tl.tensor,
+    ROOM: tl.constexpr,
+) -> None:
     """For each block of queries: how many tiles are clear, not hidden, and not all `-inf`; then those, in that order.
 
     Further programs each find the longest key of a head.
@@ -111,8 +147,10 @@ def _list_tiles(
         plane = tl.program_id(0) - mask_rows
         tl.store(key_squares + plane, tl.max(tl.load(squares + plane * measured + columns, columns < measured, 0.0)))
         return
-    own, exists = measures + _MEASURES * (tl.program_id(0) * across + columns), columns < across
-    top, reached = tl.load(own + _TOP, exists, float("-inf")), tl.max(tl.load(own + _REACHED, exists, float("-inf")))
+    own = measures + _MEASURES * (tl.program_id(0) * across + columns)
+    exists = columns < across
+    top = tl.load(own + _TOP, exists, float("-inf"))
+    reached = tl.max(tl.load(own + _REACHED, exists, float("-inf")))
     is_finite = top > float("-inf")
     # Hiding is relative: a row that a finite mask hides wholly attends to every key alike. BF16 may close a small gap.
     gap = (reached - tl.abs(reached) / 128) - (top + tl.where(is_finite, tl.abs(top), 0.0) / 128)
@@ -145,14 +183,31 @@ def _scores(query: tl.tensor, keys: tl.tensor, under_tanh: tl.tensor) -> tl.tens
 
 @triton.jit
 def _attend(
-    q: tl.tensor_descriptor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, out: tl.tensor_descriptor,
-    measures: tl.tensor, tiles: tl.tensor, lists: tl.tensor, mask_batches: tl.tensor, mask_heads: tl.tensor,
-    scale: tl.tensor, under_tanh: tl.tensor, heads: tl.tensor, group: tl.tensor, down: tl.tensor, across: tl.tensor,
-    key_squares: tl.tensor, fill: tl.tensor, hidden_row: tl.tensor,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, ROUNDS: tl.constexpr,
-) -> None:  # fmt: skip
+    q: tl.tensor_descriptor,
+    k: tl.tensor_descriptor,
+    v: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    measures: tl.tensor,
+    tiles: tl.tensor,
+    lists: tl.tensor,
+    mask_batches: tl.tensor,
+    mask_heads: tl.tensor,
+    scale: tl.tensor,
+    under_tanh: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    key_squares: tl.tensor,
+    fill: tl.tensor,
+    hidden_row: tl.tensor,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ROUNDS: tl.constexpr,
+) -> None:
     # Under a causal mask the last queries have the most work, so they start first.
-    head, block = tl.program_id(0) % heads, down - 1 - tl.program_id(0) // heads % down
+    head = tl.program_id(0) % heads
+    block = down - 1 - tl.program_id(0) // heads % down
     batch = tl.program_id(0) // heads // down
     mask_row = (batch % mask_batches * mask_heads + head % mask_heads) * down + block
     listed = lists + mask_row * (across + _COUNTS)
@@ -167,18 +222,23 @@ def _attend(
         clear = tl.where(is_tame, clear, 0)
         seen = tl.where(is_tame, seen, finite)
     peak = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
-    total, result = tl.zeros((BLOCK_Q,), tl.float32), tl.zeros(query.shape, tl.float32)
+    total = tl.zeros((BLOCK_Q,), tl.float32)
+    result = tl.zeros(query.shape, tl.float32)
     for index in range(clear):
         first = tl.load(listed + _COUNTS + index) * BLOCK_K
         scores = _scores(query, _rows(k, batch, head // group, first), under_tanh)
-        last_peak, peak = peak, tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights, kept = tl.exp2(scores * (scale * _LOG2_E) - (peak * _LOG2_E)[:, None]), tl.exp(last_peak - peak)
+        last_peak = peak
+        peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * (scale * _LOG2_E) - (peak * _LOG2_E)[:, None])
+        kept = tl.exp(last_peak - peak)
         total = total * kept + tl.sum(weights, 1)
         result = tl.dot(weights.to(query.dtype), _rows(v, batch, head // group, first), result * kept[:, None])
     for index in tl.range(clear, seen, num_stages=2):
         column = tl.load(listed + _COUNTS + index)
-        tile, first = mask_row * across + column, column * BLOCK_K
-        top, is_flat = tl.load(measures + _MEASURES * tile + _TOP), tl.load(measures + _MEASURES * tile + _IS_FLAT) > 0
+        tile = mask_row * across + column
+        first = column * BLOCK_K
+        top = tl.load(measures + _MEASURES * tile + _TOP)
+        is_flat = tl.load(measures + _MEASURES * tile + _IS_FLAT) > 0
         copied = tl.load(tiles + _in_tile(tile, BLOCK_Q, BLOCK_K), ~is_flat).to(tl.float32)
         scores = _scores(query, _rows(k, batch, head // group, first), under_tanh) * scale
         if fill is not None:
@@ -191,9 +251,11 @@ def _attend(
             scores += added
         if ROUNDS:
             scores = scores.to(query.dtype).to(tl.float32)
-        last_peak, peak = peak, tl.maximum(peak, tl.max(scores, 1))
+        last_peak = peak
+        peak = tl.maximum(peak, tl.max(scores, 1))
         level = tl.where(peak == float("-inf"), 0.0, peak)
-        weights, kept = tl.exp(scores - level[:, None]), tl.exp(last_peak - level)
+        weights = tl.exp(scores - level[:, None])
+        kept = tl.exp(last_peak - level)
         total = total * kept + tl.sum(weights, 1)
         result = tl.dot(weights.to(query.dtype), _rows(v, batch, head // group, first), result * kept[:, None])
     result = (result * tl.where(total == 0, hidden_row, 1 / total)[:, None]).to(query.dtype)
@@ -217,9 +279,18 @@ def _described(tensor: Tensor, rows: int) -> TensorDescriptor:
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *, scale: float, rounds: bool, config: Config,
-    under_tanh: float | None = None, fill: float = -torch.inf, hidden_row: float = torch.nan,
-) -> Tensor:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    *,
+    scale: float,
+    rounds: bool,
+    config: Config,
+    under_tanh: float | None = None,
+    fill: float = -torch.inf,
+    hidden_row: float = torch.nan,
+) -> Tensor:
     """As `scaled_dot_product_attention` with `enable_gqa`, on 16-bit [batch, heads, length, size]; 8 divides `size`.
 
     `scale` is positive. With `rounds`, a masked score is rounded to 16 bits, in which a mask of -10,000 swallows it.
@@ -227,10 +298,13 @@ def attention(
     Where a boolean mask is false, the score is `fill`. A row that is all `-inf` gives `hidden_row`, NaN or zero.
     The result is laid out as [batch, length, heads, size], which is how the next projection reads it.
     """
-    (batch, heads, queries, size), length, (block_q, block_k) = query.shape, key.shape[2], config[:2]
+    batch, heads, queries, size = query.shape
+    length = key.shape[2]
+    block_q, block_k = config[:2]
     mask = mask.expand(batch, heads, queries, length)
     planes = [mask.shape[axis] if mask.stride(axis) else 1 for axis in (0, 1)]
-    down, across = triton.cdiv(queries, block_q), triton.cdiv(length, block_k)
+    down = triton.cdiv(queries, block_q)
+    across = triton.cdiv(length, block_k)
     mask_rows = planes[0] * planes[1] * down
     measures = mask.new_empty((mask_rows, across, _MEASURES.value), dtype=torch.float32)
     tiles = (query if mask.dtype == torch.bool else mask).new_empty((mask_rows, across, block_q, block_k))
@@ -243,16 +317,51 @@ def attention(
     key_squares = mask.new_empty(key_planes, dtype=torch.float32)
     filled = fill if mask.dtype == torch.bool else None
     _measure[(mask_rows * across + squares.numel(),)](
-        mask, mask.stride(), measures, tiles, planes[1], queries, length, filled, mask_rows * across,
-        key, key.stride(), squares, key.shape[1], block_q, block_k, size, _room(size), num_warps=block_q // 32,
-    )  # fmt: skip
+        mask,
+        mask.stride(),
+        measures,
+        tiles,
+        planes[1],
+        queries,
+        length,
+        filled,
+        mask_rows * across,
+        key,
+        key.stride(),
+        squares,
+        key.shape[1],
+        block_q,
+        block_k,
+        size,
+        _room(size),
+        num_warps=block_q // 32,
+    )
     room = triton.next_power_of_2(max(across, measured))
     _list_tiles[(mask_rows + key_planes,)](
         measures, lists, across, mask_rows, squares, key_squares, measured, room, num_warps=1
     )
     _attend[(batch * heads * down,)](
-        _described(query, block_q), _described(key, block_k), _described(value, block_k), _described(out, block_q),
-        measures, tiles, lists, *planes, scale, under_tanh, heads, heads // key.shape[1], down, across,
-        key_squares, filled, hidden_row, block_q, block_k, rounds, num_stages=config.stages, num_warps=config.warps,
-    )  # fmt: skip
+        _described(query, block_q),
+        _described(key, block_k),
+        _described(value, block_k),
+        _described(out, block_q),
+        measures,
+        tiles,
+        lists,
+        *planes,
+        scale,
+        under_tanh,
+        heads,
+        heads // key.shape[1],
+        down,
+        across,
+        key_squares,
+        filled,
+        hidden_row,
+        block_q,
+        block_k,
+        rounds,
+        num_stages=config.stages,
+        num_warps=config.warps,
+    )
     return out

@@ -71,7 +71,8 @@ def _measure(
         shape = inputs[which][1]
         down = tl.cdiv(shape[2], _MEASURED_ROWS)
         if tl.program_id(1) == which and tl.program_id(0) < batch * shape[1] * down:
-            plane, rows = tl.program_id(0) // down, tl.program_id(0) % down * _MEASURED_ROWS
+            plane = tl.program_id(0) // down
+            rows = tl.program_id(0) % down * _MEASURED_ROWS
             tile = _tile(inputs[which], plane, rows + tl.arange(0, _MEASURED_ROWS), ROOM)
             tl.atomic_max(_largest(largest, which, plane, PER_HEAD), tl.max(magnitude_bits(tile)), sem="relaxed")
 
@@ -103,13 +104,22 @@ def _load_operand(
 
 @triton.jit
 def _quantise_tiles(
-    k: tl.tuple, v: tl.tuple, keys: tl.tuple, values: tl.tuple, largest: tl.tensor,
-    ROOM: tl.constexpr, BLOCK_K: tl.constexpr, PER_HEAD: tl.constexpr, BY_RECIPROCAL: tl.constexpr,
+    k: tl.tuple,
+    v: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    largest: tl.tensor,
+    ROOM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PER_HEAD: tl.constexpr,
+    BY_RECIPROCAL: tl.constexpr,
     NATIVE: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Tile by tile and padded, each along the axis that its product contracts."""
-    tile, across = tl.program_id(0), tl.cdiv(k[1][2], BLOCK_K)
-    plane, rows = tile // across, tile % across * BLOCK_K + tl.arange(0, BLOCK_K)
+    tile = tl.program_id(0)
+    across = tl.cdiv(k[1][2], BLOCK_K)
+    plane = tile // across
+    rows = tile % across * BLOCK_K + tl.arange(0, BLOCK_K)
     k_scales = _scales(largest, _K, plane, PER_HEAD, BY_RECIPROCAL)
     _store_operand(keys, tile, _tile(k, plane, rows, ROOM), k_scales, NATIVE)
     v_scales = _scales(largest, _V, plane, PER_HEAD, BY_RECIPROCAL)
@@ -118,34 +128,59 @@ def _quantise_tiles(
 
 @triton.jit
 def _pass(
-    q: tl.tuple, keys: tl.tuple, values: tl.tuple, mask: tl.tensor, mask_strides: tl.tuple, largest: tl.tensor,
-    statistics: tl.tensor, out: tl.tensor, weights: tl.tensor, scale: tl.tensor, group: tl.tensor, length: tl.tensor,
-    ROOM: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, IS_RAGGED: tl.constexpr, PER_HEAD: tl.constexpr,
-    BY_RECIPROCAL: tl.constexpr, BF16_FACTOR: tl.constexpr, NATIVE: tl.constexpr, STAGES: tl.constexpr,
+    q: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    mask: tl.tensor,
+    mask_strides: tl.tuple,
+    largest: tl.tensor,
+    statistics: tl.tensor,
+    out: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    group: tl.tensor,
+    length: tl.tensor,
+    ROOM: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    IS_RAGGED: tl.constexpr,
+    PER_HEAD: tl.constexpr,
+    BY_RECIPROCAL: tl.constexpr,
+    BF16_FACTOR: tl.constexpr,
+    NATIVE: tl.constexpr,
+    STAGES: tl.constexpr,
     IS_SECOND: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     _, heads, queries, size = q[1]
     # The heads of one block of queries run together, since they read the same part of the mask.
-    down, across, head = tl.cdiv(queries, BLOCK_Q), tl.cdiv(length, BLOCK_K), tl.program_id(0) % heads
-    batch, block = tl.program_id(0) // heads // down, tl.program_id(0) // heads % down
+    down = tl.cdiv(queries, BLOCK_Q)
+    across = tl.cdiv(length, BLOCK_K)
+    head = tl.program_id(0) % heads
+    batch = tl.program_id(0) // heads // down
+    block = tl.program_id(0) // heads % down
     # Rows past the end repeat the last, and so write what it writes.
-    plane, rows = batch * heads + head, tl.minimum(block * BLOCK_Q + tl.arange(0, BLOCK_Q), queries - 1)
+    plane = batch * heads + head
+    rows = tl.minimum(block * BLOCK_Q + tl.arange(0, BLOCK_Q), queries - 1)
     q_scales = _scales(largest, _Q, plane, PER_HEAD, BY_RECIPROCAL)
     decode = product_factor(q_scales, _scales(largest, _K, plane // group, PER_HEAD, BY_RECIPROCAL), BF16_FACTOR)
-    query, place = quantised(_tile(q, plane, rows, ROOM), q_scales, NATIVE), plane.to(tl.int64) * queries + rows
+    query = quantised(_tile(q, plane, rows, ROOM), q_scales, NATIVE)
+    place = plane.to(tl.int64) * queries + rows
     if mask is not None:
         mask += batch.to(tl.int64) * mask_strides[0] + head.to(tl.int64) * mask_strides[1]
         mask += rows[:, None].to(tl.int64) * mask_strides[2]
     zero = 0.0 * decode if NATIVE else 0.0  # Triton 3.6 and 3.7 fail on a native product added to a constant
     if IS_SECOND:
-        peak, share = tl.load(statistics + 2 * place), tl.load(statistics + 2 * place + 1)
+        peak = tl.load(statistics + 2 * place)
+        share = tl.load(statistics + 2 * place + 1)
         p_scales = _scales(largest, _P, plane, PER_HEAD, BY_RECIPROCAL)
         result = tl.full((BLOCK_Q, ROOM), zero, tl.float32)
     else:
-        peak, total = tl.full((BLOCK_Q,), float("-inf"), tl.float32), tl.zeros((BLOCK_Q,), tl.float32)
+        peak = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
+        total = tl.zeros((BLOCK_Q,), tl.float32)
     tl.assume(across > 0)  # or ptxas may serialise the products
     for column in tl.range(across, num_stages=STAGES):  # said here, the mask is fetched ahead too
-        tile, key = plane // group * across + column, (column * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
+        tile = plane // group * across + column
+        key = (column * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
         exists = key < length if IS_RAGGED else tl.full((1, BLOCK_K), True, tl.int1)
         sums = tl.full((BLOCK_Q, BLOCK_K), zero, tl.float32)
         sums = product(query, _load_operand(keys, tile, BLOCK_K, ROOM, NATIVE), sums, NATIVE)
@@ -159,7 +194,8 @@ def _pass(
             operand = quantised(rounded, p_scales, NATIVE, SIGNED=False)
             result = product(operand, _load_operand(values, tile, ROOM, BLOCK_K, NATIVE), result, NATIVE)
         else:
-            last_peak, peak = peak, tl.maximum(peak, tl.max(scores, 1))
+            last_peak = peak
+            peak = tl.maximum(peak, tl.max(scores, 1))
             level = tl.where(peak == float("-inf"), 0.0, peak)
             total *= tl.exp2((last_peak - level) * _LOG2_E)
             total += tl.sum(tl.exp2((scores - level[:, None]) * _LOG2_E), 1)
@@ -182,11 +218,21 @@ def _buffers(like: Tensor, numbers: int, native: bool) -> tuple[Tensor, ...]:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None, *, per_head: bool = False,
-    by_reciprocal: bool = False, bf16_factor: bool = False, config: Config,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    *,
+    per_head: bool = False,
+    by_reciprocal: bool = False,
+    bf16_factor: bool = False,
+    config: Config,
+) -> tuple[Tensor, Tensor]:
     """As `kernelarc.ops.nvfp4_attention`, for heads of a size up to 256, and no empty axis."""
-    (batch, heads, queries, size), (kv_heads, length), room = q.shape, k.shape[1:3], _room(q.shape[3])
+    batch, heads, queries, size = q.shape
+    kv_heads, length = k.shape[1:3]
+    room = _room(q.shape[3])
     block_q, block_k, stages, native, hopper = config
     mask = None if mask is None else mask.expand(batch, heads, queries, length)
     scale = size**-0.5 if scale is None else float(scale)
@@ -199,7 +245,8 @@ def attention(
     )
     _measure[(measured, len(inputs))](inputs, largest, batch, room, per_head)
     statistics = q.new_empty((batch, heads, queries, 2), dtype=torch.float32)
-    out, weights = q.new_empty(q.shape), q.new_empty((batch, heads, queries, length))
+    out = q.new_empty(q.shape)
+    weights = q.new_empty((batch, heads, queries, length))
     tiles = batch * kv_heads * triton.cdiv(length, block_k)
     keys, values = (_buffers(k, tiles * block_k * room, native) for _ in range(2))
     _quantise_tiles[(tiles,)](
@@ -207,9 +254,28 @@ def attention(
     )
     for is_second in (False, True):
         _pass[(batch * heads * triton.cdiv(queries, block_q),)](
-            inputs[0], keys, values, mask, None if mask is None else mask.stride(), largest, statistics, out, weights,
-            scale, heads // kv_heads, length,
-            room, block_q, block_k, length % block_k != 0, per_head, by_reciprocal, bf16_factor, native, stages,
-            is_second, num_warps=max(4, block_q // 16),
-        )  # fmt: skip
+            inputs[0],
+            keys,
+            values,
+            mask,
+            None if mask is None else mask.stride(),
+            largest,
+            statistics,
+            out,
+            weights,
+            scale,
+            heads // kv_heads,
+            length,
+            room,
+            block_q,
+            block_k,
+            length % block_k != 0,
+            per_head,
+            by_reciprocal,
+            bf16_factor,
+            native,
+            stages,
+            is_second,
+            num_warps=max(4, block_q // 16),
+        )
     return out, weights

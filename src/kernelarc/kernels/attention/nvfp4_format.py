@@ -6,12 +6,11 @@ Every step rounds as the format's definition does, so quotients are exact and no
 import triton
 import triton.language as tl
 
-BLOCK, _E2M1 = tl.constexpr(16), tl.constexpr("e2m1")
-_LARGEST_E2M1, _LARGEST_E4M3, _LARGEST_FP32 = (
-    tl.constexpr(6.0),
-    tl.constexpr(448.0),
-    tl.constexpr(3.4028234663852886e38),
-)
+BLOCK = tl.constexpr(16)
+_E2M1 = tl.constexpr("e2m1")
+_LARGEST_E2M1 = tl.constexpr(6.0)
+_LARGEST_E4M3 = tl.constexpr(448.0)
+_LARGEST_FP32 = tl.constexpr(3.4028234663852886e38)
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -36,7 +35,8 @@ def tensor_scales(largest_bits: tl.tensor, BY_RECIPROCAL: tl.constexpr) -> tl.tu
 
     PyTorch divides a number by a tensor by way of its reciprocal. That moves a last bit, and with it every tie.
     """
-    largest, one = largest_bits.to(tl.float32, bitcast=True), tl.full((), 1.0, tl.float32)
+    largest = largest_bits.to(tl.float32, bitcast=True)
+    one = tl.full((), 1.0, tl.float32)
     top = one * (_LARGEST_E4M3 * _LARGEST_E2M1)
     encode = tl.div_rn(one, largest) * top if BY_RECIPROCAL else tl.div_rn(top, largest)
     encode = tl.where(encode > _LARGEST_FP32, _LARGEST_FP32, encode)

@@ -11,8 +11,13 @@ from ...runtime.cuda.nvrtc import Kernel
 from ..cuda.hopper import has_hopper, is_in_units
 
 LARGEST_SIZE = 128
-_KEYS, _WARPS, _ROWS_A_WARP, _STAGES, _PANEL_BYTES = 64, 4, 16, 2, 8192
-_MEASURED_ROWS, _OPERANDS = 128, 4
+_KEYS = 64
+_WARPS = 4
+_ROWS_A_WARP = 16
+_STAGES = 2
+_PANEL_BYTES = 8192
+_MEASURED_ROWS = 128
+_OPERANDS = 4
 _LONGEST_STRIDE = 1 << 26  # of the mask's rows, eight of which are counted in 32 bits
 _ARGUMENTS = struct.Struct(4 * "P3q" + "5P5if")
 
@@ -51,19 +56,33 @@ def attention(
     by_reciprocal: bool,
     bf16_factor: bool,
 ) -> tuple[Tensor, Tensor]:
-    (batch, heads, queries, size), (kv_heads, keys), device = q.shape, k.shape[1:3], q.get_device()
-    panels, group, tile_count = -(-size // 64), heads // kv_heads, batch * kv_heads * -(-keys // _KEYS)
+    batch, heads, queries, size = q.shape
+    kv_heads, keys = k.shape[1:3]
+    device = q.get_device()
+    panels = -(-size // 64)
+    group = heads // kv_heads
+    tile_count = batch * kv_heads * -(-keys // _KEYS)
     tiles = q.new_empty(tile_count * 2 * panels * _PANEL_BYTES, dtype=torch.uint8)
     largest = q.new_empty((batch * heads if per_head else 1, _OPERANDS), dtype=torch.float32)
     statistics = q.new_empty((batch, heads, queries, 2), dtype=torch.float32)
-    out, weights = q.new_empty(q.shape), q.new_empty((batch, heads, queries, keys))
+    out = q.new_empty(q.shape)
+    weights = q.new_empty((batch, heads, queries, keys))
     arguments = _ARGUMENTS.pack(
-        *_strided(q), *_strided(k), *_strided(v), *_strided(mask),
+        *_strided(q),
+        *_strided(k),
+        *_strided(v),
+        *_strided(mask),
         *(tensor.data_ptr() for tensor in (tiles, largest, statistics, out, weights)),
-        batch, kv_heads, group, queries, keys, scale,
-    )  # fmt: skip
+        batch,
+        kv_heads,
+        group,
+        queries,
+        keys,
+        scale,
+    )
     measured = batch * (heads * -(-queries // _MEASURED_ROWS) + 2 * kv_heads * -(-keys // _MEASURED_ROWS))
-    blocks, stage = batch * kv_heads * -(-group * -(-queries // _ROWS_A_WARP) // _WARPS), panels * _PANEL_BYTES
+    blocks = batch * kv_heads * -(-group * -(-queries // _ROWS_A_WARP) // _WARPS)
+    stage = panels * _PANEL_BYTES
     launches = [  # blocks, threads, and bytes of shared memory
         (measured, 256, 0),
         (tile_count, 128 * panels, 0),

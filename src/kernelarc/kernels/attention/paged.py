@@ -15,9 +15,13 @@ from torch import Tensor
 
 from . import paged_hopper
 
-_LARGEST_SIZE, _MOST_ROWS = 256, 1 << 30  # rows and keys are counted in 32 bits
-_LOG2_E, _LN_2 = tl.constexpr(math.log2(math.e)), tl.constexpr(math.log(2))
-_REQUESTS_AT_ONCE, _CLEARED_AT_ONCE, _CLEARED_WIDTH = tl.constexpr(128), tl.constexpr(4), tl.constexpr(1024)
+_LARGEST_SIZE = 256
+_MOST_ROWS = 1 << 30  # rows and keys are counted in 32 bits
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_LN_2 = tl.constexpr(math.log(2))
+_REQUESTS_AT_ONCE = tl.constexpr(128)
+_CLEARED_AT_ONCE = tl.constexpr(4)
+_CLEARED_WIDTH = tl.constexpr(1024)
 _CLEARERS = 4096
 _LARGEST_PEAK = tl.constexpr(2.0**20)  # beyond it, the peak's rounding shows in the weights
 _KEYS_ALONE = tl.constexpr(4)
@@ -38,7 +42,8 @@ def _room(size: int) -> int:
 
 
 def covers(q: Tensor, k_cache: Tensor, kv_indices: Tensor) -> bool:
-    rows, keys = q.shape[0] * q.shape[1], max(len(kv_indices), len(k_cache)) * k_cache.shape[1]
+    rows = q.shape[0] * q.shape[1]
+    keys = max(len(kv_indices), len(k_cache)) * k_cache.shape[1]
     return 0 < q.shape[2] <= _LARGEST_SIZE and max(rows, keys) < _MOST_ROWS
 
 
@@ -58,7 +63,8 @@ def _spans(batch: tl.tuple, request: tl.tensor, PAGE: tl.constexpr) -> tl.tuple:
     qo_indptr, kv_indptr, last_page_len, requests, queries, listed = batch
     exists = request < requests
     if qo_indptr is None:
-        start, end = tl.minimum(request, queries), tl.minimum(request + 1, queries)
+        start = tl.minimum(request, queries)
+        end = tl.minimum(request + 1, queries)
     else:
         start = _clamped(tl.load(qo_indptr + request, exists, 0), 0, queries)
         end = _clamped(tl.load(qo_indptr + request + 1, exists, 0), start, queries)
@@ -72,7 +78,9 @@ def _spans(batch: tl.tuple, request: tl.tensor, PAGE: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _find(batch: tl.tuple, tile: tl.tensor, PAGE: tl.constexpr, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr) -> tl.tuple:
     """A tile's request, and its place among that request's tiles. A spare tile gets a request past the last."""
-    request, before, counted = 0, 0, 0
+    request = 0
+    before = 0
+    counted = 0
     for base in range(0, batch[3], _REQUESTS_AT_ONCE):
         first, end, _, _ = _spans(batch, base + tl.arange(0, _REQUESTS_AT_ONCE), PAGE)
         tiles = tl.cdiv((end - first) * GROUP, BLOCK_Q)
@@ -85,9 +93,15 @@ def _find(batch: tl.tuple, tile: tl.tensor, PAGE: tl.constexpr, GROUP: tl.conste
 
 @triton.jit
 def _clear(
-    batch: tl.tuple, out: tl.tensor, lse: tl.tensor, clearer: tl.tensor, clearers: tl.tensor,
-    PAGE: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
-) -> None:  # fmt: skip
+    batch: tl.tuple,
+    out: tl.tensor,
+    lse: tl.tensor,
+    clearer: tl.tensor,
+    clearers: tl.tensor,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
     for start in range(clearer * _CLEARED_AT_ONCE, batch[4], clearers * _CLEARED_AT_ONCE):
         query = start + tl.arange(0, _CLEARED_AT_ONCE)[:, None]
         owners = tl.zeros((_CLEARED_AT_ONCE, _REQUESTS_AT_ONCE), tl.int32)
@@ -119,9 +133,18 @@ def _page_at(listed: tl.tensor, pages: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _attend_alone(
-    query: tl.tensor, k: tl.tensor, v: tl.tensor, k_strides: tl.tuple, v_strides: tl.tuple, kv_indices: tl.tensor,
-    pages: tl.tensor, keys: tl.tensor, factor: tl.tensor, PAGE: tl.constexpr, SIZE: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    query: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    kv_indices: tl.tensor,
+    pages: tl.tensor,
+    keys: tl.tensor,
+    factor: tl.tensor,
+    PAGE: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tuple:
     """One row's output and log-sum-exp, from the keys that it sees and no others."""
     peak = tl.full((), -3e38, tl.float32)
     total = tl.zeros((), tl.float32)
@@ -144,13 +167,32 @@ def _attend_alone(
 
 @triton.jit
 def _attend(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, lse: tl.tensor, kv_indices: tl.tensor, batch: tl.tuple,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, scale: tl.tensor, pages: tl.tensor, tiles: tl.tensor,
-    PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROOM: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, SCALE_IS_STORED: tl.constexpr, NATURAL_LOG: tl.constexpr,
-) -> None:  # fmt: skip
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    kv_indices: tl.tensor,
+    batch: tl.tuple,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    scale: tl.tensor,
+    pages: tl.tensor,
+    tiles: tl.tensor,
+    PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROOM: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SCALE_IS_STORED: tl.constexpr,
+    NATURAL_LOG: tl.constexpr,
+) -> None:
     if tl.program_id(0) >= tiles * KV_HEADS:
-        clearer, clearers = tl.program_id(0) - tiles * KV_HEADS, tl.num_programs(0) - tiles * KV_HEADS
+        clearer = tl.program_id(0) - tiles * KV_HEADS
+        clearers = tl.num_programs(0) - tiles * KV_HEADS
         _clear(batch, out, lse, clearer, clearers, PAGE, KV_HEADS * GROUP, SIZE)
         return
     # A request's last queries have the most work, so they start first.
@@ -158,20 +200,27 @@ def _attend(
     if request >= batch[3]:
         return
     first, end, first_page, keys = _spans(batch, request, PAGE)
-    kv_head, rows = (tl.program_id(0) % KV_HEADS).to(tl.int64), tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
-    token, head = tl.minimum(first + rows // GROUP, end - 1), kv_head * GROUP + rows % GROUP
-    columns, last_seen = tl.arange(0, ROOM)[None, :], keys - end + token
+    kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
+    rows = tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    token = tl.minimum(first + rows // GROUP, end - 1)
+    head = kv_head * GROUP + rows % GROUP
+    columns = tl.arange(0, ROOM)[None, :]
+    last_seen = keys - end + token
     starts = token.to(tl.int64) * q_strides[0] + head * q_strides[1]
     query = tl.load(q + starts[:, None] + columns, columns < SIZE, 0.0)
     factor = (tl.load(scale).to(tl.float32) if SCALE_IS_STORED else tl.cast(scale, tl.float32)) * _LOG2_E
     signed_factor = factor
     if SCALE_IS_STORED:  # a row's peak is taken before scaling, so the factor must not be negative
-        query, factor = tl.where(factor < 0, -query, query), tl.abs(factor)
-    k, v, kv_indices = k + kv_head * k_strides[2], v + kv_head * v_strides[2], kv_indices + first_page
+        query = tl.where(factor < 0, -query, query)
+        factor = tl.abs(factor)
+    k = k + kv_head * k_strides[2]
+    v = v + kv_head * v_strides[2]
+    kv_indices = kv_indices + first_page
     edge = (keys - end + first + tile * BLOCK_Q // GROUP) // BLOCK_K * BLOCK_K  # every row sees this key
     seen_by_any = tl.minimum(keys - end + first + (tile * BLOCK_Q + BLOCK_Q - 1) // GROUP + 1, keys)
     peak = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
-    total, result = tl.zeros((BLOCK_Q,), tl.float32), tl.zeros((BLOCK_Q, ROOM), tl.float32)
+    total = tl.zeros((BLOCK_Q,), tl.float32)
+    result = tl.zeros((BLOCK_Q, ROOM), tl.float32)
     are_listed = tl.full((BLOCK_K,), True, tl.int1)
     # The edge comes first. If the first loop might not run, ptxas would serialise every product.
     tl.assume(edge < seen_by_any)
@@ -195,7 +244,8 @@ def _attend(
             total = total * kept + tl.sum(weights, 1)
             values = _gathered(v, v_strides, page, key % PAGE, mask)
             result = tl.dot(weights.to(values.dtype), values, result * kept[:, None])
-    place, is_real = token.to(tl.int64) * (KV_HEADS * GROUP) + head, first + rows // GROUP < end
+    place = token.to(tl.int64) * (KV_HEADS * GROUP) + head
+    is_real = first + rows // GROUP < end
     result *= (1 / total)[:, None]
     tl.store(out + place[:, None] * SIZE + columns, result, is_real[:, None] & (columns < SIZE))
     tl.store(lse + place, (peak + tl.log2(total)) * (_LN_2 if NATURAL_LOG else 1.0), is_real)
@@ -219,16 +269,28 @@ def _attend(
 
 
 def attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor | None, kv_indptr: Tensor, kv_indices: Tensor,
-    scale: float | Tensor | None = None, last_page_len: Tensor | None = None, *, natural_log: bool = False,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    qo_indptr: Tensor | None,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    scale: float | Tensor | None = None,
+    last_page_len: Tensor | None = None,
+    *,
+    natural_log: bool = False,
     config: Config | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     """As `kernelarc.ops.paged_prefill`, for 16-bit heads that it `covers`."""
-    (queries, heads, size), (pages, page, kv_heads, _), requests = q.shape, k_cache.shape, len(kv_indptr) - 1
-    out, lse = q.new_empty(q.shape), q.new_empty((queries, heads), dtype=torch.float32)
+    queries, heads, size = q.shape
+    pages, page, kv_heads, _ = k_cache.shape
+    requests = len(kv_indptr) - 1
+    out = q.new_empty(q.shape)
+    lse = q.new_empty((queries, heads), dtype=torch.float32)
     if not out.numel():
         return out, lse
-    group, listed = heads // kv_heads, len(kv_indices) if pages else 0
+    group = heads // kv_heads
+    listed = len(kv_indices) if pages else 0
     has_few_keys = paged_hopper.has_few_keys(listed * page, requests, kv_heads, group)
     config = config or usual_config(queries * group // max(requests, 1), size, has_few_keys)
     scale = size**-0.5 if scale is None else scale
@@ -244,9 +306,29 @@ def attention(
     attending = min(queries, listed * page)  # at most
     tiles = attending * group // config.block_q + min(requests, attending)
     _attend[(tiles * kv_heads + min(_CLEARERS, triton.cdiv(queries, _CLEARED_AT_ONCE.value)),)](
-        q, k, v, out, lse, integers.pop(2), (*integers, requests, queries, listed),
-        q.stride(), k.stride(), v.stride(), scale if isinstance(scale, Tensor) else float(scale), pages, tiles,
-        page, kv_heads, group, size, _room(size), config.block_q, config.block_k, isinstance(scale, Tensor),
-        natural_log, num_stages=2 * config.stages - 1, num_warps=max(4, config.block_q // 16),
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        out,
+        lse,
+        integers.pop(2),
+        (*integers, requests, queries, listed),
+        q.stride(),
+        k.stride(),
+        v.stride(),
+        scale if isinstance(scale, Tensor) else float(scale),
+        pages,
+        tiles,
+        page,
+        kv_heads,
+        group,
+        size,
+        _room(size),
+        config.block_q,
+        config.block_k,
+        isinstance(scale, Tensor),
+        natural_log,
+        num_stages=2 * config.stages - 1,
+        num_warps=max(4, config.block_q // 16),
+    )
     return out, lse

@@ -10,11 +10,21 @@ _LARGEST_FP32 = torch.finfo(torch.float32).max
 
 
 def paged_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor | None, kv_indptr: Tensor, kv_indices: Tensor,
-    scale: float | Tensor | None = None, last_page_len: Tensor | None = None, *, natural_log: bool = False,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    wide, (page, kv_heads, size) = torch.promote_types(q.dtype, torch.float32), k_cache.shape[1:]
-    out, lse = q.new_zeros(q.shape), q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    qo_indptr: Tensor | None,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    scale: float | Tensor | None = None,
+    last_page_len: Tensor | None = None,
+    *,
+    natural_log: bool = False,
+) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(q.dtype, torch.float32)
+    page, kv_heads, size = k_cache.shape[1:]
+    out = q.new_zeros(q.shape)
+    lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
     query_spans = itertools.pairwise(range(len(q) + 1) if qo_indptr is None else qo_indptr.tolist())
     last_lengths = [page] * (len(kv_indptr) - 1) if last_page_len is None else last_page_len.tolist()
     page_spans = itertools.pairwise(kv_indptr.tolist())
@@ -41,7 +51,8 @@ def nvfp4_quantised(x: Tensor, per_head: bool, by_reciprocal: bool = False) -> t
     largest = x.abs().amax((2, 3) if per_head else (0, 1, 2, 3), keepdim=True).float()
     encode = largest.reciprocal() * (448 * 6) if by_reciprocal else torch.full_like(largest, 448 * 6) / largest
     encode = torch.where(encode == 0, 1, encode).clamp(max=_LARGEST_FP32)[..., None]  # an infinite entry saturates
-    blocks, decode = x.unflatten(-1, (-1, 16)), encode.reciprocal()
+    blocks = x.unflatten(-1, (-1, 16))
+    decode = encode.reciprocal()
     scale = (encode * (blocks.abs().amax(-1, keepdim=True) / 6)).clamp(max=448).to(torch.float8_e4m3fn).float()
     numbers = (blocks * (scale * decode).reciprocal().clamp(max=_LARGEST_FP32)).clamp(-6, 6)
     step = torch.where(numbers.abs() < 2, 0.5, torch.where(numbers.abs() < 4, 1.0, 2.0))
@@ -58,9 +69,16 @@ def _nvfp4_product(a: Tensor, b: Tensor, per_head: bool, by_reciprocal: bool, bf
 
 
 def nvfp4_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None, *, per_head: bool = False,
-    by_reciprocal: bool = False, bf16_factor: bool = False,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    *,
+    per_head: bool = False,
+    by_reciprocal: bool = False,
+    bf16_factor: bool = False,
+) -> tuple[Tensor, Tensor]:
     scale = q.shape[3] ** -0.5 if scale is None else scale
     scores = _nvfp4_product(q.contiguous(), k, per_head, by_reciprocal, bf16_factor) * scale
     weights = (scores if mask is None else (scores + mask).bfloat16()).float().softmax(-1).bfloat16()

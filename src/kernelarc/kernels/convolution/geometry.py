@@ -57,9 +57,14 @@ def _power(count: int) -> int:
 
 
 def axes_of(
-    lengths: Sequence[int], sizes: Sequence[int], window: Sequence[int], stride: Sequence[int], padding: Sequence[int],
-    dilation: Sequence[int], is_transposed: bool,
-) -> tuple[Axis, ...]:  # fmt: skip
+    lengths: Sequence[int],
+    sizes: Sequence[int],
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    is_transposed: bool,
+) -> tuple[Axis, ...]:
     """Always three. A transposed convolution has no dilation."""
     axes = [Axis(1, 1, 1, 1, 0, 1, 1, 1, 0, 1)] * (3 - len(lengths))
     for length, size, taps, step, cut, gap in zip(lengths, sizes, window, stride, padding, dilation, strict=True):
@@ -72,7 +77,8 @@ def axes_of(
 
 
 def tiles_of(axes: Sequence[Axis], inputs: int, outputs: int, config: Config) -> Tiles:
-    phases, inner = axes[0].phases * axes[1].phases, _power(axes[2].phases)
+    phases = axes[0].phases * axes[1].phases
+    inner = _power(axes[2].phases)
     channels = max(1, min(_power(outputs), config.block_n // inner))
     outer = max(1, min(_power(phases), config.block_n // (channels * inner)))
     channels = max(channels, _NARROWEST // (outer * inner))

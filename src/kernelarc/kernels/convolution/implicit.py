@@ -33,7 +33,8 @@ def _taps(step: tl.tensor, AXES: tl.tuple, TILES: tl.tuple, BLOCK_K: tl.constexp
     within = tl.arange(0, BLOCK_K)
     chunk = step * (BLOCK_K // TILES.chunk) + within // TILES.chunk
     tap = chunk // TILES.chunks
-    channel, row = chunk % TILES.chunks * TILES.chunk + within % TILES.chunk, tap // AXES[2].taps
+    channel = chunk % TILES.chunks * TILES.chunk + within % TILES.chunk
+    row = tap // AXES[2].taps
     return channel, row // AXES[1].taps, row % AXES[1].taps, tap % AXES[2].taps
 
 
@@ -47,19 +48,30 @@ def _outputs(tile: tl.tensor, index: tl.tensor, AXES: tl.tuple, TILES: tl.tuple)
 
 @triton.jit
 def _pack(
-    weight: tl.tensor, packed: tl.tensor, witness: tl.tensor, STRIDES: tl.tuple, SIZES: tl.tuple, AXES: tl.tuple,
-    TILES: tl.tuple, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ROUNDING: tl.constexpr,
-) -> None:  # fmt: skip
+    weight: tl.tensor,
+    packed: tl.tensor,
+    witness: tl.tensor,
+    STRIDES: tl.tuple,
+    SIZES: tl.tuple,
+    AXES: tl.tuple,
+    TILES: tl.tuple,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ROUNDING: tl.constexpr,
+) -> None:
     tl.store(witness, 0.0)
     column = tl.arange(0, BLOCK_N)[:, None]
     output, z, y = _outputs(tl.program_id(1), column // TILES.inner, AXES, TILES)
     channel, tap_z, tap_y, tap_x = _taps(tl.program_id(0), AXES, TILES, BLOCK_K)
     exists = (output < SIZES[2]) & (channel < SIZES[1]) & (z < AXES[0].phases) & (column % TILES.inner < AXES[2].phases)
-    z, y, x = z + tap_z * AXES[0].phases, y + tap_y * AXES[1].phases, column % TILES.inner + tap_x * AXES[2].phases
+    z = z + tap_z * AXES[0].phases
+    y = y + tap_y * AXES[1].phases
+    x = column % TILES.inner + tap_x * AXES[2].phases
     exists &= (z < AXES[0].window) & (y < AXES[1].window) & (x < AXES[2].window)
     offset = output * STRIDES[0] + channel * STRIDES[1] + z * STRIDES[2] + y * STRIDES[3] + x * STRIDES[4]
     block = (tl.program_id(1) * TILES.steps + tl.program_id(0)) * BLOCK_N
-    values, packed = tl.load(weight + offset, exists, 0), packed + (block + column) * BLOCK_K + tl.arange(0, BLOCK_K)
+    values = tl.load(weight + offset, exists, 0)
+    packed = packed + (block + column) * BLOCK_K + tl.arange(0, BLOCK_K)
     leading = rounded(values, "even" if ROUNDING == "none" else ROUNDING)
     tl.store(packed, leading)
     if ROUNDING == "none":
@@ -87,15 +99,24 @@ def _addresses(tensor: tl.tensor, STRIDES: tl.tuple, column: tl.tuple, row: tl.t
 
 @triton.jit
 def _finish(
-    sums: tl.tensor, extras: tl.tuple, out: tl.tensor, block: tl.tensor, tile: tl.tensor, EPILOGUE: tl.constexpr,
-    STRIDES: tl.tuple, SIZES: tl.tuple, AXES: tl.tuple, TILES: tl.tuple,
-) -> None:  # fmt: skip
+    sums: tl.tensor,
+    extras: tl.tuple,
+    out: tl.tensor,
+    block: tl.tensor,
+    tile: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    STRIDES: tl.tuple,
+    SIZES: tl.tuple,
+    AXES: tl.tuple,
+    TILES: tl.tuple,
+) -> None:
     ROWS: tl.constexpr = TILES.outer * TILES.channels
     COLUMNS: tl.constexpr = sums.shape[0] * TILES.inner
     sums = sums.reshape(sums.shape[0], ROWS, TILES.inner).permute(1, 0, 2).reshape(ROWS, COLUMNS)
     across = tl.arange(0, COLUMNS)[None, :]
     sample, z, y, x = _pixels(block * (COLUMNS // TILES.inner) + across // TILES.inner, AXES)
-    z, y = z * AXES[0].phases + AXES[0].shift, y * AXES[1].phases + AXES[1].shift
+    z = z * AXES[0].phases + AXES[0].shift
+    y = y * AXES[1].phases + AXES[1].shift
     x = x * AXES[2].phases + across % TILES.inner + AXES[2].shift
     row = _outputs(tile, tl.arange(0, ROWS)[:, None], AXES, TILES)
     exists = (sample < SIZES[0]) & (across % TILES.inner < AXES[2].phases) & (x.to(tl.uint32) < AXES[2].size)
@@ -113,14 +134,29 @@ def _finish(
 
 @triton.jit
 def _convolve(
-    source: tl.tensor, packed: tl.tensor, witness: tl.tensor, extras: tl.tuple, out: tl.tensor, EPILOGUE: tl.constexpr,
-    READ: tl.tuple, STRIDES: tl.tuple, SIZES: tl.tuple, AXES: tl.tuple, TILES: tl.tuple,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ROUNDING: tl.constexpr,
-) -> None:  # fmt: skip
+    source: tl.tensor,
+    packed: tl.tensor,
+    witness: tl.tensor,
+    extras: tl.tuple,
+    out: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    READ: tl.tuple,
+    STRIDES: tl.tuple,
+    SIZES: tl.tuple,
+    AXES: tl.tuple,
+    TILES: tl.tuple,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ROUNDING: tl.constexpr,
+) -> None:
     """`SIZES` are the samples and both counts of channels. `READ` are the source's strides."""
-    block, tile = tl.program_id(0) // TILES.across, tl.program_id(0) % TILES.across
+    block = tl.program_id(0) // TILES.across
+    tile = tl.program_id(0) % TILES.across
     sample, z, y, x = _pixels(block * BLOCK_M + tl.arange(0, BLOCK_M), AXES)
-    z, y, x = z * AXES[0].stride + AXES[0].start, y * AXES[1].stride + AXES[1].start, x * AXES[2].stride + AXES[2].start
+    z = z * AXES[0].stride + AXES[0].start
+    y = y * AXES[1].stride + AXES[1].start
+    x = x * AXES[2].stride + AXES[2].start
     starts = (
         source + tl.minimum(sample, SIZES[0] - 1).to(tl.int64) * READ[0] + (z * READ[2] + y * READ[3] + x * READ[4])
     )
@@ -134,7 +170,8 @@ def _convolve(
     if SKIPS:
         _, phase_z, phase_y = _outputs(tile, tl.zeros_like(tile), AXES, TILES)
         rows = tl.cdiv(-phase_y + AXES[1].window, AXES[1].phases)
-        steps, rows = tl.cdiv(-phase_z + AXES[0].window, AXES[0].phases) * rows * RUN, tl.maximum(rows, 1)
+        steps = tl.cdiv(-phase_z + AXES[0].window, AXES[0].phases) * rows * RUN
+        rows = tl.maximum(rows, 1)
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for index in range(steps):
         count = tl.cast(index, tl.int32)  # the interpreter gives a Python number
@@ -149,7 +186,8 @@ def _convolve(
         if ROUNDING == "none":  # what truncation takes from each operand, times the other
             rest = tl.load(weights + (step + TILES.across * TILES.steps) * (BLOCK_N * BLOCK_K))
             # Both parts come from registers. Triton would refill the loaded tile while a product still read it.
-            whole, values = values, (values.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
+            whole = values
+            values = (values.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
             sums = tl.dot(values.T, rest.T, sums, input_precision="tf32")
             sums = tl.dot((whole - values).T, right.T, sums, input_precision="tf32")
         sums = tl.dot(rounded(values.T, ROUNDING), right.T, sums, input_precision="tf32")
@@ -173,7 +211,8 @@ def _within_reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ..
 @functools.lru_cache(256)
 def _layout(source: torch.Size, shape: tuple[int, ...], window: torch.Size, form: Any, config: Config) -> Any:
     axes = axes_of(source[2:], shape[2:], window, *form)
-    tiles, pixels = tiles_of(axes, source[1], shape[1], config), shape[0] * math.prod(axis.pixels for axis in axes)
+    tiles = tiles_of(axes, source[1], shape[1], config)
+    pixels = shape[0] * math.prod(axis.pixels for axis in axes)
     sizes = _constant((shape[0], source[1], shape[1]))
     geometry = sizes, tuple(Axis(*_constant(axis)) for axis in axes), Tiles(*_constant(tiles))
     sides = tuple(map(Side, shape[2:], source[2:], window, *form[:3]))
@@ -181,9 +220,15 @@ def _layout(source: torch.Size, shape: tuple[int, ...], window: torch.Size, form
 
 
 def convolve(
-    source: Tensor, weight: Tensor, form: tuple[Any, ...], shape: tuple[int, ...], extras: Sequence[Tensor],
-    epilogue: Any, dtype: torch.dtype, config: Config,
-) -> Tensor:  # fmt: skip
+    source: Tensor,
+    weight: Tensor,
+    form: tuple[Any, ...],
+    shape: tuple[int, ...],
+    extras: Sequence[Tensor],
+    epilogue: Any,
+    dtype: torch.dtype,
+    config: Config,
+) -> Tensor:
     """`form` is the stride, padding and dilation, and whether it is transposed. `extras` broadcast to `shape`.
 
     The packed weights and the count of pixels must stay below 2**31.
@@ -192,14 +237,27 @@ def convolve(
     may_round = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     rounding = "needless" if source.itemsize == 2 else config.rounding if may_round else "none"
     out = source.new_empty(shape, dtype=dtype)
-    packed, strides = weight.new_empty(2 * tiles.across * tiles.steps * tiles.width * config.block_k), weight.stride()
+    packed = weight.new_empty(2 * tiles.across * tiles.steps * tiles.width * config.block_k)
+    strides = weight.stride()
     strides = _constant(five((strides[1], strides[0], *strides[2:]) if form[3] else strides))
     witness = source.new_empty((), dtype=torch.float32)  # not finite if any sum is not
     _pack[tiles.steps, tiles.across](weight, packed, witness, strides, *geometry, tiles.width, config.block_k, rounding)
     _convolve[(-(-pixels // config.block_m) * tiles.across,)](
-        source, packed, witness, tuple(extras), out, epilogue, _within_reach(source.shape, source.stride()),
-        tuple(_within_reach(shape, tensor.expand(shape).stride()) for tensor in (out, *extras)), *geometry,
-        config.block_m, tiles.width, config.block_k, rounding, num_stages=config.stages, num_warps=config.warps,
-    )  # fmt: skip
+        source,
+        packed,
+        witness,
+        tuple(extras),
+        out,
+        epilogue,
+        _within_reach(source.shape, source.stride()),
+        tuple(_within_reach(shape, tensor.expand(shape).stride()) for tensor in (out, *extras)),
+        *geometry,
+        config.block_m,
+        tiles.width,
+        config.block_k,
+        rounding,
+        num_stages=config.stages,
+        num_warps=config.warps,
+    )
     redo(witness, source, weight, out, sides, form[3], [extra.expand(shape) for extra in extras], epilogue, rounding)
     return out

@@ -43,9 +43,15 @@ def may_run(a: Tensor, b: Tensor) -> bool:
 
 
 def unfused(
-    a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, up: Tensor | None, up_bias: Tensor | None,
-    residual: Tensor | None, product: Callable[[Tensor, Tensor], Tensor] = torch.matmul,
-) -> Tensor:  # fmt: skip
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    up: Tensor | None,
+    up_bias: Tensor | None,
+    residual: Tensor | None,
+    product: Callable[[Tensor, Tensor], Tensor] = torch.matmul,
+) -> Tensor:
     def biased(weight: Tensor, added: Tensor | None) -> Tensor:
         return product(a, weight) if added is None else product(a, weight) + added
 
@@ -109,7 +115,8 @@ def _is_addressable(matrix: Tensor, inner: int) -> bool:
 
 
 def _padded(matrix: Tensor, inner: int) -> Tensor:
-    rows, length = matrix.shape[1 - inner], matrix.shape[inner]
+    rows = matrix.shape[1 - inner]
+    length = matrix.shape[inner]
     room = matrix.new_empty((rows, length + -length % 64))[:, :length]
     return (room if inner else room.T).copy_(matrix)
 
@@ -120,23 +127,38 @@ def inner_axis(matrix: Tensor, k_axis: int) -> int:
 
 
 def _multiply(
-    a: Tensor, bs: Sequence[Tensor], outs: Sequence[Tensor], biases: Sequence[Tensor | None], activation: str | None,
-    residual: Tensor | None, tiling: Tiling | None, kept: Sequence[Tensor] = (),
-) -> None:  # fmt: skip
+    a: Tensor,
+    bs: Sequence[Tensor],
+    outs: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    activation: str | None,
+    residual: Tensor | None,
+    tiling: Tiling | None,
+    kept: Sequence[Tensor] = (),
+) -> None:
     """Two matrices with one output are a gated pair."""
     if (device := a.get_device()) != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return _multiply(a, bs, outs, biases, activation, residual, tiling, kept)
     a = a if a.ndim == 2 else a.reshape(-1, a.shape[-1])
-    a_inner, b_inner = inner_axis(a, 1), inner_axis(bs[0], 0)
+    a_inner = inner_axis(a, 1)
+    b_inner = inner_axis(bs[0], 0)
     a = a if _is_addressable(a, a_inner) else _padded(a, a_inner)
     bs = [b if _is_addressable(b, b_inner) else _padded(b, b_inner) for b in bs]
     *biases, residual = [None if added is None else added.contiguous() for added in (*biases, residual)]
     aligned = not any(added.data_ptr() % 16 for added in (*biases, residual) if added is not None)
     form = (
-        a.dtype, a_inner == 0, b_inner == 1, len(bs), aligned and not any(b.shape[1] % 8 for b in bs),
-        any(bias is not None for bias in biases), activation, len(outs) < len(bs), residual is not None, bool(kept),
-    )  # fmt: skip
+        a.dtype,
+        a_inner == 0,
+        b_inner == 1,
+        len(bs),
+        aligned and not any(b.shape[1] % 8 for b in bs),
+        any(bias is not None for bias in biases),
+        activation,
+        len(outs) < len(bs),
+        residual is not None,
+        bool(kept),
+    )
     sizes = (*a.shape, a.stride(1 - a_inner)), *((b.shape[1], b.shape[0], b.stride(1 - b_inner)) for b in bs)
     launch = _launch(form, sizes, tiling, device, threading.get_ident())
     launch([a.data_ptr(), *(b.data_ptr() for b in bs)], outs, biases, [residual, *kept])
@@ -147,7 +169,8 @@ def _launch(
     fields: tuple[Any, ...], sizes: tuple[tuple[int, int, int], ...], tiling: Tiling | None, device: int, thread: int
 ) -> Launch:
     form = Form(*fields)
-    a, bs = Operand(*sizes[0], form.a_transposed), [Operand(*size, form.b_transposed) for size in sizes[1:]]
+    a = Operand(*sizes[0], form.a_transposed)
+    bs = [Operand(*size, form.b_transposed) for size in sizes[1:]]
     if tiling is None or not is_possible(tiling, form, a.k):
         multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         tiling = ranked(form, a.rows, tuple(b.rows for b in bs), a.k, multiprocessors)[0]

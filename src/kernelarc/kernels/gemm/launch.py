@@ -15,7 +15,8 @@ from ...runtime.cuda.nvrtc import Kernel
 from .tilings import BLOCK_K, Form, Tiling
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
-_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_MAP_BYTES = 128
+_MAP_ALIGNMENT = 64
 _OTHERS = 3  # the residual, and both kept halves
 
 
@@ -35,27 +36,45 @@ def _compiled(**macros: int | str) -> Kernel:
 
 def kernel(form: Form, tiling: Tiling) -> Kernel:
     return _compiled(
-        BLOCK_M=tiling.block_m, BLOCK_N=tiling.block_n, STAGES=tiling.stages, HELD=tiling.held(form),
-        MMA_N=tiling.mma_n, A_BOX=tiling.boxes(form)[0], B_BOX=tiling.boxes(form)[1],
-        CLUSTER_M=tiling.cluster_m, CLUSTER_N=tiling.cluster_n, SPLIT_K=tiling.split_k,
-        TYPE=TYPES[form.dtype], A_TRANSPOSED=form.a_transposed, B_TRANSPOSED=form.b_transposed, PARTS=form.parts,
-        ALIGNED=form.aligned, BIAS=form.bias, ACTIVATION=form.activation or "none", GATED=form.gated,
-        RESIDUAL=form.residual, KEEPS=form.keeps,
-    )  # fmt: skip
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n,
+        STAGES=tiling.stages,
+        HELD=tiling.held(form),
+        MMA_N=tiling.mma_n,
+        A_BOX=tiling.boxes(form)[0],
+        B_BOX=tiling.boxes(form)[1],
+        CLUSTER_M=tiling.cluster_m,
+        CLUSTER_N=tiling.cluster_n,
+        SPLIT_K=tiling.split_k,
+        TYPE=TYPES[form.dtype],
+        A_TRANSPOSED=form.a_transposed,
+        B_TRANSPOSED=form.b_transposed,
+        PARTS=form.parts,
+        ALIGNED=form.aligned,
+        BIAS=form.bias,
+        ACTIVATION=form.activation or "none",
+        GATED=form.gated,
+        RESIDUAL=form.residual,
+        KEEPS=form.keeps,
+    )
 
 
 def _tensor_map(operand: Operand, box_rows: int, address: int) -> bytes:
     sizes = (operand.rows, operand.k) if operand.is_transposed else (operand.k, operand.rows)
     box = (64, BLOCK_K) if operand.is_transposed else (BLOCK_K, box_rows)
     status, encoded = driver.cuTensorMapEncodeTiled(
-        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, address,
-        list(map(driver.cuuint64_t, sizes)), [driver.cuuint64_t(2 * operand.stride)],
-        list(map(driver.cuuint32_t, box)), [driver.cuuint32_t(1)] * 2,
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        2,
+        address,
+        list(map(driver.cuuint64_t, sizes)),
+        [driver.cuuint64_t(2 * operand.stride)],
+        list(map(driver.cuuint32_t, box)),
+        [driver.cuuint32_t(1)] * 2,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )  # fmt: skip
+    )
     if status:
         raise RuntimeError(f"the copy engine cannot address {operand}: {status.name}")
     return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
@@ -68,8 +87,10 @@ class Launch:
     """
 
     def __init__(self, form: Form, tiling: Tiling, a: Operand, bs: Sequence[Operand], address: int) -> None:
-        self._kernel, self._device = kernel(form, tiling), torch.cuda.current_device()
-        self._threads, self._shared = tiling.threads, tiling.shared_bytes
+        self._kernel = kernel(form, tiling)
+        self._device = torch.cuda.current_device()
+        self._threads = tiling.threads
+        self._shared = tiling.shared_bytes
         out_n = tiling.block_n // (1 + form.gated)
         firsts = [sum(-(-b.rows // out_n) for b in bs[:index]) for index in range(len(bs))]
         rows, columns, turns = tiling.grid(a.rows, [b.rows for b in bs], form.gated)

@@ -8,7 +8,8 @@ from .tilings import BLOCK_K, Form, Tiling, is_possible
 
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 SPLITS = (1, 2, 4, 8)
-_HEIGHTS, _WIDTHS = (64, 128, 192, 256), (*range(16, 256, 16), *range(256, 385, 32))
+_HEIGHTS = (64, 128, 192, 256)
+_WIDTHS = (*range(16, 256, 16), *range(256, 385, 32))
 _STAYS_IN_L2 = 16 << 20
 _BAND_ROWS = 2048
 
@@ -35,11 +36,13 @@ def _microseconds(tiling: Tiling, form: Form, m: int, widths: Sequence[int], k: 
     rows, columns, turns = tiling.grid(m, widths, form.gated)
     # Larger clusters leave some of each GPC's multiprocessors unused.
     resident = (multiprocessors if tiling.cluster <= 2 else multiprocessors * 10 // 11) // tiling.cluster
-    waves, area = -(-turns // max(resident, 1)), tiling.block_m * tiling.block_n
+    waves = -(-turns // max(resident, 1))
+    area = tiling.block_m * tiling.block_n
     # Narrow instructions wait for shared memory, and no step is quicker than the barriers.
     cycles = max(area / 32 * max(1, (64 + tiling.mma_n) / (2 * tiling.mma_n)), 250)
     tile = -(-k // (BLOCK_K * tiling.split_k)) * cycles / 1800
-    busiest, mean = waves * tile, turns * tiling.cluster * tile / multiprocessors
+    busiest = waves * tile
+    mean = turns * tiling.cluster * tile / multiprocessors
     down = -(-m // tiling.block_m)
     left_over = max(0, down - rows * tiling.cluster_m)
     from_l2 = 2 * k * (m * columns + sum(widths) * (rows + left_over)) / 9e6
@@ -47,7 +50,8 @@ def _microseconds(tiling: Tiling, form: Form, m: int, widths: Sequence[int], k: 
     bound = (busiest**6 + from_l2**6 + from_memory**6) ** (1 / 6)
     streaming = 1.03 * bound - 0.26 * mean * m / (down * tiling.block_m) + 0.07 * from_l2
     stalls = busiest * (0.03 * (tiling.stages < 4) + 0.01 * (tiling.mma_n < 128))
-    size, exposed = area / 32768, 1 - tiling.held(form) / tiling.chunks(form)
+    size = area / 32768
+    exposed = 1 - tiling.held(form) / tiling.chunks(form)
     each_wave = (
         0.94 + 1.5 * size * exposed * (1 + form.residual + form.keeps) + (tiling.split_k > 1) * (1.5 + 0.57 * size)
     )

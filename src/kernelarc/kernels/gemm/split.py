@@ -40,14 +40,22 @@ def _shift(peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _split(
-    matrix: tl.tuple, high: tl.tuple, low: tl.tuple, notes: tl.tensor, rows: tl.tensor, k: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+    matrix: tl.tuple,
+    high: tl.tuple,
+    low: tl.tuple,
+    notes: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     """Notes each row's shift, and whether it loses bits. The second sweep finds its rows in the cache."""
-    row, peaks = tl.program_id(0) * HEIGHT, tl.zeros((HEIGHT, WIDTH), tl.float32)
+    row = tl.program_id(0) * HEIGHT
+    peaks = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for column in range(0, k, WIDTH):
         peaks = tl.maximum(peaks, tl.abs(load_tile(matrix, row, column, rows, k, HEIGHT, WIDTH, True, "pointer")))
-    shift, is_whole = _shift(tl.max(peaks, 1)), tl.full((HEIGHT, WIDTH), True, tl.int1)
+    shift = _shift(tl.max(peaks, 1))
+    is_whole = tl.full((HEIGHT, WIDTH), True, tl.int1)
     for column in range(0, k, WIDTH):
         values = load_tile(matrix, row, column, rows, k, HEIGHT, WIDTH, True, "pointer")
         scaled = values * _power_of_two(-shift)[:, None]
@@ -61,23 +69,38 @@ def _split(
 
 @triton.jit
 def _multiply(
-    a_high: tl.tensor_descriptor, a_low: tl.tensor_descriptor,
-    b_high: tl.tensor_descriptor, b_low: tl.tensor_descriptor,
-    a_notes: tl.tensor, b_notes: tl.tensor, out: tl.tuple, doubts: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+    a_high: tl.tensor_descriptor,
+    a_low: tl.tensor_descriptor,
+    b_high: tl.tensor_descriptor,
+    b_low: tl.tensor_descriptor,
+    a_notes: tl.tensor,
+    b_notes: tl.tensor,
+    out: tl.tuple,
+    doubts: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
     row, column = tile_corner(tl.program_id(0), m, n, BLOCK_M, BLOCK_N, _GROUP_M)
     negated = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     crossed = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(0, k, BLOCK_K):
-        left, right = a_high.load([row, start]), b_high.load([column, start]).T
-        left_low, right_low = a_low.load([row, start]), b_low.load([column, start]).T
+        left = a_high.load([row, start])
+        right = b_high.load([column, start]).T
+        left_low = a_low.load([row, start])
+        right_low = b_low.load([column, start]).T
         # Tensor cores truncate their sums, so they get short ones. Triton would fold an addition into the product.
         negated -= tl.dot(left, right)
         crossed = tl.dot(left, right_low, tl.dot(left_low, right, crossed))
-    down, across = row + tl.arange(0, BLOCK_M), column + tl.arange(0, BLOCK_N)
-    of_rows, of_columns = tl.load(a_notes + down, down < m, 0)[:, None], tl.load(b_notes + across, across < n, 0)
-    is_lossy, shift = (of_rows | of_columns) & 1, (of_rows >> 1) + (of_columns >> 1)
+    down = row + tl.arange(0, BLOCK_M)
+    across = column + tl.arange(0, BLOCK_N)
+    of_rows = tl.load(a_notes + down, down < m, 0)[:, None]
+    of_columns = tl.load(b_notes + across, across < n, 0)
+    is_lossy = (of_rows | of_columns) & 1
+    shift = (of_rows >> 1) + (of_columns >> 1)
     # Lost bits move a sum by at most k * 2**-21, and its terms add up to a third of this witness or more.
     is_sure = (tl.abs(negated) + tl.abs(crossed) >= 16.0 * k) | (down >= m)[:, None] | (across >= n)[None, :]
     tl.store(doubts + row // BLOCK_M * tl.cdiv(n, BLOCK_N) + column // BLOCK_N, tl.max(tl.where(is_sure, 0, is_lossy)))
@@ -87,9 +110,17 @@ def _multiply(
 
 @triton.jit
 def _redo(
-    a: tl.tuple, b: tl.tuple, out: tl.tuple, doubts: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SIDE: tl.constexpr,
-) -> None:  # fmt: skip
+    a: tl.tuple,
+    b: tl.tuple,
+    out: tl.tuple,
+    doubts: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> None:
     row, column = tile_corner(tl.program_id(0), m, n, SIDE, SIDE, _GROUP_M)
     if tl.load(doubts + row // BLOCK_M * tl.cdiv(n, BLOCK_N) + column // BLOCK_N) != 0:
         negated = tl.zeros((SIDE, SIDE), tl.float32)
@@ -115,18 +146,30 @@ def matmul(a: Tensor, b: Tensor, config: Config = Config()) -> Tensor:  # noqa: 
     """`a` is [..., K] and `b` is [K, N], with any strides; neither is empty."""
     k, n = b.shape
     result = a.new_empty((*a.shape[:-1], n))
-    a, out = a.reshape(-1, k), result.view(-1, n)
+    a = a.reshape(-1, k)
+    out = result.view(-1, n)
     m, block_m, block_n, block_k = a.shape[0], *config[:3]
     # Truncation costs a sum of like signs as much as FP32's rounding does over 16 times as many terms.
     block_k = min(block_k, max(16, 1 << k.bit_length() >> 5))
-    (*lefts, a_notes), (*rights, b_notes) = _halves(a), _halves(b.T)
+    *lefts, a_notes = _halves(a)
+    *rights, b_notes = _halves(b.T)
     doubts = a.new_empty(-(-m // block_m) * -(-n // block_n), dtype=torch.int32)
     _multiply[(len(doubts),)](
         *(operand(half, "tma", block_m, block_k) for half in lefts),
         *(operand(half, "tma", block_n, block_k) for half in rights),
-        a_notes, b_notes, operand(out), doubts, m, n, k, block_m, block_n, block_k,
-        num_stages=config.stages, num_warps=config.warps,
-    )  # fmt: skip
+        a_notes,
+        b_notes,
+        operand(out),
+        doubts,
+        m,
+        n,
+        k,
+        block_m,
+        block_n,
+        block_k,
+        num_stages=config.stages,
+        num_warps=config.warps,
+    )
     tiles = triton.cdiv(m, _REDONE) * triton.cdiv(n, _REDONE)
     _redo[(tiles,)](*map(operand, (a, b, out)), doubts, m, n, k, block_m, block_n, _REDONE, num_stages=2)
     return result

@@ -72,7 +72,8 @@ class Tiling(NamedTuple):
     def boxes(self, form: Form) -> tuple[int, int]:
         """Rows of a and of b that the copy engine takes at once."""
         pieces = max(1 + form.gated, self.cluster_m, self.block_n // self.mma_n)
-        a_box, b_box = self.block_m // self.cluster_n, self.block_n // pieces
+        a_box = self.block_m // self.cluster_n
+        b_box = self.block_n // pieces
         return 64 if form.a_transposed else a_box, 64 if form.b_transposed else b_box
 
     def chunks(self, form: Form) -> int:
@@ -90,12 +91,14 @@ class Tiling(NamedTuple):
         across = -(-2 * widths[0] // self.block_n) if gated else sum(-(-n // self.block_n) for n in widths)
         if self.cluster_n == 1:
             return down // self.cluster_m, across, -(-down * across // self.cluster_m)
-        rows, columns = -(-down // self.cluster_m), -(-across // self.cluster_n)
+        rows = -(-down // self.cluster_m)
+        columns = -(-across // self.cluster_n)
         return rows, columns, rows * columns
 
 
 def is_possible(tiling: Tiling, form: Form, k: int) -> bool:
-    b_box, b_block = tiling.boxes(form)[1], 64 if form.b_transposed else 8  # rows of one block of the swizzle
+    b_box = tiling.boxes(form)[1]
+    b_block = 64 if form.b_transposed else 8  # rows of one block of the swizzle
     partial_sums = 4 * tiling.block_m * tiling.block_n * (tiling.split_k > 1)
     return (
         tiling.mma_n % 16 == 0

@@ -37,22 +37,37 @@ def mish_factor(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tile(
-    matrix: tl.tuple, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    matrix: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tuple:
     """Addresses and mask of one tile. `matrix` is (pointer, row stride, column stride)."""
-    down, across = (row + tl.arange(0, HEIGHT))[:, None], (column + tl.arange(0, WIDTH))[None, :]
+    down = (row + tl.arange(0, HEIGHT))[:, None]
+    across = (column + tl.arange(0, WIDTH))[None, :]
     inside = (down < rows) & (across < columns)
     if WIDE:
-        down, across = down.to(tl.int64), across.to(tl.int64)
+        down = down.to(tl.int64)
+        across = across.to(tl.int64)
     return matrix[0] + down * matrix[1] + across * matrix[2], inside
 
 
 @triton.jit
 def load_tile(
-    matrix: tl.tuple, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr, ACCESS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    matrix: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WIDE: tl.constexpr,
+    ACCESS: tl.constexpr,
+) -> tl.tensor:
     if ACCESS == "tma":
         values = matrix.load([row, column])
     elif ACCESS == "tma_transposed":
@@ -65,19 +80,32 @@ def load_tile(
 
 @triton.jit
 def store_tile(
-    matrix: tl.tuple, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    values: tl.tensor, WIDE: tl.constexpr,
-) -> None:  # fmt: skip
+    matrix: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    values: tl.tensor,
+    WIDE: tl.constexpr,
+) -> None:
     addresses, inside = _tile(matrix, row, column, rows, columns, values.shape[0], values.shape[1], WIDE)
     tl.store(addresses, values, mask=inside)
 
 
 @triton.jit
 def _finish(
-    first: tl.tensor, second: tl.tensor, extras: tl.tuple, out: tl.tuple,
-    row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tensor,
-    EPILOGUE: tl.constexpr, WIDE: tl.constexpr, TMA: tl.constexpr,
-) -> None:  # fmt: skip
+    first: tl.tensor,
+    second: tl.tensor,
+    extras: tl.tuple,
+    out: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    WIDE: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
     HEIGHT: tl.constexpr = first.shape[0]
     WIDTH: tl.constexpr = first.shape[1]
     tiles = [load_tile(extra, row, column, m, n, HEIGHT, WIDTH, WIDE, "pointer").to(tl.float32) for extra in extras]
@@ -114,11 +142,25 @@ def _add_product(sums: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: 
 
 @triton.jit
 def gemm(
-    a: tl.tuple, b: tl.tuple, twin: tl.tuple, extras: tl.tuple, out: tl.tuple, m: tl.tensor, n: tl.tensor, k: tl.tensor,
-    EPILOGUE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    GROUP_M: tl.constexpr, PERSISTENT: tl.constexpr, A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr,
-    PRECISION: tl.constexpr, WIDE: tl.constexpr,
-) -> None:  # fmt: skip
+    a: tl.tuple,
+    b: tl.tuple,
+    twin: tl.tuple,
+    extras: tl.tuple,
+    out: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+    A_ACCESS: tl.constexpr,
+    B_ACCESS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
     tiles = tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N)
     # The epilogue counts tiles by itself: sharing the loop's counter would stop it overlapping the next tile's loads.
     finished = tl.program_id(0) - tl.num_programs(0)
@@ -142,7 +184,8 @@ def gemm(
             _finish(first, second, extras, out, row, column, m, n, EPILOGUE, WIDE, False)
         else:
             # A TMA store stages its tile in shared memory; half at a time leaves room for one more pipeline stage.
-            firsts, seconds = _halves(first), _halves(second)
+            firsts = _halves(first)
+            seconds = _halves(second)
             _finish(firsts[0], seconds[0], extras, out, row, column, m, n, EPILOGUE, WIDE, True)
             _finish(firsts[1], seconds[1], extras, out, row, column + BLOCK_N // 2, m, n, EPILOGUE, WIDE, True)
 
@@ -190,7 +233,9 @@ def matmul(
     if config.schedule == "tma":
         found = [_tma_access(matrix) for matrix in (a, out, *bs)]
         if found[0] and found[1] == "tma" and found[2] and found[2] == found[-1]:
-            a_access, out_access, b_access = found[0], "tma", found[2]
+            a_access = found[0]
+            out_access = "tma"
+            b_access = found[2]
     tiles = -(-m // config.block_m) * -(-n // config.block_n)
     persistent = config.schedule != "tiled"
     extent = max(x.shape[0] * x.stride(0) + x.shape[1] * x.stride(1) for x in (a, out, *bs, *extras))
@@ -198,11 +243,24 @@ def matmul(
     b, twin, *_ = [*(operand(matrix, b_access, config.block_k, config.block_n) for matrix in bs), None]
     gemm[(min(tiles, _multiprocessors(a.device)) if persistent else tiles,)](
         operand(a, a_access, config.block_m, config.block_k),
-        b, twin,
+        b,
+        twin,
         tuple(operand(extra) for extra in extras),
         operand(out, out_access, config.block_m, config.block_n // 2),
-        m, n, k, epilogue, config.block_m, config.block_n, config.block_k, config.group_m,
-        persistent, a_access, b_access, config.precision, extent >= 2**31,
-        num_stages=config.stages, num_warps=config.warps,
-    )  # fmt: skip
+        m,
+        n,
+        k,
+        epilogue,
+        config.block_m,
+        config.block_n,
+        config.block_k,
+        config.group_m,
+        persistent,
+        a_access,
+        b_access,
+        config.precision,
+        extent >= 2**31,
+        num_stages=config.stages,
+        num_warps=config.warps,
+    )
     return result

@@ -12,7 +12,8 @@ from torch import Tensor
 from . import grouped, routing
 
 PRECISIONS = ("fp32", "tf32")
-_FLAT_BLOCK, _MOST_PAIRS = 1024, 1 << 30  # slots are counted in 32 bits
+_FLAT_BLOCK = 1024
+_MOST_PAIRS = 1 << 30  # slots are counted in 32 bits
 
 
 class Config(NamedTuple):
@@ -42,17 +43,28 @@ def _rounded(rows: Tensor) -> Tensor:
 
 
 def gradients(
-    grad_output: Tensor, hidden_states: Tensor, expert_indices: Tensor, routing_weights: Tensor, gate: Tensor,
-    up: Tensor, down: Tensor, *, precision: str = "fp32", config: Config,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    grad_output: Tensor,
+    hidden_states: Tensor,
+    expert_indices: Tensor,
+    routing_weights: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    precision: str = "fp32",
+    config: Config,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """As `kernelarc.ops.moe_backward`, for inputs that it `covers`."""
-    (experts, inner, hidden), (tokens, choices) = gate.shape, expert_indices.shape
+    experts, inner, hidden = gate.shape
+    tokens, choices = expert_indices.shape
     x, dy, indices = hidden_states.contiguous(), grad_output.contiguous(), expert_indices.contiguous()
     arithmetic = "ieee" if x.itemsize == 2 else "tf32" if precision == "tf32" else "tf32x3"
     if arithmetic == "tf32":
         x, dy = _rounded(x), _rounded(dy)
     sorted_pairs = tuple(routing.sort(indices, experts, config.tile))
-    slots, tiles, inner_blocks = len(sorted_pairs[0]), len(sorted_pairs[2]), triton.cdiv(inner, config.block_f)
+    slots = len(sorted_pairs[0])
+    tiles = len(sorted_pairs[2])
+    inner_blocks = triton.cdiv(inner, config.block_f)
     sizes = (hidden, inner, choices, arithmetic)
     blocks = (config.block_f, config.tile, config.block_bytes // x.itemsize)
     launch = {"num_stages": config.stages, "num_warps": max(4, config.block_f // 16)}
@@ -66,20 +78,40 @@ def gradients(
     by_slot = tuple(x.new_empty((slots, inner)) for _ in range(2))
     routing_parts = x.new_zeros((tokens, choices, inner_blocks), dtype=torch.float32)
     grouped.through_swiglu[(tiles * inner_blocks,)](
-        x, _strided(gate), _strided(up), grad_gated, routing_weights.contiguous(), by_feature, by_slot, routing_parts,
-        sorted_pairs, slots, *sizes, *blocks, **launch,
-    )  # fmt: skip
+        x,
+        _strided(gate),
+        _strided(up),
+        grad_gated,
+        routing_weights.contiguous(),
+        by_feature,
+        by_slot,
+        routing_parts,
+        sorted_pairs,
+        slots,
+        *sizes,
+        *blocks,
+        **launch,
+    )
 
     grad_gate, grad_up, grad_down = map(torch.empty_like, (gate, up, down))
     programs = experts * triton.cdiv(hidden, config.block_h) * triton.cdiv(inner, config.block_i)
     for which, (rows, gradient) in enumerate([(x, grad_gate.mT), (x, grad_up.mT), (dy, grad_down)]):
         grouped.weight_gradient[(programs,)](
-            rows, by_feature[which], _strided(gradient), sorted_pairs, slots, *sizes, config.block_h, config.block_i,
-            num_stages=2, num_warps=8 if config.block_h * config.block_i > 8192 else 4,
-        )  # fmt: skip
+            rows,
+            by_feature[which],
+            _strided(gradient),
+            sorted_pairs,
+            slots,
+            *sizes,
+            config.block_h,
+            config.block_i,
+            num_stages=2,
+            num_warps=8 if config.block_h * config.block_i > 8192 else 4,
+        )
     del grad_gated, by_feature  # their memory serves what follows
 
-    by_pair, grad_hidden = x.new_empty((tokens, choices, hidden), dtype=torch.float32), torch.empty_like(x)
+    by_pair = x.new_empty((tokens, choices, hidden), dtype=torch.float32)
+    grad_hidden = torch.empty_like(x)
     grouped.through_projections[(tiles * triton.cdiv(hidden, config.block_f),)](
         by_slot,
         (_strided(gate.mT), _strided(up.mT)),

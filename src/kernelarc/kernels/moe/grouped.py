@@ -42,9 +42,14 @@ def _block(weights: tl.tuple, expert: tl.tensor, rows: tl.tuple, columns: tl.tup
 
 @triton.jit
 def _add_product(
-    total: tl.tensor, weights: tl.tuple, expert: tl.tensor, features: tl.tuple, terms: tl.tuple, rows: tl.tensor,
+    total: tl.tensor,
+    weights: tl.tuple,
+    expert: tl.tensor,
+    features: tl.tuple,
+    terms: tl.tuple,
+    rows: tl.tensor,
     PRECISION: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     addresses, exists = _block(weights, expert, features, terms)
     left = _operand(tl.load(addresses, exists, 0.0), PRECISION)
     return tl.dot(left, rows.T, total, input_precision=PRECISION)
@@ -60,7 +65,8 @@ def _rows(matrix: tl.tensor, row: tl.tensor, is_real: tl.tensor, terms: tl.tuple
 def _own_tile(routing: tl.tuple, FEATURES: tl.constexpr, BLOCK_F: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """This program's expert, features, slots and pairs. An expert's tiles run together, and share its weights in L2."""
     pairs, spans, tiles = routing
-    tile, block = tl.program_id(0) // tl.cdiv(FEATURES, BLOCK_F), tl.program_id(0) % tl.cdiv(FEATURES, BLOCK_F)
+    tile = tl.program_id(0) // tl.cdiv(FEATURES, BLOCK_F)
+    block = tl.program_id(0) % tl.cdiv(FEATURES, BLOCK_F)
     expert = tl.load(tiles + 2 * tile)
     slot = tl.load(tiles + 2 * tile + 1) // RUN * RUN + tl.arange(0, TILE)
     is_own = slot < tl.load(spans + 2 * expert + 1, expert >= 0, 0) // RUN * RUN
@@ -76,10 +82,19 @@ def _by_feature(buffer: tl.tensor, features: tl.tuple, slots: tl.tuple, slot_cou
 
 @triton.jit
 def through_down(
-    grad_output: tl.tensor, down: tl.tuple, grad_gated: tl.tensor, routing: tl.tuple, slot_count: tl.tensor,
-    HIDDEN: tl.constexpr, INNER: tl.constexpr, CHOICES: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_F: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+    grad_output: tl.tensor,
+    down: tl.tuple,
+    grad_gated: tl.tensor,
+    routing: tl.tuple,
+    slot_count: tl.tensor,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    CHOICES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_F: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
     """The gradient of each pair's gated activation, before its routing weight."""
     expert, features, slots, pair = _own_tile(routing, INNER, BLOCK_F, TILE)
     if expert < 0:
@@ -95,24 +110,40 @@ def through_down(
 
 @triton.jit
 def through_swiglu(
-    x: tl.tensor, gate: tl.tuple, up: tl.tuple, grad_gated: tl.tensor, routing_weights: tl.tensor,
-    by_feature: tl.tuple, by_slot: tl.tuple, routing_parts: tl.tensor, routing: tl.tuple, slot_count: tl.tensor,
-    HIDDEN: tl.constexpr, INNER: tl.constexpr, CHOICES: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_F: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    gate: tl.tuple,
+    up: tl.tuple,
+    grad_gated: tl.tensor,
+    routing_weights: tl.tensor,
+    by_feature: tl.tuple,
+    by_slot: tl.tuple,
+    routing_parts: tl.tensor,
+    routing: tl.tuple,
+    slot_count: tl.tensor,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    CHOICES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_F: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
     """Both projections again, and from them their gradients, the weighted activation and part of the routing's."""
     expert, features, slots, pair = _own_tile(routing, INNER, BLOCK_F, TILE)
     if expert < 0:
         return
-    g, u = tl.zeros((BLOCK_F, TILE), tl.float32), tl.zeros((BLOCK_F, TILE), tl.float32)
+    g = tl.zeros((BLOCK_F, TILE), tl.float32)
+    u = tl.zeros((BLOCK_F, TILE), tl.float32)
     for start in range(0, HIDDEN, BLOCK_K):
         terms = _within(start, BLOCK_K, HIDDEN)
         rows = _rows(x, pair // CHOICES, pair >= 0, terms, HIDDEN)
         g = _add_product(g, gate, expert, features, terms, rows, PRECISION)
         u = _add_product(u, up, expert, features, terms, rows, PRECISION)
     addresses, exists = _by_feature(grad_gated, features, slots, slot_count)
-    gradient, sigmoid = tl.load(addresses, exists, 0.0).to(tl.float32), tl.sigmoid(g)
-    weight, silu = tl.load(routing_weights + pair, pair >= 0, 0.0).to(tl.float32)[None, :], g * sigmoid
+    gradient = tl.load(addresses, exists, 0.0).to(tl.float32)
+    sigmoid = tl.sigmoid(g)
+    weight = tl.load(routing_weights + pair, pair >= 0, 0.0).to(tl.float32)[None, :]
+    silu = g * sigmoid
     blocks = tl.cdiv(INNER, BLOCK_F)
     part = routing_parts + pair.to(tl.int64) * blocks + tl.program_id(0) % blocks
     tl.store(part, tl.sum(gradient * (silu * u), 0), pair >= 0)
@@ -126,10 +157,17 @@ def through_swiglu(
 
 @triton.jit
 def through_projections(
-    by_slot: tl.tuple, weights: tl.tuple, by_pair: tl.tensor, routing: tl.tuple,
-    HIDDEN: tl.constexpr, INNER: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_F: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+    by_slot: tl.tuple,
+    weights: tl.tuple,
+    by_pair: tl.tensor,
+    routing: tl.tuple,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_F: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
     """Each pair's share of its token's gradient."""
     expert, features, slots, pair = _own_tile(routing, HIDDEN, BLOCK_F, TILE)
     if expert < 0:
@@ -147,13 +185,22 @@ def through_projections(
 
 @triton.jit
 def weight_gradient(
-    by_token: tl.tensor, by_feature: tl.tensor, gradient: tl.tuple, routing: tl.tuple, slot_count: tl.tensor,
-    HIDDEN: tl.constexpr, INNER: tl.constexpr, CHOICES: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr,
-) -> None:  # fmt: skip
+    by_token: tl.tensor,
+    by_feature: tl.tensor,
+    gradient: tl.tuple,
+    routing: tl.tuple,
+    slot_count: tl.tensor,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    CHOICES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_I: tl.constexpr,
+) -> None:
     """A tile of [experts, hidden, inner], summed over all of its expert's slots and written once."""
     pairs, spans, _ = routing
-    down, across = tl.cdiv(HIDDEN, BLOCK_H), tl.cdiv(INNER, BLOCK_I)
+    down = tl.cdiv(HIDDEN, BLOCK_H)
+    across = tl.cdiv(INNER, BLOCK_I)
     expert = tl.program_id(0) // (down * across)
     hidden = _within(tl.program_id(0) % down * BLOCK_H, BLOCK_H, HIDDEN)
     inner = _within(tl.program_id(0) // down % across * BLOCK_I, BLOCK_I, INNER)
@@ -171,10 +218,16 @@ def weight_gradient(
 
 @triton.jit
 def sum_choices(
-    by_pair: tl.tensor, indices: tl.tensor, result: tl.tensor, experts: tl.tensor,
-    HIDDEN: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    token, hidden = tl.program_id(0).to(tl.int64), _within(tl.program_id(1) * BLOCK, BLOCK, HIDDEN)
+    by_pair: tl.tensor,
+    indices: tl.tensor,
+    result: tl.tensor,
+    experts: tl.tensor,
+    HIDDEN: tl.constexpr,
+    CHOICES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    hidden = _within(tl.program_id(1) * BLOCK, BLOCK, HIDDEN)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.range(CHOICES, loop_unroll_factor=8):
         expert = tl.load(indices + token * CHOICES + choice)

@@ -31,15 +31,24 @@ def _count(indices: tl.tensor, counts: tl.tensor, pair_count: tl.tensor) -> None
 
 @triton.jit
 def _place(
-    indices: tl.tensor, counts: tl.tensor, pairs: tl.tensor, spans: tl.tensor, tiles: tl.tensor, pair_count: tl.tensor,
+    indices: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    spans: tl.tensor,
+    tiles: tl.tensor,
+    pair_count: tl.tensor,
     TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    expert, lanes, first, first_tile = tl.program_id(0), tl.arange(0, _AT_ONCE), 0, 0
+) -> None:
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, _AT_ONCE)
+    first = 0
+    first_tile = 0
     for start in range(0, expert, _AT_ONCE):
         earlier = tl.load(counts + start + lanes, start + lanes < expert, 0)
         first += tl.sum(tl.cdiv(earlier, RUN) * RUN)
         first_tile += tl.sum(tl.cdiv(earlier, TILE))
-    count, filled = tl.load(counts + expert), first
+    count = tl.load(counts + expert)
+    filled = first
     tl.store(spans + 2 * expert, first)
     tl.store(spans + 2 * expert + 1, first + tl.cdiv(count, RUN) * RUN)
     for tile in range(tl.cdiv(count, TILE)):
@@ -56,9 +65,11 @@ def sort(indices: Tensor, experts: int, tile: int) -> Routing:
     """`indices` is contiguous, and `RUN` divides `tile`. An index that names no expert gets no slot."""
     pair_count = indices.numel()
     busy = min(experts, pair_count)  # at most
-    slots, tile_count = RUN.value * (pair_count // RUN.value + busy), pair_count // tile + busy
+    slots = RUN.value * (pair_count // RUN.value + busy)
+    tile_count = pair_count // tile + busy
     pairs, tiles = indices.new_full((slots + 2 * tile_count,), -1, dtype=torch.int32).split([slots, 2 * tile_count])
-    counts, spans = pairs.new_empty(experts), pairs.new_empty((experts, 2))
+    counts = pairs.new_empty(experts)
+    spans = pairs.new_empty((experts, 2))
     _count[(experts,)](indices, counts, pair_count)
     _place[(experts,)](indices, counts, pairs, spans, tiles, pair_count, tile)
     return Routing(pairs, spans, tiles.view(-1, 2))

@@ -5,7 +5,8 @@ from torch import Tensor
 
 
 def qr_gradient(q: Tensor, r: Tensor, q_gradient: Tensor, r_gradient: Tensor) -> Tensor:
-    rows, columns = q.shape[-2], r.shape[-1]
+    rows = q.shape[-2]
+    columns = r.shape[-1]
     inner = r_gradient @ r.mT - q.mT @ q_gradient
     if rows >= columns:
         symmetric = inner.triu() + inner.triu(1).mT

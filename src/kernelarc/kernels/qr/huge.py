@@ -43,10 +43,13 @@ def _write_product(target: Tensor, left: Tensor, right: Tensor, height: int) -> 
 
 def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
     batch, rows, columns = matrices.shape
-    factors, tau = column_major(matrices, rows, columns).copy_(matrices), matrices.new_empty(batch, min(rows, columns))
-    width, piece = _width(columns, 4), _width(columns, 8)
+    factors = column_major(matrices, rows, columns).copy_(matrices)
+    tau = matrices.new_empty(batch, min(rows, columns))
+    width = _width(columns, 4)
+    piece = _width(columns, 8)
     for first in range(0, columns, width):
-        rest, end = factors[:, first:, first:], first + width
+        rest = factors[:, first:, first:]
+        end = first + width
         if rows - first <= MOST_ROWS:
             rest[:], tau[:, first:] = strips.geqrf(rest, knobs)
             break
@@ -60,9 +63,11 @@ def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
 
 
 def form_q(factors: Tensor, tau: Tensor, columns: int) -> Tensor:
-    q, piece = column_major(factors, factors.shape[1], columns), _width(columns, 8)
+    q = column_major(factors, factors.shape[1], columns)
+    piece = _width(columns, 8)
     *earlier, last = range(0, tau.shape[1], piece)
-    q[:, :last], q[:, :, :last] = 0, 0
+    q[:, :last] = 0
+    q[:, :, :last] = 0
     v, t = _compact(factors, tau, last, piece)  # these act on the identity, which need not be read
     _write_product(q.mT[:, last:, last:], v[:, : columns - last] @ -t.mT, v.mT, piece)
     q.diagonal(dim1=1, dim2=2).add_(1)

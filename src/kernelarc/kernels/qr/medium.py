@@ -11,7 +11,8 @@ from .layout import column_major, shared_pitch
 
 LONGEST_SIDE = 128
 FEWEST_COLUMNS = 25  # with fewer, much of the block would idle
-_LANES, _GROUPS = 8, 32
+_LANES = 8
+_GROUPS = 32
 _JOB = struct.Struct("4P3q3i4x")
 
 
@@ -27,7 +28,8 @@ def _built(row_blocks: int, column_blocks: int) -> tuple[Kernel, int]:
 def factor(matrices: Tensor, q: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """As `geqrf`. Also fills `q` with the first columns of Q."""
     batch, rows, columns = matrices.shape
-    factors, tau = column_major(matrices, rows, columns), matrices.new_empty(batch, min(rows, columns))
+    factors = column_major(matrices, rows, columns)
+    tau = matrices.new_empty(batch, min(rows, columns))
     q_address, q_columns = (0, 0) if q is None else (q.data_ptr(), q.shape[2])
     kernel, shared = _built(-(-rows // _GROUPS), -(-max(columns, q_columns) // _GROUPS))
     addresses = matrices.data_ptr(), factors.data_ptr(), tau.data_ptr(), q_address

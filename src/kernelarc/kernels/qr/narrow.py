@@ -10,7 +10,8 @@ from ...runtime.cuda.nvrtc import Kernel
 from .layout import column_major, shared_pitch
 
 WIDEST = 64
-_CHUNK_ROWS, _SHARED_BYTES = 512, 227 * 1024
+_CHUNK_ROWS = 512
+_SHARED_BYTES = 227 * 1024
 _MOST_ROWS = 20_000  # for more, many blocks are worth three launches
 _CROWD = 1024  # blocks that keep a GPU busy with few warps each
 _JOB = struct.Struct("4P4q4i")
@@ -45,7 +46,8 @@ def _launch(name: str, matrices: Tensor, factors: Tensor, tau: Tensor | None, q:
 def factor(matrices: Tensor, q: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """As `geqrf`, for what a block `holds`. Also fills `q` with the reduced Q."""
     batch, rows, columns = matrices.shape
-    factors, tau = column_major(matrices, rows, columns), matrices.new_empty(batch, columns)
+    factors = column_major(matrices, rows, columns)
+    tau = matrices.new_empty(batch, columns)
     _launch("factor_narrow", matrices, factors, tau, q)
     return factors, tau
 

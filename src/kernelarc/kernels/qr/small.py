@@ -11,7 +11,8 @@ from .layout import column_major
 
 MOST_ROWS = 64
 _JOB = struct.Struct("4P5q4i")
-_ENOUGH_THREADS, _MOST_GROUPS = 1 << 17, 16  # to fill a GPU; for one part
+_ENOUGH_THREADS = 1 << 17  # to fill a GPU
+_MOST_GROUPS = 16  # for one part
 
 
 @functools.cache
@@ -37,7 +38,8 @@ def _plan(batch: int, rows: int, columns: int, q_columns: int) -> tuple[Kernel, 
 def factor(matrices: Tensor, q: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """As `geqrf`. Also fills `q` with the first columns of Q."""
     batch, rows, columns = matrices.shape
-    factors, tau = column_major(matrices, rows, columns), matrices.new_empty(batch, min(rows, columns))
+    factors = column_major(matrices, rows, columns)
+    tau = matrices.new_empty(batch, min(rows, columns))
     q_address, q_columns = (0, 0) if q is None else (q.data_ptr(), q.shape[2])
     kernel, launch, parts = _plan(batch, rows, columns, q_columns)
     addresses = matrices.data_ptr(), factors.data_ptr(), tau.data_ptr(), q_address

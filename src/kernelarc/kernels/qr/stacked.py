@@ -9,7 +9,9 @@ from torch import Tensor
 from ...runtime.cuda.nvrtc import Kernel
 from .layout import column_major, shared_pitch
 
-_WIDEST, _CLUSTER, _SHARED_BYTES = 64, 16, 227 * 1024
+_WIDEST = 64
+_CLUSTER = 16
+_SHARED_BYTES = 227 * 1024
 _LEAST_ROWS = 2048  # for fewer, one block is as quick; and the first block must hold the whole diagonal
 _MOST_MATRICES = 4  # that a GPU works on at once
 _JOB = struct.Struct("4P3q4i")
@@ -25,7 +27,8 @@ def _built() -> Kernel:
 def _block(rows: int, columns: int) -> tuple[int, int, int, int]:
     """Its threads, its bytes of shared memory, its rows, and the pitch of a column there."""
     height = -(-rows // _CLUSTER)
-    warps, pitch = min(max(columns, height * columns // 256), 32), shared_pitch(height)
+    warps = min(max(columns, height * columns // 256), 32)
+    pitch = shared_pitch(height)
     return 32 * warps, 4 * (2 * _WIDEST * (_CLUSTER + 1) + columns * (4 + pitch)), height, pitch
 
 
@@ -37,7 +40,8 @@ def suits(batch: int, rows: int, columns: int) -> bool:
 def factor(matrices: Tensor, q: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """As `geqrf`. Also fills `q` with the reduced Q."""
     batch, rows, columns = matrices.shape
-    factors, tau = column_major(matrices, rows, columns), matrices.new_empty(batch, columns)
+    factors = column_major(matrices, rows, columns)
+    tau = matrices.new_empty(batch, columns)
     threads, shared, height, pitch = _block(rows, columns)
     addresses = matrices.data_ptr(), factors.data_ptr(), tau.data_ptr(), 0 if q is None else q.data_ptr()
     job = _JOB.pack(*addresses, *matrices.stride(), rows, columns, height, pitch)

@@ -12,8 +12,11 @@ from ...runtime.cuda.nvrtc import Kernel
 from .layout import column_major
 from .tuning import Knobs, growth_for, team_for, tiles_for
 
-_THREADS, _SHARED_BYTES, _STAGED_BYTES = 256, 227 * 1024, 16384
-_FACTORING, _FORMING = struct.Struct("5P3q7if"), struct.Struct("4P3q6i")
+_THREADS = 256
+_SHARED_BYTES = 227 * 1024
+_STAGED_BYTES = 16384
+_FACTORING = struct.Struct("5P3q7if")
+_FORMING = struct.Struct("4P3q6i")
 _SMALLEST_PART = 16 << 20  # a smaller workspace would save nothing that matters, and leave the GPU idle
 
 
@@ -21,10 +24,12 @@ class _Launcher:
     def __init__(
         self, name: str, device: int, cluster: int, slots: int, projection_bits: int, update_bits: int
     ) -> None:
-        path, self._device = Path(__file__).with_name(name), device
+        path = Path(__file__).with_name(name)
+        self._device = device
         macros = {"CLUSTER": cluster, "SLOTS": slots, "SHARED_BYTES": _SHARED_BYTES}
         macros |= {"PROJECTION_BITS": projection_bits, "UPDATE_BITS": update_bits}
-        self._kernel, self._cluster = Kernel(path, path.stem, **macros), cluster
+        self._kernel = Kernel(path, path.stem, **macros)
+        self._cluster = cluster
         self.teams = self._kernel.resident_clusters(_THREADS, cluster, _SHARED_BYTES)
 
     def __call__(self, tasks: int, job: bytes, to_zero: Tensor | None = None) -> None:
@@ -62,7 +67,8 @@ def _factor(matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Kn
     batch, rows, columns = matrices.shape
     if matrices.stride(1) >= 1 << 29:  # the kernel steps from row to row by a 32-bit count of bytes
         matrices = matrices.contiguous()
-    launch, staged = _launcher("factor.cu", matrices, knobs), _staged_tiles(rows, kept)
+    launch = _launcher("factor.cu", matrices, knobs)
+    staged = _staged_tiles(rows, kept)
     panels = matrices.new_empty(batch * staged * _STAGED_BYTES, dtype=torch.uint8)
     counters = matrices.new_empty(batch + 2, dtype=torch.int32)
     waves = max(batch * knobs.lookahead // launch.teams, 1)
@@ -75,7 +81,8 @@ def _factor(matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Kn
 
 def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
     batch, rows, columns = matrices.shape
-    factors, tau = column_major(matrices, rows, columns), matrices.new_empty(batch, min(rows, columns))
+    factors = column_major(matrices, rows, columns)
+    tau = matrices.new_empty(batch, min(rows, columns))
     kept = min(tiles_for(columns) - 1, tiles_for(rows))
     for part, its_factors, its_tau in _parts(kept, matrices, factors, tau):
         _factor(part, its_factors, its_tau, kept, knobs)
@@ -85,8 +92,10 @@ def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
 def qr(matrices: Tensor, q_columns: int, knobs: Knobs, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The first columns of Q, or Q times `start` padded with zero rows; and the factors as `geqrf` gives them."""
     batch, rows, columns = matrices.shape
-    factors, tau = column_major(matrices, rows, columns), matrices.new_empty(batch, min(rows, columns))
-    q, kept = column_major(matrices, rows, q_columns), tiles_for(min(rows, columns))
+    factors = column_major(matrices, rows, columns)
+    tau = matrices.new_empty(batch, min(rows, columns))
+    q = column_major(matrices, rows, q_columns)
+    kept = tiles_for(min(rows, columns))
     launch = _launcher("form_q.cu", matrices, knobs)
     given = () if start is None else (start,)
     for part, its_factors, its_tau, its_q, *its_start in _parts(kept, matrices, factors, tau, q, *given):

@@ -20,8 +20,10 @@ _WHOLE_BYTES = 12 << 20
 
 def _chunks(matrices: Tensor, top: int, count: int) -> Tensor:
     """In one view, since the host's time is most of a small matrix's."""
-    (batch, rows, columns), (apart, down, across) = matrices.shape, matrices.stride()
-    height, first = (rows - top) // count, int(matrices.storage_offset()) + top * down
+    batch, rows, columns = matrices.shape
+    apart, down, across = matrices.stride()
+    height = (rows - top) // count
+    first = int(matrices.storage_offset()) + top * down
     return matrices.as_strided((batch, count, height, columns), (apart, height * down, down, across), first)
 
 
@@ -42,7 +44,8 @@ def _quarters(*chunked: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _shortened(matrices: Tensor, knobs: Knobs) -> Tensor:
-    (top, count), columns = _cut(matrices), matrices.shape[2]
+    top, count = _cut(matrices)
+    columns = matrices.shape[2]
     short = matrices.new_empty(len(matrices), top + count * columns, columns)
     short.narrow(1, 0, top).copy_(matrices.narrow(1, 0, top))
     for chunks, triangles in _quarters(_chunks(matrices, top, count), _chunks(short, top, count)):
@@ -52,7 +55,8 @@ def _shortened(matrices: Tensor, knobs: Knobs) -> Tensor:
 
 def _lengthened(short: Tensor, matrices: Tensor, knobs: Knobs) -> Tensor:
     """Factors the chunks again, to the same bits: keeping their panels would take up to 64 times the input."""
-    (top, count), columns = _cut(matrices), matrices.shape[2]
+    top, count = _cut(matrices)
+    columns = matrices.shape[2]
     long = column_major(matrices, *matrices.shape[1:])
     long.narrow(1, 0, top).copy_(short.narrow(1, 0, top))
     for chunks, starts, results in _quarters(*(_chunks(whole, top, count) for whole in (matrices, short, long))):

@@ -15,8 +15,10 @@ from kernelarc.problem.keys import Written
 from kernelarc.problem.model import Input, Problem, Workload
 from kernelarc.problem.one_file import embedding
 
-TASK, MAX_CASES = "task.yml", 1000
-_REFERENCE, _MAX_CHARACTERS = "reference.py", 1 << 20
+TASK = "task.yml"
+MAX_CASES = 1000
+_REFERENCE = "reference.py"
+_MAX_CHARACTERS = 1 << 20
 _NOTE = "GPU Mode's own timer counts the cost of launching too; if your calls are short, use --objective wall"
 _ADAPTER = """
 CASES = {cases}
@@ -80,7 +82,8 @@ def read_folder(folder: Path) -> Problem:
     if missing := [n for n in ("generate_input", "ref_kernel", "check_implementation") if n not in files[_REFERENCE]]:
         raise InputError(f"the reference.py of {folder} defines no {missing[0]}")
     # A test that differs from a benchmark only by its seed adds nothing, since every call gets a new one.
-    timed, cases = set(map(_label, task.benchmarks)), dict[str, _Case]()
+    timed = set(map(_label, task.benchmarks))
+    cases = dict[str, _Case]()
     for case in (*task.benchmarks, *(task.tests or ())):
         cases.setdefault(_label(case), case)
     inputs = (Input(name="data", kind="custom"),)

@@ -146,7 +146,8 @@ def fitted(candidate: Candidate, problem: Problem) -> Candidate:
     """A `ModelNew` gets a `run`. Any other candidate stays as it is."""
     if problem.origin != "kernelbench" or not re.search(r"(?m)^(class )?ModelNew\b", candidate.files[candidate.entry]):
         return candidate
-    answer, copy = f"answer_{content_hash(candidate.id)}", f"problem_{content_hash(problem.reference)}"
+    answer = f"answer_{content_hash(candidate.id)}"
+    copy = f"problem_{content_hash(problem.reference)}"
     files = {f"{answer}.py" if name == candidate.entry else name: text for name, text in candidate.files.items()}
     return Candidate(
         files=files | {f"{copy}.py": problem.reference, ENTRY: _ANSWER.format(problem=copy, answer=answer)}

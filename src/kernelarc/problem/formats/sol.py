@@ -243,7 +243,8 @@ def _workload(
 
     inputs = []
     for name, tensor in definition.inputs.items():
-        source, digest = written.inputs.get(name, _Source()), ""
+        source = written.inputs.get(name, _Source())
+        digest = ""
         if source.type == "scalar" and source.value is None:
             raise ValueError(f"field inputs.{name}.value is missing")
         if source.type == "custom" and not definition.custom_inputs_entrypoint:
@@ -285,7 +286,8 @@ def _workload(
 
 def _find(written: str, folder: Path) -> Path:
     """Data sets give paths from their own root, which may lie above the problem or inside the path."""
-    parts, start = Path(written).parts, folder.resolve()
+    parts = Path(written).parts
+    start = folder.resolve()
     for skipped in range(len(parts)):
         is_bare_name = 0 < skipped == len(parts) - 1  # further up, that could be any other data set's file
         for root in [start] if is_bare_name else [start, *start.parents]:

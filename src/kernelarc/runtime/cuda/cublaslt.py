@@ -10,12 +10,19 @@ import torch
 
 WORKSPACE_BYTES = 32 << 20  # NVIDIA's recommendation for Hopper
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
-_COMPUTE_FP32, _COMPUTE_FP32_EMULATED, _SCALE_FP32 = 68, 78, 0
-_TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
-_MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (5, 6, 7, 8)
+_COMPUTE_FP32 = 68
+_COMPUTE_FP32_EMULATED = 78
+_SCALE_FP32 = 0
+_TRANSPOSE_A = 3
+_TRANSPOSE_B = 4
+_EPILOGUE = 7
+_BIAS_POINTER = 8
+_MAX_WORKSPACE = 1
+_MIN_ALIGNMENTS = (5, 6, 7, 8)
 _EPILOGUES = {(None, False): 1, (None, True): 4, ("relu", False): 2, ("relu", True): 6}
 _EPILOGUES |= {("gelu_tanh", False): 32, ("gelu_tanh", True): 36}
-_ONE, _ZERO = byref(c_float(1)), byref(c_float(0))
+_ONE = byref(c_float(1))
+_ZERO = byref(c_float(0))
 
 
 class Algorithm(NamedTuple):
@@ -99,7 +106,8 @@ def platform(device: int) -> str:
 
 
 def layout(matrix: torch.Tensor) -> tuple[bool, int] | None:
-    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    rows, columns = matrix.shape
+    row_stride, column_stride = matrix.stride()
     if column_stride == 1 and row_stride >= columns:
         return False, row_stride
     if row_stride == 1 and column_stride >= rows:
@@ -111,7 +119,8 @@ class Descriptors:
     """cuBLASLt is column-major, so it is asked for the transpose: out' = b' @ a'."""
 
     def __init__(self, product: Product, device: int) -> None:
-        self.product, self.handle = product, _handle(device)
+        self.product = product
+        self.handle = _handle(device)
         compute = _COMPUTE_FP32_EMULATED if product.may_emulate else _COMPUTE_FP32
         self._types = (compute, _SCALE_FP32, *[DATA_TYPES[product.dtype]] * 4)
         self.operation = _create("cublasLtMatmulDescCreate", compute, _SCALE_FP32)
@@ -142,7 +151,8 @@ class Descriptors:
             _set("cublasLtMatmulPreferenceSetAttribute", preference, _MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
             for attribute in _MIN_ALIGNMENTS:
                 _set("cublasLtMatmulPreferenceSetAttribute", preference, attribute, c_uint32(self.product.alignment))
-            results, found = (_HeuristicResult * count)(), c_int32()
+            results = (_HeuristicResult * count)()
+            found = c_int32()
             operands = (self.handle, self.operation, self.b, self.a, self.out, self.out)
             _call("cublasLtMatmulAlgoGetHeuristic", *operands, preference, count, results, byref(found))
         finally:
@@ -150,7 +160,8 @@ class Descriptors:
         return [result.algorithm for result in results[: found.value]]
 
     def algorithm_ids(self) -> list[int]:
-        ids, found = (c_int32 * 256)(), c_int32()
+        ids = (c_int32 * 256)()
+        found = c_int32()
         _call("cublasLtMatmulAlgoGetIds", self.handle, *self._types, len(ids), ids, byref(found))
         return list(ids[: found.value])
 
@@ -160,7 +171,8 @@ class Descriptors:
 
     def capability(self, algorithm_id: int, attribute: int) -> list[int]:
         """One of `cublasLtMatmulAlgoCapAttributes_t`: a list, or a number as a list of one."""
-        asked, size = ("cublasLtMatmulAlgoCapGetAttribute", self._initial(algorithm_id), attribute), c_size_t()
+        asked = ("cublasLtMatmulAlgoCapGetAttribute", self._initial(algorithm_id), attribute)
+        size = c_size_t()
         _call(*asked, None, c_size_t(0), byref(size))
         values = (c_uint32 * (size.value // 4))()
         if values:
@@ -179,7 +191,8 @@ class Descriptors:
             return None
 
     def workspace_bytes(self, opaque: Any) -> int:
-        operands, result = (self.handle, self.operation, self.b, self.a, self.out, self.out), _HeuristicResult()
+        operands = (self.handle, self.operation, self.b, self.a, self.out, self.out)
+        result = _HeuristicResult()
         _call("cublasLtMatmulAlgoCheck", *operands, opaque, byref(result))
         return int(result.workspace_bytes)
 
@@ -216,29 +229,56 @@ def matmul(
     may_emulate: bool = False,
 ) -> torch.Tensor:
     """`a` is [..., K], `b` is [K, N]. Away from `tuned_on`, the library's first heuristic replaces `algorithm`."""
-    (k, n), device = b.shape, a.get_device()
+    k, n = b.shape
+    device = a.get_device()
     out = a.new_empty((*a.shape[:-1], n))
     if a.is_contiguous() or (a_layout := layout(a := a.reshape(-1, k))) is None:
-        a, a_layout = a.contiguous(), (False, k)
+        a = a.contiguous()
+        a_layout = (False, k)
     if (b_layout := layout(b)) is None:
-        b, b_layout = b.contiguous(), (False, n)
+        b = b.contiguous()
+        b_layout = (False, n)
     addend = out if residual is None else residual.contiguous()
     bias = None if bias is None else bias.contiguous()
-    a_at, b_at, addend_at = a.data_ptr(), b.data_ptr(), addend.data_ptr()
+    a_at = a.data_ptr()
+    b_at = b.data_ptr()
+    addend_at = addend.data_ptr()
     addresses = a_at | b_at | addend_at | (0 if bias is None else bias.data_ptr()) | 256
     fields = (
-        a.numel() // k, n, k, a.dtype, a_layout, b_layout,
-        bias is not None, residual is not None, activation, addresses & -addresses, may_emulate,
-    )  # fmt: skip
+        a.numel() // k,
+        n,
+        k,
+        a.dtype,
+        a_layout,
+        b_layout,
+        bias is not None,
+        residual is not None,
+        activation,
+        addresses & -addresses,
+        may_emulate,
+    )
     described, opaque, needs_room = _prepare(fields, device, algorithm, tuned_on, threading.get_ident())
     if bias is not None:
         described.point_at_bias(bias.data_ptr())
     # From torch's allocator on every call, so that streams and captured graphs never share one.
     workspace = a.new_empty(WORKSPACE_BYTES, dtype=torch.uint8) if needs_room else None
     _call(
-        "cublasLtMatmul", described.handle, described.operation, _ONE, b_at, described.b, a_at, described.a,
-        _ZERO if residual is None else _ONE, addend_at, described.out, out.data_ptr(), described.out, opaque,
-        None if workspace is None else workspace.data_ptr(), WORKSPACE_BYTES * needs_room,
+        "cublasLtMatmul",
+        described.handle,
+        described.operation,
+        _ONE,
+        b_at,
+        described.b,
+        a_at,
+        described.a,
+        _ZERO if residual is None else _ONE,
+        addend_at,
+        described.out,
+        out.data_ptr(),
+        described.out,
+        opaque,
+        None if workspace is None else workspace.data_ptr(),
+        WORKSPACE_BYTES * needs_room,
         torch._C._cuda_getCurrentRawStream(device),  # `current_stream` builds an object, for microseconds
-    )  # fmt: skip
+    )
     return out

@@ -14,7 +14,8 @@ from ..dispatch.tree import Results, distinct_elements, share_memory, strided_co
 from .relocation import NotRelocatable, Relocations
 from .streams import stream_beside
 
-_ALIGNMENT, _SMALL = 256, 4096  # bytes; elements
+_ALIGNMENT = 256  # bytes
+_SMALL = 4096  # elements
 
 
 def _can_move(tensor: Tensor) -> bool:
@@ -121,7 +122,8 @@ def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[...
 
     @functools.wraps(function)
     def replay(*inputs: Any) -> Any:
-        given, device = tensors_in(inputs), torch._C._cuda_getDevice()
+        given = tensors_in(inputs)
+        device = torch._C._cuda_getDevice()
         if torch.cuda.is_current_stream_capturing() or (updates and share_memory(given)):
             return function(*inputs)
         owner = (threading.get_ident(), device, torch._C._cuda_getCurrentRawStream(device), _precisions())

@@ -44,7 +44,7 @@ def _checked(reply: tuple[Any, ...]) -> Any:
 def architecture() -> str:
     """Of the current GPU, with its own instructions. With no GPU, Hopper: a kernel can then still be compiled."""
     major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
-    return f"sm_{major}{minor}{'a' * (major >= 9)}"
+    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
 
 
 def version() -> tuple[int, int]:
@@ -151,7 +151,8 @@ def _configuration(grid: Dimensions, block: Dimensions, cluster: Dimensions, sha
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         dimensions = attribute.value.clusterDim
         dimensions.x, dimensions.y, dimensions.z = _three(cluster)
-        config.attrs, config.numAttrs = [attribute], 1
+        config.attrs = [attribute]
+        config.numAttrs = 1
     return config
 
 
@@ -162,7 +163,8 @@ class Kernel:
     """
 
     def __init__(self, path: str | Path, name: str, /, *options: str, **macros: int | float | str) -> None:
-        self._path, self._name = (Path(__file__).parent / path).resolve(), name
+        self._path = (Path(__file__).parent / path).resolve()
+        self._name = name
         defined = [f"-D{macro}={int(value) if isinstance(value, bool) else value}" for macro, value in macros.items()]
         self._options = ["-std=c++20", "-lineinfo", "--ptxas-options=-v", *options, *defined]
         self._builds: dict[str, Build] = {}
@@ -237,7 +239,8 @@ class Kernel:
         """A call for less of the host's time, where the one parameter is a struct and `device` is the current one."""
         function, sizes = self._loaded.get(device, (None, None))
         if sizes == [len(struct)]:
-            queue, address = torch._C._cuda_getCurrentRawStream(device), ctypes.c_char_p(struct)
+            queue = torch._C._cuda_getCurrentRawStream(device)
+            address = ctypes.c_char_p(struct)
             if not driver.cuLaunchKernel(
                 function, blocks, 1, 1, threads, 1, 1, shared, queue, ctypes.addressof(address), 0
             )[0]:

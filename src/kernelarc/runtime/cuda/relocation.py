@@ -15,7 +15,8 @@ from cuda.bindings import driver
 from ..dispatch.tree import reach
 
 _NodeType = driver.CUgraphNodeType
-_BUFFER, _BUFFER_SIZE = 1, 2  # CU_LAUNCH_PARAM_*
+_BUFFER = 1  # CU_LAUNCH_PARAM_BUFFER_POINTER
+_BUFFER_SIZE = 2  # CU_LAUNCH_PARAM_BUFFER_SIZE
 
 
 class NotRelocatable(Exception):
@@ -43,7 +44,8 @@ class _KernelNode:
     """With its own copy of the parameters, since the graph's are read-only."""
 
     def __init__(self, node: Any) -> None:
-        self.node, self.launch = node, _checked(driver.cuGraphKernelNodeGetParams(node))
+        self.node = node
+        self.launch = _checked(driver.cuGraphKernelNodeGetParams(node))
         is_packed = bool(self.launch.extra)  # libraries pass all parameters as one buffer
         given = ctypes.cast(int(self.launch.extra or self.launch.kernelParams), ctypes.POINTER(ctypes.c_size_t))
         self._parameters: list[Any] = []
@@ -62,7 +64,8 @@ class _KernelNode:
         setattr(self.launch, "extra" if is_packed else "kernelParams", ctypes.addressof(self._listed))
 
     def sites(self, spans: Mapping[int, range]) -> Iterator[_Site]:
-        lowest, highest = min(span.start for span in spans.values()), max(span.stop for span in spans.values())
+        lowest = min(span.start for span in spans.values())
+        highest = max(span.stop for span in spans.values())
         for words in self._parameters:
             for position, word in enumerate(words):
                 for index, span in spans.items() if lowest <= word < highest else ():
@@ -82,10 +85,8 @@ class Relocations:
     """Of an instantiated graph that was captured on `inputs`, which do not overlap."""
 
     def __init__(self, graph: torch.cuda.CUDAGraph, inputs: Mapping[int, torch.Tensor]) -> None:
-        handle, self._executable = (
-            driver.CUgraph(graph.raw_cuda_graph()),
-            driver.CUgraphExec(graph.raw_cuda_graph_exec()),
-        )
+        handle = driver.CUgraph(graph.raw_cuda_graph())
+        self._executable = driver.CUgraphExec(graph.raw_cuda_graph_exec())
         spans = {at: range(tensor.data_ptr(), tensor.data_ptr() + reach(tensor)) for at, tensor in inputs.items()}
         self._addresses = {at: span.start for at, span in spans.items()}
         self._sites: dict[int, list[tuple[_KernelNode, _Site]]] = {at: [] for at in spans}

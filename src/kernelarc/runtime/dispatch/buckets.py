@@ -62,7 +62,8 @@ class Ranges:
         self.warms_up = False  # the guard compiles each bucket only when it judges it
         self._found: dict[Hashable, Bucket | None] = {}
         self._warm: set[Hashable] = set()
-        self._lock, self._compiling_thread = threading.RLock(), 0
+        self._lock = threading.RLock()
+        self._compiling_thread = 0
 
     def plan(self, signature: Hashable, *inputs: Any) -> Callable[..., Any] | None:
         if (bucket := self._found.get(signature, self)) is self:

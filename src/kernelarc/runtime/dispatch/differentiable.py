@@ -8,9 +8,13 @@ from torch.utils import _pytree as pytree
 
 
 def differentiable(
-    forward: Callable[..., Any], backward: Callable[..., Any], needs: Sequence[int], kept: Sequence[int],
-    carry: Sequence[int], otherwise: Callable[..., Any],
-) -> Callable[..., Any]:  # fmt: skip
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    needs: Sequence[int],
+    kept: Sequence[int],
+    carry: Sequence[int],
+    otherwise: Callable[..., Any],
+) -> Callable[..., Any]:
     """Tensors are counted as they stand in the inputs, or in the outputs.
 
     `forward` gives its outputs and what it saves. `backward` takes the `kept` inputs, what was saved, and the
@@ -28,7 +32,8 @@ def differentiable(
             outputs = [leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)]
             context.mark_non_differentiable(*(output for index, output in enumerate(outputs) if index not in carry))
             context.save_for_backward(*(tensors[index] for index in kept), *saved)
-            context.count, context.device = len(tensors), tensors[0].device.type
+            context.count = len(tensors)
+            context.device = tensors[0].device.type
             return tuple(outputs)
 
         @staticmethod

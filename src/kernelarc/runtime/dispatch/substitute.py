@@ -17,7 +17,8 @@ def function_of(original: Any) -> tuple[Any, Any]:
 def substitute(original: Any, body: Any) -> Callable[..., Any]:
     """`body`, with the original's globals, closure, defaults and `self`."""
     decorated, owner = function_of(original)
-    function, cells = inspect.unwrap(decorated), dict[str, Any]()
+    function = inspect.unwrap(decorated)
+    cells = dict[str, Any]()
     for source in (body, function):
         cells |= dict(zip(source.__code__.co_freevars, source.__closure__ or (), strict=True))
     closure = tuple(cells[name] for name in body.__code__.co_freevars)

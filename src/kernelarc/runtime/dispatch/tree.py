@@ -35,7 +35,8 @@ def maker(outline: Any) -> Callable[[list[Any]], Any]:
         keyed = {key: maker(item) for key, item in outline.items()}
         return lambda tensors: {key: make(tensors) for key, make in keyed.items()}
     if isinstance(outline, list | tuple):
-        kind, makers = type(outline), list(map(maker, outline))
+        kind = type(outline)
+        makers = list(map(maker, outline))
         return lambda tensors: kind([make(tensors) for make in makers])
     return lambda _: outline
 

@@ -27,7 +27,9 @@ from .options import compiled, compiling_with
 from .standalone import tensors_for_compiled_code
 
 Moving = Mapping[int, Sequence[int]]  # the axes that change size, by their tensors' positions
-_CODE, _FACTS, _REMEMBERED = "code.pt2", "facts.pickle", 1 << 14
+_CODE = "code.pt2"
+_FACTS = "facts.pickle"
+_REMEMBERED = 1 << 14
 _DIGEST = "sha256"
 _NONE: Mapping[Any, Any] = {}
 _ALIGNMENT = 16  # on a GPU, a library works on a copy of any other input
@@ -54,7 +56,8 @@ class _Flat(torch.nn.Module):
         nested = maker(outline_of(inputs, places))
 
         def forward(tensors: list[Tensor]) -> list[Tensor]:
-            result, known = function(*nested(tensors)), set(map(id, tensors))
+            result = function(*nested(tensors))
+            known = set(map(id, tensors))
             made = list({id(tensor): tensor for tensor in tensors_in([result]) if id(tensor) not in known}.values())
             shares = torch._C._is_alias_of  # type: ignore[attr-defined]
             if mutates and any(starmap(shares, chain(product(made, tensors), combinations(made, 2)))):
@@ -72,7 +75,8 @@ def _build(
     function: Callable[..., Any], inputs: Sequence[Any], moving: Moving, mutates: bool, options: Any, folder: Path
 ) -> None:
     # Distinct copies, since one tensor may come twice now, and compiling may run the code.
-    inputs, outlines = pytree.tree_map_only(Tensor, functools.partial(_alias, copied=mutates), inputs), list[Any]()
+    inputs = pytree.tree_map_only(Tensor, functools.partial(_alias, copied=mutates), inputs)
+    outlines = list[Any]()
     tensors = tensors_in(inputs)
     sizes = [dict.fromkeys(moving.get(at, ()), torch.export.Dim.AUTO) for at in range(len(tensors))]
     exported = torch.export.export(_Flat(function, inputs, mutates, outlines), (tensors,), dynamic_shapes=(sizes,))
@@ -164,7 +168,9 @@ class _Library:
         self._facts = _Facts(*pickle.loads((folder / _FACTS).read_bytes()))
         # As if for one thread, or it would record events, which a CUDA graph cannot capture.
         self._code = torch._C._aoti.AOTIModelPackageLoader(str(folder / _CODE), "model", True, 1, device)
-        self._make, self._lock, self._moving = maker(self._facts.outline), threading.Lock(), list(moving)
+        self._make = maker(self._facts.outline)
+        self._lock = threading.Lock()
+        self._moving = list(moving)
         self._assumed = compile(self._facts.assumed or "True", "<assumed sizes>", "eval")
         self._served: dict[Any, bool] = {}
 
@@ -199,7 +205,8 @@ def compiled_ahead(
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         if os.environ.get("TORCH_COMPILE_DISABLE") == "1":  # torch's own switch, without importing its compiler
             return function
-        libraries, lock = dict[int, _Library | None](), threading.Lock()
+        libraries = dict[int, _Library | None]()
+        lock = threading.Lock()
 
         def find(inputs: Sequence[Any], tensors: Sequence[Tensor]) -> _Library | None:
             folder = cache_home() / "ahead" / _key(function, tensors, moving)

@@ -18,7 +18,8 @@ class _Learner:
     """Sees in one call through Dynamo which inputs its graph takes, and where the graph's outputs go."""
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        self._options, self._calls = options, list[tuple[Any, Any, Any]]()
+        self._options = options
+        self._calls = list[tuple[Any, Any, Any]]()
         self._function = function
 
     def _backend(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
@@ -37,12 +38,15 @@ class _Learner:
         settings: Any = {"dynamic": False, "fullgraph": True, "disable": torch._dynamo.config.disable}
         with torch.no_grad():
             result = torch.compile(self._function, backend=self._backend, **settings)(*distinct)
-        calls, self._calls = self._calls, []
+        calls = self._calls
+        self._calls = []
         if not calls:  # compiling is switched off, for now
             return result, None
-        [(code, taken, made)], given = calls, tensors_in(distinct)
+        [(code, taken, made)] = calls
+        given = tensors_in(distinct)
         places = {id(tensor): place for place, tensor in enumerate([*given, *made])}
-        order, make = [list(map(id, given)).index(id(tensor)) for tensor in taken], maker(outline_of(result, places))
+        order = [list(map(id, given)).index(id(tensor)) for tensor in taken]
+        make = maker(outline_of(result, places))
         return result, lambda tensors: make([*tensors, *code(*[tensors[place] for place in order])])
 
 
@@ -60,7 +64,9 @@ def compiled_directly(*, mutates: bool = False, options: dict[str, Any] | None =
     """`torch.compile`, for a function that is called at one signature, on tensors that need no gradient."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        ways, lock, learner = dict[int, Way | None](), threading.Lock(), _Learner(function, options or {})
+        ways = dict[int, Way | None]()
+        lock = threading.Lock()
+        learner = _Learner(function, options or {})
 
         @functools.wraps(function)
         def call(*inputs: Any) -> Any:

@@ -27,20 +27,25 @@ class GraphBreakForm(Form):
 
     def __init__(self, whole: Program, parts: Sequence[Part], body: Body, anatomy: Anatomy) -> None:
         super().__init__(dataclasses.replace(whole, has_parts=True), *(part.program for part in parts))
-        self._parts, self._body, self._anatomy = parts, body, anatomy
+        self._parts = parts
+        self._body = body
+        self._anatomy = anatomy
 
     def rewritten(self, rewrite: Rewrite) -> tuple[list[Program], set[str]]:
         whole, *parts = (program.copy() for program in self.programs)
-        on_whole, on_parts = rewrite(whole), list(map(rewrite, parts))
+        on_whole = rewrite(whole)
+        on_parts = list(map(rewrite, parts))
         around = set[str]()
         if not whole.depends_on_data:  # then one graph can hold it all
-            around, on_parts = on_whole & {"cuda_graph"}, [applied - {"cuda_graph"} for applied in on_parts]
+            around = on_whole & {"cuda_graph"}
+            on_parts = [applied - {"cuda_graph"} for applied in on_parts]
         applied = set[str]().union(*on_parts)
         if not applied or ("inductor" in on_whole and applied <= _ON_THE_WHOLE):
             return [whole], on_whole
         whole.captured = bool(around)
         for part, moves in zip(parts, on_parts, strict=True):
-            part.graph, part.captured = part.graph if moves else None, "cuda_graph" in moves
+            part.graph = part.graph if moves else None
+            part.captured = "cuda_graph" in moves
         return [whole, *parts], applied | around
 
     def write(self, name: str, programs: Sequence[Program], parameters: Sequence[str]) -> Plan:
@@ -54,21 +59,25 @@ class GraphBreakForm(Form):
         body = self._body.source(f"{name}_body", list(used), self._with_parts(self._body.statements, used))
         inner = f"substitute({self._anatomy.inner}, {name}_body({', '.join(used)}))"
         function = self._anatomy.around.format(inner)
-        modules = {"runtime.dispatch.substitute", *["runtime.cuda.cuda_graph"] * programs[0].captured}
+        modules = {"runtime.dispatch.substitute"}
+        if programs[0].captured:
+            modules.add("runtime.cuda.cuda_graph")
         last = f"{name} = {programs[0].capturer}({function})" if programs[0].captured else f"{name} = {function}"
         plans = [plan for both in used.items() for plan in self._gated(*both)]
         return joined(*plans, Plan(body), Plan(last, modules))
 
     def _with_parts(self, block: Block, used: dict[str, Part]) -> Block:
         starts = {part.first: (name, part) for name, part in used.items() if part.block is block}
-        statements, at = list[ast.stmt](), 0
+        statements = list[ast.stmt]()
+        at = 0
         while at < len(block):
             if at not in starts:
                 statements.append(with_blocks(block[at], lambda inner: self._with_parts(inner, used)))
                 at += 1
                 continue
             name, part = starts[at]
-            run, at = block[at : part.end], part.end
+            run = block[at : part.end]
+            at = part.end
             taking = f"{', '.join(part.results)}, = {name}_made" if part.results else "pass"
             choice: Any = ast.parse(f"if ({name}_made := {name}({', '.join(part.inputs)})) is not None: {taking}").body[
                 0
@@ -78,7 +87,8 @@ class GraphBreakForm(Form):
         return statements
 
     def _gated(self, name: str, part: Part) -> list[Plan]:
-        taken, device = {"weights", "made"}, part.program.target.device
+        taken = {"weights", "made"}
+        device = part.program.target.device
         names = {variable: unique_name(variable, taken) for variable in part.inputs}
         # A plan takes its device from its tensors.
         gated = {
@@ -91,7 +101,8 @@ class GraphBreakForm(Form):
                 f"weights = {name}_weights.read()",
                 f"weights = {{name: weights[name] for name in {list(part.weights)}}}",
             ]
-        parameters, made = [*names.values(), *["weights"] * bool(part.weights)], itertools.count()
+        parameters = [*names.values(), *(["weights"] if part.weights else [])]
+        made = itertools.count()
         results = _as_source(tuple(part.results.values()), made, device)
         lines += [
             f"if signature({', '.join(gated)}) != {name}_takes:",
@@ -123,7 +134,7 @@ def _as_source(value: Any, positions: Iterator[int], device: torch.device) -> st
         return f"torch.empty(0, device={device.type!r}).device"
     if type(value) in (list, tuple):
         items = ", ".join(_as_source(item, positions, device) for item in value)
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {_as_source(item, positions, device)}" for key, item in value.items()) + "}"
     return repr(value) if isinstance(value, torch.Size) else ExpressionWriter({}, torch.device("meta")).value(value)

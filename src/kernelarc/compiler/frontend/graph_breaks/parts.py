@@ -99,7 +99,10 @@ def _is_worthwhile(program: Program) -> bool:
 
 class _Finder:
     def __init__(self, subject: Subject, body: Body, shape: Shape, target: Target) -> None:
-        self._subject, self._body, self._seen, self._target = subject, body, shape.seen, target
+        self._subject = subject
+        self._body = body
+        self._seen = shape.seen
+        self._target = target
         self._points = subject.watch(body, shape.workloads[0], target.device)
         has_weights = subject.weights and subject.weights.slots
         self._weights: dict[str, torch.Tensor] = shape.seen.inputs[-1] if has_weights else {}
@@ -110,7 +113,9 @@ class _Finder:
 
     def _learn_sizes(self, value: Any) -> None:
         for item in items_in(value):
-            self._sizes.update(item.shape if isinstance(item, torch.Tensor) else [item] * isinstance(item, int))
+            self._sizes.update(
+                item.shape if isinstance(item, torch.Tensor) else ([item] if isinstance(item, int) else [])
+            )
 
     def _is_settled(self, name: str, value: Any) -> bool:
         """A loop over data may well fill a tensor of a fixed size. Any number that it gives is data."""
@@ -148,7 +153,8 @@ class _Finder:
 
     def _dry_run(self, block: Block, first: int, stop: int) -> tuple[list[_Cut], bool]:
         """On fake tensors, for as long as that goes. Also says whether the first statement gives plain values."""
-        known, device = self._points[id(block), first], self._target.device
+        known = self._points[id(block), first]
+        device = self._target.device
         held: dict[str, tuple[list[Any], list[Any]]] = {}
 
         def faked(value: Any) -> Any:
@@ -165,7 +171,9 @@ class _Finder:
             items, outline = held[name]
             return outline == _outline(items[0]) and list(map(id, items)) == list(map(id, items_in(items[0])))
 
-        scope, cuts, is_clean = Scope(self._body, supply), [], False
+        scope = Scope(self._body, supply)
+        cuts = []
+        is_clean = False
         mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
         with mode, trace.quiet(), torch.no_grad(), self._replacing(weights := faked(self._weights)):
             for end in range(first + 1, stop + 1):
@@ -193,13 +201,15 @@ class _Finder:
             with trace.Impatient():
                 scope.execute(statement)
         except Exception as error:  # it stays as it is written
-            self._barriers.update([statement] * isinstance(error, trace.Untraceable))  # that took seconds to find
+            if isinstance(error, trace.Untraceable):
+                self._barriers.add(statement)  # that took seconds to find
             return False
         return True
 
     def _longest(self, block: Block, first: int, cuts: list[_Cut]) -> Part | None:
         """If one does not trace, no longer one does."""
-        found, at = None, len(cuts) - 1
+        found = None
+        at = len(cuts) - 1
         while cuts:
             part = self._traced(block, first, cuts[at])
             found, cuts = (part, cuts[at + 1 :]) if part else (found, cuts[:at])
@@ -215,9 +225,11 @@ class _Finder:
             return tensors_in([scope[name] for name in cut.results])
 
         inputs = {name: self._points[id(block), first][name] for name in cut.inputs}
-        values, updates = [seen.value for seen in inputs.values()], cut.updates or self._seen.updates_inputs
+        values = [seen.value for seen in inputs.values()]
+        updates = cut.updates or self._seen.updates_inputs
         program = trace.trace(statements, [*values, self._weights], self._target, updates=updates, varying=False)
-        described, weights = dict(self._seen.described[-1]) if self._weights else {}, {}
+        described = dict(self._seen.described[-1]) if self._weights else {}
+        weights = {}
         for node in program.nodes:
             if node.op == "placeholder" and node.meta["path"][0].idx == len(inputs):
                 if node.users:

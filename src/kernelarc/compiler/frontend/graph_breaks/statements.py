@@ -24,9 +24,12 @@ class Body:
     """Its last `return` is split in two, so that the value is a variable like any other."""
 
     def __init__(self, function: FunctionType, owner: Any, definition: ast.FunctionDef) -> None:
-        self._function, self._arguments, code = function, _bare(definition.args), function.__code__
+        self._function = function
+        self._arguments = _bare(definition.args)
+        code = function.__code__
         self._bound = {} if owner is None else {code.co_varnames[0]: owner}
-        self.statements, returned = _without_grad_modes(definition.body), "returned"
+        self.statements = _without_grad_modes(definition.body)
+        returned = "returned"
         while returned in loaded(definition) | {*code.co_varnames, *code.co_cellvars}:
             returned += "_"
         if isinstance(last := self.statements[-1], ast.Return) and last.value:
@@ -81,7 +84,8 @@ class Body:
         text = f"def {name}({', '.join([*helpers, *shared])}):\n def {name}_call(): pass\n return {name}_call"
         tree: Any = ast.parse(text)
         inner = tree.body[0].body[0]
-        inner.args, inner.body = self._arguments, statements
+        inner.args = self._arguments
+        inner.body = statements
         return ast.unparse(tree)
 
 
@@ -90,7 +94,9 @@ class Scope(dict[str, Any]):
 
     def __init__(self, body: Body, supply: Callable[[str], Any]) -> None:
         super().__init__()
-        self._body, self._supply, self.given = body, supply, dict[str, Any]()
+        self._body = body
+        self._supply = supply
+        self.given = dict[str, Any]()
 
     def __missing__(self, name: str) -> Any:
         if name in self._body.definitions:
@@ -122,7 +128,8 @@ def _root(node: ast.AST) -> str:
 def _bare(arguments: ast.arguments) -> ast.arguments:
     """Defaults and annotations would be looked up in another module."""
     bare = copy.deepcopy(arguments)
-    bare.defaults, bare.kw_defaults = [], [None] * len(bare.kwonlyargs)
+    bare.defaults = []
+    bare.kw_defaults = [None] * len(bare.kwonlyargs)
     for node in ast.walk(bare):
         if isinstance(node, ast.arg):
             node.annotation = None
@@ -169,7 +176,7 @@ def _calls_only_forward(original: Any) -> bool:
 def _definition(source: str, code: CodeType) -> ast.FunctionDef | None:
     """If `source` compiles to `code`: its file may have changed since."""
     try:
-        tree: Any = ast.parse("if True:\n" * source[:1].isspace() + source)
+        tree: Any = ast.parse(("if True:\n" if source[:1].isspace() else "") + source)
         found = tree.body[0].body[0] if source[:1].isspace() else tree.body[0]
         outer: Any = ast.parse(f"def outer({', '.join(code.co_freevars)}): pass")
         outer.body[0].body = [renamed := copy.copy(found)]

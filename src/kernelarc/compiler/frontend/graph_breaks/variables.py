@@ -19,7 +19,9 @@ from kernelarc.problem.shapes import skeleton
 from kernelarc.runtime.dispatch.gate import describe
 from kernelarc.runtime.dispatch.substitute import substitute
 
-_DRAWS, _VISITS, _MOST_ITEMS = 3, 8, 256
+_DRAWS = 3
+_VISITS = 8
+_MOST_ITEMS = 256
 _SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 Point = tuple[int, int]  # a block's identity, and a position in it
 
@@ -75,7 +77,8 @@ def is_plain(value: Any, device: torch.device) -> bool:
 
 class Subject:
     def __init__(self, problem: Problem, sampler: Sampler) -> None:
-        self._sampler, self.anatomy = sampler, Anatomy("reference.run")
+        self._sampler = sampler
+        self.anatomy = Anatomy("reference.run")
         if problem.origin == "function":
             self.anatomy = Anatomy('reference.SAVED["function"]', "reference._calling({})", "reference._weights")
         elif problem.origin == "kernelbench":
