@@ -6,8 +6,6 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch._ops import OpOverload
-
 from kernelarc.agents import declared
 from kernelarc.agents.sources import source_in
 from kernelarc.compiler.codegen import solution
@@ -42,6 +40,7 @@ from kernelarc.problem.recipe import Knob, Knobs, Recipe
 from kernelarc.problem.shapes import Shape
 from kernelarc.runtime.inductor.aoti import has_tools
 from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
+from kernelarc.runtime.torch_compat.core import OpOverload
 from kernelarc.store.names import START, TORCH_COMPILE
 
 # In the order in which a recipe applies them: structure first, then kernels, then how the rest is run.

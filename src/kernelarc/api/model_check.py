@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelarc.api.whole_run import Outcome, WholeRun
 from kernelarc.guard import verdict
@@ -22,6 +21,7 @@ from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Tolerance
 from kernelarc.problem.shapes import Traits
 from kernelarc.runtime.bridge import flattened
+from kernelarc.runtime.torch_compat.core import TorchDispatchMode
 
 _TIES = "a near tie can pick another token: return logits, or give `check`"
 _PUBLISHED_PAIRS = 5

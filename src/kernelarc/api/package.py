@@ -42,6 +42,7 @@ _SITES = [
 _package = Package(Path(__file__).parent, _SITES)
 apply, fallbacks, undo = _package.apply, _package.fallbacks, _package.undo
 '''
+_RUNTIME = Path(runtime.__file__).parent
 _REFERENCE = re.compile(r"(?m)^import (reference_\w+) as reference$")
 _HOLDS_THE_REFERENCE = re.compile(r"(?m)^plan_\w+ = .*\breference\b")
 
@@ -107,7 +108,8 @@ def export_package(path: str | os.PathLike[str], kernels: Sequence[PackagedKerne
     homes = {key: f"plans_{number}" for number, key in enumerate(results)}
     sites = "".join(_site(packaged, homes.get(packaged.result.id, "")) for packaged in kernels)
     files = {"__init__.py": _PACKAGE.format(name=folder.name, sites=sites)}
-    files |= {f"_runtime/{file.name}": file.read_text("utf-8") for file in Path(runtime.__file__).parent.glob("*.py")}
+    for file in [*_RUNTIME.glob("*.py"), _RUNTIME / "torch_compat/core.py"]:
+        files[f"_runtime/{file.relative_to(_RUNTIME)}"] = file.read_text("utf-8")
     for key, result in results.items():
         files |= {f"{homes[key]}/{name}": text for name, text in _packaged_files(result).items()}
     write_folder(folder, files, "package", force=force, is_shared=False)

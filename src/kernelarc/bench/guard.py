@@ -35,7 +35,7 @@ IDLE_SECONDS = {idle!r}  # variant {variant}
 def run(a, weight):
     product = a @ weight.T
     if IDLE_SECONDS and a.is_cuda:
-        torch.cuda._sleep(int(IDLE_SECONDS * 2e9))
+        spin(int(IDLE_SECONDS * 2e9))
     elif IDLE_SECONDS:
         until = time.perf_counter() + IDLE_SECONDS
         while time.perf_counter() < until:

@@ -10,7 +10,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch.utils import _pytree as pytree
 
 from kernelarc.capture import calls, objects, sizes, source, training
 from kernelarc.capture.dry_run import dry_run, state_of
@@ -24,6 +23,7 @@ from kernelarc.runtime.binder import Binder
 from kernelarc.runtime.flags import read_flags
 from kernelarc.runtime.kernel import Interface
 from kernelarc.runtime.objects import Reach, at, holder
+from kernelarc.runtime.torch_compat.core import pytree
 
 MAX_SAMPLE_BYTES = 16 * 10**9
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from kernelarc.capture import objects
 from kernelarc.capture.calls import Arguments
@@ -15,8 +14,7 @@ from kernelarc.problem.examples import first_unusual
 from kernelarc.runtime.bridge import flattened, outline_of
 from kernelarc.runtime.objects import Path
 from kernelarc.runtime.state import State, TooMuchState
-
-_DROPOUTS = torch.nn.modules.dropout._DropoutNd
+from kernelarc.runtime.torch_compat.core import AnyDropout, pytree
 
 
 class DryRun(NamedTuple):
@@ -80,7 +78,7 @@ def _differs(copy: torch.Tensor, source: torch.Tensor) -> bool:
 def _refuse_dropout(function: Callable[..., Any], state: State) -> None:
     """Other random numbers are left to the guard, which sees whether they reach the answer."""
     for name, _, key, value in [("the module", None, "", function), *state.settings]:
-        rate = value.p * value.training if isinstance(value, _DROPOUTS) else value if "drop" in str(key).lower() else 0
+        rate = value.p * value.training if isinstance(value, AnyDropout) else value if "drop" in str(key).lower() else 0
         if isinstance(rate, float) and rate > 0:
             raise InputError(
                 f"the answer is random, since dropout is on in {name} (p = {rate:g}), and no "

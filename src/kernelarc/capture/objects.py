@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.examples import MAX_DEPTH, first_unusual
 from kernelarc.runtime.objects import ABSENT, Path, as_plain, holder, is_object
 from kernelarc.runtime.state import is_same
+from kernelarc.runtime.torch_compat.core import pytree
 
 MAX_PARTS = 20_000
 

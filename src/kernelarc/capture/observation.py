@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from kernelarc.capture import objects
 from kernelarc.capture.calls import Arguments, is_constant
 from kernelarc.runtime.binder import signature_of
 from kernelarc.runtime.gradients import tensors_in
 from kernelarc.runtime.objects import holder
+from kernelarc.runtime.torch_compat.core import pytree
 
 
 class Observation(NamedTuple):

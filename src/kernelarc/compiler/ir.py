@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from kernelarc.device.target import Target
+from kernelarc.runtime.torch_compat.core import OpOverload
 
 aten = torch.ops.aten
 
@@ -203,12 +204,12 @@ def tensor_argument(node: Node, index: int) -> Node:
 
 def operation(node: Any) -> str:
     """An ATen call's name without its overload; empty for anything else."""
-    is_aten = isinstance(node, Node) and isinstance(node.target, torch._ops.OpOverload)
+    is_aten = isinstance(node, Node) and isinstance(node.target, OpOverload)
     return str(node.target.overloadpacket.__name__) if is_aten else ""
 
 
 def is_mutation(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
+    return isinstance(node.target, OpOverload) and bool(node.target._schema.is_mutable)
 
 
 def written_by(node: Node) -> list[Node]:
@@ -227,7 +228,7 @@ def may_alias(node: Node) -> bool:
         return False
     if node.target is operator.getitem:
         return may_alias(tensor_argument(node, 0))
-    if not isinstance(node.target, torch._ops.OpOverload) or node.meta.get(ALIASES):
+    if not isinstance(node.target, OpOverload) or node.meta.get(ALIASES):
         return True
     # These return their input when they have nothing to do, though their schemas do not say so.
     if operation(node) in ("type_as", "dropout", "einsum", "broadcast_tensors", "meshgrid", "sum_to_size"):

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from kernelarc.compiler.ir import Code, Interface, Kernel
 from kernelarc.compiler.patterns.binding import Family, Guess, Reading, bound_move
@@ -16,6 +15,7 @@ from kernelarc.kernels.attention import paged, paged_hopper, plain
 from kernelarc.ops.attention import check_paged, empty_paged_results
 from kernelarc.ops.dispatch import HALVES
 from kernelarc.problem.recipe import Knobs
+from kernelarc.runtime.torch_compat.core import pytree
 
 _BLOCKS = {"block_q": [16, 64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
 _HOPPER = paged.Config(64, 64, 2, hopper=True)

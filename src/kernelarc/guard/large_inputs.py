@@ -15,6 +15,7 @@ from kernelarc.guard.runner.output_parts import Part
 from kernelarc.problem.errors import MachineError
 from kernelarc.problem.model import Problem
 from kernelarc.problem.shapes import Large
+from kernelarc.runtime.torch_compat.measuring import set_allocator_settings
 
 # What the judge, an arena and two runners hold of each. The rest of the device is for temporaries and contexts.
 _INPUT_COPIES = 7
@@ -47,7 +48,7 @@ def can_be_shared(input_bytes: int, device: torch.device) -> bool:
 
 def keep_large_blocks_whole() -> None:
     """Or torch would cut a small, lasting tensor out of a freed input, and could never give the rest back."""
-    torch._C._accelerator_setAllocatorSettings("max_split_size_mb:512")
+    set_allocator_settings("max_split_size_mb:512")
 
 
 def large(inputs: Any, outputs: Any, device: torch.device, *, whole: bool) -> Large | None:

@@ -8,7 +8,8 @@ from torch import Tensor
 from kernelarc.kernels.qr import householder
 from kernelarc.kernels.qr.gradient import qr_gradient
 from kernelarc.kernels.qr.tuning import PRECISIONS
-from kernelarc.ops.dispatch import HALVES, is_transformed, is_watched
+from kernelarc.ops.dispatch import HALVES, is_watched
+from kernelarc.runtime.torch_compat.core import is_transformed
 
 _MODES = ("reduced", "complete", "r")
 

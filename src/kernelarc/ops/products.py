@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kernelarc.kernels.gemm import hopper, split
-from kernelarc.ops.dispatch import HALVES, is_transformed, is_watched, needs_gradient
+from kernelarc.ops.dispatch import HALVES, is_watched, needs_gradient
+from kernelarc.runtime.torch_compat.core import is_transformed
 
 _SPLIT_SIDE = 128  # below this or the next, splitting FP32 operands costs more than it saves
 _SPLIT_TERMS = 1 << 33

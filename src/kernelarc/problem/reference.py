@@ -14,7 +14,6 @@ from typing import Any
 
 import safetensors
 import torch
-from torch.utils import _pytree as pytree
 
 from kernelarc.problem import distributions, examples
 from kernelarc.problem.cache import private_cache, writing_to
@@ -22,6 +21,7 @@ from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Input, Problem, Workload
 from kernelarc.runtime.flags import set_flags
+from kernelarc.runtime.torch_compat.core import pytree
 
 
 def import_source(source: str) -> ModuleType:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
+
+from kernelarc.runtime.torch_compat.core import pytree
 
 
 class Traits(NamedTuple):

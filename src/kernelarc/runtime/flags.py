@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .torch_compat.core import bindings, count_function_modes, fp32_precision
+
 DEFAULT_DEVICE = "the default device"
-_C: Any = torch._C  # the public properties call these, and take several times as long
 
 
 class _Flag(NamedTuple):
@@ -18,32 +19,32 @@ class _Flag(NamedTuple):
 
 
 def _switch(getter: str, setter: str) -> _Flag:
-    return _Flag(getattr(_C, getter), getattr(_C, setter))
+    return _Flag(getattr(bindings, getter), getattr(bindings, setter))
 
 
 def _reduction(dtype: str) -> _Flag:
     """Its value is a pair: whether to round partial sums, and whether to split K."""
     name = f"cublas_allow_{dtype}_reduced_precision_reduction"
-    return _Flag(getattr(_C, f"_get_{name}"), lambda pair: getattr(_C, f"_set_{name}")(*pair))
+    return _Flag(getattr(bindings, f"_get_{name}"), lambda pair: getattr(bindings, f"_set_{name}")(*pair))
 
 
 def _precision(backend: str, operation: str) -> _Flag:
     return _Flag(
-        functools.partial(_C._get_fp32_precision_getter, backend, operation),
-        functools.partial(_C._set_fp32_precision_setter, backend, operation),
+        functools.partial(fp32_precision, backend, operation),
+        functools.partial(bindings._set_fp32_precision_setter, backend, operation),
     )
 
 
 def _default_device() -> str:
-    if _C._len_torch_function_stack() and (kind := torch.get_default_device().type) != "cpu":
+    if count_function_modes() and (kind := torch.get_default_device().type) != "cpu":
         return kind
-    return str(_C._get_default_device())  # that of the default tensor type
+    return str(bindings._get_default_device())  # that of the default tensor type
 
 
 def _determinism() -> str:
-    if not _C._get_deterministic_algorithms():
+    if not bindings._get_deterministic_algorithms():
         return "off"
-    return "warn_only" if _C._get_deterministic_algorithms_warn_only() else "on"
+    return "warn_only" if bindings._get_deterministic_algorithms_warn_only() else "on"
 
 
 def _set_determinism(mode: str) -> None:
@@ -121,7 +122,7 @@ def _set_legacy_precisions(flags: Mapping[str, Any]) -> None:
         torch.set_float32_matmul_precision("medium")
     else:
         torch.set_float32_matmul_precision("high" if flags[_MATMUL] == "tf32" else "highest")
-    _C._set_cudnn_allow_tf32(flags[_CONVOLUTION] == "tf32")
+    bindings._set_cudnn_allow_tf32(flags[_CONVOLUTION] == "tf32")
 
 
 class FlagCheck:

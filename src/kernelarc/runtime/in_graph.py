@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .bridge import filled, flattened, outline_of
+from .torch_compat.core import assume_constant_result, detect_fake_mode
 
 _TENSOR = "kernelarc: tensor"
 _KERNELS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -42,8 +43,7 @@ def _key(number: int, outline: Any, values: list[Any]) -> str:
     return key
 
 
-# All that `torch.compiler.assume_constant_result` does, but for a second spent importing Dynamo.
-vars(_key)["_dynamo_marked_constant"] = True
+assume_constant_result(_key)
 
 
 def call(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -97,7 +97,7 @@ def _operator(number: int, key: str, tensors: list[torch.Tensor], weights: list[
 
 @_operator.register_fake
 def _(number: int, key: str, tensors: list[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
-    mode: Any = torch._guards.detect_fake_mode(tensors + weights)
+    mode: Any = detect_fake_mode(tensors + weights)
     before = mode.allow_non_fake_inputs
     mode.allow_non_fake_inputs = True  # other threads go on using the real weights
     try:

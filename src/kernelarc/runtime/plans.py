@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import _StopRecomputationError
 
 from .bridge import flattened
+from .torch_compat.core import StopRecomputation
 
 UNTUNED = object()  # what a result returns for a call that it has no plan for
 _numbers = itertools.count()
@@ -76,7 +76,7 @@ class _Trial:
             if updates:
                 backups = _backed_up(inputs)
             return self._plan(*inputs)
-        except _StopRecomputationError:  # how a checkpoint ends its second forward pass
+        except StopRecomputation:
             raise
         except Exception as error:
             for memory, backup in backups:
@@ -121,7 +121,7 @@ class Plans:
         """Calls one of the solution's functions. Raises PlanFailed wherever the original can still take the call."""
         try:
             return entry(*inputs)
-        except (PlanFailed, _StopRecomputationError):
+        except (PlanFailed, StopRecomputation):
             raise
         except Exception as error:
             if self.updates:

@@ -44,6 +44,7 @@ _FILES["runtime.cuda.cuda_graph"] = [
 _FILES["runtime.inductor.options"] = [
     _ROOT / "runtime/inductor/options.py",
     _ROOT / "runtime/inductor/passes.py",
+    _ROOT / "runtime/torch_compat/inductor.py",
     _ROOT / "runtime/dispatch/tree.py",
     _ROOT / "runtime/inductor/persistent_reduction.py",
 ]
@@ -58,6 +59,8 @@ _FILES["runtime.inductor.aoti"] = [
     *_FILES["runtime.inductor.standalone"],
 ]
 _FILES["runtime.dispatch.buckets"] = [_ROOT / "runtime/dispatch/buckets.py", *_FILES["runtime.inductor.compiled_copy"]]
+for _paths in _FILES.values():
+    _paths.append(_ROOT / "runtime/torch_compat/core.py")
 _SOURCES = {path: path.read_text(encoding="utf-8") for paths in _FILES.values() for path in paths}
 # Named by content, so that exports from different releases can share a process. It is a namespace package,
 # so that exports from one release can too, whichever of its files each carries.

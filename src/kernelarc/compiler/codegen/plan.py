@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from kernelarc.compiler.codegen.expressions import ExpressionWriter
 from kernelarc.compiler.ir import Kernel, Program, is_mutation, is_tensor, operation, returned_nodes
@@ -16,6 +15,7 @@ from kernelarc.compiler.schedule.arrangement import arranged
 from kernelarc.compiler.schedule.dependencies import branches_of
 from kernelarc.compiler.schedule.fixed_runs import as_program, with_fixed_runs
 from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
+from kernelarc.runtime.torch_compat.core import pytree
 
 WIDTH = 120
 _RESHAPES = ("reshape", "narrow", "expand", "unsqueeze", "squeeze")

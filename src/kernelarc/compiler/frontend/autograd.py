@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._functorch.aot_autograd import aot_export_joint_simple
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._subclasses import FakeTensorMode
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from kernelarc.compiler.frontend import trace
 from kernelarc.compiler.ir import Program, aten, may_alias, returned_nodes, tensor_argument, value
 from kernelarc.device.target import Target
+from kernelarc.runtime.torch_compat.aot import aot_export_joint_simple, min_cut_rematerialization_partition
+from kernelarc.runtime.torch_compat.core import pytree
+from kernelarc.runtime.torch_compat.tracing import FakeTensorMode
 
 _CHECKPOINTS = "it checkpoints activations, which Dynamo keeps and a trace would undo"
 

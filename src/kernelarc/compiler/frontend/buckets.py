@@ -4,14 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._subclasses import FakeTensorMode
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from kernelarc.compiler.frontend import trace
 from kernelarc.compiler.frontend.formulas import Formula, NoFormula, Point, each_formula, fit_tree
@@ -19,6 +15,9 @@ from kernelarc.compiler.ir import Code, Kernel, Program, is_tensor, size_express
 from kernelarc.compiler.schedule.fixed_runs import VARIES, sees_the_size, with_fixed_runs
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.shapes import Shape
+from kernelarc.runtime.torch_compat.aot import ConstantSource
+from kernelarc.runtime.torch_compat.core import pytree
+from kernelarc.runtime.torch_compat.tracing import FakeTensorMode, enable_python_dispatcher
 
 _FOR_ANY_SIZE = ("kernels.attention.blocked", "kernels.attention.fused")
 

@@ -8,27 +8,32 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from kernelarc.compiler.frontend.normalize import normalize
 from kernelarc.compiler.ir import ALIASES, STORAGE, Program, aten, is_tensor, may_alias, operation, written_by
 from kernelarc.compiler.passes.returns import Unrepeatable, note_layouts, set_views_apart
 from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
+from kernelarc.runtime.torch_compat.core import OpOverload, pytree
+from kernelarc.runtime.torch_compat.tracing import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    enter_autocast,
+    exit_autocast,
+    set_grad_enabled,
+)
 
 MAX_NODES = 2000
 _TOO_LONG = f"it makes more than {MAX_NODES} calls"
 MAX_CONSTANT_ELEMENTS = 4096
 SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
 _MAY_COPY = ("lift_fresh", "lift_fresh_copy", "to", "type_as", "einsum")
-_ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
-_MODES = (torch._C._set_grad_enabled, _ENTER_AUTOCAST, torch.amp.autocast_mode._exit_autocast)
+_MODES = (set_grad_enabled, enter_autocast, exit_autocast)
 
 
 class Untraceable(Exception):
@@ -109,7 +114,7 @@ def _record(function: Callable[..., Any], inputs: list[Any], device: torch.devic
         fakes = [like(tensor, device) for _, tensor in tensors]
     with quiet(), torch.no_grad():
         module = make_fx(flat, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
-        if any(node.target is _ENTER_AUTOCAST and node.args[2] for node in module.graph.nodes):
+        if any(node.target is enter_autocast and node.args[2] for node in module.graph.nodes):
             # Its casts show only further down, where calls are less whole.
             module = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
     return _rebuild(module, [path for path, _ in tensors], returned[-1])
@@ -199,7 +204,7 @@ def _constant(graph: Graph, tensor: Any) -> Node:
 
 def _require_writable(node: Node) -> None:
     target = node.target
-    is_aten = isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
+    is_aten = isinstance(target, OpOverload) and target.namespace == "aten"
     is_plain = node.op == "placeholder" or target is operator.getitem or target in SCALAR_OPERATORS
     if target is aten.requires_grad_.default or not (is_aten or is_plain):
         raise Untraceable(f"it calls {getattr(target, '__name__', target)}")

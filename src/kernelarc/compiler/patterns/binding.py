@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph
-from torch.utils import _pytree as pytree
 
 from kernelarc.compiler.frontend.trace import structured
 from kernelarc.compiler.ir import Interface, Kernel, Program
 from kernelarc.compiler.move import KnobValues, Move
 from kernelarc.device.target import Target
 from kernelarc.problem.recipe import Knobs
+from kernelarc.runtime.torch_compat.core import pytree
 
 BINDING = "binding"
 WHOLE = "the whole reference"

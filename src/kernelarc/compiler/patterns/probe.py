@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelarc.compiler.ir import Interface
 from kernelarc.compiler.patterns.binding import Guess
+from kernelarc.runtime.torch_compat.core import TorchDispatchMode, pytree
 
 HOST = torch.device("cpu")
 

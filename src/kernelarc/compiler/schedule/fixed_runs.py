@@ -4,11 +4,11 @@ import dataclasses
 import itertools
 
 from torch.fx import Graph, Node
-from torch.utils import _pytree as pytree
 
 from kernelarc.compiler.ir import RETURNED_VIEW, Program, is_tensor, size_expression
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.arrangement import arranged, is_view
+from kernelarc.runtime.torch_compat.core import pytree
 
 VARIES = "varies"  # in the `meta` of a node whose shape or strides do
 _FEWEST_CALLS = 3  # fewer are launched as quickly as a graph

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelarc.guard.correctness.compare import same_bits
 from kernelarc.guard.correctness.traits import is_wide_float, operator_name
@@ -16,6 +15,7 @@ from kernelarc.problem.examples import distinct_part
 from kernelarc.problem.reference import Reference, clone
 from kernelarc.problem.shapes import Large
 from kernelarc.runtime.dispatch.gate import describe
+from kernelarc.runtime.torch_compat.core import TorchDispatchMode
 
 _RANDOM = secrets.SystemRandom()
 _SLOW_SECONDS = 0.05

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from kernelarc.guard.correctness import accuracy, compare, distance, reruns
 from kernelarc.guard.correctness.compare import Pair, Results
@@ -25,6 +24,7 @@ from kernelarc.guard.runner.output_parts import Part
 from kernelarc.problem.model import Tolerance
 from kernelarc.problem.reference import Reference
 from kernelarc.problem.shapes import Large, Traits
+from kernelarc.runtime.torch_compat.core import pytree
 
 LEAST_ALLOWED = 2**-8  # these rules look for wrong answers; lost precision is measured apart
 ATOL_WORTH = 0.05  # of an output's scale, at most

@@ -4,12 +4,11 @@ import secrets
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelarc.guard.correctness.compare import is_fill_value
 from kernelarc.guard.correctness.traits import RANKING, is_wide_float, operator_name
 from kernelarc.problem.examples import distinct_part
+from kernelarc.runtime.torch_compat.core import OpOverload, TorchDispatchMode, pytree
 
 # The noise in FP32 and FP64, in units of their epsilon. It is one unit in 16 bits, whose sums are kept in FP32.
 _POINTWISE_UNITS = 8
@@ -36,7 +35,7 @@ class Rerounded(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = operator_name(func)
-        if not isinstance(func, torch._ops.OpOverload) or _is_exact(func, name):
+        if not isinstance(func, OpOverload) or _is_exact(func, name):
             return func(*args, **kwargs)
         if name in RANKING and _ranks(func, args, kwargs):
             return self._rank(func, args, kwargs)

@@ -4,8 +4,6 @@ import contextlib
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelarc.guard.correctness.compare import Results
 from kernelarc.guard.correctness.rerounding import Rerounded
@@ -15,6 +13,7 @@ from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
 from kernelarc.problem.reference import Reference
 from kernelarc.problem.shapes import Traits
+from kernelarc.runtime.torch_compat.core import TorchDispatchMode, pytree
 
 _WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
 _WIDER[torch.complex64] = torch.complex128

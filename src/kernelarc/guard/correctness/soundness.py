@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from kernelarc.guard.correctness import compare, distance
 from kernelarc.guard.correctness.compare import Results
@@ -15,6 +14,7 @@ from kernelarc.guard.correctness.traits import is_wide_float
 from kernelarc.guard.fault import Fault, Unstable
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.examples import distinct_part
+from kernelarc.runtime.torch_compat.core import pytree
 
 CACHEABLE = "fresh values barely change the answer, so a kernel that remembered it could look fast: it is cacheable"
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelarc.guard.ipc.packing import tensors
 from kernelarc.problem.shapes import Traits
+from kernelarc.runtime.torch_compat.core import TorchDispatchMode
 
 RANKING = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "max_pool2d_with_indices"}
 THRESHOLDING = {"gt", "ge", "lt", "le", "sign", "sgn", "round", "floor", "ceil", "trunc", "bucketize", "searchsorted"}

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import TensorBase
-from torch.utils import _pytree as pytree
 
 from kernelarc.guard.fault import Fault
+from kernelarc.runtime.torch_compat.core import pytree
+from kernelarc.runtime.torch_compat.measuring import TensorBase
 
 ALIGNMENT = 256
 MAX_DEPTH = 32

@@ -7,9 +7,10 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelarc.guard.runner import clocks
+from kernelarc.runtime.torch_compat.core import TorchDispatchMode
+from kernelarc.runtime.torch_compat.measuring import demangle
 
 MAX_ROWS = 10
 _NAME_LENGTH = 100
@@ -34,7 +35,7 @@ def by_kernel(activities: list[clocks.Activity]) -> list[Row]:
         name = "memset" if activity.memset_bytes else "memcpy"
         facts = {}
         if launch := activity.launch:
-            name = short_name(torch._C._demangle(launch.name))
+            name = short_name(demangle(launch.name))
             facts = launch._asdict() | {"local_bytes": (launch.local_total - drivers) // resident}
         row = rows.setdefault(name, facts | {"name": name, "launches": 0, "seconds": 0.0})
         row["launches"] += 1

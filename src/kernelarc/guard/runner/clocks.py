@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from cuda.bindings.driver import cuCtxResetPersistingL2Cache, cuMemsetD8Async
-from torch.cuda import _sleep, synchronize
+from torch.cuda import synchronize
 
 from kernelarc.guard.runner import cupti
+from kernelarc.runtime.torch_compat.measuring import spin
 
 CUPTI = "CUPTI"
 EVENTS = "CUDA events"
@@ -66,7 +67,7 @@ def head_start(reference: Callable[[], Any]) -> float:
     """
     start = torch.cuda.Event(enable_timing=True)
     end = torch.cuda.Event(enable_timing=True)
-    _sleep(int(2e-3 * CYCLES_PER_SECOND))
+    spin(int(2e-3 * CYCLES_PER_SECOND))
     start.record()
     reference()
     end.record()
@@ -76,7 +77,7 @@ def head_start(reference: Callable[[], Any]) -> float:
 
 def _lead_in(seconds: float) -> None:
     """Two kernels. A flush comes right before the call, as in SOL-ExecBench; `_empty_l2` is for other streams."""
-    _sleep(int(seconds * CYCLES_PER_SECOND))
+    spin(int(seconds * CYCLES_PER_SECOND))
     _eviction_buffer().zero_()
 
 

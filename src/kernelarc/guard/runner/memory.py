@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+
+from kernelarc.runtime.torch_compat.measuring import start_memory_profiler, stop_memory_profiler
 
 
 def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
@@ -15,13 +16,12 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    # Only a profiler hears of the CPU's allocations, and the newer one prints to the terminal.
-    settings = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
-    torch.autograd._enable_profiler_legacy(settings)
+    # Only a profiler hears of the CPU's allocations.
+    start_memory_profiler()
     try:
         work()
     finally:
-        threads = torch.autograd._disable_profiler_legacy()
+        threads = stop_memory_profiler()
     return max(itertools.accumulate((event.cpu_memory_usage() for events in threads for event in events), initial=0))
 
 

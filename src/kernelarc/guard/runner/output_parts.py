@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
+
+from kernelarc.runtime.torch_compat.core import pytree
 
 _slice = torch.ops.aten.slice.Tensor  # taken before a candidate could replace it
 

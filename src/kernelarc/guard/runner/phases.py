@@ -7,28 +7,31 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch._dynamo
+import torch
 import triton
 from cuda.bindings import nvrtc
-from torch._inductor.runtime.benchmarking import benchmarker
+
+from kernelarc.runtime.torch_compat.inductor import dynamo, inductor
+from kernelarc.runtime.torch_compat.measuring import inductor_module, is_in_backward
 
 COMPILING = "compiling"
 TUNING = "tuning"
 RUNNING = "running"
+_BENCHMARKER = inductor_module("runtime.benchmarking").benchmarker
 
 
 class Phases:
     def __init__(self, announce: Callable[[str], None]) -> None:
         self._announce = announce
         self._stack: list[str] = []
-        torch._dynamo.on_compile_start(lambda _: self._enter(COMPILING))
-        torch._dynamo.on_compile_end(lambda _: self._leave())
+        dynamo.on_compile_start(lambda _: self._enter(COMPILING))
+        dynamo.on_compile_end(lambda _: self._leave())
         for owner, name in ((triton, "compile"), (triton.compiler, "compile"), (subprocess, "check_call")):
             self._wrap(owner, name, COMPILING)
         self._wrap(torch.export, "export", COMPILING)
-        self._wrap(torch._inductor, "aoti_compile_and_package", COMPILING)
+        self._wrap(inductor, "aoti_compile_and_package", COMPILING)
         self._wrap(nvrtc, "nvrtcCompileProgram", COMPILING)
-        self._wrap(benchmarker, "benchmark_gpu", TUNING)  # Inductor times its own variants as it compiles
+        self._wrap(_BENCHMARKER, "benchmark_gpu", TUNING)  # Inductor times its own variants as it compiles
 
     @contextlib.contextmanager
     def announced(self) -> Iterator[None]:
@@ -40,8 +43,7 @@ class Phases:
 
     def _is_watching(self) -> bool:
         """On a GPU a backward pass runs, and compiles, on autograd's own thread, while the main one waits."""
-        is_backward = torch._C._current_graph_task_id() != -1
-        return bool(self._stack) and (is_backward or threading.current_thread() is threading.main_thread())
+        return bool(self._stack) and (is_in_backward() or threading.current_thread() is threading.main_thread())
 
     def _enter(self, phase: str) -> None:
         if self._is_watching():

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelarc.guard.ipc import packing
+from kernelarc.runtime.torch_compat.core import TorchDispatchMode
 
 POISON = 255  # NaN in every float format that has one
 _REDZONE_BYTES = 16 << 10

@@ -18,9 +18,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree as pytree
 
 from kernelarc.guard.ipc import arena, packing, wire
 from kernelarc.guard.ipc.wire import Message
@@ -30,6 +28,9 @@ from kernelarc.guard.runner.output_parts import Part
 from kernelarc.guard.runner.phases import Phases
 from kernelarc.guard.runner.redzones import POISON, Redzones
 from kernelarc.problem.candidate import Candidate
+from kernelarc.runtime.torch_compat.core import pytree
+from kernelarc.runtime.torch_compat.inductor import dynamo
+from kernelarc.runtime.torch_compat.measuring import DisableTorchDispatch, DisableTorchFunction, spin
 
 _ADDRESS_SHIFTS = 64
 _SPIN_SECONDS = 0.004  # between the calls of a round; a core that has slept launches kernels slowly
@@ -80,7 +81,7 @@ class Runner:
         self._device = torch.device("cpu")
         self._phases = Phases(self._announce)
         sys.path.insert(0, str(folder))
-        torch._dynamo.config.fail_on_recompile_limit_hit = True  # or `torch.compile` would quietly mean eager
+        dynamo.config.fail_on_recompile_limit_hit = True  # or `torch.compile` would quietly mean eager
 
     def serve(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
@@ -274,11 +275,11 @@ class Runner:
 
     def shared_memory(self, name: str, names: list[list[str]]) -> Message:
         last = self._last_calls[name]
-        with DisableTorchFunction(), _DisableTorchDispatch():
+        with DisableTorchFunction(), DisableTorchDispatch():
             return {"pairs": aliasing.shared_memory(last.outputs, last.arguments, *names)}
 
     def _export(self, tree: Any, part: Part | None = None, start: int = 0) -> Message:
-        with DisableTorchFunction(), _DisableTorchDispatch():  # a mode that a candidate left on gets no turn
+        with DisableTorchFunction(), DisableTorchDispatch():  # a mode that a candidate left on gets no turn
             packed = packing.pack(part.cut(tree) if part else tree, self._arena, keep_strides=False, start=start)
         self._synchronize()
         return {"values": packed}
@@ -292,7 +293,7 @@ class Runner:
         last = self._last_calls[name]
         released = None
         if hold_seconds:
-            torch.cuda._sleep(int(hold_seconds * clocks.CYCLES_PER_SECOND))
+            spin(int(hold_seconds * clocks.CYCLES_PER_SECOND))
             (released := torch.cuda.Event()).record()
         for _ in range(calls):
             _finished(function, last.arguments, last.destinations)

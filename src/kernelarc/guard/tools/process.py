@@ -24,10 +24,11 @@ from kernelarc.guard.timing.lock import Cost, DeviceLock
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.model import Problem
 from kernelarc.problem.reference import Reference
+from kernelarc.runtime.torch_compat.measuring import spin
 
 WORKLOAD = "KernelArc workload"
 FINISHED = "KernelArc finished"
-MARKER_KERNEL = "spin_kernel"  # that of `torch.cuda._sleep`; in a profile it opens each workload
+MARKER_KERNEL = "spin_kernel"  # that of `measuring.spin`; in a profile it opens each workload
 _POLL_SECONDS = 0.1
 _LOG_BYTES = 4 << 20
 
@@ -98,7 +99,7 @@ def main() -> None:
             torch.cuda.synchronize()
             if job["is_profiled"]:
                 with torch.cuda.profiler.profile():
-                    torch.cuda._sleep(1)
+                    spin(1)
                     function(*arguments)
                     torch.cuda.synchronize()
     print(FINISHED)

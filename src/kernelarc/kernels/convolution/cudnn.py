@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.torch_compat import core
+
 _is_local: dict[Any, bool] = {}  # by all that decides the quickest kernel
 
 
@@ -15,7 +17,7 @@ def _quickest(source: Tensor, weight: Tensor, form: tuple[Any, ...], may_round: 
     """
     flags: dict[str, Any] = {"benchmark": True, "deterministic": True, "allow_tf32": may_round}
     flags["cudnn_enabled"] = torch.backends.cudnn.enabled
-    return torch._convolution(source, weight, None, *form, **flags)
+    return core.convolution(source, weight, None, *form, **flags)
 
 
 def _keeps_nan_local(source: Tensor, weight: Tensor, form: tuple[Any, ...], may_round: bool) -> bool:

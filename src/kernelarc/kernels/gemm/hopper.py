@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.torch_compat.core import current_device
 from ..cuda.hopper import has_hopper
 from .launch import TYPES, Launch, Operand
 from .ranking import ranked
@@ -137,7 +138,7 @@ def _multiply(
     kept: Sequence[Tensor] = (),
 ) -> None:
     """Two matrices with one output are a gated pair."""
-    if (device := a.get_device()) != torch._C._cuda_getDevice():
+    if (device := a.get_device()) != current_device():
         with torch.cuda.device(device):
             return _multiply(a, bs, outs, biases, activation, residual, tiling, kept)
     a = a if a.ndim == 2 else a.reshape(-1, a.shape[-1])

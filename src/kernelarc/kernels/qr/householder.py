@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.torch_compat.core import current_device
 from . import huge, medium, narrow, small, stacked, strips, tall
 from .layout import column_major
 from .tuning import MOST_ROWS, Knobs, knobs_for, narrow_columns
@@ -31,7 +32,7 @@ def _runs(matrices: Tensor) -> bool:
 
 def _on_device_of(matrices: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Switching takes as long as the smallest kernels, even to the current device."""
-    is_current = not matrices.is_cuda or matrices.get_device() == torch._C._cuda_getDevice()
+    is_current = not matrices.is_cuda or matrices.get_device() == current_device()
     return _ALREADY_THERE if is_current else torch.cuda.device(matrices.device)
 
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..torch_compat.core import current_raw_stream
+
 WORKSPACE_BYTES = 32 << 20  # NVIDIA's recommendation for Hopper
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
 _COMPUTE_FP32 = 68
@@ -279,6 +281,6 @@ def matmul(
         opaque,
         None if workspace is None else workspace.data_ptr(),
         WORKSPACE_BYTES * needs_room,
-        torch._C._cuda_getCurrentRawStream(device),  # `current_stream` builds an object, for microseconds
+        current_raw_stream(device),
     )
     return out

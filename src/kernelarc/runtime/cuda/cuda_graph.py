@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from ..dispatch.tree import Results, distinct_elements, share_memory, strided_copy, tensors_in
+from ..torch_compat.core import current_device, current_raw_stream, foreach_copy, fp32_precision, pytree
 from .relocation import NotRelocatable, Relocations
 from .streams import stream_beside
 
@@ -34,7 +34,7 @@ def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
         else:
             target.copy_(source)
     for alike in small.values():
-        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])
+        foreach_copy([target for target, _ in alike], [source for _, source in alike])
 
 
 class _Capture:
@@ -108,8 +108,7 @@ class _Capture:
 
 def _precisions() -> tuple[str, str]:
     """Whether products and convolutions may round to TF32, which decides the kernels that a graph holds."""
-    read = torch._C._get_fp32_precision_getter
-    return read("cuda", "matmul"), read("cuda", "conv")
+    return fp32_precision("cuda", "matmul"), fp32_precision("cuda", "conv")
 
 
 def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[..., Any]:
@@ -123,10 +122,10 @@ def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[...
     @functools.wraps(function)
     def replay(*inputs: Any) -> Any:
         given = tensors_in(inputs)
-        device = torch._C._cuda_getDevice()
+        device = current_device()
         if torch.cuda.is_current_stream_capturing() or (updates and share_memory(given)):
             return function(*inputs)
-        owner = (threading.get_ident(), device, torch._C._cuda_getCurrentRawStream(device), _precisions())
+        owner = (threading.get_ident(), device, current_raw_stream(device), _precisions())
         if owner not in captures:
             # A kernel gets a number from the host by value, and a graph would keep the first.
             is_on_device = all(tensor.is_cuda for tensor in given)

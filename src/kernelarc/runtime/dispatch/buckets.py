@@ -110,8 +110,10 @@ class Ranges:
         """
 
         def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+            from ..torch_compat.inductor import dynamo
+
             compiling = torch.compile(function, **safe_settings(settings))
-            frozen = torch._dynamo.run(function)
+            frozen = dynamo.run(function)
             is_new = True
 
             def call(*arguments: Any) -> Any:
@@ -122,7 +124,7 @@ class Ranges:
                 for position, axes in moving.items() if is_new or self.warms_up else ():
                     # A mark stays on its tensor, so it goes on an alias.
                     given[position] = given[position].detach().requires_grad_(given[position].requires_grad)
-                    torch._dynamo.maybe_mark_dynamic(given[position], list(axes))
+                    dynamo.maybe_mark_dynamic(given[position], list(axes))
                 is_new = False
                 return compiling(*given)
 
@@ -138,8 +140,10 @@ class Ranges:
 
         def call(*inputs: Any) -> Any:
             if not ways:
+                from ..torch_compat.inductor import dynamo
+
                 copy = private_copy(module)
-                ways[:] = copy.compiled_run(**safe_settings(settings)), torch._dynamo.run(getattr(copy, entry))
+                ways[:] = copy.compiled_run(**safe_settings(settings)), dynamo.run(getattr(copy, entry))
             return ways[not self._may_compile()](*inputs)
 
         return apart_or_eagerly(call, getattr(module, entry)) if mutates else call

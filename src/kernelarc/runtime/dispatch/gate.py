@@ -5,7 +5,8 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+
+from ..torch_compat.core import current_device, is_any_autocast_enabled, is_transformed
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -30,7 +31,7 @@ def _describe(value: Any, mode: str) -> Hashable:
             mode += f" as {type(value).__name__}, negated {value.is_neg()}, conjugated {value.is_conj()}"
         if not value.is_cuda:
             place = "cpu" if value.is_cpu else value.device.type
-        elif (device := value.get_device()) == torch._C._cuda_getDevice():  # `current_device`, less its overhead
+        elif (device := value.get_device()) == current_device():
             place = _architecture(device)
         else:
             place = "another GPU"
@@ -48,8 +49,8 @@ def describe(value: Any) -> Hashable:
 
 
 def signature(*inputs: Any) -> Hashable:
-    if torch._C._is_any_autocast_enabled():  # a plan makes its casts itself
+    if is_any_autocast_enabled():  # a plan makes its casts itself
         return "under autocast"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transformed():
         return "under a transform"
     return _describe(inputs, _default_dtype())

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from ..dispatch.tree import maker, outline_of, reach, tensors_in
 from ..imports.unpacking import cache_home
+from ..torch_compat.core import is_alias_of, load_aoti_package, pytree
 from .options import compiled, compiling_with
 from .standalone import tensors_for_compiled_code
 
@@ -59,8 +59,7 @@ class _Flat(torch.nn.Module):
             result = function(*nested(tensors))
             known = set(map(id, tensors))
             made = list({id(tensor): tensor for tensor in tensors_in([result]) if id(tensor) not in known}.values())
-            shares = torch._C._is_alias_of  # type: ignore[attr-defined]
-            if mutates and any(starmap(shares, chain(product(made, tensors), combinations(made, 2)))):
+            if mutates and any(starmap(is_alias_of, chain(product(made, tensors), combinations(made, 2)))):
                 raise RuntimeError("a library would return a copy for a view, which must show later updates")
             outlines.append(outline_of(result, {id(tensor): at for at, tensor in enumerate([*tensors, *made])}))
             return made or [tensors[0].new_empty(0)]
@@ -74,6 +73,8 @@ class _Flat(torch.nn.Module):
 def _build(
     function: Callable[..., Any], inputs: Sequence[Any], moving: Moving, mutates: bool, options: Any, folder: Path
 ) -> None:
+    from ..torch_compat.inductor import inductor
+
     # Distinct copies, since one tensor may come twice now, and compiling may run the code.
     inputs = pytree.tree_map_only(Tensor, functools.partial(_alias, copied=mutates), inputs)
     outlines = list[Any]()
@@ -87,7 +88,7 @@ def _build(
     ]
     fakes = [node.meta["val"] for node in given]
     with compiling_with(options) as own:
-        torch._inductor.aoti_compile_and_package(exported, package_path=str(folder / _CODE), inductor_configs=own)
+        inductor.aoti_compile_and_package(exported, package_path=str(folder / _CODE), inductor_configs=own)
     assumed = fakes[0].fake_mode.shape_env.produce_guards_expression(fakes, ignore_static=False) if moving else None
     (folder / _FACTS).write_bytes(pickle.dumps((outlines[-1], written, assumed)))
     (folder / _DIGEST).write_bytes(_digest(folder))
@@ -166,8 +167,7 @@ def _key(function: Callable[..., Any], tensors: Sequence[Tensor], moving: Moving
 class _Library:
     def __init__(self, folder: Path, device: int, moving: Moving) -> None:
         self._facts = _Facts(*pickle.loads((folder / _FACTS).read_bytes()))
-        # As if for one thread, or it would record events, which a CUDA graph cannot capture.
-        self._code = torch._C._aoti.AOTIModelPackageLoader(str(folder / _CODE), "model", True, 1, device)
+        self._code = load_aoti_package(str(folder / _CODE), device)
         self._make = maker(self._facts.outline)
         self._lock = threading.Lock()
         self._moving = list(moving)

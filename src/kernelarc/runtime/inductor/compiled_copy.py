@@ -52,12 +52,14 @@ def compiled_copy(
     @functools.cache
     def compiled() -> list[Any]:
         """What makes the next call comes first."""
+        from ..torch_compat.inductor import dynamo
+
         copy = private_copy(module)
         own_way = getattr(copy, "compiled_run", None)  # of a reference whose `run` is more than the computation
         run = _in_a_frame_of_its_own(copy)
         safe = safe_settings(settings)
         function = own_way(**safe) if own_way else torch.compile(run, **safe)
-        return [function, torch._dynamo.run(run)] if once else [function]
+        return [function, dynamo.run(run)] if once else [function]
 
     def call(*inputs: Any) -> Any:
         ways = compiled()

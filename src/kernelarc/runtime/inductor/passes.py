@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._functorch._aot_autograd.schemas import OutputType
-from torch._guards import TracingContext, detect_fake_mode
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
+
+from ..torch_compat.core import OpOverload, detect_fake_mode
+from ..torch_compat.inductor import CustomGraphPass, OutputType, TracingContext, get_hash_for_files
 
 aten = torch.ops.aten
 
@@ -201,7 +201,7 @@ def _may_overwrite(node: Node, in_place: set[Node]) -> bool:
     result = _value(node)
     if not operands or node.op != "call_function" or torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return False
-    if _is_view(node) or node.target is operator.getitem or not isinstance(node.target, torch._ops.OpOverload):
+    if _is_view(node) or node.target is operator.getitem or not isinstance(node.target, OpOverload):
         return True
     first = node.all_input_nodes[0]
     return first in operands and str(getattr(result, "shape", "")) == str(getattr(_value(first), "shape", None))

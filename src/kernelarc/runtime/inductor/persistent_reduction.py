@@ -16,11 +16,11 @@ _MOST_WARPS = 32
 
 
 def _choices(elements: int) -> Any:
-    from torch._inductor.choices import InductorChoices
-    from torch._inductor.codegen.triton import FixedTritonConfig, TritonKernel
-    from torch._inductor.runtime.hints import ReductionHint
+    from ..torch_compat.inductor import triton_codegen
 
-    class WholeRows(InductorChoices):
+    InductorChoices, TritonKernel, FixedTritonConfig, ReductionHint = triton_codegen()
+
+    class WholeRows(InductorChoices):  # type: ignore[misc, valid-type]
         def triton_kernel_kwargs(self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: Any) -> Any:
             width = features.reduction_numel
             is_plain = kernel_cls is TritonKernel and len(groups[0]) == 2 and not features.contains_op("scan")
@@ -40,9 +40,9 @@ def _choices(elements: int) -> Any:
 @contextlib.contextmanager
 def holding_rows(elements: int) -> Iterator[None]:
     """What Inductor compiles within this block holds so many elements of a row in each thread."""
-    from torch._inductor.virtualized import V
+    from ..torch_compat.inductor import set_choices_handler
 
     settings: Any = torch.compiler.config  # Inductor's caches know nothing of its handler
     tag = f"{settings.cache_key_tag} {__name__} {elements}"
-    with settings.patch(cache_key_tag=tag), V.set_choices_handler(_choices(elements)):
+    with settings.patch(cache_key_tag=tag), set_choices_handler(_choices(elements)):
         yield

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ..dispatch.tree import maker, outline_of, share_memory, tensors_in
+from ..torch_compat.core import count_dispatch_modes, is_any_autocast_enabled, pytree
 from .options import compiling_with
 
 Way = Callable[[list[torch.Tensor]], Any]  # from the tensors in the inputs to the result
@@ -23,8 +23,10 @@ class _Learner:
         self._function = function
 
     def _backend(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        from ..torch_compat.inductor import inductor
+
         with compiling_with(self._options) as options:
-            code = torch._inductor.compile(graph, examples, options)
+            code = inductor.compile(graph, examples, options)
 
         def noted(*taken: Any) -> Any:
             self._calls.append((code, taken, made := code(*taken)))
@@ -33,9 +35,11 @@ class _Learner:
         return noted
 
     def first_call(self, inputs: Sequence[Any]) -> tuple[Any, Way | None]:
+        from ..torch_compat.inductor import dynamo
+
         # One tensor may come twice now, and two the next time.
         distinct = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
-        settings: Any = {"dynamic": False, "fullgraph": True, "disable": torch._dynamo.config.disable}
+        settings: Any = {"dynamic": False, "fullgraph": True, "disable": dynamo.config.disable}
         with torch.no_grad():
             result = torch.compile(self._function, backend=self._backend, **settings)(*distinct)
         calls = self._calls
@@ -54,7 +58,7 @@ def tensors_for_compiled_code(inputs: Sequence[Any], mutates: bool) -> list[torc
     """None if the call must run eagerly: in a trace or a mode, or with updates to inputs that overlap."""
     if torch.compiler.is_dynamo_compiling():
         return None
-    if torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack():
+    if is_any_autocast_enabled() or count_dispatch_modes():
         return None
     tensors = tensors_in(inputs)
     return None if mutates and share_memory(tensors) else tensors

@@ -9,9 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
 
 from kernelarc.compiler.frontend import trace
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in, loaded, written
@@ -28,6 +26,8 @@ from kernelarc.compiler.ir import Program, may_alias, operation
 from kernelarc.compiler.schedule.segments import body as calls_of
 from kernelarc.device.target import Target
 from kernelarc.problem.shapes import Shape
+from kernelarc.runtime.torch_compat.core import pytree
+from kernelarc.runtime.torch_compat.tracing import FakeTensorMode, unset_fake_temporarily
 
 MAX_PARTS = 16
 _FEWEST_CALLS = 3  # with fewer, and none heavy, a gate and a compiled function cost more than they save
@@ -83,7 +83,7 @@ def _overlap(views: list[torch.Tensor]) -> bool:
         return True
     layouts = [(view.shape, view.stride(), view.storage_offset()) for view in views]
     size = views[0].untyped_storage().nbytes() // views[0].itemsize
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+    with unset_fake_temporarily():
         marks = torch.zeros(size, dtype=torch.bool, device="cpu")
         for layout in layouts:
             marks.as_strided(*layout).fill_(True)

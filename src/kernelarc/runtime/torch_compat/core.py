@@ -1,0 +1,46 @@
+"""Private names that `import torch` has loaded already. Public ones would take several times as long to call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload as OpOverload
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.checkpoint import _StopRecomputationError
+
+bindings: Any = torch._C  # with a getter and a setter for each global flag
+pytree = _pytree
+StopRecomputation = _StopRecomputationError  # how a checkpoint ends its second forward pass
+AnyDropout = torch.nn.modules.dropout._DropoutNd
+
+# A build without CUDA has neither.
+current_device: Callable[[], int] = getattr(bindings, "_cuda_getDevice", torch.cuda.current_device)
+current_raw_stream: Callable[[int], int] = getattr(
+    bindings, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+count_function_modes = torch._C._len_torch_function_stack
+fp32_precision = torch._C._get_fp32_precision_getter
+is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = bindings._is_alias_of
+foreach_copy = torch._foreach_copy_
+convolution = torch._convolution
+detect_fake_mode = torch._guards.detect_fake_mode
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def assume_constant_result(function: Callable[..., Any]) -> None:
+    """Does what the public function of this name does, but for a second spent importing Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+
+
+def load_aoti_package(path: str, device: int) -> Any:
+    """Loads it as if for one thread, or it would record events, which a CUDA graph cannot capture."""
+    return torch._C._aoti.AOTIModelPackageLoader(path, "model", True, 1, device)

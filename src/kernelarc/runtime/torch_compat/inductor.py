@@ -1,0 +1,28 @@
+"""Private names of Dynamo and Inductor. They take seconds to import, so import this only in order to compile."""
+
+from typing import Any
+
+import torch._dynamo
+import torch._inductor
+from torch._functorch._aot_autograd.schemas import OutputType as OutputType
+from torch._guards import TracingContext as TracingContext
+from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
+from torch._inductor.custom_graph_pass import get_hash_for_files as get_hash_for_files
+
+dynamo = torch._dynamo
+inductor = torch._inductor
+
+
+def triton_codegen() -> tuple[Any, Any, Any, Any]:
+    """Gives `InductorChoices`, `TritonKernel`, `FixedTritonConfig` and `ReductionHint`, which few plans need."""
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.codegen.triton import FixedTritonConfig, TritonKernel
+    from torch._inductor.runtime.hints import ReductionHint
+
+    return InductorChoices, TritonKernel, FixedTritonConfig, ReductionHint
+
+
+def set_choices_handler(choices: Any) -> Any:
+    from torch._inductor.virtualized import V
+
+    return V.set_choices_handler(choices)
