@@ -47,7 +47,7 @@ def test_a_search_ends_without_an_agent_that_is_stuck(scripted, monkeypatch, is_
     finally:
         is_released.set()
     [said] = (event for event in scripted.ledger.store.events(scripted.ledger.setup_id) if event.kind == "pause")
-    assert said.agent == "library" and "still thinking" in said.text and "test_thinking.ponder" in said.text
+    assert said.agent == "library" and "still thinking" in said.text and "test_scheduler.ponder" in said.text
 
 
 def test_an_agent_s_own_fault_reaches_the_caller(scripted):  # noqa: F811

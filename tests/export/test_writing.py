@@ -65,7 +65,7 @@ def test_nothing_is_written_through_a_link(link, target, tmp_path):
         write_folder(tmp_path / "out", NEW, "export")
     write_folder(tmp_path / "out", NEW, "export", force=True)
     assert files(tmp_path / "out") == NEW
-    assert files(tmp_path / "kept") == {"runtime/dispatch/gate.py": "mine"}
+    assert files(tmp_path / "kept") == {"gpu/gate.py": "mine"}
 
 
 def test_not_even_force_deletes_a_folder_or_writes_over_a_device(tmp_path):
