@@ -1,22 +1,18 @@
 """`kernelarc optimize`, from the command line to an export."""
 
-import fcntl
 import json
 import re
 import shutil
 import subprocess
 import sys
-import threading
 import time
 from unittest import mock
 
 import pytest
-import torch
 
 from kernelarc.campaign.run import optimize
 from kernelarc.campaign.settings import Settings
 from kernelarc.guard.judge.judge import PUBLISH
-from kernelarc.guard.timing.lock import DeviceLock
 from kernelarc.problem.locate import load_problem
 from tests.support.helpers import json_of, kernelarc, sleepy, source, write_problem
 
@@ -169,21 +165,3 @@ def test_long_calls_are_made_sparingly_and_a_budget_that_they_eat_is_pointed_out
     assert any("leaves 0 s for the search" in event["text"] for event in summary["log"])
     processes = (tmp_path / "calls").read_text().split()
     assert processes.count(processes[-1]) < PUBLISH.fewest + 5  # the result's: five calls examine and audit it
-    assert not any("a wait of" in event["text"] for event in summary["log"])
-
-
-def test_a_budget_that_went_on_waiting_for_the_device_is_pointed_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("kernelarc.campaign.run._LONG_WAIT_SECONDS", 0.5)
-    acquire = DeviceLock.acquire
-
-    def behind_another_campaign(lock, mode, since):
-        monkeypatch.setattr(DeviceLock, "acquire", acquire)
-        threading.Timer(1, DeviceLock(torch.device("cpu")).acquire(fcntl.LOCK_EX, since).close).start()
-        return lock.acquire(mode, since)
-
-    monkeypatch.setattr(DeviceLock, "acquire", behind_another_campaign)
-    folder = write_problem(tmp_path / "problem", "run = torch.compiler.disable(lambda x: x * 2)", {"x": [4]})
-    settings = Settings(budget=1, device="cpu")
-    summary = optimize(load_problem(str(folder)), tmp_path / "campaign", settings, mock.Mock(), time.monotonic())
-    assert summary.candidates == 0
-    assert any(re.search("a wait of . s .* leaves 0 s for the search", event.text) for event in summary.log)

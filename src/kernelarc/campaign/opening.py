@@ -33,6 +33,7 @@ from kernelarc.store.names import BASELINE, UNLIMITED
 from kernelarc.store.records import Constraints, Event
 
 _HEARTBEAT_SECONDS = 1.0
+_NOTABLE_WAIT_SECONDS = 3.0
 
 
 class Observer(Protocol):
@@ -49,9 +50,10 @@ class OpenCampaign(NamedTuple):
     def close(self, stopped: str, *, sanitize: bool = False) -> None:
         ledger = self.ledger
         ledger.log("campaign", "note", f"stopped at {stopped}; measuring the result beside the baselines")
-        ledger.store.save_result(
-            ledger.setup_id, *Closing(self.judge_pool.judge, ledger, self.space, sanitize).run(stopped)
-        )
+        result, candidate = Closing(self.judge_pool.judge, ledger, self.space, sanitize).run(stopped)
+        ledger.store.save_result(ledger.setup_id, result, candidate)
+        if (waited := ledger.budget.waited) > _NOTABLE_WAIT_SECONDS:
+            ledger.log("campaign", "note", f"other work had the device for {waited:.0f} s, apart from the budget")
 
 
 @contextlib.contextmanager
@@ -66,7 +68,8 @@ def opened(
     sharers: int = 1,
 ) -> Iterator[OpenCampaign]:
     """With the baselines judged on this set-up."""
-    with open_judge(problem, device, rules := rules_of(store), preload_inductor=True, sharers=sharers) as judge:
+    rules = rules_of(store)
+    with open_judge(problem, device, rules, preload_inductor=True, sharers=sharers, waiting=budget.waiting) as judge:
         target = present_target(device)
         gated = judge.survey.gated
         demands = rules.precision == "strict", rules.constraints.deterministic

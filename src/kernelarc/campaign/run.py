@@ -28,8 +28,6 @@ from kernelarc.store.names import UNLIMITED
 from kernelarc.store.ownership import own_campaign, removed_if_refused
 from kernelarc.store.records import Event
 
-_LONG_WAIT_SECONDS = 3.0
-
 
 def optimize(problem: Problem, folder: Path, settings: Settings, observer: Observer, began: float) -> Summary:
     """`began` is the `time.monotonic()` from which the budget counts."""
@@ -106,10 +104,6 @@ def _warn_of_a_short_search(judge: Judge, ledger: Ledger) -> None:
     longest = max(incumbent.seconds for incumbent in ledger.incumbents().values())
     budget = ledger.budget
     left = budget.left - closing_seconds(judge, ledger)
-    waited = judge.lock.total.queue_seconds
-    causes = [f"calls of up to {duration(longest)}"] if longest > LONG_SECONDS else []
-    if waited > _LONG_WAIT_SECONDS:
-        causes.append(f"a wait of {waited:.0f} s for other work on the device")
-    if causes and left < budget.seconds / 2:
-        effect = f"with {' and '.join(causes)}, measuring leaves {max(left, 0):.0f} s for the search"
+    if longest > LONG_SECONDS and left < budget.seconds / 2:
+        effect = f"with calls of up to {duration(longest)}, measuring leaves {max(left, 0):.0f} s for the search"
         ledger.log("campaign", "note", f"{effect}: the same command with a larger --budget goes on from here")

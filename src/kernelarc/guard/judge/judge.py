@@ -33,7 +33,7 @@ from kernelarc.guard.runner import clocks
 from kernelarc.guard.survey import take_survey
 from kernelarc.guard.timing.audit import audit
 from kernelarc.guard.timing.drift import Drift
-from kernelarc.guard.timing.lock import Cost, DeviceLock
+from kernelarc.guard.timing.lock import Cost, DeviceLock, Waiting
 from kernelarc.guard.timing.rounds import Effort, Rounds
 from kernelarc.problem import fp4
 from kernelarc.problem.errors import MachineError, one_line
@@ -58,14 +58,14 @@ class Measurement(NamedTuple):
 
 
 class Judge:
-    def __init__(self, reference: Reference, launcher: Launcher, rules: Rules, sharers: int = 1) -> None:
+    def __init__(self, reference: Reference, launcher: Launcher, rules: Rules, lock: DeviceLock, sharers: int) -> None:
         self.rules = rules
         self.reference = reference
         self.device = reference.device
         self.launcher = launcher
         self.versions = devices.versions(self.device)
         self._thread_count = torch.get_num_threads()
-        self.lock = DeviceLock(self.device)
+        self.lock = lock
         with self.lock.turn(Cost()):
             self.survey = take_survey(reference)
             self.shapes = self.survey.shapes
@@ -285,9 +285,15 @@ def _threads(count: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_judge(
-    problem: Problem, device: torch.device, rules: Rules, *, preload_inductor: bool = False, sharers: int = 1
+    problem: Problem,
+    device: torch.device,
+    rules: Rules,
+    *,
+    preload_inductor: bool = False,
+    sharers: int = 1,
+    waiting: Waiting = contextlib.nullcontext,
 ) -> Iterator[Judge]:
-    """`sharers` is the number of judges that compile on this machine's CPUs."""
+    """`sharers` is the number of judges that compile on this machine's CPUs. `waiting` is as for `DeviceLock`."""
     with contextlib.ExitStack() as stack:
         devices.require_shareable(device)
         # It starts up beside the survey.
@@ -299,7 +305,7 @@ def open_judge(
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         try:
-            judge = Judge(Reference(problem, device), launcher, rules, sharers)
+            judge = Judge(Reference(problem, device), launcher, rules, DeviceLock(device, waiting), sharers)
             stack.callback(judge.pool.close)
             if device.type == "cpu":  # the judge's idle OpenMP threads would spin on the cores being timed
                 stack.enter_context(_threads(1))

@@ -8,11 +8,14 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
 
 from kernelarc.problem.errors import MachineError
+
+Waiting = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass
@@ -67,7 +70,11 @@ class DeviceLock:
     On a CPU the compilers run on the very device being timed, so all untimed work holds the lock shared.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, waiting: Waiting = contextlib.nullcontext) -> None:
+        """`waiting` is entered for as long as only others, such as another campaign, keep this one from the device."""
+        self._waiting = waiting
+        self._holders = 0  # threads that have the device through this object
+        self._holders_changed = threading.Condition()
         self.on_cpu = device.type == "cpu"
         cpu = "cpu" + re.sub(r"\W", "_", os.environ.get("KERNELARC_CPU_LOCK", ""))[:100]  # for cores that are set apart
         name = cpu if self.on_cpu else torch.cuda.get_device_properties(device).uuid
@@ -89,8 +96,28 @@ class DeviceLock:
             (held if mode == fcntl.LOCK_EX else entering).callback(self._turnstile.leave)
             fd = self._open()
             held.callback(os.close, fd)
-            fcntl.flock(fd, mode)
+            self._lock(fd, mode)
+            held.callback(self._unlock, fd)
             return held.pop_all()
+
+    def _lock(self, fd: int, mode: int) -> None:
+        """The turnstile lets no other thread in meanwhile."""
+        if mode == fcntl.LOCK_EX:
+            with self._holders_changed:
+                self._holders_changed.wait_for(lambda: not self._holders)
+        try:
+            fcntl.flock(fd, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with self._waiting():
+                fcntl.flock(fd, mode)
+        with self._holders_changed:
+            self._holders += 1
+
+    def _unlock(self, fd: int) -> None:
+        fcntl.flock(fd, fcntl.LOCK_UN)
+        with self._holders_changed:
+            self._holders -= 1
+            self._holders_changed.notify_all()
 
     @contextlib.contextmanager
     def turn(self, cost: Cost, *, timing: bool = False, compiling: bool = False) -> Iterator["Turn"]:
