@@ -191,6 +191,22 @@ def test_the_ends_of_the_range(place, size, scale):
     torch.testing.assert_close(r.double() / scale, expected_r.double(), atol=3e-4, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [(12, 7), (6, 10), (70, 9)])
+def test_a_plan_is_finite_wherever_lapack_is(place, shape):
+    matrices = drawn(place, 3, *shape)
+    matrices[0, 2, 4] = torch.nan
+    matrices[2, 1, -1] = torch.inf
+    found = [*householder.exact_geqrf(matrices)]
+    expected = [*torch.geqrf(matrices.cpu())]
+    for mode in ("reduced", "r") if shape[0] > 64 else ("reduced", "complete"):
+        found += householder.exact_qr(matrices, mode)
+        expected += torch.linalg.qr(matrices.cpu(), mode)
+    assert expected[0][0, :, :4].isfinite().all() and not found[0][0, :, 4].isfinite().all()
+    for mine, theirs in zip(found, expected, strict=True):
+        finite = theirs.isfinite()
+        torch.testing.assert_close(mine.cpu()[finite], theirs[finite], atol=1e-4, rtol=0)
+
+
 def test_a_matrix_that_is_not_finite_spoils_itself_alone(place, size):
     matrices = drawn(place, 6, size, size)
     clean = ops.qr(matrices)
@@ -446,7 +462,10 @@ def test_the_move_finds_qr_by_structure_and_carries_its_kernels(device, tmp_path
     assert "householder_qr" not in space_of(example, device, described_target(80))[1].knobs
     reference, space = space_of(example, device, None if device.type == "cuda" else described_target(90))
     rendered = space.render({"householder_qr": space.priors["householder_qr"][0] | {"precision": "fast"}})
-    assert "householder.geqrf(" in rendered.files["solution.py"] and "mode='complete'" in rendered.files["solution.py"]
+    assert (
+        "householder.exact_geqrf(" in rendered.files["solution.py"]
+        and "mode='complete'" in rendered.files["solution.py"]
+    )
     solution = load(rendered, tmp_path)
     x = torch.randn(3, 20, 20, device=device)
     torch.testing.assert_close(solution.plan_0(x), reference.function(x), atol=1e-3, rtol=1e-3)

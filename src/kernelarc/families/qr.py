@@ -8,8 +8,8 @@ from kernelarc.kernels.qr.tuning import KNOBS, LOSSY
 from kernelarc.problem.recipe import Knobs
 
 _KERNELS = {
-    aten.geqrf.default: Kernel("kernels.qr.householder", "geqrf"),
-    aten.linalg_qr.default: Kernel("kernels.qr.householder", "qr"),
+    aten.geqrf.default: Kernel("kernels.qr.householder", "exact_geqrf"),
+    aten.linalg_qr.default: Kernel("kernels.qr.householder", "exact_qr"),
 }
 
 

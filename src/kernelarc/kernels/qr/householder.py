@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.torch_compat.core import current_device
-from . import huge, medium, narrow, small, stacked, strips, tall
+from . import huge, medium, narrow, not_finite, small, stacked, strips, tall
 from .layout import column_major
 from .tuning import MOST_ROWS, Knobs, knobs_for, narrow_columns
 
@@ -118,6 +118,24 @@ def qr(matrices: Tensor, mode: str = "reduced", **knobs: Any) -> tuple[Tensor, T
         flat = _flat(matrices)
         q, factors = _batched_as(matrices, *_factor_with_q(flat, kept, knobs_for(flat.shape, **knobs)))
     return q, _upper(factors, kept)
+
+
+def exact_geqrf(matrices: Tensor, **knobs: Any) -> tuple[Tensor, Tensor]:
+    """With one more launch, it is finite wherever LAPACK's result is."""
+    factors, tau = geqrf(matrices, **knobs)
+    if _runs(matrices):
+        with _on_device_of(matrices):
+            not_finite.mend_factors(matrices, factors, tau)
+    return factors, tau
+
+
+def exact_qr(matrices: Tensor, mode: str = "reduced", **knobs: Any) -> tuple[Tensor, Tensor]:
+    """With one more launch, it is finite wherever LAPACK's result is."""
+    q, r = qr(matrices, mode, **knobs)
+    if _runs(matrices):
+        with _on_device_of(matrices):
+            not_finite.mend_q_and_r(matrices, q, r)
+    return q, r
 
 
 def _upper(factors: Tensor, rows: int) -> Tensor:
