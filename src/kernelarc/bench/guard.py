@@ -11,9 +11,8 @@ import torch
 
 from kernelarc.device.target import present_target
 from kernelarc.guard import verdict
-from kernelarc.guard.check import eager_submission
 from kernelarc.guard.judge.confirmation import confirm, contested
-from kernelarc.guard.judge.evaluation import Incumbent, Rules, Submission
+from kernelarc.guard.judge.evaluation import Incumbent, Rules, Submission, eager_submission
 from kernelarc.guard.judge.judge import PUBLISH, Judge, open_judge
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.candidate import Candidate

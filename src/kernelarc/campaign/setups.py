@@ -8,8 +8,9 @@ from kernelarc.device import ceilings
 from kernelarc.device.facts import describe_device
 from kernelarc.device.target import present_target
 from kernelarc.guard.calls import Rejected
-from kernelarc.guard.check import eager_submission, unusable_reference
+from kernelarc.guard.check import unusable_reference
 from kernelarc.guard.ipc.packing import leaves
+from kernelarc.guard.judge.evaluation import eager_submission
 from kernelarc.guard.judge.judge import Judge
 from kernelarc.guard.judge.profile import streaming_seconds
 from kernelarc.guard.timing.lock import Cost

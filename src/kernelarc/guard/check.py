@@ -6,7 +6,7 @@ import torch
 
 from kernelarc.device.target import present_target
 from kernelarc.guard.calls import Lease, Rejected
-from kernelarc.guard.judge.evaluation import Rules, Submission
+from kernelarc.guard.judge.evaluation import Rules, Submission, eager_submission
 from kernelarc.guard.judge.judge import Judge, open_judge
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.guard.tools import sanitizer
@@ -38,10 +38,6 @@ class CheckReport(Record):
     notes: list[str] = []
     device_seconds: float
     screen_seconds: float
-
-
-def eager_submission(problem: Problem) -> Submission:
-    return Submission(Candidate(files={"solution.py": problem.reference}), trusted=True)
 
 
 def unusable_reference(failure: Failure) -> InputError:

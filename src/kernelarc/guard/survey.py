@@ -1,4 +1,4 @@
-"""What one run of the reference on each workload shows: shapes, sizes and side effects."""
+"""What a plain and a watched run of the reference on each workload show: shapes, sizes and side effects."""
 
 import functools
 import time
@@ -11,14 +11,16 @@ import torch
 from kernelarc.guard import large_inputs
 from kernelarc.guard.correctness import compare, reruns
 from kernelarc.guard.correctness.inputs import Inputs
+from kernelarc.guard.correctness.traits import Watch
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.ipc import packing
 from kernelarc.guard.runner import clocks
-from kernelarc.guard.timing.flop import count_flop
+from kernelarc.guard.timing.flop import FlopTally, count_flop
+from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
 from kernelarc.problem.reference import Reference
-from kernelarc.problem.shapes import Observation, Shape, skeleton
+from kernelarc.problem.shapes import Observation, Shape, Traits, skeleton
 from kernelarc.runtime.dispatch import gate
 
 _MATRIX_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -30,6 +32,17 @@ class Survey:
     observations: list[Observation]  # one a workload
     shapes: list[Shape]
     gated: list[int]  # the inputs that a gate looks at
+
+
+class _Counting(Watch):
+    def __init__(self, tally: FlopTally, inputs: list[Any]) -> None:
+        super().__init__(inputs)
+        self._tally = tally
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        self._tally.add(func, args, kwargs, result)
+        return result
 
 
 def take_survey(reference: Reference) -> Survey:
@@ -53,6 +66,10 @@ def take_survey(reference: Reference) -> Survey:
         ]
         shapes.append(Shape(first.label, tuple(members), signature, points[0][1], first.span, checked, points))
     return Survey(source, observations, shapes, gated)
+
+
+def is_slow_loop(seen: Observation) -> bool:
+    return seen.traits.loops and seen.seconds > LONG_SECONDS
 
 
 def _within_bucket(workloads: Sequence[Workload], timed: Workload) -> tuple[int, ...]:
@@ -110,8 +127,9 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
     if large:
         reference.uncopied.append(workload)
         large_inputs.keep_large_blocks_whole()
+    tally = FlopTally()
     began = _now(reference)
-    traits = reruns.watch(reference, workload, inputs)
+    traits = reruns.watch(reference, workload, inputs, functools.partial(_Counting, tally))
     seconds = min(seconds, _now(reference) - began)  # one warms libraries up, and the other is watched
     exported = large_inputs.part_of(large, 0).cut(outputs) if large else outputs
     try:
@@ -129,12 +147,12 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
         updates_inputs=updates,
         traits=traits,
         seconds=seconds,
-        head_start=_head_start(reference, workload, inputs),
+        head_start=_head_start(reference, workload, inputs, traits),
         moved_bytes=sum(min(t.nbytes, packing.raw_bytes(t).numel()) for t in packing.tensors(inputs) + results),
         # Twice the outputs, so that a candidate with too wide a dtype is told that.
         arena_bytes=packing.packed_size(inputs) + 2 * _dense_size(exported) + (1 << 20),
         large=large,
-        flop=_count_flop(reference, workload, inputs),
+        flop=tally.flop if traits.calls and tally.is_complete else _count_flop(reference, workload, inputs),
         dtype=max(floats, key=torch.numel).dtype if floats else torch.bfloat16,
     )
 
@@ -149,9 +167,11 @@ def _now(reference: Reference) -> float:
     return time.perf_counter()
 
 
-def _head_start(reference: Reference, workload: Workload, inputs: list[Any]) -> float:
+def _head_start(reference: Reference, workload: Workload, inputs: list[Any], traits: Traits) -> float:
     if reference.device.type != "cuda":
         return 0.0
+    if traits.loops:
+        return clocks.SHORTEST_HEAD_START
     return clocks.head_start(functools.partial(reference.call, workload, reference.copies(workload, inputs)))
 
 

@@ -7,6 +7,8 @@ import torch
 
 from kernelarc.runtime.torch_compat.core import pytree
 
+_MANY_CALLS = 5000  # of operators: about a second under a dispatch mode
+
 
 class Traits(NamedTuple):
     selects: bool = False  # a tiny change can make it choose otherwise
@@ -18,6 +20,11 @@ class Traits(NamedTuple):
     reads_floats: bool = False  # Python sees values that depend on them, and may branch or loop on those
     has_softmax: bool = False
     calls: int = 0
+
+    @property
+    def loops(self) -> bool:
+        """Whether it calls so many operators, as a loop in Python does, that every run of it is slow."""
+        return self.calls > _MANY_CALLS
 
     def allows_rerounding(self, device: torch.device) -> bool:
         """On a GPU, an index that noise takes out of bounds would end the judge."""

@@ -12,8 +12,7 @@ from kernelarc.agents.space import MOVES, Space
 from kernelarc.bench.ablation.problems import Subject
 from kernelarc.bench.ablation.recording import Recording
 from kernelarc.device.target import present_target
-from kernelarc.guard.check import eager_submission
-from kernelarc.guard.judge.evaluation import Rules, Submission
+from kernelarc.guard.judge.evaluation import Rules, Submission, eager_submission
 from kernelarc.guard.judge.judge import PUBLISH, Judge, open_judge
 from kernelarc.guard.timing.lock import Cost
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelarc.guard.correctness.compare import same_bits
-from kernelarc.guard.correctness.traits import is_wide_float, operator_name
+from kernelarc.guard.correctness.operands import operator_name
+from kernelarc.guard.correctness.traits import is_wide_float
 from kernelarc.guard.ipc.packing import leaves, packed_size
 from kernelarc.guard.large_inputs import LargeInputs
 from kernelarc.problem.examples import distinct_part

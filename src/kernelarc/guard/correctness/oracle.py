@@ -55,6 +55,8 @@ class Question:
     variation: str = ""  # the name of a hidden round; empty for the problem's own distribution
     large: Large | None = None
     part: Part | None = None  # of a large workload's outputs; every answer here is only that
+    is_cursory: bool = False  # for the soundness check: one rerounded run stands for all, and no fault is explained
+    _rerounded: Results | None = None
 
     @property
     def tolerance(self) -> Tolerance:
@@ -87,9 +89,14 @@ class Question:
     def rerounded(self, least_epsilon: float) -> Results | None:
         if not self.traits.allows_rerounding(self.reference.device):
             return None
+        if self._rerounded:
+            return self._rerounded
         with reruns.bounded(self.traits):
             found = reruns.rerounded(*self.run_arguments, least_epsilon)
-        return found and self._cut(found)
+        found = found and self._cut(found)
+        if self.is_cursory:
+            self._rerounded = found
+        return found
 
     def _cut(self, results: Results) -> Results:
         """Copies, so that the rest is freed."""
@@ -167,7 +174,7 @@ class Oracle:
         except Fault as fault:
             if question.variation and not pair.rounding and question.traits.selects:
                 return _require_ties(question, pair)
-            if not question.variation and self.demands_rounding(question, pair):
+            if not (question.variation or question.is_cursory) and self.demands_rounding(question, pair):
                 raise Fault(fault.status, f"{fault.reason}; {DEMANDS_ROUNDING}") from fault
             raise
         if not pair.rounding and pair.expected.itemsize > 1:  # bytes are mostly codes of quantised floats

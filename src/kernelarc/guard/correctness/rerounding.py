@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from kernelarc.guard.correctness.compare import is_fill_value
-from kernelarc.guard.correctness.traits import RANKING, is_wide_float, operator_name
+from kernelarc.guard.correctness.operands import mapped, operator_name
+from kernelarc.guard.correctness.traits import RANKING, is_wide_float
 from kernelarc.problem.examples import distinct_part
-from kernelarc.runtime.torch_compat.core import OpOverload, TorchDispatchMode, pytree
+from kernelarc.runtime.torch_compat.core import OpOverload, TorchDispatchMode
 
 # The noise in FP32 and FP64, in units of their epsilon. It is one unit in 16 bits, whose sums are kept in FP32.
 _POINTWISE_UNITS = 8
@@ -73,7 +74,7 @@ class Rerounded(TorchDispatchMode):
         noise = self._normal(values, torch.float64)
         size = 2**-50 if values.dtype == torch.float64 else 2**-40
         result = func(values.double() * (1 + size * noise) + 1e-300 * noise, *args[1:], **kwargs)
-        return pytree.tree_map(lambda part: part.to(values.dtype) if is_wide_float(part) else part, result)
+        return mapped(lambda part: part.to(values.dtype) if is_wide_float(part) else part, result)
 
     def _operands(self, func: Any, name: str, args: Any) -> list[Any]:
         def moved(operand: Any) -> Any:
@@ -89,7 +90,7 @@ class Rerounded(TorchDispatchMode):
         if "batch_norm" in name:  # it updates its statistics, and its schema does not say so
             return [moved(args[0]), *args[1:]]
         specs = func._schema.arguments
-        return [arg if spec.alias_info else pytree.tree_map(moved, arg) for spec, arg in zip(specs, args, strict=False)]
+        return [arg if spec.alias_info else mapped(moved, arg) for spec, arg in zip(specs, args, strict=False)]
 
 
 def _is_exact(func: Any, name: str) -> bool:

@@ -1,14 +1,15 @@
 """Other runs of the reference, which show how far a right answer may lie from it."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from kernelarc.guard.correctness.compare import Results
+from kernelarc.guard.correctness.operands import mapped, operator_name, tensors_in
 from kernelarc.guard.correctness.rerounding import Rerounded
-from kernelarc.guard.correctness.traits import RANKING, Watch, is_wide_float, operator_name
-from kernelarc.guard.ipc.packing import tensors
+from kernelarc.guard.correctness.traits import RANKING, Watch, is_wide_float
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
 from kernelarc.problem.reference import Reference
@@ -46,10 +47,10 @@ class Promoted(TorchDispatchMode):
         if func._schema.is_mutable:  # what was made before a quantisation stays narrow, and is written as it is
             target = kwargs.get("out", args[0])
             if is_wide_float(target):
-                args = pytree.tree_map(lambda item: item.to(target.dtype) if is_wide_float(item) else item, args)
+                args = mapped(lambda item: item.to(target.dtype) if is_wide_float(item) else item, args)
             return func(*args, **kwargs)
-        result = func(*pytree.tree_map(_widen, args), **pytree.tree_map(_widen, kwargs))
-        return pytree.tree_map(_widen, result)
+        result = func(*mapped(_widen, args), **mapped(_widen, kwargs))
+        return mapped(_widen, result)
 
 
 class _Reordered(TorchDispatchMode):
@@ -88,7 +89,7 @@ class _Jittered(Watch):
         if name in ("topk", "sort"):
             names = [argument.name for argument in func._schema.arguments]
             return true.gather((dict(zip(names, args, strict=False)) | kwargs).get("dim", -1), result[1]), result[1]
-        if name in RANKING and any(map(is_wide_float, tensors(result))):
+        if name in RANKING and any(map(is_wide_float, tensors_in(result))):
             exact = func(*args, **kwargs)
             return (exact[0], result[1]) if isinstance(result, tuple) else exact
         return result
@@ -113,10 +114,12 @@ def bounded(traits: Traits) -> contextlib.AbstractContextManager[Any]:
     return _Bounded(_TIMES_ITS_CALLS * traits.calls) if traits.reads_floats else contextlib.nullcontext()
 
 
-def watch(reference: Reference, workload: Workload, inputs: list[Any]) -> Traits:
+def watch(
+    reference: Reference, workload: Workload, inputs: list[Any], mode: Callable[[list[Any]], Watch] = Watch
+) -> Traits:
     copies = reference.copies(workload, inputs)
     try:
-        with (watching := Watch(copies)):
+        with (watching := mode(copies)):
             reference.call(workload, copies)
     except InputError:  # it does not run under a dispatch mode, so nothing is known
         return Traits(fragile=True)

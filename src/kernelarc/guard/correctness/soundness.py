@@ -72,6 +72,7 @@ def _survives(oracle: Oracle, old: Question, new: Question) -> bool:
             oracle.check(new, expected)  # an answer that fails its own check shows nothing
     except (InputError, Fault, Unstable):
         return bool(new.variation)
+    new.is_cursory = new.traits.loops
     try:
         oracle.check(new, Results(old.expected.outputs, after))
     except Unstable:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from kernelarc.guard.correctness.operands import operator_name, tensors_in
 from kernelarc.guard.ipc.packing import tensors
 from kernelarc.problem.shapes import Traits
 from kernelarc.runtime.torch_compat.core import TorchDispatchMode
@@ -18,10 +19,6 @@ _ASSERTING = {"binary_cross_entropy", "multinomial", "bernoulli", "poisson", "ma
 _INDICES = (torch.int32, torch.int64)
 _ANY_INTEGERS = {"_to_copy", "copy", "cat", "stack", "sum", "mean", "cumsum", "amax", "amin", "sort", "topk", "argmax"}
 _SOFTMAX = re.compile("softmax|attention|transformer|logsumexp|^exp2?$")
-
-
-def operator_name(func: Any) -> str:
-    return str(func.__name__).partition(".")[0].removesuffix("_")
 
 
 def is_wide_float(value: Any) -> bool:
@@ -39,11 +36,16 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self._given = _storages([t for t in tensors(inputs) if t.is_floating_point() or t.dtype == torch.bool])
         self._derived: set[StorageWeakRef] = set()
-        self.traits = Traits()
+        self._calls = 0
+        self._found = Traits()._asdict()
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(**self._found)._replace(calls=self._calls)
 
     def is_choice(self, name: str, operand: Any) -> bool:
         """A threshold on an input is exact, while a ranking of one can have ties."""
-        if not is_wide_float(operand) or name not in RANKING | THRESHOLDING:
+        if not (name in RANKING or name in THRESHOLDING) or not is_wide_float(operand):
             return False
         storage = _storages([operand])
         return bool(storage & self._derived or (name in RANKING and storage & self._given))
@@ -53,36 +55,32 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.run(func, args, kwargs or {})
-        operands = tensors((args, kwargs))
-        results = tensors(result)
+        operands = tensors_in((args, kwargs))
+        results = tensors_in(result)
         name = operator_name(func)
+        self._calls += 1
         self._note_any(func, name, operands, results)
-        if any(storage in self._given or storage in self._derived for storage in _storages(operands)):
+        read = _storages(operands)
+        if not (read.isdisjoint(self._given) and read.isdisjoint(self._derived)):
             self._note_derived(name, operands, results)
             self._derived |= _storages(results) - self._given
         return result
 
     def _note_any(self, func: Any, name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
-        traits = self.traits
         has_integers = any(not (t.is_floating_point() or t.is_complex() or t.dtype == torch.bool) for t in operands)
-        self.traits = traits._replace(
-            makes_indices=traits.makes_indices or _truncates(name, operands, results),
-            looks_up=traits.looks_up or (has_integers and not _takes_any_integers(func, name)),
-            calls=traits.calls + 1,
-        )
+        self._found["makes_indices"] |= _truncates(name, operands, results)
+        self._found["looks_up"] |= has_integers and not _takes_any_integers(func, name)
 
     def _note_derived(self, name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
-        traits = self.traits
+        found = self._found
         narrows = any(t.itemsize == 1 and t.dtype != torch.bool for t in results) and operands[0].itemsize > 1
-        quantises = narrows or (name == "round" and any(map(is_wide_float, operands)))
-        self.traits = traits._replace(
-            selects=traits.selects or any(self.is_choice(name, operand) for operand in operands[:2]),
-            last_quantisation=traits.calls if quantises else traits.last_quantisation,
-            fragile=traits.fragile or _truncates(name, operands, results) or name in _ASSERTING,
-            coarsest=max([traits.coarsest, *(torch.finfo(t.dtype).eps for t in results if is_wide_float(t))]),
-            reads_floats=traits.reads_floats or name in ("_local_scalar_dense", "equal", "allclose"),
-            has_softmax=traits.has_softmax or bool(_SOFTMAX.search(name)),
-        )
+        if narrows or (name == "round" and any(map(is_wide_float, operands))):
+            found["last_quantisation"] = self._calls
+        found["selects"] |= any(self.is_choice(name, operand) for operand in operands[:2])
+        found["fragile"] |= _truncates(name, operands, results) or name in _ASSERTING
+        found["coarsest"] = max([found["coarsest"], *(torch.finfo(t.dtype).eps for t in results if is_wide_float(t))])
+        found["reads_floats"] |= name in ("_local_scalar_dense", "equal", "allclose")
+        found["has_softmax"] |= bool(_SOFTMAX.search(name))
 
 
 def _truncates(name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> bool:

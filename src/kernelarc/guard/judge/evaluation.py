@@ -8,6 +8,7 @@ from kernelarc.guard.ipc.client import Limits
 from kernelarc.guard.timing.drift import Place
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.candidate import Candidate
+from kernelarc.problem.model import Problem
 from kernelarc.store.records import Constraints, Evidence, Objective, Strictness
 
 
@@ -21,6 +22,10 @@ class Rules(NamedTuple):
 class Submission(NamedTuple):
     candidate: Candidate
     trusted: bool  # written by KernelArc's own moves, so it may share a runner
+
+
+def eager_submission(problem: Problem) -> Submission:
+    return Submission(Candidate(files={"solution.py": problem.reference}), trusted=True)
 
 
 class Incumbent(NamedTuple):

@@ -24,13 +24,13 @@ from kernelarc.guard.ipc.arena import Arena
 from kernelarc.guard.ipc.launcher import Launcher
 from kernelarc.guard.ipc.pool import Pool
 from kernelarc.guard.judge.constraints import Enforcer, weigh
-from kernelarc.guard.judge.evaluation import Evaluation, Rules, Submission
+from kernelarc.guard.judge.evaluation import Evaluation, Rules, Submission, eager_submission
 from kernelarc.guard.judge.examination import examine
 from kernelarc.guard.judge.precompile import with_precompilation
 from kernelarc.guard.judge.syntax import inspect_source
 from kernelarc.guard.large_inputs import LargeInputs, notes_on_large
 from kernelarc.guard.runner import clocks
-from kernelarc.guard.survey import take_survey
+from kernelarc.guard.survey import is_slow_loop, take_survey
 from kernelarc.guard.timing.audit import audit
 from kernelarc.guard.timing.drift import Drift
 from kernelarc.guard.timing.lock import Cost, DeviceLock, Waiting
@@ -94,6 +94,9 @@ class Judge:
         self.margin = verdict.MAX_MARGIN
         self.drift = Drift()
         self._rounds = Rounds(self.caller)
+        for workload, seen in enumerate(self.survey.observations):
+            if is_slow_loop(seen):
+                self._rounds.expect_long(eager_submission(reference.problem).candidate.id, workload)
         self._free_runners = threading.Semaphore(self.pool.size)
         spread = {by_size[round(step * (len(by_size) - 1) / (REPRESENTATIVES - 1))] for step in range(REPRESENTATIVES)}
         self.representatives = sorted(spread)
@@ -164,8 +167,15 @@ class Judge:
         return min(failures, key=lambda failure: failure.workload or 0, default=None)
 
     def calibrate(self, submission: Submission) -> float:
-        """Sets the margin from the same code timed against itself in two processes."""
-        seconds = {shape: self.shapes[shape].seen.seconds for shape in self.representatives}
+        """Sets the margin from the same code timed against itself in two processes.
+
+        A slow loop's noise says nothing of a kernel's, so it is not measured, and the margin is the widest.
+        """
+        observed = {shape: self.shapes[shape].seen for shape in self.representatives}
+        seconds = {shape: seen.seconds for shape, seen in observed.items() if not is_slow_loop(seen)}
+        if not seconds:
+            self.margin = verdict.MAX_MARGIN
+            return self.margin
         quick = [shape for shape in seconds if seconds[shape] <= max(verdict.LONG_SECONDS, min(seconds.values()))]
         with self.lease(submission, cost := Cost()) as one, self.lease(submission, cost) as other:
             rounds = [self.time([one, other], shape, FRESH_PAIR, cost) for shape in (quick * 6)[:6]]
@@ -267,10 +277,15 @@ class Judge:
 
     def measure(self, leases: Mapping[str, Lease], shape: int, cost: Cost) -> Measurement:
         """For publication: all candidates interleaved. Raises Rejected."""
-        order = list(leases.values())
-        times = self.time(order, shape, PUBLISH, cost)
-        wall = times if self.clock == clocks.WALL else self.time(order, shape, BESIDE, cost, clocks.WALL)
-        return Measurement(dict(zip(leases, times, strict=True)), dict(zip(leases, wall, strict=True)))
+        workloads = self.shapes[shape].workloads
+        traced = {
+            name: lease
+            for name, lease in leases.items()
+            if any(self._rounds.clock_for(lease, workload, self.clock) != clocks.WALL for workload in workloads)
+        }
+        times = dict(zip(leases, self.time(list(leases.values()), shape, PUBLISH, cost), strict=True))
+        wall = self.time(list(traced.values()), shape, BESIDE, cost, clocks.WALL) if traced else []
+        return Measurement(times, times | dict(zip(traced, wall, strict=True)))
 
 
 @contextlib.contextmanager

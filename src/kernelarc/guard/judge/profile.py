@@ -10,8 +10,10 @@ from kernelarc.guard.fault import Cancelled, Fault
 from kernelarc.guard.judge.evaluation import Evaluation
 from kernelarc.guard.judge.judge import Judge
 from kernelarc.guard.runner.breakdown import MAX_ROWS
+from kernelarc.guard.survey import is_slow_loop
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.guard.tools import counters
+from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.problem.candidate import Candidate
 from kernelarc.store.records import KernelCounters, KernelProfile
 
@@ -32,6 +34,9 @@ def take_profile(judge: Judge, evaluation: Evaluation) -> None:
     found = {}
     with contextlib.suppress(Rejected, Fault, Cancelled, ValidationError), judge.own_lease(evaluation) as lease:
         for shape, workload in _shapes(judge).items():
+            is_long = evaluation.evidence.screened.get(shape, 0.0) > LONG_SECONDS
+            if lease.trusted and is_long and is_slow_loop(judge.shapes[shape].seen):
+                continue  # it would cost two more long calls, to show thousands of tiny kernels
             caller.first_call(lease, workload, evaluation.cost)
             with judge.lock.turn(evaluation.cost, timing=True) as turn:
                 caller.call(lease, caller.oracle.question(workload), turn, lingers=True)

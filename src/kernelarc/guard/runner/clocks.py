@@ -18,7 +18,7 @@ WALL = "wall clock"
 _TRACED = (cupti.CONCURRENT_KERNEL, cupti.MEMCPY, cupti.MEMSET)
 CYCLES_PER_SECOND = 2e9
 _LONGEST_HEAD_START = 170e-6
-_SHORTEST_HEAD_START = 25e-6
+SHORTEST_HEAD_START = 25e-6
 # Markers are memsets, known by their sizes. Tracing API calls instead would slow every launch.
 _BEGUN = 1021
 _RETURNED = 1031
@@ -72,7 +72,7 @@ def head_start(reference: Callable[[], Any]) -> float:
     reference()
     end.record()
     end.synchronize()
-    return max(_LONGEST_HEAD_START - float(start.elapsed_time(end)) / 1e3, _SHORTEST_HEAD_START)
+    return max(_LONGEST_HEAD_START - float(start.elapsed_time(end)) / 1e3, SHORTEST_HEAD_START)
 
 
 def _lead_in(seconds: float) -> None:

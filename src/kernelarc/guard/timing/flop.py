@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from kernelarc.runtime.torch_compat.core import OpOverload
+
 _ATTENTIONS = ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
 
 
@@ -24,10 +26,43 @@ def _attention(operator: Any, *args: Any, out_shape: Any = None, **kwargs: Any) 
     return int(2 * passes * query[:-2].numel() * scores * (query[-1] + value[-1]))
 
 
-def count_flop(call: Callable[[], Any]) -> int:
+def _counter() -> FlopCounterMode:
     names = [f"_scaled_dot_product_{name}{way}" for name in _ATTENTIONS for way in ("", "_backward")]
     operators = [getattr(torch.ops.aten, name) for name in names]
     formulas = {operator: functools.partial(_attention, operator) for operator in operators}
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+    return FlopCounterMode(display=False, custom_mapping=formulas)
+
+
+def count_flop(call: Callable[[], Any]) -> int:
+    with _counter() as counter:
         call()
     return int(counter.get_total_flops())
+
+
+@functools.cache
+def _hides_others(func: Any) -> bool:
+    """Whether it stands for other operators, as `linear` does in inference mode."""
+    if not isinstance(func, OpOverload):
+        return True
+    try:
+        return bool(func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
+    except RuntimeError:  # the dispatcher does not know it, as with a tensor's own `device`
+        return False
+
+
+class FlopTally:
+    """Counts the operators that another dispatch mode sees, which saves `count_flop` a run of its own."""
+
+    def __init__(self) -> None:
+        self._formulas = _counter().flop_registry
+        self.flop = 0
+        self.is_complete = True
+
+    def add(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if _hides_others(func):
+            self.is_complete = False
+        elif formula := self._formulas.get(func.overloadpacket):
+            try:
+                self.flop += int(formula(*args, **kwargs, out_val=result))
+            except Exception:  # the run that it rides on must go on
+                self.is_complete = False

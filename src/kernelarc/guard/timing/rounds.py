@@ -82,9 +82,13 @@ class Rounds:
                 self._long.add((lease.candidate.id, workload))
         return [max(average(values), SHORTEST_SECONDS) for average, values in zip(averages, times, strict=True)]
 
-    def _clocks(self, leases: Sequence[Lease], workload: int, clock: str) -> list[str]:
+    def clock_for(self, lease: Lease, workload: int, clock: str) -> str:
         """Tracing a long call's launches can take longer than the call, and the two clocks agree on it anyway."""
-        return [WALL if lease.trusted and (lease.candidate.id, workload) in self._long else clock for lease in leases]
+        return WALL if lease.trusted and (lease.candidate.id, workload) in self._long else clock
+
+    def expect_long(self, candidate: str, workload: int) -> None:
+        """For a baseline whose calls are known to be long before it has been timed."""
+        self._long.add((candidate, workload))
 
     def _round(
         self, leases: Sequence[Lease], workload: int, effort: Effort, clock: str, cost: Cost
@@ -92,7 +96,7 @@ class Rounds:
         """The candidates take turns call by call, on the same values."""
         for lease in leases:  # a recipe's first calls are checked when it is part of the result
             self._caller.first_call(lease, workload, cost, checked=not lease.trusted)
-        clocks = self._clocks(leases, workload, clock)
+        clocks = [self.clock_for(lease, workload, clock) for lease in leases]
         order: _Order = {(lease.runner, own): [] for lease, own in zip(leases, clocks, strict=True)}
         times: list[list[float]] = [[] for _ in leases]
         with self._caller.lock.turn(cost, timing=True) as turn:
