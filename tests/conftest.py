@@ -45,7 +45,10 @@ def private_cache(tmp_path_factory):
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
         # Imports and emulators load the cores anyway, so one lock for all workers would only make them wait.
         patch.setenv("KERNELARC_CPU_LOCK", os.environ.get("PYTEST_XDIST_WORKER", ""))
-        with contextlib.nullcontext() if HAS_GPU else warm_server.serving(patch):
+        from kernelarc.guard.compiler_caches import mended_caches  # not before TRITON_INTERPRET is set
+
+        # Tests compile in this process too. A judge that thought itself alone would remove their unfinished files.
+        with mended_caches(), contextlib.nullcontext() if HAS_GPU else warm_server.serving(patch):
             yield
 
 

@@ -48,6 +48,7 @@ class Ledger:
         self.standings = Standings(self.setup)
         self.lines = store.lines(setup_id)
         self.attempts = 0
+        self.awaits_baseline = False  # `torch.compile` is judged beside the search, and may yet change the space
         self.tried: dict[str, bool] = {}  # by a recipe's key, whether it was correct
         self.pending: set[str] = set()  # the keys of recipes before the judge
         self._written: dict[str, int] = {}  # by a recipe's key, the attempt that judged it as its author wrote it
