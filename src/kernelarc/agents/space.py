@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kernelarc.agents import declared
+from kernelarc.agents.pipeline import all_moves
 from kernelarc.agents.sources import source_in
 from kernelarc.compiler.codegen import solution
 from kernelarc.compiler.codegen.plan import Plan, unique_name
@@ -16,23 +17,9 @@ from kernelarc.compiler.frontend.graph_breaks.form import with_parts
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler, Subject
 from kernelarc.compiler.ir import Program
 from kernelarc.compiler.move import KnobValues
-from kernelarc.compiler.passes import batching, convolution_forms, exact_fusion, host_overhead, inductor, layout, merge
+from kernelarc.compiler.passes import inductor
 from kernelarc.compiler.patterns.binding import BINDING, WHOLE
 from kernelarc.device.target import Target
-from kernelarc.families import (
-    attention,
-    hopper_gemm,
-    hopper_training,
-    library_gemm,
-    masked_attention,
-    moe_backward,
-    nvfp4_attention,
-    paged_prefill,
-    qr,
-    split_fp32,
-    triton_convolution,
-    triton_gemm,
-)
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem
@@ -43,43 +30,7 @@ from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
 from kernelarc.runtime.torch_compat.core import OpOverload
 from kernelarc.store.names import START, TORCH_COMPILE
 
-# In the order in which a recipe applies them: structure first, then kernels, then how the rest is run.
-MOVES = {
-    move.name: move
-    for move in (
-        paged_prefill.PAGED_PREFILL,
-        nvfp4_attention.NVFP4_ATTENTION,
-        moe_backward.MOE_BACKWARD,
-        host_overhead.NO_HOST_SYNC,
-        convolution_forms.PATCH_PRODUCT,
-        triton_convolution.TRITON_CONVOLUTION,
-        convolution_forms.DIRECT_CONVOLUTION,
-        convolution_forms.CHANNELS_LAST,
-        convolution_forms.CUDNN_SEARCH,
-        masked_attention.MASKED_ATTENTION,
-        attention.SDPA,
-        attention.BLOCKED_ATTENTION,
-        hopper_training.HOPPER_TRAINING,
-        merge.MERGE_PROJECTIONS,
-        batching.BATCH_PRODUCTS,
-        layout.LAYOUT,
-        split_fp32.SPLIT_FP32,
-        hopper_gemm.HOPPER_GEMM,
-        hopper_gemm.GEMM_PIPELINE,
-        library_gemm.CUBLASLT,
-        library_gemm.CUBLASLT_EXPERT,
-        library_gemm.ADDMM,
-        triton_gemm.TRITON_GEMM,
-        triton_gemm.TMA_GEMM,
-        qr.HOUSEHOLDER_QR,
-        host_overhead.HOIST_CONSTANTS,
-        layout.IN_PLACE,
-        inductor.INDUCTOR,
-        exact_fusion.EXACT_FUSION,
-        host_overhead.CUDA_GRAPH,
-        host_overhead.BRANCHES,
-    )
-}
+MOVES = all_moves()
 COMPILERS = {"inductor", "exact_fusion"}  # the moves that run Inductor
 # A graph may be possible only once the host no longer waits, and a product's moves once a convolution is a product.
 _OPENERS = ("no_host_sync", "patch_product")

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, PositiveInt
 
+from kernelarc.agents.pipeline import family_moves
 from kernelarc.agents.space import MOVES
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.files import read_text, validate
@@ -41,8 +42,13 @@ class Strategy(Record):
 
 
 def built_in_strategies() -> list[Strategy]:
-    found = read_strategies(Path(__file__).parent / "strategies", [])
-    return sorted(found, key=lambda strategy: (*_ORDER, strategy.name).index(strategy.name))
+    found = {strategy.name: strategy for strategy in read_strategies(Path(__file__).parent / "strategies", [])}
+    listed = {move for strategy in found.values() for move in strategy.moves}
+    for move in family_moves():
+        if move.name not in listed:
+            strategy = found.get(move.strategy) or Strategy(name=move.strategy, label=move.strategy)
+            found[move.strategy] = strategy.model_copy(update={"moves": (*strategy.moves, move.name)})
+    return sorted(found.values(), key=lambda strategy: (*_ORDER, strategy.name).index(strategy.name))
 
 
 def with_built_in(own: Iterable[Strategy]) -> list[Strategy]:

@@ -1,5 +1,6 @@
 """A move: one named transformation, with knobs."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,18 @@ def each_alone(values: KnobValues) -> list[Knobs]:
     return [usual, *(usual | {name: other} for name, listed in values.items() for other in listed[1:])]
 
 
+class Phase(enum.Enum):
+    """What a kernel family replaces, which decides when in a recipe it applies."""
+
+    WHOLE = enum.auto()  # the reference, bound by its signature
+    CONVOLUTION = enum.auto()
+    ATTENTION = enum.auto()
+    TRAINING = enum.auto()  # matmuls whose intermediate values a backward pass needs
+    FP32_MATMUL = enum.auto()
+    MATMUL = enum.auto()
+    OTHER = enum.auto()
+
+
 @dataclass(frozen=True)
 class Move:
     name: str
@@ -27,6 +40,8 @@ class Move:
     knobs: Callable[[Sequence[Program]], KnobValues] = lambda _: {}
     lossy: tuple[str, ...] = ()  # knobs that give precision up at any value but their first
     priors: Callable[[Sequence[Program]], list[Knobs]] | None = None  # tried first; else each knob's first value
+    phase: Phase = Phase.OTHER  # of a family
+    strategy: str = "tile-size"  # the built-in one that tries a family, unless one lists it already
 
     def loses_precision(self, knobs: Knobs, values: KnobValues) -> bool:
         return any(knobs[name] != values[name][0] for name in self.lossy if name in knobs)

@@ -1,1 +1,1 @@
-"""The moves that put each kernel family in a graph, with their knobs and priors."""
+"""The moves that put each kernel family in a graph. Every `Move` that a file here defines is part of the search."""

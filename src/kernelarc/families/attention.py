@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.ir import Kernel, Program, aten, value
-from kernelarc.compiler.move import KnobValues, Move
+from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.compiler.patterns import fused_masks
 from kernelarc.compiler.patterns.heads import unrepeated_pair
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
@@ -125,6 +125,7 @@ SDPA = Move(
     _use_sdpa,
     slot="attention",
     knobs=_sdpa_knobs,
+    phase=Phase.ATTENTION,
 )
 BLOCKED_ATTENTION = Move(
     "blocked_attention",
@@ -134,4 +135,5 @@ BLOCKED_ATTENTION = Move(
     runs_on=lambda target: not target.is_gpu,
     knobs=lambda _: {"block": [16, 32, 64, 128, 256]},
     priors=lambda _: [{"block": 128}],
+    phase=Phase.ATTENTION,
 )

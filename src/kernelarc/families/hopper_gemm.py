@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from kernelarc.compiler.ir import Kernel, Program, aten, set_code, value
-from kernelarc.compiler.move import KnobValues, Move, each_alone
+from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.fused_products import Fused, Linear, find_fused
 from kernelarc.kernels.gemm.hopper import MOST_PARTS, inner_axis
 from kernelarc.kernels.gemm.ranking import CLUSTERS, SPLITS, ranked
@@ -154,6 +154,7 @@ HOPPER_GEMM = Move(
     runs_on=lambda target: target.is_hopper,
     knobs=lambda _: _TILES,
     priors=lambda _: each_alone({**_TILES, "tile": range(4), "split_k": [_AUTO, 1, 2]}),
+    phase=Phase.MATMUL,
 )
 GEMM_PIPELINE = Move(
     "gemm_pipeline",
@@ -163,4 +164,5 @@ GEMM_PIPELINE = Move(
     runs_on=lambda target: target.is_hopper,
     knobs=lambda _: _PIPELINES,
     priors=lambda _: each_alone(_PIPELINES)[1:],
+    phase=Phase.MATMUL,
 )

@@ -5,7 +5,7 @@ import operator
 from torch.fx import Node
 
 from kernelarc.compiler.ir import Kernel, Program, value
-from kernelarc.compiler.move import Move
+from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns.fused_products import Fused, readings
 from kernelarc.families.hopper_gemm import choose_tiling, form_of, operands, shaped
 from kernelarc.problem.recipe import Knobs
@@ -58,4 +58,5 @@ HOPPER_TRAINING = Move(
     _use_epilogue,
     runs_on=lambda target: target.is_hopper,
     knobs=lambda _: {"tile": range(4)},
+    phase=Phase.TRAINING,
 )

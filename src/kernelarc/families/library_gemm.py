@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kernelarc.compiler.ir import Code, Kernel, Program, aten, set_code, value
-from kernelarc.compiler.move import KnobValues, Move, each_alone
+from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.products import Folded, Product, as_product, find_products, fold, product_nodes
 from kernelarc.device import cublaslt_search
 from kernelarc.problem.recipe import Knobs
@@ -115,6 +115,7 @@ CUBLASLT = Move(
     runs_on=lambda target: target.is_gpu,
     knobs=_cublaslt_knobs,
     priors=lambda programs: [{"algorithm": rank} for rank in _cublaslt_knobs(programs)["algorithm"][:2]],
+    phase=Phase.MATMUL,
 )
 CUBLASLT_EXPERT = Move(
     "cublaslt_expert",
@@ -124,5 +125,8 @@ CUBLASLT_EXPERT = Move(
     runs_on=lambda target: target.is_gpu,
     knobs=_expert_knobs,
     priors=lambda _: each_alone(dict.fromkeys(_BY_PROMISE, (0, 1)))[1:],
+    phase=Phase.MATMUL,
 )
-ADDMM = Move("addmm", "a product and the addition after it as `torch.addmm`", _use_addmm, slot="product")
+ADDMM = Move(
+    "addmm", "a product and the addition after it as `torch.addmm`", _use_addmm, slot="product", phase=Phase.MATMUL
+)

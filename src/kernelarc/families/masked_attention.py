@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.ir import Code, Kernel, Program, argument, aten, operation, tensor_argument, value
-from kernelarc.compiler.move import Move
+from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns import fused_masks
 from kernelarc.compiler.patterns.heads import unrepeated_pair
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
@@ -147,4 +147,5 @@ MASKED_ATTENTION = Move(
     runs_on=lambda target: target.is_hopper,
     knobs=lambda _: _KNOBS,
     priors=lambda _: [dict(zip(_KNOBS, values, strict=True)) for values in _USUAL],
+    phase=Phase.ATTENTION,
 )

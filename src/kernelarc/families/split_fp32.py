@@ -3,7 +3,7 @@
 import torch
 
 from kernelarc.compiler.ir import Code, Kernel, Program, aten, value
-from kernelarc.compiler.move import Move
+from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns.products import as_product, product_nodes
 from kernelarc.kernels.gemm.split import Config
 from kernelarc.problem.recipe import Knobs
@@ -40,4 +40,5 @@ SPLIT_FP32 = Move(
     runs_on=lambda target: target.is_hopper,
     knobs=lambda _: _KNOBS,
     priors=lambda _: [dict(zip(_KNOBS, values, strict=True)) for values in _USUAL],
+    phase=Phase.FP32_MATMUL,
 )

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from kernelarc.compiler.codegen.epilogue import longest_epilogue
 from kernelarc.compiler.ir import Code, Kernel, Program, aten, value
-from kernelarc.compiler.move import KnobValues, Move
+from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.compiler.patterns.convolutions import Convolution, as_convolution, find_convolutions
 from kernelarc.compiler.patterns.products import DTYPES, Product
 from kernelarc.kernels.convolution.geometry import MOST_TAPS, Config, axes_of, tiles_of
@@ -107,4 +107,5 @@ TRITON_CONVOLUTION = Move(
     runs_on=lambda target: target.capability >= 80,
     knobs=_knobs,
     priors=_priors,
+    phase=Phase.CONVOLUTION,
 )

@@ -6,7 +6,7 @@ import torch
 
 from kernelarc.compiler.codegen.epilogue import Epilogue, longest_epilogue
 from kernelarc.compiler.ir import Code, Kernel, Program, value
-from kernelarc.compiler.move import Move
+from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns.products import Product, find_products, product_nodes
 from kernelarc.device.target import Target
 from kernelarc.kernels.gemm import configs
@@ -70,6 +70,7 @@ def _move(name: str, summary: str, schedules: list[str], runs_on: Callable[[Targ
         runs_on=runs_on,
         knobs=lambda programs: configs.knob_values(dtypes(programs), schedules),
         priors=priors,
+        phase=Phase.MATMUL,
     )
 
 

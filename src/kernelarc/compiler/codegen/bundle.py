@@ -1,81 +1,64 @@
 """The files of `runtime/` and `kernels/` that generated candidates carry with them."""
 
+import ast
+import functools
+import posixpath
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from kernelarc.problem.candidate import content_hash
 
 _ROOT = Path(__file__).parents[2]
-_ALONE = (
-    "runtime.cuda.cublaslt",
-    "runtime.dispatch.differentiable",
-    "runtime.dispatch.gate",
-    "runtime.imports.isolated",
-    "runtime.cuda.streams",
-    "runtime.dispatch.substitute",
-    "kernels.attention.blocked",
-    "kernels.attention.fused",
-    "kernels.attention.masked",
-    "kernels.convolution.cudnn",
-    "kernels.convolution.phases",
-    "kernels.convolution.redo",
-    "kernels.gemm.triton_gemm",
-)
-_QR = [path for path in sorted(_ROOT.glob("kernels/qr/*.*")) if path.stem not in ("__init__", "gradient")]
-_FILES = {module: [_ROOT / f"{module.replace('.', '/')}.py"] for module in _ALONE}
-_FILES["kernels.qr.householder"] = [*_QR, _ROOT / "runtime/cuda/nvrtc.py"]
-_HOPPER = ("hopper.py", "launch.py", "ranking.py", "tilings.py", "*.cu", "*.cuh")
-_FILES["kernels.gemm.hopper"] = [path for name in _HOPPER for path in sorted(_ROOT.glob(f"kernels/gemm/{name}"))]
-_CUDA = [_ROOT / f"kernels/cuda/{name}" for name in ("hopper.py", "ptx.cuh")] + [_ROOT / "runtime/cuda/nvrtc.py"]
-_FILES["kernels.gemm.hopper"] += _CUDA
-for _family in ("paged", "nvfp4"):
-    _own = sorted(_ROOT.glob(f"kernels/attention/{_family}*.*"))
-    _FILES[f"kernels.attention.{_family}"] = [*_own, *_CUDA, _ROOT / "kernels/cuda/from_registers.cuh"]
-_FILES["kernels.gemm.split"] = [_ROOT / "kernels/gemm/split.py", *_FILES["kernels.gemm.triton_gemm"]]
-_CONVOLUTION = [_ROOT / f"kernels/convolution/{name}.py" for name in ("implicit", "geometry", "redo")]
-_FILES["kernels.convolution.implicit"] = [*_CONVOLUTION, *_FILES["kernels.gemm.triton_gemm"]]
-_FILES["kernels.moe.backward"] = [_ROOT / f"kernels/moe/{name}.py" for name in ("backward", "grouped", "routing")]
-_FILES["runtime.cuda.cuda_graph"] = [
-    _ROOT / "runtime/cuda/cuda_graph.py",
-    _ROOT / "runtime/cuda/relocation.py",
-    _ROOT / "runtime/dispatch/tree.py",
-    _ROOT / "runtime/cuda/streams.py",
-]
-_FILES["runtime.inductor.options"] = [
-    _ROOT / "runtime/inductor/options.py",
-    _ROOT / "runtime/inductor/passes.py",
-    _ROOT / "runtime/torch_compat/inductor.py",
-    _ROOT / "runtime/dispatch/tree.py",
-    _ROOT / "runtime/inductor/persistent_reduction.py",
-]
-_FILES["runtime.inductor.compiled_copy"] = [
-    _ROOT / "runtime/inductor/compiled_copy.py",
-    *_FILES["runtime.inductor.options"],
-]
-_FILES["runtime.inductor.standalone"] = [_ROOT / "runtime/inductor/standalone.py", *_FILES["runtime.inductor.options"]]
-_FILES["runtime.inductor.aoti"] = [
-    _ROOT / "runtime/inductor/aoti.py",
-    _ROOT / "runtime/imports/unpacking.py",
-    *_FILES["runtime.inductor.standalone"],
-]
-_FILES["runtime.dispatch.buckets"] = [_ROOT / "runtime/dispatch/buckets.py", *_FILES["runtime.inductor.compiled_copy"]]
-for _paths in _FILES.values():
-    _paths.append(_ROOT / "runtime/torch_compat/core.py")
-_SOURCES = {path: path.read_text(encoding="utf-8") for paths in _FILES.values() for path in paths}
+_CUDA_SUFFIXES = (".cu", ".cuh")
+_SOURCES = {
+    path.relative_to(_ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for folder in ("kernels", "runtime")
+    for path in sorted((_ROOT / folder).rglob("[!.]*"))
+    if path.suffix in (".py", *_CUDA_SUFFIXES) and path.stem != "__init__"
+}
 # Named by content, so that exports from different releases can share a process. It is a namespace package,
 # so that exports from one release can too, whichever of its files each carries.
 PACKAGE = f"lib_{content_hash(''.join(_SOURCES.values()))}"
+# A plan imports a kernel's module by its last name, so no variable may have that name.
+KERNEL_MODULES = frozenset(Path(path).stem for path in _SOURCES if path.startswith("kernels/") and path.endswith(".py"))
 _CARRIED = re.compile(r"((?:lib|edited)_[0-9a-f]{8})/")
+_INCLUDE = re.compile(r'^\s*#\s*include\s+"(.+)"', re.MULTILINE)
+
+
+def _named_by_python(source: str) -> Iterator[str]:
+    """Yields the relative paths that its relative imports may mean, and those of the CUDA files that it names."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            place = posixpath.join(*[".."] * (node.level - 1), ".", *(node.module or "").split("."))
+            yield f"{place}.py"
+            yield from (posixpath.join(place, f"{alias.name}.py") for alias in node.names)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith(_CUDA_SUFFIXES):
+            yield node.value
+
+
+@functools.cache
+def _needed_by(path: str) -> list[str]:
+    names = _named_by_python(_SOURCES[path]) if path.endswith(".py") else _INCLUDE.findall(_SOURCES[path])
+    paths = (posixpath.normpath(posixpath.join(posixpath.dirname(path), name)) for name in names)
+    return [found for found in paths if found in _SOURCES]
 
 
 def bundled_files(modules: set[str]) -> dict[str, str]:
-    paths = [path for module in sorted(modules) for path in _FILES[module]]
-    return {f"{PACKAGE}/{path.relative_to(_ROOT)}": _SOURCES[path] for path in paths}
+    """Returns the files of these modules, with all that they import or include."""
+    waiting = [f"{module.replace('.', '/')}.py" for module in modules]
+    found: set[str] = set()
+    while waiting:
+        path = waiting.pop()
+        if path not in found:
+            found.add(path)
+            waiting += _needed_by(path)
+    return {f"{PACKAGE}/{path}": _SOURCES[path] for path in sorted(found)}
 
 
 def renamed_if_edited(files: dict[str, str]) -> dict[str, str]:
     """An author may edit a carried package. Under its old name, Python would take it for the original."""
-    originals = bundled_files(set(_FILES))
+    originals = {f"{PACKAGE}/{path}": text for path, text in _SOURCES.items()}
     for package in sorted({found[1] for path in files if (found := _CARRIED.match(path))}):
         own = {path: text for path, text in files.items() if path.startswith(f"{package}/")}
         if not own.items() <= originals.items():

@@ -16,7 +16,7 @@ from torch.fx import Graph
 
 from kernelarc.compiler.frontend.trace import structured
 from kernelarc.compiler.ir import Interface, Kernel, Program
-from kernelarc.compiler.move import KnobValues, Move
+from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.device.target import Target
 from kernelarc.problem.recipe import Knobs
 from kernelarc.runtime.torch_compat.core import pytree
@@ -176,4 +176,5 @@ def bound_move(name: str, summary: str, family: Family, lossy: tuple[str, ...] =
         knobs=lambda programs: {BINDING: _bindings(family, programs), **family.knobs(programs[0].target)},
         lossy=lossy,
         priors=priors,
+        phase=Phase.WHOLE,
     )

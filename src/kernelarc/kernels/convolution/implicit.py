@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..gemm import triton_gemm  # noqa: F401 (generated epilogues import its helpers, so a plan must carry it)
 from .geometry import MOST_TAPS, Axis, Config, Tiles, axes_of, tiles_of
 from .redo import Side, five, redo, rounded
 
