@@ -42,7 +42,11 @@ class BuiltInAgent:
         self._strategy = strategy
         self._space = space
         self._seed = seed
-        self._moves = tuple(move for move in strategy.moves if move in space.knobs)
+
+    @property
+    def _moves(self) -> tuple[str, ...]:
+        """The verdict on `torch.compile` may withdraw one during the search."""
+        return tuple(move for move in self._strategy.moves if move in self._space.knobs)
 
     def first_line(self) -> Line | None:
         base: Recipe = {}
@@ -154,7 +158,7 @@ class BuiltInAgent:
             rng.shuffle(moves)
         for move in moves:
             trials = [(attempt.recipe[move], _time_on(attempt, focus)) for attempt in ranked if move in attempt.recipe]
-            values = self._space.knobs[move]
+            values = self._space.knobs.get(move, {})
             own = anchors[move].recipe[move]
             settled = {BINDING: [own[BINDING]]} if binding_in({move: own}) else {}
             for knobs in tuner.suggestions({**values, **settled}, trials, rng):

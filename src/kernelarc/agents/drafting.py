@@ -67,7 +67,7 @@ def _options(agent: str, own_moves: Sequence[str], space: Space, view: View, on_
             if (idea is ideas[0]) == on_the_lead
             and move not in traps
             and move not in idea.recipe
-            and any(space.is_valid(idea.recipe | {move: prior}) for prior in space.priors[move][:4])
+            and any(space.is_valid(idea.recipe | {move: prior}) for prior in space.priors.get(move, [])[:4])
         ]
         if addable:
             how = f"with {', '.join(addable)}"

@@ -195,7 +195,8 @@ class Space:
         return {name: self.priors[name][0] for name in needed if name in self.priors} | recipe
 
     def loses_precision(self, recipe: Recipe) -> bool:
-        return any(MOVES[name].loses_precision(recipe[name], self.knobs[name]) for name in recipe if name in MOVES)
+        offered = [name for name in recipe if name in MOVES and name in self.knobs]
+        return any(MOVES[name].loses_precision(recipe[name], self.knobs[name]) for name in offered)
 
     def _source(self, name: str) -> Candidate:
         source = self._start if name == START else self._authored and self._authored(name)

@@ -78,13 +78,13 @@ class Coordinator:
                 return "the target"
             if ledger.budget.left <= reserve() and (settings.is_budget_firm or not self._unevaluated):
                 return "the time limit"
-            all_rest = all(map(self._is_idle, self._agents)) and not ledger.store.queue()
+            all_rest = all(map(self._is_idle, self._agents)) and not (ledger.awaits_baseline or ledger.store.queue())
             return "a plateau of all agents" + (" that could still work" if self._pauses else "") if all_rest else ""
 
     def _work(self, agent: Agent) -> None:
         ledger = self._ledger
         line = ledger.last_line(agent.name)
-        if not line and (first := agent.first_line()):
+        if not line and (first := self._first_line(agent)):
             line = ledger.add_line(first)
         try:
             while True:
@@ -98,6 +98,16 @@ class Coordinator:
             self._pauses[agent.name] = math.inf
         except Cancelled:
             pass
+
+    def _first_line(self, agent: Agent) -> Line | None:
+        """Whether `exact_fusion` is worth trying depends on the verdict on `torch.compile`, so such a line waits."""
+        ledger = self._ledger
+        line = agent.first_line()
+        if not (line and "exact_fusion" in line.moves):
+            return line
+        with ledger.changed:
+            ledger.changed.wait_for(lambda: self._stop.is_set() or not ledger.awaits_baseline)
+        return None if self._stop.is_set() else agent.first_line()
 
     def _patiently(self, agent: Agent, step: Callable[[], Thought]) -> Thought:
         """Waits out pauses."""
