@@ -4,7 +4,6 @@ import dataclasses
 import math
 import time
 import zlib
-from types import SimpleNamespace as Stub
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from kernelarc.agents.drafting import known_traps
 from kernelarc.agents.protocol import Proposal
 from kernelarc.agents.space import MOVES, recipe_key
 from kernelarc.agents.strategy import built_in_strategies
-from kernelarc.campaign.baselines import judge_baselines
+from kernelarc.campaign.baselines import adapt_space
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.memory import RECENT
@@ -197,8 +196,6 @@ def test_inductor_keeps_the_reference_s_roundings_once_its_usual_code_is_wrong()
     _, space = space_of(
         problem("def run(x):\n    return (x * 3).sin() + x", {"x": [8]}, dtype="bfloat16"), torch.device("cpu")
     )
-    wrong = Stub(evidence=Stub(failure=Stub(status="INCORRECT_NUMERICAL")))
-    ledger = Stub(standings=Stub(baselines={"eager": Stub(evidence=Stub(failure=None)), "torch_compile": wrong}))
     assert not space.priors["inductor"][0]["emulate_precision_casts"]
-    judge_baselines(None, ledger, space, has_start=False)
+    adapt_space(space, Failure(status="INCORRECT_NUMERICAL", reason=""))
     assert space.priors["inductor"] == [{"direct": way, "emulate_precision_casts": True} for way in (True, False)]

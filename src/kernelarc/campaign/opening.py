@@ -12,7 +12,7 @@ from kernelarc.agents.protocol import Proposal
 from kernelarc.agents.sources import is_authored
 from kernelarc.agents.space import Space, recipe_key
 from kernelarc.campaign import setups
-from kernelarc.campaign.baselines import judge_baselines
+from kernelarc.campaign.baselines import CompiledBaseline, judge_given_baselines
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.finalize import Closing, closing_seconds
 from kernelarc.campaign.judge_pool import JudgePool
@@ -46,6 +46,7 @@ class OpenCampaign(NamedTuple):
     judge_pool: JudgePool
     ledger: Ledger
     space: Space
+    compiled: CompiledBaseline
 
     def close(self, stopped: str, *, sanitize: bool = False) -> None:
         ledger = self.ledger
@@ -67,7 +68,7 @@ def opened(
     meter: Meter | None,
     sharers: int = 1,
 ) -> Iterator[OpenCampaign]:
-    """With the baselines judged on this set-up."""
+    """With the baselines judged on this set-up, but perhaps for `torch.compile`: see `CompiledBaseline`."""
     rules = rules_of(store)
     with open_judge(problem, device, rules, preload_inductor=True, sharers=sharers, waiting=budget.waiting) as judge:
         target = present_target(device)
@@ -89,9 +90,11 @@ def opened(
         observer.watch(ledger, meter)
         with _heartbeat(judge_pool := JudgePool(judge, ledger), ledger):
             _introduce(judge, ledger, space)
-            judge_baselines(judge_pool, ledger, space, has_start=start is not None)
-            _carry_over(judge_pool, ledger, space)
-            yield OpenCampaign(judge_pool, ledger, space)
+            judge_given_baselines(judge_pool, ledger, space, has_start=start is not None)
+            compiled = CompiledBaseline(judge_pool, ledger, space)
+            with compiled.started():
+                _carry_over(judge_pool, ledger, space)
+                yield OpenCampaign(judge_pool, ledger, space, compiled)
 
 
 def rules_of(store: Store) -> Rules:

@@ -61,7 +61,7 @@ def optimize(problem: Problem, folder: Path, settings: Settings, observer: Obser
             connect(transports, devices, problem, rules_of(store)) as connections,
             opened(store, problem, start, devices[0], budget, observer, meter, sharers) as run,
         ):
-            judge_pool, ledger, space = run
+            judge_pool, ledger, space, compiled = run
             coordinator = Coordinator(judge_pool, ledger, team.agents(ledger, space, seed, meter, stop), settings, stop)
             if settings.candidates != 0:
                 _warn_of_a_short_search(judge_pool.judge, ledger)
@@ -69,6 +69,7 @@ def optimize(problem: Problem, folder: Path, settings: Settings, observer: Obser
                 if ray is not None and judge_pool.size == 1:
                     ledger.log("campaign", "note", "the Ray cluster has added no judge so far")
                 stopped = coordinator.search(lambda: closing_seconds(judge_pool.judge, ledger))
+            compiled.finish()
             earlier = store.result(ledger.setup_id)
             if not earlier or earlier.attempts < ledger.attempts or (settings.sanitize and not earlier.sanitized):
                 run.close(stopped, sanitize=settings.sanitize)
@@ -90,12 +91,13 @@ def drain(store: Store, device: str | None, tuning_seconds: float, observer: Obs
         raise InputError(f"the campaign is on {last.device}, and this machine has no GPU; {elsewhere}")
     budget = Budget(math.inf, time.monotonic())
     with opened(store, problem, reconcile_start(store, None), chosen, budget, observer, None) as run:
-        judge_pool, ledger, space = run
+        judge_pool, ledger, space, compiled = run
         Coordinator(judge_pool, ledger, [], Settings(), threading.Event()).search(lambda: 0.0)
         if tuning_seconds:
             budget.seconds = budget.spent + tuning_seconds
             tuner = SourceTuner(strategies_of(store), space, store.setting("seed"))
             Coordinator(judge_pool, ledger, [tuner], Settings(), threading.Event()).search(lambda: 0.0)
+        compiled.finish()
         if not (result := store.result(ledger.setup_id)) or result.attempts <= ledger.standings.last_keep:
             run.close("the end of the queue")
 

@@ -28,7 +28,7 @@ def try_out(
 ) -> Attempt:
     """Only this process records, so a judge that is lost on the way leaves no trace, and the first begins anew."""
     record = functools.partial(ledger.record, agent, line, proposal)
-    at_home = False
+    at_home = agent == BASELINE  # where it has been compiled
     while True:
         with contextlib.suppress(_Doubted), judge_pool.acquire(at_home=at_home, rank=rank) as member:
             return _Trial(member, ledger, proposal, is_baseline=agent == BASELINE).run(record)

@@ -8,7 +8,7 @@ import signal
 import socket
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,7 +66,7 @@ class RunnerClient:
             self._poll.register(fd, select.POLLIN)
         self._log = b""
         self.alive = True
-        self.cancelled = False
+        self.is_cancelled: Callable[[], bool] = lambda: False
         self.spoiled = False
         self.loaded: dict[str, set[int]] = {}  # candidate -> the workloads whose first call it has made here
         self.loads = 0
@@ -75,7 +75,7 @@ class RunnerClient:
         left = {True: self.limits.compile_seconds, False: self.limits.call_seconds}
         try:
             while True:
-                if self.cancelled:
+                if self.is_cancelled():
                     raise Cancelled
                 wire.send(self._connection, message, fds)
                 began = time.monotonic()
@@ -109,7 +109,7 @@ class RunnerClient:
                 self._read_log()
             if self._connection.fileno() in ready:
                 return wire.receive(self._connection)[0]
-            if self.cancelled:
+            if self.is_cancelled():
                 self.kill()
                 raise Cancelled
             if time.monotonic() > deadline:

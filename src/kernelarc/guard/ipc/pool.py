@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -48,7 +48,21 @@ class Pool:
         self._mutex = threading.Lock()
         self._idle: list[RunnerClient] = []
         self._busy: set[RunnerClient] = set()
-        self.cancelled = False
+        self._stop = threading.Event()  # of the work that began since the last `resume`
+        self._own_stops: dict[str, Callable[[], bool]] = {}  # by candidate
+
+    @property
+    def cancelled(self) -> bool:
+        return self._stop.is_set()
+
+    @contextlib.contextmanager
+    def apart(self, candidate: str, is_cancelled: Callable[[], bool]) -> Iterator[None]:
+        """Meanwhile the work on that candidate outlasts `cancel`, and ends once `is_cancelled` says so."""
+        self._own_stops[candidate] = is_cancelled
+        try:
+            yield
+        finally:
+            del self._own_stops[candidate]
 
     def _start(self, cost: Cost) -> RunnerClient:
         home = self._arena_home
@@ -76,21 +90,22 @@ class Pool:
     def borrow(self, cost: Cost, *, shared: bool, wanted: tuple[str, int] = ("", 0)) -> Iterator[RunnerClient]:
         """A shared runner that has made the `wanted` candidate's first call on that workload is preferred."""
         with self._mutex:
-            if self.cancelled:
+            is_cancelled = self._own_stops.get(wanted[0], self._stop.is_set)
+            if is_cancelled():
                 raise Cancelled
             self._idle.sort(key=lambda runner: wanted[1] in runner.loaded.get(wanted[0], ()))
             found = self._idle.pop() if shared and self._idle else None
         runner = found or self._start(cost)
         with self._mutex:
             self._busy.add(runner)
-            runner.cancelled = self.cancelled
+            runner.is_cancelled = is_cancelled
         try:
             yield runner
         finally:
             reusable = shared and runner.loads < _LOADS_PER_RUNNER and self._tidy(runner, cost)
             with self._mutex:
                 self._busy.remove(runner)
-                if reusable := reusable and not runner.cancelled:
+                if reusable := reusable and not is_cancelled():
                     self._idle.append(runner)
             if not reusable:
                 runner.kill()
@@ -109,13 +124,11 @@ class Pool:
 
     def cancel(self) -> None:
         """Ends the work in hand, and refuses more until `resume`."""
-        with self._mutex:
-            self.cancelled = True
-            for runner in self._busy:
-                runner.cancelled = True
+        self._stop.set()
 
     def resume(self) -> None:
-        self.cancelled = False
+        if self.cancelled:
+            self._stop = threading.Event()
 
     def close(self) -> None:
         self.cancel()

@@ -5,7 +5,6 @@ It owns the seeds, the reference and the statistics, and never imports a candida
 
 import contextlib
 import functools
-import math
 import sys
 import threading
 import time
@@ -113,6 +112,11 @@ class Judge:
         self.lock.guards_large_inputs = True
         return source.large_inputs.arena
 
+    @property
+    def compiles_in_background(self) -> bool:
+        """Whether one runner can compile while others are timed. On a CPU it would disturb them."""
+        return not self.lock.on_cpu and self.pool.size > 1
+
     def all_threads(self) -> contextlib.AbstractContextManager[None]:
         """As many as a runner has, for measuring the device itself."""
         return _threads(self._thread_count)
@@ -145,24 +149,20 @@ class Judge:
         with self.lease(submissions.get(slow_to_load) or next(iter(submissions.values())), cost, shape) as first:
             yield {name: Lease(first.runner, *submission) for name, submission in submissions.items()}
 
-    def compile(self, submission: Submission, seconds: float = math.inf) -> Failure | None:
-        """Makes the first call on every shape, in parallel. Each may compile for `seconds`, within the usual limit."""
-        limits = self.rules.limits
+    def compile(self, submission: Submission, runners: int | None = None) -> Failure | None:
+        """Makes the first call on every shape, in so many runners at once, or else in all."""
         failures = list[Failure]()
 
         def first_call(shape: int) -> None:
             if failures:
                 return
             with self._free_runners, self.lease(submission, cost := Cost(), shape) as lease:
-                lease.runner.limits = limits._replace(compile_seconds=min(seconds, limits.compile_seconds))
                 try:
                     self.caller.first_call(lease, self.shapes[shape].workloads[0], cost)
                 except Rejected as rejection:
                     failures.append(rejection.failure)
-                finally:
-                    lease.runner.limits = limits
 
-        with ThreadPoolExecutor(self.pool.size) as threads:
+        with ThreadPoolExecutor(runners or self.pool.size) as threads:
             list(threads.map(first_call, range(len(self.shapes))))
         return min(failures, key=lambda failure: failure.workload or 0, default=None)
 
