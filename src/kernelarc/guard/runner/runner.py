@@ -22,7 +22,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelarc.guard.ipc import arena, packing, wire
 from kernelarc.guard.ipc.wire import Message
-from kernelarc.guard.runner import aliasing, breakdown, clocks, memory
+from kernelarc.guard.runner import aliasing, breakdown, clocks, memory, sites
 from kernelarc.guard.runner.builds import isolate_builds
 from kernelarc.guard.runner.output_parts import Part
 from kernelarc.guard.runner.phases import Phases
@@ -323,6 +323,13 @@ class Runner:
         for _ in range(calls):
             self._clocks[clock].time(lambda: torch.neg(source, out=target), 0.0)
         return self.times(clock)
+
+    def compare_site(self, name: str, plain: str, operands: list[Any]) -> Message:
+        with self._phases.announced():
+            return sites.compare(self._functions[name], self._functions[plain], operands, self._device)
+
+    def time_site(self, name: str, operands: list[Any], clock: str, calls: int) -> Message:
+        return sites.time(self._functions[name], operands, self._device, self._clocks[clock], calls)
 
     def drain(self) -> Message:
         self._synchronize()
