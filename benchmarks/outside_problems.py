@@ -28,7 +28,7 @@ from kernelarc.guard.runner.phases import RUNNING, TUNING, Phases
 from kernelarc.guard.timing.lock import Cost, DeviceLock
 from kernelarc.problem.reference import Reference
 from kernelarc.runtime.imports.isolated import import_apart
-from kernelarc.runtime.inductor.compiled_copy import compiled_copy
+from kernelarc.runtime.inductor.jit import compiled
 from kernelarc.store.folder import read_campaign
 
 KERNELBENCH = [*(f"level2/{number}" for number in range(10, 101, 10)), "level3/9", "level3/44"]
@@ -56,7 +56,7 @@ def time_beside_rivals(campaign: Path, modes: list[str]) -> dict:
     for workload in (workload for workload in reference.problem.workloads if workload.timed):
         torch.compiler.reset()
         inputs = reference.draw(workload)
-        functions = {OURS: ours} | {mode: compiled_copy(module, dynamic=False, mode=mode) for mode in modes}
+        functions = {OURS: ours} | {mode: compiled(dynamic=False, mode=mode)(module) for mode in modes}
         calls = {name: functools.partial(function, *inputs) for name, function in functions.items()}
         for name, call in calls.items():
             with lock.turn(cost := Cost()) as turn, phases.announced():

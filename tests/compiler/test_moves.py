@@ -8,7 +8,7 @@ import torch
 from kernelarc.agents.space import MOVES, describe
 from kernelarc.device.target import described_target
 from kernelarc.problem.reference import clone
-from kernelarc.runtime.inductor.compiled_copy import compiled_copy
+from kernelarc.runtime.inductor.jit import compiled
 from tests.support.helpers import candidate, load, problem, space_of
 from tests.support.references import HEADS, MATRICES, REFERENCES, SHAPES, reference_problem
 
@@ -127,7 +127,7 @@ def test_more_shapes_are_compiled_than_dynamo_keeps_for_one_function(decorator, 
 
     for size in range(2, 6):
         with torch._dynamo.config.patch(recompile_limit=2):
-            assert compiled_copy(module, dynamic=False, backend=backend)(torch.ones(size)).sum() == 2 * size
+            assert compiled(dynamic=False, backend=backend)(module)(torch.ones(size)).sum() == 2 * size
     assert len(graphs) == 4
 
 
@@ -135,9 +135,7 @@ def test_a_loop_over_data_is_compiled_once(tmp_path):
     text = "def run(x, ends):\n    return torch.stack([x[:end].sum() for end in [1, *ends.tolist()] if end > 0])"
     module = load(candidate(text), tmp_path)
     graphs = []
-    run = compiled_copy(
-        module, once=True, dynamic=False, backend=lambda graph, _, options: graphs.append(graph) or graph
-    )
+    run = compiled(once=True, dynamic=False, backend=lambda graph, _, options: graphs.append(graph) or graph)(module)
     x = torch.arange(9.0)
     counts = set()
     for ends in ([2, 5], [3, 0, 7], [0, 4]):

@@ -125,7 +125,10 @@ def _only_delegates(gate: str) -> bool:
         match statement:
             case ast.FunctionDef(name="run"):
                 continue
-            case ast.Assign(value=ast.Call(func=ast.Name(id="compiled_copy"), keywords=keywords)):
+            case (
+                ast.Assign(value=ast.Call(func=ast.Call(func=ast.Name(id="compiled"), keywords=keywords)))
+                | ast.Assign(value=ast.Call(func=ast.Name(id="compiled_copy"), keywords=keywords))  # in stored results
+            ):
                 if any(keyword.arg == "once" for keyword in keywords):
                     return False
             case _:

@@ -86,7 +86,7 @@ class _Trial:
 
 
 class _WarmUp(_Trial):
-    """Finds a bucket's plan. Any call may build, but only on copies of what is updated."""
+    """Calls the plans of shape buckets. Any such call may build, but only on copies of what is updated."""
 
     def __call__(self, *inputs: Any) -> Any:
         return self._attempt(inputs, updates=False)
@@ -112,8 +112,12 @@ class Plans:
     def _take_over(self, names: dict[str, Any]) -> None:
         self.reference = names.get("reference")
         names["reference"] = types.SimpleNamespace(run=lambda *_: UNTUNED, forward=lambda *_: UNTUNED)
-        names["PLANS"] = {key: plan and _Trial(plan, self) for key, plan in names.get("PLANS", {}).items()}
-        if ranges := names.get("RANGES"):
+        table = names.get("PLANS", {})
+        table.update({key: plan and _Trial(plan, self) for key, plan in table.items()})
+        if warm_up := names.get("WARM_UP"):
+            warm_up.is_on = True
+            warm_up.run = _WarmUp(warm_up.run, self)
+        if ranges := names.get("RANGES"):  # of a result that a campaign stored before there was a Dispatcher
             ranges.warms_up = True
             ranges.plan = _WarmUp(ranges.plan, self)
 

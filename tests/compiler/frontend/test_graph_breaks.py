@@ -66,8 +66,8 @@ def test_a_part_runs_its_plan_unless_its_gate_sees_other_values(tmp_path, monkey
     reference, space = space_of(problem(ROUTED, ROUTED_INPUTS), CPU)
     module = load(space.render({"merge_projections": {}}), tmp_path)
     calls = []
-    planned = module.plan_0_part_0_plan
-    monkeypatch.setattr(module, "plan_0_part_0_plan", lambda *given: calls.append(given) or planned(*given))
+    [(key, planned)] = module.plan_0_part_0_plans.items()
+    monkeypatch.setitem(module.plan_0_part_0_plans, key, lambda *given: calls.append(given) or planned(*given))
     x, *rest = reference.draw(reference.problem.workloads[0])
     for rows in (x, x[:5]):
         torch.testing.assert_close(module.plan_0(rows, *rest), reference.function(rows, *rest), atol=1e-3, rtol=1e-3)
@@ -83,7 +83,7 @@ def test_inductor_gets_the_parts_or_the_whole():
     assert rendered({"inductor": {"parts": True}}).count("@compiled(") == 2
     assert rendered({"inductor": {"parts": True}, "cuda_graph": {}}).count("@graphed") == 2
     for released in ({}, {"parts": False}):
-        assert "plan_0 = compiled_copy(reference" in rendered({"inductor": released})
+        assert "plan_0 = compiled(" in rendered({"inductor": released})
     space.spare_inductor_the_whole()
     assert space.knobs["inductor"]["parts"] == [True] and all(prior["parts"] for prior in space.priors["inductor"])
 

@@ -1,16 +1,18 @@
 """However a plan runs Inductor, it raises, shares memory and hides NaN as eager does."""
 
+import functools
+
 import pytest
 import torch
 
 from kernelarc.runtime.inductor.aoti import compiled_ahead
-from kernelarc.runtime.inductor.options import compiled, safe_options
-from kernelarc.runtime.inductor.standalone import compiled_directly
+from kernelarc.runtime.inductor.jit import compiled
+from kernelarc.runtime.inductor.options import safe_options
 from tests.compiler.test_exact_moves import assert_exact
 from tests.support.helpers import load, problem, space_of
 
 ROWS = 64
-WAYS = {"compiled": compiled, "direct": compiled_directly, "ahead": compiled_ahead}
+WAYS = {"compiled": compiled, "direct": functools.partial(compiled, direct=True), "ahead": compiled_ahead}
 
 
 @pytest.fixture

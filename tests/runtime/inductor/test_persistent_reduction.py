@@ -22,7 +22,7 @@ def test_it_is_offered_for_rows_that_inductor_would_loop_over(width, is_offered)
     assert bool(space.priors["inductor"][0].get("whole_rows")) == is_offered
     if is_offered:
         plan = space.render({"inductor": {"whole_rows": 16}, "cuda_graph": {}}).files["solution.py"]
-        assert "@compiled_directly(options={'whole_rows': 16})" in plan
+        assert "@compiled(direct=True, options={'whole_rows': 16})" in plan
 
 
 @pytest.mark.gpu

@@ -19,10 +19,10 @@ from kernelarc.runtime.torch_compat.core import pytree
 
 WIDTH = 120
 _RESHAPES = ("reshape", "narrow", "expand", "unsqueeze", "squeeze")
-_RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signature", "graphed", "compiled_copy", "run"}
+_RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signature", "graphed", "run"}
 _RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "householder", "plan", "outputs", "PLANS", "TUNED_ON"}
 _RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward", "forward", "untuned", "differentiable"}
-_RESERVED |= {"RANGES", "Ranges", "Bucket", "key", "substitute", "laid_out", "compiled_directly"}
+_RESERVED |= {"WARM_UP", "WarmUp", "Dispatcher", "Bucket", "key", "substitute", "laid_out"}
 _RESERVED |= {"compiled_ahead", "graphed_with_updates", "implicit", "branches", "Branches", "cudnn"}
 _RESERVED |= {"compiled", "redo", "phases"}
 
@@ -63,31 +63,30 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
     modules = {node.target.module for node in program.nodes if isinstance(node.target, Kernel)}
     modules |= {"runtime.cuda.cuda_graph"} if program.captured else set()
     if program.graph is not None:
-        source = _traced_source(name, with_own_bases(program), parameters)
-        modules |= {"runtime.inductor.options"} if "@compiled(" in source else set()
-        modules |= {"runtime.inductor.standalone"} if "@compiled_directly" in source else set()
-        modules |= {"runtime.inductor.aoti"} if "@compiled_ahead" in source else set()
-        modules |= {"runtime.cuda.streams"} if "with Branches()" in source else set()
+        source = _traced_source(name, with_own_bases(program), parameters, modules)
     else:
         function = f"reference.{program.entry}"
-        entry = f"entry={program.entry!r}, " if program.entry != "run" else ""
-        if program.compile_options is not None and program.is_bucketed:
-            function = f"RANGES.compiled_copy(reference, {entry}{_compile_settings(program)})"
-        elif program.compile_options is not None:
-            modules.add("runtime.inductor.compiled_copy")
-            once = "once=True, " if program.depends_on_data and not program.has_varying_inputs else ""
-            function = f"compiled_copy(reference, {entry}{once}{_compile_settings(program)})"
+        if program.compile_options is not None:
+            modules.add("runtime.inductor.jit")
+            arguments = [f"entry={program.entry!r}"] if program.entry != "run" else []
+            if program.is_bucketed:
+                arguments.append("warm_up=WARM_UP")
+            elif program.depends_on_data and not program.has_varying_inputs:
+                arguments.append("once=True")
+            function = f"compiled({', '.join([*arguments, _compile_settings(program)])})(reference)"
         source = f"{name} = {program.capturer}({function})" if program.captured else f"{name} = {function}"
     return Plan(
         source, modules, program.files, {file.removesuffix(".py") for file in program.files}, program.definitions
     )
 
 
-def _traced_source(name: str, program: Program, parameters: Sequence[str]) -> str:
+def _traced_source(name: str, program: Program, parameters: Sequence[str], modules: set[str]) -> str:
+    """Adds to `modules` those of the bundle that the source calls."""
     if program.captured and program.is_bucketed:
         program, runs = with_fixed_runs(program)
-        return _Writer(name, program, parameters).source_around_graphs(runs)
-    return _Writer(name, program if program.compile_options is None else arranged(program), parameters).source()
+        return _Writer(name, program, parameters, modules).source_around_graphs(runs)
+    program = program if program.compile_options is None else arranged(program)
+    return _Writer(name, program, parameters, modules).source()
 
 
 def has_branches(program: Program) -> bool:
@@ -133,8 +132,9 @@ def _function(name: str, parameters: Sequence[str], lines: list[str], decorators
 
 
 class _Writer:
-    def __init__(self, name: str, program: Program, parameters: Sequence[str]) -> None:
+    def __init__(self, name: str, program: Program, parameters: Sequence[str], modules: set[str]) -> None:
         self._name = name
+        self._modules = modules
         self._program = program
         self._parameters = parameters
         self._names: dict[Node, str] = {}
@@ -172,7 +172,7 @@ class _Writer:
     def _call_graphed(self, run: list[Node]) -> list[str]:
         name = f"{self._name}_fixed_{len(self._helpers)}"
         parameters, results = ([self._names[node] for node in side(run)] for side in (segments.reads, segments.results))
-        self._helpers.append(_traced_source(name, as_program(self._program, run), parameters))
+        self._helpers.append(_traced_source(name, as_program(self._program, run), parameters, self._modules))
         return _statement(f"{', '.join(results)} = ", name, parameters)
 
     def _written(
@@ -189,6 +189,7 @@ class _Writer:
             waits = f", after={after}" if after else ""
             written[first].insert(0, f"branches.begin({number}{waits})")
         if branches:
+            self._modules.add("runtime.cuda.streams")
             lines.append("with Branches() as branches:")
         lines += [("    " if branches else "") + line for step in written for line in step]
         lines += self._return()
@@ -207,15 +208,17 @@ class _Writer:
             arguments = [str(moving)] if moving else []
             if mutates:
                 arguments.append("mutates=True")
+            self._modules.add("runtime.inductor.aoti")
             return f"@compiled_ahead({', '.join(arguments + options)})"
+        self._modules.add("runtime.inductor.jit")
         is_direct = (program.is_direct and not program.captured) or WHOLE_ROWS in (program.compile_options or {})
         if is_direct and takes_only_tensors and not program.is_bucketed:
             mutates = program.updates_inputs or any(map(is_mutation, run))
-            arguments = ["mutates=True"] if mutates else []
-            return f"@compiled_directly({', '.join(arguments + options)})"
+            arguments = ["direct=True", "mutates=True"] if mutates else ["direct=True"]
+            return f"@compiled({', '.join(arguments + options)})"
         if not self._program.is_bucketed:
             return f"@compiled({_compile_settings(self._program)})"
-        return f"@RANGES.compiled({moving}, {_compile_settings(self._program)})"
+        return f"@compiled(moving={moving}, warm_up=WARM_UP, {_compile_settings(self._program)})"
 
     def _unnest(self) -> list[str]:
         """Tensors inside nested inputs get names, so that helpers can take them."""

@@ -11,25 +11,25 @@ from kernelarc.problem.candidate import ENTRY, Candidate, content_hash
 
 _HEAD = '''"""Written by KernelArc. `run` sends each tuned shape to its plan, and any other to the reference."""
 
-{functools}import sys
+import functools
+import sys
 from pathlib import Path
 
 import torch
-{functional}
+import torch.nn.functional as F
+
 if (_folder := str(Path(__file__).resolve().parent)) not in sys.path:
     sys.path.append(_folder)
 
 '''
 _NAMES = {
-    "runtime.dispatch.gate": "signature",
+    "runtime.dispatch.gate": "Dispatcher, signature",
     "runtime.dispatch.differentiable": "differentiable",
-    "runtime.inductor.standalone": "compiled_directly",
-    "runtime.inductor.options": "compiled",
-    "runtime.dispatch.buckets": "Ranges, Bucket",
+    "runtime.inductor.jit": "compiled",
+    "runtime.dispatch.buckets": "Bucket, WarmUp",
     "runtime.inductor.aoti": "compiled_ahead",
     "runtime.cuda.cuda_graph": "graphed, graphed_with_updates",
     "runtime.cuda.streams": "Branches",
-    "runtime.inductor.compiled_copy": "compiled_copy",
     "runtime.imports.isolated": "import_apart",
     "runtime.dispatch.substitute": "laid_out, substitute",
 }
@@ -40,7 +40,7 @@ class Route(NamedTuple):
     comment: str
     signature: tuple[Any, ...]
     plan: Plan | None
-    bucket: str = ""  # its entry in `RANGES`, if it serves more than one signature
+    bucket: str = ""  # its entry in the dispatcher's buckets, if it serves more than one signature
 
 
 def outside_module(candidate_id: str) -> str:
@@ -84,14 +84,20 @@ def _table_row(route: Route) -> str:
     return "\n".join(["    (", *(f"        {item!r}," for item in route.signature), f"    ): {route.name},"])
 
 
-def _entry_points(parameters: Sequence[str], gated: Sequence[int], has_buckets: bool, trains: bool) -> list[str]:
+def _dispatcher(routes: Sequence[Route]) -> str:
+    table = "\n".join(["{", *(_table_row(route) for route in routes if not route.bucket), "}"])
+    if not (buckets := [route.bucket for route in routes if route.bucket]):
+        return f"PLANS = Dispatcher({table})"
+    return "\n".join([f"PLANS = Dispatcher({table}, warm_up=WARM_UP, buckets=[", *buckets, "])"])
+
+
+def _entry_points(parameters: Sequence[str], gated: Sequence[int], trains: bool) -> list[str]:
     """A plan that trains is a forward pass that autograd can follow. The last parameter is for the backward pass."""
     listed = ", ".join(parameters[:-1] if trains else parameters)
-    key = f"signature({', '.join(parameters[index] for index in gated)})"
-    if not (has_buckets or trains):
-        return [f"def run({listed}):\n    plan = PLANS.get({key}, reference.run)\n    return plan({listed})\n"]
-    describing = f"    with torch.no_grad():\n        key = {key}\n" if trains else f"    key = {key}\n"
-    finding = f"{describing}    plan = PLANS.get(key)" + (f" or RANGES.plan(key, {listed})" if has_buckets else "")
+    describing = f"key = signature({', '.join(parameters[index] for index in gated)})"
+    if trains:
+        describing = f"with torch.no_grad():\n        {describing}"
+    finding = f"    {describing}\n    plan = PLANS.plan(key, {listed})"
     if not trains:
         return [f"def run({listed}):\n{finding}\n    return (plan or reference.run)({listed})\n"]
     everything = ", ".join(parameters)
@@ -107,9 +113,9 @@ def assemble(
     routes: Sequence[Route], reference: str, parameters: Sequence[str], gated: Sequence[int], trains: bool = False
 ) -> Candidate:
     plans = [route.plan for route in routes if route.plan]
-    buckets = [route.bucket for route in routes if route.bucket]
+    has_buckets = any(route.bucket for route in routes)
     modules = {"runtime.dispatch.gate"}.union(*(plan.modules for plan in plans))
-    if buckets:
+    if has_buckets:
         modules.add("runtime.dispatch.buckets")
     fallback = f"reference_{content_hash(reference)}"
     code = "\n\n\n".join(
@@ -119,20 +125,15 @@ def assemble(
     )
     imports = [f"import {name}" for name in sorted(set().union(*(plan.imports for plan in plans)))]
     imports += [f"import {fallback} as reference", *map(_import_line, sorted(modules))]
-    definitions = {"aten": "torch.ops.aten"} if "aten." in code else {}
-    definitions |= {"RANGES": "Ranges()"} if buckets else {}
+    definitions = {"aten": "torch.ops.aten"}
+    if has_buckets:
+        definitions["WARM_UP"] = "WarmUp()"
     definitions |= {name: text for plan in plans for name, text in plan.definitions.items()}
-    head = _HEAD.format(
-        functools="import functools\n" if "@functools." in code else "",
-        functional="import torch.nn.functional as F\n" if " F." in code else "",
-    )
     sections = [
-        head + "\n".join(imports) + "".join(f"\n\n{name} = {text}" for name, text in definitions.items()),
+        _HEAD + "\n".join(imports) + "".join(f"\n\n{name} = {text}" for name, text in definitions.items()),
         code,
-        "\n".join(["PLANS = {", *(_table_row(route) for route in routes if not route.bucket), "}"]),
+        _dispatcher(routes),
+        *_entry_points(parameters, gated, trains),
     ]
-    if buckets:
-        sections.append("\n".join(["RANGES.buckets = [", *buckets, "]"]))
-    sections += _entry_points(parameters, gated, bool(buckets), trains)
     files = {path: text for plan in plans for path, text in plan.files.items()} | bundled_files(modules)
     return Candidate(files={ENTRY: "\n\n\n".join(sections), f"{fallback}.py": reference} | files)

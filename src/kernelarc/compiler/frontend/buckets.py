@@ -45,7 +45,7 @@ class Bucket:
             raise InputError(f"no input has an axis whose size is {lacking[0]}")
 
     def row(self, plan: str, family: int | None) -> str:
-        """Its entry in `RANGES`. A size that is fixed here is part of the signature."""
+        """Its entry in the dispatcher. A size that is fixed here is part of the signature."""
         names = [f"{name}_" if name == "torch" else name for name in self.names]
         signature = each_formula(self._signature, lambda formula: _Verbatim(formula.as_source(names)))
         listed = "".join(f"            {item!r},\n" for item in signature)

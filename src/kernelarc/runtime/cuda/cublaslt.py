@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..torch_compat.core import current_raw_stream
+from ..torch_compat.streams import current_raw_stream
 
 WORKSPACE_BYTES = 32 << 20  # NVIDIA's recommendation for Hopper
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..dispatch.tree import Results, distinct_elements, share_memory, strided_copy, tensors_in
-from ..torch_compat.core import current_device, current_raw_stream, foreach_copy, fp32_precision, pytree
+from ..torch_compat.core import current_device, foreach_copy, fp32_precision, pytree
+from ..torch_compat.streams import current_raw_stream
 from .relocation import NotRelocatable, Relocations
 from .streams import stream_beside
 

@@ -1,7 +1,7 @@
-"""Shape gating: what a call looks like, never what its tensors hold."""
+"""Shape gating: the dispatcher picks a plan by what a call looks like, never by what its tensors hold."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from ..torch_compat.core import current_device, is_any_autocast_enabled, is_transformed
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_REMEMBERED = 1 << 14  # signatures
 
 
 @functools.cache
@@ -53,4 +54,33 @@ def signature(*inputs: Any) -> Hashable:
         return "under autocast"
     if is_transformed():
         return "under a transform"
-    return _describe(inputs, _default_dtype())
+    mode = _default_dtype()
+    return tuple([_describe(value, mode) for value in inputs])
+
+
+class Dispatcher(dict[Hashable, Callable[..., Any] | None]):
+    """Plans by the signature that each was tuned at, and then the shape buckets. None means the reference."""
+
+    def __init__(self, plans: Mapping[Hashable, Any], buckets: Sequence[Any] = (), warm_up: Any = None) -> None:
+        """The types of `buckets` and `warm_up` are in buckets.py, which only a result with buckets carries."""
+        super().__init__(plans)
+        self._buckets = buckets
+        self._warm_up = warm_up
+        self._found: dict[Hashable, Any] = {}  # the bucket of each signature seen so far
+
+    def plan(self, signature: Hashable, *inputs: Any) -> Any:
+        """Gives the plan for a call, or None. A warm-up makes its own inputs from these."""
+        plan = self.get(signature)
+        if plan or not self._buckets:
+            return plan
+        bucket = self._found.get(signature, self)
+        if bucket is self:
+            if len(self._found) >= _REMEMBERED:
+                self._found.clear()
+            bucket = next((one for one in self._buckets if one.serves(signature)), None)
+            self._found[signature] = bucket
+        if bucket is None:
+            return None
+        if self._warm_up.is_on:
+            self._warm_up.before(bucket, self._buckets, signature, inputs)
+        return bucket.plan

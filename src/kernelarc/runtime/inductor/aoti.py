@@ -23,10 +23,9 @@ from torch import Tensor
 from ..dispatch.tree import maker, outline_of, reach, tensors_in
 from ..imports.unpacking import cache_home
 from ..torch_compat.core import is_alias_of, load_aoti_package, pytree
-from .options import compiled, compiling_with
-from .standalone import tensors_for_compiled_code
+from .jit import Moving, compiled, tensors_for_compiled_code
+from .options import compiling_with
 
-Moving = Mapping[int, Sequence[int]]  # the axes that change size, by their tensors' positions
 _CODE = "code.pt2"
 _FACTS = "facts.pickle"
 _REMEMBERED = 1 << 14
@@ -220,7 +219,7 @@ def compiled_ahead(
 
         @functools.cache
         def stand_in() -> Callable[..., Any]:
-            return compiled(dynamic=bool(moving), options=options)(function)  # type: ignore[no-any-return]
+            return compiled(dynamic=bool(moving), options=options)(function)
 
         @functools.wraps(function)
         def call(*inputs: Any) -> Any:

@@ -1,13 +1,9 @@
-"""The options with which Inductor keeps the reference's results, for every way in which a plan runs it."""
+"""The options with which Inductor keeps the reference's results, for both ways in which a plan runs it."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
-from ..dispatch.tree import share_memory, tensors_in
 from .persistent_reduction import WHOLE_ROWS, holding_rows
 
 
@@ -37,25 +33,3 @@ def compiling_with(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     elements = options.get(WHOLE_ROWS)
     with holding_rows(elements) if elements else contextlib.nullcontext():
         yield safe_options(options)
-
-
-def apart_or_eagerly(code: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls `function` where inputs overlap, and else its compiled `code`, whose checks do not see an overlap."""
-
-    @functools.wraps(function)
-    def call(*inputs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and share_memory(tensors_in(inputs)):
-            return function(*inputs)
-        return code(*inputs)
-
-    return call
-
-
-def compiled(*, mutates: bool = False, **settings: Any) -> Callable[..., Any]:
-    """`torch.compile` with the safe options, as a decorator. A function that updates an input `mutates`."""
-
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        code: Callable[..., Any] = torch.compile(function, **safe_settings(settings))
-        return apart_or_eagerly(code, function) if mutates else code
-
-    return decorate

@@ -15,12 +15,8 @@ pytree = _pytree
 StopRecomputation = _StopRecomputationError  # how a checkpoint ends its second forward pass
 AnyDropout = torch.nn.modules.dropout._DropoutNd
 
-# A build without CUDA has neither.
+# A build without CUDA lacks it.
 current_device: Callable[[], int] = getattr(bindings, "_cuda_getDevice", torch.cuda.current_device)
-current_raw_stream: Callable[[int], int] = getattr(
-    bindings, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
-)
-
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 count_function_modes = torch._C._len_torch_function_stack

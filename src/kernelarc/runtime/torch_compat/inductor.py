@@ -4,6 +4,7 @@ from typing import Any
 
 import torch._dynamo
 import torch._inductor
+from torch._dynamo.convert_frame import compile_lock as compile_lock
 from torch._functorch._aot_autograd.schemas import OutputType as OutputType
 from torch._guards import TracingContext as TracingContext
 from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass

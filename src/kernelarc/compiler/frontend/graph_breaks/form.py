@@ -105,14 +105,16 @@ class GraphBreakForm(Form):
         made = itertools.count()
         results = _as_source(tuple(part.results.values()), made, device)
         lines += [
-            f"if signature({', '.join(gated)}) != {name}_takes:",
+            f"plan = {name}_plans.plan(signature({', '.join(gated)}))",
+            "if not plan:",
             "    return None",
-            f"made = {name}_plan({', '.join(parameters)})",
+            f"made = plan({', '.join(parameters)})",
             f"return {results}",
         ]
         expected = pprint.pformat(tuple(gated.values()), width=WIDTH - len(name) - 9, compact=True)
         expected = expected.replace("\n", "\n" + " " * (len(name) + 9))
-        source = f"{name}_takes = {expected}\n\n\ndef {name}({', '.join(names.values())}):"
+        source = f"{name}_takes = {expected}\n{name}_plans = Dispatcher({{{name}_takes: {name}_plan}})"
+        source += f"\n\n\ndef {name}({', '.join(names.values())}):"
         if part.weights:  # looked up now, since a kernel puts something else in the place of `reference`
             source = f"{name}_weights = {self._anatomy.weights}\n{source}"
         return [write_plan(f"{name}_plan", part.program, parameters), Plan("\n    ".join([source, *lines]))]

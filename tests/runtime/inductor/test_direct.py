@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelarc.runtime.inductor.standalone import compiled_directly
+from kernelarc.runtime.inductor.jit import compiled
 from tests.compiler.test_moves import assert_equivalent
 from tests.support.helpers import load, space_of
 from tests.support.references import reference_problem
@@ -33,29 +33,29 @@ def test_inputs_and_outputs_keep_their_places(graph_calls):
         total = weights["b"] - pair[1] * scale + pair[0] / weights["a"]
         return {"twice": (total, total), "given": [pair[1], None], "size": 3}
 
-    compiled = compiled_directly()(function)
+    code = compiled(direct=True)(function)
     same = torch.rand(3)
     for a, b, c, d in ([same] * 4, torch.rand(4, 3)):
         inputs = torch.zeros(1), (a, b), 2.0, {"a": c, "b": d}
-        torch.testing.assert_close(compiled(*inputs), function(*inputs))
+        torch.testing.assert_close(code(*inputs), function(*inputs))
     assert len(graph_calls) == 2
 
 
 def test_shared_memory_and_autocast_run_the_function_itself(graph_calls):
-    compiled = compiled_directly(mutates=True)(lambda a, b: a.add_(1) @ b)
+    code = compiled(direct=True, mutates=True)(lambda a, b: a.add_(1) @ b)
     x = torch.zeros(2, 2)
-    assert compiled(x, torch.ones(2, 2)).tolist() == [[2, 2]] * 2
-    assert compiled(x, x.T).tolist() == [[8, 8]] * 2
+    assert code(x, torch.ones(2, 2)).tolist() == [[2, 2]] * 2
+    assert code(x, x.T).tolist() == [[8, 8]] * 2
     with torch.autocast("cpu"):
-        assert compiled(x, torch.ones(2, 2)).dtype == torch.bfloat16
+        assert code(x, torch.ones(2, 2)).dtype == torch.bfloat16
     assert len(graph_calls) == 1
 
 
 def test_it_runs_where_compiling_is_switched_off(graph_calls):
-    compiled = compiled_directly()(lambda x: x + 1)
+    code = compiled(direct=True)(lambda x: x + 1)
     with torch._dynamo.config.patch(disable=True):
-        assert [compiled(torch.tensor(start)).item() for start in (1, 5)] == [2, 6] and not graph_calls
-    assert compiled(torch.tensor(7)) == 8 and graph_calls
+        assert [code(torch.tensor(start)).item() for start in (1, 5)] == [2, 6] and not graph_calls
+    assert code(torch.tensor(7)) == 8 and graph_calls
 
 
 def test_only_a_search_that_counts_the_host_s_time_tries_it():
