@@ -98,9 +98,7 @@ def _in_a_frame_of_its_own(copy: Any, entry: str) -> Function:
     return run
 
 
-def _compiling_if_allowed(
-    build: Callable[[], _Code], once: bool, warm_up: WarmUp | None, moving: Moving
-) -> Function:
+def _compiling_if_allowed(build: Callable[[], _Code], once: bool, warm_up: WarmUp | None, moving: Moving) -> Function:
     is_new = True
 
     def call(*inputs: Any) -> Any:
