@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kernelarc.compiler.codegen.bundle import bundled_files
 from kernelarc.export import formats, rules
 from kernelarc.problem.candidate import Candidate, load_candidate
 from kernelarc.problem.formats.kernelbench import fitted
@@ -102,3 +103,10 @@ def test_a_task_is_the_same_under_another_releases_support_code(tmp_path):
     task = load_problem(str(written(tmp_path)))
     assert is_same_problem(task.model_copy(update={"reference": task.reference + "older = True\n"}), task)
     assert not is_same_problem(load_problem(str(written(tmp_path, TASK.replace("0.5", "0.6")))), task)
+
+
+@pytest.mark.parametrize("module", ["runtime.dispatch.gate", "runtime.inductor.jit"])
+def test_the_commonest_support_code_breaks_no_rule_of_a_harness(module):
+    files = bundled_files({module}) | {"kernel.py": "@triton.jit\ndef kernel(x):\n    tl.load(x)"}
+    assert not rules.broken_in_kernelbench(files)
+    assert not rules.broken_in_gpumode(files, str(files))

@@ -8,8 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelarc.capture.capture import Capture
-from kernelarc.guard.check import eager_submission
-from kernelarc.guard.judge.evaluation import Rules, Submission
+from kernelarc.guard.judge.evaluation import Rules, Submission, eager_submission
 from kernelarc.guard.judge.judge import open_judge
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.model import Tolerance

@@ -12,8 +12,8 @@ import triton
 
 from kernelarc.device.target import present_target
 from kernelarc.guard import devices
-from kernelarc.guard.check import check, eager_submission
-from kernelarc.guard.judge.evaluation import Rules
+from kernelarc.guard.check import check
+from kernelarc.guard.judge.evaluation import Rules, eager_submission
 from kernelarc.guard.runner import clocks
 from kernelarc.problem.cache import cache_folder, private_cache, writing_to
 from kernelarc.problem.errors import MachineError, one_line
