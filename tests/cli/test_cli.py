@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from kernelarc.cli.values import parse_duration, parse_indices
+from kernelarc.campaign.values import parse_duration, parse_indices
 from tests.support.helpers import json_of, kernelarc, source, write_problem
 
 COMPILING = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -12,10 +12,10 @@ from typing import Any
 from kernelarc.api.loading import plans_of
 from kernelarc.api.package import PackagedKernel, export_package
 from kernelarc.campaign.summary import summarize
+from kernelarc.campaign.values import parse_bytes, parse_duration
 from kernelarc.capture import sizes
 from kernelarc.capture.capture import Capture
 from kernelarc.cli.options import UNUSABLE_INPUT
-from kernelarc.cli.values import parse_bytes, parse_duration
 from kernelarc.export.formats import measured_result
 from kernelarc.guard.devices import unusable_gpu
 from kernelarc.problem.candidate import ENTRY, Candidate, content_hash, load_candidate

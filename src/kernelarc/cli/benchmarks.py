@@ -19,11 +19,11 @@ from kernelarc.bench.qr import OtherCase, QrReport, measure_qr
 from kernelarc.campaign.wording import duration
 from kernelarc.cli.live import Progress
 from kernelarc.cli.options import Benchmark
-from kernelarc.cli.tables import make_console, print_summary, say, table
 from kernelarc.export.writing import check_file
 from kernelarc.guard.devices import choose_device
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Record
+from kernelarc.report.tables import make_console, print_summary, say, table
 
 
 def print_noise(console: Console, report: NoiseReport) -> None:

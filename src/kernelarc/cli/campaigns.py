@@ -13,12 +13,13 @@ import typer
 from kernelarc.campaign.scores import Baselines, scored
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.summary import Summary
-from kernelarc.cli import live, tables
+from kernelarc.campaign.values import parse_indices
+from kernelarc.cli import live
 from kernelarc.cli.options import INTERRUPTED, UNUSABLE_INPUT, print_json, stdout_reserved
-from kernelarc.cli.values import parse_indices
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.model import Problem
+from kernelarc.report import tables
 from kernelarc.store.folder import is_campaign, read_campaign
 from kernelarc.store.names import EAGER, TORCH_COMPILE
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kernelarc.cli.tables import make_console, say, table
 from kernelarc.problem.model import Input, Problem
+from kernelarc.report.tables import make_console, say, table
 
 if TYPE_CHECKING:
     from kernelarc.cli.portability import MoveReport

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelarc.campaign.summary import summarize_agents
-from kernelarc.cli.tables import agents_table, event_line, say, speedup_line
+from kernelarc.report.tables import agents_table, event_line, say, speedup_line
 from kernelarc.store.records import Event
 
 if TYPE_CHECKING:

@@ -70,11 +70,11 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Judge one candidate against the reference. Exits with 1 if it is rejected."""
-    from kernelarc.cli import tables
     from kernelarc.cli.campaigns import find_problem
     from kernelarc.export.writing import check_file
     from kernelarc.problem.candidate import load_candidate, solution_name
     from kernelarc.problem.formats.kernelbench import fitted
+    from kernelarc.report import tables
 
     if output:
         check_file(output, force=force)
@@ -133,7 +133,7 @@ def status(folder: FolderArgument, baselines: BaselinesOption = None, as_json: J
     """Show a campaign, running or not."""
     from kernelarc.campaign.scores import read_baselines, scored
     from kernelarc.campaign.summary import summarize
-    from kernelarc.cli import tables
+    from kernelarc.report import tables
     from kernelarc.store.folder import read_campaign
 
     with read_campaign(folder) as store:
@@ -204,7 +204,8 @@ def bench(
     gemm and projection: products beside cuBLAS. decoder-layer: a campaign on that problem. qr: QR beside PyTorch's.
     paged-prefill, nvfp4-attention and moe-backward: a campaign, and then its result beside a rival and the byte floor.
     """
-    from kernelarc.cli import benchmarks, tables
+    from kernelarc.cli import benchmarks
+    from kernelarc.report import tables
 
     report, show = benchmarks.measure(name, device, plot, force)
     if as_json:
@@ -216,9 +217,9 @@ def bench(
 @app.command()
 def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
     """Try what KernelArc needs from this machine."""
-    from kernelarc.cli import tables
     from kernelarc.cli.doctor import examine
     from kernelarc.guard.devices import choose_device
+    from kernelarc.report import tables
 
     findings = examine(choose_device(device))
     if as_json:

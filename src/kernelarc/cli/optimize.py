@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from kernelarc.campaign.values import parse_bytes, parse_duration, parse_price
 from kernelarc.cli.options import (
     BaselinesOption,
     Effort,
@@ -15,7 +16,6 @@ from kernelarc.cli.options import (
     SanitizeOption,
     WorkloadsOption,
 )
-from kernelarc.cli.values import parse_bytes, parse_duration, parse_price
 from kernelarc.problem.errors import InputError
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kernelarc.campaign.values import parse_duration
 from kernelarc.cli.options import (
     INTERRUPTED,
     REJECTED,
@@ -19,7 +20,6 @@ from kernelarc.cli.options import (
     print_json,
     stdout_reserved,
 )
-from kernelarc.cli.values import parse_duration
 from kernelarc.problem.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ JudgeOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By d
 
 @contextlib.contextmanager
 def _judging(folder: Path, as_json: bool) -> Iterator["Progress"]:
-    from kernelarc.cli import live, tables
+    from kernelarc.cli import live
+    from kernelarc.report import tables
 
     try:
         with stdout_reserved(as_json):
@@ -50,8 +51,8 @@ def brief(
     force: ForceOption = False,
 ) -> None:
     """Print all that an outside agent needs for its next attempt."""
-    from kernelarc.cli.tables import plain
     from kernelarc.export.writing import write_folder
+    from kernelarc.report.tables import plain
     from kernelarc.store.folder import read_campaign
 
     with read_campaign(folder, writes=True) as store:
@@ -79,8 +80,8 @@ def submit(
     as_json: JsonOption = False,
 ) -> None:
     """Have an outside agent's candidate judged, and record the conclusion. Exits with 1 if it is rejected."""
-    from kernelarc.cli import tables
     from kernelarc.problem.candidate import load_candidate
+    from kernelarc.report import tables
     from kernelarc.store.folder import read_campaign
 
     with read_campaign(folder, writes=True) as store, _judging(folder, as_json) as progress:
@@ -107,7 +108,7 @@ def drain(
 ) -> None:
     """Judge the queued candidates, and measure the result again if it has changed."""
     from kernelarc.campaign.summary import summarize
-    from kernelarc.cli import tables
+    from kernelarc.report import tables
     from kernelarc.store.folder import read_campaign
 
     seconds = parse_duration(tune, "--tune")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelarc.cli.values import parse_bytes
+from kernelarc.campaign.values import parse_bytes
 from kernelarc.guard.judge.evaluation import Rules
 from kernelarc.guard.judge.judge import open_judge
 from kernelarc.guard.runner import memory
