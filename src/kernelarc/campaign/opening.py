@@ -67,9 +67,11 @@ def opened(
     observer: Observer,
     meter: Meter | None,
     sharers: int = 1,
+    *,
+    sparing: bool,
 ) -> Iterator[OpenCampaign]:
     """With the baselines judged on this set-up, but perhaps for `torch.compile`: see `CompiledBaseline`."""
-    rules = rules_of(store)
+    rules = rules_of(store, sparing)
     with open_judge(problem, device, rules, preload_inductor=True, sharers=sharers, waiting=budget.waiting) as judge:
         target = present_target(device)
         gated = judge.survey.gated
@@ -97,12 +99,12 @@ def opened(
                 yield OpenCampaign(judge_pool, ledger, space, compiled)
 
 
-def rules_of(store: Store) -> Rules:
+def rules_of(store: Store, sparing: bool = False) -> Rules:
     limit = store.setting("max_extra_bytes")
     constraints = Constraints(
         max_extra_bytes=None if limit == UNLIMITED else limit, deterministic=bool(store.setting("deterministic"))
     )
-    return Rules(store.setting("objective"), store.setting("precision"), constraints=constraints)
+    return Rules(store.setting("objective"), store.setting("precision"), constraints=constraints, sparing=sparing)
 
 
 def _introduce(judge: Judge, ledger: Ledger, space: Space) -> None:

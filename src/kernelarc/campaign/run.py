@@ -1,14 +1,19 @@
 """One run of a campaign, from its folder to its result. Running it again resumes."""
 
+import dataclasses
+import functools
 import math
 import threading
 import time
 from pathlib import Path
 
+import torch
+
 from kernelarc.agents.source_tuner import SourceTuner
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.coordinator import Coordinator
 from kernelarc.campaign.finalize import closing_seconds
+from kernelarc.campaign.judge_pool import JudgePool
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.opening import Observer, opened, rules_of
 from kernelarc.campaign.resume import choose, reconcile_problem, reconcile_start, require_usable
@@ -18,9 +23,10 @@ from kernelarc.campaign.team import Team, strategies_of
 from kernelarc.campaign.wording import duration
 from kernelarc.guard.devices import choose_device, choose_devices, unusable_gpu
 from kernelarc.guard.judge.judge import Judge
+from kernelarc.guard.out_of_memory import sparing_if_needed
 from kernelarc.guard.remote.connect import connect, find_transports
 from kernelarc.guard.verdict import LONG_SECONDS
-from kernelarc.problem.errors import InputError
+from kernelarc.problem.errors import InputError, NoRoom
 from kernelarc.problem.formats.kernelbench import fitted
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import Store
@@ -28,25 +34,40 @@ from kernelarc.store.names import UNLIMITED
 from kernelarc.store.ownership import own_campaign, removed_if_refused
 from kernelarc.store.records import Event
 
+_BEGINS_AGAIN = "the device's memory ran out, so the campaign resumes with a judge that spares it"
+
 
 def optimize(problem: Problem, folder: Path, settings: Settings, observer: Observer, began: float) -> Summary:
     """`began` is the `time.monotonic()` from which the budget counts."""
     team = Team(settings, folder)
     devices = choose_devices(settings.device)
-    budget = Budget(settings.budget, began)
     if not settings.device and (why := unusable_gpu()):
         observer.announce(Event(seconds=0, agent="campaign", kind="note", text=why))
     if given := settings.start and fitted(settings.start, problem):
         require_usable(given)
+
+    def run(sparing: bool) -> Summary:
+        if sparing:
+            observer.announce(Event(seconds=0, agent="campaign", kind="note", text=_BEGINS_AGAIN))
+        budget = Budget(settings.budget, time.monotonic() if sparing else began)  # the store has the first try's time
+        return _run(problem, folder, dataclasses.replace(settings, start=given), observer, team, budget, sparing)
+
+    with removed_if_refused(folder):
+        return sparing_if_needed(run, devices[0])
+
+
+def _run(
+    problem: Problem, folder: Path, settings: Settings, observer: Observer, team: Team, budget: Budget, sparing: bool
+) -> Summary:
+    devices = choose_devices(settings.device)
     waiting = Event(seconds=0, agent="campaign", kind="note", text="waiting for a `submit` or `drain` to end")
     judged_on, ray = (devices[:1], None) if settings.candidates == 0 else (devices, settings.ray)
     with (
         find_transports(judged_on, ray, is_chosen=bool(settings.device)) as transports,
-        removed_if_refused(folder),
         own_campaign(folder, lambda: observer.announce(waiting)) as store,
     ):
         problem = reconcile_problem(store, problem)
-        start = reconcile_start(store, given)
+        start = reconcile_start(store, settings.start)
         choose(store, "objective", settings.objective, "device")
         choose(store, "precision", settings.precision, "tolerance")
         choose(store, "max_extra_bytes", settings.max_extra_bytes, UNLIMITED)
@@ -58,8 +79,8 @@ def optimize(problem: Problem, folder: Path, settings: Settings, observer: Obser
         store.save_setting("retention", settings.retention)
         sharers = max([len(judged_on), *(transport.sharers for transport in transports if transport.is_here)])
         with (
-            connect(transports, devices, problem, rules_of(store)) as connections,
-            opened(store, problem, start, devices[0], budget, observer, meter, sharers) as run,
+            connect(transports, devices, problem, rules_of(store, sparing)) as connections,
+            opened(store, problem, start, devices[0], budget, observer, meter, sharers, sparing=sparing) as run,
         ):
             judge_pool, ledger, space, compiled = run
             coordinator = Coordinator(judge_pool, ledger, team.agents(ledger, space, seed, meter, stop), settings, stop)
@@ -68,12 +89,23 @@ def optimize(problem: Problem, folder: Path, settings: Settings, observer: Obser
             with judge_pool.joined_by(connections):
                 if ray is not None and judge_pool.size == 1:
                     ledger.log("campaign", "note", "the Ray cluster has added no judge so far")
-                stopped = coordinator.search(lambda: closing_seconds(judge_pool.judge, ledger))
+                stopped = _search(coordinator, judge_pool, ledger)
             compiled.finish()
             earlier = store.result(ledger.setup_id)
             if not earlier or earlier.attempts < ledger.attempts or (settings.sanitize and not earlier.sanitized):
                 run.close(stopped, sanitize=settings.sanitize)
         return summarize(store)
+
+
+def _search(coordinator: Coordinator, judge_pool: JudgePool, ledger: Ledger) -> str:
+    """Says why it stopped. If a judge that spares memory still runs out of it, the best so far is the result."""
+    try:
+        return coordinator.search(lambda: closing_seconds(judge_pool.judge, ledger))
+    except (torch.OutOfMemoryError, NoRoom):
+        if not judge_pool.judge.rules.sparing:
+            raise
+    judge_pool.resume()
+    return "a lack of memory"
 
 
 def drain(store: Store, device: str | None, tuning_seconds: float, observer: Observer) -> None:
@@ -89,8 +121,14 @@ def drain(store: Store, device: str | None, tuning_seconds: float, observer: Obs
     if last.is_gpu and chosen.type == "cpu" and not device:
         elsewhere = "the queue is kept: copy the folder to a machine that has one, and run `kernelarc drain` there"
         raise InputError(f"the campaign is on {last.device}, and this machine has no GPU; {elsewhere}")
+    sparing_if_needed(functools.partial(_drain, store, problem, chosen, tuning_seconds, observer), chosen)
+
+
+def _drain(
+    store: Store, problem: Problem, device: torch.device, tuning_seconds: float, observer: Observer, sparing: bool
+) -> None:
     budget = Budget(math.inf, time.monotonic())
-    with opened(store, problem, reconcile_start(store, None), chosen, budget, observer, None) as run:
+    with opened(store, problem, reconcile_start(store, None), device, budget, observer, None, sparing=sparing) as run:
         judge_pool, ledger, space, compiled = run
         Coordinator(judge_pool, ledger, [], Settings(), threading.Event()).search(lambda: 0.0)
         if tuning_seconds:

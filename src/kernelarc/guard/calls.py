@@ -53,6 +53,7 @@ def _make_room(runner: RunnerClient, turn: Turn) -> None:
 
 class Caller:
     def __init__(self, reference: Reference, survey: Survey, oracle: Oracle, lock: DeviceLock) -> None:
+        self._reference = reference
         self.survey = survey
         self.oracle = oracle
         self.lock = lock
@@ -136,7 +137,10 @@ class Caller:
         return packed
 
     def take(self, lease: Lease, packed: Any) -> Any:
-        return packing.unpack(packed, lease.runner.arena.bytes, lambda raw: raw.to(self.device, copy=True))
+        def copy(raw: torch.Tensor) -> torch.Tensor:
+            return self._reference.with_room(lambda: raw.to(self.device, copy=True))
+
+        return packing.unpack(packed, lease.runner.arena.bytes, copy)
 
     def reveal(self, lease: Lease, question: Question, outputs: Any, turn: Turn) -> tuple[Results, Any]:
         """The last call's results, and the outputs of the call before as they are now."""

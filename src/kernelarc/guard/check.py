@@ -8,6 +8,7 @@ from kernelarc.device.target import present_target
 from kernelarc.guard.calls import Lease, Rejected
 from kernelarc.guard.judge.evaluation import Rules, Submission, eager_submission
 from kernelarc.guard.judge.judge import Judge, open_judge
+from kernelarc.guard.out_of_memory import sparing_if_needed
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.guard.tools import sanitizer
 from kernelarc.problem.candidate import Candidate
@@ -47,9 +48,12 @@ def unusable_reference(failure: Failure) -> InputError:
 def check(
     problem: Problem, candidate: Candidate, device: torch.device, rules: Rules, *, sanitize: bool = False
 ) -> CheckReport:
-    with open_judge(problem, device, rules) as judge:
-        judge.launcher.wait_until_ready()
-        return check_with(judge, candidate, sanitize=sanitize)
+    def run(sparing: bool) -> CheckReport:
+        with open_judge(problem, device, rules._replace(sparing=sparing)) as judge:
+            judge.launcher.wait_until_ready()
+            return check_with(judge, candidate, sanitize=sanitize)
+
+    return sparing_if_needed(run, device)
 
 
 def check_with(judge: Judge, candidate: Candidate, *, sanitize: bool = False) -> CheckReport:

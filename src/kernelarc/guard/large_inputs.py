@@ -12,7 +12,7 @@ from kernelarc.guard.ipc import packing
 from kernelarc.guard.ipc.arena import Arena
 from kernelarc.guard.ipc.client import MEMORY_BYTES
 from kernelarc.guard.runner.output_parts import Part
-from kernelarc.problem.errors import MachineError
+from kernelarc.problem.errors import NoRoom
 from kernelarc.problem.model import Problem
 from kernelarc.problem.shapes import Large
 from kernelarc.runtime.torch_compat.measuring import set_allocator_settings
@@ -21,6 +21,8 @@ from kernelarc.runtime.torch_compat.measuring import set_allocator_settings
 _INPUT_COPIES = 7
 _OUTPUT_COPIES = 11
 _USABLE = 0.6
+_USABLE_IF_SPARING = 0.1
+_RUNS_AT_ONCE = 3  # whose temporaries stay with the allocators of the judge and two runners
 _PARTS_IN_MEMORY = 48
 _SMALL_TENSORS_IN_MEMORY = 4096
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -51,13 +53,19 @@ def keep_large_blocks_whole() -> None:
     set_allocator_settings("max_split_size_mb:512")
 
 
-def large(inputs: Any, outputs: Any, device: torch.device, *, whole: bool) -> Large | None:
+def is_large(inputs: Any, outputs: Any, peak_bytes: int, device: torch.device, *, sparing: bool) -> bool:
+    """`sparing` is for a judge that has run out of memory: temporaries then count too, and far less is usable."""
+    held = _INPUT_COPIES * packing.packed_size(inputs) + _OUTPUT_COPIES * packing.packed_size(outputs)
+    if sparing:
+        return held + _RUNS_AT_ONCE * peak_bytes > _USABLE_IF_SPARING * device_memory(device)
+    return held > _USABLE * device_memory(device)
+
+
+def large(inputs: Any, outputs: Any, device: torch.device, *, whole: bool) -> Large:
     """With `whole`, the outputs cannot be compared in parts."""
     taken = packing.packed_size(inputs)
     given = packing.packed_size(outputs)
     memory = device_memory(device)
-    if _INPUT_COPIES * taken + _OUTPUT_COPIES * given <= _USABLE * memory:
-        return None
     # An odd count, so that a fault at the edge of every tile shows in every part.
     parts = 1 if whole else math.ceil(given * _PARTS_IN_MEMORY / memory) | 1
     widened = 8 * sum(tensor.numel() for tensor in packing.tensors((inputs, outputs)))
@@ -95,7 +103,7 @@ class LargeInputs:
         try:
             self.arena = Arena(size, device, working_bytes=output_bytes)
         except RuntimeError as error:
-            raise MachineError(f"{device} cannot share {size / 1e9:.1f} GB of inputs with a runner: {error}") from error
+            raise NoRoom(f"{device} cannot share {size / 1e9:.1f} GB of inputs with a runner: {error}") from error
         self.inputs: list[Any] = []
         self.packed: Any = None
         self.free_from = 0  # the byte at which outputs may start

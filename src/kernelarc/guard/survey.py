@@ -45,12 +45,13 @@ class _Counting(Watch):
         return result
 
 
-def take_survey(reference: Reference) -> Survey:
+def take_survey(reference: Reference, *, sparing: bool = False) -> Survey:
+    """`sparing` is as in `Rules`."""
     workloads = reference.problem.workloads
     for workload in workloads:
         _refuse_oversized(reference, workload)
     source = Inputs(reference)
-    observations = [_observe(reference, source, index) for index in range(len(workloads))]
+    observations = [_observe(reference, source, index, sparing) for index in range(len(workloads))]
     varying = frozenset().union(*(seen.varying for seen in observations))
     gated = [index for index in range(len(reference.problem.input_names)) if index not in varying]
     groups: dict[tuple[Any, ...], list[int]] = {}
@@ -115,16 +116,19 @@ def _first_run(reference: Reference, workload: Workload, inputs: list[Any]) -> t
     return skeleton(packing.settled(outputs)), updates, seconds
 
 
-def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
+def _observe(reference: Reference, source: Inputs, index: int, sparing: bool) -> Observation:
     workload = reference.problem.workloads[index]
     inputs = source.fresh(index)
     again = source.fresh(index)
     described = tuple(map(gate.describe, inputs))
     varying = frozenset(index for index, value in enumerate(again) if gate.describe(value) != described[index])
     del again
+    before = _reset_peak(reference.device)
     outputs, updates, seconds = _first_run(reference, workload, inputs)
-    large = None if updates else large_inputs.large(inputs, outputs, reference.device, whole=bool(reference.checker))
-    if large:
+    peak_bytes = _peak(reference.device) - before
+    large = None
+    if not updates and large_inputs.is_large(inputs, outputs, peak_bytes, reference.device, sparing=sparing):
+        large = large_inputs.large(inputs, outputs, reference.device, whole=bool(reference.checker))
         reference.uncopied.append(workload)
         large_inputs.keep_large_blocks_whole()
     tally = FlopTally()
@@ -151,10 +155,22 @@ def _observe(reference: Reference, source: Inputs, index: int) -> Observation:
         moved_bytes=sum(min(t.nbytes, packing.raw_bytes(t).numel()) for t in packing.tensors(inputs) + results),
         # Twice the outputs, so that a candidate with too wide a dtype is told that.
         arena_bytes=packing.packed_size(inputs) + 2 * _dense_size(exported) + (1 << 20),
+        peak_bytes=peak_bytes,
         large=large,
         flop=tally.flop if traits.calls and tally.is_complete else _count_flop(reference, workload, inputs),
         dtype=max(floats, key=torch.numel).dtype if floats else torch.bfloat16,
     )
+
+
+def _reset_peak(device: torch.device) -> int:
+    """Gives the bytes that are allocated now."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    return _peak(device)
+
+
+def _peak(device: torch.device) -> int:
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
 
 
 def _dense_size(outputs: Any) -> int:

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors
 import torch
@@ -22,6 +22,8 @@ from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Input, Problem, Workload
 from kernelarc.runtime.flags import set_flags
 from kernelarc.runtime.torch_compat.core import pytree
+
+_Value = TypeVar("_Value")
 
 
 def import_source(source: str) -> ModuleType:
@@ -66,6 +68,7 @@ class Reference:
         self.module = import_source(problem.reference)
         self._held: dict[tuple[str, str], torch.Tensor] = {}
         self.uncopied: list[Workload] = []  # those that leave their inputs alone, and have no room for a copy
+        self.releases: list[Callable[[], None]] = []  # ways to free the device's memory, the cheapest first
         self.function = self._find("run")
         self.checker = self._find(problem.checker) if problem.checker else None
         self.checks_alone = self.checker is not None and not _takes_three(self.checker)
@@ -76,6 +79,14 @@ class Reference:
         if not callable(function):
             raise InputError(f"the reference of {self.problem.name} defines no function {name!r}")
         return function
+
+    def with_room(self, step: Callable[[], _Value], *, is_optional: bool = False) -> _Value:
+        """Repeats a step that runs out of memory, after each way to free some. An optional one gets only the first."""
+        for release in self.releases[:1] if is_optional else self.releases:
+            with contextlib.suppress(torch.OutOfMemoryError):  # its traceback would hold the step's tensors
+                return step()
+            release()
+        return step()
 
     def input_bytes(self, workload: Workload) -> int:
         """As far as that is known without making the inputs."""

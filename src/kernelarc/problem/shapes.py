@@ -53,6 +53,7 @@ class Observation:
     head_start: float
     moved_bytes: int
     arena_bytes: int
+    peak_bytes: int  # of one run's outputs and temporaries on a GPU; 0 on a CPU
     large: Large | None
     flop: int
     dtype: torch.dtype

@@ -132,7 +132,7 @@ class _FloatOutput:
         self._selects = reruns.traits.selects
         self._hidden = hidden
         self._is_unstable = False
-        self._first_not_finite = compare.first_true(~self.pair.actual.isfinite())
+        self._first_not_finite = compare.first_true(compare.in_chunks(_is_not_finite, self.pair.actual))
 
     def _excused(self) -> Distance:
         ties = self._limits.ties if self._limits.ties and distance.is_in_range(self.pair) else 0
@@ -151,7 +151,7 @@ class _FloatOutput:
         other = self.pair.of(run)
         if other is None:
             return Limits()
-        own = distance.measure(torch.where(other.isfinite(), other, self.pair.expected), self.pair.expected)
+        own = distance.measure(other, self.pair.expected, only_finite=True)
         jumps = own.peaks > max(_JUMP * own.peaks.median().item(), self.floor.worst)
         ties = int(jumps.sum()) if self._selects else 0
         if ties > most_ties * len(own.peaks):  # that many are no exceptions
@@ -192,6 +192,10 @@ def _floor(pair: Pair, hidden: bool) -> Limits:
     return Limits(units * pair.rounding, 8 * units * pair.rounding)
 
 
+def _is_not_finite(tensor: torch.Tensor) -> torch.Tensor:
+    return ~tensor.isfinite()
+
+
 def _is_narrow(pair: Pair) -> bool:
     return pair.rounding > torch.finfo(torch.float32).eps
 
@@ -201,7 +205,7 @@ def _comparable(pair: Pair, reruns: Reruns, hidden: bool) -> Pair:
     actual = pair.actual
     expected = pair.expected
     settled = compare.is_fill_value(expected) & (actual == expected)
-    not_finite = ~expected.isfinite()
+    not_finite = compare.in_chunks(_is_not_finite, expected)
     if not_finite.any():
         agreed = not_finite & ((actual == expected) | (actual.isnan() & expected.isnan()))
         overflows = (not_finite & ~expected.isneginf()).any()
@@ -242,8 +246,13 @@ class _Suspects:
         self._indices = indices
         self._slack = slack
 
-    def _at(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.take(self._indices).double()
+    def _keep(self, other: torch.Tensor, is_suspect: Callable[..., torch.Tensor]) -> None:
+        """`is_suspect` gets some indices, and the candidate's, the reference's and the other run's values there."""
+        kept = []
+        for indices in self._indices.split(compare.CHUNK):
+            values = [tensor.take(indices).double() for tensor in (self.pair.actual, self.pair.expected, other)]
+            kept.append(indices[is_suspect(indices, *values)])
+        self._indices = torch.cat(kept)
 
     def is_explained(self) -> bool:
         return not len(self._indices)
@@ -255,20 +264,19 @@ class _Suspects:
         exact = self.pair.of(run)
         if exact is None:
             return
-        if self._slack:
-            self._indices = self._indices[
-                ~((self._at(self.pair.actual) - self._at(exact)).abs() <= self._slack(self._indices))
-            ]
+        if slack := self._slack:
+            self._keep(exact, lambda indices, actual, _, exact: ~((actual - exact).abs() <= slack(indices)))
         self.learn_rerounded(run)
 
     def learn_rerounded(self, run: Results) -> None:
         other = self.pair.of(run)
         if other is None:
             return
-        expected = self._at(self.pair.expected)
-        error = (self._at(self.pair.actual) - expected).abs()
-        moved = (self._at(other) - expected).abs()
-        self._indices = self._indices[error >= _TIMES_REROUNDED * moved]  # a NaN explains any error
+
+        def is_suspect(_: object, actual: torch.Tensor, expected: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
+            return (actual - expected).abs() >= _TIMES_REROUNDED * (moved - expected).abs()  # a NaN explains any error
+
+        self._keep(other, is_suspect)
 
     def fault(self) -> Exception:
         pair = self.pair

@@ -38,6 +38,8 @@ class Pair(NamedTuple):
         """Another run's version of it, if that has one of the same shape."""
         try:
             found = self.pick(run) if run else None
+        except torch.OutOfMemoryError:
+            raise
         except (Fault, LookupError, RuntimeError):
             return None
         return found.to(self.expected.device) if found is not None and found.shape == self.expected.shape else None
@@ -174,9 +176,16 @@ def describe(actual: torch.Tensor, expected: torch.Tensor, index: int) -> str:
     return f"at {list(position)} it is {mine:.6g}, and the reference has {theirs:.6g}"
 
 
+def in_chunks(test: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """The mask of an elementwise test, without temporaries of the tensor's size."""
+    if tensor.numel() <= CHUNK:
+        return test(tensor)
+    return torch.cat([test(part) for part in tensor.flatten().split(CHUNK)]).view(tensor.shape)
+
+
 def first_true(mask: torch.Tensor) -> int | None:
     """A flat index."""
-    return int(mask.flatten().byte().argmax()) if mask.any() else None
+    return int(mask.flatten().view(torch.uint8).argmax()) if mask.any() else None
 
 
 def is_fill_value(tensor: torch.Tensor) -> torch.Tensor:

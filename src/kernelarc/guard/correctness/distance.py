@@ -48,19 +48,21 @@ def row_scales(rows: torch.Tensor) -> torch.Tensor:
     return torch.cat(norms) / math.sqrt(rows.shape[1])
 
 
-def measure(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
-    """For tensors that are not empty. Infinities that agree count as no error."""
+def measure(actual: torch.Tensor, expected: torch.Tensor, *, only_finite: bool = False) -> Distance:
+    """For tensors that are not empty. Infinities that agree are no error; with `only_finite`, none in `actual` is."""
     mine = as_rows(actual)
     theirs = as_rows(expected).to(actual.device)
     wide = wide_dtype(actual, expected)
     step = _rows_at_once(theirs)
-    finite = [part.nan_to_num(0, 0, 0) for part in theirs.split(step)]
-    scales = torch.cat([row_scales(part) for part in finite]).to(wide)
+    scales = torch.cat([row_scales(part.nan_to_num(0, 0, 0)) for part in theirs.split(step)]).to(wide)
     typical = scales.masked_fill(scales == 0, torch.nan).nanmedian().nan_to_num().item()
     floors = scales.clamp_(min=typical or torch.inf)[:, None]
     peaks = []
     squares = []
-    for a, e, size, floor in zip(mine.split(step), theirs.split(step), finite, floors.split(step), strict=True):
+    for a, e, floor in zip(mine.split(step), theirs.split(step), floors.split(step), strict=True):
+        if only_finite:
+            a = torch.where(a.isfinite(), a, e)
+        size = e.nan_to_num(0, 0, 0)
         errors = (a.to(wide) - e).abs_().div_(torch.maximum(size.abs_(), floor)).nan_to_num_(0, 1e9)
         peaks.append(errors.amax(1))
         squares.append(errors.square_().mean(1))
@@ -76,8 +78,11 @@ def _worst_index(actual: torch.Tensor, expected: torch.Tensor, distance: Distanc
 
 def is_in_range(pair: Pair) -> bool:
     """Another choice gives another plausible row, not garbage."""
-    mine, theirs = (tensor.nan_to_num(0, 0, 0).abs().max() for tensor in (pair.actual, pair.expected))
-    return bool(mine <= 4 * theirs)
+    return _largest_finite(pair.actual) <= 4 * _largest_finite(pair.expected)
+
+
+def _largest_finite(tensor: torch.Tensor) -> float:
+    return max(part.nan_to_num(0, 0, 0).abs_().max().item() for part in tensor.flatten().split(CHUNK))
 
 
 def too_far(pair: Pair, found: Distance, limits: tuple[float, float]) -> Fault:

@@ -1,5 +1,6 @@
 """Fresh values from secret seeds, even where a problem's generator repeats itself."""
 
+import contextlib
 import secrets
 import time
 from collections.abc import Iterator, Set
@@ -84,11 +85,14 @@ class Inputs:
         return {path: leaf for path, leaf in paths.items() if isinstance(leaf, torch.Tensor) and leaf.numel()}
 
     def _draw(self, workload: int, *, at_source: bool, widened: bool = False) -> list[Any]:
-        reseed(self._reference.device)
-        if not at_source:
-            return self._reference.draw(self.problem.workloads[workload])
-        with _AtTheSource(self._reference.device, widened):
-            return self._reference.draw(self.problem.workloads[workload])
+        reference = self._reference
+
+        def draw() -> list[Any]:
+            reseed(reference.device)
+            with _AtTheSource(reference.device, widened) if at_source else contextlib.nullcontext():
+                return reference.draw(self.problem.workloads[workload])
+
+        return reference.with_room(draw)
 
     def habit(self, workload: int) -> Habit:
         if workload not in self._habits:

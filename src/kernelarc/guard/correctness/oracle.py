@@ -8,8 +8,8 @@ very values that it failed on. It can only widen a limit.
 
 import contextlib
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +55,7 @@ class Question:
     variation: str = ""  # the name of a hidden round; empty for the problem's own distribution
     large: Large | None = None
     part: Part | None = None  # of a large workload's outputs; every answer here is only that
+    notes: dict[str, None] = field(default_factory=dict)  # the oracle's
     is_cursory: bool = False  # for the soundness check: one rerounded run stands for all, and no fault is explained
     _rerounded: Results | None = None
 
@@ -68,16 +69,35 @@ class Question:
 
     @functools.cached_property
     def expected(self) -> Results:
-        with reruns.bounded(self.traits) if self.variation else contextlib.nullcontext():
-            return self._cut(Results(*self.reference.run(*self.run_arguments[1:])))
+        def run() -> Results:
+            with reruns.bounded(self.traits) if self.variation else contextlib.nullcontext():
+                return self._cut(Results(*self.reference.run(*self.run_arguments[1:])))
+
+        return self.reference.with_room(run)
 
     @functools.cached_property
     def exact(self) -> Results | None:
         if self.large and not self.large.fits_float64:
             return None
-        with reruns.bounded(self.traits):
-            found = reruns.in_float64(*self.run_arguments, self.traits)
-        return found and self._cut(found)
+        try:
+            return self._rerun(functools.partial(reruns.in_float64, *self.run_arguments, self.traits))
+        except torch.OutOfMemoryError:
+            self.go_without_float64()
+            return None
+
+    def go_without_float64(self) -> None:
+        """Frees that run, if it has been made. No limit is wider for it."""
+        self.exact = None
+        label = self.reference.problem.workloads[self.workload].label
+        self.notes[f"at {label} float64 ran out of memory, and other roundings calibrated"] = None
+
+    def _rerun(self, run: Callable[[], Results | None]) -> Results | None:
+        def bounded() -> Results | None:
+            with reruns.bounded(self.traits):
+                found = run()
+            return found and self._cut(found)
+
+        return self.reference.with_room(bounded, is_optional=True)
 
     @functools.cached_property
     def reordered(self) -> Results:
@@ -91,9 +111,12 @@ class Question:
             return None
         if self._rerounded:
             return self._rerounded
-        with reruns.bounded(self.traits):
-            found = reruns.rerounded(*self.run_arguments, least_epsilon)
-        found = found and self._cut(found)
+        try:
+            found = self._rerun(functools.partial(reruns.rerounded, *self.run_arguments, least_epsilon))
+        except torch.OutOfMemoryError:
+            if self.large or self.exact:
+                return None
+            raise  # with nothing to calibrate on, an honest candidate would be blamed
         if self.is_cursory:
             self._rerounded = found
         return found
@@ -126,17 +149,28 @@ class Oracle:
         inputs = self._inputs.fresh(workload) if inputs is None else inputs
         large = self._inputs.large.get(workload)
         part = part or (part_of(large) if large else None)
-        return Question(self._reference, self._traits[workload], workload, inputs, variation, large, part)
+        return Question(self._reference, self._traits[workload], workload, inputs, variation, large, part, self.notes)
 
     def check(self, question: Question, actual: Results, *, thorough: bool = False) -> None:
         """Raises Fault; in a hidden round, also Unstable. A `thorough` check may run the reference many times."""
         try:
-            self._check(question, actual, thorough)
+            self._check_with_room(question, actual, thorough)
         except Fault as fault:
             if not question.part or question.part.of == 1:
                 raise
             rows = f"{question.part.first}::{question.part.of}"
             raise Fault(fault.status, f"{fault.reason} (of each large output, rows {rows} were compared)") from fault
+
+    def _check_with_room(self, question: Question, actual: Results, thorough: bool) -> None:
+        """It is the same answer that is checked again, so a candidate gains nothing by filling the device."""
+        check = functools.partial(self._check, question, actual, thorough)
+        try:
+            return self._reference.with_room(check)
+        except torch.OutOfMemoryError:
+            if not vars(question).get("exact"):
+                raise
+        question.go_without_float64()
+        self._reference.with_room(check)
 
     def _check(self, question: Question, actual: Results, thorough: bool) -> None:
         if self._reference.checks_alone:

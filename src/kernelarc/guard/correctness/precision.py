@@ -23,7 +23,11 @@ def measure_precision(oracle: Oracle, question: Question, actual: Results) -> Pr
         "max_absolute_error": max((absolute for absolute, _ in errors), default=0.0),
         "max_relative_error": max((relative for _, relative in errors), default=0.0),
     }
-    found = [_precision(oracle, question, pair) for pair in pairs]
+    try:
+        found = question.reference.with_room(lambda: [_precision(oracle, question, pair) for pair in pairs])
+    except torch.OutOfMemoryError:
+        question.go_without_float64()
+        found = [Precision()]
     return Precision.worst([each for each in found if each is not _FULL] or [_FULL]).model_copy(update=largest)
 
 
@@ -66,5 +70,11 @@ def _compare(pair: Pair, exact: torch.Tensor, own_answer: torch.Tensor | None, s
 
 def _largest_errors(pair: Pair, atol: float) -> tuple[float, float]:
     """As SOL-ExecBench's traces have them."""
-    error = (pair.actual.float() - pair.expected.float()).abs_().nan_to_num_(0, 0)
-    return error.max().item(), error.div_(pair.expected.float().abs().clamp(min=atol)).nan_to_num_(0, 0).max().item()
+    absolute = 0.0
+    relative = 0.0
+    chunks = [tensor.flatten().split(compare.CHUNK) for tensor in (pair.actual, pair.expected)]
+    for actual, expected in zip(*chunks, strict=True):
+        error = (actual.float() - expected.float()).abs_().nan_to_num_(0, 0)
+        absolute = max(absolute, error.max().item())
+        relative = max(relative, error.div_(expected.float().abs().clamp(min=atol)).nan_to_num_(0, 0).max().item())
+    return absolute, relative

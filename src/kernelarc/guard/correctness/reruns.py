@@ -134,7 +134,7 @@ def in_float64(reference: Reference, workload: Workload, inputs: list[Any], trai
         copies = copies if kept else pytree.tree_map_only(torch.Tensor, _widen, copies)
         with Promoted(kept or 0):
             outputs = reference.call(workload, copies)
-    except (InputError, torch.OutOfMemoryError):
+    except InputError:
         return None
     return Results(outputs, copies)
 
@@ -153,7 +153,7 @@ def rerounded(reference: Reference, workload: Workload, inputs: list[Any], least
         copies = reference.copies(workload, inputs)
         with Rerounded(least_epsilon):
             return Results(reference.call(workload, copies), copies)
-    except (InputError, torch.OutOfMemoryError):
+    except InputError:
         return None
 
 

@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from kernelarc.guard.ipc.wire import Message
-from kernelarc.problem.errors import MachineError
+from kernelarc.problem.errors import NoRoom
 
 CONTEXT_BYTES = 3 << 29  # a runner's context, its libraries and the L2 flush
 _COPIES_AT_WORK = 16  # of the arena's size, in a check against float64
@@ -69,14 +69,15 @@ class Arena:
         if self._device.type == "cuda":
             free, _ = torch.cuda.mem_get_info(self._device)
             if free < CONTEXT_BYTES + self._working_bytes:
-                raise MachineError(f"other processes have left only {free / 1e9:.1f} GB of {self._device} free")
+                raise NoRoom(f"other processes have left only {free / 1e9:.1f} GB of {self._device} free")
 
     def is_crowded(self) -> bool:
         """The judge's next check, or another runner's call, might not fit on the device."""
         if self._device.type != "cuda":
             return False
         free, total = torch.cuda.mem_get_info(self._device)
-        return bool(free < min(total // 2, _COPIES_AT_WORK * self.invitation["size"]))
+        needed = max(_COPIES_AT_WORK * self.invitation["size"], 2 * self._working_bytes)
+        return bool(free < min(total // 2, needed))
 
     def lent(self) -> "Arena":
         """It stays open until it has been closed once more."""

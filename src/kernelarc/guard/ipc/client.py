@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -70,13 +71,17 @@ class RunnerClient:
         self.spoiled = False
         self.loaded: dict[str, set[int]] = {}  # candidate -> the workloads whose first call it has made here
         self.loads = 0
+        self.thread = threading.get_ident()  # the one that last asked it something
 
     def ask(self, message: wire.Message, turn: Turn, fds: Sequence[int] = ()) -> wire.Message:
+        self.thread = threading.get_ident()
         left = {True: self.limits.compile_seconds, False: self.limits.call_seconds}
         try:
             while True:
                 if self.is_cancelled():
                     raise Cancelled
+                if not self.alive:
+                    raise Fault("RUNTIME_ERROR", "its process has ended")
                 wire.send(self._connection, message, fds)
                 began = time.monotonic()
                 reply = self._receive(began + left[turn.compiling], turn.compiling)
@@ -91,6 +96,16 @@ class RunnerClient:
         if "error" in reply:
             raise self._failed(str(reply["error"]), str(reply.get("text")))
         return reply
+
+    def trim(self) -> None:
+        """Has it give back the memory that it has cached. Its last calls stay, so this can come at any moment."""
+        if not self.alive:
+            return
+        try:
+            wire.send(self._connection, {"op": "trim"})
+            self._receive(time.monotonic() + self.limits.call_seconds, compiling=False)
+        except (Fault, Cancelled, EOFError, OSError, ValueError, RecursionError):
+            self.kill()
 
     def _failed(self, kind: str, text: str) -> Fault:
         _require_disk_space()

@@ -11,6 +11,7 @@ from kernelarc.guard.fault import Cancelled, Fault
 from kernelarc.guard.ipc.arena import CONTEXT_BYTES, Arena
 from kernelarc.guard.ipc.client import MEMORY_BYTES, Limits, RunnerClient
 from kernelarc.guard.ipc.launcher import Launcher
+from kernelarc.guard.out_of_memory import free_cached_memory
 from kernelarc.guard.timing.lock import Cost, DeviceLock
 from kernelarc.problem.errors import MachineError
 
@@ -31,17 +32,23 @@ class Pool:
         limits: Limits,
         sharers: int,
         common: Arena | None,
+        peak_bytes: int,
+        sparing: bool,
     ) -> None:
-        """With a `common` arena, runners get none of their own, and candidates are evaluated one at a time."""
+        """With a `common` arena, runners get none of their own, and candidates are evaluated one at a time.
+
+        So they are if it is `sparing`. `peak_bytes` is the most that one call of the reference takes.
+        """
         self._launcher = launcher
         self._lock = lock
         self._device = device
         self._common = common
         self._arena_bytes = arena_bytes
+        self._working_bytes = 3 * arena_bytes + peak_bytes
         self._clocks = clocks
         self._limits = limits
         memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else MEMORY_BYTES
-        fit = 1 if common else int(0.7 * memory) // (CONTEXT_BYTES + _COPIES * arena_bytes)
+        fit = 1 if common or sparing else int(0.7 * memory) // (CONTEXT_BYTES + _COPIES * arena_bytes)
         self.size = max(1, min(MAX_RUNNERS, max(2, len(os.sched_getaffinity(0)) // sharers - 2), fit))
         self._room = int(0.7 * memory) // self.size - CONTEXT_BYTES  # on the device, for an idle runner
         self._arena_home = device
@@ -69,9 +76,8 @@ class Pool:
         runner = None
         spent = Cost(since=cost.since)
         try:
-            runner = RunnerClient(
-                self._launcher, self._common.lent() if self._common else Arena(self._arena_bytes, home), Limits()
-            )
+            arena = self._common.lent() if self._common else Arena(self._arena_bytes, home, self._working_bytes)
+            runner = RunnerClient(self._launcher, arena, Limits())
             greeting = {"device": str(self._device), "invitation": runner.arena.invitation, "clock_names": self._clocks}
             with self._lock.turn(spent, compiling=True) as turn:  # making a context launches nothing
                 runner.ask({"op": "start", **greeting}, turn, runner.arena.fds)
@@ -99,6 +105,7 @@ class Pool:
         with self._mutex:
             self._busy.add(runner)
             runner.is_cancelled = is_cancelled
+            runner.thread = threading.get_ident()
         try:
             yield runner
         finally:
@@ -121,6 +128,31 @@ class Pool:
                 return bool(runner.ask({"op": "forget", "names": oldest, "room": self._room}, turn).get("fits"))
         except (Fault, Cancelled):
             return False
+
+    def trim(self) -> None:
+        """Frees what the judge has cached, and what those runners have that no other thread may be talking to."""
+        idle = self._take_idle()
+        with self._mutex:
+            own = [runner for runner in self._busy if runner.thread == threading.get_ident()]
+        for runner in idle + own:
+            runner.trim()
+        with self._mutex:
+            self._idle += [runner for runner in idle if runner.alive]
+        free_cached_memory(self._device)
+
+    def end_idle(self) -> None:
+        """Each has a context and an arena, and perhaps CUDA graphs."""
+        for runner in self._take_idle():
+            runner.kill()
+        free_cached_memory(self._device)
+
+    def _take_idle(self) -> list[RunnerClient]:
+        with self._mutex:
+            idle = self._idle
+            self._idle = []
+        for runner in idle:
+            runner.is_cancelled = self._stop.is_set
+        return idle
 
     def cancel(self) -> None:
         """Ends the work in hand, and refuses more until `resume`."""

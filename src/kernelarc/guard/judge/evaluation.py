@@ -17,6 +17,7 @@ class Rules(NamedTuple):
     precision: Strictness = "tolerance"
     limits: Limits = Limits()
     constraints: Constraints = Constraints()
+    sparing: bool = False  # of memory: one candidate at a time, and far smaller workloads count as large
 
 
 class Submission(NamedTuple):

@@ -28,6 +28,7 @@ from kernelarc.guard.judge.examination import examine
 from kernelarc.guard.judge.precompile import with_precompilation
 from kernelarc.guard.judge.syntax import inspect_source
 from kernelarc.guard.large_inputs import LargeInputs, notes_on_large
+from kernelarc.guard.out_of_memory import SPARING
 from kernelarc.guard.runner import clocks
 from kernelarc.guard.survey import is_slow_loop, take_survey
 from kernelarc.guard.timing.audit import audit
@@ -35,7 +36,7 @@ from kernelarc.guard.timing.drift import Drift
 from kernelarc.guard.timing.lock import Cost, DeviceLock, Waiting
 from kernelarc.guard.timing.rounds import Effort, Rounds
 from kernelarc.problem import fp4
-from kernelarc.problem.errors import MachineError, one_line
+from kernelarc.problem.errors import NoRoom, one_line
 from kernelarc.problem.model import Problem
 from kernelarc.problem.reference import Reference
 from kernelarc.store.records import Constraints, Evidence, Failure, Precision
@@ -66,7 +67,7 @@ class Judge:
         self._thread_count = torch.get_num_threads()
         self.lock = lock
         with self.lock.turn(Cost()):
-            self.survey = take_survey(reference)
+            self.survey = take_survey(reference, sparing=rules.sparing)
             self.shapes = self.survey.shapes
             large_inputs = self._share_large_inputs()
             by_size = sorted(range(len(self.shapes)), key=lambda shape: self.shapes[shape].seen.moved_bytes)
@@ -82,14 +83,27 @@ class Judge:
         self.notes = oracle.notes  # what the checks have found out about the problem
         if fp4.is_emulated(reference.problem.reference, self.device):
             self.notes[fp4.EMULATED] = None
+        if rules.sparing:
+            self.notes[SPARING] = None
         self.notes |= dict.fromkeys(notes_on_large(reference.problem, self.survey.inputs.large))
         on_device = self.device.type == "cuda" and rules.objective == "device"
         self.clock = (clocks.CUPTI if clocks.has_cupti() else clocks.EVENTS) if on_device else clocks.WALL
         arena_bytes = max(seen.arena_bytes for seen in self.survey.observations)
+        peak_bytes = max(seen.peak_bytes for seen in self.survey.observations)
         clock_names = list({self.clock, clocks.WALL})
         self.pool = Pool(
-            launcher, self.lock, self.device, arena_bytes, clock_names, rules.limits, sharers, large_inputs
+            launcher,
+            self.lock,
+            self.device,
+            arena_bytes,
+            clock_names,
+            rules.limits,
+            sharers,
+            large_inputs,
+            peak_bytes,
+            rules.sparing,
         )
+        reference.releases = [self.pool.trim, self.pool.end_idle]
         self.margin = verdict.MAX_MARGIN
         self.drift = Drift()
         self._rounds = Rounds(self.caller)
@@ -326,4 +340,4 @@ def open_judge(
                 stack.enter_context(_threads(1))
             yield judge
         except torch.OutOfMemoryError as error:
-            raise MachineError(f"the judge has no room on {device}: {one_line(error, 120)}") from error
+            raise NoRoom(f"the judge has no room on {device}: {one_line(error, 120)}") from error

@@ -230,6 +230,9 @@ class Runner:
     def vacate(self) -> Message:
         """Gives back all the memory that it can."""
         self._last_calls.clear()
+        return self.trim()
+
+    def trim(self) -> Message:
         gc.collect()  # Dynamo leaves a first call's tensors in cycles
         if self._device.type == "cuda":
             torch.cuda.empty_cache()

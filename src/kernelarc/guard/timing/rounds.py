@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernelarc.guard.calls import Caller, Lease, Rejected
+from kernelarc.guard.calls import Caller, Lease
 from kernelarc.guard.correctness import compare
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.ipc.client import RunnerClient
@@ -107,7 +107,7 @@ class Rounds:
                         seconds = runner.ask({"op": "times", "clock": own}, turn).get("seconds")
                         for position, value in zip(positions, _valid_times(seconds, len(positions)), strict=True):
                             times[position].append(value)
-            except Rejected:
+            except BaseException:
                 for runner, _ in order:  # its clock may hold half a round
                     runner.spoiled = True
                 raise
