@@ -8,7 +8,7 @@ from kernelarc.compiler.codegen.plan import Plan, joined, write_plan
 from kernelarc.compiler.frontend import autograd, trace
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.formulas import NoFormula
-from kernelarc.compiler.ir import Interface, Program
+from kernelarc.compiler.ir import Interface, Program, Untraceable
 from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
 from kernelarc.problem.shapes import Observation, Shape
@@ -108,11 +108,11 @@ def training_form_of(function: Any, shape: Shape, bucket: Bucket | None, target:
         return _BucketForm(bucket, [whole])
     try:
         if varying or shape.seen.updates_inputs:
-            raise trace.Untraceable("it trains, and " + ("its sizes vary" if varying else "updates a tensor in place"))
+            raise Untraceable("it trains, and " + ("its sizes vary" if varying else "updates a tensor in place"))
         inputs = list(function.needing_gradients(*shape.seen.inputs[:-1]).values())
         both = autograd.split(function.forward, inputs, target)
     except Exception as error:  # moves that need no graph still apply
-        whole.untraced_because = str(error) if isinstance(error, trace.Untraceable) else one_line(error, 160)
+        whole.untraced_because = str(error) if isinstance(error, Untraceable) else one_line(error, 160)
         return Form(whole)
     for one_pass in both[:2]:
         one_pass.entry = "forward"

@@ -1,7 +1,12 @@
-"""One shape's computation while moves work on it: a graph of ATen calls, and how it is to be run."""
+"""One shape's computation while moves work on it: a graph of operator calls, and how it is to be run.
+
+No value in the graph ever changes: a write gives a new version of its tensor, which later calls take instead.
+So a move may read any operand at any later place. See frontend/functional.py and schedule/write_back.py.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +25,14 @@ aten = torch.ops.aten
 STORAGE = "storage"  # which memory its result had in the trace
 ALIASES = "aliases"  # that memory was an operand's, whatever the operator's schema says
 RETURNED_VIEW = "returned view"  # see returns.py
+STATE = "state"  # an input that the reference updates in place, or a later version of one
+FROM_INPUTS = "from inputs"  # an input affects it. Nodes that moves add do not say
+
+_STATISTICS = ("running_mean", "running_var")
+
+
+class Untraceable(Exception):
+    """Why a reference has no graph."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,16 @@ class Code:
 def size_expression(text: str, *tensors: Any) -> int:
     """A number that follows the sizes of tensors, whose names go into `text`."""
     raise TypeError("a size is only ever written out as source")
+
+
+def pinned(tensor: Any, order: Sequence[int], at_start: bool) -> Any:
+    """The tensor as the reference lays it out, and perhaps at the start of its storage. It may be written to."""
+    raise TypeError("a pin is replaced before a plan is written")
+
+
+def updated(previous: Any, write: Any) -> Any:
+    """The version of a whole tensor that follows a write to it, or to a view of it."""
+    raise TypeError("a version is replaced before a plan is written")
 
 
 @dataclass(frozen=True)
@@ -97,9 +120,20 @@ class Program:
         return any(map(is_mutation, self.nodes))
 
     @property
-    def rests_on_strides(self) -> bool:
-        """Whether other strides could change a result: by what a write through a view reaches, or by a raw offset."""
-        return any(is_mutation(node) or operation(node).startswith("as_strided") for node in self.nodes)
+    def output(self) -> Node:
+        assert self.graph is not None
+        output: Node = next(iter(reversed(self.graph.nodes)))
+        return output
+
+    @property
+    def state(self) -> list[Node]:
+        """The inputs that it updates in place."""
+        return [node for node in self.nodes if node.op == "placeholder" and node.meta.get(STATE)]
+
+    @functools.cached_property
+    def _fused_attention(self) -> set[Node]:
+        """`call` and `replace` keep it up to date."""
+        return set(filter(_is_fused_attention, self.nodes))
 
     @property
     def capturer(self) -> str:
@@ -116,6 +150,8 @@ class Program:
         name = target.name if isinstance(target, Kernel) else target.__name__.split(".")[0]
         node = self.graph.create_node("call_function", target, args, kwargs, name=name)
         node.meta["val"] = infer(target, args, kwargs) if like is None else like
+        if _is_fused_attention(node):
+            self._fused_attention.add(node)
         return node
 
     def transposed(self, node: Node) -> Node:
@@ -131,24 +167,36 @@ class Program:
         return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
 
     def replace(self, old: Node, new: Node) -> None:
-        """Strides may change, unless something depends on them."""
+        """Erases `old`, and the calls that only it needed. Strides may change."""
         # The fused kernels of attention need a unit stride.
         is_turned = is_tensor(old) and value(new).stride()[-1:] != value(old).stride()[-1:]
-        attends = is_turned and any("scaled_dot_product" in operation(node) for node in self.nodes)
-        if self.rests_on_strides or (attends and value(old).is_contiguous()):
-            order = memory_order(value(old))
+        if is_turned and self._fused_attention and value(old).is_contiguous():
             with self.before(old):
-                new = new if order is None else in_order(self, new, order)
-                if any(operation(node).startswith("as_strided") for node in self.nodes):
-                    new = self.call(aten.clone.default, new)  # at the start of its storage
+                new = self.call(aten.contiguous.default, new)
         old.replace_all_uses_with(new)
-        old.graph.erase_node(old)
+        unused = [old]
+        while unused:
+            node = unused.pop()
+            operands = node.all_input_nodes
+            self._fused_attention.discard(node)
+            node.graph.erase_node(node)
+            unused += filter(_is_dead, operands)
 
     def prune(self) -> None:
+        """Erases every call that nothing needs. It looks at the whole graph, so a move calls it once."""
         for node in reversed(self.nodes):
-            has_effect = is_mutation(node) or operation(node) == "_assert_async"
-            if node.op == "call_function" and not node.users and not has_effect:
+            if _is_dead(node):
                 node.graph.erase_node(node)
+
+
+def _is_fused_attention(node: Node) -> bool:
+    return "scaled_dot_product" in operation(node)
+
+
+def _is_dead(node: Node) -> bool:
+    if node.op != "call_function" or node.users:
+        return False
+    return not (node.target is updated or is_mutation(node) or is_unknown(node) or operation(node) == "_assert_async")
 
 
 def value(node: Node) -> torch.Tensor:
@@ -204,22 +252,36 @@ def tensor_argument(node: Node, index: int) -> Node:
 
 def operation(node: Any) -> str:
     """An ATen call's name without its overload; empty for anything else."""
-    is_aten = isinstance(node, Node) and isinstance(node.target, OpOverload)
+    is_aten = isinstance(node, Node) and isinstance(node.target, OpOverload) and node.target.namespace == "aten"
     return str(node.target.overloadpacket.__name__) if is_aten else ""
 
 
+def is_unknown(node: Node) -> bool:
+    """Whether it calls an operator from outside ATen. Moves know only its schema, and a plan calls it as it is."""
+    return isinstance(node.target, OpOverload) and node.target.namespace != "aten"
+
+
 def is_mutation(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and bool(node.target._schema.is_mutable)
+    if not isinstance(node.target, OpOverload):
+        return False
+    return bool(node.target._schema.is_mutable or _updated_statistics(node))
+
+
+def _updated_statistics(node: Node) -> list[Node]:
+    """A norm that trains updates these, though its schema does not say so."""
+    if "_norm" not in operation(node) or not (argument(node, "training") or argument(node, "use_input_stats")):
+        return []
+    return [found for name in _STATISTICS if (found := argument(node, name))]
 
 
 def written_by(node: Node) -> list[Node]:
-    """The operands that its schema says it overwrites."""
+    """The operands that it overwrites."""
     found: list[Node] = []
     if is_mutation(node):
         for declared in node.target._schema.arguments:  # type: ignore[union-attr]
             if declared.is_write:
                 map_arg(argument(node, declared.name), found.append)
-    return found
+    return found or _updated_statistics(node)
 
 
 def may_alias(node: Node) -> bool:
@@ -236,22 +298,30 @@ def may_alias(node: Node) -> bool:
     return any(result.alias_info for result in node.target._schema.returns) or operation(node).startswith("atleast_")
 
 
+def aliased_operands(node: Node) -> list[Node]:
+    """The operands whose memory its result may share, under any strides."""
+    if node.op != "call_function" or node.meta.get("val") is None or not may_alias(node):
+        return []
+    operands = node.all_input_nodes
+    name = operation(node)
+    if name in ("to", "type_as"):
+        return operands[:1] if value(node).dtype == value(operands[0]).dtype else []
+    if name == "einsum" and len(operands) > 1:
+        return []
+    if node.target in (pinned, updated) or getattr(node.target, "is_view", False):
+        return operands[:1]
+    return written_by(node) or operands
+
+
 def owners_of(nodes: Iterable[Node]) -> dict[Node, set[Node]]:
     """For each, the nodes that made the memory which its result may share."""
     owners: dict[Node, set[Node]] = {}
     for node in nodes:
-        shared = node.all_input_nodes if node.op == "call_function" and may_alias(node) else []
-        is_cast = operation(node) in ("to", "type_as")
-        if is_cast and value(node).dtype != value(shared[0]).dtype:
-            shared = []
-        elif is_cast or node.meta.get("reuses") or getattr(node.target, "is_view", False):
-            shared = shared[:1]
-        owners[node] = set[Node]().union(*map(owners.__getitem__, shared)) or {node}
+        owners[node] = set[Node]().union(*map(owners.__getitem__, aliased_operands(node))) or {node}
     return owners
 
 
 def nothing_mutates_between(first: Node, last: Node) -> bool:
-    """If so, what `first` reads may be read at `last` instead."""
     while first is not last and first.op != "output":
         if is_mutation(first := first.next):
             return False

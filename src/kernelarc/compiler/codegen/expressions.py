@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.frontend.trace import SCALAR_OPERATORS
-from kernelarc.compiler.ir import Code, Kernel, aten, operation, size_expression
+from kernelarc.compiler.ir import Code, Kernel, aten, is_unknown, operation, size_expression
 
 _INFIX: dict[Any, str] = {aten.add.Tensor: "+", aten.sub.Tensor: "-", aten.mul.Tensor: "*", aten.div.Tensor: "/"}
 _INFIX |= {aten.matmul.default: "@", aten.eq.Scalar: "=="} | SCALAR_OPERATORS
@@ -62,6 +62,8 @@ class ExpressionWriter:
             return self._permute(args[0], list(node.args[1]))  # type: ignore[arg-type]
         if isinstance(target, Kernel):
             return f"{target.module.rpartition('.')[2]}.{target.name}", args + options
+        if is_unknown(node):
+            return f"torch.ops.{target}", args + options
         if target is torch.tensor:
             return "torch.tensor", args + options
         if (name.removesuffix("_") in _METHODS or target is aten.to.dtype) and isinstance(node.args[0], Node):

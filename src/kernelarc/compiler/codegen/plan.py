@@ -1,5 +1,6 @@
 """A program as the source of one shape's plan."""
 
+import collections
 import keyword
 import re
 from collections.abc import Callable, Sequence
@@ -7,24 +8,25 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
+from kernelarc.compiler.codegen.bundle import KERNEL_MODULES
 from kernelarc.compiler.codegen.expressions import ExpressionWriter
-from kernelarc.compiler.ir import Kernel, Program, is_mutation, is_tensor, operation, returned_nodes
+from kernelarc.compiler.ir import Kernel, Program, is_mutation, is_tensor, is_unknown, operation, returned_nodes
 from kernelarc.compiler.passes.returns import endings, with_own_bases
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.arrangement import arranged
 from kernelarc.compiler.schedule.dependencies import branches_of
 from kernelarc.compiler.schedule.fixed_runs import as_program, with_fixed_runs
+from kernelarc.compiler.schedule.write_back import written_back
 from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
 from kernelarc.runtime.torch_compat.core import pytree
 
 WIDTH = 120
 _RESHAPES = ("reshape", "narrow", "expand", "unsqueeze", "squeeze")
-_RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signature", "graphed", "run"}
-_RESERVED |= {"cublaslt", "triton_gemm", "blocked", "fused", "householder", "plan", "outputs", "PLANS", "TUNED_ON"}
-_RESERVED |= {"hopper", "masked", "split", "paged", "nvfp4", "backward", "forward", "untuned", "differentiable"}
-_RESERVED |= {"WARM_UP", "WarmUp", "Dispatcher", "Bucket", "key", "substitute", "laid_out"}
-_RESERVED |= {"compiled_ahead", "graphed_with_updates", "implicit", "branches", "Branches", "cudnn"}
-_RESERVED |= {"compiled", "redo", "phases"}
+_LONGEST_INLINED = 200  # characters. Python cannot parse a chain of any length
+_RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signature", "graphed", "run", "cublaslt"}
+_RESERVED |= {"plan", "outputs", "PLANS", "TUNED_ON", "backward", "forward", "untuned", "differentiable", "overlap"}
+_RESERVED |= {"WARM_UP", "WarmUp", "Dispatcher", "Bucket", "key", "substitute", "laid_out", "compiled"}
+_RESERVED |= {"compiled_ahead", "graphed_with_updates", "branches", "Branches", *KERNEL_MODULES}
 
 
 @dataclass
@@ -48,22 +50,24 @@ def joined(*plans: Plan) -> Plan:
     )
 
 
-def unique_name(wish: str, taken: set[str]) -> str:
+def unique_name(wish: str, taken: set[str], number: int = 0) -> str:
+    """It tries the suffixes from `number` on."""
     stem = wish if wish.isidentifier() and wish.isascii() and not re.match(r"(plan|epilogue|start)_", wish) else "value"
-    name = stem
-    number = 1
+    name = f"{stem}_{number}" if number else stem
     while name in taken or name in _RESERVED or keyword.iskeyword(name):
+        number += 1
         name = f"{stem}_{number}"
-        number = number + 1
     taken.add(name)
     return name
 
 
-def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
+def write_plan(name: str, program: Program, parameters: Sequence[str], on_overlap: str = "") -> Plan:
+    """If an input that it updates overlaps another, the plan returns `on_overlap`, or else calls the reference."""
     modules = {node.target.module for node in program.nodes if isinstance(node.target, Kernel)}
     modules |= {"runtime.cuda.cuda_graph"} if program.captured else set()
     if program.graph is not None:
-        source = _traced_source(name, with_own_bases(program), parameters, modules)
+        on_overlap = on_overlap or f"reference.{program.entry}({', '.join(parameters)})"
+        source = _traced_source(name, with_own_bases(program), parameters, modules, on_overlap)
     else:
         function = f"reference.{program.entry}"
         if program.compile_options is not None:
@@ -80,21 +84,25 @@ def write_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
     )
 
 
-def _traced_source(name: str, program: Program, parameters: Sequence[str], modules: set[str]) -> str:
+def _traced_source(
+    name: str, program: Program, parameters: Sequence[str], modules: set[str], on_overlap: str = ""
+) -> str:
     """Adds to `modules` those of the bundle that the source calls."""
     if program.captured and program.is_bucketed:
         program, runs = with_fixed_runs(program)
-        return _Writer(name, program, parameters, modules).source_around_graphs(runs)
-    program = program if program.compile_options is None else arranged(program)
-    return _Writer(name, program, parameters, modules).source()
+        return _Writer(name, program, parameters, modules, on_overlap).source_around_graphs(runs)
+    return _Writer(name, _scheduled(program), parameters, modules, on_overlap).source()
+
+
+def _scheduled(program: Program) -> Program:
+    return written_back(program if program.compile_options is None else arranged(program))
 
 
 def has_branches(program: Program) -> bool:
     """Whether any of its calls, or of its compiled runs, could run side by side."""
-    if program.compile_options is None:
-        return bool(branches_of(_steps(segments.body(program), [])))
-    program = arranged(program)
-    return bool(branches_of(_steps(segments.body(program), segments.compilable_runs(program))))
+    program = _scheduled(program)
+    runs = [] if program.compile_options is None else segments.compilable_runs(program)
+    return bool(branches_of(_steps(segments.body(program), runs)))
 
 
 def _steps(nodes: list[Node], runs: list[list[Node]]) -> list[list[Node]]:
@@ -131,8 +139,21 @@ def _function(name: str, parameters: Sequence[str], lines: list[str], decorators
     return "\n".join([*decorators, f"def {name}({', '.join(parameters)}):", *(f"    {line}" for line in lines)])
 
 
+def _name_for(node: Node) -> str:
+    if isinstance(node.target, Kernel):
+        name = node.target.name
+    elif is_unknown(node):
+        name = str(node.target).split(".")[1]
+    else:
+        name = operation(node) or "part"
+    return name.strip("_").replace("scaled_dot_product_", "")
+
+
 class _Writer:
-    def __init__(self, name: str, program: Program, parameters: Sequence[str], modules: set[str]) -> None:
+    def __init__(
+        self, name: str, program: Program, parameters: Sequence[str], modules: set[str], on_overlap: str
+    ) -> None:
+        self._on_overlap = on_overlap
         self._name = name
         self._modules = modules
         self._program = program
@@ -140,31 +161,35 @@ class _Writer:
         self._names: dict[Node, str] = {}
         self._expressions = ExpressionWriter(self._names, program.target.device)
         self._helpers: list[str] = []
-        self._results = returned_nodes(program.nodes[-1])
+        self._results = collections.Counter(returned_nodes(program.output))
+        self._writes = any(map(is_mutation, program.nodes))
         taken = set(parameters)
+        wished = collections.Counter[str]()
         for node in program.nodes:
             if node.op == "placeholder":
                 position, *keys = node.meta["path"]
                 self._names[node] = parameters[position.idx] + pytree.keystr(tuple(keys))
             else:
-                wish = node.target.name if isinstance(node.target, Kernel) else operation(node) or "part"
-                self._names[node] = unique_name(wish.strip("_").replace("scaled_dot_product_", ""), taken)
+                wish = _name_for(node)
+                self._names[node] = unique_name(wish, taken, wished[wish])
+                wished[wish] += 1
         self._taken = taken
 
     def source(self) -> str:
         program = self._program
         nodes = segments.body(self._program)
         runs = [] if program.compile_options is None else segments.compilable_runs(program)
-        lines = self._unnest() + self._constants()
+        lines = self._opening()
         decorators = [f"@{program.capturer}"] if program.captured else []
-        if runs == [nodes] and not (program.is_bucketed or any(node.meta.get("hoisted") for node in program.nodes)):
+        has_constants = any(node.meta.get("hoisted") for node in program.nodes)
+        if runs == [nodes] and not (program.is_bucketed or program.state or has_constants):
             decorators = [*decorators, self._compiled(nodes)]
             runs = []
         return self._written(lines, runs, self._call_compiled, decorators)
 
     def source_around_graphs(self, runs: list[list[Node]]) -> str:
         """Only those runs are compiled, and what lies between them is not."""
-        return self._written(self._unnest() + self._constants(), runs, self._call_graphed, [])
+        return self._written(self._opening(), runs, self._call_graphed, [])
 
     def _call_compiled(self, run: list[Node]) -> list[str]:
         return self._call_helper(run, f"fused_{len(self._helpers)}", self._compiled(run))
@@ -183,7 +208,8 @@ class _Writer:
             node for node in nodes if (runs and not node.meta.get(segments.BETWEEN_RUNS)) or not self._inline(node)
         ]
         steps = _steps(nodes, runs)
-        written = [call(step) if step in runs else self._lines(step[0]) for step in steps]
+        starts = {run[0] for run in runs}
+        written = [call(step) if step[0] in starts else self._lines(step[0]) for step in steps]
         branches = branches_of(steps) if self._program.is_branched and not self._program.is_bucketed else []
         for number, (first, after) in enumerate(branches):
             waits = f", after={after}" if after else ""
@@ -204,7 +230,7 @@ class _Writer:
         moving = {at: node.meta["moving"] for at, node in enumerate(reads) if node.meta.get("moving")}
         options = [f"options={program.compile_options!r}"] if program.compile_options else []
         if program.is_ahead and takes_only_tensors:
-            mutates = program.mutates or program.updates_inputs
+            mutates = self._writes or program.updates_inputs
             arguments = [str(moving)] if moving else []
             if mutates:
                 arguments.append("mutates=True")
@@ -220,6 +246,18 @@ class _Writer:
             return f"@compiled({_compile_settings(self._program)})"
         return f"@compiled(moving={moving}, warm_up=WARM_UP, {_compile_settings(self._program)})"
 
+    def _opening(self) -> list[str]:
+        return self._unnest() + self._overlap_check() + self._constants()
+
+    def _overlap_check(self) -> list[str]:
+        """Moves take a write to one input to show in no other."""
+        state = [self._names[node] for node in self._program.state]
+        if not state:
+            return []
+        self._modules.add("runtime.dispatch.overlap")
+        check = f"overlap.touches_another([{', '.join(state)}], [{', '.join(self._parameters)}])"
+        return [f"if {check}:", f"    return {self._on_overlap}"]
+
     def _unnest(self) -> list[str]:
         """Tensors inside nested inputs get names, so that helpers can take them."""
         inputs = [node for node in self._program.nodes if node.op == "placeholder"]
@@ -233,12 +271,16 @@ class _Writer:
 
     def _inline(self, node: Node) -> bool:
         """A view that is used once reads better where it is used."""
-        is_view = operation(node) == "permute" or (operation(node) in _RESHAPES and not self._program.mutates)
-        is_used_once = len(node.users) == 1 and self._results.count(node) < 2
-        if inlined := is_view and is_used_once:
-            function, arguments = self._expressions.call(node)
-            self._names[node] = f"{function}({', '.join(arguments)})" if function else arguments[0]
-        return inlined
+        # A reshape may be a copy, which must not be put off until after a write.
+        is_view = operation(node) == "permute" or (operation(node) in _RESHAPES and not self._writes)
+        if not (is_view and len(node.users) == 1 and self._results[node] < 2):
+            return False
+        function, arguments = self._expressions.call(node)
+        expression = f"{function}({', '.join(arguments)})" if function else arguments[0]
+        if len(expression) > _LONGEST_INLINED:
+            return False
+        self._names[node] = expression
+        return True
 
     def _constants(self) -> list[str]:
         hoisted = [node for node in self._program.nodes if node.meta.get("hoisted")]
@@ -262,11 +304,11 @@ class _Writer:
         lines = []
         for node, ending in endings(self._program).items():
             self._names[node] += ending
-            if self._results.count(node) > 1:  # one tensor, however often it is returned
+            if self._results[node] > 1:  # one tensor, however often it is returned
                 name = unique_name("result", self._taken)
                 lines.append(f"{name} = {self._names[node]}")
                 self._names[node] = name
-        return [*lines, f"return {self._expressions.value(self._program.nodes[-1].args[0])}"]
+        return [*lines, f"return {self._expressions.value(self._program.output.args[0])}"]
 
 
 def _reads_device(lines: list[str]) -> bool:

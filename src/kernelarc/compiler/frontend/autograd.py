@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.frontend import trace
-from kernelarc.compiler.ir import Program, aten, may_alias, returned_nodes, tensor_argument, value
+from kernelarc.compiler.frontend import length, trace
+from kernelarc.compiler.ir import Program, Untraceable, aten, may_alias, returned_nodes, tensor_argument, value
 from kernelarc.device.target import Target
 from kernelarc.runtime.torch_compat.aot import aot_export_joint_simple, min_cut_rematerialization_partition
 from kernelarc.runtime.torch_compat.core import pytree
@@ -31,9 +31,9 @@ def _tensors(tree: Any) -> list[Any]:
 
 
 def _views_an_input(node: Node) -> bool:
-    return node.op == "placeholder" or (
-        node.op == "call_function" and may_alias(node) and _views_an_input(tensor_argument(node, 0))
-    )
+    while node.op == "call_function" and may_alias(node):
+        node = tensor_argument(node, 0)
+    return node.op == "placeholder"
 
 
 def _as_its_own(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -53,17 +53,18 @@ def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -
     def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
         supply = iter(tensors)
         arguments = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTS), trace.Impatient():
+        with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTS), length.Impatient(trace.MAX_NODES):
             returned[:] = [function(*pytree.tree_unflatten(arguments, structure))]
         carry[:] = [index for index, output in enumerate(_tensors(returned)) if output.requires_grad]
         distinct = {id(output): output.untyped_storage()._cdata for output in _tensors(returned)}
         if len(set(distinct.values())) < len(distinct):
-            raise trace.Untraceable("it trains, and its results share memory")
+            raise Untraceable("it trains, and its results share memory")
         return [_as_its_own(output, tensors) for output in _tensors(returned)]
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = [trace.like(tensor, target.device).requires_grad_(tensor.requires_grad) for tensor in given]
     with trace.quiet(), torch.enable_grad():
+        length.node_limit(flat, fakes, trace.MAX_NODES)
         joint: Any = aot_export_joint_simple(flat, tuple(fakes), trace_joint=True)
         count = len(_tensors(returned))
         first, second = min_cut_rematerialization_partition(joint, fakes, num_fwd_outputs=count)
@@ -76,6 +77,7 @@ def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -
     saved = results[count:]
     # A view of an input, such as a transposed weight, is cheaper to make again than for a compiled function to return.
     own = [index for index, node in enumerate(saved) if not _views_an_input(node)]
+    stored = set(own)
     needs = [index for index, tensor in enumerate(given) if tensor.requires_grad]
 
     def forward(*arguments: Any) -> Any:
@@ -85,7 +87,7 @@ def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -
     def backward(*tensors: torch.Tensor) -> Any:
         again = list(first(*tensors[: len(given)]))[count:]
         rest = iter(tensors[len(given) :])
-        gradients = second(*(next(rest) if index in own else view for index, view in enumerate(again)), *rest)
+        gradients = second(*(next(rest) if index in stored else view for index, view in enumerate(again)), *rest)
         return [gradients[index] for index in needs]
 
     plain = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, list(inputs))
@@ -96,7 +98,7 @@ def split(function: Callable[..., Any], inputs: Sequence[Any], target: Target) -
         trace.trace(backward, _tensors(plain) + later, target, updates=False, varying=False),
     ]
     if cause := next((program.untraced_because for program in programs if program.graph is None), ""):
-        raise trace.Untraceable(cause)
+        raise Untraceable(cause)
     return ForwardBackward(programs[0], programs[1], needs, _drop_unused(programs[1], len(given)), carry)
 
 

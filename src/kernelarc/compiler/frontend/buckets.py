@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from kernelarc.compiler.frontend import trace
 from kernelarc.compiler.frontend.formulas import Formula, NoFormula, Point, each_formula, fit_tree
 from kernelarc.compiler.ir import Code, Kernel, Program, is_tensor, size_expression, value
-from kernelarc.compiler.schedule.fixed_runs import VARIES, sees_the_size, with_fixed_runs
+from kernelarc.compiler.schedule.fixed_runs import VARIES, seeing_the_size, with_fixed_runs
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.shapes import Shape
 from kernelarc.runtime.torch_compat.aot import ConstantSource
@@ -108,9 +108,10 @@ class Bucket:
         rulers = self._ruling_inputs(columns)
         # All are compared before any changes.
         calls = [fit_tree([_arguments(node, numbers) for node in column], self.points) for column in columns]
-        for (node, *_), call in zip(columns, calls, strict=True):
-            self._rewrite(first, node, call, rulers, [column[0] for column in columns])
-        if any(_builds_for_each_size(node) and sees_the_size(node) for node in first.nodes):
+        nodes = first.nodes
+        for node, call in zip(nodes, calls, strict=True):
+            self._rewrite(first, node, call, rulers, nodes)
+        if any(map(_builds_for_each_size, seeing_the_size(first))):
             raise NoFormula("a kernel would be built for each size")
         first.captured = first.captured and bool(with_fixed_runs(first)[1])
         return first

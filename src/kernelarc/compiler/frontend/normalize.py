@@ -6,20 +6,13 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.ir import (
-    ALIASES,
+    FROM_INPUTS,
     RETURNED_VIEW,
     Program,
     argument,
     aten,
-    in_order,
-    infer,
-    is_mutation,
     is_tensor,
-    may_alias,
-    memory_order,
     operation,
-    sibling,
-    sole_user,
     tensor_argument,
     value,
 )
@@ -37,23 +30,22 @@ def normalize(program: Program) -> None:
             node.replace_all_uses_with(simpler)
             node.graph.erase_node(node)
     program.prune()
+    for node in program.nodes:
+        is_input = node.op == "placeholder"
+        node.meta[FROM_INPUTS] = is_input or any(operand.meta[FROM_INPUTS] for operand in node.all_input_nodes)
 
 
 def _simplify(program: Program, node: Node) -> Node | None:
     name = operation(node)
     if name == "einsum":
-        product = _as_matmul(program, node)
-        own = memory_order(value(node))
-        if product and own and own != memory_order(value(product)) and program.rests_on_strides:
-            return in_order(program, product, own)
-        return product
+        return _as_matmul(program, node)
     if node.target is aten.cat.default:
         return _as_copy(program, node)
     if not (name and node.args and is_tensor(node.args[0])):
         return None
     source = tensor_argument(node, 0)
     rank = value(source).ndim
-    if name in ("detach", "detach_", "alias", "lift_fresh_copy", "lift_fresh"):
+    if name in ("detach", "alias", "lift_fresh_copy", "lift_fresh"):
         return source
     if name in _FILLS and not node.all_input_nodes[1:] and value(node).is_contiguous():  # it reads only a shape
         fill = argument(node, "fill_value") if _FILLS[name] is None else _FILLS[name]
@@ -73,8 +65,6 @@ def _simplify(program: Program, node: Node) -> Node | None:
         node.target = aten.matmul.default
     elif rank >= 2 and (order := _permutation(node, name, rank)):
         return program.permuted(source, order)
-    elif is_mutation(node) and name.endswith("_") and sole_user(source) and not may_alias(source):
-        _make_functional(node, name)
     return None
 
 
@@ -116,18 +106,6 @@ def _permutation(node: Node, name: str, rank: int) -> list[int] | None:
         order[first], order[second] = order[second], order[first]  # type: ignore[index]
         return order
     return None
-
-
-def _make_functional(node: Node, name: str) -> None:
-    """Nothing else can see the tensor that this node overwrites."""
-    functional = sibling(node, name[:-1])
-    if not functional or name == "copy_" or not all(map(is_tensor, node.all_input_nodes)):
-        return
-    result = infer(functional, node.args, node.kwargs)
-    is_alike = result.shape == value(node).shape and result.dtype == value(node).dtype
-    if is_alike and memory_order(result) == memory_order(value(node)):
-        node.meta[ALIASES] = False
-        node.target = functional
 
 
 def _as_matmul(program: Program, node: Node) -> Node | None:

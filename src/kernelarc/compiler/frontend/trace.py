@@ -11,11 +11,23 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.overrides import TorchFunctionMode
 
+from kernelarc.compiler.frontend import length
+from kernelarc.compiler.frontend.functional import functionalise
 from kernelarc.compiler.frontend.normalize import normalize
-from kernelarc.compiler.ir import ALIASES, STORAGE, Program, aten, is_tensor, may_alias, operation, written_by
-from kernelarc.compiler.passes.returns import Unrepeatable, note_layouts, set_views_apart
+from kernelarc.compiler.ir import (
+    ALIASES,
+    STORAGE,
+    Program,
+    Untraceable,
+    aten,
+    is_tensor,
+    is_unknown,
+    may_alias,
+    operation,
+    written_by,
+)
+from kernelarc.compiler.passes.returns import note_layouts, set_views_apart
 from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
 from kernelarc.runtime.torch_compat.core import OpOverload, pytree
@@ -28,35 +40,16 @@ from kernelarc.runtime.torch_compat.tracing import (
     set_grad_enabled,
 )
 
-MAX_NODES = 2000
-_TOO_LONG = f"it makes more than {MAX_NODES} calls"
+MAX_NODES = 50_000
+_UNCOUNTED_CALLS = 1000  # a reference that makes no more is traced at once
 MAX_CONSTANT_ELEMENTS = 4096
 SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
 _MAY_COPY = ("lift_fresh", "lift_fresh_copy", "to", "type_as", "einsum")
 _MODES = (set_grad_enabled, enter_autocast, exit_autocast)
 
 
-class Untraceable(Exception):
-    pass
-
-
 class _SizedByData(Exception):
     pass
-
-
-class Impatient(TorchFunctionMode):
-    """A loop over every batch and head would take minutes to trace, only to be found too long."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._left = 2 * MAX_NODES  # a cast that changes nothing makes no node
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        self._left -= isinstance(result, torch.Tensor)
-        if self._left < 0:
-            raise Untraceable(_TOO_LONG)
-        return result
 
 
 def like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
@@ -84,15 +77,20 @@ def trace(
             raise Untraceable("a scalar or a size changes from call to call")
         program.graph = _record(function, inputs, target.device)
         note_layouts(program)
+        functionalise(program)
         set_views_apart(program)
         normalize(program)
+        if program.state:
+            program.updates_inputs = True
+        elif updates and any(map(is_unknown, program.nodes)):
+            raise Untraceable("it updates an input, and none of its operators says so")
     except (_SizedByData, GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException):
         program.graph = None
         program.depends_on_data = True
         program.untraced_because = "its sizes or control flow depend on the data"
     except Exception as error:  # whatever stops the trace, moves that need no graph still apply
         program.graph = None
-        program.untraced_because = str(error) if isinstance(error, Untraceable | Unrepeatable) else one_line(error, 160)
+        program.untraced_because = str(error) if isinstance(error, Untraceable) else one_line(error, 160)
     return program
 
 
@@ -106,18 +104,38 @@ def _record(function: Callable[..., Any], inputs: list[Any], device: torch.devic
     def flat(*given: torch.Tensor) -> list[torch.Tensor]:
         supply = iter(given)
         leaves = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for _, leaf in located]
-        with Impatient():
-            returned.append(function(*pytree.tree_unflatten(leaves, structure)))
-        return [leaf for leaf in pytree.tree_leaves(returned[-1]) if isinstance(leaf, torch.Tensor)]
+        layouts = [(tensor.shape, tensor.stride()) for tensor in given]
+        returned[:] = [function(*pytree.tree_unflatten(leaves, structure))]
+        if layouts != [(tensor.shape, tensor.stride()) for tensor in given]:
+            raise Untraceable("it reshapes an input in place")
+        return [leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
 
-    with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True):
-        fakes = [like(tensor, device) for _, tensor in tensors]
+    def fakes() -> list[torch.Tensor]:
+        with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True):
+            return [like(tensor, device) for _, tensor in tensors]
+
     with quiet(), torch.no_grad():
-        module = make_fx(flat, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
-        if any(node.target is enter_autocast and node.args[2] for node in module.graph.nodes):
-            # Its casts show only further down, where calls are less whole.
-            module = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
-    return _rebuild(module, [path for path, _ in tensors], returned[-1])
+        try:
+            limit = MAX_NODES
+            module = _make_fx(flat, fakes(), _UNCOUNTED_CALLS)
+        except length.TooLong:
+            limit = length.node_limit(flat, fakes(), MAX_NODES)
+            module = _make_fx(flat, fakes(), MAX_NODES)
+    if sum(node.op == "call_function" for node in module.graph.nodes) > limit:
+        raise length.TooLong(limit)
+    return _rebuild(module, [path for path, _ in tensors], returned[0])
+
+
+def _make_fx(function: Callable[..., Any], fakes: list[torch.Tensor], most_calls: int) -> GraphModule:
+    def watched(*given: torch.Tensor) -> Any:
+        with length.Impatient(most_calls):
+            return function(*given)
+
+    module: GraphModule = make_fx(watched, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
+    if any(node.target is enter_autocast and node.args[2] for node in module.graph.nodes):
+        # Its casts show only further down, where calls are less whole.
+        module = make_fx(watched, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
+    return module
 
 
 def _hollow(traced: Any) -> Any:
@@ -132,8 +150,7 @@ def _hollow(traced: Any) -> Any:
 
 def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
     """A graph that holds nothing of the trace's fake tensors, and returns the reference's own structure."""
-    if len(module.graph.nodes) > MAX_NODES:
-        raise Untraceable(_TOO_LONG)
+    _require_unshared_constants(module.graph)
     graph = Graph()
     remaining = iter(paths)
     copies: dict[Node, Node] = {}
@@ -141,7 +158,6 @@ def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
         if node.op == "output":
             graph.output(structured(returned, [copies[result] for result in node.args[0]]))
         elif node.op == "get_attr":
-            _require_unshared(node, module.graph)
             copies[node] = _constant(graph, getattr(module, node.target))
         elif node.target not in _MODES:
             _require_writable(node)
@@ -149,7 +165,8 @@ def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
             copy.meta = {"val": _hollow(node.meta.get("val"))}
             copy.meta["device"] = getattr(node.meta.get("val"), "device", None)
             storages = _storages(node)
-            copy.meta[ALIASES] = any(set(storages).intersection(_storages(one)) for one in node.all_input_nodes)
+            if node.target is not operator.getitem:
+                copy.meta[ALIASES] = any(set(storages).intersection(_storages(one)) for one in node.all_input_nodes)
             if is_tensor(copy):
                 copy.meta[STORAGE] = storages[0]
             if node.op == "placeholder":
@@ -162,9 +179,9 @@ def _storages(node: Node) -> list[int]:
     return [leaf.untyped_storage()._cdata for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
-def _require_unshared(constant: Node, graph: Graph) -> None:
+def _require_unshared_constants(graph: Graph) -> None:
     """A plan has only a copy of a tensor that the reference holds."""
-    reached = {constant}
+    reached = {node for node in graph.nodes if node.op == "get_attr"}
     for node in graph.nodes:
         if node.op == "output":
             shows = not reached.isdisjoint(node.all_input_nodes)
@@ -204,7 +221,7 @@ def _constant(graph: Graph, tensor: Any) -> Node:
 
 def _require_writable(node: Node) -> None:
     target = node.target
-    is_aten = isinstance(target, OpOverload) and target.namespace == "aten"
+    is_operator = isinstance(target, OpOverload) and target.namespace != "profiler"
     is_plain = node.op == "placeholder" or target is operator.getitem or target in SCALAR_OPERATORS
-    if target is aten.requires_grad_.default or not (is_aten or is_plain):
+    if target is aten.requires_grad_.default or not (is_operator or is_plain):
         raise Untraceable(f"it calls {getattr(target, '__name__', target)}")

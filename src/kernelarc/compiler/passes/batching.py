@@ -48,7 +48,7 @@ def _join(program: Program, group: list[Product]) -> None:
 
 
 def _batch(program: Program, _: Knobs) -> bool:
-    if program.mutates or not (groups := _groups(program, depths := _depths(program))):
+    if not (groups := _groups(program, depths := _depths(program))):
         return False
     *calls, output = program.nodes
     for node in sorted(calls, key=lambda node: (RETURNED_VIEW in node.meta, depths[node], not as_product(node))):

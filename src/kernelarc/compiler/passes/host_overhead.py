@@ -27,7 +27,7 @@ def _widen(program: Program, node: Node) -> None:
 def _keep_scalars_on_device(program: Program, _: Knobs) -> bool:
     changed = False
     for node in program.nodes:
-        if operation(node) not in _READS_BACK or program.mutates:
+        if operation(node) not in _READS_BACK:
             continue
         # Beside a float tensor with axes, a 0-d tensor promotes as a Python number does.
         takers = [

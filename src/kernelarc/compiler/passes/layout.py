@@ -7,14 +7,11 @@ from torch.fx import Node
 from kernelarc.compiler.ir import (
     Program,
     aten,
-    is_mutation,
     is_tensor,
     may_alias,
-    memory_order,
     operation,
     sibling,
     sole_user,
-    tensor_argument,
     value,
 )
 from kernelarc.compiler.move import KnobValues, Move
@@ -72,27 +69,22 @@ def _layout_priors(programs: Sequence[Program]) -> list[Knobs]:
     return [{name: name == chosen for name in knobs} for chosen, values in knobs.items() if True in values]
 
 
-def _can_overwrite(operand: Node, node: Node, rests_on_strides: bool) -> bool:
+def _can_overwrite(operand: Node, node: Node) -> bool:
     if not is_tensor(operand) or operand.meta.get("hoisted") or sole_user(operand) is not node:
         return False
-    owner = operand
-    while is_mutation(owner) and owner.meta.get("reuses"):
-        owner = tensor_argument(owner, 0)
     is_alike = value(operand).shape == value(node).shape and value(operand).dtype == value(node).dtype
-    keeps_order = memory_order(value(operand)) == memory_order(value(node))
-    return not may_alias(owner) and is_alike and (keeps_order or not rests_on_strides)
+    return is_alike and bool(operand.meta.get("reuses") or not may_alias(operand))
 
 
 def _reuse_buffers(program: Program, _: Knobs) -> bool:
     changed = False
-    rests_on_strides = program.rests_on_strides
     for node in program.nodes:
         name = operation(node)
         if name not in _POINTWISE or node.meta.get("hoisted") or not (in_place := sibling(node, f"{name}_")):
             continue
         commutes = name in ("add", "mul") and len(node.args) == 2 and not node.kwargs
         for operands in (node.args, node.args[::-1]) if commutes else (node.args,):
-            if isinstance(operands[0], Node) and _can_overwrite(operands[0], node, rests_on_strides):
+            if isinstance(operands[0], Node) and _can_overwrite(operands[0], node):
                 node.target = in_place
                 node.args = operands
                 node.meta["reuses"] = True

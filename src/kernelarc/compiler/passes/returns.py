@@ -4,18 +4,18 @@ import collections
 import operator
 from collections.abc import Sequence
 
-import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from kernelarc.compiler.ir import (
     RETURNED_VIEW,
+    STATE,
     STORAGE,
     Kernel,
     Program,
+    Untraceable,
     aten,
     in_order,
-    is_mutation,
     is_tensor,
     memory_order,
     operation,
@@ -25,12 +25,8 @@ from kernelarc.compiler.ir import (
 )
 
 
-class Unrepeatable(Exception):
-    """The reference shares memory in a way that a plan cannot."""
-
-
 def _seen_results(program: Program) -> list[Node]:
-    results = returned_nodes(program.nodes[-1])
+    results = returned_nodes(program.output)
     return results[: len(results) - program.saved_outputs]
 
 
@@ -47,15 +43,19 @@ def _ancestry(node: Node) -> list[Node]:
         line += [parents[0]] if last is line[-1] else [last, parents[0]]
 
 
+def _is_input(node: Node) -> bool:
+    return node.op == "placeholder" or bool(node.meta.get(STATE))
+
+
 def _common_base(lines: Sequence[list[Node]]) -> Node:
     """An input, or else the last dense tensor that all the lines go through."""
     root = lines[0][0]
-    if root.op == "placeholder":
+    if _is_input(root):
         return root
-    shared = [node for node in lines[0] if all(node in line for line in lines)]
-    dense = [node for node in shared if is_tensor(node) and memory_order(value(node)) is not None]
+    shared = set(lines[0]).intersection(*lines)
+    dense = [node for node in lines[0] if node in shared and is_tensor(node) and memory_order(value(node)) is not None]
     if not dense:
-        raise Unrepeatable("its results share memory that is not one dense tensor")
+        raise Untraceable("its results share memory that is not one dense tensor")
     return dense[-1]
 
 
@@ -64,50 +64,38 @@ def set_views_apart(program: Program) -> None:
 
     No move rewrites those views and no compiler gets them, so they share memory whatever runs before.
     """
-    output = program.nodes[-1]
+    output = program.output
     groups: dict[int, list[Node]] = collections.defaultdict(list)
     for node in dict.fromkeys(_seen_results(program)):
         groups[node.meta[STORAGE]].append(node)
+    known = set(program.nodes)
     views: dict[Node, Node] = {}
     for group in groups.values():
         lines = list(map(_ancestry, group))
-        if len(group) > 1 or lines[0][0].op == "placeholder":
+        if len(group) > 1 or _is_input(lines[0][0]):
             with program.before(output):
                 views |= _taken_again(program, lines)
+    for node in set(program.nodes) - known:
+        node.meta[RETURNED_VIEW] = True
     output.args = map_arg(output.args, lambda node: views.get(node, node))
 
 
 def _taken_again(program: Program, lines: Sequence[list[Node]]) -> dict[Node, Node]:
     base = _common_base(lines)
-    storage = base.meta[STORAGE]
-    if any(_changes_shape(node) and node.meta.get(STORAGE) == storage for node in program.nodes):
-        raise Unrepeatable("it reshapes in place a tensor whose memory its results share")
-    known = set(program.nodes)
     again = {base: base}
-    if base.op != "placeholder":
+    if not _is_input(base):
         whole = program.call(aten.alias.default, base)  # no move looks through this
         again[base] = in_order(program, whole, memory_order(value(base)) or ())
     graph: Graph = base.graph
     for line in lines:
-        for position in range(line.index(base) + 1, len(line)):
-            node = line[position]
-            if node in again:
-                continue
-            if is_mutation(node):  # it gives the tensor that it was given
-                again[node] = again[line[position - 1]]
-            else:
+        for node in line[line.index(base) + 1 :]:
+            if node not in again:
                 again[node] = graph.node_copy(node, lambda operand: again.get(operand, operand))
-    for node in set(program.nodes) - known:
-        node.meta[RETURNED_VIEW] = True
     return {line[-1]: again[line[-1]] for line in lines}
 
 
-def _changes_shape(node: Node) -> bool:
-    return torch.Tag.inplace_view in getattr(node.target, "tags", ()) and operation(node) != "detach_"
-
-
 def note_layouts(program: Program) -> None:
-    results = [value(node) for node in returned_nodes(program.nodes[-1])]
+    results = [value(node) for node in returned_nodes(program.output)]
     program.contiguous_outputs = tuple(result.is_contiguous() for result in results)
     orders = {at: memory_order(result) for at, result in enumerate(results) if not result.is_contiguous()}
     program.permuted_outputs = {at: order for at, order in orders.items() if order is not None}

@@ -6,21 +6,53 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelarc.compiler.ir import RETURNED_VIEW, Kernel, Program, is_mutation, operation
+from kernelarc.compiler.ir import (
+    FROM_INPUTS,
+    RETURNED_VIEW,
+    Kernel,
+    Program,
+    is_mutation,
+    is_unknown,
+    operation,
+    pinned,
+    updated,
+)
+
+
+def _is_repeatable(node: Node) -> bool:
+    """Whether the same operands always give the same result, which may then be kept."""
+    if node.op != "call_function" or node.meta.get(FROM_INPUTS) or node.meta.get(RETURNED_VIEW):
+        return False
+    if isinstance(node.target, Kernel) or node.target in (pinned, updated) or is_unknown(node) or is_mutation(node):
+        return False
+    return "empty" not in operation(node) and torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
 
 
 def constant_nodes(program: Program) -> set[Node]:
+    """Those that are worth keeping. A buffer that is written to is quicker to make again than to copy."""
     found: set[Node] = set()
-    if program.mutates:  # a write through any view could change them
-        return found
     for node in program.nodes:
-        unrepeatable = "empty" in operation(node) or torch.Tag.nondeterministic_seeded in getattr(
-            node.target, "tags", ()
-        )
-        is_plain = node.op == "call_function" and not isinstance(node.target, Kernel) and not is_mutation(node)
-        if is_plain and not (unrepeatable or node.meta.get(RETURNED_VIEW)) and found.issuperset(node.all_input_nodes):
+        is_buffer = any(user.target is pinned for user in node.users)
+        if found.issuperset(node.all_input_nodes) and _is_repeatable(node) and not is_buffer:
             found.add(node)
     return found
+
+
+def _ancestors(node: Node) -> list[Node] | None:
+    """The calls that make a constant, in order. None if it is no constant."""
+    found = {node}
+    waiting = [node]
+    while waiting:
+        current = waiting.pop()
+        if not _is_repeatable(current):
+            return None
+        waiting += [operand for operand in current.all_input_nodes if operand not in found]
+        found.update(current.all_input_nodes)
+    return sorted(found)
+
+
+def is_constant(node: Node) -> bool:
+    return _ancestors(node) is not None
 
 
 def evaluate(node: Node) -> Any:
@@ -30,11 +62,8 @@ def evaluate(node: Node) -> Any:
     def on_cpu(item: Any) -> Any:
         return torch.device("cpu") if isinstance(item, torch.device) else item
 
-    def visit(current: Node) -> Any:
-        if current not in known:
-            args = [on_cpu(item) for item in map_arg(current.args, visit)]
-            kwargs = {name: on_cpu(item) for name, item in map_arg(current.kwargs, visit).items()}
-            known[current] = current.target(*args, **kwargs)  # type: ignore[operator]
-        return known[current]
-
-    return visit(node)
+    for call in _ancestors(node) or ():
+        args = [on_cpu(item) for item in map_arg(call.args, known.__getitem__)]
+        kwargs = {name: on_cpu(item) for name, item in map_arg(call.kwargs, known.__getitem__).items()}
+        known[call] = call.target(*args, **kwargs)  # type: ignore[operator]
+    return known[node]

@@ -5,21 +5,22 @@ from torch.fx import Node
 from kernelarc.compiler.ir import Program, argument, aten, operation, tensor_argument, value
 
 _COPIES = ("contiguous", "clone")
+_MOST_STEPS = 16  # between a repeat and its use
 
 
-def _unrepeated(program: Program, node: Node, axis: int) -> Node | None:
+def _unrepeated(program: Program, node: Node, axis: int, steps: int = 0) -> Node | None:
     """The tensor whose entry `i // group` along `axis` is entry `i` of `node`."""
     name = operation(node)
     shape = value(node).shape
-    if not (name and node.all_input_nodes):
+    if not (name and node.all_input_nodes) or steps > _MOST_STEPS:
         return None
     source = tensor_argument(node, 0) if isinstance(node.args[0], Node) else node
     if name == "permute":
         order = [index % len(shape) for index in argument(node, "dims")]
-        found = _unrepeated(program, source, order[axis])
+        found = _unrepeated(program, source, order[axis], steps + 1)
         return found and program.permuted(found, order)
     if name in _COPIES or node.target is aten.to.dtype:
-        found = _unrepeated(program, source, axis)
+        found = _unrepeated(program, source, axis, steps + 1)
         return found and program.cast(found, value(node).dtype)
     if node.target is aten.repeat_interleave.self_int:
         return source if argument(node, "dim") in (axis, axis - len(shape)) else None
@@ -39,8 +40,8 @@ def _unrepeated(program: Program, node: Node, axis: int) -> Node | None:
 
 def unrepeated_pair(program: Program, keys: Node, values: Node) -> tuple[Node, Node]:
     """Both are [batch, heads, length, size]. They come back as they are, unless they were repeated alike."""
-    if not program.mutates:
-        fewer_keys, fewer_values = (_unrepeated(program, node, 1) for node in (keys, values))
-        if fewer_keys and fewer_values and value(fewer_keys).shape[1] == value(fewer_values).shape[1]:
-            return fewer_keys, fewer_values
+    fewer_keys = _unrepeated(program, keys, 1)
+    fewer_values = _unrepeated(program, values, 1)
+    if fewer_keys and fewer_values and value(fewer_keys).shape[1] == value(fewer_values).shape[1]:
+        return fewer_keys, fewer_values
     return keys, values

@@ -13,7 +13,6 @@ from kernelarc.compiler.ir import (
     aten,
     is_number,
     is_tensor,
-    nothing_mutates_between,
     operation,
     sole_user,
     tensor_argument,
@@ -22,6 +21,7 @@ from kernelarc.compiler.ir import (
 from kernelarc.compiler.patterns import constants
 
 _HIDING_FILL = -9984.0  # -10,000 in BF16. On ordinary scores, it leaves a weight of zero
+_MOST_STEPS = 32  # between the product and the softmax
 
 
 class Step(NamedTuple):
@@ -104,7 +104,9 @@ def _is_cast(node: Node) -> bool:
 
 
 def _leads_to_product(node: Any) -> bool:
-    while is_tensor(node) and operation(node) in ("mul", "div", "add", "to", "masked_fill", "where", "tanh"):
+    for _ in range(_MOST_STEPS):
+        if operation(node) not in ("mul", "div", "add", "to", "masked_fill", "where", "tanh"):
+            break
         operands = node.args[1:] if operation(node) == "where" else node.args
         node = next((operand for operand in operands if is_tensor(operand)), None)
     return operation(node) == "matmul"
@@ -145,8 +147,7 @@ def _is_plain(found: Attention, may_be_capped: bool) -> bool:
         is_hiding = mask.fill is None or mask.fill <= _HIDING_FILL
         if not (is_hiding and is_tensor(mask.node) and value(mask.node).ndim):  # a 0-d one may lie on the host
             return False
-    keeps_rows = value(found.result).shape[:-1] == value(found.scores).shape[:-1]
-    return keeps_rows and nothing_mutates_between(found.scores, found.result)
+    return value(found.result).shape[:-1] == value(found.scores).shape[:-1]
 
 
 def match(result: Node, *, may_be_capped: bool = False) -> Attention | None:
@@ -162,7 +163,7 @@ def match(result: Node, *, may_be_capped: bool = False) -> Attention | None:
     dtype = value(node).dtype
     node = node.args[0]
     steps = [] if value(node).dtype == dtype else [Step("scale", 1.0, None, dtype)]
-    while is_tensor(node) and sole_user(node) and value(node).shape == shape:
+    while is_tensor(node) and sole_user(node) and value(node).shape == shape and len(steps) <= _MOST_STEPS:
         if node.target is aten.matmul.default:
             found = Attention(result, node, steps)
             return found if _is_plain(found, may_be_capped) else None
@@ -176,7 +177,7 @@ def match(result: Node, *, may_be_capped: bool = False) -> Attention | None:
 def causal_fill(program: Program, found: Attention) -> float | None:
     """If the one mask is causal, the most that it puts on a later key. One that an input affects may hold anything."""
     masks = found.masks
-    if len(masks) != 1 or masks[0].node not in constants.constant_nodes(program):
+    if len(masks) != 1 or not constants.is_constant(masks[0].node):
         return None
     key = ("causal", masks[0].node.name, masks[0][1:4])
     if key not in program.findings:

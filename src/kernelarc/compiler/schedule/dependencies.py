@@ -1,18 +1,16 @@
 """Which steps of a plan must wait for which, so that the others can run side by side."""
 
-import functools
 import itertools
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import argument, is_mutation, operation, owners_of
+from kernelarc.compiler.ir import owners_of, written_by
 from kernelarc.compiler.schedule.arrangement import is_view
 
 Step = Sequence[Node]  # a call, or a compiled run of them
-_STATISTICS = ("running_mean", "running_var")  # a norm updates them, though its schema does not say so
+_HORIZON = 4096  # steps. A wait for one further back is kept, though another may imply it
 
 
 class Branch(NamedTuple):
@@ -20,30 +18,28 @@ class Branch(NamedTuple):
     after: list[int]  # branches
 
 
-def _written(node: Node) -> list[Node]:
-    if is_mutation(node):
-        return node.all_input_nodes
-    return [found for name in _STATISTICS if operation(node) and (found := argument(node, name))]
-
-
 def _predecessors(steps: Sequence[Step]) -> list[set[int]]:
     """A node that is in no step is an input, a constant, or a view that is written out where it is used."""
     made_in = {node: number for number, step in enumerate(steps) for node in step}
-    owners = owners_of(steps[0][0].graph.nodes) if steps else {}
+    nodes = steps[0][0].graph.nodes if steps else []
+    owners = owners_of(nodes)
+    makers: dict[Node, set[int]] = {}
+    for node in nodes:
+        if node in made_in:
+            makers[node] = {made_in[node]}
+        else:
+            makers[node] = set[int]().union(*map(makers.__getitem__, node.all_input_nodes))
     touchers: dict[Node, set[int]] = {}  # since the last writer
     writers: dict[Node, int] = {}
-
-    def makers(node: Node) -> set[int]:
-        return {made_in[node]} if node in made_in else set[int]().union(*map(makers, node.all_input_nodes))
 
     found = []
     for number, step in enumerate(steps):
         operands = [operand for node in step for operand in node.all_input_nodes]
-        needed = set[int]().union(*map(makers, operands))
+        needed = set[int]().union(*map(makers.__getitem__, operands))
         for place in {place for operand in operands for place in owners[operand]}:
             needed |= {writers[place]} if place in writers else set()
             touchers.setdefault(place, set()).add(number)
-        for place in {place for node in step for target in _written(node) for place in owners[target]}:
+        for place in {place for node in step for target in written_by(node) for place in owners[target]}:
             needed |= touchers[place]
             writers[place] = number
             touchers[place] = set()
@@ -53,14 +49,19 @@ def _predecessors(steps: Sequence[Step]) -> list[set[int]]:
 
 def branches_of(steps: Sequence[Step]) -> list[Branch]:
     """None if each step that launches anything must wait for all before it."""
-    ancestors: list[int] = []  # a bit for each
+    ancestors: list[int] = []  # bit n stands for the step n places earlier
     nearest: list[set[int]] = []
-    for needed in _predecessors(steps):
-        implied = functools.reduce(operator.or_, (ancestors[earlier] for earlier in needed), 0)
-        ancestors.append(implied | sum(1 << earlier for earlier in needed))
-        nearest.append({earlier for earlier in needed if not implied >> earlier & 1})
+    for number, needed in enumerate(_predecessors(steps)):
+        implied = 0
+        direct = 0
+        for earlier in needed:
+            if (distance := number - earlier) < _HORIZON:
+                implied |= ancestors[earlier] << distance
+                direct |= 1 << distance
+        ancestors.append((implied | direct) % (1 << _HORIZON))
+        nearest.append({earlier for earlier in needed if not implied >> (number - earlier) & 1})
     working = [number for number, step in enumerate(steps) if not all(map(is_view, step))]
-    if all(ancestors[later] >> earlier & 1 for earlier, later in itertools.pairwise(working)):
+    if all(ancestors[later] >> (later - earlier) & 1 for earlier, later in itertools.pairwise(working)):
         return []
     awaited = {earlier for number, found in enumerate(nearest) for earlier in found if earlier != number - 1}
     branches = list[Branch]()

@@ -5,35 +5,49 @@ import itertools
 
 from torch.fx import Graph, Node
 
-from kernelarc.compiler.ir import RETURNED_VIEW, Program, is_tensor, size_expression
+from kernelarc.compiler.ir import RETURNED_VIEW, Program, is_tensor, owners_of, size_expression, written_by
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.arrangement import arranged, is_view
+from kernelarc.compiler.schedule.write_back import written_back
 from kernelarc.runtime.torch_compat.core import pytree
 
 VARIES = "varies"  # in the `meta` of a node whose shape or strides do
 _FEWEST_CALLS = 3  # fewer are launched as quickly as a graph
 
 
-def sees_the_size(node: Node) -> bool:
-    return any(
-        operand.target is size_expression
-        or operand.meta.get(VARIES)
-        or ((is_view(operand) or not is_tensor(operand)) and sees_the_size(operand))
-        for operand in node.all_input_nodes
-    )
+def seeing_the_size(program: Program) -> set[Node]:
+    """The calls with an operand that differs from size to size, or that is a view of such a one."""
+    found: set[Node] = set()
+    for node in program.nodes:
+        for operand in node.all_input_nodes:
+            passes_it_on = operand in found and (not is_tensor(operand) or is_view(operand))
+            if passes_it_on or operand.target is size_expression or operand.meta.get(VARIES):
+                found.add(node)
+    return found
+
+
+def _touching_writes(program: Program) -> set[Node]:
+    """The calls on memory that is written to. A graph would work on a copy of it."""
+    owners = owners_of(program.nodes)
+    written = {owner for node in program.nodes for target in written_by(node) for owner in owners[target]}
+    shared = {node for node in program.nodes if not written.isdisjoint(owners[node])}
+    return shared | {user for node in shared for user in node.users}
+
+
+def _outside(program: Program) -> set[Node]:
+    return seeing_the_size(program) | _touching_writes(program)
 
 
 def with_fixed_runs(program: Program) -> tuple[Program, list[list[Node]]]:
     """Those that are worth a CUDA graph, in a copy whose order keeps them together."""
-    if program.mutates or program.updates_inputs:
-        return program, []
-    program = arranged(program, sees_the_size)
-    groups = itertools.groupby(segments.body(program), _stays_outside)
+    program = written_back(arranged(program, _outside(program).__contains__))
+    outside = _outside(program)
+
+    def stays_outside(node: Node) -> bool:
+        return node in outside or any(map(node.meta.get, (segments.BETWEEN_RUNS, RETURNED_VIEW)))
+
+    groups = itertools.groupby(segments.body(program), stays_outside)
     return program, [run for is_between, group in groups if not is_between and _is_worthy(run := list(group))]
-
-
-def _stays_outside(node: Node) -> bool:
-    return sees_the_size(node) or any(map(node.meta.get, (segments.BETWEEN_RUNS, RETURNED_VIEW)))
 
 
 def _is_worthy(run: list[Node]) -> bool:
@@ -58,6 +72,7 @@ def as_program(whole: Program, run: list[Node]) -> Program:
         whole,
         graph=graph,
         is_bucketed=False,
+        updates_inputs=False,
         contiguous_outputs=(False,) * len(results),
         permuted_outputs={},
         saved_outputs=len(results),

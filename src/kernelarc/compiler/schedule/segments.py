@@ -10,10 +10,12 @@ from kernelarc.compiler.ir import (
     Kernel,
     Program,
     is_mutation,
+    is_unknown,
     may_alias,
     operation,
     size_expression,
     tensor_argument,
+    updated,
 )
 
 BETWEEN_RUNS = "between runs"  # in the `meta` of a view that only kernels or the caller use
@@ -44,18 +46,24 @@ def compilable_runs(program: Program) -> list[list[Node]]:
 
 def _without_last_views(run: list[Node]) -> list[Node]:
     """Such as the next kernel's transposed weight, which a compiled function is slow to return."""
-    own: list[Node] = []
-    for node in run:
-        if _is_fusable(node) or any(operand in own for operand in node.all_input_nodes):
-            own.append(node)
-    return run[: run.index(own[-1]) + 1]
+    own: set[Node] = set()
+    end = 0
+    for position, node in enumerate(run):
+        if _is_fusable(node) or not own.isdisjoint(node.all_input_nodes):
+            own.add(node)
+            end = position + 1
+    return run[:end]
 
 
 def is_opaque(node: Node) -> bool:
     """A kernel's results are taken out of their list at once, so that a run is given only tensors."""
     if node.target is operator.getitem:
         return is_opaque(tensor_argument(node, 0))
-    return isinstance(node.target, Kernel) or any(map(node.meta.get, (BETWEEN_RUNS, AS_IT_IS, RETURNED_VIEW)))
+    if node.target is updated:
+        return is_opaque(tensor_argument(node, 1))
+    if isinstance(node.target, Kernel) or is_unknown(node):
+        return True
+    return any(map(node.meta.get, (BETWEEN_RUNS, AS_IT_IS, RETURNED_VIEW)))
 
 
 def reads(run: list[Node]) -> list[Node]:

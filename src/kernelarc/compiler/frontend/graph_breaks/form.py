@@ -109,7 +109,7 @@ class GraphBreakForm(Form):
             "if not plan:",
             "    return None",
             f"made = plan({', '.join(parameters)})",
-            f"return {results}",
+            f"return None if made is None else ({results})" if part.program.state else f"return {results}",
         ]
         expected = pprint.pformat(tuple(gated.values()), width=WIDTH - len(name) - 9, compact=True)
         expected = expected.replace("\n", "\n" + " " * (len(name) + 9))
@@ -117,7 +117,8 @@ class GraphBreakForm(Form):
         source += f"\n\n\ndef {name}({', '.join(names.values())}):"
         if part.weights:  # looked up now, since a kernel puts something else in the place of `reference`
             source = f"{name}_weights = {self._anatomy.weights}\n{source}"
-        return [write_plan(f"{name}_plan", part.program, parameters), Plan("\n    ".join([source, *lines]))]
+        plan = write_plan(f"{name}_plan", part.program, parameters, on_overlap="None")
+        return [plan, Plan("\n    ".join([source, *lines]))]
 
 
 def with_parts(form: Form, subject: Subject, shape: Shape) -> Form:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from kernelarc.compiler.frontend import trace
+from kernelarc.compiler.frontend import length, trace
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in, loaded, written
 from kernelarc.compiler.frontend.graph_breaks.statements import Body, Scope
 from kernelarc.compiler.frontend.graph_breaks.variables import (
@@ -30,6 +30,7 @@ from kernelarc.runtime.torch_compat.core import pytree
 from kernelarc.runtime.torch_compat.tracing import FakeTensorMode, unset_fake_temporarily
 
 MAX_PARTS = 16
+_MOST_CALLS = 4000  # of one statement. A longer one is a loop, whose body may be a part
 _FEWEST_CALLS = 3  # with fewer, and none heavy, a gate and a compiled function cost more than they save
 _HEAVY = ("matmul", "linear", "addmm", "baddbmm", "einsum", "conv", "scaled_dot_product", "geqrf", "linalg_qr")
 
@@ -198,10 +199,10 @@ class _Finder:
         if statement in self._barriers or not self._body.only_computes(statement):
             return False
         try:
-            with trace.Impatient():
+            with length.Impatient(_MOST_CALLS):
                 scope.execute(statement)
         except Exception as error:  # it stays as it is written
-            if isinstance(error, trace.Untraceable):
+            if isinstance(error, length.TooLong):
                 self._barriers.add(statement)  # that took seconds to find
             return False
         return True

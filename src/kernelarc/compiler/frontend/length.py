@@ -1,0 +1,108 @@
+"""Finds out quickly whether a reference is too long to trace."""
+
+import collections
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kernelarc.compiler.ir import Untraceable
+from kernelarc.runtime.torch_compat.core import detect_fake_mode
+
+MAX_LOOP_NODES = 2000
+_FEWEST_SLICES = 16  # of one tensor, in a loop over slices
+_FEWEST_CALLS_ABREAST = 8  # in such a loop. The layers of a model have about two
+
+
+class TooLong(Untraceable):
+    def __init__(self, limit: int) -> None:
+        where = " in a loop over slices" if limit == MAX_LOOP_NODES else ""
+        super().__init__(f"it makes more than {limit} calls{where}")
+
+
+class Impatient(TorchFunctionMode):
+    """Stops a function that makes too many calls, or that would hand a fake tensor's address to a kernel."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit = limit
+        self._calls = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.data_ptr:
+            raise Untraceable("it takes a tensor's address, as a kernel does that is not a `torch.library` operator")
+        result = self._call(func, args, kwargs or {})
+        if isinstance(result, torch.Tensor) or func is torch.Tensor.__setitem__:
+            self._calls += 1
+        if self._calls > self._limit:
+            raise TooLong(self._limit)
+        return result
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+
+class _Census(Impatient):
+    """Follows shapes alone. A call that looks like an earlier one gets that one's result, which is far quicker."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit)
+        self._results: dict[Hashable, torch.Tensor] = {}
+        self._depths: dict[int, int] = {}  # the longest chain of calls to each tensor, by its id
+        self._deepest = 0
+        self._slices: dict[int, set[Hashable]] = collections.defaultdict(set)
+        self._most_slices = 0
+
+    @property
+    def loops_over_slices(self) -> bool:
+        """Whether it takes one tensor apart, and works on many pieces that do not depend on each other."""
+        return self._most_slices >= _FEWEST_SLICES and self._calls >= _FEWEST_CALLS_ABREAST * self._deepest
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        tensors: list[torch.Tensor] = []
+        key = (function, _outline(args, tensors), _outline(list(kwargs.items()), tensors))
+        result = self._results.get(key)
+        if result is None:
+            result = function(*args, **kwargs)
+        if not isinstance(result, torch.Tensor):
+            return result
+        # A fake tensor may know its value, and a loop may end on that.
+        if all(getattr(tensor, "constant", None) is None for tensor in tensors):
+            self._results[key] = result
+        depth = 1 + max((self._depths.get(id(tensor), 0) for tensor in tensors), default=0)
+        self._depths[id(result)] = depth
+        self._deepest = max(self._deepest, depth)
+        if function is torch.Tensor.__getitem__:
+            self._slices[id(args[0])].add(key)
+            self._most_slices = max(self._most_slices, len(self._slices[id(args[0])]))
+        if self._calls > 2 * MAX_LOOP_NODES and self.loops_over_slices:
+            raise TooLong(MAX_LOOP_NODES)
+        return result
+
+
+def _outline(item: Any, tensors: list[torch.Tensor]) -> Hashable:
+    """Describes an argument, and adds the tensors in it to `tensors`."""
+    if isinstance(item, torch.Tensor):
+        tensors.append(item)
+        return repr((item.shape, item.stride(), item.dtype))
+    if isinstance(item, list | tuple):
+        return tuple([_outline(part, tensors) for part in item])
+    return repr(item)
+
+
+def node_limit(function: Callable[..., Any], fakes: Sequence[torch.Tensor], limit: int) -> int:
+    """How many nodes its graph may have. Raises TooLong if it clearly has more.
+
+    A long loop over heads or batches has a lower limit: a family's kernel, or a plan for its body, serves it better
+    than an unrolled graph would.
+    """
+    census = _Census(limit)
+    try:
+        with detect_fake_mode(fakes), census:
+            function(*fakes)
+    except TooLong:
+        raise
+    except Exception:  # the trace will say what is wrong, if anything is
+        return limit
+    return min(limit, MAX_LOOP_NODES) if census.loops_over_slices else limit
