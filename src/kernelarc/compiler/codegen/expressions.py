@@ -64,6 +64,8 @@ class ExpressionWriter:
             return f"{target.module.rpartition('.')[2]}.{target.name}", args + options
         if is_unknown(node):
             return f"torch.ops.{target}", args + options
+        if "out" in kwargs:  # no method takes that
+            return str(target), args + options
         if target is torch.tensor:
             return "torch.tensor", args + options
         if (name.removesuffix("_") in _METHODS or target is aten.to.dtype) and isinstance(node.args[0], Node):
