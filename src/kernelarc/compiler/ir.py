@@ -116,10 +116,6 @@ class Program:
         return [] if self.graph is None else list(self.graph.nodes)
 
     @property
-    def mutates(self) -> bool:
-        return any(map(is_mutation, self.nodes))
-
-    @property
     def output(self) -> Node:
         assert self.graph is not None
         output: Node = next(iter(reversed(self.graph.nodes)))
@@ -167,14 +163,18 @@ class Program:
         return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
 
     def replace(self, old: Node, new: Node) -> None:
-        """Erases `old`, and the calls that only it needed. Strides may change."""
+        """Also erases `old`. Strides may change."""
         # The fused kernels of attention need a unit stride.
         is_turned = is_tensor(old) and value(new).stride()[-1:] != value(old).stride()[-1:]
         if is_turned and self._fused_attention and value(old).is_contiguous():
             with self.before(old):
                 new = self.call(aten.contiguous.default, new)
         old.replace_all_uses_with(new)
-        unused = [old]
+        self.erase(old)
+
+    def erase(self, node: Node) -> None:
+        """Erases a call that nothing uses, and the calls that only it needed."""
+        unused = [node]
         while unused:
             node = unused.pop()
             operands = node.all_input_nodes
@@ -319,13 +319,6 @@ def owners_of(nodes: Iterable[Node]) -> dict[Node, set[Node]]:
     for node in nodes:
         owners[node] = set[Node]().union(*map(owners.__getitem__, aliased_operands(node))) or {node}
     return owners
-
-
-def nothing_mutates_between(first: Node, last: Node) -> bool:
-    while first is not last and first.op != "output":
-        if is_mutation(first := first.next):
-            return False
-    return True
 
 
 def returned_nodes(output: Node) -> list[Node]:

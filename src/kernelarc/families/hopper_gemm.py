@@ -39,7 +39,7 @@ def _groups(program: Program) -> list[list[Fused]]:
         bias = fused.first.bias
         is_given = product.has_given_weight and (bias is None or bias.op == "placeholder")
         key = (product.a, inner_axis(product.b_value, 0)) if fused.is_bare and is_given else fused.last
-        if program.mutates or key not in unfilled or len(unfilled[key]) == MOST_PARTS:
+        if key not in unfilled or len(unfilled[key]) == MOST_PARTS:
             unfilled[key] = []
             groups.append(unfilled[key])
         unfilled[key].append(fused)

@@ -13,19 +13,17 @@ from kernelarc.problem.recipe import Knobs
 _KEEPING = Kernel("kernels.gemm.hopper", "keeping")
 
 
-def _next_found(program: Program) -> tuple[Fused, dict[Node, int]] | None:
-    """With each value from before the activation that is needed later, and which half it is."""
-    known = readings(program)
-    for fused in reversed(known.values()):
-        halves, dtype = [fused.first, fused.up], value(fused.first.product.node).dtype
-        needed = sorted(node for node in fused.inside - {fused.last} if not fused.inside.issuperset(node.users))
-        if not (needed and fused.activation and not fused.residual and value(fused.last).dtype == dtype):
-            continue
-        are_halves = all(node in known and known[node].is_bare and known[node].first in halves for node in needed)
-        is_in_time = all(fused.last < user for node in needed for user in node.users.keys() - fused.inside)
-        if are_halves and is_in_time and fused.inside.isdisjoint(half.bias for half in halves if half):
-            return fused, {node: halves.index(known[node].first) for node in needed}
-    return None
+def _kept_halves(fused: Fused, known: dict[Node, Fused]) -> dict[Node, int]:
+    """Each value from before the activation that is needed later, and which half it is. Empty if that is no site."""
+    halves = [fused.first, fused.up]
+    if not fused.activation or fused.residual or value(fused.last).dtype != value(fused.first.product.node).dtype:
+        return {}
+    needed = sorted(node for node in fused.inside - {fused.last} if not fused.inside.issuperset(node.users))
+    are_halves = all(node in known and known[node].is_bare and known[node].first in halves for node in needed)
+    is_in_time = all(fused.last < user for node in needed for user in node.users.keys() - fused.inside)
+    if not (are_halves and is_in_time and fused.inside.isdisjoint(half.bias for half in halves if half)):
+        return {}
+    return {node: halves.index(known[node].first) for node in needed}
 
 
 def _rewrite(program: Program, fused: Fused, kept: dict[Node, int], knobs: Knobs) -> None:
@@ -41,15 +39,19 @@ def _rewrite(program: Program, fused: Fused, kept: dict[Node, int], knobs: Knobs
             new = program.cast(shaped(program, results[index], value(old).shape), value(old).dtype)
             old.replace_all_uses_with(new, lambda user: user not in fused.inside)
     choose_tiling(call, form_of([fused])._replace(keeps=True), linears, knobs)
-    program.prune()
+    program.erase(fused.last)
 
 
 def _use_epilogue(program: Program, knobs: Knobs) -> bool:
-    changed = False
-    while not program.mutates and (found := _next_found(program)):
-        _rewrite(program, *found, knobs)
-        changed = True
-    return changed
+    """From the last product backwards, so that no operand has been replaced before it is used."""
+    known = readings(program)
+    taken: set[Node] = set()
+    for fused in reversed(known.values()):
+        if taken.isdisjoint(fused.inside) and (kept := _kept_halves(fused, known)):
+            _rewrite(program, fused, kept, knobs)
+            taken |= fused.inside
+    program.prune()
+    return bool(taken)
 
 
 HOPPER_TRAINING = Move(

@@ -62,7 +62,6 @@ def _use_cublaslt(program: Program, knobs: Knobs) -> bool:
         if found:
             call.meta["cublaslt"] = _described(product, folded), chosen
         program.replace(folded.last, call)
-        program.prune()
         changed = True
     return changed
 
@@ -102,7 +101,6 @@ def _use_addmm(program: Program, _: Knobs) -> bool:
             summed = program.call(aten.addmm.default, addend, rows, product.b(program), like=result.new_empty(m, n))
             shaped = program.call(aten.reshape.default, summed, list(result.shape))
         program.replace(folded.last, shaped)
-        program.prune()
         changed = True
     return changed
 

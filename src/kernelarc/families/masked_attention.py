@@ -30,11 +30,11 @@ class _Call(NamedTuple):
     doubts: list[Node] | None = None  # None: the kernel takes the reference's own mask, and no row needs repair
 
 
-def _narrow(program: Program, node: Node) -> Node:
+def _narrow(program: Program, node: Node, steps: int = 16) -> Node:
     """From before it was widened, which added nothing that the tensor cores could use."""
     if value(node).itemsize == 2 or not (node.target is aten.to.dtype or operation(node) in _REARRANGEMENTS):
         return node
-    source = _narrow(program, tensor_argument(node, 0))
+    source = _narrow(program, tensor_argument(node, 0), steps - 1) if steps else node
     if value(source).itemsize != 2:
         return node
     return source if operation(node) in ("to", "contiguous") else program.call(node.target, source, *node.args[1:])

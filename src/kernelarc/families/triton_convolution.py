@@ -70,7 +70,6 @@ def _fuse(program: Program, node: Node, found: Convolution, config: Config) -> N
             like=torch.empty(shape, dtype=dtype, device="meta"),
         )
     program.replace(epilogue.last, call)
-    program.prune()
 
 
 def _use_triton(program: Program, knobs: Knobs) -> bool:
@@ -83,6 +82,7 @@ def _use_triton(program: Program, knobs: Knobs) -> bool:
         if is_narrow and value(node).numel() and _covers(program, found, value(node), config):
             _fuse(program, node, found, config)
             changed = True
+    program.prune()
     return changed
 
 

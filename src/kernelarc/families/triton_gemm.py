@@ -7,7 +7,7 @@ import torch
 from kernelarc.compiler.codegen.epilogue import Epilogue, longest_epilogue
 from kernelarc.compiler.ir import Code, Kernel, Program, value
 from kernelarc.compiler.move import Move, Phase
-from kernelarc.compiler.patterns.products import Product, find_products, product_nodes
+from kernelarc.compiler.patterns.products import Product, as_product, find_products, product_nodes
 from kernelarc.device.target import Target
 from kernelarc.kernels.gemm import configs
 from kernelarc.kernels.gemm.triton_gemm import Config
@@ -16,11 +16,12 @@ from kernelarc.problem.recipe import Knobs
 _MATMUL = Kernel("kernels.gemm.triton_gemm", "matmul")
 
 
-def _epilogue_of(product: Product, later: list[Product]) -> Epilogue | None:
+def _epilogue_of(product: Product) -> Epilogue | None:
     """A gated pair if there is one: two products of the same input that meet in a pointwise call."""
-    for other in later:
-        is_twin = other.a is product.a and other.sizes == product.sizes
-        if is_twin and (pair := longest_epilogue((product, other))):
+    for node in sorted(user for user in product.a.users if user > product.node):
+        other = as_product(node)
+        is_twin = other and other.a is product.a and other.sizes == product.sizes
+        if other and is_twin and (pair := longest_epilogue((product, other))):
             return pair
     return longest_epilogue((product,))
 
@@ -28,12 +29,10 @@ def _epilogue_of(product: Product, later: list[Product]) -> Epilogue | None:
 def _use_triton(program: Program, knobs: Knobs) -> bool:
     changed = False
     for node in product_nodes(program):
-        remaining = find_products(program)
-        nodes = [product.node for product in remaining]
-        if node not in nodes:  # it was the second of a pair
+        if not node.users:  # it was the second of a pair
             continue
-        position = nodes.index(node)
-        if not (epilogue := _epilogue_of(remaining[position], remaining[position + 1 :])):
+        product = as_product(node)
+        if not product or not (epilogue := _epilogue_of(product)):
             continue
         a = epilogue.products[0].a
         result = value(epilogue.last)
@@ -48,7 +47,6 @@ def _use_triton(program: Program, knobs: Knobs) -> bool:
             settings = Code(f"triton_gemm.{config!r}")
             call = program.call(_MATMUL, a, bs, epilogue.extras, function, result.dtype, settings, like=result)
         program.replace(epilogue.last, call)
-        program.prune()
         changed = True
     return changed
 

@@ -14,7 +14,6 @@ from kernelarc.compiler.ir import (
     argument,
     is_number,
     is_tensor,
-    nothing_mutates_between,
     operation,
     value,
 )
@@ -51,6 +50,7 @@ _BOUNDS = {
     "clamp_max": ("min", "max"),
     "hardtanh": ("min_val", "max_val"),
 }
+_MOST_STEPS = 64
 _GELU = {
     "none": "0.5 * {0} * (1 + tl.erf({0} * 0.7071067811865476))",
     "tanh": "{0} * tl.sigmoid(1.5957691216057308 * ({0} + 0.044715 * {0} * {0} * {0}))",
@@ -151,14 +151,17 @@ def longest_epilogue(products: tuple[Product, ...]) -> Epilogue | None:
         return None
     ancestors: dict[Node, set[Node]] = {root: {root} for root in roots}
     best = Epilogue(products, ()) if len(products) == 1 else None
-    node = roots[0]
-    while (node := node.next).op != "output" and nothing_mutates_between(node.prev, node):
+    waiting = {user for root in roots for user in root.users}
+    while waiting and len(ancestors) <= _MOST_STEPS:
+        node = min(waiting)  # the first in the graph
+        waiting.remove(node)
         fed_by = [operand for operand in node.all_input_nodes if operand in ancestors]
-        if not fed_by or node in roots or not _formula(node) or value(node).shape != value(roots[0]).shape:
+        if node in roots or not _formula(node) or value(node).shape != value(roots[0]).shape:
             continue
         if not all(map(_is_loadable, node.all_input_nodes)):
             continue
         inside = ancestors[node] = {node}.union(*(ancestors[operand] for operand in fed_by))
+        waiting.update(node.users)
         closed = all(user in inside for member in inside - {node} for user in member.users)
         # One product may not be the other's addend: the kernel loads addends from memory.
         if closed and inside.issuperset(roots) and not any(product.addend in inside for product in products):

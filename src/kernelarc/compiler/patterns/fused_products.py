@@ -16,7 +16,6 @@ from kernelarc.compiler.ir import (
     argument,
     aten,
     is_tensor,
-    nothing_mutates_between,
     operation,
     tensor_argument,
     value,
@@ -152,7 +151,6 @@ def _is_usable(found: Fused) -> bool:
         value(found.last).dtype == value(found.first.product.node).dtype
         and _is_closed(found)
         and found.inside.isdisjoint(operands)
-        and all(nothing_mutates_between(linear.product.node, found.last) for linear in linears)
     )
 
 

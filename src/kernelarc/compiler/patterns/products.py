@@ -11,7 +11,6 @@ from kernelarc.compiler.ir import (
     argument,
     aten,
     is_tensor,
-    nothing_mutates_between,
     operation,
     sole_user,
     value,
@@ -102,7 +101,7 @@ def fold(product: Product, *, addends: int, activation: bool) -> Folded | None:
     folded = Folded(product.node)
     if product.addend is not None and not folded.take(product.addend):
         return None
-    while (user := sole_user(folded.last)) and nothing_mutates_between(product.node, user):
+    while user := sole_user(folded.last):
         others = [operand for operand in user.args if operand is not folded.last]
         room = (folded.bias is not None) + (folded.residual is not None) < addends
         adds = user.target is aten.add.Tensor and argument(user, "alpha") == 1 and len(others) == 1
