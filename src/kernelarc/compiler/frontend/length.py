@@ -76,7 +76,7 @@ class _Census(Impatient):
         if function is torch.Tensor.__getitem__:
             self._slices[id(args[0])].add(key)
             self._most_slices = max(self._most_slices, len(self._slices[id(args[0])]))
-        if self._calls > 2 * MAX_LOOP_NODES and self.loops_over_slices:
+        if self._calls > MAX_LOOP_NODES and self.loops_over_slices:
             raise TooLong(MAX_LOOP_NODES)
         return result
 

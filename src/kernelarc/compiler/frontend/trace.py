@@ -41,7 +41,7 @@ from kernelarc.runtime.torch_compat.tracing import (
 )
 
 MAX_NODES = 50_000
-_UNCOUNTED_CALLS = 1000  # a reference that makes no more is traced at once
+_UNCOUNTED_CALLS = 500  # a reference that makes no more is traced at once
 MAX_CONSTANT_ELEMENTS = 4096
 SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
 _MAY_COPY = ("lift_fresh", "lift_fresh_copy", "to", "type_as", "einsum")

@@ -199,7 +199,7 @@ class _Finder:
         if statement in self._barriers or not self._body.only_computes(statement):
             return False
         try:
-            with length.Impatient(_MOST_CALLS):
+            with length.Impatient(min(_MOST_CALLS, trace.MAX_NODES)):
                 scope.execute(statement)
         except Exception as error:  # it stays as it is written
             if isinstance(error, length.TooLong):

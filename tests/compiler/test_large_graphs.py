@@ -1,0 +1,55 @@
+"""Long graphs trace, and those that are too long are refused before they are."""
+
+import pytest
+import torch
+
+from kernelarc.agents.space import MOVES
+from kernelarc.compiler.codegen.plan import write_plan
+from kernelarc.compiler.frontend import trace
+from kernelarc.device.target import described_target
+
+TARGET = described_target(90)
+
+
+def traced(function, *shapes):
+    return trace.trace(function, [torch.empty(shape) for shape in shapes], TARGET, updates=False, varying=False)
+
+
+def test_no_chain_is_too_long_for_the_stack():
+    def function(q, k, v):
+        hidden = torch.ones(4, 4, dtype=torch.bool).triu(1)
+        for _ in range(1100):
+            hidden = hidden.clone()
+            k = k.unsqueeze(0) if k.ndim == 2 else k.squeeze(0)
+        return (q @ k.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ v @ v.mT
+
+    program = traced(function, (4, 8), (4, 8), (4, 8))
+    recipe = {"sdpa": {"backend": "default"}, "cuda_graph": {}}
+    assert all(MOVES[name].apply(program, knobs) for name, knobs in recipe.items())
+    for options in (None, {}):
+        program.compile_options = options
+        MOVES["branches"].apply(program, {})
+        source = write_plan("plan", program, ["q", "k", "v"]).source
+        assert "is_causal=True" in source
+        compile(source, "plan", "exec")
+
+
+def chain(x):
+    while True:
+        x = x.sin()
+
+
+def heads(x):
+    return torch.stack([(x[head] @ x[head].mT).softmax(-1) @ x[head] for head in range(len(x))])
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [(chain, "it makes more than 50000 calls"), (heads, "it makes more than 2000 calls in a loop over slices")],
+)
+def test_a_reference_that_is_too_long_is_refused_before_it_is_traced(function, cause, monkeypatch):
+    limits = []
+    make_fx = trace._make_fx
+    monkeypatch.setattr(trace, "_make_fx", lambda *given: limits.append(given[2]) or make_fx(*given))
+    assert traced(function, (4096, 2, 2)).untraced_because == cause
+    assert limits == [500]
