@@ -14,8 +14,8 @@ from kernelarc.guard.correctness.inputs import Inputs
 from kernelarc.guard.correctness.traits import Watch
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.ipc import packing
-from kernelarc.guard.runner import clocks
 from kernelarc.guard.timing.flop import FlopTally, count_flop
+from kernelarc.guard.timing.head_start import SHORTEST_HEAD_START, head_start
 from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
@@ -187,8 +187,8 @@ def _head_start(reference: Reference, workload: Workload, inputs: list[Any], tra
     if reference.device.type != "cuda":
         return 0.0
     if traits.loops:
-        return clocks.SHORTEST_HEAD_START
-    return clocks.head_start(functools.partial(reference.call, workload, reference.copies(workload, inputs)))
+        return SHORTEST_HEAD_START
+    return head_start(functools.partial(reference.call, workload, reference.copies(workload, inputs)))
 
 
 def _count_flop(reference: Reference, workload: Workload, inputs: list[Any]) -> int:

@@ -5,13 +5,14 @@ import torch
 import torch.nn.functional as F
 
 from kernelarc.capture.capture import Capture
+from kernelarc.guard.correctness import aliasing
 from kernelarc.guard.correctness.compare import Results
 from kernelarc.guard.correctness.hidden import hidden_rounds
 from kernelarc.guard.correctness.oracle import Oracle
 from kernelarc.guard.correctness.precision import measure_precision
 from kernelarc.guard.correctness.soundness import require_sound
 from kernelarc.guard.fault import Fault, Unstable
-from kernelarc.guard.runner import aliasing
+from kernelarc.guard.runner.sharing import shared_memory
 from kernelarc.guard.survey import take_survey
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Tolerance
@@ -286,7 +287,7 @@ def test_shared_memory_is_found_to_the_byte():
     fresh = normal(4, 6)
 
     def shared(*outputs):
-        return aliasing.shared_memory(outputs, [x], ["a", "b"], ["x"])
+        return shared_memory(outputs, [x], ["a", "b"], ["x"])
 
     assert shared(x.T, fresh) == [("output a", "input x")]
     assert shared(fresh[:, :3], fresh[:, 3:]) == []

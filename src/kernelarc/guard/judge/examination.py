@@ -1,13 +1,14 @@
 """What a candidate must pass beyond its timed calls: a call with red zones, its precision, and the hidden rounds."""
 
 from kernelarc.guard.calls import Caller, Lease
+from kernelarc.guard.correctness import aliasing
 from kernelarc.guard.correctness.hidden import hidden_rounds
 from kernelarc.guard.correctness.oracle import Question
 from kernelarc.guard.correctness.precision import measure_precision
 from kernelarc.guard.fault import Fault, Unstable
 from kernelarc.guard.large_inputs import part_of
-from kernelarc.guard.runner import aliasing
 from kernelarc.guard.runner.output_parts import Part
+from kernelarc.guard.runner.sharing import shared_memory
 from kernelarc.guard.timing.lock import Cost, Turn
 from kernelarc.problem.errors import InputError
 from kernelarc.store.records import Precision
@@ -55,7 +56,7 @@ def _check_aliasing(lease: Lease, question: Question, turn: Turn) -> None:
     names = (list(problem.outputs), problem.input_names)
     reply = lease.runner.ask({"op": "shared_memory", "name": lease.candidate.id, "names": names}, turn)
     found = aliasing.read_pairs(reply.get("pairs"))
-    expected = aliasing.shared_memory(*question.expected, *names)
+    expected = shared_memory(*question.expected, *names)
     aliasing.require_same(problem, found, expected)
 
 

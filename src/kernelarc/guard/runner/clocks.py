@@ -17,8 +17,7 @@ EVENTS = "CUDA events"
 WALL = "wall clock"
 _TRACED = (cupti.CONCURRENT_KERNEL, cupti.MEMCPY, cupti.MEMSET)
 CYCLES_PER_SECOND = 2e9
-_LONGEST_HEAD_START = 170e-6
-SHORTEST_HEAD_START = 25e-6
+LONGEST_HEAD_START = 170e-6
 # Markers are memsets, known by their sizes. Tracing API calls instead would slow every launch.
 _BEGUN = 1021
 _RETURNED = 1031
@@ -57,22 +56,6 @@ def _empty_l2() -> None:
     cuCtxResetPersistingL2Cache()  # a flush does not evict persisting lines
     _eviction_buffer().zero_()
     synchronize()
-
-
-def head_start(reference: Callable[[], Any]) -> float:
-    """How long the GPU idles before each call of one workload, while the host queues the first launches.
-
-    Without it, two short kernels take as long as the host happens to need between them, and the same code differs
-    by 40% between two processes. A long workload gets next to none, so that its gaps count as in SOL-ExecBench.
-    """
-    start = torch.cuda.Event(enable_timing=True)
-    end = torch.cuda.Event(enable_timing=True)
-    spin(int(2e-3 * CYCLES_PER_SECOND))
-    start.record()
-    reference()
-    end.record()
-    end.synchronize()
-    return max(_LONGEST_HEAD_START - float(start.elapsed_time(end)) / 1e3, SHORTEST_HEAD_START)
 
 
 def _lead_in(seconds: float) -> None:
@@ -222,7 +205,7 @@ class CuptiClock:
         """All activities around one call, with their launches."""
         self._profiling = True
         try:
-            self.time(call, _LONGEST_HEAD_START)
+            self.time(call, LONGEST_HEAD_START)
         finally:
             activities = self._stop()
             self._profiling = False

@@ -22,7 +22,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelarc.guard.ipc import arena, packing, wire
 from kernelarc.guard.ipc.wire import Message
-from kernelarc.guard.runner import aliasing, breakdown, clocks, memory, sites
+from kernelarc.guard.runner import breakdown, clocks, memory, sharing, sites
 from kernelarc.guard.runner.builds import isolate_builds
 from kernelarc.guard.runner.output_parts import Part
 from kernelarc.guard.runner.phases import Phases
@@ -279,7 +279,7 @@ class Runner:
     def shared_memory(self, name: str, names: list[list[str]]) -> Message:
         last = self._last_calls[name]
         with DisableTorchFunction(), DisableTorchDispatch():
-            return {"pairs": aliasing.shared_memory(last.outputs, last.arguments, *names)}
+            return {"pairs": sharing.shared_memory(last.outputs, last.arguments, *names)}
 
     def _export(self, tree: Any, part: Part | None = None, start: int = 0) -> Message:
         with DisableTorchFunction(), DisableTorchDispatch():  # a mode that a candidate left on gets no turn
