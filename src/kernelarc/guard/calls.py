@@ -104,11 +104,47 @@ class Caller:
         if large_inputs and question.large:
             return self._large_call(lease, question, turn, large_inputs, request | {"lingers": lingers})
         request["warmups"] = 0 if seen.updates_inputs else warmups
-        request["inputs"] = packing.pack(question.inputs, lease.runner.arena.bytes, keep_strides=True)
-        if large_inputs or lease.runner.arena.is_crowded():
+        position = None if with_redzones else self.resident_weights(question.workload)
+        reply = self._send(lease, question, turn, request, position, with_weights=bool(question.variation))
+        if reply.get("needs_weights"):
+            reply = self._send(lease, question, turn, request, position, with_weights=True)
+        return reply.get("values")
+
+    def resident_weights(self, workload: int) -> int | None:
+        """The position of the input that stays put in a runner.
+
+        None does where no hidden round could change it, and so show that a candidate remembers a function of it.
+        """
+        seen = self.survey.observations[workload]
+        if seen.updates_inputs or seen.traits.fragile:
+            return None
+        return self.survey.inputs.position_of_weights(workload)
+
+    def _send(
+        self,
+        lease: Lease,
+        question: Question,
+        turn: Turn,
+        request: dict[str, Any],
+        position: int | None,
+        *,
+        with_weights: bool,
+    ) -> dict[str, Any]:
+        """The input at `position` travels apart, and only `with_weights`."""
+        inputs = list(question.inputs)
+        apart = None
+        if position is not None:
+            apart = inputs[position] if with_weights else None
+            inputs[position] = None
+        packed_inputs, packed_apart = packing.pack([inputs, apart], lease.runner.arena.bytes, keep_strides=True)["list"]
+        weights = None
+        if position is not None:
+            values = packed_apart if with_weights else None
+            weights = {"position": position, "values": values, "are_usual": not question.variation}
+        if self.survey.inputs.large_inputs or lease.runner.arena.is_crowded():
             torch.cuda.empty_cache()
         self._synchronize()
-        return lease.runner.ask(request, turn).get("values")
+        return lease.runner.ask(request | {"inputs": packed_inputs, "weights": weights}, turn)
 
     def _large_call(
         self, lease: Lease, question: Question, turn: Turn, large_inputs: LargeInputs, request: dict[str, Any]

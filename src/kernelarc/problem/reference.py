@@ -95,8 +95,11 @@ class Reference:
                 return int(self.module.input_bytes())
         return sum(math.prod(spec.shape or ()) * getattr(torch, spec.dtype).itemsize for spec in workload.inputs)
 
-    def draw(self, workload: Workload) -> list[Any]:
-        """Inputs from torch's global generator, which a problem's own generator also uses."""
+    def draw(self, workload: Workload, weights: Any = None) -> list[Any]:
+        """Inputs from torch's global generator, which a problem's own generator also uses.
+
+        The `weights` of an earlier draw save making them again.
+        """
         generated = {}
         if self._generator:
             scalars = {spec.name: spec.value for spec in workload.inputs if spec.kind == "scalar"}
@@ -106,7 +109,10 @@ class Reference:
                 raise
             except Exception as error:
                 raise self._failure("input generator", workload, error) from error
-        return [self._input(spec, generated) for spec in workload.inputs]
+        return [
+            weights if spec.kind == "weights" and weights is not None else self._input(spec, generated)
+            for spec in workload.inputs
+        ]
 
     def _input(self, spec: Input, generated: dict[str, Any]) -> Any:
         match spec.kind:

@@ -24,12 +24,12 @@ def test_the_guard_holds_a_candidate_to_both(device):
     with open_judge(problem(DOUBLING, {"x": ["n"]}, [{"n": 64}]), device, RULES) as judge:
         assert_verdict(judge, hungry(900_000), "PASSED")
         assert_verdict(judge, hungry(1_200_000), "RUNTIME_ERROR", "takes 1.2 MB", "1.0 MB more is allowed")
-        noisy = "def run(x):\n    return x * 2 + torch.rand_like(x) * 1e-5"
+        noisy = "def run(x):\n    return x * 2 + torch.rand_like(x) * 1e-6"
         assert_verdict(judge, noisy, "INCORRECT_NUMERICAL", "not deterministic")
 
 
 def test_a_reference_that_is_not_deterministic_is_named():
-    noisy = problem(f"{DOUBLING} + torch.rand_like(x) * 1e-5", {"x": ["n"]}, [{"n": 64}])
+    noisy = problem(f"{DOUBLING} + torch.rand_like(x) * 1e-6", {"x": ["n"]}, [{"n": 64}])
     with (
         pytest.raises(InputError, match="reference itself gives other bits"),
         open_judge(noisy, torch.device("cpu"), RULES),

@@ -84,13 +84,13 @@ class Inputs:
         paths = {path: leaf for name, value in found for path, leaf in leaves(value, name).items()}
         return {path: leaf for path, leaf in paths.items() if isinstance(leaf, torch.Tensor) and leaf.numel()}
 
-    def _draw(self, workload: int, *, at_source: bool, widened: bool = False) -> list[Any]:
+    def _draw(self, workload: int, *, at_source: bool, widened: bool = False, weights: Any = None) -> list[Any]:
         reference = self._reference
 
         def draw() -> list[Any]:
             reseed(reference.device)
             with _AtTheSource(reference.device, widened) if at_source else contextlib.nullcontext():
-                return reference.draw(self.problem.workloads[workload])
+                return reference.draw(self.problem.workloads[workload], weights)
 
         return reference.with_room(draw)
 
@@ -119,6 +119,15 @@ class Inputs:
         inputs = self._placed(workload, self._draw(workload, at_source=habit.seeds_itself))
         return self._rescaled(self._own(workload, inputs)) if habit.is_stale else inputs
 
+    def position_of_weights(self, workload: int) -> int | None:
+        """Of a function's weights among its inputs, if every draw leaves them as they were saved."""
+        kinds = [spec.kind for spec in self.problem.workloads[workload].inputs]
+        habit = self.habit(workload)
+        is_rescaled = habit.is_stale or (habit.is_slow and bool(self.problem.generator))
+        if "weights" not in kinds or workload in self.large or is_rescaled:
+            return None
+        return kinds.index("weights")
+
     def editable(self, workload: int) -> list[Any]:
         return self._own(workload, self.fresh(workload))
 
@@ -144,6 +153,11 @@ class Inputs:
         A slow generator draws only for the checked calls, and beforehand, so that no delay gives them away. The
         other calls get rescaled copies: new to any cache, but perhaps not consistent enough to hold an answer to.
         """
+        if (position := self.position_of_weights(workload)) is not None:
+            yield (first := self.fresh(workload))
+            for _ in range(calls - 1):
+                yield self._draw(workload, at_source=self.habit(workload).seeds_itself, weights=first[position])
+            return
         is_slow = self.habit(workload).is_slow and workload not in self.large
         drawn = {call: self.fresh(workload) for call in {0, *checked}} if is_slow else {}
         can_rescale = bool(drawn) and not fragile and bool(self._scalable(drawn[0]))

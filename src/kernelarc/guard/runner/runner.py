@@ -27,6 +27,7 @@ from kernelarc.guard.runner.builds import isolate_builds
 from kernelarc.guard.runner.output_parts import Part
 from kernelarc.guard.runner.phases import Phases
 from kernelarc.guard.runner.redzones import POISON, Redzones
+from kernelarc.guard.runner.weights import ResidentWeights
 from kernelarc.problem.candidate import Candidate
 from kernelarc.runtime.torch_compat.core import pytree
 from kernelarc.runtime.torch_compat.inductor import dynamo
@@ -73,6 +74,7 @@ class Runner:
         self._folder = folder
         self._functions: dict[str, Callable[..., Any]] = {}
         self._last_calls: dict[str, _Call] = {}
+        self._weights: dict[str, ResidentWeights] = {}  # by candidate, for as long as its last call is kept
         self._workload = -1
         self._needs: dict[tuple[str, int], int] = {}  # the bytes that a large call took, by candidate and workload
         self._pooled: dict[tuple[str, int], int] = {}  # likewise, those that its CUDA graphs hold
@@ -160,16 +162,27 @@ class Runner:
         warmups: int,
         head_start: float,
         with_redzones: bool,
+        weights: Message | None,
     ) -> Message:
-        """With no clock this is an untimed call, which may compile."""
+        """With no clock this is an untimed call, which may compile.
+
+        `weights` names an input that stays put. Its values are left out if they are the usual ones, until asked for.
+        """
         function = self._functions[name]
         redzones = Redzones() if with_redzones else None
         if workload != self._workload:
             self._workload = workload
-            self._last_calls = {}
+            self._drop_calls()
+        resident = self._weights.setdefault(name, ResidentWeights(self._arena, self._fresh_copy))
+        if weights and weights["values"]:
+            resident.write(weights["values"], are_usual=weights["are_usual"])
+        elif weights and not resident.are_usual:
+            return {"needs_weights": True}
         last = self._last_calls.pop(name, None)
         copy = functools.partial(redzones.copy, device=self._device) if redzones else self._fresh_copy
         arguments = packing.unpack(inputs, self._arena, copy)
+        if weights:
+            arguments[weights["position"]] = resident.read()
         warmup_calls = [last] * warmups if last else []
         pools = None if (name, workload) in self._pooled else memory.graph_pools(self._device)
         made = self._make(function, arguments, destinations, clock, warmup_calls, head_start, redzones)
@@ -227,9 +240,13 @@ class Runner:
         yield
         self._needs.setdefault(key, torch.cuda.memory_reserved() - before)
 
+    def _drop_calls(self) -> None:
+        self._last_calls.clear()
+        self._weights.clear()
+
     def vacate(self) -> Message:
         """Gives back all the memory that it can."""
-        self._last_calls.clear()
+        self._drop_calls()
         return self.trim()
 
     def trim(self) -> Message:
@@ -339,7 +356,7 @@ class Runner:
         return {}
 
     def forget(self, names: list[str], room: int) -> Message:
-        self._last_calls.clear()
+        self._drop_calls()
         for name in names:
             del self._functions[name]
             sys.modules.pop(f"candidate_{name}", None)
