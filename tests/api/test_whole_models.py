@@ -74,7 +74,7 @@ def test_identical_layers_share_a_campaign_and_the_budget_follows_the_time(searc
         result.spots[0].names == ["layers.0", "layers.1", "layers.3", "layers.4"]
         and "little" in result.spots[-1].outcome
     )
-    budgets = [options["budget"] for _, options in searches]
+    budgets = [settings.budget for _, settings in searches]
     assert len(budgets) == 3 and sum(budgets) == pytest.approx(120) and budgets[0] > 2 * max(budgets[1:])
     assert result.speedup > 2 and len(installed(model)) == 6
     torch.testing.assert_close(run(model), run(original))

@@ -16,8 +16,9 @@ from kernelarc.api.loading import is_reference
 from kernelarc.api.model_check import Checker, confirmed_loss, published_speedup
 from kernelarc.api.package import PackagedKernel, export_package
 from kernelarc.api.recording import Recording
-from kernelarc.api.search import Result, read_options, read_tolerance, search
+from kernelarc.api.search import Result, read_settings, read_tolerance, search
 from kernelarc.api.whole_run import WholeRun
+from kernelarc.campaign.settings import Settings
 from kernelarc.capture import objects, sizes
 from kernelarc.capture.capture import Capture, device_of
 from kernelarc.problem.errors import InputError, one_line
@@ -95,7 +96,7 @@ def optimize_model(
     if any(hasattr(type(vars(module).get("forward")), "stands_in") for module in model.modules()):
         raise InputError("the model is optimised already: undo that first")
     uninstall(model.modules())  # what is left in a copy of an optimised model
-    options = read_options(budget, candidates, seed, precision, "wall", max_extra_memory, deterministic)
+    settings = read_settings(budget, candidates, seed, precision, "wall", max_extra_memory, deterministic)
     tolerance = read_tolerance(atol, rtol)
     ranges = sizes.read_ranges({} if dynamic is None else dynamic)
     device = device_of([*model.parameters(), *model.buffers()])
@@ -111,8 +112,8 @@ def optimize_model(
     checker = Checker(whole, expected, tolerance, check)
     if fault := checker.randomness(first):
         raise InputError(f"`run` does not repeat itself, so the model could not be checked: {fault}")
-    campaigns = _Campaigns(model, whole, profile, tolerance, ranges, options, Path(out or "campaigns"))
-    spots = sorted(campaigns.run(profile.ranked(), options["budget"]), key=lambda spot: -spot.share)
+    campaigns = _Campaigns(model, whole, profile, tolerance, ranges, settings, Path(out or "campaigns"))
+    spots = sorted(campaigns.run(profile.ranked(), settings.budget), key=lambda spot: -spot.share)
     result = ModelResult(spots, 1.0)
     try:
         return dataclasses.replace(result, speedup=_put_back(spots, whole, checker))
@@ -129,7 +130,7 @@ class _Campaigns:
         profile: Profile,
         tolerance: Tolerance,
         ranges: sizes.Ranges,
-        options: dict[str, Any],
+        settings: Settings,
         parent: Path,
     ) -> None:
         self._model = model
@@ -138,7 +139,7 @@ class _Campaigns:
         self._parent = parent
         self._tolerance = tolerance
         self._ranges = ranges
-        self._options = options
+        self._settings = settings
         self._tally = Tally()
         self._least = LEAST_SHARE * sum(group.share for group in profile.ranked())
 
@@ -177,7 +178,8 @@ class _Campaigns:
         with tempfile.TemporaryDirectory() as scratch:
             problem = self._problem(capture, recording.has_many_shapes, Path(scratch))
             del recording
-            result = search(capture, problem, self._options | {"budget": own_seconds}, None, self._parent)
+            settings = dataclasses.replace(self._settings, budget=own_seconds)
+            result = search(capture, problem, settings, None, self._parent)
         cause = "nothing beat it" if result.candidates else "its share of the search judged no candidate"
         spot = Spot(*same, f"left alone, as {cause}", result)
         for name in same.names if not is_reference(result.source) else ():

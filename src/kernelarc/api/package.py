@@ -1,9 +1,9 @@
 """Results as a package that needs no KernelArc."""
 
+import ast
 import enum
 import keyword
 import os
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +16,7 @@ from kernelarc.api.loading import is_reference
 from kernelarc.export.writing import write_folder
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
+from kernelarc.problem.gathering import parse
 from kernelarc.runtime.kernel import Kernel
 from kernelarc.runtime.package import named
 
@@ -43,8 +44,6 @@ _package = Package(Path(__file__).parent, _SITES)
 apply, fallbacks, undo = _package.apply, _package.fallbacks, _package.undo
 '''
 _RUNTIME = Path(runtime.__file__).parent
-_REFERENCE = re.compile(r"(?m)^import (reference_\w+) as reference$")
-_HOLDS_THE_REFERENCE = re.compile(r"(?m)^plan_\w+ = .*\breference\b")
 
 
 class PackagedKernel(NamedTuple):
@@ -88,15 +87,25 @@ def _site(packaged: PackagedKernel, plans: str) -> str:
 
 
 def _packaged_files(result: Candidate) -> dict[str, str]:
-    """The user's own code is the fallback, so its saved copy stays behind unless a plan compiles that."""
-    entry = result.files[result.entry]
-    others = {k: v for k, v in result.files.items() if k != result.entry}
-    if (found := _REFERENCE.search(entry)) and not _HOLDS_THE_REFERENCE.search(entry):
-        copy = others.pop(f"{found[1]}.py")
-        if any(found[1] in text for text in others.values()):
-            others[f"{found[1]}.py"] = copy
-        entry = entry.replace(found[0], "").replace("\n\n\n", "\n\nreference = None  # see _runtime/kernel.py\n\n\n", 1)
-    return {result.entry: entry} | others
+    """The user's own code is the fallback, so its saved copy stays behind unless a plan runs that."""
+    statements = parse(result.files[result.entry]).body
+    imports = [one for one in statements if isinstance(one, ast.Import) and one.names[0].asname == "reference"]
+    if not imports or any(map(_holds_the_reference, statements)):
+        return result.files
+    lines = result.files[result.entry].split("\n")
+    lines[imports[0].lineno - 1] = "reference = None  # see _runtime/kernel.py"
+    files = result.files | {result.entry: "\n".join(lines)}
+    module = imports[0].names[0].name
+    copy = files.pop(f"{module}.py")
+    if any(module in text for text in files.values()):  # a candidate from outside may import it too
+        files[f"{module}.py"] = copy
+    return files
+
+
+def _holds_the_reference(statement: ast.stmt) -> bool:
+    """A function's body looks it up only when called, and by then a kernel has put something else in its place."""
+    evaluated = [statement.args, *statement.decorator_list] if isinstance(statement, ast.FunctionDef) else [statement]
+    return any(isinstance(node, ast.Name) and node.id == "reference" for part in evaluated for node in ast.walk(part))
 
 
 def export_package(path: str | os.PathLike[str], kernels: Sequence[PackagedKernel], *, force: bool = False) -> Path:

@@ -2,29 +2,36 @@
 
 import dataclasses
 import os
-import subprocess
+import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+
 from kernelarc.api.loading import plans_of
 from kernelarc.api.package import PackagedKernel, export_package
+from kernelarc.campaign.process import optimize_apart
+from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.summary import summarize
 from kernelarc.campaign.values import parse_bytes, parse_duration
 from kernelarc.capture import sizes
 from kernelarc.capture.capture import Capture
-from kernelarc.cli.options import UNUSABLE_INPUT
 from kernelarc.export.formats import measured_result
 from kernelarc.guard.devices import unusable_gpu
 from kernelarc.problem.candidate import ENTRY, Candidate, content_hash, load_candidate
-from kernelarc.problem.errors import InputError, MachineError
+from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem, Tolerance
+from kernelarc.report import tables
 from kernelarc.runtime.kernel import Kernel
 from kernelarc.store.folder import read_campaign
+from kernelarc.store.names import UNLIMITED
 from kernelarc.store.ownership import own_campaign, removed_if_refused
+from kernelarc.store.records import Event
 
+_LOG_WIDTH = 200
 _CHOICES = {"objective": ("wall", "device"), "precision": ("tolerance", "strict")}
 
 
@@ -67,7 +74,7 @@ def optimize(
 
     Without `atol`, `rtol` or `check`, a result must be as accurate as the original, on every element.
     """
-    options = read_options(budget, candidates, seed, precision, objective, max_extra_memory, deterministic)
+    settings = read_settings(budget, candidates, seed, precision, objective, max_extra_memory, deterministic)
     if training not in (None, True, False):
         raise InputError(f"training is True, False or None, not {training!r}")
     if training and check:
@@ -81,19 +88,20 @@ def optimize(
         if callable(start):
             capture.candidate(start).write(Path(scratch))
             start = Path(scratch, ENTRY)
-        return search(capture, problem, options | {"start": start}, out and Path(out), Path("campaigns"))
+        if start is not None:
+            settings = dataclasses.replace(settings, start=load_candidate(Path(start)))
+        return search(capture, problem, settings, Path(out) if out else None, Path("campaigns"))
 
 
-def read_options(
+def read_settings(
     budget: str | float,
     candidates: int | None,
     seed: int | None,
-    precision: str,
-    objective: str,
+    precision: Any,
+    objective: Any,
     max_extra_memory: str | int | None,
     deterministic: bool,
-) -> dict[str, Any]:
-    """By the names of the command's flags."""
+) -> Settings:
     seconds = parse_duration(budget if isinstance(budget, str) else f"{budget:f}s", "budget")
     for name, value in (("objective", objective), ("precision", precision)):
         if value not in _CHOICES[name]:
@@ -101,28 +109,28 @@ def read_options(
     for name, number in (("candidates", candidates), ("seed", seed)):
         if not (number is None or (type(number) is int and number >= 0)):
             raise InputError(f"{name} is a whole number of at least 0, not {number!r}")
-    memory = "none" if max_extra_memory is None else str(max_extra_memory)
-    parse_bytes(memory, "max_extra_memory")
-    options = {
-        "budget": seconds,
-        "candidates": candidates,
-        "seed": seed,
-        "precision": precision,
-        "objective": objective,
-    }
-    return options | {"max-extra-memory": memory, "deterministic": bool(deterministic)}
+    extra_bytes = UNLIMITED if max_extra_memory is None else parse_bytes(str(max_extra_memory), "max_extra_memory")
+    return Settings(
+        budget=seconds,
+        candidates=candidates,
+        seed=seed,
+        precision=precision,
+        objective=objective,
+        max_extra_bytes=extra_bytes,
+        deterministic=bool(deterministic),
+    )
 
 
-def search(capture: Capture, problem: Problem, options: dict[str, Any], folder: Any, parent: Path) -> Result:
+def search(capture: Capture, problem: Problem, settings: Settings, folder: Path | None, parent: Path) -> Result:
     """With no `folder`, it takes one in `parent` that is named for all it was given, so the same call resumes."""
-    start_id = load_candidate(Path(start)).id if (start := options.get("start")) is not None else ""
-    identity = content_hash(problem.model_dump_json() + start_id + options["objective"] + options["precision"])
+    start_id = settings.start.id if settings.start else ""
+    identity = content_hash(f"{problem.model_dump_json()}{start_id}{settings.objective}{settings.precision}")
     folder = Path(folder or parent / f"{problem.name}-{identity}").absolute()
     if why := unusable_gpu():
         print(f"KernelArc: {why}", file=sys.stderr)
     with removed_if_refused(folder):
         _save(problem, folder)
-        _run(folder, options | {"budget": f"{options['budget']:f}s", "device": capture.device})
+        _run(folder, dataclasses.replace(settings, device=str(capture.device)))
     with read_campaign(folder) as store:
         result = measured_result(store)
         summary = summarize(store)
@@ -150,36 +158,22 @@ def _save(problem: Problem, folder: Path) -> None:
             raise InputError(f"the campaign in {folder} has {others}: choose another `out`")
 
 
-def _run(folder: Path, options: dict[str, Any]) -> None:
-    """Its log goes through `sys.stderr`, which a notebook shows."""
-    flags = [
-        f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
-        for name, value in options.items()
-        if value is not None
-    ]
-    command = [sys.executable, "-P", "-m", "kernelarc", "optimize", *flags, "--", str(folder)]
-    environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
-    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    last = ""
-    with subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-    ) as process:
-        assert process.stdout
-        try:
-            for line in process.stdout:
-                if line.startswith("kernelarc: "):
-                    last = line.removeprefix("kernelarc: ").strip()
-                else:
-                    sys.stderr.write(line)
-        except BaseException:
-            process.terminate()
-            raise
-    if process.returncode:
-        error = InputError if process.returncode == UNUSABLE_INPUT else MachineError
-        raise error(last or f"the search ended with status {process.returncode}; its verdicts are in {folder}")
+def _run(folder: Path, settings: Settings) -> None:
+    """Its log goes through `sys.stderr` as plain text, which a notebook shows."""
+    console = Console(
+        file=sys.stderr,
+        width=_LOG_WIDTH,
+        force_terminal=False,
+        force_jupyter=False,
+        markup=False,
+        highlight=False,
+        emoji=False,
+    )
+
+    def show(event: Event) -> None:
+        tables.say(console, tables.event_line(event))
+
+    summary = optimize_apart(folder, settings, show, sys.stderr.write)
+    console.print()
+    tables.print_summary(console, summary)
+    tables.say(console, f"Next: kernelarc export {shlex.quote(str(folder))} --format python -o DIR")

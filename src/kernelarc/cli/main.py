@@ -1,15 +1,13 @@
 """The `kernelarc` command. Each command imports what it needs, because torch takes seconds to load."""
 
-import gc
-import signal
 import sys
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated
 
 import typer
 
 from kernelarc import __version__
+from kernelarc.campaign.interpreter import whole_process
 from kernelarc.cli import outside
 from kernelarc.cli.optimize import optimize
 from kernelarc.cli.options import (
@@ -230,19 +228,10 @@ def doctor(device: DeviceOption = None, as_json: JsonOption = False) -> None:
     raise typer.Exit(MACHINE_FAULT if any(finding.state == "broken" for finding in findings) else 0)
 
 
-def _reports_leaks(triton_ir: ModuleType | None) -> bool:
-    """Newer Tritons are built with nanobind, which prints a page about whatever is left uncollected at the exit."""
-    return type(getattr(triton_ir, "builder", None)).__module__ == "nanobind"
-
-
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    gc.set_threshold(700, 10, 1000)  # full collections would be a fifth of the time that importing torch takes
-    try:
-        app(prog_name="kernelarc")
-    except (InputError, MachineError, OSError) as error:
-        print(f"kernelarc: {error}", file=sys.stderr)
-        sys.exit(MACHINE_FAULT if isinstance(error, MachineError) else UNUSABLE_INPUT)
-    finally:
-        if not _reports_leaks(sys.modules.get("triton._C.libtriton.ir")):
-            gc.freeze()  # or the exit spends a second collecting torch's objects
+    with whole_process():
+        try:
+            app(prog_name="kernelarc")
+        except (InputError, MachineError, OSError) as error:
+            print(f"kernelarc: {error}", file=sys.stderr)
+            sys.exit(MACHINE_FAULT if isinstance(error, MachineError) else UNUSABLE_INPUT)
