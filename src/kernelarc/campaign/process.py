@@ -67,7 +67,7 @@ def _follow(
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     sources: list[Any] = [output, connection]
     while sources:
-        ready = wait(sources)
+        ready: list[Any] = wait(sources)
         if output in ready:
             chunk = os.read(output.fileno(), _CHUNK_BYTES)
             on_output(decoder.decode(chunk, final=not chunk))

@@ -17,7 +17,7 @@ def name_of(handle: Any) -> str | None:
     if isinstance(handle, torch.library.CustomOpDef):
         return handle._qualname
     if isinstance(handle, torch._ops.OpOverload):
-        return handle.name()
+        return str(handle.name())
     return handle._qualified_op_name if is_packet(handle) else None
 
 
