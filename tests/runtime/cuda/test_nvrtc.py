@@ -3,10 +3,12 @@
 import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
+from kernelarc.device import facts
 from kernelarc.runtime.cuda.nvrtc import CompilationError, Kernel
 
 SOURCE = """
@@ -87,4 +89,4 @@ def test_clusters(path):
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
 def test_the_kernel_that_measures_clusters_compiles(target):
-    assert Kernel("empty.cu", "empty").build(target).binary.startswith(b"\x7fELF")
+    assert Kernel(Path(facts.__file__).with_name("empty.cu"), "empty").build(target).binary.startswith(b"\x7fELF")
