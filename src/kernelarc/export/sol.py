@@ -1,10 +1,13 @@
 """A result as a SOL-ExecBench solution. One is either Python or C++, and Python may build no extension."""
 
+import ast
+from collections import Counter
 from typing import Any, NamedTuple
 
 from kernelarc.campaign.summary import current_setup
 from kernelarc.compiler.codegen.solution import outside_module
 from kernelarc.problem.candidate import Candidate, unwrapped
+from kernelarc.problem.gathering import parse
 from kernelarc.store.folder import Store
 
 
@@ -48,7 +51,9 @@ def _outside_sources(store: Store, result: Candidate) -> list[Candidate]:
     folders = {name.partition("/")[0] for name in result.files}
     judged = dict.fromkeys(attempt.candidate for attempt in store.attempts(setup))
     called = [identifier for identifier in judged if outside_module(identifier) in folders]
-    called.sort(key=lambda identifier: -result.files[result.entry].count(outside_module(identifier)))
+    entry = parse(result.files[result.entry])
+    uses = Counter(node.id for node in ast.walk(entry) if isinstance(node, ast.Name))
+    called.sort(key=lambda identifier: -uses[outside_module(identifier)])
     return [store.candidate(identifier) for identifier in called]
 
 
