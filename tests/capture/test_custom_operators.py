@@ -110,9 +110,10 @@ def test_another_operator_of_the_same_name_is_refused():
     assert function(torch.ones(1)) == 7
 
 
-def test_a_kernel_calls_the_operator():
+@pytest.mark.parametrize("move", ["inductor", "torch_compile"])
+def test_a_kernel_calls_the_operator(move):
     function = run_notebook()["function"]
     x = torch.randn(4)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        kernel = plan(function, x, traced=None).kernel({"torch_compile": {}})
+        kernel = plan(function, x).kernel({move: {}})
         assert torch.equal(kernel(x), function(x)) and not kernel.fallbacks
