@@ -203,7 +203,7 @@ def test_fp32_products_are_split(tmp_path):
 @pytest.mark.parametrize("name", ["decoder-layer", Path(__file__).parents[2] / "examples/decoder_block"])
 def test_a_decoder_layer_becomes_four_products_and_one_attention(name, tmp_path):
     reference, space = space_of(load_problem(str(name)).select([0]), *WHERE)
-    [strategy] = [strategy for strategy in built_in_strategies() if strategy.name == "architecture-native"]
+    [strategy] = [strategy for strategy in built_in_strategies() if strategy.name == "default"]
     recipe = BuiltInAgent(strategy, space, 0).first_line().base
     source = space.render(recipe).files["solution.py"]
     assert [source.count(call) for call in ("tiling=", "masked.attention(", "softmax", "@graphed")] == [4, 1, 0, 1]

@@ -33,6 +33,15 @@ class Idea(NamedTuple):
     focus: int | None = None
 
 
+def joined_at_first_priors(moves: Sequence[str], space: Space) -> Recipe:
+    """Returns a recipe of each of these moves that applies, and suits those before it."""
+    base: Recipe = {}
+    for move in moves:
+        joined = (base | {move: prior} for prior in space.priors.get(move, [])[:1])
+        base = next(filter(space.is_valid, joined), base)
+    return base
+
+
 class BuiltInAgent:
     is_author = False
     fruitless_drafts: float = drafting.FRUITLESS_DRAFTS
@@ -49,10 +58,7 @@ class BuiltInAgent:
         return tuple(move for move in self._strategy.moves if move in self._space.knobs)
 
     def first_line(self) -> Line | None:
-        base: Recipe = {}
-        for move in self._strategy.together:
-            joined = (base | {move: prior} for prior in self._space.priors.get(move, [])[:1])
-            base = next(filter(self._space.is_valid, joined), base)
+        base = joined_at_first_priors(self._strategy.together, self._space)
         moves = tuple(dict.fromkeys((*self._moves, *base)))
         return Line(agent=self.name, number=0, label=self._strategy.label, role="structural", base=base, moves=moves)
 

@@ -1,12 +1,15 @@
 """Begins with the recipes that won on problems of like structure, and tunes the best of them."""
 
+import collections
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kernelarc.agents.builtin import BuiltInAgent, Idea
 from kernelarc.agents.protocol import View
-from kernelarc.agents.space import Space, recipe_key
+from kernelarc.agents.space import Space, compatible, recipe_key
 from kernelarc.agents.strategy import Strategy
+from kernelarc.compiler.sites import SITES
 from kernelarc.problem.recipe import Recipe
 from kernelarc.store.names import RECALL
 from kernelarc.store.records import Line
@@ -25,6 +28,10 @@ class WarmStart(NamedTuple):
 
 def fitted(recipe: Recipe, space: Space) -> Recipe:
     """Without the moves that do not apply here. A knob whose value is not on offer gets its usual one."""
+    if SITES in recipe:  # the sites here are others, so all get the kernel that most had there
+        [(commonest, _)] = collections.Counter(recipe[SITES].values()).most_common(1)
+        joined = json.loads(str(commonest)) | recipe
+        recipe = joined if compatible(joined) else recipe
     return {
         move: space.priors[move][0]
         | {name: value for name, value in knobs.items() if value in space.knobs[move].get(name, ())}

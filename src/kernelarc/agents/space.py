@@ -1,16 +1,18 @@
 """Everything that can be tried on one problem and one device, and each recipe as source."""
 
+import collections
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kernelarc.agents import declared
-from kernelarc.agents.pipeline import all_moves
+from kernelarc.agents.pipeline import MOVES as MOVES
 from kernelarc.agents.sources import source_in
 from kernelarc.compiler.codegen import solution
-from kernelarc.compiler.codegen.plan import Plan, unique_name
+from kernelarc.compiler.codegen.plan import Plan, unique_name, write_plan
 from kernelarc.compiler.forms import form_of, training_form_of
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.graph_breaks.form import with_parts
@@ -19,8 +21,9 @@ from kernelarc.compiler.ir import Program
 from kernelarc.compiler.move import KnobValues
 from kernelarc.compiler.passes import inductor
 from kernelarc.compiler.patterns.binding import BINDING, WHOLE
+from kernelarc.compiler.sites import SITES, Site, find_sites
 from kernelarc.device.target import Target
-from kernelarc.problem.candidate import ENTRY, Candidate
+from kernelarc.problem.candidate import ENTRY, Candidate, content_hash
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem
 from kernelarc.problem.recipe import Knob, Knobs, Recipe
@@ -30,7 +33,6 @@ from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
 from kernelarc.runtime.torch_compat.core import OpOverload
 from kernelarc.store.names import START, TORCH_COMPILE
 
-MOVES = all_moves()
 COMPILERS = {"inductor", "exact_fusion"}  # the moves that run Inductor
 # A graph may be possible only once the host no longer waits, and a product's moves once a convolution is a product.
 _OPENERS = ("no_host_sync", "patch_product")
@@ -44,6 +46,10 @@ def recipe_key(recipe: Recipe) -> str:
 
 def describe(recipe: Recipe) -> str:
     def with_knobs(name: str, knobs: Knobs) -> str:
+        if name == SITES:
+            kernels = collections.Counter("+".join(json.loads(str(choice))) or "library" for choice in knobs.values())
+            counted = ", ".join(f"{count} {kernel}" for kernel, count in sorted(kernels.items()))
+            return f"{name}({counted}; {content_hash(recipe_key({name: knobs}), 4)})"
         shown = [
             knob if on is True else f"{knob}={on}" for knob, on in knobs.items() if on is not False or source_in(recipe)
         ]
@@ -60,6 +66,13 @@ def compatible(names: Iterable[str]) -> bool:
         return False
     slots = [MOVES[name].slot or name for name in listed if name in MOVES]
     return len(set(slots)) == len(slots)
+
+
+def standalone(program: Program) -> Candidate:
+    """Returns a program that has no reference, such as a site, as a candidate whose function is its plan."""
+    parameters = [f"input_{index}" for index, node in enumerate(program.nodes) if node.op == "placeholder"]
+    route = solution.Route("plan_0", "one site", (), write_plan("plan_0", program, parameters))
+    return Candidate(files=solution.assemble([route], "", parameters, []).files, function=route.name)
 
 
 class Space:
@@ -79,7 +92,7 @@ class Space:
         """Without a `sampler`, a reference that does not trace is not searched for parts that do."""
         self._problem = problem
         self.shapes = shapes
-        self._target = target
+        self.target = target
         self._deterministic = deterministic
         self._start = start
         self._authored = authored
@@ -119,11 +132,7 @@ class Space:
 
     def _offer(self, name: str, first: Recipe, programs: Sequence[Program], strict: bool) -> bool:
         """Makes a move part of the space, if it applies to `programs`, which are as `first` leaves them."""
-        knobs = (move := MOVES[name]).knobs(programs)
-        priors = move.priors(programs) if move.priors else [{k: values[0] for k, values in knobs.items()}]
-        if strict:  # the guard cannot tell precision where a checker decides
-            knobs = {k: values[:1] if k in move.lossy else values for k, values in knobs.items()}
-            priors = [prior for prior in priors if not move.loses_precision(prior, knobs)]
+        knobs, priors = MOVES[name].options(programs, strict)  # the guard cannot tell precision where a checker decides
         if applies := any(self.is_valid(first | self.with_needs({name: prior})) for prior in priors):
             self.knobs[name] = knobs
             self.priors[name] = priors
@@ -133,7 +142,7 @@ class Space:
     def _needs_parts(self) -> bool:
         """Not if a family may take the whole: each try on a part runs the slow rest, which would eat its budget."""
         wholes = [form.programs[0] for form in self._forms]
-        bound = [move for move in MOVES.values() if move.slot == WHOLE and move.runs_on(self._target)]
+        bound = [move for move in MOVES.values() if move.slot == WHOLE and move.runs_on(self.target)]
         return any(whole.graph is None for whole in wholes) and not any(move.knobs(wholes)[BINDING] for move in bound)
 
     @property
@@ -173,7 +182,7 @@ class Space:
             if TORCH_COMPILE in recipe and "inductor" in self.priors
             else recipe
         )
-        if not (COMPILERS & own.keys() and has_tools(self._target.device.type)):
+        if not (COMPILERS & own.keys() and has_tools(self.target.device.type)):
             return recipe
         like = own | {name: own[name] | {inductor.AHEAD: True} for name in COMPILERS & own.keys()}
         return like if (plan := self._plan("plan", like, shape)) and "runtime.inductor.aoti" in plan.modules else recipe
@@ -186,7 +195,7 @@ class Space:
             self.withdraw("inductor")
 
     def is_for_this_device(self, move: str) -> bool:
-        return MOVES[move].runs_on(self._target)
+        return MOVES[move].runs_on(self.target)
 
     def with_needs(self, recipe: Recipe) -> Recipe:
         """With the moves that its own adjust or cannot apply without, at their usual knobs."""
@@ -197,6 +206,10 @@ class Space:
     def loses_precision(self, recipe: Recipe) -> bool:
         offered = [name for name in recipe if name in MOVES and name in self.knobs]
         return any(MOVES[name].loses_precision(recipe[name], self.knobs[name]) for name in offered)
+
+    def offers(self, recipe: Recipe) -> bool:
+        """Whether each of its moves applies to this problem on this device, or might."""
+        return recipe.keys() <= {*self.knobs, SITES}
 
     def _source(self, name: str) -> Candidate:
         source = self._start if name == START else self._authored and self._authored(name)
@@ -224,11 +237,24 @@ class Space:
         return compatible(recipe) and (bool(source_in(recipe)) or self._all_apply(recipe_key(recipe)))
 
     def _find_if_all_apply(self, key: str) -> bool:
-        unused = set(recipe := json.loads(key))
+        return not self._idle_moves(json.loads(key))
+
+    def _idle_moves(self, recipe: Recipe) -> set[str]:
+        idle = set(recipe)
         for shape in range(len(self.shapes)):
-            if unused:
-                unused -= self._apply(recipe, shape)[1]
-        return not unused
+            if idle:
+                idle -= self._apply(recipe, shape)[1]
+        return idle
+
+    def without_idle_moves(self, recipe: Recipe) -> Recipe:
+        idle = self._idle_moves(recipe)
+        return {name: knobs for name, knobs in recipe.items() if name not in idle}
+
+    def sites(self, recipe: Recipe, shape: int) -> list[tuple[Site, Program]]:
+        """Returns a shape's sites as the recipe's earlier moves leave them, each with the program that it is in."""
+        earlier = itertools.takewhile(lambda name: name != SITES, MOVES)
+        programs, _ = self._apply({name: recipe[name] for name in earlier if name in recipe}, shape)
+        return [(site, program) for program in programs for site in find_sites(program)]
 
     def _plan(self, name: str, recipe: Recipe, shape: int) -> Plan | None:
         form = self._forms[shape]
@@ -238,7 +264,7 @@ class Space:
             outputs = self.shapes[shape].seen.destinations
             if self._problem.trains:
                 tuned = Candidate(files=tuned.files, entry=tuned.entry, function="forward")
-            return solution.outside_plan(name, tuned, parameters, outputs, self._target.device.type)
+            return solution.outside_plan(name, tuned, parameters, outputs, self.target.device.type)
         if TORCH_COMPILE in recipe:
             return form.compiled_whole(name, parameters, stock=_STOCK in recipe[TORCH_COMPILE])
         programs, applied = self._apply(recipe, shape)

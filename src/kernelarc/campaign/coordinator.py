@@ -4,24 +4,30 @@ import contextlib
 import functools
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from kernelarc.agents.drafting import repeats
 from kernelarc.agents.protocol import Agent, Finished, Paused, Proposal, View
+from kernelarc.agents.site_agent import SiteAgent
 from kernelarc.agents.space import recipe_key
 from kernelarc.campaign.inbox import Inbox
 from kernelarc.campaign.judge_pool import JudgePool
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.scheduler import CandidateQuota, Thought, in_time
 from kernelarc.campaign.settings import Settings
+from kernelarc.campaign.site_tuning import SiteTuner
 from kernelarc.campaign.trial import try_out
 from kernelarc.guard.fault import Cancelled
 from kernelarc.guard.timing.lock import Cost
-from kernelarc.store.names import EAGER
+from kernelarc.problem.errors import InputError, MachineError, one_line
+from kernelarc.store.names import DEFAULT, EAGER
 from kernelarc.store.records import Line
 
 _TICK_SECONDS = 0.1
+_SITE_POLL_SECONDS = 0.5
+_WAIT_FOR_THE_DEFAULT = 1 / 3  # of the budget that is left; a slow compilation must not keep all others out
 _LONGEST_PAUSE = 300.0
 _PAUSES_WAITED_FOR = 3  # in a row; after these, the campaign may end without the agent
 
@@ -41,15 +47,22 @@ class Coordinator:
         evaluated = {name for name, _ in ledger.standings.outcomes}
         self._unevaluated = {agent.name for agent in agents if not agent.is_author and agent.name not in evaluated}
         self._quota = CandidateQuota(ledger, agents, settings.candidates, self._is_at_work)
+        is_due = any(agent.name == DEFAULT and self._quota.free(agent) for agent in agents) and DEFAULT not in evaluated
+        self._default_is_due = is_due  # until the default plan has its verdict
 
     def search(self, reserve: Callable[[], float]) -> str:
         """Says why it stopped. `reserve` gives the seconds of the budget that the closing measurement needs."""
         if reason := self._reason_to_stop(reserve):
             return reason
-        with ThreadPoolExecutor(len(self._agents) + 1) as threads:
+        with ThreadPoolExecutor(len(self._agents) + 2) as threads:
             try:
                 working = [threads.submit(Inbox(self._judge_pool, self._ledger).serve, self._stop)]
-                working += [threads.submit(self._work, agent) for agent in self._agents]
+                for agent in self._agents:
+                    if isinstance(agent, SiteAgent):
+                        tuner = SiteTuner(self._judge_pool, self._ledger, agent.sites, self._stop)
+                        working += [threads.submit(tuner.run), threads.submit(self._follow_sites, agent, tuner)]
+                    else:
+                        working.append(threads.submit(self._work, agent))
                 while not (reason := self._reason_to_stop(reserve)):
                     for finished in wait(working, _TICK_SECONDS, FIRST_EXCEPTION).done:
                         finished.result()
@@ -81,8 +94,53 @@ class Coordinator:
             all_rest = all(map(self._is_idle, self._agents)) and not (ledger.awaits_baseline or ledger.store.queue())
             return "a plateau of all agents" + (" that could still work" if self._pauses else "") if all_rest else ""
 
+    def _wait_for_the_default_plan(self) -> None:
+        deadline = time.monotonic() + _WAIT_FOR_THE_DEFAULT * self._ledger.budget.left
+        while self._default_is_due and time.monotonic() < deadline:
+            if self._stop.wait(_TICK_SECONDS / 5):
+                return
+
+    def _has_had_a_turn(self, agent: Agent) -> None:
+        self._unevaluated.discard(agent.name)
+        if agent.name == DEFAULT:
+            self._default_is_due = False
+
+    def _follow_sites(self, agent: SiteAgent, tuner: SiteTuner) -> None:
+        """Lets the agent propose whenever the tuner or a sibling may have given it something new."""
+        ledger = self._ledger
+        line = agent.first_line()
+        self._has_had_a_turn(agent)  # no campaign runs past its budget for this agent's sake
+        try:
+            while ledger.history(agent.name, line.number).fruitless < agent.patience(line):
+                known = ledger.attempts
+                was_tuning = tuner.is_running
+                if (fresh := self._next(agent, line)) is not None:
+                    if not ledger.last_line(agent.name):
+                        ledger.add_line(line)
+                    self._judge(agent, line, fresh)
+                elif was_tuning:
+                    self._stop.wait(_SITE_POLL_SECONDS)
+                else:
+                    self._rest(agent, known)
+        except Cancelled:
+            return
+        except (InputError, MachineError):
+            raise
+        except Exception as error:
+            ledger.log(agent.name, "note", f"tuned sites are proposed no further: {one_line(error)}")
+        while not self._stop.is_set():
+            self._rest(agent, ledger.attempts)
+
+    def _rest(self, agent: Agent, known: int) -> None:
+        """Waits until there are more attempts than the agent knows of."""
+        with self._ledger.changed:
+            self._resting[agent.name] = known
+            self._ledger.changed.wait_for(lambda: self._stop.is_set() or known < self._ledger.attempts)
+
     def _work(self, agent: Agent) -> None:
         ledger = self._ledger
+        if agent.name != DEFAULT:
+            self._wait_for_the_default_plan()
         line = ledger.last_line(agent.name)
         if not line and (first := self._first_line(agent)):
             line = ledger.add_line(first)
@@ -90,11 +148,11 @@ class Coordinator:
             while True:
                 if line:
                     self._pursue(agent, line)
-                self._unevaluated.discard(agent.name)
+                self._has_had_a_turn(agent)
                 line = self._draft(agent)
         except Finished as cause:
             ledger.log(agent.name, "pause", f"stops for this run: {cause}")
-            self._unevaluated.discard(agent.name)
+            self._has_had_a_turn(agent)
             self._pauses[agent.name] = math.inf
         except Cancelled:
             pass
@@ -138,15 +196,18 @@ class Coordinator:
             proposals = self._think(agent, functools.partial(agent.propose, line), line.number)
             return self._claim(agent, proposals) if proposals else None
 
+    def _judge(self, agent: Agent, line: Line, fresh: dict[str, Proposal]) -> None:
+        with self._ledger.releasing(fresh), ThreadPoolExecutor(len(fresh) or 1) as threads:
+            judge = functools.partial(try_out, self._judge_pool, self._ledger, agent.name, line.number)
+            if list(threads.map(judge, fresh.values(), range(len(fresh)))):
+                self._has_had_a_turn(agent)
+
     def _pursue(self, agent: Agent, line: Line) -> None:
         """Returns at the line's plateau."""
         while (fruitless := self._ledger.history(line.agent, line.number).fruitless) < agent.patience(line):
             if (fresh := self._patiently(agent, lambda: self._next(agent, line))) is None:
                 break
-            with self._ledger.releasing(fresh), ThreadPoolExecutor(len(fresh) or 1) as threads:
-                judge = functools.partial(try_out, self._judge_pool, self._ledger, agent.name, line.number)
-                if list(threads.map(judge, fresh.values(), range(len(fresh)))):
-                    self._unevaluated.discard(agent.name)
+            self._judge(agent, line, fresh)
         if fruitless >= agent.patience(line):
             cause = f"{fruitless} attempts without a keep"
         elif agent.is_author:
@@ -197,6 +258,5 @@ class Coordinator:
                     self._resting.pop(agent.name, None)
                     return ledger.add_line(line)
                 if not line:
-                    self._resting[agent.name] = known
-                    ledger.changed.wait_for(lambda: self._stop.is_set() or self._resting[agent.name] < ledger.attempts)
+                    self._rest(agent, known)
         raise Cancelled

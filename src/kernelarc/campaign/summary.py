@@ -1,16 +1,19 @@
 """A campaign in figures, for `status`, the closing table and `--json`. It loads without torch."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 
 from kernelarc.campaign.standings import Standings
+from kernelarc.campaign.wording import duration
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Record
 from kernelarc.store.folder import Store
 from kernelarc.store.names import BASELINE, EAGER, OURS, TORCH_COMPILE
 from kernelarc.store.records import Event, Line, Precision, Result, Setup, ShapeResult, Spending
 
+SITE_HEADERS = ("site, MxNxK", "kernel", "time alone", "of the call", "roofline")
 _NOTABLY_SLOWER = 1.25  # wall times on a GPU are noisy
 
 
@@ -79,6 +82,24 @@ def summarize_agents(lines: Sequence[Line], standings: Standings) -> list[AgentS
         )
         for name, line in sorted({line.agent: line for line in lines}.items())
     ]
+
+
+def site_rows(shape: ShapeResult, most: int | None = None) -> list[list[str]]:
+    """Returns where a shape's time goes, as text under `SITE_HEADERS`."""
+    total = shape.times[OURS]
+    sites = shape.sites[:most]
+    rows = []
+    for site in sites:
+        name = site.label if site.count == 1 else f"{site.label} ({site.count} times)"
+        figures = ["-", "-", "-"]
+        if site.seconds:
+            seconds = site.count * site.seconds
+            figures = [duration(seconds), f"{seconds / total:.0%}", f"{site.roofline_share:.0%}"]
+        rows.append([name, site.kernel, *figures])
+    rest = total - sum(site.count * (site.seconds or math.inf) for site in sites)
+    if rest > 0:
+        rows.append(["everything else", "", duration(rest), f"{rest / total:.0%}", ""])
+    return rows
 
 
 def current_setup(store: Store) -> int | None:

@@ -11,18 +11,21 @@ from kernelarc.agents.authors.command import CommandWriter, anchored
 from kernelarc.agents.authors.endpoint import find_endpoint
 from kernelarc.agents.authors.meter import Meter, Price
 from kernelarc.agents.builtin import BuiltInAgent
+from kernelarc.agents.default_plan import DefaultAgent
 from kernelarc.agents.protocol import Agent
 from kernelarc.agents.recall import RecallAgent, applicable
+from kernelarc.agents.site_agent import SiteAgent
 from kernelarc.agents.source_tuner import SourceTuner
 from kernelarc.agents.space import Space
 from kernelarc.agents.strategy import Strategy, built_in_strategies, read_strategies, with_built_in
 from kernelarc.campaign.archive import ReadOnly
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.settings import Settings
+from kernelarc.campaign.site_tuning import kernel_table
 from kernelarc.campaign.warm_start import read_warm_starts
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
-from kernelarc.store.names import is_reserved
+from kernelarc.store.names import DEFAULT, EAGER, is_reserved
 from kernelarc.store.records import Line, Setup
 
 _NEEDS_A_GPU = "architecture-native"
@@ -89,6 +92,10 @@ class Team:
         agents.append(SourceTuner(strategies_of(ledger.store), space, seed))
         if warm_starts := applicable(self._warm_starts, space):
             agents.insert(0, RecallAgent(warm_starts, space, seed))
+        [opening] = [strategy for strategy in strategies_of(ledger.store) if strategy.name == DEFAULT]
+        default = DefaultAgent(opening, space, seed, kernel_table(ledger))
+        eager = dict(ledger.standings.baseline_times[EAGER])
+        agents[:0] = [default, SiteAgent(default.sites, space, eager, ledger.setup.margin)]
         writers: dict[str, Callable[[Callable[[str], None]], Writer]] = {}
         if (endpoint := self._endpoint) and meter:
             from kernelarc.agents.authors.model import ModelWriter  # an optional extra

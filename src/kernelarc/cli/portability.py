@@ -9,6 +9,7 @@ from typing import Any
 
 from kernelarc.agents.space import MOVES, Space
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler
+from kernelarc.compiler.sites import SITES
 from kernelarc.device.offline_triton import compile_only, refills_a_tile_in_use
 from kernelarc.device.target import SHARED_MEMORY, described_target
 from kernelarc.guard.survey import take_survey
@@ -47,6 +48,8 @@ def report_moves(problem: Problem, capability: int) -> list[MoveReport]:
     sampler = Sampler(reference.module, survey.inputs.editable)
     space = Space(problem, reference.function, survey.shapes, survey.gated, target, sampler=sampler)
     for name, move in MOVES.items():
+        if name == SITES:  # it is made of the others
+            continue
         if name not in space.knobs:
             reports.append(MoveReport(move=name, state="no match" if move.runs_on(target) else "withdrawn"))
             continue

@@ -24,7 +24,7 @@ class Phase(enum.Enum):
     CONVOLUTION = enum.auto()
     ATTENTION = enum.auto()
     TRAINING = enum.auto()  # matmuls whose intermediate values a backward pass needs
-    FP32_MATMUL = enum.auto()
+    FP32_MATMUL = enum.auto()  # the families of these two phases are also tried on each site alone
     MATMUL = enum.auto()
     OTHER = enum.auto()
 
@@ -42,6 +42,15 @@ class Move:
     priors: Callable[[Sequence[Program]], list[Knobs]] | None = None  # tried first; else each knob's first value
     phase: Phase = Phase.OTHER  # of a family
     strategy: str = "tile-size"  # the built-in one that tries a family, unless one lists it already
+
+    def options(self, programs: Sequence[Program], strict: bool) -> tuple[KnobValues, list[Knobs]]:
+        """Returns its knobs and priors for these programs. If `strict`, none of them gives precision up."""
+        knobs = self.knobs(programs)
+        priors = self.priors(programs) if self.priors else [{name: values[0] for name, values in knobs.items()}]
+        if strict:
+            knobs = {name: values[:1] if name in self.lossy else values for name, values in knobs.items()}
+            priors = [prior for prior in priors if not self.loses_precision(prior, knobs)]
+        return knobs, priors
 
     def loses_precision(self, knobs: Knobs, values: KnobValues) -> bool:
         return any(knobs[name] != values[name][0] for name in self.lossy if name in knobs)

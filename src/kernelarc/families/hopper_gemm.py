@@ -2,14 +2,13 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from torch.fx import Node
 
 from kernelarc.compiler.ir import Kernel, Program, aten, set_code, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
-from kernelarc.compiler.patterns.fused_products import Fused, Linear, find_fused
-from kernelarc.kernels.gemm.hopper import MOST_PARTS, inner_axis
+from kernelarc.compiler.patterns.fused_products import Fused, Linear, find_groups
+from kernelarc.kernels.gemm.hopper import inner_axis
 from kernelarc.kernels.gemm.ranking import CLUSTERS, SPLITS, ranked
 from kernelarc.kernels.gemm.tilings import Form, Tiling, is_possible
 from kernelarc.problem.recipe import Knobs
@@ -28,22 +27,6 @@ _PIPELINES: KnobValues = {
     "stages": [_AUTO, 4, 6, 3],
     "overlap": [True, False],
 }
-
-
-def _groups(program: Program) -> list[list[Fused]]:
-    """Projections of one input run together, where the first of them did. The last group comes first."""
-    groups: list[list[Fused]] = []
-    unfilled: dict[Any, list[Fused]] = {}
-    for fused in reversed(find_fused(program)):
-        product = fused.first.product
-        bias = fused.first.bias
-        is_given = product.has_given_weight and (bias is None or bias.op == "placeholder")
-        key = (product.a, inner_axis(product.b_value, 0)) if fused.is_bare and is_given else fused.last
-        if key not in unfilled or len(unfilled[key]) == MOST_PARTS:
-            unfilled[key] = []
-            groups.append(unfilled[key])
-        unfilled[key].append(fused)
-    return groups[::-1]
 
 
 def _linears(group: Sequence[Fused]) -> list[Linear]:
@@ -123,7 +106,7 @@ def choose_tiling(call: Node, form: Form, linears: Sequence[Linear], knobs: Knob
 
 def _use_hopper(program: Program, knobs: Knobs) -> bool:
     """From the last product backwards, so that no operand has been replaced before it is used."""
-    groups = _groups(program)
+    groups = find_groups(program)
     for group in groups:
         with program.before(group[0].last):
             call, results = _call(program, group)

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from kernelarc import __version__
-from kernelarc.campaign.summary import current_setup, summarize
+from kernelarc.campaign.summary import SITE_HEADERS, current_setup, site_rows, summarize
 from kernelarc.campaign.wording import TITLES, duration
 from kernelarc.export.writing import write_file
 from kernelarc.problem.errors import InputError
@@ -71,7 +71,9 @@ def _template() -> jinja2.Template:
     )
     environment.filters["duration"] = duration
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.get_template("page.html", globals={"TITLES": TITLES})
+    return environment.get_template(
+        "page.html", globals={"TITLES": TITLES, "SITE_HEADERS": SITE_HEADERS, "site_rows": site_rows}
+    )
 
 
 def _winners(setup: Setup, history: History) -> list[Winner]:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kernelarc.campaign.summary import AgentSummary, Summary
+from kernelarc.campaign.summary import SITE_HEADERS, AgentSummary, Summary, site_rows
 from kernelarc.campaign.wording import TITLES, duration, size
 from kernelarc.store.names import EAGER, OURS
 from kernelarc.store.records import Event, Precision
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kernelarc.guard.check import CheckReport
 
 _PIPED_WIDTH = 200
+_MOST_SITES = 8  # of one shape
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -71,6 +72,7 @@ def print_summary(console: Console, summary: Summary) -> None:
         console.print(agents_table(summary.agents), "")
     if summary.shapes:
         _print_shapes(console, summary)
+        _print_sites(console, summary)
     where = f" on {summary.setup.device}, by {summary.setup.clock}" if summary.setup else ""
     if not summary.final:
         so_far = f" So far{where}: about {line}." if (line := speedup_line(summary.speedup)) else ""
@@ -126,6 +128,18 @@ def _print_shapes(console: Console, summary: Summary) -> None:
         "plan",
     ]
     console.print(table(headers, rows, left=(0, len(headers) - 1)), "")
+
+
+def _print_sites(console: Console, summary: Summary) -> None:
+    """Of many shapes it shows the quickest, the median and the slowest."""
+    shapes = sorted((shape for shape in summary.shapes if shape.sites), key=lambda shape: shape.times[OURS])
+    if not shapes:
+        return
+    rows = []
+    for position in sorted({0, len(shapes) // 2, len(shapes) - 1}):
+        for index, row in enumerate(site_rows(shapes[position], _MOST_SITES)):
+            rows.append(["" if index else shapes[position].label, *row])
+    console.print(table(["shape", *SITE_HEADERS], rows, left=(0, 1, 2)), "")
 
 
 def print_check(console: Console, report: "CheckReport") -> None:

@@ -10,10 +10,14 @@ START = "start"
 BASELINE = "baseline"  # in place of an agent's name; the attempt's hypothesis says which
 TUNER = "tuner"
 RECALL = "recall"
+DEFAULT = "default"
+SITE_AGENT = "sites"
 HOME = ""  # in place of a judge's name: the one in the campaign's own process
 UNLIMITED = -1  # as a remembered limit, since None there means that none was ever chosen
 
 
 def is_reserved(agent: str) -> bool:
     """An agent that a user names so gets a prefix."""
-    return agent in (BASELINE, TUNER, RECALL, "campaign") or bool(re.fullmatch(r"(llm|command)-\d+", agent))
+    return agent in (BASELINE, TUNER, RECALL, DEFAULT, SITE_AGENT, "campaign") or bool(
+        re.fullmatch(r"(llm|command)-\d+", agent)
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, computed_field
 
 from kernelarc.problem.model import Record
 from kernelarc.problem.recipe import Recipe
@@ -209,11 +209,27 @@ class Receipt(Record):
     is_duplicate: bool
 
 
+class SiteResult(Record):
+    """Equal sites of one shape's plan. Its times are those of one."""
+
+    label: str
+    count: int
+    kernel: str  # a move's name, or "library" for PyTorch's own call
+    seconds: float | None  # alone, and rough; None if there was no time to measure it
+    floor: float  # the roofline's time
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def roofline_share(self) -> float | None:
+        return self.floor / self.seconds if self.seconds else None
+
+
 class ShapeResult(Record):
     choice: str
     times: dict[str, float]  # by contender: "ours", "eager", "torch_compile", ...
     wall_times: dict[str, float]
     peak_bytes: dict[str, int] = {}
+    sites: tuple[SiteResult, ...] = ()  # those that take the most time first
 
 
 class Result(Record):

@@ -21,6 +21,7 @@ from kernelarc.compiler.ir import (
     value,
 )
 from kernelarc.compiler.patterns.products import Product, as_product
+from kernelarc.kernels.gemm.hopper import MOST_PARTS, inner_axis
 
 _Inside = frozenset[Node]
 _Known = dict[Node, "Fused"]
@@ -171,3 +172,19 @@ def find_fused(program: Program) -> list[Fused]:
             found.append(fused)
             taken |= fused.inside
     return found
+
+
+def find_groups(program: Program) -> list[list[Fused]]:
+    """Projections of one input run together, where the first of them did. The last group comes first."""
+    groups: list[list[Fused]] = []
+    unfilled: dict[Any, list[Fused]] = {}
+    for fused in reversed(find_fused(program)):
+        product = fused.first.product
+        bias = fused.first.bias
+        is_given = product.has_given_weight and (bias is None or bias.op == "placeholder")
+        key = (product.a, inner_axis(product.b_value, 0)) if fused.is_bare and is_given else fused.last
+        if key not in unfilled or len(unfilled[key]) == MOST_PARTS:
+            unfilled[key] = []
+            groups.append(unfilled[key])
+        unfilled[key].append(fused)
+    return groups[::-1]

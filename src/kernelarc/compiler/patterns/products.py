@@ -17,6 +17,7 @@ from kernelarc.compiler.ir import (
 )
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+SETTLED = "settled"  # in a node's `meta`: its site has its kernel, and no later move takes it
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Folded:
 
 
 def as_product(node: Node) -> Product | None:
+    if node.meta.get(SETTLED):
+        return None
     if node.target is aten.matmul.default:
         product = Product(node, argument(node, "self"), argument(node, "other"))
     elif node.target is aten.linear.default:

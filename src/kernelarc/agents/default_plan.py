@@ -1,0 +1,71 @@
+"""The default plan, which is a campaign's first candidate, and the agent that proposes it."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from kernelarc.agents.builtin import BuiltInAgent, Idea, joined_at_first_priors
+from kernelarc.agents.pipeline import MOVES
+from kernelarc.agents.protocol import View
+from kernelarc.agents.site_search import ProblemSites
+from kernelarc.agents.space import Space
+from kernelarc.agents.strategy import Strategy
+from kernelarc.compiler.ir import Program
+from kernelarc.compiler.move import Phase
+from kernelarc.compiler.sites import SITES
+from kernelarc.problem.recipe import Recipe
+from kernelarc.store.kernel_table import KernelTable
+from kernelarc.store.records import Line
+
+_INDUCTOR = "inductor"
+_MOST_COMPILED_NODES = 600  # Inductor takes about half a minute for so many
+
+
+def _compiles_quickly(program: Program) -> bool:
+    """Dynamo unrolls a reference that does not trace, and the `torch.compile` baseline tries that already."""
+    return program.has_parts if program.graph is None else len(program.nodes) <= _MOST_COMPILED_NODES
+
+
+def untuned_recipe(strategy: Strategy, space: Space) -> Recipe:
+    """Returns a family that binds the whole reference, or else the strategy's moves as their cost models set them."""
+    bound = [name for name, move in MOVES.items() if move.phase is Phase.WHOLE]
+    is_quick = all(map(_compiles_quickly, space.programs))
+    moves = [move for move in strategy.together if is_quick or move != _INDUCTOR]
+    return joined_at_first_priors(bound, space) or joined_at_first_priors(moves, space)
+
+
+class DefaultAgent(BuiltInAgent):
+    """Proposes the default plan alone. On a GPU it then leaves out each of its moves in turn, and tunes them."""
+
+    def __init__(self, strategy: Strategy, space: Space, seed: int, table: KernelTable) -> None:
+        super().__init__(strategy, space, seed)
+        self._untuned = functools.cache(lambda: untuned_recipe(strategy, space))
+        self.sites = ProblemSites(space, self._untuned, table)
+
+    def first_line(self) -> Line | None:
+        base = self._untuned()
+        with contextlib.suppress(Exception):  # the site tuner meets the same fault, and reports it
+            base = self.sites.on_top_of(base)
+        # On a CPU each compilation holds up all timing, and the other agents cover these moves.
+        moves = tuple(move for move in base if move != SITES and self._space.target.is_gpu)
+        return Line(agent=self.name, number=0, label=self._strategy.label, role="structural", base=base, moves=moves)
+
+    def draft(self, view: View) -> Line | None:
+        return None
+
+    def _batch(self, view: View) -> int:
+        return super()._batch(view) if view.attempts else 1
+
+    def _openings(self, line: Line, rank: int) -> Iterator[Idea]:
+        if not line.base:
+            return
+        yield Idea(line.base, "default plan")
+        if not self._space.target.is_gpu:
+            return
+        # Inductor was too slow to come first, or the verdict on `torch.compile` has changed its first prior since.
+        if _INDUCTOR in self._strategy.together:
+            for prior in self._space.priors.get(_INDUCTOR, [])[:1]:
+                yield Idea(line.base | {_INDUCTOR: prior}, "try")
+        if SITES in line.base:  # a tolerance may rule out a kernel that won in another campaign
+            yield Idea(self._untuned(), "try")
+        yield from super()._openings(line, rank)
