@@ -22,13 +22,13 @@ from kernelarc.campaign.breakdown import with_sites
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.site_tuning import SiteTuner
 from kernelarc.campaign.summary import ShapeSummary, Summary
-from kernelarc.cli.tables import print_summary
 from kernelarc.compiler.sites import choice_text
 from kernelarc.device.target import described_target
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.judge.sites import time_site
 from kernelarc.guard.timing.lock import Cost, DeviceLock
 from kernelarc.problem.candidate import Candidate
+from kernelarc.report.tables import print_summary
 from kernelarc.store.records import ShapeResult
 from tests.agents.test_agents import SETUP, Script
 from tests.support.helpers import judge_for, problem, space_of
@@ -50,6 +50,7 @@ class Bench:
     def __init__(self, folder, space):
         self.script = Script(folder, space)
         self.ledger = self.script.ledger
+        self.ledger.budget.seconds = 600
         self.ledger.setup = SETUP.model_copy(update={"bytes_per_second": 1e6})
         self.default = DefaultAgent(STRATEGY, space, 0, site_tuning.kernel_table(self.ledger))
         self.agent = SiteAgent(self.default.sites, space, {0: 1.0, 1: 1.0}, 0.01)
@@ -86,14 +87,14 @@ def bench(space, tmp_path, monkeypatch):
 
 def test_winners_reach_the_leader_and_then_the_next_campaign_s_first_candidate(bench, space, tmp_path):
     cold = bench.default.first_line().base
-    assert set(cold) == {"hopper_gemm", "inductor", "cuda_graph"}
+    assert set(cold) == {"hopper_gemm", "cuda_graph"}
     bench.script.record("default", cold, 0.5)
     line = bench.agent.first_line()
     assert not bench.agent.propose(line, bench.ledger.view("sites", 0))
 
     bench.tune()
     [proposal] = bench.agent.propose(line, bench.ledger.view("sites", 0))
-    assert set(proposal.recipe) == {"sites", "inductor", "cuda_graph"}
+    assert set(proposal.recipe) == {"sites", "cuda_graph"}
     source = proposal.candidate.files["solution.py"]
     assert [source.count(call) for call in ("hopper.matmul(", "overlap=False", "cublaslt.matmul(")] == [2, 2, 2]
     bench.script.record("sites", proposal.recipe, 0.3)
@@ -113,8 +114,8 @@ def test_winners_reach_the_leader_and_then_the_next_campaign_s_first_candidate(b
     console = Console(file=io.StringIO(), width=200)
     print_summary(console, Summary(problem="layer", folder="", shapes=[summary]))
     printed = " ".join(console.file.getvalue().split())
-    assert "8x16x32 float16, add cublaslt 100 ms 33% 2%" in printed
-    assert "everything else 120 ms 40%" in printed
+    assert "8x16x32 float16, add cublaslt 100.0 ms 33% 2%" in printed
+    assert "everything else 120.0 ms 40%" in printed
 
     shutil.rmtree(tmp_path / "cache")
     stored = list(bench.ledger.store.attempts(bench.ledger.setup_id))[-1].recipe
@@ -186,7 +187,7 @@ def test_the_default_plan_is_judged_first_and_a_fault_in_sites_ends_no_campaign(
     search = coordinator.Coordinator(bench.judge_pool, bench.ledger, agents, Settings(candidates=6), threading.Event())
     assert search.search(lambda: 0.0) == "the candidate limit"
     first = bench.ledger.store.attempt(bench.ledger.setup_id, 1)[0]
-    assert (first.agent, set(first.recipe)) == ("default", {"hopper_gemm", "inductor", "cuda_graph"})
+    assert (first.agent, set(first.recipe)) == ("default", {"hopper_gemm", "cuda_graph"})
     assert "sites are tuned no further: ValueError: scripted" in bench.notes()
 
 

@@ -7,6 +7,7 @@ import math
 
 from kernelarc.agents.sources import source_in
 from kernelarc.agents.space import COMPILERS, Space, recipe_key
+from kernelarc.campaign.breakdown import with_sites
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.libraries import with_libraries
 from kernelarc.guard.calls import Rejected
@@ -95,7 +96,7 @@ class Closing:
             candidate=candidate.id,
             attempts=self._ledger.attempts,
             stopped=stopped,
-            shapes=tuple(shapes),
+            shapes=tuple(with_sites(self._judge, self._ledger, self._space, self._choices, shapes)),
             is_reference=not any(self._choices),
             precision=precision,
             sanitized=sanitized,

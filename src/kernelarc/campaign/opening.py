@@ -131,7 +131,7 @@ def _carry_over(judge_pool: JudgePool, ledger: Ledger, space: Space) -> None:
         attempts = ledger.store.attempts(other)
         for winner in {shape: attempt for attempt in attempts for shape in attempt.verdict.won}.values():
             recipe = winner.recipe
-            is_known = is_authored(recipe) or recipe.keys() <= space.knobs.keys()
+            is_known = is_authored(recipe) or space.offers(recipe)
             is_due = winner.agent != BASELINE and is_known and recipe_key(recipe) not in ledger.tried
             is_due = is_due and not (judge.rules.precision == "strict" and space.loses_precision(recipe))
             if is_due and space.is_valid(recipe) and ledger.budget.left > closing_seconds(judge, ledger):
