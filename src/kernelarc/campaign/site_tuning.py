@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from kernelarc.agents.pipeline import kernel_sources
-from kernelarc.agents.site_search import PLAIN, ProblemSites, SiteSearch
+from kernelarc.agents.site_search import PLAIN, ProblemSites, SiteSearch, family_of
 from kernelarc.campaign.judge_pool import JudgePool
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.wording import duration
@@ -68,6 +68,7 @@ class SiteTuner:
         self._tries = 0
         self._in_hand = 0
         self._faults = 0
+        self._reported: set[str] = set()  # the families whose first failure is in the log
         self._is_over = False
         self.is_running = True
 
@@ -147,6 +148,9 @@ class SiteTuner:
             self._faults = 0
         except Fault as fault:
             seconds = math.inf
+            if (family := family_of(choice) or "the library") not in self._reported:
+                self._reported.add(family)
+                self._note(f"a try of {family} on {search.site.label} failed: {fault.reason[:200]}")
             self._faults += 1
             if self._faults >= _MOST_FAULTS:
                 raise RuntimeError(f"{_MOST_FAULTS} tries in a row have failed, the last as {fault.reason}") from fault
