@@ -191,6 +191,21 @@ def test_the_default_plan_is_judged_first_and_a_fault_in_sites_ends_no_campaign(
     assert "sites are tuned no further: ValueError: scripted" in bench.notes()
 
 
+@pytest.mark.parametrize(("versions", "judged"), [({"cuda": "13"}, ["default"]), ({}, [])])
+def test_on_a_gpu_the_default_plan_is_judged_even_if_starting_took_the_budget(versions, judged, bench, monkeypatch):
+    def try_out(judge_pool, ledger, agent, line, proposal, rank):
+        time.sleep(0.3)
+        return ledger.standings.candidates or bench.script.record(agent, proposal.recipe, 0.5)
+
+    monkeypatch.setattr(coordinator, "try_out", try_out)
+    bench.ledger.setup = SETUP.model_copy(update={"versions": versions})
+    bench.ledger.budget.seconds = 0
+    agents = [bench.script.agents["layout"], bench.default, bench.agent]
+    search = coordinator.Coordinator(bench.judge_pool, bench.ledger, agents, Settings(), threading.Event())
+    assert search.search(lambda: 0.0) == "the time limit"
+    assert [agent for agent, _ in bench.ledger.standings.outcomes if agent != "baseline"] == judged
+
+
 def test_the_guard_times_a_site_and_refuses_wrong_values(device):
     posed = problem(LAYER, INPUTS, [{"m": 8}])
     site, program = space_of(posed, device)[1].sites({}, 0)[1]

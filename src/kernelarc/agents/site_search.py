@@ -17,8 +17,9 @@ from kernelarc.problem.recipe import Knobs, Recipe
 from kernelarc.store.kernel_table import KernelTable
 
 PLAIN = choice_text({})
-_PROMISING = 1.5  # times the best: a family's other priors are tried
-_CLOSE = 1.1  # times the best: each of its knobs is varied
+_PROMISING = 1.5  # times the best: a family's first few priors are tried
+_FEW_PRIORS = 4
+_CLOSE = 1.1  # times the best: all its priors are tried, and then each of its knobs is varied
 _VALUES_OF_A_KNOB = 12
 
 
@@ -92,12 +93,12 @@ class SiteSearch:
         for choice in sorted(self.times, key=self.times.__getitem__):
             if (name := family_of(choice)) and self.times[choice] < _PROMISING * self.best_seconds:
                 leaders.setdefault(name, choice)
+        close = {name: choice for name, choice in leaders.items() if self.times[choice] < _CLOSE * self.best_seconds}
         for rank in range(max((len(self._options[name][1]) for name in leaders), default=0)):
-            for name in leaders:
+            for name in leaders if rank < _FEW_PRIORS else close:
                 yield from (choice_text({name: prior}) for prior in self._options[name][1][rank : rank + 1])
-        for name, choice in leaders.items():
-            if self.times[choice] < _CLOSE * self.best_seconds:
-                yield from map(choice_text, self._variations(name, json.loads(choice)))
+        for name, choice in close.items():
+            yield from map(choice_text, self._variations(name, json.loads(choice)))
 
     def _variations(self, family: str, centre: Recipe) -> Iterator[Recipe]:
         """Yields `centre` with one knob changed, and then with the priors of each move that adjusts its kernel."""

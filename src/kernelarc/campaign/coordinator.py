@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 
 from kernelarc.agents.drafting import repeats
 from kernelarc.agents.protocol import Agent, Finished, Paused, Proposal, View
@@ -28,8 +28,16 @@ from kernelarc.store.records import Line
 _TICK_SECONDS = 0.1
 _SITE_POLL_SECONDS = 0.5
 _WAIT_FOR_THE_DEFAULT = 1 / 3  # of the budget that is left; a slow compilation must not keep all others out
+_OVERTIME_SECONDS = 40.0
+_TIME_LIMIT = "the time limit"
 _LONGEST_PAUSE = 300.0
 _PAUSES_WAITED_FOR = 3  # in a row; after these, the campaign may end without the agent
+
+
+def _tick(working: Sequence[Future[None]]) -> None:
+    """Waits a moment, and raises whatever has ended one of the threads."""
+    for finished in wait(working, _TICK_SECONDS, FIRST_EXCEPTION).done:
+        finished.result()
 
 
 class Coordinator:
@@ -47,12 +55,14 @@ class Coordinator:
         evaluated = {name for name, _ in ledger.standings.outcomes}
         self._unevaluated = {agent.name for agent in agents if not agent.is_author and agent.name not in evaluated}
         self._quota = CandidateQuota(ledger, agents, settings.candidates, self._is_at_work)
-        is_due = any(agent.name == DEFAULT and self._quota.free(agent) for agent in agents) and DEFAULT not in evaluated
-        self._default_is_due = is_due  # until the default plan has its verdict
+        has_default = any(agent.name == DEFAULT and self._quota.free(agent) for agent in agents)
+        self._default_is_due = has_default and DEFAULT not in evaluated  # until the default plan has its verdict
+        self._is_overtime = False
 
     def search(self, reserve: Callable[[], float]) -> str:
         """Says why it stopped. `reserve` gives the seconds of the budget that the closing measurement needs."""
-        if reason := self._reason_to_stop(reserve):
+        reason = self._reason_to_stop(reserve)
+        if reason and not self._needs_overtime(reason):
             return reason
         with ThreadPoolExecutor(len(self._agents) + 2) as threads:
             try:
@@ -64,8 +74,9 @@ class Coordinator:
                     else:
                         working.append(threads.submit(self._work, agent))
                 while not (reason := self._reason_to_stop(reserve)):
-                    for finished in wait(working, _TICK_SECONDS, FIRST_EXCEPTION).done:
-                        finished.result()
+                    _tick(working)
+                if self._needs_overtime(reason):
+                    self._work_overtime(working)
             finally:
                 with self._ledger.changed:
                     self._stop.set()
@@ -73,6 +84,20 @@ class Coordinator:
                 self._judge_pool.cancel()
         self._judge_pool.resume()
         return reason
+
+    def _needs_overtime(self, reason: str) -> bool:
+        """On a GPU, cold compilers can take all of a short budget, and the campaign would have no candidate."""
+        ledger = self._ledger
+        is_empty = ledger.setup.is_gpu and not ledger.standings.candidates
+        return reason == _TIME_LIMIT and is_empty and self._default_is_due
+
+    def _work_overtime(self, working: Sequence[Future[None]]) -> None:
+        self._is_overtime = True
+        self._ledger.log(DEFAULT, "note", "waiting for the default plan's verdict, apart from the budget")
+        deadline = time.monotonic() + _OVERTIME_SECONDS
+        with self._ledger.budget.aside():
+            while self._default_is_due and time.monotonic() < deadline:
+                _tick(working)
 
     def _is_idle(self, agent: Agent) -> bool:
         is_absent = self._pauses.get(agent.name, 0) > _PAUSES_WAITED_FOR
@@ -90,12 +115,12 @@ class Coordinator:
             if settings.target is not None and ledger.standings.speedups()[EAGER] >= settings.target:
                 return "the target"
             if ledger.budget.left <= reserve() and (settings.is_budget_firm or not self._unevaluated):
-                return "the time limit"
+                return _TIME_LIMIT
             all_rest = all(map(self._is_idle, self._agents)) and not (ledger.awaits_baseline or ledger.store.queue())
             return "a plateau of all agents" + (" that could still work" if self._pauses else "") if all_rest else ""
 
     def _wait_for_the_default_plan(self) -> None:
-        deadline = time.monotonic() + _WAIT_FOR_THE_DEFAULT * self._ledger.budget.left
+        deadline = time.monotonic() + max(_WAIT_FOR_THE_DEFAULT * self._ledger.budget.left, _TICK_SECONDS)
         while self._default_is_due and time.monotonic() < deadline:
             if self._stop.wait(_TICK_SECONDS / 5):
                 return
@@ -216,10 +241,13 @@ class Coordinator:
             cause = "nothing left to try" if line.moves or line.base else "none of its moves applies here"
         self._ledger.log(agent.name, "plateau", f"{line.label}: {cause}")
 
+    def _may_propose(self, agent: Agent) -> bool:
+        return bool(self._quota.free(agent)) and (agent.name == DEFAULT or not self._is_overtime)
+
     @contextlib.contextmanager
     def _place(self, agent: Agent) -> Iterator[None]:
         with self._ledger.changed:
-            while not (self._stop.is_set() or self._quota.free(agent)):
+            while not (self._stop.is_set() or self._may_propose(agent)):
                 self._ledger.changed.wait(_TICK_SECONDS)
             if self._stop.is_set():
                 raise Cancelled
