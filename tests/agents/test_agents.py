@@ -10,6 +10,7 @@ import torch
 
 from kernelarc.agents.builtin import BuiltInAgent
 from kernelarc.agents.declared import declared_knobs, with_knobs
+from kernelarc.agents.default_plan import DefaultAgent
 from kernelarc.agents.drafting import known_traps
 from kernelarc.agents.protocol import Proposal
 from kernelarc.agents.space import MOVES, recipe_key
@@ -22,6 +23,7 @@ from kernelarc.campaign.summary import summarize
 from kernelarc.device.target import described_target
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
+from kernelarc.store.kernel_table import KernelTable
 from kernelarc.store.names import BASELINE, EAGER
 from kernelarc.store.records import Duel, Evidence, Failure, Precision, Result, Setup, ShapeFacts, ShapeResult
 from tests.support.helpers import candidate, problem, space_of
@@ -88,11 +90,18 @@ def test_the_agents_differ_and_cover_every_move(space, tmp_path):
     moves = [move for strategy in built_in_strategies() for move in strategy.moves]
     assert sorted([*moves, "sites"]) == sorted(MOVES)
     script = Script(tmp_path, space)
-    assert [name for name in script.agents if not script.turns(name, 1)] == ["precision"]  # nothing here is FP32
+    idle = [name for name in script.agents if not script.turns(name, 1)]
+    assert idle == ["architecture-native", "precision"]  # nothing here is attention, or FP32
 
 
 def test_one_agent_opens_with_all_that_applies_and_then_leaves_each_out(space, tmp_path):
-    opening = [set(recipe) for recipe in Script(tmp_path, space).turns("architecture-native", 1)]
+    script = Script(tmp_path, space)
+    [strategy] = [strategy for strategy in built_in_strategies() if strategy.name == "default"]
+    script.agents["default"] = DefaultAgent(strategy, space, 0, KernelTable("no card"))
+    script.lines["default"] = script.ledger.add_line(script.agents["default"].first_line())
+    first = script.turns("default", 1)
+    assert len(first) == 1
+    opening = [set(recipe) for recipe in first + script.turns("default", 1)]
     assert opening == [{"hopper_gemm", "cuda_graph"}, {"hopper_gemm"}, {"cuda_graph"}]
 
 
