@@ -49,7 +49,7 @@ def test_all_agents_work_towards_one_measured_result(demo, device):
         {"architecture-native", "instruction-level", "precision", "scheduling"} if device.type == "cuda" else set()
     )
     working = {agent["name"] for agent in summary["agents"] if agent["candidates"]}
-    assert working - for_hopper == {"fusion", "layout", "library", "tile-size"}
+    assert working - for_hopper - {"sites"} == {"default", "fusion", "layout", "library", "tile-size"}
     assert set(summary["speedup"]) >= {"eager", "torch_compile"} and all(summary["speedup"].values())
     assert summary["precision"]["label"] == "full"
 

@@ -54,6 +54,7 @@ def optimize(folder, size, moves, *options):
     written = write_problem(folder / "problem", reference, {"x": [size, size]}, name=f"size {size}")
     for agent in ("library", "layout", "fusion"):
         (folder / f"{agent}.toml").write_text(f"moves = {moves.get(agent, [])}")
+    (folder / "default.toml").write_text("together = []")
     return json_of("optimize", written, "--device", "cpu", "--out", folder / "out", "--strategies", folder, *options)
 
 

@@ -58,7 +58,7 @@ V = "F.linear(x, v_weight)"
         (f"return {V} * ({W}).sigmoid()", 1, ""),  # nor is this SiLU
         (f"return torch.add({W}, skip, alpha=2) + bias[:, None].T", 1, ""),
         (f"y = {W}; return y[..., ::2].relu() * y[..., 1::2]", 1, ""),
-        (f"y = {W}; x.mul_(2); return y + skip", 1, ""),
+        (f"y = {W}; x.mul_(2); return y + skip", 1, "residual"),
     ],
 )
 def test_what_the_gemm_takes_in(body, launches, fused, tmp_path):
