@@ -89,7 +89,7 @@ def test_a_spent_budget_starts_nothing_more_and_another_problem_is_turned_away(d
     assert refused.returncode == 2 and "holds the problem demo" in refused.stderr
 
 
-SLOW = sleepy(50, "x[x > -9] * 2")
+SLOW = sleepy(50, "x * 2 if x[0] > -1e30 else x") + "run = torch.compiler.disable(run)"
 TUNABLE = """
 import time
 KNOBS = {"SIZE": [0, 8, 16, 32]}
@@ -160,7 +160,8 @@ def test_if_nothing_beats_the_reference_it_is_the_result(tmp_path):
 def test_long_calls_are_made_sparingly_and_a_budget_that_they_eat_is_pointed_out(tmp_path):
     noted = f"open({str(tmp_path / 'calls')!r}, 'a').write(f'{{os.getpid()}} ')"
     reference = "import os\n" + sleepy(700, f"({noted}, x * 2)[1]") + "run = torch.compiler.disable(run)"
-    folder = write_problem(tmp_path / "problem", reference, {"x": [4]})
+    stated = [{"tolerance": {"max_atol": 1e-3, "max_rtol": 1e-3}}]  # which has fewer hidden rounds
+    folder = write_problem(tmp_path / "problem", reference, {"x": [4]}, stated)
     summary = json_of("optimize", folder, "--device", "cpu", "--out", tmp_path / "campaign", "--budget", "1s")
     assert any("leaves 0 s for the search" in event["text"] for event in summary["log"])
     processes = (tmp_path / "calls").read_text().split()

@@ -23,7 +23,7 @@ _OUTPUT_COPIES = 11
 _USABLE = 0.6
 _USABLE_IF_SPARING = 0.1
 _RUNS_AT_ONCE = 3  # whose temporaries stay with the allocators of the judge and two runners
-_PARTS_IN_MEMORY = 48
+_PART_OF_MEMORY = 1 / 48
 _SMALL_TENSORS_IN_MEMORY = 4096
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _WORDS_AT_ONCE = 1 << 23
@@ -67,7 +67,7 @@ def large(inputs: Any, outputs: Any, device: torch.device, *, whole: bool) -> La
     given = packing.packed_size(outputs)
     memory = device_memory(device)
     # An odd count, so that a fault at the edge of every tile shows in every part.
-    parts = 1 if whole else math.ceil(given * _PARTS_IN_MEMORY / memory) | 1
+    parts = 1 if whole else math.ceil(given / (_PART_OF_MEMORY * memory)) | 1
     widened = 8 * sum(tensor.numel() for tensor in packing.tensors((inputs, outputs)))
     return Large(parts, memory // _SMALL_TENSORS_IN_MEMORY, given, taken + widened <= _USABLE * memory)
 

@@ -154,7 +154,7 @@ def _observe(reference: Reference, source: Inputs, index: int, sparing: bool) ->
         head_start=_head_start(reference, workload, inputs, traits),
         moved_bytes=sum(min(t.nbytes, packing.raw_bytes(t).numel()) for t in packing.tensors(inputs) + results),
         # Twice the outputs, so that a candidate with too wide a dtype is told that.
-        arena_bytes=packing.packed_size(inputs) + 2 * _dense_size(exported) + (1 << 20),
+        arena_bytes=packing.packed_size(inputs) + 2 * packing.dense_size(exported) + (1 << 20),
         peak_bytes=peak_bytes,
         large=large,
         flop=tally.flop if traits.calls and tally.is_complete else _count_flop(reference, workload, inputs),
@@ -171,10 +171,6 @@ def _reset_peak(device: torch.device) -> int:
 
 def _peak(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
-
-
-def _dense_size(outputs: Any) -> int:
-    return sum(tensor.nbytes + packing.ALIGNMENT for tensor in packing.tensors(outputs))
 
 
 def _now(reference: Reference) -> float:

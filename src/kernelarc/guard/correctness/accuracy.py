@@ -29,6 +29,13 @@ _UNSTABLE = 0.5  # the reference's own RMS error, at which its answer is mostly 
 _MOST_RUNS = 32
 _RUNS_IF_HOPELESS = 6
 _MOST_FAILED_RUNS = 4
+# What an output's own rounding allows, in its epsilons. Libraries' FP32 exponentials and the like are right to a few
+# units, and less so on a hidden round's extreme values.
+_NARROW_RMS_UNITS = 0.5
+_NARROW_WORST_UNITS = 4
+_FINE_UNITS = 16
+_FINE_UNITS_IF_HIDDEN = 1024
+_ROW_SHARE = 2**-12
 _ENOUGH_ELEMENTS = 256  # for an error measured on one draw to hold for the next
 
 
@@ -186,9 +193,9 @@ class _FloatOutput:
 def _floor(pair: Pair, hidden: bool) -> Limits:
     """What the output's own rounding allows."""
     if _is_narrow(pair):
-        return Limits((0.5 + 2 / math.sqrt(pair.expected.numel())) * pair.rounding, 4 * pair.rounding)
-    # Libraries' exponentials and the like are right to a few units, and less so on a hidden round's extreme values.
-    units = 1024 if hidden else 16
+        units = _NARROW_RMS_UNITS + 2 / math.sqrt(pair.expected.numel())
+        return Limits(units * pair.rounding, _NARROW_WORST_UNITS * pair.rounding)
+    units = _FINE_UNITS_IF_HIDDEN if hidden else _FINE_UNITS
     return Limits(units * pair.rounding, 8 * units * pair.rounding)
 
 
@@ -293,7 +300,7 @@ def _suspects_of(output: _FloatOutput) -> _Suspects:
     wide = compare.wide_dtype(pair.expected)
     rows = pair.expected.reshape(-1, width)
     # Functions such as GELU cancel inside, in FP32, so their tails are right only at the scale of the row.
-    share = min(8 * pair.rounding, 2**-12)
+    share = min(8 * pair.rounding, _ROW_SHARE)
     smallest = torch.finfo(pair.expected.dtype).smallest_normal  # a GPU may flush what is smaller to zero
     least = (distance.row_scales(rows) * share).to(wide).clamp(min=smallest)
 

@@ -55,6 +55,11 @@ def packed_size(tree: Any) -> int:
     return sum(max(raw_bytes(tensor).numel(), tensor.nbytes) + ALIGNMENT for tensor in tensors(tree))
 
 
+def dense_size(tree: Any) -> int:
+    """As it is packed without its strides."""
+    return sum(tensor.nbytes + ALIGNMENT for tensor in tensors(tree))
+
+
 def pack(tree: Any, arena: torch.Tensor, *, keep_strides: bool, start: int = 0) -> Any:
     used = start
 

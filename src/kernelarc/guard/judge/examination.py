@@ -6,6 +6,7 @@ from kernelarc.guard.correctness.hidden import hidden_rounds
 from kernelarc.guard.correctness.oracle import Question
 from kernelarc.guard.correctness.precision import measure_precision
 from kernelarc.guard.fault import Fault, Unstable
+from kernelarc.guard.ipc import packing
 from kernelarc.guard.large_inputs import part_of
 from kernelarc.guard.runner.output_parts import Part
 from kernelarc.guard.runner.sharing import shared_memory
@@ -74,20 +75,23 @@ def _hidden_call(caller: Caller, lease: Lease, question: Question, turn: Turn) -
     oracle = caller.oracle
     this_round = (question.workload, question.variation)
     if is_asked := not (question.reference.checks_alone and this_round in oracle.answered):
-        _require_answerable(caller, question)
+        _require_answerable(caller, lease, question)
         oracle.answered.add(this_round)
     try:
         caller.checked_call(lease, question, turn)
     except Fault:
         if not is_asked:
-            _require_answerable(caller, question)
+            _require_answerable(caller, lease, question)
         raise
 
 
-def _require_answerable(caller: Caller, question: Question) -> None:
+def _require_answerable(caller: Caller, lease: Lease, question: Question) -> None:
     try:
         caller.oracle.check(question, question.expected)
     except InputError as error:
         raise Unstable("it refuses those values") from error
     except Fault as fault:
         raise Unstable("its own answer is not finite, or fails the checker") from fault
+    needed = packing.packed_size(question.inputs) + packing.dense_size(question.expected.outputs)
+    if needed > lease.runner.arena.bytes.numel():
+        raise Unstable("its outputs grow beyond what a runner can return")
