@@ -10,7 +10,6 @@ from torch._dynamo.utils import counters
 
 import kernelarc
 from kernelarc.capture import sizes
-from kernelarc.compiler.frontend.formulas import Formula, NoFormula, fit
 from kernelarc.device.target import described_target
 from tests.support.planning import plan
 
@@ -143,13 +142,34 @@ def test_nothing_compiles_after_one_call(recipe):
         lambda x: x.exp() / x.shape[0] ** 0.5,
         lambda x: sum(row.exp() for row in x),
         lambda x: x[: len(x) // 2].exp() + 1,
+        lambda x: x[:30].exp() + 1,
         lambda x: x[:30].exp().reshape(min(x.shape[0], 30) * 4) + 1,
     ],
 )
-def test_what_follows_no_formula_is_left_to_the_compiler(function):
+def test_what_depends_on_the_size_is_left_to_the_compiler(function):
     kernel = plan(function, torch.randn(20, 4), dynamic={"rows": (2, 40)}, traced=False).kernel()
     for rows in (13, 14, 39):
         assert_agrees(kernel, torch.randn(rows, 4))
+
+
+def test_a_cache_is_written_in_place_at_every_size():
+    def function(x, cache, w, v):
+        length = x.shape[0]
+        cache[:length] = x @ w + x @ v
+        return cache[: length // 2].sum(0) / length
+
+    def example(length):
+        return torch.randn(length, 8), torch.ones(40, 8), torch.randn(8, 8), torch.randn(8, 8)
+
+    # The example is as long as it is wide, which no other size is.
+    planned = plan(function, example(8), dynamic={"n": (4, 30)}, axes={"x": {0: "n"}})
+    kernel = planned.kernel({"merge_projections": {}, "inductor": {}})
+    assert "merge_projections" in planned.space.knobs
+    for length in (4, 8, 29):
+        given = example(length)
+        twins = [tensor.clone() for tensor in given]
+        torch.testing.assert_close((kernel(*given), given[1]), (function(*twins), twins[1]), atol=1e-4, rtol=1e-4)
+    assert not kernel.fallbacks
 
 
 def test_axes_come_from_the_examples_or_by_name():
@@ -181,14 +201,6 @@ def test_buckets_cover_a_range_and_are_checked_at_their_ends(seed):
     assert [start for start, _ in buckets] == [low, *(end + 1 for _, end in buckets[:-1])] and buckets[-1][1] == high
     assert {end for bucket in buckets for end in bucket} <= {sample.sizes["n"] for sample in samples}
     assert all(sample.bucket["n"][0] <= sample.sizes["n"] <= sample.bucket["n"][1] for sample in samples)
-
-    points = [(chance.randint(2, 99), chance.randint(2, 99)) for _ in range(5)]
-    formula = Formula(chance.randint(1, 64), (chance.randint(1, 2), chance.randint(0, 2)), chance.randint(-3, 3))
-    values = [formula.at(point) for point in points]
-    assert fit(values, points) == formula
-    assert eval(formula.as_source(["7", "5"])) == formula.at((7, 5))
-    with pytest.raises(NoFormula):
-        fit([*values[:-1], values[-1] + 1], points)
 
 
 X = torch.randn(2, 4, 4)

@@ -132,11 +132,38 @@ def test_a_checkpoint_inside_is_left_to_the_compiler_which_keeps_it():
 def test_statistics_are_updated_once_a_step():
     module = nn.BatchNorm1d(4)
     x = torch.randn(6, 4)
-    kernel = plan(module, x, trains=True, dynamic={"batch": (2, 9)}, traced=False).kernel()
+    kernel = plan(module, x, trains=True, dynamic={"batch": (2, 9)}).kernel()
     twin = copy.deepcopy(module)
     for call in (kernel, twin):
         call(x[:5]).pow(3).sum().backward()
     torch.testing.assert_close((module.state_dict(), module.weight.grad), (twin.state_dict(), twin.weight.grad))
+    assert not kernel.fallbacks
+
+
+def test_a_step_with_state_over_a_range_gets_moves():
+    class Counted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Linear(4, 4)
+            self.up = nn.Linear(4, 4)
+            self.register_buffer("scale", torch.ones(4))
+
+        def forward(self, x):
+            scaled = self.gate(x) * self.up(x) * self.scale.clone()  # the gradient needs the scale from before
+            self.scale += 1
+            return scaled.mean(0)
+
+    module = Counted()
+    planned = plan(module, torch.randn(6, 4), trains=True, dynamic={"batch": (2, 9)})
+    assert "merge_projections" in planned.space.knobs
+    kernel = planned.kernel({"merge_projections": {}, "in_place": {}})
+    twin = copy.deepcopy(module)
+    for rows in (2, 4, 9):
+        x = torch.randn(rows, 4)
+        for call in (kernel, twin):
+            call(x).pow(2).sum().backward()
+    found, expected = ([one.scale, *(weight.grad for weight in one.parameters())] for one in (module, twin))
+    torch.testing.assert_close(found, expected)
     assert not kernel.fallbacks
 
 

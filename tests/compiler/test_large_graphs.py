@@ -1,8 +1,11 @@
-"""Long graphs trace, and those that are too long are refused before they are."""
+"""Long graphs get every move in linear time, and those that are too long are refused before they are traced."""
+
+import cProfile
 
 import pytest
 import torch
 
+from benchmarks import large_graph
 from kernelarc.agents.space import MOVES
 from kernelarc.compiler.codegen.plan import write_plan
 from kernelarc.compiler.frontend import trace
@@ -13,6 +16,25 @@ TARGET = described_target(90)
 
 def traced(function, *shapes):
     return trace.trace(function, [torch.empty(shape) for shape in shapes], TARGET, updates=False, varying=False)
+
+
+def test_a_graph_with_state_an_unknown_operator_and_a_symbolic_length_gets_every_move_in_linear_time():
+    found = {}
+
+    def work(layers):
+        """How often each function of the compiler is called."""
+        with cProfile.Profile() as profile:
+            form = large_graph.traced(layers)
+            found.update(large_graph.moves_that_apply(form))
+            large_graph.plan_source(form, found)
+        counts = {entry.code: entry.callcount for entry in profile.getstats() if not isinstance(entry.code, str)}
+        return {code: count for code, count in counts.items() if "/kernelarc/compiler/" in code.co_filename}
+
+    work(1)  # fills the caches
+    few, more, most = map(work, (2, 3, 4))
+    assert set(found) >= {*large_graph.WHOLE_RECIPE, "merge_projections", "cublaslt", "triton_gemm", "in_place"}
+    curves = {code: count - 2 * more.get(code, 0) + few.get(code, 0) for code, count in most.items()}
+    assert not {code: curve for code, curve in curves.items() if curve > 0}
 
 
 def test_no_chain_is_too_long_for_the_stack():

@@ -4,117 +4,141 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kernelarc.compiler.codegen.plan import Plan, joined, write_plan
+from torch.fx import Node
+
+from kernelarc.compiler.codegen.plan import Plan, joined, overlap_check, write_plan
 from kernelarc.compiler.frontend import autograd, trace
 from kernelarc.compiler.frontend.buckets import Bucket
-from kernelarc.compiler.frontend.formulas import NoFormula
-from kernelarc.compiler.ir import Interface, Program, Untraceable
+from kernelarc.compiler.ir import Interface, Kernel, Program, Untraceable, is_tensor, value
+from kernelarc.compiler.schedule.fixed_runs import seeing_the_size
+from kernelarc.compiler.symbolic import SymbolicSizes, fix_sizes
 from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
-from kernelarc.problem.shapes import Observation, Shape
+from kernelarc.problem.shapes import Shape
 
 Rewrite = Callable[[Program], set[str]]  # changes a program, and gives the moves that had an effect
+_Tracer = Callable[[list[Any], SymbolicSizes | None], "Form"]  # from the reference's inputs
+_FOR_ANY_SIZE = ("kernels.attention.blocked", "kernels.attention.fused")
 
 
 class Form:
-    """One program."""
+    """One program, or a forward and a backward one. They may have symbolic sizes, and may update their inputs."""
 
-    def __init__(self, *programs: Program) -> None:
-        self.programs = list(programs)
+    def __init__(self, *programs: Program, gradients: autograd.Gradients | None = None) -> None:
+        self._traced = programs
+        self._gradients = gradients
+        self.programs = [program.copy() if program.sizes else program for program in programs]  # at the tuned sizes
+        for program in self.programs:
+            fix_sizes(program)
 
     def rewritten(self, rewrite: Rewrite) -> tuple[list[Program], set[str]]:
-        copies = [program.copy() for program in self.programs]
-        return copies, set[str]().union(*map(rewrite, copies))
+        copies = [program.copy() for program in self._traced]
+        sizes = copies[0].sizes
+        if sizes is None:
+            return copies, set[str]().union(*map(rewrite, copies))
+        try:
+            with sizes.in_use():
+                applied = set[str]().union(*map(rewrite, copies))
+                for program in copies:
+                    fix_sizes(program)
+        except (Untraceable, TypeError):  # a move needs a size as a plain number, or as a key
+            return [], set()
+        if any(_builds_for_each_size(node) for program in copies for node in seeing_the_size(program)):
+            return [], set()
+        return copies, applied
 
     def write(self, name: str, programs: Sequence[Program], parameters: Sequence[str]) -> Plan:
-        return write_plan(name, programs[0], parameters)
+        if self._gradients is None:
+            return write_plan(name, programs[0], parameters)
+        forward, backward = programs
+        needs, kept, carry = self._gradients
+        count = sum(node.op == "placeholder" for node in backward.nodes) - len(carry)
+        later = [f"saved_{index}" for index in range(count)] + [f"cotangent_{index}" for index in carry]
+        first = write_plan(f"{name}_forward", forward, parameters, checks_overlap=False)
+        second = write_plan(f"{name}_backward", backward, later)
+        listed = ", ".join(parameters)
+        check = overlap_check(forward, parameters, f"untuned({listed})")
+        step = f"{name}_step" if check else name
+        both = (
+            f"{step} = differentiable(\n    {name}_forward,\n    {name}_backward,\n    needs={needs},\n"
+            f"    kept={kept},\n    carry={carry},\n    otherwise=lambda *inputs: untuned(*inputs),\n)"
+        )
+        if check:
+            both += "\n    ".join([f"\n\n\ndef {name}({listed}):", *check, f"return {step}({listed})"])
+        return joined(first, second, Plan(both, {"runtime.dispatch.differentiable"}))
 
     def compiled_whole(self, name: str, parameters: Sequence[str], *, stock: bool) -> Plan:
         """By `torch.compile`."""
         whole = dataclasses.replace(self.programs[0], graph=None, compile_options={}, is_stock=stock)
         return write_plan(name, whole, parameters)
 
-
-class _BucketForm(Form):
-    def __init__(self, bucket: Bucket, programs: Sequence[Program]) -> None:
-        super().__init__(programs[0])
-        self._bucket = bucket
-        self._at_points = Form(*programs)
-
-    def rewritten(self, rewrite: Rewrite) -> tuple[list[Program], set[str]]:
-        programs, applied = self._at_points.rewritten(rewrite)
-        try:
-            merged = self._bucket.merged(programs)
-        except NoFormula:
-            return [], set()
-        is_hoisted = any(node.meta.get("hoisted") for node in merged.nodes)
-        effects = {"hoist_constants": is_hoisted, "cuda_graph": merged.captured, "branches": merged.captured}
-        return [merged], {move for move in applied if effects.get(move, True)}
+    def outline(self) -> str:
+        """Its calls with their sizes, to compare with those of another trace."""
+        nodes = [node for program in self._traced for node in program.nodes]
+        shapes = [value(node).shape if is_tensor(node) else node.meta.get("val") for node in nodes]
+        return repr([self._gradients, [(node.target, node.args, node.kwargs) for node in nodes], shapes])
 
 
-class _Training(Form):
-    def __init__(self, both: autograd.ForwardBackward) -> None:
-        super().__init__(both.forward, both.backward)
-        self._passes = both
-
-    def write(self, name: str, programs: Sequence[Program], parameters: Sequence[str]) -> Plan:
-        _, _, needs, kept, carry = self._passes
-        count = sum(node.op == "placeholder" for node in programs[1].nodes) - len(carry)
-        later = [f"saved_{index}" for index in range(count)] + [f"cotangent_{index}" for index in carry]
-        first = write_plan(f"{name}_forward", programs[0], parameters)
-        second = write_plan(f"{name}_backward", programs[1], later)
-        both = (
-            f"{name} = differentiable(\n    {name}_forward,\n    {name}_backward,\n    needs={needs},\n"
-            f"    kept={kept},\n    carry={carry},\n    otherwise=lambda *inputs: untuned(*inputs),\n)"
-        )
-        return joined(first, second, Plan(both, {"runtime.dispatch.differentiable"}))
+def _builds_for_each_size(node: Node) -> bool:
+    is_cudnn = node.kwargs.get("backend") == "cudnn"
+    return isinstance(node.target, Kernel) and (node.target.module not in _FOR_ANY_SIZE or is_cudnn)
 
 
-def _program(function: Callable[..., Any], seen: Observation, target: Target, varying: bool) -> Program:
-    program = trace.trace(function, seen.inputs, target, updates=seen.updates_inputs, varying=varying)
-    program.interface = Interface(function, seen.inputs, seen.outputs, quantises=bool(seen.traits.last_quantisation))
-    program.fills_the_device = bool(seen.large)
+def _traced_form(tracer: _Tracer, shape: Shape, bucket: Bucket | None, whole: Program) -> Form:
+    """`whole` has no graph. It says what the programs have in common, and stands in if the trace fails."""
+    whole.is_bucketed = bucket is not None and not bucket.is_one_size
+    whole.fills_the_device = bool(shape.seen.large)
+    try:
+        return _over_a_bucket(tracer, bucket) if bucket and whole.is_bucketed else tracer(shape.seen.inputs, None)
+    except Exception as error:  # moves that need no graph still apply
+        whole.untraced_because = str(error) if isinstance(error, Untraceable) else one_line(error, 160)
+        return Form(whole)
+
+
+def _over_a_bucket(tracer: _Tracer, bucket: Bucket) -> Form:
+    def traced_at(point: int) -> tuple[Form, SymbolicSizes]:
+        inputs, sizes = bucket.symbolic_inputs(point)
+        with sizes.in_use():
+            return tracer(inputs, sizes), sizes
+
+    form, sizes = traced_at(0)
+    # An operator may have chosen by the size, as a slice does that is longer than some tensors and not others.
+    if form.programs[0].graph is not None:
+        for point in sizes.doubtful_points():
+            if traced_at(point)[0].outline() != form.outline():
+                raise Untraceable("its calls differ from size to size")
+    return form
+
+
+def _as_part_of(whole: Program, program: Program) -> Program:
+    program.entry = whole.entry
+    program.is_bucketed = whole.is_bucketed
+    program.fills_the_device = whole.fills_the_device
     return program
 
 
 def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, target: Target, varying: bool) -> Form:
-    program = _program(function, shape.seen, target, varying)
-    if not bucket or bucket.is_one_size:
-        return Form(program)
-    program.is_bucketed = True
-    program.interface = None
-    programs = [program]
-    if not (cause := program.untraced_because or bucket.branch(function, target.device)):
-        programs += [
-            trace.trace(function, seen.inputs, target, updates=False, varying=False) for seen in bucket.seen[1:]
-        ]
-        for other in programs[1:]:
-            other.updates_inputs = program.updates_inputs
-        try:
-            bucket.merged([one.copy() for one in programs])
-        except NoFormula as error:
-            cause = f"its calls differ from size to size: {error}"
-    return _BucketForm(
-        bucket, [dataclasses.replace(program, graph=None, untraced_because=cause)] if cause else programs
-    )
+    seen = shape.seen
+    whole = Program(target, None, updates_inputs=seen.updates_inputs, has_varying_inputs=varying)
+    interface = Interface(function, seen.inputs, seen.outputs, quantises=bool(seen.traits.last_quantisation))
+
+    def tracer(inputs: list[Any], sizes: SymbolicSizes | None) -> Form:
+        program = trace.trace(function, inputs, target, updates=seen.updates_inputs, varying=varying, sizes=sizes)
+        program.interface = None if sizes else interface
+        return Form(_as_part_of(whole, program))
+
+    return _traced_form(tracer, shape, bucket, whole)
 
 
 def training_form_of(function: Any, shape: Shape, bucket: Bucket | None, target: Target, varying: bool) -> Form:
     """`function` is the `run` of a reference that trains, and has its two steps as attributes."""
     whole = Program(target, None, updates_inputs=shape.seen.updates_inputs, has_varying_inputs=varying, entry="forward")
-    if bucket and not bucket.is_one_size:
-        whole.is_bucketed = True
-        whole.untraced_because = "it trains over a range of sizes"
-        return _BucketForm(bucket, [whole])
-    try:
-        if varying or shape.seen.updates_inputs:
-            raise Untraceable("it trains, and " + ("its sizes vary" if varying else "updates a tensor in place"))
-        inputs = list(function.needing_gradients(*shape.seen.inputs[:-1]).values())
-        both = autograd.split(function.forward, inputs, target)
-    except Exception as error:  # moves that need no graph still apply
-        whole.untraced_because = str(error) if isinstance(error, Untraceable) else one_line(error, 160)
-        return Form(whole)
-    for one_pass in both[:2]:
-        one_pass.entry = "forward"
-        one_pass.fills_the_device = bool(shape.seen.large)
-    return _Training(both)
+
+    def tracer(inputs: list[Any], sizes: SymbolicSizes | None) -> Form:
+        if varying:
+            raise Untraceable("it trains, and its sizes vary")
+        leaves = list(function.needing_gradients(*inputs[:-1]).values())
+        forward, backward, gradients = autograd.split(function.forward, leaves, target, whole.updates_inputs, sizes)
+        return Form(_as_part_of(whole, forward), _as_part_of(whole, backward), gradients=gradients)
+
+    return _traced_form(tracer, shape, bucket, whole)

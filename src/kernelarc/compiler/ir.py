@@ -10,14 +10,17 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 
 from kernelarc.device.target import Target
 from kernelarc.runtime.torch_compat.core import OpOverload
+
+if TYPE_CHECKING:
+    from kernelarc.compiler.symbolic import SymbolicSizes
 
 aten = torch.ops.aten
 
@@ -27,6 +30,8 @@ ALIASES = "aliases"  # that memory was an operand's, whatever the operator's sch
 RETURNED_VIEW = "returned view"  # see returns.py
 STATE = "state"  # an input that the reference updates in place, or a later version of one
 FROM_INPUTS = "from inputs"  # an input affects it. Nodes that moves add do not say
+MOVING = "moving"  # its axes whose sizes vary within a bucket. See symbolic.py
+VARIES = "varies"  # its shape or its strides do
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -54,7 +59,7 @@ class Code:
 
 
 def size_expression(text: str, *tensors: Any) -> int:
-    """A number that follows the sizes of tensors, whose names go into `text`."""
+    """A symbolic size. Once sizes are fixed, it is read from these tensors, whose names go into `text`."""
     raise TypeError("a size is only ever written out as source")
 
 
@@ -88,8 +93,10 @@ class Program:
     has_varying_inputs: bool = False
     fills_the_device: bool = False
     is_bucketed: bool = False
+    sizes: "SymbolicSizes | None" = None  # of its bucket, for as long as its tensors have symbolic shapes
     has_parts: bool = False  # that trace, though it does not
     entry: str = "run"  # the function of the reference that it stands for
+    is_backward: bool = False  # the backward pass of that function
     contiguous_outputs: tuple[bool, ...] = ()  # as the reference returns them
     permuted_outputs: dict[int, tuple[int, ...]] = field(default_factory=dict)  # memory orders of other dense ones
     saved_outputs: int = 0  # how many of the last no caller sees, such as those for a backward pass
@@ -144,11 +151,21 @@ class Program:
         """Adds a node. Its shape and dtype are those of `like`, or else inferred."""
         assert self.graph is not None
         name = target.name if isinstance(target, Kernel) else target.__name__.split(".")[0]
+        if self.sizes:
+            args, kwargs = map_aggregate((args, kwargs), functools.partial(as_operand, self.graph))
         node = self.graph.create_node("call_function", target, args, kwargs, name=name)
-        node.meta["val"] = infer(target, args, kwargs) if like is None else like
+        node.meta["val"] = self.infer(target, args, kwargs) if like is None else like
         if _is_fused_attention(node):
             self._fused_attention.add(node)
         return node
+
+    def infer(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """What a call would give, on the meta device."""
+        args, kwargs = map_arg((args, kwargs), value)
+        if self.sizes and is_symbolic([args, list(kwargs.values())]):
+            with self.sizes.fake_mode:
+                return target(*args, **kwargs)
+        return target(*args, **kwargs)
 
     def transposed(self, node: Node) -> Node:
         rank = value(node).ndim
@@ -228,8 +245,36 @@ def is_number(candidate: Any) -> bool:
     return isinstance(candidate, int | float)
 
 
-def infer(target: Any, args: Any, kwargs: Any) -> Any:
-    return target(*map_arg(args, value), **map_arg(kwargs, value))
+def is_size(candidate: Any) -> bool:
+    return isinstance(candidate, Node) and candidate.target is size_expression
+
+
+def is_symbolic(item: Any) -> bool:
+    """Whether a size, a tensor's shape or strides, or anything in a list of those varies within a bucket."""
+    if isinstance(item, torch.Tensor):
+        return is_symbolic(item.shape) or is_symbolic(item.stride())
+    if isinstance(item, list | tuple):
+        return any(map(is_symbolic, item))
+    return isinstance(item, torch.SymInt) and bool(item.node.expr.free_symbols)
+
+
+def has_fixed_sizes(node: Node) -> bool:
+    """Whether a call looks the same throughout its bucket, as it must for a kernel that is built for one size."""
+    return not any(
+        is_symbolic(one.meta.get("val")) or one.meta.get(VARIES) or is_size(one)
+        for one in (node, *node.all_input_nodes)
+    )
+
+
+def as_operand(graph: Graph, item: Any) -> Any:
+    """A symbolic size becomes a new node."""
+    if not isinstance(item, torch.SymInt):
+        return item
+    if not is_symbolic(item):
+        return int(item)
+    node = graph.call_function(size_expression, ("",))
+    node.meta["val"] = item
+    return node
 
 
 def argument(node: Node, name: str) -> Any:
@@ -300,7 +345,7 @@ def may_alias(node: Node) -> bool:
 
 def aliased_operands(node: Node) -> list[Node]:
     """The operands whose memory its result may share, under any strides."""
-    if node.op != "call_function" or node.meta.get("val") is None or not may_alias(node):
+    if node.op != "call_function" or node.meta.get("val") is None or is_size(node) or not may_alias(node):
         return []
     operands = node.all_input_nodes
     name = operation(node)

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from kernelarc.compiler.ir import Code, Kernel, Program, aten, set_code, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
-from kernelarc.compiler.patterns.products import Folded, Product, as_product, find_products, fold, product_nodes
+from kernelarc.compiler.patterns.products import (
+    Folded,
+    Product,
+    as_product,
+    find_products,
+    fixed_product_nodes,
+    fold,
+    product_nodes,
+)
 from kernelarc.device import cublaslt_search
 from kernelarc.problem.recipe import Knobs
 from kernelarc.runtime.cuda import cublaslt
@@ -48,7 +56,7 @@ def _cublaslt_knobs(programs: Sequence[Program]) -> KnobValues:
 def _use_cublaslt(program: Program, knobs: Knobs) -> bool:
     """`algorithm` is a rank in each product's own list, and is written out as that product's configuration."""
     changed = False
-    for node in product_nodes(program):
+    for node in fixed_product_nodes(program):
         product = as_product(node)
         if not product or not (folded := fold(product, addends=2, activation=True)):
             continue

@@ -4,7 +4,7 @@ import torch
 
 from kernelarc.compiler.ir import Code, Kernel, Program, aten, value
 from kernelarc.compiler.move import Move, Phase
-from kernelarc.compiler.patterns.products import as_product, product_nodes
+from kernelarc.compiler.patterns.products import as_product, fixed_product_nodes
 from kernelarc.kernels.gemm.split import Config
 from kernelarc.problem.recipe import Knobs
 
@@ -20,7 +20,7 @@ def _use_split(program: Program, knobs: Knobs) -> bool:
     config = Config(block_m, block_n, block_k, stages, warps=block_m // 16)
     if 4 * stages * block_k * (block_m + block_n) >= program.target.shared_memory:
         return False
-    for node in product_nodes(program):
+    for node in fixed_product_nodes(program):
         if not (product := as_product(node)) or value(node).dtype != torch.float32:
             continue
         with program.before(node):

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.epilogue import longest_epilogue
-from kernelarc.compiler.ir import Code, Kernel, Program, aten, value
+from kernelarc.compiler.ir import Code, Kernel, Program, aten, has_fixed_sizes, value
 from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.compiler.patterns.convolutions import Convolution, as_convolution, find_convolutions
 from kernelarc.compiler.patterns.products import DTYPES, Product
@@ -75,7 +75,7 @@ def _fuse(program: Program, node: Node, found: Convolution, config: Config) -> N
 def _use_triton(program: Program, knobs: Knobs) -> bool:
     config = Config(**{name: on for name, on in knobs.items() if name != _WIDEST})  # type: ignore[arg-type]
     changed = False
-    for node in filter(as_convolution, program.nodes):
+    for node in filter(has_fixed_sizes, filter(as_convolution, program.nodes)):
         found = as_convolution(node)
         assert found
         is_narrow = value(found.input).shape[1] <= int(str(knobs[_WIDEST]))

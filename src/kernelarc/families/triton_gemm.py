@@ -7,7 +7,7 @@ import torch
 from kernelarc.compiler.codegen.epilogue import Epilogue, longest_epilogue
 from kernelarc.compiler.ir import Code, Kernel, Program, value
 from kernelarc.compiler.move import Move, Phase
-from kernelarc.compiler.patterns.products import Product, as_product, find_products, product_nodes
+from kernelarc.compiler.patterns.products import Product, as_product, find_products, fixed_product_nodes
 from kernelarc.device.target import Target
 from kernelarc.kernels.gemm import configs
 from kernelarc.kernels.gemm.triton_gemm import Config
@@ -28,7 +28,7 @@ def _epilogue_of(product: Product) -> Epilogue | None:
 
 def _use_triton(program: Program, knobs: Knobs) -> bool:
     changed = False
-    for node in product_nodes(program):
+    for node in fixed_product_nodes(program):
         if not node.users:  # it was the second of a pair
             continue
         product = as_product(node)

@@ -12,6 +12,7 @@ from kernelarc.compiler.ir import (
     Code,
     Program,
     argument,
+    has_fixed_sizes,
     is_number,
     is_tensor,
     operation,
@@ -122,7 +123,7 @@ def _bounded(low: Any, high: Any) -> str | None:
 
 def _formula(node: Node) -> str | None:
     name = operation(node)
-    if not name or not is_tensor(node) or value(node).dtype not in DTYPES:
+    if not name or not is_tensor(node) or value(node).dtype not in DTYPES or not has_fixed_sizes(node):
         return None
     if name == "gelu":
         return _GELU[argument(node, "approximate")]

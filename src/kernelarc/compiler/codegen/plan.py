@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from kernelarc.compiler.codegen.bundle import KERNEL_MODULES
 from kernelarc.compiler.codegen.expressions import ExpressionWriter
-from kernelarc.compiler.ir import Kernel, Program, is_mutation, is_tensor, is_unknown, operation, returned_nodes
+from kernelarc.compiler.ir import MOVING, Kernel, Program, is_mutation, is_tensor, is_unknown, operation, returned_nodes
 from kernelarc.compiler.passes.returns import endings, with_own_bases
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.arrangement import arranged
@@ -61,13 +61,14 @@ def unique_name(wish: str, taken: set[str], number: int = 0) -> str:
     return name
 
 
-def write_plan(name: str, program: Program, parameters: Sequence[str], on_overlap: str = "") -> Plan:
-    """If an input that it updates overlaps another, the plan returns `on_overlap`, or else calls the reference."""
+def write_plan(name: str, program: Program, parameters: Sequence[str], checks_overlap: bool = True) -> Plan:
+    """If an input that it updates overlaps another, the plan calls the reference. A caller may check that instead."""
     modules = {node.target.module for node in program.nodes if isinstance(node.target, Kernel)}
     modules |= {"runtime.cuda.cuda_graph"} if program.captured else set()
     if program.graph is not None:
-        on_overlap = on_overlap or f"reference.{program.entry}({', '.join(parameters)})"
-        source = _traced_source(name, with_own_bases(program), parameters, modules, on_overlap)
+        check = overlap_check(program, parameters, f"reference.run({', '.join(parameters)})") if checks_overlap else []
+        modules |= {"runtime.dispatch.overlap"} if program.state else set()
+        source = _traced_source(name, with_own_bases(program), parameters, modules, check)
     else:
         function = f"reference.{program.entry}"
         if program.compile_options is not None:
@@ -84,14 +85,27 @@ def write_plan(name: str, program: Program, parameters: Sequence[str], on_overla
     )
 
 
+def overlap_check(program: Program, parameters: Sequence[str], otherwise: str) -> list[str]:
+    """Lines that return `otherwise` if an update of one input could show in another, which moves take it not to."""
+    state = [_access(node, parameters) for node in program.state]
+    if not state:
+        return []
+    return [f"if overlap.touches_another([{', '.join(state)}], [{', '.join(parameters)}]):", f"    return {otherwise}"]
+
+
+def _access(placeholder: Node, parameters: Sequence[str]) -> str:
+    position, *keys = placeholder.meta["path"]
+    return f"{parameters[position.idx]}{pytree.keystr(tuple(keys))}"
+
+
 def _traced_source(
-    name: str, program: Program, parameters: Sequence[str], modules: set[str], on_overlap: str = ""
+    name: str, program: Program, parameters: Sequence[str], modules: set[str], check: Sequence[str] = ()
 ) -> str:
     """Adds to `modules` those of the bundle that the source calls."""
     if program.captured and program.is_bucketed:
         program, runs = with_fixed_runs(program)
-        return _Writer(name, program, parameters, modules, on_overlap).source_around_graphs(runs)
-    return _Writer(name, _scheduled(program), parameters, modules, on_overlap).source()
+        return _Writer(name, program, parameters, modules, check).source_around_graphs(runs)
+    return _Writer(name, _scheduled(program), parameters, modules, check).source()
 
 
 def _scheduled(program: Program) -> Program:
@@ -151,9 +165,9 @@ def _name_for(node: Node) -> str:
 
 class _Writer:
     def __init__(
-        self, name: str, program: Program, parameters: Sequence[str], modules: set[str], on_overlap: str
+        self, name: str, program: Program, parameters: Sequence[str], modules: set[str], check: Sequence[str]
     ) -> None:
-        self._on_overlap = on_overlap
+        self._check = check
         self._name = name
         self._modules = modules
         self._program = program
@@ -167,8 +181,7 @@ class _Writer:
         wished = collections.Counter[str]()
         for node in program.nodes:
             if node.op == "placeholder":
-                position, *keys = node.meta["path"]
-                self._names[node] = parameters[position.idx] + pytree.keystr(tuple(keys))
+                self._names[node] = _access(node, parameters)
             else:
                 wish = _name_for(node)
                 self._names[node] = unique_name(wish, taken, wished[wish])
@@ -182,7 +195,7 @@ class _Writer:
         lines = self._opening()
         decorators = [f"@{program.capturer}"] if program.captured else []
         has_constants = any(node.meta.get("hoisted") for node in program.nodes)
-        if runs == [nodes] and not (program.is_bucketed or program.state or has_constants):
+        if runs == [nodes] and not (program.is_bucketed or self._check or has_constants):
             decorators = [*decorators, self._compiled(nodes)]
             runs = []
         return self._written(lines, runs, self._call_compiled, decorators)
@@ -227,7 +240,7 @@ class _Writer:
         program = self._program
         reads = segments.reads(run)
         takes_only_tensors = reads and all(map(is_tensor, reads + segments.results(run)))  # a number would be baked in
-        moving = {at: node.meta["moving"] for at, node in enumerate(reads) if node.meta.get("moving")}
+        moving = {at: node.meta[MOVING] for at, node in enumerate(reads) if node.meta.get(MOVING)}
         options = [f"options={program.compile_options!r}"] if program.compile_options else []
         if program.is_ahead and takes_only_tensors:
             mutates = self._writes or program.updates_inputs
@@ -244,19 +257,12 @@ class _Writer:
             return f"@compiled({', '.join(arguments + options)})"
         if not self._program.is_bucketed:
             return f"@compiled({_compile_settings(self._program)})"
-        return f"@compiled(moving={moving}, warm_up=WARM_UP, {_compile_settings(self._program)})"
+        # A warm-up makes no backward pass, which therefore compiles when it first runs.
+        warm_up = "WarmUp()" if program.is_backward else "WARM_UP"
+        return f"@compiled(moving={moving}, warm_up={warm_up}, {_compile_settings(self._program)})"
 
     def _opening(self) -> list[str]:
-        return self._unnest() + self._overlap_check() + self._constants()
-
-    def _overlap_check(self) -> list[str]:
-        """Moves take a write to one input to show in no other."""
-        state = [self._names[node] for node in self._program.state]
-        if not state:
-            return []
-        self._modules.add("runtime.dispatch.overlap")
-        check = f"overlap.touches_another([{', '.join(state)}], [{', '.join(self._parameters)}])"
-        return [f"if {check}:", f"    return {self._on_overlap}"]
+        return [*self._check, *self._unnest(), *self._constants()]
 
     def _unnest(self) -> list[str]:
         """Tensors inside nested inputs get names, so that helpers can take them."""

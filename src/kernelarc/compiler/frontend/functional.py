@@ -23,9 +23,10 @@ from kernelarc.compiler.ir import (
     Program,
     Untraceable,
     argument,
+    as_operand,
     aten,
-    infer,
     is_mutation,
+    is_size,
     is_tensor,
     is_unknown,
     memory_order,
@@ -48,7 +49,7 @@ def functionalise(program: Program) -> None:
         if torch.Tag.inplace_view in getattr(node.target, "tags", ()):
             _make_view(node)
     if any(is_mutation(node) or _depends_on_strides(node) for node in nodes):
-        versions = _Versions()
+        versions = _Versions(program)
         for node in nodes:
             versions.add(node)
         program.graph = versions.graph
@@ -91,7 +92,8 @@ class _Memory:
 class _Versions:
     """Copies a traced graph. Each operand becomes a view of the latest version of its memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, program: Program) -> None:
+        self._program = program
         self.graph = Graph()
         self._memories: dict[int, _Memory] = {}
         self._others: dict[Node, Node] = {}  # numbers and lists
@@ -166,9 +168,9 @@ class _Versions:
         if root.op == "placeholder" or _layout(root) != _layout(node) or not is_cheap:
             return None
         functional = sibling(node, name[:-1])
-        if not functional or not all(map(is_tensor, node.all_input_nodes)):
+        if not functional or not all(is_tensor(one) or is_size(one) for one in node.all_input_nodes):
             return None
-        result = infer(functional, node.args, node.kwargs)
+        result = self._program.infer(functional, node.args, node.kwargs)
         is_alike = result.shape == value(node).shape and result.dtype == value(node).dtype
         return functional if is_alike and memory_order(result) == memory_order(value(node)) else None
 
@@ -219,7 +221,8 @@ class _Versions:
             whole = self._latest(tensor_argument(cut, 0))
             axis = argument(cut, "dim")
             start = sum(earlier.shape[axis] for earlier in value(cut)[:index])
-            piece = self.graph.call_function(aten.slice.Tensor, (whole, axis, start, start + value(view).shape[axis]))
+            ends = [as_operand(self.graph, end) for end in (start, start + value(view).shape[axis])]
+            piece = self.graph.call_function(aten.slice.Tensor, (whole, axis, *ends))
         else:
             piece = self.graph.call_function(operator.getitem, (self._copy(cut), index))
         piece.meta = dict(view.meta)

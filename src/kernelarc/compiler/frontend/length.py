@@ -85,10 +85,10 @@ def _outline(item: Any, tensors: list[torch.Tensor]) -> Hashable:
     """Describes an argument, and adds the tensors in it to `tensors`."""
     if isinstance(item, torch.Tensor):
         tensors.append(item)
-        return repr((item.shape, item.stride(), item.dtype))
+        return _outline(item.shape, tensors), _outline(item.stride(), tensors), item.dtype
     if isinstance(item, list | tuple):
         return tuple([_outline(part, tensors) for part in item])
-    return repr(item)
+    return item.node.expr if isinstance(item, torch.SymInt) else repr(item)
 
 
 def node_limit(function: Callable[..., Any], fakes: Sequence[torch.Tensor], limit: int) -> int:

@@ -11,6 +11,7 @@ from kernelarc.compiler.ir import (
     Program,
     argument,
     aten,
+    is_size,
     is_tensor,
     operation,
     tensor_argument,
@@ -47,10 +48,11 @@ def _simplify(program: Program, node: Node) -> Node | None:
     rank = value(source).ndim
     if name in ("detach", "alias", "lift_fresh_copy", "lift_fresh"):
         return source
-    if name in _FILLS and not node.all_input_nodes[1:] and value(node).is_contiguous():  # it reads only a shape
+    if name in _FILLS and all(map(is_size, node.all_input_nodes[1:])) and value(node).is_contiguous():
         fill = argument(node, "fill_value") if _FILLS[name] is None else _FILLS[name]
         made = value(node)
         options = {"dtype": made.dtype, "device": node.meta["device"]}
+        # It reads only a shape.
         return program.call(aten.full.default, list(made.shape), fill, like=made, **options)
     if name == "mul" and (before := _before_silu(node.args[1], value(source))):
         return program.call(aten.silu_backward.default, source, before, like=value(node))

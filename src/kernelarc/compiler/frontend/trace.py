@@ -1,10 +1,10 @@
-"""Traces the reference at one shape. Scalars are baked in, which is why a gate looks at them."""
+"""Traces the reference at one shape, or with symbolic sizes. Scalars are baked in, so a gate looks at them."""
 
 import contextlib
 import logging
 import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,9 @@ from kernelarc.compiler.ir import (
     STORAGE,
     Program,
     Untraceable,
+    as_operand,
     aten,
+    is_symbolic,
     is_tensor,
     is_unknown,
     may_alias,
@@ -28,6 +30,7 @@ from kernelarc.compiler.ir import (
     written_by,
 )
 from kernelarc.compiler.passes.returns import note_layouts, set_views_apart
+from kernelarc.compiler.symbolic import DependsOnSize, SymbolicSizes, asking
 from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
 from kernelarc.runtime.torch_compat.core import OpOverload, pytree
@@ -56,6 +59,18 @@ def like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
+def fakes_like(
+    tensors: Sequence[torch.Tensor], device: torch.device, sizes: SymbolicSizes | None
+) -> list[torch.Tensor]:
+    mode = (
+        sizes.fake_mode
+        if sizes
+        else FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    )
+    with mode:
+        return [like(tensor, device) for tensor in tensors]
+
+
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """A reference that does not trace is ordinary, and torch logs a page about it."""
@@ -68,14 +83,22 @@ def quiet() -> Iterator[None]:
 
 
 def trace(
-    function: Callable[..., Any], inputs: list[Any], target: Target, *, updates: bool, varying: bool, saved: int = 0
+    function: Callable[..., Any],
+    inputs: list[Any],
+    target: Target,
+    *,
+    updates: bool,
+    varying: bool,
+    saved: int = 0,
+    sizes: SymbolicSizes | None = None,
 ) -> Program:
-    """`inputs` may hold tensors on the meta device. The last `saved` results are only for a backward pass."""
+    """`inputs` may be meta tensors, with `sizes` in their shapes. The last `saved` results are for a backward pass."""
     program = Program(target, None, updates_inputs=updates, has_varying_inputs=varying, saved_outputs=saved)
+    program.sizes = sizes
     try:
         if varying:
             raise Untraceable("a scalar or a size changes from call to call")
-        program.graph = _record(function, inputs, target.device)
+        program.graph = _record(function, inputs, target.device, sizes)
         note_layouts(program)
         functionalise(program)
         set_views_apart(program)
@@ -94,7 +117,9 @@ def trace(
     return program
 
 
-def _record(function: Callable[..., Any], inputs: list[Any], device: torch.device) -> Graph:
+def _record(
+    function: Callable[..., Any], inputs: list[Any], device: torch.device, sizes: SymbolicSizes | None
+) -> Graph:
     located, structure = pytree.tree_flatten_with_path(inputs)
     tensors = [(path, leaf) for path, leaf in located if isinstance(leaf, torch.Tensor)]
     if not tensors:
@@ -105,14 +130,14 @@ def _record(function: Callable[..., Any], inputs: list[Any], device: torch.devic
         supply = iter(given)
         leaves = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for _, leaf in located]
         layouts = [(tensor.shape, tensor.stride()) for tensor in given]
-        returned[:] = [function(*pytree.tree_unflatten(leaves, structure))]
+        with asking(sizes):
+            returned[:] = [function(*pytree.tree_unflatten(leaves, structure))]
         if layouts != [(tensor.shape, tensor.stride()) for tensor in given]:
             raise Untraceable("it reshapes an input in place")
         return [leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
 
     def fakes() -> list[torch.Tensor]:
-        with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True):
-            return [like(tensor, device) for _, tensor in tensors]
+        return fakes_like([tensor for _, tensor in tensors], device, sizes)
 
     with quiet(), torch.no_grad():
         try:
@@ -121,9 +146,11 @@ def _record(function: Callable[..., Any], inputs: list[Any], device: torch.devic
         except length.TooLong:
             limit = length.node_limit(flat, fakes(), MAX_NODES)
             module = _make_fx(flat, fakes(), MAX_NODES)
+    if sizes and sizes.has_refused:
+        raise DependsOnSize
     if sum(node.op == "call_function" for node in module.graph.nodes) > limit:
         raise length.TooLong(limit)
-    return _rebuild(module, [path for path, _ in tensors], returned[0])
+    return _rebuild(module, [path for path, _ in tensors], returned[0], sizes)
 
 
 def _make_fx(function: Callable[..., Any], fakes: list[torch.Tensor], most_calls: int) -> GraphModule:
@@ -131,24 +158,33 @@ def _make_fx(function: Callable[..., Any], fakes: list[torch.Tensor], most_calls
         with length.Impatient(most_calls):
             return function(*given)
 
-    module: GraphModule = make_fx(watched, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
+    mode = "symbolic" if is_symbolic(fakes) else "fake"
+    module: GraphModule = make_fx(watched, tracing_mode=mode, pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
     if any(node.target is enter_autocast and node.args[2] for node in module.graph.nodes):
         # Its casts show only further down, where calls are less whole.
-        module = make_fx(watched, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
+        module = make_fx(watched, tracing_mode=mode, _allow_non_fake_inputs=True)(*fakes)
     return module
 
 
-def _hollow(traced: Any) -> Any:
+def _is_size(traced: Any, sizes: SymbolicSizes | None) -> bool:
+    """Whether it is a symbolic number that no data affects."""
+    return isinstance(traced, torch.SymInt) and sizes is not None and sizes.is_known(traced.node.expr)
+
+
+def _hollow(traced: Any, sizes: SymbolicSizes | None) -> Any:
     if isinstance(traced, list | tuple):
-        return [_hollow(item) for item in traced]
+        return [_hollow(item, sizes) for item in traced]
     if not isinstance(traced, torch.Tensor):
         return None
-    if not all(isinstance(size, int) for size in traced.shape):
+    if not all(isinstance(size, int) or _is_size(size, sizes) for size in traced.shape):
         raise _SizedByData
-    return like(traced, "meta")
+    if is_symbolic(traced):
+        return fakes_like([traced], torch.device("meta"), sizes)[0]
+    shape = list(map(int, traced.shape))
+    return torch.empty_strided(shape, list(map(int, traced.stride())), dtype=traced.dtype, device="meta")
 
 
-def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
+def _rebuild(module: GraphModule, paths: list[Any], returned: Any, sizes: SymbolicSizes | None) -> Graph:
     """A graph that holds nothing of the trace's fake tensors, and returns the reference's own structure."""
     _require_unshared_constants(module.graph)
     graph = Graph()
@@ -159,10 +195,12 @@ def _rebuild(module: GraphModule, paths: list[Any], returned: Any) -> Graph:
             graph.output(structured(returned, [copies[result] for result in node.args[0]]))
         elif node.op == "get_attr":
             copies[node] = _constant(graph, getattr(module, node.target))
+        elif _is_size(node.meta.get("val"), sizes):
+            copies[node] = as_operand(graph, node.meta["val"])
         elif node.target not in _MODES:
             _require_writable(node)
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-            copy.meta = {"val": _hollow(node.meta.get("val"))}
+            copy.meta = {"val": _hollow(node.meta.get("val"), sizes)}
             copy.meta["device"] = getattr(node.meta.get("val"), "device", None)
             storages = _storages(node)
             if node.target is not operator.getitem:
@@ -204,7 +242,7 @@ def structured(returned: Any, nodes: list[Node]) -> Any:
         items = [structured(item, nodes) for item in returned]
         return items if isinstance(returned, list) else tuple(items)
     if not (returned is None or isinstance(returned, int | float | str)):
-        raise Untraceable("it returns a number that depends on the data")
+        raise Untraceable("it returns a number that depends on the data or on a size")
     return returned
 
 

@@ -24,7 +24,7 @@ def _groups(program: Program, depths: dict[Node, int]) -> list[list[Node]]:
         m, n, _ = product.sizes
         addend = product.addend
         if m * n <= _MOST_ENTRIES and (addend is None or value(addend).shape == (n,)):
-            kind = depths[product.node], value(product.a).shape, value(product.a).dtype, n, addend is None
+            kind = depths[product.node], str((value(product.a).shape, n)), value(product.a).dtype, addend is None
             groups.setdefault(kind, []).append(product)
     # Projections of one input are better merged.
     return [[one.node for one in group] for group in groups.values() if len({one.a for one in group}) > 1]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, aten, infer, value
+from kernelarc.compiler.ir import Kernel, Program, aten, value
 from kernelarc.compiler.move import KnobValues, Move, each_alone
 from kernelarc.compiler.patterns.convolutions import Convolution, find_convolutions, rewrite_convolutions
 from kernelarc.problem.recipe import Knobs
@@ -137,7 +137,7 @@ def _as_product(program: Program, found: Convolution, shape: list[int]) -> Node 
 
 def _searched(program: Program, found: Convolution, _: list[int]) -> Node:
     source, weight, _bias, *form = vars(found).values()
-    like = infer(aten.convolution.default, (source, weight, None, *form), {})
+    like = program.infer(aten.convolution.default, (source, weight, None, *form), {})
     return _biased(program, program.call(_SEARCHED, source, weight, *form, like=like), found)
 
 

@@ -7,7 +7,9 @@ from kernelarc.compiler.codegen.plan import has_branches
 from kernelarc.compiler.ir import Program, aten, is_tensor, may_alias, operation, tensor_argument, value
 from kernelarc.compiler.move import Move
 from kernelarc.compiler.patterns.constants import constant_nodes
+from kernelarc.compiler.schedule.fixed_runs import with_fixed_runs
 from kernelarc.compiler.schedule.segments import body
+from kernelarc.compiler.symbolic import fix_sizes
 from kernelarc.problem.recipe import Knobs
 
 _BULKY_BYTES = 128 << 20  # from the average call
@@ -57,10 +59,13 @@ def _is_bulky(program: Program) -> bool:
 
 
 def _capture(program: Program, _: Knobs) -> bool:
+    fix_sizes(program)
     reads_back = any(operation(node) in _READS_BACK for node in program.nodes)
     is_one_call = program.graph is not None or program.entry == "run"  # autograd cannot follow a replay
     waits = reads_back or program.depends_on_data
     program.captured = is_one_call and not (waits or program.has_varying_inputs or _is_bulky(program))
+    if program.captured and program.is_bucketed:  # a graph is for one size
+        program.captured = program.graph is not None and bool(with_fixed_runs(program)[1])
     return program.captured
 
 

@@ -12,11 +12,13 @@ from kernelarc.compiler.ir import (
     Kernel,
     Program,
     is_mutation,
+    is_size,
     is_unknown,
     operation,
     pinned,
     updated,
 )
+from kernelarc.compiler.symbolic import Point, at
 
 
 def _is_repeatable(node: Node) -> bool:
@@ -33,7 +35,7 @@ def constant_nodes(program: Program) -> set[Node]:
     found: set[Node] = set()
     for node in program.nodes:
         is_buffer = any(user.target is pinned for user in node.users)
-        if found.issuperset(node.all_input_nodes) and _is_repeatable(node) and not is_buffer:
+        if found.issuperset(node.all_input_nodes) and _is_repeatable(node) and not (is_buffer or is_size(node)):
             found.add(node)
     return found
 
@@ -52,17 +54,21 @@ def _ancestors(node: Node) -> list[Node] | None:
 
 
 def is_constant(node: Node) -> bool:
+    """It may depend on symbolic sizes."""
     return _ancestors(node) is not None
 
 
-def evaluate(node: Node) -> Any:
-    """A constant node's value, computed on the CPU."""
+def evaluate(node: Node, point: Point) -> Any:
+    """A constant node's value, computed on the CPU, with the sizes of `point`."""
     known: dict[Node, Any] = {}
 
     def on_cpu(item: Any) -> Any:
         return torch.device("cpu") if isinstance(item, torch.device) else item
 
     for call in _ancestors(node) or ():
+        if is_size(call):
+            known[call] = at(call.meta["val"], point)
+            continue
         args = [on_cpu(item) for item in map_arg(call.args, known.__getitem__)]
         kwargs = {name: on_cpu(item) for name, item in map_arg(call.kwargs, known.__getitem__).items()}
         known[call] = call.target(*args, **kwargs)  # type: ignore[operator]

@@ -15,6 +15,7 @@ from kernelarc.compiler.ir import (
     Program,
     argument,
     aten,
+    has_fixed_sizes,
     is_tensor,
     operation,
     tensor_argument,
@@ -158,7 +159,7 @@ def _is_usable(found: Fused) -> bool:
 def readings(program: Program) -> _Known:
     known: _Known = {}
     for node in filter(is_tensor, program.nodes):
-        if reading := next(_readings_of(node, known), None):
+        if has_fixed_sizes(node) and (reading := next(_readings_of(node, known), None)):
             known[node] = replace(reading, last=node, inside=reading.inside | {node})
     return known
 

@@ -10,6 +10,7 @@ from kernelarc.compiler.ir import (
     Program,
     argument,
     aten,
+    has_fixed_sizes,
     is_tensor,
     operation,
     sole_user,
@@ -97,6 +98,11 @@ def find_products(program: Program) -> list[Product]:
 def product_nodes(program: Program) -> list[Node]:
     """For rewrites: each one outdates the operands of later products, so look at a node only when its turn comes."""
     return [product.node for product in find_products(program)]
+
+
+def fixed_product_nodes(program: Program) -> list[Node]:
+    """Those of `product_nodes` that a kernel which is built for one size can take."""
+    return list(filter(has_fixed_sizes, product_nodes(program)))
 
 
 def fold(product: Product, *, addends: int, activation: bool) -> Folded | None:

@@ -19,6 +19,7 @@ from kernelarc.compiler.ir import (
     value,
 )
 from kernelarc.compiler.patterns import constants
+from kernelarc.compiler.symbolic import Point, at
 
 _HIDING_FILL = -9984.0  # -10,000 in BF16. On ordinary scores, it leaves a weight of zero
 _MOST_STEPS = 32  # between the product and the softmax
@@ -181,14 +182,16 @@ def causal_fill(program: Program, found: Attention) -> float | None:
         return None
     key = ("causal", masks[0].node.name, masks[0][1:4])
     if key not in program.findings:
-        program.findings[key] = _fill_of_the_future(masks[0], value(found.scores).shape[-2:])
+        points = program.sizes.points if program.sizes else [{}]
+        fills = {_fill_of_the_future(masks[0], value(found.scores).shape[-2:], point) for point in points}
+        program.findings[key] = fills.pop() if len(fills) == 1 else None
     fill: float | None = program.findings[key]
     return fill
 
 
-def _fill_of_the_future(mask: Mask, shape: torch.Size) -> float | None:
-    values = constants.evaluate(mask.node)
-    future = torch.ones(shape, dtype=torch.bool, device="cpu").triu(1)
+def _fill_of_the_future(mask: Mask, shape: torch.Size, point: Point) -> float | None:
+    values = constants.evaluate(mask.node, point)
+    future = torch.ones([at(size, point) for size in shape], dtype=torch.bool, device="cpu").triu(1)
     if mask.fill is not None:
         return mask.fill if ((values == mask.marks_hidden) == future).all() else None
     if torch.where(future, 0, values).any():

@@ -63,7 +63,7 @@ def is_view(node: Node) -> bool:
         return operation(node) in _VIEWS
     try:
         value(tensor_argument(node, 0)).view(value(node).shape)
-    except RuntimeError:  # it copies, and the compiler can fuse that
+    except (RuntimeError, ValueError):  # it copies, and the compiler can fuse that
         return False
     return True
 

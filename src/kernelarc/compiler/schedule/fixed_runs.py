@@ -5,13 +5,12 @@ import itertools
 
 from torch.fx import Graph, Node
 
-from kernelarc.compiler.ir import RETURNED_VIEW, Program, is_tensor, owners_of, size_expression, written_by
+from kernelarc.compiler.ir import RETURNED_VIEW, VARIES, Program, is_tensor, owners_of, size_expression, written_by
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.arrangement import arranged, is_view
 from kernelarc.compiler.schedule.write_back import written_back
 from kernelarc.runtime.torch_compat.core import pytree
 
-VARIES = "varies"  # in the `meta` of a node whose shape or strides do
 _FEWEST_CALLS = 3  # fewer are launched as quickly as a graph
 
 

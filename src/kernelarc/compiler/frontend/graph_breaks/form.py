@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kernelarc.compiler.codegen.expressions import ExpressionWriter
-from kernelarc.compiler.codegen.plan import WIDTH, Plan, joined, unique_name, write_plan
+from kernelarc.compiler.codegen.plan import WIDTH, Plan, joined, overlap_check, unique_name, write_plan
 from kernelarc.compiler.forms import Form, Rewrite
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block
 from kernelarc.compiler.frontend.graph_breaks.parts import Part, find_parts
@@ -108,8 +108,9 @@ class GraphBreakForm(Form):
             f"plan = {name}_plans.plan(signature({', '.join(gated)}))",
             "if not plan:",
             "    return None",
+            *overlap_check(part.program, parameters, "None"),
             f"made = plan({', '.join(parameters)})",
-            f"return None if made is None else ({results})" if part.program.state else f"return {results}",
+            f"return {results}",
         ]
         expected = pprint.pformat(tuple(gated.values()), width=WIDTH - len(name) - 9, compact=True)
         expected = expected.replace("\n", "\n" + " " * (len(name) + 9))
@@ -117,7 +118,7 @@ class GraphBreakForm(Form):
         source += f"\n\n\ndef {name}({', '.join(names.values())}):"
         if part.weights:  # looked up now, since a kernel puts something else in the place of `reference`
             source = f"{name}_weights = {self._anatomy.weights}\n{source}"
-        plan = write_plan(f"{name}_plan", part.program, parameters, on_overlap="None")
+        plan = write_plan(f"{name}_plan", part.program, parameters, checks_overlap=False)
         return [plan, Plan("\n    ".join([source, *lines]))]
 
 
