@@ -28,10 +28,11 @@ def test_a_graph_with_state_an_unknown_operator_and_a_symbolic_length_gets_every
             found.update(large_graph.moves_that_apply(form))
             large_graph.plan_source(form, found)
         counts = {entry.code: entry.callcount for entry in profile.getstats() if not isinstance(entry.code, str)}
-        return {code: count for code, count in counts.items() if "/kernelarc/compiler/" in code.co_filename}
+        # How far a generator gets may depend on the order of a set.
+        own = [code for code in counts if "/kernelarc/compiler/" in code.co_filename and code.co_name != "<genexpr>"]
+        return {code: counts[code] for code in own}
 
-    work(1)  # fills the caches
-    few, more, most = map(work, (2, 3, 4))
+    few, more, most = map(work, (1, 2, 3))
     assert set(found) >= {*large_graph.WHOLE_RECIPE, "merge_projections", "cublaslt", "triton_gemm", "in_place"}
     curves = {code: count - 2 * more.get(code, 0) + few.get(code, 0) for code, count in most.items()}
     assert not {code: curve for code, curve in curves.items() if curve > 0}
