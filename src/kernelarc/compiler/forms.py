@@ -43,7 +43,7 @@ class Form:
                     fix_sizes(program)
         except (Untraceable, TypeError):  # a move needs a size as a plain number, or as a key
             return [], set()
-        if any(_builds_for_each_size(node) for program in copies for node in seeing_the_size(program)):
+        if any(map(_needs_a_kernel_for_each_size, copies)):
             return [], set()
         return copies, applied
 
@@ -79,9 +79,13 @@ class Form:
         return repr([self._gradients, [(node.target, node.args, node.kwargs) for node in nodes], shapes])
 
 
-def _builds_for_each_size(node: Node) -> bool:
+def _is_for_one_size(node: Node) -> bool:
     is_cudnn = node.kwargs.get("backend") == "cudnn"
     return isinstance(node.target, Kernel) and (node.target.module not in _FOR_ANY_SIZE or is_cudnn)
+
+
+def _needs_a_kernel_for_each_size(program: Program) -> bool:
+    return not seeing_the_size(program).isdisjoint(filter(_is_for_one_size, program.nodes))
 
 
 def _traced_form(tracer: _Tracer, shape: Shape, bucket: Bucket | None, whole: Program) -> Form:
