@@ -3,8 +3,9 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from kernelarc.agents.pipeline import kernel_sources
 from kernelarc.agents.site_search import PLAIN, ProblemSites, SiteSearch, family_of
@@ -33,11 +34,14 @@ _TICK_SECONDS = 0.05
 Timer = Callable[[Judge, Candidate, Candidate, Site, float, Cost], float]
 
 
+def table_for(device: str, versions: Mapping[str, str], clock: str, flags: Mapping[str, Any]) -> KernelTable:
+    return KernelTable(repr([device, sorted(versions.items()), clock, sorted(flags.items()), kernel_sources()]))
+
+
 def kernel_table(ledger: Ledger) -> KernelTable:
     setup = ledger.setup
     problem = ledger.store.problem()
-    flags = sorted(problem.flags.items()) if problem else []
-    return KernelTable(repr([setup.device, sorted(setup.versions.items()), setup.clock, flags, kernel_sources()]))
+    return table_for(setup.device, setup.versions, setup.clock, problem.flags if problem else {})
 
 
 def roofline_seconds(site: Site, setup: Setup) -> float:
