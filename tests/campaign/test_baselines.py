@@ -11,7 +11,7 @@ from kernelarc.campaign.settings import Settings
 from kernelarc.guard.timing.lock import DeviceLock
 from tests.support.helpers import candidate, problem, sleepy
 
-REFERENCE = sleepy(5, "x * 2 if x[0] > -1e30 else x")
+REFERENCE = sleepy(5, "x * 2 if x[0] > -1e30 else x") + "run = torch.compiler.disable(run)"
 TUNABLE = "KNOBS = {'TICKS': [20, 30]}\nTICKS = 20\n" + sleepy("TICKS")
 
 

@@ -99,7 +99,7 @@ def test_the_runners_make_room_and_the_same_answer_is_checked_again(monkeypatch)
 def test_a_campaign_that_keeps_running_out_of_memory_treats_its_workload_as_large_and_has_a_result(
     tmp_path, monkeypatch
 ):
-    reference = sleepy(5, "x * 2 if x[0] > -1e30 else x")
+    reference = sleepy(5, "x * 2 if x[0] > -1e30 else x") + "run = torch.compiler.disable(run)"
     monkeypatch.setattr(large_inputs, "device_memory", lambda _: 100 * 4 * 4096)
     monkeypatch.setattr(Space, "stock_compiled", lambda _: candidate(reference))
     monkeypatch.setattr("kernelarc.campaign.coordinator.try_out", no_room)

@@ -47,7 +47,7 @@ def closing_seconds(judge: Judge, ledger: Ledger) -> float:
     compiled = sum(not recipe.keys().isdisjoint({*COMPILERS, TORCH_COMPILE}) for recipe in recipes)
     reloading = _INDUCTOR_SECONDS + _RELOAD_SECONDS * compiled if compiled else 0.0
     once = _START_UP_SECONDS + reloading + judge.measuring_seconds(len(ledger.standings.baselines) + 2)
-    return once if ledger.duel_order.has_a_likely_winner else max(once, min(2 * once, ledger.budget.seconds / 3))
+    return once if ledger.duel_order.has_a_likely_winner else max(once, min(2 * once, ledger.budget.seconds / 5))
 
 
 class Closing:

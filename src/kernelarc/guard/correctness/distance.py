@@ -82,7 +82,7 @@ def is_in_range(pair: Pair) -> bool:
 
 
 def _largest_finite(tensor: torch.Tensor) -> float:
-    return max(part.nan_to_num(0, 0, 0).abs_().max().item() for part in tensor.flatten().split(CHUNK))
+    return max(float(part.nan_to_num(0, 0, 0).abs_().max()) for part in tensor.flatten().split(CHUNK))
 
 
 def too_far(pair: Pair, found: Distance, limits: tuple[float, float]) -> Fault:
