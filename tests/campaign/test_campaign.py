@@ -14,6 +14,8 @@ from kernelarc.campaign.run import optimize
 from kernelarc.campaign.settings import Settings
 from kernelarc.guard.judge.judge import PUBLISH
 from kernelarc.problem.locate import load_problem
+from kernelarc.report.page import render
+from kernelarc.store.folder import read_campaign
 from tests.support.helpers import json_of, kernelarc, sleepy, source, write_problem
 
 # The blocked names stand for all that an export may not need.
@@ -52,6 +54,16 @@ def test_all_agents_work_towards_one_measured_result(demo, device):
     assert working - for_hopper - {"sites"} == {"default", "fusion", "layout", "library", "tile-size"}
     assert set(summary["speedup"]) >= {"eager", "torch_compile"} and all(summary["speedup"].values())
     assert summary["precision"]["label"] == "full"
+
+
+def test_the_default_plan_comes_first_and_the_result_lists_its_sites(demo):
+    folder, summary = demo
+    with read_campaign(folder) as store:
+        attempts = store.attempts(store.setting("setup"))
+        assert next(attempt.agent for attempt in attempts if attempt.agent != "baseline") == "default"
+        page = render(store)
+    for shape in summary["shapes"]:
+        assert shape["sites"] and all(site["floor"] > 0 and site["label"] in page for site in shape["sites"])
 
 
 def test_status_of_a_copied_folder(demo, tmp_path):

@@ -17,7 +17,7 @@ import json, pathlib, torch
 from kernelarc.agents.strategy import built_in_strategies
 from tests.support.helpers import load, problem, space_of
 
-_, space = space_of(problem("def run(x):\\n    return x * 2", {"x": [4]}), torch.device("cpu"))
+_, space = space_of(problem("def run(doubling):\\n    return doubling * 2", {"doubling": [4]}), torch.device("cpu"))
 candidate = space.render({"doubling": space.priors["doubling"][0]})
 module = load(candidate, pathlib.Path.cwd())
 print(json.dumps({
