@@ -22,7 +22,7 @@ from kernelarc.device.target import described_target
 from kernelarc.problem.recipe import Recipe
 
 TARGET = described_target(90)
-NODES_A_LAYER = 50
+NODES_A_LAYER = 40
 WHOLE_RECIPE = ("sdpa", "hopper_gemm", "hoist_constants", "inductor", "cuda_graph", "branches")
 _WIDTH = 128
 _HEADS = 2

@@ -85,7 +85,7 @@ def _is_for_one_size(node: Node) -> bool:
 
 
 def _needs_a_kernel_for_each_size(program: Program) -> bool:
-    return not seeing_the_size(program).isdisjoint(filter(_is_for_one_size, program.nodes))
+    return not seeing_the_size(program).isdisjoint(node for node in program.nodes if _is_for_one_size(node))
 
 
 def _traced_form(tracer: _Tracer, shape: Shape, bucket: Bucket | None, whole: Program) -> Form:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -102,11 +102,11 @@ class ReferenceAsking(TorchFunctionMode):
 
     def __enter__(self) -> Any:
         self._sizes.is_reference_asking = True
-        return super().__enter__()  # type: ignore[no-untyped-call]
+        return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         self._sizes.is_reference_asking = False
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._sizes.is_reference_asking = False
@@ -159,12 +159,13 @@ def fix_sizes(program: Program) -> None:
     point = program.sizes.points[0]
     program.sizes = None
     rulers = rulers_of([node for node in program.nodes if node.op == "placeholder"])
+    readings: dict[sympy.Expr, tuple[Any, ...]] = {}
     for node in program.nodes:
         found: Any = node.meta.get("val")
         if is_size(node):
-            symbols = sorted(found.node.expr.free_symbols, key=str)
-            names = {symbol: f"{{{index}}}.shape[{rulers[symbol][1]}]" for index, symbol in enumerate(symbols)}
-            node.args = (as_source(found.node.expr, names), *(rulers[symbol][0] for symbol in symbols))
+            if found.node.expr not in readings:
+                readings[found.node.expr] = _reading(found.node.expr, rulers)
+            node.args = readings[found.node.expr]
             found = None
         elif is_tensor(node):
             node.meta[MOVING] = [axis for axis, size in enumerate(found.shape) if is_symbolic(size)]
@@ -172,10 +173,17 @@ def fix_sizes(program: Program) -> None:
         node.meta["val"] = _at_point(found, point)
 
 
+def _reading(size: sympy.Expr, rulers: Mapping[sympy.Symbol, tuple[Node, int]]) -> tuple[Any, ...]:
+    """The arguments of a `size_expression`."""
+    symbols = sorted(size.free_symbols, key=str)
+    names = {symbol: f"{{{index}}}.shape[{rulers[symbol][1]}]" for index, symbol in enumerate(symbols)}
+    return as_source(size, names), *(rulers[symbol][0] for symbol in symbols)
+
+
 def _at_point(found: Any, point: Point) -> Any:
     if isinstance(found, list | tuple):
         return [_at_point(item, point) for item in found]
-    if not isinstance(found, torch.Tensor):
+    if not isinstance(found, torch.Tensor) or (type(found) is torch.Tensor and not is_symbolic(found)):
         return found
     shape = [at(size, point) for size in found.shape]
     strides = [at(stride, point) for stride in found.stride()]

@@ -98,8 +98,9 @@ def node_limit(function: Callable[..., Any], fakes: Sequence[torch.Tensor], limi
     than an unrolled graph would.
     """
     census = _Census(limit)
+    mode: Any = detect_fake_mode(fakes)
     try:
-        with detect_fake_mode(fakes), census:
+        with mode, census:
             function(*fakes)
     except TooLong:
         raise

@@ -158,7 +158,7 @@ def _make_fx(function: Callable[..., Any], fakes: list[torch.Tensor], most_calls
         with length.Impatient(most_calls):
             return function(*given)
 
-    mode = "symbolic" if is_symbolic(fakes) else "fake"
+    mode: Any = "symbolic" if is_symbolic(fakes) else "fake"
     module: GraphModule = make_fx(watched, tracing_mode=mode, pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
     if any(node.target is enter_autocast and node.args[2] for node in module.graph.nodes):
         # Its casts show only further down, where calls are less whole.
@@ -186,6 +186,9 @@ def _hollow(traced: Any, sizes: SymbolicSizes | None) -> Any:
 
 def _rebuild(module: GraphModule, paths: list[Any], returned: Any, sizes: SymbolicSizes | None) -> Graph:
     """A graph that holds nothing of the trace's fake tensors, and returns the reference's own structure."""
+    for node in module.graph.nodes:
+        if node.op == "call_function" and node.target not in _MODES and not _is_size(node.meta.get("val"), sizes):
+            _require_writable(node)
     _require_unshared_constants(module.graph)
     graph = Graph()
     remaining = iter(paths)
@@ -198,7 +201,6 @@ def _rebuild(module: GraphModule, paths: list[Any], returned: Any, sizes: Symbol
         elif _is_size(node.meta.get("val"), sizes):
             copies[node] = as_operand(graph, node.meta["val"])
         elif node.target not in _MODES:
-            _require_writable(node)
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             copy.meta = {"val": _hollow(node.meta.get("val"), sizes)}
             copy.meta["device"] = getattr(node.meta.get("val"), "device", None)
@@ -260,6 +262,6 @@ def _constant(graph: Graph, tensor: Any) -> Node:
 def _require_writable(node: Node) -> None:
     target = node.target
     is_operator = isinstance(target, OpOverload) and target.namespace != "profiler"
-    is_plain = node.op == "placeholder" or target is operator.getitem or target in SCALAR_OPERATORS
+    is_plain = target is operator.getitem or target in SCALAR_OPERATORS
     if target is aten.requires_grad_.default or not (is_operator or is_plain):
         raise Untraceable(f"it calls {getattr(target, '__name__', target)}")

@@ -21,7 +21,7 @@ class Branch(NamedTuple):
 def _predecessors(steps: Sequence[Step]) -> list[set[int]]:
     """A node that is in no step is an input, a constant, or a view that is written out where it is used."""
     made_in = {node: number for number, step in enumerate(steps) for node in step}
-    nodes = steps[0][0].graph.nodes if steps else []
+    nodes = list[Node](steps[0][0].graph.nodes) if steps else []
     owners = owners_of(nodes)
     makers: dict[Node, set[int]] = {}
     for node in nodes:
