@@ -7,13 +7,19 @@ from kernelarc.problem.errors import InputError, MachineError
 
 if TYPE_CHECKING:
     from kernelarc import ops
+    from kernelarc.api.backend.explanation import explain
     from kernelarc.api.loading import load
     from kernelarc.api.model import optimize_model
     from kernelarc.api.search import optimize
 
-__all__ = ["InputError", "MachineError", "load", "ops", "optimize", "optimize_model"]
+__all__ = ["InputError", "MachineError", "explain", "load", "ops", "optimize", "optimize_model"]
 __version__ = "0.1.0"
-_HOMES = {"load": "api.loading", "optimize": "api.search", "optimize_model": "api.model"}
+_HOMES = {
+    "explain": "api.backend.explanation",
+    "load": "api.loading",
+    "optimize": "api.search",
+    "optimize_model": "api.model",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,11 +4,11 @@ import contextlib
 import functools
 import statistics
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from kernelarc.api.whole_run import Outcome, WholeRun
+from kernelarc.api.whole_run import Outcome
 from kernelarc.guard import verdict
 from kernelarc.guard.correctness import accuracy, compare, distance
 from kernelarc.guard.correctness.compare import Pair, Results
@@ -27,11 +27,20 @@ _TIES = "a near tie can pick another token: return logits, or give `check`"
 _PUBLISHED_PAIRS = 5
 
 
+class Rerunnable(Protocol):
+    """A run of the original, which starts from the same state every time."""
+
+    device: torch.device
+    weights: list[torch.Tensor]
+
+    def __call__(self, mode: contextlib.AbstractContextManager[Any] | None = None) -> Outcome: ...
+
+
 class Checker:
     """It runs the model again as it needs to, so the kernels must be out of it."""
 
     def __init__(
-        self, whole: WholeRun, expected: Outcome, tolerance: Tolerance, check: Callable[[Any, Any], Any] | None
+        self, whole: Rerunnable, expected: Outcome, tolerance: Tolerance, check: Callable[[Any, Any], Any] | None
     ) -> None:
         self._expected = expected
         self._tolerance = tolerance
@@ -92,7 +101,7 @@ class Checker:
 class _Reruns:
     """The original's run in float64, and with other roundings."""
 
-    def __init__(self, whole: WholeRun, is_random: bool) -> None:
+    def __init__(self, whole: Rerunnable, is_random: bool) -> None:
         self._whole = whole
         self._is_random = is_random
 

@@ -15,7 +15,7 @@ from kernelarc.api.loading import plans_of
 from kernelarc.api.package import PackagedKernel, export_package
 from kernelarc.campaign.process import optimize_apart
 from kernelarc.campaign.settings import Settings
-from kernelarc.campaign.summary import summarize
+from kernelarc.campaign.summary import Summary, summarize
 from kernelarc.campaign.values import parse_bytes, parse_duration
 from kernelarc.capture import sizes
 from kernelarc.capture.capture import Capture
@@ -126,16 +126,21 @@ def search(capture: Capture, problem: Problem, settings: Settings, folder: Path 
     start_id = settings.start.id if settings.start else ""
     identity = content_hash(f"{problem.model_dump_json()}{start_id}{settings.objective}{settings.precision}")
     folder = Path(folder or parent / f"{problem.name}-{identity}").absolute()
+    result, summary = run_search(capture, problem, settings, folder)
+    tables.say(_console(), f"Next: kernelarc export {shlex.quote(str(folder))} --format python -o DIR")
+    kernel = Kernel(capture.function, plans_of(result), capture.interface)
+    return Result(kernel, summary.speedup, folder, summary.candidates, summary.peak_bytes, result)
+
+
+def run_search(capture: Capture, problem: Problem, settings: Settings, folder: Path) -> tuple[Candidate, Summary]:
+    """Runs or resumes the campaign in `folder`, and returns its result."""
     if why := unusable_gpu():
         print(f"KernelArc: {why}", file=sys.stderr)
     with removed_if_refused(folder):
         _save(problem, folder)
         _run(folder, dataclasses.replace(settings, device=str(capture.device)))
     with read_campaign(folder) as store:
-        result = measured_result(store)
-        summary = summarize(store)
-    kernel = Kernel(capture.function, plans_of(result), capture.interface)
-    return Result(kernel, summary.speedup, folder, summary.candidates, summary.peak_bytes, result)
+        return measured_result(store), summarize(store)
 
 
 def read_tolerance(atol: float | None, rtol: float | None) -> Tolerance:
@@ -158,9 +163,9 @@ def _save(problem: Problem, folder: Path) -> None:
             raise InputError(f"the campaign in {folder} has {others}: choose another `out`")
 
 
-def _run(folder: Path, settings: Settings) -> None:
-    """Its log goes through `sys.stderr` as plain text, which a notebook shows."""
-    console = Console(
+def _console() -> Console:
+    """The log goes through `sys.stderr` as plain text, which a notebook shows."""
+    return Console(
         file=sys.stderr,
         width=_LOG_WIDTH,
         force_terminal=False,
@@ -170,10 +175,13 @@ def _run(folder: Path, settings: Settings) -> None:
         emoji=False,
     )
 
+
+def _run(folder: Path, settings: Settings) -> None:
+    console = _console()
+
     def show(event: Event) -> None:
         tables.say(console, tables.event_line(event))
 
     summary = optimize_apart(folder, settings, show, sys.stderr.write)
     console.print()
     tables.print_summary(console, summary)
-    tables.say(console, f"Next: kernelarc export {shlex.quote(str(folder))} --format python -o DIR")

@@ -94,6 +94,11 @@ _FLAGS = {
 _READERS = [flag.read for flag in _FLAGS.values()]
 
 
+def readings() -> tuple[Any, ...]:
+    """Their raw values, quickly enough for every call."""
+    return tuple(map(operator.call, _READERS))
+
+
 def read_flags() -> dict[str, Any]:
     """Their values by name, as JSON holds them."""
     found = {name: flag.read() for name, flag in _FLAGS.items()}
@@ -130,15 +135,15 @@ class FlagCheck:
 
     def __init__(self, searched: Mapping[str, Any]) -> None:
         self._searched = searched
-        self._matching: list[Any] = []  # the readings when they last agreed
+        self._matching: tuple[Any, ...] = ()  # the readings when they last agreed
 
     def difference(self) -> str:
-        readings = list(map(operator.call, _READERS))
-        if readings == self._matching:
+        now = readings()
+        if now == self._matching:
             return ""
         present = read_flags()
         for name, value in self._searched.items():
             if present[name] != value:
                 return f"{name} is {present[name]}, and was {value} in the search"
-        self._matching = readings
+        self._matching = now
         return ""

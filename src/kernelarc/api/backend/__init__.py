@@ -1,0 +1,27 @@
+"""`torch.compile(model, backend="kernelarc")`. See docs/backend.md.
+
+Torch imports this as soon as the backend is named, so the rest is imported only when there is a graph.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+class Backend:
+    __name__ = "kernelarc"
+
+    def __call__(
+        self, module: Any, inputs: Sequence[Any], *, mode: str | None = None, options: Any = None
+    ) -> Callable[..., Any]:
+        from kernelarc.api.backend.compiling import compile_graph
+
+        return compile_graph(module, inputs, mode, options)
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls this."""
+        from kernelarc.api.backend import subjects
+
+        subjects.forget_all()
+
+
+backend = Backend()

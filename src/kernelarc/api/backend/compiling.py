@@ -1,0 +1,191 @@
+"""What Dynamo gets for a graph: a callable that sends each call to a route, and counts it."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from kernelarc.api.backend import known_plans, subjects
+from kernelarc.api.backend.guards import add_missing_guards
+from kernelarc.api.backend.options import Options, read_options
+from kernelarc.api.backend.routes import EAGER, INDUCTOR, Choice, Code, Route, eager_route, inductor_route
+from kernelarc.capture.graph import TRAINS, DynamoGraph, GraphCall
+from kernelarc.problem.errors import InputError, one_line
+from kernelarc.runtime.dispatch.overlap import touches_another
+from kernelarc.runtime.dispatch.tree import Results, tensors_in
+from kernelarc.runtime.flags import readings
+from kernelarc.runtime.inductor.options import safe_options
+from kernelarc.runtime.torch_compat import dynamo
+from kernelarc.runtime.torch_compat.core import StopRecomputation, is_transformed
+from kernelarc.runtime.torch_compat.inductor import compile_lock, inductor
+
+_TRANSFORMED = "it was called with a tangent, or under torch.func"
+_OVERLAPPING = "an input that it updates overlaps another"
+_CAPTURING = "its first call came while a CUDA graph was being captured"
+_MOST_KINDS = 1 << 12  # of call that a graph remembers
+_COUNTING = threading.Lock()
+
+
+def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Callable[..., Any]:
+    try:
+        chosen = read_options(mode, options)
+    except InputError as error:
+        return functools.partial(_refuse, str(error))  # Dynamo would bury the message in a page of its own
+    add_missing_guards()
+    return CompiledGraph(module, inputs, chosen).call
+
+
+def _refuse(message: str, *_: Any) -> None:
+    raise InputError(message)
+
+
+class CompiledGraph:
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> None:
+        self.graph = DynamoGraph(module, inputs)
+        self.origin = dynamo.origin_of(module)
+        self.routes: list[Route] = []
+        self._budget = options.budget
+        self._by_kind: dict[Hashable, Route] = {}
+        self._detours: dict[str, Route] = {}
+        self._has_warned = False
+        self._general = self._general_route(module, inputs, options)
+        self._is_first_call = True
+        is_plannable = not (self.graph.obstacle or (self._general and self._general.kind == EAGER))
+        self._may_have_plans = is_plannable and bool(
+            not self._general or self._budget or known_plans.has_any(self.graph)
+        )
+        self._subject = subjects.running_subject()
+        self._subject.add(self)
+        self.name = self.origin.function or self._subject.name
+        if self._general:
+            self.routes.append(self._general)
+
+    def _general_route(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> Route | None:
+        """Returns the route for all calls that have no plan, unless the graph is one that gets the default plan."""
+        graph = self.graph
+        if any(tensor.is_neg() or tensor.is_conj() for tensor in tensors_in(inputs)):
+            return eager_route(graph, "an input is a lazily negated or conjugated view")
+        if not (graph.obstacle or graph.symbolic):
+            return None
+        try:
+            code = inductor.compile(module, list(inputs), safe_options(options.inductor))
+        except dynamo.SIGNALS:
+            raise
+        except Exception as error:
+            return Route(EAGER, graph.run, failures=[f"Inductor failed ({one_line(error)})"])
+        if options.inductor.get("triton.cudagraphs") and graph.obstacle != TRAINS:
+            code = _with_outputs_of_its_own(code)
+        return Route(INDUCTOR, code, graph.obstacle or "its sizes vary", updated=graph.updated)
+
+    def call(self, *inputs: Any) -> Any:
+        route = self._route_for(inputs)
+        if route.updated and self._overlap(route.updated, inputs):
+            route = self._detour(_OVERLAPPING)
+        try:
+            outputs = route.code(*inputs)
+        except StopRecomputation:
+            raise
+        except Exception as error:
+            # An update may have been made already, and must not be made twice.
+            if route.kind == EAGER or route.updated:
+                raise
+            outputs = self.graph.run(*inputs)  # if the inputs are at fault, this raises what the user expects
+            route = self._after_failure(route, error, inputs)
+        with _COUNTING:
+            route.calls += 1
+        if not self._has_warned and (route.failures or route.kind == EAGER):
+            self._warn(route)
+        return outputs
+
+    def _route_for(self, inputs: Sequence[Any]) -> Route:
+        if is_transformed():
+            return self._detour(_TRANSFORMED)
+        if not self._may_have_plans:
+            assert self._general
+            return self._general
+        # Dynamo's guards hold all else fixed.
+        kind = (readings(), *(_sizes_of(inputs[place]) for place in self.graph.symbolic))
+        if route := self._by_kind.get(kind):
+            return route
+        call = GraphCall(self.graph, inputs)
+        if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return self._detour(_CAPTURING)
+        if self.graph.updated and self._overlap(self.graph.updated, inputs):
+            return self._detour(_OVERLAPPING)
+        with compile_lock:
+            if len(self._by_kind) >= _MOST_KINDS:
+                self._by_kind = {known: route for known, route in self._by_kind.items() if route.plan}
+            if kind not in self._by_kind:
+                self._by_kind[kind] = self._choose(call)
+            return self._by_kind[kind]
+
+    def _overlap(self, updated: Sequence[int], inputs: Sequence[Any]) -> bool:
+        return touches_another([inputs[place] for place in updated], [inputs[place] for place in self.graph.dense])
+
+    def _choose(self, call: GraphCall) -> Route:
+        """Only the first call may search, so that serving never stops for one."""
+        seconds = self._subject.share(self.graph, self._budget) if self._is_first_call else 0.0
+        choice = Choice(call, self._general, self._budget, seconds)
+        route = choice.make()
+        self._is_first_call = False
+        self._subject.spent += choice.searched_seconds
+        if route is not self._general:
+            shapes = [call.inputs[place].shape for place in call.activations.values()]
+            route.inputs = ", ".join("x".join(map(str, shape)) or "()" for shape in shapes)
+            self.routes.append(route)
+        return route
+
+    def _detour(self, why: str) -> Route:
+        with _COUNTING:
+            if why not in self._detours:
+                self._detours[why] = eager_route(self.graph, why)
+                self.routes.append(self._detours[why])
+            return self._detours[why]
+
+    def _after_failure(self, failed: Route, error: Exception, inputs: Sequence[Any]) -> Route:
+        """Returns the route that counts this call. Later calls go to the next in line, unless memory ran out."""
+        failure = f"the {failed.kind} failed" if failed.plan else f"{failed.kind} failed"
+        failure += f" ({one_line(error)})"
+        if not isinstance(error, torch.OutOfMemoryError):
+            with compile_lock:
+                following = self._next_after(failed, inputs)
+                following.failures[:0] = [*failed.failures, failure]
+                self._by_kind = {kind: following if one is failed else one for kind, one in self._by_kind.items()}
+                if self._general is failed:
+                    self._general = following
+        return self._detour(failure)
+
+    def _next_after(self, failed: Route, inputs: Sequence[Any]) -> Route:
+        if failed.plan and self._general:
+            return self._general
+        following = inductor_route(self.graph, inputs) if failed.plan else eager_route(self.graph, "")
+        following.inputs = failed.inputs
+        self.routes.append(following)
+        return following
+
+    def _warn(self, route: Route) -> None:
+        self._has_warned = True
+        causes = "; ".join(route.failures) or route.why
+        taker = {EAGER: "eagerly", INDUCTOR: "with Inductor"}.get(route.kind, f"with the {route.kind}")
+        warnings.warn(
+            f"KernelArc runs a graph of {self.name} {taker}: {causes}. `kernelarc.explain` counts such calls",
+            stacklevel=2,
+        )
+
+
+def _sizes_of(value: Any) -> Hashable:
+    return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
+
+
+def _with_outputs_of_its_own(code: Code) -> Code:
+    """Inductor's CUDA graphs return memory that the next call overwrites."""
+
+    def run(*inputs: Any) -> Any:
+        tensors = tensors_in(inputs)
+        return Results(code(*inputs), tensors).for_the_caller(tensors)
+
+    return run

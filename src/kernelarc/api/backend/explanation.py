@@ -1,0 +1,117 @@
+"""`kernelarc.explain`: what runs each graph of a compiled model, and why."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kernelarc.api.backend import subjects
+from kernelarc.api.backend.compiling import CompiledGraph
+from kernelarc.api.backend.routes import EAGER, Route
+from kernelarc.campaign.wording import duration
+from kernelarc.problem.errors import InputError
+from kernelarc.store import names
+from kernelarc.store.records import SiteResult
+
+_CONTENDERS = {names.OURS: "ours", names.EAGER: "eager", names.TORCH_COMPILE: "torch.compile"}
+
+
+@dataclass(frozen=True)
+class RouteReport:
+    kind: str  # "known plan", "searched plan", "default plan", "Inductor" or "eager"
+    calls: int
+    inputs: str  # the sizes that it serves, if it does not serve all
+    why: str
+    failures: tuple[str, ...]  # of what was tried before it
+    recipe: str
+    times: dict[str, float]  # seconds a call, by contender, if a search measured them
+    sites: tuple[SiteResult, ...]
+
+    def lines(self) -> Iterator[str]:
+        inputs = f" on {self.inputs}" if self.inputs else ""
+        why = f": {self.why}" if self.why else ""
+        yield f"{self.kind}{inputs}, {_counted(self.calls, 'call')}{why}"
+        yield from (f"  {failure}" for failure in self.failures)
+        if self.recipe:
+            yield f"  recipe: {self.recipe}"
+        if times := [f"{said} {duration(self.times[key])}" for key, said in _CONTENDERS.items() if key in self.times]:
+            yield f"  in the search: {', '.join(times)}"
+        for site in self.sites:
+            time = f", {duration(site.seconds)} each" if site.seconds else ""
+            yield f"  {_counted(site.count, 'site')} of {site.label}: {site.kernel}{time}"
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    function: str
+    digest: str
+    operators: int
+    graph_break: str  # why it ends before its function does
+    miss: str  # what differed in the first call that it did not fit
+    is_last: bool  # a call missed it, and Dynamo compiles its function no more
+    routes: tuple[RouteReport, ...]
+
+    def lines(self) -> Iterator[str]:
+        yield f"graph {self.digest[:8]} of {self.function}, {_counted(self.operators, 'operator')}"
+        yield from (f"  {line}" for route in self.routes for line in route.lines())
+        if self.graph_break:
+            yield f"  ends at a graph break: {self.graph_break}"
+        if self.miss:
+            yield f"  a call missed it: {self.miss}"
+        if self.is_last:
+            yield "  Dynamo is at its recompile_limit: calls that miss these graphs run eagerly, and are not counted"
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    graphs: tuple[GraphReport, ...]
+
+    @property
+    def eager_calls(self) -> int:
+        return sum(route.calls for graph in self.graphs for route in graph.routes if route.kind == EAGER)
+
+    def __repr__(self) -> str:
+        if not self.graphs:
+            return 'No graphs: compile it with backend="kernelarc", and call it. If you have, Dynamo found none.'
+        heading = f"{_counted(len(self.graphs), 'graph')}, {_counted(self.eager_calls, 'eager call')}"
+        return "\n".join([heading, *(line for graph in self.graphs for line in graph.lines())])
+
+
+def explain(model: Any) -> Explanation:
+    """Says what runs each graph of a module or function that has been compiled and called. Print the result."""
+    if not callable(model):
+        raise InputError(f"explain takes a compiled module or function, not a {type(model).__name__}")
+    graphs: list[CompiledGraph] = [graph for subject in subjects.subjects_of(model) for graph in subject.graphs]
+    latest = {id(graph.origin.code): graph for graph in graphs}
+    return Explanation(tuple(_graph_report(graph, graph in latest.values()) for graph in graphs))
+
+
+def _graph_report(compiled: CompiledGraph, is_latest: bool) -> GraphReport:
+    origin = compiled.origin
+    miss = origin.miss()
+    return GraphReport(
+        function=compiled.name,
+        digest=compiled.graph.digest,
+        operators=compiled.graph.calls,
+        graph_break=origin.graph_break,
+        miss=miss,
+        is_last=is_latest and bool(miss) and origin.is_at_recompile_limit(),
+        routes=tuple(map(_route_report, compiled.routes)),
+    )
+
+
+def _route_report(route: Route) -> RouteReport:
+    plan = route.plan
+    return RouteReport(
+        kind=route.kind,
+        calls=route.calls,
+        inputs=route.inputs,
+        why=route.why,
+        failures=tuple(route.failures),
+        recipe=plan.recipe if plan else "",
+        times=plan.times if plan else {},
+        sites=plan.sites if plan else (),
+    )
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -1,0 +1,125 @@
+"""Makes a plan for one kind of call of a graph: the default one at once, or the best that a search finds."""
+
+import math
+import tempfile
+from pathlib import Path
+
+import torch
+
+from kernelarc.agents.builtin import joined_at_first_priors
+from kernelarc.agents.site_search import ProblemSites, family_of
+from kernelarc.agents.space import Space, describe
+from kernelarc.agents.strategy import built_in_strategies
+from kernelarc.api.backend.known_plans import GraphPlan
+from kernelarc.api.loading import is_reference
+from kernelarc.api.search import run_search
+from kernelarc.campaign.breakdown import LIBRARY
+from kernelarc.campaign.settings import Settings
+from kernelarc.campaign.site_tuning import table_for
+from kernelarc.capture.graph import GraphCall
+from kernelarc.compiler.ir import Untraceable
+from kernelarc.device.target import Target, present_target
+from kernelarc.guard.devices import versions
+from kernelarc.guard.runner.clocks import WALL
+from kernelarc.problem.cache import private_cache
+from kernelarc.problem.model import Input, Problem, Tolerance, Workload
+from kernelarc.problem.recipe import Recipe
+from kernelarc.problem.shapes import Observation, Shape, Traits, skeleton
+from kernelarc.runtime.dispatch import gate
+from kernelarc.runtime.flags import read_flags
+from kernelarc.runtime.torch_compat import dynamo
+from kernelarc.runtime.torch_compat.core import pytree
+from kernelarc.store.records import SiteResult
+
+DEFAULT_MOVES = next(strategy.together for strategy in built_in_strategies() if strategy.name == "default")
+
+
+class _DefaultSpace(Space):
+    """Has only the default plan's moves, since finding whether a move applies takes a rewrite of the graph."""
+
+    def is_for_this_device(self, move: str) -> bool:
+        return move in DEFAULT_MOVES and super().is_for_this_device(move)
+
+
+def _space_of(call: GraphCall, target: Target) -> Space:
+    """Nothing runs. With no outputs to go by, no family binds the graph by signature: only a judge may trust that."""
+    arguments = call.arrange(call.inputs)
+    described = tuple(map(gate.describe, arguments))
+    seen = Observation(
+        inputs=skeleton(arguments),
+        outputs=(),
+        described=described,
+        varying=frozenset(),
+        destinations=[],
+        updates_inputs=False,  # the trace finds out
+        traits=Traits(),
+        seconds=0.0,
+        head_start=0.0,
+        moved_bytes=0,
+        arena_bytes=0,
+        peak_bytes=0,
+        large=None,
+        flop=0,
+        dtype=torch.float32,
+    )
+    inputs = tuple(Input(name=name, kind="example") for name in call.parameters)
+    workload = Workload(id="0", label="the call", axes={}, inputs=inputs)
+    problem = Problem(name="graph", reference="", outputs={}, workloads=(workload,), origin="function")
+    shape = Shape(workload.label, (0,), described, seen, {}, (), [])
+    with dynamo.as_a_compiler():
+        return _DefaultSpace(problem, call.reference, [shape], range(len(inputs)), target)
+
+
+def default_plan(call: GraphCall, target: Target | None = None) -> GraphPlan:
+    """Returns the default recipe, with the kernel table's best on each site. Raises Untraceable if there is none."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(call.device.type, enabled=False):
+        space = _space_of(call, target or present_target(call.device))
+        [program] = space.programs
+        if program.graph is None:
+            raise Untraceable(program.untraced_because)
+        untuned = joined_at_first_priors(DEFAULT_MOVES, space)
+        table = table_for(space.target.name, versions(call.device), WALL, read_flags())
+        sites = ProblemSites(space, lambda: untuned, table)
+        recipe = sites.on_top_of(untuned)
+        source = space.render(recipe)
+        if is_reference(source):
+            raise Untraceable("no move applies to it")
+        places = pytree.tree_leaves(call.arrange(range(len(call.inputs))))
+        placeholders = [node for node in program.nodes if node.op == "placeholder"]
+        state = set(program.state)
+        updated = tuple(place for place, node in zip(places, placeholders, strict=True) if node in state)
+        return GraphPlan(source=source, recipe=describe(recipe), updated=updated, sites=_listed(sites, recipe))
+
+
+def _listed(sites: ProblemSites, recipe: Recipe) -> tuple[SiteResult, ...]:
+    found = []
+    for search in sites.searches():
+        choice = search.choice_under(recipe)
+        seconds = search.times.get(choice, math.inf)
+        site = SiteResult(
+            label=search.site.label,
+            count=search.counts.total(),
+            kernel=family_of(choice) or LIBRARY,
+            seconds=seconds if math.isfinite(seconds) else None,
+            floor=0.0,  # only a campaign measures the roofline
+        )
+        found.append(site)
+    return tuple(found)
+
+
+def searched_plan(call: GraphCall, default: GraphPlan, seconds: float, budget: float) -> GraphPlan:
+    """The campaign holds a copy of the inputs and weights, and is deleted at its end."""
+    capture = call.capture()
+    with tempfile.TemporaryDirectory(dir=private_cache("searches")) as scratch:
+        problem = capture.problem(Path(scratch), Tolerance(source="none"))
+        settings = Settings(budget=seconds, objective="wall")
+        source, summary = run_search(capture, problem, settings, Path(scratch, "campaign"))
+    [shape] = summary.shapes
+    return GraphPlan(
+        source=None if is_reference(source) else source,
+        recipe=shape.choice,
+        updated=default.updated,
+        sites=shape.sites,
+        times=shape.times,
+        budget=budget,
+    )

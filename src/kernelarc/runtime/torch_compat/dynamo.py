@@ -1,0 +1,127 @@
+"""Private names that a backend of `torch.compile` needs. This imports Dynamo, and no export carries it."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo import config, eval_frame, exc, external_utils, utils
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import CompileContext, TracingContext
+from torch.autograd import grad_mode
+from torch.fx import GraphModule, Node
+
+from .tracing import enter_autocast, exit_autocast, set_grad_enabled
+
+# With these, a compiler tells Dynamo to trace the frame again, or to leave it.
+SIGNALS = (exc.RestartAnalysis, exc.SkipFrame)
+# The calls with which a graph changes a mode that a trace follows.
+MODE_CHANGES = (
+    set_grad_enabled,
+    enter_autocast,
+    exit_autocast,
+    grad_mode._enter_inference_mode,
+    grad_mode._exit_inference_mode,
+)
+log_api_usage = torch._C._log_api_usage_once
+OpOverloadPacket = torch._ops.OpOverloadPacket
+
+
+class Origin(NamedTuple):
+    """Where in the user's program a graph comes from."""
+
+    code: CodeType
+    compile_id: str
+    graph_break: str  # why the graph ends before its function does
+
+    @property
+    def function(self) -> str:
+        """Its name and place, or nothing if it is the frame that Dynamo puts around a module of torch's own."""
+        code = self.code
+        if code.co_filename == external_utils.__file__:
+            return ""
+        name = code.co_qualname.replace("torch_dynamo_resume_in_", "")
+        return f"{name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+
+    def miss(self) -> str:
+        """Returns the guard that failed when a call first missed this graph, if one has."""
+        prefix = f"{self.compile_id}: "
+        reasons = [str(reason) for reason in utils.guard_failures.get(self.code, ())]
+        found = next((reason.removeprefix(prefix) for reason in reasons if reason.startswith(prefix)), "")
+        return found.strip().partition("\n")[0].partition("  # ")[0].strip()
+
+    def is_at_recompile_limit(self) -> bool:
+        return len(eval_frame._debug_get_cache_entry_list(self.code)) >= config.recompile_limit
+
+
+def origin_of(module: GraphModule) -> Origin:
+    """Only while Dynamo calls the backend."""
+    ending: Any = module.compile_subgraph_reason
+    why = str(ending.reason).strip().partition("\n")[0] if ending.graph_break else ""
+    return Origin(traced_code()[0], str(CompileContext.current_compile_id()), why)
+
+
+def traced_code() -> list[CodeType]:
+    """Returns the code of the frame that Dynamo compiles, and then all that it has inlined."""
+    return list(TracingContext.get().traced_code)
+
+
+def running_compiled() -> Any:
+    """Returns what was given to the innermost `torch.compile` that this thread is in, perhaps in a wrapper."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(eval_frame):
+            return frame.f_locals["fn"]
+        frame = frame.f_back
+    return None
+
+
+def original_module(module: torch.nn.Module) -> Any:
+    return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module
+
+
+def example_value(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def was_updated(node: Node) -> bool:
+    """Whether the version of this input changed while Dynamo traced."""
+    fake = example_value(node)
+    return isinstance(fake, torch.Tensor) and not fake.is_inference() and fake._version > 0
+
+
+def is_weight(node: Node) -> bool:
+    """Whether this input is a parameter or a buffer, or has been marked as static."""
+    is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(is_static) or isinstance(example_value(node), torch.nn.Parameter)
+
+
+def add_guard(holds: Callable[[], bool], otherwise: str) -> None:
+    """Makes Dynamo trace the present frame again once `holds` fails, and give `otherwise` as the reason."""
+
+    def build(builder: Any, _guard: Any) -> None:
+        builder.add_python_lambda_leaf_guard_to_root(["holds()"], [otherwise], closure_vars={"holds": holds})
+
+    install_guard(GlobalStateSource().make_guard(build))
+
+
+def guard_hooks() -> None:
+    """Makes Dynamo see a hook that is added to a module which had none. Its setting for that is global."""
+    guards = TracingContext.get().guards_context.dynamo_guards
+    for guard in [guard for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]:
+        install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+@contextlib.contextmanager
+def as_a_compiler() -> Iterator[None]:
+    """During any other FX trace, compiled functions raise, in all threads."""
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
