@@ -129,13 +129,14 @@ def test_a_checkpoint_inside_is_left_to_the_compiler_which_keeps_it():
         assert_trains_alike(planned.kernel(), x)
 
 
-def test_statistics_are_updated_once_a_step():
-    module = nn.BatchNorm1d(4)
-    x = torch.randn(6, 4)
-    kernel = plan(module, x, trains=True, dynamic={"batch": (2, 9)}).kernel()
+@pytest.mark.parametrize("dynamic", [None, {"batch": (2, 9)}])
+def test_statistics_are_updated_once_a_step(dynamic, device):
+    module = nn.BatchNorm1d(4).to(device)
+    x = torch.randn(6, 4, device=device)
+    kernel = plan(module, x, trains=True, dynamic=dynamic).kernel()
     twin = copy.deepcopy(module)
     for call in (kernel, twin):
-        call(x[:5]).pow(3).sum().backward()
+        call(x[:5] if dynamic else x).pow(3).sum().backward()
     torch.testing.assert_close((module.state_dict(), module.weight.grad), (twin.state_dict(), twin.weight.grad))
     assert not kernel.fallbacks
 

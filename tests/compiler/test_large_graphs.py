@@ -66,9 +66,19 @@ def heads(x):
     return torch.stack([(x[head] @ x[head].mT).softmax(-1) @ x[head] for head in range(len(x))])
 
 
+def routed(x):
+    for _ in range(600):
+        x = x.sin()
+    return x[x > 0]
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
-    [(chain, "it makes more than 50000 calls"), (heads, "it makes more than 2000 calls in a loop over slices")],
+    [
+        (chain, "it makes more than 50000 calls"),
+        (heads, "it makes more than 2000 calls in a loop over slices"),
+        (routed, "its sizes or control flow depend on the data"),
+    ],
 )
 def test_a_reference_that_is_too_long_is_refused_before_it_is_traced(function, cause, monkeypatch):
     limits = []

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from kernelarc.compiler.frontend import length, trace
 from kernelarc.compiler.ir import STATE, Program, Untraceable, aten, is_tensor, may_alias, returned_nodes, value
@@ -77,7 +78,12 @@ def _partitioned(
             raise Untraceable("it trains, and its results share memory")
         return [*(_as_its_own(output, tensors) for output in _tensors(returned)), *copies.values()]
 
-    with sizes.fake_mode if sizes else FakeTensorMode(allow_non_fake_inputs=True):
+    # Only with a shape environment does AOTAutograd see that a batch norm updates its statistics.
+    with (
+        sizes.fake_mode
+        if sizes
+        else FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv() if state else None)
+    ):
         fakes = [trace.like(tensor, target.device).requires_grad_(tensor.requires_grad) for tensor in given]
     with trace.quiet(), torch.enable_grad():
         length.node_limit(flat, fakes, trace.MAX_NODES)

@@ -81,6 +81,7 @@ class _Memory:
 
     def __init__(self, root: Node, version: Node) -> None:
         self.root = root  # the traced node that made it
+        self.has_raw_views = False  # which `as_strided` took
         self.move_on(version)
 
     def move_on(self, version: Node) -> None:
@@ -162,10 +163,11 @@ class _Versions:
         name = operation(node)
         if not name.endswith("_") or name == "copy_" or not is_tensor(node) or targets != list(node.args[:1]):
             return None
-        root = self._memory(node).root
+        memory = self._memory(node)
         # An indexed write is much less work than a copy, so a buffer that is read in between stays one.
         is_cheap = torch.Tag.pointwise in getattr(node.target, "tags", ()) or sole_user(targets[0])
-        if root.op == "placeholder" or _layout(root) != _layout(node) or not is_cheap:
+        is_whole = _layout(memory.root) == _layout(node)
+        if memory.root.op == "placeholder" or memory.has_raw_views or not (is_whole and is_cheap):
             return None
         functional = sibling(node, name[:-1])
         if not functional or not all(is_tensor(one) or is_size(one) for one in node.all_input_nodes):
@@ -185,6 +187,7 @@ class _Versions:
             return False
         version = self.graph.call_function(pinned, (memory.version, order, at_start))
         version.meta = _described(memory.root)
+        memory.has_raw_views |= at_start
         memory.move_on(version)
         return True
 

@@ -1,14 +1,16 @@
-"""Finds out quickly whether a reference is too long to trace."""
+"""Finds out quickly whether a long reference is worth tracing."""
 
 import collections
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, has_free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 
 from kernelarc.compiler.ir import Untraceable
 from kernelarc.runtime.torch_compat.core import detect_fake_mode
+from kernelarc.runtime.torch_compat.tracing import DataDependentOutputException, DynamicOutputShapeException
 
 MAX_LOOP_NODES = 2000
 _FEWEST_SLICES = 16  # of one tensor, in a loop over slices
@@ -19,6 +21,13 @@ class TooLong(Untraceable):
     def __init__(self, limit: int) -> None:
         where = " in a loop over slices" if limit == MAX_LOOP_NODES else ""
         super().__init__(f"it makes more than {limit} calls{where}")
+
+
+class SizedByData(Exception):
+    pass
+
+
+DEPENDS_ON_DATA = (SizedByData, GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 
 
 class Impatient(TorchFunctionMode):
@@ -65,6 +74,8 @@ class _Census(Impatient):
         result = self._results.get(key)
         if result is None:
             result = function(*args, **kwargs)
+            if isinstance(result, torch.Tensor) and has_free_unbacked_symbols(result.shape):
+                raise SizedByData
         if not isinstance(result, torch.Tensor):
             return result
         # A fake tensor may know its value, and a loop may end on that.
@@ -92,7 +103,7 @@ def _outline(item: Any, tensors: list[torch.Tensor]) -> Hashable:
 
 
 def node_limit(function: Callable[..., Any], fakes: Sequence[torch.Tensor], limit: int) -> int:
-    """How many nodes its graph may have. Raises TooLong if it clearly has more.
+    """How many nodes its graph may have. Raises if it clearly has more, or depends on data.
 
     A long loop over heads or batches has a lower limit: a family's kernel, or a plan for its body, serves it better
     than an unrolled graph would.
@@ -102,7 +113,7 @@ def node_limit(function: Callable[..., Any], fakes: Sequence[torch.Tensor], limi
     try:
         with mode, census:
             function(*fakes)
-    except TooLong:
+    except (TooLong, *DEPENDS_ON_DATA):
         raise
     except Exception:  # the trace will say what is wrong, if anything is
         return limit

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from kernelarc.compiler.frontend import length
 from kernelarc.compiler.frontend.functional import functionalise
@@ -35,8 +35,6 @@ from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
 from kernelarc.runtime.torch_compat.core import OpOverload, pytree
 from kernelarc.runtime.torch_compat.tracing import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
     FakeTensorMode,
     enter_autocast,
     exit_autocast,
@@ -49,10 +47,6 @@ MAX_CONSTANT_ELEMENTS = 4096
 SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
 _MAY_COPY = ("lift_fresh", "lift_fresh_copy", "to", "type_as", "einsum")
 _MODES = (set_grad_enabled, enter_autocast, exit_autocast)
-
-
-class _SizedByData(Exception):
-    pass
 
 
 def like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
@@ -107,7 +101,7 @@ def trace(
             program.updates_inputs = True
         elif updates and any(map(is_unknown, program.nodes)):
             raise Untraceable("it updates an input, and none of its operators says so")
-    except (_SizedByData, GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException):
+    except length.DEPENDS_ON_DATA:
         program.graph = None
         program.depends_on_data = True
         program.untraced_because = "its sizes or control flow depend on the data"
@@ -177,7 +171,7 @@ def _hollow(traced: Any, sizes: SymbolicSizes | None) -> Any:
     if not isinstance(traced, torch.Tensor):
         return None
     if not all(isinstance(size, int) or _is_size(size, sizes) for size in traced.shape):
-        raise _SizedByData
+        raise length.SizedByData
     if is_symbolic(traced):
         return fakes_like([traced], torch.device("meta"), sizes)[0]
     shape = list(map(int, traced.shape))
