@@ -178,7 +178,8 @@ def test_only_the_default_budget_waits_for_each_agent_s_first_ideas(scripted, is
     coordinator = Coordinator(scripted.judge_pool, scripted.ledger, agents, settings, threading.Event())
     assert coordinator.search(reserve=lambda: 1e9) == "the time limit"
     evaluated = {name for name, _ in scripted.ledger.standings.outcomes} - {"baseline"}
-    with_first_ideas = set(scripted.agents) - {"precision"}  # which has no move in FP16, and may only draft
+    with_first_ideas = {agent.name for agent in agents if agent.first_line().moves}  # the others may only draft
+    assert len(with_first_ideas) > 4
     assert not evaluated if is_firm else evaluated >= with_first_ideas
 
 
