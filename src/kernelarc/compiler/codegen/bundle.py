@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelarc.problem.candidate import content_hash
+from kernelarc.problem.gathering import parse
 
 _ROOT = Path(__file__).parents[2]
 _CUDA_SUFFIXES = (".cu", ".cuh")
@@ -28,7 +29,7 @@ _INCLUDE = re.compile(r'^\s*#\s*include\s+"(.+)"', re.MULTILINE)
 
 def _named_by_python(source: str) -> Iterator[str]:
     """Yields the relative paths that its relative imports may mean, and those of the CUDA files that it names."""
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(parse(source)):
         if isinstance(node, ast.ImportFrom) and node.level:
             place = posixpath.join(*[".."] * (node.level - 1), ".", *(node.module or "").split("."))
             yield f"{place}.py"
