@@ -1,8 +1,11 @@
 """Products, and the pointwise calls after them, as one Triton kernel."""
 
-from collections.abc import Callable, Sequence
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
+from torch.fx import Node
 
 from kernelarc.compiler.codegen.epilogue import Epilogue, longest_epilogue
 from kernelarc.compiler.ir import Code, Kernel, Program, value
@@ -14,12 +17,13 @@ from kernelarc.kernels.gemm.triton_gemm import Config
 from kernelarc.problem.recipe import Knobs
 
 _MATMUL = Kernel("kernels.gemm.triton_gemm", "matmul")
+_FURTHEST_TWIN = 32  # among the later products of the same input
 
 
-def _epilogue_of(product: Product) -> Epilogue | None:
+def _epilogue_of(product: Product, later: Iterable[Node]) -> Epilogue | None:
     """A gated pair if there is one: two products of the same input that meet in a pointwise call."""
-    for node in sorted(user for user in product.a.users if user > product.node):
-        other = as_product(node)
+    for node in later:
+        other = as_product(node) if node.users else None
         is_twin = other and other.a is product.a and other.sizes == product.sizes
         if other and is_twin and (pair := longest_epilogue((product, other))):
             return pair
@@ -28,11 +32,17 @@ def _epilogue_of(product: Product) -> Epilogue | None:
 
 def _use_triton(program: Program, knobs: Knobs) -> bool:
     changed = False
-    for node in fixed_product_nodes(program):
+    nodes = fixed_product_nodes(program)
+    by_input: dict[Node, collections.deque[Node]] = collections.defaultdict(collections.deque)
+    queues = [by_input[product.a] for node in nodes if (product := as_product(node))]
+    for node, queue in zip(nodes, queues, strict=True):
+        queue.append(node)
+    for node, later in zip(nodes, queues, strict=True):
+        later.popleft()
         if not node.users:  # it was the second of a pair
             continue
         product = as_product(node)
-        if not product or not (epilogue := _epilogue_of(product)):
+        if not product or not (epilogue := _epilogue_of(product, itertools.islice(later, _FURTHEST_TWIN))):
             continue
         a = epilogue.products[0].a
         result = value(epilogue.last)
