@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from kernelarc.compiler.symbolic import SymbolicSizes
 
 aten = torch.ops.aten
+SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
 
 # Keys in a node's `meta`.
 STORAGE = "storage"  # which memory its result had in the trace

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.frontend.trace import SCALAR_OPERATORS
-from kernelarc.compiler.ir import Code, Kernel, aten, is_unknown, operation, size_expression
+from kernelarc.compiler.ir import SCALAR_OPERATORS, Code, Kernel, aten, is_unknown, operation, size_expression
 
 _INFIX: dict[Any, str] = {aten.add.Tensor: "+", aten.sub.Tensor: "-", aten.mul.Tensor: "*", aten.div.Tensor: "/"}
 _INFIX |= {aten.matmul.default: "@", aten.eq.Scalar: "=="} | SCALAR_OPERATORS

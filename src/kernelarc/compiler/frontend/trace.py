@@ -17,6 +17,7 @@ from kernelarc.compiler.frontend.functional import functionalise
 from kernelarc.compiler.frontend.normalize import normalize
 from kernelarc.compiler.ir import (
     ALIASES,
+    SCALAR_OPERATORS,
     STORAGE,
     Program,
     Untraceable,
@@ -44,7 +45,6 @@ from kernelarc.runtime.torch_compat.tracing import (
 MAX_NODES = 50_000
 _UNCOUNTED_CALLS = 500  # a reference that makes no more is traced at once
 MAX_CONSTANT_ELEMENTS = 4096
-SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
 _MAY_COPY = ("lift_fresh", "lift_fresh_copy", "to", "type_as", "einsum")
 _MODES = (set_grad_enabled, enter_autocast, exit_autocast)
 

@@ -17,6 +17,7 @@ from kernelarc.compiler.frontend.graph_breaks.parts import Part, find_parts
 from kernelarc.compiler.frontend.graph_breaks.statements import Body
 from kernelarc.compiler.frontend.graph_breaks.variables import Anatomy, Subject, with_blocks
 from kernelarc.compiler.ir import Program
+from kernelarc.problem.gathering import parse
 from kernelarc.problem.shapes import Shape
 
 _ON_THE_WHOLE = {"inductor", "cuda_graph"}
@@ -79,9 +80,7 @@ class GraphBreakForm(Form):
             run = block[at : part.end]
             at = part.end
             taking = f"{', '.join(part.results)}, = {name}_made" if part.results else "pass"
-            choice: Any = ast.parse(f"if ({name}_made := {name}({', '.join(part.inputs)})) is not None: {taking}").body[
-                0
-            ]
+            choice: Any = parse(f"if ({name}_made := {name}({', '.join(part.inputs)})) is not None: {taking}").body[0]
             choice.orelse = [statement for statement in run if statement not in self._body.definitions.values()]
             statements += [*(statement for statement in run if statement not in choice.orelse), choice]
         return statements

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block, loaded, needed_after, written
+from kernelarc.problem.gathering import parse
 from kernelarc.runtime.dispatch.substitute import function_of
 
 _WITHOUT_GRADIENTS = re.compile(r"(torch\.)?(no_grad|inference_mode)(\(\))?")
@@ -33,7 +34,7 @@ class Body:
         while returned in loaded(definition) | {*code.co_varnames, *code.co_cellvars}:
             returned += "_"
         if isinstance(last := self.statements[-1], ast.Return) and last.value:
-            self.statements[-1:] = ast.parse(f"{returned} = ({ast.unparse(last.value)})\nreturn {returned}").body
+            self.statements[-1:] = parse(f"{returned} = ({ast.unparse(last.value)})\nreturn {returned}").body
         self.variables = {*code.co_varnames, *code.co_cellvars, returned} - self._bound.keys()
         stores = [name for statement in self.statements for name in written([statement])]
         self.definitions = {
@@ -82,7 +83,7 @@ class Body:
         """Defines `name(*helpers)`, which makes the function with these statements, for `substitute`."""
         shared = [f"{variable}=None" for variable in self._function.__code__.co_freevars]
         text = f"def {name}({', '.join([*helpers, *shared])}):\n def {name}_call(): pass\n return {name}_call"
-        tree: Any = ast.parse(text)
+        tree: Any = parse(text)
         inner = tree.body[0].body[0]
         inner.args = self._arguments
         inner.body = statements
@@ -176,9 +177,9 @@ def _calls_only_forward(original: Any) -> bool:
 def _definition(source: str, code: CodeType) -> ast.FunctionDef | None:
     """If `source` compiles to `code`: its file may have changed since."""
     try:
-        tree: Any = ast.parse(("if True:\n" if source[:1].isspace() else "") + source)
+        tree: Any = parse(("if True:\n" if source[:1].isspace() else "") + source)
         found = tree.body[0].body[0] if source[:1].isspace() else tree.body[0]
-        outer: Any = ast.parse(f"def outer({', '.join(code.co_freevars)}): pass")
+        outer: Any = parse(f"def outer({', '.join(code.co_freevars)}): pass")
         outer.body[0].body = [renamed := copy.copy(found)]
         renamed.name = "inner function"
         made = _codes_in(_codes_in(compile(outer, "<function>", "exec"))[0])[-1]

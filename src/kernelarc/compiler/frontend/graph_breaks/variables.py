@@ -14,6 +14,7 @@ import torch
 
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in
 from kernelarc.compiler.frontend.graph_breaks.statements import Body, body_of
+from kernelarc.problem.gathering import parse
 from kernelarc.problem.model import Problem
 from kernelarc.problem.shapes import skeleton
 from kernelarc.runtime.dispatch.gate import describe
@@ -133,7 +134,7 @@ def with_blocks(statement: ast.stmt, change: Callable[[Block], Block]) -> ast.st
 
 
 def _with_looks(block: Block) -> Block:
-    looks = [ast.parse(f"plan_look({(id(block), at)}, plan_locals())").body[0] for at in range(len(block) + 1)]
+    looks = [parse(f"plan_look({(id(block), at)}, plan_locals())").body[0] for at in range(len(block) + 1)]
     inner = [with_blocks(statement, _with_looks) for statement in block]
     return [*itertools.chain(*zip(looks, inner, strict=False)), looks[-1]]
 
