@@ -78,7 +78,7 @@ def searches(monkeypatch):
         seen.append((problem, settings))
         source = planned_for(capture, problem).result().source
         shape = types.SimpleNamespace(choice="inductor", sites=(), times={"ours": 1e-3, "eager": 2e-3})
-        return source, types.SimpleNamespace(shapes=[shape])
+        return source, types.SimpleNamespace(shapes=[shape], candidates=1)
 
     monkeypatch.setattr(planning, "run_search", run_search)
     monkeypatch.setattr(routes, "time", clock)
@@ -216,6 +216,19 @@ def test_a_plan_that_fails_later_gives_way(inductor):
     with pytest.warns(UserWarning, match="no such kernel"):
         assert_close([fast(x), fast(x)], [block(x)] * 2)
     assert taken(fast) == [("default plan", 1), ("Inductor", 1), ("eager", 1)]
+
+
+def test_inductor_takes_a_graph_whose_check_has_no_room(inductor, monkeypatch):
+    def no_room(tensor):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("kernelarc.api.backend.check.strided_copy", no_room)
+    fast = compiled(lambda cache: cache.add_(1).sin())
+    cache = torch.zeros(8)
+    with pytest.warns(UserWarning, match="no room"):
+        fast(cache)
+    assert cache.tolist() == [1] * 8
+    assert taken(fast) == [("Inductor", 1)]
 
 
 def test_bad_inputs_raise_their_own_error_and_blame_no_plan(inductor):
@@ -407,14 +420,12 @@ def test_graphs_share_the_budget(inductor, searches):
     assert "ends at a graph break" in str(kernelarc.explain(fast))
 
 
-def test_a_failed_search_leaves_the_default_plan(inductor, monkeypatch):
-    def run_search(*_):
-        raise kernelarc.MachineError("the disk is full")
-
-    monkeypatch.setattr(planning, "run_search", run_search)
+def test_a_search_that_judged_nothing_leaves_the_default_plan_and_is_forgotten(inductor, monkeypatch, tmp_path):
+    monkeypatch.setattr(planning, "run_search", lambda *_: (None, types.SimpleNamespace(candidates=0)))
     fast = compiled(Block(), options={"budget": "1m"})
-    with pytest.warns(UserWarning, match="the disk is full"):
+    with pytest.warns(UserWarning, match="too few to judge"):
         fast(torch.randn(4, 8))
+    assert not list(tmp_path.rglob("*.plan"))
     assert taken(fast) == [("default plan", 1)]
 
 
@@ -465,6 +476,7 @@ def test_models_of_transformers_never_run_eagerly(name, inductor):
         inputs = make_inputs(2, 6)
         assert_close(fast(**inputs)[0], model(**inputs)[0])
     assert taken(fast) == [("default plan", 2)]
+    assert kernelarc.explain(fast).graphs[0].function.startswith(type(model).__name__)
 
 
 @pytest.mark.gpu
@@ -495,9 +507,9 @@ def test_on_a_gpu_training_is_right():
 
 @pytest.mark.gpu
 def test_on_a_gpu_a_search_is_remembered():
-    block = Block().cuda()
+    block = nn.Sequential(*(Block() for _ in range(8))).cuda()
     x = torch.randn(4, 8, device="cuda")
-    for kind, options in [("searched plan", {"budget": "20s"}), ("known plan", None)]:
+    for kind, options in [("searched plan", {"budget": "40s"}), ("known plan", None)]:
         torch.compiler.reset()
         assert_close(compiled(block, options=options)(x), block(x))
         assert taken(block) == [(kind, 1)]

@@ -7,21 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 
-class Backend:
-    __name__ = "kernelarc"
+def backend(module: Any, inputs: Sequence[Any], *, mode: str | None = None, options: Any = None) -> Callable[..., Any]:
+    from kernelarc.api.backend.compiling import compile_graph
 
-    def __call__(
-        self, module: Any, inputs: Sequence[Any], *, mode: str | None = None, options: Any = None
-    ) -> Callable[..., Any]:
-        from kernelarc.api.backend.compiling import compile_graph
-
-        return compile_graph(module, inputs, mode, options)
-
-    def reset(self) -> None:
-        """`torch.compiler.reset` calls this."""
-        from kernelarc.api.backend import subjects
-
-        subjects.forget_all()
+    return compile_graph(module, inputs, mode, options)
 
 
-backend = Backend()
+def _reset() -> None:
+    from kernelarc.api.backend import subjects
+
+    subjects.forget_all()
+
+
+vars(backend)["reset"] = _reset  # `torch.compiler.reset` calls it

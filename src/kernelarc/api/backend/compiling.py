@@ -60,7 +60,7 @@ class CompiledGraph:
         )
         self._subject = subjects.running_subject()
         self._subject.add(self)
-        self.name = self.origin.function or self._subject.name
+        self.name = self._subject.name_for(self.origin.code)
         if self._general:
             self.routes.append(self._general)
 

@@ -39,7 +39,8 @@ def _descendants(base: type) -> list[type]:
     found: dict[int, type] = {}
     waiting = [base]
     while waiting:
-        children = [child for child in type.__subclasses__(waiting.pop()) if id(child) not in found]
+        direct: list[type] = type.__subclasses__(waiting.pop())
+        children = [child for child in direct if id(child) not in found]
         found |= {id(child): child for child in children}
         waiting += children
     return list(found.values())

@@ -22,6 +22,7 @@ from kernelarc.device.target import Target, present_target
 from kernelarc.guard.devices import versions
 from kernelarc.guard.runner.clocks import WALL
 from kernelarc.problem.cache import private_cache
+from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Input, Problem, Tolerance, Workload
 from kernelarc.problem.recipe import Recipe
 from kernelarc.problem.shapes import Observation, Shape, Traits, skeleton
@@ -114,6 +115,8 @@ def searched_plan(call: GraphCall, default: GraphPlan, seconds: float, budget: f
         problem = capture.problem(Path(scratch), Tolerance(source="none"))
         settings = Settings(budget=seconds, objective="wall")
         source, summary = run_search(capture, problem, settings, Path(scratch, "campaign"))
+    if not summary.candidates:
+        raise InputError(f"{seconds:.0f} s were too few to judge any candidate")
     [shape] = summary.shapes
     return GraphPlan(
         source=None if is_reference(source) else source,

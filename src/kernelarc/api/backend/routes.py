@@ -125,7 +125,11 @@ class Choice:
         if first is None:
             return None
         self._updated |= set(first.updated)
-        self._check = Check(self._call, self._updated)
+        try:
+            self._check = Check(self._call, self._updated)
+        except torch.OutOfMemoryError:
+            self._failures.append("there is no room to check a plan")
+            return None
         if self._check.is_random:
             self._why = "it draws random numbers, so no plan can be checked"
             return None
@@ -187,7 +191,7 @@ class Choice:
         return code
 
     def _unplanned(self) -> Route:
-        """Without a trace, it is not known which inputs the graph updates, so nothing may be run twice."""
+        """Inductor is checked too, if that is possible: the plan may have been wrong by its fault."""
         graph = self._call.graph
         if self._check is None or self._check.is_random:
             return inductor_route(graph, self._call.inputs, self._why)

@@ -2,6 +2,8 @@
 
 import inspect
 import weakref
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ _FEWEST_CALLS = 8  # of a part that is worth a search without having weights
 class Subject:
     def __init__(self, original: Any) -> None:
         self.kind = _kind_of(original)
-        self.name: str = getattr(original, "__qualname__", type(original).__name__)
+        self._name: str = getattr(original, "__qualname__", type(original).__name__)
         self.spent = 0.0  # seconds, on searches
         weights = [*original.parameters(), *original.buffers()] if isinstance(original, torch.nn.Module) else []
         self._weight_bytes = sum(weight.numel() * weight.itemsize for weight in weights if not is_lazy(weight))
@@ -29,6 +31,13 @@ class Subject:
 
     def add(self, graph: Any) -> None:
         self._graphs.append(weakref.ref(graph))
+
+    def name_for(self, code: CodeType) -> str:
+        """Returns the name and place of one of its frames, or its own name if that frame is only a decorator's."""
+        if code.co_freevars and code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS:
+            return self._name
+        name = code.co_qualname.replace("torch_dynamo_resume_in_", "")
+        return f"{name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
 
     def share(self, graph: DynamoGraph, budget: float) -> float:
         """Returns the seconds for one graph. Graphs come one at a time, so a part leaves some for those to come."""

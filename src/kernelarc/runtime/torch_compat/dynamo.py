@@ -1,14 +1,13 @@
 """Private names that a backend of `torch.compile` needs. This imports Dynamo, and no export carries it."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo import config, eval_frame, exc, external_utils, utils
+from torch._dynamo import config, eval_frame, exc, utils
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import CompileContext, TracingContext
@@ -37,15 +36,6 @@ class Origin(NamedTuple):
     code: CodeType
     compile_id: str
     graph_break: str  # why the graph ends before its function does
-
-    @property
-    def function(self) -> str:
-        """Its name and place, or nothing if it is the frame that Dynamo puts around a module of torch's own."""
-        code = self.code
-        if code.co_filename == external_utils.__file__:
-            return ""
-        name = code.co_qualname.replace("torch_dynamo_resume_in_", "")
-        return f"{name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
 
     def miss(self) -> str:
         """Returns the guard that failed when a call first missed this graph, if one has."""

@@ -1,0 +1,190 @@
+"""Whole models under `backend="kernelarc"`, in wall time beside `torch.compile`'s own modes, in one run.
+
+Weights are random, from configs. Each contender has a process and cold caches of its own, so first calls compare.
+
+Usage: python benchmarks/models.py                                   all three figures
+       python benchmarks/models.py --figures 2 --models bert         no search, one model
+       python benchmarks/models.py --figures 2 --models bert --layers 2 --rivals reduce-overhead      a smoke test
+
+Figure 1 searches for `--budget` a model. Figure 2 does not search. Figure 3 gives BERT 200 batches of mixed sizes.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+MODELS = ("bert", "vit", "resnet", "convnext", "whisper", "llama", "bert-fp32")
+RIVALS = ("default", "reduce-overhead")
+MIXED = "bert-mixed"
+MIXED_BATCHES = 200
+ROUNDS = 7
+ROUND_SECONDS = 0.1
+
+
+def padded_tokens(batch, length):
+    import torch
+
+    lengths = torch.randint(length // 2, length + 1, (batch, 1))
+    mask = torch.arange(length) < lengths
+    return {"input_ids": torch.randint(1000, 30000, (batch, length)), "attention_mask": mask.long()}
+
+
+def build(name, layers, batch):
+    """Returns a model, and the inputs of each call. `layers` and `batch` are None for the real sizes."""
+    import torch
+    import transformers as hf
+
+    depth = {"num_hidden_layers": layers} if layers else {}
+    images = {"pixel_values": torch.randn(batch or 32, 3, 224, 224)}
+    if name == MIXED:
+        chance = random.Random(0)
+        sizes = [(chance.randint(2, batch or 32), chance.randint(16, 256)) for _ in range(MIXED_BATCHES)]
+        return hf.BertModel(hf.BertConfig(**depth)), [padded_tokens(*size) for size in sizes]
+    if name in ("bert", "bert-fp32"):
+        return hf.BertModel(hf.BertConfig(**depth)), [padded_tokens(batch or 32, 128)]
+    if name == "vit":
+        return hf.ViTModel(hf.ViTConfig(**depth)), [images]
+    stages = {"depths": [layers] * 4} if layers else {}
+    if name == "resnet":
+        return hf.ResNetModel(hf.ResNetConfig(**stages)), [images]
+    if name == "convnext":
+        return hf.ConvNextModel(hf.ConvNextConfig(**stages)), [images]
+    if name == "whisper":  # the encoder of whisper-small
+        config = hf.WhisperConfig(
+            d_model=768, encoder_layers=layers or 12, encoder_attention_heads=12, encoder_ffn_dim=3072, decoder_layers=0
+        )
+        return hf.WhisperModel(config).encoder, [{"input_features": torch.randn(batch or 8, 80, 3000)}]
+    config = hf.LlamaConfig(  # Llama-3.2-1B
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=layers or 16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    prompt = {"input_ids": torch.randint(config.vocab_size, (batch or 1, 2048)), "logits_to_keep": 1}
+    return hf.LlamaForCausalLM(config), [prompt]
+
+
+def measure(name, settings, options):
+    """Returns the figures of one contender. `settings` go to `torch.compile`."""
+    import torch
+
+    import kernelarc
+
+    def timed(function, repeats=1):
+        torch.get_device_module(options.device).synchronize()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            for inputs in calls:
+                function(**inputs)
+        torch.get_device_module(options.device).synchronize()
+        return (time.perf_counter() - began) / repeats / len(calls)
+
+    def median_time(function):
+        repeats = max(1, int(ROUND_SECONDS / timed(function) / len(calls)))
+        return statistics.median(timed(function, repeats) for _ in range(ROUNDS))
+
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    dtype = {"bert-fp32": torch.float32, "llama": torch.bfloat16}.get(name, torch.float16)
+    with torch.device(options.device):
+        model, calls = build(name, options.layers, options.batch)
+    model = model.eval().to(dtype)
+    for inputs in calls:
+        inputs |= {
+            key: one.to(dtype) for key, one in inputs.items() if torch.is_tensor(one) and one.is_floating_point()
+        }
+    eager = median_time(model)
+    compiled = torch.compile(model, **settings)
+    first = timed(compiled) * len(calls)
+    timed(compiled, 3)  # CUDA graphs are recorded in later calls
+    with torch.compiler.set_stance("fail_on_recompile"):
+        seconds = median_time(compiled)
+    expected = model(**calls[-1])[0].float()
+    error = (compiled(**calls[-1])[0].float() - expected).norm() / expected.norm()
+    if settings.get("backend"):
+        print(kernelarc.explain(compiled), file=sys.stderr)
+    return {"seconds": seconds, "first": first, "eager": eager, "error": error.item()}
+
+
+def contender(name, label, settings):
+    """Measures it in a new process, and prints a line. Returns None if that fails."""
+    with tempfile.TemporaryDirectory() as cache:
+        folders = {key: f"{cache}/{key}" for key in ("KERNELARC_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+        command = [sys.executable, *sys.argv, "--measure", json.dumps([name, settings])]
+        done = subprocess.run(command, env=os.environ | folders, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        print(f"{name:11} {label:20} failed", flush=True)
+        return None
+    found = json.loads(done.stdout.splitlines()[-1])
+    times = f"{found['seconds'] * 1e3:8.3f} ms   eager {found['eager'] * 1e3:8.3f} ms"
+    print(f"{name:11} {label:20} {times}   warm-up {found['first']:6.1f} s   error {found['error']:.1e}", flush=True)
+    return found
+
+
+def report(figure, speedups):
+    listed = ", ".join(f"{name} {speedup:.2f}x" for name, speedup in speedups.items())
+    half = [speedup for name, speedup in speedups.items() if name != "bert-fp32"]
+    mean = f"; in 16 bits, geometric mean {statistics.geometric_mean(half):.2f}x" if len(half) > 1 else ""
+    print(f"Figure {figure}: {listed}{mean}")
+
+
+def compare(options):
+    """Returns whether every contender ran."""
+    ours = {
+        1: ("kernelarc, searched", {"backend": "kernelarc", "options": {"budget": options.budget}}),
+        2: ("kernelarc", {"backend": "kernelarc"}),
+    }
+    figures = [figure for figure in ours if figure in options.figures]
+    speedups = {figure: {} for figure in sorted(options.figures)}
+    first_calls = {}
+    results = []
+    for name in options.models if figures else ():
+        found = {figure: contender(name, *ours[figure]) for figure in figures}
+        rivals = [contender(name, mode, {"mode": mode}) for mode in options.rivals]
+        results += [*found.values(), *rivals]
+        for figure, result in found.items():
+            if result and all(rivals):
+                speedups[figure][name] = min(rival["seconds"] for rival in rivals) / result["seconds"]
+        if found.get(2) and all(rivals):
+            first_calls[name] = found[2]["first"] / min(rival["first"] for rival in rivals)
+    if 3 in options.figures:
+        result = contender(MIXED, "kernelarc", {"backend": "kernelarc", "dynamic": True})
+        rival = contender(MIXED, "default", {"dynamic": True})
+        results += [result, rival]
+        if result and rival:
+            speedups[3][MIXED] = rival["seconds"] / result["seconds"]
+    for figure, found in speedups.items():
+        report(figure, found)
+    if first_calls:
+        print("First call, over Inductor's:", ", ".join(f"{name} {ratio:.2f}x" for name, ratio in first_calls.items()))
+    return all(results)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--figures", nargs="+", type=int, choices=(1, 2, 3), default=(1, 2, 3))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
+    parser.add_argument("--budget", default="2m")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--layers", type=int, help="fewer, for a smoke test")
+    parser.add_argument("--batch", type=int, help="a smaller one, for a smoke test")
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.measure:
+        print(json.dumps(measure(*json.loads(options.measure), options)))
+    elif not compare(options):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
