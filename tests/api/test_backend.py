@@ -475,8 +475,8 @@ def test_models_of_transformers_never_run_eagerly(name, inductor):
     for _ in range(2):  # with other values and other padding
         inputs = make_inputs(2, 6)
         assert_close(fast(**inputs)[0], model(**inputs)[0])
-    assert taken(fast) == [("default plan", 2)]
-    assert kernelarc.explain(fast).graphs[0].function.startswith(type(model).__name__)
+    assert set(taken(fast)) == {("default plan", 2)}  # some versions of Dynamo break T5 up
+    assert any(graph.function.startswith(type(model).__name__) for graph in kernelarc.explain(fast).graphs)
 
 
 @pytest.mark.gpu

@@ -54,11 +54,14 @@ def test_a_bad_index_or_divisor_raises_on_a_cpu_and_writes_nothing(way, two_thre
     assert_exact(run, indexing, inputs, 1e-5, way)
     assert_exact(run, indexing, [inputs[0], inputs[0], *inputs[2:]], 1e-5, f"{way} with one tensor twice")
     wrongs = [(at, ROWS) for at in range(2, 8)] + [(2, -1), (3, -1), (4, -1), (5, -ROWS - 1), (6, -1), (8, 0)]
+    words = "out of|ZeroDivisionError"
+    if way == "ahead":  # a library prints the cause, and raises without it
+        words += "|API call failed"
     for at, wrong in wrongs:
         for function in (indexing, run):
             inputs = draw()
             inputs[at][-3] = wrong
-            with pytest.raises((IndexError, RuntimeError), match=r"out of|ZeroDivisionError"):
+            with pytest.raises((IndexError, RuntimeError), match=words):
                 function(*inputs)
         assert not inputs[1].any()
 
