@@ -167,7 +167,7 @@ def test_a_long_loop_is_given_up_before_it_is_traced(monkeypatch):
     counted = "def run(x):\n    for run.step in range(600):\n        x = x + 1\n    return x"
     reference, space = space_of(problem(counted, {"x": [2]}), CPU)
     assert space.programs[0].untraced_because.startswith("it makes more than")
-    assert reference.function.step == 40
+    assert reference.function.step == 20
 
 
 def test_each_family_compiles_for_hopper(tmp_path):
