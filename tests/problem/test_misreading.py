@@ -70,9 +70,9 @@ def test_a_scalar_in_quotes_has_its_inputs_type(written, dtype, meant, tmp_path)
     assert repr(load_problem(str(tmp_path)).workloads[0].inputs[1].value) == repr(meant)
 
 
-def test_a_tolerance_is_stated_only_by_a_limit(tmp_path):
-    written = [{}, {"tolerance": {"allow_negative_inf": True}}, {"tolerance": {"max_rtol": 0.01}}]
-    assert [load.tolerance.source for load in read(tmp_path, written).workloads] == ["format", "format", "stated"]
+def test_a_workload_without_limits_has_the_formats_own(tmp_path):
+    written = [{}, {"tolerance": {"allow_negative_inf": True}}]
+    assert {load.tolerance.described for load in read(tmp_path, written).workloads} == {"atol 0.01, rtol 0.01 on 99%"}
 
 
 def sorted_keys(folder, reference, outputs):

@@ -91,7 +91,7 @@ def test_the_judge_and_its_runners_work_under_the_callers_flags(usual, tmp_path)
     torch.set_default_dtype(torch.float64)
     backends.cudnn.allow_tf32 = False
     problem = Capture(function, x).problem(tmp_path, Tolerance())
-    assert not problem.is_same_as(plain)
+    assert problem.model_dump() != plain.model_dump()
     set_flags(usual)
     # It gives the right answer under any flags, so it passes only if the judge has the caller's.
     spelled_out = "import torch\ndef run(x):\n    return x + torch.arange(4, dtype=torch.float64) / 7"

@@ -41,7 +41,9 @@ __all__ = ["apply", "fallbacks", "undo"]
 _SITES = [
 {sites}]
 _package = Package(Path(__file__).parent, _SITES)
-apply, fallbacks, undo = _package.apply, _package.fallbacks, _package.undo
+apply = _package.apply
+fallbacks = _package.fallbacks
+undo = _package.undo
 '''
 _RUNTIME = Path(runtime.__file__).parent
 

@@ -25,7 +25,7 @@ def reconcile_problem(store: Store, problem: Problem) -> Problem:
     if (saved := store.problem()) is None:
         store.save_problem(problem)
         return problem
-    if not (saved.is_same_as(problem) or is_same_problem(saved, problem)):
+    if not is_same_problem(saved, problem):
         what = "other workloads or another version of it" if saved.name == problem.name else f"the problem {saved.name}"
         advice = f"choose another --out, or resume that one with `kernelarc optimize {store.folder}`"
         raise InputError(f"the campaign in {store.folder} holds {what}: {advice}")

@@ -20,7 +20,7 @@ def is_same_problem(saved: Problem, given: Problem) -> bool:
         files = embedded_files(saved.reference)
         if not files or files != embedded_files(given.reference):
             return False
-    return saved.is_same_as(given.model_copy(update={"reference": saved.reference}))
+    return saved.model_dump() == given.model_copy(update={"reference": saved.reference}).model_dump()
 
 
 def load_problem(name_or_path: str) -> Problem:

@@ -18,15 +18,14 @@ class Tolerance(Record):
     matched_ratio: float = 0.99
     error_cap: float | None = None
     allow_negative_inf: bool = False
-    # Where nobody has stated one, a candidate must be as accurate as the reference. The numbers above then hold too
-    # if they are the defaults of the problem's `format`, and mean nothing if there is `none`.
-    source: Literal["stated", "format", "none"] = "stated"
+    # With `none`, the numbers above mean nothing, and a candidate must be as accurate as the reference.
+    source: Literal["stated", "none"] = "stated"
 
     @property
     def described(self) -> str:
-        limits = f"atol {self.atol:g}, rtol {self.rtol:g} on {self.matched_ratio:.0%}"
-        accuracy = "as accurate as the reference"
-        return {"stated": limits, "format": f"{accuracy}, and {limits}", "none": accuracy}[self.source]
+        if self.source == "none":
+            return "as accurate as the reference"
+        return f"atol {self.atol:g}, rtol {self.rtol:g} on {self.matched_ratio:.0%}"
 
 
 class Input(Record):
@@ -76,11 +75,6 @@ class Problem(Record):
     @property
     def input_names(self) -> list[str]:
         return [argument.name for argument in self.workloads[0].inputs]
-
-    def is_same_as(self, other: "Problem") -> bool:
-        """Apart from who stated the tolerances, which a campaign of format 1 or 2 may not have recorded."""
-        unrecorded = {"workloads": {"__all__": {"tolerance": {"source"}}}}
-        return self.model_dump(exclude=unrecorded) == other.model_dump(exclude=unrecorded)
 
     def select(self, indices: list[int]) -> "Problem":
         count = len(self.workloads)

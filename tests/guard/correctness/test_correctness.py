@@ -19,7 +19,6 @@ from tests.support.helpers import problem, source
 class Bench:
     def __init__(self, device, body, inputs, tolerance=None, extra="", **options):
         self.signature = f"def run({', '.join(inputs)}):\n    "
-        tolerance = {"max_atol": 0.01} | (tolerance or {})  # stated; test_accuracy.py has the rule without one
         self.problem = problem(extra + self.signature + body, inputs, [{"tolerance": tolerance}], **options)
         self.reference = Reference(self.problem, device)
         self.survey = take_survey(self.reference)

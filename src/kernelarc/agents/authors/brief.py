@@ -38,12 +38,12 @@ def prompt(name: str) -> str:
 
 
 def _right_if(tolerance: Tolerance) -> str:
-    accurate = "it is as accurate as the reference, against float64, on every element"
-    close = (
+    if tolerance.source == "none":
+        return "it is as accurate as the reference, against float64, on every element"
+    return (
         f"|yours - reference| <= {tolerance.atol:g} + {tolerance.rtol:g} |reference| "
         f"on {tolerance.matched_ratio:.0%} of the elements"
     )
-    return {"stated": close, "format": f"{accurate}, and {close}", "none": accurate}[tolerance.source]
 
 
 def _section(title: str, *parts: str) -> str:

@@ -54,7 +54,7 @@ def hidden_rounds(source: Inputs, workload: int, traits: Traits) -> Iterator[tup
         yield f"both signs in {path}", inputs
     if widened := source.widened(workload):
         yield "scaled and shifted values", widened
-    # A benchmark's stated tolerance comes with the inputs that it is meant for. A user's examples are only examples.
+    # A benchmark's tolerance comes with the inputs that it is meant for. A user's examples are only examples.
     if is_example or source.problem.workloads[workload].tolerance.source != "stated":
         yield from _far_rounds(source, workload, traits, copy, about)
 

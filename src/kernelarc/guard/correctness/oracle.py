@@ -179,13 +179,11 @@ class Oracle:
         pairs = question.pairs(actual)
         if self._reference.checker:
             return compare.ask_checker(self._reference, question.inputs, actual, question.expected)
-        source = question.tolerance.source
-        if source == "stated" or (source == "format" and not question.variation):
-            for pair in pairs:
-                self._check_tolerance(question, pair)
-        if source != "stated":
+        if question.tolerance.source == "none":
             known = self._accuracy_limits.setdefault((question.workload, question.variation), {})
             return accuracy.require_accuracy(pairs, question, known, thorough=thorough, hidden=bool(question.variation))
+        for pair in pairs:
+            self._check_tolerance(question, pair)
         for pair in pairs:
             if pair.rounding and pair.expected.numel() and not pair.is_left_alone:
                 self._check_distance(question, pair)

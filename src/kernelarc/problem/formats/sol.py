@@ -23,7 +23,6 @@ _DTYPES |= {"int64", "int32", "int16", "int8", "uint8", "bool"}
 _ALIASES = {"fp64": "float64", "double": "float64", "fp32": "float32", "float": "float32", "fp16": "float16"}
 _ALIASES |= {"half": "float16", "bf16": "bfloat16", "float4_e2m1": "float4_e2m1fn_x2", "long": "int64"}
 _RATIO_IS_IGNORED = "`required_match_ratio` is ignored, as in NVIDIA's harness: the key is `required_matched_ratio`"
-_LIMITS = {"max_atol", "max_rtol", "required_matched_ratio", "max_error_cap"}
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 _TOLERANCES = {
     r"toleran|[ar]tol|(^|_)tols?($|_)|match(ed)?_?ratio|error_?cap|negative_?inf": (
@@ -278,7 +277,6 @@ def _workload(
             matched_ratio=limits.required_matched_ratio,
             error_cap=limits.max_error_cap,
             allow_negative_inf=limits.allow_negative_inf,
-            source="stated" if limits.model_fields_set & _LIMITS else "format",
         ),
         timed=written.timed,
     )
