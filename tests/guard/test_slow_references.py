@@ -45,6 +45,13 @@ def runs(monkeypatch):
     return counts
 
 
+def loop_with_tolerance(source):
+    posed = problem(LOOP.format(1), INPUTS)
+    [workload] = posed.workloads
+    tolerance = workload.tolerance.model_copy(update={"source": source})
+    return posed.model_copy(update={"workloads": (workload.model_copy(update={"tolerance": tolerance}),)})
+
+
 def survey_and_soundness(posed):
     reference = Reference(posed, CPU)
     survey = take_survey(reference)
@@ -53,12 +60,7 @@ def survey_and_soundness(posed):
 
 @pytest.mark.parametrize(("source", "slow_runs"), [("stated", {}), ("none", {"Promoted": 1, "Rerounded": 1})])
 def test_only_one_watched_run_and_one_of_each_calibration_come_before_a_candidate(source, slow_runs, runs):
-    posed = problem(LOOP.format(1), INPUTS)
-    [workload] = posed.workloads
-    tolerance = workload.tolerance.model_copy(update={"source": source})
-    survey_and_soundness(
-        posed.model_copy(update={"workloads": (workload.model_copy(update={"tolerance": tolerance}),)})
-    )
+    survey_and_soundness(loop_with_tolerance(source))
     assert runs == {"plain": 4, "_Counting": 1, **slow_runs}
 
 
@@ -68,7 +70,7 @@ def test_a_constant_loop_is_still_refused(runs):
 
 
 def test_a_slow_loop_is_not_timed_against_itself_and_its_candidates_are_checked_as_usual(runs):
-    posed = problem(LOOP.format(1), INPUTS)
+    posed = loop_with_tolerance("none")
     with judge_for(posed, CPU) as judge:
         before = judge.lock.total.device_seconds
         assert judge.calibrate(eager_submission(posed)) == verdict.MAX_MARGIN
