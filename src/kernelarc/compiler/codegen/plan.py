@@ -3,19 +3,31 @@
 import collections
 import keyword
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.bundle import KERNEL_MODULES
 from kernelarc.compiler.codegen.expressions import ExpressionWriter
-from kernelarc.compiler.ir import MOVING, Kernel, Program, is_mutation, is_tensor, is_unknown, operation, returned_nodes
+from kernelarc.compiler.ir import (
+    MOVING,
+    Kernel,
+    Program,
+    is_mutation,
+    is_tensor,
+    is_unknown,
+    operation,
+    owners_of,
+    returned_nodes,
+)
 from kernelarc.compiler.passes.returns import endings, with_own_bases
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.arrangement import arranged
 from kernelarc.compiler.schedule.dependencies import branches_of
 from kernelarc.compiler.schedule.fixed_runs import as_program, with_fixed_runs
+from kernelarc.compiler.schedule.lifetimes import freed_after
+from kernelarc.compiler.schedule.repetition import outline
 from kernelarc.compiler.schedule.write_back import written_back
 from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
 from kernelarc.runtime.torch_compat.core import pytree
@@ -175,6 +187,8 @@ class _Writer:
         self._names: dict[Node, str] = {}
         self._expressions = ExpressionWriter(self._names, program.target.device)
         self._helpers: list[str] = []
+        self._shared: dict[Hashable, str] = {}  # the name of the helper for each outline
+        self._is_compiled_whole = False
         self._results = collections.Counter(returned_nodes(program.output))
         self._writes = any(map(is_mutation, program.nodes))
         taken = set(parameters)
@@ -197,6 +211,7 @@ class _Writer:
         has_constants = any(node.meta.get("hoisted") for node in program.nodes)
         if runs == [nodes] and not (program.is_bucketed or self._check or has_constants):
             decorators = [*decorators, self._compiled(nodes)]
+            self._is_compiled_whole = True
             runs = []
         return self._written(lines, runs, self._call_compiled, decorators)
 
@@ -217,10 +232,8 @@ class _Writer:
         self, lines: list[str], runs: list[list[Node]], call: Callable[[list[Node]], list[str]], decorators: list[str]
     ) -> str:
         nodes = segments.body(self._program)
-        nodes = [
-            node for node in nodes if (runs and not node.meta.get(segments.BETWEEN_RUNS)) or not self._inline(node)
-        ]
-        steps = _steps(nodes, runs)
+        inlined = {node for node in nodes if (not runs or node.meta.get(segments.BETWEEN_RUNS)) and self._inline(node)}
+        steps = _steps([node for node in nodes if node not in inlined], runs)
         starts = {run[0] for run in runs}
         written = [call(step) if step[0] in starts else self._lines(step[0]) for step in steps]
         branches = branches_of(steps) if self._program.is_branched and not self._program.is_bucketed else []
@@ -230,6 +243,10 @@ class _Writer:
         if branches:
             self._modules.add("runtime.cuda.streams")
             lines.append("with Branches() as branches:")
+        elif not self._is_compiled_whole:  # on another stream, a branch may still be reading
+            for step, freed in zip(written, freed_after(steps, inlined, owners_of(self._program.nodes)), strict=True):
+                if freed:
+                    step.append(f"del {', '.join(self._names[node] for node in freed)}")
         lines += [("    " if branches else "") + line for step in written for line in step]
         lines += self._return()
         if _reads_device(lines):
@@ -296,14 +313,16 @@ class _Writer:
         return _statement(f"{self._names[node]} = " if node.users else "", *self._expressions.call(node))
 
     def _call_helper(self, run: list[Node], suffix: str, decorator: str) -> list[str]:
-        name = f"{self._name}_{suffix}"
         results = ", ".join(self._names[node] for node in segments.results(run))
         lines = [line for node in run for line in self._lines(node)] + ([f"return {results}"] if results else [])
         parameters = [self._names[node] for node in segments.reads(run)]
         if _reads_device(lines):
             parameters.append("device")
-        self._helpers.append(_function(name, parameters, lines, [decorator]))
-        return _statement(results and f"{results} = ", name, parameters)
+        key = (decorator, outline(run, self._program.target.device))
+        if key not in self._shared:
+            self._shared[key] = f"{self._name}_{suffix}"
+            self._helpers.append(_function(self._shared[key], parameters, lines, [decorator]))
+        return _statement(results and f"{results} = ", self._shared[key], parameters)
 
     def _return(self) -> list[str]:
         """The caller owns what it gets, and finds it laid out as the reference's."""

@@ -21,6 +21,17 @@ from kernelarc.compiler.ir import (
 BETWEEN_RUNS = "between runs"  # in the `meta` of a view that only kernels or the caller use
 AS_IT_IS = "as it is"  # in that of an ATen call which the compiler must not get
 _FACTORISATIONS = ("geqrf", "linalg_qr", "linalg_cholesky_ex", "linalg_lu_factor_ex", "_linalg_eigh", "_linalg_svd")
+_NORMALISATIONS = {"norm", "softmax", "logsumexp"}  # words in a name. Alone, too, Inductor's kernel beats PyTorch's
+_PRODUCTS = {"linear", "matmul", "mm", "addmm", "bmm", "baddbmm"}
+_CONVOLUTIONS = {
+    "convolution",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+}
 
 
 def body(program: Program) -> list[Node]:
@@ -35,13 +46,27 @@ def _is_fusable(node: Node) -> bool:
     return is_mutation(node) or not may_alias(node) or operation(node) in ("to", "contiguous")
 
 
+def _is_left_to_a_library(node: Node) -> bool:
+    name = operation(node)
+    return name in _PRODUCTS or name in _CONVOLUTIONS or "scaled_dot_product" in name
+
+
+def _gains_from_compiling(run: list[Node]) -> bool:
+    calls = list(filter(_is_fusable, run))
+    generated = [operation(node) for node in calls if not _is_left_to_a_library(node)]
+    if any(_NORMALISATIONS.intersection(name.split("_")) for name in generated):
+        return True
+    return len(calls) > 1 and any(name != "contiguous" for name in generated)
+
+
 def compilable_runs(program: Program) -> list[list[Node]]:
     """Runs of ATen calls with something to fuse. A program's only run always counts: one call can be many kernels."""
     calls = [node for node in body(program) if not node.meta.get(RETURNED_VIEW)]
     groups = [(opaque, list(run)) for opaque, run in itertools.groupby(calls, is_opaque)]
-    fewest = 1 if len(groups) == 1 else 2
-    runs = [run for opaque, run in groups if not opaque and sum(map(_is_fusable, run)) >= fewest]
-    return runs if len(groups) == 1 else list(map(_without_last_views, runs))
+    runs = [run for opaque, run in groups if not opaque]
+    if len(groups) == 1:
+        return [run for run in runs if any(map(_is_fusable, run))]
+    return [_without_last_views(run) for run in runs if _gains_from_compiling(run)]
 
 
 def _without_last_views(run: list[Node]) -> list[Node]:

@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import chain, combinations, product, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -204,7 +204,7 @@ def compiled_ahead(
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         if os.environ.get("TORCH_COMPILE_DISABLE") == "1":  # torch's own switch, without importing its compiler
             return function
-        libraries = dict[int, _Library | None]()
+        libraries = dict[Hashable, _Library | None]()  # by device and strides, which differ between its callers
         lock = threading.Lock()
 
         def find(inputs: Sequence[Any], tensors: Sequence[Tensor]) -> _Library | None:
@@ -225,11 +225,13 @@ def compiled_ahead(
         def call(*inputs: Any) -> Any:
             if not (tensors := tensors_for_compiled_code(inputs, mutates)):
                 return function(*inputs)
-            if (device := tensors[0].get_device()) not in libraries:
+            strides = [tensor.stride() for at, tensor in enumerate(tensors) if at not in moving]
+            layout = (tensors[0].get_device(), *strides)
+            if layout not in libraries:
                 with lock:
-                    if device not in libraries:
-                        libraries[device] = find(inputs, tensors)
-            if not (library := libraries[device]):
+                    if layout not in libraries:
+                        libraries[layout] = find(inputs, tensors)
+            if not (library := libraries[layout]):
                 return stand_in()(*inputs)
             return library(tensors) if not (moving or mutates) or library.serves(tensors) else function(*inputs)
 
