@@ -1,9 +1,11 @@
 """Replays a function's launches as one CUDA graph."""
 
+import collections
 import contextlib
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from .streams import stream_beside
 
 _ALIGNMENT = 256  # bytes
 _SMALL = 4096  # elements
+_CAPTURES_ON_WEIGHTS = 2  # then the weights move too often, and are treated as any other input
 
 
 def _can_move(tensor: Tensor) -> bool:
@@ -38,27 +41,60 @@ def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
         foreach_copy([target for target, _ in alike], [source for _, source in alike])
 
 
-class _Capture:
-    """Inputs are known by their positions among all tensors."""
+def _weights_among(inputs: Sequence[Any]) -> set[int]:
+    """Returns the positions of the tensors that come in a dict, which is how a plan takes its weights."""
+    is_weight = [isinstance(one, dict) for one in inputs for _ in tensors_in([one])]
+    return set(itertools.compress(itertools.count(), is_weight))
 
-    def __init__(self, function: Callable[..., Any], inputs: tuple[Any, ...], updates: bool) -> None:
-        copies = pytree.tree_map_only(Tensor, strided_copy, inputs)
+
+def _with_copies(inputs: tuple[Any, ...], kept: Container[int]) -> tuple[Any, ...]:
+    """Returns the inputs with a copy for each tensor, except at the `kept` positions."""
+    positions = itertools.count()
+
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor if next(positions) in kept else strided_copy(tensor)
+
+    copied: tuple[Any, ...] = pytree.tree_map_only(Tensor, copy, inputs)
+    return copied
+
+
+def _updated_by(function: Callable[..., Any], inputs: tuple[Any, ...]) -> list[int]:
+    """Runs it on copies, and returns the positions of those that it wrote to."""
+    copies = _with_copies(inputs, ())
+    own = tensors_in(copies)
+    versions = [copy._version for copy in own]
+    function(*copies)
+    given = tensors_in(inputs)
+    # A batch norm's update leaves the version as it is, and another may leave the values.
+    return [at for at, copy in enumerate(own) if copy._version != versions[at] or not copy.equal(given[at])]
+
+
+class _Capture:
+    """Inputs are known by their positions among all tensors. The graph reads the `weights` where they lie now."""
+
+    def __init__(self, function: Callable[..., Any], inputs: tuple[Any, ...], updates: bool, weights: set[int]) -> None:
         given = tensors_in(inputs)
+        self.written = _updated_by(function, inputs) if updates else []
+        weights = weights.difference(self.written)
+        self._is_weight = [at in weights for at in range(len(given))]
+        self._weight_addresses = self._addresses_of_weights(given)
+        copies = _with_copies(inputs, weights)
         own = tensors_in(copies)
-        versions = [copy._version for copy in own]
         function(*copies)  # compilation and lazy set-up cannot be captured
-        # A batch norm's update leaves the version as it is, and another may leave the values.
-        self.written = [
-            at for at, copy in enumerate(own * updates) if copy._version != versions[at] or not copy.equal(given[at])
-        ]
         self.graph = torch.cuda.CUDAGraph(keep_graph=True)
         with torch.cuda.graph(self.graph, None, stream_beside(torch.cuda.current_stream()), "thread_local"):
             outputs, self.structure = pytree.tree_flatten(function(*copies))
         self.graph.instantiate()
         self.results = Results(outputs, own)
-        self.copies = dict(enumerate(own))  # of the inputs that are copied in
+        self.copies = {at: copy for at, copy in enumerate(own) if at not in weights}  # of the inputs that are copied in
         self.moved: list[int] = []  # and those that the graph is pointed at
         self._relocate(given, own)
+
+    def _addresses_of_weights(self, given: Sequence[Tensor]) -> list[int]:
+        return list(map(Tensor.data_ptr, itertools.compress(given, self._is_weight)))
+
+    def finds_its_weights(self, given: Sequence[Tensor]) -> bool:
+        return self._addresses_of_weights(given) == self._weight_addresses
 
     def _relocate(self, given: Sequence[Tensor], own: Sequence[Tensor]) -> None:
         """Moves each input for which the graph, pointed at the caller's, gives the same bits with NaN in its own."""
@@ -82,7 +118,7 @@ class _Capture:
                 move(group[:half])
                 move(group[half:])
 
-        movable = {at: copy for at, copy in enumerate(own) if _can_move(copy)}
+        movable = {at: copy for at, copy in self.copies.items() if _can_move(copy)}
         if movable and all(map(torch.equal, expected := effects(), effects())):
             with contextlib.suppress(NotRelocatable):
                 self.relocations = Relocations(self.graph, movable)
@@ -115,10 +151,11 @@ def _precisions() -> tuple[str, str]:
 def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[..., Any]:
     """For a function called at one signature, that leaves its inputs alone unless it `updates` them.
 
-    The graph is pointed at each call's inputs, or else they are copied in. Outputs are copied out for the caller,
-    and share memory as the function's own do.
+    Weights are read in place. The graph is pointed at each call's other inputs, or else they are copied in.
+    Outputs are copied out for the caller, and share memory as the function's own do.
     """
-    captures: dict[tuple[Any, ...], _Capture | None] = {}
+    captures: dict[tuple[Any, ...], _Capture] = {}
+    counts = collections.Counter[tuple[Any, ...]]()
 
     @functools.wraps(function)
     def replay(*inputs: Any) -> Any:
@@ -127,13 +164,17 @@ def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[...
         if torch.cuda.is_current_stream_capturing() or (updates and share_memory(given)):
             return function(*inputs)
         owner = (threading.get_ident(), device, current_raw_stream(device), _precisions())
+        if owner in captures and not captures[owner].finds_its_weights(given):
+            del captures[owner]
         if owner not in captures:
             # A kernel gets a number from the host by value, and a graph would keep the first.
-            is_on_device = all(tensor.is_cuda for tensor in given)
+            if not all(tensor.is_cuda for tensor in given):
+                return function(*inputs)
+            weights = _weights_among(inputs) if counts[owner] < _CAPTURES_ON_WEIGHTS else set()
             with torch.inference_mode(False), torch.no_grad():  # its copies serve calls in any mode
-                captures[owner] = _Capture(function, inputs, updates) if is_on_device else None
-        capture = captures[owner]
-        return capture(given) if capture else function(*inputs)
+                captures[owner] = _Capture(function, inputs, updates, weights)
+            counts[owner] += 1
+        return captures[owner](given)
 
     return replay
 
