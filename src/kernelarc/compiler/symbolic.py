@@ -120,6 +120,11 @@ def asking(sizes: SymbolicSizes | None) -> contextlib.AbstractContextManager[Any
     return ReferenceAsking(sizes) if sizes else contextlib.nullcontext()
 
 
+def tuned(size: Any) -> int:
+    """Returns a size as it is at the first point, for choices that bear only on speed."""
+    return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
+
+
 def at(size: Any, point: Point) -> int:
     return int(size.node.expr.xreplace(point)) if isinstance(size, torch.SymInt) else int(size)
 
@@ -168,7 +173,7 @@ def fix_sizes(program: Program) -> None:
             node.args = readings[found.node.expr]
             found = None
         elif is_tensor(node):
-            node.meta[MOVING] = [axis for axis, size in enumerate(found.shape) if is_symbolic(size)]
+            node.meta[MOVING] = {axis: str(size) for axis, size in enumerate(found.shape) if is_symbolic(size)}
             node.meta[VARIES] = is_symbolic(found)
         node.meta["val"] = _at_point(found, point)
 

@@ -28,8 +28,8 @@ from kernelarc.problem.recipe import Recipe
 from kernelarc.problem.shapes import Observation, Shape, Traits, skeleton
 from kernelarc.runtime.dispatch import gate
 from kernelarc.runtime.flags import read_flags
-from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.core import pytree
+from kernelarc.runtime.torch_compat.inductor import as_a_compiler
 from kernelarc.store.records import SiteResult
 
 DEFAULT_MOVES = next(strategy.together for strategy in built_in_strategies() if strategy.name == "default")
@@ -67,7 +67,7 @@ def _space_of(call: GraphCall, target: Target) -> Space:
     workload = Workload(id="0", label="the call", axes={}, inputs=inputs)
     problem = Problem(name="graph", reference="", outputs={}, workloads=(workload,), origin="function")
     shape = Shape(workload.label, (0,), described, seen, {}, (), [])
-    with dynamo.as_a_compiler():
+    with as_a_compiler():
         return _DefaultSpace(problem, call.reference, [shape], range(len(inputs)), target)
 
 

@@ -17,9 +17,8 @@ from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.compiler.ir import Untraceable
 from kernelarc.problem.errors import MachineError, one_line
 from kernelarc.runtime.inductor.options import safe_options
-from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.core import current_device
-from kernelarc.runtime.torch_compat.inductor import compile_lock, inductor
+from kernelarc.runtime.torch_compat.inductor import as_a_compiler, compile_lock, inductor
 from kernelarc.store.names import OURS
 
 KNOWN = "known plan"
@@ -49,7 +48,7 @@ def eager_route(graph: DynamoGraph, why: str) -> Route:
 
 def inductor_code(graph: DynamoGraph, inputs: Sequence[Any]) -> Code:
     """Compiles a graph of fixed sizes, after Dynamo has finished with it."""
-    with compile_lock, dynamo.as_a_compiler():
+    with compile_lock, as_a_compiler():
         code: Code = inductor.compile(graph.module(), list(inputs), safe_options())
     return code
 

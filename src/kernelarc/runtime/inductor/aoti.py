@@ -23,7 +23,8 @@ from torch import Tensor
 from ..dispatch.tree import maker, outline_of, reach, tensors_in
 from ..imports.unpacking import cache_home
 from ..torch_compat.core import is_alias_of, load_aoti_package, pytree
-from .jit import Moving, compiled, tensors_for_compiled_code
+from .direct import Moving
+from .jit import compiled, tensors_for_compiled_code
 from .options import compiling_with
 
 _CODE = "code.pt2"

@@ -4,19 +4,18 @@ import functools
 import importlib.util
 import itertools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..dispatch.tree import maker, outline_of, share_memory, tensors_in
-from ..torch_compat.core import count_dispatch_modes, is_any_autocast_enabled, pytree
-from .options import compiling_with, safe_settings
+from ..dispatch.tree import share_memory, tensors_in
+from ..torch_compat.core import count_dispatch_modes, is_any_autocast_enabled
+from .direct import Direct, Moving
+from .options import safe_settings
 
 Function = Callable[..., Any]
-Moving = Mapping[int, Sequence[int]]  # the axes that change size, by their tensors' positions
-_Shortcut = Callable[[list[torch.Tensor]], Any]  # from the tensors in the inputs to the result
 _numbers = itertools.count()
 
 
@@ -46,7 +45,7 @@ def compiled(
     A function that updates an input `mutates`, and runs eagerly where its inputs overlap.
 
     Dynamo checks each call, and compiles again if it must. Three options change that:
-    - `direct` skips the checks, for a function of tensors whose signature the dispatcher has checked already.
+    - `direct` leaves Dynamo out, for a function of tensors whose caller has checked all but the `moving` sizes.
     - `once` compiles in the first call only, for a function that reads numbers back from its tensors.
     - `warm_up` compiles only when that allows it, for a shape bucket whose sizes change along the `moving` axes.
     """
@@ -54,7 +53,7 @@ def compiled(
     def decorate(target: Function | ModuleType) -> Function:
         function: Function = getattr(target, entry) if isinstance(target, ModuleType) else target
         if direct:
-            return _without_guards(function, mutates, settings.get("options", {}))
+            return _without_dynamo(function, mutates, Direct(function, moving, settings.get("options", {})))
         build = functools.cache(lambda: _build(target, safe_settings(settings), entry))
         if target is function and not (once or warm_up):
             code = build().compiling
@@ -147,63 +146,10 @@ def tensors_for_compiled_code(inputs: Sequence[Any], mutates: bool) -> list[torc
     return None if mutates and share_memory(tensors) else tensors
 
 
-def _without_guards(function: Function, mutates: bool, options: Mapping[str, Any]) -> Function:
-    shortcuts = dict[int, _Shortcut | None]()  # by device
-    learner = _Learner(function, options)
-
+def _without_dynamo(function: Function, mutates: bool, direct: Direct) -> Function:
     @functools.wraps(function)
     def call(*inputs: Any) -> Any:
-        if not (tensors := tensors_for_compiled_code(inputs, mutates)):
-            return function(*inputs)
-        device = tensors[0].get_device()
-        if not (shortcut := shortcuts.get(device)):
-            from ..torch_compat.inductor import compile_lock
-
-            with compile_lock:
-                if not (shortcut := shortcuts.get(device)):
-                    result, shortcuts[device] = learner.first_call(inputs)
-                    return result
-        return shortcut(tensors)
+        tensors = tensors_for_compiled_code(inputs, mutates)
+        return direct(inputs, tensors) if tensors else function(*inputs)
 
     return call
-
-
-class _Learner:
-    """Sees in one call through Dynamo which inputs its graph takes, and where the graph's outputs go."""
-
-    def __init__(self, function: Function, options: Mapping[str, Any]) -> None:
-        self._function = function
-        self._options = options
-        self._calls = list[tuple[Any, Any, Any]]()
-
-    def _backend(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Function:
-        from ..torch_compat.inductor import inductor
-
-        with compiling_with(self._options) as options:
-            code = inductor.compile(graph, examples, options)
-
-        def noted(*taken: Any) -> Any:
-            made = code(*taken)
-            self._calls.append((code, taken, made))
-            return made
-
-        return noted
-
-    def first_call(self, inputs: Sequence[Any]) -> tuple[Any, _Shortcut | None]:
-        from ..torch_compat.inductor import dynamo
-
-        # One tensor may come twice now, and two the next time.
-        distinct = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
-        settings = {"backend": self._backend, "dynamic": False, "fullgraph": True, "disable": dynamo.config.disable}
-        with torch.no_grad():
-            result = _build(self._function, settings).compiling(*distinct)
-        calls = self._calls
-        self._calls = []
-        if not calls:  # compiling is switched off, for now
-            return result, None
-        [(code, taken, made)] = calls
-        given = tensors_in(distinct)
-        places = {id(tensor): place for place, tensor in enumerate([*given, *made])}
-        order = [list(map(id, given)).index(id(tensor)) for tensor in taken]
-        make = maker(outline_of(result, places))
-        return result, lambda tensors: make([*tensors, *code(*[tensors[place] for place in order])])

@@ -1,8 +1,7 @@
 """Private names that a backend of `torch.compile` needs. This imports Dynamo, and no export carries it."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -104,14 +103,3 @@ def guard_hooks() -> None:
     guards = TracingContext.get().guards_context.dynamo_guards
     for guard in [guard for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]:
         install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
-
-
-@contextlib.contextmanager
-def as_a_compiler() -> Iterator[None]:
-    """During any other FX trace, compiled functions raise, in all threads."""
-    before = torch.compiler._is_compiling_flag
-    torch.compiler._is_compiling_flag = True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
