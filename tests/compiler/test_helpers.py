@@ -46,6 +46,8 @@ def planned(function, x, options):
         ([lambda x: F.layer_norm(x, [4])] * 2, 1),
         ([lambda x: x.softmax(-1)], 1),
         ([lambda x: x @ x], 0),
+        ([lambda x: F.max_pool2d(x, 1)], 1),
+        ([lambda x: F.scaled_dot_product_attention(x.sin() * 2, x, x).cos() * 2], 2),
         ([lambda x: F.scaled_dot_product_attention(x, x, x).transpose(1, 2).contiguous()], 0),
     ],
 )

@@ -8,19 +8,67 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import SCALAR_OPERATORS, Code, Kernel, aten, is_unknown, operation, size_expression
-
-_INFIX: dict[Any, str] = {aten.add.Tensor: "+", aten.sub.Tensor: "-", aten.mul.Tensor: "*", aten.div.Tensor: "/"}
-_INFIX |= {aten.matmul.default: "@", aten.eq.Scalar: "=="} | SCALAR_OPERATORS
-_METHODS = {"reshape", "expand", "narrow", "unsqueeze", "squeeze", "flatten", "chunk", "contiguous", "clone", "item"}
-_METHODS |= {"add", "sub", "mul", "div", "neg", "pow", "exp", "log", "abs", "tanh", "sigmoid", "relu", "sqrt", "rsqrt"}
-_METHODS |= {"sin", "cos", "clamp", "masked_fill", "softmax", "sum", "mean", "amax", "tril", "triu", "logical_not"}
-_METHODS |= {"flip"}
-_FUNCTIONS = dict.fromkeys(
-    ("cat", "stack", "addmm", "bmm", "baddbmm", "where", "layer_norm", "rms_norm", "einsum", "convolution"), "torch"
+from kernelarc.compiler.ir import (
+    SCALAR_OPERATORS,
+    Code,
+    Kernel,
+    argument,
+    aten,
+    is_tensor,
+    is_unknown,
+    operation,
+    size_expression,
 )
-_FUNCTIONS |= dict.fromkeys(("ones", "zeros", "full", "arange"), "torch")
-_FUNCTIONS |= dict.fromkeys(("linear", "gelu", "silu", "scaled_dot_product_attention"), "F")
+
+
+def _overloads(names: str) -> set[Any]:
+    """Returns the ATen overloads of those names. A name without an overload stands for the default one."""
+    parts = [name.partition(".") for name in names.split()]
+    return {getattr(getattr(aten, packet), overload or "default") for packet, _, overload in parts}
+
+
+_INFIX: dict[Any, str] = SCALAR_OPERATORS | {
+    overload: symbol
+    for symbol, names in {
+        "+": "add.Tensor",
+        "-": "sub.Tensor",
+        "*": "mul.Tensor",
+        "/": "div.Tensor",
+        "@": "matmul",
+        "&": "__and__.Tensor",
+        "|": "__or__.Tensor",
+        "==": "eq.Scalar eq.Tensor",
+        "!=": "ne.Scalar ne.Tensor",
+        "<": "lt.Scalar lt.Tensor",
+        "<=": "le.Scalar le.Tensor",
+        ">": "gt.Scalar gt.Tensor",
+        ">=": "ge.Scalar ge.Tensor",
+    }.items()
+    for overload in _overloads(names)
+}
+# The overloads whose Python form takes every argument of the schema, in the same place.
+METHODS = _overloads(
+    """
+    reshape expand narrow unsqueeze squeeze squeeze.dim squeeze.dims flatten.using_ints chunk contiguous clone item
+    flip tril triu gather softmax.int sum sum.dim_IntList mean mean.dim amax logical_not
+    add.Tensor sub.Tensor mul.Tensor div.Tensor div.Tensor_mode pow.Tensor_Scalar pow.Tensor_Tensor clamp clamp.Tensor
+    neg exp log abs tanh sigmoid relu sqrt rsqrt sin cos masked_fill.Scalar masked_fill.Tensor
+    add_.Tensor sub_.Tensor mul_.Tensor div_.Tensor div_.Tensor_mode pow_.Scalar clamp_ masked_fill_.Scalar
+    neg_ exp_ log_ abs_ tanh_ sigmoid_ relu_ sqrt_ rsqrt_ sin_ cos_ tril_ triu_
+    """
+)
+FUNCTIONS = dict.fromkeys(
+    _overloads(
+        """
+        cat stack addmm bmm baddbmm where.self where.Scalar where.ScalarSelf where.ScalarOther embedding
+        layer_norm rms_norm batch_norm convolution conv1d conv2d conv3d max_pool2d
+        ones zeros full arange arange.start arange.start_step
+        """
+    ),
+    "torch",
+)
+FUNCTIONS |= dict.fromkeys(_overloads("linear gelu silu scaled_dot_product_attention"), "F")
+_TO_THE_END = 2**63 - 1
 
 
 class ExpressionWriter:
@@ -63,13 +111,29 @@ class ExpressionWriter:
             return f"{target.module.rpartition('.')[2]}.{target.name}", args + options
         if is_unknown(node):
             return f"torch.ops.{target}", args + options
-        if "out" in kwargs:  # no method takes that
-            return str(target), args + options
         if target is torch.tensor:
             return "torch.tensor", args + options
-        if (name.removesuffix("_") in _METHODS or target is aten.to.dtype) and isinstance(node.args[0], Node):
+        is_cast = target in (aten.to.dtype, aten.to.device) and argument(node, "memory_format") is None
+        if (target in METHODS or is_cast) and is_tensor(node.args[0]):
             return f"{args[0]}.{name}", args[1:] + options
-        return f"{_FUNCTIONS[name]}.{name}" if name in _FUNCTIONS else str(target), args + options
+        if target in FUNCTIONS:
+            return f"{FUNCTIONS[target]}.{name}", args + options
+        if target is aten.einsum.default and not options:  # Python's takes no `path`
+            return "torch.einsum", args
+        if target in (aten.slice.Tensor, aten.select.int) and (subscript := self._subscript(node)):
+            return "", [f"{args[0]}[{subscript}]"]
+        return str(target), args + options
+
+    def _subscript(self, node: Node) -> str:
+        """Of a slice or a selection at fixed places. It is empty for any other."""
+        axis = argument(node, "dim")
+        places = [argument(node, name) for name in ("index", "start", "end", "step")]
+        if axis < -1 or not all(place is None or type(place) is int for place in places):
+            return ""
+        index, start, end, step = places
+        if index is None:
+            index = f"{start or ''}:{'' if end in (None, _TO_THE_END) else end}{'' if step == 1 else f':{step}'}"
+        return f"{'..., ' if axis == -1 else ':, ' * axis}{index}"
 
     def _permute(self, tensor: str, order: list[int]) -> tuple[str, list[str]]:
         moved = [axis for axis, source in enumerate(order) if axis != source]

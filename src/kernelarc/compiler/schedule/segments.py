@@ -9,6 +9,7 @@ from kernelarc.compiler.ir import (
     RETURNED_VIEW,
     Kernel,
     Program,
+    argument,
     is_mutation,
     is_unknown,
     may_alias,
@@ -16,12 +17,14 @@ from kernelarc.compiler.ir import (
     size_expression,
     tensor_argument,
     updated,
+    value,
 )
 
 BETWEEN_RUNS = "between runs"  # in the `meta` of a view that only kernels or the caller use
 AS_IT_IS = "as it is"  # in that of an ATen call which the compiler must not get
 _FACTORISATIONS = ("geqrf", "linalg_qr", "linalg_cholesky_ex", "linalg_lu_factor_ex", "_linalg_eigh", "_linalg_svd")
-_NORMALISATIONS = {"norm", "softmax", "logsumexp"}  # words in a name. Alone, too, Inductor's kernel beats PyTorch's
+# Words in the names of calls for which, even alone, Inductor's kernel is faster than PyTorch's.
+_SLOW_ALONE = {"norm", "softmax", "logsumexp", "mean", "var", "pool1d", "pool2d", "pool3d", "cat"}
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "bmm", "baddbmm"}
 _CONVOLUTIONS = {
     "convolution",
@@ -51,12 +54,17 @@ def _is_left_to_a_library(node: Node) -> bool:
     return name in _PRODUCTS or name in _CONVOLUTIONS or "scaled_dot_product" in name
 
 
+def _is_slow_alone(node: Node) -> bool:
+    if operation(node) in ("contiguous", "clone"):  # a transposing copy
+        return value(tensor_argument(node, 0)).stride()[-1:] != value(node).stride()[-1:]
+    return not _SLOW_ALONE.isdisjoint(operation(node).split("_"))
+
+
 def _gains_from_compiling(run: list[Node]) -> bool:
     calls = list(filter(_is_fusable, run))
-    generated = [operation(node) for node in calls if not _is_left_to_a_library(node)]
-    if any(_NORMALISATIONS.intersection(name.split("_")) for name in generated):
-        return True
-    return len(calls) > 1 and any(name != "contiguous" for name in generated)
+    generated = [node for node in calls if not _is_left_to_a_library(node)]
+    can_fuse = len(calls) > 1 and any(operation(node) != "contiguous" for node in generated)
+    return can_fuse or any(map(_is_slow_alone, generated))
 
 
 def compilable_runs(program: Program) -> list[list[Node]]:
@@ -86,9 +94,16 @@ def is_opaque(node: Node) -> bool:
         return is_opaque(tensor_argument(node, 0))
     if node.target is updated:
         return is_opaque(tensor_argument(node, 1))
-    if isinstance(node.target, Kernel) or is_unknown(node):
+    if isinstance(node.target, Kernel) or is_unknown(node) or _is_fused_attention(node):
         return True
     return any(map(node.meta.get, (BETWEEN_RUNS, AS_IT_IS, RETURNED_VIEW)))
+
+
+def _is_fused_attention(node: Node) -> bool:
+    """Whether PyTorch has one kernel for it. Inductor would call the same one, on dense copies of its operands."""
+    if operation(node) != "scaled_dot_product_attention" or value(node).ndim != 4:
+        return False
+    return not argument(node, "enable_gqa") or argument(node, "attn_mask") is None
 
 
 def reads(run: list[Node]) -> list[Node]:
