@@ -10,6 +10,7 @@ from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns import fused_masks
 from kernelarc.compiler.patterns.heads import unrepeated_pair
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
+from kernelarc.compiler.schedule.segments import AS_IT_IS
 from kernelarc.kernels.attention.masked import Config
 from kernelarc.problem.recipe import Knobs
 
@@ -17,6 +18,7 @@ _KERNEL = Kernel("kernels.attention.masked", "attention")
 _KNOBS = {"block_q": [64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
 _USUAL = ((64, 64, 3), (128, 128, 3), (64, 64, 2))
 _LARGEST_SIZE = 256
+_FEW_KEYS = 256  # up to so many, skipping the blocks that a mask hides does not repay reading it first
 _LARGEST_CAP = 1024  # it multiplies the error of the kernel's tanh
 _REARRANGEMENTS = ("permute", "reshape", "unsqueeze", "expand", "contiguous")
 
@@ -69,12 +71,13 @@ def _written_out(program: Program, found: Attention) -> _Call | None:
 
 
 def _fused(node: Node) -> _Call | None:
+    """A call that `plain_attention` has prepared for the library is left to it, if it has few keys."""
     mask = argument(node, "attn_mask")
     scale = argument(node, "scale")
     if mask is None or argument(node, "dropout_p") or argument(node, "is_causal") or (scale is not None and scale <= 0):
         return None
     query, key, values = (argument(node, name) for name in ("query", "key", "value"))
-    if not value(query).numel():
+    if not value(query).numel() or (node.meta.get(AS_IT_IS) and value(key).shape[-2] <= _FEW_KEYS):
         return None
     options = {"scale": scale or value(query).shape[-1] ** -0.5, "rounds": False, "hidden_row": 0.0}
     return _Call(query, key, values, mask, options)

@@ -1,0 +1,169 @@
+"""A model's own `scaled_dot_product_attention` calls, rid of what keeps the library from its fastest kernel."""
+
+import functools
+import math
+
+import torch
+from torch.fx import Node
+
+from kernelarc.compiler.ir import (
+    Program,
+    argument,
+    aten,
+    has_fixed_sizes,
+    operation,
+    tensor_argument,
+    value,
+)
+from kernelarc.compiler.move import Move, Phase
+from kernelarc.compiler.patterns import constants
+from kernelarc.compiler.patterns.heads import unrepeated_pair
+from kernelarc.compiler.schedule.segments import AS_IT_IS
+from kernelarc.problem.recipe import Knobs
+from kernelarc.runtime.dispatch.tree import distinct_elements
+
+_SDPA = aten.scaled_dot_product_attention.default
+_OPERANDS = ("query", "key", "value", "attn_mask")
+_COPIES = ("contiguous", "clone")
+_CUDNN_FILL = -65504.0
+_CLEAR = "clear"
+_CAUSAL = "causal"
+
+
+def _is_plain_call(node: Node) -> bool:
+    if node.target is not _SDPA or argument(node, "dropout_p") or not has_fixed_sizes(node):
+        return False
+    operands = [value(argument(node, name)) for name in ("query", "key", "value")]
+    return all(one.ndim == 4 and one.itemsize == 2 and one.numel() and len(one) == len(operands[0]) for one in operands)
+
+
+def _pattern_of(mask: Node, queries: int, keys: int) -> str:
+    """Returns whether a mask is always clear or always causal. Libraries build such masks when they are traced."""
+    if not constants.is_constant(mask):
+        return ""
+    given = distinct_elements(constants.evaluate(mask, {}))
+    is_visible = given if given.dtype == torch.bool else given == 0
+    if is_visible.all():
+        return _CLEAR
+    hides_wholly = given.dtype == torch.bool or bool((is_visible | (given == -math.inf)).all())
+    past = torch.ones(queries, keys, dtype=torch.bool, device="cpu").tril()
+    return _CAUSAL if queries == keys and hides_wholly and (is_visible == past).all() else ""
+
+
+@functools.cache
+def _fill_for_false(device: torch.device, dtype: torch.dtype, size: int) -> float:
+    """Returns what PyTorch adds where a boolean mask is false, which shows in a row that is wholly hidden.
+
+    Up to torch 2.11 at least, cuDNN gets a finite number: github.com/pytorch/pytorch/issues/177842
+    """
+    ones = torch.ones(1, 1, 64, size, dtype=dtype, device=device)
+    hidden = torch.zeros(1, 1, 64, 64, dtype=torch.bool, device=device)
+    return _CUDNN_FILL if _SDPA(ones, ones, ones, hidden).any() else -math.inf
+
+
+def _without_copy(node: Node) -> Node:
+    """The kernels read any layout whose rows are dense and aligned."""
+    if operation(node) not in _COPIES or len(node.users) > 1:
+        return node
+    source = tensor_argument(node, 0)
+    *outer, inner = value(source).stride()
+    is_aligned = value(source).storage_offset() % 8 == 0 and all(stride and stride % 8 == 0 for stride in outer)
+    return source if inner == 1 and is_aligned else node
+
+
+def _take_out_factor(program: Program, query: Node) -> float:
+    """Removes a multiplication by a number that only this query needs, and returns the number.
+
+    Only in FP16, whose products cannot overflow the kernel's FP32 scores.
+    """
+    node = query
+    while operation(node) in ("permute", "reshape", *_COPIES) and len(node.users) == 1:
+        node = tensor_argument(node, 0)
+    if node is query or node.target is not aten.mul.Tensor or len(node.users) > 1:
+        return 1.0
+    source = tensor_argument(node, 0)
+    factor = node.args[1]
+    if not (isinstance(factor, float) and 0 < factor < 1 and value(source).dtype == torch.float16):
+        return 1.0
+    program.replace(node, source)
+    return factor
+
+
+class _Simplifier:
+    """Layers share their mask, so each mask is looked at once."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._additive: dict[tuple[Node, torch.dtype, float], Node] = {}
+
+    def _pattern(self, mask: Node, queries: int, keys: int) -> str:
+        key = ("mask pattern", mask.name, queries, keys)
+        if key not in self._program.findings:
+            self._program.findings[key] = _pattern_of(mask, queries, keys)
+        pattern: str = self._program.findings[key]
+        return pattern
+
+    def _as_additive(self, mask: Node, query: torch.Tensor) -> Node:
+        """PyTorch would convert a boolean mask in every call, with three launches."""
+        program = self._program
+        fill = _fill_for_false(program.target.device, query.dtype, query.shape[-1])
+        key = (mask, query.dtype, fill)
+        if key not in self._additive:
+            zeros = program.call(
+                aten.zeros_like.default, mask, dtype=query.dtype, memory_format=torch.contiguous_format
+            )
+            hidden = program.call(aten.logical_not.default, mask)
+            self._additive[key] = program.call(aten.masked_fill.Scalar, zeros, hidden, fill)
+        return self._additive[key]
+
+    def simplify(self, node: Node) -> bool:
+        program = self._program
+        is_query_apart = all(argument(node, name) is not argument(node, "query") for name in _OPERANDS[1:])
+        factor = _take_out_factor(program, argument(node, "query")) if is_query_apart else 1.0
+        given = [argument(node, name) for name in _OPERANDS]
+        query, key, values = map(_without_copy, given[:3])
+        mask = given[3]
+        _, heads, queries, size = value(query).shape
+        keys = value(key).shape[2]
+        is_causal = argument(node, "is_causal")
+        if mask is not None and not is_causal:
+            if pattern := self._pattern(mask, queries, keys):
+                mask = None
+                is_causal = pattern == _CAUSAL
+            elif value(mask).dtype == torch.bool:
+                mask = self._as_additive(mask, value(query))
+        if mask is None and value(key).shape[1] == heads:
+            key, values = unrepeated_pair(program, key, values)
+        if factor == 1 and [query, key, values, mask] == given:
+            return False
+        scale = size**-0.5 if argument(node, "scale") is None else argument(node, "scale")
+        options = {"is_causal": True} if is_causal else {}
+        if argument(node, "enable_gqa") or value(key).shape[1] != value(given[1]).shape[1]:
+            options["enable_gqa"] = True
+        operands = [query, key, values] if mask is None else [query, key, values, mask]
+        is_by_position = value(query).transpose(1, 2).is_contiguous()  # the result is laid out as the query is
+        like = value(node).transpose(1, 2).contiguous().transpose(1, 2) if is_by_position else value(node)
+        call = program.call(_SDPA, *operands, like=like, scale=scale * factor, **options)
+        call.meta[AS_IT_IS] = True  # Inductor would make the copies again
+        program.replace(node, call)
+        return True
+
+
+def _simplify_calls(program: Program, _: Knobs) -> bool:
+    simplifier = _Simplifier(program)
+    changed = False
+    for node in list(filter(_is_plain_call, program.nodes)):
+        with program.before(node):
+            changed |= simplifier.simplify(node)
+    program.prune()
+    return changed
+
+
+PLAIN_ATTENTION = Move(
+    "plain_attention",
+    "a fused attention call without constant masks, repeated keys or copies of its operands",
+    _simplify_calls,
+    runs_on=lambda target: target.is_gpu,
+    phase=Phase.ATTENTION,
+    strategy="library",
+)
