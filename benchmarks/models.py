@@ -1,6 +1,7 @@
 """Whole models under `backend="kernelarc"`, in wall time beside `torch.compile`'s own modes, in one run.
 
 Weights are random, from configs. Each contender has a process and cold caches of its own, so first calls compare.
+With `--jobs`, so many compile side by side. They are then timed in turn, while the others are idle.
 
 Usage: python benchmarks/models.py                                   all three figures
        python benchmarks/models.py --figures 2 --models bert         no search, one model
@@ -10,6 +11,7 @@ Figure 1 searches for `--budget` a model. Figure 2 does not search. Figure 3 giv
 """
 
 import argparse
+import contextlib
 import json
 import os
 import random
@@ -21,8 +23,10 @@ import time
 
 MODELS = ("bert", "vit", "resnet", "convnext", "whisper", "llama", "bert-fp32")
 RIVALS = ("default", "reduce-overhead")
+LABELS = {1: "kernelarc, searched", 2: "kernelarc", 3: "kernelarc"}  # ours, by figure
 MIXED = "bert-mixed"
 MIXED_BATCHES = 200
+READY = "ready to be timed"
 ROUNDS = 7
 ROUND_SECONDS = 0.1
 
@@ -102,10 +106,13 @@ def measure(name, settings, options):
         inputs |= {
             key: one.to(dtype) for key, one in inputs.items() if torch.is_tensor(one) and one.is_floating_point()
         }
-    eager = median_time(model)
+    timed(model)  # so that no first call pays for loading the libraries
     compiled = torch.compile(model, **settings)
     first = timed(compiled) * len(calls)
     timed(compiled, 3)  # CUDA graphs are recorded in later calls
+    print(READY, flush=True)
+    sys.stdin.readline()
+    eager = median_time(model)
     with torch.compiler.set_stance("fail_on_recompile"):
         seconds = median_time(compiled)
     expected = model(**calls[-1])[0].float()
@@ -115,19 +122,38 @@ def measure(name, settings, options):
     return {"seconds": seconds, "first": first, "eager": eager, "error": error.item()}
 
 
-def contender(name, label, settings):
-    """Measures it in a new process, and prints a line. Returns None if that fails."""
-    with tempfile.TemporaryDirectory() as cache:
-        folders = {key: f"{cache}/{key}" for key in ("KERNELARC_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
-        command = [sys.executable, *sys.argv, "--measure", json.dumps([name, settings])]
-        done = subprocess.run(command, env=os.environ | folders, stdout=subprocess.PIPE, text=True)
-    if done.returncode:
+def start(name, settings, cache):
+    folders = {key: f"{cache}/{key}" for key in ("KERNELARC_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+    command = [sys.executable, *sys.argv, "--measure", json.dumps([name, settings])]
+    return subprocess.Popen(command, env=os.environ | folders, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def finish(name, label, process):
+    """Lets it time itself, and prints a line. Returns None if it fails."""
+    output, _ = process.communicate("\n")
+    if process.returncode:
         print(f"{name:11} {label:20} failed", flush=True)
         return None
-    found = json.loads(done.stdout.splitlines()[-1])
+    found = json.loads(output.splitlines()[-1])
     times = f"{found['seconds'] * 1e3:8.3f} ms   eager {found['eager'] * 1e3:8.3f} ms"
     print(f"{name:11} {label:20} {times}   warm-up {found['first']:6.1f} s   error {found['error']:.1e}", flush=True)
     return found
+
+
+def run_all(contenders, jobs):
+    """`contenders` has the settings for each model and label. Returns the figures under the same keys."""
+    results = {}
+    waiting = list(contenders)
+    for first in range(0, len(waiting), jobs):
+        with contextlib.ExitStack() as stack:
+            processes = {}
+            for name, label in waiting[first : first + jobs]:
+                cache = stack.enter_context(tempfile.TemporaryDirectory())
+                processes[name, label] = stack.enter_context(start(name, contenders[name, label], cache))
+            for process in processes.values():
+                next((line for line in process.stdout if line.strip() == READY), None)
+            results |= {key: finish(*key, process) for key, process in processes.items()}
+    return results
 
 
 def report(figure, speedups):
@@ -137,36 +163,41 @@ def report(figure, speedups):
     print(f"Figure {figure}: {listed}{mean}")
 
 
+def contenders_for(options):
+    ours = {
+        1: {"backend": "kernelarc", "options": {"budget": options.budget}},
+        2: {"backend": "kernelarc"},
+    }
+    settings = {LABELS[figure]: ours[figure] for figure in ours if figure in options.figures}
+    if settings:
+        settings |= {mode: {"mode": mode} for mode in options.rivals}
+    contenders = {(name, label): settings[label] for name in options.models for label in settings}
+    if 3 in options.figures:
+        contenders[MIXED, LABELS[3]] = {"backend": "kernelarc", "dynamic": True}
+        contenders[MIXED, "default"] = {"dynamic": True}
+    return contenders
+
+
 def compare(options):
     """Returns whether every contender ran."""
-    ours = {
-        1: ("kernelarc, searched", {"backend": "kernelarc", "options": {"budget": options.budget}}),
-        2: ("kernelarc", {"backend": "kernelarc"}),
-    }
-    figures = [figure for figure in ours if figure in options.figures]
-    speedups = {figure: {} for figure in sorted(options.figures)}
-    first_calls = {}
-    results = []
-    for name in options.models if figures else ():
-        found = {figure: contender(name, *ours[figure]) for figure in figures}
-        rivals = [contender(name, mode, {"mode": mode}) for mode in options.rivals]
-        results += [*found.values(), *rivals]
-        for figure, result in found.items():
-            if result and all(rivals):
-                speedups[figure][name] = min(rival["seconds"] for rival in rivals) / result["seconds"]
-        if found.get(2) and all(rivals):
-            first_calls[name] = found[2]["first"] / min(rival["first"] for rival in rivals)
-    if 3 in options.figures:
-        result = contender(MIXED, "kernelarc", {"backend": "kernelarc", "dynamic": True})
-        rival = contender(MIXED, "default", {"dynamic": True})
-        results += [result, rival]
-        if result and rival:
-            speedups[3][MIXED] = rival["seconds"] / result["seconds"]
-    for figure, found in speedups.items():
-        report(figure, found)
-    if first_calls:
-        print("First call, over Inductor's:", ", ".join(f"{name} {ratio:.2f}x" for name, ratio in first_calls.items()))
-    return all(results)
+    results = run_all(contenders_for(options), options.jobs)
+
+    def ratios(figure, measure):
+        """Ours over the best rival's, for each model on which all ran."""
+        found = {}
+        for name in [MIXED] if figure == 3 else options.models:
+            ours = results[name, LABELS[figure]]
+            rivals = [results[name, mode] for mode in RIVALS if (name, mode) in results]
+            if ours and all(rivals):
+                found[name] = ours[measure] / min(rival[measure] for rival in rivals)
+        return found
+
+    for figure in sorted(options.figures):
+        report(figure, {name: 1 / ratio for name, ratio in ratios(figure, "seconds").items()})
+    if 2 in options.figures:
+        listed = ", ".join(f"{name} {ratio:.2f}x" for name, ratio in ratios(2, "first").items())
+        print(f"First call, over Inductor's: {listed}")
+    return all(results.values())
 
 
 def main():
@@ -175,6 +206,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
     parser.add_argument("--budget", default="2m")
+    parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--layers", type=int, help="fewer, for a smoke test")
     parser.add_argument("--batch", type=int, help="a smaller one, for a smoke test")
