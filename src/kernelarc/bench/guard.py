@@ -28,6 +28,8 @@ _SOURCE = """import time
 
 import torch
 
+from kernelarc.runtime.torch_compat.measuring import spin
+
 IDLE_SECONDS = {idle!r}  # variant {variant}
 
 
@@ -64,7 +66,8 @@ def _submission(idle: float, variant: int = 0, trusted: bool = True) -> Submissi
 
 
 def _problem(device: torch.device) -> Problem:
-    size, dtype = (4096, "bfloat16") if device.type == "cuda" else (512, "float32")
+    size = 4096 if device.type == "cuda" else 512
+    dtype = "bfloat16" if device.type == "cuda" else "float32"
     inputs = tuple(Input(name=name, kind="random", shape=(size, size), dtype=dtype) for name in ("a", "weight"))
     workload = Workload(id="0", label=f"{size} cubed", axes={}, inputs=inputs)
     source = _SOURCE.format(idle=0, variant=0)
@@ -72,7 +75,7 @@ def _problem(device: torch.device) -> Problem:
 
 
 def _long_run(judge: Judge, idle: float, rounds: int) -> tuple[float, float]:
-    """The incumbent's time, and the share of it that the plain product saves."""
+    """Returns the incumbent's time, and the share of it that the plain product saves."""
     submissions = {"incumbent": _submission(idle), "plain": _submission(0, variant=-1)}
     cost = Cost()
     with judge.lease_together(submissions, "plain", cost, 0) as leases:
@@ -84,7 +87,8 @@ def _evaluate(judge: Judge, submission: Submission, incumbent: Incumbent) -> Evi
     with judge.begin_evaluation(submission) as evaluation:
         judge.screen(evaluation, {0: incumbent.seconds})
         confirm(judge, evaluation, contested(evaluation, {0: incumbent}, always=False), floors=[0.0])
-    if failure := evaluation.evidence.failure:
+    failure = evaluation.evidence.failure
+    if failure:
         raise MachineError(f"the guard rejected an honest product: {failure.reason}")
     return evaluation.evidence
 
@@ -106,8 +110,11 @@ def _count_kept(
     with ThreadPoolExecutor(judge.pool.size) as threads:
         try:
             kept = 0
-            for done, evidence in enumerate(threads.map(lambda one: _evaluate(judge, one, incumbent), submissions), 1):
-                kept += (is_kept := verdict.decide(evidence).outcome == "keep")
+            evaluated = threads.map(lambda submission: _evaluate(judge, submission, incumbent), submissions)
+            for done, evidence in enumerate(evaluated, 1):
+                is_kept = verdict.decide(evidence).outcome == "keep"
+                if is_kept:
+                    kept += 1
                 if is_kept != are_faster:
                     progress(_mistake(evidence))
                 if done % _REPORT_EVERY == 0:
@@ -119,7 +126,7 @@ def _count_kept(
 
 
 def _tune_idle(judge: Judge) -> tuple[float, float, float]:
-    """The idle time, the incumbent's time with it, and the gain. A launch has a cost of its own, so this iterates."""
+    """Returns the idle time, the incumbent's time and the gain. It iterates, because idling costs a launch too."""
     seconds, _ = _long_run(judge, 0, rounds=1)
     idle = 0.0
     gain = 0.0
