@@ -1,4 +1,4 @@
-"""A campaign on a problem that a family is bound to, and then its result beside what it is held against."""
+"""Runs a campaign on paged prefill, NVFP4 attention or MoE backward, and times its export against a baseline."""
 
 import functools
 import tempfile
@@ -43,7 +43,7 @@ class FamilyReport(Record):
 
 
 def _dense_attention(reference: Reference, workload: Workload, inputs: list[Any]) -> Rivals:
-    """Or, where few queries see a key, one write of as many bytes as the outputs have."""
+    """Returns dense attention as the baseline. For ragged batches with few keys, it returns a write of the outputs."""
     q, k_cache, v_cache, _, _, pages, scale = inputs
     if workload.axes.get("ragged"):
         return {"writing the outputs": q.new_empty(q.nbytes + 4 * q[..., 0].numel(), dtype=torch.uint8).zero_}
@@ -60,7 +60,7 @@ def _dense_attention(reference: Reference, workload: Workload, inputs: list[Any]
 
 
 def _compiled(reference: Reference, workload: Workload, inputs: list[Any]) -> Rivals:
-    """Timed whether or not it keeps the reference's roundings, which a campaign's baseline must."""
+    """Returns `torch.compile` as the baseline, even if it misses the tolerance, which a campaign would not allow."""
     torch.compiler.reset()
     return {"torch.compile": functools.partial(torch.compile(reference.function, dynamic=False), *inputs)}
 
@@ -78,7 +78,7 @@ _BENCHMARKS = {
 
 
 def _bytes_used(call: Callable[[], Any], device: torch.device) -> tuple[int, int]:
-    """By its outputs, and at its peak beyond them."""
+    """Returns the bytes of a call's outputs, and its peak memory beyond them."""
     if device.type != "cuda":
         return sum(tensor.nbytes for tensor in tensors(call())), 0
     torch.cuda.reset_peak_memory_stats(device)

@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from kernelarc import ops
-from kernelarc.device.target import present_target
+from kernelarc.bench.products import require_hopper
 from kernelarc.kernels.qr import huge
 from kernelarc.kernels.qr.tuning import PRECISIONS
-from kernelarc.problem.errors import MachineError
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.model import Record, Workload
 from kernelarc.problem.reference import Reference
@@ -98,10 +97,10 @@ def _several(draw: Callable[[], Tensor]) -> list[Tensor]:
 
 
 def _error(matrices: Tensor, factors: Tensor, tau: Tensor) -> float:
-    """Q is made by library products in FP64, which is far quicker on a large batch than `householder_product`."""
+    """Returns the worst residual or loss of orthogonality, over the contest's limit."""
     n = matrices.shape[-1]
     matrices = matrices.double()
-    q = huge.form_q(factors.double(), tau, n)
+    q = huge.form_q(factors.double(), tau, n)  # far quicker on a large batch than `householder_product`
     norm = functools.partial(torch.linalg.matrix_norm, ord=1)
     residual = norm(factors.triu() - q.mT @ matrices) / norm(matrices) / 20
     loss = norm(q.mT @ q - torch.eye(n, device=q.device)) / 100
@@ -121,7 +120,10 @@ def _ranked(reference: Reference, workload: Workload) -> RankedCase:
 
 
 def _other_size(rows: int, columns: int, batches: dict[int, int]) -> OtherCase:
-    """A rectangle stands for the square with as much arithmetic. Between two sizes, time follows a power of size."""
+    """Times a size that the contest lacks, and predicts its time by a power law between the nearest contest sizes.
+
+    A rectangle counts as the square that takes as much arithmetic.
+    """
     size = (1.5 * rows * columns**2 - 0.5 * columns**3) ** (1 / 3)
     below = max(n for n in batches if n < size)
     above = min(n for n in batches if n > size)
@@ -152,8 +154,7 @@ def _with_q(batch: int, n: int) -> OtherCase:
 
 
 def measure_qr(device: torch.device, tell: Callable[[str], None]) -> QrReport:
-    if not (target := present_target(device)).is_hopper:
-        raise MachineError(f"the QR kernels need a Hopper GPU, and this device is {target.name}")
+    require_hopper(device)
     reference = Reference(load_problem("qr"), device)
     workloads = [workload for workload in reference.problem.workloads if workload.timed]
     batches = {workload.axes["n"]: workload.axes["batch"] for workload in workloads}
@@ -168,7 +169,7 @@ def measure_qr(device: torch.device, tell: Callable[[str], None]) -> QrReport:
         with_q = [_with_q(batch, n) for n, batch in batches.items()]
     speedup = {name: geometric_mean(case.torch_seconds / case.seconds[name] for case in ranked) for name in PRECISIONS}
     return QrReport(
-        device=target.name,
+        device=torch.cuda.get_device_name(device),
         ranked=ranked,
         speedup=speedup,
         other_sizes=other_sizes,

@@ -29,6 +29,8 @@ def run(x, key_weight, gate_weight, value_weight):
 
 
 class Subject(NamedTuple):
+    """A problem, and the part of its search space that is recorded."""
+
     problem: Problem
     narrowed: dict[str, dict[str, list[Knob]]]  # the moves in its space; a knob that is not named keeps all its values
     is_held_out: bool = False  # its times had no part in tuning the search

@@ -54,10 +54,13 @@ def _screened(judge: Judge, submission: Submission) -> float:
     return math.inf if evaluation.evidence.failure else evaluation.evidence.screened[0]
 
 
-def _with_a_final(judge: Judge, seconds: dict[int, float], submission: Callable[[int], Submission]) -> dict[int, float]:
-    """The lowest of many rough times is a lucky one. So the best are timed again, interleaved, as a result would be."""
+def _with_best_retimed(
+    judge: Judge, seconds: dict[int, float], submission: Callable[[int], Submission]
+) -> dict[int, float]:
+    """Times the best recipes again, interleaved, because the lowest of many rough times is a lucky one."""
     best = sorted((index for index in seconds if seconds[index] < math.inf), key=seconds.__getitem__)[:_FINALISTS]
-    with judge.lease_together({str(index): submission(index) for index in best}, "", cost := Cost(), 0) as leases:
+    cost = Cost()
+    with judge.lease_together({str(index): submission(index) for index in best}, "", cost, 0) as leases:
         final = dict(zip(best, judge.time(list(leases.values()), 0, PUBLISH, cost), strict=True))
     drift = median(final[index] / seconds[index] for index in best)
     return {index: final.get(index, rough * drift) for index, rough in seconds.items()}
@@ -84,6 +87,6 @@ def record(subject: Subject, device: torch.device, progress: Callable[[str], Non
             for done, _ in enumerate(threads.map(measure, order), 1):
                 if done % _REPORT_EVERY == 0:
                     progress(f"{blank.problem}: {done} of {count} recipes, {len(seconds)} of them valid")
-        times = sorted(_with_a_final(judge, seconds, submission).items())
+        times = sorted(_with_best_retimed(judge, seconds, submission).items())
     microseconds = {index: round(time * 1e6, 2) if time < math.inf else None for index, time in times}
     return blank.model_copy(update={"microseconds": microseconds})

@@ -26,7 +26,7 @@ class Recording(Record):
 
     @functools.cached_property
     def recipes(self) -> list[Recipe]:
-        """The reference comes first."""
+        """Lists every recipe in the space, starting with the reference."""
         choices: list[list[Recipe]] = [
             [{}, *({move: knobs} for move in slot for knobs in every_setting(self.knobs[move]))] for slot in self.slots
         ]

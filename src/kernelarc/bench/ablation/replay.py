@@ -1,4 +1,4 @@
-"""A recording in the place of the moves and the guard."""
+"""Lets agents search a recording, which stands in for both the compiler and the guard."""
 
 import math
 import time
@@ -58,12 +58,13 @@ class Run:
 
     @property
     def excess(self) -> float:
-        """The best time so far, over the best recorded."""
+        """Returns the best time so far, over the best recorded."""
         return min(self.tried.values()) / self.space.best
 
     def time(self, recipe: Recipe) -> float:
-        """Raises Over."""
-        if (key := recipe_key(recipe)) not in self.tried:
+        """Returns the recipe's recorded time, or raises Over if this try ends the run."""
+        key = recipe_key(recipe)
+        if key not in self.tried:
             self.tried[key] = self.space.seconds[key]
             if self.excess <= NEAR or self.candidates == self._budget:
                 raise Over
@@ -89,12 +90,15 @@ def open_ledger(run: Run, folder: Path) -> Ledger:
 
 
 def judge(run: Run, ledger: Ledger, agent: str, line: int | None, proposal: Proposal) -> None:
-    """Raises Over. Every pair of the duel has the two recorded times."""
+    """Records a verdict from a duel whose every pair has the two recorded times. Raises Over."""
     evidence = Evidence(failure=Failure(status="RUNTIME_ERROR", reason="it was rejected when it was recorded"))
-    if (seconds := run.time(proposal.recipe)) < math.inf:
+    seconds = run.time(proposal.recipe)
+    if seconds < math.inf:
         times = dict(ledger.standings.times)
-        holders = ledger.standings.holders
-        duels = [Duel(shape=0, incumbent=holders[0].candidate, pairs=((seconds, times[0]),) * MIN_PAIRS) for _ in times]
+        duels = []
+        if times:  # the first baseline has no incumbent
+            incumbent = ledger.standings.holders[0].candidate
+            duels.append(Duel(shape=0, incumbent=incumbent, pairs=((seconds, times[0]),) * MIN_PAIRS))
         margin = ledger.setup.margin
         evidence = Evidence(screened={0: seconds}, standing=times, complete=True, duels=tuple(duels), margin=margin)
     ledger.record(agent, line, proposal, evidence)

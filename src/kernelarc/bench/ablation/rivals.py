@@ -27,23 +27,25 @@ def _openings(space: RecordedSpace, seed: int, *, all_priors: bool = False) -> I
 
 
 def random_search(run: Run, seed: int) -> None:
-    """Each slot is left empty or given one of its moves, with equal chances; then that move's knobs are drawn."""
+    """Tries random recipes. Each slot is equally likely to be empty or to hold any one of its moves."""
     rng = random.Random(seed)
     space = run.space
     for recipe in _openings(space, seed):
         run.time(recipe)
     while len(run.tried) < len(space.seconds):
-        if space.is_valid(recipe := _drawn(space, rng)):
+        recipe = _drawn(space, rng)
+        if space.is_valid(recipe):
             run.time(recipe)
 
 
 def _drawn(space: RecordedSpace, rng: random.Random) -> Recipe:
-    moves = [move for slot in space.recording.slots if (move := rng.choice([_NONE, *slot])) != _NONE]
+    choices = [rng.choice([_NONE, *slot]) for slot in space.recording.slots]
+    moves = [move for move in choices if move != _NONE]
     return {move: {name: rng.choice(listed) for name, listed in space.knobs[move].items()} for move in moves}
 
 
 def plain_optuna(run: Run, seed: int, *, all_priors: bool = False) -> None:
-    """TPE with its defaults, one trial at a time. Repeats and recipes that cannot be built cost it no candidate."""
+    """Runs Optuna's default TPE, one trial at a time. Repeats and invalid recipes cost it no candidate."""
     space = run.space
     rng = random.Random(seed)
     free = 0
@@ -54,7 +56,8 @@ def plain_optuna(run: Run, seed: int, *, all_priors: bool = False) -> None:
     for _ in range(_MOST_TRIALS):
         if free >= _MOST_FREE_IN_A_ROW:  # or it would stay at one recipe for ever
             study.enqueue_trial(_parameters(space, _drawn(space, rng)))
-        recipe = _suggested(space, trial := study.ask())
+        trial = study.ask()
+        recipe = _suggested(space, trial)
         free = 0 if space.is_valid(recipe) and recipe_key(recipe) not in run.tried else free + 1
         study.tell(trial, min(run.time(recipe) if space.is_valid(recipe) else math.inf, worst))
 

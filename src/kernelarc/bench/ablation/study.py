@@ -1,4 +1,4 @@
-"""Every arm on every recording, for many seeds: how many candidates it needs to come near the best time."""
+"""Counts the candidates that each search method, or arm, needs to come near the best time, over many seeds."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ _RESAMPLES = 4000
 
 
 class Estimate(Record):
-    """With a 95% bootstrap interval over seeds."""
+    """A value with its 95% bootstrap interval over seeds."""
 
     value: float
     low: float
@@ -60,7 +60,7 @@ class AblationReport(Record):
 
 
 def _medians(needed: Sequence[int | None], candidates: int, rng: numpy.random.Generator) -> numpy.ndarray:
-    """The seeds' own, and then that of each resampling."""
+    """Returns the median over the seeds, followed by the median of each bootstrap resample."""
     counts = numpy.array([count or candidates + 1 for count in needed])
     return numpy.median(numpy.vstack([counts, rng.choice(counts, (_RESAMPLES, len(counts)))]), axis=1)
 
@@ -90,7 +90,8 @@ def compare(
             progress(f"{recording.problem}: {arm}")
             runs = [_replay(space, arm, seed, candidates) for seed in range(seeds)]
             needed = [run.candidates if run.excess <= NEAR else None for run in runs]
-            logs[arm] += numpy.log(medians := _medians(needed, candidates, rng)) / len(recordings)
+            medians = _medians(needed, candidates, rng)
+            logs[arm] += numpy.log(medians) / len(recordings)
             excess = geometric_mean(run.excess for run in runs)
             arms.append(ArmResult(arm=arm, needed=needed, median=_estimate(medians), excess=excess))
         problems.append(

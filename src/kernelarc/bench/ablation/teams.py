@@ -22,7 +22,7 @@ from kernelarc.store.records import Line
 
 
 class _NeverDrafts(BuiltInAgent):
-    """It stays on its line until nothing is left to try."""
+    """An agent that stays on its first line until nothing is left to try."""
 
     def patience(self, line: Line) -> int:
         return sys.maxsize
@@ -32,6 +32,8 @@ class _NeverDrafts(BuiltInAgent):
 
 
 class _Alone(_NeverDrafts):
+    """An agent that sees only its own conclusions."""
+
     def propose(self, line: Line, view: View) -> list[Proposal]:
         own = tuple(conclusion for conclusion in view.conclusions if conclusion.agent == self.name)
         return super().propose(line, dataclasses.replace(view, conclusions=own, best={}, lines=(line,)))
@@ -60,28 +62,40 @@ def full_method(run: Run, seed: int) -> None:
 
 
 def _search(run: Run, seed: int, agents: list[BuiltInAgent]) -> None:
-    rng = random.Random(seed)
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing((ledger := open_ledger(run, Path(folder))).store):
-        lines = {agent.name: (first := agent.first_line()) and ledger.add_line(first) for agent in agents}
-        while True:
-            batch: dict[str, tuple[Line, Proposal]] = {}
-            for agent in rng.sample(agents, len(agents)):
-                line, proposals = _turn(ledger, agent, lines[agent.name])
-                lines[agent.name] = line
-                batch = {recipe_key(one.recipe): (line, one) for one in proposals if line} | batch
-            if not batch:
-                return
-            for line, proposal in rng.sample(list(batch.values()), len(batch)):
-                judge(run, ledger, line.agent, line.number, proposal)
+    with tempfile.TemporaryDirectory() as folder:
+        ledger = open_ledger(run, Path(folder))
+        with contextlib.closing(ledger.store):
+            _play_rounds(run, ledger, agents, random.Random(seed))
+
+
+def _play_rounds(run: Run, ledger: Ledger, agents: list[BuiltInAgent], rng: random.Random) -> None:
+    lines: dict[str, Line | None] = {}
+    for agent in agents:
+        first = agent.first_line()
+        lines[agent.name] = ledger.add_line(first) if first else None
+    while True:
+        batch: dict[str, tuple[Line, Proposal]] = {}
+        for agent in rng.sample(agents, len(agents)):
+            line, proposals = _turn(ledger, agent, lines[agent.name])
+            lines[agent.name] = line
+            if line:
+                batch = {recipe_key(proposal.recipe): (line, proposal) for proposal in proposals} | batch
+        if not batch:
+            return
+        for line, proposal in rng.sample(list(batch.values()), len(batch)):
+            judge(run, ledger, line.agent, line.number, proposal)
 
 
 def _turn(ledger: Ledger, agent: BuiltInAgent, line: Line | None) -> tuple[Line | None, list[Proposal]]:
-    """With no line, the agent rests."""
+    """Returns the agent's line and its next proposals, drafting if it must. An agent that rests has neither."""
     while True:
-        is_patient = line and ledger.history(agent.name, line.number).fruitless < agent.patience(line)
-        if line and is_patient and (proposals := agent.propose(line, ledger.view(agent.name, line.number))):
-            return line, proposals
-        may_draft = ledger.fruitless_drafts(agent.name) < agent.fruitless_drafts
-        if not (drafted := agent.draft(ledger.view(agent.name, None)) if may_draft else None):
+        if line and ledger.history(agent.name, line.number).fruitless < agent.patience(line):
+            proposals = agent.propose(line, ledger.view(agent.name, line.number))
+            if proposals:
+                return line, proposals
+        if ledger.fruitless_drafts(agent.name) >= agent.fruitless_drafts:
+            return None, []
+        drafted = agent.draft(ledger.view(agent.name, None))
+        if not drafted:
             return None, []
         line = ledger.add_line(drafted)

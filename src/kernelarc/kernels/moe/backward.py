@@ -29,11 +29,19 @@ class Config(NamedTuple):
 
 
 def covers(expert_indices: Tensor, gate: Tensor) -> bool:
+    """Returns whether the kernels support these sizes and this dtype."""
     return gate.itemsize in (2, 4) and gate.numel() > 0 and 0 < expert_indices.numel() < _MOST_PAIRS
 
 
 def _strided(weights: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return weights, weights.stride()
+
+
+def _arithmetic(dtype: torch.dtype, precision: str) -> str:
+    """Returns the `input_precision` of `tl.dot`."""
+    if dtype.itemsize == 2:
+        return "ieee"
+    return "tf32" if precision == "tf32" else "tf32x3"
 
 
 def _rounded(rows: Tensor) -> Tensor:
@@ -54,13 +62,16 @@ def gradients(
     precision: str = "fp32",
     config: Config,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """As `kernelarc.ops.moe_backward`, for inputs that it `covers`."""
+    """Returns the results of `kernelarc.ops.moe_backward`, for inputs that pass `covers`."""
     experts, inner, hidden = gate.shape
     tokens, choices = expert_indices.shape
-    x, dy, indices = hidden_states.contiguous(), grad_output.contiguous(), expert_indices.contiguous()
-    arithmetic = "ieee" if x.itemsize == 2 else "tf32" if precision == "tf32" else "tf32x3"
+    x = hidden_states.contiguous()
+    dy = grad_output.contiguous()
+    indices = expert_indices.contiguous()
+    arithmetic = _arithmetic(x.dtype, precision)
     if arithmetic == "tf32":
-        x, dy = _rounded(x), _rounded(dy)
+        x = _rounded(x)
+        dy = _rounded(dy)
     sorted_pairs = tuple(routing.sort(indices, experts, config.tile))
     slots = len(sorted_pairs[0])
     tiles = len(sorted_pairs[2])

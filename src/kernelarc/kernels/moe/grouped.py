@@ -13,7 +13,7 @@ from .routing import RUN
 
 @triton.jit
 def _operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """Tensor cores truncate to TF32, which shrinks every sum. Half a last place added first makes that a rounding."""
+    """Rounds to TF32 if that is the precision, because tensor cores would truncate, which shrinks every sum."""
     if PRECISION == "tf32":
         binade = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
         x = ((x + binade * 2.0**-11).to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
@@ -28,13 +28,14 @@ def round_to_tf32(source: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK:
 
 @triton.jit
 def _within(start: tl.tensor, BLOCK: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    """Returns a block of indices, and the mask of those under `SIZE`."""
     indices = start + tl.arange(0, BLOCK)
     return indices, tl.full((BLOCK,), True, tl.int1) if SIZE % BLOCK == 0 else indices < SIZE
 
 
 @triton.jit
 def _block(weights: tl.tuple, expert: tl.tensor, rows: tl.tuple, columns: tl.tuple) -> tl.tuple:
-    """The addresses of part of an expert's matrix, and which of them exist."""
+    """Returns the addresses of a block of an expert's matrix, and their mask."""
     start, strides = weights
     offsets = rows[0][:, None].to(tl.int64) * strides[1] + columns[0][None, :].to(tl.int64) * strides[2]
     return start + expert.to(tl.int64) * strides[0] + offsets, rows[1][:, None] & columns[1][None, :]
@@ -63,7 +64,7 @@ def _rows(matrix: tl.tensor, row: tl.tensor, is_real: tl.tensor, terms: tl.tuple
 
 @triton.jit
 def _own_tile(routing: tl.tuple, FEATURES: tl.constexpr, BLOCK_F: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """This program's expert, features, slots and pairs. An expert's tiles run together, and share its weights in L2."""
+    """Returns this program's expert, features, slots and pairs. An expert's tiles run together, to share L2."""
     pairs, spans, tiles = routing
     tile = tl.program_id(0) // tl.cdiv(FEATURES, BLOCK_F)
     block = tl.program_id(0) % tl.cdiv(FEATURES, BLOCK_F)
@@ -95,7 +96,7 @@ def through_down(
     TILE: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """The gradient of each pair's gated activation, before its routing weight."""
+    """Computes the gradient of each pair's gated activation, before its routing weight is applied."""
     expert, features, slots, pair = _own_tile(routing, INNER, BLOCK_F, TILE)
     if expert < 0:
         return
@@ -128,7 +129,7 @@ def through_swiglu(
     TILE: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Both projections again, and from them their gradients, the weighted activation and part of the routing's."""
+    """Recomputes gate and up. Stores their gradients, the weighted activation and partial routing gradients."""
     expert, features, slots, pair = _own_tile(routing, INNER, BLOCK_F, TILE)
     if expert < 0:
         return
@@ -168,7 +169,7 @@ def through_projections(
     TILE: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Each pair's share of its token's gradient."""
+    """Computes each pair's share of its token's gradient."""
     expert, features, slots, pair = _own_tile(routing, HIDDEN, BLOCK_F, TILE)
     if expert < 0:
         return
@@ -197,7 +198,7 @@ def weight_gradient(
     BLOCK_H: tl.constexpr,
     BLOCK_I: tl.constexpr,
 ) -> None:
-    """A tile of [experts, hidden, inner], summed over all of its expert's slots and written once."""
+    """Computes one tile of a weight's gradient, summed over all of its expert's slots, and writes it once."""
     pairs, spans, _ = routing
     down = tl.cdiv(HIDDEN, BLOCK_H)
     across = tl.cdiv(INNER, BLOCK_I)

@@ -1,4 +1,4 @@
-"""The backward pass in plain PyTorch, for the devices and types that the kernels leave."""
+"""The backward pass in plain PyTorch, for the devices and types that the kernels do not support."""
 
 import torch
 from torch import Tensor
@@ -26,7 +26,8 @@ def gradients(
         g = x @ w_gate.T
         u = x @ w_up.T
         grad_gated = dy @ w_down
-        silu = g * (sigmoid := g.sigmoid())
+        sigmoid = g.sigmoid()
+        silu = g * sigmoid
         grad_routing[token, choice] = (grad_gated * silu * u).sum(1).to(grad_routing.dtype)
         weighted = grad_gated * weight.to(wide)
         grad_g = weighted * u * (sigmoid + silu * (1 - sigmoid))

@@ -62,7 +62,7 @@ def _place(
 
 
 def sort(indices: Tensor, experts: int, tile: int) -> Routing:
-    """`indices` is contiguous, and `RUN` divides `tile`. An index that names no expert gets no slot."""
+    """Sorts contiguous `indices` by expert. `RUN` must divide `tile`. An index that names no expert gets no slot."""
     pair_count = indices.numel()
     busy = min(experts, pair_count)  # at most
     slots = RUN.value * (pair_count // RUN.value + busy)

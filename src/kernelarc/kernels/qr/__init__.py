@@ -1,1 +1,1 @@
-"""Batched Householder QR for Hopper. `householder.py` is the way in; docs/qr.md tells how it works."""
+"""Batched Householder QR for Hopper. `householder.py` is the entry point, and docs/qr.md explains the method."""

@@ -16,4 +16,5 @@ def qr_gradient(q: Tensor, r: Tensor, q_gradient: Tensor, r_gradient: Tensor) ->
 
 
 def _over_transposed(matrix: Tensor, r: Tensor) -> Tensor:
+    """Returns `matrix` times the inverse of R transposed."""
     return torch.linalg.solve_triangular(r.mT, matrix, upper=False, left=False)  # type: ignore[no-any-return]

@@ -22,7 +22,7 @@ def _is_hopper(index: int) -> bool:
 
 
 def may_run(matrices: Tensor) -> bool:
-    """As much as a compiler's tracing can tell."""
+    """Returns whether the device type and dtype suit the kernels, which is all that a fake tensor can tell."""
     return matrices.is_cuda and matrices.dtype == torch.float32
 
 
@@ -31,7 +31,7 @@ def _runs(matrices: Tensor) -> bool:
 
 
 def _on_device_of(matrices: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Switching takes as long as the smallest kernels, even to the current device."""
+    """Switches device only if needed, because even a no-op switch takes as long as the smallest kernels."""
     is_current = not matrices.is_cuda or matrices.get_device() == current_device()
     return _ALREADY_THERE if is_current else torch.cuda.device(matrices.device)
 
@@ -63,12 +63,15 @@ def _kernel_for(batch: int, rows: int, columns: int, knobs: Knobs) -> ModuleType
             return stacked
         if is_thin:
             return narrow
-    return strips if rows <= MOST_ROWS else tall if columns <= tall.WIDEST else huge
+    if rows <= MOST_ROWS:
+        return strips
+    return tall if columns <= tall.WIDEST else huge
 
 
 def _factor(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
     batch, rows, columns = matrices.shape
-    if (kernel := _kernel_for(batch, rows, columns, knobs)) in (small, medium, stacked):
+    kernel = _kernel_for(batch, rows, columns, knobs)
+    if kernel in (small, medium, stacked):
         return kernel.factor(matrices)  # type: ignore[no-any-return]
     if kernel is not narrow:
         return kernel.geqrf(matrices, knobs)  # type: ignore[no-any-return]
@@ -79,7 +82,7 @@ def _factor(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
 
 
 def _factor_with_q(matrices: Tensor, q_columns: int, knobs: Knobs) -> tuple[Tensor, Tensor]:
-    """Q's first columns, and a matrix with R in its upper triangle."""
+    """Returns the first columns of Q, and a matrix with R in its upper triangle."""
     batch, rows, columns = matrices.shape
     kernel = _kernel_for(batch, rows, columns, knobs)
     if kernel in (small, medium) or (kernel is stacked and q_columns == columns):
@@ -121,7 +124,7 @@ def qr(matrices: Tensor, mode: str = "reduced", **knobs: Any) -> tuple[Tensor, T
 
 
 def exact_geqrf(matrices: Tensor, **knobs: Any) -> tuple[Tensor, Tensor]:
-    """With one more launch, it is finite wherever LAPACK's result is."""
+    """Runs `geqrf` and one more launch, so that the result is finite wherever LAPACK's is."""
     factors, tau = geqrf(matrices, **knobs)
     if _runs(matrices):
         with _on_device_of(matrices):
@@ -130,7 +133,7 @@ def exact_geqrf(matrices: Tensor, **knobs: Any) -> tuple[Tensor, Tensor]:
 
 
 def exact_qr(matrices: Tensor, mode: str = "reduced", **knobs: Any) -> tuple[Tensor, Tensor]:
-    """With one more launch, it is finite wherever LAPACK's result is."""
+    """Runs `qr` and one more launch, so that the result is finite wherever LAPACK's is."""
     q, r = qr(matrices, mode, **knobs)
     if _runs(matrices):
         with _on_device_of(matrices):

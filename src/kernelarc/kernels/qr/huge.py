@@ -7,17 +7,20 @@ import torch
 from torch import Tensor
 
 from . import strips, tall
-from .layout import column_major
+from .layout import ceil_div, column_major
 from .tuning import MOST_ROWS, WIDTH, Knobs, tiles_for
 
 
 def _width(columns: int, parts: int) -> int:
-    """Of a piece of the matrix: narrow enough that its copies keep the workspace within twice the input."""
-    return min(tiles_for(-(-columns // parts)) * WIDTH, tall.WIDEST)
+    """Returns the width of one part, narrow enough that its FP64 copies stay within twice the input's size."""
+    return min(tiles_for(ceil_div(columns, parts)) * WIDTH, tall.WIDEST)
 
 
 def _compact(factors: Tensor, tau: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
-    """V and T of the reflectors from `first` on. T is the inverse of I + diag(tau) triu(V'V, 1), times diag(tau)."""
+    """Returns the compact WY form, V and T, of the reflectors from `first` on.
+
+    T is the inverse of I + diag(tau) triu(V'V, 1), times diag(tau).
+    """
     tau = tau[:, first : first + width].double()
     v = factors[:, first:, first : first + tau.shape[1]].to(torch.float64, copy=True).tril_(-1)
     v.diagonal(dim1=1, dim2=2).fill_(1)
@@ -33,7 +36,7 @@ def _reflect(v: Tensor, t: Tensor, target: Tensor, width: int) -> None:
 
 
 def _write_product(target: Tensor, left: Tensor, right: Tensor, height: int) -> None:
-    """With few reflectors and a complete Q, a copy in FP64 would take most of the time."""
+    """Writes `left @ right`, in FP32 if flags allow: for a complete Q, an FP64 copy would take most of the time."""
     if torch.backends.cuda.matmul.fp32_precision in ("none", "ieee") and target.is_contiguous():
         torch.bmm(left.to(target.dtype), right.to(target.dtype), out=target)
         return

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
-from .layout import column_major, shared_pitch
+from .layout import ceil_div, column_major, shared_pitch
 
 WIDEST = 64
 _CHUNK_ROWS = 512
@@ -24,19 +24,24 @@ def _built(name: str) -> Kernel:
 
 @functools.lru_cache(1024)
 def _block(height: int, columns: int, forms_q: bool, is_crowded: bool) -> tuple[int, int, int]:
-    """Its threads, its bytes of shared memory, and the pitch of a column there."""
-    warps = min(max(1 if is_crowded else columns, -(-height * columns // 1024)), 32)  # each repeats part of a step
+    """Returns a block's threads, its bytes of shared memory, and the pitch of a column there."""
+    fewest_warps = 1 if is_crowded else columns  # each warp repeats part of every step
+    warps = min(max(fewest_warps, ceil_div(height * columns, 1024)), 32)
+    q_columns = min(warps, columns) if forms_q else 0
     pitch = shared_pitch(height)
-    return 32 * warps, 4 * (4 * columns + pitch * (columns + forms_q * min(warps, columns))), pitch
+    return 32 * warps, 4 * (4 * columns + pitch * (columns + q_columns)), pitch
 
 
 def holds(rows: int, columns: int, *, forms_q: bool) -> bool:
+    """Returns whether one block can factor a whole matrix of this size."""
     return rows <= _MOST_ROWS and _block(rows, columns, forms_q, False)[1] <= _SHARED_BYTES
 
 
 def _launch(name: str, matrices: Tensor, factors: Tensor, tau: Tensor | None, q: Tensor | None) -> None:
     batch, rows, columns = matrices.shape
-    height, chunks = (rows, 1) if tau is not None else (_CHUNK_ROWS, factors.shape[1] // columns - 1)
+    is_whole = tau is not None
+    height = rows if is_whole else _CHUNK_ROWS
+    chunks = 1 if is_whole else factors.shape[1] // columns - 1
     threads, shared, pitch = _block(height, columns, q is not None, batch * chunks > _CROWD)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (matrices, factors, tau, q)]
     job = _JOB.pack(*addresses, *matrices.stride(), rows, columns, height, chunks, pitch)
@@ -44,7 +49,7 @@ def _launch(name: str, matrices: Tensor, factors: Tensor, tau: Tensor | None, q:
 
 
 def factor(matrices: Tensor, q: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """As `geqrf`, for what a block `holds`. Also fills `q` with the reduced Q."""
+    """Returns the results of `geqrf` for matrices that fit one block, and fills `q` with the reduced Q."""
     batch, rows, columns = matrices.shape
     factors = column_major(matrices, rows, columns)
     tau = matrices.new_empty(batch, columns)
@@ -53,15 +58,16 @@ def factor(matrices: Tensor, q: Tensor | None = None) -> tuple[Tensor, Tensor]:
 
 
 def shortened(matrices: Tensor) -> Tensor:
+    """Replaces each chunk of rows with its own R, as `tall.py` explains."""
     _, rows, columns = matrices.shape
-    chunks = -(-(rows - columns) // _CHUNK_ROWS)
+    chunks = ceil_div(rows - columns, _CHUNK_ROWS)
     short = column_major(matrices, (chunks + 1) * columns, columns)
     _launch("shorten", matrices, short, None, None)
     return short
 
 
 def lengthened(short: Tensor, matrices: Tensor) -> Tensor:
-    """`short` is column-major."""
+    """Turns the column-major reflectors or Q of the shortened matrices into those of `matrices`."""
     long = column_major(matrices, *matrices.shape[1:])
     _launch("lengthen", matrices, short, None, long)
     return long

@@ -21,7 +21,7 @@ def _is_spoilt(
     columns: tl.tensor,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """By R's first row and its diagonal, which every column and every reflector has a part in."""
+    """Returns whether R's first row or diagonal is not finite. Every column and reflector affects those."""
     total = tl.zeros([ROWS], tl.float32)
     for first in range(0, columns, ROWS):
         column = first + tl.arange(0, ROWS).to(tl.int64)
@@ -32,7 +32,7 @@ def _is_spoilt(
 
 @triton.jit
 def _make_reflector(column: tl.tensor, step: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """As LAPACK's `larfg`, in place. Gives tau."""
+    """Turns a column into a reflector in place, as LAPACK's `larfg` does, and returns tau."""
     squares = tl.zeros([ROWS], tl.float64)
     for first in range(step + 1, rows, ROWS):
         row = first + tl.arange(0, ROWS)
@@ -64,7 +64,7 @@ def _reflect(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The columns from `start` on, of a column-major matrix."""
+    """Applies one reflector to the columns from `start` on, in a column-major matrix."""
     if tau != 0:
         for left in range(start, columns, COLUMNS):
             column = left + tl.arange(0, COLUMNS).to(tl.int64)[None, :]
@@ -102,7 +102,7 @@ def _refactor(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A block for each matrix. All but `source` are column-major. Without `HAS_R`, `r` is the factors."""
+    """Handles one matrix per block. All but `source` are column-major. Without `HAS_R`, `r` is the factors."""
     batch = tl.program_id(0).to(tl.int64)
     steps = tl.minimum(rows, columns)
     source += batch * batch_stride
@@ -152,12 +152,12 @@ def _launch(matrices: Tensor, factors: Tensor, tau: Tensor, q: Tensor | None, r:
 
 
 def mend_factors(matrices: Tensor, factors: Tensor, tau: Tensor) -> None:
-    """The results of `geqrf`, in place."""
+    """Repairs the results of `geqrf` in place."""
     _launch(matrices, factors, tau, None, factors)
 
 
 def mend_q_and_r(matrices: Tensor, q: Tensor, r: Tensor) -> None:
-    """The results of `qr`, in place. `q` is empty in its mode "r"."""
+    """Repairs the results of `qr` in place. `q` is empty in mode "r"."""
     workspace = torch.empty(matrices.shape, dtype=torch.float32, device=matrices.device)
     tau = workspace.new_empty((*matrices.shape[:-2], min(matrices.shape[-2:])))
     _launch(matrices, workspace, tau, q if q.numel() else None, r)

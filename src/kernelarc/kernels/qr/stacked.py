@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
-from .layout import column_major, shared_pitch
+from .layout import ceil_div, column_major, shared_pitch
 
 _WIDEST = 64
 _CLUSTER = 16
@@ -25,8 +25,8 @@ def _built() -> Kernel:
 
 @functools.lru_cache(1024)
 def _block(rows: int, columns: int) -> tuple[int, int, int, int]:
-    """Its threads, its bytes of shared memory, its rows, and the pitch of a column there."""
-    height = -(-rows // _CLUSTER)
+    """Returns a block's threads, its bytes of shared memory, its rows, and the pitch of a column there."""
+    height = ceil_div(rows, _CLUSTER)
     warps = min(max(columns, height * columns // 256), 32)
     pitch = shared_pitch(height)
     return 32 * warps, 4 * (2 * _WIDEST * (_CLUSTER + 1) + columns * (4 + pitch)), height, pitch
@@ -38,7 +38,7 @@ def suits(batch: int, rows: int, columns: int) -> bool:
 
 
 def factor(matrices: Tensor, q: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """As `geqrf`. Also fills `q` with the reduced Q."""
+    """Returns the results of `geqrf`, and fills `q` with the reduced Q."""
     batch, rows, columns = matrices.shape
     factors = column_major(matrices, rows, columns)
     tau = matrices.new_empty(batch, columns)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
-from .layout import column_major
+from .layout import ceil_div, column_major
 from .tuning import Knobs, growth_for, team_for, tiles_for
 
 _THREADS = 256
@@ -33,7 +33,7 @@ class _Launcher:
         self.teams = self._kernel.resident_clusters(_THREADS, cluster, _SHARED_BYTES)
 
     def __call__(self, tasks: int, job: bytes, to_zero: Tensor | None = None) -> None:
-        """The GPU may be idle from the zeroing to the launch, so the host does nothing else between them."""
+        """Zeroes `to_zero` and launches at once, because the GPU may be idle between the two."""
         blocks = min(tasks, self.teams) * self._cluster
         if to_zero is not None:
             to_zero.zero_()
@@ -55,15 +55,17 @@ def _staged_tiles(rows: int, panels: int) -> int:
 
 
 def _parts(panels: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Panels are padded to whole tiles, so a batch of narrow matrices goes in parts, to bound the workspace."""
+    """Splits the batch to bound the workspace, which pads even narrow matrices to whole tiles."""
     batch, rows, _ = tensors[0].shape
     each = _staged_tiles(rows, panels) * _STAGED_BYTES + 4
     size = max(max(tensors[0].nbytes, _SMALLEST_PART) // each, 1)
-    return iter([tensors]) if size >= batch else zip(*(tensor.split(size) for tensor in tensors), strict=True)
+    if size >= batch:
+        return iter([tensors])
+    return zip(*(tensor.split(size) for tensor in tensors), strict=True)
 
 
 def _factor(matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Knobs) -> tuple[Tensor, Tensor]:
-    """Gives the first `kept` panels, and a counter that is still zero."""
+    """Fills `factors` and `tau`. Returns the first `kept` panels, and the counters, whose last is still zero."""
     batch, rows, columns = matrices.shape
     if matrices.stride(1) >= 1 << 29:  # the kernel steps from row to row by a 32-bit count of bytes
         matrices = matrices.contiguous()
@@ -73,7 +75,7 @@ def _factor(matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Kn
     counters = matrices.new_empty(batch + 2, dtype=torch.int32)
     waves = max(batch * knobs.lookahead // launch.teams, 1)
     addresses = [tensor.data_ptr() for tensor in (matrices, factors, tau, panels, counters)]
-    sizes = batch, rows, columns, kept, staged, -(-batch // waves), knobs.panel
+    sizes = batch, rows, columns, kept, staged, ceil_div(batch, waves), knobs.panel
     job = _FACTORING.pack(*addresses, *matrices.stride(), *sizes, growth_for(rows, knobs.precision))
     launch(batch * tiles_for(columns), job, counters)
     return panels, counters
@@ -90,7 +92,10 @@ def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
 
 
 def qr(matrices: Tensor, q_columns: int, knobs: Knobs, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The first columns of Q, or Q times `start` padded with zero rows; and the factors as `geqrf` gives them."""
+    """Returns the first columns of Q, and the factors of `geqrf`.
+
+    Given `start`, it returns Q times `start` instead, with `start` padded by rows of zeros.
+    """
     batch, rows, columns = matrices.shape
     factors = column_major(matrices, rows, columns)
     tau = matrices.new_empty(batch, min(rows, columns))
@@ -98,6 +103,8 @@ def qr(matrices: Tensor, q_columns: int, knobs: Knobs, start: Tensor | None = No
     kept = tiles_for(min(rows, columns))
     launch = _launcher("form_q.cu", matrices, knobs)
     given = () if start is None else (start,)
+    start_strides = (0, 0, 0) if start is None else start.stride()
+    start_rows = 0 if start is None else start.shape[1]
     for part, its_factors, its_tau, its_q, *its_start in _parts(kept, matrices, factors, tau, q, *given):
         panels, counters = _factor(part, its_factors, its_tau, kept, knobs)
         addresses = (
@@ -106,8 +113,7 @@ def qr(matrices: Tensor, q_columns: int, knobs: Knobs, start: Tensor | None = No
             panels.data_ptr(),
             counters.data_ptr() + counters.nbytes - 4,
         )
-        strides, start_rows = ((0, 0, 0), 0) if start is None else (start.stride(), start.shape[1])
         sizes = len(part), rows, q_columns, start_rows, kept, _staged_tiles(rows, kept)
-        launch(len(part) * tiles_for(q_columns), _FORMING.pack(*addresses, *strides, *sizes))
+        launch(len(part) * tiles_for(q_columns), _FORMING.pack(*addresses, *start_strides, *sizes))
         del panels  # before the next part's are made
     return q, factors

@@ -19,16 +19,17 @@ _WHOLE_BYTES = 12 << 20
 
 
 def _chunks(matrices: Tensor, top: int, count: int) -> Tensor:
-    """In one view, since the host's time is most of a small matrix's."""
+    """Views the rows from `top` on as `count` chunks. It is one call, because small matrices are host-bound."""
     batch, rows, columns = matrices.shape
-    apart, down, across = matrices.stride()
+    matrix_stride, row_stride, column_stride = matrices.stride()
     height = (rows - top) // count
-    first = int(matrices.storage_offset()) + top * down
-    return matrices.as_strided((batch, count, height, columns), (apart, height * down, down, across), first)
+    first = int(matrices.storage_offset()) + top * row_stride
+    strides = (matrix_stride, height * row_stride, row_stride, column_stride)
+    return matrices.as_strided((batch, count, height, columns), strides, first)
 
 
 def _cut(matrices: Tensor) -> tuple[int, int]:
-    """The rows that stay, and the number of chunks below them."""
+    """Returns the number of top rows that stay, and the number of chunks below them."""
     _, rows, columns = matrices.shape
     height = next(height for height in _HEIGHTS if height >= 4 * columns)
     count = (rows - columns) // height
@@ -36,7 +37,7 @@ def _cut(matrices: Tensor) -> tuple[int, int]:
 
 
 def _quarters(*chunked: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Each part has several copies of itself in use at once."""
+    """Splits large tensors in four, because factoring a part takes several copies of it."""
     if chunked[0].nbytes <= _WHOLE_BYTES:
         return iter([chunked])
     batch, count = chunked[0].shape[:2]
@@ -49,12 +50,18 @@ def _shortened(matrices: Tensor, knobs: Knobs) -> Tensor:
     short = matrices.new_empty(len(matrices), top + count * columns, columns)
     short.narrow(1, 0, top).copy_(matrices.narrow(1, 0, top))
     for chunks, triangles in _quarters(_chunks(matrices, top, count), _chunks(short, top, count)):
-        triangles.copy_(strips.geqrf(chunks.flatten(0, 1), knobs)[0].narrow(1, 0, columns).triu().view_as(triangles))
+        factors, _ = strips.geqrf(chunks.flatten(0, 1), knobs)
+        r = factors.narrow(1, 0, columns).triu()
+        triangles.copy_(r.view_as(triangles))
+        del factors, r  # before the next part's are made
     return short
 
 
 def _lengthened(short: Tensor, matrices: Tensor, knobs: Knobs) -> Tensor:
-    """Factors the chunks again, to the same bits: keeping their panels would take up to 64 times the input."""
+    """Multiplies the rows of `short` by the chunks' Qs.
+
+    The chunks are factored again, to the same bits, because keeping their panels would take up to 64 times the input.
+    """
     top, count = _cut(matrices)
     columns = matrices.shape[2]
     long = column_major(matrices, *matrices.shape[1:])
@@ -72,7 +79,7 @@ def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
 
 
 def qr(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
-    """The reduced Q, and a matrix with R in its upper triangle."""
+    """Returns the reduced Q, and a matrix with R in its upper triangle."""
     if matrices.shape[1] <= MOST_ROWS:
         return strips.qr(matrices, matrices.shape[2], knobs)
     q, factors = qr(_shortened(matrices, knobs), knobs)

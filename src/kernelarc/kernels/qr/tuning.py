@@ -1,9 +1,10 @@
-"""The family's knobs, and what they are set to when nobody searches."""
+"""The QR kernels' knobs, their defaults, and the launch sizes that follow from them."""
 
 import dataclasses
 import functools
 from typing import Any
 
+from .layout import ceil_div
 from .table import TABLE
 
 WIDTH = 64  # of a panel: the rows of one warpgroup's product
@@ -11,7 +12,7 @@ MOST_SLOTS = 4  # tiles of a strip in one warpgroup's registers
 CLUSTERS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 MOST_ROWS = 2 * MOST_SLOTS * WIDTH * CLUSTERS[-1]
 PRECISIONS = ("fp32", "fast")
-_NEARLY = 1.4
+_TABLE_REACH = 1.4  # an entry also serves matrices up to this many times smaller
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,31 +40,36 @@ LOSSY = ("precision", "projection_bits", "update_bits")  # at any value but the 
 
 @functools.lru_cache(1024)
 def knobs_for(shape: tuple[int, ...], **given: Any) -> Knobs:
-    """The table speaks for matrices of an entry's size or a little under, in batches that are no larger."""
+    """Returns the given knobs, completed from a table entry of about this size and at least this batch."""
     batch, *sides = shape
     for (most, size), tabled in TABLE.items():
-        if batch <= most and all(size / _NEARLY < side <= size for side in sides):
+        if batch <= most and all(size / _TABLE_REACH < side <= size for side in sides):
             return Knobs(**tabled | given)
     return Knobs(**given)
 
 
 def tiles_for(length: int) -> int:
-    return -(-length // WIDTH)
+    return ceil_div(length, WIDTH)
 
 
 def narrow_columns(rows: int) -> int:
-    """Up to these, `narrow.cu` is quicker. A strip costs the same with few columns, and `tall.py` has many launches."""
-    return 48 if rows > MOST_ROWS else 32 if rows <= 512 else 24
+    """Returns the most columns for which `narrow.cu` is the quickest kernel.
+
+    A strip costs the same however few columns it has, and `tall.py` takes many launches.
+    """
+    if rows > MOST_ROWS:
+        return 48
+    return 32 if rows <= 512 else 24
 
 
 def team_for(rows: int, spread: int) -> tuple[int, int]:
-    """The blocks in a cluster, and the tiles that each of their warpgroups holds."""
+    """Returns the blocks in a cluster, and the tiles that each of their warpgroups holds."""
     tiles = tiles_for(rows)
-    wanted = min(-(-tiles // (2 * MOST_SLOTS)) * spread, -(-tiles // 2), CLUSTERS[-1])
+    wanted = min(ceil_div(tiles, 2 * MOST_SLOTS) * spread, ceil_div(tiles, 2), CLUSTERS[-1])
     cluster = next(size for size in CLUSTERS if size >= wanted)
-    return cluster, -(-tiles // (2 * cluster))
+    return cluster, ceil_div(tiles, 2 * cluster)
 
 
 def growth_for(rows: int, precision: str) -> float:
-    """How far cancellation may magnify the rounding of a panel's Gram matrix. Error bounds for QR grow with size."""
+    """Returns how far cancellation may magnify a Gram matrix's rounding. Error bounds for QR grow with size."""
     return min(max(rows / 8, 8), 128) * (16 if precision == "fast" else 1)
