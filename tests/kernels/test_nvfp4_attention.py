@@ -196,7 +196,7 @@ def test_the_op_compiles_whole_and_refuses_what_it_cannot_do(device):
         ops.nvfp4_attention(q, k[:, :, :40], v[:, :, :40])
     with pytest.raises(ValueError, match=r"cannot add a mask of \[2, 1, 48, 47\] to scores of \[2, 4, 48, 48\]"):
         ops.nvfp4_attention(q, k, v, mask[..., 1:])
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+    with pytest.raises(RuntimeError, match="has no gradient"):
         ops.nvfp4_attention(q, k, v.requires_grad_())[0].sum().backward()
 
 

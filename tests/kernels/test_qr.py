@@ -288,7 +288,7 @@ def test_it_compiles_as_one_graph(place):
         torch.testing.assert_close(compiled(drawn(place, *shape)), both(drawn(place, *shape)), atol=0, rtol=0)
     for mode in ("reduced", "complete", "r"):
         torch.library.opcheck(
-            ops.factorisations._qr, (drawn(place, 2, 7, 5), mode, "fp32"), test_utils=("test_schema", "test_faketensor")
+            torch.ops.kernelarc.qr, (drawn(place, 2, 7, 5), mode, "fp32"), test_utils=("test_schema", "test_faketensor")
         )
 
 

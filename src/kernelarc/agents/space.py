@@ -107,7 +107,9 @@ class Space:
         self._taken = len(self._parameters) - problem.trains
         self._gated = [index for index in gated if index < self._taken]
         self._buckets = [Bucket(shape, self._taken) if shape.bucket else None for shape in shapes]
-        self._forms = [make(function, *both, target, varying) for both in zip(shapes, self._buckets, strict=True)]
+        weights = tuple(place for place, spec in enumerate(problem.workloads[0].inputs) if spec.kind == "weights")
+        whole = Program(target, None, has_varying_inputs=varying, weight_parameters=weights)
+        self._forms = [make(function, *both, whole) for both in zip(shapes, self._buckets, strict=True)]
         with sampler.turn() if sampler else contextlib.nullcontext():  # a family probes the reference on the device
             for move in MOVES.values():
                 if move.slot == WHOLE and move.runs_on(target):

@@ -12,7 +12,6 @@ from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.ir import Interface, Kernel, Program, Untraceable, is_tensor, value
 from kernelarc.compiler.schedule.fixed_runs import seeing_the_size
 from kernelarc.compiler.symbolic import SymbolicSizes, fix_sizes
-from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
 from kernelarc.problem.shapes import Shape
 
@@ -116,14 +115,18 @@ def _over_a_bucket(tracer: _Tracer, bucket: Bucket) -> Form:
 
 def _as_part_of(whole: Program, program: Program) -> Program:
     program.entry = whole.entry
+    program.weight_parameters = () if program.is_backward else whole.weight_parameters
     program.is_bucketed = whole.is_bucketed
     program.fills_the_device = whole.fills_the_device
     return program
 
 
-def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, target: Target, varying: bool) -> Form:
+def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, common: Program) -> Form:
+    """`common` has no graph, and says what holds for all of a problem's shapes."""
     seen = shape.seen
-    whole = Program(target, None, updates_inputs=seen.updates_inputs, has_varying_inputs=varying)
+    whole = dataclasses.replace(common, updates_inputs=seen.updates_inputs, findings={})
+    target = whole.target
+    varying = whole.has_varying_inputs
     interface = Interface(function, seen.inputs, seen.outputs, quantises=bool(seen.traits.last_quantisation))
 
     def tracer(inputs: list[Any], sizes: SymbolicSizes | None) -> Form:
@@ -134,12 +137,13 @@ def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, t
     return _traced_form(tracer, shape, bucket, whole)
 
 
-def training_form_of(function: Any, shape: Shape, bucket: Bucket | None, target: Target, varying: bool) -> Form:
+def training_form_of(function: Any, shape: Shape, bucket: Bucket | None, common: Program) -> Form:
     """`function` is the `run` of a reference that trains, and has its two steps as attributes."""
-    whole = Program(target, None, updates_inputs=shape.seen.updates_inputs, has_varying_inputs=varying, entry="forward")
+    whole = dataclasses.replace(common, updates_inputs=shape.seen.updates_inputs, entry="forward", findings={})
+    target = whole.target
 
     def tracer(inputs: list[Any], sizes: SymbolicSizes | None) -> Form:
-        if varying:
+        if whole.has_varying_inputs:
             raise Untraceable("it trains, and its sizes vary")
         leaves = list(function.needing_gradients(*inputs[:-1]).values())
         forward, backward, gradients = autograd.split(function.forward, leaves, target, whole.updates_inputs, sizes)

@@ -6,7 +6,9 @@ So a move may read any operand at any later place. See frontend/functional.py an
 
 import contextlib
 import dataclasses
+import enum
 import functools
+import importlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +23,7 @@ from kernelarc.runtime.torch_compat.core import OpOverload
 
 if TYPE_CHECKING:
     from kernelarc.compiler.symbolic import SymbolicSizes
+    from kernelarc.ops.operators import Operator
 
 aten = torch.ops.aten
 SCALAR_OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
@@ -41,22 +44,42 @@ class Untraceable(Exception):
     """Why a reference has no graph."""
 
 
+class Role(enum.Enum):
+    """What an input is to the caller."""
+
+    ACTIVATION = enum.auto()  # usually another tensor in each call
+    WEIGHT = enum.auto()  # usually the same tensor in each call, though its values may change. It is read in place
+    STATE = enum.auto()  # the reference updates it in place
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """A function in a file that exports bundle. The compiler cannot see into it."""
+    """A function in a file that exports carry. A plan calls it directly, and a graph through its operator."""
 
     module: str  # below `kernelarc`
     name: str
+    operator: "Operator" = field(default=None, repr=False)  # type: ignore[assignment]
+    needs_gpu: bool = field(default=True, repr=False)  # elsewhere, a graph runs the operator's definition
+    overwrites: bool = field(default=False, repr=False)  # its first argument, which nothing else may read
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError("a kernel is only ever written out as source")
+        function = getattr(importlib.import_module(f"kernelarc.{self.module}"), self.name)
+        args, kwargs = map_aggregate((args, kwargs), lambda item: item.value if isinstance(item, Code) else item)
+        return self.operator.through(function, args, kwargs, needs_gpu=self.needs_gpu, overwrites=self.overwrites)
+
+    def spelled(self, item: Any) -> Any:
+        """A named tuple, such as a tiling, becomes `Code` that makes it. The kernel's module must have its class."""
+        if hasattr(item, "_fields"):
+            return Code(f"{self.module.rpartition('.')[2]}.{item!r}", item)
+        return type(item)(map(self.spelled, item)) if type(item) in (list, tuple) else item
 
 
 @dataclass(frozen=True)
 class Code:
-    """An argument that is written out as it stands."""
+    """An argument that is no literal: how a plan writes it, and what a running graph takes for it."""
 
     text: str
+    value: Any = field(default=None, repr=False, compare=False)
 
 
 def size_expression(text: str, *tensors: Any) -> int:
@@ -96,6 +119,7 @@ class Program:
     is_bucketed: bool = False
     sizes: "SymbolicSizes | None" = None  # of its bucket, for as long as its tensors have symbolic shapes
     has_parts: bool = False  # that trace, though it does not
+    weight_parameters: tuple[int, ...] = ()  # the places of the reference's parameters that hold its weights
     entry: str = "run"  # the function of the reference that it stands for
     is_backward: bool = False  # the backward pass of that function
     contiguous_outputs: tuple[bool, ...] = ()  # as the reference returns them
@@ -132,7 +156,13 @@ class Program:
     @property
     def state(self) -> list[Node]:
         """The inputs that it updates in place."""
-        return [node for node in self.nodes if node.op == "placeholder" and node.meta.get(STATE)]
+        return [node for node in self.nodes if node.op == "placeholder" and self.role(node) is Role.STATE]
+
+    def role(self, placeholder: Node) -> Role:
+        """A weight that the reference updates, such as a running mean, is state."""
+        if placeholder.meta.get(STATE):
+            return Role.STATE
+        return Role.WEIGHT if placeholder.meta["path"][0].idx in self.weight_parameters else Role.ACTIVATION
 
     @functools.cached_property
     def _fused_attention(self) -> set[Node]:
@@ -152,6 +182,9 @@ class Program:
         """Adds a node. Its shape and dtype are those of `like`, or else inferred."""
         assert self.graph is not None
         name = target.name if isinstance(target, Kernel) else target.__name__.split(".")[0]
+        if isinstance(target, Kernel):
+            args = target.spelled(args)
+            kwargs = {keyword: target.spelled(item) for keyword, item in kwargs.items()}
         if self.sizes:
             args, kwargs = map_aggregate((args, kwargs), functools.partial(as_operand, self.graph))
         node = self.graph.create_node("call_function", target, args, kwargs, name=name)
@@ -284,6 +317,12 @@ def argument(node: Node, name: str) -> Any:
         if declared.name == name:
             return node.args[index] if index < len(node.args) else node.kwargs.get(name, declared.default_value)
     return None
+
+
+def set_knob(call: Node, keyword: str, setting: Any) -> None:
+    """Changes a keyword argument of a kernel's call."""
+    assert isinstance(call.target, Kernel)
+    call.update_kwarg(keyword, call.target.spelled(setting))
 
 
 def set_code(node: Node, keyword: str, text: str) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelarc.compiler.ir import Code, Kernel
+from kernelarc.compiler.ir import Kernel
 from kernelarc.compiler.patterns.binding import Family, Reading, bound_move
 from kernelarc.device.target import Target
 from kernelarc.kernels.moe import backward
+from kernelarc.ops import experts
 from kernelarc.ops.experts import check_moe, empty_moe_results
 from kernelarc.problem.recipe import Knobs
 
@@ -37,11 +38,11 @@ def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, A
     has_effect = knobs["precision"] == backward.PRECISIONS[0] or given["gate"].dtype == torch.float32
     if not has_effect or config.shared_bytes() > target.shared_memory:
         return None
-    return {"precision": knobs["precision"], "config": Code(f"backward.{config!r}")}
+    return {"precision": knobs["precision"], "config": config}
 
 
 _FAMILY = Family(
-    Kernel("kernels.moe.backward", "gradients"),
+    Kernel("kernels.moe.backward", "gradients", experts.MOE_BACKWARD),
     {"grad_output": 2, "hidden_states": 2, "expert_indices": 2, "routing_weights": 2} | dict.fromkeys(_WEIGHTS, 3),
     ("hidden_states", "routing_weights", *_WEIGHTS),
     _shapes,

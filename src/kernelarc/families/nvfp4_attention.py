@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelarc.compiler.ir import Code, Interface, Kernel
+from kernelarc.compiler.ir import Interface, Kernel
 from kernelarc.compiler.move import KnobValues
 from kernelarc.compiler.patterns.binding import Family, Guess, Reading, bound_move
 from kernelarc.compiler.patterns.probe import Probe
 from kernelarc.device.target import Target
 from kernelarc.kernels.attention import nvfp4, nvfp4_hopper, plain
+from kernelarc.ops import attention as operators
 from kernelarc.ops.attention import check_nvfp4, empty_nvfp4_results
 from kernelarc.problem.recipe import Knobs
 
@@ -54,7 +55,7 @@ def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, A
     if config.native and not (target.capability == _FP4_CAPABILITY and block_q == 128 and block_k >= 64):
         return None
     needed = config.shared_bytes(given["q"].shape[3], 2 if given["mask"] is None else given["mask"].itemsize)
-    return {"config": Code(f"nvfp4.{config!r}")} if needed <= target.shared_memory else None
+    return {"config": config} if needed <= target.shared_memory else None
 
 
 def _full_of_ties(like: dict[str, Any]) -> dict[str, Tensor]:
@@ -95,7 +96,7 @@ def _readings() -> list[Reading]:
 
 
 _FAMILY = Family(
-    Kernel("kernels.attention.nvfp4", "attention"),
+    Kernel("kernels.attention.nvfp4", "attention", operators.NVFP4_ATTENTION),
     {"q": 4, "k": 4, "v": 4, "mask": 4, "scale": 0},
     ("out", "weights"),
     _shapes,

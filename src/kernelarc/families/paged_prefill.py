@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelarc.compiler.ir import Code, Interface, Kernel
+from kernelarc.compiler.ir import Interface, Kernel
 from kernelarc.compiler.patterns.binding import Family, Guess, Reading, bound_move
 from kernelarc.compiler.patterns.probe import HOST, Probe
 from kernelarc.device.target import Target
 from kernelarc.kernels.attention import paged, paged_hopper, plain
+from kernelarc.ops import attention as operators
 from kernelarc.ops.attention import check_paged, empty_paged_results
 from kernelarc.ops.dispatch import HALVES
 from kernelarc.problem.recipe import Knobs
@@ -41,7 +42,7 @@ def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, A
     if config.hopper and (config != _HOPPER or given["q"].shape[2] > paged_hopper.LARGEST_SIZE):
         return None  # those kernels have one tiling
     fits = config.shared_bytes(given["q"].shape[2]) <= target.shared_memory
-    return {"config": Code(f"paged.{config!r}")} if fits else None
+    return {"config": config} if fits else None
 
 
 def _ragged(requests: tuple[tuple[int, int], ...], like: dict[str, Any]) -> dict[str, Tensor]:
@@ -126,7 +127,7 @@ def _sift(guesses: list[Guess], interfaces: list[Interface], target: Target) -> 
 
 
 _FAMILY = Family(
-    Kernel("kernels.attention.paged", "attention"),
+    Kernel("kernels.attention.paged", "attention", operators.PAGED_PREFILL),
     {
         "q": 3,
         "k_cache": 4,

@@ -5,11 +5,12 @@ import torch
 from kernelarc.compiler.ir import Kernel, Program, argument, aten, tensor_argument, value
 from kernelarc.compiler.move import Move, each_alone
 from kernelarc.kernels.qr.tuning import KNOBS, LOSSY
+from kernelarc.ops.factorisations import GEQRF, QR
 from kernelarc.problem.recipe import Knobs
 
 _KERNELS = {
-    aten.geqrf.default: Kernel("kernels.qr.householder", "exact_geqrf"),
-    aten.linalg_qr.default: Kernel("kernels.qr.householder", "exact_qr"),
+    aten.geqrf.default: Kernel("kernels.qr.householder", "exact_geqrf", GEQRF),
+    aten.linalg_qr.default: Kernel("kernels.qr.householder", "exact_qr", QR),
 }
 
 

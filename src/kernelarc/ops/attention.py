@@ -1,11 +1,14 @@
 """`paged_prefill` and `nvfp4_attention`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from kernelarc.kernels.attention import nvfp4, paged, plain
 from kernelarc.ops.arguments import FLOATS, INDICES, Arguments
 from kernelarc.ops.dispatch import HALVES, is_watched, needs_gradient, triton_shared_memory
+from kernelarc.ops.operators import Operator
 
 
 def paged_prefill(
@@ -29,7 +32,7 @@ def paged_prefill(
     operands = (q, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, _number(scale), last_page_len)
     if needs_gradient(q, k_cache, v_cache):
         return plain.paged_attention(*operands)
-    result: tuple[Tensor, Tensor] = (_paged_operator if is_watched(q) else _paged)(*operands)
+    result: tuple[Tensor, Tensor] = (PAGED_PREFILL if is_watched(q) else _paged)(*operands)
     return result
 
 
@@ -73,21 +76,21 @@ def _paged(
     kv_indices: Tensor,
     scale: float | None,
     last_page_len: Tensor | None,
+    natural_log: bool = False,
 ) -> tuple[Tensor, Tensor]:
     operands = (q, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, scale, last_page_len)
     if triton_shared_memory(q) and q.dtype in HALVES and paged.covers(q, k_cache, kv_indices):
         with torch.cuda.device(q.device):
-            return paged.attention(*operands)
+            return paged.attention(*operands, natural_log=natural_log)
     with torch.autocast(q.device.type, enabled=False):
-        return plain.paged_attention(*operands)
+        return plain.paged_attention(*operands, natural_log=natural_log)
 
 
 def empty_paged_results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
-_paged_operator = torch.library.custom_op("kernelarc::paged_prefill", _paged, mutates_args=())
-_paged_operator.register_fake(empty_paged_results)
+PAGED_PREFILL = Operator("paged_prefill", plain.paged_attention, fake=empty_paged_results, usual=_paged)
 
 
 def nvfp4_attention(
@@ -98,7 +101,7 @@ def nvfp4_attention(
     `mask` is added to the scores. Each operand has one tensor scale, or with `per_head` one for each of its matrices.
     """
     check_nvfp4(q, k, v, mask)
-    function = _nvfp4_operator if is_watched(q) or needs_gradient(k, v, mask) else _nvfp4
+    function = NVFP4_ATTENTION if is_watched(q) or needs_gradient(k, v, mask) else _nvfp4
     result: tuple[Tensor, Tensor] = function(q, k, v, mask, _number(scale), per_head)
     return result
 
@@ -123,20 +126,32 @@ def check_nvfp4(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
 
 
 def _nvfp4(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, per_head: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    per_head: bool,
+    by_reciprocal: bool = False,
+    bf16_factor: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    conventions = {"per_head": per_head, "by_reciprocal": by_reciprocal, "bf16_factor": bf16_factor}
     if not q.numel():
         return empty_nvfp4_results(q, k)
     if triton_shared_memory(q) and q.shape[3] <= nvfp4.LARGEST_SIZE:
         with torch.cuda.device(q.device):
-            return nvfp4.attention(q, k, v, mask, scale, per_head=per_head, config=nvfp4.usual_config(q.shape[3]))
+            return nvfp4.attention(q, k, v, mask, scale, config=nvfp4.usual_config(q.shape[3]), **conventions)
     with torch.autocast(q.device.type, enabled=False):
-        return plain.nvfp4_attention(q, k, v, mask, scale, per_head=per_head)
+        return plain.nvfp4_attention(q, k, v, mask, scale, **conventions)
 
 
 def empty_nvfp4_results(q: Tensor, k: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty((*q.shape[:3], k.shape[2]))
 
 
-_nvfp4_operator = torch.library.custom_op("kernelarc::nvfp4_attention", _nvfp4, mutates_args=())
-_nvfp4_operator.register_fake(empty_nvfp4_results)
+class _Quantising(Operator):
+    def backward(self, ctx: Any, *cotangents: Any) -> Any:
+        raise RuntimeError("nvfp4_attention has no gradient, since it rounds its operands to four bits")
+
+
+NVFP4_ATTENTION = _Quantising("nvfp4_attention", plain.nvfp4_attention, fake=empty_nvfp4_results, usual=_nvfp4)

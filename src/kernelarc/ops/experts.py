@@ -6,6 +6,7 @@ from torch import Tensor
 from kernelarc.kernels.moe import backward, plain
 from kernelarc.ops.arguments import FLOATS, INDICES, Arguments
 from kernelarc.ops.dispatch import is_watched, needs_gradient, triton_shared_memory
+from kernelarc.ops.operators import Operator
 
 
 def moe_backward(
@@ -28,7 +29,7 @@ def moe_backward(
     check_moe(*operands)
     if precision not in backward.PRECISIONS:
         raise ValueError(f"moe_backward's precision is one of {backward.PRECISIONS}, not {precision!r}")
-    function = _operator if is_watched(hidden_states) or needs_gradient(*operands) else _gradients
+    function = MOE_BACKWARD if is_watched(hidden_states) or needs_gradient(*operands) else _gradients
     result: tuple[Tensor, Tensor, Tensor, Tensor, Tensor] = function(*operands, precision)
     return result
 
@@ -84,5 +85,18 @@ def empty_moe_results(
     return *by_token, *map(torch.empty_like, (gate, up, down))
 
 
-_operator = torch.library.custom_op("kernelarc::moe_backward", _gradients, mutates_args=())
-_operator.register_fake(empty_moe_results)
+def _definition(
+    grad_output: Tensor,
+    hidden_states: Tensor,
+    expert_indices: Tensor,
+    routing_weights: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    precision: str = "fp32",
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """It has full precision, whatever is allowed."""
+    return plain.gradients(grad_output, hidden_states, expert_indices, routing_weights, gate, up, down)
+
+
+MOE_BACKWARD = Operator("moe_backward", _definition, fake=empty_moe_results, usual=_gradients)

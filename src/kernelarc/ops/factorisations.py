@@ -9,6 +9,7 @@ from kernelarc.kernels.qr import householder
 from kernelarc.kernels.qr.gradient import qr_gradient
 from kernelarc.kernels.qr.tuning import PRECISIONS
 from kernelarc.ops.dispatch import HALVES, is_watched
+from kernelarc.ops.operators import Operator
 from kernelarc.runtime.torch_compat.core import is_transformed
 
 _MODES = ("reduced", "complete", "r")
@@ -22,7 +23,7 @@ def geqrf(A: Tensor, precision: str = "fp32") -> tuple[Tensor, Tensor]:
     elif _is_for_torch(A):
         return torch.geqrf(A)
     elif is_watched(A):
-        factors, tau = _geqrf(A, precision)
+        factors, tau = GEQRF(A, precision)
     else:
         factors, tau = householder.geqrf(A, precision=precision)
     return torch.return_types.geqrf((factors, tau))
@@ -38,7 +39,7 @@ def qr(A: Tensor, mode: str = "reduced", precision: str = "fp32") -> tuple[Tenso
     elif _is_for_torch(A):
         return torch.linalg.qr(A, mode)  # type: ignore[no-any-return]
     elif is_watched(A):
-        q, r = _qr(A, mode, precision)
+        q, r = QR(A, mode, precision)
     else:
         q, r = householder.qr(A, mode, precision=precision)
     return torch.return_types.linalg_qr((q, r))  # type: ignore[attr-defined,no-any-return]
@@ -61,42 +62,50 @@ def _column_major(A: Tensor, rows: int, columns: int) -> Tensor:
     return A.new_empty((*A.shape[:-2], columns, rows)).mT
 
 
-@torch.library.custom_op("kernelarc::geqrf", mutates_args=())
-def _geqrf(A: Tensor, precision: str) -> tuple[Tensor, Tensor]:
-    factors, tau = householder.geqrf(A, precision=precision)
+def _plain_geqrf(matrices: Tensor, precision: str = "fp32") -> tuple[Tensor, Tensor]:
+    factors, tau = torch.geqrf(matrices)
     return factors, tau
 
 
-@_geqrf.register_fake
+def _usual_geqrf(matrices: Tensor, precision: str) -> tuple[Tensor, Tensor]:
+    factors, tau = householder.geqrf(matrices, precision=precision)
+    return factors, tau
+
+
 def _geqrf_shapes(A: Tensor, precision: str) -> tuple[Tensor, Tensor]:
     *batch, rows, columns = A.shape
     return _column_major(A, rows, columns), A.new_empty((*batch, torch.sym_min(rows, columns)))
 
 
-@torch.library.custom_op("kernelarc::qr", mutates_args=())
-def _qr(A: Tensor, mode: str, precision: str) -> tuple[Tensor, Tensor]:
-    q, r = householder.qr(A, mode, precision=precision)
+def _plain_qr(matrices: Tensor, mode: str = "reduced", precision: str = "fp32") -> tuple[Tensor, Tensor]:
+    q, r = torch.linalg.qr(matrices, mode)
     return q, r
 
 
-@_qr.register_fake
+def _usual_qr(matrices: Tensor, mode: str, precision: str) -> tuple[Tensor, Tensor]:
+    q, r = householder.qr(matrices, mode, precision=precision)
+    return q, r
+
+
 def _qr_shapes(A: Tensor, mode: str, precision: str) -> tuple[Tensor, Tensor]:
     rows, columns = A.shape[-2:]
     kept = rows if mode == "complete" else torch.sym_min(rows, columns)
     return A.new_empty(0) if mode == "r" else _column_major(A, rows, kept), _column_major(A, kept, columns)
 
 
-def _remember_qr(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    A, mode, _ = inputs
-    ctx.has_gradient = mode == "reduced" or (mode == "complete" and A.shape[-2] <= A.shape[-1])
-    ctx.save_for_backward(*output)
+class _Qr(Operator):
+    """Its gradient comes from its results, with no second factorisation."""
+
+    def remember(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        A, mode = inputs[:2]
+        ctx.has_gradient = mode == "reduced" or (mode == "complete" and A.shape[-2] <= A.shape[-1])
+        ctx.save_for_backward(*output)
+
+    def backward(self, ctx: Any, *cotangents: Any) -> Any:
+        if not ctx.has_gradient:
+            raise RuntimeError("qr has no gradient in mode 'r', nor in mode 'complete' on tall matrices: use 'reduced'")
+        return qr_gradient(*ctx.saved_tensors, *cotangents), *(None for _ in ctx.needs_input_grad[1:])
 
 
-def _qr_backward(ctx: Any, q_gradient: Tensor, r_gradient: Tensor) -> tuple[Tensor, None, None]:
-    if not ctx.has_gradient:
-        raise RuntimeError("qr has no gradient in mode 'r', nor in mode 'complete' on tall matrices: use 'reduced'")
-    q, r = ctx.saved_tensors
-    return qr_gradient(q, r, q_gradient, r_gradient), None, None
-
-
-_qr.register_autograd(_qr_backward, setup_context=_remember_qr)
+GEQRF = Operator("geqrf", _plain_geqrf, fake=_geqrf_shapes, usual=_usual_geqrf)
+QR = _Qr("qr", _plain_qr, fake=_qr_shapes, usual=_usual_qr)

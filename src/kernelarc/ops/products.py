@@ -1,5 +1,7 @@
-"""`matmul`."""
+"""`matmul`, and the operators of the matmul kernels."""
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 
 from kernelarc.kernels.gemm import hopper, split
 from kernelarc.ops.dispatch import HALVES, is_watched, needs_gradient
+from kernelarc.ops.operators import Operator
 from kernelarc.runtime.torch_compat.core import is_transformed
 
 _SPLIT_SIDE = 128  # below this or the next, splitting FP32 operands costs more than it saves
@@ -40,8 +43,8 @@ def matmul(
         return hopper.unfused(*operands)
     tensors = [tensor for tensor in given.values() if tensor is not None]
     if needs_gradient(*tensors):
-        return hopper.unfused(*operands, product=lambda x, y: _matmul(x, y, None, None, None, None, None))
-    return _matmul(*operands) if any(map(is_watched, tensors)) else _fused(*operands)
+        return hopper.unfused(*operands, product=MATMUL)
+    return MATMUL(*operands) if any(map(is_watched, tensors)) else _fused(*operands)
 
 
 def _is_plain_product(given: dict[str, Any]) -> bool:
@@ -79,24 +82,67 @@ def _fused(
         return hopper.unfused(a, b, bias, activation, up, up_bias, residual, product).contiguous()
 
 
-_matmul = torch.library.custom_op("kernelarc::matmul", _fused, mutates_args=())
+def _unfused(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    up: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    return hopper.unfused(a, b, bias, activation, up, up_bias, residual).contiguous()
 
 
-@_matmul.register_fake
 def _matmul_shape(a: Tensor, b: Tensor, *_: Any) -> Tensor:
     return a.new_empty((*a.shape[:-1], b.shape[1]))
 
 
-def _remember_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
+class _Matmul(Operator):
+    """The gradients of a product with no epilogue are two more products, on the same kernels."""
+
+    def remember(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.is_bare = self.is_given_only(inputs, "a", "b")
+        if ctx.is_bare:
+            ctx.save_for_backward(*inputs[:2])
+        else:
+            super().remember(ctx, inputs, output)
+
+    def backward(self, ctx: Any, *cotangents: Any) -> Any:
+        if not ctx.is_bare:
+            return super().backward(ctx, *cotangents)
+        a, b = ctx.saved_tensors
+        [gradient] = cotangents
+        needs = ctx.needs_input_grad
+        rows, gradient_rows = (torch.atleast_2d(x).flatten(0, -2) for x in (a, gradient))
+        of_a = matmul(gradient, b.T) if needs[0] else None
+        of_b = matmul(rows.T, gradient_rows) if needs[1] else None
+        return of_a, of_b, *(None for _ in needs[2:])
 
 
-def _matmul_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """Of the product alone: `matmul` leaves an epilogue that needs a gradient to PyTorch."""
-    a, b = ctx.saved_tensors
-    needs = ctx.needs_input_grad
-    rows, gradient_rows = (torch.atleast_2d(x).flatten(0, -2) for x in (a, gradient))
-    return matmul(gradient, b.T) if needs[0] else None, matmul(rows.T, gradient_rows) if needs[1] else None, *[None] * 5
+def _with_epilogue(
+    a: Tensor, bs: Sequence[Tensor], extras: Sequence[Tensor], epilogue: Callable[..., Tensor]
+) -> Tensor:
+    return epilogue([a @ b for b in bs], extras).contiguous()
 
 
-_matmul.register_autograd(_matmul_backward, setup_context=_remember_operands)
+def _residual_first(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, activation: str | None = None
+) -> Tensor:
+    return hopper.ACTIVATIONS[activation](_unfused(a, b, bias, residual=residual))
+
+
+def _projections(a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    return [_unfused(a, b, bias) for b, bias in zip(bs, biases, strict=True)]
+
+
+def _keeping(a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None], activation: str) -> list[Tensor]:
+    kept = _projections(a, bs, biases)
+    return [math.prod(kept[1:], start=hopper.ACTIVATIONS[activation](kept[0])), *kept]
+
+
+MATMUL = _Matmul("matmul", _unfused, fake=_matmul_shape, usual=_fused)
+LIBRARY_MATMUL = Operator("library_matmul", _residual_first)
+PROJECTIONS = Operator("projections", _projections)
+KEEPING = Operator("keeping", _keeping)
+MATMUL_WITH_EPILOGUE = Operator("matmul_with_epilogue", _with_epilogue)

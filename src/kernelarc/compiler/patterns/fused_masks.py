@@ -12,7 +12,10 @@ from torch.fx import Node
 
 from kernelarc.compiler.ir import Kernel, Program, aten, value
 from kernelarc.compiler.patterns.softmax_chain import Attention, Mask
+from kernelarc.ops.softmax_attention import REPAIR_ATTENTION
 
+_REPAIR_ON_GPU = Kernel("kernels.attention.fused", "repair", REPAIR_ATTENTION, overwrites=True)
+_REPAIR_ON_HOST = Kernel("kernels.attention.blocked", "repair", REPAIR_ATTENTION, needs_gpu=False, overwrites=True)
 _LARGEST_REPAIRED_SIZE = 256
 _ABSORBING = 64.0  # where a row's largest mask is this far from zero, the sum's rounding may swallow the scores
 _SWALLOWING = -8192.0  # in 16 bits, a key under such a mask has lost its score, should it count after all
@@ -30,7 +33,7 @@ def can_repair(program: Program, found: Attention) -> bool:
 
 def repaired(program: Program, found: Attention, attended: Node, doubts: list[Node]) -> Node:
     """`attended` has the shape and the dtype of the result."""
-    kernel = Kernel("kernels.attention.fused" if program.target.is_gpu else "kernels.attention.blocked", "repair")
+    kernel = _REPAIR_ON_GPU if program.target.is_gpu else _REPAIR_ON_HOST
     query, keys, values = found.operands
     steps = [tuple(step) for step in found.steps]
     operands = (attended, query, program.transposed(keys), values)
