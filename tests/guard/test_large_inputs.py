@@ -7,10 +7,12 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kernelarc.capture.capture import Capture
 from kernelarc.guard import large_inputs
 from kernelarc.guard.ipc.packing import tensors
 from kernelarc.guard.runner.output_parts import Part
 from kernelarc.problem.errors import InputError
+from kernelarc.problem.model import Tolerance
 from tests.support.helpers import assert_verdict, judge_for, problem
 
 ROWS = 1001
@@ -133,3 +135,15 @@ def test_a_fingerprint_sees_swaps_and_signs(dtype):
         changed = [x.roll(1), x.roll(1 << 13), x.logical_not() if dtype == torch.bool else -x]
         assert large_inputs.fingerprint(x) == large_inputs.fingerprint(x.clone())
         assert all(large_inputs.fingerprint(other) != large_inputs.fingerprint(x) for other in changed)
+
+
+def test_large_weights_stay_at_one_address_and_remembering_them_is_caught(device, tmp_path):
+    layer = torch.nn.Linear(WIDTH, 2 * ROWS, bias=False, device=device)
+    posed = Capture(layer, torch.randn(4, WIDTH, device=device)).problem(tmp_path, Tolerance(source="none"))
+    linear = "SEEN = {{}}\ndef run(x, weights):\n    [weight] = weights.values()\n    {}\n    return x @ weight.T"
+    with small_device(6), judge_for(posed, device) as opened:
+        assert opened.shapes[0].seen.large
+        steady = "assert SEEN.setdefault('at', weight.data_ptr()) == weight.data_ptr()"
+        assert_verdict(opened, linear.format(steady), "PASSED")
+        stale = "weight = SEEN.setdefault('first', weight.clone())"
+        assert_verdict(opened, linear.format(stale), "INCORRECT_NUMERICAL")

@@ -116,7 +116,7 @@ class Caller:
         None does where no hidden round could change it, and so show that a candidate remembers a function of it.
         """
         seen = self.survey.observations[workload]
-        if seen.updates_inputs or seen.traits.fragile:
+        if seen.updates_inputs or seen.traits.fragile or seen.large:  # a large workload's lie in the shared arena
             return None
         return self.survey.inputs.position_of_weights(workload)
 

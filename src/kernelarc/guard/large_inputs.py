@@ -90,6 +90,11 @@ def fingerprint(tensor: torch.Tensor) -> list[int]:
     return torch.stack([(run * weights[: len(run)]).sum() for run in words.split(_WORDS_AT_ONCE)]).tolist()
 
 
+def _end_of(values: Any, start: int) -> int:
+    """Returns an aligned byte beyond these values, if they are packed from `start`."""
+    return start + packing.packed_size(values) // packing.ALIGNMENT * packing.ALIGNMENT + packing.ALIGNMENT
+
+
 class LargeInputs:
     """One arena for the judge and all runners, in which a large workload's inputs are used where they lie.
 
@@ -108,13 +113,16 @@ class LargeInputs:
         self.packed: Any = None
         self.free_from = 0  # the byte at which outputs may start
 
-    def put(self, inputs: list[Any]) -> list[Any]:
-        shift = secrets.randbelow(_SHIFTS) * packing.ALIGNMENT  # as any call gets other addresses
-        self.packed = packing.pack(inputs, self.arena.bytes, keep_strides=True, start=shift)
+    def put(self, inputs: list[Any], weights: int | None = None) -> list[Any]:
+        """The input at the position `weights` always goes to one place, where a CUDA graph may read it."""
+        moving = [value for position, value in enumerate(inputs) if position != weights]
+        start = 0 if weights is None else _end_of(inputs[weights], 0)
+        start += secrets.randbelow(_SHIFTS) * packing.ALIGNMENT  # as any call gets other addresses
+        self.packed = packing.pack(moving, self.arena.bytes, keep_strides=True, start=start)
+        if weights is not None:
+            self.packed["list"].insert(weights, packing.pack(inputs[weights], self.arena.bytes, keep_strides=True))
         self.inputs = list(packing.unpack(self.packed, self.arena.bytes, packing.in_place))
-        self.free_from = (
-            shift + packing.packed_size(inputs) // packing.ALIGNMENT * packing.ALIGNMENT + packing.ALIGNMENT
-        )
+        self.free_from = _end_of(moving, start)
         return self.inputs
 
     def clear_cache(self) -> None:

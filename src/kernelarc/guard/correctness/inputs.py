@@ -119,20 +119,23 @@ class Inputs:
         inputs = self._placed(workload, self._draw(workload, at_source=habit.seeds_itself))
         return self._rescaled(self._own(workload, inputs)) if habit.is_stale else inputs
 
+    def _weights_among_inputs(self, workload: int) -> int | None:
+        kinds = [spec.kind for spec in self.problem.workloads[workload].inputs]
+        return kinds.index("weights") if "weights" in kinds else None
+
     def position_of_weights(self, workload: int) -> int | None:
         """Of a function's weights among its inputs, if every draw leaves them as they were saved."""
-        kinds = [spec.kind for spec in self.problem.workloads[workload].inputs]
         habit = self.habit(workload)
         is_rescaled = habit.is_stale or (habit.is_slow and bool(self.problem.generator))
-        if "weights" not in kinds or workload in self.large or is_rescaled:
-            return None
-        return kinds.index("weights")
+        return None if is_rescaled else self._weights_among_inputs(workload)
 
     def editable(self, workload: int) -> list[Any]:
         return self._own(workload, self.fresh(workload))
 
     def _placed(self, workload: int, inputs: list[Any]) -> list[Any]:
-        return self.large_inputs.put(inputs) if self.large_inputs and workload in self.large else inputs
+        if self.large_inputs and workload in self.large:
+            return self.large_inputs.put(inputs, self._weights_among_inputs(workload))
+        return inputs
 
     def _own(self, workload: int, inputs: list[Any]) -> list[Any]:
         """A generator may give the same tensors every time, and those must stay as they are."""
@@ -156,7 +159,8 @@ class Inputs:
         if (position := self.position_of_weights(workload)) is not None:
             yield (first := self.fresh(workload))
             for _ in range(calls - 1):
-                yield self._draw(workload, at_source=self.habit(workload).seeds_itself, weights=first[position])
+                drawn_again = self._draw(workload, at_source=self.habit(workload).seeds_itself, weights=first[position])
+                yield self._placed(workload, drawn_again)
             return
         is_slow = self.habit(workload).is_slow and workload not in self.large
         drawn = {call: self.fresh(workload) for call in {0, *checked}} if is_slow else {}

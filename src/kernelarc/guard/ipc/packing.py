@@ -75,7 +75,8 @@ def pack(tree: Any, arena: torch.Tensor, *, keep_strides: bool, start: int = 0) 
             start = used
             if start + raw.numel() > arena.numel():
                 raise TooLarge(f"a {value.dtype} tensor of shape {list(value.shape)}, larger than any expected")
-            arena[start : start + raw.numel()].copy_(raw)
+            if (place := arena[start : start + raw.numel()]).data_ptr() != raw.data_ptr():
+                place.copy_(raw)
             used += -(-raw.numel() // ALIGNMENT) * ALIGNMENT
             return {"tensor": [str(value.dtype).removeprefix("torch."), value.shape, value.stride(), start]}
         if isinstance(value, list | tuple):
