@@ -12,8 +12,11 @@ from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.compiler.patterns import fused_masks
 from kernelarc.compiler.patterns.heads import unrepeated_pair
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
+from kernelarc.ops.softmax_attention import FUSED_ATTENTION, WRITTEN_OUT_ATTENTION
 from kernelarc.problem.recipe import Knobs
 
+_FUSED = Kernel("kernels.attention.fused", "attention", FUSED_ATTENTION)
+_BLOCKED = Kernel("kernels.attention.blocked", "attention", WRITTEN_OUT_ATTENTION, needs_gpu=False)
 _LARGEST_FUSED_SIZE = 256
 
 
@@ -50,7 +53,7 @@ def _call_sdpa(program: Program, operands: list[Node], backend: Any, **options: 
             options["enable_gqa"] = True
     if backend == "default":
         return program.call(aten.scaled_dot_product_attention.default, *operands, **options)
-    return program.call(Kernel("kernels.attention.fused", "attention"), *operands, **options, backend=backend)
+    return program.call(_FUSED, *operands, **options, backend=backend)
 
 
 def _as_sdpa(program: Program, found: Attention, backend: Any) -> Node | None:
@@ -101,15 +104,14 @@ def _sdpa_knobs(programs: Sequence[Program]) -> KnobValues:
 
 
 def _in_blocks(program: Program, found: Attention, block: Any) -> Node:
-    kernel = Kernel("kernels.attention.blocked", "attention")
     query, keys, values = found.operands
     operands = (query, program.transposed(keys), values)
     like = value(found.result)
     fill = causal_fill(program, found)
     if fill is None:
-        return program.call(kernel, *operands, [tuple(step) for step in found.steps], like=like, block=block)
+        return program.call(_BLOCKED, *operands, [tuple(step) for step in found.steps], like=like, block=block)
     steps = [tuple(step) for step in found.steps if step.mask is None]
-    attended = program.call(kernel, *operands, steps, like=like, is_causal=True, block=block)
+    attended = program.call(_BLOCKED, *operands, steps, like=like, is_causal=True, block=block)
     if fill == -math.inf:
         return attended
     return fused_masks.repaired(program, found, attended, fused_masks.where_hidden_keys_count(program, found, fill))

@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Code, Kernel, Program, argument, aten, operation, tensor_argument, value
+from kernelarc.compiler.ir import Kernel, Program, argument, aten, operation, tensor_argument, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns import fused_masks
 from kernelarc.compiler.patterns.heads import unrepeated_pair
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
 from kernelarc.compiler.schedule.segments import AS_IT_IS
 from kernelarc.kernels.attention.masked import Config
+from kernelarc.ops import softmax_attention
 from kernelarc.problem.recipe import Knobs
 
-_KERNEL = Kernel("kernels.attention.masked", "attention")
+_KERNEL = Kernel("kernels.attention.masked", "attention", softmax_attention.MASKED_ATTENTION)
 _KNOBS = {"block_q": [64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
 _USUAL = ((64, 64, 3), (128, 128, 3), (64, 64, 2))
 _LARGEST_SIZE = 256
@@ -127,7 +128,7 @@ def _use_masked(program: Program, knobs: Knobs) -> bool:
             result = value(node)
             if not _fits(call, result, config, program.target.shared_memory):
                 continue
-            options = call.options | {"config": Code(f"masked.{config!r}")}
+            options = call.options | {"config": config}
             like = value(call.query).transpose(1, 2).contiguous().transpose(1, 2)
             pair = unrepeated_pair(program, call.key, call.values)
             attended = program.call(_KERNEL, call.query, *pair, call.mask, like=like, **options)

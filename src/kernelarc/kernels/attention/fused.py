@@ -27,9 +27,22 @@ _BLOCK_Q = tl.constexpr(32)
 _BLOCK_K = tl.constexpr(32)
 
 
-def attention(*tensors: Any, backend: str, **options: Any) -> Tensor:
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    backend: str,
+) -> Tensor:
     with sdpa_kernel(_BACKENDS[backend]):
-        return torch.nn.functional.scaled_dot_product_attention(*tensors, **options)
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
 
 
 @triton.jit
