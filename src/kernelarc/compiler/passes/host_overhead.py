@@ -4,7 +4,17 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.plan import has_branches
-from kernelarc.compiler.ir import Program, aten, is_tensor, may_alias, operation, tensor_argument, value
+from kernelarc.compiler.ir import (
+    Program,
+    Role,
+    aten,
+    is_tensor,
+    may_alias,
+    operation,
+    returned_nodes,
+    tensor_argument,
+    value,
+)
 from kernelarc.compiler.move import Move
 from kernelarc.compiler.patterns.constants import constant_nodes
 from kernelarc.compiler.schedule.fixed_runs import with_fixed_runs
@@ -13,6 +23,7 @@ from kernelarc.compiler.symbolic import fix_sizes
 from kernelarc.problem.recipe import Knobs
 
 _BULKY_BYTES = 128 << 20  # from the average call
+_COPIED_SHARE = 1 / 8  # of the weights, where inputs fill the device
 _READS_BACK = ("item", "_local_scalar_dense")
 _TAKE_TENSORS = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
@@ -52,10 +63,22 @@ def _hoist(program: Program, _: Knobs) -> bool:
     return bool(found)
 
 
+def _is_mostly_weights(program: Program) -> bool:
+    """A graph reads weights in place, but needs room for a copy of its other inputs and of its outputs."""
+    if program.graph is None or program.state:
+        return False
+    inputs = [node for node in program.nodes if node.op == "placeholder" and is_tensor(node)]
+    weights = {node for node in inputs if program.role(node) is Role.WEIGHT}
+    copied = [node for node in (*inputs, *returned_nodes(program.output)) if is_tensor(node) and node not in weights]
+    return sum(value(node).nbytes for node in copied) < _COPIED_SHARE * sum(value(node).nbytes for node in weights)
+
+
 def _is_bulky(program: Program) -> bool:
     """Then the host is ahead of the device anyway, and a graph would keep all those temporaries for good."""
     made = [value(node).nbytes for node in body(program) if is_tensor(node) and not may_alias(node)]
-    return program.fills_the_device or sum(made) > _BULKY_BYTES * len(made)
+    if program.fills_the_device and not _is_mostly_weights(program):
+        return True
+    return sum(made) > _BULKY_BYTES * len(made)
 
 
 def _capture(program: Program, _: Knobs) -> bool:
