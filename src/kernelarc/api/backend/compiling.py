@@ -10,7 +10,6 @@ import torch
 from torch.fx import GraphModule
 
 from kernelarc.api.backend import known_plans, subjects
-from kernelarc.api.backend.guards import add_missing_guards
 from kernelarc.api.backend.options import Options, read_options
 from kernelarc.api.backend.routes import EAGER, INDUCTOR, Choice, Code, Route, eager_route, inductor_route
 from kernelarc.capture.graph import TRAINS, DynamoGraph, GraphCall
@@ -18,6 +17,7 @@ from kernelarc.problem.errors import InputError, one_line
 from kernelarc.runtime.dispatch.overlap import touches_another
 from kernelarc.runtime.dispatch.tree import Results, tensors_in
 from kernelarc.runtime.flags import readings
+from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.runtime.inductor.options import safe_options
 from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.core import StopRecomputation, is_transformed

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelarc.runtime.torch_compat import dynamo
+from .torch_compat import dynamo
 
 
 def add_missing_guards() -> None:
