@@ -23,13 +23,13 @@ WHERE = DEVICE, None if HAS_HOPPER else described_target(90)
 pytestmark = pytest.mark.skipif(torch.cuda.is_available() and not HAS_HOPPER, reason="needs a Hopper GPU, or none")
 
 
-def rewritten(move, inputs, body, folder, dtype="float16", beside=None):
+def rewritten(move, inputs, body, folder, dtype="float16", beside=None, prior=0):
     """The first shape's plan, once it has given the reference's results."""
     source = f"def run({', '.join(inputs)}):\n    {body}"
     reference, space = space_of(problem(source, inputs, SHAPES[:1], dtype=dtype), *WHERE)
     if move not in space.knobs:
         return ""
-    assert_equivalent(reference, space, recipe := {move: space.priors[move][0], **(beside or {})}, folder, dtype)
+    assert_equivalent(reference, space, recipe := {move: space.priors[move][prior], **(beside or {})}, folder, dtype)
     return space.render(recipe).files["solution.py"].partition("def plan_0")[2].partition("PLANS")[0]
 
 
@@ -50,7 +50,11 @@ V = "F.linear(x, v_weight)"
         ("return torch.addmm(skip.flatten(0, 1), x.flatten(0, 1), w_weight.T)", 1, "residual"),
         (f"return torch.cat([{W}, x, {V} + bias, x @ w_weight[:8].T], -1)", 2, ""),  # the first two share a launch
         (f"return {W} + {V}", 2, "residual"),
-        (f"return ({W} + skip).relu()", 1, "residual"),  # the activation comes too late
+        (f"return ({W} + skip).relu()", 1, "activation residual residual_first"),
+        (f"return F.relu6({W} * bias + v_weight[:, 0]) + skip", 1, "scale shift activation residual"),
+        (f"return (({V} * bias).permute(0, 2, 1) + skip.mT).mT", 1, "scale residual"),
+        ("y = F.linear(x, w_weight, bias) / 3; return y * torch.sigmoid(1.702 * y)", 1, "bias factor activation"),
+        (f"return torch.cat([{W} * 0.125, {V}], -1)", 1, "factors"),
         (f"y = {W}; return y.relu() + y.exp()", 1, ""),  # the product itself is needed
         (f"y = {W}; return y * y", 1, ""),
         (f"y = {W}; return y + y", 1, ""),
@@ -64,12 +68,15 @@ V = "F.linear(x, v_weight)"
 def test_what_the_gemm_takes_in(body, launches, fused, tmp_path):
     plan = rewritten("hopper_gemm", MATRICES, body, tmp_path)
     assert plan.count("hopper.matmul(") + plan.count("hopper.projections(") == launches
-    assert set(re.findall(r"\b(bias|activation|up|up_bias|residual)=", plan)) == set(fused.split())
+    assert set(re.findall(r"\b(bias|activation|up|up_bias|residual\w*|factors?|scale|shift)=", plan)) == set(
+        fused.split()
+    )
 
 
 STEPS = [W, V, "F.linear(x, v_weight, bias)", "torch.cat([{a}, {b}], -1)[..., 16:64] @ w_weight.T", "{a}.relu()"]
 STEPS += ["{a} + {b}", "{a} * {b}", "{a} + bias", "skip + {a}", "F.silu({a})", "{a} * {a}.sigmoid()", "{a}.add_(1)"]
 STEPS += ["({a}.float() + {b}).half()", "{a}.view(-1, 40).view(skip.shape)", "{a}.flip(0)", "{a}[..., :1] + {b}"]
+STEPS += ["{a} * bias / 2", "F.hardswish({a})", "({a}.mT * {b}.mT).mT", "({a}.transpose(0, 1) + bias).transpose(0, 1)"]
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -195,8 +202,9 @@ def test_only_masked_attention_takes_a_soft_cap(scores, is_taken, tmp_path):
 
 
 def test_fp32_products_are_split(tmp_path):
-    body = f"return F.linear(x, w_weight, bias) * {V}"
-    assert rewritten("split_fp32", MATRICES, body, tmp_path, "float32").count("split.matmul(") == 2
+    body = f"return F.linear(x, w_weight, bias) * {V} * (x.sin() @ v_weight.T + bias)"
+    plan = rewritten("split_fp32", MATRICES, body, tmp_path, "float32", prior=1)  # the first is for large ones only
+    assert [plan.count(text) for text in ("split.projections(", "split.matmul(", " + ")] == [1, 1, 0]
     assert not rewritten("split_fp32", MATRICES, body, tmp_path, "float16")
 
 

@@ -10,7 +10,7 @@ import torch
 
 from kernelarc import ops
 from kernelarc.kernels.gemm import hopper, launch
-from kernelarc.kernels.gemm.ranking import ranked
+from kernelarc.kernels.gemm.ranking import for_any_rows, ranked
 from kernelarc.kernels.gemm.tilings import Form, Tiling, is_possible
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -34,6 +34,9 @@ def operands(form, m, n, k, device, offset=0):
     options = {"bias": drawn(n)} if form.bias else {}
     options |= {"up": weight(), **({"up_bias": drawn(n)} if form.bias else {})} if form.gated else {}
     options |= {"residual": drawn(m, n)} if form.residual else {}
+    options |= {name: drawn(n) for name in ("scale", "shift") if getattr(form, name)}
+    options |= {"factor": -0.3} if form.factor else {}
+    options |= {"residual_first": True} if form.residual_first else {}
     return drawn(m, k, transposed=form.a_transposed), weight(), options | {"activation": form.activation}
 
 
@@ -43,10 +46,14 @@ def assert_right(result, a, b, options):
     a = a.double()
     b = b.double()
     activation = hopper.ACTIVATIONS[options.get("activation")]
-    first = a @ b + wide.get("bias", 0)
+    scaled = (a @ b + wide.get("bias", 0)) * wide.get("factor", 1) * wide.get("scale", 1)
+    shifted = scaled + wide.get("shift", 0)
+    before, after = (wide["residual"], 0) if "residual_first" in wide else (0, wide.get("residual", 0))
+    first = shifted + before
     factor = a @ wide["up"] + wide.get("up_bias", 0) if "up" in wide else torch.ones_like(first)
-    expected = activation(first) * factor + wide.get("residual", 0)
-    limit = 2 * torch.finfo(result.dtype).eps * ((first.abs() + 1) * (factor.abs() + 1) + expected.abs())
+    expected = activation(first) * factor + after
+    largest = torch.stack([scaled, shifted, first]).abs().amax(0)
+    limit = 2 * torch.finfo(result.dtype).eps * ((largest + 1) * (factor.abs() + 1) + expected.abs())
     assert result.shape == expected.shape and result.is_contiguous()
     assert ((result - expected).abs() <= limit).all(), (result - expected).abs().max()
 
@@ -69,6 +76,9 @@ def random_case(seed):
         gated,
         rng.random() < 0.5,
     )
+    if not gated:
+        form = form._replace(**{name: rng.random() < 0.3 for name in ("factor", "scale", "shift")})
+        form = form._replace(residual_first=form.residual and rng.random() < 0.5)
     tiling = rng.choice(ranked(form, m, (n,) * form.parts, k))
     varied = tiling._replace(
         stages=rng.choice([2, 3, tiling.stages]), overlap=rng.random() < 0.8, band=rng.randint(1, 5)
@@ -95,15 +105,57 @@ def test_projections_share_a_launch(card, tiling):
     parts = [operands(Form(torch.bfloat16, bias=True), 300, n, 200, card) for n in (520, 64, 136)]
     a = parts[0][0].view(2, 150, 200)
     biases = [parts[0][2]["bias"], None, parts[2][2]["bias"]]
-    results = hopper.projections(a, [part[1] for part in parts], biases, tiling)
-    for result, (_, b, _), bias in zip(results, parts, biases, strict=True):
-        assert_right(result, a, b, {} if bias is None else {"bias": bias})
+    results = hopper.projections(a, [part[1] for part in parts], biases, [None, None, 0.3], tiling)
+    each = [{"bias": biases[0]}, {}, {"bias": biases[2], "factor": 0.3}]
+    for result, part, options in zip(results, parts, each, strict=True):
+        assert_right(result, a, part[1], options)
+
+
+@pytest.mark.gpu
+def test_a_few_tilings_serve_every_m_with_no_further_build(card, monkeypatch):
+    form = Form(torch.float16, bias=True, residual=True)
+    tilings = for_any_rows(ranked(form, 4096, (768,), 768)[0], form, (768,), 768)
+    for m in (500, 1, 2, 63, 129, 4096, 9001):
+        a, b, options = operands(form, m, 768, 768, card)
+        for tiling in (tilings, *tilings):
+            assert_right(hopper.matmul(a, b, **options, tiling=tiling), a, b, options)
+        monkeypatch.setattr(launch, "kernel", None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", list(filter(None, hopper.ACTIVATIONS)))
+def test_an_activation_is_within_a_last_place_on_every_number(card, activation):
+    x = torch.arange(-(1 << 15), 1 << 15, device=card).to(torch.int16).view(torch.float16).view(-1, 64)
+    nothing = torch.zeros_like(x)
+    options = {"residual": x, "residual_first": True, "tiling": Tiling(64, 64, 4)}
+    found = hopper.matmul(nothing, nothing[:64].T, activation=activation, **options)
+    expected = hopper.ACTIVATIONS[activation](x.double()).half()
+    torch.testing.assert_close(found, expected, rtol=2**-10, atol=2**-22, equal_nan=True)
+
+
+@pytest.mark.gpu
+def test_a_launch_that_starts_early_waits_for_its_operands(card):
+    a, b, _ = operands(Form(torch.float16), 256, 1024, 1024, card)
+
+    def chain(after_each):
+        x = a
+        for _ in range(20):
+            x = hopper.matmul(x, b)
+            after_each()
+        return x
+
+    expected = chain(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(found, expected)
 
 
 def keeping_case(seed):
     rng = random.Random(seed)
     form, _, (m, n, k) = random_case(seed)
-    form = form._replace(activation=form.activation or "silu", residual=False, keeps=True)
+    form = Form(*form[:6], form.activation or "silu", form.gated, keeps=True)
     return form, rng.choice(ranked(form, m, (n,) * form.parts, k)[: rng.choice([3, 999])]), (m, n, k)
 
 
@@ -174,6 +226,8 @@ def test_the_sanitizer_finds_nothing(card, monkeypatch, request):
         (Form(torch.bfloat16), (4096, (4096,), 4096)),
         (Form(torch.bfloat16, parts=2, activation="silu", gated=True), (2048, (14336, 14336), 4096)),
         (Form(torch.float16, True, True, bias=True, activation="gelu", residual=True), (16, (1024,), 8192)),
+        (Form(torch.float16, bias=True, residual=True, scale=True, shift=True), (25088, (256,), 768)),
+        (Form(torch.float32), (4096, (4096,), 4096)),
         (Form(torch.float16, parts=3, aligned=False), (131, (35, 35, 35), 64)),
         (Form(torch.bfloat16, parts=2, activation="silu", gated=True, keeps=True), (8192, (8192, 8192), 2048)),
     ],
@@ -184,7 +238,7 @@ def test_the_chosen_kernel_compiles_and_stays_in_its_registers(form, sizes):
 
 def test_every_product_has_a_tiling_and_the_grid_covers_it():
     for form, tiling, (m, n, k) in map(random_case, range(100)):
-        assert is_possible(tiling, form, k) and tiling.shared_bytes <= 227 << 10
+        assert is_possible(tiling, form, k) and tiling.shared_bytes(form) <= 227 << 10
         turns = tiling.grid(m, [n] * form.parts, form.gated)[2]
         assert turns * tiling.cluster_m * tiling.cluster_n * tiling.block_m * tiling.block_n >= m * n * form.parts
 

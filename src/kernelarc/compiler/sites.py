@@ -10,8 +10,14 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from kernelarc.compiler.ir import Program, aten, is_tensor, operation, returned_nodes, value
-from kernelarc.compiler.patterns.fused_products import Fused, find_groups
-from kernelarc.compiler.patterns.products import SETTLED, Product, as_product, find_products, fold
+from kernelarc.compiler.patterns.epilogues import (
+    Epilogue,
+    find_epilogues,
+    fits_a_library,
+    fits_the_hopper_kernel,
+    in_groups,
+)
+from kernelarc.compiler.patterns.products import SETTLED, Product, as_product
 from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.recipe import Knobs, Recipe
 from kernelarc.runtime.torch_compat.core import pytree
@@ -102,16 +108,19 @@ def _site(products: Sequence[Product], inside: set[Node], results: list[Node], o
     return Site(sorted(inside | transposes, key=order.__getitem__), results, products)
 
 
-def _fused_site(group: Sequence[Fused], order: dict[Node, int]) -> Site:
-    linears = [linear for fused in group for linear in (fused.first, fused.up) if linear]
-    products = {linear.product.node: linear.product for linear in linears}
-    inside = set[Node]().union(*(fused.inside for fused in group))
-    # A kernel reads its addends from before they are widened.
-    addends = {fused.residual for fused in group} | {linear.bias for linear in linears}
-    read = {operand for call in inside for operand in call.all_input_nodes}
-    casts = {node for node in read - addends if node.target is aten.to.dtype and node.args[0] in addends}
+def _is_a_site(epilogue: Epilogue) -> bool:
+    return not epilogue.steps or fits_the_hopper_kernel(epilogue) or fits_a_library(epilogue)
+
+
+def _fused_site(group: Sequence[Epilogue], order: dict[Node, int]) -> Site:
+    products = {product.node: product for epilogue in group for product in epilogue.products}
+    inside = set[Node]().union(*(epilogue.inside for epilogue in group))
+    # A kernel reads its other operands from before they are widened.
+    read = {operand for call in inside for operand in call.all_input_nodes} - inside
+    casts = {node for node in read if node.target is aten.to.dtype and value(node).itemsize == 4}
     casts -= {operand for call in products for operand in call.all_input_nodes}
-    return _site(list(products.values()), inside | casts, [fused.last for fused in group], order)
+    casts = {node for node in casts if value(node.all_input_nodes[0]).dtype == value(group[0].last).dtype}
+    return _site(list(products.values()), inside | casts, [epilogue.last for epilogue in group], order)
 
 
 def find_sites(program: Program) -> list[Site]:
@@ -119,17 +128,7 @@ def find_sites(program: Program) -> list[Site]:
     if program.is_bucketed:
         return []
     order = {node: position for position, node in enumerate(program.nodes)}
-    sites = [_fused_site(group, order) for group in find_groups(program)]
-    taken = {call for site in sites for call in site.calls}
-    for product in find_products(program):
-        if product.node in taken:
-            continue
-        folded = fold(product, addends=2, activation=True)
-        chain = [product.node]
-        while folded and chain[-1] is not folded.last and (user := next(iter(chain[-1].users))) not in taken:
-            chain.append(user)
-        sites.append(_site([product], set(chain), chain[-1:], order))
-        taken.update(chain)
+    sites = [_fused_site(group, order) for group in in_groups(find_epilogues(program, _is_a_site))]
     return sorted(filter(_can_run_alone, sites), key=lambda site: order[site.results[0]])
 
 

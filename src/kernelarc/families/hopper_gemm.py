@@ -2,19 +2,26 @@
 
 import operator
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, aten, set_code, value
+from kernelarc.compiler.ir import Kernel, Program, aten, is_symbolic, set_knob, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
-from kernelarc.compiler.patterns.fused_products import Fused, Linear, find_groups
+from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues, fits_the_hopper_kernel, in_groups
+from kernelarc.compiler.patterns.stages import Linear, Stages
+from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.symbolic import tuned
+from kernelarc.kernels.gemm import launch
 from kernelarc.kernels.gemm.hopper import inner_axis
-from kernelarc.kernels.gemm.ranking import CLUSTERS, SPLITS, ranked
+from kernelarc.kernels.gemm.ranking import CLUSTERS, SPLITS, for_any_rows, ranked
 from kernelarc.kernels.gemm.tilings import Form, Tiling, is_possible
+from kernelarc.ops.products import MATMUL, PROJECTIONS
 from kernelarc.problem.recipe import Knobs
 
-_MATMUL = Kernel("kernels.gemm.hopper", "matmul")
-_PROJECTIONS = Kernel("kernels.gemm.hopper", "projections")
+_MATMUL = Kernel("kernels.gemm.hopper", "matmul", MATMUL)
+_PROJECTIONS = Kernel("kernels.gemm.hopper", "projections", PROJECTIONS)
 _AUTO = "auto"
 _TILES: KnobValues = {
     "tile": range(12),  # a rank in each product's own list
@@ -27,26 +34,36 @@ _PIPELINES: KnobValues = {
     "stages": [_AUTO, 4, 6, 3],
     "overlap": [True, False],
 }
+BUILDS = "builds"  # in the `meta` of a call of either GEMM kernel: each form and tiling that it needs
 
 
-def _linears(group: Sequence[Fused]) -> list[Linear]:
-    return [linear for fused in group for linear in (fused.first, fused.up) if linear]
+def stages_of(group: Sequence[Epilogue]) -> list[Stages]:
+    return [stages for epilogue in group if (stages := epilogue.stages)]
 
 
-def form_of(group: Sequence[Fused]) -> Form:
+def _linears(group: Sequence[Stages]) -> list[Linear]:
+    return [linear for stages in group for linear in stages.linears]
+
+
+def form_of(group: Sequence[Stages]) -> Form:
     linears = _linears(group)
-    product = group[0].first.product
-    a = value(product.a).reshape(-1, product.sizes[2])
+    first = group[0]
+    product = first.first.product
+    a = value(product.a)
     return Form(
         a.dtype,
-        inner_axis(a, 1) == 0,
-        inner_axis(product.b_value, 0) == 1,
-        len(linears),
-        all(len(linear.columns) % 8 == 0 for linear in linears),
-        any(linear.bias for linear in linears),
-        group[0].activation,
-        group[0].up is not None,
-        group[0].residual is not None,
+        a_transposed=not a.is_contiguous() and inner_axis(a.reshape(-1, a.shape[-1]), 1) == 0,
+        b_transposed=inner_axis(product.b_value, 0) == 1,
+        parts=len(linears),
+        aligned=all(len(linear.columns) % 8 == 0 for linear in linears),
+        bias=any(linear.bias for linear in linears),
+        activation=first.activation,
+        gated=first.up is not None,
+        residual=first.residual is not None,
+        factor=any(stages.factor is not None for stages in group),
+        scale=first.scale is not None,
+        shift=first.shift is not None,
+        residual_first=first.residual_first,
     )
 
 
@@ -64,56 +81,71 @@ def _tiling(tilings: list[Tiling], knobs: Knobs) -> Tiling:
 
 def operands(program: Program, linear: Linear) -> tuple[Node, Node | None]:
     b = program.transposed(linear.product.rows(program))
-    bias = linear.bias
-    columns = linear.columns
-    if len(columns) == linear.product.sizes[1]:
+    bias = linear.bias.vector(program) if linear.bias else None
+    if linear.is_whole:
         return b, bias
-    bucket = (-1, columns.start, len(columns))
-    return program.call(aten.narrow.default, b, *bucket), bias and program.call(aten.narrow.default, bias, *bucket)
+    run = (-1, linear.columns.start, len(linear.columns))
+    return program.call(aten.narrow.default, b, *run), bias and program.call(aten.narrow.default, bias, *run)
 
 
-def _call(program: Program, group: Sequence[Fused]) -> tuple[Node, list[Node]]:
+def _call(program: Program, group: Sequence[Stages]) -> tuple[Node, list[Node]]:
     """The launch, and each member's result."""
     first = group[0]
-    a = group[0].first.product.a
-    likes = [value(a).new_empty((*value(a).shape[:-1], len(fused.first.columns))) for fused in group]
-    bs, biases = zip(*(operands(program, linear) for linear in _linears(group)), strict=True)
+    a = first.first.product.a
+    likes = [value(a).new_empty((*value(a).shape[:-1], len(stages.first.columns))) for stages in group]
+    bs, biases = map(list, zip(*(operands(program, linear) for linear in _linears(group)), strict=True))
     if len(group) > 1:
-        call = program.call(_PROJECTIONS, a, list(bs), list(biases), like=likes)  # type: ignore[arg-type]
+        factors = [stages.factor for stages in group]
+        scaled: dict[str, Any] = {"factors": factors} if any(factors) else {}
+        call = program.call(_PROJECTIONS, a, bs, biases, like=likes, **scaled)  # type: ignore[arg-type]
         return call, [program.call(operator.getitem, call, index) for index in range(len(group))]
-    options = {"bias": biases[0], "activation": first.activation, "residual": first.residual}
-    options |= {"up": bs[1], "up_bias": biases[1]} if first.up else {}
-    if first.residual:
-        options["residual"] = shaped(program, first.residual, likes[0].shape)
+    options: dict[str, Any] = {
+        "bias": biases[0],
+        "factor": first.factor,
+        "scale": first.scale and first.scale.vector(program),
+        "shift": first.shift and first.shift.vector(program),
+        "activation": first.activation,
+        "up": first.up and bs[1],
+        "up_bias": first.up and biases[1],
+        "residual": first.residual and shaped(program, first.residual.unpermuted(program), likes[0].shape),
+        "residual_first": first.residual_first,
+    }
     call = program.call(_MATMUL, a, bs[0], like=likes[0], **{name: given for name, given in options.items() if given})
     return call, [call]
 
 
-def shaped(program: Program, node: Node, shape: Sequence[int]) -> Node:
-    return node if value(node).shape == shape else program.call(aten.reshape.default, node, list(shape))
-
-
-def _set_tiling(call: Node, tiling: Tiling, form: Form, k: int) -> None:
-    set_code(call, "tiling", f"hopper.{tiling!r}")
-    call.meta["hopper"] = tiling, form, k
+def _set_tilings(call: Node, tilings: Sequence[Tiling], form: Form, k: int) -> None:
+    set_knob(call, "tiling", tuple(tilings) if len(tilings) > 1 else tilings[0])
+    call.meta["hopper"] = tilings, form, k
+    call.meta[BUILDS] = [(form, tiling) for tiling in tilings]
 
 
 def choose_tiling(call: Node, form: Form, linears: Sequence[Linear], knobs: Knobs) -> None:
+    """Where M varies, the knobs set the tiling for its tuned value, and a few others serve the rest."""
     m, _, k = linears[0].product.sizes
-    tilings = ranked(form, m, tuple(len(linear.columns) for linear in linears), k)
-    _set_tiling(call, _tiling(tilings, knobs), form, k)
+    widths = tuple(len(linear.columns) for linear in linears)
+    tiling = _tiling(ranked(form, tuned(m), widths, k), knobs)
+    _set_tilings(call, for_any_rows(tiling, form, widths, k) if is_symbolic(m) else [tiling], form, k)
+
+
+def has_fixed_weights(epilogue: Epilogue) -> bool:
+    return not any(is_symbolic(value(product.weight)) for product in epilogue.products)
+
+
+def _takes(epilogue: Epilogue) -> bool:
+    return fits_the_hopper_kernel(epilogue) and has_fixed_weights(epilogue)
 
 
 def _use_hopper(program: Program, knobs: Knobs) -> bool:
-    """From the last product backwards, so that no operand has been replaced before it is used."""
-    groups = find_groups(program)
+    groups = in_groups(find_epilogues(program, _takes))
     for group in groups:
+        stages = stages_of(group)
         with program.before(group[0].last):
-            call, results = _call(program, group)
-            results = [shaped(program, new, value(old.last).shape) for old, new in zip(group, results, strict=True)]
-        choose_tiling(call, form_of(group), _linears(group), knobs)
-        for fused, result in zip(group, results, strict=True):
-            program.replace(fused.last, result)
+            call, results = _call(program, stages)
+            results = [epilogue.restored(program, result) for epilogue, result in zip(group, results, strict=True)]
+        choose_tiling(call, form_of(stages), _linears(stages), knobs)
+        for epilogue, result in zip(group, results, strict=True):
+            program.replace(epilogue.last, result)
     program.prune()
     return bool(groups)
 
@@ -121,17 +153,25 @@ def _use_hopper(program: Program, knobs: Knobs) -> bool:
 def _adjust(program: Program, knobs: Knobs) -> bool:
     changed = False
     for call in (node for node in program.nodes if "hopper" in node.meta):
-        tiling, form, k = call.meta["hopper"]
+        (tiling, *others), form, k = call.meta["hopper"]
         adjusted = tiling._replace(**{name: chosen for name, chosen in knobs.items() if chosen != _AUTO})
         if adjusted != tiling and is_possible(adjusted, form, k):
-            _set_tiling(call, adjusted, form, k)
+            _set_tilings(call, [adjusted, *others], form, k)
             changed = True
     return changed
 
 
+def start_builds(program: Program) -> None:
+    """Starts to build a rewritten program's GEMM kernels side by side. Its plan finds them in the cache on disk."""
+    threads = ThreadPoolExecutor()
+    for form, tiling in dict.fromkeys(build for node in program.nodes for build in node.meta.get(BUILDS, ())):
+        threads.submit(launch.kernel, form, tiling)  # the plan meets any error again, and reports it
+    threads.shutdown(wait=False)
+
+
 HOPPER_GEMM = Move(
     "hopper_gemm",
-    "a 16-bit product with bias, activation, gate and residual, or up to three projections, as one CUDA kernel",
+    "a 16-bit product with bias, scale, activation, gate and residual, or up to three projections, as one CUDA kernel",
     _use_hopper,
     slot="product",
     runs_on=lambda target: target.is_hopper,

@@ -6,52 +6,55 @@ from torch.fx import Node
 
 from kernelarc.compiler.ir import Kernel, Program, value
 from kernelarc.compiler.move import Move, Phase
-from kernelarc.compiler.patterns.fused_products import Fused, readings
-from kernelarc.families.hopper_gemm import choose_tiling, form_of, operands, shaped
+from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues, fits_the_hopper_kernel
+from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.families.hopper_gemm import choose_tiling, form_of, has_fixed_weights, operands
+from kernelarc.ops.products import KEEPING
 from kernelarc.problem.recipe import Knobs
 
-_KEEPING = Kernel("kernels.gemm.hopper", "keeping")
+_KEEPING = Kernel("kernels.gemm.hopper", "keeping", KEEPING)
 
 
-def _kept_halves(fused: Fused, known: dict[Node, Fused]) -> dict[Node, int]:
+def _kept_halves(epilogue: Epilogue) -> dict[Node, int]:
     """Each value from before the activation that is needed later, and which half it is. Empty if that is no site."""
-    halves = [fused.first, fused.up]
-    if not fused.activation or fused.residual or value(fused.last).dtype != value(fused.first.product.node).dtype:
+    stages = epilogue.stages
+    if not (stages and stages.activation and stages.has_only("activation", "up") and fits_the_hopper_kernel(epilogue)):
         return {}
-    needed = sorted(node for node in fused.inside - {fused.last} if not fused.inside.issuperset(node.users))
-    are_halves = all(node in known and known[node].is_bare and known[node].first in halves for node in needed)
-    is_in_time = all(fused.last < user for node in needed for user in node.users.keys() - fused.inside)
-    if not (are_halves and is_in_time and fused.inside.isdisjoint(half.bias for half in halves if half)):
-        return {}
-    return {node: halves.index(known[node].first) for node in needed}
+    kept = {}
+    for node in sorted(epilogue.inside - {epilogue.last}):
+        if not epilogue.inside.issuperset(node.users):
+            half = epilogue.known.get(node)
+            if not (half and half.has_only() and half.first in stages.linears) or epilogue.axes[node].is_permuted:
+                return {}
+            kept[node] = stages.linears.index(half.first)
+    return kept
 
 
-def _rewrite(program: Program, fused: Fused, kept: dict[Node, int], knobs: Knobs) -> None:
-    linears = [linear for linear in (fused.first, fused.up) if linear]
-    a = fused.first.product.a
-    likes = [value(a).new_empty((*value(a).shape[:-1], len(fused.first.columns))) for _ in range(1 + len(linears))]
-    places = {fused.last: 0} | {node: 1 + half for node, half in kept.items()}
-    with program.before(fused.last):
-        bs, biases = map(list, zip(*(operands(program, linear) for linear in linears), strict=True))
-        call = program.call(_KEEPING, a, bs, biases, fused.activation, like=likes)  # type: ignore[arg-type]
-        results = [program.call(operator.getitem, call, index) for index in range(len(likes))]
-        for old, index in places.items():
-            new = program.cast(shaped(program, results[index], value(old).shape), value(old).dtype)
-            old.replace_all_uses_with(new, lambda user: user not in fused.inside)
-    choose_tiling(call, form_of([fused])._replace(keeps=True), linears, knobs)
-    program.erase(fused.last)
+def _rewrite(program: Program, epilogue: Epilogue, knobs: Knobs) -> None:
+    stages = epilogue.stages
+    assert stages
+    a = stages.first.product.a
+    shape = (*value(a).shape[:-1], len(stages.first.columns))
+    likes = [value(a).new_empty(shape) for _ in range(1 + len(stages.linears))]
+    kept = _kept_halves(epilogue)
+    with program.before(epilogue.last):
+        bs, biases = map(list, zip(*(operands(program, linear) for linear in stages.linears), strict=True))
+        call = program.call(_KEEPING, a, bs, biases, stages.activation, like=likes)  # type: ignore[arg-type]
+        result, *halves = (program.call(operator.getitem, call, index) for index in range(len(likes)))
+        for old, index in kept.items():
+            new = program.cast(shaped(program, halves[index], value(old).shape), value(old).dtype)
+            old.replace_all_uses_with(new, lambda user: user not in epilogue.inside)
+        result = epilogue.restored(program, result)
+    choose_tiling(call, form_of([stages])._replace(keeps=True), stages.linears, knobs)
+    program.replace(epilogue.last, result)
 
 
 def _use_epilogue(program: Program, knobs: Knobs) -> bool:
-    """From the last product backwards, so that no operand has been replaced before it is used."""
-    known = readings(program)
-    taken: set[Node] = set()
-    for fused in reversed(known.values()):
-        if taken.isdisjoint(fused.inside) and (kept := _kept_halves(fused, known)):
-            _rewrite(program, fused, kept, knobs)
-            taken |= fused.inside
+    found = find_epilogues(program, lambda one: has_fixed_weights(one) and bool(_kept_halves(one)), closed=False)
+    for epilogue in found:
+        _rewrite(program, epilogue, knobs)
     program.prune()
-    return bool(taken)
+    return bool(found)
 
 
 HOPPER_TRAINING = Move(

@@ -1,27 +1,30 @@
 """Products and their epilogues as one library call."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from kernelarc.compiler.ir import Code, Kernel, Program, aten, set_code, value
+from kernelarc.compiler.ir import Code, Kernel, Program, aten, has_fixed_sizes, set_knob, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
-from kernelarc.compiler.patterns.products import (
-    Folded,
-    Product,
-    as_product,
-    find_products,
-    fixed_product_nodes,
-    fold,
-    product_nodes,
-)
+from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues, fits_a_library
+from kernelarc.compiler.patterns.products import find_products
+from kernelarc.compiler.patterns.stages import Stages
+from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.device import cublaslt_search
+from kernelarc.ops.products import LIBRARY_MATMUL
 from kernelarc.problem.recipe import Knobs
 from kernelarc.runtime.cuda import cublaslt
 
-_MATMUL = Kernel("runtime.cuda.cublaslt", "matmul")
+_MATMUL = Kernel("runtime.cuda.cublaslt", "matmul", LIBRARY_MATMUL)
 _BY_PROMISE = ("cluster", "tile", "custom", "swizzle", "split_k", "stages", "id")
 
 
-def _described(product: Product, folded: Folded) -> cublaslt.Product:
+def _for_cublaslt(program: Program) -> list[tuple[Epilogue, Stages]]:
+    found = find_epilogues(program, lambda one: fits_a_library(one) and all(map(has_fixed_sizes, one.inside)))
+    return [(epilogue, stages) for epilogue in found if (stages := epilogue.stages)]
+
+
+def _described(stages: Stages) -> cublaslt.Product:
+    product = stages.first.product
     m, n, k = product.sizes
     a = value(product.a).reshape(m, k)
     return cublaslt.Product(
@@ -31,47 +34,48 @@ def _described(product: Product, folded: Folded) -> cublaslt.Product:
         a.dtype,
         cublaslt.layout(a) or (False, k),
         cublaslt.layout(product.b_value) or (False, n),
-        folded.bias is not None,
-        folded.residual is not None,
-        folded.activation,
+        stages.first.bias is not None,
+        stages.residual is not None,
+        stages.activation,
     )
 
 
-def _algorithms(program: Program, product: Product, folded: Folded) -> list[cublaslt.Algorithm]:
+def _algorithms(program: Program, stages: Stages) -> list[cublaslt.Algorithm]:
     if not program.target.is_present:
         return []
-    return cublaslt_search.algorithms(_described(product, folded), program.target.device.index)
+    return cublaslt_search.algorithms(_described(stages), program.target.device.index)
 
 
 def _cublaslt_knobs(programs: Sequence[Program]) -> KnobValues:
-    counts = [
-        len(_algorithms(program, product, folded))
-        for program in programs
-        for product in find_products(program)
-        if (folded := fold(product, addends=2, activation=True))
-    ]
+    counts = [len(_algorithms(program, stages)) for program in programs for _, stages in _for_cublaslt(program)]
     return {"algorithm": range(max([1, *counts]))}
 
 
 def _use_cublaslt(program: Program, knobs: Knobs) -> bool:
     """`algorithm` is a rank in each product's own list, and is written out as that product's configuration."""
-    changed = False
-    for node in fixed_product_nodes(program):
-        product = as_product(node)
-        if not product or not (folded := fold(product, addends=2, activation=True)):
-            continue
-        options: dict[str, object] = {name: item for name, item in vars(folded).items() if name != "last" and item}
-        if found := _algorithms(program, product, folded):
-            chosen = found[int(str(knobs["algorithm"])) % len(found)]
-            options |= {"algorithm": Code(f"cublaslt.{chosen!r}"), "tuned_on": Code("TUNED_ON")}
-            program.definitions["TUNED_ON"] = repr(cublaslt.platform(program.target.device.index))
-        with program.before(folded.last):
-            call = program.call(_MATMUL, product.a, product.b(program), like=value(folded.last), **options)
+    sites = _for_cublaslt(program)
+    for epilogue, stages in sites:
+        product = stages.first.product
+        like = value(product.node).new_empty(value(product.node).shape)
+        with program.before(epilogue.last):
+            given = {
+                "bias": stages.first.bias and stages.first.bias.vector(program),
+                "residual": stages.residual and shaped(program, stages.residual.unpermuted(program), like.shape),
+                "activation": stages.activation,
+            }
+            options: dict[str, Any] = {name: item for name, item in given.items() if item}
+            if found := _algorithms(program, stages):
+                chosen = found[int(str(knobs["algorithm"])) % len(found)]
+                platform = cublaslt.platform(program.target.device.index)
+                options |= {"algorithm": chosen, "tuned_on": Code("TUNED_ON", platform)}
+                program.definitions["TUNED_ON"] = repr(platform)
+            call = program.call(_MATMUL, product.a, product.b(program), like=like, **options)
+            result = epilogue.restored(program, call)
         if found:
-            call.meta["cublaslt"] = _described(product, folded), chosen
-        program.replace(folded.last, call)
-        changed = True
-    return changed
+            call.meta["cublaslt"] = _described(stages), chosen
+        program.replace(epilogue.last, result)
+    program.prune()
+    return bool(sites)
 
 
 def _expert_knobs(programs: Sequence[Program]) -> KnobValues:
@@ -90,27 +94,35 @@ def _vary(program: Program, knobs: Knobs) -> bool:
     for node in (node for node in program.nodes if "cublaslt" in node.meta):
         product, start = node.meta["cublaslt"]
         if (varied := cublaslt_search.varied(product, program.target.device.index, start, ranks)) != start:
-            set_code(node, "algorithm", f"cublaslt.{varied!r}")
+            set_knob(node, "algorithm", varied)
             changed = True
     return changed
 
 
+def _is_one_addition(epilogue: Epilogue) -> bool:
+    stages = epilogue.stages
+    if not (stages and fits_a_library(epilogue)) or stages.activation or stages.first.product.addend:
+        return False
+    return (stages.first.bias is None) != (stages.residual is None)
+
+
 def _use_addmm(program: Program, _: Knobs) -> bool:
-    changed = False
-    for node in product_nodes(program):
-        product = as_product(node)
-        if not product or not (folded := fold(product, addends=1, activation=False)) or folded.last is node:
-            continue
+    found = find_epilogues(program, _is_one_addition)
+    for epilogue in found:
+        stages = epilogue.stages
+        assert stages
+        product = stages.first.product
         m, n, k = product.sizes
-        result = value(folded.last)
-        with program.before(folded.last):
-            addend = folded.bias or program.call(aten.reshape.default, folded.residual, [m, n])
-            rows = program.call(aten.reshape.default, product.a, [m, k])
-            summed = program.call(aten.addmm.default, addend, rows, product.b(program), like=result.new_empty(m, n))
-            shaped = program.call(aten.reshape.default, summed, list(result.shape))
-        program.replace(folded.last, shaped)
-        changed = True
-    return changed
+        like = value(product.node).new_empty(m, n)
+        with program.before(epilogue.last):
+            bias = stages.first.bias and stages.first.bias.vector(program)
+            residual = stages.residual and shaped(program, stages.residual.unpermuted(program), [m, n])
+            rows = shaped(program, product.a, [m, k])
+            summed = program.call(aten.addmm.default, bias or residual, rows, product.b(program), like=like)
+            result = epilogue.restored(program, summed)
+        program.replace(epilogue.last, result)
+    program.prune()
+    return bool(found)
 
 
 CUBLASLT = Move(

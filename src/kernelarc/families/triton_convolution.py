@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.codegen.epilogue import longest_epilogue
-from kernelarc.compiler.ir import Code, Kernel, Program, aten, has_fixed_sizes, value
+from kernelarc.compiler.codegen import epilogue as triton_epilogue
+from kernelarc.compiler.ir import Code, Kernel, Program, has_fixed_sizes, value
 from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.compiler.patterns.convolutions import Convolution, as_convolution, find_convolutions
+from kernelarc.compiler.patterns.epilogues import longest_epilogue
 from kernelarc.compiler.patterns.products import DTYPES, Product
 from kernelarc.kernels.convolution.geometry import MOST_TAPS, Config, axes_of, tiles_of
 from kernelarc.problem.recipe import Knobs
@@ -49,9 +50,7 @@ def _covers(program: Program, found: Convolution, result: torch.Tensor, config: 
 
 
 def _fuse(program: Program, node: Node, found: Convolution, config: Config) -> None:
-    with program.before(node):
-        bias = found.bias and program.call(aten.reshape.default, found.bias, [-1, *[1] * len(found.window)])
-    epilogue = longest_epilogue((Product(node, found.input, found.weight, bias),))
+    epilogue = longest_epilogue(Product(node, found.input, found.weight, found.bias, axis=1), triton_epilogue.takes)
     assert epilogue
     shape = tuple(value(node).shape)
     dtype = value(epilogue.last).dtype
@@ -63,13 +62,14 @@ def _fuse(program: Program, node: Node, found: Convolution, config: Config) -> N
             found.weight,
             form,
             Code(repr(shape)),
-            epilogue.extras,
-            epilogue.carried(program),
+            triton_epilogue.extras(program, epilogue),
+            triton_epilogue.carried(program, epilogue),
             dtype,
             Code(f"implicit.{config!r}"),
             like=torch.empty(shape, dtype=dtype, device="meta"),
         )
-    program.replace(epilogue.last, call)
+        result = epilogue.restored(program, call)
+    program.replace(epilogue.last, result)
 
 
 def _use_triton(program: Program, knobs: Knobs) -> bool:

@@ -1,64 +1,46 @@
 """Products, and the pointwise calls after them, as one Triton kernel."""
 
-import collections
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from torch.fx import Node
 
-from kernelarc.compiler.codegen.epilogue import Epilogue, longest_epilogue
-from kernelarc.compiler.ir import Code, Kernel, Program, value
+from kernelarc.compiler.codegen import epilogue as triton_epilogue
+from kernelarc.compiler.ir import Kernel, Program, value
 from kernelarc.compiler.move import Move, Phase
-from kernelarc.compiler.patterns.products import Product, as_product, find_products, fixed_product_nodes
+from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues
+from kernelarc.compiler.patterns.products import find_products
 from kernelarc.device.target import Target
 from kernelarc.kernels.gemm import configs
 from kernelarc.kernels.gemm.triton_gemm import Config
+from kernelarc.ops.products import MATMUL_WITH_EPILOGUE
 from kernelarc.problem.recipe import Knobs
 
-_MATMUL = Kernel("kernels.gemm.triton_gemm", "matmul")
-_FURTHEST_TWIN = 32  # among the later products of the same input
-
-
-def _epilogue_of(product: Product, later: Iterable[Node]) -> Epilogue | None:
-    """A gated pair if there is one: two products of the same input that meet in a pointwise call."""
-    for node in later:
-        other = as_product(node) if node.users else None
-        is_twin = other and other.a is product.a and other.sizes == product.sizes
-        if other and is_twin and (pair := longest_epilogue((product, other))):
-            return pair
-    return longest_epilogue((product,))
+_MATMUL = Kernel("kernels.gemm.triton_gemm", "matmul", MATMUL_WITH_EPILOGUE)
 
 
 def _use_triton(program: Program, knobs: Knobs) -> bool:
-    changed = False
-    nodes = fixed_product_nodes(program)
-    by_input: dict[Node, collections.deque[Node]] = collections.defaultdict(collections.deque)
-    queues = [by_input[product.a] for node in nodes if (product := as_product(node))]
-    for node, queue in zip(nodes, queues, strict=True):
-        queue.append(node)
-    for node, later in zip(nodes, queues, strict=True):
-        later.popleft()
-        if not node.users:  # it was the second of a pair
-            continue
-        product = as_product(node)
-        if not product or not (epilogue := _epilogue_of(product, itertools.islice(later, _FURTHEST_TWIN))):
-            continue
-        a = epilogue.products[0].a
-        result = value(epilogue.last)
-        count = len(epilogue.products)
+    def config_for(epilogue: Epilogue) -> Config:
         config = Config(**knobs)  # type: ignore[arg-type]
-        config = config._replace(block_n=config.block_n // count)  # a pair shares the tile's width
-        if not configs.fits(config, count, value(a).itemsize, result.itemsize, program.target.shared_memory):
-            continue
-        function = epilogue.carried(program)
+        return config._replace(block_n=config.block_n // len(epilogue.products))  # a pair shares the tile's width
+
+    def takes(epilogue: Epilogue) -> bool:
+        sizes = len(epilogue.products), value(epilogue.products[0].a).itemsize, value(epilogue.last).itemsize
+        fits = configs.fits(config_for(epilogue), *sizes, program.target.shared_memory)
+        return fits and triton_epilogue.takes(epilogue)
+
+    found = find_epilogues(program, takes)
+    for epilogue in found:
+        first = epilogue.products[0]
+        like = value(epilogue.last).new_empty(value(first.node).shape)
+        function = triton_epilogue.carried(program, epilogue)
         with program.before(epilogue.last):
             bs = [product.b(program) for product in epilogue.products]
-            settings = Code(f"triton_gemm.{config!r}")
-            call = program.call(_MATMUL, a, bs, epilogue.extras, function, result.dtype, settings, like=result)
-        program.replace(epilogue.last, call)
-        changed = True
-    return changed
+            extras = triton_epilogue.extras(program, epilogue)
+            call = program.call(_MATMUL, first.a, bs, extras, function, like.dtype, config_for(epilogue), like=like)
+            result = epilogue.restored(program, call)
+        program.replace(epilogue.last, result)
+    program.prune()
+    return bool(found)
 
 
 def _move(name: str, summary: str, schedules: list[str], runs_on: Callable[[Target], bool]) -> Move:

@@ -28,7 +28,7 @@ def matmul(
 ) -> Tensor:
     """`activation(a @ b + bias) * (a @ up + up_bias) + residual`, with its gradients. Give a layer's weight as `w.T`.
 
-    The activation is "relu", "gelu", "gelu_tanh" or "silu".
+    The activation is "relu", "relu6", "gelu", "gelu_tanh", "quick_gelu", "silu" or "hardswish".
     """
     given = {"a": a, "b": b, "bias": bias, "up": up, "up_bias": up_bias, "residual": residual}
     for name, tensor in given.items():
@@ -71,15 +71,20 @@ def _fused(
     up: Tensor | None,
     up_bias: Tensor | None,
     residual: Tensor | None,
+    factor: float | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    residual_first: bool = False,
 ) -> Tensor:
+    more: dict[str, Any] = {"factor": factor, "scale": scale, "shift": shift, "residual_first": residual_first}
     if a.dtype in HALVES:
-        return hopper.matmul(a, b, bias=bias, activation=activation, up=up, up_bias=up_bias, residual=residual)
+        return hopper.matmul(a, b, bias=bias, activation=activation, up=up, up_bias=up_bias, residual=residual, **more)
     k, n = b.shape
     is_large = a.numel() * n >= _SPLIT_TERMS and min(a.numel() // k, n, k) >= _SPLIT_SIDE
     splits = is_large and hopper.has_hopper(a) and torch.backends.cuda.matmul.fp32_precision != "tf32"
     with torch.cuda.device(a.device):
         product = split.matmul if splits else torch.matmul
-        return hopper.unfused(a, b, bias, activation, up, up_bias, residual, product).contiguous()
+        return hopper.unfused(a, b, bias, activation, up, up_bias, residual, product, **more).contiguous()
 
 
 def _unfused(
@@ -90,8 +95,13 @@ def _unfused(
     up: Tensor | None = None,
     up_bias: Tensor | None = None,
     residual: Tensor | None = None,
+    factor: float | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    residual_first: bool = False,
 ) -> Tensor:
-    return hopper.unfused(a, b, bias, activation, up, up_bias, residual).contiguous()
+    more: dict[str, Any] = {"factor": factor, "scale": scale, "shift": shift, "residual_first": residual_first}
+    return hopper.unfused(a, b, bias, activation, up, up_bias, residual, **more).contiguous()
 
 
 def _matmul_shape(a: Tensor, b: Tensor, *_: Any) -> Tensor:
@@ -129,11 +139,14 @@ def _with_epilogue(
 def _residual_first(
     a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, activation: str | None = None
 ) -> Tensor:
-    return hopper.ACTIVATIONS[activation](_unfused(a, b, bias, residual=residual))
+    return _unfused(a, b, bias, activation, residual=residual, residual_first=True)
 
 
-def _projections(a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    return [_unfused(a, b, bias) for b, bias in zip(bs, biases, strict=True)]
+def _projections(
+    a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None], factors: Sequence[float | None] | None = None
+) -> list[Tensor]:
+    each = zip(bs, biases, factors or [None] * len(bs), strict=True)
+    return [_unfused(a, b, bias, factor=factor) for b, bias, factor in each]
 
 
 def _keeping(a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None], activation: str) -> list[Tensor]:

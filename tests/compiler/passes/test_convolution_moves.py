@@ -97,6 +97,6 @@ def test_patches_get_the_moves_of_a_product(tmp_path):
         "def run(x, w, b):\n    return F.conv2d(x, w, b, 4)", {"x": [2, 3, 16, 16], "w": [32, 3, 4, 4], "b": [32]}
     )
     reference, space = space_of(patches, torch.device("cpu"), described_target(90))
-    recipe = space.with_needs({"split_fp32": space.priors["split_fp32"][0]})
+    recipe = space.with_needs({"split_fp32": space.priors["split_fp32"][1]})
     assert list(recipe) == ["patch_product", "split_fp32"] and space.is_valid(recipe)
     assert_equivalent(reference, space, recipe, tmp_path)

@@ -1,4 +1,4 @@
-"""Finds matrix products with a two-dimensional right operand, and the additions that can fold into them."""
+"""Finds matrix products with a two-dimensional right operand."""
 
 import math
 from dataclasses import dataclass
@@ -6,16 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import (
-    Program,
-    argument,
-    aten,
-    has_fixed_sizes,
-    is_tensor,
-    operation,
-    sole_user,
-    value,
-)
+from kernelarc.compiler.ir import Program, argument, aten, operation, value
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SETTLED = "settled"  # in a node's `meta`: its site has its kernel, and no later move takes it
@@ -29,6 +20,7 @@ class Product:
     a: Node
     weight: Node  # b, or its transpose for `linear`
     addend: Node | None = None
+    axis: int = -1  # of the result's columns. A convolution stands in as a product whose axis is 1
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -51,28 +43,6 @@ class Product:
         """The weight as [N, K], made anew: the product's own transpose of it may come later in the graph."""
         is_linear = operation(self.node) == "linear"
         return program.permuted(self.weight, [0, 1]) if is_linear else program.transposed(self.weight)
-
-
-@dataclass
-class Folded:
-    """`last` is `activation(a @ b + residual + bias)`."""
-
-    last: Node
-    bias: Node | None = None
-    residual: Node | None = None
-    activation: str | None = None
-
-    def take(self, addend: Node) -> bool:
-        result = value(self.last)
-        if value(addend).dtype != result.dtype:
-            return False
-        if self.bias is None and value(addend).shape == result.shape[-1:]:
-            self.bias = addend
-        elif self.residual is None and value(addend).shape == result.shape:
-            self.residual = addend
-        else:
-            return False
-        return True
 
 
 def as_product(node: Node) -> Product | None:
@@ -98,28 +68,3 @@ def find_products(program: Program) -> list[Product]:
 def product_nodes(program: Program) -> list[Node]:
     """For rewrites: each one outdates the operands of later products, so look at a node only when its turn comes."""
     return [product.node for product in find_products(program)]
-
-
-def fixed_product_nodes(program: Program) -> list[Node]:
-    """Those of `product_nodes` that a kernel which is built for one size can take."""
-    return list(filter(has_fixed_sizes, product_nodes(program)))
-
-
-def fold(product: Product, *, addends: int, activation: bool) -> Folded | None:
-    """The longest chain of additions, then an activation, that only this product feeds."""
-    folded = Folded(product.node)
-    if product.addend is not None and not folded.take(product.addend):
-        return None
-    while user := sole_user(folded.last):
-        others = [operand for operand in user.args if operand is not folded.last]
-        room = (folded.bias is not None) + (folded.residual is not None) < addends
-        adds = user.target is aten.add.Tensor and argument(user, "alpha") == 1 and len(others) == 1
-        if room and adds and is_tensor(others[0]) and folded.take(others[0]):  # type: ignore[arg-type]
-            folded.last = user
-            continue
-        is_gelu = operation(user) == "gelu" and argument(user, "approximate") == "tanh"
-        if activation and (is_gelu or operation(user) == "relu"):
-            folded.last = user
-            folded.activation = "gelu_tanh" if is_gelu else "relu"
-        break
-    return folded

@@ -152,3 +152,19 @@ DEVICE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+
+// Programmatic dependent launch. A kernel that is launched early must wait before it touches global memory.
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// By the copy engine. The thread may write to `from` again, or exit, after `await_stored_bytes`.
+DEVICE void store_bytes(void* to, Address from, int bytes) {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;"
+                 ::"l"(to), "r"(from), "r"(bytes) : "memory");
+}
+
+DEVICE void await_stored_bytes() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+DEVICE void store_shared(Address place, float2 two) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(place), "f"(two.x), "f"(two.y) : "memory");
+}

@@ -1,4 +1,4 @@
-// From sums to the output: `activation(sums + bias) * (other half + its bias) + residual`.
+// From sums to the output: `activation((sums + bias) * scale + shift) * (other half + its bias) + residual`.
 //
 // All blocks end their tiles at about the same time, and the tensor cores would idle while L2 took that burst of
 // stores. So the first HELD chunks of a finished tile are only rounded, into half as many registers, and leave one at
@@ -34,6 +34,25 @@ constexpr DEVICE int sum_of(int chunk, int half, int unit) { return half * OUT_N
 // With SPLIT_K, the blocks that share a tile take its chunks in turn.
 DEVICE bool owns(Seat seat, int chunk) { return chunk % SPLIT_K == seat.split; }
 
+// A tile's share of a vector that has a number for each column. The warp has each pair of columns once.
+struct Columns {
+    Pair pairs[(OUT_N + 63) / 64];
+
+    // A null vector is zeros.
+    DEVICE void load(const void* vector, int first, int n) {
+        n = vector ? n : 0;
+        UNROLL for (int index = 0; 64 * index < OUT_N; ++index) {
+            const int column = first + 64 * index + 2 * (threadIdx.x % 32);
+            const Element* place = static_cast<const Element*>(vector) + column;
+            if constexpr (ALIGNED) pairs[index] = column < n ? *reinterpret_cast<const Pair*>(place) : 0;
+            else pairs[index] = (column < n ? place[0] : 0u) | (column + 1 < n ? place[1] : 0u) << 16;
+        }
+    }
+
+    // This lane's two columns of a unit.
+    DEVICE Pair of(int unit) const { return __shfl_sync(WARP, pairs[unit / 8], unit % 8 * 4 + threadIdx.x % 4); }
+};
+
 class Epilogue {
   public:
     DEVICE Epilogue(const Arguments& given, Seat seat) : given(given), seat(seat) {}
@@ -41,64 +60,66 @@ class Epilogue {
     DEVICE void begin(Tile tile) {
         const int warp = threadIdx.x / 32, n = given.parts[tile.part].n;
         const int row = tile.row + warp / 4 * 64 * SLABS + warp % 4 * 16 + lane / UNITS, column = lane % UNITS * 8;
+        has_previous = has_begun;
+        has_begun = true;
         previous = current;
         current = {1ll * row * n + tile.column + column,
                    given.m - row, min(OUT_N, n - tile.column) - column, tile.part};
-        if constexpr (BIAS) load_bias(tile);
+        UNROLL for (int half = 0; half < HALVES; ++half)
+            if constexpr (BIAS) bias[half].load(given.biases[tile.part + half], tile.column, n);
+        if constexpr (SCALE) scale.load(tensors.scale, tile.column, n);
+        if constexpr (SHIFT) shift.load(tensors.shift, tile.column, n);
     }
 
     // Call it for each chunk, while this tile's products run.
     DEVICE void exchange(int chunk) {
         if (!owns(seat, chunk)) return;
-        if (chunk < HELD && SPLIT_K == 1) put(chunk, previous);
+        if (chunk < HELD && SPLIT_K == 1 && has_previous) put(chunk, previous);
         if (chunk < HELD && RESIDUAL) rows[chunk] = load_residual(chunk);
         else if (RESIDUAL)
-            for_each_unit(given.residual, chunk, current, [](int, const Element* place, int) { prefetch(place); });
+            for_each_unit(tensors.residual, chunk, current, [](int, const Element* place, int) { prefetch(place); });
     }
 
-    DEVICE void end(const Sums& sums, bool is_last) {
+    DEVICE void end(const Sums& sums) {
         UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
             if (owns(seat, chunk)) products[chunk] = round_chunk(sums, chunk);
         UNROLL for (int chunk = HELD; chunk < CHUNKS; ++chunk)
             if (RESIDUAL && owns(seat, chunk)) rows[chunk] = load_residual(chunk);
         UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
             if (!owns(seat, chunk)) continue;
-            if (RESIDUAL) rows[chunk] = each(finished(products[chunk]), rows[chunk], plus);
-            if (chunk >= HELD || is_last) put(chunk, current);
+            if (RESIDUAL_FIRST) rows[chunk] = each(plain(products[chunk], 0), rows[chunk], activated_sum);
+            else if (RESIDUAL) rows[chunk] = each(finished(products[chunk]), rows[chunk], plus);
+            if (chunk >= HELD || SPLIT_K > 1) put(chunk, current);
         }
     }
 
   private:
     const Arguments& given;
+    const EpilogueTensors& tensors = given.epilogue;
     const Seat seat;
     const int lane = threadIdx.x % 32;
+    bool has_begun = false, has_previous;
     Window previous, current;
     Scattered products[CHUNKS];  // what is held if there is no residual: the activation waits too
     Rows rows[CHUNKS];
-    Pair bias[HALVES][(OUT_N + 63) / 64];  // the warp has each pair of columns once
-
-    DEVICE void load_bias(Tile tile) {
-        UNROLL for (int half = 0; half < HALVES; ++half) UNROLL for (int index = 0; 64 * index < OUT_N; ++index) {
-            const Part& part = given.parts[tile.part + half];
-            const int column = tile.column + 64 * index + 2 * lane, n = part.bias ? part.n : 0;
-            const Element* place = part.bias + column;
-            if constexpr (ALIGNED) bias[half][index] = column < n ? *reinterpret_cast<const Pair*>(place) : 0;
-            else bias[half][index] = (column < n ? place[0] : 0u) | (column + 1 < n ? place[1] : 0u) << 16;
-        }
-    }
+    Columns bias[HALVES], scale, shift;
 
     DEVICE Scattered round_chunk(const Sums& sums, int chunk) const {
         Scattered result = {};
         UNROLL for (int half = 0; half < HALVES; ++half) UNROLL for (int unit = 0; unit < UNITS; ++unit) {
             if (!has_unit(chunk, unit)) continue;
             const float* four = &sums[slab_of(chunk)][sum_of(chunk, half, unit)];
-            float2 shift = {-0.f, -0.f};  // adding which changes nothing, and so compiles to nothing
-            if constexpr (BIAS) {
-                const int first = 4 * unit_of(chunk, unit);
-                shift = widened(__shfl_sync(~0u, bias[half][first / 32], first % 32 + lane % 4));
+            // Adding a negative zero changes nothing, and so compiles to nothing.
+            const float2 added = BIAS ? widened(bias[half].of(unit_of(chunk, unit))) : float2{-0.f, -0.f};
+            const Pair scales = SCALE ? scale.of(unit_of(chunk, unit)) : 0;
+            const Pair shifts = SHIFT ? shift.of(unit_of(chunk, unit)) : 0;
+            UNROLL for (int row = 0; row < 2; ++row) {
+                Pair pair = rounded(four[2 * row] + added.x, four[2 * row + 1] + added.y);
+                if (FACTOR) pair = times_number(pair, given.parts[current.part].factor);
+                if (SCALE) pair = times(pair, scales);
+                if (SHIFT) pair = plus(pair, shifts);
+                result.pairs[half][row][unit] = pair;
             }
-            result.pairs[half][0][unit] = rounded(four[0] + shift.x, four[1] + shift.y);
-            result.pairs[half][1][unit] = rounded(four[2] + shift.x, four[3] + shift.y);
         }
         return result;
     }
@@ -137,11 +158,11 @@ class Epilogue {
     }
 
     DEVICE void put(int chunk, const Window& window) const {
-        Element* const out = given.parts[window.part].out;
+        Element* const out = static_cast<Element*>(given.outs[window.part]);
         if constexpr (KEEPS) {  // a backward pass needs the halves too
             const Rows first = plain(products[chunk], 0), last = plain(products[chunk], HALVES - 1);
-            store(given.kept[0], chunk, window, first);
-            if (GATED) store(given.kept[1], chunk, window, last);
+            store(tensors.kept[0], chunk, window, first);
+            if (GATED) store(tensors.kept[1], chunk, window, last);
             store(out, chunk, window, each(first, last, joined));
         } else {
             store(out, chunk, window, RESIDUAL ? rows[chunk] : finished(products[chunk]));
@@ -161,7 +182,7 @@ class Epilogue {
 
     DEVICE Rows load_residual(int chunk) const {
         Rows loaded = {};
-        for_each_unit(given.residual, chunk, current, [&](int index, const Element* place, int count) {
+        for_each_unit(tensors.residual, chunk, current, [&](int index, const Element* place, int count) {
             if constexpr (ALIGNED) {
                 loaded.units[index] = __ldcs(reinterpret_cast<const uint4*>(place));
             } else {

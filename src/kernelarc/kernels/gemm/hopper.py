@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ...runtime.torch_compat.core import current_device
 from ..cuda.hopper import has_hopper
-from .launch import TYPES, Launch, Operand
-from .ranking import ranked
-from .tilings import Form, Tiling, is_possible
+from .launch import TYPES, Launch, Operand, Tilings, choose
+from .tilings import Form, Tiling
 
 __all__ = [
     "ACTIVATIONS",
@@ -33,32 +32,52 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
     "silu": torch.nn.functional.silu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu6": torch.nn.functional.relu6,
+    "hardswish": torch.nn.functional.hardswish,
 }
 MOST_PARTS = 3
 _LONGEST_SIDE = 1 << 30  # the kernel counts rows and columns in 32 bits
+_NOTHING_ADDED = (None, None, None)
 
 
 def may_run(a: Tensor, b: Tensor) -> bool:
     k, n = b.shape
-    return a.dtype in TYPES and has_hopper(a) and min(k, n, a.numel()) > 0 and max(k, n, a.numel() // k) < _LONGEST_SIDE
+    fits = 0 < k < _LONGEST_SIDE and 0 < n < _LONGEST_SIDE and 0 < a.numel() < k * _LONGEST_SIDE
+    return fits and a.dtype in TYPES and has_hopper(a)
 
 
 def unfused(
     a: Tensor,
     b: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    up: Tensor | None,
-    up_bias: Tensor | None,
-    residual: Tensor | None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    up: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    residual: Tensor | None = None,
     product: Callable[[Tensor, Tensor], Tensor] = torch.matmul,
+    *,
+    factor: float | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    residual_first: bool = False,
 ) -> Tensor:
-    def biased(weight: Tensor, added: Tensor | None) -> Tensor:
-        return product(a, weight) if added is None else product(a, weight) + added
+    result = _plus(product(a, b), bias)
+    result = _plus(_times(_times(result, factor), scale), shift)
+    if residual_first:
+        return ACTIVATIONS[activation](_plus(result, residual))
+    result = ACTIVATIONS[activation](result)
+    if up is not None:
+        result = result * _plus(product(a, up), up_bias)
+    return _plus(result, residual)
 
-    result = ACTIVATIONS[activation](biased(b, bias))
-    result = result if up is None else result * biased(up, up_bias)
-    return result if residual is None else result + residual
+
+def _plus(tensor: Tensor, other: Tensor | None) -> Tensor:
+    return tensor if other is None else tensor + other
+
+
+def _times(tensor: Tensor, other: Tensor | float | None) -> Tensor:
+    return tensor if other is None else tensor * other
 
 
 def matmul(
@@ -66,113 +85,152 @@ def matmul(
     b: Tensor,
     *,
     bias: Tensor | None = None,
+    factor: float | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     activation: str | None = None,
     up: Tensor | None = None,
     up_bias: Tensor | None = None,
     residual: Tensor | None = None,
-    tiling: Tiling | None = None,
+    residual_first: bool = False,
+    tiling: Tilings = None,
 ) -> Tensor:
-    """`activation(a @ b + bias) * (a @ up + up_bias) + residual`, all of one dtype and device, with any strides.
+    """Returns `activation((a @ b + bias) * factor * scale + shift) * (a @ up + up_bias) + residual`.
 
-    `a` is [..., K], `b` and `up` are [K, N], biases are [N], and `residual` is [..., N]. A `tiling` that the
-    operands' layout rules out gives way to the default.
+    `a` is [..., K], `b` and `up` are [K, N], `residual` is [..., N], and the other tensors are [N]. All have one dtype
+    and device, and any strides. With `residual_first`, the residual is added before the activation. That, `factor`,
+    `scale` and `shift` do not go with `up`. A `tiling` that the operands' layout rules out gives way to the default.
     """
     if not may_run(a, b):
-        return unfused(a, b, bias, activation, up, up_bias, residual).contiguous()
+        more: dict[str, Any] = {"factor": factor, "scale": scale, "shift": shift, "residual_first": residual_first}
+        return unfused(a, b, bias, activation, up, up_bias, residual, **more).contiguous()
     out = a.new_empty((*a.shape[:-1], b.shape[1]))
-    bs, biases = ([b], [bias]) if up is None else ([b, up], [bias, up_bias])
-    _multiply(a, bs, [out], biases, activation, residual, tiling)
+    added = (scale, shift, residual)
+    if up is None:
+        _multiply(a, (b,), (out,), (bias,), (factor,), tiling, activation, added, residual_first)
+    else:
+        _multiply(a, (b, up), (out, None), (bias, up_bias), (None, None), tiling, activation, added)
     return out
 
 
 def projections(
-    a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None], tiling: Tiling | None = None
+    a: Tensor,
+    bs: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    factors: Sequence[float | None] | None = None,
+    tiling: Tilings = None,
 ) -> list[Tensor]:
-    """`a @ b + bias` for each of up to `MOST_PARTS` matrices, in one launch. They stay where they are."""
+    """Returns `(a @ b + bias) * factor` for up to `MOST_PARTS` matrices, by one launch. They stay where they are."""
+    factors = factors or [None] * len(bs)
     if not all(may_run(a, b) for b in bs):
-        return [matmul(a, b, bias=bias) for b, bias in zip(bs, biases, strict=True)]
-    outs = [a.new_empty((*a.shape[:-1], b.shape[1])) for b in bs]
-    _multiply(a, bs, outs, biases, None, None, tiling)
+        return [matmul(a, b, bias=bias, factor=factor) for b, bias, factor in zip(bs, biases, factors, strict=True)]
+    leading = a.shape[:-1]
+    outs = [a.new_empty((*leading, b.shape[1])) for b in bs]
+    _multiply(a, bs, outs, biases, tuple(factors), tiling)
     return outs
 
 
 def keeping(
-    a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None], activation: str, tiling: Tiling | None = None
+    a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None], activation: str, tiling: Tilings = None
 ) -> list[Tensor]:
     """`activation(first)`, times `second` if `bs` are two; and then those projections, which a backward pass needs."""
     if not may_run(a, bs[0]):
         first, *second = kept = projections(a, bs, biases)
         return [math.prod(second, start=ACTIVATIONS[activation](first)), *kept]
     out, *kept = (a.new_empty((*a.shape[:-1], bs[0].shape[1])) for _ in range(1 + len(bs)))
-    _multiply(a, bs, [out], biases, activation, None, tiling, kept)
+    outs = (out, None)[: len(bs)]
+    _multiply(a, bs, outs, biases, (None,) * len(bs), tiling, activation, kept=(*kept, None)[:2])
     return [out, *kept]
-
-
-def _is_addressable(matrix: Tensor, inner: int) -> bool:
-    """By the copy engine, with the unit stride on axis `inner`."""
-    strides = matrix.stride()
-    outer = strides[1 - inner]
-    return strides[inner] == 1 and outer % 8 == 0 and outer >= matrix.shape[inner] and matrix.data_ptr() % 16 == 0
-
-
-def _padded(matrix: Tensor, inner: int) -> Tensor:
-    rows = matrix.shape[1 - inner]
-    length = matrix.shape[inner]
-    room = matrix.new_empty((rows, length + -length % 64))[:, :length]
-    return (room if inner else room.T).copy_(matrix)
 
 
 def inner_axis(matrix: Tensor, k_axis: int) -> int:
     """The one that has the unit stride, or would best have it in a copy."""
-    return 1 - k_axis if matrix.stride(1 - k_axis) == 1 != matrix.stride(k_axis) else k_axis
+    strides = matrix.stride()
+    return 1 - k_axis if strides[1 - k_axis] == 1 != strides[k_axis] else k_axis
+
+
+def _addressable(matrix: Tensor, inner: int) -> Tensor:
+    """Returns the matrix, or else a copy that the copy engine can address, with the unit stride on axis `inner`."""
+    strides = matrix.stride()
+    outer = strides[1 - inner]
+    length = matrix.shape[inner]
+    if strides[inner] == 1 and outer % 8 == 0 and outer >= length and matrix.data_ptr() % 16 == 0:
+        return matrix
+    room = matrix.new_empty((matrix.shape[1 - inner], length + -length % 64))[:, :length]
+    return (room if inner else room.T).copy_(matrix)
 
 
 def _multiply(
     a: Tensor,
     bs: Sequence[Tensor],
-    outs: Sequence[Tensor],
+    outs: Sequence[Tensor | None],
     biases: Sequence[Tensor | None],
-    activation: str | None,
-    residual: Tensor | None,
-    tiling: Tiling | None,
-    kept: Sequence[Tensor] = (),
+    factors: tuple[float | None, ...],
+    tiling: Tilings,
+    activation: str | None = None,
+    added: Sequence[Tensor | None] = _NOTHING_ADDED,
+    residual_first: bool = False,
+    kept: Sequence[Tensor | None] = (None, None),
 ) -> None:
-    """Two matrices with one output are a gated pair."""
+    """The second of a gated pair has no output. `added` are the scale, the shift and the residual."""
     if (device := a.get_device()) != current_device():
         with torch.cuda.device(device):
-            return _multiply(a, bs, outs, biases, activation, residual, tiling, kept)
-    a = a if a.ndim == 2 else a.reshape(-1, a.shape[-1])
-    a_inner = inner_axis(a, 1)
-    b_inner = inner_axis(bs[0], 0)
-    a = a if _is_addressable(a, a_inner) else _padded(a, a_inner)
-    bs = [b if _is_addressable(b, b_inner) else _padded(b, b_inner) for b in bs]
-    *biases, residual = [None if added is None else added.contiguous() for added in (*biases, residual)]
-    aligned = not any(added.data_ptr() % 16 for added in (*biases, residual) if added is not None)
-    form = (
-        a.dtype,
-        a_inner == 0,
-        b_inner == 1,
-        len(bs),
-        aligned and not any(b.shape[1] % 8 for b in bs),
-        any(bias is not None for bias in biases),
-        activation,
-        len(outs) < len(bs),
-        residual is not None,
-        bool(kept),
-    )
-    sizes = (*a.shape, a.stride(1 - a_inner)), *((b.shape[1], b.shape[0], b.stride(1 - b_inner)) for b in bs)
-    launch = _launch(form, sizes, tiling, device, threading.get_ident())
-    launch([a.data_ptr(), *(b.data_ptr() for b in bs)], outs, biases, [residual, *kept])
+            return _multiply(a, bs, outs, biases, factors, tiling, activation, added, residual_first, kept)
+    k = a.shape[-1]
+    if a.is_contiguous() and k % 8 == 0 and a.data_ptr() % 16 == 0:  # the usual case needs no view
+        left = (a.numel() // k, k, k, False)
+    else:
+        a = a.reshape(-1, k)
+        inner = inner_axis(a, 1)
+        a = _addressable(a, inner)
+        left = (len(a), k, a.stride(1 - inner), inner == 0)
+    inner = inner_axis(bs[0], 0)
+    bs = [_addressable(b, inner) for b in bs]
+    rights = tuple([(b.shape[1], k, b.stride(1 - inner), inner == 1) for b in bs])
+    read = [tensor if tensor is None else tensor.contiguous() for tensor in (*biases, *added)]
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*outs, *read, *kept)]
+    given = tuple(map(bool, addresses))
+    aligned = math.gcd(*addresses) % 16 == 0
+    thread = threading.get_ident()
+    launch = _launch(a.dtype, left, rights, given, aligned, factors, activation, residual_first, tiling, device, thread)
+    launch([tensor.data_ptr() for tensor in (a, *bs)], addresses)
 
 
 @functools.lru_cache(4096)
 def _launch(
-    fields: tuple[Any, ...], sizes: tuple[tuple[int, int, int], ...], tiling: Tiling | None, device: int, thread: int
+    dtype: torch.dtype,
+    left: tuple[int, int, int, bool],
+    rights: tuple[tuple[int, int, int, bool], ...],
+    given: tuple[bool, ...],
+    aligned: bool,
+    factors: tuple[float | None, ...],
+    activation: str | None,
+    residual_first: bool,
+    tiling: Tilings,
+    device: int,
+    thread: int,
 ) -> Launch:
-    form = Form(*fields)
-    a = Operand(*sizes[0], form.a_transposed)
-    bs = [Operand(*size, form.b_transposed) for size in sizes[1:]]
-    if tiling is None or not is_possible(tiling, form, a.k):
-        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        tiling = ranked(form, a.rows, tuple(b.rows for b in bs), a.k, multiprocessors)[0]
-    return Launch(form, tiling, a, bs, torch.empty(1, device="cuda").data_ptr())
+    """`given` says which of the launch's other addresses are not null."""
+    a = Operand(*left)
+    bs = [Operand(*right) for right in rights]
+    parts = len(bs)
+    widths = tuple(b.rows for b in bs)
+    scale, shift, residual, keeps, _ = given[2 * parts :]
+    form = Form(
+        dtype,
+        a.is_transposed,
+        bs[0].is_transposed,
+        parts,
+        aligned=aligned and math.gcd(*widths) % 8 == 0,
+        bias=any(given[parts : 2 * parts]),
+        activation=activation,
+        gated=not given[parts - 1],
+        residual=residual,
+        keeps=keeps,
+        factor=any(factor is not None for factor in factors),
+        scale=scale,
+        shift=shift,
+        residual_first=residual_first and residual,
+    )
+    chosen = choose(tiling, form, a.rows, widths, a.k, device)
+    return Launch(form, chosen, a, bs, [1.0 if factor is None else factor for factor in factors])

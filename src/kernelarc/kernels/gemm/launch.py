@@ -1,23 +1,26 @@
-"""Builds hopper.cu, and packs its `Arguments`."""
+"""Builds hopper.cu and split.cu, and packs their `Arguments`."""
 
 import ctypes
 import functools
 import struct
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from cuda.bindings import driver
-from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
-from .tilings import BLOCK_K, Form, Tiling
+from ..cuda.hopper import multiprocessors
+from .ranking import fastest, ranked
+from .tilings import BLOCK_K, Form, Tiling, is_possible
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+Tilings = Tiling | tuple[Tiling, ...] | None  # one; a few, for any M; or the default
 _MAP_BYTES = 128
 _MAP_ALIGNMENT = 64
-_OTHERS = 3  # the residual, and both kept halves
+OTHERS = 5  # addresses in `EpilogueTensors`
 
 
 class Operand(NamedTuple):
@@ -30,12 +33,14 @@ class Operand(NamedTuple):
 
 
 @functools.cache
-def _compiled(**macros: int | str) -> Kernel:
-    return Kernel(Path(__file__).with_name("hopper.cu"), "gemm", "-default-device", **macros)
+def _compiled(file: str, **macros: int | str) -> Kernel:
+    return Kernel(Path(__file__).with_name(file), "gemm", "-default-device", **macros)
 
 
 def kernel(form: Form, tiling: Tiling) -> Kernel:
+    is_split = form.dtype == torch.float32
     return _compiled(
+        "split.cu" if is_split else "hopper.cu",
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         STAGES=tiling.stages,
@@ -46,7 +51,7 @@ def kernel(form: Form, tiling: Tiling) -> Kernel:
         CLUSTER_M=tiling.cluster_m,
         CLUSTER_N=tiling.cluster_n,
         SPLIT_K=tiling.split_k,
-        TYPE=TYPES[form.dtype],
+        TYPE="f16" if is_split else TYPES[form.dtype],
         A_TRANSPOSED=form.a_transposed,
         B_TRANSPOSED=form.b_transposed,
         PARTS=form.parts,
@@ -56,16 +61,65 @@ def kernel(form: Form, tiling: Tiling) -> Kernel:
         GATED=form.gated,
         RESIDUAL=form.residual,
         KEEPS=form.keeps,
+        FACTOR=form.factor,
+        SCALE=form.scale,
+        SHIFT=form.shift,
+        RESIDUAL_FIRST=form.residual_first,
+        SHORT_SUMS=form.short_sums,
     )
 
 
-def _tensor_map(operand: Operand, box_rows: int, address: int) -> bytes:
+@functools.cache
+def _loaded(form: Form, tiling: Tiling, device: int) -> tuple[Kernel, int]:
+    """Returns the kernel, and how many of its clusters the device holds at once."""
+    built = kernel(form, tiling)
+    return built, built.resident_clusters(tiling.threads, tiling.cluster, tiling.shared_bytes(form))
+
+
+@functools.cache
+def _load_all(form: Form, tilings: tuple[Tiling, ...], device: int) -> None:
+    """Builds them side by side, since NVRTC lets other threads run."""
+
+    def build(tiling: Tiling) -> None:
+        with torch.cuda.device(device):
+            kernel(form, tiling)
+
+    with ThreadPoolExecutor(len(tilings)) as threads:
+        list(threads.map(build, tilings))
+    for tiling in tilings:
+        _loaded(form, tiling, device)
+
+
+def choose(given: Tilings, form: Form, m: int, widths: tuple[int, ...], k: int, device: int) -> Tiling:
+    """Returns the tiling for this M. All that are given get loaded, so that no later M has to wait for a build."""
+    offered = (given,) if isinstance(given, Tiling) else given or ()
+    possible = _possible(offered, form, k)
+    if not possible:
+        return ranked(form, m, widths, k, multiprocessors(device))[0]
+    if len(possible) == 1:
+        return possible[0]
+    _load_all(form, possible, device)
+    return fastest(possible, form, m, widths, k, multiprocessors(device))
+
+
+@functools.lru_cache(256)
+def _possible(tilings: tuple[Tiling, ...], form: Form, k: int) -> tuple[Tiling, ...]:
+    return tuple(tiling for tiling in tilings if is_possible(tiling, form, k))
+
+
+def _any_address(device: int) -> int:
+    return torch.empty(1, device=device).data_ptr()
+
+
+@functools.lru_cache(4096)
+def _tensor_map(operand: Operand, box_rows: int, device: int) -> bytes:
+    """Each launch gives it another address."""
     sizes = (operand.rows, operand.k) if operand.is_transposed else (operand.k, operand.rows)
     box = (64, BLOCK_K) if operand.is_transposed else (BLOCK_K, box_rows)
     status, encoded = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         2,
-        address,
+        _any_address(device),
         list(map(driver.cuuint64_t, sizes)),
         [driver.cuuint64_t(2 * operand.stride)],
         list(map(driver.cuuint32_t, box)),
@@ -81,54 +135,47 @@ def _tensor_map(operand: Operand, box_rows: int, address: int) -> bytes:
 
 
 class Launch:
-    """All of a call but its addresses. It writes those into its own `Arguments`, so it serves one thread.
+    """All of a call on the current device but its addresses. It writes those in place, so it serves one thread."""
 
-    `address` is any aligned one on the current device.
-    """
-
-    def __init__(self, form: Form, tiling: Tiling, a: Operand, bs: Sequence[Operand], address: int) -> None:
-        self._kernel = kernel(form, tiling)
-        self._device = torch.cuda.current_device()
-        self._threads = tiling.threads
-        self._shared = tiling.shared_bytes
+    def __init__(self, form: Form, tiling: Tiling, a: Operand, bs: Sequence[Operand], factors: Sequence[float]) -> None:
+        device = torch.cuda.current_device()
+        built, resident = _loaded(form, tiling, device)
         out_n = tiling.block_n // (1 + form.gated)
-        firsts = [sum(-(-b.rows // out_n) for b in bs[:index]) for index in range(len(bs))]
         rows, columns, turns = tiling.grid(a.rows, [b.rows for b in bs], form.gated)
-        waves = -(-turns // self._kernel.resident_clusters(self._threads, tiling.cluster, self._shared))
+        waves = -(-turns // resident)
         # No more clusters than it takes to finish in as few waves: idle multiprocessors leave power to the others.
-        self._blocks = tiling.cluster * (turns if tiling.split_k > 1 else -(-turns // waves))
+        blocks = tiling.cluster * (turns if tiling.split_k > 1 else -(-turns // waves))
         a_box, b_box = tiling.boxes(form)
         maps = [
-            _tensor_map(operand, height, address)
+            _tensor_map(operand, height, device)
             for operand, box in [(a, a_box), *((b, b_box) for b in bs)]
             for height in (box, operand.rows % box or box)
         ]
-        parts = [struct.pack("16xii", b.rows, first) for b, first in zip(bs, firsts, strict=True)]
+        words = 2 * len(bs) + OTHERS
+        packed = b"".join(maps) + bytes(8 * words)
+        first_column = 0
+        for b, factor in zip(bs, factors, strict=True):
+            packed += struct.pack("iif", b.rows, first_column, factor)
+            first_column += -(-b.rows // out_n)
         order = (max(1, min(tiling.band, rows)), "a" in tiling.streamed, "b" in tiling.streamed)
-        sizes = struct.pack(f"{8 * _OTHERS}x8i", a.rows, -(-a.k // BLOCK_K), rows, columns, turns, *order)
-        packed = b"".join([*maps, *parts, sizes])
+        packed += struct.pack("8i", a.rows, -(-a.k // BLOCK_K), rows, columns, turns, *order)
         self._memory = ctypes.create_string_buffer(len(packed) + 2 * _MAP_ALIGNMENT)
         start = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % _MAP_ALIGNMENT
-        self._arguments = (ctypes.c_char * (len(packed) + -len(packed) % _MAP_ALIGNMENT)).from_address(start)
+        arguments = (ctypes.c_char * (len(packed) + -len(packed) % _MAP_ALIGNMENT)).from_address(start)
         ctypes.memmove(start, packed, len(packed))
         self._maps = [driver.CUtensorMap(_ptr=start + index * _MAP_BYTES) for index in range(len(maps))]
-        self._words = (ctypes.c_uint64 * (3 * len(bs) + _OTHERS)).from_address(start + len(maps) * _MAP_BYTES)
+        self._operands = [0] * (1 + len(bs))
+        self._words = (ctypes.c_uint64 * words).from_address(start + len(maps) * _MAP_BYTES)
+        self._launch = built.early_launcher(blocks, tiling.threads, tiling.shared_bytes(form), arguments)
 
-    def __call__(
-        self,
-        operands: Sequence[int],
-        outs: Sequence[Tensor],
-        biases: Sequence[Tensor | None],
-        others: Sequence[Tensor | None],
-    ) -> None:
-        """`operands` are the addresses of a and of each b."""
-        for index, tensor_map in enumerate(self._maps):
-            if status := driver.cuTensorMapReplaceAddress(tensor_map, operands[index // 2])[0]:
-                raise RuntimeError(f"the copy engine cannot address an operand: {status.name}")
-        for index, out in enumerate(outs):
-            self._words[3 * index] = out.data_ptr()
-        for index, bias in enumerate(biases):
-            self._words[3 * index + 1] = 0 if bias is None else bias.data_ptr()
-        for index, other in enumerate(others, -_OTHERS):
-            self._words[index] = 0 if other is None else other.data_ptr()
-        self._kernel.launch_struct(self._device, self._blocks, self._threads, self._shared, self._arguments.raw)
+    def __call__(self, operands: Sequence[int], others: Sequence[int]) -> None:
+        """Takes the addresses of a and each b; and those of each b's output, each b's bias, and the `OTHERS`."""
+        for index, address in enumerate(operands):
+            if address != self._operands[index]:
+                self._operands[index] = 0
+                for tensor_map in self._maps[2 * index : 2 * index + 2]:
+                    if status := driver.cuTensorMapReplaceAddress(tensor_map, address)[0]:
+                        raise RuntimeError(f"the copy engine cannot address an operand: {status.name}")
+                self._operands[index] = address
+        self._words[:] = others
+        self._launch()

@@ -2,7 +2,10 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
+
+import torch
 
 from .tilings import BLOCK_K, Form, Tiling, is_possible
 
@@ -12,17 +15,39 @@ _HEIGHTS = (64, 128, 192, 256)
 _WIDTHS = (*range(16, 256, 16), *range(256, 385, 32))
 _STAYS_IN_L2 = 16 << 20
 _BAND_ROWS = 2048
+_USUAL_ROWS = (50, 300, 700, 1300, 2300, 3700, 6000, 20000)
+_MOST_BUILDS = 3  # for one product whose M varies
+_LAUNCH = 10  # microseconds of the host's. A kernel gains little by being quicker than that
 
 
 @functools.lru_cache(256)
 def ranked(form: Form, m: int, widths: tuple[int, ...], k: int, multiprocessors: int = 132) -> list[Tiling]:
     found = []
     for block_m, block_n, (down, across), split_k in itertools.product(_HEIGHTS, _WIDTHS, CLUSTERS, SPLITS):
-        tiling = Tiling(block_m, block_n, Tiling(block_m, block_n, 0).most_stages, down, across, split_k)
+        tiling = Tiling(block_m, block_n, Tiling(block_m, block_n, 0).most_stages(form), down, across, split_k)
         fills_cluster = (down - 1) * block_m < m and (across - 1) * block_n < sum(widths)
         if fills_cluster and is_possible(tiling, form, k):
-            found.append((_microseconds(tiling, form, m, widths, k, multiprocessors), tiling))
+            found.append((microseconds(tiling, form, m, widths, k, multiprocessors), tiling))
     return [_ordered(tiling, widths, k) for _, tiling in sorted(found)]
+
+
+def fastest(
+    tilings: Sequence[Tiling], form: Form, m: int, widths: Sequence[int], k: int, multiprocessors: int = 132
+) -> Tiling:
+    return min(tilings, key=lambda tiling: microseconds(tiling, form, m, widths, k, multiprocessors))
+
+
+@functools.lru_cache(256)
+def for_any_rows(first: Tiling, form: Form, widths: tuple[int, ...], k: int) -> tuple[Tiling, ...]:
+    """Returns `first`, and the few tilings that do the most for other values of M."""
+    candidates = dict.fromkeys([first, *(ranked(form, m, widths, k)[0] for m in _USUAL_ROWS)])
+    costs = {one: [microseconds(one, form, m, widths, k) + _LAUNCH for m in _USUAL_ROWS] for one in candidates}
+
+    def overall(tilings: Sequence[Tiling]) -> float:
+        return math.prod(min(costs[tiling][index] for tiling in tilings) for index in range(len(_USUAL_ROWS)))
+
+    others = itertools.combinations(list(candidates)[1:], min(_MOST_BUILDS, len(candidates)) - 1)
+    return min(((first, *rest) for rest in others), key=overall)
 
 
 def _ordered(tiling: Tiling, widths: Sequence[int], k: int) -> Tiling:
@@ -31,13 +56,17 @@ def _ordered(tiling: Tiling, widths: Sequence[int], k: int) -> Tiling:
     return tiling._replace(band=2 if is_small else _BAND_ROWS // (tiling.block_m * tiling.cluster_m))
 
 
-def _microseconds(tiling: Tiling, form: Form, m: int, widths: Sequence[int], k: int, multiprocessors: int) -> float:
+def microseconds(
+    tiling: Tiling, form: Form, m: int, widths: Sequence[int], k: int, multiprocessors: int = 132
+) -> float:
     """Less what all tilings share. The constants are a fit to times measured on an H100."""
     rows, columns, turns = tiling.grid(m, widths, form.gated)
     # Larger clusters leave some of each GPC's multiprocessors unused.
     resident = (multiprocessors if tiling.cluster <= 2 else multiprocessors * 10 // 11) // tiling.cluster
     waves = -(-turns // max(resident, 1))
     area = tiling.block_m * tiling.block_n
+    if form.dtype == torch.float32:
+        k *= 3
     # Narrow instructions wait for shared memory, and no step is quicker than the barriers.
     cycles = max(area / 32 * max(1, (64 + tiling.mma_n) / (2 * tiling.mma_n)), 250)
     tile = -(-k // (BLOCK_K * tiling.split_k)) * cycles / 1800

@@ -2,7 +2,7 @@
 //
 // launch.py defines the macros. Knobs: BLOCK_M, BLOCK_N, STAGES, CLUSTER_M, CLUSTER_N, SPLIT_K, and from those
 // MMA_N, A_BOX, B_BOX and HELD. Operands: TYPE, A_TRANSPOSED, B_TRANSPOSED, PARTS, ALIGNED.
-// Epilogue: BIAS, ACTIVATION, GATED, RESIDUAL, KEEPS.
+// Epilogue: BIAS, FACTOR, SCALE, SHIFT, ACTIVATION, GATED, RESIDUAL, RESIDUAL_FIRST, KEEPS. For FP32: SHORT_SUMS.
 #pragma once
 #include "../cuda/ptx.cuh"
 
@@ -20,9 +20,8 @@ using Sums = float[SLABS][BLOCK_N / 2];
 
 // One right operand. Several lie side by side in the grid of tiles, wherever they lie in memory.
 struct Part {
-    Element* out;
-    const Element* bias;  // may be null
     int n, first_column;  // of tiles
+    float factor;         // with FACTOR
 };
 
 // The copy engine is slow to fill rows that lie outside a matrix, so the last, short box has a map of its own.
@@ -30,11 +29,26 @@ struct Operand {
     TensorMap whole, edge;
 };
 
+struct EpilogueTensors {
+    const Element *scale, *shift, *residual;
+    Element* kept[2];  // with KEEPS, for each half as it is before the activation
+};
+
+// See split.py.
+struct SplitTensors {
+    const int *row_notes, *column_notes;
+    int* doubts;
+};
+
 struct Arguments {
     Operand a, b[PARTS];
+    void* outs[PARTS];
+    const void* biases[PARTS];  // each may be null
+    union {
+        EpilogueTensors epilogue;
+        SplitTensors split;
+    };
     Part parts[PARTS];
-    const Element* residual;
-    Element* kept[2];   // with KEEPS, for each half as it is before the activation
     int m, steps;       // of BLOCK_K
     int rows, columns;  // of clusters' tiles
     int turns;          // of all clusters: for those, and for the tiles that are left over below them

@@ -1,4 +1,4 @@
-"""The knobs of hopper.cu."""
+"""The knobs of hopper.cu and split.cu."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,6 +22,11 @@ class Form(NamedTuple):
     gated: bool = False
     residual: bool = False
     keeps: bool = False  # each half is also stored as it is before the activation
+    factor: bool = False  # each part is multiplied by a number of its own
+    scale: bool = False  # each column is
+    shift: bool = False
+    residual_first: bool = False  # it is added before the activation
+    short_sums: bool = False  # FP32 only: tensor cores add 16 terms at a time, and not 32
 
 
 class Tiling(NamedTuple):
@@ -51,13 +56,15 @@ class Tiling(NamedTuple):
     def stage_bytes(self) -> int:
         return 2 * BLOCK_K * (self.block_m + self.block_n)
 
-    @property
-    def shared_bytes(self) -> int:
-        return self.stages * (self.stage_bytes + 16)
+    def _result_bytes(self, form: Form) -> int:
+        """An FP32 tile leaves through shared memory, in padded rows."""
+        return self.block_m * (4 * self.block_n + 32) if form.dtype == torch.float32 else 0
 
-    @property
-    def most_stages(self) -> int:
-        return min(16, _SHARED_BYTES // (self.stage_bytes + 16))
+    def shared_bytes(self, form: Form) -> int:
+        return self.stages * (self.stage_bytes + 16) + self._result_bytes(form)
+
+    def most_stages(self, form: Form) -> int:
+        return min(16, (_SHARED_BYTES - self._result_bytes(form)) // (self.stage_bytes + 16))
 
     @property
     def mma_n(self) -> int:
@@ -82,7 +89,7 @@ class Tiling(NamedTuple):
 
     def held(self, form: Form) -> int:
         """Chunks of a finished tile that fit in a thread's registers beside the next one's sums."""
-        room = (120 if self.groups == 3 else 192) - 8 * form.bias - self.sums
+        room = (120 if self.groups == 3 else 192) - 8 * form.bias - 4 * form.scale - 4 * form.shift - self.sums
         return max(0, min(self.chunks(form), room // (16 if form.gated and not form.residual else 8))) * self.overlap
 
     def grid(self, m: int, widths: Sequence[int], gated: bool) -> tuple[int, int, int]:
@@ -100,11 +107,14 @@ def is_possible(tiling: Tiling, form: Form, k: int) -> bool:
     b_box = tiling.boxes(form)[1]
     b_block = 64 if form.b_transposed else 8  # rows of one block of the swizzle
     partial_sums = 4 * tiling.block_m * tiling.block_n * (tiling.split_k > 1)
+    # The FP32 kernel has three sets of sums.
+    if form.dtype == torch.float32 and (max(tiling.block_m, tiling.block_n) > 128 or tiling.split_k > 1):
+        return False
     return (
         tiling.mma_n % 16 == 0
         and b_box % b_block == tiling.mma_n % b_block == tiling.block_n % (b_box * (1 + form.gated)) == 0
         and tiling.sums <= (96 if tiling.groups == 3 else 192)
-        and 2 <= tiling.stages <= tiling.most_stages
+        and 2 <= tiling.stages <= tiling.most_stages(form)
         and partial_sums <= tiling.stages * tiling.stage_bytes
         and tiling.split_k * BLOCK_K < k + BLOCK_K
         and tiling.cluster <= 8

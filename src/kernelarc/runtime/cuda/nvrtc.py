@@ -12,6 +12,7 @@ import math
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -141,18 +142,25 @@ def _three(dimensions: Dimensions) -> tuple[int, ...]:
     return (dimensions, 1, 1) if isinstance(dimensions, int) else (*dimensions, 1, 1)[:3]
 
 
-def _configuration(grid: Dimensions, block: Dimensions, cluster: Dimensions, shared: int) -> Any:
+def _configuration(grid: Dimensions, block: Dimensions, cluster: Dimensions, shared: int, early: bool = False) -> Any:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = _three(grid)
     config.blockDimX, config.blockDimY, config.blockDimZ = _three(block)
     config.sharedMemBytes = shared
+    attributes = []
     if cluster != 1:
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         dimensions = attribute.value.clusterDim
         dimensions.x, dimensions.y, dimensions.z = _three(cluster)
-        config.attrs = [attribute]
-        config.numAttrs = 1
+        attributes.append(attribute)
+    if early:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    config.attrs = attributes
+    config.numAttrs = len(attributes)
     return config
 
 
@@ -207,9 +215,18 @@ class Kernel:
         return int(_checked(driver.cuOccupancyMaxActiveClusters(function, config)))
 
     def __call__(
-        self, grid: Dimensions, block: Dimensions, *arguments: Any, shared: int = 0, cluster: Dimensions = 1
+        self,
+        grid: Dimensions,
+        block: Dimensions,
+        *arguments: Any,
+        shared: int = 0,
+        cluster: Dimensions = 1,
+        early: bool = False,
     ) -> None:
-        """A tensor is passed as its address, and `bytes` as a struct. Give a `float` parameter a float, not an int."""
+        """A tensor is passed as its address, and `bytes` as a struct. Give a `float` parameter a float, not an int.
+
+        With `early`, it may start before the previous kernel has ended, and must itself run `griddepcontrol.wait`.
+        """
         function, sizes = self._function(device := torch.cuda.current_device())
         if len(arguments) != len(sizes):
             raise TypeError(f"{self._name} takes {len(sizes)} arguments, and was given {len(arguments)}")
@@ -223,12 +240,12 @@ class Kernel:
             return
         queue = torch._C._cuda_getCurrentRawStream(device)
         addresses = (ctypes.c_void_p * len(packed))(*map(ctypes.addressof, packed))
-        if cluster == 1:  # building a configuration takes as long as the launch
+        if cluster == 1 and not early:  # building a configuration takes as long as the launch
             [status] = driver.cuLaunchKernel(
                 function, *blocks, *_three(block), shared, queue, ctypes.addressof(addresses), 0
             )
         else:
-            config = _configuration(grid, block, cluster, shared)
+            config = _configuration(grid, block, cluster, shared, early)
             config.hStream = queue
             [status] = driver.cuLaunchKernelEx(config, function, ctypes.addressof(addresses), 0)
         if status:
@@ -246,3 +263,19 @@ class Kernel:
             )[0]:
                 return
         self(blocks, threads, struct, shared=shared)  # loads it, sets a new thread up, or says what is wrong
+
+    def early_launcher(self, blocks: int, threads: int, shared: int, struct: Any) -> Callable[[], None]:
+        """Returns an `early` call on the current device, for one thread, with what the ctypes `struct` then holds."""
+        device = torch.cuda.current_device()
+        function, sizes = self._function(device)
+        if sizes != [len(struct)]:
+            raise TypeError(f"{self._name} takes arguments of {sizes} bytes, and was given {len(struct)}")
+        config = _configuration(blocks, threads, 1, shared, early=True)
+        address = ctypes.c_void_p(ctypes.addressof(struct))
+
+        def launch() -> None:
+            config.hStream = torch._C._cuda_getCurrentRawStream(device)
+            if driver.cuLaunchKernelEx(config, function, ctypes.addressof(address), 0)[0]:
+                self(blocks, threads, struct.raw, shared=shared, early=True)  # sets a new thread up, or says why not
+
+        return launch

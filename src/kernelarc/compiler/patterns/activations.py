@@ -1,0 +1,113 @@
+"""Knows an activation by its values, however it is spelt.
+
+A 16-bit type has few enough numbers to try them all. So `x * torch.sigmoid(1.702 * x)` is "quick_gelu", and GPT-2's
+formula of eight calls is "gelu_tanh", without a pattern for either.
+"""
+
+import functools
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from kernelarc.compiler.ir import aten, operation, value
+from kernelarc.kernels.gemm.hopper import ACTIVATIONS
+
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "pow", "square", "reciprocal", "to"}
+_CURVES = {"exp", "erf", "tanh", "sigmoid", "gelu", "silu", "hardsigmoid", "hardswish"}
+_CURVES |= {"relu", "relu6", "hardtanh", "clamp", "clamp_min"}
+_MOST_CALLS = 12
+_PRECISION = 2e-7  # to which people write constants
+
+
+class _Earlier(NamedTuple):
+    """An argument that is the result of an earlier call. Position 0 is the formula's input."""
+
+    position: int
+
+
+class _Call(NamedTuple):
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+
+
+def activations_ending_at(node: Node, among: Collection[Node], dtype: torch.dtype) -> Iterator[tuple[Node, str]]:
+    """Yields each value `among` these of which `node` is an activation, and its name. `dtype` is the product's."""
+    calls: list[Node] = []
+    inputs = {node}
+    while len(calls) < _MOST_CALLS:
+        latest = max(inputs)
+        name = operation(latest)
+        if not (name in _ARITHMETIC or name in _CURVES) or not all(one in among for one in latest.all_input_nodes):
+            return
+        calls.insert(0, latest)
+        inputs = inputs - {latest} | set(latest.all_input_nodes)
+        if len(inputs) == 1 and not _CURVES.isdisjoint(map(operation, calls)):
+            [source] = inputs
+            if found := _name_of(_formula(source, calls), dtype, value(source).dtype):
+                yield source, found
+
+
+def _formula(source: Node, calls: list[Node]) -> tuple[_Call, ...]:
+    """It has no names and no sizes, so all layers of a model share one answer."""
+    earlier = {node: _Earlier(position) for position, node in enumerate([source, *calls])}
+
+    def plain(item: Any) -> Any:
+        return earlier[item] if isinstance(item, Node) else item
+
+    return tuple(
+        _Call(call.target, tuple(map(plain, call.args)), tuple((key, plain(item)) for key, item in call.kwargs.items()))
+        for call in calls
+    )
+
+
+def _evaluated(formula: tuple[_Call, ...], x: Tensor) -> Tensor:
+    """In FP64, casts do nothing."""
+    results = [x]
+
+    def given(item: Any) -> Any:
+        return results[item.position] if isinstance(item, _Earlier) else item
+
+    for target, args, kwargs in formula:
+        if target is aten.to.dtype and x.dtype == torch.float64:
+            results.append(given(args[0]))
+        else:
+            results.append(target(*map(given, args), **{key: given(item) for key, item in kwargs}))
+    return results[-1]
+
+
+@functools.cache
+def _numbers(dtype: torch.dtype) -> Tensor:
+    """All of a 16-bit type, in FP64. For FP32, those of both, which span its range."""
+    if dtype.itemsize > 2:
+        return torch.cat([_numbers(torch.float16), _numbers(torch.bfloat16)])
+    return torch.arange(-(1 << 15), 1 << 15, device="cpu").to(torch.int16).view(dtype).double()
+
+
+@functools.cache
+def _values(name: str, dtype: torch.dtype) -> Tensor:
+    return ACTIVATIONS[name](_numbers(dtype))
+
+
+def _agree(found: Tensor, expected: Tensor, limit: Tensor) -> Tensor:
+    return ((found - expected).abs() <= limit) | (found == expected) | (found.isnan() & expected.isnan())
+
+
+@functools.lru_cache(1024)
+def _name_of(formula: tuple[_Call, ...], dtype: torch.dtype, input_dtype: torch.dtype) -> str | None:
+    x = _numbers(dtype)
+    exact = _evaluated(formula, x)
+    scale = (exact.abs() + x.abs().clamp(max=4)).nan_to_num(0, 0, 0)
+    names = (
+        name for name in filter(None, ACTIVATIONS) if _agree(exact, _values(name, dtype), _PRECISION * scale).all()
+    )
+    if not (name := next(names, None)):
+        return None
+    # The reference's own roundings may make another function of it, as when a step underflows.
+    rounded = _evaluated(formula, x.to(input_dtype)).double()
+    limits = torch.finfo(dtype)
+    is_near = _agree(rounded, exact, 4 * limits.eps * scale + limits.tiny)
+    return name if (is_near | ~rounded.isfinite()).all() else None
