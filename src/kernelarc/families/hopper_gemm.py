@@ -17,10 +17,10 @@ from kernelarc.kernels.gemm import launch
 from kernelarc.kernels.gemm.hopper import inner_axis
 from kernelarc.kernels.gemm.ranking import CLUSTERS, SPLITS, for_any_rows, ranked
 from kernelarc.kernels.gemm.tilings import Form, Tiling, is_possible
-from kernelarc.ops.products import MATMUL, PROJECTIONS
+from kernelarc.ops.products import MATMUL_WITH_STAGES, PROJECTIONS
 from kernelarc.problem.recipe import Knobs
 
-_MATMUL = Kernel("kernels.gemm.hopper", "matmul", MATMUL)
+_MATMUL = Kernel("kernels.gemm.hopper", "matmul", MATMUL_WITH_STAGES)
 _PROJECTIONS = Kernel("kernels.gemm.hopper", "projections", PROJECTIONS)
 _AUTO = "auto"
 _TILES: KnobValues = {

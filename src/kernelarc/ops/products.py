@@ -71,20 +71,15 @@ def _fused(
     up: Tensor | None,
     up_bias: Tensor | None,
     residual: Tensor | None,
-    factor: float | None = None,
-    scale: Tensor | None = None,
-    shift: Tensor | None = None,
-    residual_first: bool = False,
 ) -> Tensor:
-    more: dict[str, Any] = {"factor": factor, "scale": scale, "shift": shift, "residual_first": residual_first}
     if a.dtype in HALVES:
-        return hopper.matmul(a, b, bias=bias, activation=activation, up=up, up_bias=up_bias, residual=residual, **more)
+        return hopper.matmul(a, b, bias=bias, activation=activation, up=up, up_bias=up_bias, residual=residual)
     k, n = b.shape
     is_large = a.numel() * n >= _SPLIT_TERMS and min(a.numel() // k, n, k) >= _SPLIT_SIDE
     splits = is_large and hopper.has_hopper(a) and torch.backends.cuda.matmul.fp32_precision != "tf32"
     with torch.cuda.device(a.device):
         product = split.matmul if splits else torch.matmul
-        return hopper.unfused(a, b, bias, activation, up, up_bias, residual, product, **more).contiguous()
+        return hopper.unfused(a, b, bias, activation, up, up_bias, residual, product).contiguous()
 
 
 def _unfused(
@@ -95,9 +90,21 @@ def _unfused(
     up: Tensor | None = None,
     up_bias: Tensor | None = None,
     residual: Tensor | None = None,
+) -> Tensor:
+    return hopper.unfused(a, b, bias, activation, up, up_bias, residual).contiguous()
+
+
+def _with_stages(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
     factor: float | None = None,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
+    activation: str | None = None,
+    up: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    residual: Tensor | None = None,
     residual_first: bool = False,
 ) -> Tensor:
     more: dict[str, Any] = {"factor": factor, "scale": scale, "shift": shift, "residual_first": residual_first}
@@ -139,14 +146,14 @@ def _with_epilogue(
 def _residual_first(
     a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, activation: str | None = None
 ) -> Tensor:
-    return _unfused(a, b, bias, activation, residual=residual, residual_first=True)
+    return _with_stages(a, b, bias, activation=activation, residual=residual, residual_first=True)
 
 
 def _projections(
     a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None], factors: Sequence[float | None] | None = None
 ) -> list[Tensor]:
     each = zip(bs, biases, factors or [None] * len(bs), strict=True)
-    return [_unfused(a, b, bias, factor=factor) for b, bias, factor in each]
+    return [_with_stages(a, b, bias, factor) for b, bias, factor in each]
 
 
 def _keeping(a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None], activation: str) -> list[Tensor]:
@@ -155,6 +162,7 @@ def _keeping(a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None], a
 
 
 MATMUL = _Matmul("matmul", _unfused, fake=_matmul_shape, usual=_fused)
+MATMUL_WITH_STAGES = Operator("matmul_with_stages", _with_stages)
 LIBRARY_MATMUL = Operator("library_matmul", _residual_first)
 PROJECTIONS = Operator("projections", _projections)
 KEEPING = Operator("keeping", _keeping)
