@@ -111,6 +111,13 @@ CASES = {
     "convolution": Case(
         "triton_convolution channels_last cudnn_search", IMAGES, "return F.conv2d(x, w, b).clamp(-9, 9)"
     ),
+    "network": Case(
+        "hopper_convolution",
+        {"x": [2, 8, 4, 4], "w": [8, 8, 3, 3], "d": [8, 1, 3, 3], "b": [8]},
+        "h = F.batch_norm(F.conv2d(x, w, padding=1), b, torch.ones_like(b), b, b, eps=3); "
+        f"return F.relu6(h + x).{TELLING}, F.conv2d(x, d, groups=8).relu().{TELLING}, F.conv2d(x[:, :3], w[:, :3])",
+        "float16",
+    ),
     "patches": Case(
         "patch_product", IMAGES, "return F.conv2d(x, w, b, 3).tanh(), F.conv2d(x, w[..., :2, :2], None, 2)"
     ),

@@ -37,6 +37,7 @@ class SiteSearch:
         self.times: dict[str, float] = {}  # infinite for a choice that failed
         self.is_compared = False  # every family that takes it has had a try
         self._program = site.alone(within)
+        self._apply = functools.partial(apply_to_site, type(site))
         self._started: set[str] = set()
         self._sources: set[str] = set()
 
@@ -54,13 +55,13 @@ class SiteSearch:
         """Returns the site alone under that choice, or None if a move of the choice changes nothing."""
         program = self._program.copy()
         recipe = json.loads(choice)
-        return standalone(program) if apply_to_site(program, recipe) == recipe.keys() else None
+        return standalone(program) if self._apply(program, recipe) == recipe.keys() else None
 
     def choice_under(self, recipe: Recipe) -> str:
         """Returns the choice that gives this site the kernel that it has in a plan of `recipe`."""
         if (own := recipe.get(SITES, {}).get(self.site.key)) is not None:
             recipe = json.loads(str(own))
-        applied = apply_to_site(self._program.copy(), recipe)
+        applied = self._apply(self._program.copy(), recipe)
         return choice_text({name: recipe[name] for name in applied})
 
     def estimate(self, choice: str) -> float:
@@ -72,7 +73,8 @@ class SiteSearch:
     @functools.cached_property
     def _options(self) -> dict[str, tuple[KnobValues, list[Knobs]]]:
         """Each move's knobs and priors. None trades precision, since campaigns under any rules share the table."""
-        return {move.name: move.options([self._program], strict=True) for move in site_moves(self._program.target)}
+        moves = site_moves(type(self.site), self._program.target) if self.site.is_tuned else []
+        return {move.name: move.options([self._program], strict=True) for move in moves}
 
     @functools.cached_property
     def _openings(self) -> list[str]:
@@ -80,7 +82,7 @@ class SiteSearch:
         found = [PLAIN]
         for name, (_, priors) in self._options.items():
             if not MOVES[name].needs:
-                taken = (prior for prior in priors if apply_to_site(self._program.copy(), {name: prior}))
+                taken = (prior for prior in priors if self._apply(self._program.copy(), {name: prior}))
                 if (first := next(taken, None)) is not None:
                     found.append(choice_text({name: first}))
         return found if len(found) > 1 else []

@@ -3,13 +3,13 @@
 import collections
 import contextlib
 import functools
-import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kernelarc.agents import declared
 from kernelarc.agents.pipeline import MOVES as MOVES
+from kernelarc.agents.pipeline import SITE_KINDS, apply_recipe
 from kernelarc.agents.sources import source_in
 from kernelarc.compiler.codegen import solution
 from kernelarc.compiler.codegen.plan import Plan, unique_name, write_plan
@@ -225,9 +225,9 @@ class Space:
             self.priors[name], self.knobs[name] = declared.first_steps(source), declared.declared_knobs(source)
         return any(len(values) > 1 for values in self.knobs[name].values())
 
-    def _apply(self, recipe: Recipe, shape: int) -> tuple[list[Program], set[str]]:
+    def _apply(self, recipe: Recipe, shape: int, until: type[Site] | None = None) -> tuple[list[Program], set[str]]:
         def rewrite(program: Program) -> set[str]:
-            applied = {name for name, move in MOVES.items() if name in recipe and move.apply(program, recipe[name])}
+            applied = apply_recipe(program, recipe, until)
             if self._deterministic and program.compile_options is not None:
                 program.compile_options |= {"deterministic": True}  # or each process may time its way to other sums
             return applied
@@ -254,9 +254,11 @@ class Space:
 
     def sites(self, recipe: Recipe, shape: int) -> list[tuple[Site, Program]]:
         """Returns a shape's sites as the recipe's earlier moves leave them, each with the program that it is in."""
-        earlier = itertools.takewhile(lambda name: name != SITES, MOVES)
-        programs, _ = self._apply({name: recipe[name] for name in earlier if name in recipe}, shape)
-        return [(site, program) for program in programs for site in find_sites(program)]
+        found = []
+        for kind in SITE_KINDS:
+            programs, _ = self._apply(recipe, shape, until=kind)
+            found += [(site, program) for program in programs for site in find_sites(program, kind)]
+        return found
 
     def _plan(self, name: str, recipe: Recipe, shape: int) -> Plan | None:
         form = self._forms[shape]

@@ -18,13 +18,14 @@ def each_alone(values: KnobValues) -> list[Knobs]:
 
 
 class Phase(enum.Enum):
-    """What a kernel family replaces, which decides when in a recipe it applies."""
+    """What a kernel family replaces, which decides when in a recipe it applies, and which sites it takes."""
 
     WHOLE = enum.auto()  # the reference, bound by its signature
+    PREPARATION = enum.auto()  # calls, with simpler ones that other families and sites then find
     CONVOLUTION = enum.auto()
     ATTENTION = enum.auto()
     TRAINING = enum.auto()  # matmuls whose intermediate values a backward pass needs
-    FP32_MATMUL = enum.auto()  # the families of these two phases are also tried on each site alone
+    FP32_MATMUL = enum.auto()
     MATMUL = enum.auto()
     OTHER = enum.auto()
 

@@ -7,15 +7,16 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.codegen import epilogue as triton_epilogue
-from kernelarc.compiler.ir import Code, Kernel, Program, has_fixed_sizes, value
+from kernelarc.compiler.ir import Kernel, Program, has_fixed_sizes, value
 from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.compiler.patterns.convolutions import Convolution, as_convolution, find_convolutions
 from kernelarc.compiler.patterns.epilogues import longest_epilogue
-from kernelarc.compiler.patterns.products import DTYPES, Product
+from kernelarc.compiler.patterns.products import DTYPES
 from kernelarc.kernels.convolution.geometry import MOST_TAPS, Config, axes_of, tiles_of
+from kernelarc.ops.convolutions import CONVOLUTION_WITH_EPILOGUE
 from kernelarc.problem.recipe import Knobs
 
-_CONVOLVE = Kernel("kernels.convolution.implicit", "convolve")
+_CONVOLVE = Kernel("kernels.convolution.implicit", "convolve", CONVOLUTION_WITH_EPILOGUE)
 _BLOCKS = {"block_m": [64, 128, 256], "block_n": [32, 64, 128, 256], "block_k": [16, 32], "stages": [1, 2, 3, 4]}
 _BLOCKS |= {"warps": [4, 8]}
 _USUAL = ((128, 128, 16, 4, 4), (128, 128, 32, 1, 8), (64, 128, 32, 3, 4), (128, 256, 32, 3, 8))
@@ -50,22 +51,22 @@ def _covers(program: Program, found: Convolution, result: torch.Tensor, config: 
 
 
 def _fuse(program: Program, node: Node, found: Convolution, config: Config) -> None:
-    epilogue = longest_epilogue(Product(node, found.input, found.weight, found.bias, axis=1), triton_epilogue.takes)
+    epilogue = longest_epilogue(found.as_product(node), triton_epilogue.takes)
     assert epilogue
     shape = tuple(value(node).shape)
     dtype = value(epilogue.last).dtype
-    form = Code(repr((tuple(found.stride), tuple(found.padding), tuple(found.dilation), found.is_transposed)))
+    form = (tuple(found.stride), tuple(found.padding), tuple(found.dilation), found.is_transposed)
     with program.before(epilogue.last):
         call = program.call(
             _CONVOLVE,
             found.input,
             found.weight,
             form,
-            Code(repr(shape)),
+            shape,
             triton_epilogue.extras(program, epilogue),
             triton_epilogue.carried(program, epilogue),
             dtype,
-            Code(f"implicit.{config!r}"),
+            config,
             like=torch.empty(shape, dtype=dtype, device="meta"),
         )
         result = epilogue.restored(program, call)

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelarc.kernels.convolution import epilogue as fused
 from kernelarc.kernels.convolution import phases as phase_kernels
+from kernelarc.kernels.convolution import relayout
 from kernelarc.ops.operators import Operator
 
 
@@ -38,3 +40,5 @@ def _mended(phases: Tensor, witness: Tensor, source: Tensor, weight: Tensor, axe
 CONVOLUTION = Operator("convolution", _convolution)
 CONVOLUTION_WITH_EPILOGUE = Operator("convolution_with_epilogue", _with_epilogue)
 MEND_PHASES = Operator("mend_phases", _mended, fake=lambda phases, *_: torch.empty_like(phases))
+CHANNELS_LAST_CONVOLUTION = Operator("channels_last_convolution", fused.plain)
+LAY_OUT_WEIGHTS = Operator("lay_out_weights", relayout.plain)

@@ -9,13 +9,14 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.ir import Kernel, Program, aten, value
-from kernelarc.compiler.move import KnobValues, Move, each_alone
+from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.convolutions import Convolution, find_convolutions, rewrite_convolutions
+from kernelarc.ops.convolutions import CONVOLUTION, MEND_PHASES
 from kernelarc.problem.recipe import Knobs
 
-_SEARCHED = Kernel("kernels.convolution.cudnn", "searched")
-_MEND_ON_HOST = Kernel("kernels.convolution.phases", "mend_phases")
-_MEND_ON_GPU = Kernel("kernels.convolution.redo", "mend_phases")
+_SEARCHED = Kernel("kernels.convolution.cudnn", "searched", CONVOLUTION)
+_MEND_ON_HOST = Kernel("kernels.convolution.phases", "mend_phases", MEND_PHASES, needs_gpu=False, overwrites=True)
+_MEND_ON_GPU = Kernel("kernels.convolution.redo", "mend_phases", MEND_PHASES, overwrites=True)
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ALIGNMENT = 16  # bytes of channels, which cuDNN's tensor-core kernels read at once
 
@@ -147,12 +148,14 @@ CHANNELS_LAST = Move(
     lambda program, knobs: rewrite_convolutions(program, functools.partial(_channels_last, program, knobs)),
     knobs=_layout_knobs,
     priors=lambda programs: each_alone(_layout_knobs(programs)),
+    phase=Phase.CONVOLUTION,
 )
 CUDNN_SEARCH = Move(
     "cudnn_search",
     "convolutions on the quickest of cuDNN's kernels, in place of its first guess",
     lambda program, _: rewrite_convolutions(program, functools.partial(_searched, program)),
     runs_on=lambda target: target.is_gpu,
+    phase=Phase.CONVOLUTION,
 )
 DIRECT_CONVOLUTION = Move(
     "direct_convolution",
@@ -160,6 +163,7 @@ DIRECT_CONVOLUTION = Move(
     lambda program, knobs: rewrite_convolutions(program, functools.partial(_direct, program, knobs)),
     knobs=_direct_knobs,
     priors=lambda programs: each_alone(_direct_knobs(programs)),
+    phase=Phase.CONVOLUTION,
 )
 PATCH_PRODUCT = Move(
     "patch_product",

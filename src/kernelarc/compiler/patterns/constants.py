@@ -40,7 +40,7 @@ def constant_nodes(program: Program) -> set[Node]:
     return found
 
 
-def _ancestors(node: Node) -> list[Node] | None:
+def ancestors(node: Node) -> list[Node] | None:
     """The calls that make a constant, in order. None if it is no constant."""
     found = {node}
     waiting = [node]
@@ -55,7 +55,7 @@ def _ancestors(node: Node) -> list[Node] | None:
 
 def is_constant(node: Node) -> bool:
     """It may depend on symbolic sizes."""
-    return _ancestors(node) is not None
+    return ancestors(node) is not None
 
 
 def evaluate(node: Node, point: Point) -> Any:
@@ -65,7 +65,7 @@ def evaluate(node: Node, point: Point) -> Any:
     def on_cpu(item: Any) -> Any:
         return torch.device("cpu") if isinstance(item, torch.device) else item
 
-    for call in _ancestors(node) or ():
+    for call in ancestors(node) or ():
         if is_size(call):
             known[call] = at(call.meta["val"], point)
             continue

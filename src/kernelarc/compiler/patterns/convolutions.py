@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from kernelarc.compiler.ir import Program, argument, aten, operation, value
+from kernelarc.compiler.patterns.products import SETTLED, Product
 
 _NAMES = ("convolution", *(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)))
 
@@ -32,12 +33,16 @@ class Convolution:
     def is_dense(self) -> bool:
         return self.groups == 1 and set(self.dilation) == {1}
 
+    def as_product(self, node: Node) -> Product:
+        """Returns it as the matcher of epilogues sees it. `node` is its call."""
+        return Product(node, self.input, self.weight, self.bias, axis=1)
+
     def call(self, program: Program) -> Node:
         return program.call(aten.convolution.default, *vars(self).values())
 
 
 def as_convolution(node: Node) -> Convolution | None:
-    if operation(node) not in _NAMES:
+    if operation(node) not in _NAMES or node.meta.get(SETTLED):
         return None
     source = argument(node, "input")
     weight = argument(node, "weight")

@@ -19,6 +19,7 @@ from kernelarc.compiler.ir import (
     value,
 )
 from kernelarc.compiler.patterns import constants
+from kernelarc.compiler.patterns.products import SETTLED
 from kernelarc.compiler.symbolic import Point, at
 
 _HIDING_FILL = -9984.0  # -10,000 in BF16. On ordinary scores, it leaves a weight of zero
@@ -152,7 +153,7 @@ def _is_plain(found: Attention, may_be_capped: bool) -> bool:
 
 
 def match(result: Node, *, may_be_capped: bool = False) -> Attention | None:
-    if result.target is not aten.matmul.default:
+    if result.target is not aten.matmul.default or result.meta.get(SETTLED):
         return None
     node: Any = tensor_argument(result, 0)
     while _is_cast(node) and sole_user(node):

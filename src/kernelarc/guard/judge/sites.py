@@ -17,8 +17,8 @@ _CALLS = 7
 MOST_CALLS = 2 + 2 * _CALLS  # of one try
 _CALL_SECONDS = 10.0
 _COMPILE_SECONDS = 60.0
-# As a share of the largest value: a few roundings in 16 bits; in FP32, any order of the sum but not TF32.
-_ALLOWED_ERROR = {"bfloat16": 2**-5, "float16": 2**-8, "float32": 2**-14}
+# As a share of the largest value: a few roundings in 16 bits or TF32; in FP32, any order of the sum.
+_ALLOWED_ERROR = {"bfloat16": 2**-5, "float16": 2**-8, "tfloat32": 2**-8, "float32": 2**-14}
 
 
 def time_site(judge: Judge, kernel: Candidate, plain: Candidate, site: Site, to_beat: float, cost: Cost) -> float:
@@ -28,7 +28,7 @@ def time_site(judge: Judge, kernel: Candidate, plain: Candidate, site: Site, to_
     with on_device, judge.pool.borrow(cost, shared=True) as runner, _loaded(judge, runner, [kernel, plain], cost):
         with judge.lock.turn(cost) as turn:
             errors = runner.ask({"op": "compare_site", "plain": plain.id, **request}, turn)["errors"]
-        if not all(error <= _ALLOWED_ERROR[site.operands[0].dtype] for error in errors):
+        if not all(error <= _ALLOWED_ERROR[site.dtype] for error in errors):
             raise Fault("INCORRECT_NUMERICAL", f"it differs from the plain calls by {max(errors):.1e} of their range")
 
         def reading() -> float:

@@ -13,9 +13,9 @@ _HEAD_START = 5e-4  # a plan replays its launches from a graph, so the host's ga
 
 def _draw(operands: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
     tensors = []
-    for dtype, shape, strides, deviation in operands:
+    for dtype, shape, strides, deviation, mean in operands:
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        storage = torch.empty(span, dtype=getattr(torch, dtype), device=device).normal_(std=deviation)
+        storage = torch.empty(span, device=device).normal_(mean, deviation).to(getattr(torch, dtype))
         tensors.append(storage.as_strided(shape, strides))
     return tensors
 

@@ -5,6 +5,7 @@
 // a time during the next tile's products. The residual arrives meanwhile, in the registers that each chunk vacates.
 #pragma once
 #include "pairs.cuh"
+#include "shape.cuh"
 
 // A chunk is a warp's 16 rows of a slab, by four units. A unit is 8 columns: 16 bytes of a row.
 constexpr int UNITS = 4, CHUNKS_ACROSS = (OUT_N / 8 + UNITS - 1) / UNITS, CHUNKS = SLABS * CHUNKS_ACROSS;

@@ -1,6 +1,6 @@
 // Arithmetic on two 16-bit numbers in one register. Each result is rounded, as each of PyTorch's operators rounds.
 #pragma once
-#include "shape.cuh"
+#include "../cuda/ptx.cuh"
 
 using Pair = unsigned;
 enum Activation { none, relu, relu6, hardswish, gelu, gelu_tanh, quick_gelu, silu };

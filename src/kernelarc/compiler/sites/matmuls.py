@@ -1,0 +1,75 @@
+"""Matmuls of one input with their epilogue, as a site."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from kernelarc.compiler.ir import Program, aten, value
+from kernelarc.compiler.move import Phase
+from kernelarc.compiler.patterns.epilogues import (
+    Epilogue,
+    find_epilogues,
+    fits_a_library,
+    fits_the_hopper_kernel,
+    in_groups,
+)
+from kernelarc.compiler.patterns.products import Product, as_product
+from kernelarc.compiler.sites.site import Site, step_names
+
+
+@dataclass(frozen=True, eq=False)
+class MatmulSite(Site):
+    phases = (Phase.FP32_MATMUL, Phase.MATMUL)
+
+    products: Sequence[Product]
+
+    @classmethod
+    def find(cls, program: Program) -> list["MatmulSite"]:
+        order = {node: position for position, node in enumerate(program.nodes)}
+        return [_fused_site(group, order) for group in in_groups(find_epilogues(program, _is_a_site))]
+
+    @property
+    def roots(self) -> list[Node]:
+        return [product.node for product in self.products]
+
+    @property
+    def label(self) -> str:
+        """Such as `1024x(512+512)x64 bfloat16, silu, mul`: M, N and K, and the epilogue."""
+        m, _, k = self.products[0].sizes
+        widths = "+".join(str(product.sizes[1]) for product in self.products)
+        n = f"({widths})" if len(self.products) > 1 else widths
+        steps = step_names(call for call in self.calls if not as_product(call))
+        if any(product.addend for product in self.products):
+            steps.insert(0, "add")
+        return ", ".join([f"{m}x{n}x{k} {self.dtype}", *steps])
+
+    @property
+    def flop(self) -> int:
+        return sum(2 * m * n * k for m, n, k in (product.sizes for product in self.products))
+
+    def distribution(self, node: Node) -> tuple[float, float]:
+        first = self.products[0]
+        return (first.sizes[2] ** -0.5 if node is first.a else 1.0), 0.0
+
+
+def _site(products: Sequence[Product], inside: set[Node], results: list[Node], order: dict[Node, int]) -> MatmulSite:
+    # A weight's transpose may come after the place of the site, which therefore makes its own.
+    weights = {product.weight for product in products if product.has_given_weight}
+    transposes = {weight for weight in weights if weight.op != "placeholder"}
+    return MatmulSite(sorted(inside | transposes, key=order.__getitem__), results, products)
+
+
+def _is_a_site(epilogue: Epilogue) -> bool:
+    return not epilogue.steps or fits_the_hopper_kernel(epilogue) or fits_a_library(epilogue)
+
+
+def _fused_site(group: Sequence[Epilogue], order: dict[Node, int]) -> MatmulSite:
+    products = {product.node: product for epilogue in group for product in epilogue.products}
+    inside = set[Node]().union(*(epilogue.inside for epilogue in group))
+    # A kernel reads its other operands from before they are widened.
+    read = {operand for call in inside for operand in call.all_input_nodes} - inside
+    casts = {node for node in read if node.target is aten.to.dtype and value(node).itemsize == 4}
+    casts -= {operand for call in products for operand in call.all_input_nodes}
+    casts = {node for node in casts if value(node.all_input_nodes[0]).dtype == value(group[0].last).dtype}
+    return _site(list(products.values()), inside | casts, [epilogue.last for epilogue in group], order)

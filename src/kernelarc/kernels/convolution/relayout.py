@@ -1,0 +1,92 @@
+"""Weights in the memory order that the 16-bit kernels read. One launch lays out all of a network's, on every call."""
+
+import functools
+import itertools
+import math
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...runtime.cuda.nvrtc import Kernel
+from ..cuda.hopper import has_hopper
+
+# The orders, from the outermost axis to the innermost.
+DENSE = "dense"  # outputs, taps, inputs
+GATHERED = "gathered"  # outputs, inputs, taps; each output starts on 16 bytes
+DEPTHWISE = "depthwise"  # taps, channels
+
+MOST_TAPS = 1024
+_THREADS = 256
+_MOST_WEIGHTS = 96  # their addresses are the launch's arguments
+_STAGED = 8 * MOST_TAPS + 1024
+_WEIGHT = struct.Struct("2Q4i")
+
+
+def _pitch(count: int) -> int:
+    return -(-count // 8) * 8
+
+
+def strides_in(order: str, shape: Sequence[int]) -> tuple[int, ...]:
+    outputs, inputs, *window = shape
+    taps = math.prod(window)
+    within = [math.prod(window[axis + 1 :]) for axis in range(len(window))]
+    if order == DENSE:
+        return (taps * inputs, 1, *(inputs * step for step in within))
+    if order == GATHERED:
+        return (_pitch(inputs * taps), taps, *within)
+    return (1, 1, *(outputs * step for step in within))
+
+
+def is_in(order: str, weight: Tensor) -> bool:
+    axes = zip(weight.shape, weight.stride(), strides_in(order, weight.shape), strict=True)
+    return all(size == 1 or stride == wanted for size, stride, wanted in axes)
+
+
+def _empty_in(order: str, weight: Tensor) -> Tensor:
+    return weight.new_empty_strided(weight.shape, strides_in(order, weight.shape))
+
+
+@functools.cache
+def kernel() -> Kernel:
+    macros = {"THREADS": _THREADS, "MOST_WEIGHTS": _MOST_WEIGHTS, "STAGED": _STAGED}
+    return Kernel(Path(__file__).with_name("relayout.cu"), "lay_out", **macros)
+
+
+def _launch(copies: Sequence[tuple[str, Tensor, Tensor]]) -> None:
+    entries = []
+    blocks = []
+    for order, weight, out in copies:
+        taps = 1 if order == GATHERED else math.prod(weight.shape[2:])
+        inner = len(weight) if order == DEPTHWISE else weight[0].numel() // taps
+        pitch = _pitch(inner) if order == GATHERED else inner
+        filters = weight.numel() // taps
+        entries.append(_WEIGHT.pack(weight.data_ptr(), out.data_ptr(), filters, inner, taps, pitch))
+        blocks.append(-(-filters // (_STAGED // taps // 8 * 8)))
+    ends = struct.pack(f"{len(blocks)}i", *itertools.accumulate(blocks))
+    arguments = b"".join(entries).ljust(_MOST_WEIGHTS * _WEIGHT.size, b"\0") + ends.ljust(_MOST_WEIGHTS * 4, b"\0")
+    kernel()(sum(blocks), _THREADS, arguments, early=True)
+
+
+def plain(weights: Sequence[Tensor], orders: Sequence[str]) -> list[Tensor]:
+    """Returns what `laid_out` does, on any device."""
+    return [_empty_in(order, weight).copy_(weight) for weight, order in zip(weights, orders, strict=True)]
+
+
+def laid_out(weights: Sequence[Tensor], orders: Sequence[str]) -> list[Tensor]:
+    """Returns a copy of each 16-bit weight, with the strides of its order."""
+    if not has_hopper(weights[0]):
+        return plain(weights, orders)
+    pairs = zip(weights, orders, strict=True)
+    copies = [(order, weight.contiguous(), _empty_in(order, weight)) for weight, order in pairs]
+    with torch.cuda.device(weights[0].device):
+        for first in range(0, len(copies), _MOST_WEIGHTS):
+            _launch(copies[first : first + _MOST_WEIGHTS])
+    return [out for _, _, out in copies]
+
+
+def readable(weight: Tensor, order: str) -> Tensor:
+    """Returns the weight in that order. It is a copy only if it must be."""
+    return weight if is_in(order, weight) and weight.data_ptr() % 16 == 0 else laid_out([weight], [order])[0]

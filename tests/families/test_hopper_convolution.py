@@ -1,0 +1,120 @@
+"""What the 16-bit convolution kernels are given. Without a Hopper GPU, their calls go to PyTorch."""
+
+import random
+
+import pytest
+import torch
+
+from kernelarc.agents.site_search import PLAIN, SiteSearch
+from kernelarc.compiler.sites import choice_text
+from kernelarc.guard.runner import sites
+from tests.compiler.test_moves import assert_equivalent
+from tests.families.test_hopper_moves import WHERE, pytestmark  # noqa: F401
+from tests.support.helpers import load, problem, space_of
+
+INPUTS = {"x": [2, 16, 9, 10], "w": [16, 16, 3, 3], "d": [16, 1, 3, 3], "p": [16, 16, 1, 1], "u": [16], "v": [16]}
+RECIPE = {"hopper_convolution": {"tile": 0}}
+CONV = "F.conv2d(x, w, padding=1)"
+DEPTHWISE = "F.conv2d(x, d, u, padding=1, groups=16)"
+
+
+def norm(of):
+    return f"F.batch_norm({of}, u, variance, v, u)"
+
+
+def space_for(body, dtype="float16"):
+    source = f"def run({', '.join(INPUTS)}):\n    variance = v * v + 1; x = x / 8; {body}"
+    return space_of(problem(source, INPUTS, dtype=dtype), *WHERE)
+
+
+def plan_of(space, recipe):
+    return space.render(recipe).files["solution.py"].partition("def plan_0")[2].partition("PLANS")[0]
+
+
+@pytest.mark.parametrize(
+    ("result", "left"),
+    [
+        (f"({norm(CONV)} + x).relu()", ""),
+        (f"x + F.silu({norm(CONV)})", ""),
+        (f"F.relu6({norm('F.conv2d(F.pad(x, (0, 1, 0, 1)), w, u, stride=2)')})", ""),
+        (f"F.relu({CONV} * u[:, None, None] + v.view(1, -1, 1, 1))", ""),
+        (f"F.hardswish({norm(DEPTHWISE)})", ""),
+        (f"F.layer_norm({DEPTHWISE}.permute(0, 2, 3, 1), [16], u, v)", ""),
+        ("F.gelu(F.conv1d(x.flatten(2), w[..., 0], u, stride=2, dilation=3))", ""),
+        ("F.conv2d(x[:, :3], w[:, :3], stride=3).permute(0, 2, 3, 1).relu()", ""),
+        (f"F.layer_norm({DEPTHWISE}.permute(0, 3, 2, 1), [16], u, v)", "layer_norm"),
+        (norm(f"{CONV}.relu()"), "batch_norm"),
+        (f"F.batch_norm({CONV}, None, None, u, v, training=True)", "batch_norm"),
+        (f"{CONV} + u[:10]", " + "),
+        (f"torch.add({CONV}, x, alpha=2)", "alpha"),
+        ("F.conv2d(F.pad(x, (1, 1, 1, 1), value=1.0), w)", "pad"),
+        ("F.conv2d(F.pad(x, (1, 1, 1, 1), mode='reflect'), w)", "pad"),
+    ],
+)
+def test_a_kernel_takes_the_steps_that_it_computes_and_leaves_the_others(result, left, tmp_path):
+    reference, space = space_for(f"return {result}")
+    plan = plan_of(space, RECIPE).replace("v * v", "").replace(" + 1", "")
+    assert plan.count(".convolution(") == 1
+    steps = ("batch_norm", "layer_norm", " + ", "alpha", "pad", "relu(", "silu(", "gelu(", "sigmoid(", "hardswish(")
+    assert [step for step in steps if step in plan] == ([left] if left else [])
+    assert_equivalent(reference, space, RECIPE, tmp_path, "float16")
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "F.conv2d(x, w[:, :8], groups=2)",
+        "F.conv2d(x, w[:5])",
+        "F.conv_transpose2d(x, w)",
+        "F.conv2d(x.float(), w.float())",
+        "F.conv2d(x, p, stride=9)",
+    ],
+)
+def test_what_no_kernel_supports_stays_with_the_library(result):
+    assert "hopper_convolution" not in space_for(f"return {result}")[1].knobs
+
+
+def test_a_network_keeps_its_channels_last_and_lays_out_its_weights_once():
+    first = f"x = F.max_pool2d({norm(CONV)}.relu(), 3, 1, 1)"
+    _, space = space_for(f"{first}; y = {DEPTHWISE}; return F.conv2d(y, p) + F.conv2d(x, w, padding=1)")
+    plan = plan_of(space, RECIPE)
+    assert "laid_out([w, d], ['dense', 'depthwise'])" in plan
+    assert plan.count(".contiguous()") == 3  # of the input, of the pool, and of the output
+
+
+STEPS = (
+    "F.conv2d({a}, w, padding=1)",
+    "F.conv2d({a}, p, u)",
+    "F.conv2d({a}, d, padding=2, dilation=2, groups=16)",
+    "F.batch_norm({a}, u, variance, v, u)",
+    "{a} + {b}",
+    "{a}.relu()",
+    "{a} * {a}.sigmoid()",
+    "{a} + u.view(-1, 1, 1)",
+)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_networks_keep_their_results_with_any_kernel_on_each_site(seed, tmp_path):
+    rng = random.Random(seed)
+    lines = [f"w = w / 12; p = p / 4; d = d / 3; y0 = x; y1 = {CONV}"]
+    for count in range(2, 12):
+        a, b = (f"y{max(0, count - rng.choice([1, 1, 1, 2, 3]))}" for _ in range(2))
+        lines.append(f"y{count} = {rng.choice(STEPS).format(a=a, b=b)}")
+    reference, space = space_for("; ".join([*lines, "return y11 + y1 + y6"]))
+    kernels = [PLAIN, choice_text({"channels_last": {"pad_channels": False}}), choice_text(RECIPE)]
+    choices = {site.key: rng.choice(kernels) for site, _ in space.sites({}, 0) if rng.random() < 0.7}
+    assert_equivalent(reference, space, RECIPE | {"sites": choices}, tmp_path, "float16")
+
+
+def test_a_convolution_with_its_epilogue_is_a_site_that_runs_alone(tmp_path):
+    _, space = space_for(f"return ({norm(CONV)} + x).relu().cos()")
+    [(site, program)] = space.sites({}, 0)
+    assert site.label == "conv 3x3 of 2x16x9x10 to 16 float16, batch_norm, add, relu"
+    assert site.flop == 2 * (2 * 9 * 10) * 16 * (16 * 9)
+    assert site.operands[0].strides == (1440, 1, 160, 16)
+    search = SiteSearch(site, program)
+    assert "contiguous()\n" not in search.render(choice_text(RECIPE)).files["solution.py"].partition("return")[0]
+    kernel, plain = (load(search.render(choice), tmp_path).plan_0 for choice in (choice_text(RECIPE), PLAIN))
+    [error] = sites.compare(kernel, plain, site.operands, torch.device(WHERE[0]))["errors"]
+    assert error < 2**-8
