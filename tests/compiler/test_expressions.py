@@ -36,8 +36,7 @@ def written(target, *args, **kwargs):
         return node
 
     node = graph.call_function(target, *torch.fx.node.map_aggregate((args, kwargs), operand))
-    function, arguments = ExpressionWriter(names, CPU).call(node)
-    return f"{function}({', '.join(arguments)})", scope
+    return ExpressionWriter(names, CPU).call(node), scope
 
 
 class ParsedOnly(torch.overrides.TorchFunctionMode):

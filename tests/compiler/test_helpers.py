@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from kernelarc.compiler.codegen.plan import write_plan
 from kernelarc.compiler.frontend import trace
-from kernelarc.device.target import present_target
+from kernelarc.device.target import described_target
 
 ALIVE = []  # how many results of `opaque` exist at each of its calls
 _results = []
@@ -27,8 +27,9 @@ opaque.register_fake(torch.empty_like)
 
 def planned(function, x, options):
     """Returns the plan, and the functions that it compiles."""
-    program = trace.trace(function, [x], present_target(torch.device("cpu")), updates=False, varying=False)
+    program = trace.trace(function, [x], described_target(90), updates=False, varying=False)
     program.compile_options = options
+    program.is_direct = True
     helpers = []
     scope = {"torch": torch, "F": F, "aten": torch.ops.aten}
     scope["compiled"] = lambda **_: lambda helper: helpers.append(helper) or helper
@@ -61,6 +62,12 @@ def test_equal_runs_are_compiled_once_and_only_if_that_gains(between, count):
     plan, helpers = planned(function, x, {})
     assert len(helpers) == count
     torch.testing.assert_close(plan(x), function(x))
+
+
+def test_runs_that_differ_only_in_size_are_written_once():
+    _, helpers = planned(lambda x: opaque(opaque(opaque(x).sin()[1:] * 2).sin()[1:] * 2), torch.ones(4), {})
+    assert len(helpers) == 2
+    assert helpers[0] is helpers[1]
 
 
 def test_a_large_temporary_dies_at_its_last_use():

@@ -30,7 +30,8 @@ def test_a_graph_with_state_an_unknown_operator_and_a_symbolic_length_gets_every
         counts = {entry.code: entry.callcount for entry in profile.getstats() if not isinstance(entry.code, str)}
         # How far a generator gets may depend on the order of a set.
         own = [code for code in counts if "/kernelarc/compiler/" in code.co_filename and code.co_name != "<genexpr>"]
-        return {code: counts[code] for code in own}
+        # A few layers are too few to repeat. See test_layers.py.
+        return {code: counts[code] for code in own if not code.co_filename.endswith("repetition.py")}
 
     few, more, most = map(work, (1, 2, 3))
     assert set(found) >= {*large_graph.WHOLE_RECIPE, "merge_projections", "cublaslt", "triton_gemm", "in_place"}

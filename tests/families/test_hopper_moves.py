@@ -96,11 +96,11 @@ def test_random_programs_keep_their_results(seed, tmp_path):
 @pytest.mark.parametrize(
     ("body", "runs"),
     [
-        (f"y = {W}; a = y.cos() * 2; p = a @ w_weight; return p, (y.sin() + 1) @ v_weight", ["mul, add"]),
-        (f"a = ({W}).cos() * 2; b = skip @ v_weight @ v_weight.T; return a * b", ["mul_1"]),
+        (f"y = {W}; a = y.cos() * 2; p = a @ w_weight; return p, (y.sin() + 1) @ v_weight", ["cos, add"]),
+        (f"a = ({W}).cos() * 2; b = skip @ v_weight @ v_weight.T; return a * b", ["mul"]),
         (
             f"a = {W}; b = ((a.cos() + 1) @ v_weight).mT; return a[:, 1:], b, (b * 2 + 1).transpose(0, 1)",
-            ["add", "add_1"],
+            ["add", "add"],
         ),
     ],
 )

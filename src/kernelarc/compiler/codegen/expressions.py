@@ -94,8 +94,12 @@ class ExpressionWriter:
             return repr(item).replace("inf", "torch.inf").replace("nan", "torch.nan")
         return repr(item)
 
-    def call(self, node: Node) -> tuple[str, list[str]]:
-        """The function and its arguments; or, with no function, a whole expression."""
+    def call(self, node: Node) -> str:
+        function, arguments = self._parts(node)
+        return f"{function}({', '.join(arguments)})" if function else arguments[0]
+
+    def _parts(self, node: Node) -> tuple[str, list[str]]:
+        """Returns the function and its arguments; or, with no function, a whole expression."""
         target = node.target
         name = operation(node)
         args = [self.value(item) for item in node.args]

@@ -1,27 +1,20 @@
 """Plans behind a shape gate, as one self-contained candidate."""
 
-import re
+import ast
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from kernelarc.compiler.codegen.bundle import PACKAGE, bundled_files
-from kernelarc.compiler.codegen.plan import WIDTH, Plan
+from kernelarc.compiler.codegen.layout import wrapped
+from kernelarc.compiler.codegen.plan import Plan
+from kernelarc.compiler.codegen.signatures import described_source
 from kernelarc.problem.candidate import ENTRY, Candidate, content_hash
+from kernelarc.problem.gathering import parse
 
-_HEAD = '''"""Written by KernelArc. `run` sends each tuned shape to its plan, and any other to the reference."""
-
-import functools
-import sys
-from pathlib import Path
-
-import torch
-import torch.nn.functional as F
-
-if (_folder := str(Path(__file__).resolve().parent)) not in sys.path:
-    sys.path.append(_folder)
-
-'''
+_DOCSTRING = '"""Written by KernelArc. `run` sends each tuned shape to its plan, and any other to the reference."""'
+_FINDING_ITS_FILES = """if (_folder := str(Path(__file__).resolve().parent)) not in sys.path:
+    sys.path.append(_folder)"""
 _NAMES = {
     "runtime.dispatch.gate": "Dispatcher, signature",
     "runtime.dispatch.differentiable": "differentiable",
@@ -71,33 +64,54 @@ def outside_plan(
     return Plan(source, files=files, modules={"runtime.imports.isolated"}, definitions={module: loading})
 
 
-def _import_line(module: str) -> str:
+def _import_line(module: str, used: set[str]) -> str:
     if module in _NAMES:
-        return f"from {PACKAGE}.{module} import {_NAMES[module]}"
+        names = [name for name in _NAMES[module].split(", ") if name in used]
+        return f"from {PACKAGE}.{module} import {', '.join(names)}" if names else ""
     package, _, name = module.rpartition(".")
-    return f"from {PACKAGE}.{package} import {name}"
+    return f"from {PACKAGE}.{package} import {name}" if name in used else ""
+
+
+def _opening(code: str, imports: Sequence[str], modules: set[str], definitions: dict[str, str]) -> str:
+    """Returns what stands before the code, with only the imports that are used."""
+    assignments = [f"{name} = {text}" for name, text in definitions.items()]
+    used = {node.id for node in ast.walk(parse("\n".join([*assignments, code]))) if isinstance(node, ast.Name)}
+    paragraphs = [
+        [_DOCSTRING],
+        ["import functools" if "functools" in used else "", "import sys", "from pathlib import Path"],
+        ["import torch" if used & {"torch", "aten"} else "", "import torch.nn.functional as F" if "F" in used else ""],
+        [_FINDING_ITS_FILES],
+        [*imports, *(_import_line(module, used) for module in sorted(modules))],
+        ["aten = torch.ops.aten" if "aten" in used else "", *assignments],
+    ]
+    return "\n\n".join("\n".join(filter(None, lines)) for lines in paragraphs if any(lines))
 
 
 def _table_row(route: Route) -> str:
-    if len(row := f"    {route.signature!r}: {route.name},") <= WIDTH:
-        return row
-    return "\n".join(["    (", *(f"        {item!r}," for item in route.signature), f"    ): {route.name},"])
+    inputs = ", ".join(map(described_source, route.signature))
+    return f"    ({inputs}{',' if len(route.signature) == 1 else ''}): {route.name},"
 
 
 def _dispatcher(routes: Sequence[Route]) -> str:
-    table = "\n".join(["{", *(_table_row(route) for route in routes if not route.bucket), "}"])
+    rows = [_table_row(route) for route in routes if not route.bucket]
+    table = "\n".join(["{", *rows, "}"]) if rows else "{}"
     if not (buckets := [route.bucket for route in routes if route.bucket]):
         return f"PLANS = Dispatcher({table})"
     return "\n".join([f"PLANS = Dispatcher({table}, warm_up=WARM_UP, buckets=[", *buckets, "])"])
 
 
+def _comment(text: str) -> str:
+    printable = "".join(character if " " <= character <= "~" else " " for character in text)
+    return f"# {' '.join(printable.split())}"
+
+
 def _entry_points(parameters: Sequence[str], gated: Sequence[int], trains: bool) -> list[str]:
     """A plan that trains is a forward pass that autograd can follow. The last parameter is for the backward pass."""
     listed = ", ".join(parameters[:-1] if trains else parameters)
-    describing = f"key = signature({', '.join(parameters[index] for index in gated)})"
+    describing = f"described = signature({', '.join(parameters[index] for index in gated)})"
     if trains:
         describing = f"with torch.no_grad():\n        {describing}"
-    finding = f"    {describing}\n    plan = PLANS.plan(key, {listed})"
+    finding = f"    {describing}\n    plan = PLANS.plan(described, {listed})"
     if not trains:
         return [f"def run({listed}):\n{finding}\n    return (plan or reference.run)({listed})\n"]
     everything = ", ".join(parameters)
@@ -118,22 +132,13 @@ def assemble(
     if has_buckets:
         modules.add("runtime.dispatch.buckets")
     fallback = f"reference_{content_hash(reference)}"
-    code = "\n\n\n".join(
-        f"# {' '.join(re.sub(r'[^ -~]', ' ', route.comment).split())}\n{route.plan.source}"
-        for route in routes
-        if route.plan
+    sections = [f"{_comment(route.comment)}\n{route.plan.source}" for route in routes if route.plan]
+    code = "\n\n\n".join([*sections, _dispatcher(routes), *_entry_points(parameters, gated, trains)])
+    imports = sorted(
+        [f"import {fallback} as reference", *{f"import {name}" for plan in plans for name in plan.imports}]
     )
-    imports = [f"import {name}" for name in sorted(set().union(*(plan.imports for plan in plans)))]
-    imports += [f"import {fallback} as reference", *map(_import_line, sorted(modules))]
-    definitions = {"aten": "torch.ops.aten"}
-    if has_buckets:
-        definitions["WARM_UP"] = "WarmUp()"
+    definitions = {"WARM_UP": "WarmUp()"} if has_buckets else {}
     definitions |= {name: text for plan in plans for name, text in plan.definitions.items()}
-    sections = [
-        _HEAD + "\n".join(imports) + "".join(f"\n\n{name} = {text}" for name, text in definitions.items()),
-        code,
-        _dispatcher(routes),
-        *_entry_points(parameters, gated, trains),
-    ]
+    source = wrapped(f"{_opening(code, imports, modules, definitions)}\n\n\n{code}")
     files = {path: text for plan in plans for path, text in plan.files.items()} | bundled_files(modules)
-    return Candidate(files={ENTRY: "\n\n\n".join(sections), f"{fallback}.py": reference} | files)
+    return Candidate(files={ENTRY: source, f"{fallback}.py": reference} | files)

@@ -22,8 +22,9 @@ class _Group(NamedTuple):
     nodes: dict[Node, None]  # in order
 
 
-def arranged(program: Program, is_opaque: _Test = segments.is_opaque) -> Program:
+def arranged(program: Program, is_opaque: _Test | None = None) -> Program:
     """Each view is made again where it is used. A compiled function is slow to return one, and a library copies it."""
+    is_opaque = is_opaque or segments.opaque_in(program)
     calls = segments.body(program)
     returned_views = [node for node in calls if node.meta.get(RETURNED_VIEW)]
     computed = [node for node in calls if not node.meta.get(RETURNED_VIEW)]

@@ -1,33 +1,35 @@
 """When a plan lets go of its temporaries, so that later ones get their memory while it is still in the cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.schedule.dependencies import Step
+from kernelarc.compiler.ir import owners_of
+from kernelarc.compiler.schedule.repetition import Step
 from kernelarc.runtime.torch_compat.core import pytree
 
 _SMALLEST_FREED = 1 << 20  # bytes. Less is not worth a line
 
 
-def _holds_much(node: Node, owners: Mapping[Node, set[Node]]) -> bool:
-    made = [owner for owner in owners[node] if owner.op != "placeholder" and not owner.meta.get("hoisted")]
-    values = pytree.tree_leaves([owner.meta.get("val") for owner in made])
-    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor)) >= _SMALLEST_FREED
+def large_temporaries(nodes: Sequence[Node]) -> set[Node]:
+    """Returns the values that keep much memory alive which the plan itself has taken."""
+    large = set(filter(_is_large_and_new, nodes))
+    return {node for node, owners in owners_of(nodes).items() if not large.isdisjoint(owners)}
 
 
-def freed_after(steps: Sequence[Step], inlined: set[Node], owners: Mapping[Node, set[Node]]) -> list[list[Node]]:
-    """Returns for each step the large values that it is the last to use. An inlined view lives in its user's step."""
-    made_in = {node: number for number, step in enumerate(steps) for node in step}
+def _is_large_and_new(node: Node) -> bool:
+    if node.op == "placeholder" or node.meta.get("hoisted"):
+        return False
+    leaves = pytree.tree_leaves(node.meta.get("val"))
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor)) >= _SMALLEST_FREED
 
-    def last_use(node: Node) -> int:
-        uses = [last_use(user) if user in inlined else made_in.get(user, len(steps)) for user in node.users]
-        return max(uses, default=-1)
 
-    freed: list[list[Node]] = [[] for _ in steps]
-    for node, number in made_in.items():
-        last = last_use(node)
-        if _holds_much(node, owners) and number < last < len(steps) - 1:
-            freed[last].append(node)
-    return freed
+def last_reads(steps: Sequence[Step], kept: Iterable[Node]) -> list[list[Node]]:
+    """Returns for each step the values that no later one reads, but for those that are `kept` to the end."""
+    later = set(kept)
+    found = []
+    for step in reversed(steps):
+        found.append([node for node in step.reads if node not in later])
+        later.update(step.reads)
+    return found[::-1]

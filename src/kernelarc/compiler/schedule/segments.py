@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Callable
 
 from torch.fx import Node
 
@@ -24,7 +25,7 @@ BETWEEN_RUNS = "between runs"  # in the `meta` of a view that only kernels or th
 AS_IT_IS = "as it is"  # in that of an ATen call which the compiler must not get
 _FACTORISATIONS = ("geqrf", "linalg_qr", "linalg_cholesky_ex", "linalg_lu_factor_ex", "_linalg_eigh", "_linalg_svd")
 # Words in the names of calls for which, even alone, Inductor's kernel is faster than PyTorch's.
-_SLOW_ALONE = {"norm", "softmax", "logsumexp", "mean", "var", "pool1d", "pool2d", "pool3d", "cat"}
+_SLOW_ALONE = {"norm", "softmax", "logsumexp", "mean", "var", "pool1d", "pool2d", "pool3d", "upsample", "cat"}
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "bmm", "baddbmm"}
 _CONVOLUTIONS = {
     "convolution",
@@ -70,7 +71,7 @@ def _gains_from_compiling(run: list[Node]) -> bool:
 def compilable_runs(program: Program) -> list[list[Node]]:
     """Runs of ATen calls with something to fuse. A program's only run always counts: one call can be many kernels."""
     calls = [node for node in body(program) if not node.meta.get(RETURNED_VIEW)]
-    groups = [(opaque, list(run)) for opaque, run in itertools.groupby(calls, is_opaque)]
+    groups = [(opaque, list(run)) for opaque, run in itertools.groupby(calls, opaque_in(program))]
     runs = [run for opaque, run in groups if not opaque]
     if len(groups) == 1:
         return [run for run in runs if any(map(_is_fusable, run))]
@@ -88,13 +89,20 @@ def _without_last_views(run: list[Node]) -> list[Node]:
     return run[:end]
 
 
-def is_opaque(node: Node) -> bool:
+def opaque_in(program: Program) -> Callable[[Node], bool]:
+    """Returns the test for the calls that its compiler does not get."""
+    if not program.target.is_gpu:
+        return _is_opaque
+    return lambda node: _is_opaque(node) or _is_fused_attention(node)
+
+
+def _is_opaque(node: Node) -> bool:
     """A kernel's results are taken out of their list at once, so that a run is given only tensors."""
     if node.target is operator.getitem:
-        return is_opaque(tensor_argument(node, 0))
+        return _is_opaque(tensor_argument(node, 0))
     if node.target is updated:
-        return is_opaque(tensor_argument(node, 1))
-    if isinstance(node.target, Kernel) or is_unknown(node) or _is_fused_attention(node):
+        return _is_opaque(tensor_argument(node, 1))
+    if isinstance(node.target, Kernel) or is_unknown(node):
         return True
     return any(map(node.meta.get, (BETWEEN_RUNS, AS_IT_IS, RETURNED_VIEW)))
 

@@ -155,12 +155,18 @@ def _flags() -> list[Any]:
     ]
 
 
-def _key(function: Callable[..., Any], tensors: Sequence[Tensor], moving: Moving) -> str:
-    """The source has the decorator, and so the options."""
+def _sources(function: Callable[..., Any]) -> list[str]:
+    """Returns its source, and that of the functions beside it that it calls, such as a repeated layer's."""
+    named = inspect.getclosurevars(function).globals.values()
+    called = [one for one in named if inspect.isfunction(one) and one.__globals__ is function.__globals__]
+    return [inspect.getsource(one) for one in (function, *called)]
+
+
+def _key(function: Callable[..., Any], tensors: Sequence[Tensor], moving: Moving, settings: Any) -> str:
     device = tensors[0].device
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     forms = [_form(tensor, moving.get(at, ())) for at, tensor in enumerate(tensors)]
-    described = [inspect.getsource(function), torch.__version__, platform.platform(), chip, _flags(), forms, __name__]
+    described = [_sources(function), torch.__version__, platform.platform(), chip, _flags(), forms, settings, __name__]
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
 
@@ -209,7 +215,7 @@ def compiled_ahead(
         lock = threading.Lock()
 
         def find(inputs: Sequence[Any], tensors: Sequence[Tensor]) -> _Library | None:
-            folder = cache_home() / "ahead" / _key(function, tensors, moving)
+            folder = cache_home() / "ahead" / _key(function, tensors, moving, [moving, mutates, options])
             if not _is_whole(folder):
                 if not has_tools(tensors[0].device.type):
                     if tensors[0].is_cuda:  # Triton needs neither g++ nor the toolkit
@@ -220,7 +226,7 @@ def compiled_ahead(
 
         @functools.cache
         def stand_in() -> Callable[..., Any]:
-            return compiled(dynamic=bool(moving), options=options)(function)
+            return compiled(direct=True, moving=moving or None, options=options)(function)
 
         @functools.wraps(function)
         def call(*inputs: Any) -> Any:
