@@ -11,10 +11,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from kernelarc.capture.capture import Capture
+from kernelarc.capture.symbolic_graph import GraphSizes, OpenSizes, picker
 from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.examples import first_unusual
+from kernelarc.problem.shapes import skeleton
 from kernelarc.runtime.dispatch import gate
 from kernelarc.runtime.flags import read_flags
+from kernelarc.runtime.inductor.direct import Moving
 from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.core import OpOverload, pytree
 from kernelarc.runtime.torch_compat.tracing import enter_autocast, exit_autocast, set_grad_enabled
@@ -35,9 +38,9 @@ class DynamoGraph:
         self.weights = [place for place in self.used if dynamo.is_weight(placeholders[place])]
         self.weight_bytes = sum(inputs[place].numel() * inputs[place].itemsize for place in self.weights)
         self.updated = [place for place, node in enumerate(placeholders) if dynamo.was_updated(node)]
-        self.symbolic = [place for place, node in enumerate(placeholders) if _is_symbolic(dynamo.example_value(node))]
+        self.sizes = GraphSizes(placeholders, nodes[-1])
         self.dense = [place for place, value in enumerate(inputs) if _is_dense(value)]  # others may have no address
-        self.obstacle = _obstacle_in_inputs(inputs) or _obstacle_in_calls(nodes)  # to any plan
+        self.obstacle = _obstacle_in_inputs(inputs) or _obstacle_in_calls(nodes) or self.sizes.obstacle  # to any plan
         self._module = GraphModule(module, _without_names(module.graph))  # a compiler may change the one that it gets
         self.digest = content_hash(self._module.code + repr(self.weights), _DIGEST_LENGTH)
 
@@ -58,72 +61,107 @@ class DynamoGraph:
         return function
 
 
-class GraphCall:
-    """A graph at one signature and under the present modes. It lives only while its inputs' call does.
+class Signature:
+    """How a plan takes a graph's inputs under the present modes. It holds none of them.
 
-    Its plans take the activations one by one, and then a dict of the weights if there are any. Numbers are baked in.
+    It takes the activations one by one, then any rulers, and then a dict of the weights if there are any.
+    Numbers are baked in, but for the sizes that are `open`.
     """
 
-    def __init__(self, graph: DynamoGraph, inputs: Sequence[Any]) -> None:
-        self.graph = graph
-        self.inputs = inputs
+    def __init__(self, graph: DynamoGraph, inputs: Sequence[Any], open_sizes: OpenSizes | None) -> None:
+        self._graph = graph
+        self.open = open_sizes
         tensors = [place for place in graph.used if isinstance(inputs[place], torch.Tensor)]
+        # A tensor may be there only for its size.
+        tensors += [place for place in graph.sizes.layouts if open_sizes and place not in tensors]
         self.device: torch.device = inputs[tensors[0]].device
         kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self.weights = {f"weight_{place}": place for place in graph.weights}
         self.activations = {f"input_{place}": place for place in tensors if place not in graph.weights}
-        self.parameters = [*self.activations, "weights"] if self.weights else list(self.activations)
-        self.arrange = _arranger(list(self.activations.values()), self.weights)
+        self._rulers = open_sizes.rulers if open_sizes else {}
+        self._positional = [*self.activations, *self._rulers]
+        self.parameters = [*self._positional, "weights"] if self.weights else self._positional
+        # Of each tensor that a plan takes: its place among the graph's inputs, or its name as a ruler.
+        self.places: list[int | str] = [*self.activations.values(), *self._rulers, *graph.weights]
+        self._activations_in = picker(list(self.activations.values()))
+        self._weights_in = picker(graph.weights)
+        names = {place: name for name, place in (self.activations | self.weights).items()}
+        sources = {place: repr(value) for place, value in enumerate(inputs) if type(value) is int} | names
+        if open_sizes:
+            sources |= open_sizes.integer_sources(names)
+        self._arguments = ", ".join(sources.get(place, "None") for place in range(len(inputs)))
 
-    @property
-    def description(self) -> str:
-        """All that a plan takes for granted besides the graph and the software."""
-        with torch.no_grad():
-            return repr([gate.describe(list(self.inputs)), self.autocast, read_flags()])
+    def arrange(self, inputs: Sequence[Any]) -> list[Any]:
+        """Returns a plan's arguments, from the graph's."""
+        arguments = list(self._activations_in(inputs))
+        if self._rulers:
+            values = self._graph.sizes.values_in(inputs)
+            arguments += [torch.empty(abs(values[at]), 0, device=self.device) for at in self._rulers.values()]
+        if self.weights:
+            arguments.append(dict(zip(self.weights, self._weights_in(inputs), strict=True)))
+        return arguments
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:
         with torch.no_grad(), torch.autocast(self.device.type, self.autocast, bool(self.autocast), cache_enabled=False):
             yield
 
-    def _closed_over(self, weights: dict[str, Any]) -> Callable[..., Any]:
-        """Returns a function of the activations, which has the weights as its globals."""
-        names = {place: name for name, place in (self.activations | self.weights).items()}
-        numbers = {place: repr(value) for place, value in enumerate(self.inputs) if type(value) is int}
-        arguments = ", ".join((numbers | names).get(place, "None") for place in range(len(self.inputs)))
-        scope = {"body": self._function, **weights}
-        exec(f"def graph({', '.join(self.activations)}):\n    return body(None, {arguments})", scope)
+    def closed_over(self, weights: dict[str, Any]) -> Callable[..., Any]:
+        """Returns a function of the other arguments, which has the weights as its globals."""
+        scope = {"body": self._function, **weights} | ({"torch": torch} if self.open else {})
+        exec(f"def graph({', '.join(self._positional)}):\n    return body(None, {self._arguments})", scope)
         function: Callable[..., Any] = scope["graph"]
         return function
 
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:
-        return self.graph.function()
+        return self._graph.function()
 
     def reference(self, *arguments: Any) -> Any:
-        """Runs the graph on what a plan takes."""
+        """Runs the graph on what a plan takes. It gives None for an open size that the graph returns."""
         weights = arguments[-1] if self.weights else {}
         with self.modes():
-            return self._closed_over(weights)(*arguments[: len(self.activations)])
+            outputs = self.closed_over(weights)(*arguments[: len(self._positional)])
+        if not self.open:
+            return outputs
+        return tuple(None if at in self._graph.sizes.returned else output for at, output in enumerate(outputs))
+
+    @property
+    def moving(self) -> Moving | None:
+        return self.open.moving(self.places) if self.open else None
+
+
+class GraphCall:
+    """A call of a graph, which stands for others of its sizes or, if `is_open`, of any. It lives only while they do."""
+
+    def __init__(self, graph: DynamoGraph, inputs: Sequence[Any], is_open: bool = False) -> None:
+        self.graph = graph
+        self.inputs = inputs
+        open_sizes = OpenSizes(graph.sizes, graph.sizes.values_in(inputs)) if is_open else None
+        self.signature = Signature(graph, inputs, open_sizes)
+        self.device = self.signature.device
+
+    @property
+    def description(self) -> str:
+        """All that a plan takes for granted besides the graph and the software."""
+        with torch.no_grad():
+            return repr([gate.describe(list(self.inputs)), self.signature.autocast, read_flags()])
+
+    def hollow_arguments(self) -> list[Any]:
+        """Returns a plan's arguments on the meta device, with symbols for the sizes that are open."""
+        arguments = self.signature.arrange(self.inputs)
+        if not self.signature.open:
+            return list(skeleton(arguments))
+        tensors, structure = pytree.tree_flatten(arguments)
+        return list(structure.unflatten(map(self.signature.open.fake, self.signature.places, tensors)))
 
     def capture(self) -> Capture:
         """Returns it as `optimize` would capture a function, with the real inputs as the example."""
-        function = self._closed_over({name: self.inputs[place] for name, place in self.weights.items()})
-        with self.modes():
-            return Capture(function, [tuple(self.inputs[place] for place in self.activations.values())])
-
-
-def _arranger(activations: Sequence[int], weights: dict[str, int]) -> Callable[[Sequence[Any]], list[Any]]:
-    """Returns a function from the graph's inputs to a plan's."""
-
-    def arrange(inputs: Sequence[Any]) -> list[Any]:
-        arguments = [inputs[place] for place in activations]
-        if weights:
-            arguments.append({name: inputs[place] for name, place in weights.items()})
-        return arguments
-
-    return arrange
+        signature = self.signature
+        function = signature.closed_over({name: self.inputs[place] for name, place in signature.weights.items()})
+        with signature.modes():
+            return Capture(function, [tuple(self.inputs[place] for place in signature.activations.values())])
 
 
 def _without_names(graph: Graph) -> Graph:
@@ -143,12 +181,6 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and first_unusual(value) is None
 
 
-def _is_symbolic(value: Any) -> bool:
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
-        return any(map(_is_symbolic, (*value.shape, *value.stride())))
-    return isinstance(value, torch.SymInt) and bool(value.node.expr.free_symbols)
-
-
 def _obstacle_in_inputs(inputs: Sequence[Any]) -> str:
     others = [value for value in inputs if not isinstance(value, int | torch.SymInt)]
     for value in others:
@@ -165,7 +197,7 @@ def _obstacle_in_calls(nodes: Sequence[Node]) -> str:
     values = pytree.tree_leaves([dynamo.example_value(node) for node in calls])
     if any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in values):
         return TRAINS
-    if any(isinstance(value, torch.SymFloat) for value in values):
+    if any(isinstance(value, torch.SymFloat) and value.node.expr.free_symbols for value in values):
         return "it computes with a Python float that changes from call to call"
     if any(free_unbacked_symbols(value) for value in values if isinstance(value, torch.Tensor | torch.SymInt)):
         return "its sizes depend on the data"

@@ -11,13 +11,13 @@ from kernelarc.compiler.frontend import autograd, trace
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.ir import Interface, Kernel, Program, Untraceable, is_tensor, value
 from kernelarc.compiler.schedule.fixed_runs import seeing_the_size
-from kernelarc.compiler.symbolic import SymbolicSizes, fix_sizes
+from kernelarc.compiler.symbolic import GuardedSizes, SymbolicSizes, fix_sizes, guarded_sizes_of
 from kernelarc.problem.errors import one_line
 from kernelarc.problem.shapes import Shape
 
 Rewrite = Callable[[Program], set[str]]  # changes a program, and gives the moves that had an effect
 _Tracer = Callable[[list[Any], SymbolicSizes | None], "Form"]  # from the reference's inputs
-_FOR_ANY_SIZE = ("kernels.attention.blocked", "kernels.attention.fused")
+_FOR_ANY_SIZE = ("kernels.attention.blocked", "kernels.attention.fused", "kernels.gemm.hopper")
 
 
 class Form:
@@ -89,13 +89,24 @@ def _needs_a_kernel_for_each_size(program: Program) -> bool:
 
 def _traced_form(tracer: _Tracer, shape: Shape, bucket: Bucket | None, whole: Program) -> Form:
     """`whole` has no graph. It says what the programs have in common, and stands in if the trace fails."""
-    whole.is_bucketed = bucket is not None and not bucket.is_one_size
+    guarded = guarded_sizes_of(shape.seen.inputs)
+    whole.has_guards = guarded is not None
+    whole.is_bucketed = whole.has_guards or (bucket is not None and not bucket.is_one_size)
     whole.fills_the_device = bool(shape.seen.large)
     try:
+        if guarded:
+            return _under_guards(tracer, shape.seen.inputs, guarded)
         return _over_a_bucket(tracer, bucket) if bucket and whole.is_bucketed else tracer(shape.seen.inputs, None)
     except Exception as error:  # moves that need no graph still apply
         whole.untraced_because = str(error) if isinstance(error, Untraceable) else one_line(error, 160)
         return Form(whole)
+
+
+def _under_guards(tracer: _Tracer, inputs: list[Any], sizes: GuardedSizes) -> Form:
+    with sizes.in_use():
+        form = tracer(inputs, sizes)
+    sizes.is_tracing = False
+    return form
 
 
 def _over_a_bucket(tracer: _Tracer, bucket: Bucket) -> Form:
@@ -117,6 +128,7 @@ def _as_part_of(whole: Program, program: Program) -> Program:
     program.entry = whole.entry
     program.weight_parameters = () if program.is_backward else whole.weight_parameters
     program.is_bucketed = whole.is_bucketed
+    program.has_guards = whole.has_guards
     program.fills_the_device = whole.fills_the_device
     return program
 

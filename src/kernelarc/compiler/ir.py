@@ -34,7 +34,7 @@ ALIASES = "aliases"  # that memory was an operand's, whatever the operator's sch
 RETURNED_VIEW = "returned view"  # see returns.py
 STATE = "state"  # an input that the reference updates in place, or a later version of one
 FROM_INPUTS = "from inputs"  # an input affects it. Nodes that moves add do not say
-MOVING = "moving"  # its axes whose sizes vary within a bucket. See symbolic.py
+MOVING = "moving"  # its axes whose sizes vary, each with a name for that size. See symbolic.py
 VARIES = "varies"  # its shape or its strides do
 
 _STATISTICS = ("running_mean", "running_var")
@@ -118,6 +118,7 @@ class Program:
     fills_the_device: bool = False
     is_bucketed: bool = False
     sizes: "SymbolicSizes | None" = None  # of its bucket, for as long as its tensors have symbolic shapes
+    has_guards: bool = False  # its sizes are not a bucket's, but all that its guards allow. See symbolic.py
     has_parts: bool = False  # that trace, though it does not
     weight_parameters: tuple[int, ...] = ()  # the places of the reference's parameters that hold its weights
     entry: str = "run"  # the function of the reference that it stands for

@@ -1,4 +1,4 @@
-"""The sizes of a shape bucket as symbols, so that one graph stands for all of them.
+"""Sizes as symbols, so that one graph stands for a shape bucket, or for all sizes that its guards allow.
 
 A trace and the moves see them as `torch.SymInt`. Before a plan is written, `fix_sizes` turns each into an expression
 that reads it from an input.
@@ -7,7 +7,7 @@ that reads it from an input.
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -18,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from kernelarc.compiler.ir import MOVING, VARIES, Program, Untraceable, is_size, is_symbolic, is_tensor, value
 from kernelarc.runtime.torch_compat.aot import ConstantSource
+from kernelarc.runtime.torch_compat.core import detect_fake_mode, pytree
+from kernelarc.runtime.torch_compat.shapes import guards_of
 from kernelarc.runtime.torch_compat.tracing import FakeTensorMode, enable_python_dispatcher
 
 Point = Mapping[sympy.Symbol, sympy.Integer]
@@ -91,6 +93,42 @@ class SymbolicSizes(ShapeEnv):
         """Fake tensors serve one thread at a time. Torch 2.11's own matmul takes no symbols."""
         with self._turn, enable_python_dispatcher():
             yield
+
+
+class GuardedSizes(SymbolicSizes):
+    """Answers as at the one point that it has, and adds a guard, which each call's sizes must then pass.
+
+    A move that asks whether two sizes are equal is still told so only if they always are, which needs no guard.
+    """
+
+    def __init__(self, limits: Mapping[str, tuple[int, int]], point: Sequence[int]) -> None:
+        super().__init__(limits, [point])
+        self.is_tracing = True
+        self._sizes = [self.size(symbol) for symbol in self.symbols]
+
+    def evaluate_expr(self, orig_expr: sympy.Basic, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_known(orig_expr):
+            return super().evaluate_expr(orig_expr, *args, **kwargs)
+        if (answer := self._only_answer(orig_expr)) is not None:
+            return answer
+        if isinstance(orig_expr, sympy.Expr):
+            raise DependsOnSize
+        if not self.is_tracing:
+            # Whether a size is 0 or 1 decides what an operator does.
+            equations = [one for one in orig_expr.atoms(sympy.Eq, sympy.Ne) if {0, 1}.isdisjoint(one.args)]
+            unknown = [one for one in equations if self._maybe_evaluate_static(one) is None]
+            orig_expr = sympy.sympify(orig_expr.xreplace({one: isinstance(one, sympy.Ne) for one in unknown}))
+        return ShapeEnv.evaluate_expr(self, orig_expr)
+
+    def guard_test(self) -> Callable[[Sequence[int]], bool]:
+        """Returns a test of the symbols' values against all answers so far."""
+        return guards_of(self, self._sizes)
+
+
+def guarded_sizes_of(inputs: Any) -> GuardedSizes | None:
+    """Returns the sizes that these inputs have in their shapes, if they are fake tensors with guarded ones."""
+    sizes = getattr(detect_fake_mode(pytree.tree_leaves(inputs)), "shape_env", None)
+    return sizes if isinstance(sizes, GuardedSizes) else None
 
 
 class ReferenceAsking(TorchFunctionMode):

@@ -30,7 +30,7 @@ class GraphRun:
         for place in self._updated:
             inputs[place] = strided_copy(inputs[place].detach())
         before = self._random_states()
-        with self._call.modes():
+        with self._call.signature.modes():
             outputs = list(code(*inputs))
         is_random = not all(map(torch.equal, before, self._random_states()))
         return Outcome([*outputs, *(inputs[place] for place in self._updated)], {}, 0.0, is_random)

@@ -13,6 +13,7 @@ from kernelarc.api.backend import known_plans, subjects
 from kernelarc.api.backend.options import Options, read_options
 from kernelarc.api.backend.routes import EAGER, INDUCTOR, Choice, Code, Route, eager_route, inductor_route
 from kernelarc.capture.graph import TRAINS, DynamoGraph, GraphCall
+from kernelarc.capture.symbolic_graph import picker
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.runtime.dispatch.overlap import touches_another
 from kernelarc.runtime.dispatch.tree import Results, tensors_in
@@ -27,6 +28,8 @@ _TRANSFORMED = "it was called with a tangent, or under torch.func"
 _OVERLAPPING = "an input that it updates overlaps another"
 _CAPTURING = "its first call came while a CUDA graph was being captured"
 _MOST_KINDS = 1 << 12  # of call that a graph remembers
+_MOST_PLACEMENTS = 1 << 8  # of its inputs in memory
+_MOST_OPEN_PLANS = 8  # of one graph, whose guards differ. Then Inductor takes the other sizes
 _COUNTING = threading.Lock()
 
 
@@ -35,6 +38,7 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         chosen = read_options(mode, options)
     except InputError as error:
         return functools.partial(_refuse, str(error))  # Dynamo would bury the message in a page of its own
+    dynamo.fix_steady_floats(module, subjects.first_floats)
     add_missing_guards()
     return CompiledGraph(module, inputs, chosen).call
 
@@ -50,14 +54,14 @@ class CompiledGraph:
         self.routes: list[Route] = []
         self._budget = options.budget
         self._by_kind: dict[Hashable, Route] = {}
+        self._open: list[tuple[Hashable, Route]] = []  # the routes for many sizes, each with its flags
+        self._apart: set[Hashable] = set()  # the sizes and addresses of calls whose inputs did not overlap
+        self._dense_in = picker(self.graph.dense)
         self._detours: dict[str, Route] = {}
         self._has_warned = False
         self._general = self._general_route(module, inputs, options)
         self._is_first_call = True
-        is_plannable = not (self.graph.obstacle or (self._general and self._general.kind == EAGER))
-        self._may_have_plans = is_plannable and bool(
-            not self._general or self._budget or known_plans.has_any(self.graph)
-        )
+        self._has_known_plans = known_plans.has_any(self.graph)
         self._subject = subjects.running_subject()
         self._subject.add(self)
         self.name = self._subject.name_for(self.origin.code)
@@ -65,11 +69,11 @@ class CompiledGraph:
             self.routes.append(self._general)
 
     def _general_route(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> Route | None:
-        """Returns the route for all calls that have no plan, unless the graph is one that gets the default plan."""
+        """Returns the route for all calls, if the graph can have no plan."""
         graph = self.graph
         if any(tensor.is_neg() or tensor.is_conj() for tensor in tensors_in(inputs)):
             return eager_route(graph, "an input is a lazily negated or conjugated view")
-        if not (graph.obstacle or graph.symbolic):
+        if not graph.obstacle:
             return None
         try:
             code = inductor.compile(module, list(inputs), safe_options(options.inductor))
@@ -79,7 +83,7 @@ class CompiledGraph:
             return Route(EAGER, graph.run, failures=[f"Inductor failed ({one_line(error)})"])
         if options.inductor.get("triton.cudagraphs") and graph.obstacle != TRAINS:
             code = _with_outputs_of_its_own(code)
-        return Route(INDUCTOR, code, graph.obstacle or "its sizes vary", updated=graph.updated)
+        return Route(INDUCTOR, code, graph.obstacle, updated=graph.updated)
 
     def call(self, *inputs: Any) -> Any:
         route = self._route_for(inputs)
@@ -104,39 +108,77 @@ class CompiledGraph:
     def _route_for(self, inputs: Sequence[Any]) -> Route:
         if is_transformed():
             return self._detour(_TRANSFORMED)
-        if not self._may_have_plans:
-            assert self._general
+        if self._general:
             return self._general
         # Dynamo's guards hold all else fixed.
-        kind = (readings(), *(_sizes_of(inputs[place]) for place in self.graph.symbolic))
+        flags = readings()
+        sizes = self.graph.sizes.values_in(inputs)
+        kind = (flags, sizes)
         if route := self._by_kind.get(kind):
             return route
+        route = None if self._has_known_plans else self._open_route(flags, sizes)
+        return self._remember(kind, route) if route else self._new_route(kind, inputs)
+
+    def _open_route(self, flags: Hashable, sizes: Sequence[int]) -> Route | None:
+        return next((route for its, route in self._open if its == flags and route.serves and route.serves(sizes)), None)
+
+    def _remember(self, kind: Hashable, route: Route) -> Route:
+        if len(self._by_kind) >= _MOST_KINDS:
+            self._by_kind = {known: one for known, one in list(self._by_kind.items()) if not one.serves}
+        self._by_kind[kind] = route
+        return route
+
+    def _new_route(self, kind: tuple[Hashable, Sequence[int]], inputs: Sequence[Any]) -> Route:
         call = GraphCall(self.graph, inputs)
         if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return self._detour(_CAPTURING)
+            return self._open_route(*kind) or self._detour(_CAPTURING)
         if self.graph.updated and self._overlap(self.graph.updated, inputs):
             return self._detour(_OVERLAPPING)
         with compile_lock:
-            if len(self._by_kind) >= _MOST_KINDS:
-                self._by_kind = {known: route for known, route in self._by_kind.items() if route.plan}
-            if kind not in self._by_kind:
-                self._by_kind[kind] = self._choose(call)
-            return self._by_kind[kind]
+            return self._by_kind.get(kind) or self._remember(kind, self._choose(call, *kind))
 
     def _overlap(self, updated: Sequence[int], inputs: Sequence[Any]) -> bool:
-        return touches_another([inputs[place] for place in updated], [inputs[place] for place in self.graph.dense])
+        """Comparing hundreds of weights takes longer than a step of a model, so it remembers what lay apart."""
+        tensors = self._dense_in(inputs)
+        key = (tuple(updated), self.graph.sizes.values_in(inputs), *map(torch.Tensor.data_ptr, tensors))
+        if key in self._apart:
+            return False
+        if touches_another([inputs[place] for place in updated], tensors):
+            return True
+        if len(self._apart) >= _MOST_PLACEMENTS:
+            self._apart.clear()
+        self._apart.add(key)
+        return False
 
-    def _choose(self, call: GraphCall) -> Route:
+    def _choose(self, call: GraphCall, flags: Hashable, sizes: Sequence[int]) -> Route:
         """Only the first call may search, so that serving never stops for one."""
         seconds = self._subject.share(self.graph, self._budget) if self._is_first_call else 0.0
-        choice = Choice(call, self._general, self._budget, seconds)
-        route = choice.make()
+        choice = Choice(call, self._budget, seconds)
+        route = choice.tuned()
         self._is_first_call = False
         self._subject.spent += choice.searched_seconds
-        if route is not self._general:
-            shapes = [call.inputs[place].shape for place in call.activations.values()]
-            route.inputs = ", ".join("x".join(map(str, shape)) or "()" for shape in shapes)
-            self.routes.append(route)
+        if not self.graph.sizes.vary:
+            return self._listed(route or choice.untuned(), call)
+        if route:
+            self._listed(route, call)
+        # Also beside a tuned plan, so that the next size does not wait for a compiler.
+        general = self._open_route(flags, sizes) or self._opened(call.inputs, len(self._open) < _MOST_OPEN_PLANS)
+        if not route:
+            general.failures += [failure for failure in choice.failures if failure not in general.failures]
+        return route or general
+
+    def _listed(self, route: Route, call: GraphCall) -> Route:
+        shapes = [call.inputs[place].shape for place in call.signature.activations.values()]
+        route.inputs = ", ".join("x".join(map(str, shape)) or "()" for shape in shapes)
+        self.routes.append(route)
+        return route
+
+    def _opened(self, inputs: Sequence[Any], may_plan: bool) -> Route:
+        """Makes a route for these sizes and their like."""
+        route = Choice(GraphCall(self.graph, inputs, is_open=True)).untuned(may_plan)
+        route.inputs = "any size"
+        self._open.append((readings(), route))
+        self.routes.append(route)
         return route
 
     def _detour(self, why: str) -> Route:
@@ -154,16 +196,20 @@ class CompiledGraph:
             with compile_lock:
                 following = self._next_after(failed, inputs)
                 following.failures[:0] = [*failed.failures, failure]
-                self._by_kind = {kind: following if one is failed else one for kind, one in self._by_kind.items()}
+                kinds = list(self._by_kind.items())
+                self._by_kind = {kind: following if one is failed else one for kind, one in kinds}
+                self._open = [(flags, following if one is failed else one) for flags, one in self._open]
                 if self._general is failed:
                     self._general = following
         return self._detour(failure)
 
     def _next_after(self, failed: Route, inputs: Sequence[Any]) -> Route:
-        if failed.plan and self._general:
-            return self._general
-        following = inductor_route(self.graph, inputs) if failed.plan else eager_route(self.graph, "")
+        if failed.plan:
+            following = inductor_route(GraphCall(self.graph, inputs, is_open=failed.serves is not None))
+        else:
+            following = eager_route(self.graph, "")
         following.inputs = failed.inputs
+        following.serves = failed.serves
         self.routes.append(following)
         return following
 
@@ -175,10 +221,6 @@ class CompiledGraph:
             f"KernelArc runs a graph of {self.name} {taker}: {causes}. `kernelarc.explain` counts such calls",
             stacklevel=2,
         )
-
-
-def _sizes_of(value: Any) -> Hashable:
-    return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
 
 
 def _with_outputs_of_its_own(code: Code) -> Code:

@@ -25,6 +25,8 @@ class RouteReport:
     recipe: str
     times: dict[str, float]  # seconds a call, by contender, if a search measured them
     sites: tuple[SiteResult, ...]
+    cuda_graphs: int = 0  # of the sizes that recur, if it serves many
+    capture_failure: str = ""
 
     def lines(self) -> Iterator[str]:
         inputs = f" on {self.inputs}" if self.inputs else ""
@@ -33,6 +35,10 @@ class RouteReport:
         yield from (f"  {failure}" for failure in self.failures)
         if self.recipe:
             yield f"  recipe: {self.recipe}"
+        if self.cuda_graphs:
+            yield f"  {_counted(self.cuda_graphs, 'CUDA graph')}, for the sizes that recur"
+        if self.capture_failure:
+            yield f"  a CUDA graph could not be captured ({self.capture_failure})"
         if times := [f"{said} {duration(self.times[key])}" for key, said in _CONTENDERS.items() if key in self.times]:
             yield f"  in the search: {', '.join(times)}"
         for site in self.sites:
@@ -110,6 +116,8 @@ def _route_report(route: Route) -> RouteReport:
         recipe=plan.recipe if plan else "",
         times=plan.times if plan else {},
         sites=plan.sites if plan else (),
+        cuda_graphs=route.replays.count if route.replays else 0,
+        capture_failure=route.replays.failure if route.replays else "",
     )
 
 

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.site_tuning import table_for
 from kernelarc.capture.graph import GraphCall
 from kernelarc.compiler.ir import Untraceable
+from kernelarc.compiler.passes.host_overhead import CUDA_GRAPH
 from kernelarc.device.target import Target, present_target
 from kernelarc.guard.devices import versions
 from kernelarc.guard.runner.clocks import WALL
@@ -25,10 +27,9 @@ from kernelarc.problem.cache import private_cache
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Input, Problem, Tolerance, Workload
 from kernelarc.problem.recipe import Recipe
-from kernelarc.problem.shapes import Observation, Shape, Traits, skeleton
+from kernelarc.problem.shapes import Observation, Shape, Traits
 from kernelarc.runtime.dispatch import gate
 from kernelarc.runtime.flags import read_flags
-from kernelarc.runtime.torch_compat.core import pytree
 from kernelarc.runtime.torch_compat.inductor import as_a_compiler
 from kernelarc.store.records import SiteResult
 
@@ -44,10 +45,10 @@ class _DefaultSpace(Space):
 
 def _space_of(call: GraphCall, target: Target) -> Space:
     """Nothing runs. With no outputs to go by, no family binds the graph by signature: only a judge may trust that."""
-    arguments = call.arrange(call.inputs)
+    arguments = call.signature.arrange(call.inputs)
     described = tuple(map(gate.describe, arguments))
     seen = Observation(
-        inputs=skeleton(arguments),
+        inputs=call.hollow_arguments(),
         outputs=(),
         described=described,
         varying=frozenset(),
@@ -63,12 +64,15 @@ def _space_of(call: GraphCall, target: Target) -> Space:
         flop=0,
         dtype=torch.float32,
     )
-    inputs = tuple(Input(name=name, kind="example") for name in call.parameters)
+    inputs = tuple(Input(name=name, kind="example") for name in call.signature.parameters)
     workload = Workload(id="0", label="the call", axes={}, inputs=inputs)
     problem = Problem(name="graph", reference="", outputs={}, workloads=(workload,), origin="function")
     shape = Shape(workload.label, (0,), described, seen, {}, (), [])
     with as_a_compiler():
-        return _DefaultSpace(problem, call.reference, [shape], range(len(inputs)), target)
+        space = _DefaultSpace(problem, call.signature.reference, [shape], range(len(inputs)), target)
+    if call.signature.open:
+        space.withdraw(CUDA_GRAPH.name)  # only the sizes that recur get one. See replays.py
+    return space
 
 
 def default_plan(call: GraphCall, target: Target | None = None) -> GraphPlan:
@@ -85,7 +89,7 @@ def default_plan(call: GraphCall, target: Target | None = None) -> GraphPlan:
         source = space.render(recipe)
         if is_reference(source):
             raise Untraceable("no move applies to it")
-        places = pytree.tree_leaves(call.arrange(range(len(call.inputs))))
+        places: list[Any] = call.signature.places  # no ruler is updated
         placeholders = [node for node in program.nodes if node.op == "placeholder"]
         state = set(program.state)
         updated = tuple(place for place, node in zip(places, placeholders, strict=True) if node in state)

@@ -12,10 +12,12 @@ import torch
 from kernelarc.api.backend import known_plans, planning
 from kernelarc.api.backend.check import Check, gpus_of
 from kernelarc.api.backend.known_plans import GraphPlan
+from kernelarc.api.backend.replays import Replays
 from kernelarc.api.loading import plans_of
-from kernelarc.capture.graph import DynamoGraph, GraphCall
+from kernelarc.capture.graph import DynamoGraph, GraphCall, Signature
 from kernelarc.compiler.ir import Untraceable
 from kernelarc.problem.errors import MachineError, one_line
+from kernelarc.runtime.inductor.jit import compiled
 from kernelarc.runtime.inductor.options import safe_options
 from kernelarc.runtime.torch_compat.core import current_device
 from kernelarc.runtime.torch_compat.inductor import as_a_compiler, compile_lock, inductor
@@ -39,6 +41,8 @@ class Route:
     updated: Sequence[int] = ()  # the inputs that it writes to
     failures: list[str] = field(default_factory=list)  # of what was tried before it
     inputs: str = ""  # their sizes, if it serves only these
+    serves: Callable[[Sequence[int]], bool] | None = None  # by the values of the graph's symbols, if it serves many
+    replays: Replays | None = None
     calls: int = 0
 
 
@@ -46,19 +50,22 @@ def eager_route(graph: DynamoGraph, why: str) -> Route:
     return Route(EAGER, graph.run, why)
 
 
-def inductor_code(graph: DynamoGraph, inputs: Sequence[Any]) -> Code:
-    """Compiles a graph of fixed sizes, after Dynamo has finished with it."""
+def inductor_code(call: GraphCall) -> Code:
+    """Compiles a graph after Dynamo has finished with it. For open sizes, that is left to the first call."""
+    signature = call.signature
+    if signature.open:
+        return _on_graph_inputs(signature, compiled(direct=True, moving=signature.moving)(signature.reference))
     with compile_lock, as_a_compiler():
-        code: Code = inductor.compile(graph.module(), list(inputs), safe_options())
+        code: Code = inductor.compile(call.graph.module(), list(call.inputs), safe_options())
     return code
 
 
-def inductor_route(graph: DynamoGraph, inputs: Sequence[Any], why: str = "") -> Route:
+def inductor_route(call: GraphCall, why: str = "") -> Route:
     """Returns an eager route if Inductor fails."""
     try:
-        return Route(INDUCTOR, inductor_code(graph, inputs), why)
+        return Route(INDUCTOR, inductor_code(call), why)
     except Exception as error:
-        return Route(EAGER, graph.run, failures=[f"Inductor failed ({one_line(error)})"])
+        return Route(EAGER, call.graph.run, failures=[f"Inductor failed ({one_line(error)})"])
 
 
 def plan_code(call: GraphCall, plan: GraphPlan) -> Code:
@@ -69,40 +76,80 @@ def plan_code(call: GraphCall, plan: GraphPlan) -> Code:
         raise MachineError(plans.unusable)
     plans.updates = False  # so no backups: its first call is the check, which is made on copies
     [function] = plans.solution.PLANS.values()
-    arrange = call.arrange
-    device = call.device
+    return _on_graph_inputs(call.signature, function)
+
+
+def _on_graph_inputs(signature: Signature, function: Callable[..., Any]) -> Code:
+    arrange = signature.arrange
+    device = signature.device
 
     def run(*inputs: Any) -> Any:
-        if device.type == "cuda" and current_device() != device.index:
-            with torch.cuda.device(device):
-                return run(*inputs)
+        if not torch.is_grad_enabled():
+            return function(*arrange(inputs))
         with torch.no_grad():
             return function(*arrange(inputs))
 
-    return torch.autocast(device.type, enabled=False)(run) if call.autocast else run  # a plan makes its casts itself
+    code: Code = run
+    if signature.autocast:  # a plan makes its casts itself
+        code = torch.autocast(device.type, enabled=False)(code)
+    if signature.open:
+        code = signature.open.with_returned_sizes(code)
+    return _on_device(device, code)
+
+
+def _on_device(device: torch.device, code: Code) -> Code:
+    if device.type != "cuda" or torch.cuda.device_count() == 1:
+        return code
+
+    def run(*inputs: Any) -> Any:
+        if current_device() == device.index:
+            return code(*inputs)
+        with torch.cuda.device(device):
+            return code(*inputs)
+
+    return run
 
 
 class Choice:
-    """Tries a known or searched plan, the default plan, Inductor and eager code, until one is right on a real call."""
+    """Tries a known or searched plan, the default plan, Inductor and eager code, until one is right on a real call.
 
-    def __init__(self, call: GraphCall, general: Route | None, budget: float, seconds: float) -> None:
-        """`general` serves all sizes of a symbolic graph. Of the model's `budget`, a search may take `seconds`."""
+    Its methods raise what the graph itself raises on these inputs.
+    """
+
+    def __init__(self, call: GraphCall, budget: float = 0.0, seconds: float = 0.0) -> None:
+        """Of the model's `budget`, a search may take `seconds`."""
         self._call = call
-        self._general = general
         self._budget = budget
         self._seconds = seconds
-        self._failures: list[str] = []
+        self.failures: list[str] = []
         self._why = ""
+        self._known: GraphPlan | None = None
         self._check: Check | None = None
+        self._has_no_room = False
         self._updated = set(call.graph.updated)
         self.searched_seconds = 0.0
 
-    def make(self) -> Route:
-        """Raises what the graph itself raises on these inputs."""
+    def tuned(self) -> Route | None:
+        """Returns a route with a known or searched plan for these very sizes, if there is one."""
         with torch.random.fork_rng(gpus_of(self._call.device)):
-            route = self._planned() or self._general or self._unplanned()
-        route.failures[:0] = self._failures
+            route = self._known_or_searched()
+        return route and self._finished(route)
+
+    def untuned(self, may_plan: bool = True) -> Route:
+        """Returns a route with the default plan, or else the next in line."""
+        with torch.random.fork_rng(gpus_of(self._call.device)):
+            route = self._default_route() if may_plan else None
+            return self._finished(route or self._unplanned())
+
+    def _finished(self, route: Route) -> Route:
+        call = self._call
+        route.failures[:0] = self.failures
         route.updated = sorted(self._updated)
+        if sizes := call.signature.open:
+            route.serves = sizes.guard_test() if route.plan else sizes.includes
+            if route.plan and call.device.type == "cuda":
+                route.replays = Replays(route.code, call.graph, route.updated, call.device.index)
+                route.code = _on_device(call.device, route.replays)
         return route
 
     @functools.cached_property
@@ -112,39 +159,40 @@ class Choice:
         except Untraceable as cause:
             self._why = str(cause)
         except Exception as error:
-            self._failures.append(f"the default plan could not be made ({one_line(error)})")
+            self.failures.append(f"the default plan could not be made ({one_line(error)})")
         return None
 
-    def _planned(self) -> Route | None:
-        known = known_plans.find(self._call)
-        may_search = self._seconds >= _LEAST_SECONDS and (known is None or known.budget < self._budget)
-        if self._general and not (known or may_search):
-            return None
-        first = known or self._default
-        if first is None:
-            return None
-        self._updated |= set(first.updated)
-        try:
-            self._check = Check(self._call, self._updated)
-        except torch.OutOfMemoryError:
-            self._failures.append("there is no room to check a plan")
-            return None
-        if self._check.is_random:
+    def _can_check(self, plan: GraphPlan) -> bool:
+        if not self._has_no_room and (self._check is None or not self._updated.issuperset(plan.updated)):
+            self._updated.update(plan.updated)
+            try:
+                self._check = Check(self._call, self._updated)
+            except torch.OutOfMemoryError:
+                self._check = None
+                self._has_no_room = True
+                self.failures.append("there is no room to check a plan")
+        if self._check and self._check.is_random:
             self._why = "it draws random numbers, so no plan can be checked"
+        return self._check is not None and not self._check.is_random
+
+    def _known_or_searched(self) -> Route | None:
+        known = self._known = known_plans.find(self._call)
+        may_search = self._seconds >= _LEAST_SECONDS and (known is None or known.budget < self._budget)
+        first = known or (self._default if may_search else None)
+        if first is None or not self._can_check(first):
             return None
         if may_search and (route := self._searched(first, known)):
             return route
-        if known and known.source and (route := self._tried(KNOWN, known)):
-            return route
-        if self._general or self._default is None:
-            return None
-        if not self._why:
-            self._why = self._why_default(known)
-        return self._tried(DEFAULT, self._default, self._why)
+        return self._tried(KNOWN, known) if known and known.source else None
 
-    def _why_default(self, known: GraphPlan | None) -> str:
-        if known:
-            return "" if known.source else "an earlier search found nothing faster than eager code"
+    def _default_route(self) -> Route | None:
+        if self._default is None or not self._can_check(self._default):
+            return None
+        return self._tried(DEFAULT, self._default, self._why or self._why_default())
+
+    def _why_default(self) -> str:
+        if self._known:
+            return "" if self._known.source else "an earlier search found nothing faster than eager code"
         return "too little of the budget was left for it" if self._budget and not self.searched_seconds else ""
 
     def _searched(self, first: GraphPlan, known: GraphPlan | None) -> Route | None:
@@ -152,7 +200,7 @@ class Choice:
         try:
             plan = planning.searched_plan(self._call, first, self._seconds, self._budget)
         except Exception as error:
-            self._failures.append(f"the search failed ({one_line(error)})")
+            self.failures.append(f"the search failed ({one_line(error)})")
             return None
         finally:
             self.searched_seconds = time.monotonic() - began
@@ -166,7 +214,7 @@ class Choice:
         try:
             known_plans.remember(self._call, plan)
         except MachineError as error:
-            self._failures.append(f"the plan is not remembered ({error})")
+            self.failures.append(f"the plan is not remembered ({error})")
         return route
 
     def _tried(self, kind: str, plan: GraphPlan, why: str = "") -> Route | None:
@@ -182,20 +230,19 @@ class Choice:
             code = build()
             fault = self._check.fault(code)
         except Exception as error:
-            self._failures.append(f"{name} failed ({one_line(error)})")
+            self.failures.append(f"{name} failed ({one_line(error)})")
             return None
         if fault:
-            self._failures.append(f"{name} is wrong ({fault})")
+            self.failures.append(f"{name} is wrong ({fault})")
             return None
         return code
 
     def _unplanned(self) -> Route:
         """Inductor is checked too, if that is possible: the plan may have been wrong by its fault."""
-        graph = self._call.graph
         if self._check is None or self._check.is_random:
-            return inductor_route(graph, self._call.inputs, self._why)
-        code = self._checked(INDUCTOR, lambda: inductor_code(graph, self._call.inputs))
-        return Route(INDUCTOR, code, self._why) if code else eager_route(graph, "")
+            return inductor_route(self._call, self._why)
+        code = self._checked(INDUCTOR, lambda: inductor_code(self._call))
+        return Route(INDUCTOR, code, self._why) if code else eager_route(self._call.graph, "")
 
 
 def _seconds_of(plan: GraphPlan) -> float:

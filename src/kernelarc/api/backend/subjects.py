@@ -54,6 +54,7 @@ class Subject:
 # By id, since a user's class may define equality. A subject stays for as long as its graphs do.
 _by_original: dict[int, Subject] = {}
 _all = weakref.WeakSet[Subject]()
+first_floats: dict[tuple[CodeType, str], float] = {}  # the value that each float of a frame had at first
 
 
 def _unwrapped(compiled: Any) -> Any:
@@ -92,3 +93,4 @@ def subjects_of(compiled: Any) -> list[Subject]:
 def forget_all() -> None:
     _by_original.clear()
     _all.clear()
+    first_floats.clear()

@@ -43,12 +43,13 @@ def compiling(program: Program, run: list[Node], parameters: list[Node], writes:
             arguments.append("mutates=True")
         return Decorator(f"compiled_ahead({', '.join(arguments + options)})", _AHEAD)
     is_direct = program.is_direct or WHOLE_ROWS in (program.compile_options or {})
-    if is_direct and takes_only_tensors and not program.is_bucketed:
-        arguments = ["direct=True"]
+    is_warmed_up = program.is_bucketed and not program.has_guards
+    if is_direct and takes_only_tensors and not is_warmed_up:
+        arguments = ["direct=True", f"moving={moving}"] if program.has_guards else ["direct=True"]
         if program.updates_inputs or any(map(is_mutation, run)):
             arguments.append("mutates=True")
         return Decorator(f"compiled({', '.join(arguments + options)})", JIT)
-    if not program.is_bucketed:
+    if not is_warmed_up:
         return Decorator(f"compiled({compile_settings(program)})", JIT, is_dynamo=True)
     # A warm-up makes no backward pass, which therefore compiles when it first runs.
     warm_up = "WarmUp()" if program.is_backward else "WARM_UP"

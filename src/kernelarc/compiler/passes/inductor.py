@@ -27,6 +27,10 @@ def _reduces_long_rows(node: Node) -> bool:
     return any(shape[axis:].numel() in WIDTHS for axis in range(len(shape)))
 
 
+def _needs_a_warm_up(program: Program) -> bool:
+    return program.is_bucketed and not program.has_guards
+
+
 def _knobs(programs: Sequence[Program]) -> KnobValues:
     """Whether it gets only the parts that trace, how its code is called, and Inductor's own options by their names.
 
@@ -35,7 +39,7 @@ def _knobs(programs: Sequence[Program]) -> KnobValues:
     untraced = any(program.graph is None for program in programs)
     tensors = [value(node) for program in programs for node in program.nodes if is_tensor(node)]
     knobs: dict[str, list[Knob]] = {PARTS: [True, False]} if any(program.has_parts for program in programs) else {}
-    if any(program.graph is not None and not program.is_bucketed for program in programs):
+    if any(program.graph is not None and not _needs_a_warm_up(program) for program in programs):
         knobs[DIRECT] = [False, True]
     if programs[0].target.is_gpu:
         # On a CPU, each build would hold up all timing for ten seconds.
@@ -60,7 +64,7 @@ def _priors(programs: Sequence[Program]) -> list[Knobs]:
     rounded = [defaults | {ROUNDED: True}] if ROUNDED in defaults else []
     whole = [defaults | {PARTS: False}] if PARTS in defaults else []
     # Without Dynamo's checks the same code is never slower, so joins start from that. Only a library serves a bucket.
-    ways = (AHEAD, DIRECT) if any(program.is_bucketed for program in programs) else (DIRECT, AHEAD)
+    ways = (AHEAD, DIRECT) if any(map(_needs_a_warm_up, programs)) else (DIRECT, AHEAD)
     return [*(defaults | {way: True} for way in ways if way in defaults), defaults, *tuned, *rounded, *whole]
 
 

@@ -15,8 +15,8 @@ SITES = "sites"  # the move. Its knobs are the keys of sites, and their values a
 
 
 def find_sites(program: Program, kind: type[Site]) -> list[Site]:
-    """Returns the sites in the order in which they run. A program for a range of sizes has none."""
-    if program.is_bucketed:
+    """Returns the sites in the order in which they run. A program for a shape bucket has none."""
+    if program.is_bucketed and not (program.has_guards and kind.takes_any_size):
         return []
     return sorted((site for site in kind.find(program) if site.can_run_alone), key=lambda site: site.results[0])
 

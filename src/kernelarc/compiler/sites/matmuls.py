@@ -16,11 +16,13 @@ from kernelarc.compiler.patterns.epilogues import (
 )
 from kernelarc.compiler.patterns.products import Product, as_product
 from kernelarc.compiler.sites.site import Site, step_names
+from kernelarc.compiler.symbolic import tuned
 
 
 @dataclass(frozen=True, eq=False)
 class MatmulSite(Site):
     phases = (Phase.FP32_MATMUL, Phase.MATMUL)
+    takes_any_size = True
 
     products: Sequence[Product]
 
@@ -36,8 +38,8 @@ class MatmulSite(Site):
     @property
     def label(self) -> str:
         """Such as `1024x(512+512)x64 bfloat16, silu, mul`: M, N and K, and the epilogue."""
-        m, _, k = self.products[0].sizes
-        widths = "+".join(str(product.sizes[1]) for product in self.products)
+        m, _, k = map(tuned, self.products[0].sizes)
+        widths = "+".join(str(tuned(product.sizes[1])) for product in self.products)
         n = f"({widths})" if len(self.products) > 1 else widths
         steps = step_names(call for call in self.calls if not as_product(call))
         if any(product.addend for product in self.products):
@@ -50,7 +52,7 @@ class MatmulSite(Site):
 
     def distribution(self, node: Node) -> tuple[float, float]:
         first = self.products[0]
-        return (first.sizes[2] ** -0.5 if node is first.a else 1.0), 0.0
+        return (tuned(first.sizes[2]) ** -0.5 if node is first.a else 1.0), 0.0
 
 
 def _site(products: Sequence[Product], inside: set[Node], results: list[Node], order: dict[Node, int]) -> MatmulSite:

@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 from kernelarc.compiler.ir import FROM_INPUTS, Program, is_tensor, operation, value
 from kernelarc.compiler.move import Phase
 from kernelarc.compiler.schedule.segments import AS_IT_IS
+from kernelarc.compiler.symbolic import tuned
 from kernelarc.problem.candidate import content_hash
 from kernelarc.runtime.torch_compat.core import pytree
 
@@ -36,6 +37,7 @@ class Site(abc.ABC):
     """Calls at one place in a graph. Each kind of site is a subclass."""
 
     phases: ClassVar[tuple[Phase, ...]]  # a move takes the sites that list its phase
+    takes_any_size: ClassVar[bool] = False  # it is also found among guarded sizes, and is then known by the tuned ones
 
     calls: Sequence[Node]  # each after those that it reads
     results: Sequence[Node]
@@ -91,7 +93,8 @@ class Site(abc.ABC):
         for node in self.inputs:
             tensor = self.layout(node)
             deviation, mean = self.distribution(node)
-            found.append(Operand(dtype_name(node), tuple(tensor.shape), tuple(tensor.stride()), deviation, mean))
+            shape = tuple(map(tuned, tensor.shape))
+            found.append(Operand(dtype_name(node), shape, tuple(map(tuned, tensor.stride())), deviation, mean))
         return found
 
     @functools.cached_property
@@ -108,9 +111,7 @@ class Site(abc.ABC):
 
     @property
     def can_run_alone(self) -> bool:
-        if not all(is_tensor(node) and self.can_draw(node) for node in self.inputs):
-            return False
-        return all(type(size) is int for node in self.inputs for size in (*value(node).shape, *value(node).stride()))
+        return all(is_tensor(node) and self.can_draw(node) for node in self.inputs)
 
     def can_draw(self, node: Node) -> bool:
         return value(node).is_floating_point()
@@ -126,7 +127,7 @@ class Site(abc.ABC):
             copies[call] = graph.node_copy(call, copies.__getitem__)
             copies[call].meta = {key: call.meta[key] for key in _KEPT_META if key in call.meta}
         graph.output(tuple(copies[node] for node in self.results))
-        program = Program(within.target, graph)
+        program = Program(within.target, graph, sizes=within.sizes)
         self.lay_out_results(program)
         return program
 

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo import config, eval_frame, exc, utils
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import CompileContext, TracingContext
 from torch.autograd import grad_mode
 from torch.fx import GraphModule, Node
@@ -75,6 +76,31 @@ def original_module(module: torch.nn.Module) -> Any:
 
 def example_value(node: Node) -> Any:
     return node.meta.get("example_value")
+
+
+def limits_of(size: torch.SymInt) -> tuple[Any, Any]:
+    """Returns the least and the largest value that Dynamo's guards allow. They may be infinite."""
+    limits = size.node.shape_env.bound_sympy(size.node.expr)
+    return limits.lower, limits.upper
+
+
+def fix_steady_floats(module: GraphModule, firsts: dict[tuple[CodeType, str], float]) -> None:
+    """Has Dynamo trace again, with each Python float a constant unless it has changed from the one in `firsts`.
+
+    Under `dynamic=True` every float is an input, such as the epsilon of each norm.
+    """
+    if config.assume_static_by_default:
+        return
+    is_changed = False
+    for node in module.graph.find_nodes(op="placeholder"):
+        number = getattr(example_value(node), "item_memo", None)
+        if isinstance(number, torch.SymFloat) and (name := getattr(number.node._expr, "name", None)):
+            is_steady = firsts.setdefault((traced_code()[0], str(node.target)), number.node.hint) == number.node.hint
+            if is_steady and not TensorifyState.should_specialize(name):
+                TensorifyState.specialize(name)
+                is_changed = True
+    if is_changed:
+        raise exc.TensorifyScalarRestartAnalysis
 
 
 def was_updated(node: Node) -> bool:

@@ -1,0 +1,230 @@
+"""CUDA graphs for the sizes that recur in a plan for all sizes. All graphs of a stream share their memory."""
+
+import collections
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from kernelarc.capture.graph import DynamoGraph
+from kernelarc.capture.symbolic_graph import picker
+from kernelarc.problem.errors import one_line
+from kernelarc.runtime.cuda.streams import stream_beside
+from kernelarc.runtime.dispatch.tree import Results, distinct_elements, reach
+from kernelarc.runtime.torch_compat import pools
+from kernelarc.runtime.torch_compat.streams import current_raw_stream
+
+MOST_GRAPHS = 512  # of one plan
+_MOST_WATCHED = 1 << 13  # kinds of call that have no graph
+_IDLE_CALLS = 16 * MOST_GRAPHS  # after which a graph gives way to a new one
+_MEMORY_SHARE = 1 / 16  # of the device. A pool that has grown to this takes no new graph
+_DEVICE_BOUND = 1.25  # the device's time over the host's, beyond which a graph gains nothing
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    if reply[0]:
+        raise RuntimeError(f"CUDA answered {reply[0].name}")
+    return reply[-1]
+
+
+class _Pool:
+    """No graph keeps anything here between replays, so the pool is as large as one call needs."""
+
+    def __init__(self, device: int) -> None:
+        self.lock = threading.Lock()  # from copying a call's inputs in to copying its outputs out
+        self._device = device
+        self._handle = torch.cuda.graph_pool_handle()
+        self._room = _MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
+        pools.hold(device, self._handle)
+        weakref.finalize(self, pools.release, device, self._handle).atexit = False
+
+    @property
+    def is_full(self) -> bool:
+        return self._room <= 0
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        before = torch.cuda.memory_reserved(self._device)
+        try:
+            with pools.allocating_in(self._device, self._handle):
+                yield
+        finally:
+            self._room -= max(0, torch.cuda.memory_reserved(self._device) - before)
+
+
+_pools = weakref.WeakValueDictionary[tuple[int, int], _Pool]()  # by device and stream
+
+
+def _record(run: Callable[[], Any]) -> tuple[Any, Any]:
+    """Returns an executable graph of what `run` launches, and what `run` returned.
+
+    Torch's own capture would keep other threads from drawing random numbers, and leaves that so if it fails.
+    """
+    stream = stream_beside(torch.cuda.current_stream())
+    mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    with torch.cuda.stream(stream):
+        _checked(driver.cuStreamBeginCapture(stream.cuda_stream, mode))
+        try:
+            result = run()
+        finally:
+            ended = driver.cuStreamEndCapture(stream.cuda_stream)
+    graph = _checked(ended)
+    try:
+        return _checked(driver.cuGraphInstantiate(graph, 0)), result
+    finally:
+        driver.cuGraphDestroy(graph)
+
+
+def _laid_over(storage: torch.UntypedStorage, like: Tensor, offset: Any) -> Tensor:
+    return like.new_empty(0).set_(storage, offset, like.shape, like.stride())
+
+
+class _Replay:
+    """The inputs at the `copied` places are copied in. All others must lie where they do now."""
+
+    def __init__(self, code: Callable[..., Any], inputs: Sequence[Any], copied: Sequence[int], pool: _Pool) -> None:
+        self._pool = pool
+        self.last_call = 0
+        own = list(inputs)
+
+        def run() -> Any:
+            for place in copied:  # a new tensor could be filled, and the graph would fill it again
+                storage = torch.UntypedStorage(reach(inputs[place]), device=inputs[place].device)
+                own[place] = _laid_over(storage, inputs[place], 0)
+            return code(*own)
+
+        with pool.lock, pool.in_use():
+            self._graph, outputs = _record(run)
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
+        storages: dict[int, torch.UntypedStorage] = {}
+
+        def borrowed(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if (storage := value.untyped_storage()).data_ptr() not in storages:
+                storages[storage.data_ptr()] = pools.borrowed(storage)
+            return _laid_over(storages[storage.data_ptr()], value, value.storage_offset())
+
+        values = {id(value): borrowed(value) for value in (*outputs, *own)}
+        self._copies = [(place, distinct_elements(values[id(own[place])])) for place in copied]
+        places = [place for place, value in enumerate(own) if isinstance(value, Tensor) and value.numel()]
+        self._tensors_in = picker(places)
+        self._results = Results([values[id(one)] for one in outputs], [values[id(own[place])] for place in places])
+
+    def __call__(self, inputs: Sequence[Any], stream: int) -> list[Any]:
+        with self._pool.lock:
+            for place, copy in self._copies:
+                copy.copy_(distinct_elements(inputs[place]))
+            if driver.cuGraphLaunch(self._graph, stream)[0]:
+                torch.cuda.current_stream().query()  # gives a new thread its context
+                _checked(driver.cuGraphLaunch(self._graph, stream))
+            return self._results.for_the_caller(self._tensors_in(inputs))
+
+
+class _Timing:
+    """Whether the host holds a call up. It never waits for the device."""
+
+    def __init__(self) -> None:
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._end = torch.cuda.Event(enable_timing=True)
+        self._host_seconds = 0.0
+
+    def run(self, code: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        self._start.record()
+        began = time.perf_counter()
+        outputs = code(*inputs)
+        self._host_seconds = time.perf_counter() - began
+        self._end.record()
+        return outputs
+
+    def shows_a_slow_host(self) -> bool:
+        return self._end.query() and self._start.elapsed_time(self._end) / 1e3 < _DEVICE_BOUND * self._host_seconds
+
+
+class Replays:
+    """A size's first call is only noted, its second is timed, and its third is captured if the host held that up."""
+
+    def __init__(self, code: Callable[..., Any], graph: DynamoGraph, updated: Sequence[int], device: int) -> None:
+        """`code` takes the graph's inputs, on the current device, and draws no random numbers."""
+        self.failure = ""  # why it captures no more
+        self._code = code
+        self._device = device
+        self._sizes_in = graph.sizes.values_in
+        resident = sorted({*graph.weights, *updated})
+        self._resident_in = picker(resident)
+        self._updated_in = picker(updated)
+        self._copied = sorted(set(graph.dense).intersection(graph.used).difference(resident))
+        self._addresses: tuple[int, ...] = ()
+        self._calls = 0
+        self._replays = collections.OrderedDict[Hashable, _Replay]()  # the least recently used first
+        self._watched: dict[Hashable, _Timing | None] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def count(self) -> int:
+        return len(self._replays)
+
+    def __call__(self, *inputs: Any) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            return self._code(*inputs)
+        addresses = tuple(map(Tensor.data_ptr, self._resident_in(inputs)))
+        if addresses != self._addresses:  # so that keys share one tuple
+            self._addresses = addresses
+        else:
+            addresses = self._addresses
+        stream = current_raw_stream(self._device)
+        key = (self._sizes_in(inputs), stream, addresses)
+        with self._lock:
+            self._calls += 1
+            if replay := self._replays.get(key):
+                replay.last_call = self._calls
+                self._replays.move_to_end(key)
+        if not replay:
+            return self._run_and_watch(key, inputs, stream)
+        outputs = replay(inputs, stream)
+        if updated := self._updated_in(inputs):
+            torch.autograd.graph.increment_version(updated)
+        return outputs
+
+    def _run_and_watch(self, key: Hashable, inputs: Sequence[Any], stream: int) -> Any:
+        if key not in self._watched:
+            if len(self._watched) >= _MOST_WATCHED:
+                self._watched.clear()
+            self._watched[key] = None
+            return self._code(*inputs)
+        if (timing := self._watched.get(key)) is None:
+            timing = _Timing()
+            outputs = timing.run(self._code, inputs)
+            self._watched[key] = timing
+            return outputs
+        outputs = self._code(*inputs)  # which also sets this thread up, as no capture can
+        if not self.failure and timing.shows_a_slow_host():
+            self._capture(key, inputs, stream)
+        return outputs
+
+    def _capture(self, key: Hashable, inputs: Sequence[Any], stream: int) -> None:
+        with self._lock:
+            if len(self._replays) >= MOST_GRAPHS:
+                if self._calls - next(iter(self._replays.values())).last_call < _IDLE_CALLS:
+                    return
+                self._replays.popitem(last=False)
+            pool = _pools.get((self._device, stream))
+            if pool is None:
+                pool = _pools[self._device, stream] = _Pool(self._device)
+        if pool.is_full:
+            return
+        try:
+            replay = _Replay(self._code, inputs, self._copied, pool)
+        except Exception as error:
+            self.failure = one_line(error)
+            return
+        with self._lock:
+            replay.last_call = self._calls
+            self._replays[key] = replay
+            self._watched.pop(key, None)
