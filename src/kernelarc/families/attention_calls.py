@@ -2,6 +2,8 @@
 
 import functools
 import math
+import operator
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -11,6 +13,7 @@ from kernelarc.compiler.ir import (
     argument,
     aten,
     has_fixed_sizes,
+    is_symbolic,
     operation,
     tensor_argument,
     value,
@@ -23,6 +26,9 @@ from kernelarc.problem.recipe import Knobs
 from kernelarc.runtime.dispatch.tree import distinct_elements
 
 _SDPA = aten.scaled_dot_product_attention.default
+_FLASH = aten._scaled_dot_product_flash_attention.default
+_EFFICIENT = aten._scaled_dot_product_efficient_attention.default
+_LARGEST_FLASH_SIZE = 256
 _OPERANDS = ("query", "key", "value", "attn_mask")
 _COPIES = ("contiguous", "clone")
 _CUDNN_FILL = -65504.0
@@ -31,10 +37,28 @@ _CAUSAL = "causal"
 
 
 def _is_plain_call(node: Node) -> bool:
-    if node.target is not _SDPA or argument(node, "dropout_p") or not has_fixed_sizes(node):
+    if node.target is not _SDPA or argument(node, "dropout_p"):
         return False
     operands = [value(argument(node, name)) for name in ("query", "key", "value")]
-    return all(one.ndim == 4 and one.itemsize == 2 and one.numel() and len(one) == len(operands[0]) for one in operands)
+    batch = operands[0].shape[0]
+    return all(one.ndim == 4 and one.itemsize == 2 and one.numel() > 0 and one.shape[0] == batch for one in operands)
+
+
+def _can_leave_cudnn(program: Program, node: Node) -> bool:
+    """Whether the flash kernel takes this call or, if it has a mask, the memory-efficient one."""
+    query, key, values = (value(argument(node, name)) for name in _OPERANDS[:3])
+    mask = argument(node, "attn_mask")
+    size = query.shape[-1]
+    if is_symbolic([query.shape[1], key.shape[1], size]) or key.shape != values.shape or query.shape[1] % key.shape[1]:
+        return False
+    if size % 8 or size > _LARGEST_FLASH_SIZE or any(one.stride(-1) != 1 for one in (query, key, values)):
+        return False
+    backends = torch.backends.cuda
+    if not (program.target.has_bf16_cores and backends.flash_sdp_enabled() and backends.mem_efficient_sdp_enabled()):
+        return False
+    if argument(node, "is_causal"):  # the flash kernel aligns the last query with the last key
+        return mask is None and bool(query.shape[2] == key.shape[2])
+    return mask is None or value(mask).dtype in (torch.bool, query.dtype)
 
 
 def _pattern_of(mask: Node, queries: int, keys: int) -> str:
@@ -67,7 +91,7 @@ def _without_copy(node: Node) -> Node:
         return node
     source = tensor_argument(node, 0)
     *outer, inner = value(source).stride()
-    is_aligned = value(source).storage_offset() % 8 == 0 and all(stride and stride % 8 == 0 for stride in outer)
+    is_aligned = value(source).storage_offset() % 8 == 0 and all(stride != 0 and stride % 8 == 0 for stride in outer)
     return source if inner == 1 and is_aligned else node
 
 
@@ -95,6 +119,7 @@ class _Simplifier:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._additive: dict[tuple[Node, torch.dtype, float], Node] = {}
+        self._padded: dict[tuple[Node, torch.dtype, str], Node] = {}
 
     def _pattern(self, mask: Node, queries: int, keys: int) -> str:
         key = ("mask pattern", mask.name, queries, keys)
@@ -115,6 +140,39 @@ class _Simplifier:
             hidden = program.call(aten.logical_not.default, mask)
             self._additive[key] = program.call(aten.masked_fill.Scalar, zeros, hidden, fill)
         return self._additive[key]
+
+    def _aligned(self, mask: Node, query: torch.Tensor, keys: int) -> Node:
+        """Returns it as the memory-efficient kernel reads it: additive, and with rows that start at multiples of 8."""
+        program = self._program
+        key = (mask, query.dtype, str(keys))
+        if key not in self._padded:
+            additive = self._as_additive(mask, query) if value(mask).dtype == torch.bool else mask
+            rows = program.call(aten.expand.default, additive, [*value(mask).shape[:-1], keys])
+            padded = program.call(aten.constant_pad_nd.default, rows, [0, 8 - keys % 8])
+            self._padded[key] = program.call(aten.contiguous.default, padded)
+        cut = program.call(aten.narrow.default, self._padded[key], -1, 0, keys)
+        return program.call(aten.expand.default, cut, [*query.shape[:3], keys])
+
+    def leave_cudnn(self, node: Node) -> None:
+        """PyTorch prefers cuDNN, which builds a kernel for each new size and so would stall a call."""
+        program = self._program
+        query, key, values = (_without_copy(argument(node, name)) for name in _OPERANDS[:3])
+        mask = argument(node, "attn_mask")
+        batch, heads, queries, size = value(query).shape
+        if mask is None:
+            if value(key).shape[1] == heads:
+                key, values = unrepeated_pair(program, key, values)
+            target = _FLASH
+            arguments = [query, key, values, 0.0, argument(node, "is_causal")]
+        else:
+            if (group := heads // value(key).shape[1]) > 1:
+                key, values = (program.call(aten.repeat_interleave.self_int, one, group, 1) for one in (key, values))
+            target = _EFFICIENT
+            arguments = [query, key, values, self._aligned(mask, value(query), value(key).shape[2]), False]
+        like: Any = [value(query).new_empty([batch, queries, heads, size]).transpose(1, 2)]
+        call = program.call(target, *arguments, like=like, scale=argument(node, "scale"))
+        call.meta[AS_IT_IS] = True
+        program.replace(node, program.call(operator.getitem, call, 0))
 
     def simplify(self, node: Node) -> bool:
         program = self._program
@@ -154,7 +212,11 @@ def _simplify_calls(program: Program, _: Knobs) -> bool:
     changed = False
     for node in list(filter(_is_plain_call, program.nodes)):
         with program.before(node):
-            changed |= simplifier.simplify(node)
+            if has_fixed_sizes(node):
+                changed |= simplifier.simplify(node)
+            elif program.has_guards and _can_leave_cudnn(program, node):
+                simplifier.leave_cudnn(node)
+                changed = True
     program.prune()
     return changed
 

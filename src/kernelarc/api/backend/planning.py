@@ -64,7 +64,8 @@ def _space_of(call: GraphCall, target: Target) -> Space:
         flop=0,
         dtype=torch.float32,
     )
-    inputs = tuple(Input(name=name, kind="example") for name in call.signature.parameters)
+    names = call.signature.parameters
+    inputs = tuple(Input(name=name, kind="weights" if name == "weights" else "example") for name in names)
     workload = Workload(id="0", label="the call", axes={}, inputs=inputs)
     problem = Problem(name="graph", reference="", outputs={}, workloads=(workload,), origin="function")
     shape = Shape(workload.label, (0,), described, seen, {}, (), [])
