@@ -16,10 +16,11 @@ from torch.testing import assert_close
 
 import kernelarc
 from kernelarc.agents.site_search import PLAIN
-from kernelarc.api.backend import backend, known_plans, planning, routes
+from kernelarc.api.backend import known_plans, planning, routes
 from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.device.target import described_target
 from kernelarc.store.kernel_table import KernelTable
+from tests.support.backend import compiled, fresh, inductor, taken  # noqa: F401
 from tests.support.planning import planned_for
 
 pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
@@ -44,30 +45,6 @@ class Heir(Block):
     pass
 
 
-@pytest.fixture(autouse=True)
-def fresh(monkeypatch, tmp_path):
-    monkeypatch.setenv("KERNELARC_CACHE", str(tmp_path / "cache"))
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
-    torch.compiler.reset()
-
-
-@pytest.fixture
-def inductor(monkeypatch):
-    """Runs each graph as it is. The next compilations get the `scripts`, each a function of the right outputs."""
-    seen = types.SimpleNamespace(options=[], scripts=[])
-
-    def compile_fx(graph, inputs, config_patches=None, **_):
-        seen.options.append(config_patches)
-        script = seen.scripts.pop(0) if seen.scripts else lambda outputs: outputs
-        return lambda *given: script(graph(*given))
-
-    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
-    return seen
-
-
 @pytest.fixture
 def searches(monkeypatch):
     """Each search ends at once with the traced graph, and has used its seconds."""
@@ -83,15 +60,6 @@ def searches(monkeypatch):
     monkeypatch.setattr(planning, "run_search", run_search)
     monkeypatch.setattr(routes, "time", clock)
     return seen
-
-
-def compiled(function, **settings):
-    return torch.compile(function, backend=backend, **settings)
-
-
-def taken(model):
-    """Each route's kind, with its calls."""
-    return [(route.kind, route.calls) for graph in kernelarc.explain(model).graphs for route in graph.routes]
 
 
 def wrong(outputs):
@@ -291,7 +259,7 @@ def test_a_mode_that_the_graph_leaves_changed_stays_so(inductor):
         assert not torch.is_grad_enabled()
 
 
-def test_training_and_unseen_sizes_go_to_inductor(inductor):
+def test_unseen_sizes_get_the_default_plan_and_training_gets_inductor(inductor):
     block = Block()
     fast = compiled(block)
     for rows in (4, 5, 6, 7):
@@ -299,11 +267,11 @@ def test_training_and_unseen_sizes_go_to_inductor(inductor):
         assert_close(fast(x), block(x))
     with torch.enable_grad():
         assert fast(x).grad_fn
-    assert taken(fast) == [("default plan", 1), ("Inductor", 3), ("Inductor", 1)]
+    assert taken(fast) == [("default plan", 1), ("default plan", 3), ("Inductor", 1)]
     assert len(inductor.options) == 3
     said = str(kernelarc.explain(fast))
     assert "'x' size mismatch at index 0. expected 4, actual 5" in said
-    assert "its sizes vary" in said
+    assert "default plan on any size, 3 calls" in said
     assert "it needs gradients" in said
 
 
@@ -399,7 +367,7 @@ def test_a_symbolic_graph_is_searched_at_its_first_sizes_only(inductor, searches
     for rows in (5, 7, 5, 9):
         x = torch.randn(rows, 8)
         assert_close(fast(x), function(x))
-    assert taken(fast) == [("Inductor", 2), ("searched plan", 2)]
+    assert taken(fast) == [("searched plan", 2), ("default plan", 2)]
 
 
 def test_graphs_share_the_budget(inductor, searches):

@@ -70,3 +70,34 @@ def test_plans_that_read_back_update_or_nest(name, graph_calls, tmp_path):
     reference, space = space_of(reference_problem(name).select([0]), torch.device("cpu"))
     assert_equivalent(reference, space, {"inductor": {"direct": True}}, tmp_path)
     assert len(graph_calls) == 2
+
+
+def test_moving_sizes_compile_again_only_where_a_guard_or_the_layout_says(monkeypatch):
+    compiled_for = []
+
+    def compile_graph(graph, examples, _):
+        compiled_for.append(examples[-1].stride())
+        return graph
+
+    def function(x):
+        return x * 2 if x.shape[0] > 8 else x * 3
+
+    monkeypatch.setattr(torch._inductor, "compile", compile_graph)
+    code = compiled(direct=True, moving={0: {0: "rows", 1: "columns"}})(function)
+    dense = [torch.rand(shape) for shape in [(3, 4), (5, 5), (9, 4), (20, 2), (1, 4), (1, 7)]]
+    others = [torch.rand(4, 3).T, torch.rand(6, 5).T, torch.rand(3, 9)[:, :4], torch.rand(4, 7)[:, :2]]
+    counts = []
+    for x in dense + others:
+        assert torch.equal(code(x), function(x))
+        counts.append(len(compiled_for))
+    assert counts == [1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
+
+
+def test_inductors_code_serves_other_sizes(device):
+    def function(x, ruler):
+        return (x.view(ruler.shape[0], -1, 4).sum(1) + 1).relu()
+
+    code = compiled(direct=True, moving={0: {0: "rows * length"}, 1: {0: "rows", 1: "length"}})(function)
+    for rows, length in [(3, 5), (4, 4), (2, 40)]:
+        inputs = torch.randn(rows * length, 4, device=device), torch.empty(rows, length, device=device)
+        torch.testing.assert_close(code(*inputs), function(*inputs))

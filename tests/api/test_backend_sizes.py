@@ -1,0 +1,216 @@
+"""Graphs whose sizes vary. Unless a test says otherwise, a stand-in takes Inductor's place."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import kernelarc
+from kernelarc.agents.site_search import PLAIN
+from kernelarc.api.backend import planning, replays
+from kernelarc.capture.graph import DynamoGraph, GraphCall
+from kernelarc.compiler.symbolic import GuardedSizes
+from kernelarc.device.target import described_target
+from kernelarc.store.kernel_table import KernelTable
+from tests.support.backend import compiled, fresh, inductor, taken  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
+
+
+class Layer(nn.Module):
+    def __init__(self, width=16):
+        super().__init__()
+        self.scale = 0.3
+        self.heads = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, x, mask=None):
+        batch, length, width = x.shape
+        query, key, value = self.heads(x).view(batch, length, 3, 2, -1).permute(2, 0, 3, 1, 4)
+        mask = None if mask is None else mask[:, None, None]
+        attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=self.scale)
+        return self.norm(self.out(attended.transpose(1, 2).reshape(batch, length, width)) + x)
+
+
+def batch_of(batch, length, width=16):
+    return torch.randn(batch, length, width), torch.arange(length) < torch.randint(1, length + 1, (batch, 1))
+
+
+def test_no_new_size_compiles(inductor):
+    layer = Layer()
+    fast = compiled(layer, dynamic=True)
+    fast(*batch_of(3, 7))
+    compilations = len(inductor.options)
+    chance = random.Random(0)
+    sizes = [(2, 2), (16, 16), (3, 16), *((chance.randint(2, 20), chance.randint(2, 50)) for _ in range(30))]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for size in sizes:
+            inputs = batch_of(*size)
+            assert_close(fast(*inputs), layer(*inputs))
+    assert len(inductor.options) == compilations
+    assert taken(fast) == [("default plan", 34)]
+
+
+def test_integers_go_in_and_out(inductor):
+    def function(x, shift):
+        return (x + shift).sin() * shift, 2 * x.shape[0] + shift
+
+    fast = compiled(function, dynamic=True)
+    for rows, shift in [(3, 5), (4, 9), (5, -7), (5, -3), (6, 1), (6, 0), (7, -1), (8, 2)]:
+        x = torch.randn(rows)
+        assert_close(fast(x, shift), function(x, shift))
+    assert {kind for kind, _ in taken(fast)} == {"default plan"}
+    assert [calls for _, calls in taken(fast)][:2] == [3, 2]
+
+
+def test_other_layouts_and_updates_get_plans(inductor):
+    def step(cache, x):
+        cache[: x.shape[0]] += x.flatten(1).sum(1)
+        return x.relu() * 2
+
+    fast = compiled(step, dynamic=True)
+    for rows in (2, 7):
+        images = torch.randn(rows, 3, rows + 2, 12)
+        for x in (images, images.to(memory_format=torch.channels_last), images[..., : rows + 3]):
+            caches = torch.zeros(2, 20).unbind()
+            assert_close([fast(caches[0], x), caches[0]], [step(caches[1], x), caches[1]])
+    assert {kind for kind, _ in taken(fast)} == {"default plan"}
+
+
+def test_a_float_is_a_constant_until_it_changes(inductor):
+    layer = Layer()
+    fast = compiled(lambda x, gain: layer(x) * gain, dynamic=True)
+    for gain in (1.5, 1.5, 2.5, 3.5, 4.5):
+        x = torch.randn(3, 5, 16)
+        assert_close(fast(x, gain), layer(x) * gain)
+    assert taken(fast) == [("default plan", 2), ("Inductor", 3)]
+
+
+def test_a_size_that_fails_a_moves_guard_gets_another_plan(inductor, monkeypatch):
+    plan_for = planning.default_plan
+
+    def asking(call):
+        plan = plan_for(call)
+        sizes = call.signature.open.guarded
+        bool(sizes.size(sizes.symbols[0]) < 10)
+        return plan
+
+    monkeypatch.setattr(planning, "default_plan", asking)
+    fast = compiled(lambda x: x.sin() + 1, dynamic=True)
+    for rows in (4, 20, 9, 10, 30):
+        fast(torch.ones(rows))
+    assert taken(fast) == [("default plan", 2), ("default plan", 3)]
+
+
+def test_only_a_move_is_spared_a_guard_on_equal_sizes():
+    for is_tracing in (True, False):
+        sizes = GuardedSizes({"rows": (2, 100)}, [12])
+        sizes.is_tracing = is_tracing
+        rows = sizes.size(sizes.symbols[0])
+        assert bool(rows == 13) is False
+        assert bool(rows // 4 == 1) is False
+        holds = sizes.guard_test()
+        assert [holds([number]) for number in (12, 13, 5, 101)] == [True, not is_tracing, False, False]
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_inductor_takes_over_for_all_sizes(is_late, inductor):
+    is_broken = not is_late
+    inductor.scripts = [lambda outputs: 1 / 0 if is_broken else outputs]
+    fast = compiled(lambda x: x.sin() + x.shape[0], dynamic=True)
+    with pytest.warns(UserWarning, match="the default plan failed"):
+        for rows in (3, 4, 5, 6):
+            assert_close(fast(torch.zeros(rows)), torch.full([rows], float(rows)))
+            is_broken = True
+    assert taken(fast) == ([("default plan", 1), ("Inductor", 2), ("eager", 1)] if is_late else [("Inductor", 4)])
+    assert len(inductor.options) == 2
+
+
+def test_a_plan_for_hopper_has_kernels_that_take_any_size(monkeypatch):
+    calls = []
+
+    def planning_backend(module, inputs):
+        graph = DynamoGraph(module, inputs)
+        return lambda *given: calls.extend(GraphCall(graph, given, is_open) for is_open in (False, True, True)) or [x]
+
+    x, mask = batch_of(3, 70, 128)
+    x = x.half()
+    for tensor in (x, mask):
+        torch._dynamo.mark_dynamic(tensor, [0, 1])
+    torch.compile(Layer(128).half(), backend=planning_backend)(x, mask)
+    looked_up = []
+    monkeypatch.setattr(KernelTable, "times", lambda self, sites: looked_up.append(set(sites)) or {})
+    planning.default_plan(calls[0], described_target(90))
+    cold = planning.default_plan(calls[1], described_target(90))
+    assert looked_up[0] == looked_up[1]
+    assert [site.kernel for site in cold.sites] == ["hopper_gemm"] * 2
+    assert "_scaled_dot_product_efficient_attention" in cold.source.files[cold.source.entry]
+    assert "cuda_graph" not in cold.recipe
+    holds = calls[1].signature.open.guard_test()
+    assert all(holds([batch, length]) for batch in (2, 3, 128) for length in (2, 8, 64, 70, 384, 5000))
+    monkeypatch.setattr(KernelTable, "times", lambda self, sites: {site: {PLAIN: 1e-5} for site in sites})
+    warm = planning.default_plan(calls[2], described_target(90))
+    assert [site.kernel for site in warm.sites] == ["library"] * 2
+
+
+def cuda_graphs(model):
+    return sum(route.cuda_graphs for graph in kernelarc.explain(model).graphs for route in graph.routes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_on_a_gpu_sizes_that_recur_are_replayed(is_masked, monkeypatch):
+    monkeypatch.setattr(replays, "MOST_GRAPHS", 4)
+    layer = Layer(128).cuda().half()
+    fast = compiled(layer, dynamic=True)
+    found = []
+    expected = []
+    for turn in range(6):
+        if turn == 4:  # in place, and then at other addresses
+            layer.out.weight.mul_(2)
+        if turn == 5:
+            layer.out.weight.data = layer.out.weight * -1
+        for size in [(3, 70), (9, 16), (2, 301), (40, 33), (5, 64)]:
+            x, mask = batch_of(*size, 128)
+            inputs = (x.cuda().half(), mask.cuda() if is_masked else None)
+            found.append(fast(*inputs))
+            expected.append(layer(*inputs))
+        torch.cuda.synchronize()
+    assert_close(found, expected, atol=1e-2, rtol=1e-2)
+    assert taken(fast) == [("default plan", 30)]
+    assert cuda_graphs(fast) == 4
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_replay_updates_once_and_returns_views():
+    def step(cache, x):
+        cache[: x.shape[0]] += x.sum(1)
+        both = x.sin() * 2
+        return both[0], both[1:], x[1], cache[:2]
+
+    fast = compiled(step, dynamic=True)
+    caches = [torch.zeros(64, device="cuda") for _ in range(2)]
+    for _ in range(6):
+        x = torch.randn(5, 7, device="cuda")
+        found = fast(caches[0], x)
+        assert_close([found, caches[0]], [step(caches[1], x), caches[1]])
+        assert [found[2].data_ptr(), found[3].data_ptr()] == [x[1].data_ptr(), caches[0].data_ptr()]
+        assert found[1].data_ptr() == found[0].data_ptr() + found[0].nbytes
+    assert cuda_graphs(fast) == 1
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_failed_capture_costs_only_the_graph():
+    def function(x):
+        return torch.linalg.cholesky(x @ x.T + torch.eye(x.shape[0], device=x.device)).sin() * 2  # it waits, to check
+
+    fast = compiled(function, dynamic=True)
+    for _ in range(6):
+        x = torch.randn(5, 7, device="cuda")
+        assert_close(fast(x), function(x), atol=1e-4, rtol=1e-4)
+    assert taken(fast) == [("default plan", 6)]
+    assert "could not be captured" in str(kernelarc.explain(fast))
