@@ -22,7 +22,6 @@ from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.core import OpOverload, pytree
 from kernelarc.runtime.torch_compat.tracing import enter_autocast, exit_autocast, set_grad_enabled
 
-TRAINS = "it needs gradients"
 _LIBRARIES = ("torch", "_operator", "math", "builtins")
 _DIGEST_LENGTH = 32
 
@@ -40,6 +39,8 @@ class DynamoGraph:
         self.updated = [place for place, node in enumerate(placeholders) if dynamo.was_updated(node)]
         self.sizes = GraphSizes(placeholders, nodes[-1])
         self.dense = [place for place, value in enumerate(inputs) if _is_dense(value)]  # others may have no address
+        self.has_subclasses = any(isinstance(value, torch.Tensor) and not _is_dense(value) for value in inputs)
+        self.trains = _trains(nodes)
         self.obstacle = _obstacle_in_inputs(inputs) or _obstacle_in_calls(nodes) or self.sizes.obstacle  # to any plan
         self._module = GraphModule(module, _without_names(module.graph))  # a compiler may change the one that it gets
         self.digest = content_hash(self._module.code + repr(self.weights), _DIGEST_LENGTH)
@@ -181,6 +182,11 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and first_unusual(value) is None
 
 
+def _trains(nodes: Sequence[Node]) -> bool:
+    values = pytree.tree_leaves([dynamo.example_value(node) for node in nodes if node.op != "placeholder"])
+    return any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in values)
+
+
 def _obstacle_in_inputs(inputs: Sequence[Any]) -> str:
     others = [value for value in inputs if not isinstance(value, int | torch.SymInt)]
     for value in others:
@@ -195,8 +201,8 @@ def _obstacle_in_inputs(inputs: Sequence[Any]) -> str:
 def _obstacle_in_calls(nodes: Sequence[Node]) -> str:
     calls = [node for node in nodes if node.op not in ("placeholder", "output")]
     values = pytree.tree_leaves([dynamo.example_value(node) for node in calls])
-    if any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in values):
-        return TRAINS
+    if _trains(nodes):
+        return "it needs gradients"
     if any(isinstance(value, torch.SymFloat) and value.node.expr.free_symbols for value in values):
         return "it computes with a Python float that changes from call to call"
     if any(free_unbacked_symbols(value) for value in values if isinstance(value, torch.Tensor | torch.SymInt)):

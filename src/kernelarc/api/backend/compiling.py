@@ -11,8 +11,10 @@ from torch.fx import GraphModule
 
 from kernelarc.api.backend import known_plans, subjects
 from kernelarc.api.backend.options import Options, read_options
+from kernelarc.api.backend.recompile_limit import counter_for
 from kernelarc.api.backend.routes import EAGER, INDUCTOR, Choice, Code, Route, eager_route, inductor_route
-from kernelarc.capture.graph import TRAINS, DynamoGraph, GraphCall
+from kernelarc.api.backend.unused_outputs import UnusedOutputs
+from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.capture.symbolic_graph import picker
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.runtime.dispatch.overlap import touches_another
@@ -38,9 +40,9 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         chosen = read_options(mode, options)
     except InputError as error:
         return functools.partial(_refuse, str(error))  # Dynamo would bury the message in a page of its own
-    dynamo.fix_steady_floats(module, subjects.first_floats)
-    add_missing_guards()
-    return CompiledGraph(module, inputs, chosen).call
+    with dynamo.steady_floats_fixed(module, subjects.first_floats):
+        add_missing_guards()
+        return CompiledGraph(module, inputs, chosen).call
 
 
 def _refuse(message: str, *_: Any) -> None:
@@ -62,6 +64,8 @@ class CompiledGraph:
         self._general = self._general_route(module, inputs, options)
         self._is_first_call = True
         self._has_known_plans = known_plans.has_any(self.graph)
+        self._misses = counter_for(self.origin.code)
+        self._misses.add_graph()
         self._subject = subjects.running_subject()
         self._subject.add(self)
         self.name = self._subject.name_for(self.origin.code)
@@ -75,17 +79,21 @@ class CompiledGraph:
             return eager_route(graph, "an input is a lazily negated or conjugated view")
         if not graph.obstacle:
             return None
+        unused = UnusedOutputs(module.graph, graph.weights) if graph.trains else None
         try:
             code = inductor.compile(module, list(inputs), safe_options(options.inductor))
         except dynamo.SIGNALS:
             raise
         except Exception as error:
             return Route(EAGER, graph.run, failures=[f"Inductor failed ({one_line(error)})"])
-        if options.inductor.get("triton.cudagraphs") and graph.obstacle != TRAINS:
+        if unused:
+            code = unused.around(code)
+        elif options.inductor.get("triton.cudagraphs"):
             code = _with_outputs_of_its_own(code)
         return Route(INDUCTOR, code, graph.obstacle, updated=graph.updated)
 
     def call(self, *inputs: Any) -> Any:
+        self._misses.note_a_run()
         route = self._route_for(inputs)
         if route.updated and self._overlap(route.updated, inputs):
             route = self._detour(_OVERLAPPING)
@@ -139,6 +147,10 @@ class CompiledGraph:
 
     def _overlap(self, updated: Sequence[int], inputs: Sequence[Any]) -> bool:
         """Comparing hundreds of weights takes longer than a step of a model, so it remembers what lay apart."""
+        if self.graph.has_subclasses:
+            written = dynamo.plain_tensors([inputs[place] for place in updated])
+            others = dynamo.plain_tensors([value for place, value in enumerate(inputs) if place not in updated])
+            return touches_another(written, written + others)
         tensors = self._dense_in(inputs)
         key = (tuple(updated), self.graph.sizes.values_in(inputs), *map(torch.Tensor.data_ptr, tensors))
         if key in self._apart:

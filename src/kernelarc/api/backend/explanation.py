@@ -53,7 +53,6 @@ class GraphReport:
     operators: int
     graph_break: str  # why it ends before its function does
     miss: str  # what differed in the first call that it did not fit
-    is_last: bool  # a call missed it, and Dynamo compiles its function no more
     routes: tuple[RouteReport, ...]
 
     def lines(self) -> Iterator[str]:
@@ -63,44 +62,45 @@ class GraphReport:
             yield f"  ends at a graph break: {self.graph_break}"
         if self.miss:
             yield f"  a call missed it: {self.miss}"
-        if self.is_last:
-            yield "  Dynamo is at its recompile_limit: calls that miss these graphs run eagerly, and are not counted"
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
     graphs: tuple[GraphReport, ...]
+    past_limit: int = 0  # the calls that fitted no graph once Dynamo would make no more
 
     @property
     def eager_calls(self) -> int:
-        return sum(route.calls for graph in self.graphs for route in graph.routes if route.kind == EAGER)
+        routes = [route for graph in self.graphs for route in graph.routes]
+        return self.past_limit + sum(route.calls for route in routes if route.kind == EAGER)
 
     def __repr__(self) -> str:
-        if not self.graphs:
+        if not (self.graphs or self.past_limit):
             return 'No graphs: compile it with backend="kernelarc", and call it. If you have, Dynamo found none.'
         heading = f"{_counted(len(self.graphs), 'graph')}, {_counted(self.eager_calls, 'eager call')}"
-        return "\n".join([heading, *(line for graph in self.graphs for line in graph.lines())])
+        lines = [heading, *(line for graph in self.graphs for line in graph.lines())]
+        if self.past_limit:
+            lines.append(f"{_counted(self.past_limit, 'call')} ran eagerly, past torch._dynamo.config.recompile_limit")
+        return "\n".join(lines)
 
 
 def explain(model: Any) -> Explanation:
     """Says what runs each graph of a module or function that has been compiled and called. Print the result."""
     if not callable(model):
         raise InputError(f"explain takes a compiled module or function, not a {type(model).__name__}")
-    graphs: list[CompiledGraph] = [graph for subject in subjects.subjects_of(model) for graph in subject.graphs]
-    latest = {id(graph.origin.code): graph for graph in graphs}
-    return Explanation(tuple(_graph_report(graph, graph in latest.values()) for graph in graphs))
+    found = subjects.subjects_of(model)
+    graphs = tuple(_graph_report(graph) for subject in found for graph in subject.graphs)
+    return Explanation(graphs, sum(subject.past_limit for subject in found))
 
 
-def _graph_report(compiled: CompiledGraph, is_latest: bool) -> GraphReport:
+def _graph_report(compiled: CompiledGraph) -> GraphReport:
     origin = compiled.origin
-    miss = origin.miss()
     return GraphReport(
         function=compiled.name,
         digest=compiled.graph.digest,
         operators=compiled.graph.calls,
         graph_break=origin.graph_break,
-        miss=miss,
-        is_last=is_latest and bool(miss) and origin.is_at_recompile_limit(),
+        miss=origin.miss(),
         routes=tuple(map(_route_report, compiled.routes)),
     )
 

@@ -1,6 +1,7 @@
 """The modules and functions that were given to `torch.compile`: the graphs of each, and how they share its budget."""
 
 import inspect
+import threading
 import weakref
 from pathlib import Path
 from types import CodeType
@@ -21,6 +22,8 @@ class Subject:
         self.kind = _kind_of(original)
         self._name: str = getattr(original, "__qualname__", type(original).__name__)
         self.spent = 0.0  # seconds, on searches
+        self.past_limit = 0  # the calls that Dynamo ran eagerly, at its recompile limit
+        self._counting = threading.Lock()
         weights = [*original.parameters(), *original.buffers()] if isinstance(original, torch.nn.Module) else []
         self._weight_bytes = sum(weight.numel() * weight.itemsize for weight in weights if not is_lazy(weight))
         self._graphs: list[weakref.ref[Any]] = []  # Dynamo owns them
@@ -31,6 +34,10 @@ class Subject:
 
     def add(self, graph: Any) -> None:
         self._graphs.append(weakref.ref(graph))
+
+    def count_past_limit(self, calls: int) -> None:
+        with self._counting:
+            self.past_limit += calls
 
     def name_for(self, code: CodeType) -> str:
         """Returns the name and place of one of its frames, or its own name if that frame is only a decorator's."""
@@ -70,7 +77,7 @@ def _kind_of(original: Any) -> Any:
 
 
 def running_subject() -> Subject:
-    """Returns the subject for which Dynamo calls the backend now."""
+    """Returns the subject that this thread is running."""
     original = _unwrapped(dynamo.running_compiled())
     subject = _by_original.get(id(original))
     if subject is None:

@@ -1,7 +1,8 @@
 """Private names that a backend of `torch.compile` needs. This imports Dynamo, and no export carries it."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import CompileContext, TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import grad_mode
 from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .tracing import enter_autocast, exit_autocast, set_grad_enabled
 
@@ -28,6 +31,9 @@ MODE_CHANGES = (
 )
 log_api_usage = torch._C._log_api_usage_once
 OpOverloadPacket = torch._ops.OpOverloadPacket
+next_autograd_number = torch.autograd._get_sequence_nr
+running_autograd_node = torch._C._current_autograd_node
+_fixed_floats: set[str] = set()  # for the frame that Dynamo traces again
 
 
 class Origin(NamedTuple):
@@ -44,8 +50,21 @@ class Origin(NamedTuple):
         found = next((reason.removeprefix(prefix) for reason in reasons if reason.startswith(prefix)), "")
         return found.strip().partition("\n")[0].partition("  # ")[0].strip()
 
-    def is_at_recompile_limit(self) -> bool:
-        return len(eval_frame._debug_get_cache_entry_list(self.code)) >= config.recompile_limit
+
+def room_for_graphs(code: CodeType) -> int:
+    """Returns how many more graphs Dynamo is sure to make of this code."""
+    limit: int = min(config.recompile_limit, config.accumulated_recompile_limit)
+    return limit - len(eval_frame._debug_get_cache_entry_list(code))
+
+
+def raise_default_recompile_limit(limit: int) -> None:
+    """For all threads. A limit that the user has set stays."""
+    setting = config._config["recompile_limit"]  # type: ignore[attr-defined]
+    setting.default = max(setting.default, limit)
+
+
+def is_compiling_a_frame() -> bool:
+    return CompileContext.try_get() is not None
 
 
 def origin_of(module: GraphModule) -> Origin:
@@ -84,23 +103,56 @@ def limits_of(size: torch.SymInt) -> tuple[Any, Any]:
     return limits.lower, limits.upper
 
 
-def fix_steady_floats(module: GraphModule, firsts: dict[tuple[CodeType, str], float]) -> None:
+@contextlib.contextmanager
+def steady_floats_fixed(module: GraphModule, firsts: dict[tuple[CodeType, str], float]) -> Iterator[None]:
     """Has Dynamo trace again, with each Python float a constant unless it has changed from the one in `firsts`.
 
-    Under `dynamic=True` every float is an input, such as the epsilon of each norm.
+    Under `dynamic=True` every float is an input, such as the epsilon of each norm. Compile within this block.
     """
-    if config.assume_static_by_default:
-        return
-    is_changed = False
-    for node in module.graph.find_nodes(op="placeholder"):
+    steady = set()
+    for node in () if config.assume_static_by_default else module.graph.find_nodes(op="placeholder"):
         number = getattr(example_value(node), "item_memo", None)
-        if isinstance(number, torch.SymFloat) and (name := getattr(number.node._expr, "name", None)):
-            is_steady = firsts.setdefault((traced_code()[0], str(node.target)), number.node.hint) == number.node.hint
-            if is_steady and not TensorifyState.should_specialize(name):
-                TensorifyState.specialize(name)
-                is_changed = True
-    if is_changed:
+        name = getattr(number.node._expr, "name", None) if isinstance(number, torch.SymFloat) else None
+        if name and firsts.setdefault((traced_code()[0], str(node.target)), number.node.hint) == number.node.hint:
+            steady.add(name)
+    if new := steady - TensorifyState.force_specializations:
+        _fixed_floats.update(new)
+        TensorifyState.force_specializations.update(new)
         raise exc.TensorifyScalarRestartAnalysis
+    yield
+    # Dynamo would keep them fixed in every later graph.
+    TensorifyState.force_specializations.difference_update(_fixed_floats)
+    _fixed_floats.clear()
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Returns the same for fake tensors that may share memory."""
+    is_plain = type(tensor) is FakeTensor and tensor.layout == torch.strided
+    return tensor.untyped_storage()._cdata if is_plain else None
+
+
+def plain_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    """Returns the strided tensors among these values, with those that a subclass wraps in its place."""
+    found = []
+    for value in values:
+        if is_traceable_wrapper_subclass(value):
+            found += plain_tensors([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+        elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+            found.append(value.as_subclass(torch.Tensor))
+    return found
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_compiled_backward(node: Any, first: int) -> bool:
+    """Whether this autograd node is AOTAutograd's, and was made after `next_autograd_number` gave `first`."""
+    return type(node).__name__ == "CompiledFunctionBackward" and node._sequence_nr() >= first
 
 
 def was_updated(node: Node) -> bool:
@@ -115,13 +167,21 @@ def is_weight(node: Node) -> bool:
     return bool(is_static) or isinstance(example_value(node), torch.nn.Parameter)
 
 
-def add_guard(holds: Callable[[], bool], otherwise: str) -> None:
-    """Makes Dynamo trace the present frame again once `holds` fails, and give `otherwise` as the reason."""
+def add_guard(holds: Callable[[], bool], otherwise: str, is_first: bool = False) -> None:
+    """Makes Dynamo trace the present frame again once `holds` fails, and give `otherwise` as the reason.
+
+    It is asked once Dynamo's own guards have passed, or before them if it `is_first`.
+    """
 
     def build(builder: Any, _guard: Any) -> None:
-        builder.add_python_lambda_leaf_guard_to_root(["holds()"], [otherwise], closure_vars={"holds": holds})
+        builder.add_python_lambda_leaf_guard_to_root(["holds()"], [otherwise], {"holds": holds}, not is_first)
 
     install_guard(GlobalStateSource().make_guard(build))
+
+
+def without_fx_patch(member: Any) -> Any:
+    """While FX traces in any thread, it wraps some methods of `Module`."""
+    return member.__wrapped__ if getattr(member, "__fx_already_patched", False) else member
 
 
 def guard_hooks() -> None:

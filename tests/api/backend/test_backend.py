@@ -20,7 +20,7 @@ from kernelarc.api.backend import known_plans, planning, routes
 from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.device.target import described_target
 from kernelarc.store.kernel_table import KernelTable
-from tests.support.backend import compiled, fresh, inductor, taken  # noqa: F401
+from tests.support.backend import compiled, taken
 from tests.support.planning import planned_for
 
 pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
@@ -93,6 +93,11 @@ def test_the_default_plan_runs_and_reads_the_weights_in_place(inductor):
     assert "1 site of 4x8x8 float32" in str(kernelarc.explain(fast))
 
 
+def negating_linears(module, *inputs):
+    output = module.forward(*inputs)
+    return -output if isinstance(module, nn.Linear) else output
+
+
 CHANGES = {
     "a class attribute": lambda block: (Block, "gain", 3.0),
     "an attribute over a class default": lambda block: (block, "gain", 3.0),
@@ -102,6 +107,10 @@ CHANGES = {
     "a method on the instance": lambda block: (block, "finish", lambda x: x - 5),
     "a submodule's forward": lambda block: (block.inner, "forward", lambda x: x * 2),
     "a library's forward": lambda block: (nn.Linear, "forward", lambda self, x: x * 2),
+    "a module's call": lambda block: (nn.Linear, "__call__", lambda self, x: x * 2),
+    "a method of all modules": lambda block: (nn.Module, "_call_impl", negating_linears),
+    "a function of torch": lambda block: (nn.functional, "linear", lambda x, weight, bias: x @ weight),
+    "a method of tensors": lambda block: (torch.Tensor, "tanh", lambda x: x.sin()),
 }
 
 
@@ -276,14 +285,79 @@ def test_unseen_sizes_get_the_default_plan_and_training_gets_inductor(inductor):
 
 
 @torch._dynamo.config.patch(recompile_limit=2)
-def test_the_recompile_limit_is_explained(inductor):
+def test_calls_past_the_recompile_limit_are_counted(inductor):
     fast = compiled(lambda x, name: x.sin() + len(name))
-    for name in ("a", "bb"):
+    counts = []
+    for name in ("a", "bb", "a", "ccc", "ccc", "bb", "dddd", "a", "a"):
         fast(torch.ones(4), name)
-    assert "run eagerly" not in str(kernelarc.explain(fast))
-    fast(torch.ones(4), "ccc")
-    assert "run eagerly" in str(kernelarc.explain(fast))
+        counts.append(kernelarc.explain(fast).eager_calls)
+    assert counts == [0, 0, 0, 1, 2, 2, 3, 3, 3]
+    with torch.enable_grad():
+        fast(torch.ones(4), "a")
+    assert "4 calls ran eagerly, past" in str(kernelarc.explain(fast))
     assert "name == 'bb'" in kernelarc.explain(fast).graphs[-1].miss
+
+
+def test_torchs_own_recompile_limit_gives_way(inductor, monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config._config["recompile_limit"], "default", 2)
+    fast = compiled(lambda x, name: x.sin() + len(name))
+    for name in ("a", "bb", "ccc"):
+        fast(torch.ones(4), name)
+    assert taken(fast) == [("default plan", 1)] * 3
+
+
+class Heads(nn.Module):
+    def __init__(self, has_break):
+        super().__init__()
+        self.has_break = has_break
+        self.parts = nn.ModuleList(nn.Linear(4, 4) for _ in range(5))
+
+    def forward(self, x):
+        trunk, main, side, late, written = self.parts
+        hidden = trunk(x).tanh()
+        apart = side(x)
+        if self.has_break:
+            torch._dynamo.graph_break()
+        first = main(hidden) * 2
+        view = first[1:]
+        first[2] += written(x)[0]
+        return view, late(apart).sin(), late(hidden.detach()).cos(), x.shape[0]
+
+
+@pytest.mark.parametrize("has_break", [False, True])
+def test_only_the_outputs_that_are_used_give_gradients(has_break, monkeypatch):
+    aot_eager = torch._dynamo.lookup_backend("aot_eager")
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, _: aot_eager(graph, inputs))
+    heads = Heads(has_break)
+    x = torch.randn(4, 4)
+
+    def gradients(model, used):
+        heads.zero_grad()
+        with torch.enable_grad():
+            outputs = model(x)
+            sum(outputs[at].sum() for at in used).backward()
+        return [weight.grad for weight in heads.parameters()]
+
+    fast = compiled(heads)
+    for used in ([0], [1], [2], [0, 2], [0, 1, 2]):
+        assert_close(gradients(fast, used), gradients(heads, used))
+    heads.parts[3].weight.register_hook(lambda gradient: gradient * 2)
+    assert not gradients(fast, [0])[6].any()
+
+
+def test_overlap_is_seen_through_a_subclass(inductor):
+    class Marked(torch.Tensor):
+        pass
+
+    def step(a, b):
+        a.mul_(2)
+        return b + 1
+
+    fast = compiled(step)
+    fast(torch.ones(4).as_subclass(Marked), torch.ones(4))
+    whole = torch.ones(6)
+    with pytest.warns(UserWarning, match="overlaps"):
+        assert fast(whole[:4].clone().set_(whole[:4]).as_subclass(Marked), whole[2:]).tolist() == [3, 3, 2, 2]
 
 
 def test_threads_share_one_plan(inductor):

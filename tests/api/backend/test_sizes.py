@@ -15,7 +15,7 @@ from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.compiler.symbolic import GuardedSizes
 from kernelarc.device.target import described_target
 from kernelarc.store.kernel_table import KernelTable
-from tests.support.backend import compiled, fresh, inductor, taken  # noqa: F401
+from tests.support.backend import compiled, taken
 
 pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
 

@@ -1,0 +1,107 @@
+"""Gives no gradient to an input that only unused outputs depend on. AOTAutograd gives zeros, which AdamW decays."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from kernelarc.capture.symbolic_graph import picker
+from kernelarc.runtime.torch_compat import dynamo
+from kernelarc.runtime.torch_compat.core import pytree
+
+_Inputs = int  # a set of places among a graph's inputs, as bits
+
+
+def _union(sets: Iterable[_Inputs]) -> _Inputs:
+    return functools.reduce(operator.or_, sets, 0)
+
+
+def _tensors_of(node: Node) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(dynamo.example_value(node)) if isinstance(leaf, Tensor)]
+
+
+def _is_detached(node: Node) -> bool:
+    return node.target in ("detach", torch.detach) and not any(tensor.requires_grad for tensor in _tensors_of(node))
+
+
+def _sources_of_outputs(graph: Graph) -> list[_Inputs]:
+    """Returns all inputs that may get a gradient from each output. It follows memory, and so sees writes too."""
+    in_memory: dict[Hashable, _Inputs] = {}
+    in_nodes: dict[Node, _Inputs] = {}
+
+    def sources(node: Any) -> _Inputs:
+        if not isinstance(node, Node) or _is_detached(node):
+            return 0
+        return in_nodes[node] | _union(in_memory.get(dynamo.memory_of(one), 0) for one in _tensors_of(node))
+
+    *nodes, output = graph.nodes
+    for place, node in enumerate(nodes):
+        is_input = node.op == "placeholder"
+        in_nodes[node] = 1 << place if is_input else _union(map(sources, node.all_input_nodes))
+        written = _tensors_of(node)
+        if not (written or is_input) and (dynamo.example_value(node) is None or not node.users):
+            written = [tensor for operand in node.all_input_nodes for tensor in _tensors_of(operand)]
+        elif not written:  # a size carries no gradient
+            in_nodes[node] = 0
+        for memory in map(dynamo.memory_of, written):
+            in_memory[memory] = in_memory.get(memory, 0) | in_nodes[node]
+    return list(map(sources, output.args[0]))
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor if (base := dynamo.base_of(tensor)) is None else base
+
+
+class UnusedOutputs:
+    """Make it before a compiler changes the graph."""
+
+    def __init__(self, graph: Graph, weights: Sequence[int]) -> None:
+        self._sources = _sources_of_outputs(graph)
+        self._all = _union(self._sources)
+        placeholders = graph.find_nodes(op="placeholder")
+        tensors = [place for place, node in enumerate(placeholders) if _tensors_of(node)]
+        self._activations = [place for place in tensors if place not in weights]
+        self._activations_in = picker(self._activations)
+
+    def around(self, code: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*inputs: Any) -> Any:
+            edges = [(tensor.grad_fn, tensor.output_nr) for tensor in self._activations_in(inputs)]
+            first = dynamo.next_autograd_number()
+            outputs = code(*inputs)
+            step = None
+            slots: dict[int, _Inputs] = {}
+            for output, sources in zip(outputs, self._sources, strict=True):
+                whole = _whole(output) if isinstance(output, Tensor) and output.requires_grad else None
+                if whole is not None and dynamo.is_compiled_backward(whole.grad_fn, first):
+                    step = whole.grad_fn
+                    slots[whole.output_nr] = slots.get(whole.output_nr, 0) | sources
+            if step:
+                step.register_hook(functools.partial(self._drop, slots, list(map(id, inputs)), edges))
+            return outputs
+
+        return run
+
+    def _drop(
+        self, slots: dict[int, _Inputs], ids: list[int], edges: list[Any], made: Sequence[Any], given: Sequence[Any]
+    ) -> tuple[Any, ...] | None:
+        """Is the backward pass's hook. `slots` has the sources of the outputs whose gradients it is `given`."""
+        reached = _union(slots.get(slot, -1) for slot, gradient in enumerate(given) if gradient is not None)
+        step = dynamo.running_autograd_node()
+        if step is None or not self._all & ~reached:
+            return None
+        places: dict[Hashable, _Inputs] = {}
+        for place, key in (*enumerate(ids), *zip(self._activations, edges, strict=True)):
+            places[key] = places.get(key, 0) | 1 << place
+
+        def is_reached(edge: tuple[Any, int]) -> bool:
+            leaf = getattr(edge[0], "variable", None)
+            if leaf is not None and dynamo.has_gradient_hooks(leaf):  # they would be called with None
+                return True
+            found = places.get(edge if leaf is None else id(leaf))
+            return found is None or bool(found & reached)
+
+        return tuple(one if is_reached(edge) else None for one, edge in zip(made, step.next_functions, strict=True))
