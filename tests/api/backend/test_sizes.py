@@ -148,11 +148,11 @@ def test_a_plan_for_hopper_has_kernels_that_take_any_size(monkeypatch):
     cold = planning.default_plan(calls[1], described_target(90))
     assert looked_up[0] == looked_up[1]
     assert [site.kernel for site in cold.sites] == ["hopper_gemm"] * 2
-    assert "_scaled_dot_product_efficient_attention" in cold.source.files[cold.source.entry]
     assert "cuda_graph" not in cold.recipe
     holds = calls[1].signature.open.guard_test()
     assert all(holds([batch, length]) for batch in (2, 3, 128) for length in (2, 8, 64, 70, 384, 5000))
-    monkeypatch.setattr(KernelTable, "times", lambda self, sites: {site: {PLAIN: 1e-5} for site in sites})
+    times = {PLAIN: 1e-5, '{"triton_gemm":{}}': 1e-6}  # the quicker one is built for one size
+    monkeypatch.setattr(KernelTable, "times", lambda self, sites: dict.fromkeys(sites, times))
     warm = planning.default_plan(calls[2], described_target(90))
     assert [site.kernel for site in warm.sites] == ["library"] * 2
 

@@ -21,6 +21,7 @@ from kernelarc.capture.graph import GraphCall
 from kernelarc.compiler.ir import Untraceable
 from kernelarc.compiler.passes.host_overhead import CUDA_GRAPH
 from kernelarc.device.target import Target, present_target
+from kernelarc.families import hopper_gemm
 from kernelarc.guard.devices import versions
 from kernelarc.guard.runner.clocks import WALL
 from kernelarc.problem.cache import private_cache
@@ -34,6 +35,7 @@ from kernelarc.runtime.torch_compat.inductor import as_a_compiler
 from kernelarc.store.records import SiteResult
 
 DEFAULT_MOVES = next(strategy.together for strategy in built_in_strategies() if strategy.name == "default")
+_FOR_ANY_SIZE = ("", hopper_gemm.HOPPER_GEMM.name)  # the library, and these families
 
 
 class _DefaultSpace(Space):
@@ -42,8 +44,20 @@ class _DefaultSpace(Space):
     def is_for_this_device(self, move: str) -> bool:
         return move in DEFAULT_MOVES and super().is_for_this_device(move)
 
+    def start_builds(self, recipe: Recipe) -> None:
+        """Our kernels are then built while Inductor compiles the rest."""
+        for program in self._apply(recipe, 0)[0]:
+            hopper_gemm.start_builds(program)
 
-def _space_of(call: GraphCall, target: Target) -> Space:
+
+def _keep_kernels_for_any_size(sites: ProblemSites) -> None:
+    """The table has times at the first call's sizes. Of those kernels, the best that takes any size serves all."""
+    for search in sites.searches():
+        search.times = {choice: time for choice, time in search.times.items() if family_of(choice) in _FOR_ANY_SIZE}
+        search.is_compared = bool(search.times)
+
+
+def _space_of(call: GraphCall, target: Target) -> _DefaultSpace:
     """Nothing runs. With no outputs to go by, no family binds the graph by signature: only a judge may trust that."""
     arguments = call.signature.arrange(call.inputs)
     described = tuple(map(gate.describe, arguments))
@@ -86,7 +100,11 @@ def default_plan(call: GraphCall, target: Target | None = None) -> GraphPlan:
         untuned = joined_at_first_priors(DEFAULT_MOVES, space)
         table = table_for(space.target.name, versions(call.device), WALL, read_flags())
         sites = ProblemSites(space, lambda: untuned, table)
+        if call.signature.open:
+            _keep_kernels_for_any_size(sites)
         recipe = sites.on_top_of(untuned)
+        if space.target.is_present and space.target.is_hopper:
+            space.start_builds(recipe)
         source = space.render(recipe)
         if is_reference(source):
             raise Untraceable("no move applies to it")
