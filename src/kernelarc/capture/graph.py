@@ -78,15 +78,16 @@ class Signature:
         self.device: torch.device = inputs[tensors[0]].device
         kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        self.weights = {f"weight_{place}": place for place in graph.weights}
-        self.activations = {f"input_{place}": place for place in tensors if place not in graph.weights}
+        weights = [place for place in graph.weights if not (open_sizes and place in graph.sizes.layouts)]
+        self.weights = {f"weight_{place}": place for place in weights}
+        self.activations = {f"input_{place}": place for place in tensors if place not in weights}
         self._rulers = open_sizes.rulers if open_sizes else {}
         self._positional = [*self.activations, *self._rulers]
         self.parameters = [*self._positional, "weights"] if self.weights else self._positional
         # Of each tensor that a plan takes: its place among the graph's inputs, or its name as a ruler.
-        self.places: list[int | str] = [*self.activations.values(), *self._rulers, *graph.weights]
+        self.places: list[int | str] = [*self.activations.values(), *self._rulers, *weights]
         self._activations_in = picker(list(self.activations.values()))
-        self._weights_in = picker(graph.weights)
+        self._weights_in = picker(weights)
         names = {place: name for name, place in (self.activations | self.weights).items()}
         sources = {place: repr(value) for place, value in enumerate(inputs) if type(value) is int} | names
         if open_sizes:

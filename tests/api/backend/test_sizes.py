@@ -146,8 +146,9 @@ def test_a_plan_for_hopper_has_kernels_that_take_any_size(monkeypatch):
     monkeypatch.setattr(KernelTable, "times", lambda self, sites: looked_up.append(set(sites)) or {})
     planning.default_plan(calls[0], described_target(90))
     cold = planning.default_plan(calls[1], described_target(90))
-    assert looked_up[0] == looked_up[1]
+    assert len(looked_up[0] & looked_up[1]) == 2
     assert [site.kernel for site in cold.sites] == ["hopper_gemm"] * 2
+    assert "_scaled_dot_product_efficient_attention" in cold.source.files[cold.source.entry]
     assert "cuda_graph" not in cold.recipe
     holds = calls[1].signature.open.guard_test()
     assert all(holds([batch, length]) for batch in (2, 3, 128) for length in (2, 8, 64, 70, 384, 5000))
