@@ -44,6 +44,9 @@ def measure_setup(judge: Judge) -> Setup:
         bandwidth = ceilings.bytes_per_second(judge.device)
         dtypes = {shape.seen.dtype for shape in judge.shapes if shape.seen.flop}
         rates = {dtype: ceilings.flop_per_second(judge.device, dtype) for dtype in dtypes}
+        named_rates = {str(dtype).removeprefix("torch."): rate for dtype, rate in rates.items()}
+        if torch.float32 in dtypes and judge.device.type == "cuda":  # convolutions use it, at half the rate of FP16
+            named_rates["tfloat32"] = ceilings.flop_per_second(judge.device, torch.float16) / 2
     shapes = [
         ShapeFacts(
             label=shape.label,
@@ -62,7 +65,7 @@ def measure_setup(judge: Judge) -> Setup:
         margin=margin,
         constraints=judge.rules.constraints,
         bytes_per_second=bandwidth,
-        flop_per_second={str(dtype).removeprefix("torch."): rate for dtype, rate in rates.items()},
+        flop_per_second=named_rates,
     )
 
 

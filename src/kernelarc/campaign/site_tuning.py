@@ -45,7 +45,7 @@ def kernel_table(ledger: Ledger) -> KernelTable:
 
 
 def roofline_seconds(site: Site, setup: Setup) -> float:
-    rate = setup.flop_per_second.get(site.operands[0].dtype, math.inf)
+    rate = setup.flop_per_second.get(site.dtype, math.inf)
     return max(site.moved_bytes / setup.bytes_per_second, site.flop / rate)
 
 

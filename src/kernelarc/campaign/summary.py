@@ -13,7 +13,7 @@ from kernelarc.store.folder import Store
 from kernelarc.store.names import BASELINE, EAGER, OURS, TORCH_COMPILE
 from kernelarc.store.records import Event, Line, Precision, Result, Setup, ShapeResult, Spending
 
-SITE_HEADERS = ("site, MxNxK", "kernel", "time alone", "of the call", "roofline")
+SITE_HEADERS = ("site", "kernel", "time alone", "of the call", "roofline")
 _NOTABLY_SLOWER = 1.25  # wall times on a GPU are noisy
 
 

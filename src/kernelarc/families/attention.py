@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, aten, value
-from kernelarc.compiler.move import KnobValues, Move, Phase
+from kernelarc.compiler.ir import Kernel, Program, argument, aten, value
+from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns import fused_masks
 from kernelarc.compiler.patterns.heads import unrepeated_pair
+from kernelarc.compiler.patterns.products import SETTLED
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
 from kernelarc.ops.softmax_attention import FUSED_ATTENTION, WRITTEN_OUT_ATTENTION
 from kernelarc.problem.recipe import Knobs
@@ -91,8 +92,23 @@ def _as_sdpa(program: Program, found: Attention, backend: Any) -> Node | None:
     return attended if is_exact else fused_masks.repaired(program, found, attended, doubts)
 
 
+def _may_choose_backend(node: Node) -> bool:
+    """Whether it is a model's own call without a mask. Backends differ on a row that a mask hides wholly."""
+    if node.target is not aten.scaled_dot_product_attention.default or node.meta.get(SETTLED):
+        return False
+    return value(node).itemsize == 2 and argument(node, "attn_mask") is None and not argument(node, "dropout_p")
+
+
 def _use_sdpa(program: Program, knobs: Knobs) -> bool:
-    return _rewrite(program, lambda found: _as_sdpa(program, found, knobs["backend"]))
+    backend = knobs["backend"]
+    calls = [] if backend == "default" else list(filter(_may_choose_backend, program.nodes))
+    for node in calls:
+        operands = [argument(node, name) for name in ("query", "key", "value")]
+        options = {name: argument(node, name) for name in ("is_causal", "scale", "enable_gqa")}
+        with program.before(node):
+            call = program.call(_FUSED, *operands, like=value(node), **options, backend=backend)
+        program.replace(node, call)
+    return _rewrite(program, lambda found: _as_sdpa(program, found, backend)) or bool(calls)
 
 
 def _sdpa_knobs(programs: Sequence[Program]) -> KnobValues:
@@ -127,6 +143,7 @@ SDPA = Move(
     _use_sdpa,
     slot="attention",
     knobs=_sdpa_knobs,
+    priors=lambda programs: each_alone(_sdpa_knobs(programs)),
     phase=Phase.ATTENTION,
 )
 BLOCKED_ATTENTION = Move(

@@ -226,6 +226,6 @@ PLAIN_ATTENTION = Move(
     "a fused attention call without constant masks, repeated keys or copies of its operands",
     _simplify_calls,
     runs_on=lambda target: target.is_gpu,
-    phase=Phase.ATTENTION,
+    phase=Phase.PREPARATION,
     strategy="library",
 )

@@ -9,6 +9,7 @@ from kernelarc.compiler.ir import Kernel, Program, argument, aten, operation, te
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns import fused_masks
 from kernelarc.compiler.patterns.heads import unrepeated_pair
+from kernelarc.compiler.patterns.products import SETTLED
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
 from kernelarc.compiler.schedule.segments import AS_IT_IS
 from kernelarc.kernels.attention.masked import Config
@@ -120,7 +121,7 @@ def _use_masked(program: Program, knobs: Knobs) -> bool:
     config = Config(block_q, block_k, stages, warps=block_q // 16)
     for node in program.nodes:
         with program.before(node):
-            is_fused = node.target is aten.scaled_dot_product_attention.default
+            is_fused = node.target is aten.scaled_dot_product_attention.default and not node.meta.get(SETTLED)
             found = match(node, may_be_capped=True)
             if not (call := _fused(node) if is_fused else found and _written_out(program, found)):
                 continue
