@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from kernelarc.agents.builtin import joined_at_first_priors
 from kernelarc.agents.site_search import ProblemSites, family_of
-from kernelarc.agents.space import Space, describe
+from kernelarc.agents.space import MOVES, Space, describe, recipe_key
 from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.api.backend.known_plans import GraphPlan
 from kernelarc.api.loading import is_reference
@@ -18,8 +19,9 @@ from kernelarc.campaign.breakdown import LIBRARY
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.site_tuning import table_for
 from kernelarc.capture.graph import GraphCall
-from kernelarc.compiler.ir import Untraceable
+from kernelarc.compiler.ir import Program, Untraceable
 from kernelarc.compiler.passes.host_overhead import CUDA_GRAPH
+from kernelarc.compiler.sites import Site
 from kernelarc.device.target import Target, present_target
 from kernelarc.families import hopper_gemm
 from kernelarc.guard.devices import versions
@@ -39,10 +41,25 @@ _FOR_ANY_SIZE = ("", hopper_gemm.HOPPER_GEMM.name)  # the library, and these fam
 
 
 class _DefaultSpace(Space):
-    """Has only the default plan's moves, since finding whether a move applies takes a rewrite of the graph."""
+    """Has only the default plan's moves, and rewrites the graph as seldom as it can: a first call waits for that."""
+
+    _latest: tuple[str, Any] = ("", None)  # the last recipe whose moves all applied, and its rewritten programs
 
     def is_for_this_device(self, move: str) -> bool:
         return move in DEFAULT_MOVES and super().is_for_this_device(move)
+
+    def _offer(self, name: str, first: Recipe, programs: Sequence[Program], strict: bool) -> bool:
+        """Whether it applies shows when it is joined to the others."""
+        self.knobs[name], self.priors[name] = MOVES[name].options(programs, strict)
+        return False
+
+    def _apply(self, recipe: Recipe, shape: int, until: type[Site] | None = None) -> tuple[list[Program], set[str]]:
+        if until is None and self._latest[0] == recipe_key(recipe):
+            return self._latest[1], set(recipe)
+        programs, applied = super()._apply(recipe, shape, until)
+        if until is None and applied == recipe.keys():
+            self._latest = (recipe_key(recipe), programs)
+        return programs, applied
 
     def start_builds(self, recipe: Recipe) -> None:
         """Our kernels are then built while Inductor compiles the rest."""

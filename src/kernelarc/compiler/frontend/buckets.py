@@ -8,6 +8,7 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 
+from kernelarc.compiler.codegen.signatures import described_source
 from kernelarc.compiler.ir import Code, Untraceable, memory_order
 from kernelarc.compiler.symbolic import SymbolicSizes, as_source
 from kernelarc.problem.errors import InputError
@@ -40,7 +41,7 @@ class Bucket:
         """Its entry in the dispatcher. A size that is fixed here is part of the signature."""
         names = {symbol: "torch_" if symbol.name == "torch" else symbol.name for symbol in self._symbols}
         signature = _each_size(self._signature, lambda size: _Verbatim(as_source(size, names)))
-        listed = "".join(f"            {item!r},\n" for item in signature)
+        listed = "".join(f"            {described_source(item)},\n" for item in signature)
         fields = [
             plan,
             f"limits={list(self._limits.values())}",
