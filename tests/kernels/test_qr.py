@@ -1,28 +1,13 @@
 """The QR kernels, through `kernelarc.ops`. Without a GPU, their own source runs in an emulator."""
 
-import re
-import shutil
-import struct
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
 import pytest
 import torch
 
 from kernelarc import ops
-from kernelarc.agents.authors.intake import make_proposal
-from kernelarc.device.target import described_target
 from kernelarc.kernels.qr import householder, huge, medium, narrow, small, stacked, strips, tall, tuning
-from kernelarc.kernels.qr.table import TABLE
-from kernelarc.problem.candidate import Candidate, load_candidate
-from kernelarc.runtime.cuda.nvrtc import Kernel
 from tests.support.emulation import EmulatedKernel
 from tests.support.hard_matrices import KINDS, compact_errors, errors, hard_batch
-from tests.support.helpers import load, problem, space_of
-
-FP32_SHARE = 1 / 20  # of the contest's limits
+from tests.support.qr import FP32_SHARE, assert_accurate, assert_like_torch, drawn
 
 
 @pytest.fixture(scope="module", params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -43,12 +28,6 @@ def place(request):
 
 
 @pytest.fixture
-def gpu(place):
-    if place != "cuda":
-        pytest.skip("too large for the emulator, or about CUDA itself")
-
-
-@pytest.fixture
 def no_medium(monkeypatch):
     """So that the strips and `narrow.cu` get sizes that are quick to emulate."""
     monkeypatch.setattr(medium, "LONGEST_SIDE", 0)
@@ -59,22 +38,6 @@ def size(request):
     if request.param == "strips":
         request.getfixturevalue("no_medium")
     return 8 if request.param == "small" else 70
-
-
-def drawn(place, *shape):
-    return torch.randn(shape, generator=torch.Generator(place).manual_seed(sum(shape)), device=place)
-
-
-def assert_like_torch(matrices, modes=("reduced",), tolerance=3e-4):
-    """A well-conditioned matrix has one factorisation, given LAPACK's signs."""
-    on_cpu = matrices.cpu()
-    pairs = [(ops.geqrf(matrices), torch.geqrf(on_cpu))]
-    pairs += [(ops.qr(matrices, mode), torch.linalg.qr(on_cpu, mode)) for mode in modes]
-    for ours, theirs in pairs:
-        assert type(ours) is type(theirs) and ours[0].device == ours[1].device == matrices.device
-        torch.testing.assert_close(tuple(ours), tuple(theirs), atol=tolerance, rtol=tolerance, check_device=False)
-        for mine, its in zip(ours, theirs, strict=True):
-            assert mine.numel() == 0 or mine.is_contiguous() == its.is_contiguous()
 
 
 @pytest.mark.parametrize(
@@ -140,23 +103,6 @@ def test_q_is_not_short(place):
     assert abs(q.square().sum(0).mean() - 1) < 1e-6
 
 
-def assert_accurate(matrices):
-    exact = torch.geqrf(matrices.cpu())  # LAPACK scales its norms, and so is right at every scale
-    theirs = compact_errors(matrices, *(result.to(matrices.device) for result in exact))
-    for precision, allowed in (
-        ("fp32", (10 * theirs).clamp_min(FP32_SHARE)),
-        ("fast", (10 * theirs).where(theirs > 1, 1)),
-    ):
-        compact = compact_errors(matrices, *ops.geqrf(matrices, precision))
-        for found in (compact, errors(matrices, *ops.qr(matrices, precision=precision))):
-            failed = {
-                kind: share.tolist()
-                for kind, share, most in zip(KINDS, found, allowed, strict=True)
-                if not (share <= most).all()
-            }
-            assert not failed, precision
-
-
 @pytest.mark.parametrize("shape", [(8, 8), (32, 32), (64, 40), (7, 30), (70, 6), (66, 66), (128, 100)], ids=str)
 def test_hard_matrices(place, shape):
     for seed in range(4 if place == "cuda" else 1):
@@ -166,12 +112,6 @@ def test_hard_matrices(place, shape):
 def test_hard_matrices_in_strips(place, no_medium):
     for seed in range(4 if place == "cuda" else 1):
         assert_accurate(hard_batch(128, 100, seed).to(place))
-
-
-@pytest.mark.parametrize("shape", [(176, 176), (257, 257), (352, 500), (512, 512), (1024, 768), (2048, 300)], ids=str)
-def test_large_hard_matrices(gpu, shape):
-    for seed in range(2):
-        assert_accurate(hard_batch(*shape, seed, "cuda"))
 
 
 def test_columns_that_need_no_reflection_get_none(place, size):
@@ -338,169 +278,3 @@ def test_a_complete_q_of_few_reflectors_ignores_the_precision_flag(place, flag):
     expected = torch.linalg.qr(matrices.double(), "complete").Q.float()
     with torch.backends.flags(fp32_precision=flag):
         torch.testing.assert_close(huge.form_q(*torch.geqrf(matrices), 600), expected, atol=2e-6, rtol=0)
-
-
-@pytest.mark.parametrize(
-    "shape",
-    [
-        (40_000, 5),
-        (5, 40_000, 5),
-        (13_000, 64),
-        (800_000, 1),
-        (1_000_000, 17),
-        (2, 20_000, 200),
-        (8192, 100),
-        (8300, 1100),
-    ],
-    ids=str,
-)
-def test_many_rows(gpu, shape):
-    matrices = drawn("cuda", *shape)
-    theirs = errors(matrices, *torch.linalg.qr(matrices))
-    assert (errors(matrices, *ops.qr(matrices)) <= (10 * theirs).clamp_min(FP32_SHARE)).all()
-    assert_like_torch(matrices, tolerance=2e-3)
-
-
-@pytest.mark.parametrize("size", [2304, 4096])
-def test_large_squares(gpu, size):
-    matrices = hard_batch(size, size, 1, "cuda", ["dense", "arrow", "banded", "graded rows"])
-    assert compact_errors(matrices, *ops.geqrf(matrices)).max() < FP32_SHARE
-
-
-@pytest.mark.parametrize("size", [32, 128])
-def test_more_than_two_to_the_31_elements(gpu, size):
-    few = drawn("cuda", 3, size, size)
-    factors, tau = ops.geqrf(few.repeat(2**31 // few.numel() + 2, 1, 1))
-    assert factors.numel() > 2**31 and all(map(torch.equal, (factors[-3:], tau[-3:]), ops.geqrf(few)))
-
-
-@pytest.mark.parametrize(
-    "shape",
-    [(300, 512, 512), (40, 1024, 1024), (8192, 100, 5), (8192, 5, 100), (4000, 66, 66), (2, 100_000, 70), (8300, 1100)],
-    ids=str,
-)
-def test_a_full_gpu_gives_the_same_bits_within_its_workspace(gpu, shape):
-    matrices = drawn("cuda", *shape)
-    torch.cuda.reset_peak_memory_stats()
-    first = ops.qr(matrices)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= max(2 * matrices.nbytes, 64 << 20)
-    assert errors(matrices, *first).max() < FP32_SHARE
-    for lookahead in tuning.KNOBS["lookahead"]:
-        assert all(map(torch.equal, householder.qr(matrices, lookahead=lookahead), first))
-
-
-@pytest.mark.parametrize("size", [32, 1024])
-def test_in_a_graph_and_on_another_thread_and_stream(gpu, size):
-    matrices = drawn("cuda", 3, size, size)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = ops.qr(matrices)
-    assert all(map(torch.equal, ThreadPoolExecutor().submit(ops.qr, matrices).result(), ops.qr(matrices)))
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**8)  # a launch on any other stream would see the old input
-        matrices.normal_()
-        direct = ops.qr(matrices)
-        for _ in range(2):
-            graph.replay()
-            assert all(map(torch.equal, captured, direct))
-
-
-SANITIZED = """
-import torch, kernelarc
-thin = (5, 7, 5), (9, 33, 3), (2, 100, 19), (5, 20000, 3), (2, 2050, 19)
-for shape in (*thin, (2, 5, 70), (2, 32, 32), (2, 99, 99), (2, 131, 131), (70, 200), (700, 130)):
-    assert kernelarc.ops.qr(torch.randn(shape).cuda()).Q.cpu().isfinite().all()
-"""
-
-
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_the_sanitizer_finds_nothing(gpu, tool, monkeypatch):
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or an overrun would stay inside the allocator's pool
-    # cuda.bindings probes for functions that the driver lacks, which would count as errors.
-    options = ["--tool", tool, "--error-exitcode", "9", *(["--report-api-errors", "no"] if tool == "memcheck" else [])]
-    command = ["compute-sanitizer", *options, sys.executable, "-c", SANITIZED]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert finished.returncode == 0, (finished.stdout + finished.stderr)[:4000]
-
-
-@pytest.mark.parametrize(("name", "cluster"), [("factor", 8), ("form_q", 7)])
-def test_the_kernels_compile_and_fit_the_instruction_cache(name, cluster):
-    path = Path(strips.__file__).with_name(f"{name}.cu")
-    macros = {"SHARED_BYTES": strips._SHARED_BYTES, "PROJECTION_BITS": 22, "UPDATE_BITS": 22}
-    kernel = Kernel(path, name, CLUSTER=cluster, SLOTS=tuning.MOST_SLOTS, **macros)
-    assert 0 < code_bytes(kernel.build("sm_90a").binary) < 128 << 10
-
-
-def code_bytes(elf):
-    (table,) = struct.unpack_from("Q", elf, 0x28)
-    size, count = struct.unpack_from("HH", elf, 0x3A)
-    sections = [struct.unpack_from("8xQ16xQ", elf, table + index * size) for index in range(count)]
-    return sum(length for flags, length in sections if flags & 4)
-
-
-def test_a_matrix_in_one_block_stays_in_its_registers(monkeypatch):
-    monkeypatch.setattr(medium, "Kernel", Kernel)
-    assert int(re.search(r"(\d+) bytes stack frame", medium._built.__wrapped__(4, 4)[0].resources)[1]) < 32
-
-
-def test_every_height_has_a_team_that_holds_it():
-    for rows in range(1, tuning.MOST_ROWS + 1, 7):
-        for spread in tuning.KNOBS["spread"]:
-            cluster, slots = tuning.team_for(rows, spread)
-            assert slots <= tuning.MOST_SLOTS and 2 * cluster * slots * tuning.WIDTH >= rows
-
-
-BOTH_KINDS = """
-def run(x):
-    return torch.geqrf(x * 2)[0].triu() + torch.linalg.qr(x, mode="complete").R
-"""
-
-
-def test_the_move_finds_qr_by_structure_and_carries_its_kernels(device, tmp_path):
-    example = problem(BOTH_KINDS, {"x": [3, 20, 20]})
-    assert "householder_qr" not in space_of(example, device, described_target(80))[1].knobs
-    reference, space = space_of(example, device, None if device.type == "cuda" else described_target(90))
-    rendered = space.render({"householder_qr": space.priors["householder_qr"][0] | {"precision": "fast"}})
-    assert (
-        "householder.exact_geqrf(" in rendered.files["solution.py"]
-        and "mode='complete'" in rendered.files["solution.py"]
-    )
-    solution = load(rendered, tmp_path)
-    x = torch.randn(3, 20, 20, device=device)
-    torch.testing.assert_close(solution.plan_0(x), reference.function(x), atol=1e-3, rtol=1e-3)
-    assert "registers" in solution.householder.small._built(8, 8, True, True)[0].resources
-    assert "registers" in solution.householder.medium._built(3, 1)[0].resources
-    assert "registers" in solution.householder.stacked._built().resources
-    assert "registers" in solution.householder.narrow._built("lengthen").resources
-    resubmitted = load_candidate(tmp_path / rendered.id)  # as an outside agent that builds on it would
-    for files in (rendered.files, resubmitted.files):
-        assert {path.name for path in Path(strips.__file__).parent.glob("*.cu*")} <= {Path(name).name for name in files}
-
-
-def test_an_edited_copy_of_the_kernels_is_not_taken_for_the_original(device, tmp_path):
-    space = space_of(problem(BOTH_KINDS, {"x": [3, 20, 20]}), device, described_target(90))[1]
-    original = space.render({"householder_qr": space.priors["householder_qr"][0]})
-    assert make_proposal(original, "").candidate == original
-    assert load(original, tmp_path).householder.narrow.WIDEST == 64
-    for width in (63, 62):
-        files = {path: re.sub(r"WIDEST = 6\d", f"WIDEST = {width}", text) for path, text in original.files.items()}
-        original = make_proposal(Candidate(files=files), "").candidate
-        assert width == load(original, tmp_path).householder.narrow.WIDEST
-
-
-def test_strict_precision_keeps_the_lossy_knobs_out_of_the_search(device):
-    example = problem("def run(x):\n    return torch.geqrf(x)[0]", {"x": [3, 20, 20]})
-    free, strict = (space_of(example, device, described_target(90), strict=on)[1] for on in (False, True))
-    assert "inductor" not in free.knobs  # it would only call the same library
-    lossy = [prior for prior in free.priors["householder_qr"] if free.loses_precision({"householder_qr": prior})]
-    assert len(lossy) == len(tuning.LOSSY)
-    assert strict.priors["householder_qr"] == [prior for prior in free.priors["householder_qr"] if prior not in lossy]
-    assert all(len(strict.knobs["householder_qr"][name]) == 1 for name in tuning.LOSSY)
-
-
-def test_the_table_holds_only_what_is_searched_and_safe():
-    for (batch, size), knobs in TABLE.items():
-        assert all(value in tuning.KNOBS[name] and name not in tuning.LOSSY for name, value in knobs.items())
-        assert tuning.knobs_for((batch, size - 1, size), precision="fast") == tuning.Knobs(**knobs, precision="fast")
-        assert tuning.knobs_for((batch + 1, size, size)) == tuning.knobs_for((1, size, 2)) == tuning.Knobs()
