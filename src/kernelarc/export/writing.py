@@ -23,13 +23,13 @@ _FORCE = "Choose another path, or give --force (in Python, force=True)"
 
 
 def write_folder(
-    folder: Path, files: Mapping[str, str], kind: str, *, force: bool = False, is_shared: bool = True
+    folder: Path, files: Mapping[str, str | bytes], kind: str, *, force: bool = False, is_shared: bool = True
 ) -> None:
     """Replaces the last output of this `kind` in the folder. Files that the user has added stay.
 
     Unless `is_shared`, the first output needs a folder that is new or empty.
     """
-    output = _Output(folder, kind, {name: text.encode() for name, text in files.items()})
+    output = _Output(folder, kind, {name: _as_bytes(content) for name, content in files.items()})
     with _explained(folder):
         if not (is_shared or force or output.has_record) and folder.is_dir() and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty, and holds no {kind} that KernelArc has a record of. {_FORCE}")
@@ -37,7 +37,7 @@ def write_folder(
 
 
 def write_file(path: Path, content: str | bytes, *, force: bool = False) -> None:
-    data = content.encode() if isinstance(content, str) else content
+    data = _as_bytes(content)
     with _explained(path):
         if _is_device(path):
             with path.open("ab") as device:
@@ -51,6 +51,10 @@ def check_file(path: Path, *, force: bool = False) -> None:
     with _explained(path):
         if not _is_device(path):
             _Output(path.parent, path.name, {path.name: None}).in_the_way(force)
+
+
+def _as_bytes(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else content
 
 
 def _is_device(path: Path) -> bool:

@@ -9,7 +9,7 @@ from kernelarc.compiler.schedule import segments
 from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
 
 JIT = "runtime.inductor.jit"
-_AHEAD = "runtime.inductor.aoti"
+AHEAD = "runtime.inductor.aoti"
 
 
 class Decorator(NamedTuple):
@@ -41,7 +41,7 @@ def compiling(program: Program, run: list[Node], parameters: list[Node], writes:
         arguments = [str(moving)] if moving else []
         if writes or program.updates_inputs:
             arguments.append("mutates=True")
-        return Decorator(f"compiled_ahead({', '.join(arguments + options)})", _AHEAD)
+        return Decorator(f"compiled_ahead({', '.join(arguments + options)})", AHEAD)
     is_direct = program.is_direct or WHOLE_ROWS in (program.compile_options or {})
     is_warmed_up = program.is_bucketed and not program.has_guards
     if is_direct and takes_only_tensors and not is_warmed_up:

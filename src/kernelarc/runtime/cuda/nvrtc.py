@@ -11,6 +11,7 @@ import importlib.util
 import math
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,7 @@ _LOCAL_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 _INTEGERS = {1: ctypes.c_int8, 2: ctypes.c_int16, 4: ctypes.c_int32, 8: ctypes.c_int64}
 _FLOATS = {4: ctypes.c_float, 8: ctypes.c_double}
 _Attribute = driver.CUfunction_attribute
+USED_ENTRIES: set[Path] = set()  # of the cache. An export carries them
 
 
 class CompilationError(Exception):
@@ -104,12 +106,15 @@ def _read_cached(path: Path) -> bytes:
 
 
 def build(path: Path, name: str, options: list[str]) -> Build:
-    """Cached by compiler, options and every source."""
+    """Cached by compiler, options and every source. A package has entries beside its plans, which are on the path."""
     key = repr([version(), name, options, *_with_includes(path, {}).values()])
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelarc")
     folder = Path(os.environ.get("KERNELARC_CACHE") or usual, "nvrtc")
     cached = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.entry"
-    if not (built := _read_cached(cached)):
+    carried = (Path(place, "built_kernels", "nvrtc", cached.name) for place in sys.path)
+    entry = next(filter(_read_cached, carried), cached)
+    USED_ENTRIES.add(entry)
+    if not (built := _read_cached(entry)):
         built = _compile(path, name, options)
         with contextlib.suppress(OSError):  # a read-only home only costs time
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

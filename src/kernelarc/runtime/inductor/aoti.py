@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import glob
 import hashlib
 import inspect
 import math
 import os
 import pickle
 import platform
+import re
 import shutil
+import sys
 import tempfile
 import threading
 import warnings
@@ -20,6 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..built import BUILT
 from ..dispatch.tree import maker, outline_of, reach, tensors_in
 from ..imports.unpacking import cache_home
 from ..torch_compat.core import is_alias_of, load_aoti_package, pytree
@@ -27,12 +31,15 @@ from .direct import Moving
 from .jit import compiled, tensors_for_compiled_code
 from .options import compiling_with
 
+_FOLDER = "ahead"
 _CODE = "code.pt2"
 _FACTS = "facts.pickle"
 _REMEMBERED = 1 << 14
 _DIGEST = "sha256"
 _NONE: Mapping[Any, Any] = {}
 _ALIGNMENT = 16  # on a GPU, a library works on a copy of any other input
+_INSTRUCTION_SETS = re.compile(r"\b(?:s?sse|avx|amx|fma|f16c|bmi|gfni|vaes|asimd|sve|sme|bf16|i8mm)\w*")
+USED_ENTRIES: set[Path] = set()  # of the cache. An export carries them
 
 
 class _Facts(NamedTuple):
@@ -88,6 +95,8 @@ def _build(
     ]
     fakes = [node.meta["val"] for node in given]
     with compiling_with(options) as own:
+        # Otherwise it may start as many threads as a machine has, with room for the sums of only as many as this one.
+        own["cpp.threads"] = torch.get_num_threads()
         inductor.aoti_compile_and_package(exported, package_path=str(folder / _CODE), inductor_configs=own)
     assumed = fakes[0].fake_mode.shape_env.produce_guards_expression(fakes, ignore_static=False) if moving else None
     (folder / _FACTS).write_bytes(pickle.dumps((outlines[-1], written, assumed)))
@@ -102,6 +111,15 @@ def _is_whole(folder: Path) -> bool:
     with contextlib.suppress(OSError):
         return _digest(folder) == (folder / _DIGEST).read_bytes()
     return False
+
+
+def _found(pattern: str) -> Path | None:
+    """Returns a library of that name from the cache or from a package, whose plans are on the path."""
+    homes = [*(Path(place, BUILT) for place in sys.path), cache_home()]
+    folders = (
+        folder for home in homes for folder in sorted(glob.glob(f"{glob.escape(str(home))}/{_FOLDER}/{pattern}"))
+    )
+    return next(filter(_is_whole, map(Path, folders)), None)
 
 
 def _built_into(folder: Path, build: Callable[[Path], None]) -> Path:
@@ -155,6 +173,14 @@ def _flags() -> list[Any]:
     ]
 
 
+@functools.cache
+def _host() -> list[Any]:
+    """Returns what a library needs of a machine. It is built with all the instructions that its processor has."""
+    processor = Path("/proc/cpuinfo")
+    instructions = set(_INSTRUCTION_SETS.findall(processor.read_text() if processor.exists() else ""))
+    return [platform.system(), platform.machine(), platform.libc_ver(), sorted(instructions)]
+
+
 def _sources(function: Callable[..., Any]) -> list[str]:
     """Returns its source, and that of the functions beside it that it calls, such as a repeated layer's."""
     named = inspect.getclosurevars(function).globals.values()
@@ -166,7 +192,7 @@ def _key(function: Callable[..., Any], tensors: Sequence[Tensor], moving: Moving
     device = tensors[0].device
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     forms = [_form(tensor, moving.get(at, ())) for at, tensor in enumerate(tensors)]
-    described = [_sources(function), torch.__version__, platform.platform(), chip, _flags(), forms, settings, __name__]
+    described = [_sources(function), torch.__version__, _host(), chip, _flags(), forms, settings, __name__]
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
 
@@ -215,13 +241,19 @@ def compiled_ahead(
         lock = threading.Lock()
 
         def find(inputs: Sequence[Any], tensors: Sequence[Tensor]) -> _Library | None:
-            folder = cache_home() / "ahead" / _key(function, tensors, moving, [moving, mutates, options])
-            if not _is_whole(folder):
-                if not has_tools(tensors[0].device.type):
-                    if tensors[0].is_cuda:  # Triton needs neither g++ nor the toolkit
-                        return None
-                    raise RuntimeError("there is no C++ compiler: install g++, or name another in CXX")
-                folder = _built_into(folder, functools.partial(_build, function, inputs, moving, mutates, options))
+            device = tensors[0].device.type
+            key = _key(function, tensors, moving, [moving, mutates, options])
+            name = f"{key}-{torch.get_num_threads()}" if device == "cpu" else key
+            folder = _found(name)
+            if not folder and has_tools(device):
+                build = functools.partial(_build, function, inputs, moving, mutates, options)
+                folder = _built_into(cache_home() / _FOLDER / name, build)
+            folder = folder or _found(f"{key}-*")  # for another number of threads
+            if not folder:
+                if device == "cuda":  # Triton needs neither g++ nor the toolkit
+                    return None
+                raise RuntimeError("there is no C++ compiler: install g++, or name another in CXX")
+            USED_ENTRIES.add(folder)
             return _Library(folder, tensors[0].get_device(), moving)
 
         @functools.cache
