@@ -122,7 +122,7 @@ def test_a_deep_model_reads_like_a_shallow_one(options, tmp_path):
     assert "k_proj = " in source
     with torch.compiler.set_stance("force_eager"):
         torch.testing.assert_close(load(candidate, tmp_path).run(*inputs), model(*inputs))
-    check = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=B,E,F,W", f"--line-length={WIDTH}", "-"]
+    check = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=B,E,F,I,W", f"--line-length={WIDTH}", "-"]
     done = subprocess.run(check, input=source, text=True, capture_output=True)
     assert not done.returncode, done.stdout
 

@@ -199,7 +199,7 @@ class Writer:
             for position, count in sorted(read.items())
             if position not in self._unsteady
             and count > _MOST_PASSED_APART
-            and count >= self._held[position] * (1 if mutates else 0.5)
+            and count >= self._held[position] * (1 if mutates else 0.25)
         ]
 
     def _helper(self, run: Statement, scope: Scope) -> tuple[str, list[str]]:

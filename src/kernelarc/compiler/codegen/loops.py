@@ -29,6 +29,8 @@ class LoopWriter:
         pieces = [piece for template in self._templates.values() for piece in template.pieces]
         numbers = collections.Counter(piece for piece in pieces if isinstance(piece, Progression))
         self._is_indexed = bool(numbers)
+        is_counted = self._is_indexed or any(len(set(column)) > 1 for column in self._passed)
+        self._index = scope.index if is_counted else "_"
         self._start = next((number.first for number, _ in numbers.most_common() if number.step == 1), 0)
         for result in self._carried:
             assert result.start
@@ -50,8 +52,7 @@ class LoopWriter:
         scope = self._scope
         before: list[str] = []
         after: list[str] = []
-        is_counted = self._is_indexed or any(len(set(column)) > 1 for column in self._passed)
-        index = scope.index if is_counted else "_"
+        index = self._index
         passed = [self._argument(column, index, inner, before) for column in self._passed]
         carried = self._carried_variables(before)
         targets = []

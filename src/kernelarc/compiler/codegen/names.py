@@ -1,6 +1,7 @@
 """Names for a plan's values: after the module whose weights made them, and else after their operator."""
 
 import collections
+import itertools
 import keyword
 import operator
 import re
@@ -65,9 +66,15 @@ def common_start(paths: Iterable[Words]) -> Words:
     return tuple(start)
 
 
+def _within_its_layer(path: Words) -> Words:
+    """Returns its last words that no number divides."""
+    groups = [tuple(words) for is_word, words in itertools.groupby(path, lambda word: word[:1].isalpha()) if is_word]
+    return groups[-1] if groups else ("layer",)
+
+
 def short_names(paths: Iterable[Words], fewest: int = 1) -> dict[Words, str]:
-    """Returns for each path the fewest of its last words that tell it from the others. Numbers are left out."""
-    plain = {path: tuple(word for word in path if word[:1].isalpha()) or ("layer",) for path in paths}
+    """Returns for each path the fewest of its last words that tell it from the others."""
+    plain = {path: _within_its_layer(path) for path in paths}
     distinct = set(plain.values())
     shared = len(common_start(distinct))
     ends = collections.Counter(words[start:] for words in distinct for start in range(len(words)))
@@ -100,7 +107,9 @@ def origins_of(nodes: Sequence[Node]) -> dict[Node, Origin]:
         if call.target is operator.getitem and isinstance((kernel := tensor_argument(call, 0)).target, Kernel):
             modules = modules_read_by(kernel)  # it may give one result for each
             return modules[int(str(call.args[1]))] if len(modules) == len(kernel.users) == len(value(kernel)) else ()
-        return common_start(modules_read_by(call))
+        modules = modules_read_by(call)
+        around = common_start(modules)
+        return modules[0] if around and around[-1].isdigit() else around
 
     for node in nodes:
         operands = [operand for operand in node.all_input_nodes if not is_size(operand)]

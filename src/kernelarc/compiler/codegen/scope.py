@@ -71,13 +71,13 @@ class Scope(dict[Node, str]):
         """Returns the variable for a new value. A new form of a value takes over its variable, if that is spare."""
         name = self.wish_for(node)
         source = self._origins[node].source if node in self._origins and node not in self.wishes else None
+        if name in self._spare:
+            return self.hand_over(name, node)
         if source and self.is_spare(source):
-            name = self[source]
-        elif source and name in self._taken and name not in self._spare:
-            name = self.new_name(operator_name(node))
-        elif name not in self._spare:
-            name = self.new_name(name)
-        return self.hand_over(name, node)
+            return self.hand_over(self[source], node)
+        if source and self._is_held(source):
+            name = operator_name(node)
+        return self.hand_over(name if name in self._spare else self.new_name(name), node)
 
     def hand_over(self, name: str, node: Node) -> str:
         self._spare.discard(name)

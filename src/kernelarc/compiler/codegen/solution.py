@@ -1,6 +1,7 @@
 """Plans behind a shape gate, as one self-contained candidate."""
 
 import ast
+import collections
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -64,12 +65,16 @@ def outside_plan(
     return Plan(source, files=files, modules={"runtime.imports.isolated"}, definitions={module: loading})
 
 
-def _import_line(module: str, used: set[str]) -> str:
-    if module in _NAMES:
-        names = [name for name in _NAMES[module].split(", ") if name in used]
-        return f"from {PACKAGE}.{module} import {', '.join(names)}" if names else ""
-    package, _, name = module.rpartition(".")
-    return f"from {PACKAGE}.{package} import {name}" if name in used else ""
+def _bundle_imports(modules: set[str], used: set[str]) -> list[str]:
+    names: dict[str, list[str]] = collections.defaultdict(list)
+    for module in sorted(modules):
+        if module in _NAMES:
+            names[module] += _NAMES[module].split(", ")
+        else:
+            package, _, name = module.rpartition(".")
+            names[package].append(name)
+    needed = {place: [name for name in names[place] if name in used] for place in sorted(names)}
+    return [f"from {PACKAGE}.{place} import {', '.join(listed)}" for place, listed in needed.items() if listed]
 
 
 def _opening(code: str, imports: Sequence[str], modules: set[str], definitions: dict[str, str]) -> str:
@@ -81,7 +86,7 @@ def _opening(code: str, imports: Sequence[str], modules: set[str], definitions: 
         ["import functools" if "functools" in used else "", "import sys", "from pathlib import Path"],
         ["import torch" if used & {"torch", "aten"} else "", "import torch.nn.functional as F" if "F" in used else ""],
         [_FINDING_ITS_FILES],
-        [*imports, *(_import_line(module, used) for module in sorted(modules))],
+        [*imports, *_bundle_imports(modules, used)],
         ["aten = torch.ops.aten" if "aten" in used else "", *assignments],
     ]
     return "\n\n".join("\n".join(filter(None, lines)) for lines in paragraphs if any(lines))
