@@ -79,7 +79,7 @@ def _text(pieces: Sequence[_Piece]) -> str:
 def _grouped(tokens: Sequence[_Piece]) -> list[_Piece]:
     """A bracket whose partner is on another line stays a token."""
     pieces: list[_Piece] = []
-    openings = []
+    openings: list[int] = []
     for token in tokens:
         if token.text in _BRACKETS.values() and openings:
             opening, *inside = pieces[openings[-1] :]

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from itertools import chain, combinations, product, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -154,7 +154,7 @@ def _alias(tensor: Tensor, copied: bool) -> Tensor:
     return reached.clone().as_strided(tensor.shape, tensor.stride())
 
 
-def _form(tensor: Tensor, moving: Sequence[int]) -> tuple[Any, ...]:
+def _form(tensor: Tensor, moving: Collection[int]) -> tuple[Any, ...]:
     fixed = [size for axis, size in enumerate(tensor.shape) if axis not in moving]
     return tensor.dtype, tensor.device.type, fixed, moving or tensor.is_contiguous() or tensor.stride()
 
@@ -185,7 +185,7 @@ def _sources(function: Callable[..., Any]) -> list[str]:
     """Returns its source, and that of the functions beside it that it calls, such as a repeated layer's."""
     named = inspect.getclosurevars(function).globals.values()
     called = [one for one in named if inspect.isfunction(one) and one.__globals__ is function.__globals__]
-    return [inspect.getsource(one) for one in (function, *called)]
+    return [inspect.getsource(function), *map(inspect.getsource, called)]
 
 
 def _key(function: Callable[..., Any], tensors: Sequence[Tensor], moving: Moving, settings: Any) -> str:
