@@ -24,6 +24,7 @@ MOST_GRAPHS = 512  # of one plan
 _MOST_WATCHED = 1 << 13  # kinds of call that have no graph
 _IDLE_CALLS = 16 * MOST_GRAPHS  # after which a graph gives way to a new one
 _MEMORY_SHARE = 1 / 16  # of the device. A pool that has grown to this takes no new graph
+_LANE = -1  # a stream that no other capture uses, since cuBLAS keeps that stream's workspace in the pool
 _DEVICE_BOUND = 1.25  # the device's time over the host's, beyond which a graph gains nothing
 
 
@@ -66,7 +67,7 @@ def _record(run: Callable[[], Any]) -> tuple[Any, Any]:
 
     Torch's own capture would keep other threads from drawing random numbers, and leaves that so if it fails.
     """
-    stream = stream_beside(torch.cuda.current_stream())
+    stream = stream_beside(torch.cuda.current_stream(), _LANE)
     mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
     with torch.cuda.stream(stream):
         _checked(driver.cuStreamBeginCapture(stream.cuda_stream, mode))
