@@ -51,7 +51,7 @@ WITHOUT_COMPILERS = """
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", ["direct", "ahead"])
 def test_a_first_call_on_a_gpu_compiles_nothing(way, tmp_path):
-    reference, space = space_of(problem(LAYERS, SHAPES, dtype="float16"), torch.device("cuda"))
+    reference, space = space_of(problem(LAYERS, SHAPES, dtype="float16"), torch.device("cuda", 0))
     moves = [move for move in ("hopper_gemm", "masked_attention", "cuda_graph") if move in space.priors]
     result = space.render({move: space.priors[move][0] for move in moves} | {"inductor": {way: True}})
     write_folder(tmp_path / "plans", result.files | building.built_kernels(result, reference.problem, "cuda"), "export")
