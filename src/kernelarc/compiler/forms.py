@@ -80,7 +80,7 @@ class Form:
 
 def _is_for_one_size(node: Node) -> bool:
     is_cudnn = node.kwargs.get("backend") == "cudnn"
-    return isinstance(node.target, Kernel) and (node.target.module not in _FOR_ANY_SIZE or is_cudnn)
+    return type(node.target) is Kernel and (node.target.module not in _FOR_ANY_SIZE or is_cudnn)
 
 
 def _needs_a_kernel_for_each_size(program: Program) -> bool:

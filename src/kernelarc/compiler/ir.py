@@ -58,14 +58,22 @@ class Kernel:
 
     module: str  # below `kernelarc`
     name: str
-    operator: "Operator" = field(default=None, repr=False)  # type: ignore[assignment]
+    operator: "Operator" = field(repr=False)
     needs_gpu: bool = field(default=True, repr=False)  # elsewhere, a graph runs the operator's definition
     overwrites: bool = field(default=False, repr=False)  # its first argument, which nothing else may read
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        function = getattr(importlib.import_module(f"kernelarc.{self.module}"), self.name)
-        args, kwargs = map_aggregate((args, kwargs), lambda item: item.value if isinstance(item, Code) else item)
-        return self.operator.through(function, args, kwargs, needs_gpu=self.needs_gpu, overwrites=self.overwrites)
+        args, kwargs = _evaluated((args, kwargs))
+        return self.operator.through(self.function, args, kwargs, needs_gpu=self.needs_gpu, overwrites=self.overwrites)
+
+    @property
+    def __name__(self) -> str:
+        """By which FX prints a graph."""
+        return self.name
+
+    @property
+    def function(self) -> Any:
+        return getattr(importlib.import_module(f"kernelarc.{self.module}"), self.name)
 
     def spelled(self, item: Any) -> Any:
         """A named tuple, such as a tiling, becomes `Code` that makes it. The kernel's module must have its class."""
@@ -79,7 +87,27 @@ class Code:
     """An argument that is no literal: how a plan writes it, and what a running graph takes for it."""
 
     text: str
-    value: Any = field(default=None, repr=False, compare=False)
+    value: Any = field(repr=False, compare=False)
+
+
+def _evaluated(arguments: Any) -> Any:
+    return map_aggregate(arguments, lambda item: item.value if isinstance(item, Code) else item)
+
+
+@dataclass(frozen=True)
+class Foreign(Kernel):
+    """A call of the reference that is no operator, as a function of kernels/foreign.py. It passes through."""
+
+    writes: tuple[str, ...] = ()  # the keyword arguments that it may overwrite
+    waits: bool = False  # for the device, as a branch on a tensor does
+
+    @classmethod
+    def named(cls, name: str, **effects: Any) -> "Foreign":
+        return cls("kernels.foreign", name, None, **effects)  # type: ignore[arg-type]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _evaluated((args, kwargs))
+        return self.function(*args, **kwargs)
 
 
 def size_expression(text: str, *tensors: Any) -> int:
@@ -182,7 +210,7 @@ class Program:
     def call(self, target: Any, *args: Any, like: torch.Tensor | None = None, **kwargs: Any) -> Node:
         """Adds a node. Its shape and dtype are those of `like`, or else inferred."""
         assert self.graph is not None
-        name = target.name if isinstance(target, Kernel) else target.__name__.split(".")[0]
+        name = target.__name__.split(".")[0]
         if isinstance(target, Kernel):
             args = target.spelled(args)
             kwargs = {keyword: target.spelled(item) for keyword, item in kwargs.items()}
@@ -326,10 +354,6 @@ def set_knob(call: Node, keyword: str, setting: Any) -> None:
     call.update_kwarg(keyword, call.target.spelled(setting))
 
 
-def set_code(node: Node, keyword: str, text: str) -> None:
-    node.update_kwarg(keyword, Code(text))  # type: ignore[arg-type]
-
-
 def tensor_argument(node: Node, index: int) -> Node:
     found = node.args[index]
     assert isinstance(found, Node)
@@ -343,11 +367,20 @@ def operation(node: Any) -> str:
 
 
 def is_unknown(node: Node) -> bool:
-    """Whether it calls an operator from outside ATen. Moves know only its schema, and a plan calls it as it is."""
-    return isinstance(node.target, OpOverload) and node.target.namespace != "aten"
+    """Whether it calls something from outside ATen. Moves know only what it writes, and a plan calls it as it is."""
+    return isinstance(node.target, Foreign) or (isinstance(node.target, OpOverload) and node.target.namespace != "aten")
+
+
+def waits_for_others(node: Node) -> bool:
+    """Whether the host waits in it, for the device or for other processes. No CUDA graph can hold such a call."""
+    if isinstance(node.target, Foreign):
+        return node.target.waits
+    return "c10d" in getattr(node.target, "namespace", "") or operation(node) in ("item", "_local_scalar_dense")
 
 
 def is_mutation(node: Node) -> bool:
+    if isinstance(node.target, Foreign):
+        return bool(written_by(node))
     if not isinstance(node.target, OpOverload):
         return False
     return bool(node.target._schema.is_mutable or _updated_statistics(node))
@@ -363,6 +396,9 @@ def _updated_statistics(node: Node) -> list[Node]:
 def written_by(node: Node) -> list[Node]:
     """The operands that it overwrites."""
     found: list[Node] = []
+    if isinstance(node.target, Foreign):
+        map_arg([node.kwargs[name] for name in node.target.writes], found.append)
+        return list(filter(is_tensor, found))
     if is_mutation(node):
         for declared in node.target._schema.arguments:  # type: ignore[union-attr]
             if declared.is_write:

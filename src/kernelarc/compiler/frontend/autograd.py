@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from kernelarc.compiler.frontend import length, trace
+from kernelarc.compiler.frontend import launches, length, trace
 from kernelarc.compiler.ir import STATE, Program, Untraceable, aten, is_tensor, may_alias, returned_nodes, value
 from kernelarc.compiler.symbolic import SymbolicSizes, asking, rulers_of
 from kernelarc.device.target import Target
@@ -85,7 +85,7 @@ def _partitioned(
         else FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv() if state else None)
     ):
         fakes = [trace.like(tensor, target.device).requires_grad_(tensor.requires_grad) for tensor in given]
-    with trace.quiet(), torch.enable_grad():
+    with trace.quiet(), torch.enable_grad(), launches.refused("it trains, and launches a Triton kernel"):
         length.node_limit(flat, fakes, trace.MAX_NODES)
         joint: Any = aot_export_joint_simple(flat, tuple(fakes), trace_joint=True)
         count = len(_tensors(returned)) + len(state)

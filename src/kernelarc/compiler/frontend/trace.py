@@ -12,13 +12,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from kernelarc.compiler.frontend import length
+from kernelarc.compiler.frontend import collectives, launches, length, subgraphs
 from kernelarc.compiler.frontend.functional import functionalise
 from kernelarc.compiler.frontend.normalize import normalize
 from kernelarc.compiler.ir import (
     ALIASES,
     SCALAR_OPERATORS,
     STORAGE,
+    Foreign,
     Program,
     Untraceable,
     as_operand,
@@ -40,6 +41,7 @@ from kernelarc.runtime.torch_compat.tracing import (
     enter_autocast,
     exit_autocast,
     set_grad_enabled,
+    through_compiled_functions,
 )
 
 MAX_NODES = 50_000
@@ -92,7 +94,7 @@ def trace(
     try:
         if varying:
             raise Untraceable("a scalar or a size changes from call to call")
-        program.graph = _record(function, inputs, target.device, sizes)
+        program.graph = _record(function, inputs, target.device, sizes, program.files)
         note_layouts(program)
         functionalise(program)
         set_views_apart(program)
@@ -112,8 +114,13 @@ def trace(
 
 
 def _record(
-    function: Callable[..., Any], inputs: list[Any], device: torch.device, sizes: SymbolicSizes | None
+    function: Callable[..., Any],
+    inputs: list[Any],
+    device: torch.device,
+    sizes: SymbolicSizes | None,
+    files: dict[str, str],
 ) -> Graph:
+    """Adds to `files` the source of the graphs that its calls take."""
     located, structure = pytree.tree_flatten_with_path(inputs)
     tensors = [(path, leaf) for path, leaf in located if isinstance(leaf, torch.Tensor)]
     if not tensors:
@@ -124,7 +131,7 @@ def _record(
         supply = iter(given)
         leaves = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for _, leaf in located]
         layouts = [(tensor.shape, tensor.stride()) for tensor in given]
-        with asking(sizes):
+        with asking(sizes), collectives.AsOperators():
             returned[:] = [function(*pytree.tree_unflatten(leaves, structure))]
         if layouts != [(tensor.shape, tensor.stride()) for tensor in given]:
             raise Untraceable("it reshapes an input in place")
@@ -133,7 +140,8 @@ def _record(
     def fakes() -> list[torch.Tensor]:
         return fakes_like([tensor for _, tensor in tensors], device, sizes)
 
-    with quiet(), torch.no_grad():
+    recorder = launches.Recorder(function)
+    with quiet(), torch.no_grad(), through_compiled_functions(), recorder.recording():
         try:
             limit = MAX_NODES
             module = _make_fx(flat, fakes(), _UNCOUNTED_CALLS)
@@ -144,6 +152,8 @@ def _record(
         raise DependsOnSize
     if sum(node.op == "call_function" for node in module.graph.nodes) > limit:
         raise length.TooLong(limit)
+    recorder.spell_out(module.graph)
+    subgraphs.spell_out(module, files)
     return _rebuild(module, [path for path, _ in tensors], returned[0], sizes)
 
 
@@ -154,10 +164,16 @@ def _make_fx(function: Callable[..., Any], fakes: list[torch.Tensor], most_calls
 
     mode: Any = "symbolic" if is_symbolic(fakes) else "fake"
     module: GraphModule = make_fx(watched, tracing_mode=mode, pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
-    if any(node.target is enter_autocast and node.args[2] for node in module.graph.nodes):
-        # Its casts show only further down, where calls are less whole.
+    if any(_shows_only_further_down(module, node) for node in module.graph.nodes):  # where calls are less whole
         module = make_fx(watched, tracing_mode=mode, _allow_non_fake_inputs=True)(*fakes)
     return module
+
+
+def _shows_only_further_down(module: GraphModule, node: Node) -> bool:
+    """As the casts of autocast do, and the tensors of `vmap`, with which FlexAttention makes its masks."""
+    if node.op == "get_attr" and isinstance(held := getattr(module, str(node.target)), torch.Tensor):
+        return torch.func.debug_unwrap(held) is not held
+    return node.target is enter_autocast and bool(node.args[2])
 
 
 def _is_size(traced: Any, sizes: SymbolicSizes | None) -> bool:
@@ -256,6 +272,6 @@ def _constant(graph: Graph, tensor: Any) -> Node:
 def _require_writable(node: Node) -> None:
     target = node.target
     is_operator = isinstance(target, OpOverload) and target.namespace != "profiler"
-    is_plain = target is operator.getitem or target in SCALAR_OPERATORS
+    is_plain = isinstance(target, Foreign) or target is operator.getitem or target in SCALAR_OPERATORS
     if target is aten.requires_grad_.default or not (is_operator or is_plain):
         raise Untraceable(f"it calls {getattr(target, '__name__', target)}")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from kernelarc.compiler.frontend import length, trace
+from kernelarc.compiler.frontend import launches, length, trace
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in, loaded, written
 from kernelarc.compiler.frontend.graph_breaks.statements import Body, Scope
 from kernelarc.compiler.frontend.graph_breaks.variables import (
@@ -199,7 +199,7 @@ class _Finder:
         if statement in self._barriers or not self._body.only_computes(statement):
             return False
         try:
-            with length.Impatient(min(_MOST_CALLS, trace.MAX_NODES)):
+            with length.Impatient(min(_MOST_CALLS, trace.MAX_NODES)), launches.refused("a part has no launch"):
                 scope.execute(statement)
         except Exception as error:  # it stays as it is written
             if isinstance(error, length.TooLong):

@@ -80,7 +80,7 @@ class Subject:
     def __init__(self, problem: Problem, sampler: Sampler) -> None:
         self._sampler = sampler
         self.anatomy = Anatomy("reference.run")
-        if problem.origin == "function":
+        if problem.origin == "function" and hasattr(sampler.module, "SAVED"):
             self.anatomy = Anatomy('reference.SAVED["function"]', "reference._calling({})", "reference._weights")
         elif problem.origin == "kernelbench":
             self.anatomy = Anatomy("reference.MODEL", "reference.calling({}, reference.WEIGHTS)", "reference.WEIGHTS")

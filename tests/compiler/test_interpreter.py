@@ -1,0 +1,148 @@
+"""A graph runs after every move, and gives the reference's results, updates and gradients."""
+
+import dataclasses
+import functools
+import random
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from kernelarc.agents.space import MOVES
+from kernelarc.compiler.frontend.trace import trace
+from kernelarc.compiler.interpreter import run
+from kernelarc.compiler.ir import Kernel, Role
+from kernelarc.compiler.patterns.binding import WHOLE
+from kernelarc.device.target import described_target, present_target
+from kernelarc.ops.operators import Operator
+from tests.support.helpers import source
+
+CPU = torch.device("cpu")
+MATRICES = {"x": [2, 9, 32], "w": [32, 32], "v": [32, 32], "u": [32, 32], "b": [32]}
+HEADS = {"q": [2, 2, 9, 16], "k": [2, 2, 9, 16], "v": [2, 2, 9, 16], "mask": [2, 1, 9, 9]}
+IMAGES = {"x": [2, 4, 6, 6], "w": [4, 4, 3, 3], "b": [4]}
+HALF = torch.float16
+CASES = {
+    "gated": (MATRICES, HALF, "return F.silu(F.linear(x, w, b)) * (x @ v.T) + x, F.gelu(x.sin() @ u + b)"),
+    "projections": (MATRICES, HALF, "return F.linear(x, w, b), x @ v.T, x @ u.T"),
+    "kept": (MATRICES, HALF, "g = x @ w.T; h = x @ v.T; return F.silu(g) * h, g, h"),
+    "wide": (MATRICES, torch.float32, "y = (x @ w + b).sin(); y[:, 0] = 1; return y @ v + torch.arange(32).to(x)"),
+    "masked": (HEADS, HALF, "return (q @ k.mT / 4 + mask).softmax(-1) @ v"),
+    "filled": (HEADS, HALF, "return (q @ k.mT / 4).masked_fill(mask > 0.1, -1e4).softmax(-1) @ v"),
+    "capped": (HEADS, HALF, "return ((q @ k.mT / 8).tanh() * 4).softmax(-1) @ v"),
+    "convolution": (IMAGES, torch.float32, "return F.conv2d(x, w, b, padding=1).tanh() + x"),
+    "transposed": (IMAGES, torch.float32, "return F.conv_transpose2d(x, w, b, 2, 1, 1).tanh()"),
+    "qr": ({"a": [2, 6, 4]}, torch.float32, "return tuple(factor.abs() for factor in torch.linalg.qr(a))"),
+}
+
+
+def case(name, device):
+    shapes, dtype, body = CASES[name]
+    names = {}
+    exec(source(f"def run({', '.join(shapes)}):\n    {body}"), names)
+    generator = torch.Generator().manual_seed(0)
+    return names["run"], [torch.randn(shape, generator=generator).div(3).to(device, dtype) for shape in shapes.values()]
+
+
+def with_gradients(function, inputs):
+    inputs = [tensor.clone().requires_grad_() for tensor in inputs]
+    results = pytree.tree_leaves(function(*inputs))
+    loss = sum(result.float().sin().sum() for result in results)
+    return results, torch.autograd.grad(loss, inputs, allow_unused=True, materialize_grads=True)
+
+
+def assert_close(found, expected, label):
+    for one, other in zip(pytree.tree_leaves(found), pytree.tree_leaves(expected), strict=True):
+        share = 4e-3 if one.itemsize == 2 or one.is_cuda else 1e-5  # a GPU's convolutions round to TF32
+        limit = share * other.abs().max().item()
+        torch.testing.assert_close(one, other, atol=limit, rtol=0, msg=lambda text: f"{label}: {text}")
+
+
+def applied(move, program, rng):
+    """At one of its usual knobs."""
+    if move.slot == WHOLE or not move.runs_on(program.target):
+        return False
+    priors = move.options([program], strict=True)[1]
+    return any(move.apply(program, knobs) for knobs in rng.sample(priors, min(len(priors), 4)))
+
+
+def kernels_in(program):
+    return {node.target for node in program.nodes if isinstance(node.target, Kernel)}
+
+
+def test_a_graph_runs_after_every_move(device):
+    """Each move comes first once, and some of the later ones follow it."""
+    rng = random.Random(0)
+    modules = set()
+    targets = [present_target(device)] if device.type == "cuda" else [described_target(90), present_target(CPU)]
+    moves = [move for name, move in MOVES.items() if name != "sites"]
+    for name in CASES:
+        function, inputs = case(name, device)
+        expected = with_gradients(function, inputs)
+        for target in targets:
+            traced = trace(function, inputs, target, updates=False, varying=False)
+            for place, first in enumerate(moves):
+                program = traced.copy()
+                done = []
+                for move in [first, *(later for later in moves[place + 1 :] if rng.random() < 0.3)]:
+                    if applied(move, program, rng):
+                        done.append(move.name)
+                        assert_close(run(program, *inputs), function(*inputs), (name, done))
+                    elif move is first:
+                        break
+                    if done == [move.name] and kernels_in(program):
+                        modules |= {kernel.module for kernel in kernels_in(program)}
+                        assert_close(with_gradients(functools.partial(run, program), inputs), expected, (name, done))
+    families = {module.split(".")[1] for module in modules}
+    assert families >= {"gemm", "cuda", "attention", "convolution", "qr"}
+
+
+def rewritten(name, move, device=CPU):
+    function, inputs = case(name, device)
+    program = trace(function, inputs, described_target(90), updates=False, varying=False)
+    assert applied(MOVES[move], program, random.Random(0))
+    return program, function, inputs
+
+
+def test_a_kernel_is_one_operator_to_a_tracer():
+    program, function, inputs = rewritten("gated", "hopper_gemm")
+    module = make_fx(lambda *given: run(program, *given), tracing_mode="symbolic")(*inputs)
+    called = [str(node.target) for node in module.graph.nodes]
+    assert sum(name.startswith("kernelarc.") for name in called) == 2 and "aten.mm.default" not in called
+    assert_close(module(*inputs), function(*inputs), "traced")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the first test runs every kernel")
+def test_an_operator_runs_its_kernel_with_a_generated_epilogue(monkeypatch):
+    program, function, inputs = rewritten("gated", "triton_gemm")
+    for node in program.nodes:
+        if isinstance(node.target, Kernel):
+            node.target = dataclasses.replace(node.target, needs_gpu=False)  # Triton's interpreter
+            monkeypatch.setattr(node.target.operator, "definition", None)
+    assert_close(run(program, *inputs), function(*inputs), "interpreted")
+
+
+def test_a_name_is_registered_once():
+    def same(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    def negated(x: torch.Tensor) -> torch.Tensor:
+        return -x
+
+    first = Operator("registered_once", same)
+    with pytest.raises(ValueError, match="named 'registered_once' already"):
+        Operator("registered_once", negated)
+    assert first(torch.ones(1)) == 1
+
+
+def test_each_input_has_a_role():
+    def step(x, weights):
+        weights["seen"] += 1
+        return x @ weights["matrix"]
+
+    inputs = [torch.ones(2, 2), {"matrix": torch.ones(2, 2), "seen": torch.zeros(1)}]
+    program = trace(step, inputs, present_target(CPU), updates=True, varying=False)
+    program.weight_parameters = (1,)
+    assert [program.role(node) for node in program.nodes[:3]] == [Role.ACTIVATION, Role.WEIGHT, Role.STATE]
+    assert run(program, *inputs).sum() == 8 and inputs[1]["seen"] == 1
