@@ -265,7 +265,7 @@ def compiled_ahead(
             if not (tensors := tensors_for_compiled_code(inputs, mutates)):
                 return function(*inputs)
             strides = [tensor.stride() for at, tensor in enumerate(tensors) if at not in moving]
-            layout = (tensors[0].get_device(), *strides)
+            layout = (tensors[0].get_device(), tensors[0].is_cpu and torch.get_num_threads(), *strides)
             if layout not in libraries:
                 with lock:
                     if layout not in libraries:
