@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import argument, aten, is_number, is_symbolic, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.ir import aten, is_number, is_symbolic, is_tensor, operation, tensor_argument, value
 from kernelarc.compiler.patterns.activations import activations_ending_at
 from kernelarc.compiler.patterns.products import Product
 from kernelarc.compiler.patterns.steps import RESHAPES, Axes, Extra, broadcast, cut_columns, is_norm, per_column
@@ -125,17 +125,17 @@ def _arithmetic(node: Node, known: dict[Node, Stages], inside: dict[Node, Axes])
         elif operand in inside:
             yield from _gates(inner, known[operand], node) if name == "mul" and operand in known else []
         elif name == "add":
-            yield from _sums(inner, broadcast(_narrow(operand), inside[node]), node)
+            yield from _sums(inner, broadcast(_narrow(operand, inner.dtype), inside[node]), node)
         elif name == "mul":
-            scale = broadcast(_narrow(operand), inside[node])
+            scale = broadcast(_narrow(operand, inner.dtype), inside[node])
             if inner.has_only("norm", "factor") and _is_vector(inner, scale):
                 yield _rounded(replace(inner, scale=scale), node)
 
 
-def _narrow(operand: Node) -> Node:
+def _narrow(operand: Node, dtype: torch.dtype) -> Node:
     """A kernel reads it from before it is widened."""
     is_widened = operand.target is aten.to.dtype and value(operand).dtype == torch.float32
-    return tensor_argument(operand, 0) if is_widened else operand
+    return tensor_argument(operand, 0) if is_widened and value(tensor_argument(operand, 0)).dtype == dtype else operand
 
 
 def _rounded(stages: Stages, node: Node) -> Stages:
@@ -161,9 +161,7 @@ def _sums(inner: Stages, addend: Extra, total: Node) -> Iterator[Stages]:
 
 
 def _multiples(inner: Stages, number: float, node: Node) -> Iterator[Stages]:
-    if argument(node, "rounding_mode") or not 1 / _LARGEST_FACTOR < abs(number) < _LARGEST_FACTOR:
-        return
-    if inner.has_only("norm"):
+    if inner.has_only("norm") and 1 / _LARGEST_FACTOR < abs(number) < _LARGEST_FACTOR:
         yield _rounded(replace(inner, factor=1 / number if operation(node) == "div" else number), node)
 
 
