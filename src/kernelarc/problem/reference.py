@@ -22,6 +22,7 @@ from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Input, Problem, Workload
 from kernelarc.runtime.flags import set_flags
 from kernelarc.runtime.torch_compat.core import pytree
+from kernelarc.runtime.torch_compat.tracing import uncompiled_under_modes
 
 _Value = TypeVar("_Value")
 
@@ -162,7 +163,8 @@ class Reference:
 
     def call(self, workload: Workload, arguments: list[Any]) -> Any:
         try:
-            return pytree.tree_map_only(torch.Tensor, torch.detach, self.function(*arguments))
+            with uncompiled_under_modes():
+                return pytree.tree_map_only(torch.Tensor, torch.detach, self.function(*arguments))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

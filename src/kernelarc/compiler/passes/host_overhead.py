@@ -14,6 +14,7 @@ from kernelarc.compiler.ir import (
     returned_nodes,
     tensor_argument,
     value,
+    waits_for_others,
 )
 from kernelarc.compiler.move import Move
 from kernelarc.compiler.patterns.constants import constant_nodes
@@ -83,9 +84,8 @@ def _is_bulky(program: Program) -> bool:
 
 def _capture(program: Program, _: Knobs) -> bool:
     fix_sizes(program)
-    reads_back = any(operation(node) in _READS_BACK for node in program.nodes)
     is_one_call = program.graph is not None or program.entry == "run"  # autograd cannot follow a replay
-    waits = reads_back or program.depends_on_data
+    waits = any(map(waits_for_others, program.nodes)) or program.depends_on_data
     program.captured = is_one_call and not (waits or program.has_varying_inputs or _is_bulky(program))
     if program.captured and program.is_bucketed:  # a graph is for one size
         program.captured = program.graph is not None and bool(with_fixed_runs(program)[1])
