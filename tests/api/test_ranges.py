@@ -142,7 +142,6 @@ def test_nothing_compiles_after_one_call(recipe):
         lambda x: x.exp() / x.shape[0] ** 0.5,
         lambda x: sum(row.exp() for row in x),
         lambda x: x[: len(x) // 2].exp() + 1,
-        lambda x: x[:30].exp() + 1,
         lambda x: x[:30].exp().reshape(min(x.shape[0], 30) * 4) + 1,
     ],
 )

@@ -14,6 +14,7 @@ from kernelarc.compiler.schedule.fixed_runs import seeing_the_size
 from kernelarc.compiler.symbolic import GuardedSizes, SymbolicSizes, fix_sizes, guarded_sizes_of
 from kernelarc.problem.errors import one_line
 from kernelarc.problem.shapes import Shape
+from kernelarc.runtime.torch_compat.core import pytree
 
 Rewrite = Callable[[Program], set[str]]  # changes a program, and gives the moves that had an effect
 _Tracer = Callable[[list[Any], SymbolicSizes | None], "Form"]  # from the reference's inputs
@@ -48,7 +49,7 @@ class Form:
 
     def write(self, name: str, programs: Sequence[Program], parameters: Sequence[str]) -> Plan:
         if self._gradients is None:
-            return write_plan(name, programs[0], parameters)
+            return (_reshaping_plan if programs[0].reshapes else write_plan)(name, programs[0], parameters)
         forward, backward = programs
         needs, kept, carry = self._gradients
         count = sum(node.op == "placeholder" for node in backward.nodes) - len(carry)
@@ -58,12 +59,10 @@ class Form:
         listed = ", ".join(parameters)
         check = overlap_check(forward, parameters, f"untuned({listed})")
         step = f"{name}_step" if check else name
-        both = (
-            f"{step} = differentiable(\n    {name}_forward,\n    {name}_backward,\n    needs={needs},\n"
-            f"    kept={kept},\n    carry={carry},\n    otherwise=lambda *inputs: untuned(*inputs),\n)"
-        )
+        both = f"{step} = differentiable({name}_forward, {name}_backward, needs={needs}, kept={kept}, carry={carry})"
         if check:
             both += "\n    ".join([f"\n\n\ndef {name}({listed}):", *check, f"return {step}({listed})"])
+            both += f"\n\n\n{name}.gradients = {step}.gradients"
         return joined(first, second, Plan(both, {"runtime.dispatch.differentiable"}))
 
     def compiled_whole(self, name: str, parameters: Sequence[str], *, stock: bool) -> Plan:
@@ -76,6 +75,22 @@ class Form:
         nodes = [node for program in self._traced for node in program.nodes]
         shapes = [value(node).shape if is_tensor(node) else node.meta.get("val") for node in nodes]
         return repr([self._gradients, [(node.target, node.args, node.kwargs) for node in nodes], shapes])
+
+
+def _reshaping_plan(name: str, program: Program, parameters: Sequence[str]) -> Plan:
+    """It reshapes the caller's tensors after the rest of the plan, which a CUDA graph runs on copies."""
+    listed = ", ".join(parameters)
+    inputs = [parameters[path[0].idx] + pytree.keystr(path[1:]) for path, _, _ in program.reshapes]
+    lines = [
+        f"def {name}({listed}):",
+        f"if overlap.touches_another([{', '.join(dict.fromkeys(inputs))}], [{listed}]):",
+        f"    return reference.run({listed})",
+        f"outputs = {name}_rest({listed})",
+    ]
+    for tensor, (_, operator, arguments) in zip(inputs, program.reshapes, strict=True):
+        lines.append(f"{operator}({', '.join([tensor, *map(repr, arguments)])})")
+    wrapper = Plan("\n    ".join([*lines, "return outputs"]), {"runtime.dispatch.overlap"})
+    return joined(write_plan(f"{name}_rest", program, parameters), wrapper)
 
 
 def _is_for_one_size(node: Node) -> bool:

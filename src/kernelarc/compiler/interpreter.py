@@ -27,6 +27,8 @@ def run(program: Program, *inputs: Any) -> Any:
             values[node] = _size(*args)
         else:
             values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    for path, operator, arguments in program.reshapes:
+        operator(pytree.key_get(inputs, path), *arguments)
     return map_arg(program.output.args[0], values.__getitem__)
 
 

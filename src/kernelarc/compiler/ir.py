@@ -12,7 +12,7 @@ import importlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -87,7 +87,7 @@ class Code:
     """An argument that is no literal: how a plan writes it, and what a running graph takes for it."""
 
     text: str
-    value: Any = field(repr=False, compare=False)
+    value: Any = field(default=None, repr=False, compare=False)
 
 
 def _evaluated(arguments: Any) -> Any:
@@ -125,6 +125,14 @@ def updated(previous: Any, write: Any) -> Any:
     raise TypeError("a version is replaced before a plan is written")
 
 
+class Reshape(NamedTuple):
+    """A call such as `unsqueeze_` on an input, which the caller sees afterwards."""
+
+    path: Any  # of the input
+    operator: Any
+    arguments: tuple[Any, ...]
+
+
 @dataclass(frozen=True)
 class Interface:
     """The reference from outside, which is known even if it does not trace. Tensors are on the meta device."""
@@ -142,6 +150,7 @@ class Program:
     untraced_because: str = ""
     depends_on_data: bool = False  # in its sizes or control flow, and does not trace for that
     updates_inputs: bool = False
+    reshapes: Sequence[Reshape] = ()  # of its inputs, which come after all else
     has_varying_inputs: bool = False
     fills_the_device: bool = False
     is_bucketed: bool = False

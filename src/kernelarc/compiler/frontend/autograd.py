@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from kernelarc.compiler.frontend import launches, length, trace
-from kernelarc.compiler.ir import STATE, Program, Untraceable, aten, is_tensor, may_alias, returned_nodes, value
-from kernelarc.compiler.symbolic import SymbolicSizes, asking, rulers_of
+from kernelarc.compiler.ir import STATE, Program, Untraceable, aten, is_tensor, owners_of, returned_nodes, value
+from kernelarc.compiler.symbolic import SymbolicSizes, rulers_of
 from kernelarc.device.target import Target
 from kernelarc.runtime.torch_compat.aot import aot_export_joint_simple, min_cut_rematerialization_partition
 from kernelarc.runtime.torch_compat.core import pytree
@@ -30,13 +30,6 @@ def _tensors(tree: Any) -> list[Any]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _origin(node: Node) -> Node:
-    """The input or the call whose memory it may view."""
-    while node.op == "call_function" and may_alias(node) and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-    return node
-
-
 def _as_its_own(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     """AOTAutograd exports no output that is a view, though one of a temporary is nobody's concern."""
     if output._base is None or any(output._base is tensor for tensor in inputs):
@@ -51,6 +44,8 @@ def _updated_inputs(
     program = trace.trace(function, inputs, target, updates=True, varying=False, sizes=sizes)
     if program.graph is None:
         raise Untraceable(program.untraced_because)
+    if program.reshapes:
+        raise Untraceable("it trains, and reshapes an input in place")
     tensors = [node for node in program.nodes if node.op == "placeholder"]
     return [index for index, node in enumerate(tensors) if node.meta.get(STATE)]
 
@@ -69,7 +64,7 @@ def _partitioned(
         supply = (copies.get(index, tensor) for index, tensor in enumerate(tensors))
         arguments = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         no_checkpoints = torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTS)
-        with no_checkpoints, length.Impatient(trace.MAX_NODES), asking(sizes):
+        with no_checkpoints, length.Impatient(trace.MAX_NODES), trace.within_bucket(sizes):
             returned[:] = [function(*pytree.tree_unflatten(arguments, structure))]
         if any(copy.requires_grad for copy in copies.values()):
             raise Untraceable("it trains, and updates an input that a gradient goes through")
@@ -113,13 +108,15 @@ def split(
     parameters = first.graph.find_nodes(op="placeholder")
     overwritten = {parameters[index] for index in state}
     # A size, or a view of an input such as a transposed weight, is cheaper to make again than to return.
-    origins = {index: _origin(results[index]) for index in saved if is_tensor(results[index])}
-    own = [index for index, origin in origins.items() if origin.op != "placeholder" or origin in overwritten]
+    owners = owners_of(first.graph.nodes)
+    origins = {index: owners[results[index]] for index in saved if is_tensor(results[index])}
+    unchanged = set(parameters) - overwritten
+    own = [index for index, origin in origins.items() if not origin <= unchanged]
 
     def forward(*arguments: Any) -> Any:
         tensors = _tensors(arguments)
         found = list(first(*tensors))
-        stored = [found[index].clone() if origins[index] in overwritten else found[index] for index in own]
+        stored = [found[index].clone() if origins[index] & overwritten else found[index] for index in own]
         for index, new in zip(state, found[count:], strict=False):
             tensors[index].copy_(new)
         return trace.structured(returned, found[:count]), stored

@@ -12,9 +12,10 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from kernelarc.compiler.frontend import collectives, launches, length, subgraphs
+from kernelarc.compiler.frontend import collectives, launches, length, slices, subgraphs
 from kernelarc.compiler.frontend.functional import functionalise
 from kernelarc.compiler.frontend.normalize import normalize
+from kernelarc.compiler.frontend.reshaped_inputs import layout_of, reshapes_in
 from kernelarc.compiler.ir import (
     ALIASES,
     SCALAR_OPERATORS,
@@ -32,7 +33,7 @@ from kernelarc.compiler.ir import (
     written_by,
 )
 from kernelarc.compiler.passes.returns import note_layouts, set_views_apart
-from kernelarc.compiler.symbolic import DependsOnSize, SymbolicSizes, asking
+from kernelarc.compiler.symbolic import DependsOnSize, GuardedSizes, SymbolicSizes, asking
 from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
 from kernelarc.runtime.torch_compat.core import OpOverload, pytree
@@ -78,6 +79,14 @@ def quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
+@contextlib.contextmanager
+def within_bucket(sizes: SymbolicSizes | None) -> Iterator[None]:
+    """For the reference's own code. Sizes with guards need no clamping, since a slice adds one."""
+    is_bucket = sizes is not None and not isinstance(sizes, GuardedSizes)
+    with asking(sizes), slices.Clamping() if is_bucket else contextlib.nullcontext():
+        yield
+
+
 def trace(
     function: Callable[..., Any],
     inputs: list[Any],
@@ -94,12 +103,12 @@ def trace(
     try:
         if varying:
             raise Untraceable("a scalar or a size changes from call to call")
-        program.graph = _record(function, inputs, target.device, sizes, program.files)
+        _record(program, function, inputs)
         note_layouts(program)
         functionalise(program)
         set_views_apart(program)
         normalize(program)
-        if program.state:
+        if program.state or program.reshapes:
             program.updates_inputs = True
         elif updates and any(map(is_unknown, program.nodes)):
             raise Untraceable("it updates an input, and none of its operators says so")
@@ -113,59 +122,56 @@ def trace(
     return program
 
 
-def _record(
-    function: Callable[..., Any],
-    inputs: list[Any],
-    device: torch.device,
-    sizes: SymbolicSizes | None,
-    files: dict[str, str],
-) -> Graph:
-    """Adds to `files` the source of the graphs that its calls take."""
+def _record(program: Program, function: Callable[..., Any], inputs: list[Any]) -> None:
+    """Gives the program its graph, and what goes with that."""
     located, structure = pytree.tree_flatten_with_path(inputs)
     tensors = [(path, leaf) for path, leaf in located if isinstance(leaf, torch.Tensor)]
     if not tensors:
         raise Untraceable("it takes no tensor")
+    sizes = program.sizes
     returned: list[Any] = []
+    layouts: list[str] = []
 
     def flat(*given: torch.Tensor) -> list[torch.Tensor]:
         supply = iter(given)
         leaves = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for _, leaf in located]
-        layouts = [(tensor.shape, tensor.stride()) for tensor in given]
-        with asking(sizes), collectives.AsOperators():
+        with within_bucket(sizes), collectives.AsOperators():
             returned[:] = [function(*pytree.tree_unflatten(leaves, structure))]
-        if layouts != [(tensor.shape, tensor.stride()) for tensor in given]:
-            raise Untraceable("it reshapes an input in place")
+        layouts[:] = map(layout_of, given)
         return [leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
 
     def fakes() -> list[torch.Tensor]:
-        return fakes_like([tensor for _, tensor in tensors], device, sizes)
+        return fakes_like([tensor for _, tensor in tensors], program.target.device, sizes)
 
     recorder = launches.Recorder(function)
     with quiet(), torch.no_grad(), through_compiled_functions(), recorder.recording():
         try:
             limit = MAX_NODES
-            module = _make_fx(flat, fakes(), _UNCOUNTED_CALLS)
+            module = _make_fx(flat, fakes, _UNCOUNTED_CALLS)
         except length.TooLong:
             limit = length.node_limit(flat, fakes(), MAX_NODES)
-            module = _make_fx(flat, fakes(), MAX_NODES)
+            module = _make_fx(flat, fakes, MAX_NODES)
     if sizes and sizes.has_refused:
         raise DependsOnSize
     if sum(node.op == "call_function" for node in module.graph.nodes) > limit:
         raise length.TooLong(limit)
     recorder.spell_out(module.graph)
-    subgraphs.spell_out(module, files)
-    return _rebuild(module, [path for path, _ in tensors], returned[0], sizes)
+    subgraphs.spell_out(module, program.files)
+    paths = [path for path, _ in tensors]
+    program.reshapes = reshapes_in(module.graph, paths, layouts)
+    program.graph = _rebuild(module, paths, returned[0], sizes)
 
 
-def _make_fx(function: Callable[..., Any], fakes: list[torch.Tensor], most_calls: int) -> GraphModule:
+def _make_fx(function: Callable[..., Any], fakes: Callable[[], list[torch.Tensor]], most_calls: int) -> GraphModule:
     def watched(*given: torch.Tensor) -> Any:
         with length.Impatient(most_calls):
             return function(*given)
 
-    mode: Any = "symbolic" if is_symbolic(fakes) else "fake"
-    module: GraphModule = make_fx(watched, tracing_mode=mode, pre_dispatch=True, _allow_non_fake_inputs=True)(*fakes)
+    first = fakes()
+    mode: Any = "symbolic" if is_symbolic(first) else "fake"
+    module: GraphModule = make_fx(watched, tracing_mode=mode, pre_dispatch=True, _allow_non_fake_inputs=True)(*first)
     if any(_shows_only_further_down(module, node) for node in module.graph.nodes):  # where calls are less whole
-        module = make_fx(watched, tracing_mode=mode, _allow_non_fake_inputs=True)(*fakes)
+        module = make_fx(watched, tracing_mode=mode, _allow_non_fake_inputs=True)(*fakes())
     return module
 
 

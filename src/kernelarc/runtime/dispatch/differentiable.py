@@ -14,13 +14,12 @@ def differentiable(
     needs: Sequence[int],
     kept: Sequence[int],
     carry: Sequence[int],
-    otherwise: Callable[..., Any],
 ) -> Callable[..., Any]:
     """Tensors are counted as they stand in the inputs, or in the outputs.
 
     `forward` gives its outputs and what it saves. `backward` takes the `kept` inputs, what was saved, and the
-    gradients of the outputs that `carry` one; it gives those of the inputs in `needs`. A call that needs any other
-    gradient goes to `otherwise`.
+    gradients of the outputs that `carry` one; it gives those of the inputs in `needs`. The result has these as
+    `gradients`, so that a Dispatcher sends it no call that needs others.
     """
 
     class Plan(torch.autograd.Function):
@@ -49,9 +48,6 @@ def differentiable(
 
     def call(*inputs: Any) -> Any:
         tensors = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
-        wanted = {index for index, tensor in enumerate(tensors) if tensor.requires_grad}
-        if torch.is_grad_enabled() and not wanted.issubset(needs):
-            return otherwise(*inputs)
         rebuild: list[Any] = []
         outputs = iter(Plan.apply(inputs, rebuild, *tensors))
         leaves = [next(outputs) if isinstance(leaf, torch.Tensor) else leaf for leaf in rebuild[0]]
@@ -59,4 +55,5 @@ def differentiable(
         rebuild.clear()
         return pytree.tree_unflatten(leaves, structure)
 
+    call.gradients = frozenset(needs)  # type: ignore[attr-defined]
     return call

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..torch_compat.core import current_device, is_any_autocast_enabled, is_transformed
+from .tree import tensors_in
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _REMEMBERED = 1 << 14  # signatures
@@ -64,6 +65,7 @@ class Dispatcher(dict[Hashable, Callable[..., Any] | None]):
     def __init__(self, plans: Mapping[Hashable, Any], buckets: Sequence[Any] = (), warm_up: Any = None) -> None:
         """The types of `buckets` and `warm_up` are in buckets.py, which only a result with buckets carries."""
         super().__init__(plans)
+        self._gradients = {key: plan.gradients for key, plan in plans.items() if hasattr(plan, "gradients")}
         self._buckets = buckets
         self._warm_up = warm_up
         self._found: dict[Hashable, Any] = {}  # the bucket of each signature seen so far
@@ -72,15 +74,22 @@ class Dispatcher(dict[Hashable, Callable[..., Any] | None]):
         """Gives the plan for a call, or None. A warm-up makes its own inputs from these."""
         plan = self.get(signature)
         if plan or not self._buckets:
-            return plan
+            return None if self._gradients and _needs_more(self._gradients.get(signature), inputs) else plan
         bucket = self._found.get(signature, self)
         if bucket is self:
             if len(self._found) >= _REMEMBERED:
                 self._found.clear()
             bucket = next((one for one in self._buckets if one.serves(signature)), None)
             self._found[signature] = bucket
-        if bucket is None:
+        if bucket is None or _needs_more(getattr(bucket.plan, "gradients", None), inputs):
             return None
         if self._warm_up.is_on:
             self._warm_up.before(bucket, self._buckets, signature, inputs)
         return bucket.plan
+
+
+def _needs_more(gradients: frozenset[int] | None, inputs: Sequence[Any]) -> bool:
+    """Whether a call needs another gradient than those which a plan that trains gives, by their tensors' places."""
+    if gradients is None or not torch.is_grad_enabled():
+        return False
+    return any(tensor.requires_grad and place not in gradients for place, tensor in enumerate(tensors_in(inputs)))

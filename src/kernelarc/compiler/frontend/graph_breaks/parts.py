@@ -238,7 +238,7 @@ class _Finder:
                     weights[name] = described[name]
                 else:
                     node.graph.erase_node(node)
-        if not any(node.op == "placeholder" for node in program.nodes):
+        if program.reshapes or not any(node.op == "placeholder" for node in program.nodes):
             return None
         after = self._points.get((id(block), cut.end), {})
         return Part(block, first, cut.end, inputs, weights, {name: after[name].value for name in cut.results}, program)
