@@ -9,8 +9,8 @@ from tests.support.helpers import load, problem, space_of
 NORM = "def run(x, w):\n    y = (x + w).float()\n    return (y * y.square().mean(-1, keepdim=True).rsqrt()).softmax(-1)"
 
 
-def space_for(width, device):
-    posed = problem(NORM, {"x": [37, width], "w": [width]}, dtype="bfloat16")
+def space_for(width, device, rows=37):
+    posed = problem(NORM, {"x": [rows, width], "w": [width]}, dtype="bfloat16")
     return space_of(posed, device, None if device.type == "cuda" else described_target(90))
 
 
@@ -35,3 +35,14 @@ def test_each_setting_gets_its_own_launch_and_leaves_the_next_compile_alone(tmp_
         assert f"'XBLOCK': 1, 'num_warps': {warps}," in code if warps else "fixed_config" not in code
         assert ("for r0_offset" in code) == (not warps)
         assert_equivalent(reference, space, recipe, tmp_path, "bfloat16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [96, 768, 5000])
+def test_many_rows_are_held_whole_by_the_first_prior(width, tmp_path):
+    reference, space = space_for(width, torch.device("cuda:0"), rows=12001)
+    recipe = {"inductor": space.priors["inductor"][0]}
+    inputs = reference.draw(reference.problem.workloads[0])
+    _, [code] = run_and_get_code(load(space.render(recipe), tmp_path).run, *inputs)
+    assert "for r0_offset" not in code
+    assert_equivalent(reference, space, recipe, tmp_path, "bfloat16")

@@ -1,5 +1,6 @@
 """Fusion by Inductor, of whatever other moves have left as ATen calls."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -11,12 +12,13 @@ from kernelarc.compiler.patterns.products import find_products
 from kernelarc.compiler.schedule.segments import compilable_runs
 from kernelarc.problem.recipe import Knob, Knobs
 from kernelarc.runtime.inductor.aoti import has_tools
-from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS, WIDTHS
+from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS, is_looped
 
 PARTS = "parts"
 DIRECT = "direct"
 AHEAD = "ahead"
 ROUNDED = "emulate_precision_casts"
+_ANY_SIZE = 1 << 20  # a size that varies may give many rows, and never a fixed width
 _REDUCTIONS = re.compile(r"softmax|norm|^(sum|mean|var|std|var_mean|amax|amin|max|min|logsumexp|cross_entropy_loss)$")
 
 
@@ -24,7 +26,8 @@ def _reduces_long_rows(node: Node) -> bool:
     if not (_REDUCTIONS.search(operation(node)) and is_tensor(node.args[0])):
         return False
     shape = value(tensor_argument(node, 0)).shape
-    return any(shape[axis:].numel() in WIDTHS for axis in range(len(shape)))
+    fixed = [size if isinstance(size, int) else _ANY_SIZE for size in shape]
+    return any(is_looped(math.prod(fixed[:axis]), math.prod(fixed[axis:])) for axis in range(len(shape)))
 
 
 def _needs_a_warm_up(program: Program) -> bool:
@@ -65,7 +68,10 @@ def _priors(programs: Sequence[Program]) -> list[Knobs]:
     whole = [defaults | {PARTS: False}] if PARTS in defaults else []
     # Without Dynamo's checks the same code is never slower, so joins start from that. Only a library serves a bucket.
     ways = (AHEAD, DIRECT) if any(map(_needs_a_warm_up, programs)) else (DIRECT, AHEAD)
-    return [*(defaults | {way: True} for way in ways if way in defaults), defaults, *tuned, *rounded, *whole]
+    unchecked = [defaults | {way: True} for way in ways if way in defaults]
+    if WHOLE_ROWS in defaults and unchecked:
+        unchecked.insert(0, unchecked[0] | {WHOLE_ROWS: 16})
+    return [*unchecked, defaults, *tuned, *rounded, *whole]
 
 
 def _compile(program: Program, knobs: Knobs) -> bool:
