@@ -1,7 +1,8 @@
 """Guards that Dynamo lacks, added to the frame that it is compiling."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -20,41 +21,52 @@ _Member = tuple[Any, str]  # a class or a library, and a name in it
 def add_missing_guards() -> None:
     dynamo.guard_hooks()
     traced = dynamo.traced_code()
-    _guard(_inlined_methods(traced), "a method was replaced on a class")
-    _guard(_named_functions(traced), "a function of torch was replaced")
+    methods = _Unchanged(functools.partial(_inlined_methods, traced, dynamo.guarded_classes()))
+    dynamo.add_guard(methods.holds, "a method was replaced on a class")
+    dynamo.add_guard(_Unchanged(functools.partial(_named_functions, traced)).holds, "a function of torch was replaced")
 
 
-def _guard(members: list[_Member], otherwise: str) -> None:
-    owners = [owner for owner, _ in members]
-    names = [name for _, name in members]
+class _Unchanged:
+    """Finds its members when it is first asked, which Dynamo does as soon as it has built the frame's guards."""
 
-    def read() -> list[Any]:
-        return list(map(getattr, owners, names, itertools.repeat(None)))
+    def __init__(self, find: Callable[[], list[_Member]]) -> None:
+        self._find: Callable[[], list[_Member]] | None = find
+        self._owners: list[Any] = []
+        self._names: list[str] = []
+        self._expected: list[Any] = []
 
-    def read_unpatched() -> list[Any]:
-        return list(map(dynamo.without_fx_patch, read()))
+    def _read(self) -> list[Any]:
+        return list(map(getattr, self._owners, self._names, itertools.repeat(None)))
 
-    expected = read_unpatched()
-    dynamo.add_guard(lambda: read() == expected or read_unpatched() == expected, otherwise)
+    def _read_unpatched(self) -> list[Any]:
+        return list(map(dynamo.without_fx_patch, self._read()))
+
+    def holds(self) -> bool:
+        if self._find:
+            members = self._find()
+            self._owners = [owner for owner, _ in members]
+            self._names = [name for _, name in members]
+            self._expected = self._read_unpatched()
+            self._find = None
+        return self._read() == self._expected or self._read_unpatched() == self._expected
 
 
-def _inlined_methods(traced: list[CodeType]) -> list[_Member]:
-    """Returns each class that defines or inherits one of these functions, with the name that it has there."""
+def _inlined_methods(traced: list[CodeType], guarded: Callable[[], list[type]]) -> list[_Member]:
+    """Returns each class that defines one of these functions, or is in use and inherits it, with its name there."""
     wanted = set(map(id, traced))
-
-    def inlined_from(owner: type) -> list[str]:
-        members = list(type.__getattribute__(owner, "__dict__").items())
-        return [name for name, member in members if not wanted.isdisjoint(_code_ids(member))]
-
-    # Every module inherits these, and reading them all would slow each call. Those that ran have a method inlined.
-    of_modules = [*_CALLING, *inlined_from(torch.nn.Module)]
-    found = {(id(torch.nn.Module), name): (torch.nn.Module, name) for name in of_modules}
+    inlined: dict[int, list[str]] = {}  # by the id of the class that defines them
+    classes = {id(one): one for one in guarded()}
     for owner in _descendants(object):
-        if owner is not torch.nn.Module and (names := inlined_from(owner)):
-            if issubclass(owner, torch.nn.Module) and "forward" in names:
-                names += of_modules
-            found |= {(id(heir), name): (heir, name) for heir in (owner, *_descendants(owner)) for name in names}
-    return list(found.values())
+        members = list(type.__getattribute__(owner, "__dict__").items())
+        if names := [name for name, member in members if not wanted.isdisjoint(_code_ids(member))]:
+            inlined[id(owner)] = names
+            classes[id(owner)] = owner
+    inlined.setdefault(id(torch.nn.Module), []).extend(_CALLING)
+    found: list[_Member] = []
+    for heir in classes.values():
+        inherited = {name for base in type.__getattribute__(heir, "__mro__") for name in inlined.get(id(base), ())}
+        found += [(heir, name) for name in inherited]
+    return found
 
 
 def _named_functions(traced: list[CodeType]) -> list[_Member]:

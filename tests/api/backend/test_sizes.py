@@ -164,7 +164,7 @@ def cuda_graphs(model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_masked", [False, True])
-def test_on_a_gpu_sizes_that_recur_are_replayed(is_masked, monkeypatch):
+def test_on_a_gpu_sizes_are_replayed(is_masked, monkeypatch):
     monkeypatch.setattr(replays, "MOST_GRAPHS", 4)
     layer = Layer(128).cuda().half()
     fast = compiled(layer, dynamic=True)
@@ -206,8 +206,14 @@ def test_on_a_gpu_a_replay_updates_once_and_returns_views():
 
 @pytest.mark.gpu
 def test_on_a_gpu_a_failed_capture_costs_only_the_graph():
+    @torch.library.custom_op("test_sizes::waiting", mutates_args=())
+    def waiting(x: torch.Tensor) -> torch.Tensor:
+        return x + x.max().item()
+
+    waiting.register_fake(torch.empty_like)
+
     def function(x):
-        return torch.linalg.cholesky(x @ x.T + torch.eye(x.shape[0], device=x.device)).sin() * 2  # it waits, to check
+        return waiting(x.sin() * 2).cos() + 1
 
     fast = compiled(function, dynamic=True)
     for _ in range(6):

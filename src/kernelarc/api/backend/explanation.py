@@ -25,7 +25,7 @@ class RouteReport:
     recipe: str
     times: dict[str, float]  # seconds a call, by contender, if a search measured them
     sites: tuple[SiteResult, ...]
-    cuda_graphs: int = 0  # of the sizes that recur, if it serves many
+    cuda_graphs: int = 0  # each for one size, if it serves many
     capture_failure: str = ""
 
     def lines(self) -> Iterator[str]:
@@ -36,7 +36,7 @@ class RouteReport:
         if self.recipe:
             yield f"  recipe: {self.recipe}"
         if self.cuda_graphs:
-            yield f"  {_counted(self.cuda_graphs, 'CUDA graph')}, for the sizes that recur"
+            yield f"  {_counted(self.cuda_graphs, 'CUDA graph')}, each for one size"
         if self.capture_failure:
             yield f"  a CUDA graph could not be captured ({self.capture_failure})"
         if times := [f"{said} {duration(self.times[key])}" for key, said in _CONTENDERS.items() if key in self.times]:

@@ -103,7 +103,7 @@ def _space_of(call: GraphCall, target: Target) -> _DefaultSpace:
     with as_a_compiler():
         space = _DefaultSpace(problem, call.signature.reference, [shape], range(len(inputs)), target)
     if call.signature.open:
-        space.withdraw(CUDA_GRAPH.name)  # only the sizes that recur get one. See replays.py
+        space.withdraw(CUDA_GRAPH.name)  # each size gets its own. See replays.py
     return space
 
 

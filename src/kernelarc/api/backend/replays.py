@@ -1,7 +1,8 @@
-"""CUDA graphs for the sizes that recur in a plan for all sizes. All graphs of a stream share their memory."""
+"""CUDA graphs for the sizes that a plan for all sizes meets. All graphs of a stream share their memory."""
 
 import collections
 import contextlib
+import math
 import threading
 import time
 import weakref
@@ -21,7 +22,7 @@ from kernelarc.runtime.torch_compat import pools
 from kernelarc.runtime.torch_compat.streams import current_raw_stream
 
 MOST_GRAPHS = 512  # of one plan
-_MOST_WATCHED = 1 << 13  # kinds of call that have no graph
+_MOST_SEEN = 1 << 13  # kinds of call that have no graph
 _IDLE_CALLS = 16 * MOST_GRAPHS  # after which a graph gives way to a new one
 _MEMORY_SHARE = 1 / 16  # of the device. A pool that has grown to this takes no new graph
 _LANE = -1  # a stream that no other capture uses, since cuBLAS keeps that stream's workspace in the pool
@@ -129,9 +130,10 @@ class _Replay:
 
 
 class _Timing:
-    """Whether the host holds a call up. It never waits for the device."""
+    """Shows whether the host held a call up, without waiting for the device."""
 
-    def __init__(self) -> None:
+    def __init__(self, volume: int) -> None:
+        self.volume = volume
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
         self._host_seconds = 0.0
@@ -144,12 +146,21 @@ class _Timing:
         self._end.record()
         return outputs
 
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._end.query())
+
+    @property
     def shows_a_slow_host(self) -> bool:
-        return self._end.query() and self._start.elapsed_time(self._end) / 1e3 < _DEVICE_BOUND * self._host_seconds
+        return bool(self._start.elapsed_time(self._end) / 1e3 < _DEVICE_BOUND * self._host_seconds)
 
 
 class Replays:
-    """A size's first call is only noted, its second is timed, and its third is captured if the host held that up."""
+    """Captures the calls that are no larger than one which the host held up.
+
+    Capturing a call and launching its graph takes little longer than making the call. So a size gets its graph at
+    once while half the room is free, and after that only if it comes again.
+    """
 
     def __init__(self, code: Callable[..., Any], graph: DynamoGraph, updated: Sequence[int], device: int) -> None:
         """`code` takes the graph's inputs, on the current device, and draws no random numbers."""
@@ -164,7 +175,10 @@ class Replays:
         self._addresses: tuple[int, ...] = ()
         self._calls = 0
         self._replays = collections.OrderedDict[Hashable, _Replay]()  # the least recently used first
-        self._watched: dict[Hashable, _Timing | None] = {}
+        self._seen: set[Hashable] = set()
+        self._timing: _Timing | None = None  # of a call that may not have ended
+        self._largest_volume = 0  # of a call that the host held up: the product of its sizes
+        self._thread = threading.local()  # whether it has made a call, which sets libraries up as no capture can
         self._lock = threading.Lock()
 
     @property
@@ -180,52 +194,63 @@ class Replays:
         else:
             addresses = self._addresses
         stream = current_raw_stream(self._device)
-        key = (self._sizes_in(inputs), stream, addresses)
+        sizes = self._sizes_in(inputs)
+        key = (sizes, stream, addresses)
         with self._lock:
             self._calls += 1
             if replay := self._replays.get(key):
                 replay.last_call = self._calls
                 self._replays.move_to_end(key)
         if not replay:
-            return self._run_and_watch(key, inputs, stream)
+            volume = math.prod(max(1, abs(size)) for size in sizes)
+            replay = self._captured(key, inputs, stream) if self._is_worth_a_graph(key, volume) else None
+            if not replay:
+                return self._run(key, volume, inputs)
         outputs = replay(inputs, stream)
         if updated := self._updated_in(inputs):
             torch.autograd.graph.increment_version(updated)
         return outputs
 
-    def _run_and_watch(self, key: Hashable, inputs: Sequence[Any], stream: int) -> Any:
-        if key not in self._watched:
-            if len(self._watched) >= _MOST_WATCHED:
-                self._watched.clear()
-            self._watched[key] = None
-            return self._code(*inputs)
-        if (timing := self._watched.get(key)) is None:
-            timing = _Timing()
+    def _is_worth_a_graph(self, key: Hashable, volume: int) -> bool:
+        if (timing := self._timing) and timing.has_ended:
+            self._timing = None
+            if timing.shows_a_slow_host:
+                self._largest_volume = max(self._largest_volume, timing.volume)
+        if self.failure or volume > self._largest_volume or not hasattr(self._thread, "has_called"):
+            return False
+        return key in self._seen or len(self._replays) < MOST_GRAPHS // 2
+
+    def _run(self, key: Hashable, volume: int, inputs: Sequence[Any]) -> Any:
+        if len(self._seen) >= _MOST_SEEN:
+            self._seen.clear()
+        if self._timing or volume <= self._largest_volume:
+            outputs = self._code(*inputs)
+        else:
+            timing = _Timing(volume)
             outputs = timing.run(self._code, inputs)
-            self._watched[key] = timing
-            return outputs
-        outputs = self._code(*inputs)  # which also sets this thread up, as no capture can
-        if not self.failure and timing.shows_a_slow_host():
-            self._capture(key, inputs, stream)
+            self._timing = timing
+        self._seen.add(key)
+        self._thread.has_called = True
         return outputs
 
-    def _capture(self, key: Hashable, inputs: Sequence[Any], stream: int) -> None:
+    def _captured(self, key: Hashable, inputs: Sequence[Any], stream: int) -> _Replay | None:
         with self._lock:
             if len(self._replays) >= MOST_GRAPHS:
                 if self._calls - next(iter(self._replays.values())).last_call < _IDLE_CALLS:
-                    return
+                    return None
                 self._replays.popitem(last=False)
             pool = _pools.get((self._device, stream))
             if pool is None:
                 pool = _pools[self._device, stream] = _Pool(self._device)
         if pool.is_full:
-            return
+            return None
         try:
             replay = _Replay(self._code, inputs, self._copied, pool)
-        except Exception as error:
-            self.failure = one_line(error)
-            return
+        except Exception as error:  # nothing has run
+            if key in self._seen:  # a first call may have had something to build
+                self.failure = one_line(error)
+            return None
         with self._lock:
             replay.last_call = self._calls
             self._replays[key] = replay
-            self._watched.pop(key, None)
+        return replay

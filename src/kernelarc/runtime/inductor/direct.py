@@ -163,6 +163,8 @@ class Direct:
 
             if dynamo.config.disable:
                 return None
+            if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("a first call compiles, so it cannot be captured in a CUDA graph")
             with compile_lock, as_a_compiler(), torch.inference_mode(False), torch.no_grad():
                 if (found := fitting()) is None:  # or another thread was quicker
                     build = dynamo.disable(functools.partial(_Compilation, self._function))

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -177,6 +178,18 @@ def add_guard(holds: Callable[[], bool], otherwise: str, is_first: bool = False)
         builder.add_python_lambda_leaf_guard_to_root(["holds()"], [otherwise], {"holds": holds}, not is_first)
 
     install_guard(GlobalStateSource().make_guard(build))
+
+
+def guarded_classes() -> Callable[[], list[type]]:
+    """Returns a function that gives the classes which this frame's guards look at, once Dynamo has built those."""
+    guards = TracingContext.get().guards_context.dynamo_guards
+
+    def read() -> list[type]:
+        references = [one for guard in guards for one in (guard.guarded_class_weakref, guard.obj_weakref)]
+        found = [one() if isinstance(one, weakref.ref) else one for one in references]
+        return [one for one in found if isinstance(one, type)]
+
+    return read
 
 
 def without_fx_patch(member: Any) -> Any:
