@@ -12,7 +12,7 @@ from tests.families.test_hopper_moves import STEPS, WHERE, V, W, pytestmark  # n
 from tests.support.helpers import load, problem, space_of
 from tests.support.references import MATRICES
 
-HOPPER = choice_text({"hopper_gemm": {"tile": 0, "cluster": "auto", "split_k": "auto"}})
+HOPPER = choice_text({"hopper_gemm": {"tile": 1, "cluster": "auto", "split_k": "auto"}})
 ADDMM = choice_text({"addmm": {}})
 
 

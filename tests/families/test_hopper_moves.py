@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from kernelarc.agents.builtin import BuiltInAgent
+from kernelarc.agents.space import MOVES
 from kernelarc.agents.strategy import built_in_strategies
+from kernelarc.compiler.frontend.trace import trace
 from kernelarc.device.target import described_target
 from kernelarc.problem.locate import load_problem
 from tests.compiler.test_moves import assert_equivalent
@@ -23,12 +25,13 @@ WHERE = DEVICE, None if HAS_HOPPER else described_target(90)
 pytestmark = pytest.mark.skipif(torch.cuda.is_available() and not HAS_HOPPER, reason="needs a Hopper GPU, or none")
 
 
-def rewritten(move, inputs, body, folder, dtype="float16", beside=None, prior=0):
+def rewritten(move, inputs, body, folder, dtype="float16", beside=None):
     """The first shape's plan, once it has given the reference's results."""
     source = f"def run({', '.join(inputs)}):\n    {body}"
     reference, space = space_of(problem(source, inputs, SHAPES[:1], dtype=dtype), *WHERE)
     if move not in space.knobs:
         return ""
+    prior = 1 if move in ("hopper_gemm", "split_fp32") else 0  # their first leaves small matmuls to the library
     assert_equivalent(reference, space, recipe := {move: space.priors[move][prior], **(beside or {})}, folder, dtype)
     return space.render(recipe).files["solution.py"].partition("def plan_0")[2].partition("PLANS")[0]
 
@@ -201,9 +204,27 @@ def test_only_masked_attention_takes_a_soft_cap(scores, is_taken, tmp_path):
     assert not rewritten("sdpa", HEADS, body, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("move", "dtype", "rows", "activation", "is_taken"),
+    [
+        ("hopper_gemm", torch.float16, 32, torch.tanh, False),
+        ("hopper_gemm", torch.float16, 32, torch.relu, True),
+        ("hopper_gemm", torch.float16, 4096, torch.tanh, True),
+        ("split_fp32", torch.float32, 32, torch.relu, False),
+        ("split_fp32", torch.float32, 4096, torch.relu, True),
+    ],
+)
+def test_the_default_leaves_the_library_what_it_does_sooner(move, dtype, rows, activation, is_taken):
+    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape in ((rows, 768), (768, 768), (768,))]
+    program = trace(
+        lambda *given: activation(F.linear(*given)), inputs, described_target(90), updates=False, varying=False
+    )
+    assert MOVES[move].apply(program, MOVES[move].options([program], strict=True)[1][0]) == is_taken
+
+
 def test_fp32_products_are_split(tmp_path):
     body = f"return F.linear(x, w_weight, bias) * {V} * (x.sin() @ v_weight.T + bias)"
-    plan = rewritten("split_fp32", MATRICES, body, tmp_path, "float32", prior=1)  # the first is for large ones only
+    plan = rewritten("split_fp32", MATRICES, body, tmp_path, "float32")
     assert [plan.count(text) for text in ("split.projections(", "split.matmul(", " + ")] == [1, 1, 0]
     assert not rewritten("split_fp32", MATRICES, body, tmp_path, "float16")
 

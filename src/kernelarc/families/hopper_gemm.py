@@ -34,6 +34,8 @@ _PIPELINES: KnobValues = {
     "stages": [_AUTO, 4, 6, 3],
     "overlap": [True, False],
 }
+_SMALL_WEIGHTS = 1 << 22
+_SMALL_TERMS = 1 << 28
 BUILDS = "builds"  # in the `meta` of a call of either GEMM kernel: each form and tiling that it needs
 
 
@@ -136,8 +138,19 @@ def _takes(epilogue: Epilogue) -> bool:
     return fits_the_hopper_kernel(epilogue) and has_fixed_weights(epilogue)
 
 
+def _is_left_to_the_library(group: Sequence[Stages]) -> bool:
+    """With nothing to fuse and next to no work, cuBLAS is done a microsecond sooner."""
+    [first, *others] = group
+    m, n, k = first.first.product.sizes
+    is_small = not is_symbolic(m) and n * k <= _SMALL_WEIGHTS and m * n * k <= _SMALL_TERMS
+    return is_small and not others and first.has_only() and first.first.is_whole
+
+
 def _use_hopper(program: Program, knobs: Knobs) -> bool:
+    """At its first knobs, it leaves those sites alone where it expects to lose."""
     groups = in_groups(find_epilogues(program, _takes))
+    if all(knobs.get(name, values[0]) == values[0] for name, values in _TILES.items()):
+        groups = [group for group in groups if not _is_left_to_the_library(stages_of(group))]
     for group in groups:
         stages = stages_of(group)
         with program.before(group[0].last):

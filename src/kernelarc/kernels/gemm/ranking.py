@@ -13,6 +13,7 @@ CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 SPLITS = (1, 2, 4, 8)
 _HEIGHTS = (64, 128, 192, 256)
 _WIDTHS = (*range(16, 256, 16), *range(256, 385, 32))
+_FP32_KNOBS = ((64, 128), (64, 80, 96, 112, 128), CLUSTERS[:2], SPLITS[:1])
 _STAYS_IN_L2 = 16 << 20
 _BAND_ROWS = 2048
 _USUAL_ROWS = (50, 300, 700, 1300, 2300, 3700, 6000, 20000)
@@ -23,7 +24,8 @@ _LAUNCH = 10  # microseconds of the host's. A kernel gains little by being quick
 @functools.lru_cache(256)
 def ranked(form: Form, m: int, widths: tuple[int, ...], k: int, multiprocessors: int = 132) -> list[Tiling]:
     found = []
-    for block_m, block_n, (down, across), split_k in itertools.product(_HEIGHTS, _WIDTHS, CLUSTERS, SPLITS):
+    knobs = _FP32_KNOBS if form.dtype == torch.float32 else (_HEIGHTS, _WIDTHS, CLUSTERS, SPLITS)
+    for block_m, block_n, (down, across), split_k in itertools.product(*knobs):
         tiling = Tiling(block_m, block_n, Tiling(block_m, block_n, 0).most_stages(form), down, across, split_k)
         fills_cluster = (down - 1) * block_m < m and (across - 1) * block_n < sum(widths)
         if fills_cluster and is_possible(tiling, form, k):
@@ -59,14 +61,14 @@ def _ordered(tiling: Tiling, widths: Sequence[int], k: int) -> Tiling:
 def microseconds(
     tiling: Tiling, form: Form, m: int, widths: Sequence[int], k: int, multiprocessors: int = 132
 ) -> float:
-    """Less what all tilings share. The constants are a fit to times measured on an H100."""
+    """Less what all tilings share. The constants are a fit to times measured on an H100 and an H200."""
     rows, columns, turns = tiling.grid(m, widths, form.gated)
     # Larger clusters leave some of each GPC's multiprocessors unused.
     resident = (multiprocessors if tiling.cluster <= 2 else multiprocessors * 10 // 11) // tiling.cluster
     waves = -(-turns // max(resident, 1))
     area = tiling.block_m * tiling.block_n
     if form.dtype == torch.float32:
-        k *= 3
+        return _fp32_microseconds(tiling, turns, waves, k, multiprocessors)
     # Narrow instructions wait for shared memory, and no step is quicker than the barriers.
     cycles = max(area / 32 * max(1, (64 + tiling.mma_n) / (2 * tiling.mma_n)), 250)
     tile = -(-k // (BLOCK_K * tiling.split_k)) * cycles / 1800
@@ -85,4 +87,19 @@ def microseconds(
         0.94 + 1.5 * size * exposed * (1 + form.residual + form.keeps) + (tiling.split_k > 1) * (1.5 + 0.57 * size)
     )
     each_wave += 0.3 * (tiling.block_n % (32 + 32 * form.gated) > 0)
-    return float(streaming + stalls + waves * each_wave + 0.97 * size / tiling.split_k / (1 + form.gated))
+    # A short main loop does not hide an activation. More warps get through it sooner.
+    if form.activation:
+        each_wave += 6 * size / tiling.groups / (1 + form.gated) * max(0, 1 - k / 512)
+    last_stores = (0.97 * size + 2 * max(0, size - 0.5)) / tiling.split_k / (1 + form.gated)
+    return float(streaming + stalls + waves * each_wave + last_stores)
+
+
+def _fp32_microseconds(tiling: Tiling, turns: int, waves: int, k: int, multiprocessors: int) -> float:
+    size = tiling.block_m * tiling.block_n / 16384
+    rows = (tiling.block_m + tiling.block_n) / 256  # of operands in a stage
+    steps = -(-k // 32)
+    each_wave = steps * max(0.41 * size, 0.3 * rows) + 2 * size + 0.4
+    traffic = 0.114 * steps * rows * turns * tiling.cluster / multiprocessors
+    # A cluster is slower to start, and saves power in a long run.
+    sharing = 1 if tiling.cluster == 1 else 1.01 if waves < 4 else 0.99
+    return (waves * each_wave + traffic) * sharing

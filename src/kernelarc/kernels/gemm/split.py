@@ -153,8 +153,9 @@ def _halves(matrix: Tensor) -> Halves:
 
 
 def is_worth_splitting(m: int, n: int, k: int) -> bool:
-    """Splitting reads and writes both operands, and takes launches of its own."""
-    return min(m, n, k) >= 128 and m * n * k >= 1 << 29
+    """Compares microseconds on an H200. Splitting reads and writes both operands, and takes launches of its own."""
+    flop = 2 * m * n * k
+    return 10 + flop / 200e6 + (m + n) * k * 4e-6 < flop / 25e6
 
 
 def form_of(n: int, k: int) -> Form:
