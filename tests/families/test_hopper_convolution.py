@@ -4,9 +4,13 @@ import random
 
 import pytest
 import torch
+from torch import nn
 
 from kernelarc.agents.site_search import PLAIN, SiteSearch
+from kernelarc.api.backend import planning
+from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.compiler.sites import choice_text
+from kernelarc.device.target import described_target
 from kernelarc.guard.runner import sites
 from tests.compiler.test_moves import assert_equivalent
 from tests.families.test_hopper_moves import WHERE, pytestmark  # noqa: F401
@@ -79,7 +83,7 @@ def test_a_network_keeps_its_channels_last_and_lays_out_its_weights_once():
     _, space = space_for(f"{first}; y = {DEPTHWISE}; return F.conv2d(y, p) + F.conv2d(x, w, padding=1)")
     plan = plan_of(space, RECIPE)
     assert "laid_out([w, d], ['dense', 'depthwise'])" in plan
-    assert plan.count(".contiguous()") == 3  # of the input, of the pool, and of the output
+    assert plan.count("permute(0, 2, 3, 1).contiguous()") == 2  # of the input, and of the pool
 
 
 STEPS = (
@@ -118,3 +122,26 @@ def test_a_convolution_with_its_epilogue_is_a_site_that_runs_alone(tmp_path):
     kernel, plain = (load(search.render(choice), tmp_path).plan_0 for choice in (choice_text(RECIPE), PLAIN))
     [error] = sites.compare(kernel, plain, site.operands, torch.device(WHERE[0]))["errors"]
     assert error < 2**-8
+
+
+@pytest.mark.parametrize(("varying", "kernels"), [([0], 4), ([0, 2], 0)])
+def test_one_plan_has_the_kernels_for_any_number_of_samples(varying, kernels):
+    calls = []
+
+    def planning_backend(module, inputs):
+        graph = DynamoGraph(module, inputs)
+        return lambda *given: calls.append(GraphCall(graph, given, is_open=True)) or [x]
+
+    stem = (nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2))
+    rest = (nn.Conv2d(32, 32, 3, groups=32), nn.Conv2d(32, 32, 3, groups=2), nn.Conv2d(32, 8, 1))
+    x = torch.zeros(5, 3, 20, 22, dtype=torch.float16)
+    torch._dynamo.mark_dynamic(x, varying)
+    layers = nn.Sequential(*stem, *rest).eval().half()
+    with torch.no_grad():
+        torch.compile(lambda x: layers(x), backend=planning_backend)(x)
+    source = planning.default_plan(calls[0], described_target(90)).source
+    assert source.files[source.entry].count("e.convolution(") == kernels
+    if kernels:
+        holds = calls[0].signature.open.guard_test()
+        assert all(holds([samples]) for samples in (2, 3, 32, 1000))
+        assert not holds([1 << 20])

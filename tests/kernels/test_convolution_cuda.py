@@ -1,5 +1,6 @@
 """The 16-bit convolution kernels. Without a Hopper GPU they are only compiled."""
 
+import itertools
 import random
 
 import pytest
@@ -15,10 +16,21 @@ on_hopper = pytest.mark.skipif(
 
 def test_the_kernels_compile_and_the_dense_one_spills_nothing():
     macros = Epilogue(*[torch.empty(0)] * 5, activation="relu6", residual=torch.empty(0)).macros(torch.bfloat16)
-    for tiling, gathers in ((tilings.Tiling(128, 256, 1), False), (tilings.Tiling(128, 64, 2), True)):
-        assert "0 bytes spill stores" in dense.kernel(tiling, gathers, **macros).resources
+    assert "0 bytes spill stores" in dense.kernel(tilings.Tiling(128, 256), **macros).resources
+    assert "0 bytes spill stores" in dense.kernel(tilings.Tiling(128, 64, 2), gathers=1, **macros).resources
     depthwise.kernel((40, 9, 9), (3, 3), (Axis(2, 1, 1, 1),) * 2, (2, 2, 64), True, **macros)
     relayout.kernel()
+
+
+def test_every_tiling_has_the_stages_that_keep_its_ring_moving():
+    """The stages of a tile's output are released only once the next tile has had its first one."""
+    for inputs, taps, turns in itertools.product((3, 8, 24, 64, 640), (1, 9, 49, 672), (1, 2)):
+        sizes = tilings.Sizes(1, 256, inputs, taps)
+        for tiling in tilings.ranked(sizes):
+            memory = tiling.memory(sizes, turns)
+            chunks_a_stage = max(1, (tiling.block_m + tiling.block_n) * sizes.block_k // (64 * tiling.block_m))
+            assert memory.stages > tiling.block_n / 64 / (1 if memory.keeps_weights else chunks_a_stage)
+            assert memory.stages >= 3 and (memory.total + 1024) * tiling.blocks <= 228 << 10
 
 
 def random_case(seed, inputs, outputs, groups, most_taps):
@@ -66,7 +78,7 @@ def spoil(source):
 @pytest.mark.parametrize("seed", range(36))
 def test_dense_convolutions_of_awkward_sizes(seed):
     rng = random.Random(-seed)
-    inputs = rng.choice([3, 5, 20, 8, 24, 64, 136, 256])
+    inputs = rng.choice([3, 5, 20, 8, 16, 24, 32, 64, 136])
     source, weight, axes, parts = random_case(seed, inputs, rng.choice([8, 40, 64, 200, 328]), 1, 5)
     if seed % 3 == 0:
         spoil(source)
@@ -100,3 +112,27 @@ def test_more_weights_than_one_launch_takes_keep_their_values():
     for weight, order, found in zip(weights, orders, relayout.laid_out(weights, orders), strict=True):
         assert torch.equal(found, weight)
         assert relayout.is_in(order, found)
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("seed", range(6))
+def test_a_nan_stays_in_its_group(seed):
+    width = dense.GROUP_WIDTHS[seed % 3]
+    groups = (2, 7)[seed % 2]
+    source, weight, axes, parts = random_case(seed, groups * width, groups * width, groups, 3)
+    spoil(source)
+    assert_as_plain(dense.convolution(source, weight, axes, parts, (128, 64, 2)), source, weight, axes, parts)
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize(("inputs", "patch"), [(3, 16), (3, 14), (3, 4), (1, 3), (16, 2), (32, 1), (64, 2)])
+def test_patches_of_many_images(inputs, patch):
+    """Gathering then reads several taps at once, and each block has enough tiles to keep its weights."""
+    source = torch.randn(16, inputs, 56 * patch, 56 * patch, device="cuda", dtype=torch.float16)
+    weight = torch.randn(104, inputs, patch, patch, device="cuda", dtype=torch.float16) / patch / inputs**0.5
+    axes = [Axis(patch, 1, 0), Axis(patch)]
+    parts = {"residual": torch.randn_like(plain(source, weight, axes, {}))}
+    for tiling in tilings.ranked(tilings.Sizes(16 * 56 * 56, 104, inputs, patch**2))[:2]:
+        assert_as_plain(dense.convolution(source, weight, axes, parts, tiling), source, weight, axes, parts)

@@ -4,7 +4,7 @@ import math
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, has_fixed_sizes, value
+from kernelarc.compiler.ir import Kernel, Program, has_fixed_sizes, is_symbolic, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.passes.convolution_chains import WEIGHT_ORDER
 from kernelarc.compiler.patterns.fused_convolutions import (
@@ -13,8 +13,9 @@ from kernelarc.compiler.patterns.fused_convolutions import (
     fused_convolution,
     with_channels_last,
 )
+from kernelarc.compiler.symbolic import tuned
 from kernelarc.kernels.convolution import relayout, tilings
-from kernelarc.kernels.convolution.dense import weight_order
+from kernelarc.kernels.convolution.dense import GROUP_WIDTHS, sizes_of
 from kernelarc.ops.convolutions import CHANNELS_LAST_CONVOLUTION
 from kernelarc.problem.recipe import Knobs
 
@@ -29,12 +30,21 @@ _MOST_PADDED_TAPS = 15  # of a gathered axis, each of which has a bit
 _MOST_DEPTHWISE_TAPS = 81  # its loops are unrolled
 
 
+def _sizes(fused: FusedConvolution) -> tilings.Sizes:
+    out = list(map(tuned, value(fused.node).shape))
+    weight = list(map(tuned, value(fused.convolution.weight).shape))
+    return sizes_of(out, weight, fused.convolution.groups > 1)
+
+
 def _dense_kernel_covers(fused: FusedConvolution) -> bool:
     outputs, inputs, *window = value(fused.convolution.weight).shape
-    if fused.convolution.groups != 1 or outputs % 8 or math.prod(window) > relayout.MOST_TAPS:
+    groups = fused.convolution.groups
+    if groups > 1 and not (inputs in GROUP_WIDTHS and outputs == groups * inputs):
+        return False
+    if outputs % 8 or math.prod(window) > relayout.MOST_TAPS or tilings.needs_a_split_sum(_sizes(fused)):
         return False
     sides = list(zip(fused.axes, window, strict=True))
-    if weight_order(inputs) == relayout.GATHERED:
+    if relayout.order_for(inputs) == relayout.GATHERED:
         has_bits = all(taps <= _MOST_PADDED_TAPS or before == after == 0 for (_, before, after, _), taps in sides)
         return has_bits and inputs * math.prod(window) <= _MOST_GATHERED_TERMS
     return all(
@@ -49,8 +59,16 @@ def _depthwise_kernel_covers(fused: FusedConvolution) -> bool:
     return fused.convolution.groups % 2 == 0 and math.prod(spans) <= _MOST_DEPTHWISE_TAPS
 
 
-def _is_covered(fused: FusedConvolution) -> bool:
-    if len(fused.axes) > 2 or not all(map(has_fixed_sizes, fused.calls)):
+def _has_known_sizes(program: Program, fused: FusedConvolution) -> bool:
+    """The number of samples may vary, where guards keep it within the kernels' limits."""
+    found = fused.convolution
+    sizes = [value(fused.source).shape[1:], value(found.weight).shape, value(fused.node).shape[1:]]
+    is_plain = all(type(number) is int for axis in fused.axes for number in axis) and type(found.groups) is int
+    return all(map(has_fixed_sizes, fused.calls)) or (program.has_guards and is_plain and not is_symbolic(sizes))
+
+
+def _is_covered(program: Program, fused: FusedConvolution) -> bool:
+    if len(fused.axes) > 2 or not _has_known_sizes(program, fused):
         return False
     tensors = [value(node) for node in (fused.source, fused.convolution.weight, fused.node)]
     if not all(0 < tensor.numel() < _MOST_ELEMENTS and tensor.dtype == tensors[0].dtype for tensor in tensors):
@@ -61,15 +79,15 @@ def _is_covered(fused: FusedConvolution) -> bool:
 def _call(program: Program, fused: FusedConvolution, rank: int) -> Node:
     weight = fused.convolution.weight
     result = value(fused.node)
-    order = relayout.DEPTHWISE if fused.is_depthwise else weight_order(value(weight).shape[1])
+    order = relayout.DEPTHWISE if fused.is_depthwise else relayout.order_for(value(weight).shape[1])
     operands = (fused.source, weight, fused.axes, fused.parts(program))
     like = with_channels_last(result)
     if fused.is_depthwise:
-        patches = tilings.ranked_patches(result.shape, value(weight).shape[2:], fused.norm is not None)
+        patches = tilings.ranked_patches(list(map(tuned, result.shape)), math.prod(fused.convolution.window))
         norm = {"norm": fused.norm} if fused.norm else {}
         call = program.call(_DEPTHWISE, *operands, tuple(patches[rank % len(patches)]), like=like, **norm)
     else:
-        tiles = tilings.ranked(result.numel() // result.shape[1], value(weight).shape, order == relayout.GATHERED)
+        tiles = tilings.ranked(_sizes(fused))
         call = program.call(_DENSE, *operands, tuple(tiles[rank % len(tiles)]), like=like)
     call.meta[WEIGHT_ORDER] = order
     return program.permuted(call, channels_last_order(result)) if fused.norm else fused.epilogue.restored(program, call)
@@ -80,7 +98,7 @@ def _use_hopper(program: Program, knobs: Knobs) -> bool:
         return False
     changed = False
     for node in program.nodes:
-        if (fused := fused_convolution(node)) and _is_covered(fused):
+        if (fused := fused_convolution(node)) and _is_covered(program, fused):
             with program.before(fused.last):
                 call = _call(program, fused, int(str(knobs["tile"])))
             program.replace(fused.last, call)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, aten, in_order, tensor_argument, value
+from kernelarc.compiler.ir import Kernel, Program, aten, in_order, returned_nodes, tensor_argument, value
 from kernelarc.compiler.patterns.fused_convolutions import channels_last_order
 from kernelarc.kernels.convolution.relayout import GATHERED, is_in
 from kernelarc.ops.convolutions import LAY_OUT_WEIGHTS
@@ -18,6 +18,7 @@ _LAID_OUT = Kernel("kernels.convolution.relayout", "laid_out", LAY_OUT_WEIGHTS)
 def link_convolutions(program: Program) -> None:
     calls = [node for node in program.nodes if WEIGHT_ORDER in node.meta]
     _put_channels_last(program, calls)
+    _turn_results_back(program, calls)
     _alternate_directions(calls)
     _lay_out_weights_together(program, calls)
 
@@ -37,6 +38,14 @@ def _put_channels_last(program: Program, calls: list[Node]) -> None:
                 call.update_arg(0, turned(tensor_argument(call, 0)))
             if "residual" in epilogue:
                 call.update_arg(3, {**epilogue, "residual": turned(epilogue["residual"])})
+
+
+def _turn_results_back(program: Program, calls: list[Node]) -> None:
+    """A plan would end with this copy anyway, but Inductor's is quicker than PyTorch's."""
+    results = zip(returned_nodes(program.output), program.contiguous_outputs, strict=False) if calls else ()
+    for result in dict.fromkeys(node for node, is_contiguous in results if is_contiguous and WEIGHT_ORDER in node.meta):
+        with program.before(program.output):
+            program.output.replace_input_with(result, program.call(aten.contiguous.default, result))
 
 
 def _alternate_directions(calls: list[Node]) -> None:

@@ -150,12 +150,12 @@ CHANNELS_LAST = Move(
     priors=lambda programs: each_alone(_layout_knobs(programs)),
     phase=Phase.CONVOLUTION,
 )
+# It takes no site: the kernel table also serves deterministic runs, and its choice may differ in each process.
 CUDNN_SEARCH = Move(
     "cudnn_search",
     "convolutions on the quickest of cuDNN's kernels, in place of its first guess",
     lambda program, _: rewrite_convolutions(program, functools.partial(_searched, program)),
     runs_on=lambda target: target.is_gpu,
-    phase=Phase.CONVOLUTION,
 )
 DIRECT_CONVOLUTION = Move(
     "direct_convolution",

@@ -1,21 +1,25 @@
 // A dense 16-bit convolution for Hopper, as a product of pixels by output channels. Its output has the channels last.
 //
-// One thread has the copy engine fill a ring of stages, each with 64 input channels of one tap, and warpgroups
+// One thread has the copy engine fill a ring of stages, each with BLOCK_K input channels of one tap, and warpgroups
 // multiply out of it. A tile ends with stages that bring its residual, in which its output then waits to be stored.
-// A block keeps to one column of tiles, so it folds the batch norm once.
+// A block keeps to one column of tiles, so it folds the batch norm once, and with KEEPS_WEIGHTS loads its weights once.
 //
-// dense.py defines BLOCK_M, BLOCK_N, BLOCKS (for each multiprocessor) and GATHERS. A source with too few channels for
-// the copy engine is gathered by the warpgroups instead, whatever its strides.
-#define MMA_N BLOCK_N
+// dense.py defines those macros, and BLOCK_M, BLOCK_N and BLOCKS (for each multiprocessor). A source with too few
+// channels for the copy engine is gathered by the warpgroups instead, GATHERS numbers a load, whatever its strides.
+//
+// With GROUPED, each group has MMA_N inputs and outputs. A tile's 64 outputs then need only the same 64 inputs, and
+// each group has products of its own. Otherwise MMA_N is BLOCK_N.
 #define A_TRANSPOSED 0
 #define B_TRANSPOSED 0
 #include "../cuda/products.cuh"
 #include "epilogue.cuh"
 
-constexpr int BLOCK_K = 64, ROW_BYTES = 128, CONSUMERS = 2 * BLOCK_M;
-constexpr int A_BYTES = BLOCK_M * ROW_BYTES, STAGE_BYTES = A_BYTES + BLOCK_N * ROW_BYTES;
+constexpr int CONSUMERS = 2 * BLOCK_M, ROW_BYTES = 2 * BLOCK_K;
+constexpr int A_BYTES = BLOCK_M * ROW_BYTES, B_BYTES = BLOCK_N * ROW_BYTES;
 // A chunk is 64 columns of the output.
-constexpr int CHUNKS = BLOCK_N / 64, CHUNKS_A_STAGE = STAGE_BYTES / A_BYTES;
+constexpr int CHUNKS = BLOCK_N / 64, CHUNK_ROW_BYTES = 128, CHUNK_BYTES = BLOCK_M * CHUNK_ROW_BYTES;
+constexpr int STAGE_BYTES = KEEPS_WEIGHTS || A_BYTES + B_BYTES < CHUNK_BYTES ? CHUNK_BYTES : A_BYTES + B_BYTES;
+constexpr int CHUNKS_A_STAGE = STAGE_BYTES / CHUNK_BYTES;
 constexpr int OUTPUT_STAGES = (CHUNKS + CHUNKS_A_STAGE - 1) / CHUNKS_A_STAGE;
 constexpr int BARRIER_BYTES = 256;
 constexpr unsigned ABSENT = 1u << 31;  // a term that only fills a step
@@ -45,18 +49,26 @@ struct Arguments {
     DEVICE int columns() const { return (outputs + BLOCK_N - 1) / BLOCK_N; }
     DEVICE int first_output() const { return blockIdx.x % columns() * BLOCK_N; }
 
-    // Shared memory has the ring, its barriers, the columns' folded vectors, and where each gathered term lies.
-    DEVICE Folded* folded() const { return (Folded*)(shared_bytes + stages * STAGE_BYTES + BARRIER_BYTES); }
+    // Shared memory has the ring, kept weights, barriers, the columns' vectors, and where each gathered term lies.
+    DEVICE int operand_bytes() const { return stages * STAGE_BYTES + (KEEPS_WEIGHTS ? steps() * B_BYTES : 0); }
+    DEVICE Folded* folded() const { return (Folded*)(shared_bytes + operand_bytes() + BARRIER_BYTES); }
     DEVICE uint2* places() const { return (uint2*)(folded() + BLOCK_N / 2); }
 };
 
 struct Ring {
-    int stages, stage = 0, parity = 0;
+    const int stages;
+    const Address barriers;
+    int stage = 0, parity = 0;
+
+    DEVICE Ring(const Arguments& given) : stages(given.stages), barriers(shared_memory() + given.operand_bytes()) {}
 
     DEVICE Address a() const { return shared_memory() + stage * STAGE_BYTES; }
-    DEVICE Address b() const { return a() + A_BYTES; }
-    DEVICE Address full() const { return shared_memory() + stages * STAGE_BYTES + 16 * stage; }
+    DEVICE Address full() const { return barriers + 16 * stage; }
     DEVICE Address empty() const { return full() + 8; }
+
+    DEVICE Address b(int step) const {
+        return KEEPS_WEIGHTS ? shared_memory() + stages * STAGE_BYTES + step * B_BYTES : a() + A_BYTES;
+    }
 
     DEVICE void advance() {
         if (++stage == stages) stage = 0, parity ^= 1;
@@ -119,8 +131,8 @@ DEVICE void prefetch_weights(const Arguments& given) {
 
 DEVICE void produce(const Arguments& given) {
     const int output = given.first_output(), steps = given.steps(), steps_a_tap = given.steps_a_tap();
-    const int bytes = (GATHERS ? 0 : A_BYTES) + min(BLOCK_N, given.outputs) * ROW_BYTES;
-    Ring ring = {given.stages};
+    int weight_bytes = min(BLOCK_N, given.outputs) * ROW_BYTES;
+    Ring ring(given);
     await_previous_kernel(), let_next_kernel_start();
     for_each_tile(given, [&](int pixel) {
         const Corner corner(given, pixel);
@@ -128,9 +140,9 @@ DEVICE void produce(const Arguments& given) {
         _Pragma("unroll 1") for (int step = 0; step < steps; ++step, ring.advance()) {
             await(ring.empty(), ring.parity ^ 1);
             if (is_elected()) {
-                const int input = part * BLOCK_K;
-                expect_bytes(ring.full(), bytes);
-                load_weights(ring.b(), given.weight, input, tap, output, ring.full());
+                const int input = GROUPED ? output : part * BLOCK_K;
+                expect_bytes(ring.full(), (GATHERS ? 0 : A_BYTES) + weight_bytes);
+                if (weight_bytes) load_weights(ring.b(step), given.weight, part * BLOCK_K, tap, output, ring.full());
                 if (!GATHERS && given.is_pointwise) load_rows(ring.a(), given.source, input, pixel, ring.full());
                 if (!GATHERS && !given.is_pointwise)
                     load_windows(ring.a(), given.source, input, corner, y * given.y.dilation, x * given.x.dilation,
@@ -140,25 +152,27 @@ DEVICE void produce(const Arguments& given) {
             part = 0, ++tap;
             if (++x == given.x.taps) x = 0, ++y;
         }
+        if constexpr (KEEPS_WEIGHTS) weight_bytes = 0;
         UNROLL for (int first = 0; first < CHUNKS; first += CHUNKS_A_STAGE, ring.advance()) {
             const int column = output + 64 * first, left = (given.outputs - column + 63) / 64;
             const int count = RESIDUAL ? max(0, min(left, min(CHUNKS_A_STAGE, CHUNKS - first))) : 0;
             await(ring.empty(), ring.parity ^ 1);
             if (is_elected()) {
-                expect_bytes(ring.full(), count * A_BYTES);
+                expect_bytes(ring.full(), count * CHUNK_BYTES);
                 for (int chunk = 0; chunk < count; ++chunk)
-                    load_rows(ring.a() + chunk * A_BYTES, given.residual, column + 64 * chunk, pixel, ring.full());
+                    load_rows(ring.a() + chunk * CHUNK_BYTES, given.residual, column + 64 * chunk, pixel, ring.full());
             }
         }
     });
 }
 
-// A tile lies in rows of 128 bytes, whose units of 16 bytes are swizzled within 8 rows.
-DEVICE int swizzled(int row, int unit) { return row * ROW_BYTES + 16 * (unit ^ row % 8); }
+// A chunk lies in rows of 128 bytes, whose units of 16 bytes are swizzled within 8 rows.
+DEVICE int swizzled(int row, int unit) { return row * CHUNK_ROW_BYTES + 16 * (unit ^ row % 8); }
 
-// `slice` counts 16 terms.
+// An operand is swizzled across the whole of its rows. `slice` counts 16 terms.
 DEVICE unsigned long long describe(Address tile, int slice) {
-    return 1ull << 62 | 1024ull / 16 << 32 | (1 << 16) + (tile & 0x3ffff) / 16 + 2 * slice;
+    constexpr unsigned long long swizzle = BLOCK_K == 64 ? 1 : BLOCK_K == 32 ? 2 : 3, block = 8 * ROW_BYTES / 16;
+    return swizzle << 62 | block << 32 | (1 << 16) + (tile & 0x3ffff) / 16 + 2 * slice;
 }
 
 // Each term's offset from a window's corner, and a bit for its tap along each axis. Only padding needs those.
@@ -184,20 +198,27 @@ class Gatherer {
     }
 
     DEVICE void load(int step) {
-        UNROLL for (int term = 0; term < 32; ++term) {
+        UNROLL for (int term = 0; term < 32; term += GATHERS ? GATHERS : 32) {
             const uint4 two = reinterpret_cast<const uint4*>(places + step * BLOCK_K)[term / 2];
             const unsigned offset = term % 2 ? two.z : two.x, bits = term % 2 ? two.w : two.y;
-            asm volatile("{ .reg .pred inside; setp.eq.b32 inside, %2, 0; mov.b32 %0, 0;"
-                         "@inside ld.global.u16 %0, [%1]; }"
-                         : "=&r"(terms[term]) : "l"(start + offset), "r"(bits & outside));
+            const Element* place = start + offset;
+            unsigned* to = words + (GATHERS == 1 ? term : term / 2);
+            if constexpr (GATHERS == 1)
+                asm volatile("{ .reg .pred inside; setp.eq.b32 inside, %2, 0; mov.b32 %0, 0;"
+                             "@inside ld.global.u16 %0, [%1]; }" : "=&r"(*to) : "l"(place), "r"(bits & outside));
+            if constexpr (GATHERS == 2) copy_if<unsigned>(!(bits & outside), to, place);
+            if constexpr (GATHERS == 4) copy_if<uint2>(!(bits & outside), to, place);
+            if constexpr (GATHERS == 8) copy_if<uint4>(!(bits & outside), to, place);
         }
     }
 
     DEVICE void put(Address tile) const {
         UNROLL for (int unit = 0; unit < 4; ++unit) {
             Pair pairs[4];
-            UNROLL for (int at = 0; at < 4; ++at)
-                pairs[at] = __byte_perm(terms[8 * unit + 2 * at], terms[8 * unit + 2 * at + 1], 0x5410);
+            UNROLL for (int at = 0; at < 4; ++at) {
+                const int pair = 4 * unit + at;
+                pairs[at] = GATHERS == 1 ? __byte_perm(words[2 * pair], words[2 * pair + 1], 0x5410) : words[pair];
+            }
             store_shared(tile + swizzled(row, 4 * half + unit), pairs);
         }
         show_to_engines();
@@ -208,7 +229,12 @@ class Gatherer {
     const int row = threadIdx.x / 128 * 64 + threadIdx.x % 64, half = threadIdx.x / 64 % 2;
     const uint2* places;
     const Element* start;
-    unsigned outside, terms[32];
+    unsigned outside;
+    alignas(16) unsigned words[32];  // one term each if they are loaded singly, and otherwise two
+
+    template <class Unit> static DEVICE void copy_if(bool exists, unsigned* to, const Element* from) {
+        *reinterpret_cast<Unit*>(to) = exists ? __ldca(reinterpret_cast<const Unit*>(from)) : Unit{};
+    }
 
     // A bit for each tap.
     static DEVICE unsigned on_padding(const Axis& axis, int corner) {
@@ -247,7 +273,7 @@ DEVICE void consume(const Arguments& given, int warp) {
     for (int pair = threadIdx.x; pair < BLOCK_N / 2; pair += CONSUMERS)
         given.folded()[pair] = given.affine.folded(min(output + 2 * pair, given.outputs - 2));
     sync_threads(CONSUMERS);
-    Ring ring = {given.stages};
+    Ring ring(given);
     Address storing[OUTPUT_STAGES] = {};  // the barriers of the last tile's output
     for_each_tile(given, [&](int pixel) {
         float sums[BLOCK_N / 2];
@@ -258,9 +284,11 @@ DEVICE void consume(const Arguments& given, int warp) {
             await(ring.full(), ring.parity);
             if constexpr (GATHERS) gatherer.put(ring.a());
             begin_products();
-            UNROLL for (int slice = 0; slice < BLOCK_K / 16; ++slice)
-                multiply(sums, describe(ring.a() + warp / 4 * 64 * ROW_BYTES, slice), describe(ring.b(), slice),
-                         step + slice);
+            UNROLL for (int slice = 0; slice < BLOCK_K / 16; ++slice) {
+                const int column = GROUPED ? 16 * slice / MMA_N * MMA_N : 0, within = slice - column / 16;
+                multiply(sums + column / 2, describe(ring.a() + warp / 4 * 64 * ROW_BYTES, slice),
+                         describe(ring.b(step) + column * ROW_BYTES, within), step + within);
+            }
             commit_products();
             await_products<1>();
             if (is_leader && step > 0) arrive(in_use);
@@ -277,7 +305,7 @@ DEVICE void consume(const Arguments& given, int warp) {
             await(ring.full(), ring.parity);
             UNROLL for (int within = 0; within < CHUNKS_A_STAGE; ++within) {
                 const int chunk = stage * CHUNKS_A_STAGE + within, column = output + 64 * chunk;
-                const Address rows = ring.a() + within * A_BYTES + warp * 16 * ROW_BYTES;
+                const Address rows = ring.a() + within * CHUNK_BYTES + warp * 16 * CHUNK_ROW_BYTES;
                 if (chunk >= CHUNKS || column >= given.outputs) continue;
                 finish_chunk(sums + 32 * chunk, given.folded() + 32 * chunk, rows);
                 if (is_leader) store_rows(given.out, column, pixel + 16 * warp, rows);
@@ -290,7 +318,8 @@ DEVICE void consume(const Arguments& given, int warp) {
 
 extern "C" __global__ __launch_bounds__(CONSUMERS + 32, BLOCKS) void convolve(const __grid_constant__ Arguments given) {
     if (threadIdx.x < given.stages) {
-        const Ring ring = {given.stages, int(threadIdx.x)};
+        Ring ring(given);
+        ring.stage = threadIdx.x;
         init_barrier(ring.full(), 1);
         init_barrier(ring.empty(), CONSUMERS / 32);
     } else if (threadIdx.x == CONSUMERS) {
@@ -299,7 +328,8 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + 32, BLOCKS) void convolve(co
         if constexpr (RESIDUAL) prefetch(given.residual);
         prefetch_weights(given);
     }
-    if (threadIdx.x < BLOCK_N / 8) given.affine.prefetch(min(given.first_output() + 8 * threadIdx.x, given.outputs - 1));
+    if (blockIdx.x < given.columns() && threadIdx.x < BLOCK_N / 8)
+        given.affine.prefetch(min(given.first_output() + 8 * threadIdx.x, given.outputs - 1));
     if constexpr (GATHERS) list_places(given);
     __syncthreads();
     const int warp = uniform(threadIdx.x / 32);

@@ -13,34 +13,51 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
+from ...runtime.dispatch.tree import reach
 from ..cuda.hopper import has_hopper, multiprocessors
 from .epilogue import Axis, Epilogue, as_plane, channels_last, new_output, plain
-from .relayout import DENSE, GATHERED, readable
-from .tilings import BLOCK_K, Tiling
+from .relayout import DENSE, order_for, readable
+from .tilings import CHUNK, Sizes, Tiling
 
+GROUP_WIDTHS = (16, 32, 64)
 _MAP_BYTES = 128
 _NO_MAP = bytes(_MAP_BYTES)
 _ARGUMENT_ALIGNMENT = 64
 _ELEMENT = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16
-_MAP_OPTIONS = (
-    driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-    driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-    driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-    driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-)
+_SWIZZLES = {  # by the channels of a row
+    16: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
+    32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+}
 _WARP_ROWS = 16
+_MOST_GATHERED_BYTES = 1 << 31  # of a sample, with its gaps
 _MOST_PREFETCHED_BYTES = 6 << 20
 
 
-def weight_order(inputs: int) -> str:
-    """The copy engine needs each pixel to start on 16 bytes."""
-    return GATHERED if inputs % 8 else DENSE
+def sizes_of(out: Sequence[int], weight: Sequence[int], is_grouped: bool) -> Sizes:
+    """`out` and `weight` are shapes."""
+    outputs, inputs, *window = weight
+    return Sizes(math.prod(out) // outputs, outputs, inputs, math.prod(window), is_grouped)
 
 
 @functools.cache
-def kernel(tiling: Tiling, gathers: bool, **epilogue: Any) -> Kernel:
-    macros = {"BLOCK_M": tiling.block_m, "BLOCK_N": tiling.block_n, "BLOCKS": tiling.blocks, "GATHERS": gathers}
-    return Kernel(Path(__file__).with_name("dense.cu"), "convolve", "-default-device", **macros, **epilogue)
+def kernel(
+    tiling: Tiling, block_k: int = CHUNK, gathers: int = 0, group: int = 0, keeps_weights: bool = False, **epilogue: Any
+) -> Kernel:
+    """`gathers` is the numbers of one load, and `group` the channels of each group. Zero turns either off."""
+    macros = {"BLOCK_M": tiling.block_m, "BLOCK_N": tiling.block_n, "BLOCK_K": block_k, "BLOCKS": tiling.blocks}
+    macros |= {"GATHERS": gathers, "GROUPED": group > 0, "MMA_N": group or tiling.block_n}
+    path = Path(__file__).with_name("dense.cu")
+    return Kernel(path, "convolve", "-default-device", KEEPS_WEIGHTS=keeps_weights, **macros, **epilogue)
+
+
+def _map_options(channels: int) -> tuple[Any, ...]:
+    return (
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        _SWIZZLES[channels],
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
 
 
 def _encoded(reply: tuple[Any, Any]) -> bytes:
@@ -55,21 +72,24 @@ def _extents(sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[Any], l
 
 
 @functools.lru_cache(1024)
-def _box_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], rows: int) -> bytes:
-    """Axes start with the innermost, whose stride is left out. A box has 64 of that, by `rows` of the outermost."""
-    box = [driver.cuuint32_t(size) for size in (BLOCK_K, *[1] * (len(sizes) - 2), rows)]
+def _box_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], columns: int, rows: int) -> bytes:
+    """Axes start with the innermost, whose stride is left out. A box is `columns` of that by `rows` of the last."""
+    box = [driver.cuuint32_t(size) for size in (columns, *[1] * (len(sizes) - 2), rows)]
     steps = [driver.cuuint32_t(1)] * len(sizes)
     extents = _extents(sizes, strides)
-    return _encoded(driver.cuTensorMapEncodeTiled(_ELEMENT, len(sizes), address, *extents, box, steps, *_MAP_OPTIONS))
+    options = _map_options(columns)
+    return _encoded(driver.cuTensorMapEncodeTiled(_ELEMENT, len(sizes), address, *extents, box, steps, *options))
 
 
-def _matrix_map(tensor: Tensor, rows: int) -> bytes:
+def _matrix_map(tensor: Tensor, columns: int, rows: int) -> bytes:
     channels = tensor.shape[1]
-    return _box_map(tensor.data_ptr(), (channels, tensor.numel() // channels), (channels,), rows)
+    return _box_map(tensor.data_ptr(), (channels, tensor.numel() // channels), (channels,), columns, rows)
 
 
 @functools.lru_cache(256)
-def _window_map(address: int, shape: torch.Size, window: torch.Size, axes: tuple[Axis, ...], pixels: int) -> bytes:
+def _window_map(
+    address: int, shape: torch.Size, window: torch.Size, axes: tuple[Axis, ...], channels: int, pixels: int
+) -> bytes:
     height, width = as_plane(shape[2:])
     sizes = (shape[1], width, height, shape[0])
     extents = _extents(sizes, [math.prod(sizes[:count]) for count in (1, 2, 3)])
@@ -77,10 +97,24 @@ def _window_map(address: int, shape: torch.Size, window: torch.Size, axes: tuple
     lower = [-axis.before for axis, _ in sides]
     upper = [axis.after - (taps - 1) * axis.dilation for axis, taps in sides]
     steps = [driver.cuuint32_t(step) for step in (1, *(axis.stride for axis, _ in sides), 1)]
-    reply = driver.cuTensorMapEncodeIm2col(
-        _ELEMENT, 4, address, *extents, lower, upper, BLOCK_K, pixels, steps, *_MAP_OPTIONS
-    )
-    return _encoded(reply)
+    box = (lower, upper, channels, pixels, steps)
+    return _encoded(driver.cuTensorMapEncodeIm2col(_ELEMENT, 4, address, *extents, *box, *_map_options(channels)))
+
+
+def _weight_map(weight: Tensor, sizes: Sizes, tiling: Tiling) -> bytes:
+    """Gathered terms are the channels of a single tap."""
+    extents = (sizes.inputs * sizes.taps, 1) if sizes.gathers else (sizes.inputs, sizes.taps)
+    strides = (weight.stride(0) if sizes.gathers else sizes.inputs, weight.stride(0))
+    rows = min(tiling.block_n, sizes.outputs)
+    return _box_map(weight.data_ptr(), (*extents, sizes.outputs), strides, sizes.block_k, rows)
+
+
+def _gathered_width(source: Tensor, taps: int, axis: Axis) -> int:
+    """Returns how many taps of the last axis one aligned load can read."""
+    *outer, inner = source.stride()
+    if inner != 1 or axis != Axis(axis.stride):
+        return 1
+    return math.gcd(8, taps, axis.stride, source.data_ptr() // 2, *outer)
 
 
 def _launch(
@@ -92,39 +126,38 @@ def _launch(
     tiling: Tiling,
     is_reversed: bool,
 ) -> None:
-    outputs, inputs, *window = weight.shape
-    taps = math.prod(window)
-    pixels = out.numel() // outputs
-    gathered_terms = inputs * taps if weight_order(inputs) == GATHERED else 0
-    is_pointwise = taps == 1 and all(axis == Axis() for axis in axes)
-    if gathered_terms:
+    window = weight.shape[2:]
+    sizes = sizes_of(out.shape, weight.shape, weight.shape[1] < source.shape[1])
+    blocks, turns = tiling.grid(sizes, multiprocessors(source.get_device()))
+    memory = tiling.memory(sizes, turns)
+    is_pointwise = sizes.taps == 1 and all(axis == Axis() for axis in axes)
+    if sizes.gathers:
         of_source = _NO_MAP
     elif is_pointwise:
-        of_source = _matrix_map(source, tiling.block_m)
+        of_source = _matrix_map(source, sizes.block_k, tiling.block_m)
     else:
-        of_source = _window_map(source.data_ptr(), source.shape, weight.shape[2:], axes, tiling.block_m)
-    sizes = (gathered_terms, 1, outputs) if gathered_terms else (inputs, taps, outputs)
-    strides = (weight.stride(0) if gathered_terms else inputs, weight.stride(0))
+        of_source = _window_map(source.data_ptr(), source.shape, window, axes, sizes.block_k, tiling.block_m)
     packed = [
         of_source,
-        _box_map(weight.data_ptr(), sizes, strides, min(tiling.block_n, outputs)),
-        _NO_MAP if epilogue.residual is None else _matrix_map(epilogue.residual, tiling.block_m),
-        _matrix_map(out, _WARP_ROWS),
+        _weight_map(weight, sizes, tiling),
+        _NO_MAP if epilogue.residual is None else _matrix_map(epilogue.residual, CHUNK, tiling.block_m),
+        _matrix_map(out, CHUNK, _WARP_ROWS),
         epilogue.affine(),
         struct.pack("2Qq", weight.data_ptr(), source.data_ptr(), source.stride(0)),
     ]
-    pitches = source.stride() if gathered_terms else (0,) * source.ndim
+    pitches = source.stride() if sizes.gathers else (0,) * source.ndim
     sides = map(as_plane, (source.shape[2:], out.shape[2:], window, pitches[2:]))
-    for axis, length, size, count, pitch in zip(as_plane(axes, Axis()), *sides, strict=True):
-        packed.append(struct.pack("7i", length, size, count, axis.stride, axis.before, axis.dilation, pitch))
-    stages = tiling.stages(gathered_terms)
+    for axis, length, size, taps, pitch in zip(as_plane(axes, Axis()), *sides, strict=True):
+        packed.append(struct.pack("7i", length, size, taps, axis.stride, axis.before, axis.dilation, pitch))
     prefetched = min(weight.nbytes, _MOST_PREFETCHED_BYTES) // 16 * 16
-    packed.append(struct.pack("8i", pitches[1], pixels, inputs, outputs, stages, prefetched, is_pointwise, is_reversed))
+    packed.append(struct.pack("4i", pitches[1], sizes.pixels, sizes.inputs, sizes.outputs))
+    packed.append(struct.pack("4i", memory.stages, prefetched, is_pointwise, is_reversed))
     arguments = b"".join(packed)
     arguments += bytes(-len(arguments) % _ARGUMENT_ALIGNMENT)
-    blocks, _ = tiling.grid(pixels, outputs, multiprocessors(source.get_device()))
-    built = kernel(tiling, bool(gathered_terms), **epilogue.macros(source.dtype))
-    built(blocks, tiling.threads, arguments, shared=tiling.shared_bytes(gathered_terms), early=True)
+    gathers = _gathered_width(source, window[-1], axes[-1]) if sizes.gathers else 0
+    group = sizes.inputs if sizes.is_grouped else 0
+    built = kernel(tiling, sizes.block_k, gathers, group, memory.keeps_weights, **epilogue.macros(source.dtype))
+    built(blocks, tiling.threads, arguments, shared=memory.total, early=True)
 
 
 def convolution(
@@ -138,13 +171,15 @@ def convolution(
     """Returns a tensor with the channels last. `axes` has each `Axis`, and `parts` are those of an `Epilogue`.
 
     Output channels come in eights. The source is copied unless its channels are last too, or do not come in eights.
+    Groups have one of the `GROUP_WIDTHS`, for inputs and outputs alike, and need tiles of 64 channels.
     """
     if not has_hopper(source):
         return plain(source, weight, axes, parts)
     geometry = tuple(Axis(*axis) for axis in axes)
-    order = weight_order(source.shape[1])
+    order = order_for(source.shape[1])
     with torch.cuda.device(source.device):
-        source = channels_last(source) if order == DENSE else source
+        if order == DENSE or reach(source[0]) >= _MOST_GATHERED_BYTES:
+            source = channels_last(source)
         out = new_output(source, weight, geometry)
         _launch(source, readable(weight, order), out, geometry, Epilogue(**parts).dense(), Tiling(*tiling), is_reversed)
     return out

@@ -26,7 +26,9 @@ struct Patch {
     DEVICE Patch(unsigned index)
         : sample(index / (ACROSS * DOWN)), y(index / ACROSS % DOWN * TILE_Y), x(index % ACROSS * TILE_X) {}
 
-    DEVICE long long pixel(int down, int across) const { return (1ll * sample * SIZE_Y + y + down) * SIZE_X + x + across; }
+    DEVICE long long pixel(int down, int across) const {
+        return (1ll * sample * SIZE_Y + y + down) * SIZE_X + x + across;
+    }
 
     DEVICE bool has(int down, int across) const {
         return (SIZE_Y % TILE_Y == 0 || y + down < SIZE_Y) && (SIZE_X % TILE_X == 0 || x + across < SIZE_X);
@@ -67,7 +69,7 @@ DEVICE void add_up(float2 (&sums)[TILE_Y][TILE_X], const Arguments& given, Patch
 }
 
 // A few lanes share a pixel, and each has some of its units of 8 channels.
-constexpr int UNITS = CHANNELS / 8, LANES = UNITS > 64 ? 32 : UNITS > 32 ? 16 : UNITS > 16 ? 8 : 4;
+constexpr int UNITS = (CHANNELS + 7) / 8, LANES = UNITS > 64 ? 32 : UNITS > 32 ? 16 : UNITS > 16 ? 8 : 4;
 constexpr int UNITS_A_LANE = (UNITS + LANES - 1) / LANES;
 constexpr int PATCHES = THREADS / PAIRS;  // of a block that normalises
 
@@ -108,8 +110,11 @@ DEVICE void normalise(const Arguments& given, int first_patch) {
         if (wanted != row || patch.sample >= given.samples || !patch.has(down, across)) continue;
         uint4* out = reinterpret_cast<uint4*>(given.out) + patch.pixel(down, across) * UNITS + lane;
         UNROLL for (int index = 0; index < UNITS_A_LANE; ++index) if (is_mine(index)) {
-            const auto at = [&](int one) { return values[index][one] * factor * weights[index][one] + biases[index][one]; };
-            out[index * LANES] = {rounded(at(0), at(1)), rounded(at(2), at(3)), rounded(at(4), at(5)), rounded(at(6), at(7))};
+            float* eight = values[index];
+            UNROLL for (int at = 0; at < 8; ++at)
+                eight[at] = eight[at] * factor * weights[index][at] + biases[index][at];
+            out[index * LANES] = {rounded(eight[0], eight[1]), rounded(eight[2], eight[3]),
+                                  rounded(eight[4], eight[5]), rounded(eight[6], eight[7])};
         }
     }
 }
@@ -119,7 +124,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void depthwise(const __
     const unsigned index = block * (NORMALISES ? PATCHES * PAIRS : THREADS) + threadIdx.x;
     const Patch patch(index / PAIRS);
     const int pair = index % PAIRS;
-    if (threadIdx.x % 8 == 0) given.affine.prefetch(2 * pair);
+    if (blockIdx.x * THREADS < PAIRS && threadIdx.x % 8 == 0) given.affine.prefetch(2 * pair);
     await_previous_kernel(), let_next_kernel_start();
     if (patch.sample < given.samples && (!NORMALISES || threadIdx.x < PATCHES * PAIRS)) {
         const Folded both = given.affine.folded(2 * pair);

@@ -1,6 +1,7 @@
 // What follows a 16-bit convolution in its kernel: `activation((sum + bias) * scale + shift) + residual`, where the
 // residual may also come first. Each step is rounded, as each of PyTorch's operators rounds.
-// epilogue.py defines the macros: TYPE, BIASED, SCALED, ACTIVATION, RESIDUAL and RESIDUAL_FIRST.
+// epilogue.py defines the macros: TYPE, ACTIVATION, RESIDUAL, RESIDUAL_FIRST, and the bytes of a number in each of
+// BIAS, MEAN, VARIANCE, SCALE and SHIFT.
 #pragma once
 #define GATED 0
 #include "../gemm/pairs.cuh"
@@ -15,20 +16,20 @@ DEVICE Pair quickly_activated(Pair x) {
     return x;
 }
 
-// A number for each channel, in 16 bits or in FP32. It may be absent.
-struct Vector {
-    const void* numbers;
-    long long is_wide;
+constexpr bool SCALED = MEAN || VARIANCE || SCALE || SHIFT;
+
+// A number for each channel, in 16 bits or in FP32. It is absent if it has no BYTES.
+template <int BYTES> struct Vector {
+    const char* numbers;
 
     DEVICE float at(int channel, float otherwise) const {
-        // Neither load is behind a branch, so that those of all vectors are in flight together.
-        const float wide = numbers && is_wide ? static_cast<const float*>(numbers)[channel] : otherwise;
-        const Element narrow = numbers && !is_wide ? static_cast<const Element*>(numbers)[channel] : 0;
-        return numbers && !is_wide ? widened(narrow).x : wide;
+        if constexpr (BYTES == 4) return reinterpret_cast<const float*>(numbers)[channel];
+        if constexpr (BYTES == 2) return widened(reinterpret_cast<const Element*>(numbers)[channel]).x;
+        return otherwise;
     }
 
     DEVICE void prefetch(int channel) const {
-        if (numbers) ::prefetch(static_cast<const Element*>(numbers) + (channel << is_wide));
+        if constexpr (BYTES) ::prefetch(numbers + BYTES * channel);
     }
 };
 
@@ -39,7 +40,11 @@ struct alignas(16) Folded {
 
 // A bias, and then `(x - mean) / sqrt(variance + epsilon) * scale + shift`.
 struct Affine {
-    Vector bias, mean, variance, scale, shift;
+    Vector<BIAS> bias;
+    Vector<MEAN> mean;
+    Vector<VARIANCE> variance;
+    Vector<SCALE> scale;
+    Vector<SHIFT> shift;
     double epsilon;
 
     DEVICE Folded folded(int first) const {
@@ -51,24 +56,20 @@ struct Affine {
 
     // Into L2, which is safe even while an earlier kernel may still write them.
     DEVICE void prefetch(int channel) const {
-        if constexpr (BIASED) bias.prefetch(channel);
-        if constexpr (SCALED)
-            mean.prefetch(channel), variance.prefetch(channel), scale.prefetch(channel), shift.prefetch(channel);
+        bias.prefetch(channel), mean.prefetch(channel), variance.prefetch(channel);
+        scale.prefetch(channel), shift.prefetch(channel);
     }
 
   private:
     DEVICE void fold(int channel, float& factor, float& offset, float& addend) const {
-        if constexpr (BIASED) addend = bias.at(channel, 0);
-        if constexpr (SCALED) {
-            const float centre = mean.at(channel, 0), spread = variance.at(channel, 1), last = shift.at(channel, 0);
-            factor = scale.at(channel, 1) * (variance.numbers ? rsqrtf(spread + float(epsilon)) : 1);
-            offset = last - centre * factor;
-        }
+        addend = bias.at(channel, 0);
+        factor = scale.at(channel, 1) * (VARIANCE ? rsqrtf(variance.at(channel, 1) + float(epsilon)) : 1);
+        offset = MEAN ? shift.at(channel, 0) - mean.at(channel, 0) * factor : shift.at(channel, 0);
     }
 };
 
 DEVICE Pair finished(float first, float second, const Folded& both, Pair residual) {
-    Pair x = BIASED ? rounded(first + both.bias.x, second + both.bias.y) : rounded(first, second);
+    Pair x = BIAS ? rounded(first + both.bias.x, second + both.bias.y) : rounded(first, second);
     if constexpr (SCALED) {
         const float2 wide = widened(x);
         x = rounded(wide.x * both.scale.x + both.shift.x, wide.y * both.scale.y + both.shift.y);

@@ -41,13 +41,10 @@ class Epilogue(NamedTuple):
     residual_first: bool = False  # it comes before the activation
 
     def macros(self, dtype: torch.dtype) -> dict[str, Any]:
-        steps = {"ACTIVATION": self.activation or "none", "RESIDUAL_FIRST": self.residual_first}
-        has = {"BIASED": self.bias is not None, "SCALED": self._is_scaled, "RESIDUAL": self.residual is not None}
-        return {"TYPE": TYPES[dtype], **has, **steps}
-
-    @property
-    def _is_scaled(self) -> bool:
-        return any(vector is not None for vector in (self.mean, self.variance, self.scale, self.shift))
+        vectors = zip(self._fields, self[:5], strict=False)
+        widths = {name.upper(): 0 if vector is None else vector.itemsize for name, vector in vectors}
+        residual = {"RESIDUAL": self.residual is not None, "RESIDUAL_FIRST": self.residual_first}
+        return {"TYPE": TYPES[dtype], "ACTIVATION": self.activation or "none", **widths, **residual}
 
     def dense(self) -> "Epilogue":
         """Returns it with its tensors as the kernels read them."""
@@ -57,8 +54,7 @@ class Epilogue(NamedTuple):
 
     def affine(self) -> bytes:
         """Returns the `Affine` of epilogue.cuh."""
-        vectors = [struct.pack("2Q", address(one), one is not None and one.itemsize == 4) for one in self[:5]]
-        return b"".join([*vectors, struct.pack("d", self.epsilon)])
+        return struct.pack("5Qd", *map(address, self[:5]), self.epsilon)
 
     def applied(self, sums: Tensor, dtype: torch.dtype) -> Tensor:
         """Returns the epilogue of FP32 sums, by plain calls."""

@@ -29,6 +29,11 @@ def _pitch(count: int) -> int:
     return -(-count // 8) * 8
 
 
+def order_for(inputs: int) -> str:
+    """Returns the order that dense.cu reads, for so many input channels."""
+    return GATHERED if inputs % 8 else DENSE
+
+
 def strides_in(order: str, shape: Sequence[int]) -> tuple[int, ...]:
     outputs, inputs, *window = shape
     taps = math.prod(window)
