@@ -217,3 +217,21 @@ def test_the_guard_times_a_site_and_refuses_wrong_values(device):
             kernel = Candidate(files={"solution.py": f"def run(w, a, x):\n    return ({wrong},)"})
             with pytest.raises(Fault, match="differs from the plain calls"):
                 time_site(judge, kernel, plain, site, math.inf, Cost())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_every_kernel_of_a_convolution_and_of_attention_passes_alone(dtype):
+    device = torch.device("cuda:0")
+    source = """def run(x, w, b, q):
+    y = F.batch_norm(F.conv2d(x.sin(), w / 24, padding=1), b, b * b + 1, b, b).relu().sin()
+    future = torch.ones(256, 256, dtype=torch.bool, device=q.device).triu(1)
+    p = (q @ q.cos().mT / 8).masked_fill(future, -torch.inf).softmax(-1) @ q.sin()
+    return y, p, F.scaled_dot_product_attention(q, q.cos(), q.sin())"""
+    posed = problem(source, {"x": [8, 64, 28, 28], "w": [64, 64, 3, 3], "b": [64], "q": [2, 4, 256, 64]}, dtype=dtype)
+    searches = [SiteSearch(*found) for found in space_of(posed, device)[1].sites({}, 0)]
+    assert [search.site.label.split()[0] for search in searches] == ["conv", "attention", "attention"]
+    with judge_for(posed, device) as judge:
+        for search in searches:
+            for _, kernel in iter(search.start_next, None):
+                assert 0 < time_site(judge, kernel, search.render(PLAIN), search.site, math.inf, Cost()) < 1
