@@ -3,20 +3,22 @@
 import dataclasses
 import functools
 import random
+import sys
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from kernelarc.agents.space import MOVES
+from kernelarc.agents.pipeline import MOVES, apply_recipe
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel, Role
 from kernelarc.compiler.patterns.binding import WHOLE
 from kernelarc.device.target import described_target, present_target
 from kernelarc.ops.operators import Operator
-from tests.support.helpers import source
+from tests.families.test_binding import SMALL, small_folder
+from tests.support.helpers import load_problem, source, space_of
 
 CPU = torch.device("cpu")
 MATRICES = {"x": [2, 9, 32], "w": [32, 32], "v": [32, 32], "u": [32, 32], "b": [32]}
@@ -33,6 +35,12 @@ CASES = {
     "capped": (HEADS, HALF, "return ((q @ k.mT / 8).tanh() * 4).softmax(-1) @ v"),
     "convolution": (IMAGES, torch.float32, "return F.conv2d(x, w, b, padding=1).tanh() + x"),
     "transposed": (IMAGES, torch.float32, "return F.conv_transpose2d(x, w, b, 2, 1, 1).tanh()"),
+    "network": (
+        {"x": [2, 16, 6, 6], "w": [16, 16, 3, 3], "d": [16, 1, 3, 3], "b": [16]},
+        HALF,
+        "y = F.silu(F.conv2d(x, w, b, 1, 1)); return F.conv2d(F.conv2d(y, d, b, 1, 1, 1, 16), w, None, 1, 1) + x",
+    ),
+    "wide projections": (MATRICES, torch.float32, "return F.linear(x, w, b), x @ v.T"),
     "qr": ({"a": [2, 6, 4]}, torch.float32, "return tuple(factor.abs() for factor in torch.linalg.qr(a))"),
 }
 
@@ -60,48 +68,67 @@ def assert_close(found, expected, label):
 
 
 def applied(move, program, rng):
-    """At one of its usual knobs."""
+    """Returns the usual knobs at which it changed the program, or None."""
     if move.slot == WHOLE or not move.runs_on(program.target):
-        return False
+        return None
     priors = move.options([program], strict=True)[1]
-    return any(move.apply(program, knobs) for knobs in rng.sample(priors, min(len(priors), 4)))
+    return next((knobs for knobs in rng.sample(priors, min(len(priors), 4)) if move.apply(program, knobs)), None)
 
 
 def kernels_in(program):
     return {node.target for node in program.nodes if isinstance(node.target, Kernel)}
 
 
+def check_each_move(name, target, rng):
+    """Each move comes first once, and some of the later ones follow it. Returns the kernels that ran."""
+    function, inputs = case(name, target.device)
+    expected = with_gradients(function, inputs)
+    traced = trace(function, inputs, target, updates=False, varying=False)
+    moves = [move for move in MOVES.values() if move.name != "sites"]
+    ran = set()
+    for place, first in enumerate(moves):
+        program = traced.copy()
+        if (knobs := applied(first, program, rng)) is None:
+            continue
+        recipe = {first.name: knobs}
+        if kernels_in(program):
+            assert_close(with_gradients(functools.partial(run, program), inputs), expected, (name, recipe))
+        for move in moves[place + 1 :]:
+            if rng.random() < 0.3 and (knobs := applied(move, program, rng)) is not None:
+                recipe[move.name] = knobs
+                assert_close(run(program, *inputs), expected[0], (name, recipe))
+        whole = traced.copy()  # with the steps between moves
+        apply_recipe(whole, recipe)
+        assert_close(run(whole, *inputs), expected[0], (name, recipe))
+        ran |= kernels_in(program) | kernels_in(whole)
+    return ran
+
+
 def test_a_graph_runs_after_every_move(device):
-    """Each move comes first once, and some of the later ones follow it."""
     rng = random.Random(0)
-    modules = set()
     targets = [present_target(device)] if device.type == "cuda" else [described_target(90), present_target(CPU)]
-    moves = [move for name, move in MOVES.items() if name != "sites"]
-    for name in CASES:
-        function, inputs = case(name, device)
-        expected = with_gradients(function, inputs)
-        for target in targets:
-            traced = trace(function, inputs, target, updates=False, varying=False)
-            for place, first in enumerate(moves):
-                program = traced.copy()
-                done = []
-                for move in [first, *(later for later in moves[place + 1 :] if rng.random() < 0.3)]:
-                    if applied(move, program, rng):
-                        done.append(move.name)
-                        assert_close(run(program, *inputs), function(*inputs), (name, done))
-                    elif move is first:
-                        break
-                    if done == [move.name] and kernels_in(program):
-                        modules |= {kernel.module for kernel in kernels_in(program)}
-                        assert_close(with_gradients(functools.partial(run, program), inputs), expected, (name, done))
-    families = {module.split(".")[1] for module in modules}
-    assert families >= {"gemm", "cuda", "attention", "convolution", "qr"}
+    ran = {kernel for name in CASES for target in targets for kernel in check_each_move(name, target, rng)}
+    modules = [module for name, module in sys.modules.items() if name.startswith(("kernelarc.fam", "kernelarc.comp"))]
+    declared = {item for module in modules for item in vars(module).values() if type(item) is Kernel}
+    assert {kernel for kernel in declared - ran if kernel.needs_gpu} == set() or not targets[0].is_hopper
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_graph_runs_with_a_family_that_is_bound_by_signature(name, device, tmp_path):
+    torch.manual_seed(0)
+    posed = load_problem(str(small_folder(name, tmp_path)))
+    reference, space = space_of(posed, device, None if device.type == "cuda" else described_target(90))
+    move = name.replace("-", "_")
+    program = space.programs[0].copy()
+    assert MOVES[move].apply(program, space.priors[move][0])
+    inputs = reference.draw(posed.workloads[0])
+    torch.testing.assert_close(run(program, *inputs), reference.function(*inputs), atol=5e-2, rtol=5e-2)
 
 
 def rewritten(name, move, device=CPU):
     function, inputs = case(name, device)
     program = trace(function, inputs, described_target(90), updates=False, varying=False)
-    assert applied(MOVES[move], program, random.Random(0))
+    assert applied(MOVES[move], program, random.Random(0)) is not None
     return program, function, inputs
 
 
