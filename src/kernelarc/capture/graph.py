@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from kernelarc.capture.capture import Capture
 from kernelarc.capture.symbolic_graph import GraphSizes, OpenSizes, picker
+from kernelarc.compiler.frontend.launches import written_parameters
 from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.examples import first_unusual
 from kernelarc.problem.shapes import skeleton
@@ -36,12 +37,12 @@ class DynamoGraph:
         self.used = [place for place, node in enumerate(placeholders) if node.users]
         self.weights = [place for place in self.used if dynamo.is_weight(placeholders[place])]
         self.weight_bytes = sum(inputs[place].numel() * inputs[place].itemsize for place in self.weights)
-        self.updated = [place for place, node in enumerate(placeholders) if dynamo.was_updated(node)]
+        self.updated = _updated_inputs(nodes)
         self.sizes = GraphSizes(placeholders, nodes[-1])
         self.dense = [place for place, value in enumerate(inputs) if _is_dense(value)]  # others may have no address
         self.has_subclasses = any(isinstance(value, torch.Tensor) and not _is_dense(value) for value in inputs)
         self.trains = _trains(nodes)
-        self.obstacle = _obstacle_in_inputs(inputs) or _obstacle_in_calls(nodes) or self.sizes.obstacle  # to any plan
+        self.obstacle = obstacle_in(nodes, inputs) or self.sizes.obstacle  # to any plan
         self._module = GraphModule(module, _without_names(module.graph))  # a compiler may change the one that it gets
         self.digest = content_hash(self._module.code + repr(self.weights), _DIGEST_LENGTH)
 
@@ -183,9 +184,30 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and first_unusual(value) is None
 
 
+def _updated_inputs(nodes: Sequence[Node]) -> list[int]:
+    """A Triton launch changes no tensor's version, so its kernel's source must tell."""
+    written: list[Node] = []
+    for kernel, arguments in filter(None, map(dynamo.launch_of, nodes)):
+        torch.fx.map_arg([arguments.get(name) for name in written_parameters(kernel)], written.append)
+    tensors = [dynamo.example_value(node) for node in written]
+    memories = {dynamo.memory_of(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)}
+
+    def is_updated(node: Node) -> bool:
+        fake = dynamo.example_value(node)
+        return dynamo.was_updated(node) or (isinstance(fake, torch.Tensor) and dynamo.memory_of(fake) in memories)
+
+    placeholders = [node for node in nodes if node.op == "placeholder"]
+    return [place for place, node in enumerate(placeholders) if is_updated(node)]
+
+
 def _trains(nodes: Sequence[Node]) -> bool:
     values = pytree.tree_leaves([dynamo.example_value(node) for node in nodes if node.op != "placeholder"])
     return any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in values)
+
+
+def obstacle_in(nodes: Sequence[Node], inputs: Sequence[Any]) -> str:
+    """Returns why these nodes of a graph can have no plan. It is empty if they can."""
+    return _obstacle_in_inputs(inputs) or _obstacle_in_calls(nodes)
 
 
 def _obstacle_in_inputs(inputs: Sequence[Any]) -> str:

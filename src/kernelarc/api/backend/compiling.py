@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from kernelarc.api.backend import known_plans, subjects
+from kernelarc.api.backend import known_plans, pieces, subjects
 from kernelarc.api.backend.options import Options, read_options
-from kernelarc.api.backend.recompile_limit import counter_for
+from kernelarc.api.backend.recompile_limit import RAISED_LIMIT, counter_for
 from kernelarc.api.backend.routes import EAGER, INDUCTOR, Choice, Code, Route, eager_route, inductor_route
 from kernelarc.api.backend.unused_outputs import UnusedOutputs
 from kernelarc.capture.graph import DynamoGraph, GraphCall
@@ -42,7 +42,30 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         return functools.partial(_refuse, str(error))  # Dynamo would bury the message in a page of its own
     with dynamo.steady_floats_fixed(module, subjects.first_floats):
         add_missing_guards()
-        return CompiledGraph(module, inputs, chosen).call
+        origin = dynamo.origin_of(module)
+        subject = subjects.running_subject()
+        misses = counter_for(origin.code)  # which lives only while it is held
+        misses.add_graph()
+        if why := pieces.split_because(module, inputs):
+            return _in_pieces(module, chosen, origin._replace(graph_break=why), subject)
+        return CompiledGraph(module, inputs, chosen, origin, subject).call
+
+
+def _in_pieces(module: GraphModule, options: Options, origin: dynamo.Origin, subject: subjects.Subject) -> Code:
+    misses = counter_for(origin.code)
+
+    def compile_piece(piece: GraphModule, inputs: Sequence[Any]) -> Code:
+        if dynamo.room_for_graphs(dynamo.traced_code()[0]) <= 1:
+            dynamo.raise_default_recompile_limit(RAISED_LIMIT)
+        return CompiledGraph(piece, inputs, options, origin, subject).call
+
+    whole = pieces.in_pieces(module, compile_piece)
+
+    def call(*inputs: Any) -> Any:
+        misses.note_a_run()
+        return whole(*inputs)
+
+    return call
 
 
 def _refuse(message: str, *_: Any) -> None:
@@ -50,9 +73,16 @@ def _refuse(message: str, *_: Any) -> None:
 
 
 class CompiledGraph:
-    def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> None:
+    def __init__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        options: Options,
+        origin: dynamo.Origin,
+        subject: subjects.Subject,
+    ) -> None:
         self.graph = DynamoGraph(module, inputs)
-        self.origin = dynamo.origin_of(module)
+        self.origin = origin
         self.routes: list[Route] = []
         self._budget = options.budget
         self._by_kind: dict[Hashable, Route] = {}
@@ -65,8 +95,7 @@ class CompiledGraph:
         self._is_first_call = True
         self._has_known_plans = known_plans.has_any(self.graph)
         self._misses = counter_for(self.origin.code)
-        self._misses.add_graph()
-        self._subject = subjects.running_subject()
+        self._subject = subject
         self._subject.add(self)
         self.name = self._subject.name_for(self.origin.code)
         if self._general:

@@ -13,6 +13,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import CompileContext, TracingContext
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import grad_mode
 from torch.fx import GraphModule, Node
@@ -202,3 +203,11 @@ def guard_hooks() -> None:
     guards = TracingContext.get().guards_context.dynamo_guards
     for guard in [guard for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]:
         install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def launch_of(node: Node) -> tuple[Any, dict[str, Any]] | None:
+    """Returns the Triton kernel that a node launches, if it does, and those arguments that are in the graph."""
+    if node.target is not triton_kernel_wrap.triton_kernel_wrapper_mutation:
+        return None
+    given: Any = node.kwargs
+    return triton_kernel_wrap.kernel_side_table.get_kernel(given["kernel_idx"]), given["kwargs"]
