@@ -101,3 +101,13 @@ def test_inductors_code_serves_other_sizes(device):
     for rows, length in [(3, 5), (4, 4), (2, 40)]:
         inputs = torch.randn(rows * length, 4, device=device), torch.empty(rows, length, device=device)
         torch.testing.assert_close(code(*inputs), function(*inputs))
+
+
+def test_another_number_of_threads_compiles_again(monkeypatch):
+    compilations = []
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: compilations.append(1) or graph)
+    code = compiled(direct=True)(torch.sum)
+    for threads in (2, 4, 2):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        assert code(torch.ones(3)) == 3
+    assert len(compilations) == 2

@@ -210,7 +210,8 @@ class CompiledGraph:
 
     def _listed(self, route: Route, call: GraphCall) -> Route:
         shapes = [call.inputs[place].shape for place in call.signature.activations.values()]
-        route.inputs = ", ".join("x".join(map(str, shape)) or "()" for shape in shapes)
+        listed = ", ".join("x".join(map(str, shape)) or "()" for shape in shapes)
+        route.inputs = f"inputs ({listed})" if len(shapes) > 1 else listed
         self.routes.append(route)
         return route
 

@@ -112,6 +112,11 @@ def _calling(function: Callable[..., list[Tensor]], sizes: int, tensors: int, re
     return torch.fx.GraphModule(torch.nn.Module(), graph)
 
 
+def _place_of(tensor: Tensor) -> int:
+    """Returns the GPU's number, or minus the number of threads: a CPU kernel has room for only so many."""
+    return -torch.get_num_threads() if tensor.is_cpu else tensor.get_device()
+
+
 class Direct:
     """It compiles again for other strides, and for sizes that the guards of its code so far do not allow."""
 
@@ -121,12 +126,12 @@ class Direct:
         self._moving = moving
         self._options = options
         self._shortcuts: dict[Hashable, _Shortcut] = {}
-        self._compilations: dict[Hashable, list[_Compilation]] = {}  # by device and layouts
+        self._compilations: dict[Hashable, list[_Compilation]] = {}  # by place and layouts
 
     def __call__(self, inputs: Sequence[Any], tensors: list[Tensor]) -> Any:
         """`tensors` are those in `inputs`."""
         shapes = [tensors[at].shape for at in self._moving or ()]
-        key = (tensors[0].get_device(), *map(Tensor.stride, tensors), *shapes)
+        key = (_place_of(tensors[0]), *map(Tensor.stride, tensors), *shapes)
         shortcut = self._shortcuts.get(key)
         if shortcut is None:
             shortcut = self._find(inputs, tensors)
@@ -151,7 +156,7 @@ class Direct:
         """Returns None if compiling is switched off."""
         values: dict[str, int] = {}
         layouts = self._layouts(tensors, values)
-        key = (tensors[0].get_device(), *(map(Tensor.stride, tensors) if self._moving is None else layouts))
+        key = (_place_of(tensors[0]), *(map(Tensor.stride, tensors) if self._moving is None else layouts))
         numbers = tuple(values.values())
         known = self._compilations.setdefault(key, [])
 
