@@ -112,7 +112,9 @@ class Signature:
 
     def closed_over(self, weights: dict[str, Any]) -> Callable[..., Any]:
         """Returns a function of the other arguments, which has the weights as its globals."""
-        scope = {"body": self._function, **weights} | ({"torch": torch} if self.open else {})
+        scope: dict[str, Any] = {"body": self._function, **weights}
+        if self.open:
+            scope["torch"] = torch
         exec(f"def graph({', '.join(self._positional)}):\n    return body(None, {self._arguments})", scope)
         function: Callable[..., Any] = scope["graph"]
         return function

@@ -137,11 +137,12 @@ class OpenSizes:
 
     def fake(self, place: int | str, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a tensor on the meta device that stands for this input or ruler at all sizes."""
+        layout: tuple[Sequence[Any], Sequence[Any]]
         if isinstance(place, str):
             layout = ([self._sizes.symbols[self.rulers[place]], 0], [1, 1])
             meanings = {}
         else:
-            layout = self._sizes.layouts.get(place, (tensor.shape, tensor.stride()))
+            layout = self._sizes.layouts.get(place) or (tensor.shape, tensor.stride())
             meanings = self._meanings
         symbols = dict(zip(self._symbols, self.guarded.symbols, strict=True))
         shape, strides = (

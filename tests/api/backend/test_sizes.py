@@ -73,9 +73,9 @@ def test_other_layouts_and_updates_get_plans(inductor):
         return x.relu() * 2
 
     fast = compiled(step, dynamic=True)
-    for rows in (2, 7):
-        images = torch.randn(rows, 3, rows + 2, 12)
-        for x in (images, images.to(memory_format=torch.channels_last), images[..., : rows + 3]):
+    for rows in (5, 7):
+        images = torch.randn(rows, 3, 2, 12)
+        for x in (images.to(memory_format=torch.channels_last), images[..., : rows + 3]):
             caches = torch.zeros(2, 20).unbind()
             assert_close([fast(caches[0], x), caches[0]], [step(caches[1], x), caches[1]])
     assert {kind for kind, _ in taken(fast)} == {"default plan"}

@@ -21,7 +21,11 @@ from kernelarc.runtime.torch_compat.core import OpOverload
 
 Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 _PASSING = ("triton_kernel_wrapper_mutation", "cond", "while_loop", "flex_attention")
-_FUNCTIONS = {"cond": foreign.cond, "while_loop": foreign.while_loop, "flex_attention": foreign.flex_attention}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "cond": foreign.cond,
+    "while_loop": foreign.while_loop,
+    "flex_attention": foreign.flex_attention,
+}
 _HEAVY = re.compile(r"linear|matmul|mm$|conv(\dd|_|olution)|einsum|attention")
 _numbers = itertools.count()
 

@@ -38,7 +38,7 @@ class MissCounter:
         return True
 
     def note_a_run(self) -> None:
-        if self._tried and self._tried.pop(threading.get_ident(), None):
+        if self._tried and self._tried.pop(threading.get_ident(), set()):
             subjects.running_subject().count_past_limit(-1)
 
 

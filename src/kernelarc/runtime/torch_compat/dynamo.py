@@ -113,7 +113,7 @@ def steady_floats_fixed(module: GraphModule, firsts: dict[tuple[CodeType, str], 
     """
     steady = set()
     for node in () if config.assume_static_by_default else module.graph.find_nodes(op="placeholder"):
-        number = getattr(example_value(node), "item_memo", None)
+        number: Any = getattr(example_value(node), "item_memo", None)
         name = getattr(number.node._expr, "name", None) if isinstance(number, torch.SymFloat) else None
         if name and firsts.setdefault((traced_code()[0], str(node.target)), number.node.hint) == number.node.hint:
             steady.add(name)
