@@ -135,6 +135,8 @@ class Coordinator:
         ledger = self._ledger
         line = agent.first_line()
         self._has_had_a_turn(agent)  # no campaign runs past its budget for this agent's sake
+        self._wait_for_the_default_plan()
+        tuner.go_first()
         try:
             while ledger.history(agent.name, line.number).fruitless < agent.patience(line):
                 known = ledger.attempts

@@ -74,7 +74,15 @@ class SiteTuner:
         self._faults = 0
         self._reported: set[str] = set()  # the families whose first failure is in the log
         self._is_over = False
+        self._in_line_since = math.inf
         self.is_running = True
+
+    def go_first(self) -> None:
+        """Puts its tries ahead of all later candidates, each of which would keep it waiting for seconds.
+
+        Until then it waits for the default plan and the baseline, whose compilers need many short turns on the device.
+        """
+        self._in_line_since = time.monotonic()
 
     def run(self) -> None:
         """Returns when no site has anything left to try, or at its deadline. It never raises."""
@@ -144,7 +152,7 @@ class SiteTuner:
         return None
 
     def _try(self, search: SiteSearch, choice: str, candidate: Candidate) -> None:
-        cost = Cost(since=0.0)  # ahead of all candidates, each of which would keep it waiting for seconds
+        cost = Cost(since=self._in_line_since)
         plain = search.render(PLAIN)
         assert plain
         try:
