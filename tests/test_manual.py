@@ -264,7 +264,7 @@ def test_a_program_that_optimises_a_model(scripted, tmp_path, monkeypatch):
     assert result.spots and result.speedup == 2 and "%" in str(result)
     for step, is_installed in ((result.undo, False), (result.apply, True)):
         step()
-        assert ("forward" in vars(model[0])) == is_installed
+        assert any("forward" in vars(module) for module in model.modules()) == is_installed
         torch.testing.assert_close(model(x), expected)
     result.export(tmp_path / "manual_model")
     assert result.fallbacks == 0 and importlib.import_module("manual_model").fallbacks() == 0

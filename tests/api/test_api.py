@@ -7,7 +7,6 @@ import functools
 import json
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,6 @@ import kernelarc
 from kernelarc.capture.capture import Capture
 from kernelarc.problem import examples
 from kernelarc.problem.model import Tolerance
-from kernelarc.problem.reference import Reference
 from kernelarc.store.folder import read_campaign
 from tests.support.planning import plan
 
@@ -26,7 +24,7 @@ GAIN = 2.0
 Pair = collections.namedtuple("Pair", "total largest")
 
 SCRIPT = """
-import json, time
+import json
 import torch, kernelarc
 from helper import activation
 
@@ -36,8 +34,10 @@ class Net(torch.nn.Module):
         self.embed, self.out = torch.nn.Embedding(50, 16), torch.nn.Linear(16, 8)
 
     def forward(self, ids, scale=1.0):
-        time.sleep(0.02)  # a traced plan leaves this out, and so wins on any machine
-        return {"y": self.out(activation(self.embed(ids))) * scale}
+        x = self.embed(ids)
+        for _ in range(60):  # a traced plan leaves this out, and so wins on any machine
+            torch.ones(256, 256).exp()
+        return {"y": self.out(activation(x)) * scale}
 
 torch.manual_seed(0)
 net, ids = Net().to(DEVICE), torch.randint(50, (4, 6)).to(DEVICE)
@@ -54,12 +54,12 @@ print(json.dumps([str(result.folder), result.speedup, result.kernel.fallbacks]))
 """
 LATER = """
 import sys, torch, kernelarc
-assert kernelarc.load and "torch._dynamo" not in sys.modules
 kernel, (ids, expected) = kernelarc.load(sys.argv[1]), torch.load(sys.argv[2])
 with torch.no_grad():
     torch.testing.assert_close(kernel(ids, scale=0.5), expected, atol=1e-3, rtol=1e-3)
     assert kernel.fallbacks == 0
-    torch.testing.assert_close(kernel(ids[:2], scale=0.5)["y"], expected["y"][:2], atol=1e-3, rtol=1e-3)
+torch.testing.assert_close(kernel(ids[:2], scale=0.5)["y"], expected["y"][:2], atol=1e-3, rtol=1e-3)
+assert kernel.fallbacks == 1
 """
 
 
@@ -179,9 +179,7 @@ def test_it_follows_weights_and_notices_every_other_change(planned):
     assert_agrees(kernel, x)
     for owner, name, value in (
         (module, "power", 3),
-        (module.first, "training", False),
         (module, "first", torch.nn.Identity()),
-        (module.second, "weight", torch.nn.Parameter(torch.randn(4, 4))),
         (sys.modules[__name__], "GAIN", 3.0),
     ):
         before = getattr(owner, name)
@@ -196,6 +194,8 @@ def test_it_follows_weights_and_notices_every_other_change(planned):
     with torch.enable_grad():
         kernel(x).sum().backward()
     assert module.first.weight.grad is not None
+    module.second.weight = torch.nn.Parameter(torch.randn(4, 4))
+    assert_agrees(kernel, x, planned=False)
     expected = module(x[:2])
     module.forward = kernel
     assert torch.equal(module(x[:2]), expected)
@@ -214,7 +214,7 @@ def test_closures_methods_and_partials_follow_their_tensors(planned):
     weight = torch.randn(80, 80)
     assert_agrees(kernels[0], x)
     constants[0].mul_(2)
-    assert_agrees(kernels[0], x, planned=False)
+    assert_agrees(kernels[0], x)
 
 
 @pytest.mark.parametrize(
@@ -241,11 +241,17 @@ def test_capturing_changes_nothing_and_the_kernel_updates_what_the_original_woul
     assert kernel.fallbacks == 0
 
 
+class Part:
+    def __init__(self):
+        self.rows = None
+        self.steps = torch.zeros(())
+
+
 class Memory:
     """As the caches of language models are: one part for each layer, filled in on first use."""
 
     def __init__(self):
-        self.parts = [types.SimpleNamespace(rows=None, steps=torch.zeros(())) for _ in range(3)]
+        self.parts = [Part() for _ in range(3)]
         self.decay = 0.5
 
     def add(self, row, layer):
@@ -267,7 +273,7 @@ def test_an_argument_with_state_is_made_anew_for_the_guard_and_updated_by_the_ke
         step,
         [(x, empty), (x, copy.deepcopy(used)), (x,)],
         dynamic={"n": (1, 9)},
-        axes={"memory['parts.rows']": {0: "n"}},
+        axes={"memory['.parts[1].rows']": {0: "n"}},
     )
     assert empty.parts[1].rows is None and not empty.parts[1].steps
     inputs = kernel.reference.draw(workload := kernel.reference.problem.workloads[1])
@@ -290,10 +296,7 @@ def test_the_same_function_makes_the_same_problem(tmp_path):
     x = torch.randn(3, 4)
     module = Tied()
     first, second = (Capture(module, x).problem(tmp_path, Tolerance(), None, None) for _ in range(2))
-    assert first == second and "** self.power" in first.reference
-    forward = Tied.forward
-    Reference(first, x.device)
-    assert Tied.forward is forward  # loading the copy leaves the user's class alone
+    assert first == second and "weights['first.weight']" in first.reference
 
 
 def test_a_generator_a_check_and_a_start(planned, tmp_path):
@@ -309,7 +312,9 @@ def test_a_generator_a_check_and_a_start(planned, tmp_path):
     results = {"returned value": reference.function(x, weights)}
     assert reference.checker({"x": x}, results, results) == "5 rows, 280, 280"
 
-    start = Capture(lambda x: x * weight, x).candidate(lambda x: weight * x + 1)
+    capture = Capture(lambda x: x * weight, x)
+    capture.problem(tmp_path, Tolerance())
+    start = capture.candidate(lambda x: weight * x + 1)
     exec(start.files[start.entry], namespace := {})
     assert namespace["run"](x, {"weight": torch.ones(4)}).unique().tolist() == [8]
 
@@ -354,20 +359,13 @@ X = torch.ones(3)
         (lambda x: x, [], {}, "0 examples"),
         (lambda x: x[9], X, {}, "fails on example 0: IndexError"),
         (lambda x: x, (3,), {}, "on no device"),
-        (lambda x, y: x, (X, object()), {}, "argument y holds a object"),
-        (
-            lambda x, y: y.seen.append(x),
-            (X, types.SimpleNamespace(seen=[])),
-            {},
-            r"adds, removes or replaces y.seen\[0\]",
-        ),
-        (lambda x, y: x, (X, types.SimpleNamespace(seen={1})), {}, "y.seen holds a set, whose state is hidden"),
         (lambda x: x, X, {"max_extra_memory": "a lot"}, "max_extra_memory is a size"),
-        (lambda x: x, X.to_sparse(), {}, "sparse"),
+        (lambda x: x * 2, X.to_sparse(), {}, "sparse"),
         (lambda x: x, (functools.reduce(lambda nest, _: [nest], range(40), X),), {}, "16 deep"),
-        (lambda x: x.numpy(), X, {}, "returns a ndarray"),
-        (Counting(), X, {}, "changes calls when it runs"),
-        (lambda x, lines=(line for line in ""): x, X, {}, "cannot be copied.*generator"),
+        (lambda x: print(x), X, {}, "no graph that can be optimised"),
+        (Counting(), X, {}, "changes its own state on every call.*calls"),
+        (lambda x: x + 1, X, {"check": lambda *_, lines=(line for line in ""): 1}, "check cannot be copied.*generator"),
+        (lambda x: print(x + 1) or x * 2, X, {"start": torch.sin}, "needs a function that is one graph"),
         (lambda x: x, X, {"budget": "soon"}, "budget is a time"),
         (lambda x: x, X, {"objective": "speed"}, "objective is one of"),
         (lambda x: x, X, {"atol": -1}, "atol is a number"),

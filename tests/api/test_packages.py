@@ -93,7 +93,8 @@ def test_a_module_stays_what_it_was_and_falls_back_with_one_warning(imported, de
     assert len(caught) == 1
     module = package.apply(copy.deepcopy(original))
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
-        assert package.apply(copy.deepcopy(twin)).forward.can_plan()
+        package.apply(copy.deepcopy(twin))(x[:7], 2.0)
+        assert package.fallbacks() == 3
         twin.slope = 0
         assert not twin(x[:7], 2.0)[1]["y"].any() and module(x[:7], 2.0)[1]["y"].any()
     package.undo(module)
@@ -104,7 +105,7 @@ def test_it_serves_only_what_it_was_made_for(imported, monkeypatch):
     package = imported(gated_result(torch.device("cpu")))
     x = torch.randn(7, 8)
     module = package.apply(Gated(slope=0.25))
-    with pytest.warns(UserWarning, match="is True, and was False"):
+    with pytest.warns(UserWarning, match="settings or arguments differ"):
         module(x, 2.0)
     torch.testing.assert_close(module.eval()(x, 2.0), Gated.forward(module, x, 2.0))
     assert package.fallbacks() == 2
@@ -115,28 +116,12 @@ def test_it_serves_only_what_it_was_made_for(imported, monkeypatch):
     assert package.apply(Gated().eval())(x, 2.0) is x
 
 
-def test_inside_a_full_graph_it_is_one_operator(imported, device):
+def test_another_compiler_traces_the_original(imported, device):
     package = imported(gated_result(device))
-    graphs = []
     module, original = pair(package, device)
-
-    def outer(layer, x):
-        largest, more = layer(x + 1, scale=2.0)
-        return largest.values * 2, more["y"].view(-1) if layer is module else more["y"].reshape(-1), more["none"]
-
-    def backend(graph, inputs):
-        graphs.append(graph.code)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    compiled = torch.compile(outer, fullgraph=True, backend=backend)
-    for rows, fallbacks in ((5, 0), (9, 0), (50, 1)):
-        x = torch.randn(rows, 8, device=device)
-        torch.testing.assert_close(compiled(module, x), outer(original, x))
-        assert package.fallbacks() == fallbacks
-    assert len(graphs) == 2 and all("kernelarc_" in code and "sigmoid" not in code for code in graphs)
-    with torch.enable_grad():
-        torch.compile(module, fullgraph=True, backend=backend)(x, 2.0)[1]["y"].sum().backward()
-    assert "sigmoid" in graphs[-1] and module.up.weight.grad.any()
+    x = torch.randn(5, 8, device=device)
+    compiled = torch.compile(lambda x: module(x + 1, scale=2.0)[1]["y"], fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x), original(x + 1, 2.0)[1]["y"])
     assert "sigmoid" in str(torch.export.export(module, (x, 2.0)).graph)
 
 
@@ -174,17 +159,17 @@ def test_on_another_stream_and_under_capture(imported, recipe):
     assert not package.fallbacks()
 
 
-def test_what_a_module_s_call_adds_runs_once(imported, tmp_path):
+def test_what_a_module_s_call_adds_runs_once(imported):
     module = nn.Sequential(nn.Linear(8, 8), nn.GELU())
     x = torch.randn(3, 8)
     package = imported(plan(module, x).result())
     module.register_forward_hook(lambda _, inputs, output: output + 1)
-    with pytest.raises(kernelarc.InputError, match="would run twice"):
-        plan(module, x).result().export(tmp_path / "twice")
+    hooked = imported(plan(module, x).result())
     expected = module(x)
     with torch.compiler.set_stance("force_eager"):
-        torch.testing.assert_close(package.apply(module)(x), expected)
-    assert not package.fallbacks()
+        for one in (package, hooked):
+            torch.testing.assert_close(one.apply(module)(x), expected)
+    assert (package.fallbacks(), hooked.fallbacks()) == (0, 1)
 
 
 def test_it_replaces_an_earlier_export_and_nothing_else(tmp_path):

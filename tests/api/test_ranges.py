@@ -6,7 +6,6 @@ import re
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.utils import counters
 
 import kernelarc
 from kernelarc.capture import sizes
@@ -119,35 +118,44 @@ def test_two_ranges_and_sizes_of_one():
 def test_nothing_compiles_after_one_call(recipe):
     planned = plan(Attention(), torch.randn(3, 20, 8), dynamic={"seq": (1, 300)})
     kernel = planned.kernel(recipe)
+    graphs = []
     runs = []
 
     def backend(graph, _, **settings):
+        graphs.append(graph)
         return lambda *inputs: runs.append(1) or graph(*inputs)
 
     with torch.compiler.set_stance("default", force_backend=backend):
         assert_agrees(kernel, torch.randn(3, 5, 8))
-        compiled = counters["stats"]["unique_graphs"]
+        compiled = len(graphs)
         before = len(runs)
         for length in (lengths := (1, 2, 4, 8, 16, 37, 38, 64, 299)):
             assert_agrees(kernel, x := torch.randn(3, length, 8))
-    assert counters["stats"]["unique_graphs"] == compiled and len(runs) == before + len(lengths)
+    assert len(graphs) == compiled and len(runs) == before + len(lengths)
     assert not vars(x)  # no mark is left on the caller's tensor
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x * 2 + 1 if x.shape[0] != 13 else x * 3,
-        lambda x: x * 2 + (x.shape[0] % 10 == 4),
-        lambda x: x.exp() / x.shape[0] ** 0.5,
+        lambda x: x * 2 + 1 if x.shape[0] != 14 else x * 3,
+        lambda x: x * 2 + 1 if x.shape[0] % 10 != 4 else x * 3,
         lambda x: sum(row.exp() for row in x),
-        lambda x: x[: len(x) // 2].exp() + 1,
-        lambda x: x[:30].exp().reshape(min(x.shape[0], 30) * 4) + 1,
     ],
 )
-def test_what_depends_on_the_size_is_left_to_the_compiler(function):
-    kernel = plan(function, torch.randn(20, 4), dynamic={"rows": (2, 40)}, traced=False).kernel()
-    for rows in (13, 14, 39):
+def test_a_bucket_with_other_graphs_inside_it_keeps_only_its_tuned_size(function):
+    planned = plan(function, torch.randn(6, 4), dynamic={"rows": (2, 15)})
+    kernel = planned.kernel()
+    assert_agrees(kernel, torch.randn(6, 4))
+    assert_agrees(kernel, torch.randn(14, 4), planned=False)
+    with pytest.raises(ValueError, match="no graph was traced for such inputs"):  # as a Python export would
+        planned.reference.function(torch.randn(14, 4))
+
+
+@pytest.mark.parametrize("function", [lambda x: x.exp() / x.shape[0] ** 0.5, lambda x: x[:30].exp() + 1])
+def test_a_graph_that_computes_with_its_size_is_right_at_every_size(function):
+    kernel = plan(function, torch.randn(20, 4), dynamic={"rows": (2, 40)}, traced=None).kernel()
+    for rows in (13, 39):
         assert_agrees(kernel, torch.randn(rows, 4))
 
 

@@ -13,6 +13,7 @@ from kernelarc.guard.correctness.compare import Results
 from kernelarc.guard.correctness.oracle import Oracle
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.survey import take_survey
+from kernelarc.problem.model import Tolerance
 from tests.support.planning import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
@@ -120,13 +121,14 @@ def test_an_output_that_is_not_contiguous_is_traced_too():
     assert not kernel.fallbacks
 
 
-def test_a_checkpoint_inside_is_left_to_the_compiler_which_keeps_it():
+def test_a_checkpoint_inside_stays_and_has_a_plan_within_it():
     module = Block(checkpoints=True)
     x = torch.randn(2, 5, 8, requires_grad=True)
-    planned = plan(module, x, trains=True, traced=False)
-    assert "checkpoints" in planned.space.programs[0].untraced_because and list(planned.space.knobs) == ["inductor"]
-    with torch.compiler.set_stance("default", force_backend="aot_eager"):
-        assert_trains_alike(planned.kernel(), x)
+    planned = plan(module, x, trains=True)
+    assert "merge_projections" in planned.space.knobs
+    kernel = planned.kernel({"merge_projections": {}})
+    assert_trains_alike(kernel, x)
+    assert [route.calls for graph in kernelarc.explain(kernel).graphs for route in graph.routes].count(2) == 1
 
 
 @pytest.mark.parametrize("dynamic", [None, {"batch": (2, 9)}])
@@ -181,11 +183,11 @@ def test_the_guard_sees_a_small_fault_in_any_one_gradient():
             oracle.check(question, Results(right.outputs | {name: right.outputs[name] * 1.1}, right.inputs))
 
 
-def test_what_needs_gradients_decides():
+def test_what_needs_gradients_decides(tmp_path):
     x, weight = torch.randn(3, 4), torch.randn(4, requires_grad=True)
 
     def trains(function, example):
-        return Capture(function, example, None).interface.trains
+        return Capture(function, example, None).problem(tmp_path, Tolerance()).trains
 
     assert trains(nn.Linear(4, 2), x) and trains(lambda x: x * weight, x) and trains(torch.sin, weight)
     assert not trains(nn.Linear(4, 2).eval(), x) and not trains(torch.sin, x)
@@ -198,7 +200,7 @@ def test_what_needs_gradients_decides():
     [
         (nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.25)), {}, r"dropout is on in 1 \(p = 0.25\)"),
         (nn.TransformerEncoderLayer(4, 1, 4), {}, r"dropout is on in self_attn.dropout \(p = 0.1\)"),
-        (torch.sin, {"training": True}, "no input or weight has requires_grad"),
+        (torch.sin, {"training": True}, "no output depends on an input or weight that has requires_grad"),
         (nn.Linear(4, 4), {"training": True, "check": print}, "gradients unchecked"),
         (nn.Linear(4, 4), {"training": "yes"}, "training is True, False or None"),
         (lambda x, layer=nn.Linear(4, 4): layer(x).argmax(), {}, "no output depends"),  # noqa: B008

@@ -1,6 +1,7 @@
 """`kernelarc.optimize_model`, and the examples on a Llama. Only the last test runs a campaign."""
 
 import copy
+import functools
 import importlib
 import time
 from pathlib import Path
@@ -24,39 +25,19 @@ def searches(monkeypatch, tmp_path):
         yield found
 
 
-class Slow(nn.Module):
-    """A traced plan leaves the pause out, and so wins on any machine."""
-
-    def __init__(self, pause=0.02, power=1):
+class Layer(nn.Module):
+    def __init__(self, power=1):
         super().__init__()
         self.linear = nn.Linear(6, 6)
-        self.pause = pause
         self.power = power
 
     def forward(self, x):
-        time.sleep(self.pause)
         return x + self.linear(x).tanh() ** self.power
 
 
-class Head(Slow):
-    pass
-
-
-class Net(nn.Module):
-    def __init__(self, *layers):
-        super().__init__()
-        self.first = nn.Linear(6, 6)
-        self.layers = nn.ModuleList(layers)
-        self.head = Head()
-
-    def forward(self, x):
-        x = self.first(x)
-        for layer in self.layers:
-            x = layer(x)
-        return self.head(x)
-
-
-def pretend_faster(monkeypatch):
+@pytest.fixture
+def faster(monkeypatch):
+    """Uncompiled plans gain nothing."""
     timed_pair = model_api._timed_pair
     monkeypatch.setattr(model_api, "_timed_pair", lambda *arguments: timed_pair(*arguments) and (2.0, 1.0))
 
@@ -65,20 +46,18 @@ def installed(model):
     return [name for name, module in model.named_modules() if "forward" in vars(module)]
 
 
-def test_identical_layers_share_a_campaign_and_the_budget_follows_the_time(searches, tmp_path, monkeypatch):
-    model, x = Net(Slow(), Slow(), Slow(power=2), Slow(), Slow()).eval(), torch.randn(3, 6)
+def test_a_model_is_one_graph_over_the_axes_that_are_named(searches, faster, tmp_path, monkeypatch):
+    model = nn.Sequential(Layer(), Layer(power=2)).eval()
     original = copy.deepcopy(model)
-    run = torch.no_grad()(lambda model: model(x))
-    result = kernelarc.optimize_model(model, run, budget=120)
-    assert (
-        result.spots[0].names == ["layers.0", "layers.1", "layers.3", "layers.4"]
-        and "little" in result.spots[-1].outcome
-    )
-    budgets = [settings.budget for _, settings in searches]
-    assert len(budgets) == 3 and sum(budgets) == pytest.approx(120) and budgets[0] > 2 * max(budgets[1:])
-    assert result.speedup > 2 and len(installed(model)) == 6
-    torch.testing.assert_close(run(model), run(original))
-    assert not result.fallbacks
+    x = torch.randn(6, 6)
+    run = torch.no_grad()(lambda model, rows=6: model(x[:rows]))
+    with pytest.raises(kernelarc.InputError, match="axes names 'y'"):
+        kernelarc.optimize_model(model, run, dynamic={"rows": (2, 9)}, axes={"y": {0: "rows"}})
+    result = kernelarc.optimize_model(model, run, budget=120, dynamic={"rows": (2, 9)}, axes={"input": {0: "rows"}})
+    [(problem, settings)] = searches
+    assert 60 < settings.budget < 120 and problem.input_names == ["input", "weights"] and installed(model) == [""]
+    torch.testing.assert_close(run(model, 3), run(original, 3))
+    assert not result.fallbacks and "searched plan" in str(kernelarc.explain(model))
     with pytest.raises(kernelarc.InputError, match="optimised already"):
         kernelarc.optimize_model(model, run)
     result.undo()
@@ -87,60 +66,61 @@ def test_identical_layers_share_a_campaign_and_the_budget_follows_the_time(searc
     monkeypatch.syspath_prepend(result.export(tmp_path / "fast_net").parent)
     package = importlib.import_module("fast_net")
     torch.testing.assert_close(run(package.apply(model)), run(original))
-    assert len(installed(model)) == 6 and not package.fallbacks()
-    with pytest.raises(ValueError, match="not the model that was optimised"):
-        package.apply(Net(Slow()))
+    assert installed(model) == [""] and not package.fallbacks()
 
 
-def test_layers_that_would_differ_only_at_other_sizes_are_not_identical(searches):
-    class Windowed(Slow):
-        def __init__(self, number, window):
-            super().__init__()
-            self.number = number
-            self.window = window
+def test_modules_that_the_run_calls_itself_share_a_campaign_and_the_budget_follows_the_time(searches, faster):
+    model = nn.ModuleList([Layer(), Layer(), Layer(power=2), nn.LayerNorm(6), nn.Linear(6, 6)]).eval()
+    for module, pause in zip(model, (0.04, 0.04, 0.04, 0.04, 0), strict=True):
+        getattr(module, "linear", module).register_forward_hook(
+            torch.compiler.disable(lambda *_, s=pause: time.sleep(s))
+        )
+    x = torch.randn(3, 6)
+    run = torch.no_grad()(lambda: functools.reduce(lambda h, module: module(h), model, x))
+    expected = run()
+    result = kernelarc.optimize_model(model, run, budget=120)
+    assert result.spots[0].names == ["0", "1", "2"] and "little" in result.spots[-1].outcome
+    assert searches[0][1].budget > 90
+    torch.testing.assert_close(run(), expected)
+    assert [kernel.fallbacks for kernel in result.spots[0].kernels] == [0, 0, 1]
 
-        def forward(self, x):
-            return super().forward(x) * (1 + (len(x) > self.window))
 
-    model = Net(Windowed(0, 10), Windowed(1, 20), Windowed(2, 10)).eval()
-    result = kernelarc.optimize_model(model, torch.no_grad()(lambda: model(torch.ones(3, 6) / 3)))
-    assert result.spots[0].names == ["layers.0", "layers.2"]
-
-
-def test_a_spot_that_spoils_or_slows_the_whole_is_undone(searches, monkeypatch):
-    model = Net(Slow(), Slow()).eval()
+@pytest.mark.parametrize("fault", ["is off as a whole", "x as fast"])
+def test_a_result_that_spoils_or_slows_the_whole_is_undone(fault, searches, monkeypatch):
+    model = nn.Sequential(Layer(), Layer()).eval()
     x = torch.randn(3, 6)
     search = model_api.search
 
     def spoiled(capture, *arguments):
-        solution = (result := search(capture, *arguments)).kernel.plans.solution
+        result = search(capture, *arguments)
+        solution = result.kernel.plans.solution
         right = solution.run
-        is_head = isinstance(capture.function.__self__, Head)
-        solution.run = lambda *inputs: (time.sleep(0.1) or right(*inputs)) if is_head else right(*inputs) * 1.001
+        solution.run = lambda *inputs: right(*inputs) * 1.001 if "off" in fault else time.sleep(0.05) or right(*inputs)
         return result
 
     monkeypatch.setattr(model_api, "search", spoiled)
     result = kernelarc.optimize_model(model, torch.no_grad()(lambda: model(x)))
-    assert "output 0 is off as a whole" in result.spots[0].outcome and "x as fast" in result.spots[1].outcome
-    assert not installed(model) and result.speedup == 1
+    assert fault in result.spots[0].outcome and not installed(model) and result.speedup == 1
 
 
-def test_a_training_step_is_optimised_around_dropout_and_leaves_no_trace(searches):
-    model, x = Net(*(nn.Sequential(Slow(), nn.Dropout(0.5), nn.BatchNorm1d(6)) for _ in range(2))), torch.randn(9, 6)
+def test_a_training_step_is_optimised_around_dropout_and_leaves_no_trace(searches, faster):
+    model = nn.Sequential(Layer(), nn.Dropout(0.5), nn.BatchNorm1d(6), Layer())
+    x = torch.randn(9, 6)
     original = copy.deepcopy(model)
 
     def step(model):
         (model(x) * x).sum().backward()
 
     result = kernelarc.optimize_model(model, step)
-    assert "in parts, since the answer is random, since dropout is on in 1" in str(result)
-    assert {"layers.0.0", "layers.1.0", "head"} <= set(installed(model)), str(result)
-    assert all(problem.trains for problem, _ in searches)
+    [(problem, _)] = searches
+    assert problem.trains and len(problem.workloads) == 2 and installed(model), str(result)
     torch.testing.assert_close(model.state_dict(), original.state_dict())
-    assert model.first.weight.grad is None
+    assert model[0].linear.weight.grad is None
     for one in (model, original):
-        torch.manual_seed(1), step(one)
+        torch.manual_seed(1)
+        step(one)
     torch.testing.assert_close(*([p.grad for p in one.parameters()] for one in (model, original)), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(model.state_dict(), original.state_dict())
     assert not result.fallbacks
 
 
@@ -166,17 +146,15 @@ def example(monkeypatch, tmp_path):
     return lambda name, *arguments: importlib.import_module(name).main(["--tiny", *arguments])
 
 
-def test_the_example_that_generates(example, searches, monkeypatch):
-    pretend_faster(monkeypatch)  # uncompiled plans gain nothing
+def test_the_example_that_generates(example, searches, faster):
     result, error = example("generate")
-    assert result.spots[0].names == ["model.layers.0", "model.layers.1"] and len(result.spots[0].kernels) == 2
+    assert result.spots[0].names == [""] and result.spots[0].kernels, str(result)
     assert [one.span for one in searches[0][0].workloads if one.timed] == [{}, {"size_0": (7, 17)}]
     assert error < 1e-5 and not result.fallbacks
 
 
 @pytest.mark.parametrize("use", ["a static cache", "checkpoints"])
-def test_a_llama_s_layers_are_optimised_with(use, example, searches, monkeypatch):
-    pretend_faster(monkeypatch)
+def test_a_llama_s_layers_are_optimised_with(use, example, searches, faster):
     model = importlib.import_module("common").Setting("", ["--tiny"]).model()
     ids = torch.randint(3, 90, (2, 5))
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
@@ -190,7 +168,7 @@ def test_a_llama_s_layers_are_optimised_with(use, example, searches, monkeypatch
         model.train().gradient_checkpointing_enable()
     result = kernelarc.optimize_model(model, run)
     run()
-    assert len(result.spots[0].kernels) == 2 and not result.spots[0].kernels[0].fallbacks, str(result)
+    assert result.spots[0].kernels and not result.fallbacks, str(result)
 
 
 def test_the_example_that_trains(example, searches):

@@ -57,7 +57,7 @@ def forget():
 
 
 def loaded(text):
-    return eval(text, {"thawed": thawed})
+    return eval(text.expression(), {"thawed": thawed})
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +68,7 @@ def forgotten():
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_copy_has_the_operator_with_its_gradient_and_its_fake(way):
-    text = serialize(run_notebook(way, edit=("bump(copy)", "copy += 3"))["function"], ())
+    text = serialize(run_notebook(way, edit=("bump(copy)", "copy += 3"))["function"], "it")
     forget()
     copies = [loaded(text), loaded(text)]
     for function in copies:
@@ -81,8 +81,8 @@ def test_a_copy_has_the_operator_with_its_gradient_and_its_fake(way):
 
 
 def test_a_copy_needs_no_kernelarc_and_is_the_same_every_time():
-    text = serialize(run_notebook()["function"], ())
-    assert serialize(run_notebook()["function"], ()) == text
+    text = serialize(run_notebook()["function"], "it")
+    assert serialize(run_notebook()["function"], "it") == text
     forget()
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in sys.modules if name.startswith("kernelarc")]:
@@ -92,14 +92,14 @@ def test_a_copy_needs_no_kernelarc_and_is_the_same_every_time():
 
 def test_the_users_own_operator_is_not_registered_again():
     names = run_notebook()
-    copy = loaded(serialize(names["function"], ()))
+    copy = loaded(serialize(names["function"], "it"))
     names["SCALE"] = 5
     assert OPDEFS["notebook::scaled"] is names["scaled"]
     assert names["function"](torch.ones(1)) == copy(torch.ones(1)) == 11
 
 
 def test_another_operator_of_the_same_name_is_refused():
-    first, second = (serialize(run_notebook(scale=scale)["function"], ()) for scale in (3, 4))
+    first, second = (serialize(run_notebook(scale=scale)["function"], "it") for scale in (3, 4))
     run_notebook(edit=("* SCALE", "/ SCALE"))
     with pytest.raises(ImportError, match="another operator named notebook::scaled"):
         loaded(first)

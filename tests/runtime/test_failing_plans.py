@@ -8,7 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 from kernelarc.api.loading import Run, plans_of
 from kernelarc.problem.candidate import Candidate
-from kernelarc.runtime.kernel import Interface, Kernel
+from kernelarc.runtime import closed
+from kernelarc.runtime.interface import Interface, Whole
+from kernelarc.runtime.kernel import Kernel
 from tests.support.helpers import source
 from tests.support.planning import plan
 
@@ -31,7 +33,8 @@ def plans_that(body):
 
 
 def kernel_that(body, original, updates):
-    return Kernel(original, plans_that(body), Interface(["x"], {}, None, "cpu", updates=updates))
+    whole = Whole(closed.digest(original), ["x"], {}, "", "")
+    return Kernel(original, plans_that(body), Interface("cpu", {}, updates, whole=whole))
 
 
 def warned(calls):

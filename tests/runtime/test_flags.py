@@ -77,8 +77,7 @@ def test_a_kernel_runs_the_original_under_other_flags(usual):
             assert kernel(x)[1].is_meta
         with sdpa_kernel(SDPBackend.MATH):
             kernel(x)
-        with torch.device("cpu"):
-            kernel(x)
+        kernel(x)
     assert kernel.fallbacks == len(CHANGES) + 2
 
 

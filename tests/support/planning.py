@@ -45,10 +45,11 @@ def planned_for(capture, problem, target=None):
 def plan(
     function, examples, *, trains=False, dynamic=None, axes=None, check=None, make_inputs=None, traced=True, target=None
 ):
-    capture = Capture(function, examples, trains)
+    capture = Capture(function, examples, trains, aliases=not (check or make_inputs))
     samples = sizes.plan_samples(capture.examples, sizes.read_ranges(dynamic or {}), axes, bool(make_inputs))
     with tempfile.TemporaryDirectory() as scratch:  # the survey reads every tensor, and the reference holds them
-        planned = planned_for(capture, capture.problem(Path(scratch), Tolerance(), check, make_inputs, samples), target)
+        problem = capture.problem(Path(scratch), Tolerance(), check, make_inputs, samples)
+        planned = planned_for(capture, problem, target)
     causes = [program.untraced_because for program in planned.space.programs]
     assert any(causes) != traced, causes
     return planned

@@ -12,24 +12,30 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from kernelarc.campaign.summary import Summary, summarize
 from kernelarc.export.formats import measured_result
 from kernelarc.problem import examples
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Problem
-from kernelarc.runtime.bridge import Weights
 from kernelarc.runtime.imports.unpacking import unpacked
-from kernelarc.runtime.kernel import PLAN_FAILED, Interface, Kernel
+from kernelarc.runtime.interface import Interface
 from kernelarc.runtime.plans import UNTUNED, PlanFailed, Plans, import_anew
 from kernelarc.store.folder import read_campaign
+from kernelarc.store.names import UNLIMITED
+
+FUNCTION = "function"  # the setting with a function's interface and its saved copy
+_PLAN_FAILED = "A plan has failed, so KernelArc runs the original for this call: {}"
 
 
 def is_reference(result: Candidate) -> bool:
     return len(result.files) == 1
 
 
-def plans_of(result: Candidate) -> Plans:
-    return Plans(None if is_reference(result) else unpacked(result.files) / result.entry)
+def plans_of(result: Candidate, summary: Summary | None = None) -> Plans:
+    plans = Plans(None if is_reference(result) else unpacked(result.files) / result.entry)
+    plans.measured = summary.shapes if summary else ()
+    return plans
 
 
 def _import_reference(problem: Problem) -> ModuleType:
@@ -61,7 +67,7 @@ class Run:
             failure.blame_the_plan()
             self.fallbacks += 1
             if self.fallbacks == 1:
-                warnings.warn(PLAN_FAILED.format(failure), stacklevel=2)
+                warnings.warn(_PLAN_FAILED.format(failure), stacklevel=2)
         return self.original(*inputs) if returned is UNTUNED else returned
 
 
@@ -72,15 +78,27 @@ def load(folder: str | os.PathLike[str]) -> Callable[..., Any]:
         problem = store.problem()
         is_gpu = store.setups()[store.setting("setup")].is_gpu
         device = store.setting("device") or ("cuda" if is_gpu else "cpu")  # a resume may have named none
+        function = store.setting(FUNCTION)
+        summary = summarize(store) if function else None
+        is_constrained = store.setting("deterministic") or store.setting("max_extra_bytes") != UNLIMITED
     assert problem
-    plans = plans_of(result)
     if problem.origin != "function":
+        plans = plans_of(result)
         run: Callable[..., Any] = (plans.reference or _import_reference(problem)).run
         return run if is_reference(result) else Run(run, plans)
-    saved = _import_reference(problem).SAVED | {"device": torch.device(device).type}
-    Weights(saved["places"]).write(_saved_weights(problem, device))
-    interface = Interface(**{name: saved[name] for name in Interface._fields if name in saved})
-    return Kernel(saved["function"], plans, interface)
+
+    # These import Dynamo, which a problem's result does without.
+    from kernelarc.api.default_plans import DefaultPlans
+    from kernelarc.api.pickled_campaigns import PickledKernel
+    from kernelarc.capture import saved_copy
+    from kernelarc.runtime.kernel import Kernel
+
+    kind = torch.device(device).type
+    if function is None:
+        return PickledKernel(_import_reference(problem), _saved_weights(problem, device), plans_of(result), kind)
+    original = saved_copy.load(function["copy"], problem, device)
+    interface = Interface.from_json(function["interface"])
+    return Kernel(original, plans_of(result, summary), interface, None, None if is_constrained else DefaultPlans)
 
 
 def _saved_weights(problem: Problem, device: str) -> dict[str, torch.Tensor]:

@@ -1,37 +1,42 @@
-"""`kernelarc.optimize_model`: a campaign for each of a model's hot spots, and their results put back."""
+"""`kernelarc.optimize_model`: a campaign on the graphs of each module that a run calls, and its result put back."""
 
 import dataclasses
 import functools
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kernelarc.api.hot_spots import Group, Profile
 from kernelarc.api.loading import is_reference
 from kernelarc.api.model_check import Checker, confirmed_loss, published_speedup
-from kernelarc.api.package import PackagedKernel, export_package
-from kernelarc.api.recording import Recording
+from kernelarc.api.package import export_package
+from kernelarc.api.recording import Calls, Recording
 from kernelarc.api.search import Result, read_settings, read_tolerance, search
 from kernelarc.api.whole_run import WholeRun
 from kernelarc.campaign.settings import Settings
-from kernelarc.capture import objects, sizes
-from kernelarc.capture.capture import Capture, device_of
+from kernelarc.capture import sizes
+from kernelarc.capture.arguments import device_of
+from kernelarc.capture.capture import Capture
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Problem, Tolerance
-from kernelarc.runtime.kernel import Kernel, Tally
+from kernelarc.runtime.gradients import tensors_in
+from kernelarc.runtime.kernel import Kernel
 from kernelarc.runtime.package import install, uninstall
+from kernelarc.runtime.tally import Tally
 
-LEAST_SHARE = 0.05  # of the time in submodules
+LEAST_SHARE = 0.05  # of the time in modules
+_SEARCH_SHARE = 0.9  # of the budget. The rest is for checking and timing the whole run
+_LEAST_SEARCH = 0.5  # of a spot's time, however long it took to trace
 
 
 @dataclasses.dataclass
 class Spot:
-    """Identical submodules, and what became of them."""
+    """A module that the run calls, or several alike, and what became of them."""
 
     names: list[str]
     share: float  # of the run's time, in their forward passes
@@ -62,13 +67,10 @@ class ModelResult:
 
     def export(self, path: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Writes an importable package that needs no KernelArc. See docs/production.md."""
-        kernels = [
-            PackagedKernel(name, kernel, spot.result.source)
-            for spot in self.spots
-            if spot.result and spot.kernels
-            for name, kernel in zip(spot.names, spot.kernels, strict=True)
-        ]
-        return export_package(path, kernels, force=force)
+        results = {
+            name: spot.result.packaged for spot in self.spots if spot.result and spot.kernels for name in spot.names
+        }
+        return export_package(path, results, force=force)
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.spots), f"The whole run is {self.speedup:.2f}x as fast."])
@@ -87,10 +89,12 @@ def optimize_model(
     precision: str = "tolerance",
     seed: int | None = None,
     dynamic: Mapping[str, tuple[int, int]] | None = None,
+    axes: Mapping[str, Mapping[int, str]] | None = None,
     max_extra_memory: str | int | None = None,
     deterministic: bool = False,
 ) -> ModelResult:
     """Changes `model` in place, so that `run` is faster. See docs/production.md."""
+    began = time.monotonic()
     if not (isinstance(model, torch.nn.Module) and callable(run)):
         raise InputError("optimize_model takes a module, and a function that runs it")
     if any(hasattr(type(vars(module).get("forward")), "stands_in") for module in model.modules()):
@@ -106,14 +110,16 @@ def optimize_model(
         expected = whole()
     except Exception as error:
         raise InputError(f"`run` fails: {one_line(error)}") from error
-    profile = Profile(model, device, whole.timed_part)
-    if not profile.shares:
-        raise InputError("`run` calls no part of the model")
+    recording = whole.timed_part(lambda bare: Recording(model, bare, device))
+    if not recording.calls:
+        raise InputError("`run` calls no part of the model, or only parts whose `forward` something has replaced")
     checker = Checker(whole, expected, tolerance, check)
     if fault := checker.randomness(first):
         raise InputError(f"`run` does not repeat itself, so the model could not be checked: {fault}")
-    campaigns = _Campaigns(model, whole, profile, tolerance, ranges, settings, Path(out or "campaigns"))
-    spots = sorted(campaigns.run(profile.ranked(), settings.budget), key=lambda spot: -spot.share)
+    campaigns = _Campaigns(model, recording, tolerance, ranges, axes, settings, Path(out or "campaigns"))
+    seconds = _SEARCH_SHARE * settings.budget
+    spots = list(campaigns.run(max(seconds - (time.monotonic() - began), _LEAST_SEARCH * seconds)))
+    del campaigns, recording  # they hold copies of the calls
     result = ModelResult(spots, 1.0)
     try:
         return dataclasses.replace(result, speedup=_put_back(spots, whole, checker))
@@ -126,87 +132,103 @@ class _Campaigns:
     def __init__(
         self,
         model: torch.nn.Module,
-        whole: WholeRun,
-        profile: Profile,
+        recording: Recording,
         tolerance: Tolerance,
         ranges: sizes.Ranges,
+        axes: sizes.Axes | None,
         settings: Settings,
         parent: Path,
     ) -> None:
         self._model = model
-        self._whole = whole
-        self._profile = profile
-        self._parent = parent
+        self._recording = recording
         self._tolerance = tolerance
         self._ranges = ranges
+        self._axes = axes
         self._settings = settings
+        self._parent = parent
         self._tally = Tally()
-        self._least = LEAST_SHARE * sum(group.share for group in profile.ranked())
 
-    def run(self, groups: list[Group], seconds: float) -> Iterator[Spot]:
-        """They share the `seconds` as they share the model's time."""
-        worthy = sum(group.share for group in groups if group.share >= self._least)
-        for group in groups:
-            if group.share < self._least:
-                yield Spot(*group, "left alone, as it takes little of the time")
-                continue
+    def run(self, seconds: float) -> Iterator[Spot]:
+        """The spots share the `seconds` as they share the run's time."""
+        spots = self._spots()
+        least = LEAST_SHARE * sum(spot.share for spot in spots)
+        worthy = sum(spot.share for spot in spots if spot.share >= least)
+        for spot in spots:
+            if spot.share < least:
+                spot.outcome = "left alone, as it takes little of the time"
+            else:
+                self._search(spot, seconds * spot.share / worthy)
+            yield spot
+
+    def _spots(self) -> list[Spot]:
+        """Modules that look alike share a campaign. Their graphs' digests decide which of them its plans serve."""
+        alike: dict[Any, Spot] = {}
+        for name, calls in self._recording.calls.items():
+            module = self._model.get_submodule(name)
+            weights = tuple((own, weight.shape, weight.dtype) for own, weight in module.named_parameters())
+            spot = alike.setdefault((type(module), weights), Spot([], 0.0, ""))
+            spot.names.append(name)
+            spot.share += calls.seconds / self._recording.seconds
+        return sorted(alike.values(), key=lambda spot: -spot.share)
+
+    def _search(self, spot: Spot, seconds: float) -> None:
+        began = time.monotonic()
+        modules = list(map(self._model.get_submodule, spot.names))
+        calls = self._recording.calls[spot.names[0]]
+        if calls.obstacle:
+            spot.outcome = f"left alone, since {calls.obstacle}"
+            return
+        device = self._recording.device.type
+        autocast = torch.autocast(device, calls.autocast, enabled=bool(calls.autocast))
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                with autocast, torch.set_grad_enabled(calls.is_grad_enabled):
+                    capture = Capture(modules[0].forward, calls.examples, None)
+                    problem = self._problem(capture, calls, Path(scratch))
+                left = max(seconds - (time.monotonic() - began), _LEAST_SEARCH * seconds)
+                print(dataclasses.replace(spot, outcome=f"searching for {left:.0f} s"), file=sys.stderr)
+                result = search(capture, problem, dataclasses.replace(self._settings, budget=left), None, self._parent)
+        except _BadAxes:
+            raise
+        except InputError as cause:
+            spot.outcome = f"left alone, since {cause}"
+            return
+        spot.result = result
+        spot.outcome = f"left alone, as {'nothing beat it' if result.candidates else 'the search judged no candidate'}"
+        if not is_reference(result.source):
+            plans = result.kernel.plans
+            compiler = result.kernel.compiler
+            spot.kernels = [Kernel(module, plans, capture.interface, self._tally, compiler) for module in modules]
+
+    def _problem(self, capture: Capture, calls: Calls, scratch: Path) -> Problem:
+        """Over the declared ranges where they fit this module, and otherwise over the sizes that were seen."""
+        if self._axes is not None:
             try:
-                yield from self._search(group, seconds * group.share / worthy)
+                samples = sizes.plan_samples(capture.examples, self._ranges, self._own_axes(capture), False)
+                return capture.problem(scratch, self._tolerance, samples=samples, is_saved=True)
             except InputError as cause:
-                parts = self._profile.parts_of(group)
-                yield Spot(*group, f"{'optimised in parts' if parts else 'left alone'}, since {cause}")
-                yield from self.run(parts, seconds * group.share / worthy)
-
-    def _search(self, group: Group, seconds: float) -> list[Spot]:
-        modules = [self._model.get_submodule(name) for name in group.names]
-        device = self._profile.device
-        if any("forward" in vars(module) for module in modules):
-            raise InputError("something has replaced its `forward`")
-        recording = self._whole.timed_part(lambda bare: Recording(modules, bare, device))
-        with torch.autocast(device.type, recording.autocast, enabled=bool(recording.autocast)):
-            capture = Capture(modules[0].forward, recording.examples, recording.trains)
-        reaches = {name: recording.reaches(member) for member, name in enumerate(group.names)}
-        reaches = {
-            name: reach
-            for name, reach in reaches.items()
-            if _is_like(reach, capture.interface.objects) and self._profile.has_same_settings(group.names[0], name)
-        }
-        reaches[group.names[0]] = capture.interface.objects
-        same = self._profile.group([name for name in group.names if name in reaches])
-        own_seconds = seconds * same.share / group.share
-        print(Spot(*same, f"searching for {own_seconds:.0f} s"), file=sys.stderr)
-        with tempfile.TemporaryDirectory() as scratch:
-            problem = self._problem(capture, recording.has_many_shapes, Path(scratch))
-            del recording
-            settings = dataclasses.replace(self._settings, budget=own_seconds)
-            result = search(capture, problem, settings, None, self._parent)
-        cause = "nothing beat it" if result.candidates else "its share of the search judged no candidate"
-        spot = Spot(*same, f"left alone, as {cause}", result)
-        for name in same.names if not is_reference(result.source) else ():
-            interface = capture.interface._replace(objects=reaches[name], is_forward=True)
-            spot.kernels.append(
-                Kernel(self._model.get_submodule(name), result.kernel.plans, interface, None, self._tally, True)
-            )
-        others = [name for name in group.names if name not in reaches]
-        return [spot, *self.run([self._profile.group(others)] if others else [], seconds - own_seconds)]
-
-    def _problem(self, capture: Capture, has_many_shapes: bool, scratch: Path) -> Problem:
-        """Over the declared ranges where they fit this layer, and otherwise over the sizes that were seen."""
+                raise _BadAxes(str(cause)) from cause
         if self._ranges:
             try:
                 samples = sizes.plan_samples(capture.examples, self._ranges, None, is_generated=False)
-                return capture.problem(scratch, self._tolerance, samples=samples)
+                return capture.problem(scratch, self._tolerance, samples=samples, is_saved=True)
             except InputError as cause:
-                print(f"`dynamic` does not fit this layer, so it keeps the sizes seen: {cause}", file=sys.stderr)
-        samples = sizes.samples_as_seen(capture.examples) if has_many_shapes else []
-        return capture.problem(scratch, self._tolerance, samples=samples)
+                print(
+                    f"`dynamic` does not fit {capture.user.name}, so it keeps the sizes seen: {cause}", file=sys.stderr
+                )
+        samples = sizes.samples_as_seen(capture.examples) if calls.has_many_shapes else []
+        return capture.problem(scratch, self._tolerance, samples=samples, is_saved=True)
+
+    def _own_axes(self, capture: Capture) -> Any:
+        """With several spots, `axes` may name the arguments of the others too."""
+        if not isinstance(self._axes, Mapping) or len(self._recording.calls) == 1:
+            return self._axes
+        paths = {path for example in capture.examples for path in tensors_in(example)}
+        return {path: named for path, named in self._axes.items() if path in paths} or None
 
 
-def _is_like(reach: dict[str, Any] | None, first: dict[str, Any]) -> bool:
-    def roles(found: dict[str, Any]) -> Any:
-        return {name: [list(map(objects.role, paths)) for paths in both] for name, both in found.items()}
-
-    return reach is not None and roles(reach) == roles(first)
+class _BadAxes(InputError):
+    """The user has named them, so they are not passed over as a guess would be."""
 
 
 def _put_back(spots: list[Spot], whole: WholeRun, checker: Checker) -> float:
@@ -230,7 +252,7 @@ def _put_back(spots: list[Spot], whole: WholeRun, checker: Checker) -> float:
         for spot in (spot for spot in spots if spot.kernels):
             _undo(spot, f"and the others the whole run is {speedup:.2f}x as fast")
     for kernel in kept:
-        kernel.fallbacks = kernel.tally.fallbacks = 0
+        kernel.tally.clear()
     return max(speedup, 1.0)
 
 

@@ -81,8 +81,8 @@ class Checker:
 
     def _pairs(self, found: Outcome) -> list[Pair]:
         """All that `check` does not judge. Raises Fault."""
-        if self._check:
-            _ask(self._check, found, self._expected)
+        if self._check and (reason := refusal(self._check, found.returned, self._expected.returned)):
+            raise Fault("INCORRECT_NUMERICAL", f"`check` refused it: {reason}")
         mine = _tensors(found)
         theirs = _tensors(self._expected)
         pairs = []
@@ -143,13 +143,15 @@ def _rms(tensor: torch.Tensor) -> float:
     return float(tensor.float().square().mean().sqrt())
 
 
-def _ask(check: Callable[[Any, Any], Any], found: Outcome, expected: Outcome) -> None:
+def refusal(check: Callable[..., Any], *arguments: Any) -> str:
+    """Returns why the user's `check` rejects them, if it does."""
     try:
-        answer = check(found.returned, expected.returned)
+        answer = check(*arguments)
     except AssertionError as error:
         answer = one_line(error)
     if isinstance(answer, str) or not (answer is None or answer):
-        raise Fault("INCORRECT_NUMERICAL", f"`check` refused it: {answer or 'no reason given'}")
+        return str(answer or "no reason given")
+    return ""
 
 
 def _require_close(pair: Pair, tolerance: Tolerance) -> None:

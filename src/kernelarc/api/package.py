@@ -1,24 +1,24 @@
 """Results as a package that needs no KernelArc."""
 
 import ast
-import enum
+import json
 import keyword
 import os
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from kernelarc import runtime
-from kernelarc.api.loading import is_reference
+from kernelarc.api.loading import FUNCTION, is_reference
+from kernelarc.export.building import campaign_kernels
+from kernelarc.export.formats import measured_result
 from kernelarc.export.writing import write_folder
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.gathering import parse
-from kernelarc.runtime.kernel import Kernel
-from kernelarc.runtime.package import named
+from kernelarc.runtime.interface import Interface
+from kernelarc.runtime.package import INTERFACE
+from kernelarc.store.folder import read_campaign
 
 _PACKAGE = '''"""Written by KernelArc. It needs torch, and what its plans import.
 
@@ -27,65 +27,32 @@ _PACKAGE = '''"""Written by KernelArc. It needs torch, and what its plans import
     faster = {name}.apply(original)  # a module is changed in place, and keeps its class and its `state_dict`
     {name}.fallbacks()  # how many calls had no plan, and ran the original
     {name}.undo(module)
+
+Each subfolder has plans in `solution.py`, and in `interface.json` the digests of the graphs that they belong to.
 """
 
 from pathlib import Path
 
-import torch
-
-from ._runtime.kernel import Interface
-from ._runtime.package import Package, Site, named
+from ._runtime.package import Package
 
 __all__ = ["apply", "fallbacks", "undo"]
 
-_SITES = [
-{sites}]
-_package = Package(Path(__file__).parent, _SITES)
+_RESULTS = {{
+{results}}}
+_package = Package(Path(__file__).parent, _RESULTS)
 apply = _package.apply
 fallbacks = _package.fallbacks
 undo = _package.undo
 '''
 _RUNTIME = Path(runtime.__file__).parent
+_JSON_WIDTH = 100  # which leaves room for a key
+_COMPAT = ("core", "dynamo", "frames", "operators", "tracing")
 
 
-class PackagedKernel(NamedTuple):
-    name: str  # of the submodule; empty for the whole
-    kernel: Kernel
+class Packaged(NamedTuple):
     result: Candidate
-
-
-def _as_source(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_as_source(key)}: {_as_source(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        inner = ", ".join(map(_as_source, value))
-        return f"[{inner}]" if isinstance(value, list) else f"({inner}{',' if len(value) == 1 else ''})"
-    if isinstance(value, torch.device):
-        return f"torch.device({str(value)!r})"
-    if isinstance(value, enum.Enum):
-        return f"{_as_source(type(value))}[{value.name!r}]"
-    if not callable(value):
-        return repr(value)
-    module = value.__module__ or "builtins"
-    for name in (value.__qualname__, value.__name__):  # torch's own functions go by the second
-        try:
-            if module in sys.modules and named(module, name) is value:
-                return f"named({module!r}, {name!r})"
-        except AttributeError:
-            continue
-    raise InputError(f"the package could not import {value.__qualname__}: define it at the top level of a module")
-
-
-def _site(packaged: PackagedKernel, plans: str) -> str:
-    original = packaged.kernel.original
-    if isinstance(original, torch.nn.Module) and not packaged.kernel.interface.is_forward:
-        raise InputError("the module's hooks or its `__call__` would run twice: optimise its `forward` instead")
-    fields = "".join(f"            {k}={_as_source(v)},\n" for k, v in packaged.kernel.interface._asdict().items())
-    structure = "".join(f"            {key!r}: {text!r},\n" for key, text in packaged.kernel.structure.items())
-    return (
-        f"    Site(\n        {packaged.name!r},\n        {plans!r},\n        lambda: Interface(\n{fields}        ),\n"
-        f"        {{\n{structure}        }},\n    ),\n"
-    )
+    interface: Interface
+    campaign: Path
 
 
 def _packaged_files(result: Candidate) -> dict[str, str]:
@@ -95,7 +62,9 @@ def _packaged_files(result: Candidate) -> dict[str, str]:
     if not imports or any(map(_holds_the_reference, statements)):
         return result.files
     lines = result.files[result.entry].split("\n")
-    lines[imports[0].lineno - 1] = "reference = None  # see _runtime/kernel.py"
+    last = [one for one in statements if isinstance(one, ast.Import | ast.ImportFrom)][-1]
+    lines.insert(last.end_lineno or last.lineno, "\nreference = None  # see _runtime/plans.py")
+    del lines[imports[0].lineno - 1]
     files = result.files | {result.entry: "\n".join(lines)}
     module = imports[0].names[0].name
     copy = files.pop(f"{module}.py")
@@ -110,18 +79,53 @@ def _holds_the_reference(statement: ast.stmt) -> bool:
     return any(isinstance(node, ast.Name) and node.id == "reference" for part in evaluated for node in ast.walk(part))
 
 
-def export_package(path: str | os.PathLike[str], kernels: Sequence[PackagedKernel], *, force: bool = False) -> Path:
-    """Replaces an earlier package. Without `force`, a file that the user wrote or edited is an InputError."""
+def export_package(path: str | os.PathLike[str], results: Mapping[str, Packaged], *, force: bool = False) -> Path:
+    """`results` are by the name of their submodule, which is empty for the whole.
+
+    It replaces an earlier package. Without `force`, a file that the user wrote or edited is an InputError.
+    """
     folder = Path(path).absolute()
     if not folder.name.isidentifier() or keyword.iskeyword(folder.name):
         raise InputError(f"{folder.name!r} could not be imported: name the folder as you would a module")
-    results = {packaged.result.id: packaged.result for packaged in kernels if not is_reference(packaged.result)}
-    homes = {key: f"plans_{number}" for number, key in enumerate(results)}
-    sites = "".join(_site(packaged, homes.get(packaged.result.id, "")) for packaged in kernels)
-    files = {"__init__.py": _PACKAGE.format(name=folder.name, sites=sites)}
-    for file in [*_RUNTIME.glob("*.py"), _RUNTIME / "torch_compat/core.py"]:
+    distinct: list[Packaged] = []
+    rows = []
+    for name, packaged in results.items():
+        if packaged not in distinct:
+            distinct.append(packaged)
+        rows.append(f'    {name!r}: "plans_{distinct.index(packaged)}",\n')
+    files: dict[str, str | bytes] = {"__init__.py": _PACKAGE.format(name=folder.name, results="".join(rows))}
+    for file in [*_RUNTIME.glob("*.py"), *(_RUNTIME / f"torch_compat/{name}.py" for name in _COMPAT)]:
         files[f"_runtime/{file.relative_to(_RUNTIME)}"] = file.read_text("utf-8")
-    for key, result in results.items():
-        files |= {f"{homes[key]}/{name}": text for name, text in _packaged_files(result).items()}
+    for number, (result, interface, campaign) in enumerate(distinct):
+        own = {} if is_reference(result) else {**_packaged_files(result), **campaign_kernels(result, campaign)}
+        files |= {f"plans_{number}/{name}": text for name, text in own.items()}
+        files[f"plans_{number}/{INTERFACE}"] = _as_json(interface.as_json()) + "\n"
     write_folder(folder, files, "package", force=force, is_shared=False)
     return folder
+
+
+def _as_json(value: object, indent: str = "") -> str:
+    """Returns JSON with as much on each line as fits."""
+    text = json.dumps(value)
+    if len(indent + text) <= _JSON_WIDTH or not isinstance(value, list | dict):
+        return text
+    inner = indent + " "
+    if isinstance(value, list):
+        return "[\n" + ",\n".join(inner + _as_json(item, inner) for item in value) + f"\n{indent}]"
+    items = [f"{inner}{json.dumps(key)}: {_as_json(item, inner)}" for key, item in value.items()]
+    return "{\n" + ",\n".join(items) + f"\n{indent}}}"
+
+
+def export_campaign(folder: Path, path: Path, *, force: bool = False) -> Path:
+    """Writes the package of a campaign that `optimize` or `optimize_model` began."""
+    with read_campaign(folder) as store:
+        result = measured_result(store)
+        problem = store.problem()
+        function = store.setting(FUNCTION)
+    assert problem
+    if problem.origin != "function":
+        raise InputError(f"{problem.name} is a problem, and a package stands in for a function: use --format python")
+    if function is None:
+        raise InputError(f"the campaign in {folder} has no record of its graphs: run `kernelarc.optimize` again")
+    packaged = Packaged(result, Interface.from_json(function["interface"]), folder)
+    return export_package(path, {"": packaged}, force=force)

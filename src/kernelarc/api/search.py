@@ -9,15 +9,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import Console
 
-from kernelarc.api.loading import plans_of
-from kernelarc.api.package import PackagedKernel, export_package
+from kernelarc.api.default_plans import DefaultPlans
+from kernelarc.api.loading import FUNCTION, plans_of
+from kernelarc.api.model_check import refusal
+from kernelarc.api.package import Packaged, export_package
 from kernelarc.campaign.process import optimize_apart
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.summary import Summary, summarize
 from kernelarc.campaign.values import parse_bytes, parse_duration
-from kernelarc.capture import sizes
+from kernelarc.capture import arguments, sizes
 from kernelarc.capture.capture import Capture
 from kernelarc.export.formats import measured_result
 from kernelarc.guard.devices import unusable_gpu
@@ -44,9 +47,13 @@ class Result:
     peak_memory: dict[str, int]  # the bytes that the hungriest call takes: "ours", "eager" and "torch_compile"
     source: Candidate = dataclasses.field(repr=False)
 
+    @property
+    def packaged(self) -> Packaged:
+        return Packaged(self.source, self.kernel.interface, self.folder)
+
     def export(self, path: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Writes an importable package that needs no KernelArc. See docs/production.md."""
-        return export_package(path, [PackagedKernel("", self.kernel, self.source)], force=force)
+        return export_package(path, {"": self.packaged}, force=force)
 
 
 def optimize(
@@ -81,16 +88,46 @@ def optimize(
         raise InputError("`check` would leave the gradients unchecked: for training, give atol and rtol")
     tolerance = read_tolerance(atol, rtol)
     ranges = sizes.read_ranges({} if dynamic is None else dynamic)
-    capture = Capture(fn_or_module, example_inputs, False if check else training)
+    aliases = check is None and make_inputs is None and start is None  # those take each argument on its own
+    capture = Capture(fn_or_module, example_inputs, False if check else training, aliases)
     samples = sizes.plan_samples(capture.examples, ranges, axes, is_generated=bool(make_inputs))
     with tempfile.TemporaryDirectory() as scratch:
-        problem = capture.problem(Path(scratch), tolerance, check, make_inputs, samples)
+        problem = capture.problem(Path(scratch), tolerance, check, make_inputs, samples, is_saved=True)
+        if not capture.has_the_functions_signature:
+            problem = _for_parts(problem, capture, start)
         if callable(start):
             capture.candidate(start).write(Path(scratch))
             start = Path(scratch, ENTRY)
         if start is not None:
             settings = dataclasses.replace(settings, start=load_candidate(Path(start)))
-        return search(capture, problem, settings, Path(out) if out else None, Path("campaigns"))
+        result = search(capture, problem, settings, Path(out) if out else None, Path("campaigns"))
+    if check and not capture.has_the_functions_signature:
+        _require_acceptance(check, capture, result)
+    return result
+
+
+def _for_parts(problem: Problem, capture: Capture, start: Any) -> Problem:
+    """A tolerance is for the function's result, and errors that it allows in each graph would add up."""
+    cause = capture.why_broken or "its arguments do not tell its graphs apart"
+    if start is not None:
+        raise InputError(f"`start` needs a function that is one graph, and this is not: {cause}")
+    print(f"KernelArc searches graph by graph, each as accurate as the original: {cause}", file=sys.stderr)
+    workloads = [
+        workload.model_copy(update={"tolerance": read_tolerance(None, None)}) for workload in problem.workloads
+    ]
+    return problem.model_copy(update={"workloads": tuple(workloads)})
+
+
+def _require_acceptance(check: Callable[..., Any], capture: Capture, result: Result) -> None:
+    """The guard has seen only parts of the function, so `check` gets the whole here."""
+    for number, (call, inputs) in enumerate(zip(capture.user.calls, capture.examples, strict=True)):
+        answers = []
+        for function in (result.kernel, capture.function):
+            copy = arguments.copied(call, arguments.fresh)
+            with torch.no_grad():
+                answers.append(function(*copy.args, **copy.kwargs))
+        if reason := refusal(check, inputs, *answers):
+            raise InputError(f"`check` refuses the result of {result.folder} on example {number}: {reason}")
 
 
 def read_settings(
@@ -127,8 +164,10 @@ def search(capture: Capture, problem: Problem, settings: Settings, folder: Path 
     identity = content_hash(f"{problem.model_dump_json()}{start_id}{settings.objective}{settings.precision}")
     folder = Path(folder or parent / f"{problem.name}-{identity}").absolute()
     result, summary = run_search(capture, problem, settings, folder)
-    tables.say(_console(), f"Next: kernelarc export {shlex.quote(str(folder))} --format python -o DIR")
-    kernel = Kernel(capture.function, plans_of(result), capture.interface)
+    tables.say(_console(), f"Next: kernelarc export {shlex.quote(str(folder))} --format package -o DIR")
+    is_constrained = settings.deterministic or settings.max_extra_bytes != UNLIMITED
+    compiler = None if is_constrained else DefaultPlans
+    kernel = Kernel(capture.function, plans_of(result, summary), capture.interface, compiler=compiler)
     return Result(kernel, summary.speedup, folder, summary.candidates, summary.peak_bytes, result)
 
 
@@ -137,7 +176,7 @@ def run_search(capture: Capture, problem: Problem, settings: Settings, folder: P
     if why := unusable_gpu():
         print(f"KernelArc: {why}", file=sys.stderr)
     with removed_if_refused(folder):
-        _save(problem, folder)
+        _save(problem, capture, folder)
         _run(folder, dataclasses.replace(settings, device=str(capture.device)))
     with read_campaign(folder) as store:
         return measured_result(store), summarize(store)
@@ -154,13 +193,14 @@ def read_tolerance(atol: float | None, rtol: float | None) -> Tolerance:
     return Tolerance.model_validate(given | {"matched_ratio": 1, "allow_negative_inf": True})
 
 
-def _save(problem: Problem, folder: Path) -> None:
+def _save(problem: Problem, capture: Capture, folder: Path) -> None:
     with own_campaign(folder, lambda: None) as store:
         if (saved := store.problem()) is None:
             store.save_problem(problem)
         elif saved.model_dump_json() != problem.model_dump_json():
             others = "another function, or other examples, weights, tolerances or global flags of torch's"
             raise InputError(f"the campaign in {folder} has {others}: choose another `out`")
+        store.save_setting(FUNCTION, {"interface": capture.interface.as_json(), "copy": capture.saved})
 
 
 def _console() -> Console:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernelarc.runtime.torch_compat.tracing import uncompiled_under_modes
+
 
 class Outcome(NamedTuple):
     returned: Any
@@ -60,7 +62,7 @@ class WholeRun:
     def __call__(self, mode: contextlib.AbstractContextManager[Any] | None = None) -> Outcome:
         with self._undone():
             began = self._now()
-            with mode or contextlib.nullcontext():
+            with mode or contextlib.nullcontext(), uncompiled_under_modes():
                 returned = self._run(*self._arguments)
             seconds = self._now() - began
             found = {name: one.grad for name, one in self._model.named_parameters() if one.grad is not None}

@@ -1,183 +1,196 @@
-"""A function and its examples as a problem. Its reference calls a copy, with the weights as an input."""
+"""A function and its examples as a problem, and the interface by which a result then stands in for the function."""
 
-import hashlib
 import inspect
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import safetensors.torch
 import torch
 
-from kernelarc.capture import calls, objects, sizes, source, training
-from kernelarc.capture.dry_run import dry_run, state_of
+from kernelarc.capture import arguments, branches, saved_copy, sizes, source, training
+from kernelarc.capture.graph_problem import GraphProblem
+from kernelarc.capture.recorder import Recorder
 from kernelarc.capture.serialize import serialize
+from kernelarc.capture.sizes import Sample
+from kernelarc.capture.traces import Trace, trace_of
+from kernelarc.capture.user_function import UserFunction
+from kernelarc.capture.whole_problem import closed_digest, draft_whole
+from kernelarc.capture.workloads import Draft, Row, TensorFile
+from kernelarc.compiler.codegen.layout import wrapped
 from kernelarc.problem import examples
 from kernelarc.problem.candidate import ENTRY, Candidate
-from kernelarc.problem.errors import InputError, MachineError, one_line
-from kernelarc.problem.model import Input, Problem, Tolerance, Workload
+from kernelarc.problem.errors import InputError
+from kernelarc.problem.model import Problem, Tolerance
+from kernelarc.problem.one_file import with_bridge
 from kernelarc.problem.reference import import_source
-from kernelarc.runtime.binder import Binder
-from kernelarc.runtime.flags import read_flags
-from kernelarc.runtime.kernel import Interface
-from kernelarc.runtime.objects import Reach, at, holder
-from kernelarc.runtime.torch_compat.core import pytree
+from kernelarc.runtime.flags import DEFAULT_DEVICE
+from kernelarc.runtime.interface import Interface, autocast_of
 
 MAX_SAMPLE_BYTES = 16 * 10**9
+Function = Callable[..., Any]
 
 
 class Capture:
-    def __init__(self, function: Callable[..., Any], example_inputs: Any, trains: bool | None = False) -> None:
-        """`trains` is None to go by what needs gradients."""
-        if not callable(function):
-            raise InputError(f"optimize takes a function or a module, not a {type(function).__name__}")
-        given = (
-            example_inputs if isinstance(example_inputs, calls.Calls) else calls.read_examples(function, example_inputs)
-        )
-        names, constants = calls.sort_parameters(function, given)
+    """`problem` traces the function. Only then are `interface`, `saved` and `candidate` there to be used."""
+
+    interface: Interface
+    saved: dict[str, Any]
+    _draft: Draft
+
+    def __init__(self, function: Function, example_inputs: Any, trains: bool | None = False, aliases: bool = True):
+        """`trains` is None to go by what needs gradients. For `aliases`, see `UserFunction`."""
+        self.user = UserFunction(function, example_inputs, aliases)
         self.function = function
-        self.device = device_of(given, state_of(function).weights.read())
-        self.state, outline, reaches, is_forward, graph_outline, updates = dry_run(function, given, self.device)
-        self._weights = self.state.weights.read()
-        binder = Binder(function, names, constants)
-        self._weights_name = _unlike(names, "weights") if self._weights else ""
-        self._cotangents_name = _unlike(names, "cotangents")
-        self.examples = [dict(zip(names, binder.inputs(*example) or (), strict=True)) for example in given]
-        self._skeletons = {name: _skeleton(name, self.examples, read) for name, (read, *_) in reaches.items()}
-        for example in self.examples:
-            example |= {name: Reach(*paths).state(example[name]) for name, paths in reaches.items()}
-        trains = training.seems_to_train(self.state, self.examples) if trains is None else trains
-        self._needs = training.needs_of([*self.examples, {self._weights_name: self._weights}]) if trains else []
-        if trains and not self._needs:
-            raise InputError("training is asked for, and no input or weight has requires_grad")
-        kind = self.device.type
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        graph_outline = None if autocast else graph_outline
-        self.interface = Interface(
-            names, constants, outline, kind, reaches, autocast, trains, is_forward, graph_outline, read_flags(), updates
-        )
+        self.device = self.user.device
+        self.examples = self.user.examples
+        self.why_broken = ""  # the cause of a graph break
+        self._trains = trains
+        self._graphs: GraphProblem | None = None
 
-    def _source(self, function: Callable[..., Any], places: Sequence[Any]) -> str:
-        saved = {"function": function, "places": places, "skeletons": self._skeletons} | self.interface._asdict()
-        text = serialize(saved, [self._weights[name] for name, _ in places])
-        names = self._weights_name, self._cotangents_name
-        return source.reference_source(self.function, function, self.interface, text, *names, self._needs)
-
-    def candidate(self, function: Callable[..., Any]) -> Candidate:
-        """Another callable with the same parameters. It gets the weights that it shares with the original."""
-        names = {id(tensor): name for name, tensor in self._weights.items()}
-        its = state_of(function)
-        shared = {own: names[id(tensor)] for own, tensor in its.weights.read().items() if id(tensor) in names}
-        places = [(shared[own], place) for own, place in its.places if own in shared]
-        return Candidate(files={ENTRY: self._source(function, places)})
+    @property
+    def has_the_functions_signature(self) -> bool:
+        """Otherwise the problem's workloads are parts of the function."""
+        return self._graphs is None or self._graphs.is_whole
 
     def problem(
         self,
         scratch: Path,
         tolerance: Tolerance,
-        check: Callable[..., Any] | None = None,
-        make_inputs: Callable[..., Any] | None = None,
-        samples: Sequence[sizes.Sample] = (),
+        check: Function | None = None,
+        make_inputs: Function | None = None,
+        samples: Sequence[Sample] = (),
+        *,
+        is_saved: bool = False,
     ) -> Problem:
-        """Its tensors are saved in `scratch`."""
+        """Its tensors are written to `scratch`. With `is_saved`, so are all those of the function, for `load`."""
         samples = samples or sizes.plan_samples(self.examples, {}, None, bool(make_inputs))
         if (needed := sum(sample.input_bytes(self.examples[sample.example]) for sample in samples)) > MAX_SAMPLE_BYTES:
             limit = f"{needed / 1e9:,.0f} GB, and may take {MAX_SAMPLE_BYTES / 1e9:.0f}"
             raise InputError(f"the examples at other sizes would take {limit}: narrow the range, or give make_inputs")
-        reference = self._source(self.function, self.state.places)
-        if make_inputs:
-            arguments = self._generator_arguments(make_inputs, samples[0])
-            reference += source.GENERATOR.format(arguments=arguments, saved=serialize(make_inputs, ()))
-        if check:
-            reference += source.CHECKER.format(output=source.OUTPUT, saved=serialize(check, ()))
-        tensors: dict[str, torch.Tensor] = {}
-        rows = [self._inputs(reference, sample, bool(make_inputs), tensors) for sample in samples]
-        weights = examples.lay_out(self._weights, tensors)
+        generator_arguments = self._generator_arguments(make_inputs, samples[0]) if make_inputs else ""
+        file = TensorFile()
+        draft = self._draft = self._drafted(samples, make_inputs, file)
+        self.interface = draft.interface
+        tail = draft.tail
+        private: dict[str, Any] = {}
+        if make_inputs and self.has_the_functions_signature:
+            tail += source.generator(self.user.signature, generator_arguments, draft.taken)
+            private["make_inputs"] = make_inputs
+        if check and self.has_the_functions_signature:
+            tail += source.CHECKER
+            private["check"] = check
+        if private:
+            saved = serialize(private | {"outline": draft.outline}, " or ".join(private), is_shared=False)
+            tail += source.private_loader(saved.version, file.add_text(saved.text))
+        reference = self._text(draft.head, tail)
+        rows = self._with_cotangents(reference, make_inputs, file) if draft.interface.trains else draft.rows
+        self.saved = saved_copy.save(self.function, self.user.holdings, file) if is_saved else {}
         path = scratch / "examples.safetensors"
-        try:
-            safetensors.torch.save_file(tensors, path)
-        except safetensors.SafetensorError as error:
-            raise MachineError(f"cannot write to {path}: {error}") from error
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-
-        def workload(index: int) -> Workload:
-            sample = samples[index]
-            label, layouts = rows[index]
-            inputs = [
-                Input(name=name, kind="example", digest=digest, layout=layout)
-                if layout
-                else Input(name=name, kind="custom")
-                for name, layout in layouts.items()
-            ]
-            if self._weights:
-                given = Input(name=self._weights_name, kind="weights", digest=digest, layout=weights)
-                inputs.insert(len(self.interface.inputs), given)
-            axes = {"example": sample.example} | sample.sizes
-            return Workload(
-                id=str(index),
-                label=label,
-                axes=axes,
-                inputs=tuple(inputs),
-                tolerance=tolerance,
-                timed=sample.timed,
-                span=sample.bucket,
-            )
-
+        digest = file.write(path)
+        weights = self._graphs.weights if self._graphs else ""
         return Problem(
-            name=_name_of(self.function),
+            name=self.user.name,
             reference=reference,
             outputs={source.OUTPUT: "any"},
-            workloads=tuple(map(workload, range(len(samples)))),
-            generator="generate" if make_inputs else None,
-            checker="verify" if check else None,
+            workloads=tuple(row.workload(index, weights, digest, tolerance) for index, row in enumerate(rows)),
+            generator="generate" if "make_inputs" in private else None,
+            checker="verify" if "check" in private else None,
             origin="function",
-            trains=self.interface.trains,
-            flags=self.interface.flags,
+            trains=draft.interface.trains,
+            flags=draft.interface.flags,
             files={digest: path},
         )
 
-    def _inputs(
-        self, reference: str, sample: sizes.Sample, is_generated: bool, tensors: dict[str, torch.Tensor]
-    ) -> tuple[str, dict[str, Any]]:
-        """A workload's label, and the layout of each input but the weights; None for one that is generated."""
-        values = sample.inputs(self.examples[sample.example])
-        at_sizes = ", ".join(f"{name}={size}" for name, size in sample.sizes.items())
-        label = at_sizes if is_generated and at_sizes else _label(values) or f"example {sample.example}"
-        label = f"{at_sizes}: {label}" if sample.axes else label
-        layouts = {name: None if is_generated else examples.lay_out(value, tensors) for name, value in values.items()}
-        if self.interface.trains or (sample.axes and not sample.timed):
-            cotangents = self._try_out(import_source(reference), sample, None if is_generated else values, label)
-            layouts |= {self._cotangents_name: examples.lay_out(cotangents, tensors)} if cotangents else {}
-        return label, layouts
+    def candidate(self, function: Function) -> Candidate:
+        """Returns another callable with the same parameters. It gets the weights that it shares with the original."""
+        graphs = self._graphs
+        variants = graphs.variants if graphs else []
+        if any(variant.signature and variant.signature.objects for variant in variants):
+            raise InputError("a callable `start` cannot take an argument that is an object: give a candidate's path")
+        shared = set.intersection(*(set(one.step.weights.values()) for one in variants)) if variants else set()
+        autocast = variants[0].step.autocast if variants else autocast_of(self.device.type)
+        returned = self.user.calling("_constants")
+        tail = source.start(
+            entry="forward" if self.interface.trains else "run",
+            parameters=graphs.parameters if graphs else self.user.inputs,
+            weights=graphs.weights if graphs else "",
+            shared=sorted(shared),
+            contexts=source.contexts_of(self.device.type, autocast, self.interface.flags[DEFAULT_DEVICE]),
+            returned=returned if self._draft.outline is None else f"_leaves({returned})",
+            saved=serialize((function, self.user.constants), "start", self.user.holdings.known_name),
+        )
+        if graphs and self.interface.trains:
+            tail += graphs.trainer()
+        return Candidate(files={ENTRY: self._text(source.shown(function), tail)})
 
-    def _try_out(self, reference: ModuleType, sample: sizes.Sample, values: Any, label: str) -> dict[str, Any]:
-        """Gives the gradients of its outputs, if it trains."""
-        gpus = [self.device] if self.device.type == "cuda" else []
-        try:
-            with torch.random.fork_rng(gpus), torch.autocast(self.device.type, enabled=False), torch.no_grad():
-                if values is None:
-                    torch.default_generator.manual_seed(0)  # the same call makes the same problem
-                    made = reference.generate({"example": sample.example} | sample.sizes, self.device)
-                    values = {name: made[name] for name in self.interface.inputs}
-                inputs = list(values.values())
-                if self._weights:
-                    inputs.append(self._weights)
-                inputs = objects.copied(inputs, lambda tensor: tensor.detach().to(self.device, copy=True))
-                if self.interface.trains:
-                    return training.cotangents_for(reference, inputs)
-                reference.run(*inputs)
-                return {}
-        except InputError:
-            raise
-        except Exception as error:
-            taken = ", ".join(f"axis {axis.number} of {axis.path} for {axis.name}" for axis in sample.axes)
-            advice = f". It took {taken}; `axes` or `make_inputs` can say otherwise" if taken else ""
-            raise InputError(f"the function fails at {label}: {one_line(error)}{advice}") from error
+    def _text(self, head: str, tail: str) -> str:
+        helpers = ["gradients"] if self.interface.trains else []
+        return wrapped(with_bridge(head, *helpers) + tail if tail else head)
 
-    def _generator_arguments(self, make_inputs: Callable[..., Any], sample: sizes.Sample) -> str:
+    def _drafted(self, samples: Sequence[Sample], make_inputs: Function | None, file: TensorFile) -> Draft:
+        user = self.user
+        self._graphs = None
+        may_train = training.may_train(user) if self._trains is None else self._trains
+        trains = self._trains or (may_train and any(tensor.requires_grad for tensor in user.tensors))
+        digest = "" if trains else closed_digest(user)
+        traces = self._traces(samples, make_inputs, may_train, stops_at_a_break=bool(digest))
+        if not traces:
+            if draft := draft_whole(user, digest, samples, make_inputs, file):
+                return draft
+            traces = self._traces(samples, make_inputs, may_train, stops_at_a_break=False)
+        if may_train:
+            training.require_gradients(traces, is_asked=bool(self._trains))
+        self._graphs = GraphProblem(traces, user.inputs, self.device.type, self.why_broken)
+        return self._graphs.draft(user.name, file, is_generated=bool(make_inputs) and self._graphs.is_whole)
+
+    def _traces(
+        self, samples: Sequence[Sample], make_inputs: Function | None, may_train: bool, stops_at_a_break: bool
+    ) -> list[Trace]:
+        """Returns none if it stops at a graph break."""
+        user = self.user
+        recorder = Recorder(user, any(sample.bucket for sample in samples), stops_at_a_break)
+        traces: list[Trace] = []
+
+        def all_samples() -> Iterator[Sample]:
+            yield from samples
+            yield from list(branches.doubtful_samples(traces))
+
+        with recorder.restoring(), torch.set_grad_enabled(may_train):
+            for sample in all_samples():
+                with user.trying(sample):
+                    call = user.call_at(sample, make_inputs)
+                    run = recorder.record(call)
+                    if run is None:
+                        return []
+                    if run.is_random and not user.is_recorded:
+                        user.holdings.refuse_dropout()
+                    if not traces:
+                        recorder.require_faithful(call)
+                traces.append(trace_of(run, sample, user.signature, user.given))
+        self.why_broken = recorder.why_broken
+        return traces
+
+    def _with_cotangents(self, reference: str, make_inputs: Function | None, file: TensorFile) -> list[Row]:
+        assert self._graphs
+        module = import_source(reference)
+        vars(module)["make_inputs"] = make_inputs
+        rows = []
+        for row in self._draft.rows:
+            with self.user.trying(row.sample), torch.autocast(self.device.type, enabled=False), torch.no_grad():
+                made = {}
+                if None in row.layouts.values():
+                    torch.manual_seed(0)
+                    made = module.generate({"example": row.kind} | row.sample.sizes, self.device)
+                values = [
+                    examples.rebuild(layout, file.tensors.__getitem__) if layout else made[name]
+                    for name, layout in row.layouts.items()
+                ]
+                inputs = arguments.copied(values, lambda tensor: tensor.detach().to(self.device))
+                cotangents = file.add(training.cotangents_for(module, inputs))
+            rows.append(row._replace(layouts=row.layouts | {self._graphs.cotangents: cotangents}))
+        return rows
+
+    def _generator_arguments(self, make_inputs: Function, sample: Sample) -> str:
         signature = inspect.signature(make_inputs)
         if sample.sizes:
             try:
@@ -188,40 +201,4 @@ class Capture:
         takes_index = any(one.default is one.empty for one in signature.parameters.values())
         if not takes_index and len(self.examples) > 1:
             raise InputError("with several examples, make_inputs must take the number of the example to imitate")
-        return 'axes["example"]' if takes_index else ""
-
-
-def _unlike(names: Sequence[str], wish: str) -> str:
-    return wish + "_" * max((len(name) for name in names if name.startswith(wish)), default=0)
-
-
-def _skeleton(name: str, given: Sequence[dict[str, Any]], read: Sequence[Any]) -> Any:
-    """The argument without its tensors' values, from which each judged call gets a new one."""
-    found = [example[name] for example in given if example[name] is not None]
-    for path in read:
-        kinds = {type(part) if holder(part) is not None else None for part in (at(one, path) for one in found)}
-        if len(kinds) > 1:
-            raise InputError(f"{objects.spelled(name, path)} is of another class in each example: optimise them apart")
-    return objects.copied(found[0], lambda tensor: tensor.new_empty(0))
-
-
-def device_of(*trees: Any) -> torch.device:
-    devices: set[torch.device] = set()
-    objects.copied(trees, lambda tensor: devices.add(tensor.device))
-    if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
-        found = " and ".join(sorted(map(str, devices))) or "no device"
-        raise InputError(f"the examples and weights must all be on the CPU or on one GPU, and are on {found}")
-    return devices.pop()
-
-
-def _name_of(function: Callable[..., Any]) -> str:
-    name = getattr(function, "__name__", type(function).__name__)
-    owner = getattr(function, "__self__", None) if name == "forward" else None
-    return re.sub(r"\W+", "", name if owner is None else type(owner).__name__)[:60] or "function"
-
-
-def _label(inputs: Any) -> str:
-    shapes = [
-        "x".join(map(str, leaf.shape)) or "()" for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)
-    ]
-    return ", ".join([*shapes[:3], "..."] if len(shapes) > 3 else shapes)
+        return "example" if takes_index else ""

@@ -6,6 +6,7 @@ an operator that the process has already is only compared with the saved one.
 
 import hashlib
 import importlib
+import io
 import pickle
 from typing import Any
 
@@ -34,7 +35,7 @@ def fingerprint(definition: Any) -> str:
     return hashlib.sha256("".join(sorted(described)).encode()).hexdigest()
 
 
-def defined(name: str, declaration: dict[str, Any], registrations: bytes, kernels: str) -> Any:
+def defined(name: str, declaration: list[tuple[str, Any]], registrations: bytes, kernels: str) -> Any:
     """`registrations` are unpickled once the operator is declared, since a gradient may call the operator itself."""
     if present := custom_operators().get(name):
         earlier = getattr(present, "saved_registrations", None)
@@ -46,9 +47,10 @@ def defined(name: str, declaration: dict[str, Any], registrations: bytes, kernel
     def no_kernel(*args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{name} has no kernel for this device")
 
-    definition: Any = torch.library.custom_op(name, no_kernel, **declaration)
+    definition: Any = torch.library.custom_op(name, no_kernel, **dict(declaration))
     definition.saved_registrations = registrations
-    for method, args, kwargs in pickle.loads(registrations):
+    unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda _, saved: saved[1]})
+    for method, args, kwargs in unpickler(io.BytesIO(registrations)).load():
         getattr(definition, method)(*args, **kwargs)
     return find(name)
 

@@ -1,26 +1,24 @@
-"""The text of a reference that calls a saved copy of the user's function."""
+"""The parts of a reference's text that are the same for every function."""
 
 import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from kernelarc.capture.calls import passing
-from kernelarc.problem.one_file import with_bridge
-from kernelarc.runtime.flags import DEFAULT_DEVICE
-from kernelarc.runtime.kernel import Interface
+from kernelarc.capture.serialize import Saved
+from kernelarc.problem.examples import first_unusual
+from kernelarc.runtime.graphs import literal
 
 OUTPUT = "returned value"  # no key of a returned dict is likely to be this
 _SHOWN_CHARACTERS = 8000
-_CALLER = """
+_WHOLE = """
 
 def _calling(_function):
-    def {entry}({parameters}):
-{body}
+    def run({parameters}):
+        with {contexts}:
+            return {returned}
 
-    return {entry}
+    return run
 
 
 def _saved_function(*args, **kwargs):
@@ -33,15 +31,29 @@ def compiled_run(**settings):
 
 
 SAVED = {saved}
-_weights, _constants, _flattened = Weights(SAVED["places"]), SAVED["constants"], flattened
-{entry} = _calling(_saved_function)
+_weights = Weights([])
+run = _calling(_saved_function)
 """
-_OBJECTS = """_skeletons, _reach = SAVED["skeletons"], {name: Reach(*paths) for name, paths in SAVED["objects"].items()}
+_START = """
+
+def _leaves(returned):
+    kept = (torch.Tensor, bool, int, float, str)
+    return [leaf if isinstance(leaf, kept) else None for leaf in flattened(returned)]
+
+
+def {entry}({parameters}):
+    with _weights.replaced({weights}), {contexts}:
+        return {returned}
+
+
+_SHARED = {{name: torch.empty(0) for name in {shared!r}}}
+_function, _constants = {saved}
+_weights = Weights(places_of(_SHARED))
 """
 _TRAINER = """
 
 def needing_gradients(*inputs):
-    return with_needs(dict(zip({names!r}, inputs)), {needs!r})
+    return with_needs(dict(zip({names!r}, inputs)), NEEDS[{graph}])
 
 
 def step(forward, *inputs):
@@ -49,101 +61,123 @@ def step(forward, *inputs):
 
 
 def run({parameters}):
-    inputs = needing_gradients({names_listed})
-    with _weights.replaced({weights}):  # a checkpoint calls the function again in the backward pass
-        return differentiated(forward, inputs, {cotangents})
+    return step(forward, {parameters})
 
 
-run.forward, run.needing_gradients = forward, needing_gradients
+NEEDS = {needs!r}
+run.forward = forward
+run.needing_gradients = needing_gradients
 """
-GENERATOR = """
+_GENERATOR = """
+
+def _by_name{signature}:
+    return locals()
+
 
 def generate(axes, device):
+    example, taken = KINDS[axes["example"]]
     made = make_inputs({arguments})
-    function = SAVED["function"]
-    signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-    by_position = made if isinstance(made, (list, tuple)) else [made]
-    call = signature.bind(**made) if isinstance(made, Mapping) else signature.bind(*by_position)
-    call.apply_defaults()
-    return call.arguments | {{name: _reach[name].state(call.arguments[name]) for name in SAVED["objects"]}}
+    if isinstance(made, Mapping):
+        return taken(_by_name(**made))
+    return taken(_by_name(*made) if isinstance(made, (list, tuple)) else _by_name(made))
 
 
-make_inputs = {saved}
+KINDS = {{
+{kinds}}}
 """
-CHECKER = """
+CHECKER = f"""
 
 def verify(inputs, outputs, expected):
     def returned(results):
-        value, outline = results[{output!r}], SAVED["outline"]
-        value = value[0] if SAVED["objects"] else value
-        return value if outline is None else filled(outline, iter(flattened(value)))
+        value = results[{OUTPUT!r}]
+        return value if outline is None else filled(outline[0], iter(flattened(value)))
 
     return check(inputs, returned(outputs), returned(expected))
+"""
+_PRIVATE = """
 
+def load_private(files):
+    # The user's own `make_inputs` and `check` are kept with the examples, so that no brief or export holds them.
+    import safetensors
 
-check = {saved}
+    [path] = files.values()
+    with safetensors.safe_open(path, "pt") as file:
+        globals().update(thawed({version}, bytes(file.get_tensor({key!r}).tolist()).decode()))
 """
 
 
-def _body(function: Callable[..., Any], interface: Interface, weights: str) -> str:
-    made = {name: f"_object_{number}" for number, name in enumerate(interface.objects)}
-    expressions = {name: made.get(name, name) for name in interface.inputs}
-    expressions |= {name: f"_constants[{name!r}]" for name in interface.constants}
-    call = f"_function({passing(function, expressions)})"
-    returned = [call if interface.outline is None else f"_flattened({call})"]
-    returned += [f"_reach[{name!r}].changes({variable}, {name})" for name, variable in made.items()]
-    lines = [f"{variable} = _reach[{name!r}].made(_skeletons[{name!r}], {name})" for name, variable in made.items()]
-    contexts = [f"_weights.replaced({weights})"] if weights else []
-    if interface.autocast:
-        contexts.append(f"torch.autocast({interface.device!r}, {interface.autocast})")
-    if (default_device := interface.flags.get(DEFAULT_DEVICE, "cpu")) != "cpu":
+def contexts_of(device: str, autocast: str, default_device: str) -> str:
+    contexts = [f"torch.autocast({device!r}, {autocast})"] if autocast else []
+    if default_device != "cpu":
         contexts.append(f"torch.device({default_device!r})")
-    if contexts:
-        lines.append(f"with {', '.join(contexts)}:")
-    lines.append(("    " if contexts else "") + f"return {', '.join(returned)}")
-    return "\n".join(f"        {line}" for line in lines)
+    return ", ".join(contexts) or "contextlib.nullcontext()"
 
 
-def reference_source(
-    signed: Callable[..., Any],
-    function: Callable[..., Any],
-    interface: Interface,
-    saved: str,
+def whole(parameters: Sequence[str], contexts: str, returned: str, saved: Saved) -> str:
+    """Returns a `run` that calls a saved copy of the user's function."""
+    return _WHOLE.format(
+        parameters=", ".join(parameters), contexts=contexts, returned=returned, saved=saved.expression()
+    )
+
+
+def start(
+    entry: str,
+    parameters: Sequence[str],
     weights: str,
-    cotangents: str,
-    needs: Sequence[str],
+    shared: Sequence[str],
+    contexts: str,
+    returned: str,
+    saved: Saved,
 ) -> str:
-    """`function` has the parameters of `signed`. `weights` and `cotangents` name those inputs, if there are any."""
-    names = list(interface.inputs)
-    if weights:
-        names.append(weights)
-    helpers = ["objects"] if interface.objects else []
-    if interface.trains:
-        helpers.append("gradients")
-    source = with_bridge("".join(f"# {line}\n" for line in _described(function).splitlines()), *helpers)
-    source += _CALLER.format(
-        entry="forward" if interface.trains else "run",
-        parameters=", ".join(names),
-        body=_body(signed, interface, weights),
-        saved=saved,
-    )
-    source += _OBJECTS * bool(interface.objects)
-    return source + interface.trains * _TRAINER.format(
-        names=names,
-        needs=list(needs),
-        parameters=", ".join([*names, cotangents]),
-        names_listed=", ".join(names),
-        weights=f"inputs[{weights!r}]" if weights else "{}",
-        cotangents=cotangents,
+    """Returns a function that calls a saved copy of the user's own faster version, on the `shared` weights."""
+    return _START.format(
+        entry=entry,
+        parameters=", ".join(parameters),
+        weights=weights or "{}",
+        shared=list(shared),
+        contexts=contexts,
+        returned=returned,
+        saved=saved.expression("lambda name: _SHARED.get(name, torch.empty(0))"),
     )
 
 
-def _described(function: Callable[..., Any]) -> str:
-    """For readers, since the copy is bytecode."""
-    is_module = isinstance(function, torch.nn.Module)
+def trainer(parameters: Sequence[str], cotangents: str, needs: dict[int, list[str]], is_numbered: bool) -> str:
+    """Returns a `run` that makes both passes of `forward`, whose first input may be a graph's number."""
+    listed = ", ".join([*parameters, cotangents])
+    return _TRAINER.format(
+        names=list(parameters), graph="inputs[0]" if is_numbered else 0, parameters=listed, needs=needs
+    )
+
+
+def generator(signature: inspect.Signature, arguments: str, kinds: dict[int, tuple[int, str]]) -> str:
+    """`kinds` has for each kind of workload its example, and its inputs as an expression in `given`."""
+    rows = "".join(f"    {kind}: ({example}, lambda given: {taken}),\n" for kind, (example, taken) in kinds.items())
+    bare = signature.replace(parameters=map(_bare, signature.parameters.values()), return_annotation=signature.empty)
+    return _GENERATOR.format(signature=bare, arguments=arguments, kinds=rows)
+
+
+class _Verbatim(str):
+    def __repr__(self) -> str:
+        return self
+
+
+def _bare(parameter: inspect.Parameter) -> inspect.Parameter:
+    default = parameter.default
+    if default is not parameter.empty:
+        is_literal = not (first_unusual(default) or hasattr(default, "shape"))
+        default = _Verbatim(literal(default) if is_literal else None)
+    return parameter.replace(default=default, annotation=parameter.empty)
+
+
+def private_loader(version: tuple[int, int], key: str) -> str:
+    return _PRIVATE.format(version=version, key=key)
+
+
+def shown(function: Callable[..., Any]) -> str:
+    """Returns its source as a comment, since a saved copy is bytecode."""
     try:
-        source = inspect.getsource(type(function).forward if is_module else function)  # type: ignore[attr-defined]
+        text = inspect.getsource(function)[:_SHOWN_CHARACTERS]
     except (OSError, TypeError):
-        source = ""
-    shown = "\n\n".join(filter(None, [repr(function) if is_module else "", source]))[:_SHOWN_CHARACTERS]
-    return "`run` calls a saved copy of this:\n\n" + re.sub(r" at 0x[0-9a-f]+|\0", "", shown) if shown else ""
+        return ""
+    text = "`run` calls a saved copy of this:\n\n" + re.sub(r" at 0x[0-9a-f]+|\0", "", text)
+    return "".join(f"# {line}\n" for line in text.splitlines())

@@ -67,6 +67,8 @@ class Reference:
         self.device = device
         set_flags(problem.flags)
         self.module = import_source(problem.reference)
+        if hasattr(self.module, "load_private"):  # a function's generator and checker are kept with its examples
+            self.module.load_private(problem.files)
         self._held: dict[tuple[str, str], torch.Tensor] = {}
         self.uncopied: list[Workload] = []  # those that leave their inputs alone, and have no room for a copy
         self.releases: list[Callable[[], None]] = []  # ways to free the device's memory, the cheapest first

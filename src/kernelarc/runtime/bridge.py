@@ -3,11 +3,14 @@
 import base64
 import contextlib
 import dataclasses
+import gc
+import io
 import pickle
 import sys
 import threading
+import types
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,19 +20,21 @@ Place = tuple[Any, str, Any]
 _REPLACING = threading.RLock()
 
 
-class _Cells:
-    def __init__(self, function: Any) -> None:
-        self._cells = function.__closure__
+class _Cell:
+    """A closure's variable, as a container of one item."""
 
-    def __getitem__(self, index: int) -> Any:
-        return self._cells[index].cell_contents
+    def __init__(self, cell: types.CellType) -> None:
+        self._cell = cell
 
-    def __setitem__(self, index: int, value: Any) -> None:
-        self._cells[index].cell_contents = value
+    def __getitem__(self, _: Any) -> Any:
+        return self._cell.cell_contents
+
+    def __setitem__(self, _: Any, value: Any) -> None:
+        self._cell.cell_contents = value
 
 
 def holder_of(owner: Any, part: str) -> Any:
-    return _Cells(owner) if part == "__closure__" else getattr(owner, part) if part else owner
+    return getattr(owner, part) if part else owner
 
 
 class Weights:
@@ -66,6 +71,21 @@ def places_in(model: torch.nn.Module) -> list[tuple[str, Place]]:
     ]
 
 
+def places_of(tensors: dict[str, torch.Tensor]) -> list[tuple[str, Place]]:
+    """Returns each dict, list, attribute and closure that holds one of these tensors, which must be private copies."""
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    places: list[tuple[str, Place]] = []
+    for owner in gc.get_referrers(*tensors.values()):
+        holder: Any = owner if isinstance(owner, dict | list) else getattr(owner, "__dict__", {})
+        items: Any = enumerate(holder) if isinstance(holder, list) else holder.items()
+        if isinstance(owner, types.CellType):
+            holder = _Cell(owner)
+            items = [(None, owner.cell_contents)]
+        if owner is not tensors:
+            places += [(names[id(value)], (holder, "", key)) for key, value in items if id(value) in names]
+    return places
+
+
 def parts_of(value: Any) -> dict[Any, Any] | None:
     """Of a container that can be made again from them."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -95,9 +115,16 @@ def filled(outline: Any, leaves: Iterator[Any]) -> Any:
     return kind(**parts) if hasattr(kind, "__dataclass_fields__") else kind(parts)
 
 
-def thawed(version: tuple[int, int], text: str) -> Any:
-    if version != sys.version_info[:2]:
+def thawed(version: tuple[int, int], text: str, tensors: Callable[[str], torch.Tensor] | None = None) -> Any:
+    """Returns a saved value. `tensors` gives each tensor that was left out of it, by name."""
+    if tuple(version) != sys.version_info[:2]:
         raise ImportError(
             f"this function was saved as Python {version[0]}.{version[1]}'s bytecode, and needs that version"
         )
-    return pickle.loads(zlib.decompress(base64.b64decode(text)))
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, saved: Any) -> Any:
+            kind, value = saved
+            return tensors(value) if tensors and kind == "tensor" else value
+
+    return Unpickler(io.BytesIO(zlib.decompress(base64.b64decode(text)))).load()

@@ -1,29 +1,19 @@
-"""Kernels in the places of a model's submodules. This is also all that an exported package offers."""
+"""Kernels in the places of a model's `forward` methods. This is also all that an exported package offers."""
 
-import functools
-import importlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .kernel import Interface, Kernel, Tally
+from .built import fill_caches
+from .interface import Interface
+from .kernel import Kernel, is_stand_in
 from .plans import Plans
-from .state import is_stand_in
+from .tally import Tally
 
-
-class Site(NamedTuple):
-    """One submodule, or with an empty name the function or module itself."""
-
-    name: str
-    plans: str  # the folder of its result; empty if nothing beat the original
-    interface: Callable[[], Interface]  # it may name classes that must first be imported
-    structure: dict[str, str]
-
-
-def named(module: str, name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+INTERFACE = "interface.json"
 
 
 def install(kernels: Iterable[Kernel]) -> None:
@@ -39,41 +29,45 @@ def uninstall(modules: Iterable[Any]) -> None:
 
 
 class Package:
-    def __init__(self, folder: Path, sites: Sequence[Site]) -> None:
+    def __init__(self, folder: Path, results: Mapping[str, str]) -> None:
+        """`results` has the subfolder for each submodule. An empty name means the function or module itself."""
         self._folder = folder
-        self._sites = sites
+        self._results = results
         self._tally = Tally()
-        self._plans: dict[str, Plans] = {}
+        self._loaded: dict[str, tuple[Plans, Interface]] = {}
 
     def apply(self, original: Any) -> Any:
         """Changes a module in place and returns it. For any other callable, returns what stands in for it."""
         if not isinstance(original, torch.nn.Module):
-            if not callable(original) or [site.name for site in self._sites] != [""]:
+            if not callable(original) or list(self._results) != [""]:
                 raise TypeError(f"apply takes what was optimised, not a {type(original).__name__}")
-            return self._kernel(self._sites[0], original)
+            return self._kernel("", original)
         modules = self._modules(original)
         for name, module in modules.items():
             if "forward" in vars(module) and not is_stand_in(module.forward):
                 raise ValueError(f"something else has replaced `forward` of {name or 'the module'}")
         uninstall(modules.values())
-        install([self._kernel(site, modules[site.name]) for site in self._sites])
+        install([self._kernel(name, module) for name, module in modules.items()])
         return original
 
     def undo(self, module: torch.nn.Module) -> None:
         uninstall(self._modules(module).values())
 
     def fallbacks(self) -> int:
-        """How many calls have gone to the original."""
+        """How many calls have gone to the original, wholly or in part."""
         return self._tally.fallbacks
 
     def _modules(self, model: torch.nn.Module) -> Mapping[str, torch.nn.Module]:
         try:
-            return {site.name: model.get_submodule(site.name) for site in self._sites}
+            return {name: model.get_submodule(name) for name in self._results}
         except AttributeError as error:
             raise ValueError(f"this is not the model that was optimised: {error}") from error
 
-    def _kernel(self, site: Site, original: Callable[..., Any]) -> Kernel:
-        if site.plans not in self._plans:
-            self._plans[site.plans] = Plans(self._folder / site.plans / "solution.py" if site.plans else None)
-        is_module = isinstance(original, torch.nn.Module)
-        return Kernel(original, self._plans[site.plans], site.interface(), site.structure, self._tally, is_module)
+    def _kernel(self, name: str, original: Callable[..., Any]) -> Kernel:
+        result = self._results[name]
+        if result not in self._loaded:
+            interface = Interface.from_json(json.loads((self._folder / result / INTERFACE).read_text("utf-8")))
+            fill_caches(self._folder / result)
+            entry = self._folder / result / "solution.py"  # there is none if nothing beat the original
+            self._loaded[result] = (Plans(entry if entry.exists() else None), interface)
+        return Kernel(original, *self._loaded[result], self._tally)

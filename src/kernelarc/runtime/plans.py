@@ -14,6 +14,7 @@ from .bridge import flattened
 from .torch_compat.core import StopRecomputation
 
 UNTUNED = object()  # what a result returns for a call that it has no plan for
+NO_PLAN = "no plan is for this device, these shapes, strides, dtypes and scalars, and these gradients"
 _numbers = itertools.count()
 
 
@@ -30,7 +31,7 @@ class PlanFailed(Exception):
             self._trial.failure = str(self)
 
 
-def _described(error: Exception) -> str:
+def described(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"[:300]
 
@@ -82,7 +83,7 @@ class _Trial:
             for memory, backup in backups:
                 if not memory.cpu().equal(backup):
                     memory.copy_(backup)
-            raise PlanFailed(_described(error), self) from error
+            raise PlanFailed(described(error), self) from error
 
 
 class _WarmUp(_Trial):
@@ -100,12 +101,13 @@ class Plans:
         self.solution: Any = None
         self.reference: Any = None  # the copy that the solution carries
         self.unusable = ""
+        self.measured: Sequence[Any] = ()  # the search's summary of each shape, if its campaign is at hand
         self.updates = True  # whether a call may write to its inputs or weights
         if entry:
             try:
                 self.solution = import_anew(entry)
             except Exception as error:
-                self.unusable = f"the result cannot be loaded here ({_described(error)})"
+                self.unusable = f"the result cannot be loaded here ({described(error)})"
         if self.solution:
             self._take_over(vars(self.solution))
 
@@ -130,7 +132,7 @@ class Plans:
         except Exception as error:
             if self.updates:
                 raise
-            raise PlanFailed(_described(error)) from error
+            raise PlanFailed(described(error)) from error
 
 
 def import_anew(entry: Path) -> types.ModuleType:
