@@ -73,6 +73,7 @@ DEVICE void produce(const Arguments& given, Seat seat) {
             ring.advance();
         }
     });
+    let_next_kernel_start();  // no sooner, or a profile would count this kernel's time as the next one's too
     // A block may not exit while another can still arrive at its barriers.
     for (int stage = 0; SHARERS > 1 && stage < STAGES; ++stage, ring.advance()) await(ring.empty(), ring.parity ^ 1);
 }
@@ -105,9 +106,7 @@ void gemm(const __grid_constant__ Arguments given) {
         UNROLL for (const Operand& b : given.b) prefetch(b.whole), prefetch(b.edge);
     }
     cluster_arrive();
-    // Up to here it overlaps the end of the kernel before, and so may the kernel after.
-    let_next_kernel_start();
-    await_previous_kernel();
+    await_previous_kernel();  // all before this overlaps its end
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so the compiler knows it to be uniform
     if (warp < CONSUMERS / 32) {
         cluster_wait();
