@@ -205,17 +205,22 @@ def test_only_masked_attention_takes_a_soft_cap(scores, is_taken, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("move", "dtype", "rows", "activation", "is_taken"),
+    ("move", "sizes", "activation", "is_taken"),
     [
-        ("hopper_gemm", torch.float16, 32, torch.tanh, False),
-        ("hopper_gemm", torch.float16, 32, torch.relu, True),
-        ("hopper_gemm", torch.float16, 4096, torch.tanh, True),
-        ("split_fp32", torch.float32, 32, torch.relu, False),
-        ("split_fp32", torch.float32, 4096, torch.relu, True),
+        ("hopper_gemm", (32, 768, 768), torch.tanh, False),
+        ("hopper_gemm", (32, 768, 768), torch.relu, True),
+        ("hopper_gemm", (4096, 768, 768), torch.tanh, True),
+        ("hopper_gemm", (1, 32000, 4100), torch.relu, False),
+        ("hopper_gemm", (4096, 1001, 64), torch.relu, False),
+        ("hopper_gemm", (4096, 1001, 1001), torch.tanh, True),
+        ("split_fp32", (32, 768, 768), torch.relu, False),
+        ("split_fp32", (4096, 768, 768), torch.relu, True),
     ],
 )
-def test_the_default_leaves_the_library_what_it_does_sooner(move, dtype, rows, activation, is_taken):
-    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape in ((rows, 768), (768, 768), (768,))]
+def test_the_default_leaves_the_library_what_it_does_sooner(move, sizes, activation, is_taken):
+    m, n, k = sizes
+    dtype = torch.float32 if move == "split_fp32" else torch.float16
+    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape in ((m, k), (n, k), (n,))]
     program = trace(
         lambda *given: activation(F.linear(*given)), inputs, described_target(90), updates=False, varying=False
     )

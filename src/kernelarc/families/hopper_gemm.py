@@ -34,6 +34,8 @@ _PIPELINES: KnobValues = {
     "stages": [_AUTO, 4, 6, 3],
     "overlap": [True, False],
 }
+_SHORT_K = 256
+_FEW_ROWS = 512
 _SMALL_WEIGHTS = 1 << 22
 _SMALL_TERMS = 1 << 28
 BUILDS = "builds"  # in the `meta` of a call of either GEMM kernel: each form and tiling that it needs
@@ -139,10 +141,19 @@ def _takes(epilogue: Epilogue) -> bool:
 
 
 def _is_left_to_the_library(group: Sequence[Stages]) -> bool:
-    """With nothing to fuse and next to no work, cuBLAS is done a microsecond sooner."""
+    """Whether cuBLAS is quicker, even with the epilogue in another kernel. The limits were measured on an H200."""
     [first, *others] = group
-    m, n, k = first.first.product.sizes
-    is_small = not is_symbolic(m) and n * k <= _SMALL_WEIGHTS and m * n * k <= _SMALL_TERMS
+    product = first.first.product
+    m, n, k = product.sizes
+    # Rows that are no multiple of 16 bytes are stored an element at a time, and only a long main loop hides that.
+    if n % 8 and k < _SHORT_K:
+        return True
+    if is_symbolic(m):
+        return False
+    # Such weights are copied in each call.
+    if max(product.b_value.stride()) % 8 and m < _FEW_ROWS:
+        return True
+    is_small = n * k <= _SMALL_WEIGHTS and m * n * k <= _SMALL_TERMS
     return is_small and not others and first.has_only() and first.first.is_whole
 
 

@@ -99,7 +99,8 @@ def choose(given: Tilings, form: Form, m: int, widths: tuple[int, ...], k: int, 
     if len(possible) == 1:
         return possible[0]
     _load_all(form, possible, device)
-    return fastest(possible, form, m, widths, k, multiprocessors(device))
+    # Tiles are multiples of 64 high, so one answer serves as many values of M.
+    return fastest(possible, form, m + -m % 64, widths, k, multiprocessors(device))
 
 
 @functools.lru_cache(256)

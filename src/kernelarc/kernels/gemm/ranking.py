@@ -33,8 +33,9 @@ def ranked(form: Form, m: int, widths: tuple[int, ...], k: int, multiprocessors:
     return [_ordered(tiling, widths, k) for _, tiling in sorted(found)]
 
 
+@functools.lru_cache(4096)
 def fastest(
-    tilings: Sequence[Tiling], form: Form, m: int, widths: Sequence[int], k: int, multiprocessors: int = 132
+    tilings: tuple[Tiling, ...], form: Form, m: int, widths: tuple[int, ...], k: int, multiprocessors: int = 132
 ) -> Tiling:
     return min(tilings, key=lambda tiling: microseconds(tiling, form, m, widths, k, multiprocessors))
 

@@ -142,13 +142,16 @@ def _halves(matrix: Tensor) -> Halves:
     if is_along_k and k <= _LONGEST_HELD:
         width = triton.next_power_of_2(padded)
         height = max(1, _SPLIT_ENTRIES // width)
+        warps = 8
     else:
-        width = 1024 if is_along_k else 64
-        height = _SPLIT_ENTRIES // width
+        # With more warps, a tile that is transposed takes twice as long.
+        height, width = (2, 1024) if is_along_k else (32, 64)
+        warps = 2
         found = matrix.new_empty((2 * _PIECES.value, rows), dtype=torch.int32)
-        _measure[(-(-rows // height), _PIECES.value)](operand(matrix), found, rows, k, height, width, num_warps=8)
+        grid = (-(-rows // height), _PIECES.value)
+        _measure[grid](operand(matrix), found, rows, k, height, width // 2, num_warps=warps)
     tiles = -(-rows // height) * -(-k // width)
-    _split[(tiles,)](operand(matrix), found, *halves, rows, k, height, width, num_warps=8)
+    _split[(tiles,)](operand(matrix), found, *halves, rows, k, height, width, num_warps=warps)
     return halves
 
 
