@@ -227,6 +227,7 @@ def test_the_sanitizer_finds_nothing(card, monkeypatch, request):
         (Form(torch.bfloat16, parts=2, activation="silu", gated=True), (2048, (14336, 14336), 4096)),
         (Form(torch.float16, True, True, bias=True, activation="gelu", residual=True), (16, (1024,), 8192)),
         (Form(torch.float16, bias=True, residual=True, scale=True, shift=True), (25088, (256,), 768)),
+        (Form(torch.bfloat16, residual=True), (4096, (2560,), 2560)),  # the widest tiles have the least room
         (Form(torch.float32), (4096, (4096,), 4096)),
         (Form(torch.float16, parts=3, aligned=False), (131, (35, 35, 35), 64)),
         (Form(torch.bfloat16, parts=2, activation="silu", gated=True, keeps=True), (8192, (8192, 8192), 2048)),

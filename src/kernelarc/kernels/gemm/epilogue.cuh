@@ -61,8 +61,6 @@ class Epilogue {
     DEVICE void begin(Tile tile) {
         const int warp = threadIdx.x / 32, n = given.parts[tile.part].n;
         const int row = tile.row + warp / 4 * 64 * SLABS + warp % 4 * 16 + lane / UNITS, column = lane % UNITS * 8;
-        has_previous = has_begun;
-        has_begun = true;
         previous = current;
         current = {1ll * row * n + tile.column + column,
                    given.m - row, min(OUT_N, n - tile.column) - column, tile.part};
@@ -75,13 +73,15 @@ class Epilogue {
     // Call it for each chunk, while this tile's products run.
     DEVICE void exchange(int chunk) {
         if (!owns(seat, chunk)) return;
+        // Where nothing would be stored, an activation is skipped.
+        const bool has_previous = ACTIVATION == none || RESIDUAL || __any_sync(WARP, previous.rows > 0);
         if (chunk < HELD && SPLIT_K == 1 && has_previous) put(chunk, previous);
         if (chunk < HELD && RESIDUAL) rows[chunk] = load_residual(chunk);
         else if (RESIDUAL)
             for_each_unit(tensors.residual, chunk, current, [](int, const Element* place, int) { prefetch(place); });
     }
 
-    DEVICE void end(const Sums& sums) {
+    DEVICE void end(const Sums& sums, bool is_last) {
         UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
             if (owns(seat, chunk)) products[chunk] = round_chunk(sums, chunk);
         UNROLL for (int chunk = HELD; chunk < CHUNKS; ++chunk)
@@ -90,7 +90,7 @@ class Epilogue {
             if (!owns(seat, chunk)) continue;
             if (RESIDUAL_FIRST) rows[chunk] = each(plain(products[chunk], 0), rows[chunk], activated_sum);
             else if (RESIDUAL) rows[chunk] = each(finished(products[chunk]), rows[chunk], plus);
-            if (chunk >= HELD || SPLIT_K > 1) put(chunk, current);
+            if (chunk >= HELD || is_last) put(chunk, current);
         }
     }
 
@@ -99,7 +99,6 @@ class Epilogue {
     const EpilogueTensors& tensors = given.epilogue;
     const Seat seat;
     const int lane = threadIdx.x % 32;
-    bool has_begun = false, has_previous;
     Window previous, current;
     Scattered products[CHUNKS];  // what is held if there is no residual: the activation waits too
     Rows rows[CHUNKS];

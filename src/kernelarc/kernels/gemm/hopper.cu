@@ -26,14 +26,25 @@ DEVICE void join_splits(Sums& sums, Seat seat) {
     cluster_publish();
 }
 
+// A turn without products stores what is still held. A second copy of an activation's long code would miss the cache.
+constexpr bool HAS_EXTRA_TURN = ACTIVATION != none && !RESIDUAL && HELD > 0 && SPLIT_K == 1;
+
+DEVICE void clear(Sums& sums) {
+    UNROLL for (auto& slab : sums) UNROLL for (float& sum : slab) sum = 0;
+    pin(sums);
+}
+
 DEVICE void consume(const Arguments& given, Seat seat, int first_slab) {
     Epilogue epilogue(given, seat);
     Ring ring;
-    // A last turn without products stores what is still held. A second copy of that code would miss the cache.
-    for (int turn = blockIdx.x / CLUSTER;; turn += gridDim.x / CLUSTER) {
-        const bool is_over = SPLIT_K == 1 && turn >= given.turns;
+    const int clusters = gridDim.x / CLUSTER;
+    for (int turn = blockIdx.x / CLUSTER; HAS_EXTRA_TURN || turn < given.turns; turn += clusters) {
+        const bool is_over = HAS_EXTRA_TURN && turn >= given.turns;
+        const bool is_last = !HAS_EXTRA_TURN && (SPLIT_K > 1 || turn + clusters >= given.turns);
         const int steps = is_over ? 0 : seat.end_step(given.steps) - seat.first_step(given.steps);
         Sums sums;
+        // With no step to set them, the last tile's sums would keep their registers, and its epilogue would spill.
+        if constexpr (HAS_EXTRA_TURN) clear(sums);
         Address in_use;
         int step = 0;
         // One step's products are queued before the last one's are awaited, so the tensor cores never run dry.
@@ -55,8 +66,7 @@ DEVICE void consume(const Arguments& given, Seat seat, int first_slab) {
         };
         epilogue.begin(is_over ? Tile{given.m} : locate(given, seat, turn));
         UNROLL for (int chunk = 0; chunk < (RESIDUAL ? CHUNKS : HELD); ++chunk) {
-            // Evenly, but so that the residual comes in time.
-            multiply_until(!is_over + chunk * steps / (CHUNKS + 2));
+            multiply_until(!is_over + chunk * steps / (CHUNKS + 2));  // evenly, but so that the residual comes in time
             epilogue.exchange(chunk);
         }
         multiply_until(steps);
@@ -64,9 +74,8 @@ DEVICE void consume(const Arguments& given, Seat seat, int first_slab) {
         pin(sums);
         if (is_over) return;
         release(seat, in_use);
-        if constexpr (SPLIT_K > 1) join_splits(sums, seat);
-        epilogue.end(sums);
-        // Such a grid has one tile for each cluster. The others must have read this block's sums.
-        if constexpr (SPLIT_K > 1) return cluster_wait();
+        if constexpr (SPLIT_K > 1) join_splits(sums, seat);  // such a grid has one tile for each cluster
+        epilogue.end(sums, is_last);
     }
+    if constexpr (SPLIT_K > 1) cluster_wait();  // until the others have read this block's sums
 }
