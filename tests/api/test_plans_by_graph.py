@@ -109,6 +109,23 @@ def test_the_python_between_graphs_still_runs(capsys):
     assert 0 < sum(skipped) < capsys.readouterr().out.count("log") == 30
 
 
+def test_a_state_that_each_call_replaces_is_left_as_it_was_and_then_followed():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden = torch.zeros(3, 4)
+
+        def forward(self, x):
+            self.hidden = (self.hidden * 0.5 + x).tanh()
+            return self.hidden * 2
+
+    kernel = plan(Recurrent(), X).kernel()
+    twin = Recurrent()
+    for _ in range(3):
+        torch.testing.assert_close(kernel(X), twin(X))
+    assert not kernel.fallbacks
+
+
 def test_a_call_without_a_plan_gets_the_backend(monkeypatch):
     monkeypatch.setattr(torch._inductor, "compile", lambda module, *_, **__: module.forward)
     block = Block()

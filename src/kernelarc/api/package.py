@@ -97,7 +97,10 @@ def export_package(path: str | os.PathLike[str], results: Mapping[str, Packaged]
     for file in [*_RUNTIME.glob("*.py"), *(_RUNTIME / f"torch_compat/{name}.py" for name in _COMPAT)]:
         files[f"_runtime/{file.relative_to(_RUNTIME)}"] = file.read_text("utf-8")
     for number, (result, interface, campaign) in enumerate(distinct):
-        own = {} if is_reference(result) else {**_packaged_files(result), **campaign_kernels(result, campaign)}
+        own: dict[str, str | bytes] = {}
+        if not is_reference(result):
+            own |= _packaged_files(result)
+            own |= campaign_kernels(result, campaign)
         files |= {f"plans_{number}/{name}": text for name, text in own.items()}
         files[f"plans_{number}/{INTERFACE}"] = _as_json(interface.as_json()) + "\n"
     write_folder(folder, files, "package", force=force, is_shared=False)

@@ -32,7 +32,7 @@ def doubtful_samples(traces: Sequence[Trace]) -> Iterator[Sample]:
 
 def _symbols(timed: Trace, group: Sequence[Trace]) -> dict[str, tuple[str, int]]:
     """Returns for each symbol the range that it follows, if any, and what it adds to that."""
-    symbols = {}
+    symbols: dict[str, tuple[str, int]] = {}
     for position, node in enumerate(timed.steps[0].graph.inputs):
         for axis, size in enumerate(dynamo.example_value(node).shape, 1):
             for name in ("", *timed.sample.bucket) if isinstance(size, torch.SymInt) else ():

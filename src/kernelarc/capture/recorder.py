@@ -13,7 +13,7 @@ from kernelarc.capture.user_function import UserFunction
 from kernelarc.guard.correctness.compare import same_bits
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.examples import distinct_part, first_unusual
-from kernelarc.runtime.bridge import flattened
+from kernelarc.runtime.bridge import Weights, flattened, places_in
 from kernelarc.runtime.flags import read_flags
 from kernelarc.runtime.graphs import Graph, with_graphs_replaced
 from kernelarc.runtime.interface import autocast_of, layout_of
@@ -63,6 +63,9 @@ class Recorder(frames.Tracer):
         self._holdings = user.holdings
         self._device = user.device
         self._gpus = [user.device] if user.device.type == "cuda" else []
+        places = [place for _, place in places_in(torch.nn.ModuleList(user.holdings.modules.values()))]
+        self._attributes = Weights((str(number), place) for number, place in enumerate(places))
+        self._assigned: list[str] = []  # those that even the last run replaced: a recurrent state, and no cache
         self._whole_graphs: set[Graph] = set()
         self._guarded: set[str] = set()
         self._traced: list[CodeType] = []
@@ -140,10 +143,13 @@ class Recorder(frames.Tracer):
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
         """Parameters seldom change, and are large, so they are compared only at the end."""
+        at_first = self._attributes.read()
         try:
             with torch.random.fork_rng(self._gpus):
                 yield
         finally:
+            now = self._attributes.read()
+            self._attributes.write(now | {name: at_first[name] for name in self._assigned})
             self._restore(list(self._backups))
 
     def _run(self, call: Call, is_traced: bool = True) -> Run:
@@ -151,10 +157,12 @@ class Recorder(frames.Tracer):
         for tensor in self._holdings.tensors.values():  # code between the graphs may update them too
             if not isinstance(tensor, torch.nn.Parameter):
                 self._backup(tensor)
+        attributes = self._attributes.read()
         before = self._random_states()
         args, kwargs = copied(call, lambda tensor: tensor)
         returned = self.run(self._function, args, kwargs) if is_traced else self._function(*args, **kwargs)
         is_random = not all(map(torch.equal, before, self._random_states()))
+        self._assigned = [name for name, value in self._attributes.read().items() if value is not attributes[name]]
         steps, inputs, outputs = map(list, zip(*self._seen, strict=True)) if self._seen else ([], [], [])
         self._earlier = {id(value): value for values in inputs for value in values}
         passing = [key for key, (tensor, _) in self._backups.items() if not isinstance(tensor, torch.nn.Parameter)]
@@ -240,7 +248,7 @@ def _reached(output: Any, inputs: Sequence[Any], needs: Sequence[int]) -> list[i
     edges = [(torch.autograd.graph.get_gradient_edge(inputs[position]), position) for position in needs]
     ends = {(edge.node, edge.output_nr): position for edge, position in edges}
     start = torch.autograd.graph.get_gradient_edge(output)
-    waiting = [(start.node, start.output_nr)]
+    waiting: list[Any] = [(start.node, start.output_nr)]
     seen = set(waiting)
     for edge in waiting:
         if edge not in ends:

@@ -152,7 +152,7 @@ def trainer(parameters: Sequence[str], cotangents: str, needs: dict[int, list[st
 def generator(signature: inspect.Signature, arguments: str, kinds: dict[int, tuple[int, str]]) -> str:
     """`kinds` has for each kind of workload its example, and its inputs as an expression in `given`."""
     rows = "".join(f"    {kind}: ({example}, lambda given: {taken}),\n" for kind, (example, taken) in kinds.items())
-    bare = signature.replace(parameters=map(_bare, signature.parameters.values()), return_annotation=signature.empty)
+    bare = inspect.Signature([_bare(parameter) for parameter in signature.parameters.values()])
     return _GENERATOR.format(signature=bare, arguments=arguments, kinds=rows)
 
 

@@ -45,9 +45,10 @@ def _described(value: Any, name: str, seen: dict[int, int]) -> str:
     if isinstance(value, types.ModuleType) and _is_library(value.__name__):
         return value.__name__
     if isinstance(value, type | types.BuiltinFunctionType):
-        is_builtin = getattr(builtins, value.__name__, None) is value and value.__name__ not in _IMPURE_BUILTINS
-        if is_builtin or _is_library(value.__module__):
-            return f"{value.__module__}.{value.__name__}"
+        own_name = value.__name__
+        library = value.__module__
+        if _is_library(library) or (own_name not in _IMPURE_BUILTINS and vars(builtins).get(own_name, ...) is value):
+            return f"{library}.{own_name}"
     if type(value).__module__.startswith("triton.") and hasattr(value, "fn"):  # a kernel, or its autotuner
         return repr([_described(value.fn, name, seen), list(map(str, getattr(value, "configs", ())))])
     raise NotClosed(f"{name} is a {type(value).__name__}")

@@ -63,7 +63,7 @@ class Interface(NamedTuple):
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Interface":
         entries = [Entry(**entry) for entry in saved["entries"]]
-        return cls(**saved | {"entries": entries, "whole": saved["whole"] and Whole(**saved["whole"])})
+        return cls(**saved)._replace(entries=entries, whole=saved["whole"] and Whole(**saved["whole"]))
 
 
 def autocast_of(device: str) -> str:

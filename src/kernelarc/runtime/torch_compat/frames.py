@@ -42,6 +42,11 @@ _SETTINGS = {
 _RUN_EAGERLY_ONCE = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
 
+def _without_duck_sizes() -> Any:
+    """Two sizes that are equal by chance would be one symbol."""
+    return shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+
+
 class Tracer:
     """Runs functions under Dynamo. A subclass says which frames may be traced, and what runs each graph."""
 
@@ -74,14 +79,14 @@ class Tracer:
             if not self.may_trace(frame.f_code, traces is not None):
                 return _RUN_EAGERLY_ONCE
             try:
-                with config.patch(self._settings), shape_config.patch(use_duck_shape=False):
+                with config.patch(self._settings), _without_duck_sizes():
                     return self._convert(frame, traces, state)
             except Exception as error:
                 self.failed(frame.f_code, error)
                 return _RUN_EAGERLY_ONCE
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        before = set_eval_frame(self)
+        before = set_eval_frame(self)  # type: ignore[arg-type]
         try:
             return function(*args, **kwargs)
         finally:
