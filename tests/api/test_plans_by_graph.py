@@ -18,8 +18,10 @@ import kernelarc
 from kernelarc.api.default_plans import DefaultPlans
 from kernelarc.capture import saved_copy
 from kernelarc.capture.capture import Capture
+from kernelarc.capture.serialize import serialize
 from kernelarc.problem.model import Tolerance
 from kernelarc.runtime import closed
+from kernelarc.runtime.bridge import thawed
 from tests.support.planning import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
@@ -151,6 +153,7 @@ def test_a_function_that_dynamo_breaks_up_is_replaced_whole_while_its_digest_hol
     assert planned.reference.problem.input_names == ["x"] and kernel.interface.whole
     torch.testing.assert_close(kernel(x=X), clipped(X))
     assert not kernel.fallbacks
+    assert closed.digest(planned.reference.module.SAVED["function"]) == kernel.interface.whole.digest  # for `load`
     monkeypatch.setitem(globals(), "LIMIT", 1.0)
     assert kernel(X).max() == math.pi and kernel.fallbacks == 1
 
@@ -174,6 +177,27 @@ def test_a_function_that_dynamo_breaks_up_is_replaced_whole_while_its_digest_hol
 def test_a_function_that_reaches_anything_else_is_not_closed(function):
     with pytest.raises(closed.NotClosed):
         closed.digest(function)
+
+
+def test_a_helper_class_is_part_of_the_digest(monkeypatch):
+    class Scaler:
+        largest = 6.0
+
+        def __init__(self, block):
+            self.block = block
+
+        def scale(self, x):
+            return x / self.largest / self.block
+
+    def function(x):
+        return Scaler(2).scale(x)
+
+    before = closed.digest(function)
+    for name, value in (("largest", 4.0), ("scale", lambda self, x: x)):
+        with monkeypatch.context() as patch:
+            patch.setattr(Scaler, name, value)
+            assert closed.digest(function) != before
+    assert closed.digest(function) == closed.digest(thawed(*serialize(function, "it"))) == before
 
 
 def test_a_cache_that_dynamo_would_fill_anew_is_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 import builtins
 import dis
+import enum
 import functools
 import hashlib
 import types
@@ -16,6 +17,10 @@ _CONSTANTS = (bool, int, float, complex, str, bytes, range, type(None), type(...
 _IMPURE_BUILTINS = {"__import__", "breakpoint", "eval", "exec", "globals", "id", "input", "open", "print", "setattr"}
 # Through these attributes, even torch gives something that differs from call to call.
 _IMPURE_ATTRIBUTES = {"__globals__", "distributed", "is_grad_enabled", "is_inference_mode_enabled", "os", "sys"}
+_CLASS_RECORDS = {
+    *("__annotations__", "__dict__", "__doc__", "__firstlineno__", "__module__"),
+    *("__slotnames__", "__static_attributes__", "__weakref__"),
+}
 
 
 class NotClosed(Exception):
@@ -49,9 +54,34 @@ def _described(value: Any, name: str, seen: dict[int, int]) -> str:
         library = value.__module__
         if _is_library(library) or (own_name not in _IMPURE_BUILTINS and vars(builtins).get(own_name, ...) is value):
             return f"{library}.{own_name}"
+    if type(value).__module__ == "typing":  # of an annotation
+        return repr(value)
+    if isinstance(value, type) and value.__module__ != "builtins":
+        return _class(value, seen)
+    if type(value) in (staticmethod, classmethod):
+        return type(value).__name__ + _described(value.__func__, name, seen)
+    if type(value) is property:
+        return "property" + _described((value.fget, value.fset), name, seen)
+    if isinstance(value, enum.Enum):
+        return _described((type(value), value.name), name, seen)
     if type(value).__module__.startswith("triton.") and hasattr(value, "fn"):  # a kernel, or its autotuner
         return repr([_described(value.fn, name, seen), list(map(str, getattr(value, "configs", ())))])
     raise NotClosed(f"{name} is a {type(value).__name__}")
+
+
+def _class(kind: type, seen: dict[int, int]) -> str:
+    """Its instances live only as long as the call that makes them."""
+    if id(kind) in seen:
+        return f"class {seen[id(kind)]}"
+    seen[id(kind)] = len(seen)
+    members = {name: member for name, member in vars(kind).items() if name not in _CLASS_RECORDS}
+    bases = kind.__bases__
+    if issubclass(kind, enum.Enum):
+        methods = {name: member for name, member in members.items() if not name.startswith("_")}
+        members = methods | {name: member.value for name, member in kind.__members__.items()}
+        bases = ()
+    described = [(name, _described(member, f"{kind.__name__}.{name}", seen)) for name, member in members.items()]
+    return repr([kind.__name__, _described(bases, kind.__name__, seen), sorted(described)])
 
 
 def _function(function: types.FunctionType, name: str, seen: dict[int, int]) -> str:
@@ -63,8 +93,13 @@ def _function(function: types.FunctionType, name: str, seen: dict[int, int]) -> 
         cells = dict(zip(code.co_freevars, (cell.cell_contents for cell in function.__closure__ or ()), strict=True))
     except ValueError as error:
         raise NotClosed(f"{name} reads a variable that is not assigned") from error
-    if _is_library(function.__globals__.get("__name__")):
-        return _library_function(function, cells, name, seen)
+    mode = getattr(cells.get("ctx_factory"), "__self__", None)
+    if code.co_name == "decorate_context" and isinstance(mode, torch.no_grad | torch.inference_mode):
+        return repr([type(mode).__name__, getattr(mode, "mode", None), _described(cells.get("func"), name, seen)])
+    if _is_from_a_library(function):
+        if not _is_from_a_library(getattr(function, "__wrapped__", function)):
+            raise NotClosed(f"{name} has a decorator")
+        return f"{function.__module__}.{function.__name__}"
     if vars(function).keys() - {"__wrapped__"}:
         raise NotClosed(f"{name} has attributes")
     text, global_names = _read(code)
@@ -74,14 +109,9 @@ def _function(function: types.FunctionType, name: str, seen: dict[int, int]) -> 
     return repr([text, *(_described(value, own, seen) for own, value in reached.items())])
 
 
-def _library_function(function: types.FunctionType, cells: dict[str, Any], name: str, seen: dict[int, int]) -> str:
-    wrapped = getattr(function, "__wrapped__", None)
-    if wrapped is None or _is_library(getattr(wrapped, "__globals__", {}).get("__name__")):
-        return f"{function.__module__}.{function.__name__}"
-    for cell in cells.values():
-        if isinstance(mode := getattr(cell, "__self__", None), torch.no_grad | torch.inference_mode):
-            return repr([type(mode).__name__, getattr(mode, "mode", None), _described(wrapped, name, seen)])
-    raise NotClosed(f"{name} has a decorator")
+def _is_from_a_library(function: Any) -> bool:
+    """A decorator takes on the module name of what it wraps, but not its globals."""
+    return _is_library(getattr(function, "__globals__", {}).get("__name__"))
 
 
 @functools.lru_cache(1024)
@@ -92,7 +122,9 @@ def _read(code: types.CodeType, outer: tuple[str, ...] | None = None) -> tuple[s
     before = None
     for step in dis.get_instructions(code):
         is_assignment = step.opname.startswith(("STORE_", "DELETE_"))
-        if is_assignment and (step.opname.endswith(("_GLOBAL", "_ATTR")) or step.argval in outer):
+        is_to_an_instance = step.opname == "STORE_ATTR" and before == "self" and code.co_name == "__init__"
+        is_lasting = step.opname.endswith(("_GLOBAL", "_ATTR")) or step.argval in outer
+        if is_assignment and is_lasting and not is_to_an_instance:
             raise NotClosed(f"{code.co_name} assigns to {step.argval}")
         if step.opname == "IMPORT_NAME" and not _is_library(step.argval):
             raise NotClosed(f"{code.co_name} imports {step.argval}")
