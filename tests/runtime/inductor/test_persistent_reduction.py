@@ -3,6 +3,7 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 from kernelarc.device.target import described_target
+from kernelarc.runtime.inductor.jit import compiled
 from tests.compiler.test_moves import assert_equivalent
 from tests.support.helpers import load, problem, space_of
 
@@ -46,3 +47,15 @@ def test_many_rows_are_held_whole_by_the_first_prior(width, tmp_path):
     _, [code] = run_and_get_code(load(space.render(recipe), tmp_path).run, *inputs)
     assert "for r0_offset" not in code
     assert_equivalent(reference, space, recipe, tmp_path, "bfloat16")
+
+
+@pytest.mark.gpu
+def test_rows_that_are_looked_up_are_held_whole():
+    def normed(table, indices):
+        rows = table[indices]
+        return rows, rows * rows.square().mean(-1, keepdim=True).rsqrt()
+
+    inputs = torch.randn(100, 2048, device="cuda"), torch.randint(100, (1, 301), device="cuda")
+    found, [code] = run_and_get_code(compiled(direct=True, options={"whole_rows": 16})(normed), *inputs)
+    assert "fixed_config" in code
+    torch.testing.assert_close(found, normed(*inputs))

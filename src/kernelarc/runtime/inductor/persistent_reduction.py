@@ -41,6 +41,12 @@ def _choices(elements: int) -> Any:
 
     InductorChoices, TritonKernel, FixedTritonConfig, ReductionHint = triton_codegen()
 
+    class Launch(FixedTritonConfig):  # type: ignore[misc, valid-type]
+        def __getitem__(self, name: str) -> int:
+            """Told of blocks of one row, Inductor drops their axis. Torch 2.11 then cannot load a row's own number."""
+            size: int = super().__getitem__(name)
+            return max(size, 2) if name == "XBLOCK" else size
+
     class WholeRows(InductorChoices):  # type: ignore[misc, valid-type]
         def triton_kernel_kwargs(self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: Any) -> Any:
             width = features.reduction_numel
@@ -56,7 +62,7 @@ def _choices(elements: int) -> Any:
             return kernel_kwargs | {
                 "override_persistent_reduction": True,
                 "override_cooperative_reduction": False,
-                "fixed_config": FixedTritonConfig(_launch(int(width), elements)),
+                "fixed_config": Launch(_launch(int(width), elements)),
             }
 
     return WholeRows()
