@@ -21,7 +21,7 @@ def _expression(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
-def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+def picker(places: Sequence[Any]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     """Returns a quick function that gives the items at these places, always as a tuple."""
     if len(places) > 1:
         return operator.itemgetter(*places)

@@ -52,21 +52,21 @@ class _Unchanged:
 
 
 def _inlined_methods(traced: list[CodeType], guarded: Callable[[], list[type]]) -> list[_Member]:
-    """Returns each class that defines one of these functions, or is in use and inherits it, with its name there."""
+    """Returns each class in use that defines or inherits one of these functions, with the name that it has there."""
     wanted = set(map(id, traced))
-    inlined: dict[int, list[str]] = {}  # by the id of the class that defines them
-    classes = {id(one): one for one in guarded()}
-    for owner in _descendants(object):
-        members = list(type.__getattribute__(owner, "__dict__").items())
-        if names := [name for name, member in members if not wanted.isdisjoint(_code_ids(member))]:
-            inlined[id(owner)] = names
-            classes[id(owner)] = owner
-    inlined.setdefault(id(torch.nn.Module), []).extend(_CALLING)
-    found: list[_Member] = []
-    for heir in classes.values():
-        inherited = {name for base in type.__getattribute__(heir, "__mro__") for name in inlined.get(id(base), ())}
-        found += [(heir, name) for name in inherited]
-    return found
+
+    @functools.cache
+    def inlined_from(base: int) -> list[str]:
+        members = list(type.__getattribute__(classes[base], "__dict__").items())
+        names = [name for name, member in members if not wanted.isdisjoint(_code_ids(member))]
+        return [*names, *_CALLING] if classes[base] is torch.nn.Module else names
+
+    heirs = {id(one): one for one in guarded()}
+    lines = {key: type.__getattribute__(heir, "__mro__") for key, heir in heirs.items()}
+    classes = {id(base): base for line in lines.values() for base in line}
+    found = {(key, name) for key, line in lines.items() for base in line for name in inlined_from(id(base))}
+    found |= {(key, name) for key in classes for name in inlined_from(key)}  # `super` reaches these
+    return [(classes[key], name) for key, name in found]
 
 
 def _named_functions(traced: list[CodeType]) -> list[_Member]:
@@ -84,17 +84,6 @@ def _named_functions(traced: list[CodeType]) -> list[_Member]:
                 waiting |= set(member.__code__.co_names) - seen
                 seen |= waiting
     return found
-
-
-def _descendants(base: type) -> list[type]:
-    found: dict[int, type] = {}
-    waiting = [base]
-    while waiting:
-        direct: list[type] = type.__subclasses__(waiting.pop())
-        children = [child for child in direct if id(child) not in found]
-        found |= {id(child): child for child in children}
-        waiting += children
-    return list(found.values())
 
 
 def _code_ids(member: Any) -> Iterator[int]:

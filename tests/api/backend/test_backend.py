@@ -19,6 +19,7 @@ from kernelarc.agents.site_search import PLAIN
 from kernelarc.api.backend import known_plans, planning, routes
 from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.device.target import described_target
+from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.store.kernel_table import KernelTable
 from tests.support.backend import compiled, taken
 from tests.support.planning import planned_for
@@ -123,6 +124,40 @@ def test_a_change_is_followed(what, inductor, monkeypatch):
     monkeypatch.setattr(*CHANGES[what](block))
     assert_close(fast(x), block(x))
     assert not torch.allclose(block(x), before)
+
+
+class Helper:
+    @staticmethod
+    def first(x):
+        return x.sin()
+
+    def second(self, x):
+        return x.cos()
+
+    def third(self, x):
+        return x.exp()
+
+
+class Assistant(Helper):
+    def third(self, x):
+        return super().third(x) + 1
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Helper, "first"), (Assistant, "second"), (Helper, "third")])
+def test_a_class_that_no_input_has_is_followed(owner, name, monkeypatch):
+    def guarding(graph, inputs):
+        add_missing_guards()
+        return graph
+
+    def function(x):
+        return Assistant().third(Assistant().second(Helper.first(x)))
+
+    fast = torch.compile(function, backend=guarding)
+    x = torch.ones(4)
+    before = fast(x)
+    monkeypatch.setattr(owner, name, lambda *given: given[-1] * 5)
+    assert_close(fast(x), function(x))
+    assert not torch.allclose(function(x), before)
 
 
 def test_a_hook_added_later_runs(inductor):

@@ -187,21 +187,26 @@ def test_on_a_gpu_sizes_are_replayed(is_masked, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_a_replay_updates_once_and_returns_views():
+@pytest.mark.parametrize(
+    ("dynamic", "mode"), [(True, torch.no_grad), (True, torch.inference_mode), (False, torch.no_grad)]
+)
+def test_on_a_gpu_a_replay_updates_once_and_returns_views(dynamic, mode):
     def step(cache, x):
         cache[: x.shape[0]] += x.sum(1)
         both = x.sin() * 2
         return both[0], both[1:], x[1], cache[:2]
 
-    fast = compiled(step, dynamic=True)
+    fast = compiled(step, dynamic=dynamic)
     caches = [torch.zeros(64, device="cuda") for _ in range(2)]
     for _ in range(6):
         x = torch.randn(5, 7, device="cuda")
-        found = fast(caches[0], x)
+        with mode():
+            found = fast(caches[0], x)
         assert_close([found, caches[0]], [step(caches[1], x), caches[1]])
         assert [found[2].data_ptr(), found[3].data_ptr()] == [x[1].data_ptr(), caches[0].data_ptr()]
         assert found[1].data_ptr() == found[0].data_ptr() + found[0].nbytes
-    assert cuda_graphs(fast) == 1
+    assert taken(fast) == [("default plan", 6)]
+    assert cuda_graphs(fast) == (1 if dynamic else 0)
 
 
 @pytest.mark.gpu

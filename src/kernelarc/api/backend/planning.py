@@ -153,6 +153,8 @@ def searched_plan(call: GraphCall, default: GraphPlan, seconds: float, budget: f
     capture = call.capture()
     with tempfile.TemporaryDirectory(dir=private_cache("searches")) as scratch:
         problem = capture.problem(Path(scratch), Tolerance(source="none"))
+        if not capture.has_the_functions_signature:
+            raise InputError(f"a search cannot take it whole ({capture.why_broken})")
         settings = Settings(budget=seconds, objective="wall")
         source, summary = run_search(capture, problem, settings, Path(scratch, "campaign"))
     if not summary.candidates:

@@ -113,7 +113,8 @@ class _Replay:
                 storages[storage.data_ptr()] = pools.borrowed(storage)
             return _laid_over(storages[storage.data_ptr()], value, value.storage_offset())
 
-        values = {id(value): borrowed(value) for value in (*outputs, *own)}
+        with torch.inference_mode(False):  # so that they serve calls in any mode
+            values = {id(value): borrowed(value) for value in (*outputs, *own)}
         self._copies = [(place, distinct_elements(values[id(own[place])])) for place in copied]
         places = [place for place, value in enumerate(own) if isinstance(value, Tensor) and value.numel()]
         self._tensors_in = picker(places)
@@ -163,7 +164,7 @@ class Replays:
     """
 
     def __init__(self, code: Callable[..., Any], graph: DynamoGraph, updated: Sequence[int], device: int) -> None:
-        """`code` takes the graph's inputs, on the current device, and draws no random numbers."""
+        """`code` takes the graph's inputs, on the current device and without gradients, and draws no random numbers."""
         self.failure = ""  # why it captures no more
         self._code = code
         self._device = device

@@ -15,6 +15,7 @@ from kernelarc.api.backend.known_plans import GraphPlan
 from kernelarc.api.backend.replays import Replays
 from kernelarc.api.loading import plans_of
 from kernelarc.capture.graph import DynamoGraph, GraphCall, Signature
+from kernelarc.capture.symbolic_graph import picker
 from kernelarc.compiler.ir import Untraceable
 from kernelarc.problem.errors import MachineError, one_line
 from kernelarc.runtime.inductor.jit import compiled
@@ -76,7 +77,19 @@ def plan_code(call: GraphCall, plan: GraphPlan) -> Code:
         raise MachineError(plans.unusable)
     plans.updates = False  # so no backups: its first call is the check, which is made on copies
     [function] = plans.solution.PLANS.values()
-    return _on_graph_inputs(call.signature, function)
+    code = _on_graph_inputs(call.signature, function)
+    whole = getattr(plans.solution, "plan_0", None)
+    owner, ready_for = getattr(whole, "shortcut", (None, None))
+    if owner is not whole or ready_for is None:
+        return code
+    tensors_in = picker(call.signature.places)
+
+    def replay(*inputs: Any) -> Any:
+        """Goes straight to the plan's CUDA graph, since making and walking a dict of the weights takes longer."""
+        tensors = tensors_in(inputs)
+        return capture(tensors) if (capture := ready_for(tensors)) else code(*inputs)
+
+    return _as_plans_run(call.device, replay)
 
 
 def _on_graph_inputs(signature: Signature, function: Callable[..., Any]) -> Code:
@@ -84,27 +97,27 @@ def _on_graph_inputs(signature: Signature, function: Callable[..., Any]) -> Code
     device = signature.device
 
     def run(*inputs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return function(*arrange(inputs))
-        with torch.no_grad():
-            return function(*arrange(inputs))
+        return function(*arrange(inputs))
 
     code: Code = run
     if signature.autocast:  # a plan makes its casts itself
         code = torch.autocast(device.type, enabled=False)(code)
     if signature.open:
         code = signature.open.with_returned_sizes(code)
-    return _on_device(device, code)
+    return _as_plans_run(device, code)
 
 
-def _on_device(device: torch.device, code: Code) -> Code:
-    if device.type != "cuda" or torch.cuda.device_count() == 1:
-        return code
+def _as_plans_run(device: torch.device, code: Code) -> Code:
+    """They record no gradients, and launch on the current device."""
+    has_a_choice = device.type == "cuda" and torch.cuda.device_count() > 1
 
     def run(*inputs: Any) -> Any:
-        if current_device() == device.index:
+        if has_a_choice and current_device() != device.index:
+            with torch.cuda.device(device):
+                return run(*inputs)
+        if not torch.is_grad_enabled():
             return code(*inputs)
-        with torch.cuda.device(device):
+        with torch.no_grad():
             return code(*inputs)
 
     return run
@@ -149,7 +162,7 @@ class Choice:
             route.serves = sizes.guard_test() if route.plan else sizes.includes
             if route.plan and call.device.type == "cuda":
                 route.replays = Replays(route.code, call.graph, route.updated, call.device.index)
-                route.code = _on_device(call.device, route.replays)
+                route.code = _as_plans_run(call.device, route.replays)
         return route
 
     @functools.cached_property

@@ -125,7 +125,7 @@ class _Capture:
                 if group := [at for at in movable if at not in self.relocations.pinned]:
                     move(group)
 
-    def __call__(self, given: list[Tensor]) -> Any:
+    def __call__(self, given: Sequence[Tensor]) -> Any:
         used = self.copies  # in the place of the caller's
         if self.moved:  # before any launch, or the device would wait in the midst of the call
             addresses = {at: given[at].data_ptr() for at in self.moved}
@@ -143,9 +143,11 @@ class _Capture:
         return results[0] if self.structure.is_leaf() else self.structure.unflatten(results)
 
 
-def _precisions() -> tuple[str, str]:
-    """Whether products and convolutions may round to TF32, which decides the kernels that a graph holds."""
-    return fp32_precision("cuda", "matmul"), fp32_precision("cuda", "conv")
+def _owner() -> tuple[Any, ...]:
+    """A graph serves one thread and stream. Whether products may round to TF32 decides the kernels that it holds."""
+    device = current_device()
+    precisions = (fp32_precision("cuda", "matmul"), fp32_precision("cuda", "conv"))
+    return threading.get_ident(), device, current_raw_stream(device), precisions
 
 
 def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[..., Any]:
@@ -160,10 +162,9 @@ def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[...
     @functools.wraps(function)
     def replay(*inputs: Any) -> Any:
         given = tensors_in(inputs)
-        device = current_device()
         if torch.cuda.is_current_stream_capturing() or (updates and share_memory(given)):
             return function(*inputs)
-        owner = (threading.get_ident(), device, current_raw_stream(device), _precisions())
+        owner = _owner()
         if owner in captures and not captures[owner].finds_its_weights(given):
             del captures[owner]
         if owner not in captures:
@@ -176,6 +177,12 @@ def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[...
             counts[owner] += 1
         return captures[owner](given)
 
+    def ready_for(given: Sequence[Tensor]) -> _Capture | None:
+        """For a caller that has the inputs' tensors in a row already, and knows that no updated one overlaps."""
+        capture = None if torch.cuda.is_current_stream_capturing() else captures.get(_owner())
+        return capture if capture and capture.finds_its_weights(given) else None
+
+    vars(replay)["shortcut"] = (replay, ready_for)  # with its owner, since a decorator would copy it
     return replay
 
 
