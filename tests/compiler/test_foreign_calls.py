@@ -8,6 +8,7 @@ from kernelarc.compiler.frontend.launches import written_parameters
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import waits_for_others
+from kernelarc.compiler.symbolic import SymbolicSizes
 from kernelarc.device.target import present_target
 from kernelarc.problem.reference import import_source
 from tests.support.helpers import load, problem, source, space_of
@@ -120,6 +121,21 @@ def test_the_moves_apply_around_a_call_in_a_problem(call, device, tmp_path, one_
     candidate = space.render(recipe)
     assert candidate.files["solution.py"].count("torch.addmm(") == 2
     assert_same(load(candidate, tmp_path).plan_0, reference.function, device)
+
+
+@pytest.mark.parametrize("call", ["tuned", "branched"])
+def test_such_a_call_may_see_a_symbolic_size(call, device):
+    if device.type == "cpu" and torch.cuda.is_available():
+        pytest.skip("with a GPU, Triton does not interpret")
+    function = getattr(import_source(source(KERNELS)), call)
+    sizes = SymbolicSizes({"rows": (2, 40)}, [(16,), (2,), (40,)])
+    with sizes.in_use():
+        with sizes.fake_mode:
+            inputs = [torch.empty(sizes.size(sizes.symbols[0]), 32, device="meta") for _ in range(2)]
+        program = trace(function, inputs, present_target(device), updates=False, varying=False, sizes=sizes)
+    assert program.untraced_because == ""
+    inputs = [torch.randn(37, 32, device=device) for _ in range(2)]
+    torch.testing.assert_close(run(program, *inputs), function(*inputs))
 
 
 @pytest.mark.parametrize(

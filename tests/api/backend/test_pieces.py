@@ -5,6 +5,7 @@ import torch
 
 import kernelarc
 from kernelarc.api.backend import backend
+from kernelarc.api.backend.pieces import split_because
 from kernelarc.capture.graph import DynamoGraph
 from kernelarc.problem.reference import import_source
 from tests.compiler.test_foreign_calls import CALLS, KERNELS, RUN, assert_same, drawn, one_process, unfused_on_a_cpu  # noqa: F401
@@ -52,3 +53,17 @@ def test_a_graph_that_trains_knows_what_its_launch_updates():
         )
     [(graph, given)] = graphs
     assert [given[place] is inputs[4] for place in graph.updated] == [True]
+
+
+@pytest.mark.parametrize(("rows", "is_split"), [(4, False), (256, True)])
+def test_many_light_pieces_are_left_to_inductor(rows, is_split):
+    def layers(x, w):
+        for _ in range(5):
+            x = x @ w
+            torch.distributed.all_reduce(x)
+        return x
+
+    causes = []
+    recording = lambda *given: causes.append(split_because(*given)) or given[0]  # noqa: E731
+    torch.compile(layers, backend=recording)(torch.ones(rows, 256), torch.ones(256, 256))
+    assert list(map(bool, causes)) == [is_split]

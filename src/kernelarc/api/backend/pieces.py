@@ -5,6 +5,7 @@ kernel lacks. So those calls run once and as they are, and each run of calls bet
 """
 
 import itertools
+import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from kernelarc.capture.graph import obstacle_in
 from kernelarc.compiler.ir import is_symbolic
+from kernelarc.compiler.symbolic import tuned
 from kernelarc.kernels import foreign
 from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.core import OpOverload
@@ -27,6 +29,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "flex_attention": foreign.flex_attention,
 }
 _HEAVY = re.compile(r"linear|matmul|mm$|conv(\dd|_|olution)|einsum|attention")
+_FEW_PLACES = 4
+_HOST_SECONDS = 2e-4  # to call a piece
+_FLOP_A_SECOND = {"cpu": 1e11, "cuda": 4e14}  # roughly, with 16 bits on a GPU
 _numbers = itertools.count()
 
 
@@ -42,14 +47,33 @@ def _passing_name(node: Node) -> str:
 
 
 def split_because(module: GraphModule, inputs: Sequence[Any]) -> str:
-    """Returns the first call that passes through, if nothing else keeps the graph from having plans."""
+    """Returns the first call that passes through, if nothing else keeps the graph from having plans.
+
+    A graph of many light pieces is left whole: the device would wait for the host, which Inductor's code spares.
+    """
     nodes = list(module.graph.nodes)
     passing = {node for node in nodes if _passing_name(node)}
     graphs = {node for node in nodes if node.op == "get_attr" and passing.issuperset(node.users)}
     others = [node for node in nodes if not (node in passing or node in graphs or _is_of_vmap(node))]
     if not passing or obstacle_in(others, inputs):
         return ""
+    places = sum(not passing.intersection(node.all_input_nodes) for node in passing)
+    if places > _FEW_PLACES and sum(map(_seconds_of, others)) < places * _HOST_SECONDS:
+        return ""
     return f"it calls {_passing_name(min(passing))}, which runs as it is"
+
+
+def _seconds_of(node: Node) -> float:
+    """Estimates the time of a matmul or a convolution. Any other call counts as none."""
+    result = dynamo.example_value(node)
+    operands = [dynamo.example_value(operand) for operand in node.all_input_nodes]
+    matrices = [operand for operand in operands if isinstance(operand, torch.Tensor) and operand.ndim > 1]
+    if not (_HEAVY.search(_name_of(node)) and isinstance(result, torch.Tensor) and len(matrices) > 1):
+        return 0.0
+    summed = matrices[1].shape[1:] if "conv" in _name_of(node) else matrices[0].shape[-1:]
+    flop = 2 * math.prod(map(tuned, (*result.shape, *summed)))
+    slowdown = 8 if result.is_cuda and result.itemsize > 2 else 1
+    return flop * slowdown / _FLOP_A_SECOND[result.device.type]
 
 
 def in_pieces(module: GraphModule, backend: Backend) -> Callable[..., Any]:

@@ -23,13 +23,16 @@ from kernelarc.problem.gathering import parse
 
 _LITERALS = (bool, int, float, str, type(None))
 _WRITING = ("store", "atomic", "scatter", "asm", "extern")  # words in the names of Triton's functions that may write
-_PATCHING = threading.RLock()
+_Handler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], None]
 
 
 @torch.library.custom_op("kernelarc_trace::launch", mutates_args=["written"])
 def _recorded(number: int, written: list[Tensor], read: list[Tensor], sizes: list[int]) -> None:
     """Stands for a launch while a trace is made."""
     raise TypeError("a recorded launch is replaced before a graph runs")
+
+
+RECORDED = torch.ops.kernelarc_trace.launch.default
 
 
 class _Operand(NamedTuple):
@@ -45,25 +48,48 @@ class _Launch(NamedTuple):
     arguments: dict[str, Any]
 
 
-@contextlib.contextmanager
-def _intercepted(handle: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], None]) -> Iterator[None]:
-    """Sends this thread's launches to `handle`, with their kernel, grid and arguments. Triton has no such hook."""
-    thread = threading.get_ident()
+class _Interception:
+    """Sends a thread's launches to a handler, with their kernel, grid and arguments. Triton has no such hook.
 
-    def diverted(original: Callable[..., Any]) -> Callable[..., Any]:
+    Triton's classes are patched only while some thread has a handler.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._handlers: dict[int, list[_Handler]] = {}  # by thread, with the innermost last
+        self._patches = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def __call__(self, handler: _Handler) -> Iterator[None]:
+        thread = threading.get_ident()
+        with self._lock:
+            if not self._handlers:
+                for kind in KernelInterface.__subclasses__():
+                    self._patches.enter_context(mock.patch.object(kind, "run", self._diverted(kind.run)))
+            self._handlers.setdefault(thread, []).append(handler)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._handlers[thread].pop()
+                if not self._handlers[thread]:
+                    del self._handlers[thread]
+                if not self._handlers:
+                    self._patches.close()
+
+    def _diverted(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread:
+            handlers = self._handlers.get(threading.get_ident())
+            if not handlers:
                 return original(kernel, *args, **kwargs)
             if kwargs.pop("warmup", False):
                 raise Untraceable("it compiles a Triton kernel ahead of its launch")
-            return handle(kernel, kwargs.pop("grid"), args, kwargs)
+            return handlers[-1](kernel, kwargs.pop("grid"), args, kwargs)
 
         return run
 
-    with _PATCHING, contextlib.ExitStack() as stack:
-        for kind in KernelInterface.__subclasses__():
-            stack.enter_context(mock.patch.object(kind, "run", diverted(kind.run)))
-        yield
+
+_intercepted = _Interception()
 
 
 def refused(why: str) -> contextlib.AbstractContextManager[None]:
@@ -76,7 +102,9 @@ def refused(why: str) -> contextlib.AbstractContextManager[None]:
 
 
 class Recorder:
-    def __init__(self, reference: Callable[..., Any]) -> None:
+    def __init__(self, reference: Callable[..., Any], definitions: dict[str, str]) -> None:
+        """It adds to `definitions` the names by which a plan finds the reference's kernels."""
+        self._definitions = definitions
         self._reference_globals = getattr(inspect.unwrap(reference), "__globals__", {})
         self._launches: list[_Launch] = []
 
@@ -120,14 +148,15 @@ class Recorder:
         home = function.__globals__
         name = next((name for name, item in home.items() if item is kernel), None)
         if name and home is self._reference_globals:
-            return Code(f"reference.{name}", kernel)
+            self._definitions[f"TRITON_{name}"] = f"reference.{name}"  # a loaded result puts that module aside
+            return Code(f"TRITON_{name}", kernel)
         if name and getattr(sys.modules.get(function.__module__), name, None) is kernel:
             return Code(f"foreign.imported({function.__module__!r}, {name!r})", kernel)
         raise Untraceable(f"it launches the Triton kernel {function.__name__}, which is no global of its module")
 
     def spell_out(self, graph: Graph) -> None:
         """Turns each recorded launch into the call that a plan makes."""
-        for node in graph.find_nodes(op="call_function", target=torch.ops.kernelarc_trace.launch.default):
+        for node in graph.find_nodes(op="call_function", target=RECORDED):
             launch = self._launches[node.args[0]]
             operands = node.args
             grids = [(setting, _filled(sizes, operands)) for setting, sizes in launch.grids]

@@ -1,5 +1,6 @@
 """One spelling for each thing that people write in several ways, so that patterns stay short."""
 
+import operator
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ def _simplify(program: Program, node: Node) -> Node | None:
         return _as_matmul(program, node)
     if node.target is aten.cat.default:
         return _as_copy(program, node)
+    if node.target is operator.getitem:
+        return _as_batch_norm(program, node)
     if not (name and node.args and is_tensor(node.args[0])):
         return None
     source = tensor_argument(node, 0)
@@ -68,6 +71,16 @@ def _simplify(program: Program, node: Node) -> Node | None:
     elif rank >= 2 and (order := _permutation(node, name, rank)):
         return program.permuted(source, order)
     return None
+
+
+def _as_batch_norm(program: Program, node: Node) -> Node | None:
+    """Under autocast, a trace has a backend's own operator, with further results that inference leaves unused."""
+    call = tensor_argument(node, 0)
+    if operation(call) not in ("native_batch_norm", "cudnn_batch_norm") or argument(call, "training"):
+        return None
+    if any(part.users for part in call.users if part is not node) or node.args[1] != 0:
+        return None
+    return program.call(aten.batch_norm.default, *call.args, torch.backends.cudnn.enabled, like=value(node))
 
 
 def _as_copy(program: Program, node: Node) -> Node | None:

@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from kernelarc.compiler.frontend import launches
 from kernelarc.compiler.ir import Code, Foreign, Untraceable, owners_of, written_by
 from kernelarc.problem.candidate import content_hash
 
@@ -67,6 +68,9 @@ def _as_class(name: str, module: GraphModule) -> str:
         raise Untraceable("it updates a tensor from within a branch or a loop")
     members = []
     for node in nodes:
+        is_higher_order = getattr(node.target, "namespace", "") == "higher_order"
+        if node.target is launches.RECORDED or (is_higher_order and node.target.name() not in ("cond", "while_loop")):
+            raise Untraceable(f"it calls {node.target.__name__} from within a branch or a loop")
         node.kwargs = map_aggregate(node.kwargs, _on_the_current_device)
         node.type = None
         node.meta.pop("stack_trace", None)

@@ -143,7 +143,7 @@ def _record(program: Program, function: Callable[..., Any], inputs: list[Any]) -
     def fakes() -> list[torch.Tensor]:
         return fakes_like([tensor for _, tensor in tensors], program.target.device, sizes)
 
-    recorder = launches.Recorder(function)
+    recorder = launches.Recorder(function, program.definitions)
     with quiet(), torch.no_grad(), through_compiled_functions(), recorder.recording():
         try:
             limit = MAX_NODES
@@ -179,7 +179,8 @@ def _shows_only_further_down(module: GraphModule, node: Node) -> bool:
     """As the casts of autocast do, and the tensors of `vmap`, with which FlexAttention makes its masks."""
     if node.op == "get_attr" and isinstance(held := getattr(module, str(node.target)), torch.Tensor):
         return torch.func.debug_unwrap(held) is not held
-    return node.target is enter_autocast and bool(node.args[2])
+    is_of_vmap = "functorch" in (getattr(node.target, "__module__", None) or "")
+    return is_of_vmap or (node.target is enter_autocast and bool(node.args[2]))
 
 
 def _is_size(traced: Any, sizes: SymbolicSizes | None) -> bool:
