@@ -18,6 +18,8 @@ from kernelarc.store.kernel_table import KernelTable
 from kernelarc.store.records import Line
 
 _INDUCTOR = "inductor"
+# For the convolutions that the default plan leaves. They may lose to Inductor, so they need a judge.
+_FOR_CONVOLUTIONS = ("triton_convolution", "direct_convolution", "channels_last")
 _MOST_COMPILED_NODES = 600  # Inductor takes about half a minute for so many
 
 
@@ -60,6 +62,8 @@ class DefaultAgent(BuiltInAgent):
         if not line.base:
             return
         yield Idea(line.base, "default plan")
+        if any(move in self._space.priors for move in _FOR_CONVOLUTIONS):
+            yield Idea(joined_at_first_priors([*self._untuned(), *_FOR_CONVOLUTIONS], self._space), "try")
         if not self._space.target.is_gpu:
             return
         # Inductor was too slow to come first, or the verdict on `torch.compile` has changed its first prior since.

@@ -3,11 +3,12 @@ import random
 import pytest
 import torch
 
-from kernelarc.agents.builtin import BuiltInAgent
+from kernelarc.agents.default_plan import DefaultAgent
 from kernelarc.agents.space import Space
 from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.device.target import described_target
 from kernelarc.guard.survey import take_survey
+from kernelarc.store.kernel_table import KernelTable
 from tests.compiler.test_moves import assert_equivalent, valid_openings
 from tests.support.helpers import problem, space_of
 
@@ -83,12 +84,14 @@ def test_a_deterministic_search_times_none_of_cudnn_s_kernels():
     assert ["cudnn_search" in Space(*given, deterministic=on).knobs for on in (False, True)] == [True, False]
 
 
-def test_an_agent_starts_from_the_forms_under_inductor():
+def test_the_forms_under_inductor_are_tried_right_after_the_default_plan():
     body = "return F.conv_transpose3d(x, w, stride=2).relu()"
     inputs = {"x": [2, 3, 4, 4, 4], "w": [3, 2, 3, 3, 3]}
     _, space = space_for(body, inputs, torch.device("cpu"))
-    bases = [BuiltInAgent(strategy, space, 0).first_line().base for strategy in built_in_strategies()]
-    assert {"direct_convolution", "channels_last", "inductor"} in map(set, bases)
+    [strategy] = [strategy for strategy in built_in_strategies() if strategy.name == "default"]
+    agent = DefaultAgent(strategy, space, 0, KernelTable("none"))
+    ideas = [set(idea.recipe) for idea in agent._openings(agent.first_line(), 0)]
+    assert ideas == [{"inductor"}, {"direct_convolution", "channels_last", "inductor"}]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
