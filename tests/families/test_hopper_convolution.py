@@ -82,7 +82,7 @@ def test_a_network_keeps_its_channels_last_and_lays_out_its_weights_once():
     first = f"x = F.max_pool2d({norm(CONV)}.relu(), 3, 1, 1)"
     _, space = space_for(f"{first}; y = {DEPTHWISE}; return F.conv2d(y, p) + F.conv2d(x, w, padding=1)")
     plan = plan_of(space, RECIPE)
-    assert "laid_out([w, d], ['dense', 'depthwise'])" in plan
+    assert "laid_out([w, d], ['dense', 'depthwise'], torch.float16)" in plan
     assert plan.count("permute(0, 2, 3, 1).contiguous()") == 2  # of the input, and of the pool
 
 
@@ -145,3 +145,17 @@ def test_one_plan_has_the_kernels_for_any_number_of_samples(varying, kernels):
         holds = calls[0].signature.open.guard_test()
         assert all(holds([samples]) for samples in (2, 3, 32, 1000))
         assert not holds([1 << 20])
+
+
+def test_under_autocast_one_launch_casts_all_weights_and_batch_norms_are_fused(tmp_path):
+    body = f"y = {norm('F.conv2d(x, w / 1, u)')}.relu(); return F.conv2d(F.conv2d(y, p, v), d, groups=16) / 16"
+    source = f"""def run({", ".join(INPUTS)}):
+    variance = v * v + 1; x = x / 64
+    with torch.autocast(x.device.type, torch.float16):
+        {body}"""
+    reference, space = space_of(problem(source, INPUTS), *WHERE)
+    plan = plan_of(space, RECIPE)
+    assert "laid_out([p, d], ['dense', 'depthwise'], torch.float16)" in plan
+    assert "batch_norm" not in plan
+    assert plan.count("torch.float16") == 3  # also of the input, and of the weight that is computed
+    assert_equivalent(reference, space, RECIPE, tmp_path, "float16")

@@ -19,7 +19,7 @@ def test_the_kernels_compile_and_the_dense_one_spills_nothing():
     assert "0 bytes spill stores" in dense.kernel(tilings.Tiling(128, 256), **macros).resources
     assert "0 bytes spill stores" in dense.kernel(tilings.Tiling(128, 64, 2), gathers=1, **macros).resources
     depthwise.kernel((40, 9, 9), (3, 3), (Axis(2, 1, 1, 1),) * 2, (2, 2, 64), True, **macros)
-    relayout.kernel()
+    relayout.kernel(torch.bfloat16)
 
 
 def test_every_tiling_has_the_stages_that_keep_its_ring_moving():
@@ -108,9 +108,10 @@ def test_depthwise_convolutions_of_awkward_sizes(seed):
 def test_more_weights_than_one_launch_takes_keep_their_values():
     shapes = {relayout.DENSE: (24, 200, 3, 5), relayout.GATHERED: (72, 3, 7, 7), relayout.DEPTHWISE: (1026, 1, 9)}
     orders = list(shapes) * 40
-    weights = [torch.randn(shapes[order], device="cuda", dtype=torch.float16) for order in orders]
-    for weight, order, found in zip(weights, orders, relayout.laid_out(weights, orders), strict=True):
-        assert torch.equal(found, weight)
+    dtypes = itertools.cycle([torch.float16, torch.float32])
+    weights = [torch.randn(shapes[order], device="cuda", dtype=next(dtypes)) for order in orders]
+    for weight, order, found in zip(weights, orders, relayout.laid_out(weights, orders, torch.float16), strict=True):
+        assert torch.equal(found, weight.half())
         assert relayout.is_in(order, found)
 
 

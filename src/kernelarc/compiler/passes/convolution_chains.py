@@ -4,9 +4,10 @@ import functools
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, aten, in_order, returned_nodes, tensor_argument, value
+from kernelarc.compiler.ir import Kernel, Program, aten, in_order, operation, returned_nodes, tensor_argument, value
 from kernelarc.compiler.patterns.fused_convolutions import channels_last_order
 from kernelarc.kernels.convolution.relayout import GATHERED, is_in
 from kernelarc.ops.convolutions import LAY_OUT_WEIGHTS
@@ -17,10 +18,15 @@ _LAID_OUT = Kernel("kernels.convolution.relayout", "laid_out", LAY_OUT_WEIGHTS)
 
 def link_convolutions(program: Program) -> None:
     calls = [node for node in program.nodes if WEIGHT_ORDER in node.meta]
+    if not calls:
+        return
     _put_channels_last(program, calls)
     _turn_results_back(program, calls)
     _alternate_directions(calls)
-    _lay_out_weights_together(program, calls)
+    _read_biases_uncast(calls)
+    for dtype in dict.fromkeys(value(call).dtype for call in calls):
+        _lay_out_weights_together(program, calls, dtype)
+    program.prune()
 
 
 def _put_channels_last(program: Program, calls: list[Node]) -> None:
@@ -42,7 +48,7 @@ def _put_channels_last(program: Program, calls: list[Node]) -> None:
 
 def _turn_results_back(program: Program, calls: list[Node]) -> None:
     """A plan would end with this copy anyway, but Inductor's is quicker than PyTorch's."""
-    results = zip(returned_nodes(program.output), program.contiguous_outputs, strict=False) if calls else ()
+    results = zip(returned_nodes(program.output), program.contiguous_outputs, strict=False)
     for result in dict.fromkeys(node for node, is_contiguous in results if is_contiguous and WEIGHT_ORDER in node.meta):
         with program.before(program.output):
             program.output.replace_input_with(result, program.call(aten.contiguous.default, result))
@@ -56,26 +62,38 @@ def _alternate_directions(calls: list[Node]) -> None:
             call.update_kwarg("is_reversed", True)
 
 
-def _is_given(weight: Node) -> bool:
-    """Under autocast, a weight is the cast of an input."""
-    source = tensor_argument(weight, 0) if weight.target is aten.to.dtype else weight
-    return source.op == "placeholder"
+def _before_autocast(node: Node) -> Node:
+    """Returns the FP32 input of which `node` is a cast, if it is one."""
+    if operation(node) not in ("to", "_to_copy") or node.kwargs.keys() - {"dtype"}:
+        return node
+    source = tensor_argument(node, 0)
+    is_given = source.op == "placeholder" and source.meta.get("device") == node.meta.get("device")
+    return source if is_given and value(source).dtype == torch.float32 else node
 
 
-def _lay_out_weights_together(program: Program, calls: list[Node]) -> None:
-    """Otherwise each kernel lays out its own, in a launch of its own."""
-    wanted = {call: (tensor_argument(call, 1), call.meta[WEIGHT_ORDER]) for call in calls}
-    given = {call: pair for call, pair in wanted.items() if _is_given(pair[0])}
-    copies = [(weight, order) for weight, order in dict.fromkeys(given.values()) if not is_in(order, value(weight))]
-    if len(copies) < 2:
+def _read_biases_uncast(calls: list[Node]) -> None:
+    for call in calls:
+        epilogue: Any = call.args[3]
+        if "bias" in epilogue:
+            call.update_arg(3, {**epilogue, "bias": _before_autocast(epilogue["bias"])})
+
+
+def _lay_out_weights_together(program: Program, calls: list[Node], dtype: torch.dtype) -> None:
+    """Otherwise each kernel lays out its own, and autocast casts each, in a launch of its own."""
+    wanted = {}
+    for call in calls:
+        weight = _before_autocast(tensor_argument(call, 1))
+        order = call.meta[WEIGHT_ORDER]
+        is_ready = value(weight).dtype == dtype and is_in(order, value(weight))
+        if value(call).dtype == dtype and weight.op == "placeholder" and not is_ready:
+            wanted[call] = (weight, order)
+    if len(wanted) < 2:
         return
-    first = next(iter(given))
+    copies = list(dict.fromkeys(wanted.values()))
     weights, orders = map(list, zip(*copies, strict=True))
-    for weight in weights:
-        if weight.op != "placeholder" and weight > first:
-            first.prepend(weight)
-    with program.before(first):
-        laid_out = program.call(_LAID_OUT, weights, orders, like=list(map(value, weights)))  # type: ignore[arg-type]
+    likes: Any = [value(weight).to(dtype) for weight in weights]
+    with program.before(next(iter(wanted))):
+        laid_out = program.call(_LAID_OUT, weights, orders, dtype, like=likes)
         results = {pair: program.call(operator.getitem, laid_out, index) for index, pair in enumerate(copies)}
-    for call, pair in given.items():
-        call.update_arg(1, results.get(pair, pair[0]))
+    for call, pair in wanted.items():
+        call.update_arg(1, results[pair])

@@ -41,7 +41,7 @@ class AttentionSite(Site):
                 sites.append(cls._of_call(node))
             elif found := match(node, may_be_capped=True):
                 sites.append(cls._of_chain(program, found))
-        return [site for site in sites if value(site.results[0]).dtype in DTYPES and math.prod(site.sizes)]
+        return [site for site in sites if value(site.results[0]).dtype in DTYPES and 0 not in site.sizes]
 
     @classmethod
     def _of_call(cls, node: Node) -> Self:

@@ -62,7 +62,7 @@ struct Affine {
 
   private:
     DEVICE void fold(int channel, float& factor, float& offset, float& addend) const {
-        addend = bias.at(channel, 0);
+        addend = widened(rounded(bias.at(channel, 0), 0)).x;  // as autocast rounds an FP32 one
         factor = scale.at(channel, 1) * (VARIANCE ? rsqrtf(variance.at(channel, 1) + float(epsilon)) : 1);
         offset = MEAN ? shift.at(channel, 0) - mean.at(channel, 0) * factor : shift.at(channel, 0);
     }

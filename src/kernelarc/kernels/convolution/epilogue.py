@@ -48,9 +48,9 @@ class Epilogue(NamedTuple):
 
     def dense(self) -> "Epilogue":
         """Returns it with its tensors as the kernels read them."""
-        vectors = [None if vector is None else vector.contiguous() for vector in self[:5]]
-        residual = None if self.residual is None else channels_last(self.residual)
-        return self._make([*vectors, self.epsilon, self.activation, residual, self.residual_first])
+        named = zip(self._fields, self[:5], strict=False)
+        vectors: dict[str, Any] = {name: vector.contiguous() for name, vector in named if vector is not None}
+        return self._replace(residual=None if self.residual is None else channels_last(self.residual), **vectors)
 
     def affine(self) -> bytes:
         """Returns the `Affine` of epilogue.cuh."""
@@ -61,7 +61,7 @@ class Epilogue(NamedTuple):
         bias, mean, variance, scale, shift = (
             None if vector is None else vector.float().view(-1, *[1] * (sums.ndim - 2)) for vector in self[:5]
         )
-        x = (sums if bias is None else sums + bias).to(dtype)
+        x = (sums if bias is None else sums + bias.to(dtype)).to(dtype)
         x = x if mean is None else x - mean
         x = x if variance is None else x * (variance + self.epsilon).rsqrt()
         x = x if scale is None else x * scale

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
 from ..cuda.hopper import has_hopper
+from ..gemm.launch import TYPES
 
 # The orders, from the outermost axis to the innermost.
 DENSE = "dense"  # outputs, taps, inputs
@@ -20,9 +21,9 @@ DEPTHWISE = "depthwise"  # taps, channels
 
 MOST_TAPS = 1024
 _THREADS = 256
-_MOST_WEIGHTS = 96  # their addresses are the launch's arguments
+_MOST_WEIGHTS = 88  # their addresses are the launch's arguments
 _STAGED = 8 * MOST_TAPS + 1024
-_WEIGHT = struct.Struct("2Q4i")
+_WEIGHT = struct.Struct("2Q5i4x")
 
 
 def _pitch(count: int) -> int:
@@ -50,17 +51,17 @@ def is_in(order: str, weight: Tensor) -> bool:
     return all(size == 1 or stride == wanted for size, stride, wanted in axes)
 
 
-def _empty_in(order: str, weight: Tensor) -> Tensor:
-    return weight.new_empty_strided(weight.shape, strides_in(order, weight.shape))
+def _empty_in(order: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.new_empty_strided(weight.shape, strides_in(order, weight.shape), dtype=dtype)
 
 
 @functools.cache
-def kernel() -> Kernel:
+def kernel(dtype: torch.dtype) -> Kernel:
     macros = {"THREADS": _THREADS, "MOST_WEIGHTS": _MOST_WEIGHTS, "STAGED": _STAGED}
-    return Kernel(Path(__file__).with_name("relayout.cu"), "lay_out", **macros)
+    return Kernel(Path(__file__).with_name("relayout.cu"), "lay_out", TYPE=TYPES[dtype], **macros)
 
 
-def _launch(copies: Sequence[tuple[str, Tensor, Tensor]]) -> None:
+def _launch(copies: Sequence[tuple[str, Tensor, Tensor]], dtype: torch.dtype) -> None:
     entries = []
     blocks = []
     for order, weight, out in copies:
@@ -68,30 +69,34 @@ def _launch(copies: Sequence[tuple[str, Tensor, Tensor]]) -> None:
         inner = len(weight) if order == DEPTHWISE else weight[0].numel() // taps
         pitch = _pitch(inner) if order == GATHERED else inner
         filters = weight.numel() // taps
-        entries.append(_WEIGHT.pack(weight.data_ptr(), out.data_ptr(), filters, inner, taps, pitch))
+        entries.append(
+            _WEIGHT.pack(weight.data_ptr(), out.data_ptr(), filters, inner, taps, pitch, weight.itemsize == 4)
+        )
         blocks.append(-(-filters // (_STAGED // taps // 8 * 8)))
     ends = struct.pack(f"{len(blocks)}i", *itertools.accumulate(blocks))
     arguments = b"".join(entries).ljust(_MOST_WEIGHTS * _WEIGHT.size, b"\0") + ends.ljust(_MOST_WEIGHTS * 4, b"\0")
-    kernel()(sum(blocks), _THREADS, arguments, early=True)
+    kernel(dtype)(sum(blocks), _THREADS, arguments, early=True)
 
 
-def plain(weights: Sequence[Tensor], orders: Sequence[str]) -> list[Tensor]:
+def plain(weights: Sequence[Tensor], orders: Sequence[str], dtype: torch.dtype) -> list[Tensor]:
     """Returns what `laid_out` does, on any device."""
-    return [_empty_in(order, weight).copy_(weight) for weight, order in zip(weights, orders, strict=True)]
+    return [_empty_in(order, weight, dtype).copy_(weight) for weight, order in zip(weights, orders, strict=True)]
 
 
-def laid_out(weights: Sequence[Tensor], orders: Sequence[str]) -> list[Tensor]:
-    """Returns a copy of each 16-bit weight, with the strides of its order."""
+def laid_out(weights: Sequence[Tensor], orders: Sequence[str], dtype: torch.dtype) -> list[Tensor]:
+    """Returns a copy of each weight with the strides of its order. `dtype` has 16 bits; a weight has that, or FP32."""
     if not has_hopper(weights[0]):
-        return plain(weights, orders)
+        return plain(weights, orders, dtype)
     pairs = zip(weights, orders, strict=True)
-    copies = [(order, weight.contiguous(), _empty_in(order, weight)) for weight, order in pairs]
+    copies = [(order, weight.contiguous(), _empty_in(order, weight, dtype)) for weight, order in pairs]
     with torch.cuda.device(weights[0].device):
         for first in range(0, len(copies), _MOST_WEIGHTS):
-            _launch(copies[first : first + _MOST_WEIGHTS])
+            _launch(copies[first : first + _MOST_WEIGHTS], dtype)
     return [out for _, _, out in copies]
 
 
 def readable(weight: Tensor, order: str) -> Tensor:
     """Returns the weight in that order. It is a copy only if it must be."""
-    return weight if is_in(order, weight) and weight.data_ptr() % 16 == 0 else laid_out([weight], [order])[0]
+    if is_in(order, weight) and weight.data_ptr() % 16 == 0:
+        return weight
+    return laid_out([weight], [order], weight.dtype)[0]
