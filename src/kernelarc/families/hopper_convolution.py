@@ -41,7 +41,7 @@ def _dense_kernel_covers(fused: FusedConvolution) -> bool:
     groups = fused.convolution.groups
     if groups > 1 and not (inputs in GROUP_WIDTHS and outputs == groups * inputs):
         return False
-    if outputs % 8 or math.prod(window) > relayout.MOST_TAPS or tilings.needs_a_split_sum(_sizes(fused)):
+    if outputs % 8 or math.prod(window) > relayout.MOST_TAPS or tilings.is_quicker_on_cudnn(_sizes(fused)):
         return False
     sides = list(zip(fused.axes, window, strict=True))
     if relayout.order_for(inputs) == relayout.GATHERED:

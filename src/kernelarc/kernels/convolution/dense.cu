@@ -197,19 +197,12 @@ class Gatherer {
         outside = ABSENT | on_padding(given.y, corner.y) << 16 | on_padding(given.x, corner.x);
     }
 
-    DEVICE void load(int step) {
-        UNROLL for (int term = 0; term < 32; term += GATHERS ? GATHERS : 32) {
-            const uint4 two = reinterpret_cast<const uint4*>(places + step * BLOCK_K)[term / 2];
-            const unsigned offset = term % 2 ? two.z : two.x, bits = term % 2 ? two.w : two.y;
-            const Element* place = start + offset;
-            unsigned* to = words + (GATHERS == 1 ? term : term / 2);
-            if constexpr (GATHERS == 1)
-                asm volatile("{ .reg .pred inside; setp.eq.b32 inside, %2, 0; mov.b32 %0, 0;"
-                             "@inside ld.global.u16 %0, [%1]; }" : "=&r"(*to) : "l"(place), "r"(bits & outside));
-            if constexpr (GATHERS == 2) copy_if<unsigned>(!(bits & outside), to, place);
-            if constexpr (GATHERS == 4) copy_if<uint2>(!(bits & outside), to, place);
-            if constexpr (GATHERS == 8) copy_if<uint4>(!(bits & outside), to, place);
-        }
+    // Loads bound this, even those that are masked. So units that lie wholly beyond the last term are skipped.
+    DEVICE void load(int step, int terms) {
+        UNROLL for (unsigned& word : words) word = 0;
+        UNROLL for (int unit = 0; unit < 4; ++unit)
+            if (GATHERS > 1 || step * BLOCK_K + 32 * half + 8 * unit < terms)
+                UNROLL for (int term = 0; term < 8; term += GATHERS ? GATHERS : 8) load_at(step, 8 * unit + term);
     }
 
     DEVICE void put(Address tile) const {
@@ -226,11 +219,24 @@ class Gatherer {
     }
 
   private:
-    const int row = threadIdx.x / 128 * 64 + threadIdx.x % 64, half = threadIdx.x / 64 % 2;
+    const int row = threadIdx.x / 128 * 64 + threadIdx.x % 64, half = uniform(threadIdx.x / 64 % 2);
     const uint2* places;
     const Element* start;
     unsigned outside;
     alignas(16) unsigned words[32];  // one term each if they are loaded singly, and otherwise two
+
+    DEVICE void load_at(int step, int term) {
+        const uint4 two = reinterpret_cast<const uint4*>(places + step * BLOCK_K)[term / 2];
+        const unsigned offset = term % 2 ? two.z : two.x, bits = term % 2 ? two.w : two.y;
+        const Element* place = start + offset;
+        unsigned* to = words + (GATHERS == 1 ? term : term / 2);
+        if constexpr (GATHERS == 1)
+            asm volatile("{ .reg .pred inside; setp.eq.b32 inside, %2, 0; @inside ld.global.u16 %0, [%1]; }"
+                         : "+r"(*to) : "l"(place), "r"(bits & outside));
+        if constexpr (GATHERS == 2) copy_if<unsigned>(!(bits & outside), to, place);
+        if constexpr (GATHERS == 4) copy_if<uint2>(!(bits & outside), to, place);
+        if constexpr (GATHERS == 8) copy_if<uint4>(!(bits & outside), to, place);
+    }
 
     template <class Unit> static DEVICE void copy_if(bool exists, unsigned* to, const Element* from) {
         *reinterpret_cast<Unit*>(to) = exists ? __ldca(reinterpret_cast<const Unit*>(from)) : Unit{};
@@ -280,7 +286,7 @@ DEVICE void consume(const Arguments& given, int warp) {
         Gatherer gatherer(given, pixel);
         Address in_use;
         _Pragma("unroll 1") for (int step = 0; step < steps; ++step, ring.advance()) {
-            if constexpr (GATHERS) gatherer.load(step);
+            if constexpr (GATHERS) gatherer.load(step, given.terms());
             await(ring.full(), ring.parity);
             if constexpr (GATHERS) gatherer.put(ring.a());
             begin_products();

@@ -99,9 +99,11 @@ def ranked(sizes: Sizes) -> list[Tiling]:
     return sorted(possible, key=lambda tiling: tiling.cycles(sizes))
 
 
-def needs_a_split_sum(sizes: Sizes) -> bool:
-    """Whether a few tiles have long sums. cuDNN then wins, since it divides each sum among several blocks."""
-    return sizes.steps > 100 and sizes.pixels * sizes.outputs < 128 * 128 * _MULTIPROCESSORS / 2
+def is_quicker_on_cudnn(sizes: Sizes) -> bool:
+    """It divides a few long sums among several blocks. And it has kernels for narrow rows that need no filling."""
+    has_few_long_sums = sizes.steps > 100 and sizes.pixels * sizes.outputs < 128 * 128 * _MULTIPROCESSORS / 2
+    is_narrow = sizes.inputs in (8, 24) and sizes.outputs <= 32 and sizes.taps > 1
+    return has_few_long_sums or (is_narrow and sizes.pixels > 256 * _MULTIPROCESSORS)
 
 
 class Patch(NamedTuple):
@@ -116,8 +118,8 @@ def ranked_patches(shape: Sequence[int], taps: int) -> list[Patch]:
     """`shape` is the output's. A large patch loads least for each output, and small ones fill the device sooner."""
     samples, channels, *plane = shape
     height, width = (1, *plane)[-2:]
-    registers = {4: 168 if taps > 25 else 128, 2: 112, 1: 96}
-    patches = [Patch(rows, columns, registers[rows]) for rows in (4, 2, 1) for columns in (7, 8, 4)]
+    registers = {4: 168, 1: 96} if taps > 25 else {4: 128, 2: 112, 1: 96}  # by rows
+    patches = [Patch(rows, columns, most) for rows, most in registers.items() for columns in (7, 8, 4)]
 
     def work(patch: Patch) -> float:
         warps = samples * -(-height // patch.rows) * -(-width // patch.columns) * channels / 64
