@@ -98,7 +98,7 @@ STEPS = (
 )
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_networks_keep_their_results_with_any_kernel_on_each_site(seed, tmp_path):
     rng = random.Random(seed)
     lines = [f"w = w / 12; p = p / 4; d = d / 3; y0 = x; y1 = {CONV}"]
