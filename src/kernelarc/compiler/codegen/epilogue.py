@@ -152,8 +152,10 @@ def _in_place_of(step: Node) -> Any:
 
 def _normalised(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *options: Any) -> Tensor:
     _, _, epsilon, _ = options
-    result = (x.float() - mean) * (variance.float() + epsilon).rsqrt()
-    return (result * (1 if weight is None else weight) + (0 if bias is None else bias)).to(x.dtype)
+    result: Tensor = (x.float() - mean) * (variance.float() + epsilon).rsqrt()
+    result = result if weight is None else result * weight
+    result = result if bias is None else result + bias
+    return result.to(x.dtype)
 
 
 def carried(program: Program, epilogue: Epilogue) -> Code:

@@ -101,7 +101,8 @@ def _all_epilogues(program: Program) -> list[Epilogue]:
         twins = [first_to_reach.setdefault((product.a, step), product) for step in own[-1].steps]
         found += own
         for twin in dict.fromkeys(twins):
-            found += _epilogues_of(twin, product) if twin is not product else []
+            if twin is not product:
+                found += _epilogues_of(twin, product)
     return found
 
 

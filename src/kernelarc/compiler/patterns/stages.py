@@ -95,7 +95,8 @@ def _readings(node: Node, known: dict[Node, Stages], inside: dict[Node, Axes]) -
         return
     source = known.get(node.args[0]) if is_tensor(node.args[0]) else None  # type: ignore[arg-type]
     if operation(node) in (*RESHAPES, "permute", "to"):
-        yield from [source] if source else []
+        if source:
+            yield source
         return
     if is_norm(node):
         if source and source.has_only() and source.first.is_whole and not source.exceeds_fp16:
@@ -123,7 +124,8 @@ def _arithmetic(node: Node, known: dict[Node, Stages], inside: dict[Node, Axes])
         elif not (isinstance(operand, Node) and is_tensor(operand)):
             continue
         elif operand in inside:
-            yield from _gates(inner, known[operand], node) if name == "mul" and operand in known else []
+            if name == "mul" and operand in known:
+                yield from _gates(inner, known[operand], node)
         elif name == "add":
             yield from _sums(inner, broadcast(_narrow(operand, inner.dtype), inside[node]), node)
         elif name == "mul":

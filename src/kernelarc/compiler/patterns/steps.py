@@ -74,10 +74,6 @@ def is_norm(node: Node) -> bool:
     return node.target is aten.batch_norm.default and not argument(node, "training")
 
 
-def is_cut(node: Node) -> bool:
-    return operation(node) in ("slice", *_SPLITS) or node.target is operator.getitem
-
-
 def cut_columns(node: Node) -> tuple[Node, slice] | None:
     """Returns what a step takes a run of columns from, and that run."""
     if node.target is aten.slice.Tensor:
@@ -105,7 +101,7 @@ def axes_after(node: Node, inside: dict[Node, Axes]) -> Axes | None:
         return axes
     before = value(fed_by[0])
     name = operation(node)
-    is_plain = not axes.is_permuted and axes.columns == before.ndim - 1 if is_tensor(fed_by[0]) else False
+    is_plain = not axes.is_permuted and axes.columns == len(axes.order) - 1
     if name in ("slice", *_SPLITS):
         is_fixed = len(node.all_input_nodes) == 1 and argument(node, "step") in (None, 1)
         return axes if is_plain and is_fixed and argument(node, "dim") in (-1, axes.columns) else None

@@ -178,5 +178,5 @@ class Launch:
                     if status := driver.cuTensorMapReplaceAddress(tensor_map, address)[0]:
                         raise RuntimeError(f"the copy engine cannot address an operand: {status.name}")
                 self._operands[index] = address
-        self._words[:] = others
+        self._words[:] = [*others]
         self._launch()
