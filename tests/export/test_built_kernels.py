@@ -11,10 +11,11 @@ import torch
 
 from kernelarc.export import building
 from kernelarc.export.writing import write_folder
+from kernelarc.problem.candidate import Candidate
 from kernelarc.runtime import built
 from kernelarc.runtime.cuda import nvrtc
 from kernelarc.runtime.inductor import aoti
-from tests.support.helpers import problem, source, space_of
+from tests.support.helpers import kernelarc, problem, source, space_of
 
 LAYERS = """
 import torch.nn.functional as F
@@ -121,3 +122,15 @@ def test_triton_finds_a_carried_kernel_in_another_cache_unless_it_is_damaged(tmp
     built.fill_caches(tmp_path)
     group = json.loads((tmp_path / "second/KEY/__grp__a.json").read_text())["child_paths"]
     assert group == {name: str(tmp_path / "second/KEY" / name) for name in ("a.cubin", "a.json")}
+
+
+def test_the_command_makes_a_package_only_of_a_function_s_campaign(campaign, tmp_path):
+    done = kernelarc("export", campaign, "--format", "package", "-o", tmp_path / "fast")
+    assert done.returncode == 2
+    assert "--format python" in done.stderr
+    assert not (tmp_path / "fast").exists()
+
+
+def test_a_package_is_made_without_kernels_that_cannot_be_built(tmp_path):
+    with pytest.warns(UserWarning, match="carries no built kernels.*not a campaign folder"):
+        assert building.campaign_kernels(Candidate(files={"solution.py": ""}), tmp_path) == {}

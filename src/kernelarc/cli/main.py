@@ -1,6 +1,7 @@
 """The `kernelarc` command. Each command imports what it needs, because torch takes seconds to load."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -148,16 +149,24 @@ def status(folder: FolderArgument, baselines: BaselinesOption = None, as_json: J
 @app.command()
 def export(
     folder: FolderArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", help="A folder; or for any format but python, a file.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A folder; or for a harness's format, a file.")],
     format: Annotated[Format, typer.Option()] = Format.PYTHON,
     force: ForceOption = False,
 ) -> None:
     """Write a campaign's result as source that runs without KernelArc."""
     from kernelarc.export import formats
-    from kernelarc.store.folder import read_campaign
+    from kernelarc.store.folder import Store, read_campaign
+
+    def export_package(store: Store, path: Path, *, force: bool) -> formats.Export:
+        from kernelarc.api.package import export_campaign
+
+        with warnings.catch_warnings(record=True) as caught:
+            written = export_campaign(store.folder, path, force=force)
+        return formats.Export(written, [str(warning.message) for warning in caught])
 
     writers = {
         "python": formats.export_python,
+        "package": export_package,
         "sol": formats.export_sol,
         "gpumode": formats.export_gpumode,
         "kernelbench": formats.export_kernelbench,

@@ -49,6 +49,7 @@ class Benchmark(enum.StrEnum):
 
 class Format(enum.StrEnum):
     PYTHON = "python"
+    PACKAGE = "package"
     SOL = "sol"
     GPUMODE = "gpumode"
     KERNELBENCH = "kernelbench"

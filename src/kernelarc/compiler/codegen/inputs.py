@@ -29,6 +29,10 @@ def path_words(placeholder: Node, parameters: Sequence[str]) -> Words:
     return parameters[parameter_of(placeholder)], *(word for words in keys for word in words)
 
 
+def range_source(start: int, count: int) -> str:
+    return f"range({start}, {start + count})" if start else f"range({count})"
+
+
 class Progression(NamedTuple):
     """A number that goes up or down evenly from layer to layer."""
 
@@ -46,7 +50,7 @@ class Template(NamedTuple):
     """The subscripts that lead from a parameter to each layer's tensor."""
 
     parameter: int
-    pieces: list[str | Progression]  # a number is given as the text that opens it, itself, and the text that closes it
+    pieces: list[str | Progression]  # text, and the numbers in it
 
     def source(self, index: str, start: int) -> str:
         return "".join(piece if isinstance(piece, str) else piece.source(index, start) for piece in self.pieces)

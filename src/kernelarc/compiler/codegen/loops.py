@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from kernelarc.compiler.codegen.inputs import Progression, Template, template_of
+from kernelarc.compiler.codegen.inputs import Progression, Template, range_source, template_of
 from kernelarc.compiler.codegen.scope import Scope
 from kernelarc.compiler.schedule.repetition import Column, Loop
 
@@ -70,9 +70,9 @@ class LoopWriter:
         if self._is_indexed:
             arguments.append(index)
         call = f"{function}({', '.join([*arguments, *last_arguments])})"
-        bounds = f"{self._start}, {self._start + self._loop.count}" if self._start else self._loop.count
+        indices = range_source(self._start, self._loop.count)
         assigned = f"{', '.join(targets)} = " if targets else ""
-        return [*before, f"for {index} in range({bounds}):", f"    {assigned}{call}", *after]
+        return [*before, f"for {index} in {indices}:", f"    {assigned}{call}", *after]
 
     def _argument(self, column: Column, index: str, inner: Scope, before: list[str]) -> str:
         if len(set(column)) == 1:

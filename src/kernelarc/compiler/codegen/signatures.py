@@ -4,6 +4,8 @@ import itertools
 import re
 from typing import Any, NamedTuple
 
+from kernelarc.compiler.codegen.inputs import range_source
+
 _IN_A_LAYER = re.compile(r"((?:[A-Za-z_]\w*\.)*)(0|[1-9]\d*)(\.[\w.]+)", re.ASCII)  # as in "layers.3.norm.weight"
 
 
@@ -30,7 +32,7 @@ def described_source(described: Any) -> str:
         (layer, entries), *later = (blocks[place] for place in places)
         if layer and later:
             listed = [f"(f'{layer.prefix}{{index}}{_within_its_layer(key)}', {item!r})" for key, item in entries]
-            numbers = f"range({layer.number}, {layer.number + len(later) + 1})"
+            numbers = range_source(layer.number, len(later) + 1)
             items.append(f"*[entry for index in {numbers} for entry in [{', '.join(listed)}]]")
         else:
             items += map(repr, entries)
