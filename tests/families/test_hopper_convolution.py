@@ -72,6 +72,7 @@ def test_a_kernel_takes_the_steps_that_it_computes_and_leaves_the_others(result,
         "F.conv_transpose2d(x, w)",
         "F.conv2d(x.float(), w.float())",
         "F.conv2d(x, p, stride=9)",
+        "F.conv2d(x.mean((2, 3), keepdim=True), p)",
     ],
 )
 def test_what_no_kernel_supports_stays_with_the_library(result):

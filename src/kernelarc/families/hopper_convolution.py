@@ -70,6 +70,9 @@ def _has_known_sizes(program: Program, fused: FusedConvolution) -> bool:
 def _is_covered(program: Program, fused: FusedConvolution) -> bool:
     if len(fused.axes) > 2 or not _has_known_sizes(program, fused):
         return False
+    # A kernel gains nothing on pooled images, and would cut a squeeze-and-excitation block into runs to compile.
+    if math.prod(value(fused.source).shape[2:]) == 1:
+        return False
     tensors = [value(node) for node in (fused.source, fused.convolution.weight, fused.node)]
     if not all(0 < tensor.numel() < _MOST_ELEMENTS and tensor.dtype == tensors[0].dtype for tensor in tensors):
         return False
