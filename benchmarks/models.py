@@ -112,7 +112,7 @@ def measure(name, settings, options):
     timed(compiled, 3)  # CUDA graphs are recorded in later calls
     print(READY, flush=True)
     sys.stdin.readline()
-    eager = median_time(model)
+    eager = timed(model, 1 if name == MIXED else 10)
     with torch.compiler.set_stance("fail_on_recompile"):
         seconds = median_time(compiled)
     expected = model(**calls[-1])[0].float()
