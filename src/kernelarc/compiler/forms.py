@@ -18,8 +18,13 @@ from kernelarc.runtime.torch_compat.core import pytree
 
 Rewrite = Callable[[Program], set[str]]  # changes a program, and gives the moves that had an effect
 _Tracer = Callable[[list[Any], SymbolicSizes | None], "Form"]  # from the reference's inputs
-_FOR_ANY_SIZE = ("kernels.attention.blocked", "kernels.attention.fused", "kernels.gemm.hopper")
-_FOR_ANY_SIZE += ("kernels.convolution.dense", "kernels.convolution.depthwise")  # for any number of samples
+_FOR_ANY_SIZE = (
+    "kernels.attention.blocked",
+    "kernels.attention.fused",
+    "kernels.gemm.hopper",
+    "kernels.convolution.dense",  # these two for any number of samples
+    "kernels.convolution.depthwise",
+)
 
 
 class Form:

@@ -32,7 +32,7 @@ def run(program: Program, *inputs: Any) -> Any:
     return map_arg(program.output.args[0], values.__getitem__)
 
 
-def _size(text: str, *tensors: Any) -> Any:
+def _size(text: Any, *tensors: Any) -> Any:
     names = {f"tensor_{index}": tensor for index, tensor in enumerate(tensors)}
     return eval(text.format(*names), {"torch": torch, **names})
 

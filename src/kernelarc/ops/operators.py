@@ -170,7 +170,7 @@ class Operator:
         if launch.overwrites:
             name = next(iter(signature.parameters))
             arguments[name] = arguments[name].clone()
-        call = inspect.BoundArguments(signature, arguments)  # type: ignore[arg-type]
+        call = inspect.BoundArguments(signature, arguments)
         return launch.function(*call.args, **call.kwargs)
 
     def _run_fake(self, *inputs: Any) -> Any:
