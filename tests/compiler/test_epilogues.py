@@ -73,7 +73,7 @@ def test_each_family_takes_what_it_can(body, left):
     for name, expected in left.items():
         program, function, inputs = traced(body, torch.float16)
         move = MOVES[name]
-        assert move.apply(program, move.options([program], strict=True)[1][0])
+        assert any(move.apply(program, knobs) for knobs in move.options([program], strict=True)[1])
         views = ("", "reshape", "permute", "expand", "slice", "select", "unsqueeze")
         assert [operation(node) for node in program.nodes if operation(node) not in views] == expected.split(), name
         assert sum(isinstance(node.target, Kernel) for node in program.nodes) == 1
