@@ -64,7 +64,7 @@ def flexed(h, state):
     heads = h.view(1, 2, 16, 16)
     biased = lambda score, batch, head, row, column: score + state[row, column]
     mask = create_block_mask(lambda batch, head, row, column: row >= column, 1, 1, 16, 16, h.device)
-    return flex_attention(heads, heads, heads, biased, mask).reshape(16, 32)
+    return flex_attention(heads, heads.sin(), heads.cos(), biased, mask).reshape(16, 32)
 
 def reduced(h, state):
     dist.all_reduce(h, dist.ReduceOp.MAX)
@@ -107,6 +107,7 @@ def _eagerly(settings):
     return settings if "backend" in settings else {"backend": "eager"}
 
 
+@pytest.mark.filterwarnings("error:KernelArc runs")
 @pytest.mark.parametrize("call", CALLS)
 def test_the_moves_apply_around_a_call_in_a_problem(call, device, tmp_path, one_process):
     if device.type == "cpu" and torch.cuda.is_available() and call in ("launched", "tuned"):

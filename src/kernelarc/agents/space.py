@@ -12,7 +12,8 @@ from kernelarc.agents.pipeline import MOVES as MOVES
 from kernelarc.agents.pipeline import SITE_KINDS, apply_recipe
 from kernelarc.agents.sources import source_in
 from kernelarc.compiler.codegen import solution
-from kernelarc.compiler.codegen.plan import Plan, unique_name, write_plan
+from kernelarc.compiler.codegen.names import unique_name
+from kernelarc.compiler.codegen.plan import Plan, write_plan
 from kernelarc.compiler.forms import form_of, training_form_of
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.graph_breaks.form import with_parts

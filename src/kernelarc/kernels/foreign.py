@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,7 +68,13 @@ def _flex(score_mod: Function, mask_mod: Function) -> Function:
         def mask(batch: Any, head: Any, row: Any, column: Any) -> Any:
             return mask_mod(batch, head, row, column, *buffers[1])
 
-        return torch.ops.higher_order.flex_attention(query, key, value, score, (*blocks, mask), scale, options)
+        made = torch.ops.higher_order.flex_attention(query, key, value, score, (*blocks, mask), scale, options)
+        # Some of Inductor's kernels lack the results that were not asked for.
+        return (
+            made[0],
+            made[1] if options.get("OUTPUT_LOGSUMEXP") else None,
+            made[2] if options.get("OUTPUT_MAX") else None,
+        )
 
     # Dynamo keeps only a few variants of one code object.
     attend.__code__ = attend.__code__.replace(co_name=f"attend_{next(_numbers)}")
@@ -80,9 +87,11 @@ def _flex(score_mod: Function, mask_mod: Function) -> Function:
             return chosen(*arguments)
         except torch.OutOfMemoryError:
             raise
-        except Exception:  # Inductor refuses some sizes and dtypes, which the unfused operator takes
+        except Exception as error:  # Inductor refuses some sizes and dtypes, which the unfused operator takes
             results = unfused(*arguments)
             chosen = unfused
+            cause = str(error).strip().partition("\n")[0]
+            warnings.warn(f"KernelArc runs FlexAttention unfused, since Inductor failed: {cause}", stacklevel=2)
             return results
 
     return call

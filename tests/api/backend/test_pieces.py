@@ -55,7 +55,7 @@ def test_a_graph_that_trains_knows_what_its_launch_updates():
     assert [given[place] is inputs[4] for place in graph.updated] == [True]
 
 
-@pytest.mark.parametrize(("rows", "is_split"), [(4, False), (256, True)])
+@pytest.mark.parametrize(("rows", "is_split"), [(4, False), (512, True)])
 def test_many_light_pieces_are_left_to_inductor(rows, is_split):
     def layers(x, w):
         for _ in range(5):

@@ -30,7 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _HEAVY = re.compile(r"linear|matmul|mm$|conv(\dd|_|olution)|einsum|attention")
 _FEW_PLACES = 4
-_HOST_SECONDS = 2e-4  # to call a piece
+_HOST_SECONDS = 5e-4  # over twice what a launch and a piece take it
 _FLOP_A_SECOND = {"cpu": 1e11, "cuda": 4e14}  # roughly, with 16 bits on a GPU
 _numbers = itertools.count()
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from kernelarc.compiler.codegen.decorators import JIT, compile_settings
 from kernelarc.compiler.codegen.functions import Functions, Writer, scheduled
 from kernelarc.compiler.codegen.inputs import parameter_of, subscripts
-from kernelarc.compiler.codegen.layout import WIDTH as WIDTH
-from kernelarc.compiler.codegen.names import unique_name as unique_name
 from kernelarc.compiler.ir import Kernel, Program, is_mutation
 from kernelarc.compiler.passes.returns import with_own_bases
 from kernelarc.compiler.schedule import segments

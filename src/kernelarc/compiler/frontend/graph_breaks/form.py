@@ -3,14 +3,14 @@
 import ast
 import dataclasses
 import itertools
-import pprint
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from kernelarc.compiler.codegen.expressions import ExpressionWriter
-from kernelarc.compiler.codegen.plan import WIDTH, Plan, joined, overlap_check, unique_name, write_plan
+from kernelarc.compiler.codegen.names import unique_name
+from kernelarc.compiler.codegen.plan import Plan, joined, overlap_check, write_plan
 from kernelarc.compiler.forms import Form, Rewrite
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block
 from kernelarc.compiler.frontend.graph_breaks.parts import Part, find_parts
@@ -111,9 +111,8 @@ class GraphBreakForm(Form):
             f"made = plan({', '.join(parameters)})",
             f"return {results}",
         ]
-        expected = pprint.pformat(tuple(gated.values()), width=WIDTH - len(name) - 9, compact=True)
-        expected = expected.replace("\n", "\n" + " " * (len(name) + 9))
-        source = f"{name}_takes = {expected}\n{name}_plans = Dispatcher({{{name}_takes: {name}_plan}})"
+        expected = tuple(gated.values())
+        source = f"{name}_takes = {expected!r}\n{name}_plans = Dispatcher({{{name}_takes: {name}_plan}})"
         source += f"\n\n\ndef {name}({', '.join(names.values())}):"
         if part.weights:  # looked up now, since a kernel puts something else in the place of `reference`
             source = f"{name}_weights = {self._anatomy.weights}\n{source}"
