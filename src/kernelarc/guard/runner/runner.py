@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 from _thread import _count as count_threads
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
@@ -49,6 +49,17 @@ class _Call(NamedTuple):
     destinations: list[torch.Tensor]
     outputs: Any
     outputs_before: Any  # of the call before, held to see whether this one overwrote them
+    reshaped: Sequence[tuple[torch.Tensor, Any]] = ()  # in place, as by `unsqueeze_`, each with its layout before
+
+    def rewind(self) -> None:
+        """Gives its arguments their shapes back, so that it can be made again."""
+        for tensor, layout in self.reshaped:
+            tensor.as_strided_(*layout)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    with DisableTorchFunction(), DisableTorchDispatch():
+        return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _has_threads() -> bool:
@@ -267,6 +278,7 @@ class Runner:
     ) -> _Call:
         with redzones or contextlib.nullcontext():
             targets = [self._destination(*destination) for destination in destinations]
+        layouts = [(tensor, _layout(tensor)) for tensor in packing.tensors(arguments) if tensor.layout == torch.strided]
         # Containers of its own, so that it cannot swap what is inspected afterwards.
         work = functools.partial(_finished, function, pytree.tree_map(lambda leaf: leaf, arguments), targets)
         if clock:
@@ -280,7 +292,8 @@ class Runner:
             with self._phases.announced(), redzones or contextlib.nullcontext():
                 outputs = work()
             self._synchronize()
-        return _Call(arguments, targets, outputs, None)
+        reshaped = [(tensor, layout) for tensor, layout in layouts if _layout(tensor) != layout]
+        return _Call(arguments, targets, outputs, None, reshaped)
 
     def _hand_over(self, made: _Call, redzones: Redzones | None, part: Part | None = None, start: int = 0) -> Message:
         reply = self._export(made.outputs, part, start)
@@ -311,6 +324,7 @@ class Runner:
         """Makes the last call again, back to back. With a hold, the GPU starts on them only as this returns."""
         function = self._functions[name]
         last = self._last_calls[name]
+        last.rewind()
         released = None
         if hold_seconds:
             spin(int(hold_seconds * clocks.CYCLES_PER_SECOND))
@@ -326,6 +340,7 @@ class Runner:
     def profile(self, name: str) -> Message:
         """Makes the last call again."""
         last = self._last_calls[name]
+        last.rewind()
         work = functools.partial(_finished, self._functions[name], last.arguments, last.destinations)
         if isinstance(clock := self._clocks.get(clocks.CUPTI), clocks.CuptiClock):
             return {"profile": breakdown.by_kernel(clock.profile(work))}
@@ -334,6 +349,7 @@ class Runner:
     def weigh(self, name: str) -> Message:
         """Makes the last call again."""
         last = self._last_calls[name]
+        last.rewind()
         work = functools.partial(self._functions[name], *last.arguments, *last.destinations)
         given = sum(destination.nbytes for destination in last.destinations)
         return {"bytes": memory.peak_bytes(work, self._device) + given + self._pooled.get((name, self._workload), 0)}
