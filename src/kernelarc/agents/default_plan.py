@@ -12,6 +12,8 @@ from kernelarc.agents.space import Space
 from kernelarc.agents.strategy import Strategy
 from kernelarc.compiler.ir import Program
 from kernelarc.compiler.move import Phase
+from kernelarc.compiler.schedule.segments import compilable_runs
+from kernelarc.compiler.schedule.statements import Kind, of_runs
 from kernelarc.compiler.sites import SITES
 from kernelarc.problem.recipe import Recipe
 from kernelarc.store.kernel_table import KernelTable
@@ -25,15 +27,26 @@ _MOST_COMPILED_NODES = 600  # Inductor takes about half a minute for so many
 
 def _compiles_quickly(program: Program) -> bool:
     """Dynamo unrolls a reference that does not trace, and the `torch.compile` baseline tries that already."""
-    return program.has_parts if program.graph is None else len(program.nodes) <= _MOST_COMPILED_NODES
+    if program.graph is None:
+        return program.has_parts
+    if len(program.nodes) <= _MOST_COMPILED_NODES or program.is_bucketed:
+        return len(program.nodes) <= _MOST_COMPILED_NODES
+    # Kernels cut a model's layers into equal runs, and each of those is compiled once.
+    runs = of_runs(compilable_runs(program), Kind.COMPILED)
+    distinct = {run.outline(program.target.device): len(run.nodes) for run in runs}
+    return sum(distinct.values()) <= _MOST_COMPILED_NODES
 
 
 def untuned_recipe(strategy: Strategy, space: Space) -> Recipe:
     """Returns a family that binds the whole reference, or else the strategy's moves as their cost models set them."""
     bound = [name for name, move in MOVES.items() if move.phase is Phase.WHOLE]
-    is_quick = all(map(_compiles_quickly, space.programs))
-    moves = [move for move in strategy.together if is_quick or move != _INDUCTOR]
-    return joined_at_first_priors(bound, space) or joined_at_first_priors(moves, space)
+    if whole := joined_at_first_priors(bound, space):
+        return whole
+    recipe = joined_at_first_priors(strategy.together, space)
+    if all(map(_compiles_quickly, space.programs)):
+        return recipe
+    uncompiled = {move: knobs for move, knobs in recipe.items() if move != _INDUCTOR}
+    return recipe if all(map(_compiles_quickly, space.rewritten(uncompiled))) else uncompiled
 
 
 class DefaultAgent(BuiltInAgent):

@@ -127,7 +127,7 @@ class Space:
         for name in filter(self.is_for_this_device, MOVES):
             if any(self._offer(name, *one, strict) for one in starts if one[1]) and name in _OPENERS:
                 first = {name: self.priors[name][0]}
-                starts.append((first, [one for shape in range(len(shapes)) for one in self._apply(first, shape)[0]]))
+                starts.append((first, self.rewritten(first)))
         if deterministic:
             self.withdraw("cudnn_search")  # each process may time its way to other sums
         if start:
@@ -234,6 +234,10 @@ class Space:
             return applied
 
         return self._forms[shape].rewritten(rewrite)
+
+    def rewritten(self, recipe: Recipe) -> list[Program]:
+        """Returns every shape's programs as the recipe leaves them."""
+        return [program for shape in range(len(self.shapes)) for program in self._apply(recipe, shape)[0]]
 
     def is_valid(self, recipe: Recipe) -> bool:
         """Every move changes something, on some shape."""
