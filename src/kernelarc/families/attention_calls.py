@@ -40,8 +40,9 @@ def _is_plain_call(node: Node) -> bool:
     if node.target is not _SDPA or argument(node, "dropout_p"):
         return False
     operands = [value(argument(node, name)) for name in ("query", "key", "value")]
-    batch = operands[0].shape[0]
-    return all(one.ndim == 4 and one.itemsize == 2 and one.numel() > 0 and one.shape[0] == batch for one in operands)
+    if not all(one.ndim == 4 and one.itemsize == 2 and one.numel() > 0 for one in operands):
+        return False
+    return len({bool(one.shape[0] == 1) for one in operands}) == 1  # no batch is broadcast
 
 
 def _can_leave_cudnn(program: Program, node: Node) -> bool:
@@ -49,7 +50,9 @@ def _can_leave_cudnn(program: Program, node: Node) -> bool:
     query, key, values = (value(argument(node, name)) for name in _OPERANDS[:3])
     mask = argument(node, "attn_mask")
     size = query.shape[-1]
-    if is_symbolic([query.shape[1], key.shape[1], size]) or key.shape != values.shape or query.shape[1] % key.shape[1]:
+    # Their lengths are equal in any valid call, though each may have a symbol of its own.
+    are_alike = key.shape[1] == values.shape[1] and values.shape[-1] == size
+    if is_symbolic([query.shape[1], key.shape[1], size]) or not are_alike or query.shape[1] % key.shape[1]:
         return False
     if size % 8 or size > _LARGEST_FLASH_SIZE or any(one.stride(-1) != 1 for one in (query, key, values)):
         return False

@@ -12,8 +12,10 @@ import kernelarc
 from kernelarc.agents.site_search import PLAIN
 from kernelarc.api.backend import planning, replays
 from kernelarc.capture.graph import DynamoGraph, GraphCall
+from kernelarc.compiler.ir import Program
 from kernelarc.compiler.symbolic import GuardedSizes
 from kernelarc.device.target import described_target
+from kernelarc.families.attention_calls import PLAIN_ATTENTION
 from kernelarc.store.kernel_table import KernelTable
 from tests.support.backend import compiled, taken
 
@@ -226,3 +228,39 @@ def test_on_a_gpu_a_failed_capture_costs_only_the_graph():
         assert_close(fast(x), function(x), atol=1e-4, rtol=1e-4)
     assert taken(fast) == [("default plan", 6)]
     assert "could not be captured" in str(kernelarc.explain(fast))
+
+
+def test_attention_leaves_cudnn_though_its_lengths_are_separate_symbols():
+    """Compiled code marks the sizes of what it returns, so a cache's keys and values each get their own symbols."""
+    sizes = GuardedSizes(dict.fromkeys(["batch", "other_batch", "keys", "values"], (2, 99)), [3, 3, 7, 7])
+    batch, other_batch, keys, values = map(sizes.size, sizes.symbols)
+    sizes.is_tracing = False
+    program = Program(described_target(90), torch.fx.Graph(), sizes=sizes, has_guards=True)
+    operands = [program.graph.placeholder(name) for name in ("query", "keys", "values")]
+    with sizes.in_use():
+        for node, (samples, rows) in zip(operands, [(batch, 1), (other_batch, keys), (batch, values)], strict=True):
+            with sizes.fake_mode:
+                node.meta["val"] = torch.empty(samples, 4, rows, 64, dtype=torch.half, device="meta")
+        sdpa = torch.ops.aten.scaled_dot_product_attention.default
+        program.graph.output(program.call(sdpa, *operands, like=operands[0].meta["val"]))
+        assert PLAIN_ATTENTION.apply(program, {})
+    assert "_scaled_dot_product_flash_attention" in str(program.graph)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_decoding_step_leaves_cudnn():
+    def step(query, keys, values, mask):
+        return F.scaled_dot_product_attention(query * 2, keys, values, mask[:, None, None]).sin() + 1
+
+    def draw(batch, length):
+        query, keys, values = (torch.randn(batch, 4, rows, 64).cuda().half() for rows in (1, length, length))
+        return query, keys, values, batch_of(batch, length)[1].cuda()
+
+    fast = compiled(step)
+    for size in [(2, 38), (3, 51), (5, 64), (2, 38)]:
+        inputs = draw(*size)
+        for tensor, axes in zip(inputs, [[0], [0, 2], [0, 2], [0, 1]], strict=True):
+            torch._dynamo.maybe_mark_dynamic(tensor, axes)
+        assert_close(fast(*inputs), step(*inputs), atol=1e-2, rtol=1e-2)
+    assert taken(fast) == [("default plan", 4)]
+    assert "plain_attention" in str(kernelarc.explain(fast))
