@@ -46,6 +46,10 @@ class Heir(Block):
     pass
 
 
+def judged(agent, candidates):
+    return types.SimpleNamespace(name=agent, candidates=candidates)
+
+
 @pytest.fixture
 def searches(monkeypatch):
     """Each search ends at once with the traced graph, and has used its seconds."""
@@ -56,7 +60,7 @@ def searches(monkeypatch):
         seen.append((problem, settings))
         source = planned_for(capture, problem).result().source
         shape = types.SimpleNamespace(choice="inductor", sites=(), times={"ours": 1e-3, "eager": 2e-3})
-        return source, types.SimpleNamespace(shapes=[shape], candidates=1)
+        return source, types.SimpleNamespace(shapes=[shape], agents=[judged("default", 1)])
 
     monkeypatch.setattr(planning, "run_search", run_search)
     monkeypatch.setattr(routes, "time", clock)
@@ -497,8 +501,9 @@ def test_graphs_share_the_budget(inductor, searches):
     assert "ends at a graph break" in str(kernelarc.explain(fast))
 
 
-def test_a_search_that_judged_nothing_leaves_the_default_plan_and_is_forgotten(inductor, monkeypatch, tmp_path):
-    monkeypatch.setattr(planning, "run_search", lambda *_: (None, types.SimpleNamespace(candidates=0)))
+def test_a_search_that_never_judged_the_default_plan_leaves_it_and_is_forgotten(inductor, monkeypatch, tmp_path):
+    summary = types.SimpleNamespace(agents=[judged("default", 0), judged("library", 1)])
+    monkeypatch.setattr(planning, "run_search", lambda *_: (None, summary))
     fast = compiled(Block(), options={"budget": "1m"})
     with pytest.warns(UserWarning, match="too few to judge"):
         fast(torch.randn(4, 8))

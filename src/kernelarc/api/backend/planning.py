@@ -34,9 +34,10 @@ from kernelarc.problem.shapes import Observation, Shape, Traits
 from kernelarc.runtime.dispatch import gate
 from kernelarc.runtime.flags import read_flags
 from kernelarc.runtime.torch_compat.inductor import as_a_compiler
+from kernelarc.store.names import DEFAULT
 from kernelarc.store.records import SiteResult
 
-DEFAULT_MOVES = next(strategy.together for strategy in built_in_strategies() if strategy.name == "default")
+DEFAULT_MOVES = next(strategy.together for strategy in built_in_strategies() if strategy.name == DEFAULT)
 _FOR_ANY_SIZE = ("", hopper_gemm.HOPPER_GEMM.name)  # the library, and these families
 
 
@@ -157,8 +158,9 @@ def searched_plan(call: GraphCall, default: GraphPlan, seconds: float, budget: f
             raise InputError(f"a search cannot take it whole ({capture.why_broken})")
         settings = Settings(budget=seconds, objective="wall")
         source, summary = run_search(capture, problem, settings, Path(scratch, "campaign"))
-    if not summary.candidates:
-        raise InputError(f"{seconds:.0f} s were too few to judge any candidate")
+    # Without that verdict, the result could be slower than the default plan.
+    if not any(agent.name == DEFAULT and agent.candidates for agent in summary.agents):
+        raise InputError(f"{seconds:.0f} s were too few to judge the default plan")
     [shape] = summary.shapes
     return GraphPlan(
         source=None if is_reference(source) else source,
