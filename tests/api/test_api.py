@@ -17,6 +17,7 @@ from kernelarc.capture.capture import Capture
 from kernelarc.problem import examples
 from kernelarc.problem.model import Tolerance
 from kernelarc.store.folder import read_campaign
+from tests.support import helpers
 from tests.support.planning import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
@@ -80,6 +81,8 @@ def test_a_script_s_module_is_optimised_and_loads_where_the_script_is_not(device
     with read_campaign(Path(folder), writes=True) as store:
         store.save_setting("device", None)  # as `kernelarc optimize FOLDER` leaves it
     python("-c", LATER, folder, home / "expected.pt", cwd=tmp_path)
+    done = helpers.kernelarc("export", folder, "--format", "package", "-o", tmp_path / "fast")
+    assert done.returncode == 0 and (tmp_path / "fast/plans_0/solution.py").is_file(), done.stderr
 
 
 @pytest.fixture

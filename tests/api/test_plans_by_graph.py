@@ -111,6 +111,20 @@ def test_the_python_between_graphs_still_runs(capsys):
     assert 0 < sum(skipped) < capsys.readouterr().out.count("log") == 30
 
 
+def test_a_number_that_crosses_a_graph_break_takes_no_trace_for_each_value():
+    block = Block()
+
+    def normalised(x):
+        x = block(x)
+        largest = x.abs().max().item()
+        return x / largest if largest > random.random() * 1e-6 else x
+
+    kernel = plan(normalised, X).kernel()
+    for scale in range(1, 25):
+        torch.testing.assert_close(kernel(X * scale), normalised(X * scale))
+    assert not kernel.fallbacks
+
+
 def test_a_state_that_each_call_replaces_is_left_as_it_was_and_then_followed():
     class Recurrent(nn.Module):
         def __init__(self):

@@ -197,7 +197,7 @@ def _can_be_planned(node: Node, planned: set[Node]) -> bool:
             return False
     value = dynamo.example_value(node)
     leaves = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor | torch.SymInt)]
-    if _draws_random_numbers(node) or any(map(free_unbacked_symbols, leaves)):
+    if _draws_random_numbers(node) or isinstance(value, torch.SymFloat) or any(map(free_unbacked_symbols, leaves)):
         return False
     if _custom_operator(node):  # a plan that trains would hold a copy of its gradient's code
         return not any(getattr(leaf, "requires_grad", False) for leaf in leaves)

@@ -1,4 +1,4 @@
-"""Torch's own transformer layers, which Dynamo traces as one fused call."""
+"""Torch's own transformer layers, whose eager code is one fused call."""
 
 import pytest
 import torch

@@ -1,12 +1,12 @@
-"""Traces the fused calls of torch's own transformer layers as their products, so that moves can see those."""
+"""Traces the fused call of `nn.TransformerEncoderLayer` as its products, so that moves can see those."""
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+_ARGUMENTS = 20  # with which `torch.nn` makes the fused call
 _KEY_PADDING = 1  # a type of mask, which has one row for each sequence
 
 
@@ -19,13 +19,6 @@ def _attention(x: Tensor, heads: int, weights: Any, mask: Tensor | None, mask_ty
     if mask is not None:
         mask = mask[:, None, None] == 0 if mask_type == _KEY_PADDING else mask == 0
     return F.linear(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2), out, out_bias)
-
-
-def _self_attention(*args: Any) -> Any:
-    query, key, value, _, heads, *weights, mask, needs_weights, _, mask_type = args
-    if needs_weights or key is not query or value is not query:
-        return torch.ops.aten._native_multi_head_attention(*args)
-    return _attention(query, heads, weights, mask, mask_type), None
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
@@ -48,16 +41,10 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     return x
 
 
-# By name and number of arguments, as `torch.nn` calls them.
-_PLAIN: dict[tuple[str, int], Any] = {
-    ("_native_multi_head_attention", 13): _self_attention,
-    ("_transformer_encoder_layer_fwd", 20): _encoder_layer,
-}
-
-
 class AsPlainCalls(TorchFunctionMode):
     """A module avoids its fused call under a trace, but a graph from Dynamo has made it already."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        plain = _PLAIN.get((getattr(function, "__name__", ""), len(args)), function)
+        is_fused_layer = getattr(function, "__name__", "") == "_transformer_encoder_layer_fwd"
+        plain = _encoder_layer if is_fused_layer and len(args) == _ARGUMENTS else function
         return plain(*args, **kwargs or {})

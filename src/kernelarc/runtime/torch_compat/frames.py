@@ -11,6 +11,7 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config, convert_frame, eval_frame, mutation_guard, utils
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 from torch.autograd import grad_mode
@@ -39,6 +40,7 @@ _SETTINGS = {
     "optimize_ddp": False,
     "allow_rnn": True,
 }
+_FOR_CHANGING_NUMBERS = {"automatic_dynamic_shapes": True, "specialize_float": False}
 _RUN_EAGERLY_ONCE = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
 
@@ -53,6 +55,7 @@ class Tracer:
     def __init__(self, symbolic: bool) -> None:
         """With `symbolic`, every size but 0 and 1 is a symbol."""
         self._settings = _SETTINGS | {"assume_static_by_default": not symbolic}
+        self._numbers: dict[CodeType, list[Any]] = {}
         eval_frame.TorchPatcher.patch()
         mutation_guard.install_generation_tagging_init()
 
@@ -79,11 +82,20 @@ class Tracer:
             if not self.may_trace(frame.f_code, traces is not None):
                 return _RUN_EAGERLY_ONCE
             try:
-                with config.patch(self._settings), _without_duck_sizes():
+                with config.patch(self._settings_for(frame)), _without_duck_sizes():
                     return self._convert(frame, traces, state)
             except Exception as error:
                 self.failed(frame.f_code, error)
                 return _RUN_EAGERLY_ONCE
+
+    def _settings_for(self, frame: Any) -> dict[str, Any]:
+        """After a graph break, a number from `item()` differs in every call. Each value would take a trace."""
+        if not frame.f_code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX):
+            return self._settings
+        numbers = [value for value in frame.f_locals.values() if type(value) in (int, float)]
+        if self._numbers.setdefault(frame.f_code, numbers) == numbers or not self._settings["assume_static_by_default"]:
+            return self._settings
+        return self._settings | _FOR_CHANGING_NUMBERS
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         before = set_eval_frame(self)  # type: ignore[arg-type]
