@@ -153,6 +153,9 @@ def test_a_call_without_a_plan_gets_the_backend(monkeypatch):
         patch.setattr("kernelarc.api.backend.planning.default_plan", lambda *_: 1 / 0)
         with pytest.warns(UserWarning, match="with Inductor"):
             torch.testing.assert_close(kernel(X[:2]), block(X[:2]))
+        block.settings.scale = 2.0
+        with pytest.warns(UserWarning, match="with Inductor"):
+            torch.testing.assert_close(kernel(X), block(X))
     assert kernel.fallbacks == 1 and "Inductor on" in str(kernelarc.explain(kernel))
 
 

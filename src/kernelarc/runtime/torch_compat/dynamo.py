@@ -1,4 +1,4 @@
-"""Private names that a backend of `torch.compile` needs. This imports Dynamo, and no export carries it."""
+"""Private names that a backend of `torch.compile` needs. This imports Dynamo."""
 
 import contextlib
 import sys

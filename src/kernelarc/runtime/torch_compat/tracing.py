@@ -1,4 +1,4 @@
-"""Private names for tracing a reference. This imports no Dynamo, and no export carries it."""
+"""Private names for tracing a reference. This imports no Dynamo."""
 
 import contextlib
 import sys
