@@ -125,15 +125,18 @@ class Recorder(frames.Tracer):
     def require_faithful(self, call: Call) -> None:
         """Dynamo has its own reading of some Python: it calls a function under `lru_cache` anew, say."""
         state = random.getstate()
-        results = []
+        results: list[list[torch.Tensor]] = []
+
+        def keep(returned: Any) -> None:
+            results.append([leaf.detach().clone() for leaf in flattened(returned) if isinstance(leaf, torch.Tensor)])
+
         for is_traced in (True, False):
             random.setstate(state)
             for tensor in self._earlier.values():
                 if isinstance(tensor, torch.Tensor):
                     self._backup(tensor)
             with torch.random.fork_rng(self._gpus):
-                run = self._run(copied(call, fresh), is_traced)
-            results.append([leaf.detach() for leaf in flattened(run.returned) if isinstance(leaf, torch.Tensor)])
+                run = self._run(copied(call, fresh), is_traced, keep)
             if run.is_random and not is_traced:  # the two may draw in another order
                 return
         for found, expected in zip(*results, strict=False):
@@ -152,7 +155,8 @@ class Recorder(frames.Tracer):
             self._attributes.write(now | {name: at_first[name] for name in self._assigned})
             self._restore(list(self._backups))
 
-    def _run(self, call: Call, is_traced: bool = True) -> Run:
+    def _run(self, call: Call, is_traced: bool = True, look: Callable[[Any], None] | None = None) -> Run:
+        """`look` sees the result before updates are undone, which may change it."""
         self._seen = []
         for tensor in self._holdings.tensors.values():  # code between the graphs may update them too
             if not isinstance(tensor, torch.nn.Parameter):
@@ -161,6 +165,8 @@ class Recorder(frames.Tracer):
         before = self._random_states()
         args, kwargs = copied(call, lambda tensor: tensor)
         returned = self.run(self._function, args, kwargs) if is_traced else self._function(*args, **kwargs)
+        if look:
+            look(returned)
         is_random = not all(map(torch.equal, before, self._random_states()))
         self._assigned = [name for name, value in self._attributes.read().items() if value is not attributes[name]]
         steps, inputs, outputs = map(list, zip(*self._seen, strict=True)) if self._seen else ([], [], [])
