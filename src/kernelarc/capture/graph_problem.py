@@ -14,6 +14,7 @@ from kernelarc.capture.traces import Trace
 from kernelarc.capture.variants import Variant
 from kernelarc.capture.workloads import Draft, Row, TensorFile, label_of, unlike
 from kernelarc.problem.errors import InputError
+from kernelarc.problem.reference import GRAPH_CHOOSER
 from kernelarc.runtime.flags import DEFAULT_DEVICE
 from kernelarc.runtime.graphs import IMPORTS
 from kernelarc.runtime.interface import Entry, Interface
@@ -156,12 +157,13 @@ class GraphProblem:
         for variant in self.variants:
             graph = graphs.setdefault(self._body(variant), f"graph_{len(graphs)}")
             tests = "\n        and ".join(self._conditions(variant)) or "True"
-            branches.append(f"    if (\n        {tests}\n    ):\n        return {graph}({listed})")
+            branches.append(f"    if (\n        {tests}\n    ):\n        return {graph}")
         entry = "forward" if self._trains else "run"
         sections = [
             f'"""The graphs that Dynamo found in `{name}`."""\n\n{IMPORTS}'.rstrip(),
             *(f"def {graph}({listed}):\n{body}" for body, graph in graphs.items()),
-            "\n".join([f"def {entry}({listed}):", *dict.fromkeys(branches), _REFUSAL]),
+            "\n".join([f"def {GRAPH_CHOOSER}({listed}):", *dict.fromkeys(branches), _REFUSAL]),
+            f"def {entry}({listed}):\n    return {GRAPH_CHOOSER}({listed})({listed})",
         ]
         return "\n\n\n".join(sections) + "\n"
 

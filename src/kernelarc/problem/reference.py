@@ -7,10 +7,11 @@ import inspect
 import math
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
+from unittest import mock
 
 import safetensors
 import torch
@@ -24,6 +25,7 @@ from kernelarc.runtime.flags import set_flags
 from kernelarc.runtime.torch_compat.core import pytree
 from kernelarc.runtime.torch_compat.tracing import uncompiled_under_modes
 
+GRAPH_CHOOSER = "graph_for"  # in a reference made of a function's graphs: returns the one for some inputs
 _Value = TypeVar("_Value")
 
 
@@ -162,6 +164,17 @@ class Reference:
         """The outputs, and a copy of the inputs as the reference left them."""
         after = self.copies(workload, inputs)
         return self.call(workload, after), pytree.tree_map_only(torch.Tensor, torch.detach, after)
+
+    @contextlib.contextmanager
+    def taking_any_dtype(self, inputs: list[Any]) -> Iterator[None]:
+        """A function's graphs refuse other dtypes than they were traced on. Meanwhile, that of `inputs` takes all."""
+        if self.problem.origin != "function" or not hasattr(self.module, GRAPH_CHOOSER):
+            yield
+            return
+        taken = inputs[: len(inputs) - self.problem.trains]  # the gradients of the outputs come last
+        graph = getattr(self.module, GRAPH_CHOOSER)(*taken)
+        with mock.patch.object(self.module, GRAPH_CHOOSER, lambda *_: graph):
+            yield
 
     def call(self, workload: Workload, arguments: list[Any]) -> Any:
         try:

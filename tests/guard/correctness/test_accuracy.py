@@ -12,6 +12,7 @@ from kernelarc.guard.correctness.oracle import Oracle
 from kernelarc.guard.correctness.precision import measure_precision
 from kernelarc.guard.correctness.soundness import require_sound
 from kernelarc.guard.fault import Fault, Unstable
+from kernelarc.guard.ipc.packing import tensors
 from kernelarc.guard.runner.sharing import shared_memory
 from kernelarc.guard.survey import take_survey
 from kernelarc.problem.errors import InputError
@@ -303,3 +304,15 @@ def test_the_guard_compares_aliasing(device):
         assert_verdict(judge, opening + "x * 2, x.T.clone()", "PASSED")  # as a benchmark's harness allows
     with pytest.raises(Fault, match="only in the reference"):
         aliasing.require_same(posed.model_copy(update={"origin": "function"}), [], [("output b", "input x")])
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_function_s_graph_runs_in_float64_though_it_refuses_that_from_a_caller(trains, tmp_path):
+    layer = torch.nn.Linear(8, 8, dtype=torch.bfloat16)
+    capture = Capture(layer, normal(4, 8, dtype=torch.bfloat16), trains)
+    reference = Reference(capture.problem(tmp_path, UNSTATED), capture.device)
+    survey = take_survey(reference)
+    question = Oracle(reference, survey.inputs, [survey.observations[0].traits]).question(0)
+    assert {tensor.dtype for tensor in tensors(question.exact.outputs)} == {torch.float64}
+    with pytest.raises(ValueError, match="no graph"):
+        reference.function(question.inputs[0].double(), *question.inputs[1:])

@@ -132,7 +132,7 @@ def in_float64(reference: Reference, workload: Workload, inputs: list[Any], trai
     try:
         copies = reference.copies(workload, inputs)
         copies = copies if kept else pytree.tree_map_only(torch.Tensor, _widen, copies)
-        with Promoted(kept or 0):
+        with reference.taking_any_dtype(inputs), Promoted(kept or 0):
             outputs = reference.call(workload, copies)
     except InputError:
         return None
