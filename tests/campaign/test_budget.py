@@ -40,3 +40,4 @@ def test_pauses_that_overlap_count_once(monkeypatch):
     with budget.waiting():
         now[0] += 8
     assert (budget.spent, budget.spending(0).baseline_compile_seconds, budget.waited) == (1, 2, 12)
+    assert budget.now() == 3  # deadlines pass while it compiles, but not while it waits

@@ -67,6 +67,7 @@ class CompiledBaseline:
         self._judge_pool = judge_pool
         self._ledger = ledger
         self._space = space
+        self._now = ledger.budget.now
         self._patience = _PATIENCE_WITHOUT_A_BUDGET
         if math.isfinite(seconds := ledger.budget.seconds):
             self._patience = max(_LEAST_PATIENCE, seconds / 2 if _unrolls(space) else seconds)
@@ -111,9 +112,6 @@ class CompiledBaseline:
         is_late = earlier.evidence.failure is not None and earlier.evidence.failure.status == "TIMEOUT"
         had = self._ledger.store.setting(self._setting) or math.inf
         return is_late and math.isfinite(self._ledger.budget.seconds) and self._patience > had
-
-    def _now(self) -> float:
-        return time.monotonic() - self._ledger.budget.waited
 
     def _is_over(self) -> bool:
         return self._is_abandoned or self._now() > self._deadline

@@ -62,6 +62,10 @@ class Budget:
         """The seconds of `waiting` in this run."""
         return self._waited.seconds
 
+    def now(self) -> float:
+        """A clock for deadlines, which stands still while another campaign has the device."""
+        return time.monotonic() - self.waited
+
     @property
     def spent(self) -> float:
         return self.earlier.seconds + time.monotonic() - self._began - self._paused.seconds

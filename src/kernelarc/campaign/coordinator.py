@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 
@@ -94,9 +93,10 @@ class Coordinator:
     def _work_overtime(self, working: Sequence[Future[None]]) -> None:
         self._is_overtime = True
         self._ledger.log(DEFAULT, "note", "waiting for the default plan's verdict, apart from the budget")
-        deadline = time.monotonic() + _OVERTIME_SECONDS
-        with self._ledger.budget.aside():
-            while self._default_is_due and time.monotonic() < deadline:
+        budget = self._ledger.budget
+        deadline = budget.now() + _OVERTIME_SECONDS
+        with budget.aside():
+            while self._default_is_due and budget.now() < deadline:
                 _tick(working)
 
     def _is_idle(self, agent: Agent) -> bool:
@@ -120,8 +120,9 @@ class Coordinator:
             return "a plateau of all agents" + (" that could still work" if self._pauses else "") if all_rest else ""
 
     def _wait_for_the_default_plan(self) -> None:
-        deadline = time.monotonic() + max(_WAIT_FOR_THE_DEFAULT * self._ledger.budget.left, _TICK_SECONDS)
-        while self._default_is_due and time.monotonic() < deadline:
+        budget = self._ledger.budget
+        deadline = budget.now() + max(_WAIT_FOR_THE_DEFAULT * budget.left, _TICK_SECONDS)
+        while self._default_is_due and budget.now() < deadline:
             if self._stop.wait(_TICK_SECONDS / 5):
                 return
 

@@ -64,7 +64,8 @@ class SiteTuner:
         self._sites = sites
         self._stop = stop
         self._timer = timer
-        self._began = time.monotonic()
+        self._now = ledger.budget.now
+        self._began = self._now()
         self._deadline = self._began + _BUDGET_SHARE * ledger.budget.left
         self._shape_seconds = dict(ledger.standings.times)
         self._mutex = threading.Lock()
@@ -103,7 +104,7 @@ class SiteTuner:
         self._ledger.log(SITE_AGENT, "note", text)
 
     def _may_go_on(self) -> bool:
-        return not (self._is_over or self._stop.is_set()) and time.monotonic() < self._deadline
+        return not (self._is_over or self._stop.is_set()) and self._now() < self._deadline
 
     def _work(self) -> None:
         try:
@@ -134,12 +135,12 @@ class SiteTuner:
 
     def _is_affordable(self, search: SiteSearch) -> bool:
         longest = min(search.best_seconds, *(self._shape_seconds[shape] for shape in search.counts))
-        return MOST_CALLS * longest < _DEVICE_SHARE * (self._deadline - time.monotonic())
+        return MOST_CALLS * longest < _DEVICE_SHARE * (self._deadline - self._now())
 
     def _next(self) -> tuple[SiteSearch, str, Candidate] | None:
         """Waits while the tuner is over its share of the device, or the tries in hand decide what comes next."""
         while self._may_go_on():
-            if self._device_seconds <= _DEVICE_SHARE * (time.monotonic() - self._began):
+            if self._device_seconds <= _DEVICE_SHARE * (self._now() - self._began):
                 # On a CPU, this thinking would disturb a timing.
                 with self._judge.lock.turn(Cost(), compiling=True), self._mutex:
                     for search in sorted(self._sites.searches(), key=self._claim, reverse=True):
