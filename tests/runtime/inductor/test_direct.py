@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kernelarc.runtime.inductor.jit import compiled
+from kernelarc.runtime.torch_compat.core import compiling_forbidden
 from tests.compiler.test_moves import assert_equivalent
 from tests.support.helpers import load, space_of
 from tests.support.references import reference_problem
@@ -111,3 +112,12 @@ def test_another_number_of_threads_compiles_again(monkeypatch):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         assert code(torch.ones(3)) == 3
     assert len(compilations) == 2
+
+
+def test_a_capture_may_call_what_is_compiled_but_not_compile(graph_calls):
+    double = compiled(direct=True)(lambda x: x * 2)
+    with compiling_forbidden(), pytest.raises(RuntimeError, match="cannot be captured"):
+        double(torch.ones(3))
+    double(torch.ones(3))
+    with compiling_forbidden():
+        assert double(torch.ones(3)).tolist() == [2, 2, 2]

@@ -19,6 +19,7 @@ from kernelarc.problem.errors import one_line
 from kernelarc.runtime.cuda.streams import stream_beside
 from kernelarc.runtime.dispatch.tree import Results, distinct_elements, reach
 from kernelarc.runtime.torch_compat import pools
+from kernelarc.runtime.torch_compat.core import compiling_forbidden
 from kernelarc.runtime.torch_compat.streams import current_raw_stream
 
 MOST_GRAPHS = 512  # of one plan
@@ -101,7 +102,7 @@ class _Replay:
                 own[place] = _laid_over(storage, inputs[place], 0)
             return code(*own)
 
-        with pool.lock, pool.in_use():
+        with pool.lock, pool.in_use(), compiling_forbidden():
             self._graph, outputs = _record(run)
         weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
         storages: dict[int, torch.UntypedStorage] = {}
@@ -188,7 +189,8 @@ class Replays:
 
     def __call__(self, *inputs: Any) -> Any:
         if torch.cuda.is_current_stream_capturing():
-            return self._code(*inputs)
+            with compiling_forbidden():
+                return self._code(*inputs)
         addresses = tuple(map(Tensor.data_ptr, self._resident_in(inputs)))
         if addresses != self._addresses:  # so that keys share one tuple
             self._addresses = addresses

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch.tree import maker, outline_of, tensors_in
-from ..torch_compat.core import pytree
+from ..torch_compat.core import is_compiling_forbidden, pytree
 from .options import compiling_with
 
 # For each tensor whose shape varies, by its position: the axes that do, each with a name for its size.
@@ -168,7 +168,7 @@ class Direct:
 
             if dynamo.config.disable:
                 return None
-            if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            if is_compiling_forbidden():
                 raise RuntimeError("a first call compiles, so it cannot be captured in a CUDA graph")
             with compile_lock, as_a_compiler(), torch.inference_mode(False), torch.no_grad():
                 if (found := fitting()) is None:  # or another thread was quicker

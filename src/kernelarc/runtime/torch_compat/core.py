@@ -1,6 +1,8 @@
 """Private names that `import torch` has loaded already. Public ones would take several times as long to call."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -40,3 +42,16 @@ def assume_constant_result(function: Callable[..., Any]) -> None:
 def load_aoti_package(path: str, device: int) -> Any:
     """Loads it as if for one thread, or it would record events, which a CUDA graph cannot capture."""
     return torch._C._aoti.AOTIModelPackageLoader(path, "model", True, 1, device)
+
+
+# Kept on torch, since each plan carries its own copy of this module.
+_FORBIDDEN: ContextVar[bool] = vars(torch.compiler).setdefault("_kernelarc_forbidden", ContextVar("", default=False))
+is_compiling_forbidden = _FORBIDDEN.get
+
+
+@contextlib.contextmanager
+def compiling_forbidden() -> Iterator[None]:
+    """For this thread, while it captures a CUDA graph."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_FORBIDDEN.reset, _FORBIDDEN.set(True))
+        yield

@@ -36,9 +36,7 @@ def set_choices_handler(choices: Any) -> Any:
 @contextlib.contextmanager
 def as_a_compiler() -> Iterator[None]:
     """During any other FX trace, compiled functions raise, in all threads."""
-    before = torch.compiler._is_compiling_flag
-    torch.compiler._is_compiling_flag = True
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler._is_compiling_flag)
+        torch.compiler._is_compiling_flag = True
         yield
-    finally:
-        torch.compiler._is_compiling_flag = before
