@@ -82,6 +82,8 @@ def _as_sdpa(program: Program, found: Attention, backend: Any) -> Node | None:
         options["is_causal"] = True
         doubts = fused_masks.where_hidden_keys_count(program, found, fill)
     elif found.masks:
+        if backend == "flash":  # it takes no mask
+            return None
         mask, doubts = fused_masks.as_one_mask(program, found, dtype)
         operands.append(spread(mask, shape[-2:]))
     like = result.new_empty([*batch, *result.shape[-2:]], dtype=dtype)
@@ -92,16 +94,18 @@ def _as_sdpa(program: Program, found: Attention, backend: Any) -> Node | None:
     return attended if is_exact else fused_masks.repaired(program, found, attended, doubts)
 
 
-def _may_choose_backend(node: Node) -> bool:
-    """Whether it is a model's own call without a mask. Backends differ on a row that a mask hides wholly."""
-    if node.target is not aten.scaled_dot_product_attention.default or node.meta.get(SETTLED):
+def _may_run_on(node: Node, backend: Any) -> bool:
+    """Whether it is a model's own call, which could take that backend. Backends differ on a wholly hidden row."""
+    if backend == "default" or node.target is not aten.scaled_dot_product_attention.default or node.meta.get(SETTLED):
+        return False
+    if backend == "efficient" and argument(node, "enable_gqa"):
         return False
     return value(node).itemsize == 2 and argument(node, "attn_mask") is None and not argument(node, "dropout_p")
 
 
 def _use_sdpa(program: Program, knobs: Knobs) -> bool:
     backend = knobs["backend"]
-    calls = [] if backend == "default" else list(filter(_may_choose_backend, program.nodes))
+    calls = [node for node in program.nodes if _may_run_on(node, backend)]
     for node in calls:
         operands = [argument(node, name) for name in ("query", "key", "value")]
         options = {name: argument(node, name) for name in ("is_causal", "scale", "enable_gqa")}

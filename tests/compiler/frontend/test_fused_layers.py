@@ -15,9 +15,10 @@ MASKS = {
 
 def assert_has_products_and_agrees(module, example):
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        result = plan(module, example).result()
+        planned = plan(module, example)
+        result = planned.result()
         torch.testing.assert_close(result.kernel(**example), module(**example), atol=2e-5, rtol=2e-5)
-    assert "linear" in result.source.files["solution.py"] and not result.kernel.fallbacks
+    assert "aten.linear" in planned.space.operators and not result.kernel.fallbacks
 
 
 @pytest.mark.parametrize(
