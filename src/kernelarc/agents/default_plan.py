@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Iterator
 
 from kernelarc.agents.builtin import BuiltInAgent, Idea, joined_at_first_priors
@@ -10,9 +11,10 @@ from kernelarc.agents.protocol import View
 from kernelarc.agents.site_search import ProblemSites
 from kernelarc.agents.space import Space
 from kernelarc.agents.strategy import Strategy
-from kernelarc.compiler.ir import Program
+from kernelarc.compiler.ir import Program, may_alias
 from kernelarc.compiler.move import Phase
-from kernelarc.compiler.schedule.segments import compilable_runs
+from kernelarc.compiler.passes.host_overhead import BRANCHES, CUDA_GRAPH
+from kernelarc.compiler.schedule.segments import body, compilable_runs
 from kernelarc.compiler.schedule.statements import Kind, of_runs
 from kernelarc.compiler.sites import SITES
 from kernelarc.problem.recipe import Recipe
@@ -22,6 +24,8 @@ from kernelarc.store.records import Line
 _INDUCTOR = "inductor"
 # For the convolutions that the default plan leaves. They may lose to Inductor, so they need a judge.
 _FOR_CONVOLUTIONS = ("triton_convolution", "direct_convolution", "channels_last")
+_FEW_LAUNCHES = 3  # in device time, a CUDA graph's copy of the outputs costs more than the gaps between so few
+_MOST_BRANCHED_NODES = 100  # a plan with branches keeps all its temporaries, and writes out every layer
 _MOST_COMPILED_NODES = 600  # Inductor takes about half a minute for so many
 
 
@@ -37,16 +41,27 @@ def _compiles_quickly(program: Program) -> bool:
     return sum(distinct.values()) <= _MOST_COMPILED_NODES
 
 
+def _has_few_launches(program: Program) -> bool:
+    calls = [node for node in body(program) if node.target is not operator.getitem and not may_alias(node)]
+    return program.graph is not None and len(calls) <= _FEW_LAUNCHES
+
+
+def _without(recipe: Recipe, *moves: str) -> Recipe:
+    return {move: knobs for move, knobs in recipe.items() if move not in moves}
+
+
 def untuned_recipe(strategy: Strategy, space: Space) -> Recipe:
     """Returns a family that binds the whole reference, or else the strategy's moves as their cost models set them."""
     bound = [name for name, move in MOVES.items() if move.phase is Phase.WHOLE]
     if whole := joined_at_first_priors(bound, space):
         return whole
-    recipe = joined_at_first_priors(strategy.together, space)
-    if all(map(_compiles_quickly, space.programs)):
-        return recipe
-    uncompiled = {move: knobs for move, knobs in recipe.items() if move != _INDUCTOR}
-    return recipe if all(map(_compiles_quickly, space.rewritten(uncompiled))) else uncompiled
+    is_short = all(len(program.nodes) <= _MOST_BRANCHED_NODES for program in space.programs)
+    recipe = joined_at_first_priors([move for move in strategy.together if is_short or move != BRANCHES.name], space)
+    kernels = space.rewritten(_without(recipe, _INDUCTOR))
+    if not space.counts_the_host and all(map(_has_few_launches, kernels)):
+        recipe = _without(recipe, CUDA_GRAPH.name, BRANCHES.name)
+    is_quick = all(map(_compiles_quickly, space.programs)) or all(map(_compiles_quickly, kernels))
+    return recipe if is_quick else _without(recipe, _INDUCTOR)
 
 
 class DefaultAgent(BuiltInAgent):

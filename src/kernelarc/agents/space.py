@@ -94,6 +94,7 @@ class Space:
         self._problem = problem
         self.shapes = shapes
         self.target = target
+        self.counts_the_host = True
         self._deterministic = deterministic
         self._start = start
         self._authored = authored
@@ -168,6 +169,7 @@ class Space:
 
     def ignore_the_host(self) -> None:
         """For a clock that does not count its time. Inductor's usual code is then the baseline's, and comes later."""
+        self.counts_the_host = False
         self._hold("inductor", inductor.DIRECT, False)
         self._hold("inductor", inductor.AHEAD, False)
         self.priors.get("inductor", []).sort(key=lambda prior: not prior.get(WHOLE_ROWS))

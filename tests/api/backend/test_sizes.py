@@ -149,7 +149,7 @@ def test_a_plan_for_hopper_has_kernels_that_take_any_size(monkeypatch):
     planning.default_plan(calls[0], described_target(90))
     cold = planning.default_plan(calls[1], described_target(90))
     assert len(looked_up[0] & looked_up[1]) == 2
-    assert [site.kernel for site in cold.sites] == ["hopper_gemm"] * 2
+    assert [site.kernel for site in cold.sites] == ["library", "hopper_gemm"]  # the first is small, and has only a bias
     assert "_scaled_dot_product_efficient_attention" in cold.source.files[cold.source.entry]
     assert "cuda_graph" not in cold.recipe
     holds = calls[1].signature.open.guard_test()

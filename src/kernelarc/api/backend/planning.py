@@ -20,7 +20,7 @@ from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.site_tuning import table_for
 from kernelarc.capture.graph import GraphCall
 from kernelarc.compiler.ir import Program, Untraceable
-from kernelarc.compiler.passes.host_overhead import CUDA_GRAPH
+from kernelarc.compiler.passes.host_overhead import BRANCHES, CUDA_GRAPH
 from kernelarc.compiler.sites import Site
 from kernelarc.device.target import Target, present_target
 from kernelarc.families import hopper_gemm
@@ -37,7 +37,8 @@ from kernelarc.runtime.torch_compat.inductor import as_a_compiler
 from kernelarc.store.names import DEFAULT
 from kernelarc.store.records import SiteResult
 
-DEFAULT_MOVES = next(strategy.together for strategy in built_in_strategies() if strategy.name == DEFAULT)
+_TOGETHER = next(strategy.together for strategy in built_in_strategies() if strategy.name == DEFAULT)
+DEFAULT_MOVES = tuple(move for move in _TOGETHER if move != BRANCHES.name)  # only a judge can tell if those pay
 _FOR_ANY_SIZE = ("", hopper_gemm.HOPPER_GEMM.name)  # the library, and these families
 
 
