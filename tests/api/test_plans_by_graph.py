@@ -217,11 +217,9 @@ def test_a_helper_class_is_part_of_the_digest(monkeypatch):
     assert closed.digest(function) == closed.digest(thawed(*serialize(function, "it"))) == before
 
 
-def test_a_cache_that_dynamo_would_fill_anew_is_refused(tmp_path):
-    noise = functools.lru_cache(lambda: torch.randn(3, 4))
-    noise()
-    with pytest.warns(UserWarning), pytest.raises(kernelarc.InputError, match="another answer under Dynamo"):
-        Capture(lambda x: x.sin() * 2 + noise() * 9, X).problem(tmp_path, Tolerance())
+def test_a_function_that_dynamo_reads_otherwise_is_refused(tmp_path):
+    with pytest.raises(kernelarc.InputError, match="another answer under Dynamo"):
+        Capture(lambda x: x.sin() + 9 * torch.compiler.is_dynamo_compiling(), X).problem(tmp_path, Tolerance())
 
 
 def test_an_output_that_the_loss_ignores_gives_no_gradient():

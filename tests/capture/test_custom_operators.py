@@ -112,8 +112,21 @@ def test_another_operator_of_the_same_name_is_refused():
 
 @pytest.mark.parametrize("move", ["inductor", "torch_compile"])
 def test_a_kernel_calls_the_operator(move):
-    function = run_notebook()["function"]
+    names = run_notebook()
+    del names["__name__"]  # or Dynamo looks for its globals in pytest's main module
+    function = names["function"]
     x = torch.randn(4)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         kernel = plan(function, x).kernel({move: {}})
         assert torch.equal(kernel(x), function(x)) and not kernel.fallbacks
+    assert kernel.interface.entries
+
+
+def test_an_operator_may_have_two_handles():
+    scaled = run_notebook()["scaled"]
+    del torch.ops.notebook.scaled  # as torch does when it collects the definition of a cell that was run again
+    x = torch.randn(4)
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        planned = plan(lambda x: scaled(x.sin()) * 2, x)
+        assert "torch.ops.notebook.scaled" in planned.reference.problem.reference
+        assert torch.equal(planned.kernel()(x), scaled(x.sin()) * 2)

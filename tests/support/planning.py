@@ -45,7 +45,8 @@ def planned_for(capture, problem, target=None):
 def plan(
     function, examples, *, trains=False, dynamic=None, axes=None, check=None, make_inputs=None, traced=True, target=None
 ):
-    capture = Capture(function, examples, trains, aliases=not (check or make_inputs))
+    given = [name for name, value in (("check", check), ("make_inputs", make_inputs)) if value]
+    capture = Capture(function, examples, trains, given)
     samples = sizes.plan_samples(capture.examples, sizes.read_ranges(dynamic or {}), axes, bool(make_inputs))
     with tempfile.TemporaryDirectory() as scratch:  # the survey reads every tensor, and the reference holds them
         problem = capture.problem(Path(scratch), Tolerance(), check, make_inputs, samples)

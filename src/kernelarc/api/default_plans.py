@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kernelarc.api.backend import backend, subjects
+from kernelarc.runtime.torch_compat import amendments
 
 
 class DefaultPlans:
@@ -16,7 +17,8 @@ class DefaultPlans:
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
         """Returns the result, and whether compiled code made all of it that Dynamo could trace."""
         compiled, eager = self._counts()
-        returned = self.compiled(*args, **kwargs)
+        with amendments.reading_caches():
+            returned = self.compiled(*args, **kwargs)
         compiled_after, eager_after = self._counts()
         return returned, compiled_after > compiled and eager_after == eager
 

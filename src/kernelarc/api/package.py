@@ -46,7 +46,7 @@ undo = _package.undo
 '''
 _RUNTIME = Path(runtime.__file__).parent
 _JSON_WIDTH = 100  # which leaves room for a key
-_COMPAT = ("core", "dynamo", "frames", "operators", "tracing")
+_COMPAT = ("amendments", "core", "dynamo", "frames", "operators", "tracing")
 
 
 class Packaged(NamedTuple):

@@ -88,8 +88,9 @@ def optimize(
         raise InputError("`check` would leave the gradients unchecked: for training, give atol and rtol")
     tolerance = read_tolerance(atol, rtol)
     ranges = sizes.read_ranges({} if dynamic is None else dynamic)
-    aliases = check is None and make_inputs is None and start is None  # those take each argument on its own
-    capture = Capture(fn_or_module, example_inputs, False if check else training, aliases)
+    callables = {"check": check, "make_inputs": make_inputs, "start": start}
+    given = [name for name, value in callables.items() if value is not None]
+    capture = Capture(fn_or_module, example_inputs, False if check else training, given)
     samples = sizes.plan_samples(capture.examples, ranges, axes, is_generated=bool(make_inputs))
     with tempfile.TemporaryDirectory() as scratch:
         problem = capture.problem(Path(scratch), tolerance, check, make_inputs, samples, is_saved=True)

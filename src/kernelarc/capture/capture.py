@@ -1,7 +1,7 @@
 """A function and its examples as a problem, and the interface by which a result then stands in for the function."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +37,12 @@ class Capture:
     saved: dict[str, Any]
     _draft: Draft
 
-    def __init__(self, function: Function, example_inputs: Any, trains: bool | None = False, aliases: bool = True):
-        """`trains` is None to go by what needs gradients. For `aliases`, see `UserFunction`."""
-        self.user = UserFunction(function, example_inputs, aliases)
+    def __init__(
+        self, function: Function, example_inputs: Any, trains: bool | None = False, options: Collection[str] = ()
+    ) -> None:
+        """`trains` is None to go by what needs gradients. `options` names which of the user's callables are given."""
+        self.user = UserFunction(function, example_inputs, aliases=not options)  # those take each argument on its own
+        self._options = options
         self.function = function
         self.device = self.user.device
         self.examples = self.user.examples
@@ -138,6 +141,12 @@ class Capture:
             if draft := draft_whole(user, digest, samples, make_inputs, file):
                 return draft
             traces = self._traces(samples, make_inputs, may_train, stops_at_a_break=False)
+        if ("check" in self._options or "start" in self._options) and any(trace.drops_an_argument for trace in traces):
+            if digest and (draft := draft_whole(user, digest, samples, make_inputs, file)):
+                return draft
+            if "start" not in self._options:  # `check` then gets whole calls, after the search
+                self.why_broken = "`check` may read an argument that the graph does not use"
+                traces = [trace._replace(signature=None) for trace in traces]
         if may_train:
             training.require_gradients(traces, is_asked=bool(self._trains))
         self._graphs = GraphProblem(traces, user.inputs, self.device.type, self.why_broken)

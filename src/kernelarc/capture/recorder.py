@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelarc.capture.arguments import Call, copied, fresh
+from kernelarc.capture.serialize import words_in
 from kernelarc.capture.user_function import UserFunction
 from kernelarc.guard.correctness.compare import same_bits
 from kernelarc.problem.errors import InputError, one_line
@@ -50,6 +51,7 @@ class Run(NamedTuple):
     outputs: list[Sequence[Any]]
     is_one_graph: bool  # which is all that the function does
     guarded: set[str]  # the arguments whose values the graphs depend on
+    words: set[str]  # the strings in the traced code and in its graphs
     is_random: bool
 
 
@@ -68,6 +70,7 @@ class Recorder(frames.Tracer):
         self._assigned: list[str] = []  # those that even the last run replaced: a recurrent state, and no cache
         self._whole_graphs: set[Graph] = set()
         self._guarded: set[str] = set()
+        self._words: set[str] = set()
         self._traced: list[CodeType] = []
         self._backups: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._earlier: dict[int, Any] = {}  # the inputs of the run before, which are kept so that no id is reused
@@ -101,6 +104,9 @@ class Recorder(frames.Tracer):
         elif origin.code is self._function.__code__:
             self._whole_graphs.update(graphs)
             self._guarded |= frames.guarded_sources()
+            self._words.update(
+                words_in([dynamo.traced_code(), *([node.args, *node.kwargs.values()] for node in calls)])
+            )
         return replaced.forward
 
     def record(self, call: Call) -> Run | None:
@@ -123,7 +129,7 @@ class Recorder(frames.Tracer):
         return run
 
     def require_faithful(self, call: Call) -> None:
-        """Dynamo has its own reading of some Python: it calls a function under `lru_cache` anew, say."""
+        """Dynamo has its own reading of some Python: `torch.compiler.is_compiling()` is true, say."""
         state = random.getstate()
         results: list[list[torch.Tensor]] = []
 
@@ -141,7 +147,7 @@ class Recorder(frames.Tracer):
                 return
         for found, expected in zip(*results, strict=False):
             if found.shape != expected.shape or _is_far(found, expected):
-                raise InputError("the function gives another answer under Dynamo: does a cache hide what it computes?")
+                raise InputError("the function gives another answer under Dynamo than it does eagerly")
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
@@ -175,7 +181,7 @@ class Recorder(frames.Tracer):
         if self._restore(passing):
             steps = [step._replace(updates=True) for step in steps]
         is_one_graph = len(steps) == 1 and steps[0].graph in self._whole_graphs
-        return Run(call, returned, steps, inputs, outputs, is_one_graph, self._guarded, is_random)
+        return Run(call, returned, steps, inputs, outputs, is_one_graph, self._guarded, self._words, is_random)
 
     def _record(self, graph: Graph, size_guards: list[frames.SizeGuard], inputs: Sequence[Any]) -> Any:
         tensors = {position: value for position, value in enumerate(inputs) if isinstance(value, torch.Tensor)}

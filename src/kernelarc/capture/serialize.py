@@ -8,6 +8,7 @@ import importlib
 import io
 import os
 import pickle
+import re
 import site
 import sys
 import sysconfig
@@ -54,6 +55,24 @@ class _Call:
 
     def __reduce__(self) -> Any:
         return self._reduced
+
+
+def may_be_secret(value: Any, words: Collection[str]) -> bool:
+    """Whether it is a long string that neither is among the code's own `words` nor looks like an option's name."""
+    if not isinstance(value, str) or len(value) < _SHORTEST_SECRET:
+        return False
+    return value not in words and not re.fullmatch("[a-z]+(_[a-z]+)+", value)
+
+
+def words_in(constants: Iterable[Any]) -> Iterator[str]:
+    """Yields the strings among a code object's constants, or a graph's arguments."""
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, types.CodeType):
+            yield from words_in(constant.co_consts)
+        elif isinstance(constant, tuple | list | frozenset):
+            yield from words_in(constant)
 
 
 def is_own(module_name: str | None) -> bool:

@@ -35,6 +35,10 @@ def paths_in(template: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[int, t
         yield from paths_in(part, (*path, key))
 
 
+def has_unused(template: Any) -> bool:
+    return template == UNUSED or any(has_unused(part) for _, part in _parts(template) or ())
+
+
 def with_inputs(template: Any, change: Callable[[int], Any]) -> Any:
     """Returns it with `change` of each input's position, and None for what is unused."""
     [(kind, content)] = template.items()

@@ -9,6 +9,7 @@ import torch
 from kernelarc.capture import arguments, templates
 from kernelarc.capture.arguments import Call
 from kernelarc.capture.recorder import Run, Step
+from kernelarc.capture.serialize import may_be_secret
 from kernelarc.capture.sizes import Sample
 from kernelarc.problem.examples import first_unusual
 from kernelarc.runtime.bridge import flattened, outline_of
@@ -32,6 +33,11 @@ class Trace(NamedTuple):
     shapes: set[tuple[int, ...]]  # of its arguments' tensors
     signature: Signature | None
 
+    @property
+    def drops_an_argument(self) -> bool:
+        """Whether None stands in its signature for a tensor or a string that the graph does not use."""
+        return self.signature is not None and any(map(templates.has_unused, self.signature.arguments.values()))
+
 
 def trace_of(run: Run, sample: Sample, parameters: inspect.Signature, names: Sequence[str]) -> Trace:
     signature = _signature(run, parameters, names) if run.is_one_graph else None
@@ -46,7 +52,9 @@ def _signature(run: Run, parameters: inspect.Signature, names: Sequence[str]) ->
     def leaf(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return {"input": positions.pop(id(value))} if id(value) in positions else templates.UNUSED
-        return templates.UNUSED if value == _UNREAD else {"value": value}
+        if value == _UNREAD:
+            return templates.UNUSED
+        return templates.NONE if may_be_secret(value, run.words) else {"value": value}
 
     args = _without_unread_strings(run.call.args, "L['args']", run.guarded)
     kwargs = _without_unread_strings(run.call.kwargs, "L['kwargs']", run.guarded)

@@ -61,6 +61,8 @@ def _outline(trace: Trace) -> Any:
 
 def _follows_the_sizes(steps: Sequence[tuple[Sample, Step]]) -> bool:
     """Whether its inputs differ only in their sizes, and each size that varies is that of an axis."""
+    if any(step.weights != steps[0][1].weights for _, step in steps):  # a cache has a tensor for each size
+        return False
     columns = list(zip(*(step.layouts for _, step in steps), strict=True))
     if any(len({(layout[0], len(layout)) for layout in column}) > 1 for column in columns):
         return False

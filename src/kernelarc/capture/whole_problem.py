@@ -3,6 +3,7 @@
 Its reference is a saved copy of it, so that a kernel family can bind to its signature.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 
 from kernelarc.capture import arguments, source
 from kernelarc.capture.arguments import Call
-from kernelarc.capture.serialize import serialize
+from kernelarc.capture.serialize import may_be_secret, serialize, words_in
 from kernelarc.capture.sizes import Sample
 from kernelarc.capture.user_function import UserFunction
 from kernelarc.capture.workloads import Draft, Row, TensorFile, label_of
@@ -34,6 +35,9 @@ class _Trial(NamedTuple):
 def closed_digest(user: UserFunction) -> str:
     """Returns nothing if the function or an argument may reach more than its digest says."""
     if first_unusual([named[name] for named in user.named for name in user.inputs]):
+        return ""
+    words = set(words_in([getattr(inspect.unwrap(user.function), "__code__", None)]))
+    if any(may_be_secret(leaf, words) for leaf in pytree.tree_leaves(user.named)):  # its workloads would hold that
         return ""
     for name, value in user.constants.items():
         if callable(value) or any(repr(named[name]) != repr(value) for named in user.named):

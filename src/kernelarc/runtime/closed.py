@@ -6,7 +6,8 @@ import enum
 import functools
 import hashlib
 import types
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +26,12 @@ _CLASS_RECORDS = {
 
 class NotClosed(Exception):
     """Says what else the function reaches."""
+
+
+class _Code(NamedTuple):
+    digest: str
+    globals: tuple[str, ...]  # that it reads
+    attributes: tuple[str, ...]  # that it may read
 
 
 def digest(function: Any) -> str:
@@ -102,11 +109,26 @@ def _function(function: types.FunctionType, name: str, seen: dict[int, int]) -> 
         return f"{function.__module__}.{function.__name__}"
     if vars(function).keys() - {"__wrapped__"}:
         raise NotClosed(f"{name} has attributes")
-    text, global_names = _read(code)
+    text, global_names, attributes = _read(code)
     scope = function.__globals__
     reached = cells | {one: scope[one] if one in scope else getattr(builtins, one, ...) for one in global_names}
     reached["a default argument"] = (function.__defaults__, tuple((function.__kwdefaults__ or {}).items()))
-    return repr([text, *(_described(value, own, seen) for own, value in reached.items())])
+    described = [_described(value, own, seen) for own, value in reached.items()]
+    return repr([text, *described, *_replacements(attributes)])
+
+
+def _replacements(attributes: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
+    """Yields the code that stands in the place of torch's own functions of these names."""
+    for members, name in _members_of_torch(attributes):
+        member = members.get(name)
+        if type(member) is types.FunctionType and not _is_from_a_library(member):
+            yield name, member.__code__.co_code
+
+
+@functools.lru_cache(1024)
+def _members_of_torch(attributes: tuple[str, ...]) -> list[tuple[Mapping[str, Any], str]]:
+    owners = (torch, torch.nn.functional, torch.linalg, torch.fft, torch.special, torch.Tensor)
+    return [(vars(owner), name) for owner in owners for name in attributes if name in dir(owner)]
 
 
 def _is_from_a_library(function: Any) -> bool:
@@ -115,8 +137,8 @@ def _is_from_a_library(function: Any) -> bool:
 
 
 @functools.lru_cache(1024)
-def _read(code: types.CodeType, outer: tuple[str, ...] | None = None) -> tuple[str, tuple[str, ...]]:
-    """Returns a digest of the code, and the globals that it reads. `outer` are the variables that outlive a call."""
+def _read(code: types.CodeType, outer: tuple[str, ...] | None = None) -> _Code:
+    """`outer` are the variables that outlive a call."""
     outer = code.co_freevars if outer is None else tuple(name for name in outer if name in code.co_freevars)
     names = []
     before = None
@@ -134,16 +156,18 @@ def _read(code: types.CodeType, outer: tuple[str, ...] | None = None) -> tuple[s
             names.append(step.argval)
         before = step.argval
     constants = []
+    attributes = code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            text, inner = _read(constant, outer)
-            constants.append(text)
-            names += inner
+            inner = _read(constant, outer)
+            constants.append(inner.digest)
+            names += inner.globals
+            attributes += inner.attributes
         else:
             constants.append(repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant))
     parameters = (code.co_varnames, code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount)
     text = repr((code.co_code, code.co_exceptiontable, code.co_names, parameters, constants))
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest(), tuple(dict.fromkeys(names))
+    return _Code(hashlib.sha256(text.encode(errors="replace")).hexdigest(), tuple(dict.fromkeys(names)), attributes)
 
 
 def _is_impure(attribute: str, owner: Any) -> bool:

@@ -199,10 +199,12 @@ def _can_be_planned(node: Node, planned: set[Node]) -> bool:
     leaves = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor | torch.SymInt)]
     if _draws_random_numbers(node) or isinstance(value, torch.SymFloat) or any(map(free_unbacked_symbols, leaves)):
         return False
+    name = str(node.target) if node.op == "call_method" else frames.public_name(node.target)
+    if name is None:
+        return False
     if _custom_operator(node):  # a plan that trains would hold a copy of its gradient's code
         return not any(getattr(leaf, "requires_grad", False) for leaf in leaves)
-    name = str(node.target) if node.op == "call_method" else frames.public_name(node.target)
-    if name is None or (name.startswith("torch.ops.") and not name.startswith("torch.ops.aten.")):
+    if name.startswith("torch.ops.") and not name.startswith("torch.ops.aten."):
         return False
     if name.startswith(("torch.distributed.", "torch._dynamo.", "torch._functorch.", "torch._C._functorch.")):
         return False

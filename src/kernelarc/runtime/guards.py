@@ -20,6 +20,8 @@ _Member = tuple[Any, str]  # a class or a library, and a name in it
 
 def add_missing_guards() -> None:
     dynamo.guard_hooks()
+    hooks = dynamo.global_hooks()
+    dynamo.add_guard(lambda: dynamo.global_hooks() == hooks, "a hook for all modules was added or removed")
     traced = dynamo.traced_code()
     methods = _Unchanged(functools.partial(_inlined_methods, traced, dynamo.guarded_classes()))
     dynamo.add_guard(methods.holds, "a method was replaced on a class")

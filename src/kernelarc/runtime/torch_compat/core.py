@@ -34,6 +34,12 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_torch_overridden() -> bool:
+    """Whether a function mode is at work, other than the one that sets the default device."""
+    modes = torch.overrides._get_current_function_mode_stack() if count_function_modes() else ()
+    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
 def assume_constant_result(function: Callable[..., Any]) -> None:
     """Does what the public function of this name does, but for a second spent importing Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True

@@ -35,6 +35,12 @@ log_api_usage = torch._C._log_api_usage_once
 OpOverloadPacket = torch._ops.OpOverloadPacket
 next_autograd_number = torch.autograd._get_sequence_nr
 running_autograd_node = torch._C._current_autograd_node
+_GLOBAL_HOOKS = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_backward_pre_hooks,
+    torch.nn.modules.module._global_backward_hooks,
+)
 _fixed_floats: set[str] = set()  # for the frame that Dynamo traces again
 
 
@@ -203,6 +209,11 @@ def guard_hooks() -> None:
     guards = TracingContext.get().guards_context.dynamo_guards
     for guard in [guard for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]:
         install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def global_hooks() -> list[int]:
+    """Returns how many hooks of each kind have been registered for all modules."""
+    return list(map(len, _GLOBAL_HOOKS))
 
 
 def launch_of(node: Node) -> tuple[Any, dict[str, Any]] | None:

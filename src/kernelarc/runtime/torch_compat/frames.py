@@ -20,7 +20,8 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.node import _get_qualified_name
 from torch.utils._sympy.printers import PythonPrinter
 
-from .core import count_dispatch_modes, is_transformed
+from . import amendments, operators
+from .core import count_dispatch_modes, is_torch_overridden, is_transformed
 
 enter_inference_mode = grad_mode._enter_inference_mode
 exit_inference_mode = grad_mode._exit_inference_mode
@@ -39,6 +40,7 @@ _SETTINGS = {
     "specialize_float": True,
     "optimize_ddp": False,
     "allow_rnn": True,
+    "record_runtime_overhead": False,  # two calls for the profiler, which take a third of a short call's time
 }
 _FOR_CHANGING_NUMBERS = {"automatic_dynamic_shapes": True, "specialize_float": False}
 _RUN_EAGERLY_ONCE = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
@@ -56,6 +58,7 @@ class Tracer:
         """With `symbolic`, every size but 0 and 1 is a symbol."""
         self._settings = _SETTINGS | {"assume_static_by_default": not symbolic}
         self._numbers: dict[CodeType, list[Any]] = {}
+        amendments.install()
         eval_frame.TorchPatcher.patch()
         mutation_guard.install_generation_tagging_init()
 
@@ -82,7 +85,7 @@ class Tracer:
             if not self.may_trace(frame.f_code, traces is not None):
                 return _RUN_EAGERLY_ONCE
             try:
-                with config.patch(self._settings_for(frame)), _without_duck_sizes():
+                with config.patch(self._settings_for(frame)), _without_duck_sizes(), amendments.reading_caches():
                     return self._convert(frame, traces, state)
             except Exception as error:
                 self.failed(frame.f_code, error)
@@ -122,6 +125,8 @@ def obstacle_to_tracing() -> str:
         return "it was called with a tangent, or under torch.func"
     if count_dispatch_modes() or is_fx_symbolic_tracing() or torch.jit.is_tracing():
         return "another tracer or a dispatch mode is at work"
+    if is_torch_overridden():  # it would act in the trace, and then on the graph's calls once more
+        return "a function mode is at work"
     return ""
 
 
@@ -166,4 +171,6 @@ def public_name(function: Any) -> str | None:
             found = getattr(found, part)
     except (AttributeError, RuntimeError):
         return None
+    if operators.name_of(function) and operators.name_of(found) == operators.name_of(function):
+        return name  # torch makes a new handle once an earlier definition of the name has been collected
     return name.removeprefix("builtins.") if found is function else None
