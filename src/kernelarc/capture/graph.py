@@ -28,7 +28,7 @@ _DIGEST_LENGTH = 32
 
 
 class DynamoGraph:
-    """It holds none of the tensors that it was traced on."""
+    """A whole graph as the backend gets it. It holds none of the tensors that it was traced on."""
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         nodes = list(module.graph.nodes)
@@ -187,7 +187,7 @@ def _is_dense(value: Any) -> bool:
 
 
 def _updated_inputs(nodes: Sequence[Node]) -> list[int]:
-    """A Triton launch changes no tensor's version, so its kernel's source must tell."""
+    """Returns the places of the inputs that it writes. A Triton launch changes no version, so its source tells."""
     written: list[Node] = []
     for kernel, arguments in filter(None, map(dynamo.launch_of, nodes)):
         torch.fx.map_arg([arguments.get(name) for name in written_parameters(kernel)], written.append)

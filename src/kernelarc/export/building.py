@@ -43,7 +43,7 @@ def campaign_kernels(result: Candidate, folder: Path) -> dict[str, bytes]:
 
 
 def built_kernels(result: Candidate, problem: Problem, device: str) -> dict[str, bytes]:
-    """Returns them by their paths beside the result's files."""
+    """Returns a result's built kernels, by their paths beside its files."""
     if device == "cpu" and not any(name.endswith(f"{AHEAD.replace('.', '/')}.py") for name in result.files):
         return {}  # any other code for a CPU is found again only by asking the C++ compiler
     if device == "cuda" and not torch.cuda.is_available():
@@ -84,7 +84,7 @@ def _collect(result: Candidate, problem: Problem, device: str, threads: int, scr
 
 
 def _triton_files(cache: Path) -> dict[str, bytes]:
-    """A kernel's list of files has their full paths, so only their names are kept."""
+    """Returns what Triton needs of its cache. A kernel's list of files keeps only their names, not their paths."""
     members = {}
     for path in sorted(cache.glob("*/*")):
         name = path.relative_to(cache).as_posix()

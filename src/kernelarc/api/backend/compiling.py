@@ -11,8 +11,17 @@ from torch.fx import GraphModule
 
 from kernelarc.api.backend import known_plans, pieces, subjects
 from kernelarc.api.backend.options import Options, read_options
-from kernelarc.api.backend.recompile_limit import RAISED_LIMIT, counter_for
-from kernelarc.api.backend.routes import EAGER, INDUCTOR, Choice, Code, Route, eager_route, inductor_route
+from kernelarc.api.backend.recompile_limit import counter_for, make_room_for_graphs
+from kernelarc.api.backend.routes import (
+    EAGER,
+    INDUCTOR,
+    Choice,
+    Code,
+    Route,
+    eager_route,
+    inductor_route,
+    route_without_inductor,
+)
 from kernelarc.api.backend.unused_outputs import UnusedOutputs
 from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.capture.symbolic_graph import picker
@@ -55,8 +64,7 @@ def _in_pieces(module: GraphModule, options: Options, origin: dynamo.Origin, sub
     misses = counter_for(origin.code)
 
     def compile_piece(piece: GraphModule, inputs: Sequence[Any]) -> Code:
-        if dynamo.room_for_graphs(dynamo.traced_code()[0]) <= 1:
-            dynamo.raise_default_recompile_limit(RAISED_LIMIT)
+        make_room_for_graphs(dynamo.traced_code()[0])
         return CompiledGraph(piece, inputs, options, origin, subject).call
 
     whole = pieces.in_pieces(module, compile_piece)
@@ -114,7 +122,7 @@ class CompiledGraph:
         except dynamo.SIGNALS:
             raise
         except Exception as error:
-            return Route(EAGER, graph.run, failures=[f"Inductor failed ({one_line(error)})"])
+            return route_without_inductor(graph, error)
         if unused:
             code = unused.around(code)
         elif options.inductor.get("triton.cudagraphs"):
@@ -175,7 +183,7 @@ class CompiledGraph:
             return self._by_kind.get(kind) or self._remember(kind, self._choose(call, *kind))
 
     def _overlap(self, updated: Sequence[int], inputs: Sequence[Any]) -> bool:
-        """Comparing hundreds of weights takes longer than a step of a model, so it remembers what lay apart."""
+        """Whether an updated input overlaps another. It remembers a no, since comparing takes longer than a step."""
         if self.graph.has_subclasses:
             written = dynamo.plain_tensors([inputs[place] for place in updated])
             others = dynamo.plain_tensors([value for place, value in enumerate(inputs) if place not in updated])
@@ -192,7 +200,7 @@ class CompiledGraph:
         return False
 
     def _choose(self, call: GraphCall, flags: Hashable, sizes: Sequence[int]) -> Route:
-        """Only the first call may search, so that serving never stops for one."""
+        """Makes the route for a new kind of call. Only the first may search, so that serving never stops for one."""
         seconds = self._subject.share(self.graph, self._budget) if self._is_first_call else 0.0
         choice = Choice(call, self._budget, seconds)
         route = choice.tuned()
@@ -266,7 +274,7 @@ class CompiledGraph:
 
 
 def _with_outputs_of_its_own(code: Code) -> Code:
-    """Inductor's CUDA graphs return memory that the next call overwrites."""
+    """Copies the outputs, since Inductor's CUDA graphs return memory that the next call overwrites."""
 
     def run(*inputs: Any) -> Any:
         tensors = tensors_in(inputs)

@@ -29,8 +29,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "flex_attention": foreign.flex_attention,
 }
 _HEAVY = re.compile(r"linear|matmul|mm$|conv(\dd|_|olution)|einsum|attention")
-_FEW_PLACES = 4
-_HOST_SECONDS = 5e-4  # over twice what a launch and a piece take it
+_FEW_PLACES = 4  # at which calls pass through: a graph with no more is split however light it is
+_HOST_SECONDS = 5e-4  # over twice what the host needs for a launch and a piece
 _FLOP_A_SECOND = {"cpu": 1e11, "cuda": 4e14}  # roughly, with 16 bits on a GPU
 _numbers = itertools.count()
 
@@ -77,7 +77,7 @@ def _seconds_of(node: Node) -> float:
 
 
 def in_pieces(module: GraphModule, backend: Backend) -> Callable[..., Any]:
-    """Dynamo compiles each piece with `backend` when it first runs, so that the backend sees real inputs."""
+    """Returns the graph as a function whose pieces are compiled as they first run, so `backend` sees real inputs."""
     graph = Graph()
     copies: dict[Node, Node] = {}
     held: dict[str, Any] = {}
@@ -101,7 +101,7 @@ def in_pieces(module: GraphModule, backend: Backend) -> Callable[..., Any]:
 
 
 def _runs(nodes: list[Node]) -> Iterator[list[Node]]:
-    """FlexAttention makes its masks under `vmap`, which gets no plan. So that is a run of its own, for Inductor."""
+    """Yields runs of nodes. FlexAttention's `vmap` over its masks gets no plan, so it is a run of its own."""
     for _, group in itertools.groupby(nodes, _stays_outside):
         run = list(group)
         mapping = [place for place, node in enumerate(run) if _is_of_vmap(node)]
@@ -118,7 +118,7 @@ def _name_of(node: Node) -> str:
 
 
 def _stays_outside(node: Node) -> bool:
-    """So does memory that nothing has written yet, such as a kernel's output: no check could compare that."""
+    """Whether a node belongs to no piece. That includes unwritten memory, which no check could compare."""
     if node.op not in ("call_function", "call_method") or _passing_name(node) or node.target in dynamo.MODE_CHANGES:
         return True
     if node.target is operator.getitem and isinstance(node.args[0], Node) and _passing_name(node.args[0]):
@@ -128,7 +128,7 @@ def _stays_outside(node: Node) -> bool:
 
 
 def _is_worth_a_plan(run: list[Node]) -> bool:
-    """One light call is quicker by itself."""
+    """Whether it has a heavy call or several light ones. One light call is quicker by itself."""
     values = [(node, dynamo.example_value(node)) for node in run]
     making = [node for node, value in values if isinstance(value, torch.Tensor) and value._base is None]
     return len(making) > 1 or any(_HEAVY.search(_name_of(node)) for node in making)

@@ -8,7 +8,13 @@ from kernelarc.api.backend import subjects
 from kernelarc.runtime.torch_compat import dynamo
 
 # Torch's 8 are soon used up by real traffic: a batch of one, a mask or none, and each keyword double the graphs.
-RAISED_LIMIT = 64
+_RAISED_LIMIT = 64
+
+
+def make_room_for_graphs(code: CodeType) -> None:
+    """Raises torch's default limit if the graph that Dynamo is making would be the last of this code."""
+    if dynamo.room_for_graphs(code) <= 1:
+        dynamo.raise_default_recompile_limit(_RAISED_LIMIT)
 
 
 class MissCounter:
@@ -20,9 +26,8 @@ class MissCounter:
         self._tried: dict[int, set[object]] = {}  # by thread: the graphs that its last call tried, unless one ran
 
     def add_graph(self) -> None:
-        """Only while Dynamo calls the backend."""
-        if dynamo.room_for_graphs(self._code) <= 1:
-            dynamo.raise_default_recompile_limit(RAISED_LIMIT)
+        """Watches the graph that Dynamo is making. Call it only while Dynamo calls the backend."""
+        make_room_for_graphs(self._code)
         self._is_full = dynamo.room_for_graphs(self._code) <= 1
         graph = object()
         dynamo.add_guard(lambda: not self._is_full or self._note_a_try(graph), "", is_first=True)

@@ -37,7 +37,7 @@ def _checked(reply: tuple[Any, ...]) -> Any:
 
 
 class _Pool:
-    """No graph keeps anything here between replays, so the pool is as large as one call needs."""
+    """The memory of a stream's graphs. None keeps anything between replays, so it is as large as one call needs."""
 
     def __init__(self, device: int) -> None:
         self.lock = threading.Lock()  # from copying a call's inputs in to copying its outputs out
@@ -89,7 +89,7 @@ def _laid_over(storage: torch.UntypedStorage, like: Tensor, offset: Any) -> Tens
 
 
 class _Replay:
-    """The inputs at the `copied` places are copied in. All others must lie where they do now."""
+    """One captured call. The inputs at the `copied` places are copied in, and all others must stay where they lie."""
 
     def __init__(self, code: Callable[..., Any], inputs: Sequence[Any], copied: Sequence[int], pool: _Pool) -> None:
         self._pool = pool

@@ -51,6 +51,10 @@ def eager_route(graph: DynamoGraph, why: str) -> Route:
     return Route(EAGER, graph.run, why)
 
 
+def route_without_inductor(graph: DynamoGraph, error: Exception) -> Route:
+    return Route(EAGER, graph.run, failures=[f"Inductor failed ({one_line(error)})"])
+
+
 def inductor_code(call: GraphCall) -> Code:
     """Compiles a graph after Dynamo has finished with it. For open sizes, that is left to the first call."""
     signature = call.signature
@@ -66,11 +70,11 @@ def inductor_route(call: GraphCall, why: str = "") -> Route:
     try:
         return Route(INDUCTOR, inductor_code(call), why)
     except Exception as error:
-        return Route(EAGER, call.graph.run, failures=[f"Inductor failed ({one_line(error)})"])
+        return route_without_inductor(call.graph, error)
 
 
 def plan_code(call: GraphCall, plan: GraphPlan) -> Code:
-    """It goes past the plan's own gate, whose work Dynamo's guards and the plan's key have done."""
+    """Returns code that skips the plan's own gate, whose work Dynamo's guards and the plan's key have done."""
     assert plan.source
     plans = plans_of(plan.source)
     if plans.unusable:
@@ -108,7 +112,7 @@ def _on_graph_inputs(signature: Signature, function: Callable[..., Any]) -> Code
 
 
 def _as_plans_run(device: torch.device, code: Code) -> Code:
-    """They record no gradients, and launch on the current device."""
+    """Runs the code without gradients, and with `device` as the current one."""
     has_a_choice = device.type == "cuda" and torch.cuda.device_count() > 1
 
     def run(*inputs: Any) -> Any:
@@ -251,7 +255,7 @@ class Choice:
         return code
 
     def _unplanned(self) -> Route:
-        """Inductor is checked too, if that is possible: the plan may have been wrong by its fault."""
+        """Returns Inductor's route, checked if that is possible: the plan may have been wrong by its fault."""
         if self._check is None or self._check.is_random:
             return inductor_route(self._call, self._why)
         code = self._checked(INDUCTOR, lambda: inductor_code(self._call))

@@ -57,7 +57,7 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 class UnusedOutputs:
-    """Make it before a compiler changes the graph."""
+    """Drops the gradients that come from unused outputs alone. Make it before a compiler changes the graph."""
 
     def __init__(self, graph: Graph, weights: Sequence[int]) -> None:
         self._sources = _sources_of_outputs(graph)
@@ -88,7 +88,7 @@ class UnusedOutputs:
     def _drop(
         self, slots: dict[int, _Inputs], ids: list[int], edges: list[Any], made: Sequence[Any], given: Sequence[Any]
     ) -> tuple[Any, ...] | None:
-        """Is the backward pass's hook. `slots` has the sources of the outputs whose gradients it is `given`."""
+        """Drops gradients, as the backward pass's hook. `slots` has the sources of the gradients that it is `given`."""
         reached = _union(slots.get(slot, -1) for slot, gradient in enumerate(given) if gradient is not None)
         step = dynamo.running_autograd_node()
         if step is None or not self._all & ~reached:
