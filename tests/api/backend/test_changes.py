@@ -1,0 +1,90 @@
+"""The backend follows changes to a model, its classes and torch that come after the first call."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from kernelarc.runtime.guards import add_missing_guards
+from tests.support.backend import Block, compiled
+
+pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
+
+
+class Heir(Block):
+    pass
+
+
+def negating_linears(module, *inputs):
+    output = module.forward(*inputs)
+    return -output if isinstance(module, nn.Linear) else output
+
+
+CHANGES = {
+    "a class attribute": lambda block: (Block, "gain", 3.0),
+    "an attribute over a class default": lambda block: (block, "gain", 3.0),
+    "a field of a settings object": lambda block: (block.settings, "scale", 3.0),
+    "a method": lambda block: (Block, "finish", lambda self, x: x - 5),
+    "a method over an inherited one": lambda block: (Heir, "finish", lambda self, x: x - 5),
+    "a method on the instance": lambda block: (block, "finish", lambda x: x - 5),
+    "a submodule's forward": lambda block: (block.inner, "forward", lambda x: x * 2),
+    "a library's forward": lambda block: (nn.Linear, "forward", lambda self, x: x * 2),
+    "a module's call": lambda block: (nn.Linear, "__call__", lambda self, x: x * 2),
+    "a method of all modules": lambda block: (nn.Module, "_call_impl", negating_linears),
+    "a function of torch": lambda block: (nn.functional, "linear", lambda x, weight, bias: x @ weight),
+    "a method of tensors": lambda block: (torch.Tensor, "tanh", lambda x: x.sin()),
+}
+
+
+@pytest.mark.parametrize("what", CHANGES)
+def test_a_change_is_followed(what, inductor, monkeypatch):
+    block = Heir()
+    fast = compiled(block)
+    x = torch.randn(4, 8)
+    before = fast(x)
+    monkeypatch.setattr(*CHANGES[what](block))
+    assert_close(fast(x), block(x))
+    assert not torch.allclose(block(x), before)
+
+
+class Helper:
+    @staticmethod
+    def first(x):
+        return x.sin()
+
+    def second(self, x):
+        return x.cos()
+
+    def third(self, x):
+        return x.exp()
+
+
+class Assistant(Helper):
+    def third(self, x):
+        return super().third(x) + 1
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Helper, "first"), (Assistant, "second"), (Helper, "third")])
+def test_a_class_that_no_input_has_is_followed(owner, name, monkeypatch):
+    def guarding(graph, inputs):
+        add_missing_guards()
+        return graph
+
+    def function(x):
+        return Assistant().third(Assistant().second(Helper.first(x)))
+
+    fast = torch.compile(function, backend=guarding)
+    x = torch.ones(4)
+    before = fast(x)
+    monkeypatch.setattr(owner, name, lambda *given: given[-1] * 5)
+    assert_close(fast(x), function(x))
+    assert not torch.allclose(function(x), before)
+
+
+def test_a_hook_added_later_runs(inductor):
+    block = Block()
+    fast = compiled(block)
+    x = torch.randn(4, 8)
+    fast(x)
+    block.inner.register_forward_hook(lambda module, inputs, output: -output)
+    assert_close(fast(x), block(x))
