@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib
 import os
 import shutil
@@ -7,10 +8,14 @@ import pytest
 
 # Read as torch loads. A worker's idle threads would otherwise spin on the cores that the other workers need.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+# Inductor would try out the processor's vector instructions in each process, with a build and a new interpreter.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 import torch
 
 from tests.support import warm_server
 
+# Imports and traces make millions of objects. At Python's own thresholds, collecting is up to a quarter of the work.
+gc.set_threshold(50_000, 20, 20)
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of one
@@ -35,6 +40,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # no later collection walks the imported modules
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -57,6 +66,12 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Commands and runners take `torch.compile` to mean eager code."""
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+
+
 @pytest.fixture(scope="session")
 def set_up_once(tmp_path_factory):
     from tests.support.helpers import json_of, sleepy, write_problem  # not before TRITON_INTERPRET is set
@@ -69,7 +84,7 @@ def set_up_once(tmp_path_factory):
 
 
 @pytest.fixture
-def campaign(set_up_once, tmp_path):
+def campaign(set_up_once, without_inductor, tmp_path):
     """Baselines and nothing more, on a problem where no built-in move helps."""
     return shutil.copytree(set_up_once, tmp_path / "a campaign")
 

@@ -177,8 +177,7 @@ def test_the_example_that_trains(example, searches):
     assert losses[-1] < 0.99 * losses[0] and gap < 1e-4
 
 
-def test_the_example_on_lengths(example, monkeypatch):
-    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # a minute of it
+def test_the_example_on_lengths(example, without_inductor):
     with torch.compiler.set_stance("force_eager"):
         result, error = example("lengths", "--candidates", "2")
     assert result.candidates == 2 and error < 1e-5

@@ -112,7 +112,7 @@ def run(x):
 """
 
 
-def test_a_start_is_a_baseline_and_its_knobs_are_searched_per_shape(tmp_path):
+def test_a_start_is_a_baseline_and_its_knobs_are_searched_per_shape(tmp_path, without_inductor):
     folder = write_problem(tmp_path / "problem", SLOW, {"x": ["n"]}, [{"n": 8}, {"n": 16}])
     (tmp_path / "mine.py").write_text(source(TUNABLE))
     options = ["--start", tmp_path / "mine.py", "--device", "cpu", "--out", tmp_path / "campaign"]
@@ -169,7 +169,7 @@ def test_if_nothing_beats_the_reference_it_is_the_result(tmp_path):
     assert (tmp_path / "out" / "solution.py").read_text() == source("def run(x):\n    return x.neg()")
 
 
-def test_long_calls_are_made_sparingly_and_a_budget_that_they_eat_is_pointed_out(tmp_path):
+def test_long_calls_are_made_sparingly_and_a_budget_that_they_eat_is_pointed_out(tmp_path, without_inductor):
     noted = f"open({str(tmp_path / 'calls')!r}, 'a').write(f'{{os.getpid()}} ')"
     reference = "import os\n" + sleepy(700, f"({noted}, x * 2)[1]") + "run = torch.compiler.disable(run)"
     stated = [{"tolerance": {"max_atol": 1e-3, "max_rtol": 1e-3}}]  # which has fewer hidden rounds

@@ -242,8 +242,7 @@ def assert_each_setting_has_one_sound_verdict(folder):
 
 
 @pytest.fixture
-def tunable(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+def tunable(tmp_path, without_inductor):
     """Its input comes from a file, which every judge needs."""
     reference = sleepy(25, "x * 2 if x[0] > -1e30 else x") + "run = torch.compiler.disable(run)"
     folder = write_problem(tmp_path / "problem", reference, {"x": [8]})

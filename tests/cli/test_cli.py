@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from kernelarc.campaign.values import parse_duration, parse_indices
-from tests.support.helpers import json_of, kernelarc, source, write_problem
+from kernelarc.problem.locate import BUNDLED
+from tests.support.helpers import json_of, kernelarc, resized, source, write_problem
 
 COMPILING = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}
 
@@ -47,11 +48,10 @@ def test_inspect_gives_a_line_per_problem():
 
 
 @pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100"])
-def test_hopper_moves_withdraw_elsewhere_and_the_rest_compile(card):
-    moves = {
-        move["move"]: move
-        for move in json_of("inspect", "projection", "--arch", card, cold=True, env=COMPILING)["moves"]
-    }
+def test_hopper_moves_withdraw_elsewhere_and_the_rest_compile(card, tmp_path):
+    folder = resized(BUNDLED / "projection", tmp_path / "problem", {"width": 512})
+    report = json_of("inspect", folder, "--arch", card, cold=True, env=COMPILING)
+    moves = {move["move"]: move for move in report["moves"]}
     assert moves["tma_gemm"]["state"] == ("applies" if card == "sm_90" else "withdrawn")
     assert moves["triton_gemm"]["detail"] == f"1 Triton kernel compiled for {card}"
     assert moves["cublaslt"]["state"] == "applies" and "failed" not in [move["state"] for move in moves.values()]

@@ -13,9 +13,9 @@ from kernelarc.agents.space import MOVES
 from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.device.target import described_target
-from kernelarc.problem.locate import load_problem
+from kernelarc.problem.locate import BUNDLED, load_problem
 from tests.compiler.test_moves import assert_equivalent
-from tests.support.helpers import load, problem, space_of
+from tests.support.helpers import load, problem, resized, space_of
 from tests.support.planning import plan as planned
 from tests.support.references import GROUPED, HEADS, MATRICES, SHAPES
 
@@ -234,9 +234,17 @@ def test_fp32_products_are_split(tmp_path):
     assert not rewritten("split_fp32", MATRICES, body, tmp_path, "float16")
 
 
-@pytest.mark.parametrize("name", ["decoder-layer", Path(__file__).parents[2] / "examples/decoder_block"])
-def test_a_decoder_layer_becomes_four_products_and_one_attention(name, tmp_path):
-    reference, space = space_of(load_problem(str(name)).select([0]), *WHERE)
+@pytest.mark.parametrize(
+    ("folder", "narrower"),
+    [
+        (BUNDLED / "decoder-layer", {"hidden": 1024, "kv_width": 256, "mlp": 1024}),
+        (Path(__file__).parents[2] / "examples/decoder_block", {"inner": 512}),
+    ],
+    ids=["bundled", "example"],
+)
+def test_a_decoder_layer_becomes_four_products_and_one_attention(folder, narrower, tmp_path):
+    posed = load_problem(str(folder if HAS_HOPPER else resized(folder, tmp_path / "problem", narrower)))
+    reference, space = space_of(posed.select([0]), *WHERE)
     [strategy] = [strategy for strategy in built_in_strategies() if strategy.name == "default"]
     recipe = BuiltInAgent(strategy, space, 0).first_line().base
     source = space.render(recipe).files["solution.py"]

@@ -25,8 +25,7 @@ ENDLESS = f"KNOBS = {{'A': {list(range(40))}, 'B': {list(range(40))}}}\ndef run(
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+def command(tmp_path, without_inductor):
     folder = write_problem(tmp_path / "problem", "def run(x):\n    return x + x", {"x": [64]})
     (tmp_path / "mine.py").write_text(source(ENDLESS))
     return ["optimize", folder, "--start", tmp_path / "mine.py", "--device", "cpu", "--out", tmp_path / "campaign"]
@@ -108,7 +107,7 @@ def test_a_folder_that_cannot_be_read_gets_one_message_and_is_left_alone(harm, m
     assert (saved / "campaign.db").read_bytes() == before
 
 
-def test_a_folder_of_format_1_opens_exports_and_resumes(saved, tmp_path):
+def test_a_folder_of_format_1_opens_exports_and_resumes(saved, tmp_path, without_inductor):
     untouched = (saved / "campaign.db").read_bytes()
     summary = json_of("status", saved)
     assert (saved / "campaign.db").read_bytes() == untouched  # reading migrates nothing

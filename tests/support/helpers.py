@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -68,6 +69,16 @@ def write_problem(folder, reference, inputs, workloads=({},), outputs=("out",), 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "definition.json").write_text(json.dumps(written | definition, indent=1))
     (folder / "workload.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return folder
+
+
+def resized(original, folder, constants):
+    """A copy of a problem with other values for some constant axes. A CPU takes long over a real model's BF16."""
+    shutil.copytree(original, folder)
+    definition = json.loads((folder / "definition.json").read_text())
+    for axis, size in constants.items():
+        definition["axes"][axis]["value"] = size
+    (folder / "definition.json").write_text(json.dumps(definition))
     return folder
 
 

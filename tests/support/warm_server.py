@@ -19,10 +19,17 @@ from kernelarc.problem.candidate import content_hash
 
 _ADDRESS = "WARM_SERVER"
 _ENVIRONMENT = "WARM_SERVER_ENVIRONMENT"
+_SWITCH = "TORCH_COMPILE_DISABLE"  # the one variable in which a warm server may differ from its parent
 
 
 def _digest(environment):
-    return content_hash(repr(sorted(environment.items())))
+    return content_hash(repr(sorted(pair for pair in environment.items() if pair[0] != _SWITCH)))
+
+
+def follow_the_switch():
+    """Dynamo reads it only as it is imported, which a forked process does not do again."""
+    if config := sys.modules.get("torch._dynamo.config"):
+        config.disable = os.environ.get(_SWITCH) == "1"
 
 
 @contextlib.contextmanager
@@ -48,7 +55,8 @@ def _start(command, **options):
     if _digest(options["env"]) != os.environ.get(_ENVIRONMENT):
         return subprocess.Popen(command, **options)
     (line := socket.socket(socket.AF_UNIX)).connect(os.environ[_ADDRESS])
-    socket.send_fds(line, [b"."], [*options["pass_fds"], options["stdout"].fileno()])
+    switch = b"1" if options["env"].get(_SWITCH) == "1" else b"0"
+    socket.send_fds(line, [switch], [*options["pass_fds"], options["stdout"].fileno()])
 
     def wait():
         with line, contextlib.suppress(OSError):  # it may be waited for twice
@@ -70,13 +78,15 @@ def _serve(listener):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while is_called():
         with listener.accept()[0] as line:
-            connection, log = socket.recv_fds(line, 1, 2)[1]
+            switch, (connection, log), *_ = socket.recv_fds(line, 1, 2)
             if os.fork() == 0:
                 os.setsid()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
                 os.dup2(log, 1)
                 os.dup2(log, 2)
+                os.environ[_SWITCH] = switch.decode()
+                follow_the_switch()
                 sys.argv[1:] = [str(connection), "cpu", "nothing"]
                 forkserver.main()
             os.close(connection)

@@ -71,7 +71,7 @@ def test_a_task_is_read_with_new_seeds_and_its_own_check(task):
     assert reference.checker({"data": first}, {"output": first}) == 'not "doubled"'
 
 
-def test_a_submission_starts_a_campaign_whose_export_is_a_submission(task, tmp_path):
+def test_a_submission_starts_a_campaign_whose_export_is_a_submission(task, tmp_path, without_inductor):
     (task / "mine.py").write_text("# no stream here\n" + sleepy(1).replace("def run", "def custom_kernel"))
     options = ["--start", task / "mine.py", "--candidates", 0, "--device", "cpu", "--out", tmp_path / "campaign"]
     assert json_of("optimize", task, *options)["shapes"][0]["choice"] == "start"
