@@ -19,8 +19,8 @@ from kernelarc.kernels.convolution.dense import GROUP_WIDTHS, sizes_of
 from kernelarc.ops.convolutions import CHANNELS_LAST_CONVOLUTION
 from kernelarc.problem.recipe import Knobs
 
-_DENSE = Kernel("kernels.convolution.dense", "convolution", CHANNELS_LAST_CONVOLUTION)
-_DEPTHWISE = Kernel("kernels.convolution.depthwise", "convolution", CHANNELS_LAST_CONVOLUTION)
+DENSE = Kernel("kernels.convolution.dense", "convolution", CHANNELS_LAST_CONVOLUTION)
+DEPTHWISE = Kernel("kernels.convolution.depthwise", "convolution", CHANNELS_LAST_CONVOLUTION)
 _RANKS = range(6)
 _MOST_ELEMENTS = 1 << 30  # the kernels count pixels, and the elements of a weight or a gathered sample, in 32 bits
 _MOST_STRIDE = 8  # the copy engine's limit, as is the next
@@ -88,10 +88,10 @@ def _call(program: Program, fused: FusedConvolution, rank: int) -> Node:
     if fused.is_depthwise:
         patches = tilings.ranked_patches(list(map(tuned, result.shape)), math.prod(fused.convolution.window))
         norm = {"norm": fused.norm} if fused.norm else {}
-        call = program.call(_DEPTHWISE, *operands, tuple(patches[rank % len(patches)]), like=like, **norm)
+        call = program.call(DEPTHWISE, *operands, tuple(patches[rank % len(patches)]), like=like, **norm)
     else:
         tiles = tilings.ranked(_sizes(fused))
-        call = program.call(_DENSE, *operands, tuple(tiles[rank % len(tiles)]), like=like)
+        call = program.call(DENSE, *operands, tuple(tiles[rank % len(tiles)]), like=like)
     call.meta[WEIGHT_ORDER] = order
     return program.permuted(call, channels_last_order(result)) if fused.norm else fused.epilogue.restored(program, call)
 

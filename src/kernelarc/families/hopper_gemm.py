@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from torch.fx import Node
@@ -13,7 +12,6 @@ from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues, fits
 from kernelarc.compiler.patterns.stages import Linear, Stages
 from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.compiler.symbolic import tuned
-from kernelarc.kernels.gemm import launch
 from kernelarc.kernels.gemm.hopper import inner_axis
 from kernelarc.kernels.gemm.ranking import CLUSTERS, SPLITS, for_any_rows, ranked
 from kernelarc.kernels.gemm.tilings import Form, Tiling, is_possible
@@ -183,14 +181,6 @@ def _adjust(program: Program, knobs: Knobs) -> bool:
             _set_tilings(call, [adjusted, *others], form, k)
             changed = True
     return changed
-
-
-def start_builds(program: Program) -> None:
-    """Starts to build a rewritten program's GEMM kernels side by side. Its plan finds them in the cache on disk."""
-    threads = ThreadPoolExecutor()
-    for form, tiling in dict.fromkeys(build for node in program.nodes for build in node.meta.get(BUILDS, ())):
-        threads.submit(launch.kernel, form, tiling)  # the plan meets any error again, and reports it
-    threads.shutdown(wait=False)
 
 
 HOPPER_GEMM = Move(

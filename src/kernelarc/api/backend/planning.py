@@ -23,9 +23,10 @@ from kernelarc.compiler.ir import Program, Untraceable
 from kernelarc.compiler.passes.host_overhead import BRANCHES, CUDA_GRAPH
 from kernelarc.compiler.sites import Site
 from kernelarc.device.target import Target, present_target
-from kernelarc.families import hopper_gemm
+from kernelarc.families import builds, hopper_gemm
 from kernelarc.guard.devices import versions
 from kernelarc.guard.runner.clocks import WALL
+from kernelarc.kernels.cuda.hopper import multiprocessors
 from kernelarc.problem.cache import private_cache
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Input, Problem, Tolerance, Workload
@@ -66,7 +67,7 @@ class _DefaultSpace(Space):
     def start_builds(self, recipe: Recipe) -> None:
         """Our kernels are then built while Inductor compiles the rest."""
         for program in self._apply(recipe, 0)[0]:
-            hopper_gemm.start_builds(program)
+            builds.start(program, multiprocessors(self.target.device.index))
 
 
 def _keep_kernels_for_any_size(sites: ProblemSites) -> None:

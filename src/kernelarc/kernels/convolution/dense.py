@@ -117,6 +117,13 @@ def _gathered_width(source: Tensor, taps: int, axis: Axis) -> int:
     return math.gcd(8, taps, axis.stride, source.data_ptr() // 2, *outer)
 
 
+def settings(source: Tensor, sizes: Sizes, taps: int, axis: Axis, keeps_weights: bool) -> tuple[int, int, int, bool]:
+    """Returns the arguments of `kernel` that follow the tiling. `taps` and `axis` are of the last axis."""
+    gathers = _gathered_width(source, taps, axis) if sizes.gathers else 0
+    group = sizes.inputs if sizes.is_grouped else 0
+    return sizes.block_k, gathers, group, keeps_weights
+
+
 def _launch(
     source: Tensor,
     weight: Tensor,
@@ -154,9 +161,8 @@ def _launch(
     packed.append(struct.pack("4i", memory.stages, prefetched, is_pointwise, is_reversed))
     arguments = b"".join(packed)
     arguments += bytes(-len(arguments) % _ARGUMENT_ALIGNMENT)
-    gathers = _gathered_width(source, window[-1], axes[-1]) if sizes.gathers else 0
-    group = sizes.inputs if sizes.is_grouped else 0
-    built = kernel(tiling, sizes.block_k, gathers, group, memory.keeps_weights, **epilogue.macros(source.dtype))
+    chosen = settings(source, sizes, window[-1], axes[-1], memory.keeps_weights)
+    built = kernel(tiling, *chosen, **epilogue.macros(source.dtype))
     built(blocks, tiling.threads, arguments, shared=memory.total, early=True)
 
 
