@@ -75,3 +75,24 @@ def test_a_call_loses_what_it_does_not_need_and_keeps_its_value(function, counts
     source = result.source.files["solution.py"]
     assert {text: source.count(text) for text in counts} == counts
     torch.testing.assert_close(result.kernel(x, mask), function(x, mask), atol=5e-3, rtol=5e-3)
+
+
+def bias_in_each_layer(x, table, mask):
+    out = heads(x)
+    for fill in (-100.0, -100.0, -1.0):
+        out = sdpa(out, heads(x + 1), heads(x - 1), torch.where(mask, table.permute(2, 0, 1)[None], fill))
+    return out
+
+
+@pytest.mark.parametrize("length", [LENGTH, 320])
+def test_a_bias_for_each_head_is_made_once_and_dense_for_the_library(length):
+    torch.manual_seed(0)
+    x = torch.randn(1, length, 128, device=DEVICE, dtype=torch.float16)
+    table = torch.randn(length, length, 2, device=DEVICE, dtype=torch.float16)
+    mask = torch.rand(1, 1, length, length, device=DEVICE) < 0.7
+    planned = plan(bias_in_each_layer, [(x, table, mask)], target=TARGET)
+    result = planned.result(RECIPE | {"masked_attention": {"block_q": 64, "block_k": 64, "stages": 3}})
+    source = result.source.files["solution.py"]
+    assert "masked.attention" not in source
+    assert source.count("torch.where(") == source.count("where.contiguous()") == 2
+    torch.testing.assert_close(result.kernel(x, table, mask), bias_in_each_layer(x, table, mask), atol=5e-3, rtol=5e-3)

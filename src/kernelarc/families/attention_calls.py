@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from kernelarc.compiler.ir import (
     Program,
     argument,
     aten,
     has_fixed_sizes,
+    is_size,
     is_symbolic,
     operation,
     tensor_argument,
@@ -32,6 +34,10 @@ _LARGEST_FLASH_SIZE = 256
 _OPERANDS = ("query", "key", "value", "attn_mask")
 _COPIES = ("contiguous", "clone")
 _CUDNN_FILL = -65504.0
+_FEW_KEYS = 256
+_MASK_STEPS = {"where", "masked_fill", "add", "eq", "logical_not", "to", "contiguous"}
+_MASK_STEPS |= {"expand", "permute", "reshape", "slice", "unsqueeze"}
+_MOST_MASK_STEPS = 6
 _CLEAR = "clear"
 _CAUSAL = "causal"
 
@@ -116,13 +122,30 @@ def _take_out_factor(program: Program, query: Node) -> float:
     return factor
 
 
+def is_quicker_on_the_library(mask: torch.Tensor, keys: int) -> bool:
+    """Our kernel first reads the mask, to skip what it hides. Neither few keys nor a bias for each head repay that."""
+    has_heads = mask.ndim >= 3 and mask.shape[-3] > 1 and mask.stride(-3) != 0
+    return bool(keys <= _FEW_KEYS or (has_heads and mask.is_floating_point()))
+
+
+def _formula(node: Node, steps: int = _MOST_MASK_STEPS) -> str:
+    """Returns how it is computed. Two nodes with one formula are equal."""
+    if is_size(node):
+        return f"size {value(node)}"
+    if not steps or operation(node) not in _MASK_STEPS:
+        return f"%{node.name}"
+    operands = map_arg((node.args, node.kwargs), lambda operand: _formula(operand, steps - 1))
+    return f"{node.target}{operands}"
+
+
 class _Simplifier:
-    """Layers share their mask, so each mask is looked at once."""
+    """Layers share their mask, or each makes the same one. So each mask is made and looked at once."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._additive: dict[tuple[Node, torch.dtype, float], Node] = {}
-        self._padded: dict[tuple[Node, torch.dtype, str], Node] = {}
+        self._additive: dict[tuple[str, torch.dtype, float], Node] = {}
+        self._dense: dict[str, Node] = {}
+        self._padded: dict[tuple[str, torch.dtype, str], Node] = {}
 
     def _pattern(self, mask: Node, queries: int, keys: int) -> str:
         key = ("mask pattern", mask.name, queries, keys)
@@ -135,7 +158,7 @@ class _Simplifier:
         """PyTorch would convert a boolean mask in every call, with three launches."""
         program = self._program
         fill = _fill_for_false(program.target.device, query.dtype, query.shape[-1])
-        key = (mask, query.dtype, fill)
+        key = (_formula(mask), query.dtype, fill)
         if key not in self._additive:
             zeros = program.call(
                 aten.zeros_like.default, mask, dtype=query.dtype, memory_format=torch.contiguous_format
@@ -144,10 +167,18 @@ class _Simplifier:
             self._additive[key] = program.call(aten.masked_fill.Scalar, zeros, hidden, fill)
         return self._additive[key]
 
+    def _with_dense_rows(self, mask: Node) -> Node:
+        """Without them, PyTorch uses none of its fused kernels."""
+        key = _formula(mask)
+        if key not in self._dense:
+            is_dense = value(mask).stride(-1) <= 1
+            self._dense[key] = mask if is_dense else self._program.call(aten.contiguous.default, mask)
+        return self._dense[key]
+
     def _aligned(self, mask: Node, query: torch.Tensor, keys: int) -> Node:
         """Returns it as the memory-efficient kernel reads it: additive, and with rows that start at multiples of 8."""
         program = self._program
-        key = (mask, query.dtype, str(keys))
+        key = (_formula(mask), query.dtype, str(keys))
         if key not in self._padded:
             additive = self._as_additive(mask, query) if value(mask).dtype == torch.bool else mask
             rows = program.call(aten.expand.default, additive, [*value(mask).shape[:-1], keys])
@@ -187,15 +218,19 @@ class _Simplifier:
         _, heads, queries, size = value(query).shape
         keys = value(key).shape[2]
         is_causal = argument(node, "is_causal")
+        is_kept = False  # from our own kernel
         if mask is not None and not is_causal:
             if pattern := self._pattern(mask, queries, keys):
                 mask = None
                 is_causal = pattern == _CAUSAL
             elif value(mask).dtype == torch.bool:
                 mask = self._as_additive(mask, value(query))
+            elif value(mask).dtype == value(query).dtype and value(mask).ndim:
+                mask = self._with_dense_rows(mask)
+                is_kept = is_quicker_on_the_library(value(mask), keys)
         if mask is None and value(key).shape[1] == heads:
             key, values = unrepeated_pair(program, key, values)
-        if factor == 1 and [query, key, values, mask] == given:
+        if factor == 1 and [query, key, values, mask] == given and not is_kept:
             return False
         scale = size**-0.5 if argument(node, "scale") is None else argument(node, "scale")
         options = {"is_causal": True} if is_causal else {}

@@ -12,6 +12,7 @@ from kernelarc.compiler.patterns.heads import unrepeated_pair
 from kernelarc.compiler.patterns.products import SETTLED
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
 from kernelarc.compiler.schedule.segments import AS_IT_IS
+from kernelarc.families.attention_calls import is_quicker_on_the_library
 from kernelarc.kernels.attention.masked import Config
 from kernelarc.ops import softmax_attention
 from kernelarc.problem.recipe import Knobs
@@ -20,7 +21,6 @@ _KERNEL = Kernel("kernels.attention.masked", "attention", softmax_attention.MASK
 _KNOBS = {"block_q": [64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
 _USUAL = ((64, 64, 3), (128, 128, 3), (64, 64, 2))
 _LARGEST_SIZE = 256
-_FEW_KEYS = 256  # up to so many, skipping the blocks that a mask hides does not repay reading it first
 _LARGEST_CAP = 1024  # it multiplies the error of the kernel's tanh
 _REARRANGEMENTS = ("permute", "reshape", "unsqueeze", "expand", "contiguous")
 
@@ -73,13 +73,15 @@ def _written_out(program: Program, found: Attention) -> _Call | None:
 
 
 def _fused(node: Node) -> _Call | None:
-    """A call that `plain_attention` has prepared for the library is left to it, if it has few keys."""
+    """A call that `plain_attention` has prepared for the library is left to it, where that is quicker."""
     mask = argument(node, "attn_mask")
     scale = argument(node, "scale")
     if mask is None or argument(node, "dropout_p") or argument(node, "is_causal") or (scale is not None and scale <= 0):
         return None
     query, key, values = (argument(node, name) for name in ("query", "key", "value"))
-    if not value(query).numel() or (node.meta.get(AS_IT_IS) and value(key).shape[-2] <= _FEW_KEYS):
+    if not value(query).numel():
+        return None
+    if node.meta.get(AS_IT_IS) and is_quicker_on_the_library(value(mask), value(key).shape[-2]):
         return None
     options = {"scale": scale or value(query).shape[-1] ** -0.5, "rounds": False, "hidden_row": 0.0}
     return _Call(query, key, values, mask, options)
