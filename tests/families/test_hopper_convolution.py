@@ -160,3 +160,24 @@ def test_under_autocast_one_launch_casts_all_weights_and_batch_norms_are_fused(t
     assert "batch_norm" not in plan
     assert plan.count("torch.float16") == 3  # also of the input, and of the weight that is computed
     assert_equivalent(reference, space, RECIPE, tmp_path, "float16")
+
+
+def attended(of):
+    return f"h = {of}; return F.scaled_dot_product_attention(h, h, h)"
+
+
+@pytest.mark.parametrize(("last", "copies"), [("F.linear(y.permute(0, 2, 3, 1), p[:, :, 0, 0])", 0), ("y", 1)])
+def test_convolutions_before_attention_copy_only_what_that_reads(last, copies, tmp_path):
+    body = f"y = F.conv2d(x[:, :3], w[:, :3] / 4).relu(); y = F.conv2d(F.conv2d(y, p / 4), p / 4) + y; {attended(last)}"
+    reference, space = space_for(body)
+    plan = plan_of(space, RECIPE).rpartition("return")[0]
+    assert plan.count(".convolution(") == 3
+    assert plan.count(".contiguous()") == copies
+    assert_equivalent(reference, space, RECIPE, tmp_path, "float16")
+
+
+@pytest.mark.parametrize(("scaled", "is_left"), [(f"({CONV} + x) / 1.0", False), (f"({CONV} + x) / 2.0", True)])
+def test_a_scale_of_one_is_no_call(scaled, is_left, tmp_path):
+    reference, space = space_for(f"return {scaled}")
+    assert ("convolution /" in plan_of(space, RECIPE)) == is_left
+    assert_equivalent(reference, space, RECIPE, tmp_path, "float16")

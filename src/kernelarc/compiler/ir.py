@@ -38,6 +38,7 @@ MOVING = "moving"  # its axes whose sizes vary, each with a name for that size. 
 VARIES = "varies"  # its shape or its strides do
 
 _STATISTICS = ("running_mean", "running_var")
+_WITH_DENSE_ROWS = ("linear", "matmul", "addmm", "layer_norm", "native_layer_norm")  # whatever their operands' strides
 
 
 class Untraceable(Exception):
@@ -255,7 +256,7 @@ class Program:
         """Also erases `old`. Strides may change."""
         # The fused kernels of attention need a unit stride.
         is_turned = is_tensor(old) and value(new).stride()[-1:] != value(old).stride()[-1:]
-        if is_turned and self._fused_attention and value(old).is_contiguous():
+        if is_turned and self._fused_attention and value(old).is_contiguous() and _lays_out_attention(old):
             with self.before(old):
                 new = self.call(aten.contiguous.default, new)
         old.replace_all_uses_with(new)
@@ -280,6 +281,20 @@ class Program:
 
 def _is_fused_attention(node: Node) -> bool:
     return "scaled_dot_product" in operation(node)
+
+
+def _lays_out_attention(node: Node) -> bool:
+    """Whether its strides may pass from call to call, as far as an operand of fused attention."""
+    seen = set(node.users)
+    waiting = list(seen)
+    while waiting:
+        user = waiting.pop()
+        if _is_fused_attention(user):
+            return True
+        if operation(user) not in _WITH_DENSE_ROWS:
+            waiting += user.users.keys() - seen
+            seen.update(user.users)
+    return False
 
 
 def _is_dead(node: Node) -> bool:

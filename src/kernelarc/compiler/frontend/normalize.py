@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from kernelarc.compiler.frontend.shared_casts import share_casts
 from kernelarc.compiler.ir import (
     FROM_INPUTS,
     RETURNED_VIEW,
     Program,
     argument,
     aten,
+    is_number,
     is_size,
     is_tensor,
+    may_alias,
     operation,
+    sole_user,
     tensor_argument,
     value,
 )
@@ -31,6 +35,8 @@ def normalize(program: Program) -> None:
         if simpler is not None:
             node.replace_all_uses_with(simpler)
             node.graph.erase_node(node)
+    if not program.saved_outputs:  # a backward pass reads each cast
+        share_casts(program)
     program.prune()
     for node in program.nodes:
         is_input = node.op == "placeholder"
@@ -57,6 +63,8 @@ def _simplify(program: Program, node: Node) -> Node | None:
         options = {"dtype": made.dtype, "device": node.meta["device"]}
         # It reads only a shape.
         return program.call(aten.full.default, list(made.shape), fill, like=made, **options)
+    if _changes_nothing(node, source):
+        return source
     if name == "mul" and (before := _before_silu(node.args[1], value(source))):
         return program.call(aten.silu_backward.default, source, before, like=value(node))
     if name == "dropout" and (argument(node, "p") == 0 or not argument(node, "train")):
@@ -71,6 +79,14 @@ def _simplify(program: Program, node: Node) -> Node | None:
     elif rank >= 2 and (order := _permutation(node, name, rank)):
         return program.permuted(source, order)
     return None
+
+
+def _changes_nothing(node: Node, source: Node) -> bool:
+    """Whether it scales by 1, as an unused option does, a new tensor that nothing else reads."""
+    if node.target not in (aten.mul.Tensor, aten.div.Tensor) or not is_number(node.args[1]) or node.args[1] != 1:
+        return False
+    is_new = bool(operation(source)) and not may_alias(source)
+    return is_new and sole_user(source) is node and value(source).dtype == value(node).dtype
 
 
 def _as_batch_norm(program: Program, node: Node) -> Node | None:

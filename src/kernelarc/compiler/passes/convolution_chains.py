@@ -34,6 +34,8 @@ def _put_channels_last(program: Program, calls: list[Node]) -> None:
 
     @functools.cache
     def turned(node: Node) -> Node:
+        if node.target is aten.contiguous.default:  # its source may have them last already
+            return turned(tensor_argument(node, 0))
         order = channels_last_order(value(node))
         return node if value(node).permute(order).is_contiguous() else in_order(program, node, order)
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import Node
 
 from kernelarc.compiler.ir import Program, aten, is_tensor, value
-from kernelarc.compiler.patterns.products import Product, find_products
+from kernelarc.compiler.patterns.products import Product, find_products, is_given
 from kernelarc.compiler.patterns.stages import Stages, addend_of, stages_of_product, stages_of_step
 from kernelarc.compiler.patterns.steps import Axes, Extra, axes_after, broadcast, is_norm, per_column, shaped
 from kernelarc.kernels.gemm.hopper import MOST_PARTS, inner_axis
@@ -128,8 +128,8 @@ def _group_key(epilogue: Epilogue) -> Any:
         return epilogue.last
     product = stages.first.product
     bias = stages.first.bias
-    is_given = product.has_given_weight and (bias is None or bias.node.op == "placeholder")
-    return (product.a, inner_axis(product.b_value, 0)) if is_given else epilogue.last
+    is_ready = product.has_given_weight and (bias is None or is_given(bias.node))
+    return (product.a, inner_axis(product.b_value, 0)) if is_ready else epilogue.last
 
 
 def in_groups(epilogues: Sequence[Epilogue]) -> list[list[Epilogue]]:

@@ -10,6 +10,12 @@ from kernelarc.compiler.ir import Program, argument, aten, operation, value
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SETTLED = "settled"  # in a node's `meta`: its site has its kernel, and no later move takes it
+CAST_EARLY = "cast early"  # it is a cast of an input, made before all products that share their other operand
+
+
+def is_given(node: Node) -> bool:
+    """Whether the caller passes it, or it is as good as that: it exists before any product that could take it runs."""
+    return node.op == "placeholder" or bool(node.meta.get(CAST_EARLY))
 
 
 @dataclass(frozen=True)
@@ -34,10 +40,13 @@ class Product:
         return program.transposed(self.weight) if operation(self.node) == "linear" else self.weight
 
     @property
+    def weight_source(self) -> Node:
+        """The weight from before any transpose."""
+        return self.weight.all_input_nodes[0] if operation(self.weight) == "permute" else self.weight
+
+    @property
     def has_given_weight(self) -> bool:
-        """One that the caller passes, and that therefore exists before any product runs."""
-        source = self.weight.all_input_nodes[0] if operation(self.weight) == "permute" else self.weight
-        return source.op == "placeholder"
+        return is_given(self.weight_source)
 
     def rows(self, program: Program) -> Node:
         """The weight as [N, K], made anew: the product's own transpose of it may come later in the graph."""

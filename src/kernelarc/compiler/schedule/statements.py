@@ -98,13 +98,21 @@ def _is_always_a_view(node: Node) -> bool:
     return operation(node) in _VIEWS and node.target is not aten.narrow.Tensor  # that reads a tensor's value
 
 
+def _count_uses(node: Node) -> int:
+    """One call may take it several times."""
+    operands: list[Node] = []
+    map_arg([(user.args, user.kwargs) for user in node.users], operands.append)
+    return operands.count(node)
+
+
 def _inlined_views(nodes: Sequence[Node], plain: set[Node], writes: bool) -> set[Node]:
     """A view that is used once reads better where it is used."""
     returned = collections.Counter(returned_nodes(nodes[-1]) if nodes[-1].op == "output" else [])
     lengths: dict[Node, int] = {}
     for node in nodes:
         # These may be copies, which must not be put off until after a write.
-        is_view = _is_always_a_view(node) or (operation(node) in ("reshape", "contiguous") and not writes)
+        may_be_put_off = operation(node) in ("reshape", "contiguous") and not writes
+        is_view = _is_always_a_view(node) or (may_be_put_off and _count_uses(node) == 1)
         if is_view and len(node.users) == 1 and plain.issuperset([node, *node.users]) and returned[node] < 2:
             length = lengths.get(node.all_input_nodes[0], 0) + 1
             if length <= _LONGEST_INLINED:

@@ -14,7 +14,7 @@ from kernelarc.compiler.patterns.epilogues import (
     fits_the_hopper_kernel,
     in_groups,
 )
-from kernelarc.compiler.patterns.products import Product, as_product
+from kernelarc.compiler.patterns.products import Product, as_product, is_given
 from kernelarc.compiler.sites.site import Site, step_names
 from kernelarc.compiler.symbolic import tuned
 
@@ -58,7 +58,7 @@ class MatmulSite(Site):
 def _site(products: Sequence[Product], inside: set[Node], results: list[Node], order: dict[Node, int]) -> MatmulSite:
     # A weight's transpose may come after the place of the site, which therefore makes its own.
     weights = {product.weight for product in products if product.has_given_weight}
-    transposes = {weight for weight in weights if weight.op != "placeholder"}
+    transposes = {weight for weight in weights if not is_given(weight)}
     return MatmulSite(sorted(inside | transposes, key=order.__getitem__), results, products)
 
 
