@@ -295,6 +295,22 @@ def test_an_argument_with_state_is_made_anew_for_the_guard_and_updated_by_the_ke
     assert kernel.fallbacks == 1
 
 
+def test_a_start_may_take_an_argument_with_state():
+    def step(x, memory=None):
+        return (x if memory is None else memory.add(x, 1)).sum(0).exp()
+
+    x = torch.randn(1, 4)
+    used = Memory()
+    used.add(x, 1)
+    steps = plan(step, [(x, Memory()), (x, used), (x,)])
+    start = steps.capture.candidate(step)
+    exec(start.files[start.entry], namespace := {})
+    for workload in steps.reference.problem.workloads:
+        inputs = steps.reference.draw(workload)
+        twins = copy.deepcopy(inputs)
+        torch.testing.assert_close((namespace["run"](*inputs), inputs), (steps.reference.function(*twins), twins))
+
+
 def test_the_same_function_makes_the_same_problem(tmp_path):
     x = torch.randn(3, 4)
     module = Tied()

@@ -108,19 +108,21 @@ class Capture:
         """Returns another callable with the same parameters. It gets the weights that it shares with the original."""
         graphs = self._graphs
         variants = graphs.variants if graphs else []
-        if any(variant.signature and variant.signature.objects for variant in variants):
-            raise InputError("a callable `start` cannot take an argument that is an object: give a candidate's path")
+        objects = [variant.signature.objects for variant in variants if variant.signature]
         shared = set.intersection(*(set(one.step.weights.values()) for one in variants)) if variants else set()
         autocast = variants[0].step.autocast if variants else autocast_of(self.device.type)
-        returned = self.user.calling("_constants")
+        calling = self.user.calling("_constants")
+        body = [f"return {calling}" if self._draft.outline is None else f"return _leaves({calling})"]
+        if graphs and any(one.signature and (one.signature.objects or one.signature.stored) for one in variants):
+            body = graphs.calls_of(calling)
         tail = source.start(
             entry="forward" if self.interface.trains else "run",
             parameters=graphs.parameters if graphs else self.user.inputs,
             weights=graphs.weights if graphs else "",
             shared=sorted(shared),
             contexts=source.contexts_of(self.device.type, autocast, self.interface.flags[DEFAULT_DEVICE]),
-            returned=returned if self._draft.outline is None else f"_leaves({returned})",
-            saved=serialize((function, self.user.constants), "start", self.user.holdings.known_name),
+            body=body,
+            saved=serialize((function, self.user.constants, objects), "start", self.user.holdings.known_name),
         )
         if graphs and self.interface.trains:
             tail += graphs.trainer()

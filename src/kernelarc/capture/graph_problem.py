@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelarc.capture import operators, source, templates, variants
 from kernelarc.capture.serialize import serialize
-from kernelarc.capture.traces import Trace
+from kernelarc.capture.traces import RETURNED, Trace
 from kernelarc.capture.variants import Variant
 from kernelarc.capture.workloads import Draft, Row, TensorFile, label_of, unlike
 from kernelarc.problem.errors import InputError
@@ -66,6 +66,24 @@ class GraphProblem:
             needs.setdefault(number, set()).update(expressions[position] for position in variant.step.needs)
         listed = {number: sorted(paths) for number, paths in needs.items()}
         return source.trainer(self.parameters, self.cotangents, listed, is_numbered=not self.is_whole)
+
+    def calls_of(self, calling: str) -> list[str]:
+        """Returns statements that give what the reference does, from a call of a function like the user's.
+
+        `_objects` must hold each variant's objects.
+        """
+        lines = []
+        for number, variant in enumerate(self.variants):
+            signature = variant.signature
+            assert signature
+            if None in signature.stored:
+                raise InputError("a callable `start` needs a function that keeps its results in no state of its own")
+            lines.append(f"if {' and '.join(self._conditions(variant)) or 'True'}:")
+            lines += [f"    {name} = _filled(_objects[{number}][{name!r}], {name})" for name in signature.objects]
+            lines.append(f"    {RETURNED} = {calling}")
+            listed = ", ".join([f"*_leaves({RETURNED})", *filter(None, signature.stored)])
+            lines.append(f"    return {RETURNED if signature.outline is None else f'[{listed}]'}")
+        return lines
 
     def _arguments(self, variant: Variant) -> dict[str, Any]:
         """Returns a template for each of the reference's parameters."""

@@ -45,6 +45,7 @@ class Run(NamedTuple):
     """One call of the function. It holds tensors on the device, so it is not kept."""
 
     call: Call  # with its objects as they were before
+    after: Call  # and as the function left them
     returned: Any
     steps: list[Step]
     inputs: list[Sequence[Any]]  # of each step
@@ -181,7 +182,18 @@ class Recorder(frames.Tracer):
         if self._restore(passing):
             steps = [step._replace(updates=True) for step in steps]
         is_one_graph = len(steps) == 1 and steps[0].graph in self._whole_graphs
-        return Run(call, returned, steps, inputs, outputs, is_one_graph, self._guarded, self._words, is_random)
+        return Run(
+            call,
+            Call(args, kwargs),
+            returned,
+            steps,
+            inputs,
+            outputs,
+            is_one_graph,
+            self._guarded,
+            self._words,
+            is_random,
+        )
 
     def _record(self, graph: Graph, size_guards: list[frames.SizeGuard], inputs: Sequence[Any]) -> Any:
         tensors = {position: value for position, value in enumerate(inputs) if isinstance(value, torch.Tensor)}

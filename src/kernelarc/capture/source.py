@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,13 +42,19 @@ def _leaves(returned):
     return [leaf if isinstance(leaf, kept) else None for leaf in flattened(returned)]
 
 
+def _filled(skeleton, tensors):
+    import copy
+
+    return copy.deepcopy(skeleton, {{id(eval("it" + path, {{"it": skeleton}})): tensors[path] for path in tensors}})
+
+
 def {entry}({parameters}):
     with _weights.replaced({weights}), {contexts}:
-        return {returned}
+{body}
 
 
 _SHARED = {{name: torch.empty(0) for name in {shared!r}}}
-_function, _constants = {saved}
+_function, _constants, _objects = {saved}
 _weights = Weights(places_of(_SHARED))
 """
 _TRAINER = """
@@ -126,7 +133,7 @@ def start(
     weights: str,
     shared: Sequence[str],
     contexts: str,
-    returned: str,
+    body: Sequence[str],
     saved: Saved,
 ) -> str:
     """Returns a function that calls a saved copy of the user's own faster version, on the `shared` weights."""
@@ -136,7 +143,7 @@ def start(
         weights=weights or "{}",
         shared=list(shared),
         contexts=contexts,
-        returned=returned,
+        body=textwrap.indent("\n".join(body), " " * 8),
         saved=saved.expression("lambda name: _SHARED.get(name, torch.empty(0))"),
     )
 

@@ -1,5 +1,6 @@
 """What is kept of a recorded call: its graphs, and how they stand to its arguments if one graph is all of it."""
 
+import contextlib
 import inspect
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +12,12 @@ from kernelarc.capture.arguments import Call
 from kernelarc.capture.recorder import Run, Step
 from kernelarc.capture.serialize import may_be_secret
 from kernelarc.capture.sizes import Sample
+from kernelarc.problem.errors import InputError
 from kernelarc.problem.examples import first_unusual
 from kernelarc.runtime.bridge import flattened, outline_of
 from kernelarc.runtime.interface import shapes_in
 
+RETURNED = "_returned"  # the function's result, in an expression
 _UNREAD = "kernelarc: unread"  # stands for a string that the function never looks at
 
 
@@ -22,9 +25,10 @@ class Signature(NamedTuple):
     """One graph, with the parameters and the result of the user's function."""
 
     arguments: dict[str, Any]  # a template for each parameter
-    objects: list[str]  # the parameters that stand as a dict of their tensors by path
+    objects: dict[str, Any]  # the arguments that stand as a dict of their tensors by path, with empty tensors
     results: Any  # a template of the graph's outputs, which are followed by its inputs
     outline: Any  # rebuilds the user's result from the first of those; None if it is that already
+    stored: list[str | None]  # where in an object the call leaves each further output, if it does
 
 
 class Trace(NamedTuple):
@@ -60,7 +64,11 @@ def _signature(run: Run, parameters: inspect.Signature, names: Sequence[str]) ->
     kwargs = _without_unread_strings(run.call.kwargs, "L['kwargs']", run.guarded)
     given = arguments.by_name(parameters, Call(args, kwargs), names)
     pytrees = arguments.as_pytrees(given)
-    objects = [name for name, value in given.items() if first_unusual(value) and not arguments.is_constant(value)]
+    objects = {
+        name: arguments.copied(value, lambda _: torch.empty(0))
+        for name, value in given.items()
+        if first_unusual(value) and not arguments.is_constant(value)
+    }
     for name in objects:
         pytrees[name] = {path: tensor for path, tensor in pytrees[name].items() if id(tensor) in positions}
     found = {name: templates.template_of(value, leaf) for name, value in pytrees.items()}
@@ -69,7 +77,19 @@ def _signature(run: Run, parameters: inspect.Signature, names: Sequence[str]) ->
     if has_numbers or not step.weights.keys() >= set(positions.values()):
         return None
     results = _results(run.returned, [*run.outputs[0], *inputs], len(run.outputs[0]))
-    return results and Signature(found, objects, *results)
+    return results and Signature(found, objects, *results, _stored(run, parameters, list(objects)))
+
+
+def _stored(run: Run, parameters: inspect.Signature, objects: Sequence[str]) -> list[str | None]:
+    """Returns an expression for each output of the graph that is no leaf of the result, as a cache's tensors are."""
+    holders = {RETURNED: run.returned} | arguments.by_name(parameters, run.after, objects)
+    returned = set(map(id, flattened(run.returned)))
+    others = [output for output in run.outputs[0] if id(output) not in returned]
+    paths: dict[int, str] = {}
+    for name, holder in holders.items() if others else ():
+        with contextlib.suppress(InputError):  # too large to look through
+            paths |= {id(tensor): name + path for path, tensor in arguments.located(holder)}
+    return [paths.get(id(output)) for output in others]
 
 
 def _without_unread_strings(value: Any, source: str, guarded: Collection[str]) -> Any:
