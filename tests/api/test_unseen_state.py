@@ -10,8 +10,10 @@ from torch import nn
 from torch.nn import functional
 
 from kernelarc.capture.capture import Capture
+from kernelarc.capture.serialize import serialize
 from kernelarc.problem.model import Tolerance
 from kernelarc.runtime import closed
+from kernelarc.runtime.bridge import thawed
 from tests.support.planning import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
@@ -134,3 +136,26 @@ def test_a_check_gets_an_argument_that_the_graph_does_not_use(tmp_path):
     capture = Capture(lambda x, labels: layer(x), (X, labels), options=["check"])
     capture.problem(tmp_path, Tolerance(), check)
     assert not capture.has_the_functions_signature  # so it is called on whole calls
+
+
+def test_a_token_among_the_defaults_is_not_stored(tmp_path):
+    problem = Capture(lambda x, token=SECRET: x.sin() * 2, X).problem(tmp_path, Tolerance(), None, lambda: X)
+    assert SECRET not in problem.reference
+
+
+def scaled_rows(x, *, rule):
+    return x * 2 if x.sum() > 0 and rule.startswith("double") else x
+
+
+def test_a_saved_copy_keeps_a_long_string_that_it_reads():
+    function = functools.partial(scaled_rows, rule="double each row")
+    assert torch.equal(thawed(*serialize(function, "it"))(X), function(X))
+
+
+def test_a_saved_copy_that_lacks_something_is_no_reference(tmp_path):
+    def function(x, **options):
+        return scaled_rows(x, rule="".join(options.values()))
+
+    capture = Capture(functools.partial(function, other="double each row"), X)
+    capture.problem(tmp_path, Tolerance())
+    assert not capture.interface.whole

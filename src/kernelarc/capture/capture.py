@@ -77,7 +77,8 @@ class Capture:
         tail = draft.tail
         private: dict[str, Any] = {}
         if make_inputs and self.has_the_functions_signature:
-            tail += source.generator(self.user.signature, generator_arguments, draft.taken)
+            kept = () if self._graphs else self.user.inputs  # a graph takes only tensors from it
+            tail += source.generator(self.user.signature, kept, generator_arguments, draft.taken)
             private["make_inputs"] = make_inputs
         if check and self.has_the_functions_signature:
             tail += source.CHECKER

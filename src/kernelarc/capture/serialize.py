@@ -3,6 +3,7 @@
 import argparse
 import base64
 import contextlib
+import dis
 import functools
 import importlib
 import io
@@ -144,6 +145,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._fields += [(key, item) for key, item in texts if len(item) >= _SHORTEST_SECRET]
         elif type(value) is types.CodeType:
             self._words.update(value.co_names, value.co_freevars, (one for one in value.co_consts if type(one) is str))
+            self._words.update(_variables_read_by(value))
         elif issubclass(type(value), torch.Tensor) and self._name_of and (name := self._name_of(value)):
             return "tensor", name
         return None
@@ -209,6 +211,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         registrations = _pickled(registry.registrations_of(definition), None, [*self._declared, name], is_shared=True)
         declaration = list(registry.declaration_of(definition).items())  # a dict's schema would pass for a secret
         return operators.defined, (name, declaration, registrations, operators.fingerprint(definition))
+
+
+def _variables_read_by(code: types.CodeType) -> Iterator[str]:
+    """A keyword that a `partial` or a default gives is named only so."""
+    for step in dis.get_instructions(code):
+        if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            yield from step.argval if isinstance(step.argval, tuple) else [step.argval]
 
 
 def _pickled(value: Any, name_of: TensorNamer | None, declared: Sequence[str], is_shared: bool) -> bytes:

@@ -3,7 +3,7 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from kernelarc.capture.serialize import Saved
@@ -156,10 +156,15 @@ def trainer(parameters: Sequence[str], cotangents: str, needs: dict[int, list[st
     )
 
 
-def generator(signature: inspect.Signature, arguments: str, kinds: dict[int, tuple[int, str]]) -> str:
-    """`kinds` has for each kind of workload its example, and its inputs as an expression in `given`."""
+def generator(
+    signature: inspect.Signature, kept: Collection[str], arguments: str, kinds: dict[int, tuple[int, str]]
+) -> str:
+    """`kinds` has for each kind of workload its example, and its inputs as an expression in `given`.
+
+    Only the `kept` parameters keep their defaults, since another may be a token.
+    """
     rows = "".join(f"    {kind}: ({example}, lambda given: {taken}),\n" for kind, (example, taken) in kinds.items())
-    bare = inspect.Signature([_bare(parameter) for parameter in signature.parameters.values()])
+    bare = inspect.Signature([_bare(parameter, name in kept) for name, parameter in signature.parameters.items()])
     return _GENERATOR.format(signature=bare, arguments=arguments, kinds=rows)
 
 
@@ -168,10 +173,10 @@ class _Verbatim(str):
         return self
 
 
-def _bare(parameter: inspect.Parameter) -> inspect.Parameter:
+def _bare(parameter: inspect.Parameter, is_kept: bool) -> inspect.Parameter:
     default = parameter.default
     if default is not parameter.empty:
-        is_literal = not (first_unusual(default) or hasattr(default, "shape"))
+        is_literal = is_kept and not (first_unusual(default) or hasattr(default, "shape"))
         default = _Verbatim(literal(default) if is_literal else None)
     return parameter.replace(default=default, annotation=parameter.empty)
 

@@ -18,7 +18,7 @@ from kernelarc.capture.workloads import Draft, Row, TensorFile, label_of
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.examples import first_unusual
 from kernelarc.runtime import closed
-from kernelarc.runtime.bridge import outline_of
+from kernelarc.runtime.bridge import outline_of, thawed
 from kernelarc.runtime.flags import DEFAULT_DEVICE, read_flags
 from kernelarc.runtime.interface import Interface, Whole, autocast_of
 from kernelarc.runtime.torch_compat.core import pytree
@@ -54,7 +54,10 @@ def draft_whole(
     """Returns None if it cannot be saved, or does what no result can."""
     try:
         saved = serialize({"function": user.function, "constants": user.constants, "digest": digest}, "the function")
-    except InputError:
+        saved_digest = closed.digest(thawed(*saved)["function"])
+    except (InputError, ImportError, closed.NotClosed):
+        return None
+    if saved_digest != digest:  # it was saved without some text, which may matter
         return None
     apart = [sample for sample in samples if not arguments.has_aliases(user.calls[sample.example])]
     trials = [_trial(user, sample, make_inputs) for sample in apart]
