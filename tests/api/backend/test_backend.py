@@ -20,11 +20,16 @@ from tests.support.backend import Block, compiled, taken
 pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
 
 
-def test_the_name_is_registered_and_cheap_to_import():
+def test_naming_the_backend_amends_dynamo_and_imports_nothing_else():
     text = """
 import importlib.metadata, sys
+import torch._dynamo
+before = set(sys.modules)
 [point] = importlib.metadata.entry_points(group="torch_dynamo_backends", name="kernelarc")
-assert callable(point.load()) and "torch" not in sys.modules
+assert callable(point.load())
+assert all(name.startswith("kernelarc") for name in set(sys.modules) - before), set(sys.modules) - before
+assert "kernelarc.api.backend.compiling" not in sys.modules
+assert sys.modules["kernelarc.runtime.torch_compat.amendments"].install.cache_info().currsize
 """
     subprocess.run([sys.executable, "-c", text], check=True)
 

@@ -1,5 +1,7 @@
 """The backend follows changes to a model, its classes and torch that come after the first call."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
@@ -79,6 +81,15 @@ def test_a_class_that_no_input_has_is_followed(owner, name, monkeypatch):
     monkeypatch.setattr(owner, name, lambda *given: given[-1] * 5)
     assert_close(fast(x), function(x))
     assert not torch.allclose(function(x), before)
+
+
+def test_an_environment_variable_that_is_set_later_is_followed(inductor, monkeypatch):
+    monkeypatch.delenv("SOME_SCALE", raising=False)
+    fast = compiled(lambda x: x.sin() * int(os.getenv("SOME_SCALE", "1")))
+    x = torch.ones(4)
+    assert_close(fast(x), x.sin())
+    monkeypatch.setenv("SOME_SCALE", "3")
+    assert_close(fast(x), x.sin() * 3)
 
 
 def test_a_hook_added_later_runs(inductor):

@@ -6,6 +6,10 @@ Torch imports this as soon as the backend is named, so the rest is imported only
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kernelarc.runtime.torch_compat import amendments
+
+amendments.install()  # before the first trace, which comes before the first graph
+
 
 def backend(module: Any, inputs: Sequence[Any], *, mode: str | None = None, options: Any = None) -> Callable[..., Any]:
     from kernelarc.api.backend.compiling import compile_graph
