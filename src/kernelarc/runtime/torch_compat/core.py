@@ -40,11 +40,6 @@ def is_torch_overridden() -> bool:
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
-def assume_constant_result(function: Callable[..., Any]) -> None:
-    """Does what the public function of this name does, but for a second spent importing Dynamo."""
-    vars(function)["_dynamo_marked_constant"] = True
-
-
 def load_aoti_package(path: str, device: int) -> Any:
     """Loads it as if for one thread, or it would record events, which a CUDA graph cannot capture."""
     return torch._C._aoti.AOTIModelPackageLoader(path, "model", True, 1, device)
