@@ -24,6 +24,7 @@ from kernelarc.compiler.ir import (
 )
 
 _FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_like": None, "new_full": None}
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit_no_training")
 
 
 def normalize(program: Program) -> None:
@@ -92,11 +93,14 @@ def _changes_nothing(node: Node, source: Node) -> bool:
 def _as_batch_norm(program: Program, node: Node) -> Node | None:
     """Under autocast, a trace has a backend's own operator, with further results that inference leaves unused."""
     call = tensor_argument(node, 0)
-    if operation(call) not in ("native_batch_norm", "cudnn_batch_norm") or argument(call, "training"):
+    if operation(call) not in _BATCH_NORMS or argument(call, "training"):
         return None
     if any(part.users for part in call.users if part is not node) or node.args[1] != 0:
         return None
-    return program.call(aten.batch_norm.default, *call.args, torch.backends.cudnn.enabled, like=value(node))
+    tensors = call.args[:5]
+    momentum, epsilon = call.args[-2:]
+    options = (False, momentum, epsilon, torch.backends.cudnn.enabled)
+    return program.call(aten.batch_norm.default, *tensors, *options, like=value(node))
 
 
 def _as_copy(program: Program, node: Node) -> Node | None:
