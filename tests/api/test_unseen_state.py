@@ -159,3 +159,11 @@ def test_a_saved_copy_that_lacks_something_is_no_reference(tmp_path):
     capture = Capture(functools.partial(function, other="double each row"), X)
     capture.problem(tmp_path, Tolerance())
     assert not capture.interface.whole
+
+
+def test_a_saved_copy_holds_a_cached_helper():
+    @functools.cache
+    def power(exponent):
+        return 2 * power(exponent - 1) if exponent else 1
+
+    assert thawed(*serialize(lambda x: x * power(3), "it"))(1) == 8

@@ -7,6 +7,7 @@ import dis
 import functools
 import importlib
 import io
+import operator
 import os
 import pickle
 import re
@@ -30,6 +31,7 @@ from kernelarc.runtime.torch_compat import operators as registry
 MAX_BYTES = 8 << 20
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _SHORTEST_SECRET = 12  # characters. A shorter string may equal a variable's value by chance
+_CACHED: Any = type(functools.cache(len))
 TensorNamer = Callable[[torch.Tensor], str | None]  # a tensor with a name is left out, and the loader supplies it
 
 
@@ -162,6 +164,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (value.__name__,)
         if isinstance(value, torch.Tensor):
             return _by_value(value)
+        if type(value) is _CACHED and is_own(value.__module__):  # its own way is by name
+            settings = value.cache_parameters()
+            return operator.call, (
+                _Call(functools.lru_cache, settings["maxsize"], settings["typed"]),
+                value.__wrapped__,
+            )
         if not (is_own(type(value).__module__) or isinstance(value, types.SimpleNamespace | argparse.Namespace)):
             is_code = isinstance(value, type | types.FunctionType | types.ModuleType)
             self._words.update(() if is_code else getattr(value, "__dict__", ()))  # its library may read them all
