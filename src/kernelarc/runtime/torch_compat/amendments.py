@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from torch._dynamo import exc, symbolic_convert, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
 
+_HASATTR_TAKES_A_NAME = "attr" in inspect.signature(GuardBuilder.HASATTR).parameters  # not in torch 2.11
 _PURE_CACHES = ("torch", "einops", "transformers")  # libraries whose cached functions are written to be traced
 
 
@@ -76,8 +78,12 @@ def _guarding_a_missing_attribute(owner: Any, original: Any, tx: Any, name: str)
 
 
 def _guard_presence(owner: Any, name: str) -> None:
-    if owner.source:
+    if not owner.source:
+        return
+    if _HASATTR_TAKES_A_NAME:
         install_guard(owner.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
+    else:
+        install_guard(AttrSource(owner.source, name).make_guard(GuardBuilder.HASATTR))
 
 
 def _reading_the_cache(function: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
