@@ -92,6 +92,20 @@ def test_a_float_is_a_constant_until_it_changes(inductor):
     assert taken(fast) == [("default plan", 2), ("Inductor", 3)]
 
 
+def test_a_float_that_differs_only_between_models_is_a_constant_of_each(inductor):
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sin() * self.gain
+
+    x = torch.randn(3, 16)
+    for gain in (1.5, 2.5, 3.5):
+        model = Scaled(16, 16)
+        model.gain = gain
+        fast = compiled(model)
+        assert_close(fast(x), model(x))
+        assert taken(fast) == [("default plan", 1)]
+
+
 def test_a_size_that_fails_a_moves_guard_gets_another_plan(inductor, monkeypatch):
     plan_for = planning.default_plan
 

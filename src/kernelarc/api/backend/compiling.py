@@ -49,10 +49,10 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         chosen = read_options(mode, options)
     except InputError as error:
         return functools.partial(_refuse, str(error))  # Dynamo would bury the message in a page of its own
-    with dynamo.steady_floats_fixed(module, subjects.first_floats):
+    subject = subjects.running_subject()
+    with dynamo.steady_floats_fixed(module, subject.first_floats):
         add_missing_guards()
         origin = dynamo.origin_of(module)
-        subject = subjects.running_subject()
         misses = counter_for(origin.code)  # which lives only while it is held
         misses.add_graph()
         if why := pieces.split_because(module, inputs):

@@ -23,6 +23,7 @@ class Subject:
         self._name: str = getattr(original, "__qualname__", type(original).__name__)
         self.spent = 0.0  # seconds, on searches
         self.past_limit = 0  # the calls that Dynamo ran eagerly, at its recompile limit
+        self.first_floats: dict[tuple[CodeType, str], float] = {}  # the value that each float of a frame had at first
         self._counting = threading.Lock()
         weights = [*original.parameters(), *original.buffers()] if isinstance(original, torch.nn.Module) else []
         self._weight_bytes = sum(weight.numel() * weight.itemsize for weight in weights if not is_lazy(weight))
@@ -61,7 +62,6 @@ class Subject:
 # By id, since a user's class may define equality. A subject stays for as long as its graphs do.
 _by_original: dict[int, Subject] = {}
 _all = weakref.WeakSet[Subject]()
-first_floats: dict[tuple[CodeType, str], float] = {}  # the value that each float of a frame had at first
 
 
 def _unwrapped(compiled: Any) -> Any:
@@ -100,4 +100,3 @@ def subjects_of(compiled: Any) -> list[Subject]:
 def forget_all() -> None:
     _by_original.clear()
     _all.clear()
-    first_floats.clear()

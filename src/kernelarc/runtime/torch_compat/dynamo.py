@@ -115,10 +115,11 @@ def limits_of(size: torch.SymInt) -> tuple[Any, Any]:
 def steady_floats_fixed(module: GraphModule, firsts: dict[tuple[CodeType, str], float]) -> Iterator[None]:
     """Has Dynamo trace again, with each Python float a constant unless it has changed from the one in `firsts`.
 
-    Under `dynamic=True` every float is an input, such as the epsilon of each norm. Compile within this block.
+    Under `dynamic=True` every float is an input, such as the epsilon of each norm. So is one that differs between two
+    models with the same code. Compile within this block.
     """
     steady = set()
-    for node in () if config.assume_static_by_default else module.graph.find_nodes(op="placeholder"):
+    for node in module.graph.find_nodes(op="placeholder"):
         number: Any = getattr(example_value(node), "item_memo", None)
         name = getattr(number.node._expr, "name", None) if isinstance(number, torch.SymFloat) else None
         if name and firsts.setdefault((traced_code()[0], str(node.target)), number.node.hint) == number.node.hint:
