@@ -27,6 +27,29 @@ def uncompiled():
         yield
 
 
+@pytest.mark.parametrize("name", ["zero", "zeros"])
+def test_a_kernel_notices_the_sign_of_a_zero(name):
+    settings = types.SimpleNamespace(zero=0.0, zeros=(0.0, 1.0))
+
+    def function(x):
+        return 1 / (x * settings.zero) + 1 / (x * settings.zeros[0])
+
+    kernel = plan(lambda x: function(x).nan_to_num(7, 1, -1), X.abs() + 1).kernel()
+    assert kernel(X.abs() + 1).eq(1).all() and not kernel.fallbacks
+    setattr(settings, name, {"zero": -0.0, "zeros": (-0.0, 1.0)}[name])
+    assert kernel(X.abs() + 1).eq(7).all()
+
+
+def test_a_kernel_notices_a_global_that_shadows_a_builtin(monkeypatch):
+    def function(x):
+        return x * round(2.4)
+
+    kernel = plan(function, X).kernel()
+    assert torch.equal(kernel(X), X * 2) and not kernel.fallbacks
+    monkeypatch.setitem(globals(), "round", lambda number: 5)
+    assert torch.equal(kernel(X), X * 5)
+
+
 def test_a_kernel_notices_what_was_absent():
     module = types.ModuleType("settings")
     table = {}

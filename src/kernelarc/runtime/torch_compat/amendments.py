@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,6 +36,8 @@ def install() -> None:
     ):
         _wrap(kind, "var_getattr", _guarding_a_missing_attribute)
     _wrap(variables.WrapperUserFunctionVariable, "call_function", _reading_the_cache)
+    _wrap(symbolic_convert.InstructionTranslatorBase, "load_builtin_from_argval", _guarding_a_builtin)
+    _guard_the_sign_of_zero()
     # Dynamo guards no global of the standard library, and `os.getenv` reads one.
     is_stdlib = symbolic_convert.is_stdlib
     vars(symbolic_convert)["is_stdlib"] = lambda module: module is not os and is_stdlib(module)
@@ -65,7 +68,7 @@ def _guarding_a_missing_key(mapping: Any, original: Any, tx: Any, key: Any) -> A
 
 def _guarding_hasattr(module: Any, original: Any, tx: Any, name: str) -> Any:
     if not module.is_torch:
-        _guard_presence(module, name)
+        _guard_presence(module.source, name)
     return original(module, tx, name)
 
 
@@ -73,17 +76,43 @@ def _guarding_a_missing_attribute(owner: Any, original: Any, tx: Any, name: str)
     try:
         return original(owner, tx, name)
     except exc.ObservedAttributeError:
-        _guard_presence(owner, name)
+        _guard_presence(owner.source, name)
         raise
 
 
-def _guard_presence(owner: Any, name: str) -> None:
-    if not owner.source:
+def _guarding_a_builtin(tx: Any, original: Any, name: str) -> Any:
+    """A global of that name, defined later, would take its place. Libraries define none."""
+    module_name = str(tx.f_globals.get("__name__"))
+    is_library = module_name.partition(".")[0] in (*_PURE_CACHES, *sys.stdlib_module_names)
+    if not is_library and getattr(sys.modules.get(module_name), "__dict__", None) is tx.f_globals:
+        _guard_presence(tx.import_source(module_name), name)
+    return original(tx, name)
+
+
+def _guard_presence(source: Any, name: str) -> None:
+    if not source:
         return
     if _HASATTR_TAKES_A_NAME:
-        install_guard(owner.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
+        install_guard(source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
     else:
-        install_guard(AttrSource(owner.source, name).make_guard(GuardBuilder.HASATTR))
+        install_guard(AttrSource(source, name).make_guard(GuardBuilder.HASATTR))
+
+
+def _guard_the_sign_of_zero() -> None:
+    """Dynamo compares constants by `==`, to which `0.0` and `-0.0` are the same."""
+    original = GuardBuilder.EQUALS_MATCH
+
+    @functools.wraps(original)  # guards are known by their function's name
+    def equals_match(builder: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
+        original(builder, guard, *args, **kwargs)
+        constant = builder.get(guard)
+        numbers = constant if type(constant) is tuple else (constant,)
+        if any(type(number) is float and number == 0 for number in numbers):
+            text = repr(constant)
+            manager = builder.get_guard_manager(guard)
+            manager.add_lambda_guard(lambda value: repr(value) == text, [f"{guard.name} is {text}"], guard.user_stack)
+
+    type.__setattr__(GuardBuilder, "EQUALS_MATCH", equals_match)
 
 
 def _reading_the_cache(function: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
