@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import Node
 
 from kernelarc.compiler.ir import Program, aten, is_tensor, value
-from kernelarc.compiler.patterns.products import Product, find_products, is_given
+from kernelarc.compiler.patterns.products import Product, Traits, find_products, is_given
 from kernelarc.compiler.patterns.stages import Stages, addend_of, stages_of_product, stages_of_step
 from kernelarc.compiler.patterns.steps import Axes, Extra, axes_after, broadcast, is_norm, per_column, shaped
 from kernelarc.kernels.gemm.hopper import MOST_PARTS, inner_axis
@@ -92,11 +92,11 @@ def longest_epilogue(product: Product, takes: Takes) -> Epilogue | None:
     return next((found for found in reversed(list(_epilogues_of(product))) if found.is_closed and takes(found)), None)
 
 
-def _all_epilogues(program: Program) -> list[Epilogue]:
+def _all_epilogues(program: Program, traits: Traits) -> list[Epilogue]:
     """Two products of one input are a pair if their epilogues meet."""
     found: list[Epilogue] = []
     first_to_reach: dict[tuple[Node, Node], Product] = {}
-    for product in find_products(program):
+    for product in find_products(program, traits):
         own = list(_epilogues_of(product))
         twins = [first_to_reach.setdefault((product.a, step), product) for step in own[-1].steps]
         found += own
@@ -106,12 +106,14 @@ def _all_epilogues(program: Program) -> list[Epilogue]:
     return found
 
 
-def find_epilogues(program: Program, takes: Takes, *, closed: bool = True) -> list[Epilogue]:
+def find_epilogues(
+    program: Program, takes: Takes, *, closed: bool = True, traits: Traits = Traits.PLAIN
+) -> list[Epilogue]:
     """Returns the longest that a family `takes`. No two share a call.
 
     The last comes first. Rewrite them in this order, so that no operand has been replaced before it is used.
     """
-    candidates = [epilogue for epilogue in _all_epilogues(program) if epilogue.is_closed == closed]
+    candidates = [epilogue for epilogue in _all_epilogues(program, traits) if epilogue.is_closed == closed]
     candidates.sort(key=lambda epilogue: (epilogue.last, len(epilogue.products), len(epilogue.steps)), reverse=True)
     found: list[Epilogue] = []
     taken: set[Node] = set()
@@ -124,7 +126,7 @@ def find_epilogues(program: Program, takes: Takes, *, closed: bool = True) -> li
 
 def _group_key(epilogue: Epilogue) -> Any:
     stages = epilogue.stages
-    if not (stages and stages.has_only("factor")):
+    if not (stages and stages.has_only("factor")) or epilogue.products[0].traits:
         return epilogue.last
     product = stages.first.product
     bias = stages.first.bias
