@@ -8,6 +8,7 @@ from kernelarc.problem.errors import InputError, MachineError
 if TYPE_CHECKING:
     from kernelarc import ops
     from kernelarc.api.explaining import explain
+    from kernelarc.api.integrations.transformers import decode as decode  # not in `__all__`: it needs transformers
     from kernelarc.api.loading import load
     from kernelarc.api.model import optimize_model
     from kernelarc.api.search import optimize
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = ["InputError", "MachineError", "explain", "load", "ops", "optimize", "optimize_model"]
 __version__ = "0.1.0"
 _HOMES = {
+    "decode": "api.integrations.transformers",
     "explain": "api.explaining",
     "load": "api.loading",
     "optimize": "api.search",

@@ -9,6 +9,7 @@ import torch
 from kernelarc.api.backend import explanation
 from kernelarc.api.backend.explanation import Explanation, GraphReport, RouteReport
 from kernelarc.api.backend.routes import SEARCHED
+from kernelarc.api.integrations import generation_counts
 from kernelarc.api.model import ModelResult
 from kernelarc.api.search import Result
 from kernelarc.runtime.kernel import is_stand_in
@@ -30,8 +31,38 @@ class KernelExplanation(Explanation):
         return "\n".join([*lines, *(f"ran eagerly, {calls}x: {why}" for why, calls in self.fallbacks.items())])
 
 
+@dataclass(frozen=True, repr=False, kw_only=True)
+class GenerationExplanation(Explanation):
+    """For a model that has been given `kernelarc.decode`."""
+
+    parts: tuple[Explanation, ...]
+    decoded: int  # the calls of `generate()` that it took
+    handed_back: dict[str, int]  # and the others, by reason
+
+    @property
+    def eager_calls(self) -> int:
+        return sum(part.eager_calls for part in self.parts)
+
+    def __repr__(self) -> str:
+        lines = [f"calls of generate() in kernelarc.decode: {self.decoded}"]
+        lines += [f"handed back to the ordinary loop, {calls}x: {why}" for why, calls in self.handed_back.items()]
+        return "\n".join([*lines, *(repr(part) for part in self.parts if part.graphs or part.eager_calls)])
+
+
 def explain(model: Any) -> Explanation:
     """Says what has run each graph of a compiled or optimised module or function, and why. Print the result."""
+    found = _explain_graphs(model)
+    counts = generation_counts.counts_of(model)
+    if not counts:
+        return found
+    # An optimised `forward` has the prompts, and the backend has the steps.
+    parts = (explanation.explain(model), found) if isinstance(found, KernelExplanation) else (found,)
+    graphs = tuple(graph for part in parts for graph in part.graphs)
+    decoded = counts.pop(generation_counts.TAKEN, 0)
+    return GenerationExplanation(graphs, parts[0].past_limit, parts=parts, decoded=decoded, handed_back=counts)
+
+
+def _explain_graphs(model: Any) -> Explanation:
     kernels = _kernels_of(model)
     if not (kernels or isinstance(model, ModelResult)):
         return explanation.explain(model)

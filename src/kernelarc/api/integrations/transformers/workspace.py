@@ -1,0 +1,137 @@
+"""All that a decoding step reads and writes, at addresses that stay the same across steps and calls."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+
+from kernelarc.kernels.sampling.draw import Progress
+from kernelarc.runtime.torch_compat.inductor import dynamo
+
+_GRANULE = 256  # tokens
+_HEADROOM = 1024  # tokens to come that get room at once. Callers often allow far more than they get
+
+
+class Layer(cache_utils.StaticLayer):  # type: ignore[misc]
+    """Keeps every token in its own column, also under a sliding window, which is left to the mask.
+
+    All layers share one length, which the choice of a token advances. So every step is the same graph.
+    """
+
+    def __init__(self, keys: Tensor, values: Tensor, length: Tensor) -> None:
+        cache_utils.CacheLayerMixin.__init__(self)
+        self.keys = keys
+        self.values = values
+        self.cumulative_length = length
+        self.is_initialized = True
+
+    @property
+    def max_cache_len(self) -> Any:
+        return self.keys.shape[2]
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        column = self.cumulative_length.unsqueeze(0)
+        self.keys.index_copy_(2, column, keys.to(self.keys.dtype))
+        self.values.index_copy_(2, column, values.to(self.values.dtype))
+        return self.keys, self.values
+
+
+class Layout(NamedTuple):
+    rows: int
+    heads: tuple[tuple[int, int, torch.dtype], ...]  # the count, size and dtype, of each layer's keys and its values
+    device: torch.device
+    stream: Any  # a workspace may still be in use there when its call returns
+
+
+def layout_of(cache: Any) -> Layout:
+    tensors = _tensors_of(cache)
+    device = tensors[0].device
+    heads = tuple((tensor.shape[1], tensor.shape[3], tensor.dtype) for tensor in tensors)
+    return Layout(len(tensors[0]), heads, device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
+
+
+def _tensors_of(cache: Any) -> list[Tensor]:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def capacity_for(length: int, greatest_length: int) -> int:
+    """Returns one of few sizes, since each needs a CUDA graph of its own."""
+    wanted = min(greatest_length, length + max(_HEADROOM, length // 4))
+    granule = max(_GRANULE, 1 << max(wanted.bit_length() - 4, 0))
+    return -(-wanted // granule) * granule
+
+
+class Workspace:
+    def __init__(self, layout: Layout, capacity: int) -> None:
+        self.layout = layout
+        self.capacity = capacity
+        rows = layout.rows
+        with torch.inference_mode(False):  # it serves calls in any mode
+            self.progress = Progress(
+                sequences=self._zeros((rows, capacity + 1), torch.int64),  # the last token is never cached
+                column=self._zeros((), torch.int64),
+                tokens=self._zeros((rows, 1), torch.int64),
+                positions=self._zeros((rows, 1), torch.int64),
+                has_ended=self._zeros((rows,), torch.bool),
+            )
+            self.is_token = self._zeros((rows, capacity), torch.bool)  # and not padding
+            self._cached = [self._zeros((rows, count, capacity, size), dtype) for count, size, dtype in layout.heads]
+        # One compilation then serves every capacity.
+        dynamo.maybe_mark_dynamic(self.is_token, 1)
+        for tensor in self._cached:
+            dynamo.maybe_mark_dynamic(tensor, 2)
+        pairs = zip(self._cached[::2], self._cached[1::2], strict=True)
+        self.cache = cache_utils.Cache(layers=[Layer(keys, values, self.progress.column) for keys, values in pairs])
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.zeros(shape, dtype=dtype, device=self.layout.device)
+        dynamo.mark_static_address(tensor)  # so a CUDA graph reads it in place
+        return tensor
+
+    def load(self, cache: Any, input_ids: Tensor, mask: Tensor, positions: Tensor) -> None:
+        """Takes over from a cache that holds the prompt."""
+        length = mask.shape[1]
+        progress = self.progress
+        progress.sequences[:, length - input_ids.shape[1] : length] = input_ids
+        progress.column.fill_(length - 1)
+        progress.positions.copy_(positions[:, -1:])
+        progress.has_ended.zero_()
+        self.is_token.fill_(True)
+        self.is_token[:, :length] = mask
+        for own, given in zip(self._cached, _tensors_of(cache), strict=True):
+            held = min(length, given.shape[2])  # a sliding layer has only the latest, and a static one has spare room
+            own.zero_()  # a masked NaN of an earlier call would still spread
+            own[:, :, length - held : length] = given[:, :, :held]
+
+    def append_to(self, cache: Any, start: int, end: int) -> None:
+        """Gives another cache these columns."""
+        for index, layer in enumerate(self.cache.layers):
+            cache.update(layer.keys[:, :, start:end], layer.values[:, :, start:end], index)
+
+    def grown(self, capacity: int) -> "Workspace":
+        larger = Workspace(self.layout, capacity)
+        larger.is_token.fill_(True)
+        for target, source in zip(larger._tensors(), self._tensors(), strict=True):
+            target[tuple(map(slice, source.shape))] = source
+        return larger
+
+    def _tensors(self) -> list[Tensor]:
+        return [*self.progress, self.is_token, *self._cached]
+
+
+_idle = weakref.WeakKeyDictionary[Any, Workspace]()  # each model's last, whose addresses its CUDA graph has
+
+
+def take(model: Any, layout: Layout, capacity: int) -> Workspace:
+    """Returns a workspace that no other call is using."""
+    kept = _idle.pop(model, None)
+    if kept and (kept.layout, kept.capacity) == (layout, capacity):
+        return kept
+    del kept  # its memory serves the new one
+    return Workspace(layout, capacity)
+
+
+def keep(model: Any, workspace: Workspace) -> None:
+    _idle[model] = workspace

@@ -1,0 +1,1 @@
+"""Chooses each next token of a language model on the device."""

@@ -1,0 +1,70 @@
+"""`generate()` on the backend, in the ordinary loop and in ours. On a CPU, Inductor is left out."""
+
+import pytest
+import torch
+import transformers as hf
+
+import kernelarc
+from kernelarc.api.backend import backend
+from kernelarc.api.backend.routes import DEFAULT
+from tests.support.decoders import CONFIGS, decoder, prompts
+
+LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+
+
+@pytest.fixture
+def device(request):
+    if torch.cuda.is_available():
+        return torch.device("cuda:0")
+    request.getfixturevalue("inductor")
+    return torch.device("cpu")
+
+
+def static_cache():
+    config = hf.CompileConfig(backend=backend)
+    config._compile_all_devices = True
+    return {"cache_implementation": "static", "compile_config": config}
+
+
+def check(model, lengths, new_tokens, **options):
+    inputs = prompts(*lengths, device=model.device)
+    expected = model.generate(**inputs, max_new_tokens=new_tokens, **LOGITS)
+    found = model.generate(**inputs, max_new_tokens=new_tokens, **LOGITS, **options)
+    assert torch.equal(found.sequences, expected.sequences)
+    torch.testing.assert_close(found.logits, expected.logits, rtol=1e-3, atol=1e-3)
+
+
+def routes_of(model):
+    explanation = kernelarc.explain(model)
+    routes = [route for graph in explanation.graphs for route in graph.routes]
+    assert not explanation.eager_calls and all(route.kind == DEFAULT for route in routes), explanation
+    return routes
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_our_loop_compiles_once_for_all_lengths(name, device):
+    model = decoder(name, device)
+    check(model, (3, 5), 8, custom_generate=kernelarc.decode)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(model, (300, 9), 4, custom_generate=kernelarc.decode)
+        check(model, (1, 2), 4, custom_generate=kernelarc.decode)
+    assert [route.calls for route in routes_of(model)] == [7 + 3 + 3]
+
+
+def test_our_loop_follows_new_weights_and_hooks(device):
+    model = decoder(device=device)
+    check(model, (4,), 6, custom_generate=kernelarc.decode)
+    model.lm_head.weight.neg_()
+    check(model, (4,), 6, custom_generate=kernelarc.decode)
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output.flip(-1))
+    check(model, (4,), 6, custom_generate=kernelarc.decode)
+
+
+def test_the_ordinary_loop_compiles_twice_for_all_lengths(device):
+    model = decoder(device=device)
+    check(model, (3,), 4, **static_cache())
+    check(model, (6,), 4, **static_cache())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(model, (40,), 4, **static_cache())
+        check(model, (1,), 4, **static_cache())
+    assert [route.calls for route in routes_of(model)] == [3, 9]
