@@ -68,3 +68,10 @@ def test_the_ordinary_loop_compiles_twice_for_all_lengths(device):
         check(model, (40,), 4, **static_cache())
         check(model, (1,), 4, **static_cache())
     assert [route.calls for route in routes_of(model)] == [3, 9]
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma3"])
+def test_a_sliding_window_fills_in_the_ordinary_loop(name, device):
+    model = decoder(name, device)
+    check(model, (3, 5), 8, **static_cache())
+    assert all(route.inputs != "any size" for route in routes_of(model))  # or each token would need a CUDA graph

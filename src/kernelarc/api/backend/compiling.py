@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from kernelarc.api.backend import known_plans, pieces, subjects
+from kernelarc.api.backend.counters import with_counters_outside
 from kernelarc.api.backend.options import Options, read_options
 from kernelarc.api.backend.recompile_limit import counter_for, make_room_for_graphs
 from kernelarc.api.backend.routes import (
@@ -57,7 +58,7 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         misses.add_graph()
         if why := pieces.split_because(module, inputs):
             return _in_pieces(module, chosen, origin._replace(graph_break=why), subject)
-        return CompiledGraph(module, inputs, chosen, origin, subject).call
+        return with_counters_outside(module, inputs, lambda *graph: CompiledGraph(*graph, chosen, origin, subject).call)
 
 
 def _in_pieces(module: GraphModule, options: Options, origin: dynamo.Origin, subject: subjects.Subject) -> Code:
