@@ -67,7 +67,6 @@ def config_of(name, layers):
         num_key_value_heads=kv_heads,
         tie_word_embeddings=is_tied,
         max_position_embeddings=32768,
-        eos_token_id=vocabulary - 1,
     )
 
 
@@ -176,8 +175,10 @@ def measure_generation(label, options):
         settings = {"cache_implementation": "static", "compile_config": compile_config(label)}
 
     def generate(**settings):
-        made = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=options.tokens, **settings)
-        assert made.shape[1] == PROMPT + options.tokens, "it ended early"
+        ends = {"eos_token_id": model.config.vocab_size, "pad_token_id": 0}  # it looks for an end that never comes
+        model.generate(
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=options.tokens, **ends, **settings
+        )
 
     model(prompt, logits_to_keep=1)  # so that no first call pays for loading the libraries
     first = timed(lambda: generate(**settings), options.device)

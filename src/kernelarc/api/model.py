@@ -1,17 +1,19 @@
 """`kernelarc.optimize_model`: a campaign on the graphs of each module that a run calls, and its result put back."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
+from kernelarc.api.integrations import generation_counts
 from kernelarc.api.loading import is_reference
 from kernelarc.api.model_check import Checker, confirmed_loss, published_speedup
 from kernelarc.api.package import export_package
@@ -29,8 +31,12 @@ from kernelarc.runtime.kernel import Kernel
 from kernelarc.runtime.package import install, uninstall
 from kernelarc.runtime.tally import Tally
 
+if TYPE_CHECKING:
+    from kernelarc.api.integrations.transformers.stand_in import Generate
+
 LEAST_SHARE = 0.05  # of the time in modules
 _SEARCH_SHARE = 0.9  # of the budget. The rest is for checking and timing the whole run
+_LOOP_SECONDS = 45.0  # that are kept for compiling a decoding step
 _LEAST_SEARCH = 0.5  # of a spot's time, however long it took to trace
 
 
@@ -53,6 +59,8 @@ class Spot:
 class ModelResult:
     spots: list[Spot]  # by their share of the time
     speedup: float  # of the whole run
+    generators: list["Generate"] = dataclasses.field(default_factory=list, repr=False)  # in the place of `generate`
+    loops: dict[str, str] = dataclasses.field(default_factory=dict)  # what became of each `generate`, by its name
 
     @property
     def fallbacks(self) -> int:
@@ -60,10 +68,14 @@ class ModelResult:
 
     def undo(self) -> None:
         uninstall(kernel.original for spot in self.spots for kernel in spot.kernels)
+        for generator in self.generators:
+            generator.uninstall()
 
     def apply(self) -> None:
         """After `undo`."""
         install(kernel for spot in self.spots for kernel in spot.kernels)
+        for generator in self.generators:
+            generator.install()
 
     def export(self, path: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Writes an importable package that needs no KernelArc. See docs/production.md."""
@@ -73,7 +85,8 @@ class ModelResult:
         return export_package(path, results, force=force)
 
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.spots), f"The whole run is {self.speedup:.2f}x as fast."])
+        loops = [f"      {name}(): {outcome}" for name, outcome in self.loops.items()]
+        return "\n".join([*map(str, self.spots), *loops, f"The whole run is {self.speedup:.2f}x as fast."])
 
 
 def optimize_model(
@@ -97,7 +110,8 @@ def optimize_model(
     began = time.monotonic()
     if not (isinstance(model, torch.nn.Module) and callable(run)):
         raise InputError("optimize_model takes a module, and a function that runs it")
-    if any(hasattr(type(vars(module).get("forward")), "stands_in") for module in model.modules()):
+    methods = [vars(module).get(name) for module in model.modules() for name in ("forward", "generate")]
+    if any(hasattr(type(method), "stands_in") for method in methods):
         raise InputError("the model is optimised already: undo that first")
     uninstall(model.modules())  # what is left in a copy of an optimised model
     settings = read_settings(budget, candidates, seed, precision, "wall", max_extra_memory, deterministic)
@@ -110,7 +124,7 @@ def optimize_model(
         expected = whole()
     except Exception as error:
         raise InputError(f"`run` fails: {one_line(error)}") from error
-    recording = whole.timed_part(lambda bare: Recording(model, bare, device))
+    recording, generators = _recorded(model, whole)
     if not recording.calls:
         raise InputError("`run` calls no part of the model, or only parts whose `forward` something has replaced")
     checker = Checker(whole, expected, tolerance, check)
@@ -118,14 +132,37 @@ def optimize_model(
         raise InputError(f"`run` does not repeat itself, so the model could not be checked: {fault}")
     campaigns = _Campaigns(model, recording, tolerance, ranges, axes, settings, Path(out or "campaigns"))
     seconds = _SEARCH_SHARE * settings.budget
-    spots = list(campaigns.run(max(seconds - (time.monotonic() - began), _LEAST_SEARCH * seconds)))
+    left = seconds - (time.monotonic() - began)
+    is_constrained = deterministic or max_extra_memory is not None
+    if not is_constrained and any(generator.recorded.taken for generator in generators):
+        left -= _LOOP_SECONDS
+    spots = list(campaigns.run(max(left, _LEAST_SEARCH * seconds)))
     del campaigns, recording  # they hold copies of the calls
-    result = ModelResult(spots, 1.0)
+    result = ModelResult(spots, 1.0, generators)
     try:
-        return dataclasses.replace(result, speedup=_put_back(spots, whole, checker))
+        for generator in generators:
+            generator.install()
+        kept: list[_Change] = [*_put_back(spots, whole, checker)]
+        for generator in generators:
+            kept += _try_loop(generator, is_constrained, result, whole, checker)
+        return _published(result, kept, whole)
     except BaseException:
         result.undo()
         raise
+
+
+def _recorded(model: torch.nn.Module, whole: WholeRun) -> tuple[Recording, list["Generate"]]:
+    """Also returns a stand-in for each `generate` of Transformers that the run calls."""
+    generators = []
+    if "transformers.generation.utils" in sys.modules:  # it is optional, and slow to import
+        from kernelarc.api.integrations.transformers.stand_in import stand_ins_for
+
+        generators = stand_ins_for(model)
+    with contextlib.ExitStack() as stack:
+        for generator in generators:
+            stack.enter_context(generator.recording())
+        recording = whole.timed_part(lambda bare: Recording(model, bare, whole.device))
+    return recording, [generator for generator in generators if generator.recorded.calls]
 
 
 class _Campaigns:
@@ -231,15 +268,14 @@ class _BadAxes(InputError):
     """The user has named them, so they are not passed over as a guess would be."""
 
 
-def _put_back(spots: list[Spot], whole: WholeRun, checker: Checker) -> float:
-    """A spot stays only if the whole model is then still right, and no slower. Gives the speed-up of all that stay."""
+_Change: TypeAlias = "Kernel | Generate"  # of the second, the change is that it uses our loop
+
+
+def _put_back(spots: list[Spot], whole: WholeRun, checker: Checker) -> list[Kernel]:
+    """A spot stays only if the whole model is then still right, and no slower. Returns the kernels that stay."""
     kept: list[Kernel] = []
     for spot in (spot for spot in spots if spot.kernels):
-        fault = _fault_with([*kept, *spot.kernels], whole, checker)
-        install(kept)
-        if not fault and (gain := confirmed_loss(functools.partial(_timed_pair, spot.kernels, whole))):
-            fault = f"the whole run is {gain:.2f}x as fast"
-        if fault:
+        if fault := _objection(spot.kernels, kept, whole, checker):
             _undo(spot, fault)
             continue
         kept += spot.kernels
@@ -247,25 +283,88 @@ def _put_back(spots: list[Spot], whole: WholeRun, checker: Checker) -> float:
         spot.outcome = f"{spot.result.speedup['eager']:.2f}x eager"
         if any(kernel.fallbacks for kernel in spot.kernels):
             spot.outcome += ", but some calls have no plan"
+    return kept
+
+
+def _try_loop(
+    generator: "Generate", is_constrained: bool, result: ModelResult, whole: WholeRun, checker: Checker
+) -> list["Generate"]:
+    """Our loop stays on the same terms as a spot. Returns the generator if the run then uses that loop."""
+    recorded = generator.recorded
+    kept: list[_Change] = [kernel for spot in result.spots for kernel in spot.kernels]
+    kept += [other for other in result.generators if other.uses_loop]
+    if is_constrained:
+        outcome = "left alone, since kernelarc.decode is not held to `deterministic` or `max_extra_memory`"
+    elif not recorded.suits_the_model:
+        outcome = f"left alone, since {recorded.reason}"
+    elif not recorded.taken:
+        generator.uses_loop = True
+        outcome = f"uses kernelarc.decode, but not in `run`, where {recorded.reason}"
+    elif fault := _objection([generator], kept, whole, checker):
+        generator.uses_loop = False
+        outcome = f"undone, since with kernelarc.decode {fault}"
+    else:
+        outcome = "uses kernelarc.decode"
+    result.loops[_name_of(generator)] = outcome
+    return [generator] if generator.uses_loop and recorded.taken else []
+
+
+def _name_of(generator: "Generate") -> str:
+    return f"{generator.name}.generate".lstrip(".")
+
+
+def _published(result: ModelResult, kept: list[_Change], whole: WholeRun) -> ModelResult:
+    """Returns the result with the speed-up of all that has stayed."""
     speedup = published_speedup(functools.partial(_timed_pair, kept, whole)) if kept else 1.0
     if speedup < 1:  # so their gains, one by one, were noise
-        for spot in (spot for spot in spots if spot.kernels):
-            _undo(spot, f"and the others the whole run is {speedup:.2f}x as fast")
-    for kernel in kept:
+        fault = f"and the others the whole run is {speedup:.2f}x as fast"
+        _switch(kept, is_on=False)
+        for spot in (spot for spot in result.spots if spot.kernels):
+            _undo(spot, fault)
+        for generator in (generator for generator in result.generators if generator in kept):
+            result.loops[_name_of(generator)] = f"undone, since with kernelarc.decode {fault}"
+    kernels = [kernel for spot in result.spots for kernel in spot.kernels]
+    for kernel in kernels:
         kernel.tally.clear()
-    return max(speedup, 1.0)
+    generators = []
+    for generator in result.generators:
+        generation_counts.forget(generator.model)
+        if generator.uses_loop or any(kernel.original is generator.model for kernel in kernels):
+            generators.append(generator)
+        else:
+            generator.uninstall()
+    return dataclasses.replace(result, speedup=max(speedup, 1.0), generators=generators)
 
 
-def _fault_with(kernels: list[Kernel], whole: WholeRun, checker: Checker) -> str | None:
-    """The kernels are left out of the model."""
+def _objection(new: Sequence[_Change], kept: Sequence[_Change], whole: WholeRun, checker: Checker) -> str | None:
+    """Returns why the `new` changes must not join those that are `kept`, if there is a reason. Else they are in."""
+    fault = _fault_with([*kept, *new], whole, checker)
+    _switch(kept, is_on=True)
+    if not fault and (gain := confirmed_loss(functools.partial(_timed_pair, new, whole))):
+        fault = f"the whole run is {gain:.2f}x as fast"
+    return fault
+
+
+def _switch(changes: Sequence[_Change], is_on: bool) -> None:
+    for change in changes:
+        if not isinstance(change, Kernel):
+            change.uses_loop = is_on
+        elif is_on:
+            install([change])
+        else:
+            uninstall([change.original])
+
+
+def _fault_with(changes: Sequence[_Change], whole: WholeRun, checker: Checker) -> str | None:
+    """The changes are left out of the model."""
     for _ in range(2):  # a first call and a later one may differ
-        install(kernels)
+        _switch(changes, is_on=True)
         try:
             found = whole()
         except Exception as error:
             return f"`run` fails: {one_line(error)}"
         finally:
-            uninstall(kernel.original for kernel in kernels)
+            _switch(changes, is_on=False)
         if fault := checker.fault(found):
             return fault
     return None
@@ -277,9 +376,9 @@ def _undo(spot: Spot, fault: str) -> None:
     spot.outcome = f"undone, since with it {fault}"
 
 
-def _timed_pair(kernels: list[Kernel], whole: WholeRun) -> tuple[float, float]:
-    """The run's time without the kernels, and with them. They are left in."""
-    uninstall(kernel.original for kernel in kernels)
+def _timed_pair(changes: Sequence[_Change], whole: WholeRun) -> tuple[float, float]:
+    """The run's time without the changes, and with them. They are left in."""
+    _switch(changes, is_on=False)
     without = whole().seconds
-    install(kernels)
+    _switch(changes, is_on=True)
     return without, whole().seconds

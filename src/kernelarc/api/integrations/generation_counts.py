@@ -20,3 +20,8 @@ def counts_of(model: Any) -> dict[str, int]:
     """Returns the number of calls, by the reason for which they were handed back."""
     with _lock:
         return next((dict(counts) for known, counts in _counts.items() if known is model), {})
+
+
+def forget(model: Any) -> None:
+    with _lock:
+        _counts.pop(model, None)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -11,65 +12,57 @@ from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 from kernelarc.api.integrations import generation_counts
 from kernelarc.api.integrations.transformers.loop import generate
-from kernelarc.api.integrations.transformers.request import Unsupported, read_request
-from kernelarc.problem.errors import InputError
+from kernelarc.api.integrations.transformers.request import Request, Unsupported, read_request
 
 
-def decode(
-    model: Any,
-    input_ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
-    inputs_tensor: Tensor | None = None,
-    **arguments: Any,
-) -> Any:
+class Decoder:
     """A loop for the `custom_generate` argument of `generate()`, in which the device never waits for the host."""
-    try:
-        request = read_request(model, input_ids, logits_processor, stopping_criteria, generation_config, arguments)
-    except Unsupported as cause:
-        reason = str(cause)
-    else:
-        generation_counts.count(model, generation_counts.TAKEN)
-        return generate(model, request)
-    ordinary = _ordinary_method(model, generation_config, arguments)
-    generation_counts.count(model, reason)
-    warnings.warn(f"KernelArc hands this call to the ordinary loop of generate(): {reason}", stacklevel=4)
-    if "inputs_tensor" in inspect.signature(ordinary).parameters:
-        arguments["inputs_tensor"] = inputs_tensor
-    return ordinary(
-        model,
-        input_ids,
-        logits_processor=logits_processor,
-        stopping_criteria=stopping_criteria,
-        generation_config=generation_config,
-        **arguments,
-    )
+
+    def __call__(self, model: Any, input_ids: Tensor, inputs_tensor: Tensor | None = None, **arguments: Any) -> Any:
+        try:
+            request = self.read(model, input_ids, **arguments)
+        except Unsupported as cause:
+            reason = str(cause)
+        else:
+            generation_counts.count(model, generation_counts.TAKEN)
+            return generate(model, request)
+        generation_counts.count(model, reason)
+        self.note_a_hand_back(reason)
+        return self.ordinary(model, input_ids, inputs_tensor, **arguments)
+
+    def read(self, model: Any, input_ids: Tensor, **arguments: Any) -> Request:
+        return read_request(model, input_ids, **arguments)
+
+    def note_a_hand_back(self, reason: str) -> None:
+        warnings.warn(f"KernelArc hands this call to the ordinary loop of generate(): {reason}", stacklevel=5)
+
+    def ordinary(self, model: Any, input_ids: Tensor, inputs_tensor: Tensor | None, **arguments: Any) -> Any:
+        config = arguments["generation_config"]
+        mode = config.get_generation_mode(arguments.get("assistant_model"))
+        method = getattr(type(model), GENERATION_MODES_MAPPING[mode])
+        if "inputs_tensor" in inspect.signature(method).parameters:
+            arguments["inputs_tensor"] = inputs_tensor
+        if is_optimised(model):  # Inductor would trace the module's own code, and pass its plans by
+            config.disable_compile = True
+        return method(model, input_ids, **arguments)
 
 
-def _ordinary_method(model: Any, config: Any, arguments: dict[str, Any]) -> Any:
-    mode = config.get_generation_mode(arguments.get("assistant_model"))
-    method = getattr(type(model), GENERATION_MODES_MAPPING[mode], None)
-    if method is None:
-        name = mode.value.replace("_", " ")
-        raise InputError(
-            f"{name} is a custom loop of its own, from the Hub: leave custom_generate=kernelarc.decode out"
-        )
-    return method
+def is_optimised(model: Any) -> bool:
+    return hasattr(type(vars(model).get("forward")), "stands_in")
 
 
-def _pass_all_arguments() -> None:
-    """Makes `generate()` give `decode` what it gives its own loops. Other custom loops are left as they are.
-
-    It withholds the streamer, the tokenizer and the assistant from a custom loop, so a streamer would never end.
-    """
-    extract = GenerationMixin._extract_generation_mode_kwargs
-
-    @functools.wraps(extract)
-    def amended(self: Any, custom_generate: Any, *args: Any, **kwargs: Any) -> Any:
-        return extract(self, None if custom_generate is decode else custom_generate, *args, **kwargs)
-
-    GenerationMixin._extract_generation_mode_kwargs = amended
+decode = Decoder()
 
 
-_pass_all_arguments()
+def _blind_to_our_loops(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def amended(*arguments: Any, **keywords: Any) -> Any:
+        return method(*(None if isinstance(one, Decoder) else one for one in arguments), **keywords)
+
+    return amended
+
+
+# For a custom loop, `generate()` drops the streamer, the tokenizer and the assistant, and does not go to the Hub for
+# the modes that live there. Ours needs to be treated as its own loops are. Calls without ours stay as they were.
+for _name in ("_extract_generation_mode_kwargs", "_get_deprecated_gen_repo"):
+    setattr(GenerationMixin, _name, _blind_to_our_loops(getattr(GenerationMixin, _name)))

@@ -41,6 +41,10 @@ class Unsupported(Exception):
     """Says why the ordinary loop must take a call."""
 
 
+class UnsupportedModel(Unsupported):
+    """Says why the ordinary loop must take every call of a model."""
+
+
 @dataclass
 class Rule:
     """How a token is chosen."""
@@ -87,21 +91,23 @@ class Request:
 
 
 def read_request(
-    model: Any, input_ids: Tensor, processors: Any, criteria: Any, config: Any, arguments: dict[str, Any]
+    model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **inputs: Any
 ) -> Request:
-    """Raises Unsupported."""
-    inputs = dict(arguments)
+    """Takes the arguments that `generate()` gives its loops. Raises Unsupported."""
+    config = generation_config
+    _check_model(model)
     streamer = inputs.pop("streamer", None)
     if inputs.pop("synced_gpus", False):
         raise Unsupported("it has synced_gpus")
     _check_config(config, inputs.get("assistant_model"))
-    _check_model(model, input_ids)
+    if input_ids.device != model.device:
+        raise Unsupported("its input_ids are not on the model's device")
     _check_cache(inputs.get("past_key_values"))
     _check_inputs(input_ids, inputs)
-    max_length, ends = _read_criteria(criteria, input_ids)
+    max_length, ends = _read_criteria(stopping_criteria, input_ids)
     padding = int(config._pad_token_tensor) if len(ends) else 0
     rule = Rule(bool(config.do_sample), ends, padding)
-    _read_processors(processors, rule)
+    _read_processors(logits_processor, rule)
     new_tokens = max(1, max_length - input_ids.shape[1])
     return Request(input_ids, inputs, config, rule, streamer, new_tokens, _room_of(inputs["past_key_values"], model))
 
@@ -128,20 +134,20 @@ def _check_config(config: Any, assistant: Any) -> None:
             raise Unsupported(f"it has {name}")
 
 
-def _check_model(model: Any, input_ids: Tensor) -> None:
+def _check_model(model: Any) -> None:
     if model.config.is_encoder_decoder:
-        raise Unsupported("the model has an encoder")
+        raise UnsupportedModel("the model has an encoder")
     for name in _METHODS:
         if getattr(getattr(model, name), "__func__", None) is not getattr(hf.GenerationMixin, name):
-            raise Unsupported(f"the model has its own {name}")
+            raise UnsupportedModel(f"the model has its own {name}")
     quantizer = getattr(model, "hf_quantizer", None)
     if not model._can_compile_fullgraph or (quantizer and not quantizer.is_compileable):
-        raise Unsupported("the model does not support a static cache under torch.compile")
+        raise UnsupportedModel("the model does not support a static cache under torch.compile")
     if model.config._attn_implementation not in _ATTENTIONS:
-        raise Unsupported(f"the model's attention is {model.config._attn_implementation}, not sdpa or eager")
+        raise UnsupportedModel(f"the model's attention is {model.config._attn_implementation}, not sdpa or eager")
     is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
-    if is_spread or input_ids.device != model.device or model.device.type not in ("cpu", "cuda"):
-        raise Unsupported("the model and its inputs are not all on the CPU or on one GPU")
+    if is_spread or model.device.type not in ("cpu", "cuda"):
+        raise UnsupportedModel("the model is not all on the CPU or on one GPU")
 
 
 def _check_cache(cache: Any) -> None:
