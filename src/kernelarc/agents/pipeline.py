@@ -27,6 +27,7 @@ Step = type[Site] | Callable[[Program], None]  # between two moves
 _PIPELINE: tuple[Move | Phase | Step, ...] = (
     Phase.WHOLE,
     host_overhead.NO_HOST_SYNC,
+    Phase.DECODING,
     Phase.PREPARATION,
     convolution_forms.PATCH_PRODUCT,
     ConvolutionSite,

@@ -20,6 +20,7 @@ Rewrite = Callable[[Program], set[str]]  # changes a program, and gives the move
 _Tracer = Callable[[list[Any], SymbolicSizes | None], "Form"]  # from the reference's inputs
 _FOR_ANY_SIZE = (
     "kernels.attention.blocked",
+    "kernels.attention.decoding",
     "kernels.attention.fused",
     "kernels.gemm.hopper",
     "kernels.convolution.dense",  # these two for any number of samples

@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import functools
 import importlib
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -79,7 +80,8 @@ class Kernel:
     def spelled(self, item: Any) -> Any:
         """A named tuple, such as a tiling, becomes `Code` that makes it. The kernel's module must have its class."""
         if hasattr(item, "_fields"):
-            return Code(f"{self.module.rpartition('.')[2]}.{item!r}", item)
+            fields = ", ".join(f"{name}={_literal(field)}" for name, field in item._asdict().items())
+            return Code(f"{self.module.rpartition('.')[2]}.{type(item).__name__}({fields})", item)
         return type(item)(map(self.spelled, item)) if type(item) in (list, tuple) else item
 
 
@@ -89,6 +91,11 @@ class Code:
 
     text: str
     value: Any = field(default=None, repr=False, compare=False)
+
+
+def _literal(item: Any) -> str:
+    """Python has no literal for an infinity or a NaN."""
+    return f"float('{item}')" if isinstance(item, float) and not math.isfinite(item) else repr(item)
 
 
 def _evaluated(arguments: Any) -> Any:
@@ -403,7 +410,7 @@ def waits_for_others(node: Node) -> bool:
 
 
 def is_mutation(node: Node) -> bool:
-    if isinstance(node.target, Foreign):
+    if isinstance(node.target, Kernel):
         return bool(written_by(node))
     if not isinstance(node.target, OpOverload):
         return False
@@ -420,8 +427,9 @@ def _updated_statistics(node: Node) -> list[Node]:
 def written_by(node: Node) -> list[Node]:
     """The operands that it overwrites."""
     found: list[Node] = []
-    if isinstance(node.target, Foreign):
-        map_arg([node.kwargs[name] for name in node.target.writes], found.append)
+    if isinstance(node.target, Kernel):  # it is given them by keyword
+        names = node.target.writes if isinstance(node.target, Foreign) else node.target.operator.writes
+        map_arg([node.kwargs[name] for name in names], found.append)
         return list(filter(is_tensor, found))
     if is_mutation(node):
         for declared in node.target._schema.arguments:  # type: ignore[union-attr]

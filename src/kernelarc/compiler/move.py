@@ -21,6 +21,7 @@ class Phase(enum.Enum):
     """What a kernel family replaces, which decides when in a recipe it applies, and which sites it takes."""
 
     WHOLE = enum.auto()  # the reference, bound by its signature
+    DECODING = enum.auto()  # one query's attention, with the write to its cache
     PREPARATION = enum.auto()  # calls, with simpler ones that other families and sites then find
     CONVOLUTION = enum.auto()
     ATTENTION = enum.auto()

@@ -84,7 +84,7 @@ def _pattern_of(mask: Node, queries: int, keys: int) -> str:
 
 
 @functools.cache
-def _fill_for_false(device: torch.device, dtype: torch.dtype, size: int) -> float:
+def fill_for_false(device: torch.device, dtype: torch.dtype, size: int) -> float:
     """Returns what PyTorch adds where a boolean mask is false, which shows in a row that is wholly hidden.
 
     Up to torch 2.11 at least, cuDNN gets a finite number: github.com/pytorch/pytorch/issues/177842
@@ -157,7 +157,7 @@ class _Simplifier:
     def _as_additive(self, mask: Node, query: torch.Tensor) -> Node:
         """PyTorch would convert a boolean mask in every call, with three launches."""
         program = self._program
-        fill = _fill_for_false(program.target.device, query.dtype, query.shape[-1])
+        fill = fill_for_false(program.target.device, query.dtype, query.shape[-1])
         key = (_formula(mask), query.dtype, fill)
         if key not in self._additive:
             zeros = program.call(

@@ -73,15 +73,18 @@ class Operator:
         *,
         fake: Callable[..., Any] | None = None,
         usual: Callable[..., Any] | None = None,
+        writes: tuple[str, ...] = (),
     ) -> None:
         """`definition` is annotated, and lays its results out as the kernels do. It needs a `fake` if it reads data.
 
         `usual` serves a call that names no kernel. Both take the definition's arguments, in its order.
+        `writes` names the tensors that it updates in place. Such an operator has no gradient.
         """
         if hasattr(getattr(torch.ops, _NAMESPACE), name):  # torch would redirect the first to the second
             raise ValueError(f"there is an operator named {name!r} already: give this one another name")
         self.name = name
         self.definition = definition
+        self.writes = writes
         self._fake = fake
         self._usual = usual
         self._settings: dict[str, _Settings] = {}
@@ -92,13 +95,17 @@ class Operator:
         self._types = {key: _SCHEMA_TYPES[hints[key]] for key in self._defaults if hints.get(key) in _SCHEMA_TYPES}
         # A list of tensors slows each call that autograd follows, so a schema has one only if it must.
         self._has_others = any(key not in self._types or hints[key] == float | Tensor | None for key in self._defaults)
-        parameters = [f"{kind} {key}" for key, kind in self._types.items()]
+        kinds = self._types | {key: f"Tensor(a{index}!)" for index, key in enumerate(writes)}
+        parameters = [f"{kind} {key}" for key, kind in kinds.items()]
         if self._has_others:
             parameters.append("Tensor[] others")
         schema = f'({", ".join(parameters)}, str settings="") -> {_returned(hints["return"])}'
-        self._registered = torch.library.custom_op(f"{_NAMESPACE}::{name}", self._run, mutates_args=(), schema=schema)
+        self._registered = torch.library.custom_op(
+            f"{_NAMESPACE}::{name}", self._run, mutates_args=writes, schema=schema
+        )
         self._registered.register_fake(self._run_fake)
-        self._registered.register_autograd(self.backward, setup_context=self.remember)
+        if not writes:
+            self._registered.register_autograd(self.backward, setup_context=self.remember)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls it with no kernel named, on those of the definition's arguments that have a place in the schema."""

@@ -1,4 +1,4 @@
-"""Keys and values from before they were repeated for each query head of their group."""
+"""Heads from before they were reshaped, or repeated for each query head of their group."""
 
 from torch.fx import Node
 
@@ -45,3 +45,24 @@ def unrepeated_pair(program: Program, keys: Node, values: Node) -> tuple[Node, N
     if fewer_keys and fewer_values and value(fewer_keys).shape[1] == value(fewer_values).shape[1]:
         return fewer_keys, fewer_values
     return keys, values
+
+
+def _keeps_order(node: Node) -> bool:
+    """Whether it has its source's numbers in their order, and its last axis."""
+    name = operation(node)
+    if name not in ("permute", "reshape", "squeeze", "unsqueeze", "expand", "slice", *_COPIES):
+        return False
+    source = value(tensor_argument(node, 0))
+    if source.shape[-1:] != value(node).shape[-1:] or source.numel() != value(node).numel():
+        return False
+    if name != "permute":
+        return True
+    moved = [axis % source.ndim for axis in argument(node, "dims") if source.shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+def before_views(node: Node) -> Node:
+    """Returns the earliest tensor that has the same rows in the same order, whatever its shape."""
+    while _keeps_order(node):
+        node = tensor_argument(node, 0)
+    return node

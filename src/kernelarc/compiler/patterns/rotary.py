@@ -1,0 +1,94 @@
+"""Finds the rotation of a head, or of its first numbers: `x * cos + cat([-second half, first half]) * sin`."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from kernelarc.compiler.ir import argument, is_symbolic, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.patterns.heads import before_views
+
+
+class Rotation(NamedTuple):
+    source: Node
+    cos: Node  # this and `sin` are broadcast against the source. Their last axis has the numbers that turn
+    sin: Node
+
+
+class _Piece(NamedTuple):
+    """Of a tensor's last axis."""
+
+    whole: Node
+    start: int
+    end: int
+
+
+def _is_last(axis: int, node: Node) -> bool:
+    return axis in (-1, value(node).ndim - 1)
+
+
+def _piece(node: Any) -> _Piece | None:
+    if not is_tensor(node) or is_symbolic(value(node).shape[-1:]):
+        return None
+    cut = node.args[0] if node.target is operator.getitem else node
+    name = operation(cut)
+    if name not in ("slice", "narrow", "chunk", "split", "split_with_sizes"):
+        return None
+    whole = tensor_argument(cut, 0)
+    if not _is_last(argument(cut, "dim"), whole) or is_symbolic(value(whole).shape[-1]):
+        return None
+    if cut is not node:
+        start = sum(earlier.shape[-1] for earlier in value(cut)[: node.args[1]])
+    elif isinstance(given := argument(cut, "start") or 0, int) and argument(cut, "step") in (None, 1):
+        start = slice(given, None).indices(value(whole).shape[-1])[0]
+    else:
+        return None
+    return _Piece(whole, start, start + value(node).shape[-1])
+
+
+def _joined_pair(node: Any) -> list[Node] | None:
+    if operation(node) != "cat" or not _is_last(argument(node, "dim"), node):
+        return None
+    parts: list[Node] = argument(node, "tensors")
+    return parts if len(parts) == 2 else None
+
+
+def _either_way(node: Any, name: str) -> Iterator[tuple[Node, Node]]:
+    if operation(node) == name and len(node.args) == 2 and not node.kwargs and all(map(is_tensor, node.args)):
+        yield node.args
+        yield node.args[::-1]
+
+
+def _has_halves_swapped(node: Node, source: Node) -> bool:
+    pair = _joined_pair(node)
+    if not pair or operation(pair[0]) != "neg":
+        return False
+    size = value(source).shape[-1]
+    return (_piece(pair[0].args[0]), _piece(pair[1])) == ((source, size // 2, size), (source, 0, size // 2))
+
+
+def _whole_rotation(node: Node) -> Rotation | None:
+    for straight, crossed in _either_way(node, "add"):
+        for source, cos in _either_way(straight, "mul"):
+            for swapped, sin in _either_way(crossed, "mul"):
+                if value(source).shape == value(node).shape and _has_halves_swapped(swapped, source):
+                    return Rotation(source, cos, sin)
+    return None
+
+
+def rotation_at(node: Node) -> Rotation | None:
+    """Returns the rotation whose result is `node`. All its tensors have one dtype, and its tables one shape."""
+    pair = _joined_pair(node)
+    found = _whole_rotation(before_views(pair[0]) if pair else node)
+    if found is None or any(value(one).dtype != value(node).dtype for one in found):
+        return None
+    turned = value(found.source).shape[-1]
+    if value(found.cos).shape != value(found.sin).shape or value(found.cos).shape[-1:] != (turned,):
+        return None
+    if not pair:
+        return found
+    rest = _piece(pair[1])
+    if rest is None or rest[1:] != (turned, value(rest.whole).shape[-1]):
+        return None
+    return found._replace(source=rest.whole) if _piece(found.source) == (rest.whole, 0, turned) else None

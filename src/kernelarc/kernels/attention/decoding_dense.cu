@@ -1,0 +1,149 @@
+// A decoding step's attention over a dense cache, to which it may first add the step's key and value.
+//
+// decoding.py defines the macros: those of the headers, and CAPS, ROUNDS, SHIFTS, POSITION (its type), and
+// KEY_STRIDE and VALUE_STRIDE, the units from one row of a cache to the next.
+// With SHIFTS the cache is a full sliding window: its rows move one place towards the start, and the new one is last.
+#include "decoding_heads.cuh"
+#include "decoding_mask.cuh"
+
+struct Step {
+    NewHeads heads;
+    Heads caches[2];  // keys, and values
+    GivenMask mask;
+    Results results;
+    const POSITION* position;
+    const int2* spans;  // null if every key may count
+    int span_stride, length, parts;
+    int prefetched;  // keys of each warp
+    float scale, under_tanh;
+};
+
+struct DenseCache {
+    struct Place {};
+    struct Mask {
+        unsigned entries[4];
+    };
+
+    const Step& step;
+    uint4* starts[2];  // the thread's unit in the first row that it copies
+    const Entry* entries;
+    int position = -1;
+    bool writes = false;
+    uint4 first_rows[2] = {};  // of a warp that shifts. They overwrite a row that another warp reads, so they wait
+
+    DEVICE static long long stride(int half) { return half ? VALUE_STRIDE : KEY_STRIDE; }
+
+    DEVICE DenseCache(const Step& step, const Team& team, int row) : step(step) {
+        UNROLL for (int half = 0; half < 2; ++half) {
+            uint4* head = const_cast<uint4*>(step.caches[half].at(row, team.kv_head));
+            starts[half] = settled(head + copied_row() * stride(half) + copied_unit());
+        }
+        if (MASK != NONE) entries = settled(step.mask.at(row, team.head(weighed_head())) + weighed_key(0));
+    }
+
+    DEVICE uint4* at(int half, int key) const { return starts[half] + key * stride(half); }
+    DEVICE Place find(int, int) const { return {}; }
+    DEVICE int stored_end(int end) const { return SHIFTS ? min(end, step.length - 1) : end; }
+    DEVICE int new_key() const { return position; }
+
+    DEVICE const uint4* source(int half, Place, int key, int row) const {
+        return at(half, key) + (row + SHIFTS) * stride(half);
+    }
+
+    DEVICE Mask read_mask(int key, int end) const {
+        Mask mask = {};
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const int further = i / 2 * 8 + i % 2;
+            if (MASK != NONE && further < end - key - weighed_key(0)) mask.entries[i] = __ldcg(entries + key + further);
+        }
+        return mask;
+    }
+
+    DEVICE float score(float product, const Mask& mask, int i) const {
+        const float score = __fmul_rn(CAPS ? tanhf(product * step.under_tanh) : product, step.scale);
+        if (MASK == NONE) return score;
+        if (MASK == FILLS) return mask.entries[i] ? score : step.mask.fill;
+        const float added = step.mask.number(mask.entries[i]);
+        // In 16 bits, a large mask swallows the score.
+        return ROUNDS && added != 0 ? widened(rounded(score + added, 0)) : score + added;
+    }
+
+    DEVICE void append() const {
+        if (!writes || own_lane() >= UNITS || threadIdx.x / 32 != WARPS - 1) return;
+        UNROLL for (int half = 0; half < 2; ++half) *at(half, position) = shared().heads[HELD + half][own_lane()];
+    }
+
+    DEVICE void pass_on(int half, const Row* tile, int key, Range range) {
+        if (!SHIFTS || !writes || copied_unit() >= UNITS) return;
+        UNROLL for (int row = 0; row < CHUNK; row += ROWS_AT_ONCE) {
+            const int own = key + row + copied_row();
+            const Row& shifted = own == position ? shared().heads[HELD + half] : tile[row + copied_row()];
+            const uint4 unit = shifted[copied_unit()];
+            if (row == 0 && own == range.begin) first_rows[half] = unit;
+            else if (own < range.end) at(half, key)[row * stride(half)] = unit;
+        }
+    }
+
+    DEVICE void finish_shift(Range range) const {
+        if constexpr (CLUSTER > 1) {
+            cluster_arrive();
+            cluster_wait();
+        }
+        if (!writes || range.begin >= range.end || own_lane() >= UNITS) return;
+        UNROLL for (int half = 0; half < 2; ++half) *at(half, range.begin) = first_rows[half];
+    }
+
+    DEVICE void prefetch(Range range) const {
+        const int keys = min(range.end - range.begin, step.prefetched);
+        if (own_lane() != 0 || keys <= 0) return;
+        UNROLL for (int half = 0; half < 2; ++half)
+            if (stride(half) == UNITS) prefetch_range(at(half, range.begin), keys * UNITS * 16);
+    }
+};
+
+// Whatever is read there, the keys lie in the cache.
+DEVICE Range keys_of(const Step& step, int row) {
+    if (!step.spans) return {0, step.length};
+    const int2 span = __ldcg(step.spans + row * step.span_stride);
+    const int end = min(max(span.y, 0), step.length);
+    return {min(max(span.x, 0), end), end};
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 2) IN_CLUSTERS void attend(const __grid_constant__ Step step) {
+    let_next_kernel_start();
+    const Team team;
+    const int row = team.slot / step.parts;
+    const Part part = {row, row * step.parts, team.slot % step.parts, step.parts};
+    DenseCache cache(step, team, row);
+    open_cluster();
+    NewUnit units[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].find(step.heads, team, row, turn);
+    // The span may be stale or unwritten as yet, which can only make the prefetch useless.
+    Range range = share_of(keys_of(step, row), part);
+    cache.prefetch(range);
+    const Range first_range = range;
+    _Pragma("unroll 1") for (int pass = !REHEARSES; pass < 2; ++pass) {
+        __syncthreads();
+        expect_sums();
+        if (pass) await_previous_kernel();
+        UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].read();
+        long long position = APPENDS && !SHIFTS ? __ldcg(step.position) : -1;
+        range = first_range;
+        if (step.spans) range = share_of(keys_of(step, row), part);
+        if (!pass) range.end = min(range.end, range.begin + CHUNK);
+        Stream<DenseCache> stream(cache, range);
+        UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].share(step.heads.epsilon);
+        if (APPENDS) {
+            if (position < 0) position += step.length;
+            cache.position = position;
+            cache.writes = pass && 0 <= position && position < step.length;
+        }
+        __syncthreads();
+        stream.attend();
+        stream.leave_sums();
+        if (APPENDS && !SHIFTS && part.index == 0 && blockIdx.x % (CLUSTER * OCTETS) == 0) cache.append();
+        merge_sums(step.results, team, part, pass && REHEARSES, pass);
+        if (SHIFTS) cache.finish_shift(range);
+    }
+    assert((!APPENDS || cache.writes) && "the position of the new key is outside the cache");
+}

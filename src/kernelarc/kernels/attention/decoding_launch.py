@@ -1,0 +1,121 @@
+"""What the dense and the paged decoding kernels share on the host: their macros, tilings and partial results."""
+
+import functools
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime.cuda.nvrtc import Kernel
+from ..cuda.hopper import is_in_units
+
+LARGEST_SIZE = 256
+HELD_HEADS = 8  # of a group, by one block
+CHUNK = 16  # keys that a warp takes at once
+UNIT = 8  # numbers that are copied at once
+LARGEST_CLUSTER = 8
+TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+HEADS_FORMAT = "P2q"
+NEW_HEADS_FORMAT = 5 * HEADS_FORMAT + "2Pf"
+RESULTS_FORMAT = "5P2f"
+_MERGE_THREADS = 128
+
+
+class Heads(NamedTuple):
+    dtype: torch.dtype
+    size: int
+    kv_heads: int
+    group: int
+
+    @property
+    def teams(self) -> int:
+        """The clusters that serve one part of a row's keys."""
+        return self.kv_heads * -(-self.group // HELD_HEADS)
+
+    def macros(self) -> dict[str, int | str]:
+        return {"TYPE": TYPES[self.dtype], "SIZE": self.size, "KV_HEADS": self.kv_heads, "GROUP": self.group}
+
+
+class Tiling(NamedTuple):
+    warps: int
+    stages: int  # chunks that each warp has on their way
+    cluster: int
+
+    def shared_bytes(self, heads: Heads) -> int:
+        """The size of `Shared` in decoding.cuh."""
+        held = min(heads.group, HELD_HEADS)
+        row = 32 * -(-heads.size // 16) + 16
+        owned = -(-held * heads.size // 4 // self.cluster)
+        return row * (self.warps * self.stages * 2 * CHUNK + held + 2) + 24 * self.cluster * owned + 16
+
+    def macros(self, heads: Heads) -> dict[str, int | str]:
+        own = {"WARPS": self.warps, "STAGES": self.stages, "CLUSTER": self.cluster}
+        return {**heads.macros(), **own, "SHARED_BYTES": self.shared_bytes(heads)}
+
+
+def usual_tiling(size: int, keys: int, spare_blocks: int) -> Tiling:
+    """For a row of that many keys, among whose teams each may take `spare_blocks`.
+
+    A block has about 64 KB on their way, which hides the memory's latency and leaves room for the next kernel.
+    """
+    warps = 8 if size <= 128 else 4
+    cluster = 1
+    while 2 * cluster <= min(spare_blocks, LARGEST_CLUSTER) and cluster * warps * CHUNK < keys:
+        cluster *= 2
+    return Tiling(warps, 2 if size <= 64 else 1, cluster)
+
+
+def covers_size(size: int) -> bool:
+    return 0 < size <= LARGEST_SIZE and size % UNIT == 0
+
+
+def in_units(tensor: Tensor) -> Tensor:
+    """Returns it, or a copy, with rows that can be read 16 bytes at a time."""
+    return tensor if has_aligned_rows(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def has_aligned_rows(tensor: Tensor) -> bool:
+    """The stride of an axis with one entry may be anything."""
+    return is_in_units(tensor) or is_in_units(tensor.squeeze())
+
+
+def strided(tensor: Tensor | None, axes: int = 2) -> list[int]:
+    """Returns its address, and its first strides in units. An axis with one entry is broadcast."""
+    if tensor is None:
+        return [0] * (1 + axes)
+    pairs = zip(tensor.shape[:axes], tensor.stride()[:axes], strict=True)
+    return [tensor.data_ptr(), *(stride // UNIT if size > 1 else 0 for size, stride in pairs)]
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@functools.cache
+def merge_kernel(heads: Heads) -> Kernel:
+    return Kernel(Path(__file__).with_name("decoding_merge.cu"), "merge_parts", "-default-device", **heads.macros())
+
+
+class Results:
+    """`Results` in decoding_sums.cuh. With more slots than rows, a row's keys may be divided among clusters."""
+
+    def __init__(
+        self, heads: Heads, out: Tensor, lse: Tensor | None, slots: int, hidden_row: float, lse_factor: float = 1.0
+    ) -> None:
+        self._heads = heads
+        self._rows = len(out)
+        self._partial: list[Tensor] = []
+        if slots > self._rows:
+            places = slots * heads.kv_heads * heads.group
+            counts = [places * heads.size, places * 2, self._rows * 2]
+            self._partial = list(out.new_empty(sum(counts), dtype=torch.float32).split(counts))
+        partial = list(map(address, self._partial)) or [0, 0, 0]
+        self.fields = [out.data_ptr(), address(lse), *partial, hidden_row, lse_factor]
+
+    def merge(self) -> None:
+        if self._partial:
+            _, size, kv_heads, group = self._heads
+            blocks = self._rows * -(-kv_heads * group * size // 4 // _MERGE_THREADS)
+            merge_kernel(self._heads)(blocks, _MERGE_THREADS, struct.pack(RESULTS_FORMAT, *self.fields), early=True)
