@@ -7,6 +7,8 @@ import transformers as hf
 import kernelarc
 from kernelarc.api.backend import backend
 from kernelarc.api.backend.routes import DEFAULT
+from kernelarc.api.integrations.transformers import prefill
+from tests.api.integrations.test_decode import same_caches
 from tests.support.decoders import CONFIGS, decoder, prompts
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
@@ -32,6 +34,8 @@ def check(model, lengths, new_tokens, **options):
     found = model.generate(**inputs, max_new_tokens=new_tokens, **LOGITS, **options)
     assert torch.equal(found.sequences, expected.sequences)
     torch.testing.assert_close(found.logits, expected.logits, rtol=1e-3, atol=1e-3)
+    if "cache_implementation" not in options:
+        same_caches(found.past_key_values, expected.past_key_values)
 
 
 def routes_of(model):
@@ -42,7 +46,9 @@ def routes_of(model):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_our_loop_compiles_once_for_all_lengths(name, device):
+def test_our_loop_compiles_once_for_all_lengths(name, device, monkeypatch):
+    if name == "gemma3":
+        monkeypatch.setitem(prefill.SHORT, "cpu", prefill.SHORT["cuda"])
     model = decoder(name, device)
     check(model, (3, 5), 8, custom_generate=kernelarc.decode)
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -1,4 +1,4 @@
-"""The decoding loop: an ordinary prefill, and then one compiled step and one choice for each token."""
+"""The decoding loop: a prefill, and then one compiled step and one choice for each token."""
 
 import contextlib
 import math
@@ -14,6 +14,7 @@ from transformers.masking_utils import create_masks_for_generate
 from kernelarc.api.backend import backend
 from kernelarc.api.integrations.transformers import workspace
 from kernelarc.api.integrations.transformers.choice import Chooser
+from kernelarc.api.integrations.transformers.prefill import prefill
 from kernelarc.api.integrations.transformers.reports import Reports
 from kernelarc.api.integrations.transformers.request import Request
 
@@ -38,21 +39,13 @@ def decoding_step(
     is_token: Tensor,
     cache: Any,
     has_window: bool,
-    others: dict[str, Any],
+    options: dict[str, Any],
 ) -> Tensor:
     mask = is_token
     if has_window:  # some models leave their window to the cache, and ours keeps every token
         like = cache.layers[0].keys.new_empty((len(tokens), 1, 0))
         mask = create_masks_for_generate(model.config, like, is_token, cache, positions)
-    outputs = model(
-        input_ids=tokens,
-        attention_mask=mask,
-        position_ids=positions,
-        past_key_values=cache,
-        use_cache=True,
-        return_dict=True,
-        **others,
-    )
+    outputs = model(input_ids=tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, **options)
     logits: Tensor = outputs.logits[:, -1]
     return logits
 
@@ -87,8 +80,8 @@ class _Generation:
                 self._decode()
             reports.read()
         end = self._start + reports.count
-        if request.returns_cache and reports.count > 1:
-            self._space.append_to(request.cache, self._start, end - 1)
+        if request.returns_cache and self._handed_over < end - 1:
+            self._space.append_to(request.cache, self._handed_over, end - 1)
         sequences = self._space.progress.sequences[:, self._first_column : end]
         sequences = sequences.clone(memory_format=torch.contiguous_format)
         workspace.keep(self._model, self._space)
@@ -97,20 +90,20 @@ class _Generation:
     def _prefill(self) -> None:
         request = self._request
         inputs = request.inputs
-        cache = request.cache
         with self._reports.step() as report:
-            logits = self._model._prefill(request.input_ids, request.config, inputs).logits[:, -1]
+            logits, cached, is_in_cache = prefill(self._model, request)
+            self._handed_over = self._start if is_in_cache else 0  # the columns that the caller's cache has
             capacity = workspace.capacity_for(self._start, self._last_length)
-            self._space = workspace.take(self._model, workspace.layout_of(cache), capacity)
-            self._space.load(cache, request.input_ids, inputs["attention_mask"], inputs["position_ids"])
-            self._append(logits.clone(), self._start, report)
+            self._space = workspace.take(self._model, workspace.layout_of(cached), capacity)
+            self._space.load(cached, request.input_ids, inputs["attention_mask"], inputs["position_ids"])
+            self._append(logits, self._start, report)
 
     def _decode(self) -> None:
         request = self._request
         reports = self._reports
         step = _compiled_step(self._model, request.config)
         has_window = any(request.cache.is_sliding)
-        others = {"logits_to_keep": 1} if "logits_to_keep" in request.inputs else {}
+        options = request.step_options
         positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
         safe_length = min(request.cache_room, positions or math.inf)
         if not request.returns_cache:
@@ -125,7 +118,7 @@ class _Generation:
             space = self._space
             progress = space.progress
             with reports.step() as report:
-                logits = step(progress.tokens, progress.positions, space.is_token, space.cache, has_window, others)
+                logits = step(progress.tokens, progress.positions, space.is_token, space.cache, has_window, options)
                 self._append(logits, length, report)
 
     def _make_room(self, length: int) -> None:

@@ -79,6 +79,16 @@ class Request:
         return int(self.inputs["attention_mask"].shape[1])
 
     @property
+    def cached_length(self) -> int:
+        return int(self.cache.get_seq_length())
+
+    @property
+    def step_options(self) -> dict[str, Any]:
+        """The model's arguments that are the same in every call."""
+        options = {"use_cache": True, "return_dict": True}
+        return options | {"logits_to_keep": 1} if "logits_to_keep" in self.inputs else options
+
+    @property
     def returns_cache(self) -> bool:
         return bool(self.config.return_dict_in_generate or getattr(self.cache, "_is_user_defined", False))
 

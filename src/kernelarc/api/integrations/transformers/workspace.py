@@ -45,15 +45,10 @@ class Layout(NamedTuple):
     stream: Any  # a workspace may still be in use there when its call returns
 
 
-def layout_of(cache: Any) -> Layout:
-    tensors = _tensors_of(cache)
-    device = tensors[0].device
-    heads = tuple((tensor.shape[1], tensor.shape[3], tensor.dtype) for tensor in tensors)
-    return Layout(len(tensors[0]), heads, device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
-
-
-def _tensors_of(cache: Any) -> list[Tensor]:
-    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+def layout_of(cached: list[Tensor]) -> Layout:
+    device = cached[0].device
+    heads = tuple((tensor.shape[1], tensor.shape[3], tensor.dtype) for tensor in cached)
+    return Layout(len(cached[0]), heads, device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
 
 
 def capacity_for(length: int, greatest_length: int) -> int:
@@ -90,8 +85,8 @@ class Workspace:
         dynamo.mark_static_address(tensor)  # so a CUDA graph reads it in place
         return tensor
 
-    def load(self, cache: Any, input_ids: Tensor, mask: Tensor, positions: Tensor) -> None:
-        """Takes over from a cache that holds the prompt."""
+    def load(self, cached: list[Tensor], input_ids: Tensor, mask: Tensor, positions: Tensor) -> None:
+        """Takes over the keys and values of a prompt."""
         length = mask.shape[1]
         progress = self.progress
         progress.sequences[:, length - input_ids.shape[1] : length] = input_ids
@@ -100,7 +95,7 @@ class Workspace:
         progress.has_ended.zero_()
         self.is_token.fill_(True)
         self.is_token[:, :length] = mask
-        for own, given in zip(self._cached, _tensors_of(cache), strict=True):
+        for own, given in zip(self._cached, cached, strict=True):
             held = min(length, given.shape[2])  # a sliding layer has only the latest, and a static one has spare room
             own.zero_()  # a masked NaN of an earlier call would still spread
             own[:, :, length - held : length] = given[:, :, :held]

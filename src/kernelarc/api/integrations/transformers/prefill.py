@@ -1,0 +1,87 @@
+"""The prompt's pass through the model.
+
+A short prompt takes the host several times as long as the device. So Dynamo traces it, once for all lengths, and its
+own kernels are replayed as a CUDA graph. A plan would gain little more, and take far longer to compile.
+"""
+
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import transformers as hf
+from torch import Tensor
+from torch.fx import GraphModule
+
+from kernelarc.api.backend.replays import Replays
+from kernelarc.api.integrations.transformers.request import Request
+from kernelarc.capture.graph import DynamoGraph
+from kernelarc.runtime.flags import readings
+from kernelarc.runtime.guards import add_missing_guards
+from kernelarc.runtime.kernel import is_stand_in
+from kernelarc.runtime.torch_compat.inductor import dynamo
+
+SHORT = {"cuda": 1024, "cpu": 0}  # tokens in all rows, by device
+
+
+class Prefilled(NamedTuple):
+    logits: Tensor  # of each row's last token
+    cached: list[Tensor]  # each layer's keys, and then its values
+    is_in_cache: bool  # whether the caller's cache holds them
+
+
+def prefill(model: Any, request: Request) -> Prefilled:
+    if not _is_replayed(model, request):
+        logits = model._prefill(request.input_ids, request.config, request.inputs).logits[:, -1]
+        return Prefilled(logits.clone(), _tensors_of(request.cache), is_in_cache=True)
+    given = (request.input_ids, request.inputs["attention_mask"], request.inputs["position_ids"])
+    inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in given]
+    for tensor in inputs:
+        dynamo.maybe_mark_dynamic(tensor, [0, 1])
+    traced = torch.compile(types.MethodType(prompt_pass, model), backend=_replayed)
+    logits, cached = traced(*inputs, request.step_options)
+    return Prefilled(logits, cached, is_in_cache=False)
+
+
+def prompt_pass(
+    model: Any, tokens: Tensor, mask: Tensor, positions: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, list[Tensor]]:
+    cache = hf.DynamicCache()
+    outputs = model(input_ids=tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, **options)
+    return outputs.logits[:, -1].clone(), _tensors_of(cache)
+
+
+def _tensors_of(cache: Any) -> list[Tensor]:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def _is_replayed(model: Any, request: Request) -> bool:
+    tokens = request.input_ids
+    device = tokens.device.type
+    if request.config.disable_compile or request.config.prefill_chunk_size is not None:
+        return False
+    if request.inputs.get("inputs_embeds") is not None or request.cached_length:
+        return False
+    if torch.is_autocast_enabled(device):  # a graph would keep the addresses of its cached casts
+        return False
+    if is_stand_in(vars(model).get("forward")):  # it has plans for prompts
+        return False
+    return tokens.shape[1] > 1 and tokens.numel() <= SHORT[device]
+
+
+def _replayed(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """A backend that compiles nothing. A capture that draws random numbers fails, and the graph then runs as it is."""
+    add_missing_guards()
+    graph = DynamoGraph(module, inputs)
+    if graph.obstacle or graph.updated or not inputs[graph.dense[0]].is_cuda:
+        return module.forward
+    device = inputs[graph.dense[0]].device.index
+    by_flags: dict[Hashable, Replays] = {}
+
+    def run(*given: Any) -> Any:
+        flags = readings()
+        if flags not in by_flags:
+            by_flags[flags] = Replays(graph.run, graph, (), device)
+        return by_flags[flags](*given)
+
+    return run
