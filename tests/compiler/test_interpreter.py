@@ -16,6 +16,7 @@ from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel, Role
 from kernelarc.compiler.patterns.binding import WHOLE
 from kernelarc.device.target import described_target, present_target
+from kernelarc.families import decoding_attention
 from kernelarc.ops.operators import Operator
 from tests.families.test_binding import SMALL, small_folder
 from tests.support.helpers import load_problem, source, space_of
@@ -33,6 +34,14 @@ CASES = {
     "masked": (HEADS, HALF, "return (q @ k.mT / 4 + mask).softmax(-1) @ v"),
     "filled": (HEADS, HALF, "return (q @ k.mT / 4).masked_fill(mask > 0.1, -1e4).softmax(-1) @ v"),
     "capped": (HEADS, HALF, "return ((q @ k.mT / 8).tanh() * 4).softmax(-1) @ v"),
+    "one query": (HEADS, HALF, "return (q[:, :, :1] @ k.mT / 4 + mask[:, :, :1]).softmax(-1) @ v"),
+    "cached": (
+        HEADS,
+        HALF,
+        "k = k + 1; v = v + 1; before = k + v; at = torch.tensor([4], device=q.device); "
+        "k.index_copy_(2, at, q[:, :, 1:2]); v.index_copy_(2, at, q[:, :, 2:3]); "
+        "return F.scaled_dot_product_attention(q[:, :, :1], k, v), before",
+    ),
     "convolution": (IMAGES, torch.float32, "return F.conv2d(x, w, b, padding=1).tanh() + x"),
     "transposed": (IMAGES, torch.float32, "return F.conv_transpose2d(x, w, b, 2, 1, 1).tanh()"),
     "network": (
@@ -106,7 +115,8 @@ def check_each_move(name, target, rng):
     return ran
 
 
-def test_a_graph_runs_after_every_move(device):
+def test_a_graph_runs_after_every_move(device, monkeypatch):
+    monkeypatch.setattr(decoding_attention, "_SMALL_CACHE_BYTES", 0)
     rng = random.Random(0)
     targets = [present_target(device)] if device.type == "cuda" else [described_target(90), present_target(CPU)]
     ran = {kernel for name in CASES for target in targets for kernel in check_each_move(name, target, rng)}

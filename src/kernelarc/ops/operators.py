@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kernelarc.ops.dispatch import needs_gradient
 from kernelarc.runtime.torch_compat.core import pytree
 
 _NAMESPACE = "kernelarc"
@@ -78,7 +79,7 @@ class Operator:
         """`definition` is annotated, and lays its results out as the kernels do. It needs a `fake` if it reads data.
 
         `usual` serves a call that names no kernel. Both take the definition's arguments, in its order.
-        `writes` names the tensors that it updates in place. Such an operator has no gradient.
+        `writes` names the tensors that it updates in place. Autograd then follows the definition, not the kernel.
         """
         if hasattr(getattr(torch.ops, _NAMESPACE), name):  # torch would redirect the first to the second
             raise ValueError(f"there is an operator named {name!r} already: give this one another name")
@@ -117,6 +118,8 @@ class Operator:
         """Calls it with a kernel's own arguments. Those that the definition lacks are knobs."""
         launch = _Launch(function, **ways)
         rest = dict(inspect.signature(launch.function).bind(*args, **kwargs).arguments)
+        if self.writes and needs_gradient(*(leaf for leaf in pytree.tree_leaves(rest) if isinstance(leaf, Tensor))):
+            return self._as_defined(rest)
         typed = {name: rest.pop(name) for name in self._types if name in rest and self._has_place(name, rest[name])}
         others: list[Tensor] = []
 
