@@ -77,7 +77,7 @@ struct DenseCache {
         if (!SHIFTS || !writes || copied_unit() >= UNITS) return;
         UNROLL for (int row = 0; row < CHUNK; row += ROWS_AT_ONCE) {
             const int own = key + row + copied_row();
-            const Row& shifted = own == position ? shared().heads[HELD + half] : tile[row + copied_row()];
+            const uint4* shifted = own == position ? shared().heads[HELD + half] : tile[row + copied_row()];
             const uint4 unit = shifted[copied_unit()];
             if (row == 0 && own == range.begin) first_rows[half] = unit;
             else if (own < range.end) at(half, key)[row * stride(half)] = unit;
