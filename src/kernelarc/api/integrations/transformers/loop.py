@@ -41,6 +41,9 @@ def decoding_step(
     has_window: bool,
     options: dict[str, Any],
 ) -> Tensor:
+    for layer in cache.layers:  # from which Dynamo learns that these sizes are one symbol
+        if not layer.keys.shape[2] == layer.values.shape[2] == is_token.shape[1]:
+            raise ValueError("the layers of a cache differ in length")
     mask = is_token
     if has_window:  # some models leave their window to the cache, and ours keeps every token
         like = cache.layers[0].keys.new_empty((len(tokens), 1, 0))

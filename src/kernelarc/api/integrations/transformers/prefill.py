@@ -13,12 +13,14 @@ import transformers as hf
 from torch import Tensor
 from torch.fx import GraphModule
 
+from kernelarc.api.backend.recompile_limit import make_room_for_graphs
 from kernelarc.api.backend.replays import Replays
 from kernelarc.api.integrations.transformers.request import Request
 from kernelarc.capture.graph import DynamoGraph
 from kernelarc.runtime.flags import readings
 from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.runtime.kernel import is_stand_in
+from kernelarc.runtime.torch_compat.dynamo import steady_floats_fixed
 from kernelarc.runtime.torch_compat.inductor import dynamo
 
 SHORT = {"cuda": 1024, "cpu": 0}  # tokens in all rows, by device
@@ -71,8 +73,10 @@ def _is_replayed(model: Any, request: Request) -> bool:
 
 def _replayed(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """A backend that compiles nothing. A capture that draws random numbers fails, and the graph then runs as it is."""
-    add_missing_guards()
-    graph = DynamoGraph(module, inputs)
+    with steady_floats_fixed(module, {}):
+        add_missing_guards()
+        make_room_for_graphs(prompt_pass.__code__)
+        graph = DynamoGraph(module, inputs)
     if graph.obstacle or graph.updated or not inputs[graph.dense[0]].is_cuda:
         return module.forward
     device = inputs[graph.dense[0]].device.index
