@@ -3,7 +3,7 @@
 #include <cassert>
 #include <deque>
 #include <map>
-#include <string>
+#include <set>
 
 #define __grid_constant__
 #define UNROLL
@@ -28,10 +28,18 @@ struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
 
+// Until a thread has awaited the previous kernel, every other block reads rubbish.
+inline std::set<emulator::Fiber*> have_awaited;
+inline void let_next_kernel_start() { have_awaited.erase(emulator::current); }
+inline void await_previous_kernel() { have_awaited.insert(emulator::current); }
+
 template <typename T>
 T __ldcg(const T* place) {
-    return *place;
+    T found = *place;
+    if (blockIdx.x % 2 && !have_awaited.contains(emulator::current)) std::memset(&found, 0x55, sizeof(T));
+    return found;
 }
+
 inline Address __cvta_generic_to_shared(const void* place) { return shared_address(place); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(volatile float a, float b) { return a *= b, a; }
@@ -54,8 +62,6 @@ T* settled(T* pointer) {
     return pointer;
 }
 inline int uniform(int value) { return value; }
-inline void let_next_kernel_start() {}
-inline void await_previous_kernel() {}
 inline void prefetch_range(const void* start, int bytes) { assert(bytes > 0 && (size_t(start) | bytes) % 16 == 0); }
 inline float power_of_two(float x) { return std::exp2(x); }
 

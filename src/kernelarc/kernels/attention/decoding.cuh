@@ -114,7 +114,8 @@ template <typename Cache> struct Stream {
     }
 
     // It needs no query yet.
-    DEVICE Stream(Cache& cache, Range range) : cache(cache), range(range) {
+    DEVICE void start(Range keys) {
+        range = keys;
         typename Cache::Place places[STAGES];
         UNROLL for (int stage = 0; stage < STAGES; ++stage) places[stage] = place_of(range.begin + stage * CHUNK);
         coming = place_of(range.begin + STAGES * CHUNK);
@@ -123,6 +124,11 @@ template <typename Cache> struct Stream {
             request(stage, 0, range.begin + stage * CHUNK, places[stage]);
             request(stage, 1, range.begin + stage * CHUNK, places[stage]);
         }
+    }
+
+    DEVICE void start_again(Range keys) {
+        await_copy_groups<0>();
+        start(keys);
     }
 
     // Returns the place that this lane names when the warp loads blocks of the tile.

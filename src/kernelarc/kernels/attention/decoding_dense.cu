@@ -101,11 +101,13 @@ struct DenseCache {
     }
 };
 
-// Whatever is read there, the keys lie in the cache.
-DEVICE Range keys_of(const Step& step, int row) {
-    if (!step.spans) return {0, step.length};
-    const int2 span = __ldcg(step.spans + row * step.span_stride);
-    const int end = min(max(span.y, 0), step.length);
+DEVICE int2 span_of(const Step& step, int row) {
+    return step.spans ? __ldcg(step.spans + row * step.span_stride) : int2{0, step.length};
+}
+
+// Whatever the span is, they lie in the cache.
+DEVICE Range keys_in(int2 span, int length) {
+    const int end = min(max(span.y, 0), length);
     return {min(max(span.x, 0), end), end};
 }
 
@@ -118,21 +120,23 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) IN_CLUSTERS void attend(cons
     open_cluster();
     NewUnit units[TURNS];
     UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].find(step.heads, team, row, turn);
-    // The span may be stale or unwritten as yet, which can only make the prefetch useless.
-    Range range = share_of(keys_of(step, row), part);
-    cache.prefetch(range);
-    const Range first_range = range;
+    // The span may be unwritten as yet. It seldom is, so the keys are asked for while it is read again.
+    const int2 guess = span_of(step, row);
+    const Range guessed = share_of(keys_in(guess, step.length), part);
+    cache.prefetch(guessed);
     _Pragma("unroll 1") for (int pass = !REHEARSES; pass < 2; ++pass) {
         __syncthreads();
         expect_sums();
         if (pass) await_previous_kernel();
         UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].read();
         long long position = APPENDS && !SHIFTS ? __ldcg(step.position) : -1;
-        range = first_range;
-        if (step.spans) range = share_of(keys_of(step, row), part);
-        if (!pass) range.end = min(range.end, range.begin + CHUNK);
-        Stream<DenseCache> stream(cache, range);
+        const int2 span = span_of(step, row);
+        __syncwarp();  // or the compiler puts these reads behind the copies, though they are needed first
+        Stream<DenseCache> stream = {cache};
+        stream.start({guessed.begin, pass ? guessed.end : min(guessed.end, guessed.begin + CHUNK)});
         UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].share(step.heads.epsilon);
+        if (pass && (span.x != guess.x || span.y != guess.y))
+            stream.start_again(share_of(keys_in(span, step.length), part));
         if (APPENDS) {
             if (position < 0) position += step.length;
             cache.position = position;
@@ -143,7 +147,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) IN_CLUSTERS void attend(cons
         stream.leave_sums();
         if (APPENDS && !SHIFTS && part.index == 0 && blockIdx.x % (CLUSTER * OCTETS) == 0) cache.append();
         merge_sums(step.results, team, part, pass && REHEARSES, pass);
-        if (SHIFTS) cache.finish_shift(range);
+        if (SHIFTS) cache.finish_shift(stream.range);
     }
     assert((!APPENDS || cache.writes) && "the position of the new key is outside the cache");
 }

@@ -105,6 +105,7 @@ struct PagedCache {
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) IN_CLUSTERS void attend(const __grid_constant__ Batch batch) {
     let_next_kernel_start();
+    await_previous_kernel();
     const Team team;
     const Work work = find_work(batch, team.slot);
     if (!work.part.count) return;
@@ -115,7 +116,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) IN_CLUSTERS void attend(cons
         units[turn].read();
     }
     PagedCache cache(batch, team, work.first_page);
-    Stream<PagedCache> stream(cache, share_of({0, work.keys}, work.part));
+    Stream<PagedCache> stream = {cache};
+    stream.start(share_of({0, work.keys}, work.part));
     __syncthreads();
     expect_sums();
     UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].share(0);
