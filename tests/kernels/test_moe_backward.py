@@ -129,7 +129,7 @@ def test_the_sort_is_stable_and_its_tiles_cover_each_pair_once(seed, kernel_devi
     tile = rng.choice([32, 64, 128])
     skewed = [min(int(rng.expovariate(0.5)), experts) for _ in range(rng.choice([7, 2500]))]
     indices = torch.tensor(skewed, device=kernel_device)
-    pairs, spans, tiles = (part.tolist() for part in routing.sort(indices, experts, tile))
+    pairs, spans, tiles = (part.tolist() for part in routing.padded(indices, experts, tile))
     for expert, (_, end) in enumerate(spans):
         covered = [pair for own, first in tiles if own == expert for pair in pairs[first : min(first + tile, end)]]
         wanted = [pair for pair, index in enumerate(skewed) if index == expert]

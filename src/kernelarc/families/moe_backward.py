@@ -10,6 +10,7 @@ from kernelarc.compiler.ir import Kernel
 from kernelarc.compiler.patterns.binding import Family, Reading, bound_move
 from kernelarc.device.target import Target
 from kernelarc.kernels.moe import backward
+from kernelarc.kernels.moe.expert_blocks import PRECISIONS
 from kernelarc.ops import experts
 from kernelarc.ops.experts import check_moe, empty_moe_results
 from kernelarc.problem.recipe import Knobs
@@ -35,7 +36,7 @@ def _shapes(**tensors: Any) -> Sequence[Tensor]:
 
 def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, Any] | None:
     config = backward.Config(*(int(str(knobs[name])) for name in _BLOCKS))
-    has_effect = knobs["precision"] == backward.PRECISIONS[0] or given["gate"].dtype == torch.float32
+    has_effect = knobs["precision"] == PRECISIONS[0] or given["gate"].dtype == torch.float32
     if not has_effect or config.shared_bytes() > target.shared_memory:
         return None
     return {"precision": knobs["precision"], "config": config}
@@ -47,9 +48,9 @@ _FAMILY = Family(
     ("hidden_states", "routing_weights", *_WEIGHTS),
     _shapes,
     readings=(Reading(), Reading("transposed", swapped=_WEIGHTS)),
-    knobs=lambda _: {**_BLOCKS, "precision": backward.PRECISIONS},
+    knobs=lambda _: {**_BLOCKS, "precision": PRECISIONS},
     # Full precision first: a binding that missed the tolerance only in TF32 would be taken for wrong.
-    priors=lambda _: [config._asdict() | {"precision": name} for config in _USUAL for name in backward.PRECISIONS],
+    priors=lambda _: [config._asdict() | {"precision": name} for config in _USUAL for name in PRECISIONS],
     options=_options,
 )
 MOE_BACKWARD = bound_move(

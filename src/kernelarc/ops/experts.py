@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kernelarc.kernels.moe import backward, plain
+from kernelarc.kernels.moe.expert_blocks import PRECISIONS
 from kernelarc.ops.arguments import FLOATS, INDICES, Arguments
 from kernelarc.ops.dispatch import is_watched, needs_gradient, triton_shared_memory
 from kernelarc.ops.operators import Operator
@@ -27,8 +28,8 @@ def moe_backward(
     """
     operands = (grad_output, hidden_states, expert_indices, routing_weights, gate, up, down)
     check_moe(*operands)
-    if precision not in backward.PRECISIONS:
-        raise ValueError(f"moe_backward's precision is one of {backward.PRECISIONS}, not {precision!r}")
+    if precision not in PRECISIONS:
+        raise ValueError(f"moe_backward's precision is one of {PRECISIONS}, not {precision!r}")
     function = MOE_BACKWARD if is_watched(hidden_states) or needs_gradient(*operands) else _gradients
     result: tuple[Tensor, Tensor, Tensor, Tensor, Tensor] = function(*operands, precision)
     return result

@@ -1,1 +1,1 @@
-"""The backward pass of a mixture of experts."""
+"""A mixture of experts: its routing, its grouped products and its backward pass."""

@@ -10,10 +10,9 @@ import triton
 from torch import Tensor
 
 from . import grouped, routing
+from .expert_blocks import arithmetic_of, strided
 
-PRECISIONS = ("fp32", "tf32")
 _FLAT_BLOCK = 1024
-_MOST_PAIRS = 1 << 30  # slots are counted in 32 bits
 
 
 class Config(NamedTuple):
@@ -30,18 +29,8 @@ class Config(NamedTuple):
 
 def covers(expert_indices: Tensor, gate: Tensor) -> bool:
     """Returns whether the kernels support these sizes and this dtype."""
-    return gate.itemsize in (2, 4) and gate.numel() > 0 and 0 < expert_indices.numel() < _MOST_PAIRS
-
-
-def _strided(weights: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    return weights, weights.stride()
-
-
-def _arithmetic(dtype: torch.dtype, precision: str) -> str:
-    """Returns the `input_precision` of `tl.dot`."""
-    if dtype.itemsize == 2:
-        return "ieee"
-    return "tf32" if precision == "tf32" else "tf32x3"
+    is_sortable = len(gate) <= routing.MOST_EXPERTS and 0 < expert_indices.numel() < routing.MOST_PAIRS
+    return gate.itemsize in (2, 4) and gate.numel() > 0 and is_sortable
 
 
 def _rounded(rows: Tensor) -> Tensor:
@@ -68,11 +57,11 @@ def gradients(
     x = hidden_states.contiguous()
     dy = grad_output.contiguous()
     indices = expert_indices.contiguous()
-    arithmetic = _arithmetic(x.dtype, precision)
+    arithmetic = arithmetic_of(x.dtype, precision)
     if arithmetic == "tf32":
         x = _rounded(x)
         dy = _rounded(dy)
-    sorted_pairs = tuple(routing.sort(indices, experts, config.tile))
+    sorted_pairs = tuple(routing.padded(indices, experts, config.tile))
     slots = len(sorted_pairs[0])
     tiles = len(sorted_pairs[2])
     inner_blocks = triton.cdiv(inner, config.block_f)
@@ -83,15 +72,15 @@ def gradients(
     # Before its routing weight, this gradient may be too large for FP16.
     grad_gated = x.new_empty((inner, slots), dtype=torch.float32 if x.dtype == torch.float16 else x.dtype)
     grouped.through_down[(tiles * inner_blocks,)](
-        dy, _strided(down.mT), grad_gated, sorted_pairs, slots, *sizes, *blocks, **launch
+        dy, strided(down.mT), grad_gated, sorted_pairs, slots, *sizes, *blocks, **launch
     )
     by_feature = tuple(x.new_empty((inner, slots)) for _ in range(3))
     by_slot = tuple(x.new_empty((slots, inner)) for _ in range(2))
     routing_parts = x.new_zeros((tokens, choices, inner_blocks), dtype=torch.float32)
     grouped.through_swiglu[(tiles * inner_blocks,)](
         x,
-        _strided(gate),
-        _strided(up),
+        strided(gate),
+        strided(up),
         grad_gated,
         routing_weights.contiguous(),
         by_feature,
@@ -110,7 +99,7 @@ def gradients(
         grouped.weight_gradient[(programs,)](
             rows,
             by_feature[which],
-            _strided(gradient),
+            strided(gradient),
             sorted_pairs,
             slots,
             *sizes,
@@ -125,7 +114,7 @@ def gradients(
     grad_hidden = torch.empty_like(x)
     grouped.through_projections[(tiles * triton.cdiv(hidden, config.block_f),)](
         by_slot,
-        (_strided(gate.mT), _strided(up.mT)),
+        (strided(gate.mT), strided(up.mT)),
         by_pair,
         sorted_pairs,
         hidden,

@@ -8,37 +8,14 @@ what is summed over slots is kept as [features, slots], and what is summed over 
 import triton
 import triton.language as tl
 
+from .expert_blocks import block_of, operand, within
 from .routing import RUN
-
-
-@triton.jit
-def _operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """Rounds to TF32 if that is the precision, because tensor cores would truncate, which shrinks every sum."""
-    if PRECISION == "tf32":
-        binade = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
-        x = ((x + binade * 2.0**-11).to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
-    return x
 
 
 @triton.jit
 def round_to_tf32(source: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(target + place, _operand(tl.load(source + place, place < count), "tf32"), place < count)
-
-
-@triton.jit
-def _within(start: tl.tensor, BLOCK: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
-    """Returns a block of indices, and the mask of those under `SIZE`."""
-    indices = start + tl.arange(0, BLOCK)
-    return indices, tl.full((BLOCK,), True, tl.int1) if SIZE % BLOCK == 0 else indices < SIZE
-
-
-@triton.jit
-def _block(weights: tl.tuple, expert: tl.tensor, rows: tl.tuple, columns: tl.tuple) -> tl.tuple:
-    """Returns the addresses of a block of an expert's matrix, and their mask."""
-    start, strides = weights
-    offsets = rows[0][:, None].to(tl.int64) * strides[1] + columns[0][None, :].to(tl.int64) * strides[2]
-    return start + expert.to(tl.int64) * strides[0] + offsets, rows[1][:, None] & columns[1][None, :]
+    tl.store(target + place, operand(tl.load(source + place, place < count), "tf32"), place < count)
 
 
 @triton.jit
@@ -51,8 +28,8 @@ def _add_product(
     rows: tl.tensor,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    addresses, exists = _block(weights, expert, features, terms)
-    left = _operand(tl.load(addresses, exists, 0.0), PRECISION)
+    addresses, exists = block_of(weights, expert, features, terms)
+    left = operand(tl.load(addresses, exists, 0.0), PRECISION)
     return tl.dot(left, rows.T, total, input_precision=PRECISION)
 
 
@@ -71,7 +48,7 @@ def _own_tile(routing: tl.tuple, FEATURES: tl.constexpr, BLOCK_F: tl.constexpr, 
     expert = tl.load(tiles + 2 * tile)
     slot = tl.load(tiles + 2 * tile + 1) // RUN * RUN + tl.arange(0, TILE)
     is_own = slot < tl.load(spans + 2 * expert + 1, expert >= 0, 0) // RUN * RUN
-    features = _within(block * BLOCK_F, BLOCK_F, FEATURES)
+    features = within(block * BLOCK_F, BLOCK_F, FEATURES)
     return expert, features, (slot, is_own), tl.load(pairs + slot, is_own & (expert >= 0), -1)
 
 
@@ -102,7 +79,7 @@ def through_down(
         return
     total = tl.zeros((BLOCK_F, TILE), tl.float32)
     for start in range(0, HIDDEN, BLOCK_K):
-        terms = _within(start, BLOCK_K, HIDDEN)
+        terms = within(start, BLOCK_K, HIDDEN)
         rows = _rows(grad_output, pair // CHOICES, pair >= 0, terms, HIDDEN)
         total = _add_product(total, down, expert, features, terms, rows, PRECISION)
     addresses, exists = _by_feature(grad_gated, features, slots, slot_count)
@@ -136,7 +113,7 @@ def through_swiglu(
     g = tl.zeros((BLOCK_F, TILE), tl.float32)
     u = tl.zeros((BLOCK_F, TILE), tl.float32)
     for start in range(0, HIDDEN, BLOCK_K):
-        terms = _within(start, BLOCK_K, HIDDEN)
+        terms = within(start, BLOCK_K, HIDDEN)
         rows = _rows(x, pair // CHOICES, pair >= 0, terms, HIDDEN)
         g = _add_product(g, gate, expert, features, terms, rows, PRECISION)
         u = _add_product(u, up, expert, features, terms, rows, PRECISION)
@@ -150,7 +127,7 @@ def through_swiglu(
     tl.store(part, tl.sum(gradient * (silu * u), 0), pair >= 0)
     results = weight * gradient * u * (sigmoid + silu * (1 - sigmoid)), weight * gradient * silu, weight * (silu * u)
     for which in tl.static_range(3):
-        result = _operand(results[which], PRECISION).to(x.dtype.element_ty)
+        result = operand(results[which], PRECISION).to(x.dtype.element_ty)
         tl.store(_by_feature(by_feature[which], features, slots, slot_count)[0], result, exists)
         if which < 2:
             tl.store(by_slot[which] + slots[0][None, :].to(tl.int64) * INNER + features[0][:, None], result, exists)
@@ -176,7 +153,7 @@ def through_projections(
     total = tl.zeros((BLOCK_F, TILE), tl.float32)
     # One loop takes half a stage of each product. After a first loop, ptxas would serialise a second one's.
     for start in range(0, INNER, BLOCK_K // 2):
-        terms = _within(start, BLOCK_K // 2, INNER)
+        terms = within(start, BLOCK_K // 2, INNER)
         for which in tl.static_range(2):
             rows = _rows(by_slot[which], slots[0], pair >= 0, terms, INNER)
             total = _add_product(total, weights[which], expert, features, terms, rows, PRECISION)
@@ -203,17 +180,17 @@ def weight_gradient(
     down = tl.cdiv(HIDDEN, BLOCK_H)
     across = tl.cdiv(INNER, BLOCK_I)
     expert = tl.program_id(0) // (down * across)
-    hidden = _within(tl.program_id(0) % down * BLOCK_H, BLOCK_H, HIDDEN)
-    inner = _within(tl.program_id(0) // down % across * BLOCK_I, BLOCK_I, INNER)
+    hidden = within(tl.program_id(0) % down * BLOCK_H, BLOCK_H, HIDDEN)
+    inner = within(tl.program_id(0) // down % across * BLOCK_I, BLOCK_I, INNER)
     total = tl.zeros((BLOCK_H, BLOCK_I), tl.float32)
     for run in range(tl.load(spans + 2 * expert) // RUN, tl.load(spans + 2 * expert + 1) // RUN):
-        slots = _within(run * RUN, RUN, RUN)
+        slots = within(run * RUN, RUN, RUN)
         pair = tl.load(pairs + slots[0])
         columns = by_token + (pair // CHOICES)[None, :].to(tl.int64) * HIDDEN + hidden[0][:, None]
-        left = _operand(tl.load(columns, hidden[1][:, None] & (pair >= 0)[None, :], 0.0), PRECISION)
+        left = operand(tl.load(columns, hidden[1][:, None] & (pair >= 0)[None, :], 0.0), PRECISION)
         addresses, exists = _by_feature(by_feature, inner, slots, slot_count)
         total = tl.dot(left, tl.load(addresses, exists, 0.0).T, total, input_precision=PRECISION)
-    addresses, exists = _block(gradient, expert, hidden, inner)
+    addresses, exists = block_of(gradient, expert, hidden, inner)
     tl.store(addresses, total, exists, eviction_policy="evict_first")
 
 
@@ -228,7 +205,7 @@ def sum_choices(
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    hidden = _within(tl.program_id(1) * BLOCK, BLOCK, HIDDEN)
+    hidden = within(tl.program_id(1) * BLOCK, BLOCK, HIDDEN)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.range(CHOICES, loop_unroll_factor=8):
         expert = tl.load(indices + token * CHOICES + choice)

@@ -1,7 +1,75 @@
-"""The backward pass in plain PyTorch, for the devices and types that the kernels do not support."""
+"""Both passes in plain PyTorch, for the devices and types that the kernels do not support."""
+
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "silu": F.silu,
+    "relu": torch.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+def sort(indices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Returns the row in each slot, and the end of each expert's slots. Rows that name no expert come last."""
+    flat = indices.flatten().long()
+    keys, order = flat.masked_fill((flat < 0) | (flat >= experts), experts).sort(stable=True)
+    offsets = torch.searchsorted(keys, torch.arange(experts, device=flat.device), right=True, out_int32=True)
+    return order.int(), offsets
+
+
+def joined(products: list[Tensor], activation: str | None) -> Tensor:
+    first = ACTIVATIONS[activation](products[0])
+    return first * products[1] if len(products) == 2 else first
+
+
+def _matrix(weights: Tensor, scales: Tensor | None, expert: int, dtype: torch.dtype) -> Tensor:
+    matrix = weights[expert].to(dtype)
+    if scales is None:
+        return matrix
+    _, down, across = scales.shape
+    blocks = matrix.unflatten(1, (across, -1)).unflatten(0, (down, -1))
+    return (blocks * scales[expert, :, None, :, None].to(dtype)).reshape(matrix.shape)
+
+
+def linear(
+    x: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    order: Tensor | None = None,
+    sources: Tensor | None = None,
+    up: Tensor | None = None,
+    activation: str | None = None,
+    scales: Tensor | None = None,
+    up_scales: Tensor | None = None,
+    widens: bool = False,
+) -> Tensor:
+    """Returns `activation(x[sources] @ weights[expert].T) * (x[sources] @ up[expert].T)`, row by row.
+
+    An expert has the rows `order[offsets[expert - 1] : offsets[expert]]`, and a row of no expert gets zeros. `scales`
+    has a number for each of the equal blocks of `weights`. The result has the type of `x`, or FP32 if it `widens`.
+    """
+    slots = len(x if sources is None else sources)
+    dtype = torch.float32 if widens else x.dtype
+    wide = torch.promote_types(x.dtype, torch.float32)
+    rows = torch.arange(slots, device=x.device) if order is None else order.long()
+    matrices = [(weights, scales)] if up is None else [(weights, scales), (up, up_scales)]
+    out = x.new_zeros((slots, weights.shape[1]), dtype=dtype)
+    start = 0
+    for expert, end in enumerate(offsets.clamp(min=0).tolist()):
+        own = rows[start:end]
+        start = end
+        if len(own):
+            given = x[own if sources is None else sources[own]].to(wide)
+            products = [(given @ _matrix(*matrix, expert, wide).T).to(dtype) for matrix in matrices]
+            out[own] = joined(products, activation)
+    return out
 
 
 def gradients(
