@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from kernelarc.kernels.moe import grouped_hopper, grouped_linear, plain
+from kernelarc.kernels.moe import expert_choice, grouped_hopper, grouped_linear, plain
 from kernelarc.kernels.moe.grouped_linear import Tiles
 
 BF16 = torch.bfloat16
@@ -122,3 +122,12 @@ def test_the_hopper_kernel_builds_without_spills():
     built = grouped_hopper.kernel(Tiles(), BF16, 1, False, torch.int64, "silu", True, False)
     assert " 0 bytes spill stores" in built.resources
     assert Tiles().stages(1) == 4
+
+
+@pytest.mark.parametrize(("shape", "choices", "dtype"), [((9, 5), 5, BF16), ((2, 3, 160), 6, torch.float32)])
+def test_top_k_takes_the_first_of_equal_scores(shape, choices, dtype, kernel_device):
+    torch.manual_seed(0)
+    scores = torch.randint(-9, 9, shape, device=kernel_device).to(dtype) + 0.5
+    scores.view(-1)[::7] = -torch.inf
+    scores.view(-1)[3] = torch.nan
+    torch.testing.assert_close(expert_choice.top_k(scores, choices), plain.top_k(scores, choices), equal_nan=True)

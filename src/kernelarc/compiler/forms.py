@@ -9,6 +9,7 @@ from torch.fx import Node
 from kernelarc.compiler.codegen.plan import Plan, joined, overlap_check, write_plan
 from kernelarc.compiler.frontend import autograd, trace
 from kernelarc.compiler.frontend.buckets import Bucket
+from kernelarc.compiler.frontend.expert_loops.tracing import trace_with_loops
 from kernelarc.compiler.ir import Interface, Kernel, Program, Untraceable, is_tensor, value
 from kernelarc.compiler.schedule.fixed_runs import seeing_the_size
 from kernelarc.compiler.symbolic import GuardedSizes, SymbolicSizes, fix_sizes, guarded_sizes_of
@@ -23,6 +24,8 @@ _FOR_ANY_SIZE = (
     "kernels.attention.decoding",
     "kernels.attention.fused",
     "kernels.gemm.hopper",
+    "kernels.moe.grouped_linear",
+    "kernels.moe.expert_choice",
     "kernels.convolution.dense",  # these two for any number of samples
     "kernels.convolution.depthwise",
 )
@@ -165,6 +168,9 @@ def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, c
 
     def tracer(inputs: list[Any], sizes: SymbolicSizes | None) -> Form:
         program = trace.trace(function, inputs, target, updates=seen.updates_inputs, varying=varying, sizes=sizes)
+        if program.graph is None and target.has_bf16_cores and not (sizes or varying):
+            joined_up = trace_with_loops(function, inputs, target, updates=seen.updates_inputs)
+            program = program if joined_up.graph is None else joined_up
         program.interface = None if sizes else interface
         return Form(_as_part_of(whole, program))
 

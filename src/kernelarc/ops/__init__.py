@@ -1,8 +1,8 @@
 """KernelArc's kernels as plain PyTorch functions. What a kernel does not cover goes to PyTorch."""
 
 from kernelarc.ops.attention import nvfp4_attention, paged_prefill
-from kernelarc.ops.experts import moe_backward
+from kernelarc.ops.experts import moe, moe_backward
 from kernelarc.ops.factorisations import geqrf, qr
 from kernelarc.ops.products import matmul
 
-__all__ = ["geqrf", "matmul", "moe_backward", "nvfp4_attention", "paged_prefill", "qr"]
+__all__ = ["geqrf", "matmul", "moe", "moe_backward", "nvfp4_attention", "paged_prefill", "qr"]

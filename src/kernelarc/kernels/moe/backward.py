@@ -124,6 +124,6 @@ def gradients(
         **launch,
     )
     grouped.sum_choices[(tokens, triton.cdiv(hidden, _FLAT_BLOCK))](
-        by_pair, indices, grad_hidden, experts, hidden, choices, _FLAT_BLOCK
+        by_pair, indices, None, grad_hidden, experts, hidden, choices, _FLAT_BLOCK
     )
     return grad_hidden, routing_parts.sum(2).to(routing_weights.dtype), grad_gate, grad_up, grad_down

@@ -21,6 +21,13 @@ def sort(indices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return routing.sort(indices, experts)
 
 
+def _is_readable(weights: Tensor) -> bool:
+    """Triton converts E4M3 only on Ada and newer cards."""
+    if weights.dtype == torch.float8_e4m3fn:
+        return not weights.is_cuda or torch.cuda.get_device_capability(weights.device) >= (8, 9)
+    return weights.dtype in (*_HALVES, torch.float32, torch.float8_e5m2)
+
+
 def _operand(x: Tensor, weights: Tensor, precision: str) -> Tensor:
     """Returns [pieces, tokens, terms], in a type that holds the weights exactly."""
     if x.dtype == torch.float32 and (weights.dtype == torch.bfloat16 or weights.itemsize == 1):
@@ -77,7 +84,7 @@ def linear(
     matrices = [weights] if up is None else [weights, up]
     all_scales = [given for given in (scales, up_scales) if given is not None]
     has_sizes = x.numel() > 0 and weights.numel() > 0 and 0 < slots < routing.MOST_PAIRS
-    has_types = x.dtype in (*_HALVES, torch.float32) and weights.itemsize <= 4
+    has_types = x.dtype in (*_HALVES, torch.float32) and _is_readable(weights)
     has_steps = scales is None or scales.shape[2] == 1 or terms // scales.shape[2] % 16 == 0
     if not (has_sizes and has_types and has_steps and experts <= routing.MOST_EXPERTS):
         return plain.linear(x, weights, offsets, order, sources, up, activation, scales, up_scales, widens)
@@ -86,6 +93,7 @@ def linear(
         return _by_library(x, matrices, offsets, order, sources, activation)
     out = x.new_empty((slots, features), dtype=dtype)
     x = _operand(x, weights, precision)
+    order = None if order is None else order.to(torch.int32).contiguous()
     routed = (offsets, order, None if sources is None else sources.contiguous())
     if kernel == "hopper" and scales is None and grouped_hopper.covers(x, matrices, out, activation):
         grouped_hopper.multiply(x, matrices, out, routed, activation, tiles)

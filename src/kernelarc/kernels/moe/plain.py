@@ -16,12 +16,26 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 
 
+def top_k(scores: Tensor, choices: int) -> tuple[Tensor, Tensor]:
+    """Of equal scores, the first is chosen."""
+    values, indices = scores.sort(dim=-1, descending=True, stable=True)
+    return values[..., :choices].contiguous(), indices[..., :choices].contiguous()
+
+
 def sort(indices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Returns the row in each slot, and the end of each expert's slots. Rows that name no expert come last."""
     flat = indices.flatten().long()
     keys, order = flat.masked_fill((flat < 0) | (flat >= experts), experts).sort(stable=True)
     offsets = torch.searchsorted(keys, torch.arange(experts, device=flat.device), right=True, out_int32=True)
     return order.int(), offsets
+
+
+def limited(indices: Tensor, order: Tensor | None, offsets: Tensor, capacity: int) -> Tensor:
+    """Returns the vector `indices` with -1 for all but each expert's first rows. It takes the results of its sort."""
+    rows = torch.arange(indices.shape[0], device=indices.device)
+    slots = rows if order is None else rows.scatter(0, order.long(), rows)
+    starts = torch.cat([offsets.new_zeros(1), offsets])[indices.clamp(0, offsets.shape[0])]
+    return indices.masked_fill(slots - starts >= capacity, -1)
 
 
 def joined(products: list[Tensor], activation: str | None) -> Tensor:
@@ -70,6 +84,30 @@ def linear(
             products = [(given @ _matrix(*matrix, expert, wide).T).to(dtype) for matrix in matrices]
             out[own] = joined(products, activation)
     return out
+
+
+def output(
+    hidden_states: Tensor,
+    expert_indices: Tensor,
+    routing_weights: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    gate_scales: Tensor | None = None,
+    up_scales: Tensor | None = None,
+    down_scales: Tensor | None = None,
+    activation: str = "silu",
+    precision: str = "fp32",
+) -> Tensor:
+    """It has full precision, whatever is allowed."""
+    tokens, choices = expert_indices.shape
+    order, offsets = sort(expert_indices, len(gate))
+    sources = torch.arange(tokens, device=order.device).repeat_interleave(choices)
+    gated = linear(hidden_states, gate, offsets, order, sources, up, activation, gate_scales, up_scales)
+    by_pair = linear(gated, down, offsets, order, scales=down_scales).unflatten(0, (tokens, choices))
+    wide = torch.promote_types(hidden_states.dtype, torch.float32)
+    shares = routing_weights.masked_fill((expert_indices < 0) | (expert_indices >= len(gate)), 0)
+    return (by_pair.to(wide) * shares.to(wide).unsqueeze(2)).sum(1).to(hidden_states.dtype)
 
 
 def gradients(

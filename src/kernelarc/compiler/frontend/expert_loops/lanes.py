@@ -1,0 +1,175 @@
+"""Joins the iterations of a loop. It takes one value of each, and goes back through their calls side by side."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelarc.compiler.frontend.expert_loops.answers import Answers
+from kernelarc.compiler.frontend.expert_loops.masks import selection_of
+from kernelarc.compiler.frontend.expert_loops.rows import Rows, Selection, Stacked, coordinates
+from kernelarc.compiler.frontend.expert_loops.rules import Numbers, joined_call
+from kernelarc.compiler.frontend.expert_loops.tape import OPEN_END, RAGGED, NotALoop, Value
+from kernelarc.compiler.ir import aten
+
+
+class Lanes:
+    def __init__(self, answers: Answers, current: Callable[[Value], Tensor], device: torch.device) -> None:
+        """`current` gives a value of a fixed size, and raises if its memory has been written since."""
+        self._answers = answers
+        self._current = current
+        self._device = device
+        self._joined: dict[tuple[int, ...], Rows | Stacked] = {}
+        self._selections: dict[Hashable, Selection] = {}
+        self._has_concatenated = False  # the iterations' rows, whose order only a capacity depends on
+        self.spans: list[Value] = []  # the vectors that were found to hold the ends of spans, or their lengths
+
+    def is_invariant(self, values: Sequence[Value]) -> bool:
+        return values[0].axis is None and all(value.key == values[0].key for value in values)
+
+    def are_alike(self, values: Sequence[Value]) -> bool:
+        operator = values[0].call.operator
+        return operator is not None and all(one.call.operator is operator and not one.is_stale for one in values)
+
+    def first_of_run(self, numbers: Sequence[Any]) -> int:
+        first = numbers[0]
+        if type(first) is not int or first < 0 or list(numbers) != list(range(first, first + len(numbers))):
+            raise NotALoop("its iterations do not take the experts in turn")
+        return first
+
+    def whole(self, values: Sequence[Value]) -> Tensor:
+        """Returns a value that all iterations share."""
+        return self._current(values[0])
+
+    def stacked(self, values: Sequence[Value]) -> Stacked:
+        found = self.value(values)
+        if isinstance(found, Rows):
+            raise NotALoop("it selects among the rows that it has selected")
+        return found if isinstance(found, Stacked) else Stacked(found.expand(len(values), *found.shape))
+
+    def value(self, values: Sequence[Value]) -> Rows | Stacked | Tensor:
+        if self.is_invariant(values):
+            return self.whole(values)
+        keys = tuple(value.key for value in values)
+        if keys not in self._joined:
+            self._joined[keys] = self._join(values)
+        return self._joined[keys]
+
+    def argument(self, items: Sequence[Any]) -> Any:
+        """Returns one argument of the iterations' calls, for all of them."""
+        first = items[0]
+        if any(type(item) is not type(first) for item in items):
+            raise NotALoop("its iterations make different calls")
+        if isinstance(first, Value):
+            return self.value(items)
+        if isinstance(first, list):
+            if any(len(item) != len(first) for item in items):
+                raise NotALoop("its iterations make different calls")
+            return [self.argument(column) for column in zip(*items, strict=True)]
+        return first if all(item == first for item in items) else Numbers(tuple(items))
+
+    def _join(self, values: Sequence[Value]) -> Rows | Stacked:
+        first = values[0]
+        if all(value.call.operator is None for value in values):  # each expert has tensors of its own
+            return Stacked(torch.stack(list(map(self._current, values))))
+        if not self.are_alike(values) or any(_fixed_shape(value) != _fixed_shape(first) for value in values):
+            raise NotALoop("its iterations make different calls")
+        if first.call.operator is aten.where.default:
+            masks = [value.source for value in values]
+            selection = self._selection(tuple(mask.key for mask in masks), lambda: selection_of(masks, self))
+            return coordinates(selection, masks[0].like.shape)[_shared(values, lambda value: value.index)]
+        if first.is_from("cat", "concat") and len(values) == 1 and first.call.arguments["dim"] == first.axis == 0:
+            self._has_concatenated = True
+            return self.value(first.call.operands)  # type: ignore[return-value]
+        if first.call.operands and self.is_invariant([value.source for value in values]):
+            if first.is_from("slice") and first.axis is not None:
+                return self._spans(values)
+            if first.is_from("select", "unbind", "chunk", "split", "slice"):
+                return self._pieces(values)
+        _shared(values, lambda value: value.index)
+        arguments = {
+            name: self.argument([value.call.arguments[name] for value in values]) for name in first.call.arguments
+        }
+        if first.is_from("slice") and arguments["dim"] % first.like.ndim == first.axis:
+            return self._limited(arguments)
+        return joined_call(first, arguments, len(values))
+
+    def _selection(self, key: Hashable, make: Callable[[], Selection]) -> Selection:
+        if key not in self._selections:
+            self._selections[key] = make()
+        return self._selections[key]
+
+    def _limited(self, arguments: dict[str, Any]) -> Rows:
+        rows: Rows = arguments["self"]
+        end = OPEN_END if arguments["end"] is None else arguments["end"]
+        if arguments["start"] or arguments["step"] != 1 or not isinstance(end, int) or end < 0:
+            raise NotALoop("it drops some of an iteration's first rows")
+        if end >= OPEN_END:
+            return rows
+        if end >= RAGGED or self._has_concatenated:
+            raise NotALoop("it keeps a number of rows that depends on the data")
+        selection = self._selection((rows.selection.identity, end), lambda: rows.selection.limited(end))
+        return dataclasses.replace(rows, selection=selection, columns=())
+
+    def _pieces(self, values: Sequence[Value]) -> Stacked:
+        """Each iteration takes the next piece of one tensor."""
+        first = values[0]
+        whole = self.whole([first.source])
+        axis = _shared(values, lambda value: value.call.arguments["dim"]) % whole.ndim
+        if first.is_from("select", "unbind"):
+            start = self.first_of_run([value.call.arguments.get("index", value.index) for value in values])
+            return _stacked_along(_narrowed(whole, axis, start, len(values)), axis)
+        size = first.like.shape[axis]
+        starts = [value.call.arguments.get("start", value.index * size) or 0 for value in values]
+        is_dense = all(value.call.arguments.get("step", 1) == 1 for value in values)
+        if not is_dense or starts[0] < 0 or any(after - before != size for before, after in itertools.pairwise(starts)):
+            raise NotALoop("its iterations do not take the experts in turn")
+        return _stacked_along(_narrowed(whole, axis, starts[0], size * len(values)).unflatten(axis, (-1, size)), axis)
+
+    def _spans(self, values: Sequence[Value]) -> Rows:
+        """Each iteration takes the next rows of one tensor, as many as a vector on the device says."""
+        return Rows(self.whole([values[0].source]), self.span_of(values), values[0].axis or 0)
+
+    def span_of(self, slices: Sequence[Value]) -> Selection:
+        if any(one.call.arguments["step"] != 1 for one in slices):
+            raise NotALoop("it skips rows")
+        starts = [one.call.arguments["start"] or 0 for one in slices]
+        ends = [one.call.arguments["end"] for one in slices]
+        key = (*starts, *ends, slices[0].call.spanned)
+        return self._selection(key, lambda: self._span_selection(starts, ends, key))
+
+    def _span_selection(self, starts: list[int], ends: list[int], key: tuple[int, ...]) -> Selection:
+        for vector, said in self._answers.vectors.items():
+            for is_summed in (True, False):
+                bounds = [0, *(itertools.accumulate(said) if is_summed else said)]
+                at = bounds.index(starts[0]) if starts[0] in bounds else len(bounds)
+                own = bounds[at : at + len(starts) + 1]
+                if own[:-1] != starts or own[1:] != ends:
+                    continue
+                self.spans.append(vector)
+                real = self._current(vector).to(self._device, torch.int64)
+                real = real.cumsum(0) if is_summed else real
+                first = real[at - 1] if at else None
+                return Selection.of_spans(first, _narrowed(real, 0, at, len(starts)), key[-1], key)
+        raise NotALoop("its slices do not follow a vector of counts or offsets")
+
+
+def _stacked_along(tensor: Tensor, axis: int) -> Stacked:
+    return Stacked(tensor.permute(axis, *(other for other in range(tensor.ndim) if other != axis)))
+
+
+def _narrowed(tensor: Tensor, axis: int, start: int, length: int) -> Tensor:
+    return tensor if length == tensor.shape[axis] else aten.slice.Tensor(tensor, axis, start, start + length)  # type: ignore[no-any-return]
+
+
+def _fixed_shape(value: Value) -> tuple[Any, ...]:
+    return *(min(size, RAGGED) for size in value.like.shape), value.like.dtype
+
+
+def _shared(values: Sequence[Value], part: Callable[[Value], int]) -> int:
+    if any(part(value) != part(values[0]) for value in values):
+        raise NotALoop("its iterations make different calls")
+    return part(values[0])
