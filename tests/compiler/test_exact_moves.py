@@ -20,7 +20,15 @@ from tests.support.planning import plan
 
 # These and the bound families have tests of their own.
 ATTENTION = {"sdpa", "plain_attention", "blocked_attention", "masked_attention", "decoding_attention"}
-INTERPRETED = {"triton_gemm", "tma_gemm", "triton_convolution", "split_fp32", "cudnn_search", "exact_fusion"}
+INTERPRETED = {
+    "grouped_experts",
+    "triton_gemm",
+    "tma_gemm",
+    "triton_convolution",
+    "split_fp32",
+    "cudnn_search",
+    "exact_fusion",
+}
 COMPILING = {"inductor", "exact_fusion"}
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}  # two last places of the 16-bit types
 
@@ -120,6 +128,16 @@ CASES = {
     ),
     "patches": Case(
         "patch_product", IMAGES, "return F.conv2d(x, w, b, 3).tanh(), F.conv2d(x, w[..., :2, :2], None, 2)"
+    ),
+    "experts": Case(
+        "grouped_experts",
+        MATRICES | {"w": [3, 32, 32], "v": [3, 32, 32]},
+        """chosen = (y[:, :2] * 4).nan_to_num().clamp(-4, 4).long().abs() // 2; out = torch.zeros_like(x)
+    for e in range(3):
+        rows = (chosen == e).any(1)
+        out[rows] += ((x[rows] @ w[e].T).relu() * (x[rows] @ v[e]) + b).tanh() @ v[e].T / 32
+    return out""",
+        "bfloat16",
     ),
     "factors": Case("householder_qr", {"x": [8, 32, 8]}, "r = torch.linalg.qr(x, mode='r').R; return r[:, 0, 0].abs()"),
 }

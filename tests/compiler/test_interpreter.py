@@ -50,6 +50,11 @@ CASES = {
         "y = F.silu(F.conv2d(x, w, b, 1, 1)); return F.conv2d(F.conv2d(y, d, b, 1, 1, 1, 16), w, None, 1, 1) + x",
     ),
     "wide projections": (MATRICES, torch.float32, "return F.linear(x, w, b), x @ v.T"),
+    "experts": (
+        {"x": [9, 32], "r": [4, 32], "w": [4, 32, 32]},
+        torch.float32,
+        "share, chosen = (x @ r.T).topk(1); return (w[chosen[:, 0]] @ x[..., None])[..., 0] * share",
+    ),
     "qr": ({"a": [2, 6, 4]}, torch.float32, "return tuple(factor.abs() for factor in torch.linalg.qr(a))"),
 }
 

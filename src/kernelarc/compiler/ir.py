@@ -164,7 +164,6 @@ class Program:
     is_bucketed: bool = False
     sizes: "SymbolicSizes | None" = None  # of its bucket, for as long as its tensors have symbolic shapes
     has_guards: bool = False  # its sizes are not a bucket's, but all that its guards allow. See symbolic.py
-    has_joined_loops: bool = False  # its graph has loops over data as single passes. See frontend/expert_loops
     has_parts: bool = False  # that trace, though it does not
     weight_parameters: tuple[int, ...] = ()  # the places of the reference's parameters that hold its weights
     entry: str = "run"  # the function of the reference that it stands for

@@ -123,9 +123,6 @@ def gather_unsorted_rows(program: Program) -> None:
 
 def _is_order(node: Node) -> bool:
     node = _uncast(node)
-    sort = _maker(node, 0)
-    return (
-        operation(node) == "argsort"
-        or operation(_maker(node, 1)) == "sort"
-        or (sort is not None and sort.target == SORT)
-    )
+    if maker := _maker(node, 0):
+        return maker.target == SORT
+    return operation(node) == "argsort" or operation(_maker(node, 1)) == "sort"

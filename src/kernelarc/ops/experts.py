@@ -77,9 +77,8 @@ def _check_forward(
     for name, matrix, its_scales, its_axes in zip(("gate", "up", "down"), weights, scales, axes, strict=True):
         given.require(f"the scales of {name}", its_scales, its_axes, FLOATS)
         if any(not count or size % count for size, count in zip(matrix.shape[1:], its_scales.shape[1:], strict=True)):
-            raise ValueError(
-                f"moe cannot cut {name} of {list(matrix.shape)} into equal blocks for scales of {list(its_scales.shape)}"
-            )
+            blocks = list(its_scales.shape)
+            raise ValueError(f"moe cannot cut {name} of {list(matrix.shape)} into equal blocks for scales of {blocks}")
 
 
 def _within_capacity(expert_indices: Tensor, experts: int, capacity: int) -> Tensor:

@@ -32,7 +32,7 @@ def run(x, wq, wk, router, experts):
     for expert in range(len(experts)):
         rows, slot = torch.where(chosen == expert)
         if len(rows):
-            out.index_add_(0, rows, (h[rows] @ experts[expert]).relu() * weights[rows, slot, None])
+            out.index_add_(0, rows, (h[rows] @ experts[expert]).softmax(0) * weights[rows, slot, None])
     return (norm(out) @ wq + h).to(kind).view(tokens, -1)
 """
 ROUTED_INPUTS = {"x": [24, 16], "wq": [16, 16], "wk": [16, 16], "router": [16, 4], "experts": [4, 16, 16]}

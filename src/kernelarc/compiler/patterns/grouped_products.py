@@ -4,6 +4,7 @@ import operator
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from kernelarc.compiler.ir import Kernel, argument, aten, is_tensor, operation, tensor_argument, value
@@ -115,9 +116,11 @@ def gate_at(node: Node, among: Collection[Node]) -> Gate | None:
             continue
         dtype = value(up.product).dtype
         last = node
-        if value(node).dtype != dtype:  # a wider result is all right if it is rounded at once
+        if value(node).dtype != dtype:  # a wider result is all right if it is rounded at once, and has the same range
             last = next(iter(node.users), node)
-            if len(node.users) > 1 or last.target is not aten.to.dtype or value(last).dtype != dtype:
+            if dtype != torch.bfloat16 or len(node.users) > 1:
+                continue
+            if last.target is not aten.to.dtype or value(last).dtype != dtype:
                 continue
         for source, name in activations_ending_at(activated, among, dtype):
             gate = _columns(source)

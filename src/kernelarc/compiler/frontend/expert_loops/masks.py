@@ -37,6 +37,10 @@ def _is_not_zero(numbers: Tensor) -> Tensor:
     return numbers != 0
 
 
+def _test_of(comparison: Value) -> Test:
+    return _is_not_zero if comparison.is_from("ne", "not_equal") else lambda numbers: numbers > 0
+
+
 def _keeps_zeros(value: Value) -> bool:
     """Whether it is a copy that has zeros just where its source has."""
     if not value.is_from(*COPIES):
@@ -99,7 +103,7 @@ class _Masks:
         if _keeps_zeros(first):
             return self.of_iterations(sources, test)
         if is_test_for_any(first):
-            return self.of_iterations(sources, _is_not_zero if first.is_from("ne", "not_equal") else _is_positive)
+            return self.of_iterations(sources, _test_of(first))
         found = self.of_iterations(sources) if first.is_from(*RESHAPES) or _reduced_axes(first) else None
         if found and (axes := _reduced_axes(first)):
             return _joined(found, axes, first.like.shape)
@@ -126,9 +130,7 @@ class _Masks:
         if _keeps_zeros(table):
             return self._of_table(table.source, axis, test)
         if is_test_for_any(table):
-            return self._of_table(
-                table.source, axis, _is_not_zero if table.is_from("ne", "not_equal") else _is_positive
-            )
+            return self._of_table(table.source, axis, _test_of(table))
         if (order := _order_of(table)) and (found := self._of_table(table.source, order[axis], test)):
             kept = [at - (at > order[axis]) for at in order if at != order[axis]]
             return _Labels(found.tensor.permute(*kept, len(kept)))
@@ -146,10 +148,6 @@ class _Masks:
         labels = self._lanes.whole([index])
         is_set = test(self._lanes.whole([table]).gather(axis, labels))
         return _Labels(torch.where(is_set, labels, -1).movedim(axis, -1))
-
-
-def _is_positive(numbers: Tensor) -> Tensor:
-    return numbers > 0
 
 
 def _without_repeats(labels: Tensor) -> Tensor:

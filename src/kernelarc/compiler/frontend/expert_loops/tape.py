@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernelarc.compiler.ir import Untraceable
 
-# A size that depends on the data is at least this. So a shape shows which axis is ragged, and a slice that it is a span.
+# A size that depends on the data is at least this, so that shapes show which axis is ragged.
 RAGGED = 1 << 26
 OPEN_END = 1 << 62  # as a slice has, which names none
 

@@ -68,5 +68,4 @@ def trace_with_loops(function: Callable[..., Any], inputs: list[Any], target: Ta
     program = trace.trace(in_one_pass, inputs, target, updates=updates, varying=False)
     if program.graph is not None:
         _call_kernels_directly(program)
-        program.has_joined_loops = True
     return program
