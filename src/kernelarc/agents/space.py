@@ -36,7 +36,7 @@ from kernelarc.store.names import START, TORCH_COMPILE
 
 COMPILERS = {"inductor", "exact_fusion"}  # the moves that run Inductor
 # A graph may be possible only once the host no longer waits, and a product's moves once a convolution is a product.
-_OPENERS = ("no_host_sync", "patch_product")
+_OPENERS = ("no_host_sync", "quantised_gemm", "patch_product")
 _STOCK = "stock"
 _REMEMBERED = 1 << 13  # recipes
 
@@ -111,6 +111,7 @@ class Space:
         self._buckets = [Bucket(shape, self._taken) if shape.bucket else None for shape in shapes]
         weights = tuple(place for place, spec in enumerate(problem.workloads[0].inputs) if spec.kind == "weights")
         whole = Program(target, None, has_varying_inputs=varying, weight_parameters=weights)
+        whole.varying_inputs = tuple(place for place in range(len(self._parameters)) if place not in gated)
         self._forms = [make(function, *both, whole) for both in zip(shapes, self._buckets, strict=True)]
         with sampler.turn() if sampler else contextlib.nullcontext():  # a family probes the reference on the device
             for move in MOVES.values():

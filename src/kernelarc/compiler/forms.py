@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.plan import Plan, joined, overlap_check, write_plan
-from kernelarc.compiler.frontend import autograd, trace
+from kernelarc.compiler.frontend import autograd, scalars, trace
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.expert_loops.tracing import trace_with_loops
 from kernelarc.compiler.ir import Interface, Kernel, Program, Untraceable, is_tensor, value
@@ -164,9 +164,12 @@ def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, c
     whole = dataclasses.replace(common, updates_inputs=seen.updates_inputs, findings={})
     target = whole.target
     varying = whole.has_varying_inputs
+    floats = whole.varying_inputs if all(type(seen.inputs[at]) is float for at in whole.varying_inputs) else ()
     interface = Interface(function, seen.inputs, seen.outputs, quantises=bool(seen.traits.last_quantisation))
 
     def tracer(inputs: list[Any], sizes: SymbolicSizes | None) -> Form:
+        if floats:
+            inputs = [scalars.Varying() if at in floats else given for at, given in enumerate(inputs)]
         program = trace.trace(function, inputs, target, updates=seen.updates_inputs, varying=varying, sizes=sizes)
         if program.graph is None and target.has_bf16_cores and not (sizes or varying):
             joined_up = trace_with_loops(function, inputs, target, updates=seen.updates_inputs)

@@ -20,7 +20,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from kernelarc.device.target import Target
-from kernelarc.runtime.torch_compat.core import OpOverload
+from kernelarc.runtime.torch_compat.core import OpOverload, pytree
 
 if TYPE_CHECKING:
     from kernelarc.compiler.symbolic import SymbolicSizes
@@ -133,6 +133,13 @@ def updated(previous: Any, write: Any) -> Any:
     raise TypeError("a version is replaced before a plan is written")
 
 
+class OnDevice(pytree.SequenceKey[Any]):
+    """Ends the path of a float that a plan gets as a tensor in a list. See frontend/scalars.py."""
+
+    def get(self, sequence: Any) -> torch.Tensor:
+        return torch.tensor(sequence, dtype=torch.float64)
+
+
 class Reshape(NamedTuple):
     """A call such as `unsqueeze_` on an input, which the caller sees afterwards."""
 
@@ -160,6 +167,7 @@ class Program:
     updates_inputs: bool = False
     reshapes: Sequence[Reshape] = ()  # of its inputs, which come after all else
     has_varying_inputs: bool = False
+    varying_inputs: tuple[int, ...] = ()  # their places, until it is traced
     fills_the_device: bool = False
     is_bucketed: bool = False
     sizes: "SymbolicSizes | None" = None  # of its bucket, for as long as its tensors have symbolic shapes
@@ -172,6 +180,7 @@ class Program:
     permuted_outputs: dict[int, tuple[int, ...]] = field(default_factory=dict)  # memory orders of other dense ones
     saved_outputs: int = 0  # how many of the last no caller sees, such as those for a backward pass
     compile_options: dict[str, Any] | None = None  # Inductor's, if it compiles the ATen calls
+    keeps_roundings: bool = False  # under any of those options
     is_stock: bool = False  # compiled as a user would, without the safe options: the baseline
     is_direct: bool = False  # Inductor's code is called without Dynamo
     is_ahead: bool = False  # or is built as a library
@@ -189,6 +198,13 @@ class Program:
             graph.output(graph.graph_copy(self.graph, {}))
         return dataclasses.replace(self, graph=graph, files=dict(self.files), definitions=dict(self.definitions))
 
+    def continue_from(self, rewritten: "Program") -> None:
+        """Takes over the graph of a copy that a move has rewritten before."""
+        copy = rewritten.copy()
+        self.graph = copy.graph
+        self.files |= copy.files
+        vars(self).pop("_fused_attention", None)
+
     @property
     def nodes(self) -> list[Node]:
         return [] if self.graph is None else list(self.graph.nodes)
@@ -203,6 +219,16 @@ class Program:
     def state(self) -> list[Node]:
         """The inputs that it updates in place."""
         return [node for node in self.nodes if node.op == "placeholder" and self.role(node) is Role.STATE]
+
+    @property
+    def floats_on_device(self) -> list[int]:
+        """The places of the parameters that are floats to the caller, and tensors here."""
+        paths = [node.meta["path"] for node in self.nodes if node.op == "placeholder"]
+        return [path[0].idx for path in paths if isinstance(path[-1], OnDevice)]
+
+    @property
+    def varies_on_the_host(self) -> bool:
+        return self.has_varying_inputs and not self.floats_on_device
 
     def role(self, placeholder: Node) -> Role:
         """A weight that the reference updates, such as a running mean, is state."""

@@ -28,7 +28,7 @@ def compile_settings(program: Program) -> str:
         options += f", options={own!r}"
     if program.is_bucketed:  # a traced plan marks the axes that move
         return f"dynamic={program.graph is None or None}{options}"
-    return f"dynamic={None if program.has_varying_inputs else False}{options}"
+    return f"dynamic={None if program.varies_on_the_host else False}{options}"
 
 
 def compiling(program: Program, run: list[Node], parameters: list[Node], writes: bool) -> Decorator:

@@ -43,7 +43,10 @@ def write_plan(name: str, program: Program, parameters: Sequence[str], checks_ov
         check = overlap_check(program, parameters, f"reference.run({', '.join(parameters)})") if checks_overlap else []
         modules |= {"runtime.dispatch.overlap"} if program.state else set()
         functions = Functions(name, modules=modules)
-        Writer(with_own_bases(program), parameters, functions).write_plan(name, check)
+        rest = f"{name}_rest" if program.floats_on_device else name
+        Writer(with_own_bases(program), parameters, functions).write_plan(rest, check)
+        if program.floats_on_device:
+            functions.define(name, parameters, _sending_floats(rest, program, parameters), [])
         source = "\n\n\n".join(functions.sources)
     else:
         function = f"reference.{program.entry}"
@@ -59,6 +62,19 @@ def write_plan(name: str, program: Program, parameters: Sequence[str], checks_ov
     return Plan(
         source, modules, program.files, {file.removesuffix(".py") for file in program.files}, program.definitions
     )
+
+
+def _sending_floats(rest: str, program: Program, parameters: Sequence[str]) -> list[str]:
+    """Lines that put the floats which vary on the device, before a CUDA graph or a compiler could keep their values."""
+    listed = ", ".join(parameters)
+    floats = [parameters[place] for place in program.floats_on_device]
+    lines = [
+        f"if {' or '.join(f'type({name}) is not float' for name in floats)}:",
+        f"    return reference.run({listed})",
+    ]
+    for name in floats:
+        lines.append(f"{name} = [torch.full((), {name}, dtype=torch.float64, device={program.target.device.type!r})]")
+    return [*lines, f"return {rest}({listed})"]
 
 
 def overlap_check(program: Program, parameters: Sequence[str], otherwise: str) -> list[str]:

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from kernelarc.compiler.frontend import collectives, fused_layers, launches, length, slices, subgraphs
+from kernelarc.compiler.frontend import collectives, fused_layers, launches, length, scalars, slices, subgraphs
 from kernelarc.compiler.frontend.functional import functionalise
 from kernelarc.compiler.frontend.normalize import normalize
 from kernelarc.compiler.frontend.reshaped_inputs import layout_of, reshapes_in
@@ -101,8 +101,9 @@ def trace(
     program = Program(target, None, updates_inputs=updates, has_varying_inputs=varying, saved_outputs=saved)
     program.sizes = sizes
     try:
-        if varying:
-            raise Untraceable("a scalar or a size changes from call to call")
+        has_floats = any(type(given) is scalars.Varying for given in inputs)
+        if (varying and not has_floats) or (updates and has_floats):
+            raise Untraceable(scalars.VARIES)
         _record(program, function, inputs)
         note_layouts(program)
         functionalise(program)
@@ -135,7 +136,7 @@ def _record(program: Program, function: Callable[..., Any], inputs: list[Any]) -
     def flat(*given: torch.Tensor) -> list[torch.Tensor]:
         supply = iter(given)
         leaves = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for _, leaf in located]
-        with within_bucket(sizes), collectives.AsOperators(), fused_layers.AsPlainCalls():
+        with within_bucket(sizes), collectives.AsOperators(), fused_layers.AsPlainCalls(), scalars.OnTheDevice():
             returned[:] = [function(*pytree.tree_unflatten(leaves, structure))]
         layouts[:] = map(layout_of, given)
         return [leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, torch.Tensor)]

@@ -86,7 +86,7 @@ def _capture(program: Program, _: Knobs) -> bool:
     fix_sizes(program)
     is_one_call = program.graph is not None or program.entry == "run"  # autograd cannot follow a replay
     waits = any(map(waits_for_others, program.nodes)) or program.depends_on_data
-    program.captured = is_one_call and not (waits or program.has_varying_inputs or _is_bulky(program))
+    program.captured = is_one_call and not (waits or program.varies_on_the_host or _is_bulky(program))
     if program.captured and program.is_bucketed:  # a graph is for one size
         program.captured = program.graph is not None and bool(with_fixed_runs(program)[1])
     return program.captured

@@ -93,6 +93,9 @@ class GraphBreakForm(Form):
         gated = {
             names[variable]: seen.described for variable, seen in part.inputs.items() if not _is(seen.value, device)
         }
+        for place in part.program.floats_on_device:
+            varying = list(names.values())[place]
+            gated[f"type({varying})"] = gated.pop(varying)
         lines = []
         if part.weights:
             gated["weights"] = tuple(part.weights.items())
@@ -120,9 +123,13 @@ class GraphBreakForm(Form):
         return [plan, Plan("\n    ".join([source, *lines]))]
 
 
+def _has_varying_sizes(whole: Program, shape: Shape) -> bool:
+    return whole.has_varying_inputs and any(type(shape.seen.inputs[at]) is not float for at in shape.seen.varying)
+
+
 def with_parts(form: Form, subject: Subject, shape: Shape) -> Form:
     whole = form.programs[0]
-    if whole.graph is not None or whole.is_bucketed or whole.has_varying_inputs or whole.fills_the_device:
+    if whole.graph is not None or whole.is_bucketed or whole.fills_the_device or _has_varying_sizes(whole, shape):
         return form
     parts = find_parts(subject, shape, whole.target)
     return GraphBreakForm(whole, parts, subject.body, subject.anatomy) if parts and subject.body else form

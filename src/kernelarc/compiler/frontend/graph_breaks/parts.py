@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from kernelarc.compiler.frontend import launches, length, trace
+from kernelarc.compiler.frontend import launches, length, scalars, trace
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in, loaded, written
 from kernelarc.compiler.frontend.graph_breaks.statements import Body, Scope
 from kernelarc.compiler.frontend.graph_breaks.variables import (
@@ -181,7 +181,8 @@ class _Finder:
                 if not self._executes(block[end - 1], scope):
                     break
                 results, after = scope.results(block[end - 1]), self._points.get((id(block), end), {})
-                is_known = all(is_plain(value, device) for value in [*results.values(), *scope.given.values()])
+                fixed = [value for value in scope.given.values() if type(value) is not scalars.Varying]
+                is_known = all(is_plain(value, device) for value in [*results.values(), *fixed])
                 is_clean = is_clean or (is_known and end == first + 1)
                 given = [*scope.given.values(), *weights.values()]
                 updates = any(tensor._version for tensor in tensors_in(given))
@@ -199,7 +200,8 @@ class _Finder:
         if statement in self._barriers or not self._body.only_computes(statement):
             return False
         try:
-            with length.Impatient(min(_MOST_CALLS, trace.MAX_NODES)), launches.refused("a part has no launch"):
+            impatience = length.Impatient(min(_MOST_CALLS, trace.MAX_NODES))
+            with impatience, launches.refused("a part has no launch"), scalars.OnTheDevice():
                 scope.execute(statement)
         except Exception as error:  # it stays as it is written
             if isinstance(error, length.TooLong):

@@ -14,6 +14,7 @@ import torch
 
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in
 from kernelarc.compiler.frontend.graph_breaks.statements import Body, body_of
+from kernelarc.compiler.frontend.scalars import Varying
 from kernelarc.problem.gathering import parse
 from kernelarc.problem.model import Problem
 from kernelarc.problem.shapes import skeleton
@@ -109,7 +110,11 @@ class Subject:
                         for name, value in plain.items()
                     }
                 for name, seen in list(found[point].items()):
-                    if name not in plain or describe(plain[name]) != seen.described:
+                    if name in plain and describe(plain[name]) == seen.described:
+                        continue
+                    if type(plain.get(name)) is float and isinstance(seen.value, float):
+                        found[point][name] = Seen(Varying(), describe(float), [])
+                    else:
                         del found[point][name]
 
         scope: dict[str, Any] = {}
