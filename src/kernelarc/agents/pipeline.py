@@ -12,6 +12,7 @@ from kernelarc.compiler.ir import Program
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.passes import batching, convolution_forms, exact_fusion, host_overhead, inductor, layout, merge
 from kernelarc.compiler.passes.convolution_chains import link_convolutions
+from kernelarc.compiler.passes.roundings import compile_with_roundings
 from kernelarc.compiler.sites import SITES, Site, use_choices
 from kernelarc.compiler.sites.attention import AttentionSite
 from kernelarc.compiler.sites.convolutions import ConvolutionSite
@@ -49,6 +50,7 @@ _PIPELINE: tuple[Move | Phase | Step, ...] = (
     host_overhead.HOIST_CONSTANTS,
     layout.IN_PLACE,
     inductor.INDUCTOR,
+    compile_with_roundings,
     exact_fusion.EXACT_FUSION,
     host_overhead.CUDA_GRAPH,
     host_overhead.BRANCHES,

@@ -4,5 +4,18 @@ from kernelarc.ops.attention import nvfp4_attention, paged_prefill
 from kernelarc.ops.experts import moe, moe_backward
 from kernelarc.ops.factorisations import geqrf, qr
 from kernelarc.ops.products import matmul
+from kernelarc.ops.quantised import fp4_matmul, fp8_matmul, quantise_fp4, quantise_fp8
 
-__all__ = ["geqrf", "matmul", "moe", "moe_backward", "nvfp4_attention", "paged_prefill", "qr"]
+__all__ = [
+    "fp4_matmul",
+    "fp8_matmul",
+    "geqrf",
+    "matmul",
+    "moe",
+    "moe_backward",
+    "nvfp4_attention",
+    "paged_prefill",
+    "qr",
+    "quantise_fp4",
+    "quantise_fp8",
+]

@@ -19,6 +19,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     bool: "bool",
+    int: "int",
     float: "float",
     float | None: "float?",
     float | Tensor | None: "float?",  # a tensor goes among the others

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..quantised.number_formats import magnitude_bits
 from . import nvfp4_hopper
-from .nvfp4_format import BLOCK, as_bf16, magnitude_bits, product, product_factor, quantised, tensor_scales
+from .nvfp4_format import BLOCK, as_bf16, product, product_factor, quantised, tensor_scales
 
 LARGEST_SIZE = 256
 _LOG2_E = tl.constexpr(1.4426950408889634)

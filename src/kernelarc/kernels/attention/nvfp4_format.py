@@ -6,6 +6,8 @@ Every step rounds as the format's definition does, so quotients are exact and no
 import triton
 import triton.language as tl
 
+from ..quantised.number_formats import rounded_to
+
 BLOCK = tl.constexpr(16)
 _E2M1 = tl.constexpr("e2m1")
 _LARGEST_E2M1 = tl.constexpr(6.0)
@@ -21,12 +23,6 @@ def as_bf16(x: tl.tensor) -> tl.tensor:
         return x.to(tl.bfloat16).to(tl.float32)
     else:
         return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
-
-
-@triton.jit
-def magnitude_bits(x: tl.tensor) -> tl.tensor:
-    """They sort as the magnitudes do, with NaN on top, where `tl.max` would drop it."""
-    return x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
@@ -54,14 +50,6 @@ def product_factor(left: tl.tuple, right: tl.tuple, BF16_FACTOR: tl.constexpr) -
 
 
 @triton.jit
-def _rounded(x: tl.tensor, LEAST_NORMAL: tl.constexpr, FRACTION_BITS: tl.constexpr) -> tl.tensor:
-    """To the nearest, ties to even: in a sum that much larger, FP32 keeps only those bits of `x`."""
-    binade = tl.maximum((x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), LEAST_NORMAL)
-    larger = binade * (1.5 * (1 << (23 - FRACTION_BITS)))
-    return (x + larger) - larger
-
-
-@triton.jit
 def _packed(numbers: tl.tensor) -> tl.tensor:
     """Two e2m1 codes a byte, the first in the low half."""
     size = tl.abs(numbers)
@@ -79,10 +67,10 @@ def quantised(x: tl.tensor, scales: tl.tuple, NATIVE: tl.constexpr, SIGNED: tl.c
     blocks = x.reshape(x.shape[0], x.shape[1] // BLOCK, BLOCK)
     # No quotient of a BF16 number by 6 is near enough to a tie for the reciprocal to round it otherwise.
     sixth = as_bf16(tl.max(tl.abs(blocks) if SIGNED else blocks, 2) * (1 / _LARGEST_E2M1))
-    scale = _rounded(tl.minimum(scales[0] * sixth, _LARGEST_E4M3), 2.0**-6, 3)
+    scale = rounded_to(tl.minimum(scales[0] * sixth, _LARGEST_E4M3), 2.0**-6, 3)
     factor = tl.minimum(tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale * scales[1]), _LARGEST_FP32)
     clamped = tl.minimum(blocks * factor[:, :, None], _LARGEST_E2M1)
-    numbers = _rounded(tl.maximum(clamped, -_LARGEST_E2M1) if SIGNED else clamped, 1.0, 1)
+    numbers = rounded_to(tl.maximum(clamped, -_LARGEST_E2M1) if SIGNED else clamped, 1.0, 1)
     if NATIVE:
         return _packed(numbers.reshape(x.shape)), scale.to(tl.float8e4nv)
     else:

@@ -39,8 +39,9 @@ def _compiled(file: str, **macros: int | str) -> Kernel:
 
 def kernel(form: Form, tiling: Tiling) -> Kernel:
     is_split = form.dtype == torch.float32
+    scaled = {"OPERAND_BYTES": form.scaled, "PIECE_N": tiling.piece_n(form)} if form.scaled else {}
     return _compiled(
-        "split.cu" if is_split else "hopper.cu",
+        "scaled.cu" if form.scaled else "split.cu" if is_split else "hopper.cu",
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         STAGES=tiling.stages,
@@ -66,6 +67,7 @@ def kernel(form: Form, tiling: Tiling) -> Kernel:
         SHIFT=form.shift,
         RESIDUAL_FIRST=form.residual_first,
         SHORT_SUMS=form.short_sums,
+        **scaled,
     )
 
 
@@ -153,6 +155,8 @@ class Launch:
             for height in (box, operand.rows % box or box)
         ]
         words = 2 * len(bs) + OTHERS
+        if form.scaled:
+            words += 1 + len(bs)
         packed = b"".join(maps) + bytes(8 * words)
         first_column = 0
         for b, factor in zip(bs, factors, strict=True):
@@ -170,7 +174,7 @@ class Launch:
         self._launch = built.early_launcher(blocks, tiling.threads, tiling.shared_bytes(form), arguments)
 
     def __call__(self, operands: Sequence[int], others: Sequence[int]) -> None:
-        """Takes the addresses of a and each b; and those of each b's output, each b's bias, and the `OTHERS`."""
+        """Takes the addresses of a and each b; then of each b's output, each b's bias, the `OTHERS` and any scales."""
         for index, address in enumerate(operands):
             if address != self._operands[index]:
                 self._operands[index] = 0

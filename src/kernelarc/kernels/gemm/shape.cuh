@@ -48,6 +48,9 @@ struct Arguments {
         EpilogueTensors epilogue;
         SplitTensors split;
     };
+#ifdef OPERAND_BYTES
+    const float* block_scales[1 + PARTS];  // of a and of each b, for scaled.cu
+#endif
     Part parts[PARTS];
     int m, steps;       // of BLOCK_K
     int rows, columns;  // of clusters' tiles

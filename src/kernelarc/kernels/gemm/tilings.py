@@ -27,6 +27,7 @@ class Form(NamedTuple):
     shift: bool = False
     residual_first: bool = False  # it is added before the activation
     short_sums: bool = False  # FP32 only: tensor cores add 16 terms at a time, and not 32
+    scaled: int = 0  # for scaled.cu, the bytes of an operand's element. `dtype` is then the result's
 
 
 class Tiling(NamedTuple):
@@ -71,6 +72,10 @@ class Tiling(NamedTuple):
         """One instruction is at most 256 wide."""
         return self.block_n // -(-self.block_n // 256)
 
+    def piece_n(self, form: Form) -> int:
+        """Returns the columns that share a scale in scaled.cu."""
+        return min(128, self.block_n // (1 + form.gated))
+
     @property
     def sums(self) -> int:
         """Of each thread."""
@@ -90,6 +95,8 @@ class Tiling(NamedTuple):
     def held(self, form: Form) -> int:
         """Chunks of a finished tile that fit in a thread's registers beside the next one's sums."""
         room = (120 if self.groups == 3 else 192) - 8 * form.bias - 4 * form.scale - 4 * form.shift - self.sums
+        if form.scaled:  # one step's sums, and the scales
+            room -= self.piece_n(form) // 2 + 8
         return max(0, min(self.chunks(form), room // (16 if form.gated and not form.residual else 8))) * self.overlap
 
     def grid(self, m: int, widths: Sequence[int], gated: bool) -> tuple[int, int, int]:

@@ -26,6 +26,7 @@ fp32_precision = torch._C._get_fp32_precision_getter
 is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = bindings._is_alias_of
 foreach_copy = torch._foreach_copy_
 convolution = torch._convolution
+scaled_mm = torch._scaled_mm
 detect_fake_mode = torch._guards.detect_fake_mode
 
 
