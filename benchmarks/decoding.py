@@ -228,7 +228,8 @@ def sampling_p_value(model, tokenizer, draws):
     calls = range(draws // SAMPLED_ROWS)
     made = torch.cat([model.generate(**settings, custom_generate=kernelarc.decode) for _ in calls])
     contexts, counts = made[:, :-1].unique(dim=0, return_counts=True)
-    eager = model.generate(contexts, **SAMPLING, max_new_tokens=1, return_dict_in_generate=True, output_scores=True)
+    scores = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_scores": True}
+    eager = model.generate(contexts, attention_mask=torch.ones_like(contexts), **SAMPLING, **scores)
     expected = counts.double() @ eager.scores[0].double().softmax(-1)
     observed = made[:, -1].bincount(minlength=len(expected)).double()
     is_rare = expected < RARE
@@ -284,11 +285,10 @@ def compare(options):
     """Returns whether every contender ran."""
     contenders = {(name, label): label for name in options.cases for label in labels_of(name)}
     results = run_all(contenders, options.jobs, describe)
-    print(f"Speed over {RIVAL}'s:")
     for (name, label), found in results.items():
         rival = results.get((name, RIVAL))
         if label != RIVAL and found and rival:
-            print(f"{name:11} {label:20} {rival['seconds'] / found['seconds']:.2f}x")
+            print(f"{name:11} {label:20} {rival['seconds'] / found['seconds']:.2f}x as fast as {RIVAL}")
     return all(results.values())
 
 

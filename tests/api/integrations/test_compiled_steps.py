@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 import kernelarc
-from kernelarc.api.backend import backend
+from kernelarc.api.backend import backend, replays
 from kernelarc.api.backend.routes import DEFAULT
 from kernelarc.api.integrations.transformers import prefill
 from tests.api.integrations.test_decode import same_caches
@@ -47,7 +47,7 @@ def routes_of(model):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_our_loop_compiles_once_for_all_lengths(name, device, monkeypatch):
-    if name == "gemma3":
+    if name == "mistral":
         monkeypatch.setitem(prefill.SHORT, "cpu", prefill.SHORT["cuda"])
     model = decoder(name, device)
     check(model, (3, 5), 8, custom_generate=kernelarc.decode)
@@ -76,8 +76,34 @@ def test_the_ordinary_loop_compiles_twice_for_all_lengths(device):
     assert [route.calls for route in routes_of(model)] == [3, 9]
 
 
-@pytest.mark.parametrize("name", ["mistral", "gemma3"])
-def test_a_sliding_window_fills_in_the_ordinary_loop(name, device):
-    model = decoder(name, device)
+def test_a_sliding_window_fills_in_the_ordinary_loop(device):
+    model = decoder("mistral", device)
     check(model, (3, 5), 8, **static_cache())
     assert all(route.inputs != "any size" for route in routes_of(model))  # or each token would need a CUDA graph
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_prompts_and_steps_are_replayed(device, monkeypatch):
+    captured = []
+    capture = replays._Replay
+    monkeypatch.setattr(replays, "_Replay", lambda *arguments: captured.append(capture(*arguments)) or captured[-1])
+    model = decoder(device=device)
+    for lengths in [(9, 4), (9, 5), (9, 6), (7, 7), (9, 8)]:
+        check(model, lengths, 6, custom_generate=kernelarc.decode)
+    assert len(captured) == 3  # a step, and prompts of two lengths
+    model.model.layers[0].mlp.down_proj.weight.neg_()
+    check(model, (9, 2), 6, custom_generate=kernelarc.decode)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CONFIGS)
+def test_on_a_gpu_bf16_logits_are_as_accurate_as_eager_s(name, device):
+    model = decoder(name, device, torch.bfloat16)
+    inputs = prompts(5, 11, device=device)
+    made = model.generate(**inputs, max_new_tokens=24, custom_generate=kernelarc.decode, **LOGITS)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 23), value=1)
+    whole = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": 24}
+    eager = model(made.sequences[:, :-1], **whole).logits
+    routes_of(model)
+    exact = model.float()(made.sequences[:, :-1], **whole).logits
+    assert (torch.stack(made.logits, 1) - exact).norm() < 1.5 * (eager - exact).norm()

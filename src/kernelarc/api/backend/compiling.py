@@ -58,7 +58,11 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         misses.add_graph()
         if why := pieces.split_because(module, inputs):
             return _in_pieces(module, chosen, origin._replace(graph_break=why), subject)
-        return with_counters_outside(module, inputs, lambda *graph: CompiledGraph(*graph, chosen, origin, subject).call)
+
+        def compile_part(part: GraphModule, given: Sequence[Any]) -> Code:
+            return CompiledGraph(part, given, chosen, origin, subject).call
+
+        return with_counters_outside(module, inputs, compile_part)
 
 
 def _in_pieces(module: GraphModule, options: Options, origin: dynamo.Origin, subject: subjects.Subject) -> Code:

@@ -36,7 +36,7 @@ class Decoder:
     def note_a_hand_back(self, reason: str) -> None:
         warnings.warn(f"KernelArc hands this call to the ordinary loop of generate(): {reason}", stacklevel=5)
 
-    def ordinary(self, model: Any, input_ids: Tensor, inputs_tensor: Tensor | None, **arguments: Any) -> Any:
+    def ordinary(self, model: Any, input_ids: Tensor, inputs_tensor: Tensor | None = None, **arguments: Any) -> Any:
         config = arguments["generation_config"]
         mode = config.get_generation_mode(arguments.get("assistant_model"))
         method = getattr(type(model), GENERATION_MODES_MAPPING[mode])

@@ -26,6 +26,7 @@ _INPUTS = (
 )
 # Our loop does their work, so it would miss what a model's own version does besides.
 _METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_OTHER_LAYERS = ("attention_chunk_size", "cross_attention_layers")  # settings of a config, for which we have no cache
 _ATTENTIONS = ("sdpa", "eager")  # which take any mask
 _CACHES = (hf.DynamicCache, hf.StaticCache)
 _LAYERS = (
@@ -124,8 +125,7 @@ def read_request(
 
 def _room_of(cache: Any, model: Any) -> float:
     """A sliding layer never runs out, unless it is shorter than its window."""
-    config = model.config.get_text_config(decoder=True)
-    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+    window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None)
     static = [layer for layer in cache.layers if isinstance(layer, cache_utils.StaticLayer)]
     limited = [layer for layer in static if not (layer.is_sliding and layer.max_cache_len == window)]
     return min((layer.max_cache_len for layer in limited), default=math.inf)
@@ -150,6 +150,9 @@ def _check_model(model: Any) -> None:
     for name in _METHODS:
         if getattr(getattr(model, name), "__func__", None) is not getattr(hf.GenerationMixin, name):
             raise UnsupportedModel(f"the model has its own {name}")
+    for name in _OTHER_LAYERS:
+        if getattr(model.config.get_text_config(decoder=True), name, None):
+            raise UnsupportedModel(f"the model has {name}")
     quantizer = getattr(model, "hf_quantizer", None)
     if not model._can_compile_fullgraph or (quantizer and not quantizer.is_compileable):
         raise UnsupportedModel("the model does not support a static cache under torch.compile")

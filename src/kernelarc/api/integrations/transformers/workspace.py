@@ -12,6 +12,7 @@ from kernelarc.runtime.torch_compat.inductor import dynamo
 
 _GRANULE = 256  # tokens
 _HEADROOM = 1024  # tokens to come that get room at once. Callers often allow far more than they get
+_MOST_KEPT = 512 << 20  # bytes. A call that needs more hardly notices a new CUDA graph
 
 
 class Layer(cache_utils.StaticLayer):  # type: ignore[misc]
@@ -112,6 +113,10 @@ class Workspace:
             target[tuple(map(slice, source.shape))] = source
         return larger
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors())
+
     def _tensors(self) -> list[Tensor]:
         return [*self.progress, self.is_token, *self._cached]
 
@@ -129,4 +134,5 @@ def take(model: Any, layout: Layout, capacity: int) -> Workspace:
 
 
 def keep(model: Any, workspace: Workspace) -> None:
-    _idle[model] = workspace
+    if workspace.nbytes <= _MOST_KEPT:
+        _idle[model] = workspace
