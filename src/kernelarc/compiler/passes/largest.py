@@ -23,7 +23,7 @@ _LARGEST = Kernel("kernels.quantised.quantiser", "largest", LARGEST)
 
 def _before_moves(node: Node) -> Node:
     """Returns the earliest tensor that has the same numbers."""
-    while operation(node) in ("permute", *KEEP_ORDER) or (node.target is aten.to.dtype and _widens(node)):
+    while operation(node) in ("permute", "expand", "repeat", *KEEP_ORDER) or (node.target is aten.to.dtype and _widens(node)):
         node = tensor_argument(node, 0)
     return node
 

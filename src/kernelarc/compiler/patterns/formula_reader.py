@@ -33,6 +33,7 @@ from kernelarc.kernels.quantised.quantiser import MOST_ELEMENTS, MOST_ROWS
 KEEP_ORDER = {"reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone", "view_as", "reshape_as"}
 _VIEWS = {"permute", "movedim", "select", "slice", "narrow", "expand", "expand_as", "broadcast_to"}
 _CUTS = {"chunk", "split", "split_with_sizes", "unbind"}
+_REPEATS = {"repeat", "repeat_interleave"}
 _CASTS = {"to", "_to_copy", "type_as"}
 _FILLS = {"zeros": 0, "ones": 1, "full": None}
 _DEEPEST = 160  # calls in a row
@@ -78,6 +79,19 @@ def _within(index: Place, start: int, step: int, size: int) -> Place | None:
     if index.offset < 0 or index.last >= size:
         raise Irregular
     return index
+
+
+def _repeated(call: Node, dense: torch.Tensor) -> torch.Tensor:
+    """Returns its elements in their order, as a view that has more axes."""
+    repeats = argument(call, "repeats")
+    if call.target is aten.repeat.default:
+        dense = dense.view(*[1] * (len(repeats) - dense.ndim), *dense.shape)
+        shape = [size for pair in zip(repeats, dense.shape, strict=True) for size in pair]
+        return dense.as_strided(shape, [step for stride in dense.stride() for step in (0, stride)])
+    if call.target is not aten.repeat_interleave.self_int or argument(call, "dim") is None:
+        raise Irregular
+    axis = argument(call, "dim") % dense.ndim + 1
+    return dense.unsqueeze(axis).expand(*dense.shape[:axis], repeats, *dense.shape[axis:])
 
 
 def _flat(place: Place, indices: Sequence[Place], shape: Sequence[int]) -> Place:
@@ -170,13 +184,11 @@ class Reader:
         """Returns what it only moves or repeats the elements of, and itself as a view of that, were that dense."""
         call = tensor_argument(node, 0) if node.target is operator.getitem else node
         name = operation(call)
-        is_repeat = call.target is aten.repeat_interleave.self_int and argument(call, "dim") is not None
-        if node not in self._views and (name in _VIEWS | _CUTS or is_repeat):
+        if node not in self._views and name in _VIEWS | _CUTS | _REPEATS:
             source = tensor_argument(call, 0)
             dense = torch.empty(value(source).shape, device="meta")
-            if is_repeat:
-                axis = argument(call, "dim") % dense.ndim + 1
-                view = dense.unsqueeze(axis).expand(*dense.shape[:axis], argument(call, "repeats"), *dense.shape[axis:])
+            if name in _REPEATS:
+                view = _repeated(call, dense)
             else:
                 view = call.target(dense, *map_arg(call.args[1:], value), **call.kwargs)  # type: ignore[operator]
             self._views[node] = (source, view if call is node else view[node.args[1]])
