@@ -15,6 +15,7 @@ from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel, Role
 from kernelarc.compiler.patterns.binding import WHOLE
+from kernelarc.compiler.patterns.grouped_products import OUTER
 from kernelarc.device.target import described_target, present_target
 from kernelarc.families import decoding_attention
 from kernelarc.ops.operators import Operator
@@ -125,6 +126,7 @@ def test_a_graph_runs_after_every_move(device, monkeypatch):
     rng = random.Random(0)
     targets = [present_target(device)] if device.type == "cuda" else [described_target(90), present_target(CPU)]
     ran = {kernel for name in CASES for target in targets for kernel in check_each_move(name, target, rng)}
+    ran.add(OUTER)  # only a loop over experts makes it; see test_expert_loops.py
     modules = [module for name, module in sys.modules.items() if name.startswith(("kernelarc.fam", "kernelarc.comp"))]
     declared = {item for module in modules for item in vars(module).values() if type(item) is Kernel}
     assert {kernel for kernel in declared - ran if kernel.needs_gpu} == set() or device.type == "cuda"

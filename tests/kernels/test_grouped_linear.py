@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from kernelarc.kernels.moe import expert_choice, grouped_hopper, grouped_linear, plain
+from kernelarc.kernels.moe import expert_choice, grouped_hopper, grouped_linear, grouped_outer, plain
 from kernelarc.kernels.moe.grouped_linear import Tiles
 
 BF16 = torch.bfloat16
@@ -131,3 +131,14 @@ def test_top_k_takes_the_first_of_equal_scores(shape, choices, dtype, kernel_dev
     scores.view(-1)[::7] = -torch.inf
     scores.view(-1)[3] = torch.nan
     torch.testing.assert_close(expert_choice.top_k(scores, choices), plain.top_k(scores, choices), equal_nan=True)
+
+
+@pytest.mark.parametrize(("dtype", "height"), [(BF16, 136), (torch.float32, 1)])
+def test_each_expert_s_outer_products_are_summed(dtype, height, kernel_device):
+    arguments = draw(kernel_device, tokens=70, experts=3)
+    routing = (arguments["offsets"], arguments["order"])
+    a, b = (torch.randn(140, width, device=kernel_device).to(dtype) for width in (height, 40))
+    exact = plain.outer(a.double(), b.double(), *routing)
+    result = grouped_outer.outer(a, b, *routing)
+    assert not result[1].any()
+    assert (result - exact).norm() < (1 if dtype == BF16 else 16) * torch.finfo(dtype).eps * exact.norm()

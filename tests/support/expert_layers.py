@@ -229,7 +229,132 @@ def all_rows_added_at_the_end(x, router, gate, up, down):
     return torch.zeros_like(x).index_add(0, torch.cat(selected), torch.cat(results))
 
 
+def choices_found_among_the_tokens(x, router, gate, up, down):
+    weights, chosen = route(x, router)
+    out = torch.zeros_like(x)
+    for e in range(len(gate)):
+        tokens = torch.where((chosen == e).any(1))[0]
+        is_own = chosen[tokens] == e
+        first = weights[tokens][is_own]
+        second = weights[tokens, is_own.nonzero()[:, 1]]
+        third = weights[tokens][torch.arange(len(tokens)), is_own.float().argmax(1)]
+        out[tokens] += expert(x[tokens], gate[e], up[e], down[e]) * (first + second - third)[:, None]
+    return out
+
+
+def a_batch_and_columns_of_dense_weights(x, router, gate, up, down):
+    weights, chosen = route(x[None, :10].view(2, 5, -1), router)
+    dense = (weights[..., None] * (chosen[..., None] == torch.arange(len(gate)))).sum(2)
+    table = (chosen[..., None] == torch.arange(len(gate))).any(2)
+    batch = x[:10].view(2, 5, -1)
+    out = torch.zeros_like(batch)
+    for e in range(len(gate)):
+        mask = table[..., e]
+        out[mask] += expert(batch[mask], gate[e], up[e], down[e]) * dense[mask][:, e, None]
+    return out
+
+
+def indices_as_lists(x, router, gate, up, down):
+    weights, chosen = route(x, router)
+    out = torch.zeros_like(x)
+    mask = F.one_hot(chosen, len(gate)).permute(2, 1, 0)
+    for e in range(len(gate)):
+        choices, tokens = torch.where(mask[e] == 1)
+        y = expert(x[tokens.tolist()], gate[e], up[e], down[e]) * weights[tokens.tolist(), choices.tolist(), None]
+        out = out.index_add(0, tokens, y)
+    return out
+
+
+def running_sums_on_the_host(x, router, gate, up, down):
+    weights, chosen = route(x, router)
+    order = chosen.flatten().argsort()
+    ends = chosen.flatten().bincount().cpu().numpy().cumsum(0)
+    out = torch.zeros_like(x)
+    for e, end in enumerate(ends):
+        start = ends[e - 1] if e else 0
+        if start != end:
+            tokens = (order // CHOICES)[start:end]
+            y = expert(x[tokens], gate[e], up[e], down[e]).mul_(weights.view(-1, 1)[order[start:end]])
+            out.scatter_reduce_(0, tokens.view(-1, 1).repeat(1, x.shape[1]), y, reduce="sum")
+    return out
+
+
+def starts_and_counts(x, router, gate, up, down):
+    _, chosen = route(x, router)
+    experts, order = chosen.flatten().sort(stable=True)
+    starts = torch.searchsorted(experts, torch.arange(len(gate)))
+    counts = torch.bincount(experts, minlength=len(gate))
+    y = x[order // CHOICES]
+    for e in range(1, len(gate)):
+        span = slice(int(starts[e]), int(starts[e]) + int(counts[e]))
+        y[span] += expert(x[order // CHOICES][span], gate[e], up[e], down[e])
+    return y
+
+
+def unique_with_counts(x, router, gate, up, down):
+    _, chosen = route(x, router)
+    experts, order = chosen.flatten().sort(stable=True)
+    busy, counts = torch.unique_consecutive(experts, return_counts=True)
+    pieces = x[order // CHOICES].split(counts.tolist())
+    return torch.cat([expert(rows, gate[e], up[e], down[e]) for e, rows in zip(busy.tolist(), pieces, strict=True)])
+
+
+def a_buffer_filled_in_a_loop(x, router, gate, up, down):
+    weights, chosen = route(x, router)
+    padded = x.new_zeros(len(gate), CAPACITY, x.shape[1])
+    selected = [[part[:CAPACITY] for part in torch.where(chosen == e)] for e in range(len(gate))]
+    for e, (tokens, _) in enumerate(selected):
+        padded[e, : len(tokens)] = x[tokens]
+    y = (F.silu(padded @ gate.mT) * (padded @ up.mT)) @ down.mT
+    out = torch.zeros_like(x)
+    for e, (tokens, choices) in enumerate(selected):
+        out.index_add_(0, tokens, y[e, : len(tokens)] * weights[tokens, choices, None])
+    return out
+
+
+def quantised_in_the_loop(x, router, gate, up, down):
+    _, chosen = route(x, router)
+    out = torch.zeros_like(x)
+    for e in range(len(gate)):
+        tokens = torch.where(chosen == e)[0]
+        blocks = x[tokens].reshape(len(tokens), 4, x.shape[1] // 4)
+        scales = blocks.abs().amax(2, keepdim=True) / 7
+        rows = ((blocks / scales).round() * scales).flatten(1)
+        scale = gate[e].abs().max() / 7
+        out.index_add_(0, tokens, expert(rows, (gate[e] / scale).round() * scale, up[e], down[e]))
+    return out
+
+
+def gradients(x, router, gate, up, down):
+    weights, chosen = route(x, router)
+    grad_x, grad_weights, grad_gate, grad_up = map(torch.zeros_like, (x, weights, gate, up))
+    grad_down = down.clone()
+    grad_bias = torch.zeros_like(router)
+    for e in range(len(gate)):
+        tokens, choices = torch.where(chosen == e)
+        if tokens.numel() == 0:
+            continue
+        incoming = x[tokens].cos()
+        inner = incoming @ down[e]
+        grad_weights[tokens, choices] += inner.sum(1)
+        grad_gate[e] += inner.T @ x[tokens]
+        grad_up[e] = (x[tokens].t() @ inner).T * 2
+        grad_down[e] = grad_down[e] + torch.mm(incoming.T, inner)
+        grad_bias[e] += incoming.sum(0)
+        grad_x.index_add_(0, tokens, inner @ gate[e])
+    return grad_x, grad_weights, grad_gate, grad_up, grad_down, grad_bias
+
+
 SPELLINGS = [
+    choices_found_among_the_tokens,
+    a_batch_and_columns_of_dense_weights,
+    indices_as_lists,
+    running_sums_on_the_host,
+    starts_and_counts,
+    unique_with_counts,
+    a_buffer_filled_in_a_loop,
+    quantised_in_the_loop,
+    gradients,
     one_hot_and_where,
     only_the_experts_that_were_hit,
     masks_of_tokens,
@@ -287,6 +412,9 @@ LOOK_ALIKES = {
     "boosts a lonely row": _loop_with(lambda y, tokens, *_: y.exp() if len(tokens) == 1 else y),
     "treats one expert otherwise": _loop_with(lambda y, _, e, __: -y if e == 3 else y),
     "reads what earlier experts wrote": _loop_with(lambda y, tokens, _, out: y * out[tokens]),
+    "adds one to a sum over the rows": _loop_with(lambda y, *_: y * (y.sum(0) + 1)),
+    "makes a tensor of the count": _loop_with(lambda y, tokens, *_: y * torch.tensor(len(tokens))),
+    "numbers the rows": _loop_with(lambda y, *_: y * torch.arange(len(y))[:, None]),
     "reverses the rows": _loop_with(lambda y, *_: y.flip(0)),
     "stops at an empty expert": _stops_at_an_empty_expert,
     "tests for large inputs": _tests_for_large_inputs,

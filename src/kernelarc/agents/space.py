@@ -14,7 +14,7 @@ from kernelarc.agents.sources import source_in
 from kernelarc.compiler.codegen import solution
 from kernelarc.compiler.codegen.names import unique_name
 from kernelarc.compiler.codegen.plan import Plan, write_plan
-from kernelarc.compiler.forms import form_of, training_form_of
+from kernelarc.compiler.forms import form_of, training_form_of, with_loops_joined
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.graph_breaks.form import with_parts
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler, Subject
@@ -117,6 +117,8 @@ class Space:
             for move in MOVES.values():
                 if move.slot == WHOLE and move.runs_on(target):
                     move.knobs([form.programs[0] for form in self._forms])
+        if self._needs_parts():
+            self._forms = list(map(with_loops_joined, self._forms))
         if sampler and not problem.trains and self._needs_parts():
             subject = Subject(problem, sampler)
             self._forms = [with_parts(form, subject, shape) for form, shape in zip(self._forms, shapes, strict=True)]

@@ -171,13 +171,20 @@ def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, c
         if floats:
             inputs = [scalars.Varying() if at in floats else given for at, given in enumerate(inputs)]
         program = trace.trace(function, inputs, target, updates=seen.updates_inputs, varying=varying, sizes=sizes)
-        if program.graph is None and target.has_bf16_cores and not (sizes or varying):
-            joined_up = trace_with_loops(function, inputs, target, updates=seen.updates_inputs)
-            program = program if joined_up.graph is None else joined_up
         program.interface = None if sizes else interface
         return Form(_as_part_of(whole, program))
 
     return _traced_form(tracer, shape, bucket, whole)
+
+
+def with_loops_joined(form: Form) -> Form:
+    """Gives a reference that does not trace a graph after all, if it only loops over experts."""
+    whole = form.programs[0]
+    seen = whole.interface
+    if whole.graph is not None or not (seen and whole.target.has_bf16_cores) or whole.has_varying_inputs:
+        return form
+    program = trace_with_loops(seen.function, seen.inputs, whole.target, updates=whole.updates_inputs)
+    return form if program.graph is None else Form(_as_part_of(whole, program))
 
 
 def training_form_of(function: Any, shape: Shape, bucket: Bucket | None, common: Program) -> Form:

@@ -11,6 +11,7 @@ from kernelarc.compiler.ir import Program, argument, aten, operation, set_knob, 
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.grouped_products import (
     LINEAR,
+    OUTER,
     SORT,
     Columns,
     Gate,
@@ -155,7 +156,8 @@ def _use_kernels(program: Program, knobs: Knobs) -> bool:
             set_knob(node, "kernel", knobs["kernel"])
         elif knobs.get("tile", _USUAL_TILE) != _USUAL_TILE:
             set_knob(node, "tiles", Tiles(int(str(knobs["tile"]))))
-        if knobs.get("precision", PRECISIONS[0]) != PRECISIONS[0]:
+    for node in program.nodes:
+        if node.target in (LINEAR, OUTER) and knobs.get("precision", PRECISIONS[0]) != PRECISIONS[0]:
             set_knob(node, "precision", knobs["precision"])
     moe_routing.use_sorts(program)
     moe_routing.gather_unsorted_rows(program)

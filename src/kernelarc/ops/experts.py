@@ -88,7 +88,7 @@ def _within_capacity(expert_indices: Tensor, experts: int, capacity: int) -> Ten
     else:
         with torch.cuda.device(flat.device):
             routing = grouped_linear.sort(flat, experts)
-    return plain.limited(flat, *routing, capacity).view(expert_indices.shape)
+    return flat.masked_fill(plain.ranks(flat, *routing) >= capacity, -1).view(expert_indices.shape)
 
 
 def _output(hidden_states: Tensor, expert_indices: Tensor, routing_weights: Tensor, gate: Tensor, *rest: Any) -> Tensor:
@@ -205,6 +205,10 @@ def _definition(
 MOE_BACKWARD = Operator("moe_backward", _definition, fake=empty_moe_results, usual=_gradients)
 
 
+def _empty_sums(a: Tensor, b: Tensor, offsets: Tensor, order: Tensor | None) -> Tensor:
+    return a.new_empty((offsets.shape[0], a.shape[1], b.shape[1]))
+
+
 def _empty_product(
     x: Tensor,
     weights: Tensor,
@@ -223,5 +227,6 @@ def _empty_product(
 
 MOE = _Moe("moe", plain.output, fake=lambda x, *_: x.new_empty(x.shape), usual=_output)
 TOP_K = Operator("top_k", plain.top_k)
+GROUPED_OUTER = Operator("grouped_outer", plain.outer, fake=_empty_sums)
 SORT_BY_EXPERT = Operator("sort_by_expert", plain.sort)
 GROUPED_LINEAR = Operator("grouped_linear", plain.linear, fake=_empty_product)

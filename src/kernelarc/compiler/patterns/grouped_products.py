@@ -10,10 +10,11 @@ from torch.fx import Node
 from kernelarc.compiler.ir import Kernel, argument, aten, is_tensor, operation, tensor_argument, value
 from kernelarc.compiler.patterns.activations import activations_ending_at
 from kernelarc.kernels.moe.plain import ACTIVATIONS
-from kernelarc.ops.experts import GROUPED_LINEAR, SORT_BY_EXPERT
+from kernelarc.ops.experts import GROUPED_LINEAR, GROUPED_OUTER, SORT_BY_EXPERT
 
 SORT = Kernel("kernels.moe.grouped_linear", "sort", SORT_BY_EXPERT)
 LINEAR = Kernel("kernels.moe.grouped_linear", "linear", GROUPED_LINEAR)  # x, weights, offsets, order; keywords
+OUTER = Kernel("kernels.moe.grouped_outer", "outer", GROUPED_OUTER)
 _MOST_GATE_CALLS = 32
 
 

@@ -1,5 +1,6 @@
 """Both passes in plain PyTorch, for the devices and types that the kernels do not support."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -30,12 +31,12 @@ def sort(indices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return order.int(), offsets
 
 
-def limited(indices: Tensor, order: Tensor | None, offsets: Tensor, capacity: int) -> Tensor:
-    """Returns the vector `indices` with -1 for all but each expert's first rows. It takes the results of its sort."""
+def ranks(indices: Tensor, order: Tensor | None, offsets: Tensor) -> Tensor:
+    """Returns each row's place among its expert's. It takes a vector of experts, and the results of its sort."""
     rows = torch.arange(indices.shape[0], device=indices.device)
     slots = rows if order is None else rows.scatter(0, order.long(), rows)
     starts = torch.cat([offsets.new_zeros(1), offsets])[indices.clamp(0, offsets.shape[0])]
-    return indices.masked_fill(slots - starts >= capacity, -1)
+    return slots - starts
 
 
 def joined(products: list[Tensor], activation: str | None) -> Tensor:
@@ -84,6 +85,13 @@ def linear(
             products = [(given @ _matrix(*matrix, expert, wide).T).to(dtype) for matrix in matrices]
             out[own] = joined(products, activation)
     return out
+
+
+def outer(a: Tensor, b: Tensor, offsets: Tensor, order: Tensor | None = None) -> Tensor:
+    """Returns `a[rows].T @ b[rows]` for each expert, whose rows are those of `linear`."""
+    rows = torch.arange(len(a), device=a.device) if order is None else order.long()
+    bounds = itertools.pairwise([0, *offsets.clamp(min=0).tolist()])
+    return torch.stack([a[rows[start:end]].T @ b[rows[start:end]] for start, end in bounds])
 
 
 def output(

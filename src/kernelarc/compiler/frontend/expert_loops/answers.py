@@ -25,13 +25,20 @@ UNIQUES = ("unique", "_unique2", "unique_consecutive")
 _ARITHMETIC = ("add", "sub", "cumsum", "cat", "pad", "constant_pad_nd", "select", "unbind", "slice", "where", "stack")
 _TESTS = ("eq", "ne", "gt", "greater", "ge", "lt", "le", "logical_not", "bitwise_not")
 _FACTORIES = ("zeros", "new_zeros", "full", "arange")
-_HISTOGRAMS = (*COUNTS, "bincount", "histc", "scatter_add", "index_add")
+_FIRST_IN_A_VECTOR = 2 * RAGGED
+_HISTOGRAMS = (*COUNTS, *UNIQUES, "bincount", "histc", "scatter_add", "index_add")
 
 
 def lists_experts(value: Value) -> bool:
     """Whether the data decide its length, as for the experts that have rows."""
     root = root_of(value)
     return root.call.operator is aten.where.default or root.is_from(*UNIQUES)
+
+
+def lists_rows(value: Value) -> bool:
+    """Whether it is one coordinate of what a mask of several axes selects."""
+    root = root_of(value)
+    return root.call.operator is aten.where.default and root.source.like.ndim > 1
 
 
 class Answers:
@@ -52,6 +59,17 @@ class Answers:
     @property
     def has_given_any(self) -> bool:
         return bool(self._sizes or self.vectors)
+
+    @property
+    def experts(self) -> int:
+        """How many there are, where the reference leaves that to the data: as many as most stacks of weights have."""
+        if not self._stacks:
+            raise NotALoop("it takes no stack of weights")
+        return self._stacks.most_common(1)[0][0]
+
+    def is_a_size(self, number: int) -> bool:
+        """Whether it is the number of an iteration's rows, and not from a vector."""
+        return RAGGED <= number < _FIRST_IN_A_VECTOR
 
     def size_of(self, rows: Hashable) -> int:
         if rows not in self._sizes:
@@ -80,8 +98,8 @@ class Answers:
         if like.is_floating_point() and not value.is_from("histc"):
             raise NotALoop("it reads a number that is no count")
         self._knows_the_empty |= like.ndim > 0
-        if value.is_from(*UNIQUES) and self._stacks:
-            return torch.arange(self._stacks.most_common(1)[0][0])
+        if value.is_from(*UNIQUES):
+            return self._vector(value, self.experts) if value.index else torch.arange(self.experts)
         if value.is_from(*COUNTS) and like.ndim == 0:
             self._asked.add(root_of(value).key)
             return _typed(torch.tensor(self.size_of(root_of(value).key)), like)
@@ -92,11 +110,17 @@ class Answers:
             return _typed(called(call.operator, mapped(self._on_the_host, call.arguments))[value.index], like)
         if like.ndim != 1 or value.axis is not None:
             raise NotALoop("it reads numbers that are no counts")
-        places = torch.arange(len(like))
-        # They rise, so that they serve as offsets too.
-        numbers = 1 - places % 2 if self._is_trial else (places + 1) * RAGGED + places * places
+        return _typed(self._vector(value, len(like)), like)
+
+    def _vector(self, value: Value, length: int) -> Tensor:
+        """Its numbers rise, so that they serve as offsets too. No two vectors have one in common."""
+        places = torch.arange(length)
+        if self._is_trial:
+            numbers = 1 - places % 2
+        else:
+            numbers = (places + 1) * _FIRST_IN_A_VECTOR + places * places + (len(self.vectors) << 20)
         self.vectors[value] = numbers.tolist()
-        return _typed(numbers, like)
+        return numbers
 
     def _on_the_host(self, item: Any) -> Any:
         if isinstance(item, Value):

@@ -12,11 +12,13 @@ from kernelarc.compiler.frontend.expert_loops.tape import (
     COPIES,
     COUNTS,
     RESHAPES,
+    ZEROS,
     NotALoop,
     Value,
     is_test_for_any,
     root_of,
 )
+from kernelarc.compiler.ir import aten
 
 if TYPE_CHECKING:
     from kernelarc.compiler.frontend.expert_loops.lanes import Lanes
@@ -37,6 +39,14 @@ def _is_not_zero(numbers: Tensor) -> Tensor:
     return numbers != 0
 
 
+def _is_one(numbers: Tensor) -> Tensor:
+    return numbers == 1
+
+
+def _test_before(copy: Value, test: Test) -> Test:
+    return _is_not_zero if copy.like.dtype == torch.bool else test
+
+
 def _test_of(comparison: Value) -> Test:
     return _is_not_zero if comparison.is_from("ne", "not_equal") else lambda numbers: numbers > 0
 
@@ -49,9 +59,9 @@ def _keeps_zeros(value: Value) -> bool:
     return value.like.dtype in (torch.bool, before) or before == torch.bool or value.source.is_from("one_hot")
 
 
-def _reduced_axes(value: Value) -> list[int] | None:
+def _reduced_axes(value: Value, test: Test) -> list[int] | None:
     """Of a summary that is zero just if all of its terms are."""
-    if not value.is_from(*COUNTS) or value.call.arguments.get("dim") in (None, []):
+    if not value.is_from(*COUNTS) or value.call.arguments.get("dim") in (None, []) or test is _is_one:
         return None
     if value.source.like.is_floating_point() and not value.is_from("any"):
         return None
@@ -101,13 +111,20 @@ class _Masks:
         if first.is_from(*_ANDS) and len(first.call.operands) == 2:
             return self._of_both(masks)
         if _keeps_zeros(first):
-            return self.of_iterations(sources, test)
+            return self.of_iterations(sources, _test_before(first, test))
+        if first.is_from("eq") and all(mask.call.arguments["other"] == 1 for mask in masks):
+            return self.of_iterations(sources, _is_one)
+        if first.is_from("select") and (found := self.of_iterations(sources, test)):
+            axis = first.call.arguments["dim"] % sources[0].like.ndim
+            index = self._lanes.shared(masks, lambda mask: mask.call.arguments["index"])
+            return found._replace(tensor=found.tensor.select(axis, index))
         if is_test_for_any(first):
             return self.of_iterations(sources, _test_of(first))
-        found = self.of_iterations(sources) if first.is_from(*RESHAPES) or _reduced_axes(first) else None
-        if found and (axes := _reduced_axes(first)):
+        if first.is_from(*RESHAPES) and (found := self.of_iterations(sources, test)):
+            return found._replace(tensor=found.tensor.reshape(*first.like.shape, -1))
+        if (axes := _reduced_axes(first, test)) and (found := self.of_iterations(sources)):
             return _joined(found, axes, first.like.shape)
-        return found and found._replace(tensor=found.tensor.reshape(*first.like.shape, -1))
+        return None
 
     def _of_both(self, masks: Sequence[Value]) -> _Labels | None:
         """One operand gives the labels, and the other drops some of them."""
@@ -125,20 +142,30 @@ class _Masks:
         shape = [size for at, size in enumerate(table.like.shape) if at != axis]
         if table.is_from("one_hot") and axis == table.like.ndim - 1:
             return _Labels(self._lanes.whole([table.source]).unsqueeze(-1))
-        if table.is_from("scatter") and table.source.is_from("zeros", "zeros_like", "new_zeros"):
+        if table.is_from("eq") and len(table.call.operands) == 2 and axis == table.like.ndim - 1:
+            return self._of_comparison(table)
+        if table.is_from("scatter") and table.source.is_from(*ZEROS):
             return self._of_scatter(table, axis, test)
         if _keeps_zeros(table):
-            return self._of_table(table.source, axis, test)
+            return self._of_table(table.source, axis, _test_before(table, test))
         if is_test_for_any(table):
             return self._of_table(table.source, axis, _test_of(table))
         if (order := _order_of(table)) and (found := self._of_table(table.source, order[axis], test)):
             kept = [at - (at > order[axis]) for at in order if at != order[axis]]
             return _Labels(found.tensor.permute(*kept, len(kept)))
-        if (axes := _reduced_axes(table)) and table.source.like.ndim == table.like.ndim + len(axes):
+        if (axes := _reduced_axes(table, test)) and table.source.like.ndim == table.like.ndim + len(axes):
             before = [at for at in range(table.source.like.ndim) if at not in axes][axis]
             found = self._of_table(table.source, before, _is_not_zero)
             return found and _joined(found, [at - (at > before) for at in axes], shape)
         return None
+
+    def _of_comparison(self, table: Value) -> _Labels | None:
+        """`indices[..., None] == arange(experts)`."""
+        indices, experts = table.call.operands
+        is_range = experts.call.operator is aten.arange.default and experts.is_from("arange")
+        if not is_range or indices.like.is_floating_point() or indices.like.shape != (*table.like.shape[:-1], 1):
+            return None
+        return _Labels(self._lanes.whole([indices]).long())
 
     def _of_scatter(self, table: Value, axis: int, test: Test) -> _Labels | None:
         index = table.call.arguments["index"]

@@ -1,34 +1,33 @@
 """Runs a reference without data, and records its calls. It is far quicker than a trace, as a long loop needs."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 
-from kernelarc.compiler.frontend.expert_loops.answers import UNIQUES, Answers, lists_experts
+from kernelarc.compiler.frontend.expert_loops.answers import Answers
+from kernelarc.compiler.frontend.expert_loops.shapes import META, Result, Shapes
+from kernelarc.compiler.frontend.expert_loops.symbols import READ, Symbol
 from kernelarc.compiler.frontend.expert_loops.tape import (
-    OPEN_END,
+    PRODUCTS,
     RAGGED,
     Call,
     Memory,
     NotALoop,
     Value,
-    called,
     is_ragged,
     items_in,
     mapped,
     ragged_axis,
 )
 from kernelarc.compiler.ir import aten
-from kernelarc.runtime.torch_compat.core import TorchDispatchMode, is_alias_of, pytree
-from kernelarc.runtime.torch_compat.hollow import HollowTensor
+from kernelarc.runtime.torch_compat.core import TorchDispatchMode, pytree
 
 _MOST_CALLS = 60_000
 _MOST_CALLS_BEFORE_A_LOOP = 2000
-_META = torch.device("meta")
 _SUMS = ("index_add", "scatter_add", "index_put")
 _READS = ("item", "_local_scalar_dense", "is_nonzero")
 
@@ -38,23 +37,6 @@ class Tape(NamedTuple):
     calls: list[Call]
     returned: Any  # with a `Value` in the place of each tensor
     answers: Answers
-
-
-class _Symbol(HollowTensor):
-    value: Value | None  # None once its memory has gone to the next in a chain of sums
-    is_spare = False  # it ends such a chain, and nothing has read it
-
-    def _read(self) -> Tensor:
-        return aten.lift(self)  # type: ignore[no-any-return]  # the recorder answers this with real numbers
-
-    def tolist(self) -> Any:
-        return self._read().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return numpy.array(self.tolist())
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter(self._read() if self.value and lists_experts(self.value) else self.unbind())
 
 
 class _Schema(NamedTuple):
@@ -87,23 +69,25 @@ class _Recorder(TorchDispatchMode):
         self.calls: list[Call] = []
         self._answers = answers
         self._numbers: dict[Hashable, int] = {}
-        self._shapes: dict[Hashable, list[tuple[Tensor, int | None]]] = {}
+        self._shapes = Shapes(answers)
 
     def _number(self, description: Hashable) -> int:
         return self._numbers.setdefault(description, len(self._numbers))
 
-    def symbol(self, like: Tensor, device: torch.device, constant: Tensor | None = None) -> _Symbol:
+    def symbol(self, like: Tensor, device: torch.device, constant: Tensor | None = None) -> Symbol:
         """Returns an input or a constant."""
         call = Call(None, "", {"constant": constant})
-        hollow = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=_META)
-        symbol = _Symbol(hollow, device)
+        hollow = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=META)
+        symbol = Symbol(hollow, device)
         symbol.value = Value(call, 0, hollow, self._number(call), self._number(call), Memory(), 0)
         return symbol
 
     def value_of(self, item: Any) -> Any:
         if not isinstance(item, Tensor):
             return item
-        symbol = item if isinstance(item, _Symbol) else self.symbol(item, item.device, item.clone())
+        if not isinstance(item, Symbol) and item.numel() == 1 and is_ragged(int(item.nan_to_num(0, 0, 0))):
+            raise NotALoop("it computes with a count")
+        symbol = item if isinstance(item, Symbol) else self.symbol(item, item.device, item.clone())
         symbol.is_spare = False
         value = symbol.value
         if value is None:
@@ -112,7 +96,7 @@ class _Recorder(TorchDispatchMode):
         if value.version == memory.version:
             return value
         key = self._number((value.key, memory, memory.version))
-        return Value(value.call, value.index, value.like, key, value.place, memory, memory.version, is_stale=True)
+        return dataclasses.replace(value, key=key, version=memory.version, is_stale=True)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(self.calls) > (_MOST_CALLS if self._answers.has_given_any else _MOST_CALLS_BEFORE_A_LOOP):
@@ -123,9 +107,9 @@ class _Recorder(TorchDispatchMode):
         schema = _schema_of(operator)
         given = schema.defaults | dict(zip(schema.defaults, args, strict=False)) | kwargs
         tensors = [item for item in items_in(given) if isinstance(item, Tensor)]
-        if tensors and not any(isinstance(tensor, _Symbol) for tensor in tensors):
+        if tensors and not any(isinstance(tensor, Symbol) for tensor in tensors):
             return operator(*args, **kwargs)
-        if schema.name == "lift":
+        if operator is READ:
             return self._answers.read(self.value_of(args[0]))
         if schema.name in _READS:
             return operator(self._answers.read(self.value_of(args[0])))
@@ -134,12 +118,12 @@ class _Recorder(TorchDispatchMode):
         simpler = self._in_simpler_calls(schema.name, given)
         return self._record(operator, schema, given) if simpler is None else simpler
 
-    def _as_write(self, operator: Any, total: _Symbol, /, *args: Any, **kwargs: Any) -> _Symbol:
+    def _as_write(self, operator: Any, total: Symbol, /, *args: Any, **kwargs: Any) -> Symbol:
         """Turns a loop's `total = total.index_add(...)` into writes to one tensor."""
         own = total if total.is_spare else self._call(aten.clone.default, total)
         in_place = getattr(getattr(aten, f"{_schema_of(operator).name}_"), operator._overloadname)
         self._call(in_place, own, *args, **kwargs)
-        result = _Symbol(own, own.device)
+        result = Symbol(own, own.device)
         result.value = own.value
         result.is_spare = True
         own.value = None
@@ -163,6 +147,12 @@ class _Recorder(TorchDispatchMode):
             return self._call(aten.select.int, x, 0, int(given["indices"][0]))
         if name == "eq" and _is_number(given["other"]):
             return self._call(aten.eq.Scalar, x, int(given["other"]))
+        if name == "copy" and self.value_of(x).place == self.value_of(given["src"]).place:  # the end of `x[i] += y`
+            return x
+        if name == "repeat_interleave" and isinstance(counts := given["repeats"], Symbol):
+            made = self.value_of(counts)
+            if made.is_from("bincount") and given["output_size"] is None:
+                given["output_size"] = made.source.like.numel()
         if name == "narrow":
             return self._call(aten.slice.Tensor, x, given["dim"], given["start"], given["start"] + given["length"])
         sizes = given.get("split_sizes") or given.get("split_size")
@@ -180,91 +170,49 @@ class _Recorder(TorchDispatchMode):
         operands = [item for item in items_in(arguments) if isinstance(item, Value)]
         call = Call(operator, schema.name, arguments, operands)
         call.spanned = max((operand.call.spanned for operand in operands if operand.axis is not None), default=0)
-        call.is_ragged = any(operand.axis is not None for operand in operands)
+        call.is_ragged = any(operand.is_of_rows for operand in operands)
         self.calls.append(call)
         description = (operator, *map(_key, items_in(arguments)), len(self.calls) if schema.is_random else 0)
         if schema.is_in_place:
             return self._write(call, given["self"], self._number(description))
         device = _device_of(given)
-        results = []
-        for index, (like, viewed) in enumerate(self._results(call)):
-            key = self._number((description, index))
-            if viewed is None:
-                value = Value(call, index, like, key, self._number((call, index)), Memory(), 0)
-            else:
-                base = operands[viewed]
-                others = [item for item in items_in(arguments) if not isinstance(item, Value)]
-                place = self._number((operator, base.place, index, *others))
-                value = Value(call, index, like, key, place, base.memory, base.version)
-                call.is_view = True
-            if value.axis is not None or call.is_ragged:
-                _require_rows(call, like)
-            results.append(_Symbol(like, device))
-            results[-1].value = value
-        return results if schema.returns_a_list else results[0]
+        symbols = []
+        for index, result in enumerate(self._shapes.of(call)):
+            symbols.append(Symbol(result.like, device))
+            symbols[-1].value = self._result(call, index, result, self._number((description, index)))
+        return symbols if schema.returns_a_list else symbols[0]
+
+    def _result(self, call: Call, index: int, result: Result, key: int) -> Value:
+        if result.viewed is None:
+            value = Value(call, index, result.like, key, self._number((call, index)), Memory(), 0)
+        else:
+            base = call.operands[result.viewed]
+            others = [item for item in items_in(call.arguments) if not isinstance(item, Value)]
+            place = self._number((call.operator, base.place, index, *others))
+            value = Value(call, index, result.like, key, place, base.memory, base.version)
+            call.is_view = True
+        if call.is_ragged or value.axis is not None:
+            _require_rows(call, result.like)
+            call.is_ragged = True
+            value.is_of_rows = not call.is_joining
+        return value
 
     def _write(self, call: Call, symbol: Tensor, key: int) -> Tensor:
-        if not isinstance(symbol, _Symbol):
+        if not isinstance(symbol, Symbol):
             raise NotALoop("it updates a tensor that is no input")
         target = call.target = call.operands[0]
         target.memory.version += 1
-        symbol.value = Value(call, 0, target.like, key, target.place, target.memory, target.memory.version)
+        symbol.value = dataclasses.replace(
+            target, call=call, index=0, key=key, version=target.memory.version, is_stale=False
+        )
         return symbol
-
-    def _results(self, call: Call) -> list[tuple[Tensor, int | None]]:
-        """Returns what each result looks like, and the place of the operand that it is a view of."""
-        if sized := self._sized_by_data(call):
-            return sized
-        arguments = call.arguments
-        if call.name == "select" and 0 <= arguments["index"] < arguments["self"].like.shape[arguments["dim"]]:
-            arguments = arguments | {"index": 0}
-        if call.name == "eq" and type(arguments["other"]) is int:
-            arguments = arguments | {"other": 0}
-        outline = (call.operator, *map(_outline, items_in(arguments)))
-        if outline not in self._shapes:
-            self._shapes[outline] = _inferred(call)
-        return self._shapes[outline]
-
-    def _sized_by_data(self, call: Call) -> list[tuple[Tensor, int | None]]:
-        arguments = call.arguments
-        if call.operator is aten.where.default:
-            mask = call.operands[0]
-            return [(_hollow([self._answers.selected_by(mask)], torch.int64), None)] * mask.like.ndim
-        if call.name in UNIQUES and not (arguments.get("return_inverse") or arguments.get("return_counts")):
-            return [(_hollow([RAGGED], torch.int64), None)] * len(call.operator._schema.returns)
-        if call.name == "bincount" and arguments["minlength"] and arguments["weights"] is None:
-            return [(_hollow([arguments["minlength"]], torch.int64), None)]
-        if call.name == "slice":
-            return self._ragged_slice(call)
-        if is_joining(call):
-            first = call.operands[0].like
-            return [(_hollow([call.spanned, *first.shape[1:]], first.dtype), None)]
-        return []
-
-    def _ragged_slice(self, call: Call) -> list[tuple[Tensor, int | None]]:
-        whole = call.operands[0]
-        shape = list(whole.like.shape)
-        axis = call.arguments["dim"] % len(shape)
-        start = call.arguments["start"] or 0
-        end = OPEN_END if call.arguments["end"] is None else call.arguments["end"]
-        if axis == whole.axis:
-            shape[axis] += 2 * (end < RAGGED)  # a capacity
-        elif is_ragged(start) or is_ragged(end):
-            call.spanned = shape[axis]
-            shape[axis] = self._answers.size_of((start, end))
-        else:
-            return []
-        return [(_hollow(shape, whole.like.dtype), 0)]
-
-
-def is_joining(call: Call) -> bool:
-    """Whether it puts the iterations' spans together again."""
-    return call.name in ("cat", "concat") and bool(call.spanned) and call.arguments["dim"] == call.operands[0].axis == 0
 
 
 def _require_rows(call: Call, result: Tensor) -> None:
-    call.is_ragged = True
-    if sum(size >= RAGGED for size in result.shape) != 1 and not is_joining(call):
+    """Most loops of other kinds end here, before they have taken long."""
+    axes = sum(size >= RAGGED for size in result.shape)
+    is_sum = call.name in (*PRODUCTS, "sum") or all(operand.axis is None for operand in call.operands)
+    if axes > 1 or not (axes or is_sum or call.is_joining):
         raise NotALoop(f"its {call.name} mixes the rows of an iteration")
 
 
@@ -273,21 +221,8 @@ def _is_number(item: Any) -> bool:
     return type(item) is Tensor and item.ndim == 0 and item.dtype == torch.int64
 
 
-@functools.cache
-def _cached_hollow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=_META)
-
-
-def _hollow(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return _cached_hollow(tuple(shape), dtype)
-
-
 def _key(item: Any) -> Hashable:
     return (item.key,) if isinstance(item, Value) else (type(item), item)
-
-
-def _outline(item: Any) -> Hashable:
-    return (item.like.shape, item.like.stride(), item.like.dtype) if isinstance(item, Value) else (type(item), item)
 
 
 def _device_of(given: dict[str, Any]) -> torch.device:
@@ -295,20 +230,6 @@ def _device_of(given: dict[str, Any]) -> torch.device:
         return torch.device(named.type, named.index or 0) if named.type == "cuda" else named
     devices = [item.device for item in items_in(given) if isinstance(item, Tensor)]
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-
-def _inferred(call: Call) -> list[tuple[Tensor, int | None]]:
-    def hollow(item: Any) -> Any:
-        return item.like if isinstance(item, Value) else item
-
-    arguments = mapped(hollow, call.arguments) | ({"device": _META} if "device" in call.arguments else {})
-    found = []
-    for result in called(call.operator, arguments):
-        if not isinstance(result, Tensor):
-            raise NotALoop(f"it calls {call.name}")
-        viewed = (at for at, operand in enumerate(call.operands) if is_alias_of(result, operand.like))
-        found.append((result, next(viewed, None)))
-    return found
 
 
 def record(function: Callable[..., Any], inputs: list[Any], device: torch.device, *, trial: bool = False) -> Tape:

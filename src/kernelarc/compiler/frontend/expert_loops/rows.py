@@ -24,11 +24,14 @@ class Selection:
         self._offsets = offsets
 
     @classmethod
-    def of_spans(cls, first: Tensor | None, ends: Tensor, rows: int, identity: Hashable) -> "Selection":
+    def of_spans(cls, starts: Tensor | None, ends: Tensor, rows: int, identity: Hashable) -> "Selection":
+        """Without `starts`, the first span starts at 0, and each other where the one before ends."""
         places = torch.arange(rows, device=ends.device)
         owners = torch.searchsorted(ends, places, right=True)
-        is_outside = owners == len(ends) if first is None else (owners == len(ends)) | (places < first)
-        return cls(owners.masked_fill(is_outside, -1), len(ends), identity, ends.int() if first is None else None)
+        is_outside = owners == len(ends)
+        if starts is not None:
+            is_outside = is_outside | (places < starts[owners.clamp(max=len(ends) - 1)])
+        return cls(owners.masked_fill(is_outside, -1), len(ends), identity, ends.int() if starts is None else None)
 
     def __len__(self) -> int:
         return len(self.owners)
@@ -44,9 +47,14 @@ class Selection:
     def is_owned(self, rank: int = 1, axis: int = 0) -> Tensor:
         return (self.owners >= 0).reshape([-1 if at == axis else 1 for at in range(rank)])
 
+    @functools.cached_property
+    def ranks(self) -> Tensor:
+        """Each row's place among its iteration's."""
+        return plain.ranks(self.owners, *self.routing)
+
     def limited(self, capacity: int) -> "Selection":
         """Keeps each iteration's first rows."""
-        return Selection(plain.limited(self.owners, *self.routing, capacity), self.lanes, (self.identity, capacity))
+        return Selection(self.owners.masked_fill(self.ranks >= capacity, -1), self.lanes, (self.identity, capacity))
 
 
 class Digit(NamedTuple):
@@ -73,6 +81,18 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class OwnPlaces:
+    """`arange` over an iteration's rows. Beside an index of columns, it takes one element of each row."""
+
+
+@dataclass(frozen=True)
+class FirstRows:
+    """The first rows of each iteration's own tensor, as many as the rows that they will be used with."""
+
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
 class Stacked:
     """A value of a fixed size that each iteration has its own of. They lie along the first axis."""
 
@@ -93,28 +113,22 @@ def coordinates(selection: Selection, shape: Sequence[int]) -> list[Rows]:
     return found
 
 
-def add_rows(target: Tensor, indices: Sequence[Rows], values: Tensor) -> None:
-    """`target[indices] += values`, for every row that has an owner."""
-    first = indices[0]
-    values = torch.where(first.selection.is_owned(values.ndim), values, 0)
-    if len(indices) == 1 and first.digit and first.digit.size == len(target):
-        inner, size = first.digit
-        target.add_(values.reshape(-1, size, inner, *values.shape[1:]).sum((0, 2)).to(target.dtype))
-    elif len(indices) == 1:
-        target.index_add_(0, first.as_index(), values.to(target.dtype))
-    else:
-        target.index_put_([index.as_index() for index in indices], values.to(target.dtype), accumulate=True)
-
-
-def put_rows(target: Tensor, indices: Sequence[Rows], values: Tensor) -> None:
-    """`target[indices] = values`, for every row that has an owner. A later iteration overwrites an earlier one."""
+def flat_index(indices: Sequence[Rows], sizes: Sequence[int]) -> Rows:
+    """Returns one index for several leading axes of these sizes, as if they were flattened."""
+    if len(indices) == 1:
+        return indices[0]
     selection = indices[0].selection
-    sizes = target.shape[: len(indices)]
-    places = torch.zeros_like(selection.owners, dtype=torch.int64)
+    flat = torch.zeros_like(selection.owners, dtype=torch.int64)
     for index, size in zip(indices, sizes, strict=True):
-        places = places * size + index.as_index() % size
-    claims = selection.owners.long() * len(selection) + selection.places()  # negative without an owner
-    spread = torch.where(selection.is_owned(), places, selection.places() % math.prod(sizes))  # or atomics would queue
-    winners = claims.new_full((math.prod(sizes),), -1).scatter_reduce(0, spread, claims, "amax").reshape(sizes)
-    is_written = (winners >= 0).reshape(*sizes, *[1] * (target.ndim - len(sizes)))
-    target.copy_(torch.where(is_written, values[winners % len(selection)].to(target.dtype), target))
+        flat = flat * size + index.as_index() % size
+    last = indices[-1].digit
+    inners = [math.prod(sizes[axis + 1 :]) * (last.inner if last else 0) for axis in range(len(sizes))]
+    is_digit = last and [index.digit for index in indices] == list(map(Digit, inners, sizes))
+    return Rows(flat, selection, digit=Digit(inners[-1], math.prod(sizes)) if is_digit else None)
+
+
+def histogram(numbers: Tensor, bins: int) -> Tensor:
+    """`bincount`, at a size that the host knows."""
+    numbers = numbers.flatten().long()
+    is_counted = (numbers >= 0) & (numbers < bins)
+    return numbers.new_zeros(bins).index_add(0, numbers.clamp(0, bins - 1), is_counted.long())

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelarc.compiler.frontend.expert_loops.rows import Digit, Rows, Stacked
+from kernelarc.compiler.frontend.expert_loops.rows import Digit, FirstRows, OwnPlaces, Rows, Stacked, flat_index
 from kernelarc.compiler.frontend.expert_loops.tape import (
     COPIES,
     EXPANSIONS,
+    PRODUCTS,
     RESHAPES,
     NotALoop,
     Value,
@@ -20,7 +21,7 @@ from kernelarc.compiler.frontend.expert_loops.tape import (
     mapped,
 )
 from kernelarc.compiler.ir import aten
-from kernelarc.compiler.patterns.grouped_products import LINEAR
+from kernelarc.compiler.patterns.grouped_products import LINEAR, OUTER
 
 # Pointwise calls that PyTorch does not tag so.
 _POINTWISE = {*COPIES, "where", "masked_fill", "clip", "relu6", "hardswish", "mish", "softplus", "leaky_relu", "elu"}
@@ -32,7 +33,7 @@ _ALONG_AXES |= {"sum", "mean", "amax", "amin", "any", "all", "max", "min", "argm
 _ALONG_AXES |= {"softmax", "log_softmax", "cumsum", "gather", "topk", "glu"}
 _ON_LAST_AXES = {"layer_norm", "rms_norm"}
 _TURNS = {"t", "numpy_T", "mT", "transpose", "permute"}
-_PRODUCTS = {"linear", "matmul", "mm", "addmm", "einsum"}
+_KEEP_ZEROS = {*COPIES, *RESHAPES, *_TURNS, "mul", "neg"}
 _MOST_GATHERED = 1 << 16  # elements of an expert's own operand, such as a bias, of which each row gets a copy
 
 
@@ -45,13 +46,21 @@ class Numbers:
 
 def joined_call(value: Value, arguments: dict[str, Any], lanes: int) -> Rows | Stacked:
     """`value` is the first iteration's, and `arguments` are those of its call for all iterations."""
-    if value.axis is None:
+    name = value.call.name
+    if value.axis is None and all(operand.axis is None for operand in value.call.operands):
+        if value.is_of_rows and name not in _KEEP_ZEROS:  # an empty expert may have been skipped
+            raise NotALoop(f"it calls {name} on a sum over an iteration's rows")
         return Stacked(_stacked(value, arguments, lanes))
+    if name == "stack" and isinstance(arguments["tensors"][0], OwnPlaces):  # of a `nonzero`, whose columns are read
+        [_, column] = arguments["tensors"]
+        return dataclasses.replace(column, tensor=column.tensor[:, None][:, :0], columns=arguments["tensors"])
     ragged = [item for item in items_in(arguments) if isinstance(item, Rows)]
     if not ragged or any(rows.selection.identity != ragged[0].selection.identity for rows in ragged):
         raise NotALoop(f"its {value.call.name} does not work on one selection of rows")
     first = ragged[0]
-    name = value.call.name
+    arguments = mapped(lambda item: _as_rows(item, first), arguments)
+    if value.axis is None:
+        return Stacked(_sum_over_rows(value, arguments, first).to(value.like.dtype))
     if name in ("select", "unbind") and first.columns and arguments["dim"] in (1, -1):
         return first.columns[arguments.get("index", value.index)]
     shape = [len(first.selection) if is_ragged(size) else size for size in value.like.shape]
@@ -60,6 +69,26 @@ def joined_call(value: Value, arguments: dict[str, Any], lanes: int) -> Rows | S
         raise NotALoop(f"its {name} does not work row by row")
     columns = ragged if name == "stack" and value.like.ndim == 2 and value.axis == 0 else ()
     return Rows(tensor.to(value.like.dtype), first.selection, value.axis, _digit(value, arguments, first), columns)
+
+
+def _as_rows(item: Any, rows: Rows) -> Any:
+    if not isinstance(item, FirstRows):
+        return item
+    selection = rows.selection
+    ranks = selection.ranks.clamp(0, item.tensor.shape[1] - 1)
+    return Rows(item.tensor[selection.owners.clamp(min=0), ranks], selection)
+
+
+def _sum_over_rows(value: Value, arguments: dict[str, Any], rows: Rows) -> Tensor:
+    """A weight's gradient, or a bias's."""
+    order, offsets = rows.selection.routing
+    if value.is_from("sum") and _named_axes(value) == [-2] and (rows.tensor.ndim, rows.axis) == (2, 0):
+        sums = OUTER(torch.ones_like(rows.tensor[:, :1]), rows.tensor, offsets, order)
+        return sums.reshape(-1, *value.like.shape)  # type: ignore[no-any-return]
+    a, b, addend = _operands_of(value.call.name, arguments)
+    if addend is not None or not all(isinstance(one, Rows) and one.tensor.ndim == 2 for one in (a, b)):
+        raise NotALoop(f"its {value.call.name} mixes the rows of an iteration")
+    return OUTER(a.tensor.T, b.tensor, offsets, order)  # type: ignore[no-any-return]
 
 
 def _digit(value: Value, arguments: dict[str, Any], rows: Rows) -> Digit | None:
@@ -81,7 +110,7 @@ def _is_pointwise(value: Value) -> bool:
 
 def _again(value: Value, arguments: dict[str, Any]) -> Tensor:
     """Makes its call, though never in place."""
-    if any(isinstance(item, Numbers) or is_ragged(item) for item in items_in(arguments)):
+    if any(isinstance(item, Numbers | OwnPlaces | FirstRows) or is_ragged(item) for item in items_in(arguments)):
         raise NotALoop(f"its {value.call.name} takes a number that changes from iteration to iteration")
     operator = value.call.operator
     if value.call.target:
@@ -121,6 +150,9 @@ def _stacked(value: Value, arguments: dict[str, Any], lanes: int) -> Tensor:
     if _is_pointwise(value):
         rank = value.like.ndim
         result = _again(value, mapped(lambda one: one.of_rank(rank) if isinstance(one, Stacked) else one, arguments))
+    elif name in ("max", "amax", "sum") and not _named_axes(value) and value.like.ndim == 0:
+        flat = arguments["self"].tensor.reshape(lanes, -1)
+        result = flat.sum(1) if name == "sum" else flat.amax(1)
     elif name in _ALONG_AXES and (axes := _named_axes(value)) and not any(map(torch.is_tensor, items_in(arguments))):
         plain = mapped(lambda item: item.tensor if isinstance(item, Stacked) else item, arguments)
         result = _again(value, plain | {"dim": axes if isinstance(arguments["dim"], list) else axes[0]})
@@ -147,8 +179,13 @@ def _ragged(value: Value, arguments: dict[str, Any], rows: Rows, shape: list[int
     name = value.call.name
     axis = value.axis or 0
     source = arguments.get("self")
-    if name in _PRODUCTS:
+    if name in PRODUCTS:
         return _product(value, arguments, rows)
+    number = arguments.get("other", arguments.get("index"))
+    if name in ("eq", "select") and source is rows and isinstance(number, Numbers):
+        return _by_own_number(value, rows, number)
+    if name == "repeat" and source is rows and arguments["repeats"][rows.axis] == 1 and len(shape) == rows.tensor.ndim:
+        return rows.tensor.repeat(arguments["repeats"])
     if name in ("index", "index_select", "embedding"):
         return _gathered(name, arguments, rows)
     if source is rows and name in RESHAPES:
@@ -172,6 +209,14 @@ def _ragged(value: Value, arguments: dict[str, Any], rows: Rows, shape: list[int
     raise NotALoop(f"its {name} does not work row by row")
 
 
+def _by_own_number(value: Value, rows: Rows, numbers: Numbers) -> Tensor:
+    """`rows == expert`, or `rows[:, expert]`."""
+    if rows.tensor.ndim != 2 or rows.axis != 0:
+        raise NotALoop(f"its {value.call.name} takes a number that changes from iteration to iteration")
+    own = torch.tensor(numbers.each, device=rows.tensor.device)[rows.selection.owners.clamp(min=0)].unsqueeze(1)
+    return rows.tensor == own if value.is_from("eq") else rows.tensor.gather(1, own % rows.tensor.shape[1]).squeeze(1)
+
+
 def _gathered(name: str, arguments: dict[str, Any], rows: Rows) -> Tensor:
     source = arguments["weight" if name == "embedding" else "self"]
     if name == "index_select":
@@ -179,8 +224,14 @@ def _gathered(name: str, arguments: dict[str, Any], rows: Rows) -> Tensor:
         indices = [None] * (arguments["dim"] % rank) + [arguments["index"]]
     else:
         indices = [arguments["indices"]] if name == "embedding" else arguments["indices"]
-    if isinstance(source, Rows) or any(isinstance(index, Stacked) for index in indices):
+    if isinstance(source, Rows) and source.axis == 0 and list(map(type, indices)) == [OwnPlaces, Rows]:
+        return source.tensor[rows.selection.places(), indices[1].as_index()]
+    if isinstance(source, Rows) or any(isinstance(index, Stacked | OwnPlaces) for index in indices):
         raise NotALoop("it selects among the rows that it has selected")
+    if isinstance(source, Tensor) and all(isinstance(index, Rows) and index.digit for index in indices):
+        # One index of rows, which a grouped product can gather by.
+        flat = flat_index(indices, source.shape[: len(indices)])
+        return source.flatten(0, len(indices) - 1)[flat.as_index()]
     plain = [index.as_index() if isinstance(index, Rows) else index for index in indices]
     if isinstance(source, Stacked):
         if plain[0] is None or rows.tensor.ndim > 1:

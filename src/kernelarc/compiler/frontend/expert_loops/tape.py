@@ -30,8 +30,14 @@ class Call:
     operands: list["Value"] = field(default_factory=list)
     target: "Value | None" = None  # what it overwrites
     is_view: bool = False
-    is_ragged: bool = False  # in an operand or a result
+    is_ragged: bool = False  # an operand or a result is of an iteration's rows
     spanned: int = 0  # the rows of the tensor, a span of which it works on
+
+    @property
+    def is_joining(self) -> bool:
+        """Whether it puts the iterations' spans together again."""
+        is_of_spans = self.name in ("cat", "concat") and self.spanned > 0
+        return is_of_spans and self.arguments["dim"] == self.operands[0].axis == 0
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +51,7 @@ class Value:
     place: int  # so have those that are the same view of the same memory
     memory: Memory
     version: int
+    is_of_rows: bool = False  # it has a ragged axis, or is a sum over one
     is_stale: bool = False  # its memory was written through another view, so its call does not explain it
 
     @property
@@ -91,6 +98,8 @@ def called(operator: Any, arguments: dict[str, Any]) -> list[Any]:
 RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
 EXPANSIONS = ("expand", "expand_as", "broadcast_to")
 COPIES = ("to", "_to_copy", "type_as", "contiguous", "clone", "alias", "detach")
+ZEROS = ("zeros", "zeros_like", "new_zeros")
+PRODUCTS = ("linear", "matmul", "mm", "addmm", "einsum")
 COUNTS = ("any", "sum", "count_nonzero", "amax")
 
 

@@ -11,7 +11,7 @@ from kernelarc.compiler.frontend.expert_loops.recorder import Tape, record
 from kernelarc.compiler.frontend.expert_loops.replay import replay
 from kernelarc.compiler.frontend.expert_loops.tape import COPIES, RESHAPES, Call, NotALoop
 from kernelarc.compiler.ir import Program, is_unknown, pinned, tensor_argument, updated, value
-from kernelarc.compiler.patterns.grouped_products import LINEAR, SORT
+from kernelarc.compiler.patterns.grouped_products import LINEAR, OUTER, SORT
 from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
 from kernelarc.runtime.torch_compat.core import pytree
@@ -39,6 +39,8 @@ def _call_kernels_directly(program: Program) -> None:
                 call = program.call(SORT, node.args[0], len(value(node)[1]), like=value(node))
             elif node.target is torch.ops.kernelarc.grouped_linear.default:
                 call = program.call(LINEAR, *node.args[:4], like=value(node))
+            elif node.target is torch.ops.kernelarc.grouped_outer.default:
+                call = program.call(OUTER, *node.args[:4], like=value(node))
             else:
                 continue
         call.meta = node.meta
@@ -56,7 +58,7 @@ def trace_with_loops(function: Callable[..., Any], inputs: list[Any], target: Ta
     try:
         with trace.quiet():
             tape = record(function, inputs, target.device)
-            if not any(call.is_ragged for call in tape.calls):
+            if not any(call.is_ragged or call.name == "bincount" for call in tape.calls):
                 raise NotALoop("it selects no rows")
             _require_the_same_for_few_rows(tape, record(function, inputs, target.device, trial=True))
     except Exception as error:
