@@ -85,7 +85,8 @@ class Lanes:
         first = values[0]
         if all(value.call.operator is None for value in values):  # each expert has tensors of its own
             return Stacked(torch.stack(list(map(self._current, values))))
-        if not self.are_alike(values) or any(_fixed_shape(value) != _fixed_shape(first) for value in values):
+        distinct = {id(value.like): value for value in values}.values()
+        if not self.are_alike(values) or len(set(map(_fixed_shape, distinct))) > 1:
             raise NotALoop("its iterations make different calls")
         if first.call.operator is aten.arange.default and first.axis == 0:
             return OwnPlaces()

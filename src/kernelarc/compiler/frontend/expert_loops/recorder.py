@@ -184,12 +184,12 @@ class _Recorder(TorchDispatchMode):
 
     def _result(self, call: Call, index: int, result: Result, key: int) -> Value:
         if result.viewed is None:
-            value = Value(call, index, result.like, key, self._number((call, index)), Memory(), 0)
+            value = Value(call, index, result.like, key, self._number((call, index)), Memory(), 0, result.axis)
         else:
             base = call.operands[result.viewed]
             others = [item for item in items_in(call.arguments) if not isinstance(item, Value)]
             place = self._number((call.operator, base.place, index, *others))
-            value = Value(call, index, result.like, key, place, base.memory, base.version)
+            value = Value(call, index, result.like, key, place, base.memory, base.version, result.axis)
             call.is_view = True
         if call.is_ragged or value.axis is not None:
             _require_rows(call, result.like)

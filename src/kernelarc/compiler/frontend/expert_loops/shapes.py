@@ -18,6 +18,7 @@ from kernelarc.compiler.frontend.expert_loops.tape import (
     is_ragged,
     items_in,
     mapped,
+    ragged_axis,
 )
 from kernelarc.compiler.ir import aten
 from kernelarc.runtime.torch_compat.core import is_alias_of
@@ -27,6 +28,7 @@ META = torch.device("meta")
 
 class Result(NamedTuple):
     like: Tensor
+    axis: int | None  # whose size depends on the data
     viewed: int | None = None  # the place of the operand that it is a view of
 
 
@@ -84,16 +86,18 @@ class Shapes:
 
 
 def _new(shape: Sequence[int], dtype: torch.dtype = torch.int64) -> Result:
-    return Result(_hollow(tuple(shape), dtype))
+    return _hollow(tuple(shape), dtype)
 
 
 @functools.lru_cache(256)
-def _hollow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=META)
+def _hollow(shape: tuple[int, ...], dtype: torch.dtype) -> Result:
+    like = torch.empty(shape, dtype=dtype, device=META)
+    return Result(like, ragged_axis(like))
 
 
 def _outline(item: Any) -> Hashable:
-    return (item.like.shape, item.like.stride(), item.like.dtype) if isinstance(item, Value) else (type(item), item)
+    """Values that look alike mostly share their meta tensor, which lives as long as the tape."""
+    return id(item.like) if isinstance(item, Value) else (type(item), item)
 
 
 def _inferred(call: Call) -> list[Result]:
@@ -105,5 +109,5 @@ def _inferred(call: Call) -> list[Result]:
         if not isinstance(result, Tensor):
             raise NotALoop(f"it calls {call.name}")
         viewed = (at for at, operand in enumerate(call.operands) if is_alias_of(result, operand.like))
-        found.append(Result(result, next(viewed, None)))
+        found.append(Result(result, ragged_axis(result), next(viewed, None)))
     return found

@@ -51,12 +51,9 @@ class Value:
     place: int  # so have those that are the same view of the same memory
     memory: Memory
     version: int
+    axis: int | None = None  # whose size depends on the data
     is_of_rows: bool = False  # it has a ragged axis, or is a sum over one
     is_stale: bool = False  # its memory was written through another view, so its call does not explain it
-
-    @property
-    def axis(self) -> int | None:
-        return ragged_axis(self.like)
 
     @property
     def source(self) -> "Value":
