@@ -126,3 +126,28 @@ def test_choices_that_are_returned_stay_pytorch_s():
         return expert_layers.one_hot_and_where(*inputs), route(*inputs[:2])[1]
 
     assert not calls(rewritten(reference, draw(dtype=torch.float32)))["top_k"]
+
+
+SPREADS = {
+    "interleaved": lambda q, s: q * s.repeat_interleave(8, 1).repeat_interleave(16, 2),
+    "in blocks": lambda q, s: (s[:, :, None, :, None] * q.view(6, -1, 8, s.shape[2], 16)).reshape(q.shape),
+    "repeated": lambda q, s: q * s[:, :, None, :, None].repeat(1, 1, 8, 1, 16).view(q.shape),
+    "for each row": lambda q, s: q * s.repeat_interleave(8, 1).sum(2, keepdim=True),
+    "for all": lambda q, s: q * s.mean(),
+    "tiled, and so in no blocks": lambda q, s: q * s.repeat(1, 8, 16),
+}
+
+
+@pytest.mark.parametrize("name", SPREADS)
+def test_fp8_weights_are_read_as_they_are_stored(name):
+    def reference(x, router, both, down, both_scales, down_scales):
+        both = SPREADS[name](both.float(), both_scales)
+        gate, up = both[:, :16], both[:, 16:]
+        return expert_layers.masks_of_tokens(x.float(), router, gate, up, SPREADS[name](down.float(), down_scales))
+
+    x, router, gate, up, down = draw(dtype=torch.bfloat16)
+    stored = [weights.to(torch.float8_e4m3fn) for weights in (torch.cat([gate, up], 1), down)]
+    inputs = [x, router, *stored, torch.rand(6, 4, 2), torch.rand(6, 4, 1)]
+    program = rewritten(reference, inputs)
+    assert ["scales" in node.kwargs for node in products(program)] == ["tiled" not in name] * 2
+    assert_near(run(program, *inputs), reference(*inputs))

@@ -21,9 +21,10 @@ from kernelarc.compiler.patterns.grouped_products import (
 )
 from kernelarc.compiler.patterns.products import Traits, as_product
 from kernelarc.compiler.patterns.prologues import prologue_of
+from kernelarc.compiler.patterns.scaled_weights import scaled_weights
 from kernelarc.families import moe_routing
 from kernelarc.kernels.moe.expert_blocks import PRECISIONS
-from kernelarc.kernels.moe.grouped_linear import KERNELS, Tiles
+from kernelarc.kernels.moe.grouped_linear import KERNELS, SCALED_TERMS, Tiles
 from kernelarc.problem.recipe import Knobs
 
 _FP8_FROM = 89  # the first card on which Triton converts E4M3
@@ -112,15 +113,42 @@ def _is_readable(program: Program, dtype: torch.dtype) -> bool:
     return is_fp8 or dtype in (torch.bfloat16, torch.float16)
 
 
-def _narrow(program: Program, node: Node) -> None:
-    """Reads operands that were cast up in the type that they had."""
-    matrices = [prologue_of(one) for one in (tensor_argument(node, 1), node.kwargs.get("up")) if isinstance(one, Node)]
+def _matrices(node: Node) -> list[Node]:
+    return [one for one in (node.args[1], node.kwargs.get("up")) if isinstance(one, Node)]
+
+
+def _scale_inside(program: Program, node: Node) -> None:
+    """Reads FP8 weights as they are stored, and scales the sums."""
+    found = [one for matrix in _matrices(node) if (one := scaled_weights(program, matrix))]
+    kinds = {(value(one.numbers).dtype, one.scales.block) for one in found}
+    if len(found) != len(_matrices(node)) or len(kinds) > 1:
+        return
+    [(dtype, (_, _, terms))] = kinds
+    if not _is_readable(program, dtype) or (terms % SCALED_TERMS and terms != value(found[0].numbers).shape[2]):
+        return
+    node.update_arg(1, found[0].numbers)
+    if len(found) == 2:
+        node.update_kwarg("up", found[1].numbers)
+    for name, (_, scales) in zip(("scales", "up_scales"), found, strict=False):
+        each = scales.node
+        if scales.block[0] > 1:  # experts share them
+            each = program.call(aten.repeat_interleave.self_int, each, scales.block[0], 0)
+        node.update_kwarg(name, each)
+
+
+def _narrow_weights(program: Program, node: Node) -> None:
+    """Reads weights that were cast up in the type that they had."""
+    matrices = list(map(prologue_of, _matrices(node)))
     dtype = matrices[0].dtype
     if not _is_readable(program, dtype) or matrices[-1].dtype != dtype:
         return
     node.update_arg(1, matrices[0].narrow(program))
     if len(matrices) == 2:
         node.update_kwarg("up", matrices[1].narrow(program))
+
+
+def _narrow_rows(program: Program, node: Node) -> None:
+    dtype = value(tensor_argument(node, 1)).dtype
     x = prologue_of(tensor_argument(node, 0))
     if value(node).dtype == torch.float32 and x.dtype.itemsize == 2 and (x.dtype == dtype or dtype.itemsize == 1):
         node.update_arg(0, x.narrow(program))
@@ -150,7 +178,9 @@ def _use_kernels(program: Program, knobs: Knobs) -> bool:
     program.prune()
     for node in _products(program):
         with program.before(node):
-            _narrow(program, node)
+            _scale_inside(program, node)
+            _narrow_weights(program, node)
+            _narrow_rows(program, node)
         _gather_inside(node)
         if knobs["kernel"] != KERNELS[0]:
             set_knob(node, "kernel", knobs["kernel"])

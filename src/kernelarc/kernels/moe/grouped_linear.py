@@ -7,9 +7,10 @@ from . import grouped_hopper, grouped_triton, plain, routing
 from .grouped_hopper import Tiles
 from .grouped_triton import Blocks
 
-__all__ = ["KERNELS", "Blocks", "Tiles", "linear", "sort"]
+__all__ = ["KERNELS", "SCALED_TERMS", "Blocks", "Tiles", "linear", "sort"]
 
 KERNELS = ("hopper", "triton", "library")  # one that cannot take a call leaves it to Triton
+SCALED_TERMS = 16  # the kernels take a scale for a multiple of so many terms, or for all
 _HALVES = (torch.bfloat16, torch.float16)
 _PIECES = {"fp32": 3, "tf32": 2}  # of FP32 rows, beside narrower weights
 
@@ -85,7 +86,7 @@ def linear(
     all_scales = [given for given in (scales, up_scales) if given is not None]
     has_sizes = x.numel() > 0 and weights.numel() > 0 and 0 < slots < routing.MOST_PAIRS
     has_types = x.dtype in (*_HALVES, torch.float32) and _is_readable(weights)
-    has_steps = scales is None or scales.shape[2] == 1 or terms // scales.shape[2] % 16 == 0
+    has_steps = scales is None or scales.shape[2] == 1 or terms // scales.shape[2] % SCALED_TERMS == 0
     if not (has_sizes and has_types and has_steps and experts <= routing.MOST_EXPERTS):
         return plain.linear(x, weights, offsets, order, sources, up, activation, scales, up_scales, widens)
     offsets = offsets.to(torch.int32).contiguous()

@@ -15,7 +15,6 @@ from .expert_blocks import arithmetic_of, block_of, operand, strided, within
 from .routing import spans_of
 
 _FLAT_BLOCK = 1024
-_FEWEST_TERMS = 32
 
 
 class Blocks(NamedTuple):
@@ -185,11 +184,11 @@ def usual_blocks(rows_each: float, x: Tensor, matrices: int, is_scaled: bool) ->
 
 
 def terms_in_a_step(x: Tensor, terms: int, scales: Tensor | None, block_bytes: int) -> int:
-    """Returns 0 if no step lies within one block of the scales."""
+    """Each step lies within one block of the scales."""
     step = block_bytes // x.itemsize
     while scales is not None and scales.shape[2] > 1 and terms // scales.shape[2] % step:
         step //= 2
-    return step if step * x.itemsize >= _FEWEST_TERMS else 0
+    return step
 
 
 def multiply(
