@@ -158,18 +158,23 @@ def _as_part_of(whole: Program, program: Program) -> Program:
     return program
 
 
+def _with_varying_floats(whole: Program, inputs: list[Any]) -> list[Any] | None:
+    """Returns None if something other than a float changes from call to call."""
+    if any(type(inputs[at]) is not float for at in whole.varying_inputs):
+        return None
+    return [scalars.Varying() if at in whole.varying_inputs else given for at, given in enumerate(inputs)]
+
+
 def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, common: Program) -> Form:
     """`common` has no graph, and says what holds for all of a problem's shapes."""
     seen = shape.seen
     whole = dataclasses.replace(common, updates_inputs=seen.updates_inputs, findings={})
     target = whole.target
     varying = whole.has_varying_inputs
-    floats = whole.varying_inputs if all(type(seen.inputs[at]) is float for at in whole.varying_inputs) else ()
     interface = Interface(function, seen.inputs, seen.outputs, quantises=bool(seen.traits.last_quantisation))
 
     def tracer(inputs: list[Any], sizes: SymbolicSizes | None) -> Form:
-        if floats:
-            inputs = [scalars.Varying() if at in floats else given for at, given in enumerate(inputs)]
+        inputs = _with_varying_floats(whole, inputs) or inputs
         program = trace.trace(function, inputs, target, updates=seen.updates_inputs, varying=varying, sizes=sizes)
         program.interface = None if sizes else interface
         return Form(_as_part_of(whole, program))
@@ -181,9 +186,11 @@ def with_loops_joined(form: Form) -> Form:
     """Gives a reference that does not trace a graph after all, if it only loops over experts."""
     whole = form.programs[0]
     seen = whole.interface
-    if whole.graph is not None or not (seen and whole.target.has_bf16_cores) or whole.has_varying_inputs:
+    if whole.graph is not None or not (seen and whole.target.has_bf16_cores):
         return form
-    program = trace_with_loops(seen.function, seen.inputs, whole.target, updates=whole.updates_inputs)
+    if not (inputs := _with_varying_floats(whole, seen.inputs)):
+        return form
+    program = trace_with_loops(seen.function, inputs, whole.target, updates=whole.updates_inputs)
     return form if program.graph is None else Form(_as_part_of(whole, program))
 
 

@@ -45,6 +45,7 @@ class _Schema(NamedTuple):
     is_in_place: bool
     returns_a_list: bool
     is_random: bool
+    is_query: bool  # it returns something else than tensors, as `result_type` does
 
 
 @functools.cache
@@ -60,6 +61,7 @@ def _schema_of(operator: Any) -> _Schema:
         is_in_place,
         len(schema.returns) != 1 or "List" in str(schema.returns[0].type),
         torch.Tag.nondeterministic_seeded in operator.tags,
+        any("Tensor" not in str(result.type) for result in schema.returns),
     )
 
 
@@ -113,6 +115,9 @@ class _Recorder(TorchDispatchMode):
             return self._answers.read(self.value_of(args[0]))
         if schema.name in _READS:
             return operator(self._answers.read(self.value_of(args[0])))
+        if schema.is_query:
+            args = pytree.tree_map_only(Symbol, lambda symbol: self.value_of(symbol).like, args)
+            return operator(*args, **kwargs)
         if schema.name in _SUMS and not schema.is_in_place and any(ragged_axis(one) is not None for one in tensors):
             return self._as_write(operator, *args, **kwargs)
         simpler = self._in_simpler_calls(schema.name, given)

@@ -60,6 +60,7 @@ class _Replay:
     def __init__(self, tape: Tape, tensors: Sequence[Tensor]) -> None:
         self._tape = tape
         self._results = {value.call: [tensor] for value, tensor in zip(tape.inputs, tensors, strict=True)}
+        self._places = {call: place for place, call in enumerate(tape.calls)}
         self._versions: dict[Memory, int] = {}
         self._lanes = Lanes(tape.answers, self._current, tensors[0].device)
         self._writes = Writes(self._lanes, self)
@@ -81,12 +82,8 @@ class _Replay:
         return pytree.tree_map_only(Value, self._current, self._tape.returned)
 
     def tensor(self, value: Value) -> Tensor:
-        while value.call.target and value.call.is_ragged:  # a sink's result is its target
-            value = value.call.target
-        if value.is_of_rows:
-            raise NotALoop(_ESCAPES)
-        if value.call not in self._results:
-            self._make(value.call)
+        value = _before_sinks(value)
+        self._make(value.call)
         result: Tensor = self._results[value.call][value.index]
         return result
 
@@ -98,11 +95,20 @@ class _Replay:
             self.tensor(value).add_(addend.to(value.like.dtype))
 
     def _make(self, call: Call) -> None:
-        if call in self._results:
-            return
+        """Makes the calls that it still needs too, in the reference's order."""
+        missing = set()
+        waiting = [call]
+        while waiting:
+            needed = waiting.pop()
+            if needed not in self._results and needed not in missing:
+                missing.add(needed)
+                waiting += [_before_sinks(operand).call for operand in needed.operands]
+        for needed in sorted(missing, key=lambda one: self._places.get(one, -1)):
+            self._call(needed)
+
+    def _call(self, call: Call) -> None:
         if call.operator is None:
-            constant = call.arguments["constant"]
-            self._results[call] = [constant]
+            self._results[call] = [call.arguments["constant"]]
             return
         if any(map(is_ragged, items_in(call.arguments))):
             raise NotALoop(_ESCAPES)
@@ -134,6 +140,15 @@ class _Replay:
                 write()
             return
         raise errors[0]
+
+
+def _before_sinks(value: Value) -> Value:
+    """A sink's result is its target."""
+    while value.call.target and value.call.is_ragged:
+        value = value.call.target
+    if value.is_of_rows:
+        raise NotALoop(_ESCAPES)
+    return value
 
 
 def _reads_what_changes(call: Call) -> bool:
