@@ -103,8 +103,8 @@ def _weights_of(program: Program, columns: Columns) -> Node:
 def _fuse_gate(program: Program, gate: Gate) -> None:
     x, _, *routing = gate.gate.product.args
     with program.before(gate.last):
-        options = {"up": _weights_of(program, gate.up), "activation": gate.activation}
-        call = program.call(LINEAR, x, _weights_of(program, gate.gate), *routing, **options)
+        up = _weights_of(program, gate.up)
+        call = program.call(LINEAR, x, _weights_of(program, gate.gate), *routing, up=up, activation=gate.activation)
         program.replace(gate.last, _masked(program, call, [*gate.gate.masks, *gate.up.masks]))
 
 

@@ -92,7 +92,7 @@ def _within_capacity(expert_indices: Tensor, experts: int, capacity: int) -> Ten
 
 
 def _output(hidden_states: Tensor, expert_indices: Tensor, routing_weights: Tensor, gate: Tensor, *rest: Any) -> Tensor:
-    arguments = (hidden_states, expert_indices, routing_weights, gate, *rest)
+    arguments: Any = (hidden_states, expert_indices, routing_weights, gate, *rest)
     is_covered = hidden_states.itemsize <= 4 and expert_indices.numel() > 0 and gate.numel() > 0
     if is_covered and triton_shared_memory(gate):
         with torch.cuda.device(gate.device):

@@ -52,7 +52,7 @@ def test_a_float_that_changes_from_call_to_call_stays_an_input():
     x, *weights = draw()
     program = joined(reference, [x, Varying(), *weights])
     assert program.untraced_because == ""
-    result = run(program, x, Varying(torch.tensor(0.3, dtype=torch.float64)), *weights)
+    result = run(program, x, 0.3, *weights)
     torch.testing.assert_close(result, reference(x, 0.3, *weights))
 
 
@@ -84,5 +84,6 @@ def test_a_loop_is_found_behind_attention_and_a_long_chain_of_calls():
 
     inputs = draw()
     program = joined(reference, inputs)
+    assert program.untraced_because == ""
     assert "scaled_dot_product_attention" in map(operation, program.nodes)
     torch.testing.assert_close(run(program, *inputs), reference(*inputs))

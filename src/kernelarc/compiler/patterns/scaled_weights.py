@@ -134,4 +134,6 @@ def scaled_weights(program: Program, node: Node, steps: int = _MOST_STEPS) -> Sc
         return None
     if operation(node) == "to":
         return before
-    return ScaledWeights(program.call(node.target, before.numbers, *node.args[1:], **node.kwargs), scales_after)
+    return ScaledWeights(
+        program.call(node.target, before.numbers, *node.args[1:], like=None, **node.kwargs), scales_after
+    )

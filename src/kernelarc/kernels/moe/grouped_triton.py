@@ -157,7 +157,7 @@ def _multiply(
     for start in range(0, tl.where(expert < EXPERTS, TERMS, 0), BLOCK_K):
         terms = within(tl.multiple_of(start, BLOCK_K), BLOCK_K, TERMS)
         exists = is_own[:, None] & terms[1][None, :]
-        pieces = ()
+        pieces: tl.tuple = ()
         for piece in tl.static_range(PIECES):
             loaded = tl.load(rows + tl.cast(piece, tl.int64) * x[1][0] + terms[0][None, :], exists, 0.0)
             pieces += (operand(loaded, PRECISION),)

@@ -36,7 +36,7 @@ def ranks(indices: Tensor, order: Tensor | None, offsets: Tensor) -> Tensor:
     rows = torch.arange(indices.shape[0], device=indices.device)
     slots = rows if order is None else rows.scatter(0, order.long(), rows)
     starts = torch.cat([offsets.new_zeros(1), offsets])[indices.clamp(0, offsets.shape[0])]
-    return slots - starts
+    return torch.sub(slots, starts)
 
 
 def joined(products: list[Tensor], activation: str | None) -> Tensor:
@@ -115,7 +115,7 @@ def output(
     by_pair = linear(gated, down, offsets, order, scales=down_scales).unflatten(0, (tokens, choices))
     wide = torch.promote_types(hidden_states.dtype, torch.float32)
     shares = routing_weights.masked_fill((expert_indices < 0) | (expert_indices >= len(gate)), 0)
-    return (by_pair.to(wide) * shares.to(wide).unsqueeze(2)).sum(1).to(hidden_states.dtype)
+    return torch.sum(by_pair.to(wide) * shares.to(wide).unsqueeze(2), 1).to(hidden_states.dtype)
 
 
 def gradients(

@@ -163,9 +163,10 @@ class Lanes:
 
     def are_first_rows(self, slices: Sequence[Value]) -> bool:
         """Whether each is `[:count]`, with the number of the rows that its iteration has selected."""
-        bounds = [(one.call.arguments.get("start"), one.call.arguments.get("end")) for one in slices]
-        is_dense = all(one.is_from("slice") and one.call.arguments["step"] == 1 for one in slices)
-        return is_dense and all(not start and self._answers.is_a_size(end) for start, end in bounds)
+        if not all(one.is_from("slice") for one in slices):
+            return False
+        bounds = [one.call.arguments for one in slices]
+        return all(not one["start"] and one["step"] == 1 and self._answers.is_a_size(one["end"] or 0) for one in bounds)
 
     def span_of(self, slices: Sequence[Value]) -> Selection:
         if any(one.call.arguments["step"] != 1 for one in slices):
@@ -216,7 +217,7 @@ def _stacked_along(tensor: Tensor, axis: int) -> Stacked:
 
 
 def _narrowed(tensor: Tensor, axis: int, start: int, length: int) -> Tensor:
-    return tensor if length == tensor.shape[axis] else aten.slice.Tensor(tensor, axis, start, start + length)  # type: ignore[no-any-return]
+    return tensor if length == tensor.shape[axis] else aten.slice.Tensor(tensor, axis, start, start + length)
 
 
 def _fixed_shape(value: Value) -> tuple[Any, ...]:

@@ -53,8 +53,8 @@ def _schema_of(operator: Any) -> _Schema:
     schema = operator._schema
     name = operator.overloadpacket.__name__
     is_in_place = schema.is_mutable and name.endswith("_") and torch.Tag.inplace_view not in operator.tags
-    if schema.is_mutable and not is_in_place:
-        raise NotALoop(f"it calls {name}, which writes")
+    if operator is aten.view.dtype:  # which is no reshape
+        name = "view_as_another_type"
     return _Schema(
         name.removesuffix("_") if is_in_place else name,
         {one.name: one.default_value for one in schema.arguments},
@@ -111,6 +111,8 @@ class _Recorder(TorchDispatchMode):
         tensors = [item for item in items_in(given) if isinstance(item, Tensor)]
         if tensors and not any(isinstance(tensor, Symbol) for tensor in tensors):
             return operator(*args, **kwargs)
+        if operator._schema.is_mutable and not schema.is_in_place:
+            raise NotALoop(f"it calls {schema.name}, which writes")
         if operator is READ:
             return self._answers.read(self.value_of(args[0]))
         if schema.name in _READS:
@@ -226,7 +228,7 @@ def _is_number(item: Any) -> bool:
     return type(item) is Tensor and item.ndim == 0 and item.dtype == torch.int64
 
 
-def _key(item: Any) -> Hashable:
+def _key(item: Any) -> tuple[Any, ...]:
     return (item.key,) if isinstance(item, Value) else (type(item), item)
 
 

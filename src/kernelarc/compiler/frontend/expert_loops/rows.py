@@ -39,7 +39,7 @@ class Selection:
     @functools.cached_property
     def routing(self) -> tuple[Tensor | None, Tensor]:
         """The order and the offsets of a grouped product."""
-        return SORT(self.owners, self.lanes) if self._offsets is None else (None, self._offsets)  # type: ignore[no-any-return]
+        return SORT(self.owners, self.lanes) if self._offsets is None else (None, self._offsets)
 
     def places(self) -> Tensor:
         return torch.arange(len(self), device=self.owners.device)

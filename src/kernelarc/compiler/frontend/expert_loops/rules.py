@@ -43,6 +43,11 @@ class Numbers:
 
     each: tuple[Any, ...]
 
+    def on(self, device: torch.device) -> Tensor:
+        if any(map(is_ragged, self.each)):
+            raise NotALoop("it computes with a count")
+        return torch.tensor(self.each, device=device)
+
 
 def joined_call(value: Value, arguments: dict[str, Any], lanes: int) -> Rows | Stacked:
     """`value` is the first iteration's, and `arguments` are those of its call for all iterations."""
@@ -52,7 +57,7 @@ def joined_call(value: Value, arguments: dict[str, Any], lanes: int) -> Rows | S
             raise NotALoop(f"it calls {name} on a sum over an iteration's rows")
         return Stacked(_stacked(value, arguments, lanes))
     if name == "stack" and isinstance(arguments["tensors"][0], OwnPlaces):  # of a `nonzero`, whose columns are read
-        [_, column] = arguments["tensors"]
+        column: Rows = arguments["tensors"][1]
         return dataclasses.replace(column, tensor=column.tensor[:, None][:, :0], columns=arguments["tensors"])
     ragged = [item for item in items_in(arguments) if isinstance(item, Rows)]
     if not ragged or any(rows.selection.identity != ragged[0].selection.identity for rows in ragged):
@@ -62,7 +67,7 @@ def joined_call(value: Value, arguments: dict[str, Any], lanes: int) -> Rows | S
     if value.axis is None:
         return Stacked(_sum_over_rows(value, arguments, first).to(value.like.dtype))
     if name in ("select", "unbind") and first.columns and arguments["dim"] in (1, -1):
-        return first.columns[arguments.get("index", value.index)]
+        return first.columns[int(arguments.get("index", value.index))]
     shape = [len(first.selection) if is_ragged(size) else size for size in value.like.shape]
     tensor = _ragged(value, arguments, first, shape)
     if list(tensor.shape) != shape:
@@ -79,16 +84,16 @@ def _as_rows(item: Any, rows: Rows) -> Any:
     return Rows(item.tensor[selection.owners.clamp(min=0), ranks], selection)
 
 
-def _sum_over_rows(value: Value, arguments: dict[str, Any], rows: Rows) -> Tensor:
+def _sum_over_rows(value: Value, arguments: dict[str, Any], rows: Rows) -> Any:
     """A weight's gradient, or a bias's."""
     order, offsets = rows.selection.routing
     if value.is_from("sum") and _named_axes(value) == [-2] and (rows.tensor.ndim, rows.axis) == (2, 0):
         sums = OUTER(torch.ones_like(rows.tensor[:, :1]), rows.tensor, offsets, order)
-        return sums.reshape(-1, *value.like.shape)  # type: ignore[no-any-return]
+        return sums.reshape(-1, *value.like.shape)
     a, b, addend = _operands_of(value.call.name, arguments)
     if addend is not None or not all(isinstance(one, Rows) and one.tensor.ndim == 2 for one in (a, b)):
         raise NotALoop(f"its {value.call.name} mixes the rows of an iteration")
-    return OUTER(a.tensor.T, b.tensor, offsets, order)  # type: ignore[no-any-return]
+    return OUTER(a.tensor.T, b.tensor, offsets, order)
 
 
 def _digit(value: Value, arguments: dict[str, Any], rows: Rows) -> Digit | None:
@@ -133,14 +138,14 @@ def _turned(value: Value, tensor: Tensor, ahead: int) -> Tensor:
     return tensor.permute(*range(ahead), *order)
 
 
-def _stacked(value: Value, arguments: dict[str, Any], lanes: int) -> Tensor:
+def _stacked(value: Value, arguments: dict[str, Any], lanes: int) -> Any:
     name = value.call.name
     shape = (lanes, *value.like.shape)
-    source = arguments.get("self")
+    source: Any = arguments.get("self")
     if name in ("eq", "ne") and isinstance(numbers := arguments["other"], Numbers):
         whole = source.tensor if isinstance(source, Stacked) else source
-        each = Stacked(torch.tensor(numbers.each, device=whole.device)).of_rank(value.like.ndim)
-        return whole == each if name == "eq" else whole != each  # type: ignore[no-any-return]
+        each = Stacked(numbers.on(whole.device)).of_rank(value.like.ndim)
+        return whole == each if name == "eq" else whole != each
     if isinstance(source, Stacked) and name in RESHAPES:
         return source.tensor.reshape(shape)
     if isinstance(source, Stacked) and name in EXPANSIONS:
@@ -175,7 +180,7 @@ def _by_row(operand: Any, rows: Rows, rank: int, axis: int) -> Any:
     return gathered.squeeze(axis + 1).movedim(0, axis)
 
 
-def _ragged(value: Value, arguments: dict[str, Any], rows: Rows, shape: list[int]) -> Tensor:
+def _ragged(value: Value, arguments: dict[str, Any], rows: Rows, shape: list[int]) -> Any:
     name = value.call.name
     axis = value.axis or 0
     source = arguments.get("self")
@@ -194,7 +199,7 @@ def _ragged(value: Value, arguments: dict[str, Any], rows: Rows, shape: list[int
         if is_kept and math.prod(before.shape[: rows.axis]) == math.prod(shape[:axis]):
             return rows.tensor.reshape(shape)
     elif name in EXPANSIONS:
-        return _by_row(source, rows, len(shape), axis).expand(shape)  # type: ignore[no-any-return]
+        return _by_row(source, rows, len(shape), axis).expand(shape)
     elif name in _TURNS:
         return _turned(value, rows.tensor, 0)
     elif _is_pointwise(value):
@@ -209,16 +214,17 @@ def _ragged(value: Value, arguments: dict[str, Any], rows: Rows, shape: list[int
     raise NotALoop(f"its {name} does not work row by row")
 
 
-def _by_own_number(value: Value, rows: Rows, numbers: Numbers) -> Tensor:
+def _by_own_number(value: Value, rows: Rows, numbers: Numbers) -> Any:
     """`rows == expert`, or `rows[:, expert]`."""
     if rows.tensor.ndim != 2 or rows.axis != 0:
         raise NotALoop(f"its {value.call.name} takes a number that changes from iteration to iteration")
-    own = torch.tensor(numbers.each, device=rows.tensor.device)[rows.selection.owners.clamp(min=0)].unsqueeze(1)
+    own = numbers.on(rows.tensor.device)[rows.selection.owners.clamp(min=0)].unsqueeze(1)
     return rows.tensor == own if value.is_from("eq") else rows.tensor.gather(1, own % rows.tensor.shape[1]).squeeze(1)
 
 
-def _gathered(name: str, arguments: dict[str, Any], rows: Rows) -> Tensor:
+def _gathered(name: str, arguments: dict[str, Any], rows: Rows) -> Any:
     source = arguments["weight" if name == "embedding" else "self"]
+    indices: list[Any]
     if name == "index_select":
         rank = source.tensor.ndim - 1 if isinstance(source, Stacked) else source.ndim
         indices = [None] * (arguments["dim"] % rank) + [arguments["index"]]
@@ -236,8 +242,8 @@ def _gathered(name: str, arguments: dict[str, Any], rows: Rows) -> Tensor:
     if isinstance(source, Stacked):
         if plain[0] is None or rows.tensor.ndim > 1:
             raise NotALoop("it gathers columns of an expert's own tensor")
-        return aten.index.Tensor(source.tensor, [rows.selection.owners.clamp(min=0), *plain])  # type: ignore[no-any-return]
-    return aten.index.Tensor(source, plain)  # type: ignore[no-any-return]
+        return aten.index.Tensor(source.tensor, [rows.selection.owners.clamp(min=0), *plain])
+    return aten.index.Tensor(source, plain)
 
 
 def _operands_of(name: str, arguments: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -263,7 +269,7 @@ def _operands_of(name: str, arguments: dict[str, Any]) -> tuple[Any, Any, Any]:
     raise NotALoop(f"its {name} is no plain product")
 
 
-def _product(value: Value, arguments: dict[str, Any], rows: Rows) -> Tensor:
+def _product(value: Value, arguments: dict[str, Any], rows: Rows) -> Any:
     a, b, addend = _operands_of(value.call.name, arguments)
     order, offsets = rows.selection.routing
     if isinstance(a, Rows) and isinstance(b, Tensor) and a.axis < a.tensor.ndim - 1 and b.ndim <= 2:
@@ -274,4 +280,4 @@ def _product(value: Value, arguments: dict[str, Any], rows: Rows) -> Tensor:
         result = LINEAR(b.tensor.T, a.tensor, offsets, order).T
     else:
         raise NotALoop(f"its {value.call.name} is no product of rows and their expert's weights")
-    return result if addend is None else result + _by_row(addend, rows, result.ndim, value.axis or 0)  # type: ignore[no-any-return]
+    return result if addend is None else result + _by_row(addend, rows, result.ndim, value.axis or 0)

@@ -95,7 +95,7 @@ def _hollow(shape: tuple[int, ...], dtype: torch.dtype) -> Result:
     return Result(like, ragged_axis(like))
 
 
-def _outline(item: Any) -> Hashable:
+def _outline(item: Any) -> Any:
     """Values that look alike mostly share their meta tensor, which lives as long as the tape."""
     return id(item.like) if isinstance(item, Value) else (type(item), item)
 
