@@ -1,6 +1,10 @@
 import pytest
 import torch
 
+from kernelarc.compiler.frontend.trace import trace
+from kernelarc.compiler.interpreter import run
+from kernelarc.compiler.ir import operation
+from kernelarc.device.target import described_target
 from kernelarc.problem import fp4
 from kernelarc.problem.scaled_mm import _scaled_mm_with_fp4 as scaled_mm
 from tests.support.helpers import assert_verdict, judge_for, problem
@@ -75,3 +79,47 @@ def test_a_reference_for_blackwell_is_judged_and_the_run_is_labelled(device):
     with judge_for(posed, device) as judge:
         assert fp4.EMULATED in assert_verdict(judge, posed.reference, "PASSED").notes
         assert_verdict(judge, posed.reference.replace(".transpose(1, 3)", ""), "INCORRECT_NUMERICAL")
+
+
+LOOP = """
+import torch
+
+def run(a, b, scales, factors):
+    out = torch.zeros(16, len(a), 16)
+    sums = 0
+    for member in range(len(a)):
+        left = a[member].view(torch.float4_e2m1fn_x2)
+        product = torch._scaled_mm(left, b.t(), scales[..., member], scales[:, 0], out_dtype=torch.float32)
+        {}
+    return {}
+"""
+
+
+def traced_loop(last, returned="out", members=3):
+    scope = {}
+    exec(fp4.with_emulation(LOOP.format(last, returned)), scope)
+    a, b = (torch.randint(256, shape, dtype=torch.uint8) for shape in ((members, 16, 32), (16, 32)))
+    inputs = [a, b.view(FP4), (torch.rand(512, members) + 1).to(torch.float8_e4m3fn), torch.rand(members, 16)]
+    program = trace(scope["run"], inputs, described_target(90), updates=False, varying=False)
+    torch.testing.assert_close(run(program, *inputs), scope["run"](*inputs))
+    return sum(operation(node) == "matmul" for node in program.nodes)
+
+
+def test_a_loop_over_a_batch_is_traced_in_one_turn():
+    assert traced_loop("out[:, member] = (product * factors[member]).relu()", members=200) == 1
+
+
+@pytest.mark.parametrize(
+    ("last", "returned"),
+    [
+        ("out[:, member] = product * (member + 1)", "out"),
+        ("out[:, member] = product + out[:, 0]", "out"),
+        ("out[:, member] = product * [1, 2, 3][member]", "out"),
+        ("out[:, member] = product.cumsum(0)", "out"),
+        ("out[:, member] = product * factors[member, 0]", "out"),
+        ("sums = sums + product", "sums"),
+        ("out[:, member] = product", "out, product"),
+    ],
+)
+def test_a_loop_whose_turns_differ_or_depend_on_each_other_is_unrolled(last, returned):
+    assert traced_loop(last, returned) == 3

@@ -5,7 +5,7 @@ That text becomes part of the reference, so runners, other machines and exports 
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from kernelarc.problem.gathering import parse
 
 EMULATED = "FP4 `torch._scaled_mm` is emulated on this device, so the baselines' times are those of the emulation"
 _NAME = "_scaled_mm_with_fp4"
+EACH_MEMBER = "_each_member"
 
 
 def is_emulated(reference: str, device: torch.device) -> bool:
@@ -42,10 +43,11 @@ def with_emulation(source: str, *context: str) -> str:
         return sum(map(len, lines[: (line or 1) - 1])) + (column or 0)
 
     edited = b"".join(lines)
-    for use in uses:
+    names = dict.fromkeys(uses, _NAME) | dict.fromkeys(_ranges_of_batches(tree, uses), EACH_MEMBER)
+    for use in sorted(names, key=lambda use: (use.lineno, use.col_offset), reverse=True):
         start = offset(use.lineno, use.col_offset)
         end = offset(use.end_lineno, use.end_col_offset)
-        edited = edited[:start] + _NAME.encode() + edited[end:]
+        edited = edited[:start] + names[use].encode() + edited[end:]
     futures = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     top = offset((futures[-1].end_lineno or 0) + 1, 0) if futures else 0
     emulation = Path(__file__).with_name("scaled_mm.py").read_text(encoding="utf-8")
@@ -53,7 +55,7 @@ def with_emulation(source: str, *context: str) -> str:
 
 
 def _uses(tree: ast.Module) -> list[ast.expr]:
-    """From the last to the first, however the operator was imported."""
+    """However the operator was imported."""
     nodes = list(ast.walk(tree))
     modules = [alias for node in nodes if isinstance(node, ast.Import) for alias in node.names if alias.name == "torch"]
     taken = [
@@ -68,4 +70,38 @@ def _uses(tree: ast.Module) -> list[ast.expr]:
             text = node.id if isinstance(node, ast.Name) else ast.unparse(node)
             if text in names or spelling.fullmatch(text):
                 found.setdefault((node.lineno, node.col_offset), node)
-    return [found[place] for place in sorted(found, reverse=True)]
+    return list(found.values())
+
+
+def _names(nodes: Iterable[ast.AST], context: type[ast.expr_context]) -> list[str]:
+    found = (part for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name))
+    return [name.id for name in found if isinstance(name.ctx, context)]
+
+
+def _has_independent_turns(loop: ast.For, function: ast.FunctionDef) -> bool:
+    """Whether its body only assigns, and no variable that it sets is read in a later turn or after the last."""
+    if loop.orelse or not all(isinstance(statement, ast.Assign) for statement in loop.body):
+        return False
+    own = set(_names([loop], ast.Store))
+    unset = own - set(_names([loop.target], ast.Store))
+    for statement in loop.body:
+        if not unset.isdisjoint(_names([statement], ast.Load)):
+            return False
+        unset -= set(_names([statement], ast.Store))
+    stored = [part for part in ast.walk(loop) if isinstance(getattr(part, "ctx", None), ast.Store)]
+    inside = _names(loop.body, ast.Load)
+    everywhere = _names([function], ast.Load)
+    is_read_outside = any(everywhere.count(name) > inside.count(name) for name in own)
+    return not (is_read_outside or any(isinstance(part, ast.Attribute) for part in stored))
+
+
+def _ranges_of_batches(tree: ast.Module, uses: list[ast.expr]) -> Iterator[ast.expr]:
+    """Yields the `range` of each loop that makes one such product in each of its independent turns."""
+    if "range" in _names([tree], ast.Store):
+        return
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        for loop in (node for node in function.body if isinstance(node, ast.For)):
+            call = loop.iter
+            is_count = isinstance(call, ast.Call) and ast.unparse(call.func) == "range" and len(call.args) == 1
+            if is_count and not set(uses).isdisjoint(ast.walk(loop)) and _has_independent_turns(loop, function):
+                yield call.func  # type: ignore[attr-defined]

@@ -39,3 +39,11 @@ def _scaled_mm_with_fp4(
         total = left @ right.T
     result = (total if bias is None else total + bias).to(out_dtype)
     return out["out"].resize_(result.shape).copy_(result) if out else result
+
+
+def _each_member(count: int) -> range:
+    """Added by KernelArc: the `range` of a loop whose turns are independent, which its compiler traces as one."""
+    if torch.compiler.is_dynamo_compiling() or not torch.overrides.has_torch_function((count,)):
+        return range(count)
+    turns: range = torch.overrides.handle_torch_function(_each_member, (count,), count)
+    return turns

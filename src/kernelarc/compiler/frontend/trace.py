@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from kernelarc.compiler.frontend import collectives, fused_layers, launches, length, scalars, slices, subgraphs
+from kernelarc.compiler.frontend import collectives, fused_layers, launches, length, members, scalars, slices, subgraphs
 from kernelarc.compiler.frontend.functional import functionalise
 from kernelarc.compiler.frontend.normalize import normalize
 from kernelarc.compiler.frontend.reshaped_inputs import layout_of, reshapes_in
@@ -96,19 +96,23 @@ def trace(
     varying: bool,
     saved: int = 0,
     sizes: SymbolicSizes | None = None,
+    joins_loops: bool = True,
 ) -> Program:
     """`inputs` may be meta tensors, with `sizes` in their shapes. The last `saved` results are for a backward pass."""
     program = Program(target, None, updates_inputs=updates, has_varying_inputs=varying, saved_outputs=saved)
     program.sizes = sizes
+    loops = members.Loops(joins_loops and not sizes)
     try:
         has_floats = any(type(given) is scalars.Varying for given in inputs)
         if (varying and not has_floats) or (updates and has_floats):
             raise Untraceable(scalars.VARIES)
-        _record(program, function, inputs)
+        _record(program, function, inputs, loops)
         note_layouts(program)
         functionalise(program)
         set_views_apart(program)
         normalize(program)
+        if loops.has_joined:
+            members.widen(program)
         if program.state or program.reshapes:
             program.updates_inputs = True
         elif updates and any(map(is_unknown, program.nodes)):
@@ -118,12 +122,14 @@ def trace(
         program.depends_on_data = True
         program.untraced_because = "its sizes or control flow depend on the data"
     except Exception as error:  # whatever stops the trace, moves that need no graph still apply
+        if loops.has_joined:
+            return trace(function, inputs, target, updates=updates, varying=varying, saved=saved, joins_loops=False)
         program.graph = None
         program.untraced_because = str(error) if isinstance(error, Untraceable) else one_line(error, 160)
     return program
 
 
-def _record(program: Program, function: Callable[..., Any], inputs: list[Any]) -> None:
+def _record(program: Program, function: Callable[..., Any], inputs: list[Any], loops: members.Loops) -> None:
     """Gives the program its graph, and what goes with that."""
     located, structure = pytree.tree_flatten_with_path(inputs)
     tensors = [(path, leaf) for path, leaf in located if isinstance(leaf, torch.Tensor)]
@@ -136,7 +142,7 @@ def _record(program: Program, function: Callable[..., Any], inputs: list[Any]) -
     def flat(*given: torch.Tensor) -> list[torch.Tensor]:
         supply = iter(given)
         leaves = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for _, leaf in located]
-        with within_bucket(sizes), collectives.AsOperators(), fused_layers.AsPlainCalls(), scalars.OnTheDevice():
+        with within_bucket(sizes), collectives.AsOperators(), fused_layers.AsPlainCalls(), scalars.OnTheDevice(), loops:
             returned[:] = [function(*pytree.tree_unflatten(leaves, structure))]
         layouts[:] = map(layout_of, given)
         return [leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, torch.Tensor)]

@@ -56,16 +56,45 @@ def _filled(buffer: Node) -> tuple[Node, int, list[Node]] | None:
     return None if is_written_again else (version, axis, [values[index] for index in sorted(values)])
 
 
+def _overwritten(program: Program, buffer: Node) -> Node | None:
+    """If one copy fills it before it is read, what is copied takes its place, and is returned."""
+    pin = sole_user(buffer)
+    version = pin and next((user for user in pin.users if user.target is updated), None)
+    if not (pin and version and pin.target is pinned and len(pin.users) == 2):
+        return None
+    write = tensor_argument(version, 1)
+    if write.target is not aten.copy_.default or any(user.target is updated for user in version.users):
+        return None
+    view = tensor_argument(write, 0)
+    source = tensor_argument(write, 1)
+    if view.target is not aten.permute.default or not sole_user(view) or value(view).shape != value(source).shape:
+        return None
+    whole = tensor_argument(view, 0)
+    while operation(whole) == "slice" and sole_user(whole) and value(whole).shape == value(buffer).shape:
+        whole = tensor_argument(whole, 0)
+    if whole is not pin:
+        return None
+    order = argument(view, "dims")
+    with program.before(version):
+        source = program.cast(source, value(buffer).dtype)
+        version.replace_all_uses_with(program.permuted(source, [order.index(axis) for axis in sorted(order)]))
+    return source
+
+
 def stack_buffers(program: Program) -> None:
-    """`out[index] = value` for each index becomes `torch.stack`."""
+    """`out[index] = value` for each index becomes `torch.stack`, and a buffer that one copy fills goes."""
+    copied = []
     for buffer in [node for node in program.nodes if operation(node) in _BUFFERS and has_fixed_sizes(node)]:
-        if not (found := _filled(buffer)):
-            continue
-        version, axis, values = found
-        with program.before(version):
-            values = [program.cast(one, value(buffer).dtype) for one in values]
-            version.replace_all_uses_with(program.call(aten.stack.default, values, axis))
+        if found := _filled(buffer):
+            version, axis, values = found
+            with program.before(version):
+                values = [program.cast(one, value(buffer).dtype) for one in values]
+                version.replace_all_uses_with(program.call(aten.stack.default, values, axis))
+        elif source := _overwritten(program, buffer):
+            copied.append(source)
     drop_unread_buffers(program)
+    for source in copied:
+        _skip_views(program, source)
 
 
 def drop_unread_buffers(program: Program) -> None:

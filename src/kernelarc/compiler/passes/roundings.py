@@ -6,7 +6,7 @@ hundred, and the next product is then off by several percent.
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, aten
+from kernelarc.compiler.ir import Program, aten, value
 from kernelarc.compiler.passes.inductor import ROUNDED
 from kernelarc.compiler.patterns.products import SETTLED, Traits, as_product
 
@@ -15,11 +15,12 @@ _OPTIONS = {ROUNDED: True, "eager_numerics.division_rounding": True, "pattern_ma
 
 
 def keep_roundings_before(program: Program, calls: set[Node]) -> None:
-    """Of these calls, attention stays as it is written. Products with a weight round alike in any kernel."""
+    """Of these calls, 16-bit attention stays as it is written. Products with a weight round alike in any kernel."""
     program.keeps_roundings = True
     for node in calls:
         product = as_product(node, Traits.BATCHED)
-        if (product and product.batch) or node.target is aten.scaled_dot_product_attention.default:
+        is_attention = (product and product.batch) or node.target is aten.scaled_dot_product_attention.default
+        if is_attention and value(node).itemsize == 2:
             node.meta[SETTLED] = True
 
 

@@ -31,10 +31,6 @@ class Spread(NamedTuple):
     terms: int
     is_packed: bool = False  # its bytes are two FP4 codes, which a rule sees apart
 
-    def __repr__(self) -> str:
-        """A plan has many of these."""
-        return f"Spread({self.rows}, {self.terms}{', is_packed=True' if self.is_packed else ''})"
-
 
 @triton.jit
 def _row_places(top: tl.tensor, SHARED: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:

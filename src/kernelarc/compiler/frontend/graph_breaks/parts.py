@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from kernelarc.compiler.frontend import launches, length, scalars, trace
+from kernelarc.compiler.frontend import launches, length, members, scalars, trace
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in, loaded, written
 from kernelarc.compiler.frontend.graph_breaks.statements import Body, Scope
 from kernelarc.compiler.frontend.graph_breaks.variables import (
@@ -201,7 +201,7 @@ class _Finder:
             return False
         try:
             impatience = length.Impatient(min(_MOST_CALLS, trace.MAX_NODES))
-            with impatience, launches.refused("a part has no launch"), scalars.OnTheDevice():
+            with impatience, launches.refused("a part has no launch"), scalars.OnTheDevice(), members.Loops():
                 scope.execute(statement)
         except Exception as error:  # it stays as it is written
             if isinstance(error, length.TooLong):
