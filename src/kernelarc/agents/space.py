@@ -19,7 +19,7 @@ from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.graph_breaks.form import with_parts
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler, Subject
 from kernelarc.compiler.ir import Program
-from kernelarc.compiler.move import KnobValues
+from kernelarc.compiler.move import KnobValues, Move
 from kernelarc.compiler.passes import inductor
 from kernelarc.compiler.patterns.binding import BINDING, WHOLE
 from kernelarc.compiler.sites import SITES, Site, find_sites
@@ -76,6 +76,26 @@ def standalone(program: Program) -> Candidate:
     return Candidate(files=solution.assemble([route], "", parameters, []).files, function=route.name)
 
 
+class _Start:
+    """Programs as a recipe leaves them, on which later moves are tried."""
+
+    def __init__(self, recipe: Recipe, programs: Sequence[Program]) -> None:
+        self.recipe = recipe
+        self.programs = programs
+        self._copies: dict[int, Program] = {}  # that no move has changed. Copying takes longer than most moves do
+
+    def may_apply(self, move: Move, knobs: Knobs) -> bool:
+        """It is only sure when it says no."""
+        for index, program in enumerate(self.programs):
+            if move.needs or program.is_bucketed:
+                return True
+            copy = self._copies.pop(index, None) or program.copy()
+            if move.apply(copy, knobs):
+                return True
+            self._copies[index] = copy
+        return False
+
+
 class Space:
     def __init__(
         self,
@@ -127,20 +147,23 @@ class Space:
         self.priors: dict[str, list[Knobs]] = {}
         self._openers: dict[str, Recipe] = {}
         self._all_apply = functools.lru_cache(_REMEMBERED)(self._find_if_all_apply)  # each answer rewrites the graphs
-        starts: list[tuple[Recipe, Sequence[Program]]] = [({}, self.programs)]
+        starts = [_Start({}, self.programs)]
         for name in filter(self.is_for_this_device, MOVES):
-            if any(self._offer(name, *one, strict) for one in starts if one[1]) and name in _OPENERS:
+            if any(self._offer(name, one, strict) for one in starts if one.programs) and name in _OPENERS:
                 first = {name: self.priors[name][0]}
-                starts.append((first, self.rewritten(first)))
+                starts.append(_Start(first, self.rewritten(first)))
         if deterministic:
             self.withdraw("cudnn_search")  # each process may time its way to other sums
         if start:
             self.admit(START)
 
-    def _offer(self, name: str, first: Recipe, programs: Sequence[Program], strict: bool) -> bool:
-        """Makes a move part of the space, if it applies to `programs`, which are as `first` leaves them."""
-        knobs, priors = MOVES[name].options(programs, strict)  # the guard cannot tell precision where a checker decides
-        if applies := any(self.is_valid(first | self.with_needs({name: prior})) for prior in priors):
+    def _offer(self, name: str, start: _Start, strict: bool) -> bool:
+        """Makes a move part of the space, if it applies after that start."""
+        first = start.recipe
+        # The guard cannot tell precision where a checker decides.
+        knobs, priors = MOVES[name].options(start.programs, strict)
+        likely = (prior for prior in priors if start.may_apply(MOVES[name], prior))
+        if applies := any(self.is_valid(first | self.with_needs({name: prior})) for prior in likely):
             self.knobs[name] = knobs
             self.priors[name] = priors
             self._openers[name] = first
