@@ -12,10 +12,10 @@ from kernelarc.compiler.ir import Kernel, Program, aten, has_fixed_sizes, is_ten
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.passes.largest import measure_once
 from kernelarc.compiler.passes.loops import batch_loops, drop_unread_buffers, stack_buffers
-from kernelarc.compiler.passes.quantised_operands import Operands, is_one_pass, varies_by_member
+from kernelarc.compiler.passes.quantised_operands import Operands, is_one_pass, spread_of, varies_by_member
 from kernelarc.compiler.passes.roundings import keep_roundings_before
 from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues
-from kernelarc.compiler.patterns.formulas import FP8, Formula, cast, loads_in, shared_by
+from kernelarc.compiler.patterns.formulas import FP8, Formula, cast, loads_in
 from kernelarc.compiler.patterns.places import Place
 from kernelarc.compiler.patterns.products import Product, Traits, as_product, find_products
 from kernelarc.compiler.patterns.quantised import Scaled, as_scaled, is_quantised, places_of, quantises
@@ -163,7 +163,7 @@ class _Rewriter:
         program = self._program
         _, n, k = product.sizes
         terms = math.gcd(*(operand.terms for operand in operands))
-        rows = shared_by(operands[1].scale)[0]
+        rows = spread_of(operands[1].scale).rows
         block = (rows or n, terms or k)
         dtype = value(tail.last).dtype
         is_plain = not varies_by_member(operands[1].numbers, operands[1].scale)

@@ -51,6 +51,9 @@ def is_writable(step: Formula) -> bool:
     """Whether a rule can have this step."""
     if step.dtype not in _TYPES or (step.name in _OF_FLOATS and step.dtype != torch.float32):
         return False
+    if step.name.endswith("shift"):  # by more than its width, Triton's is undefined
+        distance = step.operands[1]
+        return distance.name == "constant" and 0 <= distance.detail < 8 * step.dtype.itemsize
     if step.name == "constant":
         return step.dtype.itemsize > 1 or not step.dtype.is_floating_point
     return step.name in _FORMATS or step.name in ("load", "codes", "cast", "bits", "largest")
@@ -64,6 +67,8 @@ def _cast(text: str, source: torch.dtype, dtype: torch.dtype) -> str:
         text = f"{text}.to(tl.float32)"
     if dtype == _E8M0:
         return f"number_formats.e8m0_code({text})"
+    if dtype == torch.uint8 and source.is_floating_point:  # a negative number wraps around
+        text = f"{text}.to(tl.int32)"
     if dtype == torch.bool:
         return f"{text} != 0"
     return text if text.endswith(f".to({_TYPES[dtype]})") else f"{text}.to({_TYPES[dtype]})"
@@ -75,6 +80,8 @@ def _expression(step: Formula, operands: list[str]) -> str:
         return f"tl.full((1, 1, 1), {number}, {_TYPES[step.dtype]})"
     if step.name == "cast":
         return _cast(operands[0], step.operands[0].dtype, step.dtype)
+    if step.name == "neg" and step.dtype.is_floating_point:  # Triton's own is `0 - x`, which loses the sign of zero
+        return f"{operands[0]} * -1.0"
     if step.name == "bits":
         return f"{operands[0]}.to({_TYPES[step.dtype]}, bitcast=True)"
     if step.name == "largest":

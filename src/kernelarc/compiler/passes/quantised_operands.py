@@ -9,9 +9,10 @@ from torch.fx import Node
 from kernelarc.compiler.codegen.rule import block_of, fused_pass, loaded
 from kernelarc.compiler.ir import Program, aten, in_order, memory_order, value
 from kernelarc.compiler.passes.largest import measured_tensors
+from kernelarc.compiler.patterns import formulas
 from kernelarc.compiler.patterns.formula_reader import Reader, device_of
 from kernelarc.compiler.patterns.formulas import Formula, cast, evaluate, loads_in, shared_by
-from kernelarc.compiler.patterns.places import MEMBERS, Place
+from kernelarc.compiler.patterns.places import MEMBERS, ROWS, TERMS, Place
 from kernelarc.compiler.patterns.products import Product
 from kernelarc.compiler.patterns.quantised import Scaled, places_of, simplified
 from kernelarc.compiler.patterns.steps import shaped
@@ -21,8 +22,8 @@ _EACH = Spread(1, 1)
 _NO_BLOCK = Spread(1, 1)
 
 
-def varies_by_member(*formulas: Formula) -> bool:
-    return any(load.detail.place.unit(MEMBERS) for load in loads_in(*formulas))
+def varies_by_member(*results: Formula) -> bool:
+    return any(load.detail.place.unit(MEMBERS) for load in loads_in(*results))
 
 
 def is_one_pass(operand: Scaled) -> bool:
@@ -30,7 +31,16 @@ def is_one_pass(operand: Scaled) -> bool:
     block = block_of(operand.scale)
     if block == _NO_BLOCK:
         return True
-    return operand.terms == block.terms != 1 and block_of(operand.numbers) in (_NO_BLOCK, block)
+    measured = {step.detail for step in formulas.in_order(operand.numbers, operand.scale) if step.name == "largest"}
+    return operand.terms == block.terms != 1 and measured <= {(ROWS, block.rows), (TERMS, block.terms)}
+
+
+def spread_of(scale: Formula) -> Spread:
+    """Returns how its tensor is spread over the operand."""
+    block = block_of(scale)
+    if block == _NO_BLOCK:
+        return Spread(*shared_by(scale))
+    return block if shared_by(scale)[0] % block.rows == 0 else Spread(1, block.terms)
 
 
 class Operands:
@@ -55,13 +65,8 @@ class Operands:
         shape = (members if varies_by_member(*results) else 1, rows, terms)
         if scale is None and x.name == "load" and shared_by(x) == (min(1, rows - 1), 1):
             return [loaded(self._program, x)]
-        spreads = [_EACH] if scale is None else [_EACH, self._spread_in_pass(scale)]
+        spreads = [_EACH] if scale is None else [_EACH, spread_of(scale)]
         return fused_pass(self._program, results, spreads, shape)
-
-    @staticmethod
-    def _spread_in_pass(scale: Formula) -> Spread:
-        block = block_of(scale)
-        return block if shared_by(scale)[0] % block.rows == 0 else Spread(1, block.terms)
 
     def _scales(self, scale: Formula, extents: tuple[int, ...]) -> Node:
         """Of a formula that measures no block."""
@@ -88,11 +93,9 @@ class Operands:
         if block_of(scale) == _NO_BLOCK:
             [matrix] = self.matrices(numbers, extents)
             scales = self._scales(scale, extents)
-            shared = shared_by(scale)
         else:
             matrix, scales = self.matrices(numbers, extents, scale)
-            shared = self._spread_in_pass(scale)[:2]
-        for axis, has, wants in zip((1, 2), shared, wanted[:2], strict=True):
+        for axis, has, wants in zip((1, 2), spread_of(scale)[:2], wanted[:2], strict=True):
             if value(scales).shape[axis] > 1 and wants and has != wants:
                 repeated = program.call(aten.repeat_interleave.self_int, scales, has // wants, axis)
                 scales = program.call(aten.narrow.default, repeated, axis, 0, -(-extents[axis] // wants))

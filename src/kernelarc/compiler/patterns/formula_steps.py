@@ -23,6 +23,7 @@ _NAMES = {
 _UNARY = {"neg", "abs", "floor", "ceil", "round", "sign", "log2", "exp2", "not"}
 _COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
 _LOGICAL = {"logical_and": "and", "logical_or": "or", "logical_xor": "xor", "logical_not": "not"}
+_USUAL_SETTINGS = (("alpha", 1), ("rounding_mode", None))
 _KEEP_WHOLE = {"add", "sub", "mul", "neg", "abs", "maximum", "minimum", "cast"}
 
 
@@ -108,7 +109,7 @@ def _unrounded(node: Node, read: Callable[[Any], Operand], on_gpu: bool) -> Form
         return formula("div", constant(1.0, torch.float32), _as(read(node.args[0]), dtype))
     if name == "pow" and dtype.is_floating_point and _is_two(read(node.args[0])):
         return _exp2(_as(read(node.args[1]), dtype))
-    if any(setting not in (None, 1) for setting in node.kwargs.values()):  # such as `alpha`, or a way to round
+    if any(setting not in _USUAL_SETTINGS for setting in node.kwargs.items()):
         raise Irregular
     if name == "rsub" and len(node.args) == 2:
         minuend = read(node.args[1])

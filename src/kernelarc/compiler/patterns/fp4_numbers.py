@@ -165,6 +165,6 @@ def as_fp4(step: Formula, variables: tuple[Formula, ...], simplify: Callable[[Fo
     try:
         with torch.device("cpu"):
             number = _fp4(step, variables, simplify)
-    except Irregular:  # the two are no neighbours
+    except (Irregular, RuntimeError):  # the two are no neighbours, or it divides an integer by zero
         return None
     return number and cast(formula("fp4", number), step.dtype)

@@ -25,8 +25,9 @@ from kernelarc.compiler.patterns.formulas import (
     widens,
 )
 from kernelarc.compiler.patterns.fp4_numbers import as_fp4, variables_of
-from kernelarc.compiler.patterns.places import MEMBERS, Irregular, Place, whole
+from kernelarc.compiler.patterns.places import MEMBERS, ROWS, TERMS, Irregular, Place, whole
 from kernelarc.compiler.patterns.products import Product
+from kernelarc.kernels.quantised.quantiser import MOST_ELEMENTS
 
 _BF16_BITS = 8
 # The significant bits of a type whose range lies within that of BF16.
@@ -40,6 +41,8 @@ def simplified(reader: Reader, node: Node, place: Place) -> Formula:
     variables = variables_of(result)
     blocks = [step.detail for step in variables if step.name == "largest"]
     smallest = dict(sorted(blocks, key=lambda block: -(block[1] or math.inf)))  # a pass has one size of block
+    if smallest.get(ROWS, 1) * (smallest.get(TERMS, 1) or place.extents[TERMS]) > MOST_ELEMENTS:
+        del smallest[ROWS]
 
     def computed(step: Formula) -> Formula:
         if number := as_fp4(step, variables[step], simplify):
