@@ -8,6 +8,7 @@ Each stage is optional, and the residual may come before the activation. Casts t
 anywhere between them.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -16,7 +17,7 @@ from torch.fx import Node
 
 from kernelarc.compiler.ir import aten, is_number, is_symbolic, is_tensor, operation, tensor_argument, value
 from kernelarc.compiler.patterns.activations import activations_ending_at
-from kernelarc.compiler.patterns.products import Product
+from kernelarc.compiler.patterns.products import Product, is_given
 from kernelarc.compiler.patterns.steps import RESHAPES, Axes, Extra, broadcast, cut_columns, is_norm, per_column
 
 _LARGEST_FACTOR = torch.finfo(torch.float32).max
@@ -150,8 +151,16 @@ def _is_vector(inner: Stages, extra: Extra) -> bool:
     return value(extra.node).dtype == inner.dtype and extra.is_per_column and is_wide and inner.first.is_whole
 
 
+def _is_one_row(node: Node) -> bool:
+    rows = value(node).shape[:-1]
+    return not is_symbolic(rows) and math.prod(rows) == 1
+
+
 def _sums(inner: Stages, addend: Extra, total: Node) -> Iterator[Stages]:
-    is_vector = _is_vector(inner, addend)
+    has_all_axes = value(addend.node).ndim == value(total).ndim
+    is_computed_row = has_all_axes and not is_given(addend.node) and _is_one_row(total)
+    # A single row's residual has the shape of a bias, but is added after the product has been rounded.
+    is_vector = _is_vector(inner, addend) and not (is_computed_row and inner.residual is None)
     # A bias goes in before the residual, so one that comes after it must not be in FP32.
     may_come_first = inner.residual is None or value(total).dtype == inner.dtype or inner.dtype == torch.bfloat16
     if is_vector and inner.first.bias is None and inner.has_only("residual") and may_come_first:
