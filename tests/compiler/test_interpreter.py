@@ -30,6 +30,7 @@ HALF = torch.float16
 CASES = {
     "gated": (MATRICES, HALF, "return F.silu(F.linear(x, w, b)) * (x @ v.T) + x, F.gelu(x.sin() @ u + b)"),
     "projections": (MATRICES, HALF, "return F.linear(x, w, b), x @ v.T, x @ u.T"),
+    "thin": (MATRICES, HALF, "return F.layer_norm(x[0], (32,), b) @ w.T @ v.T + x[1]"),
     "kept": (MATRICES, HALF, "g = x @ w.T; h = x @ v.T; return F.silu(g) * h, g, h"),
     "wide": (MATRICES, torch.float32, "y = (x @ w + b).sin(); y[:, 0] = 1; return y @ v + torch.arange(32).to(x)"),
     "masked": (HEADS, HALF, "return (q @ k.mT / 4 + mask).softmax(-1) @ v"),

@@ -12,6 +12,8 @@ from kernelarc.compiler.ir import Program
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.passes import batching, convolution_forms, exact_fusion, host_overhead, inductor, layout, merge
 from kernelarc.compiler.passes.convolution_chains import link_convolutions
+from kernelarc.compiler.passes.counters import MERGE_COUNTERS
+from kernelarc.compiler.passes.dependent_launch import DEPENDENT_LAUNCH
 from kernelarc.compiler.passes.roundings import compile_with_roundings
 from kernelarc.compiler.sites import SITES, Site, use_choices
 from kernelarc.compiler.sites.attention import AttentionSite
@@ -44,9 +46,12 @@ _PIPELINE: tuple[Move | Phase | Step, ...] = (
     batching.BATCH_PRODUCTS,
     layout.LAYOUT,
     MatmulSite,
+    Phase.THIN_MATMUL,
     Phase.FP32_MATMUL,
     Phase.MATMUL,
     Phase.OTHER,
+    MERGE_COUNTERS,
+    DEPENDENT_LAUNCH,
     host_overhead.HOIST_CONSTANTS,
     layout.IN_PLACE,
     inductor.INDUCTOR,

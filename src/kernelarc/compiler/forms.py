@@ -26,6 +26,7 @@ _FOR_ANY_SIZE = (
     "kernels.gemm.hopper",
     "kernels.moe.grouped_linear",
     "kernels.moe.expert_choice",
+    "kernels.thin.thin",
     "kernels.convolution.dense",  # these two for any number of samples
     "kernels.convolution.depthwise",
 )

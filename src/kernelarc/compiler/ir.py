@@ -63,6 +63,7 @@ class Kernel:
     operator: "Operator" = field(repr=False)
     needs_gpu: bool = field(default=True, repr=False)  # elsewhere, a graph runs the operator's definition
     overwrites: bool = field(default=False, repr=False)  # its first argument, which nothing else may read
+    preloads: tuple[int, ...] = field(default=(), repr=False)  # the arguments that it reads while earlier kernels run
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _evaluated((args, kwargs))

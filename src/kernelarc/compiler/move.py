@@ -26,6 +26,7 @@ class Phase(enum.Enum):
     CONVOLUTION = enum.auto()
     ATTENTION = enum.auto()
     TRAINING = enum.auto()  # matmuls whose intermediate values a backward pass needs
+    THIN_MATMUL = enum.auto()  # matmuls of few rows, with the norm before them
     FP32_MATMUL = enum.auto()
     MATMUL = enum.auto()
     OTHER = enum.auto()

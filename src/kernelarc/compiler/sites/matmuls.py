@@ -15,21 +15,26 @@ from kernelarc.compiler.patterns.epilogues import (
     in_groups,
 )
 from kernelarc.compiler.patterns.products import Product, as_product, is_given
+from kernelarc.compiler.patterns.thin import ThinMatmul, find_thin_matmuls
 from kernelarc.compiler.sites.site import Site, step_names
 from kernelarc.compiler.symbolic import tuned
 
 
 @dataclass(frozen=True, eq=False)
 class MatmulSite(Site):
-    phases = (Phase.FP32_MATMUL, Phase.MATMUL)
+    phases = (Phase.THIN_MATMUL, Phase.FP32_MATMUL, Phase.MATMUL)
     takes_any_size = True
 
     products: Sequence[Product]
+    norm: frozenset[Node] = frozenset()  # the calls that normalise a thin matmul's input
 
     @classmethod
     def find(cls, program: Program) -> list["MatmulSite"]:
         order = {node: position for position, node in enumerate(program.nodes)}
-        return [_fused_site(group, order) for group in in_groups(find_epilogues(program, _is_a_site))]
+        thin = find_thin_matmuls(program) if program.target.is_hopper else []
+        taken = set[Node]().union(*(one.inside for one in thin))
+        others = find_epilogues(program, lambda epilogue: taken.isdisjoint(epilogue.inside) and _is_a_site(epilogue))
+        return [*(_thin_site(one, order) for one in thin), *(_fused_site(group, order) for group in in_groups(others))]
 
     @property
     def roots(self) -> list[Node]:
@@ -41,9 +46,11 @@ class MatmulSite(Site):
         m, _, k = map(tuned, self.products[0].sizes)
         widths = "+".join(str(tuned(product.sizes[1])) for product in self.products)
         n = f"({widths})" if len(self.products) > 1 else widths
-        steps = step_names(call for call in self.calls if not as_product(call))
+        steps = step_names(call for call in self.calls if not as_product(call) and call not in self.norm)
         if any(product.addend for product in self.products):
             steps.insert(0, "add")
+        if self.norm:
+            steps.insert(0, "normed")
         return ", ".join([f"{m}x{n}x{k} {self.dtype}", *steps])
 
     @property
@@ -52,7 +59,8 @@ class MatmulSite(Site):
 
     def distribution(self, node: Node) -> tuple[float, float]:
         first = self.products[0]
-        return (tuned(first.sizes[2]) ** -0.5 if node is first.a else 1.0), 0.0
+        small = [product.weight_source for product in self.products] if self.norm else [first.a]
+        return (tuned(first.sizes[2]) ** -0.5 if node in small else 1.0), 0.0
 
 
 def _site(products: Sequence[Product], inside: set[Node], results: list[Node], order: dict[Node, int]) -> MatmulSite:
@@ -75,3 +83,9 @@ def _fused_site(group: Sequence[Epilogue], order: dict[Node, int]) -> MatmulSite
     casts -= {operand for call in products for operand in call.all_input_nodes}
     casts = {node for node in casts if value(node.all_input_nodes[0]).dtype == value(group[0].last).dtype}
     return _site(list(products.values()), inside | casts, [epilogue.last for epilogue in group], order)
+
+
+def _thin_site(thin: ThinMatmul, order: dict[Node, int]) -> MatmulSite:
+    """It has the norm before the products, so that a kernel which fuses that is timed fairly."""
+    calls = {*_fused_site(thin.epilogues, order).calls, *thin.before}
+    return MatmulSite(sorted(calls, key=order.__getitem__), thin.results, thin.products, thin.before)
