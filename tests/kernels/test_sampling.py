@@ -19,23 +19,23 @@ def device(kernel_device):
 
 
 def logits_of(kind, rows, vocabulary, dtype, device):
-    values = torch.randn(rows, vocabulary + 3, generator=torch.Generator().manual_seed(vocabulary))
+    values = torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(vocabulary))
     if kind == "peaked":
         values = 4 * values - 20
     if kind == "tied":
         values = values.round()  # with zeros of both signs
     if kind == "banned":
         values[:, 10:] = -torch.inf
-    return values.to(device, dtype)[:, :vocabulary]
+    return values.to(device, dtype)
 
 
 def check_truncation(logits, temperature, top_k, top_p):
-    truncation = Truncation(logits, temperature, top_k, top_p)
-    truncation.load(logits.flip(1))  # nothing of it may stay
+    truncated = logits.flip(1).contiguous()
+    truncation = Truncation(truncated, temperature, top_k, top_p)
     if logits.is_cuda:
-        truncation.apply()
-    truncation.load(logits)
-    truncation.apply()
+        truncation.launch()  # nothing of it may stay
+    truncated.copy_(logits)
+    truncation.launch()
 
     def kept(share):
         scores = logits.double() / temperature
@@ -45,8 +45,8 @@ def check_truncation(logits, temperature, top_k, top_p):
             scores = hf.TopPLogitsWarper(min(max(share, 0), 1))(None, scores)
         return scores.isfinite()
 
-    found = truncation.logits.isfinite()
-    assert torch.equal(truncation.logits[found], logits[found])
+    found = truncated.isfinite()
+    assert torch.equal(truncated[found], logits[found])
     assert (kept(top_p - 2e-6) <= found).all() and (found <= kept(top_p + 2e-6)).all()
 
 
@@ -82,10 +82,12 @@ def drawn(logits, temperature, ends=(), has_ended=()):
         positions=torch.arange(rows, device=device)[:, None].clone(),
         has_ended=torch.tensor([row in has_ended for row in range(rows)], device=device),
     )
-    report = torch.full((rows + 1,), -1, pin_memory=logits.is_cuda)
-    draw.Draw(logits, temperature, torch.tensor(ends, dtype=torch.int64, device=device), 1)(logits, progress, report)
+    reports = torch.full((2, rows + 1), -1, pin_memory=logits.is_cuda)
+    drawing = draw.Draw(logits, temperature, torch.tensor(ends, dtype=torch.int64, device=device), 1)
+    drawing.renew_noise()
+    drawing.launch(progress, reports)
     assert progress.column == 3 and progress.positions.flatten().tolist() == list(range(1, rows + 1))
-    *tokens, status = report.tolist()
+    *tokens, status = reports[3 % 2].tolist()
     assert progress.tokens.flatten().tolist() == tokens
     assert progress.sequences.tolist() == [[-1, -1, -1, token, -1] for token in tokens]
     return tokens, status, progress.has_ended.tolist()
@@ -119,10 +121,8 @@ def test_rows_end_and_are_padded(device):
 def test_probabilities_that_are_no_numbers_are_reported(value, device):
     logits = logits_of("flat", 2, 300, torch.float16, device)
     logits[1, 17] = value
-    truncation = Truncation(logits, 1.0, 5, 0.5)
-    truncation.load(logits)
-    truncation.apply()
-    tokens, status, _ = drawn(truncation.logits, 1.0)
+    Truncation(logits, 1.0, 5, 0.5).launch()
+    tokens, status, _ = drawn(logits, 1.0)
     assert status == draw.INVALID.value and all(0 <= token < 300 for token in tokens)
 
 
@@ -134,10 +134,8 @@ def test_the_kernels_compile():
         logits = torch.empty(2, 5000, dtype=torch.bfloat16)
         numbers = torch.empty(2, 2, dtype=torch.int64)
         with compile_only(90) as kernels:
-            search = truncation.Truncation(logits, 0.7, 50, 0.9)
-            search.load(logits)
-            search.apply()
-            draw.Draw(logits, 0.7, numbers, 0)(logits, draw.Progress(*[numbers] * 4, numbers > 0), numbers)
+            truncation.Truncation(logits, 0.7, 50, 0.9).launch()
+            draw.Draw(logits, 0.7, numbers, 0).launch(draw.Progress(*[numbers] * 4, numbers > 0), numbers)
         print(len(kernels))
     """
     compiling = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}

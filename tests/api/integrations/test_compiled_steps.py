@@ -107,3 +107,13 @@ def test_on_a_gpu_bf16_logits_are_as_accurate_as_eager_s(name, device):
     routes_of(model)
     exact = model.float()(made.sequences[:, :-1], **whole).logits
     assert (torch.stack(made.logits, 1) - exact).norm() < 1.5 * (eager - exact).norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [5, 16, 37])
+def test_on_a_gpu_a_prompt_s_attention_is_pytorch_s(length, device):
+    query, key, value = torch.randn(3, 2, length, 4, 64, device=device, dtype=torch.bfloat16).transpose(2, 3)
+    mask = torch.ones(2, 1, length, length, dtype=torch.bool, device=device).tril()
+    mask[1, :, :, :3] = False  # padding, whose own rows see nothing
+    expected = torch.nn.functional.scaled_dot_product_attention(query.float(), key.float(), value.float(), mask)
+    torch.testing.assert_close(prefill._attention(query, key, value, mask).float(), expected, rtol=2e-2, atol=2e-2)

@@ -29,29 +29,28 @@ class Progress(NamedTuple):
 @triton.jit
 def _best_of_chunks(
     logits: tl.tensor,
-    row_stride: tl.tensor,
     noise: tl.tensor,
     scores: tl.tensor,
     candidates: tl.tensor,
     vocabulary: tl.tensor,
-    temperature: tl.tensor,
+    sharpness: tl.tensor,
     IS_SAMPLED: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
     chunk = tl.program_id(0)
     row = tl.program_id(1).to(tl.int64)
     tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-    values = tl.load(logits + row * row_stride + tokens, tokens < vocabulary, float("-inf")).to(tl.float32)
+    values = tl.load(logits + row * vocabulary + tokens, tokens < vocabulary, float("-inf")).to(tl.float32)
     if IS_SAMPLED:  # in float64, or a low temperature would leave no bits for the noise
         delays = tl.load(noise + row * vocabulary + tokens, tokens < vocabulary, 1.0)
-        values = values.to(tl.float64) / temperature - tl.log(delays).to(tl.float64)
+        values = values.to(tl.float64) * sharpness - tl.log(delays).to(tl.float64)
     values = tl.where(values == values, values, float("inf"))  # as for `torch.argmax`, a NaN is the largest
     best = tl.max(values)
     tl.store(scores + row * CHUNKS + chunk, best.to(tl.float64))
     tl.store(candidates + row * CHUNKS + chunk, tl.min(tl.where(values == best, tokens, vocabulary)))
 
 
-@triton.jit(do_not_specialize=["rows", "columns", "end_count", "padding"], do_not_specialize_on_alignment=["report"])
+@triton.jit(do_not_specialize=["rows", "columns", "end_count", "padding"])
 def _append(
     scores: tl.tensor,
     candidates: tl.tensor,
@@ -60,17 +59,19 @@ def _append(
     tokens: tl.tensor,
     positions: tl.tensor,
     has_ended: tl.tensor,
-    report: tl.tensor,
+    reports: tl.tensor,
     ends: tl.tensor,
     end_count: tl.tensor,
     padding: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     vocabulary: tl.tensor,
+    REPORTS: tl.constexpr,
     IS_SAMPLED: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
     following = tl.load(column) + 1
+    report = reports + following % REPORTS * (rows + 1)
     running = 0
     invalid = 0
     for first in range(0, rows, _ROWS_AT_ONCE):
@@ -100,50 +101,47 @@ def _append(
 
 
 class Draw:
-    """Takes the largest logit, or samples at a `temperature`. A row that has had one of the `ends` gets `padding`.
+    """Takes the largest of its contiguous `logits`, or samples at a `temperature`. After one of the `ends`, it pads.
 
     It samples as `torch.multinomial` does: each probability is divided by an exponential variate, and the largest
     wins. It draws the same variates, so a seed gives the same tokens and leaves the generator in the same state.
     """
 
-    def __init__(self, like: Tensor, temperature: float | None, ends: Tensor, padding: int) -> None:
-        self._rows, self._vocabulary = like.shape
+    def __init__(self, logits: Tensor, temperature: float | None, ends: Tensor, padding: int) -> None:
+        self._logits = logits
+        self._rows, self._vocabulary = logits.shape
         self._is_sampled = temperature is not None
-        self._temperature = float(temperature or 1)
+        self._sharpness = 1 / (temperature or 1)
         self._ends = ends
         self._padding = padding
         self._grid = (triton.cdiv(self._vocabulary, CHUNK.value), self._rows)
         self._chunks = triton.next_power_of_2(self._grid[0])
-        self._scores = like.new_full((self._rows, self._chunks), -torch.inf, dtype=torch.float64)
-        self._candidates = like.new_full((self._rows, self._chunks), self._vocabulary, dtype=torch.int32)
-        self._noise = like.new_empty(like.shape if self._is_sampled else 0, dtype=torch.float32)
+        self._scores = logits.new_full((self._rows, self._chunks), -torch.inf, dtype=torch.float64)
+        self._candidates = logits.new_full((self._rows, self._chunks), self._vocabulary, dtype=torch.int32)
+        self._noise = logits.new_empty(logits.shape if self._is_sampled else 0, dtype=torch.float32)
 
-    def __call__(self, logits: Tensor, progress: Progress, report: Tensor) -> None:
-        """The logits of a row lie side by side. `report` may be pinned memory of the host, which then needs no copy."""
+    def renew_noise(self) -> None:
+        """Comes before each launch."""
         if self._is_sampled:
             self._noise.exponential_()
+
+    def launch(self, progress: Progress, reports: Tensor) -> None:
+        """Reports column c in row c of `reports`, which is a ring. As pinned memory of the host, it needs no copy."""
+        flags = (self._is_sampled, self._chunks)
         _best_of_chunks[self._grid](
-            logits,
-            logits.stride(0),
-            self._noise,
-            self._scores,
-            self._candidates,
-            self._vocabulary,
-            self._temperature,
-            self._is_sampled,
-            self._chunks,
+            self._logits, self._noise, self._scores, self._candidates, self._vocabulary, self._sharpness, *flags
         )
         _append[(1,)](
             self._scores,
             self._candidates,
             *progress,
-            report,
+            reports,
             self._ends,
             len(self._ends),
             self._padding,
             self._rows,
             progress.sequences.shape[1],
             self._vocabulary,
-            self._is_sampled,
-            self._chunks,
+            len(reports),
+            *flags,
         )

@@ -38,7 +38,7 @@ def _keys_of(values: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _weights_of(values: tl.tensor, peaks: tl.tensor, temperature: tl.tensor, CHUNKS: tl.constexpr) -> tl.tensor:
-    peak = tl.max(tl.load(peaks + tl.program_id(1) * CHUNKS + tl.arange(0, CHUNKS)))
+    peak = tl.max(tl.load(peaks + tl.program_id(1) * CHUNKS + tl.arange(0, CHUNKS)).to(tl.float32))
     return tl.exp((values.to(tl.float32) - peak) / temperature) * _UNIT
 
 
@@ -73,8 +73,6 @@ def _top_p_goal(weights: tl.tensor, top_p: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _begin(
-    given: tl.tensor,
-    row_stride: tl.tensor,
     logits: tl.tensor,
     peaks: tl.tensor,
     tables: tl.tensor,
@@ -82,39 +80,45 @@ def _begin(
     ROUNDS: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
-    chunk = tl.program_id(0)
-    row = tl.program_id(1).to(tl.int64)
-    tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-    values = tl.load(given + row * row_stride + tokens, tokens < vocabulary, float("-inf"))
-    tl.store(logits + row * vocabulary + tokens, values, tokens < vocabulary)
-    tl.store(peaks + row * CHUNKS + chunk, tl.max(values.to(tl.float32)))
-    if chunk == 0:
-        counts, _ = _sums_of(tables, ROUNDS)
+    values, _addresses = _chunk_of(logits, vocabulary)
+    tl.store(peaks + tl.program_id(1) * CHUNKS + tl.program_id(0), tl.max(values.to(tl.float32)))
+    if tl.program_id(0) == 0:
+        counts, _weights = _sums_of(tables, ROUNDS)
         tl.store(counts + tl.arange(0, 2 * ROUNDS * _DIGITS), 0)
 
 
 @triton.jit
+def _peak_key(peaks: tl.tensor, ROUNDS: tl.constexpr, CHUNKS: tl.constexpr) -> tl.tensor:
+    """A block whose largest key is below the limit so far has nothing to add to a round."""
+    return _keys_of(tl.load(peaks + tl.program_id(1) * CHUNKS + tl.program_id(0)), ROUNDS)
+
+
+@triton.jit
 def _add_round(
-    sums: tl.tensor, goal: tl.tensor, keys: tl.tensor, amounts: tl.tensor, number: tl.tensor, ROUNDS: tl.constexpr
+    sums: tl.tensor, limit: tl.tensor, keys: tl.tensor, amounts: tl.tensor, number: tl.tensor, ROUNDS: tl.constexpr
 ) -> None:
     digits = tl.arange(0, _DIGITS)
-    thresholds = _limit(sums, goal, number, ROUNDS) + (digits.to(tl.int64) << ((ROUNDS - 1 - number) * _BITS))
+    thresholds = limit + (digits.to(tl.int64) << ((ROUNDS - 1 - number) * _BITS))
     reached = tl.sum(tl.where(keys[None, :] >= thresholds.to(tl.int32)[:, None], amounts[None, :], 0), 1)
-    tl.atomic_add(sums + number * _DIGITS + digits, reached.to(tl.int64), sem="relaxed")
+    tl.atomic_add(sums + number * _DIGITS + digits, reached.to(tl.int64), reached > 0, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["top_k", "number"])
 def _top_k_round(
     logits: tl.tensor,
+    peaks: tl.tensor,
     tables: tl.tensor,
     vocabulary: tl.tensor,
     top_k: tl.tensor,
     number: tl.tensor,
     ROUNDS: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ) -> None:
     values, _addresses = _chunk_of(logits, vocabulary)
     counts, _weights = _sums_of(tables, ROUNDS)
-    _add_round(counts, top_k, _keys_of(values, ROUNDS), tl.full((CHUNK,), 1, tl.int32), number, ROUNDS)
+    limit = _limit(counts, top_k, number, ROUNDS)
+    if _peak_key(peaks, ROUNDS, CHUNKS) >= limit:
+        _add_round(counts, limit, _keys_of(values, ROUNDS), tl.full((CHUNK,), 1, tl.int32), number, ROUNDS)
 
 
 @triton.jit(do_not_specialize=["top_k", "number"])
@@ -131,11 +135,13 @@ def _top_p_round(
     CHUNKS: tl.constexpr,
 ) -> None:
     values, _ = _chunk_of(logits, vocabulary)
-    keys = _keys_of(values, ROUNDS)
     counts, weights = _sums_of(tables, ROUNDS)
-    is_kept = keys >= _top_k_limit(counts, top_k, ROUNDS)
-    amounts = tl.where(is_kept, _weights_of(values, peaks, temperature, CHUNKS), 0.0)
-    _add_round(weights, _top_p_goal(weights, top_p), keys, amounts, number, ROUNDS)
+    least = _top_k_limit(counts, top_k, ROUNDS)
+    limit = _limit(weights, _top_p_goal(weights, top_p), number, ROUNDS)
+    if _peak_key(peaks, ROUNDS, CHUNKS) >= tl.maximum(least, limit):
+        keys = _keys_of(values, ROUNDS)
+        amounts = tl.where(keys >= least, _weights_of(values, peaks, temperature, CHUNKS), 0.0)
+        _add_round(weights, limit, keys, amounts, number, ROUNDS)
 
 
 @triton.jit
@@ -189,43 +195,39 @@ def _remove(
 
 
 class Truncation:
-    """Sets the logits that top-k and then top-p remove to minus infinity, in a copy that it owns.
+    """Sets those of its contiguous `logits` that top-k and then top-p remove to minus infinity.
 
     Top-k keeps every token that ties with the k-th. A `top_k` of 0 or a `top_p` of 1 keeps all.
     """
 
-    def __init__(self, like: Tensor, temperature: float, top_k: int, top_p: float) -> None:
-        rows, self._vocabulary = like.shape
+    def __init__(self, logits: Tensor, temperature: float, top_k: int, top_p: float) -> None:
+        self._logits = logits
+        rows, self._vocabulary = logits.shape
         self._temperature = float(temperature)
         self._top_k = top_k if top_k < self._vocabulary else 0
         self._top_p = float(top_p)
-        self._rounds = 8 * like.itemsize // _BITS.value
+        self._rounds = 8 * logits.itemsize // _BITS.value
         self._grid = (triton.cdiv(self._vocabulary, CHUNK.value), rows)
         self._chunks = triton.next_power_of_2(self._grid[0])
-        self.logits = like.new_empty(like.shape)
-        self._peaks = like.new_full((rows, self._chunks), -torch.inf, dtype=torch.float32)
-        self._ties = like.new_zeros((rows, self._chunks), dtype=torch.int32)
-        self._tables = like.new_empty((rows, 2, self._rounds, _DIGITS.value), dtype=torch.int64)
+        self._peaks = logits.new_full((rows, self._chunks), -torch.inf)
+        self._ties = logits.new_zeros((rows, self._chunks), dtype=torch.int32)
+        self._tables = logits.new_empty((rows, 2, self._rounds, _DIGITS.value), dtype=torch.int64)
 
-    def load(self, given: Tensor) -> None:
-        """Copies logits in. Those of a row lie side by side."""
-        _begin[self._grid](
-            given, given.stride(0), self.logits, self._peaks, self._tables, self._vocabulary, self._rounds, self._chunks
-        )
-
-    def apply(self) -> None:
+    def launch(self) -> None:
         """Makes the same launches every time and allocates nothing, so a CUDA graph can stand in for it."""
-        logits = self.logits
+        logits = self._logits
+        peaks = self._peaks
         tables = self._tables
         vocabulary = self._vocabulary
         rule = (self._temperature, self._top_k, self._top_p)
         sizes = (self._rounds, self._chunks)
         has_top_p = self._top_p < 1
+        _begin[self._grid](logits, peaks, tables, vocabulary, *sizes)
         if self._top_k:
             for number in range(self._rounds):
-                _top_k_round[self._grid](logits, tables, vocabulary, self._top_k, number, self._rounds)
+                _top_k_round[self._grid](logits, peaks, tables, vocabulary, self._top_k, number, *sizes)
         if has_top_p:
             for number in range(self._rounds):
-                _top_p_round[self._grid](logits, self._peaks, tables, vocabulary, *rule, number, *sizes)
+                _top_p_round[self._grid](logits, peaks, tables, vocabulary, *rule, number, *sizes)
             _count_ties[self._grid](logits, tables, self._ties, vocabulary, self._top_p, *sizes)
-        _remove[self._grid](logits, self._peaks, tables, self._ties, vocabulary, *rule, has_top_p, *sizes)
+        _remove[self._grid](logits, peaks, tables, self._ties, vocabulary, *rule, has_top_p, *sizes)

@@ -16,22 +16,23 @@ from kernelarc.ops.dispatch import triton_shared_memory
 
 
 class Chooser:
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, reports: Tensor) -> None:
         self._rule = rule
+        self._reports = reports
         self._bans: list[tuple[Tensor, int]] = []
         self._pick: _KernelPick | _PlainPick | None = None
 
-    def __call__(self, logits: Tensor, so_far: Tensor, progress: Progress, report: Tensor) -> None:
-        """Appends a token to each row of `progress`, and reports it. It may overwrite the logits."""
+    def __call__(self, logits: Tensor, progress: Progress, start: int, column: int) -> None:
+        """Gives each row its token in `column`, and reports it. Tokens begin at `start`. It may overwrite `logits`."""
         for penalty in self._rule.penalties:
-            logits = penalty(so_far, logits.float())
+            logits = penalty(progress.sequences[:, start:column], logits.float())
         if self._pick is None:
             self._prepare(logits)
         assert self._pick
         for tokens, until in self._bans:
-            if so_far.shape[1] < until:
+            if column - start < until:
                 logits.index_fill_(1, tokens, -torch.inf)
-        self._pick(logits, progress, report)
+        self._pick(logits, progress, self._reports, column)
 
     def _prepare(self, logits: Tensor) -> None:
         for tokens, until in self._rule.bans:
@@ -44,40 +45,44 @@ def has_kernels(logits: Tensor) -> bool:
 
 
 class _KernelPick:
+    """Replays its kernels as a CUDA graph, since launching them takes far longer than running them."""
+
     def __init__(self, rule: Rule, like: Tensor) -> None:
-        self._draw = draw.Draw(like, rule.temperature if rule.is_sampled else None, rule.ends, rule.padding)
+        self._logits = like.new_empty(like.shape)
+        self._draw = draw.Draw(self._logits, rule.temperature if rule.is_sampled else None, rule.ends, rule.padding)
         self._truncation = None
         if rule.top_k or rule.top_p < 1:
-            self._truncation = truncation.Truncation(like, rule.temperature, rule.top_k, rule.top_p)
+            self._truncation = truncation.Truncation(self._logits, rule.temperature, rule.top_k, rule.top_p)
         self._replay: _Captured | None = None
+        self._progress: Progress | None = None  # that the graph advances
 
-    def __call__(self, logits: Tensor, progress: Progress, report: Tensor) -> None:
-        if logits.stride(1) != 1:
-            logits = logits.contiguous()
-        if self._truncation:
-            logits = self._truncated(self._truncation, logits)
-        self._draw(logits, progress, report)
-
-    def _truncated(self, search: truncation.Truncation, logits: Tensor) -> Tensor:
-        """The host would take ten times as long to launch these kernels as the device takes to run them."""
-        search.load(logits)
-        if self._replay:
+    def __call__(self, logits: Tensor, progress: Progress, reports: Tensor, column: int) -> None:
+        self._logits.copy_(logits)
+        self._draw.renew_noise()
+        if self._replay and progress is self._progress:
             self._replay()
-        else:
-            search.apply()
-            self._replay = _Captured(search.apply) if logits.is_cuda else None
-        return search.logits
+            return
+        self._launch(progress, reports)
+        if logits.is_cuda:
+            self._replay = _Captured(lambda: self._launch(progress, reports))
+            self._progress = progress
+
+    def _launch(self, progress: Progress, reports: Tensor) -> None:
+        if self._truncation:
+            self._truncation.launch()
+        self._draw.launch(progress, reports)
 
 
 class _Captured:
-    """Replays a function's launches on the current stream."""
+    """Replays a function's launches, on the stream that is now the current one."""
 
     def __init__(self, launch: Callable[[], None]) -> None:
+        self._stream = torch.cuda.current_stream().cuda_stream
         self._graph, _ = _record(launch)
         weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
 
     def __call__(self) -> None:
-        [status] = driver.cuGraphLaunch(self._graph, torch.cuda.current_stream().cuda_stream)
+        [status] = driver.cuGraphLaunch(self._graph, self._stream)
         if status:
             raise RuntimeError(f"CUDA answered {status.name}")
 
@@ -93,7 +98,7 @@ class _PlainPick:
         if rule.top_p < 1:
             self._warpers.append(hf.TopPLogitsWarper(rule.top_p))
 
-    def __call__(self, logits: Tensor, progress: Progress, report: Tensor) -> None:
+    def __call__(self, logits: Tensor, progress: Progress, reports: Tensor, column: int) -> None:
         scores = logits.float()
         is_invalid = torch.zeros((), dtype=torch.bool, device=scores.device)
         if self._rule.is_sampled:
@@ -105,7 +110,7 @@ class _PlainPick:
         progress.column.add_(1)
         progress.positions.add_(1)
         progress.tokens.copy_(tokens[:, None])
-        progress.sequences.index_copy_(1, progress.column[None], progress.tokens)
+        progress.sequences[:, column] = tokens
         status = torch.where(progress.has_ended.all(), draw.ENDED.value, draw.RUNNING.value)
         status = status.masked_fill(is_invalid, draw.INVALID.value)
-        report.copy_(torch.cat([tokens, status[None]]), non_blocking=True)
+        reports[column % len(reports)].copy_(torch.cat([tokens, status[None]]), non_blocking=True)

@@ -69,8 +69,8 @@ class _Generation:
         self._start = request.prompt_length
         self._first_column = self._start - request.input_ids.shape[1]
         self._last_length = self._start + request.new_tokens - 1  # of the cache
-        self._choose = Chooser(request.rule)
         self._reports = Reports(len(request.input_ids), request.input_ids.device, request.streamer)
+        self._choose = Chooser(request.rule, self._reports.ring)
         self._keeps_logits = request.config.return_dict_in_generate and request.config.output_logits
         self._logits: list[Tensor] = []
 
@@ -93,13 +93,13 @@ class _Generation:
     def _prefill(self) -> None:
         request = self._request
         inputs = request.inputs
-        with self._reports.step() as report:
+        with self._reports.step(self._start):
             logits, cached, is_in_cache = prefill(self._model, request)
             self._handed_over = self._start if is_in_cache else 0  # the columns that the caller's cache has
             capacity = workspace.capacity_for(self._start, self._last_length)
             self._space = workspace.take(self._model, workspace.layout_of(cached), capacity)
             self._space.load(cached, request.input_ids, inputs["attention_mask"], inputs["position_ids"])
-            self._append(logits, self._start, report)
+            self._append(logits, self._start)
 
     def _decode(self) -> None:
         request = self._request
@@ -120,17 +120,16 @@ class _Generation:
                 return
             space = self._space
             progress = space.progress
-            with reports.step() as report:
+            with reports.step(length):
                 logits = step(progress.tokens, progress.positions, space.is_token, space.cache, has_window, options)
-                self._append(logits, length, report)
+                self._append(logits, length)
 
     def _make_room(self, length: int) -> None:
         self._request.require_room(length)
         if length > self._space.capacity:
             self._space = self._space.grown(workspace.capacity_for(length, self._last_length))
 
-    def _append(self, logits: Tensor, length: int, report: Tensor) -> None:
+    def _append(self, logits: Tensor, column: int) -> None:
         if self._keeps_logits:
             self._logits.append(logits.to(torch.float32, copy=True))
-        progress = self._space.progress
-        self._choose(logits, progress.sequences[:, self._first_column : length], progress, report)
+        self._choose(logits, self._space.progress, self._first_column, column)

@@ -1,7 +1,7 @@
 """The prompt's pass through the model.
 
-A short prompt takes the host several times as long as the device. So Dynamo traces it, once for all lengths, and its
-own kernels are replayed as a CUDA graph. A plan would gain little more, and take far longer to compile.
+A short prompt takes the host several times as long as the device. So Dynamo traces it, once for all lengths, and
+PyTorch's kernels are replayed as a CUDA graph. A plan would gain little more, and take far longer to compile.
 """
 
 import types
@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from torch import Tensor
 from torch.fx import GraphModule
@@ -24,6 +25,7 @@ from kernelarc.runtime.torch_compat.dynamo import steady_floats_fixed
 from kernelarc.runtime.torch_compat.inductor import dynamo
 
 SHORT = {"cuda": 1024, "cpu": 0}  # tokens in all rows, by device
+_MASK_ALIGNMENT = 16  # elements
 
 
 class Prefilled(NamedTuple):
@@ -80,12 +82,41 @@ def _replayed(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     if graph.obstacle or graph.updated or not inputs[graph.dense[0]].is_cuda:
         return module.forward
     device = inputs[graph.dense[0]].device.index
+    own = graph.module()
+    for node in own.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        node.target = _attention
+    own.recompile()
     by_flags: dict[Hashable, Replays] = {}
 
     def run(*given: Any) -> Any:
         flags = readings()
         if flags not in by_flags:
-            by_flags[flags] = Replays(graph.run, graph, (), device)
+            by_flags[flags] = Replays(own.forward, graph, (), device)
         return by_flags[flags](*given)
 
     return run
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Avoids cuDNN, which builds a kernel for each new length. `sdpa_kernel` would affect other threads too."""
+    call = torch.backends.cuda.SDPAParams(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+    if attn_mask is None or attn_mask.dtype != torch.bool or not torch.backends.cuda.can_use_efficient_attention(call):
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    keys = key.shape[2]
+    padded = query.new_full((*attn_mask.shape[:-1], keys + -keys % _MASK_ALIGNMENT), -torch.inf)
+    bias = padded[..., :keys].masked_fill_(attn_mask, 0).expand(*query.shape[:3], keys)
+    efficient = torch.ops.aten._scaled_dot_product_efficient_attention
+    attended: Tensor = efficient(query, key, value, bias, False, dropout_p, is_causal, scale=scale)[0]
+    return attended

@@ -25,20 +25,21 @@ class Reports:
         self.count = 0  # of the tokens that have been read
         self.has_ended = False
         self._streamer = streamer
-        self._is_cuda = device.type == "cuda"
-        self._generator = torch.cuda.default_generators[device.index] if self._is_cuda else torch.default_generator
+        is_cuda = device.type == "cuda"
+        self._generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
         self._ahead = STEPS_AHEAD[device.type]
-        slots = torch.empty(self._ahead + 1, rows + 1, dtype=torch.int64, device="cpu", pin_memory=self._is_cuda)
-        self._slots = slots.unbind()
+        self._stream = torch.cuda.current_stream() if is_cuda else None
+        self.ring = torch.empty(self._ahead + 1, rows + 1, dtype=torch.int64, device="cpu", pin_memory=is_cuda)
+        self._rows = self.ring.unbind()
         self._unread = collections.deque[_Report]()
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[Tensor]:
-        """Gives the memory for the report of the step that is launched inside."""
-        numbers = self._slots[(self.count + len(self._unread)) % len(self._slots)]
+    def step(self, column: int) -> Iterator[None]:
+        """For launching the step that fills this column of the sequences, and writes its report to the `ring`."""
         before = self._generator.get_state()
-        yield numbers
-        done = torch.cuda.current_stream().record_event() if self._is_cuda else None
+        yield
+        done = self._stream.record_event() if self._stream is not None else None
+        numbers = self._rows[column % len(self._rows)]
         self._unread.append(_Report(numbers, done, before, self._generator.get_state()))
         self.read(but=self._ahead)
 
@@ -58,8 +59,8 @@ class Reports:
 
     def close(self) -> None:
         """Gives back the random numbers of the steps that ran in vain, unless another thread has drawn some since."""
-        if self._is_cuda:  # the device must not write to a slot that has been freed
-            torch.cuda.current_stream().synchronize()
+        if self._stream is not None:  # the device must not write to a ring that has been freed
+            self._stream.synchronize()
         for report in reversed(self._unread):
             if torch.equal(self._generator.get_state(), report.random_after):
                 self._generator.set_state(report.random_before)
