@@ -26,7 +26,7 @@ _SEARCH = struct.Struct(_MASK_FORMAT + "P2if0P")
 _SEARCH_THREADS = 512
 _POSITIONS = {torch.int32: "int", torch.int64: "long long"}
 _LARGE_BYTES = 512 << 10  # of a block. With more, further blocks repay the kernel that merges their parts
-_PREFETCHED_BYTES = 12 << 20  # L2 holds them beside the weights that are streamed meanwhile
+_PREFETCHED_BYTES = 2 << 20  # more would hold up the kernel before
 _MOST_PREFETCHED_KEYS = 256  # of a warp
 
 
@@ -45,7 +45,7 @@ class Split(NamedTuple):
     tiling: Tiling
     parts: int = 1  # clusters that divide a row's keys
     prefetched_bytes: int = _PREFETCHED_BYTES
-    rehearses: bool = True
+    rehearses: bool = False
 
 
 class _New(NamedTuple):
