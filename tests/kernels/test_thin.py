@@ -145,3 +145,30 @@ def random_case(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_awkward_sizes_on_the_card(seed):
     assert_right(random_case(seed), ahead=64)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "k", "n"), [(1, 2048, 8192), (3, 576, 1552), (8, 4096, 1040), (16, 1152, 6912)])
+def test_a_chain_of_early_launches_gives_the_same_bits(rows, k, n):
+    """Each result is freed at once, so later kernels write where earlier ones read."""
+    torch.manual_seed(0)
+    up = drawn(rows, (n, n), k, device="cuda", norm=LLAMA, gated=True, activation="silu")
+    down = drawn(rows, (k,), n, device="cuda")["weights"]
+    first = up.pop("a")
+
+    def chain(early):
+        x = first
+        for layer in range(30):
+            [y] = thin.linears(x, **up, early=early and layer > 0, ahead=64)
+            [x] = thin.linears(y, down, residual=x, early=early)
+        return x
+
+    expected = chain(False)
+    assert expected.isfinite().all()
+    assert torch.equal(chain(True), expected)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = chain(True)
+    for _ in range(20):
+        result.zero_()
+        graph.replay()
+        assert torch.equal(result, expected)
