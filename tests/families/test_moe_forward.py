@@ -89,7 +89,7 @@ def by_gathered_weights(x, router, gate, up, down):
 
 @pytest.mark.parametrize("reference", [by_grouped_mm, by_gathered_weights])
 def test_the_library_s_forms_become_two_products_and_one_sort(reference):
-    inputs = draw(dtype=torch.bfloat16)
+    inputs = draw(inner=40, dtype=torch.bfloat16)
     program = rewritten(reference, inputs, loops=False)
     found = calls(program)
     assert (found["linear"], found["sort"], found["top_k"], found["histc"], found["_grouped_mm"]) == (2, 1, 1, 0, 0)
@@ -113,11 +113,13 @@ def test_what_is_no_gate_is_not_fused(gated, monkeypatch):
     assert_near(run(program, *inputs), expert_layers.one_hot_and_where(*inputs))
 
 
-def test_a_batched_product_of_whole_matrices_is_left_alone():
+@pytest.mark.parametrize(("inner", "columns"), [(40, 2), (3, 1)])
+def test_gathered_matrices_that_are_small_or_meet_no_vector_are_left_alone(inner, columns):
     def reference(x, router, gate, *_):
-        return gate[route(x, router)[1][:, 0]] @ x[:, :, None].expand(-1, -1, 2)
+        return gate[route(x, router)[1][:, 0]] @ x[:, :, None].expand(-1, -1, columns)
 
-    program = trace(reference, draw(dtype=torch.bfloat16), described_target(90), updates=False, varying=False)
+    inputs = draw(inner=inner, dtype=torch.bfloat16)
+    program = trace(reference, inputs, described_target(90), updates=False, varying=False)
     assert not GROUPED_EXPERTS.apply(program, KNOBS)
 
 

@@ -25,17 +25,26 @@ from kernelarc.compiler.patterns.scaled_weights import scaled_weights
 from kernelarc.families import moe_routing
 from kernelarc.kernels.moe.expert_blocks import PRECISIONS
 from kernelarc.kernels.moe.grouped_linear import KERNELS, SCALED_TERMS, Tiles
+from kernelarc.kernels.moe.routing import MOST_EXPERTS
 from kernelarc.problem.recipe import Knobs
 
 _FP8_FROM = 89  # the first card on which Triton converts E4M3
+_SHORTEST_SIDE = 32
 _USUAL_TILE = 0  # the kernel chooses by the number of rows
+
+
+def _are_experts(weights: Node) -> bool:
+    """A long table of small matrices is none."""
+    count, *sides = value(weights).shape
+    is_fixed = all(isinstance(size, int) for size in (count, *sides))
+    return is_fixed and count <= MOST_EXPERTS and min(sides) >= _SHORTEST_SIDE
 
 
 def _from_grouped_mm(program: Program, node: Node) -> Node | None:
     product = as_product(node, Traits.GROUPED)
     if not product or not product.offsets or product.addend or value(node).dtype != value(product.a).dtype:
         return None
-    if (value(product.a).ndim, value(product.weight).ndim) != (2, 3):
+    if (value(product.a).ndim, value(product.weight).ndim) != (2, 3) or not _are_experts(product.weight):
         return None
     return program.call(LINEAR, product.a, program.transposed(product.weight), product.offsets, None)
 
@@ -52,8 +61,9 @@ def _from_gathered_weights(program: Program, node: Node, routings: dict[Any, lis
         if not found or value(vectors).shape[axis] != 1 or value(vectors).shape[0] != value(matrices).shape[0]:
             continue
         weights, experts = found
-        if not isinstance(count := value(weights).shape[0], int):
+        if not _are_experts(weights):
             continue
+        count = len(value(weights))
         if (experts, count) not in routings:
             call = program.call(SORT, program.call(aten.remainder.Scalar, experts, count), count)
             routings[experts, count] = [program.call(operator.getitem, call, index) for index in (1, 0)]
