@@ -114,6 +114,10 @@ def _store(
         values = values.broadcast_to(rows.shape[0], GROUPS, WIDTH // STEP)
         entries, inside = _entries(corner[2], SHARED_TERMS, K, STEP, GROUPS * WIDTH // STEP)
         places = _places(out, corner, rows, entries, SHARED_ROWS)
+        if SHARED_TERMS == 0:  # the first group stores it for all
+            inside &= corner[2] + tl.arange(0, GROUPS)[None, :] == 0
+        if SHARED_ROWS == 0:
+            inside &= corner[1] == 0
         tl.store(places, values.reshape(rows.shape[0], GROUPS * WIDTH // STEP), (rows < m) & inside)
 
 
@@ -185,7 +189,7 @@ def apply_rule(
     """Returns the rule's results on matrices of this `shape`, which is [members, rows, terms].
 
     Each source has three axes too, and any strides. The rule may take the `largest` of each `block`, whose sides are
-    powers of two or all terms. A result has an entry for each element, for each pair, or for each such block.
+    powers of two or all terms. A result has an entry for each element, pair, such block or matrix.
     """
     members, m, k = shape
     main = max(sources, key=lambda source: (source.is_cuda, source.numel()))

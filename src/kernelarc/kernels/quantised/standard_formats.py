@@ -44,17 +44,18 @@ def _fp8_by_blocks(sources: tl.tuple, inside: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _fp8_by_scales(sources: tl.tuple, inside: tl.tensor) -> tl.tuple:
-    return (tl.div_rn(sources[0].to(tl.float32), sources[1]).to(tl.float8e4nv),)
+def _fp8_by_tensor(sources: tl.tuple, inside: tl.tensor) -> tl.tuple:
+    return _to_fp8(sources[0], sources[1])
 
 
 @triton.jit
 def _to_nvfp4(sources: tl.tuple, inside: tl.tensor) -> tl.tuple:
     x = sources[0].to(tl.float32)
-    scale = tl.div_rn(number_formats.largest(x, 2) * (1 / _E2M1_TOP), sources[1])
+    factor = _at_least(sources[1] * (1 / (_E4M3_TOP * _E2M1_TOP)), _LEAST_SCALE)
+    scale = tl.div_rn(number_formats.largest(x, 2) * (1 / _E2M1_TOP), factor)
     scale = _at_least(scale, _LEAST_E4M3).to(tl.float8e4nv)
-    numbers = number_formats.nearest_e2m1(tl.div_rn(x, scale.to(tl.float32) * sources[1]))
-    return number_formats.e2m1_code(numbers), scale
+    numbers = number_formats.nearest_e2m1(tl.div_rn(x, scale.to(tl.float32) * factor))
+    return number_formats.e2m1_code(numbers), scale, factor
 
 
 @triton.jit
@@ -90,17 +91,14 @@ def plain_fp8(x: Tensor, rows: int, terms: int) -> tuple[Tensor, Tensor]:
 
 def to_fp8(x: Tensor, rows: int, terms: int) -> tuple[Tensor, Tensor]:
     """Takes one whole matrix, or a block that `apply_rule` takes."""
+    dtypes = [torch.float8_e4m3fn, torch.float32]
     if rows == 0:
-        scales = _fp8_scale(largest(x)).reshape(1, 1, 1)
-        [numbers] = apply_rule(
-            [x, scales], [_EACH, _ALL], _fp8_by_scales, x.shape, _EACH, [torch.float8_e4m3fn], [_EACH]
-        )
-        return numbers, scales
-    block = Spread(rows, terms)
-    rule = _fp8_by_rows if rows == 1 else _fp8_by_blocks
-    numbers, scales = apply_rule(
-        [x], [_EACH], rule, x.shape, block, [torch.float8_e4m3fn, torch.float32], [_EACH, block]
-    )
+        sources = [x, largest(x).view(1, 1, 1)]
+        numbers, scales = apply_rule(sources, [_EACH, _ALL], _fp8_by_tensor, x.shape, _EACH, dtypes, [_EACH, _ALL])
+    else:
+        block = Spread(rows, terms)
+        rule = _fp8_by_rows if rows == 1 else _fp8_by_blocks
+        numbers, scales = apply_rule([x], [_EACH], rule, x.shape, block, dtypes, [_EACH, block])
     return numbers, scales
 
 
@@ -131,14 +129,15 @@ def plain_fp4(x: Tensor, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tens
 
 def to_fp4(x: Tensor, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     block = Spread(1, FP4_BLOCKS[scale_dtype])
-    results = ([torch.uint8, scale_dtype], [_PAIRS, block])
-    if scale_dtype == torch.float8_e4m3fn:
-        factor = _nvfp4_factor(largest(x))
-        codes, scales = apply_rule([x, factor.reshape(1, 1, 1)], [_EACH, _ALL], _to_nvfp4, x.shape, block, *results)
-    else:
-        factor = x.new_ones((), dtype=torch.float32)
-        codes, scales = apply_rule([x], [_EACH], _to_mxfp4, x.shape, block, *results)
-    return codes, scales, factor
+    dtypes = [torch.uint8, scale_dtype]
+    spreads = [_PAIRS, block]
+    if scale_dtype == torch.float8_e8m0fnu:
+        codes, scales = apply_rule([x], [_EACH], _to_mxfp4, x.shape, block, dtypes, spreads)
+        return codes, scales, x.new_ones((), dtype=torch.float32)
+    sources = [x, largest(x).view(1, 1, 1)]
+    results = ([*dtypes, torch.float32], [*spreads, _ALL])
+    codes, scales, factors = apply_rule(sources, [_EACH, _ALL], _to_nvfp4, x.shape, block, *results)
+    return codes, scales, factors[0, 0, 0]
 
 
 def plain_from_fp4(codes: Tensor, scales: Tensor) -> Tensor:
