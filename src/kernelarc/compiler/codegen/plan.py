@@ -68,10 +68,8 @@ def _sending_floats(rest: str, program: Program, parameters: Sequence[str]) -> l
     """Lines that put the floats which vary on the device, before a CUDA graph or a compiler could keep their values."""
     listed = ", ".join(parameters)
     floats = [parameters[place] for place in program.floats_on_device]
-    lines = [
-        f"if {' or '.join(f'type({name}) is not float' for name in floats)}:",
-        f"    return reference.run({listed})",
-    ]
+    types = ", ".join(f"type({name})" for name in floats)
+    lines = [f"if {{{types}}} != {{float}}:", f"    return reference.run({listed})"]
     for name in floats:
         lines.append(f"{name} = [torch.full((), {name}, dtype=torch.float64, device={program.target.device.type!r})]")
     return [*lines, f"return {rest}({listed})"]

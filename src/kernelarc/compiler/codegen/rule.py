@@ -12,6 +12,7 @@ from kernelarc.compiler.codegen.bundle import PACKAGE
 from kernelarc.compiler.ir import Code, Kernel, Program, aten, value
 from kernelarc.compiler.patterns.formulas import FP8, Formula, evaluate, in_order, loads_in
 from kernelarc.compiler.patterns.places import ROWS, TERMS, view_at
+from kernelarc.compiler.schedule.segments import AS_IT_IS
 from kernelarc.kernels.quantised.quantiser import Spread
 from kernelarc.ops.operators import Generated
 from kernelarc.ops.quantised import RULE
@@ -121,6 +122,7 @@ def loaded(program: Program, load: Formula) -> Node:
     node, place = load.detail
     if value(node).dtype != load.dtype:
         node = program.call(aten.view.dtype, node, load.dtype)
+        node.meta[AS_IT_IS] = True  # Inductor has no FP4 type
     return view_at(program, node, place)
 
 
