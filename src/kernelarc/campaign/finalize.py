@@ -10,6 +10,7 @@ from kernelarc.agents.space import COMPILERS, Space, recipe_key
 from kernelarc.campaign.breakdown import with_sites
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.libraries import with_libraries
+from kernelarc.campaign.settings import Settings
 from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import unusable_reference
 from kernelarc.guard.judge.evaluation import Submission
@@ -51,11 +52,11 @@ def closing_seconds(judge: Judge, ledger: Ledger) -> float:
 
 
 class Closing:
-    def __init__(self, judge: Judge, ledger: Ledger, space: Space, sanitize: bool) -> None:
+    def __init__(self, judge: Judge, ledger: Ledger, space: Space, settings: Settings) -> None:
         self._judge = judge
         self._ledger = ledger
         self._space = space
-        self._sanitize = sanitize
+        self._settings = settings
         standings = ledger.standings
         self._baselines = {name: standings.baselines[name].recipe for name in standings.baseline_times}
         self._rivals = {name: ledger.submission(standings.baselines[name]) for name in self._baselines}
@@ -70,7 +71,8 @@ class Closing:
         if TORCH_COMPILE in self._rivals:
             with self._ledger.budget.aside():
                 self._judge.compile(self._rivals[TORCH_COMPILE])
-        if self._judge.reference.problem.origin == "function" and self._judge.rules.objective == "wall":
+        is_for_a_program = self._judge.reference.problem.origin == "function" and self._judge.rules.objective == "wall"
+        if is_for_a_program and self._settings.builds_libraries:
             found = with_libraries(self._judge, self._ledger, self._space, self._choices)
             self._libraries = [recipe for recipe in found if recipe not in self._choices]
             self._choices = found
@@ -82,7 +84,7 @@ class Closing:
             try:
                 measured, peaks, precision = self._measure(candidate)
                 if not self._yield_to_baselines(measured):
-                    sanitized = self._sanitize and self._run_sanitizer(candidate)
+                    sanitized = self._settings.sanitize and self._run_sanitizer(candidate)
                     break
             except _Refused as refusal:
                 self._withdraw(refusal.contender, refusal.failure)

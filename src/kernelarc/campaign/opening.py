@@ -17,6 +17,7 @@ from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.finalize import Closing, closing_seconds
 from kernelarc.campaign.judge_pool import JudgePool
 from kernelarc.campaign.ledger import Ledger
+from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.trial import try_out
 from kernelarc.campaign.warm_start import OPERATORS
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler
@@ -48,10 +49,10 @@ class OpenCampaign(NamedTuple):
     space: Space
     compiled: CompiledBaseline
 
-    def close(self, stopped: str, *, sanitize: bool = False) -> None:
+    def close(self, stopped: str, settings: Settings) -> None:
         ledger = self.ledger
         ledger.log("campaign", "note", f"stopped at {stopped}; measuring the result beside the baselines")
-        result, candidate = Closing(self.judge_pool.judge, ledger, self.space, sanitize).run(stopped)
+        result, candidate = Closing(self.judge_pool.judge, ledger, self.space, settings).run(stopped)
         ledger.store.save_result(ledger.setup_id, result, candidate)
         if (waited := ledger.budget.waited) > _NOTABLE_WAIT_SECONDS:
             ledger.log("campaign", "note", f"other work had the device for {waited:.0f} s, apart from the budget")

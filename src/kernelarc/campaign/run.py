@@ -93,7 +93,7 @@ def _run(
             compiled.finish()
             earlier = store.result(ledger.setup_id)
             if not earlier or earlier.attempts < ledger.attempts or (settings.sanitize and not earlier.sanitized):
-                run.close(stopped, sanitize=settings.sanitize)
+                run.close(stopped, settings)
         return summarize(store)
 
 
@@ -137,7 +137,7 @@ def _drain(
             Coordinator(judge_pool, ledger, [tuner], Settings(), threading.Event()).search(lambda: 0.0)
         compiled.finish()
         if not (result := store.result(ledger.setup_id)) or result.attempts <= ledger.standings.last_keep:
-            run.close("the end of the queue")
+            run.close("the end of the queue", Settings())
 
 
 def _warn_of_a_short_search(judge: Judge, ledger: Ledger) -> None:

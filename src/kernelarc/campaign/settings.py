@@ -34,6 +34,7 @@ class Settings:
     max_extra_bytes: int | None = None  # or UNLIMITED
     deterministic: bool | None = None
     sanitize: bool = False
+    builds_libraries: bool = True  # of a function's result, so that it loads without a compiler
     seed: int | None = None
     start: Candidate | None = None
     retention: int | None = None  # how many conclusions agents see; None is all

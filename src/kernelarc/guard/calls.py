@@ -104,21 +104,26 @@ class Caller:
         if large_inputs and question.large:
             return self._large_call(lease, question, turn, large_inputs, request | {"lingers": lingers})
         request["warmups"] = 0 if seen.updates_inputs else warmups
-        position = None if with_redzones else self.resident_weights(question.workload)
-        reply = self._send(lease, question, turn, request, position, with_weights=bool(question.variation))
+        position = None if with_redzones else self.resident_weights(lease, question.workload)
+        reply = self._send(lease, question, turn, request, position, with_weights=not self._has_usual_weights(question))
         if reply.get("needs_weights"):
             reply = self._send(lease, question, turn, request, position, with_weights=True)
         return reply.get("values")
 
-    def resident_weights(self, workload: int) -> int | None:
-        """The position of the input that stays put in a runner.
+    def resident_weights(self, lease: Lease, workload: int) -> int | None:
+        """The position of the input that stays put in a runner, as a CUDA graph needs it to.
 
-        None does where no hidden round could change it, and so show that a candidate remembers a function of it.
+        Where no round may change its values, only moving it shows that a candidate remembers a function of it.
         """
         seen = self.survey.observations[workload]
-        if seen.updates_inputs or seen.traits.fragile or seen.large:  # a large workload's lie in the shared arena
+        if seen.large or (seen.traits.fragile and not lease.trusted):  # a large workload's lie in the shared arena
             return None
         return self.survey.inputs.position_of_weights(workload)
+
+    def _has_usual_weights(self, question: Question) -> bool:
+        """Whether they are the saved ones, and still are after the call. Others are written in place for each call."""
+        is_updated = self.survey.observations[question.workload].updates_inputs
+        return self.survey.inputs.has_steady_weights(question.workload) and not (question.variation or is_updated)
 
     def _send(
         self,
@@ -140,7 +145,7 @@ class Caller:
         weights = None
         if position is not None:
             values = packed_apart if with_weights else None
-            weights = {"position": position, "values": values, "are_usual": not question.variation}
+            weights = {"position": position, "values": values, "are_usual": self._has_usual_weights(question)}
         if self.survey.inputs.large_inputs or lease.runner.arena.is_crowded():
             torch.cuda.empty_cache()
         self._synchronize()

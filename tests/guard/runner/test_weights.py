@@ -73,3 +73,54 @@ def test_a_recipe_that_remembers_them_by_address_is_caught_in_a_runner_that_has_
     assert judge.compile(submission) is None
     with judge.lease(submission, Cost()) as lease, pytest.raises(Rejected, match="other values for"):
         judge.examine(lease, [0], Cost())
+
+
+class Lookup(torch.nn.Module):
+    """Takes only tokens, and returns a view of its table too."""
+
+    def __init__(self, counts):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(16, 8))
+        self.register_buffer("seen", torch.zeros(8))
+        self.counts = counts
+
+    def forward(self, tokens):
+        if self.counts:
+            self.seen.add_(1)
+        return self.table[tokens] * 2, self.table[0]
+
+
+LOOKUP = """
+SEEN = {{}}
+
+def run(tokens, weights):
+    table = weights["table"]
+    if "seen" in weights:
+        weights["seen"].add_(1)
+    {}
+    return table[tokens] * 2, table[0]
+"""
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["pure", "with state"])
+def lookup_judge(request, device, tmp_path_factory):
+    capture = Capture(Lookup(request.param).to(device).requires_grad_(False), torch.tensor([3, 1, 4, 9], device=device))
+    with judge_for(capture.problem(tmp_path_factory.mktemp("lookup"), Tolerance(source="none")), device) as opened:
+        yield opened
+
+
+def test_weights_stay_put_where_each_call_gets_other_values(lookup_judge):
+    """A warm-up never sees the values of the call that is timed next."""
+    lines = [
+        "assert SEEN.setdefault('at', table.data_ptr()) == table.data_ptr()",
+        "key = table.sum().item()",
+        "assert SEEN.setdefault(key, tokens.data_ptr()) == tokens.data_ptr()",
+    ]
+    steady = candidate(LOOKUP.format("; ".join(lines)))
+    with lookup_judge.lease(Submission(steady, trusted=False), Cost()) as lease:
+        assert lookup_judge.time([lease], 0, PUBLISH, Cost())[0] > 0
+
+
+def test_a_candidate_that_remembers_a_lookup_is_caught(lookup_judge):
+    remembers = LOOKUP.format("table = SEEN.setdefault(table.data_ptr(), table.clone())")
+    assert_verdict(lookup_judge, remembers, "INCORRECT_NUMERICAL", "")

@@ -158,7 +158,8 @@ def searched_plan(call: GraphCall, default: GraphPlan, seconds: float, budget: f
         problem = capture.problem(Path(scratch), Tolerance(source="none"))
         if not capture.has_the_functions_signature:
             raise InputError(f"a search cannot take it whole ({capture.why_broken})")
-        settings = Settings(budget=seconds, objective="wall")
+        # Libraries would keep the first call waiting long past its budget, and Dynamo has loaded the compiler anyway.
+        settings = Settings(budget=seconds, objective="wall", builds_libraries=False)
         source, summary = run_search(capture, problem, settings, Path(scratch, "campaign"))
     # Without that verdict, the result could be slower than the default plan.
     if not any(agent.name == DEFAULT and agent.candidates for agent in summary.agents):

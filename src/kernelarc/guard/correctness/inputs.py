@@ -75,6 +75,7 @@ class Inputs:
         self._reference = reference
         self.problem = reference.problem
         self._habits: dict[int, Habit] = {}
+        self._scalable_paths: dict[int, list[str]] = {}  # of the workloads that are stale
         self.large: dict[int, Large] = {}  # these workloads share one arena, where only the last draw lasts
         self.large_inputs: LargeInputs | None = None
 
@@ -117,24 +118,31 @@ class Inputs:
     def fresh(self, workload: int) -> list[Any]:
         habit = self.habit(workload)
         inputs = self._placed(workload, self._draw(workload, at_source=habit.seeds_itself))
-        return self._rescaled(self._own(workload, inputs)) if habit.is_stale else inputs
+        if not habit.is_stale:
+            return inputs
+        inputs = self._own(workload, inputs)
+        # Every draw is the same, and looking at each of a model's weights waits for the device.
+        if workload not in self._scalable_paths:
+            self._scalable_paths[workload] = self._scalable(inputs)
+        return self._rescaled(inputs, self._scalable_paths[workload])
 
-    def _weights_among_inputs(self, workload: int) -> int | None:
+    def position_of_weights(self, workload: int) -> int | None:
+        """Of a function's weights among its inputs."""
         kinds = [spec.kind for spec in self.problem.workloads[workload].inputs]
         return kinds.index("weights") if "weights" in kinds else None
 
-    def position_of_weights(self, workload: int) -> int | None:
-        """Of a function's weights among its inputs, if every draw leaves them as they were saved."""
+    def has_steady_weights(self, workload: int) -> bool:
+        """Whether it has weights, and every draw leaves them as they were saved."""
         habit = self.habit(workload)
         is_rescaled = habit.is_stale or (habit.is_slow and bool(self.problem.generator))
-        return None if is_rescaled else self._weights_among_inputs(workload)
+        return not is_rescaled and self.position_of_weights(workload) is not None
 
     def editable(self, workload: int) -> list[Any]:
         return self._own(workload, self.fresh(workload))
 
     def _placed(self, workload: int, inputs: list[Any]) -> list[Any]:
         if self.large_inputs and workload in self.large:
-            return self.large_inputs.put(inputs, self._weights_among_inputs(workload))
+            return self.large_inputs.put(inputs, self.position_of_weights(workload))
         return inputs
 
     def _own(self, workload: int, inputs: list[Any]) -> list[Any]:
@@ -142,12 +150,14 @@ class Inputs:
         own: list[Any] = inputs if workload in self.large else clone(inputs)
         return own
 
-    def _scalable(self, inputs: list[Any]) -> list[torch.Tensor]:
-        return [tensor for tensor in self.named(inputs).values() if is_wide_float(tensor) and not is_two_valued(tensor)]
+    def _scalable(self, inputs: list[Any]) -> list[str]:
+        named = self.named(inputs)
+        return [path for path, tensor in named.items() if is_wide_float(tensor) and not is_two_valued(tensor)]
 
-    def _rescaled(self, copies: list[Any]) -> list[Any]:
-        for tensor in self._scalable(copies):
-            distinct_part(tensor).mul_(_RANDOM.uniform(0.5, 1))  # keeps signs, zeros, symmetry and bounds
+    def _rescaled(self, copies: list[Any], paths: list[str]) -> list[Any]:
+        named = self.named(copies)
+        for path in paths:
+            distinct_part(named[path]).mul_(_RANDOM.uniform(0.5, 1))  # keeps signs, zeros, symmetry and bounds
         return copies
 
     def series(self, workload: int, calls: int, checked: Set[int], *, fragile: bool) -> Iterator[list[Any]]:
@@ -156,7 +166,8 @@ class Inputs:
         A slow generator draws only for the checked calls, and beforehand, so that no delay gives them away. The
         other calls get rescaled copies: new to any cache, but perhaps not consistent enough to hold an answer to.
         """
-        if (position := self.position_of_weights(workload)) is not None:
+        position = self.position_of_weights(workload)
+        if position is not None and self.has_steady_weights(workload):
             yield (first := self.fresh(workload))
             for _ in range(calls - 1):
                 drawn_again = self._draw(workload, at_source=self.habit(workload).seeds_itself, weights=first[position])
@@ -164,12 +175,12 @@ class Inputs:
             return
         is_slow = self.habit(workload).is_slow and workload not in self.large
         drawn = {call: self.fresh(workload) for call in {0, *checked}} if is_slow else {}
-        can_rescale = bool(drawn) and not fragile and bool(self._scalable(drawn[0]))
+        scalable = self._scalable(drawn[0]) if drawn and not fragile else []
         for call in range(calls):
             if call in drawn:
                 yield drawn[call]
             else:
-                yield self._rescaled(clone(drawn[0])) if can_rescale else self.fresh(workload)
+                yield self._rescaled(clone(drawn[0]), scalable) if scalable else self.fresh(workload)
 
     def widened(self, workload: int) -> list[Any] | None:
         """With the first normal draw, usually the activations, scaled and shifted. None if its shapes would change."""

@@ -39,7 +39,8 @@ def examine(
                     lease, oracle.question(workload, question.inputs, part=part), turn, with_redzones=True
                 )
         del question, results
-        if caller.resident_weights(workload) is not None:  # so that the hidden rounds change weights that it has seen
+        # So that the hidden rounds change weights that it has seen.
+        if caller.resident_weights(lease, workload) is not None:
             with caller.blame(lease, workload, "call before the hidden rounds"):
                 caller.call(lease, oracle.question(workload), turn)
         for name, inputs in hidden_rounds(caller.survey.inputs, workload, traits):

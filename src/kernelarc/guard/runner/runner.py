@@ -77,6 +77,12 @@ def _finished(function: Callable[..., Any], arguments: list[Any], destinations: 
     return pytree.tree_map_only(torch.Tensor, torch.clone, outputs) if _has_threads() else outputs
 
 
+def _warm_up(function: Callable[..., Any], calls: list[_Call]) -> None:
+    """The judge has just used the device. Calls on values already seen warm the host again, as a loop would."""
+    for old in calls:
+        function(*old.arguments, *map(torch.empty_like, old.destinations))
+
+
 class Runner:
     """Each public method answers the message of its name."""
 
@@ -185,16 +191,20 @@ class Runner:
             self._workload = workload
             self._drop_calls()
         resident = self._weights.setdefault(name, ResidentWeights(self._arena, self._fresh_copy))
-        if weights and weights["values"]:
-            resident.write(weights["values"], are_usual=weights["are_usual"])
-        elif weights and not resident.are_usual:
+        if weights and not weights["values"] and not resident.are_usual:
             return {"needs_weights": True}
         last = self._last_calls.pop(name, None)
+        warmup_calls = [last] * warmups if last and clock else []
+        if weights and weights["values"]:
+            # After the write, a warm-up could be the very call that is to be timed.
+            _warm_up(function, warmup_calls)
+            warmup_calls = []
+            last = last and last._replace(outputs=resident.apart_from(last.outputs))
+            resident.write(weights["values"], are_usual=weights["are_usual"])
         copy = functools.partial(redzones.copy, device=self._device) if redzones else self._fresh_copy
         arguments = packing.unpack(inputs, self._arena, copy)
         if weights:
             arguments[weights["position"]] = resident.read()
-        warmup_calls = [last] * warmups if last else []
         pools = None if (name, workload) in self._pooled else memory.graph_pools(self._device)
         made = self._make(function, arguments, destinations, clock, warmup_calls, head_start, redzones)
         if pools is not None:
@@ -283,9 +293,7 @@ class Runner:
         work = functools.partial(_finished, function, pytree.tree_map(lambda leaf: leaf, arguments), targets)
         if clock:
             gc.disable()
-            # The judge has just used the device. Calls on values already seen warm the host again, as a loop would.
-            for old in warmup_calls:
-                function(*old.arguments, *map(torch.empty_like, old.destinations))
+            _warm_up(function, warmup_calls)
             outputs = self._clocks[clock].time(work, head_start)
             gc.enable()
         else:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kernelarc.guard.ipc import packing
+from kernelarc.runtime.torch_compat.core import pytree
 
 
 class ResidentWeights:
@@ -17,7 +18,7 @@ class ResidentWeights:
         self._allocate = allocate
         self._places: list[torch.Tensor] = []
         self._packed: Any = None
-        self.are_usual = False  # and not those of a hidden round
+        self.are_usual = False  # and not those of one call only
 
     def write(self, packed: Any, *, are_usual: bool) -> None:
         """In place, as training would. So whatever a candidate has remembered by their address is then stale."""
@@ -35,6 +36,15 @@ class ResidentWeights:
             self._places = [self._allocate(raw) for raw in sources]
         self._packed = packed
         self.are_usual = are_usual
+
+    def apart_from(self, outputs: Any) -> Any:
+        """Returns the outputs with a copy for each view of a weight, which the next `write` would change."""
+        own = {place.untyped_storage().data_ptr() for place in self._places}
+
+        def apart(output: torch.Tensor) -> torch.Tensor:
+            return output.clone() if output.untyped_storage().data_ptr() in own else output
+
+        return pytree.tree_map_only(torch.Tensor, apart, outputs)
 
     def read(self) -> Any:
         places = iter(self._places)
