@@ -121,6 +121,12 @@ CASES = {
     "patches": Case(
         "patch_product", IMAGES, "return F.conv2d(x, w, b, 3).tanh(), F.conv2d(x, w[..., :2, :2], None, 2)"
     ),
+    "long windows": Case(
+        "unfolded_product",
+        {"x": [2, 4, 9], "w": [32, 2, 32], "b": [32]},
+        f"return F.conv1d(x, w, b, padding=16, groups=2).{TELLING}",
+        "float16",
+    ),
     "factors": Case("householder_qr", {"x": [8, 32, 8]}, "r = torch.linalg.qr(x, mode='r').R; return r[:, 0, 0].abs()"),
 }
 

@@ -182,3 +182,25 @@ def test_a_scale_of_one_is_no_call(scaled, is_left, tmp_path):
     reference, space = space_for(f"return {scaled}")
     assert ("convolution /" in plan_of(space, RECIPE)) == is_left
     assert_equivalent(reference, space, RECIPE, tmp_path, "float16")
+
+
+@pytest.mark.parametrize(
+    ("call", "x", "w", "is_taken"),
+    [
+        ("conv2d(x, w, b, 32)", [2, 3, 64, 70], [16, 3, 32, 32], True),
+        ("conv3d(x, w, b, (2, 4, 4))", [2, 3, 4, 8, 8], [16, 3, 2, 4, 4], True),
+        ("conv1d(x, w, b, padding=16, groups=2)", [2, 12, 21], [32, 6, 32], True),
+        ("conv1d(x, w, None, stride=3, groups=3)", [1, 6, 50], [48, 2, 33], True),
+        ("conv2d(x, w, b, 16)", [2, 3, 32, 32], [16, 3, 16, 16], False),
+        ("conv2d(x, w, b, 16)", [2, 3, 64, 64], [16, 3, 32, 32], False),
+        ("conv1d(x, w, b, padding=32, dilation=2, groups=2)", [2, 12, 21], [32, 6, 32], False),
+        ("conv1d(x, w, b, padding=16, groups=32)", [2, 32, 21], [32, 1, 32], False),
+    ],
+)
+def test_large_patches_and_long_grouped_windows_become_matmuls(call, x, w, is_taken, tmp_path):
+    source = f"def run(x, w, b):\n    return F.gelu(F.{call.replace('(x,', '(x / 8,')})"
+    reference, space = space_of(problem(source, {"x": x, "w": w, "b": w[:1]}, dtype="float16"), *WHERE)
+    assert ("unfolded_product" in space.knobs) == is_taken
+    if is_taken:
+        assert "conv" not in plan_of(space, {"unfolded_product": {}})
+        assert_equivalent(reference, space, {"unfolded_product": {}}, tmp_path, "float16")

@@ -28,6 +28,7 @@ _PIPELINE: tuple[Move | Phase | Step, ...] = (
     Phase.WHOLE,
     host_overhead.NO_HOST_SYNC,
     Phase.PREPARATION,
+    convolution_forms.UNFOLDED_PRODUCT,
     convolution_forms.PATCH_PRODUCT,
     ConvolutionSite,
     Phase.CONVOLUTION,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, aten, value
+from kernelarc.compiler.ir import Kernel, Program, aten, is_symbolic, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.convolutions import Convolution, find_convolutions, rewrite_convolutions
 from kernelarc.ops.convolutions import CONVOLUTION, MEND_PHASES
@@ -19,6 +19,10 @@ _MEND_ON_HOST = Kernel("kernels.convolution.phases", "mend_phases", MEND_PHASES,
 _MEND_ON_GPU = Kernel("kernels.convolution.redo", "mend_phases", MEND_PHASES, overwrites=True)
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ALIGNMENT = 16  # bytes of channels, which cuDNN's tensor-core kernels read at once
+_LARGE_PATCH = 2048  # terms of a sum
+_LONG_WINDOW = 32  # taps
+_NARROWEST_GROUP = 16  # output channels, below which a product wastes the tensor cores
+_MOST_UNFOLDED_BYTES = 1 << 30
 
 
 def _reshaped(program: Program, node: Node, *sizes: int) -> Node:
@@ -136,6 +140,38 @@ def _as_product(program: Program, found: Convolution, shape: list[int]) -> Node 
     )
 
 
+def _as_grouped_product(program: Program, found: Convolution, shape: list[int]) -> Node:
+    """Over one axis. Each window is copied out as a row."""
+    batch, channels, length = shape
+    [taps] = found.window
+    padded = program.call(aten.constant_pad_nd.default, found.input, found.padding * 2)
+    windows = program.call(aten.unfold.default, padded, 2, taps, found.stride[0])
+    windows = program.permuted(_reshaped(program, windows, batch, found.groups, -1, length, taps), [1, 0, 3, 2, 4])
+    rows = _reshaped(program, windows, found.groups, batch * length, -1)
+    filters = _reshaped(program, found.weight, found.groups, channels // found.groups, -1)
+    product = program.call(aten.matmul.default, rows, program.permuted(filters, [0, 2, 1]))
+    result = program.permuted(_reshaped(program, product, found.groups, batch, length, -1), [1, 2, 0, 3])
+    result = program.permuted(_reshaped(program, result, batch, length, channels), [0, 2, 1])
+    return _biased(program, result, found)
+
+
+def _unfolded(program: Program, found: Convolution, shape: list[int]) -> Node | None:
+    """On these, cuDNN is ten or more times slower than a matmul. They embed patches, or positions in audio."""
+    weight = value(found.weight)
+    if weight.itemsize != 2 or found.is_transposed or is_symbolic([weight.shape, value(found.input).shape]):
+        return None
+    terms = math.prod(weight.shape[1:])
+    if found.groups == 1:
+        is_image = weight.shape[1] * weight.itemsize < _ALIGNMENT
+        return _as_product(program, found, shape) if is_image and (terms > _LARGE_PATCH or weight.ndim == 5) else None
+    is_long = weight.ndim == 3 and found.window[0] >= _LONG_WINDOW and found.dilation == [1]
+    is_wide = weight.shape[0] >= _NARROWEST_GROUP * found.groups
+    unfolded_bytes = shape[0] * shape[-1] * found.groups * terms * weight.itemsize
+    if is_long and is_wide and unfolded_bytes <= _MOST_UNFOLDED_BYTES:
+        return _as_grouped_product(program, found, shape)
+    return None
+
+
 def _searched(program: Program, found: Convolution, _: list[int]) -> Node:
     source, weight, _bias, *form = vars(found).values()
     like = program.infer(aten.convolution.default, (source, weight, None, *form), {})
@@ -169,4 +205,10 @@ PATCH_PRODUCT = Move(
     "patch_product",
     "a convolution whose windows do not overlap as a matrix product",
     lambda program, _: rewrite_convolutions(program, functools.partial(_as_product, program)),
+)
+UNFOLDED_PRODUCT = Move(
+    "unfolded_product",
+    "a 16-bit convolution with large patches, or with long windows in groups, as a matrix product",
+    lambda program, _: rewrite_convolutions(program, functools.partial(_unfolded, program)),
+    runs_on=lambda target: target.is_gpu,
 )
