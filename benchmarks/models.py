@@ -11,22 +11,19 @@ Figure 1 searches for `--budget` a model. Figure 2 does not search. Figure 3 giv
 """
 
 import argparse
-import contextlib
 import json
-import os
 import random
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
+
+from contenders import run_all, wait_for_turn
 
 MODELS = ("bert", "vit", "resnet", "convnext", "whisper", "llama", "bert-fp32")
 RIVALS = ("default", "reduce-overhead")
 LABELS = {1: "kernelarc, searched", 2: "kernelarc", 3: "kernelarc"}  # ours, by figure
 MIXED = "bert-mixed"
 MIXED_BATCHES = 200
-READY = "ready to be timed"
 ROUNDS = 7
 ROUND_SECONDS = 0.1
 
@@ -110,8 +107,7 @@ def measure(name, settings, options):
     compiled = torch.compile(model, **settings)
     first = timed(compiled) * len(calls)
     timed(compiled, 3)  # CUDA graphs are recorded in later calls
-    print(READY, flush=True)
-    sys.stdin.readline()
+    wait_for_turn()
     eager = timed(model, 1 if name == MIXED else 10)
     with torch.compiler.set_stance("fail_on_recompile"):
         seconds = median_time(compiled)
@@ -122,38 +118,9 @@ def measure(name, settings, options):
     return {"seconds": seconds, "first": first, "eager": eager, "error": error.item()}
 
 
-def start(name, settings, cache):
-    folders = {key: f"{cache}/{key}" for key in ("KERNELARC_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
-    command = [sys.executable, *sys.argv, "--measure", json.dumps([name, settings])]
-    return subprocess.Popen(command, env=os.environ | folders, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-def finish(name, label, process):
-    """Lets it time itself, and prints a line. Returns None if it fails."""
-    output, _ = process.communicate("\n")
-    if process.returncode:
-        print(f"{name:11} {label:20} failed", flush=True)
-        return None
-    found = json.loads(output.splitlines()[-1])
+def describe(found):
     times = f"{found['seconds'] * 1e3:8.3f} ms   eager {found['eager'] * 1e3:8.3f} ms"
-    print(f"{name:11} {label:20} {times}   warm-up {found['first']:6.1f} s   error {found['error']:.1e}", flush=True)
-    return found
-
-
-def run_all(contenders, jobs):
-    """`contenders` has the settings for each model and label. Returns the figures under the same keys."""
-    results = {}
-    waiting = list(contenders)
-    for first in range(0, len(waiting), jobs):
-        with contextlib.ExitStack() as stack:
-            processes = {}
-            for name, label in waiting[first : first + jobs]:
-                cache = stack.enter_context(tempfile.TemporaryDirectory())
-                processes[name, label] = stack.enter_context(start(name, contenders[name, label], cache))
-            for process in processes.values():
-                next((line for line in process.stdout if line.strip() == READY), None)
-            results |= {key: finish(*key, process) for key, process in processes.items()}
-    return results
+    return f"{times}   warm-up {found['first']:6.1f} s   error {found['error']:.1e}"
 
 
 def report(figure, speedups):
@@ -180,7 +147,7 @@ def contenders_for(options):
 
 def compare(options):
     """Returns whether every contender ran."""
-    results = run_all(contenders_for(options), options.jobs)
+    results = run_all(contenders_for(options), options.jobs, describe)
 
     def ratios(figure, measure):
         """Ours over the best rival's, for each model on which all ran."""
