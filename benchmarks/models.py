@@ -2,6 +2,7 @@
 
 Weights are random, from configs. Each contender has a process and cold caches of its own, so first calls compare.
 With `--jobs`, so many compile side by side. They are then timed in turn, while the others are idle.
+With `--search-jobs`, so many searches take turns on the card, and waiting does not count against a budget.
 
 Usage: python benchmarks/models.py                                   all three figures
        python benchmarks/models.py --figures 2 --models bert         no search, one model
@@ -147,7 +148,10 @@ def contenders_for(options):
 
 def compare(options):
     """Returns whether every contender ran."""
-    results = run_all(contenders_for(options), options.jobs, describe)
+    contenders = contenders_for(options)
+    # A search keeps many cores and the card busy, which would slow the others' first calls.
+    searches = {key: contenders.pop(key) for key in list(contenders) if key[1] == LABELS[1]}
+    results = run_all(contenders, options.jobs, describe) | run_all(searches, options.search_jobs, describe)
 
     def ratios(figure, measure):
         """Ours over the best rival's, for each model on which all ran."""
@@ -174,6 +178,7 @@ def main():
     parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
     parser.add_argument("--budget", default="2m")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--search-jobs", type=int, default=1)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--layers", type=int, help="fewer, for a smoke test")
     parser.add_argument("--batch", type=int, help="a smaller one, for a smoke test")

@@ -51,7 +51,7 @@ def test_a_search_is_remembered_for_its_graph_alone(inductor, searches, monkeypa
 
     assert kinds(block, options={"budget": "1m"}) == ["searched plan"]
     [(problem, settings)] = searches
-    assert settings.budget == 60
+    assert 50 < settings.budget < 60  # less the time to save its inputs
     assert [spec.kind for spec in problem.workloads[0].inputs] == ["example", "weights"]
 
     class Renamed(nn.Module):
@@ -100,7 +100,7 @@ def test_graphs_share_the_budget(inductor, searches):
     fast = compiled(model, options={"budget": 90})
     x = torch.randn(4, 8)
     assert_close(fast(x), model(x))
-    assert [settings.budget for _, settings in searches] == [30, 60]
+    assert [settings.budget for _, settings in searches] == pytest.approx([30, 60], abs=10)
     assert taken(fast) == [("searched plan", 1), ("default plan", 1), ("searched plan", 1)]
     assert "ends at a graph break" in str(kernelarc.explain(fast))
 

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -153,13 +154,15 @@ def _listed(sites: ProblemSites, recipe: Recipe) -> tuple[SiteResult, ...]:
 
 def searched_plan(call: GraphCall, default: GraphPlan, seconds: float, budget: float) -> GraphPlan:
     """The campaign holds a copy of the inputs and weights, and is deleted at its end."""
+    began = time.monotonic()
     capture = call.capture()
     with tempfile.TemporaryDirectory(dir=private_cache("searches")) as scratch:
         problem = capture.problem(Path(scratch), Tolerance(source="none"))
         if not capture.has_the_functions_signature:
             raise InputError(f"a search cannot take it whole ({capture.why_broken})")
+        left = max(seconds - (time.monotonic() - began), seconds / 2)  # saving a large model's weights takes a while
         # Libraries would keep the first call waiting long past its budget, and Dynamo has loaded the compiler anyway.
-        settings = Settings(budget=seconds, objective="wall", builds_libraries=False)
+        settings = Settings(budget=left, objective="wall", builds_libraries=False)
         source, summary = run_search(capture, problem, settings, Path(scratch, "campaign"))
     # Without that verdict, the result could be slower than the default plan.
     if not any(agent.name == DEFAULT and agent.candidates for agent in summary.agents):
