@@ -14,7 +14,8 @@ from kernelarc.compiler.ir import memory_order
 from kernelarc.compiler.patterns.binding import WHOLE
 from kernelarc.device.target import described_target, present_target
 from kernelarc.runtime.cuda.cuda_graph import graphed
-from kernelarc.runtime.dispatch.tree import Results, distinct_elements, strided_copy
+from kernelarc.runtime.dispatch.copies import Results
+from kernelarc.runtime.dispatch.tree import distinct_elements, strided_copy
 from tests.support.helpers import load, problem, space_of
 from tests.support.planning import plan
 

@@ -125,7 +125,7 @@ def test_a_graph_follows_inputs_that_move_or_change_and_keeps_no_copy_of_them(fu
     torch.testing.assert_close(replay(*draws[2]), function(*draws[2]))
     misaligned = torch.randn(2048 * 2048 + 1, device="cuda", dtype=torch.bfloat16)[1:].view(2048, 2048)
     torch.testing.assert_close(replay(misaligned, *draws[0][1:]), function(misaligned.clone(), *draws[0][1:]))
-    assert list(_Capture(function, draws[0], updates=False, weights=set()).copies) == [2]
+    assert list(_Capture(function, draws[0], written=[], weights=set()).copies) == [2]
 
 
 @pytest.mark.gpu
@@ -164,7 +164,7 @@ def test_an_input_whose_address_a_kernel_hides_is_copied_and_the_others_are_not(
     replay = graphed(function)
     draws = [torch.randn(5, 64, device="cuda").unbind() for _ in range(3)]
     torch.testing.assert_close([replay(*inputs) for inputs in draws], [function(*inputs) for inputs in draws])
-    assert list(_Capture(function, draws[0], updates=False, weights=set()).copies) == [3]
+    assert list(_Capture(function, draws[0], written=[], weights=set()).copies) == [3]
 
 
 @triton.jit(do_not_specialize=["quarter"])
@@ -201,4 +201,5 @@ def test_a_graph_updates_the_caller_s_inputs_once_a_call(is_relocated):
             found = replay(*inputs)
         torch.testing.assert_close([found, inputs], [expected, copies])
         assert found[1] is inputs[4]
-    assert list(_Capture(step, draw(), updates=True, weights=set()).copies) == ([0] if not is_relocated else []) + [3]
+    capture = _Capture(step, draw(), written=[1, 2, 3, 4], weights=set())
+    assert list(capture.copies) == ([0] if not is_relocated else []) + [3]

@@ -11,12 +11,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from kernelarc.capture.capture import Capture
-from kernelarc.capture.symbolic_graph import GraphSizes, OpenSizes, picker
+from kernelarc.capture.symbolic_graph import GraphSizes, OpenSizes
 from kernelarc.compiler.frontend.launches import written_parameters
 from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.examples import first_unusual
 from kernelarc.problem.shapes import skeleton
 from kernelarc.runtime.dispatch import gate
+from kernelarc.runtime.dispatch.tree import picker
 from kernelarc.runtime.flags import read_flags
 from kernelarc.runtime.inductor.direct import Moving
 from kernelarc.runtime.torch_compat import dynamo

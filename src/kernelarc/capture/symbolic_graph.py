@@ -1,7 +1,6 @@
 """The sizes of a graph from Dynamo that vary, and a call of it that stands for all of them."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.fx import Node
 
 from kernelarc.compiler.ir import Untraceable, is_symbolic
 from kernelarc.compiler.symbolic import GuardedSizes, as_source
+from kernelarc.runtime.dispatch.tree import picker
 from kernelarc.runtime.inductor.direct import Moving
 from kernelarc.runtime.torch_compat import dynamo
 
@@ -19,13 +19,6 @@ _LEAST = 2  # a symbol is never empty or broadcast
 
 def _expression(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-
-
-def picker(places: Sequence[Any]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    """Returns a quick function that gives the items at these places, always as a tuple."""
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return lambda items: tuple([items[place] for place in places])
 
 
 class GraphSizes:

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import LambdaFuture
 
 from kernelarc.runtime.inductor.jit import compiled
-from kernelarc.runtime.torch_compat.core import compiling_forbidden
+from kernelarc.runtime.torch_compat.core import compiling_forbidden, dry_run
 from tests.compiler.test_moves import assert_equivalent
 from tests.support.helpers import load, space_of
 from tests.support.references import reference_problem
@@ -121,3 +123,23 @@ def test_a_capture_may_call_what_is_compiled_but_not_compile(graph_calls):
     double(torch.ones(3))
     with compiling_forbidden():
         assert double(torch.ones(3)).tolist() == [2, 2, 2]
+
+
+def test_a_dry_run_starts_every_build_and_waits_for_none(monkeypatch):
+    events = []
+
+    def compile_graph(graph, *_):
+        events.append("started")
+        scope = {"kernel": LambdaFuture(lambda: events.append("awaited") or graph)}
+        AsyncCompile().wait(scope)
+        return lambda *given: scope["kernel"](*given)
+
+    monkeypatch.setattr(torch._inductor, "compile", compile_graph)
+    monkeypatch.setattr("torch._inductor.async_compile.get_compile_threads", lambda: 2)
+    first = compiled(direct=True)(lambda x: x + 1)
+    second = compiled(direct=True)(lambda x: x * 2)
+    with dry_run():
+        assert second(first(torch.ones(1))) == 4
+    assert events == ["started", "started"]
+    assert [second(first(torch.ones(1))) for _ in range(2)] == [4, 4]
+    assert events == ["started", "started", "awaited", "awaited"]

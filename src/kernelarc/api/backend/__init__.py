@@ -6,9 +6,13 @@ Torch imports this as soon as the backend is named, so the rest is imported only
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kernelarc.runtime.torch_compat import amendments
+import torch
+
+from kernelarc.runtime.torch_compat import amendments, workers
 
 amendments.install()  # before the first trace, which comes before the first graph
+if torch.cuda.is_initialized():
+    workers.start()  # while Dynamo traces
 
 
 def backend(module: Any, inputs: Sequence[Any], *, mode: str | None = None, options: Any = None) -> Callable[..., Any]:

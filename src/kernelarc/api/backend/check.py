@@ -11,6 +11,7 @@ from kernelarc.api.whole_run import Outcome
 from kernelarc.capture.graph import GraphCall
 from kernelarc.problem.model import Tolerance
 from kernelarc.runtime.dispatch.tree import strided_copy
+from kernelarc.runtime.torch_compat.core import dry_run
 
 
 class GraphRun:
@@ -56,6 +57,9 @@ class Check:
 
     def fault(self, code: Callable[..., Any]) -> str | None:
         """Returns how `code` is less accurate than the graph, if it is. Raises what it raises."""
+        if self._run.device.type == "cuda":  # where a plan has many compiled parts, whose builds then overlap
+            with dry_run():
+                self._run.outcome_of(code)
         found = self._run.outcome_of(code)
         with torch.no_grad(), torch.autocast(self._run.device.type, enabled=False):
             return Checker(self._run, self._expected, Tolerance(source="none"), None).fault(found)

@@ -24,14 +24,14 @@ from kernelarc.api.backend.routes import (
 )
 from kernelarc.api.backend.unused_outputs import UnusedOutputs
 from kernelarc.capture.graph import DynamoGraph, GraphCall
-from kernelarc.capture.symbolic_graph import picker
 from kernelarc.problem.errors import InputError, one_line
+from kernelarc.runtime.dispatch.copies import Results
 from kernelarc.runtime.dispatch.overlap import touches_another
-from kernelarc.runtime.dispatch.tree import Results, tensors_in
+from kernelarc.runtime.dispatch.tree import picker, tensors_in
 from kernelarc.runtime.flags import readings
 from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.runtime.inductor.options import safe_options
-from kernelarc.runtime.torch_compat import dynamo
+from kernelarc.runtime.torch_compat import dynamo, workers
 from kernelarc.runtime.torch_compat.core import StopRecomputation, is_transformed
 from kernelarc.runtime.torch_compat.inductor import compile_lock, inductor
 
@@ -49,6 +49,8 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         chosen = read_options(mode, options)
     except InputError as error:
         return functools.partial(_refuse, str(error))  # Dynamo would bury the message in a page of its own
+    if any(tensor.is_cuda for tensor in tensors_in(inputs)):
+        workers.start()
     subject = subjects.running_subject()
     with dynamo.steady_floats_fixed(module, subject.first_floats):
         add_missing_guards()

@@ -11,7 +11,7 @@ import torch
 
 from kernelarc.agents.builtin import joined_at_first_priors
 from kernelarc.agents.site_search import ProblemSites, family_of
-from kernelarc.agents.space import MOVES, Space, describe, recipe_key
+from kernelarc.agents.space import MOVES, Space, compatible, describe, recipe_key
 from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.api.backend.known_plans import GraphPlan
 from kernelarc.api.loading import is_reference
@@ -47,7 +47,7 @@ _FOR_ANY_SIZE = ("", hopper_gemm.HOPPER_GEMM.name)  # the library, and these fam
 class _DefaultSpace(Space):
     """Has only the default plan's moves, and rewrites the graph as seldom as it can: a first call waits for that."""
 
-    _latest: tuple[str, Any] = ("", None)  # the last recipe whose moves all applied, and its rewritten programs
+    _latest: tuple[str, Any] = ("", None)  # the moves that applied last time, and the programs that they gave
 
     def is_for_this_device(self, move: str) -> bool:
         return move in DEFAULT_MOVES and super().is_for_this_device(move)
@@ -61,9 +61,25 @@ class _DefaultSpace(Space):
         if until is None and self._latest[0] == recipe_key(recipe):
             return self._latest[1], set(recipe)
         programs, applied = super()._apply(recipe, shape, until)
-        if until is None and applied == recipe.keys():
-            self._latest = (recipe_key(recipe), programs)
+        if until is None and applied:
+            self._latest = (recipe_key({name: recipe[name] for name in applied}), programs)
         return programs, applied
+
+    def default_recipe(self) -> Recipe:
+        """Joins all moves at once, and then those that had to wait for a slot. Each try rewrites the whole graph."""
+        waiting = [move for move in DEFAULT_MOVES if self.priors.get(move)]
+        recipe: Recipe = {}
+        while True:
+            joined = dict(recipe)
+            for move in waiting:
+                if compatible([*joined, move]):
+                    joined[move] = self.priors[move][0]
+            if joined == recipe:
+                return recipe
+            waiting = [move for move in waiting if move not in joined]
+            recipe = self.without_idle_moves(joined)
+            if not recipe:  # a move that cannot take sizes that vary undoes all
+                return joined_at_first_priors(DEFAULT_MOVES, self)
 
     def start_builds(self, recipe: Recipe) -> None:
         """Our kernels are then built while Inductor compiles the rest."""
@@ -118,7 +134,7 @@ def default_plan(call: GraphCall, target: Target | None = None) -> GraphPlan:
         [program] = space.programs
         if program.graph is None:
             raise Untraceable(program.untraced_because)
-        untuned = joined_at_first_priors(DEFAULT_MOVES, space)
+        untuned = space.default_recipe()
         table = table_for(space.target.name, versions(call.device), WALL, read_flags())
         sites = ProblemSites(space, lambda: untuned, table)
         if call.signature.open:

@@ -14,10 +14,10 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from kernelarc.capture.graph import DynamoGraph
-from kernelarc.capture.symbolic_graph import picker
 from kernelarc.problem.errors import one_line
 from kernelarc.runtime.cuda.streams import stream_beside
-from kernelarc.runtime.dispatch.tree import Results, distinct_elements, reach
+from kernelarc.runtime.dispatch.copies import Results
+from kernelarc.runtime.dispatch.tree import distinct_elements, picker, reach
 from kernelarc.runtime.torch_compat import pools
 from kernelarc.runtime.torch_compat.core import compiling_forbidden
 from kernelarc.runtime.torch_compat.streams import current_raw_stream
@@ -64,7 +64,7 @@ class _Pool:
 _pools = weakref.WeakValueDictionary[tuple[int, int], _Pool]()  # by device and stream
 
 
-def _record(run: Callable[[], Any]) -> tuple[Any, Any]:
+def record(run: Callable[[], Any]) -> tuple[Any, Any]:
     """Returns an executable graph of what `run` launches, and what `run` returned.
 
     Torch's own capture would keep other threads from drawing random numbers, and leaves that so if it fails.
@@ -103,7 +103,7 @@ class _Replay:
             return code(*own)
 
         with pool.lock, pool.in_use(), compiling_forbidden():
-            self._graph, outputs = _record(run)
+            self._graph, outputs = record(run)
         weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
         storages: dict[int, torch.UntypedStorage] = {}
 
@@ -111,7 +111,7 @@ class _Replay:
             if not isinstance(value, Tensor):
                 return value
             if (storage := value.untyped_storage()).data_ptr() not in storages:
-                storages[storage.data_ptr()] = pools.borrowed(storage)
+                storages[storage.data_ptr()] = pools.borrowed(storage.data_ptr(), storage.nbytes(), storage.device)
             return _laid_over(storages[storage.data_ptr()], value, value.storage_offset())
 
         with torch.inference_mode(False):  # so that they serve calls in any mode

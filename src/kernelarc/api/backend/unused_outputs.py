@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from kernelarc.capture.symbolic_graph import picker
+from kernelarc.runtime.dispatch.tree import picker
 from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.core import pytree
 

@@ -1,9 +1,11 @@
-"""The decorators with which a plan has Inductor compile a function."""
+"""The decorators with which a plan has Inductor compile a function, or has it captured as a CUDA graph."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
 
+from kernelarc.compiler.codegen.inputs import state_in
 from kernelarc.compiler.ir import MOVING, Program, is_mutation, is_tensor
 from kernelarc.compiler.schedule import segments
 from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
@@ -16,6 +18,13 @@ class Decorator(NamedTuple):
     source: str  # without the "@"
     module: str  # of the bundle
     is_dynamo: bool = False  # which keeps only a few variants of one function
+
+
+def capturing(program: Program, parameters: Sequence[str]) -> str:
+    """Returns the decorator for a traced program. It names the state, so that a capture need not copy the weights."""
+    if program.state and not program.reshapes:
+        return f"graphed_with_state(lambda {', '.join(parameters)}: {state_in(program, parameters)})"
+    return program.capturer
 
 
 def compile_settings(program: Program) -> str:

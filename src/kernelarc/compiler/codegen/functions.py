@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from kernelarc.compiler.codegen.decorators import Decorator, compiling
+from kernelarc.compiler.codegen.decorators import Decorator, capturing, compiling
 from kernelarc.compiler.codegen.expressions import ExpressionWriter
 from kernelarc.compiler.codegen.inputs import is_nested, parameter_of, path_words
 from kernelarc.compiler.codegen.loops import LoopWriter
@@ -90,7 +90,7 @@ class Writer:
         nodes = segments.body(program)
         hoisted = [node for node in program.nodes if node.meta.get("hoisted")]
         runs = [*of_runs([hoisted] if hoisted else [], Kind.CONSTANTS), *self._runs]
-        decorators = [program.capturer] if program.captured and not program.is_bucketed else []
+        decorators = [capturing(program, self._parameters)] if program.captured and not program.is_bucketed else []
         is_whole = may_compile_whole and not (program.is_bucketed or opening) and [run.nodes for run in runs] == [nodes]
         if is_whole:
             decorators.append(self._compiling(nodes, []).source)

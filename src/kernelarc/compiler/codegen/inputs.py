@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.names import Words, words_of
+from kernelarc.compiler.ir import Program
 from kernelarc.compiler.schedule.repetition import Column
 from kernelarc.runtime.torch_compat.core import pytree
 
@@ -99,3 +100,9 @@ def _progression(texts: Sequence[str]) -> Progression | None:
     first = int(texts[0])
     step = int(texts[1]) - first
     return Progression(first, step) if list(texts) == [str(first + step * at) for at in range(len(texts))] else None
+
+
+def state_in(program: Program, parameters: Sequence[str]) -> str:
+    """Returns a list of the inputs that it updates, as source."""
+    state = [parameters[parameter_of(node)] + subscripts(node) for node in program.state]
+    return f"[{', '.join(state)}]"

@@ -18,7 +18,7 @@ _LONGEST = 40  # characters in a name that is made of words
 _RESERVED = {"torch", "aten", "F", "functools", "reference", "device", "signature", "graphed", "run", "cublaslt"}
 _RESERVED |= {"plan", "outputs", "PLANS", "TUNED_ON", "backward", "forward", "untuned", "differentiable", "overlap"}
 _RESERVED |= {"WARM_UP", "WarmUp", "Dispatcher", "Bucket", "described", "substitute", "laid_out", "compiled", "range"}
-_RESERVED |= {"compiled_ahead", "graphed_with_updates", "branches", "Branches", *KERNEL_MODULES}
+_RESERVED |= {"compiled_ahead", "graphed_with_state", "graphed_with_updates", "branches", "Branches", *KERNEL_MODULES}
 _GLOBAL_PREFIXES = ("plan_", "epilogue_", "start_")
 _COMMONPLACE = {"add", "sub", "mul", "to", "clone", "contiguous"}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from kernelarc.compiler.codegen.decorators import JIT, compile_settings
 from kernelarc.compiler.codegen.functions import Functions, Writer, scheduled
-from kernelarc.compiler.codegen.inputs import parameter_of, subscripts
+from kernelarc.compiler.codegen.inputs import state_in
 from kernelarc.compiler.ir import Kernel, Program, is_mutation
 from kernelarc.compiler.passes.returns import with_own_bases
 from kernelarc.compiler.schedule import segments
@@ -63,10 +63,10 @@ def write_plan(name: str, program: Program, parameters: Sequence[str], checks_ov
 
 def overlap_check(program: Program, parameters: Sequence[str], otherwise: str) -> list[str]:
     """Lines that return `otherwise` if an update of one input could show in another, which moves take it not to."""
-    state = [parameters[parameter_of(node)] + subscripts(node) for node in program.state]
-    if not state:
+    if not program.state:
         return []
-    return [f"if overlap.touches_another([{', '.join(state)}], [{', '.join(parameters)}]):", f"    return {otherwise}"]
+    state = state_in(program, parameters)
+    return [f"if overlap.touches_another({state}, [{', '.join(parameters)}]):", f"    return {otherwise}"]
 
 
 def has_branches(program: Program) -> bool:

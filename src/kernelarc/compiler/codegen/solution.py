@@ -22,7 +22,7 @@ _NAMES = {
     "runtime.inductor.jit": "compiled",
     "runtime.dispatch.buckets": "Bucket, WarmUp",
     "runtime.inductor.aoti": "compiled_ahead",
-    "runtime.cuda.cuda_graph": "graphed, graphed_with_updates",
+    "runtime.cuda.cuda_graph": "graphed, graphed_with_state, graphed_with_updates",
     "runtime.cuda.streams": "Branches",
     "runtime.imports.isolated": "import_apart",
     "runtime.dispatch.substitute": "laid_out, substitute",

@@ -6,39 +6,27 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..dispatch.tree import Results, distinct_elements, share_memory, strided_copy, tensors_in
-from ..torch_compat.core import current_device, foreach_copy, fp32_precision, pytree
+from ..dispatch.copies import Copier, Results
+from ..dispatch.tree import distinct_elements, picker, share_memory, strided_copy, tensors_in
+from ..torch_compat.core import current_device, fp32_precision, is_dry_run, pytree
 from ..torch_compat.streams import current_raw_stream
+from .large_outputs import LargeOutput, large_outputs
 from .relocation import NotRelocatable, Relocations
 from .streams import stream_beside
 
 _ALIGNMENT = 256  # bytes
-_SMALL = 4096  # elements
+_NAN_BYTE = 0xFF  # in every float format
 _CAPTURES_ON_WEIGHTS = 2  # then the weights move too often, and are treated as any other input
 
 
 def _can_move(tensor: Tensor) -> bool:
     """Only what can hold NaN, with which a relocation is tried."""
     return tensor.is_cuda and tensor.is_floating_point() and tensor.itemsize > 1
-
-
-def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """Small tensors of one dtype share a launch. That kernel is slow on larger ones, with a block for 64k elements."""
-    small: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
-    for target, source in pairs:
-        if not target.is_contiguous():
-            distinct_elements(target).copy_(distinct_elements(source))
-        elif len(pairs) > 2 and target.numel() <= _SMALL:
-            small.setdefault(target.dtype, []).append((target, source))
-        else:
-            target.copy_(source)
-    for alike in small.values():
-        foreach_copy([target for target, _ in alike], [source for _, source in alike])
 
 
 def _weights_among(inputs: Sequence[Any]) -> set[int]:
@@ -69,15 +57,51 @@ def _updated_by(function: Callable[..., Any], inputs: tuple[Any, ...]) -> list[i
     return [at for at, copy in enumerate(own) if copy._version != versions[at] or not copy.equal(given[at])]
 
 
-class _Capture:
-    """Inputs are known by their positions among all tensors. The graph reads the `weights` where they lie now."""
+def _addresses(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple(map(Tensor.data_ptr, tensors))
 
-    def __init__(self, function: Callable[..., Any], inputs: tuple[Any, ...], updates: bool, weights: set[int]) -> None:
+
+class _Memory(NamedTuple):
+    """What a graph was captured on. Only what it still uses is kept after its relocation."""
+
+    inputs: list[Tensor]
+    weights: set[int]
+    outputs: list[Any]
+    large: dict[int, LargeOutput]
+
+
+class _Transfer:
+    """Copies between the graph's own tensors and the caller's at the same positions."""
+
+    def __init__(self, own: dict[int, Tensor]) -> None:
+        self._own = list(own.values())
+        self._callers_in = picker(list(own))
+        self._copier = Copier(self._own)
+
+    def take_from(self, given: Sequence[Tensor]) -> None:
+        self._copier.copy(self._own, self._callers_in(given))
+
+    def give_to(self, given: Sequence[Tensor]) -> None:
+        self._copier.copy(self._callers_in(given), self._own)
+
+
+class _Capture:
+    """Inputs are known by their positions among all tensors, and large outputs by the positions after those.
+
+    The graph reads the `weights` where they lie now.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], inputs: tuple[Any, ...], written: list[int], weights: set[int]
+    ) -> None:
         given = tensors_in(inputs)
-        self.written = _updated_by(function, inputs) if updates else []
+        self.written = written
+        self._lock = threading.Lock()  # from pointing the graph at a call's inputs to copying its outputs out
+        self._thread = threading.get_ident()  # of the last call
+        self._written_in = picker(self.written)
         weights = weights.difference(self.written)
-        self._is_weight = [at in weights for at in range(len(given))]
-        self._weight_addresses = self._addresses_of_weights(given)
+        self._weights_in = picker(sorted(weights))
+        self._weight_addresses = _addresses(self._weights_in(given))
         copies = _with_copies(inputs, weights)
         own = tensors_in(copies)
         function(*copies)  # compilation and lazy set-up cannot be captured
@@ -85,97 +109,151 @@ class _Capture:
         with torch.cuda.graph(self.graph, None, stream_beside(torch.cuda.current_stream()), "thread_local"):
             outputs, self.structure = pytree.tree_flatten(function(*copies))
         self.graph.instantiate()
-        self.results = Results(outputs, own)
-        self.copies = {at: copy for at, copy in enumerate(own) if at not in weights}  # of the inputs that are copied in
-        self.moved: list[int] = []  # and those that the graph is pointed at
-        self._relocate(given, own)
+        large = [output for output in large_outputs(self.graph, outputs) if _can_move(output.tensor)]
+        memory = _Memory(own, weights, outputs, dict(enumerate(large, len(own))))
+        self._arrange(memory, [])
+        self._relocate(given, memory)
 
-    def _addresses_of_weights(self, given: Sequence[Tensor]) -> list[int]:
-        return list(map(Tensor.data_ptr, itertools.compress(given, self._is_weight)))
+    def _arrange(self, memory: _Memory, moved: Sequence[int]) -> None:
+        """Prepares for calls that point the graph at the `moved` tensors, and copy all others in or out."""
+        self.moved = [at for at in moved if at not in memory.large]
+        self._moved_in = picker(self.moved)
+        self._moved_addresses: tuple[int, ...] = ()  # at which the graph is pointed
+        self.moved_outputs = {at: output for at, output in memory.large.items() if at in moved}
+        spared = memory.weights.union(moved)
+        self.copies = {at: copy for at, copy in enumerate(memory.inputs) if at not in spared}
+        self._copied_in = _Transfer(self.copies)
+        self._copied_back = _Transfer({at: self.copies[at] for at in self.written if at in self.copies})
+        bases = [*memory.inputs, *(output.tensor for output in self.moved_outputs.values())]
+        self._results = Results(memory.outputs, bases)
 
     def finds_its_weights(self, given: Sequence[Tensor]) -> bool:
-        return self._addresses_of_weights(given) == self._weight_addresses
+        return _addresses(self._weights_in(given)) == self._weight_addresses
 
-    def _relocate(self, given: Sequence[Tensor], own: Sequence[Tensor]) -> None:
-        """Moves each input for which the graph, pointed at the caller's, gives the same bits with NaN in its own."""
+    def _relocate(self, given: Sequence[Tensor], memory: _Memory) -> None:
+        """Moves each tensor for which the graph, pointed elsewhere, gives the same bits with NaN in its own memory."""
+        movable = {at: copy for at, copy in self.copies.items() if _can_move(copy)}
+        movable |= {at: output.segment for at, output in memory.large.items()}
+        moved: list[int] = []
 
         def effects() -> list[Tensor]:
             spared = [strided_copy(tensor) if at in self.written else tensor for at, tensor in enumerate(given)]
             return tensors_in(pytree.tree_leaves(self(spared))) + [spared[at] for at in self.written]
 
-        def move(group: list[int]) -> None:
-            self.moved += group
+        def can_move(group: list[int]) -> bool:
             for at in group:
-                distinct_elements(self.copies.pop(at)).fill_(torch.nan)
+                distinct_elements(movable[at]).fill_(_NAN_BYTE if at in memory.large else torch.nan)
+            self._arrange(memory, moved + group)
+            try:
+                is_equal = all(map(torch.equal, effects(), expected))
+            except NotRelocatable:
+                return False
+            # New memory may hold the right values already, from the run before.
+            return is_equal and all(movable[at].min() == _NAN_BYTE for at in group if at in memory.large)
+
+        def move(group: list[int]) -> None:
+            if can_move(group):
+                moved.extend(group)
+                return
+            self._arrange(memory, moved)
             with contextlib.suppress(NotRelocatable):
-                if all(map(torch.equal, effects(), expected)):
-                    return
-            del self.moved[-len(group) :]
-            self.copies |= {at: own[at] for at in group}
-            with contextlib.suppress(NotRelocatable):
-                self.relocations.point_at({at: own[at].data_ptr() for at in group})
+                self.relocations.point_at({at: movable[at].data_ptr() for at in group})
             if half := len(group) // 2:
                 move(group[:half])
                 move(group[half:])
 
-        movable = {at: copy for at, copy in self.copies.items() if _can_move(copy)}
+        def is_worth_moving(at: int) -> bool:
+            if at in self.relocations.pinned:
+                return False
+            return at not in memory.large or self.relocations.count_kernels(at) <= memory.large[at].most_kernels
+
         if movable and all(map(torch.equal, expected := effects(), effects())):
             with contextlib.suppress(NotRelocatable):
                 self.relocations = Relocations(self.graph, movable)
-                if group := [at for at in movable if at not in self.relocations.pinned]:
+                if group := list(filter(is_worth_moving, movable)):
                     move(group)
 
+    def _point_at_inputs(self, given: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Returns the copies that stand in for misaligned ones, since kernels were chosen for a new tensor."""
+        addresses = _addresses(self._moved_in(given))
+        if addresses == self._moved_addresses:
+            return {}
+        aligned = {at: strided_copy(given[at]) for at in self.moved if given[at].data_ptr() % _ALIGNMENT}
+        self._moved_addresses = ()
+        self.relocations.point_at({at: aligned.get(at, given[at]).data_ptr() for at in self.moved})
+        if not aligned:
+            self._moved_addresses = addresses
+        return aligned
+
     def __call__(self, given: Sequence[Tensor]) -> Any:
-        used = self.copies  # in the place of the caller's
-        if self.moved:  # before any launch, or the device would wait in the midst of the call
-            addresses = {at: given[at].data_ptr() for at in self.moved}
-            for at, address in addresses.items():
-                if address % _ALIGNMENT:  # kernels were chosen for a new tensor's
-                    used = used | {at: strided_copy(given[at])}
-                    addresses[at] = used[at].data_ptr()
-            self.relocations.point_at(addresses)
-        _copy([(copy, given[at]) for at, copy in self.copies.items()])
-        self.graph.replay()
-        if self.written:
-            _copy([(given[at], used[at]) for at in self.written if at in used])
-            torch.autograd.graph.increment_version([given[at] for at in self.written])
-        results = self.results.for_the_caller(given)
+        with self._lock:
+            if self._thread != threading.get_ident():
+                self._thread = threading.get_ident()
+                torch.cuda.current_stream().query()  # gives a new thread its context
+            results = self._replay(given)
         return results[0] if self.structure.is_leaf() else self.structure.unflatten(results)
+
+    def _replay(self, given: Sequence[Tensor]) -> list[Any]:
+        # Kernels are pointed before any launch, or the device would wait in the midst of the call.
+        aligned = self._point_at_inputs(given)
+        made = {at: output.new() for at, output in self.moved_outputs.items()}
+        if made:
+            self.relocations.point_at({at: tensor.data_ptr() for at, tensor in made.items()})
+        self._copied_in.take_from(given)
+        self.graph.replay()
+        for at, tensor in made.items():
+            self.moved_outputs[at].clear_spare_room(tensor)
+        if self.written:
+            self._copied_back.give_to(given)
+            for at in aligned.keys() & self.written:
+                distinct_elements(given[at]).copy_(distinct_elements(aligned[at]))
+            torch.autograd.graph.increment_version(self._written_in(given))
+        return self._results.for_the_caller([*given, *made.values()] if made else given)
 
 
 def _owner() -> tuple[Any, ...]:
-    """A graph serves one thread and stream. Whether products may round to TF32 decides the kernels that it holds."""
+    """A graph serves one stream. Whether products may round to TF32 decides the kernels that it holds."""
     device = current_device()
     precisions = (fp32_precision("cuda", "matmul"), fp32_precision("cuda", "conv"))
-    return threading.get_ident(), device, current_raw_stream(device), precisions
+    return device, current_raw_stream(device), precisions
 
 
-def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[..., Any]:
+def graphed(
+    function: Callable[..., Any], updates: bool = False, state_in: Callable[..., list[Tensor]] | None = None
+) -> Callable[..., Any]:
     """For a function called at one signature, that leaves its inputs alone unless it `updates` them.
 
+    `state_in` picks the updated ones from its arguments. Otherwise a run on copies of them all finds out.
     Weights are read in place. The graph is pointed at each call's other inputs, or else they are copied in.
-    Outputs are copied out for the caller, and share memory as the function's own do.
+    Outputs belong to the caller, and share memory as the function's own do.
     """
     captures: dict[tuple[Any, ...], _Capture] = {}
     counts = collections.Counter[tuple[Any, ...]]()
 
+    def written_in(inputs: tuple[Any, ...]) -> list[int]:
+        if state_in is None:
+            return _updated_by(function, inputs) if updates else []
+        state = set(map(id, state_in(*inputs)))
+        return [at for at, tensor in enumerate(tensors_in(inputs)) if id(tensor) in state]
+
     @functools.wraps(function)
     def replay(*inputs: Any) -> Any:
         given = tensors_in(inputs)
-        if torch.cuda.is_current_stream_capturing() or (updates and share_memory(given)):
+        if is_dry_run() or torch.cuda.is_current_stream_capturing() or (updates and share_memory(given)):
+            return function(*inputs)
+        if capture := ready_for(given):
+            return capture(given)
+        # A kernel gets a number from the host by value, and a graph would keep the first.
+        if not all(tensor.is_cuda for tensor in given):
             return function(*inputs)
         owner = _owner()
-        if owner in captures and not captures[owner].finds_its_weights(given):
-            del captures[owner]
-        if owner not in captures:
-            # A kernel gets a number from the host by value, and a graph would keep the first.
-            if not all(tensor.is_cuda for tensor in given):
-                return function(*inputs)
-            weights = _weights_among(inputs) if counts[owner] < _CAPTURES_ON_WEIGHTS else set()
-            with torch.inference_mode(False), torch.no_grad():  # its copies serve calls in any mode
-                captures[owner] = _Capture(function, inputs, updates, weights)
+        captures.pop(owner, None)
+        weights = _weights_among(inputs) if counts[owner] < _CAPTURES_ON_WEIGHTS else set()
+        with torch.inference_mode(False), torch.no_grad():  # its copies serve calls in any mode
+            capture = _Capture(function, inputs, written_in(inputs), weights)
+        if captures.setdefault(owner, capture) is capture:  # or another thread was quicker
             counts[owner] += 1
-        return captures[owner](given)
+        return capture(given)
 
     def ready_for(given: Sequence[Tensor]) -> _Capture | None:
         """For a caller that has the inputs' tensors in a row already, and knows that no updated one overlaps."""
@@ -187,3 +265,7 @@ def graphed(function: Callable[..., Any], updates: bool = False) -> Callable[...
 
 
 graphed_with_updates = functools.partial(graphed, updates=True)
+
+
+def graphed_with_state(state_in: Callable[..., list[Tensor]]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return functools.partial(graphed, updates=True, state_in=state_in)

@@ -1,4 +1,4 @@
-"""Points a CUDA graph at other inputs, as a linker would, so that they need no copy.
+"""Points a CUDA graph at other inputs and outputs, as a linker would, so that they need no copy.
 
 A word of a kernel's parameters that lies within an input is taken for an address in it. A kernel could also hold an
 address in some other form, so the caller must try the result.
@@ -99,6 +99,10 @@ class Relocations:
                         self._sites[site.input].append((kernel, site))
             for address in _copied(node, kind):
                 self.pinned.update(at for at, span in spans.items() if address in span)
+
+    def count_kernels(self, at: int) -> int:
+        """Returns how many kernels hold an address within this input."""
+        return len({kernel for kernel, _ in self._sites[at]})
 
     def point_at(self, addresses: Mapping[int, int]) -> None:
         """Launches that are already queued keep their addresses. Weights that stay put cost no call."""

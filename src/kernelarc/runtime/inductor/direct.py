@@ -1,5 +1,6 @@
 """Inductor's code for a function of tensors, compiled and called without Dynamo."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch.tree import maker, outline_of, tensors_in
-from ..torch_compat.core import is_compiling_forbidden, pytree
+from ..torch_compat.core import is_compiling_forbidden, is_dry_run, pytree
 from .options import compiling_with
 
 # For each tensor whose shape varies, by its position: the axes that do, each with a name for its size.
@@ -135,7 +136,7 @@ class Direct:
         shortcut = self._shortcuts.get(key)
         if shortcut is None:
             shortcut = self._find(inputs, tensors)
-            if shortcut is None:
+            if shortcut is None or is_dry_run():
                 return self._function(*inputs)
             if len(self._shortcuts) >= _REMEMBERED:
                 self._shortcuts.clear()
@@ -164,6 +165,7 @@ class Direct:
             return next((one for one in known if one.holds(numbers)), None)
 
         if (found := fitting()) is None:
+            from ..torch_compat import workers
             from ..torch_compat.inductor import as_a_compiler, compile_lock, dynamo
 
             if dynamo.config.disable:
@@ -173,6 +175,7 @@ class Direct:
             with compile_lock, as_a_compiler(), torch.inference_mode(False), torch.no_grad():
                 if (found := fitting()) is None:  # or another thread was quicker
                     build = dynamo.disable(functools.partial(_Compilation, self._function))
-                    found = build(inputs, layouts, values, self._options)
+                    with workers.without_waiting() if is_dry_run() else contextlib.nullcontext():
+                        found = build(inputs, layouts, values, self._options)
                     known.append(found)
         return functools.partial(found.run, numbers)

@@ -56,3 +56,15 @@ def compiling_forbidden() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_FORBIDDEN.reset, _FORBIDDEN.set(True))
         yield
+
+
+_DRY_RUN: ContextVar[bool] = vars(torch.compiler).setdefault("_kernelarc_dry_run", ContextVar("", default=False))
+is_dry_run = _DRY_RUN.get
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[None]:
+    """A plan that runs in this block starts all of Inductor's builds, and runs eagerly what it would wait for."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_DRY_RUN.reset, _DRY_RUN.set(True))
+        yield

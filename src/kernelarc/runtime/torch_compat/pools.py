@@ -30,9 +30,7 @@ def allocating_in(device: int, pool: Any) -> Iterator[None]:
         release(device, pool)
 
 
-def borrowed(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    """Returns a storage over the same memory, which does not keep it allocated."""
-    found: torch.UntypedStorage = bindings._construct_storage_from_data_pointer(
-        storage.data_ptr(), storage.device, storage.nbytes()
-    )
+def borrowed(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """Returns a storage over these bytes, which does not keep them allocated."""
+    found: torch.UntypedStorage = bindings._construct_storage_from_data_pointer(address, device, size)
     return found
