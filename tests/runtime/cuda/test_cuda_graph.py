@@ -105,3 +105,31 @@ def test_threads_on_one_stream_share_a_graph():
     assert not runs
     for number, own in enumerate(draws):
         torch.testing.assert_close(found[number], [(x * 2)[rows] for x, rows in own])
+
+
+@pytest.mark.gpu
+def test_each_set_of_weights_gets_a_graph_and_all_share_their_memory():
+    runs = []
+
+    def layer(x, weights):
+        runs.append(None)
+        return (x * weights["scale"]).tanh().add(weights["shift"]).flip(0)
+
+    def model(step):
+        hidden = x
+        for weights in layers:
+            hidden = step(hidden, weights)
+        return hidden
+
+    x = torch.randn(2 * MEGABYTE, device="cuda")
+    layers = [{name: torch.randn(1, device="cuda") for name in ("scale", "shift")} for _ in range(24)]
+    expected = model(layer)
+    replay = graphed(layer)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.testing.assert_close([model(replay), model(replay)], [expected] * 2)
+    runs.clear()
+    torch.testing.assert_close(model(replay), expected)
+    assert not runs
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before < len(layers) * x.nbytes * 0.75

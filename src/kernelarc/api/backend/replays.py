@@ -84,10 +84,6 @@ def record(run: Callable[[], Any]) -> tuple[Any, Any]:
         driver.cuGraphDestroy(graph)
 
 
-def _laid_over(storage: torch.UntypedStorage, like: Tensor, offset: Any) -> Tensor:
-    return like.new_empty(0).set_(storage, offset, like.shape, like.stride())
-
-
 class _Replay:
     """One captured call. The inputs at the `copied` places are copied in, and all others must stay where they lie."""
 
@@ -98,28 +94,22 @@ class _Replay:
 
         def run() -> Any:
             for place in copied:  # a new tensor could be filled, and the graph would fill it again
-                storage = torch.UntypedStorage(reach(inputs[place]), device=inputs[place].device)
-                own[place] = _laid_over(storage, inputs[place], 0)
+                like = inputs[place]
+                storage = torch.UntypedStorage(reach(like), device=like.device)
+                own[place] = like.new_empty(0).set_(storage, 0, like.shape, like.stride())
             return code(*own)
 
         with pool.lock, pool.in_use(), compiling_forbidden():
             self._graph, outputs = record(run)
         weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
-        storages: dict[int, torch.UntypedStorage] = {}
-
-        def borrowed(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            if (storage := value.untyped_storage()).data_ptr() not in storages:
-                storages[storage.data_ptr()] = pools.borrowed(storage.data_ptr(), storage.nbytes(), storage.device)
-            return _laid_over(storages[storage.data_ptr()], value, value.storage_offset())
-
         with torch.inference_mode(False):  # so that they serve calls in any mode
-            values = {id(value): borrowed(value) for value in (*outputs, *own)}
-        self._copies = [(place, distinct_elements(values[id(own[place])])) for place in copied]
+            values = pools.borrowed_tensors([*outputs, *own])
+        outputs = values[: len(outputs)]
+        own = values[len(outputs) :]
+        self._copies = [(place, distinct_elements(own[place])) for place in copied]
         places = [place for place, value in enumerate(own) if isinstance(value, Tensor) and value.numel()]
         self._tensors_in = picker(places)
-        self._results = Results([values[id(one)] for one in outputs], [values[id(own[place])] for place in places])
+        self._results = Results(outputs, self._tensors_in(own))
 
     def __call__(self, inputs: Sequence[Any], stream: int) -> list[Any]:
         with self._pool.lock:

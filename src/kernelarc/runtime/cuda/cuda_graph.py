@@ -1,6 +1,5 @@
 """Replays a function's launches as one CUDA graph."""
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from ..dispatch.copies import Copier, Results
 from ..dispatch.tree import distinct_elements, picker, share_memory, strided_copy, tensors_in
+from ..torch_compat import pools
 from ..torch_compat.core import current_device, fp32_precision, is_dry_run, pytree
 from ..torch_compat.streams import current_raw_stream
 from .large_outputs import LargeOutput, large_outputs
@@ -21,7 +21,9 @@ from .streams import stream_beside
 
 _ALIGNMENT = 256  # bytes
 _NAN_BYTE = 0xFF  # in every float format
-_CAPTURES_ON_WEIGHTS = 2  # then the weights move too often, and are treated as any other input
+_MOST_CAPTURES = 256  # of one function on one stream, each for one set of weights
+_CAPTURED_AT_ONCE = 2  # later sets of weights wait for their second call, which may never come
+_IDLE_CALLS = 1 << 13  # after which a capture gives way to a new one
 
 
 def _can_move(tensor: Tensor) -> bool:
@@ -92,27 +94,29 @@ class _Capture:
     """
 
     def __init__(
-        self, function: Callable[..., Any], inputs: tuple[Any, ...], written: list[int], weights: set[int]
+        self,
+        function: Callable[..., Any],
+        inputs: tuple[Any, ...],
+        written: list[int],
+        weights: set[int],
+        pool: Any = None,
     ) -> None:
-        given = tensors_in(inputs)
+        """It keeps nothing in the `pool` between calls, so other captures may share that."""
         self.written = written
-        self._lock = threading.Lock()  # from pointing the graph at a call's inputs to copying its outputs out
-        self._thread = threading.get_ident()  # of the last call
-        self._written_in = picker(self.written)
-        weights = weights.difference(self.written)
-        self._weights_in = picker(sorted(weights))
-        self._weight_addresses = _addresses(self._weights_in(given))
+        self._written_in = picker(written)
+        self.last_call = 0
         copies = _with_copies(inputs, weights)
         own = tensors_in(copies)
         function(*copies)  # compilation and lazy set-up cannot be captured
         self.graph = torch.cuda.CUDAGraph(keep_graph=True)
-        with torch.cuda.graph(self.graph, None, stream_beside(torch.cuda.current_stream()), "thread_local"):
-            outputs, self.structure = pytree.tree_flatten(function(*copies))
+        with torch.cuda.graph(self.graph, pool, stream_beside(torch.cuda.current_stream()), "thread_local"):
+            held, self.structure = pytree.tree_flatten(function(*copies))
         self.graph.instantiate()
+        outputs = pools.borrowed_tensors(held, kept=own)
         large = [output for output in large_outputs(self.graph, outputs) if _can_move(output.tensor)]
         memory = _Memory(own, weights, outputs, dict(enumerate(large, len(own))))
         self._arrange(memory, [])
-        self._relocate(given, memory)
+        self._relocate(tensors_in(inputs), memory)
 
     def _arrange(self, memory: _Memory, moved: Sequence[int]) -> None:
         """Prepares for calls that point the graph at the `moved` tensors, and copy all others in or out."""
@@ -126,9 +130,6 @@ class _Capture:
         self._copied_back = _Transfer({at: self.copies[at] for at in self.written if at in self.copies})
         bases = [*memory.inputs, *(output.tensor for output in self.moved_outputs.values())]
         self._results = Results(memory.outputs, bases)
-
-    def finds_its_weights(self, given: Sequence[Tensor]) -> bool:
-        return _addresses(self._weights_in(given)) == self._weight_addresses
 
     def _relocate(self, given: Sequence[Tensor], memory: _Memory) -> None:
         """Moves each tensor for which the graph, pointed elsewhere, gives the same bits with NaN in its own memory."""
@@ -151,16 +152,16 @@ class _Capture:
             # New memory may hold the right values already, from the run before.
             return is_equal and all(movable[at].min() == _NAN_BYTE for at in group if at in memory.large)
 
-        def move(group: list[int]) -> None:
-            if can_move(group):
-                moved.extend(group)
-                return
-            self._arrange(memory, moved)
-            with contextlib.suppress(NotRelocatable):
-                self.relocations.point_at({at: movable[at].data_ptr() for at in group})
-            if half := len(group) // 2:
-                move(group[:half])
-                move(group[half:])
+        def move(groups: list[list[int]]) -> None:
+            for group in groups:
+                if can_move(group):
+                    moved.extend(group)
+                    continue
+                self._arrange(memory, moved)
+                with contextlib.suppress(NotRelocatable):
+                    self.relocations.point_at({at: movable[at].data_ptr() for at in group})
+                if half := len(group) // 2:
+                    groups += [group[:half], group[half:]]
 
         def is_worth_moving(at: int) -> bool:
             if at in self.relocations.pinned:
@@ -171,7 +172,7 @@ class _Capture:
             with contextlib.suppress(NotRelocatable):
                 self.relocations = Relocations(self.graph, movable)
                 if group := list(filter(is_worth_moving, movable)):
-                    move(group)
+                    move([group])
 
     def _point_at_inputs(self, given: Sequence[Tensor]) -> dict[int, Tensor]:
         """Returns the copies that stand in for misaligned ones, since kernels were chosen for a new tensor."""
@@ -186,14 +187,6 @@ class _Capture:
         return aligned
 
     def __call__(self, given: Sequence[Tensor]) -> Any:
-        with self._lock:
-            if self._thread != threading.get_ident():
-                self._thread = threading.get_ident()
-                torch.cuda.current_stream().query()  # gives a new thread its context
-            results = self._replay(given)
-        return results[0] if self.structure.is_leaf() else self.structure.unflatten(results)
-
-    def _replay(self, given: Sequence[Tensor]) -> list[Any]:
         # Kernels are pointed before any launch, or the device would wait in the midst of the call.
         aligned = self._point_at_inputs(given)
         made = {at: output.new() for at, output in self.moved_outputs.items()}
@@ -208,7 +201,67 @@ class _Capture:
             for at in aligned.keys() & self.written:
                 distinct_elements(given[at]).copy_(distinct_elements(aligned[at]))
             torch.autograd.graph.increment_version(self._written_in(given))
-        return self._results.for_the_caller([*given, *made.values()] if made else given)
+        results = self._results.for_the_caller([*given, *made.values()] if made else given)
+        return results[0] if self.structure.is_leaf() else self.structure.unflatten(results)
+
+
+class _Captures:
+    """Those of one function on one stream. Several models, or the layers of one, each get their own for their weights.
+
+    Pointing one graph at other weights would take longer than launching its kernels from Python.
+    """
+
+    def __init__(self, function: Callable[..., Any], written: list[int], weights: set[int]) -> None:
+        self._function = function
+        self._written = written
+        self._weights = weights.difference(written)
+        self._weights_in = picker(sorted(self._weights))
+        self._by_weights: dict[tuple[int, ...], _Capture] = {}
+        self._seen: set[int] = set()  # hashes of the weights' addresses, in calls that had no capture
+        self._calls = 0
+        self._lock = threading.Lock()  # for their one pool, from pointing a graph to copying its outputs out
+        self._thread = threading.get_ident()  # of the last call
+
+    def ready_for(self, given: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any] | None:
+        capture = self._by_weights.get(_addresses(self._weights_in(given)))
+        return functools.partial(self._replay, capture) if capture else None
+
+    def _replay(self, capture: _Capture, given: Sequence[Tensor]) -> Any:
+        with self._lock:
+            if self._thread != threading.get_ident():
+                self._thread = threading.get_ident()
+                torch.cuda.current_stream().query()  # gives a new thread its context
+            self._calls += 1
+            capture.last_call = self._calls
+            return capture(given)
+
+    def first_call(self, inputs: tuple[Any, ...], given: Sequence[Tensor]) -> Any:
+        """Makes a call whose weights have no capture yet."""
+        addresses = _addresses(self._weights_in(given))
+        with self._lock:
+            self._calls += 1
+            if addresses not in self._by_weights and self._is_worth_a_capture(addresses):
+                self._capture(addresses, inputs)
+            capture = self._by_weights.get(addresses)
+        return self._replay(capture, given) if capture else self._function(*inputs)
+
+    def _is_worth_a_capture(self, addresses: tuple[int, ...]) -> bool:
+        if len(self._by_weights) >= _MOST_CAPTURES:
+            oldest = min(self._by_weights, key=lambda key: self._by_weights[key].last_call)
+            if self._calls - self._by_weights[oldest].last_call < _IDLE_CALLS:
+                return False
+            del self._by_weights[oldest]
+        if len(self._by_weights) < _CAPTURED_AT_ONCE or hash(addresses) in self._seen:
+            return True
+        if len(self._seen) >= _IDLE_CALLS:
+            self._seen.clear()
+        self._seen.add(hash(addresses))
+        return False
+
+    def _capture(self, addresses: tuple[int, ...], inputs: tuple[Any, ...]) -> None:
+        pool = next((capture.graph.pool() for capture in self._by_weights.values()), None)
+        with torch.inference_mode(False), torch.no_grad():  # its copies serve calls in any mode
+            self._by_weights[addresses] = _Capture(self._function, inputs, self._written, self._weights, pool)
 
 
 def _owner() -> tuple[Any, ...]:
@@ -227,12 +280,12 @@ def graphed(
     Weights are read in place. The graph is pointed at each call's other inputs, or else they are copied in.
     Outputs belong to the caller, and share memory as the function's own do.
     """
-    captures: dict[tuple[Any, ...], _Capture] = {}
-    counts = collections.Counter[tuple[Any, ...]]()
+    captures: dict[tuple[Any, ...], _Captures] = {}
 
     def written_in(inputs: tuple[Any, ...]) -> list[int]:
         if state_in is None:
-            return _updated_by(function, inputs) if updates else []
+            with torch.inference_mode(False), torch.no_grad():
+                return _updated_by(function, inputs) if updates else []
         state = set(map(id, state_in(*inputs)))
         return [at for at, tensor in enumerate(tensors_in(inputs)) if id(tensor) in state]
 
@@ -247,18 +300,14 @@ def graphed(
         if not all(tensor.is_cuda for tensor in given):
             return function(*inputs)
         owner = _owner()
-        captures.pop(owner, None)
-        weights = _weights_among(inputs) if counts[owner] < _CAPTURES_ON_WEIGHTS else set()
-        with torch.inference_mode(False), torch.no_grad():  # its copies serve calls in any mode
-            capture = _Capture(function, inputs, written_in(inputs), weights)
-        if captures.setdefault(owner, capture) is capture:  # or another thread was quicker
-            counts[owner] += 1
-        return capture(given)
+        if owner not in captures:
+            captures.setdefault(owner, _Captures(function, written_in(inputs), _weights_among(inputs)))
+        return captures[owner].first_call(inputs, given)
 
-    def ready_for(given: Sequence[Tensor]) -> _Capture | None:
+    def ready_for(given: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any] | None:
         """For a caller that has the inputs' tensors in a row already, and knows that no updated one overlaps."""
-        capture = None if torch.cuda.is_current_stream_capturing() else captures.get(_owner())
-        return capture if capture and capture.finds_its_weights(given) else None
+        own = None if torch.cuda.is_current_stream_capturing() else captures.get(_owner())
+        return own.ready_for(given) if own else None
 
     vars(replay)["shortcut"] = (replay, ready_for)  # with its owner, since a decorator would copy it
     return replay
