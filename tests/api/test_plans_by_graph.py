@@ -6,13 +6,16 @@ import functools
 import math
 import os
 import random
+import re
 import types
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from transformers.utils import is_torchdynamo_compiling
 
 import kernelarc
 from kernelarc.api.default_plans import DefaultPlans
@@ -22,6 +25,10 @@ from kernelarc.capture.serialize import serialize
 from kernelarc.problem.model import Tolerance
 from kernelarc.runtime import closed
 from kernelarc.runtime.bridge import thawed
+from kernelarc.runtime.kernel import Kernel
+from kernelarc.runtime.plans import Plans
+from kernelarc.runtime.torch_compat.settings import for_this_thread
+from tests.support.backend import taken
 from tests.support.planning import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
@@ -217,20 +224,89 @@ def test_a_helper_class_is_part_of_the_digest(monkeypatch):
     assert closed.digest(function) == closed.digest(thawed(*serialize(function, "it"))) == before
 
 
+def test_a_function_that_asks_whether_it_is_compiled_gives_its_eager_answer():
+    def function(x):
+        return x.sin() * 2 if torch.compiler.is_compiling() else x.sin().clamp(max=0.99) * 2
+
+    kernel = plan(function, X).kernel()
+    assert torch.equal(kernel(X), function(X)) and not kernel.fallbacks
+
+
 def test_a_function_that_dynamo_reads_otherwise_is_refused(tmp_path):
     with pytest.raises(kernelarc.InputError, match="another answer under Dynamo"):
-        Capture(lambda x: x.sin() + 9 * torch.compiler.is_dynamo_compiling(), X).problem(tmp_path, Tolerance())
+        Capture(lambda x: x.sin() + 9 * is_torchdynamo_compiling(), X).problem(tmp_path, Tolerance())
 
 
 def test_an_output_that_the_loss_ignores_gives_no_gradient():
     heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
     with torch.enable_grad():
         kernel = plan(lambda x: [head(heads[0](x)) for head in heads[1:]], X, trains=True).kernel()
+        heads[2].weight.register_hook(lambda gradient: gradient * 2)
         for used in (1, 2):
             heads.zero_grad()
             kernel(X)[used - 1].sum().backward()
             assert [head.weight.grad is not None for head in heads] == [True, used == 1, used == 2]
     assert not kernel.fallbacks
+
+
+def test_an_ignored_output_with_an_infinite_derivative_spoils_no_gradient():
+    def function(x):
+        hidden = x.relu()
+        return hidden * 2, (hidden * hidden.log()).sum()
+
+    x = X.clone().requires_grad_()
+    with torch.enable_grad():
+        kernel = plan(function, (X.abs() + 1).requires_grad_(), trains=True).kernel()
+        gradients = [torch.autograd.grad(one(x.abs() * (X > 0))[0].sum(), x) for one in (kernel, function)]
+    torch.testing.assert_close(*gradients)
+    assert not kernel.fallbacks
+
+
+def test_explain_counts_a_graph_that_the_search_left_out_and_a_kernel_that_nothing_beat():
+    def function(x):
+        x = x.sin() * 2 + 1
+        print()
+        return x.cos()
+
+    kernel = plan(function, X).kernel()
+    kernel(X)
+    assert taken(kernel) == [("searched plan", 1), ("eager", 1)]
+    unbeaten = Kernel(function, Plans(None), kernel.interface)
+    unbeaten(X)
+    assert kernelarc.explain(unbeaten).eager_calls == 1
+
+
+def test_a_trace_leaves_the_settings_of_other_threads_alone():
+    seen = []
+
+    def read():
+        seen.append(torch._dynamo.config.automatic_dynamic_shapes)
+
+    with for_this_thread(torch._dynamo.config, {"automatic_dynamic_shapes": False}):
+        read()
+        with ThreadPoolExecutor() as threads:
+            threads.submit(read).result()
+        with torch._dynamo.config.patch(automatic_dynamic_shapes=True):
+            read()
+        read()
+    read()
+    assert seen == [False, True, True, False, True]
+
+
+@pytest.mark.parametrize("key", [SECRET, "someone@example.com", ("tenant", SECRET)])
+def test_a_key_that_holds_a_weight_is_not_shared(key, tmp_path):
+    scales = {key: torch.ones(4), "layers.0.shift": torch.ones(4)}
+    holder = nn.Linear(4, 4)
+    holder.scales = {key: torch.ones(4)}
+
+    def function(x):
+        return holder(x) * scales[key] + scales["layers.0.shift"] * holder.scales[key]
+
+    capture = Capture(function, X)
+    problem = capture.problem(tmp_path, Tolerance())
+    shared = problem.reference + problem.model_dump_json() + repr(capture.interface)
+    assert "layers.0.shift" in shared
+    assert not re.search("made.up|example.com", shared)
 
 
 def readable(text):

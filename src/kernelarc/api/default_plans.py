@@ -17,7 +17,7 @@ class DefaultPlans:
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
         """Returns the result, and whether compiled code made all of it that Dynamo could trace."""
         compiled, eager = self._counts()
-        with amendments.reading_caches():
+        with amendments.standing_in():
             returned = self.compiled(*args, **kwargs)
         compiled_after, eager_after = self._counts()
         return returned, compiled_after > compiled and eager_after == eager

@@ -8,10 +8,13 @@ import torch
 
 from kernelarc.api.backend import explanation
 from kernelarc.api.backend.explanation import Explanation, GraphReport, RouteReport
-from kernelarc.api.backend.routes import SEARCHED
+from kernelarc.api.backend.routes import EAGER, SEARCHED
 from kernelarc.api.model import ModelResult
 from kernelarc.api.search import Result
 from kernelarc.runtime.kernel import is_stand_in
+
+_UNBEATEN = "nothing beat the original"
+_LEFT_ALONE = "the search has no plan for it"
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,7 +27,7 @@ class KernelExplanation(Explanation):
 
     def __repr__(self) -> str:
         if not (self.graphs or self.fallbacks):
-            return "No graphs: it has not been called, or nothing beat the original."
+            return "No graphs: it has not been called."
         lines = [f"graphs: {len(self.graphs)}, eager calls: {self.eager_calls}"]
         lines += [line for graph in self.graphs for line in graph.lines()]
         return "\n".join([*lines, *(f"ran eagerly, {calls}x: {why}" for why, calls in self.fallbacks.items())])
@@ -39,11 +42,13 @@ def explain(model: Any) -> Explanation:
     for kernel in kernels:
         for why, calls in kernel.tally.causes.items():
             fallbacks[why] = fallbacks.get(why, 0) + calls
+        if calls := getattr(kernel, "unbeaten_calls", 0):
+            fallbacks[_UNBEATEN] = fallbacks.get(_UNBEATEN, 0) + calls
     return KernelExplanation(tuple(graph for kernel in kernels for graph in _graphs_of(kernel)), fallbacks=fallbacks)
 
 
 def _kernels_of(model: Any) -> list[Any]:
-    """A package's kernels are of its own classes."""
+    """A package's kernels are of its own classes, and may be of an earlier release."""
     if isinstance(model, Result):
         return [model.kernel]
     if isinstance(model, ModelResult):
@@ -60,6 +65,8 @@ def _graphs_of(kernel: Any) -> Iterator[GraphReport]:
             continue
         for planned in runner.graphs:
             routes = [_searched(kernel, workload, calls) for workload, calls in planned.calls.items()]
+            if calls := getattr(planned, "left_alone", 0):
+                routes.append(RouteReport(EAGER, calls, "", _LEFT_ALONE, (), "", {}, ()))
             routes += [route for graph in _compiled(planned.detour) for route in graph.routes]
             yield GraphReport(planned.name, planned.graph.digest, planned.graph.calls, "", planned.miss, tuple(routes))
         for graph in _compiled(runner.for_other_sizes):

@@ -3,18 +3,20 @@
 import collections
 import contextlib
 import functools
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from kernelarc.capture.serialize import is_own
+from kernelarc.capture.serialize import is_own, may_be_secret
 from kernelarc.problem.errors import InputError
 from kernelarc.runtime.bridge import Weights, places_in
 from kernelarc.runtime.torch_compat.core import AnyDropout
 
 _MOST_VALUES = 20_000
+_WORD = re.compile(r"[a-z]{0,12}\d{0,3}")
 
 
 class Holdings:
@@ -71,6 +73,13 @@ def _joined(path: str, key: Any) -> str:
     return f"{path}.{key}".strip(".")
 
 
+def _shown(key: Any, position: int) -> str:
+    """Names become part of the graph's source, and a dict's key may be a token, a path or an address."""
+    is_a_name = isinstance(key, str) and all(map(_WORD.fullmatch, re.split("[._]", key)))
+    is_short = isinstance(key, str) and key.isidentifier() and not may_be_secret(key, ())
+    return str(key) if is_a_name or is_short or (type(key) is int and abs(key) < 1000) else f"item_{position}"
+
+
 def _held_by(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, types.MethodType):
         yield from [(path, value.__self__), (path, value.__func__)]
@@ -81,7 +90,7 @@ def _held_by(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif type(value) in (list, tuple):
         yield from ((_joined(path, index), item) for index, item in enumerate(value[:_MOST_VALUES]))
     elif type(value) in (dict, collections.OrderedDict):
-        yield from ((_joined(path, key), item) for key, item in value.items())
+        yield from ((_joined(path, _shown(key, at)), item) for at, (key, item) in enumerate(value.items()))
     elif isinstance(value, types.SimpleNamespace) or is_own(type(value).__module__):
         yield path, getattr(value, "__dict__", None)
 

@@ -140,6 +140,7 @@ class PlannedGraph:
         self.name = name
         self.entries = [entry for entry in owner.interface.entries if graph.digest in entry.digests]
         self.calls = collections.Counter[int]()  # that plans have served, by workload
+        self.left_alone = 0  # the calls that ran eagerly, since the search skipped it or found nothing faster
         self.miss = ""  # why a call had no plan
         self._owner = owner
         self._flags = FlagCheck(owner.interface.flags)
@@ -151,6 +152,7 @@ class PlannedGraph:
         call = self._owner.call
         choice = self._choice(inputs)
         if choice is None:  # the search left it out
+            self.left_alone += 1
             return self.graph.function(*inputs)
         if isinstance(choice, str):
             self.miss = choice
@@ -164,6 +166,7 @@ class PlannedGraph:
             return outputs
         if outputs is None:
             self.miss = call.declined = NO_PLAN
+            self.left_alone += 1
             return self.graph.function(*inputs)
         call.is_served = True
         return outputs

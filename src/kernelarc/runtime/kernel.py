@@ -45,6 +45,7 @@ class Kernel:
         self.interface = interface
         self.compiler = compiler
         self.tally = Tally(parent)
+        self.unbeaten_calls = 0  # of the original, if the search found nothing faster
         self.runners: dict[bool, Runner] = {}  # by whether it is its module's `forward`
         plans.updates = interface.updates
 
@@ -56,7 +57,10 @@ class Kernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_installed = self._is_installed()
         is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
-        if is_traced or not (self.plans.solution or self.plans.unusable):
+        if is_traced:
+            return self._own_code(is_installed)(*args, **kwargs)
+        if not (self.plans.solution or self.plans.unusable):
+            self.unbeaten_calls += 1
             return self._own_code(is_installed)(*args, **kwargs)
         if obstacle := self.plans.unusable or frames.obstacle_to_tracing():
             self.tally.count(obstacle)

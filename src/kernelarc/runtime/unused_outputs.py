@@ -1,10 +1,41 @@
 """Leaves a gradient None where only outputs that the loss ignores depend on it. AdamW would decay on zeros."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+
+from .torch_compat.core import gradient_hooks
+
+Hooks = dict[Any, Callable[..., Any]]
+
+
+def _skipping_none(hook: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(hook)
+    def call(gradient: torch.Tensor | None) -> Any:
+        return None if gradient is None else hook(gradient)
+
+    vars(call)["skips_none"] = True
+    return call
+
+
+def spare_hooks(steps: Iterable[Any], hooks: Iterable[Hooks]) -> None:
+    """Keeps a dropped gradient from these `hooks`, and from those of the leaves that the `steps` lead to.
+
+    The backward pass would call them with None, where eager code does not call them.
+    """
+    found = list(hooks)
+    waiting = [step for step in steps if step is not None]
+    seen = set(waiting)
+    for step in waiting:
+        if hasattr(step, "variable"):
+            found.append(gradient_hooks(step.variable))
+        following = {one for one, _ in step.next_functions if one is not None} - seen
+        seen |= following
+        waiting += following
+    for own in found:
+        own.update({key: _skipping_none(hook) for key, hook in own.items() if not hasattr(hook, "skips_none")})
 
 
 class _Dropping(torch.autograd.Function):
@@ -14,6 +45,7 @@ class _Dropping(torch.autograd.Function):
     def forward(context: Any, reached: set[int], positions: list[int], *tensors: torch.Tensor) -> Any:
         context.reached = reached
         context.positions = positions
+        context.hooks = list(map(gradient_hooks, tensors))
         context.set_materialize_grads(False)
         return tuple(tensor.detach() for tensor in tensors)
 
@@ -22,16 +54,14 @@ class _Dropping(torch.autograd.Function):
         pairs = zip(context.positions, gradients, strict=True)
         kept = [gradient if position in context.reached else None for position, gradient in pairs]
         context.reached.clear()
+        dropped = [at for at, gradient in enumerate(kept) if gradient is None]
+        spare_hooks([context.next_functions[at][0] for at in dropped], [context.hooks[at] for at in dropped])
         return None, None, *kept
 
 
 def _note(reached: set[int], positions: Sequence[int], gradient: torch.Tensor | None) -> None:
     if gradient is not None:
         reached.update(positions)
-
-
-def _has_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def minding_unused_outputs(plan: Callable[..., Any], reaches: Sequence[Sequence[int]]) -> Callable[..., Any]:
@@ -45,8 +75,6 @@ def minding_unused_outputs(plan: Callable[..., Any], reaches: Sequence[Sequence[
         positions = [position for position in optional if inputs[position].requires_grad]
         if not (positions and torch.is_grad_enabled()):
             return plan(inputs)
-        if any(_has_hooks(inputs[position]) for position in positions):  # they would be called with None
-            return None
         reached: set[int] = set()
         aliases = _Dropping.apply(reached, positions, *(inputs[position] for position in positions))
         replaced = dict(zip(positions, aliases, strict=True))

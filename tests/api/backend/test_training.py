@@ -28,10 +28,22 @@ class Heads(nn.Module):
         return view, late(apart).sin(), late(hidden.detach()).cos(), x.shape[0]
 
 
-@pytest.mark.parametrize("has_break", [False, True])
-def test_only_the_outputs_that_are_used_give_gradients(has_break, monkeypatch):
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that Inductor would get. AOTAutograd alone compiles them."""
     aot_eager = torch._dynamo.lookup_backend("aot_eager")
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, _: aot_eager(graph, inputs))
+    seen = []
+
+    def compile_graph(graph, inputs, _):
+        seen.append(graph)
+        return aot_eager(graph, inputs)
+
+    monkeypatch.setattr(torch._inductor, "compile", compile_graph)
+    return seen
+
+
+@pytest.mark.parametrize("has_break", [False, True])
+def test_only_the_outputs_that_are_used_give_gradients(has_break, graphs):
     heads = Heads(has_break)
     x = torch.randn(4, 4)
 
@@ -45,8 +57,56 @@ def test_only_the_outputs_that_are_used_give_gradients(has_break, monkeypatch):
     fast = compiled(heads)
     for used in ([0], [1], [2], [0, 2], [0, 1, 2]):
         assert_close(gradients(fast, used), gradients(heads, used))
-    heads.parts[3].weight.register_hook(lambda gradient: gradient * 2)
-    assert not gradients(fast, [0])[6].any()
+    for weight in heads.parameters():
+        weight.register_hook(lambda gradient: gradient * 2)
+    for used in ([0], [1]):
+        assert_close(gradients(fast, used), gradients(heads, used))
+
+
+def test_hooks_before_the_graph_are_not_called_for_an_unused_output(graphs):
+    weights = [torch.ones(4, requires_grad=True) for _ in range(2)]
+    weights[1].register_hook(lambda gradient: gradient * 2)
+    with torch.enable_grad():
+        inputs = [weight * 2 for weight in weights]
+        inputs[1].register_hook(lambda gradient: gradient * 2)
+        compiled(lambda a, b: (a.sin(), b.cos()))(*inputs)[0].sum().backward()
+    assert [weight.grad is None for weight in weights] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "side",
+    [
+        lambda hidden: hidden.sqrt(),
+        lambda hidden: (hidden * hidden.log()).sum(),
+        lambda hidden: (hidden / hidden.sum(-1, keepdim=True))[1:],
+        lambda hidden: (hidden * 1).pow_(0.5) @ hidden.T,
+    ],
+)
+def test_an_unused_output_with_an_infinite_derivative_spoils_no_gradient(side, graphs):
+    def function(x):
+        hidden = x.square()
+        return hidden.sin(), side(hidden)
+
+    def gradient(model, x, used):
+        with torch.enable_grad():
+            outputs = model(x.requires_grad_())
+            return torch.autograd.grad(sum(outputs[at].sum() for at in used), x)
+
+    fast = compiled(function)
+    singular = torch.tensor([[1.0, 2.0], [0.0, 0.0]])
+    assert_close(gradient(fast, singular, [0]), gradient(function, singular, [0]))
+    for used in ([1], [0, 1]):
+        assert_close(gradient(fast, singular + 1, used), gradient(function, singular + 1, used))
+
+
+def test_ordinary_layers_get_no_guard_for_unused_outputs(graphs):
+    def function(x):
+        normed = x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
+        return x.sin(), (normed @ normed.T / 8).softmax(-1), nn.functional.normalize(normed).tanh()
+
+    with torch.enable_grad():
+        compiled(function)(torch.randn(4, 4, requires_grad=True))
+    assert "guard_outputs" not in graphs[0].code
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ from kernelarc.api.backend.routes import (
     inductor_route,
     route_without_inductor,
 )
-from kernelarc.api.backend.unused_outputs import UnusedOutputs
+from kernelarc.api.backend.unused_outputs import UnusedOutputs, guard_singular_outputs
 from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.runtime.dispatch.copies import Results
@@ -119,6 +119,8 @@ class CompiledGraph:
         if not graph.obstacle:
             return None
         unused = UnusedOutputs(module.graph, graph.weights) if graph.trains else None
+        if graph.trains:
+            guard_singular_outputs(module)
         try:
             code = inductor.compile(module, list(inputs), safe_options(options.inductor))
         except dynamo.SIGNALS:

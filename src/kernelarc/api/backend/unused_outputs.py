@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
+from kernelarc.compiler.frontend.singular_gradients import guard_outputs, steps_at_risk
 from kernelarc.runtime.dispatch.tree import picker
 from kernelarc.runtime.torch_compat import dynamo
-from kernelarc.runtime.torch_compat.core import pytree
+from kernelarc.runtime.torch_compat.core import gradient_hooks, pytree
+from kernelarc.runtime.unused_outputs import Hooks, spare_hooks
 
 _Inputs = int  # a set of places among a graph's inputs, as bits
 
@@ -56,6 +58,23 @@ def _whole(tensor: Tensor) -> Tensor:
     return tensor if (base := dynamo.base_of(tensor)) is None else base
 
 
+def guard_singular_outputs(module: GraphModule) -> None:
+    """Changes only a graph that needs it, since AOTAutograd caches none that calls a function of ours."""
+    output = module.graph.output_node()
+    results: Any = output.args[0]
+    places = [place for place, result in enumerate(results) if isinstance(result, Node)]
+    if not steps_at_risk([dynamo.example_value(results[place]) for place in places]):
+        return
+    guarded = list(results)
+    with module.graph.inserting_before(output):
+        call = module.graph.call_function(guard_outputs, tuple(results[place] for place in places))
+        for at, place in enumerate(places):
+            guarded[place] = module.graph.call_function(operator.getitem, (call, at))
+            guarded[place].meta.update(results[place].meta)
+    output.args = (tuple(guarded),)
+    module.recompile()
+
+
 class UnusedOutputs:
     """Drops the gradients that come from unused outputs alone. Make it before a compiler changes the graph."""
 
@@ -70,6 +89,7 @@ class UnusedOutputs:
     def around(self, code: Callable[..., Any]) -> Callable[..., Any]:
         def run(*inputs: Any) -> Any:
             edges = [(tensor.grad_fn, tensor.output_nr) for tensor in self._activations_in(inputs)]
+            hooks = list(map(gradient_hooks, self._activations_in(inputs)))
             first = dynamo.next_autograd_number()
             outputs = code(*inputs)
             step = None
@@ -80,13 +100,19 @@ class UnusedOutputs:
                     step = whole.grad_fn
                     slots[whole.output_nr] = slots.get(whole.output_nr, 0) | sources
             if step:
-                step.register_hook(functools.partial(self._drop, slots, list(map(id, inputs)), edges))
+                step.register_hook(functools.partial(self._drop, slots, list(map(id, inputs)), edges, hooks))
             return outputs
 
         return run
 
     def _drop(
-        self, slots: dict[int, _Inputs], ids: list[int], edges: list[Any], made: Sequence[Any], given: Sequence[Any]
+        self,
+        slots: dict[int, _Inputs],
+        ids: list[int],
+        edges: list[Any],
+        hooks: list[Hooks],
+        made: Sequence[Any],
+        given: Sequence[Any],
     ) -> tuple[Any, ...] | None:
         """Drops gradients, as the backward pass's hook. `slots` has the sources of the gradients that it is `given`."""
         reached = _union(slots.get(slot, -1) for slot, gradient in enumerate(given) if gradient is not None)
@@ -99,9 +125,11 @@ class UnusedOutputs:
 
         def is_reached(edge: tuple[Any, int]) -> bool:
             leaf = getattr(edge[0], "variable", None)
-            if leaf is not None and dynamo.has_gradient_hooks(leaf):  # they would be called with None
-                return True
             found = places.get(edge if leaf is None else id(leaf))
             return found is None or bool(found & reached)
 
-        return tuple(one if is_reached(edge) else None for one, edge in zip(made, step.next_functions, strict=True))
+        dropped = {edge for edge in step.next_functions if not is_reached(edge)}
+        spare_hooks(
+            [node for node, _ in dropped], [own for own, edge in zip(hooks, edges, strict=True) if edge in dropped]
+        )
+        return tuple(None if edge in dropped else one for one, edge in zip(made, step.next_functions, strict=True))

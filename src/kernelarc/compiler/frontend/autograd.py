@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from kernelarc.compiler.frontend import launches, length, trace
+from kernelarc.compiler.frontend.singular_gradients import guard_outputs
 from kernelarc.compiler.ir import STATE, Program, Untraceable, aten, is_tensor, owners_of, returned_nodes, value
 from kernelarc.compiler.symbolic import SymbolicSizes, rulers_of
 from kernelarc.device.target import Target
@@ -71,6 +72,7 @@ def _partitioned(
         distinct = [*{id(output): output for output in _tensors(returned)}.values(), *copies.values()]
         if len({tensor.untyped_storage()._cdata for tensor in distinct}) < len(distinct):
             raise Untraceable("it trains, and its results share memory")
+        guard_outputs(*_tensors(returned))
         return [*(_as_its_own(output, tensors) for output in _tensors(returned)), *copies.values()]
 
     # Only with a shape environment does AOTAutograd see that a batch norm updates its statistics.

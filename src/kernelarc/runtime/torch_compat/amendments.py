@@ -4,21 +4,33 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-from torch._dynamo import exc, symbolic_convert, variables
+import torch
+from torch._dynamo import exc, external_utils, symbolic_convert, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
 
 _HASATTR_TAKES_A_NAME = "attr" in inspect.signature(GuardBuilder.HASATTR).parameters  # not in torch 2.11
 _PURE_CACHES = ("torch", "einops", "transformers")  # libraries whose cached functions are written to be traced
+_QUESTIONS = (
+    torch.compiler.is_compiling,
+    torch.compiler.is_dynamo_compiling,
+    torch.compiler.is_exporting,
+    external_utils.is_compiling,
+    torch._utils.is_compiling,
+)
+_INSTALLED = {"site-packages", "dist-packages"}
+_OURS = re.compile(r"(torch|transformers|kernelarc|(lib|edited)_[0-9a-f]{8}|.*\._runtime)\.")
 
 
 class _Thread(threading.local):
-    reads_caches = False
+    stands_in = False
 
 
 _thread = _Thread()
@@ -37,6 +49,7 @@ def install() -> None:
         _wrap(kind, "var_getattr", _guarding_a_missing_attribute)
     _wrap(variables.WrapperUserFunctionVariable, "call_function", _reading_the_cache)
     _wrap(symbolic_convert.InstructionTranslatorBase, "load_builtin_from_argval", _guarding_a_builtin)
+    _wrap(variables.TorchInGraphFunctionVariable, "call_function", _denying_that_it_compiles)
     _guard_the_sign_of_zero()
     # Dynamo guards no global of the standard library, and `os.getenv` reads one.
     is_stdlib = symbolic_convert.is_stdlib
@@ -44,14 +57,17 @@ def install() -> None:
 
 
 @contextlib.contextmanager
-def reading_caches() -> Iterator[None]:
-    """A trace in this block takes what an `lru_cache` holds. Dynamo would compute it anew."""
-    before = _thread.reads_caches
-    _thread.reads_caches = True
+def standing_in() -> Iterator[None]:
+    """A trace in this block stands in for an eager call, which nobody has asked to compile.
+
+    It takes what an `lru_cache` holds, where Dynamo would compute that anew. To the user's code, it is not compiling.
+    """
+    before = _thread.stands_in
+    _thread.stands_in = True
     try:
         yield
     finally:
-        _thread.reads_caches = before
+        _thread.stands_in = before
 
 
 def _wrap(owner: type, name: str, amendment: Callable[..., Any]) -> None:
@@ -115,11 +131,20 @@ def _guard_the_sign_of_zero() -> None:
     type.__setattr__(GuardBuilder, "EQUALS_MATCH", equals_match)
 
 
+def _denying_that_it_compiles(function: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Libraries ask in order to avoid what cannot be traced, and so does the code that plans and packages carry."""
+    if _thread.stands_in and any(function.value is question for question in _QUESTIONS):
+        is_library = not _INSTALLED.isdisjoint(Path(tx.f_code.co_filename).parts)
+        if not (is_library or _OURS.match(str(tx.f_globals.get("__name__")))):
+            return variables.ConstantVariable.create(False)
+    return original(function, tx, args, kwargs)
+
+
 def _reading_the_cache(function: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """The cached value becomes an input, which the guards and every call get from the cache itself."""
     cached = function.wrapper_obj
     is_cached = isinstance(cached, functools._lru_cache_wrapper)
-    if not (_thread.reads_caches and is_cached) or str(cached.__module__).partition(".")[0] in _PURE_CACHES:
+    if not (_thread.stands_in and is_cached) or str(cached.__module__).partition(".")[0] in _PURE_CACHES:
         return original(function, tx, args, kwargs)
     if function.source:
         install_guard(AttrSource(function.source, "__wrapped__").make_guard(GuardBuilder.ID_MATCH))

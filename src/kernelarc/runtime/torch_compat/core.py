@@ -40,6 +40,18 @@ def is_torch_overridden() -> bool:
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
+def saved_operand(step: Any, name: str) -> Any:
+    """Returns the operand that a node of the autograd graph has kept, or None."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # it has none, or that has been overwritten
+        return getattr(step, f"_saved_{name}")
+    return None
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[Any, Callable[..., Any]]:
+    """Returns the very dict from which the backward pass calls them, if it has any."""
+    return tensor._backward_hooks or {}
+
+
 def load_aoti_package(path: str, device: int) -> Any:
     """Loads it as if for one thread, or it would record events, which a CUDA graph cannot capture."""
     return torch._C._aoti.AOTIModelPackageLoader(path, "model", True, 1, device)

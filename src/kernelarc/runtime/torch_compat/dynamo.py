@@ -155,10 +155,6 @@ def base_of(view: torch.Tensor) -> torch.Tensor | None:
     return view._base
 
 
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
-
-
 def is_compiled_backward(node: Any, first: int) -> bool:
     """Whether this autograd node is AOTAutograd's, and was made after `next_autograd_number` gave `first`."""
     return type(node).__name__ == "CompiledFunctionBackward" and node._sequence_nr() >= first

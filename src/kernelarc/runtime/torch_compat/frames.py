@@ -22,6 +22,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from . import amendments, operators
 from .core import count_dispatch_modes, is_torch_overridden, is_transformed
+from .settings import for_this_thread
 
 enter_inference_mode = grad_mode._enter_inference_mode
 exit_inference_mode = grad_mode._exit_inference_mode
@@ -48,7 +49,7 @@ _RUN_EAGERLY_ONCE = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, Frame
 
 def _without_duck_sizes() -> Any:
     """Two sizes that are equal by chance would be one symbol."""
-    return shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+    return for_this_thread(shape_config, {"use_duck_shape": False})
 
 
 class Tracer:
@@ -85,7 +86,8 @@ class Tracer:
             if not self.may_trace(frame.f_code, traces is not None):
                 return _RUN_EAGERLY_ONCE
             try:
-                with config.patch(self._settings_for(frame)), _without_duck_sizes(), amendments.reading_caches():
+                settings = for_this_thread(config, self._settings_for(frame))
+                with settings, _without_duck_sizes(), amendments.standing_in():
                     return self._convert(frame, traces, state)
             except Exception as error:
                 self.failed(frame.f_code, error)
