@@ -232,6 +232,18 @@ def test_a_function_that_asks_whether_it_is_compiled_gives_its_eager_answer():
     assert torch.equal(kernel(X), function(X)) and not kernel.fallbacks
 
 
+def test_a_cached_property_need_not_have_been_read():
+    class Cached(Block):
+        @functools.cached_property
+        def gain(self):
+            return torch.arange(4.0) * self.settings.scale
+
+    block = Cached()
+    kernel = plan(block, X).kernel()
+    del block.gain
+    assert torch.equal(kernel(X), block(X)) and not kernel.fallbacks
+
+
 def test_a_function_that_dynamo_reads_otherwise_is_refused(tmp_path):
     with pytest.raises(kernelarc.InputError, match="another answer under Dynamo"):
         Capture(lambda x: x.sin() + 9 * is_torchdynamo_compiling(), X).problem(tmp_path, Tolerance())

@@ -47,6 +47,7 @@ def install() -> None:
         variables.UserDefinedObjectVariable,
     ):
         _wrap(kind, "var_getattr", _guarding_a_missing_attribute)
+    _wrap(variables.UserDefinedObjectVariable, "var_getattr", _filling_a_cached_property)
     _wrap(variables.WrapperUserFunctionVariable, "call_function", _reading_the_cache)
     _wrap(symbolic_convert.InstructionTranslatorBase, "load_builtin_from_argval", _guarding_a_builtin)
     _wrap(variables.TorchInGraphFunctionVariable, "call_function", _denying_that_it_compiles)
@@ -94,6 +95,14 @@ def _guarding_a_missing_attribute(owner: Any, original: Any, tx: Any, name: str)
     except exc.ObservedAttributeError:
         _guard_presence(owner.source, name)
         raise
+
+
+def _filling_a_cached_property(owner: Any, original: Any, tx: Any, name: str) -> Any:
+    """Dynamo would give the function up for good. It is filled now unless the trace has changed its object."""
+    member = inspect.getattr_static(owner.value, name, None) if _thread.stands_in and owner.source else None
+    if isinstance(member, functools.cached_property) and not tx.output.side_effects.has_pending_mutation(owner):
+        getattr(owner.value, name)
+    return original(owner, tx, name)
 
 
 def _guarding_a_builtin(tx: Any, original: Any, name: str) -> Any:
