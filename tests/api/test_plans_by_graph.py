@@ -232,6 +232,18 @@ def test_a_function_that_asks_whether_it_is_compiled_gives_its_eager_answer():
     assert torch.equal(kernel(X), function(X)) and not kernel.fallbacks
 
 
+def test_a_draw_that_nothing_reads_does_not_split_the_graph():
+    def layers(x):
+        for _ in range(2):
+            x = x.sin() * 2 + 1
+            torch.rand([])
+        return x
+
+    kernel = plan(layers, X).kernel()
+    assert torch.equal(kernel(X), layers(X))
+    assert taken(kernel) == [("searched plan", 1)]
+
+
 def test_a_cached_property_need_not_have_been_read():
     class Cached(Block):
         @functools.cached_property

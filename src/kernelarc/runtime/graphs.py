@@ -24,6 +24,7 @@ _BLOCKS = {enter_autocast: "torch.autocast", frames.enter_inference_mode: "torch
 _BLOCK_ENDS = (exit_autocast, frames.exit_inference_mode)
 _MODES = (set_grad_enabled, *_BLOCKS, *_BLOCK_ENDS)
 _RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform", "exponential", "poisson", "gumbel")
+_NEW_DRAWS = (torch.rand, torch.randn, torch.randint)
 Sizes = dict[Node, tuple[Node, int]]  # for each symbolic size that Dynamo passes in, an input and its axis
 
 
@@ -186,6 +187,16 @@ def _draws_random_numbers(node: Node) -> bool:
     return name.startswith(_RANDOM) or bool(rate and given.get("training", True))
 
 
+def unused_draws(nodes: Sequence[Node]) -> list[Node]:
+    """Returns the random draws, if nothing reads any of them. LayerDrop makes one in each layer, even in `eval()`.
+
+    They still advance the generator, but may be made before all other calls.
+    """
+    draws = [node for node in nodes if node.op.startswith("call_") and _draws_random_numbers(node)]
+    is_unused = all(node.target in _NEW_DRAWS and not (node.users or node.all_input_nodes) for node in draws)
+    return draws if is_unused else []
+
+
 def _can_be_planned(node: Node, planned: set[Node]) -> bool:
     """Whether its name says all that it does, and it may be run more than once."""
     if node.op not in ("call_function", "call_method") or not _is_literal([node.args, *node.kwargs.values()]):
@@ -242,7 +253,8 @@ def _cut(module: GraphModule) -> list[Graph | Node]:
     """Returns its graphs, and the nodes between them."""
     nodes = [node for node in module.graph.nodes if node.target is not dynamo.log_api_usage]
     placeholders = [node for node in nodes if node.op == "placeholder"]
-    calls = [node for node in nodes if node.op != "placeholder"]
+    draws = unused_draws(nodes)
+    calls = [*draws, *(node for node in nodes if node.op != "placeholder" and node not in draws)]
     sizes = _sizes_of(placeholders)
     planned: set[Node] = set()
     for node in calls:

@@ -138,3 +138,18 @@ def test_torchs_own_recompile_limit_gives_way(inductor, monkeypatch):
     for name in ("a", "bb", "ccc"):
         fast(torch.ones(4), name)
     assert taken(fast) == [("default plan", 1)] * 3
+
+
+def test_a_draw_that_nothing_reads_leaves_the_plan_and_still_advances_the_generator(inductor):
+    def layers(x):
+        for _ in range(2):
+            torch.rand([])
+            x = x.sin() + 1
+        return x
+
+    results = []
+    for function in (compiled(layers), layers):
+        torch.manual_seed(0)
+        results.append([function(torch.ones(4)), torch.rand(2)])
+    torch.testing.assert_close(*results)
+    assert taken(layers) == [("default plan", 1)]

@@ -29,6 +29,7 @@ from kernelarc.runtime.dispatch.copies import Results
 from kernelarc.runtime.dispatch.overlap import touches_another
 from kernelarc.runtime.dispatch.tree import picker, tensors_in
 from kernelarc.runtime.flags import readings
+from kernelarc.runtime.graphs import unused_draws
 from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.runtime.inductor.options import safe_options
 from kernelarc.runtime.torch_compat import dynamo, workers
@@ -59,7 +60,26 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         misses.add_graph()
         if why := pieces.split_because(module, inputs):
             return _in_pieces(module, chosen, origin._replace(graph_break=why), subject)
-        return CompiledGraph(module, inputs, chosen, origin, subject).call
+        draws = _take_out_unused_draws(module)
+        call = CompiledGraph(module, inputs, chosen, origin, subject).call
+        return functools.partial(_after_draws, draws, call) if draws else call
+
+
+def _take_out_unused_draws(module: GraphModule) -> list[Callable[[], Any]]:
+    """A graph that draws random numbers could have no plan."""
+    draws: list[Any] = unused_draws(list(module.graph.nodes))
+    calls: list[Callable[[], Any]] = [functools.partial(node.target, *node.args, **node.kwargs) for node in draws]
+    for node in draws:
+        module.graph.erase_node(node)
+    if draws:
+        module.recompile()
+    return calls
+
+
+def _after_draws(draws: Sequence[Callable[[], Any]], code: Code, *inputs: Any) -> Any:
+    for draw in draws:
+        draw()
+    return code(*inputs)
 
 
 def _in_pieces(module: GraphModule, options: Options, origin: dynamo.Origin, subject: subjects.Subject) -> Code:

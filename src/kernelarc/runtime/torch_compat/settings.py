@@ -16,7 +16,7 @@ class _Thread(threading.local):
 def _overlay_on(config: Any) -> _Thread:
     """Makes a config read and write the present thread's own values, for the names that it has any for."""
     thread = _Thread()
-    kind = type(config)  # each config has a class of its own
+    kind: Any = type(config)  # each config has a class of its own
     read = kind.__getattr__
     write = kind.__setattr__
 
