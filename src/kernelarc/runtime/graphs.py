@@ -6,6 +6,7 @@ import inspect
 import itertools
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ _INFIX = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.true
 _BLOCKS = {enter_autocast: "torch.autocast", frames.enter_inference_mode: "torch.inference_mode"}
 _BLOCK_ENDS = (exit_autocast, frames.exit_inference_mode)
 _MODES = (set_grad_enabled, *_BLOCKS, *_BLOCK_ENDS)
-_RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform", "exponential", "poisson", "gumbel")
+_RANDOM = re.compile("rand.*|(bernoulli|multinomial|normal|uniform|exponential|poisson|gumbel_softmax)_?")
 _NEW_DRAWS = (torch.rand, torch.randn, torch.randint)
 Sizes = dict[Node, tuple[Node, int]]  # for each symbolic size that Dynamo passes in, an input and its axis
 
@@ -175,8 +176,10 @@ def _is_literal(value: Any) -> bool:
     return isinstance(value, Node | bool | torch.memory_format) or type(value) in _LITERALS
 
 
-def _draws_random_numbers(node: Node) -> bool:
+def draws_random_numbers(node: Node) -> bool:
     """A guess by name, so that the calls around it can have plans. A search leaves out any graph that still draws."""
+    if not node.op.startswith("call_"):
+        return False
     name = str(getattr(node.target, "__name__", node.target))
     given: dict[str, Any] = dict(node.kwargs)
     if inspect.isfunction(node.target):
@@ -184,7 +187,7 @@ def _draws_random_numbers(node: Node) -> bool:
     elif name == "scaled_dot_product_attention":
         given |= zip(["dropout_p"], node.args[4:], strict=False)
     rate = given.get("p" if "dropout" in name else "dropout_p")
-    return name.startswith(_RANDOM) or bool(rate and given.get("training", True))
+    return bool(_RANDOM.fullmatch(name.partition(".")[0]) or (rate and given.get("training", True)))
 
 
 def unused_draws(nodes: Sequence[Node]) -> list[Node]:
@@ -192,7 +195,7 @@ def unused_draws(nodes: Sequence[Node]) -> list[Node]:
 
     They still advance the generator, but may be made before all other calls.
     """
-    draws = [node for node in nodes if node.op.startswith("call_") and _draws_random_numbers(node)]
+    draws = [node for node in nodes if draws_random_numbers(node)]
     is_unused = all(node.target in _NEW_DRAWS and not (node.users or node.all_input_nodes) for node in draws)
     return draws if is_unused else []
 
@@ -208,7 +211,7 @@ def _can_be_planned(node: Node, planned: set[Node]) -> bool:
             return False
     value = dynamo.example_value(node)
     leaves = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor | torch.SymInt)]
-    if _draws_random_numbers(node) or isinstance(value, torch.SymFloat) or any(map(free_unbacked_symbols, leaves)):
+    if draws_random_numbers(node) or isinstance(value, torch.SymFloat) or any(map(free_unbacked_symbols, leaves)):
         return False
     name = str(node.target) if node.op == "call_method" else frames.public_name(node.target)
     if name is None:

@@ -153,3 +153,16 @@ def test_a_draw_that_nothing_reads_leaves_the_plan_and_still_advances_the_genera
         results.append([function(torch.ones(4)), torch.rand(2)])
     torch.testing.assert_close(*results)
     assert taken(layers) == [("default plan", 1)]
+
+
+def test_a_graph_that_uses_its_draws_gets_the_cuda_graphs_of_the_mode(inductor):
+    def noisy(x):
+        return x + torch.rand_like(x)
+
+    def normalised(x):
+        return torch.nn.functional.normalize(x).sin()
+
+    for function in (noisy, normalised):
+        compiled(function, mode="reduce-overhead")(torch.ones(2, 4))
+    assert [options.get("triton.cudagraphs") for options in inductor.options] == [True, None]
+    assert taken(normalised) == [("default plan", 1)]

@@ -15,6 +15,7 @@ from kernelarc.api.backend.recompile_limit import counter_for, make_room_for_gra
 from kernelarc.api.backend.routes import (
     EAGER,
     INDUCTOR,
+    RANDOM,
     Choice,
     Code,
     Route,
@@ -29,7 +30,7 @@ from kernelarc.runtime.dispatch.copies import Results
 from kernelarc.runtime.dispatch.overlap import touches_another
 from kernelarc.runtime.dispatch.tree import picker, tensors_in
 from kernelarc.runtime.flags import readings
-from kernelarc.runtime.graphs import unused_draws
+from kernelarc.runtime.graphs import draws_random_numbers, unused_draws
 from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.runtime.inductor.options import safe_options
 from kernelarc.runtime.torch_compat import dynamo, workers
@@ -136,7 +137,11 @@ class CompiledGraph:
         graph = self.graph
         if any(tensor.is_neg() or tensor.is_conj() for tensor in tensors_in(inputs)):
             return eager_route(graph, "an input is a lazily negated or conjugated view")
-        if not graph.obstacle:
+        obstacle = graph.obstacle
+        # Only now does Inductor know which inputs its CUDA graphs need not copy.
+        if options.inductor.get("triton.cudagraphs") and any(map(draws_random_numbers, module.graph.nodes)):
+            obstacle = obstacle or RANDOM
+        if not obstacle:
             return None
         unused = UnusedOutputs(module.graph, graph.weights) if graph.trains else None
         if graph.trains:
@@ -151,7 +156,7 @@ class CompiledGraph:
             code = unused.around(code)
         elif options.inductor.get("triton.cudagraphs"):
             code = _with_outputs_of_its_own(code)
-        return Route(INDUCTOR, code, graph.obstacle, updated=graph.updated)
+        return Route(INDUCTOR, code, obstacle, updated=graph.updated)
 
     def call(self, *inputs: Any) -> Any:
         self._misses.note_a_run()

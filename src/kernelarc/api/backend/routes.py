@@ -15,9 +15,9 @@ from kernelarc.api.backend.known_plans import GraphPlan
 from kernelarc.api.backend.replays import Replays
 from kernelarc.api.loading import plans_of
 from kernelarc.capture.graph import DynamoGraph, GraphCall, Signature
-from kernelarc.capture.symbolic_graph import picker
 from kernelarc.compiler.ir import Untraceable
 from kernelarc.problem.errors import MachineError, one_line
+from kernelarc.runtime.dispatch.tree import picker
 from kernelarc.runtime.inductor.jit import compiled
 from kernelarc.runtime.inductor.options import safe_options
 from kernelarc.runtime.torch_compat.core import current_device
@@ -29,6 +29,7 @@ SEARCHED = "searched plan"
 DEFAULT = "default plan"
 INDUCTOR = "Inductor"
 EAGER = "eager"
+RANDOM = "it draws random numbers, so no plan can be checked"
 _LEAST_SECONDS = 5.0  # a campaign takes about as long to start
 Code = Callable[..., Any]  # takes a graph's inputs
 
@@ -189,7 +190,7 @@ class Choice:
                 self._has_no_room = True
                 self.failures.append("there is no room to check a plan")
         if self._check and self._check.is_random:
-            self._why = "it draws random numbers, so no plan can be checked"
+            self._why = RANDOM
         return self._check is not None and not self._check.is_random
 
     def _known_or_searched(self) -> Route | None:

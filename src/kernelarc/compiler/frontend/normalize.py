@@ -1,5 +1,6 @@
 """One spelling for each thing that people write in several ways, so that patterns stay short."""
 
+import itertools
 import operator
 from typing import Any
 
@@ -24,6 +25,7 @@ from kernelarc.compiler.ir import (
 )
 
 _FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_like": None, "new_full": None}
+_AVERAGE_POOLS = {"avg_pool1d": 1, "avg_pool2d": 2, "avg_pool3d": 3}  # and their numbers of axes
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit_no_training")
 
 
@@ -68,6 +70,8 @@ def _simplify(program: Program, node: Node) -> Node | None:
         return source
     if name == "mul" and (before := _before_silu(node.args[1], value(source))):
         return program.call(aten.silu_backward.default, source, before, like=value(node))
+    if name in _AVERAGE_POOLS and _has_one_window(node, _AVERAGE_POOLS[name]):
+        return program.call(aten.mean.dim, source, list(range(-_AVERAGE_POOLS[name], 0)), True, like=value(node))
     if name == "dropout" and (argument(node, "p") == 0 or not argument(node, "train")):
         return source
     stays = name == "type_as" and node.meta["device"] == source.meta.get("device")
@@ -88,6 +92,19 @@ def _changes_nothing(node: Node, source: Node) -> bool:
         return False
     is_new = bool(operation(source)) and not may_alias(source)
     return is_new and sole_user(source) is node and value(source).dtype == value(node).dtype
+
+
+def _has_one_window(pool: Node, axes: int) -> bool:
+    """Whether that is all of its input. Inductor would loop over the whole window, however far it reaches beyond."""
+    source = value(tensor_argument(pool, 0))
+    window = argument(pool, "kernel_size")
+    sizes = [*source.shape[-axes:], *window]
+    if not (source.is_floating_point() and all(type(size) is int for size in sizes)):
+        return False
+    if any(argument(pool, "padding") or ()) or (axes > 1 and argument(pool, "divisor_override")):
+        return False
+    pairs = zip(source.shape[-axes:], itertools.cycle(window))
+    return all(size <= width for size, width in pairs) and all(size == 1 for size in value(pool).shape[-axes:])
 
 
 def _as_batch_norm(program: Program, node: Node) -> Node | None:
