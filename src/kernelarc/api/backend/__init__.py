@@ -6,16 +6,16 @@ Torch imports this as soon as the backend is named, so the rest is imported only
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from kernelarc.runtime.torch_compat import amendments, workers
+from kernelarc.runtime.torch_compat import amendments
 
 amendments.install()  # before the first trace, which comes before the first graph
-if torch.cuda.is_initialized():
-    workers.start()  # while Dynamo traces
 
 
 def backend(module: Any, inputs: Sequence[Any], *, mode: str | None = None, options: Any = None) -> Callable[..., Any]:
+    if any(getattr(value, "is_cuda", False) for value in inputs):
+        from kernelarc.runtime.torch_compat import workers
+
+        workers.start()  # first, so that they are ready when the plan is
     from kernelarc.api.backend.compiling import compile_graph
 
     return compile_graph(module, inputs, mode, options)

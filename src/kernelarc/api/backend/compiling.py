@@ -33,7 +33,7 @@ from kernelarc.runtime.flags import readings
 from kernelarc.runtime.graphs import draws_random_numbers, unused_draws
 from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.runtime.inductor.options import safe_options
-from kernelarc.runtime.torch_compat import dynamo, workers
+from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.core import StopRecomputation, is_transformed
 from kernelarc.runtime.torch_compat.inductor import compile_lock, inductor
 
@@ -51,8 +51,6 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         chosen = read_options(mode, options)
     except InputError as error:
         return functools.partial(_refuse, str(error))  # Dynamo would bury the message in a page of its own
-    if any(tensor.is_cuda for tensor in tensors_in(inputs)):
-        workers.start()
     subject = subjects.running_subject()
     with dynamo.steady_floats_fixed(module, subject.first_floats):
         add_missing_guards()
