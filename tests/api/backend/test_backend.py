@@ -214,3 +214,9 @@ def test_on_a_gpu_outputs_are_the_callers_on_any_stream(mode):
     assert_close(outputs, list(map(model, [*inputs, inputs[0]])), atol=1e-2, rtol=1e-2)
     assert taken(fast)[0][0] == "default plan"
     assert kernelarc.explain(fast).eager_calls == 0
+
+
+def test_explain_finds_the_layers_that_were_compiled_one_by_one(inductor):
+    model = nn.Sequential(compiled(Block()), compiled(Block()))
+    model(torch.ones(2, 8))
+    assert taken(model) == [("default plan", 2)]

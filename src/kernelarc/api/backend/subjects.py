@@ -90,11 +90,11 @@ def running_subject() -> Subject:
 
 
 def subjects_of(compiled: Any) -> list[Subject]:
-    """Returns its own subject, or else those of its class or code, whose graphs Dynamo would share with it."""
+    """Returns its own subject and its submodules'. Without any, those whose graphs Dynamo would share with it."""
     original = _unwrapped(compiled)
-    if id(original) in _by_original:
-        return [_by_original[id(original)]]
-    return [subject for subject in _all if subject.kind is _kind_of(original)]
+    parts = original.modules() if isinstance(original, torch.nn.Module) else [original]
+    own = [_by_original[id(part)] for part in parts if id(part) in _by_original]
+    return own or [subject for subject in _all if subject.kind is _kind_of(original)]
 
 
 def forget_all() -> None:
