@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelarc import runtime
 from kernelarc.api.loading import FUNCTION, is_reference
+from kernelarc.compiler.codegen.bundle import PACKAGE, bundled_files
 from kernelarc.export.building import campaign_kernels
 from kernelarc.export.formats import measured_result
 from kernelarc.export.writing import write_folder
@@ -44,9 +44,7 @@ apply = _package.apply
 fallbacks = _package.fallbacks
 undo = _package.undo
 '''
-_RUNTIME = Path(runtime.__file__).parent
 _JSON_WIDTH = 100  # which leaves room for a key
-_COMPAT = ("amendments", "core", "dynamo", "frames", "operators", "tracing")
 
 
 class Packaged(NamedTuple):
@@ -94,8 +92,9 @@ def export_package(path: str | os.PathLike[str], results: Mapping[str, Packaged]
             distinct.append(packaged)
         rows.append(f'    {name!r}: "plans_{distinct.index(packaged)}",\n')
     files: dict[str, str | bytes] = {"__init__.py": _PACKAGE.format(name=folder.name, results="".join(rows))}
-    for file in [*_RUNTIME.glob("*.py"), *(_RUNTIME / f"torch_compat/{name}.py" for name in _COMPAT)]:
-        files[f"_runtime/{file.relative_to(_RUNTIME)}"] = file.read_text("utf-8")
+    files["_runtime/__init__.py"] = '"""What KernelArc needs in order to run a package."""\n'
+    for carried, text in bundled_files({"runtime.package"}).items():
+        files[carried.replace(f"{PACKAGE}/runtime", "_runtime")] = text
     for number, (result, interface, campaign) in enumerate(distinct):
         own: dict[str, str | bytes] = {}
         if not is_reference(result):
