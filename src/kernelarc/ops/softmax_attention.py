@@ -79,7 +79,13 @@ def _masked(
     return attended.to(query.dtype).transpose(1, 2).contiguous().transpose(1, 2)
 
 
+def _short(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    attended = _fused(query, key, value, mask, scale=scale, enable_gqa=True)
+    return attended.transpose(1, 2).contiguous().transpose(1, 2)
+
+
 FUSED_ATTENTION = Operator("fused_attention", _fused)
 WRITTEN_OUT_ATTENTION = Operator("written_out_attention", _written_out)
 REPAIR_ATTENTION = Operator("repair_attention", _repaired)
 MASKED_ATTENTION = Operator("masked_attention", _masked)
+SHORT_ATTENTION = Operator("short_attention", _short)

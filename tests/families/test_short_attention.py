@@ -1,0 +1,71 @@
+"""Without a GPU, the kernel runs in Triton's interpreter."""
+
+import random
+
+import pytest
+import torch
+
+from kernelarc.kernels.attention import short
+from tests.compiler.test_moves import assert_equivalent
+from tests.families.test_hopper_moves import WHERE
+from tests.support.helpers import problem, space_of
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPES = [torch.float16, torch.bfloat16] if DEVICE == "cuda" else [torch.float16]  # the interpreter has no BF16
+MASKS = ("none", "keys", "bias", "turned", "hidden rows")
+ATTEND = "F.scaled_dot_product_attention"
+
+
+def mask_of(kind, batch, heads, queries, keys):
+    if kind == "keys":
+        return torch.where(torch.rand(batch, 1, 1, keys) < 0.7, 0.0, -1e4).index_fill(3, torch.tensor(keys - 1), 0)
+    if kind == "turned":
+        return torch.randn(keys, queries, heads).permute(2, 1, 0)
+    if kind == "hidden rows":  # and rows whose first blocks are hidden
+        return torch.where(torch.arange(keys) >= torch.randint(2 * keys, (queries, 1)), 0.0, -torch.inf)
+    return torch.randn(batch, heads, queries, keys)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_sizes_and_masks_give_the_written_out_result(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    dtype = rng.choice(DTYPES)
+    queries = rng.choice([9, 49, 130])
+    keys = rng.choice([1, 49, 64, 197, 256])
+    size = rng.choice([8, 32, 72, 128])
+    group = rng.choice([1, 2])
+    query = torch.randn(2, queries, 2, size, device=DEVICE, dtype=dtype).transpose(1, 2)
+    key, value = torch.randn(2, keys, 2, 2 // group, size, device=DEVICE, dtype=dtype).permute(2, 0, 3, 1, 4)
+    kind = MASKS[seed % len(MASKS)]
+    mask = None if kind == "none" else mask_of(kind, 2, 2, queries, keys).to(DEVICE, dtype)
+    config = short.Config(rng.choice([32, 64, 128]), rng.choice([32, 64, 128]))
+    found = short.attention(query, key, value, mask, scale=0.2, config=config)
+    scores = query.double() @ key.double().repeat_interleave(group, 1).mT * 0.2 + (0 if mask is None else mask)
+    expected = scores.softmax(-1).nan_to_num(0) @ value.double().repeat_interleave(group, 1)
+    torch.testing.assert_close(found.double(), expected, atol=4 * torch.finfo(dtype).eps, rtol=torch.finfo(dtype).eps)
+
+
+def space_for(body, keys=20):
+    inputs = {"q": [2, 2, 10, 16], "k": [2, 2, keys, 16], "v": [2, 2, keys, 16], "m": [2, 10, keys]}
+    return space_of(problem(f"def run(q, k, v, m):\n    return {body}", inputs, dtype="float16"), *WHERE)
+
+
+@pytest.mark.parametrize("body", [f"{ATTEND}(q, k, v, m, scale=0.3)", f"{ATTEND}(q, k, v).transpose(1, 2).flatten(2)"])
+def test_a_model_s_call_gets_the_kernel(body, tmp_path):
+    reference, space = space_for(body)
+    assert_equivalent(reference, space, {"short_attention": space.priors["short_attention"][0]}, tmp_path, "float16")
+
+
+@pytest.mark.parametrize(
+    ("body", "keys"),
+    [
+        (f"{ATTEND}(q, k, v)", 257),
+        (f"{ATTEND}(q, k, v, is_causal=True)", 20),
+        (f"{ATTEND}(q, k, v, m > 0)", 20),
+        (f"{ATTEND}(q, k, v[..., :8])", 20),
+        (f"{ATTEND}(q, k[:1], v[:1])", 20),
+    ],
+)
+def test_other_calls_stay_with_the_library(body, keys):
+    assert "short_attention" not in space_for(body, keys)[1].knobs
