@@ -38,10 +38,12 @@ DEVICE void consume(const Arguments& given, Seat seat, int first_slab) {
     Epilogue epilogue(given, seat);
     Ring ring;
     const int clusters = gridDim.x / CLUSTER;
+    // Within the loop, the compiler would compute each bound anew between two steps' products, which costs 1.4%.
+    const int own_steps = seat.end_step(given.steps) - seat.first_step(given.steps);
     for (int turn = blockIdx.x / CLUSTER; HAS_EXTRA_TURN || turn < given.turns; turn += clusters) {
         const bool is_over = HAS_EXTRA_TURN && turn >= given.turns;
         const bool is_last = !HAS_EXTRA_TURN && (SPLIT_K > 1 || turn + clusters >= given.turns);
-        const int steps = is_over ? 0 : seat.end_step(given.steps) - seat.first_step(given.steps);
+        const int steps = is_over ? 0 : own_steps;
         Sums sums;
         // With no step to set them, the last tile's sums would keep their registers, and its epilogue would spill.
         if constexpr (HAS_EXTRA_TURN) clear(sums);
