@@ -20,7 +20,7 @@ from tests.support.helpers import load, problem, space_of
 from tests.support.planning import plan
 
 # These and the bound families have tests of their own.
-ATTENTION = {"sdpa", "plain_attention", "blocked_attention", "masked_attention"}
+ATTENTION = {"sdpa", "short_attention", "plain_attention", "blocked_attention", "masked_attention"}
 INTERPRETED = {"triton_gemm", "tma_gemm", "triton_convolution", "split_fp32", "cudnn_search", "exact_fusion"}
 COMPILING = {"inductor", "exact_fusion"}
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}  # two last places of the 16-bit types

@@ -1,11 +1,14 @@
 """Without a GPU, the kernel runs in Triton's interpreter."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from kernelarc.kernels.attention import short
+from tests.cli.test_cli import COMPILING
 from tests.compiler.test_moves import assert_equivalent
 from tests.families.test_hopper_moves import WHERE
 from tests.support.helpers import problem, space_of
@@ -32,8 +35,8 @@ def test_random_sizes_and_masks_give_the_written_out_result(seed):
     torch.manual_seed(seed)
     dtype = rng.choice(DTYPES)
     queries = rng.choice([9, 49, 130])
-    keys = rng.choice([1, 49, 64, 197, 256])
-    size = rng.choice([8, 32, 72, 128])
+    keys = rng.choice([1, 49, 64, 197, 128])
+    size = rng.choice([8, 32, 40, 64])
     group = rng.choice([1, 2])
     query = torch.randn(2, queries, 2, size, device=DEVICE, dtype=dtype).transpose(1, 2)
     key, value = torch.randn(2, keys, 2, 2 // group, size, device=DEVICE, dtype=dtype).permute(2, 0, 3, 1, 4)
@@ -44,6 +47,21 @@ def test_random_sizes_and_masks_give_the_written_out_result(seed):
     scores = query.double() @ key.double().repeat_interleave(group, 1).mT * 0.2 + (0 if mask is None else mask)
     expected = scores.softmax(-1).nan_to_num(0) @ value.double().repeat_interleave(group, 1)
     torch.testing.assert_close(found.double(), expected, atol=4 * torch.finfo(dtype).eps, rtol=torch.finfo(dtype).eps)
+
+
+def test_it_compiles_for_hopper_with_and_without_a_mask():
+    script = """
+import torch
+from kernelarc.device.offline_triton import compile_only, refills_a_tile_in_use
+from kernelarc.kernels.attention import short
+x = torch.empty(1, 1, 80, 32, dtype=torch.bfloat16)
+with compile_only(90) as kernels:
+    for mask in (None, x[..., :1]):
+        short.attention(x, x, x, mask, scale=1.0, config=short.Config())
+print(["wgmma" in kernel.asm["ptx"] and not refills_a_tile_in_use(kernel) for kernel in kernels])
+"""
+    finished = subprocess.run([sys.executable, "-c", script], env=COMPILING, capture_output=True, text=True)
+    assert finished.stdout == "[True, True]\n", finished.stderr
 
 
 def space_for(body, keys=20):
@@ -60,7 +78,7 @@ def test_a_model_s_call_gets_the_kernel(body, tmp_path):
 @pytest.mark.parametrize(
     ("body", "keys"),
     [
-        (f"{ATTEND}(q, k, v)", 257),
+        (f"{ATTEND}(q, k, v)", 209),
         (f"{ATTEND}(q, k, v, is_causal=True)", 20),
         (f"{ATTEND}(q, k, v, m > 0)", 20),
         (f"{ATTEND}(q, k, v[..., :8])", 20),

@@ -15,9 +15,9 @@ _KERNEL = Kernel("kernels.attention.short", "attention", softmax_attention.SHORT
 _OPERANDS = ("query", "key", "value", "attn_mask")
 _KNOBS = {"block_q": [64, 128, 32], "block_k": [64, 128, 32]}
 _USUAL = ((64, 64), (128, 64), (64, 128), (32, 64))
-_MOST_KEYS = 256
+_MOST_KEYS = 208  # beyond this, and beyond that head size, cuDNN is quicker
+_LARGEST_SIZE = 64
 _FEWEST_QUERIES = 8  # fewer are decoding, which wastes the tensor cores
-_LARGEST_SIZE = 128
 _MOST_BYTES = 1 << 32
 
 
@@ -57,7 +57,7 @@ def _use_short(program: Program, knobs: Knobs) -> bool:
 
 SHORT_ATTENTION = Move(
     "short_attention",
-    "16-bit attention over at most 256 keys, with any bias, as one Triton kernel with little padding",
+    "16-bit attention over at most 208 keys, with any bias, as one Triton kernel with little padding",
     _use_short,
     runs_on=lambda target: target.is_hopper,
     knobs=lambda _: _KNOBS,

@@ -1,7 +1,7 @@
-"""Attention over a few hundred keys at most, as in encoders and image windows.
+"""Attention over two hundred keys at most, as in encoders and image windows.
 
 The libraries' kernels are built for long rows: they set up a deep pipeline, and fill wide tiles with padding. Here the
-blocks of keys are unrolled, the last is only as wide as it must be, and many small programs share a multiprocessor.
+last block of keys is only as wide as it must be, and many small programs share a multiprocessor.
 """
 
 from typing import NamedTuple
@@ -22,37 +22,27 @@ class Config(NamedTuple):
 def _add_block(
     state: tl.tuple,
     query: tl.tensor,
-    key_rows: tl.tensor,
-    key_stride: tl.tensor,
-    value_rows: tl.tensor,
-    value_stride: tl.tensor,
+    sources: tl.tuple,
     mask_rows: tl.tensor,
-    mask_stride: tl.tensor,
-    in_head: tl.tensor,
     scale: tl.tensor,
-    FIRST: tl.constexpr,
-    WIDTH: tl.constexpr,
-    LENGTH: tl.constexpr,
+    keys: tl.tensor,
+    exists: tl.tensor,
+    in_head: tl.tensor,
 ) -> tl.tuple:
     """Returns each row's largest score, its sum of weights and its weighted values, with these keys too."""
     last_peak, total, result = state
-    keys = FIRST + tl.arange(0, WIDTH)
-    exists = keys < LENGTH
+    key_rows, key_stride, value_rows, value_stride, mask_stride = sources
     key = tl.load(key_rows + keys[:, None] * key_stride, exists[:, None] & in_head, 0.0)
     value = tl.load(value_rows + keys[:, None] * value_stride, exists[:, None] & in_head, 0.0)
     scores = tl.dot(query, key.T) * scale
     if mask_rows is not None:
         scores += tl.load(mask_rows + keys[None, :] * mask_stride, exists[None, :], 0.0).to(tl.float32)
-    if FIRST + WIDTH > LENGTH:
-        scores = tl.where(exists[None, :], scores, float("-inf"))
+    scores = tl.where(exists[None, :], scores, float("-inf"))
     peak = tl.maximum(last_peak, tl.max(scores, 1))
     level = tl.where(peak == float("-inf"), 0.0, peak)
     weights = tl.exp(scores - level[:, None])
-    if FIRST > 0:
-        kept = tl.exp(last_peak - level)
-        total *= kept
-        result *= kept[:, None]
-    return peak, total + tl.sum(weights, 1), tl.dot(weights.to(query.dtype), value, result)
+    kept = tl.exp(last_peak - level)
+    return peak, total * kept + tl.sum(weights, 1), tl.dot(weights.to(query.dtype), value, result * kept[:, None])
 
 
 @triton.jit
@@ -93,24 +83,16 @@ def _attend(
         mask_rows = mask + batch * mask_strides[0] + head * mask_strides[1] + rows[:, None] * mask_strides[2]
     peak = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
     state = (peak, tl.zeros((BLOCK_Q,), tl.float32), tl.zeros((BLOCK_Q, ROOM), tl.float32))
-    for first in tl.static_range(0, LENGTH, BLOCK_K):
-        state = _add_block(
-            state,
-            query,
-            key_rows,
-            k_strides[2],
-            value_rows,
-            v_strides[2],
-            mask_rows,
-            mask_strides[3],
-            in_head,
-            scale,
-            first,
-            BLOCK_K if first + BLOCK_K <= LENGTH else LAST_K,
-            LENGTH,
-        )
+    sources = (key_rows, k_strides[2], value_rows, v_strides[2], mask_strides[3])
+    WHOLE: tl.constexpr = LENGTH // BLOCK_K * BLOCK_K
+    for first in tl.range(0, WHOLE, BLOCK_K, num_stages=2):
+        keys = first + tl.arange(0, BLOCK_K)
+        state = _add_block(state, query, sources, mask_rows, scale, keys, tl.full((BLOCK_K,), True, tl.int1), in_head)
+    if WHOLE < LENGTH:
+        last_keys = WHOLE + tl.arange(0, LAST_K)
+        state = _add_block(state, query, sources, mask_rows, scale, last_keys, last_keys < LENGTH, in_head)
     _, total, result = state
-    result *= tl.where(total == 0, 0.0, 1 / total)[:, None]
+    result *= (1 / tl.where(total == 0, float("inf"), total))[:, None]
     out_rows = out + ((batch * queries + rows[:, None]) * heads + head) * SIZE
     tl.store(out_rows + columns, result, (wanted < queries)[:, None] & in_head)
 
