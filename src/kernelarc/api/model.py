@@ -104,6 +104,8 @@ def optimize_model(
     tolerance = read_tolerance(atol, rtol)
     ranges = sizes.read_ranges({} if dynamic is None else dynamic)
     device = device_of([*model.parameters(), *model.buffers()])
+    # On a GPU a package carries its kernels without libraries, which would take minutes past the budget to build.
+    settings = dataclasses.replace(settings, builds_libraries=device.type != "cuda")
     whole = WholeRun(model, run, device)
     try:
         first = whole()
