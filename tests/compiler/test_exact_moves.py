@@ -14,12 +14,20 @@ from kernelarc.compiler.ir import memory_order
 from kernelarc.compiler.patterns.binding import WHOLE
 from kernelarc.device.target import described_target, present_target
 from kernelarc.runtime.cuda.cuda_graph import graphed
-from kernelarc.runtime.dispatch.tree import Results, distinct_elements, strided_copy
+from kernelarc.runtime.dispatch.copies import Results
+from kernelarc.runtime.dispatch.tree import distinct_elements, strided_copy
 from tests.support.helpers import load, problem, space_of
 from tests.support.planning import plan
 
 # These and the bound families have tests of their own.
-ATTENTION = {"sdpa", "plain_attention", "blocked_attention", "masked_attention", "decoding_attention"}
+ATTENTION = {
+    "sdpa",
+    "short_attention",
+    "plain_attention",
+    "blocked_attention",
+    "masked_attention",
+    "decoding_attention",
+}
 INTERPRETED = {
     "grouped_experts",
     "triton_gemm",
@@ -138,6 +146,12 @@ CASES = {
         out[rows] += ((x[rows] @ w[e].T).relu() * (x[rows] @ v[e]) + b).tanh() @ v[e].T / 32
     return out""",
         "bfloat16",
+    ),
+    "long windows": Case(
+        "unfolded_product",
+        {"x": [2, 4, 9], "w": [32, 2, 32], "b": [32]},
+        f"return F.conv1d(x, w, b, padding=16, groups=2).{TELLING}",
+        "float16",
     ),
     "factors": Case("householder_qr", {"x": [8, 32, 8]}, "r = torch.linalg.qr(x, mode='r').R; return r[:, 0, 0].abs()"),
 }

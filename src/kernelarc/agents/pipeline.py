@@ -32,6 +32,7 @@ _PIPELINE: tuple[Move | Phase | Step, ...] = (
     host_overhead.NO_HOST_SYNC,
     Phase.DECODING,
     Phase.PREPARATION,
+    convolution_forms.UNFOLDED_PRODUCT,
     convolution_forms.PATCH_PRODUCT,
     ConvolutionSite,
     Phase.CONVOLUTION,

@@ -76,7 +76,7 @@ def standalone(program: Program) -> Candidate:
     return Candidate(files=solution.assemble([route], "", parameters, []).files, function=route.name)
 
 
-class _Start:
+class Start:
     """Programs as a recipe leaves them, on which later moves are tried."""
 
     def __init__(self, recipe: Recipe, programs: Sequence[Program]) -> None:
@@ -147,17 +147,17 @@ class Space:
         self.priors: dict[str, list[Knobs]] = {}
         self._openers: dict[str, Recipe] = {}
         self._all_apply = functools.lru_cache(_REMEMBERED)(self._find_if_all_apply)  # each answer rewrites the graphs
-        starts = [_Start({}, self.programs)]
+        starts = [Start({}, self.programs)]
         for name in filter(self.is_for_this_device, MOVES):
             if any(self._offer(name, one, strict) for one in starts if one.programs) and name in _OPENERS:
                 first = {name: self.priors[name][0]}
-                starts.append(_Start(first, self.rewritten(first)))
+                starts.append(Start(first, self.rewritten(first)))
         if deterministic:
             self.withdraw("cudnn_search")  # each process may time its way to other sums
         if start:
             self.admit(START)
 
-    def _offer(self, name: str, start: _Start, strict: bool) -> bool:
+    def _offer(self, name: str, start: Start, strict: bool) -> bool:
         """Makes a move part of the space, if it applies after that start."""
         first = start.recipe
         # The guard cannot tell precision where a checker decides.

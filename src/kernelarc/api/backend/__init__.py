@@ -12,6 +12,10 @@ amendments.install()  # before the first trace, which comes before the first gra
 
 
 def backend(module: Any, inputs: Sequence[Any], *, mode: str | None = None, options: Any = None) -> Callable[..., Any]:
+    if any(getattr(value, "is_cuda", False) for value in inputs):
+        from kernelarc.runtime.torch_compat import workers
+
+        workers.start()  # first, so that they are ready when the plan is
     from kernelarc.api.backend.compiling import compile_graph
 
     return compile_graph(module, inputs, mode, options)

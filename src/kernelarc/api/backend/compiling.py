@@ -16,6 +16,7 @@ from kernelarc.api.backend.recompile_limit import counter_for, make_room_for_gra
 from kernelarc.api.backend.routes import (
     EAGER,
     INDUCTOR,
+    RANDOM,
     Choice,
     Code,
     Route,
@@ -23,13 +24,14 @@ from kernelarc.api.backend.routes import (
     inductor_route,
     route_without_inductor,
 )
-from kernelarc.api.backend.unused_outputs import UnusedOutputs
+from kernelarc.api.backend.unused_outputs import UnusedOutputs, guard_singular_outputs
 from kernelarc.capture.graph import DynamoGraph, GraphCall
-from kernelarc.capture.symbolic_graph import picker
 from kernelarc.problem.errors import InputError, one_line
+from kernelarc.runtime.dispatch.copies import Results
 from kernelarc.runtime.dispatch.overlap import touches_another
-from kernelarc.runtime.dispatch.tree import Results, tensors_in
+from kernelarc.runtime.dispatch.tree import picker, tensors_in
 from kernelarc.runtime.flags import readings
+from kernelarc.runtime.graphs import draws_random_numbers, unused_draws
 from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.runtime.inductor.options import safe_options
 from kernelarc.runtime.torch_compat import dynamo
@@ -62,7 +64,26 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         def compile_part(part: GraphModule, given: Sequence[Any]) -> Code:
             return CompiledGraph(part, given, chosen, origin, subject).call
 
-        return with_counters_outside(module, inputs, compile_part)
+        draws = _take_out_unused_draws(module)
+        call = with_counters_outside(module, inputs, compile_part)
+        return functools.partial(_after_draws, draws, call) if draws else call
+
+
+def _take_out_unused_draws(module: GraphModule) -> list[Callable[[], Any]]:
+    """A graph that draws random numbers could have no plan."""
+    draws: list[Any] = unused_draws(list(module.graph.nodes))
+    calls: list[Callable[[], Any]] = [functools.partial(node.target, *node.args, **node.kwargs) for node in draws]
+    for node in draws:
+        module.graph.erase_node(node)
+    if draws:
+        module.recompile()
+    return calls
+
+
+def _after_draws(draws: Sequence[Callable[[], Any]], code: Code, *inputs: Any) -> Any:
+    for draw in draws:
+        draw()
+    return code(*inputs)
 
 
 def _in_pieces(module: GraphModule, options: Options, origin: dynamo.Origin, subject: subjects.Subject) -> Code:
@@ -119,9 +140,15 @@ class CompiledGraph:
         graph = self.graph
         if any(tensor.is_neg() or tensor.is_conj() for tensor in tensors_in(inputs)):
             return eager_route(graph, "an input is a lazily negated or conjugated view")
-        if not graph.obstacle:
+        obstacle = graph.obstacle
+        # Only now does Inductor know which inputs its CUDA graphs need not copy.
+        if options.inductor.get("triton.cudagraphs") and any(map(draws_random_numbers, module.graph.nodes)):
+            obstacle = obstacle or RANDOM
+        if not obstacle:
             return None
         unused = UnusedOutputs(module.graph, graph.weights) if graph.trains else None
+        if graph.trains:
+            guard_singular_outputs(module)
         try:
             code = inductor.compile(module, list(inputs), safe_options(options.inductor))
         except dynamo.SIGNALS:
@@ -132,7 +159,7 @@ class CompiledGraph:
             code = unused.around(code)
         elif options.inductor.get("triton.cudagraphs"):
             code = _with_outputs_of_its_own(code)
-        return Route(INDUCTOR, code, graph.obstacle, updated=graph.updated)
+        return Route(INDUCTOR, code, obstacle, updated=graph.updated)
 
     def call(self, *inputs: Any) -> Any:
         self._misses.note_a_run()

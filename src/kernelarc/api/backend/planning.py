@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+import time
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from kernelarc.agents.builtin import joined_at_first_priors
 from kernelarc.agents.site_search import ProblemSites, family_of
-from kernelarc.agents.space import MOVES, Space, describe, recipe_key
+from kernelarc.agents.space import MOVES, Space, compatible, describe, recipe_key
 from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.api.backend.known_plans import GraphPlan
 from kernelarc.api.loading import is_reference
@@ -46,23 +46,39 @@ _FOR_ANY_SIZE = ("", hopper_gemm.HOPPER_GEMM.name, thin_matmul.THIN_MATMUL.name)
 class _DefaultSpace(Space):
     """Has only the default plan's moves, and rewrites the graph as seldom as it can: a first call waits for that."""
 
-    _latest: tuple[str, Any] = ("", None)  # the last recipe whose moves all applied, and its rewritten programs
+    _latest: tuple[str, Any] = ("", None)  # the moves that applied last time, and the programs that they gave
 
     def is_for_this_device(self, move: str) -> bool:
         return move in DEFAULT_MOVES and super().is_for_this_device(move)
 
-    def _offer(self, name: str, first: Recipe, programs: Sequence[Program], strict: bool) -> bool:
+    def _offer(self, name: str, start: Start, strict: bool) -> bool:
         """Whether it applies shows when it is joined to the others."""
-        self.knobs[name], self.priors[name] = MOVES[name].options(programs, strict)
+        self.knobs[name], self.priors[name] = MOVES[name].options(start.programs, strict)
         return False
 
     def _apply(self, recipe: Recipe, shape: int, until: type[Site] | None = None) -> tuple[list[Program], set[str]]:
         if until is None and self._latest[0] == recipe_key(recipe):
             return self._latest[1], set(recipe)
         programs, applied = super()._apply(recipe, shape, until)
-        if until is None and applied == recipe.keys():
-            self._latest = (recipe_key(recipe), programs)
+        if until is None and applied:
+            self._latest = (recipe_key({name: recipe[name] for name in applied}), programs)
         return programs, applied
+
+    def default_recipe(self) -> Recipe:
+        """Joins all moves at once, and then those that had to wait for a slot. Each try rewrites the whole graph."""
+        waiting = [move for move in DEFAULT_MOVES if self.priors.get(move)]
+        recipe: Recipe = {}
+        while True:
+            joined = dict(recipe)
+            for move in waiting:
+                if compatible([*joined, move]):
+                    joined[move] = self.priors[move][0]
+            if joined == recipe:
+                return recipe
+            waiting = [move for move in waiting if move not in joined]
+            recipe = self.without_idle_moves(joined)
+            if not recipe:  # a move that cannot take sizes that vary undoes all
+                return joined_at_first_priors(DEFAULT_MOVES, self)
 
     def start_builds(self, recipe: Recipe) -> None:
         """Our kernels are then built while Inductor compiles the rest."""
@@ -117,7 +133,7 @@ def default_plan(call: GraphCall, target: Target | None = None) -> GraphPlan:
         [program] = space.programs
         if program.graph is None:
             raise Untraceable(program.untraced_because)
-        untuned = joined_at_first_priors(DEFAULT_MOVES, space)
+        untuned = space.default_recipe()
         table = table_for(space.target.name, versions(call.device), WALL, read_flags())
         sites = ProblemSites(space, lambda: untuned, table)
         if call.signature.open:
@@ -153,12 +169,15 @@ def _listed(sites: ProblemSites, recipe: Recipe) -> tuple[SiteResult, ...]:
 
 def searched_plan(call: GraphCall, default: GraphPlan, seconds: float, budget: float) -> GraphPlan:
     """The campaign holds a copy of the inputs and weights, and is deleted at its end."""
+    began = time.monotonic()
     capture = call.capture()
     with tempfile.TemporaryDirectory(dir=private_cache("searches")) as scratch:
         problem = capture.problem(Path(scratch), Tolerance(source="none"))
         if not capture.has_the_functions_signature:
             raise InputError(f"a search cannot take it whole ({capture.why_broken})")
-        settings = Settings(budget=seconds, objective="wall")
+        left = max(seconds - (time.monotonic() - began), seconds / 2)  # saving a large model's weights takes a while
+        # Libraries would keep the first call waiting long past its budget, and Dynamo has loaded the compiler anyway.
+        settings = Settings(budget=left, objective="wall", builds_libraries=False)
         source, summary = run_search(capture, problem, settings, Path(scratch, "campaign"))
     # Without that verdict, the result could be slower than the default plan.
     if not any(agent.name == DEFAULT and agent.candidates for agent in summary.agents):

@@ -41,6 +41,18 @@ def is_torch_overridden() -> bool:
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
+def saved_operand(step: Any, name: str) -> Any:
+    """Returns the operand that a node of the autograd graph has kept, or None."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # it has none, or that has been overwritten
+        return getattr(step, f"_saved_{name}")
+    return None
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[Any, Callable[..., Any]]:
+    """Returns the very dict from which the backward pass calls them, if it has any."""
+    return tensor._backward_hooks or {}
+
+
 def load_aoti_package(path: str, device: int) -> Any:
     """Loads it as if for one thread, or it would record events, which a CUDA graph cannot capture."""
     return torch._C._aoti.AOTIModelPackageLoader(path, "model", True, 1, device)
@@ -56,4 +68,16 @@ def compiling_forbidden() -> Iterator[None]:
     """For this thread, while it captures a CUDA graph."""
     with contextlib.ExitStack() as stack:
         stack.callback(_FORBIDDEN.reset, _FORBIDDEN.set(True))
+        yield
+
+
+_DRY_RUN: ContextVar[bool] = vars(torch.compiler).setdefault("_kernelarc_dry_run", ContextVar("", default=False))
+is_dry_run = _DRY_RUN.get
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[None]:
+    """A plan that runs in this block starts all of Inductor's builds, and runs eagerly what it would wait for."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_DRY_RUN.reset, _DRY_RUN.set(True))
         yield

@@ -8,7 +8,7 @@ import transformers as hf
 from cuda.bindings import driver
 from torch import Tensor
 
-from kernelarc.api.backend.replays import _record
+from kernelarc.api.backend.replays import record
 from kernelarc.api.integrations.transformers.request import Rule
 from kernelarc.kernels.sampling import draw, truncation
 from kernelarc.kernels.sampling.draw import Progress
@@ -78,7 +78,7 @@ class _Captured:
 
     def __init__(self, launch: Callable[[], None]) -> None:
         self._stream = torch.cuda.current_stream().cuda_stream
-        self._graph, _ = _record(launch)
+        self._graph, _ = record(launch)
         weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
 
     def __call__(self) -> None:
