@@ -103,7 +103,8 @@ def fp4_matmul(a: Fp4, b: Fp4, *, bias: Tensor | None = None, dtype: torch.dtype
     _require_product(arguments, "fp4_matmul", a.codes, b.codes, bias, dtype)
     decode, product = (_FROM_FP4, _SCALED) if _is_any_watched((*a, *b, bias)) else (_from_fp4, _scaled)
     left, right = (decode(side.codes.flatten(0, -2)[None], side.scales.flatten(0, -2)[None])[0] for side in (a, b))
-    result: Tensor = product(left, right, a.factor.view(1, 1), b.factor.view(1, 1), *right.shape, dtype, bias, True)
+    n, k = right.shape
+    result: Tensor = product(left, right, a.factor.view(1, 1), b.factor.view(1, 1), n, k, dtype, bias, True)
     return result.view(*a.codes.shape[:-1], -1)
 
 

@@ -94,7 +94,7 @@ def _expression(step: Formula, operands: list[str]) -> str:
 
 def _source(results: Sequence[Formula], package: str) -> str:
     names = {step: f"sources[{index}]" for index, step in enumerate(loads_in(*results))}
-    lines = []
+    lines: list[str] = []
     for step in in_order(*results):
         if step not in names:
             names[step] = f"x{len(lines)}"

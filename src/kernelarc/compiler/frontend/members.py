@@ -134,7 +134,8 @@ def _widened(program: Program, node: Node, wide: dict[Node, Node]) -> Node:
             return wide.get(operand, operand)
         return program.call(aten.reshape.default, wide[operand], [count, *[1] * missing, *value(operand).shape])
 
-    args, kwargs = map_arg((node.args, node.kwargs), aligned)
+    arguments: Any = map_arg((node.args, node.kwargs), aligned)
+    args, kwargs = arguments
     return program.call(node.target, *args, **kwargs)
 
 

@@ -72,7 +72,7 @@ pytree.register_pytree_node(
     Varying,
     lambda number: ([number.tensor], None),
     lambda tensors, _: Varying(*tensors),
-    flatten_with_keys_fn=lambda number: ([(OnDevice(0), number.tensor)], None),  # type: ignore[list-item]
+    flatten_with_keys_fn=lambda number: ([(OnDevice(0), number.tensor)], None),
 )
 
 

@@ -153,7 +153,7 @@ def _batched(program: Program, stack: Node, takes: Callable[[Node], bool]) -> No
             return None
         for step, position in steps:
             args: Any = [result if at == position else given for at, given in enumerate(step.args)]
-            result = program.call(step.target, *args, **step.kwargs)
+            result = program.call(step.target, *args, like=None, **step.kwargs)
     return result
 
 

@@ -4,20 +4,36 @@ Fused attention rounds its weights otherwise, and Inductor leaves out casts. Eit
 hundred, and the next product is then off by several percent.
 """
 
+import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, aten, value
+from kernelarc.compiler.codegen.rule import APPLY_RULE
+from kernelarc.compiler.ir import Program, aten, is_tensor, operation, value
 from kernelarc.compiler.passes.inductor import ROUNDED
 from kernelarc.compiler.patterns.products import SETTLED, Traits, as_product
 
+_CHOICES = {"topk", "sort", "argsort", "argmax", "argmin", "round"}
 # Inductor's own patterns would fuse attention too.
 _OPTIONS = {ROUNDED: True, "eager_numerics.division_rounding": True, "pattern_matcher": False}
 
 
-def keep_roundings_before(program: Program, calls: set[Node]) -> None:
-    """Of these calls, 16-bit attention stays as it is written. Products with a weight round alike in any kernel."""
+def is_bytes(node: Node) -> bool:
+    return is_tensor(node) and value(node).itemsize == 1 and value(node).dtype != torch.bool
+
+
+def feeding_choices(program: Program) -> set[Node]:
+    """Returns the calls whose results are later quantised or ranked. There a small error can grow to a whole step."""
+    found: set[Node] = set()
+    for node in reversed(program.nodes):
+        if node in found or is_bytes(node) or operation(node) in _CHOICES or node.target is APPLY_RULE:
+            found.update(node.all_input_nodes)
+    return found
+
+
+def keep_roundings(program: Program) -> None:
+    """Before a choice, 16-bit attention stays as it is written. Products with a weight round alike in any kernel."""
     program.keeps_roundings = True
-    for node in calls:
+    for node in feeding_choices(program):
         product = as_product(node, Traits.BATCHED)
         is_attention = (product and product.batch) or node.target is aten.scaled_dot_product_attention.default
         if is_attention and value(node).itemsize == 2:

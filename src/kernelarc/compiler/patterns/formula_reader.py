@@ -35,7 +35,7 @@ _VIEWS = {"permute", "movedim", "select", "slice", "narrow", "expand", "expand_a
 _CUTS = {"chunk", "split", "split_with_sizes", "unbind"}
 _REPEATS = {"repeat", "repeat_interleave"}
 _CASTS = {"to", "_to_copy", "type_as"}
-_FILLS = {"zeros": 0, "ones": 1, "full": None}
+_FILLS = {"zeros": 0, "ones": 1}
 _DEEPEST = 160  # calls in a row
 _MOST_CHOICES = 16  # in a table, or along the axis of a sum or an `argmin`
 
@@ -148,8 +148,8 @@ class Reader:
     def _call(self, node: Node, place: Place) -> Formula:
         name = operation(node)
         dtype = value(node).dtype
-        if name in _FILLS and not node.all_input_nodes:
-            return constant(argument(node, "fill_value") if _FILLS[name] is None else _FILLS[name], dtype)
+        if name in (*_FILLS, "full") and not node.all_input_nodes:
+            return constant(_FILLS.get(name, argument(node, "fill_value")), dtype)
         if name in KEEP_ORDER or node.target is pinned:
             return self.read(tensor_argument(node, 0), place)
         if view := self._view(node):
@@ -174,10 +174,10 @@ class Reader:
             return self._table(node)[0]
         return self.read(node, place.in_broadcast(value(call).shape, value(node).shape))
 
-    def _table(self, node: Node) -> list[Any]:
+    def _table(self, node: Node) -> list[float]:
         if not 0 < value(node).numel() <= _MOST_CHOICES or not constants.is_constant(node):
             raise Irregular
-        entries: list[Any] = constants.evaluate(node, {}).flatten().tolist()
+        entries: list[float] = constants.evaluate(node, {}).flatten().tolist()
         return entries
 
     def _view(self, node: Node) -> tuple[Node, torch.Tensor] | None:
@@ -191,7 +191,8 @@ class Reader:
                 view = _repeated(call, dense)
             else:
                 view = call.target(dense, *map_arg(call.args[1:], value), **call.kwargs)  # type: ignore[operator]
-            self._views[node] = (source, view if call is node else view[node.args[1]])
+            piece: Any = node.args[1] if call is not node else ...
+            self._views[node] = (source, view[piece])
         return self._views.get(node)
 
     def _converted(self, node: Node, place: Place) -> Formula:

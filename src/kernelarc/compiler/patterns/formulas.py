@@ -205,7 +205,7 @@ def _step(step: Formula, operands: list[Tensor], device: torch.device, is_odd: b
         return operands[is_odd]
     if step.name == "largest":
         axis, size = step.detail
-        blocks = operands[0].abs().unflatten(axis, (-1, size or operands[0].shape[axis]))
+        blocks: Tensor = operands[0].abs().unflatten(axis, (-1, size or operands[0].shape[axis]))
         return blocks.amax(axis + 1, keepdim=True).expand_as(blocks).flatten(axis, axis + 1)
     return OPERATIONS[step.name](*operands)
 

@@ -140,7 +140,8 @@ def _apply(
     corner = (tile // ACROSS // down, tile // ACROSS % down * ROWS, tile % ACROSS * (GROUPS * WIDTH))
     tiles = ()
     for index in tl.static_range(len(sources)):
-        tiles += (_load(sources[index], corner, m, tl.constexpr(SPREADS[index]), K, ROWS, GROUPS, WIDTH),)
+        source = _load(sources[index], corner, m, tl.constexpr(SPREADS[index]), K, ROWS, GROUPS, WIDTH)
+        tiles += (source,)  # type: ignore[assignment]
     inside = corner[2] + tl.arange(0, GROUPS * WIDTH).reshape(1, GROUPS, WIDTH) < K
     results = RULE(tiles, inside)
     for index in tl.static_range(len(outs)):

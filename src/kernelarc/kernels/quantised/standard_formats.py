@@ -74,7 +74,7 @@ def _from_fp4(sources: tl.tuple, inside: tl.tensor) -> tl.tuple:
 
 
 def _fp8_scale(top: Tensor) -> Tensor:
-    return (top.float() * (1 / _E4M3_TOP.value)).clamp(min=_LEAST_SCALE.value)
+    return torch.clamp(top.float() * (1 / _E4M3_TOP.value), min=_LEAST_SCALE.value)
 
 
 def plain_fp8(x: Tensor, rows: int, terms: int) -> tuple[Tensor, Tensor]:
@@ -103,7 +103,7 @@ def to_fp8(x: Tensor, rows: int, terms: int) -> tuple[Tensor, Tensor]:
 
 
 def _nvfp4_factor(top: Tensor) -> Tensor:
-    return (top.float() * (1 / (_E4M3_TOP.value * _E2M1_TOP.value))).clamp(min=_LEAST_SCALE.value)
+    return torch.clamp(top.float() * (1 / (_E4M3_TOP.value * _E2M1_TOP.value)), min=_LEAST_SCALE.value)
 
 
 def _packed(quotients: Tensor) -> Tensor:
