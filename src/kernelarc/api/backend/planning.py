@@ -10,7 +10,7 @@ import torch
 
 from kernelarc.agents.builtin import joined_at_first_priors
 from kernelarc.agents.site_search import ProblemSites, family_of
-from kernelarc.agents.space import MOVES, Space, compatible, describe, recipe_key
+from kernelarc.agents.space import MOVES, Space, Start, compatible, describe, recipe_key
 from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.api.backend.known_plans import GraphPlan
 from kernelarc.api.loading import is_reference
