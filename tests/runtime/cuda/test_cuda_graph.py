@@ -1,14 +1,17 @@
 """What a CUDA graph copies, and what it is pointed at."""
 
+import ast
 import threading
 
 import pytest
 import torch
 
+from kernelarc.device.target import described_target
 from kernelarc.kernels.gemm import hopper
 from kernelarc.runtime.cuda.cuda_graph import _Capture, graphed, graphed_with_state
 from kernelarc.runtime.dispatch.copies import Copier
 from kernelarc.runtime.dispatch.tree import strided_copy
+from tests.support.planning import plan
 
 MEGABYTE = 1 << 20
 
@@ -133,3 +136,26 @@ def test_each_set_of_weights_gets_a_graph_and_all_share_their_memory():
     assert not runs
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() - before < len(layers) * x.nbytes * 0.75
+
+
+def test_a_plan_names_its_state_for_the_capture():
+    class Counters(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            for number in range(12):
+                self.register_buffer(f"total_{number}", torch.zeros(4))
+            self.scale = torch.nn.Parameter(torch.ones(4))
+
+        def forward(self, x):
+            for total in self.buffers():
+                x = total.add_(x * self.scale).sin()
+            return x
+
+    with torch.no_grad():
+        space = plan(Counters(), torch.ones(4), target=described_target(90)).space
+    source = space.render({"cuda_graph": {}}).files["solution.py"]
+    [function] = [one for one in ast.parse(source).body if getattr(one, "name", "") == "plan_0"]
+    state_in = eval(ast.unparse(function.decorator_list[0].args[0]))
+    names = [f"total_{number}" for number in range(12)]
+    assert sorted(state_in(None, {name: name for name in [*names, "scale"]})) == sorted(names)
+    assert max(map(len, source.splitlines())) <= 120
