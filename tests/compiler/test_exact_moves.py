@@ -34,6 +34,8 @@ INTERPRETED = {
     "tma_gemm",
     "triton_convolution",
     "split_fp32",
+    "thin_matmul",
+    "merge_counters",
     "cudnn_search",
     "exact_fusion",
 }
@@ -70,6 +72,14 @@ CASES = {
         f"return (F.silu(F.linear(x, w, b)) * (x @ v.T) + y).{TELLING}, F.gelu(y @ w, approximate='tanh').tanh()",
         "bfloat16",
     ),
+    "thin": Case(
+        "thin_matmul dependent_launch",
+        {"x": [3, 32], "y": [3, 32], "w": [32, 32], "v": [32, 32], "b": [32]},
+        "s = x @ w.T + y; n = b * (s * (s.float().pow(2).mean(-1, True) + 1e-5).rsqrt()).to(s.dtype); "
+        f"return (n @ v.T).relu().{TELLING}, n, s, F.layer_norm(x, (32,), b) @ v.T",
+        "bfloat16",
+    ),
+    "counters": Case("merge_counters", {"x": [8], "a": [], "b": []}, "y = x + a; a.add_(1); b.add_(1); return y * 2"),
     "wide steps": Case(
         "hopper_gemm",
         MATRICES,

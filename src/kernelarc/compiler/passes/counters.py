@@ -8,6 +8,7 @@ from kernelarc.compiler.ir import (
     Kernel,
     Program,
     aten,
+    is_tensor,
     operation,
     sole_user,
     tensor_argument,
@@ -21,9 +22,9 @@ from kernelarc.problem.recipe import Knobs
 
 
 def _is_counter(node: object) -> bool:
-    if not (isinstance(node, Node) and node.op == "placeholder" and node.meta.get(STATE)):
+    if not (isinstance(node, Node) and is_tensor(node) and node.op == "placeholder" and node.meta.get(STATE)):
         return False
-    return value(node).ndim == 0 and value(node).dtype in (torch.int32, torch.int64)
+    return value(node).ndim == 0 and value(node).dtype != torch.bool
 
 
 def _is_one_zero(node: object) -> bool:

@@ -60,6 +60,7 @@ DEPENDENT_LAUNCH = Move(
     "dependent_launch",
     "a kernel starts, and loads its weights, while the one before it ends",
     _start_early,
+    needs="thin_matmul",
     runs_on=lambda target: target.is_hopper,
     knobs=lambda _: _KNOBS,
     priors=lambda _: each_alone(_KNOBS),
