@@ -37,8 +37,7 @@ def plan_of_a_step(model, batch):
 def test_a_layer_is_five_launches_with_nothing_between_them(name, batch):
     model = decoder(name, dtype=torch.bfloat16)
     source = plan_of_a_step(model, batch).partition("def plan_0(")[2].partition("PLANS")[0]
-    calls = re.findall(r"plan_0_fused|thin\.linears|decoding\.\w+|aten\.\w+|F\.\w+|torch\.\w+\(|\.add_", source)
+    calls = re.findall(r"plan_0_fused|thin\.linears|decoding\.[a-z_]+|aten\.\w+|F\.\w+|torch\.\w+\(|\.add_", source)
     layer = ["thin.linears", "decoding.append_and_attend", *["thin.linears"] * 3]
     layers = model.config.num_hidden_layers
-    counters = "aten._foreach_add_" if layers > 1 else ".add_"
-    assert calls == ["plan_0_fused", *layer * layers, "thin.linears", counters]
+    assert calls == ["plan_0_fused", *layer * layers, "thin.linears", "aten._foreach_add_"]

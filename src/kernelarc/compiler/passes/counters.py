@@ -69,7 +69,9 @@ def _merge(program: Program, _: Knobs) -> bool:
     alike: dict[object, list[Node]] = {}
     for step in filter(_is_last_step, program.nodes):
         alike.setdefault((step.args[1], value(step).dtype), []).append(step)
-    groups = [steps for steps in alike.values() if len(steps) > 1]
+    kernels = [node for node in program.nodes if isinstance(node.target, Kernel)]
+    # Even a single launch would come between two kernels.
+    groups = [steps for steps in alike.values() if len(steps) > 1 or (kernels and steps[0] < kernels[-1])]
     for steps in groups:
         _advance_together(program, steps)
     sums = [node for node in program.nodes if node.target is aten.add.Tensor]
