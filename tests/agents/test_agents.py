@@ -91,7 +91,7 @@ def test_the_agents_differ_and_cover_every_move(space, tmp_path):
     assert sorted([*moves, "sites"]) == sorted(MOVES)
     script = Script(tmp_path, space)
     idle = [name for name in script.agents if not script.turns(name, 1)]
-    assert idle == ["architecture-native", "precision"]  # nothing here is attention, or FP32
+    assert idle == ["architecture-native", "precision", "quantised"]  # nothing here is attention, FP32 or FP8
 
 
 def test_one_agent_opens_with_all_that_applies_and_then_leaves_each_out(space, tmp_path):

@@ -29,6 +29,7 @@ ATTENTION = {
     "decoding_attention",
 }
 INTERPRETED = {
+    "quantised_gemm",
     "grouped_experts",
     "triton_gemm",
     "tma_gemm",
@@ -58,7 +59,20 @@ PRODUCTS = "addmm layout cublaslt cublaslt_expert triton_gemm tma_gemm"
 RUNNERS = "inductor cuda_graph"
 TELLING = "nan_to_num(7, 8, 9)"  # finite everywhere, and different for each kind of number that it hides
 
+QUANTISERS = """def fp8(t):
+        scale = t.abs().amax(1, True).clamp(min=1e-6) / 448
+        return (t / scale).to(torch.float8_e4m3fn).float() * scale
+    def fp4(t):
+        blocks = t.unflatten(1, (2, 16))
+        scale = (blocks.abs().amax(2, True) / t.abs().max() * 64).to(torch.float8_e4m3fn).float()
+        y = (blocks / scale).clamp(-6, 6)
+        unit = torch.where(y.abs() < 2, 0.5, torch.where(y.abs() < 4, 1.0, 2.0))
+        return (torch.where(y.isnan(), 0.0, (y / unit).round() * unit) * scale).flatten(1) / 16
+    """
+
 CASES = {
+    # Halved, or a result would be FP32's largest number, which its last place can round to infinity.
+    "quantised": Case("quantised_gemm", MATRICES, f"{QUANTISERS}return fp8(x) @ fp8(w / 2).T + b, fp4(y) @ fp4(v).T"),
     "product": Case(f"{PRODUCTS} split_fp32", MATRICES, f"return (x @ w.T + b).relu().{TELLING}, (y @ v + x).tanh()"),
     "epilogues": Case(
         "triton_gemm",

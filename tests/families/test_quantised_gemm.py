@@ -188,3 +188,22 @@ def test_a_loop_over_a_batch_ends_as_one_launch_with_its_factor_and_residual():
     assert {"scale", "residual"} <= call.kwargs.keys()
     inputs[3] *= 3
     assert_rounded_alike(run(program, *inputs), references.nvfp4_called(*inputs))
+
+
+def called_in_blocks(x, w, bias):
+    (a, a_scales), (b, b_scales) = references.fp8_blocks(x, 1), references.fp8_blocks(w, 128)
+    return torch._scaled_mm(a, b.T, a_scales.T.contiguous().T, b_scales.T, out_dtype=torch.bfloat16).relu()
+
+
+@pytest.mark.parametrize("kernel", ["auto", "library"])
+def test_a_call_with_blocks_of_scales_gets_the_kernel_or_keeps_the_layout_of_its_scales(kernel, device):
+    inputs = [given.to(device) for given in layer(36, 256, 512)]
+    program = rewritten(called_in_blocks, inputs, kernel=kernel)
+    assert len(kernels(program, "apply_rule")) == 2
+    if kernel == "auto":
+        assert kernels(program, "matmul")[0].kwargs["activation"] == "relu"
+    else:
+        [call] = find_products(program, ANY)
+        assert [value(scales).stride() for scales in call.scales] == [(1, 36), (1, 4)]
+    if kernel == "auto" or device.type == "cuda":  # a CPU has no such call
+        assert_rounded_alike(run(program, *inputs), references.fp8_linear(*inputs[:2], 0).relu())

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -5,6 +9,7 @@ from kernelarc import ops
 from kernelarc.kernels.gemm.launch import kernel
 from kernelarc.kernels.gemm.tilings import Form
 from kernelarc.kernels.quantised import quantiser, scaled_gemm, scaled_hopper, standard_formats
+from tests.support.helpers import source
 from tests.support.quantised_references import SIZES, with_ties
 
 E4M3 = torch.float8_e4m3fn
@@ -134,3 +139,23 @@ def test_the_hopper_product_with_its_epilogue(m, n, k, precise):
     for epilogue in ({"bias": bias}, {"activation": "silu", "up": up, "up_scales": up_scales, "residual": residual}):
         expected = scaled_gemm.unfused(*operands, **epilogue).double()
         assert error(scaled_gemm.matmul(*operands, **epilogue, precise=precise), expected) < (3e-4 if precise else 3e-3)
+
+
+def test_the_kernels_compile_and_round_to_fp8_once():
+    """On Hopper that is one instruction. On Ada, two additions round before Triton's cast can round twice."""
+    script = """
+        from kernelarc.device.offline_triton import compile_only
+        from kernelarc.kernels.quantised import scaled_gemm, standard_formats
+        x = torch.empty(1, 128, 128)
+        for capability in (90, 89):
+            with compile_only(capability) as kernels:
+                a, scales = standard_formats.to_fp8(x, 1, 128)
+            print([text in kernels[0].asm["ptx"] for text in ("cvt.rn.satfinite.e4m3x2.f32", "sub.rn.f32")])
+        with compile_only(89) as kernels:
+            standard_formats.from_fp4(*standard_formats.to_fp4(x, torch.float8_e8m0fnu)[:2])
+            scaled_gemm.matmul(a, a, scales, scales, (1, 128), torch.bfloat16)
+        print(len(kernels))
+    """
+    compiling = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}
+    finished = subprocess.run([sys.executable, "-c", source(script)], env=compiling, capture_output=True, text=True)
+    assert finished.stdout == "[True, False]\n[False, True]\n3\n", finished.stderr

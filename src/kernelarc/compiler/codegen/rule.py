@@ -68,6 +68,8 @@ def _cast(text: str, source: torch.dtype, dtype: torch.dtype) -> str:
         text = f"{text}.to(tl.float32)"
     if dtype == _E8M0:
         return f"number_formats.e8m0_code({text})"
+    if dtype in FP8:
+        return f"number_formats.to_fp8({text}, {_TYPES[dtype]})"
     if dtype == torch.uint8 and source.is_floating_point:  # a negative number wraps around
         text = f"{text}.to(tl.int32)"
     if dtype == torch.bool:

@@ -1,7 +1,10 @@
-"""FP4 numbers and powers of two in registers, for the rules of quantiser.py. Floats are FP32."""
+"""FP8 and FP4 numbers and powers of two in registers, for the rules of quantiser.py. Floats are FP32."""
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -22,6 +25,15 @@ def rounded_to(x: tl.tensor, LEAST_NORMAL: tl.constexpr, FRACTION_BITS: tl.const
     binade = tl.maximum((x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), LEAST_NORMAL)
     larger = binade * (1.5 * (1 << (23 - FRACTION_BITS)))
     return (x + larger) - larger
+
+
+@triton.jit
+def to_fp8(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """It saturates. Before Hopper, Triton's cast goes by way of FP16, and so must be left nothing to round."""
+    if not _IS_INTERPRETED and not cuda_capability_geq(9):
+        x = tl.clamp(x, -57344.0, 57344.0, tl.PropagateNan.ALL)
+        x = rounded_to(x, 2.0**-6, 3) if tl.float8e4nv == TYPE else rounded_to(x, 2.0**-14, 2)
+    return x.to(TYPE)
 
 
 @triton.jit

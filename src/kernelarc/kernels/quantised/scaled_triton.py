@@ -65,7 +65,7 @@ def _multiply(
         if IS_ONE_BLOCK:
             sums += tl.dot(a_tile, b_tile.T) * (a_scale * b_scale)[:, None]
         else:
-            sums += tl.dot(a_tile, b_tile.T) * a_scale[:, None] * b_scale[None, :]
+            sums += tl.dot(a_tile, b_tile.T) * (a_scale[:, None] * b_scale[None, :])
     if bias is not None:
         sums += tl.load(bias + columns % n).to(tl.float32)[None, :]
     places = out + (member.to(tl.int64) * m + rows[:, None]) * n + columns[None, :]

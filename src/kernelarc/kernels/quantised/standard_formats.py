@@ -30,7 +30,7 @@ def _at_least(x: tl.tensor, least: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _to_fp8(x: tl.tensor, top: tl.tensor) -> tl.tuple:
     scale = _at_least(top * (1 / _E4M3_TOP), _LEAST_SCALE)
-    return tl.div_rn(x.to(tl.float32), scale).to(tl.float8e4nv), scale
+    return number_formats.to_fp8(tl.div_rn(x.to(tl.float32), scale), tl.float8e4nv), scale
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def _to_nvfp4(sources: tl.tuple, inside: tl.tensor) -> tl.tuple:
     x = sources[0].to(tl.float32)
     factor = _at_least(sources[1] * (1 / (_E4M3_TOP * _E2M1_TOP)), _LEAST_SCALE)
     scale = tl.div_rn(number_formats.largest(x, 2) * (1 / _E2M1_TOP), factor)
-    scale = _at_least(scale, _LEAST_E4M3).to(tl.float8e4nv)
+    scale = number_formats.to_fp8(_at_least(scale, _LEAST_E4M3), tl.float8e4nv)
     numbers = number_formats.nearest_e2m1(tl.div_rn(x, scale.to(tl.float32) * factor))
     return number_formats.e2m1_code(numbers), scale, factor
 
