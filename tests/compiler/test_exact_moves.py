@@ -93,6 +93,7 @@ CASES = {
         f"return (n @ v.T).relu().{TELLING}, n, s, F.layer_norm(x, (32,), b) @ v.T",
         "bfloat16",
     ),
+    "outer product": Case("inductor", {"x": [2, 5, 1], "y": [1, 7]}, "return x @ y, (y.T @ x.mT).sin().view(2, 35)"),
     "counters": Case("merge_counters", {"x": [8], "a": [], "b": []}, "y = x + a; a.add_(1); b.add_(1); return y * 2"),
     "wide steps": Case(
         "hopper_gemm",

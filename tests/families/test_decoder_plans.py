@@ -36,7 +36,9 @@ def plan_of_a_step(model, batch):
 @pytest.mark.parametrize(("name", "batch"), list(zip(CONFIGS, [1, 8, 1, 2, 1], strict=True)))
 def test_a_layer_is_five_launches_with_nothing_between_them(name, batch):
     model = decoder(name, dtype=torch.bfloat16)
-    source = plan_of_a_step(model, batch).partition("def plan_0(")[2].partition("PLANS")[0]
+    whole = plan_of_a_step(model, batch)
+    assert " @ " not in whole  # not even for the rotary angles
+    source = whole.partition("def plan_0(")[2].partition("PLANS")[0]
     calls = re.findall(r"plan_0_fused|thin\.linears|decoding\.[a-z_]+|aten\.\w+|F\.\w+|torch\.\w+\(|\.add_", source)
     layer = ["thin.linears", "decoding.append_and_attend", *["thin.linears"] * 3]
     layers = model.config.num_hidden_layers
