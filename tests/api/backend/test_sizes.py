@@ -267,7 +267,7 @@ def test_on_a_gpu_a_decoding_step_leaves_cudnn():
         return F.scaled_dot_product_attention(query * 2, keys, values, mask[:, None, None]).sin() + 1
 
     def draw(batch, length):
-        query, keys, values = (torch.randn(batch, 4, rows, 64).cuda().half() for rows in (1, length, length))
+        query, keys, values = (torch.randn(batch, 4, rows, 64).cuda().half() for rows in (2, length, length))
         return query, keys, values, batch_of(batch, length)[1].cuda()
 
     fast = compiled(step)
