@@ -124,7 +124,7 @@ CASES = {
     ),
     "long windows": Case(
         "unfolded_product",
-        {"x": [2, 4, 9], "w": [32, 2, 32], "b": [32]},
+        {"x": [1, 32, 5], "w": [32, 16, 32], "b": [32]},
         f"return F.conv1d(x, w, b, padding=16, groups=2).{TELLING}",
         "float16",
     ),

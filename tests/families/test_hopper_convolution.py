@@ -189,11 +189,12 @@ def test_a_scale_of_one_is_no_call(scaled, is_left, tmp_path):
     [
         ("conv2d(x, w, b, 32)", [2, 3, 64, 70], [16, 3, 32, 32], True),
         ("conv3d(x, w, b, (2, 4, 4))", [2, 3, 4, 8, 8], [16, 3, 2, 4, 4], True),
-        ("conv1d(x, w, b, padding=16, groups=2)", [2, 12, 21], [32, 6, 32], True),
-        ("conv1d(x, w, None, stride=3, groups=3)", [1, 6, 50], [48, 2, 33], True),
+        ("conv1d(x, w, b, padding=16, groups=2)", [2, 32, 21], [32, 16, 32], True),
+        ("conv1d(x, w, None, groups=3)", [1, 48, 50], [60, 16, 33], True),
+        ("conv1d(x, w, None, stride=3, groups=3)", [1, 48, 50], [60, 16, 33], False),
         ("conv2d(x, w, b, 16)", [2, 3, 32, 32], [16, 3, 16, 16], False),
         ("conv2d(x, w, b, 16)", [2, 3, 64, 64], [16, 3, 32, 32], False),
-        ("conv1d(x, w, b, padding=32, dilation=2, groups=2)", [2, 12, 21], [32, 6, 32], False),
+        ("conv1d(x, w, b, padding=32, dilation=2, groups=2)", [2, 32, 21], [32, 16, 32], False),
         ("conv1d(x, w, b, padding=16, groups=32)", [2, 32, 21], [32, 1, 32], False),
     ],
 )
@@ -204,3 +205,13 @@ def test_large_patches_and_long_grouped_windows_become_matmuls(call, x, w, is_ta
     if is_taken:
         assert "conv" not in plan_of(space, {"unfolded_product": {}})
         assert_equivalent(reference, space, {"unfolded_product": {}}, tmp_path, "float16")
+
+
+def test_an_infinite_tap_that_meets_only_padding_counts_for_nothing(tmp_path):
+    source = "def run(x, w):\n    return F.conv1d(x, w, padding=16, groups=2)"
+    reference, space = space_of(problem(source, {"x": [1, 32, 9], "w": [32, 16, 32]}, dtype="float16"), *WHERE)
+    x, w = reference.draw(reference.problem.workloads[0])
+    expected = reference.function(x, w)
+    w[:, :, 0] = torch.inf
+    found = load(space.render({"unfolded_product": {}}), tmp_path).plan_0(x, w)
+    torch.testing.assert_close(found, expected, atol=1e-2, rtol=2e-3)

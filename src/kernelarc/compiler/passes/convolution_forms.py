@@ -21,8 +21,8 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ALIGNMENT = 16  # bytes of channels, which cuDNN's tensor-core kernels read at once
 _LARGE_PATCH = 2048  # terms of a sum
 _LONG_WINDOW = 32  # taps
-_NARROWEST_GROUP = 16  # output channels, below which a product wastes the tensor cores
-_MOST_UNFOLDED_BYTES = 1 << 30
+_NARROWEST_GROUP = 16  # channels, below which a matmul gains nothing
+_MOST_PRODUCTS = 1 << 29  # which are kept in FP32
 
 
 def _reshaped(program: Program, node: Node, *sizes: int) -> Node:
@@ -141,18 +141,24 @@ def _as_product(program: Program, found: Convolution, shape: list[int]) -> Node 
 
 
 def _as_grouped_product(program: Program, found: Convolution, shape: list[int]) -> Node:
-    """Over one axis. Each window is copied out as a row."""
+    """Over one axis, with a stride of 1. Each position is multiplied by all taps, and each window then sums its own.
+
+    Padding the products, and not the input, keeps an infinite weight from meeting a zero.
+    """
     batch, channels, length = shape
+    groups = found.groups
     [taps] = found.window
-    padded = program.call(aten.constant_pad_nd.default, found.input, found.padding * 2)
-    windows = program.call(aten.unfold.default, padded, 2, taps, found.stride[0])
-    windows = program.permuted(_reshaped(program, windows, batch, found.groups, -1, length, taps), [1, 0, 3, 2, 4])
-    rows = _reshaped(program, windows, found.groups, batch * length, -1)
-    filters = _reshaped(program, found.weight, found.groups, channels // found.groups, -1)
-    product = program.call(aten.matmul.default, rows, program.permuted(filters, [0, 2, 1]))
-    result = program.permuted(_reshaped(program, product, found.groups, batch, length, -1), [1, 2, 0, 3])
-    result = program.permuted(_reshaped(program, result, batch, length, channels), [0, 2, 1])
-    return _biased(program, result, found)
+    positions = value(found.input).shape[2]
+    rows = program.permuted(_reshaped(program, found.input, batch, groups, -1, positions), [1, 0, 3, 2])
+    filters = program.permuted(_reshaped(program, found.weight, groups, channels // groups, -1, taps), [0, 2, 3, 1])
+    rows = _reshaped(program, program.cast(rows, torch.float32), groups, batch * positions, -1)
+    filters = _reshaped(program, program.cast(filters, torch.float32), groups, value(rows).shape[2], -1)
+    products = _reshaped(program, program.call(aten.matmul.default, rows, filters), groups, batch, positions, taps, -1)
+    padded = program.call(aten.constant_pad_nd.default, products, [0, 0, 0, 0, *found.padding * 2])
+    windows = program.call(aten.unfold.default, padded, 2, taps, 1)
+    sums = program.call(aten.sum.dim_IntList, program.call(aten.diagonal.default, windows, 0, 3, 5), [-1])
+    result = _reshaped(program, program.permuted(sums, [1, 2, 0, 3]), batch, length, channels)
+    return _biased(program, program.permuted(program.cast(result, value(found.input).dtype), [0, 2, 1]), found)
 
 
 def _unfolded(program: Program, found: Convolution, shape: list[int]) -> Node | None:
@@ -160,16 +166,14 @@ def _unfolded(program: Program, found: Convolution, shape: list[int]) -> Node | 
     weight = value(found.weight)
     if weight.itemsize != 2 or found.is_transposed or is_symbolic([weight.shape, value(found.input).shape]):
         return None
-    terms = math.prod(weight.shape[1:])
     if found.groups == 1:
+        terms = math.prod(weight.shape[1:])
         is_image = weight.shape[1] * weight.itemsize < _ALIGNMENT
         return _as_product(program, found, shape) if is_image and (terms > _LARGE_PATCH or weight.ndim == 5) else None
-    is_long = weight.ndim == 3 and found.window[0] >= _LONG_WINDOW and found.dilation == [1]
-    is_wide = weight.shape[0] >= _NARROWEST_GROUP * found.groups
-    unfolded_bytes = shape[0] * shape[-1] * found.groups * terms * weight.itemsize
-    if is_long and is_wide and unfolded_bytes <= _MOST_UNFOLDED_BYTES:
-        return _as_grouped_product(program, found, shape)
-    return None
+    is_long = weight.ndim == 3 and found.window[0] >= _LONG_WINDOW and found.dilation == found.stride == [1]
+    is_wide = min(weight.shape[0] // found.groups, weight.shape[1]) >= _NARROWEST_GROUP
+    products = value(found.input).numel() // value(found.input).shape[1] * weight.shape[0] * found.window[0]
+    return _as_grouped_product(program, found, shape) if is_long and is_wide and products <= _MOST_PRODUCTS else None
 
 
 def _searched(program: Program, found: Convolution, _: list[int]) -> Node:
