@@ -95,7 +95,8 @@ def test_a_single_rows_residual_is_not_taken_for_a_bias():
         ("return x @ u", {}),
         ("return x @ (u + v).T", {}),
         ("return x.float() @ u.float().T", {}),
-        ("return x @ u.T", {"leading": (17,)}),
+        ("return x @ u.T + y", {"leading": (17,)}),
+        ("return x @ u.T", {"leading": (9,)}),
         ("return x @ u.T", {"k": 72}),
     ],
 )

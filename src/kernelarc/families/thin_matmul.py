@@ -9,6 +9,7 @@ from kernelarc.compiler.ir import Kernel, Program, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.compiler.patterns.thin import Prologue, ThinMatmul, find_thin_matmuls
+from kernelarc.compiler.symbolic import tuned
 from kernelarc.families.hopper_gemm import operands, stages_of
 from kernelarc.kernels.thin import plain, tilings
 from kernelarc.ops.operators import Operator
@@ -16,6 +17,7 @@ from kernelarc.problem.recipe import Knobs
 
 LINEARS = Kernel("kernels.thin.thin", "linears", Operator("thin_linears", plain.linears), preloads=(1,))
 _KNOBS: KnobValues = {"depth": [512, 1024, 256], "kilobytes": [112, 72]}
+_FEW_ROWS = 8
 
 
 def _prologue_options(prologue: Prologue, keeps_normed: bool) -> dict[str, Any]:
@@ -65,8 +67,18 @@ def _rewrite(program: Program, thin: ThinMatmul, knobs: Knobs) -> list[Node]:
     return results + [parts[len(group) + given_back.index(node)] for node in thin.kept]
 
 
+def _is_left_to_others(thin: ThinMatmul) -> bool:
+    """Each block reads all of the input. With many rows that costs more than it saves, unless something is fused."""
+    [first, *others] = stages_of(thin.epilogues)
+    is_bare = not (thin.prologue or others) and first.has_only()
+    return is_bare and tuned(thin.products[0].sizes[0]) > _FEW_ROWS
+
+
 def _use_kernel(program: Program, knobs: Knobs) -> bool:
+    """At its first knobs, it leaves those sites alone where it expects to lose."""
     found = find_thin_matmuls(program)
+    if all(knobs[name] == values[0] for name, values in _KNOBS.items()):
+        found = [thin for thin in found if not _is_left_to_others(thin)]
     for thin in found:
         with program.before(thin.place):
             results = _rewrite(program, thin, knobs)
