@@ -74,6 +74,13 @@ CASES = {
     # Halved, or a result would be FP32's largest number, which its last place can round to infinity.
     "quantised": Case("quantised_gemm", MATRICES, f"{QUANTISERS}return fp8(x) @ fp8(w / 2).T + b, fp4(y) @ fp4(v).T"),
     "product": Case(f"{PRODUCTS} split_fp32", MATRICES, f"return (x @ w.T + b).relu().{TELLING}, (y @ v + x).tanh()"),
+    "products in FP32": Case(
+        "split_fp32",
+        MATRICES,
+        "z = x.float().view(2, 8, 32); "
+        f"return (z @ z.mT / 4).to(x.dtype).{TELLING}, F.silu(y.float().mul(3) @ w.float()).to(x.dtype).{TELLING}",
+        "bfloat16",
+    ),
     "epilogues": Case(
         "triton_gemm",
         MATRICES,

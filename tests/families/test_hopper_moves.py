@@ -31,7 +31,7 @@ def rewritten(move, inputs, body, folder, dtype="float16", beside=None):
     reference, space = space_of(problem(source, inputs, SHAPES[:1], dtype=dtype), *WHERE)
     if move not in space.knobs:
         return ""
-    prior = 1 if move in ("hopper_gemm", "split_fp32") else 0  # their first leaves small matmuls to the library
+    prior = 1 if move == "hopper_gemm" else 0  # its first leaves small matmuls to the library
     assert_equivalent(reference, space, recipe := {move: space.priors[move][prior], **(beside or {})}, folder, dtype)
     return space.render(recipe).files["solution.py"].partition("def plan_0")[2].partition("PLANS")[0]
 
@@ -225,13 +225,6 @@ def test_the_default_leaves_the_library_what_it_does_sooner(move, sizes, activat
         lambda *given: activation(F.linear(*given)), inputs, described_target(90), updates=False, varying=False
     )
     assert MOVES[move].apply(program, MOVES[move].options([program], strict=True)[1][0]) == is_taken
-
-
-def test_fp32_products_are_split(tmp_path):
-    body = f"return F.linear(x, w_weight, bias) * {V} * (x.sin() @ v_weight.T + bias)"
-    plan = rewritten("split_fp32", MATRICES, body, tmp_path, "float32")
-    assert [plan.count(text) for text in ("split.projections(", "split.matmul(", " + ")] == [1, 1, 0]
-    assert not rewritten("split_fp32", MATRICES, body, tmp_path, "float16")
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ _FOR_ANY_SIZE = (
     "kernels.attention.decoding",
     "kernels.attention.fused",
     "kernels.gemm.hopper",
+    "kernels.gemm.split",
     "kernels.moe.grouped_linear",
     "kernels.moe.expert_choice",
     "kernels.thin.thin",

@@ -13,6 +13,7 @@ from kernelarc.compiler.ir import Program, is_symbolic, value
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.families.hopper_convolution import DENSE, DEPTHWISE
 from kernelarc.families.hopper_gemm import BUILDS
+from kernelarc.families.split_fp32 import SPLIT_BUILDS
 from kernelarc.kernels.convolution import dense, depthwise
 from kernelarc.kernels.convolution.epilogue import Axis, Epilogue
 from kernelarc.kernels.convolution.tilings import Tiling
@@ -55,6 +56,8 @@ def _needed(program: Program, multiprocessors: int) -> Iterator[_Build]:
     for node in program.nodes:
         for form_and_tiling in node.meta.get(BUILDS, ()):
             yield _Build(launch.kernel, form_and_tiling)
+        for function, arguments in node.meta.get(SPLIT_BUILDS, ()):
+            yield _Build(function, arguments)
         if node.target in (DENSE, DEPTHWISE):
             yield from _of_convolution(node, multiprocessors)
 

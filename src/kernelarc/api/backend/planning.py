@@ -23,7 +23,7 @@ from kernelarc.compiler.ir import Program, Untraceable
 from kernelarc.compiler.passes.host_overhead import BRANCHES, CUDA_GRAPH
 from kernelarc.compiler.sites import Site
 from kernelarc.device.target import Target, present_target
-from kernelarc.families import builds, hopper_gemm, thin_matmul
+from kernelarc.families import builds, hopper_gemm, split_fp32, thin_matmul
 from kernelarc.guard.devices import versions
 from kernelarc.guard.runner.clocks import WALL
 from kernelarc.kernels.cuda.hopper import multiprocessors
@@ -40,7 +40,8 @@ from kernelarc.store.records import SiteResult
 
 _TOGETHER = next(strategy.together for strategy in built_in_strategies() if strategy.name == DEFAULT)
 DEFAULT_MOVES = tuple(move for move in _TOGETHER if move != BRANCHES.name)  # only a judge can tell if those pay
-_FOR_ANY_SIZE = ("", hopper_gemm.HOPPER_GEMM.name, thin_matmul.THIN_MATMUL.name)  # the library, and these families
+# The library, and these families.
+_FOR_ANY_SIZE = ("", hopper_gemm.HOPPER_GEMM.name, split_fp32.SPLIT_FP32.name, thin_matmul.THIN_MATMUL.name)
 
 
 class _DefaultSpace(Space):

@@ -1,6 +1,7 @@
 """Finds an operand's prologue: the calls before a matmul that widen its numbers or move them, and change none."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -27,18 +28,21 @@ class Prologue:
         """Returns the operand in the type of its source: the same steps, without the casts."""
         found = self.source
         for step in self.steps:
-            if not _widens(step):
-                found = program.call(step.target, found, *step.args[1:], **step.kwargs)
+            if not widens(step):
+                options: dict[str, Any] = step.kwargs
+                found = program.call(step.target, found, *step.args[1:], **options)
         return found
 
 
-def _widens(node: Node) -> bool:
+def widens(node: Node) -> bool:
+    """Whether it casts floating-point numbers to a type that holds them all."""
     is_cast = node.target is aten.to.dtype or (node.target is aten._to_copy.default and node.kwargs.keys() == {"dtype"})
     if not is_cast:
         return False
     before = value(tensor_argument(node, 0))
     after = value(node)
-    return before.is_floating_point() and after.is_floating_point() and before.itemsize < after.itemsize
+    is_longer = before.is_floating_point() and after.is_floating_point() and before.itemsize < after.itemsize
+    return is_longer and torch.finfo(before.dtype).max <= torch.finfo(after.dtype).max
 
 
 def _moves(node: Node) -> bool:
@@ -50,9 +54,9 @@ def prologue_of(operand: Node) -> Prologue:
     found = Prologue(operand)
     steps: tuple[Node, ...] = ()
     node = operand
-    while len(steps) < _MOST_STEPS and (_widens(node) or _moves(node)):
+    while len(steps) < _MOST_STEPS and (widens(node) or _moves(node)):
         steps = (node, *steps)
         node = tensor_argument(node, 0)
-        if _widens(steps[0]):
+        if widens(steps[0]):
             found = Prologue(node, steps)
     return found

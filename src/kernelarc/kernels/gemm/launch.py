@@ -1,4 +1,4 @@
-"""Builds hopper.cu and split.cu, and packs their `Arguments`."""
+"""Builds hopper.cu and fp32/halves.cu, and packs their `Arguments`."""
 
 import ctypes
 import functools
@@ -18,9 +18,10 @@ from .tilings import BLOCK_K, Form, Tiling, is_possible
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 Tilings = Tiling | tuple[Tiling, ...] | None  # one; a few, for any M; or the default
+Macros = tuple[tuple[str, int | str], ...]
 _MAP_BYTES = 128
 _MAP_ALIGNMENT = 64
-OTHERS = 5  # addresses in `EpilogueTensors`
+OTHERS = 5  # words of 8 bytes in `EpilogueTensors`
 
 
 class Operand(NamedTuple):
@@ -33,15 +34,17 @@ class Operand(NamedTuple):
 
 
 @functools.cache
-def _compiled(file: str, **macros: int | str) -> Kernel:
-    return Kernel(Path(__file__).with_name(file), "gemm", "-default-device", **macros)
+def _compiled(file: str, own: Macros, **macros: int | str) -> Kernel:
+    return Kernel(Path(__file__).parent / file, "gemm", "-default-device", **macros | dict(own))
 
 
-def kernel(form: Form, tiling: Tiling) -> Kernel:
+def kernel(form: Form, tiling: Tiling, own: Macros = ()) -> Kernel:
+    """The macros of a kernel's `own` epilogue take the place of those of `form`."""
     is_split = form.dtype == torch.float32
     scaled = {"OPERAND_BYTES": form.scaled, "PIECE_N": tiling.piece_n(form)} if form.scaled else {}
     return _compiled(
-        "scaled.cu" if form.scaled else "split.cu" if is_split else "hopper.cu",
+        "scaled.cu" if form.scaled else "fp32/halves.cu" if is_split else "hopper.cu",
+        own,
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         STAGES=tiling.stages,
@@ -72,9 +75,9 @@ def kernel(form: Form, tiling: Tiling) -> Kernel:
 
 
 @functools.cache
-def _loaded(form: Form, tiling: Tiling, device: int) -> tuple[Kernel, int]:
+def _loaded(form: Form, tiling: Tiling, device: int, own: Macros) -> tuple[Kernel, int]:
     """Returns the kernel, and how many of its clusters the device holds at once."""
-    built = kernel(form, tiling)
+    built = kernel(form, tiling, own)
     return built, built.resident_clusters(tiling.threads, tiling.cluster, tiling.shared_bytes(form))
 
 
@@ -89,7 +92,7 @@ def _load_all(form: Form, tilings: tuple[Tiling, ...], device: int) -> None:
     with ThreadPoolExecutor(len(tilings)) as threads:
         list(threads.map(build, tilings))
     for tiling in tilings:
-        _loaded(form, tiling, device)
+        _loaded(form, tiling, device, ())
 
 
 def choose(given: Tilings, form: Form, m: int, widths: tuple[int, ...], k: int, device: int) -> Tiling:
@@ -140,9 +143,18 @@ def _tensor_map(operand: Operand, box_rows: int, device: int) -> bytes:
 class Launch:
     """All of a call on the current device but its addresses. It writes those in place, so it serves one thread."""
 
-    def __init__(self, form: Form, tiling: Tiling, a: Operand, bs: Sequence[Operand], factors: Sequence[float]) -> None:
+    def __init__(
+        self,
+        form: Form,
+        tiling: Tiling,
+        a: Operand,
+        bs: Sequence[Operand],
+        factors: Sequence[float],
+        own: Macros = (),
+        others: int = OTHERS,
+    ) -> None:
         device = torch.cuda.current_device()
-        built, resident = _loaded(form, tiling, device)
+        built, resident = _loaded(form, tiling, device, own)
         out_n = tiling.block_n // (1 + form.gated)
         rows, columns, turns = tiling.grid(a.rows, [b.rows for b in bs], form.gated)
         waves = -(-turns // resident)
@@ -154,7 +166,7 @@ class Launch:
             for operand, box in [(a, a_box), *((b, b_box) for b in bs)]
             for height in (box, operand.rows % box or box)
         ]
-        words = 2 * len(bs) + OTHERS
+        words = 2 * len(bs) + others
         if form.scaled:
             words += 1 + len(bs)
         packed = b"".join(maps) + bytes(8 * words)

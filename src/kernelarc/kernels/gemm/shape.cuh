@@ -29,25 +29,18 @@ struct Operand {
     TensorMap whole, edge;
 };
 
+#ifndef HAS_OWN_EPILOGUE
 struct EpilogueTensors {
     const Element *scale, *shift, *residual;
     Element* kept[2];  // with KEEPS, for each half as it is before the activation
 };
-
-// See split.py.
-struct SplitTensors {
-    const int *row_notes, *column_notes;
-    int* doubts;
-};
+#endif
 
 struct Arguments {
     Operand a, b[PARTS];
     void* outs[PARTS];
     const void* biases[PARTS];  // each may be null
-    union {
-        EpilogueTensors epilogue;
-        SplitTensors split;
-    };
+    EpilogueTensors epilogue;
 #ifdef OPERAND_BYTES
     const float* block_scales[1 + PARTS];  // of a and of each b, for scaled.cu
 #endif

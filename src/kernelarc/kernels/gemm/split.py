@@ -1,216 +1,172 @@
-"""FP32 products on tensor cores, at FP32 accuracy: by split.cu on a Hopper GPU, and by PyTorch anywhere else.
+"""FP32 products on tensor cores, at FP32 accuracy. Each goes to one of the kernels in `fp32`, or else to PyTorch."""
 
-As in the QR kernels, a number is two FP16 numbers, `high + low / 2048`, and three products of those stand for one.
-Each row of `a` and column of `b` is first scaled by a power of two, so that its largest entry fills FP16's range.
-Entries under 2**-28 of that lose bits. Where this could show in a result, its tile is computed again in plain FP32.
-"""
-
-import functools
-import threading
-from collections.abc import Sequence
-from typing import NamedTuple
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from ..cuda.hopper import has_hopper
-from .launch import Launch, Operand, Tilings, choose
-from .tilings import Form, Tiling
-from .triton_gemm import load_tile, operand, store_tile
+from ..cuda.hopper import has_hopper, multiprocessors
+from .fp32 import costs, halves, portable, thirds
+from .fp32.costs import HopperTiling, Task
+from .fp32.epilogue import BATCH_AXES, Ending, Epilogue
+from .fp32.portable import Portable
+from .fp32.thirds import Thirds
+from .tilings import Tiling
 
-__all__ = ["Tiling", "form_of", "is_worth_splitting", "matmul", "projections"]
+__all__ = ["Portable", "Thirds", "Tiling", "builds", "matmul", "projections", "task_of"]
 
-_SPLIT_ENTRIES = 4096  # that a program takes at once
-_LONGEST_HELD = 8192  # a row that one program can hold, and so needs to read only once
+AnyTiling = HopperTiling | Portable
+Tilings = AnyTiling | tuple[HopperTiling, ...] | None  # one; a few, for any size; or the default
 _LONGEST_SIDE = 1 << 24
-_TERMS = tl.constexpr(32)  # high halves, and then as many low ones, make a row of one of the kernel's stages
-_PIECES = tl.constexpr(16)  # in which the extremes of other rows are found
-_WARP_ROWS = tl.constexpr(16)  # of a tile, which have one note of doubt
-_INFINITY = tl.constexpr(0x7F800000)
+_MOST_RESULTS = 1 << 36  # the kernels count tiles in 32 bits
+_IN_DOUBT = Thirds(128, 128)  # computes again what halves.cu is not sure of
 
 
-class Halves(NamedTuple):
-    numbers: Tensor  # [rows, twice K], with zeros up to a whole stage
-    notes: Tensor  # for each row: twice the exponent that takes it back to its true size, plus one if it lost bits
+def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    if b.ndim == 2:
+        return (*a.shape[:-1], b.shape[1])
+    return (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
-@triton.jit
-def _extremes(values: tl.tensor) -> tl.tuple:
-    """The bits of each magnitude, which are in the order of the numbers, with NaN last; and those with zero last."""
-    bits = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    return bits, tl.where(bits == 0, _INFINITY, bits)
+def _folded(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns them as [..., M, K] and [..., N, K], with one batch. Axes along which `b` stays the same become rows."""
+    if b.ndim == 2:
+        return a.reshape(-1, a.shape[-1]), b.mT
+    batch = _result_shape(a, b)[:-2]
+    a = a.expand(*batch, -1, -1)
+    b = b.mT.expand(*batch, -1, -1)
+    while a.ndim > 2:
+        members, m, _ = a.shape[-3:]
+        is_a_view = m == 1 or a.stride(-3) == m * a.stride(-2)
+        if members > 1 and not (b.stride(-3) == 0 and is_a_view):
+            break
+        a = a.flatten(-3, -2)
+        b = b.select(-3, 0)
+    if (surplus := a.ndim - 2 - BATCH_AXES) > 0:
+        return a.flatten(0, surplus), b.flatten(0, surplus)
+    return a, b
 
 
-@triton.jit
-def _measure(
-    matrix: tl.tuple, found: tl.tensor, rows: tl.tensor, k: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
-) -> None:
-    """Finds the largest and the least entry in one piece of each row."""
-    row = tl.program_id(0) * HEIGHT
-    piece = tl.program_id(1)
-    largest = tl.zeros((HEIGHT, WIDTH), tl.int32)
-    least = tl.full((HEIGHT, WIDTH), _INFINITY, tl.int32)
-    for column in range(piece * WIDTH, k, _PIECES * WIDTH):
-        bits, nonzero = _extremes(load_tile(matrix, row, column, rows, k, HEIGHT, WIDTH, True, "pointer"))
-        largest = tl.maximum(largest, bits)
-        least = tl.minimum(least, nonzero)
-    down = row + tl.arange(0, HEIGHT)
-    tl.store(found + piece * rows + down, tl.max(largest, 1), mask=down < rows)
-    tl.store(found + (_PIECES + piece) * rows + down, tl.min(least, 1), mask=down < rows)
+def _task(a: Tensor, b: Tensor) -> Task:
+    *batch, m, k = a.shape
+    return Task(math.prod(batch), m, b.shape[-2], k, thirds.side_of(a), thirds.side_of(b))
 
 
-@triton.jit
-def _split(
-    matrix: tl.tuple,
-    found: tl.tensor,
-    numbers: tl.tensor,
-    notes: tl.tensor,
-    rows: tl.tensor,
-    k: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """`found` is what `_measure` found, or None if a tile has whole rows."""
-    tiles_across = tl.cdiv(k, WIDTH)
-    row = tl.program_id(0) // tiles_across * HEIGHT
-    column = tl.program_id(0) % tiles_across * WIDTH
-    down = row + tl.arange(0, HEIGHT)
-    values = load_tile(matrix, row, column, rows, k, HEIGHT, WIDTH, True, "pointer")
-    if found is None:
-        largest, least = _extremes(values)
-    else:
-        places = found + down[:, None] + tl.arange(0, _PIECES)[None, :] * rows
-        largest = tl.load(places, (down < rows)[:, None], 0)
-        least = tl.load(places + _PIECES * rows, (down < rows)[:, None], 0)
-    peak = tl.max(largest, 1)
-    exponent = tl.maximum((peak >> 23) - 141, -126)  # the scaled peak lies between 2**14 and 2**15
-    scale = ((127 - exponent) << 23).to(tl.float32, bitcast=True)
-    is_lossy = (peak >= _INFINITY) | (tl.min(least, 1).to(tl.float32, bitcast=True) * scale < 2.0**-14)
-    tl.store(notes + down, 2 * exponent + is_lossy.to(tl.int32), mask=(down < rows) & (column == 0))
-    scaled = values * scale[:, None]
-    high = scaled.to(tl.float16)
-    padded = tl.cdiv(k, _TERMS) * _TERMS
-    across = column + tl.arange(0, WIDTH)
-    highs = numbers + down.to(tl.int64)[:, None] * (2 * padded) + (across // _TERMS * (2 * _TERMS) + across % _TERMS)
-    inside = (down < rows)[:, None] & (across < padded)[None, :]
-    tl.store(highs, high, mask=inside)
-    tl.store(highs + _TERMS, ((scaled - high.to(tl.float32)) * 2048).to(tl.float16), mask=inside)
+def task_of(a: Tensor, b: Tensor) -> Task:
+    """Returns what the choice of a kernel for `a @ b` depends on."""
+    return _task(*_folded(a, b))
 
 
-@triton.jit
-def _redo(
-    a: tl.tuple,
-    b: tl.tuple,
-    bias: tl.tensor,
-    out: tl.tuple,
-    doubts: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    block_n: tl.tensor,
-) -> None:
-    """A program has 64 rows of one of the kernel's tiles, which are at most 128 wide."""
-    tiles_across = tl.cdiv(n, block_n)
-    row = tl.program_id(0) // tiles_across * 64
-    tile = tl.program_id(0) % tiles_across
-    warps = (row // _WARP_ROWS + tl.arange(0, 64 // _WARP_ROWS)).to(tl.int64)
-    if tl.max(tl.load(doubts + warps * tiles_across + tile, warps * _WARP_ROWS < m, 0)) != 0:
-        column = tile * block_n
-        end = tl.minimum(n, column + block_n)
-        negated = tl.zeros((64, 128), tl.float32)
-        for start in range(0, k, 16):
-            left = load_tile(a, row, start, m, k, 64, 16, True, "pointer")
-            right = load_tile(b, start, column, k, end, 16, 128, True, "pointer")
-            negated -= tl.dot(left, right, input_precision="ieee")  # Triton would fold an addition into the product
-        values = 0 - negated
-        if bias is not None:
-            across = column + tl.arange(0, 128)
-            values += tl.load(bias + across, across < end, 0)[None, :]
-        store_tile(out, row, column, m, end, values, True)
+def builds(task: Task, ending: Ending, tiling: AnyTiling) -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
+    """Returns the calls that build a tiling's CUDA kernels."""
+    if isinstance(tiling, Portable):
+        return []
+    if isinstance(tiling, Thirds):
+        return [(thirds.kernel, (task.a, task.b, ending, tiling))]
+    halving = [(halves.halving_kernel, (name,)) for name in ("balance", "halve")]
+    return [(halves.kernel, (halves.form_of(task.k), ending, tiling)), *halving, *builds(task, ending, _IN_DOUBT)]
 
 
-def _halves(matrix: Tensor) -> Halves:
-    rows, k = matrix.shape
-    padded = k + -k % _TERMS.value
-    halves = Halves(
-        matrix.new_empty((rows, 2 * padded), dtype=torch.float16), matrix.new_empty(rows, dtype=torch.int32)
-    )
-    is_along_k = matrix.stride(1) == 1
-    found = None
-    if is_along_k and k <= _LONGEST_HELD:
-        width = triton.next_power_of_2(padded)
-        height = max(1, _SPLIT_ENTRIES // width)
-        warps = 8
-    else:
-        # With more warps, a tile that is transposed takes twice as long.
-        height, width = (2, 1024) if is_along_k else (32, 64)
-        warps = 2
-        found = matrix.new_empty((2 * _PIECES.value, rows), dtype=torch.int32)
-        grid = (-(-rows // height), _PIECES.value)
-        _measure[grid](operand(matrix), found, rows, k, height, width // 2, num_warps=warps)
-    tiles = -(-rows // height) * -(-k // width)
-    _split[(tiles,)](operand(matrix), found, *halves, rows, k, height, width, num_warps=warps)
-    return halves
+def _chosen(given: Tilings, task: Task, a: Tensor) -> AnyTiling | None:
+    """Returns None for PyTorch's own product."""
+    if isinstance(given, Portable):
+        return given
+    if not has_hopper(a):
+        has_bf16_cores = a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0)
+        return Portable() if given is None and has_bf16_cores and costs.is_portable_quicker(task) else None
+    if isinstance(given, Thirds | Tiling):
+        return given if costs.is_possible(given, task) else None
+    return costs.fastest(task, given, multiprocessors(a.get_device()))
 
 
-def is_worth_splitting(m: int, n: int, k: int) -> bool:
-    """Compares microseconds on an H200. Splitting reads and writes both operands, and takes launches of its own."""
-    flop = 2 * m * n * k
-    return 10 + flop / 200e6 + (m + n) * k * 4e-6 < flop / 25e6
+class _Products:
+    """Products of one left operand, which is split into halves only once."""
+
+    def __init__(self, a: Tensor) -> None:
+        self._a = a
+        self._split: tuple[halves.Halves, Tensor] | None = None
+
+    def times(self, b: Tensor, epilogue: Epilogue, given: Tilings) -> Tensor:
+        a = self._a
+        shape = _result_shape(a, b)
+        sides = (a.shape[:-1].numel(), *b.shape[-2:])
+        if not (0 < math.prod(shape) < _MOST_RESULTS and min(sides) > 0 and max(sides) < _LONGEST_SIDE):
+            return epilogue.after(a.float() @ b.float())
+        if a.dtype != b.dtype:  # FP16 has more bits than a third
+            a, b = (x.float() if x.dtype == torch.float16 else x for x in (a, b))
+        left, right = _folded(a, b)
+        tiling = _chosen(given, _task(left, right), a)
+        if tiling is None:
+            return epilogue.after(a.float() @ b.float())
+        if isinstance(tiling, Portable) and not epilogue.is_portable:
+            first_steps = Epilogue(epilogue.bias, epilogue.factor)
+            return epilogue._replace(bias=None, factor=None).after(self.times(b, first_steps, tiling))
+        out = a.new_empty((*left.shape[:-1], shape[-1]), dtype=epilogue.dtype)
+        with torch.cuda.device_of(a):
+            self._launch(left, right, epilogue.laid_out(shape, out.shape), out, tiling)
+        return out.view(shape)
+
+    def _launch(self, a: Tensor, b: Tensor, epilogue: Epilogue, out: Tensor, tiling: AnyTiling) -> None:
+        if isinstance(tiling, Thirds):
+            thirds.multiply(a, b, epilogue, out, tiling)
+        elif isinstance(tiling, Portable):
+            portable.multiply(a, b, epilogue.bias, epilogue.factor, out, tiling)
+        elif out.ndim == 2:
+            self._by_halves(a, b, epilogue, out, tiling)
+        else:
+            for member in itertools.product(*map(range, out.shape[:-2])):
+                _Products(a[member])._by_halves(a[member], b[member], epilogue.of(member), out[member], tiling)
+
+    def _by_halves(self, a: Tensor, b: Tensor, epilogue: Epilogue, out: Tensor, tiling: Tiling) -> None:
+        if self._split is None:
+            left, right = halves.of_both(a, b)
+            self._split = left, right.shifts
+        else:
+            left, shifts = self._split
+            right = halves.of_another(b, shifts)
+        doubts = halves.multiply(left, right, a.shape[1], epilogue, out, tiling)
+        thirds.multiply(a, b, epilogue, out, _IN_DOUBT, doubts)
 
 
-def form_of(n: int, k: int) -> Form:
-    # Truncation costs a sum of like signs as much as FP32's rounding does over 16 times as many terms.
-    return Form(torch.float32, aligned=n % 4 == 0, short_sums=k < 16 * _TERMS.value)
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    factor: float | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    activation: str | None = None,
+    up: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    residual_first: bool = False,
+    dtype: torch.dtype = torch.float32,
+    tiling: Tilings = None,
+) -> Tensor:
+    """Returns `activation((a @ b + bias) * factor * scale + shift) * (a @ up + up_bias) + residual`, in FP32.
 
-
-@functools.lru_cache(1024)
-def _launch(m: int, n: int, k: int, tiling: Tilings, device: int, thread: int) -> tuple[Launch, int]:
-    """Returns it with the width of its tiles."""
-    form = form_of(n, k)
-    chosen = choose(tiling, form, m, (n,), k, device)
-    length = 2 * (k + -k % _TERMS.value)
-    a, b = (Operand(rows, length, length, False) for rows in (m, n))
-    return Launch(form, chosen, a, [b], [1.0]), chosen.block_n
-
-
-def _multiply(a: Halves, b: Halves, k: int, bias: Tensor | None, out: Tensor, tiling: Tilings) -> tuple[Tensor, int]:
-    """Returns where the results are in doubt, and the width of a tile."""
-    m, n = out.shape
-    launch, block_n = _launch(m, n, k, tiling, out.get_device(), threading.get_ident())
-    doubts = out.new_empty((-(-m // _WARP_ROWS.value), -(-n // block_n)), dtype=torch.int32)
-    others = [0 if one is None else one.data_ptr() for one in (out, bias, a.notes, b.notes, doubts, None, None)]
-    launch([a.numbers.data_ptr(), b.numbers.data_ptr()], others)
-    return doubts, block_n
-
-
-def _may_run(a: Tensor, bs: Sequence[Tensor]) -> bool:
-    sides = [a.shape[:-1].numel(), *(side for b in bs for side in b.shape)]
-    return has_hopper(a) and min(sides) > 0 and max(sides) < _LONGEST_SIDE
+    `a`, `b` and `up` are FP32, BF16 or FP16, and their batches broadcast. `residual` broadcasts to the result, which is
+    rounded to `dtype` at the end, and the other tensors are [N]. All have any strides. With `residual_first`, the
+    residual is added before the activation.
+    """
+    products = _Products(a)
+    gate = None if up is None else products.times(up, Epilogue(up_bias), tiling)
+    epilogue = Epilogue(bias, factor, scale, shift, activation, gate, residual, residual_first, dtype)
+    return products.times(b, epilogue, tiling)
 
 
 def projections(
-    a: Tensor, bs: Sequence[Tensor], biases: Sequence[Tensor | None], tilings: Sequence[Tilings]
+    a: Tensor,
+    bs: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    factors: Sequence[float | None],
+    tilings: Sequence[Tilings],
 ) -> list[Tensor]:
-    """Returns `a @ b + bias` for each `b`, and splits `a` only once. `a` is [..., K], and all have any strides."""
-    if not _may_run(a, bs):
-        return [a @ b if bias is None else a @ b + bias for b, bias in zip(bs, biases, strict=True)]
-    results = [a.new_empty((*a.shape[:-1], b.shape[1])) for b in bs]
-    a = a.reshape(-1, a.shape[-1])
-    m, k = a.shape
-    with torch.cuda.device_of(a):
-        left = _halves(a)
-        for b, bias, tiling, result in zip(bs, biases, tilings, results, strict=True):
-            n = b.shape[1]
-            out = result.view(m, n)
-            dense_bias = None if bias is None else bias.contiguous()
-            doubts, block_n = _multiply(left, _halves(b.T), k, dense_bias, out, tiling)
-            tiles = -(-m // 64) * doubts.shape[1]
-            _redo[(tiles,)](operand(a), operand(b), dense_bias, operand(out), doubts, m, n, k, block_n, num_stages=2)
-    return results
-
-
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, tiling: Tilings = None) -> Tensor:
-    return projections(a, [b], [bias], [tiling])[0]
+    """Returns `(a @ b + bias) * factor` for each [K, N] matrix, as `matmul` does."""
+    products = _Products(a)
+    each = zip(bs, biases, factors, tilings, strict=True)
+    return [products.times(b, Epilogue(bias, factor), tiling) for b, bias, factor, tiling in each]

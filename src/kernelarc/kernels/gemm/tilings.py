@@ -1,4 +1,4 @@
-"""The knobs of hopper.cu and split.cu."""
+"""The knobs of hopper.cu and fp32/halves.cu."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

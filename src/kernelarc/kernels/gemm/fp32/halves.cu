@@ -1,7 +1,18 @@
-// An FP32 matrix product for Hopper, from the FP16 halves that split.py makes. A row of a stage has 32 terms: their
+// An FP32 matrix product for Hopper, from the FP16 halves that halving.cu makes. A row of a stage has 32 terms: their
 // high halves, and then their low ones. So the ring is that of a 16-bit product whose K is twice as long.
-#include "pipeline.cuh"
-#include "wgmma.cuh"
+#include "epilogue.cuh"
+
+// See halves.py.
+struct EpilogueTensors {
+    Results results;  // but for the bias
+    const int* row_notes;
+    int* column_notes;  // and then one more, which is set if there is any doubt
+    char* doubts;  // for every 16 x 16 results
+};
+
+#define HAS_OWN_EPILOGUE
+#include "../pipeline.cuh"
+#include "../wgmma.cuh"
 
 constexpr int TERMS = BLOCK_K / 2, SLICES = TERMS / 16;
 constexpr int RUN = SHORT_SUMS ? 1 : SLICES;  // slices that the tensor cores add up by themselves
@@ -19,17 +30,17 @@ struct Unscaling {
     }
 };
 
-// From a warp's 16 rows of sums to the output. A lane has two rows that lie 8 apart, and two of every 8 columns.
-class Results {
+// From a warp's 16 rows of sums to shared memory. A lane has two rows that lie 8 apart, and two of every 8 columns.
+class Unscaled {
   public:
-    // It starts the loads that `store` needs.
-    DEVICE Results(const Arguments& given, Tile tile)
+    // It starts the loads that `stage` needs.
+    DEVICE Unscaled(const Arguments& given, Tile tile)
         : given(given), top(tile.row + threadIdx.x / 32 * 16), left(tile.column), n(given.parts[0].n) {
         UNROLL for (int index = 0; index < 2; ++index)
-            row_notes[index] = row_of(index) < given.m ? given.split.row_notes[row_of(index)] : 0;
+            row_notes[index] = row_of(index) < given.m ? given.epilogue.row_notes[row_of(index)] : 0;
         UNROLL for (int index = 0; 32 * index < BLOCK_N; ++index) {
             const int column = left + 32 * index + lane;
-            column_notes[index] = column < n ? given.split.column_notes[column] : 0;
+            column_notes[index] = column < n ? given.epilogue.column_notes[column] : 0;
             bias[index] = given.biases[0] && column < n ? static_cast<const float*>(given.biases[0])[column] : 0;
         }
     }
@@ -49,17 +60,14 @@ class Results {
             }
             is_doubtful = __any_sync(WARP, is_doubtful);
         }
-        if (lane == 0 && top < given.m && left < n)
-            given.split.doubts[1ll * top / 16 * ((n + BLOCK_N - 1) / BLOCK_N) + left / BLOCK_N] = is_doubtful;
+        if (is_doubtful) given.epilogue.column_notes[n] = 1;
+        if (lane < BLOCK_N / 16 && top < given.m && left + 16 * lane < n)
+            given.epilogue.doubts[1ll * top / 16 * ((n + 15) / 16) + left / 16 + lane] = is_doubtful;
     }
 
-    // The copy engine takes the rows from shared memory, during the next tile's products.
-    DEVICE void store(const float* total, const float* crossed) const {
-        float* const out = static_cast<float*>(given.outs[0]);
-        const Address staged = shared_memory() + RESULTS + threadIdx.x / 32 * 16 * PITCH;
+    DEVICE void stage(const float* total, const float* crossed) const {
+        const unsigned staged = RESULTS + (threadIdx.x / 32 * 16 + lane / 4) * PITCH + lane % 4 * 8;
         const Unscaling rows[2] = {row_notes[0], row_notes[1]};
-        await_stored_bytes();
-        __syncwarp();
         UNROLL for (int unit = 0; unit < BLOCK_N / 8; ++unit) {
             float values[2][2];
             UNROLL for (int side = 0; side < 2; ++side) {
@@ -67,28 +75,13 @@ class Results {
                 const float added = of_column(bias, 8 * unit + side);
                 UNROLL for (int index = 0; index < 2; ++index) {
                     const int sum = 4 * unit + 2 * index + side;
-                    const float joined = (total[sum] + crossed[sum] * (1.f / 2048)) * (rows[index].first * column.first);
+                    const float scaled = total[sum] + crossed[sum] * (1.f / 2048);
+                    const float joined = scaled * (rows[index].first * column.first);
                     values[index][side] = joined * (rows[index].second * column.second) + added;
                 }
             }
-            const int column = 8 * unit + lane % 4 * 2;
-            UNROLL for (int index = 0; index < 2; ++index) {
-                if constexpr (ALIGNED) {
-                    const Address place = staged + (8 * index + lane / 4) * PITCH + 4 * column;
-                    store_shared(place, float2{values[index][0], values[index][1]});
-                } else {
-                    UNROLL for (int side = 0; side < 2; ++side)
-                        if (row_of(index) < given.m && left + column + side < n)
-                            out[1ll * row_of(index) * n + left + column + side] = values[index][side];
-                }
-            }
-        }
-        if constexpr (ALIGNED) {
-            show_to_engines();
-            __syncwarp();
-            if (lane < 16 && top + lane < given.m && left < n)
-                store_bytes(out + 1ll * (top + lane) * n + left, staged + lane * PITCH, 4 * min(BLOCK_N, n - left));
-            __syncwarp();
+            UNROLL for (int index = 0; index < 2; ++index)
+                shared<float2>(staged + 8 * index * PITCH + 32 * unit) = {values[index][0], values[index][1]};
         }
     }
 
@@ -110,7 +103,7 @@ class Results {
 DEVICE void consume(const Arguments& given, Seat seat, int slab) {
     Ring ring;
     for_each_tile(given, seat, [&](Tile tile, bool) {
-        const Results results(given, tile);
+        const Unscaled unscaled(given, tile);
         Sums total = {}, leading, crossed;
         Address in_use;
         _Pragma("unroll 1") for (int step = 0; step < given.steps; ++step, ring.advance()) {
@@ -139,8 +132,11 @@ DEVICE void consume(const Arguments& given, Seat seat, int slab) {
         await_products<0>();
         pin(crossed);
         release(seat, in_use);
-        results.store(total[0], crossed[0]);
-        results.note_doubts(total[0], crossed[0]);
+        const Slab<64, BLOCK_N, PITCH> results = {{}, tile.row + 64 * slab, tile.column, RESULTS + 64u * slab * PITCH};
+        results.await_room();
+        unscaled.stage(total[0], crossed[0]);
+        unscaled.note_doubts(total[0], crossed[0]);
+        results.finish(given.epilogue.results);
     });
     await_stored_bytes();
 }

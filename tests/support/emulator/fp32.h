@@ -1,0 +1,149 @@
+// What thirds.cu and halving.cu of kernels/gemm/fp32 need beyond hopper.h, and then the file that FP32_SOURCE names.
+#define UNROLL
+#define __grid_constant__
+#define shared_bytes emulator::block().memory
+#define shared_memory() 0u
+#define TYPE_IS(word) (std::strcmp(word, TEXT(TYPE)) == 0)
+#define QUOTED(word) #word
+#define TEXT(macro) QUOTED(macro)
+
+using Address = unsigned;
+constexpr unsigned WARP = -1;
+
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+
+template <class T> T __ldcg(const T* place) { return *place; }
+inline float2 from_f16(unsigned pair) { return from_halves(pair); }
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline int __ffs(int value) { return __builtin_ffs(value); }
+inline bool __any_sync(unsigned mask, bool value) { return __reduce_or_sync(mask, value); }
+inline int uniform(int value) { return value; }
+template <int> void give_registers() {}
+template <int> void take_registers() {}
+template <int> void await_products() {}
+inline void commit_products() {}
+inline void show_to_engines() {}
+inline void await_copies() {}
+inline void await_stored_bytes() {}
+inline void await_previous_kernel() {}
+inline void let_next_kernel_start() {}
+inline void cluster_publish() {}
+
+inline int __reduce_add_sync(unsigned, int value) {
+    const unsigned* words = emulator::exchange(value);
+    return std::accumulate(words, words + 32, 0u);
+}
+
+inline void cluster_wait() {
+#ifdef BLOCK_M
+    const int threads = 2 * BLOCK_M;  // only the warpgroups that multiply come to it
+#else
+    const int threads = blockDim.x;
+#endif
+    emulator::meet(emulator::peer(0).cluster_barrier, emulator::cluster_size * threads);
+}
+
+inline void sync_at(int barrier, int threads) { named_barrier(barrier, threads); }
+
+inline void pass_by(int name, int threads) {
+    emulator::Barrier& barrier = emulator::block().barriers[name];
+    ++emulator::events;
+    if (++barrier.arrived == threads) barrier.arrived = 0, ++barrier.round;
+}
+
+struct Phases {
+    unsigned short expected, arrived, parity;
+};
+
+inline volatile Phases& phases_at(Address barrier) { return *reinterpret_cast<Phases*>(shared_bytes + barrier); }
+inline void init_barrier(Address barrier, int arrivals) { new (shared_bytes + barrier) Phases(arrivals, 0, 0); }
+
+inline void arrive(Address barrier) {
+    volatile Phases& phases = phases_at(barrier);
+    ++emulator::events;
+    phases.arrived = (phases.arrived + 1) % phases.expected;
+    phases.parity = phases.parity ^ !phases.arrived;
+}
+
+inline void arrive_when_copied(Address barrier) { arrive(barrier); }
+
+inline void await(Address barrier, int parity) {
+    while (phases_at(barrier).parity == parity) emulator::pause();
+}
+
+template <int SIZE> void copy_some(Address to, const void* from, int bytes) {
+    if (to % SIZE || (bytes && reinterpret_cast<size_t>(from) % SIZE)) std::abort();
+    std::memset(shared_bytes + to, 0, SIZE);
+    std::memcpy(shared_bytes + to, from, bytes);
+}
+
+inline void store_bytes(void* to, Address from, int bytes) {
+    if ((reinterpret_cast<size_t>(to) | from | bytes) % 16) std::abort();
+    std::memcpy(to, shared_bytes + from, bytes);
+}
+
+inline float4 load_from(int rank, Address place) {
+    return *reinterpret_cast<float4*>(emulator::peer(rank).memory + place);
+}
+
+inline unsigned as_f16(float first, float second) { return to_halves(first, second); }
+
+inline unsigned as_bf16(float first, float second) {
+    const auto rounded = [](float x) {
+        const unsigned bits = std::bit_cast<unsigned>(x);
+        return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+    };
+    return rounded(first) | rounded(second) << 16;
+}
+
+inline unsigned half_at(Address place) { return *reinterpret_cast<unsigned short*>(shared_bytes + place); }
+
+template <bool TRANSPOSED> void load_fragment(unsigned (&blocks)[4], Address row) {
+    const unsigned* rows = emulator::exchange(row);
+    const int line = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+    for (int block = 0; block < 4; ++block, rows += 8) {
+        const auto at = [&](int i) { return half_at(TRANSPOSED ? rows[i] + 2 * line : rows[line] + 2 * i); };
+        blocks[block] = at(pair) | at(pair + 1) << 16;
+    }
+}
+
+#ifdef BLOCK_N
+// It reads the descriptor as the PTX manual has it, and truncates as `emulator::multiply` does.
+inline void multiply_fragment(float (&sums)[BLOCK_N / 2], unsigned (&a)[4], unsigned long long b, int adds) {
+    const auto widened = [](unsigned short half) -> double {
+        return TYPE_IS("f16") ? emulator::widen(half) : std::bit_cast<float>(unsigned(half) << 16);
+    };
+    const auto leading_bit = [](double x) {
+        return std::bit_cast<double>(std::bit_cast<unsigned long long>(x) & 0x7ffull << 52);
+    };
+    double left[2][16];
+    for (int at = 0; at < 4; ++at) {
+        const unsigned* words = emulator::exchange(a[at]) + threadIdx.x % 32 / 4 * 4;
+        for (int term = 0; term < 8; ++term)
+            left[at % 2][at / 2 * 8 + term] = widened(words[term / 2] >> term % 2 * 16);
+    }
+    const unsigned start = (b & 0x3fff) * 16, leading = (b >> 16 & 0x3fff) * 16, stride = (b >> 32 & 0x3fff) * 16;
+    const unsigned width = 256 >> (b >> 62);
+    for (int sum = 0; sum < BLOCK_N / 2; ++sum) {
+        const unsigned column = sum / 4 * 8 + threadIdx.x % 4 * 2 + sum % 2;
+        double terms[17] = {adds ? sums[sum] : 0}, largest = 0x1p-500, total = 0;
+        for (unsigned k = 0; k < 16; ++k) {
+            const unsigned place = start + (B_TRANSPOSED
+                ? 2 * column / width * leading + 2 * column % width + k / 8 * stride + k % 8 * width
+                : column / 8 * stride + column % 8 * width + 2 * k);
+            terms[k + 1] = left[sum / 2 % 2][k] * widened(half_at(place ^ (place >> 3 & (width - 16))));
+        }
+        for (double term : terms) largest = max(largest, std::isfinite(term) ? leading_bit(term) : 0);
+        for (double term : terms) total += std::trunc(term * (0x1p25 / largest));
+        sums[sum] = std::bit_cast<double>(std::bit_cast<unsigned long long>(total * largest * 0x1p-25) >> 29 << 29);
+    }
+}
+#endif
+
+#include FP32_SOURCE
