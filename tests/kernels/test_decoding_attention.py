@@ -1,12 +1,15 @@
 import math
+import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
 
 from kernelarc.kernels.attention import decoding, decoding_paged
 from kernelarc.kernels.attention.decoding import Scoring, Split
-from kernelarc.kernels.attention.decoding_launch import Heads, Tiling
+from kernelarc.kernels.attention.decoding_launch import Heads, Tiling, merge_kernel
 from kernelarc.kernels.norms import Norm
 from kernelarc.ops.decoding_attention import APPENDING_ATTENTION, DECODING_ATTENTION, MASK_SPANS
 from tests.kernels.test_paged_prefill import assert_right, batch
@@ -91,7 +94,7 @@ def assert_as_defined(given, **knobs):
     expected = operator.definition(**given | copies | {"spans": None})
     result = function(**given, **knobs)
     rounding = torch.finfo(result.dtype).eps
-    assert result.stride() == expected.stride()
+    assert result.is_contiguous() and expected.is_contiguous()
     torch.testing.assert_close(result, expected, atol=rounding * (4 if "norm" in given else 1), rtol=rounding)
     tolerance = 2 * rounding if "norm" in given else 0  # its sum has another order
     for name, cache in copies.items():
@@ -110,6 +113,8 @@ CASES = [
     on_gpu(Case(3, 4, 2, 256, 1001, mask=BF16, cap=50.0, rotated=256)),
     on_gpu(Case(1, 2, 6, 128, 100_003, rotated=128)),
     on_gpu(Case(37, 1, 20, 96, 300, FP16, torch.float32, rotated=48)),
+    on_gpu(Case(70, 8, 2, 128, 200, rotated=128)),
+    on_gpu(Case(40, 8, 8, 256, 77, write="shift", rotated=256)),
     on_gpu(Case(2, 12, 1, 64, 1, mask=None)),
 ]
 
@@ -121,6 +126,20 @@ def test_a_step_gives_its_definition_s_result_and_cache(case, card):
         if seed and case.mask and case.write != "shift":
             given["spans"] = decoding.find_spans(given["mask"], -math.inf, 1e4)
         assert_as_defined(given, split=case.split, early=case is not SMALL)
+
+
+@pytest.mark.gpu
+def test_a_position_outside_the_cache_is_a_device_side_assertion():
+    script = """if True:
+        from tests.kernels.test_decoding_attention import Case, decoding, drawn
+        given = drawn(Case(length=9), "cuda", 0)
+        given["position"].fill_(9)
+        decoding.append_and_attend(**given).cpu()
+    """
+    root = Path(__file__).parents[2]
+    ended = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=False)
+    assert ended.returncode
+    assert "the position of the new key is outside the cache" in ended.stderr + ended.stdout
 
 
 def test_keys_outside_the_span_are_not_read(card):
@@ -152,25 +171,29 @@ def test_huge_scores_cancel_against_their_peak(card):
     assert_as_defined(given, split=SMALL.split)
 
 
-def test_spans_of_random_masks(card):
+@pytest.mark.parametrize("length", [1, 5, 37, 4503])
+def test_spans_of_random_masks(length, card):
     torch.manual_seed(0)
-    entries = torch.tensor([0, -50, -990, -1100, -1e30, -torch.inf, torch.nan], dtype=BF16)
-    choices = torch.randint(3, 6, (6, 2, 1, 4500))
-    choices[0] = 5
-    choices[1, 1, 0, [70, 4400]] = torch.tensor([0, 1])
-    choices[2, 0, 0, [1, 9, 4499]] = torch.tensor([2, 0, 2])
-    choices[3, :, 0, 7] = 0
+    entries = torch.tensor([0, -50, -990, torch.nan, -1100, -1e30, -torch.inf], dtype=BF16)
+    choices = torch.randint(4, 7, (8, 2, 1, length))
+    choices[0] = 6
+    for row in range(2, 8):
+        choices[row, row % 2, 0, torch.randint(length, (3,))] = torch.randint(4, (3,))
+    choices[7, :, 0, length // 2] = 0
+    choices[6, :, 0, length // 3] = 0
     mask = entries[choices].to(card)
-    spans = decoding.find_spans(mask, 0.0, 1e3)
-    assert spans[[0, 2, 3], 1].tolist() == [0, 4500, 8]
-    assert torch.equal(spans, MASK_SPANS.definition(mask, 0.0, 1e3))
+    for given in (mask, mask[:, :1] == 0):
+        spans = decoding.find_spans(given, -1e4, 1e3)
+        assert torch.equal(spans, MASK_SPANS.definition(given, -1e4, 1e3))
+    assert spans[0].tolist() == [0, length]
 
 
-def attend_to_pages(inputs, last, split):
-    q, k, v, _, kv_indptr, kv_indices = inputs
+def attend_to_pages(inputs, last, split, has_offsets=False):
+    q, k, v, qo_indptr, kv_indptr, kv_indices = inputs
     out = torch.full_like(q, torch.nan)
     lse = q.new_full(q.shape[:2], torch.nan, dtype=torch.float32)
-    decoding_paged.attend(q, k, v, out, lse, [kv_indptr, kv_indices, last], len(kv_indices), 0.2, False, split)
+    integers = [qo_indptr if has_offsets else None, kv_indptr, kv_indices, last]
+    decoding_paged.attend(q, k, v, out, lse, integers, len(last), len(kv_indices), 0.2, False, split)
     return out, lse
 
 
@@ -194,6 +217,14 @@ def test_paged_requests_of_any_lengths(keys, options, split, card):
     assert_right(attend_to_pages(inputs, last, split), inputs, 0.2, last)
 
 
+@pytest.mark.parametrize(
+    "requests", [[(1, 130), (1, 7)], [(3, 90), (0, 20), (0, 0)], [(2, 101), (5, 3)], [(0, 9), (1, 60), (0, 1)]]
+)
+def test_a_paged_request_may_have_any_number_of_queries(requests, card):
+    inputs, last = batch(card, requests, **PAGED)
+    assert_right(attend_to_pages(inputs, last, IN_PARTS, has_offsets=True), inputs, 0.2, last)
+
+
 def test_paged_offsets_are_clamped_as_a_slice_s_are(card):
     inputs, last = batch(card, [(1, 100)] * 4, **PAGED)
     inputs[4] = torch.tensor([10, 70, 30, 99, 1 << 20], dtype=torch.int32, device=card)
@@ -213,8 +244,10 @@ def test_a_page_that_does_not_exist_gives_nan_to_its_request_alone(card):
 def test_the_kernels_compile_and_stay_in_their_registers():
     heads = Heads(BF16, 128, 8, 4)
     split = decoding.usual_split(heads, 1, 4096, False, 132)
-    features = dict.fromkeys(("APPENDS", "NORM", "NORM_ROUNDS", "NORM_OFFSET", "CAPS", "ROUNDS"), 1)
-    macros = split.tiling.macros(heads) | features | {"SHIFTS": 0, "ROTATED": 128, "POSITION": "int", "MASK": "HALVES"}
-    macros |= {"REHEARSES": 0, "KEY_STRIDE": 16, "VALUE_STRIDE": 16}
-    assert spilled_bytes(decoding.kernel("decoding_dense.cu", "attend", **macros)) <= 16
-    assert spilled_bytes(decoding_paged.kernel(heads, split.tiling, torch.int32, 1)) == 0
+    form = decoding.Form(heads, split.tiling, (128, 128), "HALVES", True, True, True, torch.int64, 128, Norm(1e-6))
+    assert spilled_bytes(decoding.kernel(form)) <= 16
+    shifting = decoding.usual_split(heads, 1, 4096, True, 132).tiling
+    assert spilled_bytes(decoding.kernel(form._replace(tiling=shifting, position=None, mask="FILLS"))) == 0
+    assert spilled_bytes(decoding.spans_kernel("FILLS", torch.bool)) == 0
+    assert spilled_bytes(merge_kernel(heads)) == 0
+    assert spilled_bytes(decoding_paged.kernel(heads, split.tiling, torch.int64, 1)) <= 16

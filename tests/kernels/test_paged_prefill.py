@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernelarc import ops
-from kernelarc.kernels.attention import paged, paged_hopper, plain
+from kernelarc.kernels.attention import decoding_paged, paged, paged_hopper, plain
 from tests.support.helpers import spilled_bytes
 
 SMALL = paged.Config(16, 16, 2)
@@ -17,11 +17,12 @@ HOPPER = paged.Config(16, 16, 2, hopper=True)
 SHARERS = {"tiles": 0, "few keys": 1, "shared keys": 2}
 
 
-@pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in SHARERS)])
+@pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in (*SHARERS, "decoding"))])
 def each(request, monkeypatch):
     """The configuration of each kernel, whatever the count of keys."""
     monkeypatch.setattr(paged_hopper, "has_few_keys", lambda *_: bool(SHARERS.get(request.param)))
     monkeypatch.setattr(paged_hopper, "sharers_for", lambda *_: SHARERS.get(request.param, 0))
+    monkeypatch.setattr(decoding_paged, "has_few_queries", lambda *_: request.param == "decoding")
     return SMALL if request.param == "triton" else HOPPER
 
 

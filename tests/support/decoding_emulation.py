@@ -15,7 +15,7 @@ class _Emulated:
             sources = shutil.copytree(path.parent, Path(folder, "attention"))
             Path(folder, "cuda").mkdir()
             shutil.copy(Path(__file__).parent / "emulator" / "warps.h", Path(folder, "cuda", "warps.cuh"))
-            self._kernel = EmulatedKernel(sources / path.name, name, **{"SHARED_BYTES": 16} | macros)
+            self._kernel = EmulatedKernel(sources / path.name, name, "-O1", **{"SHARED_BYTES": 1024} | macros)
 
     def __call__(self, blocks, threads, job, shared=0, early=False):
         self.launch_struct(None, blocks, threads, shared, job)
@@ -24,7 +24,12 @@ class _Emulated:
         self._kernel.launch_struct(device, blocks, threads, shared, job)
 
 
-_BUILDERS = [(decoding, "kernel"), (decoding_paged, "kernel"), (decoding_launch, "merge_kernel")]
+_BUILDERS = [
+    (decoding, "kernel"),
+    (decoding, "spans_kernel"),
+    (decoding_paged, "kernel"),
+    (decoding_launch, "merge_kernel"),
+]
 _CACHED = [functools.cache(getattr(module, name).__wrapped__) for module, name in _BUILDERS]
 
 

@@ -1,4 +1,4 @@
-"""Runs the QR kernels' own source on the CPU, in place of `runtime.cuda.nvrtc.Kernel`."""
+"""Runs a kernel's own source on the CPU, in place of `runtime.cuda.nvrtc.Kernel`."""
 
 import ctypes
 import itertools
@@ -12,12 +12,12 @@ RESIDENT_CLUSTERS = 2  # so that strips wait for each other, and a team takes se
 
 
 class EmulatedKernel:
-    def __init__(self, path, name, **macros):
+    def __init__(self, path, name, optimisation="-O2", **macros):
         self._cluster = macros.get("CLUSTER", 1)
         macros |= {"SOURCE": f'"{path}"', "KERNEL": name}
         flags = [
             "-std=c++20",
-            "-O2",
+            optimisation,
             "-ftree-vectorize",
             "-march=native",
             "-fno-strict-aliasing",

@@ -12,6 +12,7 @@ from kernelarc.compiler.ir import (
     aliased_operands,
     argument,
     aten,
+    is_number,
     is_symbolic,
     tensor_argument,
     value,
@@ -57,14 +58,14 @@ def _has_one_query(query: Node) -> bool:
 
 def _fused(program: Program, node: Node) -> _Call | None:
     query, key, values, mask = (argument(node, name) for name in ("query", "key", "value", "attn_mask"))
-    scale = argument(node, "scale")
     if not _has_one_query(query) or argument(node, "dropout_p") or argument(node, "is_causal"):
-        return None
-    if not isinstance(scale, int | float | None) or not 0 < (1 if scale is None else scale) < math.inf:
         return None
     dtype = value(query).dtype
     size = value(query).shape[3]
-    scoring = Scoring(float(scale or size**-0.5), hidden_row=0.0)
+    scale = size**-0.5 if argument(node, "scale") is None else argument(node, "scale")
+    if not (is_number(scale) and 0 < scale < _LARGEST_FP32):
+        return None
+    scoring = Scoring(float(scale), hidden_row=0.0)
     if mask is not None and value(mask).dtype == torch.bool:  # it hides a key whatever its score
         fill = fill_for_false(program.target.device, dtype, size)
         return _Call(query, key, values, mask, scoring._replace(fill=fill, adds_fill=True), 0.0)
@@ -84,15 +85,11 @@ def _written_out(program: Program, found: Attention) -> _Call | None:
         return call
     [mask] = masks
     if mask.fill is not None:
-        return call._replace(
-            mask=mask.node, scoring=call.scoring._replace(fill=mask.fill), marks_hidden=mask.marks_hidden
-        )
-    if mask.scale != 1:
+        scoring = call.scoring._replace(fill=mask.fill)
+        return call._replace(mask=mask.node, scoring=scoring, marks_hidden=mask.marks_hidden)
+    if mask.scale != 1 or not value(mask.node).is_floating_point():
         return None
-    is_added = value(mask.node).is_floating_point()
-    return (
-        call._replace(mask=mask.node, scoring=call.scoring._replace(rounds=dtype in mask.dtypes)) if is_added else None
-    )
+    return call._replace(mask=mask.node, scoring=call.scoring._replace(rounds=dtype in mask.dtypes))
 
 
 def _fits(call: _Call) -> bool:
@@ -260,7 +257,7 @@ def _take_writes(program: Program, call: Node) -> None:
         old = write.call
         fused.append(write.version)
         write.version.update_arg(1, fused)
-        program.graph.erase_node(old)  # type: ignore[union-attr]
+        old.graph.erase_node(old)
     call.replace_all_uses_with(fused)
 
 
@@ -272,12 +269,10 @@ def _use_kernel(program: Program, _: Knobs) -> bool:
             call = _call_at(program, node)
             if call is None or not _fits(call):
                 continue
-            batch, heads, _, size = value(node).shape
-            like = value(node).new_empty([batch, 1, heads, size]).transpose(1, 2)
             key, values = unrepeated_pair(program, call.key, call.values)
             call = call._replace(key=key, values=values)
             operands = (call.query, call.key, call.values, masks.prepared(call), masks.spans(call), call.scoring)
-            calls.append(program.call(_ATTEND, *operands, like=like))
+            calls.append(program.call(_ATTEND, *operands, like=value(node).new_empty(value(node).shape)))
         program.replace(node, calls[-1])
     program.prune()
     for attention in calls:

@@ -39,7 +39,8 @@ def _shapes(scale: float | Tensor | None, **tensors: Any) -> tuple[Tensor, Tenso
 def _options(knobs: Knobs, given: dict[str, Any], target: Target) -> dict[str, Any] | None:
     block_q, block_k, stages = (int(str(knobs[name])) for name in _BLOCKS)
     config = paged.Config(block_q, block_k, stages, bool(knobs["hopper"]))
-    if config.hopper and (config != _HOPPER or given["q"].shape[2] > paged_hopper.LARGEST_SIZE):
+    is_too_wide = given["qo_indptr"] is not None and given["q"].shape[2] > paged_hopper.LARGEST_SIZE
+    if config.hopper and (config != _HOPPER or is_too_wide):
         return None  # those kernels have one tiling
     fits = config.shared_bytes(given["q"].shape[2]) <= target.shared_memory
     return {"config": config} if fits else None

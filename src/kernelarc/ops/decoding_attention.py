@@ -10,9 +10,9 @@ from kernelarc.ops.operators import Operator
 
 def _spans(mask: Tensor, fill: float, gap: float) -> Tensor:
     numbers = torch.where(mask, 0.0, fill) if mask.dtype == torch.bool else mask.float()
-    top = numbers.amax(-1, keepdim=True)
-    below = (top - top.abs() / 128) - (numbers + numbers.abs() / 128)
-    counts = ~(numbers.isneginf() | (below > gap)).all(2).all(1)
+    top = numbers.masked_fill(numbers.isnan(), -torch.inf).amax(-1, keepdim=True)
+    is_hidden = numbers.isneginf() | (numbers + numbers.abs() / 128 < top - top.abs() / 128 - gap)
+    counts = ~is_hidden.all(2).all(1)
     keys = torch.arange(mask.shape[3], dtype=torch.int32, device=mask.device)
     end = torch.where(counts, keys + 1, 0).amax(1)
     return torch.stack([torch.where(counts, keys, end[:, None]).amin(1), end], 1)
@@ -41,12 +41,7 @@ def _attend(
     is_hidden = scores.isneginf().all(-1, keepdim=True)
     weights = scores.masked_fill(is_hidden, 0).softmax(-1)
     attended = (weights.reshape(grouped) @ value_cache.to(wide)).reshape(batch, heads, 1, size)
-    return (
-        attended.masked_fill(is_hidden, scoring.hidden_row)
-        .to(query.dtype)
-        .reshape(batch, 1, heads, size)
-        .transpose(1, 2)
-    )
+    return attended.masked_fill(is_hidden, scoring.hidden_row).to(query.dtype)
 
 
 def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ inline Address __cvta_generic_to_shared(const void* place) { return shared_addre
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(volatile float a, float b) { return a *= b, a; }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+inline void atomicMax(int* place, int value) { *place = max(*place, value); }
 inline bool __any_sync(unsigned mask, bool value) { return __reduce_or_sync(mask, value); }
 
 inline bool __syncthreads_or(bool value) {

@@ -219,28 +219,26 @@ template <typename Cache> struct Stream {
     }
 };
 
-// No block may send its sums before the receiver has done this.
+// No block may send its sums before their receiver expects them.
 DEVICE void open_cluster() {
     if constexpr (CLUSTER > 1) {
-        if (threadIdx.x == 0) init_barrier(address_of(&shared().arrivals), 1);
-    }
-}
-
-DEVICE void expect_sums() {
-    if constexpr (CLUSTER > 1) {
-        const int owned = (ITEMS - own_rank() + CLUSTER - 1) / CLUSTER;
-        if (threadIdx.x == 0) expect_bytes(address_of(&shared().arrivals), owned * CLUSTER * 24);
+        if (threadIdx.x == 0) {
+            const int owned = (ITEMS - own_rank() + CLUSTER - 1) / CLUSTER;
+            init_barrier(address_of(&shared().arrivals), 1);
+            expect_bytes(address_of(&shared().arrivals), owned * CLUSTER * (sizeof(float4) + sizeof(float2)));
+        }
+        __syncwarp();
         cluster_arrive();
         cluster_wait();
     }
 }
 
 // Merges what the cluster's warps have left.
-DEVICE void merge_sums(const Results& results, const Team& team, Part part, int phase, bool stores) {
+DEVICE void merge_sums(const Results& results, const Team& team, Part part) {
     Shared& memory = shared();
     const Address barrier = address_of(&memory.arrivals);
     const auto store = [&](int item, Partial partial) {
-        if (stores && item / FOURS < team.heads) results.store(part, team.head(item / FOURS), item % FOURS, partial);
+        if (item / FOURS < team.heads) results.store(part, team.head(item / FOURS), item % FOURS, partial);
     };
     __syncthreads();
     _Pragma("unroll 1") for (int item = threadIdx.x; item < ITEMS; item += THREADS) {
@@ -257,7 +255,7 @@ DEVICE void merge_sums(const Results& results, const Team& team, Part part, int 
         }
     }
     if constexpr (CLUSTER > 1) {
-        await(barrier, phase);
+        await(barrier, 0);
         _Pragma("unroll 1") for (int own = threadIdx.x; own * CLUSTER + own_rank() < ITEMS; own += THREADS) {
             const Partial partial = merged<CLUSTER>([&](int rank) {
                 return Partial{memory.sent_sums[rank][own], memory.sent_levels[rank][own]};

@@ -7,7 +7,7 @@ import functools
 import math
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +24,9 @@ _STEP = struct.Struct(
 )
 _SEARCH = struct.Struct(_MASK_FORMAT + "P2if0P")
 _SEARCH_THREADS = 512
-_POSITIONS = {torch.int32: "int", torch.int64: "long long"}
-_LARGE_BYTES = 512 << 10  # of a block. With more, further blocks repay the kernel that merges their parts
-_PREFETCHED_BYTES = 2 << 20  # more would hold up the kernel before
+_SEARCH_BYTES = 12 * _SEARCH_THREADS // 32
+_LARGE_BYTES = 256 << 10  # of a block. With more, further blocks repay the kernel that merges their parts
+_PREFETCHED_BYTES = 12 << 20  # L2 holds them beside the weights that are streamed meanwhile
 _MOST_PREFETCHED_KEYS = 256  # of a warp
 
 
@@ -45,7 +45,6 @@ class Split(NamedTuple):
     tiling: Tiling
     parts: int = 1  # clusters that divide a row's keys
     prefetched_bytes: int = _PREFETCHED_BYTES
-    rehearses: bool = False
 
 
 class _New(NamedTuple):
@@ -64,21 +63,48 @@ class _New(NamedTuple):
     def shifts(self) -> bool:
         return self.key is not None and self.position is None
 
-    def macros(self) -> dict[str, float | str]:
-        return {
-            "APPENDS": self.key is not None,
-            "SHIFTS": self.shifts,
-            "POSITION": "int" if self.position is None else _POSITIONS[self.position.dtype],
-            "ROTATED": 0 if self.cos is None else self.cos.shape[-1],
-            "NORM": self.norm is not None,
-            "NORM_OFFSET": self.norm.offset if self.norm else 0,
-            "NORM_ROUNDS": self.norm is not None and self.norm.rounds_first,
-        }
+
+class Form(NamedTuple):
+    """What decoding_dense.cu is built for. Neither the batch nor the length is part of it."""
+
+    heads: Heads
+    tiling: Tiling
+    strides: tuple[int, int]  # from one key to the next, and from one value to the next
+    mask: str = "NONE"
+    caps: bool = False
+    rounds: bool = False
+    appends: bool = False
+    position: torch.dtype | None = None
+    rotated: int = 0
+    norm: Norm | None = None
 
 
 @functools.cache
-def kernel(file: str, name: str, **macros: Any) -> Kernel:
-    return Kernel(Path(__file__).with_name(file), name, "-default-device", **macros)
+def kernel(form: Form) -> Kernel:
+    return Kernel(
+        Path(__file__).with_name("decoding_dense.cu"),
+        "attend",
+        "-default-device",
+        **form.tiling.macros(form.heads),
+        KEY_STRIDE=form.strides[0] // launch.UNIT,
+        VALUE_STRIDE=form.strides[1] // launch.UNIT,
+        MASK=form.mask,
+        CAPS=form.caps,
+        ROUNDS=form.rounds,
+        APPENDS=form.appends,
+        SHIFTS=form.appends and form.position is None,
+        POSITION=launch.INTEGERS[form.position or torch.int32],
+        ROTATED=form.rotated,
+        NORM=form.norm is not None,
+        NORM_OFFSET=form.norm.offset if form.norm else 0,
+        NORM_ROUNDS=form.norm is not None and form.norm.rounds_first,
+    )
+
+
+@functools.cache
+def spans_kernel(mask: str, dtype: torch.dtype) -> Kernel:
+    path = Path(__file__).with_name("decoding_spans.cu")
+    return Kernel(path, "find_spans", "-default-device", MASK=mask, TYPE=launch.TYPES.get(dtype, "bf16"))
 
 
 def _mask_kind(mask: Tensor | None, adds_fill: bool) -> str:
@@ -90,8 +116,8 @@ def _mask_kind(mask: Tensor | None, adds_fill: bool) -> str:
 
 
 def _with_dense_rows(mask: Tensor, length: int) -> Tensor:
-    mask = mask.expand(-1, -1, -1, length)
-    return mask if mask.stride(3) == 1 else mask.contiguous()
+    is_dense = mask.shape[3] == length and mask.stride(3) == 1
+    return mask if is_dense else mask.expand(-1, -1, -1, length).contiguous()
 
 
 def _mask_fields(mask: Tensor | None, fill: float) -> list[float]:
@@ -110,18 +136,20 @@ def find_spans(mask: Tensor, fill: float, gap: float, early: bool = False) -> Te
     mask = _with_dense_rows(mask, length)
     spans = mask.new_empty((rows, 2), dtype=torch.int32)
     search = _SEARCH.pack(*_mask_fields(mask, fill), spans.data_ptr(), heads if mask.stride(1) else 1, length, gap)
-    macros = {"MASK": _mask_kind(mask, False), "TYPE": launch.TYPES.get(mask.dtype, "bf16"), "SHARED_BYTES": 64}
-    kernel("decoding_spans.cu", "find_spans", **macros)(rows, _SEARCH_THREADS, search, shared=64, early=early)
+    built = spans_kernel(_mask_kind(mask, False), mask.dtype)
+    launch.start(built, mask.get_device(), rows, _SEARCH_THREADS, _SEARCH_BYTES, search, early)
     return spans
 
 
 def usual_split(heads: Heads, batch: int, length: int, shifts: bool, blocks: int) -> Split:
     """Only the cache's room is known, and not how much of it is filled."""
-    spare_blocks = blocks // (batch * heads.teams)
-    tiling = launch.usual_tiling(heads.size, length, spare_blocks)
+    teams = batch * heads.teams
+    tiling = launch.usual_tiling(heads.size, length, teams, blocks)
+    if shifts and heads.size > 64 and tiling.warps == 8:  # the threads of so many warps would spill registers
+        tiling = tiling._replace(warps=4, stages=2)
     if shifts or 4 * heads.size * length <= _LARGE_BYTES * tiling.cluster:
         return Split(tiling)
-    return Split(tiling, max(spare_blocks // tiling.cluster, 1))
+    return Split(tiling, max(blocks // (teams * tiling.cluster), 1))
 
 
 def _launch(
@@ -137,9 +165,10 @@ def _launch(
     batch, query_heads, _, size = query.shape
     _, kv_heads, length, _ = caches[0].shape
     heads = Heads(query.dtype, size, kv_heads, query_heads // kv_heads)
-    split = split or usual_split(heads, batch, length, new.shifts, multiprocessors(query.get_device()))
+    device = query.get_device()
+    split = split or usual_split(heads, batch, length, new.shifts, multiprocessors(device))
     tiling = split.tiling
-    out = query.new_empty((batch, 1, query_heads, size))
+    out = query.new_empty(query.shape)
     results = launch.Results(heads, out, None, batch * split.parts, scoring.hidden_row)
     blocks = batch * split.parts * heads.teams * tiling.cluster
     operands = (query, new.key, new.value, new.cos, new.sin, new.query_weight, new.key_weight)
@@ -163,13 +192,21 @@ def _launch(
         scoring.scale,
         scoring.under_tanh or 0.0,
     )
-    macros = tiling.macros(heads) | new.macros()
-    macros |= {"MASK": _mask_kind(mask, scoring.adds_fill), "CAPS": scoring.under_tanh is not None}
-    macros |= {"KEY_STRIDE": caches[0].stride(2) // launch.UNIT, "VALUE_STRIDE": caches[1].stride(2) // launch.UNIT}
-    built = kernel("decoding_dense.cu", "attend", **macros, ROUNDS=scoring.rounds, REHEARSES=early and split.rehearses)
-    built(blocks, 32 * tiling.warps, step, shared=tiling.shared_bytes(heads), early=early)
+    form = Form(
+        heads,
+        tiling,
+        (caches[0].stride(2), caches[1].stride(2)),
+        _mask_kind(mask, scoring.adds_fill),
+        caps=scoring.under_tanh is not None,
+        rounds=scoring.rounds,
+        appends=new.key is not None,
+        position=None if new.position is None else new.position.dtype,
+        rotated=0 if new.cos is None else new.cos.shape[-1],
+        norm=new.norm,
+    )
+    launch.start(kernel(form), device, blocks, 32 * tiling.warps, tiling.shared_bytes(heads), step, early)
     results.merge()
-    return out.transpose(1, 2)
+    return out
 
 
 def attend(

@@ -27,8 +27,7 @@ struct DenseCache {
     const Step& step;
     uint4* starts[2];  // the thread's unit in the first row that it copies
     const Entry* entries;
-    int position = -1;
-    bool writes = false;
+    int position = -1;  // of the new key, if that is inside the cache
     uint4 first_rows[2] = {};  // of a warp that shifts. They overwrite a row that another warp reads, so they wait
 
     DEVICE static long long stride(int half) { return half ? VALUE_STRIDE : KEY_STRIDE; }
@@ -69,12 +68,12 @@ struct DenseCache {
     }
 
     DEVICE void append() const {
-        if (!writes || own_lane() >= UNITS || threadIdx.x / 32 != WARPS - 1) return;
+        if (position < 0 || own_lane() >= UNITS || threadIdx.x / 32 != WARPS - 1) return;
         UNROLL for (int half = 0; half < 2; ++half) *at(half, position) = shared().heads[HELD + half][own_lane()];
     }
 
     DEVICE void pass_on(int half, const Row* tile, int key, Range range) {
-        if (!SHIFTS || !writes || copied_unit() >= UNITS) return;
+        if (!SHIFTS || copied_unit() >= UNITS) return;
         UNROLL for (int row = 0; row < CHUNK; row += ROWS_AT_ONCE) {
             const int own = key + row + copied_row();
             const uint4* shifted = own == position ? shared().heads[HELD + half] : tile[row + copied_row()];
@@ -89,7 +88,7 @@ struct DenseCache {
             cluster_arrive();
             cluster_wait();
         }
-        if (!writes || range.begin >= range.end || own_lane() >= UNITS) return;
+        if (range.begin >= range.end || own_lane() >= UNITS) return;
         UNROLL for (int half = 0; half < 2; ++half) *at(half, range.begin) = first_rows[half];
     }
 
@@ -124,30 +123,25 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) IN_CLUSTERS void attend(cons
     const int2 guess = span_of(step, row);
     const Range guessed = share_of(keys_in(guess, step.length), part);
     cache.prefetch(guessed);
-    _Pragma("unroll 1") for (int pass = !REHEARSES; pass < 2; ++pass) {
-        __syncthreads();
-        expect_sums();
-        if (pass) await_previous_kernel();
-        UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].read();
-        long long position = APPENDS && !SHIFTS ? __ldcg(step.position) : -1;
-        const int2 span = span_of(step, row);
-        __syncwarp();  // or the compiler puts these reads behind the copies, though they are needed first
-        Stream<DenseCache> stream = {cache};
-        stream.start({guessed.begin, pass ? guessed.end : min(guessed.end, guessed.begin + CHUNK)});
-        UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].share(step.heads.epsilon);
-        if (pass && (span.x != guess.x || span.y != guess.y))
-            stream.start_again(share_of(keys_in(span, step.length), part));
-        if (APPENDS) {
-            if (position < 0) position += step.length;
-            cache.position = position;
-            cache.writes = pass && 0 <= position && position < step.length;
-        }
-        __syncthreads();
-        stream.attend();
-        stream.leave_sums();
-        if (APPENDS && !SHIFTS && part.index == 0 && blockIdx.x % (CLUSTER * OCTETS) == 0) cache.append();
-        merge_sums(step.results, team, part, pass && REHEARSES, pass);
-        if (SHIFTS) cache.finish_shift(stream.range);
-    }
-    assert((!APPENDS || cache.writes) && "the position of the new key is outside the cache");
+    await_previous_kernel();
+
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].read();
+    const long long position = APPENDS && !SHIFTS ? __ldcg(step.position) : -1;
+    const int2 span = span_of(step, row);
+    __syncwarp();  // or the compiler puts these reads behind the copies, though they are needed first
+    Stream<DenseCache> stream = {cache};
+    stream.start(guessed);
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].share(step.heads.epsilon);
+    if (span.x != guess.x || span.y != guess.y) stream.start_again(share_of(keys_in(span, step.length), part));
+    if (APPENDS && -step.length <= position && position < step.length)
+        cache.position = position < 0 ? position + step.length : position;
+    __syncthreads();
+
+    stream.attend();
+    stream.leave_sums();
+    if (APPENDS && !SHIFTS && part.index == 0 && blockIdx.x % (CLUSTER * OCTETS) == 0) cache.append();
+    merge_sums(step.results, team, part);
+    if (SHIFTS) cache.finish_shift(stream.range);
+    const bool is_first = blockIdx.x == 0 && threadIdx.x == 0;  // one message is enough
+    assert((!APPENDS || !is_first || cache.position >= 0) && "the position of the new key is outside the cache");
 }

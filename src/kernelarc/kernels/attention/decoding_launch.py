@@ -15,11 +15,12 @@ LARGEST_SIZE = 256
 HELD_HEADS = 8  # of a group, by one block
 CHUNK = 16  # keys that a warp takes at once
 UNIT = 8  # numbers that are copied at once
-LARGEST_CLUSTER = 8
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+INTEGERS = {torch.int32: "int", torch.int64: "long long"}
 HEADS_FORMAT = "P2q"
 NEW_HEADS_FORMAT = 5 * HEADS_FORMAT + "2Pf"
 RESULTS_FORMAT = "5P2f"
+_LARGEST_CLUSTER = 8  # a larger one waits long for room beside other kernels
 _MERGE_THREADS = 128
 
 
@@ -55,16 +56,22 @@ class Tiling(NamedTuple):
         return {**heads.macros(), **own, "SHARED_BYTES": self.shared_bytes(heads)}
 
 
-def usual_tiling(size: int, keys: int, spare_blocks: int) -> Tiling:
-    """For a row of that many keys, among whose teams each may take `spare_blocks`.
+def usual_tiling(size: int, keys: int, teams: int, multiprocessors: int) -> Tiling:
+    """For that many teams, each with that many keys.
 
-    A block has about 64 KB on their way, which hides the memory's latency and leaves room for the next kernel.
+    A multiprocessor should have 64 KB on their way, which hides the memory's latency and leaves room for a neighbour.
     """
     warps = 8 if size <= 128 else 4
-    cluster = 1
-    while 2 * cluster <= min(spare_blocks, LARGEST_CLUSTER) and cluster * warps * CHUNK < keys:
-        cluster *= 2
-    return Tiling(warps, 2 if size <= 64 else 1, cluster)
+    stages = 2 if size <= 64 else 1
+    if teams > 2 * multiprocessors:  # smaller blocks start and end at different times, and so keep the memory busy
+        return Tiling(2 if teams > 4 * multiprocessors else warps // 2, stages, 1)
+    if keys <= warps * CHUNK:
+        return Tiling(warps, stages, 1)
+    cluster = min(1 << (max(multiprocessors // teams, 1).bit_length() - 1), _LARGEST_CLUSTER)
+    rounds = -(-keys // (4 * CHUNK * cluster))
+    if rounds <= stages:  # four warps ask for all keys at once
+        return Tiling(4, rounds, cluster)
+    return Tiling(warps, stages, cluster)
 
 
 def covers_size(size: int) -> bool:
@@ -91,6 +98,13 @@ def strided(tensor: Tensor | None, axes: int = 2) -> list[int]:
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def start(kernel: Kernel, device: int, blocks: int, threads: int, shared: int, packed: bytes, early: bool) -> None:
+    if early:
+        kernel(blocks, threads, packed, shared=shared, early=True)
+    else:  # it takes less of the host's time
+        kernel.launch_struct(device, blocks, threads, shared, packed)
 
 
 @functools.cache

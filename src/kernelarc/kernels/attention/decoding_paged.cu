@@ -1,8 +1,12 @@
-// One query for each request, over a paged cache. No offset or page number, however false, leads outside a tensor.
+// A few queries for each request, over a paged cache. No offset or page number, however false, leads outside a tensor.
 //
-// A request gets a part for each `share` keys or so, so that a long one does not keep the card waiting.
+// Each query is a row. If each request has one, it gets a part for each `share` keys or so, so that a long request does
+// not keep the card waiting. Otherwise all rows have equally many parts.
+//
 // decoding_paged.py defines the macros: those of the headers, PAGE, and INDEX, the type of offsets and pages.
 #include "decoding_heads.cuh"
+
+using Integer = INDEX;
 
 struct Pages {
     const uint4* start;
@@ -13,63 +17,96 @@ struct Batch {
     NewHeads heads;
     Pages caches[2];  // keys, and values
     Results results;
-    const INDEX *kv_indptr, *kv_indices, *last_page_len;
-    int requests, listed, pages;
-    int share;  // zero, if each request is one part
+    const Integer *qo_indptr, *kv_indptr, *kv_indices, *last_page_len;  // the first and the last may be null
+    const float* stored_scale;  // or null
+    int queries, requests, listed, pages;
+    int share;  // zero, if each row is one part
+    int slots;
     float scale;
 };
 
-DEVICE int clamped(INDEX value, int low, int high) { return min(max(value, INDEX(low)), INDEX(high)); }
+DEVICE int clamped(Integer value, int low, int high) { return min(max(value, Integer(low)), Integer(high)); }
 
-DEVICE int offset_of(const Batch& batch, int request) {
-    return clamped(__ldcg(batch.kv_indptr + request), 0, batch.listed);
-}
+struct Request {
+    Range queries, pages;  // with false offsets, they may end before they begin
+    int keys;
 
-struct Work {
-    Part part;
-    int first_page, keys;  // of the request
+    DEVICE Request(const Batch& batch, int index) {
+        const auto range = [&](const Integer* offsets, int most) {
+            return Range{clamped(__ldcg(offsets + index), 0, most), clamped(__ldcg(offsets + index + 1), 0, most)};
+        };
+        queries = batch.qo_indptr ? range(batch.qo_indptr, batch.queries) : Range{index, index + 1};
+        pages = range(batch.kv_indptr, batch.listed);
+        const int last = batch.last_page_len ? clamped(__ldcg(batch.last_page_len + index), 0, PAGE) : PAGE;
+        keys = max((pages.end - pages.begin - 1) * PAGE + last, 0);
+    }
 };
 
-DEVICE Work work_of(const Batch& batch, int request, int& end_page) {
-    const int first_page = offset_of(batch, request);
-    end_page = offset_of(batch, request + 1);
-    int keys = (end_page - first_page) * PAGE;
-    if (batch.last_page_len) keys += clamped(__ldcg(batch.last_page_len + request), 0, PAGE) - PAGE;
-    return {{request, request, 0, 1}, first_page, max(keys, 0)};
+struct Work {
+    Part part;  // a spare slot has a count of zero
+    int first_page, keys;
+};
+
+// The offsets are running sums already, so they give each request its slots without a scan. Returns false unless they
+// rise, and each request has one query.
+DEVICE bool divide_by_length(const Batch& batch, int slot, Work& work) {
+    Work& found = *reinterpret_cast<Work*>(shared().heads);
+    Work own = {};
+    bool is_irregular = false;
+    if (threadIdx.x == 0) found = own;
+    for (int index = threadIdx.x; index < batch.requests; index += THREADS) {
+        const Request request(batch, index);
+        const int first = request.pages.begin * PAGE / batch.share + index;
+        const int end = request.pages.end * PAGE / batch.share + index + 1;
+        is_irregular |= request.pages.end < request.pages.begin;
+        is_irregular |= request.queries.begin != index || request.queries.end != index + 1;
+        if (first <= slot && slot < end)
+            own = {{index, first, slot - first, end - first}, request.pages.begin, request.keys};
+    }
+    if (__syncthreads_or(is_irregular)) return false;
+    if (own.part.count) found = own;
+    __syncthreads();
+    work = found;
+    return true;
 }
 
-// The offsets are running sums already, so they give each request its slots without a scan. A spare slot has no part.
-DEVICE Work find_work(const Batch& batch, int slot) {
-    int end_page;
-    if (batch.share) {
-        Work& found = *reinterpret_cast<Work*>(shared().heads);
-        Work own = {};
-        bool is_unsorted = false;
-        if (threadIdx.x == 0) found = own;
-        for (int request = threadIdx.x; request < batch.requests; request += THREADS) {
-            const Work work = work_of(batch, request, end_page);
-            const int first_slot = work.first_page * PAGE / batch.share + request;
-            const int end_slot = end_page * PAGE / batch.share + request + 1;
-            is_unsorted |= end_page < work.first_page;
-            if (first_slot <= slot && slot < end_slot)
-                own = {{request, first_slot, slot - first_slot, end_slot - first_slot}, work.first_page, work.keys};
-        }
-        if (!__syncthreads_or(is_unsorted)) {
-            if (own.part.count) found = own;
-            __syncthreads();
-            return found;
-        }
+// Returns the last request that holds the query, or -1.
+DEVICE int request_of(const Batch& batch, int query) {
+    if (!batch.qo_indptr) return query;
+    int& found = *reinterpret_cast<int*>(shared().heads);
+    if (threadIdx.x == 0) found = -1;
+    __syncthreads();
+    for (int index = threadIdx.x; index < batch.requests; index += THREADS) {
+        const Range queries = Request(batch, index).queries;
+        if (queries.begin <= query && query < queries.end) atomicMax(&found, index);
     }
-    return slot < batch.requests ? work_of(batch, slot, end_page) : Work{};
+    __syncthreads();
+    return found;
+}
+
+DEVICE Work find_work(const Batch& batch, int slot) {
+    Work work = {};
+    if (batch.share && batch.queries == batch.requests && divide_by_length(batch, slot, work)) return work;
+    const int parts = batch.slots / batch.queries;
+    const int row = slot / parts;
+    if (row >= batch.queries) return work;
+    work.part = {row, row * parts, slot % parts, parts};
+    if (const int index = request_of(batch, row); index >= 0) {
+        const Request request(batch, index);
+        work.first_page = request.pages.begin;
+        work.keys = max(request.keys - (request.queries.end - 1 - row), 0);
+    }
+    return work;
 }
 
 struct PagedCache {
-    using Place = INDEX;  // the listed page of the lane's key
+    using Place = Integer;  // the listed page of the lane's key
     struct Mask {};
 
     const Batch& batch;
-    const INDEX* listed;
+    const Integer* listed;
     const uint4* starts[2];  // the thread's unit of the head, in the first page
+    const float scale = batch.stored_scale ? __ldcg(batch.stored_scale) : batch.scale;
     bool lacks_a_page = false;
 
     DEVICE PagedCache(const Batch& batch, const Team& team, int first_page)
@@ -99,7 +136,7 @@ struct PagedCache {
 
     DEVICE int new_key() const { return -1; }
     DEVICE Mask read_mask(int, int) const { return {}; }
-    DEVICE float score(float product, Mask, int) const { return __fmul_rn(product, batch.scale); }
+    DEVICE float score(float product, Mask, int) const { return __fmul_rn(product, scale); }
     DEVICE void pass_on(int, const Row*, int, Range) const {}
 };
 
@@ -109,7 +146,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) IN_CLUSTERS void attend(cons
     const Team team;
     const Work work = find_work(batch, team.slot);
     if (!work.part.count) return;
-    open_cluster();
     NewUnit units[TURNS];
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
         units[turn].find(batch.heads, team, work.part.row, turn);
@@ -118,12 +154,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) IN_CLUSTERS void attend(cons
     PagedCache cache(batch, team, work.first_page);
     Stream<PagedCache> stream = {cache};
     stream.start(share_of({0, work.keys}, work.part));
-    __syncthreads();
-    expect_sums();
+    __syncthreads();  // `work` was read from where the heads go
+    open_cluster();
     UNROLL for (int turn = 0; turn < TURNS; ++turn) units[turn].share(0);
     __syncthreads();
     stream.attend();
     if (__any_sync(WARP, cache.lacks_a_page)) stream.total = __int_as_float(0x7fffffff);
     stream.leave_sums();
-    merge_sums(batch.results, team, work.part, 0, true);
+    merge_sums(batch.results, team, work.part);
 }

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import paged_hopper
+from . import decoding_paged, paged_hopper
 
 _LARGEST_SIZE = 256
 _MOST_ROWS = 1 << 30  # rows and keys are counted in 32 bits
@@ -292,13 +292,19 @@ def attention(
     group = heads // kv_heads
     listed = len(kv_indices) if pages else 0
     has_few_keys = paged_hopper.has_few_keys(listed * page, requests, kv_heads, group)
+    may_decode = config is None or config.hopper
     config = config or usual_config(queries * group // max(requests, 1), size, has_few_keys)
     scale = size**-0.5 if scale is None else scale
     if isinstance(scale, Tensor) and scale.device != q.device:
         scale = scale.item()
     q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k_cache, v_cache))
     integers = [x if x is None else x.contiguous() for x in (qo_indptr, kv_indptr, kv_indices, last_page_len)]
-    if config.hopper and not isinstance(scale, Tensor) and paged_hopper.covers(q, k, v):
+    has_few_queries = decoding_paged.has_few_queries(queries, requests, kv_heads * triton.cdiv(group, 8))
+    suits_decoding = may_decode and has_few_queries and (qo_indptr is None or not has_few_keys)
+    if suits_decoding and decoding_paged.covers(q, k, v):
+        decoding_paged.attend(q, k, v, out, lse, integers, requests, listed, scale, natural_log)
+        return out, lse
+    if config.hopper and qo_indptr is not None and not isinstance(scale, Tensor) and paged_hopper.covers(q, k, v):
         paged_hopper.attend(q, k, v, out, lse, integers, requests, listed, scale, natural_log)
         return out, lse
     if not isinstance(scale, Tensor) and scale < 0:

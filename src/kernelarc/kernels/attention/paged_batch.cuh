@@ -48,9 +48,8 @@ DEVICE int page_at(const Arguments& given, Index listed) { return is_page(given,
 
 DEVICE Span span_of(const Arguments& given, int request) {
     if (request >= given.requests) return {};
-    const auto offset = [&](int index) { return given.qo_indptr ? __ldg(given.qo_indptr + index) : Index(index); };
-    const int start = clamped(offset(request), 0, given.queries);
-    const int end = clamped(offset(request + 1), start, given.queries);
+    const int start = clamped(__ldg(given.qo_indptr + request), 0, given.queries);
+    const int end = clamped(__ldg(given.qo_indptr + request + 1), start, given.queries);
     const int first_page = clamped(__ldg(given.kv_indptr + request), 0, given.listed);
     int keys = (clamped(__ldg(given.kv_indptr + request + 1), first_page, given.listed) - first_page) * PAGE;
     if (given.last_page_len) keys = max(keys - PAGE + clamped(__ldg(given.last_page_len + request), 0, PAGE), 0);

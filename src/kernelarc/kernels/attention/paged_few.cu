@@ -3,18 +3,11 @@
 // A listed key is the last that at most one query sees. So a warp is given a key, and eight heads: it reads its pages
 // together with the offsets, and then the query together with the keys and values. That makes two waits in all.
 // Each further chunk of keys adds a wait, so where requests are long, two warps (SHARERS) divide a query's chunks.
-#include "../cuda/from_registers.cuh"
+#include "../cuda/warps.cuh"
 #include "paged_batch.cuh"
 
 constexpr int CHUNK = 16, WARPS = 4, THREADS = 32 * WARPS, OCTETS = (GROUP + 7) / 8, OWNERS = WARPS / SHARERS;
 constexpr int K_LOADS = (UNITS + 3) / 4, V_LOADS = (UNITS + 7) / 8;  // of one row, by each thread that shares it
-
-DEVICE void add_product(float (&sums)[4], uint4 a, uint2 b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." TEXT(TYPE) "." TEXT(TYPE) ".f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-}
 
 template <int STEP, int COUNT>
 DEVICE void load_row(uint4 (&units)[COUNT], const Strided& tensor, unsigned offset, int first) {
