@@ -88,9 +88,9 @@ def test_on_a_gpu_prompts_and_steps_are_replayed(device, monkeypatch):
     capture = replays._Replay
     monkeypatch.setattr(replays, "_Replay", lambda *arguments: captured.append(capture(*arguments)) or captured[-1])
     model = decoder(device=device)
-    for lengths in [(9, 4), (9, 5), (9, 6), (7, 7), (9, 8)]:
+    for lengths in [(9, 4), (9, 5), (12, 6), (40, 7), (33, 8), (50, 3)]:
         check(model, lengths, 6, custom_generate=kernelarc.decode)
-    assert len(captured) == 3  # a step, and prompts of two lengths
+    assert len(captured) == 3  # a step, and prompts that are padded to two lengths
     model.model.layers[0].mlp.down_proj.weight.neg_()
     check(model, (9, 2), 6, custom_generate=kernelarc.decode)
 

@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 
 import kernelarc
-from kernelarc.api.integrations.transformers import choice, reports, workspace
+from kernelarc.api.integrations.transformers import choice, prefill, reports, workspace
 from tests.support.decoders import CONFIGS, VOCABULARY, WINDOW, decoder, prompts
 
 pytestmark = pytest.mark.filterwarnings("error:KernelArc hands")
@@ -135,6 +135,19 @@ def test_a_conversation_goes_on_from_the_caller_s_cache(name, kind, device):
         made.append((text, cache))
     assert torch.equal(made[1][0], made[0][0])
     same_caches(made[1][1], made[0][1])
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("lengths", [(1,), (32,), (33, 2)])
+def test_a_short_prompt_is_padded_at_its_end(lengths, cache, device, monkeypatch):
+    monkeypatch.setitem(prefill.SHORT, "cpu", prefill.SHORT["cuda"])
+    model = decoder("gemma3", device)
+    options = {**prompts(*lengths, device=device), "max_new_tokens": 3, "return_dict_in_generate": True}
+    with torch.compiler.set_stance("force_eager"):
+        found = model.generate(**options, cache_implementation=cache, custom_generate=kernelarc.decode)
+    expected = ordinary(model, **options, cache_implementation=cache)
+    assert torch.equal(found.sequences, expected.sequences)
+    same_caches(found.past_key_values, expected.past_key_values)
 
 
 def test_a_window_that_only_the_cache_enforces(device):

@@ -25,12 +25,13 @@ from kernelarc.runtime.torch_compat.dynamo import steady_floats_fixed
 from kernelarc.runtime.torch_compat.inductor import dynamo
 
 SHORT = {"cuda": 1024, "cpu": 0}  # tokens in all rows, by device
+_LEAST_LENGTH = 32
 _MASK_ALIGNMENT = 16  # elements
 
 
 class Prefilled(NamedTuple):
     logits: Tensor  # of each row's last token
-    cached: list[Tensor]  # each layer's keys, and then its values
+    cached: list[Tensor]  # each layer's keys, and then its values. They may have spare columns at the end
     is_in_cache: bool  # whether the caller's cache holds them
 
 
@@ -38,21 +39,33 @@ def prefill(model: Any, request: Request) -> Prefilled:
     if not _is_replayed(model, request):
         logits = model._prefill(request.input_ids, request.config, request.inputs).logits[:, -1]
         return Prefilled(logits.clone(), _tensors_of(request.cache), is_in_cache=True)
-    given = (request.input_ids, request.inputs["attention_mask"], request.inputs["position_ids"])
-    inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in given]
+    length = request.prompt_length
+    # Padding after the prompt changes nothing in it.
+    columns = torch.arange(_padded(length), device=request.input_ids.device).clamp(max=length - 1)
+    tokens = request.input_ids[:, columns]
+    mask = F.pad(request.inputs["attention_mask"], (0, len(columns) - length))
+    positions = request.inputs["position_ids"][:, columns]
+    inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in (tokens, mask, positions)]
     for tensor in inputs:
         dynamo.maybe_mark_dynamic(tensor, [0, 1])
     traced = torch.compile(types.MethodType(prompt_pass, model), backend=_replayed)
-    logits, cached = traced(*inputs, request.step_options)
+    logits, cached = traced(*inputs, columns[-1:].clone(), request.step_options)
     return Prefilled(logits, cached, is_in_cache=False)
 
 
+def _padded(length: int) -> int:
+    """Returns one of few lengths, since capturing a graph takes longer than running the prompt without one."""
+    granule = max(_LEAST_LENGTH, 1 << max(length.bit_length() - 2, 0))
+    return -(-length // granule) * granule
+
+
 def prompt_pass(
-    model: Any, tokens: Tensor, mask: Tensor, positions: Tensor, options: dict[str, Any]
+    model: Any, tokens: Tensor, mask: Tensor, positions: Tensor, last: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor, list[Tensor]]:
     cache = hf.DynamicCache()
+    options = options | {"logits_to_keep": last}
     outputs = model(input_ids=tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, **options)
-    return outputs.logits[:, -1].clone(), _tensors_of(cache)
+    return outputs.logits[:, 0], _tensors_of(cache)
 
 
 def _tensors_of(cache: Any) -> list[Tensor]:
@@ -70,7 +83,7 @@ def _is_replayed(model: Any, request: Request) -> bool:
         return False
     if is_stand_in(vars(model).get("forward")):  # it has plans for prompts
         return False
-    return tokens.shape[1] > 1 and tokens.numel() <= SHORT[device]
+    return "logits_to_keep" in request.inputs and len(tokens) * _padded(tokens.shape[1]) <= SHORT[device]
 
 
 def _replayed(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

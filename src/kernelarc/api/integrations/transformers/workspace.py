@@ -1,5 +1,6 @@
 """All that a decoding step reads and writes, at addresses that stay the same across steps and calls."""
 
+import threading
 import weakref
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from kernelarc.runtime.torch_compat.inductor import dynamo
 
 _GRANULE = 256  # tokens
 _HEADROOM = 1024  # tokens to come that get room at once. Callers often allow far more than they get
-_MOST_KEPT = 512 << 20  # bytes. A call that needs more hardly notices a new CUDA graph
+_MOST_KEPT = 512 << 20  # bytes, for one model. A call that needs more hardly notices a new CUDA graph
 
 
 class Layer(cache_utils.StaticLayer):  # type: ignore[misc]
@@ -80,6 +81,7 @@ class Workspace:
             dynamo.maybe_mark_dynamic(tensor, 2)
         pairs = zip(self._cached[::2], self._cached[1::2], strict=True)
         self.cache = cache_utils.Cache(layers=[Layer(keys, values, self.progress.column) for keys, values in pairs])
+        self.nbytes = sum(tensor.nbytes for tensor in self._tensors())
 
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = torch.zeros(shape, dtype=dtype, device=self.layout.device)
@@ -113,26 +115,31 @@ class Workspace:
             target[tuple(map(slice, source.shape))] = source
         return larger
 
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors())
-
     def _tensors(self) -> list[Tensor]:
         return [*self.progress, self.is_token, *self._cached]
 
 
-_idle = weakref.WeakKeyDictionary[Any, Workspace]()  # each model's last, whose addresses its CUDA graph has
+# Each model's, the least recently used first. Its CUDA graphs have their addresses.
+_idle = weakref.WeakKeyDictionary[Any, list[Workspace]]()
+_lock = threading.Lock()
 
 
 def take(model: Any, layout: Layout, capacity: int) -> Workspace:
     """Returns a workspace that no other call is using."""
-    kept = _idle.pop(model, None)
-    if kept and (kept.layout, kept.capacity) == (layout, capacity):
-        return kept
-    del kept  # its memory serves the new one
+    with _lock:
+        idle = _idle.get(model, [])
+        for kept in reversed(idle):
+            if (kept.layout, kept.capacity) == (layout, capacity):
+                idle.remove(kept)
+                return kept
     return Workspace(layout, capacity)
 
 
 def keep(model: Any, workspace: Workspace) -> None:
-    if workspace.nbytes <= _MOST_KEPT:
-        _idle[model] = workspace
+    if workspace.nbytes > _MOST_KEPT:
+        return
+    with _lock:
+        idle = _idle.setdefault(model, [])
+        idle.append(workspace)
+        while sum(kept.nbytes for kept in idle) > _MOST_KEPT:
+            del idle[0]
