@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from kernelarc.api.backend import known_plans, pieces, subjects
 from kernelarc.api.backend.counters import with_counters_outside
 from kernelarc.api.backend.options import Options, read_options
+from kernelarc.api.backend.overlaps import Overlaps
 from kernelarc.api.backend.recompile_limit import counter_for, make_room_for_graphs
 from kernelarc.api.backend.routes import (
     EAGER,
@@ -28,8 +29,7 @@ from kernelarc.api.backend.unused_outputs import UnusedOutputs, guard_singular_o
 from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.runtime.dispatch.copies import Results
-from kernelarc.runtime.dispatch.overlap import touches_another
-from kernelarc.runtime.dispatch.tree import picker, tensors_in
+from kernelarc.runtime.dispatch.tree import tensors_in
 from kernelarc.runtime.flags import readings
 from kernelarc.runtime.graphs import draws_random_numbers, unused_draws
 from kernelarc.runtime.guards import add_missing_guards
@@ -42,7 +42,6 @@ _TRANSFORMED = "it was called with a tangent, or under torch.func"
 _OVERLAPPING = "an input that it updates overlaps another"
 _CAPTURING = "its first call came while a CUDA graph was being captured"
 _MOST_KINDS = 1 << 12  # of call that a graph remembers
-_MOST_PLACEMENTS = 1 << 8  # of its inputs in memory
 _MOST_OPEN_PLANS = 8  # of one graph, whose guards differ. Then Inductor takes the other sizes
 _COUNTING = threading.Lock()
 
@@ -121,8 +120,7 @@ class CompiledGraph:
         self._budget = options.budget
         self._by_kind: dict[Hashable, Route] = {}
         self._open: list[tuple[Hashable, Route]] = []  # the routes for many sizes, each with its flags
-        self._apart: set[Hashable] = set()  # the sizes and addresses of calls whose inputs did not overlap
-        self._dense_in = picker(self.graph.dense)
+        self._overlap = Overlaps(self.graph)
         self._detours: dict[str, Route] = {}
         self._has_warned = False
         self._general = self._general_route(module, inputs, options)
@@ -213,23 +211,6 @@ class CompiledGraph:
             return self._detour(_OVERLAPPING)
         with compile_lock:
             return self._by_kind.get(kind) or self._remember(kind, self._choose(call, *kind))
-
-    def _overlap(self, updated: Sequence[int], inputs: Sequence[Any]) -> bool:
-        """Whether an updated input overlaps another. It remembers a no, since comparing takes longer than a step."""
-        if self.graph.has_subclasses:
-            written = dynamo.plain_tensors([inputs[place] for place in updated])
-            others = dynamo.plain_tensors([value for place, value in enumerate(inputs) if place not in updated])
-            return touches_another(written, written + others)
-        tensors = self._dense_in(inputs)
-        key = (tuple(updated), self.graph.sizes.values_in(inputs), *map(torch.Tensor.data_ptr, tensors))
-        if key in self._apart:
-            return False
-        if touches_another([inputs[place] for place in updated], tensors):
-            return True
-        if len(self._apart) >= _MOST_PLACEMENTS:
-            self._apart.clear()
-        self._apart.add(key)
-        return False
 
     def _choose(self, call: GraphCall, flags: Hashable, sizes: Sequence[int]) -> Route:
         """Makes the route for a new kind of call. Only the first may search, so that serving never stops for one."""
