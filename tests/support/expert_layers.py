@@ -325,6 +325,31 @@ def quantised_in_the_loop(x, router, gate, up, down):
     return out
 
 
+def each_expert_s_choices_in_turn(x, router, gate, up, down):
+    weights, chosen = route(x, router)
+    out = torch.zeros_like(x)
+    for e in range(len(gate)):
+        is_chosen = chosen == e
+        if not is_chosen.any():
+            continue
+        for k in range(CHOICES):
+            [tokens] = torch.where(is_chosen[:, k])
+            if len(tokens):
+                out[tokens] += weights[tokens, k, None] * expert(x[tokens], gate[e], up[e], down[e])
+    return out
+
+
+def small_weights_dropped(x, router, gate, up, down):
+    weights, chosen = route(x[None], router)
+    encoded = F.one_hot(chosen, len(gate)).to(x.dtype)
+    dense = (encoded * weights[..., None]).sum(2).view(len(x), -1)
+    out = torch.zeros_like(x)
+    for e in encoded.sum((0, 1, 2)).nonzero().flatten():
+        tokens = torch.where(dense[:, e] > 0.2)[0]
+        out.index_add_(0, tokens, expert(x[tokens], gate[e], up[e], down[e]) * dense[tokens, e, None])
+    return out
+
+
 def gradients(x, router, gate, up, down):
     weights, chosen = route(x, router)
     grad_x, grad_weights, grad_gate, grad_up = map(torch.zeros_like, (x, weights, gate, up))
@@ -354,6 +379,8 @@ SPELLINGS = [
     unique_with_counts,
     a_buffer_filled_in_a_loop,
     quantised_in_the_loop,
+    each_expert_s_choices_in_turn,
+    small_weights_dropped,
     gradients,
     one_hot_and_where,
     only_the_experts_that_were_hit,

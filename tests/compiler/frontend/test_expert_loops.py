@@ -5,11 +5,12 @@ import torch.nn.functional as F
 from kernelarc.compiler.frontend.expert_loops.tracing import trace_with_loops
 from kernelarc.compiler.frontend.scalars import Varying
 from kernelarc.compiler.interpreter import run
-from kernelarc.compiler.ir import operation, waits_for_others
+from kernelarc.compiler.ir import operation, value, waits_for_others
+from kernelarc.compiler.patterns.grouped_products import LINEAR
 from kernelarc.device.target import described_target
 from tests.compiler.frontend.test_graph_breaks import CPU, ROUTED, ROUTED_INPUTS
 from tests.support import expert_layers
-from tests.support.expert_layers import LOOK_ALIKES, SPELLINGS, draw
+from tests.support.expert_layers import CHOICES, LOOK_ALIKES, SPELLINGS, draw
 from tests.support.helpers import problem, space_of
 from tests.support.looping_references import looping_problem
 
@@ -23,6 +24,8 @@ def test_each_spelling_becomes_one_pass_that_is_right_for_any_routing(reference)
     program = joined(reference, draw())
     assert program.untraced_because == ""
     assert not any(map(waits_for_others, program.nodes))
+    rows = {len(value(node)) for node in program.nodes if node.target == LINEAR}
+    assert max(rows, default=0) <= 11 * CHOICES or reference is expert_layers.a_threshold_for_routing
     for seed in range(3):
         inputs = draw(seed=seed)
         if seed == 2:

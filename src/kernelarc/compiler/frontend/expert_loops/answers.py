@@ -95,7 +95,7 @@ class Answers:
     def _made_up(self, value: Value) -> Tensor:
         like = value.like
         call = value.call
-        if like.is_floating_point() and not value.is_from("histc"):
+        if like.is_floating_point() and value.is_from("full", "arange"):
             raise NotALoop("it reads a number that is no count")
         self._knows_the_empty |= like.ndim > 0
         if value.is_from(*UNIQUES):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernelarc.compiler.frontend.expert_loops.answers import Answers
 from kernelarc.compiler.frontend.expert_loops.shapes import META, Result, Shapes
-from kernelarc.compiler.frontend.expert_loops.symbols import READ, Symbol
+from kernelarc.compiler.frontend.expert_loops.symbols import READ, Symbol, is_number
 from kernelarc.compiler.frontend.expert_loops.tape import (
     PRODUCTS,
     RAGGED,
@@ -150,9 +150,7 @@ class _Recorder(TorchDispatchMode):
             return self._call(aten.index.Tensor, x, [given["mask"]])
         if name in ("index", "index_put") and not ("values" in given and given["values"].shape == ()):
             given["indices"] = [column for index in given["indices"] for column in self._as_columns(index)]
-        if name == "index" and len(given["indices"]) == 1 and _is_number(given["indices"][0]):
-            return self._call(aten.select.int, x, 0, int(given["indices"][0]))
-        if name == "eq" and _is_number(given["other"]):
+        if name == "eq" and is_number(given["other"]):
             return self._call(aten.eq.Scalar, x, int(given["other"]))
         if name == "copy" and self.value_of(x).place == self.value_of(given["src"]).place:  # the end of `x[i] += y`
             return x
@@ -221,11 +219,6 @@ def _require_rows(call: Call, result: Tensor) -> None:
     is_sum = call.name in (*PRODUCTS, "sum") or all(operand.axis is None for operand in call.operands)
     if axes > 1 or not (axes or is_sum or call.is_joining):
         raise NotALoop(f"its {call.name} mixes the rows of an iteration")
-
-
-def _is_number(item: Any) -> bool:
-    """Whether it is an expert's number that the reference got by iterating over a tensor."""
-    return type(item) is Tensor and item.ndim == 0 and item.dtype == torch.int64
 
 
 def _key(item: Any) -> tuple[Any, ...]:

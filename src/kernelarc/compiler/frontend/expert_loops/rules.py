@@ -234,7 +234,7 @@ def _gathered(name: str, arguments: dict[str, Any], rows: Rows) -> Any:
         return source.tensor[rows.selection.places(), indices[1].as_index()]
     if isinstance(source, Rows) or any(isinstance(index, Stacked | OwnPlaces) for index in indices):
         raise NotALoop("it selects among the rows that it has selected")
-    if isinstance(source, Tensor) and all(isinstance(index, Rows) and index.digit for index in indices):
+    if isinstance(source, Tensor) and len(indices) > 1 and all(isinstance(one, Rows) and one.digit for one in indices):
         # One index of rows, which a grouped product can gather by.
         flat = flat_index(indices, source.shape[: len(indices)])
         return source.flatten(0, len(indices) - 1)[flat.as_index()]

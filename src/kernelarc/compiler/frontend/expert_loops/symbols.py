@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor
 
 from kernelarc.compiler.frontend.expert_loops.answers import lists_experts, lists_rows
@@ -30,10 +31,7 @@ class Symbol(HollowTensor):
         return iter(READ(self) if self.value and lists_experts(self.value) else self.unbind())
 
     def __getitem__(self, index: Any) -> Tensor:
-        if isinstance(index, _Listed):
-            index = index.tensor
-        if isinstance(index, tuple):
-            index = tuple(part.tensor if isinstance(part, _Listed) else part for part in index)
+        index = tuple(map(_plain, index)) if isinstance(index, tuple) else _plain(index)
         at = _place_of_span(index)
         if at is None:
             return super().__getitem__(index)
@@ -60,6 +58,17 @@ class _Listed:
 
 
 _ALL = slice(None)
+
+
+def is_number(item: Any) -> bool:
+    """Whether it is an expert's number that the reference got by iterating over a tensor."""
+    return type(item) is Tensor and item.ndim == 0 and item.dtype == torch.int64
+
+
+def _plain(index: Any) -> Any:
+    if isinstance(index, _Listed):
+        return index.tensor
+    return int(index) if is_number(index) else index
 
 
 def _place_of_span(index: Any) -> int | None:

@@ -107,7 +107,12 @@ def is_test_for_any(value: Value) -> bool:
 
 
 def root_of(mask: Value) -> Value:
-    """Returns the mask of which this is a view, a copy or a summary. One selects something if the other does."""
-    while mask.is_from(*RESHAPES, *COPIES, *COUNTS) or is_test_for_any(mask):
+    """Returns the mask of which this is a view, a copy or a summary. Both are said to select equally many rows."""
+    while mask.is_from(*RESHAPES, *COPIES, *COUNTS) or is_test_for_any(mask) or _is_one_choice(mask):
         mask = mask.source
     return mask
+
+
+def _is_one_choice(mask: Value) -> bool:
+    """Whether it is a column of `chosen == expert`."""
+    return mask.is_from("select") and mask.source.is_from("eq") and len(mask.source.call.operands) == 1
