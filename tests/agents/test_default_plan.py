@@ -39,3 +39,11 @@ def test_a_graph_is_for_many_launches_and_branches_for_a_short_program(body, cou
     if not counts_the_host:
         space.ignore_the_host()
     assert default_plan.untuned_recipe(DEFAULT, space).keys() & {"cuda_graph", "branches"} == expected
+
+
+@pytest.mark.parametrize(("body", "is_captured"), [("x.index_add(0, x[0].argsort() // 2, y)", False), ("x + y", True)])
+def test_no_graph_is_made_that_would_copy_large_inputs_on_every_call(body, is_captured, monkeypatch):
+    monkeypatch.setattr(default_plan, "_MOST_COPIED_BYTES", 1000)
+    posed = problem(f"def run(x, w):\n    y = x @ w\n    return {body}", INPUTS)
+    _, space = space_of(posed, torch.device("cpu"), described_target(90))
+    assert ("cuda_graph" in default_plan.untuned_recipe(DEFAULT, space)) == is_captured

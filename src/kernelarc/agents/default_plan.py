@@ -11,7 +11,7 @@ from kernelarc.agents.protocol import View
 from kernelarc.agents.site_search import ProblemSites
 from kernelarc.agents.space import Space
 from kernelarc.agents.strategy import Strategy
-from kernelarc.compiler.ir import Program, may_alias
+from kernelarc.compiler.ir import Program, Role, is_tensor, may_alias, operation, value
 from kernelarc.compiler.move import Phase
 from kernelarc.compiler.passes.host_overhead import BRANCHES, CUDA_GRAPH
 from kernelarc.compiler.schedule.segments import body, compilable_runs
@@ -25,6 +25,8 @@ _INDUCTOR = "inductor"
 # For the convolutions that the default plan leaves. They may lose to Inductor, so they need a judge.
 _FOR_CONVOLUTIONS = ("triton_convolution", "direct_convolution", "channels_last")
 _FEW_LAUNCHES = 3  # in device time, a CUDA graph's copy of the outputs costs more than the gaps between so few
+_ATOMIC = ("index_add", "index_add_", "scatter_add", "scatter_add_")
+_MOST_COPIED_BYTES = 1 << 29  # which take longer than the host needs for a plan's launches
 _MOST_BRANCHED_NODES = 100  # a plan with branches keeps all its temporaries, and writes out every layer
 _MOST_COMPILED_NODES = 600  # Inductor takes about half a minute for so many
 
@@ -46,6 +48,14 @@ def _has_few_launches(program: Program) -> bool:
     return program.graph is not None and len(calls) <= _FEW_LAUNCHES
 
 
+def _would_copy_much(program: Program) -> bool:
+    """A CUDA graph copies an input unless a trial with NaN gives the same bits, which atomics and FP8 rule out."""
+    has_atomics = any(operation(node) in _ATOMIC and value(node).is_floating_point() for node in program.nodes)
+    inputs = [node for node in program.nodes if node.op == "placeholder" and is_tensor(node)]
+    tensors = [value(node) for node in inputs if program.role(node) is not Role.WEIGHT]
+    return sum(tensor.nbytes for tensor in tensors if has_atomics or tensor.itemsize == 1) > _MOST_COPIED_BYTES
+
+
 def _without(recipe: Recipe, *moves: str) -> Recipe:
     return {move: knobs for move, knobs in recipe.items() if move not in moves}
 
@@ -58,7 +68,8 @@ def untuned_recipe(strategy: Strategy, space: Space) -> Recipe:
     is_short = all(len(program.nodes) <= _MOST_BRANCHED_NODES for program in space.programs)
     recipe = joined_at_first_priors([move for move in strategy.together if is_short or move != BRANCHES.name], space)
     kernels = space.rewritten(_without(recipe, _INDUCTOR))
-    if not space.counts_the_host and all(map(_has_few_launches, kernels)):
+    has_few_launches = not space.counts_the_host and all(map(_has_few_launches, kernels))
+    if has_few_launches or any(map(_would_copy_much, space.programs)):
         recipe = _without(recipe, CUDA_GRAPH.name, BRANCHES.name)
     is_quick = all(map(_compiles_quickly, space.programs)) or all(map(_compiles_quickly, kernels))
     return recipe if is_quick else _without(recipe, _INDUCTOR)
