@@ -18,6 +18,7 @@ from kernelarc.compiler.patterns.binding import WHOLE
 from kernelarc.compiler.patterns.grouped_products import OUTER
 from kernelarc.device.target import described_target, present_target
 from kernelarc.families import decoding_attention
+from kernelarc.families.moe_routing import TOP_K
 from kernelarc.ops.operators import Operator
 from tests.families.test_binding import SMALL, small_folder
 from tests.support.helpers import load_problem, source, space_of
@@ -55,7 +56,8 @@ CASES = {
     "experts": (
         {"x": [9, 32], "r": [4, 32], "w": [4, 32, 32]},
         torch.float32,
-        "share, chosen = (x @ r.T).topk(1); return (w[chosen[:, 0]] @ x[..., None])[..., 0] * share",
+        "share, chosen = (x @ r.T).topk(2); rows = x.repeat_interleave(2, 0)[..., None]; "
+        "return ((w[chosen.flatten()] @ rows).squeeze(2).view(9, 2, 32) * share[..., None]).sum(1)",
     ),
     "qr": ({"a": [2, 6, 4]}, torch.float32, "return tuple(factor.abs() for factor in torch.linalg.qr(a))"),
 }
@@ -127,7 +129,7 @@ def test_a_graph_runs_after_every_move(device, monkeypatch):
     rng = random.Random(0)
     targets = [present_target(device)] if device.type == "cuda" else [described_target(90), present_target(CPU)]
     ran = {kernel for name in CASES for target in targets for kernel in check_each_move(name, target, rng)}
-    ran.add(OUTER)  # only a loop over experts makes it; see test_expert_loops.py
+    ran |= {OUTER, TOP_K}  # only a loop or one knob makes these; see test_expert_loops.py and test_moe_forward.py
     modules = [module for name, module in sys.modules.items() if name.startswith(("kernelarc.fam", "kernelarc.comp"))]
     declared = {item for module in modules for item in vars(module).values() if type(item) is Kernel}
     assert {kernel for kernel in declared - ran if kernel.needs_gpu} == set() or device.type == "cuda"

@@ -51,6 +51,7 @@ def test_a_loop_becomes_two_products(name):
     program = rewritten(reference, inputs)
     first, _ = products(program)
     assert first.kwargs["activation"] == "silu"
+    assert calls(program)["of_rows"] == 1
     assert not {"topk", "argsort", "sigmoid", "silu"} & set(calls(program))
     assert_near(run(program, *inputs), reference(*inputs))
 

@@ -27,6 +27,7 @@ _FOR_ANY_SIZE = (
     "kernels.gemm.split",
     "kernels.moe.grouped_linear",
     "kernels.moe.expert_choice",
+    "kernels.moe.weighted_sum",
     "kernels.thin.thin",
     "kernels.convolution.dense",  # these two for any number of samples
     "kernels.convolution.depthwise",

@@ -7,7 +7,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, argument, aten, operation, set_knob, tensor_argument, value
+from kernelarc.compiler.ir import (
+    Kernel,
+    Program,
+    argument,
+    aten,
+    operation,
+    set_knob,
+    sole_user,
+    tensor_argument,
+    value,
+)
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.grouped_products import (
     LINEAR,
@@ -19,15 +29,18 @@ from kernelarc.compiler.patterns.grouped_products import (
     gathered_rows,
     without_row_masks,
 )
-from kernelarc.compiler.patterns.products import Traits, as_product
+from kernelarc.compiler.patterns.products import DTYPES, Traits, as_product
 from kernelarc.compiler.patterns.prologues import prologue_of
+from kernelarc.compiler.patterns.row_sums import row_sum
 from kernelarc.compiler.patterns.scaled_weights import scaled_weights
 from kernelarc.families import moe_routing
 from kernelarc.kernels.moe.expert_blocks import PRECISIONS
 from kernelarc.kernels.moe.grouped_linear import KERNELS, SCALED_TERMS, Tiles
 from kernelarc.kernels.moe.routing import MOST_EXPERTS
+from kernelarc.ops.experts import WEIGHTED_SUM
 from kernelarc.problem.recipe import Knobs
 
+_WEIGHTED_SUM = Kernel("kernels.moe.weighted_sum", "of_rows", WEIGHTED_SUM)
 _FP8_FROM = 89  # the first card on which Triton converts E4M3
 _SHORTEST_SIDE = 32
 _USUAL_TILE = 0  # the kernel chooses by the number of rows
@@ -171,6 +184,19 @@ def _gather_inside(node: Node) -> None:
         node.update_kwarg("sources", found[1])
 
 
+def _use_weighted_sums(program: Program) -> None:
+    """Of rows that a grouped product gave, perhaps with a bias. Inductor's kernel takes four times as long."""
+    for node in program.nodes:
+        with program.before(node):
+            found = row_sum(program, node)
+            if not found or LINEAR not in [one.target for one in (found.source, *found.source.all_input_nodes)]:
+                continue
+            user = sole_user(node)
+            last = user if user and user.target is aten.to.dtype and value(user).dtype in DTYPES else node
+            total = program.call(_WEIGHTED_SUM, *found, value(last).dtype)
+            last.replace_all_uses_with(program.call(aten.reshape.default, total, list(value(last).shape)))
+
+
 def _products(program: Program) -> list[Node]:
     return [node for node in program.nodes if node.target == LINEAR]
 
@@ -201,6 +227,8 @@ def _use_kernels(program: Program, knobs: Knobs) -> bool:
             set_knob(node, "precision", knobs["precision"])
     moe_routing.use_sorts(program)
     moe_routing.gather_unsorted_rows(program)
+    program.prune()
+    _use_weighted_sums(program)
     if knobs["top_k"]:
         moe_routing.use_top_k(program)
     program.prune()

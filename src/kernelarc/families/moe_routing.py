@@ -9,9 +9,9 @@ from kernelarc.compiler.ir import Kernel, Program, argument, aten, is_tensor, op
 from kernelarc.compiler.patterns.grouped_products import LINEAR, SORT
 from kernelarc.compiler.patterns.products import DTYPES
 from kernelarc.kernels.moe import expert_choice
-from kernelarc.ops.experts import TOP_K
+from kernelarc.ops import experts as operators
 
-_TOP_K = Kernel("kernels.moe.expert_choice", "top_k", TOP_K)
+TOP_K = Kernel("kernels.moe.expert_choice", "top_k", operators.TOP_K)
 _SAME_NUMBERS = ("reshape", "flatten", "contiguous", "clone", "permute", "squeeze", "unsqueeze")
 _WIDE = (torch.int32, torch.int64, torch.float32)  # enough for any expert's number
 
@@ -96,7 +96,7 @@ def use_top_k(program: Program) -> None:
         fits = scores.shape[-1] <= expert_choice.MOST_SCORES and scores.dtype in DTYPES
         if is_small and is_usual and fits and choices not in returned:
             with program.before(node):
-                node.replace_all_uses_with(program.call(_TOP_K, source, choices))
+                node.replace_all_uses_with(program.call(TOP_K, source, choices))
 
 
 def _has_fixed_width(node: Node) -> bool:

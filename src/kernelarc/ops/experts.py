@@ -226,6 +226,7 @@ def _empty_product(
 
 
 MOE = _Moe("moe", plain.output, fake=lambda x, *_: x.new_empty(x.shape), usual=_output)
+WEIGHTED_SUM = Operator("weighted_sum", plain.weighted_sum)
 TOP_K = Operator("top_k", plain.top_k)
 GROUPED_OUTER = Operator("grouped_outer", plain.outer, fake=_empty_sums)
 SORT_BY_EXPERT = Operator("sort_by_expert", plain.sort)

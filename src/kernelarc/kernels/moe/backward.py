@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from . import grouped, routing
+from . import grouped, routing, weighted_sum
 from .expert_blocks import arithmetic_of, strided
 
 _FLAT_BLOCK = 1024
@@ -123,7 +123,5 @@ def gradients(
         *blocks,
         **launch,
     )
-    grouped.sum_choices[(tokens, triton.cdiv(hidden, _FLAT_BLOCK))](
-        by_pair, indices, None, grad_hidden, experts, hidden, choices, _FLAT_BLOCK
-    )
+    weighted_sum.of_pairs(by_pair, indices, None, experts, grad_hidden)
     return grad_hidden, routing_parts.sum(2).to(routing_weights.dtype), grad_gate, grad_up, grad_down

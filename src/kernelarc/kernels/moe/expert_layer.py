@@ -1,12 +1,9 @@
 """The forward pass of a mixture of gated experts: a sort, two grouped products and a weighted sum."""
 
 import torch
-import triton
 from torch import Tensor
 
-from . import grouped, grouped_linear
-
-_BLOCK = 1024
+from . import grouped_linear, weighted_sum
 
 
 def output(
@@ -33,7 +30,5 @@ def output(
     )
     by_pair = grouped_linear.linear(gated, down, offsets, order, scales=down_scales, precision=precision)
     result = hidden_states.new_empty((tokens, hidden))
-    grouped.sum_choices[(tokens, triton.cdiv(hidden, _BLOCK))](
-        by_pair, indices, routing_weights.contiguous(), result, experts, hidden, choices, _BLOCK
-    )
+    weighted_sum.of_pairs(by_pair, indices, routing_weights, experts, result)
     return result

@@ -192,29 +192,3 @@ def weight_gradient(
         total = tl.dot(left, tl.load(addresses, exists, 0.0).T, total, input_precision=PRECISION)
     addresses, exists = block_of(gradient, expert, hidden, inner)
     tl.store(addresses, total, exists, eviction_policy="evict_first")
-
-
-@triton.jit
-def sum_choices(
-    by_pair: tl.tensor,
-    indices: tl.tensor,
-    weights: tl.tensor,
-    result: tl.tensor,
-    experts: tl.tensor,
-    HIDDEN: tl.constexpr,
-    CHOICES: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Adds up each token's pairs, times their `weights` if there are any."""
-    token = tl.program_id(0).to(tl.int64)
-    hidden = within(tl.program_id(1) * BLOCK, BLOCK, HIDDEN)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for choice in tl.range(CHOICES, loop_unroll_factor=8):
-        expert = tl.load(indices + token * CHOICES + choice)
-        is_routed = (expert >= 0) & (expert < experts)
-        row = tl.load(by_pair + (token * CHOICES + choice) * HIDDEN + hidden[0], hidden[1] & is_routed, 0.0)
-        if weights is None:
-            total += row
-        else:
-            total += row.to(tl.float32) * tl.load(weights + token * CHOICES + choice, is_routed, 0.0).to(tl.float32)
-    tl.store(result + token * HIDDEN + hidden[0], total, hidden[1])

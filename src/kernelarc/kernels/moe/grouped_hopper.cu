@@ -111,6 +111,12 @@ DEVICE void load_slab(Address to, const TensorMap& map, int term, int feature, i
                  "r"(expert), "r"(barrier), "l"(policy) : "memory");
 }
 
+// As `copy_unit`, but L2 fetches the next step's terms of the row along with these.
+DEVICE void copy_terms(Address to, const void* from, bool exists) {
+    asm volatile("{ .reg .pred none; setp.eq.b32 none, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, none; }"
+                 ::"r"(to), "l"(from), "r"(int(exists)) : "memory");
+}
+
 // The copy engine fetches the weights. It cannot gather, so eight threads copy each row of `x`.
 DEVICE void produce(const Arguments& given) {
     const int thread = threadIdx.x - CONSUMERS, first_row = thread / 8, unit = thread % 8;
@@ -141,8 +147,8 @@ DEVICE void produce(const Arguments& given) {
                 // What lies in the place of a missing row reaches no sum that is stored.
                 UNROLL for (int i = 0; i < TILE / 16; ++i)
                     if (tokens[i] >= 0)
-                        copy_unit(ring.rows() + piece * PIECE_BYTES + own_place + 16 * i * ROW_BYTES,
-                                  column + (long long)tokens[i] * given.row_units, exists);
+                        copy_terms(ring.rows() + piece * PIECE_BYTES + own_place + 16 * i * ROW_BYTES,
+                                   column + (long long)tokens[i] * given.row_units, exists);
             }
             arrive_when_copied(ring.full());
         }

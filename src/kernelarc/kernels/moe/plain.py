@@ -94,6 +94,14 @@ def outer(a: Tensor, b: Tensor, offsets: Tensor, order: Tensor | None = None) ->
     return torch.stack([a[rows[start:end]].T @ b[rows[start:end]] for start, end in bounds])
 
 
+def weighted_sum(by_row: Tensor, rows: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Returns `(by_row[rows] * weights[..., None]).sum(1)`. A row of -1 adds nothing."""
+    terms = by_row[rows].to(torch.promote_types(by_row.dtype, torch.float32))
+    if weights is not None:
+        terms = terms * weights.unsqueeze(2)
+    return terms.masked_fill((rows < 0).unsqueeze(2), 0).sum(1).to(dtype)
+
+
 def output(
     hidden_states: Tensor,
     expert_indices: Tensor,
