@@ -194,3 +194,43 @@ def test_a_kernelbench_model_has_parts(tmp_path):
     (path := tmp_path / "routed.py").write_text(f"import torch\n\n{text}")
     reference, space = space_of(load_problem(str(path)), CPU)
     assert_equivalent(reference, space, {"merge_projections": {}}, tmp_path)
+
+
+WITH_A_HELPER = """
+import enum
+
+class Kind(enum.Enum):
+    HALF = 2
+
+class Scaler:
+    def __init__(self, top):
+        self.top, self.kind, self.calls = top, Kind.HALF, 0
+
+    def scaled(self, x):
+        self.calls += {}
+        return (x / self.top + self.calls) * self.kind.value
+
+TOP = 4.0
+
+def run(x, w):
+    scaler = Scaler(TOP)
+    h = F.linear(scaler.scaled(x), w) + torch.arange(8.0)
+    h = h * len((x[0] > 0).nonzero())
+    return F.linear(scaler.scaled(h), w) + torch.arange(8.0)
+"""
+
+
+def test_a_part_may_use_an_object_that_holds_settings_and_its_gate_sees_them(tmp_path):
+    reference, space = space_of(problem(WITH_A_HELPER.format(0), SQUARES), CPU)
+    assert [taken for taken, _ in parts_of(space)] == [{"scaler", "x", "w"}, {"scaler", "h", "w"}]
+    module = load(space.render({"hoist_constants": {}}), tmp_path)
+    inputs = reference.draw(reference.problem.workloads[0])
+    for top in (4.0, 3.0):
+        module.reference.TOP = reference.module.TOP = top
+        assert (module.plan_0_part_0(module.reference.Scaler(top), *inputs) is None) == (top == 3)
+        torch.testing.assert_close(module.run(*inputs), reference.function(*inputs))
+
+
+def test_no_part_changes_such_an_object():
+    _, space = space_of(problem(WITH_A_HELPER.format(1), SQUARES), CPU)
+    assert not space.programs[0].has_parts

@@ -25,7 +25,7 @@ _NAMES = {
     "runtime.cuda.cuda_graph": "graphed, graphed_with_state, graphed_with_updates",
     "runtime.cuda.streams": "Branches",
     "runtime.imports.isolated": "import_apart",
-    "runtime.dispatch.substitute": "laid_out, substitute",
+    "runtime.dispatch.substitute": "laid_out, settings_of, substitute",
 }
 
 

@@ -1,5 +1,6 @@
 """Puts plans in the place of some statements of a function, or of a module's `forward`. The original is left alone."""
 
+import enum
 import inspect
 from collections.abc import Callable
 from types import FunctionType, MethodType
@@ -30,3 +31,14 @@ def substitute(original: Any, body: Any) -> Callable[..., Any]:
 def laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
     """The statements that follow may take views that rest on these strides."""
     return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def settings_of(helper: Any, depth: int = 4) -> Any:
+    """Returns the class and the attributes of an ordinary object, as values that a gate can tell. Others stay."""
+    kind = type(helper)
+    if isinstance(helper, enum.Enum):
+        return kind.__qualname__, helper.name
+    is_ordinary = kind.__new__ is object.__new__ and hasattr(helper, "__dict__") and not hasattr(kind, "__slots__")
+    if not (depth and is_ordinary):
+        return helper
+    return kind.__qualname__, {name: settings_of(item, depth - 1) for name, item in vars(helper).items()}

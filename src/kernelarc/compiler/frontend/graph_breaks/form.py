@@ -15,7 +15,7 @@ from kernelarc.compiler.forms import Form, Rewrite
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block
 from kernelarc.compiler.frontend.graph_breaks.parts import Part, find_parts
 from kernelarc.compiler.frontend.graph_breaks.statements import Body
-from kernelarc.compiler.frontend.graph_breaks.variables import Anatomy, Subject, with_blocks
+from kernelarc.compiler.frontend.graph_breaks.variables import Anatomy, Subject, is_helper, with_blocks
 from kernelarc.compiler.ir import Program
 from kernelarc.problem.gathering import parse
 from kernelarc.problem.shapes import Shape
@@ -96,6 +96,9 @@ class GraphBreakForm(Form):
         for place in part.program.floats_on_device:
             varying = list(names.values())[place]
             gated[f"type({varying})"] = gated.pop(varying)
+        helpers = [names[variable] for variable, seen in part.inputs.items() if is_helper(seen.value, device)]
+        for helper in helpers:
+            gated[f"settings_of({helper})"] = gated.pop(helper)
         lines = []
         if part.weights:
             gated["weights"] = tuple(part.weights.items())
@@ -111,7 +114,7 @@ class GraphBreakForm(Form):
             "if not plan:",
             "    return None",
             *overlap_check(part.program, parameters, "None"),
-            f"made = plan({', '.join(parameters)})",
+            f"made = plan({', '.join('None' if name in helpers else name for name in parameters)})",
             f"return {results}",
         ]
         expected = tuple(gated.values())

@@ -3,6 +3,7 @@
 import ast
 import collections
 import contextlib
+import copy
 import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -17,6 +18,7 @@ from kernelarc.compiler.frontend.graph_breaks.statements import Body, Scope
 from kernelarc.compiler.frontend.graph_breaks.variables import (
     Seen,
     Subject,
+    is_helper,
     is_plain,
     items_in,
     storages_in,
@@ -26,6 +28,7 @@ from kernelarc.compiler.ir import Program, may_alias, operation
 from kernelarc.compiler.schedule.segments import body as calls_of
 from kernelarc.device.target import Target
 from kernelarc.problem.shapes import Shape
+from kernelarc.runtime.dispatch.substitute import settings_of
 from kernelarc.runtime.torch_compat.core import pytree
 from kernelarc.runtime.torch_compat.tracing import FakeTensorMode, unset_fake_temporarily
 
@@ -62,7 +65,7 @@ def _outline(value: Any) -> list[Any]:
     def shown(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return item.shape, item.dtype
-        return (type(item), len(item)) if isinstance(item, list | tuple | dict) else repr(item)
+        return (type(item), len(item)) if isinstance(item, list | tuple | dict) else repr(settings_of(item))
 
     return list(map(shown, items_in(value)))
 
@@ -164,7 +167,8 @@ class _Finder:
         def supply(name: str) -> Any:
             if name not in known or not self._is_settled(name, known[name].value):
                 raise _Unknown
-            value = faked(known[name].value)
+            seen = known[name].value
+            value = copy.deepcopy(seen) if is_helper(seen, device) else faked(seen)
             held[name] = list(items_in(value)), _outline(value)
             return value
 
@@ -182,6 +186,7 @@ class _Finder:
                     break
                 results, after = scope.results(block[end - 1]), self._points.get((id(block), end), {})
                 fixed = [value for value in scope.given.values() if type(value) is not scalars.Varying]
+                fixed = [value for value in fixed if not is_helper(value, device)]
                 is_known = all(is_plain(value, device) for value in [*results.values(), *fixed])
                 is_clean = is_clean or (is_known and end == first + 1)
                 given = [*scope.given.values(), *weights.values()]

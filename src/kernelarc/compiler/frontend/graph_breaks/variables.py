@@ -19,7 +19,7 @@ from kernelarc.problem.gathering import parse
 from kernelarc.problem.model import Problem
 from kernelarc.problem.shapes import skeleton
 from kernelarc.runtime.dispatch.gate import describe
-from kernelarc.runtime.dispatch.substitute import substitute
+from kernelarc.runtime.dispatch.substitute import settings_of, substitute
 
 _DRAWS = 3
 _VISITS = 8
@@ -77,6 +77,17 @@ def is_plain(value: Any, device: torch.device) -> bool:
     return True
 
 
+def is_helper(value: Any, device: torch.device) -> bool:
+    """Whether it is an object that only holds settings, such as a quantiser's sizes. A part may call its methods."""
+    settings = settings_of(value)
+    return settings is not value and is_plain(settings, device) and not tensors_in(settings)
+
+
+def _seen(value: Any) -> Seen:
+    settings = settings_of(value)
+    return Seen(skeleton(value) if settings is value else copy.deepcopy(value), describe(settings), storages_in(value))
+
+
 class Subject:
     def __init__(self, problem: Problem, sampler: Sampler) -> None:
         self._sampler = sampler
@@ -102,15 +113,14 @@ class Subject:
             if visits[-1][point] < _VISITS and not torch.is_autocast_enabled(device.type):
                 visits[-1][point] += 1
                 plain = {
-                    name: values[name] for name in body.variables & values.keys() if is_plain(values[name], device)
+                    name: values[name]
+                    for name in body.variables & values.keys()
+                    if is_plain(values[name], device) or is_helper(values[name], device)
                 }
                 if point not in found:
-                    found[point] = {
-                        name: Seen(skeleton(value), describe(value), storages_in(value))
-                        for name, value in plain.items()
-                    }
+                    found[point] = {name: _seen(value) for name, value in plain.items()}
                 for name, seen in list(found[point].items()):
-                    if name in plain and describe(plain[name]) == seen.described:
+                    if name in plain and describe(settings_of(plain[name])) == seen.described:
                         continue
                     if type(plain.get(name)) is float and isinstance(seen.value, float):
                         found[point][name] = Seen(Varying(), describe(float), [])
