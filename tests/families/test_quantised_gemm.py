@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 import torch
 
+from kernelarc.agents.pipeline import MOVES, apply_recipe
 from kernelarc.compiler.frontend.scalars import Varying
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
@@ -147,6 +148,7 @@ def test_look_alikes_are_left_alone():
     for function, inputs in [
         (references.scaled_by_each_term, [*numbers, torch.rand(64)]),
         (references.normalised, layer()),
+        (lambda x, w: x @ (w.bfloat16() * 3).T, [torch.randn(4, 64).bfloat16(), numbers[0]]),
     ]:
         program = traced(function, inputs)
         before = str(program.graph)
@@ -207,3 +209,15 @@ def test_a_call_with_blocks_of_scales_gets_the_kernel_or_keeps_the_layout_of_its
         assert [value(scales).stride() for scales in call.scales] == [(1, 36), (1, 4)]
     if kernel == "auto" or device.type == "cuda":  # a CPU has no such call
         assert_rounded_alike(run(program, *inputs), references.fp8_linear(*inputs[:2], 0).relu())
+
+
+@pytest.mark.parametrize("roundings", [True, False])
+def test_attention_before_a_quantiser_keeps_its_roundings(roundings):
+    def function(q, w, bias):
+        attended = ((q @ q.mT) * 0.1).softmax(-1) @ q
+        return references.fp8_linear(attended.flatten(0, 2), w, bias)
+
+    program = traced(function, [torch.randn(1, 2, 16, 128).bfloat16(), *layer(k=128)[1:]])
+    recipe = {"quantised_gemm": USUAL | {"roundings": roundings}, "inductor": {}}
+    applied = apply_recipe(program, recipe | {"sdpa": MOVES["sdpa"].options([program], False)[1][0]})
+    assert ("sdpa" not in applied) == roundings == ("emulate_precision_casts" in (program.compile_options or {}))

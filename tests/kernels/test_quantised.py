@@ -122,7 +122,8 @@ def test_the_triton_product_at_awkward_sizes(block, batch, kernel_device):
 
 
 @pytest.mark.parametrize(
-    "form", [Form(BF16, scaled=1, parts=2, gated=True, activation="silu"), Form(BF16, scaled=2, bias=True)]
+    "form",
+    [Form(BF16, scaled=1, parts=2, gated=True, activation="silu"), Form(BF16, scaled=2, one_block=True, bias=True)],
 )
 def test_the_hopper_kernel_compiles_without_spills(form):
     assert " 0 bytes spill stores" in kernel(form, scaled_hopper.ranked(form, 4096, 4096, 4096)[0]).resources
@@ -130,12 +131,15 @@ def test_the_hopper_kernel_compiles_without_spills(form):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 8, 16), (300, 520, 1160), (777, 131, 333), (2500, 2304, 640)])
-@pytest.mark.parametrize("precise", [False, True])
-def test_the_hopper_product_with_its_epilogue(m, n, k, precise):
+@pytest.mark.parametrize(("precise", "is_one_block"), [(False, False), (True, False), (True, True)])
+def test_the_hopper_product_with_its_epilogue(m, n, k, precise, is_one_block):
+    terms = k if is_one_block else 128
     a, b, up = (torch.randn(rows, k, device="cuda").to(E4M3) for rows in (m, n, n))
-    a_scales, b_scales, up_scales = (torch.rand(rows, -(-k // 128), device="cuda") for rows in (m, *[-(-n // 128)] * 2))
+    a_scales, b_scales, up_scales = (
+        torch.rand(rows, -(-k // terms), device="cuda") for rows in (m, *[-(-n // 128)] * 2)
+    )
     bias, residual = torch.randn(n, device="cuda", dtype=BF16), torch.randn(m, n, device="cuda", dtype=BF16)
-    operands = (a, b, a_scales, b_scales, (128, 128), BF16)
+    operands = (a, b, a_scales, b_scales, (128, terms), BF16)
     for epilogue in ({"bias": bias}, {"activation": "silu", "up": up, "up_scales": up_scales, "residual": residual}):
         expected = scaled_gemm.unfused(*operands, **epilogue).double()
         assert error(scaled_gemm.matmul(*operands, **epilogue, precise=precise), expected) < (3e-4 if precise else 3e-3)

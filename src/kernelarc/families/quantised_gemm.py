@@ -81,7 +81,8 @@ def _use_tensor_cores(program: Program, knobs: Knobs) -> bool:
     if not _may_quantise(program):
         return False
     # Reading a loop's operands takes seconds, and a search applies this to the same graph again and again.
-    key = (_rewritten, knobs["cores"], knobs["kernel"], tuple((node.name, node.target) for node in program.nodes))
+    calls = tuple((node.name, node.target) for node in program.nodes)
+    key = (_rewritten, knobs["cores"], knobs["kernel"], program.sizes is None, calls)
     if key not in program.findings:
         program.findings[key] = _rewritten(program, knobs)
     if program.findings[key] is None:

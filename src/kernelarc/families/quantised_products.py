@@ -79,18 +79,16 @@ class Rewriter:
         if math.gcd(a.terms, b.terms) % LEAST_TERMS:
             return False
         dtype = value(tail.last).dtype
+        if value(product.node).dtype != torch.float32 and not is_fp8:  # it is on tensor cores already
+            return False
         if not (is_fp8 or a.scales or b.scales or tail.row_scales or tail.column_scales or tail.bias):
             self._multiply_exactly(product, tail, a.numbers, b.numbers, places)
-        elif value(product.node).dtype != torch.float32 and not is_fp8:
-            return False
-        else:
-            a = a.with_scales(tail.row_scales)
-            b = b.with_scales(tail.column_scales)
-            feeds_a_choice = product.node in self._feeding_choices
-            cores = self._knobs["cores"]
-            is_coarse = dtype.itemsize == 2 and (cores == "fp8" or (cores == AUTO and not feeds_a_choice))
-            return self._multiply_scaled(product, tail, (a, b), places, precise=not is_coarse)
-        return True
+            return True
+        a = a.with_scales(tail.row_scales)
+        b = b.with_scales(tail.column_scales)
+        cores = self._knobs["cores"]
+        is_coarse = cores == "fp8" or (cores == AUTO and product.node not in self._feeding_choices)
+        return self._multiply_scaled(product, tail, (a, b), places, precise=not is_coarse or dtype.itemsize > 2)
 
     def _multiply_exactly(self, product: Product, tail: Tail, a: Formula, b: Formula, places: Sequence[Place]) -> None:
         """BF16 holds both operands, so the product is an ordinary one, which other families take."""

@@ -15,7 +15,7 @@ from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.families.hopper_gemm import BUILDS
 from kernelarc.kernels.gemm.tilings import Form
 from kernelarc.kernels.quantised.scaled_gemm import Block
-from kernelarc.kernels.quantised.scaled_hopper import SCALED_ROWS, ranked
+from kernelarc.kernels.quantised.scaled_hopper import SCALED_ROWS, is_one_block, ranked
 from kernelarc.ops.quantised import SCALED_MATMUL
 
 MATMUL = Kernel("kernels.quantised.scaled_gemm", "matmul", SCALED_MATMUL)
@@ -67,6 +67,7 @@ def _launch(program: Program, epilogue: Epilogue, tile: int) -> None:
     m, _, k = product.sizes
     n = len(stages.first.columns)
     like = value(product.node).new_empty((m, n))
+    block = product.node.meta[WAITING].block
     form = Form(
         stages.dtype,
         parts=len(stages.linears),
@@ -76,6 +77,7 @@ def _launch(program: Program, epilogue: Epilogue, tile: int) -> None:
         gated=stages.up is not None,
         residual=stages.residual is not None,
         scaled=value(product.a).itemsize,
+        one_block=is_one_block(value(product.a).itemsize, -(-k // block[1])),
     )
     tilings = ranked(form, m, n, k)
     tiling = tilings[tile % len(tilings)]
@@ -87,7 +89,7 @@ def _launch(program: Program, epilogue: Epilogue, tile: int) -> None:
         if stages.residual:
             options["residual"] = shaped(program, stages.residual.unpermuted(program), like.shape)
         given = {name: option for name, option in options.items() if option}
-        arguments = (product.a, b, product.scales[0], b_scales, product.node.meta[WAITING].block, stages.dtype)
+        arguments = (product.a, b, product.scales[0], b_scales, block, stages.dtype)
         call = program.call(MATMUL, *arguments, like=like, **given, tiling=tiling)
         result = epilogue.restored(program, call)
     call.meta[BUILDS] = [(form, tiling)]

@@ -41,7 +41,7 @@ def _compiled(file: str, own: Macros, **macros: int | str) -> Kernel:
 def kernel(form: Form, tiling: Tiling, own: Macros = ()) -> Kernel:
     """The macros of a kernel's `own` epilogue take the place of those of `form`."""
     is_split = form.dtype == torch.float32
-    scaled = {"OPERAND_BYTES": form.scaled, "PIECE_N": tiling.piece_n(form)} if form.scaled else {}
+    scaled = {"OPERAND_BYTES": form.scaled, "PIECE_N": tiling.piece_n(form), "ONE_BLOCK": form.one_block}
     return _compiled(
         "scaled.cu" if form.scaled else "fp32/halves.cu" if is_split else "hopper.cu",
         own,
@@ -70,7 +70,7 @@ def kernel(form: Form, tiling: Tiling, own: Macros = ()) -> Kernel:
         SHIFT=form.shift,
         RESIDUAL_FIRST=form.residual_first,
         SHORT_SUMS=form.short_sums,
-        **scaled,
+        **(scaled if form.scaled else {}),
     )
 
 

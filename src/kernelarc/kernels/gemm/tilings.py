@@ -28,6 +28,7 @@ class Form(NamedTuple):
     residual_first: bool = False  # it is added before the activation
     short_sums: bool = False  # FP32 only: tensor cores add 16 terms at a time, and not 32
     scaled: int = 0  # for scaled.cu, the bytes of an operand's element. `dtype` is then the result's
+    one_block: bool = False  # its operands are 16-bit, and all their terms share a scale
 
 
 class Tiling(NamedTuple):
@@ -96,7 +97,7 @@ class Tiling(NamedTuple):
         """Chunks of a finished tile that fit in a thread's registers beside the next one's sums."""
         room = (120 if self.groups == 3 else 192) - 8 * form.bias - 4 * form.scale - 4 * form.shift - self.sums
         if form.scaled:  # one step's sums, and the scales
-            room -= self.piece_n(form) // 2 + 8
+            room -= 8 if form.one_block else self.piece_n(form) // 2 + 8
         return max(0, min(self.chunks(form), room // (16 if form.gated and not form.residual else 8))) * self.overlap
 
     def grid(self, m: int, widths: Sequence[int], gated: bool) -> tuple[int, int, int]:

@@ -208,7 +208,7 @@ def apply_rule(
             rows,
             groups,
             width,
-            num_warps=max(4, rows * groups * width // 2048),
+            num_warps=max(4, rows * groups * width // 1024),  # exact divisions are slow, and more warps hide that
             enable_fp_fusion=False,  # each step rounds as PyTorch's operator does
             enable_reflect_ftz=False,
         )

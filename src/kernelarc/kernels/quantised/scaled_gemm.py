@@ -175,7 +175,8 @@ def _by_hopper(
     matrices = [a, *(half[0] for half in halves)]
     if precise or any(matrix.dtype != torch.float8_e4m3fn for matrix in matrices):
         matrices = [matrix.to(torch.bfloat16) for matrix in matrices]
-    scales = [in_blocks(a_scales, (1, block[1]), (m, k), (1, SCALED_ROWS)).contiguous()]
+    terms = k if block[1] >= k and matrices[0].itemsize == 2 else SCALED_ROWS
+    scales = [in_blocks(a_scales, (1, block[1]), (m, k), (1, terms)).contiguous()]
     for b, b_scales, _ in halves:
-        scales.append(in_blocks(b_scales, block, (len(b), k), (SCALED_ROWS, SCALED_ROWS)).contiguous())
+        scales.append(in_blocks(b_scales, block, (len(b), k), (SCALED_ROWS, terms)).contiguous())
     return scaled_hopper.multiply(matrices, scales, [half[2] for half in halves], activation, residual, dtype, tiling)

@@ -30,9 +30,9 @@ def _microseconds(tiling: Tiling, form: Form, m: int, n: int, k: int, processors
     cycles = area / 32 * max(1, (64 + piece) / (1.6 * piece)) + 150 * (tiling.groups == 1)
     steps = -(-k * form.scaled // 128)
     exposed = 1 - tiling.held(form) / tiling.chunks(form)
-    busiest = waves * (steps * max(cycles, 300) / 1600 + 0.5 + 1.5 * exposed * area / 32768)
+    busiest = waves * (steps * max(cycles, 300) / 1600 + 0.7 + 0.5 * exposed * area / 32768)
     from_l2 = k * form.scaled * (m * columns + n * form.parts * max(rows, 1)) / 6e6
-    return float((busiest**6 + from_l2**6) ** (1 / 6) + 0.1 * from_l2 + 0.5 * (tiling.cluster > 1))
+    return float((busiest**6 + from_l2**6) ** (1 / 6) + 0.1 * from_l2 + 1.5 * (tiling.cluster > 1))
 
 
 @functools.lru_cache(256)
@@ -48,6 +48,11 @@ def ranked(form: Form, m: int, n: int, k: int, processors: int = 132) -> list[Ti
         if fills_cluster and is_possible(tiling, form, k):
             found.append(tiling)
     return sorted(found, key=lambda tiling: _microseconds(tiling, form, m, n, k, processors))
+
+
+def is_one_block(operand_bytes: int, blocks: int) -> bool:
+    """Whether the tensor cores may add up all terms, whose scales are in that many `blocks`."""
+    return operand_bytes == 2 and blocks == 1
 
 
 def _addressable(matrix: Tensor) -> Tensor:
@@ -75,7 +80,7 @@ def multiply(
     dtype: torch.dtype,
     tiling: Tiling | None,
 ) -> Tensor:
-    """`matrices` are a, b and perhaps the other half of a gated pair. Each has dense scales for blocks of 128."""
+    """`matrices` are a, b and perhaps the other half of a gated pair. Their `scales` are dense."""
     matrices = list(map(_addressable, matrices))
     a, b, *up = matrices
     out = a.new_empty((len(a), len(b)), dtype=dtype)
@@ -91,6 +96,7 @@ def multiply(
         gated=bool(up),
         residual=residual is not None,
         scaled=a.itemsize,
+        one_block=is_one_block(a.itemsize, scales[0].shape[1]),
     )
     launch = _launch(form, tuple(map(_operand, matrices)), tiling, a.get_device(), threading.get_ident())
     launch([matrix.data_ptr() for matrix in matrices], [*addresses, *(scale.data_ptr() for scale in scales)])

@@ -54,7 +54,7 @@ def _to_nvfp4(sources: tl.tuple, inside: tl.tensor) -> tl.tuple:
     factor = _at_least(sources[1] * (1 / (_E4M3_TOP * _E2M1_TOP)), _LEAST_SCALE)
     scale = tl.div_rn(number_formats.largest(x, 2) * (1 / _E2M1_TOP), factor)
     scale = number_formats.to_fp8(_at_least(scale, _LEAST_E4M3), tl.float8e4nv)
-    numbers = number_formats.nearest_e2m1(tl.div_rn(x, scale.to(tl.float32) * factor))
+    numbers = number_formats.nearest_e2m1(x * tl.div_rn(1.0, scale.to(tl.float32) * factor))
     return number_formats.e2m1_code(numbers), scale, factor
 
 
@@ -63,7 +63,7 @@ def _to_mxfp4(sources: tl.tuple, inside: tl.tensor) -> tl.tuple:
     x = sources[0].to(tl.float32)
     exponent = number_formats.largest(x, 2).to(tl.int32, bitcast=True) >> 23
     scale = tl.where(exponent == 255, 255, tl.maximum(exponent - 2, 0))
-    numbers = number_formats.nearest_e2m1(tl.div_rn(x, number_formats.e8m0_number(scale)))
+    numbers = number_formats.nearest_e2m1(x * tl.div_rn(1.0, number_formats.e8m0_number(scale)))
     return number_formats.e2m1_code(numbers), scale.to(tl.uint8)
 
 
@@ -124,7 +124,7 @@ def plain_fp4(x: Tensor, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tens
         factor = top.new_ones(())
         exponent = top.view(torch.int32) >> 23 & 255
         scales = torch.where(exponent == 255, 255, (exponent - 2).clamp(min=0)).to(torch.uint8).view(scale_dtype)
-    return _packed(blocks / (scales.float() * factor)).contiguous(), scales[..., 0].contiguous(), factor
+    return _packed(blocks * (scales.float() * factor).reciprocal()).contiguous(), scales[..., 0].contiguous(), factor
 
 
 def to_fp4(x: Tensor, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
