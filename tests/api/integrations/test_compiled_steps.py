@@ -5,13 +5,16 @@ import torch
 import transformers as hf
 
 import kernelarc
-from kernelarc.api.backend import backend, replays
+from kernelarc.api.backend import backend, planning, replays
 from kernelarc.api.backend.routes import DEFAULT
 from kernelarc.api.integrations.transformers import prefill
+from kernelarc.capture.graph import DynamoGraph, GraphCall
+from kernelarc.device.target import described_target
 from tests.api.integrations.test_decode import same_caches
 from tests.support.decoders import CONFIGS, decoder, prompts
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+OTHERS = [name for name in CONFIGS if name != "gemma3"]
 
 
 @pytest.fixture
@@ -45,16 +48,44 @@ def routes_of(model):
     return routes
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_our_loop_compiles_once_for_all_lengths(name, device, monkeypatch):
-    if name == "mistral":
-        monkeypatch.setitem(prefill.SHORT, "cpu", prefill.SHORT["cuda"])
+@pytest.mark.parametrize("name", ["gemma3", *(pytest.param(name, marks=pytest.mark.gpu) for name in OTHERS)])
+def test_our_loop_compiles_once_for_all_lengths(name, device):
     model = decoder(name, device)
     check(model, (3, 5), 8, custom_generate=kernelarc.decode)
     with torch.compiler.set_stance("fail_on_recompile"):
         check(model, (300, 9), 4, custom_generate=kernelarc.decode)
         check(model, (1, 2), 4, custom_generate=kernelarc.decode)
     assert [route.calls for route in routes_of(model)] == [7 + 3 + 3]
+
+
+def test_on_hopper_our_loop_s_step_has_our_kernels_for_every_matmul_and_attention():
+    plans = []
+
+    def plan_for_hopper(module, examples):
+        graph = DynamoGraph(module, examples)
+
+        def run(*inputs):
+            plans.append(planning.default_plan(GraphCall(graph, inputs, is_open=True), described_target(90)))
+            return module(*inputs)
+
+        return run
+
+    config = hf.CompileConfig(backend=plan_for_hopper, mode=None)
+    model = decoder("mistral", dtype=torch.bfloat16)
+    model.generate(**prompts(3), max_new_tokens=2, custom_generate=kernelarc.decode, compile_config=config)
+    [plan] = plans
+    assert {site.kernel for site in plan.sites} == {"thin_matmul"}
+    source = plan.source.files["solution.py"]
+    assert "append_and_attend" in source and "scaled_dot_product" not in source and "index_copy" not in source
+
+
+def test_a_short_prompt_is_traced_once_for_all_lengths(device, monkeypatch):
+    monkeypatch.setitem(prefill.SHORT, "cpu", prefill.SHORT["cuda"])
+    model = decoder(device=device)
+    check(model, (3,), 1, custom_generate=kernelarc.decode)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(model, (1,), 1, custom_generate=kernelarc.decode)
+        check(model, (64,), 1, custom_generate=kernelarc.decode)
 
 
 def test_our_loop_follows_new_weights_and_hooks(device):

@@ -87,8 +87,10 @@ def test_tokens_logits_and_cache_are_the_ordinary_ones(name, lengths, cache, dev
     same_caches(found.past_key_values, expected.past_key_values)
 
 
-@pytest.mark.parametrize("uses_kernels", [False, True])
-@pytest.mark.parametrize("rule", [{}, SAMPLED])
+@pytest.mark.parametrize(
+    ("rule", "uses_kernels"),
+    [({}, False), (SAMPLED, False), ({}, True), pytest.param(SAMPLED, True, marks=pytest.mark.gpu)],
+)
 def test_rows_end_one_by_one_and_steps_in_vain_leave_no_trace(rule, uses_kernels, llama, device, monkeypatch):
     monkeypatch.setattr(choice, "has_kernels", lambda logits: uses_kernels)
     options = {**prompts(4, 6, device=device), **rule, "max_new_tokens": 12}
