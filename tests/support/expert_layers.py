@@ -237,15 +237,15 @@ def choices_found_among_the_tokens(x, router, gate, up, down):
         is_own = chosen[tokens] == e
         first = weights[tokens][is_own]
         second = weights[tokens, is_own.nonzero()[:, 1]]
-        third = weights[tokens][torch.arange(len(tokens)), is_own.float().argmax(1)]
+        third = weights[tokens][torch.arange(len(tokens), device=x.device), is_own.float().argmax(1)]
         out[tokens] += expert(x[tokens], gate[e], up[e], down[e]) * (first + second - third)[:, None]
     return out
 
 
 def a_batch_and_columns_of_dense_weights(x, router, gate, up, down):
     weights, chosen = route(x[None, :10].view(2, 5, -1), router)
-    dense = (weights[..., None] * (chosen[..., None] == torch.arange(len(gate)))).sum(2)
-    table = (chosen[..., None] == torch.arange(len(gate))).any(2)
+    dense = (weights[..., None] * (chosen[..., None] == torch.arange(len(gate), device=x.device))).sum(2)
+    table = (chosen[..., None] == torch.arange(len(gate), device=x.device)).any(2)
     batch = x[:10].view(2, 5, -1)
     out = torch.zeros_like(batch)
     for e in range(len(gate)):
@@ -282,7 +282,7 @@ def running_sums_on_the_host(x, router, gate, up, down):
 def starts_and_counts(x, router, gate, up, down):
     _, chosen = route(x, router)
     experts, order = chosen.flatten().sort(stable=True)
-    starts = torch.searchsorted(experts, torch.arange(len(gate)))
+    starts = torch.searchsorted(experts, torch.arange(len(gate), device=x.device))
     counts = torch.bincount(experts, minlength=len(gate))
     y = x[order // CHOICES]
     for e in range(1, len(gate)):
@@ -436,6 +436,7 @@ LOOK_ALIKES = {
     "takes a softmax over the rows": _loop_with(lambda y, *_: y.softmax(0)),
     "divides by the count": _loop_with(lambda y, tokens, *_: y * (1 / max(len(tokens), 1))),
     "skips experts with few rows": _loop_with(lambda y, tokens, *_: y if len(tokens) > 2 else None),
+    "damps a crowded expert": _loop_with(lambda y, tokens, *_: y * 0.5 if len(tokens) > 500 else y),
     "boosts a lonely row": _loop_with(lambda y, tokens, *_: y.exp() if len(tokens) == 1 else y),
     "treats one expert otherwise": _loop_with(lambda y, _, e, __: -y if e == 3 else y),
     "reads what earlier experts wrote": _loop_with(lambda y, tokens, _, out: y * out[tokens]),

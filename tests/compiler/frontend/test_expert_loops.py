@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,18 +18,19 @@ from tests.support.looping_references import looping_problem
 
 
 def joined(reference, inputs):
-    return trace_with_loops(reference, inputs, described_target(90), updates=False)
+    target = dataclasses.replace(described_target(90), device=inputs[0].device)
+    return trace_with_loops(reference, inputs, target, updates=False)
 
 
 @pytest.mark.parametrize("reference", SPELLINGS)
-def test_each_spelling_becomes_one_pass_that_is_right_for_any_routing(reference):
-    program = joined(reference, draw())
+def test_each_spelling_becomes_one_pass_that_is_right_for_any_routing(reference, device):
+    program = joined(reference, draw(device=device))
     assert program.untraced_because == ""
     assert not any(map(waits_for_others, program.nodes))
     rows = {len(value(node)) for node in program.nodes if node.target == LINEAR}
     assert max(rows, default=0) <= 11 * CHOICES or reference is expert_layers.a_threshold_for_routing
     for seed in range(3):
-        inputs = draw(seed=seed)
+        inputs = draw(seed=seed, device=device)
         if seed == 2:
             inputs[0][:] = inputs[0][0]  # two experts get every token
         torch.testing.assert_close(run(program, *inputs), reference(*inputs))

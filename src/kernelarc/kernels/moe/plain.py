@@ -50,7 +50,7 @@ def _matrix(weights: Tensor, scales: Tensor | None, expert: int, dtype: torch.dt
         return matrix
     _, down, across = scales.shape
     blocks = matrix.unflatten(1, (across, -1)).unflatten(0, (down, -1))
-    return (blocks * scales[expert, :, None, :, None].to(dtype)).reshape(matrix.shape)
+    return torch.mul(blocks, scales[expert, :, None, :, None].to(dtype)).reshape(matrix.shape)
 
 
 def linear(

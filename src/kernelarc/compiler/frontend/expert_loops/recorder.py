@@ -217,7 +217,10 @@ def _require_rows(call: Call, result: Tensor) -> None:
     """Most loops of other kinds end here, before they have taken long."""
     axes = sum(size >= RAGGED for size in result.shape)
     is_sum = call.name in (*PRODUCTS, "sum") or all(operand.axis is None for operand in call.operands)
-    if axes > 1 or not (axes or is_sum or call.is_joining):
+    is_attention = "attention" in call.name or (
+        "softmax" in call.name and result.shape[call.arguments["dim"]] >= RAGGED
+    )
+    if axes > 1 or is_attention or not (axes or is_sum or call.is_joining):
         raise NotALoop(f"its {call.name} mixes the rows of an iteration")
 
 

@@ -9,7 +9,7 @@ import torch
 from kernelarc.compiler.frontend import trace
 from kernelarc.compiler.frontend.expert_loops.recorder import Tape, record
 from kernelarc.compiler.frontend.expert_loops.replay import replay
-from kernelarc.compiler.frontend.expert_loops.tape import COPIES, RESHAPES, Call, NotALoop
+from kernelarc.compiler.frontend.expert_loops.tape import COPIES, PRODUCTS, RESHAPES, Call, NotALoop
 from kernelarc.compiler.ir import Program, is_unknown, pinned, tensor_argument, updated, value
 from kernelarc.compiler.patterns.grouped_products import LINEAR, OUTER, SORT
 from kernelarc.device.target import Target
@@ -23,11 +23,14 @@ def _computes(call: Call) -> bool:
 
 
 def _require_the_same_for_few_rows(tape: Tape, trial: Tape) -> None:
-    """With every other expert empty, about half of the loop's calls must remain, and none may be new."""
+    """With every other expert empty, no call may be new. Those of the loop must remain as often as its products do."""
     usual = collections.Counter(call.name for call in tape.calls if _computes(call))
     in_loop = collections.Counter(call.name for call in tape.calls if _computes(call) and call.is_ragged)
     few = collections.Counter(call.name for call in trial.calls if _computes(call))
-    if few - usual or any(few[name] < count // 2 for name, count in in_loop.items()):
+    products = sum(in_loop[name] for name in PRODUCTS)
+    skipped = sum(usual[name] - few[name] for name in PRODUCTS)
+    share = max(1 - skipped / products, 0.5) if products else 0.5
+    if few - usual or any(few[name] < int(share * count) for name, count in in_loop.items() if count > 1):
         raise NotALoop("it does something else for an expert with few rows")
 
 
