@@ -82,10 +82,12 @@ def test_on_hopper_our_loop_s_step_has_our_kernels_for_every_matmul_and_attentio
 def test_a_short_prompt_is_traced_once_for_all_lengths(device, monkeypatch):
     monkeypatch.setitem(prefill.SHORT, "cpu", prefill.SHORT["cuda"])
     model = decoder(device=device)
-    check(model, (3,), 1, custom_generate=kernelarc.decode)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        check(model, (1,), 1, custom_generate=kernelarc.decode)
-        check(model, (64,), 1, custom_generate=kernelarc.decode)
+    graphs = []
+    replayed = prefill._replayed
+    monkeypatch.setattr(prefill, "_replayed", lambda *graph: graphs.append(graph) or replayed(*graph))
+    for length in (3, 1, 64):
+        check(model, (length,), 1, custom_generate=kernelarc.decode)
+    assert len(graphs) == 1
 
 
 def test_our_loop_follows_new_weights_and_hooks(device):

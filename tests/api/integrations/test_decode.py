@@ -152,6 +152,16 @@ def test_a_short_prompt_is_padded_at_its_end(lengths, cache, device, monkeypatch
     same_caches(found.past_key_values, expected.past_key_values)
 
 
+def test_a_hook_gets_the_prompt_without_padding(llama, device, monkeypatch):
+    def steer_the_last_token(module, inputs, output):
+        return torch.cat([output[:, :-1], -output[:, -1:]], 1)
+
+    monkeypatch.setitem(prefill.SHORT, "cpu", prefill.SHORT["cuda"])
+    llama.model.norm.register_forward_hook(steer_the_last_token)
+    options = {**prompts(5, device=device), "max_new_tokens": 1}
+    assert torch.equal(llama.generate(**options, custom_generate=kernelarc.decode), ordinary(llama, **options))
+
+
 def test_a_window_that_only_the_cache_enforces(device):
     both(decoder(device=device, sliding_window=WINDOW), **prompts(5, device=device), max_new_tokens=16)
 

@@ -213,6 +213,10 @@ def global_hooks() -> list[int]:
     return list(map(len, _GLOBAL_HOOKS))
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def launch_of(node: Node) -> tuple[Any, dict[str, Any]] | None:
     """Returns the Triton kernel that a node launches, if it does, and those arguments that are in the graph."""
     if node.target is not triton_kernel_wrap.triton_kernel_wrapper_mutation:

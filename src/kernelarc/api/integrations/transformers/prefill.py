@@ -20,8 +20,7 @@ from kernelarc.api.integrations.transformers.request import Request
 from kernelarc.capture.graph import DynamoGraph
 from kernelarc.runtime.flags import readings
 from kernelarc.runtime.guards import add_missing_guards
-from kernelarc.runtime.kernel import is_stand_in
-from kernelarc.runtime.torch_compat.dynamo import steady_floats_fixed
+from kernelarc.runtime.torch_compat.dynamo import global_hooks, has_forward_hooks, steady_floats_fixed
 from kernelarc.runtime.torch_compat.inductor import dynamo
 
 SHORT = {"cuda": 1024, "cpu": 0}  # tokens in all rows, by device
@@ -81,9 +80,15 @@ def _is_replayed(model: Any, request: Request) -> bool:
         return False
     if torch.is_autocast_enabled(device):  # a graph would keep the addresses of its cached casts
         return False
-    if is_stand_in(vars(model).get("forward")):  # it has plans for prompts
+    if "logits_to_keep" not in request.inputs or len(tokens) * _padded(tokens.shape[1]) > SHORT[device]:
         return False
-    return "logits_to_keep" in request.inputs and len(tokens) * _padded(tokens.shape[1]) <= SHORT[device]
+    return not any(global_hooks()) and all(map(_is_stock, model.modules()))
+
+
+def _is_stock(module: torch.nn.Module) -> bool:
+    """Other code may count on the prompt's length, as a hook does that steers the last token."""
+    is_changed = "forward" in vars(module) or has_forward_hooks(module)
+    return type(module).forward.__module__.startswith(("torch.", "transformers.")) and not is_changed
 
 
 def _replayed(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
