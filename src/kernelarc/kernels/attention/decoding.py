@@ -44,7 +44,6 @@ class Scoring(NamedTuple):
 class Split(NamedTuple):
     tiling: Tiling
     parts: int = 1  # clusters that divide a row's keys
-    prefetched_bytes: int = _PREFETCHED_BYTES
 
 
 class _New(NamedTuple):
@@ -174,6 +173,7 @@ def _launch(
     operands = (query, new.key, new.value, new.cos, new.sin, new.query_weight, new.key_weight)
     *rows, query_weight, key_weight = (one if one is None else launch.in_units(one) for one in operands)
     mask = mask if mask is None else _with_dense_rows(mask, length)
+    prefetched = min(_PREFETCHED_BYTES // (4 * size * tiling.warps * blocks), _MOST_PREFETCHED_KEYS)
     step = _STEP.pack(
         *(field for one in rows for field in launch.strided(one)),
         launch.address(query_weight),
@@ -188,7 +188,7 @@ def _launch(
         spans is not None and len(spans) > 1,
         length,
         split.parts,
-        min(split.prefetched_bytes // (4 * size * tiling.warps * blocks), _MOST_PREFETCHED_KEYS) if early else 0,
+        prefetched if early else 0,
         scoring.scale,
         scoring.under_tanh or 0.0,
     )

@@ -1,4 +1,4 @@
-"""Causal grouped-query attention over a paged cache, for a ragged batch, in one launch. The host never waits.
+"""Causal grouped-query attention over a paged cache, for a ragged batch. The host never waits.
 
 A tile's rows are the heads of a group, query after query, so that one gather of keys serves them all. Tiles cover only
 the queries that see a key. Further programs clear the other queries, which is all that a mostly empty batch needs.
