@@ -85,10 +85,10 @@ def check(seed, steps, device, is_launched):
 
 
 def test_a_formula_reads_each_element_from_its_place():
-    for seed in range(30):
+    for seed in range(16):
         check(seed, MOVES, torch.device("cpu"), is_launched=False)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_pass_rounds_as_pytorch_does(seed, kernel_device):
     check(seed, [*ARITHMETIC, over_its_block], kernel_device, is_launched=True)

@@ -6,6 +6,7 @@ from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import operation
 from kernelarc.device.target import described_target
 from kernelarc.problem import fp4
+from kernelarc.problem.locate import is_same_problem
 from kernelarc.problem.scaled_mm import _scaled_mm_with_fp4 as scaled_mm
 from tests.support.helpers import assert_verdict, judge_for, problem
 from tests.support.interpreter import E2M1
@@ -123,3 +124,13 @@ def test_a_loop_over_a_batch_is_traced_in_one_turn():
 )
 def test_a_loop_whose_turns_differ_or_depend_on_each_other_is_unrolled(last, returned):
     assert traced_loop(last, returned) == 3
+
+
+def test_a_campaign_resumes_under_another_release_s_emulation():
+    given = problem(fp4.with_emulation(LOOP.format("out[:, member] = product", "out")), {"a": [1]})
+    earlier = given.reference.replace("in _each_member(", "in range(").replace(
+        "def _each_member", "def _scaled_mm_with_fp4"
+    )
+    assert earlier != given.reference
+    assert is_same_problem(given.model_copy(update={"reference": earlier}), given)
+    assert not is_same_problem(given.model_copy(update={"reference": earlier.replace("zeros(16", "ones(16")}), given)

@@ -54,6 +54,14 @@ def with_emulation(source: str, *context: str) -> str:
     return f"{edited[:top].decode()}{emulation}\n\n{edited[top:].decode()}"
 
 
+def without_emulation(source: str) -> str:
+    """Returns what two references have in common that differ only in the emulation, which may change."""
+    if _NAME not in source:
+        return source
+    own = [node for node in parse(source).body if getattr(node, "name", "") not in (_NAME, EACH_MEMBER)]
+    return ast.unparse(ast.Module(own, [])).replace(f" in {EACH_MEMBER}(", " in range(")
+
+
 def _uses(tree: ast.Module) -> list[ast.expr]:
     """However the operator was imported."""
     nodes = list(ast.walk(tree))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.formats import gpumode, kernelbench, sol
+from kernelarc.problem.fp4 import without_emulation
 from kernelarc.problem.model import Problem
 from kernelarc.problem.one_file import embedded_files
 
@@ -16,7 +17,7 @@ def bundled_names() -> list[str]:
 
 def is_same_problem(saved: Problem, given: Problem) -> bool:
     """The code that KernelArc puts around a task's own files may change between releases, and does not count."""
-    if saved.reference != given.reference:
+    if without_emulation(saved.reference) != without_emulation(given.reference):
         files = embedded_files(saved.reference)
         if not files or files != embedded_files(given.reference):
             return False

@@ -35,7 +35,7 @@ def laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 
 def settings_of(helper: Any, depth: int = 4) -> Any:
     """Returns the class and the attributes of an ordinary object, as values that a gate can tell. Others stay."""
-    kind = type(helper)
+    kind: Any = type(helper)
     if isinstance(helper, enum.Enum):
         return kind.__qualname__, helper.name
     is_ordinary = kind.__new__ is object.__new__ and hasattr(helper, "__dict__") and not hasattr(kind, "__slots__")
