@@ -116,6 +116,12 @@ def test_the_default_leaves_the_library_a_product_that_may_be_rounded_to_tf32():
         torch.backends.cuda.matmul.fp32_precision = before
 
 
+@pytest.mark.parametrize(("queries", "is_fused"), [(4, False), (64, True)])
+def test_attention_with_a_few_queries_and_many_keys_stays_two_matmuls(queries, is_fused):
+    program = traced("return (q @ k.mT).softmax(-1) @ k", {"q": [4, 8, queries, 16], "k": [4, 8, 4096, 16]})
+    assert MOVES["sdpa"].apply(program, {"backend": "default"}) == is_fused
+
+
 def test_a_recipe_that_names_only_the_sides_gets_that_tile():
     program = traced("return a @ a", {"a": [512, 512]})
     MOVES["split_fp32"].apply(program, {"block_m": 64, "block_n": 80, "stages": 3})

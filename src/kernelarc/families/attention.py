@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, argument, aten, value
+from kernelarc.compiler.ir import Kernel, Program, argument, aten, is_symbolic, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns import fused_masks
 from kernelarc.compiler.patterns.heads import unrepeated_pair
@@ -19,6 +19,9 @@ from kernelarc.problem.recipe import Knobs
 _FUSED = Kernel("kernels.attention.fused", "attention", FUSED_ATTENTION)
 _BLOCKED = Kernel("kernels.attention.blocked", "attention", WRITTEN_OUT_ATTENTION, needs_gpu=False)
 _LARGEST_FUSED_SIZE = 256
+_FEW_QUERIES = 16
+_FEW_HEADS = 64  # over the whole batch
+_MANY_KEYS = 1024
 
 
 def _rewrite(program: Program, replacement: Callable[[Attention], Node | None]) -> bool:
@@ -57,6 +60,14 @@ def _call_sdpa(program: Program, operands: list[Node], backend: Any, **options: 
     return program.call(_FUSED, *operands, **options, backend=backend)
 
 
+def _would_idle_the_gpu(scores: torch.Tensor) -> bool:
+    """The library's FP32 kernel gives all keys of a head to one block. Two plain matmuls spread them out."""
+    if is_symbolic(scores.shape):
+        return False
+    *batch, queries, keys = scores.shape
+    return queries <= _FEW_QUERIES and keys >= _MANY_KEYS and math.prod(batch) <= _FEW_HEADS
+
+
 def _as_sdpa(program: Program, found: Attention, backend: Any) -> Node | None:
     result = value(found.result)
     shape = value(found.scores).shape
@@ -66,6 +77,8 @@ def _as_sdpa(program: Program, found: Attention, backend: Any) -> Node | None:
     is_exact = not found.masks or (fill == -math.inf and _has_causal_kernel(program, found))
     if program.target.is_gpu and dtype == torch.float32:  # that kernel splits each number in two, and infinity into NaN
         is_exact = False
+        if _would_idle_the_gpu(value(found.scores)):
+            return None
     if not (is_exact or fused_masks.can_repair(program, found)):
         return None
 
