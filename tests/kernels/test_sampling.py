@@ -54,13 +54,13 @@ def check_truncation(logits, temperature, top_k, top_p):
     ("kind", "dtype", "temperature", "top_k", "top_p"),
     [
         ("flat", torch.bfloat16, 1.0, 50, 1.0),
-        ("flat", torch.bfloat16, 0.7, 0, 0.9),
-        ("peaked", torch.float16, 0.6, 20, 0.95),
+        pytest.param("flat", torch.bfloat16, 0.7, 0, 0.9, marks=pytest.mark.gpu),
+        pytest.param("peaked", torch.float16, 0.6, 20, 0.95, marks=pytest.mark.gpu),
         ("peaked", torch.float32, 1.5, 1100, 0.5),
         ("tied", torch.bfloat16, 1.0, 700, 0.9),
         ("tied", torch.bfloat16, 1e-4, 0, 0.0),
         ("banned", torch.bfloat16, 1.0, 50, 0.999),
-        ("flat", torch.float16, 1.0, 1, 0.3),
+        pytest.param("flat", torch.float16, 1.0, 1, 0.3, marks=pytest.mark.gpu),
         ("flat", torch.float16, 1.0, 10**6, 0.3),
     ],
 )

@@ -90,7 +90,8 @@ def test_a_short_prompt_is_traced_once_for_all_lengths(device, monkeypatch):
     assert len(graphs) == 1
 
 
-def test_our_loop_follows_new_weights_and_hooks(device):
+@pytest.mark.gpu
+def test_on_a_gpu_our_loop_follows_new_weights_and_hooks(device):
     model = decoder(device=device)
     check(model, (4,), 6, custom_generate=kernelarc.decode)
     model.lm_head.weight.neg_()
