@@ -113,7 +113,8 @@ DEVICE void load_slab(Address to, const TensorMap& map, int term, int feature, i
 
 // As `copy_unit`, but L2 fetches the next step's terms of the row along with these.
 DEVICE void copy_terms(Address to, const void* from, bool exists) {
-    asm volatile("{ .reg .pred none; setp.eq.b32 none, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, none; }"
+    asm volatile("{ .reg .pred none; setp.eq.b32 none, %2, 0;"
+                 "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, none; }"
                  ::"r"(to), "l"(from), "r"(int(exists)) : "memory");
 }
 
@@ -218,7 +219,8 @@ DEVICE void store_narrow(const Arguments& given, const Tile& tile, Sums<WIDTH>& 
             Pair pairs[4];
             UNROLL for (int i = 0; i < 4; ++i) {
                 const int sum = 8 * batch + 2 * i;
-                pairs[i] = joined(rounded(sums[slab][sum], sums[slab][sum + 1]), rounded(sums[1][sum], sums[1][sum + 1]));
+                const Pair up = rounded(sums[1][sum], sums[1][sum + 1]);
+                pairs[i] = joined(rounded(sums[slab][sum], sums[slab][sum + 1]), up);
             }
             asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};"
                          ::"r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]),
@@ -248,7 +250,8 @@ template <int WIDTH> DEVICE void compute(const Arguments& given, const Tile& til
     // One step's products are queued before the last one's are awaited, so the tensor cores never run dry.
     _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step, ring.advance()) {
         const Address stage = uniform(ring.weights());
-        const auto a = describe<A_TRANSPOSED>(stage + 2 * group * SLAB_BYTES), b = describe<false>(stage + WEIGHT_BYTES);
+        const auto a = describe<A_TRANSPOSED>(stage + 2 * group * SLAB_BYTES);
+        const auto b = describe<false>(stage + WEIGHT_BYTES);
         await(ring.full(), ring.parity);
         show_to_engines();
         begin_products();
@@ -280,7 +283,8 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + 128, 1) void grouped(const _
     __syncthreads();
     await_previous_kernel();  // all before this overlaps its end
     // A walk would wait for each line of the offsets in turn.
-    if (32 * threadIdx.x < given.experts) asm volatile("prefetch.global.L1 [%0];" ::"l"(given.offsets + 32 * threadIdx.x));
+    if (32 * threadIdx.x < given.experts)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(given.offsets + 32 * threadIdx.x));
     const int group = uniform(threadIdx.x / 128);
     if (group < GROUPS) {
         if constexpr (GROUPS > 1) take_registers<224>();
