@@ -142,3 +142,12 @@ def test_each_expert_s_outer_products_are_summed(dtype, height, kernel_device):
     result = grouped_outer.outer(a, b, *routing)
     assert not result[1].any()
     assert (result - exact).norm() < (1 if dtype == BF16 else 16) * torch.finfo(dtype).eps * exact.norm()
+
+
+@pytest.mark.parametrize(("stored", "least", "most"), [(torch.float32, 1e-4, 5e-4), (BF16, 1e-6, 2e-5)])
+def test_tf32_rounds_and_does_not_truncate(stored, least, most, kernel_device):
+    arguments = draw(kernel_device, dtype=torch.float32, stored=stored)
+    exact = plain.linear(**arguments | {"x": arguments["x"].double()})
+    result = grouped_linear.linear(**arguments, precision="tf32")
+    assert least < (result - exact).norm() / exact.norm() < most
+    assert abs((result * exact).sum() / exact.square().sum() - 1) < 1e-4
