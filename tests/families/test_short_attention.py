@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 
+from kernelarc.agents.default_plan import untuned_recipe
+from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.kernels.attention import short
 from tests.cli.test_cli import COMPILING
 from tests.compiler.test_moves import assert_equivalent
@@ -80,10 +82,19 @@ def test_a_model_s_call_gets_the_kernel(body, tmp_path):
     [
         (f"{ATTEND}(q, k, v)", 209),
         (f"{ATTEND}(q, k, v, is_causal=True)", 20),
-        (f"{ATTEND}(q, k, v, m > 0)", 20),
         (f"{ATTEND}(q, k, v[..., :8])", 20),
         (f"{ATTEND}(q, k[:1], v[:1])", 20),
     ],
 )
 def test_other_calls_stay_with_the_library(body, keys):
     assert "short_attention" not in space_for(body, keys)[1].knobs
+
+
+def test_a_campaign_s_default_plan_has_it_under_a_boolean_mask(tmp_path):
+    """Or a search would end with a slower plan than the backend's own."""
+    reference, space = space_for(f"{ATTEND}(q, k, v, m > -1)")
+    [default] = [strategy for strategy in built_in_strategies() if strategy.name == "default"]
+    assert {"plain_attention", "short_attention"} <= untuned_recipe(default, space).keys()
+    alone = {"short_attention": space.priors["short_attention"][0]}
+    assert not space.is_valid(alone)
+    assert_equivalent(reference, space, space.with_needs(alone), tmp_path, "float16")

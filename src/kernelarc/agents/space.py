@@ -19,7 +19,7 @@ from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.graph_breaks.form import with_parts
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler, Subject
 from kernelarc.compiler.ir import Program
-from kernelarc.compiler.move import KnobValues
+from kernelarc.compiler.move import KnobValues, Phase
 from kernelarc.compiler.passes import inductor
 from kernelarc.compiler.patterns.binding import BINDING, WHOLE
 from kernelarc.compiler.sites import SITES, Site, find_sites
@@ -36,7 +36,8 @@ from kernelarc.store.names import START, TORCH_COMPILE
 
 COMPILERS = {"inductor", "exact_fusion"}  # the moves that run Inductor
 # A graph may be possible only once the host no longer waits, and a product's moves once a convolution is a product.
-_OPENERS = ("no_host_sync", "patch_product")
+# Attention's kernels may need its mask simplified. Each opener has the phases of the moves that are tried after it.
+_OPENERS = {"no_host_sync": set(Phase), "patch_product": set(Phase), "plain_attention": {Phase.ATTENTION}}
 _STOCK = "stock"
 _REMEMBERED = 1 << 13  # recipes
 
@@ -126,7 +127,8 @@ class Space:
         self._all_apply = functools.lru_cache(_REMEMBERED)(self._find_if_all_apply)  # each answer rewrites the graphs
         starts: list[tuple[Recipe, Sequence[Program]]] = [({}, self.programs)]
         for name in filter(self.is_for_this_device, MOVES):
-            if any(self._offer(name, *one, strict) for one in starts if one[1]) and name in _OPENERS:
+            suitable = [one for one in starts if all(MOVES[name].phase in _OPENERS[opener] for opener in one[0])]
+            if any(self._offer(name, *one, strict) for one in suitable if one[1]) and name in _OPENERS:
                 first = {name: self.priors[name][0]}
                 starts.append((first, self.rewritten(first)))
         if deterministic:
