@@ -33,6 +33,7 @@ CASES = {
     "masked": (HEADS, HALF, "return (q @ k.mT / 4 + mask).softmax(-1) @ v"),
     "filled": (HEADS, HALF, "return (q @ k.mT / 4).masked_fill(mask > 0.1, -1e4).softmax(-1) @ v"),
     "capped": (HEADS, HALF, "return ((q @ k.mT / 8).tanh() * 4).softmax(-1) @ v"),
+    "few keys": (HEADS, HALF, "return F.scaled_dot_product_attention(q, k, v, mask)"),
     "convolution": (IMAGES, torch.float32, "return F.conv2d(x, w, b, padding=1).tanh() + x"),
     "transposed": (IMAGES, torch.float32, "return F.conv_transpose2d(x, w, b, 2, 1, 1).tanh()"),
     "network": (
