@@ -45,6 +45,7 @@ CASES = {
         "k.index_copy_(2, at, q[:, :, 1:2]); v.index_copy_(2, at, q[:, :, 2:3]); "
         "return F.scaled_dot_product_attention(q[:, :, :1], k, v), before",
     ),
+    "few keys": (HEADS, HALF, "return F.scaled_dot_product_attention(q, k, v, mask)"),
     "convolution": (IMAGES, torch.float32, "return F.conv2d(x, w, b, padding=1).tanh() + x"),
     "transposed": (IMAGES, torch.float32, "return F.conv_transpose2d(x, w, b, 2, 1, 1).tanh()"),
     "network": (
