@@ -48,7 +48,7 @@ def saved_operand(step: Any, name: str) -> Any:
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[Any, Callable[..., Any]]:
-    """Returns the very dict from which the backward pass calls them, if it has any."""
+    """Returns the very dict from which autograd calls them, if it has any."""
     return tensor._backward_hooks or {}
 
 

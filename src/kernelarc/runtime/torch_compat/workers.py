@@ -1,12 +1,14 @@
 """Private names of the processes in which Inductor builds its kernels. This imports Inductor."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from torch._inductor import async_compile
 from torch._inductor.codecache import CodeCacheFuture
+
+from .inductor import compile_lock
 
 
 def start() -> None:
@@ -21,10 +23,9 @@ class _PendingKernel:
         self._scope = scope
         self._name = name
         self._future = scope[name]
-        self._lock = threading.Lock()
 
     def _kernel(self) -> Any:
-        with self._lock:
+        with compile_lock:
             if self._scope[self._name] is self:
                 self._scope[self._name] = self._future.result()
         return self._scope[self._name]
@@ -41,17 +42,18 @@ def without_waiting() -> Iterator[None]:
     """What this thread compiles in the block waits for its kernels only when it runs. Hold the compile lock."""
     compiler: Any = async_compile.AsyncCompile
     wait = compiler.wait
-    thread = threading.get_ident()
+    is_this_thread = ContextVar("", default=False)
+    token = is_this_thread.set(True)
 
     def wait_later(self: Any, scope: dict[str, Any]) -> None:
-        if threading.get_ident() == thread:
+        if is_this_thread.get():
             futures = [name for name, value in scope.items() if isinstance(value, CodeCacheFuture)]
             for name in futures:
                 scope[name] = _PendingKernel(scope, name)
         wait(self, scope)
 
     compiler.wait = wait_later
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, compiler, "wait", wait)
+        stack.callback(is_this_thread.reset, token)
         yield
-    finally:
-        compiler.wait = wait
