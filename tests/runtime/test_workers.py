@@ -9,7 +9,7 @@ from kernelarc.runtime.torch_compat import workers
 
 
 def test_only_this_thread_waits_at_a_kernel_s_first_use(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.compile_threads", 2)
+    monkeypatch.setattr("torch._inductor.async_compile.get_compile_threads", lambda: 2)
     awaited = []
 
     def loaded(name):
