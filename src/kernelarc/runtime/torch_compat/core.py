@@ -62,21 +62,22 @@ _FORBIDDEN: ContextVar[bool] = vars(torch.compiler).setdefault("_kernelarc_forbi
 is_compiling_forbidden = _FORBIDDEN.get
 
 
-@contextlib.contextmanager
-def compiling_forbidden() -> Iterator[None]:
+def compiling_forbidden() -> contextlib.AbstractContextManager[None]:
     """For this thread, while it captures a CUDA graph."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(_FORBIDDEN.reset, _FORBIDDEN.set(True))
-        yield
+    return _turned_on(_FORBIDDEN)
 
 
 _DRY_RUN: ContextVar[bool] = vars(torch.compiler).setdefault("_kernelarc_dry_run", ContextVar("", default=False))
 is_dry_run = _DRY_RUN.get
 
 
-@contextlib.contextmanager
-def dry_run() -> Iterator[None]:
+def dry_run() -> contextlib.AbstractContextManager[None]:
     """A plan that runs in this block starts all of Inductor's builds, and runs eagerly what it would wait for."""
+    return _turned_on(_DRY_RUN)
+
+
+@contextlib.contextmanager
+def _turned_on(flag: ContextVar[bool]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.callback(_DRY_RUN.reset, _DRY_RUN.set(True))
+        stack.callback(flag.reset, flag.set(True))
         yield
