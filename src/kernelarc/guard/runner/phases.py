@@ -29,7 +29,8 @@ class Phases:
         for owner, name in ((triton, "compile"), (triton.compiler, "compile"), (subprocess, "check_call")):
             self._wrap(owner, name, COMPILING)
         self._wrap(torch.export, "export", COMPILING)
-        self._wrap(inductor, "aoti_compile_and_package", COMPILING)
+        for name in ("compile", "aoti_compile_and_package"):  # without Dynamo
+            self._wrap(inductor, name, COMPILING)
         self._wrap(nvrtc, "nvrtcCompileProgram", COMPILING)
         self._wrap(_BENCHMARKER, "benchmark_gpu", TUNING)  # Inductor times its own variants as it compiles
 
