@@ -145,6 +145,20 @@ def test_a_line_that_is_overtaken_yields_the_device_and_moves_onto_the_lead(spac
     assert agent.draft(script.view("tile-size")).base == win.recipe
 
 
+@pytest.mark.parametrize(("default_seconds", "tries_its_first_line"), [(None, True), (0.95, True), (0.4, False)])
+def test_a_frugal_agent_builds_only_on_what_is_near_the_lead(space, tmp_path, default_seconds, tries_its_first_line):
+    script = Script(tmp_path, space)
+    [strategy] = [strategy for strategy in built_in_strategies() if strategy.name == "fusion"]
+    agent = BuiltInAgent(strategy, space, 0, is_frugal=True)
+    default = script.record("layout", {"cuda_graph": {}}, default_seconds)
+    view = script.view("fusion")
+    assert script.agents["fusion"].propose(script.lines["fusion"], view)
+    assert bool(agent.propose(script.lines["fusion"], view)) == tries_its_first_line
+    if default_seconds:
+        proposals = agent.propose(agent.draft(view), view)
+        assert proposals and all(proposal.recipe.keys() > default.recipe.keys() for proposal in proposals)
+
+
 def test_two_near_misses_are_joined(space, tmp_path):
     script = Script(tmp_path, space)
     script.record("fusion", {"merge_projections": {}}, 1.01)

@@ -46,8 +46,10 @@ class BuiltInAgent:
     is_author = False
     fruitless_drafts: float = drafting.FRUITLESS_DRAFTS
 
-    def __init__(self, strategy: Strategy, space: Space, seed: int) -> None:
+    def __init__(self, strategy: Strategy, space: Space, seed: int, *, is_frugal: bool = False) -> None:
+        """One that `is_frugal` gives no try to a line that starts far behind the leader."""
         self.name = strategy.name
+        self._is_frugal = is_frugal
         self._strategy = strategy
         self._space = space
         self._seed = seed
@@ -98,6 +100,8 @@ class BuiltInAgent:
 
     def _is_overtaken(self, line: Line, view: View) -> bool:
         """A sibling's win leaves this line far behind, and its moves could go on top of that win."""
+        if self._is_frugal and drafting.share_at_best(line, view) <= _OVERTAKEN:
+            return True
         if drafting.share_of_the_lead(view) > _OVERTAKEN or not (better := self.draft(view)):
             return False
         return drafting.is_on_the_lead(better, view)

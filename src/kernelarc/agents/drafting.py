@@ -27,6 +27,13 @@ def share_of_the_lead(view: View) -> float:
     return max((speedup / lead[shape] for is_own, shape, speedup in measured if is_own), default=1.0)
 
 
+def share_at_best(line: Line, view: View) -> float:
+    """The speed of a line's best, or of what it builds on, over the leader's. A first line builds on the reference."""
+    known = {*line.sources, *(attempt.number for attempt in view.history)}
+    own = [score(conclusion) for conclusion in view.conclusions if conclusion.attempt in known]
+    return max([1.0, *own]) / max([1.0, *map(score, view.conclusions)])
+
+
 def is_on_the_lead(line: Line, view: View) -> bool:
     return any(idea.attempt in line.sources for idea in _ideas(view.conclusions)[:1])
 

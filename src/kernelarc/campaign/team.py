@@ -29,6 +29,7 @@ from kernelarc.store.names import DEFAULT, EAGER, is_reserved
 from kernelarc.store.records import Line, Setup
 
 _NEEDS_A_GPU = "architecture-native"
+_LARGE_GRAPH_NODES = 300  # as in a whole model: each try takes seconds, and no one strategy catches the default plan
 _REPLY_TOKENS = 32_000  # thoughts count too, and OpenAI advises 25,000 at least
 _REPLY_TOKENS_BY_EFFORT = {"high": 64_000, "xhigh": 64_000, "max": 64_000}
 
@@ -88,7 +89,10 @@ class Team:
         own = {strategy["name"] for strategy in ledger.store.setting("strategies") or []}
         absent = {one.name for one in built_in_strategies() if not any(map(space.is_for_this_device, one.moves))} - own
         present = [strategy for strategy in searching(ledger.store, ledger.lines) if strategy.name not in absent]
-        agents: list[Agent] = [BuiltInAgent(strategy, space, seed) for strategy in present]
+        is_large = any(len(program.nodes) > _LARGE_GRAPH_NODES for program in space.programs)
+        agents: list[Agent] = [
+            BuiltInAgent(strategy, space, seed, is_frugal=is_large and strategy.name not in own) for strategy in present
+        ]
         agents.append(SourceTuner(strategies_of(ledger.store), space, seed))
         if warm_starts := applicable(self._warm_starts, space):
             agents.insert(0, RecallAgent(warm_starts, space, seed))
