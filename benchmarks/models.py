@@ -2,13 +2,14 @@
 
 Weights are random, from configs. Each contender has a process and cold caches of its own, so first calls compare.
 With `--jobs`, so many compile side by side. They are then timed in turn, while the others are idle.
-With `--search-jobs`, so many searches take turns on the card, and waiting does not count against a budget.
+With `--search-jobs`, so many searches divide the cores and take turns on the card, apart from their budgets.
 
-Usage: python benchmarks/models.py                                   all three figures
+Usage: python benchmarks/models.py                                   all figures
        python benchmarks/models.py --figures 2 --models bert         no search, one model
        python benchmarks/models.py --figures 2 --models bert --layers 2 --rivals reduce-overhead      a smoke test
 
 Figure 1 searches for `--budget` a model. Figure 2 does not search. Figure 3 gives BERT 200 batches of mixed sizes.
+Figure 4 is BERT's loss and backward pass, without dropout, so that its gradients can be compared.
 """
 
 import argparse
@@ -18,12 +19,13 @@ import statistics
 import sys
 import time
 
-from contenders import run_all, wait_for_turn
+from contenders import hand_in, run_all, wait_for_turn
 
 MODELS = ("bert", "vit", "resnet", "convnext", "whisper", "llama", "bert-fp32")
 RIVALS = ("default", "reduce-overhead")
-LABELS = {1: "kernelarc, searched", 2: "kernelarc", 3: "kernelarc"}  # ours, by figure
+LABELS = {1: "kernelarc, searched", 2: "kernelarc", 3: "kernelarc", 4: "kernelarc"}  # ours, by figure
 MIXED = "bert-mixed"
+TRAINING = "bert-training"
 MIXED_BATCHES = 200
 ROUNDS = 7
 ROUND_SECONDS = 0.1
@@ -48,6 +50,10 @@ def build(name, layers, batch):
         chance = random.Random(0)
         sizes = [(chance.randint(2, batch or 32), chance.randint(16, 256)) for _ in range(MIXED_BATCHES)]
         return hf.BertModel(hf.BertConfig(**depth)), [padded_tokens(*size) for size in sizes]
+    if name == TRAINING:
+        tokens = padded_tokens(batch or 16, 512)
+        labels = torch.randint(2, (batch or 16,))
+        return hf.BertForSequenceClassification(hf.BertConfig(**depth)), [tokens | {"labels": labels}]
     if name in ("bert", "bert-fp32"):
         return hf.BertModel(hf.BertConfig(**depth)), [padded_tokens(batch or 32, 128)]
     if name == "vit":
@@ -75,6 +81,17 @@ def build(name, layers, batch):
     return hf.LlamaForCausalLM(config), [prompt]
 
 
+def training_step(model, forward):
+    """Returns a function that gives the first weight's gradient, which the backward pass reaches last."""
+
+    def step(**inputs):
+        model.zero_grad()
+        forward(**inputs).loss.backward()
+        return [next(model.parameters()).grad]
+
+    return step
+
+
 def measure(name, settings, options):
     """Returns the figures of one contender. `settings` go to `torch.compile`."""
     import torch
@@ -95,8 +112,8 @@ def measure(name, settings, options):
         return statistics.median(timed(function, repeats) for _ in range(ROUNDS))
 
     torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    dtype = {"bert-fp32": torch.float32, "llama": torch.bfloat16}.get(name, torch.float16)
+    torch.set_grad_enabled(name == TRAINING)
+    dtype = {"bert-fp32": torch.float32, "llama": torch.bfloat16, TRAINING: torch.bfloat16}.get(name, torch.float16)
     with torch.device(options.device):
         model, calls = build(name, options.layers, options.batch)
     model = model.eval().to(dtype)
@@ -104,16 +121,18 @@ def measure(name, settings, options):
         inputs |= {
             key: one.to(dtype) for key, one in inputs.items() if torch.is_tensor(one) and one.is_floating_point()
         }
-    timed(model)  # so that no first call pays for loading the libraries
     compiled = torch.compile(model, **settings)
-    first = timed(compiled) * len(calls)
-    timed(compiled, 3)  # CUDA graphs are recorded in later calls
+    run_eagerly = training_step(model, model) if name == TRAINING else model
+    run_compiled = training_step(model, compiled) if name == TRAINING else compiled
+    timed(run_eagerly)  # so that no first call pays for loading the libraries
+    first = timed(run_compiled) * len(calls)
+    timed(run_compiled, 3)  # CUDA graphs are recorded in later calls
     wait_for_turn()
-    eager = timed(model, 1 if name == MIXED else 10)
+    eager = timed(run_eagerly, 1 if name == MIXED else 10)
     with torch.compiler.set_stance("fail_on_recompile"):
-        seconds = median_time(compiled)
-    expected = model(**calls[-1])[0].float()
-    error = (compiled(**calls[-1])[0].float() - expected).norm() / expected.norm()
+        seconds = median_time(run_compiled)
+    expected = run_eagerly(**calls[-1])[0].float()
+    error = (run_compiled(**calls[-1])[0].float() - expected).norm() / expected.norm()
     if settings.get("backend"):
         print(kernelarc.explain(compiled), file=sys.stderr)
     return {"seconds": seconds, "first": first, "eager": eager, "error": error.item()}
@@ -143,6 +162,9 @@ def contenders_for(options):
     if 3 in options.figures:
         contenders[MIXED, LABELS[3]] = {"backend": "kernelarc", "dynamic": True}
         contenders[MIXED, "default"] = {"dynamic": True}
+    if 4 in options.figures:
+        contenders[TRAINING, LABELS[4]] = {"backend": "kernelarc"}
+        contenders[TRAINING, "default"] = {}
     return contenders
 
 
@@ -151,12 +173,13 @@ def compare(options):
     contenders = contenders_for(options)
     # A search keeps many cores and the card busy, which would slow the others' first calls.
     searches = {key: contenders.pop(key) for key in list(contenders) if key[1] == LABELS[1]}
-    results = run_all(contenders, options.jobs, describe) | run_all(searches, options.search_jobs, describe)
+    results = run_all(contenders, options.jobs, describe)
+    results |= run_all(searches, options.search_jobs, describe, divides_cores=True)
 
     def ratios(figure, measure):
         """Ours over the best rival's, for each model on which all ran."""
         found = {}
-        for name in [MIXED] if figure == 3 else options.models:
+        for name in {3: [MIXED], 4: [TRAINING]}.get(figure, options.models):
             ours = results[name, LABELS[figure]]
             rivals = [results[name, mode] for mode in RIVALS if (name, mode) in results]
             if ours and all(rivals):
@@ -173,7 +196,7 @@ def compare(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--figures", nargs="+", type=int, choices=(1, 2, 3), default=(1, 2, 3))
+    parser.add_argument("--figures", nargs="+", type=int, choices=list(LABELS), default=list(LABELS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
     parser.add_argument("--budget", default="2m")
@@ -185,7 +208,7 @@ def main():
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        print(json.dumps(measure(*json.loads(options.measure), options)))
+        hand_in(measure(*json.loads(options.measure), options))
     elif not compare(options):
         sys.exit(1)
 
