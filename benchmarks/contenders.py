@@ -68,7 +68,7 @@ def run_all(contenders, jobs, describe, *, divides_cores=False):
             ready = [key for key, process in processes.items() if read_past(process, READY)]
             for (name, label), process in processes.items():
                 found = results[name, label] = take_turn(process) if (name, label) in ready else None
-                print(f"{name:13} {label:20} {describe(found) if found else 'failed'}", flush=True)
+                print(f"{name:13} {label:21} {describe(found) if found else 'failed'}", flush=True)
             for process in processes.values():  # so that they end side by side
                 process.stdin.close()
     return results

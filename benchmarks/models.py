@@ -165,6 +165,8 @@ def contenders_for(options):
     if 4 in options.figures:
         contenders[TRAINING, LABELS[4]] = {"backend": "kernelarc"}
         contenders[TRAINING, "default"] = {}
+        # Ours never uses that reduction, which can give wrong gradients.
+        contenders[TRAINING, "default, no mix-order"] = {"options": {"triton.mix_order_reduction": False}}
     return contenders
 
 
