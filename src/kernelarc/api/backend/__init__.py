@@ -6,7 +6,8 @@ Torch imports this as soon as the backend is named, so the rest is imported only
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kernelarc.runtime.torch_compat import amendments
+from kernelarc.api.backend import eager_code
+from kernelarc.runtime.torch_compat import amendments, backend_hooks
 
 amendments.install()  # before the first trace, which comes before the first graph
 
@@ -28,3 +29,5 @@ def _reset() -> None:
 
 
 vars(backend)["reset"] = _reset  # `torch.compiler.reset` calls it
+backend_hooks.hook_calls(backend, eager_code.before_call)
+backend_hooks.hook_graph_breaks(backend, eager_code.note_graph_break)

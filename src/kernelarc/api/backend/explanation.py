@@ -1,7 +1,8 @@
 """`kernelarc.explain`: what runs each graph of a compiled model, and why."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kernelarc.api.backend import subjects
@@ -68,19 +69,25 @@ class GraphReport:
 class Explanation:
     graphs: tuple[GraphReport, ...]
     past_limit: int = 0  # the calls that fitted no graph once Dynamo would make no more
+    without_graph: dict[str, int] = field(default_factory=dict)  # the other calls in which no graph ran, by cause
+    untraced: tuple[str, ...] = ()  # the cause and place of each graph break, where code runs eagerly
 
     @property
     def eager_calls(self) -> int:
         routes = [route for graph in self.graphs for route in graph.routes]
-        return self.past_limit + sum(route.calls for route in routes if route.kind == EAGER)
+        in_graphs = sum(route.calls for route in routes if route.kind == EAGER)
+        return in_graphs + self.past_limit + sum(self.without_graph.values())
 
     def __repr__(self) -> str:
-        if not (self.graphs or self.past_limit):
-            return 'No graphs: compile it with backend="kernelarc", and call it. If you have, Dynamo found none.'
+        if not (self.graphs or self.eager_calls):
+            return 'No graphs: compile it with backend="kernelarc", and call it.'
         heading = f"{_counted(len(self.graphs), 'graph')}, {_counted(self.eager_calls, 'eager call')}"
         lines = [heading, *(line for graph in self.graphs for line in graph.lines())]
         if self.past_limit:
             lines.append(f"{_counted(self.past_limit, 'call')} ran eagerly, past torch._dynamo.config.recompile_limit")
+        for cause, calls in self.without_graph.items():
+            lines.append(f"{_counted(calls, 'call')} ran eagerly, with no graph: {cause}")
+        lines += [f"runs eagerly, outside the graphs: {one}" for one in self.untraced if one not in self.without_graph]
         return "\n".join(lines)
 
 
@@ -90,7 +97,12 @@ def explain(model: Any) -> Explanation:
         raise InputError(f"explain takes a compiled module or function, not a {type(model).__name__}")
     found = subjects.subjects_of(model)
     graphs = tuple(_graph_report(graph) for subject in found for graph in subject.graphs)
-    return Explanation(graphs, sum(subject.past_limit for subject in found))
+    return Explanation(
+        graphs=graphs,
+        past_limit=sum(subject.past_limit for subject in found),
+        without_graph=dict(sum((subject.without_graph for subject in found), Counter[str]())),
+        untraced=tuple(dict.fromkeys(cause for subject in found for cause in subject.untraced)),
+    )
 
 
 def _graph_report(compiled: CompiledGraph) -> GraphReport:

@@ -4,7 +4,7 @@ import threading
 import weakref
 from types import CodeType
 
-from kernelarc.api.backend import subjects
+from kernelarc.api.backend import eager_code, subjects
 from kernelarc.runtime.torch_compat import dynamo
 
 # Torch's 8 are soon used up by real traffic: a batch of one, a mask or none, and each keyword double the graphs.
@@ -40,9 +40,11 @@ class MissCounter:
                 tried.clear()
                 subjects.running_subject().count_past_limit(1)
             tried.add(graph)
+            eager_code.note_counted()
         return True
 
     def note_a_run(self) -> None:
+        eager_code.note_counted()
         if self._tried and self._tried.pop(threading.get_ident(), set()):
             subjects.running_subject().count_past_limit(-1)
 

@@ -3,6 +3,7 @@
 import inspect
 import threading
 import weakref
+from collections import Counter
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -15,6 +16,7 @@ from kernelarc.runtime.torch_compat import dynamo
 
 _LEAST_SHARE = 1 / 3  # of what is left, for a graph that is only a part of its model
 _FEWEST_CALLS = 8  # of a part that is worth a search without having weights
+_NOTHING_TRACED = "Dynamo skips it, or found no operator in it"
 
 
 class Subject:
@@ -23,6 +25,8 @@ class Subject:
         self._name: str = getattr(original, "__qualname__", type(original).__name__)
         self.spent = 0.0  # seconds, on searches
         self.past_limit = 0  # the calls that Dynamo ran eagerly, at its recompile limit
+        self.without_graph = Counter[str]()  # the other calls in which no graph ran, by cause
+        self.untraced: list[str] = []  # the cause and place of each graph break
         self.first_floats: dict[tuple[CodeType, str], float] = {}  # the value that each float of a frame had at first
         self._counting = threading.Lock()
         weights = [*original.parameters(), *original.buffers()] if isinstance(original, torch.nn.Module) else []
@@ -39,6 +43,18 @@ class Subject:
     def count_past_limit(self, calls: int) -> None:
         with self._counting:
             self.past_limit += calls
+
+    def count_without_graph(self, cause: str) -> None:
+        """With no `cause`, the graph breaks are to blame. Dynamo may have met those in another model of its kind."""
+        if not (cause or self.untraced):
+            self.untraced = list(_untraced_by_kind.get(self.kind, ()))
+        with self._counting:
+            self.without_graph[cause or next(iter(self.untraced), _NOTHING_TRACED)] += 1
+
+    def add_untraced(self, cause: str) -> None:
+        if cause not in self.untraced:
+            self.untraced.append(cause)
+        _untraced_by_kind[self.kind] = self.untraced
 
     def name_for(self, code: CodeType) -> str:
         """Returns the name and place of one of its frames, or its own name if that frame is only a decorator's."""
@@ -62,6 +78,7 @@ class Subject:
 # By id, since a user's class may define equality. A subject stays for as long as its graphs do.
 _by_original: dict[int, Subject] = {}
 _all = weakref.WeakSet[Subject]()
+_untraced_by_kind = weakref.WeakKeyDictionary[Any, list[str]]()
 
 
 def _unwrapped(compiled: Any) -> Any:
@@ -94,9 +111,10 @@ def subjects_of(compiled: Any) -> list[Subject]:
     original = _unwrapped(compiled)
     parts = original.modules() if isinstance(original, torch.nn.Module) else [original]
     own = [_by_original[id(part)] for part in parts if id(part) in _by_original]
-    return own or [subject for subject in _all if subject.kind is _kind_of(original)]
+    return own or [subject for subject in _all if subject.kind is _kind_of(original) and subject.graphs]
 
 
 def forget_all() -> None:
     _by_original.clear()
     _all.clear()
+    _untraced_by_kind.clear()
