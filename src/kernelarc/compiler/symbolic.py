@@ -112,6 +112,9 @@ class GuardedSizes(SymbolicSizes):
         if (answer := self._only_answer(orig_expr)) is not None:
             return answer
         if isinstance(orig_expr, sympy.Expr):
+            # A quotient, such as the number of parts of a split, is the same for many sizes.
+            if self.is_tracing and type(orig_expr).__name__ == "FloorDiv":
+                return ShapeEnv.evaluate_expr(self, orig_expr)
             raise DependsOnSize
         if not self.is_tracing:
             # Whether a size is 0 or 1 decides what an operator does.

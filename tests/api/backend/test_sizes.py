@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import kernelarc
 from kernelarc.agents.site_search import PLAIN
-from kernelarc.api.backend import planning, replays
+from kernelarc.api.backend import compiling, planning, replays
 from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.compiler.ir import Program
 from kernelarc.compiler.symbolic import GuardedSizes
@@ -104,6 +104,58 @@ def test_a_float_that_differs_only_between_models_is_a_constant_of_each(inductor
         fast = compiled(model)
         assert_close(fast(x), model(x))
         assert taken(fast) == [("default plan", 1)]
+
+
+def windows(image):
+    patches = F.avg_pool2d(image, 2)
+    batch, channels, height, width = patches.shape
+    tokens = patches.flatten(2).transpose(1, 2).sin()
+    return F.pad(tokens.reshape(batch, height, width, channels), (0, 0, 0, -width % 4))
+
+
+def test_the_size_of_an_image_that_becomes_tokens_is_a_constant_until_it_changes(inductor):
+    fast = compiled(windows, dynamic=True)
+    for shape in [(4, 3, 12, 12), (5, 3, 12, 12), (1, 3, 12, 12), (4, 3, 14, 20), (6, 3, 18, 28)]:
+        image = torch.randn(shape)
+        assert_close(fast(image), windows(image))
+    assert taken(fast) == [("default plan", 2), ("default plan", 1), ("default plan", 2)]
+
+
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_the_size_of_another_image_varies_from_the_start(is_marked, inductor):
+    function = windows if is_marked else lambda image: F.avg_pool2d(image, 2).sin().mean((2, 3))
+    fast = compiled(function, dynamic=True)
+    for shape in [(4, 3, 14, 20), (6, 3, 18, 28)]:
+        image = torch.randn(shape)
+        if is_marked:
+            torch._dynamo.mark_dynamic(image, [2, 3])
+        assert_close(fast(image), function(image))
+    assert taken(fast) == [("default plan", 2)]
+
+
+def test_a_split_along_a_size_that_varies_has_a_plan(inductor):
+    def function(x):
+        return [part.sin() for part in (*x.chunk(2), *x.split(8))]
+
+    fast = compiled(function, dynamic=True)
+    for rows in (12, 14, 11, 20):
+        x = torch.randn(rows, 5)
+        assert_close(fast(x), function(x))
+    assert taken(fast) == [("default plan", 3), ("default plan", 1)]
+
+
+def test_each_size_gets_a_plan_if_nothing_compiles_for_all(inductor, monkeypatch):
+    def wrong(outputs):
+        return [output + 1 for output in outputs]
+
+    monkeypatch.setattr(compiling, "_MOST_FIXED_PLANS", 2)
+    inductor.scripts += [wrong, wrong]
+    fast = compiled(lambda x: x.sin() * 2, dynamic=True)
+    with pytest.warns(UserWarning, match="sizes that vary could not be compiled"):
+        for rows in (3, 4, 3, 5, 6):
+            x = torch.randn(rows)
+            assert_close(fast(x), x.sin() * 2)
+    assert taken(fast) == [("eager", 2), ("default plan", 2), ("default plan", 1)]
 
 
 def test_a_size_that_fails_a_moves_guard_gets_another_plan(inductor, monkeypatch):

@@ -43,6 +43,7 @@ _CAPTURING = "its first call came while a CUDA graph was being captured"
 _MOST_KINDS = 1 << 12  # of call that a graph remembers
 _MOST_PLACEMENTS = 1 << 8  # of its inputs in memory
 _MOST_OPEN_PLANS = 8  # of one graph, whose guards differ. Then Inductor takes the other sizes
+_MOST_FIXED_PLANS = 16  # of a graph that compiles only at fixed sizes. Then the other sizes run eagerly
 _COUNTING = threading.Lock()
 
 
@@ -119,6 +120,7 @@ class CompiledGraph:
         self._apart: set[Hashable] = set()  # the sizes and addresses of calls whose inputs did not overlap
         self._dense_in = picker(self.graph.dense)
         self._detours: dict[str, Route] = {}
+        self._fixed_plans = 0
         self._has_warned = False
         self._general = self._general_route(module, inputs, options)
         self._is_first_call = True
@@ -189,7 +191,13 @@ class CompiledGraph:
         if route := self._by_kind.get(kind):
             return route
         route = None if self._has_known_plans else self._open_route(flags, sizes)
-        return self._remember(kind, route) if route else self._new_route(kind, inputs)
+        if route is None or self._is_better_fixed(route):
+            return self._new_route(kind, inputs)
+        return self._remember(kind, route)
+
+    def _is_better_fixed(self, general: Route) -> bool:
+        """Whether a new size should get a plan of its own, since nothing could be compiled for all sizes."""
+        return general.kind == EAGER and bool(general.failures) and self._fixed_plans < _MOST_FIXED_PLANS
 
     def _open_route(self, flags: Hashable, sizes: Sequence[int]) -> Route | None:
         return next((route for its, route in self._open if its == flags and route.serves and route.serves(sizes)), None)
@@ -239,6 +247,10 @@ class CompiledGraph:
             self._listed(route, call)
         # Also beside a tuned plan, so that the next size does not wait for a compiler.
         general = self._open_route(flags, sizes) or self._opened(call.inputs, len(self._open) < _MOST_OPEN_PLANS)
+        if not route and self._is_better_fixed(general):
+            self._fixed_plans += 1
+            route = self._listed(choice.untuned(), call)
+            route.failures.insert(0, f"sizes that vary could not be compiled: {general.failures[-1]}")
         if not route:
             general.failures += [failure for failure in choice.failures if failure not in general.failures]
         return route or general

@@ -28,6 +28,7 @@ class Subject:
         self.without_graph = Counter[str]()  # the other calls in which no graph ran, by cause
         self.untraced: list[str] = []  # the cause and place of each graph break
         self.first_floats: dict[tuple[CodeType, str], float] = {}  # the value that each float of a frame had at first
+        self.first_sides: dict[tuple[CodeType, str], list[int]] = {}  # likewise the sizes of each image
         self._counting = threading.Lock()
         weights = [*original.parameters(), *original.buffers()] if isinstance(original, torch.nn.Module) else []
         self._weight_bytes = sum(weight.numel() * weight.itemsize for weight in weights if not is_lazy(weight))

@@ -39,18 +39,18 @@ _thread = _Thread()
 @functools.cache
 def install() -> None:
     """For any other user of Dynamo in this process, this only adds guards."""
-    _wrap(variables.ConstDictVariable, "getitem_const_raise_exception_if_absent", _guarding_a_missing_key)
-    _wrap(variables.PythonModuleVariable, "call_obj_hasattr", _guarding_hasattr)
+    wrap(variables.ConstDictVariable, "getitem_const_raise_exception_if_absent", _guarding_a_missing_key)
+    wrap(variables.PythonModuleVariable, "call_obj_hasattr", _guarding_hasattr)
     for kind in (
         variables.PythonModuleVariable,
         variables.UserDefinedClassVariable,
         variables.UserDefinedObjectVariable,
     ):
-        _wrap(kind, "var_getattr", _guarding_a_missing_attribute)
-    _wrap(variables.UserDefinedObjectVariable, "var_getattr", _filling_a_cached_property)
-    _wrap(variables.WrapperUserFunctionVariable, "call_function", _reading_the_cache)
-    _wrap(symbolic_convert.InstructionTranslatorBase, "load_builtin_from_argval", _guarding_a_builtin)
-    _wrap(variables.TorchInGraphFunctionVariable, "call_function", _denying_that_it_compiles)
+        wrap(kind, "var_getattr", _guarding_a_missing_attribute)
+    wrap(variables.UserDefinedObjectVariable, "var_getattr", _filling_a_cached_property)
+    wrap(variables.WrapperUserFunctionVariable, "call_function", _reading_the_cache)
+    wrap(symbolic_convert.InstructionTranslatorBase, "load_builtin_from_argval", _guarding_a_builtin)
+    wrap(variables.TorchInGraphFunctionVariable, "call_function", _denying_that_it_compiles)
     _guard_the_sign_of_zero()
     # Dynamo guards no global of the standard library, and `os.getenv` reads one.
     is_stdlib = symbolic_convert.is_stdlib
@@ -71,7 +71,7 @@ def standing_in() -> Iterator[None]:
         _thread.stands_in = before
 
 
-def _wrap(owner: type, name: str, amendment: Callable[..., Any]) -> None:
+def wrap(owner: type, name: str, amendment: Callable[..., Any]) -> None:
     if original := getattr(owner, name, None):
         setattr(owner, name, functools.partialmethod(amendment, original))
 

@@ -17,7 +17,8 @@ _WRAPPER = external_utils.wrap_inline(len).__code__  # the frame in which Dynamo
 _wrappers = weakref.WeakKeyDictionary[type, CodeType]()
 
 
-def _uses(callback: Any, backend: Any) -> bool:
+def uses(callback: Any, backend: Any) -> bool:
+    """Whether this callback or compiler of Dynamo's stands for the backend."""
     found = eval_frame.innermost_backend(callback)
     return getattr(found, "compiler_fn", found) is backend
 
@@ -28,7 +29,7 @@ def hook_calls(backend: Any, hook: CallHook) -> None:
 
     @functools.wraps(original)
     def compile_with_hook(context: Any, function: Any) -> Any:
-        if _uses(context.callback, backend):
+        if uses(context.callback, backend):
             _keep_classes_apart(function)
             if hook not in context.enter_exit_hooks:
                 context.enter_exit_hooks.append(hook)
@@ -50,7 +51,7 @@ def hook_graph_breaks(backend: Any, hook: Callable[[str, str], None]) -> None:
 
     @functools.wraps(original)
     def log_graph_break(tracer: Any, code_options: Any, reason: str, exc: Any) -> None:
-        if not exc.logged and _uses(tracer.output.compiler_fn, backend):
+        if not exc.logged and uses(tracer.output.compiler_fn, backend):
             hook(_place_of(exc), str(exc).strip().partition("\n")[0])
         original(tracer, code_options, reason, exc)
 
