@@ -55,7 +55,7 @@ def test_a_model_is_one_graph_over_the_axes_that_are_named(searches, faster, tmp
         kernelarc.optimize_model(model, run, dynamic={"rows": (2, 9)}, axes={"y": {0: "rows"}})
     result = kernelarc.optimize_model(model, run, budget=120, dynamic={"rows": (2, 9)}, axes={"input": {0: "rows"}})
     [(problem, settings)] = searches
-    assert 60 < settings.budget < 120 and problem.input_names == ["input", "weights"] and installed(model) == [""]
+    assert 50 < settings.budget < 80 and problem.input_names == ["input", "weights"] and installed(model) == [""]
     torch.testing.assert_close(run(model, 3), run(original, 3))
     assert not result.fallbacks and "searched plan" in str(kernelarc.explain(model))
     with pytest.raises(kernelarc.InputError, match="optimised already"):
@@ -80,7 +80,7 @@ def test_modules_that_the_run_calls_itself_share_a_campaign_and_the_budget_follo
     expected = run()
     result = kernelarc.optimize_model(model, run, budget=120)
     assert result.spots[0].names == ["0", "1", "2"] and "little" in result.spots[-1].outcome
-    assert searches[0][1].budget > 90
+    assert searches[0][1].budget > 50
     torch.testing.assert_close(run(), expected)
     assert [kernel.fallbacks for kernel in result.spots[0].kernels] == [0, 0, 1]
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from kernelarc.api.loading import is_reference
+from kernelarc.api.model_budget import ModelBudget
 from kernelarc.api.model_check import Checker, confirmed_loss, published_speedup
 from kernelarc.api.package import export_package
 from kernelarc.api.recording import Calls, Recording
@@ -30,8 +31,6 @@ from kernelarc.runtime.package import install, uninstall
 from kernelarc.runtime.tally import Tally
 
 LEAST_SHARE = 0.05  # of the time in modules
-_SEARCH_SHARE = 0.9  # of the budget. The rest is for checking and timing the whole run
-_LEAST_SEARCH = 0.5  # of a spot's time, however long it took to trace
 
 
 @dataclasses.dataclass
@@ -119,8 +118,7 @@ def optimize_model(
     if fault := checker.randomness(first):
         raise InputError(f"`run` does not repeat itself, so the model could not be checked: {fault}")
     campaigns = _Campaigns(model, recording, tolerance, ranges, axes, settings, Path(out or "campaigns"))
-    seconds = _SEARCH_SHARE * settings.budget
-    spots = list(campaigns.run(max(seconds - (time.monotonic() - began), _LEAST_SEARCH * seconds)))
+    spots = list(campaigns.run(ModelBudget(settings.budget, began, expected.seconds, device.type == "cpu")))
     del campaigns, recording  # they hold copies of the calls
     result = ModelResult(spots, 1.0)
     try:
@@ -150,16 +148,17 @@ class _Campaigns:
         self._parent = parent
         self._tally = Tally()
 
-    def run(self, seconds: float) -> Iterator[Spot]:
-        """The spots share the `seconds` as they share the run's time."""
+    def run(self, budget: ModelBudget) -> Iterator[Spot]:
+        """The spots share what is left of the budget as they share the run's time."""
         spots = self._spots()
         least = LEAST_SHARE * sum(spot.share for spot in spots)
         worthy = sum(spot.share for spot in spots if spot.share >= least)
-        for spot in spots:
+        for place, spot in enumerate(spots):
             if spot.share < least:
                 spot.outcome = "left alone, as it takes little of the time"
             else:
-                self._search(spot, seconds * spot.share / worthy)
+                waiting = sum(later.share for later in spots[place + 1 :] if later.share >= least)
+                self._search(spot, functools.partial(budget.for_campaign, spot.share / worthy, waiting / worthy))
             yield spot
 
     def _spots(self) -> list[Spot]:
@@ -173,7 +172,8 @@ class _Campaigns:
             spot.share += calls.seconds / self._recording.seconds
         return sorted(alike.values(), key=lambda spot: -spot.share)
 
-    def _search(self, spot: Spot, seconds: float) -> None:
+    def _search(self, spot: Spot, seconds_after: Callable[[float], float]) -> None:
+        """`seconds_after` gives the campaign's budget, from the seconds that its trace took."""
         began = time.monotonic()
         modules = list(map(self._model.get_submodule, spot.names))
         calls = self._recording.calls[spot.names[0]]
@@ -187,7 +187,7 @@ class _Campaigns:
                 with autocast, torch.set_grad_enabled(calls.is_grad_enabled):
                     capture = Capture(modules[0].forward, calls.examples, None)
                     problem = self._problem(capture, calls, Path(scratch))
-                left = max(seconds - (time.monotonic() - began), _LEAST_SEARCH * seconds)
+                left = seconds_after(time.monotonic() - began)
                 print(dataclasses.replace(spot, outcome=f"searching for {left:.0f} s"), file=sys.stderr)
                 result = search(capture, problem, dataclasses.replace(self._settings, budget=left), None, self._parent)
         except _BadAxes:
