@@ -229,7 +229,7 @@ def _obstacle_in_calls(nodes: Sequence[Node]) -> str:
     values = pytree.tree_leaves([dynamo.example_value(node) for node in calls])
     if _trains(nodes):
         return "it needs gradients"
-    if any(isinstance(value, torch.SymFloat) and value.node.expr.free_symbols for value in values):
+    if any(map(_is_changing_float, calls)):
         return "it computes with a Python float that changes from call to call"
     if any(free_unbacked_symbols(value) for value in values if isinstance(value, torch.Tensor | torch.SymInt)):
         return "its sizes depend on the data"
@@ -241,6 +241,15 @@ def _obstacle_in_calls(nodes: Sequence[Node]) -> str:
     if not is_grad_mode_kept or targets.count(enter_autocast) != targets.count(exit_autocast):
         return "it leaves a mode changed"
     return ""
+
+
+def _is_changing_float(node: Node) -> bool:
+    """A float that comes from sizes and only goes into other numbers, as in `math.ceil(length / 4)`, is not."""
+    value = dynamo.example_value(node)
+    if not (isinstance(value, torch.SymFloat) and (symbols := value.node.expr.free_symbols)):
+        return False
+    is_for_numbers = all(isinstance(dynamo.example_value(user), torch.SymInt | torch.SymFloat) for user in node.users)
+    return not (is_for_numbers and all(symbol.is_integer for symbol in symbols))
 
 
 def _is_operator(node: Node) -> bool:

@@ -24,6 +24,9 @@ from kernelarc.runtime.torch_compat.tracing import FakeTensorMode, enable_python
 
 Point = Mapping[sympy.Symbol, sympy.Integer]
 _INFIX = {"Add": " + ", "Mul": " * ", "Pow": " ** ", "FloorDiv": " // ", "Mod": " % ", "PythonMod": " % "}
+_INFIX |= {"CleanDiv": " // ", "IntTrueDiv": " / ", "FloatTrueDiv": " / ", "FloatPow": " ** "}
+_UNARY = {"ToFloat": "torch.sym_float", "TruncToInt": "torch.sym_int", "OpaqueUnaryFn_sqrt": "torch.sym_sqrt"}
+_QUOTIENTS = {"CeilToInt": "(-(-{} // {}))", "FloorToInt": "({} // {})"}
 _FUNCTIONS = {"Max": "torch.sym_max", "Min": "torch.sym_min"}
 
 
@@ -176,9 +179,15 @@ def as_source(expression: sympy.Expr, names: Mapping[sympy.Symbol, str]) -> str:
         return names[expression]
     if expression.is_Integer:
         return str(expression)
+    if expression.is_Float:
+        return f"({float(expression)!r})"
     kind = type(expression).__name__
+    if kind in _QUOTIENTS and type(expression.args[0]).__name__ == "IntTrueDiv":
+        return _QUOTIENTS[kind].format(*(as_source(operand, names) for operand in expression.args[0].args))
     operands = expression.as_ordered_terms() if kind == "Add" else expression.args
     parts = [as_source(operand, names) for operand in operands]
+    if kind in _UNARY:
+        return f"{_UNARY[kind]}({parts[0]})"
     if kind in _FUNCTIONS:
         return functools.reduce(lambda left, right: f"{_FUNCTIONS[kind]}({left}, {right})", parts)
     if kind not in _INFIX:

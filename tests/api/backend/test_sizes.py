@@ -1,5 +1,6 @@
 """Graphs whose sizes vary. Unless a test says otherwise, a stand-in takes Inductor's place."""
 
+import math
 import random
 
 import pytest
@@ -142,6 +143,27 @@ def test_a_split_along_a_size_that_varies_has_a_plan(inductor):
         x = torch.randn(rows, 5)
         assert_close(fast(x), function(x))
     assert taken(fast) == [("default plan", 3), ("default plan", 1)]
+
+
+@pytest.mark.parametrize(
+    "size_of",
+    [
+        lambda n: math.ceil(n / 5) * 5,
+        lambda n: math.floor((n + 3) / 4),
+        lambda n: int(n**0.5),
+        lambda n: int(math.sqrt(n)),
+        lambda n: int(n * 0.3),
+    ],
+)
+def test_a_size_may_be_computed_through_a_float(size_of, inductor):
+    def function(x):
+        return torch.arange(size_of(x.shape[0])) * x.sum()
+
+    fast = compiled(function, dynamic=True)
+    for rows in range(12, 51):
+        x = torch.randn(rows)
+        assert_close(fast(x), function(x))
+    assert taken(fast) == [("default plan", 39)]
 
 
 def test_each_size_gets_a_plan_if_nothing_compiles_for_all(inductor, monkeypatch):

@@ -188,6 +188,12 @@ def _is_size(traced: Any, sizes: SymbolicSizes | None) -> bool:
     return isinstance(traced, torch.SymInt) and sizes is not None and sizes.is_known(traced.node.expr)
 
 
+def _only_makes_sizes(node: Node, sizes: SymbolicSizes | None) -> bool:
+    """Whether it is a float such as the quotient in `math.ceil(length / 4)`, which the sizes' own source will hold."""
+    is_float = isinstance(node.meta.get("val"), torch.SymFloat) and bool(node.users)
+    return is_float and all(_is_size(one.meta.get("val"), sizes) or _only_makes_sizes(one, sizes) for one in node.users)
+
+
 def _hollow(traced: Any, sizes: SymbolicSizes | None) -> Any:
     if isinstance(traced, list | tuple):
         return [_hollow(item, sizes) for item in traced]
@@ -203,14 +209,16 @@ def _hollow(traced: Any, sizes: SymbolicSizes | None) -> Any:
 
 def _rebuild(module: GraphModule, paths: list[Any], returned: Any, sizes: SymbolicSizes | None) -> Graph:
     """A graph that holds nothing of the trace's fake tensors, and returns the reference's own structure."""
-    for node in module.graph.nodes:
+    on_the_way = {node for node in module.graph.nodes if _only_makes_sizes(node, sizes)}
+    nodes = [node for node in module.graph.nodes if node not in on_the_way]
+    for node in nodes:
         if node.op == "call_function" and node.target not in _MODES and not _is_size(node.meta.get("val"), sizes):
             _require_writable(node)
     _require_unshared_constants(module.graph)
     graph = Graph()
     remaining = iter(paths)
     copies: dict[Node, Node] = {}
-    for node in module.graph.nodes:
+    for node in nodes:
         if node.op == "output":
             graph.output(structured(returned, [copies[result] for result in node.args[0]]))
         elif node.op == "get_attr":
