@@ -72,6 +72,7 @@ def standing_in() -> Iterator[None]:
 
 
 def wrap(owner: type, name: str, amendment: Callable[..., Any]) -> None:
+    """Replaces a method, if this torch has it. The amendment takes the original after `self`."""
     if original := getattr(owner, name, None):
         setattr(owner, name, functools.partialmethod(amendment, original))
 

@@ -7,7 +7,6 @@ three small blocks, and Inductor may fail.
 from collections.abc import Callable
 from typing import Any
 
-import sympy  # type: ignore[import-untyped]
 import torch
 from torch._dynamo import config, variables
 from torch.utils._sympy.functions import FloorDiv
@@ -46,10 +45,10 @@ def _fix_sides(output: Any, tensor: Any, is_steady: IsSteady) -> None:
                 size.node.guard_int("", 0)
 
 
-def _sides_in(size: sympy.Expr) -> set[sympy.Symbol]:
+def _sides_in(size: Any) -> set[Any]:
     """Returns the symbols in each product of two quotients, such as `(height // 4) * (width // 4)`."""
-    found = set()
-    for product in size.atoms(sympy.Mul, sympy.Pow):
+    found: set[Any] = set()
+    for product in size.find(lambda part: part.is_Mul or part.is_Pow):
         powers = {base: power for base, power in product.as_powers_dict().items() if base.has(FloorDiv)}
         if sum(power for power in powers.values() if power.is_Integer) >= 2:
             found.update(*(base.free_symbols for base in powers))
