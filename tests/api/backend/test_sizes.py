@@ -114,11 +114,17 @@ def windows(image):
     return F.pad(tokens.reshape(batch, height, width, channels), (0, 0, 0, -width % 4))
 
 
-def test_the_size_of_an_image_that_becomes_tokens_is_a_constant_until_it_changes(inductor):
-    fast = compiled(windows, dynamic=True)
+def padded(image):
+    height, width = (math.ceil(side / 5) * 5 - side for side in image.shape[2:])
+    return F.pad(image, (0, width, 0, height)).sin()
+
+
+@pytest.mark.parametrize("function", [windows, padded])
+def test_the_size_of_an_image_in_patches_is_a_constant_until_it_changes(function, inductor):
+    fast = compiled(function, dynamic=True)
     for shape in [(4, 3, 12, 12), (5, 3, 12, 12), (1, 3, 12, 12), (4, 3, 14, 20), (6, 3, 18, 28)]:
         image = torch.randn(shape)
-        assert_close(fast(image), windows(image))
+        assert_close(fast(image), function(image))
     assert taken(fast) == [("default plan", 2), ("default plan", 1), ("default plan", 2)]
 
 

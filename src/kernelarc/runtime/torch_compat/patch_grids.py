@@ -1,4 +1,4 @@
-"""Keeps an image's size constant in a trace that turns its patches into tokens. This imports Dynamo.
+"""Keeps an image's size constant in a trace that makes tokens of its patches, or rounds it up. This imports Dynamo.
 
 Each window, padding and merge of patches nests the expressions for such a size further. Dynamo then takes minutes for
 three small blocks, and Inductor may fail.
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import config, variables
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import CeilToInt, FloorDiv
 
 from .amendments import wrap
 from .backend_hooks import uses
@@ -35,6 +35,9 @@ def fix_steady_grids(backend: Any, is_steady: IsSteady) -> None:
 def _fix_sides(output: Any, tensor: Any, is_steady: IsSteady) -> None:
     sizes = [size.node.expr for size in getattr(tensor, "shape", ()) if isinstance(size, torch.SymInt)]
     sides = {symbol for size in sizes for symbol in _sides_in(size)}
+    rounded = [size for size in sizes if size.has(CeilToInt)]  # as "same" padding leaves both sides
+    if len(rounded) >= 2:
+        sides.update(*(size.free_symbols for size in rounded))
     if not sides or any(map(_is_marked, output.tracked_fakes)):
         return
     for tracked in list(output.tracked_fakes):
