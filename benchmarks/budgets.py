@@ -1,7 +1,7 @@
 """What a short budget finds beside a long one, on SOL-ExecBench problems at their median workloads.
 
-Usage: python benchmarks/budgets.py --out runs PROBLEM...                       all three runs
-       python benchmarks/budgets.py --out runs --runs short --short 1m PROBLEM...
+Usage: python benchmarks/budgets.py PROBLEM... --out runs                       all three runs
+       python benchmarks/budgets.py PROBLEM... --out runs --runs short --short 1m
 
 `short` and `long` each start with empty caches. `warm` judges one candidate, with the kernel table that `long` left.
 With `--jobs`, campaigns share the card. They take turns on it, and waiting does not count against a budget.
