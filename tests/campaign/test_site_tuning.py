@@ -36,6 +36,7 @@ from tests.support.helpers import judge_for, problem, space_of
 CPU = torch.device("cpu")
 LAYER = "def run(x, up, down):\n    return (x @ up.T).relu() @ down.T + x"
 INPUTS = {"x": ["m", 16], "up": [32, 16], "down": [16, 32]}
+COLD = {"thin_matmul", "dependent_launch", "hopper_gemm", "cuda_graph"}  # the first two are for 8 rows
 [STRATEGY] = [strategy for strategy in built_in_strategies() if strategy.name == "default"]
 
 
@@ -87,7 +88,7 @@ def bench(space, tmp_path, monkeypatch):
 
 def test_winners_reach_the_leader_and_then_the_next_campaign_s_first_candidate(bench, space, tmp_path):
     cold = bench.default.first_line().base
-    assert set(cold) == {"hopper_gemm", "cuda_graph"}
+    assert set(cold) == COLD
     bench.script.record("default", cold, 0.5)
     line = bench.agent.first_line()
     assert not bench.agent.propose(line, bench.ledger.view("sites", 0))
@@ -187,7 +188,7 @@ def test_the_default_plan_is_judged_first_and_a_fault_in_sites_ends_no_campaign(
     search = coordinator.Coordinator(bench.judge_pool, bench.ledger, agents, Settings(candidates=6), threading.Event())
     assert search.search(lambda: 0.0) == "the candidate limit"
     first = bench.ledger.store.attempt(bench.ledger.setup_id, 1)[0]
-    assert (first.agent, set(first.recipe)) == ("default", {"hopper_gemm", "cuda_graph"})
+    assert (first.agent, set(first.recipe)) == ("default", COLD)
     assert "sites are tuned no further: ValueError: scripted" in bench.notes()
 
 

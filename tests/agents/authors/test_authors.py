@@ -245,7 +245,7 @@ def test_a_user_overrides_and_adds_strategies(tmp_path):
     (tmp_path / "my way.md").write_text("Just do it.")
     (tmp_path / "tuner.toml").write_text("patience = 5")
     books = {book.name: book for book in with_built_in(read_strategies(tmp_path, built_in_strategies()))}
-    assert list(books)[:3] == ["fusion", "my-way", "tuner"] and len(books) == 12
+    assert list(books)[:3] == ["fusion", "my-way", "tuner"] and len(books) == 13
     assert (books["tuner"].patience, books["tuner"].batch) == (5, 4)
     assert (books["fusion"].label, books["fusion"].playbook) == ("mine", "Fuse it all.")
     assert "inductor" in books["fusion"].moves
