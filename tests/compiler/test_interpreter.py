@@ -60,6 +60,12 @@ CASES = {
         "share, chosen = (x @ r.T).topk(2); rows = x.repeat_interleave(2, 0)[..., None]; "
         "return ((w[chosen.flatten()] @ rows).squeeze(2).view(9, 2, 32) * share[..., None]).sum(1)",
     ),
+    "quantised": (
+        {"x": [9, 32], "w": [32, 32]},
+        torch.float32,
+        "s = x.abs().max() / 448; t = w.abs().amax(1, True) / 448; "
+        "return ((x / s).to(torch.float8_e4m3fn).float() * s) @ ((w / t).to(torch.float8_e4m3fn).float() * t).T",
+    ),
     "qr": ({"a": [2, 6, 4]}, torch.float32, "return tuple(factor.abs() for factor in torch.linalg.qr(a))"),
 }
 

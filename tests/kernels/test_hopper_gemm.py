@@ -10,8 +10,11 @@ import torch
 
 from kernelarc import ops
 from kernelarc.kernels.gemm import hopper, launch
+from kernelarc.kernels.gemm.fp32 import halves
+from kernelarc.kernels.gemm.fp32.epilogue import Ending
 from kernelarc.kernels.gemm.ranking import for_any_rows, ranked
 from kernelarc.kernels.gemm.tilings import Form, Tiling, is_possible
+from tests.support.helpers import spilled_bytes
 
 DTYPES = (torch.bfloat16, torch.float16)
 
@@ -228,13 +231,18 @@ def test_the_sanitizer_finds_nothing(card, monkeypatch, request):
         (Form(torch.float16, True, True, bias=True, activation="gelu", residual=True), (16, (1024,), 8192)),
         (Form(torch.float16, bias=True, residual=True, scale=True, shift=True), (25088, (256,), 768)),
         (Form(torch.bfloat16, residual=True), (4096, (2560,), 2560)),  # the widest tiles have the least room
-        (Form(torch.float32), (4096, (4096,), 4096)),
         (Form(torch.float16, parts=3, aligned=False), (131, (35, 35, 35), 64)),
         (Form(torch.bfloat16, parts=2, activation="silu", gated=True, keeps=True), (8192, (8192, 8192), 2048)),
     ],
 )
 def test_the_chosen_kernel_compiles_and_stays_in_its_registers(form, sizes):
     assert re.search(r"\b0 bytes spill stores", launch.kernel(form, ranked(form, *sizes)[0]).build("sm_90a").resources)
+
+
+def test_the_chosen_kernel_for_fp32_halves_compiles_and_stays_in_its_registers():
+    form = halves.form_of(4096)
+    tiling = ranked(form, 4096, (4096,), 4096)[0]
+    assert spilled_bytes(halves.kernel(form, Ending(), tiling)) == 0
 
 
 def test_every_product_has_a_tiling_and_the_grid_covers_it():
