@@ -34,8 +34,9 @@ class MatmulSite(Site):
         order = {node: position for position, node in enumerate(program.nodes)}
         thin = find_thin_matmuls(program) if program.target.is_hopper else []
         taken = set[Node]().union(*(one.inside for one in thin))
+        traits = Traits.BATCHED if program.target.has_bf16_cores else Traits.PLAIN  # no other kernel takes a batch
         others = find_epilogues(
-            program, lambda epilogue: taken.isdisjoint(epilogue.inside) and _is_a_site(epilogue), traits=Traits.BATCHED
+            program, lambda epilogue: taken.isdisjoint(epilogue.inside) and _is_a_site(epilogue), traits=traits
         )
         return [*(_thin_site(one, order) for one in thin), *(_fused_site(group, order) for group in in_groups(others))]
 
