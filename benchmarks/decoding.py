@@ -4,7 +4,7 @@ Models are in BF16, with random weights from configs. With `--jobs`, so many con
 
 Usage: python benchmarks/decoding.py --jobs 4                      all cases
        python benchmarks/decoding.py --cases llama generate        one step, and one whole generation
-       python benchmarks/decoding.py --cases llama --layers 2      a smoke test
+       python benchmarks/decoding.py --cases llama --device cpu --layers 1 --shrink 16 --tokens 4      a smoke test
 
 A step is one of 64 calls of the compiled model in a row, which end at the case's context. The host waits for none.
 Its error is that of its logits against FP32, as a multiple of eager BF16's.
@@ -19,7 +19,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from contenders import run_all, wait_for_turn
+from contenders import hand_in, run_all, wait_for_turn
 
 
 class Step(NamedTuple):
@@ -50,7 +50,7 @@ SAMPLED_ROWS = 8
 RARE = 5  # expected draws. Tokens with fewer share one bin
 
 
-def config_of(name, layers):
+def config_of(name, layers, shrink):
     import transformers as hf
 
     kind, vocabulary, hidden, inner, depth, heads, kv_heads, is_tied = {
@@ -59,9 +59,9 @@ def config_of(name, layers):
         "Qwen3-8B": (hf.Qwen3Config, 151936, 4096, 12288, 36, 32, 8, False),
     }[name]
     return kind(
-        vocab_size=vocabulary,
-        hidden_size=hidden,
-        intermediate_size=inner,
+        vocab_size=vocabulary // shrink,
+        hidden_size=hidden // shrink,
+        intermediate_size=inner // shrink,
         num_hidden_layers=layers or depth,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
@@ -74,8 +74,9 @@ def build(name, options):
     import torch
     import transformers as hf
 
+    config = config_of(name, options.layers, options.shrink)
     with torch.device(options.device):
-        return hf.AutoModelForCausalLM.from_config(config_of(name, options.layers), dtype=torch.bfloat16).eval()
+        return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def compile_config(label):
@@ -159,6 +160,8 @@ def measure_step(case, label, options):
     figures = {"seconds": seconds, "eager": seconds_of(model), "first": first}
     explain(model, label)
     exact = model.float()(text, use_cache=False, logits_to_keep=steps).logits
+    model.bfloat16()  # this process lives on while the others are timed, and they need the memory
+    torch.cuda.empty_cache()
     return figures | {"error": ((found - exact).norm() / (eager - exact).norm()).item()}
 
 
@@ -300,11 +303,12 @@ def main():
     parser.add_argument("--pretrained", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--draws", type=int, default=2000, help="for the test of sampling")
     parser.add_argument("--layers", type=int, help="fewer, for a smoke test")
+    parser.add_argument("--shrink", type=int, default=1, help="divides the widths, for a smoke test")
     parser.add_argument("--tokens", type=int, default=256, help="fewer, for a smoke test")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        print(json.dumps(measure(*json.loads(options.measure), options)))
+        hand_in(measure(*json.loads(options.measure), options))
     elif not compare(options):
         sys.exit(1)
 
