@@ -1,34 +1,46 @@
 """Runs a kernel's own source on the CPU, in place of `runtime.cuda.nvrtc.Kernel`."""
 
 import ctypes
+import functools
 import itertools
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 _EMULATOR = Path(__file__).parent / "emulator"
+_STANDARD = _EMULATOR / "standard.h"
+_FLAGS = [
+    "-std=c++20",
+    "-ftree-vectorize",
+    "-march=native",
+    "-fno-strict-aliasing",
+    "-fno-trapping-math",
+    "-fPIC",
+    "-w",
+]
 _seeds = itertools.count()
 RESIDENT_CLUSTERS = 2  # so that strips wait for each other, and a team takes several
+
+
+@functools.cache
+def _precompiled():
+    """Returns a folder with the standard headers, which lasts as long as the process."""
+    folder = tempfile.TemporaryDirectory()
+    subprocess.run(["g++", *_FLAGS, "-O2", "-x", "c++-header", shutil.copy(_STANDARD, folder.name)], check=True)
+    return folder
 
 
 class EmulatedKernel:
     def __init__(self, path, name, optimisation="-O2", **macros):
         self._cluster = macros.get("CLUSTER", 1)
         macros |= {"SOURCE": f'"{path}"', "KERNEL": name}
-        flags = [
-            "-std=c++20",
-            optimisation,
-            "-ftree-vectorize",
-            "-march=native",
-            "-fno-strict-aliasing",
-            "-fno-trapping-math",
-            "-w",
-        ]
+        flags = [*_FLAGS, optimisation, "-include", Path(_precompiled().name, _STANDARD.name)]
         with tempfile.NamedTemporaryFile(suffix=".so") as library:
             defined = [
                 f"-D{macro}={int(value) if isinstance(value, bool) else value}" for macro, value in macros.items()
             ]
-            linking = ["-shared", "-fPIC", "-fvisibility=hidden", "-o", library.name]
+            linking = ["-shared", "-fvisibility=hidden", "-o", library.name]
             subprocess.run(["g++", *flags, *defined, *linking, _EMULATOR / "launch.cpp"], check=True)
             self._launch = ctypes.CDLL(library.name).launch
         self._launch.restype = ctypes.c_char_p
