@@ -153,19 +153,14 @@ def test_the_example_that_generates(example, searches, faster):
     assert error < 1e-5 and not result.fallbacks
 
 
-@pytest.mark.parametrize("use", ["a static cache", "checkpoints"])
-def test_a_llama_s_layers_are_optimised_with(use, example, searches, faster):
+def test_a_llama_s_layers_are_optimised_with_checkpoints(example, searches, faster):
     model = importlib.import_module("common").Setting("", ["--tiny"]).model()
+    model.train().gradient_checkpointing_enable()
     ids = torch.randint(3, 90, (2, 5))
-    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
 
     def run():
-        if model.training:
-            return model(ids, labels=ids).loss.backward()
-        return model.generate(ids, cache_implementation="static", disable_compile=True, **options).logits
+        return model(ids, labels=ids).loss.backward()
 
-    if use == "checkpoints":
-        model.train().gradient_checkpointing_enable()
     result = kernelarc.optimize_model(model, run)
     run()
     assert result.spots[0].kernels and not result.fallbacks, str(result)

@@ -42,6 +42,12 @@ def seeded(monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def long_loops(monkeypatch):
+    """As at real sizes, a loop over heads is not unrolled, which would take seconds."""
+    monkeypatch.setattr("kernelarc.compiler.frontend.trace.MAX_NODES", 20)
+
+
 def small_folder(name, folder, **axes):
     """A bundled problem with one small workload."""
     first = (BUNDLED / name / "workload.jsonl").read_text().splitlines()[0]
@@ -94,7 +100,7 @@ def test_the_first_guess_binds_each_bundled_problem(name, kernel_device, tmp_pat
     ],
 )
 def test_a_reference_in_another_style_is_bound_and_then_only_that_binding_is_tuned(
-    family, binding, kernel_device, tmp_path
+    family, binding, kernel_device, tmp_path, long_loops
 ):
     verdicts = search(looping_problem(family, 32), kernel_device, tmp_path, turns=4)
     wrong = [text for text, is_right in verdicts if not is_right]
@@ -103,7 +109,7 @@ def test_a_reference_in_another_style_is_bound_and_then_only_that_binding_is_tun
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-def test_a_look_alike_is_turned_down_after_at_most_one_try_of_each_binding(name, kernel_device, tmp_path):
+def test_a_look_alike_is_turned_down_after_at_most_one_try_of_each_binding(name, kernel_device, tmp_path, long_loops):
     family, *edit = LOOK_ALIKES[name]
     size = {"GELU": 16, "sliding window": 64}.get(name, 32)  # each request fits in the window, but all keys do not
     verdicts = search(looping_problem(family, size, edit), kernel_device, tmp_path, 4)
@@ -120,14 +126,14 @@ def test_a_paged_reference_that_runs_only_at_its_own_sizes_is_probed_at_those(ch
 
 
 @pytest.mark.parametrize(("numerator", "division"), [("2688", " reciprocal"), ("torch.tensor(2688.0)", "")])
-def test_the_reference_s_own_way_to_divide_is_tried_first(numerator, division):
+def test_the_reference_s_own_way_to_divide_is_tried_first(numerator, division, long_loops):
     posed = looping_problem("nvfp4_attention", 32, ("g = 2688", f"g = {numerator}"))
     _, space = space_of(posed, CPU, described_target(90))
     assert space.priors["nvfp4_attention"][0][BINDING] == f"2 4 1 0 3 -> 1 0 per head{division}"
 
 
 @pytest.mark.parametrize("factor", ["a_factor * b_factor", "(a_factor * b_factor).bfloat16()"])
-def test_the_reference_s_own_rounding_of_the_factor_is_found_on_its_device(factor, device):
+def test_the_reference_s_own_rounding_of_the_factor_is_found_on_its_device(factor, device, long_loops):
     posed = looping_problem("nvfp4_attention", 32, ("sums.float() * a_factor * b_factor", f"sums * ({factor})"))
     target = dataclasses.replace(described_target(90), device=device)
     first, *others = space_of(posed, device, target)[1].knobs["nvfp4_attention"][BINDING]
@@ -150,7 +156,7 @@ def test_a_reference_that_names_cuda_is_probed_all_the_same():
     assert probe.mismatch(Guess({"x": 0}, (0,), Reading())) == 0
 
 
-def test_strict_precision_keeps_tf32_out_and_only_blackwell_is_offered_fp4_cores():
+def test_strict_precision_keeps_tf32_out_and_only_blackwell_is_offered_fp4_cores(long_loops):
     for strict, precisions in [(False, {"fp32", "tf32"}), (True, {"fp32"})]:
         _, space = space_of(looping_problem("moe_backward", 8), CPU, described_target(90), strict=strict)
         priors = space.priors["moe_backward"]
@@ -162,8 +168,7 @@ def test_strict_precision_keeps_tf32_out_and_only_blackwell_is_offered_fp4_cores
         assert any(prior["native"] for prior in priors["nvfp4_attention"]) == (card == 100)
 
 
-def test_a_long_loop_is_given_up_before_it_is_traced(monkeypatch):
-    monkeypatch.setattr("kernelarc.compiler.frontend.trace.MAX_NODES", 20)
+def test_a_long_loop_is_given_up_before_it_is_traced(long_loops):
     counted = "def run(x):\n    for run.step in range(600):\n        x = x + 1\n    return x"
     reference, space = space_of(problem(counted, {"x": [2]}), CPU)
     assert space.programs[0].untraced_because.startswith("it makes more than")
