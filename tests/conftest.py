@@ -1,8 +1,10 @@
 import contextlib
+import functools
 import gc
 import importlib
 import os
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -21,7 +23,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of one
 
 
-# These run whole campaigns. They start first, so that no worker is left alone with one at the end.
+# These run whole campaigns, or build many kernels. They start first, so that no worker ends alone on one.
 LONGEST = [
     "test_outside.py",
     "test_models.py",
@@ -29,7 +31,11 @@ LONGEST = [
     "test_campaign.py",
     "test_durability.py",
     "test_cli.py",
+    "test_whole_models.py",
+    "test_qr.py",
 ]
+# The tests in these folders gain nothing from a second thread, and would wait for it to get a core.
+SMALL_TENSORS = {"compiler", "families", "frontend", "integrations", "kernels", "passes"}
 
 
 @pytest.hookimpl(trylast=True)
@@ -95,6 +101,20 @@ def quick_interpreter():
 
     with quickened():
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def untimed_guards():
+    """For a line of its log, Dynamo flushes the processor's caches and times the guards of each graph."""
+    with mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def threads(request):
+    if request.path.parent.name in SMALL_TENSORS:
+        request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(1)
 
 
 @pytest.fixture

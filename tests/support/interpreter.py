@@ -69,12 +69,21 @@ def quickened():
     """It patches the whole language again for each call of a device function, which takes a third of its time."""
     patch = interpreter._patch_lang
     launch = interpreter.GridExecutor.__call__
+    numpy_type = interpreter._get_np_dtype
     scopes = {}
+    numpy_types = {}
 
     def patch_once(function):
         if function.__module__ not in scopes:
             scopes[function.__module__] = patch(function)
         return scopes[function.__module__]
+
+    def numpy_type_once(kind):
+        """It builds a table of all types for each operation."""
+        name = kind.scalar.name
+        if name not in numpy_types:
+            numpy_types[name] = numpy_type(kind)
+        return numpy_types[name]
 
     def launch_afresh(*args, **kwargs):
         scopes.clear()
@@ -82,6 +91,7 @@ def quickened():
 
     with (
         mock.patch.object(interpreter, "_patch_lang", patch_once),
+        mock.patch.object(interpreter, "_get_np_dtype", numpy_type_once),
         mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
     ):
         yield
