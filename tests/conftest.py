@@ -26,13 +26,13 @@ if not HAS_GPU:
 # These run whole campaigns, or build many kernels. They start first, so that no worker ends alone on one.
 LONGEST = [
     "test_outside.py",
+    "test_qr.py",  # it keeps a core busy while its neighbours wait
     "test_models.py",
     "test_judge_pool.py",
     "test_campaign.py",
     "test_durability.py",
     "test_cli.py",
     "test_whole_models.py",
-    "test_qr.py",
 ]
 # The tests in these folders gain nothing from a second thread, and would wait for it to get a core.
 SMALL_TENSORS = {"compiler", "families", "frontend", "integrations", "kernels", "passes"}
