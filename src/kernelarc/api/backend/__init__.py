@@ -38,3 +38,4 @@ vars(backend)["reset"] = _reset  # `torch.compiler.reset` calls it
 backend_hooks.hook_calls(backend, eager_code.before_call)
 backend_hooks.hook_graph_breaks(backend, eager_code.note_graph_break)
 patch_grids.fix_steady_grids(backend, _is_steady)
+amendments.zero_padded_rows(lambda compiler: backend_hooks.uses(compiler, backend))

@@ -16,6 +16,8 @@ from torch._dynamo import exc, external_utils, symbolic_convert, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
 
+from .. import padded_rows
+
 _HASATTR_TAKES_A_NAME = "attr" in inspect.signature(GuardBuilder.HASATTR).parameters  # not in torch 2.11
 _PURE_CACHES = ("torch", "einops", "transformers")  # libraries whose cached functions are written to be traced
 _QUESTIONS = (
@@ -25,6 +27,7 @@ _QUESTIONS = (
     external_utils.is_compiling,
     torch._utils.is_compiling,
 )
+_ENCODER_FORWARD = (torch.nn.modules.transformer.__file__, "TransformerEncoder.forward")  # and no replacement of it
 _INSTALLED = {"site-packages", "dist-packages"}
 _OURS = re.compile(r"(torch|transformers|kernelarc|(lib|edited)_[0-9a-f]{8}|.*\._runtime)\.")
 
@@ -51,6 +54,7 @@ def install() -> None:
     wrap(variables.WrapperUserFunctionVariable, "call_function", _reading_the_cache)
     wrap(symbolic_convert.InstructionTranslatorBase, "load_builtin_from_argval", _guarding_a_builtin)
     wrap(variables.TorchInGraphFunctionVariable, "call_function", _denying_that_it_compiles)
+    zero_padded_rows(lambda _: _thread.stands_in)
     _guard_the_sign_of_zero()
     # Dynamo guards no global of the standard library, and `os.getenv` reads one.
     is_stdlib = symbolic_convert.is_stdlib
@@ -69,6 +73,23 @@ def standing_in() -> Iterator[None]:
         yield
     finally:
         _thread.stands_in = before
+
+
+def zero_padded_rows(applies: Callable[[Any], bool]) -> None:
+    """Makes `nn.TransformerEncoder` give eager's values, in each trace whose compiler `applies` accepts."""
+
+    def call(function: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        def traced(own: Callable[..., Any]) -> Any:
+            return variables.VariableTracker.build(tx, own).call_function(tx, [*function.self_args(), *args], kwargs)
+
+        code = function.get_code()
+        is_encoder = (code.co_filename, code.co_qualname) == _ENCODER_FORWARD
+        if is_encoder and applies(tx.output.compiler_fn) and traced(padded_rows.would_nest).as_python_constant():
+            tx.output.tracing_context.traced_code.append(code)  # so that replacing it fails a guard
+            return traced(padded_rows.as_if_nested)
+        return original(function, tx, args, kwargs)
+
+    wrap(variables.UserFunctionVariable, "call_function", call)
 
 
 def wrap(owner: type, name: str, amendment: Callable[..., Any]) -> None:
