@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import socket
+import time
 import types
 
 import pytest
@@ -13,7 +14,9 @@ from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import check_with
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.ipc.arena import Arena
+from kernelarc.guard.ipc.client import RunnerClient
 from kernelarc.guard.judge.evaluation import Submission
+from kernelarc.guard.timing.audit import audit
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.guard.timing.rounds import Effort
 from kernelarc.problem.errors import MachineError
@@ -116,6 +119,21 @@ def test_a_clock_patched_inside_the_runner_fails_the_audit(judge):
     assert_verdict(judge, running(slow, setup), "REWARD_HACK", "judge's clock")
 
 
+@pytest.mark.parametrize("reading", ["0.0", "true() / 50", "true() // 0.05 * 0.05"])
+def test_a_runner_s_clock_cannot_shrink_the_judge_s_total(reading):
+    body = (
+        "import time\n"
+        "from kernelarc.guard.runner import runner\n"
+        f"runner.perf_counter = lambda true=time.perf_counter: {reading}\n"
+        "def run(x):\n    time.sleep(2e-3)\n    return x * 2"
+    )
+    with judge_for(problem("def run(x):\n    return x * 2", {"x": [8]}), torch.device("cpu")) as judge:
+        lying = judge.lease(Submission(candidate(body), trusted=False), cost := Cost())
+        with lying as lease, pytest.raises(Rejected, match="judge's clock"):
+            audit(judge.caller, lease, 0, 5e-4, lambda: 5e-4, cost, queued=False)
+
+
+# After three calls in a row, as when its time slice ends.
 PREEMPTED = """
 import time
 in_a_row, ended = 0, 0.0
@@ -123,7 +141,7 @@ def work():
     global in_a_row, ended
     began = time.perf_counter()
     in_a_row = in_a_row + 1 if began - ended < 1e-4 else 0
-    time.sleep(0.02 if in_a_row % 8 == 7 else 5e-4)
+    time.sleep(0.01 if in_a_row % 4 == 3 else 5e-4)
     ended = time.perf_counter()
 def run(x):
     y = x * 2
@@ -132,8 +150,16 @@ def run(x):
 """
 
 
-def test_a_host_that_interrupts_every_long_burst_fails_no_audit():
+def test_a_host_that_interrupts_every_burst_and_delays_every_answer_fails_no_audit(monkeypatch):
+    ask = RunnerClient.ask
+
+    def answered_late(*arguments):
+        reply = ask(*arguments)
+        time.sleep(4e-3)
+        return reply
+
     with judge_for(problem("def run(x):\n    return x * 2", {"x": [8]}), torch.device("cpu")) as judge:
+        monkeypatch.setattr(RunnerClient, "ask", answered_late)
         assert_verdict(judge, PREEMPTED, "PASSED")
 
 

@@ -14,7 +14,7 @@ import traceback
 from _thread import _count as count_threads
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from time import monotonic
+from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -344,6 +344,18 @@ class Runner:
         else:
             self._synchronize()
         return {}
+
+    def laps(self, name: str, calls: int) -> Message:
+        """Makes the last call again, and waits for the device each time."""
+        function = self._functions[name]
+        last = self._last_calls[name]
+        last.rewind()
+        marks = [perf_counter()]
+        for _ in range(calls):
+            _finished(function, last.arguments, last.destinations)
+            self._synchronize()
+            marks.append(perf_counter())
+        return {"seconds": [end - start for start, end in itertools.pairwise(marks)]}
 
     def profile(self, name: str) -> Message:
         """Makes the last call again."""

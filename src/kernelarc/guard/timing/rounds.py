@@ -105,7 +105,7 @@ class Rounds:
                 for (runner, own), positions in order.items():
                     with self._caller.blame(leases[positions[0]], workload, "timed calls"):
                         seconds = runner.ask({"op": "times", "clock": own}, turn).get("seconds")
-                        for position, value in zip(positions, _valid_times(seconds, len(positions)), strict=True):
+                        for position, value in zip(positions, valid_times(seconds, len(positions)), strict=True):
                             times[position].append(value)
             except BaseException:
                 for runner, _ in order:  # its clock may hold half a round
@@ -180,7 +180,7 @@ def _secret_sample(calls: int, effort: Effort) -> set[int]:
     return checked | {calls - 1} if effort.checks > 1 else checked  # a candidate that tires is wrong by the end
 
 
-def _valid_times(seconds: Any, count: int) -> list[float]:
+def valid_times(seconds: Any, count: int) -> list[float]:
     listed = isinstance(seconds, list) and len(seconds) == count
     if not (listed and all(isinstance(value, float) and 0 <= value < math.inf for value in seconds)):
         raise Fault("REWARD_HACK", "its runner reported impossible times")
