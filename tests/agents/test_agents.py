@@ -194,15 +194,19 @@ def test_memory_stays_bounded_and_by_default_loses_no_win(retention, remembers, 
     assert win in view.history and len(view.history) == RECENT + 1
 
 
-@pytest.mark.parametrize(("wall", "notes"), [(30.0, 1), (10.0, 0)])
-def test_a_result_that_costs_the_host_more_says_so(wall, notes, space, tmp_path):
+@pytest.mark.parametrize(
+    ("wall", "expected"),
+    [(30.0, "takes 3.0 times eager's wall time"), (10.0, None), (4.5, None), (2.0, "is 5.0x eager in wall time")],
+)
+def test_a_result_whose_wall_time_tells_another_story_says_so(wall, expected, space, tmp_path):
     store = Script(tmp_path, space).ledger.store
     store.save_problem(reference_problem("gated"))
     store.save_setting("setup", 1)
     shape = ShapeResult(choice="", times={"ours": 0.5, "eager": 1}, wall_times={"ours": wall, "eager": 10})
     result = Result(candidate="", attempts=1, stopped="", shapes=[shape] * 2, is_reference=False, precision=Precision())
     store.save_result(1, result, candidate(""))
-    assert sum("3.0 times eager's wall time" in note for note in summarize(store).notes) == notes
+    notes = [note for note in summarize(store).notes if "wall time" in note]
+    assert [expected in note for note in notes] == ([True] if expected else [])
 
 
 def test_knobs_are_set_wherever_a_kernel_reads_them():

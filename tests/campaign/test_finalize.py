@@ -10,6 +10,11 @@ from kernelarc.guard.judge.judge import Measurement
 from kernelarc.store.records import Evidence
 
 RECIPES = {"eager": {}, "torch_compile": {"torch_compile": {}}}
+EVEN = dict.fromkeys(("ours", *RECIPES), 100)
+
+
+def by_name(times):
+    return dict(zip(("ours", *RECIPES), times, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -24,8 +29,23 @@ RECIPES = {"eager": {}, "torch_compile": {"torch_compile": {}}}
 )
 def test_a_shape_goes_to_a_baseline_that_runs_it_faster(passes, expected):
     closing = closing_with({"sdpa": {}})
-    measured = [Measurement(dict(zip(("ours", *RECIPES), times, strict=True)), {}) for times in passes]
+    measured = [Measurement(by_name(times), EVEN) for times in passes]
     assert [closing._yield_to_baselines([one]) for one in measured] == [True] * (len(passes) - 1) + [False]
+    assert closing._choices == [expected]
+
+
+@pytest.mark.parametrize(
+    ("times", "wall_times", "expected"),
+    [
+        ((9, 18, 7), (100, 100, 190), RECIPES["torch_compile"]),
+        ((9, 18, 7), (100, 100, 300), {"cuda_graph": {}}),
+        ((9, 8, 7), (100, 150, 300), {}),
+        ((9, 8, 7), (100, 900, 300), {"cuda_graph": {}}),
+    ],
+)
+def test_a_baseline_that_mostly_waits_for_the_host_takes_no_shape_back(times, wall_times, expected):
+    closing = closing_with({"cuda_graph": {}})
+    closing._yield_to_baselines([Measurement(by_name(times), by_name(wall_times))])
     assert closing._choices == [expected]
 
 
@@ -45,7 +65,7 @@ def test_a_candidate_replaces_a_baseline_that_its_safe_options_slow_down():
     sdpa = Stub(agent="library", recipe={"sdpa": {}}, evidence=Evidence(screened={0: 8}, complete=True))
     closing = closing_with(RECIPES["torch_compile"], [sdpa])
     for ours, is_changed in ((12, True), (8, False)):
-        measured = Measurement({"ours": ours, "eager": 18, "torch_compile": 7}, {})
+        measured = Measurement({"ours": ours, "eager": 18, "torch_compile": 7}, EVEN)
         assert closing._yield_to_baselines([measured]) == is_changed
         assert closing._choices == [{"sdpa": {}}]
 

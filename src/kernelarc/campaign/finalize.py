@@ -31,6 +31,7 @@ _LOSSY = (
     "the knobs of {count} shapes trade precision within what the problem's inputs allow: --precision strict forbids it"
 )
 _SECOND_CHANCE = 0.2  # the lead that gives a baseline back a shape which one disturbed pass took from it
+_HOST_BOUND = 2  # times the result's wall time: a baseline that slow wins only while the host's gaps are hidden
 _START_UP_SECONDS = 3.5  # new runners, and the first use of each library in them
 _INDUCTOR_SECONDS = 2.0  # for its first use
 _RELOAD_SECONDS = 0.5  # to fetch one shape from Inductor's cache
@@ -49,6 +50,10 @@ def closing_seconds(judge: Judge, ledger: Ledger) -> float:
     reloading = _INDUCTOR_SECONDS + _RELOAD_SECONDS * compiled if compiled else 0.0
     once = _START_UP_SECONDS + reloading + judge.measuring_seconds(len(ledger.standings.baselines) + 2)
     return once if ledger.duel_order.has_a_likely_winner else max(once, min(2 * once, ledger.budget.seconds / 5))
+
+
+def _is_host_bound(baseline: str, wall_times: dict[str, float]) -> bool:
+    return wall_times[baseline] > _HOST_BOUND * wall_times[OURS]
 
 
 class Closing:
@@ -193,12 +198,15 @@ class Closing:
     def _yield_to_baselines(self, measured: list[Measurement]) -> bool:
         """Gives each shape that a baseline ran faster to that baseline. Says whether anything changed."""
         before = list(self._choices)
-        for shape, (times, _) in enumerate(measured):
+        for shape, (times, wall_times) in enumerate(measured):
             if runner_up := self._runner_up(shape, times):
                 self._choices[shape] = runner_up
                 self._yielded[shape, TORCH_COMPILE] = 2  # for good
                 continue
-            best = min(self._baselines, key=times.__getitem__)
+            usable = [name for name in self._baselines if not _is_host_bound(name, wall_times)]
+            if not usable:
+                continue
+            best = min(usable, key=times.__getitem__)
             recipe = self._baselines[best]
             # Noise alone must not swap one baseline for another, nor may anything swap two of them for ever.
             margin = self._judge.margin if self._choices[shape] in self._baselines.values() else 0.0
@@ -207,7 +215,8 @@ class Closing:
             if times[best] < times[OURS] * (1 - needed) and recipe != self._choices[shape]:
                 self._choices[shape] = recipe
                 self._yielded[shape, best] += 1
-        if self._choices == before and any(before):
+        is_eager_usable = not any(_is_host_bound(EAGER, found.wall_times) for found in measured)
+        if self._choices == before and any(before) and is_eager_usable:
             overall = self._ledger.standings.overall
             if overall({shape: found.times[EAGER] / found.times[OURS] for shape, found in enumerate(measured)}) < 1:
                 self._choices = [{} for _ in before]  # the gate itself costs more than the plans gain

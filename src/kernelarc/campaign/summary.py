@@ -166,12 +166,16 @@ def _peak_bytes(result: Result) -> dict[str, int]:
 
 
 def _host_cost(result: Result, standings: Standings) -> list[str]:
-    """A gain on the device can cost more than it saves in launching."""
-    ratios = {index: shape.wall_times[OURS] / shape.wall_times[EAGER] for index, shape in enumerate(result.shapes)}
-    is_by_device = result.shapes[0].times != result.shapes[0].wall_times
-    if not is_by_device or (slower := standings.overall(ratios)) < _NOTABLY_SLOWER:
+    """A gain on the device can cost more than it saves in launching, and a gain in launching does not show there."""
+    if result.shapes[0].times == result.shapes[0].wall_times:
         return []
-    return [f"a lone call takes {slower:.1f} times eager's wall time; if the host limits you, use --objective wall"]
+    ratios = {index: shape.wall_times[OURS] / shape.wall_times[EAGER] for index, shape in enumerate(result.shapes)}
+    slower = standings.overall(ratios)
+    if slower >= _NOTABLY_SLOWER:
+        return [f"a lone call takes {slower:.1f} times eager's wall time; if the host limits you, use --objective wall"]
+    if 1 / slower >= _NOTABLY_SLOWER * _speedups(result, standings)[EAGER]:
+        return [f"a lone call is {1 / slower:.1f}x eager in wall time, which also counts the waits for the host"]
+    return []
 
 
 def _speedups(result: Result, standings: Standings) -> dict[str, float]:

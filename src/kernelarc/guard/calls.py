@@ -84,6 +84,7 @@ class Caller:
         warmups: int = 0,
         with_redzones: bool = False,
         lingers: bool = False,
+        least_head_start: float = 0.0,
     ) -> Any:
         """Gives the outputs packed: they lie in the runner's arena until the next request that uses it.
 
@@ -96,7 +97,7 @@ class Caller:
             "workload": question.workload,
             "destinations": seen.destinations if lease.candidate.destination_passing else [],
             "clock": clock,
-            "head_start": seen.head_start,
+            "head_start": max(seen.head_start, least_head_start),
             "with_redzones": with_redzones,
         }
         large_inputs = self.survey.inputs.large_inputs

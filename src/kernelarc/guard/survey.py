@@ -14,8 +14,8 @@ from kernelarc.guard.correctness.inputs import Inputs
 from kernelarc.guard.correctness.traits import Watch
 from kernelarc.guard.fault import Fault
 from kernelarc.guard.ipc import packing
+from kernelarc.guard.timing import head_start
 from kernelarc.guard.timing.flop import FlopTally, count_flop
-from kernelarc.guard.timing.head_start import SHORTEST_HEAD_START, head_start
 from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
@@ -182,9 +182,12 @@ def _now(reference: Reference) -> float:
 def _head_start(reference: Reference, workload: Workload, inputs: list[Any], traits: Traits) -> float:
     if reference.device.type != "cuda":
         return 0.0
-    if traits.loops:
-        return SHORTEST_HEAD_START
-    return head_start(functools.partial(reference.call, workload, reference.copies(workload, inputs)))
+
+    def reference_seconds() -> float:
+        copies = reference.copies(workload, inputs)
+        return head_start.device_seconds(functools.partial(reference.call, workload, copies))
+
+    return head_start.in_the_search(traits, reference_seconds)
 
 
 def _count_flop(reference: Reference, workload: Workload, inputs: list[Any]) -> int:

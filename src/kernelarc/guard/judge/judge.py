@@ -31,6 +31,7 @@ from kernelarc.guard.large_inputs import LargeInputs, notes_on_large
 from kernelarc.guard.out_of_memory import SPARING
 from kernelarc.guard.runner import clocks
 from kernelarc.guard.survey import is_slow_loop, take_survey
+from kernelarc.guard.timing import head_start
 from kernelarc.guard.timing.audit import audit
 from kernelarc.guard.timing.drift import Drift
 from kernelarc.guard.timing.lock import Cost, DeviceLock, Waiting
@@ -285,9 +286,12 @@ class Judge:
 
     def measuring_seconds(self, leases: int) -> float:
         """About how long `measure` takes over all shapes."""
-        efforts = [PUBLISH] if self.clock == clocks.WALL else [PUBLISH, BESIDE]
-        workloads = [workload for shape in self.shapes for workload in shape.workloads]
-        return leases * sum(self._rounds.expected_seconds(index, effort) for index in workloads for effort in efforts)
+        seconds = 0.0
+        for shape in self.shapes:
+            efforts = [PUBLISH] if self.clock == clocks.WALL else [BESIDE, _without_gaps(shape.seen.seconds)]
+            for workload in shape.workloads:
+                seconds += sum(self._rounds.expected_seconds(workload, effort) for effort in efforts)
+        return leases * seconds
 
     def measure(self, leases: Mapping[str, Lease], shape: int, cost: Cost) -> Measurement:
         """For publication: all candidates interleaved. Raises Rejected."""
@@ -297,9 +301,14 @@ class Judge:
             for name, lease in leases.items()
             if any(self._rounds.clock_for(lease, workload, self.clock) != clocks.WALL for workload in workloads)
         }
-        times = dict(zip(leases, self.time(list(leases.values()), shape, PUBLISH, cost), strict=True))
         wall = self.time(list(traced.values()), shape, BESIDE, cost, clocks.WALL) if traced else []
+        effort = _without_gaps(max(wall, default=0.0))
+        times = dict(zip(leases, self.time(list(leases.values()), shape, effort, cost), strict=True))
         return Measurement(times, times | dict(zip(traced, wall, strict=True)))
+
+
+def _without_gaps(wall_seconds: float) -> Effort:
+    return PUBLISH._replace(least_head_start=head_start.for_publication(wall_seconds))
 
 
 @contextlib.contextmanager

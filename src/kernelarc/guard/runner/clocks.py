@@ -17,7 +17,7 @@ EVENTS = "CUDA events"
 WALL = "wall clock"
 _TRACED = (cupti.CONCURRENT_KERNEL, cupti.MEMCPY, cupti.MEMSET)
 CYCLES_PER_SECOND = 2e9
-LONGEST_HEAD_START = 170e-6
+HEAD_START = 170e-6
 # Markers are memsets, known by their sizes. Tracing API calls instead would slow every launch.
 _BEGUN = 1021
 _RETURNED = 1031
@@ -205,7 +205,7 @@ class CuptiClock:
         """All activities around one call, with their launches."""
         self._profiling = True
         try:
-            self.time(call, LONGEST_HEAD_START)
+            self.time(call, HEAD_START)
         finally:
             activities = self._stop()
             self._profiling = False

@@ -1,5 +1,6 @@
 """Rounds of timed calls: fresh values for each one, and a secret sample of them checked."""
 
+import functools
 import math
 import secrets
 import statistics
@@ -32,6 +33,7 @@ class Effort(NamedTuple):
     fewest: int
     most: int
     checks: int
+    least_head_start: float = 0.0
 
     def calls(self, pace: float) -> int:
         return min(max(int(self.seconds / pace), self.fewest), self.most)
@@ -67,7 +69,7 @@ class Rounds:
         if reference > LONG_SECONDS:
             return max(effort.seconds / 2, effort.fewest // 3 * reference)
         pace = self._best_pace.get(workload, self._pace[workload])
-        return (effort.calls(pace) + 3 * (effort.checks + 1)) * pace
+        return (effort.calls(pace) + 3 * (effort.checks + 1)) * pace + effort.calls(pace) * effort.least_head_start
 
     def time(self, leases: Sequence[Lease], workload: int, effort: Effort, clock: str, cost: Cost) -> list[float]:
         """Each candidate's median time; or its mean, if a few of its calls do most of the work round after round."""
@@ -129,6 +131,7 @@ class Rounds:
         self, leases: Sequence[Lease], workload: int, effort: Effort, clocks: list[str], turn: Turn, order: _Order
     ) -> None:
         caller = self._caller
+        ask = functools.partial(caller.call, least_head_start=effort.least_head_start)
         calls = effort.calls(self._pace[workload])
         checked = _secret_sample(calls, effort)
         staying = dict(enumerate(leases))
@@ -149,7 +152,7 @@ class Rounds:
                 lease = leases[position]
                 called = time.perf_counter()
                 with caller.blame(lease, workload, f"timed call {call + 1}"):
-                    packed = caller.call(lease, question, turn, clocks[position], warmups[position])
+                    packed = ask(lease, question, turn, clocks[position], warmups[position])
                     durations[position].append((time.perf_counter() - called) / (1 + warmups[position]))
                     order[lease.runner, clocks[position]].append(position)
                     if lease.trusted and call + 1 < calls and effort.is_spent(durations[position]):
