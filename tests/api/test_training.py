@@ -95,6 +95,24 @@ def test_it_serves_inference_fewer_gradients_and_checkpoints_but_no_other_gradie
         y.sum().backward()
 
 
+def test_a_retained_gradient_is_refused_only_where_it_would_be_partial():
+    def function(x):
+        hidden = x.tanh()
+        return hidden, hidden.square().sum(), x.sin()
+
+    x = torch.randn(4, requires_grad=True)
+    kernel = plan(function, x, trains=True).kernel()
+    hidden, _, side = kernel(x)
+    hidden.retain_grad()
+    (2 * hidden + side).sum().backward()
+    assert hidden.grad.tolist() == [2.0] * 4
+    hidden, loss, _ = kernel(x)
+    hidden.retain_grad()
+    with pytest.raises(RuntimeError, match=r"`retain_grad` on this output of shape \[4\]"):
+        loss.backward()
+    assert not kernel.fallbacks
+
+
 def test_autocast_is_part_of_the_problem(device):
     module = Block().to(device)
     x = torch.randn(2, 5, 8, device=device, requires_grad=True)

@@ -15,6 +15,7 @@ from .graphs import Graph, with_graphs_replaced
 from .guards import add_missing_guards
 from .interface import Entry, Interface, autocast_of, filler, shapes_in
 from .plans import NO_PLAN, UNTUNED, PlanFailed, Plans, described
+from .retained_gradients import feeders_of, refuse_partial_gradients
 from .tally import Compiler, Tally
 from .torch_compat import dynamo, frames
 from .unused_outputs import minding_unused_outputs
@@ -147,6 +148,7 @@ class PlannedGraph:
         self.detour = Detour(frames.in_a_frame_of_its_own(graph.function, name), owner)
         self._symbolic = [place for place, node in enumerate(graph.inputs) if _is_symbolic(dynamo.example_value(node))]
         self._chosen: dict[Hashable, _Plan | str | None] = {}
+        self._feeders = feeders_of(list(map(dynamo.example_value, graph.outputs)))
 
     def __call__(self, *inputs: Any) -> Any:
         call = self._owner.call
@@ -168,6 +170,7 @@ class PlannedGraph:
             self.miss = call.declined = NO_PLAN
             self.left_alone += 1
             return self.graph.function(*inputs)
+        refuse_partial_gradients(outputs, self._feeders)
         call.is_served = True
         return outputs
 

@@ -99,6 +99,52 @@ def test_an_unused_output_with_an_infinite_derivative_spoils_no_gradient(side, g
         assert_close(gradient(fast, singular + 1, used), gradient(function, singular + 1, used))
 
 
+def with_hidden_states(x, weight):
+    hidden = (x @ weight).tanh()
+    folded = (hidden * 3).view(2, 8)
+    return {"hidden": hidden, "row": hidden[0], "folded": folded, "loss": folded.square().sum(), "side": x.sin()}
+
+
+@pytest.mark.parametrize(
+    ("retained", "used", "is_partial"),
+    [
+        ("hidden", ["loss"], True),
+        ("hidden", ["hidden", "folded"], True),
+        ("folded", ["folded", "loss"], True),
+        ("hidden", ["hidden", "side", "row"], False),
+        ("folded", ["folded", "hidden"], False),
+        ("loss", ["loss", "hidden"], False),
+    ],
+)
+def test_a_retained_gradient_is_eager_code_s_or_is_refused(retained, used, is_partial, graphs):
+    inputs = [torch.randn(4, 4, requires_grad=True) for _ in range(2)]
+
+    @torch.enable_grad()
+    def gradient(function):
+        outputs = function(*inputs)
+        outputs[retained].retain_grad()
+        sum(outputs[name].sum() for name in used).backward()
+        return outputs[retained].grad
+
+    if is_partial:
+        with pytest.raises(RuntimeError, match="`retain_grad` on this output of shape"):
+            gradient(compiled(with_hidden_states))
+    else:
+        assert_close(gradient(compiled(with_hidden_states)), gradient(with_hidden_states))
+
+
+def test_a_gradient_that_is_retained_before_its_tensor_is_used_is_whole(graphs):
+    def retaining(x):
+        hidden = x.tanh()
+        hidden.retain_grad()
+        return hidden, hidden.square().sum()
+
+    with torch.enable_grad():
+        hidden, loss = compiled(retaining)(torch.randn(4, requires_grad=True))
+        loss.backward()
+    assert_close(hidden.grad, 2 * hidden)
+
+
 def test_ordinary_layers_get_no_guard_for_unused_outputs(graphs):
     def function(x):
         normed = x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()

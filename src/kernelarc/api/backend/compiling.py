@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from kernelarc.api.backend import known_plans, pieces, subjects
 from kernelarc.api.backend.options import Options, read_options
@@ -33,6 +33,7 @@ from kernelarc.runtime.flags import readings
 from kernelarc.runtime.graphs import draws_random_numbers, unused_draws
 from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.runtime.inductor.options import safe_options
+from kernelarc.runtime.retained_gradients import Feeders, feeders_of, refuse_partial_gradients
 from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.core import StopRecomputation, is_transformed
 from kernelarc.runtime.torch_compat.inductor import compile_lock, inductor
@@ -144,6 +145,7 @@ class CompiledGraph:
         if not obstacle:
             return None
         unused = UnusedOutputs(module.graph, graph.weights) if graph.trains else None
+        feeders = feeders_of(_example_outputs(module))
         if graph.trains:
             guard_singular_outputs(module)
         try:
@@ -152,6 +154,8 @@ class CompiledGraph:
             raise
         except Exception as error:
             return route_without_inductor(graph, error)
+        if feeders:
+            code = _refusing_partial_gradients(code, feeders)
         if unused:
             code = unused.around(code)
         elif options.inductor.get("triton.cudagraphs"):
@@ -310,6 +314,20 @@ class CompiledGraph:
             f"KernelArc runs a graph of {self.name} {taker}: {causes}. `kernelarc.explain` counts such calls",
             stacklevel=2,
         )
+
+
+def _example_outputs(module: GraphModule) -> list[Any]:
+    results: Any = module.graph.output_node().args[0]
+    return [dynamo.example_value(result) if isinstance(result, Node) else result for result in results]
+
+
+def _refusing_partial_gradients(code: Code, feeders: Feeders) -> Code:
+    def run(*inputs: Any) -> Any:
+        outputs = code(*inputs)
+        refuse_partial_gradients(outputs, feeders)
+        return outputs
+
+    return run
 
 
 def _with_outputs_of_its_own(code: Code) -> Code:

@@ -4,7 +4,6 @@ AOTAutograd gives such an output a gradient of zeros. Zero times an infinite der
 not have run that step at all.
 """
 
-import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,20 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelarc.runtime.autograd_graph import Step, before, dependents
 from kernelarc.runtime.torch_compat.core import saved_operand
 
-_Step = Any  # a node of the autograd graph
 _SINGULAR_AT_ZERO = {"Sqrt", "Rsqrt", "Log", "Log2", "Log10", "Reciprocal", "Pow"}
 _SINGULAR = {"Exp", "Exp2", "Expm1", "Sinh", "Cosh", "Tan", "Log1P", "Logit", "Xlogy", "SpecialEntr", "Logsumexp"}
 _SINGULAR |= {"Acos", "Asin", "Acosh", "Atanh", "Atan2", "Erfinv", "Lgamma", "Digamma", "Hypot", "Std", "StdMean"}
 _KEEPING_VALUES = {"Expand", "View", "Unsqueeze", "ToCopy", "Sqrt", "Clone"}
 
 
-def _operation(step: _Step) -> str:
+def _operation(step: Step) -> str:
     return str(step.name()).partition("Backward")[0]
 
 
-def _is_kept_from_zero(step: _Step) -> bool:
+def _is_kept_from_zero(step: Step) -> bool:
     """Whether its result looks so, as it does if an epsilon was added."""
     while step and _operation(step) in _KEEPING_VALUES:
         step = step.next_functions[0][0]
@@ -34,7 +33,7 @@ def _is_kept_from_zero(step: _Step) -> bool:
     return bool(step) and _operation(step) in ("Clamp", "ClampMin")
 
 
-def _is_singular(step: _Step) -> bool:
+def _is_singular(step: Step) -> bool:
     """Whether its value or its derivative can be infinite where its operands are ordinary numbers."""
     operation = _operation(step)
     operands = [operand for operand, _ in step.next_functions]
@@ -50,43 +49,14 @@ def _is_singular(step: _Step) -> bool:
     return operation in _SINGULAR or (operation.startswith("Linalg") and operation != "LinalgVectorNorm")
 
 
-def _before(step: _Step) -> list[_Step]:
-    return [operand for operand, _ in step.next_functions if operand is not None]
-
-
-def _last_first(ends: Sequence[_Step]) -> list[_Step]:
-    """Returns all steps that lead to these, each before those whose results it takes."""
-    users = collections.Counter[_Step]()
-    found = list(dict.fromkeys(ends))
-    seen = set(found)
-    for step in found:
-        users.update(_before(step))
-        found += [operand for operand in dict.fromkeys(_before(step)) if operand not in seen]
-        seen.update(_before(step))
-    ordered = [step for step in found if not users[step]]
-    for step in ordered:
-        for operand in _before(step):
-            users[operand] -= 1
-            if not users[operand]:
-                ordered.append(operand)
-    return ordered
-
-
-def steps_at_risk(outputs: Sequence[Any]) -> list[_Step]:
+def steps_at_risk(outputs: Sequence[Any]) -> list[Step]:
     """Returns the steps from a singular one on, if only some outputs depend on that and others share its sources."""
-    ends = [output.grad_fn for output in outputs if isinstance(output, Tensor) and output.grad_fn is not None]
-    steps = _last_first(ends)
-    reached = collections.defaultdict[_Step, int](int)  # the outputs that depend on each step, as bits
-    for place, end in enumerate(ends):
-        reached[end] |= 1 << place
-    for step in steps:
-        for operand in _before(step):
-            reached[operand] |= reached[step]
-    sharing: dict[_Step, int] = {}  # the outputs that depend on anything that the step depends on
-    at_risk: dict[_Step, None] = {}
-    for step in reversed(steps):
-        sharing[step] = functools.reduce(int.__or__, map(sharing.__getitem__, _before(step)), reached[step])
-        if sharing[step] != reached[step] and (any(map(at_risk.__contains__, _before(step))) or _is_singular(step)):
+    reached = dependents(outputs)
+    sharing: dict[Step, int] = {}  # the outputs that depend on anything that the step depends on
+    at_risk: dict[Step, None] = {}
+    for step in reversed(reached):
+        sharing[step] = functools.reduce(int.__or__, map(sharing.__getitem__, before(step)), reached[step])
+        if sharing[step] != reached[step] and (any(map(at_risk.__contains__, before(step))) or _is_singular(step)):
             at_risk[step] = None
     return list(at_risk)
 
