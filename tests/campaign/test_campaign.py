@@ -16,6 +16,7 @@ from kernelarc.guard.judge.judge import PUBLISH
 from kernelarc.problem.locate import load_problem
 from kernelarc.report.page import render
 from kernelarc.store.folder import read_campaign
+from kernelarc.store.ownership import own_campaign
 from tests.support.helpers import json_of, kernelarc, sleepy, source, write_problem
 
 # The blocked names stand for all that an export may not need.
@@ -75,9 +76,16 @@ def test_status_of_a_copied_folder(demo, tmp_path):
 
 
 def test_the_export_stands_alone_and_is_right_on_unseen_shapes(demo, device, tmp_path):
-    assert kernelarc("export", demo[0], "--format", "python", "-o", tmp_path).returncode == 0
-    [reference] = tmp_path.glob("reference_*.py")
-    command = [sys.executable, "-c", USES_THE_EXPORT, tmp_path / "solution.py", reference, str(device)]
+    folder = shutil.copytree(demo[0], tmp_path / "campaign")
+    with own_campaign(folder, pytest.fail) as store:  # on a busy host the reference may have won, and it has no plans
+        setup = store.setting("setup")
+        default = next(attempt.candidate for attempt in store.attempts(setup) if attempt.agent == "default")
+        store.save_result(
+            setup, store.result(setup).model_copy(update={"candidate": default}), store.candidate(default)
+        )
+    assert kernelarc("export", folder, "--format", "python", "-o", tmp_path / "out").returncode == 0
+    [reference] = (tmp_path / "out").glob("reference_*.py")
+    command = [sys.executable, "-c", USES_THE_EXPORT, tmp_path / "out" / "solution.py", reference, str(device)]
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
 
