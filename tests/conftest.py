@@ -67,6 +67,15 @@ def device(request):
 
 
 @pytest.fixture
+def one_process(monkeypatch):
+    """A process group of this process alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")  # Gloo listens, by default at the host's own address
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
 def without_inductor(monkeypatch):
     """Commands and runners take `torch.compile` to mean eager code."""
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")

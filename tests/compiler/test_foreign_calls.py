@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from kernelarc.compiler.frontend.launches import written_parameters
 from kernelarc.compiler.frontend.trace import trace
@@ -73,13 +72,6 @@ def reduced(h, state):
 RUN = "def run(x, w, v, b, state):\n    return {}(x @ w.T + b, state) @ v + b, x @ v.T\n"
 INPUTS = {"x": [16, 32], "w": [32, 32], "v": [32, 32], "b": [32], "state": [16, 32]}
 CALLS = ("launched", "tuned", "branched", "looped", "flexed", "reduced")
-
-
-@pytest.fixture
-def one_process():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 def drawn(device, sign=1):

@@ -184,7 +184,12 @@ def _without_names(graph: Graph) -> Graph:
 
 
 def _is_dense(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and first_unusual(value) is None
+    return dynamo.is_plain_fake(value) or (isinstance(value, torch.Tensor) and first_unusual(value) is None)
+
+
+def is_gradient_bucket(inputs: Sequence[Any]) -> bool:
+    """Whether DistributedDataParallel cut this graph out of a larger one. Only then are the example inputs fake."""
+    return any(map(dynamo.is_plain_fake, inputs))
 
 
 def _updated_inputs(nodes: Sequence[Node]) -> list[int]:
@@ -214,6 +219,8 @@ def obstacle_in(nodes: Sequence[Node], inputs: Sequence[Any]) -> str:
 
 
 def _obstacle_in_inputs(inputs: Sequence[Any]) -> str:
+    if is_gradient_bucket(inputs):  # no guard checks the strides that one bucket hands to the next
+        return "DistributedDataParallel cut it out of a larger graph"
     others = [value for value in inputs if not isinstance(value, int | torch.SymInt)]
     for value in others:
         if unusual := first_unusual(value) if isinstance(value, torch.Tensor) else f"a {type(value).__name__}":

@@ -8,7 +8,7 @@ from kernelarc.api.backend import backend
 from kernelarc.api.backend.pieces import split_because
 from kernelarc.capture.graph import DynamoGraph
 from kernelarc.problem.reference import import_source
-from tests.compiler.test_foreign_calls import CALLS, KERNELS, RUN, assert_same, drawn, one_process, unfused_on_a_cpu  # noqa: F401
+from tests.compiler.test_foreign_calls import CALLS, KERNELS, RUN, assert_same, drawn, unfused_on_a_cpu  # noqa: F401
 from tests.support.helpers import source
 
 pytestmark = [pytest.mark.filterwarnings("error:KernelArc runs"), pytest.mark.usefixtures("inductor", "one_process")]

@@ -24,7 +24,7 @@ from kernelarc.api.backend.routes import (
     route_without_inductor,
 )
 from kernelarc.api.backend.unused_outputs import UnusedOutputs, guard_singular_outputs
-from kernelarc.capture.graph import DynamoGraph, GraphCall
+from kernelarc.capture.graph import DynamoGraph, GraphCall, is_gradient_bucket
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.runtime.dispatch.copies import Results
 from kernelarc.runtime.dispatch.overlap import touches_another
@@ -62,7 +62,8 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         if why := pieces.split_because(module, inputs):
             return _in_pieces(module, chosen, origin._replace(graph_break=why), subject)
         draws = _take_out_unused_draws(module)
-        call = CompiledGraph(module, inputs, chosen, origin, subject).call
+        graph = CompiledGraph(module, inputs, chosen, origin, subject)
+        call = graph.call_as_a_bucket if is_gradient_bucket(inputs) else graph.call
         return functools.partial(_after_draws, draws, call) if draws else call
 
 
@@ -123,6 +124,7 @@ class CompiledGraph:
         self._detours: dict[str, Route] = {}
         self._fixed_plans = 0
         self._has_warned = False
+        self._bare_code: Code = self.graph.run  # the general route's, without what is wrapped around it
         self._general = self._general_route(module, inputs, options)
         self._is_first_call = True
         self._has_known_plans = known_plans.has_any(self.graph)
@@ -154,6 +156,7 @@ class CompiledGraph:
             raise
         except Exception as error:
             return route_without_inductor(graph, error)
+        self._bare_code = code
         if feeders:
             code = _refusing_partial_gradients(code, feeders)
         if unused:
@@ -182,6 +185,10 @@ class CompiledGraph:
         if not self._has_warned and (route.failures or route.kind == EAGER):
             self._warn(route)
         return outputs
+
+    def call_as_a_bucket(self, *inputs: Any) -> Any:
+        """While it compiles, DistributedDataParallel calls each bucket with fake tensors, for its outputs' strides."""
+        return self._bare_code(*inputs) if dynamo.is_compiling_a_frame() else self.call(*inputs)
 
     def _route_for(self, inputs: Sequence[Any]) -> Route:
         if is_transformed():

@@ -134,10 +134,14 @@ def steady_floats_fixed(module: GraphModule, firsts: dict[tuple[CodeType, str], 
     _fixed_floats.clear()
 
 
+def is_plain_fake(value: Any) -> bool:
+    """Whether it stands for a strided tensor of no subclass."""
+    return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
+
+
 def memory_of(tensor: torch.Tensor) -> Hashable:
     """Returns the same for fake tensors that may share memory."""
-    is_plain = type(tensor) is FakeTensor and tensor.layout == torch.strided
-    return tensor.untyped_storage()._cdata if is_plain else None
+    return tensor.untyped_storage()._cdata if is_plain_fake(tensor) else None
 
 
 def plain_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
