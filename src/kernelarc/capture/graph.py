@@ -225,6 +225,8 @@ def _obstacle_in_inputs(inputs: Sequence[Any]) -> str:
     for value in others:
         if unusual := first_unusual(value) if isinstance(value, torch.Tensor) else f"a {type(value).__name__}":
             return f"it takes {unusual}"
+    if not others:
+        return "it takes no tensor"
     devices = {tensor.device for tensor in others}
     if len(devices) != 1 or devices.pop().type not in ("cpu", "cuda"):
         return "its inputs are not all on the CPU or on one GPU"

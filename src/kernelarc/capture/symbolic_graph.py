@@ -7,6 +7,7 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 
 from kernelarc.compiler.ir import Untraceable, is_symbolic
 from kernelarc.compiler.symbolic import GuardedSizes, as_source
@@ -32,7 +33,8 @@ class GraphSizes:
         places: dict[sympy.Symbol, int] = {}
         for place, node in enumerate(placeholders):
             value = dynamo.example_value(node)
-            if isinstance(value, torch.SymInt) and is_symbolic(value):
+            # The ragged size of a nested tensor is a symbol that stands for no number.
+            if isinstance(value, torch.SymInt) and is_symbolic(value) and not is_nested_int(value):
                 if value.node.expr.is_Symbol:
                     places.setdefault(value.node.expr, place)
                     self.limits[value.node.expr] = dynamo.limits_of(value)

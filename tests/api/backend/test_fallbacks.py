@@ -166,3 +166,21 @@ def test_a_graph_that_uses_its_draws_gets_the_cuda_graphs_of_the_mode(inductor):
         compiled(function, mode="reduce-overhead")(torch.ones(2, 4))
     assert [options.get("triton.cudagraphs") for options in inductor.options] == [True, None]
     assert taken(normalised) == [("default plan", 1)]
+
+
+def test_a_nested_tensor_goes_to_inductor(inductor):
+    layer = nn.Linear(8, 8)
+    fast = compiled(layer)
+    for lengths in ((3, 5), (2, 4, 7)):
+        x = torch.nested.nested_tensor([torch.randn(length, 8) for length in lengths], layout=torch.jagged)
+        assert_close(fast(x).values(), layer(x).values())
+    assert taken(fast) == [("Inductor", 1)] * 2
+
+
+def test_a_graph_that_cannot_be_analysed_runs_eagerly_and_is_counted(monkeypatch):
+    monkeypatch.setattr("kernelarc.capture.graph._updated_inputs", broken)
+    fast = compiled(lambda count: count.add_(1) * 2)
+    count = torch.zeros(())
+    with pytest.warns(UserWarning, match="could not be analysed .*no such kernel"):
+        assert [fast(count).item(), fast(count).item()] == [2, 4]
+    assert kernelarc.explain(fast).eager_calls == 2

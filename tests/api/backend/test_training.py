@@ -163,3 +163,13 @@ def test_on_a_gpu_training_is_right():
         found = torch.autograd.grad(compiled(block)(x).sum(), block.inner.weight)
         assert_close(found, torch.autograd.grad(block(x).sum(), block.inner.weight))
     assert taken(block) == [("Inductor", 1)]
+
+
+def test_compiled_autograd_may_give_the_backend_a_list_of_tensors():
+    block = Block()
+    x = torch.randn(4, 8)
+    with torch.enable_grad():
+        expected = torch.autograd.grad(block(x).square().sum(), block.inner.weight)
+        with torch._dynamo.compiled_autograd._enable(compiled):
+            compiled(block)(x).square().sum().backward()
+    assert_close((block.inner.weight.grad,), expected)

@@ -62,9 +62,37 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         if why := pieces.split_because(module, inputs):
             return _in_pieces(module, chosen, origin._replace(graph_break=why), subject)
         draws = _take_out_unused_draws(module)
-        graph = CompiledGraph(module, inputs, chosen, origin, subject)
-        call = graph.call_as_a_bucket if is_gradient_bucket(inputs) else graph.call
+        call = _compiled(module, inputs, chosen, origin, subject)
         return functools.partial(_after_draws, draws, call) if draws else call
+
+
+def _compiled(
+    module: GraphModule, inputs: Sequence[Any], options: Options, origin: dynamo.Origin, subject: subjects.Subject
+) -> Code:
+    """A graph that cannot be analysed runs eagerly: even Inductor's route needs to know what it updates."""
+    try:
+        graph = CompiledGraph(module, inputs, options, origin, subject)
+    except dynamo.SIGNALS:
+        raise
+    except Exception as error:
+        cause = f"it could not be analysed ({one_line(error)})"
+    else:
+        return graph.call_as_a_bucket if is_gradient_bucket(inputs) else graph.call
+    _warn(subject.name_for(origin.code), "eagerly", cause)
+    misses = counter_for(origin.code)
+
+    def call(*inputs: Any) -> Any:
+        misses.note_a_run()
+        outputs = module.forward(*inputs)
+        subject.count_without_graph(cause)
+        return outputs
+
+    return call
+
+
+def _warn(name: str, taker: str, cause: str) -> None:
+    message = f"KernelArc runs a graph of {name} {taker}: {cause}. `kernelarc.explain` counts such calls"
+    warnings.warn(message, stacklevel=3)
 
 
 def _take_out_unused_draws(module: GraphModule) -> list[Callable[[], Any]]:
@@ -89,7 +117,7 @@ def _in_pieces(module: GraphModule, options: Options, origin: dynamo.Origin, sub
 
     def compile_piece(piece: GraphModule, inputs: Sequence[Any]) -> Code:
         make_room_for_graphs(dynamo.traced_code()[0])
-        return CompiledGraph(piece, inputs, options, origin, subject).call
+        return _compiled(piece, inputs, options, origin, subject)
 
     whole = pieces.in_pieces(module, compile_piece)
 
@@ -183,7 +211,7 @@ class CompiledGraph:
         with _COUNTING:
             route.calls += 1
         if not self._has_warned and (route.failures or route.kind == EAGER):
-            self._warn(route)
+            self._warn_once(route)
         return outputs
 
     def call_as_a_bucket(self, *inputs: Any) -> Any:
@@ -313,14 +341,11 @@ class CompiledGraph:
         self.routes.append(following)
         return following
 
-    def _warn(self, route: Route) -> None:
+    def _warn_once(self, route: Route) -> None:
         self._has_warned = True
         causes = "; ".join(route.failures) or route.why
         taker = {EAGER: "eagerly", INDUCTOR: "with Inductor"}.get(route.kind, f"with the {route.kind}")
-        warnings.warn(
-            f"KernelArc runs a graph of {self.name} {taker}: {causes}. `kernelarc.explain` counts such calls",
-            stacklevel=2,
-        )
+        _warn(self.name, taker, causes)
 
 
 def _example_outputs(module: GraphModule) -> list[Any]:

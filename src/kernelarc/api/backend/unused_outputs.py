@@ -82,7 +82,7 @@ class UnusedOutputs:
         self._sources = _sources_of_outputs(graph)
         self._all = _union(self._sources)
         placeholders = graph.find_nodes(op="placeholder")
-        tensors = [place for place, node in enumerate(placeholders) if _tensors_of(node)]
+        tensors = [place for place, node in enumerate(placeholders) if isinstance(dynamo.example_value(node), Tensor)]
         self._activations = [place for place in tensors if place not in weights]
         self._activations_in = picker(self._activations)
 
