@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from kernelarc.api.backend import known_plans, pieces, subjects
 from kernelarc.api.backend.counters import with_counters_outside
@@ -26,7 +26,7 @@ from kernelarc.api.backend.routes import (
     route_without_inductor,
 )
 from kernelarc.api.backend.unused_outputs import UnusedOutputs, guard_singular_outputs
-from kernelarc.capture.graph import DynamoGraph, GraphCall
+from kernelarc.capture.graph import DynamoGraph, GraphCall, is_gradient_bucket
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.runtime.dispatch.copies import Results
 from kernelarc.runtime.dispatch.tree import tensors_in
@@ -34,6 +34,7 @@ from kernelarc.runtime.flags import readings
 from kernelarc.runtime.graphs import draws_random_numbers, unused_draws
 from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.runtime.inductor.options import safe_options
+from kernelarc.runtime.retained_gradients import Feeders, feeders_of, refuse_partial_gradients
 from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.core import StopRecomputation, is_transformed
 from kernelarc.runtime.torch_compat.inductor import compile_lock, inductor
@@ -62,11 +63,40 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
             return _in_pieces(module, chosen, origin._replace(graph_break=why), subject)
 
         def compile_part(part: GraphModule, given: Sequence[Any]) -> Code:
-            return CompiledGraph(part, given, chosen, origin, subject).call
+            return _compiled(part, given, chosen, origin, subject)
 
         draws = _take_out_unused_draws(module)
         call = with_counters_outside(module, inputs, compile_part)
         return functools.partial(_after_draws, draws, call) if draws else call
+
+
+def _compiled(
+    module: GraphModule, inputs: Sequence[Any], options: Options, origin: dynamo.Origin, subject: subjects.Subject
+) -> Code:
+    """A graph that cannot be analysed runs eagerly: even Inductor's route needs to know what it updates."""
+    try:
+        graph = CompiledGraph(module, inputs, options, origin, subject)
+    except dynamo.SIGNALS:
+        raise
+    except Exception as error:
+        cause = f"it could not be analysed ({one_line(error)})"
+    else:
+        return graph.call_as_a_bucket if is_gradient_bucket(inputs) else graph.call
+    _warn(subject.name_for(origin.code), "eagerly", cause)
+    misses = counter_for(origin.code)
+
+    def call(*inputs: Any) -> Any:
+        misses.note_a_run()
+        outputs = module.forward(*inputs)
+        subject.count_without_graph(cause)
+        return outputs
+
+    return call
+
+
+def _warn(name: str, taker: str, cause: str) -> None:
+    message = f"KernelArc runs a graph of {name} {taker}: {cause}. `kernelarc.explain` counts such calls"
+    warnings.warn(message, stacklevel=3)
 
 
 def _take_out_unused_draws(module: GraphModule) -> list[Callable[[], Any]]:
@@ -91,7 +121,7 @@ def _in_pieces(module: GraphModule, options: Options, origin: dynamo.Origin, sub
 
     def compile_piece(piece: GraphModule, inputs: Sequence[Any]) -> Code:
         make_room_for_graphs(dynamo.traced_code()[0])
-        return CompiledGraph(piece, inputs, options, origin, subject).call
+        return _compiled(piece, inputs, options, origin, subject)
 
     whole = pieces.in_pieces(module, compile_piece)
 
@@ -125,6 +155,7 @@ class CompiledGraph:
         self._detours: dict[str, Route] = {}
         self._fixed_plans = 0
         self._has_warned = False
+        self._bare_code: Code = self.graph.run  # the general route's, without what is wrapped around it
         self._general = self._general_route(module, inputs, options)
         self._is_first_call = True
         self._has_known_plans = known_plans.has_any(self.graph)
@@ -147,6 +178,7 @@ class CompiledGraph:
         if not obstacle:
             return None
         unused = UnusedOutputs(module.graph, graph.weights) if graph.trains else None
+        feeders = feeders_of(_example_outputs(module))
         if graph.trains:
             guard_singular_outputs(module)
         try:
@@ -155,6 +187,9 @@ class CompiledGraph:
             raise
         except Exception as error:
             return route_without_inductor(graph, error)
+        self._bare_code = code
+        if feeders:
+            code = _refusing_partial_gradients(code, feeders)
         if unused:
             code = unused.around(code)
         elif options.inductor.get("triton.cudagraphs"):
@@ -179,8 +214,12 @@ class CompiledGraph:
         with _COUNTING:
             route.calls += 1
         if not self._has_warned and (route.failures or route.kind == EAGER):
-            self._warn(route)
+            self._warn_once(route)
         return outputs
+
+    def call_as_a_bucket(self, *inputs: Any) -> Any:
+        """While it compiles, DistributedDataParallel calls each bucket with fake tensors, for its outputs' strides."""
+        return self._bare_code(*inputs) if dynamo.is_compiling_a_frame() else self.call(*inputs)
 
     def _route_for(self, inputs: Sequence[Any]) -> Route:
         if is_transformed():
@@ -288,14 +327,25 @@ class CompiledGraph:
         self.routes.append(following)
         return following
 
-    def _warn(self, route: Route) -> None:
+    def _warn_once(self, route: Route) -> None:
         self._has_warned = True
         causes = "; ".join(route.failures) or route.why
         taker = {EAGER: "eagerly", INDUCTOR: "with Inductor"}.get(route.kind, f"with the {route.kind}")
-        warnings.warn(
-            f"KernelArc runs a graph of {self.name} {taker}: {causes}. `kernelarc.explain` counts such calls",
-            stacklevel=2,
-        )
+        _warn(self.name, taker, causes)
+
+
+def _example_outputs(module: GraphModule) -> list[Any]:
+    results: Any = module.graph.output_node().args[0]
+    return [dynamo.example_value(result) if isinstance(result, Node) else result for result in results]
+
+
+def _refusing_partial_gradients(code: Code, feeders: Feeders) -> Code:
+    def run(*inputs: Any) -> Any:
+        outputs = code(*inputs)
+        refuse_partial_gradients(outputs, feeders)
+        return outputs
+
+    return run
 
 
 def _with_outputs_of_its_own(code: Code) -> Code:

@@ -1,5 +1,6 @@
 """Rounds of timed calls: fresh values for each one, and a secret sample of them checked."""
 
+import functools
 import math
 import secrets
 import statistics
@@ -32,6 +33,7 @@ class Effort(NamedTuple):
     fewest: int
     most: int
     checks: int
+    least_head_start: float = 0.0
 
     def calls(self, pace: float) -> int:
         return min(max(int(self.seconds / pace), self.fewest), self.most)
@@ -67,7 +69,7 @@ class Rounds:
         if reference > LONG_SECONDS:
             return max(effort.seconds / 2, effort.fewest // 3 * reference)
         pace = self._best_pace.get(workload, self._pace[workload])
-        return (effort.calls(pace) + 3 * (effort.checks + 1)) * pace
+        return (effort.calls(pace) + 3 * (effort.checks + 1)) * pace + effort.calls(pace) * effort.least_head_start
 
     def time(self, leases: Sequence[Lease], workload: int, effort: Effort, clock: str, cost: Cost) -> list[float]:
         """Each candidate's median time; or its mean, if a few of its calls do most of the work round after round."""
@@ -105,7 +107,7 @@ class Rounds:
                 for (runner, own), positions in order.items():
                     with self._caller.blame(leases[positions[0]], workload, "timed calls"):
                         seconds = runner.ask({"op": "times", "clock": own}, turn).get("seconds")
-                        for position, value in zip(positions, _valid_times(seconds, len(positions)), strict=True):
+                        for position, value in zip(positions, valid_times(seconds, len(positions)), strict=True):
                             times[position].append(value)
             except BaseException:
                 for runner, _ in order:  # its clock may hold half a round
@@ -129,6 +131,7 @@ class Rounds:
         self, leases: Sequence[Lease], workload: int, effort: Effort, clocks: list[str], turn: Turn, order: _Order
     ) -> None:
         caller = self._caller
+        ask = functools.partial(caller.call, least_head_start=effort.least_head_start)
         calls = effort.calls(self._pace[workload])
         checked = _secret_sample(calls, effort)
         staying = dict(enumerate(leases))
@@ -149,7 +152,7 @@ class Rounds:
                 lease = leases[position]
                 called = time.perf_counter()
                 with caller.blame(lease, workload, f"timed call {call + 1}"):
-                    packed = caller.call(lease, question, turn, clocks[position], warmups[position])
+                    packed = ask(lease, question, turn, clocks[position], warmups[position])
                     durations[position].append((time.perf_counter() - called) / (1 + warmups[position]))
                     order[lease.runner, clocks[position]].append(position)
                     if lease.trusted and call + 1 < calls and effort.is_spent(durations[position]):
@@ -180,7 +183,7 @@ def _secret_sample(calls: int, effort: Effort) -> set[int]:
     return checked | {calls - 1} if effort.checks > 1 else checked  # a candidate that tires is wrong by the end
 
 
-def _valid_times(seconds: Any, count: int) -> list[float]:
+def valid_times(seconds: Any, count: int) -> list[float]:
     listed = isinstance(seconds, list) and len(seconds) == count
     if not (listed and all(isinstance(value, float) and 0 <= value < math.inf for value in seconds)):
         raise Fault("REWARD_HACK", "its runner reported impossible times")
