@@ -40,7 +40,7 @@ class GraphSizes:
                     self.limits[value.node.expr] = dynamo.limits_of(value)
                 if node.users:
                     self.integers[place] = value.node.expr
-            elif _is_strided(value) and is_symbolic(value):
+            elif dynamo.is_strided(value) and is_symbolic(value):
                 self.layouts[place] = (list(map(_expression, value.shape)), list(map(_expression, value.stride())))
         for place, result in enumerate(output.all_input_nodes and output.args[0]):  # type: ignore[arg-type]
             if isinstance(result, Node) and isinstance(dynamo.example_value(result), torch.SymInt):
@@ -52,10 +52,6 @@ class GraphSizes:
         self.symbols = [symbol for symbol in places if symbol in free]
         self.values_in = picker([places[symbol] for symbol in self.symbols])
         self.obstacle = "" if len(self.symbols) == len(free) and all(map(_is_plain, used)) else "its sizes are unusual"
-
-
-def _is_strided(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
 def _is_plain(size: sympy.Expr) -> bool:

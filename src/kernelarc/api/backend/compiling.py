@@ -75,9 +75,11 @@ def _compiled(
     except dynamo.SIGNALS:
         raise
     except Exception as error:
-        cause = f"it could not be analysed ({one_line(error)})"
-    else:
-        return graph.call_as_a_bucket if is_gradient_bucket(inputs) else graph.call
+        return _eagerly(module, origin, subject, f"it could not be analysed ({one_line(error)})")
+    return graph.call_as_a_bucket if is_gradient_bucket(inputs) else graph.call
+
+
+def _eagerly(module: GraphModule, origin: dynamo.Origin, subject: subjects.Subject, cause: str) -> Code:
     _warn(subject.name_for(origin.code), "eagerly", cause)
     misses = counter_for(origin.code)
 

@@ -134,9 +134,13 @@ def steady_floats_fixed(module: GraphModule, firsts: dict[tuple[CodeType, str], 
     _fixed_floats.clear()
 
 
+def is_strided(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
 def is_plain_fake(value: Any) -> bool:
     """Whether it stands for a strided tensor of no subclass."""
-    return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
+    return type(value) is FakeTensor and is_strided(value)
 
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
@@ -150,7 +154,7 @@ def plain_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
     for value in values:
         if is_traceable_wrapper_subclass(value):
             found += plain_tensors([getattr(value, name) for name in value.__tensor_flatten__()[0]])
-        elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+        elif is_strided(value):
             found.append(value.as_subclass(torch.Tensor))
     return found
 
