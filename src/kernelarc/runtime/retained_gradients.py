@@ -1,23 +1,49 @@
-"""Refuses `retain_grad` on an output that feeds another.
+"""Refuses `retain_grad` or a hook on an output that feeds another.
 
-A compiled backward pass is one step to autograd, so such an output would retain only the gradient from outside.
+A compiled backward pass is one step to autograd, so such an output would see only the gradient from outside.
 """
 
 import collections
 import functools
+import inspect
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .autograd_graph import Step, dependents, with_gradients
+from .torch_compat.core import future_gradient_hooks
+from .unused_outputs import SparedHooks
 
 Feeders = Mapping[int, Sequence[int]]  # for the place of an output, those of the outputs that it is made from
 _PARTIAL = (
-    "`retain_grad` on this output of shape {shape} would miss the gradient that comes through the other outputs of its "
-    "compiled graph. Call it inside the function, before the tensor is used, or use the original for this step"
+    "{what} on this output of shape {shape} would miss the gradient that comes through the other outputs of its "
+    "compiled graph. Do that inside the function, before the tensor is used, or use the original for this step"
 )
+
+
+class _Feeder:
+    """An output that others are made from. It does not keep the tensor alive."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = weakref.ref(tensor)
+        self._shape = tensor.shape
+        self._hooks = future_gradient_hooks(tensor, SparedHooks())  # autograd calls them before our check
+
+    def refuse_if_watched(self) -> None:
+        tensor = self._tensor()
+        if tensor is not None and tensor.retains_grad:
+            raise RuntimeError(_PARTIAL.format(what="`retain_grad`", shape=list(self._shape)))
+        if not all(map(_is_fsdp_s, self._hooks.values())):
+            raise RuntimeError(_PARTIAL.format(what="A hook", shape=list(self._shape)))
+
+
+def _is_fsdp_s(hook: Callable[..., Any]) -> bool:
+    """FSDP hooks every output, only to learn that the backward pass has begun."""
+    hook = inspect.unwrap(hook)
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp.")
 
 
 def feeders_of(examples: Sequence[Any]) -> Feeders:
@@ -33,12 +59,14 @@ def feeders_of(examples: Sequence[Any]) -> Feeders:
 
 
 def refuse_partial_gradients(outputs: Sequence[Any], feeders: Feeders) -> None:
-    """Makes the backward pass raise, if it reaches an output that was made from one that retains its gradient."""
+    """Makes the backward pass raise, if it reaches an output that was made from one whose gradient is watched."""
+    places = set().union(*feeders.values())
+    watched = {place: _Feeder(outputs[place]) for place in places if outputs[place].requires_grad}
     for place, sources in feeders.items():
         output = outputs[place]
         if step := output.grad_fn:
             # A view that was taken of the very tensor is a step of its own.
-            inner = [weakref.ref(outputs[source]) for source in sources if not _leads_to(step, outputs[source])]
+            inner = [watched[at] for at in sources if at in watched and not _leads_to(step, outputs[at])]
             step.register_prehook(functools.partial(_check, output.output_nr, inner))
 
 
@@ -46,10 +74,7 @@ def _leads_to(step: Step, tensor: torch.Tensor) -> bool:
     return step is not tensor.grad_fn and step.next_functions == ((tensor.grad_fn, tensor.output_nr),)
 
 
-def _check(slot: int, sources: Sequence["weakref.ref[torch.Tensor]"], gradients: Sequence[Any]) -> None:
-    if gradients[slot] is None:
-        return
-    for source in sources:
-        tensor = source()
-        if tensor is not None and tensor.retains_grad:
-            raise RuntimeError(_PARTIAL.format(shape=list(tensor.shape)))
+def _check(slot: int, sources: Sequence[_Feeder], gradients: Sequence[Any]) -> None:
+    if gradients[slot] is not None:
+        for source in sources:
+            source.refuse_if_watched()

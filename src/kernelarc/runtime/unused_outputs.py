@@ -1,5 +1,6 @@
 """Leaves a gradient None where only outputs that the loss ignores depend on it. AdamW would decay on zeros."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -18,6 +19,13 @@ def _skipping_none(hook: Callable[..., Any]) -> Callable[..., Any]:
 
     vars(call)["skips_none"] = True
     return call
+
+
+class SparedHooks(collections.OrderedDict[Any, Callable[..., Any]]):
+    """A tensor's hooks, of which none is ever called with None."""
+
+    def __setitem__(self, key: Any, hook: Callable[..., Any]) -> None:
+        super().__setitem__(key, _skipping_none(hook))
 
 
 def spare_hooks(steps: Iterable[Any], hooks: Iterable[Hooks]) -> None:

@@ -1,8 +1,12 @@
 """Gradients through the backend."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from tests.support.backend import Block, compiled, taken
@@ -131,6 +135,41 @@ def test_a_retained_gradient_is_eager_code_s_or_is_refused(retained, used, is_pa
             gradient(compiled(with_hidden_states))
     else:
         assert_close(gradient(compiled(with_hidden_states)), gradient(with_hidden_states))
+
+
+@pytest.mark.parametrize(("used", "is_partial"), [("loss", True), ("row", False)])
+def test_a_hook_gets_eager_code_s_gradient_or_is_refused_though_its_tensor_is_gone(used, is_partial, graphs):
+    inputs = [torch.randn(4, 4, requires_grad=True) for _ in range(2)]
+
+    @torch.enable_grad()
+    def gradients(function):
+        outputs = function(*inputs)
+        outputs["hidden"].register_hook(lambda gradient: gradient / 2)
+        loss = outputs[used].sum()
+        del outputs
+        return torch.autograd.grad(loss, inputs)
+
+    if is_partial:
+        with pytest.raises(RuntimeError, match=r"A hook on this output of shape \[4, 4\]"):
+            gradients(compiled(with_hidden_states))
+    else:
+        assert_close(gradients(compiled(with_hidden_states)), gradients(with_hidden_states))
+
+
+def test_fsdp_may_hook_every_output(graphs, one_process):
+    class Scored(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x).tanh()
+            return hidden, hidden.square().sum()
+
+    model = Scored(4, 4)
+    sharded = fully_shard(copy.deepcopy(model), mesh=init_device_mesh("cpu", (1,)))
+    x = torch.randn(2, 4)
+    with torch.enable_grad():
+        model(x)[1].backward()
+        compiled(sharded)(x)[1].backward()
+    assert graphs
+    assert_close(sharded.weight.grad.full_tensor(), model.weight.grad)
 
 
 def test_a_gradient_that_is_retained_before_its_tensor_is_used_is_whole(graphs):

@@ -52,6 +52,14 @@ def gradient_hooks(tensor: torch.Tensor) -> dict[Any, Callable[..., Any]]:
     return tensor._backward_hooks or {}
 
 
+def future_gradient_hooks(tensor: torch.Tensor, empty: Any) -> Any:
+    """Returns the dict that `register_hook` will fill: `empty`, unless it has one. The hooks outlive the tensor."""
+    if tensor._backward_hooks is None and tensor.grad_fn is not None:
+        tensor._backward_hooks = empty
+        tensor.grad_fn._register_hook_dict(tensor)
+    return tensor._backward_hooks if tensor._backward_hooks is not None else empty
+
+
 def load_aoti_package(path: str, device: int) -> Any:
     """Loads it as if for one thread, or it would record events, which a CUDA graph cannot capture."""
     return torch._C._aoti.AOTIModelPackageLoader(path, "model", True, 1, device)
