@@ -15,6 +15,7 @@ from kernelarc.compiler.passes.convolution_chains import link_convolutions
 from kernelarc.compiler.passes.counters import MERGE_COUNTERS
 from kernelarc.compiler.passes.dependent_launch import DEPENDENT_LAUNCH
 from kernelarc.compiler.passes.roundings import compile_with_roundings
+from kernelarc.compiler.passes.vectorize import VECTORIZE_LOOPS
 from kernelarc.compiler.sites import SITES, Site, use_choices
 from kernelarc.compiler.sites.attention import AttentionSite
 from kernelarc.compiler.sites.convolutions import ConvolutionSite
@@ -32,6 +33,7 @@ _PIPELINE: tuple[Move | Phase | Step, ...] = (
     host_overhead.NO_HOST_SYNC,
     Phase.DECODING,
     Phase.PREPARATION,
+    VECTORIZE_LOOPS,
     convolution_forms.UNFOLDED_PRODUCT,
     convolution_forms.PATCH_PRODUCT,
     ConvolutionSite,

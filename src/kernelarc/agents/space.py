@@ -14,7 +14,7 @@ from kernelarc.agents.sources import source_in
 from kernelarc.compiler.codegen import solution
 from kernelarc.compiler.codegen.names import unique_name
 from kernelarc.compiler.codegen.plan import Plan, write_plan
-from kernelarc.compiler.forms import form_of, training_form_of, with_loops_joined
+from kernelarc.compiler.forms import form_of, training_form_of, with_loops_joined, with_loops_vectorized
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.graph_breaks.form import with_parts
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler, Subject
@@ -40,6 +40,7 @@ COMPILERS = {"inductor", "exact_fusion"}  # the moves that run Inductor
 _OPENERS = {
     "no_host_sync": set(Phase),
     "quantised_gemm": set(Phase),
+    "vectorize_loops": set(Phase),
     "patch_product": set(Phase),
     "plain_attention": {Phase.ATTENTION},
 }
@@ -144,7 +145,7 @@ class Space:
                 if move.slot == WHOLE and move.runs_on(target):
                     move.knobs([form.programs[0] for form in self._forms])
         if self._needs_parts():
-            self._forms = list(map(with_loops_joined, self._forms))
+            self._forms = list(map(with_loops_joined, with_loops_vectorized(self._forms)))
         if sampler and not problem.trains and self._needs_parts():
             subject = Subject(problem, sampler)
             self._forms = [with_parts(form, subject, shape) for form, shape in zip(self._forms, shapes, strict=True)]

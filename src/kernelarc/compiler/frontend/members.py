@@ -10,21 +10,16 @@ each call between those the batch as its first axis.
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
 
-from kernelarc.compiler.ir import Program, Untraceable, argument, aten, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.frontend.batching_rules import batched, operands
+from kernelarc.compiler.ir import Program, Untraceable, aten, tensor_argument
 from kernelarc.problem.fp4 import EACH_MEMBER
 
 _BEGINNING = aten.select_copy.int
 _END = aten.expand_copy.default
-_RESHAPES = {"reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
-_ALONG_AN_AXIS = {"slice", "select", "narrow", "cat", "stack"}
-_BROADCASTING = {"to", "contiguous", "clone", "where", "matmul", "pad", "constant_pad_nd"}
-_BROADCASTING |= {"__and__", "__or__", "__lshift__", "__rshift__"}
 _IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")}
 
 
@@ -107,38 +102,6 @@ def _parts(index: Any) -> tuple[Any, ...]:
     return index if type(index) is tuple else (index,)
 
 
-def _widened(program: Program, node: Node, wide: dict[Node, Node]) -> Node:
-    """Returns the call for all members. `wide` has that for its operands which depend on the member."""
-    name = operation(node)
-    own = [operand for operand in node.all_input_nodes if operand in wide]
-    if not is_tensor(node) or not all(value(operand).ndim for operand in own):  # axes change how types promote
-        _refuse()
-    first = wide[own[0]]
-    count = len(value(first))
-    shape = value(node).shape
-    if name in _RESHAPES:
-        return program.call(aten.reshape.default, first, [count, *shape])
-    if name == "permute":
-        return program.permuted(first, [0, *(axis + 1 for axis in argument(node, "dims"))])
-    if name in _ALONG_AN_AXIS and own == node.all_input_nodes:
-        axis = argument(node, "dim")
-        return program.call(node.target, map_arg(node.args[0], wide.get), axis + (axis >= 0), *node.args[2:])
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is aten.view.dtype
-    has_a_vector = name == "matmul" and any(value(operand).ndim < 2 for operand in node.all_input_nodes)
-    if not (is_pointwise or name in _BROADCASTING) or has_a_vector:
-        _refuse()
-
-    def aligned(operand: Node) -> Node:
-        missing = len(shape) - value(operand).ndim
-        if operand not in wide or not missing:
-            return wide.get(operand, operand)
-        return program.call(aten.reshape.default, wide[operand], [count, *[1] * missing, *value(operand).shape])
-
-    arguments: Any = map_arg((node.args, node.kwargs), aligned)
-    args, kwargs = arguments
-    return program.call(node.target, *args, **kwargs)
-
-
 def widen(program: Program) -> None:
     """Raises Untraceable if a loop's body has a call that this cannot give a batch."""
     wide: dict[Node, Node] = {}
@@ -151,5 +114,5 @@ def widen(program: Program) -> None:
             node.replace_all_uses_with(wide[tensor_argument(node, 0)])
         elif any(operand in wide for operand in node.all_input_nodes):
             with program.before(node):
-                wide[node] = _widened(program, node, wide)
+                wide[node] = batched(program, node, list(map(wide.get, operands(node)))) or _refuse()
     program.prune()
