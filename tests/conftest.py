@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import importlib
+import logging
 import os
 import shutil
 
@@ -16,6 +17,8 @@ from tests.support import warm_server
 
 # Imports and traces make millions of objects. At Python's own thresholds, collecting is up to a quarter of the work.
 gc.set_threshold(50_000, 20, 20)
+# Pytest gives a handler to each logger that does not propagate, and torch would then write out every graph for it.
+logging.getLogger("torch.__trace").propagate = True
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of one

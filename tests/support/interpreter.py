@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, TensorHandle
 
 NARROW = {tl.bfloat16: (torch.bfloat16, np.int16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=np.float32)
@@ -66,7 +66,11 @@ def mended():
 
 @contextlib.contextmanager
 def quickened():
-    """It patches the whole language again for each call of a device function, which takes a third of its time."""
+    """Spares it two things that take half of its time.
+
+    It patches the whole language again for each call of a device function. And it works out whether each integer
+    operation overflows, for an assertion that only debugging turns on.
+    """
     patch = interpreter._patch_lang
     launch = interpreter.GridExecutor.__call__
     scopes = {}
@@ -82,6 +86,7 @@ def quickened():
 
     with (
         mock.patch.object(interpreter, "_patch_lang", patch_once),
+        mock.patch.object(interpreter.interpreter_builder, "options", InterpreterOptions(sanitize_overflow=False)),
         mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
     ):
         yield

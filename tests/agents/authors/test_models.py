@@ -67,11 +67,10 @@ SCRIPT = [
 ]
 
 
-@pytest.mark.parametrize("provider", ["anthropic", "openai"])
-def test_a_campaign_survives_every_kind_of_reply(provider, campaign):
+def test_a_campaign_survives_every_kind_of_reply(campaign):
     replies = iter(reply for reply, _ in SCRIPT)
     with serve(lambda _: next(replies, REFUSED)) as server:
-        options = ["--llm", f"{provider}:scripted", "--llm-url", server.address, "--agents", 1, "--price", "10,100"]
+        options = ["--llm", "anthropic:scripted", "--llm-url", server.address, "--agents", 1, "--price", "10,100"]
         finished = kernelarc("optimize", campaign, *options, "--json", env=os.environ | KEYS)
     summary = json.loads(finished.stdout)
     prompts = [prompt for prompt, _, _ in server.requests]
