@@ -116,7 +116,7 @@ def test_a_loop_over_a_batch_is_traced_in_one_turn():
         ("out[:, member] = product * (member + 1)", "out"),
         ("out[:, member] = product + out[:, 0]", "out"),
         ("out[:, member] = product * [1, 2, 3][member]", "out"),
-        ("out[:, member] = product.cumsum(0)", "out"),
+        ("out[:, member] = product.flip(0)", "out"),
         ("out[:, member] = product * factors[member, 0]", "out"),
         ("sums = sums + product", "sums"),
         ("out[:, member] = product", "out, product"),
