@@ -3,19 +3,22 @@
 import itertools
 import random
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from kernelarc.agents import tuner
-from kernelarc.campaign import scheduler
+from kernelarc.agents.protocol import Proposal
+from kernelarc.campaign import coordinator, scheduler
 from kernelarc.campaign.coordinator import Coordinator
 from kernelarc.campaign.settings import Settings
 from kernelarc.device import cublaslt_search
 from kernelarc.runtime.cuda import cublaslt
 from tests.agents.test_agents import space  # noqa: F401
 from tests.campaign.test_judge_pool import scripted  # noqa: F401
+from tests.support.helpers import candidate
 
 
 def search(script, reserve, **settings):
@@ -48,6 +51,25 @@ def test_a_search_ends_without_an_agent_that_is_stuck(scripted, monkeypatch, is_
         is_released.set()
     [said] = (event for event in scripted.ledger.store.events(scripted.ledger.setup_id) if event.kind == "pause")
     assert said.agent == "library" and "still thinking" in said.text and "test_scheduler.ponder" in said.text
+
+
+def test_on_a_gpu_a_late_default_plan_is_judged_though_others_have_verdicts(scripted, monkeypatch):  # noqa: F811
+    ledger = scripted.ledger
+    late = {"cuda_graph": {"late": True}}
+
+    def compile_slowly(*_):
+        while not any(event.kind == "note" for event in ledger.store.events(ledger.setup_id)):
+            time.sleep(0.01)
+        return [Proposal(late, candidate("# takes 0.5"), "default plan")]
+
+    monkeypatch.setattr(type(ledger.setup), "is_gpu", True)
+    monkeypatch.setattr(coordinator, "_WAIT_FOR_THE_DEFAULT", 0)
+    monkeypatch.setattr(scheduler, "AFTER_THE_STOP_SECONDS", 0.2)
+    scripted.agents = {name: scripted.agents[name] for name in ("library", "layout")}
+    scripted.agents["layout"].name = "default"
+    scripted.agents["layout"].propose = compile_slowly
+    assert search(scripted, lambda: 1e9 * ledger.standings.candidates, is_budget_firm=True) == "the time limit"
+    assert ledger.standings.holders[0].recipe == late
 
 
 def test_an_agent_s_own_fault_reaches_the_caller(scripted):  # noqa: F811

@@ -85,10 +85,8 @@ class Coordinator:
         return reason
 
     def _needs_overtime(self, reason: str) -> bool:
-        """On a GPU, cold compilers can take all of a short budget, and the campaign would have no candidate."""
-        ledger = self._ledger
-        is_empty = ledger.setup.is_gpu and not ledger.standings.candidates
-        return reason == _TIME_LIMIT and is_empty and self._default_is_due
+        """On a GPU, cold compilers can take all of a short budget, and the likeliest winner would go unjudged."""
+        return reason == _TIME_LIMIT and self._ledger.setup.is_gpu and self._default_is_due
 
     def _work_overtime(self, working: Sequence[Future[None]]) -> None:
         self._is_overtime = True
