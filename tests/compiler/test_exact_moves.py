@@ -65,6 +65,11 @@ CASES = {
     "kept halves": Case("hopper_training", MATRICES, "g = x @ w.T; u = x @ v.T; return F.silu(g) * u, g, u", "float16"),
     "projections": Case("merge_projections hopper_gemm", ROW, "return x @ w.T, x @ v.T", "bfloat16"),
     "loop": Case("batch_products", MATRICES, "return F.linear(x, w, b), F.linear(y, v, b).mT"),
+    "loop over rows": Case(
+        "vectorize_loops",
+        {"x": [4, 8], "y": [4, 8]},
+        "return torch.stack([x[i].relu() * y[i].sum() + (x[i] @ y.T).max() for i in range(4)], 1)",
+    ),
     "shared results": Case(
         f"layout addmm hopper_gemm merge_projections {RUNNERS}",
         MATRICES,

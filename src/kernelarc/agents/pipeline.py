@@ -12,6 +12,7 @@ from kernelarc.compiler.ir import Program
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.passes import batching, convolution_forms, exact_fusion, host_overhead, inductor, layout, merge
 from kernelarc.compiler.passes.convolution_chains import link_convolutions
+from kernelarc.compiler.passes.vectorize import VECTORIZE_LOOPS
 from kernelarc.compiler.sites import SITES, Site, use_choices
 from kernelarc.compiler.sites.attention import AttentionSite
 from kernelarc.compiler.sites.convolutions import ConvolutionSite
@@ -28,6 +29,7 @@ _PIPELINE: tuple[Move | Phase | Step, ...] = (
     Phase.WHOLE,
     host_overhead.NO_HOST_SYNC,
     Phase.PREPARATION,
+    VECTORIZE_LOOPS,
     convolution_forms.UNFOLDED_PRODUCT,
     convolution_forms.PATCH_PRODUCT,
     ConvolutionSite,

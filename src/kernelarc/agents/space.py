@@ -14,7 +14,7 @@ from kernelarc.agents.sources import source_in
 from kernelarc.compiler.codegen import solution
 from kernelarc.compiler.codegen.names import unique_name
 from kernelarc.compiler.codegen.plan import Plan, write_plan
-from kernelarc.compiler.forms import form_of, training_form_of
+from kernelarc.compiler.forms import form_of, training_form_of, with_loops_vectorized
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.graph_breaks.form import with_parts
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler, Subject
@@ -37,7 +37,12 @@ from kernelarc.store.names import START, TORCH_COMPILE
 COMPILERS = {"inductor", "exact_fusion"}  # the moves that run Inductor
 # A graph may be possible only once the host no longer waits, and a product's moves once a convolution is a product.
 # Attention's kernels may need its mask simplified. Each opener has the phases of the moves that are tried after it.
-_OPENERS = {"no_host_sync": set(Phase), "patch_product": set(Phase), "plain_attention": {Phase.ATTENTION}}
+_OPENERS = {
+    "no_host_sync": set(Phase),
+    "vectorize_loops": set(Phase),
+    "patch_product": set(Phase),
+    "plain_attention": {Phase.ATTENTION},
+}
 _STOCK = "stock"
 _REMEMBERED = 1 << 13  # recipes
 
@@ -117,6 +122,8 @@ class Space:
             for move in MOVES.values():
                 if move.slot == WHOLE and move.runs_on(target):
                     move.knobs([form.programs[0] for form in self._forms])
+        if self._needs_parts():
+            self._forms = with_loops_vectorized(self._forms)
         if sampler and not problem.trains and self._needs_parts():
             subject = Subject(problem, sampler)
             self._forms = [with_parts(form, subject, shape) for form, shape in zip(self._forms, shapes, strict=True)]

@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.plan import Plan, joined, overlap_check, write_plan
-from kernelarc.compiler.frontend import autograd, trace
+from kernelarc.compiler.frontend import autograd, length, trace
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.ir import Interface, Kernel, Program, Untraceable, is_tensor, value
+from kernelarc.compiler.passes.vectorize import vectorize_loops
 from kernelarc.compiler.schedule.fixed_runs import seeing_the_size
 from kernelarc.compiler.symbolic import GuardedSizes, SymbolicSizes, fix_sizes, guarded_sizes_of
 from kernelarc.problem.errors import one_line
@@ -168,6 +170,37 @@ def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, c
         return Form(_as_part_of(whole, program))
 
     return _traced_form(tracer, shape, bucket, whole)
+
+
+def _input_bytes(seen: Interface) -> int:
+    return sum(leaf.nbytes for leaf in pytree.tree_leaves(seen.inputs) if isinstance(leaf, torch.Tensor))
+
+
+def _vectorized(whole: Program, seen: Interface) -> Form | None:
+    program = trace.trace(
+        seen.function,
+        seen.inputs,
+        whole.target,
+        updates=whole.updates_inputs,
+        varying=whole.has_varying_inputs,
+        unrolls_long_loops=True,
+    )
+    is_short = vectorize_loops(program) and len(program.nodes) <= length.MAX_LOOP_NODES
+    return Form(_as_part_of(whole, program)) if is_short else None
+
+
+def with_loops_vectorized(forms: Sequence[Form]) -> list[Form]:
+    """Gives a graph to each whose loop over slices is too long to unroll, if its turns can be joined."""
+    found = list(forms)
+    wholes = [form.programs[0] for form in forms]
+    looping = {
+        place: whole.interface for place, whole in enumerate(wholes) if whole.has_a_long_loop and whole.interface
+    }
+    for place in sorted(looping, key=lambda place: _input_bytes(looping[place])):
+        if not (shorter := _vectorized(wholes[place], looping[place])):
+            break  # such a trace takes seconds, and larger shapes would most likely fail too
+        found[place] = shorter
+    return found
 
 
 def training_form_of(function: Any, shape: Shape, bucket: Bucket | None, common: Program) -> Form:

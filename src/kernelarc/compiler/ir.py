@@ -150,6 +150,7 @@ class Program:
     graph: Graph | None  # None if the reference does not trace
     untraced_because: str = ""
     depends_on_data: bool = False  # in its sizes or control flow, and does not trace for that
+    has_a_long_loop: bool = False  # over slices, and does not trace for that
     updates_inputs: bool = False
     reshapes: Sequence[Reshape] = ()  # of its inputs, which come after all else
     has_varying_inputs: bool = False

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.inputs import state_in
-from kernelarc.compiler.ir import MOVING, Program, is_mutation, is_tensor
+from kernelarc.compiler.ir import MOVING, Program, aliased_operands, is_tensor, written_by
 from kernelarc.compiler.schedule import segments
 from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
 
@@ -40,6 +40,15 @@ def compile_settings(program: Program) -> str:
     return f"dynamic={None if program.has_varying_inputs else False}{options}"
 
 
+def _writes_to_a_parameter(run: list[Node]) -> bool:
+    """Writes to its own temporaries are right however its parameters overlap."""
+    borrowed = set(segments.reads(run))
+    for node in run:
+        if not borrowed.isdisjoint(aliased_operands(node)):
+            borrowed.add(node)
+    return any(target in borrowed for node in run for target in written_by(node))
+
+
 def compiling(program: Program, run: list[Node], parameters: list[Node], writes: bool) -> Decorator:
     """Returns that of a function which makes the calls of `run`. `writes` is whether the program updates any tensor."""
     values = segments.reads(run)
@@ -55,7 +64,7 @@ def compiling(program: Program, run: list[Node], parameters: list[Node], writes:
     is_warmed_up = program.is_bucketed and not program.has_guards
     if is_direct and takes_only_tensors and not is_warmed_up:
         arguments = ["direct=True", f"moving={moving}"] if program.has_guards else ["direct=True"]
-        if program.updates_inputs or any(map(is_mutation, run)):
+        if program.updates_inputs or _writes_to_a_parameter(run):
             arguments.append("mutates=True")
         return Decorator(f"compiled({', '.join(arguments + options)})", JIT)
     if not is_warmed_up:

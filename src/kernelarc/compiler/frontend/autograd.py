@@ -83,7 +83,7 @@ def _partitioned(
     ):
         fakes = [trace.like(tensor, target.device).requires_grad_(tensor.requires_grad) for tensor in given]
     with trace.quiet(), torch.enable_grad(), launches.refused("it trains, and launches a Triton kernel"):
-        length.node_limit(flat, fakes, trace.MAX_NODES)
+        length.take_census(flat, fakes, trace.MAX_NODES, length.MAX_LOOP_NODES)
         joint: Any = aot_export_joint_simple(flat, tuple(fakes), trace_joint=True)
         count = len(_tensors(returned)) + len(state)
         first, second = min_cut_rematerialization_partition(joint, fakes, num_fwd_outputs=count)

@@ -13,14 +13,19 @@ from kernelarc.runtime.torch_compat.core import detect_fake_mode
 from kernelarc.runtime.torch_compat.tracing import DataDependentOutputException, DynamicOutputShapeException
 
 MAX_LOOP_NODES = 2000
+MAX_VECTORIZED_NODES = 10_000  # of a loop that is traced only so that its turns can be joined
 _FEWEST_SLICES = 16  # of one tensor, in a loop over slices
 _FEWEST_CALLS_ABREAST = 8  # in such a loop. The layers of a model have about two
 
 
 class TooLong(Untraceable):
-    def __init__(self, limit: int) -> None:
-        where = " in a loop over slices" if limit == MAX_LOOP_NODES else ""
+    def __init__(self, limit: int, where: str = "") -> None:
         super().__init__(f"it makes more than {limit} calls{where}")
+
+
+class LongLoop(TooLong):
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit, " in a loop over slices")
 
 
 class SizedByData(Exception):
@@ -55,8 +60,9 @@ class Impatient(TorchFunctionMode):
 class _Census(Impatient):
     """Follows shapes alone. A call that looks like an earlier one gets that one's result, which is far quicker."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, loop_limit: int) -> None:
         super().__init__(limit)
+        self._loop_limit = loop_limit
         self._results: dict[Hashable, torch.Tensor] = {}
         self._depths: dict[int, int] = {}  # the longest chain of calls to each tensor, by its id
         self._deepest = 0
@@ -87,8 +93,8 @@ class _Census(Impatient):
         if function is torch.Tensor.__getitem__:
             self._slices[id(args[0])].add(key)
             self._most_slices = max(self._most_slices, len(self._slices[id(args[0])]))
-        if self._calls > MAX_LOOP_NODES and self.loops_over_slices:
-            raise TooLong(MAX_LOOP_NODES)
+        if self._calls > self._loop_limit and self.loops_over_slices:
+            raise LongLoop(self._loop_limit)
         return result
 
 
@@ -102,13 +108,13 @@ def _outline(item: Any, tensors: list[torch.Tensor]) -> Hashable:
     return item.node.expr if isinstance(item, torch.SymInt) else repr(item)
 
 
-def node_limit(function: Callable[..., Any], fakes: Sequence[torch.Tensor], limit: int) -> int:
-    """How many nodes its graph may have. Raises if it clearly has more, or depends on data.
+def take_census(function: Callable[..., Any], fakes: Sequence[torch.Tensor], limit: int, loop_limit: int) -> bool:
+    """Raises if it clearly makes more calls than it may, or depends on data. Says whether it loops over slices.
 
-    A long loop over heads or batches has a lower limit: a family's kernel, or a plan for its body, serves it better
+    A loop over heads or batches has a lower limit: a family's kernel, or a plan for its body, serves it better
     than an unrolled graph would.
     """
-    census = _Census(limit)
+    census = _Census(limit, loop_limit)
     mode: Any = detect_fake_mode(fakes)
     try:
         with mode, census:
@@ -116,5 +122,5 @@ def node_limit(function: Callable[..., Any], fakes: Sequence[torch.Tensor], limi
     except (TooLong, *DEPENDS_ON_DATA):
         raise
     except Exception:  # the trace will say what is wrong, if anything is
-        return limit
-    return min(limit, MAX_LOOP_NODES) if census.loops_over_slices else limit
+        return False
+    return census.loops_over_slices

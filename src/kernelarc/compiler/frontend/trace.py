@@ -96,14 +96,16 @@ def trace(
     varying: bool,
     saved: int = 0,
     sizes: SymbolicSizes | None = None,
+    unrolls_long_loops: bool = False,
 ) -> Program:
     """`inputs` may be meta tensors, with `sizes` in their shapes. The last `saved` results are for a backward pass."""
     program = Program(target, None, updates_inputs=updates, has_varying_inputs=varying, saved_outputs=saved)
     program.sizes = sizes
+    loop_limit = length.MAX_VECTORIZED_NODES if unrolls_long_loops else length.MAX_LOOP_NODES
     try:
         if varying:
             raise Untraceable("a scalar or a size changes from call to call")
-        _record(program, function, inputs)
+        _record(program, function, inputs, loop_limit)
         note_layouts(program)
         functionalise(program)
         set_views_apart(program)
@@ -118,11 +120,12 @@ def trace(
         program.untraced_because = "its sizes or control flow depend on the data"
     except Exception as error:  # whatever stops the trace, moves that need no graph still apply
         program.graph = None
+        program.has_a_long_loop = isinstance(error, length.LongLoop)
         program.untraced_because = str(error) if isinstance(error, Untraceable) else one_line(error, 160)
     return program
 
 
-def _record(program: Program, function: Callable[..., Any], inputs: list[Any]) -> None:
+def _record(program: Program, function: Callable[..., Any], inputs: list[Any], loop_limit: int) -> None:
     """Gives the program its graph, and what goes with that."""
     located, structure = pytree.tree_flatten_with_path(inputs)
     tensors = [(path, leaf) for path, leaf in located if isinstance(leaf, torch.Tensor)]
@@ -146,15 +149,15 @@ def _record(program: Program, function: Callable[..., Any], inputs: list[Any]) -
     recorder = launches.Recorder(function, program.definitions)
     with quiet(), torch.no_grad(), through_compiled_functions(), recorder.recording():
         try:
-            limit = MAX_NODES
+            is_a_loop = False
             module = _make_fx(flat, fakes, _UNCOUNTED_CALLS)
         except length.TooLong:
-            limit = length.node_limit(flat, fakes(), MAX_NODES)
+            is_a_loop = length.take_census(flat, fakes(), MAX_NODES, loop_limit)
             module = _make_fx(flat, fakes, MAX_NODES)
     if sizes and sizes.has_refused:
         raise DependsOnSize
-    if sum(node.op == "call_function" for node in module.graph.nodes) > limit:
-        raise length.TooLong(limit)
+    if sum(node.op == "call_function" for node in module.graph.nodes) > (loop_limit if is_a_loop else MAX_NODES):
+        raise length.LongLoop(loop_limit) if is_a_loop else length.TooLong(MAX_NODES)
     recorder.spell_out(module.graph)
     subgraphs.spell_out(module, program.files)
     paths = [path for path, _ in tensors]
