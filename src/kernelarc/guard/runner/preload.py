@@ -9,12 +9,13 @@ from unittest import mock
 
 from kernelarc.problem.cache import private_cache
 from kernelarc.problem.candidate import content_hash
-from kernelarc.runtime.torch_compat.measuring import inductor_module
+from kernelarc.runtime.torch_compat.measuring import build_atomically, inductor_module
 from kernelarc.store.locks import locked
 
 
 def preload_inductor(on_cpu: bool) -> None:
     codecache = inductor_module("codecache")
+    build_atomically()  # a search ends by killing its runners, and then measures in new ones
     with contextlib.suppress(Exception):  # with no C++ compiler, the baseline's own failure says so
         torch_key = codecache.torch_key()
         if on_cpu and os.environ.get("TORCH_COMPILE_DISABLE") != "1":

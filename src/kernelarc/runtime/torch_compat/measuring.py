@@ -1,6 +1,8 @@
 """Private names for running and measuring a candidate. No export carries this."""
 
+import copy
 import importlib
+import os
 from types import ModuleType
 from typing import Any
 
@@ -35,3 +37,18 @@ def stop_memory_profiler() -> list[list[Any]]:
 
 def inductor_module(name: str) -> ModuleType:
     return importlib.import_module(f"torch._inductor.{name}")
+
+
+def build_atomically() -> None:
+    """Inductor's compiler writes to the very path that Inductor trusts, so a kill would leave half a library there."""
+    builder = inductor_module("cpp_builder").CppBuilder
+    build = builder.build
+
+    def build_beside(self: Any) -> None:
+        target = self._target_file
+        unfinished = copy.copy(self)
+        unfinished._output = self._output.replace(target, f"{target}.unfinished")
+        build(unfinished)
+        os.replace(f"{target}.unfinished", target)
+
+    builder.build = build_beside
