@@ -51,7 +51,10 @@ def test_an_unknown_operator_gets_its_operands_as_the_reference_lays_them_out(tm
         for recipe in valid_openings(space, space.knobs):
             candidate = space.render(recipe)
             assert "torch.ops.passing.store.default(" in candidate.files["solution.py"]
-            assert_exact(load(candidate, tmp_path).run, reference.function, inputs, 1e-3, recipe)
+            module = load(candidate, tmp_path)
+            assert module.signature(*inputs) in module.PLANS
+            # Its copy of the reference has registered the operators again, which frees the first ones.
+            assert_exact(module.run, module.reference.run, inputs, 1e-3, recipe)
 
 
 @torch.library.custom_op("passing::silent", mutates_args=())
