@@ -1,5 +1,9 @@
 """An operator from outside ATen is called as it is, and the graph around it gets every move."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -51,10 +55,21 @@ def test_an_unknown_operator_gets_its_operands_as_the_reference_lays_them_out(tm
         for recipe in valid_openings(space, space.knobs):
             candidate = space.render(recipe)
             assert "torch.ops.passing.store.default(" in candidate.files["solution.py"]
-            module = load(candidate, tmp_path)
-            assert module.signature(*inputs) in module.PLANS
-            # Its copy of the reference has registered the operators again, which frees the first ones.
-            assert_exact(module.run, module.reference.run, inputs, 1e-3, recipe)
+            assert_exact(load(candidate, tmp_path).run, reference.function, inputs, 1e-3, recipe)
+
+
+def test_a_reference_still_runs_once_a_plan_s_copy_of_it_has_registered_its_operators_again():
+    script = f"""
+import torch
+from kernelarc.problem.reference import import_source
+
+first = import_source("import torch" + {UNKNOWN!r})
+import_source("import torch  # a copy" + {UNKNOWN!r})
+first.store(cache := torch.zeros(4), torch.ones(2))
+assert cache.tolist() == [1, 1, 0, 0]
+"""
+    overwrites_freed_memory = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | overwrites_freed_memory, check=True)
 
 
 @torch.library.custom_op("passing::silent", mutates_args=())

@@ -24,6 +24,7 @@ from kernelarc.guard.survey import take_survey
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.locate import load_problem
 from kernelarc.problem.reference import Reference
+from kernelarc.runtime.torch_compat.operators import keep_handles_alive
 from tests.support import warm
 
 COMMAND = [sys.executable, "-m", "kernelarc"]
@@ -100,6 +101,7 @@ def load(candidate, folder):
     candidate.write(folder)
     spec = importlib.util.spec_from_file_location(f"test_{candidate.id}", folder / candidate.entry)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    keep_handles_alive()
     spec.loader.exec_module(module)
     return module
 

@@ -23,6 +23,7 @@ from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Input, Problem, Workload
 from kernelarc.runtime.flags import set_flags
 from kernelarc.runtime.torch_compat.core import pytree
+from kernelarc.runtime.torch_compat.operators import keep_handles_alive
 from kernelarc.runtime.torch_compat.tracing import uncompiled_under_modes
 
 GRAPH_CHOOSER = "graph_for"  # in a reference made of a function's graphs: returns the one for some inputs
@@ -39,6 +40,7 @@ def import_source(source: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    keep_handles_alive()
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))  # cached bytecode may be truncated
     except (Exception, SystemExit) as error:

@@ -12,6 +12,7 @@ import torch
 
 from .bridge import flattened
 from .torch_compat.core import StopRecomputation
+from .torch_compat.operators import keep_handles_alive
 
 UNTUNED = object()  # what a result returns for a call that it has no plan for
 NO_PLAN = "no plan is for this device, these shapes, strides, dtypes and scalars, and these gradients"
@@ -140,5 +141,6 @@ def import_anew(entry: Path) -> types.ModuleType:
     spec = importlib.util.spec_from_file_location(f"{__name__.replace('.', '_')}_{next(_numbers)}", entry)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    keep_handles_alive()
     spec.loader.exec_module(module)
     return module

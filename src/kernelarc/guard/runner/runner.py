@@ -32,6 +32,7 @@ from kernelarc.problem.candidate import Candidate
 from kernelarc.runtime.torch_compat.core import pytree
 from kernelarc.runtime.torch_compat.inductor import dynamo
 from kernelarc.runtime.torch_compat.measuring import DisableTorchDispatch, DisableTorchFunction, spin
+from kernelarc.runtime.torch_compat.operators import keep_handles_alive
 
 _ADDRESS_SHIFTS = 64
 _SPIN_SECONDS = 0.004  # between the calls of a round; a core that has slept launches kernels slowly
@@ -154,6 +155,7 @@ class Runner:
         entry = Path(source.entry).with_name(f"candidate_{name}.py")
         (self._folder / entry).write_text(source.files[source.entry], encoding="utf-8")
         importlib.invalidate_caches()
+        keep_handles_alive()
         module = importlib.import_module(".".join(entry.with_suffix("").parts))
         self._functions[name] = getattr(module, source.function)
         return {}

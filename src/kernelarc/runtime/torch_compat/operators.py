@@ -6,10 +6,25 @@ from typing import Any
 
 import torch
 
+_UNUSED_KEY = "TESTING_ONLY_GenericWrapper"  # no tensor has it
+_PINS: list[torch.library.Library] = []
+
 
 def custom_operators() -> dict[str, Any]:
     """Their present definitions, by names such as `library::operator`."""
     return dict(torch._library.custom_ops.OPDEFS)
+
+
+def keep_handles_alive() -> None:
+    """Call this before importing code that may register an operator again.
+
+    Torch frees an operator that loses its last kernel, and the handles that exist then read freed memory.
+    """
+    for name in custom_operators():
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(name, _UNUSED_KEY):
+            namespace, _, operator = name.partition("::")
+            _PINS.append(torch.library.Library(namespace, "FRAGMENT"))
+            _PINS[-1].impl(operator, torch.library.fallthrough_kernel, _UNUSED_KEY)
 
 
 def name_of(handle: Any) -> str | None:
