@@ -55,7 +55,7 @@ def test_a_model_is_one_graph_over_the_axes_that_are_named(searches, faster, tmp
         kernelarc.optimize_model(model, run, dynamic={"rows": (2, 9)}, axes={"y": {0: "rows"}})
     result = kernelarc.optimize_model(model, run, budget=120, dynamic={"rows": (2, 9)}, axes={"input": {0: "rows"}})
     [(problem, settings)] = searches
-    assert 50 < settings.budget < 80 and problem.input_names == ["input", "weights"] and installed(model) == [""]
+    assert 50 < settings.budget < 108 and problem.input_names == ["input", "weights"] and installed(model) == [""]
     torch.testing.assert_close(run(model, 3), run(original, 3))
     assert not result.fallbacks and "searched plan" in str(kernelarc.explain(model))
     with pytest.raises(kernelarc.InputError, match="optimised already"):

@@ -183,6 +183,11 @@ class Space:
         self._hold("inductor", inductor.AHEAD, False)
         self.priors.get("inductor", []).sort(key=lambda prior: not prior.get(WHOLE_ROWS))
 
+    def prefer_libraries(self) -> None:
+        """For a search with time for one compilation, which then serves the result too."""
+        if "inductor" in self.priors and has_tools(self.target.device.type):
+            self.priors["inductor"].insert(0, self.priors["inductor"][0] | {inductor.AHEAD: True})
+
     def keep_roundings(self) -> None:
         """For a tolerance that Inductor's usual code misses. Its options are then tried with the reference's casts."""
         if inductor.ROUNDED in self.knobs.get("inductor", {}):

@@ -103,8 +103,6 @@ def optimize_model(
     tolerance = read_tolerance(atol, rtol)
     ranges = sizes.read_ranges({} if dynamic is None else dynamic)
     device = device_of([*model.parameters(), *model.buffers()])
-    # On a GPU a package carries its kernels without libraries, which would take minutes past the budget to build.
-    settings = dataclasses.replace(settings, builds_libraries=device.type != "cuda")
     whole = WholeRun(model, run, device)
     try:
         first = whole()
@@ -117,8 +115,8 @@ def optimize_model(
     checker = Checker(whole, expected, tolerance, check)
     if fault := checker.randomness(first):
         raise InputError(f"`run` does not repeat itself, so the model could not be checked: {fault}")
-    campaigns = _Campaigns(model, recording, tolerance, ranges, axes, settings, Path(out or "campaigns"))
-    spots = list(campaigns.run(ModelBudget(settings.budget, began, expected.seconds, device.type == "cpu")))
+    campaigns = _Campaigns(model, recording, tolerance, ranges, axes, Path(out or "campaigns"))
+    spots = list(campaigns.run(ModelBudget(settings, began, expected.seconds, device.type == "cpu")))
     del campaigns, recording  # they hold copies of the calls
     result = ModelResult(spots, 1.0)
     try:
@@ -136,7 +134,6 @@ class _Campaigns:
         tolerance: Tolerance,
         ranges: sizes.Ranges,
         axes: sizes.Axes | None,
-        settings: Settings,
         parent: Path,
     ) -> None:
         self._model = model
@@ -144,7 +141,6 @@ class _Campaigns:
         self._tolerance = tolerance
         self._ranges = ranges
         self._axes = axes
-        self._settings = settings
         self._parent = parent
         self._tally = Tally()
 
@@ -152,13 +148,12 @@ class _Campaigns:
         """The spots share what is left of the budget as they share the run's time."""
         spots = self._spots()
         least = LEAST_SHARE * sum(spot.share for spot in spots)
-        worthy = sum(spot.share for spot in spots if spot.share >= least)
         for place, spot in enumerate(spots):
             if spot.share < least:
                 spot.outcome = "left alone, as it takes little of the time"
             else:
-                waiting = sum(later.share for later in spots[place + 1 :] if later.share >= least)
-                self._search(spot, functools.partial(budget.for_campaign, spot.share / worthy, waiting / worthy))
+                remaining = sum(later.share for later in spots[place:] if later.share >= least)
+                self._search(spot, functools.partial(budget.for_campaign, spot.share / remaining))
             yield spot
 
     def _spots(self) -> list[Spot]:
@@ -172,8 +167,8 @@ class _Campaigns:
             spot.share += calls.seconds / self._recording.seconds
         return sorted(alike.values(), key=lambda spot: -spot.share)
 
-    def _search(self, spot: Spot, seconds_after: Callable[[float], float]) -> None:
-        """`seconds_after` gives the campaign's budget, from the seconds that its trace took."""
+    def _search(self, spot: Spot, settings_after: Callable[[float], Settings]) -> None:
+        """`settings_after` gives the campaign's settings, from the seconds that its trace took."""
         began = time.monotonic()
         modules = list(map(self._model.get_submodule, spot.names))
         calls = self._recording.calls[spot.names[0]]
@@ -187,16 +182,19 @@ class _Campaigns:
                 with autocast, torch.set_grad_enabled(calls.is_grad_enabled):
                     capture = Capture(modules[0].forward, calls.examples, None)
                     problem = self._problem(capture, calls, Path(scratch))
-                left = seconds_after(time.monotonic() - began)
-                print(dataclasses.replace(spot, outcome=f"searching for {left:.0f} s"), file=sys.stderr)
-                result = search(capture, problem, dataclasses.replace(self._settings, budget=left), None, self._parent)
+                settings = settings_after(time.monotonic() - began)
+                if not settings.budget:
+                    raise InputError("the budget has run out")
+                print(dataclasses.replace(spot, outcome=f"searching for {settings.budget:.0f} s"), file=sys.stderr)
+                result = search(capture, problem, settings, None, self._parent)
         except _BadAxes:
             raise
         except InputError as cause:
             spot.outcome = f"left alone, since {cause}"
             return
         spot.result = result
-        spot.outcome = f"left alone, as {'nothing beat it' if result.candidates else 'the search judged no candidate'}"
+        why = "nothing beat it" if result.candidates else "the budget was too short to judge a candidate"
+        spot.outcome = f"left alone, as {why}"
         if not is_reference(result.source):
             plans = result.kernel.plans
             compiler = result.kernel.compiler

@@ -77,12 +77,14 @@ class CompiledBaseline:
         self._work: Future[None] | None = None
 
     @contextlib.contextmanager
-    def started(self) -> Iterator[None]:
+    def started(self, *, is_skipped: bool) -> Iterator[None]:
         """What `finish` has not waited for is left to the next run."""
         ledger = self._ledger
         with ThreadPoolExecutor(1) as thread:
             if not self._is_due():
                 adapt_space(self._space, ledger.standings.baselines[TORCH_COMPILE].evidence.failure)
+            elif is_skipped:
+                ledger.log(BASELINE, "baseline", "the budget is too short to compile with torch.compile as well")
             elif self._judge_pool.judge.compiles_in_background:
                 ledger.log(BASELINE, "baseline", "compiling with torch.compile, beside the search")
                 ledger.awaits_baseline = True

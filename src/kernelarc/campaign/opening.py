@@ -70,6 +70,7 @@ def opened(
     sharers: int = 1,
     *,
     sparing: bool,
+    is_hurried: bool = False,
 ) -> Iterator[OpenCampaign]:
     """With the baselines judged on this set-up, but perhaps for `torch.compile`: see `CompiledBaseline`."""
     rules = rules_of(store, sparing)
@@ -82,6 +83,8 @@ def opened(
         space = Space(problem, function, judge.shapes, gated, target, start, store.source, *demands, sampler)
         if judge.clock != WALL:
             space.ignore_the_host()
+        if is_hurried and not target.is_gpu:
+            space.prefer_libraries()
         with budget.aside():  # the fork server is loading Inductor
             judge.launcher.wait_until_ready()
         setup_id = setups.find_setup(store, judge) or store.add_setup(setups.measure_setup(judge))
@@ -95,7 +98,7 @@ def opened(
             _introduce(judge, ledger, space)
             judge_given_baselines(judge_pool, ledger, space, has_start=start is not None)
             compiled = CompiledBaseline(judge_pool, ledger, space)
-            with compiled.started():
+            with compiled.started(is_skipped=is_hurried):
                 _carry_over(judge_pool, ledger, space)
                 yield OpenCampaign(judge_pool, ledger, space, compiled)
 

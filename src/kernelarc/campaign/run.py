@@ -80,7 +80,18 @@ def _run(
         sharers = max([len(judged_on), *(transport.sharers for transport in transports if transport.is_here)])
         with (
             connect(transports, devices, problem, rules_of(store, sparing)) as connections,
-            opened(store, problem, start, devices[0], budget, observer, meter, sharers, sparing=sparing) as run,
+            opened(
+                store,
+                problem,
+                start,
+                devices[0],
+                budget,
+                observer,
+                meter,
+                sharers,
+                sparing=sparing,
+                is_hurried=settings.is_hurried,
+            ) as run,
         ):
             judge_pool, ledger, space, compiled = run
             coordinator = Coordinator(judge_pool, ledger, team.agents(ledger, space, seed, meter, stop), settings, stop)

@@ -35,6 +35,7 @@ class Settings:
     deterministic: bool | None = None
     sanitize: bool = False
     builds_libraries: bool = True  # of a function's result, so that it loads without a compiler
+    is_hurried: bool = False  # if so, there is no `torch.compile` baseline, and a CPU's default plan is a library
     seed: int | None = None
     start: Candidate | None = None
     retention: int | None = None  # how many conclusions agents see; None is all
