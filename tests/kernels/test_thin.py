@@ -106,8 +106,7 @@ def test_any_size_fits_the_card_twice():
         widths = tuple(sizes.randint(1, 10 ** sizes.randint(1, 5)) for _ in range(sizes.randint(1, 3)))
         k = 16 * sizes.randint(1, 10 ** sizes.randint(1, 4))
         tiling = tiling_of(sizes.randint(1, 16), widths, k, len(widths) == 1 and k % 32 == 0, 132, Knobs())
-        assert tiling.blocks <= 132
-        assert tiling.blocks * tiling.passes * tiling.tiles >= sum(-(-n // tiling.columns) for n in widths)
+        assert 132 * tiling.passes * tiling.tiles >= sum(-(-n // tiling.columns) for n in widths)
         assert 2 * (tiling.shared_bytes + 1024) <= 228 << 10
 
 

@@ -16,7 +16,7 @@ from kernelarc.ops.operators import Operator
 from kernelarc.problem.recipe import Knobs
 
 LINEARS = Kernel("kernels.thin.thin", "linears", Operator("thin_linears", plain.linears), preloads=(1,))
-_KNOBS: KnobValues = {"depth": [512, 1024, 256], "kilobytes": [112, 72]}
+_KNOBS: KnobValues = {"depth": [512, 1024, 256], "kilobytes": [112, 80]}
 _FEW_ROWS = 8
 
 

@@ -17,6 +17,7 @@ from .plain import Vectors
 from .tilings import THREADS, Knobs, scratch_bytes, tiling_of
 
 _Macros = dict[str, int | str]
+_LEAST_SHARED_BYTES = 77 << 10  # no third block then fits a multiprocessor
 
 
 class Norms(NamedTuple):
@@ -148,7 +149,9 @@ def multiply(
     rows = a.numel() // k
     widths = tuple(len(weight) for weight in (weights[:1] if stages.gated else weights))
     outs = [a.new_empty((*a.shape[:-1], width)) for width in widths]
-    tiling = tiling_of(rows, widths, k, stages.gated, multiprocessors(a.get_device()), knobs)
+    # Even one with no work holds its multiprocessor. A free one would take two blocks of the next kernel, and end late.
+    blocks = multiprocessors(a.get_device())
+    tiling = tiling_of(rows, widths, k, stages.gated, blocks, knobs)
     arguments = _Struct()
     arguments.add_input(source)
     arguments.add_tensors(stages.scale, stages.shift, stages.residual)
@@ -172,5 +175,5 @@ def multiply(
         **_input_macros(source),
         **_stage_macros(stages),
     )
-    kernel(tiling.blocks, THREADS + 32, arguments.packed, shared=tiling.shared_bytes, early=early)
+    kernel(blocks, THREADS + 32, arguments.packed, shared=max(tiling.shared_bytes, _LEAST_SHARED_BYTES), early=early)
     return outs

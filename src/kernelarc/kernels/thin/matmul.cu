@@ -75,6 +75,10 @@ DEVICE Tile locate(const Arguments& given, int turn) {
     return {part, first, min(COLUMNS, given.parts[part].n - first)};
 }
 
+// Blocks start at different chunks, or all would ask the same few channels of memory at once. `step` counts the chunks
+// of all passes.
+DEVICE int chunk_at(int step) { return (step + blockIdx.x) % CHUNKS; }
+DEVICE int slot_at(int step) { return HOLDS_INPUT ? chunk_at(step) : step % SLOTS; }
 DEVICE int length_of(int chunk) { return K % DEPTH && chunk == CHUNKS - 1 ? K % DEPTH : DEPTH; }
 
 // What a block loads in one step. It takes each chunk from all tiles of a pass, before the next chunk.
@@ -83,7 +87,7 @@ struct Stage {
     int chunk;
 
     DEVICE Stage(const Arguments& given, int step)
-        : tile(locate(given, step / (TILES * CHUNKS) * TILES + step % TILES)), chunk(step / TILES % CHUNKS) {}
+        : tile(locate(given, step / (TILES * CHUNKS) * TILES + step % TILES)), chunk(chunk_at(step / TILES)) {}
 
     DEVICE int row_bytes() const { return 2 * length_of(chunk); }
     DEVICE int bytes() const { return HALVES * max(tile.columns, 0) * row_bytes(); }
@@ -120,15 +124,15 @@ DEVICE void stream_weights(const Arguments& given) {
     }
 }
 
-// A warp copies its own slice of the input, so it waits for no other. `step` counts the chunks of all passes.
+// A warp copies its own slice of the input, so it waits for no other.
 DEVICE void copy_input(const Arguments& given, int step) {
     constexpr int ACROSS = SLICE / 8;
-    const int chunk = step % CHUNKS;
+    const int chunk = chunk_at(step);
     UNROLL for (int first = 0; first < ROWS * ACROSS; first += 32) {
         const int unit = first + threadIdx.x % 32;
         const int row = unit / ACROSS, at = threadIdx.x / 32 * SLICE + unit % ACROSS * 8;
         if (row < given.rows && at < length_of(chunk) && step < given.passes * CHUNKS)
-            copy_unit(address_of(&shared().input[step % SLOTS][row][2 * at]),
+            copy_unit(address_of(&shared().input[slot_at(step)][row][2 * at]),
                       given.input.a + row * K + chunk * DEPTH + at, true);
     }
     end_copy_group();
@@ -151,12 +155,12 @@ using Sums = float[OCTETS][2][4];
 
 // Rows that a tile or the input lacks repeat others or hold anything. Their sums are never stored.
 DEVICE void add_chunk(const Arguments& given, Sums (&sums)[TILES], Ring& ring, int step) {
-    const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * SLICE, length = length_of(step % CHUNKS);
+    const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * SLICE, length = length_of(chunk_at(step));
     if constexpr (!HOLDS_INPUT) await_copy_groups<SLOTS - 1>();
     __syncwarp();
     unsigned input[OCTETS][SLICE / 32][4];
     UNROLL for (int octet = 0; octet < OCTETS; ++octet) UNROLL for (int at = 0; at < SLICE / 32; ++at) {
-        const char* row = shared().input[step % SLOTS][min(8 * octet + lane % 8, given.rows - 1)];
+        const char* row = shared().input[slot_at(step)][min(8 * octet + lane % 8, given.rows - 1)];
         load_fragments(input[octet][at], address_of(row + 2 * (first + 32 * at + lane / 8 * 8)));
     }
     const int row = GATED ? lane / 8 % 2 * COLUMNS + min(lane % 8, COLUMNS - 1) : min(lane % 16, COLUMNS - 1);
@@ -168,8 +172,7 @@ DEVICE void add_chunk(const Arguments& given, Sums (&sums)[TILES], Ring& ring, i
         UNROLL for (int at = 0; at < SLICE / 16; ++at) UNROLL for (int octet = 0; octet < OCTETS; ++octet)
             if (K % DEPTH == 0 || first + 16 * at < length)
                 multiply_fragments(sums[tile][octet][at % 2], weights[at], input[octet][at / 2] + at % 2 * 2);
-        __syncwarp();
-        if (lane == 0) arrive(ring.empty());
+        arrive(ring.empty());  // by every lane: racecheck does not follow one lane that speaks for its warp
     }
     if constexpr (!HOLDS_INPUT) copy_input(given, step + SLOTS);
 }
@@ -237,9 +240,18 @@ DEVICE void prefetch_biases(const Arguments& given) {
             prefetch(bias + tile.first), prefetch(bias + tile.first + tile.columns - 1);
 }
 
+// Their numbers do not exist yet, but their addresses can be translated.
+DEVICE void prefetch_activations(const Arguments& given) {
+    if (threadIdx.x >= 32) return;
+    prefetch(given.input.a);
+    if constexpr (RESIDUAL) prefetch(given.residual);
+    prefetch(given.parts[0].out);
+}
+
 DEVICE void consume(const Arguments& given) {
     if constexpr (NORM) prefetch_vectors(given.input);
     if constexpr (BIAS) prefetch_biases(given);
+    prefetch_activations(given);
     await_previous_kernel();
     if constexpr (!NORM) _Pragma("unroll 4") for (int step = 0; step < SLOTS; ++step) copy_input(given, step);
     else normalise_input(given);
@@ -262,7 +274,7 @@ __global__ void __launch_bounds__(THREADS + 32, 2) thin_matmul(const __grid_cons
     if (is_elected())
         for (int stage = warp; stage < STAGES; stage += WARPS + 1) {
             init_barrier(address_of(&shared().full[stage]), 1);
-            init_barrier(address_of(&shared().empty[stage]), WARPS);
+            init_barrier(address_of(&shared().empty[stage]), THREADS);
         }
     __syncthreads();
     if (warp < WARPS) consume(given);

@@ -30,7 +30,6 @@ class Tiling(NamedTuple):
     slots: int
     tiles: int
     passes: int
-    blocks: int
     stage_bytes: int
     shared_bytes: int
 
@@ -63,15 +62,15 @@ def has_room_for_norm(rows: int, k: int, has_skip: bool = False) -> bool:
     return room_for(rows) * share * (1 + has_skip) <= _NORM_UNITS and share <= _NORM_UNITS // 2
 
 
-def _division(widths: tuple[int, ...], widest: int, multiprocessors: int) -> tuple[int, int, int]:
-    """Returns a tile's columns, a block's tiles and the blocks. HBM needs no more than one on each multiprocessor."""
+def _division(widths: tuple[int, ...], widest: int, multiprocessors: int) -> tuple[int, int]:
+    """Returns a tile's columns and a block's tiles. HBM needs no more than one block on each multiprocessor."""
 
     def count(columns: int) -> int:
         return sum(_divided_up(width, columns) for width in widths)
 
     turns = _divided_up(count(widest), multiprocessors)
     columns = next(columns for columns in range(1, widest + 1) if count(columns) <= turns * multiprocessors)
-    return columns, turns, _divided_up(count(columns), turns)
+    return columns, turns
 
 
 @functools.lru_cache(1024)
@@ -79,7 +78,7 @@ def tiling_of(rows: int, widths: tuple[int, ...], k: int, gated: bool, multiproc
     """A gated pair has one width."""
     rows = room_for(rows)
     halves = 1 + gated
-    columns, turns, blocks = _division(widths, _TILE_HEIGHT // halves, multiprocessors)
+    columns, turns = _division(widths, _TILE_HEIGHT // halves, multiprocessors)
 
     depth = _DEPTH_STEP * _divided_up(k, _divided_up(k, knobs.depth) * _DEPTH_STEP)
     chunks = _divided_up(k, depth)
@@ -94,4 +93,4 @@ def tiling_of(rows: int, widths: tuple[int, ...], k: int, gated: bool, multiproc
     stages = max(2, ((knobs.kilobytes << 10) - others) // stage_bytes)
     stages = min(stages, passes * tiles * chunks)
     shared_bytes = others + stages * stage_bytes
-    return Tiling(rows, columns, depth, stages, slots, tiles, passes, blocks, stage_bytes, shared_bytes)
+    return Tiling(rows, columns, depth, stages, slots, tiles, passes, stage_bytes, shared_bytes)
