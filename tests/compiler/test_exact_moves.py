@@ -78,8 +78,9 @@ CASES = {
     "products in FP32": Case(
         "split_fp32",
         MATRICES,
-        "z = x.float().view(2, 8, 32); "
-        f"return (z @ z.mT / 4).to(x.dtype).{TELLING}, F.silu(y.float().mul(3) @ w.float()).to(x.dtype).{TELLING}",
+        # Not a huge `x` by itself: where terms of both signs overflow, the order of the sum decides the reference.
+        "z = x.float().view(2, 8, 32) @ y.float().view(2, 8, 32).mT; "
+        f"return (z / 4).to(x.dtype).{TELLING}, F.silu(y.float().mul(3) @ w.float()).to(x.dtype).{TELLING}",
         "bfloat16",
     ),
     "epilogues": Case(
