@@ -9,17 +9,18 @@ Usage: python benchmarks/decoding.py --jobs 4                      all cases
 A step is one of 64 calls of the compiled model in a row, which end at the case's context. The host waits for none.
 Its error is that of its logits against FP32, as a multiple of eager BF16's.
 `generate` is 256 tokens after a prompt of 100, with the prefill.
+`paged` is the device time of attention for 8 requests of 8,192 scattered keys, with a cold L2.
 `pretrained` downloads a model, and compares the greedy text and the sampled tokens of `kernelarc.decode` with eager's.
 """
 
 import argparse
+import functools
 import json
-import statistics
 import sys
 import time
 from typing import NamedTuple
 
-from contenders import hand_in, run_all, wait_for_turn
+from contenders import hand_in, median_of_turns, run_all, wait_for_turn
 
 
 class Step(NamedTuple):
@@ -36,14 +37,15 @@ STEPS = {
     "context-4k": Step("Llama-3.2-1B", context=4096),
 }
 GENERATE = "generate"
+PAGED = "paged"
 PRETRAINED = "pretrained"
-CASES = (*STEPS, GENERATE, PRETRAINED)
+CASES = (*STEPS, GENERATE, PAGED, PRETRAINED)
 RIVAL = "torch.compile"
 BACKEND = "kernelarc"
 LOOP = "kernelarc.decode"
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 50, "top_p": 0.9}
 PROMPT = 100
-ROUNDS = 5
+ROUNDS = 7
 QUESTIONS = ("Why is the sky blue?", "Write a short poem about a lighthouse.", "List three uses of copper.")
 OPENING = "My favourite thing about the weekend is"
 SAMPLED_ROWS = 8
@@ -97,11 +99,11 @@ def timed(function, device):
     return time.perf_counter() - began
 
 
-def median_time(function, device):
+def median_time(time_a_round):
     import torch
 
     with torch.compiler.set_stance("fail_on_recompile"):
-        return statistics.median(timed(function, device) for _ in range(ROUNDS))
+        return median_of_turns(time_a_round, ROUNDS)
 
 
 def explain(model, label):
@@ -154,9 +156,7 @@ def measure_step(case, label, options):
     compiled = model.get_compiled_call(compile_config(label))
     first = seconds_of(compiled) * steps
     found = logits_of(compiled)
-    wait_for_turn()
-    with torch.compiler.set_stance("fail_on_recompile"):
-        seconds = statistics.median(seconds_of(compiled) for _ in range(ROUNDS))
+    seconds = median_time(lambda: seconds_of(compiled))
     figures = {"seconds": seconds, "eager": seconds_of(model), "first": first}
     explain(model, label)
     exact = model.float()(text, use_cache=False, logits_to_keep=steps).logits
@@ -188,12 +188,34 @@ def measure_generation(label, options):
     for _ in range(2):  # CUDA graphs are recorded in later calls
         generate(**settings)
         generate(**settings, **SAMPLING)
-    wait_for_turn()
-    seconds = median_time(lambda: generate(**settings), options.device) / options.tokens
-    sampled = median_time(lambda: generate(**settings, **SAMPLING), options.device) / options.tokens
-    eager = timed(generate, options.device) / options.tokens
+    seconds = median_time(lambda: timed(lambda: generate(**settings), options.device))
+    sampled = median_time(lambda: timed(lambda: generate(**settings, **SAMPLING), options.device))
     explain(model, label)
-    return {"seconds": seconds, "sampled": sampled, "eager": eager, "first": first}
+    return {"seconds": seconds / options.tokens, "sampled": sampled / options.tokens, "first": first}
+
+
+def measure_paged(options):
+    import torch
+    import torch.nn.functional as F
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    from kernelarc import ops
+    from kernelarc.bench.products import Timer
+
+    requests = 8
+    keys = 8192 // options.shrink
+    with torch.device(options.device):
+        q = torch.randn(requests, 32, 128, dtype=torch.bfloat16)
+        caches = torch.randn(2, requests * keys, 1, 4, 128, dtype=torch.bfloat16)
+        pages = torch.randperm(requests * keys, dtype=torch.int32)
+        offsets = torch.arange(requests + 1, dtype=torch.int32) * keys
+    rows = [cache[pages].view(requests, keys, 4, 128).transpose(1, 2) for cache in caches]
+    paged = functools.partial(ops.paged_prefill, q, *caches, None, offsets, pages)
+    dense = functools.partial(F.scaled_dot_product_attention, q[:, :, None], *rows, enable_gqa=True)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else SDPBackend.MATH):
+        torch.testing.assert_close(paged()[0], dense()[:, :, 0], atol=2e-3, rtol=2e-2)
+        wait_for_turn()
+        return Timer(on_gpu=q.is_cuda).medians({"seconds": paged, "dense": dense})
 
 
 def greedy_agreement(model, tokenizer, tokens):
@@ -264,6 +286,8 @@ def measure(name, label, options):
     torch.set_grad_enabled(False)
     if name == PRETRAINED:
         return measure_pretrained(options)
+    if name == PAGED:
+        return measure_paged(options)
     if name == GENERATE:
         return measure_generation(label, options)
     return measure_step(STEPS[name], label, options)
@@ -274,14 +298,16 @@ def describe(found):
         margins = ", ".join(f"{margin:g}" for margin in found["margins"]) or "none"
         greedy = f"{found['agreeing']} greedy tokens are eager's; margins where texts part, in last places: {margins}"
         return f"{greedy}; sampled tokens: p = {found['p_value']:.3f}"
-    times = f"{found['seconds'] * 1e3:7.3f} ms   eager {found['eager'] * 1e3:7.3f} ms   warm-up {found['first']:5.1f} s"
+    if "dense" in found:
+        return f"{found['seconds'] * 1e6:7.1f} us   dense cuDNN {found['dense'] * 1e6:.1f} us"
+    times = f"{found['seconds'] * 1e3:7.3f} ms   warm-up {found['first']:5.1f} s"
     if "sampled" in found:
         return f"{times}   {1 / found['seconds']:.0f} tokens/s, sampled {1 / found['sampled']:.0f}"
-    return f"{times}   error {found['error']:.2f}x eager's"
+    return f"{times}   eager {found['eager'] * 1e3:7.3f} ms   error {found['error']:.2f}x eager's"
 
 
 def labels_of(name):
-    return {PRETRAINED: [LOOP], GENERATE: [RIVAL, BACKEND, LOOP]}.get(name, [RIVAL, BACKEND])
+    return {PRETRAINED: [LOOP], PAGED: [BACKEND], GENERATE: [RIVAL, BACKEND, LOOP]}.get(name, [RIVAL, BACKEND])
 
 
 def compare(options):

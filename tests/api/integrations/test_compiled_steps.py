@@ -131,14 +131,16 @@ def test_on_a_gpu_prompts_and_steps_are_replayed(device, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CONFIGS)
-def test_on_a_gpu_bf16_logits_are_as_accurate_as_eager_s(name, device):
+@pytest.mark.parametrize("loop", ["ours", "ordinary"])
+def test_on_a_gpu_bf16_logits_are_as_accurate_as_eager_s(loop, name, device):
     model = decoder(name, device, torch.bfloat16)
     inputs = prompts(5, 11, device=device)
-    made = model.generate(**inputs, max_new_tokens=24, custom_generate=kernelarc.decode, **LOGITS)
+    options = {"custom_generate": kernelarc.decode} if loop == "ours" else static_cache()
+    made = model.generate(**inputs, max_new_tokens=24, **options, **LOGITS)
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 23), value=1)
     whole = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": 24}
     eager = model(made.sequences[:, :-1], **whole).logits
-    routes_of(model)
+    assert all("decoding_attention + thin_matmul" in route.recipe for route in routes_of(model))
     exact = model.float()(made.sequences[:, :-1], **whole).logits
     assert (torch.stack(made.logits, 1) - exact).norm() < 1.5 * (eager - exact).norm()
 
