@@ -43,6 +43,8 @@ CASES = (*STEPS, GENERATE, PAGED, PRETRAINED)
 RIVAL = "torch.compile"
 BACKEND = "kernelarc"
 LOOP = "kernelarc.decode"
+GREEDY = "greedy"
+SAMPLED = "sampled"
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 50, "top_p": 0.9}
 PROMPT = 100
 ROUNDS = 7
@@ -266,17 +268,19 @@ def sampling_p_value(model, tokenizer, draws):
     return torch.special.gammaincc((~is_rare).sum() / 2, statistic / 2).item()
 
 
-def measure_pretrained(options):
+def measure_pretrained(label, options):
     import torch
     import transformers as hf
 
     tokenizer = hf.AutoTokenizer.from_pretrained(options.pretrained)
     model = hf.AutoModelForCausalLM.from_pretrained(options.pretrained, dtype=torch.bfloat16).to(options.device)
-    agreeing, margins = greedy_agreement(model, tokenizer, min(64, options.tokens))
-    p_value = sampling_p_value(model, tokenizer, options.draws)
-    wait_for_turn()
+    if label == GREEDY:
+        agreeing, margins = greedy_agreement(model, tokenizer, min(64, options.tokens))
+        figures = {"agreeing": agreeing, "margins": margins}
+    else:
+        figures = {"p_value": sampling_p_value(model, tokenizer, options.draws)}
     explain(model, LOOP)
-    return {"agreeing": agreeing, "margins": margins, "p_value": p_value}
+    return figures
 
 
 def measure(name, label, options):
@@ -285,7 +289,7 @@ def measure(name, label, options):
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     if name == PRETRAINED:
-        return measure_pretrained(options)
+        return measure_pretrained(label, options)
     if name == PAGED:
         return measure_paged(options)
     if name == GENERATE:
@@ -295,9 +299,10 @@ def measure(name, label, options):
 
 def describe(found):
     if "p_value" in found:
+        return f"p = {found['p_value']:.3f}"
+    if "margins" in found:
         margins = ", ".join(f"{margin:g}" for margin in found["margins"]) or "none"
-        greedy = f"{found['agreeing']} greedy tokens are eager's; margins where texts part, in last places: {margins}"
-        return f"{greedy}; sampled tokens: p = {found['p_value']:.3f}"
+        return f"{found['agreeing']} tokens are eager's; margins where texts part, in last places: {margins}"
     if "dense" in found:
         return f"{found['seconds'] * 1e6:7.1f} us   dense cuDNN {found['dense'] * 1e6:.1f} us"
     times = f"{found['seconds'] * 1e3:7.3f} ms   warm-up {found['first']:5.1f} s"
@@ -307,7 +312,9 @@ def describe(found):
 
 
 def labels_of(name):
-    return {PRETRAINED: [LOOP], PAGED: [BACKEND], GENERATE: [RIVAL, BACKEND, LOOP]}.get(name, [RIVAL, BACKEND])
+    return {PRETRAINED: [GREEDY, SAMPLED], PAGED: [BACKEND], GENERATE: [RIVAL, BACKEND, LOOP]}.get(
+        name, [RIVAL, BACKEND]
+    )
 
 
 def compare(options):

@@ -29,7 +29,9 @@ def thin_matmuls():
 
 
 def attentions():
-    for case in attention.CASES[:4] + attention.CASES[5:6]:
+    small = [case for case in attention.CASES if isinstance(case, attention.Case)]
+    usual = [attention.Case(1, 2, 4, 64, 355, rotated=64), attention.Case(1, 1, 4, 256, 512, write="shift")]
+    for case in small + usual:
         given = tree_map_only(torch.Tensor, torch.Tensor.cuda, attention.drawn(case, "cpu", 1))
         if case.write != "shift":
             given["spans"] = decoding.find_spans(given["mask"], -math.inf, 1e4)
