@@ -115,6 +115,22 @@ def explain(model, label):
         print(kernelarc.explain(model), file=sys.stderr)
 
 
+def in_fp32(model):
+    """Widens one module at a time, since the other contenders hold much of the memory."""
+
+    def widen(module, inputs):
+        module.float()
+
+    def narrow(module, inputs, output):
+        module.bfloat16()
+
+    for module in model.modules():
+        if list(module.parameters(recurse=False)):
+            module.register_forward_pre_hook(widen)
+            module.register_forward_hook(narrow)
+    return model
+
+
 def measure_step(case, label, options):
     import torch
     import transformers as hf
@@ -161,8 +177,7 @@ def measure_step(case, label, options):
     seconds = median_time(lambda: seconds_of(compiled))
     figures = {"seconds": seconds, "eager": seconds_of(model), "first": first}
     explain(model, label)
-    exact = model.float()(text, use_cache=False, logits_to_keep=steps).logits
-    model.bfloat16()  # this process lives on while the others are timed, and they need the memory
+    exact = in_fp32(model)(text, use_cache=False, logits_to_keep=steps).logits
     torch.cuda.empty_cache()
     return figures | {"error": ((found - exact).norm() / (eager - exact).norm()).item()}
 
