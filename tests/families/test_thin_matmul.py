@@ -121,7 +121,7 @@ def test_a_site_has_its_norm_and_takes_its_choice():
     gate, down = find_sites(traced(body)[1], MatmulSite)
     assert [operation(call) for call in gate.calls].count("rsqrt") == 2
     assert (gate.label, len(gate.results)) == ("3x(64+64)x64 float16, normed, silu, mul", 2)
-    choices = {gate.key: choice_text({"thin_matmul": {"depth": 256, "kilobytes": 72}}), down.key: choice_text({})}
+    choices = {gate.key: choice_text({"thin_matmul": {"depth": 256, "kilobytes": 80}}), down.key: choice_text({})}
     [options] = launches(body, THIN | {SITES: choices})
     assert "skip" in options and "knobs" in options
 

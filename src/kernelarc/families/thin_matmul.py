@@ -16,7 +16,7 @@ from kernelarc.ops.operators import Operator
 from kernelarc.problem.recipe import Knobs
 
 LINEARS = Kernel("kernels.thin.thin", "linears", Operator("thin_linears", plain.linears), preloads=(1,))
-_KNOBS: KnobValues = {"depth": [512, 1024, 256], "kilobytes": [112, 80]}
+_KNOBS: KnobValues = {"depth": ["auto", 512, 1024, 256], "kilobytes": [112, 80]}
 _FEW_ROWS = 8
 
 
@@ -56,7 +56,8 @@ def _rewrite(program: Program, thin: ThinMatmul, knobs: Knobs) -> list[Node]:
             given_back.append(prologue.outer.source)
         if prologue.normed in thin.kept:
             given_back.append(prologue.normed)
-    if (chosen := tilings.Knobs(**knobs)) != tilings.Knobs():  # type: ignore[arg-type]
+    chosen = tilings.Knobs(**{name: given for name, given in knobs.items() if given != "auto"})  # type: ignore[arg-type]
+    if chosen != tilings.Knobs():
         options["knobs"] = chosen
     options = {name: given for name, given in options.items() if (any(given) if type(given) is list else given)}
     likes += [value(a).new_empty(value(a).shape) for _ in given_back]

@@ -16,7 +16,7 @@ _MOST_SUMS = 4  # tiles of 8 rows, that it can hold
 
 
 class Knobs(NamedTuple):
-    depth: int = 512  # about so many numbers of each row make a stage
+    depth: int | None = None  # about so many numbers of each row make a stage
     kilobytes: int = 112  # of shared memory. Up to 113, the next kernel's block fits beside this one
 
 
@@ -80,7 +80,9 @@ def tiling_of(rows: int, widths: tuple[int, ...], k: int, gated: bool, multiproc
     halves = 1 + gated
     columns, turns = _division(widths, _TILE_HEIGHT // halves, multiprocessors)
 
-    depth = _DEPTH_STEP * _divided_up(k, _divided_up(k, knobs.depth) * _DEPTH_STEP)
+    # HBM gives longer runs faster, but the input of many rows leaves too little room for deep stages.
+    wanted = knobs.depth or (1024 if rows <= 4 else 512)
+    depth = _DEPTH_STEP * _divided_up(k, _divided_up(k, wanted) * _DEPTH_STEP)
     chunks = _divided_up(k, depth)
     pitch = 2 * depth + 16
     holds_input = has_room_for_norm(rows, k) or chunks * rows * pitch <= _INPUT_BYTES
