@@ -18,6 +18,7 @@ import functools
 import json
 import sys
 import time
+import warnings
 from typing import NamedTuple
 
 from contenders import hand_in, median_of_turns, run_all, wait_for_turn
@@ -301,6 +302,7 @@ def measure_pretrained(label, options):
 def measure(name, label, options):
     import torch
 
+    warnings.filterwarnings("error", "KernelArc runs")  # a fallback would be measured in our name
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     if name == PRETRAINED:

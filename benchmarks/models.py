@@ -18,6 +18,7 @@ import random
 import statistics
 import sys
 import time
+import warnings
 
 from contenders import hand_in, median_of_turns, run_all, wait_for_turn
 
@@ -111,6 +112,7 @@ def measure(name, settings, options):
         torch.get_device_module(options.device).synchronize()
         return (time.perf_counter() - began) / repeats / len(calls)
 
+    warnings.filterwarnings("error", "KernelArc runs")  # a fallback would be measured in our name
     torch.manual_seed(0)
     trains = name in TRAINING
     torch.set_grad_enabled(trains)
