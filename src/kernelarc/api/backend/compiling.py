@@ -33,10 +33,12 @@ from kernelarc.runtime.flags import readings
 from kernelarc.runtime.graphs import draws_random_numbers, unused_draws
 from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.runtime.inductor.options import safe_options
+from kernelarc.runtime.inductor.passes import AfterPatterns
 from kernelarc.runtime.retained_gradients import Feeders, feeders_of, refuse_partial_gradients
 from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.core import StopRecomputation, is_transformed
 from kernelarc.runtime.torch_compat.inductor import compile_lock, inductor
+from kernelarc.runtime.torch_compat.launchers import skip_autotuners
 
 _TRANSFORMED = "it was called with a tangent, or under torch.func"
 _OVERLAPPING = "an input that it updates overlaps another"
@@ -180,6 +182,7 @@ class CompiledGraph:
         feeders = feeders_of(_example_outputs(module))
         if graph.trains:
             guard_singular_outputs(module)
+        skip_autotuners(AfterPatterns)
         try:
             code = inductor.compile(module, list(inputs), safe_options(options.inductor))
         except dynamo.SIGNALS:
