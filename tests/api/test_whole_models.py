@@ -69,6 +69,14 @@ def test_a_model_is_one_graph_over_the_axes_that_are_named(searches, faster, tmp
     assert installed(model) == [""] and not package.fallbacks()
 
 
+@pytest.mark.parametrize(("lengths", "timed"), [((4, 5, 6, 7), 1), ((4, 5), 2), ((4, 6, 8), 3)])
+def test_a_size_that_grows_by_one_is_a_range(lengths, timed, searches, faster):
+    x = torch.randn(8, 6)
+    kernelarc.optimize_model(Layer().eval(), torch.no_grad()(lambda model: [model(x[:rows]) for rows in lengths]))
+    [(problem, _)] = searches
+    assert sum(workload.timed for workload in problem.workloads) == timed
+
+
 def test_modules_that_the_run_calls_itself_share_a_campaign_and_the_budget_follows_the_time(searches, faster):
     model = nn.ModuleList([Layer(), Layer(), Layer(power=2), nn.LayerNorm(6), nn.Linear(6, 6)]).eval()
     for module, pause in zip(model, (0.04, 0.04, 0.04, 0.04, 0), strict=True):

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ from kernelarc.runtime.gradients import tensors_in
 
 MAX_KINDS = 8
 MAX_SHAPES = 8
+_GROWING_SHAPES = 3  # that grow by one, as a cache does, are a range
+_Shapes = tuple[int, ...]  # the sizes of all tensors of a call
 
 
 class Calls:
@@ -26,7 +29,7 @@ class Calls:
         self.autocast: torch.dtype | None = None
         self.has_many_shapes = False
         self.obstacle = ""
-        self._kept: dict[str, dict[str, Call]] = {}  # by kind, and by shapes
+        self._kept: dict[str, dict[_Shapes, Call]] = {}  # by kind, and by shapes
 
     @property
     def examples(self) -> arguments.Calls:
@@ -44,12 +47,18 @@ class Calls:
             return
         self.is_grad_enabled |= torch.is_grad_enabled()
         kept = self._kept.setdefault(kind, {})
-        shapes = repr([tensor.shape for tensor in tensors_in(pytrees).values()])
+        shapes = tuple(size for tensor in tensors_in(pytrees).values() for size in tensor.shape)
         if shapes not in kept and len(kept) == MAX_SHAPES:  # the latest shows how far a cache grows
             kept.popitem()
             self.has_many_shapes = True
         if shapes not in kept or torch.is_grad_enabled():  # a reentrant checkpoint asks for gradients only later
             kept[shapes] = arguments.copied(call, arguments.fresh)
+        self.has_many_shapes |= _grow_by_one(list(kept)[-_GROWING_SHAPES:])
+
+
+def _grow_by_one(latest: list[_Shapes]) -> bool:
+    steps = {new - old for before, after in itertools.pairwise(latest) for old, new in zip(before, after, strict=True)}
+    return len(latest) == _GROWING_SHAPES and steps <= {0, 1}
 
 
 class Recording:
