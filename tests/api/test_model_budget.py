@@ -31,6 +31,11 @@ def test_a_campaign_pays_for_an_overrun_before_it_and_gains_from_an_early_end():
     assert seconds_for(200, spent=300) == 0
 
 
+def test_no_campaign_starts_with_less_time_than_its_trace_took():
+    assert settings_for(200, spent=160, trace=30).budget == 0
+    assert seconds_for(200, spent=160, trace=10) == 20
+
+
 def test_on_a_cpu_time_is_kept_back_for_the_baseline_and_for_libraries():
     assert seconds_for(200, is_cpu=True) == 140
     assert seconds_for(400, is_cpu=True, trace=8) == 290

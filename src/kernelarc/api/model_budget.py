@@ -25,6 +25,8 @@ class ModelBudget:
     def for_campaign(self, share: float, trace_seconds: float) -> Settings:
         """Returns the settings of a campaign that has just been traced, and gets this `share` of the time left."""
         seconds = max(self._deadline - time.monotonic(), 0.0) * share
+        if seconds < trace_seconds:  # a campaign takes longer than that to set itself up
+            return dataclasses.replace(self._settings, budget=0.0)
         if not self._is_cpu:
             # A package carries its kernels without libraries, which would take minutes to build.
             is_hurried = seconds < _GPU_BASELINE_SECONDS
