@@ -1,13 +1,15 @@
 """Runs each contender of a benchmark in a process of its own, with cold caches, so that first calls compare.
 
-Several compile side by side. They are then timed in turn, while the others are idle. A contender is the benchmark's
-own command with `--measure JSON`: it warms up, calls `wait_for_turn`, times itself and calls `hand_in`.
+Several compile side by side. They then take turns to time one round each, while the others are idle, so that all
+meet the same state of the machine. A contender is the benchmark's own command with `--measure JSON`: it warms up,
+times itself through `wait_for_turn` or `median_of_turns`, and calls `hand_in`.
 """
 
 import contextlib
 import functools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,14 @@ CACHES = ("KERNELARC_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 def wait_for_turn():
     print(READY, flush=True)
     sys.stdin.readline()
+
+
+def median_of_turns(time_a_round, rounds):
+    seconds = []
+    for _ in range(rounds):
+        wait_for_turn()
+        seconds.append(time_a_round())
+    return statistics.median(seconds)
 
 
 def hand_in(figures):
@@ -39,16 +49,24 @@ def start(name, settings, cache, cores):
     )
 
 
-def read_past(process, opening):
-    """Returns the rest of its next line that begins so, or None if it ends first."""
-    return next((line.removeprefix(opening) for line in process.stdout if line.startswith(opening)), None)
+def next_report(process):
+    """Returns READY, or its figures, or None if it ends first."""
+    for line in process.stdout:
+        if line.startswith(READY):
+            return READY
+        if line.startswith(FIGURES):
+            return json.loads(line.removeprefix(FIGURES))
+    return None
 
 
-def take_turn(process):
-    """Lets it time itself, and returns its figures, or None if it fails."""
-    print(file=process.stdin, flush=True)
-    figures = read_past(process, FIGURES)
-    return figures and json.loads(figures)
+def take_turns(processes):
+    """Returns the figures of each process, or None if it fails."""
+    reports = {key: next_report(process) for key, process in processes.items()}
+    while ready := [key for key, report in reports.items() if report == READY]:
+        for key in ready:
+            print(file=processes[key].stdin, flush=True)
+            reports[key] = next_report(processes[key])
+    return reports
 
 
 def run_all(contenders, jobs, describe, *, divides_cores=False):
@@ -65,10 +83,9 @@ def run_all(contenders, jobs, describe, *, divides_cores=False):
                 cache = stack.enter_context(tempfile.TemporaryDirectory())
                 own_cores = cores[place % shares :: shares]
                 processes[key] = stack.enter_context(start(key[0], contenders[key], cache, own_cores))
-            ready = [key for key, process in processes.items() if read_past(process, READY)]
-            for (name, label), process in processes.items():
-                found = results[name, label] = take_turn(process) if (name, label) in ready else None
-                print(f"{name:13} {label:21} {describe(found) if found else 'failed'}", flush=True)
+            for (name, label), found in take_turns(processes).items():
+                results[name, label] = found
+                print(f"{name:15} {label:21} {describe(found) if found else 'failed'}", flush=True)
             for process in processes.values():  # so that they end side by side
                 process.stdin.close()
     return results
