@@ -74,7 +74,7 @@ class ByGraph(frames.Tracer):
         self.call.miss = f"Dynamo cannot trace it ({described(error)})"
 
     def compile(self, module: torch.fx.GraphModule) -> Callable[..., Any]:
-        add_missing_guards()
+        add_missing_guards(module)
         code = dynamo.traced_code()[0]
         self._compiled.add(code)
 
