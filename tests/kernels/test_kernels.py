@@ -10,7 +10,8 @@ from kernelarc.device import cublaslt_search
 from kernelarc.kernels.attention import blocked
 from kernelarc.kernels.gemm import hopper, triton_gemm
 from kernelarc.runtime.cuda import cublaslt
-from kernelarc.runtime.cuda.cuda_graph import _Capture, graphed
+from kernelarc.runtime.cuda.capture import Capture
+from kernelarc.runtime.cuda.cuda_graph import graphed
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -125,7 +126,7 @@ def test_a_graph_follows_inputs_that_move_or_change_and_keeps_no_copy_of_them(fu
     torch.testing.assert_close(replay(*draws[2]), function(*draws[2]))
     misaligned = torch.randn(2048 * 2048 + 1, device="cuda", dtype=torch.bfloat16)[1:].view(2048, 2048)
     torch.testing.assert_close(replay(misaligned, *draws[0][1:]), function(misaligned.clone(), *draws[0][1:]))
-    assert list(_Capture(function, draws[0], written=[], weights=set()).copies) == [2]
+    assert list(Capture(function, draws[0], written=[], weights=set()).copies) == [2]
 
 
 @pytest.mark.gpu
@@ -164,7 +165,7 @@ def test_an_input_whose_address_a_kernel_hides_is_copied_and_the_others_are_not(
     replay = graphed(function)
     draws = [torch.randn(5, 64, device="cuda").unbind() for _ in range(3)]
     torch.testing.assert_close([replay(*inputs) for inputs in draws], [function(*inputs) for inputs in draws])
-    assert list(_Capture(function, draws[0], written=[], weights=set()).copies) == [3]
+    assert list(Capture(function, draws[0], written=[], weights=set()).copies) == [3]
 
 
 @triton.jit(do_not_specialize=["quarter"])
@@ -201,5 +202,5 @@ def test_a_graph_updates_the_caller_s_inputs_once_a_call(is_relocated):
             found = replay(*inputs)
         torch.testing.assert_close([found, inputs], [expected, copies])
         assert found[1] is inputs[4]
-    capture = _Capture(step, draw(), written=[1, 2, 3, 4], weights=set())
+    capture = Capture(step, draw(), written=[1, 2, 3, 4], weights=set())
     assert list(capture.copies) == ([0] if not is_relocated else []) + [3]

@@ -5,10 +5,13 @@ import threading
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from kernelarc.device.target import described_target
 from kernelarc.kernels.gemm import hopper
-from kernelarc.runtime.cuda.cuda_graph import _Capture, graphed, graphed_with_state
+from kernelarc.runtime.cuda.capture import Capture
+from kernelarc.runtime.cuda.cuda_graph import graphed, graphed_with_state
 from kernelarc.runtime.dispatch.copies import Copier
 from kernelarc.runtime.dispatch.tree import strided_copy
 from tests.support.planning import plan
@@ -46,7 +49,7 @@ def test_a_large_output_is_written_where_the_caller_gets_it(product, columns):
     replay = graphed(function)
     outputs = [replay(x, weight) for x in draws]  # all queued before any has run
     torch.testing.assert_close(outputs, [function(x, weight) for x in draws], rtol=0, atol=0)
-    assert _Capture(function, (draws[0], weight), written=[], weights=set()).moved_outputs
+    assert Capture(function, (draws[0], weight), written=[], weights=set()).moved_outputs
     logits, _, again = outputs[0]
     assert logits is again
     assert not logits.new_empty(0).set_(logits.untyped_storage())[logits.numel() :].any()
@@ -82,6 +85,29 @@ def test_a_capture_that_knows_the_state_copies_no_weight():
         torch.testing.assert_close(outputs, [x * table[:64], 2 * x * table[:64]])
         assert weights["count"] == 2
     assert torch.cuda.max_memory_allocated() - before < table.nbytes / 2
+
+
+@triton.jit(do_not_specialize=["eighth"])
+def _read_hidden(eighth, found):
+    tl.store(found, tl.load((eighth * 8).to(tl.pointer_type(tl.int64))))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("start", "copied"), [(5, [1]), (0, [0, 1])])
+def test_a_counter_is_updated_in_place_once_a_trial_can_show_that_no_kernel_hides_it(start, copied):
+    def step(count, hidden):
+        _read_hidden[1,](hidden.data_ptr() // 8, found := torch.empty_like(hidden))
+        hidden.add_(1)
+        return count.add_(1) * 100 + found
+
+    def counters(*values):
+        return [torch.tensor(value, device="cuda") for value in values]
+
+    capture = Capture(step, tuple(counters(start, start)), written=[0, 1], weights=set())
+    assert list(capture.copies) == copied
+    for given in (counters(1, 7), torch.tensor([1, 7], device="cuda").unbind()):
+        assert [capture(given).item() for _ in range(2)] == [207, 308]
+        assert [counter.item() for counter in given] == [3, 9]
 
 
 @pytest.mark.gpu

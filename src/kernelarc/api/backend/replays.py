@@ -17,7 +17,7 @@ from kernelarc.capture.graph import DynamoGraph
 from kernelarc.problem.errors import one_line
 from kernelarc.runtime.cuda.streams import stream_beside
 from kernelarc.runtime.dispatch.copies import Results
-from kernelarc.runtime.dispatch.tree import distinct_elements, picker, reach
+from kernelarc.runtime.dispatch.tree import addresses_of, distinct_elements, picker, reach
 from kernelarc.runtime.torch_compat import pools
 from kernelarc.runtime.torch_compat.core import compiling_forbidden
 from kernelarc.runtime.torch_compat.streams import current_raw_stream
@@ -181,7 +181,7 @@ class Replays:
         if torch.cuda.is_current_stream_capturing():
             with compiling_forbidden():
                 return self._code(*inputs)
-        addresses = tuple(map(Tensor.data_ptr, self._resident_in(inputs)))
+        addresses = addresses_of(self._resident_in(inputs))
         if addresses != self._addresses:  # so that keys share one tuple
             self._addresses = addresses
         else:

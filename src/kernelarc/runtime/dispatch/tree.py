@@ -48,6 +48,10 @@ def picker(places: Sequence[Any]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     return lambda items: tuple([items[place] for place in places])
 
 
+def addresses_of(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    return tuple(map(torch.Tensor.data_ptr, tensors))
+
+
 def reach(tensor: torch.Tensor) -> int:
     if tensor.is_contiguous():
         return tensor.nbytes
