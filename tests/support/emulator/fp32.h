@@ -104,7 +104,7 @@ inline unsigned as_bf16(float first, float second) {
 
 inline unsigned half_at(Address place) { return *reinterpret_cast<unsigned short*>(shared_bytes + place); }
 
-template <bool TRANSPOSED> void load_fragment(unsigned (&blocks)[4], Address row) {
+template <bool TRANSPOSED> void load_blocks(unsigned (&blocks)[4], Address row) {
     const unsigned* rows = emulator::exchange(row);
     const int line = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
     for (int block = 0; block < 4; ++block, rows += 8) {

@@ -15,6 +15,9 @@ constexpr unsigned WARP = -1;
 enum Activation { none, relu, silu };
 enum Type { bf16, f16 };
 
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
@@ -27,7 +30,7 @@ inline void sync_threads(int count) { named_barrier(1, count); }
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 inline void prefetch(const void*) {}
-inline void prefetch_bytes(const void*, int) {}
+inline void prefetch_range(const void*, int) {}
 
 inline uint4 load_global(const void* place) { return *static_cast<const uint4*>(place); }
 inline void store_global(void* place, uint4 four) { *static_cast<uint4*>(place) = four; }
@@ -91,7 +94,7 @@ struct Copies {
 inline std::map<emulator::Fiber*, Copies> copies;
 
 inline void copy_unit(Address to, const void* from, bool) { copies[emulator::current].open.push_back({to, from}); }
-inline void end_copy_group() { copies[emulator::current].groups.push_back(std::move(copies[emulator::current].open)); }
+inline void commit_copies() { copies[emulator::current].groups.push_back(std::move(copies[emulator::current].open)); }
 
 template <int STILL_RUNNING> void await_copy_groups() {
     for (auto& groups = copies[emulator::current].groups; groups.size() > STILL_RUNNING; groups.pop_front())
@@ -100,15 +103,16 @@ template <int STILL_RUNNING> void await_copy_groups() {
 
 // The tensor cores.
 
-inline void load_fragments(unsigned (&four)[4], Address row) {
+inline void load_blocks(unsigned (&four)[4], Address row) {
     const unsigned* rows = emulator::exchange(row);
     const int lane = threadIdx.x % 32;
     for (int at = 0; at < 4; ++at) std::memcpy(four + at, shared_bytes + rows[8 * at + lane / 4] + lane % 4 * 4, 4);
 }
 
-inline void multiply_fragments(float (&sums)[4], const unsigned* left, const unsigned* right) {
+inline void add_product(float (&sums)[4], uint4 left, uint2 right) {
+    const unsigned own[6] = {left.x, left.y, left.z, left.w, right.x, right.y};
     unsigned words[6][32];
-    for (int at = 0; at < 6; ++at) std::copy_n(emulator::exchange(at < 4 ? left[at] : right[at - 4]), 32, words[at]);
+    for (int at = 0; at < 6; ++at) std::copy_n(emulator::exchange(own[at]), 32, words[at]);
     const int lane = threadIdx.x % 32;
     for (int at = 0; at < 4; ++at)
         for (int pair = 0; pair < 8; ++pair) {

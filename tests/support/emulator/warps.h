@@ -66,7 +66,7 @@ inline int uniform(int value) { return value; }
 inline void prefetch_range(const void* start, int bytes) { assert(bytes > 0 && (size_t(start) | bytes) % 16 == 0); }
 inline float power_of_two(float x) { return std::exp2(x); }
 
-inline float widened(Pair pair) { return IS_BF16 ? std::bit_cast<float>(pair << 16) : emulator::widen(pair); }
+inline float first_of(Pair pair) { return IS_BF16 ? std::bit_cast<float>(pair << 16) : emulator::widen(pair); }
 
 inline Pair rounded(float first, float second) {
     const auto narrow = [](float number) {
@@ -76,8 +76,8 @@ inline Pair rounded(float first, float second) {
     return IS_BF16 ? narrow(first) | narrow(second) << 16 : to_halves(first, second);
 }
 
-inline Pair product_of(Pair a, Pair b) { return rounded(widened(a) * widened(b), widened(a >> 16) * widened(b >> 16)); }
-inline Pair sum_of(Pair a, Pair b) { return rounded(widened(a) + widened(b), widened(a >> 16) + widened(b >> 16)); }
+inline Pair times(Pair a, Pair b) { return rounded(first_of(a) * first_of(b), first_of(a >> 16) * first_of(b >> 16)); }
+inline Pair plus(Pair a, Pair b) { return rounded(first_of(a) + first_of(b), first_of(a >> 16) + first_of(b >> 16)); }
 
 inline float largest_in_quad(float value) {
     for (int other : {1, 2}) value = std::fmax(value, __shfl_xor_sync(WARP, value, other));
@@ -116,18 +116,16 @@ void await_copy_groups() {
 
 // Tensor cores.
 
-inline void load_blocks(unsigned (&blocks)[4], Address row) {
-    const unsigned* rows = emulator::exchange(row);
-    const int lane = threadIdx.x % 32;
-    for (int i = 0; i < 4; ++i) std::memcpy(blocks + i, shared_memory() + rows[8 * i + lane / 4] + lane % 4 * 4, 4);
-}
-
-inline void load_transposed_blocks(unsigned (&blocks)[4], Address row) {
+template <bool TRANSPOSED = false> void load_blocks(unsigned (&blocks)[4], Address row) {
     const unsigned* rows = emulator::exchange(row);
     const int lane = threadIdx.x % 32;
     char* numbers = reinterpret_cast<char*>(blocks);
-    for (int i = 0; i < 8; ++i)
-        std::memcpy(numbers + 2 * i, shared_memory() + rows[i / 2 * 8 + lane % 4 * 2 + i % 2] + lane / 4 * 2, 2);
+    for (int i = 0; i < 8; ++i) {
+        const unsigned* block = rows + i / 2 * 8;
+        const int line = lane / 4, term = lane % 4 * 2 + i % 2;
+        const Address place = TRANSPOSED ? block[term] + 2 * line : block[line] + 2 * term;
+        std::memcpy(numbers + 2 * i, shared_memory() + place, 2);
+    }
 }
 
 inline void add_product(float (&sums)[4], uint4 a, uint2 b) {
@@ -143,7 +141,7 @@ inline void add_product(float (&sums)[4], uint4 a, uint2 b) {
         for (int k = 0; k < 16; ++k) {
             const Pair of_row = left[lane / 4 * 4 + k % 8 / 2][i / 2 + k / 8 * 2];
             const Pair of_column = right[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2][k / 8];
-            sums[i] += widened(of_row >> k % 2 * 16) * widened(of_column >> k % 2 * 16);
+            sums[i] += first_of(of_row >> k % 2 * 16) * first_of(of_column >> k % 2 * 16);
         }
 }
 

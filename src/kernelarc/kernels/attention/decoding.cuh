@@ -196,7 +196,7 @@ template <typename Cache> struct Stream {
             const uint2 weights = weigh(products, key);
             const Address values = await_tile(stage, 1, key);
             UNROLL for (int slice = 0; slice < SLICES; ++slice) {
-                load_transposed_blocks(blocks, values + 32 * slice);
+                load_blocks<true>(blocks, values + 32 * slice);
                 add_product(sums[slice], {blocks[0], blocks[1], blocks[2], blocks[3]}, weights);
             }
             reuse_tile(stage, 1, key, place);

@@ -64,7 +64,7 @@ struct DenseCache {
         if (MASK == FILLS) return mask.entries[i] ? score : step.mask.fill;
         const float added = step.mask.number(mask.entries[i]);
         // In 16 bits, a large mask swallows the score.
-        return ROUNDS && added != 0 ? widened(rounded(score + added, 0)) : score + added;
+        return ROUNDS && added != 0 ? first_of(rounded(score + added, 0)) : score + added;
     }
 
     DEVICE void append() const {

@@ -24,7 +24,7 @@ constexpr int TURNS = (NEW_ROWS * LANES + THREADS - 1) / THREADS;
 struct alignas(16) Unit {
     Pair pairs[4];
 
-    DEVICE float number(int i) const { return widened(pairs[i / 2] >> i % 2 * 16); }
+    DEVICE float number(int i) const { return first_of(pairs[i / 2] >> i % 2 * 16); }
 };
 
 DEVICE Unit read_unit(const uint4* place) {
@@ -76,7 +76,7 @@ struct NewUnit {
         Unit result;
         UNROLL for (int i = 0; i < 4; ++i) {
             const Pair pair = rounded(scaled(2 * i), scaled(2 * i + 1));
-            result.pairs[i] = NORM_ROUNDS ? product_of(pair, weight.pairs[i]) : pair;
+            result.pairs[i] = NORM_ROUNDS ? times(pair, weight.pairs[i]) : pair;
         }
         return result;
     }
@@ -87,7 +87,7 @@ struct NewUnit {
         const int partner = (own_lane() + (is_first ? ROTATED / 16 : 32 - ROTATED / 16)) % 32;
         UNROLL for (int i = 0; i < 4; ++i) {
             const Pair other = __shfl_sync(WARP, unit.pairs[i], partner) ^ (is_first ? 0x80008000 : 0);
-            const Pair turned = sum_of(product_of(unit.pairs[i], cos.pairs[i]), product_of(other, sin.pairs[i]));
+            const Pair turned = plus(times(unit.pairs[i], cos.pairs[i]), times(other, sin.pairs[i]));
             if (copied_unit() < ROTATED / 8) unit.pairs[i] = turned;
         }
         return unit;

@@ -18,7 +18,7 @@ struct GivenMask {
     DEVICE const Entry* at(int row, int head) const { return start + row * batch_stride + head * head_stride; }
 
     DEVICE float number(unsigned entry) const {
-        if (MASK == HALVES) return widened(entry);
+        if (MASK == HALVES) return first_of(entry);
         if (MASK == FLOATS) return __int_as_float(entry);
         return entry ? 0 : fill;
     }

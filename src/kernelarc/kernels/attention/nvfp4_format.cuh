@@ -16,8 +16,6 @@ DEVICE float as_bf16(float x) { return __uint_as_float(rounded(0, x)); }
         asm(instruction ".bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));                                                     \
         return a;                                                                                                      \
     }
-PAIRWISE(plus, "add.rn")
-PAIRWISE(times, "mul.rn")
 PAIRWISE(larger, "max.NaN")
 PAIRWISE(clamped, "min.xorsign.abs")
 
@@ -51,8 +49,7 @@ template <int FRACTION_BITS> DEVICE float nearest(float x, float least_normal) {
 
 // What __frcp_rn does away from the ends of FP32's range. Zero, which would take its slow path, gives NaN.
 DEVICE float reciprocal_of_normal(float x) {
-    float near;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(near) : "f"(x));
+    const float near = reciprocal(x);
     return fmaf(near, -fmaf(x, near, -1), near);
 }
 

@@ -70,7 +70,7 @@ struct Heads {
             UNROLL for (int at = 0; at < 4 * V_LOADS; ++at) place(at) = four(at);
             place(4 * V_LOADS) = {peak, total};
         }
-        asm volatile("bar.sync %0, 64;" ::"r"(owner + 1) : "memory");
+        sync_at(owner + 1, 64);
         if (is_second) return;
         const float own_peak = peak, other_peak = place(4 * V_LOADS).x;
         peak = fmaxf(own_peak, other_peak);

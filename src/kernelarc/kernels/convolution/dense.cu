@@ -125,8 +125,7 @@ DEVICE void store_rows(const TensorMap& map, int column, int row, Address from) 
 DEVICE void prefetch_weights(const Arguments& given) {
     const int share = (given.prefetched_bytes / 16 + gridDim.x - 1) / gridDim.x * 16, first = blockIdx.x * share;
     if (first < given.prefetched_bytes)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
-                     ::"l"(given.weights + first), "r"(min(share, given.prefetched_bytes - first)));
+        prefetch_range(given.weights + first, min(share, given.prefetched_bytes - first));
 }
 
 DEVICE void produce(const Arguments& given) {
@@ -215,7 +214,7 @@ class Gatherer {
             store_shared(tile + swizzled(row, 4 * half + unit), pairs);
         }
         show_to_engines();
-        asm volatile("bar.sync %0, 128;" ::"r"(2 + threadIdx.x / 128) : "memory");
+        sync_at(2 + threadIdx.x / 128, 128);
     }
 
   private:

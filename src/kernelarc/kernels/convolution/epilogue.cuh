@@ -4,7 +4,7 @@
 // BIAS, MEAN, VARIANCE, SCALE and SHIFT.
 #pragma once
 #define GATED 0
-#include "../gemm/pairs.cuh"
+#include "../gemm/activations.cuh"
 
 using Element = unsigned short;
 

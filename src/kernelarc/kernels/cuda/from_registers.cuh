@@ -4,29 +4,7 @@
 // A thread holds rows lane / 4 and 8 further of its warp's 16. Of the sums it has, for each 8 columns, two columns of
 // the first row and then two of the second.
 #pragma once
-#include "ptx.cuh"
-
-using Pair = unsigned;  // of 16-bit numbers
-
-DEVICE Pair rounded(float first, float second) {
-    Pair pair;
-    asm("cvt.rn." TEXT(TYPE) "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-    return pair;
-}
-
-// The first numbers of two pairs, or their second ones.
-DEVICE Pair halves(Pair a, Pair b, bool second) { return __byte_perm(a, b, second ? 0x7632 : 0x5410); }
-
-// Four neighbouring lanes share a row.
-DEVICE float largest_in_quad(float value) {
-    UNROLL for (int other = 1; other < 4; other *= 2) value = fmaxf(value, __shfl_xor_sync(WARP, value, other));
-    return value;
-}
-
-DEVICE float sum_in_quad(float value) {
-    UNROLL for (int other = 1; other < 4; other *= 2) value += __shfl_xor_sync(WARP, value, other);
-    return value;
-}
+#include "warps.cuh"
 
 // The instruction lists every register. The first eight columns' are operands 6 to 9.
 #define SUMS_64(F)                                                                                                     \
@@ -54,13 +32,6 @@ DEVICE void multiply(float (&sums)[COUNT], Pair (&a)[4], unsigned long long b, i
     else PRODUCT(128, 0);
 }
 
-// Keeps the compiler from moving what reads or writes these registers across a wait or a fence.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
-template <typename T, int COUNT> DEVICE void pin(T (&values)[COUNT]) {
-    UNROLL for (int i = 0; i < COUNT; ++i) pin(values[i]);
-}
-
 // The right operand lies in rows of 128 bytes. In each, the 16-byte unit u is at u ^ (row % 8).
 DEVICE Address swizzled(int row, int unit) { return row * 128 + (unit ^ row % 8) * 16; }
 
@@ -76,15 +47,4 @@ DEVICE void queue_product(float (&sums)[COUNT], Pair (&left)[SLICES][4], Address
         multiply<TRANSPOSED>(sums, left[slice], described + offset / 16, slice || adds);
     }
     commit_products();
-}
-
-// Four blocks of 8 rows by 16 bytes, whose rows the lanes name in turn. A thread gets 4 bytes of each block.
-DEVICE void load_blocks(unsigned (&blocks)[4], Address row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3]) : "r"(row) : "memory");
-}
-
-DEVICE void store_blocks(Address row, const unsigned (&blocks)[4]) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
-                 ::"r"(blocks[0]), "r"(blocks[1]), "r"(blocks[2]), "r"(blocks[3]), "r"(row) : "memory");
 }

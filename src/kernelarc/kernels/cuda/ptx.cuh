@@ -25,6 +25,20 @@ DEVICE Address in_block(int rank, Address own) {
 // Tells the compiler that a warp's lanes agree on it.
 DEVICE int uniform(int value) { return __shfl_sync(WARP, value, 0); }
 
+// Keeps the compiler from moving what reads or writes these registers across a wait or a fence.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <typename T, int COUNT> DEVICE void pin(T (&values)[COUNT]) {
+    UNROLL for (int i = 0; i < COUNT; ++i) pin(values[i]);
+}
+
+// Has the compiler work it out here, and not where it is used.
+template <typename T> DEVICE T* settled(T* pointer) {
+    asm volatile("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
 DEVICE bool is_elected() {
     unsigned elected;
     asm volatile("{ .reg .pred one; elect.sync _|one, -1; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
@@ -59,7 +73,15 @@ DEVICE void await(Address barrier, int parity) {
                  ::"r"(barrier), "r"(parity) : "memory");
 }
 
-DEVICE void sync_threads(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
+DEVICE void sync_at(int barrier, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+DEVICE void pass_by(int barrier, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+DEVICE void sync_threads(int count) { sync_at(1, count); }
 
 // Sixteen bytes, without waiting. Zeros take the place of what does not exist, which is not read.
 DEVICE void copy_unit(Address to, const void* from, bool exists) {
@@ -72,6 +94,13 @@ DEVICE void arrive_when_copied(Address barrier) {
 }
 
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A thread's copies since its last commit make one group.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_RUNNING> DEVICE void await_copy_groups() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory");
+}
 
 // Between threads' writes to shared memory, and the tensor cores' or the copy engine's reads.
 DEVICE void show_to_engines() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -119,6 +148,11 @@ DEVICE void load_bytes(Address to, const void* from, int bytes, Address barrier)
 
 DEVICE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
+// Into L2. The address and the size are multiples of 16.
+DEVICE void prefetch_range(const void* start, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
+}
+
 DEVICE void store_global(void* place, uint4 four) {
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                  ::"l"(place), "r"(four.x), "r"(four.y), "r"(four.z), "r"(four.w));
@@ -146,6 +180,38 @@ DEVICE float4 load_from(int rank, Address place) {
     asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                  : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w) : "r"(in_block(rank, place)));
     return four;
+}
+
+// To a block of the cluster, whose barrier counts the bytes.
+DEVICE void send_to(int rank, Address place, float4 four, Address barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+                 ::"r"(in_block(rank, place)), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w),
+                   "r"(in_block(rank, barrier)) : "memory");
+}
+
+DEVICE void send_to(int rank, Address place, float2 two, Address barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+                 ::"r"(in_block(rank, place)), "f"(two.x), "f"(two.y), "r"(in_block(rank, barrier)) : "memory");
+}
+
+// Four blocks of 8 rows by 16 bytes, whose rows the lanes name in turn. A thread gets 4 bytes of each block.
+template <bool TRANSPOSED = false> DEVICE void load_blocks(unsigned (&blocks)[4], Address row) {
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3]) : "r"(row) : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3]) : "r"(row) : "memory");
+}
+
+DEVICE void store_blocks(Address row, const unsigned (&blocks)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+                 ::"r"(blocks[0]), "r"(blocks[1]), "r"(blocks[2]), "r"(blocks[3]), "r"(row) : "memory");
+}
+
+DEVICE float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
 }
 
 DEVICE float power_of_two(float x) {

@@ -4,7 +4,7 @@
 // stores. So the first HELD chunks of a finished tile are only rounded, into half as many registers, and leave one at
 // a time during the next tile's products. The residual arrives meanwhile, in the registers that each chunk vacates.
 #pragma once
-#include "pairs.cuh"
+#include "activations.cuh"
 #include "shape.cuh"
 
 // A chunk is a warp's 16 rows of a slab, by four units. A unit is 8 columns: 16 bytes of a row.

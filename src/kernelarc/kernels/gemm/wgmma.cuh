@@ -10,8 +10,3 @@ template <bool TRANSPOSED> DEVICE unsigned long long describe(Address tile, int 
     constexpr unsigned across = (TRANSPOSED ? BLOCK_K * ROW_BYTES / 16 : 1) << 16;
     return swizzle | block | (across + (tile & 0x3ffff) / 16 + slice * (TRANSPOSED ? 16 * ROW_BYTES : 32) / 16);
 }
-
-// Keeps the compiler from reading the sums before the wait that precedes this.
-DEVICE void pin(Sums& sums) {
-    UNROLL for (auto& slab : sums) UNROLL for (float& sum : slab) asm volatile("" : "+f"(sum)::"memory");
-}

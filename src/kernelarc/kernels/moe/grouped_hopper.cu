@@ -8,7 +8,7 @@
 #define MMA_N 16
 #define B_TRANSPOSED 0
 #include "../cuda/products.cuh"
-#include "../gemm/pairs.cuh"
+#include "../gemm/activations.cuh"
 
 constexpr int BLOCK_K = 64, ROW_BYTES = 128, SLAB_BYTES = 64 * ROW_BYTES;
 constexpr int CONSUMERS = 128 * GROUPS;
@@ -181,12 +181,7 @@ template <int WIDTH> DEVICE void add_product(float* sums, unsigned long long a, 
 
 template <int WIDTH> using Sums = float[2][WIDTH / 2];
 
-// Keeps the compiler from moving what reads or writes the sums across a wait.
-template <int WIDTH> DEVICE void pin(Sums<WIDTH>& sums) {
-    UNROLL for (auto& slab : sums) UNROLL for (float& sum : slab) asm volatile("" : "+f"(sum)::"memory");
-}
-
-DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
+DEVICE void sync_group(int group) { sync_at(group + 1, 128); }
 
 // A lane has two neighbouring rows of the result in each 8, for two features that lie 8 apart. Eight lanes fill a
 // sector with FP32, so that is stored as it lies.
@@ -245,7 +240,7 @@ template <int WIDTH> DEVICE void compute(const Arguments& given, const Tile& til
     UNROLL for (int i = 0; !WIDE && 128 * i < WIDTH; ++i)
         rows[i] = row_at(given, tile, 128 * i + threadIdx.x % 8 * 16 + threadIdx.x % 128 / 8);
     Sums<WIDTH> sums = {};
-    pin<WIDTH>(sums);
+    pin(sums);
     Address in_use = 0;
     // One step's products are queued before the last one's are awaited, so the tensor cores never run dry.
     _Pragma("unroll 1") for (int step = 0; step < tile.steps; ++step, ring.advance()) {
@@ -266,7 +261,7 @@ template <int WIDTH> DEVICE void compute(const Arguments& given, const Tile& til
         in_use = ring.empty();
     }
     await_products<0>();
-    pin<WIDTH>(sums);
+    pin(sums);
     if (tile.steps > 0 && threadIdx.x % 32 == 0) arrive(in_use);
     if constexpr (WIDE) store_wide<WIDTH>(given, tile, sums, group);
     else store_narrow<WIDTH>(given, tile, sums, group, rows);

@@ -105,7 +105,7 @@ struct Stage {
 DEVICE void prefetch_stages(const Arguments& given, int first, int end) {
     _Pragma("unroll 1") for (int step = first; step < end; ++step) {
         const Stage stage(given, step);
-        stage.for_each_row(given, [&](int, const Element* from) { prefetch_bytes(from, stage.row_bytes()); });
+        stage.for_each_row(given, [&](int, const Element* from) { prefetch_range(from, stage.row_bytes()); });
     }
 }
 
@@ -135,7 +135,7 @@ DEVICE void copy_input(const Arguments& given, int step) {
             copy_unit(address_of(&shared().input[slot_at(step)][row][2 * at]),
                       given.input.a + row * K + chunk * DEPTH + at, true);
     }
-    end_copy_group();
+    commit_copies();
 }
 
 // Every block normalises the input for itself, which is quicker than a launch that does it once.
@@ -161,17 +161,20 @@ DEVICE void add_chunk(const Arguments& given, Sums (&sums)[TILES], Ring& ring, i
     unsigned input[OCTETS][SLICE / 32][4];
     UNROLL for (int octet = 0; octet < OCTETS; ++octet) UNROLL for (int at = 0; at < SLICE / 32; ++at) {
         const char* row = shared().input[slot_at(step)][min(8 * octet + lane % 8, given.rows - 1)];
-        load_fragments(input[octet][at], address_of(row + 2 * (first + 32 * at + lane / 8 * 8)));
+        load_blocks(input[octet][at], address_of(row + 2 * (first + 32 * at + lane / 8 * 8)));
     }
     const int row = GATED ? lane / 8 % 2 * COLUMNS + min(lane % 8, COLUMNS - 1) : min(lane % 16, COLUMNS - 1);
     UNROLL for (int tile = 0; tile < TILES; ++tile, ring.advance()) {
         await(ring.full(), ring.parity);
         unsigned weights[SLICE / 16][4];
         UNROLL for (int at = 0; at < SLICE / 16; ++at)
-            load_fragments(weights[at], ring.row(row) + 2 * (first + 16 * at + lane / 16 * 8));
+            load_blocks(weights[at], ring.row(row) + 2 * (first + 16 * at + lane / 16 * 8));
         UNROLL for (int at = 0; at < SLICE / 16; ++at) UNROLL for (int octet = 0; octet < OCTETS; ++octet)
-            if (K % DEPTH == 0 || first + 16 * at < length)
-                multiply_fragments(sums[tile][octet][at % 2], weights[at], input[octet][at / 2] + at % 2 * 2);
+            if (K % DEPTH == 0 || first + 16 * at < length) {
+                const unsigned* left = weights[at];
+                const unsigned* right = input[octet][at / 2] + at % 2 * 2;
+                add_product(sums[tile][octet][at % 2], {left[0], left[1], left[2], left[3]}, {right[0], right[1]});
+            }
         arrive(ring.empty());  // by every lane: racecheck does not follow one lane that speaks for its warp
     }
     if constexpr (!HOLDS_INPUT) copy_input(given, step + SLOTS);

@@ -124,7 +124,7 @@ template <int TRAITS> class Normaliser {
 // A layer's vectors have left L2 since the last step. This is safe while earlier kernels run.
 DEVICE void prefetch_vectors(const Input& input) {
     const auto fetch = [](bool exists, const Element* vector) {
-        if (exists && threadIdx.x == 0) prefetch_bytes(vector, 2 * K);
+        if (exists && threadIdx.x == 0) prefetch_range(vector, 2 * K);
     };
     fetch(NORM & has_weight, input.outer.weight);
     fetch(NORM & has_bias, input.outer.bias);

@@ -3,14 +3,6 @@
 #ifndef EMULATED
 #include "../../cuda/ptx.cuh"
 
-DEVICE void sync_at(int barrier, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-DEVICE void pass_by(int barrier, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 // Without waiting. Only the first `bytes` are read, and zeros take the place of the rest.
 template <int SIZE> DEVICE void copy_some(Address to, const void* from, int bytes) {
     if constexpr (SIZE == 16)
@@ -39,16 +31,6 @@ DEVICE float2 from_f16(unsigned pair) {
     return wide;
 }
 
-// Four blocks of 8 rows by 16 bytes, whose rows the lanes name in turn. A thread gets 4 bytes of each block.
-template <bool TRANSPOSED> DEVICE void load_fragment(unsigned (&blocks)[4], Address row) {
-    if constexpr (TRANSPOSED)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3]) : "r"(row) : "memory");
-    else
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3]) : "r"(row) : "memory");
-}
-
 #ifdef BLOCK_N
 // The instruction lists every register. The first eight columns' are operands 6 to 9.
 #define SUMS_16(F) F(10, 11, 12, 13)
@@ -74,13 +56,6 @@ DEVICE void multiply_fragment(float (&sums)[BLOCK_N / 2], unsigned (&a)[4], unsi
                    SUM_OPERANDS(6, 7, 8, 9) SUMS(BLOCK_N, SUM_OPERANDS));
 }
 #endif
-
-// Keeps the compiler from moving what reads or writes these registers across a wait or a fence.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
-template <class T, int COUNT> DEVICE void pin(T (&values)[COUNT]) {
-    UNROLL for (int i = 0; i < COUNT; ++i) pin(values[i]);
-}
 #endif
 
 template <class T> DEVICE T& shared(unsigned offset) { return *reinterpret_cast<T*>(shared_bytes + offset); }

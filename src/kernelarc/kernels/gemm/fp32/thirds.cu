@@ -260,7 +260,7 @@ DEVICE void load_a(Fragments& fragments, unsigned place) {
         if constexpr (A_SIZE == 2) {
             const unsigned row = threadIdx.x / 32 * 16 + lane / 8 % 2 * 8, term = 16 * slice + lane / 16 * 8;
             const unsigned line = A_TRANSPOSED ? A::place(term + lane % 8, row) : A::place(row + lane % 8, term);
-            load_fragment<A_TRANSPOSED>(fragments[slice][0], shared_memory() + place + line);
+            load_blocks<A_TRANSPOSED>(fragments[slice][0], shared_memory() + place + line);
         } else {
             UNROLL for (int at = 0; at < 4; ++at) {
                 const unsigned down = at % 2 * 8, term = 16 * slice + at / 2 * 8;

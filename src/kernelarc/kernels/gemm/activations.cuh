@@ -1,46 +1,8 @@
-// Arithmetic on two 16-bit numbers in one register. Each result is rounded, as each of PyTorch's operators rounds.
+// The activations of an epilogue. The macros ACTIVATION and GATED choose one.
 #pragma once
-#include "../cuda/ptx.cuh"
+#include "../cuda/pairs.cuh"
 
-using Pair = unsigned;
 enum Activation { none, relu, relu6, hardswish, gelu, gelu_tanh, quick_gelu, silu };
-
-DEVICE Pair rounded(float first, float second) {
-    Pair pair;
-    asm("cvt.rn." TEXT(TYPE) "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-    return pair;
-}
-
-DEVICE float2 widened(Pair pair) {
-    float2 wide;
-    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32." TEXT(TYPE) " %0, a; cvt.f32." TEXT(TYPE) " %1, b; }"
-        : "=f"(wide.x), "=f"(wide.y) : "r"(pair));
-    return wide;
-}
-
-DEVICE Pair plus(Pair a, Pair b) {
-    asm("add.rn." TEXT(TYPE) "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-}
-
-DEVICE Pair times(Pair a, Pair b) {
-    asm("mul.rn." TEXT(TYPE) "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-}
-
-DEVICE Pair times_number(Pair pair, float factor) {
-    const float2 wide = widened(pair);
-    return rounded(wide.x * factor, wide.y * factor);
-}
-
-template <class Step> DEVICE uint4 each_pair(Step step, uint4 a, uint4 b) {
-    return {step(a.x, b.x), step(a.y, b.y), step(a.z, b.z), step(a.w, b.w)};
-}
-
-DEVICE float reciprocal(float x) {
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
 
 DEVICE float times_sigmoid(float x, float of) { return x * reciprocal(1 + power_of_two(-1.44269504f * of)); }
 
