@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from kernelarc.agents.space import MOVES
 from kernelarc.compiler.forms import Form
 from kernelarc.compiler.frontend.trace import trace
-from kernelarc.compiler.ir import Program
 from kernelarc.compiler.patterns.binding import WHOLE
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import SymbolicSizes
 from kernelarc.device.target import described_target
 from kernelarc.problem.recipe import Recipe

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from kernelarc.compiler.effects import waits_for_others
 from kernelarc.compiler.frontend.launches import written_parameters
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
-from kernelarc.compiler.ir import waits_for_others
 from kernelarc.compiler.symbolic import SymbolicSizes
 from kernelarc.device.target import present_target
 from kernelarc.problem.reference import import_source

@@ -13,9 +13,10 @@ from torch.utils import _pytree as pytree
 from kernelarc.agents.pipeline import MOVES, apply_recipe
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
-from kernelarc.compiler.ir import Kernel, Role
+from kernelarc.compiler.ir import Kernel
 from kernelarc.compiler.patterns.binding import WHOLE
 from kernelarc.compiler.patterns.grouped_products import OUTER
+from kernelarc.compiler.program import Role
 from kernelarc.device.target import described_target, present_target
 from kernelarc.families import decoding_attention
 from kernelarc.families.moe_routing import TOP_K

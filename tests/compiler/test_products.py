@@ -5,8 +5,9 @@ import torch
 
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
-from kernelarc.compiler.ir import Program, aten, value
+from kernelarc.compiler.ir import aten, value
 from kernelarc.compiler.patterns.products import Traits, as_product, find_products
+from kernelarc.compiler.program import Program
 from kernelarc.device.target import described_target
 
 TARGET = described_target(90)

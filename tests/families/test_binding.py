@@ -10,9 +10,9 @@ import torch
 
 from kernelarc.agents.sources import binding_in
 from kernelarc.bench import families
-from kernelarc.compiler.ir import Interface
 from kernelarc.compiler.patterns.binding import BINDING, Guess, Reading
 from kernelarc.compiler.patterns.probe import Probe
+from kernelarc.compiler.program import Interface
 from kernelarc.device.target import described_target
 from kernelarc.guard.correctness.compare import Results
 from kernelarc.guard.correctness.oracle import Oracle

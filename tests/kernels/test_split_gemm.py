@@ -264,8 +264,8 @@ def test_a_gated_pair(method):
 )
 def test_the_cuda_kernels_compile_without_spills(dtype, tiling):
     task = split.task_of(torch.empty(512, 512).T, torch.empty(512, 512, dtype=dtype))
-    function, arguments = split.builds(task, Ending("gelu", gated=True, residual=True), tiling)[0]
-    assert spilled_bytes(function(*arguments)) == 0
+    builds = split.builds(task, Ending("gelu", gated=True, residual=True), tiling)
+    assert {spilled_bytes(function(*arguments)) for function, arguments in builds} == {0}
 
 
 @pytest.mark.parametrize("size", [8, pytest.param(600, marks=pytest.mark.gpu)])

@@ -11,9 +11,11 @@ from kernelarc.agents.protocol import View
 from kernelarc.agents.site_search import ProblemSites
 from kernelarc.agents.space import Space
 from kernelarc.agents.strategy import Strategy
-from kernelarc.compiler.ir import Program, Role, is_tensor, may_alias, operation, value
+from kernelarc.compiler.effects import may_alias
+from kernelarc.compiler.ir import is_tensor, operation, value
 from kernelarc.compiler.move import Phase
 from kernelarc.compiler.passes.host_overhead import BRANCHES, CUDA_GRAPH
+from kernelarc.compiler.program import Program, Role
 from kernelarc.compiler.schedule.segments import body, compilable_runs
 from kernelarc.compiler.schedule.statements import Kind, of_runs
 from kernelarc.compiler.sites import SITES

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from kernelarc import families
 from kernelarc.compiler.codegen.bundle import PACKAGE
-from kernelarc.compiler.ir import Program
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.passes import batching, convolution_forms, exact_fusion, host_overhead, inductor, layout, merge
 from kernelarc.compiler.passes.convolution_chains import link_convolutions
@@ -16,6 +15,7 @@ from kernelarc.compiler.passes.counters import MERGE_COUNTERS
 from kernelarc.compiler.passes.dependent_launch import DEPENDENT_LAUNCH
 from kernelarc.compiler.passes.roundings import compile_with_roundings
 from kernelarc.compiler.passes.vectorize import VECTORIZE_LOOPS
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.sites import SITES, Site, use_choices
 from kernelarc.compiler.sites.attention import AttentionSite
 from kernelarc.compiler.sites.convolutions import ConvolutionSite

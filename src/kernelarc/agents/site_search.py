@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 from kernelarc.agents.pipeline import MOVES, apply_to_site, site_moves
 from kernelarc.agents.space import Space, standalone
-from kernelarc.compiler.ir import Program
 from kernelarc.compiler.move import KnobValues
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.sites import SITES, Site, choice_text
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.recipe import Knobs, Recipe

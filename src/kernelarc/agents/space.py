@@ -18,10 +18,10 @@ from kernelarc.compiler.forms import form_of, training_form_of, with_loops_joine
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.graph_breaks.form import with_parts
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler, Subject
-from kernelarc.compiler.ir import Program
 from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.compiler.passes import inductor
 from kernelarc.compiler.patterns.binding import BINDING, WHOLE
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.sites import SITES, Site, find_sites
 from kernelarc.device.target import Target
 from kernelarc.problem.candidate import ENTRY, Candidate, content_hash

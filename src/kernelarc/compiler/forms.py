@@ -11,8 +11,9 @@ from kernelarc.compiler.codegen.plan import Plan, joined, overlap_check, write_p
 from kernelarc.compiler.frontend import autograd, length, scalars, trace
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.expert_loops.tracing import trace_with_loops
-from kernelarc.compiler.ir import Interface, Kernel, Program, Untraceable, is_tensor, value
+from kernelarc.compiler.ir import Kernel, Untraceable, is_tensor, value
 from kernelarc.compiler.passes.vectorize import vectorize_loops
+from kernelarc.compiler.program import Interface, Program
 from kernelarc.compiler.schedule.fixed_runs import seeing_the_size
 from kernelarc.compiler.symbolic import GuardedSizes, SymbolicSizes, fix_sizes, guarded_sizes_of
 from kernelarc.problem.errors import one_line

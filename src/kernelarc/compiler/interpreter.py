@@ -7,7 +7,8 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelarc.compiler.ir import Program, is_size
+from kernelarc.compiler.ir import is_size
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.write_back import written_back
 from kernelarc.compiler.symbolic import fix_sizes
 from kernelarc.runtime.torch_compat.core import pytree

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from kernelarc.compiler.ir import Program
+from kernelarc.compiler.program import Program
 from kernelarc.device.target import Target
 from kernelarc.problem.recipe import Knob, Knobs
 

@@ -16,7 +16,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
-from kernelarc.compiler.ir import MOVING, VARIES, Program, Untraceable, is_size, is_symbolic, is_tensor, value
+from kernelarc.compiler.ir import MOVING, VARIES, Untraceable, is_size, is_symbolic, is_tensor, value
+from kernelarc.compiler.program import Program
 from kernelarc.runtime.torch_compat.aot import ConstantSource
 from kernelarc.runtime.torch_compat.core import detect_fake_mode, pytree
 from kernelarc.runtime.torch_compat.shapes import guards_of

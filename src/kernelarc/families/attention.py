@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, argument, aten, is_symbolic, value
+from kernelarc.compiler.ir import Kernel, argument, aten, is_symbolic, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns import fused_masks
 from kernelarc.compiler.patterns.heads import unrepeated_pair
 from kernelarc.compiler.patterns.products import SETTLED
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
+from kernelarc.compiler.program import Program
 from kernelarc.ops.softmax_attention import FUSED_ATTENTION, WRITTEN_OUT_ATTENTION
 from kernelarc.problem.recipe import Knobs
 

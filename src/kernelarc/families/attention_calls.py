@@ -10,7 +10,6 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from kernelarc.compiler.ir import (
-    Program,
     argument,
     aten,
     has_fixed_sizes,
@@ -23,6 +22,7 @@ from kernelarc.compiler.ir import (
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns import constants
 from kernelarc.compiler.patterns.heads import unrepeated_pair
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.segments import AS_IT_IS
 from kernelarc.problem.recipe import Knobs
 from kernelarc.runtime.dispatch.tree import distinct_elements

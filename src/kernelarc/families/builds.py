@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelarc.compiler.ir import Program, is_symbolic, value
+from kernelarc.compiler.ir import is_symbolic, value
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.families.hopper_convolution import DENSE, DEPTHWISE
 from kernelarc.families.hopper_gemm import BUILDS

@@ -6,23 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import (
-    Kernel,
-    Program,
-    aliased_operands,
-    argument,
-    aten,
-    is_number,
-    is_symbolic,
-    tensor_argument,
-    value,
-)
+from kernelarc.compiler.effects import aliased_operands
+from kernelarc.compiler.ir import Kernel, argument, aten, is_number, is_symbolic, tensor_argument, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns.cache_writes import CacheWrite, write_before
 from kernelarc.compiler.patterns.heads import before_views, unrepeated_pair
 from kernelarc.compiler.patterns.norms import norm_ending_at
 from kernelarc.compiler.patterns.rotary import Rotation, rotation_at
 from kernelarc.compiler.patterns.softmax_chain import Attention, match
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.families.attention_calls import fill_for_false
 from kernelarc.kernels.attention import decoding_launch

@@ -4,7 +4,7 @@ import math
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, has_fixed_sizes, is_symbolic, value
+from kernelarc.compiler.ir import Kernel, has_fixed_sizes, is_symbolic, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.passes.convolution_chains import WEIGHT_ORDER
 from kernelarc.compiler.patterns.fused_convolutions import (
@@ -13,6 +13,7 @@ from kernelarc.compiler.patterns.fused_convolutions import (
     fused_convolution,
     with_channels_last,
 )
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.kernels.convolution import relayout, tilings
 from kernelarc.kernels.convolution.dense import GROUP_WIDTHS, sizes_of

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, aten, is_symbolic, set_knob, value
+from kernelarc.compiler.ir import Kernel, aten, is_symbolic, set_knob, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues, fits_the_hopper_kernel, in_groups
 from kernelarc.compiler.patterns.stages import Linear, Stages
 from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.kernels.gemm.hopper import inner_axis
 from kernelarc.kernels.gemm.ranking import CLUSTERS, SPLITS, for_any_rows, ranked

@@ -4,10 +4,11 @@ import operator
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, value
+from kernelarc.compiler.ir import Kernel, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues, fits_the_hopper_kernel
 from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.program import Program
 from kernelarc.families.hopper_gemm import choose_tiling, form_of, has_fixed_weights, operands
 from kernelarc.ops.products import KEEPING
 from kernelarc.problem.recipe import Knobs

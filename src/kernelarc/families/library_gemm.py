@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kernelarc.compiler.ir import Code, Kernel, Program, aten, has_fixed_sizes, set_knob, value
+from kernelarc.compiler.ir import Code, Kernel, aten, has_fixed_sizes, set_knob, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues, fits_a_library
 from kernelarc.compiler.patterns.products import find_products
 from kernelarc.compiler.patterns.stages import Stages
 from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.program import Program
 from kernelarc.device import cublaslt_search
 from kernelarc.ops.products import LIBRARY_MATMUL
 from kernelarc.problem.recipe import Knobs

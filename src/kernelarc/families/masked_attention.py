@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, argument, aten, operation, tensor_argument, value
+from kernelarc.compiler.ir import Kernel, argument, aten, operation, tensor_argument, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns import fused_masks
 from kernelarc.compiler.patterns.heads import unrepeated_pair
 from kernelarc.compiler.patterns.products import SETTLED
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.segments import AS_IT_IS
 from kernelarc.families.attention_calls import is_quicker_on_the_library
 from kernelarc.kernels.attention.masked import Config

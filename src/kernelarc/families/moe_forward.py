@@ -7,17 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import (
-    Kernel,
-    Program,
-    argument,
-    aten,
-    operation,
-    set_knob,
-    sole_user,
-    tensor_argument,
-    value,
-)
+from kernelarc.compiler.ir import Kernel, argument, aten, operation, set_knob, sole_user, tensor_argument, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.grouped_products import (
     LINEAR,
@@ -33,6 +23,7 @@ from kernelarc.compiler.patterns.products import DTYPES, Traits, as_product
 from kernelarc.compiler.patterns.prologues import prologue_of
 from kernelarc.compiler.patterns.row_sums import row_sum
 from kernelarc.compiler.patterns.scaled_weights import scaled_weights
+from kernelarc.compiler.program import Program
 from kernelarc.families import moe_routing
 from kernelarc.kernels.moe.expert_blocks import PRECISIONS
 from kernelarc.kernels.moe.grouped_linear import KERNELS, SCALED_TERMS, Tiles

@@ -5,9 +5,10 @@ import operator
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, argument, aten, is_tensor, operation, returned_nodes, value
+from kernelarc.compiler.ir import Kernel, argument, aten, is_tensor, operation, returned_nodes, value
 from kernelarc.compiler.patterns.grouped_products import LINEAR, SORT
 from kernelarc.compiler.patterns.products import DTYPES
+from kernelarc.compiler.program import Program
 from kernelarc.kernels.moe import expert_choice
 from kernelarc.ops import experts as operators
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelarc.compiler.ir import Interface, Kernel
+from kernelarc.compiler.ir import Kernel
 from kernelarc.compiler.patterns.binding import Family, Guess, Reading, bound_move
 from kernelarc.compiler.patterns.probe import HOST, Probe
+from kernelarc.compiler.program import Interface
 from kernelarc.device.target import Target
 from kernelarc.kernels.attention import paged, paged_hopper, plain
 from kernelarc.ops import attention as operators

@@ -2,8 +2,9 @@
 
 import torch
 
-from kernelarc.compiler.ir import Kernel, Program, argument, aten, tensor_argument, value
+from kernelarc.compiler.ir import Kernel, argument, aten, tensor_argument, value
 from kernelarc.compiler.move import Move, each_alone
+from kernelarc.compiler.program import Program
 from kernelarc.kernels.qr.tuning import KNOBS, LOSSY
 from kernelarc.ops.factorisations import GEQRF, QR
 from kernelarc.problem.recipe import Knobs

@@ -2,7 +2,7 @@
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, has_fixed_sizes, operation
+from kernelarc.compiler.ir import has_fixed_sizes, operation
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.passes.largest import measure_once
 from kernelarc.compiler.passes.loops import batch_loops, drop_unread_buffers, stack_buffers
@@ -11,6 +11,7 @@ from kernelarc.compiler.passes.roundings import is_bytes, keep_roundings
 from kernelarc.compiler.patterns.formulas import loads_in
 from kernelarc.compiler.patterns.products import Product, Traits, as_product, find_products
 from kernelarc.compiler.patterns.quantised import is_quantised
+from kernelarc.compiler.program import Program
 from kernelarc.families.quantised_products import AUTO, Rewriter
 from kernelarc.families.scaled_launches import launch_waiting_products
 from kernelarc.ops.quantised import FP8_CAPABILITY

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, aten, value
+from kernelarc.compiler.ir import aten, value
 from kernelarc.compiler.passes.quantised_operands import Operands, is_one_pass, spread_of, varies_by_member
 from kernelarc.compiler.passes.roundings import feeding_choices
 from kernelarc.compiler.patterns.formulas import FP8, Formula, cast
@@ -16,6 +16,7 @@ from kernelarc.compiler.patterns.products import Product
 from kernelarc.compiler.patterns.quantised import Scaled, as_scaled, is_quantised, places_of, quantises
 from kernelarc.compiler.patterns.scaled_tails import Tail, factor_after, scales_of_call, tail_of
 from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.program import Program
 from kernelarc.families.scaled_launches import MATMUL, WAITING, Waiting
 from kernelarc.kernels.quantised.quantiser import Spread
 from kernelarc.kernels.quantised.scaled_gemm import Block, fits_hopper, fits_the_library

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, aten, value
+from kernelarc.compiler.ir import Kernel, aten, value
 from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues
 from kernelarc.compiler.patterns.products import Traits
 from kernelarc.compiler.patterns.stages import Linear
 from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.program import Program
 from kernelarc.families.hopper_gemm import BUILDS
 from kernelarc.kernels.gemm.tilings import Form
 from kernelarc.kernels.quantised.scaled_gemm import Block

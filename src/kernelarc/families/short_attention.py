@@ -3,9 +3,10 @@
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, argument, aten, has_fixed_sizes, value
+from kernelarc.compiler.ir import Kernel, argument, aten, has_fixed_sizes, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns.products import SETTLED
+from kernelarc.compiler.program import Program
 from kernelarc.kernels.attention.short import Config
 from kernelarc.ops import softmax_attention
 from kernelarc.problem.recipe import Knobs

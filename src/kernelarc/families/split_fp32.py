@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, Role, aten, is_symbolic, operation, tensor_argument, value
+from kernelarc.compiler.ir import Kernel, aten, is_symbolic, operation, tensor_argument, value
 from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues, in_groups
 from kernelarc.compiler.patterns.fp32_stages import fits_the_fp32_kernels, fp32_stages
@@ -16,6 +16,7 @@ from kernelarc.compiler.patterns.products import Product, Traits
 from kernelarc.compiler.patterns.prologues import widens
 from kernelarc.compiler.patterns.stages import Linear
 from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.program import Program, Role
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.kernels.gemm import split
 from kernelarc.kernels.gemm.fp32 import costs

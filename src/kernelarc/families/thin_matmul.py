@@ -5,10 +5,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, value
+from kernelarc.compiler.ir import Kernel, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.compiler.patterns.thin import Prologue, ThinMatmul, find_thin_matmuls
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.families.hopper_gemm import operands, stages_of
 from kernelarc.kernels.thin import plain, tilings

@@ -7,11 +7,12 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.codegen import epilogue as triton_epilogue
-from kernelarc.compiler.ir import Kernel, Program, has_fixed_sizes, value
+from kernelarc.compiler.ir import Kernel, has_fixed_sizes, value
 from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.compiler.patterns.convolutions import Convolution, as_convolution, find_convolutions
 from kernelarc.compiler.patterns.epilogues import longest_epilogue
 from kernelarc.compiler.patterns.products import DTYPES
+from kernelarc.compiler.program import Program
 from kernelarc.kernels.convolution.geometry import MOST_TAPS, Config, axes_of, tiles_of
 from kernelarc.ops.convolutions import CONVOLUTION_WITH_EPILOGUE
 from kernelarc.problem.recipe import Knobs

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from kernelarc.compiler.codegen import epilogue as triton_epilogue
-from kernelarc.compiler.ir import Kernel, Program, value
+from kernelarc.compiler.ir import Kernel, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues
 from kernelarc.compiler.patterns.products import find_products
+from kernelarc.compiler.program import Program
 from kernelarc.device.target import Target
 from kernelarc.kernels.gemm import configs
 from kernelarc.kernels.gemm.triton_gemm import Config

@@ -13,7 +13,7 @@ import kernelarc
 from kernelarc.agents.site_search import PLAIN
 from kernelarc.api.backend import compiling, planning, replays
 from kernelarc.capture.graph import DynamoGraph, GraphCall
-from kernelarc.compiler.ir import Program
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import GuardedSizes
 from kernelarc.device.target import described_target
 from kernelarc.families.attention_calls import PLAIN_ATTENTION

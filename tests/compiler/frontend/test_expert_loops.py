@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kernelarc.compiler.effects import waits_for_others
 from kernelarc.compiler.frontend.expert_loops.tracing import trace_with_loops
 from kernelarc.compiler.frontend.scalars import Varying
 from kernelarc.compiler.interpreter import run
-from kernelarc.compiler.ir import operation, value, waits_for_others
+from kernelarc.compiler.ir import operation, value
 from kernelarc.compiler.patterns.grouped_products import LINEAR
 from kernelarc.device.target import described_target
 from tests.compiler.frontend.test_graph_breaks import CPU, ROUTED, ROUTED_INPUTS

@@ -19,8 +19,9 @@ from kernelarc.campaign.breakdown import LIBRARY
 from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.site_tuning import table_for
 from kernelarc.capture.graph import GraphCall
-from kernelarc.compiler.ir import Program, Untraceable
+from kernelarc.compiler.ir import Untraceable
 from kernelarc.compiler.passes.host_overhead import BRANCHES, CUDA_GRAPH
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.sites import Site
 from kernelarc.device.target import Target, present_target
 from kernelarc.families import builds, hopper_gemm, split_fp32, thin_matmul

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.inputs import state_in
-from kernelarc.compiler.ir import MOVING, Program, aliased_operands, is_tensor, written_by
+from kernelarc.compiler.effects import aliased_operands, written_by
+from kernelarc.compiler.ir import MOVING, is_tensor
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule import segments
 from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
 

@@ -10,10 +10,11 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from kernelarc.compiler.codegen.bundle import PACKAGE
-from kernelarc.compiler.ir import Code, Program, argument, aten, has_fixed_sizes, is_number, is_tensor, operation, value
+from kernelarc.compiler.ir import Code, argument, aten, has_fixed_sizes, is_number, is_tensor, operation, value
 from kernelarc.compiler.patterns.epilogues import Epilogue
 from kernelarc.compiler.patterns.products import DTYPES
 from kernelarc.compiler.patterns.steps import RESHAPES, Extra, is_norm
+from kernelarc.compiler.program import Program
 from kernelarc.ops.operators import Generated
 from kernelarc.problem.candidate import content_hash
 

@@ -8,17 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import (
-    SCALAR_OPERATORS,
-    Code,
-    Kernel,
-    argument,
-    aten,
-    is_tensor,
-    is_unknown,
-    operation,
-    size_expression,
-)
+from kernelarc.compiler.effects import is_unknown
+from kernelarc.compiler.ir import SCALAR_OPERATORS, Code, Kernel, argument, aten, is_tensor, operation, size_expression
 
 
 def _overloads(names: str) -> set[Any]:

@@ -15,8 +15,10 @@ from kernelarc.compiler.codegen.inputs import is_nested, parameter_of, path_word
 from kernelarc.compiler.codegen.loops import LoopWriter
 from kernelarc.compiler.codegen.names import Words, origins_of, run_name, short_names
 from kernelarc.compiler.codegen.scope import Scope
-from kernelarc.compiler.ir import STATE, VARIES, Program, is_mutation, returned_nodes
+from kernelarc.compiler.effects import is_mutation
+from kernelarc.compiler.ir import STATE, VARIES, returned_nodes
 from kernelarc.compiler.passes.returns import endings
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.arrangement import arranged
 from kernelarc.compiler.schedule.dependencies import branches_of

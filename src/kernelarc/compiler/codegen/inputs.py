@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.names import Words, words_of
-from kernelarc.compiler.ir import Program
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.repetition import Column
 from kernelarc.runtime.torch_compat.core import pytree
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.bundle import KERNEL_MODULES
-from kernelarc.compiler.ir import Kernel, is_size, is_unknown, may_alias, operation, tensor_argument, value
+from kernelarc.compiler.effects import is_unknown, may_alias
+from kernelarc.compiler.ir import Kernel, is_size, operation, tensor_argument, value
 
 Words = tuple[str, ...]
 _LONGEST = 40  # characters in a name that is made of words

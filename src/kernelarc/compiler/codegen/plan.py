@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from kernelarc.compiler.codegen.decorators import JIT, compile_settings
 from kernelarc.compiler.codegen.functions import Functions, Writer, scheduled
 from kernelarc.compiler.codegen.inputs import state_in
-from kernelarc.compiler.ir import Kernel, Program, is_mutation
+from kernelarc.compiler.effects import is_mutation
+from kernelarc.compiler.ir import Kernel
 from kernelarc.compiler.passes.returns import with_own_bases
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.dependencies import branches_of
 from kernelarc.compiler.schedule.statements import statements_of

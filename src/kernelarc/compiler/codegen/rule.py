@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.bundle import PACKAGE
-from kernelarc.compiler.ir import Code, Kernel, Program, aten, value
+from kernelarc.compiler.ir import Code, Kernel, aten, value
 from kernelarc.compiler.patterns.formulas import FP8, Formula, evaluate, in_order, loads_in
 from kernelarc.compiler.patterns.places import ROWS, TERMS, view_at
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.segments import AS_IT_IS
 from kernelarc.kernels.quantised.quantiser import Spread
 from kernelarc.ops.operators import Generated

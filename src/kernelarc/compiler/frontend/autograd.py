@@ -7,9 +7,11 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from kernelarc.compiler.effects import owners_of
 from kernelarc.compiler.frontend import launches, length, trace
 from kernelarc.compiler.frontend.singular_gradients import guard_outputs
-from kernelarc.compiler.ir import STATE, Program, Untraceable, aten, is_tensor, owners_of, returned_nodes, value
+from kernelarc.compiler.ir import STATE, Untraceable, aten, is_tensor, returned_nodes, value
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import SymbolicSizes, rulers_of
 from kernelarc.device.target import Target
 from kernelarc.runtime.torch_compat.aot import aot_export_joint_simple, min_cut_rematerialization_partition

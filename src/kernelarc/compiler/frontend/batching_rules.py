@@ -10,7 +10,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelarc.compiler.ir import Program, argument, aten, is_mutation, is_tensor, operation, value
+from kernelarc.compiler.effects import is_mutation
+from kernelarc.compiler.ir import argument, aten, is_tensor, operation, value
+from kernelarc.compiler.program import Program
 
 Batches = Sequence[Node | None]  # for each of a call's `operands`, its values in all turns; None if they share it
 _Rule = Callable[[Program, Node, Batches], Node]

@@ -16,19 +16,17 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from kernelarc.compiler.effects import is_mutation, is_unknown, written_by
 from kernelarc.compiler.ir import (
     ALIASES,
     STATE,
     STORAGE,
-    Program,
     Untraceable,
     argument,
     as_operand,
     aten,
-    is_mutation,
     is_size,
     is_tensor,
-    is_unknown,
     memory_order,
     operation,
     pinned,
@@ -37,8 +35,8 @@ from kernelarc.compiler.ir import (
     tensor_argument,
     updated,
     value,
-    written_by,
 )
+from kernelarc.compiler.program import Program
 
 _CUTS = ("split", "split_with_sizes", "chunk")
 

@@ -15,7 +15,8 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from kernelarc.compiler.frontend.batching_rules import batched, operands
-from kernelarc.compiler.ir import Program, Untraceable, aten, tensor_argument
+from kernelarc.compiler.ir import Untraceable, aten, tensor_argument
+from kernelarc.compiler.program import Program
 from kernelarc.problem.fp4 import EACH_MEMBER
 
 _BEGINNING = aten.select_copy.int

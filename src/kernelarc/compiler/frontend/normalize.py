@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from kernelarc.compiler.effects import may_alias
 from kernelarc.compiler.frontend.shared_casts import share_casts
 from kernelarc.compiler.ir import (
     FROM_INPUTS,
     RETURNED_VIEW,
-    Program,
     argument,
     aten,
     is_number,
     is_size,
     is_symbolic,
     is_tensor,
-    may_alias,
     operation,
     sole_user,
     tensor_argument,
     value,
 )
+from kernelarc.compiler.program import Program
 
 _FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_like": None, "new_full": None}
 _AVERAGE_POOLS = {"avg_pool1d": 1, "avg_pool2d": 2, "avg_pool3d": 3}  # and their numbers of axes

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from kernelarc.compiler.ir import Reshape, Untraceable, value
+from kernelarc.compiler.ir import Untraceable, value
+from kernelarc.compiler.program import Reshape
 from kernelarc.runtime.torch_compat.core import pytree
 
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kernelarc.compiler.frontend.selections import Selection, select
-from kernelarc.compiler.ir import OnDevice, Untraceable
+from kernelarc.compiler.ir import Untraceable
+from kernelarc.compiler.program import OnDevice
 from kernelarc.runtime.torch_compat.core import pytree
 
 VARIES = "a scalar or a size changes from call to call"

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, aten, operation, sole_user, tensor_argument, value
+from kernelarc.compiler.ir import aten, operation, sole_user, tensor_argument, value
 from kernelarc.compiler.patterns.products import CAST_EARLY, Product, find_products
+from kernelarc.compiler.program import Program
 
 
 def _is_cast(node: Node) -> bool:

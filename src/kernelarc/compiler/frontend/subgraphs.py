@@ -7,8 +7,9 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from kernelarc.compiler.effects import owners_of, written_by
 from kernelarc.compiler.frontend import launches
-from kernelarc.compiler.ir import Code, Foreign, Untraceable, owners_of, written_by
+from kernelarc.compiler.ir import Code, Foreign, Untraceable
 from kernelarc.problem.candidate import content_hash
 
 _CALLS = {

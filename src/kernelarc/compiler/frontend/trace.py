@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from kernelarc.compiler.effects import is_unknown, may_alias, written_by
 from kernelarc.compiler.frontend import collectives, fused_layers, launches, length, members, scalars, slices, subgraphs
 from kernelarc.compiler.frontend.functional import functionalise
 from kernelarc.compiler.frontend.normalize import normalize
@@ -21,18 +22,15 @@ from kernelarc.compiler.ir import (
     SCALAR_OPERATORS,
     STORAGE,
     Foreign,
-    Program,
     Untraceable,
     as_operand,
     aten,
     is_symbolic,
     is_tensor,
-    is_unknown,
-    may_alias,
     operation,
-    written_by,
 )
 from kernelarc.compiler.passes.returns import note_layouts, set_views_apart
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import DependsOnSize, GuardedSizes, SymbolicSizes, asking
 from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line

@@ -2,9 +2,10 @@
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import RETURNED_VIEW, Program, aten, value
+from kernelarc.compiler.ir import RETURNED_VIEW, aten, value
 from kernelarc.compiler.move import Move
 from kernelarc.compiler.patterns.products import Product, as_product, find_products
+from kernelarc.compiler.program import Program
 from kernelarc.problem.recipe import Knobs
 
 _MOST_ENTRIES = 1 << 20  # of a result; a larger one keeps a GPU busy by itself

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, aten, in_order, operation, returned_nodes, tensor_argument, value
+from kernelarc.compiler.ir import Kernel, aten, operation, returned_nodes, tensor_argument, value
 from kernelarc.compiler.patterns.fused_convolutions import channels_last_order
+from kernelarc.compiler.program import Program, in_order
 from kernelarc.kernels.convolution.relayout import GATHERED, is_in
 from kernelarc.ops.convolutions import LAY_OUT_WEIGHTS
 

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, aten, is_symbolic, value
+from kernelarc.compiler.ir import Kernel, aten, is_symbolic, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.convolutions import Convolution, find_convolutions, rewrite_convolutions
+from kernelarc.compiler.program import Program
 from kernelarc.ops.convolutions import CONVOLUTION, MEND_PHASES
 from kernelarc.problem.recipe import Knobs
 

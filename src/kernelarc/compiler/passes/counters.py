@@ -3,20 +3,10 @@
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import (
-    STATE,
-    Kernel,
-    Program,
-    aten,
-    is_tensor,
-    operation,
-    sole_user,
-    tensor_argument,
-    updated,
-    value,
-    written_by,
-)
+from kernelarc.compiler.effects import written_by
+from kernelarc.compiler.ir import STATE, Kernel, aten, is_tensor, operation, sole_user, tensor_argument, updated, value
 from kernelarc.compiler.move import Move
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.segments import AS_IT_IS
 from kernelarc.problem.recipe import Knobs
 

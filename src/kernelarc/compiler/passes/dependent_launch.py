@@ -11,8 +11,9 @@ import inspect
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelarc.compiler.ir import STATE, Kernel, Program, set_knob, tensor_argument
+from kernelarc.compiler.ir import STATE, Kernel, set_knob, tensor_argument
 from kernelarc.compiler.move import KnobValues, Move, each_alone
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.arrangement import is_view
 from kernelarc.problem.recipe import Knobs
 

@@ -6,9 +6,10 @@ Where results are rounded to 16 bits or TF32 between layers, one changed last pl
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, operation
+from kernelarc.compiler.ir import operation
 from kernelarc.compiler.move import Move
 from kernelarc.compiler.passes.inductor import AHEAD, ROUNDED
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.arrangement import arranged, is_view
 from kernelarc.problem.recipe import Knobs

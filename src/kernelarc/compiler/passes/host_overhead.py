@@ -4,20 +4,11 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.plan import has_branches
-from kernelarc.compiler.ir import (
-    Program,
-    Role,
-    aten,
-    is_tensor,
-    may_alias,
-    operation,
-    returned_nodes,
-    tensor_argument,
-    value,
-    waits_for_others,
-)
+from kernelarc.compiler.effects import may_alias, waits_for_others
+from kernelarc.compiler.ir import aten, is_tensor, operation, returned_nodes, tensor_argument, value
 from kernelarc.compiler.move import Move
 from kernelarc.compiler.patterns.constants import constant_nodes
+from kernelarc.compiler.program import Program, Role
 from kernelarc.compiler.schedule.fixed_runs import with_fixed_runs
 from kernelarc.compiler.schedule.segments import body
 from kernelarc.compiler.symbolic import fix_sizes

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.ir import is_tensor, operation, tensor_argument, value
 from kernelarc.compiler.move import KnobValues, Move
 from kernelarc.compiler.patterns.products import find_products
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.segments import compilable_runs
 from kernelarc.problem.recipe import Knob, Knobs
 from kernelarc.runtime.inductor.aoti import has_tools

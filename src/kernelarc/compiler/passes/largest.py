@@ -3,19 +3,11 @@
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import (
-    Kernel,
-    Program,
-    aten,
-    has_fixed_sizes,
-    is_tensor,
-    operation,
-    tensor_argument,
-    value,
-)
+from kernelarc.compiler.ir import Kernel, aten, has_fixed_sizes, is_tensor, operation, tensor_argument, value
 from kernelarc.compiler.patterns.formula_reader import KEEP_ORDER, is_largest_norm, reduced_axes
 from kernelarc.compiler.patterns.products import DTYPES
 from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.program import Program
 from kernelarc.ops.quantised import LARGEST
 
 _LARGEST = Kernel("kernels.quantised.quantiser", "largest", LARGEST)

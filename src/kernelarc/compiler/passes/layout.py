@@ -4,18 +4,11 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import (
-    Program,
-    aten,
-    is_tensor,
-    may_alias,
-    operation,
-    sibling,
-    sole_user,
-    value,
-)
+from kernelarc.compiler.effects import may_alias
+from kernelarc.compiler.ir import aten, is_tensor, operation, sibling, sole_user, value
 from kernelarc.compiler.move import KnobValues, Move
 from kernelarc.compiler.patterns.products import Product, as_product, find_products, product_nodes
+from kernelarc.compiler.program import Program
 from kernelarc.problem.recipe import Knobs
 
 _POINTWISE = {"add", "sub", "mul", "div", "neg", "exp", "tanh", "sigmoid", "relu", "silu", "rsqrt", "masked_fill"}

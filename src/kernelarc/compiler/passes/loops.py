@@ -9,7 +9,6 @@ from torch.fx import Node
 from kernelarc.compiler.ir import (
     RETURNED_VIEW,
     STATE,
-    Program,
     argument,
     aten,
     has_fixed_sizes,
@@ -24,6 +23,7 @@ from kernelarc.compiler.ir import (
 from kernelarc.compiler.patterns.formula_reader import KEEP_ORDER
 from kernelarc.compiler.patterns.products import Product, as_product
 from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.program import Program
 
 _BUFFERS = ("empty", "zeros", "full", "new_empty", "empty_like")
 _WRITES = ("copy_", "index_put_", "masked_fill_")

@@ -4,9 +4,10 @@ import itertools
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, aten, value
+from kernelarc.compiler.ir import aten, value
 from kernelarc.compiler.move import Move
 from kernelarc.compiler.patterns.products import Product, as_product, find_products
+from kernelarc.compiler.program import Program
 from kernelarc.problem.recipe import Knobs
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.rule import block_of, fused_pass, loaded
-from kernelarc.compiler.ir import Program, aten, in_order, memory_order, value
+from kernelarc.compiler.ir import aten, memory_order, value
 from kernelarc.compiler.passes.largest import measured_tensors
 from kernelarc.compiler.patterns import formulas
 from kernelarc.compiler.patterns.formula_reader import Reader, device_of
@@ -16,6 +16,7 @@ from kernelarc.compiler.patterns.places import MEMBERS, ROWS, TERMS, Place
 from kernelarc.compiler.patterns.products import Product
 from kernelarc.compiler.patterns.quantised import Scaled, places_of, simplified
 from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.program import Program, in_order
 from kernelarc.kernels.quantised.quantiser import Spread
 
 _EACH = Spread(1, 1)

@@ -7,22 +7,21 @@ from collections.abc import Sequence
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from kernelarc.compiler.effects import owners_of
 from kernelarc.compiler.ir import (
     RETURNED_VIEW,
     STATE,
     STORAGE,
     Kernel,
-    Program,
     Untraceable,
     aten,
-    in_order,
     is_tensor,
     memory_order,
     operation,
-    owners_of,
     returned_nodes,
     value,
 )
+from kernelarc.compiler.program import Program, in_order
 
 
 def _seen_results(program: Program) -> list[Node]:

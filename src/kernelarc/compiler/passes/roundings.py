@@ -10,9 +10,11 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.codegen.rule import APPLY_RULE
-from kernelarc.compiler.ir import Program, aten, is_tensor, may_alias, operation, value
+from kernelarc.compiler.effects import may_alias
+from kernelarc.compiler.ir import aten, is_tensor, operation, value
 from kernelarc.compiler.passes.inductor import ROUNDED
 from kernelarc.compiler.patterns.products import SETTLED, Traits, as_product
+from kernelarc.compiler.program import Program
 
 _RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin")
 # Inductor's own patterns would fuse attention too.

@@ -4,7 +4,7 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.frontend.batching_rules import aligned, batched
-from kernelarc.compiler.ir import Program, argument, aten, sole_user, tensor_argument, value
+from kernelarc.compiler.ir import argument, aten, sole_user, tensor_argument, value
 from kernelarc.compiler.move import Move
 from kernelarc.compiler.patterns.turns import (
     Loop,
@@ -16,6 +16,7 @@ from kernelarc.compiler.patterns.turns import (
     spacing_of,
     views_written_by,
 )
+from kernelarc.compiler.program import Program
 
 
 def _moved(program: Program, node: Node, axis: int, place: int) -> Node:

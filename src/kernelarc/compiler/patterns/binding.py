@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.fx import Graph
 
 from kernelarc.compiler.frontend.trace import structured
-from kernelarc.compiler.ir import Interface, Kernel, Program
+from kernelarc.compiler.ir import Kernel
 from kernelarc.compiler.move import KnobValues, Move, Phase
+from kernelarc.compiler.program import Interface, Program
 from kernelarc.device.target import Target
 from kernelarc.problem.recipe import Knobs
 from kernelarc.runtime.torch_compat.core import pytree

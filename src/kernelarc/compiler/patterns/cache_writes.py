@@ -5,18 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import (
-    Program,
-    argument,
-    aten,
-    is_size,
-    is_tensor,
-    operation,
-    tensor_argument,
-    updated,
-    value,
-)
+from kernelarc.compiler.ir import argument, aten, is_size, is_tensor, operation, tensor_argument, updated, value
 from kernelarc.compiler.patterns import constants
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import tuned
 
 _LENGTH = 2  # the axis, in [batch, heads, length, size]

@@ -6,18 +6,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelarc.compiler.ir import (
-    FROM_INPUTS,
-    RETURNED_VIEW,
-    Kernel,
-    Program,
-    is_mutation,
-    is_size,
-    is_unknown,
-    operation,
-    pinned,
-    updated,
-)
+from kernelarc.compiler.effects import is_mutation, is_unknown
+from kernelarc.compiler.ir import FROM_INPUTS, RETURNED_VIEW, Kernel, is_size, operation, pinned, updated
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import Point, at
 
 

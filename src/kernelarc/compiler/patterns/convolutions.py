@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, argument, aten, operation, value
+from kernelarc.compiler.ir import argument, aten, operation, value
 from kernelarc.compiler.patterns.products import SETTLED, Product
+from kernelarc.compiler.program import Program
 
 _NAMES = ("convolution", *(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)))
 

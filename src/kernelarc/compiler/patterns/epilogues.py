@@ -11,10 +11,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, aten, is_tensor, value
+from kernelarc.compiler.ir import aten, is_tensor, value
 from kernelarc.compiler.patterns.products import Product, Traits, find_products, is_given
 from kernelarc.compiler.patterns.stages import Stages, addend_of, stages_of_product, stages_of_step
 from kernelarc.compiler.patterns.steps import Axes, Extra, axes_after, broadcast, is_norm, per_column, shaped
+from kernelarc.compiler.program import Program
 from kernelarc.kernels.gemm.hopper import MOST_PARTS, inner_axis
 
 _MOST_STEPS = 64  # so that matching takes linear time

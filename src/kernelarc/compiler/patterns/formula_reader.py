@@ -13,7 +13,6 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from kernelarc.compiler.ir import (
-    Program,
     argument,
     aten,
     has_fixed_sizes,
@@ -28,6 +27,7 @@ from kernelarc.compiler.patterns import constants
 from kernelarc.compiler.patterns.formula_steps import Operand, count_below, first_least, looked_up, pointwise
 from kernelarc.compiler.patterns.formulas import Formula, Load, cast, constant, formula, load, loads_in
 from kernelarc.compiler.patterns.places import MEMBERS, ROWS, TERMS, Digit, Irregular, Place, combined, dense_strides
+from kernelarc.compiler.program import Program
 from kernelarc.kernels.quantised.quantiser import MOST_ELEMENTS, MOST_ROWS
 
 KEEP_ORDER = {"reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone", "view_as", "reshape_as"}

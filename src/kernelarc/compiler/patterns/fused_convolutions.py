@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, argument, aten, operation, sole_user, value
+from kernelarc.compiler.ir import argument, aten, operation, sole_user, value
 from kernelarc.compiler.patterns.convolutions import Convolution, as_convolution
 from kernelarc.compiler.patterns.epilogues import Epilogue, longest_epilogue
+from kernelarc.compiler.program import Program
 
 _BATCH_NORM = {"mean": "running_mean", "variance": "running_var", "scale": "weight", "shift": "bias"}
 _MOST_NORMALISED_CHANNELS = 1024

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, Program, aten, value
+from kernelarc.compiler.ir import Kernel, aten, value
 from kernelarc.compiler.patterns.softmax_chain import Attention, Mask
+from kernelarc.compiler.program import Program
 from kernelarc.ops.softmax_attention import REPAIR_ATTENTION
 
 _REPAIR_ON_GPU = Kernel("kernels.attention.fused", "repair", REPAIR_ATTENTION, overwrites=True)

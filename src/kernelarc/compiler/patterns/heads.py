@@ -2,7 +2,8 @@
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, argument, aten, operation, tensor_argument, value
+from kernelarc.compiler.ir import argument, aten, operation, tensor_argument, value
+from kernelarc.compiler.program import Program
 
 _COPIES = ("contiguous", "clone")
 _MOST_STEPS = 16  # between a repeat and its use

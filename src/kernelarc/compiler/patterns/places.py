@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, aten, value
+from kernelarc.compiler.ir import aten, value
 from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.program import Program
 
 MEMBERS, ROWS, TERMS = range(3)
 

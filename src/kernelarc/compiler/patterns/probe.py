@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kernelarc.compiler.ir import Interface
 from kernelarc.compiler.patterns.binding import Guess
+from kernelarc.compiler.program import Interface
 from kernelarc.runtime.torch_compat.core import TorchDispatchMode, pytree
 
 HOST = torch.device("cpu")

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, argument, aten, operation, value
+from kernelarc.compiler.ir import argument, aten, operation, value
 from kernelarc.compiler.patterns.prologues import Prologue, prologue_of
+from kernelarc.compiler.program import Program
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SETTLED = "settled"  # in a node's `meta`: its site has its kernel, and no later move takes it

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, aten, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.ir import aten, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.program import Program
 
 _VIEWS = {"permute", "reshape", "flatten", "unflatten", "expand", "unsqueeze", "squeeze", "slice", "narrow", "select"}
 _COPIES = {"contiguous", "clone", "index", "index_select", "gather", "repeat", "repeat_interleave"}

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, argument, aten, is_tensor, operation, sole_user, tensor_argument, value
+from kernelarc.compiler.ir import argument, aten, is_tensor, operation, sole_user, tensor_argument, value
 from kernelarc.compiler.patterns.grouped_products import gathered_rows
 from kernelarc.compiler.patterns.products import DTYPES
+from kernelarc.compiler.program import Program
 
 _RESHAPES = ("reshape", "flatten", "unflatten")
 _MOST_STEPS = 16

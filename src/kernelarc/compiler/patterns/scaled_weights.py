@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, argument, aten, has_fixed_sizes, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.ir import argument, aten, has_fixed_sizes, is_tensor, operation, tensor_argument, value
 from kernelarc.compiler.patterns.prologues import prologue_of
+from kernelarc.compiler.program import Program
 
 _RESHAPES = ("reshape", "flatten", "unflatten", "unsqueeze", "squeeze")
 _COPIES = ("contiguous", "clone")

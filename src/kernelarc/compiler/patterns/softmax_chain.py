@@ -7,19 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import (
-    Program,
-    argument,
-    aten,
-    is_number,
-    is_tensor,
-    operation,
-    sole_user,
-    tensor_argument,
-    value,
-)
+from kernelarc.compiler.ir import argument, aten, is_number, is_tensor, operation, sole_user, tensor_argument, value
 from kernelarc.compiler.patterns import constants
 from kernelarc.compiler.patterns.products import SETTLED
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import Point, at
 
 _HIDING_FILL = -9984.0  # -10,000 in BF16. On ordinary scores, it leaves a weight of zero

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, argument, aten, is_mutation, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.effects import is_mutation
+from kernelarc.compiler.ir import argument, aten, is_tensor, operation, tensor_argument, value
 from kernelarc.compiler.patterns.products import DTYPES
+from kernelarc.compiler.program import Program
 
 RESHAPES = ("reshape", "flatten", "contiguous")
 _SPLITS = ("chunk", "split", "split_with_sizes")

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, argument, aten, is_symbolic, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.ir import argument, aten, is_symbolic, is_tensor, operation, tensor_argument, value
 from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues, fits_the_hopper_kernel, in_groups
 from kernelarc.compiler.patterns.norms import RowNorm, norm_ending_at
 from kernelarc.compiler.patterns.products import Product
 from kernelarc.compiler.patterns.steps import RESHAPES
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.kernels.thin.tilings import LONGEST_NORM, MOST_ROWS, suits
 

@@ -14,21 +14,20 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from kernelarc.compiler.effects import is_mutation, may_alias
 from kernelarc.compiler.frontend.batching_rules import operands, rule_for
 from kernelarc.compiler.ir import (
-    Program,
     argument,
     aten,
     has_fixed_sizes,
-    is_mutation,
     is_tensor,
-    may_alias,
     operation,
     sole_user,
     tensor_argument,
     updated,
     value,
 )
+from kernelarc.compiler.program import Program
 
 Turns = tuple[Node, ...]  # one call in each turn
 

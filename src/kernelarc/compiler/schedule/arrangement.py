@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from kernelarc.compiler.ir import RETURNED_VIEW, Program, operation, tensor_argument, value
+from kernelarc.compiler.ir import RETURNED_VIEW, operation, tensor_argument, value
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule import segments
 
 _Test = Callable[[Node], bool]

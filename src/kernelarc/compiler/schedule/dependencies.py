@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import owners_of, written_by
+from kernelarc.compiler.effects import owners_of, written_by
 from kernelarc.compiler.schedule.arrangement import is_view
 
 Step = Sequence[Node]  # a call, or a compiled run of them

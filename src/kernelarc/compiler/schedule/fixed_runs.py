@@ -5,7 +5,9 @@ import itertools
 
 from torch.fx import Graph, Node
 
-from kernelarc.compiler.ir import RETURNED_VIEW, VARIES, Program, is_tensor, owners_of, size_expression, written_by
+from kernelarc.compiler.effects import owners_of, written_by
+from kernelarc.compiler.ir import RETURNED_VIEW, VARIES, is_tensor, size_expression
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.arrangement import arranged, is_view
 from kernelarc.compiler.schedule.write_back import written_back

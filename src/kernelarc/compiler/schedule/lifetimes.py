@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import owners_of
+from kernelarc.compiler.effects import owners_of
 from kernelarc.compiler.schedule.repetition import Step
 from kernelarc.runtime.torch_compat.core import pytree
 

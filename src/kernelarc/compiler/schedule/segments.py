@@ -6,20 +6,18 @@ from collections.abc import Callable
 
 from torch.fx import Node
 
+from kernelarc.compiler.effects import is_mutation, is_unknown, may_alias
 from kernelarc.compiler.ir import (
     RETURNED_VIEW,
     Kernel,
-    Program,
     argument,
-    is_mutation,
-    is_unknown,
-    may_alias,
     operation,
     size_expression,
     tensor_argument,
     updated,
     value,
 )
+from kernelarc.compiler.program import Program
 
 BETWEEN_RUNS = "between runs"  # in the `meta` of a view that only kernels or the caller use
 AS_IT_IS = "as it is"  # in that of an ATen call which the compiler must not get

@@ -10,18 +10,9 @@ import heapq
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import (
-    RETURNED_VIEW,
-    Program,
-    aliased_operands,
-    aten,
-    in_order,
-    pinned,
-    size_expression,
-    sole_user,
-    tensor_argument,
-    updated,
-)
+from kernelarc.compiler.effects import aliased_operands
+from kernelarc.compiler.ir import RETURNED_VIEW, aten, pinned, size_expression, sole_user, tensor_argument, updated
+from kernelarc.compiler.program import Program, in_order
 
 _Reads = dict[Node, list[Node]]  # for each reader, its operands that may share the memory in question
 

@@ -8,11 +8,12 @@ from typing import Self
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, argument, aten, operation, sole_user, tensor_argument, value
+from kernelarc.compiler.ir import argument, aten, operation, sole_user, tensor_argument, value
 from kernelarc.compiler.move import Phase
 from kernelarc.compiler.patterns import constants
 from kernelarc.compiler.patterns.products import DTYPES, SETTLED
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.sites.site import Site, dtype_name
 
 _REARRANGEMENTS = ("permute", "reshape", "flatten", "unsqueeze", "expand", "contiguous", "clone", "repeat")

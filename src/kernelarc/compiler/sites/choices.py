@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelarc.compiler.ir import Program, returned_nodes
+from kernelarc.compiler.ir import returned_nodes
 from kernelarc.compiler.patterns.products import SETTLED
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.sites.site import Site
 from kernelarc.problem.recipe import Knobs, Recipe
 

@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from kernelarc.compiler.codegen import epilogue as triton_epilogue
-from kernelarc.compiler.ir import Program, argument, memory_order, operation, value
+from kernelarc.compiler.ir import argument, memory_order, operation, value
 from kernelarc.compiler.move import Phase
 from kernelarc.compiler.patterns.convolutions import Convolution, as_convolution
 from kernelarc.compiler.patterns.epilogues import longest_epilogue
 from kernelarc.compiler.patterns.fused_convolutions import channels_last_order, fused_convolution, with_channels_last
 from kernelarc.compiler.patterns.products import DTYPES
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.sites.site import Site, dtype_name, step_names
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Program, aten, value
+from kernelarc.compiler.ir import aten, value
 from kernelarc.compiler.move import Phase
 from kernelarc.compiler.patterns.epilogues import (
     Epilogue,
@@ -17,6 +17,7 @@ from kernelarc.compiler.patterns.epilogues import (
 from kernelarc.compiler.patterns.fp32_stages import fits_the_fp32_kernels
 from kernelarc.compiler.patterns.products import Product, Traits, as_product, is_given
 from kernelarc.compiler.patterns.thin import ThinMatmul, find_thin_matmuls
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.sites.site import Site, dtype_name, step_names
 from kernelarc.compiler.symbolic import tuned
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from kernelarc.compiler.ir import FROM_INPUTS, Program, is_tensor, operation, value
+from kernelarc.compiler.ir import FROM_INPUTS, is_tensor, operation, value
 from kernelarc.compiler.move import Phase
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.segments import AS_IT_IS
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.problem.candidate import content_hash

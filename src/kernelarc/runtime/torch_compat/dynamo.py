@@ -215,7 +215,8 @@ def guard_hooks(module: GraphModule) -> None:
     Each guard is checked in every call, so there are none for hooks that could not run.
     """
     guards = TracingContext.get().guards_context.dynamo_guards
-    empty = [guard.originating_source for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
+    skipped = [guard for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
+    empty: list[Any] = [guard.originating_source for guard in skipped]
     idle = {(hooks.base, f"{hooks.member}_with_kwargs") for hooks in empty}  # these only mark entries of the others
     if not torch.is_grad_enabled() and not any(node.target in MODE_CHANGES for node in module.graph.nodes):
         idle |= {(hooks.base, member) for hooks in empty for member in ("_backward_hooks", "_backward_pre_hooks")}

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from kernelarc.compiler.effects import is_unknown
 from kernelarc.compiler.frontend import trace
 from kernelarc.compiler.frontend.expert_loops.recorder import Tape, record
 from kernelarc.compiler.frontend.expert_loops.replay import replay
 from kernelarc.compiler.frontend.expert_loops.tape import COPIES, PRODUCTS, RESHAPES, Call, NotALoop
-from kernelarc.compiler.ir import Program, is_unknown, pinned, tensor_argument, updated, value
+from kernelarc.compiler.ir import pinned, tensor_argument, updated, value
 from kernelarc.compiler.patterns.grouped_products import LINEAR, OUTER, SORT
+from kernelarc.compiler.program import Program
 from kernelarc.device.target import Target
 from kernelarc.problem.errors import one_line
 from kernelarc.runtime.torch_compat.core import pytree

@@ -16,7 +16,7 @@ from kernelarc.compiler.frontend.graph_breaks.liveness import Block
 from kernelarc.compiler.frontend.graph_breaks.parts import Part, find_parts
 from kernelarc.compiler.frontend.graph_breaks.statements import Body
 from kernelarc.compiler.frontend.graph_breaks.variables import Anatomy, Subject, is_helper, with_blocks
-from kernelarc.compiler.ir import Program
+from kernelarc.compiler.program import Program
 from kernelarc.problem.gathering import parse
 from kernelarc.problem.shapes import Shape
 

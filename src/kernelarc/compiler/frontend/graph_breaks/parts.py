@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from kernelarc.compiler.effects import may_alias
 from kernelarc.compiler.frontend import launches, length, members, scalars, trace
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in, loaded, written
 from kernelarc.compiler.frontend.graph_breaks.statements import Body, Scope
@@ -24,7 +25,8 @@ from kernelarc.compiler.frontend.graph_breaks.variables import (
     storages_in,
     tensors_in,
 )
-from kernelarc.compiler.ir import Program, may_alias, operation
+from kernelarc.compiler.ir import operation
+from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.segments import body as calls_of
 from kernelarc.device.target import Target
 from kernelarc.problem.shapes import Shape
