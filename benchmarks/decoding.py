@@ -2,7 +2,7 @@
 
 Models are in BF16, with random weights from configs. With `--jobs`, so many contenders compile side by side.
 
-Usage: python benchmarks/decoding.py --jobs 4                      all cases
+Usage: python benchmarks/decoding.py --jobs 12                     all cases
        python benchmarks/decoding.py --cases llama generate        one step, and one whole generation
        python benchmarks/decoding.py --cases llama --device cpu --layers 1 --shrink 16 --tokens 4      a smoke test
 
@@ -40,7 +40,8 @@ STEPS = {
 GENERATE = "generate"
 PAGED = "paged"
 PRETRAINED = "pretrained"
-CASES = (*STEPS, GENERATE, PAGED, PRETRAINED)
+# With `--jobs 12`, the two copies of Qwen3 come after the others have left the card's memory.
+CASES = ("llama", "qwen2.5", "batch-8", "context-4k", GENERATE, PAGED, "qwen3", PRETRAINED)
 RIVAL = "torch.compile"
 BACKEND = "kernelarc"
 LOOP = "kernelarc.decode"
