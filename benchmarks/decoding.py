@@ -14,6 +14,7 @@ Its error is that of its logits against FP32, as a multiple of eager BF16's.
 """
 
 import argparse
+import copy
 import functools
 import json
 import sys
@@ -261,21 +262,12 @@ def greedy_agreement(model, tokenizer, tokens):
     return agreeing, margins
 
 
-def sampling_p_value(model, tokenizer, draws):
-    """Returns the p-value of a chi-squared test of the second sampled token, which is the first of a compiled step."""
+def p_value(tokens, chances):
+    """Of a chi-squared test that each token was drawn from its row of `chances`."""
     import torch
 
-    import kernelarc
-
-    inputs = tokenizer(OPENING, return_tensors="pt").to(model.device)
-    settings = {**inputs, **SAMPLING, "max_new_tokens": 2, "num_return_sequences": SAMPLED_ROWS}
-    calls = range(draws // SAMPLED_ROWS)
-    made = torch.cat([model.generate(**settings, custom_generate=kernelarc.decode) for _ in calls])
-    contexts, counts = made[:, :-1].unique(dim=0, return_counts=True)
-    scores = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_scores": True}
-    eager = model.generate(contexts, attention_mask=torch.ones_like(contexts), **SAMPLING, **scores)
-    expected = counts.double() @ eager.scores[0].double().softmax(-1)
-    observed = made[:, -1].bincount(minlength=len(expected)).double()
+    expected = chances.double().sum(0)
+    observed = tokens.bincount(minlength=len(expected)).double()
     is_rare = expected < RARE
 
     def binned(numbers):
@@ -283,6 +275,40 @@ def sampling_p_value(model, tokenizer, draws):
 
     statistic = ((binned(observed) - binned(expected)).square() / binned(expected).clamp(min=1)).sum()
     return torch.special.gammaincc((~is_rare).sum() / 2, statistic / 2).item()
+
+
+def chances_of(logits):
+    """By the ordinary loop's own rules."""
+    import transformers as hf
+
+    logits = hf.TemperatureLogitsWarper(SAMPLING["temperature"])(None, logits.float())
+    logits = hf.TopKLogitsWarper(SAMPLING["top_k"])(None, logits)
+    return hf.TopPLogitsWarper(SAMPLING["top_p"])(None, logits).softmax(-1)
+
+
+def sampling_figures(model, tokenizer, draws):
+    """Tests the second sampled token, which is the first of a compiled step.
+
+    One last place of a BF16 logit can move a chance by a fifth. So the draws are tested against the step's own logits,
+    and those are compared with FP32's. Eager's chances get both tests too.
+    """
+    import torch
+
+    import kernelarc
+
+    inputs = tokenizer(OPENING, return_tensors="pt").to(model.device)
+    settings = {**inputs, **SAMPLING, "max_new_tokens": 2, "num_return_sequences": SAMPLED_ROWS}
+    settings |= {"custom_generate": kernelarc.decode, "return_dict_in_generate": True, "output_logits": True}
+    calls = [model.generate(**settings) for _ in range(draws // SAMPLED_ROWS)]
+    made = torch.cat([call.sequences for call in calls])
+    contexts, places = made[:, :-1].unique(dim=0, return_inverse=True)
+    ours = torch.cat([chances_of(call.logits[1]) for call in calls])
+    eager = chances_of(model(contexts).logits[:, -1])[places]
+    exact = chances_of(copy.deepcopy(model).float()(contexts).logits[:, -1])[places]
+    return {
+        "p_values": [p_value(made[:, -1], chances) for chances in (ours, eager)],
+        "distances": [(chances - exact).abs().sum(-1).mean().item() / 2 for chances in (ours, eager)],
+    }
 
 
 def measure_pretrained(label, options):
@@ -295,7 +321,7 @@ def measure_pretrained(label, options):
         agreeing, margins = greedy_agreement(model, tokenizer, min(64, options.tokens))
         figures = {"agreeing": agreeing, "margins": margins}
     else:
-        figures = {"p_value": sampling_p_value(model, tokenizer, options.draws)}
+        figures = sampling_figures(model, tokenizer, options.draws)
     explain(model, LOOP)
     return figures
 
@@ -316,8 +342,9 @@ def measure(name, label, options):
 
 
 def describe(found):
-    if "p_value" in found:
-        return f"p = {found['p_value']:.3f}"
+    if "p_values" in found:
+        tests = "p = {:.3f} by its own logits, {:.3f} by eager's".format(*found["p_values"])
+        return tests + "; total variation from FP32 {:.1%}, eager's {:.1%}".format(*found["distances"])
     if "margins" in found:
         margins = ", ".join(f"{margin:g}" for margin in found["margins"]) or "none"
         return f"{found['agreeing']} tokens are eager's; margins where texts part, in last places: {margins}"
