@@ -178,9 +178,14 @@ def test_only_the_default_budget_waits_for_each_agent_s_first_ideas(scripted, is
     coordinator = Coordinator(scripted.judge_pool, scripted.ledger, agents, settings, threading.Event())
     assert coordinator.search(reserve=lambda: 1e9) == "the time limit"
     evaluated = {name for name, _ in scripted.ledger.standings.outcomes} - {"baseline"}
-    with_first_ideas = {agent.name for agent in agents if agent.first_line().moves}  # the others may only draft
-    assert len(with_first_ideas) > 4
-    assert not evaluated if is_firm else evaluated >= with_first_ideas
+    first_lines = [agent.first_line() for agent in agents if agent.first_line().moves]  # the others may only draft
+    assert len(first_lines) > 4
+    if is_firm:
+        assert not evaluated
+        return
+    recipes = [attempt.recipe for attempt in scripted.ledger.store.attempts(scripted.ledger.setup_id) if attempt.recipe]
+    for line in first_lines:
+        assert line.agent in evaluated or line.base in recipes  # a sibling may have had the same idea first
 
 
 @pytest.fixture
