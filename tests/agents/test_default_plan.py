@@ -47,3 +47,16 @@ def test_no_graph_is_made_that_would_copy_large_inputs_on_every_call(body, is_ca
     posed = problem(f"def run(x, w):\n    y = x @ w\n    return {body}", INPUTS)
     _, space = space_of(posed, torch.device("cpu"), described_target(90))
     assert ("cuda_graph" in default_plan.untuned_recipe(DEFAULT, space)) == is_captured
+
+
+@pytest.mark.parametrize(("narrow", "is_quantised"), [("float8_e4m3fn", True), ("bfloat16", False)])
+def test_an_fp8_product_needs_no_search(narrow, is_quantised):
+    reference = f"""import torch
+def rounded(x):
+    scale = x.float().abs().amax(-1, keepdim=True) / 448
+    return (x.float() / scale).to(torch.{narrow}).float() * scale
+def run(x, w):
+    return (rounded(x) @ rounded(w).T).bfloat16()
+"""
+    _, space = space_of(problem(reference, INPUTS, dtype="bfloat16"), torch.device("cpu"), described_target(90))
+    assert ("quantised_gemm" in default_plan.untuned_recipe(DEFAULT, space)) == is_quantised

@@ -184,3 +184,13 @@ def test_a_graph_that_cannot_be_analysed_runs_eagerly_and_is_counted(monkeypatch
     with pytest.warns(UserWarning, match="could not be analysed .*no such kernel"):
         assert [fast(count).item(), fast(count).item()] == [2, 4]
     assert kernelarc.explain(fast).eager_calls == 2
+
+
+def test_a_call_of_the_same_code_under_another_backend_is_no_miss(inductor):
+    def function(x):
+        return x.sin() + 1
+
+    fast = compiled(function)
+    fast(torch.ones(4))
+    torch.compile(function, backend="eager")(torch.ones(4))
+    assert [graph.miss for graph in kernelarc.explain(fast).graphs] == [""]

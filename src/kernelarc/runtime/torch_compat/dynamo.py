@@ -55,7 +55,8 @@ class Origin(NamedTuple):
         """Returns the guard that failed when a call first missed this graph, if one has."""
         prefix = f"{self.compile_id}: "
         reasons = [str(reason) for reason in utils.guard_failures.get(self.code, ())]
-        found = next((reason.removeprefix(prefix) for reason in reasons if reason.startswith(prefix)), "")
+        own = [reason.removeprefix(prefix) for reason in reasons if reason.startswith(prefix)]
+        found = next((reason for reason in own if "BACKEND_MATCH" not in reason), "")  # such a call was not for us
         return found.strip().partition("\n")[0].partition("  # ")[0].strip()
 
 
