@@ -74,7 +74,7 @@ class ByGraph(frames.Tracer):
         self.call.miss = f"Dynamo cannot trace it ({described(error)})"
 
     def compile(self, module: torch.fx.GraphModule) -> Callable[..., Any]:
-        add_missing_guards(module)
+        add_missing_guards()
         code = dynamo.traced_code()[0]
         self._compiled.add(code)
 

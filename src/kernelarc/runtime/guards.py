@@ -18,8 +18,8 @@ _OPERATORS |= {f"__{name}__" for name in ("getitem", "setitem", "neg", "invert",
 _Member = tuple[Any, str]  # a class or a library, and a name in it
 
 
-def add_missing_guards(module: torch.fx.GraphModule) -> None:
-    dynamo.guard_hooks(module)
+def add_missing_guards() -> None:
+    dynamo.guard_hooks()
     hooks = dynamo.global_hooks()
     dynamo.add_guard(lambda: dynamo.global_hooks() == hooks, "a hook for all modules was added or removed")
     traced = dynamo.traced_code()

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
 
 
 def guarding(graph, inputs):
-    add_missing_guards(graph)
+    add_missing_guards()
     return graph
 
 
@@ -116,19 +116,21 @@ def test_each_hook_added_later_runs(first, inductor):
 
 
 @pytest.mark.parametrize("is_enabled_outside", [True, False])
-def test_a_backward_hook_added_later_runs_wherever_gradients_are_enabled(is_enabled_outside):
+@pytest.mark.parametrize("layer", [nn.Tanh, nn.Identity])  # Dynamo drops a change of mode around no operator
+def test_a_backward_hook_added_later_runs_wherever_gradients_are_enabled(layer, is_enabled_outside):
     def function(x):
+        other = x.sin()
         with torch.enable_grad():
-            return linear(x)
+            return module(x), other
 
     def gradient(call):
         with torch.set_grad_enabled(is_enabled_outside):
-            output = call(x)
+            output, _ = call(x)
         return torch.autograd.grad(output, x, torch.ones_like(output))
 
-    linear = nn.Linear(4, 4)
+    module = layer()
     fast = torch.compile(function, backend=guarding)
     x = torch.randn(4, requires_grad=True)
     [before] = gradient(fast)
-    linear.register_full_backward_pre_hook(lambda module, given: (-given[0],))
+    module.register_full_backward_pre_hook(lambda module, given: (-given[0],))
     assert_close(gradient(fast), (-before,))

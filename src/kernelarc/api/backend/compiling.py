@@ -57,7 +57,7 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, 
         return functools.partial(_refuse, str(error))  # Dynamo would bury the message in a page of its own
     subject = subjects.running_subject()
     with dynamo.steady_floats_fixed(module, subject.first_floats):
-        add_missing_guards(module)
+        add_missing_guards()
         origin = dynamo.origin_of(module)
         misses = counter_for(origin.code)  # which lives only while it is held
         misses.add_graph()

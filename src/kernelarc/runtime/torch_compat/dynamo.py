@@ -210,20 +210,11 @@ def without_fx_patch(member: Any) -> Any:
     return member.__wrapped__ if getattr(member, "__fx_already_patched", False) else member
 
 
-def guard_hooks(module: GraphModule) -> None:
-    """Makes Dynamo see a hook that is added to a module which had none. Its setting for that is global.
-
-    Each guard is checked in every call, so there are none for hooks that could not run.
-    """
+def guard_hooks() -> None:
+    """Makes Dynamo see a hook that is added to a module which had none. Its setting for that is global."""
     guards = TracingContext.get().guards_context.dynamo_guards
-    skipped = [guard for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
-    empty: list[Any] = [guard.originating_source for guard in skipped]
-    idle = {(hooks.base, f"{hooks.member}_with_kwargs") for hooks in empty}  # these only mark entries of the others
-    if not torch.is_grad_enabled() and not any(node.target in MODE_CHANGES for node in module.graph.nodes):
-        idle |= {(hooks.base, member) for hooks in empty for member in ("_backward_hooks", "_backward_pre_hooks")}
-    for hooks in empty:
-        if (hooks.base, hooks.member) not in idle:
-            install_guard(hooks.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+    for guard in [guard for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]:
+        install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def global_hooks() -> list[int]:

@@ -94,7 +94,7 @@ def _is_stock(module: torch.nn.Module) -> bool:
 def _replayed(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """A backend that compiles nothing. A capture that draws random numbers fails, and the graph then runs as it is."""
     with steady_floats_fixed(module, {}):
-        add_missing_guards(module)
+        add_missing_guards()
         make_room_for_graphs(prompt_pass.__code__)
         graph = DynamoGraph(module, inputs)
     if graph.obstacle or graph.updated or not inputs[graph.dense[0]].is_cuda:
