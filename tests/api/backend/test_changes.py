@@ -134,3 +134,24 @@ def test_a_backward_hook_added_later_runs_wherever_gradients_are_enabled(layer, 
     [before] = gradient(fast)
     module.register_full_backward_pre_hook(lambda module, given: (-given[0],))
     assert_close(gradient(fast), (-before,))
+
+
+@pytest.mark.parametrize("change", ["a hook", "a method"])
+@pytest.mark.parametrize("breaks", [True, False])
+def test_a_change_is_followed_in_code_that_ran_no_operator(breaks, change, inductor, monkeypatch):
+    def function(x):
+        with torch.enable_grad():
+            y = module(x)
+        if breaks:
+            torch._dynamo.graph_break()
+        return [y]
+
+    module = nn.Identity()
+    fast = compiled(function)
+    x = torch.ones(4)
+    assert_close(fast(x), [x])
+    if change == "a hook":
+        module.register_forward_hook(lambda module, inputs, output: -output)
+    else:
+        monkeypatch.setattr(nn.Identity, "forward", lambda module, given: -given)
+    assert_close(fast(x), [-x])
