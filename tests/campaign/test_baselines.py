@@ -52,3 +52,12 @@ def test_it_holds_up_no_search_is_absent_if_late_and_gets_another_try_under_a_la
     resumed = run(budget=600, candidates=1)
     assert resumed.candidates == 1 and resumed.final and resumed.speedup["torch_compile"]
     assert not any("torch_compile" in note for note in resumed.notes)
+
+
+@pytest.mark.parametrize("runners", [1, 2])
+def test_a_caller_that_promised_a_time_does_not_wait_for_it(runners, compiled, tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelarc.guard.ipc.pool.MAX_RUNNERS", runners)
+    settings = Settings(device="cpu", budget=600, candidates=1, start=candidate(TUNABLE), waits_for_baseline=False)
+    summary = optimize(problem(REFERENCE, {"x": [8]}), tmp_path / "campaign", settings, mock.Mock(), time.monotonic())
+    assert summary.candidates == 1 and summary.final and summary.speedup["torch_compile"] is None
+    assert not any("torch_compile is rejected" in note for note in summary.notes)

@@ -11,7 +11,7 @@ _CLOSING_RUNS = 24  # that this takes, with a short duel
 _COMPILING_SECONDS = 30.0
 _COMPILING_TRACES = 5  # and longer for a larger graph, by this many times what its trace took
 _MOST_COMPILING_SHARE = 1 / 3  # of a campaign's time; any more would leave too little to judge the default plan
-_GPU_BASELINE_SECONDS = 50.0  # on a GPU it compiles beside the search, and a shorter one would wait for it
+_GPU_BASELINE_SECONDS = 50.0  # on a GPU it compiles beside the search, and would not end within a shorter one
 
 
 class ModelBudget:
@@ -30,7 +30,9 @@ class ModelBudget:
         if not self._is_cpu:
             # A package carries its kernels without libraries, which would take minutes to build.
             is_hurried = seconds < _GPU_BASELINE_SECONDS
-            return dataclasses.replace(self._settings, budget=seconds, is_hurried=is_hurried, builds_libraries=False)
+            return dataclasses.replace(
+                self._settings, budget=seconds, is_hurried=is_hurried, builds_libraries=False, waits_for_baseline=False
+            )
         compiling = _COMPILING_SECONDS + _COMPILING_TRACES * trace_seconds
         if compiling > _MOST_COMPILING_SHARE * seconds:
             return dataclasses.replace(self._settings, budget=seconds, is_hurried=True, builds_libraries=False)

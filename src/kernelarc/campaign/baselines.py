@@ -63,7 +63,8 @@ def _unrolls(space: Space) -> bool:
 class CompiledBaseline:
     """`torch.compile`, which is judged beside the search where the machine allows, and never waited for without end."""
 
-    def __init__(self, judge_pool: JudgePool, ledger: Ledger, space: Space) -> None:
+    def __init__(self, judge_pool: JudgePool, ledger: Ledger, space: Space, *, is_awaited: bool = True) -> None:
+        self._is_awaited = is_awaited
         self._judge_pool = judge_pool
         self._ledger = ledger
         self._space = space
@@ -89,19 +90,24 @@ class CompiledBaseline:
                 ledger.log(BASELINE, "baseline", "compiling with torch.compile, beside the search")
                 ledger.awaits_baseline = True
                 self._work = thread.submit(self._judge_in_background)
-            else:
+            elif self._is_awaited:
                 ledger.log(BASELINE, "baseline", "compiling with torch.compile, apart from the budget")
                 self._judge(in_background=False)
+            else:
+                ledger.log(BASELINE, "baseline", "there is no room to compile with torch.compile beside the search")
             try:
                 yield
             finally:
                 self._is_abandoned = self._work is not None and not self._work.done()
 
     def finish(self) -> None:
-        """Waits for its verdict, apart from the budget."""
+        """Waits for its verdict, apart from the budget, or else gives it up."""
         if not self._work:
             return
-        if not self._work.done():
+        if not self._work.done() and not self._is_awaited:
+            self._is_abandoned = True
+            self._ledger.log(BASELINE, "baseline", "torch.compile has not finished within the budget")
+        elif not self._work.done():
             left = max(self._deadline - self._now(), 0)
             self._ledger.log(BASELINE, "baseline", f"waiting for torch.compile, which has {left:.0f} s left")
         with self._ledger.budget.aside():

@@ -71,6 +71,7 @@ def opened(
     *,
     sparing: bool,
     is_hurried: bool = False,
+    waits_for_baseline: bool = True,
 ) -> Iterator[OpenCampaign]:
     """With the baselines judged on this set-up, but perhaps for `torch.compile`: see `CompiledBaseline`."""
     rules = rules_of(store, sparing)
@@ -97,7 +98,7 @@ def opened(
         with _heartbeat(judge_pool := JudgePool(judge, ledger), ledger):
             _introduce(judge, ledger, space)
             judge_given_baselines(judge_pool, ledger, space, has_start=start is not None)
-            compiled = CompiledBaseline(judge_pool, ledger, space)
+            compiled = CompiledBaseline(judge_pool, ledger, space, is_awaited=waits_for_baseline)
             with compiled.started(is_skipped=is_hurried):
                 _carry_over(judge_pool, ledger, space)
                 yield OpenCampaign(judge_pool, ledger, space, compiled)

@@ -91,6 +91,7 @@ def _run(
                 sharers,
                 sparing=sparing,
                 is_hurried=settings.is_hurried,
+                waits_for_baseline=settings.waits_for_baseline,
             ) as run,
         ):
             judge_pool, ledger, space, compiled = run

@@ -36,6 +36,7 @@ class Settings:
     sanitize: bool = False
     builds_libraries: bool = True  # of a function's result, so that it loads without a compiler
     is_hurried: bool = False  # if so, there is no `torch.compile` baseline, and a CPU's default plan is a library
+    waits_for_baseline: bool = True  # if not, `torch.compile` is judged only if that takes no time beyond the search's
     seed: int | None = None
     start: Candidate | None = None
     retention: int | None = None  # how many conclusions agents see; None is all

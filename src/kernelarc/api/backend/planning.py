@@ -178,7 +178,8 @@ def searched_plan(call: GraphCall, default: GraphPlan, seconds: float, budget: f
             raise InputError(f"a search cannot take it whole ({capture.why_broken})")
         left = max(seconds - (time.monotonic() - began), seconds / 2)  # saving a large model's weights takes a while
         # Libraries would keep the first call waiting long past its budget, and Dynamo has loaded the compiler anyway.
-        settings = Settings(budget=left, objective="wall", builds_libraries=False)
+        is_cpu = call.device.type == "cpu"
+        settings = Settings(budget=left, objective="wall", builds_libraries=False, waits_for_baseline=is_cpu)
         source, summary = run_search(capture, problem, settings, Path(scratch, "campaign"))
     # Without that verdict, the result could be slower than the default plan.
     if not any(agent.name == DEFAULT and agent.candidates for agent in summary.agents):
