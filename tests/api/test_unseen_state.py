@@ -190,3 +190,16 @@ def test_a_saved_copy_holds_a_cached_helper():
         return 2 * power(exponent - 1) if exponent else 1
 
     assert thawed(*serialize(lambda x: x * power(3), "it"))(1) == 8
+
+
+def test_a_hook_is_followed_before_a_graph_break_where_no_operator_ran():
+    def function(x):
+        y = first(x)
+        torch._dynamo.graph_break()
+        return y.sin() + 1
+
+    first = nn.Identity()
+    kernel = plan(function, X).kernel()
+    assert torch.equal(kernel(X), function(X))
+    first.register_forward_hook(lambda module, inputs, output: -output)
+    assert torch.equal(kernel(X), (-X).sin() + 1)

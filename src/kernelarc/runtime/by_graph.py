@@ -17,13 +17,15 @@ from .interface import Entry, Interface, autocast_of, filler, shapes_in
 from .plans import NO_PLAN, UNTUNED, PlanFailed, Plans, described
 from .retained_gradients import feeders_of, refuse_partial_gradients
 from .tally import Compiler, Tally
-from .torch_compat import dynamo, frames
+from .torch_compat import amendments, dynamo, frames
 from .unused_outputs import minding_unused_outputs
 
 _MOST_RETRACING_CALLS = 16  # that trace one frame anew, beyond one for each graph of the search
 _MOST_TRACES = 256  # of one frame
 _MOST_KINDS = 1 << 12  # of call that a graph remembers
 _Plan = Callable[[Sequence[Any]], list[Any] | None]  # from a graph's inputs to its outputs; None if it declines
+
+amendments.hook_empty_frames(amendments.is_standing_in, add_missing_guards)
 
 
 class _Call(threading.local):

@@ -13,6 +13,11 @@ from tests.support.backend import Block, compiled
 pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
 
 
+def guarding(graph, inputs):
+    add_missing_guards()
+    return graph
+
+
 class Heir(Block):
     pass
 
@@ -68,10 +73,6 @@ class Assistant(Helper):
 
 @pytest.mark.parametrize(("owner", "name"), [(Helper, "first"), (Assistant, "second"), (Helper, "third")])
 def test_a_class_that_no_input_has_is_followed(owner, name, monkeypatch):
-    def guarding(graph, inputs):
-        add_missing_guards()
-        return graph
-
     def function(x):
         return Assistant().third(Assistant().second(Helper.first(x)))
 
@@ -92,10 +93,65 @@ def test_an_environment_variable_that_is_set_later_is_followed(inductor, monkeyp
     assert_close(fast(x), x.sin() * 3)
 
 
-def test_a_hook_added_later_runs(inductor):
+HOOKS = {
+    "after": lambda module: module.register_forward_hook(lambda module, inputs, output: -output),
+    "before": lambda module: module.register_forward_pre_hook(lambda module, inputs: (inputs[0] + 1,)),
+    "after, with keywords": lambda module: module.register_forward_hook(lambda *given: given[3] * 2, with_kwargs=True),
+    "before, with keywords": lambda module: module.register_forward_pre_hook(
+        lambda module, inputs, keywords: ((inputs[0] * 3,), keywords), with_kwargs=True
+    ),
+}
+
+
+@pytest.mark.parametrize("first", HOOKS)
+def test_each_hook_added_later_runs(first, inductor):
     block = Block()
     fast = compiled(block)
     x = torch.randn(4, 8)
-    fast(x)
-    block.inner.register_forward_hook(lambda module, inputs, output: -output)
-    assert_close(fast(x), block(x))
+    for name in sorted(HOOKS, key=lambda name: name != first):
+        before = fast(x)
+        HOOKS[name](block.inner)
+        assert_close(fast(x), block(x))
+        assert not torch.allclose(block(x), before)
+
+
+@pytest.mark.parametrize("is_enabled_outside", [True, False])
+@pytest.mark.parametrize("layer", [nn.Tanh, nn.Identity])  # Dynamo drops a change of mode around no operator
+def test_a_backward_hook_added_later_runs_wherever_gradients_are_enabled(layer, is_enabled_outside):
+    def function(x):
+        other = x.sin()
+        with torch.enable_grad():
+            return module(x), other
+
+    def gradient(call):
+        with torch.set_grad_enabled(is_enabled_outside):
+            output, _ = call(x)
+        return torch.autograd.grad(output, x, torch.ones_like(output))
+
+    module = layer()
+    fast = torch.compile(function, backend=guarding)
+    x = torch.randn(4, requires_grad=True)
+    [before] = gradient(fast)
+    module.register_full_backward_pre_hook(lambda module, given: (-given[0],))
+    assert_close(gradient(fast), (-before,))
+
+
+@pytest.mark.parametrize("change", ["a hook", "a method"])
+@pytest.mark.parametrize("breaks", [True, False])
+def test_a_change_is_followed_in_code_that_ran_no_operator(breaks, change, inductor, monkeypatch):
+    def function(x):
+        with torch.enable_grad():
+            y = module(x)
+        if breaks:
+            torch._dynamo.graph_break()
+        return [y]
+
+    module = nn.Identity()
+    fast = compiled(function)
+    x = torch.ones(4)
+    assert_close(fast(x), [x])
+    if change == "a hook":
+        module.register_forward_hook(lambda module, inputs, output: -output)
+    else:
+        monkeypatch.setattr(nn.Identity, "forward", lambda module, given: -given)
+    assert_close(fast(x), [-x])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelarc.api.backend import eager_code
+from kernelarc.runtime.guards import add_missing_guards
 from kernelarc.runtime.torch_compat import amendments, backend_hooks, patch_grids
 
 amendments.install()  # before the first trace, which comes before the first graph
@@ -28,6 +29,10 @@ def _reset() -> None:
     subjects.forget_all()
 
 
+def _is_ours(compiler: Any) -> bool:
+    return backend_hooks.uses(compiler, backend)
+
+
 def _is_steady(image: Any, sides: list[int]) -> bool:
     from kernelarc.api.backend import subjects
 
@@ -38,4 +43,5 @@ vars(backend)["reset"] = _reset  # `torch.compiler.reset` calls it
 backend_hooks.hook_calls(backend, eager_code.before_call)
 backend_hooks.hook_graph_breaks(backend, eager_code.note_graph_break)
 patch_grids.fix_steady_grids(backend, _is_steady)
-amendments.zero_padded_rows(lambda compiler: backend_hooks.uses(compiler, backend))
+amendments.zero_padded_rows(_is_ours)
+amendments.hook_empty_frames(_is_ours, add_missing_guards)

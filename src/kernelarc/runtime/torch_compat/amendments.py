@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._dynamo import exc, external_utils, symbolic_convert, variables
+from torch._dynamo import exc, external_utils, output_graph, symbolic_convert, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
 
@@ -54,7 +54,7 @@ def install() -> None:
     wrap(variables.WrapperUserFunctionVariable, "call_function", _reading_the_cache)
     wrap(symbolic_convert.InstructionTranslatorBase, "load_builtin_from_argval", _guarding_a_builtin)
     wrap(variables.TorchInGraphFunctionVariable, "call_function", _denying_that_it_compiles)
-    zero_padded_rows(lambda _: _thread.stands_in)
+    zero_padded_rows(is_standing_in)
     _guard_the_sign_of_zero()
     # Dynamo guards no global of the standard library, and `os.getenv` reads one.
     is_stdlib = symbolic_convert.is_stdlib
@@ -73,6 +73,22 @@ def standing_in() -> Iterator[None]:
         yield
     finally:
         _thread.stands_in = before
+
+
+def is_standing_in(_compiler: Any) -> bool:
+    return _thread.stands_in
+
+
+def hook_empty_frames(applies: Callable[[Any], bool], hook: Callable[[], None]) -> None:
+    """Runs `hook` as a trace with no operator ends, if `applies` accepts its compiler. Dynamo calls no backend then."""
+
+    def compile_subgraph(output: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(output, *args, **kwargs)
+        if not output.count_calls() and applies(output.compiler_fn):
+            hook()
+        return result
+
+    wrap(output_graph.OutputGraph, "compile_subgraph", compile_subgraph)
 
 
 def zero_padded_rows(applies: Callable[[Any], bool]) -> None:
