@@ -12,12 +12,13 @@ from kernelarc.compiler.patterns.products import Traits, find_products
 from kernelarc.device.target import described_target, present_target
 from kernelarc.families.hopper_gemm import HOPPER_GEMM
 from kernelarc.families.quantised_gemm import QUANTISED_GEMM
+from kernelarc.families.quantised_products import FP4_WEIGHTS
 from tests.support import quantised_references as references
 from tests.support.quantised_references import REFERENCES, layer
 
 USUAL = {"cores": "auto", "roundings": True, "kernel": "auto", "tile": 0}
 ANY = Traits.BATCHED | Traits.SCALED
-# The passes that each needs, its calls of the scaled kernel, and the types of the products that are left to others.
+# The passes that each needs, its calls of our products, and the types of the products that are left to others.
 EXPECTED = {
     "fp8 linear": (2, 1, []),
     "fp8 groups": (2, 1, []),
@@ -36,6 +37,10 @@ EXPECTED = {
     "nvfp4 by counting": (4, 1, []),
     "nvfp4 by distance": (4, 1, []),
     "mxfp4": (2, 0, [torch.bfloat16]),
+    "stored nvfp4": (0, 1, []),
+    "stored nvfp4 in bf16": (0, 1, []),
+    "stored nvfp4 called": (1, 1, []),
+    "stored mxfp4": (1, 1, []),
 }
 
 
@@ -141,6 +146,24 @@ def test_an_operand_keeps_every_bit(name, kernel_device):
         "fp8 by another row's scale",
     )
     assert torch.equal(run(with_real_kernels(program), *inputs), function(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("function", "m", "is_read_in_place"),
+    [
+        (references.nvfp4_weights, 3, True),
+        (references.nvfp4_weights, 513, False),
+        (lambda *inputs: references.nvfp4_weights(*inputs, high_first=True), 3, False),
+        (lambda x, w, scales, factor: references.nvfp4_weights(x, w, scales.float().abs(), factor), 3, False),
+        (lambda x, w, scales, factor: references.nvfp4_weights(x, w, scales, factor * x[0, :48, None]), 3, False),
+    ],
+)
+def test_fp4_weights_are_read_in_place_only_if_rows_are_few_and_the_format_is_the_usual(function, m, is_read_in_place):
+    inputs = references.nvfp4_layer(m)
+    program = traced(function, inputs)
+    QUANTISED_GEMM.apply(program, USUAL)
+    assert any(node.target == FP4_WEIGHTS for node in program.nodes) == is_read_in_place
+    assert_rounded_alike(run(program, *inputs), function(*inputs))
 
 
 def test_look_alikes_are_left_alone():

@@ -1,8 +1,6 @@
 """Without a GPU, PyTorch stands in for halves.cu, other CUDA runs in the emulator, and Triton is interpreted."""
 
-import functools
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ from kernelarc.kernels.gemm.fp32 import costs, halves, thirds
 from kernelarc.kernels.gemm.fp32.epilogue import Ending, Epilogue
 from kernelarc.kernels.gemm.hopper import ACTIVATIONS
 from kernelarc.kernels.gemm.split import Portable, Thirds, Tiling
-from tests.support import emulation
+from tests.support.emulation import in_fp32_emulator
 from tests.support.helpers import spilled_bytes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,13 +22,6 @@ METHODS = {"thirds": SMALL, "halves": Tiling(128, 96, 4), "portable": Portable(6
 pytestmark = pytest.mark.skipif(
     DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU, or none"
 )
-
-
-@functools.cache
-def emulated(path, name, *options, **macros):
-    around = Path(emulation.__file__).parent / "emulator" / "fp32.h"
-    kernel = emulation.EmulatedKernel(around, name, FP32_SOURCE=f'"{path}"', SHARED_BYTES=227 << 10, **macros)
-    return lambda *arguments, early, **options: kernel(*arguments, **options)
 
 
 def multiply_halves(a, b, k, epilogue, out, tiling):
@@ -53,9 +44,9 @@ def kernels(monkeypatch, kernel_device):
         monkeypatch.setattr(split, "has_hopper", lambda _: True)
         monkeypatch.setattr(split, "_IN_DOUBT", SMALL)
         monkeypatch.setattr(halves, "multiply", multiply_halves)
-        monkeypatch.setattr(halves, "Kernel", emulated)
+        monkeypatch.setattr(halves, "Kernel", in_fp32_emulator)
         monkeypatch.setattr(halves, "halving_kernel", halves.halving_kernel.__wrapped__)
-        monkeypatch.setattr(thirds, "Kernel", emulated)
+        monkeypatch.setattr(thirds, "Kernel", in_fp32_emulator)
         monkeypatch.setattr(thirds, "_compiled", thirds._compiled.__wrapped__)
         monkeypatch.setattr(thirds, "multiprocessors", lambda _: 2)
 

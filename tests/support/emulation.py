@@ -54,3 +54,10 @@ class EmulatedKernel:
 
     def launch_struct(self, device, blocks, threads, shared, job):
         self(blocks, threads, job, cluster=self._cluster)
+
+
+@functools.cache
+def in_fp32_emulator(path, name, *options, **macros):
+    """Takes the place of `Kernel` for a source that includes gemm/fp32/instructions.cuh."""
+    kernel = EmulatedKernel(_EMULATOR / "fp32.h", name, FP32_SOURCE=f'"{path}"', SHARED_BYTES=227 << 10, **macros)
+    return lambda *arguments, early, **options: kernel(*arguments, **options)

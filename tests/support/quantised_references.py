@@ -198,6 +198,15 @@ def mxfp4(x, w, w_scales):
     return (left @ right.flatten(-2).T).to(BF16)
 
 
+def nvfp4_weights(x, w, w_scales, w_factor, high_first=False):
+    weights = by_table(w, high_first) * (w_scales.float() * w_factor).repeat_interleave(16, -1)
+    return (x.float() @ weights.T).to(BF16)
+
+
+def nvfp4_weights_in_bf16(x, w, w_scales, w_factor):
+    return x @ (by_table(w).to(BF16) * w_scales.to(BF16).repeat_interleave(16, -1)).T * w_factor
+
+
 def scaled_by_each_term(x, w, scales):
     return ((x.float() * scales) @ w.float().T).to(BF16)
 
@@ -220,16 +229,18 @@ def fp8_tensors(rows, terms, rows_a_block):
     return [torch.randn(rows, terms).to(E4M3), scales]
 
 
-def nvfp4_inputs(members):
-    w, w_scales, w_factor = nvfp4(with_ties(48, 64))
-    return [with_ties(members, 128, 64), w, w_scales, w_factor.item(), with_ties(members, 128, 48)]
+def nvfp4_inputs(members, k=64):
+    w, w_scales, w_factor = nvfp4(with_ties(48, k))
+    return [with_ties(members, 128, k), w, w_scales, w_factor.item(), with_ties(members, 128, 48)]
 
 
-def mxfp4_inputs():
-    return [
-        with_ties(2, 5, 96),
-        *(torch.randint(*ends, (24, size), dtype=torch.uint8) for ends, size in (((0, 256), 48), ((120, 128), 3))),
-    ]
+def mxfp4_inputs(k=96):
+    codes = torch.randint(256, (24, k // 2), dtype=torch.uint8)
+    return [with_ties(2, 5, k), codes, torch.randint(120, 128, (24, k // 32), dtype=torch.uint8)]
+
+
+def nvfp4_layer(m=3):
+    return [with_ties(m, 128), *nvfp4(with_ties(48, 128))]
 
 
 REFERENCES = {
@@ -253,4 +264,8 @@ REFERENCES = {
     "nvfp4 by counting": (nvfp4_written_out(codes_by_counting), lambda: layer(5, 8, 48)),
     "nvfp4 by distance": (nvfp4_written_out(codes_by_distance), lambda: layer(5, 8, 48)),
     "mxfp4": (mxfp4, mxfp4_inputs),
+    "stored nvfp4": (nvfp4_weights, nvfp4_layer),
+    "stored nvfp4 in bf16": (nvfp4_weights_in_bf16, nvfp4_layer),
+    "stored nvfp4 called": (nvfp4_called, lambda: nvfp4_inputs(2, 128)),
+    "stored mxfp4": (mxfp4, lambda: mxfp4_inputs(128)),
 }

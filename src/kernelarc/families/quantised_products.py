@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import aten, value
-from kernelarc.compiler.passes.quantised_operands import Operands, is_one_pass, spread_of, varies_by_member
+from kernelarc.compiler.codegen.rule import loaded
+from kernelarc.compiler.ir import Kernel, aten, value
+from kernelarc.compiler.passes.quantised_operands import (
+    Operands,
+    is_one_number,
+    is_one_pass,
+    spread_of,
+    varies_by_member,
+)
 from kernelarc.compiler.passes.roundings import feeding_choices
 from kernelarc.compiler.patterns.formulas import FP8, Formula, cast
 from kernelarc.compiler.patterns.places import Place
@@ -16,15 +23,19 @@ from kernelarc.compiler.patterns.products import Product
 from kernelarc.compiler.patterns.quantised import Scaled, as_scaled, is_quantised, places_of, quantises
 from kernelarc.compiler.patterns.scaled_tails import Tail, factor_after, scales_of_call, tail_of
 from kernelarc.compiler.patterns.steps import shaped
+from kernelarc.compiler.patterns.stored_fp4 import as_stored_fp4
 from kernelarc.compiler.program import Program
 from kernelarc.families.scaled_launches import MATMUL, WAITING, Waiting
+from kernelarc.kernels.quantised import fp4_weights
 from kernelarc.kernels.quantised.quantiser import Spread
 from kernelarc.kernels.quantised.scaled_gemm import Block, fits_hopper, fits_the_library
 from kernelarc.kernels.quantised.scaled_hopper import SCALED_ROWS
 from kernelarc.kernels.quantised.scaled_triton import LEAST_TERMS
+from kernelarc.ops.quantised import FP4_MATMUL
 from kernelarc.problem.recipe import Knobs
 
 AUTO = "auto"
+FP4_WEIGHTS = Kernel("kernels.quantised.fp4_weights", "matmul", FP4_MATMUL)
 
 
 class Rewriter:
@@ -80,6 +91,8 @@ class Rewriter:
         if math.gcd(a.terms, b.terms) % LEAST_TERMS:
             return False
         dtype = value(tail.last).dtype
+        if self._multiply_by_stored_fp4(product, tail, a, b, places):
+            return True
         if value(product.node).dtype != torch.float32 and not is_fp8:  # it is on tensor cores already
             return False
         if not (is_fp8 or a.scales or b.scales or tail.row_scales or tail.column_scales or tail.bias):
@@ -90,6 +103,40 @@ class Rewriter:
         cores = self._knobs["cores"]
         is_coarse = cores == "fp8" or (cores == AUTO and product.node not in self._feeding_choices)
         return self._multiply_scaled(product, tail, (a, b), places, precise=not is_coarse or dtype.itemsize > 2)
+
+    def _multiply_by_stored_fp4(
+        self, product: Product, tail: Tail, a: Scaled, b: Scaled, places: Sequence[Place]
+    ) -> bool:
+        """With few rows, decoding the weights in a pass of their own would take most of the time."""
+        program = self._program
+        m, n, k = product.sizes
+        rows = math.prod(product.batch) * m
+        dtype = value(tail.last).dtype
+        if not (self._knobs["kernel"] == AUTO and program.target.is_hopper and fp4_weights.suits(rows, k, dtype)):
+            return False
+        sides = (a.with_scales(tail.row_scales), b.with_scales(tail.column_scales))
+        stored = as_stored_fp4(b.numbers)
+        if stored is None or not all(is_one_number(side.scale) for side in sides):
+            return False
+        with program.before(tail.last):
+            [x] = self._operands.matrices(cast(a.numbers, torch.bfloat16), places[0].extents)
+            x = self._operands.reshaped(self._for_each_member(x, product), (rows, k))
+            batches = [loaded(program, load) for load in stored]
+            codes, scales = (shaped(program, batch, value(batch).shape[1:]) for batch in batches)
+            factors = [
+                self._operands.scales(side.scale, place.extents) if side.scales else None
+                for side, place in zip(sides, places, strict=True)
+            ]
+            like = value(x).new_empty((rows, n), dtype=dtype)
+            result = program.call(FP4_WEIGHTS, x, codes, scales, *factors, dtype, tail.bias, like=like)
+            self._finish(tail, result)
+        return True
+
+    def _finish(self, tail: Tail, result: Node) -> None:
+        result = shaped(self._program, result, value(tail.last).shape)
+        if tail.addend is not None:
+            result = self._program.call(aten.add.Tensor, result, tail.addend)
+        tail.last.replace_all_uses_with(result)
 
     def _multiply_exactly(self, product: Product, tail: Tail, a: Formula, b: Formula, places: Sequence[Place]) -> None:
         """BF16 holds both operands, so the product is an ordinary one, which other families take."""
@@ -148,10 +195,7 @@ class Rewriter:
             else:
                 options: dict[str, Any] = {"bias": tail.bias, "precise": precise, "kernel": kernel}
                 result = program.call(MATMUL, a, b, a_scales, b_scales, block, dtype, like=like, **options)
-            result = shaped(program, result, value(tail.last).shape)
-            if tail.addend is not None:
-                result = program.call(aten.add.Tensor, result, tail.addend)
-        tail.last.replace_all_uses_with(result)
+            self._finish(tail, result)
         return True
 
     def _kernel_for(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernelarc.kernels.quantised import quantiser, scaled_gemm, standard_formats
+from kernelarc.kernels.quantised import fp4_weights, quantiser, scaled_gemm, standard_formats
 from kernelarc.kernels.quantised.quantiser import MOST_ELEMENTS, Spread
 from kernelarc.kernels.quantised.standard_formats import FP4_BLOCKS
 from kernelarc.ops.arguments import Arguments
@@ -101,10 +101,9 @@ def fp4_matmul(a: Fp4, b: Fp4, *, bias: Tensor | None = None, dtype: torch.dtype
     b = _checked_fp4(arguments, "b", b)
     arguments.require("b.codes", b.codes, "N, K / 2", [torch.uint8])
     _require_product(arguments, "fp4_matmul", a.codes, b.codes, bias, dtype)
-    decode, product = (_FROM_FP4, _SCALED) if _is_any_watched((*a, *b, bias)) else (_from_fp4, _scaled)
-    left, right = (decode(side.codes.flatten(0, -2)[None], side.scales.flatten(0, -2)[None])[0] for side in (a, b))
-    n, k = right.shape
-    result: Tensor = product(left, right, a.factor.view(1, 1), b.factor.view(1, 1), n, k, dtype, bias, True)
+    decode, product = (_FROM_FP4, FP4_MATMUL) if _is_any_watched((*a, *b, bias)) else (_from_fp4, _by_fp4)
+    left = decode(a.codes.flatten(0, -2)[None], a.scales.flatten(0, -2)[None])[0]
+    result: Tensor = product(left, b.codes, b.scales, a.factor, b.factor, dtype, bias)
     return result.view(*a.codes.shape[:-1], -1)
 
 
@@ -185,6 +184,10 @@ def _from_fp4(codes: Tensor, scales: Tensor) -> Tensor:
     return (standard_formats.from_fp4 if _has_kernels(codes) else standard_formats.plain_from_fp4)(codes, scales)
 
 
+def _by_fp4(x: Tensor, *others: Any) -> Tensor:
+    return (fp4_weights.matmul if _has_kernels(x) else fp4_weights.unfused)(x, *others)
+
+
 def _plain_scaled(
     a: Tensor,
     b: Tensor,
@@ -257,6 +260,7 @@ def _largest(x: Tensor) -> Tensor:
 RULE = Operator("apply_rule", _apply_rule, fake=_rule_shapes)
 LARGEST = Operator("largest", _largest)
 SCALED_MATMUL = Operator("scaled_matmul", scaled_gemm.unfused)
+FP4_MATMUL = Operator("fp4_matmul", fp4_weights.unfused, usual=_by_fp4)
 _TO_FP8 = Operator("quantise_fp8", standard_formats.plain_fp8, usual=_to_fp8)
 _TO_FP4 = Operator("quantise_fp4", standard_formats.plain_fp4, usual=_to_fp4)
 _FROM_FP4 = Operator("dequantise_fp4", standard_formats.plain_from_fp4, usual=_from_fp4)

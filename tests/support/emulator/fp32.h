@@ -1,4 +1,4 @@
-// What thirds.cu and halving.cu of kernels/gemm/fp32 need beyond hopper.h, and then the file that FP32_SOURCE names.
+// What thirds.cu, halving.cu and fp4_weights.cu need beyond hopper.h, and then the file that FP32_SOURCE names.
 #define UNROLL
 #define __grid_constant__
 #define shared_bytes emulator::block().memory
@@ -100,6 +100,24 @@ inline unsigned as_bf16(float first, float second) {
         return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
     };
     return rounded(first) | rounded(second) << 16;
+}
+
+inline unsigned times_bf16(unsigned a, unsigned b) {
+    const auto product = [&](int shift) { return __uint_as_float(a >> shift << 16) * __uint_as_float(b >> shift << 16); };
+    return as_bf16(product(0), product(16));
+}
+
+inline float2 from_e4m3(unsigned bytes) {
+    const auto number = [](unsigned byte) {
+        return (byte & 127) == 127 ? NAN : __uint_as_float((byte & 128) << 24 | (byte & 127) << 20) * 0x1p120f;
+    };
+    return {number(bytes), number(bytes >> 8)};
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    unsigned result = 0;
+    for (int at = 0; at < 4; ++at) result |= ((1ull * high << 32 | low) >> 8 * (choices >> 4 * at & 7) & 255) << 8 * at;
+    return result;
 }
 
 inline unsigned half_at(Address place) { return *reinterpret_cast<unsigned short*>(shared_bytes + place); }

@@ -27,6 +27,10 @@ def varies_by_member(*results: Formula) -> bool:
     return any(load.detail.place.unit(MEMBERS) for load in loads_in(*results))
 
 
+def is_one_number(scale: Formula) -> bool:
+    return shared_by(scale) == (0, 0) and block_of(scale) == _NO_BLOCK and not varies_by_member(scale)
+
+
 def is_one_pass(operand: Scaled) -> bool:
     """Whether a pass can give its scales beside its numbers. It stores one for each block that it measures."""
     block = block_of(operand.scale)
@@ -69,7 +73,7 @@ class Operands:
         spreads = [_EACH] if scale is None else [_EACH, spread_of(scale)]
         return fused_pass(self._program, results, spreads, shape)
 
-    def _scales(self, scale: Formula, extents: tuple[int, ...]) -> Node:
+    def scales(self, scale: Formula, extents: tuple[int, ...]) -> Node:
         """Of a formula that measures no block."""
         program = self._program
         if scale.name == "load":
@@ -93,7 +97,7 @@ class Operands:
         scale = operand.scale
         if block_of(scale) == _NO_BLOCK:
             [matrix] = self.matrices(numbers, extents)
-            scales = self._scales(scale, extents)
+            scales = self.scales(scale, extents)
         else:
             matrix, scales = self.matrices(numbers, extents, scale)
         for axis, has, wants in zip((1, 2), spread_of(scale)[:2], wanted[:2], strict=True):

@@ -13,7 +13,7 @@ from ..gemm.tilings import Tiling
 from . import scaled_hopper, scaled_triton
 from .scaled_hopper import SCALED_ROWS
 
-__all__ = ["Block", "Tiling", "fits_hopper", "fits_the_library", "in_blocks", "matmul", "unfused"]
+__all__ = ["Block", "Tiling", "dense", "fits_hopper", "fits_the_library", "in_blocks", "matmul", "unfused"]
 
 Block = tuple[int, int]  # rows, and terms
 
@@ -86,7 +86,8 @@ def fits_the_library(a: Tensor, b: Tensor, block: Block, dtype: torch.dtype, bia
     return block == (128, 128) and bias is None and a.numel() // k % 4 == n % 128 == k % 512 == 0
 
 
-def _dense(numbers: Tensor) -> Tensor:
+def dense(numbers: Tensor) -> Tensor:
+    """Returns it in rows without gaps, from a multiple of 16 bytes."""
     return numbers if numbers.is_contiguous() and numbers.data_ptr() % 16 == 0 else numbers.contiguous().clone()
 
 
@@ -95,13 +96,13 @@ def _by_the_library(
 ) -> Tensor:
     n, k = b.shape
     if block[1] < k:
-        a_scales = _dense(a_scales.expand(len(a), k // 128).T).T
-        b_scales = _dense(b_scales.expand(n // 128, k // 128))
+        a_scales = dense(a_scales.expand(len(a), k // 128).T).T
+        b_scales = dense(b_scales.expand(n // 128, k // 128))
     elif a_scales.numel() > 1 or b_scales.numel() > 1:
-        a_scales = _dense(a_scales.expand(len(a), 1))
-        b_scales = _dense(in_blocks(b_scales, block, (n, k), (1, k)))
-    bias = bias if bias is None else _dense(bias)
-    return scaled_mm(_dense(a), _dense(b).T, a_scales, b_scales.T, bias, out_dtype=dtype)
+        a_scales = dense(a_scales.expand(len(a), 1))
+        b_scales = dense(in_blocks(b_scales, block, (n, k), (1, k)))
+    bias = bias if bias is None else dense(bias)
+    return scaled_mm(dense(a), dense(b).T, a_scales, b_scales.T, bias, out_dtype=dtype)
 
 
 def _by_triton(

@@ -12,6 +12,7 @@ from . import number_formats
 from .quantiser import Spread, apply_rule, largest
 
 FP4_BLOCKS = {torch.float8_e4m3fn: 16, torch.float8_e8m0fnu: 32}  # by the type of their scales
+FP4_SCALES = {terms: dtype for dtype, terms in FP4_BLOCKS.items()}
 _EACH = Spread(1, 1)
 _ALL = Spread(0, 0)
 _PAIRS = Spread(1, 2, is_packed=True)

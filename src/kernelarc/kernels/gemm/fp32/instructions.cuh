@@ -1,4 +1,4 @@
-// The instructions that the FP32 kernels need beyond those of ptx.cuh. Tests put an emulation in this file's place.
+// The instructions that the FP32 and FP4 kernels need beyond those of ptx.cuh. Tests put an emulation in this file's place.
 #pragma once
 #ifndef EMULATED
 #include "../../cuda/ptx.cuh"
@@ -29,6 +29,18 @@ DEVICE float2 from_f16(unsigned pair) {
     asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
         : "=f"(wide.x), "=f"(wide.y) : "r"(pair));
     return wide;
+}
+
+// Of the two lowest bytes.
+DEVICE float2 from_e4m3(unsigned bytes) {
+    unsigned pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)bytes));
+    return from_f16(pair);
+}
+
+DEVICE unsigned times_bf16(unsigned pair, unsigned other) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+    return pair;
 }
 
 #ifdef BLOCK_N

@@ -7,6 +7,7 @@
 // thirds.py defines the macros. Knobs: BLOCK_M, BLOCK_N, TERMS, STAGES, and SWAPPED, where `a` runs along the output's
 // columns. Operands: A_SIZE and B_SIZE in bytes, A_TRANSPOSED, B_TRANSPOSED, and TYPE for the tensor cores.
 #include "epilogue.cuh"
+#include "stages.cuh"
 
 constexpr int GROUPS = BLOCK_M / 64, CONSUMERS = 128 * GROUPS, SLICES = TERMS / 16;
 constexpr int A_THIRDS = A_SIZE == 4 ? 3 : 1, B_THIRDS = B_SIZE == 4 ? 3 : 1;
@@ -32,49 +33,6 @@ struct Arguments {
     int split_k;  // blocks of a cluster, a power of two. With several, the cluster has only one tile
 };
 
-// A step's share of an operand in shared memory. A line runs along the axis that is dense in global memory. Lines are
-// cut into panels at most 128 bytes wide, whose 16-byte units are swizzled so that a warp's reads fall in all banks.
-template <int ROWS, int SIZE_, bool TRANSPOSED_> struct Layout {
-    static constexpr bool TRANSPOSED = TRANSPOSED_;
-    static constexpr unsigned SIZE = SIZE_, LINES = TRANSPOSED ? TERMS : ROWS, LENGTH = TRANSPOSED ? ROWS : TERMS;
-    static constexpr unsigned WIDTH = LENGTH * SIZE % 128 ? LENGTH * SIZE & -(LENGTH * SIZE) : 128;
-    static constexpr unsigned PANEL = LINES * WIDTH, BYTES = LINES * LENGTH * SIZE;
-
-    // Places add up, if one is a whole number of panels along and of 8 lines down.
-    static DEVICE unsigned place(unsigned line, unsigned along) {
-        const unsigned offset = line * WIDTH + along * SIZE % WIDTH;
-        const unsigned swizzle = SIZE == 2 ? offset >> 3 : TRANSPOSED ? (line & 6) << 4 : (line & 3) << 5;
-        return along * SIZE / WIDTH * PANEL + (offset ^ (swizzle & (WIDTH - 16)));
-    }
-
-    static DEVICE unsigned place_of(unsigned row, unsigned term) {
-        return TRANSPOSED ? place(term, row) : place(row, term);
-    }
-
-    // For the tensor cores. `slice` counts 16 terms.
-    static DEVICE unsigned long long describe(Address start, int slice) {
-        constexpr unsigned long long swizzle = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3, eight_lines = 8 * WIDTH / 16;
-        constexpr unsigned across = (TRANSPOSED ? PANEL / 16 : 1) << 16;
-        const unsigned offset = slice * (TRANSPOSED ? 16 * WIDTH : 32);
-        return swizzle << 62 | eight_lines << 32 | (across + (start & 0x3ffff) / 16 + offset / 16);
-    }
-};
-
-// A thread's runs of COUNT numbers, when a warpgroup goes through a layout. Run `i` is that far beyond the first.
-template <class Shape, int COUNT> struct Runs {
-    static constexpr unsigned IN_PANEL = Shape::WIDTH / Shape::SIZE, ACROSS = IN_PANEL / COUNT, DOWN = 128 / ACROSS;
-    static constexpr unsigned PASSES = (Shape::LINES + DOWN - 1) / DOWN, TOTAL = PASSES * (Shape::LENGTH / IN_PANEL);
-    const unsigned line = threadIdx.x % 128 / ACROSS, along = threadIdx.x % ACROSS * COUNT;
-
-    static DEVICE unsigned lines_to(int i) { return i % PASSES * DOWN; }
-    static DEVICE unsigned numbers_to(int i) { return i / PASSES * IN_PANEL; }
-    DEVICE bool has(int i) const { return Shape::LINES % DOWN == 0 || line + lines_to(i) < Shape::LINES; }
-
-    template <class Other> DEVICE unsigned place(int i) const {
-        return Other::place(line, along) + Other::place(lines_to(i), numbers_to(i));
-    }
-};
-
 using A = Layout<BLOCK_M, A_SIZE, A_TRANSPOSED>;
 using B = Layout<BLOCK_N, B_SIZE, B_TRANSPOSED>;
 using Third = Layout<BLOCK_N, 2, B_TRANSPOSED>;
@@ -86,25 +44,8 @@ constexpr int SPLIT_STAGES = B_SIZE == 4 ? 2 : 0;
 constexpr int SPLITS = STAGES * (A::BYTES + B::BYTES), STAGED = SPLITS + SPLIT_STAGES * 3 * Third::BYTES;
 constexpr int BARRIERS = STAGED + GROUPS * OUT_LINES * PITCH;
 
-template <int COUNT, int START, int BYTES, int FIRST_BARRIER> struct Ring {
-    int stage = 0, parity = 0;
-
-    DEVICE unsigned place() const { return START + stage * BYTES; }
-    DEVICE Address full() const { return shared_memory() + FIRST_BARRIER + 16 * stage; }
-    DEVICE Address empty() const { return full() + 8; }
-
-    DEVICE void advance() {
-        if (++stage == COUNT) stage = 0, parity ^= 1;
-    }
-};
-
 using Copies = Ring<STAGES, 0, A::BYTES + B::BYTES, BARRIERS>;
 using Splits = Ring<SPLIT_STAGES, SPLITS, 3 * Third::BYTES, BARRIERS + 16 * STAGES>;
-
-DEVICE void arrive_as_warp(Address barrier) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(barrier);
-}
 
 struct Tile {
     Member member;
@@ -249,10 +190,6 @@ DEVICE void split_b(const Arguments& given) {
 
 using Sums = float[BLOCK_N / 2];
 using Fragments = unsigned[SLICES][A_THIRDS][4];
-
-// A lane has two rows that lie 8 apart. Of every 8 terms, and of every 8 columns of sums, it has two.
-DEVICE unsigned own_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
-DEVICE unsigned own_pair() { return threadIdx.x % 4 * 2; }
 
 DEVICE void load_a(Fragments& fragments, unsigned place) {
     const unsigned lane = threadIdx.x % 32;

@@ -1,0 +1,142 @@
+"""Products of BF16 rows with NVFP4 or MXFP4 weights. For few rows, fp4_weights.cu decodes the weights as it goes."""
+
+import functools
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime.cuda.nvrtc import Kernel
+from ..cuda.hopper import has_hopper, multiprocessors
+from ..gemm.fp32.epilogue import TYPES, Epilogue
+from . import scaled_gemm
+from .standard_formats import FP4_BLOCKS, FP4_SCALES, from_fp4, plain_from_fp4
+
+MOST_ROWS = 512  # with more, a pass that decodes the weights once costs less
+_FEATURES = 128  # of a tile
+_TERMS = 128  # of a step
+_THREADS = 384
+_SHARED_BYTES = 226 << 10
+_MOST_STAGES = 8
+_LEAST_STEPS = 2  # of each block that shares a tile
+
+
+class Tiling(NamedTuple):
+    rows: int  # of a tile: 16, 32, 64 or 128
+    split_k: int = 1  # blocks that sum one tile
+
+    @property
+    def resident(self) -> int:
+        """Blocks of a multiprocessor. Short products cannot hide the decoding, so more warps must."""
+        return 2 if self.rows <= 32 else 1
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * _TERMS * self.rows + _FEATURES * _TERMS // 2 + 1024 + 16
+
+    @property
+    def stages(self) -> int:
+        return min(_MOST_STAGES, _SHARED_BYTES // self.resident // self.stage_bytes)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes
+
+    def tiles(self, m: int, n: int) -> int:
+        return -(-m // self.rows) * -(-n // _FEATURES)
+
+
+def usual_tiling(m: int, n: int, k: int, processors: int) -> Tiling:
+    """Shares out K until the card is full. Clusters of more than two leave some multiprocessors unused."""
+    tiling = Tiling(next(rows for rows in (16, 32, 64, 128) if rows >= min(m, 128)))
+    for split_k in (8, 4, 2):
+        room = tiling.resident * (processors if split_k == 2 else processors * 10 // 11)
+        if tiling.tiles(m, n) * split_k <= room and split_k * _LEAST_STEPS * _TERMS <= k:
+            return tiling._replace(split_k=split_k)
+    return tiling
+
+
+def suits(m: int, k: int, dtype: torch.dtype) -> bool:
+    """Whether the kernel takes such a product. Tensor cores truncate their sums, which an FP32 result would show."""
+    return m <= MOST_ROWS and k % _TERMS == 0 and dtype.itemsize == 2
+
+
+@functools.cache
+def kernel(rows: int, scale_dtype: torch.dtype, bias_dtype: torch.dtype, dtype: torch.dtype) -> Kernel:
+    tiling = Tiling(rows)
+    return Kernel(
+        Path(__file__).with_name("fp4_weights.cu"),
+        "gemm",
+        "-default-device",
+        BLOCK_M=_FEATURES,
+        BLOCK_N=rows,
+        TERMS=_TERMS,
+        B_TRANSPOSED=False,
+        STAGES=tiling.stages,
+        RESIDENT=tiling.resident,
+        SCALED=FP4_BLOCKS[scale_dtype],
+        TYPE="bf16",
+        BIAS=TYPES[bias_dtype],
+        **Epilogue(dtype=dtype).ending.macros(),
+    )
+
+
+def _typed(scales: Tensor, k: int) -> Tensor:
+    return scales.view(FP4_SCALES[k // scales.shape[1]])
+
+
+def _as_scales(factors: Sequence[Tensor | None], x: Tensor) -> tuple[Tensor, Tensor]:
+    first, second = (x.new_ones(1, 1, dtype=torch.float32) if one is None else one.view(1, 1) for one in factors)
+    return first, second
+
+
+def unfused(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    x_factor: Tensor | None,
+    factor: Tensor | None,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """The definition of `matmul`."""
+    weights = plain_from_fp4(codes[None], _typed(scales, x.shape[1])[None])[0]
+    block = (len(weights), x.shape[1])
+    return scaled_gemm.unfused(x, weights, *_as_scales((x_factor, factor), x), block, dtype, bias)
+
+
+def matmul(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    x_factor: Tensor | None,
+    factor: Tensor | None,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    *,
+    tiling: Tiling | None = None,
+) -> Tensor:
+    """Returns `x @ weights.T * x_factor * factor + bias`, for BF16 `x` [M, K] and bytes of `codes` [N, K / 2].
+
+    `scales` are bytes too, and their count tells the format. Each factor is one FP32 number on the device.
+    """
+    m, k = x.shape
+    n = len(codes)
+    scales = _typed(scales, k)
+    if not (has_hopper(x) and (tiling or suits(m, k, dtype))):
+        weights = from_fp4(codes[None], scales[None])[0]
+        return scaled_gemm.matmul(x, weights, *_as_scales((x_factor, factor), x), (n, k), dtype, bias, precise=True)
+    tiling = tiling or usual_tiling(m, n, k, multiprocessors(x.get_device()))
+    out = x.new_empty((m, n), dtype=dtype)
+    bias = bias if bias is None else bias.contiguous()
+    tensors = [*map(scaled_gemm.dense, (x, codes, scales)), x_factor, factor, bias]
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    arguments = Epilogue().packed(out) + struct.pack("6Q2i", *addresses, k, tiling.split_k)
+    blocks = tiling.tiles(m, n) * tiling.split_k
+    with torch.cuda.device_of(x):
+        built = kernel(tiling.rows, scales.dtype, dtype if bias is None else bias.dtype, dtype)
+        built(blocks, _THREADS, arguments, shared=tiling.shared_bytes, cluster=tiling.split_k, early=True)
+    return out
