@@ -1,5 +1,7 @@
 """The product with FP4 weights. Without a GPU, its own source runs in the emulator."""
 
+import struct
+
 import pytest
 import torch
 
@@ -17,11 +19,17 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+def emulated_map(address, sizes, strides, box):
+    return struct.pack("Q5i100x", address, *sizes, *strides, *box)
+
+
 @pytest.fixture
 def kernel(monkeypatch):
     torch.manual_seed(0)
     if DEVICE == "cpu":
         monkeypatch.setattr(fp4_weights, "has_hopper", lambda _: True)
+        monkeypatch.setattr(fp4_weights, "multiprocessors", lambda _: 2)
+        monkeypatch.setattr(fp4_weights, "tensor_map", emulated_map)
         monkeypatch.setattr(fp4_weights, "Kernel", in_fp32_emulator)
         monkeypatch.setattr(fp4_weights, "kernel", fp4_weights.kernel.__wrapped__)
 
@@ -42,7 +50,7 @@ def test_each_code_with_each_scale_is_decoded_exactly(block, kernel):
 @pytest.mark.parametrize(
     ("m", "n", "k", "block", "tiling", "dtype"),
     [
-        (19, 131, 1280, NVFP4, Tiling(16), BF16),
+        (19, 67, 2048, NVFP4, Tiling(16), BF16),
         (3, 72, 384, MXFP4, Tiling(16, 2), BF16),
         (70, 8, 640, NVFP4, Tiling(128, 4), torch.float16),
         *(

@@ -58,17 +58,44 @@ inline void pass_by(int name, int threads) {
 }
 
 struct Phases {
-    unsigned short expected, arrived, parity;
+    unsigned char expected, parity;
+    unsigned short arrived;
+    int bytes;  // still to come
 };
 
 inline volatile Phases& phases_at(Address barrier) { return *reinterpret_cast<Phases*>(shared_bytes + barrier); }
-inline void init_barrier(Address barrier, int arrivals) { new (shared_bytes + barrier) Phases(arrivals, 0, 0); }
+inline void init_barrier(Address barrier, int arrivals) { new (shared_bytes + barrier) Phases(arrivals, 0, 0, 0); }
 
 inline void arrive(Address barrier) {
     volatile Phases& phases = phases_at(barrier);
     ++emulator::events;
     phases.arrived = (phases.arrived + 1) % phases.expected;
     phases.parity = phases.parity ^ !phases.arrived;
+}
+
+// As tests encode it. Sizes count 16-bit elements.
+struct alignas(64) TensorMap {
+    const unsigned short* numbers;
+    int columns, rows, stride, box_columns, box_rows;
+    char unused[64];
+};
+
+inline void prefetch(const TensorMap&) {}
+inline void prefetch(const void*) {}
+inline unsigned long long cache_policy(bool) { return 0; }
+inline void expect_bytes(Address barrier, int bytes) { phases_at(barrier).bytes = bytes; }
+
+// The barrier has one arrival, which counts with the last byte.
+template <bool>
+void load_box(Address to, const TensorMap& map, int left, int top, Address barrier, int, unsigned long long) {
+    for (int at = 0; at < map.box_rows * map.box_columns; ++at) {
+        const int row = top + at / map.box_columns, column = left + at % map.box_columns, place = to + 2 * at;
+        const bool exists = row < map.rows && column < map.columns;
+        const unsigned short number = exists ? map.numbers[row * map.stride + column] : 0;
+        std::memcpy(shared_bytes + (place ^ (place >> 3 & (2 * map.box_columns - 16))), &number, 2);
+    }
+    phases_at(barrier).bytes = phases_at(barrier).bytes - 2 * map.box_rows * map.box_columns;
+    if (phases_at(barrier).bytes == 0) arrive(barrier);
 }
 
 inline void arrive_when_copied(Address barrier) { arrive(barrier); }

@@ -1,6 +1,5 @@
 """A dense 16-bit convolution with its epilogue, over one or two axes, as one launch of dense.cu."""
 
-import ctypes
 import functools
 import math
 import struct
@@ -15,20 +14,14 @@ from torch import Tensor
 from ...runtime.cuda.nvrtc import Kernel
 from ...runtime.dispatch.tree import reach
 from ..cuda.hopper import has_hopper, multiprocessors
+from ..cuda.tensor_maps import ELEMENT, MAP_BYTES, aligned_arguments, encoded_map, map_extents, map_options, tensor_map
 from .epilogue import Axis, Epilogue, as_plane, channels_last, new_output, plain
 from .relayout import DENSE, order_for, readable
 from .tilings import CHUNK, Sizes, Tiling
 
 GROUP_WIDTHS = (16, 32, 64)
-_MAP_BYTES = 128
-_NO_MAP = bytes(_MAP_BYTES)
-_ARGUMENT_ALIGNMENT = 64
-_ELEMENT = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16
-_SWIZZLES = {  # by the channels of a row
-    16: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
-    32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
-    64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-}
+_NO_MAP = bytes(MAP_BYTES)
+_FETCHED_BYTES = 128  # by L2 at once
 _WARP_ROWS = 16
 _MOST_GATHERED_BYTES = 1 << 31  # of a sample, with its gaps
 _MOST_PREFETCHED_BYTES = 6 << 20
@@ -51,34 +44,9 @@ def kernel(
     return Kernel(path, "convolve", "-default-device", KEEPS_WEIGHTS=keeps_weights, **macros, **epilogue)
 
 
-def _map_options(channels: int) -> tuple[Any, ...]:
-    return (
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        _SWIZZLES[channels],
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-
-
-def _encoded(reply: tuple[Any, Any]) -> bytes:
-    status, encoded = reply
-    if status:
-        raise RuntimeError(f"the copy engine cannot address an operand of a convolution: {status.name}")
-    return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
-
-
-def _extents(sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[Any], list[Any]]:
-    return [driver.cuuint64_t(size) for size in sizes], [driver.cuuint64_t(2 * stride) for stride in strides]
-
-
-@functools.lru_cache(1024)
 def _box_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], columns: int, rows: int) -> bytes:
     """Axes start with the innermost, whose stride is left out. A box is `columns` of that by `rows` of the last."""
-    box = [driver.cuuint32_t(size) for size in (columns, *[1] * (len(sizes) - 2), rows)]
-    steps = [driver.cuuint32_t(1)] * len(sizes)
-    extents = _extents(sizes, strides)
-    options = _map_options(columns)
-    return _encoded(driver.cuTensorMapEncodeTiled(_ELEMENT, len(sizes), address, *extents, box, steps, *options))
+    return tensor_map(address, sizes, strides, (columns, *[1] * (len(sizes) - 2), rows), _FETCHED_BYTES)
 
 
 def _matrix_map(tensor: Tensor, columns: int, rows: int) -> bytes:
@@ -92,13 +60,14 @@ def _window_map(
 ) -> bytes:
     height, width = as_plane(shape[2:])
     sizes = (shape[1], width, height, shape[0])
-    extents = _extents(sizes, [math.prod(sizes[:count]) for count in (1, 2, 3)])
+    extents = map_extents(sizes, [math.prod(sizes[:count]) for count in (1, 2, 3)])
     sides = list(zip(as_plane(axes, Axis()), as_plane(window), strict=True))[::-1]
     lower = [-axis.before for axis, _ in sides]
     upper = [axis.after - (taps - 1) * axis.dilation for axis, taps in sides]
     steps = [driver.cuuint32_t(step) for step in (1, *(axis.stride for axis, _ in sides), 1)]
     box = (lower, upper, channels, pixels, steps)
-    return _encoded(driver.cuTensorMapEncodeIm2col(_ELEMENT, 4, address, *extents, *box, *_map_options(channels)))
+    options = map_options(channels, _FETCHED_BYTES)
+    return encoded_map(driver.cuTensorMapEncodeIm2col(ELEMENT, 4, address, *extents, *box, *options), sizes)
 
 
 def _weight_map(weight: Tensor, sizes: Sizes, tiling: Tiling) -> bytes:
@@ -159,8 +128,7 @@ def _launch(
     prefetched = min(weight.nbytes, _MOST_PREFETCHED_BYTES) // 16 * 16
     packed.append(struct.pack("4i", pitches[1], sizes.pixels, sizes.inputs, sizes.outputs))
     packed.append(struct.pack("4i", memory.stages, prefetched, is_pointwise, is_reversed))
-    arguments = b"".join(packed)
-    arguments += bytes(-len(arguments) % _ARGUMENT_ALIGNMENT)
+    arguments = aligned_arguments(*packed)
     chosen = settings(source, sizes, window[-1], axes[-1], memory.keeps_weights)
     built = kernel(tiling, *chosen, **epilogue.macros(source.dtype))
     built(blocks, tiling.threads, arguments, shared=memory.total, early=True)

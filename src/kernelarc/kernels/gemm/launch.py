@@ -13,14 +13,13 @@ from cuda.bindings import driver
 
 from ...runtime.cuda.nvrtc import Kernel
 from ..cuda.hopper import multiprocessors
+from ..cuda.tensor_maps import MAP_ALIGNMENT, MAP_BYTES, tensor_map
 from .ranking import fastest, ranked
 from .tilings import BLOCK_K, Form, Tiling, is_possible
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 Tilings = Tiling | tuple[Tiling, ...] | None  # one; a few, for any M; or the default
 Macros = tuple[tuple[str, int | str], ...]
-_MAP_BYTES = 128
-_MAP_ALIGNMENT = 64
 OTHERS = 5  # words of 8 bytes in `EpilogueTensors`
 
 
@@ -122,22 +121,7 @@ def _tensor_map(operand: Operand, box_rows: int, device: int) -> bytes:
     """Each launch gives it another address."""
     sizes = (operand.rows, operand.k) if operand.is_transposed else (operand.k, operand.rows)
     box = (64, BLOCK_K) if operand.is_transposed else (BLOCK_K, box_rows)
-    status, encoded = driver.cuTensorMapEncodeTiled(
-        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        2,
-        _any_address(device),
-        list(map(driver.cuuint64_t, sizes)),
-        [driver.cuuint64_t(2 * operand.stride)],
-        list(map(driver.cuuint32_t, box)),
-        [driver.cuuint32_t(1)] * 2,
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    if status:
-        raise RuntimeError(f"the copy engine cannot address {operand}: {status.name}")
-    return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
+    return tensor_map(_any_address(device), sizes, (operand.stride,), box)
 
 
 class Launch:
@@ -176,13 +160,13 @@ class Launch:
             first_column += -(-b.rows // out_n)
         order = (max(1, min(tiling.band, rows)), "a" in tiling.streamed, "b" in tiling.streamed)
         packed += struct.pack("8i", a.rows, -(-a.k // BLOCK_K), rows, columns, turns, *order)
-        self._memory = ctypes.create_string_buffer(len(packed) + 2 * _MAP_ALIGNMENT)
-        start = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % _MAP_ALIGNMENT
-        arguments = (ctypes.c_char * (len(packed) + -len(packed) % _MAP_ALIGNMENT)).from_address(start)
+        self._memory = ctypes.create_string_buffer(len(packed) + 2 * MAP_ALIGNMENT)
+        start = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % MAP_ALIGNMENT
+        arguments = (ctypes.c_char * (len(packed) + -len(packed) % MAP_ALIGNMENT)).from_address(start)
         ctypes.memmove(start, packed, len(packed))
-        self._maps = [driver.CUtensorMap(_ptr=start + index * _MAP_BYTES) for index in range(len(maps))]
+        self._maps = [driver.CUtensorMap(_ptr=start + index * MAP_BYTES) for index in range(len(maps))]
         self._operands = [0] * (1 + len(bs))
-        self._words = (ctypes.c_uint64 * words).from_address(start + len(maps) * _MAP_BYTES)
+        self._words = (ctypes.c_uint64 * words).from_address(start + len(maps) * MAP_BYTES)
         self._launch = built.early_launcher(blocks, tiling.threads, tiling.shared_bytes(form), arguments)
 
     def __call__(self, operands: Sequence[int], others: Sequence[int]) -> None:
@@ -190,8 +174,8 @@ class Launch:
         for index, address in enumerate(operands):
             if address != self._operands[index]:
                 self._operands[index] = 0
-                for tensor_map in self._maps[2 * index : 2 * index + 2]:
-                    if status := driver.cuTensorMapReplaceAddress(tensor_map, address)[0]:
+                for own_map in self._maps[2 * index : 2 * index + 2]:
+                    if status := driver.cuTensorMapReplaceAddress(own_map, address)[0]:
                         raise RuntimeError(f"the copy engine cannot address an operand: {status.name}")
                 self._operands[index] = address
         self._words[:] = [*others]

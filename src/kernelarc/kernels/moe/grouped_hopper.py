@@ -1,17 +1,16 @@
 """Builds and launches grouped_hopper.cu."""
 
-import ctypes
 import functools
 import struct
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from cuda.bindings import driver
 from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
 from ..cuda.hopper import has_hopper, is_in_units, multiprocessors
+from ..cuda.tensor_maps import aligned_arguments, tensor_map
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _INDICES = {torch.int32: "int", torch.int64: "long long"}
@@ -19,8 +18,6 @@ _WIDE_ACTIVATIONS = (None, "relu", "silu", "quick_gelu", "gelu_tanh")  # its GEL
 _SHARED_BYTES = 227 << 10
 _TURNED_BYTES = 2 * 16 * 272  # of each warpgroup
 _MOST_STAGES = 8
-_MAP_BYTES = 128
-_ARGUMENT_BYTES = 384
 
 
 class Tiles(NamedTuple):
@@ -90,25 +87,9 @@ def kernel(
     )
 
 
-@functools.lru_cache(4096)
-def _tensor_map(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
-    """Of experts' matrices as they are stored, in boxes of 64 x 64."""
-    status, encoded = driver.cuTensorMapEncodeTiled(
-        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        3,
-        address,
-        [driver.cuuint64_t(size) for size in reversed(shape)],
-        [driver.cuuint64_t(2 * stride) for stride in (strides[1], strides[0])],
-        [driver.cuuint32_t(size) for size in (64, 64, 1)],
-        [driver.cuuint32_t(1)] * 3,
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    if status:
-        raise RuntimeError(f"the copy engine cannot address weights of {list(shape)}: {status.name}")
-    return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
+def _weight_map(matrices: Tensor) -> bytes:
+    """Of experts' matrices as they are stored."""
+    return tensor_map(matrices.data_ptr(), matrices.shape[::-1], matrices.stride()[1::-1], (64, 64, 1))
 
 
 def multiply(
@@ -126,10 +107,10 @@ def multiply(
     tiles = tiles or usual_tiles(len(out), experts, len(matrices) * features, pieces, processors)
     is_transposed = _is_transposed(matrices[0])
     stored = [matrix.mT if is_transposed else matrix for matrix in (matrices[0], matrices[-1])]
-    maps = [_tensor_map(matrix.data_ptr(), matrix.shape, matrix.stride()) for matrix in stored]
+    maps = map(_weight_map, stored)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (x, out, *routing)]
     sizes = (x.stride(0) // 8, x.stride(1) // 8, tokens, len(out), experts, features, terms)
-    arguments = b"".join([*maps, struct.pack("5Qq6i", *addresses, *sizes)]).ljust(_ARGUMENT_BYTES, b"\0")
+    arguments = aligned_arguments(*maps, struct.pack("5Qq6i", *addresses, *sizes))
     index = torch.int64 if routing[2] is None else routing[2].dtype
     built = kernel(tiles, x.dtype, pieces, is_transposed, index, activation, len(matrices) == 2, out.itemsize == 4)
     built(processors, 128 * (tiles.groups + 1), arguments, shared=tiles.shared_bytes(pieces), early=True)

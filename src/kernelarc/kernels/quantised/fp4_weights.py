@@ -11,17 +11,17 @@ from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
 from ..cuda.hopper import has_hopper, multiprocessors
+from ..cuda.tensor_maps import aligned_arguments, tensor_map
 from ..gemm.fp32.epilogue import TYPES, Epilogue
 from . import scaled_gemm
 from .standard_formats import FP4_BLOCKS, FP4_SCALES, from_fp4, plain_from_fp4
 
 MOST_ROWS = 512  # with more, a pass that decodes the weights once costs less
-_FEATURES = 128  # of a tile
+_FEATURES = 64  # of a tile
 _TERMS = 128  # of a step
-_THREADS = 384
+_GROUPS = 3  # warpgroups
 _SHARED_BYTES = 226 << 10
-_MOST_STAGES = 8
-_LEAST_STEPS = 2  # of each block that shares a tile
+_LEAST_STEPS = 12  # of each block that shares a tile. With fewer, joining their sums costs more than it saves
 
 
 class Tiling(NamedTuple):
@@ -30,30 +30,27 @@ class Tiling(NamedTuple):
 
     @property
     def resident(self) -> int:
-        """Blocks of a multiprocessor. Short products cannot hide the decoding, so more warps must."""
+        """Blocks that a multiprocessor may hold, so that one starts while another works."""
         return 2 if self.rows <= 32 else 1
 
     @property
-    def stage_bytes(self) -> int:
-        return 2 * _TERMS * self.rows + _FEATURES * _TERMS // 2 + 1024 + 16
-
-    @property
     def stages(self) -> int:
-        return min(_MOST_STAGES, _SHARED_BYTES // self.resident // self.stage_bytes)
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes
+        """Of each warpgroup."""
+        return _SHARED_BYTES // self.resident // (_GROUPS * (_step_bytes(self.rows, _FEATURES) + 8))
 
     def tiles(self, m: int, n: int) -> int:
         return -(-m // self.rows) * -(-n // _FEATURES)
+
+
+def _step_bytes(rows: int, features: int) -> int:
+    return 2 * _TERMS * rows + _TERMS // 2 * features
 
 
 def usual_tiling(m: int, n: int, k: int, processors: int) -> Tiling:
     """Shares out K until the card is full. Clusters of more than two leave some multiprocessors unused."""
     tiling = Tiling(next(rows for rows in (16, 32, 64, 128) if rows >= min(m, 128)))
     for split_k in (8, 4, 2):
-        room = tiling.resident * (processors if split_k == 2 else processors * 10 // 11)
+        room = processors if split_k == 2 else processors * 10 // 11
         if tiling.tiles(m, n) * split_k <= room and split_k * _LEAST_STEPS * _TERMS <= k:
             return tiling._replace(split_k=split_k)
     return tiling
@@ -75,6 +72,7 @@ def kernel(rows: int, scale_dtype: torch.dtype, bias_dtype: torch.dtype, dtype: 
         BLOCK_N=rows,
         TERMS=_TERMS,
         B_TRANSPOSED=False,
+        GROUPS=_GROUPS,
         STAGES=tiling.stages,
         RESIDENT=tiling.resident,
         SCALED=FP4_BLOCKS[scale_dtype],
@@ -82,6 +80,29 @@ def kernel(rows: int, scale_dtype: torch.dtype, bias_dtype: torch.dtype, dtype: 
         BIAS=TYPES[bias_dtype],
         **Epilogue(dtype=dtype).ending.macros(),
     )
+
+
+def _launch(
+    matrices: Sequence[Tensor], factors: Sequence[Tensor | None], bias: Tensor | None, out: Tensor, tiling: Tiling
+) -> None:
+    x, codes, scales = matrices
+    m, n = out.shape
+    k = x.shape[1]
+    rows = min(m, tiling.rows)
+    features = min(n, _FEATURES)
+    bias = bias if bias is None else bias.contiguous()
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (scales, *factors, bias)]
+    arguments = aligned_arguments(
+        tensor_map(x.data_ptr(), (k, m), (k,), (64, rows)),
+        tensor_map(codes.data_ptr(), (k // 4, n), (k // 4,), (_TERMS // 4, features)),
+        Epilogue().packed(out),
+        struct.pack("4Q3i", *addresses, k // _TERMS, _step_bytes(rows, features), tiling.split_k),
+    )
+    blocks = tiling.tiles(m, n) * tiling.split_k
+    # Two blocks of a cluster would otherwise share a multiprocessor while others are idle.
+    sharers = tiling.resident if blocks > multiprocessors(x.get_device()) else 1
+    built = kernel(tiling.rows, scales.dtype, out.dtype if bias is None else bias.dtype, out.dtype)
+    built(blocks, 128 * _GROUPS, arguments, shared=_SHARED_BYTES // sharers, cluster=tiling.split_k, early=True)
 
 
 def _typed(scales: Tensor, k: int) -> Tensor:
@@ -131,12 +152,6 @@ def matmul(
         return scaled_gemm.matmul(x, weights, *_as_scales((x_factor, factor), x), (n, k), dtype, bias, precise=True)
     tiling = tiling or usual_tiling(m, n, k, multiprocessors(x.get_device()))
     out = x.new_empty((m, n), dtype=dtype)
-    bias = bias if bias is None else bias.contiguous()
-    tensors = [*map(scaled_gemm.dense, (x, codes, scales)), x_factor, factor, bias]
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    arguments = Epilogue().packed(out) + struct.pack("6Q2i", *addresses, k, tiling.split_k)
-    blocks = tiling.tiles(m, n) * tiling.split_k
     with torch.cuda.device_of(x):
-        built = kernel(tiling.rows, scales.dtype, dtype if bias is None else bias.dtype, dtype)
-        built(blocks, _THREADS, arguments, shared=tiling.shared_bytes, cluster=tiling.split_k, early=True)
+        _launch(list(map(scaled_gemm.dense, (x, codes, scales))), (x_factor, factor), bias, out, tiling)
     return out

@@ -7,7 +7,7 @@
 // thirds.py defines the macros. Knobs: BLOCK_M, BLOCK_N, TERMS, STAGES, and SWAPPED, where `a` runs along the output's
 // columns. Operands: A_SIZE and B_SIZE in bytes, A_TRANSPOSED, B_TRANSPOSED, and TYPE for the tensor cores.
 #include "epilogue.cuh"
-#include "stages.cuh"
+#include "layouts.cuh"
 
 constexpr int GROUPS = BLOCK_M / 64, CONSUMERS = 128 * GROUPS, SLICES = TERMS / 16;
 constexpr int A_THIRDS = A_SIZE == 4 ? 3 : 1, B_THIRDS = B_SIZE == 4 ? 3 : 1;
@@ -33,6 +33,21 @@ struct Arguments {
     int split_k;  // blocks of a cluster, a power of two. With several, the cluster has only one tile
 };
 
+// A thread's runs of COUNT numbers, when a warpgroup goes through a layout. Run `i` is that far beyond the first.
+template <class Shape, int COUNT> struct Runs {
+    static constexpr unsigned IN_PANEL = Shape::WIDTH / Shape::SIZE, ACROSS = IN_PANEL / COUNT, DOWN = 128 / ACROSS;
+    static constexpr unsigned PASSES = (Shape::LINES + DOWN - 1) / DOWN, TOTAL = PASSES * (Shape::LENGTH / IN_PANEL);
+    const unsigned line = threadIdx.x % 128 / ACROSS, along = threadIdx.x % ACROSS * COUNT;
+
+    static DEVICE unsigned lines_to(int i) { return i % PASSES * DOWN; }
+    static DEVICE unsigned numbers_to(int i) { return i / PASSES * IN_PANEL; }
+    DEVICE bool has(int i) const { return Shape::LINES % DOWN == 0 || line + lines_to(i) < Shape::LINES; }
+
+    template <class Other> DEVICE unsigned place(int i) const {
+        return Other::place(line, along) + Other::place(lines_to(i), numbers_to(i));
+    }
+};
+
 using A = Layout<BLOCK_M, A_SIZE, A_TRANSPOSED>;
 using B = Layout<BLOCK_N, B_SIZE, B_TRANSPOSED>;
 using Third = Layout<BLOCK_N, 2, B_TRANSPOSED>;
@@ -44,8 +59,25 @@ constexpr int SPLIT_STAGES = B_SIZE == 4 ? 2 : 0;
 constexpr int SPLITS = STAGES * (A::BYTES + B::BYTES), STAGED = SPLITS + SPLIT_STAGES * 3 * Third::BYTES;
 constexpr int BARRIERS = STAGED + GROUPS * OUT_LINES * PITCH;
 
+template <int COUNT, int START, int BYTES, int FIRST_BARRIER> struct Ring {
+    int stage = 0, parity = 0;
+
+    DEVICE unsigned place() const { return START + stage * BYTES; }
+    DEVICE Address full() const { return shared_memory() + FIRST_BARRIER + 16 * stage; }
+    DEVICE Address empty() const { return full() + 8; }
+
+    DEVICE void advance() {
+        if (++stage == COUNT) stage = 0, parity ^= 1;
+    }
+};
+
 using Copies = Ring<STAGES, 0, A::BYTES + B::BYTES, BARRIERS>;
 using Splits = Ring<SPLIT_STAGES, SPLITS, 3 * Third::BYTES, BARRIERS + 16 * STAGES>;
+
+DEVICE void arrive_as_warp(Address barrier) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive(barrier);
+}
 
 struct Tile {
     Member member;

@@ -1,5 +1,4 @@
-// Stages that a warpgroup's threads fill, for products whose left operand passes through registers.
-// The includer defines TERMS, of a step.
+// Where operands and sums lie, in a product whose left operand passes through registers. A step has TERMS terms.
 #pragma once
 #include "instructions.cuh"
 
@@ -30,38 +29,6 @@ template <int ROWS, int SIZE_, bool TRANSPOSED_> struct Layout {
         return swizzle << 62 | eight_lines << 32 | (across + (start & 0x3ffff) / 16 + offset / 16);
     }
 };
-
-// A thread's runs of COUNT numbers, when a warpgroup goes through a layout. Run `i` is that far beyond the first.
-template <class Shape, int COUNT> struct Runs {
-    static constexpr unsigned IN_PANEL = Shape::WIDTH / Shape::SIZE, ACROSS = IN_PANEL / COUNT, DOWN = 128 / ACROSS;
-    static constexpr unsigned PASSES = (Shape::LINES + DOWN - 1) / DOWN, TOTAL = PASSES * (Shape::LENGTH / IN_PANEL);
-    const unsigned line = threadIdx.x % 128 / ACROSS, along = threadIdx.x % ACROSS * COUNT;
-
-    static DEVICE unsigned lines_to(int i) { return i % PASSES * DOWN; }
-    static DEVICE unsigned numbers_to(int i) { return i / PASSES * IN_PANEL; }
-    DEVICE bool has(int i) const { return Shape::LINES % DOWN == 0 || line + lines_to(i) < Shape::LINES; }
-
-    template <class Other> DEVICE unsigned place(int i) const {
-        return Other::place(line, along) + Other::place(lines_to(i), numbers_to(i));
-    }
-};
-
-template <int COUNT, int START, int BYTES, int FIRST_BARRIER> struct Ring {
-    int stage = 0, parity = 0;
-
-    DEVICE unsigned place() const { return START + stage * BYTES; }
-    DEVICE Address full() const { return shared_memory() + FIRST_BARRIER + 16 * stage; }
-    DEVICE Address empty() const { return full() + 8; }
-
-    DEVICE void advance() {
-        if (++stage == COUNT) stage = 0, parity ^= 1;
-    }
-};
-
-DEVICE void arrive_as_warp(Address barrier) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(barrier);
-}
 
 // A lane has two rows that lie 8 apart. Of every 8 terms, and of every 8 columns of sums, it has two.
 DEVICE unsigned own_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
