@@ -159,11 +159,25 @@ def test_an_operand_keeps_every_bit(name, kernel_device):
     ],
 )
 def test_fp4_weights_are_read_in_place_only_if_rows_are_few_and_the_format_is_the_usual(function, m, is_read_in_place):
+    torch.manual_seed(0)
     inputs = references.nvfp4_layer(m)
     program = traced(function, inputs)
     QUANTISED_GEMM.apply(program, USUAL)
     assert any(node.target == FP4_WEIGHTS for node in program.nodes) == is_read_in_place
     assert_rounded_alike(run(program, *inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_factor_without_axes_is_rounded_as_the_device_rounds_it(is_first, kernel_device):
+    def function(x, factor, identity):
+        scaled = factor * x if is_first else x * factor
+        return scaled.to(torch.float8_e4m3fn).float() @ identity
+
+    torch.manual_seed(0)
+    inputs = [
+        given.to(kernel_device) for given in (torch.randn(32, 32).bfloat16(), torch.tensor(1.0038), torch.eye(32))
+    ]
+    assert torch.equal(run(rewritten(function, inputs), *inputs), function(*inputs))
 
 
 def test_look_alikes_are_left_alone():

@@ -58,9 +58,10 @@ def _arithmetic(name: str, node: Node, operands: list[Operand], on_gpu: bool) ->
     if name == "div" and on_gpu and not isinstance(divisor, Formula) and divisor != 0:
         return formula("mul", _as(operands[0], dtype), constant(1 / divisor, working))
     steps = []
-    for given, operand in zip(node.args, operands, strict=True):
-        # A host's number is not rounded to 16 bits first. Nor, on a CPU, is a factor that has no axes.
-        is_factor = not on_gpu and name in ("mul", "div") and isinstance(given, Node) and value(given).ndim == 0
+    for index, (given, operand) in enumerate(zip(node.args, operands, strict=True)):
+        # A host's number is not rounded to 16 bits first. Nor, on a CPU, is a second factor that has no axes.
+        is_second_scalar = index == 1 and isinstance(given, Node) and value(given).ndim == 0
+        is_factor = not on_gpu and name in ("mul", "div") and is_second_scalar
         steps.append(_as(operand, working if is_factor or not isinstance(operand, Formula) else dtype))
     return _exp2(steps[0]) if name == "exp2" else formula(name, *steps)
 
