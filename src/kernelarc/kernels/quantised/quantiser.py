@@ -12,7 +12,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..cuda.hopper import has_hopper
 from .number_formats import magnitude_bits
 
 MOST_ROWS = 128  # of a block whose largest magnitude a rule may take
@@ -30,6 +32,14 @@ class Spread(NamedTuple):
     rows: int
     terms: int
     is_packed: bool = False  # its bytes are two FP4 codes, which a rule sees apart
+
+
+@triton.jit
+def _await_previous_kernel(EARLY: tl.constexpr) -> None:
+    """On small tensors a pass is no longer than its launch, which therefore overlaps the one before."""
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -133,7 +143,9 @@ def _apply(
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    _await_previous_kernel(EARLY)
     ACROSS: tl.constexpr = (K + GROUPS * WIDTH - 1) // (GROUPS * WIDTH)
     tile = tl.program_id(0)
     down = tl.cdiv(m, ROWS)
@@ -208,6 +220,8 @@ def apply_rule(
             rows,
             groups,
             width,
+            has_hopper(main),
+            launch_pdl=has_hopper(main),
             num_warps=max(4, rows * groups * width // 1024),  # exact divisions are slow, and more warps hide that
             enable_fp_fusion=False,  # each step rounds as PyTorch's operator does
             enable_reflect_ftz=False,
@@ -216,7 +230,8 @@ def apply_rule(
 
 
 @triton.jit
-def _largest(x: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _largest(x: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:
+    _await_previous_kernel(EARLY)
     bits = tl.zeros((BLOCK,), tl.int32)
     for first in range(tl.program_id(0), tl.cdiv(count, BLOCK), tl.num_programs(0)):
         places = tl.cast(first, tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -229,6 +244,7 @@ def largest(x: Tensor) -> Tensor:
     dense = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).contiguous()
     bits = x.new_zeros((), dtype=torch.int32)
     programs = min(_LARGEST_PROGRAMS, triton.cdiv(x.numel(), _LARGEST_ELEMENTS))
+    is_early = has_hopper(x)
     with torch.cuda.device(x.get_device()):
-        _largest[(programs,)](dense, bits, x.numel(), _LARGEST_ELEMENTS, num_warps=8)
+        _largest[(programs,)](dense, bits, x.numel(), _LARGEST_ELEMENTS, is_early, launch_pdl=is_early, num_warps=8)
     return bits.view(torch.float32)
