@@ -98,12 +98,19 @@ def test_a_site_has_all_that_its_kernel_fuses(dtype, body, expected):
     [
         (90, torch.float32, {"a": [8, 8], "b": [8, 8]}, False),
         (90, torch.float32, {"a": [64, 512, 64], "b": [64, 64, 512]}, True),
+        (90, torch.float32, {"a": [32, 4, 4096], "b": [32, 4096, 16]}, True),
         (80, torch.float32, {"a": [1024, 1024], "b": [1024, 1024]}, False),
         (80, torch.bfloat16, {"a": [1024, 1024], "b": [1024, 1024]}, True),
     ],
 )
 def test_the_default_takes_what_gains(capability, dtype, shapes, is_taken):
     program = traced("return a.float() @ b.float()", shapes, dtype, capability)
+    assert MOVES["split_fp32"].apply(program, DEFAULT) == is_taken
+
+
+@pytest.mark.parametrize(("body", "is_taken"), [("a @ b", False), ("a @ b + skip", True)])
+def test_a_residual_makes_a_small_product_worth_taking(body, is_taken):
+    program = traced(f"return {body}", {"a": [16, 256], "b": [256, 256], "skip": [16, 256]}, torch.float32, 90)
     assert MOVES["split_fp32"].apply(program, DEFAULT) == is_taken
 
 

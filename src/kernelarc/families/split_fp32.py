@@ -81,7 +81,9 @@ def _gains(program: Program, epilogue: Epilogue) -> bool:
     if allows_tf32() and task.wide_operands:
         return False
     if program.target.is_hopper:
-        return any(costs.fastest(one) for one in (task, *others[1:]))
+        stages = fp32_stages(epilogue)
+        fuses = stages is not None and stages.residual is not None and not others
+        return any(costs.fastest(one, fuses=fuses) for one in (task, *others[1:]))
     return costs.is_portable_quicker(task)
 
 

@@ -30,9 +30,9 @@ def _microseconds(tiling: Tiling, form: Form, m: int, n: int, k: int, processors
     cycles = area / 32 * max(1, (64 + piece) / (1.6 * piece)) + 150 * (tiling.groups == 1)
     steps = -(-k * form.scaled // 128)
     exposed = 1 - tiling.held(form) / tiling.chunks(form)
-    busiest = waves * (steps * max(cycles, 300) / 1600 + 0.7 + 0.5 * exposed * area / 32768)
-    from_l2 = k * form.scaled * (m * columns + n * form.parts * max(rows, 1)) / 6e6
-    return float((busiest**6 + from_l2**6) ** (1 / 6) + 0.1 * from_l2 + 1.5 * (tiling.cluster > 1))
+    busiest = waves * (steps * max(cycles, 280) / 1600 + 0.7 + 0.5 * exposed * area / 32768)
+    from_l2 = k * form.scaled * (m * columns + n * form.parts * max(rows, 1)) / 12e6
+    return float((busiest**6 + from_l2**6) ** (1 / 6) + 0.2 * from_l2 + 1.5 * (tiling.cluster > 1))
 
 
 @functools.lru_cache(256)

@@ -18,6 +18,7 @@ _LEAST_STAGES = 2
 _MOST_HALVED = 32  # members of a batch, each of which takes launches of its own
 _PORTABLE_TERMS = 1 << 27  # in fewer, the launch takes most of the time
 _LAUNCH = 4.5  # microseconds that any kernel takes
+_EPILOGUE = 5  # that a further launch takes, where the library cannot fuse its steps
 _LEAST_GAIN = 2  # for which a kernel is worth building
 
 
@@ -68,11 +69,12 @@ def ranked(task: Task, multiprocessors: int = 132) -> list[HopperTiling]:
 
 @functools.lru_cache(4096)
 def fastest(
-    task: Task, offered: tuple[HopperTiling, ...] | None = None, multiprocessors: int = 132
+    task: Task, offered: tuple[HopperTiling, ...] | None = None, multiprocessors: int = 132, fuses: bool = False
 ) -> HopperTiling | None:
     """Returns the best of all tilings, or of those offered with any `split_k`. It is None if cuBLAS is quicker."""
     tilings = ranked(task, multiprocessors) if offered is None else _by_time(offered, task, multiprocessors)
-    if tilings and _microseconds(tilings[0], task, multiprocessors) + _LEAST_GAIN < _library_microseconds(task):
+    library = _library_microseconds(task) + (_EPILOGUE if fuses else 0)
+    if tilings and _microseconds(tilings[0], task, multiprocessors) + _LEAST_GAIN < library:
         return tilings[0]
     return None
 
@@ -88,7 +90,8 @@ def _library_microseconds(task: Task) -> float:
     operands = [(task.m, task.a), (task.n, task.b)]
     casts = sum(2 + task.members * rows * task.k / 0.5e6 for rows, side in operands if side.dtype != torch.float32)
     entries = task.members * (task.m * task.n + (task.m + task.n) * task.k)
-    return 8 + task.members * m * n * task.k / 25e6 + entries / 1.5e6 + casts
+    longest_sum = task.k / 60 if task.members > 1 else 0  # in a batch, its blocks never share K
+    return 8 + max(task.members * m * n * task.k / 25e6 + entries / 1.5e6, longest_sum) + casts
 
 
 def _microseconds(tiling: HopperTiling, task: Task, multiprocessors: int) -> float:
