@@ -20,6 +20,7 @@ from kernelarc.kernels.quantised import scaled_gemm, scaled_hopper
 SHAPES = ((4096, 4096, 7168), (2048, 13952, 2560), (128, 7168, 2048))  # M, N and K
 BLOCK = (128, 128)
 TILINGS = 6
+HEAD_START = 2e-3  # so that the host has queued all five launches of the FP4 product
 
 
 def error_of(found, expected):
@@ -58,7 +59,7 @@ def nvfp4_times(timer, x, weight):
 def main():
     require_hopper(torch.device("cuda"))
     torch.manual_seed(0)
-    timer = Timer()
+    timer = Timer(head_start=HEAD_START)
     rows = []
     for m, n, k in SHAPES:
         x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
