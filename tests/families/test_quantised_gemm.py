@@ -152,7 +152,7 @@ def test_an_operand_keeps_every_bit(name, kernel_device):
     ("function", "m", "is_read_in_place"),
     [
         (references.nvfp4_weights, 3, True),
-        (references.nvfp4_weights, 513, False),
+        (references.nvfp4_weights, 257, False),
         (lambda *inputs: references.nvfp4_weights(*inputs, high_first=True), 3, False),
         (lambda x, w, scales, factor: references.nvfp4_weights(x, w, scales.float().abs(), factor), 3, False),
         (lambda x, w, scales, factor: references.nvfp4_weights(x, w, scales, factor * x[0, :48, None]), 3, False),

@@ -116,6 +116,8 @@ DEVICE void decode(Fragments& fragments, unsigned stage, const Scales (&scales)[
     }
 }
 
+constexpr int TURNS = 3 + GROUPS;  // the first named barrier after those of `sync_warpgroup`
+
 DEVICE void add_up(Sums& sums, const Arguments& given, const Work& work) {
     Scales scales[2];
     load_scales(scales, given, work, work.first_step);
@@ -130,12 +132,15 @@ DEVICE void add_up(Sums& sums, const Arguments& given, const Work& work) {
         decode(fragments, work.place(stage), present);
         pin(fragments);
         pin(sums);
+        // Left to themselves, the warpgroups would all decode together, and then all multiply together.
+        if (turn > 0 || work.group > 0) sync_at(TURNS + work.group, 2 * 128);
         begin_products();
         UNROLL for (int slice = 0; slice < SLICES; ++slice) {
             const Address panel = shared_memory() + work.place(stage) + slice / 4 * Rows::PANEL;
             multiply_fragment(sums, fragments[slice], Rows::describe(panel, slice % 4), true);
         }
         commit_products();
+        if (step + 1 < work.end_step) pass_by(TURNS + (work.group + 1) % GROUPS, 2 * 128);
         await_products<0>();
         pin(sums);
         sync_warpgroup();

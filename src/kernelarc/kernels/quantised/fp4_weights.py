@@ -16,7 +16,7 @@ from ..gemm.fp32.epilogue import TYPES, Epilogue
 from . import scaled_gemm
 from .standard_formats import FP4_BLOCKS, FP4_SCALES, from_fp4, plain_from_fp4
 
-MOST_ROWS = 512  # with more, a pass that decodes the weights once costs less
+MOST_ROWS = 256  # with more, a pass that decodes the weights once costs less
 _FEATURES = 64  # of a tile
 _TERMS = 128  # of a step
 _GROUPS = 3  # warpgroups
