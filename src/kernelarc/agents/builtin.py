@@ -60,7 +60,8 @@ class BuiltInAgent:
         return tuple(move for move in self._strategy.moves if move in self._space.knobs)
 
     def first_line(self) -> Line | None:
-        base = joined_at_first_priors(self._strategy.together, self._space)
+        # Without a move of its own, it would only repeat a part of the default plan.
+        base = joined_at_first_priors(self._strategy.together if self._moves else (), self._space)
         moves = tuple(dict.fromkeys((*self._moves, *base)))
         return Line(agent=self.name, number=0, label=self._strategy.label, role="structural", base=base, moves=moves)
 

@@ -82,6 +82,7 @@ struct alignas(64) TensorMap {
 
 inline void prefetch(const TensorMap&) {}
 inline void prefetch(const void*) {}
+inline void prefetch_range(const void*, int) {}
 inline unsigned long long cache_policy(bool) { return 0; }
 inline void expect_bytes(Address barrier, int bytes) { phases_at(barrier).bytes = bytes; }
 

@@ -27,7 +27,8 @@ struct alignas(SCALE_BYTES) Scales {
 struct Arguments {
     TensorMap x, codes;
     Results results;
-    const Scales* scales;     // dense
+    const char* code_bytes;   // dense, as the scales are
+    const Scales* scales;
     const float* factors[2];  // of the whole product. These and the bias may be null
     const void* bias;
     int steps;
@@ -75,6 +76,15 @@ DEVICE void load_scales(Scales (&scales)[2], const Arguments& given, const Work&
         scales[side] = row[min(step, given.steps - 1)];
         prefetch(row + min(step + 4 * GROUPS, given.steps - 1));
     }
+}
+
+// While the activations are still being quantised, the first steps' weights come as far as L2, which is never stale.
+DEVICE void prefetch_weights(const Arguments& given, const Work& work) {
+    const int feature = work.feature + threadIdx.x, steps = min(work.end_step - work.first_step, 16);
+    if (threadIdx.x >= BLOCK_M || feature >= given.results.n || steps <= 0) return;
+    const long long first = 1ll * feature * given.steps + work.first_step;
+    prefetch_range(given.code_bytes + first * CODE_BYTES, steps * CODE_BYTES);
+    prefetch(given.scales + first);
 }
 
 // A code's bits go where BF16 has the end of its exponent, so code 1 is subnormal in both formats, and each number is
@@ -175,6 +185,7 @@ extern "C" __global__ __launch_bounds__(128 * GROUPS, RESIDENT) void gemm(const 
     const Work work(given);
     if (threadIdx.x % 128 < STAGES) init_barrier(work.full(threadIdx.x % 128), 1);
     if (threadIdx.x == 0) prefetch(given.x), prefetch(given.codes);
+    prefetch_weights(given, work);
     __syncthreads();
     await_previous_kernel();  // all before this overlaps its end
     float factors[2], bias[2];

@@ -91,12 +91,12 @@ def _launch(
     rows = min(m, tiling.rows)
     features = min(n, _FEATURES)
     bias = bias if bias is None else bias.contiguous()
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (scales, *factors, bias)]
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (codes, scales, *factors, bias)]
     arguments = aligned_arguments(
         tensor_map(x.data_ptr(), (k, m), (k,), (64, rows)),
         tensor_map(codes.data_ptr(), (k // 4, n), (k // 4,), (_TERMS // 4, features)),
         Epilogue().packed(out),
-        struct.pack("4Q3i", *addresses, k // _TERMS, _step_bytes(rows, features), tiling.split_k),
+        struct.pack("5Q3i", *addresses, k // _TERMS, _step_bytes(rows, features), tiling.split_k),
     )
     blocks = tiling.tiles(m, n) * tiling.split_k
     # Two blocks of a cluster would otherwise share a multiprocessor while others are idle.

@@ -38,8 +38,8 @@ class Spread(NamedTuple):
 def _await_previous_kernel(EARLY: tl.constexpr) -> None:
     """On small tensors a pass is no longer than its launch, which therefore overlaps the one before."""
     if EARLY:
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit
