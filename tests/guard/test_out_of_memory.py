@@ -15,6 +15,7 @@ from kernelarc.guard.correctness.precision import measure_precision
 from kernelarc.guard.judge.evaluation import eager_submission
 from kernelarc.guard.out_of_memory import SPARING
 from kernelarc.guard.timing.lock import Cost
+from kernelarc.problem.errors import NoRoom
 from tests.guard.correctness.test_accuracy import Bench
 from tests.guard.test_large_inputs import Peak
 from tests.support.helpers import assert_verdict, candidate, judge_for, problem, sleepy
@@ -112,3 +113,14 @@ def test_a_campaign_that_keeps_running_out_of_memory_treats_its_workload_as_larg
     )
     assert summary.final and summary.stopped == "a lack of memory" and SPARING in summary.notes
     assert is_large.call_count == 1 and summary.candidates == 0
+
+
+def test_no_room_for_a_context_is_the_machines_fault_and_not_the_references():
+    reference = """
+def run(x):
+    error = torch.AcceleratorError("CUDA error: out of memory")
+    error.error_code = 2
+    raise error
+"""
+    with pytest.raises(NoRoom, match="has no room on cpu"), judge_for(problem(reference, {"x": [4]}), CPU):
+        pass

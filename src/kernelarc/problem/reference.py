@@ -27,6 +27,7 @@ from kernelarc.runtime.torch_compat.operators import keep_handles_alive
 from kernelarc.runtime.torch_compat.tracing import uncompiled_under_modes
 
 GRAPH_CHOOSER = "graph_for"  # in a reference made of a function's graphs: returns the one for some inputs
+_CUDA_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _Value = TypeVar("_Value")
 
 
@@ -63,6 +64,11 @@ def _takes_three(function: Callable[..., Any]) -> bool:
     except TypeError:
         return False
     return True
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only torch's allocator raises `OutOfMemoryError`. CUDA itself may have no room for a context or a kernel."""
+    return isinstance(error, torch.OutOfMemoryError) or getattr(error, "error_code", None) == _CUDA_OUT_OF_MEMORY
 
 
 class Reference:
@@ -112,9 +118,9 @@ class Reference:
             scalars = {spec.name: spec.value for spec in workload.inputs if spec.kind == "scalar"}
             try:
                 generated = dict(self._generator(workload.axes | scalars, self.device))
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 raise self._failure("input generator", workload, error) from error
         return [
             weights if spec.kind == "weights" and weights is not None else self._input(spec, generated)
@@ -182,9 +188,9 @@ class Reference:
         try:
             with uncompiled_under_modes():
                 return pytree.tree_map_only(torch.Tensor, torch.detach, self.function(*arguments))
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             raise self._failure("reference", workload, error) from error
 
     def _failure(self, what: str, workload: Workload, error: Exception) -> InputError:

@@ -39,7 +39,7 @@ from kernelarc.guard.timing.rounds import Effort, Rounds
 from kernelarc.problem import fp4
 from kernelarc.problem.errors import NoRoom, one_line
 from kernelarc.problem.model import Problem
-from kernelarc.problem.reference import Reference
+from kernelarc.problem.reference import Reference, is_out_of_memory
 from kernelarc.store.records import Constraints, Evidence, Failure, Precision
 
 SCREEN_TRUSTED = Effort(seconds=0.012, fewest=3, most=11, checks=1)
@@ -348,5 +348,7 @@ def open_judge(
             if device.type == "cpu":  # the judge's idle OpenMP threads would spin on the cores being timed
                 stack.enter_context(_threads(1))
             yield judge
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             raise NoRoom(f"the judge has no room on {device}: {one_line(error, 120)}") from error
