@@ -4,27 +4,29 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kernelarc.agents.space import standalone
 from kernelarc.compiler.frontend.expert_loops.tracing import trace_with_loops
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel, operation
 from kernelarc.compiler.patterns.grouped_products import LINEAR
-from kernelarc.device.target import described_target
+from kernelarc.device.target import described_target, present_target
 from kernelarc.families.moe_forward import GROUPED_EXPERTS
 from tests.support import expert_layers
 from tests.support.expert_layers import CHOICES, draw, route
+from tests.support.helpers import load
 
 KNOBS = {"kernel": "hopper", "top_k": True}
 
 
-def rewritten(reference, inputs, loops=True):
-    target = described_target(90)
+def rewritten(reference, inputs, loops=True, **knobs):
+    target = present_target(inputs[0].device) if inputs[0].is_cuda else described_target(90)
     if loops:
         program = trace_with_loops(reference, inputs, target, updates=False)
     else:
         program = trace(reference, inputs, target, updates=False, varying=False)
     assert program.untraced_because == ""
-    assert GROUPED_EXPERTS.apply(program, KNOBS)
+    assert GROUPED_EXPERTS.apply(program, KNOBS | knobs)
     return program
 
 
@@ -54,6 +56,23 @@ def test_a_loop_becomes_two_products(name):
     assert calls(program)["of_rows"] == 1
     assert not {"topk", "argsort", "sigmoid", "silu"} & set(calls(program))
     assert_near(run(program, *inputs), reference(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "knobs", "error"),
+    [
+        (torch.bfloat16, {"kernel": "library"}, 2e-2),
+        (torch.bfloat16, {"kernel": "triton"}, 2e-2),
+        (torch.float32, {"precision": "tf32"}, 2e-3),
+    ],
+)
+def test_a_plan_runs_with_other_knobs(dtype, knobs, error, tmp_path):
+    inputs = draw(tokens=70, hidden=128, inner=64, dtype=dtype, device="cuda")
+    plan = standalone(rewritten(expert_layers.one_hot_and_where, inputs, top_k=False, **knobs))
+    found = getattr(load(plan, tmp_path), plan.function)(*inputs)
+    expected = expert_layers.one_hot_and_where(*inputs).float()
+    assert (found - expected).norm() < error * expected.norm()
 
 
 def test_operands_that_were_cast_up_are_read_as_they_are():
@@ -89,8 +108,8 @@ def by_gathered_weights(x, router, gate, up, down):
 
 
 @pytest.mark.parametrize("reference", [by_grouped_mm, by_gathered_weights])
-def test_the_library_s_forms_become_two_products_and_one_sort(reference):
-    inputs = draw(inner=40, dtype=torch.bfloat16)
+def test_the_library_s_forms_become_two_products_and_one_sort(reference, device):
+    inputs = draw(inner=40, dtype=torch.bfloat16, device=device)
     program = rewritten(reference, inputs, loops=False)
     found = calls(program)
     assert (found["linear"], found["sort"], found["top_k"], found["histc"], found["_grouped_mm"]) == (2, 1, 1, 0, 0)
@@ -142,15 +161,15 @@ SPREADS = {
 
 
 @pytest.mark.parametrize("name", SPREADS)
-def test_fp8_weights_are_read_as_they_are_stored(name):
+def test_fp8_weights_are_read_as_they_are_stored(name, device):
     def reference(x, router, both, down, both_scales, down_scales):
         both = SPREADS[name](both.float(), both_scales)
         gate, up = both[:, :16], both[:, 16:]
         return expert_layers.masks_of_tokens(x.float(), router, gate, up, SPREADS[name](down.float(), down_scales))
 
-    x, router, gate, up, down = draw(dtype=torch.bfloat16)
+    x, router, gate, up, down = draw(dtype=torch.bfloat16, device=device)
     stored = [weights.to(torch.float8_e4m3fn) for weights in (torch.cat([gate, up], 1), down)]
-    inputs = [x, router, *stored, torch.rand(6, 4, 2), torch.rand(6, 4, 1)]
+    inputs = [x, router, *stored, torch.rand(6, 4, 2, device=device), torch.rand(6, 4, 1, device=device)]
     program = rewritten(reference, inputs)
     assert ["scales" in node.kwargs for node in products(program)] == ["tiled" not in name] * 2
     assert_near(run(program, *inputs), reference(*inputs))

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+from kernelarc import ops
 from kernelarc.guard.tools.process import find_tool
 from kernelarc.kernels.attention import decoding
 from kernelarc.kernels.sampling.truncation import Truncation
@@ -49,7 +50,13 @@ def sampling():
     test_sampling.drawn(logits, None)
 
 
-PARTS = {part.__name__: part for part in (thin_matmuls, attentions, sampling)}
+def fp4_products():
+    for m, n, k in ((1, 72, 3072), (19, 67, 1152), (130, 200, 640)):
+        x, weight = (ops.quantise_fp4(torch.randn(rows, k, device="cuda")) for rows in (m, n))
+        ops.fp4_matmul(x, weight, bias=torch.randn(n, device="cuda"))
+
+
+PARTS = {part.__name__: part for part in (thin_matmuls, attentions, sampling, fp4_products)}
 
 
 @pytest.mark.gpu
