@@ -53,6 +53,7 @@ def test_each_code_with_each_scale_is_decoded_exactly(block, kernel):
         (19, 67, 2048, NVFP4, Tiling(16), BF16),
         (3, 72, 384, MXFP4, Tiling(16, 2), BF16),
         (70, 8, 640, NVFP4, Tiling(128, 4), torch.float16),
+        (40, 130, 2048, NVFP4, Tiling(64), BF16),  # with a block that only fetches for its sharer
         *(
             pytest.param(m, n, k, block, None, BF16, marks=pytest.mark.gpu)
             for m, n, k in [(1, 4096, 14336), (17, 1001, 2048), (64, 7168, 2048), (300, 520, 1152), (513, 256, 128)]
@@ -73,4 +74,4 @@ def test_the_product_at_awkward_sizes(m, n, k, block, tiling, dtype, kernel):
 
 @pytest.mark.parametrize("rows", [16, 32, 64, 128])
 def test_the_kernel_compiles_without_spills(rows):
-    assert spilled_bytes(fp4_weights.kernel(rows, torch.float8_e4m3fn, BF16, BF16)) == 0
+    assert spilled_bytes(fp4_weights.kernel(Tiling(rows), torch.float8_e4m3fn, BF16, BF16)) == 0

@@ -34,19 +34,24 @@ inline void await_stored_bytes() {}
 inline void await_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void cluster_publish() {}
+inline void cluster_arrive() {}
 
 inline int __reduce_add_sync(unsigned, int value) {
     const unsigned* words = emulator::exchange(value);
     return std::accumulate(words, words + 32, 0u);
 }
 
+// It counts only threads that have not exited.
 inline void cluster_wait() {
-#ifdef BLOCK_M
-    const int threads = 2 * BLOCK_M;  // only the warpgroups that multiply come to it
-#else
-    const int threads = blockDim.x;
-#endif
-    emulator::meet(emulator::peer(0).cluster_barrier, emulator::cluster_size * threads);
+    emulator::Barrier& barrier = emulator::peer(0).cluster_barrier;
+    const unsigned round = barrier.round;
+    ++emulator::events, ++barrier.arrived;
+    while (barrier.round == round) {
+        int absent = emulator::cluster_size * blockDim.x - barrier.arrived;
+        for (int rank = 0; rank < emulator::cluster_size; ++rank) absent -= emulator::peer(rank).exited;
+        if (absent) emulator::pause();
+        else ++emulator::events, barrier.arrived = 0, ++barrier.round;
+    }
 }
 
 inline void sync_at(int barrier, int threads) { named_barrier(barrier, threads); }
@@ -63,15 +68,20 @@ struct Phases {
     int bytes;  // still to come
 };
 
-inline volatile Phases& phases_at(Address barrier) { return *reinterpret_cast<Phases*>(shared_bytes + barrier); }
+inline volatile Phases& phases_at(Address barrier, int rank = cluster_rank()) {
+    return *reinterpret_cast<Phases*>(emulator::peer(rank).memory + barrier);
+}
+
 inline void init_barrier(Address barrier, int arrivals) { new (shared_bytes + barrier) Phases(arrivals, 0, 0, 0); }
 
-inline void arrive(Address barrier) {
-    volatile Phases& phases = phases_at(barrier);
+inline void arrive_in(int rank, Address barrier) {
+    volatile Phases& phases = phases_at(barrier, rank);
     ++emulator::events;
     phases.arrived = (phases.arrived + 1) % phases.expected;
     phases.parity = phases.parity ^ !phases.arrived;
 }
+
+inline void arrive(Address barrier) { arrive_in(cluster_rank(), barrier); }
 
 // As tests encode it. Sizes count 16-bit elements.
 struct alignas(64) TensorMap {
@@ -82,21 +92,24 @@ struct alignas(64) TensorMap {
 
 inline void prefetch(const TensorMap&) {}
 inline void prefetch(const void*) {}
-inline void prefetch_range(const void*, int) {}
 inline unsigned long long cache_policy(bool) { return 0; }
-inline void expect_bytes(Address barrier, int bytes) { phases_at(barrier).bytes = bytes; }
+inline void expect_bytes(Address barrier, int bytes) { phases_at(barrier).bytes = phases_at(barrier).bytes + bytes; }
 
 // The barrier has one arrival, which counts with the last byte.
-template <bool>
-void load_box(Address to, const TensorMap& map, int left, int top, Address barrier, int, unsigned long long) {
-    for (int at = 0; at < map.box_rows * map.box_columns; ++at) {
-        const int row = top + at / map.box_columns, column = left + at % map.box_columns, place = to + 2 * at;
-        const bool exists = row < map.rows && column < map.columns;
-        const unsigned short number = exists ? map.numbers[row * map.stride + column] : 0;
-        std::memcpy(shared_bytes + (place ^ (place >> 3 & (2 * map.box_columns - 16))), &number, 2);
+template <bool MULTICAST>
+void load_box(Address to, const TensorMap& map, int left, int top, Address barrier, int receivers, unsigned long long) {
+    for (int rank = 0; rank < emulator::cluster_size; ++rank) {
+        if (MULTICAST ? !(receivers >> rank & 1) : rank != cluster_rank()) continue;
+        for (int at = 0; at < map.box_rows * map.box_columns; ++at) {
+            const int row = top + at / map.box_columns, column = left + at % map.box_columns, place = to + 2 * at;
+            const bool exists = row < map.rows && column < map.columns;
+            const unsigned short number = exists ? map.numbers[row * map.stride + column] : 0;
+            std::memcpy(emulator::peer(rank).memory + (place ^ (place >> 3 & (2 * map.box_columns - 16))), &number, 2);
+        }
+        volatile Phases& phases = phases_at(barrier, rank);
+        phases.bytes = phases.bytes - 2 * map.box_rows * map.box_columns;
+        if (phases.bytes == 0) arrive_in(rank, barrier);
     }
-    phases_at(barrier).bytes = phases_at(barrier).bytes - 2 * map.box_rows * map.box_columns;
-    if (phases_at(barrier).bytes == 0) arrive(barrier);
 }
 
 inline void arrive_when_copied(Address barrier) { arrive(barrier); }

@@ -62,6 +62,7 @@ struct Block {
     alignas(1024) char memory[SHARED_BYTES];
     Barrier barriers[16], cluster_barrier;
     Warp warps[32];
+    int exited = 0;  // threads
 };
 
 struct Fiber {
@@ -155,7 +156,7 @@ inline void (*body)();
 inline void begin_fiber() {
     pause();
     body();
-    ++events, current->done = true;
+    ++events, ++block().exited, current->done = true;
     _longjmp(scheduler, 1);
 }
 

@@ -2,9 +2,11 @@
 //
 // They are the left operand, which tensor cores take from registers. A block has 64 features, and its warpgroups take
 // the steps in turn, so that some decode while another has the tensor cores. Each refills its own ring of stages.
+// Every block reads all of `x`, which strains L2 if that has many rows. Then two blocks each fetch half of it for both.
 //
 // fp4_weights.py defines the macros: BLOCK_N rows of `x`, GROUPS warpgroups, STAGES of each, RESIDENT blocks of a
-// multiprocessor, SCALED terms that share a scale, and the type of the BIAS. BLOCK_M is 64, and TERMS is 128.
+// multiprocessor, one or two SHARERS of the rows, SCALED terms that share a scale, and the type of the BIAS. BLOCK_M is
+// 64, and TERMS is 128.
 #include "../gemm/fp32/epilogue.cuh"
 #include "../gemm/fp32/layouts.cuh"
 
@@ -27,32 +29,34 @@ struct alignas(SCALE_BYTES) Scales {
 struct Arguments {
     TensorMap x, codes;
     Results results;
-    const char* code_bytes;   // dense, as the scales are
-    const Scales* scales;
+    const Scales* scales;     // dense
     const float* factors[2];  // of the whole product. These and the bias may be null
     const void* bias;
     int steps;
     int step_bytes;  // the boxes of a small matrix are short. What lies beyond them reaches no sum that is stored
-    int split_k;     // blocks of a cluster, a power of two
+    int split_k;     // blocks of a cluster that sum one tile, a power of two. It is 1 if there are two SHARERS
 };
 
 // A warpgroup's share of a tile: every GROUPS-th step from the first.
 struct Work {
-    int group, rank, row, feature, first_step, end_step;
+    int group, rank, sharer, row, feature, first_step, end_step;
 
     // Tiles that share weights run together.
     DEVICE Work(const Arguments& given) {
-        const int tile = blockIdx.x / given.split_k, down = (given.results.m + BLOCK_N - 1) / BLOCK_N;
+        const int cluster = blockIdx.x / (given.split_k * SHARERS);
+        const int down = (given.results.m + BLOCK_N - 1) / BLOCK_N;
         group = uniform(threadIdx.x / 128);
         rank = blockIdx.x % given.split_k;
-        row = tile % down * BLOCK_N;
-        feature = tile / down * BLOCK_M;
+        sharer = blockIdx.x % SHARERS;
+        row = cluster % down * BLOCK_N;
+        feature = (cluster / down * SHARERS + sharer) * BLOCK_M;
         first_step = given.steps * rank / given.split_k + group;
         end_step = given.steps * (rank + 1) / given.split_k;
     }
 
     DEVICE unsigned place(int stage) const { return (group * STAGES + stage) * STAGE_BYTES; }
     DEVICE Address full(int stage) const { return shared_memory() + BARRIERS + 8 * (group * STAGES + stage); }
+    DEVICE Address left(int stage) const { return full(stage) + 8 * GROUPS * STAGES; }  // by the other sharer
 };
 
 // One of a lane's two features, in its tile.
@@ -64,8 +68,21 @@ DEVICE void fetch(const Arguments& given, const Work& work, int step, int stage)
     const auto policy = cache_policy(false);
     expect_bytes(full, given.step_bytes);
     load_box<false>(to + CODES, given.codes, step * CODE_BYTES / 2, work.feature, full, 0, policy);
-    UNROLL for (int panel = 0; panel < TERMS / 64; ++panel)
-        load_box<false>(to + panel * Rows::PANEL, given.x, step * TERMS + 64 * panel, work.row, full, 0, policy);
+    UNROLL for (int panel = 0; panel < TERMS / 64; ++panel) {
+        const Address place = to + panel * Rows::PANEL;
+        const int term = step * TERMS + 64 * panel;
+        if (SHARERS == 1) load_box<false>(place, given.x, term, work.row, full, 0, policy);
+        else if (panel == work.sharer) load_box<true>(place, given.x, term, work.row, full, 0b11, policy);
+    }
+}
+
+// A fetch overwrites the other sharer's stage too, so that must have left it.
+DEVICE void refill(const Arguments& given, const Work& work, int step, int stage, int parity) {
+    if (SHARERS > 1 && threadIdx.x % 128 == 0 && step < work.end_step) {
+        arrive_in(1 - work.sharer, work.left(stage));
+        await(work.left(stage), parity);
+    }
+    fetch(given, work, step, stage);
 }
 
 // Their rows are too short for the copy engine. L2 fetches those of later steps along with them.
@@ -76,15 +93,6 @@ DEVICE void load_scales(Scales (&scales)[2], const Arguments& given, const Work&
         scales[side] = row[min(step, given.steps - 1)];
         prefetch(row + min(step + 4 * GROUPS, given.steps - 1));
     }
-}
-
-// While the activations are still being quantised, the first steps' weights come as far as L2, which is never stale.
-DEVICE void prefetch_weights(const Arguments& given, const Work& work) {
-    const int feature = work.feature + threadIdx.x, steps = min(work.end_step - work.first_step, 16);
-    if (threadIdx.x >= BLOCK_M || feature >= given.results.n || steps <= 0) return;
-    const long long first = 1ll * feature * given.steps + work.first_step;
-    prefetch_range(given.code_bytes + first * CODE_BYTES, steps * CODE_BYTES);
-    prefetch(given.scales + first);
 }
 
 // A code's bits go where BF16 has the end of its exponent, so code 1 is subnormal in both formats, and each number is
@@ -126,8 +134,6 @@ DEVICE void decode(Fragments& fragments, unsigned stage, const Scales (&scales)[
     }
 }
 
-constexpr int TURNS = 3 + GROUPS;  // the first named barrier after those of `sync_warpgroup`
-
 DEVICE void add_up(Sums& sums, const Arguments& given, const Work& work) {
     Scales scales[2];
     load_scales(scales, given, work, work.first_step);
@@ -142,19 +148,17 @@ DEVICE void add_up(Sums& sums, const Arguments& given, const Work& work) {
         decode(fragments, work.place(stage), present);
         pin(fragments);
         pin(sums);
-        // Left to themselves, the warpgroups would all decode together, and then all multiply together.
-        if (turn > 0 || work.group > 0) sync_at(TURNS + work.group, 2 * 128);
         begin_products();
         UNROLL for (int slice = 0; slice < SLICES; ++slice) {
             const Address panel = shared_memory() + work.place(stage) + slice / 4 * Rows::PANEL;
             multiply_fragment(sums, fragments[slice], Rows::describe(panel, slice % 4), true);
         }
         commit_products();
-        if (step + 1 < work.end_step) pass_by(TURNS + (work.group + 1) % GROUPS, 2 * 128);
         await_products<0>();
         pin(sums);
         sync_warpgroup();
-        fetch(given, work, step + STAGES * GROUPS, stage);
+        refill(given, work, step + STAGES * GROUPS, stage, turn / STAGES % 2);
+        __syncwarp();
     }
 }
 
@@ -167,11 +171,13 @@ DEVICE void join_groups(Sums& sums, int own_group) {
     UNROLL for (int sum = 0; sum < BLOCK_N / 2; sum += 4)
         if (own_group > 0) share(own_group, sum) = {sums[sum], sums[sum + 1], sums[sum + 2], sums[sum + 3]};
     __syncthreads();
-    if (own_group > 0) return;
-    UNROLL for (int group = 1; group < GROUPS; ++group) UNROLL for (int sum = 0; sum < BLOCK_N / 2; sum += 4) {
-        const float4 theirs = share(group, sum);
-        sums[sum] += theirs.x, sums[sum + 1] += theirs.y, sums[sum + 2] += theirs.z, sums[sum + 3] += theirs.w;
+    if (own_group == 0) {
+        UNROLL for (int group = 1; group < GROUPS; ++group) UNROLL for (int sum = 0; sum < BLOCK_N / 2; sum += 4) {
+            const float4 theirs = share(group, sum);
+            sums[sum] += theirs.x, sums[sum + 1] += theirs.y, sums[sum + 2] += theirs.z, sums[sum + 3] += theirs.w;
+        }
     }
+    __syncthreads();  // the others exit only once their shares have been read
 }
 
 DEVICE float bias_of(const Arguments& given, int feature) {
@@ -183,10 +189,16 @@ DEVICE float bias_of(const Arguments& given, int feature) {
 
 extern "C" __global__ __launch_bounds__(128 * GROUPS, RESIDENT) void gemm(const __grid_constant__ Arguments given) {
     const Work work(given);
-    if (threadIdx.x % 128 < STAGES) init_barrier(work.full(threadIdx.x % 128), 1);
+    if (const int stage = threadIdx.x % 128; stage < STAGES) {
+        init_barrier(work.full(stage), 1);
+        init_barrier(work.left(stage), 1);
+    }
     if (threadIdx.x == 0) prefetch(given.x), prefetch(given.codes);
-    prefetch_weights(given, work);
     __syncthreads();
+    if (SHARERS > 1) {
+        cluster_arrive();
+        cluster_wait();
+    }
     await_previous_kernel();  // all before this overlaps its end
     float factors[2], bias[2];
     UNROLL for (int at = 0; at < 2; ++at) {
@@ -206,8 +218,9 @@ extern "C" __global__ __launch_bounds__(128 * GROUPS, RESIDENT) void gemm(const 
     __syncwarp();
     const Slab<BLOCK_N, BLOCK_M, PITCH> slab = {{}, work.row, work.feature, 0, work.rank, given.split_k};
     slab.finish(given.results);
-    if (given.split_k > 1) {  // the cluster's other blocks may still be reading this one's sums
-        cluster_publish();
+    if (given.split_k * SHARERS > 1) {  // the others may still be reading its sums, or awaiting its rows
+        if (SHARERS > 1) cluster_arrive();
+        else cluster_publish();
         cluster_wait();
     }
 }

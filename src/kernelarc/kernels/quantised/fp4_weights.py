@@ -29,6 +29,11 @@ class Tiling(NamedTuple):
     split_k: int = 1  # blocks that sum one tile
 
     @property
+    def sharers(self) -> int:
+        """Blocks that fetch their rows together."""
+        return 2 if self.rows >= 64 and self.split_k == 1 else 1
+
+    @property
     def resident(self) -> int:
         """Blocks that a multiprocessor may hold, so that one starts while another works."""
         return 2 if self.rows <= 32 else 1
@@ -36,10 +41,10 @@ class Tiling(NamedTuple):
     @property
     def stages(self) -> int:
         """Of each warpgroup."""
-        return _SHARED_BYTES // self.resident // (_GROUPS * (_step_bytes(self.rows, _FEATURES) + 8))
+        return _SHARED_BYTES // self.resident // (_GROUPS * (_step_bytes(self.rows, _FEATURES) + 16))
 
     def tiles(self, m: int, n: int) -> int:
-        return -(-m // self.rows) * -(-n // _FEATURES)
+        return -(-m // self.rows) * -(-n // (_FEATURES * self.sharers)) * self.sharers
 
 
 def _step_bytes(rows: int, features: int) -> int:
@@ -51,8 +56,9 @@ def usual_tiling(m: int, n: int, k: int, processors: int) -> Tiling:
     tiling = Tiling(next(rows for rows in (16, 32, 64, 128) if rows >= min(m, 128)))
     for split_k in (8, 4, 2):
         room = processors if split_k == 2 else processors * 10 // 11
-        if tiling.tiles(m, n) * split_k <= room and split_k * _LEAST_STEPS * _TERMS <= k:
-            return tiling._replace(split_k=split_k)
+        split = tiling._replace(split_k=split_k)
+        if split.tiles(m, n) * split_k <= room and split_k * _LEAST_STEPS * _TERMS <= k:
+            return split
     return tiling
 
 
@@ -62,19 +68,19 @@ def suits(m: int, k: int, dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def kernel(rows: int, scale_dtype: torch.dtype, bias_dtype: torch.dtype, dtype: torch.dtype) -> Kernel:
-    tiling = Tiling(rows)
+def kernel(tiling: Tiling, scale_dtype: torch.dtype, bias_dtype: torch.dtype, dtype: torch.dtype) -> Kernel:
     return Kernel(
         Path(__file__).with_name("fp4_weights.cu"),
         "gemm",
         "-default-device",
         BLOCK_M=_FEATURES,
-        BLOCK_N=rows,
+        BLOCK_N=tiling.rows,
         TERMS=_TERMS,
         B_TRANSPOSED=False,
         GROUPS=_GROUPS,
         STAGES=tiling.stages,
         RESIDENT=tiling.resident,
+        SHARERS=tiling.sharers,
         SCALED=FP4_BLOCKS[scale_dtype],
         TYPE="bf16",
         BIAS=TYPES[bias_dtype],
@@ -91,18 +97,19 @@ def _launch(
     rows = min(m, tiling.rows)
     features = min(n, _FEATURES)
     bias = bias if bias is None else bias.contiguous()
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (codes, scales, *factors, bias)]
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (scales, *factors, bias)]
     arguments = aligned_arguments(
         tensor_map(x.data_ptr(), (k, m), (k,), (64, rows)),
         tensor_map(codes.data_ptr(), (k // 4, n), (k // 4,), (_TERMS // 4, features)),
         Epilogue().packed(out),
-        struct.pack("5Q3i", *addresses, k // _TERMS, _step_bytes(rows, features), tiling.split_k),
+        struct.pack("4Q3i", *addresses, k // _TERMS, _step_bytes(rows, features), tiling.split_k),
     )
     blocks = tiling.tiles(m, n) * tiling.split_k
     # Two blocks of a cluster would otherwise share a multiprocessor while others are idle.
-    sharers = tiling.resident if blocks > multiprocessors(x.get_device()) else 1
-    built = kernel(tiling.rows, scales.dtype, out.dtype if bias is None else bias.dtype, out.dtype)
-    built(blocks, 128 * _GROUPS, arguments, shared=_SHARED_BYTES // sharers, cluster=tiling.split_k, early=True)
+    resident = tiling.resident if blocks > multiprocessors(x.get_device()) else 1
+    built = kernel(tiling, scales.dtype, out.dtype if bias is None else bias.dtype, out.dtype)
+    cluster = tiling.split_k * tiling.sharers
+    built(blocks, 128 * _GROUPS, arguments, shared=_SHARED_BYTES // resident, cluster=cluster, early=True)
 
 
 def _typed(scales: Tensor, k: int) -> Tensor:
