@@ -1,0 +1,1 @@
+"""Attention and its gradients over sequences of different lengths, which lie end to end."""
