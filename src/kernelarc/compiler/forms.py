@@ -11,6 +11,7 @@ from kernelarc.compiler.codegen.plan import Plan, joined, overlap_check, write_p
 from kernelarc.compiler.frontend import autograd, length, scalars, trace
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.expert_loops.tracing import trace_with_loops
+from kernelarc.compiler.frontend.segment_loops.tracing import trace_with_segments
 from kernelarc.compiler.ir import Kernel, Untraceable, is_tensor, value
 from kernelarc.compiler.passes.vectorize import vectorize_loops
 from kernelarc.compiler.program import Interface, Program
@@ -220,15 +221,18 @@ def with_loops_vectorized(forms: Sequence[Form]) -> list[Form]:
 
 
 def with_loops_joined(form: Form) -> Form:
-    """Gives a reference that does not trace a graph after all, if it only loops over experts."""
+    """Gives a reference that does not trace a graph after all, if it only loops over experts or segments."""
     whole = form.programs[0]
     seen = whole.interface
     if whole.graph is not None or not (seen and whole.target.has_bf16_cores):
         return form
     if not (inputs := _with_varying_floats(whole, seen.inputs)):
         return form
-    program = trace_with_loops(seen.function, inputs, whole.target, updates=whole.updates_inputs)
-    return form if program.graph is None else Form(_as_part_of(whole, program))
+    for tracer in (trace_with_loops, trace_with_segments):
+        program = tracer(seen.function, inputs, whole.target, updates=whole.updates_inputs)
+        if program.graph is not None:
+            return Form(_as_part_of(whole, program))
+    return form
 
 
 def training_form_of(function: Any, shape: Shape, bucket: Bucket | None, common: Program) -> Form:

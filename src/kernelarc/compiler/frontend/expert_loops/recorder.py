@@ -49,7 +49,7 @@ class _Schema(NamedTuple):
 
 
 @functools.cache
-def _schema_of(operator: Any) -> _Schema:
+def schema_of(operator: Any) -> _Schema:
     schema = operator._schema
     name = operator.overloadpacket.__name__
     is_in_place = schema.is_mutable and name.endswith("_") and torch.Tag.inplace_view not in operator.tags
@@ -106,7 +106,7 @@ class _Recorder(TorchDispatchMode):
         return self._call(func, *args, **kwargs or {})
 
     def _call(self, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        schema = _schema_of(operator)
+        schema = schema_of(operator)
         given = schema.defaults | dict(zip(schema.defaults, args, strict=False)) | kwargs
         tensors = [item for item in items_in(given) if isinstance(item, Tensor)]
         if tensors and not any(isinstance(tensor, Symbol) for tensor in tensors):
@@ -128,7 +128,7 @@ class _Recorder(TorchDispatchMode):
     def _as_write(self, operator: Any, total: Symbol, /, *args: Any, **kwargs: Any) -> Symbol:
         """Turns a loop's `total = total.index_add(...)` into writes to one tensor."""
         own = total if total.is_spare else self._call(aten.clone.default, total)
-        in_place = getattr(getattr(aten, f"{_schema_of(operator).name}_"), operator._overloadname)
+        in_place = getattr(getattr(aten, f"{schema_of(operator).name}_"), operator._overloadname)
         self._call(in_place, own, *args, **kwargs)
         result = Symbol(own, own.device)
         result.value = own.value
@@ -180,7 +180,7 @@ class _Recorder(TorchDispatchMode):
         description = (operator, *map(_key, items_in(arguments)), len(self.calls) if schema.is_random else 0)
         if schema.is_in_place:
             return self._write(call, given["self"], self._number(description))
-        device = _device_of(given)
+        device = device_of(given)
         symbols = []
         for index, result in enumerate(self._shapes.of(call)):
             symbols.append(Symbol(result.like, device))
@@ -228,7 +228,7 @@ def _key(item: Any) -> tuple[Any, ...]:
     return (item.key,) if isinstance(item, Value) else (type(item), item)
 
 
-def _device_of(given: dict[str, Any]) -> torch.device:
+def device_of(given: dict[str, Any]) -> torch.device:
     if named := given.get("device"):
         return torch.device(named.type, named.index or 0) if named.type == "cuda" else named
     devices = [item.device for item in items_in(given) if isinstance(item, Tensor)]

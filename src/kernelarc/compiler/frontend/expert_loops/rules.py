@@ -24,14 +24,14 @@ from kernelarc.compiler.ir import aten
 from kernelarc.compiler.patterns.grouped_products import LINEAR, OUTER
 
 # Pointwise calls that PyTorch does not tag so.
-_POINTWISE = {*COPIES, "where", "masked_fill", "clip", "relu6", "hardswish", "mish", "softplus", "leaky_relu", "elu"}
-_POINTWISE |= {"gelu", "silu", "__and__", "__or__", "floor_divide", "zeros_like", "ones_like", "full_like", "greater"}
-_POINTWISE |= {"multiply", "divide", "true_divide", "subtract", "square", "rsub"}
+POINTWISE = {*COPIES, "where", "masked_fill", "clip", "relu6", "hardswish", "mish", "softplus", "leaky_relu", "elu"}
+POINTWISE |= {"gelu", "silu", "__and__", "__or__", "floor_divide", "zeros_like", "ones_like", "full_like", "greater"}
+POINTWISE |= {"multiply", "divide", "true_divide", "subtract", "square", "rsub"}
 # These work along the axes that they name, and treat all others alike.
-_ALONG_AXES = {"select", "slice", "chunk", "split", "split_with_sizes", "unbind", "cat", "stack", "repeat_interleave"}
-_ALONG_AXES |= {"sum", "mean", "amax", "amin", "any", "all", "max", "min", "argmax", "var", "linalg_vector_norm"}
-_ALONG_AXES |= {"softmax", "log_softmax", "cumsum", "gather", "topk", "glu"}
-_ON_LAST_AXES = {"layer_norm", "rms_norm"}
+ALONG_AXES = {"select", "slice", "chunk", "split", "split_with_sizes", "unbind", "cat", "stack", "repeat_interleave"}
+ALONG_AXES |= {"sum", "mean", "amax", "amin", "any", "all", "max", "min", "argmax", "var", "linalg_vector_norm"}
+ALONG_AXES |= {"softmax", "log_softmax", "cumsum", "gather", "topk", "glu"}
+ON_LAST_AXES = {"layer_norm", "rms_norm"}
 _TURNS = {"t", "numpy_T", "mT", "transpose", "permute"}
 _KEEP_ZEROS = {*COPIES, *RESHAPES, *_TURNS, "mul", "neg"}
 _MOST_GATHERED = 1 << 16  # elements of an expert's own operand, such as a bias, of which each row gets a copy
@@ -110,7 +110,7 @@ def _digit(value: Value, arguments: dict[str, Any], rows: Rows) -> Digit | None:
 
 
 def _is_pointwise(value: Value) -> bool:
-    return value.call.name in _POINTWISE or torch.Tag.pointwise in value.call.operator.tags
+    return value.call.name in POINTWISE or torch.Tag.pointwise in value.call.operator.tags
 
 
 def _again(value: Value, arguments: dict[str, Any]) -> Tensor:
@@ -158,7 +158,7 @@ def _stacked(value: Value, arguments: dict[str, Any], lanes: int) -> Any:
     elif name in ("max", "amax", "sum") and not _named_axes(value) and value.like.ndim == 0:
         flat = arguments["self"].tensor.reshape(lanes, -1)
         result = flat.sum(1) if name == "sum" else flat.amax(1)
-    elif name in _ALONG_AXES and (axes := _named_axes(value)) and not any(map(torch.is_tensor, items_in(arguments))):
+    elif name in ALONG_AXES and (axes := _named_axes(value)) and not any(map(torch.is_tensor, items_in(arguments))):
         plain = mapped(lambda item: item.tensor if isinstance(item, Stacked) else item, arguments)
         result = _again(value, plain | {"dim": axes if isinstance(arguments["dim"], list) else axes[0]})
     else:
@@ -205,9 +205,9 @@ def _ragged(value: Value, arguments: dict[str, Any], rows: Rows, shape: list[int
     elif _is_pointwise(value):
         return _again(value, mapped(lambda item: _by_row(item, rows, len(shape), axis), arguments))
     elif not any(isinstance(item, Stacked) for item in items_in(arguments)):
-        axes = _named_axes(value) if name in _ALONG_AXES else []
+        axes = _named_axes(value) if name in ALONG_AXES else []
         own = axis - len(shape) if name == "stack" else rows.axis - rows.tensor.ndim
-        is_row_wise = name in _ON_LAST_AXES or (axes and own not in axes)
+        is_row_wise = name in ON_LAST_AXES or (axes and own not in axes)
         if is_row_wise and not (name == "gather" and not isinstance(source, Rows)):
             indexed = {"index": arguments["index"].as_index()} if name == "gather" else {}
             return _again(value, mapped(lambda item: _by_row(item, rows, 0, 0), arguments) | indexed)

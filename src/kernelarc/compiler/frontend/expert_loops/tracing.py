@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from kernelarc.compiler.effects import is_unknown
 from kernelarc.compiler.frontend import trace
@@ -36,18 +37,23 @@ def _require_the_same_for_few_rows(tape: Tape, trial: Tape) -> None:
         raise NotALoop("it does something else for an expert with few rows")
 
 
-def _call_kernels_directly(program: Program) -> None:
+def _kernel_call(program: Program, node: Node) -> Node | None:
+    if node.target is torch.ops.kernelarc.sort_by_expert.default:
+        return program.call(SORT, node.args[0], len(value(node)[1]), like=value(node))
+    if node.target is torch.ops.kernelarc.grouped_linear.default:
+        return program.call(LINEAR, *node.args[:4], like=value(node))
+    if node.target is torch.ops.kernelarc.grouped_outer.default:
+        return program.call(OUTER, *node.args[:4], like=value(node))
+    return None
+
+
+def call_kernels_directly(program: Program, kernel_call: Callable[[Program, Node], Node | None]) -> None:
     """A trace has their operators, whose operands' layouts it keeps as for any unknown call."""
     for node in filter(is_unknown, program.nodes):
         with program.before(node):
-            if node.target is torch.ops.kernelarc.sort_by_expert.default:
-                call = program.call(SORT, node.args[0], len(value(node)[1]), like=value(node))
-            elif node.target is torch.ops.kernelarc.grouped_linear.default:
-                call = program.call(LINEAR, *node.args[:4], like=value(node))
-            elif node.target is torch.ops.kernelarc.grouped_outer.default:
-                call = program.call(OUTER, *node.args[:4], like=value(node))
-            else:
-                continue
+            call = kernel_call(program, node)
+        if call is None:
+            continue
         call.meta = node.meta
         node.replace_all_uses_with(call)
         node.graph.erase_node(node)
@@ -74,5 +80,5 @@ def trace_with_loops(function: Callable[..., Any], inputs: list[Any], target: Ta
 
     program = trace.trace(in_one_pass, inputs, target, updates=updates, varying=False)
     if program.graph is not None:
-        _call_kernels_directly(program)
+        call_kernels_directly(program, _kernel_call)
     return program

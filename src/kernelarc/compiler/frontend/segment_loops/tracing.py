@@ -1,0 +1,90 @@
+"""A reference with a loop over segments as a program."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kernelarc.compiler.frontend import trace
+from kernelarc.compiler.frontend.expert_loops.tape import NotALoop
+from kernelarc.compiler.frontend.expert_loops.tracing import call_kernels_directly
+from kernelarc.compiler.frontend.segment_loops.offsets import MOST_TABLES, Offsets, Reading
+from kernelarc.compiler.frontend.segment_loops.recorder import record
+from kernelarc.compiler.frontend.segment_loops.replay import Replay, masks_in
+from kernelarc.compiler.frontend.segment_loops.tape import Tape
+from kernelarc.compiler.patterns.segments import kernel_call
+from kernelarc.compiler.program import Program
+from kernelarc.device.target import Target
+from kernelarc.problem.errors import one_line
+from kernelarc.runtime.torch_compat.core import pytree
+
+
+def _tensors_in(inputs: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+
+
+def _outline(tape: Tape) -> list[Any]:
+    numbers = [leaf for leaf in pytree.tree_leaves(tape.returned) if isinstance(leaf, int | float)]
+    return [*numbers, *(step.description for step in tape.steps)]
+
+
+class _UnderAnyReading(NotALoop):
+    """A reason that does not depend on what the tables are taken for."""
+
+
+def _tape(function: Callable[..., Any], inputs: list[Any], device: torch.device, reading: Reading) -> Tape:
+    """If the reference reads a last offset, each size of its inputs is tried for that."""
+    sizes = dict.fromkeys(size for tensor in _tensors_in(inputs) for size in tensor.shape)
+    untried = list(itertools.product(sizes or [0], repeat=MOST_TABLES))
+    while True:
+        totals = untried[0]
+        offsets = Offsets(reading, totals, seed=0)
+        try:
+            tape = record(function, inputs, device, offsets)
+            break
+        except Exception as error:
+            if not offsets.tables:
+                raise _UnderAnyReading(_reason(error)) from error
+            asked = offsets.totals_asked
+            untried = [others for others in untried if others[:asked] != totals[:asked]]
+            if not untried:
+                raise
+    if not any(table.rows for table in tape.tables):
+        raise NotALoop("it has no segments")
+    # Any use of an offset that the recorder has not recognised leaves a number in the tape.
+    if _outline(tape) != _outline(record(function, inputs, device, Offsets(reading, totals, seed=1))):
+        raise _UnderAnyReading("it computes with an offset or a length")
+    return tape
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, NotALoop) else one_line(error, 160)
+
+
+def _replayed(tape: Tape, inputs: list[Any], target: Target, updates: bool) -> Program:
+    masks = masks_in(tape)
+
+    def in_one_pass(*given: Any) -> Any:
+        return Replay(tape, masks, _tensors_in(given))()
+
+    program = trace.trace(in_one_pass, inputs, target, updates=updates, varying=False)
+    if program.graph is None:
+        raise NotALoop(program.untraced_because)
+    call_kernels_directly(program, kernel_call)
+    return program
+
+
+def trace_with_segments(function: Callable[..., Any], inputs: list[Any], target: Target, *, updates: bool) -> Program:
+    """Returns a program without a graph, which says why, if the segments cannot be joined."""
+    reasons = []
+    for reading in Reading:
+        try:
+            with trace.quiet():
+                tape = _tape(function, inputs, target.device, reading)
+            return _replayed(tape, inputs, target, updates)
+        except Exception as error:  # the reference's own code has run on made-up numbers
+            reasons.append(_reason(error))
+            if isinstance(error, _UnderAnyReading):
+                break
+    return Program(target, None, reasons[0])
