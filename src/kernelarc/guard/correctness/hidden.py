@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kernelarc.guard.correctness.inputs import Inputs, is_two_valued
+from kernelarc.guard.correctness.ragged import ragged_rounds
 from kernelarc.guard.correctness.traits import is_wide_float
 from kernelarc.problem.examples import distinct_part
 from kernelarc.problem.reference import clone
@@ -48,6 +49,7 @@ def hidden_rounds(source: Inputs, workload: int, traits: Traits) -> Iterator[tup
         yield f"other values for {', '.join(changed)}"[:200], inputs
     if traits.fragile:
         return
+    yield from ragged_rounds(source, usual, copy, about)
     for path in one_signed[:_MAX_SIGN_ROUNDS]:
         tensor = distinct_part(source.named(inputs := copy())[path])
         tensor.mul_(torch.randint_like(tensor, 2) * 2 - 1)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelarc.guard.correctness import accuracy, compare, distance, reruns
+from kernelarc.guard.correctness import accuracy, compare, distance, ragged, reruns
 from kernelarc.guard.correctness.compare import Pair, Results
 from kernelarc.guard.correctness.distance import Distance
 from kernelarc.guard.correctness.inputs import Inputs
@@ -70,7 +70,11 @@ class Question:
     @functools.cached_property
     def expected(self) -> Results:
         def run() -> Results:
-            with reruns.bounded(self.traits) if self.variation else contextlib.nullcontext():
+            with contextlib.ExitStack() as modes:
+                if self.variation:
+                    modes.enter_context(reruns.bounded(self.traits))
+                if self.variation in ragged.ROUNDS:
+                    modes.enter_context(ragged.IndicesInRange())
                 return self._cut(Results(*self.reference.run(*self.run_arguments[1:])))
 
         return self.reference.with_room(run)
