@@ -42,6 +42,14 @@ def test_what_follows_from_the_lengths_changes_with_them(device):
         assert places.tolist() == [place for length in lengths.tolist() for place in range(length)]
 
 
+@pytest.mark.parametrize(("name", "table"), [("cu_seqlens", f"{EVEN}[1:]"), ("seq_lens", f"{EVEN}.diff()")])
+def test_a_table_may_hold_only_the_ends_or_the_lengths(name, table, device):
+    rounds = rounds_of(bench(device, f"return x + {name}.float().std()", x=ROWS, **{name: table}))
+    varied = rounds[LONG][1]
+    lengths = varied if name == "seq_lens" else varied.diff(prepend=varied.new_zeros(1))
+    assert sorted(lengths.tolist()) == [1] * 7 + [41]
+
+
 def test_no_segment_outgrows_a_stated_maximum(device):
     uneven = "torch.tensor([0, 20, 24, 30, 48], device=device)"
     rounds = rounds_of(bench(device, CENTRED, x=ROWS, bounds=uneven, max_length="20"))

@@ -21,6 +21,7 @@ ROUNDS = (SHORT, LONG, APART)
 
 _RANDOM = secrets.SystemRandom()
 _OFFSETS = re.compile(r"ptr|cu_|cumul|offset")
+_MOST_SEGMENTS = 1 << 14
 _SHORT_LENGTHS = (0, 1, 0, 2, 3)
 # The scores of a segment grow with the square of its length, and the reference holds them.
 _MOST_TIMES_LONGER = 8
@@ -34,37 +35,54 @@ def _integer_vectors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _lengths_in(tensors: dict[str, Tensor], about: Callable[[str], str]) -> Lengths:
-    """Offsets rise from zero. Unless their name says what they are, they end at a size, and are no plain count."""
-    found = {}
-    for path, vector in _integer_vectors(tensors).items():
-        steps = vector.diff()
-        if len(steps) < 2 or vector[0] != 0 or vector[-1] == 0 or steps.min() < 0:
+    """Offsets rise from zero. Unless their name says what they are, they end at a size, and are no plain count.
+
+    Only where there are none does it look for offsets that lack the first, and for lengths that add up to a size.
+    """
+    vectors = _integer_vectors(tensors)
+    shapes = [tensor.shape for path, tensor in tensors.items() if path not in vectors]
+    sizes = {size for shape in shapes for size in shape}
+    from_offsets = {}
+    from_others = {}
+    for path, vector in vectors.items():
+        is_named = _OFFSETS.search(about(path))
+        if not 2 <= len(vector) <= _MOST_SEGMENTS or vector.min() < 0 or vector.max() == 0:
             continue
-        sizes = {size for other in tensors.values() if other is not vector for size in other.shape}
-        is_a_row_each = len(vector) in sizes  # as sorted indices are
-        if _OFFSETS.search(about(path)) or (int(vector[-1]) in sizes and steps.max() > 1 and not is_a_row_each):
-            found[path] = steps.tolist()
-    return found
+        numbers = vector.tolist()
+        steps = [after - before for before, after in itertools.pairwise([0, *numbers])]
+        may_be_offsets = numbers[-1] in sizes and max(steps) > 1 and len(numbers) not in sizes
+        if min(steps) >= 0 and numbers[0] == 0 and (is_named or may_be_offsets):
+            from_offsets[path] = steps[1:]
+        elif min(steps) >= 0 and is_named and numbers[-1] in sizes:
+            from_others[path] = steps
+        elif "len" in path and sum(numbers) in sizes and all(shape[:1] != vector.shape for shape in shapes):
+            from_others[path] = numbers
+    return {path: lengths for path, lengths in (from_offsets or from_others).items() if len(lengths) > 1}
+
+
+def _ends(lengths: Tensor) -> Tensor:
+    return lengths.cumsum(0)
 
 
 def _offsets(lengths: Tensor) -> Tensor:
-    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    return torch.cat([lengths.new_zeros(1), _ends(lengths)])
 
 
 def _positions(lengths: Tensor) -> Tensor:
     return torch.arange(int(lengths.sum())) - _offsets(lengths)[:-1].repeat_interleave(lengths)
 
 
-_DERIVED: tuple[Callable[[Tensor], Tensor], ...] = (_offsets, torch.clone, torch.repeat_interleave, _positions)
+_DERIVED: tuple[Callable[[Tensor], Tensor], ...] = (_offsets, _ends, torch.clone, torch.repeat_interleave, _positions)
 
 
 def _derivations(tensors: dict[str, Tensor], lengths: Lengths) -> dict[str, tuple[str, Callable[[Tensor], Tensor]]]:
     """Returns the inputs that must change with the lengths: offsets, the lengths, and each row's segment or place."""
-    found: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {path: (path, _offsets) for path in lengths}
+    found: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {}
     for source, derive in itertools.product(lengths, _DERIVED):
         derived = derive(torch.tensor(lengths[source]))
         for path, vector in _integer_vectors(tensors).items():
-            if vector.shape == derived.shape and torch.equal(vector.cpu().long(), derived):
+            is_another_table = path in lengths and path != source
+            if not is_another_table and vector.shape == derived.shape and torch.equal(vector.cpu().long(), derived):
                 found.setdefault(path, (source, derive))
     return found
 

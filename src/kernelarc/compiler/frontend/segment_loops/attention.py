@@ -48,6 +48,8 @@ class Attention:
             return self._fused(step), 0.0
         if step.name in CONTRACTIONS:
             return self._product(step), 0.0
+        if step.name == "_softmax_backward_data":
+            return self._softmax_gradient(step), None
         source = next((one for one in step.operands if isinstance(self._held(one), Pairs)), None)
         if source is None:
             raise NotALoop(f"its {step.name} mixes the rows of a segment")
@@ -107,14 +109,32 @@ class Attention:
         if pairs.is_a_product and axes == [pairs.axes_in(result)[1]]:
             pairs = pairs.swapped()
         if isinstance(other, Pairs) and len(axes) == 2:
-            is_in_line = step.name == "mul"
+            is_in_line = step.name in ("mul", "sub")
         else:  # it has a number for each query
-            is_in_line = axes == [pairs.axes_in(result)[0]] and arguments["self"] is source
+            is_in_line = axes == [pairs.axes_in(result)[0]] and (step.name == "mul" or arguments["self"] is source)
         if is_in_line and isinstance(other, Pairs) and _heads(others[0], rank) == _heads(source, rank):
             return formulas.combined(step.name, pairs, other)
         if is_in_line and isinstance(other, Tensor) and step.name == "sub" and pairs.is_plain_scores:
             return replace(pairs, shift=for_each_query(other, result.shape, pairs, result))
+        if (
+            is_in_line
+            and isinstance(other, Tensor)
+            and step.name == "mul"
+            and pairs.kind is Kind.WEIGHTS
+            and not pairs.products
+        ):
+            return replace(pairs, kind=Kind.WEIGHED_SHIFT, centre=for_each_query(other, result.shape, pairs, result))
         return None
+
+    def _softmax_gradient(self, step: Step) -> Pairs:
+        products, weights = map(self._held, step.operands)
+        found = (
+            isinstance(products, Pairs) and isinstance(weights, Pairs) and formulas.combined("mul", weights, products)
+        )
+        if not (found and found.products):
+            raise NotALoop("it differentiates another softmax than that of its scores")
+        found.with_keys_along(step.operands[1], step.arguments["dim"])  # which raises if it is along the queries
+        return replace(found, products=replace(found.products, shift=self._kernels.row_sums(found)))
 
     def _scaled(self, step: Step, source: Value) -> Pairs | None:
         is_first = step.arguments.get("self") is source

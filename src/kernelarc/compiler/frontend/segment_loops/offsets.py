@@ -1,6 +1,5 @@
 """Makes up the offsets that a reference reads, and later recognises them in the numbers that it passes to PyTorch."""
 
-import enum
 import itertools
 import random
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelarc.compiler.frontend.expert_loops.tape import NotALoop, called, mapped
-from kernelarc.compiler.frontend.segment_loops.tape import Count, Table, Value
+from kernelarc.compiler.frontend.segment_loops.tape import Count, Reading, Table, Value
 
 SHORTEST = 1 << 22  # no other axis of a segment's tensor is so long
 MOST_TABLES = 2
@@ -22,14 +21,6 @@ _INTEGERS = (torch.int32, torch.int64)
 _COPIES = {"to", "_to_copy", "clone", "contiguous", "detach", "alias"}
 _ARITHMETIC = {"select", "slice", "unbind", "diff", "add", "sub", "max"}
 _ARITHMETIC |= {"eq", "ne", "lt", "le", "gt", "ge", "all", "any"}
-
-
-class Reading(enum.Enum):
-    """What a table of integers is taken for."""
-
-    OFFSETS = enum.auto()
-    OFFSETS_FROM_ZERO = enum.auto()  # for a reference that asserts it, or that adds up the lengths itself
-    LENGTHS = enum.auto()
 
 
 class Offsets:
@@ -89,7 +80,7 @@ class Offsets:
         while source.step.name in _COPIES and _is_arithmetic(source):
             source = source.step.operands[0]
         table = self._by_key.get(source.key)
-        if step.name == "select" and arguments["index"] == -1 and table and not table.holds_lengths:
+        if step.name == "select" and arguments["index"] == -1 and table and table.reading is not Reading.LENGTHS:
             return torch.tensor(self._total(table))
         result: Tensor = called(step.operator, arguments)[step.results.index(value)]
         return result
@@ -102,11 +93,11 @@ class Offsets:
         return table.rows
 
     def _new_table(self, source: Value) -> Tensor:
-        holds_lengths = self._reading is Reading.LENGTHS
+        reading = self._reading
         if source.axes or source.like.ndim != 1 or source.like.dtype not in _INTEGERS or source.step.is_constant:
             raise NotALoop("it reads numbers that are no offsets")
-        segments = len(source.like) - (not holds_lengths)
-        table = Table(len(self.tables), source, holds_lengths)
+        segments = len(source.like) - reading.has_the_first_offset
+        table = Table(len(self.tables), source, reading)
         self.tables.append(table)
         if len(self.tables) > MOST_TABLES or self.segments not in (0, segments) or not 0 < segments <= _MOST_SEGMENTS:
             raise NotALoop("its offsets are not those of one batch")
@@ -115,7 +106,9 @@ class Offsets:
         draws = random.Random(self._seed * MOST_TABLES + table.number)
         choices = range(*_LENGTHS[(table.number + self._seed) % MOST_TABLES], _SPACING)
         lengths = draws.sample(choices, segments)
-        first = draws.choice(choices) << 12 if self._reading is Reading.OFFSETS else 0
+        first = draws.choice(choices) << 12 if reading is Reading.OFFSETS else 0
+        if reading is Reading.OFFSETS_TO_THE_END:
+            first = self._total(table) - sum(lengths)
         offsets = list(itertools.accumulate(lengths, initial=first))
         self._lengths.append(lengths)
         for segment, bounds in enumerate(itertools.pairwise(offsets)):
@@ -125,7 +118,7 @@ class Offsets:
                 lead = lengths[segment] - self._lengths[0][segment]
                 self._counts[lead] = ((-1, 1), segment)
                 self._counts[-lead] = ((1, -1), segment)
-        return torch.tensor(lengths if holds_lengths else offsets)
+        return torch.tensor(lengths if reading is Reading.LENGTHS else offsets[-len(source.like) :])
 
 
 def set_rows(table: Table, rows: int) -> None:

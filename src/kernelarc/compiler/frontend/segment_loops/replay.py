@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kernelarc.compiler.frontend.expert_loops.tape import NotALoop, called, mapped
@@ -11,7 +12,18 @@ from kernelarc.compiler.frontend.segment_loops.bands import Mask, mask_in
 from kernelarc.compiler.frontend.segment_loops.pairs import Pairs
 from kernelarc.compiler.frontend.segment_loops.products import Kernels
 from kernelarc.compiler.frontend.segment_loops.rows import keeps_its_filling, on_all_rows
-from kernelarc.compiler.frontend.segment_loops.tape import JOIN, LEADING, REREAD, SPAN, Count, Step, Table, Tape, Value
+from kernelarc.compiler.frontend.segment_loops.tape import (
+    JOIN,
+    LEADING,
+    REREAD,
+    SPAN,
+    Count,
+    Reading,
+    Step,
+    Table,
+    Tape,
+    Value,
+)
 from kernelarc.compiler.ir import aten
 from kernelarc.kernels.ragged.segments import is_in_a_segment, positions
 from kernelarc.ops.ragged import SAME_SEGMENT
@@ -65,7 +77,8 @@ class Replay:
         if table not in self._offsets:
             given = self._held(table.source)
             given = given if given.device == self._device else given.to(self._device)
-            self._offsets[table] = torch.nn.functional.pad(given.cumsum(0), (1, 0)) if table.holds_lengths else given
+            given = given.cumsum(0) if table.reading is Reading.LENGTHS else given
+            self._offsets[table] = given if table.reading.has_the_first_offset else F.pad(given, (1, 0))
         return self._offsets[table]
 
     def _positions(self, value: Value) -> Tensor:

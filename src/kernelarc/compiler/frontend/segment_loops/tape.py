@@ -1,5 +1,6 @@
 """What a run of the reference leaves: its operator calls, with each loop's body once."""
 
+import enum
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,13 +16,27 @@ REREAD = "reread"  # one that stands for a tensor after a write to its memory
 TURNS = ("t", "numpy_T", "mT", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis")
 
 
+class Reading(enum.Enum):
+    """What a table of integers is taken for. Made-up offsets cannot both start at zero and end at a tensor's size."""
+
+    OFFSETS = enum.auto()
+    OFFSETS_TO_THE_END = enum.auto()  # for a reference that compares them with that size
+    OFFSETS_FROM_ZERO = enum.auto()  # for one that asserts it, or that adds up the lengths itself
+    ENDS = enum.auto()  # offsets without the first
+    LENGTHS = enum.auto()
+
+    @property
+    def has_the_first_offset(self) -> bool:
+        return self not in (Reading.ENDS, Reading.LENGTHS)
+
+
 @dataclass(eq=False)
 class Table:
     """A tensor of integers that divides an axis into segments."""
 
     number: int
     source: "Value"
-    holds_lengths: bool  # or else offsets
+    reading: Reading
     rows: int | None = None  # of that axis, once something shows them
 
 

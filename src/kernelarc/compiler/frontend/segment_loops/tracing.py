@@ -9,10 +9,10 @@ import torch
 from kernelarc.compiler.frontend import trace
 from kernelarc.compiler.frontend.expert_loops.tape import NotALoop
 from kernelarc.compiler.frontend.expert_loops.tracing import call_kernels_directly
-from kernelarc.compiler.frontend.segment_loops.offsets import MOST_TABLES, Offsets, Reading
+from kernelarc.compiler.frontend.segment_loops.offsets import MOST_TABLES, Offsets
 from kernelarc.compiler.frontend.segment_loops.recorder import record
 from kernelarc.compiler.frontend.segment_loops.replay import Replay, masks_in
-from kernelarc.compiler.frontend.segment_loops.tape import Tape
+from kernelarc.compiler.frontend.segment_loops.tape import Reading, Tape
 from kernelarc.compiler.patterns.segments import kernel_call
 from kernelarc.compiler.program import Program
 from kernelarc.device.target import Target
@@ -29,8 +29,12 @@ def _outline(tape: Tape) -> list[Any]:
     return [*numbers, *(step.description for step in tape.steps)]
 
 
-class _UnderAnyReading(NotALoop):
-    """A reason that does not depend on what the tables are taken for."""
+class _NoTable(NotALoop):
+    """It has failed before it read any, so no other reading will do better."""
+
+
+class _UsesANumber(NotALoop):
+    """Made-up offsets that start at zero, or end at a size, might hide that."""
 
 
 def _tape(function: Callable[..., Any], inputs: list[Any], device: torch.device, reading: Reading) -> Tape:
@@ -45,7 +49,7 @@ def _tape(function: Callable[..., Any], inputs: list[Any], device: torch.device,
             break
         except Exception as error:
             if not offsets.tables:
-                raise _UnderAnyReading(_reason(error)) from error
+                raise _NoTable(_reason(error)) from error
             asked = offsets.totals_asked
             untried = [others for others in untried if others[:asked] != totals[:asked]]
             if not untried:
@@ -54,7 +58,7 @@ def _tape(function: Callable[..., Any], inputs: list[Any], device: torch.device,
         raise NotALoop("it has no segments")
     # Any use of an offset that the recorder has not recognised leaves a number in the tape.
     if _outline(tape) != _outline(record(function, inputs, device, Offsets(reading, totals, seed=1))):
-        raise _UnderAnyReading("it computes with an offset or a length")
+        raise _UsesANumber("it computes with an offset or a length")
     return tape
 
 
@@ -78,13 +82,17 @@ def _replayed(tape: Tape, inputs: list[Any], target: Target, updates: bool) -> P
 def trace_with_segments(function: Callable[..., Any], inputs: list[Any], target: Target, *, updates: bool) -> Program:
     """Returns a program without a graph, which says why, if the segments cannot be joined."""
     reasons = []
-    for reading in Reading:
+    readings = list(Reading)
+    while readings:
+        reading = readings.pop(0)
         try:
             with trace.quiet():
                 tape = _tape(function, inputs, target.device, reading)
             return _replayed(tape, inputs, target, updates)
         except Exception as error:  # the reference's own code has run on made-up numbers
             reasons.append(_reason(error))
-            if isinstance(error, _UnderAnyReading):
+            if isinstance(error, _NoTable):
                 break
+            if isinstance(error, _UsesANumber):
+                readings = [other for other in readings if not other.has_the_first_offset]
     return Program(target, None, reasons[0])
