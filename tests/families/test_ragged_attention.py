@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -5,9 +7,12 @@ from kernelarc.compiler.effects import may_alias
 from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import operation, value
 from kernelarc.compiler.patterns.segments import ATTENTION
+from kernelarc.device.target import described_target
 from kernelarc.families.ragged_attention import RAGGED_ATTENTION
 from tests.compiler.frontend.test_segment_loops import USUAL, joined
+from tests.compiler.test_moves import assert_equivalent
 from tests.support import segment_loops
+from tests.support.helpers import problem, space_of
 from tests.support.segment_loops import draw
 
 
@@ -61,3 +66,30 @@ def test_blocks_that_do_not_hide_the_rest_stay_a_mask(inside, outside):
     program = joined(reference, inputs)
     assert not RAGGED_ATTENTION.apply(program, USUAL)
     torch.testing.assert_close(run(program, *inputs), reference(*inputs))
+
+
+BLOCK = """
+def generate(axes, device):
+    made = {"x": torch.randn(20, 32), "weight": torch.randn(96, 32) / 6, "offsets": torch.tensor([0, 7, 7, 20])}
+    return {name: tensor.to(device) for name, tensor in made.items()}
+
+def run(x, weight, offsets):
+    BEFORE
+    q, k, v = F.linear(x, weight).view(20, 3, 2, 16).permute(1, 2, 0, 3)
+    parts = []
+    bounds = offsets.tolist()
+    for start, end in zip(bounds, bounds[1:]):
+        parts.append(F.scaled_dot_product_attention(q[:, start:end], k[:, start:end], v[:, start:end]))
+    attended = torch.cat(parts, 1).transpose(0, 1).reshape(20, 32)
+    return x + attended.tanh()
+"""
+
+
+@pytest.mark.parametrize("before", ["pass", "x = x - x[x[:, 0] > 0].sum(0) / 9"], ids=["whole", "as a part"])
+def test_a_search_finds_the_loop_in_a_larger_block(before, device, tmp_path):
+    block = problem(BLOCK.replace("BEFORE", before), dict.fromkeys(("x", "weight", "offsets"), "custom"))
+    reference, space = space_of(block, device, dataclasses.replace(described_target(90), device=device))
+    recipe = {"ragged_attention": USUAL}
+    assert space.programs[0].has_parts == (before != "pass")
+    assert sum(node.target is ATTENTION for program in space.rewritten(recipe) for node in program.nodes) == 1
+    assert_equivalent(reference, space, recipe, tmp_path)

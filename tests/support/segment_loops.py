@@ -160,7 +160,37 @@ def gradients_from_a_log_sum_exp(q, k, v, offsets):
     return torch.cat(parts)
 
 
+def ends_alone(q, k, v, offsets):
+    ends = offsets.diff().cumsum(0)
+    parts = []
+    for index in range(len(ends)):
+        rows = slice(ends[index - 1].item() if index else 0, ends[index].item())
+        parts.append(_attend(q[rows], k[rows], v[rows]))
+    return torch.cat(parts)
+
+
+def clamped_bounds(q, k, v, offsets):
+    out = torch.zeros_like(q)
+    for start, end in _spans(offsets):
+        rows = slice(start, min(end, len(q)))
+        out[rows] = _attend(q[rows], k[rows], v[rows])
+    return out
+
+
+def other_slopes_of_a_softmax(q, k, v, offsets):
+    parts = []
+    for a, b, c in zip(*(x.transpose(0, 1).split(offsets.diff().tolist(), 1) for x in (q, k, v)), strict=True):
+        weights = (a @ b.mT / 4).softmax(-1)
+        slopes = weights * (a @ c.mT)
+        slopes = slopes - weights * slopes.sum(-1, keepdim=True)
+        parts.append(slopes @ b + torch.ops.aten._softmax_backward_data(a @ c.mT, weights, -1, q.dtype).mT @ a)
+    return torch.cat(parts, 1)
+
+
 SPELLINGS = [
+    ends_alone,
+    clamped_bounds,
+    other_slopes_of_a_softmax,
     items_and_slices,
     split_and_cat,
     tensors_as_bounds,

@@ -4,15 +4,16 @@ import ast
 import collections
 import contextlib
 import copy
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from kernelarc.compiler.effects import may_alias
+from kernelarc.compiler.effects import may_alias, owners_of
 from kernelarc.compiler.frontend import launches, length, members, scalars, trace
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in, loaded, written
 from kernelarc.compiler.frontend.graph_breaks.statements import Body, Scope
@@ -25,7 +26,8 @@ from kernelarc.compiler.frontend.graph_breaks.variables import (
     storages_in,
     tensors_in,
 )
-from kernelarc.compiler.ir import operation
+from kernelarc.compiler.frontend.segment_loops.tracing import trace_with_segments
+from kernelarc.compiler.ir import Kernel, operation, returned_nodes
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.segments import body as calls_of
 from kernelarc.device.target import Target
@@ -36,8 +38,10 @@ from kernelarc.runtime.torch_compat.tracing import FakeTensorMode, unset_fake_te
 
 MAX_PARTS = 16
 _MOST_CALLS = 4000  # of one statement. A longer one is a loop, whose body may be a part
+_MOST_LOOP_STATEMENTS = 8  # from a read of offsets to the end of their loop
 _FEWEST_CALLS = 3  # with fewer, and none heavy, a gate and a compiled function cost more than they save
 _HEAVY = ("matmul", "linear", "addmm", "baddbmm", "einsum", "conv", "scaled_dot_product", "geqrf", "linalg_qr")
+_trace = functools.partial(trace.trace, varying=False)
 
 
 class Part(NamedTuple):
@@ -100,7 +104,22 @@ def _is_worthwhile(program: Program) -> bool:
     calls = [
         operation(node) for node in calls_of(program) if not may_alias(node) or operation(node) in ("to", "einsum")
     ]
-    return len(list(filter(None, calls))) >= _FEWEST_CALLS or any(name.startswith(_HEAVY) for name in calls)
+    has_kernels = any(type(node.target) is Kernel for node in program.nodes)
+    is_heavy = has_kernels or any(name.startswith(_HEAVY) for name in calls)
+    return is_heavy or len(list(filter(None, calls))) >= _FEWEST_CALLS
+
+
+def _loops(statement: ast.stmt) -> bool:
+    return any(isinstance(node, ast.For | ast.comprehension) for node in ast.walk(statement))
+
+
+def _makes_its_results(part: Part) -> bool:
+    """Whether they look as in the real runs, and share memory neither with each other nor with an input."""
+    returned = returned_nodes(part.program.output)
+    owners = owners_of(part.program.nodes)
+    memories = [owner for node in returned for owner in owners[node]]
+    is_real = _outline([node.meta["val"] for node in returned]) == _outline(list(part.results.values()))
+    return is_real and len(set(memories)) == len(memories) and all(node.op != "placeholder" for node in memories)
 
 
 class _Finder:
@@ -137,7 +156,8 @@ class _Finder:
         first = 0
         while first < stop and (id(block), first) in self._points:
             cuts, is_clean = self._dry_run(block, first, stop)
-            part = self._longest(block, first, cuts)
+            part = self._over_segments(block, first, cuts[-1].end if cuts else first, stop)
+            part = part or self._longest(block, first, cuts)
             statements = block[first : part.end if part else first + 1]
             if part or is_clean:
                 self._tainted -= written(statements)
@@ -226,7 +246,26 @@ class _Finder:
             at = len(cuts) // 2
         return found
 
-    def _traced(self, block: Block, first: int, cut: _Cut) -> Part | None:
+    def _over_segments(self, block: Block, first: int, traced: int, stop: int) -> Part | None:
+        """Returns statements that go on through a loop over segments. Those before `traced` trace as they are."""
+        known = self._points[id(block), first]
+        for end in range(traced + 1, min(traced + _MOST_LOOP_STATEMENTS, stop) + 1):
+            statements = block[first:end]
+            if not (self._target.has_bf16_cores and self._body.only_computes(statements[-1])):
+                return None
+            needed = self._body.needed_after[statements[-1]] & self._body.variables
+            inputs = sorted(set[str]().union(*map(loaded, statements)) & known.keys())
+            results = sorted(written(statements) & needed)
+            after = self._points.get((id(block), end), {})
+            gives_tensors = all(name in after and isinstance(after[name].value, torch.Tensor) for name in results)
+            may_fill_a_list = any(isinstance(known[name].value, list | dict) for name in needed.intersection(inputs))
+            if gives_tensors and not may_fill_a_list and any(map(_loops, block[traced:end])):
+                part = self._traced(block, first, _Cut(end, inputs, results, updates=False), trace_with_segments)
+                if part and _makes_its_results(part):
+                    return part
+        return None
+
+    def _traced(self, block: Block, first: int, cut: _Cut, tracer: Callable[..., Program] = _trace) -> Part | None:
         def statements(*values: Any) -> list[torch.Tensor]:
             scope = Scope(self._body, dict(zip(cut.inputs, values, strict=False)).__getitem__)
             with self._replacing(values[-1]):
@@ -237,7 +276,7 @@ class _Finder:
         inputs = {name: self._points[id(block), first][name] for name in cut.inputs}
         values = [seen.value for seen in inputs.values()]
         updates = cut.updates or self._seen.updates_inputs
-        program = trace.trace(statements, [*values, self._weights], self._target, updates=updates, varying=False)
+        program = tracer(statements, [*values, self._weights], self._target, updates=updates)
         described = dict(self._seen.described[-1]) if self._weights else {}
         weights = {}
         for node in program.nodes:
