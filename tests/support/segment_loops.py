@@ -263,6 +263,7 @@ LOOK_ALIKES = {
     "no softmax": _looping(lambda q, k, v, **_: torch.einsum("hqk,khd->qhd", torch.einsum("qhd,khd->hqk", q, k), v)),
     "a strided mask": _masked(lambda distance: distance % 2 == 0),
     "a mask with a gap": _masked(lambda distance: (distance < 2) | (distance > 100)),
+    "a window behind a factor": _masked(lambda distance: distance.abs() * 0.01 < 1),
     "a bias": _masked(lambda distance: -distance.abs().float()),
     "all but the first segment": _all_but_the_first,
 }

@@ -83,7 +83,7 @@ def _as_ragged(program: Program, node: Node, found: _Masked) -> Node | None:
         return None
     rows = [program.call(aten.reshape.default, one, list(value(one).shape[-3:])) for one in found.operands]
     rows = [program.permuted(one, [1, 0, 2]) for one in rows]
-    options = {"scale": found.scale, "lse_factor": 1.0, "in_fp32": torch.float32 in (q.dtype, v.dtype)}
+    options: dict[str, Any] = {"scale": found.scale, "lse_factor": 1.0, "in_fp32": q.itemsize > 2 or q.dtype != v.dtype}
     out = program.call(operator.getitem, program.call(ATTENTION, *rows, q_offsets, kv_offsets, **options), 0)
     if found.fill > -math.inf:
         out = _with_mean_outside(program, out, rows[2], tensor_argument(found.blocks, 0))

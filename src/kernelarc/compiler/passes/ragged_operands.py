@@ -3,12 +3,13 @@
 import itertools
 import math
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from kernelarc.compiler.effects import aliased_operands, is_mutation
-from kernelarc.compiler.ir import aten, is_number, operation, sole_user, tensor_argument, updated, value
+from kernelarc.compiler.ir import argument, aten, is_number, operation, sole_user, tensor_argument, updated, value
 from kernelarc.compiler.patterns.heads import unrepeated_pair
 from kernelarc.compiler.patterns.segments import ATTENTION
 from kernelarc.compiler.program import Program
@@ -20,7 +21,8 @@ _SELECTIONS = (*_LAYOUTS, "select", "slice", "repeat", "flatten", "unbind", "chu
 
 
 def _again(program: Program, node: Node, source: Node) -> Node:
-    return program.call(node.target, source, *node.args[1:], **node.kwargs)
+    options: Any = node.kwargs
+    return program.call(node.target, source, *node.args[1:], **options)
 
 
 def _factor_of(node: Node) -> float | None:
@@ -69,7 +71,7 @@ def unrepeated(program: Program, rows: Node) -> Node:
         name = operation(node)
         source = tensor_argument(node, 0) if name in (*_COPIES, *_RESHAPES, "permute") else None
         if source and name == "permute":
-            order = [node.args[1][axis] % value(node).ndim for axis in order]  # type: ignore[index]
+            order = [argument(node, "dims")[axis] % value(node).ndim for axis in order]
         elif source and _long_sizes(source) == _long_sizes(node):
             order = [_long_axes(source)[_long_axes(node).index(axis)] for axis in order]
         else:

@@ -23,8 +23,8 @@ _MOST_STEPS = 12
 def kernel_call(program: Program, node: Node) -> Node | None:
     """Returns a traced operator's call as that of its kernel."""
     for kernel in (ATTENTION, SUMS, BLOCKS):
-        operator = getattr(torch.ops.kernelarc, kernel.operator.name).default
-        if node.target is operator:
+        operator: Any = getattr(torch.ops.kernelarc, kernel.operator.name).default
+        if node.target == operator:
             declared = [one for one in operator._schema.arguments if one.name != "settings"]
             tensors = [argument(node, one.name) for one in declared if "Tensor" in str(one.type)]
             others = {one.name: argument(node, one.name) for one in declared[len(tensors) :]}

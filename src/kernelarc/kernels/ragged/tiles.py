@@ -4,6 +4,7 @@ The rows before the first offset and after the last count as two more segments, 
 write their zeros are like any others. Offsets are clamped to their tensors, so no offset leads outside one.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,7 +20,11 @@ _SEGMENTS_AT_ONCE = tl.constexpr(128)
 def covers(rows: Tensor) -> bool:
     """Whether the kernels take such an operand of [tokens, heads, size]."""
     tokens, heads, size = rows.shape
-    return rows.itemsize in (2, 4) and 0 < size <= _LARGEST_SIZE and tokens * heads < _MOST_ROWS
+    return (
+        rows.dtype in (torch.bfloat16, torch.float16, torch.float32)
+        and 0 < size <= _LARGEST_SIZE
+        and tokens * heads < _MOST_ROWS
+    )
 
 
 def room(size: int) -> int:

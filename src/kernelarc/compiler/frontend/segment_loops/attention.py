@@ -60,7 +60,8 @@ class Attention:
         if step.name == "sum" and pairs.kind is Kind.WEIGHTS:
             pairs = pairs.with_keys_along(source, step.arguments.get("dim"))
             return _like_queries(self._kernels.row_sums(pairs), result), None
-        found = formulas.laid_out(step, pairs) or formulas.transformed(step, pairs) or self._pointwise(step, source)
+        found = formulas.laid_out(step, pairs) if source is step.operands[0] else None
+        found = found or formulas.transformed(step, pairs) or self._pointwise(step, source)
         if found is None:
             raise NotALoop(f"it calls {step.name} on a segment's scores")
         return found, None
@@ -91,7 +92,7 @@ class Attention:
     def _pointwise(self, step: Step, source: Value) -> Pairs | None:
         result = step.results[0]
         rank = result.like.ndim
-        pairs = self._held(source)
+        pairs: Pairs = self._held(source)
         arguments = step.arguments
         others = [one for one in step.operands if one is not source and number_in(one) is None]
         if len(others) > 1 or arguments.get("alpha", 1) != 1 or arguments.get("rounding_mode"):

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from kernelarc.compiler.frontend.expert_loops.tape import COPIES, EXPANSIONS, RESHAPES, NotALoop, called, mapped
 from kernelarc.compiler.frontend.segment_loops.tape import TURNS, Count, Step, Value
+from kernelarc.compiler.patterns.segments import LOWEST_FILL
 from kernelarc.kernels.ragged.plain import UNLIMITED, visible
 
 _HOST = torch.device("cpu")
 _LONGEST = 4400  # at which a mask is made
 _SHORT_LENGTHS = ((1, 1), (2, 2), (1, 4), (3, 8), (8, 3), (7, 7))
 # What these make of positions changes only where their own numbers say. So one length beyond those stands for all.
-_MOVES_THE_EDGE = {"arange", "add", "sub", "rsub", "triu", "tril", "eq", "ne", "lt", "le", "gt", "ge"}
-_KEEPS_THE_EDGE = {*COPIES, *EXPANSIONS, *RESHAPES, *TURNS, "", "full", "fill", "masked_fill", "where", "abs", "neg"}
-_KEEPS_THE_EDGE |= {"logical_not", "logical_and", "logical_or", "bitwise_not", "bitwise_and", "bitwise_or"}
-_KEEPS_THE_EDGE |= {"__and__", "__or__"}
+_STEPS = {*COPIES, *EXPANSIONS, *RESHAPES, *TURNS, "", "full", "fill", "arange", "masked_fill", "where", "triu", "tril"}
+_STEPS |= {"add", "sub", "rsub", "abs", "neg", "eq", "ne", "lt", "le", "gt", "ge", "__and__", "__or__"}
+_STEPS |= {"logical_not", "logical_and", "logical_or", "bitwise_not", "bitwise_and", "bitwise_or"}
 
 
 class Band(NamedTuple):
@@ -31,10 +31,11 @@ class Band(NamedTuple):
             return other if self == ALL_KEYS else self
         if self.from_start != other.from_start:
             raise NotALoop("its masks are aligned differently")
-        before, after = (
-            min({*reaches} - {UNLIMITED}, default=UNLIMITED) for reaches in zip(self[:2], other[:2], strict=True)
-        )
-        return Band(before, after, self.from_start)
+        return Band(_shorter(self.before, other.before), _shorter(self.after, other.after), self.from_start)
+
+
+def _shorter(*reaches: int) -> int:
+    return min((reach for reach in reaches if reach != UNLIMITED), default=UNLIMITED)
 
 
 ALL_KEYS = Band()
@@ -63,17 +64,16 @@ def _made(value: Value, lengths: tuple[int, ...], made: dict[Step, list[Tensor]]
     return made[step][step.results.index(value)]
 
 
-def _furthest_edge(value: Value) -> float:
+def _furthest_edge(value: Value, is_compared: bool = False) -> float:
+    """Returns a bound on the distance between a query and a key at which it may change."""
     step = value.step
-    numbers = [item.constant for item in step.arguments.values() if isinstance(item, Count)]
-    if step.name in _MOVES_THE_EDGE:
-        numbers += [item for item in step.arguments.values() if isinstance(item, int | float)]
-        numbers += [one.step.arguments.get("fill_value") or 0 for one in step.operands if not one.axes]
-    elif step.name not in _KEEPS_THE_EDGE and not (
-        step.name == "mul" and len(value.axes) == 2 and value.like.is_floating_point()
-    ):
+    is_compared |= value.like.dtype == torch.bool
+    if step.name not in _STEPS and (is_compared or step.name != "mul"):
         raise NotALoop(f"it makes a mask with {step.name}")
-    return sum(map(abs, numbers)) + sum(map(_furthest_edge, step.operands))
+    numbers: list[float] = [item.constant for item in step.arguments.values() if isinstance(item, Count)]
+    if is_compared or step.name in ("triu", "tril"):
+        numbers += [item for item in step.arguments.values() if isinstance(item, int | float) and item > LOWEST_FILL]
+    return sum(map(abs, numbers)) + sum(_furthest_edge(operand, is_compared) for operand in step.operands)
 
 
 def _reach(is_inside: Tensor) -> int:
@@ -84,21 +84,17 @@ def _reach(is_inside: Tensor) -> int:
 def mask_in(value: Value) -> Mask:
     """`value` is a constant with two ragged axes."""
     q_table, k_table = value.axes.values()
-    long = 2 * _furthest_edge(value) + 16
-    if long > _LONGEST:
+    edge = _furthest_edge(value)
+    if not 2 * edge < _LONGEST:
         raise NotALoop("its window is too wide to be read")
 
     def at(queries: int, keys: int) -> Tensor:
         lengths = (queries, keys) if q_table.number == 0 else (keys, queries)
         return _made(value, lengths, {}).movedim(tuple(value.axes), (-2, -1))
 
-    long = int(long)
-    samples = [
-        at(long, long),
-        *(at(*sizes) for sizes in _SHORT_LENGTHS if q_table is not k_table or sizes[0] == sizes[1]),
-    ]
-    if q_table is not k_table:
-        samples += [at(3, long), at(long, 3)]
+    long = int(2 * edge) + 16
+    lengths = [(long, long), (3, long), (long, 3), *_SHORT_LENGTHS]
+    samples = [at(queries, keys) for queries, keys in lengths if queries == keys or q_table is not k_table]
     own = long // 2
     row = samples[0].reshape(-1, long, long)[0, own]
     inside = row[own]
@@ -106,7 +102,7 @@ def mask_in(value: Value) -> Mask:
     before = _reach(row[: own + 1].flip(0) == inside)
     after = _reach(row[own:] == inside)
     for band in (Band(before, after, from_start=False), Band(before, after, from_start=True)):
-        expected = (torch.where(visible(*sample.shape[-2:], *band, _HOST), inside, outside) for sample in samples)
-        if all((sample == wanted).all() for sample, wanted in zip(samples, expected, strict=True)):
+        seen = (visible(sample.shape[-2], sample.shape[-1], *band, _HOST) for sample in samples)
+        if all((sample == inside.where(is_seen, outside)).all() for sample, is_seen in zip(samples, seen, strict=True)):
             return Mask(band, inside.item(), outside.item())
     raise NotALoop("its mask is neither causal nor a window")

@@ -35,7 +35,7 @@ def _as_heads(tensor: Tensor, labels: list[str], token: str, heads: dict[str, in
     size = math.prod(sizes[label] for label in features)
     if any(sizes.get(label, 1) != heads[label] for label in kept):
         rows = rows.reshape(len(rows), *(sizes.get(label, 1) for label in kept), size)
-        rows = rows.expand(len(rows), *map(heads.get, kept), size)
+        rows = rows.expand(len(rows), *(heads[label] for label in kept), size)
     rows = _reshaped(rows, [len(rows), math.prod(heads[label] for label in kept), size])
     if not covers(rows):
         raise NotALoop("the kernels do not cover its heads")
@@ -86,7 +86,7 @@ class Kernels:
         return self._offsets_of(scores.q_table), self._offsets_of(scores.k_table)
 
     def _attention(self, scores: Scores, v: Tensor, in_fp32: bool) -> tuple[Tensor, Tensor]:
-        in_fp32 |= torch.float32 in (scores.q.dtype, v.dtype)
+        in_fp32 |= v.itemsize > 2 or v.dtype != scores.q.dtype
         calls = self._attended.setdefault(scores, {})
         place = (v.untyped_storage()._cdata, v.storage_offset(), v.shape, v.stride(), in_fp32)
         if place not in calls:

@@ -63,7 +63,9 @@ class _Recorder(TorchDispatchMode):
 
     def _in_other_steps(self, name: str, given: dict[str, Any]) -> Any:
         """Leaves one spelling for taking segments apart, for joining them, and for making a constant."""
-        x = given.get("self")
+        x: Any = given.get("self")
+        if name == "type_as" and x.device == given["other"].device:
+            return self._call(aten.to.dtype, x, given["other"].dtype)
         if name == "narrow":
             start = int(given["start"])
             return self._call(aten.slice.Tensor, x, given["dim"], start, start + given["length"])
@@ -91,6 +93,8 @@ class _Recorder(TorchDispatchMode):
     def _slice(self, whole: Symbol, dim: int, start: int | None, end: int | None) -> Symbol | None:
         if span := self._offsets.span(start, end):
             return self._rows(SPAN, whole, dim, *span)
+        if not start and end == whole.shape[dim] and dim % whole.ndim in whole.value.axes:
+            return whole
         if not start and (length := self._offsets.whose_length(end)):
             return self._rows(LEADING, whole, dim, *length)
         return None
@@ -122,9 +126,7 @@ class _Recorder(TorchDispatchMode):
         target = given["self"]
         if not isinstance(target, Symbol):
             raise NotALoop("it updates a tensor that is no input")
-        source = given.get("src")
-        is_itself = isinstance(source, Symbol) and source.memory is target.memory and source.value is target.value
-        if is_itself and source.segment == target.segment:  # the end of `x[i] += y`
+        if _is_the_same(given.get("src"), target):  # the end of `x[i] += y`
             return target
         if target.memory.is_whole:
             self.steps.write(operator, name, given)
@@ -137,6 +139,11 @@ class _Recorder(TorchDispatchMode):
         target.memory.version += 1
         target.version = target.memory.version
         return target
+
+
+def _is_the_same(source: Any, target: Symbol) -> bool:
+    is_of_its_memory = isinstance(source, Symbol) and source.memory is target.memory
+    return is_of_its_memory and source.value is target.value and source.segment == target.segment
 
 
 def _needed(steps: list[Step], values: list[Value]) -> list[Step]:

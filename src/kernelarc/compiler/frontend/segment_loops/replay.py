@@ -120,14 +120,15 @@ class Replay:
         start = arguments.get("start", 0)
         if isinstance(start, Count) or arguments.get("step", 1) != 1:
             raise NotALoop("it computes with a length")
-        return (self._positions(result) + start).to(arguments["device"] or "cpu", result.like.dtype)
+        counted: Tensor = self._positions(result) + start
+        return counted.to(arguments["device"] or "cpu", result.like.dtype)
 
     def _in_segments(self, target: Value) -> Tensor:
         """Returns where a write to each segment's part lands, as a mask that broadcasts to the whole."""
         tables = list(target.axes.values())
         offsets = list(map(self._offsets_of, tables))
-        rows = [table.rows for table in tables]
-        mask = SAME_SEGMENT(*offsets, *rows) if len(tables) == 2 else is_in_a_segment(*offsets, *rows)
+        rows = [target.shape[axis] for axis in target.axes]
+        mask = SAME_SEGMENT(*offsets, *rows) if len(tables) == 2 else is_in_a_segment(offsets[0], rows[0])
         return mask.reshape([size if axis in target.axes else 1 for axis, size in enumerate(target.shape)])
 
     def _write(self, step: Step) -> None:

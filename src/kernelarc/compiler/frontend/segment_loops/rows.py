@@ -12,7 +12,7 @@ from kernelarc.compiler.frontend.segment_loops.tape import TURNS, Count, Step, V
 
 LAYOUTS = (*COPIES, *RESHAPES, *TURNS)
 CONTRACTIONS = ("matmul", "mm", "bmm", "einsum")
-_ALONG_AXES = {*ALONG_AXES, "flip", "roll", "logsumexp", "std", "norm", "concat"}
+_ALONG_AXES = {*ALONG_AXES, "flip", "roll", "logsumexp", "std", "norm", "concat"} - {"gather"}
 _ANY_AXIS = (*TURNS, "stack", "repeat", "tile")  # the result's shape has shown that the rows stay whole
 
 
@@ -71,8 +71,8 @@ def _treats_rows_alone(step: Step) -> bool:
         return not any(operand.axes for operand in step.operands[1:])
     if name in _ALONG_AXES:
         along = step.arguments.get("dim", step.arguments.get("dims"))
-        axes = [along] if isinstance(along, int) else along
-        return bool(axes) and all(axis % source.like.ndim not in source.axes for axis in axes)
+        axes = [along] if isinstance(along, int) else along or []
+        return bool(axes and source.axes) and all(axis % source.like.ndim not in source.axes for axis in axes)
     return False
 
 

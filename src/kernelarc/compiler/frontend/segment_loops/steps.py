@@ -133,7 +133,7 @@ class Steps:
         self, operator: Any, name: str, given: dict[str, Any], like: Tensor | None = None, is_random: bool = False
     ) -> list[Symbol]:
         """Records a call that writes nothing. One that has no operator says what its result is `like`."""
-        source = next(items_in(given), None)
+        source: Any = next(items_in(given), None)
         is_view = name in _VIEWS and isinstance(source, Symbol)
         arguments, segment = self._arguments(given, source if is_view else None)
         description = _described(
