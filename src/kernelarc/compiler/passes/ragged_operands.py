@@ -82,11 +82,8 @@ def unrepeated(program: Program, rows: Node) -> Node:
     node = program.permuted(node, order)
     if heads > 1 and value(node).shape[:2] == (tokens, heads):
         node = unrepeated_pair(program, node, node)[0]
-    return (
-        node
-        if value(node).shape[::2] == (tokens, size) and value(node).ndim == 3
-        else program.call(aten.reshape.default, node, [tokens, -1, size])
-    )
+    is_in_shape = value(node).ndim == 3 and value(node).shape[::2] == (tokens, size)
+    return node if is_in_shape else program.call(aten.reshape.default, node, [tokens, -1, size])
 
 
 def _result(call: Node, index: int) -> Node | None:

@@ -107,31 +107,22 @@ class Attention:
             return formulas.masked(step, pairs, source, other)
         if step.name == "mul" and others[0].like.ndim == 0 and pairs.is_a_product:
             return replace(pairs, scores=replace(pairs.scores, q=pairs.scores.q.float() * other))
+        if isinstance(other, Pairs) and _heads(others[0], rank) != _heads(source, rank):
+            return None
+        if isinstance(other, Pairs) and len(axes) == 2:
+            return formulas.combined(step.name, pairs, other) if step.name in ("mul", "sub") else None
         if pairs.is_a_product and axes == [pairs.axes_in(result)[1]]:
             pairs = pairs.swapped()
-        if isinstance(other, Pairs) and len(axes) == 2:
-            is_in_line = step.name in ("mul", "sub")
-        else:  # it has a number for each query
-            is_in_line = axes == [pairs.axes_in(result)[0]] and (step.name == "mul" or arguments["self"] is source)
-        if is_in_line and isinstance(other, Pairs) and _heads(others[0], rank) == _heads(source, rank):
+        if axes != [pairs.axes_in(result)[0]] or (step.name != "mul" and arguments.get("self") is not source):
+            return None
+        if isinstance(other, Pairs):
             return formulas.combined(step.name, pairs, other)
-        if is_in_line and isinstance(other, Tensor) and step.name == "sub" and pairs.is_plain_scores:
-            return replace(pairs, shift=for_each_query(other, result.shape, pairs, result))
-        if (
-            is_in_line
-            and isinstance(other, Tensor)
-            and step.name == "mul"
-            and pairs.kind is Kind.WEIGHTS
-            and not pairs.products
-        ):
-            return replace(pairs, kind=Kind.WEIGHED_SHIFT, centre=for_each_query(other, result.shape, pairs, result))
-        return None
+        return formulas.with_numbers(step.name, pairs, for_each_query(other, result.shape, pairs, result))
 
     def _softmax_gradient(self, step: Step) -> Pairs:
         products, weights = map(self._held, step.operands)
-        found = (
-            isinstance(products, Pairs) and isinstance(weights, Pairs) and formulas.combined("mul", weights, products)
-        )
+        are_formulas = isinstance(products, Pairs) and isinstance(weights, Pairs)
+        found = formulas.combined("mul", weights, products) if are_formulas else None
         if not (found and found.products):
             raise NotALoop("it differentiates another softmax than that of its scores")
         found.with_keys_along(step.operands[1], step.arguments["dim"])  # which raises if it is along the queries
@@ -168,8 +159,6 @@ class Attention:
             raise NotALoop("its mask is neither causal nor a window")
         result = step.results[0]
         tables = {rank - 2: found.scores.q_table, rank - 1: found.scores.k_table}
-        weights = Value(step, result.like, 0, tables)  # it stands for their shape alone
+        values = [Value(step, result.like, 0, tables), values[2]]  # the first stands for the weights' shape alone
         labels = Labels([*batch, "q", "k"], [*batch, "k", "d"], [*batch, "q", "d"])
-        return self._kernels.weighted(
-            labels, replace(found, kind=Kind.WEIGHTS), [weights, values[2]], v, result.like.dtype
-        )
+        return self._kernels.weighted(labels, replace(found, kind=Kind.WEIGHTS), values, v, result.like.dtype)

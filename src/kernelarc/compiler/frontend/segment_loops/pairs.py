@@ -19,7 +19,7 @@ from kernelarc.compiler.patterns.segments import LOWEST_FILL
 class Kind(enum.Enum):
     SCORES = enum.auto()  # less their `shift`, if they have one
     WEIGHTS = enum.auto()  # the softmax, or `exp(scores - shift)`. With `products`, times those
-    WEIGHED_SHIFT = enum.auto()  # weights times a `centre`, which is about to be taken from their products
+    WEIGHED_CENTRE = enum.auto()  # weights times a `centre`, which is about to be taken from their products
     # The steps of a softmax that is written out.
     PEAK = enum.auto()
     BELOW_PEAK = enum.auto()
@@ -155,13 +155,22 @@ def combined(name: str, left: Pairs, right: Pairs) -> Pairs | None:
             right = right.swapped()
         is_in_line = right.is_turned == left.is_turned and right.scores.band == ALL_KEYS
         return replace(left, products=right) if is_in_line and left.products is None else None
-    if name == "sub" and right.kind is Kind.WEIGHED_SHIFT and left.products and left.products.is_plain_scores:
+    if name == "sub" and right.kind is Kind.WEIGHED_CENTRE and left.products and left.products.is_plain_scores:
         is_alike = left.scores is right.scores and left.shift is right.shift and left.factor == right.factor
         centred = replace(left.products, shift=right.centre)
         return replace(left, products=centred) if is_alike and left.is_turned == right.is_turned else None
     outcomes = {("sub", Kind.SCORES, Kind.PEAK): Kind.BELOW_PEAK, ("div", Kind.EXPONENTIALS, Kind.TOTAL): Kind.WEIGHTS}
     kind = outcomes.get((name, left.kind, right.kind))
     return replace(left, kind=kind) if kind and left.scores is right.scores and left.shift is None else None
+
+
+def with_numbers(name: str, pairs: Pairs, numbers: Tensor) -> Pairs | None:
+    """Returns the result of a pointwise step whose other operand has a number for each query and head."""
+    if name == "sub" and pairs.is_plain_scores:
+        return replace(pairs, shift=numbers)
+    if name == "mul" and pairs.kind is Kind.WEIGHTS and not pairs.products:
+        return replace(pairs, kind=Kind.WEIGHED_CENTRE, centre=numbers)
+    return None
 
 
 def transformed(step: Step, pairs: Pairs) -> Pairs | None:
