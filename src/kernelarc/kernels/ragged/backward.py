@@ -4,12 +4,28 @@ A program has a tile of the result's rows, and walks along the other side of its
 keys and sums over queries, and no sum is atomic.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .plain import UNLIMITED, empty_sums
 from .tiles import find_tile, load_rows, product, reach, room, store_rows, tile_count, with_dense_rows
+
+
+class Tiling(NamedTuple):
+    block: int  # rows of the result
+    step: int  # rows of the other side
+    stages: int
+    warps: int = 4
+
+
+def usual_tiling(size: int, itemsize: int) -> Tiling:
+    """It fits in 99 KB, as on any card since Ampere."""
+    if size <= 64:
+        return Tiling(64, 32, 2 if itemsize == 2 else 1)
+    return Tiling(32, 16, 1) if size <= 128 else Tiling(16, 16, 1)
 
 
 @triton.jit
@@ -109,6 +125,7 @@ def weighted_sums(
     from_start: bool = False,
     factor: float = 1.0,
     over_queries: bool = False,
+    tiling: Tiling | None = None,
 ) -> Tensor:
     """As `plain.weighted_sums`."""
     sums = empty_sums(q, k, x, over_queries)
@@ -119,9 +136,8 @@ def weighted_sums(
     side = -1 if over_queries else 1
     seconds = (q, k) if grad is None or v is None else (grad, v)
     operands = [with_dense_rows(one) for one in (*(q, k)[::side], *seconds[::side], x)]
-    widest = max(room(one.shape[2]) for one in operands)
-    block = min(64, 4096 // widest)
-    _sum[(tile_count(len(sums), segments, block) * heads,)](
+    tiling = tiling or usual_tiling(max(one.shape[2] for one in operands), q.itemsize)
+    _sum[(tile_count(len(sums), segments, tiling.block) * heads,)](
         *((one, *one.stride()[:2]) for one in operands),
         sums,
         lse.contiguous(),
@@ -136,8 +152,9 @@ def weighted_sums(
         from_start,
         int(over_queries),
         heads,
-        block,
-        32 if widest <= 64 else 16,
-        num_stages=1 if widest > 128 or q.itemsize > 2 else 2,
+        tiling.block,
+        tiling.step,
+        num_stages=tiling.stages,
+        num_warps=tiling.warps,
     )
     return sums

@@ -16,6 +16,8 @@ from .tiles import FAR, find_tile, load_rows, product, reach, room, store_rows, 
 
 _LOWEST = tl.constexpr(-3e38)  # a peak to start from, which a score of -inf can be taken from
 _SMALLEST_SCALE = 1e-30  # hidden scores are infinite, and must stay so
+_SHORT_SEGMENT = 96  # keys, up to which the CUDA kernel's blocks of 128 are mostly empty
+_FEW_KEYS = 64  # of a whole batch, for which there is a CUDA kernel that starts sooner
 
 
 class Config(NamedTuple):
@@ -29,14 +31,16 @@ class Config(NamedTuple):
         return itemsize * room(size) * (copies * self.block_q + 2 * (self.stages + copies - 1) * self.block_k)
 
 
-def usual_config(q: Tensor, k: Tensor, v: Tensor, segments: int, in_fp32: bool) -> Config:
+def usual_config(q: Tensor, k: Tensor, v: Tensor, segments: int, in_fp32: bool, is_causal: bool) -> Config:
     """Goes by the average segment. It fits in 99 KB, as on any card since Ampere."""
     size = max(q.shape[2], v.shape[2])
-    rows = len(q) * (q.shape[1] // k.shape[1]) // max(segments, 1)
     if q.itemsize > 2 or in_fp32:
         return Config(64, 32, 2) if size <= 64 else Config(32 if size <= 128 else 16, 16, 2)
-    keys = len(k) // max(segments, 1)
-    return Config(16 if rows <= 16 else 64, 64 if size <= 128 else 32, 2, hopper=rows > 64 and keys > 64)
+    rows = len(q) * (q.shape[1] // k.shape[1]) // max(segments, 1)
+    is_long = len(k) > _SHORT_SEGMENT * segments
+    is_tiny = is_causal and len(k) <= _FEW_KEYS
+    block_k = 32 if size > 128 or (is_causal and not is_long) else 64
+    return Config(16 if rows <= 16 or is_tiny else 64, block_k, 2, hopper=is_tiny or (is_long and rows > 64))
 
 
 @triton.jit(do_not_specialize=["segments", "queries", "keys"])
@@ -148,7 +152,7 @@ def attention(
     if not queries * heads:
         return empty_results(q, v, in_fp32)
     segments = len(q_offsets) - 1
-    config = config or usual_config(q, k, v, segments, in_fp32)
+    config = config or usual_config(q, k, v, segments, in_fp32, is_causal=after == 0)
     q, k, v = map(with_dense_rows, (q, k, v))
     offsets = (q_offsets.contiguous(), kv_offsets.contiguous())
     is_usual = before == UNLIMITED and (after == UNLIMITED or (after == 0 and not from_start))
