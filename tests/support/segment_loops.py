@@ -169,6 +169,17 @@ def ends_alone(q, k, v, offsets):
     return torch.cat(parts)
 
 
+def without_empty_lengths(q, k, v, offsets):
+    lengths = offsets[1:].diff(prepend=offsets.new_zeros(1))
+    splits = (x.split(lengths[lengths > 0].tolist()) for x in (q, k, v))
+    return torch.cat([_attend(*part) for part in zip(*splits, strict=True)])
+
+
+def cut_at_the_offsets(q, k, v, offsets):
+    splits = (x.tensor_split(offsets[1:-1].tolist()) for x in (q, k, v))
+    return torch.cat([_attend(*part) for part in zip(*splits, strict=True)])
+
+
 def clamped_bounds(q, k, v, offsets):
     out = torch.zeros_like(q)
     for start, end in _spans(offsets):
@@ -189,6 +200,8 @@ def other_slopes_of_a_softmax(q, k, v, offsets):
 
 SPELLINGS = [
     ends_alone,
+    without_empty_lengths,
+    cut_at_the_offsets,
     clamped_bounds,
     other_slopes_of_a_softmax,
     items_and_slices,

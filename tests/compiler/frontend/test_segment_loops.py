@@ -57,16 +57,12 @@ def test_rows_in_no_segment_get_what_the_reference_gives_them(reference):
 
 def test_lengths_may_be_given_in_the_place_of_offsets():
     def reference(q, k, v, lengths):
-        parts = zip(*(x.split(lengths.tolist()) for x in (q, k, v)), strict=True)
-        return torch.cat([segment_loops.items_and_slices(*part, torch.tensor([0, len(part[0])])) for part in parts])
-
-    def plainly(q, k, v, lengths):
         parts = zip(*(x.transpose(0, 1).split(lengths.tolist(), 1) for x in (q, k, v)), strict=True)
         return torch.cat([(a @ b.mT / 4).softmax(-1) @ c for a, b, c in parts], 1).transpose(0, 1)
 
     *rows, offsets = draw()
     inputs = [*rows, offsets.diff()]
-    torch.testing.assert_close(run(joined(plainly, inputs), *inputs), reference(*inputs))
+    torch.testing.assert_close(run(joined(reference, inputs), *inputs), reference(*inputs))
 
 
 def test_a_scale_that_changes_from_call_to_call_stays_an_input():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelarc.compiler.frontend.expert_loops.tape import NotALoop, called, mapped
-from kernelarc.compiler.frontend.segment_loops.tape import Count, Reading, Table, Value
+from kernelarc.compiler.frontend.segment_loops.tape import NOT_EMPTY, Count, Reading, Table, Value
 
 SHORTEST = 1 << 22  # no other axis of a segment's tensor is so long
 MOST_TABLES = 2
@@ -18,7 +18,7 @@ _SPACING = 64  # between any two made-up lengths
 _MOST_SEGMENTS = 1024
 _INTEGERS = (torch.int32, torch.int64)
 # What a reference may do to a table before it reads a number.
-_COPIES = {"to", "_to_copy", "clone", "contiguous", "detach", "alias"}
+_COPIES = {"to", "_to_copy", "clone", "contiguous", "detach", "alias", NOT_EMPTY}
 _ARITHMETIC = {"select", "slice", "unbind", "diff", "add", "sub", "max"}
 _ARITHMETIC |= {"eq", "ne", "lt", "le", "gt", "ge", "all", "any"}
 
@@ -52,6 +52,13 @@ class Offsets:
         nearest = (number + _SPACING // 2) // _SPACING * _SPACING
         found = self._counts.get(nearest)
         return found and (Count(found[0], number - nearest), found[1])
+
+    def whose_cuts(self, cuts: list[int]) -> Table | None:
+        """The table whose segments meet at these offsets."""
+        meetings = (
+            [end for (_, end), (owner, _) in self._spans.items() if owner is table][:-1] for table in self.tables
+        )
+        return next((table for table, own in zip(self.tables, meetings, strict=True) if own == cuts), None)
 
     def whose_length(self, number: Any) -> tuple[Table, int] | None:
         found = self.count(number)
@@ -131,4 +138,5 @@ def _is_arithmetic(value: Value) -> bool:
     """Whether it is made of integers of at most one axis, in a way that made-up numbers can follow."""
     step = value.step
     are_small = all(one.like.ndim <= 1 and not one.like.is_floating_point() for one in (value, *step.operands))
-    return (step.name in _COPIES or step.name in _ARITHMETIC) and are_small and not value.axes
+    has_constants = any(operand.step.is_constant for operand in step.operands)
+    return (step.name in _COPIES or step.name in _ARITHMETIC) and are_small and not (value.axes or has_constants)

@@ -17,7 +17,7 @@ from kernelarc.compiler.frontend.expert_loops.tape import NotALoop, items_in
 from kernelarc.compiler.frontend.segment_loops.offsets import Offsets, set_rows
 from kernelarc.compiler.frontend.segment_loops.steps import Steps
 from kernelarc.compiler.frontend.segment_loops.symbols import Symbol
-from kernelarc.compiler.frontend.segment_loops.tape import JOIN, LEADING, SPAN, Step, Table, Tape, Value
+from kernelarc.compiler.frontend.segment_loops.tape import JOIN, LEADING, NOT_EMPTY, SPAN, Step, Table, Tape, Value
 from kernelarc.compiler.ir import aten
 from kernelarc.runtime.torch_compat.core import TorchDispatchMode, pytree
 
@@ -76,13 +76,28 @@ class _Recorder(TorchDispatchMode):
             table = first[0]
             if sizes != [self._offsets.length(table, segment) for segment in range(self._offsets.segments)]:
                 raise NotALoop("it splits off only some segments")
-            return [self._rows(SPAN, given["self"], given["dim"], table, segment) for segment in range(len(sizes))]
+            return self._segments(x, given["dim"], table)
+        if name == "tensor_split" and (cut := self._offsets.whose_cuts(given.get("indices", [None]))):
+            return self._segments(x, given["dim"], cut)
+        if name == "index" and self._drops_empty_segments(x, given["indices"]):
+            return self.steps.call(None, NOT_EMPTY, {"self": x}, like=x.value.like)[0]
         if name in ("cat", "concat", "concatenate"):
             return self._joined(given["tensors"], given["dim"])
         kind = name.removeprefix("new_").removesuffix("_like")
         if kind in _FILLS and name != "full" and (x is None or "size" in given or x.segment is not None):
             return self._filled(given, given.get("fill_value", given.get("s", _FILLS[kind])))
         return None
+
+    def _segments(self, whole: Symbol, dim: int, table: Table) -> list[Symbol]:
+        return [self._rows(SPAN, whole, dim, table, segment) for segment in range(self._offsets.segments)]
+
+    def _drops_empty_segments(self, lengths: Any, indices: list[Any]) -> bool:
+        """Whether it is `lengths[lengths > 0]`."""
+        if not all(isinstance(one, Symbol) and one.ndim == 1 for one in (lengths, *indices)):
+            return False
+        test = self.steps.read(indices[0]).step
+        is_a_test = test.name in ("gt", "ne") and test.arguments["other"] == 0
+        return is_a_test and test.operands[0] is self.steps.read(lengths)
 
     def _filled(self, given: dict[str, Any], fill: Any) -> Any:
         like = given.get("self")
@@ -170,4 +185,7 @@ def record(function: Callable[..., Any], inputs: list[Any], device: torch.device
     if any(result.axes for result in results):
         raise NotALoop("it returns a segment")
     sources = [table.source for table in offsets.tables]
-    return Tape(values, _needed(steps.recorded, results + sources), returned, offsets.tables)
+    needed = _needed(steps.recorded, results + sources)
+    if any(step.name == NOT_EMPTY for step in needed):
+        raise NotALoop("it computes with the lengths that are not zero")
+    return Tape(values, needed, returned, offsets.tables)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernelarc.compiler.frontend.expert_loops.recorder import device_of
 from kernelarc.compiler.frontend.expert_loops.shapes import META
-from kernelarc.compiler.frontend.expert_loops.tape import NotALoop, called, items_in, mapped
+from kernelarc.compiler.frontend.expert_loops.tape import OPEN_END, NotALoop, called, items_in, mapped
 from kernelarc.compiler.frontend.segment_loops.offsets import SHORTEST, Offsets
 from kernelarc.compiler.frontend.segment_loops.symbols import Symbol
 from kernelarc.compiler.frontend.segment_loops.tape import (
@@ -25,6 +25,7 @@ from kernelarc.compiler.frontend.segment_loops.tape import (
 
 _VIEWS = {SPAN, *TURNS, "select", "slice", "squeeze", "unsqueeze", "unbind", "alias", "detach"}
 _MAY_RETURN_THEIR_OPERAND = (LEADING, "dropout", "type_as")
+_MOST_STRAYS = 32
 _MOST_COMPARED = 4096  # elements of a constant
 
 
@@ -35,6 +36,8 @@ class Steps:
         self._numbers: dict[Hashable, int] = {}
         self._of_segments: dict[Hashable, Step] = {}
         self._written: list[Memory] = []
+        self._first_segment: int | None = None
+        self._strays = 0
 
     def _number(self, description: Hashable) -> int:
         return self._numbers.setdefault(description, len(self._numbers) + 1)
@@ -143,6 +146,7 @@ class Steps:
         place = (description, source.memory if is_view and source.memory.is_whole else None)
         step = None if segment is None or name == JOIN else self._of_segments.get(place)
         if step is None:
+            self._count_strays(segment, arguments, is_view)
             step = Step(operator, name, arguments, description)
             is_fixed = operator is not None and not is_random
             step.is_constant = is_fixed and all(operand.step.is_constant for operand in step.operands)
@@ -159,6 +163,19 @@ class Steps:
             symbols.append(self._symbol(value, device_of(given), segment, memory))
             symbols[-1].is_surely_a_view = segment is None or (is_view and source.is_surely_a_view)
         return symbols
+
+    def _count_strays(self, segment: int | None, arguments: dict[str, Any], is_view: bool) -> None:
+        """Ends a loop of another kind early, since each new step takes long. One over segments has few that stray.
+
+        A step strays if the first segment did not take it, or if it gets a made-up number that is not recognised.
+        """
+        if self._first_segment is None:
+            self._first_segment = segment
+        is_new_work = segment not in (None, self._first_segment) and not is_view
+        has_a_bound = any(type(item) is int and SHORTEST <= abs(item) < OPEN_END for item in arguments.values())
+        self._strays += is_new_work or (has_a_bound and bool(self._offsets.tables))
+        if self._strays > _MOST_STRAYS:
+            raise NotALoop("its segments are treated differently")
 
     def write(self, operator: Any, name: str, given: dict[str, Any]) -> None:
         """Records a write to a whole tensor, or to a segment's part of one."""

@@ -12,6 +12,7 @@ from kernelarc.compiler.frontend.expert_loops.tape import items_in
 SPAN = "span"  # a step that slices out a segment's rows
 LEADING = "leading"  # one that takes as many rows from the start, as from a table of positions
 JOIN = "join"  # one that puts the segments end to end again
+NOT_EMPTY = "not empty"  # one that drops the empty segments from a table. Made-up offsets have none
 REREAD = "reread"  # one that stands for a tensor after a write to its memory
 TURNS = ("t", "numpy_T", "mT", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis")
 
