@@ -115,5 +115,7 @@ def test_the_public_function_says_what_is_wrong():
 def test_long_segments_on_either_kernel(size, band):
     inputs = batch(torch.bfloat16, (300, 0, 129, 40, 700, 9), (300, 5, 1000, 0, 650, 128), sizes=(size, size))
     inputs += [0.1, *BANDS[band]]
+    inputs[1] = inputs[1].transpose(0, 1).contiguous().transpose(0, 1)
+    inputs[2][-3:] = math.nan  # in no segment
     for config in (Config(hopper=True), Config(128, 64, 2)):
         assert_near(forward.attention(*inputs, config=config), exactly(*inputs), 0.02)

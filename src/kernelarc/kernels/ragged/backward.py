@@ -13,6 +13,8 @@ from torch import Tensor
 from .plain import UNLIMITED, empty_sums
 from .tiles import find_tile, load_rows, product, reach, room, store_rows, tile_count, with_dense_rows
 
+_SHORT_SEGMENT = 128
+
 
 class Tiling(NamedTuple):
     block: int  # rows of the result
@@ -21,10 +23,10 @@ class Tiling(NamedTuple):
     warps: int = 4
 
 
-def usual_tiling(size: int, itemsize: int) -> Tiling:
-    """It fits in 99 KB, as on any card since Ampere."""
+def usual_tiling(size: int, length: int) -> Tiling:
+    """Goes by the average segment. It fits in 99 KB, as on any card since Ampere."""
     if size <= 64:
-        return Tiling(64, 32, 2 if itemsize == 2 else 1)
+        return Tiling(32, 16, 2, warps=2) if length <= _SHORT_SEGMENT else Tiling(64, 16, 2)
     return Tiling(32, 16, 1) if size <= 128 else Tiling(16, 16, 1)
 
 
@@ -136,7 +138,7 @@ def weighted_sums(
     side = -1 if over_queries else 1
     seconds = (q, k) if grad is None or v is None else (grad, v)
     operands = [with_dense_rows(one) for one in (*(q, k)[::side], *seconds[::side], x)]
-    tiling = tiling or usual_tiling(max(one.shape[2] for one in operands), q.itemsize)
+    tiling = tiling or usual_tiling(max(one.shape[2] for one in operands), len(sums) // max(segments, 1))
     _sum[(tile_count(len(sums), segments, tiling.block) * heads,)](
         *((one, *one.stride()[:2]) for one in operands),
         sums,

@@ -34,10 +34,10 @@ class Config(NamedTuple):
 def usual_config(q: Tensor, k: Tensor, v: Tensor, segments: int, in_fp32: bool, is_causal: bool) -> Config:
     """Goes by the average segment. It fits in 99 KB, as on any card since Ampere."""
     size = max(q.shape[2], v.shape[2])
-    if q.itemsize > 2 or in_fp32:
-        return Config(64, 32, 2) if size <= 64 else Config(32 if size <= 128 else 16, 16, 2)
-    rows = len(q) * (q.shape[1] // k.shape[1]) // max(segments, 1)
     is_long = len(k) > _SHORT_SEGMENT * segments
+    if q.itemsize > 2 or in_fp32:
+        return Config(64, 32 if is_long else 16, 2) if size <= 64 else Config(32 if size <= 128 else 16, 16, 2)
+    rows = len(q) * (q.shape[1] // k.shape[1]) // max(segments, 1)
     is_tiny = is_causal and len(k) <= _FEW_KEYS
     block_k = 32 if size > 128 or (is_causal and not is_long) else 64
     return Config(16 if rows <= 16 or is_tiny else 64, block_k, 2, hopper=is_tiny or (is_long and rows > 64))
