@@ -94,12 +94,12 @@ def _move(lengths: list[int], source: int, to: int, rows: int, longest: int) -> 
 
 
 def _with_short_ones(lengths: list[int], order: list[int], longest: int) -> None:
-    for source, to in itertools.pairwise(order):
-        _move(lengths, source, to, _RANDOM.randint(0, lengths[source]), longest)
     count = min(len(order) // 2, len(_SHORT_LENGTHS))
     for source, wanted in zip(order[:count], _SHORT_LENGTHS, strict=False):
         for to in order[count:]:
             _move(lengths, source, to, lengths[source] - wanted, longest)
+    for source, to in itertools.pairwise(order[count:]):
+        _move(lengths, source, to, _RANDOM.randint(0, lengths[source]), longest)
 
 
 def _with_a_long_one(lengths: list[int], order: list[int], longest: int) -> None:
