@@ -10,10 +10,11 @@ import torch
 from kernelarc.kernels.attention import decoding, decoding_paged
 from kernelarc.kernels.attention.decoding import Scoring, Split
 from kernelarc.kernels.attention.decoding_launch import Heads, Tiling, merge_kernel
+from kernelarc.kernels.attention.paged_inputs import Call
 from kernelarc.kernels.norms import Norm
 from kernelarc.ops.decoding_attention import APPENDING_ATTENTION, DECODING_ATTENTION, MASK_SPANS
 from tests.kernels.test_paged_prefill import assert_right, batch
-from tests.support.decoding_emulation import emulate
+from tests.support.decoding_emulation import gpu_or_emulator
 from tests.support.helpers import spilled_bytes
 
 BF16 = torch.bfloat16
@@ -22,11 +23,7 @@ FP16 = torch.float16
 
 @pytest.fixture
 def card(monkeypatch):
-    """The GPU, or else the CPU with the kernels in an emulator."""
-    if torch.cuda.is_available():
-        return "cuda"
-    emulate(monkeypatch)
-    return "cpu"
+    return gpu_or_emulator(monkeypatch)
 
 
 def on_gpu(*values):
@@ -190,11 +187,8 @@ def test_spans_of_random_masks(length, card):
 
 def attend_to_pages(inputs, last, split, has_offsets=False):
     q, k, v, qo_indptr, kv_indptr, kv_indices = inputs
-    out = torch.full_like(q, torch.nan)
-    lse = q.new_full(q.shape[:2], torch.nan, dtype=torch.float32)
-    integers = [qo_indptr if has_offsets else None, kv_indptr, kv_indices, last]
-    decoding_paged.attend(q, k, v, out, lse, integers, len(last), len(kv_indices), 0.2, False, split)
-    return out, lse
+    call = Call(q, k, v, None, qo_indptr if has_offsets else None, kv_indptr, kv_indices, last, 0.2, False)
+    return decoding_paged.attend(call, split)
 
 
 PAGED = {"heads": (9, 1), "size": 32, "page": 4}

@@ -9,20 +9,21 @@ import torch
 
 from kernelarc import ops
 from kernelarc.kernels.attention import decoding_paged, paged, paged_hopper, plain
+from tests.support.decoding_emulation import gpu_or_emulator
 from tests.support.helpers import spilled_bytes
 
 SMALL = paged.Config(16, 16, 2)
 WIDE = paged.Config(16, 64, 2)
 HOPPER = paged.Config(16, 16, 2, hopper=True)
-SHARERS = {"tiles": 0, "few keys": 1, "shared keys": 2}
+ON_HOPPER = ("tiles", "split tiles", "few keys", "decoding")
 
 
-@pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in (*SHARERS, "decoding"))])
+@pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_HOPPER)])
 def each(request, monkeypatch):
-    """The configuration of each kernel, whatever the count of keys."""
-    monkeypatch.setattr(paged_hopper, "has_few_keys", lambda *_: bool(SHARERS.get(request.param)))
-    monkeypatch.setattr(paged_hopper, "sharers_for", lambda *_: SHARERS.get(request.param, 0))
-    monkeypatch.setattr(decoding_paged, "has_few_queries", lambda *_: request.param == "decoding")
+    """The configuration of each kernel, whatever the count of keys, as far as the kernel has room for them."""
+    monkeypatch.setattr(paged_hopper, "has_few_keys", lambda call: request.param == "few keys" and call.keys <= 256)
+    monkeypatch.setattr(paged_hopper, "may_split", lambda _: request.param == "split tiles")
+    monkeypatch.setattr(decoding_paged, "has_few_queries", lambda _: request.param == "decoding")
     return SMALL if request.param == "triton" else HOPPER
 
 
@@ -214,9 +215,50 @@ def test_the_host_never_waits():
     assert_right(result, inputs, 0.2, last)
 
 
-@pytest.mark.parametrize("sharers", SHARERS.values())
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["plain", "later NaN", "infinite keys", "false page"])
+@pytest.mark.parametrize(("heads", "size", "page"), [((32, 4), 128, 1), ((3, 3), 40, 7)])
+def test_a_request_with_most_of_the_keys_is_divided_among_blocks(kind, heads, size, page):
+    requests = [(3, 10), (0, 40)] * 20 + [(150, 9000), (40, 20), (1, 2500)]
+    inputs, last = batch("cuda", requests, heads, size, page)
+    q, k, v, _, kv_indptr, pages = inputs
+    long = pages[kv_indptr[40] : kv_indptr[41]]
+    if kind == "later NaN":
+        v[long[-2]] = torch.nan
+    if kind == "infinite keys":  # whole parts of them
+        q[..., 0] = 1
+        k[pages[kv_indptr[42] : kv_indptr[42] + 1400 // page], :, :, 0] = -torch.inf
+    expected = row_by_row(*inputs, 0.2, last)
+    if kind == "false page":
+        pages[-30] = len(k)
+        expected[0][-1] = expected[1][-1] = torch.nan
+    for mine, theirs in zip(paged.attention(*inputs, 0.2, last, config=HOPPER), expected, strict=True):
+        torch.testing.assert_close(mine.double(), theirs, atol=1e-2, rtol=1e-2, equal_nan=True)
+
+
 @pytest.mark.parametrize(
-    "form", [(torch.bfloat16, torch.int32, 128, 4, 8, 1), (torch.float16, torch.int64, 40, 1, 9, 16)]
+    ("requests", "options"),
+    [
+        ([(3, 2), (0, 3), (2, 0), (6, 37), (2, 2)], {"heads": (9, 1), "size": 40, "page": 3}),
+        pytest.param([(250, 250)], {"heads": (32, 4), "size": 128}, marks=pytest.mark.gpu),
+        pytest.param([(300, 1)] * 9 + [(900, 140)], {"heads": (32, 8), "size": 128}, marks=pytest.mark.gpu),
+        pytest.param([(3, 256)], {"page": 16, "size": 64, "dtype": torch.float16}, marks=pytest.mark.gpu),
+    ],
 )
-def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(sharers, form):
-    assert spilled_bytes(paged_hopper.kernel(sharers, *form)) <= 16
+def test_few_keys_may_fall_to_the_requests_in_any_way(requests, options, monkeypatch):
+    card = gpu_or_emulator(monkeypatch)
+    inputs, last = batch(card, requests, **options)
+    with mock.patch.object(paged_hopper, "attend_to_few", wraps=paged_hopper.attend_to_few) as few:
+        assert_right(paged.attention(*inputs, -0.2, last), inputs, -0.2, last)
+    assert few.called
+
+
+@pytest.mark.parametrize(
+    ("file", "splits", "allowed"),
+    [("paged_few.cu", False, 0), ("paged_hopper.cu", False, 16), ("paged_hopper.cu", True, 160)],
+)
+def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(file, splits, allowed):
+    """Only the warpgroup that gathers spills."""
+    usual = paged_hopper.Form(torch.bfloat16, torch.int32, 128, 4, 8, 1, splits=splits)
+    awkward = paged_hopper.Form(torch.float16, torch.int64, 40, 1, 9, 16, splits=splits)
+    assert spilled_bytes(paged_hopper.kernel(file, awkward if splits else usual)) <= allowed

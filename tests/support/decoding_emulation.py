@@ -1,11 +1,13 @@
-"""Runs the decoding kernels' own source on the CPU."""
+"""Runs the own source of the attention kernels that need no warpgroup on the CPU."""
 
 import functools
 import shutil
 import tempfile
 from pathlib import Path
 
-from kernelarc.kernels.attention import decoding, decoding_launch, decoding_paged
+import torch
+
+from kernelarc.kernels.attention import decoding, decoding_launch, decoding_paged, latent_decoding, paged_hopper
 from tests.support.emulation import EmulatedKernel
 
 
@@ -29,6 +31,8 @@ _BUILDERS = [
     (decoding, "spans_kernel"),
     (decoding_paged, "kernel"),
     (decoding_launch, "merge_kernel"),
+    (latent_decoding, "kernel"),
+    (paged_hopper, "kernel"),
 ]
 _CACHED = [functools.cache(getattr(module, name).__wrapped__) for module, name in _BUILDERS]
 
@@ -37,6 +41,15 @@ def emulate(monkeypatch):
     for (module, name), cached in zip(_BUILDERS, _CACHED, strict=True):
         monkeypatch.setattr(module, "Kernel", _Emulated)
         monkeypatch.setattr(module, name, cached)
-    for module in (decoding, decoding_paged):
+    for module in (decoding, decoding_paged, latent_decoding, paged_hopper):
         monkeypatch.setattr(module, "multiprocessors", lambda _: 8)
-    monkeypatch.setattr(decoding_paged, "has_hopper", lambda _: True)
+    for module in (decoding_paged, latent_decoding, paged_hopper):
+        monkeypatch.setattr(module, "has_hopper", lambda _: True)
+
+
+def gpu_or_emulator(monkeypatch):
+    """Returns the GPU, or else the CPU with the kernels in an emulator."""
+    if torch.cuda.is_available():
+        return "cuda"
+    emulate(monkeypatch)
+    return "cpu"

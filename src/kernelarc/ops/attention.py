@@ -50,15 +50,27 @@ def check_paged(
     given.require("k_cache", k_cache, "pages, page_size, kv_heads, size", [q.dtype])
     given.require("v_cache", v_cache, "pages, page_size, kv_heads, size", [q.dtype])
     given.require_groups()
+    require_requests("paged_prefill", given, qo_indptr, kv_indptr, kv_indices, last_page_len)
+
+
+def require_requests(
+    function: str,
+    given: Arguments,
+    qo_indptr: Tensor | None,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    last_page_len: Tensor | None,
+) -> None:
+    """`given` has seen the queries and the caches."""
     if qo_indptr is None:
-        given.sizes["requests + 1"] = q.shape[0] + 1
+        given.sizes["requests + 1"] = given.sizes["queries"] + 1
     else:
         given.require("qo_indptr", qo_indptr, "requests + 1", INDICES)
     given.require("kv_indptr", kv_indptr, "requests + 1", INDICES)
     given.require("kv_indices", kv_indices, "listed", INDICES)
     given.sizes["requests"] = kv_indptr.shape[0] - 1
-    if not kv_indptr.shape[0] or not k_cache.shape[1] or not q.shape[2]:
-        raise ValueError("paged_prefill needs at least one offset, one key a page, and one number a head")
+    if not kv_indptr.shape[0] or not given.sizes["page_size"] or not given.sizes["size"]:
+        raise ValueError(f"{function} needs at least one offset, one key a page, and one number a head")
     if last_page_len is not None:
         given.require("last_page_len", last_page_len, "requests", INDICES)
 

@@ -12,6 +12,8 @@
 #define MINUS_INFINITY (-INFINITY)
 #define shared_bytes shared_memory()
 #define __logf std::log
+#define __log2f std::log2
+#define __ffs __builtin_ffs
 
 using Address = unsigned;
 using Pair = unsigned;
@@ -40,6 +42,16 @@ T __ldcg(const T* place) {
     return found;
 }
 
+template <typename T>
+T __ldg(const T* place) {
+    return *place;
+}
+
+inline void store_global(void* place, uint4 unit) { *static_cast<uint4*>(place) = unit; }
+inline void __nanosleep(int) {}
+inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned by) {
+    return ((unsigned long long)high << 32 | low) << min(by, 32u) >> 32;
+}
 inline Address __cvta_generic_to_shared(const void* place) { return shared_address(place); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(volatile float a, float b) { return a *= b, a; }

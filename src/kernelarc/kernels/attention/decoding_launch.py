@@ -22,6 +22,9 @@ NEW_HEADS_FORMAT = 5 * HEADS_FORMAT + "2Pf"
 RESULTS_FORMAT = "5P2f"
 _LARGEST_CLUSTER = 8  # a larger one waits long for room beside other kernels
 _MERGE_THREADS = 128
+_MERGED_AT_ONCE = 8  # slots, by one thread
+_MOST_SHARERS = 16
+_RESIDENT_THREADS = 1 << 17
 
 
 class Heads(NamedTuple):
@@ -108,8 +111,9 @@ def start(kernel: Kernel, device: int, blocks: int, threads: int, shared: int, p
 
 
 @functools.cache
-def merge_kernel(heads: Heads) -> Kernel:
-    return Kernel(Path(__file__).with_name("decoding_merge.cu"), "merge_parts", "-default-device", **heads.macros())
+def merge_kernel(heads: Heads, sharers: int = 1) -> Kernel:
+    path = Path(__file__).with_name("decoding_merge.cu")
+    return Kernel(path, "merge_parts", "-default-device", **heads.macros(), SHARERS=sharers)
 
 
 class Results:
@@ -128,8 +132,17 @@ class Results:
         partial = list(map(address, self._partial)) or [0, 0, 0]
         self.fields = [out.data_ptr(), address(lse), *partial, hidden_row, lse_factor]
 
-    def merge(self) -> None:
-        if self._partial:
-            _, size, kv_heads, group = self._heads
-            blocks = self._rows * -(-kv_heads * group * size // 4 // _MERGE_THREADS)
-            merge_kernel(self._heads)(blocks, _MERGE_THREADS, struct.pack(RESULTS_FORMAT, *self.fields), early=True)
+    def merge(self, most_parts: int = 1) -> None:
+        """Several lanes share the slots of a row that may have many, while the card holds all their threads at once."""
+        if not self._partial:
+            return
+        _, size, kv_heads, group = self._heads
+        items = kv_heads * group * size // 4
+        sharers = 1
+        while _MERGED_AT_ONCE * sharers < most_parts and sharers < _MOST_SHARERS:
+            if self._rows * items * 4 * sharers > _RESIDENT_THREADS:
+                break
+            sharers *= 4
+        blocks = self._rows * -(-items * sharers // _MERGE_THREADS)
+        fields = struct.pack(RESULTS_FORMAT, *self.fields)
+        merge_kernel(self._heads, sharers)(blocks, _MERGE_THREADS, fields, early=True)

@@ -12,8 +12,10 @@ from ...runtime.cuda.nvrtc import Kernel
 from ..cuda.hopper import has_hopper, multiprocessors
 from . import decoding_launch as launch
 from .decoding_launch import Heads, Tiling
+from .paged_inputs import Call
 
-_BATCH = struct.Struct(launch.NEW_HEADS_FORMAT + 2 * "P3I" + launch.RESULTS_FORMAT + "5P6if0P")
+REQUESTS_FORMAT = "5P6if0P"
+_BATCH = struct.Struct(launch.NEW_HEADS_FORMAT + 2 * "P3I" + launch.RESULTS_FORMAT + REQUESTS_FORMAT)
 _LARGEST_STRIDE = launch.UNIT << 32
 _BLOCKS_A_MULTIPROCESSOR = 2
 _FEW_TEAMS = 128
@@ -27,14 +29,17 @@ def kernel(heads: Heads, tiling: Tiling, index: torch.dtype, page: int) -> Kerne
     return Kernel(path, "attend", "-default-device", **macros, INDEX=launch.INTEGERS[index], PAGE=page)
 
 
-def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    are_readable = all(launch.has_aligned_rows(cache) and max(cache.stride()) < _LARGEST_STRIDE for cache in (k, v))
-    return has_hopper(q) and launch.covers_size(q.shape[2]) and are_readable
+def covers(call: Call) -> bool:
+    caches = (call.k, call.v)
+    are_readable = all(launch.has_aligned_rows(cache) and max(cache.stride()) < _LARGEST_STRIDE for cache in caches)
+    return has_hopper(call.q) and launch.covers_size(call.q.shape[2]) and are_readable
 
 
-def has_few_queries(queries: int, requests: int, teams: int) -> bool:
+def has_few_queries(call: Call) -> bool:
     """Each query reads its keys anew, which beats a tile of queries only where tiles would leave the card idle."""
-    return queries <= requests or queries * teams <= _FEW_TEAMS
+    queries = call.q.shape[0]
+    teams = queries * call.k.shape[2] * -(-call.group // launch.HELD_HEADS)
+    return queries <= call.requests or teams <= _FEW_TEAMS
 
 
 def usual_split(heads: Heads, queries: int, keys: int, blocks: int) -> tuple[Tiling, int]:
@@ -52,50 +57,56 @@ def usual_split(heads: Heads, queries: int, keys: int, blocks: int) -> tuple[Til
     return tiling, max(keys // slots + 1, tiling.warps * launch.CHUNK)
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    integers: list[Tensor | None],
-    requests: int,
-    listed: int,
-    scale: float | Tensor,
-    natural_log: bool,
-    split: tuple[Tiling, int] | None = None,
-) -> None:
-    """`integers` are both offsets, the pages and the last pages' lengths."""
-    queries, query_heads, size = q.shape
-    pages, page, kv_heads, _ = k.shape
-    heads = Heads(q.dtype, size, kv_heads, query_heads // kv_heads)
-    device = q.get_device()
-    keys = listed * page * -(-queries // max(requests, 1))
-    tiling, share = split or usual_split(heads, queries, keys, multiprocessors(device))
-    slots = queries + (keys // share if share else 0)
-    results = launch.Results(heads, out, lse, slots, 0.0, 1.0 if natural_log else math.log2(math.e))
-    index = torch.int32 if all(x is None or x.dtype == torch.int32 for x in integers) else torch.int64
-    integers = [x if x is None else x.to(index) for x in integers]
-    q = launch.in_units(q)
-    stored_scale = scale.float() if isinstance(scale, Tensor) else None
+class Division:
+    """The rows' slots, with a part for each `share` keys. `fields` are those of `Results`, and then of `Requests`."""
+
+    def __init__(self, call: Call, heads: Heads, share: int) -> None:
+        queries = call.q.shape[0]
+        self.slots = queries + (self.keys_read(call) // share if share else 0)
+        self._out, self._lse = call.empty_results()
+        lse_factor = 1.0 if call.natural_log else math.log2(math.e)
+        self._results = launch.Results(heads, self._out, self._lse, self.slots, 0.0, lse_factor)
+        self.integer, integers = call.integers()
+        stored_scale = call.scale.float() if isinstance(call.scale, Tensor) else None
+        self._read = [*integers, stored_scale]  # which may be copies, and must outlive the launch
+        self.fields = [
+            *self._results.fields,
+            *map(launch.address, self._read),
+            queries,
+            call.requests,
+            call.listed,
+            call.k.shape[0],
+            share,
+            self.slots,
+            call.scale if stored_scale is None else 0.0,
+        ]
+
+    @staticmethod
+    def keys_read(call: Call) -> int:
+        """By all queries together, if each request has equally many."""
+        return call.keys * -(-call.q.shape[0] // max(call.requests, 1))
+
+    def merged(self) -> tuple[Tensor, Tensor]:
+        self._results.merge(most_parts=self.slots - self._out.shape[0] + 1)
+        return self._out, self._lse
+
+
+def attend(call: Call, split: tuple[Tiling, int] | None = None) -> tuple[Tensor, Tensor]:
+    _, page, kv_heads, size = call.k.shape
+    heads = Heads(call.q.dtype, size, kv_heads, call.group)
+    device = call.q.get_device()
+    tiling, share = split or usual_split(heads, call.q.shape[0], Division.keys_read(call), multiprocessors(device))
+    division = Division(call, heads, share)
+    q = launch.in_units(call.q)
     batch = _BATCH.pack(
         *launch.strided(q),
         *launch.strided(None) * 4,
         *(0, 0, 0.0),
-        *launch.strided(k, 3),
-        *launch.strided(v, 3),
-        *results.fields,
-        *map(launch.address, integers),
-        launch.address(stored_scale),
-        queries,
-        requests,
-        listed,
-        pages,
-        share,
-        slots,
-        scale if stored_scale is None else 0.0,
+        *launch.strided(call.k, 3),
+        *launch.strided(call.v, 3),
+        *division.fields,
     )
-    blocks = slots * heads.teams * tiling.cluster
-    built = kernel(heads, tiling, index, page)
+    blocks = division.slots * heads.teams * tiling.cluster
+    built = kernel(heads, tiling, division.integer, page)
     built.launch_struct(device, blocks, 32 * tiling.warps, tiling.shared_bytes(heads), batch)
-    results.merge()
+    return division.merged()

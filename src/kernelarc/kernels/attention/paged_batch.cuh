@@ -1,14 +1,18 @@
 // What a launch tells the paged kernels. No offset or page number, however false, leads outside a tensor.
 //
-// paged_hopper.py defines the macros: TYPE, SIZE, KV_HEADS, GROUP, PAGE, and INDEX, the type of offsets and pages.
+// paged_hopper.py defines the macros: TYPE, SIZE, KV_HEADS, GROUP, PAGE, SHARED_BYTES, and
+//   INDEX    the type of offsets and pages
+//   ROTARY   the further columns that queries and keys have in latent attention, or zero
+//   ROWS     of a tile, and also the keys of a block
+//   SPLITS   whether a tile's keys may be divided among blocks
 #pragma once
-#include "../cuda/ptx.cuh"
+#include "../cuda/warps.cuh"
 
 constexpr int HEADS = KV_HEADS * GROUP, UNITS = SIZE / 8;  // a unit is 16 bytes
 constexpr float LOWEST = -3e38f;  // a peak to start from, which a score of -inf can be taken from
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
 
-using Index = INDEX;
+using Integer = INDEX;
 
 struct Strided {
     const uint4* start;
@@ -20,13 +24,19 @@ struct Strided {
     }
 };
 
+struct Part;
+
 struct Arguments {
-    Strided q, k, v;
+    Strided q, k, v, q_rotary, k_rotary;
     uint4* out;
     float* lse;
-    const Index *qo_indptr, *kv_indptr, *kv_indices, *last_page_len;
+    const Integer *qo_indptr, *kv_indptr, *kv_indices, *last_page_len;  // the first and the last may be null
     int* taken;  // tiles beyond each block's first; null if there can be none
+    Part* parts;  // [slots], zeroed. This and the next two are for SPLITS
+    uint4* partial_out;  // [slots, ROWS, UNITS]
+    float* partial_lse;  // [slots, ROWS], in base 2
     int requests, queries, listed, pages;
+    int slots, shares;  // a part is at least one of that many equal shares of the batch's work
     int cleared, first_wave;  // for paged_few.cu: the queries of a block that clears, and the blocks that start at once
     float scale, lse_factor;
 };
@@ -36,20 +46,23 @@ struct Span {
     int start, first, end, first_page, keys;
 };
 
-DEVICE int clamped(Index value, int low, int high) { return min(max(value, Index(low)), Index(high)); }
+DEVICE int clamped(Integer value, int low, int high) { return min(max(value, Integer(low)), Integer(high)); }
 
 // As in PyTorch, a negative page number counts from the end. Page 0 is read in place of one that does not exist.
-DEVICE Index counted(const Arguments& given, Index listed) { return listed < 0 ? listed + given.pages : listed; }
-DEVICE bool is_page(const Arguments& given, Index listed) {
-    const Index page = counted(given, listed);
+DEVICE Integer counted(const Arguments& given, Integer listed) { return listed < 0 ? listed + given.pages : listed; }
+DEVICE bool is_page(const Arguments& given, Integer listed) {
+    const Integer page = counted(given, listed);
     return 0 <= page && page < given.pages;
 }
-DEVICE int page_at(const Arguments& given, Index listed) { return is_page(given, listed) ? counted(given, listed) : 0; }
+DEVICE int page_at(const Arguments& given, Integer listed) {
+    return is_page(given, listed) ? counted(given, listed) : 0;
+}
 
 DEVICE Span span_of(const Arguments& given, int request) {
     if (request >= given.requests) return {};
-    const int start = clamped(__ldg(given.qo_indptr + request), 0, given.queries);
-    const int end = clamped(__ldg(given.qo_indptr + request + 1), start, given.queries);
+    const auto query_offset = [&](int index) { return given.qo_indptr ? __ldg(given.qo_indptr + index) : index; };
+    const int start = clamped(query_offset(request), 0, given.queries);
+    const int end = clamped(query_offset(request + 1), start, given.queries);
     const int first_page = clamped(__ldg(given.kv_indptr + request), 0, given.listed);
     int keys = (clamped(__ldg(given.kv_indptr + request + 1), first_page, given.listed) - first_page) * PAGE;
     if (given.last_page_len) keys = max(keys - PAGE + clamped(__ldg(given.last_page_len + request), 0, PAGE), 0);

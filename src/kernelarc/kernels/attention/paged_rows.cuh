@@ -3,18 +3,14 @@
 // A tile multiplies the values of later keys by zero, which does not hide a NaN. And it cannot cancel a huge score
 // against its peak exactly. So a warp marks such a row in `lse`, with a NaN of its own, and returns to it at the end.
 #pragma once
-#include "../cuda/from_registers.cuh"
 #include "paged_batch.cuh"
 
 constexpr int COLUMNS_A_LANE = (SIZE + 31) / 32;
 
 DEVICE unsigned own_mark() { return 0x7fc00001 + blockIdx.x * 32 + threadIdx.x / 32; }
 
-DEVICE float number_at(const uint4* row, int column) {
-    float number = 0;
-    const unsigned short* numbers = reinterpret_cast<const unsigned short*>(row);
-    if (column < SIZE) asm("cvt.f32." TEXT(TYPE) " %0, %1;" : "=f"(number) : "h"(numbers[column]));
-    return number;
+DEVICE float number_at(const uint4* row, int column, int columns = SIZE) {
+    return column < columns ? first_of(reinterpret_cast<const unsigned short*>(row)[column]) : 0;
 }
 
 // By a whole warp.
@@ -28,12 +24,17 @@ DEVICE void attend_alone(const Arguments& given, int query, int head) {
     const uint4* q = given.q.start + given.q.of_query(query, head);
     float peak = LOWEST, total = 0, sums[COLUMNS_A_LANE] = {};
     _Pragma("unroll 1") for (int key = 0; key <= span.keys - span.end + query; ++key) {
-        const Index listed = given.kv_indices[span.first_page + key / PAGE];
+        const Integer listed = given.kv_indices[span.first_page + key / PAGE];
         const uint4* k = given.k.start + given.k.of_key(page_at(given, listed), key, head / GROUP);
         const uint4* v = given.v.start + given.v.of_key(page_at(given, listed), key, head / GROUP);
         float score = is_page(given, listed) ? 0 : NOT_A_NUMBER;
         UNROLL for (int i = 0; i < COLUMNS_A_LANE; ++i)
             score += number_at(q, lane + 32 * i) * number_at(k, lane + 32 * i);
+        UNROLL for (int column = 0; column < ROTARY; column += 32) {
+            const uint4* q_rotary = given.q_rotary.start + given.q_rotary.of_query(query, head);
+            const uint4* k_rotary = given.k_rotary.start + given.k_rotary.of_key(page_at(given, listed), key, 0);
+            score += number_at(q_rotary, column + lane, ROTARY) * number_at(k_rotary, column + lane, ROTARY);
+        }
         UNROLL for (int other = 1; other < 32; other *= 2) score += __shfl_xor_sync(WARP, score, other);
         score = __fmul_rn(score, given.scale);
         const float last_peak = peak;

@@ -1,43 +1,100 @@
 // How a ragged batch falls into tiles, and the queries that no tile holds.
+//
+// A few tiles over a long cache would leave most of the card idle. So with SPLITS, a request whose tiles each hold more
+// than a share of the batch's work has its keys divided into parts. paged_merge.cu joins their results.
 #pragma once
 #include "paged_batch.cuh"
 
-constexpr int ROWS = 128;
+constexpr int LEAST_SHARE = 256;  // keys. With two blocks or more in each part, every row sees a key there
+static_assert(LEAST_SHARE >= 2 * ROWS);
 
 // Its rows are the heads of a group, query after query, counted from the request's first query that sees a key.
 struct Tile {
-    int first_row, first, end, kv_head, first_page;
-    int lag;  // from a query to the last key that it sees
-    int keys;  // that any row sees; none, if there is no tile
+    int first_row, first, end, kv_head;
+    int lag;  // from a query to the last key that it sees, counted from the part's first
+    int keys;  // of the part, that any row sees; none, if there is no tile
+    int slot;  // for its partial results, or -1 if it has all its keys
 
     DEVICE int query(int row) const { return first + unsigned(first_row + row) / GROUP; }
     DEVICE int head(int row) const { return kv_head * GROUP + unsigned(first_row + row) % GROUP; }
+    DEVICE bool is_partial() const { return SPLITS && slot >= 0; }
+    DEVICE int place(int row) const { return is_partial() ? slot * ROWS + row : query(row) * HEADS + head(row); }
+    DEVICE float& lse(const Arguments& given, int row) const {
+        return (is_partial() ? given.partial_lse : given.lse)[place(row)];
+    }
+    DEVICE uint4* out(const Arguments& given, int row) const {
+        return (is_partial() ? given.partial_out : given.out) + size_t(place(row)) * UNITS;
+    }
 };
 
-// One warp's walk through the requests, a lane for each. It is asked for tiles in rising order.
+struct Part {
+    Tile tile;
+    int first_page, first_key;
+    int index, count;
+    int stride;  // from its slot back to that of the tile's next part
+
+    // The listed page of one of its keys.
+    DEVICE Integer listed(const Arguments& given, int key) const {
+        return key < tile.keys ? __ldg(given.kv_indices + first_page + (first_key + key) / PAGE) : 0;
+    }
+};
+static_assert(sizeof(Part) == 48);
+
+DEVICE int tiles_of(const Span& span) { return ((span.end - span.first) * GROUP + ROWS - 1) / ROWS; }
+
+// The keys of a share. By a whole warp.
+DEVICE int share_of_keys(const Arguments& given) {
+    float work = 0;
+    for (int request = threadIdx.x % 32; request < given.requests; request += 32) {
+        const Span span = span_of(given, request);
+        work += float(tiles_of(span)) * (span.keys - (span.end - span.first) / 2);
+    }
+    UNROLL for (int other = 1; other < 32; other *= 2) work += __shfl_xor_sync(WARP, work, other);
+    // It is rounded up generously, since the slots have room for only that many shares.
+    return max(int(fminf(__fdividef(work * (KV_HEADS * 1.001f), given.shares), 1 << 30)) + 1, LEAST_SHARE);
+}
+
+// One warp's walk through the requests, a lane for each. It is asked for parts in rising order.
 struct Walk {
     const Arguments& given;
+    const int share = SPLITS ? share_of_keys(given) : 0;
     int next_request = 0;
-    long long counted = 0, until = 0;  // tiles to the end of the warp's requests, and to the end of the lane's
+    long long counted = 0, until = 0;  // parts to the end of the warp's requests, and to the end of the lane's
     Span own;
 
-    DEVICE Tile find(int number) {
-        const int lane = threadIdx.x % 32, tile = number / KV_HEADS;
-        for (; counted <= tile; next_request += 32) {
+    DEVICE int parts_of(const Span& span) const {
+        return SPLITS ? max(unsigned(span.keys - (span.end - span.first)) / share, 1u) : 1;
+    }
+
+    DEVICE Part find(int number) {
+        if (SPLITS && number >= given.slots) return {};
+        const int lane = threadIdx.x % 32, item = number / KV_HEADS;
+        for (; counted <= item; next_request += 32) {
             if (next_request >= given.requests) return {};
             own = span_of(given, next_request + lane);
-            int tiles = ((own.end - own.first) * GROUP + ROWS - 1) / ROWS;
+            int items = tiles_of(own) * parts_of(own);
             UNROLL for (int reach = 1; reach < 32; reach *= 2)
-                tiles += __shfl_up_sync(WARP, tiles, reach) * (lane >= reach);
-            until = counted + tiles, counted = __shfl_sync(WARP, until, 31);
+                items += __shfl_up_sync(WARP, items, reach) * (lane >= reach);
+            until = counted + items;
+            counted = __shfl_sync(WARP, until, 31);
         }
-        const auto owners = [owner = __popc(__ballot_sync(WARP, until <= tile))](int value) {
+        const auto owners = [owner = __popc(__ballot_sync(WARP, until <= item))](int value) {
             return __shfl_sync(WARP, value, owner);
         };
-        // A request's last queries have the most work, so they come first.
-        const int first_row = owners(until - 1 - tile) * ROWS, first = owners(own.first), end = owners(own.end);
-        const int keys = owners(own.keys), seen = min(keys - end + first + (first_row + ROWS - 1) / GROUP + 1, keys);
-        return {first_row, first, end, number % KV_HEADS, owners(own.first_page), keys - end, seen};
+        const Span span = {0, owners(own.first), owners(own.end), owners(own.first_page), owners(own.keys)};
+        // A request's last queries have the most work, so they come first. Tiles that run together share their keys.
+        const unsigned remaining = owners(until - 1 - item), tiles = tiles_of(span), count = parts_of(span);
+        const unsigned index = SPLITS ? remaining / tiles : 0;
+        const int first_row = (remaining - index * tiles) * ROWS, lag = span.keys - span.end;
+        const int seen = min(lag + span.first + (first_row + ROWS - 1) / GROUP + 1, span.keys);
+        const unsigned blocks = (seen + ROWS - 1) / ROWS;
+        const int first_key = blocks * index / count * ROWS;
+        const int keys = (index + 1 < count ? blocks * (index + 1) / count * ROWS : seen) - first_key;
+        const Tile tile = {first_row, span.first, span.end, number % KV_HEADS, lag - first_key, keys,
+                           count > 1 ? number : -1};
+        const Part part = {tile, span.first_page, first_key, int(index), int(count), int(tiles * KV_HEADS)};
+        if (tile.is_partial() && threadIdx.x % 128 == 0) given.parts[number] = part;
+        return part;
     }
 };
 

@@ -1,4 +1,4 @@
-"""The paged and the NVFP4 attention in plain PyTorch, for the devices, types and sizes that the kernels leave."""
+"""Paged, latent and NVFP4 attention in plain PyTorch, for the devices, types and sizes that the kernels leave."""
 
 import itertools
 import math
@@ -21,9 +21,43 @@ def paged_attention(
     *,
     natural_log: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    return _paged([q], [k_cache], v_cache, qo_indptr, kv_indptr, kv_indices, scale, last_page_len, natural_log)
+
+
+def latent_attention(
+    q: Tensor,
+    q_rotary: Tensor,
+    cache: Tensor,
+    rotary_cache: Tensor,
+    qo_indptr: Tensor | None,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    scale: float | Tensor | None = None,
+    last_page_len: Tensor | None = None,
+    *,
+    natural_log: bool = False,
+) -> tuple[Tensor, Tensor]:
+    caches = [cache.unsqueeze(2), rotary_cache.unsqueeze(2)]
+    return _paged([q, q_rotary], caches, caches[0], qo_indptr, kv_indptr, kv_indices, scale, last_page_len, natural_log)
+
+
+def _paged(
+    query_parts: list[Tensor],
+    key_parts: list[Tensor],
+    v_cache: Tensor,
+    qo_indptr: Tensor | None,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    scale: float | Tensor | None,
+    last_page_len: Tensor | None,
+    natural_log: bool,
+) -> tuple[Tensor, Tensor]:
+    """The parts of a query, or of a key, stand side by side. They are joined only once they are gathered."""
+    q = torch.cat(query_parts, 2)
     wide = torch.promote_types(q.dtype, torch.float32)
-    page, kv_heads, size = k_cache.shape[1:]
-    out = q.new_zeros(q.shape)
+    size = q.shape[2]
+    page, kv_heads, value_size = v_cache.shape[1:]
+    out = q.new_zeros(*q.shape[:2], value_size)
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
     query_spans = itertools.pairwise(range(len(q) + 1) if qo_indptr is None else qo_indptr.tolist())
     last_lengths = [page] * (len(kv_indptr) - 1) if last_page_len is None else last_page_len.tolist()
@@ -33,7 +67,8 @@ def paged_attention(
         keys = max(0, (len(pages) - 1) * page + last)
         if (start := max(start, end - keys)) >= end:
             continue
-        k, v = (cache[pages].flatten(0, 1)[:keys].to(wide) for cache in (k_cache, v_cache))
+        v, *parts = (cache[pages].flatten(0, 1)[:keys].to(wide) for cache in (v_cache, *key_parts))
+        k = torch.cat(parts, 2)
         scores = torch.einsum("qhgd,khd->hgqk", q[start:end].unflatten(1, (kv_heads, -1)).to(wide), k)
         is_later = torch.ones(end - start, keys, dtype=torch.bool, device=q.device).triu(keys - (end - start) + 1)
         scores = (scores * (size**-0.5 if scale is None else scale)).masked_fill(is_later, -torch.inf)
