@@ -9,6 +9,7 @@ import torch
 
 from kernelarc import ops
 from kernelarc.kernels.attention import decoding_paged, paged, paged_hopper, plain
+from kernelarc.kernels.attention.paged_inputs import Call
 from tests.support.decoding_emulation import gpu_or_emulator
 from tests.support.helpers import spilled_bytes
 
@@ -234,6 +235,21 @@ def test_a_request_with_most_of_the_keys_is_divided_among_blocks(kind, heads, si
         expected[0][-1] = expected[1][-1] = torch.nan
     for mine, theirs in zip(paged.attention(*inputs, 0.2, last, config=HOPPER), expected, strict=True):
         torch.testing.assert_close(mine.double(), theirs, atol=1e-2, rtol=1e-2, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("requests", [[(300, 130), (7, 0), (0, 9), (200, 257)], [(70, 5000), (3, 1)]])
+def test_tiles_need_neither_a_mask_nor_a_list_of_pages(requests, device):
+    (q, k, v, qo_indptr, kv_indptr, pages), _ = batch(device, requests, heads=(3, 3), size=80)
+    k, v = k[pages], v[pages]
+    v[-1] = torch.nan  # so that the last request's rows are computed again
+    out, lse = paged_hopper.attend(Call(q, k, v, None, qo_indptr, kv_indptr, None, None, 0.1, True, is_causal=False))
+    for own, seen in zip(*(itertools.pairwise(x.tolist()) for x in (qo_indptr, kv_indptr)), strict=True):
+        rows, keys = slice(*own), slice(*seen)
+        scores = torch.einsum("qhd,khd->qhk", q[rows].double(), k[keys, 0].double()) * 0.1
+        expected = torch.einsum("qhk,khd->qhd", scores.softmax(2), v[keys, 0].double())
+        torch.testing.assert_close(out[rows].double(), expected, atol=1e-2, rtol=1e-2, equal_nan=True)
+        torch.testing.assert_close(lse[rows].double(), scores.logsumexp(2), atol=1e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

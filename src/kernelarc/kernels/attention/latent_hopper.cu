@@ -54,7 +54,8 @@ DEVICE void produce(const Arguments& given) {
             const Address place = to + i * 16 * 128;
             UNROLL for (int panel = 0; panel < PANELS; ++panel)
                 copy_unit(place + panel * PANEL, row + 8 * panel, offset != MISSING);
-            copy_unit(place + PANELS * PANEL, rotary_start + rotary_offset + unit, offset != MISSING && unit < ROTARY / 8);
+            const bool has_rotary_unit = offset != MISSING && unit < ROTARY / 8;
+            copy_unit(place + PANELS * PANEL, rotary_start + rotary_offset + unit, has_rotary_unit);
         }
         arrive_when_copied(turn.full());
     };

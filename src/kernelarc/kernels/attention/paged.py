@@ -10,7 +10,7 @@ _LARGEST_SIZE = 256
 _LARGEST_LATENT_SIZE = 512
 _LARGEST_ROTARY = 128
 _MOST_ROWS = 1 << 30  # rows and keys are counted in 32 bits
-LATENT = Config(16, 16, 2, hopper=True)
+LATENT = Config(16, 32, 2, hopper=True)
 
 
 def _can_count(q: Tensor, cache: Tensor, kv_indices: Tensor) -> bool:
@@ -77,13 +77,12 @@ def attention(
     )
     if not q.numel():
         return call.empty_results()
-    has_few_keys = paged_hopper.has_few_keys(call)
-    suits_decoding = decoding_paged.has_few_queries(call) and (qo_indptr is None or not has_few_keys)
+    suits_decoding = decoding_paged.has_few_queries(call) and (qo_indptr is None or not paged_hopper.has_few_keys(call))
     if (config is None or config.hopper) and suits_decoding and decoding_paged.covers(call):
         return decoding_paged.attend(call)
     config = config or usual_config(call)
     if config.hopper and paged_hopper.covers(call):
-        return paged_hopper.attend_to_few(call) if has_few_keys else paged_hopper.attend_in_tiles(call)
+        return paged_hopper.attend(call)
     return paged_portable.attend(call, config)
 
 
@@ -120,4 +119,4 @@ def latent_attention(
     has_tiles = config.hopper and paged_hopper.covers(call)
     if config.hopper and latent_decoding.covers(call) and (latent_decoding.has_few_queries(call) or not has_tiles):
         return latent_decoding.attend(call)
-    return paged_hopper.attend_in_tiles(call) if has_tiles else paged_portable.attend(call, config)
+    return paged_hopper.attend(call) if has_tiles else paged_portable.attend(call, config)

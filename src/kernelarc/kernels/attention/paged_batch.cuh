@@ -4,6 +4,7 @@
 //   INDEX    the type of offsets and pages
 //   ROTARY   the further columns that queries and keys have in latent attention, or zero
 //   ROWS     of a tile, and also the keys of a block
+//   CAUSAL   whether a query sees only keys up to its own. Without it, which needs tiles, it sees all its request's
 //   SPLITS   whether a tile's keys may be divided among blocks
 #pragma once
 #include "../cuda/warps.cuh"
@@ -30,7 +31,7 @@ struct Arguments {
     Strided q, k, v, q_rotary, k_rotary;
     uint4* out;
     float* lse;
-    const Integer *qo_indptr, *kv_indptr, *kv_indices, *last_page_len;  // the first and the last may be null
+    const Integer *qo_indptr, *kv_indptr, *kv_indices, *last_page_len;  // all but the second may be null
     int* taken;  // tiles beyond each block's first; null if there can be none
     Part* parts;  // [slots], zeroed. This and the next two are for SPLITS
     uint4* partial_out;  // [slots, ROWS, UNITS]
@@ -44,9 +45,16 @@ struct Arguments {
 // A request's queries. Those before `first` see no key.
 struct Span {
     int start, first, end, first_page, keys;
+
+    DEVICE int hidden_from(int query) const { return CAUSAL ? end - 1 - query : 0; }  // of its last keys
 };
 
 DEVICE int clamped(Integer value, int low, int high) { return min(max(value, Integer(low)), Integer(high)); }
+
+// Without a list, the pages are in order.
+DEVICE Integer listed_page(const Arguments& given, int index) {
+    return given.kv_indices ? __ldg(given.kv_indices + index) : index;
+}
 
 // As in PyTorch, a negative page number counts from the end. Page 0 is read in place of one that does not exist.
 DEVICE Integer counted(const Arguments& given, Integer listed) { return listed < 0 ? listed + given.pages : listed; }
@@ -66,5 +74,5 @@ DEVICE Span span_of(const Arguments& given, int request) {
     const int first_page = clamped(__ldg(given.kv_indptr + request), 0, given.listed);
     int keys = (clamped(__ldg(given.kv_indptr + request + 1), first_page, given.listed) - first_page) * PAGE;
     if (given.last_page_len) keys = max(keys - PAGE + clamped(__ldg(given.last_page_len + request), 0, PAGE), 0);
-    return {start, max(start, end - keys), end, first_page, keys};
+    return {start, CAUSAL || !keys ? max(start, end - keys) : start, end, first_page, keys};
 }

@@ -52,7 +52,7 @@ struct Block {
 
     DEVICE void find_queries() {
         const int end = min(first_last + OWNERS, given.listed * PAGE);
-        const Integer listed = threadIdx.x < end ? __ldg(given.kv_indices + threadIdx.x / PAGE) : 0;
+        const Integer listed = threadIdx.x < end ? listed_page(given, threadIdx.x / PAGE) : 0;
         if (threadIdx.x < OWNERS) shared().owners[threadIdx.x] = {-1, MOST_KEYS};
         __syncthreads();
         _Pragma("unroll 1") for (int request = threadIdx.x; request < given.requests; request += THREADS) {

@@ -2,7 +2,7 @@
 // have 64 rows each, and weigh one block's scores while the tensor cores add the values of the block before.
 #include "paged_warpgroups.cuh"
 
-constexpr int ROOM = SIZE <= 64 ? 64 : 128, ROOM_UNITS = ROOM / 8;
+constexpr int ROOM = SIZE <= 64 ? 64 : 128, ROOM_UNITS = ROOM / 8, SLICES = (SIZE + 15) / 16;
 constexpr int SLOT = ROOM / 64 * PANEL, SLOTS = 6;
 constexpr int STAGING = SLOTS * SLOT, BARRIERS = STAGING + SLOT, TILES = BARRIERS + 16 * SLOTS;
 static_assert(TILES + sizeof(Tile) * SLOTS <= NUMBERS);
@@ -74,7 +74,7 @@ DEVICE void produce(const Arguments& given) {
 }
 
 struct Consumer : Rows {
-    Pair queries[ROOM / 16][4];
+    Pair queries[SLICES][4];
     float sums[ROOM / 2];
     Ring ring;
 
@@ -82,9 +82,9 @@ struct Consumer : Rows {
         const Ring slot = ring.take();
         await(slot.full(), slot.parity);
         tile = slot.tile(), softmax = {};
-        UNROLL for (int slice = 0; slice < ROOM / 16; ++slice)
+        UNROLL for (int slice = 0; slice < SLICES; ++slice)
             load_blocks(queries[slice], unit_of(slot.rows(), warp * 16 + lane % 16, 2 * slice + lane / 16));
-        if (given.scale < 0) UNROLL for (int i = 0; i < ROOM / 4; ++i) queries[i / 4][i % 4] ^= 0x80008000;
+        if (given.scale < 0) UNROLL for (int i = 0; i < 4 * SLICES; ++i) queries[i / 4][i % 4] ^= 0x80008000;
         __syncwarp();
         slot.release();
         return __any_sync(WARP, tile.keys > 0);

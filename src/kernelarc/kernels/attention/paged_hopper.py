@@ -41,6 +41,7 @@ class Form(NamedTuple):
     page: int
     rotary: int = 0
     splits: bool = False
+    is_causal: bool = True
 
     @property
     def rows(self) -> int:
@@ -68,6 +69,7 @@ def kernel(file: str, form: Form) -> Kernel:
         PAGE=form.page,
         ROTARY=form.rotary,
         ROWS=form.rows,
+        CAUSAL=form.is_causal,
         SPLITS=form.splits,
         SHARED_BYTES=form.shared_bytes(file),
     )
@@ -84,7 +86,7 @@ def _few_blocks(call: Call) -> int:
 
 
 def has_few_keys(call: Call) -> bool:
-    return not call.rotary and call.keys <= _FEW_KEYS and _few_blocks(call) <= _FEW_BLOCKS
+    return call.is_causal and not call.rotary and call.keys <= _FEW_KEYS and _few_blocks(call) <= _FEW_BLOCKS
 
 
 def may_split(call: Call) -> bool:
@@ -101,7 +103,8 @@ def _strided(tensor: Tensor | None) -> list[int]:
 def _prepare(call: Call, splits: bool) -> tuple[Form, list[Tensor | None]]:
     integer, integers = call.integers()
     _, page, kv_heads, size = call.k.shape
-    return Form(call.q.dtype, integer, size, kv_heads, call.group, page, call.rotary_size, splits), integers
+    form = Form(call.q.dtype, integer, size, kv_heads, call.group, page, call.rotary_size, splits, call.is_causal)
+    return form, integers
 
 
 def _packed(call: Call, tensors: list[Tensor | None], *numbers: int) -> bytes:
@@ -122,6 +125,11 @@ def _packed(call: Call, tensors: list[Tensor | None], *numbers: int) -> bytes:
         call.scale * math.log2(math.e),
         math.log(2) if call.natural_log else 1,
     )
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor]:
+    """For a call that it `covers`, with at least one query."""
+    return attend_to_few(call) if has_few_keys(call) else attend_in_tiles(call)
 
 
 def attend_to_few(call: Call) -> tuple[Tensor, Tensor]:

@@ -20,10 +20,11 @@ class Call(NamedTuple):
     rotary: tuple[Tensor, Tensor] | None  # of the queries, and of the keys
     qo_indptr: Tensor | None
     kv_indptr: Tensor
-    kv_indices: Tensor
+    kv_indices: Tensor | None  # None lists the pages in order, for the kernels of paged_hopper.py
     last_page_len: Tensor | None
     scale: float | Tensor
     natural_log: bool
+    is_causal: bool = True  # only tiles on Hopper can do without
 
     @property
     def requests(self) -> int:
@@ -31,7 +32,8 @@ class Call(NamedTuple):
 
     @property
     def listed(self) -> int:
-        return self.kv_indices.shape[0] if self.k.shape[0] else 0
+        pages = self.k.shape[0]
+        return self.kv_indices.shape[0] if pages and self.kv_indices is not None else pages
 
     @property
     def keys(self) -> int:

@@ -11,7 +11,8 @@ constexpr int AT_ONCE = 8;  // parts
 DEVICE void merge_row(const Arguments& given, int query, int head, int first, int stride, int count) {
     const int lane = threadIdx.x % 32;
     float peak = LOWEST, total = 0;
-    for (int part = lane; part < count; part += 32) peak = fmaxf(peak, __ldcg(given.partial_lse + first + part * stride));
+    for (int part = lane; part < count; part += 32)
+        peak = fmaxf(peak, __ldcg(given.partial_lse + first + part * stride));
     UNROLL for (int other = 1; other < 32; other *= 2) peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, other));
     const size_t place = size_t(query) * HEADS + head;
     _Pragma("unroll 1") for (int first_unit = 0; first_unit < UNITS; first_unit += LANES) {

@@ -23,8 +23,8 @@ DEVICE void attend_alone(const Arguments& given, int query, int head) {
     }
     const uint4* q = given.q.start + given.q.of_query(query, head);
     float peak = LOWEST, total = 0, sums[COLUMNS_A_LANE] = {};
-    _Pragma("unroll 1") for (int key = 0; key <= span.keys - span.end + query; ++key) {
-        const Integer listed = given.kv_indices[span.first_page + key / PAGE];
+    _Pragma("unroll 1") for (int key = 0; key < span.keys - span.hidden_from(query); ++key) {
+        const Integer listed = listed_page(given, span.first_page + key / PAGE);
         const uint4* k = given.k.start + given.k.of_key(page_at(given, listed), key, head / GROUP);
         const uint4* v = given.v.start + given.v.of_key(page_at(given, listed), key, head / GROUP);
         float score = is_page(given, listed) ? 0 : NOT_A_NUMBER;

@@ -17,6 +17,7 @@ struct Tile {
 
     DEVICE int query(int row) const { return first + unsigned(first_row + row) / GROUP; }
     DEVICE int head(int row) const { return kv_head * GROUP + unsigned(first_row + row) % GROUP; }
+    DEVICE int last_seen(int row) const { return CAUSAL ? query(row) + lag : keys - 1; }
     DEVICE bool is_partial() const { return SPLITS && slot >= 0; }
     DEVICE int place(int row) const { return is_partial() ? slot * ROWS + row : query(row) * HEADS + head(row); }
     DEVICE float& lse(const Arguments& given, int row) const {
@@ -35,7 +36,7 @@ struct Part {
 
     // The listed page of one of its keys.
     DEVICE Integer listed(const Arguments& given, int key) const {
-        return key < tile.keys ? __ldg(given.kv_indices + first_page + (first_key + key) / PAGE) : 0;
+        return key < tile.keys ? listed_page(given, first_page + (first_key + key) / PAGE) : 0;
     }
 };
 static_assert(sizeof(Part) == 48);
@@ -47,7 +48,7 @@ DEVICE int share_of_keys(const Arguments& given) {
     float work = 0;
     for (int request = threadIdx.x % 32; request < given.requests; request += 32) {
         const Span span = span_of(given, request);
-        work += float(tiles_of(span)) * (span.keys - (span.end - span.first) / 2);
+        work += float(tiles_of(span)) * (span.keys - span.hidden_from(span.first) / 2);
     }
     UNROLL for (int other = 1; other < 32; other *= 2) work += __shfl_xor_sync(WARP, work, other);
     // It is rounded up generously, since the slots have room for only that many shares.
@@ -63,7 +64,7 @@ struct Walk {
     Span own;
 
     DEVICE int parts_of(const Span& span) const {
-        return SPLITS ? max(unsigned(span.keys - (span.end - span.first)) / share, 1u) : 1;
+        return SPLITS ? max(unsigned(span.keys - span.hidden_from(span.first)) / share, 1u) : 1;
     }
 
     DEVICE Part find(int number) {
@@ -86,7 +87,7 @@ struct Walk {
         const unsigned remaining = owners(until - 1 - item), tiles = tiles_of(span), count = parts_of(span);
         const unsigned index = SPLITS ? remaining / tiles : 0;
         const int first_row = (remaining - index * tiles) * ROWS, lag = span.keys - span.end;
-        const int seen = min(lag + span.first + (first_row + ROWS - 1) / GROUP + 1, span.keys);
+        const int seen = span.keys - max(span.hidden_from(span.first + (first_row + ROWS - 1) / GROUP), 0);
         const unsigned blocks = (seen + ROWS - 1) / ROWS;
         const int first_key = blocks * index / count * ROWS;
         const int keys = (index + 1 < count ? blocks * (index + 1) / count * ROWS : seen) - first_key;

@@ -82,8 +82,8 @@ struct Rows {
     Softmax softmax;
 
     DEVICE void weigh(int first_key) {
-        if (first_key + ROWS - 1 > tile.query(warp * 16) + tile.lag) UNROLL for (int row = 0; row < 2; ++row) {
-            const int last_seen = tile.query(own_row + 8 * row) + tile.lag - first_key - lane % 4 * 2;
+        if (first_key + ROWS - 1 > tile.last_seen(warp * 16)) UNROLL for (int row = 0; row < 2; ++row) {
+            const int last_seen = tile.last_seen(own_row + 8 * row) - first_key - lane % 4 * 2;
             UNROLL for (int i = 0; i < ROWS / 4; ++i)
                 if (i / 2 * 8 + i % 2 > last_seen) scores[i / 2 * 4 + 2 * row + i % 2] = MINUS_INFINITY;
         }
