@@ -16,13 +16,15 @@ from tests.support.helpers import spilled_bytes
 SMALL = paged.Config(16, 16, 2)
 WIDE = paged.Config(16, 64, 2)
 HOPPER = paged.Config(16, 16, 2, hopper=True)
-ON_HOPPER = ("tiles", "split tiles", "few keys", "decoding")
+FEW = {"few keys": paged_hopper.ALONE, "paired warps": paged_hopper.IN_PAIRS, "staged keys": paged_hopper.STAGED}
+ON_HOPPER = ("tiles", "split tiles", *FEW, "decoding")
 
 
 @pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_HOPPER)])
 def each(request, monkeypatch):
     """The configuration of each kernel, whatever the count of keys, as far as the kernel has room for them."""
-    monkeypatch.setattr(paged_hopper, "has_few_keys", lambda call: request.param == "few keys" and call.keys <= 256)
+    monkeypatch.setattr(paged_hopper, "has_few_keys", lambda call: request.param in FEW and call.keys <= 256)
+    monkeypatch.setattr(paged_hopper, "few_kernel_for", lambda _: FEW[request.param])
     monkeypatch.setattr(paged_hopper, "may_split", lambda _: request.param == "split tiles")
     monkeypatch.setattr(decoding_paged, "has_few_queries", lambda _: request.param == "decoding")
     return SMALL if request.param == "triton" else HOPPER
@@ -255,26 +257,32 @@ def test_tiles_need_neither_a_mask_nor_a_list_of_pages(requests, device):
 @pytest.mark.parametrize(
     ("requests", "options"),
     [
-        ([(3, 2), (0, 3), (2, 0), (6, 37), (2, 2)], {"heads": (9, 1), "size": 40, "page": 3}),
+        ([(3, 2), (0, 3), (2, 0), (6, 37), (20, 50)], {"heads": (9, 1), "size": 40, "page": 3}),
         pytest.param([(250, 250)], {"heads": (32, 4), "size": 128}, marks=pytest.mark.gpu),
         pytest.param([(300, 1)] * 9 + [(900, 140)], {"heads": (32, 8), "size": 128}, marks=pytest.mark.gpu),
         pytest.param([(3, 256)], {"page": 16, "size": 64, "dtype": torch.float16}, marks=pytest.mark.gpu),
     ],
 )
-def test_few_keys_may_fall_to_the_requests_in_any_way(requests, options, monkeypatch):
+def test_staged_keys_may_fall_to_the_requests_in_any_way(requests, options, monkeypatch):
     card = gpu_or_emulator(monkeypatch)
     inputs, last = batch(card, requests, **options)
-    with mock.patch.object(paged_hopper, "attend_to_few", wraps=paged_hopper.attend_to_few) as few:
-        assert_right(paged.attention(*inputs, -0.2, last), inputs, -0.2, last)
-    assert few.called
+    monkeypatch.setattr(paged_hopper, "has_few_keys", lambda _: True)
+    monkeypatch.setattr(paged_hopper, "few_kernel_for", lambda _: paged_hopper.STAGED)
+    assert_right(paged.attention(*inputs, -0.2, last), inputs, -0.2, last)
+
+
+USUAL = paged_hopper.Form(torch.bfloat16, torch.int32, 128, 4, 8, 1)
+AWKWARD = paged_hopper.Form(torch.float16, torch.int64, 40, 1, 9, 16, splits=True)
 
 
 @pytest.mark.parametrize(
-    ("file", "splits", "allowed"),
-    [("paged_few.cu", False, 0), ("paged_hopper.cu", False, 16), ("paged_hopper.cu", True, 160)],
+    ("file", "form", "owners"),
+    [
+        *((few.file, USUAL, few.owners) for few in FEW.values()),
+        ("paged_few.cu", AWKWARD, 2),
+        ("paged_hopper.cu", USUAL, 0),
+        ("paged_hopper.cu", AWKWARD._replace(is_causal=False, is_listed=False), 0),
+    ],
 )
-def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(file, splits, allowed):
-    """Only the warpgroup that gathers spills."""
-    usual = paged_hopper.Form(torch.bfloat16, torch.int32, 128, 4, 8, 1, splits=splits)
-    awkward = paged_hopper.Form(torch.float16, torch.int64, 40, 1, 9, 16, splits=splits)
-    assert spilled_bytes(paged_hopper.kernel(file, awkward if splits else usual)) <= allowed
+def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(file, form, owners):
+    assert spilled_bytes(paged_hopper.kernel(file, form, owners)) <= 16

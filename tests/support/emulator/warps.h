@@ -48,6 +48,7 @@ T __ldg(const T* place) {
 }
 
 inline void store_global(void* place, uint4 unit) { *static_cast<uint4*>(place) = unit; }
+inline void prefetch(const void*) {}
 inline void __nanosleep(int) {}
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned by) {
     return ((unsigned long long)high << 32 | low) << min(by, 32u) >> 32;
@@ -109,7 +110,9 @@ struct Copy {
 };
 inline std::map<emulator::Fiber*, std::deque<Copy>> copies;
 
-inline void copy_unit(Address to, const void* from, bool exists) {
+inline int cache_policy(bool) { return 0; }
+
+inline void copy_unit(Address to, const void* from, bool exists, int policy = 0) {
     assert(to % 16 == 0 && to < SHARED_BYTES && size_t(from) % 16 == 0);
     copies[emulator::current].push_back({shared_memory() + to, exists ? *static_cast<const uint4*>(from) : uint4{}});
     std::memset(shared_memory() + to, 0xff, 16);

@@ -21,10 +21,10 @@ HEADS_FORMAT = "P2q"
 NEW_HEADS_FORMAT = 5 * HEADS_FORMAT + "2Pf"
 RESULTS_FORMAT = "5P2f"
 _LARGEST_CLUSTER = 8  # a larger one waits long for room beside other kernels
-_MERGE_THREADS = 128
 _MERGED_AT_ONCE = 8  # slots, by one thread
 _MOST_SHARERS = 16
-_RESIDENT_THREADS = 1 << 17
+_PARTIAL_BYTES = 32
+_RESIDENT_THREADS = 1 << 16
 
 
 class Heads(NamedTuple):
@@ -110,10 +110,16 @@ def start(kernel: Kernel, device: int, blocks: int, threads: int, shared: int, p
         kernel.launch_struct(device, blocks, threads, shared, packed)
 
 
+def _merge_threads(sharers: int) -> int:
+    return max(128, 32 * sharers)
+
+
 @functools.cache
 def merge_kernel(heads: Heads, sharers: int = 1) -> Kernel:
+    threads = _merge_threads(sharers)
+    macros = {**heads.macros(), "SHARERS": sharers, "THREADS": threads, "SHARED_BYTES": _PARTIAL_BYTES * threads}
     path = Path(__file__).with_name("decoding_merge.cu")
-    return Kernel(path, "merge_parts", "-default-device", **heads.macros(), SHARERS=sharers)
+    return Kernel(path, "merge_parts", "-default-device", **macros)
 
 
 class Results:
@@ -133,16 +139,17 @@ class Results:
         self.fields = [out.data_ptr(), address(lse), *partial, hidden_row, lse_factor]
 
     def merge(self, most_parts: int = 1) -> None:
-        """Several lanes share the slots of a row that may have many, while the card holds all their threads at once."""
+        """Several warps share the slots of a row that may have many, while the card holds all their threads at once."""
         if not self._partial:
             return
         _, size, kv_heads, group = self._heads
         items = kv_heads * group * size // 4
+        most_sharers = min(_MOST_SHARERS, _RESIDENT_THREADS // (self._rows * items))
         sharers = 1
-        while _MERGED_AT_ONCE * sharers < most_parts and sharers < _MOST_SHARERS:
-            if self._rows * items * 4 * sharers > _RESIDENT_THREADS:
-                break
+        while _MERGED_AT_ONCE * sharers < most_parts and 4 * sharers <= most_sharers:
             sharers *= 4
-        blocks = self._rows * -(-items * sharers // _MERGE_THREADS)
+        threads = _merge_threads(sharers)
+        shared = _PARTIAL_BYTES * threads if sharers > 1 else 0
+        blocks = self._rows * -(-items * sharers // threads)
         fields = struct.pack(RESULTS_FORMAT, *self.fields)
-        merge_kernel(self._heads, sharers)(blocks, _MERGE_THREADS, fields, early=True)
+        merge_kernel(self._heads, sharers)(blocks, threads, fields, shared=shared, early=True)

@@ -19,6 +19,7 @@ _BATCH = struct.Struct(launch.NEW_HEADS_FORMAT + 2 * "P3I" + launch.RESULTS_FORM
 _LARGEST_STRIDE = launch.UNIT << 32
 _BLOCKS_A_MULTIPROCESSOR = 2
 _FEW_TEAMS = 128
+_LIGHT_KEYS = 1 << 17  # that all blocks read
 _SMALL_BYTES = 128 << 10  # that a block reads sooner than a second kernel could merge its parts
 
 
@@ -39,7 +40,8 @@ def has_few_queries(call: Call) -> bool:
     """Each query reads its keys anew, which beats a tile of queries only where tiles would leave the card idle."""
     queries = call.q.shape[0]
     teams = queries * call.k.shape[2] * -(-call.group // launch.HELD_HEADS)
-    return queries <= call.requests or teams <= _FEW_TEAMS
+    is_light = Division.keys_read(call) * call.k.shape[2] <= _LIGHT_KEYS
+    return queries <= call.requests or (teams <= _FEW_TEAMS and is_light)
 
 
 def usual_split(heads: Heads, queries: int, keys: int, blocks: int) -> tuple[Tiling, int]:

@@ -50,6 +50,8 @@ struct Warp {
     const int begin, end;  // of the block's keys
     const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
     const float scale = batch.requests.scale();
+    // Keys that no other block reads should not push the partial sums out of L2.
+    const unsigned long long policy = cache_policy(TEAMS == 1 && batch.requests.queries <= batch.requests.count);
     bool lacks_a_page = false;
     // A thread has the heads lane / 4 and 8 further, and two of each eight keys or columns.
     unsigned queries[SLICES + 1][4];
@@ -69,7 +71,7 @@ struct Warp {
             UNROLL for (int row = 0; row < ROWS; row += 32 / units) {
                 const unsigned offset = __shfl_sync(WARP, own_offset, row + lane / units);
                 const bool exists = row + lane / units < count && (!is_rotary || unit < ROTARY / 8);
-                copy_unit(first + row * sizeof(Row), start + offset, exists);
+                copy_unit(first + row * sizeof(Row), start + offset, exists, policy);
             }
         }
     }
@@ -166,6 +168,10 @@ struct Warp {
         UNROLL for (int slice = 0; slice <= SLICES; ++slice)
             load_blocks(queries[slice], down_first(shared().queries[warp]) + 32 * slice);
         __syncthreads();  // the scores take their place
+        // Or each tile would wait for its page numbers as long as for its keys.
+        const long long bytes = ((end - 1) / PAGE - begin / PAGE) * sizeof(Integer);
+        for (long long byte = 128 * threadIdx.x; byte < bytes; byte += 128 * 32 * WARPS)
+            prefetch(reinterpret_cast<const char*>(listed + begin / PAGE) + byte);
         Integer coming = pages[STAGES];
         _Pragma("unroll 1") for (int key = begin, step = 0; key < end; key += KEYS, ++step) {
             const Integer page = coming;

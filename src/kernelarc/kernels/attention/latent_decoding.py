@@ -20,7 +20,7 @@ _SIZES = (128, 256, 512)
 _LARGEST_ROTARY = 64
 _WARPS = 4
 _HELD_HEADS = 16
-_MOST_TEAMS = 2  # each reads the keys anew
+_LIGHT_KEYS = 1 << 15  # that all blocks read
 _BLOCKS_A_MULTIPROCESSOR = 2
 _LEAST_SHARE = 64  # keys. A part's sums are as large as 28 of them
 
@@ -65,18 +65,18 @@ def _teams(call: Call) -> int:
 def has_few_queries(call: Call) -> bool:
     """Each query reads its keys anew for each 16 heads, which beats tiles where those would be mostly empty."""
     queries = call.q.shape[0]
-    is_short = call.keys <= 256 and queries * _teams(call) <= 256
-    return is_short or queries * _teams(call) <= _MOST_TEAMS * call.requests
+    is_light = Division.keys_read(call) * _teams(call) <= _LIGHT_KEYS and call.keys >= 4 * queries
+    return is_light or queries * _teams(call) <= call.requests
 
 
 def usual_share(queries: int, keys: int, teams: int, blocks: int) -> int:
     """Returns the keys of a part. With zero, no request is divided among blocks."""
-    if keys <= 2 * _LEAST_SHARE:  # one block reads them sooner than a second kernel could merge its parts
+    if keys <= _LEAST_SHARE:  # one block reads them sooner than a second kernel could merge its parts
         return 0
     slots = max(_BLOCKS_A_MULTIPROCESSOR * blocks // teams, 1)
     if 2 * queries <= slots:  # each request adds a slot, and a second wave of a few blocks would run alone
         slots -= queries
-    return max(keys // slots + 1, _LEAST_SHARE)
+    return max(keys // slots + 1, _LEAST_SHARE if keys > 8 * _LEAST_SHARE else _LEAST_SHARE // 2)
 
 
 def attend(call: Call, tiling: Tiling = Tiling(), share: int | None = None) -> tuple[Tensor, Tensor]:  # noqa: B008

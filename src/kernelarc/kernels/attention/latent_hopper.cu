@@ -77,7 +77,7 @@ DEVICE void produce(const Arguments& given) {
             return await_copies();
         }
         Integer page = part.listed(given, own_row);
-        queue.ask(given);
+        queue.ask_ahead(given);
         _Pragma("unroll 1") for (int key = own_row; key - own_row < tile.keys; key += ROWS, ++blocks) {
             const unsigned known = page_at(given, page);
             const int place = part.first_key + key;

@@ -5,6 +5,7 @@
 //   ROTARY   the further columns that queries and keys have in latent attention, or zero
 //   ROWS     of a tile, and also the keys of a block
 //   CAUSAL   whether a query sees only keys up to its own. Without it, which needs tiles, it sees all its request's
+//   LISTED   whether there is a list of pages. Without it they are in order
 //   SPLITS   whether a tile's keys may be divided among blocks
 #pragma once
 #include "../cuda/warps.cuh"
@@ -37,7 +38,7 @@ struct Arguments {
     uint4* partial_out;  // [slots, ROWS, UNITS]
     float* partial_lse;  // [slots, ROWS], in base 2
     int requests, queries, listed, pages;
-    int slots, shares;  // a part is at least one of that many equal shares of the batch's work
+    int slots;
     int cleared, first_wave;  // for paged_few.cu: the queries of a block that clears, and the blocks that start at once
     float scale, lse_factor;
 };
@@ -51,9 +52,8 @@ struct Span {
 
 DEVICE int clamped(Integer value, int low, int high) { return min(max(value, Integer(low)), Integer(high)); }
 
-// Without a list, the pages are in order.
 DEVICE Integer listed_page(const Arguments& given, int index) {
-    return given.kv_indices ? __ldg(given.kv_indices + index) : index;
+    return LISTED ? __ldg(given.kv_indices + index) : index;
 }
 
 // As in PyTorch, a negative page number counts from the end. Page 0 is read in place of one that does not exist.

@@ -1,237 +1,146 @@
 // Paged attention for a batch with few keys, whose time goes to clearing the other queries and to waiting for memory.
 //
-// A listed key is the last that at most one query sees. So a block is given four keys, and eight heads: it reads all
-// pages together with the offsets, and then its queries together with all their keys and values. That makes two waits,
-// however the keys fall to the requests. The warps divide the keys to score them, the rows to weigh them, and the
-// columns to sum them, so that nothing is read twice or merged.
-#include "paged_batch.cuh"
+// A listed key is the last that at most one query sees. So a warp is given a key, and eight heads: it reads its pages
+// together with the offsets, and then the query together with the keys and values. That makes two waits in all.
+// Each further chunk of keys adds a wait, so where requests are long, two warps (SHARERS) divide a query's chunks.
+#include "paged_owners.cuh"
 
-constexpr int WARPS = 8, THREADS = 32 * WARPS;
-constexpr int MOST_KEYS = THREADS, CHUNK = 16, TURNS = MOST_KEYS / CHUNK / WARPS;
-constexpr int OWNERS = 4, OCTETS = (GROUP + 7) / 8, HELD = 8 * OWNERS;  // a block's queries, and its rows
-constexpr int LOADS = (UNITS + 3) / 4;  // of one row, by each of the four threads that share it
-constexpr int LANES = 16;  // that copy one row
-static_assert(UNITS <= LANES && THREADS == 8 * HELD);
+constexpr int CHUNK = 16, WARPS = 4, THREADS = 32 * WARPS, SHARERS = WARPS / OWNERS;
+constexpr int K_LOADS = (UNITS + 3) / 4, V_LOADS = (UNITS + 7) / 8;  // of one row, by each thread that shares it
 
-// An odd count of units keeps the rows on different banks.
-using Row = uint4[LANES + 1];
-
-struct Owner {
-    int query, first_key;  // -1, and after all keys, if the block's key is no query's last
-};
-
-struct Shared {
-    Row values[MOST_KEYS], queries[HELD];
-    float4 scores[HELD][MOST_KEYS / 4 + 1];  // and then, in half the room, their weights
-    int pages[MOST_KEYS];  // -1 for one that does not exist
-    float shares[HELD];
-    Owner owners[OWNERS];
-    unsigned attending[WARPS];
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_bytes); }
-DEVICE Address address_of(const void* place) { return Address(__cvta_generic_to_shared(place)); }
-
-// Keys are counted from the first that any of the block's queries sees.
-struct Block {
-    const Arguments& given;
-    const int first_last, kv_head, octet;
-    const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), quad = lane / 4, member = lane % 4;
-    int first_key = MOST_KEYS, keys;
-
-    DEVICE int head(int row) const { return kv_head * GROUP + octet * 8 + row % 8; }
-    DEVICE int query(int row) const { return octet * 8 + row % 8 < GROUP ? shared().owners[row / 8].query : -1; }
-    DEVICE int page(int key) const { return shared().pages[first_key + key]; }
-    DEVICE int first_seen(int owner) const { return shared().owners[owner].first_key - first_key; }
-    DEVICE int last_seen(int owner) const { return first_last + owner - first_key; }
-
-    DEVICE const uint4* row_of(const Strided& cache, int key) const {
-        return cache.start + cache.of_key(max(page(key), 0), first_key + key, kv_head);
-    }
-
-    DEVICE void find_queries() {
-        const int end = min(first_last + OWNERS, given.listed * PAGE);
-        const Integer listed = threadIdx.x < end ? listed_page(given, threadIdx.x / PAGE) : 0;
-        if (threadIdx.x < OWNERS) shared().owners[threadIdx.x] = {-1, MOST_KEYS};
-        __syncthreads();
-        _Pragma("unroll 1") for (int request = threadIdx.x; request < given.requests; request += THREADS) {
-            const Span span = span_of(given, request);
-            UNROLL for (int owner = 0; owner < OWNERS; ++owner) {
-                const int query = span.end + first_last + owner - span.first_page * PAGE - span.keys;
-                if (span.first <= query && query < span.end) shared().owners[owner] = {query, span.first_page * PAGE};
-            }
-        }
-        shared().pages[threadIdx.x] = is_page(given, listed) ? counted(given, listed) : -1;
-        __syncthreads();
-        UNROLL for (const Owner& owner : shared().owners) first_key = min(first_key, owner.first_key);
-        keys = end - first_key;
-    }
-
-    DEVICE void request_queries_and_values() const {
-        const int unit = threadIdx.x % LANES;
-        UNROLL for (int turn = 0; turn < HELD * LANES / THREADS; ++turn) {
-            const int row = (turn * THREADS + threadIdx.x) / LANES;
-            const uint4* source = given.q.start + given.q.of_query(query(row), head(row)) + unit;
-            copy_unit(address_of(&shared().queries[row][unit]), source, query(row) >= 0 && unit < UNITS);
-        }
-        commit_copies();
-        _Pragma("unroll 2") for (int key = threadIdx.x / LANES; key < keys; key += THREADS / LANES)
-            copy_unit(address_of(&shared().values[key][unit]), row_of(given.v, key) + unit, unit < UNITS);
-        commit_copies();
-    }
-
-    // The keys go straight to registers. A product's terms may come in any order, if both operands have the same.
-    DEVICE void score() const {
-        uint4 k[TURNS][2][LOADS];
-        UNROLL for (int turn = 0; turn < TURNS; ++turn) UNROLL for (int half = 0; half < 2; ++half) {
-            const int key = (turn * WARPS + warp) * CHUNK + 8 * half + quad;
-            const uint4* row = row_of(given.k, min(key, keys - 1)) + member;
-            UNROLL for (int i = 0; i < LOADS; ++i)
-                k[turn][half][i] = key < keys && member + 4 * i < UNITS ? __ldg(row + 4 * i) : uint4{};
-        }
-        request_queries_and_values();
-        await_copy_groups<1>();
-        __syncthreads();
-        UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-            const int first = (turn * WARPS + warp) * CHUNK;
-            if (first >= keys) break;
-            float products[OWNERS][4] = {};
-            UNROLL for (int i = 0; i < LOADS; ++i) UNROLL for (int owner = 0; owner < OWNERS; ++owner) {
-                const uint4 upper = k[turn][0][i], lower = k[turn][1][i];
-                const uint4 q = shared().queries[8 * owner + quad][member + 4 * i];
-                add_product(products[owner], {upper.x, lower.x, upper.y, lower.y}, {q.x, q.y});
-                add_product(products[owner], {upper.z, lower.z, upper.w, lower.w}, {q.z, q.w});
-            }
-            UNROLL for (int half = 0; half < 2; ++half) {
-                const int key = first + 8 * half + quad;
-                const float scale = page(min(key, keys - 1)) < 0 ? NOT_A_NUMBER : given.scale;
-                UNROLL for (int i = 0; i < 2 * OWNERS; ++i) {
-                    float* row = reinterpret_cast<float*>(shared().scores[i / 2 * 8 + 2 * member + i % 2]);
-                    row[key] = products[i / 2][2 * half + i % 2] * scale;
-                }
-            }
-        }
-    }
-
-    // Eight lanes share a row.
-    DEVICE void weigh() const {
-        const int row = threadIdx.x / 8, sharer = lane % 8;
-        const int first = first_seen(row / 8) - 4 * sharer, last = last_seen(row / 8) - 4 * sharer;
-        alignas(16) float scores[MOST_KEYS / 32][4];
-        float peak = LOWEST, total = 0;
-        UNROLL for (int turn = 0; turn < MOST_KEYS / 32; ++turn) {
-            if (32 * turn >= keys) break;
-            *reinterpret_cast<float4*>(scores[turn]) = shared().scores[row][8 * turn + sharer];
-            UNROLL for (int i = 0; i < 4; ++i) {
-                if (32 * turn + i < first || 32 * turn + i > last) scores[turn][i] = MINUS_INFINITY;
-                peak = fmaxf(peak, scores[turn][i]);
-            }
-        }
-        peak = largest_in_quad(fmaxf(peak, __shfl_xor_sync(WARP, peak, 4)));
-        __syncwarp();
-        UNROLL for (int turn = 0; turn < MOST_KEYS / 32; ++turn) {
-            if (32 * turn >= keys) break;
-            float (&weights)[4] = scores[turn];
-            UNROLL for (float& weight : weights) {
-                weight = power_of_two(weight - peak);
-                total += weight;
-            }
-            const uint2 pairs = {rounded(weights[0], weights[1]), rounded(weights[2], weights[3])};
-            reinterpret_cast<uint2*>(shared().scores[row])[8 * turn + sharer] = pairs;
-        }
-        total = sum_in_quad(total + __shfl_xor_sync(WARP, total, 4));
-        if (sharer != 0) return;
-        shared().shares[row] = __fdividef(1, total);
-        if (query(row) >= 0) given.lse[query(row) * HEADS + head(row)] = (peak + __log2f(total)) * given.lse_factor;
-    }
-
-    // A warp has 16 columns. They are a product's rows, and each query's heads are its columns.
-    DEVICE void add_values(float (&sums)[OWNERS][4]) const {
-        const int named_row = lane / 16 * 8 + lane % 8, named_unit = lane / 8 % 2;
-        int firsts[OWNERS], common_first = 0;
-        UNROLL for (int owner = 0; owner < OWNERS; ++owner) {
-            firsts[owner] = first_seen(owner);
-            if (shared().owners[owner].query >= 0) common_first = max(common_first, firsts[owner]);
-        }
-        _Pragma("unroll 1") for (int first = 0; first < keys; first += CHUNK) {
-            unsigned values[4], weights[OWNERS / 2][4];
-            load_blocks<true>(values, address_of(&shared().values[first + named_row][2 * warp + named_unit]));
-            UNROLL for (int two = 0; two < OWNERS / 2; ++two)
-                load_blocks(weights[two], address_of(&shared().scores[16 * two + named_row][first / 8 + named_unit]));
-            const bool is_edge = first < common_first || first + CHUNK - 1 > last_seen(0);
-            const auto add = [&](int owner, unsigned low, unsigned high) {
-                const unsigned* heads = weights[owner / 2] + owner % 2 * 2;
-                const uint4 seen = {values[0] & low, values[1] & low, values[2] & high, values[3] & high};
-                add_product(sums[owner], seen, {heads[0], heads[1]});
-            };
-            // A weight of zero would not hide a NaN, so a query gets zeros for the values that it does not see.
-            const auto mask = [&](int owner, int key) {
-                const auto is_seen = [&](int one) { return firsts[owner] <= one && one <= last_seen(owner); };
-                return (is_seen(key) ? 0xffffu : 0) | (is_seen(key + 1) ? 0xffff0000u : 0);
-            };
-            if (is_edge) UNROLL for (int owner = 0; owner < OWNERS; ++owner)
-                add(owner, mask(owner, first + 2 * member), mask(owner, first + 8 + 2 * member));
-            else UNROLL for (int owner = 0; owner < OWNERS; ++owner) add(owner, -1, -1);
-        }
-    }
-
-    // Lanes with neighbouring columns trade a head, so that each writes pairs.
-    DEVICE void store(const float (&sums)[OWNERS][4]) const {
-        const int odd = quad % 2;
-        UNROLL for (int owner = 0; owner < OWNERS; ++owner) UNROLL for (int half = 0; half < 2; ++half) {
-            const int row = 8 * owner + 2 * member + odd, unit = 2 * warp + half;
-            const float* two = sums[owner] + 2 * half;
-            const float own = odd ? two[1] : two[0], other = __shfl_xor_sync(WARP, odd ? two[0] : two[1], 4);
-            const float share = shared().shares[row];
-            Pair* pairs = reinterpret_cast<Pair*>(given.out + size_t(query(row) * HEADS + head(row)) * UNITS + unit);
-            if (query(row) >= 0 && unit < UNITS)
-                pairs[quad / 2] = rounded((odd ? other : own) * share, (odd ? own : other) * share);
-        }
-    }
-
-    DEVICE void attend() {
-        find_queries();
-        if (keys <= 0) return;
-        score();
-        __syncthreads();
-        weigh();
-        await_copy_groups<0>();
-        __syncthreads();
-        float sums[OWNERS][4] = {};
-        add_values(sums);
-        store(sums);
-    }
-};
-
-// Those of up to 32 queries that see no key.
-DEVICE void clear(const Arguments& given, int from, int count) {
-    unsigned* found = shared().attending;
-    const auto before = [&](int query) { return __funnelshift_lc(-1, 0, max(query - from, 0)); };  // a bit for each
-    unsigned attending = 0;
-    _Pragma("unroll 1") for (int request = threadIdx.x; request < given.requests; request += THREADS) {
-        const Span span = span_of(given, request);
-        attending |= before(span.end) & ~before(span.first);
-    }
-    attending = __reduce_or_sync(WARP, attending);
-    if (threadIdx.x % 32 == 0) found[threadIdx.x / 32] = attending;
-    __syncthreads();
-    // The zeros would crowd out the other blocks' reads, so the first wave of them holds back.
-    if (blockIdx.x < given.first_wave) __nanosleep(1000);
-    UNROLL for (int warp = 0; warp < WARPS; ++warp) attending |= found[warp];
-    for (unsigned empty = before(from + count) & ~attending; empty; empty &= empty - 1) {
-        const size_t place = size_t(from + __ffs(empty) - 1) * HEADS;
-        UNROLL for (int unit = 0; unit < HEADS * UNITS; unit += THREADS)
-            if (unit + threadIdx.x < HEADS * UNITS) store_global(given.out + place * UNITS + unit + threadIdx.x, {});
-        UNROLL for (int head = 0; head < HEADS; head += THREADS)
-            if (head + threadIdx.x < HEADS) given.lse[place + head + threadIdx.x] = MINUS_INFINITY;
-    }
+template <int STEP, int COUNT>
+DEVICE void load_row(uint4 (&units)[COUNT], const Strided& tensor, unsigned offset, int first) {
+    UNROLL for (int i = 0; i < COUNT; ++i)
+        units[i] = first + i * STEP < UNITS ? (tensor.start + (offset + first))[i * STEP] : uint4{};
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 2) void attend_to_few(const __grid_constant__ Arguments given) {
-    const int clearer = blockIdx.x - (given.listed * PAGE + OWNERS - 1) / OWNERS * KV_HEADS * OCTETS;
-    if (clearer >= 0)
-        return clear(given, clearer * given.cleared, min(given.cleared, given.queries - clearer * given.cleared));
-    const int block = -1 - clearer;  // the longest first
-    Block{given, block / (OCTETS * KV_HEADS) * OWNERS, block / OCTETS % KV_HEADS, block % OCTETS}.attend();
+DEVICE Pair pair_of(uint4 unit, int i) { return i == 0 ? unit.x : i == 1 ? unit.y : i == 2 ? unit.z : unit.w; }
+
+// One query's heads. Scores have a row for each and sums a column, so the weights are where the second product wants
+// them. A thread weighs the head `quad`, and sums the heads 2 * `member` and the next.
+struct Heads {
+    const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    uint4 q[K_LOADS];
+    alignas(16) float sums[V_LOADS][4][4] = {};
+    float peak = LOWEST, total = 0;
+
+    DEVICE int own_key(int i) const { return i / 2 * 8 + 2 * member + i % 2; }
+    DEVICE float of_summed_head(float value, int i) const { return __shfl_sync(WARP, value, 8 * member + 4 * i); }
+
+    // The lanes have the offsets of a chunk of keys. Those before `first` repeat it, and get no weight.
+    DEVICE void add_chunk(const Arguments& given, unsigned k_offset, unsigned v_offset, int first) {
+        uint4 k[CHUNK / 8][K_LOADS], v[CHUNK / 4][V_LOADS];
+        UNROLL for (int i = 0; i < CHUNK / 8; ++i)
+            load_row<4>(k[i], given.k, __shfl_sync(WARP, k_offset, max(8 * i + quad, first)), member);
+        UNROLL for (int i = 0; i < CHUNK / 4; ++i)
+            load_row<8>(v[i], given.v, __shfl_sync(WARP, v_offset, max(own_key(i), first)), quad);
+        float products[CHUNK / 8][4] = {}, scores[CHUNK / 4];
+        UNROLL for (int j = 0; j < K_LOADS; ++j) UNROLL for (int i = 0; i < CHUNK / 8; ++i) {
+            add_product(products[i], {q[j].x, 0, q[j].y, 0}, {k[i][j].x, k[i][j].y});
+            add_product(products[i], {q[j].z, 0, q[j].w, 0}, {k[i][j].z, k[i][j].w});
+        }
+        const float last_peak = peak;
+        UNROLL for (int i = 0; i < CHUNK / 4; ++i) {
+            scores[i] = own_key(i) < first ? MINUS_INFINITY : __fmul_rn(products[i / 2][i % 2], given.scale);
+            peak = fmaxf(peak, scores[i]);
+        }
+        peak = largest_in_quad(peak);
+        const float kept = power_of_two(last_peak - peak);
+        const float kept_of[2] = {of_summed_head(kept, 0), of_summed_head(kept, 1)};
+        total *= kept;
+        UNROLL for (float& score : scores) total += score = power_of_two(score - peak);
+        UNROLL for (int j = 0; j < V_LOADS; ++j) UNROLL for (int pair = 0; pair < 4; ++pair) {
+            const auto of_two = [&](int key, int half) {
+                return halves(pair_of(v[key][j], pair), pair_of(v[key + 1][j], pair), half);
+            };
+            UNROLL for (int i = 0; i < 4; ++i) sums[j][pair][i] *= kept_of[i % 2];
+            UNROLL for (int i = 0; i < CHUNK / 4; i += 4)
+                add_product(sums[j][pair], {of_two(i, 0), of_two(i, 1), of_two(i + 2, 0), of_two(i + 2, 1)},
+                            {rounded(scores[i], scores[i + 1]), rounded(scores[i + 2], scores[i + 3])});
+        }
+    }
+
+    // The first of a query's two warps, which has a key, adds the other's sums.
+    DEVICE void join(int owner, bool is_second) {
+        __shared__ float4 handed[OWNERS][4 * V_LOADS + 1][32];
+        const auto place = [&](int at) -> float4& { return handed[owner][at][threadIdx.x % 32]; };
+        const auto four = [&](int at) -> float4& { return reinterpret_cast<float4&>(sums[at / 4][at % 4]); };
+        if (is_second) {
+            UNROLL for (int at = 0; at < 4 * V_LOADS; ++at) place(at) = four(at);
+            place(4 * V_LOADS) = {peak, total};
+        }
+        sync_at(owner + 1, 64);
+        if (is_second) return;
+        const float own_peak = peak, other_peak = place(4 * V_LOADS).x;
+        peak = fmaxf(own_peak, other_peak);
+        const float kept = power_of_two(own_peak - peak), added = power_of_two(other_peak - peak);
+        total = total * kept + place(4 * V_LOADS).y * added;
+        const float2 even = {of_summed_head(kept, 0), of_summed_head(added, 0)};
+        const float2 odd = {of_summed_head(kept, 1), of_summed_head(added, 1)};
+        UNROLL for (int at = 0; at < 4 * V_LOADS; ++at) {
+            const float4 own = four(at), other = place(at);
+            four(at) = {own.x * even.x + other.x * even.y, own.y * odd.x + other.y * odd.y,
+                        own.z * even.x + other.z * even.y, own.w * odd.x + other.w * odd.y};
+        }
+    }
+
+    DEVICE void store(const Arguments& given, int place, int count) {
+        total = sum_in_quad(total);
+        if (member == 0 && quad < count) given.lse[place + quad] = (peak + __log2f(total)) * given.lse_factor;
+        UNROLL for (int i = 0; i < 2; ++i) {
+            const float share = of_summed_head(__fdividef(1, total), i);
+            uint4* row = given.out + size_t(place + 2 * member + i) * UNITS + quad;
+            UNROLL for (int j = 0; j < V_LOADS; ++j) {
+                const auto pair = [&](int at) { return rounded(sums[j][at][i] * share, sums[j][at][i + 2] * share); };
+                if (2 * member + i < count && quad + 8 * j < UNITS)
+                    store_global(row + 8 * j, {pair(0), pair(1), pair(2), pair(3)});
+            }
+        }
+    }
+};
+
+DEVICE Owner find_query(const Arguments& given, int first_last, int owner) {
+    __shared__ Owner found[OWNERS];
+    if (threadIdx.x < OWNERS) found[threadIdx.x] = {-1, 0};
+    __syncthreads();
+    find_owners<THREADS>(given, first_last, found);
+    __syncthreads();
+    return {uniform(found[owner].query), uniform(found[owner].first_key)};
+}
+
+DEVICE void attend_to_keys(const Arguments& given, int block) {
+    const int warp = uniform(threadIdx.x / 32), octet = block % OCTETS, kv_head = block / OCTETS % KV_HEADS;
+    const int first_last = block / (OCTETS * KV_HEADS) * OWNERS, owner = warp / SHARERS, sharer = warp % SHARERS;
+    const auto listed = [&](int key) {
+        return unsigned(key) < given.listed * PAGE ? listed_page(given, key / PAGE) : 0;
+    };
+    int start = first_last + owner + 1 - (sharer + 1) * CHUNK;
+    Integer page = listed(start + threadIdx.x % CHUNK);
+    const auto [query, first_key] = find_query(given, first_last, owner);
+    // Between them, the warps ask for every key and value at once.
+    if (const int key = first_last + owner; !sharer && threadIdx.x % CHUNK == CHUNK - 1 && key < given.listed * PAGE) {
+        const Strided& cache = threadIdx.x % 32 < CHUNK ? given.k : given.v;
+        const uint4* row = cache.start + cache.of_key(page_at(given, page), key, kv_head);
+        UNROLL for (int unit = 0; unit < UNITS; unit += 8) prefetch(row + unit);
+    }
+    if (query < 0) return;
+    Heads heads;
+    const int first_head = kv_head * GROUP + octet * 8, count = GROUP - octet * 8;
+    load_row<4>(heads.q, given.q, given.q.of_query(query, first_head + min(heads.quad, count - 1)), heads.member);
+    _Pragma("unroll 1") for (; start + CHUNK > first_key; start -= SHARERS * CHUNK) {
+        const int key = start + threadIdx.x % CHUNK, known = page_at(given, page);
+        if (__any_sync(WARP, key >= first_key && !is_page(given, page))) heads.total = NOT_A_NUMBER;
+        page = listed(key - SHARERS * CHUNK);
+        const unsigned k_offset = given.k.of_key(known, key, kv_head), v_offset = given.v.of_key(known, key, kv_head);
+        heads.add_chunk(given, k_offset, v_offset, first_key - start);
+    }
+    if constexpr (SHARERS > 1) heads.join(owner, sharer);
+    if (!sharer) heads.store(given, query * HEADS + first_head, count);
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 3) void attend(const __grid_constant__ Arguments given) {
+    __shared__ unsigned attending[WARPS];
+    const int clearer = blockIdx.x - attending_blocks(given);
+    if (clearer >= 0) return clear_share(given, clearer, attending);
+    attend_to_keys(given, SHARERS > 1 ? -1 - clearer : blockIdx.x);  // the longest first
 }

@@ -58,7 +58,7 @@ DEVICE void produce(const Arguments& given) {
         const Part part = walk.find(queue.number);
         const Tile& tile = part.tile;
         Integer page = part.listed(given, own_row);
-        queue.ask(given);
+        queue.ask_ahead(given);
         const int query = tile.query(own_row);
         gather(given.q.start, query < tile.end ? given.q.of_query(query, tile.head(own_row)) : MISSING, &tile);
         if (!tile.keys) return await_copies();

@@ -1,4 +1,4 @@
-"""Builds paged_hopper.cu, latent_hopper.cu, paged_few.cu and paged_merge.cu, and packs their `Arguments`."""
+"""Builds the kernels that include paged_batch.cuh, and packs their `Arguments`."""
 
 import functools
 import math
@@ -17,17 +17,30 @@ from .paged_inputs import UNIT, Call
 LARGEST_SIZE = 128
 LATENT_SIZES = (256, 512)
 LARGEST_ROTARY = 64
-_ARGUMENTS = struct.Struct(5 * "P4I" + "10P8i2f")
+_ARGUMENTS = struct.Struct(5 * "P4I" + "10P7i2f4x")
 _PART_INTEGERS = 12
 
 _FEW_KEYS = 256
-_FEW_OWNERS = 4  # keys of a block, each of which may be a query's last
-_FEW_BLOCKS = 512
-_FEW_RESIDENT = 2  # blocks, for each multiprocessor
-_CLEARERS = 16  # likewise
+_FEW_OCTETS = 2048  # of heads, times the keys
+_PAIRED_FROM = 16  # keys of the average request
+_STAGED_FROM = 64  # likewise
+_TILED_FROM = 256  # likewise
 
-_SPLIT_FROM = 1024  # listed keys
-_SHARES = 3  # of a batch's work, for each multiprocessor
+_SPLIT_FROM = 2048  # listed keys
+_MOST_SHARES = 3  # of a batch's work, for each multiprocessor
+
+
+class FewKernel(NamedTuple):
+    file: str
+    owners: int  # keys of a block, each of which may be a query's last
+    threads: int
+    resident: int  # blocks that a multiprocessor holds
+    clearers: int  # blocks that write zeros, for each multiprocessor
+
+
+ALONE = FewKernel("paged_few.cu", 4, 128, 3, 30)
+IN_PAIRS = ALONE._replace(owners=2)
+STAGED = FewKernel("paged_staged.cu", 4, 256, 2, 2)
 
 
 class Form(NamedTuple):
@@ -42,6 +55,7 @@ class Form(NamedTuple):
     rotary: int = 0
     splits: bool = False
     is_causal: bool = True
+    is_listed: bool = True
 
     @property
     def rows(self) -> int:
@@ -49,17 +63,19 @@ class Form(NamedTuple):
 
     def shared_bytes(self, file: str) -> int:
         if file == "paged_few.cu":
-            return 111 << 10
+            return 0
+        if file == "paged_staged.cu":
+            return 112 << 10
         if file == "latent_hopper.cu":
             return 2 * self.rows * (3 * (self.size + LARGEST_ROTARY) + 64) + 1024
         return 7 * self.rows * (128 if self.size <= 64 else 256) + 1024
 
 
 @functools.cache
-def kernel(file: str, form: Form) -> Kernel:
+def kernel(file: str, form: Form, owners: int = 0) -> Kernel:
     return Kernel(
         Path(__file__).with_name(file),
-        {"paged_few.cu": "attend_to_few", "paged_merge.cu": "merge_parts"}.get(file, "attend"),
+        "merge_parts" if file == "paged_merge.cu" else "attend",
         "-default-device",
         TYPE=TYPES[form.dtype],
         INDEX=INTEGERS[form.integer],
@@ -70,6 +86,8 @@ def kernel(file: str, form: Form) -> Kernel:
         ROTARY=form.rotary,
         ROWS=form.rows,
         CAUSAL=form.is_causal,
+        LISTED=form.is_listed,
+        OWNERS=owners,
         SPLITS=form.splits,
         SHARED_BYTES=form.shared_bytes(file),
     )
@@ -81,12 +99,21 @@ def covers(call: Call) -> bool:
     return fits and has_hopper(call.q) and not isinstance(call.scale, Tensor) and call.is_addressable()
 
 
-def _few_blocks(call: Call) -> int:
-    return -(-call.keys // _FEW_OWNERS) * call.k.shape[2] * -(-call.group // 8)
+def _octets(call: Call) -> int:
+    """Of the heads that share their keys."""
+    return call.k.shape[2] * -(-call.group // 8)
 
 
 def has_few_keys(call: Call) -> bool:
-    return call.is_causal and not call.rotary and call.keys <= _FEW_KEYS and _few_blocks(call) <= _FEW_BLOCKS
+    """A card should hold the blocks of all keys at once."""
+    are_few = call.keys <= min(_FEW_KEYS, _TILED_FROM * call.requests) and call.keys * _octets(call) <= _FEW_OCTETS
+    return are_few and call.is_causal and not call.rotary
+
+
+def few_kernel_for(call: Call) -> FewKernel:
+    if call.keys >= _STAGED_FROM * call.requests:
+        return STAGED
+    return IN_PAIRS if call.keys >= _PAIRED_FROM * call.requests else ALONE
 
 
 def may_split(call: Call) -> bool:
@@ -104,7 +131,7 @@ def _prepare(call: Call, splits: bool) -> tuple[Form, list[Tensor | None]]:
     integer, integers = call.integers()
     _, page, kv_heads, size = call.k.shape
     form = Form(call.q.dtype, integer, size, kv_heads, call.group, page, call.rotary_size, splits, call.is_causal)
-    return form, integers
+    return form._replace(is_listed=call.kv_indices is not None), integers
 
 
 def _packed(call: Call, tensors: list[Tensor | None], *numbers: int) -> bytes:
@@ -137,11 +164,13 @@ def attend_to_few(call: Call) -> tuple[Tensor, Tensor]:
     form, integers = _prepare(call, splits=False)
     queries = out.shape[0]
     device = out.get_device()
-    cleared = min(32, -(-queries // (_CLEARERS * multiprocessors(device))))
-    first_wave = _FEW_RESIDENT * multiprocessors(device)
-    arguments = _packed(call, [out, lse, *integers, None, None, None, None], 0, 0, cleared, first_wave)
-    blocks = _few_blocks(call) + -(-queries // cleared)
-    kernel("paged_few.cu", form).launch_struct(device, blocks, 256, form.shared_bytes("paged_few.cu"), arguments)
+    few = few_kernel_for(call)
+    cleared = min(32, -(-queries // (few.clearers * multiprocessors(device))))
+    first_wave = few.resident * multiprocessors(device)
+    arguments = _packed(call, [out, lse, *integers, None, None, None, None], 0, cleared, first_wave)
+    blocks = -(-call.keys // few.owners) * _octets(call) + -(-queries // cleared)
+    launch = kernel(few.file, form, few.owners).launch_struct
+    launch(device, blocks, few.threads, form.shared_bytes(few.file), arguments)
     return out, lse
 
 
@@ -152,22 +181,21 @@ def attend_in_tiles(call: Call) -> tuple[Tensor, Tensor]:
     blocks = multiprocessors(device)
     queries = out.shape[0]
     tiles = (queries * form.group // form.rows + min(call.requests, queries)) * form.kv_heads  # at most
-    shares = _SHARES * blocks
     slots = 0
     zeroed = None
     workspace: list[Tensor | None] = [None] * 4
     if form.splits:
-        slots = tiles + shares
+        slots = tiles + _MOST_SHARES * blocks
         zeroed = lse.new_empty(1 + slots, _PART_INTEGERS, dtype=torch.int32)
         workspace = [zeroed, zeroed[1:], out.new_empty(slots, form.rows, form.size), lse.new_empty(slots, form.rows)]
     elif tiles > blocks:
         zeroed = workspace[0] = lse.new_empty((), dtype=torch.int32)
-    arguments = _packed(call, [out, lse, *integers, *workspace], slots, shares, 0, 0)
+    arguments = _packed(call, [out, lse, *integers, *workspace], slots, 0, 0)
     file = "latent_hopper.cu" if call.rotary else "paged_hopper.cu"
     launch = kernel(file, form).launch_struct
     if zeroed is not None:
         zeroed.zero_()  # only now, so that the GPU does not wait for the host between the two
     launch(device, blocks, 384, form.shared_bytes(file), arguments)
     if form.splits:
-        kernel("paged_merge.cu", form)(slots, 256, arguments, early=True)
+        kernel("paged_merge.cu", form)(slots, 512, arguments, early=True)
     return out, lse

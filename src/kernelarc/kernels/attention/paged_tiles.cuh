@@ -43,16 +43,34 @@ static_assert(sizeof(Part) == 48);
 
 DEVICE int tiles_of(const Span& span) { return ((span.end - span.first) * GROUP + ROWS - 1) / ROWS; }
 
-// The keys of a share. By a whole warp.
+DEVICE int parts_of(const Span& span, unsigned share) {
+    return SPLITS ? max((span.keys - span.hidden_from(span.first)) / share, 1u) : 1;
+}
+
+// Returns the keys of a share, for whichever count of shares a block seems quickest. By a whole warp.
 DEVICE int share_of_keys(const Arguments& given) {
+    constexpr float PART_COST = 256;  // in keys, to store and merge one
+    const auto keys_of = [](const Span& span) { return float(span.keys - span.hidden_from(span.first) / 2); };
     float work = 0;
     for (int request = threadIdx.x % 32; request < given.requests; request += 32) {
         const Span span = span_of(given, request);
-        work += float(tiles_of(span)) * (span.keys - span.hidden_from(span.first) / 2);
+        work += tiles_of(span) * keys_of(span);
     }
     UNROLL for (int other = 1; other < 32; other *= 2) work += __shfl_xor_sync(WARP, work, other);
-    // It is rounded up generously, since the slots have room for only that many shares.
-    return max(int(fminf(__fdividef(work * (KV_HEADS * 1.001f), given.shares), 1 << 30)) + 1, LEAST_SHARE);
+    // Each block's work is rounded up generously, since the slots have room for only three shares each.
+    work = __fdividef(work * (KV_HEADS * 1.001f), gridDim.x);
+    // The lanes of a quad try no shares, one, two and three.
+    const int shares = threadIdx.x % 4;
+    const int share = max(int(shares ? fminf(__fdividef(work, shares), 1 << 30) : 1 << 30) + 1, LEAST_SHARE);
+    float longest = 1;
+    for (int request = threadIdx.x % 32 / 4; request < given.requests; request += 8) {
+        const Span span = span_of(given, request);
+        if (span.first < span.end) longest = fmaxf(longest, __fdividef(keys_of(span), parts_of(span, share)));
+    }
+    UNROLL for (int other = 4; other < 32; other *= 2) longest = fmaxf(longest, __shfl_xor_sync(WARP, longest, other));
+    const float time = ceilf(__fdividef(work, longest)) * (longest + (shares ? PART_COST : 0));
+    const unsigned are_quickest = __ballot_sync(WARP, time == -largest_in_quad(-time));
+    return __shfl_sync(WARP, share, __ffs(are_quickest) - 1);
 }
 
 // One warp's walk through the requests, a lane for each. It is asked for parts in rising order.
@@ -61,36 +79,30 @@ struct Walk {
     const int share = SPLITS ? share_of_keys(given) : 0;
     int next_request = 0;
     long long counted = 0, until = 0;  // parts to the end of the warp's requests, and to the end of the lane's
-    Span own;
-
-    DEVICE int parts_of(const Span& span) const {
-        return SPLITS ? max(unsigned(span.keys - span.hidden_from(span.first)) / share, 1u) : 1;
-    }
 
     DEVICE Part find(int number) {
         if (SPLITS && number >= given.slots) return {};
         const int lane = threadIdx.x % 32, item = number / KV_HEADS;
         for (; counted <= item; next_request += 32) {
             if (next_request >= given.requests) return {};
-            own = span_of(given, next_request + lane);
-            int items = tiles_of(own) * parts_of(own);
+            const Span own = span_of(given, next_request + lane);
+            int items = tiles_of(own) * parts_of(own, share);
             UNROLL for (int reach = 1; reach < 32; reach *= 2)
                 items += __shfl_up_sync(WARP, items, reach) * (lane >= reach);
             until = counted + items;
             counted = __shfl_sync(WARP, until, 31);
         }
-        const auto owners = [owner = __popc(__ballot_sync(WARP, until <= item))](int value) {
-            return __shfl_sync(WARP, value, owner);
-        };
-        const Span span = {0, owners(own.first), owners(own.end), owners(own.first_page), owners(own.keys)};
+        const int owner = __popc(__ballot_sync(WARP, until <= item));
+        const Span span = span_of(given, next_request - 32 + owner);  // again, since a producer has few registers
         // A request's last queries have the most work, so they come first. Tiles that run together share their keys.
-        const unsigned remaining = owners(until - 1 - item), tiles = tiles_of(span), count = parts_of(span);
+        const unsigned remaining = __shfl_sync(WARP, int(until - 1 - item), owner);
+        const unsigned tiles = tiles_of(span), count = parts_of(span, share);
         const unsigned index = SPLITS ? remaining / tiles : 0;
         const int first_row = (remaining - index * tiles) * ROWS, lag = span.keys - span.end;
         const int seen = span.keys - max(span.hidden_from(span.first + (first_row + ROWS - 1) / GROUP), 0);
         const unsigned blocks = (seen + ROWS - 1) / ROWS;
         const int first_key = blocks * index / count * ROWS;
-        const int keys = (index + 1 < count ? blocks * (index + 1) / count * ROWS : seen) - first_key;
+        const int keys = (SPLITS && index + 1 < count ? blocks * (index + 1) / count * ROWS : seen) - first_key;
         const Tile tile = {first_row, span.first, span.end, number % KV_HEADS, lag - first_key, keys,
                            count > 1 ? number : -1};
         const Part part = {tile, span.first_page, first_key, int(index), int(count), int(tiles * KV_HEADS)};

@@ -40,7 +40,13 @@ struct Queue {
         later = threadIdx.x == CONSUMERS && given.taken ? atomicAdd(given.taken, 1) : 0;
     }
 
+    // That hides the wait for the counter. But parts are few and long, and must go to the blocks that are free first.
+    DEVICE void ask_ahead(const Arguments& given) {
+        if (!SPLITS) ask(given);
+    }
+
     DEVICE void advance(const Arguments& given) {
+        if (SPLITS) ask(given);
         int& next = reinterpret_cast<int*>(shared_bytes + NUMBERS)[round];
         if (threadIdx.x == CONSUMERS) next = given.taken ? gridDim.x + later : 0x7fffffff;
         sync_threads(PRODUCERS);
@@ -59,6 +65,8 @@ struct Softmax {
     DEVICE void weigh(float (&scores)[ROWS / 2], float factor) {
         UNROLL for (int row = 0; row < 2; ++row) {
             float peaks[2] = {scores[2 * row], scores[2 * row + 1]};
+            // This changes no peak. It holds the second row back, to run beside the first row's exponentials.
+            if (row) UNROLL for (float& peak : peaks) peak = fmaxf(peak, level[0] + MINUS_INFINITY);
             UNROLL for (int i = 2; i < ROWS / 4; ++i)
                 peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
             const float peak = largest_in_quad(fmaxf(peaks[0], peaks[1])) * factor;
@@ -73,7 +81,8 @@ struct Softmax {
 // A consumer's two rows of a tile. Where a tile has only 64 rows, both warpgroups hold them.
 struct Rows {
     const Arguments& given;
-    const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32 % (ROWS / 16)), own_row = warp * 16 + lane / 4;
+    const int lane = threadIdx.x % 32, warp = uniform(ROWS == 64 ? threadIdx.x / 32 % 4 : threadIdx.x / 32);
+    const int own_row = warp * 16 + lane / 4;
     // A row's peak is taken before scaling, and hidden scores are infinite, so the factor must be positive.
     const float factor = fmaxf(fabsf(given.scale), 1e-30f);
     Pair weights[ROWS / 16][4];
@@ -124,9 +133,8 @@ struct Rows {
     template <int COLUMNS>
     DEVICE void store_rows(const Tile& done, const float (&sums)[COLUMNS / 2], Address staging, int first_unit) const {
         constexpr int ROW_UNITS = COLUMNS / 8;
-        unsigned lane = this->lane;
-        pin(lane);  // or its addresses are worked out ahead, and take the registers of the sums
         mark_doubtful_rows(done, sums);
+        pin(staging);  // or its addresses are worked out ahead, and take the registers of the sums
         __syncwarp();
         UNROLL for (int slice = 0; slice < COLUMNS / 16; ++slice) {
             Pair pairs[4];

@@ -89,6 +89,13 @@ DEVICE void copy_unit(Address to, const void* from, bool exists) {
                  ::"r"(to), "l"(from), "r"(int(exists)) : "memory");
 }
 
+// The same with a `cache_policy`. L2 fetches the whole line of 128 bytes.
+DEVICE void copy_unit(Address to, const void* from, bool exists, unsigned long long policy) {
+    asm volatile("{ .reg .pred none; setp.eq.b32 none, %2, 0; "
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, none, %3; }"
+                 ::"r"(to), "l"(from), "r"(int(exists)), "l"(policy) : "memory");
+}
+
 DEVICE void arrive_when_copied(Address barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
