@@ -3,7 +3,7 @@
 #include "paged_tiles.cuh"
 
 constexpr int THREADS = 512;
-constexpr int AT_ONCE = 8;  // parts
+constexpr int AT_ONCE = 6;  // parts
 
 // `first` is the row's place in the first part, and `stride` leads to the next. Returns false if a part has marked it.
 DEVICE bool merge_unit(const Arguments& given, size_t place, int unit, int first, int stride, int count) {
