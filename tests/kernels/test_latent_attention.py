@@ -180,4 +180,4 @@ def test_hopper_s_kernels_compile_and_stay_in_their_registers():
     assert spilled_bytes(paged_hopper.kernel("latent_hopper.cu", form)) == 0
     assert spilled_bytes(paged_hopper.kernel("paged_merge.cu", form)) == 0
     heads = Heads(BF16, 512, 1, 16)
-    assert spilled_bytes(latent_decoding.kernel(heads, 64, latent_decoding.Tiling(), torch.int32, 1)) == 0
+    assert spilled_bytes(latent_decoding.kernel(heads, 64, torch.int32, 1, True)) == 0

@@ -241,8 +241,8 @@ def test_a_request_with_most_of_the_keys_is_divided_among_blocks(kind, heads, si
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("requests", [[(300, 130), (7, 0), (0, 9), (200, 257)], [(70, 5000), (3, 1)]])
-def test_tiles_need_neither_a_mask_nor_a_list_of_pages(requests, device):
-    (q, k, v, qo_indptr, kv_indptr, pages), _ = batch(device, requests, heads=(3, 3), size=80)
+def test_tiles_need_neither_a_mask_nor_a_list_of_pages(requests):
+    (q, k, v, qo_indptr, kv_indptr, pages), _ = batch("cuda", requests, heads=(3, 3), size=80)
     k, v = k[pages], v[pages]
     v[-1] = torch.nan  # so that the last request's rows are computed again
     out, lse = paged_hopper.attend(Call(q, k, v, None, qo_indptr, kv_indptr, None, None, 0.1, True, is_causal=False))

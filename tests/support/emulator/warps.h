@@ -48,7 +48,6 @@ T __ldg(const T* place) {
 }
 
 inline void store_global(void* place, uint4 unit) { *static_cast<uint4*>(place) = unit; }
-inline void prefetch(const void*) {}
 inline void __nanosleep(int) {}
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned by) {
     return ((unsigned long long)high << 32 | low) << min(by, 32u) >> 32;

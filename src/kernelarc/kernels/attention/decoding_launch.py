@@ -21,7 +21,7 @@ HEADS_FORMAT = "P2q"
 NEW_HEADS_FORMAT = 5 * HEADS_FORMAT + "2Pf"
 RESULTS_FORMAT = "5P2f"
 _LARGEST_CLUSTER = 8  # a larger one waits long for room beside other kernels
-_MERGED_AT_ONCE = 8  # slots, by one thread
+_PARTS_A_SHARER = 24
 _MOST_SHARERS = 16
 _PARTIAL_BYTES = 32
 _RESIDENT_THREADS = 1 << 16
@@ -138,15 +138,15 @@ class Results:
         partial = list(map(address, self._partial)) or [0, 0, 0]
         self.fields = [out.data_ptr(), address(lse), *partial, hidden_row, lse_factor]
 
-    def merge(self, most_parts: int = 1) -> None:
-        """Several warps share the slots of a row that may have many, while the card holds all their threads at once."""
+    def merge(self, parts: int = 1) -> None:
+        """Where the average row has many `parts`, several warps share them, if the card has room for those."""
         if not self._partial:
             return
         _, size, kv_heads, group = self._heads
         items = kv_heads * group * size // 4
         most_sharers = min(_MOST_SHARERS, _RESIDENT_THREADS // (self._rows * items))
         sharers = 1
-        while _MERGED_AT_ONCE * sharers < most_parts and 4 * sharers <= most_sharers:
+        while _PARTS_A_SHARER * sharers < parts and 4 * sharers <= most_sharers:
             sharers *= 4
         threads = _merge_threads(sharers)
         shared = _PARTIAL_BYTES * threads if sharers > 1 else 0

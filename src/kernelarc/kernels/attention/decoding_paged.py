@@ -89,7 +89,7 @@ class Division:
         return call.keys * -(-call.q.shape[0] // max(call.requests, 1))
 
     def merged(self) -> tuple[Tensor, Tensor]:
-        self._results.merge(most_parts=self.slots - self._out.shape[0] + 1)
+        self._results.merge(parts=self.slots // self._out.shape[0])
         return self._out, self._lse
 
 

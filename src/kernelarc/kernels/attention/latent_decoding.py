@@ -3,7 +3,6 @@
 import functools
 import struct
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,19 +24,13 @@ _BLOCKS_A_MULTIPROCESSOR = 2
 _LEAST_SHARE = 64  # keys. A part's sums are as large as 28 of them
 
 
-class Tiling(NamedTuple):
-    keys: int = 32
-    stages: int = 2
-
-    def shared_bytes(self, size: int) -> int:
-        """The size of `Shared` in latent_decoding.cu."""
-        row = size // 2 + 48
-        own = max(self.stages * self.keys * row, _HELD_HEADS * (size + 32))
-        return _WARPS * (own + max(_HELD_HEADS * row, 128 * self.keys)) + 32
+def _shared_bytes(size: int) -> int:
+    """The size of `Shared` in latent_decoding.cu: each warp's two tiles of keys, and its queries or scores."""
+    return _WARPS * (2 * (16 * size + 1024) + max(8 * size + 2048, 4096)) + 256
 
 
 @functools.cache
-def kernel(heads: Heads, rotary: int, tiling: Tiling, integer: torch.dtype, page: int) -> Kernel:
+def kernel(heads: Heads, rotary: int, integer: torch.dtype, page: int, streams: bool) -> Kernel:
     return Kernel(
         Path(__file__).with_name("latent_decoding.cu"),
         "attend",
@@ -45,9 +38,8 @@ def kernel(heads: Heads, rotary: int, tiling: Tiling, integer: torch.dtype, page
         **heads.macros(),
         ROTARY=rotary,
         WARPS=_WARPS,
-        KEYS=tiling.keys,
-        STAGES=tiling.stages,
-        SHARED_BYTES=tiling.shared_bytes(heads.size),
+        STREAMS=streams,
+        SHARED_BYTES=_shared_bytes(heads.size),
         INDEX=launch.INTEGERS[integer],
         PAGE=page,
     )
@@ -79,16 +71,16 @@ def usual_share(queries: int, keys: int, teams: int, blocks: int) -> int:
     return max(keys // slots + 1, _LEAST_SHARE if keys > 8 * _LEAST_SHARE else _LEAST_SHARE // 2)
 
 
-def attend(call: Call, tiling: Tiling = Tiling(), share: int | None = None) -> tuple[Tensor, Tensor]:  # noqa: B008
+def attend(call: Call) -> tuple[Tensor, Tensor]:
     assert call.rotary
     queries, query_heads, size = call.q.shape
     heads = Heads(call.q.dtype, size, 1, query_heads)
     device = call.q.get_device()
-    if share is None:
-        share = usual_share(queries, Division.keys_read(call), _teams(call), multiprocessors(device))
+    share = usual_share(queries, Division.keys_read(call), _teams(call), multiprocessors(device))
     division = Division(call, heads, share)
     tensors = (call.q, call.rotary[0], call.k, call.rotary[1])
     batch = _BATCH.pack(*(field for tensor in tensors for field in launch.strided(tensor)), *division.fields)
-    built = kernel(heads, call.rotary_size, tiling, division.integer, call.k.shape[1])
-    built.launch_struct(device, division.slots * _teams(call), 32 * _WARPS, tiling.shared_bytes(size), batch)
+    streams = queries * _teams(call) <= call.requests
+    built = kernel(heads, call.rotary_size, division.integer, call.k.shape[1], streams)
+    built.launch_struct(device, division.slots * _teams(call), 32 * _WARPS, _shared_bytes(size), batch)
     return division.merged()

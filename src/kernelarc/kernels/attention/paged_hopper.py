@@ -23,10 +23,12 @@ _PART_INTEGERS = 12
 _FEW_KEYS = 256
 _FEW_OCTETS = 2048  # of heads, times the keys
 _PAIRED_FROM = 16  # keys of the average request
-_STAGED_FROM = 64  # likewise
-_TILED_FROM = 256  # likewise
+_STAGED_FROM = 80  # likewise
+_TILED_FROM = 200  # likewise
+_MOST_STAGED_QUERIES = 2048  # smaller blocks write zeros faster
 
-_SPLIT_FROM = 2048  # listed keys
+_SPLIT_FROM = 2048  # listed keys, or half as many latent ones
+_SPLIT_KEYS_A_QUERY = 8
 _MOST_SHARES = 3  # of a batch's work, for each multiprocessor
 
 
@@ -111,14 +113,14 @@ def has_few_keys(call: Call) -> bool:
 
 
 def few_kernel_for(call: Call) -> FewKernel:
-    if call.keys >= _STAGED_FROM * call.requests:
+    if call.keys >= _STAGED_FROM * call.requests and call.q.shape[0] <= _MOST_STAGED_QUERIES:
         return STAGED
     return IN_PAIRS if call.keys >= _PAIRED_FROM * call.requests else ALONE
 
 
 def may_split(call: Call) -> bool:
-    """It costs a second launch. With about as many queries as keys, a long request has many tiles anyway."""
-    return call.keys >= max(_SPLIT_FROM, 2 * call.q.shape[0])
+    """It costs a second launch. With many queries for their keys, a long request has many tiles anyway."""
+    return call.keys >= max(_SPLIT_FROM // 2 if call.rotary else _SPLIT_FROM, _SPLIT_KEYS_A_QUERY * call.q.shape[0])
 
 
 def _strided(tensor: Tensor | None) -> list[int]:

@@ -12,11 +12,8 @@ constexpr int LOADS = (UNITS + 3) / 4;  // of one row, by each of the four threa
 constexpr int LANES = 16;  // that copy one row
 static_assert(UNITS <= LANES && THREADS == 8 * HELD);
 
-// An odd count of units keeps the rows on different banks.
-using Row = uint4[LANES + 1];
-
 struct Shared {
-    Row values[MOST_KEYS];
+    uint4 values[MOST_KEYS][LANES];  // unit u is at u ^ (key % 8), which keeps the rows on different banks
     uint4 queries[HELD][LANES + 4];  // two rows are read at once, four units of each
     float4 scores[HELD][MOST_KEYS / 4 + 1];  // and then, in half the room, their weights
     int pages[MOST_KEYS];  // -1 for one that does not exist
@@ -68,7 +65,7 @@ struct Block {
         }
         commit_copies();
         _Pragma("unroll 4") for (int key = threadIdx.x / LANES; key < keys; key += THREADS / LANES)
-            copy_unit(address_of(&shared().values[key][unit]), row_of(given.v, key) + unit, unit < UNITS);
+            copy_unit(address_of(&shared().values[key][unit ^ key % 8]), row_of(given.v, key) + unit, unit < UNITS);
         commit_copies();
     }
 
@@ -139,6 +136,7 @@ struct Block {
     // A warp has 16 columns. They are a product's rows, and each query's heads are its columns.
     DEVICE void add_values(float (&sums)[OWNERS][4]) const {
         const int named_row = lane / 16 * 8 + lane % 8, named_unit = lane / 8 % 2;
+        const int own_unit = (2 * warp + named_unit) ^ lane % 8;
         int firsts[OWNERS], common_first = 0;
         UNROLL for (int owner = 0; owner < OWNERS; ++owner) {
             firsts[owner] = first_seen(owner);
@@ -146,7 +144,7 @@ struct Block {
         }
         const auto add_chunk = [&](int first, auto mask) {
             unsigned values[4], weights[OWNERS / 2][4];
-            load_blocks<true>(values, address_of(&shared().values[first + named_row][2 * warp + named_unit]));
+            load_blocks<true>(values, address_of(&shared().values[first + named_row][own_unit]));
             UNROLL for (int two = 0; two < OWNERS / 2; ++two)
                 load_blocks(weights[two], address_of(&shared().scores[16 * two + named_row][first / 8 + named_unit]));
             UNROLL for (int owner = 0; owner < OWNERS; ++owner) {
