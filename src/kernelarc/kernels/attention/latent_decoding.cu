@@ -103,7 +103,7 @@ struct Warp {
     }
 
     template <typename Tile>
-    DEVICE void copy_tile(Tile& to, const Rows (&from)[2], unsigned outer, unsigned inner, int first_rotary, int count) {
+    DEVICE void copy_tile(Tile& to, const Rows* from, unsigned outer, unsigned inner, int first_rotary, int count) {
         copy(to.compressed, from[0].start + warp * 2 * SLICES, from[0].offset(outer, inner), 0, count, 2 * SLICES);
         copy(to.rotary, from[1].start, from[1].offset(outer, inner), first_rotary, count, ROTARY / 8);
     }
