@@ -4,7 +4,7 @@
 // of the queries in registers. It also owns the rotary rows of a quarter of the keys. A warp copies only what it owns,
 // and meets the others once for each tile of keys, to add up their scores.
 //
-// latent_decoding.py defines the macros: those of the headers, ROTARY, and STREAMS, if no other block reads its keys.
+// latent_decoding.py defines the macros: those of the headers, ROTARY, and STREAMS, if L2 should drop keys first.
 #include "decoding_paged.cuh"
 
 constexpr int HELD = 16;  // heads of a block

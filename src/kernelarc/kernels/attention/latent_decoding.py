@@ -20,6 +20,7 @@ _LARGEST_ROTARY = 64
 _WARPS = 4
 _HELD_HEADS = 16
 _LIGHT_KEYS = 1 << 15  # that all blocks read
+_MOST_STREAMED_KEYS = 1 << 18  # beyond them, the hint to L2 costs more than it saves
 _BLOCKS_A_MULTIPROCESSOR = 2
 _LEAST_SHARE = 64  # keys. A part's sums are as large as 28 of them
 
@@ -80,7 +81,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     division = Division(call, heads, share)
     tensors = (call.q, call.rotary[0], call.k, call.rotary[1])
     batch = _BATCH.pack(*(field for tensor in tensors for field in launch.strided(tensor)), *division.fields)
-    streams = queries * _teams(call) <= call.requests
+    streams = queries * _teams(call) <= call.requests and call.keys <= _MOST_STREAMED_KEYS
     built = kernel(heads, call.rotary_size, division.integer, call.k.shape[1], streams)
     built.launch_struct(device, division.slots * _teams(call), 32 * _WARPS, _shared_bytes(size), batch)
     return division.merged()
