@@ -9,20 +9,24 @@ import torch
 
 from kernelarc import ops
 from kernelarc.kernels.attention import decoding_paged, paged, paged_hopper, plain
+from kernelarc.kernels.attention.paged_inputs import Call
+from tests.support.decoding_emulation import gpu_or_emulator
 from tests.support.helpers import spilled_bytes
 
 SMALL = paged.Config(16, 16, 2)
 WIDE = paged.Config(16, 64, 2)
 HOPPER = paged.Config(16, 16, 2, hopper=True)
-SHARERS = {"tiles": 0, "few keys": 1, "shared keys": 2}
+FEW = {"few keys": paged_hopper.ALONE, "paired warps": paged_hopper.IN_PAIRS, "staged keys": paged_hopper.STAGED}
+ON_HOPPER = ("tiles", "split tiles", *FEW, "decoding")
 
 
-@pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in (*SHARERS, "decoding"))])
+@pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_HOPPER)])
 def each(request, monkeypatch):
-    """The configuration of each kernel, whatever the count of keys."""
-    monkeypatch.setattr(paged_hopper, "has_few_keys", lambda *_: bool(SHARERS.get(request.param)))
-    monkeypatch.setattr(paged_hopper, "sharers_for", lambda *_: SHARERS.get(request.param, 0))
-    monkeypatch.setattr(decoding_paged, "has_few_queries", lambda *_: request.param == "decoding")
+    """The configuration of each kernel, whatever the count of keys, as far as the kernel has room for them."""
+    monkeypatch.setattr(paged_hopper, "has_few_keys", lambda call: request.param in FEW and call.keys <= 256)
+    monkeypatch.setattr(paged_hopper, "few_kernel_for", lambda _: FEW[request.param])
+    monkeypatch.setattr(paged_hopper, "may_split", lambda _: request.param == "split tiles")
+    monkeypatch.setattr(decoding_paged, "has_few_queries", lambda _: request.param == "decoding")
     return SMALL if request.param == "triton" else HOPPER
 
 
@@ -214,9 +218,71 @@ def test_the_host_never_waits():
     assert_right(result, inputs, 0.2, last)
 
 
-@pytest.mark.parametrize("sharers", SHARERS.values())
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["plain", "later NaN", "infinite keys", "false page"])
+@pytest.mark.parametrize(("heads", "size", "page"), [((32, 4), 128, 1), ((3, 3), 40, 7)])
+def test_a_request_with_most_of_the_keys_is_divided_among_blocks(kind, heads, size, page):
+    requests = [(3, 10), (0, 40)] * 20 + [(150, 9000), (40, 20), (1, 2500)]
+    inputs, last = batch("cuda", requests, heads, size, page)
+    q, k, v, _, kv_indptr, pages = inputs
+    long = pages[kv_indptr[40] : kv_indptr[41]]
+    if kind == "later NaN":
+        v[long[-2]] = torch.nan
+    if kind == "infinite keys":  # whole parts of them
+        q[..., 0] = 1
+        k[pages[kv_indptr[42] : kv_indptr[42] + 1400 // page], :, :, 0] = -torch.inf
+    expected = row_by_row(*inputs, 0.2, last)
+    if kind == "false page":
+        pages[-30] = len(k)
+        expected[0][-1] = expected[1][-1] = torch.nan
+    for mine, theirs in zip(paged.attention(*inputs, 0.2, last, config=HOPPER), expected, strict=True):
+        torch.testing.assert_close(mine.double(), theirs, atol=1e-2, rtol=1e-2, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("requests", [[(300, 130), (7, 0), (0, 9), (200, 257)], [(70, 5000), (3, 1)]])
+def test_tiles_need_neither_a_mask_nor_a_list_of_pages(requests):
+    (q, k, v, qo_indptr, kv_indptr, pages), _ = batch("cuda", requests, heads=(3, 3), size=80)
+    k, v = k[pages], v[pages]
+    v[-1] = torch.nan  # so that the last request's rows are computed again
+    out, lse = paged_hopper.attend(Call(q, k, v, None, qo_indptr, kv_indptr, None, None, 0.1, True, is_causal=False))
+    for own, seen in zip(*(itertools.pairwise(x.tolist()) for x in (qo_indptr, kv_indptr)), strict=True):
+        rows, keys = slice(*own), slice(*seen)
+        scores = torch.einsum("qhd,khd->qhk", q[rows].double(), k[keys, 0].double()) * 0.1
+        expected = torch.einsum("qhk,khd->qhd", scores.softmax(2), v[keys, 0].double())
+        torch.testing.assert_close(out[rows].double(), expected, atol=1e-2, rtol=1e-2, equal_nan=True)
+        torch.testing.assert_close(lse[rows].double(), scores.logsumexp(2), atol=1e-4, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
-    "form", [(torch.bfloat16, torch.int32, 128, 4, 8, 1), (torch.float16, torch.int64, 40, 1, 9, 16)]
+    ("requests", "options"),
+    [
+        ([(3, 2), (0, 3), (2, 0), (6, 37), (20, 50)], {"heads": (9, 1), "size": 40, "page": 3}),
+        pytest.param([(250, 250)], {"heads": (32, 4), "size": 128}, marks=pytest.mark.gpu),
+        pytest.param([(300, 1)] * 9 + [(900, 140)], {"heads": (32, 8), "size": 128}, marks=pytest.mark.gpu),
+        pytest.param([(3, 256)], {"page": 16, "size": 64, "dtype": torch.float16}, marks=pytest.mark.gpu),
+    ],
 )
-def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(sharers, form):
-    assert spilled_bytes(paged_hopper.kernel(sharers, *form)) <= 16
+def test_staged_keys_may_fall_to_the_requests_in_any_way(requests, options, monkeypatch):
+    card = gpu_or_emulator(monkeypatch)
+    inputs, last = batch(card, requests, **options)
+    monkeypatch.setattr(paged_hopper, "has_few_keys", lambda _: True)
+    monkeypatch.setattr(paged_hopper, "few_kernel_for", lambda _: paged_hopper.STAGED)
+    assert_right(paged.attention(*inputs, -0.2, last), inputs, -0.2, last)
+
+
+USUAL = paged_hopper.Form(torch.bfloat16, torch.int32, 128, 4, 8, 1)
+AWKWARD = paged_hopper.Form(torch.float16, torch.int64, 40, 1, 9, 16, splits=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "form", "owners"),
+    [
+        *((few.file, USUAL, few.owners) for few in FEW.values()),
+        ("paged_few.cu", AWKWARD, 2),
+        ("paged_hopper.cu", USUAL, 0),
+        ("paged_hopper.cu", AWKWARD._replace(is_causal=False, is_listed=False), 0),
+    ],
+)
+def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(file, form, owners):
+    assert spilled_bytes(paged_hopper.kernel(file, form, owners)) <= 16

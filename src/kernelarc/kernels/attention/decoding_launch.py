@@ -21,7 +21,10 @@ HEADS_FORMAT = "P2q"
 NEW_HEADS_FORMAT = 5 * HEADS_FORMAT + "2Pf"
 RESULTS_FORMAT = "5P2f"
 _LARGEST_CLUSTER = 8  # a larger one waits long for room beside other kernels
-_MERGE_THREADS = 128
+_PARTS_A_SHARER = 24
+_MOST_SHARERS = 16
+_PARTIAL_BYTES = 32
+_RESIDENT_THREADS = 1 << 16
 
 
 class Heads(NamedTuple):
@@ -107,9 +110,16 @@ def start(kernel: Kernel, device: int, blocks: int, threads: int, shared: int, p
         kernel.launch_struct(device, blocks, threads, shared, packed)
 
 
+def _merge_threads(sharers: int) -> int:
+    return max(128, 32 * sharers)
+
+
 @functools.cache
-def merge_kernel(heads: Heads) -> Kernel:
-    return Kernel(Path(__file__).with_name("decoding_merge.cu"), "merge_parts", "-default-device", **heads.macros())
+def merge_kernel(heads: Heads, sharers: int = 1) -> Kernel:
+    threads = _merge_threads(sharers)
+    macros = {**heads.macros(), "SHARERS": sharers, "THREADS": threads, "SHARED_BYTES": _PARTIAL_BYTES * threads}
+    path = Path(__file__).with_name("decoding_merge.cu")
+    return Kernel(path, "merge_parts", "-default-device", **macros)
 
 
 class Results:
@@ -128,8 +138,18 @@ class Results:
         partial = list(map(address, self._partial)) or [0, 0, 0]
         self.fields = [out.data_ptr(), address(lse), *partial, hidden_row, lse_factor]
 
-    def merge(self) -> None:
-        if self._partial:
-            _, size, kv_heads, group = self._heads
-            blocks = self._rows * -(-kv_heads * group * size // 4 // _MERGE_THREADS)
-            merge_kernel(self._heads)(blocks, _MERGE_THREADS, struct.pack(RESULTS_FORMAT, *self.fields), early=True)
+    def merge(self, parts: int = 1) -> None:
+        """Where the average row has many `parts`, several warps share them, if the card has room for those."""
+        if not self._partial:
+            return
+        _, size, kv_heads, group = self._heads
+        items = kv_heads * group * size // 4
+        most_sharers = min(_MOST_SHARERS, _RESIDENT_THREADS // (self._rows * items))
+        sharers = 1
+        while _PARTS_A_SHARER * sharers < parts and 4 * sharers <= most_sharers:
+            sharers *= 4
+        threads = _merge_threads(sharers)
+        shared = _PARTIAL_BYTES * threads if sharers > 1 else 0
+        blocks = self._rows * -(-items * sharers // threads)
+        fields = struct.pack(RESULTS_FORMAT, *self.fields)
+        merge_kernel(self._heads, sharers)(blocks, threads, fields, shared=shared, early=True)

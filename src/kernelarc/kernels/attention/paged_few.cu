@@ -3,10 +3,9 @@
 // A listed key is the last that at most one query sees. So a warp is given a key, and eight heads: it reads its pages
 // together with the offsets, and then the query together with the keys and values. That makes two waits in all.
 // Each further chunk of keys adds a wait, so where requests are long, two warps (SHARERS) divide a query's chunks.
-#include "../cuda/warps.cuh"
-#include "paged_batch.cuh"
+#include "paged_owners.cuh"
 
-constexpr int CHUNK = 16, WARPS = 4, THREADS = 32 * WARPS, OCTETS = (GROUP + 7) / 8, OWNERS = WARPS / SHARERS;
+constexpr int CHUNK = 16, WARPS = 4, THREADS = 32 * WARPS, SHARERS = WARPS / OWNERS;
 constexpr int K_LOADS = (UNITS + 3) / 4, V_LOADS = (UNITS + 7) / 8;  // of one row, by each thread that shares it
 
 template <int STEP, int COUNT>
@@ -100,30 +99,23 @@ struct Heads {
     }
 };
 
-// For each owner: the query whose last key is `first_last` + owner, or -1; and the first key of its request.
-DEVICE int2 find_query(const Arguments& given, int first_last, int owner) {
-    __shared__ int2 found[OWNERS];
+DEVICE Owner find_query(const Arguments& given, int first_last, int owner) {
+    __shared__ Owner found[OWNERS];
     if (threadIdx.x < OWNERS) found[threadIdx.x] = {-1, 0};
     __syncthreads();
-    _Pragma("unroll 1") for (int request = threadIdx.x; request < given.requests; request += THREADS) {
-        const Span span = span_of(given, request);
-        UNROLL for (int other = 0; other < OWNERS; ++other) {
-            const int query = span.end + first_last + other - span.first_page * PAGE - span.keys;
-            if (span.first <= query && query < span.end) found[other] = {query, span.first_page * PAGE};
-        }
-    }
+    find_owners<THREADS>(given, first_last, found);
     __syncthreads();
-    return {uniform(found[owner].x), uniform(found[owner].y)};
+    return {uniform(found[owner].query), uniform(found[owner].first_key)};
 }
 
-DEVICE void attend(const Arguments& given, int block) {
+DEVICE void attend_to_keys(const Arguments& given, int block) {
     const int warp = uniform(threadIdx.x / 32), octet = block % OCTETS, kv_head = block / OCTETS % KV_HEADS;
     const int first_last = block / (OCTETS * KV_HEADS) * OWNERS, owner = warp / SHARERS, sharer = warp % SHARERS;
     const auto listed = [&](int key) {
-        return unsigned(key) < given.listed * PAGE ? __ldg(given.kv_indices + key / PAGE) : 0;
+        return unsigned(key) < given.listed * PAGE ? listed_page(given, key / PAGE) : 0;
     };
     int start = first_last + owner + 1 - (sharer + 1) * CHUNK;
-    Index page = listed(start + threadIdx.x % CHUNK);
+    Integer page = listed(start + threadIdx.x % CHUNK);
     const auto [query, first_key] = find_query(given, first_last, owner);
     // Between them, the warps ask for every key and value at once.
     if (const int key = first_last + owner; !sharer && threadIdx.x % CHUNK == CHUNK - 1 && key < given.listed * PAGE) {
@@ -146,32 +138,9 @@ DEVICE void attend(const Arguments& given, int block) {
     if (!sharer) heads.store(given, query * HEADS + first_head, count);
 }
 
-// Those of up to 32 queries that see no key.
-DEVICE void clear(const Arguments& given, int from, int count) {
-    __shared__ unsigned found[WARPS];
-    const auto before = [&](int query) { return __funnelshift_lc(-1, 0, max(query - from, 0)); };  // a bit for each
-    unsigned attending = 0;
-    _Pragma("unroll 1") for (int request = threadIdx.x; request < given.requests; request += THREADS) {
-        const Span span = span_of(given, request);
-        attending |= before(span.end) & ~before(span.first);
-    }
-    attending = __reduce_or_sync(WARP, attending);
-    if (threadIdx.x % 32 == 0) found[threadIdx.x / 32] = attending;
-    __syncthreads();
-    // The zeros would crowd out the other blocks' reads, so the first wave of them holds back.
-    if (blockIdx.x < given.first_wave) __nanosleep(1000);
-    UNROLL for (int warp = 0; warp < WARPS; ++warp) attending |= found[warp];
-    for (unsigned empty = before(from + count) & ~attending; empty; empty &= empty - 1) {
-        const size_t place = size_t(from + __ffs(empty) - 1) * HEADS;
-        UNROLL for (int unit = 0; unit < HEADS * UNITS; unit += THREADS)
-            if (unit + threadIdx.x < HEADS * UNITS) store_global(given.out + place * UNITS + unit + threadIdx.x, {});
-        UNROLL for (int head = 0; head < HEADS; head += THREADS)
-            if (head + threadIdx.x < HEADS) given.lse[place + head + threadIdx.x] = MINUS_INFINITY;
-    }
-}
-
-extern "C" __global__ __launch_bounds__(THREADS, 3) void attend_to_few(const __grid_constant__ Arguments given) {
-    const int clearer = blockIdx.x - (given.listed * PAGE + OWNERS - 1) / OWNERS * KV_HEADS * OCTETS;
-    if (clearer < 0) return attend(given, SHARERS > 1 ? -1 - clearer : blockIdx.x);  // the longest first
-    clear(given, clearer * given.cleared, min(given.cleared, given.queries - clearer * given.cleared));
+extern "C" __global__ __launch_bounds__(THREADS, 3) void attend(const __grid_constant__ Arguments given) {
+    __shared__ unsigned attending[WARPS];
+    const int clearer = blockIdx.x - attending_blocks(given);
+    if (clearer >= 0) return clear_share(given, clearer, attending);
+    attend_to_keys(given, SHARERS > 1 ? -1 - clearer : blockIdx.x);  // the longest first
 }

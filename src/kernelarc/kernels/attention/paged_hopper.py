@@ -1,122 +1,203 @@
-"""Builds paged_hopper.cu and paged_few.cu, and packs their `Arguments`."""
+"""Builds the kernels that include paged_batch.cuh, and packs their `Arguments`."""
 
 import functools
 import math
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
-from ..cuda.hopper import has_hopper, is_in_units, multiprocessors
+from ..cuda.hopper import has_hopper, multiprocessors
+from .decoding_launch import INTEGERS, TYPES, address
+from .paged_inputs import UNIT, Call
 
 LARGEST_SIZE = 128
-_CLEARERS = 30
-_RESIDENT = 3  # blocks of paged_few.cu, for each multiprocessor
-_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
-_INDICES = {torch.int32: "int", torch.int64: "long long"}
-_UNIT = 8  # numbers that are copied at once
-_MOST_UNITS = (1 << 32) - 1  # the kernel counts those in 32 bits
-_ROWS = 128
-_SLOTS = 7
+LATENT_SIZES = (256, 512)
+LARGEST_ROTARY = 64
+_ARGUMENTS = struct.Struct(5 * "P4I" + "10P7i2f4x")
+_PART_INTEGERS = 12
+
 _FEW_KEYS = 256
-_FEW_WARPS = 2048
-_SHARED_FROM = 16  # keys of the average request
-_TILED_FROM = 176  # likewise
-_ARGUMENTS = struct.Struct(3 * "P4I" + "7P6i2f")
+_FEW_OCTETS = 2048  # of heads, times the keys
+_PAIRED_FROM = 16  # keys of the average request
+_STAGED_FROM = 80  # likewise
+_TILED_FROM = 200  # likewise
+_MOST_STAGED_QUERIES = 2048  # smaller blocks write zeros faster
+
+_SPLIT_FROM = 2048  # listed keys, or half as many latent ones
+_SPLIT_KEYS_A_QUERY = 8
+_MOST_SHARES = 3  # of a batch's work, for each multiprocessor
+
+
+class FewKernel(NamedTuple):
+    file: str
+    owners: int  # keys of a block, each of which may be a query's last
+    threads: int
+    resident: int  # blocks that a multiprocessor holds
+    clearers: int  # blocks that write zeros, for each multiprocessor
+
+
+ALONE = FewKernel("paged_few.cu", 4, 128, 3, 30)
+IN_PAIRS = ALONE._replace(owners=2)
+STAGED = FewKernel("paged_staged.cu", 4, 256, 2, 2)
+
+
+class Form(NamedTuple):
+    """What a build is for."""
+
+    dtype: torch.dtype
+    integer: torch.dtype
+    size: int
+    kv_heads: int
+    group: int
+    page: int
+    rotary: int = 0
+    splits: bool = False
+    is_causal: bool = True
+    is_listed: bool = True
+
+    @property
+    def rows(self) -> int:
+        return 64 if self.rotary else 128
+
+    def shared_bytes(self, file: str) -> int:
+        if file == "paged_few.cu":
+            return 0
+        if file == "paged_staged.cu":
+            return 112 << 10
+        if file == "latent_hopper.cu":
+            return 2 * self.rows * (3 * (self.size + LARGEST_ROTARY) + 64) + 1024
+        return 7 * self.rows * (128 if self.size <= 64 else 256) + 1024
 
 
 @functools.cache
-def kernel(
-    sharers: int, dtype: torch.dtype, index: torch.dtype, size: int, kv_heads: int, group: int, page: int
-) -> Kernel:
-    """paged_few.cu with that many warps for a query, or paged_hopper.cu with none."""
-    file, name = ("paged_few.cu", "attend_to_few") if sharers else ("paged_hopper.cu", "attend")
+def kernel(file: str, form: Form, owners: int = 0) -> Kernel:
     return Kernel(
         Path(__file__).with_name(file),
-        name,
+        "merge_parts" if file == "paged_merge.cu" else "attend",
         "-default-device",
-        SHARERS=sharers,
-        TYPE=_TYPES[dtype],
-        INDEX=_INDICES[index],
-        SIZE=size,
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        PAGE=page,
+        TYPE=TYPES[form.dtype],
+        INDEX=INTEGERS[form.integer],
+        SIZE=form.size,
+        KV_HEADS=form.kv_heads,
+        GROUP=form.group,
+        PAGE=form.page,
+        ROTARY=form.rotary,
+        ROWS=form.rows,
+        CAUSAL=form.is_causal,
+        LISTED=form.is_listed,
+        OWNERS=owners,
+        SPLITS=form.splits,
+        SHARED_BYTES=form.shared_bytes(file),
     )
 
 
-def _is_addressable(tensor: Tensor) -> bool:
-    reach = sum(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return is_in_units(tensor) and reach < _UNIT * _MOST_UNITS
+def covers(call: Call) -> bool:
+    size = call.q.shape[2]
+    fits = size in LATENT_SIZES and call.rotary_size <= LARGEST_ROTARY if call.rotary else size <= LARGEST_SIZE
+    return fits and has_hopper(call.q) and not isinstance(call.scale, Tensor) and call.is_addressable()
 
 
-def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return has_hopper(q) and q.shape[2] <= LARGEST_SIZE and all(map(_is_addressable, (q, k, v)))
+def _octets(call: Call) -> int:
+    """Of the heads that share their keys."""
+    return call.k.shape[2] * -(-call.group // 8)
 
 
-def _strided(tensor: Tensor) -> list[int]:
-    return [tensor.data_ptr(), *(stride // _UNIT for stride in tensor.stride()), 0][:5]
+def has_few_keys(call: Call) -> bool:
+    """A card should hold the blocks of all keys at once."""
+    are_few = call.keys <= min(_FEW_KEYS, _TILED_FROM * call.requests) and call.keys * _octets(call) <= _FEW_OCTETS
+    return are_few and call.is_causal and not call.rotary
 
 
-def has_few_keys(keys: int, requests: int, kv_heads: int, group: int) -> bool:
-    """paged_few.cu has a warp for each key and eight heads, and a card should hold them all at once."""
-    return keys <= min(_FEW_KEYS, _TILED_FROM * requests) and keys * kv_heads * -(-group // 8) <= _FEW_WARPS
+def few_kernel_for(call: Call) -> FewKernel:
+    if call.keys >= _STAGED_FROM * call.requests and call.q.shape[0] <= _MOST_STAGED_QUERIES:
+        return STAGED
+    return IN_PAIRS if call.keys >= _PAIRED_FROM * call.requests else ALONE
 
 
-def sharers_for(keys: int, requests: int) -> int:
-    return 2 if keys >= _SHARED_FROM * requests else 1
+def may_split(call: Call) -> bool:
+    """It costs a second launch. With many queries for their keys, a long request has many tiles anyway."""
+    return call.keys >= max(_SPLIT_FROM // 2 if call.rotary else _SPLIT_FROM, _SPLIT_KEYS_A_QUERY * call.q.shape[0])
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    integers: list[Tensor | None],
-    requests: int,
-    listed: int,
-    scale: float,
-    natural_log: bool,
-) -> None:
-    """`integers` are both offsets, the pages and the last pages' lengths."""
-    queries, heads, size = q.shape
-    pages, page, kv_heads, _ = k.shape
-    device = q.get_device()
-    index = torch.int32 if all(x is None or x.dtype == torch.int32 for x in integers) else torch.int64
-    group = heads // kv_heads
-    keys = listed * page
+def _strided(tensor: Tensor | None) -> list[int]:
+    if tensor is None:
+        return [0] * 5
+    return [tensor.data_ptr(), *(stride // UNIT for stride in tensor.stride()), 0][:5]
+
+
+def _prepare(call: Call, splits: bool) -> tuple[Form, list[Tensor | None]]:
+    integer, integers = call.integers()
+    _, page, kv_heads, size = call.k.shape
+    form = Form(call.q.dtype, integer, size, kv_heads, call.group, page, call.rotary_size, splits, call.is_causal)
+    return form._replace(is_listed=call.kv_indices is not None), integers
+
+
+def _packed(call: Call, tensors: list[Tensor | None], *numbers: int) -> bytes:
+    """`tensors` are the fields from `out` to `partial_lse`, and `numbers` those from `slots` to `first_wave`."""
+    q_rotary, k_rotary = call.rotary or (None, None)
+    return _ARGUMENTS.pack(
+        *_strided(call.q),
+        *_strided(call.k),
+        *_strided(call.v),
+        *_strided(q_rotary),
+        *_strided(k_rotary),
+        *map(address, tensors),
+        call.requests,
+        call.q.shape[0],
+        call.listed,
+        call.k.shape[0],
+        *numbers,
+        call.scale * math.log2(math.e),
+        math.log(2) if call.natural_log else 1,
+    )
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor]:
+    """For a call that it `covers`, with at least one query."""
+    return attend_to_few(call) if has_few_keys(call) else attend_in_tiles(call)
+
+
+def attend_to_few(call: Call) -> tuple[Tensor, Tensor]:
+    out, lse = call.empty_results()
+    form, integers = _prepare(call, splits=False)
+    queries = out.shape[0]
+    device = out.get_device()
+    few = few_kernel_for(call)
+    cleared = min(32, -(-queries // (few.clearers * multiprocessors(device))))
+    first_wave = few.resident * multiprocessors(device)
+    arguments = _packed(call, [out, lse, *integers, None, None, None, None], 0, cleared, first_wave)
+    blocks = -(-call.keys // few.owners) * _octets(call) + -(-queries // cleared)
+    launch = kernel(few.file, form, few.owners).launch_struct
+    launch(device, blocks, few.threads, form.shared_bytes(few.file), arguments)
+    return out, lse
+
+
+def attend_in_tiles(call: Call) -> tuple[Tensor, Tensor]:
+    out, lse = call.empty_results()
+    form, integers = _prepare(call, may_split(call))
+    device = out.get_device()
     blocks = multiprocessors(device)
-    taken = None
-    cleared = min(32, -(-queries // (_CLEARERS * blocks)))
-    if sharers := has_few_keys(keys, requests, kv_heads, group) * sharers_for(keys, requests):
-        blocks = -(-keys * sharers // 4) * kv_heads * -(-group // 8) + -(-queries // cleared)
-        threads = 128
-        shared = 0
-    else:
-        threads = 384
-        shared = _SLOTS * _ROWS * (128 if size <= 64 else 256) + 1024
-        attending = min(queries, keys)
-        if (attending * group // _ROWS + min(requests, attending)) * kv_heads > blocks:  # tiles, at most
-            taken = lse.new_empty((), dtype=torch.int32)
-    tensors = [out, lse, *(x if x is None or x.dtype == index else x.to(index) for x in integers), taken]
-    arguments = _ARGUMENTS.pack(
-        *_strided(q),
-        *_strided(k),
-        *_strided(v),
-        *(0 if x is None else x.data_ptr() for x in tensors),
-        requests,
-        queries,
-        listed,
-        pages,
-        cleared,
-        _RESIDENT * multiprocessors(device),
-        scale * math.log2(math.e),
-        math.log(2) if natural_log else 1,
-    )
-    launch = kernel(sharers, q.dtype, index, size, kv_heads, group, page).launch_struct
-    if taken is not None:
-        taken.zero_()  # only now, so that the GPU does not wait for the host between the two
-    launch(device, blocks, threads, shared, arguments)
+    queries = out.shape[0]
+    tiles = (queries * form.group // form.rows + min(call.requests, queries)) * form.kv_heads  # at most
+    slots = 0
+    zeroed = None
+    workspace: list[Tensor | None] = [None] * 4
+    if form.splits:
+        slots = tiles + _MOST_SHARES * blocks
+        zeroed = lse.new_empty(1 + slots, _PART_INTEGERS, dtype=torch.int32)
+        workspace = [zeroed, zeroed[1:], out.new_empty(slots, form.rows, form.size), lse.new_empty(slots, form.rows)]
+    elif tiles > blocks:
+        zeroed = workspace[0] = lse.new_empty((), dtype=torch.int32)
+    arguments = _packed(call, [out, lse, *integers, *workspace], slots, 0, 0)
+    file = "latent_hopper.cu" if call.rotary else "paged_hopper.cu"
+    launch = kernel(file, form).launch_struct
+    if zeroed is not None:
+        zeroed.zero_()  # only now, so that the GPU does not wait for the host between the two
+    launch(device, blocks, 384, form.shared_bytes(file), arguments)
+    if form.splits:
+        kernel("paged_merge.cu", form)(slots, 512, arguments, early=True)
+    return out, lse
