@@ -128,13 +128,13 @@ def is_quicker_on_the_library(mask: torch.Tensor, keys: int) -> bool:
     return bool(keys <= _FEW_KEYS or (has_heads and mask.is_floating_point()))
 
 
-def _formula(node: Node, steps: int = _MOST_MASK_STEPS) -> str:
+def formula(node: Node, steps: int = _MOST_MASK_STEPS) -> str:
     """Returns how it is computed. Two nodes with one formula are equal."""
     if is_size(node):
         return f"size {value(node)}"
     if not steps or operation(node) not in _MASK_STEPS:
         return f"%{node.name}"
-    operands = map_arg((node.args, node.kwargs), lambda operand: _formula(operand, steps - 1))
+    operands = map_arg((node.args, node.kwargs), lambda operand: formula(operand, steps - 1))
     return f"{node.target}{operands}"
 
 
@@ -158,7 +158,7 @@ class _Simplifier:
         """PyTorch would convert a boolean mask in every call, with three launches."""
         program = self._program
         fill = fill_for_false(program.target.device, query.dtype, query.shape[-1])
-        key = (_formula(mask), query.dtype, fill)
+        key = (formula(mask), query.dtype, fill)
         if key not in self._additive:
             zeros = program.call(
                 aten.zeros_like.default, mask, dtype=query.dtype, memory_format=torch.contiguous_format
@@ -169,7 +169,7 @@ class _Simplifier:
 
     def _with_dense_rows(self, mask: Node) -> Node:
         """Without them, PyTorch uses none of its fused kernels."""
-        key = _formula(mask)
+        key = formula(mask)
         if key not in self._dense:
             is_dense = value(mask).stride(-1) <= 1
             self._dense[key] = mask if is_dense else self._program.call(aten.contiguous.default, mask)
@@ -178,7 +178,7 @@ class _Simplifier:
     def _aligned(self, mask: Node, query: torch.Tensor, keys: int) -> Node:
         """Returns it as the memory-efficient kernel reads it: additive, and with rows that start at multiples of 8."""
         program = self._program
-        key = (_formula(mask), query.dtype, str(keys))
+        key = (formula(mask), query.dtype, str(keys))
         if key not in self._padded:
             additive = self._as_additive(mask, query) if value(mask).dtype == torch.bool else mask
             rows = program.call(aten.expand.default, additive, [*value(mask).shape[:-1], keys])

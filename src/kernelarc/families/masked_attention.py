@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, argument, aten, operation, tensor_argument, value
+from kernelarc.compiler.ir import Kernel, argument, aten, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns import fused_masks
-from kernelarc.compiler.patterns.heads import unrepeated_pair
+from kernelarc.compiler.patterns.heads import before_widening, unrepeated_pair
 from kernelarc.compiler.patterns.products import SETTLED
 from kernelarc.compiler.patterns.softmax_chain import Attention, causal_fill, match
 from kernelarc.compiler.program import Program
@@ -23,7 +23,6 @@ _KNOBS = {"block_q": [64, 128], "block_k": [32, 64, 128], "stages": [2, 3, 4]}
 _USUAL = ((64, 64, 3), (128, 128, 3), (64, 64, 2))
 _LARGEST_SIZE = 256
 _LARGEST_CAP = 1024  # it multiplies the error of the kernel's tanh
-_REARRANGEMENTS = ("permute", "reshape", "unsqueeze", "expand", "contiguous")
 
 
 class _Call(NamedTuple):
@@ -33,16 +32,6 @@ class _Call(NamedTuple):
     mask: Node
     options: dict[str, Any]
     doubts: list[Node] | None = None  # None: the kernel takes the reference's own mask, and no row needs repair
-
-
-def _narrow(program: Program, node: Node, steps: int = 16) -> Node:
-    """From before it was widened, which added nothing that the tensor cores could use."""
-    if value(node).itemsize == 2 or not (node.target is aten.to.dtype or operation(node) in _REARRANGEMENTS):
-        return node
-    source = _narrow(program, tensor_argument(node, 0), steps - 1) if steps else node
-    if value(source).itemsize != 2:
-        return node
-    return source if operation(node) in ("to", "contiguous") else program.call(node.target, source, *node.args[1:])
 
 
 def _written_out(program: Program, found: Attention) -> _Call | None:
@@ -58,7 +47,7 @@ def _written_out(program: Program, found: Attention) -> _Call | None:
     if any(mask.fill is None and not value(mask.node).is_floating_point() for mask in masks):  # it hides nothing
         return None
     query, keys, values = found.operands
-    query, key, values = (_narrow(program, operand) for operand in (query, program.transposed(keys), values))
+    query, key, values = (before_widening(program, operand) for operand in (query, program.transposed(keys), values))
     if not masks:
         return _Call(query, key, values, program.call(aten.new_zeros.default, query, [1]), options)
     mask = masks[0]

@@ -2,12 +2,17 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kernelarc.kernels.attention.blocked import Step
+from kernelarc.kernels.attention.scored import Scoring
+from kernelarc.kernels.attention.scored_hopper import Form
+from kernelarc.kernels.attention.scored_spans import HIDDEN, Band
+from kernelarc.kernels.norms import Norm, normalised
 from kernelarc.ops.operators import Operator
 
 
@@ -84,8 +89,98 @@ def _short(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
     return attended.transpose(1, 2).contiguous().transpose(1, 2)
 
 
+def _scored(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scoring: Scoring,
+    dtype: torch.dtype,
+    function: Any = None,
+    tensors: Sequence[Tensor] = (),
+    band: Band | None = None,
+    spans: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`spans` only spare the kernel work."""
+    key, value = (tensor.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    scores = query.float() @ key.mT * scoring.scale
+    if function is not None:
+        scores = function(scores, tensors)
+    if band is not None and band.gap == torch.inf:
+        is_inside = scores.new_ones(scores.shape[2:], dtype=torch.bool).triu(band.first).tril(band.last)
+        scores = scores.masked_fill(~is_inside, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().expand(scores.shape[:3])[..., None]], -1)
+    is_hidden = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(is_hidden, 0).softmax(-1)[..., : key.shape[2]]
+    attended = (weights @ value).masked_fill(is_hidden, scoring.hidden_row)
+    return attended.to(dtype).transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _in_usual_form(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    form: Form,
+    band: Band | None = None,
+    mask: Tensor | None = None,
+    spans: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    def function(scores: Tensor, _: Sequence[Tensor]) -> Tensor:
+        scores = scores if form.cap is None else scores.tanh() * form.cap
+        if mask is None:
+            return scores
+        own = mask[..., : key.shape[2]]
+        if form.fill is not None:
+            return _filled(scores, own != 0, form.fill)
+        return (scores.to(query.dtype) + own).float() if form.rounds else scores + own
+
+    scoring = Scoring(form.scale, form.scale, hidden_row=form.hidden_row)
+    by_head = None if sinks is None else sinks[:, None]
+    return _scored(query, key, value, scoring, query.dtype, function, band=band, sinks=by_head)
+
+
+def _spans(mask: Tensor, factor: float) -> Tensor:
+    added = torch.where(mask, 0, factor).float() if mask.dtype == torch.bool else mask.detach().float() * factor
+    is_hidden = added <= HIDDEN
+    keys = torch.arange(mask.shape[3], device=mask.device)
+    first = keys.masked_fill(is_hidden, len(keys)).amin(-1)
+    stop = (keys + 1).masked_fill(is_hidden, 0).amax(-1)
+    top = added.masked_fill(added.isnan(), -torch.inf).amax(-1)
+    ceiling = added.masked_fill(~is_hidden, -torch.inf).amax(-1)
+    gap = (top - top.abs() / 128 - ceiling * (127 / 128)).masked_fill(ceiling.isneginf(), torch.inf)
+    return torch.stack([first, stop, (added == 0).sum(-1) == stop - first, gap], -1)
+
+
+def _rotated(
+    query: Tensor,
+    key: Tensor,
+    tables: Sequence[Tensor],
+    turned: int,
+    norm: Norm | None = None,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    half = turned // 2
+
+    def rotated(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None) -> Tensor:
+        first, second, rest = normalised(x, norm, weight).split([half, half, x.shape[3] - turned], 3)
+        parts = [
+            first * cos[..., :half] - second * sin[..., :half],
+            second * cos[..., -half:] + first * sin[..., -half:],
+        ]
+        return torch.cat([*parts, rest], 3).to(x.dtype).contiguous()
+
+    return rotated(query, tables[0], tables[1], query_weight), rotated(key, tables[2], tables[3], key_weight)
+
+
 FUSED_ATTENTION = Operator("fused_attention", _fused)
 WRITTEN_OUT_ATTENTION = Operator("written_out_attention", _written_out)
 REPAIR_ATTENTION = Operator("repair_attention", _repaired)
 MASKED_ATTENTION = Operator("masked_attention", _masked)
 SHORT_ATTENTION = Operator("short_attention", _short)
+SCORED_ATTENTION = Operator("scored_attention", _scored)
+CAPPED_ATTENTION = Operator("capped_attention", _in_usual_form)
+KEY_SPANS = Operator("key_spans", _spans)
+ROTATED_HEADS = Operator("rotated_heads", _rotated)

@@ -1,7 +1,6 @@
 """One spelling for each thing that people write in several ways, so that patterns stay short."""
 
 import itertools
-import math
 import operator
 from typing import Any
 
@@ -29,7 +28,6 @@ from kernelarc.compiler.program import Program
 _FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_like": None, "new_full": None}
 _AVERAGE_POOLS = {"avg_pool1d": 1, "avg_pool2d": 2, "avg_pool3d": 3}  # and their numbers of axes
 _PRODUCTS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
-_SMALL_MATRIX = 1 << 12  # elements
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit_no_training")
 
 
@@ -81,7 +79,7 @@ def _simplify(program: Program, node: Node) -> Node | None:
     stays = name == "type_as" and node.meta["device"] == source.meta.get("device")
     if stays or (node.target is aten.to.dtype and len(node.args) == 2 and not node.kwargs):
         return program.cast(source, value(node).dtype)
-    if node.target in _PRODUCTS and _is_small_outer_product(node):
+    if node.target in _PRODUCTS and _is_outer_product(node):
         return program.call(aten.mul.Tensor, *node.args)
     if node.target in (aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default  # the same while strides stay, and still right when a move changes them
@@ -113,14 +111,13 @@ def _has_one_window(pool: Node, axes: int) -> bool:
     return all(size <= width for size, width in pairs) and all(size == 1 for size in value(pool).shape[-axes:])
 
 
-def _is_small_outer_product(node: Node) -> bool:
-    """As for a step's rotary angles. A multiplication fuses with its neighbours, and a library's launch does not."""
+def _is_outer_product(node: Node) -> bool:
+    """As for rotary angles. A multiplication fuses with its neighbours, and a library's launch does not."""
     a = value(tensor_argument(node, 0))
     b = value(tensor_argument(node, 1))
     if min(a.ndim, b.ndim) < 2 or not a.is_floating_point() or not a.dtype == b.dtype == value(node).dtype:
         return False
-    sizes = (*a.shape[-2:], b.shape[-1])
-    return not is_symbolic(sizes) and a.shape[-1] == 1 and math.prod(sizes) <= _SMALL_MATRIX
+    return not is_symbolic((*a.shape[-2:], b.shape[-1])) and a.shape[-1] == 1
 
 
 def _as_batch_norm(program: Program, node: Node) -> Node | None:

@@ -1,4 +1,4 @@
-"""Heads from before they were reshaped, or repeated for each query head of their group."""
+"""Heads from before they were widened, reshaped, or repeated for each query head of their group."""
 
 from torch.fx import Node
 
@@ -6,6 +6,7 @@ from kernelarc.compiler.ir import argument, aten, operation, tensor_argument, va
 from kernelarc.compiler.program import Program
 
 _COPIES = ("contiguous", "clone")
+_REARRANGEMENTS = ("permute", "reshape", "squeeze", "unsqueeze", "expand", "contiguous")
 _MOST_STEPS = 16  # between a repeat and its use
 
 
@@ -46,6 +47,16 @@ def unrepeated_pair(program: Program, keys: Node, values: Node) -> tuple[Node, N
     if fewer_keys and fewer_values and value(fewer_keys).shape[1] == value(fewer_values).shape[1]:
         return fewer_keys, fewer_values
     return keys, values
+
+
+def before_widening(program: Program, node: Node, steps: int = _MOST_STEPS) -> Node:
+    """Returns a tensor from before it was widened to FP32, which added nothing that the tensor cores could use."""
+    if value(node).itemsize == 2 or not (node.target is aten.to.dtype or operation(node) in _REARRANGEMENTS):
+        return node
+    source = before_widening(program, tensor_argument(node, 0), steps - 1) if steps else node
+    if value(source).itemsize != 2:
+        return node
+    return source if operation(node) in ("to", "contiguous") else program.call(node.target, source, *node.args[1:])
 
 
 def _keeps_order(node: Node) -> bool:

@@ -77,6 +77,30 @@ def _whole_rotation(node: Node) -> Rotation | None:
     return None
 
 
+def _products(node: Any, name: str) -> Iterator[tuple[Node, Node, Node, Node]]:
+    """Reads `a * b + c * d` or `a * b - c * d`, with each product's factors either way round."""
+    for left, right in _either_way(node, name):
+        if name == "add" or left is node.args[0]:
+            yield from ((*one, *other) for one in _either_way(left, "mul") for other in _either_way(right, "mul"))
+
+
+def rotation_of_halves_at(node: Node) -> Rotation | None:
+    """Reads `cat([first * cos - second * sin, second * cos + first * sin])`, whose tables have an angle for a pair."""
+    low, high = _joined_pair(node) or (None, None)
+    for first, cos, second, sin in _products(low, "sub"):
+        if not (piece := _piece(first)) or value(piece.whole).shape != value(node).shape:
+            continue
+        half = value(node).shape[-1] // 2
+        are_halves = (piece[1:], _piece(second)) == ((0, half), (piece.whole, half, value(node).shape[-1]))
+        are_alike = value(cos).shape == value(sin).shape and value(cos).shape[-1:] == (half,)
+        has_one_dtype = all(value(one).dtype == value(node).dtype for one in (first, cos, sin))
+        for other_second, other_cos, other_first, other_sin in _products(high, "add"):
+            is_crossed = (_piece(other_first), _piece(other_second)) == (piece, _piece(second))
+            if are_halves and are_alike and has_one_dtype and is_crossed and (other_cos, other_sin) == (cos, sin):
+                return Rotation(piece.whole, cos, sin)
+    return None
+
+
 def rotation_at(node: Node) -> Rotation | None:
     """Returns the rotation whose result is `node`. All its tensors have one dtype, and its tables one shape."""
     pair = _joined_pair(node)

@@ -1,0 +1,118 @@
+"""The steps of attention's scores as a Triton function, for kernels/attention/scored.py."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from kernelarc.compiler.codegen.bundle import PACKAGE
+from kernelarc.compiler.codegen.score_indices import Digit, reshaped
+from kernelarc.compiler.codegen.score_operands import Operands, literal, rounded
+from kernelarc.compiler.ir import Code
+from kernelarc.compiler.patterns.score_steps import ScoreStep
+from kernelarc.compiler.program import Program
+from kernelarc.ops.operators import Generated
+from kernelarc.problem.candidate import content_hash
+
+_AXES = ("batch", "heads", "queries", "keys")
+_HEAD = f"@triton.jit\ndef score(scores, tensors, {', '.join(_AXES)}, exists, IS_CLEAR: tl.constexpr):\n"
+_FORMULAS = {
+    "scale": "scores * {number}",
+    "tanh": "tanh(scores)",
+    "min": "tl.maximum(scores, {number}, tl.PropagateNan.ALL)",
+    "max": "tl.minimum(scores, {number}, tl.PropagateNan.ALL)",
+    "add": "scores + {operand} * {number}",
+    "fill": "tl.where({operand}, {number}, scores)",
+    "keep": "tl.where({operand}, scores, {number})",
+}
+
+
+class ScoreFunction(NamedTuple):
+    source: str
+    plain: Callable[[Tensor, Sequence[Tensor]], Tensor]  # the same in PyTorch
+    tensors: list[Node]
+    tiles: int  # bytes that it loads for each score
+
+    def carried(self, program: Program) -> Code:
+        """Puts it in a file of its own, because a function's line number is part of Triton's cache key."""
+        module = self._module(PACKAGE)
+        name = f"score_{content_hash(module)}"
+        program.files[f"{name}.py"] = module
+        return Code(f"{name}.score", Generated(self._module("kernelarc"), "score", self.plain))
+
+    def _module(self, package: str) -> str:
+        imported = f"\nfrom {package}.kernels.attention.scored_kernel import tanh\n" if "tanh(" in self.source else ""
+        return f"import triton\nimport triton.language as tl\n{imported}\n\n{self.source}"
+
+
+def write(steps: Sequence[ScoreStep], sizes: Sequence[int], guide: int | None) -> ScoreFunction:
+    """Arithmetic is FP32. From the first mask on it rounds as the reference does, where a sum may swallow a score.
+
+    The step `guide` is left out in a block that its mask leaves clear.
+    """
+    operands = Operands(torch.Size(sizes).numel())
+    lines = operands.lines
+    index = tuple((Digit(name, size),) for name, size in zip(_AXES, sizes, strict=True))
+    is_masked = False
+    dtype = torch.float32
+    for place, step in enumerate(steps):
+        start = len(lines)
+        operand = ""
+        if step.operand is not None:
+            wanted = torch.float32 if step.kind == "add" else torch.bool
+            operand = operands.converted(step.operand, reshaped(index, step.shape), wanted)
+            is_masked = True
+        number = literal(step.number, torch.float32 if step.kind in ("scale", "add") else step.dtype)
+        text = _FORMULAS[step.kind].format(number=number, operand=operand).removesuffix(" * 1.0")
+        if is_masked and (step.kind == "add" or step.dtype != dtype):
+            text = rounded(text, step.dtype)
+        dtype = step.dtype
+        if text != "scores":
+            lines.append(f"scores = {text}")
+        if place == guide:
+            lines[start:] = ["if not IS_CLEAR:", *(f"    {line}" for line in lines[start:])]
+            operands.forget()
+    source = _HEAD + "".join(f"    {line}\n" for line in (*lines, "return scores"))
+    return ScoreFunction(source, _plain(steps, operands), list(operands.tensors), operands.tiles)
+
+
+def _stepped(scores: Tensor, step: ScoreStep, operand: Any) -> Tensor:
+    if step.kind == "scale":
+        return scores * step.number
+    if step.kind == "tanh":
+        return scores.tanh()
+    if step.kind == "add":
+        return (scores + operand.float() * step.number).to(step.dtype).float()
+    number = scores.new_full((), step.number, dtype=torch.float64).to(step.dtype).float()
+    if step.kind in ("min", "max"):
+        return scores.clamp(**{step.kind: number})
+    return torch.where(operand if step.kind == "fill" else ~operand, number, scores)
+
+
+def _plain(steps: Sequence[ScoreStep], operands: Operands) -> Callable[[Tensor, Sequence[Tensor]], Tensor]:
+    loaded = list(operands.tensors)
+    recorded = [
+        (node, node.target, node.args, node.kwargs) for node in sorted(operands.computed)
+    ]  # they will be erased
+
+    def function(scores: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        values = dict(zip(loaded, tensors, strict=True))
+        read = functools.partial(_read, values, scores.device)
+        for node, target, args, kwargs in recorded:
+            values[node] = target(*map_aggregate(args, read), **map_aggregate(kwargs, read))  # type: ignore[operator]
+        result = scores
+        for step in steps:
+            result = _stepped(result.reshape(step.shape), step, read(step.operand))
+        return result.reshape(scores.shape)
+
+    return function
+
+
+def _read(values: dict[Node, Tensor], device: torch.device, item: Any) -> Any:
+    if isinstance(item, torch.device):
+        return device
+    return values[item] if isinstance(item, Node) else item

@@ -1,0 +1,241 @@
+"""Finds attention whose scores go through any chain of pointwise steps, written out or as one call.
+
+softmax_chain.py finds the part of this that a library's kernel can run. Here the scores may also be reshaped, clamped,
+given any biases and fills, and joined by a sink, and the softmax may itself be written out.
+"""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from kernelarc.compiler.ir import argument, aten, has_fixed_sizes, is_number, is_tensor, operation, value
+from kernelarc.compiler.patterns import constants
+from kernelarc.compiler.patterns.products import DTYPES, SETTLED
+
+_MOST_STEPS = 32  # between the product and the softmax
+_IN_ORDER = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone")
+_LIMITS = {"maximum": "min", "max": "min", "minimum": "max", "min": "max"}  # and the bound that each sets
+
+
+class ScoreStep(NamedTuple):
+    """One thing that is done to the scores.
+
+    | kind | does |
+    | scale | multiplies them by `number`, which is positive. A cast is a scale of 1 |
+    | times, over | multiplies or divides them by `operand` |
+    | tanh | |
+    | min, max | clamps them to that bound, `number` |
+    | add | adds `number` times `operand` |
+    | fill, keep | puts `number` in their place where `operand` is true, or where it is false |
+    """
+
+    kind: str
+    number: float
+    operand: Node | None  # it broadcasts to `shape`
+    shape: tuple[int, ...]  # in which the scores then are. Their order never changes
+    dtype: torch.dtype  # of its result
+
+
+@dataclass
+class ScoredAttention:
+    result: Node
+    query: Node
+    keys: Node
+    values: Node
+    shape: tuple[int, ...]  # of the product, [..., queries, keys]
+    steps: list[ScoreStep]
+    is_call: bool = False  # of `scaled_dot_product_attention`. Otherwise `keys` are transposed
+    is_causal: bool = False  # as that call says
+    sinks: Node | None = None  # the scores of one more key without a value, [..., queries, 1]
+    rounds_weights: bool = False  # to 16 bits
+
+
+def _number(item: Any) -> float | None:
+    """Also of a tensor without axes that no input affects."""
+    if is_number(item):
+        return float(item)
+    if is_tensor(item) and value(item).ndim == 0 and constants.is_constant(item):
+        return float(constants.evaluate(item, {}))
+    return None
+
+
+def _step(kind: str, number: float, operand: Any, shape: tuple[int, ...], dtype: torch.dtype) -> ScoreStep:
+    while operation(operand) == "expand":
+        operand = operand.args[0]
+    return ScoreStep(kind, number, operand, shape, dtype)
+
+
+def _only_moves(node: Node) -> bool:
+    """Whether it keeps its source's numbers in their order, perhaps in another type of 16 bits or more."""
+    if node.target is aten.to.dtype:
+        return value(node).dtype in DTYPES and value(node.args[0]).dtype in DTYPES  # type: ignore[arg-type]
+    return operation(node) in _IN_ORDER
+
+
+def _readings(node: Node) -> Iterator[tuple[Any, list[tuple[str, float, Node | None]]]]:
+    """Yields each operand that may be the scores, with what `node` then does to them."""
+    name = operation(node)
+    arguments: tuple[Any, ...] = (*node.args, None, None, None)
+    first, second, third = arguments[:3]
+    if _only_moves(node):
+        yield first, [("scale", 1.0, None)]
+    elif name == "tanh":
+        yield first, [("tanh", 1.0, None)]
+    elif name in ("mul", "div") and not node.kwargs:
+        for scores, other in ((first, second), (second, first))[: 2 if name == "mul" else 1]:
+            if (factor := _number(other)) is None:
+                yield scores, [("times" if name == "mul" else "over", 1.0, other)]
+            elif 0 < factor < math.inf:
+                yield scores, [("scale", factor if name == "mul" else 1 / factor, None)]
+    elif name in ("add", "sub") and is_tensor(second) and is_number(alpha := argument(node, "alpha")):
+        yield first, [("add", float(alpha if name == "add" else -alpha), second)]
+        if name == "add" and alpha == 1:
+            yield second, [("add", 1.0, first)]
+    elif name == "masked_fill" and (fill := _number(third)) is not None:
+        yield first, [("fill", fill, second)]
+    elif name == "where":
+        for scores, other, kind in ((second, third, "keep"), (third, second, "fill")):
+            if (fill := _number(other)) is not None:
+                yield scores, [(kind, fill, first)]
+    elif name in ("clamp", "clip", "clamp_min", "clamp_max"):
+        given = {side: bound for side in ("min", "max") if (bound := argument(node, side)) is not None}
+        if all(map(is_number, given.values())):
+            yield first, [(side, float(bound), None) for side, bound in given.items()]
+    elif name in _LIMITS and is_tensor(second) and (bound := _number(second)) is not None:
+        yield first, [(_LIMITS[name], bound, None)]
+
+
+def _product_and_steps(node: Any, steps_left: int = _MOST_STEPS) -> tuple[Node, list[ScoreStep]] | None:
+    """Reads the scores that end in `node`, back to their product."""
+    if not (steps_left and operation(node) and is_tensor(node) and has_fixed_sizes(node)):
+        return None
+    shape = tuple(value(node).shape)
+    dtype = value(node).dtype
+    if dtype not in DTYPES:
+        return None
+    if node.target is aten.matmul.default:
+        return node, []
+    if node.target is aten.baddbmm.default and argument(node, "alpha") > 0:
+        scale = ScoreStep("scale", float(argument(node, "alpha")), None, shape, dtype)
+        added = _step("add", float(argument(node, "beta")), argument(node, "self"), shape, dtype)
+        return node, [scale, added] if added.number else [scale]
+    for scores, steps in _readings(node):
+        is_own = is_tensor(scores) and len(scores.users) == 1 and node.args.count(scores) == 1
+        is_whole = is_own and value(scores).numel() == value(node).numel()
+        if is_whole and (found := _product_and_steps(scores, steps_left - 1)):
+            return found[0], found[1] + [_step(*step, shape, dtype) for step in steps]
+    return None
+
+
+def _is_along_rows(node: Any, *names: str) -> bool:
+    """Whether it is such a reduction of the last axis, which it keeps."""
+    if operation(node) not in names or not argument(node, "keepdim"):
+        return False
+    axes = argument(node, "dim")
+    return (list(axes) if isinstance(axes, list | tuple) else [axes]) in ([-1], [value(node.args[0]).ndim - 1])
+
+
+def _before_centring(node: Any) -> Any:
+    """Returns the `x` of `x - x.max(-1, keepdim=True)`, which has the same softmax."""
+    if operation(node) != "sub" or node.kwargs or not is_tensor(node.args[1]):
+        return node
+    scores, peak = node.args
+    if len(peak.users) == 1 and peak.target is operator.getitem and peak.args[1] == 0:
+        peak = peak.args[0]
+    is_own = len(peak.users) == 1 and set(scores.users) == {node, peak}
+    return scores if is_own and _is_along_rows(peak, "max", "amax") else node
+
+
+def _before_softmax(node: Node) -> Node | None:
+    if operation(node) in ("softmax", "_softmax"):
+        is_softmax = node.args[1] in (-1, value(node).ndim - 1)
+        scores = node.args[0]
+    elif operation(node) == "div" and not node.kwargs and operation(node.args[0]) == "exp":
+        powers, total = node.args
+        is_softmax = _is_along_rows(total, "sum") and set(powers.users) == {node, total} and len(total.users) == 1
+        scores = powers.args[0]
+    else:
+        return None
+    return _before_centring(scores) if is_softmax and len(scores.users) == 1 else None
+
+
+def _before_moves(node: Node) -> tuple[Node, bool]:
+    """Returns the weights from before casts and reshapes, and whether they had 16 bits on the way."""
+    is_rounded = value(node).itemsize == 2
+    while len(node.users) == 1 and _only_moves(node):
+        node = node.args[0]  # type: ignore[assignment]
+        is_rounded |= value(node).itemsize == 2
+    return node, is_rounded
+
+
+def _without_sink(scores: Node, kept: Node) -> tuple[Node, Node] | None:
+    """Returns the scores and the sink that were joined, if the slice `kept` drops that sink's weight again."""
+    while _only_moves(scores) and len(scores.args[0].users) == 1:  # type: ignore[union-attr]
+        scores = scores.args[0]  # type: ignore[assignment]
+    last = (-1, value(kept).ndim - 1)
+    if operation(scores) != "cat" or value(scores).shape[:-1] != value(kept).shape[:-1]:
+        return None
+    parts = argument(scores, "tensors")
+    start = argument(kept, "start") or 0
+    if argument(scores, "dim") not in last or argument(kept, "dim") not in last or argument(kept, "step") != 1:
+        return None
+    if len(parts) != 2 or start not in (0, 1):
+        return None
+    own, sink = parts[start], parts[1 - start]
+    fits = value(own).shape == value(kept).shape and value(sink).shape[-1] == 1 and len(own.users) == 1
+    return (own, sink) if fits and value(sink).dtype in DTYPES else None
+
+
+def _written_out(result: Node) -> ScoredAttention | None:
+    given, values = result.all_input_nodes if len(result.all_input_nodes) == 2 else (result, result)
+    kept, is_rounded = _before_moves(given)
+    weights = kept
+    if operation(kept) == "slice" and len(kept.users) == 1:
+        weights, was_rounded = _before_moves(kept.all_input_nodes[0])
+        is_rounded |= was_rounded
+    scores = _before_softmax(weights) if len(weights.users) == 1 and has_fixed_sizes(weights) else None
+    sinks = None
+    if scores and weights is not kept:
+        scores, sinks = _without_sink(scores, kept) or (None, None)
+    if not (scores and (found := _product_and_steps(scores))):
+        return None
+    product, steps = found
+    query, keys = product.args[-2:] if product.target is aten.matmul.default else product.args[1:3]
+    shape = tuple(value(product).shape)
+    if min(value(one).ndim for one in (query, keys, values)) < 2 or product.meta.get(SETTLED):
+        return None
+    has_rows_alike = value(scores).shape[-1] == shape[-1] and value(given).shape[-2:] == shape[-2:]
+    if not has_rows_alike or value(result).shape[:-1] != value(given).shape[:-1]:
+        return None
+    if value(weights).itemsize < value(scores).itemsize:
+        steps.append(ScoreStep("scale", 1.0, None, shape, value(weights).dtype))
+    return ScoredAttention(result, query, keys, values, shape, steps, sinks=sinks, rounds_weights=is_rounded)
+
+
+def _call(node: Node) -> ScoredAttention | None:
+    query, keys, values, mask = (argument(node, name) for name in ("query", "key", "value", "attn_mask"))
+    scale = argument(node, "scale")
+    if argument(node, "dropout_p") or (scale is not None and not 0 < scale < math.inf):
+        return None
+    shape = (*value(node).shape[:-1], value(keys).shape[-2])
+    steps = [ScoreStep("scale", scale or max(1, value(query).shape[-1]) ** -0.5, None, shape, torch.float32)]
+    if mask is not None and value(mask).dtype == torch.bool:
+        steps.append(_step("keep", -math.inf, mask, shape, torch.float32))
+    elif mask is not None:
+        steps.append(_step("add", 1.0, mask, shape, torch.float32))
+    options = {"is_causal": bool(argument(node, "is_causal")), "rounds_weights": value(node).itemsize == 2}
+    return ScoredAttention(node, query, keys, values, shape, steps, is_call=True, **options)
+
+
+def attention_at(node: Node) -> ScoredAttention | None:
+    """Returns the attention whose result is `node`. Its sizes are fixed, and none is zero."""
+    read = {aten.matmul.default: _written_out, aten.scaled_dot_product_attention.default: _call}.get(node.target)
+    if read is None or node.meta.get(SETTLED) or not has_fixed_sizes(node) or value(node).dtype not in DTYPES:
+        return None
+    found = read(node)
+    return found if found and all(value(one).numel() for one in (found.query, found.keys, found.values)) else None

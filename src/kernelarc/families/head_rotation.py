@@ -1,0 +1,138 @@
+"""The rotation of queries and keys, with the RMS norm before it, as one launch."""
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from kernelarc.compiler.ir import Kernel, argument, aten, has_fixed_sizes, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.move import Move, Phase
+from kernelarc.compiler.patterns.norms import RowNorm, norm_ending_at
+from kernelarc.compiler.patterns.products import DTYPES, as_product
+from kernelarc.compiler.patterns.rotary import rotation_at, rotation_of_halves_at
+from kernelarc.compiler.program import Program
+from kernelarc.compiler.schedule.arrangement import is_view
+from kernelarc.ops.softmax_attention import ROTATED_HEADS
+from kernelarc.problem.recipe import Knobs
+
+_ROTATE = Kernel("kernels.attention.rotation", "rotate", ROTATED_HEADS)
+_LARGEST_SIZE = 1024
+_MOST_ROWS = 1 << 30
+
+
+class _Rotated(NamedTuple):
+    result: Node
+    source: Node  # from before its norm, if it has one
+    order: list[int]  # in which the result has the source's axes
+    norm: RowNorm | None
+    tables: tuple[Node, Node]
+    turned: int
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """What two must share to have one launch."""
+        result = value(self.result)
+        return (
+            result.dtype,
+            result.shape[-1],
+            self.turned,
+            value(self.tables[0]).shape[-1],
+            self.norm and self.norm.norm,
+        )
+
+    @property
+    def operands(self) -> list[Node]:
+        return [self.source, *self.tables, *([self.norm.weight] if self.norm and self.norm.weight else [])]
+
+
+def _before_permute(node: Node, order: Sequence[int]) -> tuple[Node, list[int]]:
+    if node.target is not aten.permute.default or argument(node, "dims")[-1] != 3:
+        return node, list(order)
+    return tensor_argument(node, 0), [argument(node, "dims")[axis] for axis in order]
+
+
+def _rotated_at(node: Node) -> _Rotated | None:
+    if not (is_tensor(node) and value(node).ndim == 4 and value(node).dtype in DTYPES and has_fixed_sizes(node)):
+        return None
+    is_by_halves = (rotation := rotation_at(node)) is None
+    rotation = rotation or rotation_of_halves_at(node)
+    if rotation is None or value(rotation.source).shape != value(node).shape:
+        return None
+    turned = value(rotation.cos).shape[-1] * (2 if is_by_halves else 1)
+    if turned % 2 or value(node).shape[3] > _LARGEST_SIZE or not 0 < value(node).shape[:3].numel() < _MOST_ROWS:
+        return None
+    source, order = _before_permute(rotation.source, range(4))
+    norm = norm_ending_at(source)
+    if norm and not norm.norm.is_centred and norm.bias is None and value(norm.source).shape == value(source).shape:
+        source, order = _before_permute(norm.source, order)
+    else:
+        norm = None
+    return _Rotated(node, source, order, norm, (rotation.cos, rotation.sin), turned)
+
+
+def _is_inside_another(found: _Rotated) -> bool:
+    """As the turned part of a head is, until the rest has been joined to it."""
+    return any(rotation_at(user) for user in found.result.users if user.target is aten.cat.default)
+
+
+def _spares_a_pass(found: _Rotated) -> bool:
+    """Not after other pointwise work, with which Inductor would fuse the rotation."""
+    source = found.source
+    while is_view(source) and source.all_input_nodes:
+        source = source.all_input_nodes[0]
+    return found.norm is not None or not operation(source) or as_product(source) is not None
+
+
+def _tables(program: Program, found: _Rotated) -> list[Node]:
+    """Returns them with their axes in the source's order."""
+    tables = []
+    for table in found.tables:
+        shape = [1] * (4 - value(table).ndim) + list(value(table).shape)
+        spread = table if value(table).ndim == 4 else program.call(aten.reshape.default, table, shape)
+        tables.append(program.permuted(spread, [found.order.index(axis) for axis in range(4)]))
+    return tables
+
+
+def _join(program: Program, pair: Sequence[_Rotated], before: Node) -> None:
+    query, key = pair
+    options = {}
+    if query.norm and key.norm:
+        options = {"norm": query.norm.norm, "query_weight": query.norm.weight, "key_weight": key.norm.weight}
+    like = [value(one.source).new_empty(value(one.source).shape) for one in pair]
+    with program.before(before):
+        tables = _tables(program, query) + _tables(program, key)
+        call = program.call(_ROTATE, query.source, key.source, tables, query.turned, like=like, **options)  # type: ignore[arg-type]
+        parts = [program.call(operator.getitem, call, index, like=like[index]) for index in range(2)]
+        results = [program.permuted(part, one.order) for part, one in zip(parts, pair, strict=True)]
+    for one, result in zip(pair, results, strict=True):
+        program.replace(one.result, result)
+
+
+def _use_kernel(program: Program, _: Knobs) -> bool:
+    changed = False
+    waiting = None
+    for node in program.nodes:
+        found = _rotated_at(node)
+        if found is None or _is_inside_another(found) or not _spares_a_pass(found):
+            continue
+        # The launch comes where either is first needed, and all its operands must be there by then.
+        first_use = min(node, *waiting.result.users) if waiting else node
+        if waiting and waiting.kind == found.kind and all(operand < first_use for operand in found.operands):
+            _join(program, (waiting, found), first_use)
+            changed = True
+            waiting = None
+        else:
+            waiting = found
+    program.prune()
+    return changed
+
+
+ROTATE_HEADS = Move(
+    "rotate_heads",
+    "the RMS norm and the rotation of queries and keys as one launch",
+    _use_kernel,
+    runs_on=lambda target: target.has_bf16_cores,
+    phase=Phase.PREPARATION,
+    strategy="fusion",
+)

@@ -1,0 +1,66 @@
+// What the producer of scored_hopper.cu tells its consumers, and the ring of slots through which it does.
+#pragma once
+#include "../cuda/from_registers.cuh"
+
+#define INFINITE __int_as_float(0x7f800000)
+
+// A tile's rows are POSITIONS queries of each of PACKED heads, which share their keys and their mask.
+constexpr int ROWS = 128, KEYS = 128, POSITIONS = ROWS / PACKED, PRODUCERS = 128, CONSUMERS = 256;
+constexpr int ROOM = SIZE <= 64 ? 64 : 128, PANELS = ROOM / 64, PANEL = ROWS * 128;  // a panel has 64 columns
+constexpr int SLOT = 2 * PANEL, SLOTS = 6;
+constexpr int STAGING = SLOTS * SLOT, BARRIERS = STAGING + SLOT, VERDICT = BARRIERS + 16 * SLOTS, NOTES = VERDICT + 16;
+
+// See scored_hopper.py.
+struct Arguments {
+    TensorMap q, k, v, mask;
+    uint4* out;
+    const float4* spans;
+    const float* key_peaks;
+    const float* sinks;
+    int span_strides[3], mask_batches, mask_heads;
+    int batches, heads, key_heads, queries, length;
+    int section;  // so many heads, over the whole batch, have their keys in L2 together
+    int band_first, band_last;
+    float scale, cap, fill, hidden_row;
+};
+
+// It comes with a slot of queries, or one of keys.
+struct alignas(16) Note {
+    enum Kind { CLEAR = 0, MASKED = 1, CUT = 2, QUERIES = 4, END = 8 };  // a block may be both masked and cut
+    int kind;
+    int first;    // query, or key
+    int head;     // the first of the tile, over the whole batch
+    float limit;  // keys were skipped, which is right if no query's magnitudes add up to this
+};
+
+// A tile takes one slot for its queries. Each block then takes one for its keys, its mask if it has one, and its values.
+struct Ring {
+    int slot = 0, parity = 0;
+
+    DEVICE Address rows() const { return shared_memory() + slot * SLOT; }
+    DEVICE Address full() const { return shared_memory() + BARRIERS + 16 * slot; }
+    DEVICE Address empty() const { return full() + 8; }
+    DEVICE Note& note() const { return reinterpret_cast<Note*>(shared_bytes + NOTES)[slot]; }
+
+    DEVICE Ring take() {
+        const Ring taken = *this;
+        if (++slot == SLOTS) slot = 0, parity ^= 1;
+        return taken;
+    }
+
+    DEVICE void await_rows() const { await(full(), parity); }
+
+    DEVICE void release() const {
+        if (threadIdx.x % 32 == 0) arrive(empty());
+    }
+};
+
+// The consumers' answer to a finite `limit`. A warp that exceeds it writes the number of the question.
+DEVICE Address verdict_barrier() { return shared_memory() + VERDICT; }
+DEVICE volatile int& last_excess() { return *reinterpret_cast<volatile int*>(shared_bytes + VERDICT + 8); }
+
+DEVICE Address unit_of(Address slot, int row, int unit) { return slot + unit / 8 * PANEL + swizzled(row, unit % 8); }
+
+// A lane's row of the blocks for 16 columns, given that for the first 16. The compiler cannot keep eight such
+// addresses in registers, as it would if each were a sum.
+DEVICE Address in_slice(Address first, int slice) { return (first ^ slice % 4 * 32) + slice / 4 * PANEL; }
