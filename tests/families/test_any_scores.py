@@ -58,7 +58,7 @@ BODIES = {
     "a causal call": "return F.scaled_dot_product_attention(q, k[:, ::2], v[:, ::2], is_causal=True, enable_gqa=True)",
 }
 LOOK_ALIKES = {
-    "the weights are a result too": "s = s.softmax(-1); return s @ v + s[..., :1]",
+    "the weights are read again": "s = s.softmax(-1); return s @ v + s[..., :1]",
     "along the queries": "return s.softmax(-2) @ v",
     "a key's weight is dropped": "return torch.cat([s, mask.expand(B, H, S, S)[..., :1]], -1).softmax(-1)[..., 1:] @ v",
     "another row's sum": "e = s.exp(); return (e / e.sum(-2, keepdim=True)) @ v",
@@ -135,6 +135,21 @@ def test_a_formula_of_positions_is_never_written_out(name):
     program = rewritten(BODIES[name], draw(torch.float32, "cpu"))
     shapes = [node.meta["val"].shape for node in program.nodes if operation(node)]
     assert not any(shape[-2:] == (LENGTH, LENGTH) for shape in shapes)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_weights_that_are_returned_too(dtype, kernel_device, tmp_path):
+    body = "w = (3 * s + mask).float().softmax(-1); flat = w.flatten(0, 1); return w.to(v.dtype) @ v, flat"
+    given = problem(f"{PRELUDE}    {body}", SHAPES, outputs=("out", "weights"), dtype=dtype)
+    reference, space = space_of(given, kernel_device, None if HAS_GPU else described_target(90))
+    candidate = space.render({"scored_attention": space.priors["scored_attention"][0]})
+    assert "softmax" not in candidate.files[candidate.entry]
+    inputs = draw(getattr(torch, dtype), kernel_device)
+    inputs[:2] = (given.round() for given in inputs[:2])  # so that no sum's order changes its rounding
+    out, weights = load(candidate, tmp_path).plan_0(*inputs)
+    expected = reference.function(*inputs)
+    torch.testing.assert_close(out, expected[0], atol=2e-5 if dtype == "float32" else 3e-2, rtol=0)
+    torch.testing.assert_close(weights, expected[1], atol=1e-7, rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)

@@ -111,6 +111,9 @@ def test_on_a_cpu(move, knobs, scores, tmp_path):
     ("move", "scores", "dtype"),
     [
         ("sdpa", "filled, then added", "float32"),
+        ("scored_attention", "fill before the scale", "float32"),
+        ("scored_attention", "added", "float32"),
+        ("scored_attention", "causal fill", "float32"),
         ("masked_attention", "fill", "float16"),
         ("masked_attention", "added", "bfloat16"),
         ("masked_attention", "capped, both", "bfloat16"),
@@ -146,6 +149,14 @@ def test_masked_attention_on_a_gpu(dtype, scores, tmp_path):
     assert_exact("masked_attention", scores, dtype, torch.device("cuda:0"), None, 200, tmp_path, size=64, seeds=3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scores", SCORES)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_scored_attention_on_a_gpu(dtype, scores, tmp_path):
+    knobs = {"takes": "all"}
+    assert_exact("scored_attention", scores, dtype, torch.device("cuda:0"), None, 200, tmp_path, knobs, 64, 3)
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -160,4 +171,4 @@ def test_empty_and_quantised_attention_is_left_alone(body):
     inputs = {name: [1, 1, 16, 16] for name in ("q", "k", "v", "keep", "added")}
     text = f"{PRELUDE}    {body.replace('return', 'return q,')}"
     _, space = space_of(problem(text, inputs, outputs=("q", "out"), dtype="float16"), CPU, described_target(90))
-    assert space.programs[0].graph and not {"sdpa", "masked_attention"} & set(space.knobs)
+    assert space.programs[0].graph and not {"sdpa", "masked_attention", "scored_attention"} & set(space.knobs)

@@ -131,7 +131,11 @@ def assert_as_16_bits(found, expected):
 @pytest.mark.parametrize("kind", ["left padding", "keys alone", "window", "bias by head"])
 @pytest.mark.parametrize(
     ("queries", "keys", "size", "heads", "dtype"),
-    [(1000, 1203, 128, (16, 4), torch.bfloat16), (37, 37, 40, (3, 1), torch.float16)],
+    [
+        (1000, 1203, 128, (16, 4), torch.bfloat16),
+        (700, 900, 256, (16, 2), torch.bfloat16),
+        (37, 37, 40, (3, 1), torch.float16),
+    ],
 )
 def test_any_mask_on_hopper(kind, queries, keys, size, heads, dtype):
     q, k, v = draw("cuda", queries, keys, size, dtype, heads, batch=2)
@@ -142,8 +146,10 @@ def test_any_mask_on_hopper(kind, queries, keys, size, heads, dtype):
 
 @pytest.mark.gpu
 @needs_hopper
-def test_scores_that_outweigh_the_mask_on_hopper():
-    q, k, v = draw("cuda", 1000, 1203, 128, torch.bfloat16, (16, 4), batch=2)
+@pytest.mark.parametrize("size", [128, 192])
+def test_scores_that_outweigh_the_mask_on_hopper(size):
+    q, k, v = draw("cuda", 1000, 1203, size, torch.bfloat16, (16, 4), batch=2)
+    v = v[..., :128]
     mask = mask_of("window", 1000, 1203, 16, torch.bfloat16)
     q[:, ::3, ::7, 0] = 1024
     k[:, :, 700, 0] = 128

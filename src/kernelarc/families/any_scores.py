@@ -4,6 +4,7 @@ Families apply in the order of their files, so this one has first choice among t
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,12 +27,14 @@ from kernelarc.ops import softmax_attention
 from kernelarc.problem.recipe import Knobs
 
 _ANY_FORM = Kernel("kernels.attention.scored", "attention", softmax_attention.SCORED_ATTENTION)
+_WITH_WEIGHTS = Kernel("kernels.attention.scored", "attention_and_weights", softmax_attention.ATTENTION_AND_WEIGHTS)
 _USUAL_FORM = Kernel("kernels.attention.scored_hopper", "attention", softmax_attention.CAPPED_ATTENTION)
 _FIND_SPANS = Kernel("kernels.attention.scored_spans", "find_spans", softmax_attention.KEY_SPANS)
 _TILING = ("block_q", "block_k", "stages")  # 0 leaves each to the cost model
 _KNOBS: dict[str, list[Any]] = {
     "takes": ["usual", "all"],
     "kernel": ["best", "triton"],
+    "roundings": [False, True],  # the scores are rounded wherever the reference rounds them
     "block_q": [0, 64, 128],
     "block_k": [0, 32, 64, 128],
     "stages": [0, 2, 3],
@@ -40,6 +43,7 @@ _LARGEST_SIZE = 256
 _LARGEST_CAP = 1024  # it multiplies the error of the CUDA kernel's tanh
 _MOST_KEYS = 1 << 24  # spans count them in FP32
 _MOST_LOADED = 1 << 31  # elements of a bias
+_FEW_SHARERS = 4
 _FEW_KEYS = 128  # in which there is nothing to skip
 
 
@@ -49,6 +53,7 @@ class _Call(NamedTuple):
     scale: float
     steps: list[ScoreStep]  # after that, and without a band that hides wholly
     band: Band | None
+    keeps_roundings: bool
     guide: Guide | None  # of the step that `band` or the spans stand for
 
     @property
@@ -66,7 +71,7 @@ def _factor(steps: Sequence[ScoreStep]) -> float:
     return math.prod((step.number for step in steps if step.kind == "scale"), start=1.0)
 
 
-def _read(program: Program, found: ScoredAttention) -> _Call | None:
+def _read(program: Program, found: ScoredAttention, keeps_roundings: bool) -> _Call | None:
     scaled = with_factors_in_the_query(program, found)
     if not (scaled and (heads := as_heads(program, found, scaled[0]))):
         return None
@@ -79,7 +84,13 @@ def _read(program: Program, found: ScoredAttention) -> _Call | None:
         step.operand and not (value(step.operand).ndim and value(step.operand).numel() < _MOST_LOADED) for step in steps
     ):
         return None
-    start = next((index for index, step in enumerate(steps) if step.kind != "scale"), len(steps))
+    start = 0
+    while (
+        start < len(steps)
+        and steps[start].kind == "scale"
+        and not (keeps_roundings and steps[start].dtype.itemsize == 2)
+    ):
+        start += 1
     scale = _factor(steps[:start])
     steps = steps[start:]
     guide = None if found.is_causal else find_guide(program, steps, sizes)
@@ -89,14 +100,15 @@ def _read(program: Program, found: ScoredAttention) -> _Call | None:
         guide = None
     elif guide and not band and sizes[3] <= _FEW_KEYS:
         guide = None
-    return _Call(found, heads, scale, steps, band, guide)
+    return _Call(found, heads, scale, steps, band, keeps_roundings, guide)
 
 
 def _usual_form(call: _Call) -> tuple[Form, ScoreStep | None] | None:
     """Returns what the CUDA kernel would do, and the step of its mask."""
     query, _, values = map(value, call.heads)
-    size = query.shape[3]
-    if not call.is_narrow or size != values.shape[3] or size % scored_hopper.UNIT or size > scored_hopper.LARGEST_SIZE:
+    if call.keeps_roundings or not call.is_narrow or _is_formula(call):
+        return None
+    if math.gcd(query.shape[3], values.shape[3]) % scored_hopper.UNIT:
         return None
     steps = call.steps
     kinds = [step.kind for step in steps if step.kind != "scale"]
@@ -132,7 +144,7 @@ def _sinks_by_head(program: Program, call: _Call) -> Node | None:
 
 def _is_left_to_others(program: Program, call: _Call, has_cuda_kernel: bool) -> bool:
     """In 16 bits, the library is as quick without a mask or with a causal one, and other kernels are with few keys."""
-    if not call.is_narrow:
+    if call.keeps_roundings or not call.is_narrow:
         return False
     _, _, queries, keys = call.heads.sizes
     is_plain_band = call.band is None or (call.band.first <= 1 - queries and call.band.last in (0, keys - 1))
@@ -148,9 +160,11 @@ def _is_left_to_others(program: Program, call: _Call, has_cuda_kernel: bool) -> 
 
 
 def _is_formula(call: _Call) -> bool:
-    """Whether the score function spares a bias or a mask its trip through memory."""
-    loaded = score_function.write(call.steps, call.heads.sizes, None).tensors
-    return call.guide is None and any(step.operand and step.operand not in loaded for step in call.steps)
+    """Whether the score function spares a bias that few heads share its trip through memory."""
+    sizes = call.heads.sizes
+    biases = [step.operand for step in call.steps if step.operand]
+    large = [bias for bias in biases if value(bias).numel() * _FEW_SHARERS > math.prod(sizes)]
+    return call.guide is None and not set(large) <= set(score_function.write(call.steps, sizes, None).tensors)
 
 
 class _Rewriter:
@@ -200,7 +214,7 @@ class _Rewriter:
         given = {name: option for name, option in options.items() if option is not None}
         return self._program.call(_USUAL_FORM, *call.heads, form, like=like, **given)
 
-    def _in_triton(self, call: _Call, like: torch.Tensor) -> Node:
+    def _in_triton(self, call: _Call, like: torch.Tensor) -> list[Node]:
         program = self._program
         sizes = call.heads.sizes
         options: dict[str, Any] = {"band": call.band, "spans": None if call.band else self._spans(call)}
@@ -208,10 +222,10 @@ class _Rewriter:
             options["sinks"] = shaped(program, call.found.sinks, sizes[:3])
         scale = call.scale
         tiles = 0
-        if all(step.kind == "scale" for step in call.steps):
+        if all(step.kind == "scale" and not (call.keeps_roundings and step.dtype.itemsize == 2) for step in call.steps):
             scale *= _factor(call.steps)
         else:
-            function = score_function.write(call.steps, sizes, call.guide and call.guide.index)
+            function = score_function.write(call.steps, sizes, call.guide and call.guide.index, call.keeps_roundings)
             options |= {"function": function.carried(program), "tensors": function.tensors}
             tiles = function.tiles
         guide = call.guide and call.steps[call.guide.index]
@@ -222,12 +236,20 @@ class _Rewriter:
         tiling = scored_tilings.choose(*map(value, call.heads), call.is_narrow, tiles, program.target.shared_memory)
         tiling = tiling._replace(**{name: self._knobs[name] for name in _TILING if self._knobs[name]})
         given = {name: option for name, option in options.items() if option is not None}
-        return program.call(_ANY_FORM, *call.heads, scoring, dtype=like.dtype, tiling=tiling, like=like, **given)
+        given |= {"dtype": like.dtype, "tiling": tiling}
+        if (returned := call.found.returned) is None:
+            return [program.call(_ANY_FORM, *call.heads, scoring, like=like, **given)]
+        likes: Any = [like, value(returned).new_empty(sizes)]
+        both = program.call(_WITH_WEIGHTS, *call.heads, scoring, weights_dtype=likes[1].dtype, like=likes, **given)
+        return [program.call(operator.getitem, both, index, like=likes[index]) for index in range(2)]
 
-    def attended(self, found: ScoredAttention) -> Node | None:
+    def results(self, found: ScoredAttention) -> list[Node]:
+        """Returns the attention, and then any weights, each with four axes. Nothing if it is left as it is."""
         program = self._program
-        if not (call := _read(program, found)):
-            return None
+        # Returned weights show each score's rounding, which their sum with the values would average out.
+        keeps_roundings = bool(self._knobs["roundings"] or found.returned) and not found.is_call
+        if (found.returned and program.saved_outputs) or not (call := _read(program, found, keeps_roundings)):
+            return []
         batch, heads, queries, _ = call.heads.sizes
         result = value(found.result)
         usual = _usual_form(call) if program.target.is_hopper and self._knobs["kernel"] != "triton" else None
@@ -235,21 +257,34 @@ class _Rewriter:
         if not is_filling or result.itemsize > 2 or (found.sinks and not _sinks_by_head(program, call)):
             usual = None
         if self._knobs["takes"] == "usual" and _is_left_to_others(program, call, usual is not None):
-            return None
+            return []
         like = result.new_empty([batch, queries, heads, result.shape[-1]]).transpose(1, 2)
-        attended = self._in_cuda(call, *usual, like) if usual else self._in_triton(call, like)
-        return shaped(program, attended, result.shape)
+        return [self._in_cuda(call, *usual, like)] if usual else self._in_triton(call, like)
+
+
+def _replace(program: Program, old: Node, new: Node) -> None:
+    """Weights may have been cast or reshaped for the caller before the values were there."""
+    early = []
+    waiting = [old]
+    while waiting:
+        waiting = [user for node in waiting for user in node.users if user < new]
+        early += waiting
+    for user in sorted(early, reverse=True):
+        new.append(user)
+    program.replace(old, new)
 
 
 def _use_kernels(program: Program, knobs: Knobs) -> bool:
     rewriter = _Rewriter(program, knobs)
     changed = False
     for node in program.nodes:
+        if not (found := attention_at(node)):
+            continue
         with program.before(node):
-            found = attention_at(node)
-            attended = found and rewriter.attended(found)
-        if attended:
-            program.replace(node, attended)
+            pairs = zip((node, found.returned), rewriter.results(found), strict=False)
+            results = [(old, shaped(program, new, value(old).shape)) for old, new in pairs if old]
+        for old, new in results:
+            _replace(program, old, new)
             changed = True
     program.prune()
     return changed
@@ -257,7 +292,7 @@ def _use_kernels(program: Program, knobs: Knobs) -> bool:
 
 def _priors(_: Sequence[Program]) -> list[Knobs]:
     usual = {name: values[0] for name, values in _KNOBS.items()}
-    return [usual, usual | {"takes": "all"}, usual | {"takes": "all", "kernel": "triton"}]
+    return [usual, usual | {"takes": "all"}, usual | {"roundings": True}, usual | {"takes": "all", "kernel": "triton"}]
 
 
 SCORED_ATTENTION = Move(

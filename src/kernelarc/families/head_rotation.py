@@ -4,8 +4,10 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
+from kernelarc.compiler.effects import is_mutation, may_alias
 from kernelarc.compiler.ir import Kernel, argument, aten, has_fixed_sizes, is_tensor, operation, tensor_argument, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns.norms import RowNorm, norm_ending_at
@@ -19,6 +21,7 @@ from kernelarc.problem.recipe import Knobs
 _ROTATE = Kernel("kernels.attention.rotation", "rotate", ROTATED_HEADS)
 _LARGEST_SIZE = 1024
 _MOST_ROWS = 1 << 30
+_MOST_PUT_OFF = 8
 
 
 class _Rotated(NamedTuple):
@@ -40,10 +43,6 @@ class _Rotated(NamedTuple):
             value(self.tables[0]).shape[-1],
             self.norm and self.norm.norm,
         )
-
-    @property
-    def operands(self) -> list[Node]:
-        return [self.source, *self.tables, *([self.norm.weight] if self.norm and self.norm.weight else [])]
 
 
 def _before_permute(node: Node, order: Sequence[int]) -> tuple[Node, list[int]]:
@@ -94,13 +93,31 @@ def _tables(program: Program, found: _Rotated) -> list[Node]:
     return tables
 
 
-def _join(program: Program, pair: Sequence[_Rotated], before: Node) -> None:
-    query, key = pair
+def _put_off_uses(first: Node, second: Node) -> bool:
+    """Moves the few calls that read the first result until after the second, if the second does not need them."""
+    uses: set[Node] = set()
+    reached = [first]
+    while reached and len(uses) <= _MOST_PUT_OFF:
+        reached = [user for node in reached for user in node.users if user < second]
+        uses.update(reached)
+    if reached or not {first, *uses}.isdisjoint(second.all_input_nodes):
+        return False
+    if not all(may_alias(use) or torch.Tag.pointwise in getattr(use.target, "tags", ()) for use in uses):
+        return False
+    if any(is_mutation(use) or not operation(use) for use in uses):
+        return False
+    for use in sorted(uses, reverse=True):
+        second.append(use)
+    return True
+
+
+def _join(program: Program, query: _Rotated, key: _Rotated) -> None:
+    pair = (query, key)
     options = {}
     if query.norm and key.norm:
         options = {"norm": query.norm.norm, "query_weight": query.norm.weight, "key_weight": key.norm.weight}
     like = [value(one.source).new_empty(value(one.source).shape) for one in pair]
-    with program.before(before):
+    with program.before(key.result):
         tables = _tables(program, query) + _tables(program, key)
         call = program.call(_ROTATE, query.source, key.source, tables, query.turned, like=like, **options)  # type: ignore[arg-type]
         parts = [program.call(operator.getitem, call, index, like=like[index]) for index in range(2)]
@@ -116,10 +133,8 @@ def _use_kernel(program: Program, _: Knobs) -> bool:
         found = _rotated_at(node)
         if found is None or _is_inside_another(found) or not _spares_a_pass(found):
             continue
-        # The launch comes where either is first needed, and all its operands must be there by then.
-        first_use = min(node, *waiting.result.users) if waiting else node
-        if waiting and waiting.kind == found.kind and all(operand < first_use for operand in found.operands):
-            _join(program, (waiting, found), first_use)
+        if waiting and waiting.kind == found.kind and _put_off_uses(waiting.result, node):
+            _join(program, waiting, found)
             changed = True
             waiting = None
         else:

@@ -89,18 +89,19 @@ def _short(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
     return attended.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def _scored(
+def _scored_and_weights(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     scoring: Scoring,
     dtype: torch.dtype,
+    weights_dtype: torch.dtype,
     function: Any = None,
     tensors: Sequence[Tensor] = (),
     band: Band | None = None,
     spans: Tensor | None = None,
     sinks: Tensor | None = None,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """`spans` only spare the kernel work."""
     key, value = (tensor.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     scores = query.float() @ key.mT * scoring.scale
@@ -114,7 +115,23 @@ def _scored(
     is_hidden = scores.isneginf().all(-1, keepdim=True)
     weights = scores.masked_fill(is_hidden, 0).softmax(-1)[..., : key.shape[2]]
     attended = (weights @ value).masked_fill(is_hidden, scoring.hidden_row)
-    return attended.to(dtype).transpose(1, 2).contiguous().transpose(1, 2)
+    weights = weights.masked_fill(is_hidden, torch.nan).to(weights_dtype).contiguous()
+    return attended.to(dtype).transpose(1, 2).contiguous().transpose(1, 2), weights
+
+
+def _scored(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scoring: Scoring,
+    dtype: torch.dtype,
+    function: Any = None,
+    tensors: Sequence[Tensor] = (),
+    band: Band | None = None,
+    spans: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    return _scored_and_weights(query, key, value, scoring, dtype, dtype, function, tensors, band, spans, sinks)[0]
 
 
 def _in_usual_form(
@@ -181,6 +198,7 @@ REPAIR_ATTENTION = Operator("repair_attention", _repaired)
 MASKED_ATTENTION = Operator("masked_attention", _masked)
 SHORT_ATTENTION = Operator("short_attention", _short)
 SCORED_ATTENTION = Operator("scored_attention", _scored)
+ATTENTION_AND_WEIGHTS = Operator("attention_and_weights", _scored_and_weights)
 CAPPED_ATTENTION = Operator("capped_attention", _in_usual_form)
 KEY_SPANS = Operator("key_spans", _spans)
 ROTATED_HEADS = Operator("rotated_heads", _rotated)

@@ -49,8 +49,10 @@ class ScoreFunction(NamedTuple):
         return f"import triton\nimport triton.language as tl\n{imported}\n\n{self.source}"
 
 
-def write(steps: Sequence[ScoreStep], sizes: Sequence[int], guide: int | None) -> ScoreFunction:
-    """Arithmetic is FP32. From the first mask on it rounds as the reference does, where a sum may swallow a score.
+def write(
+    steps: Sequence[ScoreStep], sizes: Sequence[int], guide: int | None, keeps_roundings: bool = False
+) -> ScoreFunction:
+    """Arithmetic is FP32. It rounds as the reference does where a mask may swallow a score, or else at every step.
 
     The step `guide` is left out in a block that its mask leaves clear.
     """
@@ -68,7 +70,9 @@ def write(steps: Sequence[ScoreStep], sizes: Sequence[int], guide: int | None) -
             is_masked = True
         number = literal(step.number, torch.float32 if step.kind in ("scale", "add") else step.dtype)
         text = _FORMULAS[step.kind].format(number=number, operand=operand).removesuffix(" * 1.0")
-        if is_masked and (step.kind == "add" or step.dtype != dtype):
+        is_cast = step.dtype != dtype
+        may_round = is_cast or step.kind == "add" or (keeps_roundings and text != "scores")
+        if may_round and (is_masked or keeps_roundings):
             text = rounded(text, step.dtype)
         dtype = step.dtype
         if text != "scores":

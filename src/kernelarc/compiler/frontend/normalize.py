@@ -26,6 +26,7 @@ from kernelarc.compiler.ir import (
 from kernelarc.compiler.program import Program
 
 _FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_like": None, "new_full": None}
+_SHAPED_AS = {"reshape_as": aten.reshape.default, "view_as": aten.reshape.default, "expand_as": aten.expand.default}
 _AVERAGE_POOLS = {"avg_pool1d": 1, "avg_pool2d": 2, "avg_pool3d": 3}  # and their numbers of axes
 _PRODUCTS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit_no_training")
@@ -68,6 +69,8 @@ def _simplify(program: Program, node: Node) -> Node | None:
         options = {"dtype": made.dtype, "device": node.meta["device"]}
         # It reads only a shape.
         return program.call(aten.full.default, list(made.shape), fill, like=made, **options)
+    if name in _SHAPED_AS and not is_symbolic(value(node).shape):
+        return program.call(_SHAPED_AS[name], source, list(value(node).shape), like=value(node))
     if _changes_nothing(node, source):
         return source
     if name == "mul" and (before := _before_silu(node.args[1], value(source))):

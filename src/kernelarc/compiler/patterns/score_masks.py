@@ -97,8 +97,12 @@ def _is_worth_reading(step: ScoreStep, factor: float, sizes: Sequence[int]) -> b
     """A bias for each head hides nothing as a rule, and would be read twice."""
     assert step.operand is not None
     shape = sizes_on_four_axes(step, sizes)
-    hides = factor > 0 and value(step.operand).is_floating_point() if step.kind == "add" else factor <= HIDDEN
-    return hides and shape is not None and shape[1] == 1 and shape[3] > 1
+    if shape is None or shape[1] > 1 or shape[3] == 1:
+        return False
+    if step.kind != "add":
+        return factor <= HIDDEN
+    has_heads = shape[0] > 1 and len(step.shape) < 4  # joined with the batch
+    return factor > 0 and value(step.operand).is_floating_point() and not has_heads
 
 
 def find_guide(program: Program, steps: Sequence[ScoreStep], sizes: Sequence[int]) -> Guide | None:

@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import argument, aten, has_fixed_sizes, is_number, is_tensor, operation, value
+from kernelarc.compiler.ir import (
+    argument,
+    aten,
+    has_fixed_sizes,
+    is_number,
+    is_tensor,
+    operation,
+    tensor_argument,
+    value,
+)
 from kernelarc.compiler.patterns import constants
 from kernelarc.compiler.patterns.products import DTYPES, SETTLED
 
@@ -53,6 +62,7 @@ class ScoredAttention:
     is_causal: bool = False  # as that call says
     sinks: Node | None = None  # the scores of one more key without a value, [..., queries, 1]
     rounds_weights: bool = False  # to 16 bits
+    returned: Node | None = None  # the weights, if they are a result of the graph too
 
 
 def _number(item: Any) -> float | None:
@@ -119,7 +129,7 @@ def _product_and_steps(node: Any, steps_left: int = _MOST_STEPS) -> tuple[Node, 
     if dtype not in DTYPES:
         return None
     if node.target is aten.matmul.default:
-        return node, []
+        return node, [ScoreStep("scale", 1.0, None, shape, dtype)]
     if node.target is aten.baddbmm.default and argument(node, "alpha") > 0:
         scale = ScoreStep("scale", float(argument(node, "alpha")), None, shape, dtype)
         added = _step("add", float(argument(node, "beta")), argument(node, "self"), shape, dtype)
@@ -164,13 +174,27 @@ def _before_softmax(node: Node) -> Node | None:
     return _before_centring(scores) if is_softmax and len(scores.users) == 1 else None
 
 
-def _before_moves(node: Node) -> tuple[Node, bool]:
-    """Returns the weights from before casts and reshapes, and whether they had 16 bits on the way."""
-    is_rounded = value(node).itemsize == 2
-    while len(node.users) == 1 and _only_moves(node):
-        node = node.args[0]  # type: ignore[assignment]
-        is_rounded |= value(node).itemsize == 2
-    return node, is_rounded
+def _back_through_moves(node: Node) -> list[Node]:
+    """Returns the weights as they are, and then before each cast or reshape."""
+    chain = [node]
+    while _only_moves(chain[-1]):
+        chain.append(tensor_argument(chain[-1], 0))
+    return chain
+
+
+def _is_only_returned(node: Node) -> bool:
+    return node.op == "output" or (_only_moves(node) and all(map(_is_only_returned, node.users)))
+
+
+def _also_returned(chain: list[Node], reader: Node) -> list[Node] | None:
+    """Returns those that the graph also returns. None if any other call reads one."""
+    returned = []
+    for node, own in zip(chain, [reader, *chain], strict=False):
+        others = [user for user in node.users if user is not own]
+        if not all(map(_is_only_returned, others)):
+            return None
+        returned += [node] if others else []
+    return returned
 
 
 def _without_sink(scores: Node, kept: Node) -> tuple[Node, Node] | None:
@@ -192,13 +216,19 @@ def _without_sink(scores: Node, kept: Node) -> tuple[Node, Node] | None:
 
 
 def _written_out(result: Node) -> ScoredAttention | None:
-    given, values = result.all_input_nodes if len(result.all_input_nodes) == 2 else (result, result)
-    kept, is_rounded = _before_moves(given)
-    weights = kept
-    if operation(kept) == "slice" and len(kept.users) == 1:
-        weights, was_rounded = _before_moves(kept.all_input_nodes[0])
-        is_rounded |= was_rounded
-    scores = _before_softmax(weights) if len(weights.users) == 1 and has_fixed_sizes(weights) else None
+    given = tensor_argument(result, 0)
+    values = tensor_argument(result, 1)
+    chain = _back_through_moves(given)
+    returned = _also_returned(chain, result)
+    kept = chain[-1]
+    if operation(kept) == "slice":
+        with_sink = _back_through_moves(tensor_argument(kept, 0))
+        returned = returned if _also_returned(with_sink, kept) == [] else None
+        chain += with_sink
+    weights = chain[-1]
+    if returned is None or len(returned) > 1 or values is given or not has_fixed_sizes(weights):
+        return None
+    scores = _before_softmax(weights)
     sinks = None
     if scores and weights is not kept:
         scores, sinks = _without_sink(scores, kept) or (None, None)
@@ -214,7 +244,9 @@ def _written_out(result: Node) -> ScoredAttention | None:
         return None
     if value(weights).itemsize < value(scores).itemsize:
         steps.append(ScoreStep("scale", 1.0, None, shape, value(weights).dtype))
-    return ScoredAttention(result, query, keys, values, shape, steps, sinks=sinks, rounds_weights=is_rounded)
+    is_rounded = any(value(one).itemsize == 2 for one in chain)
+    options = {"sinks": sinks, "returned": next(iter(returned), None)}
+    return ScoredAttention(result, query, keys, values, shape, steps, rounds_weights=is_rounded, **options)
 
 
 def _call(node: Node) -> ScoredAttention | None:

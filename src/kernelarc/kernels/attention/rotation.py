@@ -45,7 +45,7 @@ def _normed(
         normed = normed.to(numbers.dtype)
     if weight is not None:
         own = _load(weight, 1, FIRST, COUNT).to(normed.dtype)
-        normed *= own + OFFSET if OFFSET else own
+        normed *= own + OFFSET if OFFSET != 0 else own
     return normed.to(numbers.dtype)
 
 

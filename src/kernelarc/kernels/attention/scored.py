@@ -55,11 +55,13 @@ def attention(
     band: Band | None = None,
     spans: Tensor | None = None,
     sinks: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """Operands are [batch, heads, length, size], with any strides. Several query heads may share a head of keys.
 
     `function` gets the scores and `tensors`. `band` or `spans` says what a mask in it hides: see scored_spans.py.
     `sinks`, which broadcast to [batch, heads, queries], are scores of one more key, whose value is zero.
+    The softmax is written to `weights`, which is contiguous, and then the tiling has one share.
     The result is laid out as [batch, length, heads, size], which is how the next projection reads it.
     """
     batch, heads, queries, key_size = query.shape
@@ -91,6 +93,7 @@ def attention(
         *_operand(key, keys, tiling.block_k),
         *_operand(value, values, tiling.block_k),
         means,
+        weights,
         levels,
         tuple(item for tensor in tensors for item in _strided(tensor)),
         None if band is None else tuple(band),
@@ -110,6 +113,7 @@ def attention(
         score_method.value,
         value_method.value,
         num_warps=max(4, tiling.block_q // 16),
+        enable_fp_fusion=False,  # or a huge score would not cancel against itself as the peak
     )
     try:
         launch(num_stages=tiling.stages)
@@ -127,3 +131,25 @@ def attention(
             num_warps=1,
         )
     return out.transpose(1, 2)
+
+
+def attention_and_weights(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scoring: Scoring,
+    *,
+    dtype: torch.dtype,
+    weights_dtype: torch.dtype,
+    tiling: Tiling,
+    function: Any = None,
+    tensors: Sequence[Tensor] = (),
+    band: Band | None = None,
+    spans: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Also returns the softmax, which is written once and never read."""
+    weights = query.new_empty((*query.shape[:3], key.shape[2]), dtype=weights_dtype)
+    options = {"function": function, "tensors": tensors, "band": band, "spans": spans, "sinks": sinks}
+    unshared = tiling._replace(shares=1)
+    return attention(query, key, value, scoring, dtype=dtype, tiling=unshared, weights=weights, **options), weights

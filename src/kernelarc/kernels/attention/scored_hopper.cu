@@ -7,13 +7,31 @@
 // 1 for the instruction for tanh, which errs by as much as rounding to FP16 does, and 2 for a closer tanh.
 #include "scored_producer.cuh"
 
-constexpr int UNITS = SIZE / 8, ROOM_UNITS = ROOM / 8;
+constexpr int UNITS = VALUE_SIZE / 8;
+constexpr int PART = VALUE_ROOM == 64 ? 64 : 128, PARTS = VALUE_ROOM / PART;  // columns that one product gives
 constexpr float LOG2_E = 1.4426950408889634f;
 
 DEVICE float tangent(float x) {
     if constexpr (CAP == 2) return 1 - 2 * reciprocal(power_of_two(2 * LOG2_E * x) + 1);
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
+}
+
+// As `queue_product`, for 64 keys and for queries that lie in shared memory.
+DEVICE void queue_wide_scores(float* sums, Address queries, Address keys) {
+    constexpr unsigned long long layout = 1ull << 62 | 1024ull / 16 << 32 | 1 << 16;
+    begin_products();
+    UNROLL for (int slice = 0; slice < KEY_ROOM / 16; ++slice) {
+        auto a = layout | ((queries & 0x3ffff) + slice / 4 * PANEL + slice % 4 * 32) / 16;
+        auto b = layout | ((keys & 0x3ffff) + slice / 4 * KEY_PANEL + slice % 4 * 32) / 16;
+        int adds = slice, spare[3] = {};  // the lists of operands start at the seventh
+        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"
+                     "wgmma.mma_async.sync.aligned.m64n64k16.f32." TEXT(TYPE) "." TEXT(TYPE)
+                     " {%6, %7, %8, %9" SUMS_64(NAMES) "}, %0, %1, adds, 1, 1, 0, 0; }"
+                     : "+l"(a), "+l"(b), "+r"(adds), "+r"(spare[0]), "+r"(spare[1]), "+r"(spare[2])
+                       OPERANDS(6, 7, 8, 9) SUMS_64(OPERANDS));
+    }
+    commit_products();
 }
 
 // The running softmax of a thread's two rows.
@@ -45,18 +63,19 @@ struct Consumer {
     const Arguments& given;
     const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
     const int strip = warp * 16 % POSITIONS;  // the warp's first query, within the tile
-    Pair queries[ROOM / 16][4], weights[KEYS / 16][4];
-    float scores[KEYS / 2], sums[ROOM / 2], shares[2];
+    Pair queries[KEY_ROOM / 16][4], weights[KEYS / 16][4];
+    float scores[KEYS / 2], sums[PARTS][PART / 2], shares[2];
     Ring ring;
     int2 place;  // the warp's first query, and its head over the whole batch
-    int questions = 0;
+    int questions = 0, tiles = 0;
     Softmax softmax;
 
-    DEVICE void answer(float limit) {
+    DEVICE void answer(Address own, float limit) {
         float sizes[2] = {};
-        UNROLL for (int i = 0; i < ROOM / 4; ++i) {
-            const float2 two = widened(queries[i / 4][i % 4]);
-            sizes[i % 2] += fabsf(two.x) + fabsf(two.y);
+        _Pragma("unroll 1") for (int slice = 0; slice < KEY_ROOM / 16; ++slice) {
+            Pair pairs[4];
+            load_blocks(pairs, in_slice(own, slice));
+            UNROLL for (int i = 0; i < 4; ++i) sizes[i % 2] += fabsf(widened(pairs[i]).x) + fabsf(widened(pairs[i]).y);
         }
         ++questions;
         if (fmaxf(sum_in_quad(sizes[0]), sum_in_quad(sizes[1])) >= limit) last_excess() = questions;
@@ -67,11 +86,15 @@ struct Consumer {
     DEVICE void take_tile(Ring slot) {
         const Note note = slot.note();
         place = {note.first + strip, note.head + warp * 16 / POSITIONS};
+        if constexpr (IS_WIDE) {
+            slot = {SLOTS, tiles % 2};
+            if (tiles++) slot.release();
+            slot.await_rows();
+        }
         const Address own = slot.rows() + swizzled(warp * 16 + lane % 16, lane / 16);
-        UNROLL for (int slice = 0; slice < ROOM / 16; ++slice) load_blocks(queries[slice], in_slice(own, slice));
-        if (__any_sync(WARP, note.limit < INFINITE)) answer(note.limit);
-        __syncwarp();
-        slot.release();
+        if constexpr (!IS_WIDE)
+            UNROLL for (int slice = 0; slice < KEY_ROOM / 16; ++slice) load_blocks(queries[slice], in_slice(own, slice));
+        if (__any_sync(WARP, note.limit < INFINITE)) answer(own, note.limit);
         const float sink = SINKS ? __ldcg(given.sinks + place.y % given.heads) : MINUS_INFINITY;
         UNROLL for (int row = 0; row < 2; ++row) {
             softmax.level[row] = sink;
@@ -79,8 +102,16 @@ struct Consumer {
         }
     }
 
-    DEVICE void score(Ring keys) { queue_product<false, PANEL>(scores, queries, keys.rows(), false); }
-    DEVICE void add_values(Ring values, bool adds) { queue_product<true, PANEL>(sums, weights, values.rows(), adds); }
+    DEVICE void score(Ring keys) {
+        pin(scores);
+        if constexpr (IS_WIDE) queue_wide_scores(scores, shared_memory() + HELD_QUERIES + warp / 4 * 64 * 128, keys.rows());
+        else queue_product<false, KEY_PANEL>(scores, queries, keys.rows(), false);
+    }
+
+    DEVICE void add_values(Ring values, bool adds) {
+        UNROLL for (int part = 0; part < PARTS; ++part)
+            queue_product<true, KEY_PANEL>(sums[part], weights, values.rows() + part * 2 * KEY_PANEL, adds);
+    }
 
     DEVICE void apply_mask(float factor) {
         const Ring slot = ring.take();
@@ -141,30 +172,36 @@ struct Consumer {
         }
     }
 
-    // Through the warp's own rows of a spare slot, so that whole rows are written together.
-    DEVICE void store(int2 done) {
+    // Through the warp's own rows of a slot, so that whole rows are written together.
+    DEVICE void store(int2 done, Ring staging) {
+        constexpr int PART_UNITS = PART / 8;
         int lane = this->lane;
         asm volatile("" : "+r"(lane));  // or its addresses would each hold a register throughout
-        const Address staging = shared_memory() + STAGING;
-        const Address own = staging + swizzled(warp * 16 + lane % 16, lane / 16);
-        __syncwarp();
-        UNROLL for (int slice = 0; slice < ROOM / 16; ++slice) {
-            Pair pairs[4];
-            UNROLL for (int i = 0; i < 4; ++i) {
-                const float* two = sums + 8 * slice + 2 * i;
-                pairs[i] = rounded(two[0] * shares[i % 2], two[1] * shares[i % 2]);
-            }
-            store_blocks(in_slice(own, slice), pairs);
-        }
-        __syncwarp();
-        const int unit = lane % ROOM_UNITS;
+        const Address own = staging.rows() + swizzled(warp * 16 + lane % 16, lane / 16);
+        const int unit = lane % PART_UNITS;
         const size_t first_row = size_t(done.y / given.heads) * given.queries + done.x;
         uint4* out = given.out + (first_row * given.heads + done.y % given.heads) * UNITS + unit;
-        UNROLL for (int turn = 0; turn < ROOM_UNITS / 2; ++turn) {
-            const int row = (turn * 32 + lane) / ROOM_UNITS;
-            const uint4 numbers = load_shared(unit_of(staging, warp * 16 + row, unit));
-            if (done.x + row < given.queries && unit < UNITS) store_global(out + row * given.heads * UNITS, numbers);
+        UNROLL for (int part = 0; part < PARTS; ++part) {
+            __syncwarp();
+            UNROLL for (int slice = 0; slice < PART / 16; ++slice) {
+                Pair pairs[4];
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    const float* two = sums[part] + 8 * slice + 2 * i;
+                    pairs[i] = rounded(two[0] * shares[i % 2], two[1] * shares[i % 2]);
+                }
+                store_blocks(in_slice(own, slice), pairs);
+            }
+            __syncwarp();
+            UNROLL for (int turn = 0; turn < PART_UNITS / 2; ++turn) {
+                const int row = (turn * 32 + lane) / PART_UNITS;
+                const uint4 numbers = load_shared(unit_of(staging.rows(), warp * 16 + row, unit));
+                if (done.x + row < given.queries && part * PART_UNITS + unit < UNITS)
+                    store_global(out + row * given.heads * UNITS + part * PART_UNITS, numbers);
+            }
         }
+        show_to_engines();
+        __syncwarp();
+        staging.release();
     }
 
     // The warpgroups take turns at the tensor cores, so that one weighs while the other multiplies.
@@ -184,7 +221,10 @@ struct Consumer {
 
     // One stream of blocks: a tile's last values are added while the next tile's first keys are weighed.
     DEVICE void operator()() {
-        take_tile(next_slot());
+        Ring staging = next_slot();
+        take_tile(staging);
+        __syncwarp();
+        staging.release();
         Ring keys = next_slot();
         Note note = keys.note();
         score(keys);
@@ -204,6 +244,7 @@ struct Consumer {
             if (is_new) {
                 close_softmax();
                 done = place;
+                staging = keys;
                 if (__any_sync(WARP, note.kind == Note::END)) break;
                 take_tile(keys);
                 keys = next_slot();
@@ -214,7 +255,7 @@ struct Consumer {
             score(keys);
             add_values(values, adds);
             end_turn();
-            await_products<1>();
+            await_products<PARTS>();
             pin(scores);
             keys.release();
             weigh(note.kind, note.first);
@@ -227,20 +268,20 @@ struct Consumer {
             values = next_values;
             adds = !is_new;
             round_weights();
-            if (is_new) store(done);
+            if (is_new) store(done, staging);
             else if (__any_sync(WARP, softmax.kept[0] != 1 || softmax.kept[1] != 1))
-                UNROLL for (int i = 0; i < ROOM / 2; ++i) sums[i] *= softmax.kept[i / 2 % 2];
+                UNROLL for (int i = 0; i < VALUE_ROOM / 2; ++i) sums[i / (PART / 2)][i % (PART / 2)] *= softmax.kept[i / 2 % 2];
         }
         if (warp < 4) await_turn();
         add_values(values, adds);
         await_products<0>();
         pin(sums);
-        store(done);
+        store(done, staging);
     }
 };
 
 extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void attend(const __grid_constant__ Arguments given) {
-    if (threadIdx.x < SLOTS) {
+    if (threadIdx.x <= SLOTS) {
         const Ring ring{int(threadIdx.x)};
         init_barrier(ring.full(), 1);
         init_barrier(ring.empty(), CONSUMERS / 32);

@@ -15,12 +15,11 @@ from ..cuda.tensor_maps import aligned_arguments, tensor_map
 from .scored_operands import prepare
 from .scored_spans import Band as Band
 
-LARGEST_SIZE = 128
 FEWEST_ROWS = 64  # queries, over the heads of a group. Fewer leave most of a tile empty
 UNIT = 8  # numbers that are copied at once
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _ROWS = 128
-_KEYS = 128
+_NARROW = 128  # the largest head that takes 128 keys at a time. Wider ones take 64
 _MOST_PACKED = 8  # heads of a tile, which then has a warp for each
 _THREADS = 384
 _SHARED_BYTES = 7 * (32 << 10) + 1024
@@ -41,13 +40,14 @@ class Form(NamedTuple):
 
 
 @functools.cache
-def kernel(dtype: torch.dtype, size: int, packed: int, mask_rows: int, **options: int) -> Kernel:
+def kernel(dtype: torch.dtype, sizes: tuple[int, int], packed: int, mask_rows: int, **options: int) -> Kernel:
     return Kernel(
         Path(__file__).with_name("scored_hopper.cu"),
         "attend",
         "-default-device",
         TYPE=_TYPES[dtype],
-        SIZE=size,
+        KEY_SIZE=sizes[0],
+        VALUE_SIZE=sizes[1],
         PACKED=packed,
         MASK_ROWS=mask_rows,
         **options,
@@ -80,21 +80,22 @@ def attention(
     sinks: Tensor | None = None,
     takes_turns: bool = True,
 ) -> Tensor:
-    """As `scored.attention`, for 16-bit heads of one size, which 8 divides. The band's gap is infinite.
+    """As `scored.attention`, for 16-bit heads of up to 256, in multiples of 8. The band's gap is infinite.
 
     The mask has four axes and the operands' dtype, and may have spare keys. There is one sink for each head.
     """
-    batch, heads, queries, size = query.shape
-    _, key_heads, length, _ = key.shape
+    batch, heads, queries, key_size = query.shape
+    _, key_heads, length, value_size = value.shape
+    block = 128 if max(key_size, value_size) <= _NARROW else 64
     query, key, value = map(_aligned, (query, key, value))
     if mask is not None:
         mask = _aligned(mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:3])])
     packed = math.gcd(heads // key_heads, _MOST_PACKED) if mask is None or mask.shape[1] == 1 else 1
     mask_rows = 0 if mask is None else _ROWS // packed if mask.shape[2] > 1 else 1
-    measures_keys = spans is not None and form.cap is None and form.fill != -math.inf and length > _KEYS
-    keys, _ = prepare(key, value, _KEYS, halves_keys=False, halves_values=False, measures_keys=measures_keys)
+    measures_keys = spans is not None and form.cap is None and form.fill != -math.inf and length > block
+    keys, _ = prepare(key, value, block, halves_keys=False, halves_values=False, measures_keys=measures_keys)
     sinks = None if sinks is None else sinks.float().contiguous()
-    out = query.new_empty((batch, queries, heads, size))
+    out = query.new_empty((batch, queries, heads, value_size))
     span_strides = (0, 0, 0) if spans is None else spans.expand(batch, heads, queries, -1).stride()[:3]
     rest = _ARGUMENTS.pack(
         *(0 if tensor is None else tensor.data_ptr() for tensor in (out, spans, keys.peaks, sinks)),
@@ -105,18 +106,19 @@ def attention(
         key_heads,
         queries,
         length,
-        min(max(1, _CACHED_BYTES // (4 * length * size)), batch * key_heads) * (heads // key_heads // packed),
+        min(max(1, _CACHED_BYTES // (2 * length * (key_size + value_size))), batch * key_heads)
+        * (heads // key_heads // packed),
         *((-_FAR, _FAR) if band is None else band[:2]),
         form.scale,
         form.cap or 1.0,
         form.fill or 0.0,
         form.hidden_row,
     )
-    maps = [_map(query, _ROWS // packed, packed), _map(key, _KEYS), _map(value, _KEYS)]
+    maps = [_map(query, _ROWS // packed, packed), _map(key, block), _map(value, block)]
     maps.append(maps[0] if mask is None else _map(mask, mask_rows))
     launch = kernel(
         query.dtype,
-        size,
+        (key_size, value_size),
         packed,
         mask_rows,
         CAP=0 if form.cap is None else 1 if form.has_rough_cap else 2,

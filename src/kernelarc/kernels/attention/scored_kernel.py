@@ -20,7 +20,10 @@ _PEAKS = tl.constexpr(64)  # that are read at once
 def tanh(x: tl.tensor) -> tl.tensor:
     """For score functions. Near zero it is a series, since a soft cap multiplies the other formula's error."""
     square = x * x
-    series = x + x * square * (-0.33332621 + square * (0.13313518 + square * (-0.05223098 + square * 0.01564026)))
+    series = tl.fma(square, 0.01564026, -0.05223098)
+    series = tl.fma(square, series, 0.13313518)
+    series = tl.fma(square, series, -0.33332621)
+    series = tl.fma(x * square, series, x)
     return tl.where(square < 0.36, series, 1 - 2 / (tl.exp2(x * (2 * _LOG2_E)) + 1))
 
 
@@ -34,36 +37,45 @@ def _largest(peaks: tl.tensor, blocks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_block(
-    state: tl.tuple,
+def _scores(
     operands: tl.tuple,
     first: tl.tensor,
     span: tl.tuple,
     SCORE: tl.constexpr,
     BLOCK: tl.constexpr,
-    KEY_SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    SCORING: tl.constexpr,
-    WEIGHING: tl.constexpr,
-) -> tl.tuple:
-    """Returns each row's largest score, its sum of weights and its weighted values, with these keys too.
-
-    Without a `span`, the block is clear: all its keys exist, and the mask that gave the spans hides none.
-    """
-    last_peak, total, result = state
-    queries, keys, values, largest_value, plane, place, tensors = operands
-    scores = scores_of(queries, keys, plane, first, BLOCK, KEY_SIZE, SCORING)
+    SIZE: tl.constexpr,
+    METHOD: tl.constexpr,
+) -> tl.tensor:
+    """Without a `span`, the block is clear: all its keys exist, and the mask that gave the spans hides none."""
+    queries, keys, plane, place, tensors = operands
+    scores = scores_of(queries, keys, plane, first, BLOCK, SIZE, METHOD)
     columns = first + tl.arange(0, BLOCK)[None, :]
     if SCORE is not None:
         exists = tl.full(columns.shape, True, tl.int1) if span is None else columns < plane[2]
         scores = SCORE(scores, tensors, place[0], place[1], place[2], columns, exists, span is None)
     if span is not None:
         scores = tl.where((columns >= span[0]) & (columns < span[1]), scores, float("-inf"))
+    return scores
+
+
+@triton.jit
+def _add_block(
+    state: tl.tuple,
+    scores: tl.tensor,
+    operands: tl.tuple,
+    first: tl.tensor,
+    BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+    METHOD: tl.constexpr,
+) -> tl.tuple:
+    """Returns each row's largest score, its sum of weights and its weighted values, with these keys too."""
+    last_peak, total, result = state
+    values, largest, plane = operands
     peak = tl.maximum(last_peak, tl.max(scores, 1))
     level = tl.where(peak == float("-inf"), 0.0, peak)
     weights = tl.exp2((scores - level[:, None]) * _LOG2_E)
     kept = tl.exp2((last_peak - level) * _LOG2_E)
-    result = with_values(result, kept, weights, values, largest_value, plane, first, BLOCK, VALUE_SIZE, WEIGHING)
+    result = with_values(result, kept, weights, values, largest, plane, first, BLOCK, SIZE, METHOD)
     return peak, total * kept + tl.sum(weights, 1), result
 
 
@@ -82,7 +94,7 @@ def _attend_rows(
     WEIGHING: tl.constexpr,
 ) -> tl.tensor:
     """Returns whether it stored these rows. It does not if the tensor cores may have got one wrong."""
-    q, out, levels, tensors, band, spans, sinks, plane, largest, numbers, sizes, share = given
+    q, out, weights, levels, tensors, band, spans, sinks, plane, largest, numbers, sizes, share = given
     heads_in_all, group, length = sizes
     scale, slope, freedom, hidden_row = numbers
     batch = plane[0].to(tl.int64)
@@ -113,16 +125,17 @@ def _attend_rows(
         total = tl.where(peak == float("-inf"), 0.0, 1.0)
     state = (peak, total, tl.zeros((ROWS, room_for(VALUE_SIZE)), tl.float32))
     queries = as_queries(query, query_peaks, scale, SCORING)
-    operands = (queries, keys, values, largest[1], plane, (batch, heads[:, None], positions[:, None]), tensors)
+    for_scores = (queries, keys, plane, (batch, heads[:, None], positions[:, None]), tensors)
+    for_sums = (values, largest[1], plane)
     if SCORING != EXACT:
         for block in range(clear_start, clear_end):
-            state = _add_block(
-                state, operands, block * BLOCK, None, SCORE, BLOCK, KEY_SIZE, VALUE_SIZE, SCORING, WEIGHING
-            )
+            scores = _scores(for_scores, block * BLOCK, None, SCORE, BLOCK, KEY_SIZE, SCORING)
+            state = _add_block(state, scores, for_sums, block * BLOCK, BLOCK, VALUE_SIZE, WEIGHING)
     span = (first[:, None], stop[:, None])
     for index in tl.range(start, end - (clear_end - clear_start), num_stages=1 if SCORING == EXACT else None):
-        edge = tl.where(index < clear_start, index, index + clear_end - clear_start)
-        state = _add_block(state, operands, edge * BLOCK, span, SCORE, BLOCK, KEY_SIZE, VALUE_SIZE, SCORING, WEIGHING)
+        edge = tl.where(index < clear_start, index, index + clear_end - clear_start) * BLOCK
+        scores = _scores(for_scores, edge, span, SCORE, BLOCK, KEY_SIZE, SCORING)
+        state = _add_block(state, scores, for_sums, edge, BLOCK, VALUE_SIZE, WEIGHING)
     peak, total, result = state
     means = as_numbers(result, total, largest[1], WEIGHING)
 
@@ -146,6 +159,13 @@ def _attend_rows(
         tl.store(levels + 2 * places + 1, total, is_stored)
     across = tl.arange(0, room_for(VALUE_SIZE))[None, :]
     tl.store(out + places[:, None] * VALUE_SIZE + across, means, is_stored[:, None] & (across < VALUE_SIZE))
+    if weights is not None:  # only now is it known what each row adds up to, so the scores are worked out again
+        weight_rows = weights + ((batch * heads_in_all + heads) * length + positions)[:, None] * plane[2]
+        for key in tl.range(0, plane[2], BLOCK, num_stages=1 if SCORING == EXACT else None):
+            scores = _scores(for_scores, key, span, SCORE, BLOCK, KEY_SIZE, SCORING)
+            shares = tl.exp2((scores - peak[:, None]) * _LOG2_E) * (1 / total)[:, None]
+            own = key + tl.arange(0, BLOCK)[None, :]
+            tl.store(weight_rows + own, shares, is_stored[:, None] & (own < plane[2]))
     return are_sure
 
 
@@ -159,6 +179,7 @@ def attend(
     described_values: tl.tensor_descriptor,
     value_peaks: tl.tensor,
     out: tl.tensor,
+    weights: tl.tensor,
     levels: tl.tensor,
     tensors: tl.tuple,
     band: tl.tuple,
@@ -196,6 +217,7 @@ def attend(
     given = (
         q,
         out,
+        weights,
         levels,
         tensors,
         band,

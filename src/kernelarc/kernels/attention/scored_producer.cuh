@@ -89,15 +89,15 @@ struct Producer {
         limit = INFINITE;
     }
 
-    template <int BOXES, int BOX_ROWS>
-    DEVICE void fetch(const TensorMap& map, int column, int row, int of_head, int of_batch, Note note = {}) {
-        const Ring slot = ring.take();
+    // Each box has 64 columns. `corner` has the first column, the row, the head and the batch.
+    template <int BOXES, int BOX_ROWS, int APART>
+    DEVICE void fetch(Ring slot, const TensorMap& map, int4 corner, Note note = {}) {
         await(slot.empty(), slot.parity ^ 1);
         if (lane == 0) {
             slot.note() = note;
             expect_bytes(slot.full(), BOXES * BOX_ROWS * 128);
             UNROLL for (int box = 0; box < BOXES; ++box)
-                load_box(slot.rows() + box * PANEL, map, column + 64 * box, row, of_head, of_batch, slot.full());
+                load_box(slot.rows() + box * APART, map, corner.x + 64 * box, corner.y, corner.z, corner.w, slot.full());
         }
         __syncwarp();
     }
@@ -108,14 +108,18 @@ struct Producer {
             const bool is_masked = MASK_ROWS && (first < clear_first || min(last, given.length - 1) >= clear_stop);
             const bool is_cut = last >= given.length || first < position + POSITIONS - 1 + given.band_first ||
                                 last > position + given.band_last;
-            fetch<PANELS, KEYS>(given.k, 0, first, key_head, batch, {is_masked * Note::MASKED | is_cut * Note::CUT, first});
+            const int4 corner = {0, first, key_head, batch};
+            const Note note = {is_masked * Note::MASKED | is_cut * Note::CUT, first};
+            fetch<KEY_ROOM / 64, KEYS, KEY_PANEL>(ring.take(), given.k, corner, note);
             if (is_masked) {
-                const int row = MASK_ROWS > 1 ? position : 0;
-                fetch<KEYS / 64, MASK_ROWS>(given.mask, first, row, head % given.mask_heads, batch % given.mask_batches);
+                const int4 own = {first, MASK_ROWS > 1 ? position : 0, head % given.mask_heads, batch % given.mask_batches};
+                fetch<KEYS / 64, MASK_ROWS, PANEL>(ring.take(), given.mask, own);
             }
-            fetch<PANELS, KEYS>(given.v, 0, first, key_head, batch);
+            fetch<VALUE_ROOM / 64, KEYS, KEY_PANEL>(ring.take(), given.v, corner);
         }
     }
+
+    DEVICE void tell(Note note) { fetch<0, 0, 0>(ring.take(), given.q, {}, note); }
 
     DEVICE bool was_limit_exceeded() {
         await(verdict_barrier(), questions++ % 2);
@@ -127,13 +131,15 @@ struct Producer {
         for (int round = 0; take_tile(round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x)); ++round) {
             choose_blocks();
             const Note note = {Note::QUERIES, position, batch * given.heads + head, limit};
-            fetch<PANELS, ROWS>(given.q, 0, position, head, batch, note);
+            if constexpr (IS_WIDE) tell(note);
+            const Ring slot = IS_WIDE ? Ring{SLOTS, round % 2} : ring.take();
+            fetch<KEY_ROOM / 64, ROWS, PANEL>(slot, given.q, {0, position, head, batch}, note);
             fetch_blocks(start, end);
             if (limit < INFINITE && was_limit_exceeded()) {
                 fetch_blocks(0, start);
                 fetch_blocks(end, blocks);
             }
         }
-        fetch<0, 0>(given.q, 0, 0, 0, 0, {Note::END});
+        tell({Note::END});
     }
 };

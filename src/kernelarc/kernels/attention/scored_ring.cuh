@@ -5,10 +5,14 @@
 #define INFINITE __int_as_float(0x7f800000)
 
 // A tile's rows are POSITIONS queries of each of PACKED heads, which share their keys and their mask.
-constexpr int ROWS = 128, KEYS = 128, POSITIONS = ROWS / PACKED, PRODUCERS = 128, CONSUMERS = 256;
-constexpr int ROOM = SIZE <= 64 ? 64 : 128, PANELS = ROOM / 64, PANEL = ROWS * 128;  // a panel has 64 columns
-constexpr int SLOT = 2 * PANEL, SLOTS = 6;
-constexpr int STAGING = SLOTS * SLOT, BARRIERS = STAGING + SLOT, VERDICT = BARRIERS + 16 * SLOTS, NOTES = VERDICT + 16;
+constexpr int ROWS = 128, POSITIONS = ROWS / PACKED, PRODUCERS = 128, CONSUMERS = 256;
+constexpr int KEY_ROOM = (KEY_SIZE + 63) / 64 * 64, VALUE_ROOM = VALUE_SIZE <= 64 ? 64 : VALUE_SIZE <= 128 ? 128 : 256;
+// Wide heads leave no registers for the queries, which then stay in shared memory after the ring.
+constexpr bool IS_WIDE = KEY_ROOM > 128 || VALUE_ROOM > 128;
+constexpr int KEYS = IS_WIDE ? 64 : 128;
+constexpr int PANEL = ROWS * 128, KEY_PANEL = KEYS * 128;  // bytes for 64 columns of queries, and of keys or values
+constexpr int SLOT = 2 * PANEL, SLOTS = IS_WIDE ? 5 : 7, HELD_QUERIES = SLOTS * SLOT;
+constexpr int BARRIERS = 7 * SLOT, VERDICT = BARRIERS + 16 * (SLOTS + 1), NOTES = VERDICT + 16;
 
 // See scored_hopper.py.
 struct Arguments {
@@ -33,7 +37,8 @@ struct alignas(16) Note {
     float limit;  // keys were skipped, which is right if no query's magnitudes add up to this
 };
 
-// A tile takes one slot for its queries. Each block then takes one for its keys, its mask if it has one, and its values.
+// A tile takes one slot for its queries, through which the tile before it is then stored. Each block takes one for its
+// keys, one for its mask if it has one, and one for its values. Wide queries lie in a last slot, outside the ring.
 struct Ring {
     int slot = 0, parity = 0;
 

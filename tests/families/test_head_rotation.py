@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+from kernelarc.compiler.frontend.trace import trace
+from kernelarc.compiler.interpreter import run
+from kernelarc.compiler.ir import Kernel, operation
+from kernelarc.device.target import described_target
+from kernelarc.families.head_rotation import ROTATE_HEADS
+
+
+def normed(x, weight):
+    wide = x.float()
+    return weight * (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+
+
+def with_swapped_halves(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def norm_then_heads_first(x, weight, cos, sin):
+    return with_swapped_halves(normed(x, weight).transpose(1, 2), cos, sin)
+
+
+def heads_first_then_norm(x, weight, cos, sin):
+    return with_swapped_halves(normed(x.transpose(1, 2), weight), cos[None, None], sin[None, None])
+
+
+def half_by_half(x, weight, cos, sin):
+    cos, sin = cos[:, None, :8], sin[:, None, :8]
+    return torch.cat([x[..., :8] * cos - x[..., 8:] * sin, sin * x[..., :8] + x[..., 8:] * cos], -1)
+
+
+def in_part(x, weight, cos, sin):
+    x = normed(x, weight)
+    return torch.cat([with_swapped_halves(x[..., :4], cos[:, None, :4], sin[:, None, :4]), x[..., 4:]], -1)
+
+
+def backwards(x, weight, cos, sin):
+    cos, sin = cos[:, None, :8], sin[:, None, :8]
+    return torch.cat([x[..., 8:] * sin - x[..., :8] * cos, x[..., 8:] * cos + x[..., :8] * sin], -1)
+
+
+def after_other_work(x, weight, cos, sin):
+    return with_swapped_halves(x.tanh(), cos[:, None], sin[:, None])
+
+
+def traced(rotated):
+    def function(q, k, weights, cos, sin):
+        return 2 * rotated(q, weights[0], cos, sin), rotated(k, weights[1], cos, sin)
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).half() for shape in [(2, 5, 3, 16), (2, 5, 1, 16), (2, 16), (5, 16), (5, 16)]]
+    return trace(function, inputs, described_target(90), updates=False, varying=False), inputs, function(*inputs)
+
+
+@pytest.mark.parametrize("rotated", [norm_then_heads_first, heads_first_then_norm, half_by_half, in_part])
+def test_queries_and_keys_share_one_launch(rotated):
+    program, inputs, expected = traced(rotated)
+    assert ROTATE_HEADS.apply(program, {})
+    assert sum(isinstance(node.target, Kernel) for node in program.nodes) == 1
+    assert not {"rsqrt", "cat"} & set(map(operation, program.nodes))
+    torch.testing.assert_close(run(program, *inputs), expected)
+
+
+@pytest.mark.parametrize("rotated", [backwards, after_other_work])
+def test_look_alikes_are_left_alone(rotated):
+    assert not ROTATE_HEADS.apply(traced(rotated)[0], {})
