@@ -54,6 +54,10 @@ BODIES = {
         "    return s.softmax(-1) @ v[:, ::2, None, :, :-2]"
     ),
     "widened": "return (q.float() @ k.float().mT / 4).softmax(-1) @ v.float()",
+    "widened and narrowed": (
+        "s = (q.float() @ k.float().mT / 8 + mask.float()).softmax(-1) @ v.float()\n"
+        "    return s.transpose(1, 2).contiguous().view(B, S, -1).to(q.dtype)"
+    ),
     "a call": "return F.scaled_dot_product_attention(q, k, v, mask)",
     "a causal call": "return F.scaled_dot_product_attention(q, k[:, ::2], v[:, ::2], is_causal=True, enable_gqa=True)",
 }
@@ -120,6 +124,7 @@ def test_in_bf16(name, kernel_device, tmp_path):
         ("positions by axis", torch.float32),
         ("sinks", torch.float16),
         ("window", torch.float16),
+        ("widened and narrowed", torch.float16),
     ],
 )
 def test_the_graph_gives_the_result(name, dtype):

@@ -1,8 +1,9 @@
 """Heads from before they were widened, reshaped, or repeated for each query head of their group."""
 
+import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import argument, aten, operation, tensor_argument, value
+from kernelarc.compiler.ir import argument, aten, operation, sole_user, tensor_argument, value
 from kernelarc.compiler.program import Program
 
 _COPIES = ("contiguous", "clone")
@@ -57,6 +58,19 @@ def before_widening(program: Program, node: Node, steps: int = _MOST_STEPS) -> N
     if value(source).itemsize != 2:
         return node
     return source if operation(node) in ("to", "contiguous") else program.call(node.target, source, *node.args[1:])
+
+
+def narrowing_of(node: Node) -> Node | None:
+    """Returns the cast of an FP32 tensor to 16 bits, if all that reads it are rearrangements on the way there."""
+    for _ in range(_MOST_STEPS // 2):
+        if value(node).dtype != torch.float32 or not (user := sole_user(node)):
+            break
+        if user.target is aten.to.dtype and value(user).itemsize == 2:
+            return user
+        if operation(user) not in _REARRANGEMENTS:
+            break
+        node = user
+    return None
 
 
 def _keeps_order(node: Node) -> bool:

@@ -74,8 +74,14 @@ def _number(item: Any) -> float | None:
     return None
 
 
+def _is_widened(node: Any) -> bool:
+    if operation(node) != "to" or node.target is not aten.to.dtype:
+        return False
+    return value(node).dtype == torch.float32 and value(node.args[0]).dtype in DTYPES
+
+
 def _step(kind: str, number: float, operand: Any, shape: tuple[int, ...], dtype: torch.dtype) -> ScoreStep:
-    while operation(operand) == "expand":
+    while operation(operand) == "expand" or _is_widened(operand):
         operand = operand.args[0]
     return ScoreStep(kind, number, operand, shape, dtype)
 
