@@ -70,7 +70,7 @@ class _Rewriter:
     def _spans(self, call: Call) -> Node | None:
         if call.guide is None:
             return None
-        step = call.steps[call.guide.index]
+        step = call.steps[call.guide.step]
         assert step.operand is not None
         shape = sizes_on_four_axes(step, call.heads.sizes) or []
         key = (formula(step.operand), step.kind, call.guide.factor, *shape)
@@ -115,12 +115,14 @@ class _Rewriter:
             options["sinks"] = shaped(program, call.found.sinks, sizes[:3])
         tiles = 0
         if call.steps:
-            function = score_function.write(call.steps, sizes, call.guide and call.guide.index, call.keeps_roundings)
+            function = score_function.write(call.steps, sizes, call.guide and call.guide.step, call.keeps_roundings)
             options |= {"function": function.carried(program), "tensors": function.tensors}
             tiles = function.tiles
         scoring = Scoring(call.scale, call.slope, call.is_biased, call.rounds_weights, call.hidden_row)
-        tiling = scored_tilings.choose(*map(value, call.heads), call.is_narrow, tiles, program.target.shared_memory)
-        tiling = tiling._replace(**{name: self._knobs[name] for name in _TILING if self._knobs[name]})
+        query, key, values = map(value, call.heads)
+        tiling = scored_tilings.choose(query, key, values, call.is_narrow, tiles, program.target.shared_memory)
+        chosen: dict[str, Any] = {name: self._knobs[name] for name in _TILING if self._knobs[name]}
+        tiling = tiling._replace(**chosen)
         given = {name: option for name, option in options.items() if option is not None}
         given |= {"dtype": like.dtype, "tiling": tiling}
         if (returned := call.found.returned) is None:

@@ -90,7 +90,7 @@ def _stepped(scores: Tensor, step: ScoreStep, operand: Any) -> Tensor:
     if step.kind == "tanh":
         return scores.tanh()
     if step.kind == "add":
-        return (scores + operand.float() * step.number).to(step.dtype).float()
+        return scores.add(operand.float(), alpha=step.number).to(step.dtype).float()
     number = scores.new_full((), step.number, dtype=torch.float64).to(step.dtype).float()
     if step.kind in ("min", "max"):
         return scores.clamp(**{step.kind: number})

@@ -64,7 +64,7 @@ def _formula(node: Node) -> tuple[str, torch.dtype] | None:
     """Returns a pointwise call's formula, and the type to which it first converts its operands, but for conditions."""
     name = operation(node)
     dtype = value(node).dtype
-    operands = [value(one) if isinstance(one, Node) else one for one in node.args]
+    operands: list[Any] = [value(one) if isinstance(one, Node) else one for one in node.args]
     if node.kwargs or (name == "to" and node.target is not aten.to.dtype):
         return None
     if name in _COMPARISONS:
@@ -199,7 +199,7 @@ class Operands:
             counted = f"(tl.full((1, 1), {argument(node, 'start') or 0}, tl.int32) + {written(index[0])})"
             return f"{counted}.to(tl.float32)" if dtype.is_floating_point else counted
         if name in _FILLS:
-            fill = argument(node, "fill_value") if name == "full" else _FILLS[name]
+            fill: Any = argument(node, "fill_value") if name == "full" else _FILLS[name]
             return f"tl.full((1, 1), {literal(fill, dtype) if dtype != torch.int64 else int(fill)}, {kind})"
         if name in ("triu", "tril"):
             lag = f"tl.zeros((1, 1), tl.int32) + {written(index[-1])} - {written(index[-2])}"

@@ -62,7 +62,7 @@ class Call(NamedTuple):
 
     @property
     def is_biased(self) -> bool:
-        others = [step for index, step in enumerate(self.steps) if not (self.guide and index == self.guide.index)]
+        others = [step for index, step in enumerate(self.steps) if not (self.guide and index == self.guide.step)]
         return any(step.kind not in ("scale", "tanh") for step in others)
 
     @property
@@ -112,12 +112,12 @@ def as_call(program: Program, found: ScoredAttention, keeps_roundings: bool) -> 
     guide = None if found.is_causal else find_guide(program, steps, heads.sizes)
     band = guide.band if guide else Band(-heads.sizes[2], 0) if found.is_causal else None
     if guide and band and band.gap == math.inf:
-        del steps[guide.index]
+        del steps[guide.step]
         guide = None
     elif not band and heads.sizes[3] <= _FEW_KEYS:
         guide = None
     first = list(itertools.takewhile(only_scales, steps))
-    guide = guide and guide._replace(index=guide.index - len(first))
+    guide = guide and guide._replace(step=guide.step - len(first))
     return Call(found, heads, _factor(first), steps[len(first) :], band, guide, keeps_roundings, narrowing)
 
 

@@ -19,7 +19,7 @@ MASK_KINDS = ("add", "fill", "keep")
 
 
 class Guide(NamedTuple):
-    index: int  # among the steps
+    step: int  # its place among them
     factor: float  # in the end, of an added mask; or what becomes of the fill
     band: Band | None  # None: the mask is read on the device
 

@@ -34,13 +34,11 @@ _LIMITS = {"maximum": "min", "max": "min", "minimum": "max", "min": "max"}  # an
 class ScoreStep(NamedTuple):
     """One thing that is done to the scores.
 
-    | kind | does |
-    | scale | multiplies them by `number`, which is positive. A cast is a scale of 1 |
-    | times, over | multiplies or divides them by `operand` |
-    | tanh | |
-    | min, max | clamps them to that bound, `number` |
-    | add | adds `number` times `operand` |
-    | fill, keep | puts `number` in their place where `operand` is true, or where it is false |
+    - "scale" multiplies them by `number`, which is positive. A cast is a scale of 1.
+    - "times" and "over" multiply or divide them by `operand`.
+    - "tanh" takes that of each, and "min" and "max" clamp them to `number`.
+    - "add" adds `number` times `operand`.
+    - "fill" puts `number` in their place where `operand` is true, and "keep" where it is false.
     """
 
     kind: str
@@ -89,7 +87,7 @@ def _step(kind: str, number: float, operand: Any, shape: tuple[int, ...], dtype:
 def _only_moves(node: Node) -> bool:
     """Whether it keeps its source's numbers in their order, perhaps in another type of 16 bits or more."""
     if node.target is aten.to.dtype:
-        return value(node).dtype in DTYPES and value(node.args[0]).dtype in DTYPES  # type: ignore[arg-type]
+        return value(node).dtype in DTYPES and value(tensor_argument(node, 0)).dtype in DTYPES
     return operation(node) in _IN_ORDER
 
 
@@ -167,7 +165,7 @@ def _before_centring(node: Any) -> Any:
     return scores if is_own and _is_along_rows(peak, "max", "amax") else node
 
 
-def _before_softmax(node: Node) -> Node | None:
+def _before_softmax(node: Any) -> Node | None:
     if operation(node) in ("softmax", "_softmax"):
         is_softmax = node.args[1] in (-1, value(node).ndim - 1)
         scores = node.args[0]
@@ -205,8 +203,8 @@ def _also_returned(chain: list[Node], reader: Node) -> list[Node] | None:
 
 def _without_sink(scores: Node, kept: Node) -> tuple[Node, Node] | None:
     """Returns the scores and the sink that were joined, if the slice `kept` drops that sink's weight again."""
-    while _only_moves(scores) and len(scores.args[0].users) == 1:  # type: ignore[union-attr]
-        scores = scores.args[0]  # type: ignore[assignment]
+    while _only_moves(scores) and len(tensor_argument(scores, 0).users) == 1:
+        scores = tensor_argument(scores, 0)
     last = (-1, value(kept).ndim - 1)
     if operation(scores) != "cat" or value(scores).shape[:-1] != value(kept).shape[:-1]:
         return None
@@ -241,7 +239,9 @@ def _written_out(result: Node) -> ScoredAttention | None:
     if not (scores and (found := _product_and_steps(scores))):
         return None
     product, steps = found
-    query, keys = product.args[-2:] if product.target is aten.matmul.default else product.args[1:3]
+    first = 0 if product.target is aten.matmul.default else 1
+    query = tensor_argument(product, first)
+    keys = tensor_argument(product, first + 1)
     shape = tuple(value(product).shape)
     if min(value(one).ndim for one in (query, keys, values)) < 2 or product.meta.get(SETTLED):
         return None
@@ -251,7 +251,7 @@ def _written_out(result: Node) -> ScoredAttention | None:
     if value(weights).itemsize < value(scores).itemsize:
         steps.append(ScoreStep("scale", 1.0, None, shape, value(weights).dtype))
     is_rounded = any(value(one).itemsize == 2 for one in chain)
-    options = {"sinks": sinks, "returned": next(iter(returned), None)}
+    options: dict[str, Any] = {"sinks": sinks, "returned": next(iter(returned), None)}
     return ScoredAttention(result, query, keys, values, shape, steps, rounds_weights=is_rounded, **options)
 
 
@@ -266,14 +266,15 @@ def _call(node: Node) -> ScoredAttention | None:
         steps.append(_step("keep", -math.inf, mask, shape, torch.float32))
     elif mask is not None:
         steps.append(_step("add", 1.0, mask, shape, torch.float32))
-    options = {"is_causal": bool(argument(node, "is_causal")), "rounds_weights": value(node).itemsize == 2}
+    options: dict[str, Any] = {"is_causal": bool(argument(node, "is_causal")), "rounds_weights": value(node).itemsize == 2}
     return ScoredAttention(node, query, keys, values, shape, steps, is_call=True, **options)
 
 
 def attention_at(node: Node) -> ScoredAttention | None:
     """Returns the attention whose result is `node`. Its sizes are fixed, and none is zero."""
-    read = {aten.matmul.default: _written_out, aten.scaled_dot_product_attention.default: _call}.get(node.target)
-    if read is None or node.meta.get(SETTLED) or not has_fixed_sizes(node) or value(node).dtype not in DTYPES:
+    if node.target not in (aten.matmul.default, aten.scaled_dot_product_attention.default) or node.meta.get(SETTLED):
         return None
-    found = read(node)
+    if not has_fixed_sizes(node) or value(node).dtype not in DTYPES:
+        return None
+    found = _written_out(node) if node.target is aten.matmul.default else _call(node)
     return found if found and all(value(one).numel() for one in (found.query, found.keys, found.values)) else None

@@ -44,14 +44,14 @@ def _block(
 
 @triton.jit
 def as_queries(query: tl.tensor, peaks: tl.tensor, scale: tl.tensor, METHOD: tl.constexpr) -> tl.tuple:
-    """Returns what `scores_of` takes: one or two parts, and a factor. `peaks` are the rows' largest entries."""
+    """Returns what `scores_of` takes: two parts, of which only halves use the second, and a factor."""
     if METHOD == HALVES:
         high, low = halves_of(query.to(tl.float32) * per_unit(peaks)[:, None])
         queries = (high, low, unit_of(peaks) * scale)
     elif METHOD == PLAIN:
-        queries = (query, scale)
+        queries = (query, query, scale)
     else:
-        queries = (query.to(tl.float32), scale)
+        queries = (query.to(tl.float32), query, scale)
     return queries
 
 
@@ -72,10 +72,10 @@ def scores_of(
         sums = tl.dot(queries[1], high.T, sums)
         scores = tl.dot(queries[0], high.T, sums) * (queries[2] * unit)[:, None]
     elif METHOD == PLAIN:
-        scores = tl.dot(queries[0], _block(keys, plane, first, BLOCK, SIZE, None).T) * queries[1]
+        scores = tl.dot(queries[0], _block(keys, plane, first, BLOCK, SIZE, None).T) * queries[2]
     else:
         block = _block(keys, plane, first, BLOCK, SIZE, None).to(tl.float32)
-        scores = tl.dot(queries[0], block.T, input_precision="ieee" if METHOD == EXACT else "tf32x3") * queries[1]
+        scores = tl.dot(queries[0], block.T, input_precision="ieee" if METHOD == EXACT else "tf32x3") * queries[2]
     return scores
 
 

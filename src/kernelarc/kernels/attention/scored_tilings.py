@@ -25,8 +25,8 @@ def choose(query: Tensor, key: Tensor, value: Tensor, is_narrow: bool, tiles: in
     """`tiles` is the bytes that the score function loads for each score."""
     batch, key_heads, length, _ = key.shape
     rows = query.shape[2] * query.shape[1] // key_heads
-    key_room = room_for(key.shape[3])
-    value_room = room_for(value.shape[3])
+    key_room: int = room_for(key.shape[3])
+    value_room: int = room_for(value.shape[3])
     halves = rows > _FEW_ROWS and length > _FEW_KEYS
     is_wide = value_room > 64 and batch * key_heads * rows >= 128 * _PROGRAMS // 2
     block_q = min(128 if is_wide and (halves or is_narrow) else 64, room_for(rows))
@@ -36,7 +36,7 @@ def choose(query: Tensor, key: Tensor, value: Tensor, is_narrow: bool, tiles: in
     def needed() -> int:
         operands = block_k * (key_room * max(key.itemsize, query.itemsize) + value_room * value.itemsize)
         queries = block_q * key_room * max(key.itemsize, query.itemsize) * (1 if halves or is_narrow else 2)
-        return queries + stages * operands + (stages - 1) * block_q * block_k * tiles + _SPARE_BYTES
+        return int(queries + stages * operands + (stages - 1) * block_q * block_k * tiles + _SPARE_BYTES)
 
     while needed() > shared_memory and block_k > 16:
         if stages > 2:
