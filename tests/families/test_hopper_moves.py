@@ -241,7 +241,8 @@ def test_a_decoder_layer_becomes_four_products_and_one_attention(folder, narrowe
     [strategy] = [strategy for strategy in built_in_strategies() if strategy.name == "default"]
     recipe = BuiltInAgent(strategy, space, 0).first_line().base
     source = space.render(recipe).files["solution.py"]
-    assert [source.count(call) for call in ("tiling=", "masked.attention(", "softmax", "@graphed")] == [4, 1, 0, 1]
+    calls = ("tiling=", "scored_hopper.attention(", "softmax", "@graphed")
+    assert [source.count(call) for call in calls] == [4, 1, 0, 1]
     if HAS_HOPPER:
         inputs = reference.draw(reference.problem.workloads[0])
         result = load(space.render(recipe), tmp_path).run(*inputs)
