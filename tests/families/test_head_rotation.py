@@ -36,6 +36,14 @@ def in_part(x, weight, cos, sin):
     return torch.cat([with_swapped_halves(x[..., :4], cos[:, None, :4], sin[:, None, :4]), x[..., 4:]], -1)
 
 
+def with_wider_tables(x, weight, cos, sin):
+    return with_swapped_halves(x, cos[:, None].float(), sin[:, None].float()).to(x.dtype)
+
+
+def in_fp32(x, weight, cos, sin):
+    return half_by_half(normed(x, weight).float(), weight, cos.float(), sin.float()).to(x.dtype)
+
+
 def backwards(x, weight, cos, sin):
     cos, sin = cos[:, None, :8], sin[:, None, :8]
     return torch.cat([x[..., 8:] * sin - x[..., :8] * cos, x[..., 8:] * cos + x[..., :8] * sin], -1)
@@ -54,7 +62,9 @@ def traced(rotated):
     return trace(function, inputs, described_target(90), updates=False, varying=False), inputs, function(*inputs)
 
 
-@pytest.mark.parametrize("rotated", [norm_then_heads_first, heads_first_then_norm, half_by_half, in_part])
+@pytest.mark.parametrize(
+    "rotated", [norm_then_heads_first, heads_first_then_norm, half_by_half, in_part, with_wider_tables, in_fp32]
+)
 def test_queries_and_keys_share_one_launch(rotated):
     program, inputs, expected = traced(rotated)
     assert ROTATE_HEADS.apply(program, {})

@@ -24,7 +24,10 @@ def test_queries_and_keys_of_one_projection(dtype, size, turned, repeats, norm, 
     q, k = torch.randn(2, 7, 4, size, device=kernel_device).to(dtype).split([3, 1], 2)
     weights = torch.rand(2, size, device=kernel_device).to(dtype).unbind() if norm else (None, None)
     angles = 6 * torch.rand(7, 1, turned // 2, device=kernel_device)
-    tables = [table.repeat(1, 1, repeats).to(dtype) for table in (angles.cos(), angles.sin())]
+    tables = [
+        table.repeat(1, 1, repeats).to(dtype if repeats == 2 else torch.float32)
+        for table in (angles.cos(), angles.sin())
+    ]
     found = rotate(q, k, 2 * tables, turned, norm, *weights)
     for one, given, weight in zip(found, (q, k), weights, strict=True):
         expected = turned_by_complex_numbers(normalised(given, norm, weight), angles)

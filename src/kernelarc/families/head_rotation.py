@@ -41,6 +41,7 @@ class _Rotated(NamedTuple):
             result.shape[-1],
             self.turned,
             value(self.tables[0]).shape[-1],
+            value(self.tables[0]).dtype,
             self.norm and self.norm.norm,
         )
 
@@ -51,17 +52,27 @@ def _before_permute(node: Node, order: Sequence[int]) -> tuple[Node, list[int]]:
     return tensor_argument(node, 0), [argument(node, "dims")[axis] for axis in order]
 
 
+def _before_cast(node: Node, dtype: torch.dtype) -> Node:
+    """Returns the tensor of that dtype that `node` is a cast of, if there is one."""
+    is_cast = node.target is aten.to.dtype and value(tensor_argument(node, 0)).dtype == dtype
+    return tensor_argument(node, 0) if is_cast else node
+
+
 def _rotated_at(node: Node) -> _Rotated | None:
     if not (is_tensor(node) and value(node).ndim == 4 and value(node).dtype in DTYPES and has_fixed_sizes(node)):
         return None
-    is_by_halves = (rotation := rotation_at(node)) is None
-    rotation = rotation or rotation_of_halves_at(node)
+    wide = _before_cast(node, torch.float32)  # FP32 tables widen 16-bit heads
+    is_by_halves = (rotation := rotation_at(wide, may_widen=True)) is None
+    rotation = rotation or rotation_of_halves_at(wide)
     if rotation is None or value(rotation.source).shape != value(node).shape:
         return None
     turned = value(rotation.cos).shape[-1] * (2 if is_by_halves else 1)
     if turned % 2 or value(node).shape[3] > _LARGEST_SIZE or not 0 < value(node).shape[:3].numel() < _MOST_ROWS:
         return None
-    source, order = _before_permute(rotation.source, range(4))
+    source = _before_cast(rotation.source, value(node).dtype)
+    if value(source).dtype != value(node).dtype or (wide is not node and len(wide.users) > 1):
+        return None
+    source, order = _before_permute(source, range(4))
     norm = norm_ending_at(source)
     if norm and not norm.norm.is_centred and norm.bias is None and value(norm.source).shape == value(source).shape:
         source, order = _before_permute(norm.source, order)

@@ -85,7 +85,10 @@ def _products(node: Any, name: str) -> Iterator[tuple[Node, Node, Node, Node]]:
 
 
 def rotation_of_halves_at(node: Node) -> Rotation | None:
-    """Reads `cat([first * cos - second * sin, second * cos + first * sin])`, whose tables have an angle for a pair."""
+    """Reads `cat([first * cos - second * sin, second * cos + first * sin])`, with an angle for each pair.
+
+    The tables have the result's dtype.
+    """
     low, high = _joined_pair(node) or (None, None)
     for first, cos, second, sin in _products(low, "sub"):
         if not (piece := _piece(first)) or value(piece.whole).shape != value(node).shape:
@@ -93,7 +96,7 @@ def rotation_of_halves_at(node: Node) -> Rotation | None:
         half = value(node).shape[-1] // 2
         are_halves = (piece[1:], _piece(second)) == ((0, half), (piece.whole, half, value(node).shape[-1]))
         are_alike = value(cos).shape == value(sin).shape and value(cos).shape[-1:] == (half,)
-        has_one_dtype = all(value(one).dtype == value(node).dtype for one in (first, cos, sin))
+        has_one_dtype = all(value(one).dtype == value(node).dtype for one in (cos, sin))
         for other_second, other_cos, other_first, other_sin in _products(high, "add"):
             is_crossed = (_piece(other_first), _piece(other_second)) == (piece, _piece(second))
             if are_halves and are_alike and has_one_dtype and is_crossed and (other_cos, other_sin) == (cos, sin):
@@ -101,11 +104,14 @@ def rotation_of_halves_at(node: Node) -> Rotation | None:
     return None
 
 
-def rotation_at(node: Node) -> Rotation | None:
-    """Returns the rotation whose result is `node`. All its tensors have one dtype, and its tables one shape."""
+def rotation_at(node: Node, *, may_widen: bool = False) -> Rotation | None:
+    """Returns the rotation whose result is `node`. Its tables have one shape.
+
+    All its tensors have one dtype, but for the source if it `may_widen`.
+    """
     pair = _joined_pair(node)
     found = _whole_rotation(before_views(pair[0]) if pair else node)
-    if found is None or any(value(one).dtype != value(node).dtype for one in found):
+    if found is None or any(value(one).dtype != value(node).dtype for one in found[may_widen:]):
         return None
     turned = value(found.source).shape[-1]
     if value(found.cos).shape != value(found.sin).shape or value(found.cos).shape[-1:] != (turned,):

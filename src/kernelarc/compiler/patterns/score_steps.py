@@ -266,7 +266,10 @@ def _call(node: Node) -> ScoredAttention | None:
         steps.append(_step("keep", -math.inf, mask, shape, torch.float32))
     elif mask is not None:
         steps.append(_step("add", 1.0, mask, shape, torch.float32))
-    options: dict[str, Any] = {"is_causal": bool(argument(node, "is_causal")), "rounds_weights": value(node).itemsize == 2}
+    options: dict[str, Any] = {
+        "is_causal": bool(argument(node, "is_causal")),
+        "rounds_weights": value(node).itemsize == 2,
+    }
     return ScoredAttention(node, query, keys, values, shape, steps, is_call=True, **options)
 
 
