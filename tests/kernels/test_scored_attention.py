@@ -11,6 +11,7 @@ from kernelarc.kernels.attention import scored, scored_hopper
 from kernelarc.kernels.attention.scored import Band, Scoring, Tiling
 from kernelarc.kernels.attention.scored_hopper import Form
 from kernelarc.kernels.attention.scored_spans import find_spans
+from kernelarc.ops.softmax_attention import KEY_SPANS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 HAS_GPU = torch.cuda.is_available()
@@ -107,6 +108,27 @@ def test_hidden_blocks_are_skipped_unless_a_score_could_outweigh_the_mask(kernel
 def test_long_sums_of_like_signs_keep_fp32s_accuracy(size, tiling):
     q, k, v = draw("cuda", 301, 8191, size, heads=(6, 2))
     assert_as_fp32(attend(q, k, v + 3, tiling), in_fp64(q, k, v + 3))
+
+
+@pytest.mark.parametrize("is_boolean", [False, True])
+def test_spans_are_as_their_operator_defines_them(is_boolean, kernel_device):
+    rows = [
+        [0, 0, -1e4, -1e9, -1e4],
+        [-math.inf, 0.5, -math.inf, 0, -math.inf],
+        [-1e9] * 5,
+        [-1e4, 0, 0, math.nan, -1e4],
+    ]
+    mask = torch.tensor(rows, device=kernel_device)[None, None]
+    mask, factor = (mask == 0, -1e9) if is_boolean else (mask, 2.0)
+    spans = find_spans(mask, factor)
+    assert spans[0, 0, :3, :3].tolist() == [[0, 2, 1], [3, 4, 1] if is_boolean else [1, 4, 0], [5, 0, 0]]
+    torch.testing.assert_close(spans, KEY_SPANS.definition(mask, factor))
+
+
+def test_the_hopper_kernel_compiles_for_its_widest_heads():
+    options = {"CAP": 1, "FILLS": 0, "ROUNDS": 1, "SINKS": 1, "TAKES_TURNS": 1}
+    built = scored_hopper.kernel(torch.bfloat16, (256, 256), 8, 16, **options).build("sm_90a")
+    assert " 0 bytes spill stores" in built.resources
 
 
 def mask_of(kind, queries, keys, heads, dtype):

@@ -34,6 +34,7 @@ _FORMULAS = {
 class ScoreFunction(NamedTuple):
     source: str
     plain: Callable[[Tensor, Sequence[Tensor]], Tensor]  # the same in PyTorch
+    calls: str  # that `plain` makes
     tensors: list[Node]
     tiles: int  # bytes that it loads for each score
 
@@ -42,7 +43,9 @@ class ScoreFunction(NamedTuple):
         module = self._module(PACKAGE)
         name = f"score_{content_hash(module)}"
         program.files[f"{name}.py"] = module
-        return Code(f"{name}.score", Generated(self._module("kernelarc"), "score", self.plain))
+        # An operator tells functions apart by their source, and one source may stand for steps of other shapes.
+        own = f"{self._module('kernelarc')}# {content_hash(self.calls)}\n"
+        return Code(f"{name}.score", Generated(own, "score", self.plain))
 
     def _module(self, package: str) -> str:
         imported = f"\nfrom {package}.kernels.attention.scored_kernel import tanh\n" if "tanh(" in self.source else ""
@@ -81,7 +84,8 @@ def write(
             lines[start:] = ["if not IS_CLEAR:", *(f"    {line}" for line in lines[start:])]
             operands.forget()
     source = _HEAD + "".join(f"    {line}\n" for line in (*lines, "return scores"))
-    return ScoreFunction(source, _plain(steps, operands), list(operands.tensors), operands.tiles)
+    calls = repr([steps, list(operands.tensors), [node.format_node() for node in sorted(operands.computed)]])
+    return ScoreFunction(source, _plain(steps, operands), calls, list(operands.tensors), operands.tiles)
 
 
 def _stepped(scores: Tensor, step: ScoreStep, operand: Any) -> Tensor:
