@@ -52,11 +52,13 @@ def _is_left_to_others(program: Program, call: Call, has_cuda_kernel: bool) -> b
         return not (has_cuda_kernel and masks) or is_quicker_on_the_library(value(masks[0]), keys)
     chain = softmax_chain.match(call.found.result, may_be_capped=True)
     is_plain_band = call.band is None or (call.band.first <= 1 - queries and call.band.last in (0, keys - 1))
+    if chain and not program.target.is_hopper:
+        return chain.under_tanh is None
     if chain is None or not is_plain_band:
         return False
     if chain.under_tanh is None and (not masks or softmax_chain.causal_fill(program, chain) is not None):
         return True
-    return program.target.is_hopper and not has_cuda_kernel and len(chain.masks) <= 1 and not call.has_formula
+    return not has_cuda_kernel and len(chain.masks) <= 1 and not call.has_formula
 
 
 class _Rewriter:
