@@ -53,6 +53,11 @@ def after_other_work(x, weight, cos, sin):
     return with_swapped_halves(x.tanh(), cos[:, None], sin[:, None])
 
 
+def with_the_norm_in_use(x, weight, cos, sin):
+    x = normed(x, weight)
+    return with_swapped_halves(x, cos[:, None], sin[:, None]) * x
+
+
 def traced(rotated):
     def function(q, k, weights, cos, sin):
         return 2 * rotated(q, weights[0], cos, sin), rotated(k, weights[1], cos, sin)
@@ -73,6 +78,6 @@ def test_queries_and_keys_share_one_launch(rotated):
     torch.testing.assert_close(run(program, *inputs), expected)
 
 
-@pytest.mark.parametrize("rotated", [backwards, after_other_work])
+@pytest.mark.parametrize("rotated", [backwards, after_other_work, with_the_norm_in_use])
 def test_look_alikes_are_left_alone(rotated):
     assert not ROTATE_HEADS.apply(traced(rotated)[0], {})

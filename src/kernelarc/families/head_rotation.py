@@ -86,12 +86,22 @@ def _is_inside_another(found: _Rotated) -> bool:
     return any(rotation_at(user) for user in found.result.users if user.target is aten.cat.default)
 
 
+def _leads_only_to(source: Node, result: Node) -> bool:
+    reached = {source}
+    while reached := {user for node in reached for user in node.users if user is not result}:
+        if any(node > result or not node.users for node in reached):
+            return False
+    return True
+
+
 def _spares_a_pass(found: _Rotated) -> bool:
-    """Not after other pointwise work, with which Inductor would fuse the rotation."""
+    """Not if Inductor would fuse it with other work, or must still compute the norm, as for a backward pass."""
     source = found.source
     while is_view(source) and source.all_input_nodes:
         source = source.all_input_nodes[0]
-    return found.norm is not None or not operation(source) or as_product(source) is not None
+    if found.norm is not None:
+        return _leads_only_to(found.norm.source, found.result)
+    return not operation(source) or as_product(source) is not None
 
 
 def _tables(program: Program, found: _Rotated) -> list[Node]:
