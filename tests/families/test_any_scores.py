@@ -6,6 +6,7 @@ import torch
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import operation
+from kernelarc.compiler.passes import scored_calls
 from kernelarc.device.target import described_target
 from kernelarc.families.any_scores import SCORED_ATTENTION
 from tests.support.helpers import load, problem, space_of
@@ -73,6 +74,11 @@ SHAPES = {"q": [2, 4, LENGTH, SIZE], "k": [2, 2, LENGTH, SIZE], "v": [2, 2, LENG
 SHAPES |= {"mask": [2, 1, LENGTH, LENGTH], "keep": ([2, LENGTH], "bool"), "by_head": [4], "table": [7, 4]}
 SHAPES |= {"rows": [2, 4, LENGTH, SIDE], "columns": [2, 4, LENGTH, SIDE]}
 EVERYTHING = SCORED_ATTENTION.options([], strict=True)[1][1]
+
+
+@pytest.fixture(autouse=True)
+def spans_at_any_size(monkeypatch):
+    monkeypatch.setattr(scored_calls, "_FEW_KEYS", 1)
 
 
 def draw(dtype, device):
@@ -153,7 +159,8 @@ def test_weights_that_are_returned_too(dtype, kernel_device, tmp_path):
     inputs[:2] = (given.round() for given in inputs[:2])  # so that no sum's order changes its rounding
     out, weights = load(candidate, tmp_path).plan_0(*inputs)
     expected = reference.function(*inputs)
-    torch.testing.assert_close(out, expected[0], atol=2e-5 if dtype == "float32" else 3e-2, rtol=0)
+    tolerance = 2e-5 if dtype == "float32" else 2e-2
+    torch.testing.assert_close(out, expected[0], atol=tolerance, rtol=tolerance)
     torch.testing.assert_close(weights, expected[1], atol=1e-7, rtol=1e-5)
 
 

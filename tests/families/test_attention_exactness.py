@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from kernelarc.compiler.passes import scored_calls
 from kernelarc.device.target import described_target
 from tests.support.helpers import load, problem, space_of
 
@@ -38,6 +39,11 @@ SCORES = {
     "capped, both": "((s / 16).tanh() * 4 + added).masked_fill(future, -1e4)",
 }
 KINDS = ["ordinary", "hidden rows", "hidden NaN", "hidden infinity", "outweighed", "huge", "aliased"]
+
+
+@pytest.fixture(autouse=True)
+def spans_at_any_size(monkeypatch):
+    monkeypatch.setattr(scored_calls, "_FEW_KEYS", 1)
 
 
 def space_for(scores, dtype, device, target, length, size=16):

@@ -21,10 +21,12 @@ SMALL = Tiling(64, 32)
 
 
 @triton.jit
-def added(scores, tensors, batch, heads, queries, keys, exists, IS_CLEAR: tl.constexpr):
-    if not IS_CLEAR:
-        scores += tl.load(tensors[0] + batch * tensors[1] + queries * tensors[3] + keys * tensors[4], exists)
-    return scores
+def added(scores, given, batch, heads, queries, keys, exists, IS_CLEAR: tl.constexpr):
+    if scores is None:
+        result = tl.load(given[0] + batch * given[1] + queries * given[3] + keys * given[4], exists)
+    else:
+        result = scores if IS_CLEAR else scores + given
+    return result
 
 
 def draw(device, queries, keys, size=24, dtype=torch.float32, heads=(2, 1), batch=1):
@@ -126,7 +128,7 @@ def test_spans_are_as_their_operator_defines_them(is_boolean, kernel_device):
 
 
 def test_the_hopper_kernel_compiles_for_its_widest_heads():
-    options = {"CAP": 1, "FILLS": 0, "ROUNDS": 1, "SINKS": 1, "TAKES_TURNS": 1}
+    options = {"CAP": 1, "FILLS": 0, "ROUNDS": 1, "SINKS": 1}
     built = scored_hopper.kernel(torch.bfloat16, (256, 256), 8, 16, **options).build("sm_90a")
     assert " 0 bytes spill stores" in built.resources
 

@@ -14,7 +14,7 @@ from kernelarc.compiler.codegen import score_function
 from kernelarc.compiler.ir import Kernel, aten, tensor_argument, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.passes.attention_operands import shaped
-from kernelarc.compiler.passes.scored_calls import Call, as_call, usual_form
+from kernelarc.compiler.passes.scored_calls import Call, as_call, repays_spans, usual_form
 from kernelarc.compiler.patterns import softmax_chain
 from kernelarc.compiler.patterns.heads import before_widening
 from kernelarc.compiler.patterns.score_masks import on_four_axes, sizes_on_four_axes
@@ -31,6 +31,7 @@ _ANY_FORM = Kernel("kernels.attention.scored", "attention", softmax_attention.SC
 _WITH_WEIGHTS = Kernel("kernels.attention.scored", "attention_and_weights", softmax_attention.ATTENTION_AND_WEIGHTS)
 _USUAL_FORM = Kernel("kernels.attention.scored_hopper", "attention", softmax_attention.CAPPED_ATTENTION)
 _FIND_SPANS = Kernel("kernels.attention.scored_spans", "find_spans", softmax_attention.KEY_SPANS)
+_NARROW_HEAD = 64
 _TILING = ("block_q", "block_k", "stages")  # 0 leaves each to the cost model
 _KNOBS: dict[str, list[Any]] = {
     "takes": ["usual", "all"],
@@ -56,8 +57,11 @@ def _is_left_to_others(program: Program, call: Call, has_cuda_kernel: bool) -> b
         return chain.under_tanh is None
     if chain is None or not is_plain_band:
         return False
-    if chain.under_tanh is None and (not masks or softmax_chain.causal_fill(program, chain) is not None):
+    if chain.under_tanh is None and not masks:
         return True
+    if chain.under_tanh is None and softmax_chain.causal_fill(program, chain) is not None:
+        # A finite fill costs the library's kernel a repair, which outweighs its lead only on wide heads.
+        return not has_cuda_kernel or value(call.heads.query).shape[3] <= _NARROW_HEAD
     return not has_cuda_kernel and len(chain.masks) <= 1 and not call.has_formula
 
 
@@ -103,7 +107,7 @@ class _Rewriter:
         options = {
             "band": call.band if call.guide is None else None,
             "mask": mask and self._in_units(call, mask),
-            "spans": self._spans(call),
+            "spans": self._spans(call) if repays_spans(call.heads.sizes) else None,
             "sinks": sinks and shaped(self._program, sinks, call.heads.sizes[1:2]),
         }
         given = {name: option for name, option in options.items() if option is not None}

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from kernelarc.compiler.codegen.bundle import PACKAGE
-from kernelarc.compiler.codegen.score_indices import Digit, reshaped
+from kernelarc.compiler.codegen.score_indices import Digit, Index, reshaped
 from kernelarc.compiler.codegen.score_operands import Operands, literal, rounded
 from kernelarc.compiler.ir import Code
 from kernelarc.compiler.patterns.score_steps import ScoreStep
@@ -19,7 +19,7 @@ from kernelarc.ops.operators import Generated
 from kernelarc.problem.candidate import content_hash
 
 _AXES = ("batch", "heads", "queries", "keys")
-_HEAD = f"@triton.jit\ndef score(scores, tensors, {', '.join(_AXES)}, exists, IS_CLEAR: tl.constexpr):\n"
+_HEAD = f"@triton.jit\ndef score(scores, given, {', '.join(_AXES)}, exists, IS_CLEAR: tl.constexpr):\n"
 _FORMULAS = {
     "scale": "scores * {number}",
     "tanh": "tanh(scores)",
@@ -52,6 +52,23 @@ class ScoreFunction(NamedTuple):
         return f"import triton\nimport triton.language as tl\n{imported}\n\n{self.source}"
 
 
+def _indented(lines: Sequence[str]) -> str:
+    return "".join(f"        {line}\n" for line in lines)
+
+
+def _operand(operands: Operands, step: ScoreStep, index: Index, is_guide: bool) -> str:
+    lines = operands.lines
+    start = len(lines)
+    wanted = torch.float32 if step.kind == "add" else torch.bool
+    text = operands.converted(step.operand, reshaped(index, step.shape), wanted)
+    if not is_guide:
+        return text
+    own = [*lines[start:], f"mask = {text}"]
+    lines[start:] = ["mask = keys", "if not IS_CLEAR:", *(f"    {line}" for line in own)]
+    operands.forget()
+    return "mask"
+
+
 def write(
     steps: Sequence[ScoreStep], sizes: Sequence[int], guide: int | None, keeps_roundings: bool = False
 ) -> ScoreFunction:
@@ -60,30 +77,23 @@ def write(
     The step `guide` is left out in a block that its mask leaves clear.
     """
     operands = Operands(torch.Size(sizes).numel())
-    lines = operands.lines
     index = tuple((Digit(name, size),) for name, size in zip(_AXES, sizes, strict=True))
-    is_masked = False
+    names: list[str] = []
+    lines = []
     dtype = torch.float32
     for place, step in enumerate(steps):
-        start = len(lines)
-        operand = ""
         if step.operand is not None:
-            wanted = torch.float32 if step.kind == "add" else torch.bool
-            operand = operands.converted(step.operand, reshaped(index, step.shape), wanted)
-            is_masked = True
+            names.append(_operand(operands, step, index, is_guide=place == guide))
         number = literal(step.number, torch.float32 if step.kind in ("scale", "add") else step.dtype)
-        text = _FORMULAS[step.kind].format(number=number, operand=operand).removesuffix(" * 1.0")
-        is_cast = step.dtype != dtype
-        may_round = is_cast or step.kind == "add" or (keeps_roundings and text != "scores")
-        if may_round and (is_masked or keeps_roundings):
+        text = _FORMULAS[step.kind].format(number=number, operand=f"given[{len(names) - 1}]").removesuffix(" * 1.0")
+        may_round = step.dtype != dtype or step.kind == "add" or (keeps_roundings and text != "scores")
+        if may_round and (names or keeps_roundings):
             text = rounded(text, step.dtype)
         dtype = step.dtype
         if text != "scores":
-            lines.append(f"scores = {text}")
-        if place == guide:
-            lines[start:] = ["if not IS_CLEAR:", *(f"    {line}" for line in lines[start:])]
-            operands.forget()
-    source = _HEAD + "".join(f"    {line}\n" for line in (*lines, "return scores"))
+            lines += ["if not IS_CLEAR:", f"    scores = {text}"] if place == guide else [f"scores = {text}"]
+    fetching = _indented([*operands.lines, f"return ({', '.join(names or ['keys'])},)"])
+    source = f"{_HEAD}    if scores is None:\n{fetching}    else:\n{_indented([*lines, 'return scores'])}"
     calls = repr([steps, list(operands.tensors), [node.format_node() for node in sorted(operands.computed)]])
     return ScoreFunction(source, _plain(steps, operands), calls, list(operands.tensors), operands.tiles)
 

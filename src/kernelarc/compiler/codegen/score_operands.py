@@ -93,7 +93,7 @@ def _is_counted(node: Node) -> bool:
 
 
 class Operands:
-    """Collects the lines of a function that has `tensors`, `batch`, `heads`, `queries`, `keys` and `exists`."""
+    """Collects the lines of a function that has the tensors as `given`, and `batch`, `heads`, `queries`, `keys` and `exists`."""
 
     def __init__(self, scores: int) -> None:
         self._scores = scores  # their number
@@ -153,11 +153,9 @@ class Operands:
 
     def _load(self, node: Node, index: Index, is_looked_up: bool = False) -> str:
         place = self.tensors.setdefault(node, sum(1 + value(one).ndim for one in self.tensors))
-        terms = [
-            f"{written(position)} * tensors[{place + 1 + axis}]" for axis, position in enumerate(index) if position
-        ]
+        terms = [f"{written(position)} * given[{place + 1 + axis}]" for axis, position in enumerate(index) if position]
         terms.sort(key=lambda term: bool(re.search(r"keys|x\d", term)))  # a row's start is then worked out once
-        address = " + ".join([f"tensors[{place}]", *terms])
+        address = " + ".join([f"given[{place}]", *terms])
         if "keys" in address and "queries" in address:
             self.tiles += value(node).itemsize
         text = f"tl.load({address}, exists, 0)" if is_looked_up or "keys" in address else f"tl.load({address})"

@@ -25,6 +25,7 @@ _MOST_KEYS = 1 << 24  # spans count them in FP32
 _MOST_LOADED = 1 << 31  # elements of a bias
 _FEW_SHARERS = 4  # heads, over the whole batch
 _FEW_KEYS = 128  # in which there is nothing to skip
+_RESIDENT_QUERIES = 1 << 14
 
 
 class Call(NamedTuple):
@@ -87,6 +88,11 @@ def _factor(steps: Sequence[ScoreStep]) -> float:
     return math.prod((step.number for step in steps if step.kind == "scale"), start=1.0)
 
 
+def repays_spans(sizes: Sequence[int]) -> bool:
+    """Finding them takes launches. While the card holds all queries at once, the one that sees most sets the time."""
+    return sizes[3] > (_FEW_KEYS if math.prod(sizes[:3]) > _RESIDENT_QUERIES else 4 * _FEW_KEYS)
+
+
 def _fits(heads: Heads, steps: Sequence[ScoreStep]) -> bool:
     """A mask without axes may lie on the host."""
     masks = [value(step.operand) for step in steps if step.operand]
@@ -114,7 +120,7 @@ def as_call(program: Program, found: ScoredAttention, keeps_roundings: bool) -> 
     if guide and band and band.gap == math.inf:
         del steps[guide.step]
         guide = None
-    elif not band and heads.sizes[3] <= _FEW_KEYS:
+    elif not band and not repays_spans(heads.sizes):
         guide = None
     first = list(itertools.takewhile(only_scales, steps))
     guide = guide and guide._replace(step=guide.step - len(first))

@@ -59,7 +59,9 @@ def attention(
 ) -> Tensor:
     """Operands are [batch, heads, length, size], with any strides. Several query heads may share a head of keys.
 
-    `function` gets the scores and `tensors`. `band` or `spans` says what a mask in it hides: see scored_spans.py.
+    `function` is called twice for a block: without scores and with `tensors`, each followed by its strides, to fetch
+    its biases; and then with the scores and those biases.
+    `band` or `spans` says what a mask in it hides: see scored_spans.py.
     `sinks`, which broadcast to [batch, heads, queries], are scores of one more key, whose value is zero.
     The softmax is written to `weights`, which is contiguous, and then the tiling has one share.
     The result is laid out as [batch, length, heads, size], which is how the next projection reads it.
@@ -112,7 +114,7 @@ def attention(
         value_size,
         score_method.value,
         value_method.value,
-        num_warps=max(4, tiling.block_q // 16),
+        num_warps=tiling.warps or max(4, tiling.block_q // 16),
         enable_fp_fusion=False,  # or a huge score would not cancel against itself as the peak
     )
     try:

@@ -92,8 +92,8 @@ struct Consumer {
             slot.await_rows();
         }
         const Address own = slot.rows() + swizzled(warp * 16 + lane % 16, lane / 16);
-        if constexpr (!IS_WIDE)
-            UNROLL for (int slice = 0; slice < KEY_ROOM / 16; ++slice) load_blocks(queries[slice], in_slice(own, slice));
+        if constexpr (!IS_WIDE) UNROLL for (int slice = 0; slice < KEY_ROOM / 16; ++slice)
+            load_blocks(queries[slice], in_slice(own, slice));
         if (__any_sync(WARP, note.limit < INFINITE)) answer(own, note.limit);
         const float sink = SINKS ? __ldcg(given.sinks + place.y % given.heads) : MINUS_INFINITY;
         UNROLL for (int row = 0; row < 2; ++row) {
@@ -104,7 +104,8 @@ struct Consumer {
 
     DEVICE void score(Ring keys) {
         pin(scores);
-        if constexpr (IS_WIDE) queue_wide_scores(scores, shared_memory() + HELD_QUERIES + warp / 4 * 64 * 128, keys.rows());
+        const Address held = shared_memory() + HELD_QUERIES + warp / 4 * 64 * 128;
+        if constexpr (IS_WIDE) queue_wide_scores(scores, held, keys.rows());
         else queue_product<false, KEY_PANEL>(scores, queries, keys.rows(), false);
     }
 
@@ -205,13 +206,8 @@ struct Consumer {
     }
 
     // The warpgroups take turns at the tensor cores, so that one weighs while the other multiplies.
-    DEVICE void await_turn() const {
-        if constexpr (TAKES_TURNS) sync_at(1 + warp / 4, CONSUMERS);
-    }
-
-    DEVICE void end_turn() const {
-        if constexpr (TAKES_TURNS) pass_by(2 - warp / 4, CONSUMERS);
-    }
+    DEVICE void await_turn() const { sync_at(1 + warp / 4, CONSUMERS); }
+    DEVICE void end_turn() const { pass_by(2 - warp / 4, CONSUMERS); }
 
     DEVICE Ring next_slot() {
         const Ring slot = ring.take();
@@ -270,7 +266,8 @@ struct Consumer {
             round_weights();
             if (is_new) store(done, staging);
             else if (__any_sync(WARP, softmax.kept[0] != 1 || softmax.kept[1] != 1))
-                UNROLL for (int i = 0; i < VALUE_ROOM / 2; ++i) sums[i / (PART / 2)][i % (PART / 2)] *= softmax.kept[i / 2 % 2];
+                UNROLL for (int i = 0; i < VALUE_ROOM / 2; ++i)
+                    sums[i / (PART / 2)][i % (PART / 2)] *= softmax.kept[i / 2 % 2];
         }
         if (warp < 4) await_turn();
         add_values(values, adds);

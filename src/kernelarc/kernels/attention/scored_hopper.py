@@ -78,7 +78,6 @@ def attention(
     mask: Tensor | None = None,
     spans: Tensor | None = None,
     sinks: Tensor | None = None,
-    takes_turns: bool = True,
 ) -> Tensor:
     """As `scored.attention`, for 16-bit heads of up to 256, in multiples of 8. The band's gap is infinite.
 
@@ -125,7 +124,6 @@ def attention(
         FILLS=form.fill is not None,
         ROUNDS=form.rounds,
         SINKS=sinks is not None,
-        TAKES_TURNS=takes_turns,
     )
     tiles = batch * heads // packed * -(-queries * packed // _ROWS)
     blocks = min(tiles, multiprocessors(query.get_device()))

@@ -48,11 +48,14 @@ def _scores(
 ) -> tl.tensor:
     """Without a `span`, the block is clear: all its keys exist, and the mask that gave the spans hides none."""
     queries, keys, plane, place, tensors = operands
-    scores = scores_of(queries, keys, plane, first, BLOCK, SIZE, METHOD)
     columns = first + tl.arange(0, BLOCK)[None, :]
     if SCORE is not None:
+        # After the product, a load would pass its layout on to the softmax, which Triton would then work out twice.
         exists = tl.full(columns.shape, True, tl.int1) if span is None else columns < plane[2]
-        scores = SCORE(scores, tensors, place[0], place[1], place[2], columns, exists, span is None)
+        fetched = SCORE(None, tensors, place[0], place[1], place[2], columns, exists, span is None)
+    scores = scores_of(queries, keys, plane, first, BLOCK, SIZE, METHOD)
+    if SCORE is not None:
+        scores = SCORE(scores, fetched, place[0], place[1], place[2], columns, exists, span is None)
     if span is not None:
         scores = tl.where((columns >= span[0]) & (columns < span[1]), scores, float("-inf"))
     return scores

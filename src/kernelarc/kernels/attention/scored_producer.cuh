@@ -44,7 +44,8 @@ struct Producer {
 
     // Narrows the tile's keys to its queries' spans, and returns their least gap. See scored_spans.py.
     DEVICE float read_spans(int& first, int& stop) {
-        const float4* spans = given.spans + size_t(batch) * given.span_strides[0] + size_t(head) * given.span_strides[1];
+        const float4* spans = given.spans + size_t(batch) * given.span_strides[0];
+        spans += size_t(head) * given.span_strides[1];
         int own_first = given.length, own_stop = 0, own_clear_first = 0, own_clear_stop = given.length;
         float gap = INFINITE;
         UNROLL for (int row = 0; row < POSITIONS; row += 32) {
@@ -97,7 +98,8 @@ struct Producer {
             slot.note() = note;
             expect_bytes(slot.full(), BOXES * BOX_ROWS * 128);
             UNROLL for (int box = 0; box < BOXES; ++box)
-                load_box(slot.rows() + box * APART, map, corner.x + 64 * box, corner.y, corner.z, corner.w, slot.full());
+                load_box(slot.rows() + box * APART, map, corner.x + 64 * box, corner.y, corner.z, corner.w,
+                         slot.full());
         }
         __syncwarp();
     }
@@ -112,7 +114,8 @@ struct Producer {
             const Note note = {is_masked * Note::MASKED | is_cut * Note::CUT, first};
             fetch<KEY_ROOM / 64, KEYS, KEY_PANEL>(ring.take(), given.k, corner, note);
             if (is_masked) {
-                const int4 own = {first, MASK_ROWS > 1 ? position : 0, head % given.mask_heads, batch % given.mask_batches};
+                const int row = MASK_ROWS > 1 ? position : 0;
+                const int4 own = {first, row, head % given.mask_heads, batch % given.mask_batches};
                 fetch<KEYS / 64, MASK_ROWS, PANEL>(ring.take(), given.mask, own);
             }
             fetch<VALUE_ROOM / 64, KEYS, KEY_PANEL>(ring.take(), given.v, corner);
@@ -128,7 +131,8 @@ struct Producer {
 
     // Every other round of tiles is dealt backwards, which evens out work that falls from tile to tile.
     DEVICE void operator()() {
-        for (int round = 0; take_tile(round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x)); ++round) {
+        const int backwards = gridDim.x - 1 - blockIdx.x;
+        for (int round = 0; take_tile(round * gridDim.x + (round % 2 ? backwards : blockIdx.x)); ++round) {
             choose_blocks();
             const Note note = {Note::QUERIES, position, batch * given.heads + head, limit};
             if constexpr (IS_WIDE) tell(note);

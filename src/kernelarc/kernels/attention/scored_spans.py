@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 HIDDEN = -8192.0
+_AT_ONCE = 256  # entries of a mask. A program is one warp, whose reductions need no barrier
 _HIDDEN = tl.constexpr(HIDDEN)
 _UNDERFLOW = tl.constexpr(128.0)  # so far under its row's peak, a score has a weight of zero
 _FIRST, _STOP, _IS_CLEAR, _GAP, _FIELDS = (tl.constexpr(index) for index in range(5))
@@ -46,7 +47,7 @@ def _find_spans(
     zeros = tl.zeros((ROWS, BLOCK), tl.int32)
     top = tl.full((ROWS, BLOCK), float("-inf"), tl.float32)
     ceiling = tl.full((ROWS, BLOCK), float("-inf"), tl.float32)
-    for start in range(0, length, BLOCK):
+    for start in tl.range(0, length, BLOCK, loop_unroll_factor=4):
         keys = start + tl.arange(0, BLOCK)[None, :]
         given = tl.load(starts + keys.to(tl.int64) * strides[3], keys < length)
         added = tl.where(given, 0.0, factor) if given.dtype == tl.int1 else given.to(tl.float32) * factor
@@ -78,10 +79,10 @@ def find_spans(mask: Tensor, factor: float) -> Tensor:
     batch, heads, queries, length = mask.shape
     count = batch * heads * queries
     spans = mask.new_empty((batch, heads, queries, _FIELDS.value), dtype=torch.float32)
-    block = min(1024, triton.next_power_of_2(length))
-    rows = 1024 // block
+    block = min(_AT_ONCE, triton.next_power_of_2(length))
+    rows = _AT_ONCE // block
     _find_spans[(triton.cdiv(count, rows),)](
-        mask, mask.stride(), spans, (count, heads, queries, length), factor, rows, block
+        mask, mask.stride(), spans, (count, heads, queries, length), factor, rows, block, num_warps=1
     )
     return spans
 

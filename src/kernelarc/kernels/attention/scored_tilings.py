@@ -19,6 +19,7 @@ class Tiling(NamedTuple):
     stages: int = 2
     shares: int = 1  # programs among which a row's keys are divided
     halves: bool = True  # FP32 keys and values are split in a pass of their own
+    warps: int = 0  # 0 gives one to each 16 rows, and at least four
 
 
 def choose(query: Tensor, key: Tensor, value: Tensor, is_narrow: bool, tiles: int, shared_memory: int) -> Tiling:
@@ -31,6 +32,8 @@ def choose(query: Tensor, key: Tensor, value: Tensor, is_narrow: bool, tiles: in
     is_wide = value_room > 64 and batch * key_heads * rows >= 128 * _PROGRAMS // 2
     block_q = min(128 if is_wide and (halves or is_narrow) else 64, room_for(rows))
     block_k = min(64 if halves or is_narrow or key_room <= 32 else 32, room_for(length))
+    if halves and value_room > 64 and not (is_wide or is_narrow):  # so that two programs share a multiprocessor
+        block_k = 32
     stages = 3 if is_narrow else 2
 
     def needed() -> int:
