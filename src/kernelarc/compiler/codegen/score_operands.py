@@ -93,7 +93,7 @@ def _is_counted(node: Node) -> bool:
 
 
 class Operands:
-    """Collects the lines of a function that has the tensors as `given`, and `batch`, `heads`, `queries`, `keys` and `exists`."""
+    """Collects the lines with which a score function fetches them. Its parameter `given` has the tensors."""
 
     def __init__(self, scores: int) -> None:
         self._scores = scores  # their number
