@@ -10,6 +10,7 @@ from .scored_operands import room_for
 _PROGRAMS = 256  # that fill a card
 _FEW_ROWS = 64  # for each head of keys, which are then read once
 _FEW_KEYS = 64
+_NARROWEST = 16  # of a tensor-core product
 _SPARE_BYTES = 8 << 10
 
 
@@ -28,6 +29,12 @@ def choose(query: Tensor, key: Tensor, value: Tensor, is_narrow: bool, tiles: in
     rows = query.shape[2] * query.shape[1] // key_heads
     key_room: int = room_for(key.shape[3])
     value_room: int = room_for(value.shape[3])
+    if max(key_room, value_room) == _NARROWEST and not is_narrow:  # so little work is best spread over single warps
+        if length <= _NARROWEST:
+            return Tiling(min(32, room_for(rows)), _NARROWEST, stages=1, halves=False, warps=1)
+        if rows <= _NARROWEST:
+            shares = max(1, min(4 * _PROGRAMS // (batch * key_heads), length // 64))
+            return Tiling(_NARROWEST, 32, shares=shares, halves=False, warps=1)
     halves = rows > _FEW_ROWS and length > _FEW_KEYS
     is_wide = value_room > 64 and batch * key_heads * rows >= 128 * _PROGRAMS // 2
     block_q = min(128 if is_wide and (halves or is_narrow) else 64, room_for(rows))
