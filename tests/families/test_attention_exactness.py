@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from kernelarc.compiler.passes import scored_calls
 from kernelarc.device.target import described_target
 from tests.support.helpers import load, problem, space_of
 
@@ -38,6 +39,11 @@ SCORES = {
     "capped, both": "((s / 16).tanh() * 4 + added).masked_fill(future, -1e4)",
 }
 KINDS = ["ordinary", "hidden rows", "hidden NaN", "hidden infinity", "outweighed", "huge", "aliased"]
+
+
+@pytest.fixture(autouse=True)
+def spans_at_any_size(monkeypatch):
+    monkeypatch.setattr(scored_calls, "_FEW_KEYS", 1)
 
 
 def space_for(scores, dtype, device, target, length, size=16):
@@ -111,6 +117,9 @@ def test_on_a_cpu(move, knobs, scores, tmp_path):
     ("move", "scores", "dtype"),
     [
         ("sdpa", "filled, then added", "float32"),
+        ("scored_attention", "fill before the scale", "float32"),
+        ("scored_attention", "added", "float32"),
+        ("scored_attention", "causal fill", "float32"),
         ("masked_attention", "fill", "float16"),
         ("masked_attention", "added", "bfloat16"),
         ("masked_attention", "capped, both", "bfloat16"),
@@ -146,6 +155,14 @@ def test_masked_attention_on_a_gpu(dtype, scores, tmp_path):
     assert_exact("masked_attention", scores, dtype, torch.device("cuda:0"), None, 200, tmp_path, size=64, seeds=3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scores", SCORES)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_scored_attention_on_a_gpu(dtype, scores, tmp_path):
+    knobs = {"takes": "all"}
+    assert_exact("scored_attention", scores, dtype, torch.device("cuda:0"), None, 200, tmp_path, knobs, 64, 3)
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -160,4 +177,4 @@ def test_empty_and_quantised_attention_is_left_alone(body):
     inputs = {name: [1, 1, 16, 16] for name in ("q", "k", "v", "keep", "added")}
     text = f"{PRELUDE}    {body.replace('return', 'return q,')}"
     _, space = space_of(problem(text, inputs, outputs=("q", "out"), dtype="float16"), CPU, described_target(90))
-    assert space.programs[0].graph and not {"sdpa", "masked_attention"} & set(space.knobs)
+    assert space.programs[0].graph and not {"sdpa", "masked_attention", "scored_attention"} & set(space.knobs)
