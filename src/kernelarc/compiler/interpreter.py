@@ -38,7 +38,7 @@ def _size(text: Any, *tensors: Any) -> Any:
     return eval(text.format(*names), {"torch": torch, **names})
 
 
-def replay(inputs: Sequence[Node], calls: Sequence[Node], result: Node) -> Callable[..., Any]:
+def replay(inputs: Sequence[Node], calls: Sequence[Node], result: Node | list[Node]) -> Callable[..., Any]:
     """Returns a function from those inputs to the result. The calls may be erased afterwards."""
     recorded = [(call, call.target, call.args, call.kwargs) for call in calls]
 
@@ -47,6 +47,6 @@ def replay(inputs: Sequence[Node], calls: Sequence[Node], result: Node) -> Calla
         for call, target, args, kwargs in recorded:
             args, kwargs = map_arg((args, kwargs), values.__getitem__)
             values[call] = target(*args, **kwargs)  # type: ignore[operator]
-        return values[result]
+        return map_arg(result, values.__getitem__)
 
     return function

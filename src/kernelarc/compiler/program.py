@@ -216,6 +216,23 @@ class Program:
             node.graph.erase_node(node)
             unused += filter(_is_dead, operands)
 
+    def restore_order(self) -> None:
+        """Moves each call that reads a later one behind that. All others keep their order."""
+        output = self.output
+        placed: set[Node] = set()
+        waiting: dict[Node, list[Node]] = {}  # for each node, those that cannot come before it
+        for node in self.nodes[:-1]:
+            ready = [node]
+            while ready:
+                node = ready.pop()
+                if missing := next((operand for operand in node.all_input_nodes if operand not in placed), None):
+                    waiting.setdefault(missing, []).append(node)
+                    continue
+                output.prepend(node)
+                placed.add(node)
+                ready += reversed(waiting.pop(node, []))
+        assert not waiting, "the graph has a cycle"
+
     def prune(self) -> None:
         """Erases every call that nothing needs. It looks at the whole graph, so a move calls it once."""
         for node in reversed(self.nodes):

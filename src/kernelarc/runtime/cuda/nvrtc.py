@@ -38,6 +38,13 @@ class Build(NamedTuple):
     binary: bytes
 
 
+class Source(NamedTuple):
+    """Generated text, which is compiled as if it were the file at `path`."""
+
+    path: Path
+    text: str
+
+
 def _checked(reply: tuple[Any, ...]) -> Any:
     if reply[0]:
         raise RuntimeError(f"CUDA answered {reply[0].name}")
@@ -67,17 +74,17 @@ def _header_folders() -> list[str]:
     return [str(root / "include") for root in roots if (root / "include").is_dir()]
 
 
-def _with_includes(path: Path, found: dict[Path, str]) -> dict[Path, str]:
-    found[path] = path.read_text(encoding="utf-8")
+def _with_includes(path: Path, found: dict[Path, str], text: str = "") -> dict[Path, str]:
+    found[path] = text or path.read_text(encoding="utf-8")
     for name in _LOCAL_INCLUDE.findall(found[path]):
         if (header := (path.parent / name).resolve()).is_file() and header not in found:
             _with_includes(header, found)
     return found
 
 
-def _compile(path: Path, name: str, options: list[str]) -> bytes:
+def _compile(path: Path, text: str, name: str, options: list[str]) -> bytes:
     """The kernel's mangled name, its resources and the binary, with newlines between."""
-    program = _checked(nvrtc.nvrtcCreateProgram(path.read_bytes(), path.name.encode(), 0, [], []))
+    program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), path.name.encode(), 0, [], []))
     try:
         _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
         flags = [flag.encode() for flag in (*options, *(f"-I{place}" for place in (path.parent, *_header_folders())))]
@@ -105,9 +112,10 @@ def _read_cached(path: Path) -> bytes:
     return b""
 
 
-def build(path: Path, name: str, options: list[str]) -> Build:
+def build(path: Path, name: str, options: list[str], text: str = "") -> Build:
     """Cached by compiler, options and every source. A package has entries beside its plans, which are on the path."""
-    key = repr([version(), name, options, *_with_includes(path, {}).values()])
+    sources = _with_includes(path, {}, text)
+    key = repr([version(), name, options, *sources.values()])
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelarc")
     folder = Path(os.environ.get("KERNELARC_CACHE") or usual, "nvrtc")
     cached = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.entry"
@@ -115,7 +123,7 @@ def build(path: Path, name: str, options: list[str]) -> Build:
     entry = next(filter(_read_cached, carried), cached)
     USED_ENTRIES.add(entry)
     if not (built := _read_cached(entry)):
-        built = _compile(path, name, options)
+        built = _compile(path, sources[path], name, options)
         with contextlib.suppress(OSError):  # a read-only home only costs time
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder, delete=False) as partial:
@@ -175,7 +183,8 @@ class Kernel:
     A relative `path` starts at the folder of this file. The kernel is compiled at once, and loaded on first use.
     """
 
-    def __init__(self, path: str | Path, name: str, /, *options: str, **macros: int | float | str) -> None:
+    def __init__(self, path: str | Path | Source, name: str, /, *options: str, **macros: int | float | str) -> None:
+        path, self._text = path if isinstance(path, Source) else (path, "")
         self._path = (Path(__file__).parent / path).resolve()
         self._name = name
         defined = [f"-D{macro}={int(value) if isinstance(value, bool) else value}" for macro, value in macros.items()]
@@ -186,7 +195,7 @@ class Kernel:
 
     def build(self, target: str) -> Build:
         if target not in self._builds:
-            self._builds[target] = build(self._path, self._name, [f"-arch={target}", *self._options])
+            self._builds[target] = build(self._path, self._name, [f"-arch={target}", *self._options], self._text)
         return self._builds[target]
 
     def _load(self, device: int) -> tuple[Any, list[int]]:

@@ -1,0 +1,198 @@
+"""Finds the rows and columns in which some calls are one pass, and what that pass costs."""
+
+import contextlib
+import enum
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kernelarc.compiler.rows.lowering import MATH, REDUCTIONS, Step, Unfit, steps_under
+from kernelarc.compiler.rows.terms import (
+    UNROLLED,
+    Buffer,
+    Outline,
+    Term,
+    Terms,
+    contiguous_strides,
+    extent,
+    spread,
+    terms_under,
+)
+from kernelarc.kernels.rows.positions import (
+    Digit,
+    Position,
+    Uneven,
+    by_row_and_column,
+    flattened,
+    position_of,
+    unflattened,
+)
+from kernelarc.kernels.rows.tilings import MOST_SUMMED_COLUMNS
+
+# Costs are in bytes: what the memory moves in the same time.
+_LAUNCH_BYTES = 6 << 20
+_INSTRUCTION_BYTES = 1 / 7
+_INSTRUCTIONS = dict.fromkeys(MATH, 16) | {"div": 8, "reciprocal": 8, "constant": 0}
+_SECTOR_BYTES = 32
+_FEW_ELEMENTS = 1 << 12  # which are read as quickly in any order
+_FEW_ROWS = 16  # whose clusters leave most of the device idle
+_LONGEST_OF_FEW_ROWS = 1 << 18
+_MOST_ACCESSES = 32
+_MOST_COLUMN_SUMS = 6
+
+
+class Extent(enum.Enum):
+    """What a result has one value for."""
+
+    ELEMENT = enum.auto()
+    ROW = enum.auto()
+    COLUMN = enum.auto()
+
+
+class Store(NamedTuple):
+    term: Term
+    extent: Extent
+    axes: tuple[Position, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    outline: Outline
+    rows: int
+    columns: int
+    stores: Sequence[Store]  # one for each result
+
+    @functools.cached_property
+    def terms(self) -> list[Term]:
+        return terms_under(*(store.term for store in self.stores))
+
+    def named(self, *names: str) -> list[Term]:
+        return [term for term in self.terms if term.name in names]
+
+    @property
+    def reduces(self) -> bool:
+        return bool(self.named(*REDUCTIONS, "column sum"))
+
+    @functools.cached_property
+    def moved_bytes(self) -> int:
+        accesses = [(term.dtype, term.detail[1]) for term in self.named("load")]
+        accesses += [(store.term.dtype, store.axes) for store in self.stores]
+        return sum(dtype.itemsize * math.prod(axis.count for axis in axes) for dtype, axes in accesses)
+
+    @functools.cached_property
+    def cost(self) -> float:
+        """Neighbouring elements share the work on a value that is the same for them."""
+        early = [term for term in self.terms if not term.is_late]
+        instructions = sum(_INSTRUCTIONS.get(term.name, 1) / min(term.unit, 8) for term in early if term.name != "cast")
+        computing = instructions * self.rows * self.columns * _INSTRUCTION_BYTES
+        return _LAUNCH_BYTES + max(self.moved_bytes, computing)
+
+
+def _in_memory_order(buffer: Buffer, position: Position) -> Position:
+    """Returns the logical position of the element that lies there in a dense tensor."""
+    order = sorted(range(len(buffer.shape)), key=lambda axis: -buffer.strides[axis])
+    strides = contiguous_strides(buffer.shape)
+    return flattened(unflattened(position, [buffer.shape[axis] for axis in order]), [strides[axis] for axis in order])
+
+
+def _places(buffer: Buffer, rows: int, columns: int, reductions: Sequence[Step]) -> Iterator[tuple[Extent, Position]]:
+    """Yields the ways in which a pass could write all of a result."""
+    count = math.prod(buffer.shape)
+    by_row = position_of([Digit(columns, rows)])
+    by_column = position_of([Digit(1, columns)])
+    if count == rows * columns:
+        for step in reductions:
+            if step.operands[0].shape == buffer.shape and extent(step) == columns:
+                if any(size > 1 and axis not in step.detail for axis, size in enumerate(buffer.shape) if axis > step.detail[0]):
+                    yield Extent.ELEMENT, spread(step, by_row, by_column)
+                break
+        yield Extent.ELEMENT, _in_memory_order(buffer, position_of([Digit(1, count)]))
+        return
+    if count == rows:
+        yield Extent.ROW, _in_memory_order(buffer, by_row)
+    groups = count // columns
+    if count % columns == 0 and rows % groups == 0:
+        by_group = Digit(rows // groups * columns, groups, columns)
+        yield Extent.COLUMN, _in_memory_order(buffer, position_of([*by_column.digits, by_group]))
+
+
+def _is_scattered(buffer: Buffer, axes: Sequence[Position], elements: int) -> bool:
+    """Whether neighbouring threads would use little of each sector, of a tensor that takes much of the time."""
+    offset = flattened(axes, buffer.strides)
+    if elements <= _FEW_ELEMENTS or offset.count * 8 < elements or offset.digits[0].unit > 1:
+        return False
+    nearest = sorted(offset.digits, key=lambda digit: digit.weight)[0]
+    first = offset.digits[0]
+    is_interleaved = nearest.weight == 1 and nearest.unit <= 4
+    is_short = first.size * first.weight * buffer.dtype.itemsize < _SECTOR_BYTES and len(offset.digits) > 1
+    return not is_interleaved and (first.weight > 2 or is_short)
+
+
+def _store(outline: Outline, terms: Terms, result: int, rows: int, columns: int, reductions: Sequence[Step]) -> Store:
+    number, buffer = outline.results[result]
+    for kind, position in _places(buffer, rows, columns, reductions):
+        with contextlib.suppress(Unfit, Uneven):
+            term = terms.of_value(number, position)
+            axes = unflattened(position, buffer.shape)
+            by_row_and_column(flattened(axes, buffer.strides), columns)
+            loads = [one.detail for one in terms_under(term) if one.name == "load"]
+            accesses = [(outline.inputs[source], place) for source, place in loads]
+            if kind is Extent.ELEMENT:
+                accesses.append((buffer, axes))
+            is_scattered = any(_is_scattered(*access, rows * columns) for access in accesses)
+            if term.is_late == (kind is Extent.COLUMN) and not is_scattered:
+                return Store(term, kind, axes)
+    raise Unfit
+
+
+def _is_practical(schedule: Schedule) -> bool:
+    sums = schedule.named("column sum")
+    if len({term.detail for term in sums}) > 1 or len(sums) > _MOST_COLUMN_SUMS:
+        return False
+    results = zip(schedule.stores, schedule.outline.results, strict=True)
+    counts = {math.prod(buffer.shape) for store, (_, buffer) in results if store.extent is Extent.COLUMN}
+    if sums and counts != {schedule.rows // sums[0].detail * schedule.columns}:
+        return False
+    if schedule.named(*REDUCTIONS):
+        if sums and schedule.columns > MOST_SUMMED_COLUMNS:
+            return False
+        if schedule.rows < _FEW_ROWS and schedule.columns > _LONGEST_OF_FEW_ROWS:
+            return False
+    return 0 < len(schedule.named("load")) <= _MOST_ACCESSES - len(schedule.stores)
+
+
+def _shapes(outline: Outline, reductions: Sequence[Step]) -> Iterator[tuple[int, int]]:
+    """Yields rows and columns to try: a reduction runs along the row, or else down the columns."""
+    if not reductions:
+        yield 1, math.prod(outline.results[0][1].shape)
+    elements = max((math.prod(step.operands[0].shape) for step in reductions), default=0)
+    likely = []
+    others = []
+    for step in reductions:
+        shape = step.operands[0].shape
+        behind = math.prod(shape[step.detail[-1] + 1 :])
+        kept = math.prod(step.shape)
+        likely.append(extent(step) if behind == 1 else behind)
+        others += [extent(step), kept, kept // shape[0] if step.detail[0] else kept]
+    for columns in dict.fromkeys(likely + others):
+        if columns > 1 and elements % columns == 0:
+            yield elements // columns, columns
+
+
+@functools.lru_cache(1 << 14)
+def _long_reductions(step: Step) -> list[Step]:
+    return [one for one in steps_under(step) if one.name in REDUCTIONS and extent(one) > UNROLLED]
+
+
+@functools.lru_cache(1 << 12)
+def schedule_of(outline: Outline) -> Schedule | None:
+    reductions = [step for call in outline.calls for step in _long_reductions(call.step)]
+    for rows, columns in _shapes(outline, reductions):
+        terms = Terms(outline, rows, columns)
+        with contextlib.suppress(Unfit, Uneven):
+            stores = [_store(outline, terms, result, rows, columns, reductions) for result in range(len(outline.results))]
+            if _is_practical(schedule := Schedule(outline, rows, columns, stores)):
+                return schedule
+    return None
