@@ -12,7 +12,7 @@ from kernelarc.compiler.codegen.layout import wrapped
 from kernelarc.compiler.rows.lowering import ARITHMETIC, COMPARISONS, MATH, REDUCTIONS, WHOLE_NUMBERS
 from kernelarc.compiler.rows.scheduling import Extent, Schedule
 from kernelarc.compiler.rows.terms import Term, terms_under
-from kernelarc.kernels.rows.positions import Position, as_cuda
+from kernelarc.kernels.rows.digits import Position, as_cuda
 from kernelarc.kernels.rows.row_pass import TYPES
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -205,7 +205,7 @@ def module_of(schedule: Schedule, package: str) -> str:
     definition = wrapped(f"PASS = RowPass({sizes}, {counts}, results=[{results}], accesses=[{listed}], source=CUDA)\n")
     return f'''import torch
 
-from {package}.kernels.rows.positions import Digit, Position
+from {package}.kernels.rows.digits import Digit, Position
 from {package}.kernels.rows.row_pass import Access, Result, RowPass
 
 CUDA = """

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from kernelarc.compiler.ir import aten, value
 from kernelarc.kernels.rows.row_pass import TYPES
 from kernelarc.runtime.torch_compat.core import TorchDispatchMode, pytree
-from kernelarc.runtime.torch_compat.decompositions import decomposition_of
+from kernelarc.runtime.torch_compat.decompositions import decomposition_of, is_composite
 
 # Primitives that CUDA's library has under the same name. PyTorch's kernels call the same functions.
 MATH = set("acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 fmod hypot lgamma".split())
@@ -148,8 +148,7 @@ class _Recorder(TorchDispatchMode):
             if isinstance(number, Tensor):
                 raise Unfit
             return self.tensor(Step(kind, tuple(made.shape), made.dtype, (), number))
-        is_composite = func.namespace == "aten" and decomposition_of(func) == func.decompose
-        if func.is_view and not is_composite:
+        if func.is_view and not is_composite(func):
             return pytree.tree_map(functools.partial(self._view, args[0]), func(*args, **kwargs))
         if func.namespace == "prims" and func not in _AS_KERNELS_DO:
             return self.tensor(self._primitive(name, args, func(*args, **kwargs)))

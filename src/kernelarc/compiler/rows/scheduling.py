@@ -20,7 +20,7 @@ from kernelarc.compiler.rows.terms import (
     spread,
     terms_under,
 )
-from kernelarc.kernels.rows.positions import (
+from kernelarc.kernels.rows.digits import (
     Digit,
     Position,
     Uneven,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelarc.compiler.rows.lowering import REDUCTIONS, Step, Unfit
-from kernelarc.kernels.rows.positions import Digit, Position, by_row_and_column, flattened, position_of, unflattened
+from kernelarc.kernels.rows.digits import Digit, Position, by_row_and_column, flattened, position_of, unflattened
 
 UNROLLED = 8  # a reduction of no more elements is written out
 _DEEPEST = 220  # steps from a result to a load, well within Python's stack

@@ -53,6 +53,11 @@ def _is_left_to_a_library(node: Node) -> bool:
     return name in _PRODUCTS or name in _CONVOLUTIONS or "scaled_dot_product" in name
 
 
+def is_generated(node: Node) -> bool:
+    """Whether Inductor would write code for this ATen call, and so might fuse it."""
+    return _is_fusable(node) and not (_is_left_to_a_library(node) or _is_opaque(node))
+
+
 def _is_slow_alone(node: Node) -> bool:
     if operation(node) in ("contiguous", "clone"):  # a transposing copy
         return value(tensor_argument(node, 0)).stride()[-1:] != value(node).stride()[-1:]

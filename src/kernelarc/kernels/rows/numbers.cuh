@@ -54,6 +54,18 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) 
         }
     }
 
+    template <int WAY> static DEVICE Pack from(const void* place) {
+#ifdef __CUDA_ARCH__
+        if constexpr (WAY && sizeof(Pack) == 16) {
+            const uint4 v = WAY == 1 ? __ldcs((const uint4*)place) : __ldg((const uint4*)place);
+            return {v.x, v.y, v.z, v.w};
+        } else if constexpr (WAY && sizeof(Pack) <= 4) {
+            return {WAY == 1 ? __ldcs((const Word*)place) : __ldg((const Word*)place)};
+        }
+#endif
+        return *static_cast<const Pack*>(place);
+    }
+
     static DEVICE Pack of(const Number<T> (&numbers)[COUNT]) {
         Pack pack;
         if constexpr (!IS_HALF<T>) memcpy(pack.words, numbers, sizeof(numbers));

@@ -64,7 +64,7 @@ template <int ACCESS> struct Input {
             UNROLL for (int pack = 0; pack < PACKS; ++pack) {
                 const void* place = address<ACCESS>(job, row, columns[vector] + pack);
                 packs[vector][pack] = {};
-                if (columns.has(vector)) packs[vector][pack] = *static_cast<const Pack<Type, PACKED>*>(place);
+                if (columns.has(vector)) packs[vector][pack] = Pack<Type, PACKED>::template from<At::IS_STREAMED ? HINT : 0>(place);
             }
     }
 

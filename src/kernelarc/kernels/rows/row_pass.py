@@ -13,7 +13,7 @@ from triton import cdiv
 
 from ...runtime.cuda.nvrtc import Kernel, Source
 from ..cuda.hopper import multiprocessors
-from .positions import Position, as_cuda, by_row_and_column, flattened
+from .digits import Position, as_cuda, by_row_and_column, flattened
 from .tilings import Knobs, Work, tiling_of
 
 TYPES = {
@@ -29,7 +29,6 @@ TYPES = {
     torch.int64: "long long",
 }
 _HEADER = Path(__file__).with_name("row_pass.cuh")
-_FINISHERS = 256  # threads of a block that adds up partial sums
 _FEW_TURNS = 4  # which take less time than a second launch
 _LOAD_BYTES = 16
 
@@ -136,11 +135,12 @@ class Launch:
             "CLUSTER": self._cluster,
             "HAS_ONE_SLAB": has_one_slab,
             "AHEAD": knobs.ahead if work.column_sums else 0,
-            "RESIDENT": knobs.resident or 1,
+            "RESIDENT": knobs.resident,
+            "HINT": knobs.hint,
             **{name.upper(): size for name, size in tiling._asdict().items()},
         }
         declarations = [
-            _declaration(work, access, layout, width, bool(layout.of_row.digits)) for access, layout in enumerate(layouts)
+            _declaration(work, access, layout, width, layout.count * 4 > elements) for access, layout in enumerate(layouts)
         ]
         text = "\n".join([f'#include "{_HEADER.name}"\n', *declarations, work.source])
         source = Source(_HEADER.with_name("generated.cu"), text)
@@ -149,11 +149,12 @@ class Launch:
         self._shared = 16 + 4 * max(for_rows, tiling.threads * width if work.column_sums else 0)
         self._slabs = 1 if has_one_slab else turns
         self._finishing = None
+        self._finishers = knobs.finishers
         if work.column_sums and not has_one_slab:
             resident = self.kernel.resident_clusters(tiling.threads, self._cluster, self._shared) * self._cluster
             most_slabs = max(resident // (work.groups * tiling.spans), 1)
             self._slabs = cdiv(turns, cdiv(turns, most_slabs))
-            self._finishing = Kernel(source, "finish_columns", IS_FINISHING=True, FINISHERS=_FINISHERS, **macros)
+            self._finishing = Kernel(source, "finish_columns", IS_FINISHING=True, FINISHERS=knobs.finishers, **macros)
 
     def __call__(self, work: RowPass, tensors: Sequence[Tensor]) -> None:
         slabs = work.groups * self._slabs
@@ -165,7 +166,7 @@ class Launch:
         self.kernel(slabs * self.tiling.spans, self.tiling.threads, job, shared=self._shared, cluster=self._cluster)
         if self._finishing:
             blocks = work.groups * cdiv(work.columns, 8)
-            self._finishing(blocks, _FINISHERS, job, shared=16 + 4 * _FINISHERS * work.column_sums, early=True)
+            self._finishing(blocks, self._finishers, job, shared=16 + 4 * self._finishers * work.column_sums, early=True)
 
 
 def run(work: RowPass, inputs: Sequence[Tensor], **knobs: int) -> list[Tensor]:

@@ -33,6 +33,9 @@ class Knobs(NamedTuple):
     lanes: int = 0
     resident: int = 0
     cluster: int = 0
+    hint: int = 0
+    finishers: int = 256
+    most: int = 0
 
 
 class Tiling(NamedTuple):
@@ -84,7 +87,7 @@ def _for_rows(work: Work, knobs: Knobs) -> Tiling:
     held = work.read_bytes + 4 * work.column_sums
     most_vectors = max(_MOST_HELD_BYTES // (max(held, 2) * work.width), 1)
     vectors = _vectors(work, knobs, 16 if held <= 8 else 8)
-    most_vectors = max(vectors, most_vectors)
+    most_vectors = max(vectors, knobs.most // work.width or most_vectors)
     spans = 1
     while spans < (knobs.cluster or LARGEST_CLUSTER):
         is_too_long = units > spans * most_lanes * most_vectors

@@ -1,0 +1,90 @@
+"""Chooses among a graph's regions, and puts their passes in their places."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from kernelarc.compiler.codegen.bundle import PACKAGE
+from kernelarc.compiler.codegen.row_passes import module_of
+from kernelarc.compiler.interpreter import replay
+from kernelarc.compiler.ir import Code, Kernel, operation, value
+from kernelarc.compiler.patterns.constants import constant_nodes
+from kernelarc.compiler.program import Program
+from kernelarc.compiler.rows.regions import Region, call_of, moves_nothing
+from kernelarc.compiler.schedule.segments import is_generated
+from kernelarc.ops.operators import Generated
+from kernelarc.ops.rows import ROW_PASS
+from kernelarc.problem.candidate import content_hash
+from kernelarc.problem.recipe import Knobs
+
+RUN = Kernel("kernels.rows.row_pass", "run", ROW_PASS)
+_LARGE_BYTES = 8 << 20  # a pass that moves fewer takes little longer than its launch
+
+
+def gaining(regions: Sequence[Region]) -> list[Region]:
+    """Returns all but the small pointwise calls that are alone, which PyTorch launches sooner."""
+    return [one for one in regions if len(one.own) > 1 or one.schedule.reduces or _is_large(one)]
+
+
+def _is_large(region: Region) -> bool:
+    return region.schedule.moved_bytes >= _LARGE_BYTES
+
+
+def self_contained(program: Program, regions: Sequence[Region]) -> list[Region]:
+    """Returns those that Inductor would not fuse with some further call, such as a gather, a transpose or a write."""
+    apart = {node for region in regions for node in region.own} | constant_nodes(program)
+
+    def is_fused(node: Node) -> bool:
+        return node not in apart and bool(operation(call_of(node))) and is_generated(call_of(node))
+
+    def is_cut_short(region: Region) -> bool:
+        elements = region.schedule.rows * region.schedule.columns
+        neighbours = {node: [_behind_views(node)] for node in region.inputs} | region.results
+        weighty = [node for node in neighbours if not _is_large(region) or 4 * value(node).numel() >= elements]
+        return any(is_fused(neighbour) for node in weighty for neighbour in neighbours[node])
+
+    return [region for region in regions if not is_cut_short(region)]
+
+
+def _behind_views(node: Node) -> Node:
+    while moves_nothing(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _plain(region: Region) -> Callable[..., list[Tensor]]:
+    calls = replay(region.inputs, region.calls, list(region.results))
+    buffers = [buffer for _, buffer in region.schedule.outline.results]
+
+    def function(*inputs: Tensor) -> list[Tensor]:
+        pairs = zip(calls(*inputs), buffers, strict=True)
+        return [result.new_empty_strided(shape, strides).copy_(result) for result, (shape, strides, _) in pairs]
+
+    return function
+
+
+def _carried(program: Program, region: Region) -> Code:
+    source = module_of(region.schedule, PACKAGE)
+    module = f"rows_{content_hash(source)}"
+    program.files[f"{module}.py"] = source
+    return Code(f"{module}.PASS", Generated(module_of(region.schedule, "kernelarc"), "PASS", _plain(region)))
+
+
+def use_passes(program: Program, regions: Sequence[Region], knobs: Knobs) -> bool:
+    """Replaces the last first, so that no input has been replaced before it is used."""
+    carried = [_carried(program, region) for region in regions]
+    for region, code in zip(reversed(regions), reversed(carried), strict=True):
+        buffers = [buffer for _, buffer in region.schedule.outline.results]
+        like = [torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in buffers]
+        with program.before(region.own[-1]):
+            call = program.call(RUN, code, list(region.inputs), like=like, **knobs)  # type: ignore[arg-type]
+            results = [program.call(operator.getitem, call, index, like=one) for index, one in enumerate(like)]
+        for old, new in zip(region.results, results, strict=True):
+            old.replace_all_uses_with(new)
+    if regions:
+        program.restore_order()
+        program.prune()
+    return bool(regions)
