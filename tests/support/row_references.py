@@ -1,6 +1,8 @@
 """Chains of pointwise calls and reductions, as people write them, and row kernels that run on a CPU."""
 
 import contextlib
+import dataclasses
+import random
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -8,6 +10,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
+from kernelarc.compiler.rows import rewriting
 from kernelarc.kernels.rows import row_pass
 from tests.support import emulation
 
@@ -78,14 +81,61 @@ def weighted_experts(outputs, weights, residual):
     return residual + (outputs * weights.unsqueeze(-1)).sum(1)
 
 
+def instance_norm_gradients(gradient, x, weight):
+    normalised = F.instance_norm(x)
+    inner = gradient * weight[:, None, None]
+    centred = inner - inner.mean((2, 3), keepdim=True) - normalised * (inner * normalised).mean((2, 3), keepdim=True)
+    return centred, (gradient * normalised).sum((0, 2, 3)), gradient.mean((0, 2, 3))
+
+
+def paired_rotation(x, cos, sin):
+    even = x[..., :16:2]
+    odd = x[..., 1:16:2]
+    turned = torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
+    return torch.cat([turned, x[..., 16:]], -1)
+
+
+def written_out_softmax(x):
+    powers = (x - x.max(-1, keepdim=True).values).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
+def random_chain(seed):
+    """Returns a function of two tensors, and their shape. It mixes views, broadcasts and reductions."""
+    shape = random.Random(seed).choices([2, 3, 4, 9, 12, 16, 40], k=3)
+
+    def chain(x, y):
+        chance = random.Random(seed)
+        values = [x, y]
+        for _ in range(8):
+            latest = values[-1]
+            other = chance.choice([one for one in values if one.shape == latest.shape])
+            axis = chance.randrange(latest.ndim)
+            steps = [
+                lambda a, b, _: a * b.tanh(),
+                lambda a, b, _: torch.where(a > 0.5, b, a + 1),
+                lambda a, b, axis: a - b.mean(axis, keepdim=True),
+                lambda a, b, axis: a + b.amax(axis, keepdim=True),
+                lambda a, b, axis: a * b.select(axis, 1).unsqueeze(axis).cos(),
+                lambda a, _, axis: a.softmax(axis),
+                lambda a, _, axis: a.transpose(0, axis) + 1,
+                lambda a, _, axis: a.reshape(a.shape[axis], -1).abs(),
+                lambda a, b, axis: torch.cat([a.narrow(axis, 1, a.shape[axis] - 1), -b.narrow(axis, 0, 1)], axis),
+            ]
+            values.append(chance.choice(steps)(latest, other, axis))
+        return values[-1], chance.choice(values[2:]) * 2, chance.choice(values).sum(chance.randrange(2))
+
+    return chain, shape
+
+
 class _Emulated(emulation.EmulatedKernel):
-    def __call__(self, grid, block, job, shared, cluster=1, early=False):
+    def __call__(self, grid, block, job, shared=0, cluster=1, early=False):
         super().__call__(grid, block, job, cluster=cluster)
 
 
 @contextlib.contextmanager
 def emulated(folder):
-    """Within it, `row_pass.run` takes tensors on the CPU, which has two multiprocessors."""
+    """Within it, row kernels run on a CPU, which has two multiprocessors."""
     shutil.copytree(Path(row_pass.__file__).parent, folder, dirs_exist_ok=True)
     shutil.copy(Path(emulation.__file__).with_name("emulator") / "rows.h", folder / "instructions.cuh")
 
@@ -95,6 +145,6 @@ def emulated(folder):
 
     with (
         mock.patch.multiple(row_pass, Kernel=kernel, multiprocessors=lambda _: 2),
-        mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
+        mock.patch.object(rewriting, "RUN", dataclasses.replace(rewriting.RUN, needs_gpu=False)),
     ):
         yield

@@ -4,6 +4,7 @@ from kernelarc.compiler.move import KnobValues, Move, each_alone
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.rows.regions import find_regions
 from kernelarc.compiler.rows.rewriting import gaining, self_contained, use_passes
+from kernelarc.compiler.rows.split_sums import has_sums_to_split, split_sums
 from kernelarc.problem.recipe import Knobs
 
 _EVERYWHERE = "everywhere"
@@ -11,11 +12,20 @@ _KNOBS: KnobValues = {_EVERYWHERE: [False, True], "elements": [0, 8, 16, 32], "t
 
 
 def _use_kernels(program: Program, knobs: Knobs) -> bool:
-    regions = find_regions(program)
+    if program.is_bucketed:  # few of its calls have fixed sizes, and those would only cut Inductor's runs
+        return False
+    trial = program
+    if has_sums_to_split(program):
+        trial = program.copy()
+        split_sums(trial)
+    regions = find_regions(trial)
     if not knobs.get(_EVERYWHERE):
-        regions = self_contained(program, regions)
+        regions = self_contained(trial, regions)
     tiling = {name: setting for name, setting in knobs.items() if setting and name != _EVERYWHERE}
-    return use_passes(program, gaining(regions), tiling)
+    changed = use_passes(trial, gaining(regions), tiling)
+    if changed and trial is not program:
+        program.continue_from(trial)
+    return changed
 
 
 ROW_KERNELS = Move(

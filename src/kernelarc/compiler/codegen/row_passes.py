@@ -13,7 +13,7 @@ from kernelarc.compiler.rows.lowering import ARITHMETIC, COMPARISONS, MATH, REDU
 from kernelarc.compiler.rows.scheduling import Extent, Schedule
 from kernelarc.compiler.rows.terms import Term, terms_under
 from kernelarc.kernels.rows.digits import Position, as_cuda
-from kernelarc.kernels.rows.row_pass import TYPES
+from kernelarc.kernels.rows.layouts import TYPES
 
 _HALVES = (torch.bfloat16, torch.float16)
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}

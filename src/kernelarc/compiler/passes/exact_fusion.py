@@ -1,6 +1,7 @@
 """Fusion that keeps the order of every sum, for a tolerance that any other order misses.
 
 Where results are rounded to 16 bits or TF32 between layers, one changed last place grows to a full rounding error.
+Row kernels take what they can, and Inductor the rest.
 """
 
 import torch
@@ -10,6 +11,8 @@ from kernelarc.compiler.ir import operation
 from kernelarc.compiler.move import Move
 from kernelarc.compiler.passes.inductor import AHEAD, ROUNDED
 from kernelarc.compiler.program import Program
+from kernelarc.compiler.rows.regions import find_regions
+from kernelarc.compiler.rows.rewriting import gaining, self_contained, use_passes
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.arrangement import arranged, is_view
 from kernelarc.problem.recipe import Knobs
@@ -29,8 +32,14 @@ def _fuse(program: Program, knobs: Knobs) -> bool:
     kept = [node for node in segments.body(program) if operation(node) and not _is_elementwise(node)]
     for node in kept:
         node.meta[segments.AS_IT_IS] = True
-    if not (kept and 0 < len(segments.compilable_runs(arranged(program))) <= _MOST_RUNS):
+    if not kept:
         return False
+    changed = False
+    if program.target.has_clusters:
+        regions = self_contained(program, find_regions(program, _is_elementwise))
+        changed = use_passes(program, gaining(regions), {})
+    if not 0 < len(segments.compilable_runs(arranged(program))) <= _MOST_RUNS:
+        return changed
     program.compile_options = {ROUNDED: True, "eager_numerics.division_rounding": True}
     program.is_direct, program.is_ahead = True, bool(knobs.get(AHEAD))
     return True

@@ -1,12 +1,11 @@
 """One ATen call as primitive steps, by PyTorch's own decompositions, with the roundings of its CUDA kernels."""
 
-import contextlib
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from kernelarc.compiler.ir import aten, value
-from kernelarc.kernels.rows.row_pass import TYPES
+from kernelarc.kernels.rows.layouts import TYPES
 from kernelarc.runtime.torch_compat.core import TorchDispatchMode, pytree
 from kernelarc.runtime.torch_compat.decompositions import decomposition_of, is_composite
 
@@ -30,6 +29,8 @@ _OF_ANY = COMPARISONS | ARITHMETIC | {"abs", "neg", "sign", "maximum", "minimum"
 _OF_ANY |= {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
 _FILLS = {"full": 1, "fill": 1, "full_like": 1, "scalar_tensor": 0}  # and where each has its number
 _PROMOTING = COMPARISONS | ARITHMETIC | {"div", "rsub", "maximum", "minimum"}
+_MOST_PARTS = 4
+_LONGEST_PART = 1024
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -57,7 +58,8 @@ class Step:
     detail: Any = None
 
 
-class _Operand(NamedTuple):
+@dataclass(frozen=True)
+class _Operand:
     number: int
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -98,10 +100,14 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 
 
 # Where a CUDA kernel of PyTorch computes otherwise than its decomposition, or there is none.
-_AS_KERNELS_DO: dict[Any, Callable[..., Tensor]] = {
+_AS_KERNELS_DO: dict[Any, Callable[..., Any]] = {
     aten._softmax.default: _softmax,
     aten.silu.default: _silu,
     aten.pow.Tensor_Scalar: _power,
+    aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), None),
+    aten.min.dim: lambda x, dim, keepdim=False: (x.amin(dim, keepdim), None),
+    aten.max.default: torch.amax,
+    aten.min.default: torch.amin,
     aten._unsafe_view.default: aten.view.default,
     aten._to_copy.default: lambda x, dtype=None, **_: torch.ops.prims.convert_element_type(x, dtype or x.dtype),
     aten.clone.default: lambda x, **_: x.view(x.shape),
@@ -179,10 +185,8 @@ class _Recorder(TorchDispatchMode):
         shape = tuple(result.shape)
         step = functools.partial(Step, shape=shape, dtype=result.dtype)
         if name == "cat":
-            parts = tuple(self.steps[part] for part in args[0] if part.numel())
-            if len({(part.shape, part.dtype) for part in parts}) != 1:
-                raise Unfit
-            return step(name, operands=parts, detail=args[1] % len(shape))
+            axis = args[1] % len(shape)
+            return step(name, operands=self._equal_parts([part for part in args[0] if part.numel()], axis), detail=axis)
         if name in ("convert_element_type", "clone"):
             return step("cast", operands=(self.steps[args[0]],))
         if name == "reshape":
@@ -199,6 +203,15 @@ class _Recorder(TorchDispatchMode):
             for item in args
         ]
         return step(name, operands=tuple(operands))
+
+    def _equal_parts(self, parts: Sequence[Tensor], axis: int) -> tuple[Step, ...]:
+        """A pass reads every part for each element, so they must be few, and close enough for the cache."""
+        length = math.gcd(*(part.shape[axis] for part in parts))
+        count = sum(part.shape[axis] for part in parts) // length
+        is_close = length * math.prod(parts[0].shape[axis + 1 :]) <= _LONGEST_PART
+        if count > _MOST_PARTS or not is_close or len({part.dtype for part in parts}) > 1:
+            raise Unfit
+        return tuple(self._viewed(part, piece) for part in parts for piece in part.split(length, axis))
 
     def _broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Step:
         return self.steps[tensor] if tensor.shape == shape else self._viewed(tensor, tensor.expand(shape))
@@ -219,18 +232,6 @@ def steps_under(*results: Step) -> list[Step]:
     return list(found)
 
 
-def _contracted(results: Sequence[Step]) -> tuple[Step, ...]:
-    """Within one kernel, CUDA's compiler joins a product to a sum. It cannot across two."""
-    steps = steps_under(*results)
-    names = {step.name for step in steps}
-    may_contract = "mul" in names and not names.isdisjoint(("add", "sub"))
-    copies: dict[Step, Step] = {}
-    for step in steps:
-        detail = may_contract if step.name in ARITHMETIC else step.detail
-        copies[step] = Step(step.name, step.shape, step.dtype, tuple(map(copies.__getitem__, step.operands)), detail)
-    return tuple(map(copies.__getitem__, results))
-
-
 class _Call:
     """A call on operands of some shapes and types. Its text tells 1 from 1.0 and from True, as equality would not."""
 
@@ -248,27 +249,40 @@ class _Call:
         return isinstance(other, _Call) and self._key == other._key
 
 
+def _contracted(results: Sequence[Step]) -> dict[Step, Step]:
+    """Within one kernel, CUDA's compiler joins a product to a sum. It cannot across two."""
+    steps = steps_under(*results)
+    names = {step.name for step in steps}
+    may_contract = "mul" in names and not names.isdisjoint(("add", "sub"))
+    copies: dict[Step, Step] = {}
+    for step in steps:
+        detail = may_contract if step.name in ARITHMETIC else step.detail
+        copies[step] = Step(step.name, step.shape, step.dtype, tuple(map(copies.__getitem__, step.operands)), detail)
+    return copies
+
+
+def _is_defined(result: Step) -> bool:
+    return all(step.name != "empty" and all(step.shape) for step in steps_under(result))
+
+
 @functools.lru_cache(1 << 14)
-def _lowered(call: _Call) -> tuple[Step, ...] | None:
+def _lowered(call: _Call) -> dict[int, Step]:
+    """Returns those of its results that it can, by their numbers."""
     recorder = _Recorder()
-    # Whatever a decomposition does not support, PyTorch's own kernel still does.
-    with contextlib.suppress(Exception), torch.inference_mode():
-        given = [recorder.tensor(Step("operand", shape, dtype, (), number)) for number, shape, dtype in call.operands]
-        is_operand = lambda item: isinstance(item, _Operand)  # noqa: E731
-        args, kwargs = pytree.tree_map_only(_Operand, lambda one: given[one.number], call.arguments, is_operand)
-        results = recorder.__torch_dispatch__(call.target, (), args, kwargs)
-        return _contracted([recorder.steps[result] for result in pytree.tree_leaves(results) if result is not None])
-    return None
+    try:
+        with torch.inference_mode():
+            given = {one: recorder.tensor(Step("operand", one.shape, one.dtype, (), one.number)) for one in call.operands}
+            args, kwargs = pytree.tree_map_only(_Operand, given.__getitem__, call.arguments)
+            results = pytree.tree_leaves(recorder.__torch_dispatch__(call.target, (), args, kwargs))
+        steps = {number: recorder.steps[result] for number, result in enumerate(results) if result is not None}
+    except Exception:  # whatever a decomposition does not support, PyTorch's own kernel still does
+        return {}
+    copies = _contracted(list(steps.values()))
+    return {number: copies[step] for number, step in steps.items() if _is_defined(step)}
 
 
 def lowered(node: Node) -> Step | None:
     """Returns the steps of a call of one result, or of one result that is taken from a call of several."""
-    is_part = node.target is operator.getitem
-    call: Any = node.args[0] if is_part else node
-    results = _lowered(_Call(call))
-    if not results or len(results) != (len(call.meta["val"]) if is_part else 1):
-        return None
-    step = results[node.args[1] if is_part else 0]  # type: ignore[index]
-    is_as_traced = (step.shape, step.dtype) == (value(node).shape, value(node).dtype)
-    is_defined = all(one.name != "empty" and all(one.shape) for one in steps_under(step))
-    return step if is_as_traced and is_defined else None
+    source: Any = node.args if node.target is operator.getitem else (node, 0)
+    step = _lowered(_Call(source[0])).get(source[1])
+    return step if step and (step.shape, step.dtype) == (value(node).shape, value(node).dtype) else None

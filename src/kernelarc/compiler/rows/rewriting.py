@@ -14,7 +14,7 @@ from kernelarc.compiler.ir import Code, Kernel, operation, value
 from kernelarc.compiler.patterns.constants import constant_nodes
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.rows.regions import Region, call_of, moves_nothing
-from kernelarc.compiler.schedule.segments import is_generated
+from kernelarc.compiler.schedule.segments import AS_IT_IS, is_generated
 from kernelarc.ops.operators import Generated
 from kernelarc.ops.rows import ROW_PASS
 from kernelarc.problem.candidate import content_hash
@@ -38,7 +38,8 @@ def self_contained(program: Program, regions: Sequence[Region]) -> list[Region]:
     apart = {node for region in regions for node in region.own} | constant_nodes(program)
 
     def is_fused(node: Node) -> bool:
-        return node not in apart and bool(operation(call_of(node))) and is_generated(call_of(node))
+        call = call_of(node)
+        return node not in apart and (_chooses_a_layout(call) or (bool(operation(call)) and is_generated(call)))
 
     def is_cut_short(region: Region) -> bool:
         elements = region.schedule.rows * region.schedule.columns
@@ -47,6 +48,12 @@ def self_contained(program: Program, regions: Sequence[Region]) -> list[Region]:
         return any(is_fused(neighbour) for node in weighty for neighbour in neighbours[node])
 
     return [region for region in regions if not is_cut_short(region)]
+
+
+def _chooses_a_layout(call: Node) -> bool:
+    """Around a convolution, tensors may turn out to have their channels last. A pass keeps the reference's order."""
+    name = call.target.module if isinstance(call.target, Kernel) else operation(call)
+    return "conv" in name and not call.meta.get(AS_IT_IS)
 
 
 def _behind_views(node: Node) -> Node:

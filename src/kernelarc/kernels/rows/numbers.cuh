@@ -36,7 +36,7 @@ template <int BYTES> struct WordOf { using Type = unsigned; };
 template <> struct WordOf<1> { using Type = unsigned char; };
 template <> struct WordOf<2> { using Type = unsigned short; };
 
-// It stays packed, so that a row of narrow numbers takes few registers. One or two instructions load or store it.
+// It stays packed, so that a row of narrow numbers takes few registers. Up to 16 bytes of it are one load.
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Pack {
     using Word = typename WordOf<sizeof(T) * COUNT>::Type;
     Word words[sizeof(T) * COUNT / sizeof(Word)];
@@ -66,9 +66,9 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) 
         return *static_cast<const Pack*>(place);
     }
 
-    static DEVICE Pack of(const Number<T> (&numbers)[COUNT]) {
+    static DEVICE Pack of(const Number<T>* numbers) {
         Pack pack;
-        if constexpr (!IS_HALF<T>) memcpy(pack.words, numbers, sizeof(numbers));
+        if constexpr (!IS_HALF<T>) memcpy(pack.words, numbers, sizeof(pack));
         else if constexpr (COUNT == 1) pack.words[0] = paired<T>(numbers[0], 0);
         else UNROLL for (int at = 0; at < COUNT; at += 2) pack.words[at / 2] = paired<T>(numbers[at], numbers[at + 1]);
         return pack;

@@ -11,9 +11,8 @@ struct Job {
     Offset slabs;             // the blocks that take turns at those rows
 };
 
-enum Order { DENSE, EQUAL, SCATTERED };  // of WIDTH neighbouring columns in memory
-
-// It has `Type`, `TENSOR`, `ORDER`, `IS_STREAMED`, and the offsets `of_row` and `of_column`.
+// It has the offsets `of_row` and `of_column`. WIDTH neighbouring columns lie within PACKS loads of PACKED elements, from
+// SHIFT on, unless it IS_SCATTERED. A tensor that IS_STREAMED is about as large as the pass.
 template <int ACCESS> struct Layout;
 
 template <int ACCESS> DEVICE auto* address(const Job& job, Offset row, Offset column) {
@@ -52,8 +51,8 @@ struct Columns {
 template <int ACCESS> struct Input {
     using At = Layout<ACCESS>;
     using Type = typename At::Type;
-    static constexpr int PACKED = At::ORDER == DENSE ? WIDTH : 1;
-    static constexpr int PACKS = At::ORDER == SCATTERED ? WIDTH : 1;
+    static constexpr int PACKED = At::PACKED;
+    static constexpr int PACKS = At::PACKS;
     using Packs = Pack<Type, PACKED>[VECTORS][PACKS];
 
     Packs held;
@@ -62,7 +61,8 @@ template <int ACCESS> struct Input {
     static DEVICE void load(Packs& packs, const Job& job, Offset row, Columns columns) {
         UNROLL for (int vector = 0; vector < VECTORS; ++vector)
             UNROLL for (int pack = 0; pack < PACKS; ++pack) {
-                const void* place = address<ACCESS>(job, row, columns[vector] + pack);
+                const Type* place = At::IS_SCATTERED ? address<ACCESS>(job, row, columns[vector] + pack)
+                                    : address<ACCESS>(job, row, columns[vector]) - At::SHIFT + pack * PACKED;
                 packs[vector][pack] = {};
                 if (columns.has(vector)) packs[vector][pack] = Pack<Type, PACKED>::template from<At::IS_STREAMED ? HINT : 0>(place);
             }
@@ -85,21 +85,29 @@ template <int ACCESS> struct Input {
         }
     }
 
-    DEVICE Number<Type> operator[](Element at) const { return held[at.vector][at.place % PACKS][at.place % PACKED]; }
+    DEVICE Number<Type> operator[](Element at) const {
+        const int place = At::IS_SCATTERED ? at.place : At::SHIFT + At::of_column(at.place);
+        return held[at.vector][place / PACKED][place % PACKED];
+    }
 };
 
 template <int ACCESS> struct Output {
-    using Type = typename Layout<ACCESS>::Type;
+    using At = Layout<ACCESS>;
+    using Type = typename At::Type;
+    using Stored = Pack<Type, At::PACKED>;
+    static constexpr bool IS_DENSE = !At::IS_SCATTERED && At::PACKED * At::PACKS == WIDTH;
+
     Number<Type> numbers[WIDTH];
 
     DEVICE void load(const Job&, Offset, Columns) {}
 
     DEVICE void store(const Job& job, Offset row, Offset column) {
-        if constexpr (Layout<ACCESS>::ORDER == DENSE)
-            *reinterpret_cast<Pack<Type, WIDTH>*>(address<ACCESS>(job, row, column)) = Pack<Type, WIDTH>::of(numbers);
+        if constexpr (IS_DENSE)
+            UNROLL for (int pack = 0; pack < At::PACKS; ++pack)
+                reinterpret_cast<Stored*>(address<ACCESS>(job, row, column))[pack] = Stored::of(numbers + pack * At::PACKED);
         else
             UNROLL for (int place = 0; place < WIDTH; ++place) write<ACCESS>(job, row, column + place, numbers[place]);
     }
 
-    DEVICE Number<Type>& operator[](Element at) { return numbers[at.place]; }
+    DEVICE Number<Type>& operator[](Element at) { return numbers[IS_DENSE ? At::of_column(at.place) : at.place]; }
 };
