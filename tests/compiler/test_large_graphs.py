@@ -33,6 +33,7 @@ def test_a_graph_with_state_an_unknown_operator_and_a_symbolic_length_gets_every
         # A few layers are too few to repeat. See test_layers.py.
         return {code: counts[code] for code in own if not code.co_filename.endswith("repetition.py")}
 
+    large_graph.moves_that_apply(large_graph.traced(2))  # row kernels remember what they have lowered
     few, more, most = map(work, (1, 2, 3))
     assert set(found) >= {*large_graph.WHOLE_RECIPE, "merge_projections", "cublaslt", "triton_gemm", "in_place"}
     curves = {code: count - 2 * more.get(code, 0) + few.get(code, 0) for code, count in most.items()}

@@ -14,19 +14,24 @@ from kernelarc.compiler.ir import Code, Kernel, operation, value
 from kernelarc.compiler.patterns.constants import constant_nodes
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.rows.regions import Region, call_of, moves_nothing
-from kernelarc.compiler.schedule.segments import AS_IT_IS, is_generated
+from kernelarc.compiler.schedule.segments import AS_IT_IS, body, is_generated
 from kernelarc.ops.operators import Generated
 from kernelarc.ops.rows import ROW_PASS
 from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.recipe import Knobs
 
 RUN = Kernel("kernels.rows.row_pass", "run", ROW_PASS)
+_FEW_BYTES = 128 << 10
 _LARGE_BYTES = 8 << 20  # a pass that moves fewer takes little longer than its launch
 
 
 def gaining(regions: Sequence[Region]) -> list[Region]:
     """Returns all but the small pointwise calls that are alone, which PyTorch launches sooner."""
-    return [one for one in regions if len(one.own) > 1 or one.schedule.reduces or _is_large(one)]
+    return [
+        region
+        for region in regions
+        if len(region.own) > 1 or region.schedule.reduces or region.schedule.moved_bytes >= _FEW_BYTES
+    ]
 
 
 def _is_large(region: Region) -> bool:
@@ -34,8 +39,11 @@ def _is_large(region: Region) -> bool:
 
 
 def self_contained(program: Program, regions: Sequence[Region]) -> list[Region]:
-    """Returns those that Inductor would not fuse with some further call, such as a gather, a transpose or a write."""
-    apart = {node for region in regions for node in region.own} | constant_nodes(program)
+    """Returns those that Inductor would not fuse with some further call, such as a gather, a transpose or a write.
+
+    Where it has any other call to compile, it also keeps the tiny regions, which no kernel could make quicker.
+    """
+    apart = {call for region in regions for call in region.calls} | constant_nodes(program)
 
     def is_fused(node: Node) -> bool:
         call = call_of(node)
@@ -47,6 +55,8 @@ def self_contained(program: Program, regions: Sequence[Region]) -> list[Region]:
         weighty = [node for node in neighbours if not _is_large(region) or 4 * value(node).numel() >= elements]
         return any(is_fused(neighbour) for node in weighty for neighbour in neighbours[node])
 
+    if any(is_fused(node) and not moves_nothing(node) for node in body(program)):
+        regions = [region for region in regions if region.schedule.moved_bytes >= _FEW_BYTES]
     return [region for region in regions if not is_cut_short(region)]
 
 
