@@ -126,7 +126,9 @@ def test_other_spellings_are_right_and_repeatable(case, knobs):
 def test_random_chains(seed):
     function, shape = references.random_chain(seed)
     inputs = drawn(FP32, shape, shape, device="cuda")
-    torch.testing.assert_close(run(rewritten(function, inputs, everywhere=True), *inputs), function(*inputs), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        run(rewritten(function, inputs, everywhere=True), *inputs), function(*inputs), rtol=1e-4, atol=1e-4
+    )
 
 
 def test_each_rounding_of_the_reference_is_kept(device, kernels):
@@ -181,7 +183,7 @@ def test_a_pass_reads_a_tensor_as_it_was_before_a_write():
 
 
 LEFT_ALONE = {
-    "a transpose": lambda x: (x.T * 2 + x).contiguous(),
+    "a large transpose": lambda x: (x.T * 2 + x).contiguous(),
     "random numbers": lambda x: F.dropout(x, 0.5, training=True),
     "a place in memory": lambda x: x.as_strided((8, 8), (3, 1)).sin(),
     "indices": lambda x: x.max(-1).indices,
@@ -192,7 +194,7 @@ LEFT_ALONE = {
 
 @pytest.mark.parametrize("case", LEFT_ALONE)
 def test_it_leaves_alone(case):
-    assert "pass" not in launches(rewritten(LEFT_ALONE[case], drawn(FP32, (128, 128))))
+    assert "pass" not in launches(rewritten(LEFT_ALONE[case], [torch.empty(1024, 1024, device="meta")]))
 
 
 def test_exact_fusion_needs_no_inductor_where_passes_take_all():

@@ -21,7 +21,7 @@ def _use_kernels(program: Program, knobs: Knobs) -> bool:
     regions = find_regions(trial)
     if not knobs.get(_EVERYWHERE):
         regions = self_contained(trial, regions)
-    tiling = {name: setting for name, setting in knobs.items() if setting and name != _EVERYWHERE}
+    tiling: Knobs = {name: setting for name, setting in knobs.items() if setting and name != _EVERYWHERE}
     changed = use_passes(trial, gaining(regions), tiling)
     if changed and trial is not program:
         program.continue_from(trial)

@@ -37,7 +37,9 @@ def _type(dtype: torch.dtype) -> str:
 
 
 def _literal(number: float, dtype: torch.dtype) -> str:
-    exact = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu").to(dtype).item()
+    exact = (
+        torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu").to(dtype).item()
+    )
     if dtype == torch.bool:
         return str(exact).lower()
     if not dtype.is_floating_point:
@@ -134,7 +136,11 @@ class _Writer:
         body += [f"out{access}[at] = {self._name(self._stored(access))};" for access in stored]
         tensors = [f"in{self._loads[term]}" for term in terms if term.name == "load"]
         tensors += [f"out{access}" for access in stored]
-        return ["thread.sweep([&](Element at) {", *_indented(body), "".join(["}", *(f", {one}" for one in tensors), ");"])]
+        return [
+            "thread.sweep([&](Element at) {",
+            *_indented(body),
+            "".join(["}", *(f", {one}" for one in tensors), ");"]),
+        ]
 
     def _work(self) -> list[str]:
         roots = [self._stored(access) for access in self._accesses(Extent.ELEMENT) + self._accesses(Extent.ROW)]

@@ -18,8 +18,9 @@ from kernelarc.runtime.torch_compat.core import TorchDispatchMode, pytree
 from kernelarc.runtime.torch_compat.decompositions import decomposition_of, is_composite
 
 # Primitives that CUDA's library has under the same name. PyTorch's kernels call the same functions.
-MATH = set("acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 fmod hypot lgamma".split())
-MATH |= set("log log10 log1p log2 pow rsqrt sin sinh sqrt tan tanh".split())
+MATH = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "sqrt", "rsqrt", "cbrt", "hypot", "fmod"}
+MATH |= {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+MATH |= {"erf", "erfc", "lgamma"}
 WHOLE_NUMBERS = {"ceil", "floor", "round", "trunc"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 ARITHMETIC = {"add", "sub", "mul"}
@@ -77,7 +78,7 @@ def _silu(x: Tensor) -> Tensor:
     return (wide / (1 + (-wide).exp())).to(x.dtype)
 
 
-def _variance(x: Tensor, dims: Sequence[int], correction: float = 1) -> Tensor:
+def _variance(x: Tensor, dims: list[int], correction: float = 1) -> Tensor:
     deviation = x - x.mean(dims, keepdim=True)
     return (deviation * deviation).sum(dims) / max(math.prod(x.shape[dim] for dim in dims) - correction, 0)
 
@@ -179,7 +180,9 @@ class _Recorder(TorchDispatchMode):
         return self.tensor(self._viewed(source, view))
 
     def _viewed(self, source: Tensor, view: Tensor) -> Step:
-        return Step("view", tuple(view.shape), view.dtype, (self.steps[source],), (view.stride(), view.storage_offset()))
+        return Step(
+            "view", tuple(view.shape), view.dtype, (self.steps[source],), (view.stride(), view.storage_offset())
+        )
 
     def _primitive(self, name: str, args: Sequence[Any], result: Tensor) -> Step:
         shape = tuple(result.shape)
@@ -239,7 +242,8 @@ class _Call:
         numbers = {operand: number for number, operand in enumerate(node.all_input_nodes)}
         self.operands = [_Operand(number, tuple(value(one).shape), value(one).dtype) for one, number in numbers.items()]
         self.target: Any = node.target
-        self.arguments = map_arg((node.args, node.kwargs), lambda one: self.operands[numbers[one]])
+        stand_ins: dict[Node, Any] = dict(zip(numbers, self.operands, strict=True))
+        self.arguments = map_arg((node.args, node.kwargs), stand_ins.__getitem__)
         self._key = (node.target, repr(self.arguments))
 
     def __hash__(self) -> int:
@@ -271,7 +275,9 @@ def _lowered(call: _Call) -> dict[int, Step]:
     recorder = _Recorder()
     try:
         with torch.inference_mode():
-            given = {one: recorder.tensor(Step("operand", one.shape, one.dtype, (), one.number)) for one in call.operands}
+            given = {
+                one: recorder.tensor(Step("operand", one.shape, one.dtype, (), one.number)) for one in call.operands
+            }
             args, kwargs = pytree.tree_map_only(_Operand, given.__getitem__, call.arguments)
             results = pytree.tree_leaves(recorder.__torch_dispatch__(call.target, (), args, kwargs))
         steps = {number: recorder.steps[result] for number, result in enumerate(results) if result is not None}

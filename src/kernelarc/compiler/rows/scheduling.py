@@ -36,7 +36,8 @@ _LAUNCH_BYTES = 6 << 20
 _INSTRUCTION_BYTES = 1 / 7
 _INSTRUCTIONS = dict.fromkeys(MATH, 16) | {"div": 8, "reciprocal": 8, "constant": 0}
 _SECTOR_BYTES = 32
-_FEW_ELEMENTS = 1 << 12  # which are read as quickly in any order
+_SCATTERED_BYTES = 8  # for each element that has a sector of L2 to itself
+_MOST_SCATTERED = 1 << 19  # elements. A larger transpose needs tiles, which Inductor has
 _FEW_ROWS = 16  # whose clusters leave most of the device idle
 _LONGEST_OF_FEW_ROWS = 1 << 18
 _MOST_ACCESSES = 32
@@ -55,6 +56,7 @@ class Store(NamedTuple):
     term: Term
     extent: Extent
     axes: tuple[Position, ...]
+    is_scattered: bool  # it, or a load that it needs
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,11 +77,15 @@ class Schedule:
     def reduces(self) -> bool:
         return bool(self.named(*REDUCTIONS, "column sum"))
 
+    @property
+    def is_scattered(self) -> bool:
+        return any(store.is_scattered for store in self.stores)
+
     @functools.cached_property
     def moved_bytes(self) -> int:
         accesses = [(term.dtype, term.detail[1]) for term in self.named("load")]
         accesses += [(store.term.dtype, store.axes) for store in self.stores]
-        return sum(dtype.itemsize * math.prod(axis.count for axis in axes) for dtype, axes in accesses)
+        return sum(dtype.itemsize * math.prod(axis.values for axis in axes) for dtype, axes in accesses)
 
     @functools.cached_property
     def cost(self) -> float:
@@ -87,7 +93,8 @@ class Schedule:
         early = [term for term in self.terms if not term.is_late]
         instructions = sum(_INSTRUCTIONS.get(term.name, 1) / min(term.unit, 8) for term in early if term.name != "cast")
         computing = instructions * self.rows * self.columns * _INSTRUCTION_BYTES
-        return _LAUNCH_BYTES + max(self.moved_bytes, computing)
+        scattering = self.is_scattered * self.rows * self.columns * _SCATTERED_BYTES
+        return _LAUNCH_BYTES + max(self.moved_bytes + scattering, computing)
 
 
 def _in_memory_order(buffer: Buffer, position: Position) -> Position:
@@ -97,17 +104,20 @@ def _in_memory_order(buffer: Buffer, position: Position) -> Position:
     return flattened(unflattened(position, [buffer.shape[axis] for axis in order]), [strides[axis] for axis in order])
 
 
+def _keeps_a_later_axis(reduction: Step) -> bool:
+    """As a batch norm keeps its channels. Its rows then have another order than the elements in memory."""
+    return math.prod(reduction.operands[0].shape[reduction.detail[0] :]) > extent(reduction)
+
+
 def _places(buffer: Buffer, rows: int, columns: int, reductions: Sequence[Step]) -> Iterator[tuple[Extent, Position]]:
     """Yields the ways in which a pass could write all of a result."""
     count = math.prod(buffer.shape)
     by_row = position_of([Digit(columns, rows)])
     by_column = position_of([Digit(1, columns)])
     if count == rows * columns:
-        for step in reductions:
-            if step.operands[0].shape == buffer.shape and extent(step) == columns:
-                if any(size > 1 and axis not in step.detail for axis, size in enumerate(buffer.shape) if axis > step.detail[0]):
-                    yield Extent.ELEMENT, spread(step, by_row, by_column)
-                break
+        along_rows = [step for step in reductions if (step.operands[0].shape, extent(step)) == (buffer.shape, columns)]
+        if along_rows and _keeps_a_later_axis(along_rows[0]):
+            yield Extent.ELEMENT, spread(along_rows[0], by_row, by_column)
         yield Extent.ELEMENT, _in_memory_order(buffer, position_of([Digit(1, count)]))
         return
     if count == rows:
@@ -121,7 +131,7 @@ def _places(buffer: Buffer, rows: int, columns: int, reductions: Sequence[Step])
 def _is_scattered(buffer: Buffer, axes: Sequence[Position], elements: int) -> bool:
     """Whether neighbouring threads would use little of each sector, of a tensor that takes much of the time."""
     offset = flattened(axes, buffer.strides)
-    if elements <= _FEW_ELEMENTS or offset.count * 8 < elements or offset.digits[0].unit > 1:
+    if not offset.digits or offset.values * 8 < elements or offset.digits[0].unit > 1:
         return False
     nearest = sorted(offset.digits, key=lambda digit: digit.weight)[0]
     first = offset.digits[0]
@@ -130,24 +140,34 @@ def _is_scattered(buffer: Buffer, axes: Sequence[Position], elements: int) -> bo
     return not is_interleaved and (first.weight > 2 or is_short)
 
 
-def _store(outline: Outline, terms: Terms, result: int, rows: int, columns: int, reductions: Sequence[Step]) -> Store:
-    number, buffer = outline.results[result]
-    for kind, position in _places(buffer, rows, columns, reductions):
+def _stores(outline: Outline, rows: int, columns: int, reductions: Sequence[Step]) -> Iterator[Store]:
+    """Yields one for each result, or raises."""
+    terms = Terms(outline, rows, columns)
+
+    def store_at(number: int, buffer: Buffer, kind: Extent, position: Position) -> Store | None:
         with contextlib.suppress(Unfit, Uneven):
             term = terms.of_value(number, position)
             axes = unflattened(position, buffer.shape)
-            by_row_and_column(flattened(axes, buffer.strides), columns)
+            for axis in axes:
+                by_row_and_column(axis, columns)
             loads = [one.detail for one in terms_under(term) if one.name == "load"]
-            accesses = [(outline.inputs[source], place) for source, place in loads]
-            if kind is Extent.ELEMENT:
-                accesses.append((buffer, axes))
-            is_scattered = any(_is_scattered(*access, rows * columns) for access in accesses)
-            if term.is_late == (kind is Extent.COLUMN) and not is_scattered:
-                return Store(term, kind, axes)
-    raise Unfit
+            accesses = [*((outline.inputs[source], place) for source, place in loads), (buffer, axes)]
+            if term.is_late == (kind is Extent.COLUMN):
+                return Store(term, kind, axes, any(_is_scattered(*access, rows * columns) for access in accesses))
+        return None
+
+    for number, buffer in outline.results:
+        found = [
+            store for place in _places(buffer, rows, columns, reductions) if (store := store_at(number, buffer, *place))
+        ]
+        if not found:
+            raise Unfit
+        yield min(found, key=lambda store: store.is_scattered)
 
 
 def _is_practical(schedule: Schedule) -> bool:
+    if schedule.is_scattered and schedule.rows * schedule.columns > _MOST_SCATTERED:
+        return False
     sums = schedule.named("column sum")
     if len({term.detail for term in sums}) > 1 or len(sums) > _MOST_COLUMN_SUMS:
         return False
@@ -189,10 +209,12 @@ def _long_reductions(step: Step) -> list[Step]:
 @functools.lru_cache(1 << 12)
 def schedule_of(outline: Outline) -> Schedule | None:
     reductions = [step for call in outline.calls for step in _long_reductions(call.step)]
+    scattered = None
     for rows, columns in _shapes(outline, reductions):
-        terms = Terms(outline, rows, columns)
         with contextlib.suppress(Unfit, Uneven):
-            stores = [_store(outline, terms, result, rows, columns, reductions) for result in range(len(outline.results))]
-            if _is_practical(schedule := Schedule(outline, rows, columns, stores)):
-                return schedule
-    return None
+            schedule = Schedule(outline, rows, columns, list(_stores(outline, rows, columns, reductions)))
+            if _is_practical(schedule):
+                if not schedule.is_scattered:
+                    return schedule
+                scattered = scattered or schedule
+    return scattered

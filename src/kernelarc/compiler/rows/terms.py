@@ -99,7 +99,9 @@ class Terms:
         unit = position.digits[0].unit if position.digits else self._elements
         return self._term("load", inputs[number].dtype, (), (number, axes), unit)
 
-    def _term(self, name: str, dtype: torch.dtype, operands: tuple[Term, ...], detail: Any = None, unit: int = 0) -> Term:
+    def _term(
+        self, name: str, dtype: torch.dtype, operands: tuple[Term, ...], detail: Any = None, unit: int = 0
+    ) -> Term:
         key = (name, dtype, operands, repr(detail) if name == "constant" else detail)
         if key not in self._made:
             unit = unit or min((operand.unit for operand in operands), default=self._elements)
@@ -171,7 +173,9 @@ class Terms:
         if count == columns and _covered(position) == position_of([_span(columns, self._elements)]):
             term = self._term(step.name, torch.float32, (operand_at(position_of([Digit(1, count)])),), None, columns)
         elif step.name == "sum" and self._is_by_column(position, group):
-            term = self._term("column sum", torch.float32, (operand_at(position_of([Digit(columns, count)])),), count, 1)
+            term = self._term(
+                "column sum", torch.float32, (operand_at(position_of([Digit(columns, count)])),), count, 1
+            )
         else:
             raise Unfit
         if term.operands[0].is_late:

@@ -32,7 +32,7 @@ class Position(NamedTuple):
     start: int = 0
 
     @property
-    def count(self) -> int:
+    def values(self) -> int:
         """How many values it takes."""
         return math.prod(digit.size for digit in self.digits)
 

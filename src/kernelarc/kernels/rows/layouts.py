@@ -39,8 +39,8 @@ class Layout(NamedTuple):
     of_column: Position
 
     @property
-    def count(self) -> int:
-        return self.of_row.count * self.of_column.count
+    def values(self) -> int:
+        return self.of_row.values * self.of_column.values
 
     def window(self, width: int) -> Window | None:
         """Of so many columns. None if they lie far apart, or differently from one group of them to the next."""
@@ -59,7 +59,7 @@ class Layout(NamedTuple):
     def declaration(self, access: int, rows: int, columns: int, width: int) -> str:
         window = self.window(width)
         packed, packs, shift = window or Window(1, width, 0)
-        is_streamed = self.count * 4 > rows * columns
+        is_streamed = self.values * 4 > rows * columns
         return f"""template <> struct Layout<{access}> {{
     using Type = {TYPES[self.dtype]};
     static constexpr int TENSOR = {self.tensor}, PACKED = {packed}, PACKS = {packs}, SHIFT = {shift};

@@ -61,9 +61,13 @@ class Launch:
         layouts = []
         for number, axes in work.accesses:
             offset = flattened(axes, tensors[number].stride())
-            layouts.append(Layout(number, tensors[number].dtype, tensors[number].data_ptr(), *by_row_and_column(offset, work.columns)))
+            layouts.append(
+                Layout(
+                    number, tensors[number].dtype, tensors[number].data_ptr(), *by_row_and_column(offset, work.columns)
+                )
+            )
         elements = work.rows * work.columns
-        streamed = [layout for layout in layouts if layout.of_column.digits and layout.count * 4 > elements]
+        streamed = [layout for layout in layouts if layout.of_column.digits and layout.values * 4 > elements]
         width = _width(work, streamed)
         first_result = len(tensors) - len(work.results)
         read_bytes = sum(layout.dtype.itemsize for layout in streamed if layout.tensor < first_result)
@@ -114,7 +118,9 @@ class Launch:
         slabs = work.groups * self._slabs
         if self._finishing:
             partial_sums = tensors[0].new_empty((slabs, work.column_sums, work.columns), dtype=torch.float32)
-        job = self._job.pack(*addresses, partial_sums.data_ptr() if self._finishing else 0, self._group_rows, self._slabs)
+        job = self._job.pack(
+            *addresses, partial_sums.data_ptr() if self._finishing else 0, self._group_rows, self._slabs
+        )
         blocks = slabs * self.tiling.spans
         if self._cluster == 1:
             self.kernel.launch_struct(device, blocks, self._threads, self._shared, job)
@@ -122,7 +128,9 @@ class Launch:
             self.kernel(blocks, self._threads, job, shared=self._shared, cluster=self._cluster)
         if self._finishing:
             blocks = work.groups * cdiv(work.columns, 8)
-            self._finishing(blocks, self._finishers, job, shared=16 + 4 * self._finishers * work.column_sums, early=True)
+            self._finishing(
+                blocks, self._finishers, job, shared=16 + 4 * self._finishers * work.column_sums, early=True
+            )
 
 
 def run(work: RowPass, inputs: Sequence[Tensor], **knobs: int) -> list[Tensor]:
