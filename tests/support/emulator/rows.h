@@ -16,7 +16,6 @@ inline unsigned __cvta_generic_to_shared(const void* place) { return shared_addr
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
-inline void prefetch(const void*) {}
 
 // Numbers. Without optimisation, nothing is contracted into a fused multiply-add.
 
@@ -40,9 +39,29 @@ inline unsigned to_bfloat16(float first, float second) {
     return narrowed(first) | narrowed(second) << 16;
 }
 
+// A thread's copies happen only once it waits for them, so a missing wait shows as a wrong answer.
+
+struct Copies {
+    std::vector<std::tuple<void*, const void*, size_t>> open;
+    std::deque<decltype(open)> groups;
+};
+inline std::map<emulator::Fiber*, Copies> copies;
+
+template <class T> void copy_later(T* to, const T* from) {
+    if ((reinterpret_cast<size_t>(to) | reinterpret_cast<size_t>(from)) % sizeof(T)) std::abort();
+    copies[emulator::current].open.push_back({to, from, sizeof(T)});
+}
+
+inline void commit_copies() { copies[emulator::current].groups.push_back(std::move(copies[emulator::current].open)); }
+
+template <int STILL_RUNNING> void await_copy_groups() {
+    for (auto& groups = copies[emulator::current].groups; groups.size() > STILL_RUNNING; groups.pop_front())
+        for (const auto [to, from, bytes] : groups.front()) std::memcpy(to, from, bytes);
+}
+
 // Clusters.
 
-inline unsigned long long* barrier_at(Address place) { return reinterpret_cast<unsigned long long*>(shared_bytes + place); }
+inline auto* barrier_at(Address place) { return reinterpret_cast<unsigned long long*>(shared_bytes + place); }
 inline void init_barrier(Address barrier, int) { init_arrival(barrier_at(barrier)); }
 inline void expect_bytes(Address barrier, int bytes) { expect_bytes(barrier_at(barrier), bytes); }
 inline void await(Address barrier, int parity) { await_bytes(barrier_at(barrier), parity); }

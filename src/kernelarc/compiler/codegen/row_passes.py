@@ -97,7 +97,8 @@ class _Writer:
         """`column` is the variable that holds the column's number. It is empty where a value is for the whole row."""
         if term.name == "load":
             access = self._loads[term]
-            return f"in{access}[at]" if column == "at.column" else f"read<{access}>(job, row, {column or 0})"
+            ways = {"": f"in{access}.value()", "at.column": f"in{access}[at]"}
+            return ways.get(column, f"read<{access}>(job, row, column)")
         if term.name == "digit":
             of_row, of_column = term.detail
             parts = [as_cuda(of_row, "row", self._schedule.rows), as_cuda(of_column, column, self._schedule.columns)]
@@ -145,12 +146,12 @@ class _Writer:
     def _work(self) -> list[str]:
         roots = [self._stored(access) for access in self._accesses(Extent.ELEMENT) + self._accesses(Extent.ROW)]
         terms = terms_under(*roots, *(term.operands[0] for term in self._sums))
-        inputs = [self._loads[term] for term in terms if term.name == "load" and not self._is_by_row(term)]
+        inputs = {self._loads[term]: self._is_by_row(term) for term in terms if term.name == "load"}
         sums = [f"sum{index}" for index in range(len(self._sums))]
         by_stage: dict[int, list[Term]] = collections.defaultdict(list)
         for term in filter(self._is_by_row, terms):
             by_stage[term.stage].append(term)
-        body = ["const Offset row = thread.row;", f"thread.fetch({', '.join(f'in{access}' for access in inputs)});"]
+        body = ["const Offset row = thread.row();", f"thread.fetch({', '.join(f'in{access}' for access in inputs)});"]
         for stage in sorted(by_stage):
             reductions = [term for term in by_stage[stage] if term.name in REDUCTIONS]
             taken = [(f"{self._name(term)}_so_far", term.operands[0]) for term in reductions]
@@ -164,7 +165,7 @@ class _Writer:
         for access in self._accesses(Extent.ROW):
             body.append(f"if (thread.leads_row()) write<{access}>(job, row, 0, {self._name(self._stored(access))});")
         return [
-            *(f"Input<{access}> in{access};" for access in inputs),
+            *(f"{'RowInput' if is_by_row else 'Input'}<{access}> in{access};" for access, is_by_row in inputs.items()),
             *(f"Output<{access}> out{access};" for access in self._accesses(Extent.ELEMENT)),
             *(f"ColumnSum {name};" for name in sums),
             "while (thread.next_row()) {",

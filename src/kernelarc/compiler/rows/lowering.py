@@ -69,13 +69,19 @@ class _Operand:
 def _softmax(x: Tensor, dim: int, _: bool) -> Tensor:
     """The sum is at least 1, so its reciprocal is safe, and spares each element a division."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    powers = (wide - wide.amax(dim, keepdim=True)).exp()
+    below = wide - wide.amax(dim, keepdim=True)
+    powers = (below * math.log2(math.e)).exp2() if x.dtype in _HALVES else below.exp()  # in half the instructions
     return (powers * powers.sum(dim, keepdim=True).reciprocal()).to(x.dtype)
 
 
-def _silu(x: Tensor) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return (wide / (1 + (-wide).exp())).to(x.dtype)
+def _in_fp32(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def rounded_once(*tensors: Tensor, **numbers: float) -> Tensor:
+        dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+        if not dtype.is_floating_point or any(tensor.dtype != dtype for tensor in tensors):
+            raise Unfit
+        return formula(*(tensor.float() if dtype in _HALVES else tensor for tensor in tensors), **numbers).to(dtype)
+
+    return rounded_once
 
 
 def _variance(x: Tensor, dims: list[int], correction: float = 1) -> Tensor:
@@ -103,7 +109,9 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 # Where a CUDA kernel of PyTorch computes otherwise than its decomposition, or there is none.
 _AS_KERNELS_DO: dict[Any, Callable[..., Any]] = {
     aten._softmax.default: _softmax,
-    aten.silu.default: _silu,
+    aten.silu.default: _in_fp32(lambda x: x / (1 + (-x).exp())),
+    aten.sigmoid_backward.default: _in_fp32(lambda gradient, y: gradient * (1 - y) * y),
+    aten.addcmul.default: _in_fp32(lambda x, y, z, value=1: x + y * z * value),
     aten.pow.Tensor_Scalar: _power,
     aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), None),
     aten.min.dim: lambda x, dim, keepdim=False: (x.amin(dim, keepdim), None),

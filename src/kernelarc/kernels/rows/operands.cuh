@@ -1,18 +1,19 @@
-// A thread's share of a row of each tensor. The launch says where a tensor's elements lie, in a `Layout` for each access.
+// A thread's share of a row of each tensor. The launch says where the elements lie, in a `Layout` for each access.
 #pragma once
 #include "numbers.cuh"
 
 using Offset = OFFSET;
+constexpr int THREADS = (LANES * HEIGHT + 31) / 32 * 32;
 
 struct Job {
     void* tensors[TENSORS];  // the inputs, and then the results
     float* partial_sums;     // [blocks of rows, COLUMN_SUMS, COLUMNS]
-    Offset group_rows;        // the rows that one column sum covers
-    Offset slabs;             // the blocks that take turns at those rows
+    Offset group_rows;       // the rows that one column sum covers
+    Offset slabs;            // the blocks that take turns at those rows
 };
 
-// It has the offsets `of_row` and `of_column`. WIDTH neighbouring columns lie within PACKS loads of PACKED elements, from
-// SHIFT on, unless it IS_SCATTERED. A tensor that IS_STREAMED is about as large as the pass.
+// It has the offsets `of_row` and `of_column`. WIDTH neighbouring columns lie within PACKS loads of PACKED elements,
+// from SHIFT on, unless it IS_SCATTERED. STAGED is its place in a stage of shared memory, or else negative.
 template <int ACCESS> struct Layout;
 
 template <int ACCESS> DEVICE auto* address(const Job& job, Offset row, Offset column) {
@@ -20,7 +21,7 @@ template <int ACCESS> DEVICE auto* address(const Job& job, Offset row, Offset co
     return static_cast<typename At::Type*>(job.tensors[At::TENSOR]) + At::of_row(row) + At::of_column(column);
 }
 
-template <int ACCESS> DEVICE auto read(const Job& job, Offset row, Offset column = 0) {
+template <int ACCESS> DEVICE auto read(const Job& job, Offset row, Offset column) {
     return widened(*address<ACCESS>(job, row, column));
 }
 
@@ -48,50 +49,116 @@ struct Columns {
     }
 };
 
-template <int ACCESS> struct Input {
+// Where a thread is. Only a block that sums columns takes more than one turn.
+struct Cursor {
+    const Job& job;
+    const Offset lane = threadIdx.x % LANES;
+    const Offset level = threadIdx.x / LANES;
+    const Offset span = blockIdx.x % SPANS;
+    const Offset block = blockIdx.x / SPANS;
+    const Offset group = GROUPS > 1 ? block / job.slabs : 0;
+    const Offset first_top = (block - group * job.slabs) * HEIGHT;
+    int turn = -1;
+
+    // The block's first row in that turn, within its group.
+    DEVICE Offset top(int at) const { return first_top + at * job.slabs * HEIGHT; }
+    DEVICE bool has_turn(int at) const { return at == 0 || (COLUMN_SUMS && top(at) < job.group_rows); }
+
+    // A thread without a row reads the last one, and keeps nothing of it.
+    DEVICE Offset row_in(int at) const { return group * job.group_rows + min(top(at) + level, job.group_rows - 1); }
+    DEVICE Offset row() const { return row_in(turn); }
+
+    DEVICE bool has_row() const {
+        return (THREADS == LANES * HEIGHT || level < HEIGHT) && (HEIGHT == 1 || top(turn) + level < job.group_rows);
+    }
+
+    DEVICE Columns columns(int chunk = 0) const { return {((chunk * SPANS + span) * VECTORS * LANES + lane) * WIDTH}; }
+};
+
+// What a thread does with each of its tensors, in this order. Most do nothing at most steps.
+struct Operand {
+    DEVICE void request(const Cursor&, int) {}
+    DEVICE void advance(const Cursor&) {}
+    DEVICE void collect(const Cursor&) {}
+    DEVICE void load_chunk(const Cursor&, int) {}
+    DEVICE void store(const Cursor&, Offset) {}
+};
+
+// One number for each row, such as a saved mean. It is loaded a turn ahead.
+template <int ACCESS> struct RowInput : Operand {
+    using Type = typename Layout<ACCESS>::Type;
+    Type held;
+    Type coming;
+
+    DEVICE void advance(const Cursor& at) {
+        held = at.turn ? coming : *address<ACCESS>(at.job, at.row(), 0);
+        if (at.has_turn(at.turn + 1)) coming = *address<ACCESS>(at.job, at.row_in(at.turn + 1), 0);
+    }
+
+    DEVICE Number<Type> value() const { return widened(held); }
+};
+
+template <int ACCESS> struct Input : Operand {
     using At = Layout<ACCESS>;
     using Type = typename At::Type;
-    static constexpr int PACKED = At::PACKED;
-    static constexpr int PACKS = At::PACKS;
-    using Packs = Pack<Type, PACKED>[VECTORS][PACKS];
+    using Loaded = Pack<Type, At::PACKED>;
+    using Packs = Loaded[VECTORS][At::PACKS];
 
     Packs held;
-    Packs coming;  // of the next row
+    Packs coming;  // of the next turn, unless it is staged
+
+    static DEVICE const Loaded* source(const Job& job, Offset row, Offset column, int pack) {
+        if constexpr (At::IS_SCATTERED) return reinterpret_cast<Loaded*>(address<ACCESS>(job, row, column + pack));
+        else return reinterpret_cast<Loaded*>(address<ACCESS>(job, row, column) - At::SHIFT) + pack;
+    }
 
     static DEVICE void load(Packs& packs, const Job& job, Offset row, Columns columns) {
         UNROLL for (int vector = 0; vector < VECTORS; ++vector)
-            UNROLL for (int pack = 0; pack < PACKS; ++pack) {
-                const Type* place = At::IS_SCATTERED ? address<ACCESS>(job, row, columns[vector] + pack)
-                                    : address<ACCESS>(job, row, columns[vector]) - At::SHIFT + pack * PACKED;
+            UNROLL for (int pack = 0; pack < At::PACKS; ++pack) {
                 packs[vector][pack] = {};
-                if (columns.has(vector)) packs[vector][pack] = Pack<Type, PACKED>::template from<At::IS_STREAMED ? HINT : 0>(place);
+                if (columns.has(vector))
+                    packs[vector][pack] = Loaded::template from<At::VARIES_BY_ROW ? HINT : 0>(source(job, row, columns[vector], pack));
             }
     }
 
-    DEVICE void load(const Job& job, Offset row, Columns columns) { load(held, job, row, columns); }
-    DEVICE void store(const Job&, Offset, Offset) {}
+    // A thread reads only what it has copied itself, so the stages need no barrier.
+    static DEVICE Loaded* staged(int turn, int vector, int pack) {
+        char* stage = shared_bytes + STAGES_START + unsigned(turn) % STAGES * STAGE_BYTES;
+        return reinterpret_cast<Loaded*>(stage + At::STAGED) + (vector * At::PACKS + pack) * THREADS + threadIdx.x;
+    }
 
-    // A block that takes many rows would otherwise have nothing on its way while it computes.
-    DEVICE void advance(const Job& job, Offset row, Offset next_row, Columns columns, bool is_first, bool is_last) {
-        if constexpr (AHEAD == 1 && At::IS_STREAMED) {
-            if (is_first) load(coming, job, row, columns);
-            memcpy(held, coming, sizeof(held));
-            if (!is_last) load(coming, job, next_row, columns);
-        } else {
-            load(job, row, columns);
-            if constexpr (AHEAD == 2 && At::IS_STREAMED)
-                UNROLL for (int vector = 0; vector < VECTORS; ++vector)
-                    if (!is_last && columns.has(vector)) prefetch(address<ACCESS>(job, next_row, columns[vector]));
+    DEVICE void request(const Cursor& at, int turn) {
+        if constexpr (At::STAGED >= 0)
+            UNROLL for (int vector = 0; vector < VECTORS; ++vector)
+                UNROLL for (int pack = 0; pack < At::PACKS; ++pack) {
+                    const Loaded* from = source(at.job, at.row_in(turn), at.columns()[vector], pack);
+                    if (at.columns().has(vector)) copy_later(staged(turn, vector, pack), from);
+                }
+    }
+
+    DEVICE void advance(const Cursor& at) {
+        if constexpr (At::STAGED < 0 && CHUNKS == 1) {
+            if (at.turn == 0) load(held, at.job, at.row(), at.columns());
+            else if (At::VARIES_BY_ROW) memcpy(held, coming, sizeof(held));
+            if (At::VARIES_BY_ROW && at.has_turn(at.turn + 1)) load(coming, at.job, at.row_in(at.turn + 1), at.columns());
         }
     }
 
+    DEVICE void collect(const Cursor& at) {
+        if constexpr (At::STAGED >= 0)
+            UNROLL for (int vector = 0; vector < VECTORS; ++vector)
+                UNROLL for (int pack = 0; pack < At::PACKS; ++pack) held[vector][pack] = *staged(at.turn, vector, pack);
+    }
+
+    DEVICE void load_chunk(const Cursor& at, int chunk) { load(held, at.job, at.row(), at.columns(chunk)); }
+
     DEVICE Number<Type> operator[](Element at) const {
         const int place = At::IS_SCATTERED ? at.place : At::SHIFT + At::of_column(at.place);
-        return held[at.vector][place / PACKED][place % PACKED];
+        return held[at.vector][place / At::PACKED][place % At::PACKED];
     }
 };
 
-template <int ACCESS> struct Output {
+template <int ACCESS> struct Output : Operand {
     using At = Layout<ACCESS>;
     using Type = typename At::Type;
     using Stored = Pack<Type, At::PACKED>;
@@ -99,14 +166,14 @@ template <int ACCESS> struct Output {
 
     Number<Type> numbers[WIDTH];
 
-    DEVICE void load(const Job&, Offset, Columns) {}
-
-    DEVICE void store(const Job& job, Offset row, Offset column) {
-        if constexpr (IS_DENSE)
-            UNROLL for (int pack = 0; pack < At::PACKS; ++pack)
-                reinterpret_cast<Stored*>(address<ACCESS>(job, row, column))[pack] = Stored::of(numbers + pack * At::PACKED);
-        else
-            UNROLL for (int place = 0; place < WIDTH; ++place) write<ACCESS>(job, row, column + place, numbers[place]);
+    DEVICE void store(const Cursor& at, Offset column) {
+        if constexpr (IS_DENSE) {
+            Stored* packs = reinterpret_cast<Stored*>(address<ACCESS>(at.job, at.row(), column));
+            UNROLL for (int pack = 0; pack < At::PACKS; ++pack) packs[pack] = Stored::of(numbers + pack * At::PACKED);
+        } else {
+            UNROLL for (int place = 0; place < WIDTH; ++place)
+                write<ACCESS>(at.job, at.row(), column + place, numbers[place]);
+        }
     }
 
     DEVICE Number<Type>& operator[](Element at) { return numbers[IS_DENSE ? At::of_column(at.place) : at.place]; }

@@ -2,7 +2,6 @@
 #pragma once
 #include "operands.cuh"
 
-constexpr int THREADS = (LANES * HEIGHT + 31) / 32 * 32;
 constexpr int WARPS = THREADS / 32;
 constexpr int PARTS = LANES / 32 * CLUSTER;  // the warps that share a row
 

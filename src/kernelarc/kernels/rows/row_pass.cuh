@@ -10,51 +10,33 @@ struct Thread;
 DEVICE void work(const Job& job, Thread& thread);
 DEVICE void finish(const Job& job, Offset row, Offset column, const float* sums);
 
-struct Thread {
-    const Job& job;
-    const Offset lane = threadIdx.x % LANES;
-    const Offset level = threadIdx.x / LANES;
-    const Offset span = blockIdx.x % SPANS;
-    const Offset block = blockIdx.x / SPANS;
-    const Offset group = GROUPS > 1 ? block / job.slabs : 0;
-    Offset top = (block - group * job.slabs) * HEIGHT;  // the block's first row, within its group
-    Offset row = 0;
-    int turn = 0;
+struct Thread : Cursor {
     int round = 0;
-    bool has_row = false;
 
-    // A thread without a row reads the last one, and keeps nothing of it.
-    DEVICE Offset row_under(Offset first) const { return group * job.group_rows + min(first + level, job.group_rows - 1); }
+    DEVICE bool next_row() { return has_turn(++turn); }
+    DEVICE bool leads_row() const { return has_row() && lane == 0 && span == 0; }
 
-    // Only a block that sums columns takes more than one turn.
-    DEVICE bool next_row() {
-        if (turn++) {
-            top += job.slabs * HEIGHT;
-            if (!COLUMN_SUMS || top >= job.group_rows) return false;
-        }
-        has_row = (THREADS == LANES * HEIGHT || level < HEIGHT) && (HEIGHT == 1 || top + level < job.group_rows);
-        row = row_under(top);
-        return true;
-    }
-
-    DEVICE bool leads_row() const { return has_row && lane == 0 && span == 0; }
-    DEVICE Columns columns(int chunk = 0) const { return {((chunk * SPANS + span) * VECTORS * LANES + lane) * WIDTH}; }
-
+    // A block that takes many turns would have nothing on its way while it computes, so it copies rows ahead.
     template <class... Inputs> DEVICE void fetch(Inputs&... inputs) const {
-        const Offset next = top + job.slabs * HEIGHT;
-        if constexpr (CHUNKS == 1)
-            (inputs.advance(job, row, row_under(next), columns(), turn == 1, next >= job.group_rows), ...);
+        if constexpr (STAGES > 1)
+            _Pragma("unroll 1") for (int ahead = turn ? STAGES - 1 : 0; ahead < STAGES; ++ahead) {
+                if (has_turn(turn + ahead)) (inputs.request(*this, turn + ahead), ...);
+                commit_copies();
+            }
+        (inputs.advance(*this), ...);
+        if constexpr (STAGES > 1) await_copy_groups<STAGES - 1>();
+        (inputs.collect(*this), ...);
     }
 
     // Calls `step` on each of its elements of the row. `tensors` are those that `step` reads or writes.
     template <class Step, class... Tensors> DEVICE void sweep(Step step, Tensors&... tensors) const {
         _Pragma("unroll 1") for (int chunk = 0; chunk < CHUNKS; ++chunk) {
             const Columns own = columns(chunk);
-            if constexpr (CHUNKS > 1) (tensors.load(job, row, own), ...);
+            if constexpr (CHUNKS > 1) (tensors.load_chunk(*this, chunk), ...);
             UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
-                const bool exists = has_row && own.has(vector);
+                const bool exists = has_row() && own.has(vector);
                 UNROLL for (int place = 0; place < WIDTH; ++place) step({vector, place, own[vector] + place, exists});
-                if (exists) (tensors.store(job, row, own[vector]), ...);
+                if (exists) (tensors.store(*this, own[vector]), ...);
             }
         }
     }
@@ -84,31 +66,39 @@ struct Thread {
     }
 };
 
-#ifndef IS_FINISHING
+#ifndef FINISHERS
 
 __global__ void __launch_bounds__(THREADS, RESIDENT) row_pass(const __grid_constant__ Job job) {
     if constexpr (CLUSTER > 1) open_cluster();
-    Thread thread{job};
+    Thread thread{{job}};
     work(job, thread);
 }
 
 #else
 
-// Adds up the slabs' sums. A block takes 8 columns, which are one sector of each slab.
+// Adds up the slabs' sums. DEPTH threads share a column, and each has a batch of loads on their way at once.
 __global__ void __launch_bounds__(FINISHERS) finish_columns(const __grid_constant__ Job job) {
-    constexpr Offset TILES = (COLUMNS + 7) / 8;
+    constexpr Offset TILE = FINISHERS / DEPTH;
+    constexpr Offset TILES = (COLUMNS + TILE - 1) / TILE;
     const Offset group = blockIdx.x / TILES;
-    const Offset column = blockIdx.x % TILES * 8 + threadIdx.x % 8;
-    const float* first = job.partial_sums + group * job.slabs * COLUMN_SUMS * COLUMNS + min(column, Offset(COLUMNS - 1));
+    const Offset column = blockIdx.x % TILES * TILE + threadIdx.x % TILE;
+    const float* partial_sums = job.partial_sums + group * job.slabs * COLUMN_SUMS * COLUMNS;
+    partial_sums += min(column, Offset(COLUMNS - 1));
     float sums[COLUMN_SUMS] = {};
     await_previous_kernel();
-    _Pragma("unroll 8") for (Offset slab = threadIdx.x / 8; slab < job.slabs; slab += FINISHERS / 8)
-        UNROLL for (int sum = 0; sum < COLUMN_SUMS; ++sum) sums[sum] += __ldcg(first + (slab * COLUMN_SUMS + sum) * COLUMNS);
+    _Pragma("unroll 1") for (Offset first = threadIdx.x / TILE; first < job.slabs; first += BATCH * DEPTH)
+        UNROLL for (int step = 0; step < BATCH; ++step)
+            UNROLL for (int sum = 0; sum < COLUMN_SUMS; ++sum) {
+                const Offset slab = min(first + step * DEPTH, job.slabs - 1);
+                const float part = __ldcg(partial_sums + (slab * COLUMN_SUMS + sum) * COLUMNS);
+                sums[sum] += slab == first + step * DEPTH ? part : 0;
+            }
     UNROLL for (int sum = 0; sum < COLUMN_SUMS; ++sum) scratch()[sum * FINISHERS + threadIdx.x] = sums[sum];
     __syncthreads();
-    if (threadIdx.x >= 8 || column >= COLUMNS) return;
+    if (threadIdx.x >= TILE || column >= COLUMNS) return;
     UNROLL for (int sum = 0; sum < COLUMN_SUMS; ++sum)
-        UNROLL for (int other = 8; other < FINISHERS; other += 8) sums[sum] += scratch()[sum * FINISHERS + other + threadIdx.x];
+        UNROLL for (int other = TILE; other < FINISHERS; other += TILE)
+            sums[sum] += scratch()[sum * FINISHERS + other + threadIdx.x];
     finish(job, group * job.group_rows, column, sums);
 }
 

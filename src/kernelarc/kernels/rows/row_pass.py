@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from ...runtime.cuda.nvrtc import Kernel, Source
 from ...runtime.torch_compat.core import current_device
@@ -19,6 +19,12 @@ from .layouts import LOAD_BYTES, Layout
 from .tilings import Knobs, Work, tiling_of
 
 _HEADER = Path(__file__).with_name("row_pass.cuh")
+_BARRIER_BYTES = 16  # with which shared memory begins
+_STAGED_BYTES = 144 << 10
+_MOST_STAGES = 3
+_FINISHERS = 256  # threads of a block that adds up partial sums
+_BATCH = 8  # of those, that one of them loads at once
+_FULL_THREADS = 1024  # on each multiprocessor
 _FEW_TURNS = 4  # which take less time than a second launch
 
 
@@ -46,91 +52,125 @@ class RowPass:
     launches: dict[Any, "Launch"] = field(default_factory=dict, repr=False)
 
 
-def _width(work: RowPass, streamed: Sequence[Layout]) -> int:
-    """The widest tensor moves 16 bytes at a time, if the rows divide so."""
-    itemsize = max((layout.dtype.itemsize for layout in streamed), default=4)
-    return math.gcd(work.columns, LOAD_BYTES // itemsize, 8)
+def _layout(work: RowPass, access: Access, tensors: Sequence[Tensor]) -> Layout:
+    tensor = tensors[access.tensor]
+    offset = flattened(access.axes, tensor.stride())
+    return Layout(access.tensor, tensor.dtype, tensor.data_ptr(), *by_row_and_column(offset, work.columns))
+
+
+class _Build:
+    """All that is decided before a pass is compiled, for tensors that are laid out as these are."""
+
+    def __init__(self, work: RowPass, tensors: Sequence[Tensor], knobs: Knobs) -> None:
+        self._work = work
+        self._tensors = len(tensors)
+        self._knobs = knobs
+        self._layouts = [_layout(work, access, tensors) for access in work.accesses]
+        elements = work.rows * work.columns
+        large = [layout for layout in self._layouts if layout.of_column.digits and layout.values * 4 > elements]
+        streamed = [layout for layout in large if layout.tensor < len(tensors) - len(work.results)]
+        # The widest tensor moves 16 bytes at a time, if the rows divide so.
+        itemsize = max((layout.dtype.itemsize for layout in large), default=4)
+        self._width = math.gcd(work.columns, LOAD_BYTES // itemsize, 8)
+        self.processors = multiprocessors(tensors[0].get_device())
+        sizes = (work.rows, work.columns, work.groups, work.row_reductions, work.column_sums)
+        read_bytes = sum(layout.dtype.itemsize for layout in streamed)
+        self.tiling = tiling = tiling_of(Work(*sizes, self._width, read_bytes, self.processors), knobs)
+        self.cluster = tiling.spans if work.row_reductions else 1
+        self.turns = cdiv(work.rows // work.groups, tiling.height)
+        fills_the_device = work.groups * tiling.spans * tiling.threads >= self.processors * _FULL_THREADS
+        self.has_one_slab = bool(work.column_sums) and (self.turns <= _FEW_TURNS or fills_the_device)
+        reach = max(2 * elements, *(layout.of_row.last + layout.of_column.last for layout in self._layouts))
+        self.is_large = reach >= 1 << 31
+        for_rows = 2 * work.row_reductions * tiling.threads // 32 * self.cluster
+        for_columns = tiling.threads * self._width if work.column_sums else 0
+        self._stages_start = cdiv(_BARRIER_BYTES + 4 * max(for_rows, for_columns), 128) * 128
+        self._stage(streamed if work.column_sums else [])
+
+    def _stage(self, streamed: Sequence[Layout]) -> None:
+        """Gives each of these inputs a place in a stage, if at least two stages fit."""
+        self._staged: dict[Layout, int] = {}
+        self._stage_bytes = 0
+        for layout in streamed:
+            size = layout.staged_bytes(self._width) * self.tiling.vectors * self.tiling.threads
+            if size and self._knobs.stages != 1 and 2 * (self._stage_bytes + size) <= _STAGED_BYTES:
+                self._staged[layout] = self._stage_bytes
+                self._stage_bytes += size
+        self._stages = (
+            min(self._knobs.stages or _MOST_STAGES, _STAGED_BYTES // self._stage_bytes) if self._staged else 1
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        return int(self._stages_start + self._stages * self._stage_bytes)
+
+    def kernel(self, name: str, **further_macros: int) -> Kernel:
+        work = self._work
+        declarations = [
+            layout.declaration(access, work.rows, work.columns, self._width, self._staged.get(layout, -1))
+            for access, layout in enumerate(self._layouts)
+        ]
+        text = "\n".join([f'#include "{_HEADER.name}"\n', *declarations, work.source])
+        return Kernel(
+            Source(_HEADER.with_name("generated.cu"), text),
+            name,
+            OFFSET="size_t" if self.is_large else "unsigned",
+            TENSORS=self._tensors,
+            COLUMNS=work.columns,
+            GROUPS=work.groups,
+            ROW_REDUCTIONS=work.row_reductions,
+            COLUMN_SUMS=work.column_sums,
+            WIDTH=self._width,
+            CLUSTER=self.cluster,
+            HAS_ONE_SLAB=self.has_one_slab,
+            STAGES=self._stages,
+            STAGE_BYTES=self._stage_bytes,
+            STAGES_START=self._stages_start,
+            HINT=self._knobs.hint if work.column_sums else 0,
+            **{field.upper(): size for field, size in self.tiling._asdict().items()},
+            **further_macros,
+        )
 
 
 class Launch:
-    """A pass, compiled for tensors that are laid out as these are."""
+    """A compiled pass, and the kernel that adds up its partial sums if it leaves any."""
 
     def __init__(self, work: RowPass, tensors: Sequence[Tensor], knobs: Knobs) -> None:
         if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
             raise ValueError(f"a row kernel needs its tensors on one device, not on {' and '.join(sorted(devices))}")
-        layouts = []
-        for number, axes in work.accesses:
-            offset = flattened(axes, tensors[number].stride())
-            layouts.append(
-                Layout(
-                    number, tensors[number].dtype, tensors[number].data_ptr(), *by_row_and_column(offset, work.columns)
-                )
-            )
-        elements = work.rows * work.columns
-        streamed = [layout for layout in layouts if layout.of_column.digits and layout.values * 4 > elements]
-        width = _width(work, streamed)
-        first_result = len(tensors) - len(work.results)
-        read_bytes = sum(layout.dtype.itemsize for layout in streamed if layout.tensor < first_result)
-        sizes = (work.rows, work.columns, work.groups, work.row_reductions, work.column_sums)
-        processors = multiprocessors(tensors[0].get_device())
-        self.tiling = tiling = tiling_of(Work(*sizes, width, read_bytes, processors), knobs)
-        self._cluster = tiling.spans if work.row_reductions else 1
-        self._group_rows = work.rows // work.groups
-        turns = cdiv(self._group_rows, tiling.height)
-        fills_the_device = work.groups * tiling.spans * tiling.threads >= processors * 1024
-        has_one_slab = bool(work.column_sums) and (turns <= _FEW_TURNS or fills_the_device)
-        reach = max(elements, *(layout.of_row.last + layout.of_column.last for layout in layouts))
-        index = "I" if reach < 1 << 31 else "Q"
-        self._job = struct.Struct(f"{len(tensors) + 1}Q2{index}")
-        macros: dict[str, int | str] = {
-            "OFFSET": "unsigned" if index == "I" else "size_t",
-            "TENSORS": len(tensors),
-            "COLUMNS": work.columns,
-            "GROUPS": work.groups,
-            "ROW_REDUCTIONS": work.row_reductions,
-            "COLUMN_SUMS": work.column_sums,
-            "WIDTH": width,
-            "CLUSTER": self._cluster,
-            "HAS_ONE_SLAB": has_one_slab,
-            "AHEAD": knobs.ahead if work.column_sums else 0,
-            "RESIDENT": knobs.resident,
-            "HINT": knobs.hint,
-            **{name.upper(): size for name, size in tiling._asdict().items()},
-        }
-        declarations = [one.declaration(access, work.rows, work.columns, width) for access, one in enumerate(layouts)]
-        text = "\n".join([f'#include "{_HEADER.name}"\n', *declarations, work.source])
-        source = Source(_HEADER.with_name("generated.cu"), text)
-        self.kernel = Kernel(source, "row_pass", **macros)
-        for_rows = 2 * work.row_reductions * tiling.threads // 32 * self._cluster
-        self._shared = 16 + 4 * max(for_rows, tiling.threads * width if work.column_sums else 0)
-        self._threads = tiling.threads
-        self._slabs = 1 if has_one_slab else turns
+        build = _Build(work, tensors, knobs)
+        self.kernel = build.kernel("row_pass")
+        self.tiling = build.tiling
+        self._threads = build.tiling.threads
+        self._cluster = build.cluster
+        self._shared = build.shared_bytes
+        self._job = struct.Struct(f"{len(tensors) + 1}Q2{'Q' if build.is_large else 'I'}")
+        self._slabs = 1 if build.has_one_slab else build.turns
         self._finishing = None
-        self._finishers = knobs.finishers
-        if work.column_sums and not has_one_slab:
-            resident = self.kernel.resident_clusters(tiling.threads, self._cluster, self._shared) * self._cluster
-            most_slabs = max(resident // (work.groups * tiling.spans), 1)
-            self._slabs = cdiv(turns, cdiv(turns, most_slabs))
-            self._finishing = Kernel(source, "finish_columns", IS_FINISHING=True, FINISHERS=knobs.finishers, **macros)
+        if work.column_sums and not build.has_one_slab:
+            resident = self.kernel.resident_clusters(self._threads, self._cluster, self._shared) * self._cluster
+            resident = min(resident, (knobs.waves or 99) * build.processors)
+            most_slabs = max(resident // (work.groups * self.tiling.spans), 1)
+            self._slabs = cdiv(build.turns, cdiv(build.turns, most_slabs))
+            depth = min(next_power_of_2(cdiv(self._slabs, _BATCH)), _FINISHERS // 8)
+            self._finishing = build.kernel("finish_columns", FINISHERS=_FINISHERS, DEPTH=depth, BATCH=_BATCH)
+            self._finishing_blocks = work.groups * cdiv(work.columns, _FINISHERS // depth)
 
     def __call__(self, work: RowPass, tensors: Sequence[Tensor], device: int) -> None:
-        addresses = [tensor.data_ptr() for tensor in tensors]
         slabs = work.groups * self._slabs
+        addresses = [tensor.data_ptr() for tensor in tensors]
         if self._finishing:
             partial_sums = tensors[0].new_empty((slabs, work.column_sums, work.columns), dtype=torch.float32)
-        job = self._job.pack(
-            *addresses, partial_sums.data_ptr() if self._finishing else 0, self._group_rows, self._slabs
-        )
+        addresses.append(partial_sums.data_ptr() if self._finishing else 0)
+        job = self._job.pack(*addresses, work.rows // work.groups, self._slabs)
         blocks = slabs * self.tiling.spans
         if self._cluster == 1:
             self.kernel.launch_struct(device, blocks, self._threads, self._shared, job)
         else:
             self.kernel(blocks, self._threads, job, shared=self._shared, cluster=self._cluster)
         if self._finishing:
-            blocks = work.groups * cdiv(work.columns, 8)
-            self._finishing(
-                blocks, self._finishers, job, shared=16 + 4 * self._finishers * work.column_sums, early=True
-            )
+            shared = _BARRIER_BYTES + 4 * _FINISHERS * work.column_sums
+            self._finishing(self._finishing_blocks, _FINISHERS, job, shared=shared, early=True)
 
 
 def run(work: RowPass, inputs: Sequence[Tensor], **knobs: int) -> list[Tensor]:
