@@ -149,9 +149,21 @@ def test_inputs_may_have_other_strides_than_in_the_trace(device, kernels):
     assert_as_accurate(program, references.rms_norm, [turned.T, wide[:, 3:43], spaced[::2]])
 
 
+@pytest.mark.gpu
+def test_scalars_may_be_on_the_host():
+    def scaled(x, factor):
+        return (x * factor).tanh() + 1, (x * torch.tensor(2.5).half()).cos() + 1
+
+    [x] = drawn(FP32, (9, 80), device="cuda")
+    factor = torch.tensor(0.5)
+    program = rewritten(scaled, [x, factor], everywhere=True)
+    torch.testing.assert_close(run(program, x, factor), scaled(x, factor))
+
+
 def test_sums_over_images_share_the_pass_over_their_planes():
     inputs = drawn(FP32, (3, 10, 48, 48), (3, 10, 48, 48), (10,))
     program = rewritten(references.instance_norm_gradients, inputs)
+    assert launches(program) == ["pass", "pass"]
     large = [node for node in program.nodes if node.op == "placeholder"][:2]
     assert len({user for node in large for user in node.users}) == 1
     assert_as_accurate(program, references.instance_norm_gradients, inputs)

@@ -75,21 +75,34 @@ def _dense_buffer(node: Node) -> Buffer:
     return buffer if memory_order(value(node)) else buffer._replace(strides=tuple(contiguous_strides(buffer.shape)))
 
 
-def _is_eligible(call: Node, device: torch.device) -> bool:
+def _on_the_host(program: Program) -> set[Node]:
+    """A call that a move has added does not say where it runs, and follows its operands."""
+    found: set[Node] = set()
+    for node in program.nodes:
+        if device := node.meta.get("device") or node.kwargs.get("device"):
+            is_there = torch.device(device).type != program.target.device.type  # type: ignore[arg-type]
+        else:
+            is_there = bool(node.all_input_nodes) and found.issuperset(node.all_input_nodes)
+        if is_there:
+            found.add(node)
+    return found
+
+
+def _is_eligible(call: Node) -> bool:
     if not operation(call) or operation(call) in _BY_STRIDES or _has_effects(call) or not has_fixed_sizes(call):
         return False
-    if call.meta.get(RETURNED_VIEW) or call.meta.get(AS_IT_IS) or not all(map(is_tensor, call.all_input_nodes)):
-        return False
-    return all((one.meta.get("device") or device).type == device.type for one in (call, *call.all_input_nodes))
+    return all(map(is_tensor, call.all_input_nodes)) and not (call.meta.get(RETURNED_VIEW) or call.meta.get(AS_IT_IS))
 
 
 def _steps_of(program: Program, may_take: Callable[[Node], bool]) -> dict[Node, Step]:
     """Of each tensor that a pass could compute. Constants are left to be made once, unless they are one number."""
     constants = {node for node in constant_nodes(program) if node.all_input_nodes}
+    on_the_host = _on_the_host(program)
     steps = {}
     for node in filter(is_tensor, program.nodes):
         call = call_of(node)
-        if call not in constants and _is_eligible(call, program.target.device) and may_take(call):
+        is_on_device = on_the_host.isdisjoint([call, *call.all_input_nodes])
+        if is_on_device and call not in constants and _is_eligible(call) and may_take(call):
             steps[node] = lowered(node)
     return {node: step for node, step in steps.items() if step}
 
@@ -205,16 +218,31 @@ class _Search:
     def _is_large_for(self, node: Node, reader: Node) -> bool:
         return 4 * value(node).numel() >= max(value(one).numel() for one in self._groups[reader].nodes)
 
-    def regions(self) -> list[Region]:
+    def _readers_of(self, nodes: Iterable[Node]) -> list[Node]:
+        """Returns one from each group that reads any of them."""
+        readers = [reader for node in nodes for reader in self._readers[node] if reader in self._steps]
+        return list({self._groups[reader]: reader for reader in readers}.values())[:_MOST_READERS]
+
+    def _join_along_edges(self) -> None:
         """From the last call to the first, so that a value's readers have met before it is offered to them."""
         for node in reversed(list(self._groups)):
-            by_group = {self._groups[reader]: reader for reader in self._readers[node] if reader in self._steps}
-            readers = list(by_group.values())[:_MOST_READERS]
+            readers = self._readers_of([node])
             if node in self._steps and not self._join([node, *readers]) and len(readers) > 1:
                 for reader in readers:
                     self._join([node, reader])
             for pair in itertools.combinations([one for one in readers if self._is_large_for(node, one)], 2):
                 self._join(pair)
+
+    def _join_siblings(self) -> None:
+        """What follows on several results of one pass, such as their sums over the batch, may share a launch."""
+        for group in [group for group in self._slots if group and len(group.nodes) > 1]:
+            readers = [reader for reader in self._readers_of(group.nodes) if self._groups[reader] is not group]
+            for pair in itertools.combinations(readers, 2):
+                self._join(pair)
+
+    def regions(self) -> list[Region]:
+        self._join_along_edges()
+        self._join_siblings()
         groups = [group for group in self._slots if group and math.isfinite(group.cost)]
         return [region for group in groups if (region := self._region(group.nodes))]
 

@@ -26,12 +26,14 @@ _LARGE_BYTES = 8 << 20  # a pass that moves fewer takes little longer than its l
 
 
 def gaining(regions: Sequence[Region]) -> list[Region]:
-    """Returns all but the small pointwise calls that are alone, which PyTorch launches sooner."""
-    return [
-        region
-        for region in regions
-        if len(region.own) > 1 or region.schedule.reduces or region.schedule.moved_bytes >= _FEW_BYTES
-    ]
+    """Leaves out a small pointwise call that is alone, which PyTorch launches sooner, and work on mere scalars."""
+
+    def gains(region: Region) -> bool:
+        is_more_than_a_call = len(region.own) > 1 or region.schedule.reduces
+        has_axes = any(value(node).ndim for node in region.inputs)
+        return has_axes and (is_more_than_a_call or region.schedule.moved_bytes >= _FEW_BYTES)
+
+    return list(filter(gains, regions))
 
 
 def _is_large(region: Region) -> bool:

@@ -136,8 +136,6 @@ class Launch:
     """A compiled pass, and the kernel that adds up its partial sums if it leaves any."""
 
     def __init__(self, work: RowPass, tensors: Sequence[Tensor], knobs: Knobs) -> None:
-        if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
-            raise ValueError(f"a row kernel needs its tensors on one device, not on {' and '.join(sorted(devices))}")
         build = _Build(work, tensors, knobs)
         self.kernel = build.kernel("row_pass")
         self.tiling = build.tiling
@@ -174,12 +172,16 @@ class Launch:
 
 
 def run(work: RowPass, inputs: Sequence[Tensor], **knobs: int) -> list[Tensor]:
-    first = inputs[0]
-    device = first.get_device()
-    if first.is_cuda and device != current_device():
+    devices = {tensor.get_device() for tensor in inputs}
+    device = max(devices)
+    if len(devices) > 1:  # as in PyTorch, a scalar may be on the host
+        inputs = [tensor if tensor.ndim else tensor.to(device) for tensor in inputs]
+        if any(tensor.get_device() != device for tensor in inputs):
+            raise ValueError("a row kernel needs all its tensors on one device")
+    if device >= 0 and device != current_device():
         with torch.cuda.device(device):
             return run(work, inputs, **knobs)
-    results = [first.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in work.results]
+    results = [inputs[0].new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in work.results]
     tensors = [*inputs, *results]
     key = (device, *knobs.items(), *[(tensor.stride(), tensor.data_ptr() % LOAD_BYTES) for tensor in inputs])
     if key not in work.launches:
