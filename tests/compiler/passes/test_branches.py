@@ -105,7 +105,7 @@ def test_exact_fusion_compiles_no_sum_and_keeps_the_bits(device, tmp_path):
     reference, space = space_for(LAYER, SQUARES, device, dtype="bfloat16")
     rendered = space.render({"exact_fusion": {}} | (BRANCHED if device.type == "cuda" else {}))
     compiled, _, rest = rendered.files["solution.py"].partition("def plan_0(")
-    assert all(call in compiled for call in ("rsqrt", "relu"))
+    assert not any(call in rest for call in ("rsqrt", "relu"))
     assert all(call in rest and call not in compiled for call in (".mean(", ".softmax(", " @ "))
     if device.type == "cuda":
         inputs = reference.draw(reference.problem.workloads[0])
