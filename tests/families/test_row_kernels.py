@@ -15,6 +15,7 @@ from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel, operation
 from kernelarc.compiler.passes.exact_fusion import EXACT_FUSION
+from kernelarc.compiler.rows.rewriting import has_row_kernels
 from kernelarc.compiler.schedule.segments import body
 from kernelarc.device.target import described_target, present_target
 from kernelarc.families.row_kernels import ROW_KERNELS
@@ -49,7 +50,7 @@ def launches(program):
 @pytest.fixture
 def kernels(device, tmp_path):
     """Has the graphs of a test run their kernels, and not their definitions."""
-    if device.type == "cuda" and not present_target(device).has_clusters:
+    if device.type == "cuda" and not has_row_kernels(present_target(device)):
         pytest.skip("needs Hopper or newer")
     with references.emulated(tmp_path / "rows") if device.type == "cpu" else contextlib.nullcontext():
         yield
@@ -188,6 +189,21 @@ def test_a_pass_reads_a_tensor_as_it_was_before_a_write():
         return (before + state).softmax(-1)
 
     inputs = drawn(FP32, (8, 24), (8, 24))
+    copies = [one.clone() for one in inputs]
+    program = rewritten(step, inputs, everywhere=True)
+    assert "pass" in launches(program)
+    torch.testing.assert_close((run(program, *inputs), inputs), (step(*copies), copies))
+
+
+def test_a_write_through_a_view_reaches_its_base():
+    def step(x, state):
+        wide = state.double()
+        state.movedim(0, 1).mul_(2)
+        result = x.tanh() + 1
+        result.diagonal().add_(3)
+        return (wide * x).cos(), result
+
+    inputs = drawn(FP32, (256, 256), (256, 256))
     copies = [one.clone() for one in inputs]
     program = rewritten(step, inputs, everywhere=True)
     assert "pass" in launches(program)

@@ -31,10 +31,6 @@ class Target:
         return self.capability == 90
 
     @property
-    def has_clusters(self) -> bool:
-        return self.capability >= 90
-
-    @property
     def is_present(self) -> bool:
         return self.is_gpu == (self.device.type == "cuda")
 

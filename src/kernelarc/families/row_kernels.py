@@ -3,7 +3,7 @@
 from kernelarc.compiler.move import KnobValues, Move, each_alone
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.rows.regions import find_regions
-from kernelarc.compiler.rows.rewriting import gaining, self_contained, use_passes
+from kernelarc.compiler.rows.rewriting import gaining, has_row_kernels, self_contained, use_passes
 from kernelarc.compiler.rows.split_sums import has_sums_to_split, split_sums
 from kernelarc.problem.recipe import Knobs
 
@@ -32,7 +32,7 @@ ROW_KERNELS = Move(
     "row_kernels",
     "pointwise calls, reductions along rows and column sums in one generated pass, with the reference's roundings",
     _use_kernels,
-    runs_on=lambda target: target.has_clusters,
+    runs_on=has_row_kernels,
     knobs=lambda _: _KNOBS,
     priors=lambda _: each_alone(_KNOBS),
     strategy="fusion",

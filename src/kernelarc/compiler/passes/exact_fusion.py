@@ -12,7 +12,7 @@ from kernelarc.compiler.move import Move
 from kernelarc.compiler.passes.inductor import AHEAD, ROUNDED
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.rows.regions import find_regions
-from kernelarc.compiler.rows.rewriting import gaining, self_contained, use_passes
+from kernelarc.compiler.rows.rewriting import gaining, has_row_kernels, self_contained, use_passes
 from kernelarc.compiler.schedule import segments
 from kernelarc.compiler.schedule.arrangement import arranged, is_view
 from kernelarc.problem.recipe import Knobs
@@ -35,7 +35,7 @@ def _fuse(program: Program, knobs: Knobs) -> bool:
     if not kept:
         return False
     changed = False
-    if program.target.has_clusters:
+    if has_row_kernels(program.target):
         regions = self_contained(program, find_regions(program, _is_elementwise))
         changed = use_passes(program, gaining(regions), {})
     if not 0 < len(segments.compilable_runs(arranged(program))) <= _MOST_RUNS:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.effects import is_mutation, is_unknown, waits_for_others
+from kernelarc.compiler.effects import is_mutation, is_unknown, may_alias, waits_for_others
 from kernelarc.compiler.ir import (
+    ALIASES,
     RETURNED_VIEW,
     has_fixed_sizes,
     is_tensor,
@@ -108,8 +109,14 @@ def _steps_of(program: Program, may_take: Callable[[Node], bool]) -> dict[Node, 
 
 
 def moves_nothing(node: Node) -> bool:
-    if operation(node) not in ("to", "type_as", "contiguous"):
-        return is_view(node) or operation(node) in ("expand_as", "view_as")
+    """Whether it is a view. No pass may store one as a copy, since a later call may write through it."""
+    name = operation(call_of(node))
+    if not name or node.meta.get(ALIASES):
+        return bool(name)
+    if name in ("reshape", "flatten"):
+        return is_view(node)
+    if name not in ("to", "type_as", "contiguous"):
+        return may_alias(node)
     source = value(node.all_input_nodes[0])
     return (source.dtype, source.stride()) == (value(node).dtype, value(node).stride())
 

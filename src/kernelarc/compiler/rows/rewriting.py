@@ -15,6 +15,7 @@ from kernelarc.compiler.patterns.constants import constant_nodes
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.rows.regions import Region, call_of, moves_nothing
 from kernelarc.compiler.schedule.segments import AS_IT_IS, body, is_generated
+from kernelarc.device.target import SHARED_MEMORY, Target
 from kernelarc.ops.operators import Generated
 from kernelarc.ops.rows import ROW_PASS
 from kernelarc.problem.candidate import content_hash
@@ -23,6 +24,11 @@ from kernelarc.problem.recipe import Knobs
 RUN = Kernel("kernels.rows.row_pass", "run", ROW_PASS)
 _FEW_BYTES = 128 << 10
 _LARGE_BYTES = 8 << 20  # a pass that moves fewer takes little longer than its launch
+
+
+def has_row_kernels(target: Target) -> bool:
+    """They need clusters, and as much shared memory as Hopper has."""
+    return target.capability >= 90 and target.shared_memory >= SHARED_MEMORY[90]
 
 
 def gaining(regions: Sequence[Region]) -> list[Region]:
