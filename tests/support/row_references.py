@@ -141,7 +141,7 @@ def emulated(folder):
 
     def kernel(source, name, **macros):
         (folder / "generated.cu").write_text(source.text)
-        return _Emulated(folder / "generated.cu", name, "-O0", SHARED_BYTES=200 << 10, **macros)
+        return _Emulated(folder / "generated.cu", name, "-O0", SHARED_BYTES=32 << 10, **macros)
 
     with (
         mock.patch.multiple(row_pass, Kernel=kernel, multiprocessors=lambda _: 2),

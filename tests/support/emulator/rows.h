@@ -11,6 +11,14 @@ using Address = unsigned;
 using std::isfinite;
 constexpr unsigned WARP = -1;
 
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+
+template <class T> T __ldcs(const T* place) { return *place; }
 template <class T> T __ldcg(const T* place) { return *place; }
 inline unsigned __cvta_generic_to_shared(const void* place) { return shared_address(place); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
@@ -37,26 +45,6 @@ inline unsigned to_bfloat16(float first, float second) {
         return std::isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     };
     return narrowed(first) | narrowed(second) << 16;
-}
-
-// A thread's copies happen only once it waits for them, so a missing wait shows as a wrong answer.
-
-struct Copies {
-    std::vector<std::tuple<void*, const void*, size_t>> open;
-    std::deque<decltype(open)> groups;
-};
-inline std::map<emulator::Fiber*, Copies> copies;
-
-template <class T> void copy_later(T* to, const T* from) {
-    if ((reinterpret_cast<size_t>(to) | reinterpret_cast<size_t>(from)) % sizeof(T)) std::abort();
-    copies[emulator::current].open.push_back({to, from, sizeof(T)});
-}
-
-inline void commit_copies() { copies[emulator::current].groups.push_back(std::move(copies[emulator::current].open)); }
-
-template <int STILL_RUNNING> void await_copy_groups() {
-    for (auto& groups = copies[emulator::current].groups; groups.size() > STILL_RUNNING; groups.pop_front())
-        for (const auto [to, from, bytes] : groups.front()) std::memcpy(to, from, bytes);
 }
 
 // Clusters.

@@ -76,7 +76,7 @@ def _softmax(x: Tensor, dim: int, _: bool) -> Tensor:
 
 def _in_fp32(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def rounded_once(*tensors: Tensor, **numbers: float) -> Tensor:
-        dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+        dtype = tensors[0].dtype
         if not dtype.is_floating_point or any(tensor.dtype != dtype for tensor in tensors):
             raise Unfit
         return formula(*(tensor.float() if dtype in _HALVES else tensor for tensor in tensors), **numbers).to(dtype)
@@ -110,7 +110,8 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 _AS_KERNELS_DO: dict[Any, Callable[..., Any]] = {
     aten._softmax.default: _softmax,
     aten.silu.default: _in_fp32(lambda x: x / (1 + (-x).exp())),
-    aten.sigmoid_backward.default: _in_fp32(lambda gradient, y: gradient * (1 - y) * y),
+    aten.sigmoid_backward.default: lambda gradient, y: gradient * (1 - y) * y,
+    aten.tanh_backward.default: lambda gradient, y: gradient * (1 - y * y),
     aten.addcmul.default: _in_fp32(lambda x, y, z, value=1: x + y * z * value),
     aten.pow.Tensor_Scalar: _power,
     aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), None),

@@ -37,13 +37,3 @@ DEVICE void send_to(int rank, Address place, float number, Address barrier) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
                  ::"r"(in_block(rank, place)), "f"(number), "r"(in_block(rank, barrier)) : "memory");
 }
-
-// Into shared memory, without waiting.
-template <class T> DEVICE void copy_later(T* to, const T* from) {
-    const Address place = __cvta_generic_to_shared(to);
-    if constexpr (sizeof(T) == 16 && HINT)
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-                     ::"r"(place), "l"(from), "l"(cache_policy(HINT)) : "memory");
-    else if constexpr (sizeof(T) == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(place), "l"(from) : "memory");
-    else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(place), "l"(from), "n"(sizeof(T)) : "memory");
-}

@@ -56,18 +56,12 @@ class Layout(NamedTuple):
         packs = cdiv(start % packed + within.last + 1, packed)
         return Window(packed, packs, start % packed) if packs <= width else None
 
-    def staged_bytes(self, width: int) -> int:
-        """What so many columns take of a stage in shared memory. Zero if their loads are too small to be copied."""
-        window = self.window(width)
-        size = window.packed * self.dtype.itemsize if window else 0
-        return size * window.packs if window and size >= 4 else 0
-
-    def declaration(self, access: int, rows: int, columns: int, width: int, staged: int) -> str:
+    def declaration(self, access: int, rows: int, columns: int, width: int) -> str:
         window = self.window(width)
         packed, packs, shift = window or Window(1, width, 0)
         return f"""template <> struct Layout<{access}> {{
     using Type = {TYPES[self.dtype]};
-    static constexpr int TENSOR = {self.tensor}, PACKED = {packed}, PACKS = {packs}, SHIFT = {shift}, STAGED = {staged};
+    static constexpr int TENSOR = {self.tensor}, PACKED = {packed}, PACKS = {packs}, SHIFT = {shift};
     static constexpr bool IS_SCATTERED = {int(not window)}, VARIES_BY_ROW = {int(bool(self.of_row.digits))};
     static DEVICE Offset of_row(Offset row) {{ return {as_cuda(self.of_row, "row", rows)}; }}
     static DEVICE Offset of_column(Offset column) {{ return {as_cuda(self.of_column, "column", columns)}; }}

@@ -32,13 +32,15 @@ template <class T> DEVICE float rounded(float number) {
 template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 
-template <int BYTES> struct WordOf { using Type = unsigned; };
-template <> struct WordOf<1> { using Type = unsigned char; };
-template <> struct WordOf<2> { using Type = unsigned short; };
+template <int BYTES> struct UnitOf { using Type = uint4; };
+template <> struct UnitOf<1> { using Type = unsigned char; };
+template <> struct UnitOf<2> { using Type = unsigned short; };
+template <> struct UnitOf<4> { using Type = unsigned; };
+template <> struct UnitOf<8> { using Type = uint2; };
 
 // It stays packed, so that a row of narrow numbers takes few registers. Up to 16 bytes of it are one load.
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Pack {
-    using Word = typename WordOf<sizeof(T) * COUNT>::Type;
+    using Word = typename UnitOf<(sizeof(T) * COUNT < 4 ? sizeof(T) * COUNT : 4)>::Type;
     Word words[sizeof(T) * COUNT / sizeof(Word)];
 
     DEVICE Number<T> operator[](int at) const {
@@ -54,16 +56,11 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) 
         }
     }
 
-    template <int WAY> static DEVICE Pack from(const void* place) {
-#ifdef __CUDA_ARCH__
-        if constexpr (WAY && sizeof(Pack) == 16) {
-            const uint4 v = WAY == 1 ? __ldcs((const uint4*)place) : __ldg((const uint4*)place);
-            return {v.x, v.y, v.z, v.w};
-        } else if constexpr (WAY && sizeof(Pack) <= 4) {
-            return {WAY == 1 ? __ldcs((const Word*)place) : __ldg((const Word*)place)};
-        }
-#endif
-        return *static_cast<const Pack*>(place);
+    // L2 lets it go before anything else.
+    DEVICE void load_once(const Pack* place) {
+        using Whole = typename UnitOf<sizeof(Pack)>::Type;
+        const Whole whole = __ldcs(reinterpret_cast<const Whole*>(place));
+        memcpy(words, &whole, sizeof(whole));
     }
 
     static DEVICE Pack of(const Number<T>* numbers) {

@@ -13,7 +13,7 @@ struct Job {
 };
 
 // It has the offsets `of_row` and `of_column`. WIDTH neighbouring columns lie within PACKS loads of PACKED elements,
-// from SHIFT on, unless it IS_SCATTERED. STAGED is its place in a stage of shared memory, or else negative.
+// from SHIFT on, unless it IS_SCATTERED. It also says whether it VARIES_BY_ROW.
 template <int ACCESS> struct Layout;
 
 template <int ACCESS> DEVICE auto* address(const Job& job, Offset row, Offset column) {
@@ -77,9 +77,7 @@ struct Cursor {
 
 // What a thread does with each of its tensors, in this order. Most do nothing at most steps.
 struct Operand {
-    DEVICE void request(const Cursor&, int) {}
     DEVICE void advance(const Cursor&) {}
-    DEVICE void collect(const Cursor&) {}
     DEVICE void load_chunk(const Cursor&, int) {}
     DEVICE void store(const Cursor&, Offset) {}
 };
@@ -103,9 +101,11 @@ template <int ACCESS> struct Input : Operand {
     using Type = typename At::Type;
     using Loaded = Pack<Type, At::PACKED>;
     using Packs = Loaded[VECTORS][At::PACKS];
+    // The hint gains in passes with both kinds of reduction, and loses in the others.
+    static constexpr bool IS_READ_ONCE = At::VARIES_BY_ROW && ROW_REDUCTIONS && COLUMN_SUMS;
 
     Packs held;
-    Packs coming;  // of the next turn, unless it is staged
+    Packs coming;  // of the next turn
 
     static DEVICE const Loaded* source(const Job& job, Offset row, Offset column, int pack) {
         if constexpr (At::IS_SCATTERED) return reinterpret_cast<Loaded*>(address<ACCESS>(job, row, column + pack));
@@ -116,38 +116,21 @@ template <int ACCESS> struct Input : Operand {
         UNROLL for (int vector = 0; vector < VECTORS; ++vector)
             UNROLL for (int pack = 0; pack < At::PACKS; ++pack) {
                 packs[vector][pack] = {};
-                if (columns.has(vector))
-                    packs[vector][pack] = Loaded::template from<At::VARIES_BY_ROW ? HINT : 0>(source(job, row, columns[vector], pack));
+                if (!columns.has(vector)) continue;
+                const Loaded* place = source(job, row, columns[vector], pack);
+                if constexpr (IS_READ_ONCE) packs[vector][pack].load_once(place);
+                else packs[vector][pack] = *place;
             }
     }
 
-    // A thread reads only what it has copied itself, so the stages need no barrier.
-    static DEVICE Loaded* staged(int turn, int vector, int pack) {
-        char* stage = shared_bytes + STAGES_START + unsigned(turn) % STAGES * STAGE_BYTES;
-        return reinterpret_cast<Loaded*>(stage + At::STAGED) + (vector * At::PACKS + pack) * THREADS + threadIdx.x;
-    }
-
-    DEVICE void request(const Cursor& at, int turn) {
-        if constexpr (At::STAGED >= 0)
-            UNROLL for (int vector = 0; vector < VECTORS; ++vector)
-                UNROLL for (int pack = 0; pack < At::PACKS; ++pack) {
-                    const Loaded* from = source(at.job, at.row_in(turn), at.columns()[vector], pack);
-                    if (at.columns().has(vector)) copy_later(staged(turn, vector, pack), from);
-                }
-    }
-
+    // A block that takes many turns would have nothing on its way while it computes, so it loads a turn ahead.
     DEVICE void advance(const Cursor& at) {
-        if constexpr (At::STAGED < 0 && CHUNKS == 1) {
+        if constexpr (CHUNKS == 1) {
             if (at.turn == 0) load(held, at.job, at.row(), at.columns());
             else if (At::VARIES_BY_ROW) memcpy(held, coming, sizeof(held));
-            if (At::VARIES_BY_ROW && at.has_turn(at.turn + 1)) load(coming, at.job, at.row_in(at.turn + 1), at.columns());
+            if (At::VARIES_BY_ROW && at.has_turn(at.turn + 1))
+                load(coming, at.job, at.row_in(at.turn + 1), at.columns());
         }
-    }
-
-    DEVICE void collect(const Cursor& at) {
-        if constexpr (At::STAGED >= 0)
-            UNROLL for (int vector = 0; vector < VECTORS; ++vector)
-                UNROLL for (int pack = 0; pack < At::PACKS; ++pack) held[vector][pack] = *staged(at.turn, vector, pack);
     }
 
     DEVICE void load_chunk(const Cursor& at, int chunk) { load(held, at.job, at.row(), at.columns(chunk)); }

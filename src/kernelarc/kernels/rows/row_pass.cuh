@@ -16,17 +16,7 @@ struct Thread : Cursor {
     DEVICE bool next_row() { return has_turn(++turn); }
     DEVICE bool leads_row() const { return has_row() && lane == 0 && span == 0; }
 
-    // A block that takes many turns would have nothing on its way while it computes, so it copies rows ahead.
-    template <class... Inputs> DEVICE void fetch(Inputs&... inputs) const {
-        if constexpr (STAGES > 1)
-            _Pragma("unroll 1") for (int ahead = turn ? STAGES - 1 : 0; ahead < STAGES; ++ahead) {
-                if (has_turn(turn + ahead)) (inputs.request(*this, turn + ahead), ...);
-                commit_copies();
-            }
-        (inputs.advance(*this), ...);
-        if constexpr (STAGES > 1) await_copy_groups<STAGES - 1>();
-        (inputs.collect(*this), ...);
-    }
+    template <class... Inputs> DEVICE void fetch(Inputs&... inputs) const { (inputs.advance(*this), ...); }
 
     // Calls `step` on each of its elements of the row. `tensors` are those that `step` reads or writes.
     template <class Step, class... Tensors> DEVICE void sweep(Step step, Tensors&... tensors) const {

@@ -20,8 +20,6 @@ from .tilings import Knobs, Work, tiling_of
 
 _HEADER = Path(__file__).with_name("row_pass.cuh")
 _BARRIER_BYTES = 16  # with which shared memory begins
-_STAGED_BYTES = 144 << 10
-_MOST_STAGES = 3
 _FINISHERS = 256  # threads of a block that adds up partial sums
 _BATCH = 8  # of those, that one of them loads at once
 _FULL_THREADS = 1024  # on each multiprocessor
@@ -64,7 +62,6 @@ class _Build:
     def __init__(self, work: RowPass, tensors: Sequence[Tensor], knobs: Knobs) -> None:
         self._work = work
         self._tensors = len(tensors)
-        self._knobs = knobs
         self._layouts = [_layout(work, access, tensors) for access in work.accesses]
         elements = work.rows * work.columns
         large = [layout for layout in self._layouts if layout.of_column.digits and layout.values * 4 > elements]
@@ -72,42 +69,24 @@ class _Build:
         # The widest tensor moves 16 bytes at a time, if the rows divide so.
         itemsize = max((layout.dtype.itemsize for layout in large), default=4)
         self._width = math.gcd(work.columns, LOAD_BYTES // itemsize, 8)
-        self.processors = multiprocessors(tensors[0].get_device())
+        processors = multiprocessors(tensors[0].get_device())
         sizes = (work.rows, work.columns, work.groups, work.row_reductions, work.column_sums)
         read_bytes = sum(layout.dtype.itemsize for layout in streamed)
-        self.tiling = tiling = tiling_of(Work(*sizes, self._width, read_bytes, self.processors), knobs)
+        self.tiling = tiling = tiling_of(Work(*sizes, self._width, read_bytes, processors), knobs)
         self.cluster = tiling.spans if work.row_reductions else 1
         self.turns = cdiv(work.rows // work.groups, tiling.height)
-        fills_the_device = work.groups * tiling.spans * tiling.threads >= self.processors * _FULL_THREADS
+        fills_the_device = work.groups * tiling.spans * tiling.threads >= processors * _FULL_THREADS
         self.has_one_slab = bool(work.column_sums) and (self.turns <= _FEW_TURNS or fills_the_device)
         reach = max(2 * elements, *(layout.of_row.last + layout.of_column.last for layout in self._layouts))
         self.is_large = reach >= 1 << 31
         for_rows = 2 * work.row_reductions * tiling.threads // 32 * self.cluster
         for_columns = tiling.threads * self._width if work.column_sums else 0
-        self._stages_start = cdiv(_BARRIER_BYTES + 4 * max(for_rows, for_columns), 128) * 128
-        self._stage(streamed if work.column_sums else [])
-
-    def _stage(self, streamed: Sequence[Layout]) -> None:
-        """Gives each of these inputs a place in a stage, if at least two stages fit."""
-        self._staged: dict[Layout, int] = {}
-        self._stage_bytes = 0
-        for layout in streamed:
-            size = layout.staged_bytes(self._width) * self.tiling.vectors * self.tiling.threads
-            if size and self._knobs.stages != 1 and 2 * (self._stage_bytes + size) <= _STAGED_BYTES:
-                self._staged[layout] = self._stage_bytes
-                self._stage_bytes += size
-        self._stages = (
-            min(self._knobs.stages or _MOST_STAGES, _STAGED_BYTES // self._stage_bytes) if self._staged else 1
-        )
-
-    @property
-    def shared_bytes(self) -> int:
-        return int(self._stages_start + self._stages * self._stage_bytes)
+        self.shared_bytes = _BARRIER_BYTES + 4 * max(for_rows, for_columns)
 
     def kernel(self, name: str, **further_macros: int) -> Kernel:
         work = self._work
         declarations = [
-            layout.declaration(access, work.rows, work.columns, self._width, self._staged.get(layout, -1))
+            layout.declaration(access, work.rows, work.columns, self._width)
             for access, layout in enumerate(self._layouts)
         ]
         text = "\n".join([f'#include "{_HEADER.name}"\n', *declarations, work.source])
@@ -123,10 +102,6 @@ class _Build:
             WIDTH=self._width,
             CLUSTER=self.cluster,
             HAS_ONE_SLAB=self.has_one_slab,
-            STAGES=self._stages,
-            STAGE_BYTES=self._stage_bytes,
-            STAGES_START=self._stages_start,
-            HINT=self._knobs.hint if work.column_sums else 0,
             **{field.upper(): size for field, size in self.tiling._asdict().items()},
             **further_macros,
         )
@@ -147,7 +122,6 @@ class Launch:
         self._finishing = None
         if work.column_sums and not build.has_one_slab:
             resident = self.kernel.resident_clusters(self._threads, self._cluster, self._shared) * self._cluster
-            resident = min(resident, (knobs.waves or 99) * build.processors)
             most_slabs = max(resident // (work.groups * self.tiling.spans), 1)
             self._slabs = cdiv(build.turns, cdiv(build.turns, most_slabs))
             depth = min(next_power_of_2(cdiv(self._slabs, _BATCH)), _FINISHERS // 8)

@@ -9,6 +9,7 @@ _MOST_LANES = 512
 MOST_SUMMED_COLUMNS = _LARGEST_CLUSTER * _MOST_LANES * 8  # beside a reduction along the row
 _BUSY_THREADS = 512  # on each multiprocessor. With fewer, a pass takes as long as its threads do
 _HELD_BYTES = 160  # of a row, by a thread that has 64 registers
+_SUMMING_BYTES = 352  # of this row, the next and the column sums, by one that has 128
 _MOST_ELEMENTS = 64
 
 
@@ -34,10 +35,6 @@ class Knobs(NamedTuple):
 
     elements: int = 0  # of a row, that one thread holds
     threads: int = 0  # of a block, unless a row needs more
-    stages: int = 0
-    waves: int = 0
-    lanes: int = 0
-    hint: int = 0
 
 
 class Tiling(NamedTuple):
@@ -77,7 +74,7 @@ def _for_elements(work: Work, knobs: Knobs) -> Tiling:
 
 def _for_columns(work: Work, knobs: Knobs) -> Tiling:
     """Narrow, tall blocks leave few partial sums."""
-    lanes = work.units if work.units <= 64 else knobs.lanes or 32
+    lanes = work.units if work.units <= 64 else 32
     height = min(max((knobs.threads or 512) // lanes, 1), work.rows // work.groups)
     return Tiling(lanes, height, 1, cdiv(work.units, lanes))
 
@@ -93,26 +90,36 @@ def _lanes(units: int, vectors: int) -> int:
     return next((lanes for lanes in options if cdiv(units, lanes) * lanes * 0.85 <= units), options[0])
 
 
-def _for_rows(work: Work, knobs: Knobs) -> Tiling:
-    held = max(work.read_bytes + 4 * work.column_sums, 4)
-    vectors = _vectors(work, knobs, 16 if held <= 12 else 8)
-    roomy = max(_HELD_BYTES // (held * work.width), vectors)
+def _spans(work: Work, roomy: int) -> int:
+    """Returns how many blocks share a row, if a thread has room for so many vectors."""
     spans = 1
     while spans < _LARGEST_CLUSTER:
         # A cluster waits for its slowest block, so several small ones should share a multiprocessor.
-        is_too_long = work.units > (_MOST_LANES if spans == 1 else spans * _MOST_LANES // 2) * roomy
+        lanes = _MOST_LANES if spans == 1 or work.column_sums else _MOST_LANES // 2
         leaves_idle = work.rows * spans < work.multiprocessors and work.units > spans * _MOST_LANES * 2
-        if not (is_too_long or leaves_idle):
+        if work.units <= spans * lanes * roomy and not leaves_idle:
             break
         spans *= 2
+    return spans
+
+
+def _for_rows(work: Work, knobs: Knobs) -> Tiling:
+    held = max(work.read_bytes, 4)
+    vectors = _vectors(work, knobs, 16 if held + 4 * work.column_sums <= 12 else 8)
+    elements = _SUMMING_BYTES // (2 * held + 4 * work.column_sums) if work.column_sums else _HELD_BYTES // held
+    roomy = max(elements // work.width, vectors)
+    spans = _spans(work, roomy)
+    if spans > 1 and work.rows * spans >= work.multiprocessors:
+        vectors = max(vectors, min(32 // work.width, roomy))
     share = cdiv(work.units, spans)
-    is_busy = work.rows * spans >= work.multiprocessors
-    lanes = knobs.lanes or _lanes(share, roomy if spans > 1 and is_busy else vectors)
+    lanes = _lanes(share, vectors)
     vectors = cdiv(share, lanes)
+    threads = knobs.threads or (512 if work.column_sums else 128)
+    height = max(threads // lanes, 1) if spans == 1 else 1
     if work.column_sums:
-        return Tiling(lanes, max((knobs.threads or 512) // lanes, 1) if spans == 1 else 1, vectors, spans)
-    if vectors > max(2 * roomy, 1) or vectors * work.width > max(_MOST_ELEMENTS, knobs.elements):
+        return Tiling(lanes, height, vectors, spans)
+    if vectors > 2 * roomy or vectors * work.width > _MOST_ELEMENTS:
         vectors = max(roomy // 2, 1)
         return Tiling(lanes, 1, vectors, spans, cdiv(share, lanes * vectors))
-    height = max((knobs.threads or 128) // lanes, 1) if spans == 1 else 1
-    return Tiling(lanes, height, vectors, spans, resident=2 if lanes > _MOST_LANES // 2 and 2 < vectors <= roomy else 0)
+    is_tight = lanes > _MOST_LANES // 2 and 2 < vectors <= roomy
+    return Tiling(lanes, height, vectors, spans, resident=2 if is_tight else 0)
