@@ -3,9 +3,9 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ _OF_ANY = COMPARISONS | ARITHMETIC | {"abs", "neg", "sign", "maximum", "minimum"
 _OF_ANY |= {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
 _FILLS = {"full": 1, "fill": 1, "full_like": 1, "scalar_tensor": 0}  # and where each has its number
 _PROMOTING = COMPARISONS | ARITHMETIC | {"div", "rsub", "maximum", "minimum"}
+_T = TypeVar("_T")
 _MOST_PARTS = 4
 _LONGEST_PART = 1024
 _HALVES = (torch.bfloat16, torch.float16)
@@ -229,19 +230,23 @@ class _Recorder(TorchDispatchMode):
         return self.steps[tensor] if tensor.shape == shape else self._viewed(tensor, tensor.expand(shape))
 
 
-def steps_under(*results: Step) -> list[Step]:
+def operands_first(results: Iterable[_T], operands_of: Callable[[_T], Iterable[_T]]) -> list[_T]:
     """Returns them with all that they depend on, each after its operands."""
-    found: dict[Step, None] = {}
+    found: dict[_T, None] = {}
 
-    def visit(step: Step) -> None:
-        if step not in found:
-            for operand in step.operands:
+    def visit(item: _T) -> None:
+        if item not in found:
+            for operand in operands_of(item):
                 visit(operand)
-            found[step] = None
+            found[item] = None
 
     for result in results:
         visit(result)
     return list(found)
+
+
+def steps_under(*results: Step) -> list[Step]:
+    return operands_first(results, lambda step: step.operands)
 
 
 class _Call:

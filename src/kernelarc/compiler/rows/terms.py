@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelarc.compiler.rows.lowering import REDUCTIONS, Step, Unfit
+from kernelarc.compiler.rows.lowering import REDUCTIONS, Step, Unfit, operands_first
 from kernelarc.kernels.rows.digits import Digit, Position, by_row_and_column, flattened, position_of, unflattened
 
 UNROLLED = 8  # a reduction of no more elements is written out
@@ -190,16 +190,5 @@ class Terms:
 
 
 def terms_under(*results: Term, through_reductions: bool = True) -> list[Term]:
-    """Returns them with all that they depend on, each after its operands."""
-    found: dict[Term, None] = {}
-
-    def visit(term: Term) -> None:
-        if term not in found:
-            if through_reductions or term.name not in (*REDUCTIONS, "column sum"):
-                for operand in term.operands:
-                    visit(operand)
-            found[term] = None
-
-    for result in results:
-        visit(result)
-    return list(found)
+    ends = () if through_reductions else (*REDUCTIONS, "column sum")
+    return operands_first(results, lambda term: () if term.name in ends else term.operands)
