@@ -67,7 +67,7 @@ def takes(epilogue: Epilogue) -> bool:
     return (
         all(has_fixed_sizes(call) for call in epilogue.inside)
         and all(shape == first for shape in others)
-        and all(map(_formula, epilogue.steps))
+        and all(map(triton_formula, epilogue.steps))
         and all(_is_loadable(operand) for _, operand in _outside(epilogue))
     )
 
@@ -117,7 +117,7 @@ def _source(epilogue: Epilogue) -> str:
     for name, product in zip(("first", "second"), epilogue.products, strict=False):
         assign(product.node, name if product.addend is None else f"{name} + {read(product.node, product.addend)}")
     for step in epilogue.steps:
-        assign(step, str(_formula(step)).format(*(read(step, item) for item in step.args)))
+        assign(step, str(triton_formula(step)).format(*(read(step, item) for item in step.args)))
     return "@triton.jit\ndef epilogue(first, second, extras):\n" + "".join(f"    {line}\n" for line in lines)
 
 
@@ -162,13 +162,13 @@ def _normalised(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tenso
 def carried(program: Program, epilogue: Epilogue) -> Code:
     """Puts the function in a file of its own, because a function's line number is part of Triton's cache key."""
     function = _source(epilogue)
-    source = _module(function, PACKAGE)
+    source = triton_module(function, PACKAGE)
     name = f"epilogue_{content_hash(source)}"
     program.files[f"{name}.py"] = source
-    return Code(f"{name}.epilogue", Generated(_module(function, "kernelarc"), "epilogue", _plain(epilogue)))
+    return Code(f"{name}.epilogue", Generated(triton_module(function, "kernelarc"), "epilogue", _plain(epilogue)))
 
 
-def _module(function: str, package: str) -> str:
+def triton_module(function: str, package: str) -> str:
     helpers = ", ".join(name for name in ("mish_factor", "tanh") if f"{name}(" in function)
     imported = f"\nfrom {package}.kernels.gemm.triton_gemm import {helpers}\n" if helpers else ""
     return f"import triton\nimport triton.language as tl\n{imported}\n\n{function}"
@@ -188,7 +188,7 @@ def _bounded(low: Any, high: Any) -> str | None:
     return formula
 
 
-def _formula(node: Node) -> str | None:
+def triton_formula(node: Node) -> str | None:
     name = operation(node)
     if not name:
         return None

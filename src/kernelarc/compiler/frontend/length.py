@@ -16,6 +16,7 @@ MAX_LOOP_NODES = 2000
 MAX_VECTORIZED_NODES = 10_000  # of a loop that is traced only so that its turns can be joined
 _FEWEST_SLICES = 16  # of one tensor, in a loop over slices
 _FEWEST_CALLS_ABREAST = 8  # in such a loop. The layers of a model have about two
+_FEWEST_CALLS_CARRIED = 2  # from one turn of a recurrence to the next. A running sum has one
 
 
 class TooLong(Untraceable):
@@ -72,7 +73,9 @@ class _Census(Impatient):
     @property
     def loops_over_slices(self) -> bool:
         """Whether it takes one tensor apart, and works on many pieces that do not depend on each other."""
-        return self._most_slices >= _FEWEST_SLICES and self._calls >= _FEWEST_CALLS_ABREAST * self._deepest
+        is_wide = self._most_slices >= _FEWEST_SLICES and self._calls >= _FEWEST_CALLS_ABREAST * self._deepest
+        is_recurrent = self._deepest >= _FEWEST_CALLS_CARRIED * (self._most_slices - 1)
+        return is_wide and not is_recurrent
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         tensors: list[torch.Tensor] = []

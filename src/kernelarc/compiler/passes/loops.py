@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from kernelarc.compiler.effects import aliased_operands, is_mutation, is_unknown, written_by
 from kernelarc.compiler.ir import (
     RETURNED_VIEW,
     STATE,
@@ -27,6 +28,7 @@ from kernelarc.compiler.program import Program
 
 _BUFFERS = ("empty", "zeros", "full", "new_empty", "empty_like")
 _WRITES = ("copy_", "index_put_", "masked_fill_")
+_FEWEST_FORWARDED = 8  # rows, which make a loop
 
 
 def _filled(buffer: Node) -> tuple[Node, int, list[Node]] | None:
@@ -95,6 +97,45 @@ def stack_buffers(program: Program) -> None:
     drop_unread_buffers(program)
     for source in copied:
         _skip_views(program, source)
+
+
+def _just_written(row: Node) -> Node | None:
+    """Returns what was copied to this slice of a buffer, if that was the last write to the buffer."""
+    version = tensor_argument(row, 0)
+    if version.target is not updated or row.meta.get(RETURNED_VIEW) or not has_fixed_sizes(row):
+        return None
+    write = tensor_argument(version, 1)
+    if write.target is not aten.copy_.default:
+        return None
+    target = tensor_argument(write, 0)
+    source = tensor_argument(write, 1)
+    is_same = target.target is aten.select.int and target.args == (version.args[0], *row.args[1:])
+    is_local = is_tensor(source) and source.meta.get("device") in (None, row.meta.get("device"))
+    return source if is_same and is_local and value(source).shape == value(row).shape else None
+
+
+def _is_only_read(view: Node) -> bool:
+    def only_reads(user: Node) -> bool:
+        if user.op == "output" or user.target in (pinned, updated) or user.meta.get(RETURNED_VIEW) or is_unknown(user):
+            return False
+        if is_mutation(user):
+            return view not in written_by(user)
+        return not operation(user).startswith("as_strided") and (not aliased_operands(user) or _is_only_read(user))
+
+    return all(map(only_reads, view.users))
+
+
+def forward_rows(program: Program) -> bool:
+    """In a loop such as `h[t] = a[t] * h[t - 1]`, each turn takes its value from the last, and not from the buffer."""
+    rows = [node for node in program.nodes if node.target is aten.select.int]
+    rows = [row for row in rows if _just_written(row) and _is_only_read(row)]
+    if len(rows) < _FEWEST_FORWARDED:
+        return False
+    for row in rows:
+        if source := _just_written(row):
+            with program.before(row):
+                program.replace(row, program.cast(source, value(row).dtype))
+    return True
 
 
 def drop_unread_buffers(program: Program) -> None:

@@ -44,7 +44,7 @@ def _all_slices(program: Program, turns: Turns, spacing: Spacing) -> Node:
     return batch
 
 
-def _add_batches(program: Program, loop: Loop, batches: dict[Turns, Node]) -> None:
+def add_batches(program: Program, loop: Loop, batches: dict[Turns, Node]) -> None:
     for turns in sorted([*loop.slices, *loop.calls]):  # nodes compare by place, so operands come first
         if turns in batches:
             continue
@@ -90,6 +90,16 @@ def _replace_writes(program: Program, writes: list[Node], batch: Node | None) ->
         program.erase(old)
 
 
+def replace_joins(program: Program, joins: list[Node], batch: Node | None) -> None:
+    """`batch` has the results of all turns."""
+    with program.before(joins[-1].next):
+        if len(joins) > 1:
+            _replace_writes(program, joins, batch)
+        else:
+            assert batch
+            _replace_join(program, joins[0], batch)
+
+
 def vectorize_loops(program: Program) -> bool:
     """Nested loops are taken from the inside out. Says whether there was any."""
     has_loops = False
@@ -98,13 +108,9 @@ def vectorize_loops(program: Program) -> bool:
         batches: dict[Turns, Node] = {}
         for loop in loops:
             with program.before(loop.joins[-1]):
-                _add_batches(program, loop, batches)
+                add_batches(program, loop, batches)
         for loop in loops:
-            with program.before(loop.joins[-1].next):
-                if len(loop.joins) > 1:
-                    _replace_writes(program, loop.joins, batches.get(loop.results))
-                else:
-                    _replace_join(program, loop.joins[0], batches[loop.results])
+            replace_joins(program, loop.joins, batches.get(loop.results))
     return has_loops
 
 

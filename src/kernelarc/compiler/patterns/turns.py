@@ -32,7 +32,7 @@ from kernelarc.compiler.program import Program
 Turns = tuple[Node, ...]  # one call in each turn
 
 _FEWEST_TURNS = 4
-_MOST_ELEMENTS = 1 << 28  # of a value in all turns. Such a loop saves memory, and each turn fills a GPU
+MOST_ELEMENTS = 1 << 28  # of a value in all turns. Such a loop saves memory, and each turn fills a GPU
 _WRITTEN_VIEWS = ("select", "slice", "permute", "reshape", "unsqueeze")
 
 
@@ -110,7 +110,7 @@ def views_written_by(write: Node) -> list[Node]:
     return views[::-1]
 
 
-def _first_equals(program: Program) -> dict[Node, Node]:
+def first_equals(program: Program) -> dict[Node, Node]:
     """For each call, the first that gives the same value. A loop's body may work out the same in every turn."""
     firsts: dict[Any, Node] = {}
     equals: dict[Node, Node] = {}
@@ -137,7 +137,7 @@ def _follow(loop: Loop, equals: dict[Node, Node]) -> bool:
             continue
         if not all(node.op == "call_function" and is_tensor(node) and has_fixed_sizes(node) for node in turns):
             return False
-        if value(turns[0]).numel() * len(turns) > _MOST_ELEMENTS or len(loop.calls) > len(equals):
+        if value(turns[0]).numel() * len(turns) > MOST_ELEMENTS or len(loop.calls) > len(equals):
             return False
         if spacing := spacing_of(turns):
             if varies(tuple(piece.whole for node in turns if (piece := piece_of(node)))):
@@ -196,7 +196,7 @@ def _are_evenly_spaced(writes: list[Node]) -> bool:
     return spacing is not None and spacing.repeats == 1 and all(rule_for(one, [True]) for one in views[0][place + 1 :])
 
 
-def _possible_loops(program: Program) -> Iterator[Loop]:
+def joined_results(program: Program) -> Iterator[Loop]:
     for node in program.nodes:
         is_join = node.target in (aten.stack.default, aten.cat.default)
         if is_join and len(parts := argument(node, "tensors")) >= _FEWEST_TURNS and value(node).numel():
@@ -222,9 +222,9 @@ def _without_escapes(loops: list[Loop]) -> list[Loop]:
 
 def innermost_loops(program: Program) -> list[Loop]:
     """In the order in which they end."""
-    if not (loops := list(_possible_loops(program))):
+    if not (loops := list(joined_results(program))):
         return []
-    equals = _first_equals(program)
+    equals = first_equals(program)
     loops = _without_escapes([loop for loop in loops if _follow(loop, equals) and _saves_launches(loop)])
     ends = {loop.joins[-1] for loop in loops}
     innermost = [loop for loop in loops if all(map(ends.isdisjoint, loop.calls))]

@@ -1,0 +1,107 @@
+"""What the scan kernels share: batches of strided matrices, and products of FP32 accuracy on tensor cores."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..gemm.triton_gemm import load_tile, store_tile
+
+SMALLEST_TILE = 16  # of a product
+
+
+def strided(matrices: Tensor, batch: Sequence[int]) -> tuple[Tensor | int, ...]:
+    """Returns them as `member` takes them: with the strides of rows, of columns, and of the batch from its last axis."""
+    whole = matrices.expand(*batch, *matrices.shape[-2:])
+    *outer, down, across = (stride * (size > 1) for size, stride in zip(whole.shape, whole.stride(), strict=True))
+    return (matrices, down, across, *outer[::-1], 0)
+
+
+def sizes_of(batch: Sequence[int]) -> tuple[int, ...]:
+    """Returns them as `member` takes them. Triton has no empty tuples."""
+    return (*batch[::-1], 1)
+
+
+def tile_size(size: int, most: int) -> int:
+    return min(max(int(triton.next_power_of_2(size)), SMALLEST_TILE), most)
+
+
+def empty_in_order(shape: Sequence[int], order: Sequence[int] | None, dtype: torch.dtype, like: Tensor) -> Tensor:
+    """`order` lists its axes from the outermost in memory."""
+    return torch.empty_permuted(shape, list(order or range(len(shape))), dtype=dtype, device=like.device)
+
+
+@triton.jit
+def member(matrices: tl.tuple, index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    """One matrix of a batch, as a pointer and two strides."""
+    start = matrices[0]
+    for axis in tl.static_range(len(sizes)):
+        start += (index % sizes[axis]).to(tl.int64) * matrices[3 + axis]
+        index //= sizes[axis]
+    return start, matrices[1], matrices[2]
+
+
+@triton.jit
+def load(
+    matrix: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    return load_tile(matrix, row, column, rows, columns, HEIGHT, WIDTH, True, "pointer")
+
+
+@triton.jit
+def load_vector(vector: tl.tuple, places: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """In FP32, from a matrix of one row."""
+    return tl.load(vector[0] + places.to(tl.int64) * vector[2], inside, 0).to(tl.float32)
+
+
+@triton.jit
+def store(
+    matrix: tl.tuple, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor, values: tl.tensor
+) -> None:
+    store_tile(matrix, row, column, rows, columns, values.to(matrix[0].dtype.element_ty), True)
+
+
+@triton.jit
+def _leading_bits(values: tl.tensor) -> tl.tensor:
+    return (values.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def thirds(tile: tl.tensor) -> tl.tuple:
+    """Three BF16 tiles with that sum, from the largest. They are cut off, since rounding could overflow."""
+    whole = tile.to(tl.float32)
+    high = _leading_bits(whole)
+    rest = whole - high
+    middle = _leading_bits(rest)
+    return high.to(tl.bfloat16), middle.to(tl.bfloat16), (rest - middle).to(tl.bfloat16)
+
+
+@triton.jit
+def product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Tensor cores truncate their sums, so the smallest products come first. BF16 needs no split."""
+    if left.dtype == right.dtype and left.dtype != tl.float32:
+        sums = tl.dot(left, right)
+    elif right.dtype == tl.bfloat16:
+        a = thirds(left)
+        sums = tl.dot(a[0], right, tl.dot(a[1], right, tl.dot(a[2], right)))
+    elif left.dtype == tl.bfloat16:
+        b = thirds(right)
+        sums = tl.dot(left, b[0], tl.dot(left, b[1], tl.dot(left, b[2])))
+    else:
+        a = thirds(left)
+        b = thirds(right)
+        sums = tl.dot(a[2], b[0])
+        sums = tl.dot(a[0], b[2], sums)
+        sums = tl.dot(a[1], b[1], sums)
+        sums = tl.dot(a[1], b[0], sums)
+        sums = tl.dot(a[0], b[1], sums)
+        sums = tl.dot(a[0], b[0], sums)
+    return sums
