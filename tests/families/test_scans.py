@@ -4,12 +4,11 @@ import torch
 from kernelarc.agents.pipeline import MOVES, apply_recipe
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
-from kernelarc.compiler.ir import Kernel, operation
+from kernelarc.compiler.ir import Kernel
 from kernelarc.device.target import described_target, present_target
 from kernelarc.ops import operators
 from kernelarc.runtime.torch_compat.core import pytree
-from tests.support import scan_references
-from tests.support.scan_references import CHUNKED, LOOPS, normal
+from tests.support.scan_references import CHUNKED, LOOPS
 
 REFERENCES = CHUNKED | LOOPS
 

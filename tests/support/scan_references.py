@@ -28,7 +28,7 @@ def differences(steps):
 
 
 def state_space_by_tokens(x, steps, b, c, state=None):
-    """`x` is [batch, length, heads, size]; `b` and `c` have groups for heads. Returns the results and the last state."""
+    """`x` is [batch, length, heads, size]; `b` and `c` have groups. Returns the results and the last state."""
     b, c = (one.repeat_interleave(x.shape[2] // one.shape[2], 2) for one in (b, c))
     state = x.new_zeros(len(x), *x.shape[2:], b.shape[-1]) if state is None else state
     results = []
@@ -77,7 +77,7 @@ def _chunk_states(x, totals, b):
     return (weighted[..., None, :] * x[..., None]).sum(1)
 
 
-def _transformers(model, name, **options):
+def from_transformers(model, name, **options):
     def run(*inputs):
         module = __import__(f"transformers.models.{model}.modeling_{model}", fromlist=[name])
         return getattr(module, name)(*inputs, **options)
@@ -88,7 +88,7 @@ def _transformers(model, name, **options):
 def _mamba2(model):
     def make():
         x, steps, b, c = _state_space_inputs()
-        run = _transformers(model, "mamba2_chunk_scan", chunk_size=16, return_final_states=True)
+        run = from_transformers(model, "mamba2_chunk_scan", chunk_size=16, return_final_states=True)
         return run, [x, -steps, -torch.rand(4), b, c]
 
     return make
@@ -173,7 +173,7 @@ def delta_inputs(length, key_size=20, value_size=24):
     return [q, k, normal(1, length, 2, value_size), falling(1, length, 2), torch.rand(1, length, 2)]
 
 
-def _selective(x, dt, a, b, c):
+def selective(x, dt, a, b, c):
     """The discretisation is inside the loop."""
     state = x.new_zeros(*x.shape[::2], a.shape[1])
     results = []
@@ -183,7 +183,7 @@ def _selective(x, dt, a, b, c):
     return torch.stack(results, 1)
 
 
-def _gated(a, x, resets):
+def gated(a, x, resets):
     state = torch.zeros_like(x[:, 0], dtype=torch.float32)
     out = torch.zeros_like(x)
     for t in range(x.shape[1]):
@@ -192,7 +192,7 @@ def _gated(a, x, resets):
     return out, state
 
 
-def _moving_average(a, x):
+def moving_average(a, x):
     averages = [x[0]]
     for entry in x[1:]:
         averages.append(0.9 * averages[-1] + 0.1 * entry)
@@ -207,7 +207,7 @@ def _in_the_buffer(a, x):
     return out
 
 
-def _looped(turn, read=lambda state: state, first=lambda x: x[0] * 0, keeps="results"):
+def looped(turn, read=lambda state: state, first=lambda x: x[0] * 0, keeps="results"):
     def run(a, x):
         state = first(x)
         results = []
@@ -219,7 +219,7 @@ def _looped(turn, read=lambda state: state, first=lambda x: x[0] * 0, keeps="res
     return run
 
 
-def _linear(state, a, x, t):
+def linear(state, a, x, t):
     return a * state + x
 
 
@@ -227,7 +227,7 @@ def _pair(run, dtype=torch.float32):
     return lambda: (run, [torch.rand(18, 5, 5).to(dtype), normal(18, 5, 5, dtype=dtype)])
 
 
-def _dense(x, weight):
+def dense(x, weight):
     state = x.new_zeros(x.shape[1:])
     results = []
     for entry in x:
@@ -236,7 +236,7 @@ def _dense(x, weight):
     return torch.stack(results)
 
 
-def _two_states(q, k, v):
+def two_states(q, k, v):
     memory = q.new_zeros(2, 6, 5)
     norm = q.new_ones(2, 6)
     results = []
@@ -249,44 +249,44 @@ def _two_states(q, k, v):
 
 def _mamba():
     x, dt, b, c = normal(2, 7, 9), torch.rand(2, 7, 9), normal(2, 6, 9), normal(2, 6, 9)
-    return _transformers("mamba", "mamba_selective_scan", return_last_state=True), [x, dt, -torch.rand(7, 6), b, c]
+    return from_transformers("mamba", "mamba_selective_scan", return_last_state=True), [x, dt, -torch.rand(7, 6), b, c]
 
 
-_QWEN_CHUNKS = _transformers("qwen3_next", "torch_chunk_gated_delta_rule", chunk_size=16, output_final_state=True)
-_QWEN_TOKENS = _transformers("qwen3_next", "torch_recurrent_gated_delta_rule", output_final_state=True)
+QWEN_CHUNKS = from_transformers("qwen3_next", "torch_chunk_gated_delta_rule", chunk_size=16, output_final_state=True)
+QWEN_TOKENS = from_transformers("qwen3_next", "torch_recurrent_gated_delta_rule", output_final_state=True)
 LOOPS = {
     "delta by tokens": (lambda: (delta_by_tokens, delta_inputs(6)), "scan"),
     "delta by chunks": (lambda: (delta_by_chunks, delta_inputs(64)), "scan substitute"),
     "delta without its state": (lambda: (lambda *x: delta_by_chunks(*x)[0], delta_inputs(64)), "scan substitute"),
-    "qwen3_next by chunks": (lambda: (_QWEN_CHUNKS, delta_inputs(70)), "scan substitute substitute"),
-    "qwen3_next by tokens": (lambda: (_QWEN_TOKENS, delta_inputs(6)), "scan"),
+    "qwen3_next by chunks": (lambda: (QWEN_CHUNKS, delta_inputs(70)), "scan substitute substitute"),
+    "qwen3_next by tokens": (lambda: (QWEN_TOKENS, delta_inputs(6)), "scan"),
     "state space by tokens": (lambda: (state_space_by_tokens, _state_space_inputs(5, torch.float32)), "scan"),
     "mamba": (_mamba, "scan"),
     "selective": (
         lambda: (
-            _selective,
+            selective,
             [normal(2, 9, 7), torch.rand(2, 9, 7), -torch.rand(7, 6), normal(2, 9, 6), normal(2, 9, 6)],
         ),
         "scan",
     ),
     "resets": (
-        lambda: (_gated, [torch.rand(2, 19, 5).bfloat16(), normal(2, 19, 5).bfloat16(), torch.rand(2, 19) < 0.2]),
+        lambda: (gated, [torch.rand(2, 19, 5).bfloat16(), normal(2, 19, 5).bfloat16(), torch.rand(2, 19) < 0.2]),
         "scan",
     ),
-    "moving average": (_pair(_moving_average), "scan"),
+    "moving average": (_pair(moving_average), "scan"),
     "in the buffer": (_pair(_in_the_buffer), "scan"),
-    "in BF16": (_pair(_looped(_linear), torch.bfloat16), "scan"),
-    "from a number": (_pair(_looped(_linear, first=lambda x: 0.0)), "scan"),
-    "last state only": (_pair(_looped(lambda state, a, x, t: torch.lerp(state, x, a), keeps="state")), "scan"),
-    "softmax read-out": (_pair(_looped(_linear, lambda state: state.softmax(-1))), "scan"),
-    "dense": (lambda: (_dense, [normal(5, 3, 20), normal(20, 20) / 5]), "scan"),
-    "two states": (lambda: (_two_states, [torch.rand(6, 2, 6), torch.rand(6, 2, 6), normal(6, 2, 5)]), "scan"),
+    "in BF16": (_pair(looped(linear), torch.bfloat16), "scan"),
+    "from a number": (_pair(looped(linear, first=lambda x: 0.0)), "scan"),
+    "last state only": (_pair(looped(lambda state, a, x, t: torch.lerp(state, x, a), keeps="state")), "scan"),
+    "softmax read-out": (_pair(looped(linear, lambda state: state.softmax(-1))), "scan"),
+    "dense": (lambda: (dense, [normal(5, 3, 20), normal(20, 20) / 5]), "scan"),
+    "two states": (lambda: (two_states, [torch.rand(6, 2, 6), torch.rand(6, 2, 6), normal(6, 2, 5)]), "scan"),
     # Look-alikes.
-    "one turn differs": (_pair(_looped(lambda state, a, x, t: a * state + (x if t != 9 else -x))), ""),
-    "by the turn's number": (_pair(_looped(lambda state, a, x, t: state + (x - state) / (t + 1))), ""),
-    "state transposed": (_pair(_looped(lambda state, a, x, t: a * state.T + x)), ""),
-    "state shifted": (_pair(_looped(lambda state, a, x, t: a * state.roll(1, 0) + x)), ""),
-    "running sum": (_pair(_looped(lambda state, a, x, t: state + a * x, keeps="state")), ""),
+    "one turn differs": (_pair(looped(lambda state, a, x, t: a * state + (x if t != 9 else -x))), ""),
+    "by the turn's number": (_pair(looped(lambda state, a, x, t: state + (x - state) / (t + 1))), ""),
+    "state transposed": (_pair(looped(lambda state, a, x, t: a * state.T + x)), ""),
+    "state shifted": (_pair(looped(lambda state, a, x, t: a * state.roll(1, 0) + x)), ""),
+    "running sum": (_pair(looped(lambda state, a, x, t: state + a * x, keeps="state")), ""),
     "rows subtracted": (lambda: (lambda a: invert_by_rows(a, -1), [normal(2, 6, 6)]), ""),
     "not a triangle": (lambda: (invert_by_rows, [normal(2, 6, 6)]), "substitute"),
 }

@@ -14,7 +14,6 @@ from kernelarc.kernels.scan.substitution import MOST_ROWS
 from kernelarc.ops import scan_operators
 from kernelarc.problem.recipe import Knobs
 
-_SCAN = Kernel("kernels.scan.recurrence", "scan", scan_operators.SCAN)
 _SUBSTITUTE = Kernel("kernels.scan.substitution", "substitute", scan_operators.SUBSTITUTE)
 
 
@@ -55,7 +54,7 @@ def _use_scans(program: Program, _: Knobs) -> bool:
     if program.graph is None:
         return False
     has_forwarded = forward_rows(program)
-    if not fuse_recurrences(program, _SCAN):
+    if not fuse_recurrences(program):
         return has_forwarded
     vectorize_loops(program)
     return True

@@ -14,8 +14,10 @@ from kernelarc.runtime.torch_compat.tracing import DataDependentOutputException,
 
 MAX_LOOP_NODES = 2000
 MAX_VECTORIZED_NODES = 10_000  # of a loop that is traced only so that its turns can be joined
+MAX_RECURRENCE_NODES = 3000  # of a loop over time, if one turn can be traced instead
 _FEWEST_SLICES = 16  # of one tensor, in a loop over slices
 _FEWEST_CALLS_ABREAST = 8  # in such a loop. The layers of a model have about two
+_FEWEST_TURNS = 64  # of a loop over time
 _FEWEST_CALLS_CARRIED = 2  # from one turn of a recurrence to the next. A running sum has one
 
 
@@ -27,6 +29,10 @@ class TooLong(Untraceable):
 class LongLoop(TooLong):
     def __init__(self, limit: int) -> None:
         super().__init__(limit, " in a loop over slices")
+
+
+class LongRecurrence(Exception):
+    """It seems to loop over time, and may be traced for one turn. See time_loops."""
 
 
 class SizedByData(Exception):
@@ -61,8 +67,10 @@ class Impatient(TorchFunctionMode):
 class _Census(Impatient):
     """Follows shapes alone. A call that looks like an earlier one gets that one's result, which is far quicker."""
 
-    def __init__(self, limit: int, loop_limit: int) -> None:
+    def __init__(self, limit: int, loop_limit: int, stops_at_recurrences: bool) -> None:
         super().__init__(limit)
+        self._stops_at_recurrences = stops_at_recurrences
+        self._most_unbound = 0
         self._loop_limit = loop_limit
         self._results: dict[Hashable, torch.Tensor] = {}
         self._depths: dict[int, int] = {}  # the longest chain of calls to each tensor, by its id
@@ -85,6 +93,8 @@ class _Census(Impatient):
             result = function(*args, **kwargs)
             if isinstance(result, torch.Tensor) and has_free_unbacked_symbols(result.shape):
                 raise SizedByData
+        if function in (torch.Tensor.unbind, torch.unbind):
+            self._most_unbound = max(self._most_unbound, len(result))  # type: ignore[arg-type]
         if not isinstance(result, torch.Tensor):
             return result
         # A fake tensor may know its value, and a loop may end on that.
@@ -98,6 +108,9 @@ class _Census(Impatient):
             self._most_slices = max(self._most_slices, len(self._slices[id(args[0])]))
         if self._calls > self._loop_limit and self.loops_over_slices:
             raise LongLoop(self._loop_limit)
+        turns = min(max(self._most_slices, self._most_unbound), self._deepest)
+        if self._stops_at_recurrences and self._calls > MAX_RECURRENCE_NODES and turns >= _FEWEST_TURNS:
+            raise LongRecurrence
         return result
 
 
@@ -111,18 +124,24 @@ def _outline(item: Any, tensors: list[torch.Tensor]) -> Hashable:
     return item.node.expr if isinstance(item, torch.SymInt) else repr(item)
 
 
-def take_census(function: Callable[..., Any], fakes: Sequence[torch.Tensor], limit: int, loop_limit: int) -> bool:
+def take_census(
+    function: Callable[..., Any],
+    fakes: Sequence[torch.Tensor],
+    limit: int,
+    loop_limit: int,
+    stops_at_recurrences: bool = False,
+) -> bool:
     """Raises if it clearly makes more calls than it may, or depends on data. Says whether it loops over slices.
 
     A loop over heads or batches has a lower limit: a family's kernel, or a plan for its body, serves it better
     than an unrolled graph would.
     """
-    census = _Census(limit, loop_limit)
+    census = _Census(limit, loop_limit, stops_at_recurrences)
     mode: Any = detect_fake_mode(fakes)
     try:
         with mode, census:
             function(*fakes)
-    except (TooLong, *DEPENDS_ON_DATA):
+    except (TooLong, LongRecurrence, *DEPENDS_ON_DATA):
         raise
     except Exception:  # the trace will say what is wrong, if anything is
         return False

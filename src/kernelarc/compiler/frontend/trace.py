@@ -96,6 +96,7 @@ def trace(
     sizes: SymbolicSizes | None = None,
     joins_loops: bool = True,
     unrolls_long_loops: bool = False,
+    stops_at_recurrences: bool = False,
 ) -> Program:
     """`inputs` may be meta tensors, with `sizes` in their shapes. The last `saved` results are for a backward pass."""
     program = Program(target, None, updates_inputs=updates, has_varying_inputs=varying, saved_outputs=saved)
@@ -106,7 +107,7 @@ def trace(
         has_floats = any(type(given) is scalars.Varying for given in inputs)
         if (varying and not has_floats) or (updates and has_floats):
             raise Untraceable(scalars.VARIES)
-        _record(program, function, inputs, loops, loop_limit)
+        _record(program, function, inputs, loops, loop_limit, stops_at_recurrences)
         note_layouts(program)
         functionalise(program)
         set_views_apart(program)
@@ -117,6 +118,8 @@ def trace(
             program.updates_inputs = True
         elif updates and any(map(is_unknown, program.nodes)):
             raise Untraceable("it updates an input, and none of its operators says so")
+    except length.LongRecurrence:
+        raise
     except length.DEPENDS_ON_DATA:
         program.graph = None
         program.depends_on_data = True
@@ -131,7 +134,12 @@ def trace(
 
 
 def _record(
-    program: Program, function: Callable[..., Any], inputs: list[Any], loops: members.Loops, loop_limit: int
+    program: Program,
+    function: Callable[..., Any],
+    inputs: list[Any],
+    loops: members.Loops,
+    loop_limit: int,
+    stops_at_recurrences: bool,
 ) -> None:
     """Gives the program its graph, and what goes with that."""
     located, structure = pytree.tree_flatten_with_path(inputs)
@@ -159,7 +167,7 @@ def _record(
             is_a_loop = False
             module = _make_fx(flat, fakes, _UNCOUNTED_CALLS)
         except length.TooLong:
-            is_a_loop = length.take_census(flat, fakes(), MAX_NODES, loop_limit)
+            is_a_loop = length.take_census(flat, fakes(), MAX_NODES, loop_limit, stops_at_recurrences)
             module = _make_fx(flat, fakes, MAX_NODES)
     if sizes and sizes.has_refused:
         raise DependsOnSize

@@ -121,9 +121,9 @@ def _with_matrices(step: Step, found: Recurrence, call: Call) -> Call:
         if step.rows_among(given[1 - at].axes) != [call.summed]:
             raise Unsuited
         given[at] = _as_matrix(step, operand, form.operands[at][1], form)
-    if call.summed and not any(operand.matrix for operand in given):
-        if any(step.rows_among(operand.axes) not in ([], [call.summed]) for operand in given):
-            raise Unsuited
+    has_other_rows = any(step.rows_among(operand.axes) not in ([], [call.summed]) for operand in given)
+    if call.summed and has_other_rows and not any(operand.matrix for operand in given):
+        raise Unsuited
     return call._replace(operands=given)
 
 

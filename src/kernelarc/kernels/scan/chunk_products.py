@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .segment_sums import from_the_start, on_the_diagonal, to_the_end
 from .scan_tiles import empty_in_order, load, load_vector, member, product, sizes_of, store, strided, tile_size
+from .segment_sums import from_the_start, on_the_diagonal, to_the_end
 
 
 class Tiling(NamedTuple):

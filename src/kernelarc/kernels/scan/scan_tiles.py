@@ -13,7 +13,7 @@ SMALLEST_TILE = 16  # of a product
 
 
 def strided(matrices: Tensor, batch: Sequence[int]) -> tuple[Tensor | int, ...]:
-    """Returns them as `member` takes them: with the strides of rows, of columns, and of the batch from its last axis."""
+    """Returns them as `member` takes them: with the strides of rows, columns, and the batch from its last axis."""
     whole = matrices.expand(*batch, *matrices.shape[-2:])
     *outer, down, across = (stride * (size > 1) for size, stride in zip(whole.shape, whole.stride(), strict=True))
     return (matrices, down, across, *outer[::-1], 0)
