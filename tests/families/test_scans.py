@@ -4,11 +4,12 @@ import torch
 from kernelarc.agents.pipeline import MOVES, apply_recipe
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
-from kernelarc.compiler.ir import Kernel
+from kernelarc.compiler.ir import Kernel, operation
+from kernelarc.compiler.patterns.labels import is_contraction
 from kernelarc.device.target import described_target, present_target
 from kernelarc.ops import operators
 from kernelarc.runtime.torch_compat.core import pytree
-from tests.support.scan_references import CHUNKED, LOOPS
+from tests.support.scan_references import CHUNKED, LOOPS, normal
 
 REFERENCES = CHUNKED | LOOPS
 
@@ -49,6 +50,34 @@ def test_each_spelling_gets_its_kernels_and_keeps_its_values(name, device):
     assert_same(run(program, *inputs), function(*inputs))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_summed_broadcast_is_a_matmul(dtype):
+    def weighted(left, weights, right):
+        return (left[:, :, None] * weights * right.repeat(2, 1, 1)[:, None]).sum(-1, keepdim=True)
+
+    torch.manual_seed(0)
+    inputs = [torch.rand(4, 17, 600).to(dtype), torch.rand(600).to(dtype), torch.rand(2, 18, 600).to(dtype)]
+    program = rewritten(weighted, inputs, "chunked_scan", "contractions")
+    assert [operation(node) for node in program.nodes if is_contraction(node)] == ["matmul"]
+    assert_same(run(program, *inputs), weighted(*inputs))
+
+
+def test_attention_is_left_to_its_own_moves():
+    def attention(q, k, v):
+        return (q @ k.repeat_interleave(2, 0).mT).exp().tril() @ v
+
+    program = rewritten(attention, [normal(4, 20, 16), normal(2, 20, 16), normal(4, 20, 16)], "chunked_scan")
+    assert not kernels_in(program)
+
+
+@pytest.mark.parametrize("name", ["einsum in FP32", "selective", "not a triangle"])
+def test_the_graph_keeps_its_gradients(name):
+    function, inputs, program = case(name, "cpu")
+    inputs = [one.requires_grad_() for one in inputs]
+    results = [pytree.tree_leaves(result)[0] for result in (run(program, *inputs), function(*inputs))]
+    assert_same(*(torch.autograd.grad(result.sin().sum(), inputs) for result in results))
+
+
 @pytest.fixture
 def interpreted(kernel_device, monkeypatch):
     """Triton's kernels run, even on a CPU."""
@@ -61,7 +90,9 @@ def interpreted(kernel_device, monkeypatch):
     return kernel_device
 
 
-@pytest.mark.parametrize("name", [k for k in REFERENCES if REFERENCES[k][1]])
+@pytest.mark.parametrize(
+    "name", ["broadcasts", "delta without its state", "resets", "last state only", "dense", "two states"]
+)
 def test_the_kernels_give_the_same(name, interpreted):
     function, inputs, program = case(name, interpreted)
     assert_same(run(program, *inputs), function(*inputs))

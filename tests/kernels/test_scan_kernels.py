@@ -45,9 +45,16 @@ def test_a_huge_step_does_not_cancel_the_small_ones_after_it(on, step):
     steps, values = on(falling(1, 41), normal(41, 5))
     steps[0, [0, 3, 16, 31]] = step
     sums = scan_references.segment_sums(steps[0].double())
-    torch.testing.assert_close(segment_sums.segment_sums(steps[0], False, torch.float32, block=16), sums.float())
+    torch.testing.assert_close(segment_sums.segment_sums(steps[0], False, torch.float32), sums.float())
     found = chunk_products.decayed_product(steps, values, None, None, None, False, torch.float32, tiling=SMALL)
     assert_as_accurate_as_fp32([found], [sums.exp() @ values.double()])
+
+
+@pytest.mark.gpu
+def test_segment_sums_in_16_bits_round_as_pytorch_does(on):
+    [steps] = on(normal(5, 70, dtype=torch.bfloat16))
+    found = segment_sums.segment_sums(steps, False, torch.bfloat16, torch.bfloat16)
+    assert torch.equal(found, scan_references.segment_sums(steps))
 
 
 def test_totals_that_would_overflow_above_the_diagonal(on):

@@ -119,6 +119,7 @@ CHUNKED = {
     ),
     "segment sums": (lambda: (segment_sums, [normal(2, 3, 21)]), "segment"),
     "decays": (lambda: (lambda a: segment_sums(a.float()).exp().to(a.dtype), [normal(3, 21).bfloat16()]), "segment"),
+    "decays in BF16": (lambda: (lambda a: segment_sums(a).exp(), [falling(3, 21).bfloat16()]), "segment"),
     # Look-alikes.
     "decays transposed": (_blocks(lambda s, a: s * segment_sums(a).exp().mT), "segment"),
     "no mask": (_blocks(lambda s, a: s * differences(a).exp()), ""),

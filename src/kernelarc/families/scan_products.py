@@ -176,7 +176,7 @@ def _use_segment_sums(program: Program) -> bool:
         batch = _batch(axes, [found.source], found.row)
         with program.before(last):
             steps = arranged(program, found.source, [*batch, (found.row,)])
-            sums = program.call(_SEGMENT_SUMS, steps, is_exponential, value(last).dtype)
+            sums = program.call(_SEGMENT_SUMS, steps, is_exponential, value(last).dtype, found.dtype)
             result = expanded(program, Factor(sums, (*batch, (found.row,), (found.column,))), axes)
         program.replace(last, result)
         changed = True

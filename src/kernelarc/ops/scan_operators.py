@@ -23,11 +23,11 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _segment_sums(steps: Tensor, exponential: bool, dtype: torch.dtype) -> Tensor:
+def _segment_sums(steps: Tensor, exponential: bool, dtype: torch.dtype, sums: torch.dtype | None = None) -> Tensor:
     length = steps.shape[-1]
-    sums = torch.where(_lower(length, steps, -1), _wide(steps)[..., None], 0).cumsum(-2)
-    sums = sums.masked_fill(~_lower(length, steps), -torch.inf)
-    return _laid_out(sums.exp() if exponential else sums, dtype, None)
+    found = _wide(torch.where(_lower(length, steps, -1), _wide(steps)[..., None], 0).cumsum(-2, dtype=sums))
+    found = found.masked_fill(~_lower(length, steps), -torch.inf)
+    return _laid_out(found.exp() if exponential else found, dtype, None)
 
 
 def _scaled_product(

@@ -95,7 +95,7 @@ def _in_chunks(tensor: Tensor, chunk: int) -> Tensor:
     """From [batch, length, heads, size] to [batch, chunks, heads, chunk, size]. Zeros leave a state as it is."""
     if missing := -tensor.shape[1] % chunk:
         tensor = F.pad(tensor, (0, 0, 0, 0, 0, missing))
-    return tensor.unflatten(1, (tensor.shape[1] // chunk, chunk)).transpose(2, 3)
+    return torch.unflatten(tensor, 1, (tensor.shape[1] // chunk, chunk)).transpose(2, 3)
 
 
 def _from_chunks(chunks: Tensor, like: Tensor) -> Tensor:

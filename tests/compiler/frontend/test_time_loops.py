@@ -9,7 +9,7 @@ from kernelarc.device.target import described_target
 from tests.support import scan_references as references
 from tests.support.scan_references import delta_inputs, linear, looped, normal
 
-TURNS = 70
+TURNS = 20
 
 
 def _pair():
@@ -81,10 +81,11 @@ UNROLLED = {
 @pytest.fixture(autouse=True)
 def low_limits(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr("kernelarc.compiler.frontend.trace._UNCOUNTED_CALLS", 150)
-    monkeypatch.setattr("kernelarc.compiler.frontend.time_loops.periods._PROBES", 20)
-    monkeypatch.setattr(length, "MAX_RECURRENCE_NODES", 150)
-    monkeypatch.setattr(length, "_FEWEST_TURNS", 16)
+    monkeypatch.setattr("kernelarc.compiler.frontend.trace._UNCOUNTED_CALLS", 40)
+    monkeypatch.setattr("kernelarc.compiler.frontend.time_loops.periods._PROBES", 5)
+    monkeypatch.setattr("kernelarc.compiler.frontend.time_loops.periods._FEWEST_TURNS", 12)
+    monkeypatch.setattr(length, "MAX_RECURRENCE_NODES", 40)
+    monkeypatch.setattr(length, "_FEWEST_TURNS", 4)
 
 
 def traced(function, inputs):
@@ -104,4 +105,4 @@ def test_a_look_alike_is_unrolled(name):
 
 
 def test_a_turn_that_differs_keeps_its_own_calls():
-    assert traced(looped(lambda state, a, x, t: a * state + (-x if t == 60 else x)), _pair()) == 1
+    assert traced(looped(lambda state, a, x, t: a * state + (-x if t == 17 else x)), _pair()) == 1

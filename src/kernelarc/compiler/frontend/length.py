@@ -94,7 +94,7 @@ class _Census(Impatient):
             if isinstance(result, torch.Tensor) and has_free_unbacked_symbols(result.shape):
                 raise SizedByData
         if function in (torch.Tensor.unbind, torch.unbind):
-            self._most_unbound = max(self._most_unbound, len(result))  # type: ignore[arg-type]
+            self._most_unbound = max(self._most_unbound, len(result))
         if not isinstance(result, torch.Tensor):
             return result
         # A fake tensor may know its value, and a loop may end on that.

@@ -29,8 +29,8 @@ def _free_part(found: Recurrence, step: Step) -> Loop:
     waiting = [one.turns for call in step.calls.values() for one in call.operands] + list(found.leaving.values())
     while waiting:
         turns = waiting.pop()
-        if key_of(turns) in slices:
-            loop.slices[turns] = spacing_of(turns)
+        if key_of(turns) in slices and (spacing := spacing_of(turns)):
+            loop.slices[turns] = spacing
         elif key_of(turns) in found.free and turns not in loop.calls:
             loop.calls.add(turns)
             waiting += operands_of(turns)

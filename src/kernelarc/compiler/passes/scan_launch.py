@@ -111,8 +111,9 @@ class Launch:
             return self._writer.pointwise(call.node, names)
         for at, operand in enumerate(call.operands):
             if operand.matrix:
-                return self._writer.matmul(names[at], names[1 - at], *map(_size, operand.matrix), dtype)
-        return self._writer.contraction(names, call.summed and call.summed.size, dtype)
+                rows, terms = operand.matrix
+                return self._writer.matmul(names[at], names[1 - at], rows.size, terms.size, dtype)
+        return self._writer.contraction(names, call.summed.size if call.summed else None, dtype)
 
     def call(self, count: int, kept: list[Turns], outputs: list[Turns]) -> list[Node]:
         """Makes `count` turns. Returns the last of each value in `kept`, and then all turns of each output."""
@@ -133,7 +134,7 @@ class Launch:
         kinds = [(_size(step.layout(step.axes[key_of(one)])[-2]), value(one[1]).dtype) for one in outputs]
         results = program.call(_SCAN, states, list(self._inputs.values()), function, count, kinds, self._matrices)
         taken = []
-        wanted = [(places[key_of(one)], one, ()) for one in kept]
+        wanted: list[tuple[int, Turns, Axes]] = [(places[key_of(one)], one, ()) for one in kept]
         wanted += [(len(states) + at, one, (Axis(count),)) for at, one in enumerate(outputs)]
         for place, turns, leading in wanted:
             axes = step.axes[key_of(turns)]

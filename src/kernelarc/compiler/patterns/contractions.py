@@ -148,7 +148,7 @@ def _unpadded(node: Node, axes: Axes, opens: Opens) -> list[Factor] | None:
             return None
         if (own,) in factor.axes:
             at = factor.axes.index((own,))
-            pads = (*factor.pads, (at, *widths[2 * place : 2 * place + 2]))
+            pads = (*factor.pads, (at, widths[2 * place], widths[2 * place + 1]))
             found.append(Factor(factor.node, (*factor.axes[:at], axes[axis], *factor.axes[at + 1 :]), pads))
         else:
             found.append(factor)

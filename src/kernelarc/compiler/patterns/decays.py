@@ -26,6 +26,7 @@ from kernelarc.compiler.patterns.contractions import (
     origin,
 )
 from kernelarc.compiler.patterns.labels import labelled
+from kernelarc.compiler.patterns.products import DTYPES
 
 _LONGEST = 2048  # of a mask that is worked out to see what it is
 
@@ -49,6 +50,7 @@ class Segments(NamedTuple):
     row: Index
     column: Index
     is_cumulative: bool
+    dtype: torch.dtype  # in which they are added up
     is_causal: bool = False  # the other entries are minus infinity
 
 
@@ -126,7 +128,11 @@ def _of_steps(node: Node, axes: Axes) -> Segments | None:
     steps = origin(kept.node, kept.axes)
     runs_down = flat([axes[argument(node, "dim")]]) == [mask.row] and mask.row in steps.indices
     is_segment = fill == 0 and mask.diagonal == -1 and runs_down and mask.column not in steps.indices
-    return Segments(steps, mask.row, mask.column, False) if is_segment and not mask.column.parts else None
+    return (
+        Segments(steps, mask.row, mask.column, False, value(node).dtype)
+        if is_segment and not mask.column.parts
+        else None
+    )
 
 
 def _of_totals(node: Node, axes: Axes) -> Segments | None:
@@ -137,27 +143,29 @@ def _of_totals(node: Node, axes: Axes) -> Segments | None:
     if later.node is not earlier.node or len(later.indices) != len(earlier.indices):
         return None
     differing = [pair for pair in zip(later.indices, earlier.indices, strict=True) if pair[0] is not pair[1]]
-    return Segments(later, *differing[0], True) if len(differing) == 1 else None
+    return Segments(later, *differing[0], True, value(node).dtype) if len(differing) == 1 else None
 
 
 def segments_of(node: Node, axes: Axes) -> Segments | None:
-    """If it holds FP32 sums of segments, on and below its diagonal."""
+    """If it holds the sums of segments, on and below its diagonal."""
     node, axes, _ = origin(node, axes)
-    if value(node).dtype != torch.float32:
+    if value(node).dtype not in DTYPES:
         return None
     if masked := _masked(node, axes):
         kept, mask, fill = masked
         found = segments_of(kept.node, kept.axes)
         fits = found and mask == (found.row, found.column, 0)
         return found._replace(is_causal=fill == -math.inf) if found and fits else None
-    reader = {aten.cumsum.default: _of_steps, aten.sub.Tensor: _of_totals}.get(node.target)
-    found = reader(node, axes) if reader else None
+    if node.target not in (aten.cumsum.default, aten.sub.Tensor):
+        return None
+    found = _of_steps(node, axes) if node.target is aten.cumsum.default else _of_totals(node, axes)
     return found if found and are_floats([found.source]) and found.row.size == found.column.size else None
 
 
 def _decay_of(factor: Factor) -> Segments | None:
     is_exponential = factor.node.target is aten.exp.default and type(factor) is Factor and not factor.pads
-    return segments_of(tensor_argument(factor.node, 0), factor.axes) if is_exponential else None
+    found = segments_of(tensor_argument(factor.node, 0), factor.axes) if is_exponential else None
+    return found if found and found.dtype == torch.float32 else None
 
 
 def _triangle(node: Node, mask: Mask | None) -> list[Factor] | None:
@@ -233,4 +241,5 @@ def _with_roles(segments: Segments, factors: list[Factor], summed: list[Index]) 
         return None
     values, columns = max(wide, key=lambda pair: pair[1].size)
     scales = [factor for factor in along if factor is not values]
-    return DecayedProduct(segments, values, columns, *(queries + keys or [None, None]), terms, scales, others)
+    pair = (queries[0], keys[0]) if terms else (None, None)
+    return DecayedProduct(segments, values, columns, *pair, terms, scales, others)

@@ -90,7 +90,7 @@ class Finder:
                 found = self._follow(start)
             except _Irregular:
                 continue
-            if found.is_carried(found.results) and (found.joins or _does_more_than_add(found)):
+            if found.calls and found.is_carried(found.results) and (found.joins or _does_more_than_add(found)):
                 yield found
 
     def _unjoined(self) -> Iterator[Loop]:

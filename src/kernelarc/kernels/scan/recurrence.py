@@ -57,7 +57,7 @@ def _load_all(
     tiles = ()
     for at in tl.static_range(len(sequences)):
         matrix = _at_turn(sequences[at], turn, index, sizes)
-        tiles = tiles + (_input(matrix, lane, SHAPES, at),)  # noqa: RUF005
+        tiles = tiles + (_input(matrix, lane, SHAPES, at),)  # type: ignore[assignment]  # noqa: RUF005
     return tiles
 
 
@@ -81,7 +81,8 @@ def _like(tiles: tl.tuple, others: tl.tuple) -> tl.tuple:
     """What a loop carries must keep its shape."""
     shaped = ()
     for at in tl.static_range(len(tiles)):
-        shaped = shaped + (tl.broadcast_to(tiles[at], others[at].shape),)  # noqa: RUF005
+        tile = tl.broadcast_to(tiles[at], others[at].shape)
+        shaped = shaped + (tile,)  # type: ignore[assignment]  # noqa: RUF005
     return shaped
 
 
@@ -107,7 +108,8 @@ def _scan(
     for first in tl.range(0, turns - AHEAD + 1, AHEAD, num_stages=1):
         loaded = ()
         for offset in tl.static_range(AHEAD):
-            loaded = loaded + (_load_all(inputs, first + offset, index, sizes, lane, INPUTS),)  # noqa: RUF005
+            tiles = _load_all(inputs, first + offset, index, sizes, lane, INPUTS)
+            loaded = loaded + (tiles,)  # type: ignore[assignment]  # noqa: RUF005
         for offset in tl.static_range(AHEAD):
             following, results = STEP(states, loaded[offset])
             states = _like(following, states)

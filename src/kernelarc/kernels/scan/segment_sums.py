@@ -3,15 +3,15 @@
 None is a difference of two running totals, which one large step would make cancel.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .scan_tiles import load_vector, member, product, sizes_of, store, strided, tile_size
+from .scan_tiles import load_vector, product
 
+_ENOUGH_WARPS = 4096  # to fill a GPU
+_AHEAD = tl.constexpr(16)  # steps that are loaded together
 _LEAST_STEP = tl.constexpr(-1e30)  # stands for minus infinity in a product, where zero times that would be NaN
 
 
@@ -42,45 +42,49 @@ def to_the_end(steps: tl.tuple, first: tl.tensor, length: tl.tensor, BLOCK: tl.c
 
 
 @triton.jit
-def _store_sums(
-    out: tl.tuple, row: tl.tensor, column: tl.tensor, length: tl.tensor, sums: tl.tensor, EXPONENTIAL: tl.constexpr
-) -> None:
-    store(out, row, column, length, length, tl.exp(sums) if EXPONENTIAL else sums)
-
-
-@triton.jit
 def _segment_sums(
-    all_steps: tl.tuple,
-    all_out: tl.tuple,
-    sizes: tl.tuple,
+    steps: tl.tensor,
+    out: tl.tensor,
+    matrices: tl.tensor,
     length: tl.constexpr,
     EXPONENTIAL: tl.constexpr,
-    BLOCK: tl.constexpr,
+    SUMS: tl.constexpr,
+    MATRICES: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    blocks = tl.cdiv(length, BLOCK)
-    steps = member(all_steps, tl.program_id(0) // blocks, sizes)
-    out = member(all_out, tl.program_id(0) // blocks, sizes)
-    row = tl.program_id(0) % blocks * BLOCK
-    places = tl.arange(0, BLOCK)
-    own = load_vector(steps, row + places, row + places < length)
-    # Not `on_the_diagonal`: here a sum is a result, and may be infinite.
-    sums = tl.cumsum(tl.where(places[:, None] > places[None, :], own[:, None], 0), 0)
-    _store_sums(out, row, row, length, tl.where(places[:, None] >= places[None, :], sums, -float("inf")), EXPONENTIAL)
-    down = tl.cumsum(own, 0)
-    for back in range(BLOCK, row + 1, BLOCK):
-        across, total = to_the_end(steps, row - back, length, BLOCK)
-        _store_sums(out, row, row - back, length, down[:, None] + across[None, :], EXPONENTIAL)
-        down += total
-    for column in range(row + BLOCK, length, BLOCK):
-        _store_sums(out, row, column, length, tl.full((BLOCK, BLOCK), -float("inf"), tl.float32), EXPONENTIAL)
+    """Goes down the rows, as PyTorch's `cumsum` does on a GPU. So it rounds each sum as that does."""
+    blocks = tl.cdiv(length, COLUMNS)
+    own = (tl.program_id(0) // blocks * MATRICES + tl.arange(0, MATRICES))[:, None].to(tl.int64)
+    columns = (tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    sums = tl.zeros((MATRICES, COLUMNS), tl.float32)
+    for first in range(0, length, _AHEAD):
+        loaded = ()
+        for offset in tl.static_range(_AHEAD):
+            step = tl.load(steps + own * length + first + offset, (own < matrices) & (first + offset < length), 0)
+            loaded = loaded + (step.to(tl.float32),)  # type: ignore[assignment]  # noqa: RUF005
+        for offset in tl.static_range(_AHEAD):
+            row = first + offset
+            sums = tl.where(row > columns, sums + loaded[offset], 0).to(SUMS).to(tl.float32)  # type: ignore[misc]
+            values = tl.where(row >= columns, sums, -float("inf"))
+            inside = (own < matrices) & (row < length) & (columns < length)
+            tl.store(out + (own * length + row) * length + columns, tl.exp(values) if EXPONENTIAL else values, inside)
 
 
-def segment_sums(steps: Tensor, exponential: bool, dtype: torch.dtype, block: int = 64) -> Tensor:
-    """From [..., length] to [..., length, length], with minus infinity above the diagonal; or the `exp` of that."""
-    *batch, length = steps.shape
-    out = steps.new_empty((*batch, length, length), dtype=dtype)
-    block = tile_size(length, block)
-    operands = (strided(steps.unsqueeze(-2), batch), strided(out, batch))
-    grid = (math.prod(batch) * triton.cdiv(length, block),)
-    _segment_sums[grid](*operands, sizes_of(batch), length, exponential, block, num_warps=max(block // 32, 1))
+def segment_sums(
+    steps: Tensor, exponential: bool, dtype: torch.dtype, sums: torch.dtype = torch.float32, block: int | None = None
+) -> Tensor:
+    """From [..., length] to [..., length, length], with minus infinity above the diagonal; or the `exp` of that.
+
+    `sums` is the type in which they are added up, and `block` the entries of a row that one warp takes.
+    """
+    length = steps.shape[-1]
+    matrices = steps.numel() // length
+    out = steps.new_empty((*steps.shape, length), dtype=dtype)
+    block = block or min(max(triton.next_power_of_2(steps.numel() // _ENOUGH_WARPS), 32), 512 // dtype.itemsize)
+    columns = min(triton.next_power_of_2(length), block)
+    grid = (triton.cdiv(matrices, block // columns) * triton.cdiv(length, columns),)
+    kind = getattr(tl, str(sums).removeprefix("torch."))
+    _segment_sums[grid](
+        steps.contiguous(), out, matrices, length, exponential, kind, block // columns, columns, num_warps=1
+    )
     return out

@@ -41,7 +41,7 @@ def _all_slices(whole: Tensor, axis: int, start: int, step: int, width: int, tur
     lowest += size * (start < 0)
     if abs(step) != width or not 0 <= lowest <= size - turns * width:
         raise NotRolled("its slices leave gaps")
-    return whole.narrow(axis, lowest, turns * width).unflatten(axis, (turns, width)).movedim(axis, 0)
+    return torch.unflatten(whole.narrow(axis, lowest, turns * width), axis, (turns, width)).movedim(axis, 0)
 
 
 class _Replay:
@@ -119,15 +119,14 @@ class _Replay:
             raise NotRolled("its turns move along several axes")
         [at] = moved
         whole = self.tensor(call.operands[0])
-        part = index[at]
-        if type(part) is int:
-            start, step, width, rest = part, later[at] - part, 1, 0
-        else:
-            start, step, width, rest = part.start, later[at].start - part.start, part.stop - part.start, slice(None)
-            if min(start, start + step * (loop.turns - 1)) < 0:
-                raise NotRolled("its slices count from the end")
+        is_slice = type(index[at]) is slice
+        start, next_start = (one[at].start if is_slice else one[at] for one in (index, later))
+        step = next_start - start
+        width = index[at].stop - start if is_slice else 1
+        if is_slice and min(start, start + step * (loop.turns - 1)) < 0:
+            raise NotRolled("its slices count from the end")
         slices = _all_slices(whole, index_axes(index, whole.ndim)[at], start, step, width, loop.turns)
-        return slices, (*index[:at], rest, *index[at + 1 :]), step < 0
+        return slices, (*index[:at], slice(None) if is_slice else 0, *index[at + 1 :]), step < 0
 
     def make_loop(self, loop: Loop, read_later: set[Value]) -> None:
         calls = self._tape.calls
