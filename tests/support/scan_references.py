@@ -200,6 +200,15 @@ def moving_average(a, x):
     return torch.stack(averages), averages[-1] * a[0]
 
 
+def _token_shift(a, x):
+    previous = a[0] * 0
+    results = []
+    for t in range(len(x)):
+        results.append((previous + x[t]).softmax(-1))
+        previous = a[t]
+    return torch.stack(results)
+
+
 def _in_the_buffer(a, x):
     out = torch.empty_like(x)
     out[0] = x[0]
@@ -287,6 +296,7 @@ LOOPS = {
     "by the turn's number": (_pair(looped(lambda state, a, x, t: state + (x - state) / (t + 1))), ""),
     "state transposed": (_pair(looped(lambda state, a, x, t: a * state.T + x)), ""),
     "state shifted": (_pair(looped(lambda state, a, x, t: a * state.roll(1, 0) + x)), ""),
+    "last input as its state": (_pair(_token_shift), ""),
     "running sum": (_pair(looped(lambda state, a, x, t: state + a * x, keeps="state")), ""),
     "rows subtracted": (lambda: (lambda a: invert_by_rows(a, -1), [normal(2, 6, 6)]), ""),
     "not a triangle": (lambda: (invert_by_rows, [normal(2, 6, 6)]), "substitute"),

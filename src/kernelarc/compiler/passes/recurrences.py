@@ -75,15 +75,18 @@ def _use_kernel(program: Program, finder: Finder, found: Recurrence, calls: dict
         replace_joins(program, joins, results[len(kept) + outputs.index(found.results)])
 
 
-def _fuse_one(program: Program) -> bool:
+def _fuse_one(program: Program, done: set[Key]) -> bool:
     finder = Finder(program)
     for found in finder.recurrences():
         # What follows from a state, and no kernel can do, is left to `vectorize_loops`.
         for calls in (found.calls, found.cycle()):
+            if not calls or not done.isdisjoint(calls):
+                continue
             try:
                 _use_kernel(program, finder, found, calls)
             except Unsuited:
                 continue
+            done.update(calls)
             program.prune()
             return True
     return False
@@ -91,7 +94,7 @@ def _fuse_one(program: Program) -> bool:
 
 def fuse_recurrences(program: Program) -> bool:
     """Says whether there was any."""
-    changed = False
-    while _fuse_one(program):
-        changed = True
-    return changed
+    done: set[Key] = set()  # a call that a write keeps alive would be found again
+    while _fuse_one(program, done):
+        pass
+    return bool(done)
