@@ -7,6 +7,7 @@ from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel, operation
 from kernelarc.compiler.patterns.labels import is_contraction
 from kernelarc.device.target import described_target, present_target
+from kernelarc.families import scan_products
 from kernelarc.ops import operators
 from kernelarc.runtime.torch_compat.core import pytree
 from tests.support.scan_references import CHUNKED, LOOPS, normal
@@ -47,6 +48,14 @@ def case(name, device):
 def test_each_spelling_gets_its_kernels_and_keeps_its_values(name, device):
     function, inputs, program = case(name, device)
     assert kernels_in(program) == REFERENCES[name][1].split()
+    assert_same(run(program, *inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("name", ["einsum", "mamba2"])
+def test_many_states_are_carried_from_chunk_to_chunk(name, device, monkeypatch):
+    monkeypatch.setattr(scan_products, "_FEWEST_STATE_ENTRIES", 1)
+    function, inputs, program = case(name, device)
+    assert kernels_in(program) == ["chunk", "decayed", "scaled"]
     assert_same(run(program, *inputs), function(*inputs))
 
 

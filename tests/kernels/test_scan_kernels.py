@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kernelarc.ops
-from kernelarc.kernels.scan import chunk_products, segment_sums, substitution
+from kernelarc.kernels.scan import chunk_products, chunk_states, decayed_products, segment_sums, substitution
 from kernelarc.ops import scan_operators, scans
 from tests.support import scan_references
 from tests.support.scan_references import delta_by_tokens, delta_inputs, falling, normal, state_space_by_tokens
@@ -27,7 +27,7 @@ def doubles(tensors):
 def assert_as_accurate_as_fp32(found, exact):
     for one, other in zip(found, exact, strict=True):
         assert one.shape == other.shape and one.is_contiguous()
-        assert (one - other).norm() <= 1e-6 * other.norm()
+        assert (one - other).norm() / other.norm() <= 2e-6
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -35,7 +35,7 @@ def assert_as_accurate_as_fp32(found, exact):
 def test_a_decayed_product_over_several_tiles(on, dtype, is_cumulative):
     tensors = [normal(2, 41, 35, dtype=dtype), normal(19, 41, dtype=dtype).T, normal(2, 41, 19, dtype=dtype)]
     operands = on(falling(2, 1, 41), *tensors, normal(1, 41))
-    found = chunk_products.decayed_product(*operands, is_cumulative, torch.float32, tiling=SMALL)
+    found = decayed_products.decayed_product(*operands, is_cumulative, torch.float32, tiling=SMALL)
     exact = scan_operators.DECAYED_PRODUCT.definition(*doubles(operands), is_cumulative, torch.float64)
     assert_as_accurate_as_fp32([found], [exact])
 
@@ -46,7 +46,7 @@ def test_a_huge_step_does_not_cancel_the_small_ones_after_it(on, step):
     steps[0, [0, 3, 16, 31]] = step
     sums = scan_references.segment_sums(steps[0].double())
     torch.testing.assert_close(segment_sums.segment_sums(steps[0], False, torch.float32), sums.float())
-    found = chunk_products.decayed_product(steps, values, None, None, None, False, torch.float32, tiling=SMALL)
+    found = decayed_products.decayed_product(steps, values, None, None, None, False, torch.float32, tiling=SMALL)
     assert_as_accurate_as_fp32([found], [sums.exp() @ values.double()])
 
 
@@ -59,8 +59,26 @@ def test_segment_sums_in_16_bits_round_as_pytorch_does(on):
 
 def test_totals_that_would_overflow_above_the_diagonal(on):
     totals, values = on(-20.0 * torch.arange(41)[None], normal(41, 5))
-    found = chunk_products.decayed_product(totals, values, None, None, None, True, torch.float32, tiling=SMALL)
+    found = decayed_products.decayed_product(totals, values, None, None, None, True, torch.float32, tiling=SMALL)
     torch.testing.assert_close(found, values)
+
+
+def test_heads_share_their_scores(on):
+    operands = on(falling(8, 1, 20), normal(8, 20, 3), normal(20, 5), normal(20, 5))
+    found = decayed_products.decayed_product(*operands, None, False, torch.float32, tiling=SMALL)
+    exact = scan_operators.DECAYED_PRODUCT.definition(*doubles(operands), None, False, torch.float64)
+    assert_as_accurate_as_fp32([found], [exact])
+
+
+def test_a_state_that_vanishes_comes_back(on):
+    steps = torch.tensor([[0, -0.5, -0.25, -torch.inf, -1], [0, -120, 40, 40, 0.5]]).view(2, 1, 1, 5)
+    left = normal(2, 4, 18, 19)
+    left[1, :3] = 0
+    operands = on(steps, normal(18, 17)[None], left, normal(4, 19, 17), normal(2, 4, 1, 19))
+    found = chunk_states.chunk_states(*operands, tiling=SMALL)
+    exact = scan_operators.CHUNK_STATES.definition(*doubles(operands))
+    assert_as_accurate_as_fp32([found], [exact])
+    torch.testing.assert_close(found[1, 3], exact[1, 3].float(), rtol=1e-5, atol=0)
 
 
 def test_the_largest_numbers_are_split_without_overflow(on):

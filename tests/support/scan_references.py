@@ -113,6 +113,7 @@ CHUNKED = {
     "two trils": (_blocks(lambda s, a: s * differences(a).tril().exp().tril()), "decayed"),
     "mask last": (_blocks(lambda s, a: torch.where(lower(20, a), s * differences(a).exp(), 0)), "decayed"),
     "mask as a factor": (_blocks(lambda s, a: s * differences(a).exp() * lower(20, a)), "decayed"),
+    "scores given": (_blocks(lambda s, a: s.tanh() * segment_sums(a).exp()), "decayed"),
     "chunk states": (
         lambda: (_chunk_states, [normal(2, 20, 3, 17), falling(2, 20, 3), normal(2, 20, 3, 33)]),
         "scaled",

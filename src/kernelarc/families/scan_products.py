@@ -20,6 +20,7 @@ from kernelarc.compiler.patterns.contractions import (
     expanded,
     flat,
     fresh_axes,
+    origin,
     size_of,
 )
 from kernelarc.compiler.patterns.decays import DecayedProduct, as_decayed_product, private_index, segments_of
@@ -31,10 +32,12 @@ from kernelarc.kernels.scan.scan_tiles import SMALLEST_TILE
 from kernelarc.ops import scan_operators
 from kernelarc.problem.recipe import Knobs
 
-_DECAYED = Kernel("kernels.scan.chunk_products", "decayed_product", scan_operators.DECAYED_PRODUCT)
+_DECAYED = Kernel("kernels.scan.decayed_products", "decayed_product", scan_operators.DECAYED_PRODUCT)
 _SCALED = Kernel("kernels.scan.chunk_products", "scaled_product", scan_operators.SCALED_PRODUCT)
+_STATES = Kernel("kernels.scan.chunk_states", "chunk_states", scan_operators.CHUNK_STATES)
 _SEGMENT_SUMS = Kernel("kernels.scan.segment_sums", "segment_sums", scan_operators.SEGMENT_SUMS)
 _KNOBS = {"columns": [128, 64], "terms": [64, 32, 128]}
+_FEWEST_STATE_ENTRIES = 1 << 19  # with which chunks that run in order fill a GPU
 _MOST_TERMS = 512  # a longer sum is a matmul family's
 
 
@@ -104,15 +107,18 @@ def _finished(program: Program, result: Factor, others: Sequence[Factor], axes: 
     return expanded(program, Factor(product, every), axes)
 
 
+def _order(own: Axes, axes: Axes) -> list[int]:
+    """Returns the memory order in which a kernel's result is a dense tensor with those `axes`, if it can store so."""
+    order = [flat(own).index(index) for index in flat(axes) if index in flat(own)]
+    return order if order[-1] >= len(order) - 2 else sorted(order)
+
+
 def _launch(
     program: Program, node: Node, axes: Axes, own: Axes, others: Sequence[Factor], *call: Any, **knobs: Any
 ) -> None:
     """Puts a kernel's call in the place of `node`. Its result has the axes `own`."""
     last, axes = (node, axes) if others else _ending(node, axes)
-    order = [flat(own).index(index) for index in flat(axes) if index in flat(own)]
-    if order[-1] < len(order) - 2:  # a tile's stores would lie far apart
-        order.sort()
-    result = program.call(*call, value(last).dtype, order, **knobs)
+    result = program.call(*call, value(last).dtype, _order(own, axes), **knobs)
     program.replace(last, _finished(program, Factor(result, own), others, axes))
 
 
@@ -125,7 +131,7 @@ def _use_decayed(program: Program, node: Node, axes: Axes, found: DecayedProduct
     operands = (
         arranged(program, segments.source, [*batch, (), row]),
         arranged(program, found.values, [*batch, column, (found.columns,)]),
-        found.queries and arranged(program, found.queries, [*batch, row, found.terms]),
+        found.queries and arranged(program, found.queries, [*batch, row, found.terms or column]),
         found.keys and arranged(program, found.keys, [*batch, column, found.terms]),
         _product_of(program, found.scales, [*batch, (), column], torch.float32),
     )
@@ -133,15 +139,49 @@ def _use_decayed(program: Program, node: Node, axes: Axes, found: DecayedProduct
     _launch(program, node, axes, own, found.others, _DECAYED, *operands, segments.is_cumulative, tiling=tiling)
 
 
-def _operands(
-    program: Program, found: _Product, axes: Axes, dtype: torch.dtype
-) -> tuple[Axes, Node, Node, Node | None]:
-    """Returns the axes of their product, the two matrices and the scale."""
-    batch = _batch(axes, [found.left, found.right, *found.scales], found.rows, found.columns)
+def _use_states(program: Program, node: Node, axes: Axes, found: DecayedProduct, tiling: Tiling) -> bool:
+    """If the values are an initial state and then each chunk's product, one kernel makes both."""
+    segments = found.segments
+    joined = found.values
+    if found.queries or found.scales or found.others or segments.is_cumulative or joined.pads:
+        return False
+    if joined.node.target is not aten.cat.default or len(argument(joined.node, "tensors")) != 2:
+        return False
+    first, rest = argument(joined.node, "tensors")
+    at = argument(joined.node, "dim") % len(joined.axes)
+    if flat([joined.axes[at]]) != [segments.column] or value(first).shape[at : at + 1] != (1,):
+        return False
+    chunk = (Index(segments.column.size - 1),) if segments.column.size > 2 else ()
+    initial = origin(first, (*joined.axes[:at], (), *joined.axes[at + 1 :]))
+    gains = origin(rest, (*joined.axes[:at], chunk, *joined.axes[at + 1 :]))
+    is_its_own = sole_user(gains.node) and sole_user(rest) and value(gains.node).dtype == torch.float32
+    product = _as_product(gains.node, gains.axes) if is_its_own and are_floats([initial]) else None
+    if not product or product.others or size_of(product.terms) > _MOST_TERMS or flat([chunk]) != list(chunk):
+        return False
+    matrix = [product.rows, product.columns]
+    inside = [segments.source, initial, product.left, product.right, *product.scales]
+    batch = _batch(axes, inside, segments.row, *matrix)
+    if set(matrix) & {*chunk, *segments.source.indices} or size_of([*flat(batch), *matrix]) < _FEWEST_STATE_ENTRIES:
+        return False
+    own = (*batch, (segments.row,), (product.rows,), (product.columns,))
+    steps = arranged(program, segments.source, [*batch, (), (), (segments.row,)])
+    start = arranged(program, initial, [*batch, (), *own[-2:]])
+    operands = _operands(program, product, (*batch, chunk), torch.float32)
+    result = program.call(_STATES, steps, start, *operands, _order(own, axes), tiling=tiling)
+    program.replace(node, expanded(program, Factor(result, own), axes))
+    return True
+
+
+def _operands(program: Program, found: _Product, batch: Axes, dtype: torch.dtype) -> tuple[Node, Node, Node | None]:
+    """Returns the two matrices and the scale."""
     left = arranged(program, found.left, [*batch, (found.rows,), found.terms])
     right = arranged(program, found.right, [*batch, found.terms, (found.columns,)])
-    scale = _product_of(program, found.scales, [*batch, (), found.terms], dtype)
-    return (*batch, (found.rows,), (found.columns,)), left, right, scale
+    return left, right, _product_of(program, found.scales, [*batch, (), found.terms], dtype)
+
+
+def _result_axes(found: _Product, axes: Axes) -> Axes:
+    batch = _batch(axes, [found.left, found.right, *found.scales], found.rows, found.columns)
+    return (*batch, (found.rows,), (found.columns,))
 
 
 def _contractions(program: Program) -> Iterator[tuple[Node, Axes]]:
@@ -190,14 +230,16 @@ def _use_kernels(program: Program, knobs: Knobs) -> bool:
     for node, axes in _contractions(program):
         if decayed := as_decayed_product(node, axes):
             shared |= {factor.node for factor in (decayed.values, decayed.queries, decayed.keys) if factor}
-            _use_decayed(program, node, axes, decayed, tiling)
+            if not _use_states(program, node, axes, decayed, tiling):
+                _use_decayed(program, node, axes, decayed, tiling)
             changed = True
     for node, axes in _contractions(program):
         found = _as_product(node, axes) if value(node).dtype == torch.float32 else None
         if not found or size_of(found.terms) > _MOST_TERMS:
             continue
         if operation(node) != "matmul" or _belongs_to_a_scan(found, shared):
-            own, *operands = _operands(program, found, axes, torch.float32)
+            own = _result_axes(found, axes)
+            operands = _operands(program, found, own[:-2], torch.float32)
             _launch(program, node, axes, own, found.others, _SCALED, *operands, tiling=tiling)
             changed = True
     changed |= _use_segment_sums(program)
@@ -210,7 +252,8 @@ def _use_matmuls(program: Program, _: Knobs) -> bool:
     for node, axes in _contractions(program):
         if operation(node) == "sum" and (found := _as_product(node, axes)):
             dtype = value(node).dtype
-            own, left, right, scale = _operands(program, found, axes, dtype)
+            own = _result_axes(found, axes)
+            left, right, scale = _operands(program, found, own[:-2], dtype)
             left = program.cast(left, dtype)
             left = program.call(aten.mul.Tensor, left, scale) if scale else left
             product = program.call(aten.matmul.default, left, program.cast(right, dtype))

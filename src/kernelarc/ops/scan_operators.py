@@ -51,9 +51,27 @@ def _decayed_product(
         weights = (decays.mT - decays).masked_fill(~_lower(decays.shape[-1], decays), -torch.inf).exp()
     else:
         weights = _segment_sums(decays.squeeze(-2), True, decays.dtype)
-    if queries is not None and keys is not None:
-        weights = weights * (_wide(queries) @ _wide(keys).mT).tril()
+    if queries is not None:
+        weights = weights * (queries if keys is None else _wide(queries) @ _wide(keys).mT).tril()
     return _scaled_product(weights, values, scale, dtype, order)
+
+
+def _chunk_states(
+    steps: Tensor,
+    initial: Tensor,
+    left: Tensor,
+    right: Tensor,
+    scale: Tensor | None,
+    order: Sequence[int] | None = None,
+) -> Tensor:
+    dtype = _wide(left).dtype
+    gains = _scaled_product(left, right, scale, dtype)
+    batch = torch.broadcast_shapes(initial.shape[:-3], gains.shape[:-3])
+    parts = [
+        one.expand(*batch, count, *gains.shape[-2:]) for one, count in ((initial, 1), (gains, steps.shape[-1] - 1))
+    ]
+    states = _decayed_product(steps.squeeze(-3), torch.cat(parts, -3).flatten(-2), None, None, None, False, dtype)
+    return _laid_out(states.unflatten(-1, gains.shape[-2:]), dtype, order)
 
 
 def _substitute(matrices: Tensor, right: Tensor | None = None) -> Tensor:
@@ -99,5 +117,6 @@ def _substitute_shape(matrices: Tensor, right: Tensor | None) -> Tensor:
 SEGMENT_SUMS = Operator("segment_sums", _segment_sums)
 SCALED_PRODUCT = Operator("scaled_product", _scaled_product)
 DECAYED_PRODUCT = Operator("decayed_product", _decayed_product)
+CHUNK_STATES = Operator("chunk_states", _chunk_states)
 SUBSTITUTE = Operator("substitute", _substitute, fake=_substitute_shape)
 SCAN = Operator("scan", _scan, fake=_scan_shapes)

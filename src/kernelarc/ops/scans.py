@@ -8,7 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernelarc.kernels.scan import chunk_products, recurrence, scan_steps, segment_sums, substitution
+from kernelarc.kernels.scan import (
+    chunk_products,
+    chunk_states,
+    decayed_products,
+    recurrence,
+    scan_steps,
+    segment_sums,
+    substitution,
+)
 from kernelarc.kernels.scan.scan_tiles import SMALLEST_TILE
 from kernelarc.ops import scan_operators
 from kernelarc.ops.arguments import FLOATS, Arguments
@@ -123,6 +131,7 @@ def _usual_linear(a: Tensor, b: Tensor, initial: Tensor | None) -> Tensor:
 class _Parts(NamedTuple):
     """Kernels, or their definitions."""
 
+    chunk_states: Callable[..., Tensor]
     decayed_product: Callable[..., Tensor]
     scaled_product: Callable[..., Tensor]
     segment_sums: Callable[..., Tensor]
@@ -130,9 +139,14 @@ class _Parts(NamedTuple):
 
 
 _KERNELS = _Parts(
-    chunk_products.decayed_product, chunk_products.scaled_product, segment_sums.segment_sums, substitution.substitute
+    chunk_states.chunk_states,
+    decayed_products.decayed_product,
+    chunk_products.scaled_product,
+    segment_sums.segment_sums,
+    substitution.substitute,
 )
 _DEFINITIONS = _Parts(
+    scan_operators.CHUNK_STATES.definition,
     scan_operators.DECAYED_PRODUCT.definition,
     scan_operators.SCALED_PRODUCT.definition,
     scan_operators.SEGMENT_SUMS.definition,
@@ -144,25 +158,26 @@ def _ssd(
     parts: _Parts, x: Tensor, decays: Tensor, b: Tensor, c: Tensor, initial: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     dtype = _state_type(x, decays, b, c, initial)
-    if dtype == torch.float64:
-        b, c, decays, values = (one.double() for one in (b, c, decays, x))
-    else:
-        values = x
     batch, _, heads, size = x.shape
     groups, state_size = b.shape[2:]
-    values = _in_chunks(values, _SSD_CHUNK).unflatten(2, (groups, heads // groups))
-    steps = _in_chunks(decays[..., None].to(dtype), _SSD_CHUNK).unflatten(2, (groups, heads // groups)).mT
-    keys, queries = (_in_chunks(one, _SSD_CHUNK).unsqueeze(3) for one in (b, c))
+
+    def by_groups(tensor: Tensor) -> Tensor:
+        """Returns [batch, groups, heads of a group, chunks, chunk, size]."""
+        chunks = _in_chunks(tensor.double() if dtype == torch.float64 else tensor, _SSD_CHUNK).transpose(1, 2)
+        return torch.unflatten(chunks, 1, (groups, tensor.shape[2] // groups))
+
+    values, keys, queries = map(by_groups, (x, b, c))
+    steps = by_groups(decays[..., None]).mT.to(dtype, memory_format=torch.contiguous_format)
     totals = steps.cumsum(-1)
     remaining = F.pad(steps[..., 1:], (0, 1)).flip(-1).cumsum(-1).flip(-1)
-    gains = parts.scaled_product(values.mT, keys, remaining.exp(), dtype).flatten(2, 3)
-    gains = torch.cat([_start(initial, x, dtype, batch, heads, size, state_size)[:, None], gains], 1)
-    chunk_steps = F.pad(totals[..., -1].flatten(2, 4).movedim(1, -1), (1, 0)).unsqueeze(-2)
-    states = parts.decayed_product(chunk_steps, gains.transpose(1, 2).flatten(3), None, None, None, False, dtype)
-    states = states.unflatten(3, (size, state_size)).transpose(1, 2)
-    between = parts.scaled_product(queries, states[:, :-1].unflatten(2, values.shape[2:4]).mT, None, dtype)
-    within = parts.decayed_product(steps, values, queries, keys, None, False, dtype)
-    return _from_chunks(within.addcmul(between, totals.exp().mT).flatten(2, 3), x), _new(states[:, -1], dtype)
+    chunk_steps = F.pad(totals[..., 0, -1], (1, 0))[..., None, None, :]
+    start = _start(initial, x, dtype, batch, heads, size, state_size).unflatten(1, values.shape[1:3]).unsqueeze(3)
+    states = parts.chunk_states(chunk_steps, start, values.mT, keys, remaining.exp())
+    by_tokens = [0, 3, 4, 1, 2, 5]
+    between = parts.scaled_product(queries, states[:, :, :, :-1].mT, None, dtype, by_tokens)
+    within = parts.decayed_product(steps, values, queries, keys, None, False, dtype, by_tokens)
+    results = within.addcmul(between, totals.exp().mT).flatten(1, 2).transpose(1, 2)
+    return _from_chunks(results, x), _new(states[:, :, :, -1].flatten(1, 2), dtype)
 
 
 def _plain_ssd(x: Tensor, decays: Tensor, b: Tensor, c: Tensor, initial: Tensor | None = None) -> tuple[Tensor, Tensor]:

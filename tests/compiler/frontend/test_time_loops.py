@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from kernelarc.compiler.codegen.bundle import PACKAGE, bundled_files
 from kernelarc.compiler.frontend import length
 from kernelarc.compiler.frontend.time_loops.tracing import trace_rolled
+from kernelarc.compiler.frontend.trace import fakes_like
 from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel
 from kernelarc.device.target import described_target
@@ -85,7 +87,7 @@ def low_limits(monkeypatch):
     monkeypatch.setattr("kernelarc.compiler.frontend.time_loops.periods._PROBES", 5)
     monkeypatch.setattr("kernelarc.compiler.frontend.time_loops.periods._FEWEST_TURNS", 12)
     monkeypatch.setattr(length, "MAX_RECURRENCE_NODES", 40)
-    monkeypatch.setattr(length, "_FEWEST_TURNS", 4)
+    monkeypatch.setattr(length, "_FEWEST_TURNS", 8)
 
 
 def traced(function, inputs):
@@ -106,3 +108,19 @@ def test_a_look_alike_is_unrolled(name):
 
 def test_a_turn_that_differs_keeps_its_own_calls():
     assert traced(looped(lambda state, a, x, t: a * state + (-x if t == 17 else x)), _pair()) == 1
+
+
+def _wide_turn(state, a, x, t):
+    return state * 0.5 + sum(x * a.roll(shift) for shift in range(6))
+
+
+def test_a_recurrence_is_not_taken_for_independent_turns():
+    def census(function):
+        return length.take_census(function, fakes_like(_pair(), torch.device("cpu"), None), 10_000, 10_000)
+
+    assert census(lambda a, x: [_wide_turn(a[0], a[t], x[t], t) * 1 for t in range(TURNS)])
+    assert not census(looped(_wide_turn))
+
+
+def test_a_plan_carries_what_its_step_calls():
+    assert f"{PACKAGE}/kernels/scan/scan_steps.py" in bundled_files({"kernels.scan.recurrence"})

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ MAX_VECTORIZED_NODES = 10_000  # of a loop that is traced only so that its turns
 MAX_RECURRENCE_NODES = 3000  # of a loop over time, if one turn can be traced instead
 _FEWEST_SLICES = 16  # of one tensor, in a loop over slices
 _FEWEST_CALLS_ABREAST = 8  # in such a loop. The layers of a model have about two
-_FEWEST_TURNS = 64  # of a loop over time
-_FEWEST_CALLS_CARRIED = 2  # from one turn of a recurrence to the next. A running sum has one
+_FEWEST_TURNS = 16  # of a loop over time
+_ADDITIONS = ("add", "radd", "iadd", "sub", "isub")
 
 
 class TooLong(Untraceable):
@@ -64,26 +65,54 @@ class Impatient(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+@dataclass
+class _Slices:
+    """Those of one tensor."""
+
+    seen: set[Hashable] = field(default_factory=set)
+    since: int = 0  # the calls before the newest
+    longest: int = 0  # the longest chain since the first
+    turns: int = 0  # how often that has grown from one to the next
+
+
 class _Census(Impatient):
     """Follows shapes alone. A call that looks like an earlier one gets that one's result, which is far quicker."""
 
     def __init__(self, limit: int, loop_limit: int, stops_at_recurrences: bool) -> None:
         super().__init__(limit)
-        self._stops_at_recurrences = stops_at_recurrences
-        self._most_unbound = 0
         self._loop_limit = loop_limit
+        self._stops_at_recurrences = stops_at_recurrences
         self._results: dict[Hashable, torch.Tensor] = {}
         self._depths: dict[int, int] = {}  # the longest chain of calls to each tensor, by its id
         self._deepest = 0
-        self._slices: dict[int, set[Hashable]] = collections.defaultdict(set)
+        self._chains: dict[int, int] = {}  # the same without additions, so that a running sum is no recurrence
+        self._all_chains: list[int] = []  # of each call
+        self._slices: dict[int, _Slices] = collections.defaultdict(_Slices)
         self._most_slices = 0
+        self._most_unbound = 0
+        self._is_recurrent = False
 
     @property
     def loops_over_slices(self) -> bool:
         """Whether it takes one tensor apart, and works on many pieces that do not depend on each other."""
         is_wide = self._most_slices >= _FEWEST_SLICES and self._calls >= _FEWEST_CALLS_ABREAST * self._deepest
-        is_recurrent = self._deepest >= _FEWEST_CALLS_CARRIED * (self._most_slices - 1)
-        return is_wide and not is_recurrent
+        return is_wide and not self._is_recurrent
+
+    @property
+    def _loops_over_time(self) -> bool:
+        return self._is_recurrent or min(self._most_unbound, self._deepest) >= _FEWEST_TURNS
+
+    def _note_slice(self, whole: torch.Tensor, key: Hashable) -> None:
+        slices = self._slices[id(whole)]
+        if key in slices.seen:
+            return
+        longest = max(self._all_chains[slices.since :]) if slices.seen else 0
+        slices.turns += longest > slices.longest
+        slices.longest = max(slices.longest, longest)
+        slices.since = len(self._all_chains) - 1
+        slices.seen.add(key)
+        self._most_slices = max(self._most_slices, len(slices.seen))
+        self._is_recurrent |= slices.turns >= _FEWEST_TURNS
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         tensors: list[torch.Tensor] = []
@@ -93,6 +122,9 @@ class _Census(Impatient):
             result = function(*args, **kwargs)
             if isinstance(result, torch.Tensor) and has_free_unbacked_symbols(result.shape):
                 raise SizedByData
+        chain = max((self._chains.get(id(tensor), 0) for tensor in tensors), default=0)
+        if function is torch.Tensor.__setitem__:
+            self._chains[id(args[0])] = chain
         if function in (torch.Tensor.unbind, torch.unbind):
             self._most_unbound = max(self._most_unbound, len(result))
         if not isinstance(result, torch.Tensor):
@@ -103,13 +135,13 @@ class _Census(Impatient):
         depth = 1 + max((self._depths.get(id(tensor), 0) for tensor in tensors), default=0)
         self._depths[id(result)] = depth
         self._deepest = max(self._deepest, depth)
+        self._chains[id(result)] = chain + (function.__name__.strip("_") not in _ADDITIONS)
+        self._all_chains.append(self._chains[id(result)])
         if function is torch.Tensor.__getitem__:
-            self._slices[id(args[0])].add(key)
-            self._most_slices = max(self._most_slices, len(self._slices[id(args[0])]))
+            self._note_slice(args[0], key)
         if self._calls > self._loop_limit and self.loops_over_slices:
             raise LongLoop(self._loop_limit)
-        turns = min(max(self._most_slices, self._most_unbound), self._deepest)
-        if self._stops_at_recurrences and self._calls > MAX_RECURRENCE_NODES and turns >= _FEWEST_TURNS:
+        if self._stops_at_recurrences and self._calls > MAX_RECURRENCE_NODES and self._loops_over_time:
             raise LongRecurrence
         return result
 

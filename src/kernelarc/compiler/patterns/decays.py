@@ -60,7 +60,7 @@ class DecayedProduct(NamedTuple):
     segments: Segments
     values: Factor
     columns: Index
-    queries: Factor | None
+    queries: Factor | None  # without keys, the scores
     keys: Factor | None
     terms: list[Index]  # of the queries and keys
     scales: list[Factor]
@@ -233,7 +233,9 @@ def _with_roles(segments: Segments, factors: list[Factor], summed: list[Index]) 
     along = roles.pop(frozenset([column]), [])
     queries = roles.pop(frozenset([row, *terms]), [])
     keys = roles.pop(frozenset(summed), [])
-    if roles or not len(queries) == len(keys) == bool(terms):
+    if not terms:  # the scores are given, if there are any
+        queries = roles.pop(frozenset([row, column]), [])
+    if roles or len(queries) > 1 or len(keys) != bool(terms) or len(keys) > len(queries):
         return None
     inside = [segments.source, *along, *queries, *keys]
     wide = [(factor, index) for factor in along if (index := private_index(factor, inside, summed))]
@@ -241,5 +243,5 @@ def _with_roles(segments: Segments, factors: list[Factor], summed: list[Index]) 
         return None
     values, columns = max(wide, key=lambda pair: pair[1].size)
     scales = [factor for factor in along if factor is not values]
-    pair = (queries[0], keys[0]) if terms else (None, None)
+    pair = (next(iter(queries), None), next(iter(keys), None))
     return DecayedProduct(segments, values, columns, *pair, terms, scales, others)

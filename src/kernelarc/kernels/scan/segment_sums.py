@@ -11,7 +11,7 @@ from torch import Tensor
 from .scan_tiles import load_vector, product
 
 _ENOUGH_WARPS = 4096  # to fill a GPU
-_AHEAD = tl.constexpr(16)  # steps that are loaded together
+_AHEAD = tl.constexpr(16)  # steps that are loaded while as many earlier ones are added
 _LEAST_STEP = tl.constexpr(-1e30)  # stands for minus infinity in a product, where zero times that would be NaN
 
 
@@ -42,6 +42,15 @@ def to_the_end(steps: tl.tuple, first: tl.tensor, length: tl.tensor, BLOCK: tl.c
 
 
 @triton.jit
+def _load_ahead(steps: tl.tensor, inside: tl.tensor, first: tl.tensor, length: tl.constexpr) -> tl.tuple:
+    loaded = ()
+    for offset in tl.static_range(_AHEAD):
+        step = tl.load(steps + first + offset, inside & (first + offset < length), 0)
+        loaded = loaded + (step,)  # type: ignore[assignment]  # noqa: RUF005
+    return loaded
+
+
+@triton.jit
 def _segment_sums(
     steps: tl.tensor,
     out: tl.tensor,
@@ -57,17 +66,16 @@ def _segment_sums(
     own = (tl.program_id(0) // blocks * MATRICES + tl.arange(0, MATRICES))[:, None].to(tl.int64)
     columns = (tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     sums = tl.zeros((MATRICES, COLUMNS), tl.float32)
+    loaded = _load_ahead(steps + own * length, own < matrices, 0, length)
     for first in range(0, length, _AHEAD):
-        loaded = ()
-        for offset in tl.static_range(_AHEAD):
-            step = tl.load(steps + own * length + first + offset, (own < matrices) & (first + offset < length), 0)
-            loaded = loaded + (step.to(tl.float32),)  # type: ignore[assignment]  # noqa: RUF005
+        coming = _load_ahead(steps + own * length, own < matrices, first + _AHEAD, length)
         for offset in tl.static_range(_AHEAD):
             row = first + offset
-            sums = tl.where(row > columns, sums + loaded[offset], 0).to(SUMS).to(tl.float32)  # type: ignore[misc]
+            sums = tl.where(row > columns, sums + loaded[offset].to(tl.float32), 0).to(SUMS).to(tl.float32)
             values = tl.where(row >= columns, sums, -float("inf"))
             inside = (own < matrices) & (row < length) & (columns < length)
             tl.store(out + (own * length + row) * length + columns, tl.exp(values) if EXPONENTIAL else values, inside)
+        loaded = coming
 
 
 def segment_sums(
