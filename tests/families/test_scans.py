@@ -100,7 +100,8 @@ def interpreted(kernel_device, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["broadcasts", "delta without its state", "resets", "last state only", "dense", "two states"]
+    "name",
+    ["broadcasts", "delta without its state", "resets", "last state only", "short last axis", "dense", "two states"],
 )
 def test_the_kernels_give_the_same(name, interpreted):
     function, inputs, program = case(name, interpreted)

@@ -290,6 +290,7 @@ LOOPS = {
     "from a number": (_pair(looped(linear, first=lambda x: 0.0)), "scan"),
     "last state only": (_pair(looped(lambda state, a, x, t: torch.lerp(state, x, a), keeps="state")), "scan"),
     "softmax read-out": (_pair(looped(linear, lambda state: state.softmax(-1))), "scan"),
+    "short last axis": (lambda: (looped(linear), [torch.rand(16, 2, 9, 3), normal(16, 2, 9, 3)]), "scan"),
     "dense": (lambda: (dense, [normal(5, 3, 20), normal(20, 20) / 5]), "scan"),
     "two states": (lambda: (two_states, [torch.rand(6, 2, 6), torch.rand(6, 2, 6), normal(6, 2, 5)]), "scan"),
     # Look-alikes.

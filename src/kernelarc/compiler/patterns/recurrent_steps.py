@@ -132,7 +132,10 @@ def _choose_lanes(step: Step) -> None:
     in_matrices = {axis for call in step.calls.values() for one in call.operands if one.matrix for axis in one.axes}
     choices = [axis for axis in reversed(step.batch) if axis not in in_matrices]
     step.lanes = max(choices, key=lambda axis: min(axis.size, 32), default=None)
-    step.batch = [axis for axis in step.batch if axis is not step.lanes]
+    has_rows = any(map(step.rows_among, step.axes.values())) or any(call.summed for call in step.calls.values())
+    # A short last axis becomes the rows, so that a block still reads neighbouring entries.
+    taken = [step.lanes] if has_rows else [step.lanes, *step.batch[-1:]]
+    step.batch = [axis for axis in step.batch if axis not in taken]
 
 
 def step_of(found: Recurrence, calls: dict[Key, Turns], has_formula: Callable[[Node], bool]) -> Step:

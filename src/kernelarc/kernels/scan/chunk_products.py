@@ -12,7 +12,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .scan_tiles import empty_in_order, load, load_vector, member, product, sizes_of, store, strided, tile_size
+from .scan_tiles import (
+    SMALLEST_TILE,
+    empty_in_order,
+    load,
+    load_vector,
+    member,
+    product,
+    sizes_of,
+    store,
+    strided,
+    tile_size,
+)
 
 
 class Tiling(NamedTuple):
@@ -87,6 +98,12 @@ def described(batch: Sequence[int], *operands: Tensor | None) -> list[tuple[Tens
     return [None if one is None else strided(one, batch) for one in operands]
 
 
+def terms_tile(left: Tensor, right: Tensor, tiling: Tiling) -> int:
+    """A right operand that is split takes far more shared memory."""
+    is_split = right.dtype != torch.bfloat16 and not (left.dtype == right.dtype and right.itemsize == 2)
+    return tile_size(left.shape[-1], max(tiling.terms // 2, SMALLEST_TILE) if is_split else tiling.terms)
+
+
 def is_better_swapped(left: Tensor, right: Tensor) -> bool:
     """The left operand is scaled and split in registers. So it is the one that must be split anyway, or the smaller."""
     return (right.itemsize, -right.shape[-1]) > (left.itemsize, -left.shape[-2])
@@ -107,7 +124,7 @@ def scaled_product(
         left, right, out = right.mT, left.mT, out.mT
     rows, terms = left.shape[-2:]
     columns = right.shape[-1]
-    tile = (tile_size(rows, tiling.rows), tile_size(columns, tiling.columns), tile_size(terms, tiling.terms))
+    tile = (tile_size(rows, tiling.rows), tile_size(columns, tiling.columns), terms_tile(left, right, tiling))
     grid = (math.prod(batch) * triton.cdiv(rows, tile[0]) * triton.cdiv(columns, tile[1]),)
     operands = described(batch, left, right, scale, out)
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages}

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .chunk_products import USUAL, Tiling, batch_of, described, is_better_swapped, less_product
+from .chunk_products import USUAL, Tiling, batch_of, described, is_better_swapped, less_product, terms_tile
 from .scan_tiles import empty_in_order, load, member, sizes_of, store, tile_size
 
 _ENOUGH_BLOCKS = 512  # to fill a GPU with wide tiles
@@ -106,7 +106,7 @@ def chunk_states(
     height = tile_size(rows, tiling.rows)
     blocks = math.prod(batch) * triton.cdiv(rows, height)
     is_few = blocks * triton.cdiv(columns, tiling.columns) < _ENOUGH_BLOCKS
-    tile = (height, tile_size(columns, tiling.rows if is_few else tiling.columns), tile_size(terms, tiling.terms))
+    tile = (height, tile_size(columns, tiling.rows if is_few else tiling.columns), terms_tile(left, right, tiling))
     operands = [*described([*batch, chunks], steps, initial, left, right, scale), *described(out.shape[:-2], out)]
     grid = (blocks * triton.cdiv(columns, tile[1]),)
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages}

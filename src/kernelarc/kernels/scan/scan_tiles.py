@@ -16,12 +16,12 @@ def strided(matrices: Tensor, batch: Sequence[int]) -> tuple[Tensor | int, ...]:
     """Returns them as `member` takes them: with the strides of rows, columns, and the batch from its last axis."""
     whole = matrices.expand(*batch, *matrices.shape[-2:])
     *outer, down, across = (stride * (size > 1) for size, stride in zip(whole.shape, whole.stride(), strict=True))
-    return (matrices, down, across, *outer[::-1], 0)
+    return (matrices, down, across, *outer[::-1])
 
 
 def sizes_of(batch: Sequence[int]) -> tuple[int, ...]:
-    """Returns them as `member` takes them. Triton has no empty tuples."""
-    return (*batch[::-1], 1)
+    """Returns them as `member` takes them."""
+    return tuple(batch[::-1])
 
 
 def tile_size(size: int, most: int) -> int:
