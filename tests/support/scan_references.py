@@ -151,6 +151,13 @@ def invert_by_rows(matrices, sign=1):
     return matrices + torch.eye(matrices.shape[-1], device=matrices.device)
 
 
+def _invert_in_place(matrices):
+    matrices = matrices.tril(-1)
+    for i in range(1, matrices.shape[-1]):
+        matrices[..., i, :i] += (matrices[..., i, None, :i] @ matrices[..., :i, :i]).squeeze(-2)
+    return matrices
+
+
 def delta_by_chunks(q, k, v, steps, beta, chunk=16):
     q, k, v, steps, beta = (one.transpose(1, 2).unflatten(2, (-1, chunk)) for one in (q, k, v, steps, beta))
     totals = steps.cumsum(-1)
@@ -293,6 +300,7 @@ LOOPS = {
     "short last axis": (lambda: (looped(linear), [torch.rand(16, 2, 9, 3), normal(16, 2, 9, 3)]), "scan"),
     "dense": (lambda: (dense, [normal(5, 3, 20), normal(20, 20) / 5]), "scan"),
     "two states": (lambda: (two_states, [torch.rand(6, 2, 6), torch.rand(6, 2, 6), normal(6, 2, 5)]), "scan"),
+    "rows in place": (lambda: (_invert_in_place, [normal(2, 3, 5, 5)]), "substitute"),
     # Look-alikes.
     "one turn differs": (_pair(looped(lambda state, a, x, t: a * state + (x if t != 9 else -x))), ""),
     "by the turn's number": (_pair(looped(lambda state, a, x, t: state + (x - state) / (t + 1))), ""),

@@ -12,6 +12,7 @@ from kernelarc.compiler.ir import (
     argument,
     aten,
     has_fixed_sizes,
+    is_tensor,
     operation,
     pinned,
     tensor_argument,
@@ -65,38 +66,58 @@ def _region(part: Factor, whole: Node) -> _Region | None:
     return int(view.storage_offset()), strides
 
 
-def _is_row_update(version: Node, row: int) -> bool:
+def _writes_row(version: Node, row: int) -> bool:
+    """Whether its write goes to the first `row` entries of that row, and to nothing else."""
     previous = tensor_argument(version, 0)
     write = tensor_argument(version, 1)
-    if write.target is not aten.copy_.default:
+    if write.target not in (aten.copy_.default, aten.add_.Tensor) or not is_tensor(write.args[1]):
         return False
-    target = tensor_argument(write, 0)
-    axes = fresh_axes(target)
-    *batch, size, _ = value(previous).shape
+    view = _view_of(tensor_argument(write, 0), previous)
     wanted = torch.empty(value(previous).shape, device="meta")[..., row, :row]
-    view = _view_of(target, previous)
-    if view is None or not value(write.args[1]).shape == view.shape == wanted.shape:  # type: ignore[arg-type]
+    if view is None or not value(tensor_argument(write, 1)).shape == view.shape == wanted.shape:
         return False
-    written = _region(Factor(target, axes), previous)
+    return (view.stride(), view.storage_offset()) == (wanted.stride(), wanted.storage_offset())
+
+
+def _gains(version: Node, axes: Axes, written: _Region | None) -> list[Factor] | None:
+    """Returns what its write adds to the entries that it overwrites. That is nothing if it copies them."""
+    previous = tensor_argument(version, 0)
+    write = tensor_argument(version, 1)
     total = origin(tensor_argument(write, 1), axes)
+    if write.target is aten.add_.Tensor:
+        return [total] if argument(write, "alpha") == 1 else None
+    if _region(total, previous) == written:
+        return []
     call = labelled(total.node)
-    if (view.stride(), view.storage_offset()) != (wanted.stride(), wanted.storage_offset()) or not (call and written):
-        return False
-    if total.node.target is not aten.add.Tensor or argument(total.node, "alpha") != 1 or len(call.operands) != 2:
-        return False
+    if not call or total.node.target is not aten.add.Tensor or argument(total.node, "alpha") != 1:
+        return None
     addends = [origin(one.node, one.axes) for one in operand_axes(call, total.axes)[0]]
     gains = [one for one in addends if _region(one, previous) != written]
-    if len(gains) != 1 or value(gains[0].node).dtype != torch.float32:
-        return False
+    return gains if len(addends) == 2 and len(gains) == 1 else None
+
+
+def _products_added(version: Node, row: int) -> int | None:
+    """Returns 1 if it adds the row's product with the rows above, 0 if it changes nothing, and else None."""
+    if version.meta.get(STATE) or not _writes_row(version, row):
+        return None
+    previous = tensor_argument(version, 0)
+    target = tensor_argument(tensor_argument(version, 1), 0)
+    axes = fresh_axes(target)
+    written = _region(Factor(target, axes), previous)
+    gains = _gains(version, axes, written)
+    if not (gains and written) or value(gains[0].node).dtype != torch.float32:
+        return 0 if gains == [] else None
     product = as_contraction(gains[0].node, gains[0].axes, _opens)
     factors = product.factors if product else factors_of(gains[0].node, gains[0].axes, _opens)
     terms = flat(product.summed) if product else []
     if [index.size for index in terms] != [row] * (row > 1):
-        return False
-    members = {index: written[1][index] for index in flat(axes[: len(batch)]) if index in written[1]}
+        return None
+    size = value(previous).shape[-1]
+    members = {index: written[1][index] for index in flat(axes[:-1]) if index in written[1]}
     own_row = (row * size, members | dict.fromkeys(terms, 1))
-    earlier_rows = (0, written[1] | dict.fromkeys(terms, size))
-    return [_region(factor, previous) for factor in factors] in ([own_row, earlier_rows], [earlier_rows, own_row])
+    rows_above = (0, written[1] | dict.fromkeys(terms, size))
+    regions = [_region(factor, previous) for factor in factors]
+    return 1 if regions in ([own_row, rows_above], [rows_above, own_row]) else None
 
 
 def _next_version(node: Node) -> Node | None:
@@ -105,9 +126,12 @@ def _next_version(node: Node) -> Node | None:
 
 def substituted(matrices: Node) -> Node | None:
     """Returns the version of these square matrices that such a loop leaves, if that is their last."""
-    version: Node | None = matrices
+    version = matrices
     for row in range(1, value(matrices).shape[-1]):
-        version = version and _next_version(version)
-        if not version or version.meta.get(STATE) or not _is_row_update(version, row):
+        following = _next_version(version)
+        if not following or _products_added(following, row) != 1:
             return None
-    return None if version is None or _next_version(version) else version
+        version = following
+        if (copied := _next_version(version)) and _products_added(copied, row) == 0:  # as `+=` ends
+            version = copied
+    return None if _next_version(version) else version
