@@ -6,6 +6,7 @@ from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel, operation
 from kernelarc.compiler.patterns.labels import is_contraction
+from kernelarc.compiler.symbolic import SymbolicSizes
 from kernelarc.device.target import described_target, present_target
 from kernelarc.families import scan_products
 from kernelarc.ops import operators
@@ -13,6 +14,11 @@ from kernelarc.runtime.torch_compat.core import pytree
 from tests.support.scan_references import CHUNKED, LOOPS, normal
 
 REFERENCES = CHUNKED | LOOPS
+_ALL_MOVES = ("forward_substitution", "recurrences", "chunked_scan", "contractions")
+
+
+def _first_priors(program, *moves):
+    return {name: MOVES[name].options([program], strict=True)[1][0] for name in moves}
 
 
 def rewritten(function, inputs, *moves):
@@ -20,7 +26,7 @@ def rewritten(function, inputs, *moves):
     target = present_target(device) if device.type == "cuda" else described_target(90)
     program = trace(function, inputs, target, updates=False, varying=False)
     assert program.graph, program.untraced_because
-    apply_recipe(program, {name: MOVES[name].options([program], strict=True)[1][0] for name in moves})
+    apply_recipe(program, _first_priors(program, *moves))
     program.graph.lint()
     return program
 
@@ -106,3 +112,17 @@ def interpreted(kernel_device, monkeypatch):
 def test_the_kernels_give_the_same(name, interpreted):
     function, inputs, program = case(name, interpreted)
     assert_same(run(program, *inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("name", ["broadcasts", "chunk states", "segment sums", "selective", "rows in place"])
+def test_a_batch_that_varies_is_left_alone(name):
+    function, inputs = REFERENCES[name][0]()
+    sizes = SymbolicSizes({"batch": (2, 40)}, [(2,), (40,)])
+    with sizes.in_use(), sizes.fake_mode:
+        batch = sizes.size(sizes.symbols[0])
+        shapes = [(batch if len(one) == 2 else len(one), *one.shape[1:]) for one in inputs]
+        fakes = [torch.empty(shape, dtype=one.dtype, device="meta") for shape, one in zip(shapes, inputs, strict=True)]
+    with sizes.in_use():
+        program = trace(function, fakes, described_target(90), updates=False, varying=False, sizes=sizes)
+        assert program.graph, program.untraced_because
+        assert not apply_recipe(program, _first_priors(program, *_ALL_MOVES))

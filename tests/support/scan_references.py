@@ -67,7 +67,7 @@ def _blocks(weigh):
 
 
 def _blocks_by_broadcasts(q, k, v, steps):
-    q, k = (one.float()[:, :, :, None].expand(-1, -1, -1, 3, -1).reshape(2, 20, 6, 18) for one in (q, k))
+    q, k = (one.float()[:, :, :, None].expand(-1, -1, -1, 3, -1).reshape(-1, 20, 6, 18) for one in (q, k))
     scores = (q[:, :, None] * k[:, None]).sum(-1) * segment_sums(steps.float()).exp().permute(0, 2, 3, 1)
     return (scores.unsqueeze(-1) * v.unsqueeze(1)).sum(2)
 
