@@ -63,6 +63,16 @@ def test_totals_that_would_overflow_above_the_diagonal(on):
     torch.testing.assert_close(found, values)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("size", "terms"), [(16, 16), (32, 32), (64, 64), (128, 64), (64, 128)])
+def test_a_decayed_product_in_its_usual_tiles(on, dtype, size, terms):
+    operands = on(falling(3, 1, 128), *(normal(3, 128, width, dtype=dtype) for width in (size, terms, terms)))
+    found = decayed_products.decayed_product(*operands, None, False, torch.float32)
+    exact = scan_operators.DECAYED_PRODUCT.definition(*doubles(operands), None, False, torch.float64)
+    assert_as_accurate_as_fp32([found], [exact])
+
+
 def test_heads_share_their_scores(on):
     operands = on(falling(8, 1, 20), normal(8, 20, 3), normal(20, 5), normal(20, 5))
     found = decayed_products.decayed_product(*operands, None, False, torch.float32, tiling=SMALL)

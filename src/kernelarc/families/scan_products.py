@@ -36,7 +36,7 @@ _DECAYED = Kernel("kernels.scan.decayed_products", "decayed_product", scan_opera
 _SCALED = Kernel("kernels.scan.chunk_products", "scaled_product", scan_operators.SCALED_PRODUCT)
 _STATES = Kernel("kernels.scan.chunk_states", "chunk_states", scan_operators.CHUNK_STATES)
 _SEGMENT_SUMS = Kernel("kernels.scan.segment_sums", "segment_sums", scan_operators.SEGMENT_SUMS)
-_KNOBS = {"columns": [128, 64], "terms": [64, 32, 128]}
+_KNOBS = {"columns": [128, 64], "terms": [64, 128]}
 _FEWEST_STATE_ENTRIES = 1 << 19  # with which chunks that run in order fill a GPU
 _MOST_TERMS = 512  # a longer sum is a matmul family's
 

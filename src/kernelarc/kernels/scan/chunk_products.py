@@ -22,6 +22,7 @@ from .scan_tiles import (
     sizes_of,
     store,
     strided,
+    tile_height,
     tile_size,
 )
 
@@ -124,7 +125,8 @@ def scaled_product(
         left, right, out = right.mT, left.mT, out.mT
     rows, terms = left.shape[-2:]
     columns = right.shape[-1]
-    tile = (tile_size(rows, tiling.rows), tile_size(columns, tiling.columns), terms_tile(left, right, tiling))
+    width = tile_size(columns, tiling.columns)
+    tile = (tile_height(rows, tiling.rows, width, terms), width, terms_tile(left, right, tiling))
     grid = (math.prod(batch) * triton.cdiv(rows, tile[0]) * triton.cdiv(columns, tile[1]),)
     operands = described(batch, left, right, scale, out)
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages}

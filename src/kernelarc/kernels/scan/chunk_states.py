@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .chunk_products import USUAL, Tiling, batch_of, described, is_better_swapped, less_product, terms_tile
-from .scan_tiles import empty_in_order, load, member, sizes_of, store, tile_size
+from .scan_tiles import empty_in_order, load, member, sizes_of, store, tile_height, tile_size
 
 _ENOUGH_BLOCKS = 512  # to fill a GPU with wide tiles
 
@@ -103,7 +103,7 @@ def chunk_states(
         initial, left, right, out = initial.mT, right.mT, left.mT, out.mT
     rows, terms = left.shape[-2:]
     columns = right.shape[-1]
-    height = tile_size(rows, tiling.rows)
+    height = tile_height(rows, tiling.rows, columns, terms)
     blocks = math.prod(batch) * triton.cdiv(rows, height)
     is_few = blocks * triton.cdiv(columns, tiling.columns) < _ENOUGH_BLOCKS
     tile = (height, tile_size(columns, tiling.rows if is_few else tiling.columns), terms_tile(left, right, tiling))

@@ -9,7 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from .chunk_products import USUAL, Tiling, batch_of, described, less_product, scaled_product
-from .scan_tiles import SMALLEST_TILE, empty_in_order, load, load_vector, member, product, sizes_of, store, tile_size
+from .scan_tiles import (
+    SMALLEST_TILE,
+    empty_in_order,
+    load,
+    load_vector,
+    member,
+    product,
+    sizes_of,
+    store,
+    tile_height,
+    tile_size,
+)
 from .segment_sums import from_the_start, on_the_diagonal, to_the_end
 
 _FEWEST_SHARING = 8  # heads with the same queries and keys, whose scores are then worth a launch of their own
@@ -104,7 +115,6 @@ def decayed_product(
     dtype: torch.dtype,
     order: Sequence[int] | None = None,
     tiling: Tiling = USUAL,
-    shared: int = _FEWEST_SHARING,
 ) -> Tensor:
     """`tril(exp(segment sums of decays) * (queries @ keys.mT) * scale) @ values`, where a factor may be left out.
 
@@ -113,12 +123,17 @@ def decayed_product(
     """
     batch = batch_of(decays, values, queries, keys, scale)
     length, columns = values.shape[-2:]
-    if queries is not None and keys is not None and math.prod(batch) >= shared * math.prod(batch_of(queries, keys)):
+    if (
+        queries is not None
+        and keys is not None
+        and math.prod(batch) >= _FEWEST_SHARING * math.prod(batch_of(queries, keys))
+    ):
         queries = scaled_product(queries, keys.mT, None, torch.float32, tiling=tiling._replace(columns=tiling.rows))
         keys = None
     terms = 1 if keys is None else keys.shape[-1]
     out = empty_in_order([*batch, length, columns], order, dtype, values)
-    block = tile_size(length, tiling.rows)
+    sides = [columns] if keys is None else [columns, terms]
+    block = tile_height(length, tiling.rows, *sides)
     tile = (
         block,
         tile_size(columns, tiling.columns * (2 if block == SMALLEST_TILE else 1)),

@@ -149,7 +149,7 @@ def padded(rows: int) -> int:
 
 def _usual_tiling(members: int, rows: int, lanes: int, inputs: int, has_matrices: bool) -> Tiling:
     if has_matrices:
-        return Tiling(min(max(padded(lanes), SMALLEST_TILE), 32), 0, 4)
+        return Tiling(SMALLEST_TILE, 0, 8 if rows > 64 else 4)
     width = min(padded(lanes), max(_MOST_ENTRIES // padded(rows), 1), 4 * _WARP)
     while width * padded(rows) > _WARP and width > 4 and members * triton.cdiv(lanes, width) < _ENOUGH_BLOCKS:
         width //= 2

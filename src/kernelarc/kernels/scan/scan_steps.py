@@ -26,8 +26,11 @@ def real_rows(tile: tl.tensor, ROWS: tl.constexpr, HEIGHT: tl.constexpr) -> tl.t
 
 @triton.jit
 def multiply(matrix: tl.tuple, tile: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
-    """`matrix @ tile`, as a tile of that height. The matrix is a pointer, two strides, its rows and its columns."""
-    return product(load(matrix, 0, 0, matrix[3], matrix[4], HEIGHT, tile.shape[0]), tile)
+    """`matrix @ tile`, as a tile of that height. The matrix is a pointer, two strides, its rows and its columns.
+
+    It is worked out transposed. The few lanes are then the product's rows, which rules `wgmma` out: see `tile_height`.
+    """
+    return product(tile.T, load(matrix, 0, 0, matrix[3], matrix[4], HEIGHT, tile.shape[0]).T).T
 
 
 @triton.jit

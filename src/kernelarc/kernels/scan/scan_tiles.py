@@ -10,6 +10,7 @@ from torch import Tensor
 from ..gemm.triton_gemm import load_tile, store_tile
 
 SMALLEST_TILE = 16  # of a product
+_WIDE = 64
 
 
 def strided(matrices: Tensor, batch: Sequence[int]) -> tuple[Tensor | int, ...]:
@@ -26,6 +27,14 @@ def sizes_of(batch: Sequence[int]) -> tuple[int, ...]:
 
 def tile_size(size: int, most: int) -> int:
     return min(max(int(triton.next_power_of_2(size)), SMALLEST_TILE), most)
+
+
+def tile_height(rows: int, most: int, *sides: int) -> int:
+    """Below 64 rows, Triton does without Hopper's `wgmma`. That is a must if any of the other `sides` is narrow.
+
+    On such tiles, ptxas 12.8 makes descriptors of registers that it has never set, and the results are wrong.
+    """
+    return tile_size(rows, most if min(sides) >= _WIDE else min(most, _WIDE // 2))
 
 
 def empty_in_order(shape: Sequence[int], order: Sequence[int] | None, dtype: torch.dtype, like: Tensor) -> Tensor:
