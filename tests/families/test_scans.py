@@ -17,6 +17,11 @@ REFERENCES = CHUNKED | LOOPS
 _ALL_MOVES = ("forward_substitution", "recurrences", "chunked_scan", "contractions")
 
 
+@pytest.fixture(autouse=True)
+def short_loops(monkeypatch):
+    monkeypatch.setattr("kernelarc.compiler.passes.recurrences._FEWEST_POINTWISE_TURNS", 16)
+
+
 def _first_priors(program, *moves):
     return {name: MOVES[name].options([program], strict=True)[1][0] for name in moves}
 

@@ -11,7 +11,7 @@ from kernelarc.compiler.patterns.recurrent_steps import Step, Unsuited, step_of
 from kernelarc.compiler.patterns.turns import Loop, Turns, operands_of, piece_of, spacing_of
 from kernelarc.compiler.program import Program
 
-_FEWEST_POINTWISE_TURNS = 16  # Inductor makes one kernel of fewer
+_FEWEST_POINTWISE_TURNS = 32  # Inductor fuses fewer well
 
 
 def _needed_first(found: Recurrence, finder: Finder) -> list[Node]:
