@@ -1,0 +1,160 @@
+"""Divides attention's backward pass into sweeps, and those into launches.
+
+In a sweep, each block of a kernel keeps some queries and passes along the keys, or the other way round. On each tile it
+computes what its results need, and adds to them. A row's statistics are known from the next sweep on.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from kernelarc.compiler.patterns.score_bands import Band, live_band
+from kernelarc.compiler.patterns.score_tiles import MATMULS, STATISTICS, Operand, Tile, exact_dtype, steps_of, swept_by
+from kernelarc.compiler.patterns.softmax_gradient import Backward, calls_between
+
+_MOST_SUMS = 320  # columns of FP32 sums, which take half as many of a thread's 255 registers
+
+
+class Sweep(NamedTuple):
+    results: list[Tile]
+    band: Band  # outside which it has nothing to do
+
+    @property
+    def scores(self) -> Tile | None:
+        """Those of the softmax whose statistics it finds."""
+        return next((result.tiles[0] for result in self.results if result.step == "peak"), None)
+
+
+@dataclass
+class Launch:
+    stored: dict[Tile, Band]  # what earlier launches have left in memory, and where
+    sweeps: list[Sweep] = field(default_factory=list)
+
+    @property
+    def results(self) -> list[Tile]:
+        return [result for sweep in self.sweeps for result in sweep.results]
+
+    @property
+    def keeps_keys(self) -> bool:
+        return self.results[0].step == "transposed_matmul"
+
+    def steps(self, results: list[Tile]) -> list[Tile]:
+        return steps_of(map(swept_by, results), self.stored)
+
+
+def is_split(tile: Tile) -> bool:
+    """Whether a product or a matmul has an operand that the tensor cores cannot take as it is."""
+    dtypes = {exact_dtype(one) if isinstance(one, Tile) else one.dtype for one in tile.arguments}
+    return dtypes not in ({torch.bfloat16}, {torch.float16})
+
+
+def _is_proportional(tile: Tile, scores: Tile) -> bool:
+    """Whether it is that softmax times something else, so that a sweep can sum it now and normalise the sum later."""
+    if tile.step == "softmax":
+        return tile.tiles[0] is scores
+    weighted = [one for one in tile.tiles if _reads_softmax(one, scores)]
+    if len(weighted) != 1 or not _is_proportional(weighted[0], scores):
+        return False
+    return tile.step in ("cast", "mul", "neg") or (tile.step == "div" and weighted[0] is tile.arguments[0])
+
+
+def _reads_softmax(tile: Tile, scores: Tile) -> bool:
+    return any(step.step == "peak" and step.tiles[0] is scores for step in steps_of([tile]))
+
+
+class _Scheduler:
+    def __init__(self, found: Backward, keeps_products: bool) -> None:
+        self.found = found
+        self.keeps_products = keeps_products
+        self.stored: dict[Tile, Band] = {}
+        self.waiting = list(dict.fromkeys(found.results.values()))
+        for result in self.waiting:  # it grows by the statistics that no call stands for
+            needed = steps_of([swept_by(result)])
+            self.waiting += [step for step in needed if step.step in STATISTICS and step not in self.waiting]
+        self.sources: dict[Node, set[Tile]] = {}  # the results from which other calls compute a node
+        for node in calls_between(min(found.results), max(found.results)):
+            before = [self.sources.get(operand, set()) for operand in node.all_input_nodes]
+            self.sources[node] = {found.results[node]} if node in found.results else set[Tile]().union(*before)
+
+    def _has_inputs(self, result: Tile) -> bool:
+        steps = [result, *steps_of([swept_by(result)], self.stored)]
+        operands = [one for step in steps for one in step.arguments if isinstance(one, Operand)]
+        return all(source in self.stored for operand in operands for source in self.sources.get(operand.node, ()))
+
+    def _lacks(self, result: Tile, launch: Launch) -> list[Tile]:
+        """Returns the statistics that it waits for."""
+        needed = [step for step in launch.steps([result]) if step.step in STATISTICS]
+        return [step for step in needed if step not in self.stored and step not in launch.results]
+
+    def _costly_products(self, results: list[Tile], launch: Launch) -> list[Tile]:
+        products = [step for step in launch.steps(results) if step.step == "product" and step not in self.stored]
+        return list(filter(is_split, products)) if self.keeps_products else []
+
+    def _has_room(self, results: list[Tile], launch: Launch) -> bool:
+        matmuls = [result for result in results if result.step in MATMULS]
+        widths = [matmul.arguments[1].shape[1] for matmul in matmuls]
+        scratch = max(widths) if any(matmul.dtype == torch.float32 for matmul in matmuls) else 0
+        fits = len(matmuls) < 2 or sum(widths) + scratch <= _MOST_SUMS
+        return fits and len(self._costly_products(results, launch)) < 2
+
+    def _band(self, results: list[Tile]) -> Band:
+        bands = []
+        for result in results:
+            if result.step in (*STATISTICS, *MATMULS):
+                nothing = -math.inf if result.step in ("peak", "share") else 0.0
+                bands.append(live_band(result.tiles, nothing, self.found.shape))
+            else:
+                bands.append(Band.whole(self.found.shape))
+        return Band(min(band.low for band in bands), max(band.high for band in bands))
+
+    def _next_sweep(self, launch: Launch, keeps_keys: bool) -> Sweep | None:
+        fitting = [one for one in self.waiting if (one.step == "transposed_matmul") == keeps_keys]
+        fitting = list(filter(self._has_inputs, fitting))
+        ready = [one for one in fitting if not self._lacks(one, launch)]
+        results = [one for one in ready if one.step == "peak"][:1]
+        if results:
+            scores = results[0].tiles[0]
+            results += [one for one in ready if one.step == "share" and one.tiles[0] is scores]
+            summed = [one for one in fitting if one.step in ("sum", "matmul")]
+            summed = [one for one in summed if set(self._lacks(one, launch)) == set(results)]
+            ready = [one for one in summed if _is_proportional(one.tiles[0], scores)]
+        for result in ready:
+            if not results or self._has_room([*results, result], launch):
+                results.append(result)
+        if not results:
+            return None
+        self.waiting = [one for one in self.waiting if one not in results]
+        band = self._band(results)
+        for product in self._costly_products(results, launch):
+            later = [one for one in self.waiting if product in launch.steps([one])]
+            if later and product not in results and band.holds(self._band(later)):
+                results.append(product)
+        return Sweep(results, band)
+
+    def _next_launch(self) -> Launch:
+        launch = Launch(dict(self.stored))
+        # A sweep that finds statistics alone shares its launch with the next, which then reads its tiles from L2.
+        while sweep := self._next_sweep(launch, keeps_keys=False):
+            launch.sweeps.append(sweep)
+            if any(result.step != "sum" for result in sweep.results):
+                break
+        if not launch.sweeps:
+            sweep = self._next_sweep(launch, keeps_keys=True)
+            assert sweep is not None
+            launch.sweeps.append(sweep)
+        return launch
+
+    def launches(self) -> list[Launch]:
+        found = []
+        while self.waiting:
+            found.append(self._next_launch())
+            self.stored |= {result: sweep.band for sweep in found[-1].sweeps for result in sweep.results}
+        return found
+
+
+def schedule(found: Backward, keeps_products: bool) -> list[Launch]:
+    """With `keeps_products`, a product of FP32 operands is computed once, and later sweeps read it from memory."""
+    return _Scheduler(found, keeps_products).launches()

@@ -1,0 +1,103 @@
+"""Attention's backward pass in the ways that people write it. Each case is a function and its arguments."""
+
+import functools
+import math
+
+import torch
+
+
+def _heads(x, group):
+    batch, heads, length, size = x.shape
+    return x[:, :, None].expand(batch, heads, group, length, size).reshape(batch, heads * group, length, size)
+
+
+def _summed(x, group):
+    return x.unflatten(1, (-1, group)).sum(2)
+
+
+def saved(do, q, k, v, p):
+    group = q.shape[1] // k.shape[1]
+    dv = _summed(p.mT @ do, group)
+    dp = (do @ _heads(v, group).mT).float()
+    ds = (p.float() * (dp - (dp * p.float()).sum(-1, keepdim=True))).to(q.dtype) * 0.25
+    return ds @ _heads(k, group), _summed(ds.mT @ q, group), dv
+
+
+def dropped_in_fp32(do, v, p, dropped, keep):
+    """The gradient of the scores is a result."""
+    group = do.shape[1] // v.shape[1]
+    wide = do.float()
+    dp = wide @ v.repeat_interleave(group, 1).float().transpose(2, 3) * keep / 0.9
+    weighted = dp * p.float()
+    ds = weighted - p.float() * weighted.sum(3).unsqueeze(3)
+    return ds.to(p.dtype), _summed(dropped.float().transpose(2, 3) @ wide, group).to(v.dtype)
+
+
+def capped_and_causal(do, q, k, v):
+    """It recomputes the output too."""
+    group = q.shape[1] // k.shape[1]
+    k = _heads(k, group)
+    v = _heads(v, group)
+    capped = torch.tanh(q @ k.mT * 0.2 / 3)
+    future = torch.ones(capped.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+    p = (capped * 3).masked_fill(future, -math.inf).softmax(-1, dtype=torch.float32)
+    out = p.to(v.dtype) @ v
+    dp = do @ v.mT
+    ds = (p * (dp - (p * dp).sum(-1, keepdim=True)) * (1 - capped.pow(2))).to(q.dtype)
+    return out, ds @ k * 0.2, _summed(ds.mT @ q, group) * 0.2, _summed(p.to(v.dtype).mT @ do, group)
+
+
+def biased_einsum(do, q, k, v, bias):
+    """The mean comes from the output, and the bias gets a gradient."""
+    scores = torch.einsum("bhid,bhjd->bhij", q / math.sqrt(q.shape[-1]), k) + bias
+    p = scores.softmax(-1)
+    mean = (do * torch.einsum("bhij,bhjd->bhid", p, v)).sum(-1)
+    ds = p * (torch.einsum("bhid,bhjd->bhij", do, v) - mean[..., None])
+    return torch.einsum("bhij,bhid->bhjd", ds, q), torch.einsum("bhij,bhid->bhjd", p, do), ds.sum(0)
+
+
+def as_autograd_writes_it(do, q, k, v, p, keep):
+    flat = functools.partial(torch.flatten, end_dim=1)
+    dp = torch.bmm(flat(do), flat(v).transpose(1, 2)).view(p.shape)
+    dp = torch.ops.aten.native_dropout_backward(dp, keep, 1.25)
+    ds = flat(torch.ops.aten._softmax_backward_data(dp, p, -1, p.dtype) / 4)
+    return torch.bmm(ds, flat(k)), torch.bmm(flat(q).transpose(1, 2), ds)
+
+
+def windowed_in_fp32(do, q, k, v):
+    do, q, k, v = (one.float() for one in (do, q, k, v))
+    distance = torch.arange(q.shape[2], device=q.device)[:, None] - torch.arange(k.shape[2], device=q.device)
+    p = (q @ k.mT / 4 + torch.where(distance.abs() <= 40, 0.0, -math.inf)).softmax(-1)
+    dp = do @ v.mT
+    ds = p * (dp - torch.einsum("bhij,bhij->bhi", p, dp)[..., None])
+    return ds @ k, ds.mT @ q, p.mT @ do
+
+
+CASES = {
+    "saved": (saved, "do q k v p"),
+    "dropped_in_fp32": (dropped_in_fp32, "do v p dropped keep"),
+    "capped_and_causal": (capped_and_causal, "do q k v"),
+    "biased_einsum": (biased_einsum, "do q all_k all_v bias"),
+    "as_autograd_writes_it": (as_autograd_writes_it, "do q all_k all_v p keep"),
+    "windowed_in_fp32": (windowed_in_fp32, "do q all_k all_v"),
+}
+
+
+def case(name, dtype, sizes, device="cpu"):
+    """The saved weights are neither a softmax nor causal."""
+    function, parameters = CASES[name]
+    batch, heads, group, queries, keys, size = sizes
+    generator = torch.Generator(device).manual_seed(0)
+
+    def draw(parameter):
+        normal = functools.partial(torch.randn, generator=generator, device=device, dtype=dtype)
+        if parameter in ("do", "q"):
+            return normal(batch, queries, heads, size).transpose(1, 2)
+        if parameter in ("k", "v", "all_k", "all_v"):
+            return normal(batch, heads if "all" in parameter else heads // group, keys, size)
+        if parameter == "bias":
+            return normal(heads, queries, keys)
+        weights = normal(batch, heads, queries, keys)
+        return weights > -1 if parameter == "keep" else weights / math.sqrt(keys)
+
+    return function, [draw(parameter) for parameter in parameters.split()]
