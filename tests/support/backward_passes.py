@@ -1,9 +1,16 @@
 """Attention's backward pass in the ways that people write it. Each case is a function and its arguments."""
 
+import dataclasses
 import functools
 import math
 
 import torch
+
+from kernelarc.compiler.frontend.trace import trace
+from kernelarc.compiler.interpreter import run
+from kernelarc.compiler.ir import Kernel
+from kernelarc.device.target import described_target, present_target
+from kernelarc.families.attention_backward import ATTENTION_BACKWARD
 
 
 def _heads(x, group):
@@ -67,10 +74,21 @@ def as_autograd_writes_it(do, q, k, v, p, keep):
 def windowed_in_fp32(do, q, k, v):
     do, q, k, v = (one.float() for one in (do, q, k, v))
     distance = torch.arange(q.shape[2], device=q.device)[:, None] - torch.arange(k.shape[2], device=q.device)
-    p = (q @ k.mT / 4 + torch.where(distance.abs() <= 40, 0.0, -math.inf)).softmax(-1)
+    p = (q @ k.mT / 4 + torch.where(distance.abs() <= 60, 0.0, -math.inf)).softmax(-1)
     dp = do @ v.mT
     ds = p * (dp - torch.einsum("bhij,bhij->bhi", p, dp)[..., None])
     return ds @ k, ds.mT @ q, p.mT @ do
+
+
+def in_place(do, q, k, v, p, keep):
+    """Its heads come after its tokens."""
+    do, q, k, v = (one.transpose(1, 2) for one in (do, q, k, v))
+    dp = torch.einsum("bqhd,bkhd->bhqk", do, v)
+    dp = torch.where(keep, dp / 0.9, torch.zeros_like(dp))
+    dp -= (dp * p).sum(-1, keepdim=True)
+    dp.mul_(p).masked_fill_(~keep[:, :1], 0)
+    dropped = p * keep.to(p.dtype) / 0.9
+    return torch.einsum("bhqk,bkhd->bqhd", dp, k), torch.einsum("bhqk,bqhd->bkhd", dropped, do)
 
 
 CASES = {
@@ -80,6 +98,7 @@ CASES = {
     "biased_einsum": (biased_einsum, "do q all_k all_v bias"),
     "as_autograd_writes_it": (as_autograd_writes_it, "do q all_k all_v p keep"),
     "windowed_in_fp32": (windowed_in_fp32, "do q all_k all_v"),
+    "in_place": (in_place, "do q all_k all_v p keep"),
 }
 
 
@@ -101,3 +120,21 @@ def case(name, dtype, sizes, device="cpu"):
         return weights > -1 if parameter == "keep" else weights / math.sqrt(keys)
 
     return function, [draw(parameter) for parameter in parameters.split()]
+
+
+def rewritten(function, arguments, **knobs):
+    """Returns its program after the move, or None if that leaves it alone."""
+    device = arguments[0].device
+    target = present_target(device) if device.type == "cuda" else described_target(90)
+    program = trace(function, arguments, target, updates=False, varying=False)
+    [usual, *_] = ATTENTION_BACKWARD.options([program], strict=True)[1]
+    return program if ATTENTION_BACKWARD.apply(program, usual | knobs) else None
+
+
+def launched(program, arguments):
+    """Runs its kernels even without a GPU, where a graph would run their definitions."""
+    program = program.copy()
+    for node in program.nodes:
+        if isinstance(node.target, Kernel):
+            node.target = dataclasses.replace(node.target, needs_gpu=False)
+    return run(program, *arguments)

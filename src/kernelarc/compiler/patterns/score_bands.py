@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelarc.compiler.ir import value
+from kernelarc.compiler.ir import argument, is_tensor, operation, value
 from kernelarc.compiler.patterns import constants
+from kernelarc.compiler.patterns.products import DTYPES
 from kernelarc.compiler.patterns.score_tiles import POINTWISE, Operand, Tile, steps_of
 
 _MOST_ELEMENTS = 1 << 27  # of a mask that is worth computing on the host
-_FOLDED = ("cast", "add", "sub", "mul", "neg", "exp", "not", "and", "or")
+_FOLDED = ("constant", "cast", "add", "sub", "mul", "neg", "exp", "not", "and", "or")
 
 
 class Band(NamedTuple):
@@ -29,12 +30,17 @@ class Band(NamedTuple):
         return self.low <= other.low and other.high <= self.high
 
 
-def as_band(operand: Operand, shape: tuple[int, int]) -> Tile | None:
-    """Returns a constant that has one value on a band and another outside it, as arithmetic on indices."""
+def as_arithmetic(operand: Operand, shape: tuple[int, int]) -> Tile | None:
+    """Returns a constant that has one value, or one on a band and another outside it, as a tile that reads no memory."""
     nodes = constants.ancestors(operand.node)
-    if nodes is None or any(isinstance(value(node), torch.Tensor) and _is_large(value(node)) for node in nodes):
+    if nodes is None or operand.dtype not in (*DTYPES, torch.bool):
         return None
-    if operand.shape != shape or operand.dtype in (torch.int32, torch.int64):
+    if value(operand.node).ndim == 0 and operand.dtype != torch.bool:
+        return Tile("constant", (constants.evaluate(operand.node, {}).item(),), operand.dtype)
+    if operation(operand.node) == "full" and operand.dtype != torch.bool:
+        number = torch.full((), argument(operand.node, "fill_value"), dtype=operand.dtype, device="cpu")
+        return Tile("constant", (number.item(),), operand.dtype)
+    if operand.shape != shape or any(is_tensor(node) and value(node).numel() > _MOST_ELEMENTS for node in nodes):
         return None
     matrices = constants.evaluate(operand.node, {})
     matrices = (matrices.mT if operand.is_transposed else matrices).reshape(-1, *shape)
@@ -49,10 +55,6 @@ def as_band(operand: Operand, shape: tuple[int, int]) -> Tile | None:
     if operand.dtype == torch.bool:
         return band if runs[1] else Tile("not", (band,), torch.bool)
     return Tile("where", (band, runs[1].item(), runs[0].item()), operand.dtype)
-
-
-def _is_large(tensor: torch.Tensor) -> bool:
-    return tensor.numel() > _MOST_ELEMENTS
 
 
 def live_band(tiles: Sequence[Tile], nothing: float, shape: tuple[int, int]) -> Band:

@@ -8,8 +8,9 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.ir import RETURNED_VIEW, argument, has_fixed_sizes, is_number, is_tensor, operation, value
+from kernelarc.compiler.patterns import constants
 from kernelarc.compiler.patterns.products import DTYPES, SETTLED
-from kernelarc.compiler.patterns.score_tiles import Tile, is_cast, is_transposition
+from kernelarc.compiler.patterns.score_tiles import Tile, device_of, is_cast, is_transposition
 
 Reader = Callable[[Any], Any]  # gives the tile of a node, and a number as it is
 
@@ -86,7 +87,8 @@ def _is_loadable(operand: Node, user: Node) -> bool:
     """A tensor without axes may lie on the host."""
     if not is_tensor(operand) or value(operand).dtype not in _LOADABLE:
         return False
-    return value(operand).ndim > 0 or operand.meta.get("device") == user.meta.get("device") is not None
+    is_literal = value(operand).dtype in DTYPES and constants.is_constant(operand)
+    return value(operand).ndim > 0 or is_literal or device_of(operand) == device_of(user)
 
 
 def _rounded(number: Any, dtype: torch.dtype) -> float:

@@ -62,6 +62,7 @@ class Pointwise(NamedTuple):
 
 
 POINTWISE = {
+    "constant": Pointwise("tl.full((1, 1), {0}, tl.float32)", lambda x: x),
     "cast": Pointwise("{0}", lambda x: x),
     "add": Pointwise("{0} + {1}", operator.add),
     "sub": Pointwise("{0} - {1}", operator.sub),
@@ -114,9 +115,17 @@ def exact_dtype(tile: Tile) -> torch.dtype:
     return exact_dtype(tile.tiles[0]) if is_cast_up else tile.dtype
 
 
+def device_of(node: Node) -> Any:
+    """Only the calls of the trace say where they are. Those that were added later stay where their operands are."""
+    while not (found := node.meta.get("device") or node.kwargs.get("device")) and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return found
+
+
 def is_cast(node: Node) -> bool:
-    """Autocast and autograd spell it as a copy."""
-    return node.target is aten.to.dtype or (node.target is aten._to_copy.default and node.kwargs.keys() == {"dtype"})
+    if operation(node) not in ("to", "_to_copy"):
+        return False
+    return node.target is aten.to.dtype or device_of(node) == device_of(tensor_argument(node, 0))
 
 
 def is_transposition(node: Node) -> bool:

@@ -15,7 +15,7 @@ from torch.fx import Node
 from kernelarc.compiler.effects import is_mutation, is_unknown
 from kernelarc.compiler.ir import aten, operation, tensor_argument, value
 from kernelarc.compiler.patterns.products import DTYPES
-from kernelarc.compiler.patterns.score_bands import as_band
+from kernelarc.compiler.patterns.score_bands import as_arithmetic
 from kernelarc.compiler.patterns.score_steps import as_row_sum, as_tile, is_free, is_row_sum, is_step, is_view
 from kernelarc.compiler.patterns.score_tiles import (
     STATISTICS,
@@ -103,10 +103,10 @@ class _Reader:
         self._load = functools.cache(self._new_load)
 
     def _new_load(self, operand: Operand, dtype: torch.dtype) -> Tile:
-        band = as_band(operand, self.found.shape)
-        if band is None:
+        constant = as_arithmetic(operand, self.found.shape)
+        if constant is None:
             return Tile("load", (operand,), dtype)
-        return band if band.dtype == dtype else Tile("cast", (band,), dtype)
+        return constant if constant.dtype == dtype else Tile("cast", (constant,), dtype)
 
     def _operand(self, user: Node, is_transposed: bool, item: Any) -> Any:
         if not isinstance(item, Node):
