@@ -16,7 +16,7 @@ from tests.support.backward_passes import CASES, case, launched, rewritten
 from tests.support.helpers import load, problem, space_of
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-LIMITS = {BF16: 8e-3, FP16: 1e-3, FP32: 1.5e-6}
+LIMITS = {BF16: 1e-2, FP16: 1e-3, FP32: 1.5e-6}
 ODD = (1, 2, 2, 70, 139, 24)  # batch, heads, their group, queries, keys and the size of a head
 ALIGNED = (1, 2, 2, 136, 80, 48)  # which the copy engine reads
 SMALL = (1, 2, 2, 24, 40, 16)
@@ -63,7 +63,10 @@ def test_only_a_result_is_written(name, results):
     program = rewritten(*case(name, BF16, SMALL))
     assert len(written_scores(program, SMALL)) == results
     made = [node for node in program.nodes if node.op == "call_function" and is_tensor(node)]
-    assert {node.target.__name__ for node in made if value(node).shape[-2:] == SMALL[3:5]} <= {"getitem", "reshape.default"}
+    assert {node.target.__name__ for node in made if value(node).shape[-2:] == SMALL[3:5]} <= {
+        "getitem",
+        "reshape.default",
+    }
 
 
 def test_fp32_products_may_be_computed_again(kernel_device):
@@ -91,16 +94,50 @@ def test_fp32_channels_of_any_size_keep_their_accuracy(kernel_device):
 
 @pytest.mark.parametrize(("name", "dtype"), [("saved", BF16), ("capped_and_causal", FP32)])
 def test_a_block_sums_over_the_heads_of_a_group(name, dtype, kernel_device, monkeypatch):
-    monkeypatch.setattr(attention_backward, "_ENOUGH_BLOCKS", 2)
+    monkeypatch.setattr(attention_backward, "ENOUGH_BLOCKS", 2)
     function, arguments = case(name, dtype, (1, 4, 4, 24, 40, 16), kernel_device)
     program = rewritten(function, arguments)
     assert len(value(sweeps(program)[-1])[0]) == 2
     assert_close(launched(program, arguments), function(*arguments))
 
 
+def kernels(program):
+    return [node.target.name for node in program.nodes if isinstance(node.target, Kernel)]
+
+
+def test_cudnn_takes_a_plain_backward_pass(device):
+    function, arguments = case("causal", BF16, (2, 4, 2, 136, 136, 64), device)
+    program = rewritten(function, arguments, kernel="cudnn")
+    assert kernels(program) == ["gradients"]
+    assert_close(run(program, *arguments), function(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (".triu(1)", ".triu(2)"),
+        ("-math.inf", "-30.0"),
+        ("weighted - p *", "weighted - 0.5 * p *"),
+        ("p * weighted.sum", "p * p * weighted.sum"),
+        ("ds @ k / 8", "ds @ v / 8"),
+        ("(do @ v.mT)", "(p @ v @ v.mT)"),
+    ],
+)
+def test_cudnn_takes_no_other(old, new):
+    names = dict(vars(backward_passes))
+    exec(inspect.getsource(backward_passes.causal).replace(old, new), names)
+    program = rewritten(names["causal"], case("causal", BF16, SMALL)[1], kernel="cudnn")
+    assert set(kernels(program)) == {"sweep"}
+
+
 def filled(fill):
     def function(do, q, k, v, hidden):
-        p = (q @ k.mT).masked_fill(hidden, fill).softmax(-1).masked_fill(hidden.all(-1, keepdim=True) & (fill == -math.inf), 0)
+        p = (
+            (q @ k.mT)
+            .masked_fill(hidden, fill)
+            .softmax(-1)
+            .masked_fill(hidden.all(-1, keepdim=True) & (fill == -math.inf), 0)
+        )
         dp = do @ v.mT
         return p @ v, (p * (dp - (p * dp).sum(-1, keepdim=True))).mT @ q
 

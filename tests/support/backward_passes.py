@@ -91,7 +91,20 @@ def in_place(do, q, k, v, p, keep):
     return torch.einsum("bhqk,bkhd->bqhd", dp, k), torch.einsum("bhqk,bqhd->bkhd", dropped, do)
 
 
+def causal(do, q, k, v):
+    """As libraries have it."""
+    group = q.shape[1] // k.shape[1]
+    k = _heads(k, group)
+    v = _heads(v, group)
+    mask = torch.full((q.shape[2], k.shape[2]), -math.inf, dtype=q.dtype, device=q.device).triu(1)
+    p = (q @ k.mT / 8 + mask).softmax(-1, dtype=torch.float32).to(q.dtype)
+    weighted = (do @ v.mT).float() * p
+    ds = (weighted - p * weighted.sum(-1, keepdim=True)).to(q.dtype)
+    return p @ v, ds @ k / 8, _summed((ds / 8).mT @ q, group), (do.mT @ p).mT
+
+
 CASES = {
+    "causal": (causal, "do q k v"),
     "saved": (saved, "do q k v p"),
     "dropped_in_fp32": (dropped_in_fp32, "do v p dropped keep"),
     "capped_and_causal": (capped_and_causal, "do q k v"),

@@ -5,22 +5,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kernelarc.kernels.attention.sweeping import Result, View, matrices
+from kernelarc.kernels.attention.cudnn_backward import as_heads
+from kernelarc.kernels.attention.sweeping import Result, View
 from kernelarc.ops.operators import Operator
-
-
-def _batched(tensor: Tensor, view: View) -> Tensor:
-    """Returns it as [matrices, rows, columns]."""
-    tensor = matrices(tensor, view)
-    for axis, size in enumerate(view[0]):
-        tensor = tensor.repeat_interleave(size // tensor.shape[axis], axis)
-    return tensor.reshape(-1, *tensor.shape[-2:])
 
 
 def _swept(
     kernel: Callable[..., list[Tensor]], inputs: Sequence[Tensor], views: Sequence[View], results: Sequence[Result]
 ) -> list[Tensor]:
-    pairs = zip(kernel(list(map(_batched, inputs, views))), results, strict=True)
+    batches = [as_heads(tensor, view, 1)[0] for tensor, view in zip(inputs, views, strict=True)]
+    pairs = zip(kernel(batches), results, strict=True)
     return [found.new_empty(shape, dtype=dtype).copy_(found) for found, (shape, dtype) in pairs]
 
 
@@ -34,5 +28,19 @@ def _split(x: Tensor, count: int) -> list[Tensor]:
     return parts
 
 
+def _gradients(operands: Sequence[Tensor], views: Sequence[View], scale: float, is_causal: bool) -> list[Tensor]:
+    heads = [as_heads(tensor, view, views[0][0][0]) for tensor, view in zip(operands, views, strict=True)]
+    query, key, value, gradient = (tensor.float() for tensor in heads)
+    scores = query @ key.mT * scale
+    if is_causal:
+        scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
+    weights = scores.softmax(-1)
+    out = weights @ value
+    of_scores = weights * (gradient @ value.mT - (gradient * out).sum(-1, keepdim=True)) * scale
+    results = (out, of_scores @ key, of_scores.mT @ query, weights.mT @ gradient)
+    return [torch.empty_like(like).copy_(result) for like, result in zip([heads[0], *heads[:3]], results, strict=True)]
+
+
 SWEEP_SCORES = Operator("sweep_scores", _swept)
 SPLIT_INTO_BF16 = Operator("split_into_bf16", _split)
+ATTENTION_GRADIENTS = Operator("attention_gradients", _gradients)

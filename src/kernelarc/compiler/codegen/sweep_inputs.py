@@ -1,6 +1,7 @@
 """What a launch of sweeps reads, and its results from that in plain PyTorch."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,15 +27,22 @@ class Input(NamedTuple):
         return torch.bfloat16 if self.parts else self.source.dtype
 
 
-def count_parts(dtype: torch.dtype, most: int) -> int:
-    return min(_PARTS[dtype], most)
+def pieces(width: int) -> list[tuple[int, int]]:
+    """Covers a head with powers of two, as starts and widths. 160 is 128 and 32."""
+    padded = -(-width // 16) * 16
+    widths = [size for size in (256, 128, 64, 32, 16) if padded & size]
+    return list(zip(itertools.accumulate(widths, initial=0), widths, strict=False))
 
 
-def parts_of(operand: Operand, user: Tile, most: int) -> list[Input]:
+def count_parts(dtype: torch.dtype, launch: Launch) -> int:
+    return min(_PARTS[dtype], launch.most_parts)
+
+
+def parts_of(operand: Operand, user: Tile, launch: Launch) -> list[Input]:
     """Returns an operand of a product or a matmul as the tensor cores take it."""
     if not is_split(user) or operand.dtype == torch.bfloat16:
         return [Input(operand)]
-    count = count_parts(operand.dtype, most)
+    count = count_parts(operand.dtype, launch)
     return [Input(operand, part=part, parts=count) for part in range(count)]
 
 
@@ -43,14 +51,14 @@ def read_as(tile: Tile, launch: Launch) -> Input:
     return Input(tile if tile in launch.stored else tile.arguments[0], is_turned=launch.keeps_keys)
 
 
-def inputs_of(launch: Launch, most_parts: int) -> list[Input]:
+def inputs_of(launch: Launch) -> list[Input]:
     found: list[Input] = []
     for step in [*launch.steps(launch.results), *launch.results]:
         if step in launch.stored or step.step == "load":
             found.append(read_as(step, launch))
         elif step.step in ("product", *MATMULS):
             operands = [one for one in step.arguments if isinstance(one, Operand)]
-            found += [part for operand in operands for part in parts_of(operand, step, most_parts)]
+            found += [part for operand in operands for part in parts_of(operand, step, launch)]
     return list(dict.fromkeys(found))
 
 
@@ -61,9 +69,10 @@ def _statistic(step: str, tile: Tensor) -> Tensor:
     return peak if step == "peak" else 1 / (tile - peak).exp().sum(-1, keepdim=True)
 
 
-def definition(launch: Launch, shape: tuple[int, int], most_parts: int, group: int) -> Callable[[list[Tensor]], list[Tensor]]:
+def definition(launch: Launch, group: int) -> Callable[[list[Tensor]], list[Tensor]]:
     """Returns a function of the launch's inputs, each as [matrices, rows, columns]."""
-    inputs = inputs_of(launch, most_parts)
+    inputs = inputs_of(launch)
+    shape = launch.shape
 
     def function(tensors: list[Tensor]) -> list[Tensor]:
         given = dict(zip(inputs, tensors, strict=True))
@@ -71,7 +80,7 @@ def definition(launch: Launch, shape: tuple[int, int], most_parts: int, group: i
 
         def read(item: Any, user: Tile) -> Any:
             if isinstance(item, Operand):
-                return sum(given[part].float() for part in parts_of(item, user, most_parts))
+                return sum(given[part].float() for part in parts_of(item, user, launch))
             return rounded(item) if isinstance(item, Tile) else torch.full((), float(item), device=device)
 
         def computed(tile: Tile) -> Any:
@@ -79,7 +88,9 @@ def definition(launch: Launch, shape: tuple[int, int], most_parts: int, group: i
                 tensor = given[read_as(tile, launch)]
                 return tensor.mT if launch.keeps_keys else tensor
             if tile.step == "band":
-                return torch.ones(shape, dtype=torch.bool, device=device).triu(tile.arguments[0]).tril(tile.arguments[1])
+                return (
+                    torch.ones(shape, dtype=torch.bool, device=device).triu(tile.arguments[0]).tril(tile.arguments[1])
+                )
             first, *rest = (read(item, tile) for item in tile.arguments)
             if tile.step in POINTWISE:
                 return POINTWISE[tile.step].plain(first, *rest)

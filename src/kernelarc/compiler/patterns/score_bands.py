@@ -31,7 +31,7 @@ class Band(NamedTuple):
 
 
 def as_arithmetic(operand: Operand, shape: tuple[int, int]) -> Tile | None:
-    """Returns a constant that has one value, or one on a band and another outside it, as a tile that reads no memory."""
+    """Returns a constant of one value, or of one on a band and another outside it, as a tile that reads no memory."""
     nodes = constants.ancestors(operand.node)
     if nodes is None or operand.dtype not in (*DTYPES, torch.bool):
         return None
@@ -59,23 +59,27 @@ def as_arithmetic(operand: Operand, shape: tuple[int, int]) -> Tile | None:
 
 def live_band(tiles: Sequence[Tile], nothing: float, shape: tuple[int, int]) -> Band:
     """Outside it, each of these tiles is `nothing`, or else NaN, on any input."""
-    steps = steps_of(tiles)
     whole = Band.whole(shape)
     edges = {whole.low, whole.high + 1}
-    for band in (Band(*step.arguments) for step in steps if step.step == "band"):
+    for band in (Band(*step.arguments) for step in steps_of(tiles) if step.step == "band"):
         edges |= {band.low, band.high + 1}
     live = []
     for start, stop in itertools.pairwise(sorted(edges)):
-        known: dict[Tile, float | None] = {}
-        for step in steps:
-            known[step] = _on_diagonal(step, start, known)
+        known = on_diagonal(tiles, start)
         if any(known[tile] != nothing for tile in tiles):
             live.append(Band(start, stop - 1))
     return Band(live[0].low, live[-1].high) if live else whole
 
 
-def _on_diagonal(tile: Tile, diagonal: int, known: dict[Tile, float | None]) -> float | None:
-    """Returns its one value there, apart from NaN, or None if that depends on the inputs."""
+def on_diagonal(tiles: Sequence[Tile], diagonal: int) -> dict[Tile, float | None]:
+    """Returns the one value that each of their steps has there, apart from NaN. None if that depends on the inputs."""
+    known: dict[Tile, float | None] = {}
+    for step in steps_of(tiles):
+        known[step] = _folded(step, diagonal, known)
+    return known
+
+
+def _folded(tile: Tile, diagonal: int, known: dict[Tile, float | None]) -> float | None:
     if tile.step == "band":
         return float(tile.arguments[0] <= diagonal <= tile.arguments[1])
     if tile.step not in POINTWISE:
@@ -83,7 +87,7 @@ def _on_diagonal(tile: Tile, diagonal: int, known: dict[Tile, float | None]) -> 
     given: list[Any] = [known[one] if isinstance(one, Tile) else float(one) for one in tile.arguments]
     if tile.step == "where":
         if given[0] is None:
-            return given[1] if given[1] == given[2] else None  # type: ignore[no-any-return]
+            return given[1] if given[1] == given[2] else None
         return given[1] if given[0] else given[2]  # type: ignore[no-any-return]
     if tile.step in _FOLDED and None not in given:
         dtype = torch.bool if tile.dtype == torch.bool else torch.float32

@@ -48,7 +48,8 @@ def is_step(node: Node, is_transposed: bool) -> bool:
         return False
     name = operation(node)
     if name in _LOGIC:
-        return all(is_tensor(operand) and value(operand).dtype == torch.bool for operand in node.args)
+        are_masks = all(value(operand).dtype == torch.bool for operand in node.all_input_nodes)
+        return are_masks and all(map(is_tensor, node.args))
     if name in _COMPARISONS:
         compared = value(node.all_input_nodes[0]).dtype
         return compared in DTYPES and is_number(node.args[1]) and _rounded(node.args[1], compared) == node.args[1]
@@ -57,7 +58,7 @@ def is_step(node: Node, is_transposed: bool) -> bool:
     if name in _ALONG_ROWS:
         return _is_along_rows(node, [argument(node, "dim")], is_transposed)
     if name == "pow":
-        return is_number(node.args[1]) and node.args[1] == 2
+        return is_number(node.args[1]) and bool(node.args[1] == 2)
     is_plain = argument(node, "alpha") in (None, 1) and argument(node, "rounding_mode") is None
     return is_cast(node) or (name in (*_ARITHMETIC, *_GRADIENTS) and is_plain)
 
@@ -139,7 +140,8 @@ def as_tile(node: Node, read: Reader) -> Tile:
 
 
 def _arithmetic(name: str, operands: list[Any], dtype: torch.dtype) -> Tile:
-    first, second, third = (*operands, None, None)[:3]
+    padded: list[Any] = [*operands, None, None]
+    first, second, third = padded[:3]
     if name in ("pow", "square"):
         return Tile("mul", (first, first), dtype)
     if name == "rsub":

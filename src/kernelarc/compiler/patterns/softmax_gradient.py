@@ -49,6 +49,14 @@ class Backward:
         shape = self.shape[::-1] if is_transposed else self.shape
         return found.shape[-2:] == shape and math.prod(found.shape[:-2]) == self.count
 
+    def sources(self) -> dict[Node, set[Tile]]:
+        """Returns the results from which each call among them is computed."""
+        found: dict[Node, set[Tile]] = {}
+        for node in calls_between(min(self.results), max(self.results)):
+            before = [found.get(operand, set()) for operand in node.all_input_nodes]
+            found[node] = {self.results[node]} if node in self.results else set[Tile]().union(*before)
+        return found
+
 
 def _batch(node: Node) -> tuple[int, ...]:
     return tuple(value(node).shape[:-2])

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch.fx import Node
 
 from kernelarc.compiler.patterns.score_bands import Band, live_band
 from kernelarc.compiler.patterns.score_tiles import MATMULS, STATISTICS, Operand, Tile, exact_dtype, steps_of, swept_by
-from kernelarc.compiler.patterns.softmax_gradient import Backward, calls_between
+from kernelarc.compiler.patterns.softmax_gradient import Backward
 
 _MOST_SUMS = 320  # columns of FP32 sums, which take half as many of a thread's 255 registers
 
@@ -30,6 +29,9 @@ class Sweep(NamedTuple):
 
 @dataclass
 class Launch:
+    count: int  # of its matrices
+    shape: tuple[int, int]  # queries and keys
+    most_parts: int  # the BF16 numbers that stand for an FP32 one
     stored: dict[Tile, Band]  # what earlier launches have left in memory, and where
     sweeps: list[Sweep] = field(default_factory=list)
 
@@ -66,18 +68,16 @@ def _reads_softmax(tile: Tile, scores: Tile) -> bool:
 
 
 class _Scheduler:
-    def __init__(self, found: Backward, keeps_products: bool) -> None:
+    def __init__(self, found: Backward, most_parts: int, keeps_products: bool) -> None:
         self.found = found
+        self.most_parts = most_parts
         self.keeps_products = keeps_products
         self.stored: dict[Tile, Band] = {}
         self.waiting = list(dict.fromkeys(found.results.values()))
         for result in self.waiting:  # it grows by the statistics that no call stands for
             needed = steps_of([swept_by(result)])
             self.waiting += [step for step in needed if step.step in STATISTICS and step not in self.waiting]
-        self.sources: dict[Node, set[Tile]] = {}  # the results from which other calls compute a node
-        for node in calls_between(min(found.results), max(found.results)):
-            before = [self.sources.get(operand, set()) for operand in node.all_input_nodes]
-            self.sources[node] = {found.results[node]} if node in found.results else set[Tile]().union(*before)
+        self.sources = found.sources()
 
     def _has_inputs(self, result: Tile) -> bool:
         steps = [result, *steps_of([swept_by(result)], self.stored)]
@@ -130,12 +130,21 @@ class _Scheduler:
         band = self._band(results)
         for product in self._costly_products(results, launch):
             later = [one for one in self.waiting if product in launch.steps([one])]
-            if later and product not in results and band.holds(self._band(later)):
-                results.append(product)
-        return Sweep(results, band)
+            if later and not keeps_keys and band.holds(self._band(later)):
+                results.append(self._worth_keeping(product, results, later, launch))
+        return Sweep(list(dict.fromkeys(results)), band)
+
+    def _worth_keeping(self, product: Tile, results: list[Tile], later: list[Tile], launch: Launch) -> Tile:
+        """Returns the last tile of this sweep that has all that later ones need of a product, and holds no mask."""
+        for tile in reversed(launch.steps(results)):
+            steps = {step.step for step in launch.steps([tile])}
+            is_plain = tile.dtype == torch.float32 and steps.isdisjoint(("band", *STATISTICS))
+            if is_plain and product not in steps_of(map(swept_by, later), {tile, *launch.stored}):
+                return tile
+        return product
 
     def _next_launch(self) -> Launch:
-        launch = Launch(dict(self.stored))
+        launch = Launch(self.found.count, self.found.shape, self.most_parts, dict(self.stored))
         # A sweep that finds statistics alone shares its launch with the next, which then reads its tiles from L2.
         while sweep := self._next_sweep(launch, keeps_keys=False):
             launch.sweeps.append(sweep)
@@ -155,6 +164,6 @@ class _Scheduler:
         return found
 
 
-def schedule(found: Backward, keeps_products: bool) -> list[Launch]:
+def schedule(found: Backward, most_parts: int, keeps_products: bool) -> list[Launch]:
     """With `keeps_products`, a product of FP32 operands is computed once, and later sweeps read it from memory."""
-    return _Scheduler(found, keeps_products).launches()
+    return _Scheduler(found, most_parts, keeps_products).launches()

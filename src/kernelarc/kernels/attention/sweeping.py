@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 View = tuple[Sequence[int], bool]  # the batch to which a tensor's matrices are repeated, and whether each is transposed
@@ -21,7 +22,6 @@ _COPY_ENGINE_TRANSPOSED = tl.constexpr(2)
 _DESCRIBED_AXES = 3  # of a batch: a tensor map has five in all
 _LARGEST_BF16 = tl.constexpr(torch.finfo(torch.bfloat16).max)
 _SPLIT_BLOCK = 2048
-TMA = True
 
 
 class Tiling(NamedTuple):
@@ -29,6 +29,9 @@ class Tiling(NamedTuple):
     swept: int  # and those of the other kind in each of its steps
     warps: int
     stages: int
+
+
+_SMALLEST = Tiling(64, 16, 4, 1)
 
 
 @triton.jit
@@ -76,6 +79,7 @@ def load(base: tl.tensor, LAYOUT: tl.constexpr, member: tl.tensor, row: tl.tenso
 def store(
     base: tl.tensor, LAYOUT: tl.constexpr, member: tl.tensor, row: tl.tensor, column: tl.tensor, tile: tl.tensor
 ) -> None:
+    tile = tl.broadcast_to(tile, (LAYOUT[1], LAYOUT[2]))
     if LAYOUT[0] == _COPY_ENGINE:
         base.store(_corner(LAYOUT, member, row, column), tile.to(base.dtype).reshape(1, 1, 1, LAYOUT[1], LAYOUT[2]))
     else:
@@ -131,7 +135,7 @@ def _suits_the_copy_engine(tensor: Tensor, batch_strides: list[int], height: int
     strides = [*batch_strides, tensor.stride(-2)]
     offsets = [tensor.data_ptr(), *(stride * tensor.itemsize for stride in strides), width * tensor.itemsize]
     is_aligned = tensor.stride(-1) == 1 and tensor.stride(-2) > 0 and all(offset % 16 == 0 for offset in offsets)
-    return TMA and is_aligned and height > 1 and len(batch_strides) <= _DESCRIBED_AXES
+    return is_aligned and height > 1 and len(batch_strides) <= _DESCRIBED_AXES
 
 
 def _described(tensor: Tensor, view: View, height: int, width: int) -> tuple[Any, tuple[int, ...]]:
@@ -142,7 +146,9 @@ def _described(tensor: Tensor, view: View, height: int, width: int) -> tuple[Any
     """
     tensor = matrices(tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor, view)
     moving = [axis for axis in range(tensor.ndim - 2) if tensor.shape[axis] > 1 and tensor.stride(axis)]
-    axes = [(math.prod(view[0][axis:]) // tensor.shape[axis], tensor.shape[axis], tensor.stride(axis)) for axis in moving]
+    axes = [
+        (math.prod(view[0][axis:]) // tensor.shape[axis], tensor.shape[axis], tensor.stride(axis)) for axis in moving
+    ]
     sides = (height, width, *tensor.shape[-2:], *tensor.stride()[-2:])
     ways = [(_COPY_ENGINE, tensor, height, width), (_COPY_ENGINE_TRANSPOSED, tensor.mT, width, height)]
     for way, stored, *block in ways:
@@ -167,10 +173,20 @@ def sweep(
     outputs = [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
     count, kept, _ = outputs[0].shape
     tensors = [*zip(inputs, views, strict=True), *((output, ([count], False)) for output in outputs)]
+    try:
+        _launch(kernel, tensors, accesses, tiling, (count, kept))
+    except OutOfResources:  # strides decide how tiles are copied, so a tiling's shared memory is only an estimate
+        _launch(kernel, tensors, accesses, _SMALLEST, (count, kept))
+    return outputs
+
+
+def _launch(
+    kernel: Any, tensors: list[tuple[Tensor, View]], accesses: Sequence[Access], tiling: Tiling, rows: tuple[int, int]
+) -> None:
+    count, kept = rows
     named: dict[Any, Any] = {"KEPT": tiling.kept, "SWEPT": tiling.swept}
     arguments: list[Any] = []
     for index, *sides in accesses:
         arguments += _described(*tensors[index], *(named.get(side, side) for side in sides))
     launch = kernel[(count * triton.cdiv(kept, tiling.kept),)]
     launch(*arguments, tiling.kept, tiling.swept, tiling.stages, num_warps=tiling.warps)
-    return outputs

@@ -1,7 +1,7 @@
 """The sum of a key's or a value's gradient over the query heads that share it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -17,6 +17,13 @@ class GroupSum(NamedTuple):
     factor: float  # by which they are scaled first
 
 
+def _scale(node: Node) -> float | None:
+    number: Any = node.args[-1]
+    if operation(node) not in ("mul", "div") or node.kwargs or not (is_number(number) and 0 < abs(number) < math.inf):
+        return None
+    return float(number if operation(node) == "mul" else 1 / number)
+
+
 def group_sum_of(matmul: Node) -> GroupSum | None:
     """Returns the sum that is all that becomes of its matrices, apart from casts and scales."""
     node = matmul
@@ -27,12 +34,10 @@ def group_sum_of(matmul: Node) -> GroupSum | None:
             rank = value(node).ndim
             is_last_of_batch = rank > 2 and [axis % rank for axis in argument(user, "dim") or []] == [rank - 3]
             return GroupSum(user, value(node).shape[-3], factor) if is_last_of_batch else None
-        keeps_matrices = name in ("reshape", "unflatten", "contiguous") and value(user).shape[-2:] == value(node).shape[-2:]
-        if name in ("mul", "div") and is_number(number := user.args[1]) and not user.kwargs:
-            if not 0 < abs(number) < math.inf:  # type: ignore[arg-type]
-                return None
-            factor *= number if name == "mul" else 1 / number  # type: ignore[operator]
-        elif not (keeps_matrices or is_cast(user)):
+        is_reshape = name in ("reshape", "unflatten", "contiguous") and value(user).shape[-2:] == value(node).shape[-2:]
+        if scale := _scale(user):
+            factor *= scale
+        elif not (is_reshape or is_cast(user)):
             return None
         node = user
     return None
