@@ -8,7 +8,7 @@ from kernelarc.compiler.schedule.score_sweeps import Launch, Sweep, is_split
 from kernelarc.kernels.attention.sweeping import Tiling
 
 ENOUGH_BLOCKS = 240  # for two on nearly every multiprocessor
-_SMALL_BYTES = 3 << 10  # for barriers and rows' statistics
+_SMALL_BYTES = 1 << 10  # for barriers and rows' statistics
 # One block's warps all multiply, and then all compute. So two small blocks that take turns are usually quicker.
 _PAIRED = [Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2)]
 _ALONE = [Tiling(128, 64, 8, 4), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2)]
@@ -72,6 +72,8 @@ def choose_tiling(launch: Launch, shared_memory: int, block: int | None) -> Tili
     paired = fitting(_PAIRED, shared_memory // 2)
     if any(step.step in ("product", *MATMULS) and is_split(step) for step in launch.results):
         paired.sort(key=lambda tiling: (tiling.swept, tiling.stages))  # FP32 sums leave few registers for a tile
+    elif launch.shape[1] % 8 and any(need.loaded for need in needs):
+        paired.sort(key=lambda tiling: tiling.stages)  # unaligned tiles wait in registers
     alone = fitting(_ALONE, shared_memory)
     is_alone = _is_mostly_matmuls(launch) if block is None else block == _ALONE[0].kept
     return [*(alone if is_alone else paired), *alone, *fitting(_SMALLEST, shared_memory), _SMALLEST[-1]][0]
