@@ -56,7 +56,10 @@ def main():
         for sizes in SIZES:
             operands = [torch.randn(sizes, dtype=dtype, device=DEVICE) for _ in range(4)]
             saved = torch.randn(*sizes[:3], sizes[2], dtype=dtype, device=DEVICE).softmax(-1)
-            for name, function, inputs in (("saved", gradients, [*operands, saved]), ("causal", recomputed, operands)):
+            forms = {"causal": (recomputed, operands)}
+            if dtype != torch.float32:  # saved FP32 weights skip no tiles, and are left to the GEMM
+                forms["saved"] = gradients, [*operands, saved]
+            for name, (function, inputs) in forms.items():
                 times = seconds(timer, function, inputs)
                 speedups.append(times["torch.compile"] / times["ours"])
                 print(name, dtype, sizes, *(f"{key} {time * 1e6:.0f} us" for key, time in times.items()), sep="  ")

@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
+from kernelarc.compiler.codegen import sweep_tilings
 from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel, is_tensor, value
 from kernelarc.device.target import described_target
-from kernelarc.families import attention_backward
 from tests.support import backward_passes
 from tests.support.backward_passes import CASES, case, launched, rewritten
 from tests.support.helpers import load, problem, space_of
@@ -18,7 +18,7 @@ from tests.support.helpers import load, problem, space_of
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 LIMITS = {BF16: 1e-2, FP16: 1e-3, FP32: 1.5e-6}
 ODD = (1, 2, 2, 70, 139, 24)  # batch, heads, their group, queries, keys and the size of a head
-ALIGNED = (1, 2, 2, 136, 80, 48)  # which the copy engine reads
+ALIGNED = (1, 2, 2, 72, 80, 48)  # which the copy engine reads
 SMALL = (1, 2, 2, 24, 40, 16)
 
 
@@ -38,7 +38,7 @@ def written_scores(program, sizes):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("dtype", "sizes"), [(BF16, ALIGNED), (FP16, ODD), (FP32, ALIGNED)])
+@pytest.mark.parametrize(("dtype", "sizes"), [(BF16, ALIGNED), (FP16, ODD), (FP32, SMALL)])
 def test_each_form_keeps_its_results(name, dtype, sizes, kernel_device):
     function, arguments = case(name, dtype, sizes, kernel_device)
     program = rewritten(function, arguments)
@@ -92,13 +92,26 @@ def test_fp32_channels_of_any_size_keep_their_accuracy(kernel_device):
     assert_close(map(torch.mul, found, factors), map(torch.mul, function(*arguments), factors))
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("saved", BF16), ("capped_and_causal", FP32)])
-def test_a_block_sums_over_the_heads_of_a_group(name, dtype, kernel_device, monkeypatch):
-    monkeypatch.setattr(attention_backward, "ENOUGH_BLOCKS", 2)
-    function, arguments = case(name, dtype, (1, 4, 4, 24, 40, 16), kernel_device)
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_a_block_sums_over_the_heads_of_a_group(dtype, kernel_device, monkeypatch):
+    monkeypatch.setattr(sweep_tilings, "_MULTIPROCESSORS", 1)
+    function, arguments = case("saved", dtype, (1, 4, 4, 24, 40, 16), kernel_device)
     program = rewritten(function, arguments)
-    assert len(value(sweeps(program)[-1])[0]) == 2
+    assert min(len(value(call)[0]) for call in sweeps(program)) == 2
     assert_close(launched(program, arguments), function(*arguments))
+
+
+def test_blocks_share_the_queries_of_few_keys(kernel_device):
+    function, arguments = case("saved", FP16, (1, 2, 2, 520, 21, 16), kernel_device)
+    program = rewritten(function, arguments)
+    assert len(value(sweeps(program)[-1])[0]) == 4
+    assert_close(launched(program, arguments), function(*arguments))
+    assert_close(run(program, *arguments), function(*arguments))
+
+
+@pytest.mark.parametrize(("name", "is_taken"), [("saved", False), ("capped_and_causal", True)])
+def test_fp32_operands_are_left_to_the_gemm_unless_tiles_are_skipped(name, is_taken):
+    assert bool(rewritten(*case(name, FP32, (1, 2, 2, 40, 40, 16)), kernel="auto")) == is_taken
 
 
 def kernels(program):

@@ -140,7 +140,7 @@ def rewritten(function, arguments, **knobs):
     device = arguments[0].device
     target = present_target(device) if device.type == "cuda" else described_target(90)
     program = trace(function, arguments, target, updates=False, varying=False)
-    [usual, *_] = ATTENTION_BACKWARD.options([program], strict=True)[1]
+    usual = ATTENTION_BACKWARD.options([program], strict=True)[1][0] | {"kernel": "sweeps"}
     return program if ATTENTION_BACKWARD.apply(program, usual | knobs) else None
 
 

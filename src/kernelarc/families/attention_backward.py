@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from kernelarc.compiler.codegen.sweep_inputs import Input, inputs_of
 from kernelarc.compiler.codegen.sweep_kernel import carried
-from kernelarc.compiler.codegen.sweep_tilings import ENOUGH_BLOCKS, choose_tiling
+from kernelarc.compiler.codegen.sweep_tilings import Share, choose_share, choose_tiling
 from kernelarc.compiler.ir import Kernel, aten, value
 from kernelarc.compiler.move import Move, Phase, each_alone
 from kernelarc.compiler.patterns.group_sums import group_sum_of
@@ -20,8 +20,8 @@ from kernelarc.compiler.patterns.score_tiles import MATMULS, STATISTICS, Operand
 from kernelarc.compiler.patterns.softmax_gradient import Backward, calls_between, find_backward_passes
 from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.compiler.program import Program
-from kernelarc.compiler.schedule.score_sweeps import Launch, schedule
-from kernelarc.kernels.attention.sweeping import Result, Tiling, View
+from kernelarc.compiler.schedule.score_sweeps import Launch, is_costly, schedule
+from kernelarc.kernels.attention.sweeping import Result, View
 from kernelarc.ops.attention_sweeps import ATTENTION_GRADIENTS, SPLIT_INTO_BF16, SWEEP_SCORES
 from kernelarc.ops.products import allows_tf32
 from kernelarc.problem.recipe import Knobs
@@ -37,6 +37,9 @@ _KNOBS: dict[str, Any] = {
 }
 _SHORTEST_FOR_CUDNN = 1024  # queries and keys. With fewer, its four launches take longer than the sweeps
 _CUDNN_HEADS = range(16, 129, 8)
+_MANY_KEYS = 1024
+_FEW_ROWS = 4096  # of all matrices together. Their blocks leave most of the device idle
+_SPARSE = 0.65  # the share of the scores that the sweeps visit
 
 
 def _several(program: Program, kernel: Kernel, *arguments: Any, likes: list[torch.Tensor]) -> list[Node]:
@@ -76,10 +79,11 @@ def _by_cudnn(program: Program, found: Backward, plain: PlainBackward) -> dict[N
     return replacements
 
 
-def _result(launch: Launch, tile: Tile, group: int) -> Result:
+def _result(launch: Launch, tile: Tile, share: Share) -> Result:
     queries, keys = launch.shape
     if tile.step == "transposed_matmul":
-        return [launch.count // group, keys, tile.arguments[1].shape[1]], tile.dtype if group == 1 else torch.float32
+        count = launch.count // share.heads * share.splits
+        return [count, keys, tile.arguments[1].shape[1]], tile.dtype if share == Share() else torch.float32
     width = tile.arguments[1].shape[1] if tile.step in MATMULS else 1 if tile.step in STATISTICS else keys
     return [launch.count, queries, width], tile.dtype
 
@@ -107,18 +111,13 @@ class _Sweeps:
         node = self._parts(node, item.parts)[item.part] if item.parts else node
         return node, (list(batch), is_transposed != item.is_turned)
 
-    def _group(self, launch: Launch, tiling: Tiling) -> int:
-        """Returns how many query heads one block sums over. It leaves enough blocks to fill the device."""
-        size = math.gcd(*(self.sums[result].size if result in self.sums else 1 for result in launch.results))
-        blocks = launch.count * -(-launch.shape[1] // tiling.kept)
-        return max((one for one in range(2, size + 1) if size % one == 0 and blocks >= one * ENOUGH_BLOCKS), default=1)
-
     def add(self, launch: Launch) -> None:
         inputs, views = map(list, zip(*map(self._input, inputs_of(launch)), strict=True))
         tiling = choose_tiling(launch, self.program.target.shared_memory, self.block)
-        group = self._group(launch, tiling)
-        results = [_result(launch, tile, group) for tile in launch.results]
-        kernel, accesses = carried(self.program, launch, group)
+        group = math.gcd(*(self.sums[result].size if result in self.sums else 1 for result in launch.results))
+        share = choose_share(launch, tiling, group)
+        results = [_result(launch, tile, share) for tile in launch.results]
+        kernel, accesses = carried(self.program, launch, share)
         likes = [value(inputs[0]).new_empty(shape, dtype=dtype) for shape, dtype in results]
         nodes = _several(self.program, _SWEEP, kernel, inputs, views, results, accesses, tiling, likes=likes)
         self.results.update(zip(launch.results, nodes, strict=True))
@@ -131,11 +130,24 @@ class _Sweeps:
         count, *sides = value(result).shape
         if count == self.found.count:
             return node, _like(self.program, result, node)
-        total, size, factor = self.sums[tile]
+        total, size, factor = self.sums[tile] if count < self.found.count else (node, 1, 1.0)
         groups = self.found.count // size
         result = shaped(self.program, result, [groups, count // groups, *sides])
         result = self.program.call(aten.sum.dim_IntList, result, [1])
         return total, _like(self.program, _scaled(self.program, result, factor), total)
+
+
+def _beats_matmuls(found: Backward, launches: list[Launch]) -> bool:
+    """Whether the sweeps are quicker than each product as a matmul of its own, with Inductor's kernels between them."""
+    queries, keys = found.shape
+    if keys >= _MANY_KEYS and found.count * queries < _FEW_ROWS:
+        return False
+    if allows_tf32() and any(item.parts for launch in launches for item in inputs_of(launch)):
+        return False
+    # The CUDA GEMM is quicker at six products, unless the sweeps skip many tiles.
+    has_six = any(launch.most_parts == 3 and any(map(is_costly, launch.steps(launch.results))) for launch in launches)
+    bands = [sweep.band for launch in launches for sweep in launch.sweeps]
+    return not has_six or sum(band.area(found.shape) for band in bands) <= _SPARSE * queries * keys * len(bands)
 
 
 def _replacements(program: Program, found: Backward, knobs: Knobs) -> dict[Node, Node]:
@@ -143,8 +155,8 @@ def _replacements(program: Program, found: Backward, knobs: Knobs) -> dict[Node,
     if plain and _suits_cudnn(found, plain, knobs):
         return _by_cudnn(program, found, plain)
     launches = schedule(found, int(str(knobs["parts"])), bool(knobs["keeps_products"]))
-    if allows_tf32() and any(item.parts for launch in launches for item in inputs_of(launch)):
-        return {}  # the library's products are then quicker
+    if knobs["kernel"] == "auto" and not _beats_matmuls(found, launches):
+        return {}
     sweeps = _Sweeps(program, found, knobs)
     for launch in launches:
         sweeps.add(launch)

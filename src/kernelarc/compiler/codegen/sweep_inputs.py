@@ -69,7 +69,7 @@ def _statistic(step: str, tile: Tensor) -> Tensor:
     return peak if step == "peak" else 1 / (tile - peak).exp().sum(-1, keepdim=True)
 
 
-def definition(launch: Launch, group: int) -> Callable[[list[Tensor]], list[Tensor]]:
+def definition(launch: Launch, heads: int, splits: int) -> Callable[[list[Tensor]], list[Tensor]]:
     """Returns a function of the launch's inputs, each as [matrices, rows, columns]."""
     inputs = inputs_of(launch)
     shape = launch.shape
@@ -106,8 +106,9 @@ def definition(launch: Launch, group: int) -> Callable[[list[Tensor]], list[Tens
             found = computed(tile).to(tile.dtype)
             return found if tile.dtype == torch.bool else found.float()
 
-        if group > 1:
-            return [computed(result).unflatten(0, (-1, group)).sum(1) for result in launch.results]
+        if heads > 1 or splits > 1:  # only the sum of the splits counts
+            sums = [computed(result).unflatten(0, (-1, heads)).sum(1) for result in launch.results]
+            return [(total / splits).repeat_interleave(splits, 0) for total in sums]
         return list(map(rounded, launch.results))
 
     return function

@@ -5,6 +5,7 @@ import math
 from kernelarc.compiler.codegen.bundle import PACKAGE
 from kernelarc.compiler.codegen.sweep_inputs import count_parts, definition, pieces
 from kernelarc.compiler.codegen.sweep_tiles import TileWriter, rounded, triton_type
+from kernelarc.compiler.codegen.sweep_tilings import Share
 from kernelarc.compiler.ir import Code
 from kernelarc.compiler.patterns.score_bands import Band
 from kernelarc.compiler.patterns.score_tiles import MATMULS, NARROW, STATISTICS, Tile, exact_dtype
@@ -14,7 +15,6 @@ from kernelarc.kernels.attention.sweeping import Access
 from kernelarc.ops.operators import Generated
 from kernelarc.problem.candidate import content_hash
 
-DUMMY = True
 _NEIGHBOURS = 32  # matrices whose blocks start together, so that their operands stay in L2
 _COLUMN = "tl.zeros((KEPT, 1), tl.float32)"
 _IDLE_PRODUCT = "tl.dot(tl.zeros((KEPT, 16), tl.bfloat16), tl.zeros((16, SWEPT), tl.bfloat16))"
@@ -25,10 +25,10 @@ def _indented(lines: list[str]) -> list[str]:
 
 
 class _KernelWriter(TileWriter):
-    def __init__(self, launch: Launch, group: int) -> None:
+    def __init__(self, launch: Launch, share: Share) -> None:
         super().__init__(launch)
-        self.group = group
-        self.own = "group" if group > 1 else "member"  # the matrix of its results that a block writes
+        self.heads_summed, self.splits = share
+        self.own = "member" if share == Share() else "own"  # the matrix of its results that a block writes
         self.kept, self.swept = launch.shape[::-1] if launch.keeps_keys else launch.shape
         self.totals: list[str] = []  # the lines that start a sweep's sums
 
@@ -67,7 +67,7 @@ class _KernelWriter(TileWriter):
         # This choice is always the first, but it gives the tile a product's layout. Triton would otherwise pass it
         # through shared memory, and might refill that too early: see `offline_triton.refills_a_tile_in_use`.
         if not is_copied and (is_loaded or not self.products):
-            other = self.products[0] if self.products else _IDLE_PRODUCT if DUMMY else "0.0"
+            other = self.products[0] if self.products else _IDLE_PRODUCT
             whole = f"tl.where(start >= 0, {whole}, {other})"
         if not is_split(result):
             return [self.new("left", f"{whole}.to({triton_type(factor.dtype)})", self.loop)]
@@ -101,8 +101,14 @@ class _KernelWriter(TileWriter):
         self.before += [
             f"end = tl.maximum(({end} + SWEPT - 1) // SWEPT, 1)",
             f"begin = tl.minimum({begin}, end - 1)",
-            f"opening = {'(end - 1)' if goes_back else 'begin'} * SWEPT",
         ]
+        if self.splits > 1:
+            self.before += [
+                f"run = (end - begin + {self.splits - 1}) // {self.splits}",
+                f"begin += own % {self.splits} * run",
+                "end = tl.minimum(begin + run, end)",
+            ]
+        self.before.append(f"opening = {'(end - 1)' if goes_back else 'tl.minimum(begin, end - 1)'} * SWEPT")
         following = "tl.maximum(start - SWEPT, 0)" if goes_back else "tl.minimum(index + 1, end - 1) * SWEPT"
         dividing = self.swept & -self.swept  # the largest tile that leaves no remainder
         self.loop += [
@@ -146,13 +152,16 @@ class _KernelWriter(TileWriter):
                 tile = self.tile(result)
                 self.loop.append(f"store({self.tensor(result, 'KEPT', 'SWEPT')}, member, first, start, {tile})")
         lines = [*self.before, "for index in tl.range(begin, end, num_stages=STAGES):", *_indented(self.loop)]
-        if self.group > 1:
-            lines = [f"for head in range({self.group}):", *_indented([f"member = group * {self.group} + head", *lines])]
+        if self.heads_summed > 1:
+            member = f"member = own * {self.heads_summed} + head"
+            lines = [f"for head in range({self.heads_summed}):", *_indented([member, *lines])]
+        elif self.splits > 1:
+            lines.insert(0, f"member = own // {self.splits}")
         return self.totals + lines + self._ending(totals, softmax, sweep)
 
     def _place(self) -> list[str]:
         """Under a causal mask the blocks with most tiles start first, so that the short ones fill the end."""
-        count = self.launch.count // self.group
+        count = self.launch.count // self.heads_summed * self.splits
         is_even = self.launch.sweeps[-1].band == Band.whole(self.launch.shape)
         neighbours = 1 if is_even else max(size for size in range(1, _NEIGHBOURS + 1) if count % size == 0)
         block = f"tl.program_id(0) // {neighbours} % blocks"
@@ -178,12 +187,12 @@ def _module(function: str, package: str) -> str:
     return f"import triton\nimport triton.language as tl\n\n{imported}\n\n\n{function}"
 
 
-def carried(program: Program, launch: Launch, group: int) -> tuple[Code, list[Access]]:
-    """Returns the kernel, in a file of its own, and what it takes. A block sums its results over `group` matrices."""
-    writer = _KernelWriter(launch, group)
+def carried(program: Program, launch: Launch, share: Share) -> tuple[Code, list[Access]]:
+    """Returns the kernel, in a file of its own, and the tiles that it takes."""
+    writer = _KernelWriter(launch, share)
     function = writer.function()
     source = _module(function, PACKAGE)
     name = f"sweep_{content_hash(source)}"
     program.files[f"{name}.py"] = source
-    generated = Generated(_module(function, "kernelarc"), "sweep", definition(launch, group))
+    generated = Generated(_module(function, "kernelarc"), "sweep", definition(launch, *share))
     return Code(f"{name}.sweep", generated), list(writer.accesses)

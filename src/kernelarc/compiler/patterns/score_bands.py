@@ -26,6 +26,10 @@ class Band(NamedTuple):
     def whole(cls, shape: tuple[int, int]) -> "Band":
         return cls(1 - shape[0], shape[1] - 1)
 
+    def area(self, shape: tuple[int, int]) -> int:
+        queries, keys = shape
+        return sum(min(queries, keys - diagonal) - max(0, -diagonal) for diagonal in range(self.low, self.high + 1))
+
     def holds(self, other: "Band") -> bool:
         return self.low <= other.low and other.high <= self.high
 

@@ -53,6 +53,11 @@ def is_split(tile: Tile) -> bool:
     return dtypes not in ({torch.bfloat16}, {torch.float16})
 
 
+def is_costly(tile: Tile) -> bool:
+    """Whether it is a product of two FP32 operands, which takes six on the tensor cores."""
+    return tile.step == "product" and all(operand.dtype == torch.float32 for operand in tile.arguments)
+
+
 def _is_proportional(tile: Tile, scores: Tile) -> bool:
     """Whether it is that softmax times something else, so that a sweep can sum it now and normalise the sum later."""
     if tile.step == "softmax":
@@ -90,8 +95,8 @@ class _Scheduler:
         return [step for step in needed if step not in self.stored and step not in launch.results]
 
     def _costly_products(self, results: list[Tile], launch: Launch) -> list[Tile]:
-        products = [step for step in launch.steps(results) if step.step == "product" and step not in self.stored]
-        return list(filter(is_split, products)) if self.keeps_products else []
+        products = [step for step in launch.steps(results) if is_costly(step) and step not in self.stored]
+        return products if self.keeps_products else []
 
     def _has_room(self, results: list[Tile], launch: Launch) -> bool:
         matmuls = [result for result in results if result.step in MATMULS]
