@@ -139,7 +139,7 @@ def test_cudnn_takes_a_plain_backward_pass(device):
 def test_cudnn_takes_no_other(old, new):
     names = dict(vars(backward_passes))
     exec(inspect.getsource(backward_passes.causal).replace(old, new), names)
-    program = rewritten(names["causal"], case("causal", BF16, SMALL)[1], kernel="cudnn")
+    program = rewritten(names["causal"], case("causal", BF16, (1, 2, 2, 24, 24, 16))[1], kernel="cudnn")
     assert set(kernels(program)) == {"sweep"}
 
 

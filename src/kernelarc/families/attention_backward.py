@@ -60,7 +60,8 @@ def _suits_cudnn(found: Backward, plain: PlainBackward, knobs: Knobs) -> bool:
     sizes = {operand.shape[1] for operand in plain.operands}
     dtypes = {*(operand.dtype for operand in plain.operands), *(value(node).dtype for node in plain.results)}
     is_wanted = min(found.shape) >= _SHORTEST_FOR_CUDNN if knobs["kernel"] == "auto" else knobs["kernel"] == "cudnn"
-    is_sized = len(sizes) == 1 and sizes.pop() in _CUDNN_HEADS
+    is_square = found.shape[0] == found.shape[1]
+    is_sized = len(sizes) == 1 and sizes.pop() in _CUDNN_HEADS and (is_square or not plain.is_causal)
     return is_wanted and is_sized and dtypes == {torch.bfloat16} and all(operand.batch for operand in plain.operands)
 
 
