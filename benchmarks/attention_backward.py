@@ -1,6 +1,6 @@
 """Attention's backward pass, written out, beside `torch.compile`, in device time with a cold L2, on a Hopper GPU.
 
-Ours is the move `attention_backward` alone: the few calls that it leaves run eagerly.
+Ours is the move `attention_backward` alone. Both are replayed as CUDA graphs, which leaves the host's time out.
 
 Usage: python benchmarks/attention_backward.py
 """
@@ -19,7 +19,6 @@ from kernelarc.families.attention_backward import ATTENTION_BACKWARD
 
 DEVICE = torch.device("cuda")
 SIZES = ((2, 32, 1024, 128), (2, 32, 691, 128), (16, 16, 256, 64))  # batch, heads, tokens and the size of a head
-HEAD_START = 1e-2  # the graph is interpreted, and the host must have queued all of it
 
 
 def gradients(do, q, k, v, p):
@@ -34,6 +33,13 @@ def recomputed(do, q, k, v):
     return gradients(do, q, k, v, scores.softmax(-1))
 
 
+def captured(call):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph
+
+
 def seconds(timer, function, inputs):
     program = trace(function, inputs, present_target(DEVICE), updates=False, varying=False)
     assert ATTENTION_BACKWARD.apply(program, ATTENTION_BACKWARD.options([program], strict=True)[1][0])
@@ -45,12 +51,12 @@ def seconds(timer, function, inputs):
     for call in calls.values():
         for found, expected in zip(call(), function(*inputs), strict=True):
             assert (found - expected).float().norm() < 2e-2 * expected.float().norm()
-    return timer.medians(calls)
+    return timer.medians({name: captured(call).replay for name, call in calls.items()})
 
 
 def main():
     require_hopper(DEVICE)
-    timer = Timer(head_start=HEAD_START)
+    timer = Timer()
     speedups = []
     for dtype in (torch.bfloat16, torch.float32):
         for sizes in SIZES:

@@ -20,7 +20,7 @@ from kernelarc.compiler.patterns.score_tiles import MATMULS, STATISTICS, Operand
 from kernelarc.compiler.patterns.softmax_gradient import Backward, calls_between, find_backward_passes
 from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.compiler.program import Program
-from kernelarc.compiler.schedule.score_sweeps import Launch, is_costly, schedule
+from kernelarc.compiler.schedule.score_sweeps import Launch, is_costly, is_split, schedule
 from kernelarc.kernels.attention.sweeping import Result, View
 from kernelarc.ops.attention_sweeps import ATTENTION_GRADIENTS, SPLIT_INTO_BF16, SWEEP_SCORES
 from kernelarc.ops.products import allows_tf32
@@ -37,6 +37,7 @@ _KNOBS: dict[str, Any] = {
 }
 _SHORTEST_FOR_CUDNN = 1024  # queries and keys. With fewer, its four launches take longer than the sweeps
 _CUDNN_HEADS = range(16, 129, 8)
+_NARROW_HEAD = 64
 _MANY_KEYS = 1024
 _FEW_ROWS = 4096  # of all matrices together. Their blocks leave most of the device idle
 _SPARSE = 0.65  # the share of the scores that the sweeps visit
@@ -138,6 +139,12 @@ class _Sweeps:
         return total, _like(self.program, _scaled(self.program, result, factor), total)
 
 
+def _suits_the_gemm(tile: Tile) -> bool:
+    """Whether it is a product with so many FP32 parts that the CUDA GEMM is quicker, unless sweeps skip many tiles."""
+    is_wide = tile.step == "product" and is_split(tile) and tile.arguments[0].shape[1] > _NARROW_HEAD
+    return is_wide or is_costly(tile)
+
+
 def _beats_matmuls(found: Backward, launches: list[Launch]) -> bool:
     """Whether the sweeps are quicker than each product as a matmul of its own, with Inductor's kernels between them."""
     queries, keys = found.shape
@@ -145,10 +152,11 @@ def _beats_matmuls(found: Backward, launches: list[Launch]) -> bool:
         return False
     if allows_tf32() and any(item.parts for launch in launches for item in inputs_of(launch)):
         return False
-    # The CUDA GEMM is quicker at six products, unless the sweeps skip many tiles.
-    has_six = any(launch.most_parts == 3 and any(map(is_costly, launch.steps(launch.results))) for launch in launches)
+    steps = [step for launch in launches for step in launch.steps(launch.results)]
+    if launches[0].most_parts < 3 or not any(map(_suits_the_gemm, steps)):
+        return True
     bands = [sweep.band for launch in launches for sweep in launch.sweeps]
-    return not has_six or sum(band.area(found.shape) for band in bands) <= _SPARSE * queries * keys * len(bands)
+    return sum(band.area(found.shape) for band in bands) <= _SPARSE * queries * keys * len(bands)
 
 
 def _replacements(program: Program, found: Backward, knobs: Knobs) -> dict[Node, Node]:
