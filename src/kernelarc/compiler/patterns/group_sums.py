@@ -7,8 +7,8 @@ from torch.fx import Node
 
 from kernelarc.compiler.ir import argument, is_number, operation, sole_user, value
 from kernelarc.compiler.patterns.products import DTYPES
-from kernelarc.compiler.patterns.score_steps import is_free
 from kernelarc.compiler.patterns.score_tiles import is_cast
+from kernelarc.compiler.patterns.tile_steps import is_free
 
 
 class GroupSum(NamedTuple):

@@ -16,7 +16,6 @@ from kernelarc.compiler.effects import is_mutation, is_unknown
 from kernelarc.compiler.ir import aten, operation, tensor_argument, value
 from kernelarc.compiler.patterns.products import DTYPES
 from kernelarc.compiler.patterns.score_bands import as_arithmetic
-from kernelarc.compiler.patterns.score_steps import as_row_sum, as_tile, is_free, is_row_sum, is_step, is_view
 from kernelarc.compiler.patterns.score_tiles import (
     STATISTICS,
     Operand,
@@ -26,6 +25,7 @@ from kernelarc.compiler.patterns.score_tiles import (
     read_operand,
     steps_of,
 )
+from kernelarc.compiler.patterns.tile_steps import as_row_sum, as_tile, is_free, is_row_sum, is_step, is_view
 from kernelarc.compiler.program import Program
 
 _LARGEST_HEAD = 256
