@@ -23,6 +23,9 @@ from tests.support.planning import plan
 ATTENTION = {
     "sdpa",
     "short_attention",
+    "scored_attention",
+    "rotate_heads",
+    "attention_backward",
     "plain_attention",
     "blocked_attention",
     "masked_attention",
@@ -100,6 +103,12 @@ CASES = {
         {"x": [3, 32], "y": [3, 32], "w": [32, 32], "v": [32, 32], "b": [32]},
         "s = x @ w.T + y; n = b * (s * (s.float().pow(2).mean(-1, True) + 1e-5).rsqrt()).to(s.dtype); "
         f"return (n @ v.T).relu().{TELLING}, n, s, F.layer_norm(x, (32,), b) @ v.T",
+        "bfloat16",
+    ),
+    "rows": Case(
+        "row_kernels",
+        MATRICES,
+        f"h = (x * b + y).relu(); return h.softmax(-1).{TELLING}, h.amax(1).{TELLING}, (x.tanh() * (y > 0)).sum(0)",
         "bfloat16",
     ),
     "outer product": Case("inductor", {"x": [2, 5, 1], "y": [1, 7]}, "return x @ y, (y.T @ x.mT).sin().view(2, 35)"),
@@ -293,7 +302,8 @@ def test_a_move_is_exact(name, move, place, kernel_device, tmp_path, monkeypatch
         pytest.skip("with a GPU, these kernels run on it")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     posed = problem(f"def run({', '.join(case.inputs)}):\n    {case.body}", case.inputs, dtype=case.dtype)
-    reference, space = space_of(posed, device, described_target(90) if is_described else None)
+    capability = 80 if move == "exact_fusion" else 90  # on Hopper it has CUDA kernels
+    reference, space = space_of(posed, device, described_target(capability) if is_described else None)
     like = reference.draw(posed.workloads[0])
     recipes = recipes_of(move, space)
     assert recipes

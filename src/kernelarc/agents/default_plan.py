@@ -24,6 +24,7 @@ from kernelarc.store.kernel_table import KernelTable
 from kernelarc.store.records import Line
 
 _INDUCTOR = "inductor"
+_ROW_KERNELS = "row_kernels"
 # For the convolutions that the default plan leaves. They may lose to Inductor, so they need a judge.
 _FOR_CONVOLUTIONS = ("triton_convolution", "direct_convolution", "channels_last")
 _FEW_LAUNCHES = 3  # in device time, a CUDA graph's copy of the outputs costs more than the gaps between so few
@@ -111,6 +112,8 @@ class DefaultAgent(BuiltInAgent):
         if _INDUCTOR in self._strategy.together:
             for prior in self._space.priors.get(_INDUCTOR, [])[:1]:
                 yield Idea(line.base | {_INDUCTOR: prior}, "try")
+                if _ROW_KERNELS in line.base:  # they may have left it nothing to compile
+                    yield Idea(_without(line.base, _ROW_KERNELS) | {_INDUCTOR: prior}, "try")
         if SITES in line.base:  # a tolerance may rule out a kernel that won in another campaign
             yield Idea(self._untuned(), "try")
         yield from super()._openings(line, rank)

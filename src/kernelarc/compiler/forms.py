@@ -12,6 +12,7 @@ from kernelarc.compiler.frontend import autograd, length, scalars, trace
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.expert_loops.tracing import trace_with_loops
 from kernelarc.compiler.frontend.segment_loops.tracing import trace_with_segments
+from kernelarc.compiler.frontend.time_loops.tracing import trace_rolled
 from kernelarc.compiler.ir import Kernel, Untraceable, is_tensor, value
 from kernelarc.compiler.passes.vectorize import vectorize_loops
 from kernelarc.compiler.program import Interface, Program
@@ -182,7 +183,7 @@ def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, c
 
     def tracer(inputs: list[Any], sizes: SymbolicSizes | None) -> Form:
         inputs = _with_varying_floats(whole, inputs) or inputs
-        program = trace.trace(function, inputs, target, updates=seen.updates_inputs, varying=varying, sizes=sizes)
+        program = trace_rolled(function, inputs, target, updates=seen.updates_inputs, varying=varying, sizes=sizes)
         program.interface = None if sizes else interface
         return Form(_as_part_of(whole, program))
 
