@@ -26,11 +26,13 @@ ATTENTION = {
     "scored_attention",
     "rotate_heads",
     "attention_backward",
+    "ragged_attention",
     "plain_attention",
     "blocked_attention",
     "masked_attention",
     "decoding_attention",
 }
+SCANS = {"chunked_scan", "recurrences", "forward_substitution", "contractions"}
 INTERPRETED = {
     "quantised_gemm",
     "grouped_experts",
@@ -422,4 +424,4 @@ def test_results_share_memory_alike_at_every_size_of_a_range():
 def test_every_move_has_a_case():
     covered = {move for case in CASES.values() for move in case.moves.split()}
     covered.add("sites")  # it puts the other moves' kernels in; see test_sites.py
-    assert covered == {name for name, move in MOVES.items() if move.slot != WHOLE} - ATTENTION
+    assert covered == {name for name, move in MOVES.items() if move.slot != WHOLE} - ATTENTION - SCANS

@@ -30,6 +30,15 @@ MATRICES = {"x": [2, 9, 32], "w": [32, 32], "v": [32, 32], "u": [32, 32], "b": [
 HEADS = {"q": [2, 2, 9, 16], "k": [2, 2, 9, 16], "v": [2, 2, 9, 16], "mask": [2, 1, 9, 9]}
 IMAGES = {"x": [2, 4, 6, 6], "w": [4, 4, 3, 3], "b": [4]}
 HALF = torch.float16
+# Each needs a long reference, whose graph is run in tests/families.
+RUN_BY_THEIR_FAMILIES = (
+    "kernels.scan",
+    "kernels.ragged",
+    "kernels.attention.scored",
+    "kernels.attention.sweeping",
+    "kernels.attention.cudnn_backward",
+    "kernels.attention.rotation",
+)
 CASES = {
     "gated": (MATRICES, HALF, "return F.silu(F.linear(x, w, b)) * (x @ v.T) + x, F.gelu(x.sin() @ u + b)"),
     "projections": (MATRICES, HALF, "return F.linear(x, w, b), x @ v.T, x @ u.T"),
@@ -142,6 +151,7 @@ def test_a_graph_runs_after_every_move(device, monkeypatch):
     ran.add(FP4_WEIGHTS)  # its inputs are bytes, which have no gradient; test_quantised_gemm.py runs it
     modules = [module for name, module in sys.modules.items() if name.startswith(("kernelarc.fam", "kernelarc.comp"))]
     declared = {item for module in modules for item in vars(module).values() if type(item) is Kernel}
+    ran |= {kernel for kernel in declared if kernel.module.startswith(RUN_BY_THEIR_FAMILIES)}
     assert {kernel for kernel in declared - ran if kernel.needs_gpu} == set() or device.type == "cuda"
 
 

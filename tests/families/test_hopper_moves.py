@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kernelarc.agents.builtin import BuiltInAgent
+from kernelarc.agents.builtin import joined_at_first_priors
 from kernelarc.agents.space import MOVES
 from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.compiler.frontend.trace import trace
@@ -239,7 +239,7 @@ def test_a_decoder_layer_becomes_four_products_and_one_attention(folder, narrowe
     posed = load_problem(str(folder if HAS_HOPPER else resized(folder, tmp_path / "problem", narrower)))
     reference, space = space_of(posed.select([0]), *WHERE)
     [strategy] = [strategy for strategy in built_in_strategies() if strategy.name == "default"]
-    recipe = BuiltInAgent(strategy, space, 0).first_line().base
+    recipe = joined_at_first_priors(strategy.together, space)
     source = space.render(recipe).files["solution.py"]
     calls = ("tiling=", "scored_hopper.attention(", "softmax", "@graphed")
     assert [source.count(call) for call in calls] == [4, 1, 0, 1]

@@ -1,5 +1,8 @@
 // Paged attention for Hopper. One warpgroup gathers queries, keys and values into a ring in shared memory. Two more
 // have 64 rows each, and weigh one block's scores while the tensor cores add the values of the block before.
+//
+// With BOXED, keys lie in order and each is a page. The copy engine then fetches all whole blocks, which leaves the
+// instruction slots to the softmax. A request's last keys are still gathered, so that no other's NaN is read.
 #include "paged_warpgroups.cuh"
 
 constexpr int ROOM = SIZE <= 64 ? 64 : 128, ROOM_UNITS = ROOM / 8, SLICES = (SIZE + 15) / 16;
@@ -7,6 +10,15 @@ constexpr int SLOT = ROOM / 64 * PANEL, SLOTS = 6;
 constexpr int STAGING = SLOTS * SLOT, BARRIERS = STAGING + SLOT, TILES = BARRIERS + 16 * SLOTS;
 static_assert(TILES + sizeof(Tile) * SLOTS <= NUMBERS);
 constexpr int PRODUCER_REGISTERS = ROOM == 64 ? 56 : 40, CONSUMER_REGISTERS = ROOM == 64 ? 224 : 232;
+// The warpgroups then take turns at the tensor cores. With narrow heads the softmax takes longer, and turns only delay.
+constexpr bool TAKES_TURNS = BOXED && ROOM == 128;
+
+struct Launch {
+#if BOXED
+    TensorMap k, v;
+#endif
+    Arguments given;
+};
 
 // A tile takes one slot for its queries, and then two for each block of keys and values.
 struct Ring {
@@ -33,7 +45,22 @@ struct Ring {
     }
 };
 
-DEVICE void produce(const Arguments& given) {
+DEVICE void fetch_block(Ring slot, const TensorMap& map, int first_key, int kv_head) {
+    await(slot.empty(), slot.parity ^ 1);
+    arrive_when_copied(slot.full());
+    if (threadIdx.x == CONSUMERS) {
+        expect_bytes(slot.full(), SLOT);
+        UNROLL for (int panel = 0; panel < ROOM / 64; ++panel)
+            asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                         " [%0], [%1, {%2, %3, %4}], [%5];"
+                         ::"r"(slot.rows() + panel * PANEL), "l"(&map), "r"(64 * panel), "r"(kv_head), "r"(first_key),
+                           "r"(slot.full()) : "memory");
+    }
+    __syncwarp();
+}
+
+DEVICE void produce(const Launch& launch) {
+    const Arguments& given = launch.given;
     // Neighbours copy one row together. Each finds the start of one of their rows, and tells the others.
     constexpr int AT_ONCE = PRODUCERS / ROOM_UNITS;
     const int thread = threadIdx.x - CONSUMERS, unit = thread % ROOM_UNITS, first_row = thread / ROOM_UNITS;
@@ -62,7 +89,15 @@ DEVICE void produce(const Arguments& given) {
         const int query = tile.query(own_row);
         gather(given.q.start, query < tile.end ? given.q.of_query(query, tile.head(own_row)) : MISSING, &tile);
         if (!tile.keys) return await_copies();
-        _Pragma("unroll 1") for (int key = own_row; key - own_row < tile.keys; key += ROWS) {
+        int fetched = 0;
+#if BOXED
+        _Pragma("unroll 1") for (; fetched + ROWS <= tile.keys; fetched += ROWS) {
+            fetch_block(ring.take(), launch.k, part.first_page + part.first_key + fetched, tile.kv_head);
+            fetch_block(ring.take(), launch.v, part.first_page + part.first_key + fetched, tile.kv_head);
+        }
+        page = part.listed(given, fetched + own_row);
+#endif
+        _Pragma("unroll 1") for (int key = fetched + own_row; key - own_row < tile.keys; key += ROWS) {
             const unsigned known = page_at(given, page);
             const int place = part.first_key + key;
             FalsePage::set_if(!is_page(given, page));
@@ -95,6 +130,14 @@ struct Consumer : Rows {
 
     DEVICE void store(const Tile& done) { store_rows<ROOM>(done, sums, shared_memory() + STAGING, 0); }
 
+    DEVICE void await_turn() const {
+        if constexpr (TAKES_TURNS) sync_at(2 + warp / 4, CONSUMERS);
+    }
+
+    DEVICE void end_turn() const {
+        if constexpr (TAKES_TURNS) pass_by(3 - warp / 4, CONSUMERS);
+    }
+
     // One stream of blocks: a tile's last values are added while the next tile's first keys are weighed.
     DEVICE void operator()() {
         if (!take_tile()) return;
@@ -108,6 +151,7 @@ struct Consumer : Rows {
         await(values.full(), values.parity);
         Tile done;
         bool adds = false;
+        if (warp >= 4) end_turn();
         _Pragma("unroll 1") for (int first_key = ROWS;; first_key += ROWS) {
             const bool is_new = __any_sync(WARP, first_key >= tile.keys);
             if (is_new) {
@@ -117,7 +161,9 @@ struct Consumer : Rows {
             keys = ring.take();
             keys.await_rows();
             pin(sums), pin(weights);
+            await_turn();
             score(keys), add_values(values, adds);
+            end_turn();
             await_products<1>();
             pin(scores);
             keys.release();
@@ -132,6 +178,7 @@ struct Consumer : Rows {
             if (is_new) store(done);
             else follow_levels(sums);
         }
+        if (warp < 4) await_turn();
         values.await_rows();
         add_values(values, adds);
         await_products<0>();
@@ -140,7 +187,8 @@ struct Consumer : Rows {
     }
 };
 
-extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void attend(const __grid_constant__ Arguments given) {
+extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void attend(const __grid_constant__ Launch launch) {
+    const Arguments& given = launch.given;
     if (threadIdx.x < SLOTS) {
         const Ring ring{int(threadIdx.x)};
         init_barrier(ring.full(), PRODUCERS + 1), init_barrier(ring.empty(), CONSUMERS / 32);
@@ -149,7 +197,7 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void attend(co
     __syncthreads();
     if (uniform(threadIdx.x) >= CONSUMERS) {
         give_registers<PRODUCER_REGISTERS>();
-        produce(given);
+        produce(launch);
     } else {
         take_registers<CONSUMER_REGISTERS>();
         clear_empty_queries(given, blockIdx.x * CONSUMERS + threadIdx.x, gridDim.x * CONSUMERS);

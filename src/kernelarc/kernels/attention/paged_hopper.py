@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
 from ..cuda.hopper import has_hopper, multiprocessors
+from ..cuda.tensor_maps import aligned_arguments, tensor_map
 from .decoding_launch import INTEGERS, TYPES, address
 from .paged_inputs import UNIT, Call
 
@@ -30,6 +31,7 @@ _MOST_STAGED_QUERIES = 2048  # smaller blocks write zeros faster
 _SPLIT_FROM = 2048  # listed keys, or half as many latent ones
 _SPLIT_KEYS_A_QUERY = 8
 _MOST_SHARES = 3  # of a batch's work, for each multiprocessor
+_DEALT_ROUNDS = 6  # without a mask, neighbouring tiles are alike, and so few are not worth a counter's launch
 
 
 class FewKernel(NamedTuple):
@@ -58,6 +60,7 @@ class Form(NamedTuple):
     splits: bool = False
     is_causal: bool = True
     is_listed: bool = True
+    is_boxed: bool = False
 
     @property
     def rows(self) -> int:
@@ -89,6 +92,7 @@ def kernel(file: str, form: Form, owners: int = 0) -> Kernel:
         ROWS=form.rows,
         CAUSAL=form.is_causal,
         LISTED=form.is_listed,
+        BOXED=form.is_boxed,
         OWNERS=owners,
         SPLITS=form.splits,
         SHARED_BYTES=form.shared_bytes(file),
@@ -176,6 +180,16 @@ def attend_to_few(call: Call) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
+def _tensor_maps(call: Call) -> list[bytes]:
+    """Returns those of the keys and the values, if the copy engine can fetch them."""
+    caches = (call.k, call.v)
+    is_in_order = call.kv_indices is None and call.k.shape[1] == 1 and not call.rotary
+    if not (is_in_order and len(call.k) and all(cache.stride(0) and cache.stride(2) for cache in caches)):
+        return []
+    keys, _, kv_heads, size = call.k.shape
+    return [tensor_map(x.data_ptr(), (size, kv_heads, keys), (x.stride(2), x.stride(0)), (64, 1, 128)) for x in caches]
+
+
 def attend_in_tiles(call: Call) -> tuple[Tensor, Tensor]:
     out, lse = call.empty_results()
     form, integers = _prepare(call, may_split(call))
@@ -190,14 +204,15 @@ def attend_in_tiles(call: Call) -> tuple[Tensor, Tensor]:
         slots = tiles + _MOST_SHARES * blocks
         zeroed = lse.new_empty(1 + slots, _PART_INTEGERS, dtype=torch.int32)
         workspace = [zeroed, zeroed[1:], out.new_empty(slots, form.rows, form.size), lse.new_empty(slots, form.rows)]
-    elif tiles > blocks:
+    elif tiles > blocks * (1 if form.is_causal else _DEALT_ROUNDS):
         zeroed = workspace[0] = lse.new_empty((), dtype=torch.int32)
     arguments = _packed(call, [out, lse, *integers, *workspace], slots, 0, 0)
     file = "latent_hopper.cu" if call.rotary else "paged_hopper.cu"
-    launch = kernel(file, form).launch_struct
+    maps = _tensor_maps(call)
+    launch = kernel(file, form._replace(is_boxed=bool(maps))).launch_struct
     if zeroed is not None:
         zeroed.zero_()  # only now, so that the GPU does not wait for the host between the two
-    launch(device, blocks, 384, form.shared_bytes(file), arguments)
+    launch(device, blocks, 384, form.shared_bytes(file), aligned_arguments(*maps, arguments) if maps else arguments)
     if form.splits:
         kernel("paged_merge.cu", form)(slots, 512, arguments, early=True)
     return out, lse

@@ -32,7 +32,7 @@ DEVICE void clear_flags() {
     Marks::set_if(threadIdx.x == 0, 0);
 }
 
-// The producers' tiles: the block's own, and then those that it takes from a counter.
+// The producers' tiles: the block's own, and then those that it takes from a counter, or else is dealt.
 struct Queue {
     int number = blockIdx.x, round = 0, later;
 
@@ -48,7 +48,7 @@ struct Queue {
     DEVICE void advance(const Arguments& given) {
         if (SPLITS) ask(given);
         int& next = reinterpret_cast<int*>(shared_bytes + NUMBERS)[round];
-        if (threadIdx.x == CONSUMERS) next = given.taken ? gridDim.x + later : 0x7fffffff;
+        if (threadIdx.x == CONSUMERS) next = given.taken ? gridDim.x + later : CAUSAL ? 0x7fffffff : number + gridDim.x;
         sync_threads(PRODUCERS);
         number = next;
         round ^= 1;

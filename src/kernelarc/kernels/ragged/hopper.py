@@ -1,14 +1,14 @@
-"""A ragged batch for the paged kernel, to which each key is a page."""
+"""A ragged batch for the paged kernels, to which each key is a page."""
 
 import math
 
-import torch
 from torch import Tensor
 
-from ..attention import paged, paged_hopper
-from ..cuda.hopper import has_hopper, is_in_units
+from ..attention import paged_hopper
+from ..attention.paged_inputs import Call
 
 _TO_BASE_2 = 1 / math.log(2)
+_MOST_ROWS = 1 << 30  # those kernels count rows and keys in 32 bits
 
 
 def attention(
@@ -21,11 +21,8 @@ def attention(
     lse_factor: float,
     is_causal: bool,
 ) -> tuple[Tensor, Tensor] | None:
-    """Returns None if that kernel does not cover the call."""
+    """Returns None if those kernels do not cover the call."""
     is_known_base = lse_factor == 1 or math.isclose(lse_factor, _TO_BASE_2, rel_tol=1e-7)
-    fits = k.shape == v.shape and len(k) > 0 and q.shape[2] <= paged_hopper.LARGEST_SIZE
-    if not (is_causal and is_known_base and fits and has_hopper(q) and all(map(is_in_units, (q, k, v)))):
-        return None
-    pages = torch.arange(len(k), dtype=kv_offsets.dtype, device=k.device)
-    operands = (q, k[:, None], v[:, None], q_offsets, kv_offsets, pages, scale)
-    return paged.attention(*operands, natural_log=lse_factor == 1, config=paged.Config(64, 64, 2, hopper=True))
+    fits = k.shape == v.shape and len(k) > 0 and max(q.shape[0] * q.shape[1], len(k)) < _MOST_ROWS
+    call = Call(q, k[:, None], v[:, None], None, q_offsets, kv_offsets, None, None, scale, lse_factor == 1, is_causal)
+    return paged_hopper.attend(call) if is_known_base and fits and paged_hopper.covers(call) else None
