@@ -12,6 +12,8 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..gemm.fp32.tile_products import thirds as thirds  # for generated sweeps
+
 View = tuple[Sequence[int], bool]  # the batch to which a tensor's matrices are repeated, and whether each is transposed
 Result = tuple[Sequence[int], torch.dtype]
 Access = tuple[int, int | str, int | str]  # an input or result, and its tiles' sides. Those may be "KEPT" or "SWEPT"
@@ -85,15 +87,6 @@ def store(
     else:
         places, inside = _places(base, LAYOUT, member, row, column)
         tl.store(places, tile.to(base.dtype.element_ty), inside)
-
-
-@triton.jit
-def thirds(tile: tl.tensor) -> tl.tuple:
-    """Three BF16 numbers whose sum is an FP32 one, from the largest."""
-    high = tile.to(tl.bfloat16)
-    rest = tile - high.to(tl.float32)
-    middle = rest.to(tl.bfloat16)
-    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..gemm.fp32.tile_products import product as product_by_thirds
 from .plain import UNLIMITED
 
 _LARGEST_SIZE = 256  # of a head
@@ -94,24 +95,12 @@ def store_rows(starts: tl.tensor, rows: tl.tensor, exists: tl.tensor, SIZE: tl.c
 
 
 @triton.jit
-def _thirds(x: tl.tensor) -> tl.tuple:
-    high = x.to(tl.bfloat16)
-    rest = x - high.to(tl.float32)
-    middle = rest.to(tl.bfloat16)
-    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
-
-
-@triton.jit
 def product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + left @ right`, at the accuracy of FP32 whatever their types."""
     if left.dtype == right.dtype and left.dtype != tl.float32:
         total = tl.dot(left, right, total)
-    elif left.dtype == tl.float32 and right.dtype == tl.bfloat16:
-        high, middle, low = _thirds(left)
-        total += tl.dot(high, right, tl.dot(middle, right, tl.dot(low, right)))  # tensor cores truncate a long sum
-    elif left.dtype == tl.bfloat16 and right.dtype == tl.float32:
-        high, middle, low = _thirds(right)
-        total += tl.dot(left, high, tl.dot(left, middle, tl.dot(left, low)))
+    elif left.dtype == tl.bfloat16 or right.dtype == tl.bfloat16:
+        total += product_by_thirds(left, right)
     else:
         total += tl.dot(left.to(tl.float32), right.to(tl.float32), input_precision="tf32x3")
     return total

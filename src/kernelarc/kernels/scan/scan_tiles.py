@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..gemm.fp32.tile_products import product as product_by_thirds
 from ..gemm.triton_gemm import load_tile, store_tile
 
 SMALLEST_TILE = 16  # of a product
@@ -79,38 +80,6 @@ def store(
 
 
 @triton.jit
-def _leading_bits(values: tl.tensor) -> tl.tensor:
-    return (values.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def thirds(tile: tl.tensor) -> tl.tuple:
-    """Three BF16 tiles with that sum, from the largest. They are cut off, since rounding could overflow."""
-    whole = tile.to(tl.float32)
-    high = _leading_bits(whole)
-    rest = whole - high
-    middle = _leading_bits(rest)
-    return high.to(tl.bfloat16), middle.to(tl.bfloat16), (rest - middle).to(tl.bfloat16)
-
-
-@triton.jit
 def product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """Tensor cores truncate their sums, so the smallest products come first. BF16 needs no split."""
-    if left.dtype == right.dtype and left.dtype != tl.float32:
-        sums = tl.dot(left, right)
-    elif right.dtype == tl.bfloat16:
-        a = thirds(left)
-        sums = tl.dot(a[0], right, tl.dot(a[1], right, tl.dot(a[2], right)))
-    elif left.dtype == tl.bfloat16:
-        b = thirds(right)
-        sums = tl.dot(left, b[0], tl.dot(left, b[1], tl.dot(left, b[2])))
-    else:
-        a = thirds(left)
-        b = thirds(right)
-        sums = tl.dot(a[2], b[0])
-        sums = tl.dot(a[0], b[2], sums)
-        sums = tl.dot(a[1], b[1], sums)
-        sums = tl.dot(a[1], b[0], sums)
-        sums = tl.dot(a[0], b[1], sums)
-        sums = tl.dot(a[0], b[0], sums)
-    return sums
+    """A state may be so large that its thirds would overflow if they were rounded."""
+    return product_by_thirds(left, right, True)

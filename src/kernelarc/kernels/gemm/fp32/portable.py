@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..triton_gemm import load_tile, store_tile, tile_corner
 from .epilogue import BATCH_AXES
+from .tile_products import product
 
 _LIFT = tl.constexpr(65536.0)  # BF16 ends 16 bits above the least FP32 number. Lifted by as much, all have exact thirds
 
@@ -30,36 +31,10 @@ def _member(matrix: tl.tuple, member: tl.tensor, middle: tl.tensor, inner: tl.te
 
 
 @triton.jit
-def _thirds(tile: tl.tensor) -> tl.tuple:
-    """From the largest."""
-    rest = tile * _LIFT
-    high = rest.to(tl.bfloat16)
-    rest -= high.to(tl.float32)
-    middle = rest.to(tl.bfloat16)
-    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
-
-
-@triton.jit
-def _step(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """Tensor cores truncate their sums. So they add up only one step, and its smallest products first."""
-    if left.dtype == tl.float32 and right.dtype == tl.float32:
-        a = _thirds(left)
-        b = _thirds(right)
-        sums = tl.dot(a[2], b[0])
-        sums = tl.dot(a[0], b[2], sums)
-        sums = tl.dot(a[1], b[1], sums)
-        sums = tl.dot(a[1], b[0], sums)
-        sums = tl.dot(a[0], b[1], sums)
-        sums = tl.dot(a[0], b[0], sums)
-    elif left.dtype == tl.float32:
-        a = _thirds(left)
-        sums = tl.dot(a[0], right, tl.dot(a[1], right, tl.dot(a[2], right)))
-    elif right.dtype == tl.float32:
-        b = _thirds(right)
-        sums = tl.dot(left, b[0], tl.dot(left, b[1], tl.dot(left, b[2])))
-    else:
-        sums = tl.dot(left, right)
-    return sums
+def _lifted(tile: tl.tensor) -> tl.tensor:
+    if tile.dtype == tl.float32:
+        tile *= _LIFT
+    return tile
 
 
 @triton.jit
@@ -88,7 +63,7 @@ def _gemm(
     for start in range(0, k, TERMS):
         left = load_tile(own_a, row, start, m, k, BLOCK_M, TERMS, True, "pointer")
         right = load_tile(own_b, start, column, k, n, TERMS, BLOCK_N, True, "pointer")
-        negated -= _step(left, right)  # Triton would fold an addition into the product
+        negated -= product(_lifted(left), _lifted(right))  # Triton would fold an addition into the product
     if LIFTS > 0:
         negated *= _LIFT**-LIFTS
         # An infinity has no thirds, and neither has a number that the lift makes infinite.
