@@ -14,6 +14,7 @@ from kernelarc.guard.judge.evaluation import eager_submission
 from kernelarc.guard.judge.judge import Judge
 from kernelarc.guard.judge.profile import streaming_seconds
 from kernelarc.guard.timing.lock import Cost
+from kernelarc.problem.shapes import Observation
 from kernelarc.store.folder import Store
 from kernelarc.store.records import Setup, ShapeFacts, Strictness
 
@@ -45,15 +46,19 @@ def measure_setup(judge: Judge) -> Setup:
         dtypes = {shape.seen.dtype for shape in judge.shapes if shape.seen.flop}
         rates = {dtype: ceilings.flop_per_second(judge.device, dtype) for dtype in dtypes}
         named_rates = {str(dtype).removeprefix("torch."): rate for dtype, rate in rates.items()}
-        if torch.float32 in dtypes and judge.device.type == "cuda":  # convolutions use it, at half the rate of FP16
-            named_rates["tfloat32"] = ceilings.flop_per_second(judge.device, torch.float16) / 2
+        half_rate = 0.0
+        if dtypes and judge.device.type == "cuda":
+            half_rate = rates.get(torch.float16) or ceilings.flop_per_second(judge.device, torch.float16)
+        if torch.float32 in dtypes and half_rate:  # convolutions use it
+            named_rates["tfloat32"] = half_rate / 2
+    capability = present_target(judge.device).capability
+
+    def floor(seen: Observation) -> float:
+        share = ceilings.share_of_16_bit_rate(capability, seen.dtype, seen.bits)
+        return max(seen.moved_bytes / bandwidth, seen.flop / max(rates.get(seen.dtype, torch.inf), share * half_rate))
+
     shapes = [
-        ShapeFacts(
-            label=shape.label,
-            workloads=shape.workloads,
-            floor=max(shape.seen.moved_bytes / bandwidth, shape.seen.flop / rates.get(shape.seen.dtype, torch.inf)),
-        )
-        for shape in judge.shapes
+        ShapeFacts(label=shape.label, workloads=shape.workloads, floor=floor(shape.seen)) for shape in judge.shapes
     ]
     device, versions, clock, precision = identity(judge)
     return Setup(

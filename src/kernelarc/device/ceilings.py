@@ -36,3 +36,14 @@ def flop_per_second(device: torch.device, dtype: torch.dtype) -> float:
     size = 768 if device.type == "cpu" else 8192 if dtype.itemsize == 2 else 4096
     a, b = torch.randn(2, size, size, dtype=dtype, device=device)  # zeros would run faster than real data
     return 2 * size**3 / _best_seconds(lambda: a @ b.T, device)
+
+
+def share_of_16_bit_rate(capability: int, dtype: torch.dtype, bits: int | None) -> float:
+    """How fast tensor cores can multiply such numbers exactly, or 0 if no faster than the library does."""
+    if bits == 4:
+        return 4 if capability >= 100 else 1
+    if bits == 8:
+        return 2 if capability >= 89 else 1
+    if dtype == torch.float32 and capability >= 80:
+        return 1 / 3  # as two halves each, which take three products
+    return 0

@@ -16,6 +16,7 @@ from kernelarc.guard.fault import Fault
 from kernelarc.guard.ipc import packing
 from kernelarc.guard.timing import head_start
 from kernelarc.guard.timing.flop import FlopTally, count_flop
+from kernelarc.guard.timing.traffic import ReadTally, stored_bytes
 from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Workload
@@ -35,13 +36,16 @@ class Survey:
 
 
 class _Counting(Watch):
-    def __init__(self, tally: FlopTally, inputs: list[Any]) -> None:
+    def __init__(self, tally: FlopTally, reads: ReadTally, inputs: list[Any]) -> None:
         super().__init__(inputs)
         self._tally = tally
+        self._reads = reads
+        reads.watch(inputs)
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         self._tally.add(func, args, kwargs, result)
+        self._reads.add(func, args, kwargs, result)
         return result
 
 
@@ -132,8 +136,9 @@ def _observe(reference: Reference, source: Inputs, index: int, sparing: bool) ->
         reference.uncopied.append(workload)
         large_inputs.keep_large_blocks_whole()
     tally = FlopTally()
+    reads = ReadTally()
     began = _now(reference)
-    traits = reruns.watch(reference, workload, inputs, functools.partial(_Counting, tally))
+    traits = reruns.watch(reference, workload, inputs, functools.partial(_Counting, tally, reads))
     seconds = min(seconds, _now(reference) - began)  # one warms libraries up, and the other is watched
     exported = large_inputs.part_of(large, 0).cut(outputs) if large else outputs
     try:
@@ -152,13 +157,14 @@ def _observe(reference: Reference, source: Inputs, index: int, sparing: bool) ->
         traits=traits,
         seconds=seconds,
         head_start=_head_start(reference, workload, inputs, traits),
-        moved_bytes=sum(min(t.nbytes, packing.raw_bytes(t).numel()) for t in packing.tensors(inputs) + results),
+        moved_bytes=reads.bytes + sum(map(stored_bytes, results)),
         # Twice the outputs, so that a candidate with too wide a dtype is told that.
         arena_bytes=packing.packed_size(inputs) + 2 * packing.dense_size(exported) + (1 << 20),
         peak_bytes=peak_bytes,
         large=large,
         flop=tally.flop if traits.calls and tally.is_complete else _count_flop(reference, workload, inputs),
         dtype=max(floats, key=torch.numel).dtype if floats else torch.bfloat16,
+        bits=tally.bits,
     )
 
 

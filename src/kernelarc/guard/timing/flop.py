@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from kernelarc.guard.correctness.operands import tensors_in
 from kernelarc.runtime.torch_compat.core import OpOverload
 
+_QUANTISED_BITS = {torch.float4_e2m1fn_x2: 4, torch.float8_e4m3fn: 8, torch.float8_e5m2: 8}
 _ATTENTIONS = ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
 
 
@@ -57,8 +59,12 @@ class FlopTally:
         self._formulas = _counter().flop_registry
         self.flop = 0
         self.is_complete = True
+        self.bits: int | None = None  # of the narrowest quantised floats
 
     def add(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        for tensor in tensors_in((args, result)):
+            if bits := _QUANTISED_BITS.get(tensor.dtype):
+                self.bits = min(bits, self.bits or bits)
         if _hides_others(func):
             self.is_complete = False
         elif formula := self._formulas.get(func.overloadpacket):
