@@ -216,6 +216,9 @@ LEFT_ALONE = {
     "a place in memory": lambda x: x.as_strided((8, 8), (3, 1)).sin(),
     "indices": lambda x: x.max(-1).indices,
     "a gather that Inductor would fuse": lambda x: x[x[0].argsort()].softmax(-1),
+    "a copy that attention's layout may spare": lambda x: (
+        F.scaled_dot_product_attention(*[x.view(4, 4, 1024, 64)] * 3).transpose(1, 2).contiguous()
+    ),
     "a sum of doubles": lambda x: x.sum(-1, dtype=torch.float64),
 }
 

@@ -39,7 +39,18 @@ def gaining(regions: Sequence[Region]) -> list[Region]:
         has_axes = any(value(node).ndim for node in region.inputs)
         return has_axes and (is_more_than_a_call or region.schedule.moved_bytes >= _FEW_BYTES)
 
-    return list(filter(gains, regions))
+    return [region for region in regions if gains(region) and not _may_copy_nothing(region)]
+
+
+def _may_copy_nothing(region: Region) -> bool:
+    """Attention's kernels choose their result's layout as they run, and usually the one that is asked for next."""
+    if len(region.own) > 1 or operation(region.own[0]) not in ("contiguous", "reshape"):
+        return False
+    return all("attention" in _name_of(call_of(_behind_views(source))) for source in region.inputs)
+
+
+def _name_of(call: Node) -> str:
+    return call.target.module if isinstance(call.target, Kernel) else operation(call)
 
 
 def _is_large(region: Region) -> bool:
@@ -70,8 +81,7 @@ def self_contained(program: Program, regions: Sequence[Region]) -> list[Region]:
 
 def _chooses_a_layout(call: Node) -> bool:
     """Around a convolution, tensors may turn out to have their channels last. A pass keeps the reference's order."""
-    name = call.target.module if isinstance(call.target, Kernel) else operation(call)
-    return "conv" in name and not call.meta.get(AS_IT_IS)
+    return "conv" in _name_of(call) and not call.meta.get(AS_IT_IS)
 
 
 def _behind_views(node: Node) -> Node:
