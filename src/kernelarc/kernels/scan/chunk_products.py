@@ -18,6 +18,7 @@ from .scan_tiles import (
     load,
     load_vector,
     member,
+    own_tile,
     product,
     sizes_of,
     store,
@@ -78,11 +79,7 @@ def _scaled_product(
     WIDTH: tl.constexpr,
     TERMS: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(columns, WIDTH)
-    down = tl.cdiv(rows, HEIGHT)
-    column = tl.program_id(0) % across * WIDTH
-    row = tl.program_id(0) // across % down * HEIGHT
-    index = tl.program_id(0) // across // down
+    index, row, column = own_tile(rows, columns, HEIGHT, WIDTH)
     a = member(left, index, sizes)
     b = member(right, index, sizes)
     factors = None if scale is None else member(scale, index, sizes)
@@ -122,7 +119,8 @@ def scaled_product(
     batch = batch_of(left, right, scale)
     result = out = empty_in_order([*batch, left.shape[-2], right.shape[-1]], order, dtype, left)
     if is_better_swapped(left, right):
-        left, right, out = right.mT, left.mT, out.mT
+        left, right = right.mT, left.mT
+        out = out.mT
     rows, terms = left.shape[-2:]
     columns = right.shape[-1]
     width = tile_size(columns, tiling.columns)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .chunk_products import USUAL, Tiling, batch_of, described, is_better_swapped, less_product, terms_tile
-from .scan_tiles import empty_in_order, load, member, sizes_of, store, tile_height, tile_size
+from .scan_tiles import empty_in_order, load, member, own_tile, sizes_of, store, tile_height, tile_size
 
 _ENOUGH_BLOCKS = 512  # to fill a GPU with wide tiles
 
@@ -42,11 +42,7 @@ def _chunk_states(
     WIDTH: tl.constexpr,
     TERMS: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(columns, WIDTH)
-    down = tl.cdiv(rows, HEIGHT)
-    column = tl.program_id(0) % across * WIDTH
-    row = tl.program_id(0) // across % down * HEIGHT
-    index = tl.program_id(0) // across // down
+    index, row, column = own_tile(rows, columns, HEIGHT, WIDTH)
     steps = member(all_steps, index, sizes)
     first_left = member(left, index, sizes)
     first_right = member(right, index, sizes)

@@ -54,6 +54,17 @@ def member(matrices: tl.tuple, index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def own_tile(rows: tl.constexpr, columns: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """Returns this program's member of the batch, and its first row and column."""
+    across = tl.cdiv(columns, WIDTH)
+    down = tl.cdiv(rows, HEIGHT)
+    column = tl.program_id(0) % across * WIDTH
+    row = tl.program_id(0) // across % down * HEIGHT
+    index = tl.program_id(0) // across // down
+    return index, row, column
+
+
+@triton.jit
 def load(
     matrix: tl.tuple,
     row: tl.tensor,
