@@ -34,6 +34,7 @@ ATTENTION = {
 }
 SCANS = {"chunked_scan", "recurrences", "forward_substitution", "contractions"}
 INTERPRETED = {
+    "top_k",
     "quantised_gemm",
     "grouped_experts",
     "triton_gemm",
@@ -113,6 +114,7 @@ CASES = {
         f"h = (x * b + y).relu(); return h.softmax(-1).{TELLING}, h.amax(1).{TELLING}, (x.tanh() * (y > 0)).sum(0)",
         "bfloat16",
     ),
+    "largest": Case("top_k", {"x": [4, 9]}, "return x.topk(3).values"),
     "outer product": Case("inductor", {"x": [2, 5, 1], "y": [1, 7]}, "return x @ y, (y.T @ x.mT).sin().view(2, 35)"),
     "counters": Case("merge_counters", {"x": [8], "a": [], "b": []}, "y = x + a; a.add_(1); b.add_(1); return y * 2"),
     "wide steps": Case(

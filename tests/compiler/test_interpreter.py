@@ -19,8 +19,8 @@ from kernelarc.compiler.patterns.grouped_products import OUTER
 from kernelarc.compiler.program import Role
 from kernelarc.device.target import described_target, present_target
 from kernelarc.families import decoding_attention
-from kernelarc.families.moe_routing import TOP_K
 from kernelarc.families.quantised_products import FP4_WEIGHTS
+from kernelarc.families.top_k import TOP_K
 from kernelarc.ops.operators import Operator
 from tests.families.test_binding import SMALL, small_folder
 from tests.support.helpers import load_problem, source, space_of
@@ -147,7 +147,7 @@ def test_a_graph_runs_after_every_move(device, monkeypatch):
     rng = random.Random(0)
     targets = [present_target(device)] if device.type == "cuda" else [described_target(90), present_target(CPU)]
     ran = {kernel for name in CASES for target in targets for kernel in check_each_move(name, target, rng)}
-    ran |= {OUTER, TOP_K}  # only a loop or one knob makes these; see test_expert_loops.py and test_moe_forward.py
+    ran |= {OUTER, TOP_K}  # no case here makes these; see test_expert_loops.py and test_top_k.py
     ran.add(FP4_WEIGHTS)  # its inputs are bytes, which have no gradient; test_quantised_gemm.py runs it
     modules = [module for name, module in sys.modules.items() if name.startswith(("kernelarc.fam", "kernelarc.comp"))]
     declared = {item for module in modules for item in vars(module).values() if type(item) is Kernel}

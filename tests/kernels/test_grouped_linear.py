@@ -125,12 +125,14 @@ def test_the_hopper_kernel_builds_without_spills():
 
 
 @pytest.mark.parametrize(("shape", "choices", "dtype"), [((9, 5), 5, BF16), ((2, 3, 160), 6, torch.float32)])
-def test_top_k_takes_the_first_of_equal_scores(shape, choices, dtype, kernel_device):
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_top_k_takes_the_first_of_equal_scores(shape, choices, dtype, is_sorted, kernel_device):
     torch.manual_seed(0)
     scores = torch.randint(-9, 9, shape, device=kernel_device).to(dtype) + 0.5
     scores.view(-1)[::7] = -torch.inf
     scores.view(-1)[3] = torch.nan
-    torch.testing.assert_close(expert_choice.top_k(scores, choices), plain.top_k(scores, choices), equal_nan=True)
+    expected = plain.top_k(scores, choices, is_sorted)
+    torch.testing.assert_close(expert_choice.top_k(scores, choices, is_sorted), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize(("dtype", "height"), [(BF16, 136), (torch.float32, 1)])

@@ -5,14 +5,11 @@ import operator
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, argument, aten, is_tensor, operation, returned_nodes, value
+from kernelarc.compiler.ir import argument, aten, operation, returned_nodes, value
 from kernelarc.compiler.patterns.grouped_products import LINEAR, SORT
-from kernelarc.compiler.patterns.products import DTYPES
 from kernelarc.compiler.program import Program
-from kernelarc.kernels.moe import expert_choice
-from kernelarc.ops import experts as operators
+from kernelarc.families import top_k
 
-TOP_K = Kernel("kernels.moe.expert_choice", "top_k", operators.TOP_K)
 _SAME_NUMBERS = ("reshape", "flatten", "contiguous", "clone", "permute", "squeeze", "unsqueeze")
 _WIDE = (torch.int32, torch.int64, torch.float32)  # enough for any expert's number
 
@@ -86,22 +83,10 @@ def use_sorts(program: Program) -> None:
 
 def use_top_k(program: Program) -> None:
     """Equal scores may come in another order than PyTorch's, so choices that the caller may see are left to it."""
-    returned = {value(node).shape[-1] for node in returned_nodes(program.output) if _has_fixed_width(node)}
+    returned = {value(node).shape[-1] for node in returned_nodes(program.output) if top_k.has_fixed_width(node)}
     for node in _routing_nodes(program):
-        if node.target is not aten.topk.default or not _has_fixed_width(source := node.all_input_nodes[0]):
-            continue
-        scores = value(source)
-        choices = argument(node, "k")
-        is_small = isinstance(choices, int) and 0 < choices <= expert_choice.MOST_CHOICES
-        is_usual = argument(node, "largest") and argument(node, "dim") in (-1, scores.ndim - 1)
-        fits = scores.shape[-1] <= expert_choice.MOST_SCORES and scores.dtype in DTYPES
-        if is_small and is_usual and fits and choices not in returned:
-            with program.before(node):
-                node.replace_all_uses_with(program.call(TOP_K, source, choices))
-
-
-def _has_fixed_width(node: Node) -> bool:
-    return is_tensor(node) and value(node).ndim > 0 and isinstance(value(node).shape[-1], int)
+        if top_k.is_short_top_k(node) and argument(node, "k") not in returned:
+            top_k.use_kernel(program, node)
 
 
 def gather_unsorted_rows(program: Program) -> None:

@@ -17,10 +17,14 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 
 
-def top_k(scores: Tensor, choices: int) -> tuple[Tensor, Tensor]:
-    """Of equal scores, the first is chosen."""
-    values, indices = scores.sort(dim=-1, descending=True, stable=True)
-    return values[..., :choices].contiguous(), indices[..., :choices].contiguous()
+def top_k(scores: Tensor, choices: int, is_sorted: bool = True) -> tuple[Tensor, Tensor]:
+    """Of equal scores, the first is chosen. Unsorted, they keep their order, but those equal to the least come last."""
+    values, indices = (result[..., :choices] for result in scores.sort(dim=-1, descending=True, stable=True))
+    if not is_sorted:
+        least = values[..., -1:]
+        is_least = (values == least) | least.isnan()
+        indices = indices.gather(-1, (indices + is_least * scores.shape[-1]).argsort(-1))
+    return scores.gather(-1, indices), indices.contiguous()
 
 
 def sort(indices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
