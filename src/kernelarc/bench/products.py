@@ -78,6 +78,12 @@ class Timer:
             times[key].append(seconds)
         return {key: median(listed) for key, listed in times.items()}
 
+    def busy_seconds(self, call: Call) -> float:
+        """Of its kernels alone, with no gap between them. Only CUPTI can tell those apart."""
+        if not isinstance(self._clock, clocks.CuptiClock):
+            return self.medians({0: call}, 1)[0]
+        return clocks.busy_seconds(clocks.marked_calls(self._clock.profile(call))[-1])
+
     def fastest(self, options: Sequence[_Key], run: Callable[[_Key], Tensor]) -> _Key:
         for rounds in (_SCREENING, _FINAL_ROUNDS):
             times = self.medians({option: functools.partial(run, option) for option in options}, rounds)

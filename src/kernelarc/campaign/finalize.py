@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import math
+from typing import NamedTuple
 
 from kernelarc.agents.sources import source_in
 from kernelarc.agents.space import COMPILERS, Space, recipe_key
@@ -15,6 +16,7 @@ from kernelarc.guard.calls import Rejected
 from kernelarc.guard.check import unusable_reference
 from kernelarc.guard.judge.evaluation import Submission
 from kernelarc.guard.judge.judge import Judge, Measurement
+from kernelarc.guard.judge.profile import busy_times
 from kernelarc.guard.runner.clocks import CUPTI
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.guard.tools import sanitizer
@@ -35,6 +37,11 @@ _HOST_BOUND = 2  # times the result's wall time: a baseline that slow wins only 
 _START_UP_SECONDS = 3.5  # new runners, and the first use of each library in them
 _INDUCTOR_SECONDS = 2.0  # for its first use
 _RELOAD_SECONDS = 0.5  # to fetch one shape from Inductor's cache
+
+
+class _Usage(NamedTuple):
+    peak_bytes: dict[str, int]
+    busy_times: dict[str, float]
 
 
 class _Refused(Exception):
@@ -87,7 +94,7 @@ class Closing:
                 with self._ledger.budget.aside():
                     self._judge.compile(Submission(candidate, trusted=True))
             try:
-                measured, peaks, precision = self._measure(candidate)
+                measured, usages, precision = self._measure(candidate)
                 if not self._yield_to_baselines(measured):
                     sanitized = self._settings.sanitize and self._run_sanitizer(candidate)
                     break
@@ -96,8 +103,8 @@ class Closing:
         if lossy := sum(map(self._space.loses_precision, self._choices)):
             self._notes.append(_LOSSY.format(count=lossy))
         shapes = [
-            ShapeResult(choice=self._ledger.describe(c), peak_bytes=peak, **m._asdict())
-            for c, m, peak in zip(self._choices, measured, peaks, strict=True)
+            ShapeResult(choice=self._ledger.describe(choice), **times._asdict(), **usage._asdict())
+            for choice, times, usage in zip(self._choices, measured, usages, strict=True)
         ]
         result = Result(
             candidate=candidate.id,
@@ -123,12 +130,12 @@ class Closing:
             raise _Refused(OURS, failure)
         return True
 
-    def _measure(self, candidate: Candidate) -> tuple[list[Measurement], list[dict[str, int]], Precision]:
+    def _measure(self, candidate: Candidate) -> tuple[list[Measurement], list[_Usage], Precision]:
         """The result runs in a process of its own, as it will for the user. The same code is timed once."""
         judge = self._judge
         cost = Cost()
         measured = []
-        peaks = []
+        usages = []
         with contextlib.ExitStack() as stack:
             alone = stack.enter_context(judge.lease(Submission(candidate, trusted=False), cost))
             # Made of recipes, it may leave a round of long calls as early as its rivals do.
@@ -145,13 +152,14 @@ class Closing:
                         found = judge.measure({name: leases[name] for name in leases if name not in twins}, shape, cost)
                         weighed = [name for name in (OURS, EAGER, TORCH_COMPILE) if name in found.times]
                         peak = {name: judge.weigh(leases[name], shape, cost) for name in weighed}
-                    peaks.append(peak | dict.fromkeys(twins, peak[OURS]))
+                        busy = busy_times(judge, {name: leases[name] for name in weighed if name != OURS}, shape, cost)
+                    usages.append(_Usage(peak | dict.fromkeys(twins, peak[OURS]), busy))
                     judge.audit(leases[OURS], shape, found.times[OURS], cost)
                     measured.append(Measurement(*(self._published(times, twins, shape) for times in found)))
             except Rejected as rejection:
                 contender = next(name for name, lease in leases.items() if lease is rejection.lease)
                 raise _Refused(contender, rejection.failure) from rejection
-        return measured, peaks, Precision.worst(precisions)
+        return measured, usages, Precision.worst(precisions)
 
     def _published(self, times: dict[str, float], twins: list[str], shape: int) -> dict[str, float]:
         """A baseline's own code cannot gain on it, so the slower of two times counts."""

@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import median
+from statistics import geometric_mean, median
 
 from kernelarc.campaign.standings import Standings
-from kernelarc.campaign.wording import duration
+from kernelarc.campaign.wording import TITLES, duration
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Record
 from kernelarc.store.folder import Store
@@ -15,6 +15,7 @@ from kernelarc.store.records import Event, Line, Precision, Result, Setup, Shape
 
 SITE_HEADERS = ("site", "kernel", "time alone", "of the call", "roofline")
 _NOTABLY_SLOWER = 1.25  # wall times on a GPU are noisy
+_MOSTLY_BUSY = 0.7  # even queued kernels are a microsecond or two apart
 
 
 class AgentSummary(Record):
@@ -155,7 +156,7 @@ def summarize(store: Store) -> Summary:
             screen_seconds_per_shape=median(per_shape) if per_shape else None,
         ),
         notes=[f"{name} is rejected: {failure.reason}" for name, failure in failures.items()]
-        + ([*result.notes, *_host_cost(result, standings)] if result else []),
+        + ([*result.notes, *_host_cost(result, standings), *_idle_baselines(result)] if result else []),
         log=store.events(setup_id),
     )
 
@@ -176,6 +177,17 @@ def _host_cost(result: Result, standings: Standings) -> list[str]:
     if 1 / slower >= _NOTABLY_SLOWER * _speedups(result, standings)[EAGER]:
         return [f"a lone call is {1 / slower:.1f}x eager in wall time, which also counts the waits for the host"]
     return []
+
+
+def _idle_baselines(result: Result) -> list[str]:
+    """A baseline that waits for the host flatters the result."""
+    notes = []
+    for name in (EAGER, TORCH_COMPILE):
+        shapes = [shape for shape in result.shapes if name in shape.busy_times]
+        if shapes and geometric_mean(shape.busy_times[name] / shape.times[name] for shape in shapes) < _MOSTLY_BUSY:
+            speedup = geometric_mean(shape.busy_times[name] / shape.times[OURS] for shape in shapes)
+            notes.append(f"{TITLES[name]} leaves the device idle: over its kernels alone, the result is {speedup:.2f}x")
+    return notes
 
 
 def _speedups(result: Result, standings: Standings) -> dict[str, float]:

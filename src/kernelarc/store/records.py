@@ -228,6 +228,7 @@ class ShapeResult(Record):
     choice: str
     times: dict[str, float]  # by contender: "ours", "eager", "torch_compile", ...
     wall_times: dict[str, float]
+    busy_times: dict[str, float] = {}  # of the baselines' kernels alone, on up to three shapes
     peak_bytes: dict[str, int] = {}
     sites: tuple[SiteResult, ...] = ()  # those that take the most time first
 

@@ -102,6 +102,11 @@ def test_a_span_runs_from_first_to_last_activity_on_any_stream():
     assert clocks.spans(activities[::-1]) == [2e-6, 4e-6, 0]
 
 
+def test_busy_time_leaves_gaps_out_and_counts_overlaps_once():
+    [call] = clocks.marked_calls(marked(0, (1100, 1500, 7), (1200, 1300, 9), (1400, 1600, 9), (3000, 3500, 7)))
+    assert clocks.busy_seconds(call) == 1e-6
+
+
 def test_work_that_outlasts_the_return_is_unjoined():
     with pytest.raises(clocks.Unjoined):
         clocks.spans(marked(0, (1100, 80_000, 9)))

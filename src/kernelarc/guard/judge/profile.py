@@ -1,17 +1,21 @@
-"""What an author needs for the next attempt. None of it bears on the verdict."""
+"""Where a call's time goes, for authors and for reports. None of it bears on the verdict."""
 
 import contextlib
-from statistics import median
+from collections.abc import Mapping
+from statistics import geometric_mean, median
 
 from pydantic import TypeAdapter, ValidationError
 
-from kernelarc.guard.calls import Rejected
+from kernelarc.guard.calls import Lease, Rejected
 from kernelarc.guard.fault import Cancelled, Fault
+from kernelarc.guard.ipc.wire import Message
 from kernelarc.guard.judge.evaluation import Evaluation
 from kernelarc.guard.judge.judge import Judge
 from kernelarc.guard.runner.breakdown import MAX_ROWS
+from kernelarc.guard.runner.clocks import CUPTI
 from kernelarc.guard.survey import is_slow_loop
 from kernelarc.guard.timing.lock import Cost
+from kernelarc.guard.timing.rounds import SHORTEST_SECONDS
 from kernelarc.guard.tools import counters
 from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.problem.candidate import Candidate
@@ -29,18 +33,35 @@ def _shapes(judge: Judge) -> dict[int, int]:
     return {shape: judge.shapes[shape].workloads[0] for shape in chosen}
 
 
-def take_profile(judge: Judge, evaluation: Evaluation) -> None:
+def _profiled(judge: Judge, lease: Lease, workload: int, cost: Cost) -> Message:
     caller = judge.caller
+    caller.first_call(lease, workload, cost)
+    with judge.lock.turn(cost, timing=True) as turn:
+        caller.call(lease, caller.oracle.question(workload), turn, lingers=True)
+        return lease.runner.ask({"op": "profile", "name": lease.candidate.id}, turn)
+
+
+def busy_times(judge: Judge, baselines: Mapping[str, Lease], shape: int, cost: Cost) -> dict[str, float]:
+    """Their device times with no gap at all: a head start hides none that follows a wait for the device."""
+    if judge.clock != CUPTI or shape not in judge.representatives:
+        return {}
+    workloads = judge.shapes[shape].workloads
+    times = {}
+    with contextlib.suppress(Rejected, Fault):
+        for name, lease in baselines.items():
+            seconds = [_profiled(judge, lease, workload, cost)["busy_seconds"] for workload in workloads]
+            times[name] = geometric_mean(max(one, SHORTEST_SECONDS) for one in seconds)
+    return times
+
+
+def take_profile(judge: Judge, evaluation: Evaluation) -> None:
     found = {}
     with contextlib.suppress(Rejected, Fault, Cancelled, ValidationError), judge.own_lease(evaluation) as lease:
         for shape, workload in _shapes(judge).items():
             is_long = evaluation.evidence.screened.get(shape, 0.0) > LONG_SECONDS
             if lease.trusted and is_long and is_slow_loop(judge.shapes[shape].seen):
                 continue  # it would cost two more long calls, to show thousands of tiny kernels
-            caller.first_call(lease, workload, evaluation.cost)
-            with judge.lock.turn(evaluation.cost, timing=True) as turn:
-                caller.call(lease, caller.oracle.question(workload), turn, lingers=True)
-                reply = lease.runner.ask({"op": "profile", "name": lease.candidate.id}, turn)
+            reply = _profiled(judge, lease, workload, evaluation.cost)
             found[shape] = _ROWS.validate_python(reply.get("profile"))[:MAX_ROWS]
     evaluation.note(profile=found)
 

@@ -133,6 +133,16 @@ def spans(activities: list[Activity]) -> list[float]:
     return [(max(found.end for found in inside) - inside[0].start) / 1e9 if inside else 0.0 for inside in calls]
 
 
+def busy_seconds(activities: list[Activity]) -> float:
+    """The time in which at least one of them ran. They are in the order of their starts."""
+    busy = 0
+    reached = 0
+    for activity in activities:
+        busy += max(activity.end - max(activity.start, reached), 0)
+        reached = max(reached, activity.end)
+    return busy / 1e9
+
+
 def marked_calls(activities: list[Activity]) -> list[list[Activity]]:
     """What each call did. Raises Unjoined if most left work running behind their caller's back."""
     calls = []

@@ -365,7 +365,9 @@ class Runner:
         last.rewind()
         work = functools.partial(_finished, self._functions[name], last.arguments, last.destinations)
         if isinstance(clock := self._clocks.get(clocks.CUPTI), clocks.CuptiClock):
-            return {"profile": breakdown.by_kernel(clock.profile(work))}
+            activities = clock.profile(work)
+            busy = clocks.busy_seconds(clocks.marked_calls(activities)[-1])
+            return {"profile": breakdown.by_kernel(activities), "busy_seconds": busy}
         return {"profile": breakdown.by_operator(work, self._synchronize)}
 
     def weigh(self, name: str) -> Message:
