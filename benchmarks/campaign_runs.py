@@ -25,7 +25,9 @@ from kernelarc.runtime.inductor.jit import compiled
 from kernelarc.store.folder import read_campaign
 
 ROUNDS = 101
-HEAD_START = 1e-3  # so that a busy host costs no rival its gaps
+FEWEST_ROUNDS = 5
+TIMING_SECONDS = 1.0  # of one workload, if its calls are long
+HEAD_START = 5e-3  # so that a busy host costs no rival its gaps
 
 
 class Refused(Exception):
@@ -50,6 +52,7 @@ def time_beside_rivals(campaign: Path, modes: list[str]) -> dict:
     module = sys.modules[reference.function.__module__]
     timer = Timer(device.type == "cuda", head_start=HEAD_START)
     times = []
+    busy_times = []
     first_calls = dict.fromkeys([OURS, *modes], 0.0)
     lock = DeviceLock(device)  # other runs may share the card
     phases = Phases(lambda phase: turn.switch(phase != RUNNING, tuning=phase == TUNING))
@@ -66,13 +69,17 @@ def time_beside_rivals(campaign: Path, modes: list[str]) -> dict:
                     call()
                 first_calls[name] += time.perf_counter() - began - (cost.queue_seconds - queued)
         with lock.turn(Cost(), timing=True):
-            times.append(timer.medians(calls, ROUNDS))
-    return {"device": present_target(device).name, "clock": timer.name, "times": times, "first_calls": first_calls}
+            affordable = int(TIMING_SECONDS / (sum(timer.medians(calls, 1).values()) + HEAD_START * len(calls)))
+            times.append(timer.medians(calls, min(max(affordable, FEWEST_ROUNDS), ROUNDS)))
+            busy_times.append({mode: timer.busy_seconds(calls[mode]) for mode in modes})
+    figures = {"times": times, "busy_times": busy_times, "first_calls": first_calls}
+    return {"device": present_target(device).name, "clock": timer.name} | figures
 
 
-def measure(campaign: Path, modes: list[str]) -> dict:
+def measure(campaign: Path, modes: list[str], seconds: float | None = None) -> dict:
     """In a new process, since compiled graphs keep their memory."""
-    timing = subprocess.run([sys.executable, __file__, campaign, *modes], stdout=subprocess.PIPE, check=True)
+    command = [sys.executable, __file__, campaign, *modes]
+    timing = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=seconds)
     return json.loads(timing.stdout.splitlines()[-1])
 
 
