@@ -86,7 +86,7 @@ class Pool:
                 runner.kill()
             if home.type == "cpu" or self._common:
                 raise MachineError(f"a runner could not start on {self._device}: {error}") from error
-            self._arena_home = torch.device("cpu")  # some containers and virtual GPUs have no CUDA IPC
+            self._arena_home = torch.device("cpu")  # some containers and virtual GPUs cannot share device memory
             return self._start(cost)
         runner.limits = self._limits  # they are the candidate's, and not for starting up
         cost.queue_seconds += spent.queue_seconds
