@@ -28,6 +28,7 @@ class Phases:
         dynamo.on_compile_end(lambda _: self._leave())
         for owner, name in ((triton, "compile"), (triton.compiler, "compile"), (subprocess, "check_call")):
             self._wrap(owner, name, COMPILING)
+        self._wrap(dynamo, "optimize", COMPILING)  # its first call takes seconds to import Inductor
         self._wrap(torch.export, "export", COMPILING)
         for name in ("compile", "aoti_compile_and_package"):  # without Dynamo
             self._wrap(inductor, name, COMPILING)
