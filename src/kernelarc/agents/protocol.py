@@ -1,13 +1,13 @@
 """What an agent is, and all that it may know."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.model import Problem
 from kernelarc.problem.recipe import Recipe
-from kernelarc.store.records import Attempt, Conclusion, Line, Setup
+from kernelarc.store.records import Attempt, Conclusion, EarlierConclusion, Line, Setup
 
 
 class Best(NamedTuple):
@@ -40,6 +40,7 @@ class Archive(Protocol):
 
     problem: Problem
     setup: Setup
+    earlier: Sequence[EarlierConclusion]  # of other campaigns on this structure
 
     def standing(self) -> Standing: ...
 

@@ -8,23 +8,12 @@ from kernelarc.compiler.patterns.binding import BINDING
 from kernelarc.problem.candidate import Candidate, content_hash
 from kernelarc.problem.gathering import CUDA_HELPER
 from kernelarc.problem.recipe import Recipe
-from kernelarc.store.names import START
+from kernelarc.store.names import AUTHORED
+from kernelarc.store.names import is_as_written as is_as_written
+from kernelarc.store.names import is_authored as is_authored
+from kernelarc.store.names import source_in as source_in
 
-_AUTHORED = "source-"
 _LAYOUT = (tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT)
-
-
-def source_in(recipe: Recipe) -> str | None:
-    return next((name for name in recipe if name == START or name.startswith(_AUTHORED)), None)
-
-
-def is_authored(recipe: Recipe) -> bool:
-    """By a model or an outside agent, tuned or not."""
-    return source_in(recipe) not in (None, START)
-
-
-def is_as_written(recipe: Recipe) -> bool:
-    return is_authored(recipe) and not any(recipe.values())
 
 
 def source_name(candidate: Candidate) -> str:
@@ -35,7 +24,7 @@ def source_name(candidate: Candidate) -> str:
         if path != CUDA_HELPER
     }
     described = json.dumps([files, candidate.function, candidate.destination_passing], sort_keys=True)
-    return _AUTHORED + content_hash(described, 12)
+    return AUTHORED + content_hash(described, 12)
 
 
 def _tokens(text: str) -> list[str] | str:

@@ -1,13 +1,14 @@
 """The ledger as authors see it."""
 
 import copy
+from collections.abc import Sequence
 
 from kernelarc.agents.protocol import Standing
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.recipe import Recipe
-from kernelarc.store.records import Attempt
+from kernelarc.store.records import Attempt, EarlierConclusion
 
 
 class ReadOnly:
@@ -17,6 +18,7 @@ class ReadOnly:
         self._ledger = ledger
         self.problem = problem
         self.setup = ledger.setup.model_copy(deep=True)
+        self.earlier: Sequence[EarlierConclusion] = ledger.store.earlier_conclusions()
 
     def standing(self) -> Standing:
         with self._ledger.changed:

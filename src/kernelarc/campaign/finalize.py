@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import math
 
-from kernelarc.agents.sources import source_in
 from kernelarc.agents.space import COMPILERS, Space, recipe_key
 from kernelarc.campaign.breakdown import with_sites
 from kernelarc.campaign.ledger import Ledger
@@ -21,7 +20,7 @@ from kernelarc.guard.tools import sanitizer
 from kernelarc.guard.verdict import passed_times
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.recipe import Recipe
-from kernelarc.store.names import BASELINE, EAGER, OURS, START, TORCH_COMPILE
+from kernelarc.store.names import BASELINE, EAGER, OURS, START, TORCH_COMPILE, holds_a_source
 from kernelarc.store.records import Failure, Precision, Result, ShapeResult
 
 FIRST_HEURISTIC = "cublaslt_heuristic"
@@ -132,7 +131,7 @@ class Closing:
         with contextlib.ExitStack() as stack:
             alone = stack.enter_context(judge.lease(Submission(candidate, trusted=False), cost))
             # Made of recipes, it may leave a round of long calls as early as its rivals do.
-            leases = {OURS: dataclasses.replace(alone, trusted=not any(map(source_in, self._choices)))}
+            leases = {OURS: dataclasses.replace(alone, trusted=not any(map(holds_a_source, self._choices)))}
             if START in self._rivals:
                 leases[START] = stack.enter_context(judge.lease(self._rivals[START], cost))
             try:

@@ -21,7 +21,7 @@ from kernelarc.guard.judge.evaluation import Incumbent, Submission
 from kernelarc.guard.verdict import decide
 from kernelarc.problem.recipe import Recipe
 from kernelarc.store.folder import Store
-from kernelarc.store.names import BASELINE, EAGER
+from kernelarc.store.names import BASELINE, EAGER, holds_a_source
 from kernelarc.store.records import Attempt, Conclusion, Event, EventKind, Evidence, Line
 
 _Record = TypeVar("_Record", Conclusion, Line)
@@ -153,7 +153,7 @@ class Ledger:
         self._announce(event)
 
     def submission(self, attempt: Attempt) -> Submission:
-        return Submission(self._candidate(attempt.candidate), trusted=not source_in(attempt.recipe))
+        return Submission(self._candidate(attempt.candidate), trusted=not holds_a_source(attempt.recipe))
 
     def incumbents(self) -> dict[int, Incumbent]:
         with self.changed:

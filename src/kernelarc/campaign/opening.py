@@ -18,8 +18,10 @@ from kernelarc.campaign.finalize import Closing, closing_seconds
 from kernelarc.campaign.judge_pool import JudgePool
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.settings import Settings
+from kernelarc.campaign.site_kernels import offer_kernels
 from kernelarc.campaign.trial import try_out
 from kernelarc.campaign.warm_start import OPERATORS
+from kernelarc.campaign.whole_graphs import whole_graphs
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler
 from kernelarc.device.target import present_target
 from kernelarc.guard.judge.evaluation import Rules
@@ -50,7 +52,13 @@ class OpenCampaign(NamedTuple):
     compiled: CompiledBaseline
 
     def close(self, stopped: str, settings: Settings) -> None:
+        """A site has no result of its own: that of the whole is measured instead."""
         ledger = self.ledger
+        if ledger.store.site():
+            return
+        if any(is_authored(holder.recipe) for holder in ledger.standings.holders.values()):
+            names = self.judge_pool.judge.reference.problem.input_names
+            ledger.store.save_whole_graphs(whole_graphs(self.space, names))
         ledger.log("campaign", "note", f"stopped at {stopped}; measuring the result beside the baselines")
         result, candidate = Closing(self.judge_pool.judge, ledger, self.space, settings).run(stopped)
         ledger.store.save_result(ledger.setup_id, result, candidate)
@@ -82,6 +90,7 @@ def opened(
         sampler = Sampler(judge.reference.module, judge.survey.inputs.editable, lambda: judge.lock.turn(Cost()))
         function = judge.reference.function
         space = Space(problem, function, judge.shapes, gated, target, start, store.source, *demands, sampler)
+        offer_kernels(store, space)
         if judge.clock != WALL:
             space.ignore_the_host()
         if is_hurried and not target.is_gpu:
@@ -99,7 +108,7 @@ def opened(
             _introduce(judge, ledger, space)
             judge_given_baselines(judge_pool, ledger, space, has_start=start is not None)
             compiled = CompiledBaseline(judge_pool, ledger, space, is_awaited=waits_for_baseline)
-            with compiled.started(is_skipped=is_hurried):
+            with contextlib.nullcontext() if store.site() else compiled.started(is_skipped=is_hurried):
                 _carry_over(judge_pool, ledger, space)
                 yield OpenCampaign(judge_pool, ledger, space, compiled)
 

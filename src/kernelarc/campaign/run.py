@@ -5,19 +5,24 @@ import functools
 import math
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from kernelarc.agents.authors.meter import Meter
 from kernelarc.agents.source_tuner import SourceTuner
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.coordinator import Coordinator
+from kernelarc.campaign.entries import keep_in_library
 from kernelarc.campaign.finalize import closing_seconds
 from kernelarc.campaign.judge_pool import JudgePool
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.opening import Observer, opened, rules_of
 from kernelarc.campaign.resume import choose, reconcile_problem, reconcile_start, require_usable
 from kernelarc.campaign.settings import Settings
+from kernelarc.campaign.site_kernels import judge_the_known, put_kernels_back
+from kernelarc.campaign.site_runs import SiteRuns
 from kernelarc.campaign.summary import Summary, current_setup, summarize
 from kernelarc.campaign.team import Team, strategies_of
 from kernelarc.campaign.wording import duration
@@ -29,8 +34,9 @@ from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.problem.errors import InputError, NoRoom
 from kernelarc.problem.formats.kernelbench import fitted
 from kernelarc.problem.model import Problem
-from kernelarc.store.folder import Store
-from kernelarc.store.names import UNLIMITED
+from kernelarc.store.folder import Store, read_campaign
+from kernelarc.store.library import entries_for, named_libraries
+from kernelarc.store.names import LIBRARY_AGENT, SITE_AGENT, UNLIMITED
 from kernelarc.store.ownership import own_campaign, removed_if_refused
 from kernelarc.store.records import Event
 
@@ -57,8 +63,16 @@ def optimize(problem: Problem, folder: Path, settings: Settings, observer: Obser
 
 
 def _run(
-    problem: Problem, folder: Path, settings: Settings, observer: Observer, team: Team, budget: Budget, sparing: bool
+    problem: Problem,
+    folder: Path,
+    settings: Settings,
+    observer: Observer,
+    team: Team,
+    budget: Budget,
+    sparing: bool,
+    meter: Meter | None = None,
 ) -> Summary:
+    """A site's campaign gets the `meter` of the whole."""
     devices = choose_devices(settings.device)
     waiting = Event(seconds=0, agent="campaign", kind="note", text="waiting for a `submit` or `drain` to end")
     judged_on, ray = (devices[:1], None) if settings.candidates == 0 else (devices, settings.ray)
@@ -73,10 +87,15 @@ def _run(
         choose(store, "max_extra_bytes", settings.max_extra_bytes, UNLIMITED)
         choose(store, "deterministic", settings.deterministic, False)
         seed = choose(store, "seed", settings.seed, 0)
-        meter = team.join(store)
+        own_meter = team.join(store)
+        meter = meter or own_meter
         stop = threading.Event()
         store.save_setting("device", settings.device and str(devices[0]))  # these two are for outside agents
         store.save_setting("retention", settings.retention)
+        site = store.site()
+        has_authors = team.has_authors
+        if not site and (settings.sites or team.entries or store.sites()):
+            has_authors = _work_on_sites(store, problem, settings, observer, team, budget, meter)
         sharers = max([len(judged_on), *(transport.sharers for transport in transports if transport.is_here)])
         with (
             connect(transports, devices, problem, rules_of(store, sparing)) as connections,
@@ -95,7 +114,11 @@ def _run(
             ) as run,
         ):
             judge_pool, ledger, space, compiled = run
-            coordinator = Coordinator(judge_pool, ledger, team.agents(ledger, space, seed, meter, stop), settings, stop)
+            if site:
+                judge_the_known(judge_pool, ledger, space, entries_for(team.entries, site.structure))
+            agents = team.built_in_agents(ledger, space, seed)
+            agents += team.authors(ledger, meter, stop) if has_authors else []
+            coordinator = Coordinator(judge_pool, ledger, agents, settings, stop)
             if settings.candidates != 0:
                 _warn_of_a_short_search(judge_pool.judge, ledger)
             with judge_pool.joined_by(connections):
@@ -103,10 +126,47 @@ def _run(
                     ledger.log("campaign", "note", "the Ray cluster has added no judge so far")
                 stopped = _search(coordinator, judge_pool, ledger)
             compiled.finish()
+            put_kernels_back(judge_pool, ledger, space)
             earlier = store.result(ledger.setup_id)
             if not earlier or earlier.attempts < ledger.attempts or (settings.sanitize and not earlier.sanitized):
                 run.close(stopped, settings)
+            _keep_kernels(ledger, team.libraries)
         return summarize(store)
+
+
+def _work_on_sites(
+    store: Store,
+    problem: Problem,
+    settings: Settings,
+    observer: Observer,
+    team: Team,
+    budget: Budget,
+    meter: Meter | None,
+) -> bool:
+    """Says whether authors are left for the whole problem."""
+
+    def run(folder: Path, own: Settings) -> None:
+        with read_campaign(folder) as site:
+            its_problem = site.problem()
+        assert its_problem
+        its_team = team if own.authors == settings.authors else Team(own, folder)
+        _run(its_problem, folder, own, observer, its_team, Budget(own.budget, time.monotonic()), False, meter)
+
+    def note(text: str) -> None:
+        observer.announce(Event(seconds=budget.spent, agent=SITE_AGENT, kind="note", text=text))
+
+    if (setup := current_setup(store)) is not None:
+        budget.earlier = store.spending(setup)
+    runs = SiteRuns(store, settings, choose_devices(settings.device)[0], team.entries, run, note)
+    with budget.aside():
+        runs.cut(problem)
+        runs.measure()
+    return team.has_authors and settings.candidates != 0 and not runs.let_authors_work(budget, meter)
+
+
+def _keep_kernels(ledger: Ledger, libraries: Sequence[Path]) -> None:
+    for note in keep_in_library(ledger.store, libraries) if libraries and not ledger.store.site() else ():
+        ledger.log(LIBRARY_AGENT, "note", note)
 
 
 def _search(coordinator: Coordinator, judge_pool: JudgePool, ledger: Ledger) -> str:
@@ -142,14 +202,18 @@ def _drain(
     budget = Budget(math.inf, time.monotonic())
     with opened(store, problem, reconcile_start(store, None), device, budget, observer, None, sparing=sparing) as run:
         judge_pool, ledger, space, compiled = run
+        if store.site():
+            judge_the_known(judge_pool, ledger, space, [])
         Coordinator(judge_pool, ledger, [], Settings(), threading.Event()).search(lambda: 0.0)
         if tuning_seconds:
             budget.seconds = budget.spent + tuning_seconds
             tuner = SourceTuner(strategies_of(store), space, store.setting("seed"))
             Coordinator(judge_pool, ledger, [tuner], Settings(), threading.Event()).search(lambda: 0.0)
         compiled.finish()
+        put_kernels_back(judge_pool, ledger, space)
         if not (result := store.result(ledger.setup_id)) or result.attempts <= ledger.standings.last_keep:
             run.close("the end of the queue", Settings())
+        _keep_kernels(ledger, named_libraries())
 
 
 def _warn_of_a_short_search(judge: Judge, ledger: Ledger) -> None:

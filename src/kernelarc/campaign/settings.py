@@ -43,3 +43,5 @@ class Settings:
     strategies: Path | None = None
     authors: Authors = Authors()
     learn_from: tuple[Path, ...] = ()
+    sites: int = 0  # how many of the hottest are offered to authors, in place of the whole problem
+    libraries: tuple[Path, ...] = ()  # none means those of the environment. The first is written to

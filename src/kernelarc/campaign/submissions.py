@@ -28,6 +28,12 @@ class SubmissionReport(Record):
     device: str | None = None
     shapes: list[ShapeReport] = []
     device_seconds: float = 0.0
+    site: str | None = None
+    whole: str | None = None  # what a site's new kernel has done for the whole problem
+
+    @property
+    def is_kept(self) -> bool:
+        return any(shape.won for shape in self.shapes)
 
     @property
     def is_rejected(self) -> bool:
@@ -47,6 +53,7 @@ def report_on(store: Store, setup_id: int, number: int, *, is_duplicate: bool) -
         outcome="duplicate" if is_duplicate else verdict.outcome,
         agent=attempt.agent,
         attempt=number,
+        site=site.name if (site := store.site()) else None,
         device=setup.device,
         shapes=[
             ShapeReport(

@@ -5,6 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 
+from kernelarc.campaign.site_standings import (
+    AuthorSummary,
+    SiteSummary,
+    Wins,
+    site_wins,
+    summarize_authors,
+    summarize_sites,
+)
 from kernelarc.campaign.standings import Standings
 from kernelarc.campaign.wording import duration
 from kernelarc.problem.errors import InputError
@@ -14,6 +22,8 @@ from kernelarc.store.names import BASELINE, EAGER, OURS, TORCH_COMPILE
 from kernelarc.store.records import Event, Line, Precision, Result, Setup, ShapeResult, Spending
 
 SITE_HEADERS = ("site", "kernel", "time alone", "of the call", "roofline")
+AUTHOR_HEADERS = ("author", "tried", "kept", "tokens", "cost", "device time", "saves in a call")
+OFFERED_HEADERS = ("site for authors", "places", "built-in", "best", "above the roofline", "won by")
 _NOTABLY_SLOWER = 1.25  # wall times on a GPU are noisy
 
 
@@ -61,6 +71,8 @@ class Summary(Record):
     setup: Setup | None = None
     shapes: list[ShapeSummary] = []
     agents: list[AgentSummary] = []
+    authors: list[AuthorSummary] = []
+    sites: list[SiteSummary] = []  # those that are offered to authors
     judges: dict[str, int] = {}  # verdicts on candidates, by judge
     cost: Costs = Costs(candidates=0)
     notes: list[str] = []
@@ -102,6 +114,35 @@ def site_rows(shape: ShapeResult, most: int | None = None) -> list[list[str]]:
     return rows
 
 
+def author_rows(authors: Sequence[AuthorSummary]) -> list[list[str]]:
+    """Returns what each cost and won, as text under `AUTHOR_HEADERS`."""
+    return [
+        [
+            author.name,
+            str(author.candidates),
+            str(author.kept),
+            "-" if author.tokens is None else f"{author.tokens:,}",
+            f"${author.dollars:.2f}" if author.dollars else "-",
+            f"{author.device_seconds:.0f} s",
+            duration(author.saved_seconds) if author.saved_seconds else "-",
+        ]
+        for author in authors
+    ]
+
+
+def offered_rows(sites: Sequence[SiteSummary]) -> list[list[str]]:
+    """Returns the sites that authors can take, as text under `OFFERED_HEADERS`."""
+    return [
+        [
+            site.name,
+            str(site.places),
+            *map(duration, (site.built_in_seconds, site.best_seconds, site.room)),
+            ", ".join(site.authors) or "-",
+        ]
+        for site in sites
+    ]
+
+
 def current_setup(store: Store) -> int | None:
     """The one that `optimize` last ran on."""
     chosen: int | None = store.setting("setup")
@@ -124,13 +165,14 @@ def summarize(store: Store) -> Summary:
     if result and result.attempts <= standings.last_keep:
         result = None
     failures = {name: a.evidence.failure for name, a in standings.baselines.items() if a.evidence.failure}
+    sites = summarize_sites(store)
     return Summary(
         problem=problem.name,
         folder=str(store.folder),
         final=result is not None,
         stopped=result.stopped if result else None,
         candidates=standings.candidates,
-        queued=len(store.queue()),
+        queued=len(store.queue()) + sum(site.queued for site in sites),
         speedup={EAGER: None, TORCH_COMPILE: None} | (_speedups(result, standings) if result else standings.speedups()),
         is_reference=result.is_reference if result else None,
         precision=result.precision if result else None,
@@ -147,6 +189,8 @@ def summarize(store: Store) -> Summary:
             for facts, found in zip(setup.shapes, result.shapes if result else (), strict=False)
         ],
         agents=summarize_agents(store.lines(setup_id), standings),
+        authors=summarize_authors([Wins(store, setup_id), *(wins for *_, wins in site_wins(store))], store.usage()),
+        sites=sites,
         judges={name or "home": count for name, count in sorted(standings.verdicts.items())},
         cost=Costs(
             **store.spending(setup_id).model_dump(),

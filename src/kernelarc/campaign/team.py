@@ -25,6 +25,7 @@ from kernelarc.campaign.site_tuning import kernel_table
 from kernelarc.campaign.warm_start import read_warm_starts
 from kernelarc.problem.errors import InputError
 from kernelarc.store.folder import Store
+from kernelarc.store.library import named_libraries, read_libraries
 from kernelarc.store.names import DEFAULT, EAGER, is_reserved
 from kernelarc.store.records import Line, Setup
 
@@ -57,6 +58,8 @@ class Team:
     def __init__(self, settings: Settings, folder: Path) -> None:
         """Raises InputError."""
         self._warm_starts = read_warm_starts(settings.learn_from, folder)
+        self.libraries = named_libraries(settings.libraries)
+        self.entries = read_libraries(self.libraries)
         self._chosen = chosen = settings.authors
         self._strategies = settings.strategies and read_strategies(settings.strategies, built_in_strategies())
         self._command = None if chosen.command is None else anchored(chosen.command)
@@ -83,9 +86,11 @@ class Team:
         store.save_setting("model limits", limits)
         return Meter(store.usage(), limits.get("tokens"), limits.get("dollars"), store.save_usage)
 
-    def agents(
-        self, ledger: Ledger, space: Space, seed: int, meter: Meter | None, stop: threading.Event
-    ) -> list[Agent]:
+    @property
+    def has_authors(self) -> bool:
+        return bool(self._endpoint or self._command)
+
+    def built_in_agents(self, ledger: Ledger, space: Space, seed: int) -> list[Agent]:
         own = {strategy["name"] for strategy in ledger.store.setting("strategies") or []}
         absent = {one.name for one in built_in_strategies() if not any(map(space.is_for_this_device, one.moves))} - own
         present = [strategy for strategy in searching(ledger.store, ledger.lines) if strategy.name not in absent]
@@ -100,7 +105,11 @@ class Team:
         default = DefaultAgent(opening, space, seed, kernel_table(ledger))
         eager = dict(ledger.standings.baseline_times[EAGER])
         agents[:0] = [default, SiteAgent(default.sites, space, eager, ledger.setup.margin)]
-        writers: dict[str, Callable[[Callable[[str], None]], Writer]] = {}
+        return agents
+
+    def authors(self, ledger: Ledger, meter: Meter | None, stop: threading.Event) -> list[Agent]:
+        agents: list[Agent] = []
+        writers: dict[str, Callable[..., Writer]] = {}
         if (endpoint := self._endpoint) and meter:
             from kernelarc.agents.authors.model import ModelWriter  # an optional extra
 
@@ -108,7 +117,7 @@ class Team:
             reply_tokens = self._chosen.reply_tokens or _REPLY_TOKENS_BY_EFFORT.get(effort or "", _REPLY_TOKENS)
             writers["llm"] = functools.partial(ModelWriter, endpoint, reply_tokens, meter, stop, effort=effort)
         if command := self._command:
-            writers["command"] = lambda _: CommandWriter(command, self._chosen.turn_seconds, stop)
+            writers["command"] = lambda report, author: CommandWriter(command, self._chosen.turn_seconds, stop)
         playbooks = playbooks_of(ledger.store, ledger.setup)
         archive = ReadOnly(ledger)
         used = [line.playbook for line in ledger.lines]
@@ -117,5 +126,5 @@ class Team:
                 first = min(playbooks, key=lambda book: used.count(book.name))
                 used += [] if any(line.agent == name for line in ledger.lines) else [first.name]
                 report = functools.partial(ledger.log, name, "turn")
-                agents.append(Author(name, first, playbooks, writer(report), archive, report))
+                agents.append(Author(name, first, playbooks, writer(report, author=name), archive, report))
         return agents

@@ -9,7 +9,7 @@ import typer
 
 from kernelarc import __version__
 from kernelarc.campaign.interpreter import whole_process
-from kernelarc.cli import outside
+from kernelarc.cli import library, outside
 from kernelarc.cli.optimize import optimize
 from kernelarc.cli.options import (
     MACHINE_FAULT,
@@ -195,6 +195,7 @@ def report(
 
 for _command in (outside.brief, outside.submit, outside.drain, outside.mcp):
     app.command()(_command)
+app.add_typer(library.app, name="library")
 
 
 @app.command()

@@ -45,20 +45,23 @@ def _without_log(output: str) -> dict[str, Any]:
 def make_server(campaign: Path) -> MCPServer:
     server = MCPServer("kernelarc", instructions=_INSTRUCTIONS, version=__version__)
     folder = str(campaign)
-    briefs: dict[tuple[str, int | None], list[str]] = {}  # the latest, so that its pages belong together
+    briefs: dict[tuple[str, str | None, int | None], list[str]] = {}  # the latest, so that its pages belong together
 
     @server.tool(structured_output=False)
-    async def brief(agent: str, strategy: str | None = None, show: int | None = None, page: int = 1) -> str:
+    async def brief(
+        agent: str, strategy: str | None = None, show: int | None = None, page: int = 1, site: str | None = None
+    ) -> str:
         """All that you need for your next attempt: problem, device, times, profile, conclusions and your source.
 
         `strategy` chooses a playbook. `show` gives one attempt's source and profile instead.
+        `site` takes one site of the graph, of those that `status` lists, in place of the whole problem.
         A long answer comes in pages: read them all. Page 1 begins a new brief.
         """
-        if page == 1 or (agent, show) not in briefs:
-            options = {"agent": agent, "strategy": strategy, "show": show}
+        if page == 1 or (agent, site, show) not in briefs:
+            options = {"agent": agent, "strategy": strategy, "show": show, "site": site}
             given = [f"--{name}={value}" for name, value in options.items() if value is not None]
-            briefs[agent, show] = paged(await _command("brief", folder, *given))
-        pages = briefs[agent, show]
+            briefs[agent, site, show] = paged(await _command("brief", folder, *given))
+        pages = briefs[agent, site, show]
         if not 1 <= page <= len(pages):
             raise ToolError(f"there are pages 1 to {len(pages)}")
         if page == len(pages):
@@ -67,12 +70,19 @@ def make_server(campaign: Path) -> MCPServer:
 
     @server.tool()
     async def submit(
-        agent: str, idea: str, files: dict[str, str] | None = None, path: str | None = None, queue: bool = False
+        agent: str,
+        idea: str,
+        files: dict[str, str] | None = None,
+        path: str | None = None,
+        queue: bool = False,
+        dry_run: bool = True,
+        site: str | None = None,
     ) -> dict[str, Any]:
         """Has a candidate checked and timed, and shares the conclusion. This can take minutes.
 
         Give either `files`, by name, with a solution.py that defines `run`; or the absolute `path` of such a file.
         `idea` says what it changes and which cost that should lower. `queue` leaves it for a later `drain`.
+        `site` is the one whose brief it answers, if any. `dry_run` first tries a queued one without its GPU.
         """
         if (files is None) == (path is None) or (files is not None and ENTRY not in files):
             raise ToolError(f"give either `files`, with a {ENTRY} among them, or `path`")
@@ -85,7 +95,9 @@ def make_server(campaign: Path) -> MCPServer:
                 raise ToolError(f"the files cannot be written: {error}") from error
             options = [f"--agent={agent[:200]}", f"--idea={idea[:4000]}", "--json"]
             if queue:
-                options.append("--queue")
+                options.extend(["--queue", "--dry-run" if dry_run else "--no-dry-run"])
+            if site is not None:
+                options.append(f"--site={site[:200]}")
             return _without_log(await _command("submit", *options, "--", folder, path or scratch))
 
     @server.tool()

@@ -11,6 +11,7 @@ from kernelarc.cli.options import (
     BaselinesOption,
     Effort,
     JsonOption,
+    LibraryOption,
     ObjectiveOption,
     PrecisionOption,
     SanitizeOption,
@@ -48,6 +49,10 @@ def optimize(
     llm_url: Annotated[str | None, typer.Option(help="The model's address, if it is not the provider's own.")] = None,
     agent_command: Annotated[str | None, typer.Option(help="Add agents that run this program for each turn.")] = None,
     agents: Annotated[int | None, typer.Option(min=1, max=32, help="How many of those; 3 by default.")] = None,
+    sites: Annotated[
+        int, typer.Option(min=0, max=16, help="Offer authors this many of the hottest sites, not the whole problem.")
+    ] = 0,
+    library: LibraryOption = None,
     strategies: Annotated[Path | None, typer.Option(help="A folder of strategies to add to or replace ours.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="For the whole campaign, resumes included.")] = None,
     max_cost: Annotated[float | None, typer.Option(min=0, help="Dollars for the whole campaign.")] = None,
@@ -100,6 +105,8 @@ def optimize(
         strategies=strategies,
         authors=authors,
         learn_from=tuple(learn_from or ()),
+        sites=sites,
+        libraries=tuple(library or ()),
     )
     times = read_baselines(baselines) if baselines else None
     if len(problems) == 1:

@@ -69,6 +69,10 @@ PrecisionOption = Annotated[Precision | None, typer.Option(help="strict rejects 
 SanitizeOption = Annotated[bool, typer.Option("--sanitize", help="Also run the result under compute-sanitizer.")]
 CandidateArgument = Annotated[Path, typer.Argument(help="A .py file with `run(*inputs)`, or a solution.json.")]
 BaselinesOption = Annotated[Path | None, typer.Option(help="Baseline times, as CSV or traces: adds a SOL score.")]
+LibraryOption = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="DIR", help="A library of kernels, whose code you trust. By default $KERNELARC_LIBRARY."),
+]
 ForceOption = Annotated[bool, typer.Option("--force", help="Overwrite files that you wrote or edited.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Put JSON alone on standard output.")]
 

@@ -23,10 +23,25 @@ from kernelarc.cli.options import (
 from kernelarc.problem.errors import InputError
 
 if TYPE_CHECKING:
+    from kernelarc.campaign.outside import Desk
     from kernelarc.cli.live import Progress
 
 AgentOption = Annotated[str, typer.Option(help="Your name in the campaign. Keep to one.")]
 JudgeOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default as for the last `optimize`.")]
+SiteOption = Annotated[str | None, typer.Option(help="Work on this site, of those that `status` lists.")]
+
+
+@contextlib.contextmanager
+def _desk(folder: Path, agent: str, site: str | None) -> Iterator["Desk"]:
+    from kernelarc.campaign.site_standings import find_site
+    from kernelarc.store.folder import read_campaign
+
+    with contextlib.ExitStack() as stack:
+        whole = stack.enter_context(read_campaign(folder, writes=True))
+        own = None if site is None else stack.enter_context(read_campaign(find_site(whole, site), writes=True))
+        from kernelarc.campaign.outside import Desk
+
+        yield Desk(own, agent, whole) if own else Desk(whole, agent)
 
 
 @contextlib.contextmanager
@@ -45,6 +60,7 @@ def _judging(folder: Path, as_json: bool) -> Iterator["Progress"]:
 def brief(
     folder: FolderArgument,
     agent: AgentOption,
+    site: SiteOption = None,
     strategy: Annotated[str | None, typer.Option(help="Take this playbook, in place of the least used.")] = None,
     show: Annotated[int | None, typer.Option(min=0, help="Print this attempt's source and profile instead.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write it here, with the sources.")] = None,
@@ -53,12 +69,8 @@ def brief(
     """Print all that an outside agent needs for its next attempt."""
     from kernelarc.export.writing import write_folder
     from kernelarc.report.tables import plain
-    from kernelarc.store.folder import read_campaign
 
-    with read_campaign(folder, writes=True) as store:
-        from kernelarc.campaign import outside
-
-        desk = outside.Desk(store, agent)
+    with _desk(folder, agent, site) as desk:
         if show is not None:
             return print(plain(desk.show(show), keep_tabs=True))
         written = desk.brief(strategy)
@@ -74,25 +86,22 @@ def submit(
     folder: FolderArgument,
     candidate: CandidateArgument,
     agent: AgentOption,
+    site: SiteOption = None,
     idea: Annotated[str, typer.Option(help="What it changes, and which cost that should lower.")] = "",
     queue: Annotated[bool, typer.Option("--queue", help="Leave it for `drain`, or a running `optimize`.")] = False,
+    dry_run: Annotated[bool, typer.Option(help="With no GPU here, compile and interpret it before queueing.")] = True,
     device: JudgeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Have an outside agent's candidate judged, and record the conclusion. Exits with 1 if it is rejected."""
     from kernelarc.problem.candidate import load_candidate
+    from kernelarc.problem.formats.kernelbench import fitted
     from kernelarc.report import tables
-    from kernelarc.store.folder import read_campaign
 
-    with read_campaign(folder, writes=True) as store, _judging(folder, as_json) as progress:
-        source = load_candidate(candidate)
-        from kernelarc.campaign.outside import Desk
-        from kernelarc.problem.formats.kernelbench import fitted
-
-        desk = Desk(store, agent)
-        problem = store.problem()
-        source = fitted(source, problem) if problem else source
-        report = desk.queue(source, idea) if queue else desk.submit(source, idea, device, progress)
+    source = load_candidate(candidate)
+    with _judging(folder, as_json) as progress, _desk(folder, agent, site) as desk:
+        source = fitted(source, desk.problem)
+        report = desk.queue(source, idea, tries_it=dry_run) if queue else desk.submit(source, idea, device, progress)
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:

@@ -10,6 +10,7 @@ from pathlib import Path
 from kernelarc.problem.errors import InputError
 
 MAX_FILES = 200
+MAX_SOURCE = 1_000_000  # characters, in all of an author's files
 CPP_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c", ".h", ".hpp")
 CUDA_HELPER = "kernelarc_cuda.py"
 _QUOTED = re.compile(rf"""["']([\w./-]{{1,200}}(?:{"|".join(map(re.escape, CPP_SUFFIXES))}))["']""")

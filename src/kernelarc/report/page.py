@@ -9,7 +9,16 @@ import jinja2
 from markupsafe import Markup
 
 from kernelarc import __version__
-from kernelarc.campaign.summary import SITE_HEADERS, current_setup, site_rows, summarize
+from kernelarc.campaign.summary import (
+    AUTHOR_HEADERS,
+    OFFERED_HEADERS,
+    SITE_HEADERS,
+    author_rows,
+    current_setup,
+    offered_rows,
+    site_rows,
+    summarize,
+)
 from kernelarc.campaign.wording import TITLES, duration
 from kernelarc.export.writing import write_file
 from kernelarc.problem.errors import InputError
@@ -56,6 +65,7 @@ def render(store: Store) -> str:
         history=history,
         charts=[Markup(chart.draw(history, *size)) for size in (_WIDE, _NARROW)],
         colours=chart.colours(history.courses),
+        author_tables=[(AUTHOR_HEADERS, author_rows(summary.authors)), (OFFERED_HEADERS, offered_rows(summary.sites))],
         winners=_winners(setup, history),
         lines={(line.agent, line.number): line for line in lines},
         data=_data(store, number, attempts, history, final=summary.final),

@@ -9,7 +9,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kernelarc.campaign.summary import SITE_HEADERS, AgentSummary, Summary, site_rows
+from kernelarc.campaign.summary import (
+    AUTHOR_HEADERS,
+    OFFERED_HEADERS,
+    SITE_HEADERS,
+    AgentSummary,
+    Summary,
+    author_rows,
+    offered_rows,
+    site_rows,
+)
 from kernelarc.campaign.wording import TITLES, duration, size
 from kernelarc.store.names import EAGER, OURS
 from kernelarc.store.records import Event, Precision
@@ -73,6 +82,10 @@ def print_summary(console: Console, summary: Summary) -> None:
     if summary.shapes:
         _print_shapes(console, summary)
         _print_sites(console, summary)
+    if summary.sites:
+        console.print(table(OFFERED_HEADERS, offered_rows(summary.sites), left=(0, 5)), "")
+    if summary.authors:
+        console.print(table(AUTHOR_HEADERS, author_rows(summary.authors)), "")
     where = f" on {summary.setup.device}, by {summary.setup.clock}" if summary.setup else ""
     if not summary.final:
         so_far = f" So far{where}: about {line}." if (line := speedup_line(summary.speedup)) else ""
@@ -167,6 +180,8 @@ def print_submission_report(console: Console, report: "SubmissionReport") -> Non
     which = "" if report.attempt is None else f" (#{report.attempt} by {report.agent}, {report.outcome})"
     measured = f"; about {report.speedup:.2f}x eager on {report.device}" if report.speedup else ""
     say(console, f"{report.status}{which}: {report.reason}{measured}")
+    if report.whole:
+        say(console, report.whole)
 
 
 def _print_assurances(console: Console, precision: Precision, sanitized: bool) -> None:

@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,14 +17,17 @@ from kernelarc.problem.model import Problem, Record
 from kernelarc.store.records import (
     Attempt,
     Conclusion,
+    EarlierConclusion,
     Event,
     Line,
     QueuedSubmission,
     Receipt,
     Result,
     Setup,
+    SiteRecord,
     Spending,
     Usage,
+    WholeGraph,
 )
 from kernelarc.store.schema import APPLICATION_ID, FORMAT_VERSION, MIGRATIONS
 
@@ -206,6 +209,37 @@ class Store:
 
     def save_usage(self, usage: Usage) -> None:
         self.save_setting("usage", usage.model_dump())
+
+    def _listed(self, kind: type[_Kind], name: str) -> list[_Kind]:
+        return [self._parse(kind, json.dumps(saved)) for saved in self.setting(name) or ()]
+
+    def _save_list(self, name: str, records: Iterable[Record]) -> None:
+        self.save_setting(name, [record.model_dump() for record in records])
+
+    def sites(self) -> list[SiteRecord]:
+        return self._listed(SiteRecord, "sites")
+
+    def add_site(self, site: SiteRecord) -> None:
+        self._save_list("sites", [*(known for known in self.sites() if known.name != site.name), site])
+
+    def site(self) -> SiteRecord | None:
+        """The one that this is the campaign of."""
+        return next(iter(self._listed(SiteRecord, "site")), None)
+
+    def save_site(self, site: SiteRecord) -> None:
+        self._save_list("site", [site])
+
+    def whole_graphs(self) -> list[WholeGraph]:
+        return self._listed(WholeGraph, "whole graphs")
+
+    def save_whole_graphs(self, graphs: Iterable[WholeGraph]) -> None:
+        self._save_list("whole graphs", graphs)
+
+    def earlier_conclusions(self) -> list[EarlierConclusion]:
+        return self._listed(EarlierConclusion, "earlier conclusions")
+
+    def save_earlier_conclusions(self, conclusions: Iterable[EarlierConclusion]) -> None:
+        self._save_list("earlier conclusions", dict.fromkeys(conclusions))
 
     def setups(self) -> dict[int, Setup]:
         rows = self._rows("SELECT id, body FROM setups ORDER BY id")

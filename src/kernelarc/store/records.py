@@ -7,6 +7,7 @@ from pydantic import Field, computed_field
 
 from kernelarc.problem.model import Record
 from kernelarc.problem.recipe import Recipe
+from kernelarc.problem.structure import Structure
 
 MAX_LABEL = 160
 MAX_REFLECTION = 1200
@@ -133,6 +134,15 @@ class Conclusion(Record):
     speedups: dict[int, float]  # over eager; empty if it was rejected
 
 
+class EarlierConclusion(Record):
+    """One that another campaign reached on the same structure, and that came with an entry of the library."""
+
+    kind: Literal["win", "near-miss", "trap"]
+    label: str = Field(max_length=MAX_LABEL)
+    reflection: str = Field(max_length=MAX_REFLECTION)
+    device: str = Field(max_length=MAX_LABEL)
+
+
 class Attempt(Record):
     number: int
     agent: str
@@ -184,11 +194,35 @@ class Spending(Record):
     device_seconds: float = 0.0
 
 
-class Usage(Record):
-    """Of language models, over all set-ups."""
-
+class Charge(Record):
     tokens: int = 0
     dollars: float = 0.0
+
+
+class Usage(Charge):
+    """Of language models, over all set-ups and sites."""
+
+    authors: dict[str, Charge] = {}
+
+
+class SiteRecord(Record):
+    """A site that is offered to authors. Its campaign has a workload for each size at which the graph holds it."""
+
+    name: str = Field(pattern=r"^[\w-]+$")  # also that of its folder
+    structure: Structure
+    keys: tuple[str, ...]  # of each workload's places
+    counts: tuple[int, ...]  # and how many those are
+
+
+class WholeGraph(Record):
+    """A problem's graph as a site. A kernel for the problem, called with `arguments`, is one for that site."""
+
+    name: str = Field(pattern=r"^[\w-]+$")
+    structure: Structure
+    reference: str
+    parameters: str
+    arguments: str
+    shapes: tuple[int, ...] = ()
 
 
 class QueuedSubmission(Record):

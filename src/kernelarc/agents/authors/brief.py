@@ -24,6 +24,7 @@ _PROFILES = 9000
 _HISTORY = 6000
 _CONCLUSIONS = 7000
 _OTHERS = 3000
+_HOPPER = 90
 _OWN_ATTEMPTS = 8
 _OTHER_SOURCES = 12
 _ROLES = {
@@ -91,11 +92,13 @@ class Brief:
         spare = room**2
         sections = [
             _section("Task", prompt("rules"), prompt("gpu" if self._setup.is_gpu else "cpu") if room > 0.1 else ""),
+            _section("Parts to build on", prompt("parts")) if self._setup.capability == _HOPPER and room > 0.3 else "",
             self._problem(room),
             self._strategy(spare),
             self._times(room),
             _section("Where the time goes", clipped("\n\n".join(self._profiles()), _PROFILES * spare)),
             self._conclusions(spare),
+            self._earlier(spare),
             self._others(spare),
             self._own_attempts(room),
             self._working_source(room),
@@ -225,6 +228,10 @@ class Brief:
         rest = sorted(families.values(), key=score, reverse=True)[:8]
         chosen = {conclusion.attempt: conclusion for conclusion in (*wins, *latest, *tuned, *rest)}
         return _section("What the others found", _bullets(map(self._told, chosen.values()), _CONCLUSIONS * room))
+
+    def _earlier(self, room: float) -> str:
+        told = [f"{one.kind} on {one.device}: {one.label}; {one.reflection[:300]}" for one in self._archive.earlier]
+        return _section("What earlier campaigns found on this graph", _bullets(reversed(told), _CONCLUSIONS * room))
 
     def _told(self, conclusion: Conclusion) -> str:
         attempt = self._archive.attempt(conclusion.attempt)

@@ -10,9 +10,9 @@ from kernelarc.compiler.codegen.bundle import renamed_if_edited
 from kernelarc.guard.judge.syntax import inspect_source
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.errors import InputError
+from kernelarc.problem.gathering import MAX_SOURCE
 from kernelarc.store.records import MAX_REFLECTION
 
-MAX_SOURCE = 1_000_000  # characters, in all files
 _SECRET_NAME = re.compile(r".*(KEY|TOKEN|SECRET|PASSWORD)")
 _SHORTEST_SECRET = 8  # shorter ones are placeholders, and would match honest text
 

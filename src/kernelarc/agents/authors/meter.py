@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kernelarc.agents.protocol import Finished
-from kernelarc.store.records import Usage
+from kernelarc.store.records import Charge, Usage
 
 _LEAST_REPLY = 256
 # Anthropic and OpenAI both charge 1.25 times the price for a token that they cache, which they may do unasked.
@@ -37,13 +37,14 @@ class Tokens(NamedTuple):
         return Usage(tokens=self.prompt + self.reply, dollars=dollars)
 
 
-def _total(usages: Sequence[Usage]) -> Usage:
+def _total(usages: Sequence[Charge]) -> Usage:
     return Usage(tokens=sum(usage.tokens for usage in usages), dollars=sum(usage.dollars for usage in usages))
 
 
 class Meter:
     def __init__(self, used: Usage, tokens: int | None, dollars: float | None, save: Callable[[Usage], None]) -> None:
         self.used = used
+        self._by_author = dict(used.authors)
         self._tokens = tokens
         self._dollars = dollars
         self._save = save
@@ -77,15 +78,33 @@ class Meter:
                 self._changed.notify_all()
                 self._record()
 
-    def charge(self, tokens: Tokens, price: Price | None) -> None:
+    def charge(self, tokens: Tokens, price: Price | None, author: str) -> None:
         """For a request that holds a reservation."""
         with self._changed:
             self.used = _total([self.used, tokens.usage(price)])
+            own = _total([self._by_author.get(author, Charge()), tokens.usage(price)])
+            self._by_author[author] = Charge(tokens=own.tokens, dollars=own.dollars)
+
+    @contextlib.contextmanager
+    def limited_to(self, share: float) -> Iterator[None]:
+        """Meanwhile, only that share of what is left may be used. No request is open as it begins or ends."""
+        tokens = self._tokens
+        dollars = self._dollars
+        if tokens is not None:
+            self._tokens = self.used.tokens + int(share * (tokens - self.used.tokens))
+        if dollars is not None:
+            self._dollars = self.used.dollars + share * (dollars - self.used.dollars)
+        try:
+            yield
+        finally:
+            self._tokens = tokens
+            self._dollars = dollars
 
     def _record(self) -> None:
         """Under a limit, open requests count at their caps, so that killing the process hides none from a resume."""
         is_limited = self._tokens is not None or self._dollars is not None
-        self._save(_total([self.used, *self._held]) if is_limited else self.used)
+        counted = _total([self.used, *self._held]) if is_limited else self.used
+        self._save(counted.model_copy(update={"authors": dict(self._by_author)}))
 
     def __str__(self) -> str:
         tokens = f"{self.used.tokens:,}{'' if self._tokens is None else f' of {self._tokens:,}'} tokens"

@@ -53,7 +53,9 @@ class ModelWriter:
         stop: threading.Event,
         report: Callable[[str], None],
         effort: str | None = None,
+        author: str = "",
     ) -> None:
+        self._author = author
         self._endpoint = endpoint
         self._reply_tokens = reply_tokens
         self._meter = meter
@@ -86,12 +88,12 @@ class ModelWriter:
                 response = asyncio.run(self._unless_stopped(request))
             except Exception as error:  # a server may send anything, and that must not end the campaign
                 if _may_be_billed(request, error):
-                    self._meter.charge(Tokens.at_most(estimate, allowed), price)
+                    self._meter.charge(Tokens.at_most(estimate, allowed), price, self._author)
                 if isinstance(error, Cancelled):
                     raise
                 raise self._meaning(error, request) from None
             used = _tokens_used(response, estimate, allowed)
-            self._meter.charge(used, price)
+            self._meter.charge(used, price, self._author)
         self._report(f"{used.prompt:,} tokens in and {used.reply:,} out; so far {self._meter}")
         if response.finish_reason == "length":
             raise self._cut_off(allowed, used.reply)

@@ -12,7 +12,9 @@ from kernelarc.device.target import present_target
 from kernelarc.guard.devices import versions
 from kernelarc.problem.cache import cache_folder, private_cache, writing_to
 from kernelarc.problem.candidate import Candidate, content_hash
+from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Record
+from kernelarc.store.library import named_libraries, read_libraries
 from kernelarc.store.records import SiteResult
 
 FOLDER = "plans"
@@ -30,6 +32,8 @@ class GraphPlan(Record):
 
 def _name(call: GraphCall) -> str:
     software = [__version__, kernel_sources(), versions(call.device)]
+    with contextlib.suppress(InputError):  # a plan may hold a library's code, so it goes when that is no longer named
+        software += sorted(entry.kernel.id for entry in read_libraries(named_libraries()))
     key = content_hash(repr([call.description, present_target(call.device).name, software]), _KEY_LENGTH)
     return f"{call.graph.digest}-{key}.plan"
 

@@ -13,6 +13,7 @@ from kernelarc.agents.site_search import ProblemSites, family_of
 from kernelarc.agents.space import MOVES, Space, Start, compatible, describe, recipe_key
 from kernelarc.agents.strategy import built_in_strategies
 from kernelarc.api.backend.known_plans import GraphPlan
+from kernelarc.api.backend.library_kernels import library_recipe
 from kernelarc.api.loading import is_reference
 from kernelarc.api.search import run_search
 from kernelarc.campaign.breakdown import LIBRARY
@@ -137,6 +138,8 @@ def default_plan(call: GraphCall, target: Target | None = None) -> GraphPlan:
             raise Untraceable(program.untraced_because)
         untuned = space.default_recipe()
         table = table_for(space.target.name, versions(call.device), WALL, read_flags())
+        if kernels := library_recipe(call, program, table):
+            untuned = space.without_idle_moves(untuned | kernels)
         sites = ProblemSites(space, lambda: untuned, table)
         if call.signature.open:
             _keep_kernels_for_any_size(sites)

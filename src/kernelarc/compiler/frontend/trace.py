@@ -17,6 +17,7 @@ from kernelarc.compiler.frontend import collectives, fused_layers, launches, len
 from kernelarc.compiler.frontend.functional import functionalise
 from kernelarc.compiler.frontend.normalize import normalize
 from kernelarc.compiler.frontend.reshaped_inputs import layout_of, reshapes_in
+from kernelarc.compiler.frontend.source_lines import SOURCE_LINE
 from kernelarc.compiler.ir import (
     ALIASES,
     SCALAR_OPERATORS,
@@ -247,6 +248,8 @@ def _rebuild(module: GraphModule, paths: list[Any], returned: Any, sizes: Symbol
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             copy.meta = {"val": _hollow(node.meta.get("val"), sizes)}
             copy.meta["device"] = getattr(node.meta.get("val"), "device", None)
+            if line := node.meta.get(SOURCE_LINE):
+                copy.meta[SOURCE_LINE] = line
             storages = _storages(node)
             if node.target is not operator.getitem:
                 copy.meta[ALIASES] = any(set(storages).intersection(_storages(one)) for one in node.all_input_nodes)

@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import cpp_extension
@@ -46,15 +46,20 @@ def find_tool(name: str) -> str | None:
 
 
 def run_under(
-    tool: Sequence[str], job: Job, seconds: float, environment: Mapping[str, str] = {}, stop: Callable[[], bool] = bool
+    tool: Sequence[str],
+    job: Job,
+    seconds: float,
+    environment: Mapping[str, str] = {},
+    stop: Callable[[], bool] = bool,
+    module: str = __name__,
 ) -> str | None:
-    """The end of all that it printed, or None if it was cut short."""
+    """The end of all that it printed, or None if it was cut short. `module` is the program that reads the job."""
     described = job._asdict() | {"problem": job.problem.model_dump() | {"files": job.problem.files}}
     described["candidate"] = job.candidate.model_dump()
     with tempfile.TemporaryDirectory(prefix="kernelarc-") as folder, tempfile.TemporaryFile() as log:
         Path(folder, ".job").write_text(json.dumps(described, default=str))
         process = subprocess.Popen(
-            [*tool, sys.executable, "-P", "-u", "-m", __name__],
+            [*tool, sys.executable, "-P", "-u", "-m", module],
             cwd=folder,
             env=runner_environment("cuda") | dict(environment),
             start_new_session=True,
@@ -76,19 +81,30 @@ def run_under(
         return log.read().decode(errors="replace")
 
 
-def main() -> None:
+def read_job() -> Job:
     job = json.loads(Path(".job").read_text())
-    torch.cuda.set_device(device := torch.device(job["device"]))
     problem = Problem.model_validate(job["problem"])
     candidate = Candidate.model_validate(job["candidate"])
-    reference = Reference(problem, device)
+    return Job(problem, candidate, torch.device(job["device"]), job["workloads"], job["is_profiled"])
+
+
+def imported(candidate: Candidate) -> Callable[..., Any]:
+    """Writes it to the current folder, and returns its function."""
     candidate.write(Path.cwd())
     sys.path.insert(0, str(Path.cwd()))
     isolate_builds(candidate.id)
     module = importlib.import_module(".".join(Path(candidate.entry).with_suffix("").parts))
-    function = getattr(module, candidate.function)
-    for index in job["workloads"]:
-        with DeviceLock(device).turn(Cost()) if job["is_profiled"] else contextlib.nullcontext():
+    function: Callable[..., Any] = getattr(module, candidate.function)
+    return function
+
+
+def main() -> None:
+    problem, candidate, device, workloads, is_profiled = read_job()
+    torch.cuda.set_device(device)
+    reference = Reference(problem, device)
+    function = imported(candidate)
+    for index in workloads:
+        with DeviceLock(device).turn(Cost()) if is_profiled else contextlib.nullcontext():
             arguments = reference.draw(workload := problem.workloads[index])
             if candidate.destination_passing:
                 expected = by_name(reference.run(workload, arguments)[0], list(problem.outputs))
@@ -97,7 +113,7 @@ def main() -> None:
             print(f"\n{WORKLOAD} {index}")
             function(*arguments)
             torch.cuda.synchronize()
-            if job["is_profiled"]:
+            if is_profiled:
                 with torch.cuda.profiler.profile():
                     spin(1)
                     function(*arguments)

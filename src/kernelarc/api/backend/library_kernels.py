@@ -1,0 +1,80 @@
+"""The library's kernels in a default plan. The guard judges each on its site first, and the kernel table remembers."""
+
+import functools
+import sys
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelarc.campaign.cutting import Cutter, Graph
+from kernelarc.campaign.process import optimize_apart
+from kernelarc.campaign.settings import Settings
+from kernelarc.campaign.site_kernels import choices_of, proposals_of, source_of
+from kernelarc.campaign.site_standings import site_folder, wins_of
+from kernelarc.capture.graph import GraphCall
+from kernelarc.compiler.program import Program
+from kernelarc.compiler.sites import SITES
+from kernelarc.compiler.sites.authored import AuthoredKernels
+from kernelarc.problem.cache import private_cache
+from kernelarc.problem.candidate import content_hash
+from kernelarc.problem.errors import one_line
+from kernelarc.problem.recipe import Knobs, Recipe
+from kernelarc.problem.structure import Structure
+from kernelarc.runtime.flags import read_flags
+from kernelarc.store.folder import read_campaign
+from kernelarc.store.kernel_table import KernelTable
+from kernelarc.store.library import Entry, entries_for, named_libraries, read_libraries
+
+_BUILT_IN = "{}"  # the choice where no kernel has won
+
+
+def _judged(cutter: Cutter, structure: Structure, call: GraphCall) -> dict[str, str]:
+    """Returns the choice for each place's key. The site's campaign runs in another process, and is then deleted."""
+    with tempfile.TemporaryDirectory(dir=private_cache("searches")) as scratch:
+        site = cutter.cut(structure, Path(scratch))
+        assert site
+        print(f"KernelArc judges the library's kernels for {site.name} at these sizes, once", file=sys.stderr)
+        folder = site_folder(Path(scratch), site.name)
+        optimize_apart(folder, Settings(candidates=0, device=str(call.device)), lambda _: None, lambda _: None)
+        with read_campaign(folder) as store:
+            wins = wins_of(store)
+    assert wins
+    return dict.fromkeys(site.keys, _BUILT_IN) | choices_of(site, wins)
+
+
+def _choices(cutter: Cutter, entries: Sequence[Entry], call: GraphCall, table: KernelTable) -> Knobs:
+    """`entries` have one structure. A verdict holds for as long as their sources and knobs stay the same."""
+    structure = entries[0].card.structure
+    rivals = [proposal.candidate.id for entry in entries for proposal in proposals_of(entry)]
+    rows = {place.key: content_hash(repr([place.key, sorted(rivals)]), 16) for _, place, _ in cutter.places(structure)}
+    known = table.times(rows.values())
+    choices = {key: min(known[row]) for key, row in rows.items() if len(known.get(row, ())) == 1}
+    if choices.keys() != rows.keys():
+        for key, choice in _judged(cutter, structure, call).items():
+            if key not in choices:
+                choices[key] = choice
+                table.add(rows[key], {choice: 0.0})
+    return {key: choice for key, choice in choices.items() if choice != _BUILT_IN}
+
+
+def library_recipe(call: GraphCall, program: Program, table: KernelTable) -> Recipe:
+    """Returns the kernels that have beaten the built-in plan on the program's sites, and offers them to it."""
+    if not (libraries := named_libraries()):
+        return {}
+    try:
+        entries = read_libraries(libraries)
+        graph = Graph(program, functools.partial(call.signature.arrange, call.inputs))
+        cutter = Cutter([graph], call.signature.parameters, read_flags())
+        structures = list(filter(cutter.places, dict.fromkeys(entry.card.structure for entry in entries)))
+        choices: Knobs = {}
+        sources = {}
+        for structure in structures:
+            own = entries_for(entries, structure)
+            choices |= _choices(cutter, own, call, table)
+            sources |= {name: first.candidate for first, *_ in map(proposals_of, own) for name in first.recipe}
+    except Exception as error:
+        warnings.warn(f"KernelArc plans this graph without the library: {one_line(error)}", stacklevel=2)
+        return {}
+    AuthoredKernels(structures, functools.partial(source_of, sources.__getitem__)).offer_to([program])
+    return {SITES: choices} if choices else {}
