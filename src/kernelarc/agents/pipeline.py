@@ -18,6 +18,7 @@ from kernelarc.compiler.passes.vectorize import VECTORIZE_LOOPS
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.sites import SITES, Site, use_choices
 from kernelarc.compiler.sites.attention import AttentionSite
+from kernelarc.compiler.sites.authored import use_authored_kernels
 from kernelarc.compiler.sites.convolutions import ConvolutionSite
 from kernelarc.compiler.sites.matmuls import MatmulSite
 from kernelarc.device.target import Target
@@ -104,7 +105,7 @@ MOVES, _STEPS_BEFORE = _all_moves()
 
 def apply_recipe(program: Program, recipe: Recipe, until: type[Site] | None = None) -> set[str]:
     """Returns the moves that changed anything. It stops where sites of the kind `until` would get their kernels."""
-    applied: set[str] = set()
+    applied = {SITES} if SITES in recipe and use_authored_kernels(program, recipe[SITES]) else set()
     for name, move in MOVES.items():
         for step in _STEPS_BEFORE.get(name, ()):
             if step is until:
