@@ -44,7 +44,8 @@ _DESCRIPTION = (
     "This is one site of a larger graph. The comments quote the lines that it came from, and give the shapes of one "
     "workload. Its tensors are contiguous, and hold values of a real call. Any other parameters are sizes. A kernel "
     "that wins goes into the whole plan, and into the library, where later graphs try it at other sizes: so take "
-    "sizes from the arguments, and raise an error for those that you do not support."
+    "sizes from the arguments, and raise an error for those that you do not support. A plan may replay it in a CUDA "
+    "graph, so it must not wait for the device."
 )
 
 

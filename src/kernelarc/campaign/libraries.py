@@ -11,7 +11,7 @@ from kernelarc.guard.judge.evaluation import Submission
 from kernelarc.guard.judge.judge import FRESH_PAIR, Judge
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.recipe import Recipe
-from kernelarc.store.names import EAGER, TORCH_COMPILE
+from kernelarc.store.names import EAGER, TORCH_COMPILE, holds_a_source
 
 _TRIES = 3  # of a comparison, which on a tie is decided by noise
 
@@ -29,8 +29,9 @@ def with_libraries(judge: Judge, ledger: Ledger, space: Space, choices: Sequence
     likes = [_like(ledger, space, choice, shape) for shape, choice in enumerate(choices)]
     if not (changed := [shape for shape, like in enumerate(likes) if like != choices[shape]]):
         return list(choices)
+    is_trusted = not any(holds_a_source(recipe) and not source_in(recipe) for recipe in choices)
     usual, built = (
-        Submission(space.gate([{} if source_in(recipe) else recipe for recipe in recipes]), trusted=True)
+        Submission(space.gate([{} if source_in(recipe) else recipe for recipe in recipes]), trusted=is_trusted)
         for recipes in (choices, likes)
     )
     ledger.log("campaign", "note", "building the result's Inductor code as libraries, apart from the budget")

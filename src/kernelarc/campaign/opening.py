@@ -29,7 +29,7 @@ from kernelarc.guard.judge.judge import Judge, open_judge
 from kernelarc.guard.runner.clocks import WALL
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.candidate import Candidate
-from kernelarc.problem.errors import InputError
+from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import Store
 from kernelarc.store.names import BASELINE, UNLIMITED
@@ -58,7 +58,10 @@ class OpenCampaign(NamedTuple):
             return
         if any(is_authored(holder.recipe) for holder in ledger.standings.holders.values()):
             names = self.judge_pool.judge.reference.problem.input_names
-            ledger.store.save_whole_graphs(whole_graphs(self.space, names))
+            try:
+                ledger.store.save_whole_graphs(whole_graphs(self.space, names))
+            except Exception as error:  # that must not cost the result
+                ledger.log("campaign", "note", f"its kernels cannot enter a library: {one_line(error)}")
         ledger.log("campaign", "note", f"stopped at {stopped}; measuring the result beside the baselines")
         result, candidate = Closing(self.judge_pool.judge, ledger, self.space, settings).run(stopped)
         ledger.store.save_result(ledger.setup_id, result, candidate)

@@ -136,7 +136,7 @@ class Desk:
         if (earlier := ledger.first_verdict(proposal.recipe)) is not None:
             return report_on(self._store, ledger.setup_id, earlier, is_duplicate=True)
         tried = DryRun(inspect_source(proposal.candidate), "not yet compiled or run")
-        if tries_it and not tried.failure and ledger.setup.is_gpu and not torch.cuda.is_available():
+        if tries_it and not tried.failure and ledger.setup.capability and not torch.cuda.is_available():
             tried = dry_run(self.problem, proposal.candidate, ledger.setup.capability)
         if failure := tried.failure:
             return SubmissionReport(status=failure.status, reason=failure.reason, outcome="reject", agent=self._name)
@@ -157,12 +157,14 @@ class Desk:
         reason = f"{files}, {tried.note}; {waiting} in the queue, which `kernelarc drain` judges"
         return SubmissionReport(status="QUEUED", reason=reason, agent=self._name, submission=number)
 
-    def submit(self, candidate: Candidate, idea: str, device: str | None, observer: run.Observer) -> SubmissionReport:
+    def submit(
+        self, candidate: Candidate, idea: str, device: str | None, observer: run.Observer, *, tries_it: bool = False
+    ) -> SubmissionReport:
         """Waits for whoever is judging in the campaign; if no one is, it judges."""
         if device:
             choose_device(device)  # a wrong one is refused before anything is queued
         store = self._store
-        queued = self.queue(candidate, idea)
+        queued = self.queue(candidate, idea, tries_it=tries_it and not device)
 
         def settled() -> SubmissionReport | None:
             """A keep must be in the result too, unless a running search will see to that."""

@@ -34,7 +34,7 @@ from kernelarc.guard.verdict import LONG_SECONDS
 from kernelarc.problem.errors import InputError, NoRoom
 from kernelarc.problem.formats.kernelbench import fitted
 from kernelarc.problem.model import Problem
-from kernelarc.store.folder import Store, read_campaign
+from kernelarc.store.folder import Store
 from kernelarc.store.library import entries_for, named_libraries
 from kernelarc.store.names import LIBRARY_AGENT, SITE_AGENT, UNLIMITED
 from kernelarc.store.ownership import own_campaign, removed_if_refused
@@ -145,12 +145,8 @@ def _work_on_sites(
 ) -> bool:
     """Says whether authors are left for the whole problem."""
 
-    def run(folder: Path, own: Settings) -> None:
-        with read_campaign(folder) as site:
-            its_problem = site.problem()
-        assert its_problem
-        its_team = team if own.authors == settings.authors else Team(own, folder)
-        _run(its_problem, folder, own, observer, its_team, Budget(own.budget, time.monotonic()), False, meter)
+    def run(site: Problem, folder: Path, own: Settings) -> None:
+        _run(site, folder, own, observer, team, Budget(own.budget, time.monotonic()), False, meter)
 
     def note(text: str) -> None:
         observer.announce(Event(seconds=budget.spent, agent=SITE_AGENT, kind="note", text=text))

@@ -11,14 +11,14 @@ from kernelarc.agents.authors.meter import Meter
 from kernelarc.agents.space import recipe_key
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.cutting import Cutter, graphs_of, ranked_structures
-from kernelarc.campaign.settings import Authors, Settings
+from kernelarc.campaign.settings import Settings
 from kernelarc.campaign.site_kernels import proposals_of
 from kernelarc.campaign.site_standings import present_sites, site_folder, summarize_sites, wins_of
 from kernelarc.campaign.wording import duration
 from kernelarc.device.target import present_target
 from kernelarc.guard.devices import versions
 from kernelarc.guard.timing.lock import Cost, DeviceLock
-from kernelarc.problem.errors import InputError, one_line
+from kernelarc.problem.errors import InputError, MachineError, NoRoom, one_line
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import Store, read_campaign
 from kernelarc.store.library import Entry, entries_for
@@ -34,7 +34,7 @@ class SiteRuns:
     settings: Settings
     device: torch.device
     entries: Sequence[Entry]
-    run: Callable[[Path, Settings], object]  # a site's campaign
+    run: Callable[[Problem, Path, Settings], object]  # a site's campaign
     note: Callable[[str], None]
 
     def cut(self, problem: Problem) -> None:
@@ -55,21 +55,26 @@ class SiteRuns:
                     if structure not in known and (site := cutter.cut(structure, self.store.folder)):
                         self.store.add_site(site)
             self.store.save_setting("sites ranked", max(count, ranked))
-        except torch.OutOfMemoryError as error:
-            self.note(f"there is no room to cut sites out: {one_line(error, 120)}")
+        except (InputError, MachineError):
+            raise
+        except Exception as error:  # such as a lack of memory. The search of the whole does not need them
+            self.note(f"no more sites are cut out: {one_line(error)}")
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
         if count and not self.store.sites():
             self.note("it has no site for authors: that takes a graph of fixed sizes, which does not train")
 
-    def _settings(self, **changes: object) -> Settings:
-        """The rules are the campaign's, but a plan's CUDA graph hides a site's launches from the host."""
-        rules = {"precision": self.store.setting("precision"), "deterministic": self.store.setting("deterministic")}
-        return dataclasses.replace(
-            self.settings,
-            **{"objective": "device", "max_extra_bytes": None, "start": None, "target": None, "sites": 0}
-            | rules
-            | changes,  # type: ignore[arg-type]
+    @property
+    def _for_measuring(self) -> Settings:
+        """The rules are the campaign's, but for the objective: a plan's CUDA graph hides a site's launches."""
+        return Settings(
+            candidates=0,
+            device=self.settings.device and str(self.device),
+            objective="device",
+            precision=self.store.setting("precision"),
+            deterministic=self.store.setting("deterministic"),
+            seed=self.store.setting("seed"),
+            retention=self.settings.retention,
         )
 
     def _is_measured(self, folder: Path) -> bool:
@@ -85,9 +90,14 @@ class SiteRuns:
         return is_here and all(recipe_key(proposal.recipe) in tried for proposal in due)
 
     def _run(self, name: str, settings: Settings) -> None:
+        folder = site_folder(self.store.folder, name)
         try:
-            self.run(site_folder(self.store.folder, name), settings)
-        except InputError as error:
+            with read_campaign(folder, writes=True) as own:
+                own.save_setting("strategies", self.store.setting("strategies"))
+                problem = own.problem()
+            assert problem
+            self.run(problem, folder, settings)
+        except (InputError, NoRoom) as error:
             self.note(f"the site {name} is left out: {error}")
 
     def measure(self) -> None:
@@ -95,7 +105,7 @@ class SiteRuns:
         for site in present_sites(self.store):
             if not self._is_measured(site_folder(self.store.folder, site.name)):
                 self.note(f"measuring the site {site.name}, apart from the budget")
-                self._run(site.name, self._settings(candidates=0, authors=Authors()))
+                self._run(site.name, self._for_measuring)
 
     def let_authors_work(self, budget: Budget, meter: Meter | None) -> bool:
         """Gives the hottest sites time and money by how far each is above its roofline. Says whether there are any."""
@@ -107,7 +117,10 @@ class SiteRuns:
                 break
             with read_campaign(site_folder(self.store.folder, site.name)) as own:
                 spent = own.spending(own.setting("setup")).seconds
+            settings = dataclasses.replace(
+                self._for_measuring, budget=spent + seconds, candidates=self.settings.candidates
+            )
             self.note(f"authors work on the site {site.name}, which is {duration(site.room)} above its roofline")
             with meter.limited_to(share) if meter else contextlib.nullcontext():
-                self._run(site.name, self._settings(budget=spent + seconds, is_budget_firm=True))
+                self._run(site.name, settings)
         return bool(hottest)

@@ -95,7 +95,9 @@ def make_server(campaign: Path) -> MCPServer:
                 raise ToolError(f"the files cannot be written: {error}") from error
             options = [f"--agent={agent[:200]}", f"--idea={idea[:4000]}", "--json"]
             if queue:
-                options.extend(["--queue", "--dry-run" if dry_run else "--no-dry-run"])
+                options.append("--queue")
+            if not dry_run:
+                options.append("--no-dry-run")
             if site is not None:
                 options.append(f"--site={site[:200]}")
             return _without_log(await _command("submit", *options, "--", folder, path or scratch))

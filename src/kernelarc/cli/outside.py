@@ -101,7 +101,10 @@ def submit(
     source = load_candidate(candidate)
     with _judging(folder, as_json) as progress, _desk(folder, agent, site) as desk:
         source = fitted(source, desk.problem)
-        report = desk.queue(source, idea, tries_it=dry_run) if queue else desk.submit(source, idea, device, progress)
+        if queue:
+            report = desk.queue(source, idea, tries_it=dry_run)
+        else:
+            report = desk.submit(source, idea, device, progress, tries_it=dry_run)
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:

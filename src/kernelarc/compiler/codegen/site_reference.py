@@ -40,7 +40,7 @@ def site_reference(place: Place, program: Program, parameters: Sequence[str]) ->
         if (origin := node.meta.get(SOURCE_LINE)) and origin not in quoted:
             quoted.add(origin)
             lines.append(f"# {origin}")
-        expression = writer.call(_with_arguments(node, named))
+        expression = _expression(writer, node, named)
         described = f"  # {dtype_name(node)}{list(value(node).shape)}" if is_tensor(node) else ""
         lines.append(f"{scope.assign(node)} = {expression}{described}")
     if any("device" in call.text for call in place.structure.calls):
@@ -50,10 +50,14 @@ def site_reference(place: Place, program: Program, parameters: Sequence[str]) ->
     return SiteReference("\n    ".join([f"{_HEAD}def run({', '.join(names)}):", *lines]) + "\n", names)
 
 
-def _with_arguments(node: Node, named: dict[str, Any]) -> Node:
-    """Returns a call like it, in a graph of its own."""
+def _expression(writer: ExpressionWriter, node: Node, named: dict[str, Any]) -> str:
+    """Writes the call with these arguments in place of its own."""
     if not named:
-        return node
+        return writer.call(node)
     declared = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
     args = tuple(named.pop(name, given) for name, given in zip(declared, node.args, strict=False))
-    return Graph().create_node("call_function", node.target, args, {**node.kwargs, **named})
+    graph = Graph()
+    changed = graph.create_node("call_function", node.target, args, {**node.kwargs, **named})
+    expression = writer.call(changed)
+    graph.erase_node(changed)  # until then it counts among its operands' users
+    return expression

@@ -19,8 +19,12 @@ def _line_of_the_caller() -> str:
     frame = inspect.currentframe()
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
-    text = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if frame else ""
-    return " ".join(text.split())[:_LONGEST]
+    if not frame:
+        return ""
+    place = inspect.getframeinfo(frame, context=0)
+    last = place.positions and place.positions.end_lineno
+    lines = linecache.getlines(place.filename)[place.lineno - 1 : last or place.lineno]
+    return " ".join("".join(lines).split())[:_LONGEST]
 
 
 class _NotingLines(TorchFunctionMode):

@@ -8,10 +8,11 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.effects import aliased_operands, is_mutation, waits_for_others
-from kernelarc.compiler.ir import ALIASES, FROM_INPUTS, RETURNED_VIEW, argument, is_tensor, operation, value
+from kernelarc.compiler.ir import ALIASES, FROM_INPUTS, RETURNED_VIEW, argument, is_tensor, operation, sole_user, value
 from kernelarc.compiler.program import Program
 
 _WEIGHT_POSITIONS = {"linear": 1, "matmul": 1, "addmm": 2}
+_RESHAPES = ("permute", "reshape", "flatten", "contiguous")
 
 
 def can_be_replaced(node: Node) -> bool:
@@ -96,12 +97,19 @@ def connected_parts(program: Program) -> list[tuple[list[Node], list[Node]]]:
             members |= found
             waiting += found
         seen |= members
-        results = sorted(node for node in members if not members.issuperset(readers(node)))
-        calls = _with_views(members)
+        results = sorted(_as_it_is_read(node) for node in members if not members.issuperset(readers(node)))
+        calls = _with_views(members.union(results))
         inputs = {operand for call in calls for operand in call.all_input_nodes}.difference(calls)
         if results and all(map(is_tensor, [*inputs, *results])):
             parts.append((calls, results))
     return parts
+
+
+def _as_it_is_read(result: Node) -> Node:
+    """Follows its only views, so that a kernel writes it in the order in which the next one reads."""
+    while (view := sole_user(result)) and is_view(view) and operation(view) in _RESHAPES:
+        result = view
+    return result
 
 
 def _with_views(members: set[Node]) -> list[Node]:

@@ -3,13 +3,13 @@
 It rejects only what is certainly broken or far off. Whatever else goes wrong may be for want of the GPU.
 """
 
-import contextlib
+import importlib
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
@@ -18,13 +18,15 @@ from kernelarc.guard.ipc.packing import by_name, tensors
 from kernelarc.guard.tools.process import Job, imported, read_job, run_under
 from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import one_line
+from kernelarc.problem.gathering import CUDA_HELPER
 from kernelarc.problem.model import Problem, Record, Workload
-from kernelarc.problem.reference import Reference, clone
+from kernelarc.problem.reference import Reference
 from kernelarc.store.records import Failure
 
 SECONDS = 90.0  # for each of its two steps
 _FAR_OFF = 0.1  # the RMS of the errors, as a share of the reference's
 _CAPABILITY = "KERNELARC_DRY_RUN"  # in the environment
+_INTERPRETS = "TRITON_INTERPRET"
 _MARK = "KernelArc dry run: "
 _LONGEST_REASON = 1500
 
@@ -44,8 +46,10 @@ def _elements(workload: Workload) -> int:
     return sum(map(math.prod, shapes))
 
 
-def _step(job: Job, environment: dict[str, str]) -> _Step:
-    printed = run_under((), job, SECONDS, environment | {"CUDA_VISIBLE_DEVICES": ""}, module=__name__)
+def _step(job: Job, capability: int, *, interprets: bool) -> _Step:
+    """Each takes a process, since Triton chooses between compiler and interpreter as it is imported."""
+    environment = {_CAPABILITY: str(capability), _INTERPRETS: str(int(interprets)), "CUDA_VISIBLE_DEVICES": ""}
+    printed = run_under((), job, SECONDS, environment, module=__name__)
     if printed is None:
         return _Step(obstacle=f"it took over {SECONDS:.0f} s")
     _, mark, said = printed.rpartition(_MARK)
@@ -56,26 +60,23 @@ def dry_run(problem: Problem, candidate: Candidate, capability: int) -> DryRun:
     """On the smallest workload."""
     smallest = min(range(len(problem.workloads)), key=lambda index: _elements(problem.workloads[index]))
     job = Job(problem, candidate, torch.device("cpu"), [smallest])
-    compiled = _step(job, {_CAPABILITY: str(capability), "TRITON_INTERPRET": "0"})
+    compiled = _step(job, capability, interprets=False)
     if compiled.failure or compiled.obstacle:
         return DryRun(compiled.failure, f"not fully compiled here, and not run ({compiled.obstacle})")
-    ran = _step(job, {"TRITON_INTERPRET": "1"})
+    ran = _step(job, capability, interprets=True)
     label = problem.workloads[smallest].label
     outcome = f"but not checked ({ran.obstacle})" if ran.obstacle else f"and roughly right on the CPU at {label}"
     return DryRun(ran.failure, f"compiled for sm_{capability}, {outcome}")
 
 
-@contextlib.contextmanager
-def _launching(launch: Callable[..., None], capability: int) -> Iterator[None]:
-    """Patches each copy of the CUDA helper that the candidate has imported. Triton has no part in this."""
-    modules = [module for name, module in list(sys.modules.items()) if name.endswith(("kernelarc_cuda", "cuda.nvrtc"))]
-    with contextlib.ExitStack() as patches:
-        for module in modules:
-            patches.enter_context(mock.patch.object(module.Kernel, "__call__", launch))
-            if capability:
-                target = f"sm_{capability}{'a' if capability >= 90 else ''}"
-                patches.enter_context(mock.patch.object(module, "architecture", return_value=target))
-        yield
+def _patch_cuda_helper(candidate: Candidate, launch: Callable[..., None], capability: int) -> None:
+    """Before the candidate is imported, since that may compile its kernels."""
+    if CUDA_HELPER in candidate.files:
+        candidate.write(Path.cwd())
+        sys.path.insert(0, str(Path.cwd()))
+        helper: Any = importlib.import_module(Path(CUDA_HELPER).stem)
+        helper.Kernel.__call__ = launch
+        helper.architecture = lambda: f"sm_{capability}{'a' if capability >= 90 else ''}"
 
 
 def _is_a_compilers(error: BaseException) -> bool:
@@ -85,11 +86,10 @@ def _is_a_compilers(error: BaseException) -> bool:
 def _compile(job: Job, inputs: list[Any], capability: int) -> _Step:
     from kernelarc.device.offline_triton import compile_only
 
+    _patch_cuda_helper(job.candidate, lambda *_, **__: None, capability)
     try:
         with compile_only(capability) as kernels:
-            function = imported(job.candidate)
-            with _launching(lambda *_, **__: None, capability):
-                function(*inputs)
+            imported(job.candidate)(*inputs)
     except Exception as error:
         if not (_is_a_compilers(error) or isinstance(error, NameError)):
             raise
@@ -120,14 +120,14 @@ def _difference(found: list[torch.Tensor], expected: list[torch.Tensor]) -> Fail
     return None
 
 
-def _interpret(job: Job, reference: Reference, inputs: list[Any]) -> _Step:
+def _interpret(job: Job, reference: Reference, inputs: list[Any], capability: int) -> _Step:
     from kernelarc.device import emulator
     from kernelarc.device.triton_interpreter import mended
 
     expected, _ = reference.run(job.problem.workloads[job.workloads[0]], inputs)
-    function = imported(job.candidate)
-    with mended(), _launching(emulator.launch, 0):
-        found = function(*clone(inputs))
+    _patch_cuda_helper(job.candidate, emulator.launch, capability)
+    with mended():
+        found = imported(job.candidate)(*inputs)
     if job.problem.checker:
         return _Step(obstacle="only the problem's checker can judge its answer")
     names = list(job.problem.outputs)
@@ -139,8 +139,11 @@ def _main() -> None:
     try:
         reference = Reference(job.problem, job.device)
         inputs = reference.draw(job.problem.workloads[job.workloads[0]])
-        capability = os.environ.get(_CAPABILITY)
-        step = _compile(job, inputs, int(capability)) if capability else _interpret(job, reference, inputs)
+        capability = int(os.environ[_CAPABILITY])
+        if os.environ[_INTERPRETS] == "1":
+            step = _interpret(job, reference, inputs, capability)
+        else:
+            step = _compile(job, inputs, capability)
     except Exception as error:
         step = _Step(obstacle=one_line(error))
     print(f"\n{_MARK}{step.model_dump_json()}")
