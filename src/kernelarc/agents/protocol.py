@@ -40,6 +40,7 @@ class Archive(Protocol):
 
     problem: Problem
     setup: Setup
+    is_site: bool  # of a larger problem
     earlier: Sequence[EarlierConclusion]  # of other campaigns on this structure
 
     def standing(self) -> Standing: ...

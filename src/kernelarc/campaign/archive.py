@@ -18,6 +18,7 @@ class ReadOnly:
         self._ledger = ledger
         self.problem = problem
         self.setup = ledger.setup.model_copy(deep=True)
+        self.is_site = ledger.store.site() is not None
         self.earlier: Sequence[EarlierConclusion] = ledger.store.earlier_conclusions()
 
     def standing(self) -> Standing:

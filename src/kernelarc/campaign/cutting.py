@@ -17,7 +17,7 @@ from kernelarc.agents.space import Space
 from kernelarc.campaign.site_standings import site_folder
 from kernelarc.compiler import interpreter
 from kernelarc.compiler.codegen.names import run_name
-from kernelarc.compiler.codegen.site_reference import SiteReference, site_reference
+from kernelarc.compiler.codegen.site_reference import site_reference
 from kernelarc.compiler.frontend.source_lines import noting_lines
 from kernelarc.compiler.ir import value
 from kernelarc.compiler.program import Program
@@ -129,6 +129,14 @@ def site_name(place: Place) -> str:
     return f"{run_name(place.calls)}-{place.structure.key[:6]}"
 
 
+class Sized(NamedTuple):
+    """All places of one key, by the first of them."""
+
+    graph: Graph
+    place: Place
+    places: int
+
+
 class Cutter:
     def __init__(self, graphs: Sequence[Graph], parameters: Sequence[str], flags: Mapping[str, Any]) -> None:
         """`parameters` and `flags` are those of the graphs' reference."""
@@ -136,74 +144,70 @@ class Cutter:
         self._parameters = parameters
         self._flags = dict(flags)
 
-    def places(self, structure: Structure) -> list[tuple[Graph, Place, int]]:
-        """Returns a place of each size within the limits, with how often the graphs have it. The heaviest are first."""
+    def sizes(self, structure: Structure) -> list[Sized]:
+        """Returns those at which the graphs hold it, within the limits. The heaviest come first."""
         found = [(graph, place) for graph, finder in self._finders for place in finder.find(structure)]
         counts = collections.Counter(place.key for _, place in found)
-        distinct = {place.key: (graph, place, counts[place.key]) for graph, place in reversed(found)}
+        distinct = {place.key: Sized(graph, place, counts[place.key]) for graph, place in reversed(found)}
         chosen = []
         room = MAX_BYTES
-        for graph, place, count in sorted(distinct.values(), key=lambda one: -one[2] * _bytes_of(one[1].inputs)):
-            if 0 < (size := _bytes_of(place.inputs)) <= room:
-                chosen.append((graph, place, count))
-                room -= size
+        for sized in sorted(distinct.values(), key=lambda one: -one.places * _bytes_of(one.place.inputs)):
+            if 0 < (needed := _bytes_of(sized.place.inputs)) <= room:
+                chosen.append(sized)
+                room -= needed
         return chosen[:MAX_SIZES]
 
     def cut(self, structure: Structure, campaign: Path) -> SiteRecord | None:
         """Makes the site's campaign within that one, if the graphs hold the structure."""
-        if not (places := self.places(structure)):
+        if not (sizes := self.sizes(structure)):
             return None
-        first_graph, first, _ = places[0]
-        site = SiteRecord(
-            name=site_name(first),
-            structure=structure,
-            keys=tuple(place.key for _, place, _ in places),
-            counts=tuple(count for *_, count in places),
-        )
-        tensors: dict[str, torch.Tensor] = {}
-        layouts: dict[Place, list[Any]] = {}
-        for graph, _ in self._finders:
-            if own := [place for its, place, _ in places if its is graph]:
-                found = graph.inputs_at(own)
-                for place in own:
-                    arguments = [*map(found.__getitem__, place.inputs), *place.sizes]
-                    layouts[place] = [examples.lay_out(argument, tensors) for argument in arguments]
-        reference = site_reference(first, first_graph.program, self._parameters)
-        with (
-            own_campaign(site_folder(campaign, site.name), lambda: None) as store,
-            writing_to(store.folder),
-            tempfile.TemporaryDirectory(dir=store.folder) as scratch,
-        ):
-            if not store.problem():
-                path = Path(scratch, "inputs.safetensors")
-                safetensors.torch.save_file(tensors, path)
-                store.save_problem(
-                    self._problem(site.name, reference, {one[1]: layouts[one[1]] for one in places}, path)
-                )
-            store.save_site(site)
-        return site
+        name = site_name(sizes[0].place)
+        with own_campaign(site_folder(campaign, name), lambda: None) as store:
+            if not store.site():
+                with writing_to(store.folder), tempfile.TemporaryDirectory(dir=store.folder) as scratch:
+                    store.save_problem(self._problem(name, sizes, Path(scratch, "inputs.safetensors")))
+                keys = tuple(sized.place.key for sized in sizes)
+                counts = tuple(sized.places for sized in sizes)
+                store.save_site(SiteRecord(name=name, structure=structure, keys=keys, counts=counts))
+            return store.site()
 
-    def _problem(self, name: str, reference: SiteReference, layouts: Mapping[Place, list[Any]], path: Path) -> Problem:
+    def _save_inputs(self, sizes: Sequence[Sized], path: Path) -> dict[Place, list[Any]]:
+        """Returns the layouts of each one's arguments."""
+        tensors: dict[str, torch.Tensor] = {}
+        layouts = {}
+        for graph, _ in self._finders:
+            places = [sized.place for sized in sizes if sized.graph is graph]
+            found = graph.inputs_at(places) if places else {}
+            for place in places:
+                arguments = [*map(found.__getitem__, place.inputs), *place.sizes]
+                layouts[place] = [examples.lay_out(argument, tensors) for argument in arguments]
+        safetensors.torch.save_file(tensors, path)
+        return layouts
+
+    def _problem(self, name: str, sizes: Sequence[Sized], path: Path) -> Problem:
+        first = sizes[0]
+        reference = site_reference(first.place, first.graph.program, self._parameters)
+        layouts = self._save_inputs(sizes, path)
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
         workloads = [
             Workload(
                 id=place.key,
-                label=label_of(place),
+                label=_label_of(place),
                 axes={},
                 inputs=tuple(
                     Input(name=parameter, kind="example", digest=digest, layout=layout)
-                    for parameter, layout in zip(reference.parameters, own, strict=True)
+                    for parameter, layout in zip(reference.parameters, layouts[place], strict=True)
                 ),
                 tolerance=Tolerance(source="none"),  # errors that a tolerance allowed would add up over the layers
             )
-            for place, own in layouts.items()
+            for _, place, _ in sizes
         ]
         return Problem(
             name=name,
             description=_DESCRIPTION,
             reference=reference.source,
-            outputs={f"result_{at}": dtype_name(node) for at, node in enumerate(next(iter(layouts)).results)},
+            outputs={f"result_{at}": dtype_name(node) for at, node in enumerate(first.place.results)},
             workloads=tuple(workloads),
             origin="function",
             flags=self._flags,
@@ -211,6 +215,6 @@ class Cutter:
         )
 
 
-def label_of(place: Place) -> str:
+def _label_of(place: Place) -> str:
     shapes = dict.fromkeys("x".join(map(str, value(node).shape)) or "()" for node in place.inputs)
     return ", ".join(list(shapes)[:3])

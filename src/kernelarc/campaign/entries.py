@@ -7,7 +7,7 @@ from kernelarc.agents.sources import source_name
 from kernelarc.campaign.site_kernels import proposals_of
 from kernelarc.campaign.site_standings import Wins, site_wins, wins_of
 from kernelarc.problem.candidate import Candidate, content_hash
-from kernelarc.problem.errors import InputError, MachineError
+from kernelarc.problem.errors import InputError, MachineError, one_line
 from kernelarc.store.folder import Store
 from kernelarc.store.library import (
     MAX_CONCLUSIONS,
@@ -107,5 +107,5 @@ def keep_in_library(store: Store, libraries: Sequence[Path]) -> Iterator[str]:
             elif _identity(entry) not in elsewhere:
                 add_entry(libraries[0], entry)
                 yield f"{entry.card.author}'s kernel is in the library, as {libraries[0] / entry.name}"
-    except (InputError, MachineError) as error:
-        yield f"not all kernels have entered the library: {error}"
+    except (InputError, MachineError, ValueError) as error:
+        yield f"not all kernels have entered the library: {one_line(error)}"

@@ -89,7 +89,7 @@ def _is_alike(one: Setup, other: Setup) -> bool:
     return (one.device, one.versions, one.precision) == (other.device, other.versions, other.precision)
 
 
-def _winners(ledger: Ledger) -> list[Mapping[str, str]]:
+def _winners(ledger: Ledger) -> list[dict[str, str]]:
     """Returns the choices of each site that has any. The campaign keeps their sources."""
     found = []
     for site, own, wins in site_wins(ledger.store):

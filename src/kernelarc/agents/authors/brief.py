@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from kernelarc.agents.authors import lines
-from kernelarc.agents.authors.layout import clipped, fenced, listing, microseconds, table
+from kernelarc.agents.authors.layout import abridged, clipped, fenced, listing, microseconds, table
 from kernelarc.agents.authors.profiles import profile_text
 from kernelarc.agents.drafting import score
 from kernelarc.agents.protocol import Archive, View
@@ -136,6 +136,7 @@ class Brief:
         shapes += [f"checked but not timed: {load.label}" for load in problem.workloads if not load.timed]
         limits = dict.fromkeys(_right_if(workload.tolerance) for workload in problem.workloads)
         rule = f"`{problem.checker}` accepts it" if problem.checker else ", or by shape ".join(list(limits)[:3])
+        shortened = abridged if self._archive.is_site else clipped
         facts = [
             f"`run({', '.join(problem.input_names)})` returns {', '.join(problem.outputs) or 'nothing'}.",
             f"It also updates {', '.join(problem.updates)} in place." if problem.updates else "",
@@ -145,7 +146,7 @@ class Brief:
         return _section(
             f"Problem: {problem.name[:200]}",
             clipped(problem.description, _OTHERS * room),
-            fenced(clipped(problem.reference, _REFERENCE * room), "python"),
+            fenced(shortened(problem.reference, _REFERENCE * room), "python"),
             clipped(" ".join(filter(None, facts)), _OTHERS),
             _bullets(shapes, _TABLE * room),
         )

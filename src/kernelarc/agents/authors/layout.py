@@ -18,6 +18,14 @@ def clipped(text: str, limit: float) -> str:
     return f"{kept}\n[{len(text) - len(kept):,} more characters are left out]"
 
 
+def abridged(text: str, limit: float) -> str:
+    """Keeps its ending too, where an unrolled loop is over."""
+    if len(text) <= limit:
+        return text
+    ending = text[-int(limit / 4) :].partition("\n")[2]
+    return f"{clipped(text.removesuffix(ending), limit * 3 / 4)}\n{ending}"
+
+
 def fenced(text: str, language: str = "") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`{3,}", text))])
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"

@@ -17,7 +17,7 @@ from kernelarc.compiler.program import Program
 from kernelarc.compiler.sites import SITES
 from kernelarc.compiler.sites.authored import AuthoredKernels
 from kernelarc.problem.cache import private_cache
-from kernelarc.problem.candidate import content_hash
+from kernelarc.problem.candidate import Candidate, content_hash
 from kernelarc.problem.errors import one_line
 from kernelarc.problem.recipe import Knobs, Recipe
 from kernelarc.problem.structure import Structure
@@ -47,7 +47,7 @@ def _choices(cutter: Cutter, entries: Sequence[Entry], call: GraphCall, table: K
     """`entries` have one structure. A verdict holds for as long as their sources and knobs stay the same."""
     structure = entries[0].card.structure
     rivals = [proposal.candidate.id for entry in entries for proposal in proposals_of(entry)]
-    rows = {place.key: content_hash(repr([place.key, sorted(rivals)]), 16) for _, place, _ in cutter.places(structure)}
+    rows = {place.key: content_hash(repr([place.key, sorted(rivals)]), 16) for _, place, _ in cutter.sizes(structure)}
     known = table.times(rows.values())
     choices = {key: min(known[row]) for key, row in rows.items() if len(known.get(row, ())) == 1}
     if choices.keys() != rows.keys():
@@ -66,9 +66,9 @@ def library_recipe(call: GraphCall, program: Program, table: KernelTable) -> Rec
         entries = read_libraries(libraries)
         graph = Graph(program, functools.partial(call.signature.arrange, call.inputs))
         cutter = Cutter([graph], call.signature.parameters, read_flags())
-        structures = list(filter(cutter.places, dict.fromkeys(entry.card.structure for entry in entries)))
+        structures = list(filter(cutter.sizes, dict.fromkeys(entry.card.structure for entry in entries)))
         choices: Knobs = {}
-        sources = {}
+        sources: dict[str, Candidate] = {}
         for structure in structures:
             own = entries_for(entries, structure)
             choices |= _choices(cutter, own, call, table)
