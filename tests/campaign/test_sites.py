@@ -69,7 +69,11 @@ def first(scripted, tmp_path_factory):
 
 def test_a_sites_kernel_goes_back_into_the_plan_and_into_the_library(first):
     folder, site, said = first
-    assert site.places == 2 and "# x = groups.sort(-1).values[..., -1].tanh()" in said["brief"]
+    assert (
+        site.name.startswith("sort_tanh-")
+        and site.places == 2
+        and "# x = groups.sort(-1).values[..., -1].tanh()" in said["brief"]
+    )
     assert f"--site {site.name} solution.py" in said["brief"]
     assert site.name in command("brief", folder / "campaign", "--agent", "ann")
     assert (said["bob"]["outcome"], said["bob"]["whole"]) == ("reject", None)

@@ -19,7 +19,7 @@ from kernelarc.compiler import interpreter
 from kernelarc.compiler.codegen.names import run_name
 from kernelarc.compiler.codegen.site_reference import site_reference
 from kernelarc.compiler.frontend.source_lines import noting_lines
-from kernelarc.compiler.ir import value
+from kernelarc.compiler.ir import operation, value
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.sites.connected import connected_parts
 from kernelarc.compiler.sites.places import Place, PlaceFinder, place_of
@@ -126,7 +126,7 @@ def ranked_structures(graphs: Sequence[Graph], device: torch.device) -> list[Str
 
 
 def site_name(place: Place) -> str:
-    return f"{run_name(place.calls)}-{place.structure.key[:6]}"
+    return f"{run_name(list(filter(operation, place.calls)))}-{place.structure.key[:6]}"
 
 
 class Sized(NamedTuple):

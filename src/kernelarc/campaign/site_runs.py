@@ -45,8 +45,9 @@ class SiteRuns:
         ranked = self.store.setting("sites ranked") or 0
         if count <= ranked and known.issuperset(wanted):
             return
+        on_device = torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
         try:
-            with DeviceLock(self.device).turn(Cost(), timing=True):
+            with on_device, DeviceLock(self.device).turn(Cost(), timing=True):
                 graphs = graphs_of(problem, self.device)
                 if count > ranked:
                     wanted[:0] = ranked_structures(graphs, self.device)[:count]

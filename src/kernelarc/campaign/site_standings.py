@@ -9,7 +9,7 @@ from kernelarc.guard.verdict import passed_times
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Record
 from kernelarc.store.folder import Store, is_campaign, read_campaign
-from kernelarc.store.names import holds_a_source, is_as_written, is_authored
+from kernelarc.store.names import EAGER, holds_a_source, is_as_written, is_authored
 from kernelarc.store.records import Attempt, Charge, SiteRecord, Usage
 
 _SITES = "sites"
@@ -50,6 +50,8 @@ class Wins:
             elif not holds_a_source(attempt.recipe):
                 for shape, seconds in passed_times(attempt.evidence).items():
                     self.built_in[shape] = min(seconds, self.built_in.get(shape, seconds))
+        for shape, seconds in self.standings.baseline_times.get(EAGER, {}).items():  # duels have read it again
+            self.built_in[shape] = min(seconds, self.built_in[shape])
 
     @property
     def held(self) -> dict[int, Attempt]:
