@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from kernelarc.agents.authors import lines
-from kernelarc.agents.authors.layout import clipped, fenced, listing, microseconds, table
+from kernelarc.agents.authors.layout import abridged, clipped, fenced, listing, microseconds, table
 from kernelarc.agents.authors.profiles import profile_text
 from kernelarc.agents.drafting import score
 from kernelarc.agents.protocol import Archive, View
@@ -24,6 +24,7 @@ _PROFILES = 9000
 _HISTORY = 6000
 _CONCLUSIONS = 7000
 _OTHERS = 3000
+_HOPPER = 90
 _OWN_ATTEMPTS = 8
 _OTHER_SOURCES = 12
 _ROLES = {
@@ -91,11 +92,13 @@ class Brief:
         spare = room**2
         sections = [
             _section("Task", prompt("rules"), prompt("gpu" if self._setup.is_gpu else "cpu") if room > 0.1 else ""),
+            _section("Parts to build on", prompt("parts")) if self._setup.capability == _HOPPER and room > 0.3 else "",
             self._problem(room),
             self._strategy(spare),
             self._times(room),
             _section("Where the time goes", clipped("\n\n".join(self._profiles()), _PROFILES * spare)),
             self._conclusions(spare),
+            self._earlier(spare),
             self._others(spare),
             self._own_attempts(room),
             self._working_source(room),
@@ -133,6 +136,7 @@ class Brief:
         shapes += [f"checked but not timed: {load.label}" for load in problem.workloads if not load.timed]
         limits = dict.fromkeys(_right_if(workload.tolerance) for workload in problem.workloads)
         rule = f"`{problem.checker}` accepts it" if problem.checker else ", or by shape ".join(list(limits)[:3])
+        shortened = abridged if self._archive.is_site else clipped
         facts = [
             f"`run({', '.join(problem.input_names)})` returns {', '.join(problem.outputs) or 'nothing'}.",
             f"It also updates {', '.join(problem.updates)} in place." if problem.updates else "",
@@ -142,7 +146,7 @@ class Brief:
         return _section(
             f"Problem: {problem.name[:200]}",
             clipped(problem.description, _OTHERS * room),
-            fenced(clipped(problem.reference, _REFERENCE * room), "python"),
+            fenced(shortened(problem.reference, _REFERENCE * room), "python"),
             clipped(" ".join(filter(None, facts)), _OTHERS),
             _bullets(shapes, _TABLE * room),
         )
@@ -225,6 +229,10 @@ class Brief:
         rest = sorted(families.values(), key=score, reverse=True)[:8]
         chosen = {conclusion.attempt: conclusion for conclusion in (*wins, *latest, *tuned, *rest)}
         return _section("What the others found", _bullets(map(self._told, chosen.values()), _CONCLUSIONS * room))
+
+    def _earlier(self, room: float) -> str:
+        told = [f"{one.kind} on {one.device}: {one.label}; {one.reflection[:300]}" for one in self._archive.earlier]
+        return _section("What earlier campaigns found on this graph", _bullets(reversed(told), _CONCLUSIONS * room))
 
     def _told(self, conclusion: Conclusion) -> str:
         attempt = self._archive.attempt(conclusion.attempt)
