@@ -20,6 +20,8 @@ def observed(expression):
         ("x @ w.sum(0) @ w.mean(0)", 100),
         ("x @ w[3] + x @ w[7].T", 2),
         ("(x @ w[torch.tensor([1, 2, 3])]).sum(0)", 3),
+        ("(x @ w.double()[torch.tensor([1, 2, 3])].float()).sum(0)", 3),
+        ("x @ w.double().sum(0).float()", 100),
     ],
 )
 def test_only_the_weights_that_are_read_count(expression, matrices):
