@@ -105,6 +105,15 @@ def test_one_agent_opens_with_all_that_applies_and_then_leaves_each_out(space, t
     assert opening == [{"hopper_gemm", "cuda_graph"}, {"hopper_gemm"}, {"cuda_graph"}]
 
 
+def test_a_rejected_default_plan_is_followed_by_one_with_the_reference_s_own_sums(space, tmp_path):
+    script = Script(tmp_path, space)
+    [strategy] = [strategy for strategy in built_in_strategies() if strategy.name == "default"]
+    agent = script.agents["default"] = DefaultAgent(strategy, space, 0, KernelTable("no card"))
+    line = script.lines["default"] = script.ledger.add_line(agent.first_line())
+    script.record("default", line.base, None, "INCORRECT_NUMERICAL")
+    assert [set(recipe) for recipe in script.turns("default", 1)] == [{"exact_fusion", "cuda_graph", "branches"}]
+
+
 def test_a_move_that_adjusts_another_brings_it_along(space, tmp_path):
     proposed = Script(tmp_path, space).turns("instruction-level", 3)
     assert len(proposed) > 2 and all(set(recipe) == {"hopper_gemm", "gemm_pipeline"} for recipe in proposed)

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kernelarc.agents.builtin import BuiltInAgent, Idea, joined_at_first_priors
 from kernelarc.agents.pipeline import MOVES
-from kernelarc.agents.protocol import View
+from kernelarc.agents.protocol import Proposal, View
 from kernelarc.agents.site_search import ProblemSites
-from kernelarc.agents.space import Space
+from kernelarc.agents.space import Space, describe, recipe_key
 from kernelarc.agents.strategy import Strategy
 from kernelarc.compiler.effects import may_alias
 from kernelarc.compiler.ir import is_tensor, operation, value
@@ -27,6 +27,8 @@ _INDUCTOR = "inductor"
 _ROW_KERNELS = "row_kernels"
 # For the convolutions that the default plan leaves. They may lose to Inductor, so they need a judge.
 _FOR_CONVOLUTIONS = ("triton_convolution", "direct_convolution", "channels_last")
+# No kernel of ours that sums. Inductor comes in only where `exact_fusion` does not, as when `torch.compile` is right.
+_CAUTIOUS = ("no_host_sync", "hoist_constants", "exact_fusion", _INDUCTOR, CUDA_GRAPH.name, BRANCHES.name)
 _FEW_LAUNCHES = 3  # in device time, a CUDA graph's copy of the outputs costs more than the gaps between so few
 _ATOMIC = ("index_add", "index_add_", "scatter_add", "scatter_add_")
 _MOST_COPIED_BYTES = 1 << 29  # which take longer than the host needs for a plan's launches
@@ -66,10 +68,13 @@ def _without(recipe: Recipe, *moves: str) -> Recipe:
 def untuned_recipe(strategy: Strategy, space: Space) -> Recipe:
     """Returns a family that binds the whole reference, or else the strategy's moves as their cost models set them."""
     bound = [name for name, move in MOVES.items() if move.phase is Phase.WHOLE]
-    if whole := joined_at_first_priors(bound, space):
-        return whole
+    return joined_at_first_priors(bound, space) or _worthwhile(strategy.together, space)
+
+
+def _worthwhile(moves: Sequence[str], space: Space) -> Recipe:
+    """Returns a recipe of those that apply, but for any that would cost more than it gains."""
     is_short = all(len(program.nodes) <= _MOST_BRANCHED_NODES for program in space.programs)
-    recipe = joined_at_first_priors([move for move in strategy.together if is_short or move != BRANCHES.name], space)
+    recipe = joined_at_first_priors([move for move in moves if is_short or move != BRANCHES.name], space)
     kernels = space.rewritten(_without(recipe, _INDUCTOR))
     has_few_launches = not space.counts_the_host and all(map(_has_few_launches, kernels))
     if has_few_launches or any(map(_would_copy_much, space.programs)):
@@ -96,6 +101,15 @@ class DefaultAgent(BuiltInAgent):
 
     def draft(self, view: View) -> Line | None:
         return None
+
+    def propose(self, line: Line, view: View) -> list[Proposal]:
+        """If the default plan is rejected, the next keeps the reference's own sums, and so should pass."""
+        is_rejected = view.attempts == 1 and view.history[0].evidence.failure is not None
+        if is_rejected and self._space.target.is_gpu:
+            recipe = _worthwhile(_CAUTIOUS, self._space)
+            if recipe and recipe_key(recipe) not in view.tried:
+                return [Proposal(recipe, self._space.render(recipe), f"cautious plan: {describe(recipe)}")]
+        return super().propose(line, view)
 
     def _batch(self, view: View) -> int:
         return super()._batch(view) if view.attempts else 1
