@@ -72,6 +72,28 @@ def test_on_a_gpu_a_late_default_plan_is_judged_though_others_have_verdicts(scri
     assert ledger.standings.holders[0].recipe == late
 
 
+def test_places_are_kept_for_the_default_plan_and_for_the_one_after_its_rejection(scripted, monkeypatch):  # noqa: F811
+    ledger = scripted.ledger
+    cautious = {"cuda_graph": {"cautious": True}}
+    with scripted.judge_pool.acquire(at_home=True) as member:
+        service = member.service
+
+    def propose(_, view):
+        time.sleep(0.2)  # in which the other agent would take a place
+        service.fails = None if view.attempts else "INCORRECT_NUMERICAL"
+        if view.attempts:
+            return [Proposal(cautious, candidate("# takes 0.5"), "cautious plan")]
+        return [Proposal({"cuda_graph": {"bold": True}}, candidate("# is wrong"), "default plan")]
+
+    monkeypatch.setattr(type(ledger.setup), "is_gpu", True)
+    monkeypatch.setattr(coordinator, "_WAIT_FOR_THE_DEFAULT", 0)
+    scripted.agents = {name: scripted.agents[name] for name in ("library", "layout")}
+    scripted.agents["layout"].name = "default"
+    scripted.agents["layout"].propose = propose
+    assert search(scripted, lambda: 0.0, candidates=2) == "the candidate limit"
+    assert ledger.standings.holders[0].recipe == cautious
+
+
 def test_an_agent_s_own_fault_reaches_the_caller(scripted):  # noqa: F811
     scripted.agents["library"].propose = lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError):

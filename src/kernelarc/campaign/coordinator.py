@@ -22,11 +22,12 @@ from kernelarc.guard.fault import Cancelled
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.errors import InputError, MachineError, one_line
 from kernelarc.store.names import DEFAULT, EAGER
-from kernelarc.store.records import Line
+from kernelarc.store.records import Attempt, Line
 
 _TICK_SECONDS = 0.1
 _SITE_POLL_SECONDS = 0.5
 _WAIT_FOR_THE_DEFAULT = 1 / 3  # of the budget that is left; a slow compilation must not keep all others out
+_DEFAULT_PLACES = 2
 _OVERTIME_SECONDS = 40.0
 _TIME_LIMIT = "the time limit"
 _LONGEST_PAUSE = 300.0
@@ -225,8 +226,16 @@ class Coordinator:
     def _judge(self, agent: Agent, line: Line, fresh: dict[str, Proposal]) -> None:
         with self._ledger.releasing(fresh), ThreadPoolExecutor(len(fresh) or 1) as threads:
             judge = functools.partial(try_out, self._judge_pool, self._ledger, agent.name, line.number)
-            if list(threads.map(judge, fresh.values(), range(len(fresh)))):
-                self._has_had_a_turn(agent)
+            attempts = list(threads.map(judge, fresh.values(), range(len(fresh))))
+        if attempts and not self._gets_another_turn(agent, line, attempts[0]):
+            self._has_had_a_turn(agent)
+
+    def _gets_another_turn(self, agent: Agent, line: Line, attempt: Attempt) -> bool:
+        """On a GPU, a default plan that is rejected has a cautious one to follow it."""
+        ledger = self._ledger
+        with ledger.changed:
+            is_first = agent.name == DEFAULT and ledger.history(agent.name, line.number).count == 1
+            return is_first and bool(attempt.evidence.failure and ledger.setup.is_gpu and self._quota.free(agent))
 
     def _pursue(self, agent: Agent, line: Line) -> None:
         """Returns at the line's plateau."""
@@ -242,8 +251,13 @@ class Coordinator:
             cause = "nothing left to try" if line.moves or line.base else "none of its moves applies here"
         self._ledger.log(agent.name, "plateau", f"{line.label}: {cause}")
 
+    def _places(self, agent: Agent) -> int:
+        """While the default plan is due, other built-in agents leave places for it and for the cautious one."""
+        must_wait = self._default_is_due and agent.name != DEFAULT and not agent.is_author
+        return max(self._quota.free(agent) - (_DEFAULT_PLACES if must_wait else 0), 0)
+
     def _may_propose(self, agent: Agent) -> bool:
-        return bool(self._quota.free(agent)) and (agent.name == DEFAULT or not self._is_overtime)
+        return bool(self._places(agent)) and (agent.name == DEFAULT or not self._is_overtime)
 
     @contextlib.contextmanager
     def _place(self, agent: Agent) -> Iterator[None]:
@@ -265,7 +279,7 @@ class Coordinator:
         with ledger.changed:
             keyed = {recipe_key(proposal.recipe): proposal for proposal in proposals}
             keys = [key for key in keyed if key not in ledger.pending and key not in ledger.tried]
-            keys = keys if agent.is_author else keys[: self._quota.free(agent)]
+            keys = keys if agent.is_author else keys[: self._places(agent)]
             if self._judge_pool.judge.lock.guards_large_inputs and not agent.is_author:
                 keys = keys[: self._judge_pool.size]  # the rest would wait long, and be evaluated in any order
             if not keys:  # a sibling has the same recipe before the judge, or the last places are taken
