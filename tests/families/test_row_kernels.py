@@ -13,7 +13,7 @@ from kernelarc.agents.space import standalone
 from kernelarc.compiler.effects import may_alias
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
-from kernelarc.compiler.ir import Kernel, operation
+from kernelarc.compiler.ir import Kernel, operation, value
 from kernelarc.compiler.passes.exact_fusion import EXACT_FUSION
 from kernelarc.compiler.rows.rewriting import has_row_kernels
 from kernelarc.compiler.schedule.segments import body
@@ -168,6 +168,18 @@ def test_sums_over_images_share_the_pass_over_their_planes():
     large = [node for node in program.nodes if node.op == "placeholder"][:2]
     assert len({user for node in large for user in node.users}) == 1
     assert_as_accurate(program, references.instance_norm_gradients, inputs)
+
+
+def test_a_tensor_that_is_read_often_is_first_put_in_the_order_of_the_pass(device):
+    def filter_gradient(padded, gradient):
+        windows = padded.unfold(2, 7, 1).unfold(3, 7, 1)
+        return (windows * gradient.permute(0, 3, 1, 2)[..., None, None]).sum((0, 2, 3))
+
+    inputs = drawn(FP32, (3, 40, 34, 34), (3, 28, 28, 40), device=device)
+    program = rewritten(filter_gradient, inputs)
+    [copy] = [node for node in program.nodes if operation(node) == "contiguous"]
+    assert value(copy).shape == (40, 3, 28, 28)
+    assert_as_accurate(program, filter_gradient, inputs)
 
 
 def test_no_pass_spans_a_product_that_it_both_feeds_and_reads():

@@ -12,8 +12,9 @@ from kernelarc.compiler.codegen.row_passes import module_of
 from kernelarc.compiler.interpreter import replay
 from kernelarc.compiler.ir import Code, Kernel, operation, value
 from kernelarc.compiler.patterns.constants import constant_nodes
-from kernelarc.compiler.program import Program
+from kernelarc.compiler.program import Program, in_order
 from kernelarc.compiler.rows.regions import Region, call_of, moves_nothing
+from kernelarc.compiler.rows.scheduling import better_orders
 from kernelarc.compiler.schedule.segments import AS_IT_IS, body, is_generated
 from kernelarc.device.target import SHARED_MEMORY, Target
 from kernelarc.ops.operators import Generated
@@ -115,7 +116,10 @@ def use_passes(program: Program, regions: Sequence[Region], knobs: Knobs) -> boo
         buffers = [buffer for _, buffer in region.schedule.outline.results]
         like = [torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in buffers]
         with program.before(region.own[-1]):
-            call = program.call(RUN, code, list(region.inputs), like=like, **knobs)  # type: ignore[arg-type]
+            inputs = list(region.inputs)
+            for number, order in better_orders(region.schedule).items():
+                inputs[number] = in_order(program, inputs[number], order)
+            call = program.call(RUN, code, inputs, like=like, **knobs)  # type: ignore[arg-type]
             results = [program.call(operator.getitem, call, index, like=one) for index, one in enumerate(like)]
         for old, new in zip(region.results, results, strict=True):
             old.replace_all_uses_with(new)

@@ -38,7 +38,9 @@ _INSTRUCTIONS = dict.fromkeys(MATH, 16) | {"div": 8, "reciprocal": 8, "constant"
 _SECTOR_BYTES = 32
 _SCATTERED_BYTES = 8  # for each element that has a sector of L2 to itself
 _MOST_SCATTERED = 1 << 19  # elements. A larger transpose needs tiles, which Inductor has
+_OFTEN = 8  # so many reads of each element pay for a copy in a better order
 _FEW_ROWS = 16  # whose clusters leave most of the device idle
+_MANY_ROWS = 256  # whose blocks fill it
 _LONGEST_OF_FEW_ROWS = 1 << 18
 _MOST_ACCESSES = 32
 _MOST_COLUMN_SUMS = 6
@@ -129,15 +131,33 @@ def _places(buffer: Buffer, rows: int, columns: int, reductions: Sequence[Step])
 
 
 def _is_scattered(buffer: Buffer, axes: Sequence[Position], elements: int) -> bool:
-    """Whether neighbouring threads would use little of each sector, of a tensor that takes much of the time."""
+    """Whether it is strided, and takes much of the time even if each element is fetched only once."""
+    return flattened(axes, buffer.strides).values * _OFTEN >= elements and _is_strided(buffer, axes)
+
+
+def _is_strided(buffer: Buffer, axes: Sequence[Position]) -> bool:
+    """Whether neighbouring threads would use little of each sector."""
     offset = flattened(axes, buffer.strides)
-    if not offset.digits or offset.values * 8 < elements or offset.digits[0].unit > 1:
+    if not offset.digits or offset.digits[0].unit > 1:
         return False
     nearest = sorted(offset.digits, key=lambda digit: digit.weight)[0]
     first = offset.digits[0]
     is_interleaved = nearest.weight == 1 and nearest.unit <= 4
     is_short = first.size * first.weight * buffer.dtype.itemsize < _SECTOR_BYTES and len(offset.digits) > 1
     return not is_interleaved and (first.weight > 2 or is_short)
+
+
+def better_orders(schedule: Schedule) -> dict[int, list[int]]:
+    """Returns a memory order for each input that a large pass would read often, and against the grain."""
+    elements = schedule.rows * schedule.columns
+    orders = {}
+    for number, axes in (term.detail for term in schedule.named("load")):
+        buffer = schedule.outline.inputs[number]
+        is_read_often = math.prod(buffer.shape) * _OFTEN < elements
+        if elements > _OFTEN * _MOST_SCATTERED and is_read_often and _is_strided(buffer, axes):
+            units = [min((digit.unit for digit in axis.digits), default=elements) for axis in axes]
+            orders[number] = sorted(range(len(axes)), key=units.__getitem__, reverse=True)
+    return orders
 
 
 def _stores(outline: Outline, rows: int, columns: int, reductions: Sequence[Step]) -> Iterator[Store]:
@@ -194,6 +214,8 @@ def _shapes(outline: Outline, reductions: Sequence[Step]) -> Iterator[tuple[int,
         shape = step.operands[0].shape
         behind = math.prod(shape[step.detail[-1] + 1 :])
         kept = math.prod(step.shape)
+        if behind % 2 and kept >= _MANY_ROWS:  # down odd columns, a thread would take one element at a time
+            likely.append(extent(step))
         likely.append(extent(step) if behind == 1 else behind)
         others += [extent(step), kept, kept // shape[0] if step.detail[0] else kept]
     for columns in dict.fromkeys(likely + others):
