@@ -7,14 +7,10 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.effects import may_alias
-from kernelarc.compiler.ir import Kernel, aten, has_fixed_sizes, is_tensor, operation, value
+from kernelarc.compiler.ir import aten, has_fixed_sizes, is_tensor, operation, value
 from kernelarc.compiler.patterns.convolutions import Convolution, as_convolution
 from kernelarc.compiler.program import Program
-from kernelarc.compiler.schedule.segments import AS_IT_IS
-from kernelarc.ops.convolutions import CONVOLUTION
-
-_SAME_BITS = Kernel("kernels.convolution.same_bits", "convolve", CONVOLUTION)
-_ALIGNMENT = 16  # bytes of channels. For other counts, cuDNN has different kernels in the two layouts
+from kernelarc.device.convolution_bits import Sameness, sameness, without_ties
 
 
 def dense_convolutions(program: Program) -> dict[Node, Convolution]:
@@ -23,12 +19,16 @@ def dense_convolutions(program: Program) -> dict[Node, Convolution]:
     return {node: one for node, one in found.items() if one.groups == 1 and has_fixed_sizes(node)}
 
 
-def may_turn(convolution: Convolution) -> bool:
-    """Whether its channels come first, and cuDNN is likely to put them last for itself."""
-    source = value(convolution.input)
-    weight = value(convolution.weight)
-    is_aligned = all(channels * weight.itemsize % _ALIGNMENT == 0 for channels in weight.shape[:2])
-    return source.ndim == 4 and is_aligned and source.is_contiguous() and weight.is_contiguous()
+def has_channels_first(convolution: Convolution) -> bool:
+    operands = value(convolution.input), value(convolution.weight)
+    return all(operand.ndim == 4 and operand.is_contiguous() for operand in operands)
+
+
+def _sameness(program: Program, convolution: Convolution) -> Sameness:
+    if not (program.target.is_present and has_channels_first(convolution)):
+        return Sameness.NEVER
+    source, weight, _, *form = vars(convolution).values()
+    return sameness(program.target.device, value(source), value(weight), *form)
 
 
 def _in_any_layout(program: Program, turned: Container[Node], passes_on: Callable[[Node], bool]) -> set[Node]:
@@ -47,17 +47,15 @@ def _channels_last(program: Program, node: Node) -> Node:
     return program.call(aten.contiguous.default, node, memory_format=torch.channels_last)
 
 
-def _turned(program: Program, node: Node, convolution: Convolution) -> Node:
-    source, weight, _, *form = vars(convolution).values()
-    like = torch.empty_like(value(node), memory_format=torch.channels_last)
-    call = program.call(_SAME_BITS, _channels_last(program, source), _channels_last(program, weight), *form, like=like)
-    call.meta[AS_IT_IS] = True
-    return call
-
-
-def _in_steps(program: Program, node: Node, convolution: Convolution, *, is_turned: bool, is_free: bool) -> Node:
-    bare = dataclasses.replace(convolution, bias=None)
-    result = _turned(program, node, bare) if is_turned else bare.call(program)
+def _in_steps(program: Program, node: Node, convolution: Convolution, same: Sameness, *, is_free: bool) -> Node:
+    operands = [convolution.input, convolution.weight]
+    if same is Sameness.WITHOUT_TIES:
+        operands = [without_ties(operand, program.call) for operand in operands]
+    if is_turned := same is not Sameness.NEVER:
+        operands = [_channels_last(program, operand) for operand in operands]
+    result = dataclasses.replace(convolution, input=operands[0], weight=operands[1], bias=None).call(program)
+    # The meta device does not know cuDNN's layouts.
+    result.meta["val"] = value(node).contiguous(memory_format=torch.channels_last) if is_turned else value(node)
     if convolution.bias:
         bias = program.call(aten.reshape.default, convolution.bias, [-1, *[1] * len(convolution.window)])
         result = program.call(aten.add.Tensor, result, bias)
@@ -73,7 +71,8 @@ def lay_bare(program: Program, is_elementwise: Callable[[Node], bool], *, turns:
         return bool(operation(node)) and is_elementwise(node) and not may_alias(node) and "device" not in node.kwargs
 
     convolutions = dense_convolutions(program)
-    turned = {node for node, convolution in convolutions.items() if turns and may_turn(convolution)}
+    same = {node: _sameness(program, one) if turns else Sameness.NEVER for node, one in convolutions.items()}
+    turned = {node for node in convolutions if same[node] is not Sameness.NEVER}
     changing = turned | {node for node, convolution in convolutions.items() if convolution.bias}
     if not changing:
         return False
@@ -81,7 +80,7 @@ def lay_bare(program: Program, is_elementwise: Callable[[Node], bool], *, turns:
     for node in program.nodes:
         if node in changing and (convolution := as_convolution(node)):  # afresh, as its operands may be replaced
             with program.before(node):
-                result = _in_steps(program, node, convolution, is_turned=node in turned, is_free=node in free)
+                result = _in_steps(program, node, convolution, same[node], is_free=node in free)
             program.replace(node, result)
         elif node in free and node.all_input_nodes and passes_on(node):
             node.meta["val"] = program.infer(node.target, node.args, node.kwargs)  # for its new strides

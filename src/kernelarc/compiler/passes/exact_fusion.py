@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from kernelarc.compiler.ir import operation
 from kernelarc.compiler.move import KnobValues, Move, each_alone
-from kernelarc.compiler.passes.exact_convolutions import dense_convolutions, lay_bare, may_turn
+from kernelarc.compiler.passes.exact_convolutions import dense_convolutions, has_channels_first, lay_bare
 from kernelarc.compiler.passes.inductor import AHEAD, ROUNDED
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.rows.regions import find_regions
@@ -50,8 +50,9 @@ def _fuse(program: Program, knobs: Knobs) -> bool:
 
 
 def _knobs(programs: Sequence[Program]) -> KnobValues:
+    """The first prior leaves the layouts alone, since every campaign tries it out, and the other runs convolutions."""
     convolutions = [one for program in programs for one in dense_convolutions(program).values()]
-    return {_CHANNELS_LAST: [True, False]} if any(map(may_turn, convolutions)) else {}
+    return {_CHANNELS_LAST: [False, True]} if any(map(has_channels_first, convolutions)) else {}
 
 
 EXACT_FUSION = Move(
