@@ -24,11 +24,12 @@ from kernelarc.store.kernel_table import KernelTable
 from kernelarc.store.records import Line
 
 _INDUCTOR = "inductor"
+_EXACT_FUSION = "exact_fusion"
 _ROW_KERNELS = "row_kernels"
 # For the convolutions that the default plan leaves. They may lose to Inductor, so they need a judge.
 _FOR_CONVOLUTIONS = ("triton_convolution", "direct_convolution", "channels_last")
 # No kernel of ours that sums. Inductor comes in only where `exact_fusion` does not, as when `torch.compile` is right.
-_CAUTIOUS = ("no_host_sync", "hoist_constants", "exact_fusion", _INDUCTOR, CUDA_GRAPH.name, BRANCHES.name)
+_CAUTIOUS = ("no_host_sync", "hoist_constants", _EXACT_FUSION, _INDUCTOR, CUDA_GRAPH.name, BRANCHES.name)
 _FEW_LAUNCHES = 3  # in device time, a CUDA graph's copy of the outputs costs more than the gaps between so few
 _ATOMIC = ("index_add", "index_add_", "scatter_add", "scatter_add_")
 _MOST_COPIED_BYTES = 1 << 29  # which take longer than the host needs for a plan's launches
@@ -83,6 +84,12 @@ def _worthwhile(moves: Sequence[str], space: Space) -> Recipe:
     return recipe if is_quick else _without(recipe, _INDUCTOR)
 
 
+def _cautious_recipe(space: Space) -> Recipe:
+    recipe = _worthwhile(_CAUTIOUS, space)
+    priors = space.priors.get(_EXACT_FUSION) if _EXACT_FUSION in recipe else None
+    return recipe | {_EXACT_FUSION: priors[-1]} if priors else recipe  # with channels last, where that keeps the bits
+
+
 class DefaultAgent(BuiltInAgent):
     """Proposes the default plan alone. On a GPU it then leaves out each of its moves in turn, and tunes them."""
 
@@ -106,7 +113,7 @@ class DefaultAgent(BuiltInAgent):
         """If the default plan is rejected, the next keeps the reference's own sums, and so should pass."""
         is_rejected = view.attempts == 1 and view.history[0].evidence.failure is not None
         if is_rejected and self._space.target.is_gpu:
-            recipe = _worthwhile(_CAUTIOUS, self._space)
+            recipe = _cautious_recipe(self._space)
             if recipe and recipe_key(recipe) not in view.tried:
                 return [Proposal(recipe, self._space.render(recipe), f"cautious plan: {describe(recipe)}")]
         return super().propose(line, view)
