@@ -107,7 +107,7 @@ def main():
         if not (wanted := [entry for entry in entries if entry["family"] == given.family]):
             parser.error(f"{given.list} has no family {given.family}")
         cases = listed_cases(wanted, given.root, given.all)
-    require_hopper()
+    require_hopper(DEVICE)
     timer = Timer(head_start=HEAD_START)
     heads = [torch.cuda.get_device_name(), "MB", "us", "time over a copy's"]
     if given.compile:

@@ -182,6 +182,17 @@ def test_a_tensor_that_is_read_often_is_first_put_in_the_order_of_the_pass(devic
     assert_as_accurate(program, filter_gradient, inputs)
 
 
+def test_a_norm_s_gradients_are_one_pass_even_on_a_large_transposed_input():
+    gradient, x, weight = (torch.empty(shape, device="meta") for shape in [(8, 784, 128), (8, 128, 784), (128,)])
+
+    def gradients(gradient, x, weight):
+        normalised = x.mT * x.mT.square().mean(-1, keepdim=True).rsqrt()
+        inner = gradient * weight
+        return inner - normalised * (inner * normalised).mean(-1, keepdim=True), (gradient * normalised).sum((0, 1))
+
+    assert launches(rewritten(gradients, [gradient, x, weight])) == ["pass"]
+
+
 def test_no_pass_spans_a_product_that_it_both_feeds_and_reads():
     def block(x, weight):
         hidden = F.silu(x) * x

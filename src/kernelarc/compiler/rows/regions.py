@@ -251,7 +251,8 @@ class _Search:
         self._join_along_edges()
         self._join_siblings()
         groups = [group for group in self._slots if group and math.isfinite(group.cost)]
-        return [region for group in groups if (region := self._region(group.nodes))]
+        regions = filter(None, (self._region(group.nodes) for group in groups))
+        return [region for region in regions if not region.schedule.needs_tiles]
 
 
 def find_regions(program: Program, may_take: Callable[[Node], bool] = lambda _: True) -> list[Region]:

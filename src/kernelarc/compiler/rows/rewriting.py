@@ -71,7 +71,9 @@ def self_contained(program: Program, regions: Sequence[Region]) -> list[Region]:
 
     def is_cut_short(region: Region) -> bool:
         elements = region.schedule.rows * region.schedule.columns
-        neighbours = {node: [_behind_views(node)] for node in region.inputs} | region.results
+        neighbours = {node: [_behind_views(node)] for node in region.inputs}
+        if not region.schedule.reduces_both_ways:  # such a pass gains more than its readers could by joining it
+            neighbours |= region.results
         weighty = [node for node in neighbours if not _is_large(region) or 4 * value(node).numel() >= elements]
         return any(is_fused(neighbour) for node in weighty for neighbour in neighbours[node])
 

@@ -38,6 +38,7 @@ _INSTRUCTIONS = dict.fromkeys(MATH, 16) | {"div": 8, "reciprocal": 8, "constant"
 _SECTOR_BYTES = 32
 _SCATTERED_BYTES = 8  # for each element that has a sector of L2 to itself
 _MOST_SCATTERED = 1 << 19  # elements. A larger transpose needs tiles, which Inductor has
+_MOST_SCATTERED_WITH_SUMS = 1 << 21  # for which Inductor would read all again, in further launches
 _OFTEN = 8  # so many reads of each element pay for a copy in a better order
 _FEW_ROWS = 16  # whose clusters leave most of the device idle
 _MANY_ROWS = 256  # whose blocks fill it
@@ -80,8 +81,18 @@ class Schedule:
         return bool(self.named(*REDUCTIONS, "column sum"))
 
     @property
+    def reduces_both_ways(self) -> bool:
+        """As a norm's gradients do."""
+        return bool(self.named(*REDUCTIONS) and self.named("column sum"))
+
+    @property
     def is_scattered(self) -> bool:
         return any(store.is_scattered for store in self.stores)
+
+    @property
+    def needs_tiles(self) -> bool:
+        """Such a pass may still grow into one that is worth its scattered accesses."""
+        return self.is_scattered and self.rows * self.columns > _MOST_SCATTERED and not self.reduces_both_ways
 
     @functools.cached_property
     def moved_bytes(self) -> int:
@@ -186,7 +197,7 @@ def _stores(outline: Outline, rows: int, columns: int, reductions: Sequence[Step
 
 
 def _is_practical(schedule: Schedule) -> bool:
-    if schedule.is_scattered and schedule.rows * schedule.columns > _MOST_SCATTERED:
+    if schedule.is_scattered and schedule.rows * schedule.columns > _MOST_SCATTERED_WITH_SUMS:
         return False
     sums = schedule.named("column sum")
     if len({term.detail for term in sums}) > 1 or len(sums) > _MOST_COLUMN_SUMS:
