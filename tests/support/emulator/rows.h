@@ -22,6 +22,7 @@ template <class T> T __ldcs(const T* place) { return *place; }
 template <class T> T __ldcg(const T* place) { return *place; }
 inline unsigned __cvta_generic_to_shared(const void* place) { return shared_address(place); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline void __trap() { std::abort(); }
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 

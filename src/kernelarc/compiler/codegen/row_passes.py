@@ -151,7 +151,8 @@ class _Writer:
         by_stage: dict[int, list[Term]] = collections.defaultdict(list)
         for term in filter(self._is_by_row, terms):
             by_stage[term.stage].append(term)
-        body = ["const Offset row = thread.row();", f"thread.fetch({', '.join(f'in{access}' for access in inputs)});"]
+        fetched = ", ".join(f"in{access}" for access in inputs)
+        body = ["const Offset row = thread.row();", f"thread.fetch({fetched});"]
         for stage in sorted(by_stage):
             reductions = [term for term in by_stage[stage] if term.name in REDUCTIONS]
             taken = [(f"{self._name(term)}_so_far", term.operands[0]) for term in reductions]
@@ -168,9 +169,10 @@ class _Writer:
             *(f"{'RowInput' if is_by_row else 'Input'}<{access}> in{access};" for access, is_by_row in inputs.items()),
             *(f"Output<{access}> out{access};" for access in self._accesses(Extent.ELEMENT)),
             *(f"ColumnSum {name};" for name in sums),
-            "while (thread.next_row()) {",
+            f"thread.begin({fetched});",
+            "do {",
             *_indented(body),
-            "}",
+            "} while (thread.next_row());",
             *([f"thread.hand_over({', '.join(sums)});"] if sums else []),
         ]
 

@@ -34,7 +34,8 @@ struct Element {
     int vector;
     int place;
     Offset column;
-    bool exists;
+    bool is_in_row;
+    bool exists;  // its row does too
 };
 
 // The first columns of a thread's vectors are LANES x WIDTH apart.
@@ -53,16 +54,16 @@ struct Columns {
 struct Cursor {
     const Job& job;
     const Offset lane = threadIdx.x % LANES;
-    const Offset level = threadIdx.x / LANES;
+    const Offset level = THREADS == LANES ? 0 : threadIdx.x / LANES;
     const Offset span = blockIdx.x % SPANS;
     const Offset block = blockIdx.x / SPANS;
     const Offset group = GROUPS > 1 ? block / job.slabs : 0;
     const Offset first_top = (block - group * job.slabs) * HEIGHT;
-    int turn = -1;
+    int turn = 0;
 
     // The block's first row in that turn, within its group.
     DEVICE Offset top(int at) const { return first_top + at * job.slabs * HEIGHT; }
-    DEVICE bool has_turn(int at) const { return at == 0 || (COLUMN_SUMS && top(at) < job.group_rows); }
+    DEVICE bool has_turn(int at) const { return COLUMN_SUMS && top(at) < job.group_rows; }  // after the first
 
     // A thread without a row reads the last one, and keeps nothing of it.
     DEVICE Offset row_in(int at) const { return group * job.group_rows + min(top(at) + level, job.group_rows - 1); }
@@ -75,9 +76,8 @@ struct Cursor {
     DEVICE Columns columns(int chunk = 0) const { return {((chunk * SPANS + span) * VECTORS * LANES + lane) * WIDTH}; }
 };
 
-// What a thread does with each of its tensors, in this order. Most do nothing at most steps.
+// What a sweep does with each of its tensors. Most do nothing at most steps.
 struct Operand {
-    DEVICE void advance(const Cursor&) {}
     DEVICE void load_chunk(const Cursor&, int) {}
     DEVICE void store(const Cursor&, Offset) {}
 };
@@ -88,8 +88,10 @@ template <int ACCESS> struct RowInput : Operand {
     Type held;
     Type coming;
 
+    DEVICE void begin(const Cursor& at) { coming = *address<ACCESS>(at.job, at.row(), 0); }
+
     DEVICE void advance(const Cursor& at) {
-        held = at.turn ? coming : *address<ACCESS>(at.job, at.row(), 0);
+        held = coming;
         if (at.has_turn(at.turn + 1)) coming = *address<ACCESS>(at.job, at.row_in(at.turn + 1), 0);
     }
 
@@ -101,8 +103,8 @@ template <int ACCESS> struct Input : Operand {
     using Type = typename At::Type;
     using Loaded = Pack<Type, At::PACKED>;
     using Packs = Loaded[VECTORS][At::PACKS];
-    // The hint gains in passes with both kinds of reduction, and loses in the others.
-    static constexpr bool IS_READ_ONCE = At::VARIES_BY_ROW && ROW_REDUCTIONS && COLUMN_SUMS;
+    // The hint gains in passes that take many turns, and loses in the others.
+    static constexpr bool IS_READ_ONCE = At::VARIES_BY_ROW && COLUMN_SUMS;
 
     Packs held;
     Packs coming;  // of the next turn
@@ -123,13 +125,15 @@ template <int ACCESS> struct Input : Operand {
             }
     }
 
+    DEVICE void begin(const Cursor& at) {
+        if constexpr (CHUNKS == 1) load(At::VARIES_BY_ROW ? coming : held, at.job, at.row(), at.columns());
+    }
+
     // A block that takes many turns would have nothing on its way while it computes, so it loads a turn ahead.
     DEVICE void advance(const Cursor& at) {
-        if constexpr (CHUNKS == 1) {
-            if (at.turn == 0) load(held, at.job, at.row(), at.columns());
-            else if (At::VARIES_BY_ROW) memcpy(held, coming, sizeof(held));
-            if (At::VARIES_BY_ROW && at.has_turn(at.turn + 1))
-                load(coming, at.job, at.row_in(at.turn + 1), at.columns());
+        if constexpr (CHUNKS == 1 && At::VARIES_BY_ROW) {
+            memcpy(held, coming, sizeof(held));
+            if (at.has_turn(at.turn + 1)) load(coming, at.job, at.row_in(at.turn + 1), at.columns());
         }
     }
 

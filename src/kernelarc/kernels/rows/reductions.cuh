@@ -27,7 +27,7 @@ struct Falling {
 template <class Way> struct Reduction {
     float value = Way::identity();
 
-    DEVICE void take(Element at, float number) { value = at.exists ? Way::combine(value, number) : value; }
+    DEVICE void take(Element at, float number) { value = at.is_in_row ? Way::combine(value, number) : value; }
 
     DEVICE void among_lanes(int count) {
         UNROLL for (int other = count / 2; other; other /= 2)
@@ -84,12 +84,18 @@ struct ColumnSum {
     static constexpr int TAKEN = (LANES * WIDTH + THREADS - 1) / THREADS;
     float sums[VECTORS][WIDTH] = {};
 
-    DEVICE void take(Element at, float number) { sums[at.vector][at.place] += at.exists ? number : 0; }
+    DEVICE void take(Element at, float number) {
+        if (at.exists) sums[at.vector][at.place] += number;
+    }
+
+    DEVICE void store(int vector, float* place) const {
+        *reinterpret_cast<Pack<float, WIDTH>*>(place) = Pack<float, WIDTH>::of(sums[vector]);
+    }
 
     // The block's sums of one vector's columns. They come to consecutive threads, which then write side by side.
     DEVICE void gather(int vector, int number, float (&totals)[TAKEN][COLUMN_SUMS + !COLUMN_SUMS]) const {
         __syncthreads();
-        reinterpret_cast<Pack<float, WIDTH>*>(scratch())[threadIdx.x] = Pack<float, WIDTH>::of(sums[vector]);
+        store(vector, scratch() + threadIdx.x * WIDTH);
         __syncthreads();
         UNROLL for (int taken = 0; taken < TAKEN; ++taken) {
             const int place = taken * THREADS + threadIdx.x;

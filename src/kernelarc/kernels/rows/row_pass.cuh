@@ -16,7 +16,13 @@ struct Thread : Cursor {
     DEVICE bool next_row() { return has_turn(++turn); }
     DEVICE bool leads_row() const { return has_row() && lane == 0 && span == 0; }
 
-    template <class... Inputs> DEVICE void fetch(Inputs&... inputs) const { (inputs.advance(*this), ...); }
+    template <class... Inputs> DEVICE void begin(Inputs&... inputs) const { (inputs.begin(*this), ...); }
+
+    // ptxas would put each load off until it is nearly needed. It moves none past a branch, even one never taken.
+    template <class... Inputs> DEVICE void fetch(Inputs&... inputs) const {
+        (inputs.advance(*this), ...);
+        if ((ROW_REDUCTIONS || COLUMN_SUMS) && job.slabs == 0) __trap();
+    }
 
     // Calls `step` on each of its elements of the row. `tensors` are those that `step` reads or writes.
     template <class Step, class... Tensors> DEVICE void sweep(Step step, Tensors&... tensors) const {
@@ -25,7 +31,8 @@ struct Thread : Cursor {
             if constexpr (CHUNKS > 1) (tensors.load_chunk(*this, chunk), ...);
             UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
                 const bool exists = has_row() && own.has(vector);
-                UNROLL for (int place = 0; place < WIDTH; ++place) step({vector, place, own[vector] + place, exists});
+                UNROLL for (int place = 0; place < WIDTH; ++place)
+                    step({vector, place, own[vector] + place, own.has(vector), exists});
                 if (exists) (tensors.store(*this, own[vector]), ...);
             }
         }
@@ -38,6 +45,20 @@ struct Thread : Cursor {
     // A block that has had all the rows of its group finishes at once. Else `finish_columns` does.
     template <class... Sums> DEVICE void hand_over(const Sums&... sums) const {
         let_next_kernel_start();
+        if constexpr (HEIGHT == 1 && !HAS_ONE_SLAB) store_own(sums...);
+        else add_up_levels(sums...);
+    }
+
+    template <class... Sums> DEVICE void store_own(const Sums&... sums) const {
+        float* partial_sums = job.partial_sums + block * COLUMN_SUMS * COLUMNS;
+        UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+            int number = 0;
+            if (level == 0 && columns().has(vector))
+                (sums.store(vector, partial_sums + number++ * COLUMNS + columns()[vector]), ...);
+        }
+    }
+
+    template <class... Sums> DEVICE void add_up_levels(const Sums&... sums) const {
         UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
             float totals[ColumnSum::TAKEN][COLUMN_SUMS + !COLUMN_SUMS];
             int number = 0;
