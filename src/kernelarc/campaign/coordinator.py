@@ -70,6 +70,8 @@ class Coordinator:
                 for agent in self._agents:
                     if isinstance(agent, SiteAgent):
                         tuner = SiteTuner(self._judge_pool, self._ledger, agent.sites, self._stop)
+                        if not self._places(agent):  # nothing that it found would be judged
+                            tuner.call_off()
                         working += [threads.submit(tuner.run), threads.submit(self._follow_sites, agent, tuner)]
                     else:
                         working.append(threads.submit(self._work, agent))

@@ -85,6 +85,9 @@ class SiteTuner:
         """
         self._in_line_since = time.monotonic()
 
+    def call_off(self) -> None:
+        self._is_over = True
+
     def run(self) -> None:
         """Returns when no site has anything left to try, or at its deadline. It never raises."""
         try:
