@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from kernelarc.agents import drafting
 from kernelarc.agents.builtin import BuiltInAgent
 from kernelarc.agents.protocol import Proposal, View
-from kernelarc.agents.sources import is_as_written
 from kernelarc.agents.space import Space
 from kernelarc.agents.strategy import Strategy
-from kernelarc.store.names import START, TUNER
+from kernelarc.store.names import START, TUNER, is_as_written
 from kernelarc.store.records import Conclusion, Line
 
 _AUTHORED_PATIENCE = 8  # each setting costs a process, and a better source may soon follow

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 
 from kernelarc.agents.site_search import PLAIN, SiteSearch, family_of, searches_of
-from kernelarc.agents.sources import source_in
 from kernelarc.agents.space import Space
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.campaign.site_tuning import kernel_table, roofline_seconds
@@ -16,7 +15,7 @@ from kernelarc.guard.judge.sites import MOST_CALLS, time_site
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.errors import one_line
 from kernelarc.problem.recipe import Recipe
-from kernelarc.store.names import OURS
+from kernelarc.store.names import OURS, source_in
 from kernelarc.store.records import ShapeResult, SiteResult
 
 LIBRARY = "library"

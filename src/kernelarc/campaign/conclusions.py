@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from kernelarc.agents.sources import is_as_written
 from kernelarc.guard.verdict import passed_times
+from kernelarc.store.names import is_as_written
 from kernelarc.store.records import MAX_LABEL, MAX_REFLECTION, Attempt, Conclusion, Setup
 
 

@@ -10,7 +10,6 @@ from typing import TypeVar
 
 from kernelarc.agents.drafting import score
 from kernelarc.agents.protocol import Best, Proposal, View
-from kernelarc.agents.sources import is_as_written, source_in
 from kernelarc.agents.space import describe, recipe_key
 from kernelarc.campaign.budget import Budget
 from kernelarc.campaign.conclusions import conclude
@@ -21,7 +20,7 @@ from kernelarc.guard.judge.evaluation import Incumbent, Submission
 from kernelarc.guard.verdict import decide
 from kernelarc.problem.recipe import Recipe
 from kernelarc.store.folder import Store
-from kernelarc.store.names import BASELINE, EAGER, holds_a_source
+from kernelarc.store.names import BASELINE, EAGER, holds_a_source, is_as_written, source_in
 from kernelarc.store.records import Attempt, Conclusion, Event, EventKind, Evidence, Line
 
 _Record = TypeVar("_Record", Conclusion, Line)

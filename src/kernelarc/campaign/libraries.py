@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from kernelarc.agents.sources import source_in
 from kernelarc.agents.space import Space
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.guard.calls import Rejected
@@ -11,7 +10,7 @@ from kernelarc.guard.judge.evaluation import Submission
 from kernelarc.guard.judge.judge import FRESH_PAIR, Judge
 from kernelarc.guard.timing.lock import Cost
 from kernelarc.problem.recipe import Recipe
-from kernelarc.store.names import EAGER, TORCH_COMPILE, holds_a_source
+from kernelarc.store.names import EAGER, TORCH_COMPILE, holds_a_source, source_in
 
 _TRIES = 3  # of a comparison, which on a tie is decided by noise
 

@@ -3,7 +3,7 @@
 from collections import deque
 
 from kernelarc.agents.drafting import score
-from kernelarc.agents.sources import is_as_written, is_authored
+from kernelarc.store.names import is_as_written, is_authored
 from kernelarc.store.records import Attempt, Conclusion
 
 RECENT = 128

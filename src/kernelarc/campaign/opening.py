@@ -9,7 +9,6 @@ import torch
 
 from kernelarc.agents.authors.meter import Meter
 from kernelarc.agents.protocol import Proposal
-from kernelarc.agents.sources import is_authored
 from kernelarc.agents.space import Space, recipe_key
 from kernelarc.campaign import setups
 from kernelarc.campaign.baselines import CompiledBaseline, judge_given_baselines
@@ -32,7 +31,7 @@ from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.problem.model import Problem
 from kernelarc.store.folder import Store
-from kernelarc.store.names import BASELINE, UNLIMITED
+from kernelarc.store.names import BASELINE, UNLIMITED, is_authored
 from kernelarc.store.records import Constraints, Event
 
 _HEARTBEAT_SECONDS = 1.0

@@ -5,14 +5,13 @@ import functools
 from collections.abc import Callable
 
 from kernelarc.agents.protocol import Proposal
-from kernelarc.agents.sources import is_as_written
 from kernelarc.campaign.judge_pool import INCUMBENT_FAILED, JudgePool, PooledJudge
 from kernelarc.campaign.ledger import Ledger
 from kernelarc.guard.judge.confirmation import contested
 from kernelarc.guard.judge.evaluation import Evaluation, Incumbent, Submission
 from kernelarc.guard.remote.transport import Lost
 from kernelarc.guard.verdict import DECISIVE, LONG_SECONDS, decide
-from kernelarc.store.names import BASELINE, HOME, holds_a_source
+from kernelarc.store.names import BASELINE, HOME, holds_a_source, is_as_written
 from kernelarc.store.records import Attempt, Evidence
 
 _LONGEST_WAIT = 120.0

@@ -8,12 +8,12 @@ from kernelarc.agents.authors.layout import abridged, clipped, fenced, listing, 
 from kernelarc.agents.authors.profiles import profile_text
 from kernelarc.agents.drafting import score
 from kernelarc.agents.protocol import Archive, View
-from kernelarc.agents.sources import is_as_written, is_authored
 from kernelarc.agents.strategy import MAX_PLAYBOOK, Strategy
 from kernelarc.guard.verdict import best_estimates, passed_times
 from kernelarc.problem.candidate import ENTRY, Candidate
 from kernelarc.problem.gathering import CUDA_HELPER, cuda_helper
 from kernelarc.problem.model import Tolerance
+from kernelarc.store.names import is_as_written, is_authored
 from kernelarc.store.records import Attempt, Conclusion, Line
 
 # Characters, in a brief of full size.

@@ -6,9 +6,9 @@ from statistics import geometric_mean
 
 from kernelarc.agents.drafting import score
 from kernelarc.agents.protocol import View
-from kernelarc.agents.sources import is_authored
 from kernelarc.agents.strategy import Strategy
 from kernelarc.guard.verdict import best_estimates
+from kernelarc.store.names import is_authored
 from kernelarc.store.records import Attempt, Line, Role
 
 PATIENCE = {"exploit": 4, "near-miss": 4, "structural": 8}  # a structural idea may lose for a while
