@@ -1,5 +1,6 @@
 """Authors on sites, and their kernels in later campaigns and backend calls, under a scripted judge."""
 
+import asyncio
 import json
 import shutil
 
@@ -92,6 +93,28 @@ def test_a_sites_kernel_goes_back_into_the_plan_and_into_the_library(first):
         command("brief", folder / "campaign", "--agent", "ann", "--site", "..")
 
 
+def test_an_mcp_client_works_on_a_site(first, tmp_path, monkeypatch):
+    mcp = pytest.importorskip("mcp")
+    from kernelarc.cli import mcp_server
+
+    async def command_here(*arguments):
+        return command(*arguments)
+
+    async def converse():
+        async with mcp.Client(mcp_server.make_server(campaign)) as client:
+            briefs = [await client.call_tool("brief", {"agent": "cid"} | own) for own in ({"site": site}, {})]
+            files = {"solution.py": KERNEL.replace(":8", ":9")}
+            await client.call_tool("submit", {"agent": "cid", "idea": "", "files": files, "queue": True, "site": site})
+            return [brief.content[0].text for brief in briefs]
+
+    site = first[1].name
+    campaign = shutil.copytree(first[0] / "campaign", tmp_path / "campaign")
+    monkeypatch.setattr(mcp_server, "_command", command_here)
+    assert [f"Problem: {site}" in brief for brief in asyncio.run(converse())] == [True, False]
+    with read_campaign(campaign) as whole, read_campaign(campaign / "sites" / site) as own:
+        assert (len(whole.queue()), len(own.queue())) == (0, 1)
+
+
 def test_a_later_campaign_judges_an_entry_at_its_own_sizes(first, tmp_path):
     library = shutil.copytree(first[0] / "library", tmp_path / "library")
     assert not optimize(layers(9, 3), tmp_path / "without").sites
@@ -127,19 +150,24 @@ def test_models_work_on_sites_unattended_within_one_limit(tmp_path):
 
 
 @pytest.mark.parametrize(("group", "is_used"), [(2, True), (16, False)])
-def test_the_backend_has_an_entry_judged_once_before_it_uses_it(first, monkeypatch, group, is_used):
+def test_the_backend_has_an_entry_judged_once_before_it_uses_it(first, tmp_path, monkeypatch, group, is_used):
     searches = []
+    library = shutil.copytree(first[0] / "library", tmp_path / "library")
+    [source] = library.glob("*/source/solution.py")
 
-    def optimize_here(folder, *_):
+    def optimize_here(folder, settings, *_):
+        written = source.read_text()
+        source.write_text(KERNEL.replace(":8", ":"))  # an edit meanwhile, which is right at any size
         with read_campaign(folder) as store:
-            searches.append(optimize(store.problem(), folder))
+            searches.append(optimize(store.problem(), folder, libraries=settings.libraries))
+        source.write_text(written)
 
     def layer(x, weight):
         return (x @ weight).reshape(len(x), -1, group).sort(-1).values[..., -1].tanh() + 1
 
     monkeypatch.setattr("kernelarc.api.backend.planning.DEFAULT_MOVES", ("in_place",))
     monkeypatch.setattr(library_kernels, "optimize_apart", optimize_here)
-    monkeypatch.setenv(VARIABLE, str(first[0] / "library"))
+    monkeypatch.setenv(VARIABLE, str(library))
     torch.manual_seed(0)
     given = torch.randn(33, 5), torch.randn(5, 2 * group) / 8
     for _ in range(2):
@@ -148,3 +176,9 @@ def test_the_backend_has_an_entry_judged_once_before_it_uses_it(first, monkeypat
         torch.testing.assert_close(function(*given), layer(*given))
         assert ("source-" in str(kernelarc.explain(function))) == is_used
     assert len(searches) == 1
+    if is_used:  # no verdict outlasts an edit
+        source.write_text(KERNEL.replace("amax", "amin"))
+        torch.compiler.reset()
+        function = compiled(layer)
+        torch.testing.assert_close(function(*given), layer(*given))
+        assert len(searches) == 2 and "source-" not in str(kernelarc.explain(function))

@@ -87,6 +87,15 @@ def test_a_look_alike_is_left_alone(program, part, function, dtype):
     assert not PlaceFinder(traced(function, inputs(5, 16, dtype))).find(parts_of(program)[part].structure)
 
 
+def test_a_verdict_on_one_tensor_given_twice_does_not_hold_for_two():
+    def function(x, y):
+        return (x * y).sin(), (x * x).sin()
+
+    program = traced(function, [torch.empty(3), torch.empty(3)])
+    two, one = PlaceFinder(program).find(parts_of(program)[0].structure)
+    assert two.key != one.key
+
+
 def with_own_references(program, other, names, recipe=()):
     """Gives `other` the references of the parts of `program` as kernels, every second one in two files."""
     kernels = {}

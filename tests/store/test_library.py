@@ -1,6 +1,7 @@
 """The library's files, and the commands on them."""
 
 import json
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -53,6 +54,14 @@ def test_no_library_is_used_unless_it_is_named(library, monkeypatch):
     assert named_libraries() == []
     with pytest.raises(InputError, match="no library is named"):
         command("list")
+    assert CliRunner().invoke(app, ["library", "list", "--library", ""]).exit_code == 2
+    assert "no entry" in command("list", "--library", "~nobody-at-all/kernels")
+
+
+def test_files_that_an_editor_has_saved_hold_the_same_entry(library):
+    for path in filter(Path.is_file, library.rglob("*")):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert read_libraries([library]) == [entry()]
 
 
 def test_an_edited_entry_is_not_overwritten_and_a_name_is_no_path(library):
@@ -67,10 +76,11 @@ def edited(**changes):
     return lambda folder: (folder / "entry.json").write_text(json.dumps(entry().card.model_dump() | changes))
 
 
-def linked(folder):
-    (folder.parent / "other.py").write_text("")
-    (folder / "source" / "solution.py").unlink()
-    (folder / "source" / "solution.py").symlink_to(folder.parent / "other.py")
+def linked(name):
+    def move_out(folder):
+        (folder / name).symlink_to((folder / name).rename(folder.parent.parent / "elsewhere"))
+
+    return move_out
 
 
 @pytest.mark.parametrize(
@@ -83,7 +93,11 @@ def linked(folder):
         (edited(function="run; import os"), "field function"),
         (edited(structure=STRUCTURE.model_dump() | {"results": [2]}), "a result is none of its calls"),
         (lambda folder: (folder / "source" / "solution.py").write_text("#" * 1_000_001), "limit of 1,000,000"),
-        (linked, "leads out of its entry"),
+        (edited(structure=STRUCTURE.model_dump() | {"calls": [["f", [0], [1, 0]]]}), "not numbered in the order"),
+        (edited(evidence=[{"device": "", "inputs": "", "seconds": 1e300, "built_in_seconds": 1e-300}]), "seconds"),
+        (linked("source/solution.py"), "leads out of its entry"),
+        (linked("entry.json"), "leads out of its entry"),
+        (linked(""), "must lie in its library"),
     ],
 )
 def test_a_damaged_entry_gets_one_message_and_can_be_removed(library, damage, message):

@@ -131,7 +131,7 @@ def import_entries(
         with read_campaign(source) as store:
             entries = entries_of(store)
     else:
-        entries = [read_entry(source)] if is_entry(source) else read_libraries([source])
+        entries = [read_entry(source.resolve())] if is_entry(source) else read_libraries([source])
     if not entries:
         raise InputError(f"{source} holds no entry, and no campaign in which an author's kernel leads")
     _add(entries, target)

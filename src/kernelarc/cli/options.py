@@ -15,6 +15,12 @@ MACHINE_FAULT = 3
 INTERRUPTED = 130
 
 
+def _library(text: str) -> Path:
+    if not text:  # such as an unset variable. As a path, it would be the current folder
+        raise typer.BadParameter("it is empty")
+    return Path(text)
+
+
 class Objective(enum.StrEnum):
     DEVICE = "device"
     WALL = "wall"
@@ -71,7 +77,11 @@ CandidateArgument = Annotated[Path, typer.Argument(help="A .py file with `run(*i
 BaselinesOption = Annotated[Path | None, typer.Option(help="Baseline times, as CSV or traces: adds a SOL score.")]
 LibraryOption = Annotated[
     list[Path] | None,
-    typer.Option(metavar="DIR", help="A library of kernels, whose code you trust. By default $KERNELARC_LIBRARY."),
+    typer.Option(
+        metavar="DIR",
+        parser=_library,
+        help="A library of kernels, whose code you trust. By default $KERNELARC_LIBRARY.",
+    ),
 ]
 ForceOption = Annotated[bool, typer.Option("--force", help="Overwrite files that you wrote or edited.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Put JSON alone on standard output.")]

@@ -32,6 +32,9 @@ class Structure(Record):
                 raise ValueError(f"value {number} reads one that does not come before it")
         if not all(first <= result < first + len(self.calls) for result in self.results):
             raise ValueError("a result is none of its calls")
+        parameters = list(dict.fromkeys(size for call in self.calls for size in call.sizes))
+        if parameters != list(range(len(parameters))):  # its reference would take them in another order than a kernel
+            raise ValueError("its sizes are not numbered in the order in which they appear")
         return self
 
     @functools.cached_property

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from statistics import geometric_mean
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -30,6 +30,7 @@ _MOST_TRIED = 4  # entries for one structure
 _CARD = "entry.json"
 _REFERENCE = "reference.py"
 _SOURCE = "source"
+_Seconds = Annotated[float, Field(ge=1e-12, le=1e12)]
 
 
 class Measurement(Record):
@@ -38,8 +39,8 @@ class Measurement(Record):
     device: str
     inputs: str
     knobs: Knobs = {}
-    seconds: float = Field(gt=0, allow_inf_nan=False)
-    built_in_seconds: float = Field(gt=0, allow_inf_nan=False)  # of the best that no author wrote
+    seconds: _Seconds
+    built_in_seconds: _Seconds  # of the best that no author wrote
 
 
 class Card(Record):
@@ -81,7 +82,7 @@ class Entry(NamedTuple):
 def named_libraries(given: Sequence[Path] = ()) -> list[Path]:
     """Those given, or else those of the environment. There is no default, since an entry is code."""
     listed = given or [Path(path) for path in os.environ.get(VARIABLE, "").split(os.pathsep) if path]
-    return [path.expanduser().absolute() for path in listed]
+    return [Path(os.path.expanduser(path)).absolute() for path in listed]
 
 
 def is_entry(folder: Path) -> bool:
@@ -100,25 +101,27 @@ def entry_folders(library: Path) -> list[Path]:
     return folders
 
 
-def _read_own(folder: Path, name: str) -> str:
+def _own_file(folder: Path, name: str) -> Path:
     path = folder / name
     if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
         raise InputError(f"{path} is a link that leads out of its entry")
     if not os.path.isfile(path):
         raise InputError(f"{path} is missing from its entry")
-    return read_text(path)
+    return path
 
 
 def read_entry(folder: Path) -> Entry:
     """Raises InputError."""
-    card = read_json(Card, folder / _CARD)
+    if folder.is_symlink():
+        raise InputError(f"{folder} is a link, and an entry must lie in its library: import it instead")
+    card = read_json(Card, _own_file(folder, _CARD))
     files: dict[str, str] = {}
     for name in card.files:
-        files[name] = _read_own(folder, f"{_SOURCE}/{name}")
+        files[name] = read_text(_own_file(folder, f"{_SOURCE}/{name}"))
         if sum(map(len, files.values())) > MAX_SOURCE:
             raise InputError(f"the source in {folder} is longer than the limit of {MAX_SOURCE:,} characters")
     kernel = Candidate(files=files, entry=card.entry, function=card.function)
-    return Entry(folder.resolve().name, card, kernel, _read_own(folder, _REFERENCE))
+    return Entry(folder.name, card, kernel, read_text(_own_file(folder, _REFERENCE)))
 
 
 def read_libraries(libraries: Iterable[Path]) -> list[Entry]:
@@ -126,7 +129,8 @@ def read_libraries(libraries: Iterable[Path]) -> list[Entry]:
     found: dict[str, Entry] = {}
     for library in libraries:
         for folder in entry_folders(library):
-            found.setdefault(folder.name, read_entry(folder)._replace(name=folder.name))
+            if folder.name not in found:
+                found[folder.name] = read_entry(folder)
     return list(found.values())
 
 

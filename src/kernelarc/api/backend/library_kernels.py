@@ -20,23 +20,26 @@ from kernelarc.problem.cache import private_cache
 from kernelarc.problem.candidate import Candidate, content_hash
 from kernelarc.problem.errors import one_line
 from kernelarc.problem.recipe import Knobs, Recipe
-from kernelarc.problem.structure import Structure
 from kernelarc.runtime.flags import read_flags
 from kernelarc.store.folder import read_campaign
 from kernelarc.store.kernel_table import KernelTable
-from kernelarc.store.library import Entry, entries_for, named_libraries, read_libraries
+from kernelarc.store.library import Entry, add_entry, entries_for, named_libraries, read_libraries
 
 _BUILT_IN = "{}"  # the choice where no kernel has won
 
 
-def _judged(cutter: Cutter, structure: Structure, call: GraphCall) -> dict[str, str]:
+def _judged(cutter: Cutter, entries: Sequence[Entry], call: GraphCall) -> dict[str, str]:
     """Returns the choice for each place's key. The site's campaign runs in another process, and is then deleted."""
     with tempfile.TemporaryDirectory(dir=private_cache("searches")) as scratch:
-        site = cutter.cut(structure, Path(scratch))
+        site = cutter.cut(entries[0].card.structure, Path(scratch))
         assert site
         print(f"KernelArc judges the library's kernels for {site.name} at these sizes, once", file=sys.stderr)
         folder = site_folder(Path(scratch), site.name)
-        optimize_apart(folder, Settings(candidates=0, device=str(call.device)), lambda _: None, lambda _: None)
+        library = Path(scratch, "library")  # what is judged must be what was read, even if the files have changed since
+        for entry in entries:
+            add_entry(library, entry)
+        settings = Settings(candidates=0, device=str(call.device), libraries=(library,))
+        optimize_apart(folder, settings, lambda _: None, lambda _: None)
         with read_campaign(folder) as store:
             wins = wins_of(store)
     assert wins
@@ -51,7 +54,7 @@ def _choices(cutter: Cutter, entries: Sequence[Entry], call: GraphCall, table: K
     known = table.times(rows.values())
     choices = {key: min(known[row]) for key, row in rows.items() if len(known.get(row, ())) == 1}
     if choices.keys() != rows.keys():
-        for key, choice in _judged(cutter, structure, call).items():
+        for key, choice in _judged(cutter, entries, call).items():
             if key not in choices:
                 choices[key] = choice
                 table.add(rows[key], {choice: 0.0})

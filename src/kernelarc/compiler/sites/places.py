@@ -100,9 +100,10 @@ class Place:
     @functools.cached_property
     def key(self) -> str:
         """Two places share it if a kernel is called alike at both. A verdict on a kernel holds for one key."""
-        return content_hash(
-            repr([self.structure.key, [tuple(value(node).shape) for node in self.inputs], self.sizes]), 12
-        )
+        shapes = [tuple(value(node).shape) for node in self.inputs]
+        repeats = list(map(self.inputs.index, self.inputs))  # given one tensor twice, a kernel may ignore either
+        dtypes = list(map(dtype_name, self.results))  # they may follow from the default dtype
+        return content_hash(repr([self.structure.key, shapes, self.sizes, repeats, dtypes]), 12)
 
 
 def place_of(calls: Sequence[Node], results: Sequence[Node]) -> Place:
