@@ -41,6 +41,19 @@ template <int WARPS> __global__ void __launch_bounds__(64) sums(const __nv_bfloa
     if (threadIdx.x == 0) out[blockIdx.y] = (partial[0] + partial[WARPS - 1]) * factor;
 }
 """
+CLUSTERS = """
+#include <cooperative_groups.h>
+extern __shared__ double numbers[];
+__global__ void swapped(const double* x, double* out, int* counts, int count) {
+    auto cluster = cooperative_groups::this_cluster();
+    if (threadIdx.x >= count) return;
+    numbers[threadIdx.x] = __shfl_xor_sync(~0u, x[blockIdx.x * count + threadIdx.x], 1);
+    atomicAdd(counts + blockIdx.x, __popc(__ballot_sync(~0u, true)));
+    cluster.sync();
+    out[blockIdx.x * count + threadIdx.x] = cluster.map_shared_rank(numbers, cluster.block_rank() ^ 1)[threadIdx.x];
+    cluster.sync();
+}
+"""
 
 
 def test_what_does_not_compile_or_is_far_off_is_rejected():
@@ -59,6 +72,19 @@ def test_the_emulator_runs_plain_cuda_and_shows_a_missing_barrier(tmp_path, has_
     x = torch.arange(192.0).reshape(3, 64).bfloat16()
     emulator.launch(kernel, (1, 3), 64, x, out := torch.empty(3), 0.5, shared=8)
     assert torch.equal(out, x.float().sum(1) / 2) == has_barrier
+
+
+def test_the_emulator_runs_clusters_in_which_some_threads_exit_early(tmp_path, monkeypatch):
+    monkeypatch.setattr(nvrtc.Kernel, "build", lambda *_: nvrtc.Build(b"", "", b""))  # its header needs a toolkit
+    (tmp_path / "swapped.cu").write_text(CLUSTERS)
+    kernel = nvrtc.Kernel(tmp_path / "swapped.cu", "swapped")
+    x = torch.arange(4 * 38).double().reshape(2, 2, 19, 2) / 7
+    counts = torch.zeros(4, dtype=torch.int32)
+    emulator.launch(kernel, 4, 45, x, out := torch.empty_like(x), counts, 38, cluster=2, shared=38 * 8)
+    assert torch.equal(out, x.flip(1, 3)) and counts.tolist() == [32 * 32 + 6 * 6] * 4
+    (tmp_path / "sums.cu").write_text("__global__ void sums() { __shared__ float sum; }")
+    with pytest.raises(emulator.NotEmulated, match="only dynamic shared memory"):
+        emulator.launch(nvrtc.Kernel(tmp_path / "sums.cu", "sums"), 2, 32, cluster=2)
 
 
 def test_each_example_of_the_brief_is_right_and_compiles_for_hopper(tmp_path, monkeypatch):

@@ -1,56 +1,41 @@
 """Runs a kernel's own source on the CPU, in place of `runtime.cuda.nvrtc.Kernel`."""
 
-import ctypes
 import functools
-import itertools
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
+from kernelarc.device import emulator
+
 _EMULATOR = Path(__file__).parent / "emulator"
-_STANDARD = _EMULATOR / "standard.h"
-_FLAGS = [
-    "-std=c++20",
-    "-ftree-vectorize",
-    "-march=native",
-    "-fno-strict-aliasing",
-    "-fno-trapping-math",
-    "-fPIC",
-    "-w",
-]
-_seeds = itertools.count()
+_STAND_INS = _EMULATOR / "hopper.h"
+_FLAGS = ["-ftree-vectorize", "-march=native", "-fno-trapping-math"]
 RESIDENT_CLUSTERS = 2  # so that strips wait for each other, and a team takes several
 
 
 @functools.cache
 def _precompiled():
-    """Returns a folder with the standard headers, which lasts as long as the process."""
+    """Returns a folder with the headers, which take longer to compile than most kernels. It lasts with the process."""
     folder = tempfile.TemporaryDirectory()
-    subprocess.run(["g++", *_FLAGS, "-O2", "-x", "c++-header", shutil.copy(_STANDARD, folder.name)], check=True)
+    header = shutil.copy(_STAND_INS, folder.name)
+    subprocess.run([*emulator.COMPILER, *_FLAGS, "-O2", "-x", "c++-header", header], check=True)
     return folder
 
 
 class EmulatedKernel:
     def __init__(self, path, name, optimisation="-O2", **macros):
         self._cluster = macros.get("CLUSTER", 1)
-        macros |= {"SOURCE": f'"{path}"', "KERNEL": name}
-        flags = [*_FLAGS, optimisation, "-include", Path(_precompiled().name, _STANDARD.name)]
-        with tempfile.NamedTemporaryFile(suffix=".so") as library:
-            defined = [
-                f"-D{macro}={int(value) if isinstance(value, bool) else value}" for macro, value in macros.items()
-            ]
-            linking = ["-shared", "-fvisibility=hidden", "-o", library.name]
-            subprocess.run(["g++", *flags, *defined, *linking, _EMULATOR / "launch.cpp"], check=True)
-            self._launch = ctypes.CDLL(library.name).launch
-        self._launch.restype = ctypes.c_char_p
+        self._shared = macros["SHARED_BYTES"]
+        header = Path(_precompiled().name, _STAND_INS.name)
+        defined = [f"-D{macro}={int(value) if isinstance(value, bool) else value}" for macro, value in macros.items()]
+        self._host = emulator.HostKernel(path, name, [*_FLAGS, optimisation, "-include", str(header), *defined])
 
     def resident_clusters(self, block, cluster, shared=0):
         return RESIDENT_CLUSTERS
 
     def __call__(self, grid, block, job, shared=0, cluster=1):
-        failure = self._launch(grid, block, cluster, next(_seeds), job, ctypes.c_size_t(len(job)))
-        assert not failure, failure
+        self._host.run(grid, block, [bytes(job)], cluster=cluster, resident=grid, shared=self._shared)
 
     def launch_struct(self, device, blocks, threads, shared, job):
         self(blocks, threads, job, cluster=self._cluster)

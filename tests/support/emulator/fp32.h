@@ -1,6 +1,5 @@
 // What thirds.cu, halving.cu and fp4_weights.cu need beyond hopper.h, and then the file that FP32_SOURCE names.
 #define UNROLL
-#define __grid_constant__
 #define shared_bytes emulator::block().memory
 #define shared_memory() 0u
 #define TYPE_IS(word) (std::strcmp(word, TEXT(TYPE)) == 0)
@@ -10,19 +9,7 @@
 using Address = unsigned;
 constexpr unsigned WARP = -1;
 
-struct alignas(8) uint2 {
-    unsigned x, y;
-};
-
-struct alignas(16) uint4 {
-    unsigned x, y, z, w;
-};
-
-template <class T> T __ldcg(const T* place) { return *place; }
 inline float2 from_f16(unsigned pair) { return from_halves(pair); }
-inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
-inline int __ffs(int value) { return __builtin_ffs(value); }
-inline bool __any_sync(unsigned mask, bool value) { return __reduce_or_sync(mask, value); }
 inline int uniform(int value) { return value; }
 template <int> void give_registers() {}
 template <int> void take_registers() {}
@@ -36,30 +23,13 @@ inline void let_next_kernel_start() {}
 inline void cluster_publish() {}
 inline void cluster_arrive() {}
 
-inline int __reduce_add_sync(unsigned, int value) {
-    const unsigned* words = emulator::exchange(value);
-    return std::accumulate(words, words + 32, 0u);
-}
-
-// It counts only threads that have not exited.
-inline void cluster_wait() {
-    emulator::Barrier& barrier = emulator::peer(0).cluster_barrier;
-    const unsigned round = barrier.round;
-    ++emulator::events, ++barrier.arrived;
-    while (barrier.round == round) {
-        int absent = emulator::cluster_size * blockDim.x - barrier.arrived;
-        for (int rank = 0; rank < emulator::cluster_size; ++rank) absent -= emulator::peer(rank).exited;
-        if (absent) emulator::pause();
-        else ++emulator::events, barrier.arrived = 0, ++barrier.round;
-    }
-}
-
+inline void cluster_wait() { cluster_barrier(); }
 inline void sync_at(int barrier, int threads) { named_barrier(barrier, threads); }
 
 inline void pass_by(int name, int threads) {
-    emulator::Barrier& barrier = emulator::block().barriers[name];
-    ++emulator::events;
-    if (++barrier.arrived == threads) barrier.arrived = 0, ++barrier.round;
+    emulator::Barrier& barrier = emulator::block().named_barriers[name];
+    ++barrier.arrived;
+    emulator::open_if_full(barrier, threads);
 }
 
 struct Phases {
@@ -153,12 +123,6 @@ inline float2 from_e4m3(unsigned bytes) {
         return (byte & 127) == 127 ? NAN : __uint_as_float((byte & 128) << 24 | (byte & 127) << 20) * 0x1p120f;
     };
     return {number(bytes), number(bytes >> 8)};
-}
-
-inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
-    unsigned result = 0;
-    for (int at = 0; at < 4; ++at) result |= ((1ull * high << 32 | low) >> 8 * (choices >> 4 * at & 7) & 255) << 8 * at;
-    return result;
 }
 
 inline unsigned half_at(Address place) { return *reinterpret_cast<unsigned short*>(shared_bytes + place); }

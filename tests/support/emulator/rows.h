@@ -1,39 +1,19 @@
-// What kernels/rows/instructions.cuh gives, on the fibers of hopper.h.
+// What kernels/rows/instructions.cuh gives, beyond hopper.h.
 #pragma once
 
 #define UNROLL
-#define __grid_constant__
 #define shared_bytes emulator::block().memory
 #define shared_memory() 0u
 #define MINUS_INFINITY (-INFINITY)
 
 using Address = unsigned;
-using std::isfinite;
 constexpr unsigned WARP = -1;
 
-struct alignas(8) uint2 {
-    unsigned x, y;
-};
-struct alignas(16) uint4 {
-    unsigned x, y, z, w;
-};
-
-template <class T> T __ldcs(const T* place) { return *place; }
-template <class T> T __ldcg(const T* place) { return *place; }
-inline unsigned __cvta_generic_to_shared(const void* place) { return shared_address(place); }
-inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 
-// Numbers. Without optimisation, nothing is contracted into a fused multiply-add.
+// Numbers.
 
-inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
-inline float __fadd_rn(float a, float b) { return a + b; }
-inline float __fsub_rn(float a, float b) { return a - b; }
-inline float __fmul_rn(float a, float b) { return a * b; }
-inline double __dadd_rn(double a, double b) { return a + b; }
-inline double __dsub_rn(double a, double b) { return a - b; }
-inline double __dmul_rn(double a, double b) { return a * b; }
 inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
 inline float minimum(float a, float b) { return a < b || a != a ? a : b; }
 inline float from_float16(unsigned short bits) { return std::bit_cast<_Float16>(bits); }

@@ -1,4 +1,4 @@
-// What kernels/thin/instructions.cuh gives, on the fibers of hopper.h.
+// What kernels/thin/instructions.cuh gives, beyond hopper.h.
 //
 // A thread's own copies happen only once it waits for them, so a missing wait shows as a wrong answer.
 #pragma once
@@ -6,7 +6,6 @@
 #include <map>
 
 #define UNROLL
-#define __grid_constant__
 #define shared_bytes emulator::block().memory
 
 using Address = unsigned;
@@ -15,15 +14,6 @@ constexpr unsigned WARP = -1;
 enum Activation { none, relu, silu };
 enum Type { bf16, f16 };
 
-struct alignas(8) uint2 {
-    unsigned x, y;
-};
-struct alignas(16) uint4 {
-    unsigned x, y, z, w;
-};
-
-inline unsigned __cvta_generic_to_shared(const void* place) { return shared_address(place); }
-inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline int uniform(int value) { return value; }
 inline bool is_elected() { return threadIdx.x % 32 == 0; }
 inline void sync_threads(int count) { named_barrier(1, count); }

@@ -5,30 +5,17 @@
 #include <map>
 #include <set>
 
-#define __grid_constant__
 #define UNROLL
 #define QUOTED(word) #word
 #define TEXT(macro) QUOTED(macro)
 #define MINUS_INFINITY (-INFINITY)
 #define shared_bytes shared_memory()
-#define __logf std::log
-#define __log2f std::log2
-#define __ffs __builtin_ffs
+#define __ldcg load_once_awaited
 
 using Address = unsigned;
 using Pair = unsigned;
 constexpr unsigned WARP = -1;
 constexpr bool IS_BF16 = TEXT(TYPE)[0] == 'b';
-
-struct alignas(8) int2 {
-    int x, y;
-};
-struct alignas(8) uint2 {
-    unsigned x, y;
-};
-struct alignas(16) uint4 {
-    unsigned x, y, z, w;
-};
 
 // Until a thread has awaited the previous kernel, every other block reads rubbish.
 inline std::set<emulator::Fiber*> have_awaited;
@@ -36,39 +23,13 @@ inline void let_next_kernel_start() { have_awaited.erase(emulator::current); }
 inline void await_previous_kernel() { have_awaited.insert(emulator::current); }
 
 template <typename T>
-T __ldcg(const T* place) {
+T load_once_awaited(const T* place) {
     T found = *place;
     if (blockIdx.x % 2 && !have_awaited.contains(emulator::current)) std::memset(&found, 0x55, sizeof(T));
     return found;
 }
 
-template <typename T>
-T __ldg(const T* place) {
-    return *place;
-}
-
 inline void store_global(void* place, uint4 unit) { *static_cast<uint4*>(place) = unit; }
-inline void __nanosleep(int) {}
-inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned by) {
-    return ((unsigned long long)high << 32 | low) << min(by, 32u) >> 32;
-}
-inline Address __cvta_generic_to_shared(const void* place) { return shared_address(place); }
-inline float __fdividef(float a, float b) { return a / b; }
-inline float __fmul_rn(volatile float a, float b) { return a *= b, a; }
-inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
-inline void atomicMax(int* place, int value) { *place = max(*place, value); }
-inline bool __any_sync(unsigned mask, bool value) { return __reduce_or_sync(mask, value); }
-
-inline bool __syncthreads_or(bool value) {
-    static std::map<unsigned, bool> found;
-    found[blockIdx.x] = false;
-    __syncthreads();
-    found[blockIdx.x] |= value;
-    __syncthreads();
-    value = found[blockIdx.x];
-    __syncthreads();
-    return value;
-}
 
 template <typename T>
 T* settled(T* pointer) {
@@ -146,8 +107,8 @@ inline void add_product(float (&sums)[4], uint4 a, uint2 b) {
     const int lane = threadIdx.x % 32;
     const Pair own[6] = {a.x, a.y, a.z, a.w, b.x, b.y};
     const unsigned turn = emulator::current->exchanges % 2;
-    auto& left = emulator::warp().products[turn].left;
-    auto& right = emulator::warp().products[2 + turn].left;
+    auto& left = emulator::tensor_cores().products[turn].left;
+    auto& right = emulator::tensor_cores().products[2 + turn].left;
     std::copy_n(own, 4, left[lane]);
     std::copy_n(own + 4, 2, right[lane]);
     emulator::exchange(0);
