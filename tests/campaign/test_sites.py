@@ -12,6 +12,7 @@ import kernelarc
 from kernelarc.api.backend import library_kernels
 from kernelarc.campaign.settings import Authors
 from kernelarc.cli.main import app
+from kernelarc.problem.candidate import Candidate
 from kernelarc.problem.errors import InputError
 from kernelarc.report.page import render
 from kernelarc.store.folder import read_campaign
@@ -182,3 +183,10 @@ def test_the_backend_has_an_entry_judged_once_before_it_uses_it(first, tmp_path,
         function = compiled(layer)
         torch.testing.assert_close(function(*given), layer(*given))
         assert len(searches) == 2 and "source-" not in str(kernelarc.explain(function))
+
+
+def test_the_backend_uses_no_namesake_of_the_source_that_was_judged(first):
+    [entry] = read_libraries([first[0] / "library"])
+    other = entry._replace(kernel=Candidate(files=entry.kernel.files | {"kernelarc_cuda.py": "edited = True\n"}))
+    sources = {}
+    assert [library_kernels._claims_its_name(one, sources) for one in (entry, other, entry)] == [True, False, True]

@@ -61,6 +61,13 @@ def _choices(cutter: Cutter, entries: Sequence[Entry], call: GraphCall, table: K
     return {key: choice for key, choice in choices.items() if choice != _BUILT_IN}
 
 
+def _claims_its_name(entry: Entry, sources: dict[str, Candidate]) -> bool:
+    """Sources that differ in comments or in the CUDA helper share a name, so only the first is judged and used."""
+    written = proposals_of(entry)[0]
+    [name] = written.recipe
+    return sources.setdefault(name, written.candidate).id == written.candidate.id
+
+
 def library_recipe(call: GraphCall, program: Program, table: KernelTable) -> Recipe:
     """Returns the kernels that have beaten the built-in plan on the program's sites, and offers them to it."""
     if not (libraries := named_libraries()):
@@ -73,9 +80,8 @@ def library_recipe(call: GraphCall, program: Program, table: KernelTable) -> Rec
         choices: Knobs = {}
         sources: dict[str, Candidate] = {}
         for structure in structures:
-            own = entries_for(entries, structure)
-            choices |= _choices(cutter, own, call, table)
-            sources |= {name: first.candidate for first, *_ in map(proposals_of, own) for name in first.recipe}
+            if own := [entry for entry in entries_for(entries, structure) if _claims_its_name(entry, sources)]:
+                choices |= _choices(cutter, own, call, table)
     except Exception as error:
         warnings.warn(f"KernelArc plans this graph without the library: {one_line(error)}", stacklevel=2)
         return {}
