@@ -42,16 +42,17 @@ template <int WARPS> __global__ void __launch_bounds__(64) sums(const __nv_bfloa
 }
 """
 CLUSTERS = """
-#include <cooperative_groups.h>
 extern __shared__ double numbers[];
 __global__ void swapped(const double* x, double* out, int* counts, int count) {
-    auto cluster = cooperative_groups::this_cluster();
     if (threadIdx.x >= count) return;
     numbers[threadIdx.x] = __shfl_xor_sync(~0u, x[blockIdx.x * count + threadIdx.x], 1);
     atomicAdd(counts + blockIdx.x, __popc(__ballot_sync(~0u, true)));
-    cluster.sync();
-    out[blockIdx.x * count + threadIdx.x] = cluster.map_shared_rank(numbers, cluster.block_rank() ^ 1)[threadIdx.x];
-    cluster.sync();
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
+    const void* theirs = __cluster_map_shared_rank(numbers, __clusterRelativeBlockRank() ^ 1);
+    out[blockIdx.x * count + threadIdx.x] = static_cast<const double*>(theirs)[threadIdx.x];
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
 }
 """
 
@@ -74,8 +75,7 @@ def test_the_emulator_runs_plain_cuda_and_shows_a_missing_barrier(tmp_path, has_
     assert torch.equal(out, x.float().sum(1) / 2) == has_barrier
 
 
-def test_the_emulator_runs_clusters_in_which_some_threads_exit_early(tmp_path, monkeypatch):
-    monkeypatch.setattr(nvrtc.Kernel, "build", lambda *_: nvrtc.Build(b"", "", b""))  # its header needs a toolkit
+def test_the_emulator_runs_clusters_in_which_some_threads_exit_early(tmp_path):
     (tmp_path / "swapped.cu").write_text(CLUSTERS)
     kernel = nvrtc.Kernel(tmp_path / "swapped.cu", "swapped")
     x = torch.arange(4 * 38).double().reshape(2, 2, 19, 2) / 7

@@ -155,15 +155,24 @@ inline bool __syncthreads_or(bool value) {
     return value;
 }
 
+inline unsigned __clusterRelativeBlockRank() { return emulator::cluster_rank(); }
+inline unsigned __clusterSizeInBlocks() { return emulator::cluster_size; }
+inline void __cluster_barrier_arrive() {}
+inline void __cluster_barrier_wait() { emulator::meet_cluster(); }
+
+inline void* __cluster_map_shared_rank(const void* place, unsigned rank) {
+    return emulator::peer(rank).memory + __cvta_generic_to_shared(place);
+}
+
 namespace cooperative_groups {
 
 struct cluster_group {
-    static void sync() { emulator::meet_cluster(); }
-    static unsigned block_rank() { return emulator::cluster_rank(); }
-    static unsigned num_blocks() { return emulator::cluster_size; }
+    static void sync() { __cluster_barrier_wait(); }
+    static unsigned block_rank() { return __clusterRelativeBlockRank(); }
+    static unsigned num_blocks() { return __clusterSizeInBlocks(); }
 
-    template <class T> static T* map_shared_rank(T* place, int rank) {
-        return reinterpret_cast<T*>(emulator::peer(rank).memory + __cvta_generic_to_shared(place));
+    template <class T> static T* map_shared_rank(T* place, unsigned rank) {
+        return static_cast<T*>(__cluster_map_shared_rank(place, rank));
     }
 };
 

@@ -7,6 +7,7 @@
 
 #define __global__
 #define __device__
+#define __device_builtin__
 #define __host__
 #define __constant__
 #define __grid_constant__
