@@ -16,6 +16,8 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
+#define __NV_SILENCE_DEPRECATION_BEGIN
+#define __NV_SILENCE_DEPRECATION_END
 
 #define EMULATED_VECTORS(name, Number)                                                \
     struct alignas(2 * sizeof(Number)) name##2 {                                      \
@@ -41,3 +43,7 @@ EMULATED_VECTORS(float, float)
 EMULATED_VECTORS(double, double)
 
 using dim3 = uint3;
+
+// cuda_fp8.h converts from both.
+struct alignas(16) double4_16a : double4 {};
+struct alignas(32) double4_32a : double4 {};
