@@ -10,9 +10,7 @@ import torch
 
 from kernelarc.agents.sources import binding_in
 from kernelarc.bench import families
-from kernelarc.compiler.patterns.binding import BINDING, Guess, Reading
-from kernelarc.compiler.patterns.probe import Probe
-from kernelarc.compiler.program import Interface
+from kernelarc.compiler.patterns.binding import BINDING
 from kernelarc.device.target import described_target
 from kernelarc.guard.correctness.compare import Results
 from kernelarc.guard.correctness.oracle import Oracle
@@ -119,7 +117,7 @@ def test_a_look_alike_is_turned_down_after_at_most_one_try_of_each_binding(name,
 
 
 @pytest.mark.parametrize("change", ["", "logits[:, :-50] = -math.inf; "])  # a window that the workload never fills
-def test_a_paged_reference_that_runs_only_at_its_own_sizes_is_probed_at_those(change):
+def test_a_paged_reference_that_runs_only_at_its_own_sizes_is_tried_at_those(change):
     posed = looping_problem("paged_prefill", 48, ("log_sum[row] = ", f"assert len(x) == 96; {change}log_sum[row] = "))
     bindings = space_of(posed, CPU, described_target(90))[1].knobs.get("paged_prefill", {}).get(BINDING, [])
     assert ("6 2 1 7 4 0 3 5 -> 1 0 heads first ln" in bindings) == (not change)
@@ -140,20 +138,6 @@ def test_the_reference_s_own_rounding_of_the_factor_is_found_on_its_device(facto
     is_rounded = device.type == "cuda" or "bfloat16" in factor
     assert first == "2 4 1 0 3 -> 1 0 per head reciprocal" + (" bf16 factor" if is_rounded else "")
     assert bool(others) != target.is_present
-
-
-def test_a_reference_that_names_cuda_is_probed_all_the_same():
-    def run(x):
-        return x.cuda().to("cuda:0") + torch.ones(2, device=torch.device("cuda"))
-
-    probe = Probe(
-        Interface(run, [torch.empty(2, device="meta")], None, False),
-        lambda _: {"x": torch.arange(2.0)},
-        lambda x: [x + 1],
-        0.0,
-        CPU,
-    )
-    assert probe.mismatch(Guess({"x": 0}, (0,), Reading())) == 0
 
 
 def test_strict_precision_keeps_tf32_out_and_only_blackwell_is_offered_fp4_cores(long_loops):

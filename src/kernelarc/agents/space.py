@@ -21,9 +21,10 @@ from kernelarc.compiler.frontend.graph_breaks.variables import Sampler, Subject
 from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.compiler.passes import inductor
 from kernelarc.compiler.patterns.binding import BINDING, WHOLE
-from kernelarc.compiler.program import Program
+from kernelarc.compiler.program import Program, RaggedGuess, confirm_none
 from kernelarc.compiler.sites import SITES, Site, find_sites
 from kernelarc.device.target import Target
+from kernelarc.guard.correctness.guesses import confirm
 from kernelarc.problem.candidate import ENTRY, Candidate, content_hash
 from kernelarc.problem.errors import InputError
 from kernelarc.problem.model import Problem
@@ -117,7 +118,10 @@ class Space:
         deterministic: bool = False,
         sampler: Sampler | None = None,
     ) -> None:
-        """Without a `sampler`, a reference that does not trace is not searched for parts that do."""
+        """Without a `sampler`, a reference that does not trace is not searched for parts that do.
+
+        Nor is anything guessed about a ragged batch, since no guess could be tried.
+        """
         self._problem = problem
         self.shapes = shapes
         self.target = target
@@ -129,7 +133,6 @@ class Space:
         taken: set[str] = set()
         self._parameters = [unique_name(name, taken) for name in problem.input_names]
         varying = len(gated) < len(self._parameters)
-        make = training_form_of if problem.trains else form_of
         if varying and any(shape.bucket for shape in shapes):
             raise InputError("make_inputs must give the same shapes and scalars whenever it gets the same sizes")
         # What a plan takes and a gate sees: the gradients of the outputs come only with the backward pass.
@@ -139,15 +142,32 @@ class Space:
         weights = tuple(place for place, spec in enumerate(problem.workloads[0].inputs) if spec.kind == "weights")
         whole = Program(target, None, has_varying_inputs=varying, weight_parameters=weights)
         whole.varying_inputs = tuple(place for place in range(len(self._parameters)) if place not in gated)
-        self._forms = [make(function, *both, whole) for both in zip(shapes, self._buckets, strict=True)]
-        with sampler.turn() if sampler else contextlib.nullcontext():  # a family probes the reference on the device
+        turn = sampler.turn if sampler else contextlib.nullcontext
+
+        def tried(shape: Shape, guesses: Sequence[RaggedGuess]) -> list[bool]:
+            return confirm(function, sampler.draw(shape.workloads[0]), guesses) if sampler else confirm_none(guesses)
+
+        def tried_in_turn(shape: Shape, guesses: Sequence[RaggedGuess]) -> list[bool]:
+            with turn():
+                return tried(shape, guesses)
+
+        self._forms = [
+            training_form_of(function, shape, bucket, whole)
+            if problem.trains
+            else form_of(function, shape, bucket, whole, functools.partial(tried, shape))
+            for shape, bucket in zip(shapes, self._buckets, strict=True)
+        ]
+        with turn():  # a family's guesses are tried on the device
             for move in MOVES.values():
                 if move.slot == WHOLE and move.runs_on(target):
                     move.knobs([form.programs[0] for form in self._forms])
         if self._needs_parts():
-            self._forms = list(map(with_loops_joined, with_loops_vectorized(self._forms)))
+            self._forms = [
+                with_loops_joined(form, functools.partial(tried_in_turn, shape))
+                for form, shape in zip(with_loops_vectorized(self._forms), shapes, strict=True)
+            ]
         if sampler and not problem.trains and self._needs_parts():
-            subject = Subject(problem, sampler)
+            subject = Subject(problem, sampler, confirm)
             self._forms = [with_parts(form, subject, shape) for form, shape in zip(self._forms, shapes, strict=True)]
         self.programs = [program for form in self._forms for program in form.programs]
         self.knobs: dict[str, KnobValues] = {}  # of the moves that apply

@@ -1,6 +1,7 @@
 """One shape's reference as the programs that moves work on, and those as one plan."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from kernelarc.compiler.frontend.segment_loops.tracing import trace_with_segment
 from kernelarc.compiler.frontend.time_loops.tracing import trace_rolled
 from kernelarc.compiler.ir import Kernel, Untraceable, is_tensor, value
 from kernelarc.compiler.passes.vectorize import vectorize_loops
-from kernelarc.compiler.program import Interface, Program
+from kernelarc.compiler.program import Confirm, Interface, Program
 from kernelarc.compiler.schedule.fixed_runs import seeing_the_size
 from kernelarc.compiler.symbolic import GuardedSizes, SymbolicSizes, fix_sizes, guarded_sizes_of
 from kernelarc.problem.errors import one_line
@@ -173,13 +174,16 @@ def _with_varying_floats(whole: Program, inputs: list[Any]) -> list[Any] | None:
     return [scalars.Varying() if at in whole.varying_inputs else given for at, given in enumerate(inputs)]
 
 
-def form_of(function: Callable[..., Any], shape: Shape, bucket: Bucket | None, common: Program) -> Form:
+def form_of(
+    function: Callable[..., Any], shape: Shape, bucket: Bucket | None, common: Program, confirm: Confirm
+) -> Form:
     """`common` has no graph, and says what holds for all of a problem's shapes."""
     seen = shape.seen
     whole = dataclasses.replace(common, updates_inputs=seen.updates_inputs, findings={})
     target = whole.target
     varying = whole.has_varying_inputs
-    interface = Interface(function, seen.inputs, seen.outputs, quantises=bool(seen.traits.last_quantisation))
+    quantises = bool(seen.traits.last_quantisation)
+    interface = Interface(function, seen.inputs, seen.outputs, quantises, seen.seconds, confirm)
 
     def tracer(inputs: list[Any], sizes: SymbolicSizes | None) -> Form:
         inputs = _with_varying_floats(whole, inputs) or inputs
@@ -221,7 +225,7 @@ def with_loops_vectorized(forms: Sequence[Form]) -> list[Form]:
     return found
 
 
-def with_loops_joined(form: Form) -> Form:
+def with_loops_joined(form: Form, confirm: Confirm) -> Form:
     """Gives a reference that does not trace a graph after all, if it only loops over experts or segments."""
     whole = form.programs[0]
     seen = whole.interface
@@ -229,7 +233,7 @@ def with_loops_joined(form: Form) -> Form:
         return form
     if not (inputs := _with_varying_floats(whole, seen.inputs)):
         return form
-    for tracer in (trace_with_loops, trace_with_segments):
+    for tracer in (trace_with_loops, functools.partial(trace_with_segments, confirm=confirm)):
         program = tracer(seen.function, inputs, whole.target, updates=whole.updates_inputs)
         if program.graph is not None:
             return Form(_as_part_of(whole, program))

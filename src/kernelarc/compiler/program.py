@@ -58,6 +58,21 @@ class Reshape(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+class RaggedGuess(NamedTuple):
+    """What a reference may be computing, in plain PyTorch. It takes the same inputs."""
+
+    function: Callable[..., Any]
+    tables: frozenset[int]  # the inputs that divide a batch into segments, by their places among the leaves
+    page_offsets: int | None = None  # the one of those that divides a list of pages
+
+
+Confirm = Callable[[Sequence[RaggedGuess]], list[bool]]  # the guard's word on each
+
+
+def confirm_none(guesses: Sequence[RaggedGuess]) -> list[bool]:
+    return [False] * len(guesses)
+
+
 @dataclass(frozen=True)
 class Interface:
     """The reference from outside, which is known even if it does not trace. Tensors are on the meta device."""
@@ -66,6 +81,8 @@ class Interface:
     inputs: list[Any]
     outputs: Any
     quantises: bool
+    seconds: float = 0.0  # of a call
+    confirm: Confirm = confirm_none  # its caller holds the device
 
 
 @dataclass

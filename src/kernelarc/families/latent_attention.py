@@ -6,8 +6,7 @@ from torch import Tensor
 
 from kernelarc.compiler.ir import Kernel
 from kernelarc.compiler.patterns.binding import Family, Reading, bound_move
-from kernelarc.compiler.patterns.paged_batches import PagedProbes
-from kernelarc.kernels.attention import paged, plain
+from kernelarc.kernels.attention import paged
 from kernelarc.ops import latent as operators
 from kernelarc.ops.attention import empty_paged_results
 from kernelarc.ops.dispatch import HALVES
@@ -36,10 +35,10 @@ _FAMILY = Family(
     },
     ("out", "lse"),
     _shapes,
-    readings=(Reading(), Reading("ln", {"natural_log": True})),
+    readings=(Reading(), Reading("ln", {"natural_log": True}, shows_in="lse")),
     knobs=lambda _: {},
     priors=lambda _: [{}],
     options=lambda *_: {},
-    sift=PagedProbes(plain.latent_attention, ("q", "q_rotary"), ("cache", "rotary_cache"), "cache").sift,
+    offsets=("qo_indptr", "kv_indptr"),
 )
 LATENT_ATTENTION = bound_move("latent_attention", "latent attention (MLA) over a paged cache as one call", _FAMILY)

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from kernelarc.compiler.ir import Kernel
 from kernelarc.compiler.patterns.binding import Family, Reading, bound_move
-from kernelarc.compiler.patterns.paged_batches import PagedProbes
 from kernelarc.device.target import Target
-from kernelarc.kernels.attention import paged, paged_hopper, plain
+from kernelarc.kernels.attention import paged, paged_hopper
 from kernelarc.ops import attention as operators
 from kernelarc.ops.attention import check_paged, empty_paged_results
 from kernelarc.ops.dispatch import HALVES
@@ -53,13 +52,13 @@ _FAMILY = Family(
     _shapes,
     readings=(
         Reading(),
-        Reading("ln", {"natural_log": True}),
+        Reading("ln", {"natural_log": True}, shows_in="lse"),
         Reading("heads first", swapped=_CACHES),
-        Reading("heads first ln", {"natural_log": True}, _CACHES),
+        Reading("heads first ln", {"natural_log": True}, _CACHES, "lse"),
     ),
     knobs=lambda target: {**_BLOCKS, "hopper": [False, True] if target.is_hopper else [False]},
     priors=lambda target: [config._asdict() for config in ([_HOPPER] if target.is_hopper else []) + _USUAL],
     options=_options,
-    sift=PagedProbes(plain.paged_attention, ("q",), _CACHES, "v_cache").sift,
+    offsets=("qo_indptr", "kv_indptr"),
 )
 PAGED_PREFILL = bound_move("paged_prefill", "causal attention over a paged cache as one call", _FAMILY)

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -10,15 +11,17 @@ from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import value
 from kernelarc.device.target import described_target
 from kernelarc.families.ragged_attention import RAGGED_ATTENTION
+from kernelarc.guard.correctness.guesses import confirm
 from tests.support import segment_loops
 from tests.support.segment_loops import LOOK_ALIKES, SPELLINGS, draw
 
 USUAL = {"tiling": "usual", "fp32_weights": False}
 
 
-def joined(reference, inputs):
+def joined(reference, inputs, real_inputs=None):
     target = dataclasses.replace(described_target(90), device=inputs[0].device)
-    return trace_with_segments(reference, inputs, target, updates=False)
+    tried = functools.partial(confirm, reference, real_inputs or inputs)
+    return trace_with_segments(reference, inputs, target, updates=False, confirm=tried)
 
 
 @pytest.mark.parametrize("reference", SPELLINGS)
@@ -71,7 +74,7 @@ def test_a_scale_that_changes_from_call_to_call_stays_an_input():
         return torch.cat([(a @ b.mT * scale).softmax(-1) @ c for a, b, c in parts], 1)
 
     inputs = draw()
-    program = joined(reference, [*inputs, Varying()])
+    program = joined(reference, [*inputs, Varying()], [*inputs, 0.2])
     assert program.untraced_because == ""
     torch.testing.assert_close(run(program, *inputs, 0.3), reference(*inputs, 0.3))
 

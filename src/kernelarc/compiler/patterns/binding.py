@@ -1,7 +1,7 @@
 """Binds a kernel family to a whole reference by its signature: ranks, dtypes and the sizes that must agree.
 
 That leaves open which of two like tensors is which, and whether the mathematics is the family's at all. So each way to
-bind is one value of a knob, and the guard decides.
+bind is one value of a knob, and the guard decides. For a ragged batch it does so first, on other lengths.
 """
 
 import functools
@@ -17,7 +17,7 @@ from torch.fx import Graph
 from kernelarc.compiler.frontend.trace import structured
 from kernelarc.compiler.ir import Kernel
 from kernelarc.compiler.move import KnobValues, Move, Phase
-from kernelarc.compiler.program import Interface, Program
+from kernelarc.compiler.program import Interface, Program, RaggedGuess
 from kernelarc.device.target import Target
 from kernelarc.problem.recipe import Knobs
 from kernelarc.runtime.torch_compat.core import pytree
@@ -26,6 +26,7 @@ BINDING = "binding"
 WHOLE = "the whole reference"
 _MOST_GUESSES = 64
 _MOST_SCALARS = 4
+_QUICK_SECONDS = 0.5  # of a reference
 
 
 class Reading(NamedTuple):
@@ -34,6 +35,7 @@ class Reading(NamedTuple):
     name: str = ""
     options: Mapping[str, Any] = {}  # for the kernel
     swapped: Sequence[str] = ()  # the parameters and results whose axes 1 and 2 the reference has the other way round
+    shows_in: str = ""  # the one result that it changes, if a reference may leave that out
 
 
 class Guess(NamedTuple):
@@ -67,6 +69,7 @@ class Family:
     options: Callable[[Knobs, dict[str, Any], Target], dict[str, Any] | None]
     # Of the guesses, those that are left after a look at the reference. It gets the interface of each shape.
     sift: Callable[[list[Guess], list[Interface], Target], list[Guess]] = lambda guesses, *_: guesses
+    offsets: Sequence[str] = ()  # the parameters that divide a ragged batch. The last divides its list of pages
 
 
 def _placements(ranks: Mapping[str, int], leaves: Sequence[Any]) -> Iterator[dict[str, int | None]]:
@@ -101,7 +104,8 @@ def _search(family: Family, interface: Interface) -> Iterator[Guess]:
         except (TypeError, ValueError):
             continue
         for results in itertools.permutations(range(len(made)), len(outputs)):
-            if [(made[result].shape, made[result].dtype) for result in results] == wanted:
+            shows = not reading.shows_in or family.results.index(reading.shows_in) in results
+            if shows and [(made[result].shape, made[result].dtype) for result in results] == wanted:
                 yield guess._replace(results=results)
 
 
@@ -118,6 +122,28 @@ def _disorder(guess: Guess) -> int:
     return sum(a > b for order in (places, guess.results) for a, b in itertools.combinations(order, 2))
 
 
+def _as_defined(family: Family, guess: Guess) -> RaggedGuess:
+    def function(*inputs: Any) -> list[Tensor]:
+        made = family.kernel.operator.definition(**guess.arguments(pytree.tree_leaves(inputs)), **guess.reading.options)
+        return [guess.turned(family.results[index], made[index]) for index in guess.results]
+
+    places = [guess.places[name] for name in family.offsets]
+    return RaggedGuess(function, frozenset(place for place in places if place is not None), places[-1])
+
+
+def _confirmed(family: Family, guesses: list[Guess], interfaces: list[Interface]) -> list[Guess]:
+    """On one shape, since the hidden rounds cover the others: with several requests, quick, and with many pages."""
+
+    def merit(interface: Interface) -> tuple[bool, float, int]:
+        leaves = pytree.tree_leaves(interface.inputs)
+        offsets = guesses[0].arguments(leaves)[family.offsets[-1]]
+        integers = sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_floating_point())
+        return len(offsets) > 2, -max(interface.seconds, _QUICK_SECONDS), integers
+
+    verdicts = max(interfaces, key=merit).confirm([_as_defined(family, guess) for guess in guesses])
+    return list(itertools.compress(guesses, verdicts))
+
+
 def _bindings(family: Family, programs: Sequence[Program]) -> list[str]:
     """Those that fit the most shapes, since sizes may agree by chance on one. The usual order comes first."""
     if (key := (family, BINDING)) not in programs[0].findings:
@@ -128,6 +154,7 @@ def _bindings(family: Family, programs: Sequence[Program]) -> list[str]:
         if bound := [program for program in programs if best and best[0] in _guesses(family, program)]:
             guesses = [guess for text, guess in _guesses(family, bound[0]).items() if text in best]
             interfaces = [program.interface for program in bound if program.interface]
+            guesses = _confirmed(family, guesses, interfaces) if family.offsets else guesses
             kept = family.sift(sorted(guesses, key=_disorder), interfaces, bound[0].target)[:_MOST_GUESSES]
         programs[0].findings[key] = list(map(str, kept))
     bindings: list[str] = programs[0].findings[key]

@@ -1,48 +1,20 @@
 """Asks a reference about small inputs that its generator may never draw."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from kernelarc.compiler.patterns.binding import Guess
 from kernelarc.compiler.program import Interface
-from kernelarc.runtime.torch_compat.core import TorchDispatchMode, pytree
-
-HOST = torch.device("cpu")
-
-
-def _as_host(argument: Any) -> Any:
-    names_a_gpu = isinstance(argument, str | torch.device) and str(argument).partition(":")[0] == "cuda"
-    return HOST if names_a_gpu else argument
-
-
-class _HostForGpu(TorchFunctionMode):
-    """Gives the CPU to a reference that names `cuda`."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.cuda:
-            return args[0]
-        return func(*map(_as_host, args), **{name: _as_host(given) for name, given in (kwargs or {}).items()})
-
-
-class _OnlyOnTheHost(TorchDispatchMode):
-    """Under a wrong binding an index is out of range, and on a GPU that would end the judge."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if any(isinstance(leaf, Tensor) and not leaf.is_cpu for leaf in pytree.tree_leaves(result)):
-            raise RuntimeError("the reference leaves the CPU")
-        return result
+from kernelarc.runtime.torch_compat.core import pytree
 
 
 @dataclass
 class Probe:
-    """One input, on which guesses are compared with the reference. On a GPU, their indices must be valid."""
+    """One input, on which guesses are compared with the reference."""
 
     interface: Interface
     draw: Callable[[dict[str, Any]], dict[str, Tensor]]  # makes the tensors, like the parameters that it is given
@@ -70,10 +42,7 @@ class Probe:
         return max(self._share(results[index], output) for index, output in zip(guess.results, outputs, strict=False))
 
     def _ask(self, inputs: list[Any]) -> list[Tensor] | None:
-        with torch.no_grad(), contextlib.ExitStack() as modes:
-            if self.device == HOST:
-                modes.enter_context(_HostForGpu())
-                modes.enter_context(_OnlyOnTheHost())
+        with torch.no_grad():
             try:
                 return pytree.tree_leaves(self.interface.function(*inputs))
             except Exception:

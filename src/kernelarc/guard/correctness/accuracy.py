@@ -182,7 +182,7 @@ class _FloatOutput:
 
     def fault(self) -> Exception:
         if self._hidden and self._is_unstable:
-            return Unstable("its float64 run is far from it")
+            return Unstable("its float64 run is far from it", self.pair.path)
         pair = self.pair
         if self._first_not_finite is not None:
             return _not_finite(pair, self._first_not_finite)

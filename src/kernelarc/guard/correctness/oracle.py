@@ -183,6 +183,16 @@ class Oracle:
         pairs = question.pairs(actual)
         if self._reference.checker:
             return compare.ask_checker(self._reference, question.inputs, actual, question.expected)
+        while True:
+            try:
+                return self._check_pairs(question, pairs, thorough)
+            except Unstable as cause:  # as a gradient is that is zero but for rounding. It must not excuse the others
+                pairs = [pair for pair in pairs if pair.path != cause.output]
+                if not (cause.output and pairs):
+                    raise
+                self.notes[f"{cause.output} is mostly rounding noise in a hidden round, which leaves it out"] = None
+
+    def _check_pairs(self, question: Question, pairs: list[Pair], thorough: bool) -> None:
         if question.tolerance.source == "none":
             known = self._accuracy_limits.setdefault((question.workload, question.variation), {})
             return accuracy.require_accuracy(pairs, question, known, thorough=thorough, hidden=bool(question.variation))
@@ -252,7 +262,7 @@ class Oracle:
         ties = self._calibrations[key].ties
         if limits[0] > UNSTABLE and limits[0] > allowed:
             if question.variation:
-                raise Unstable("its float64 run is far from it")
+                raise Unstable("its float64 run is far from it", pair.path)
             self.notes[f"{pair.path} is mostly rounding noise in the reference, so only the tolerance applies"] = None
             del self._calibrations[key]  # one wild draw must not switch the rules off for all others
             return

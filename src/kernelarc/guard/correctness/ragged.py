@@ -26,11 +26,12 @@ _SHORT_LENGTHS = (0, 1, 0, 2, 3)
 # The scores of a segment grow with the square of its length, and the reference holds them.
 _MOST_TIMES_LONGER = 8
 _LONG_ENOUGH = 2048
+_GROWTH = 1.25  # of a segment that is long enough already
 
 Lengths = dict[str, list[int]]  # of the segments, by the path of their offsets
 
 
-def _integer_vectors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def integer_vectors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {path: one for path, one in tensors.items() if one.ndim == 1 and one.dtype in (torch.int32, torch.int64)}
 
 
@@ -39,7 +40,7 @@ def _lengths_in(tensors: dict[str, Tensor], about: Callable[[str], str]) -> Leng
 
     Only where there are none does it look for offsets that lack the first, and for lengths that add up to a size.
     """
-    vectors = _integer_vectors(tensors)
+    vectors = integer_vectors(tensors)
     shapes = [tensor.shape for path, tensor in tensors.items() if path not in vectors]
     sizes = {size for shape in shapes for size in shape}
     from_offsets = {}
@@ -80,7 +81,7 @@ def _derivations(tensors: dict[str, Tensor], lengths: Lengths) -> dict[str, tupl
     found: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {}
     for source, derive in itertools.product(lengths, _DERIVED):
         derived = derive(torch.tensor(lengths[source]))
-        for path, vector in _integer_vectors(tensors).items():
+        for path, vector in integer_vectors(tensors).items():
             is_another_table = path in lengths and path != source
             if not is_another_table and vector.shape == derived.shape and torch.equal(vector.cpu().long(), derived):
                 found.setdefault(path, (source, derive))
@@ -108,23 +109,23 @@ def _with_a_long_one(lengths: list[int], order: list[int], longest: int) -> None
         _move(lengths, source, order[0], lengths[source] - 1, longest)
 
 
-def _longest(lengths: list[int], may_grow: bool) -> int:
+def _longest(lengths: list[int], growth: float) -> int:
     most = max(lengths)
-    return max(most, min(_MOST_TIMES_LONGER * most, _LONG_ENOUGH)) if may_grow else most
+    return max(int(growth * most), min(_MOST_TIMES_LONGER * most, _LONG_ENOUGH)) if growth > 1 else most
 
 
-def _varied(lengths: Lengths, vary: Callable[[list[int], list[int], int], None], may_grow: bool) -> Lengths:
+def _varied(lengths: Lengths, vary: Callable[[list[int], list[int], int], None], growth: float) -> Lengths:
     """Where each segment has at least as many keys as queries, it keeps them, since a causal mask needs that."""
     fewest = min(lengths.values(), key=sum)
     order = _RANDOM.sample(range(len(fewest)), len(fewest))
     base = list(fewest)
-    vary(base, order, _longest(fewest, may_grow))
+    vary(base, order, _longest(fewest, growth))
     varied = {}
     for path, own in lengths.items():
         surplus = [mine - theirs for mine, theirs in zip(own, fewest, strict=True)]
-        is_ahead = min(surplus) >= 0 and (may_grow or not any(surplus))
+        is_ahead = min(surplus) >= 0 and (growth > 1 or not any(surplus))
         rest = surplus if is_ahead else list(own)
-        vary(rest, order, _longest(rest, may_grow))
+        vary(rest, order, _longest(rest, growth))
         varied[path] = [first + second for first, second in zip(base, rest, strict=True)] if is_ahead else rest
     return varied
 
@@ -138,6 +139,20 @@ def _apart(lengths: Lengths) -> Lengths:
     return lengths | {path: keys}
 
 
+def other_lengths(lengths: Lengths, growth: float) -> dict[str, Lengths]:
+    """By the name of each round. With a `growth` of 1, no segment gets longer than the longest is."""
+    rounds = {SHORT: _varied(lengths, _with_short_ones, growth), LONG: _varied(lengths, _with_a_long_one, growth)}
+    if len(lengths) > 1 and growth > 1:
+        rounds[APART] = _apart(lengths)
+    return {name: varied for name, varied in rounds.items() if varied != lengths}
+
+
+def values_for(varied: Lengths, tensors: dict[str, Tensor], lengths: Lengths) -> dict[str, Tensor]:
+    """Returns the new values of those inputs that change with the lengths."""
+    derivations = _derivations(tensors, lengths)
+    return {path: derive(torch.tensor(varied[table])) for path, (table, derive) in derivations.items()}
+
+
 def ragged_rounds(
     source: Inputs, usual: list[Any], copy: Callable[[], list[Any]], about: Callable[[str], str]
 ) -> Iterator[tuple[str, list[Any]]]:
@@ -148,23 +163,19 @@ def ragged_rounds(
         return
     segments = len(next(iter(lengths.values())))
     derivations = _derivations(tensors, lengths)
-    others = [path for path, vector in _integer_vectors(tensors).items() if len(vector) in (segments, segments + 1)]
+    others = [path for path, vector in integer_vectors(tensors).items() if len(vector) in (segments, segments + 1)]
     if any(path not in derivations and "last" not in path for path in others):  # it may have to agree with them
         return
     paths = [
         path for name, given in zip(source.problem.input_names, usual, strict=True) for path in leaves(given, name)
     ]
-    may_grow = not any("max" in path.lower() for path in paths)
-    rounds = {SHORT: _varied(lengths, _with_short_ones, may_grow), LONG: _varied(lengths, _with_a_long_one, may_grow)}
-    if len(lengths) > 1 and may_grow:
-        rounds[APART] = _apart(lengths)
-    for name, varied in rounds.items():
-        if varied != lengths:
-            inputs = copy()
-            own = source.named(inputs)
-            for path, (table, derive) in derivations.items():
-                own[path].copy_(derive(torch.tensor(varied[table])))
-            yield name, inputs
+    growth = 1 if any("max" in path.lower() for path in paths) else _GROWTH
+    for name, varied in other_lengths(lengths, growth).items():
+        inputs = copy()
+        own = source.named(inputs)
+        for path, values in values_for(varied, tensors, lengths).items():
+            own[path].copy_(values)
+        yield name, inputs
 
 
 class IndicesInRange(TorchDispatchMode):

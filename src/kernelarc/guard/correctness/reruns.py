@@ -19,10 +19,11 @@ from kernelarc.runtime.torch_compat.core import TorchDispatchMode, pytree
 _WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
 _WIDER[torch.complex64] = torch.complex128
 _CONTRACTED = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2)}  # the positions of the two factors
+_LOOKUPS = ("index", "index_select")  # they round nothing, and may take little of a large table
 _TIMES_ITS_CALLS = 200  # rerounding makes about twenty calls of each
 
 
-def _widen(value: Any) -> Any:
+def widened(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.to(_WIDER.get(value.dtype, value.dtype))
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
@@ -49,8 +50,9 @@ class Promoted(TorchDispatchMode):
             if is_wide_float(target):
                 args = mapped(lambda item: item.to(target.dtype) if is_wide_float(item) else item, args)
             return func(*args, **kwargs)
-        result = func(*mapped(_widen, args), **mapped(_widen, kwargs))
-        return mapped(_widen, result)
+        if operator_name(func) not in _LOOKUPS:
+            args = mapped(widened, args)
+        return mapped(widened, func(*args, **mapped(widened, kwargs)))
 
 
 class _Reordered(TorchDispatchMode):
@@ -131,7 +133,7 @@ def in_float64(reference: Reference, workload: Workload, inputs: list[Any], trai
     kept = traits.last_quantisation and watch(reference, workload, inputs).last_quantisation
     try:
         copies = reference.copies(workload, inputs)
-        copies = copies if kept else pytree.tree_map_only(torch.Tensor, _widen, copies)
+        copies = copies if kept else pytree.tree_map_only(torch.Tensor, widened, copies)
         with reference.taking_any_dtype(inputs), Promoted(kept or 0):
             outputs = reference.call(workload, copies)
     except InputError:

@@ -19,10 +19,13 @@ def _segments(q: Tensor, k: Tensor, q_offsets: Tensor, kv_offsets: Tensor) -> It
             yield queries, keys
 
 
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
 def _by_head(rows: Tensor, heads: int) -> Tensor:
     """As [heads, rows, size], in at least FP32."""
-    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    return wide.repeat_interleave(heads // rows.shape[1], 1).transpose(0, 1)
+    return rows.to(_wide(rows)).repeat_interleave(heads // rows.shape[1], 1).transpose(0, 1)
 
 
 def visible(queries: int, keys: int, before: int, after: int, from_start: bool, device: torch.device) -> Tensor:
@@ -66,8 +69,8 @@ def attention(
 
 
 def empty_results(q: Tensor, v: Tensor, in_fp32: bool) -> tuple[Tensor, Tensor]:
-    out = q.new_empty((*q.shape[:2], v.shape[2]), dtype=torch.float32 if in_fp32 else q.dtype)
-    return out, q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float32))
+    out = q.new_empty((*q.shape[:2], v.shape[2]), dtype=_wide(q) if in_fp32 else q.dtype)
+    return out, q.new_empty(q.shape[:2], dtype=_wide(q))
 
 
 def weighted_sums(
@@ -109,4 +112,4 @@ def weighted_sums(
 
 
 def empty_sums(q: Tensor, k: Tensor, x: Tensor, over_queries: bool) -> Tensor:
-    return q.new_empty((len(k if over_queries else q), q.shape[1], x.shape[2]), dtype=torch.float32)
+    return q.new_empty((len(k if over_queries else q), q.shape[1], x.shape[2]), dtype=_wide(q))

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -127,8 +127,9 @@ class _Finder:
         self._subject = subject
         self._body = body
         self._seen = shape.seen
+        self._workload = shape.workloads[0]
         self._target = target
-        self._points = subject.watch(body, shape.workloads[0], target.device)
+        self._points = subject.watch(body, self._workload, target.device)
         has_weights = subject.weights and subject.weights.slots
         self._weights: dict[str, torch.Tensor] = shape.seen.inputs[-1] if has_weights else {}
         self._tainted: set[str] = set()  # by a statement that does not trace
@@ -260,12 +261,12 @@ class _Finder:
             gives_tensors = all(name in after and isinstance(after[name].value, torch.Tensor) for name in results)
             may_fill_a_list = any(isinstance(known[name].value, list | dict) for name in needed.intersection(inputs))
             if gives_tensors and not may_fill_a_list and any(map(_loops, block[traced:end])):
-                part = self._traced(block, first, _Cut(end, inputs, results, updates=False), trace_with_segments)
+                part = self._traced(block, first, _Cut(end, inputs, results, updates=False), over_segments=True)
                 if part and _makes_its_results(part):
                     return part
         return None
 
-    def _traced(self, block: Block, first: int, cut: _Cut, tracer: Callable[..., Program] = _trace) -> Part | None:
+    def _traced(self, block: Block, first: int, cut: _Cut, *, over_segments: bool = False) -> Part | None:
         def statements(*values: Any) -> list[torch.Tensor]:
             scope = Scope(self._body, dict(zip(cut.inputs, values, strict=False)).__getitem__)
             with self._replacing(values[-1]):
@@ -276,6 +277,8 @@ class _Finder:
         inputs = {name: self._points[id(block), first][name] for name in cut.inputs}
         values = [seen.value for seen in inputs.values()]
         updates = cut.updates or self._seen.updates_inputs
+        confirm = functools.partial(self._subject.confirm, self._workload, (id(block), first), cut.inputs, statements)
+        tracer = functools.partial(trace_with_segments, confirm=confirm) if over_segments else _trace
         program = tracer(statements, [*values, self._weights], self._target, updates=updates)
         described = dict(self._seen.described[-1]) if self._weights else {}
         weights = {}

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ import torch
 from kernelarc.compiler.frontend.graph_breaks.liveness import Block, blocks_in
 from kernelarc.compiler.frontend.graph_breaks.statements import Body, body_of
 from kernelarc.compiler.frontend.scalars import Varying
+from kernelarc.compiler.program import RaggedGuess, confirm_none
 from kernelarc.problem.gathering import parse
 from kernelarc.problem.model import Problem
 from kernelarc.problem.shapes import skeleton
@@ -88,9 +89,15 @@ def _seen(value: Any) -> Seen:
     return Seen(skeleton(value) if settings is value else copy.deepcopy(value), describe(settings), storages_in(value))
 
 
+class _Reached(BaseException):
+    """Ends a run of the reference, whatever that catches."""
+
+
 class Subject:
-    def __init__(self, problem: Problem, sampler: Sampler) -> None:
+    def __init__(self, problem: Problem, sampler: Sampler, confirm: Callable[..., list[bool]]) -> None:
+        """`confirm` is the guard's, and takes a function, its inputs and guesses about it."""
         self._sampler = sampler
+        self._confirm = confirm
         self.anatomy = Anatomy("reference.run")
         if problem.origin == "function" and hasattr(sampler.module, "SAVED"):
             self.anatomy = Anatomy('reference.SAVED["function"]', "reference._calling({})", "reference._weights")
@@ -127,10 +134,7 @@ class Subject:
                     else:
                         del found[point][name]
 
-        scope: dict[str, Any] = {}
-        exec(body.source("watched", ["plan_look", "plan_locals"], _with_looks(body.statements)), scope)
-        inner = substitute(self._evaluate(self.anatomy.inner), scope["watched"](look, locals))
-        run = self._evaluate(self.anatomy.around.format("inner"), inner=inner)
+        run = self._watched(body, look)
         with self._sampler.turn():
             for _ in range(_DRAWS):
                 visits.append(collections.Counter())
@@ -139,6 +143,32 @@ class Subject:
                 except Exception:  # the guard tells of a reference that fails
                     return {}
         return {point: seen for point, seen in found.items() if all(point in counts for counts in visits)}
+
+    def _watched(self, body: Body, look: Callable[[Point, dict[str, Any]], None]) -> Any:
+        """Returns a `run` that calls `look` at each point, with the local variables."""
+        scope: dict[str, Any] = {}
+        exec(body.source("watched", ["plan_look", "plan_locals"], _with_looks(body.statements)), scope)
+        inner = substitute(self._evaluate(self.anatomy.inner), scope["watched"](look, locals))
+        return self._evaluate(self.anatomy.around.format("inner"), inner=inner)
+
+    def confirm(
+        self, workload: int, point: Point, names: list[str], part: Callable[..., Any], guesses: Sequence[RaggedGuess]
+    ) -> list[bool]:
+        """Tries guesses about a part, which takes those variables as a real run has them, and then the weights."""
+
+        def look(here: Point, values: dict[str, Any]) -> None:
+            if here == point:
+                raise _Reached([values[name] for name in names])
+
+        assert self.body
+        with self._sampler.turn():
+            inputs = self._sampler.draw(workload)
+            try:
+                self._watched(self.body, look)(*inputs)
+            except _Reached as reached:
+                weights = inputs[-1] if self.weights and self.weights.slots else {}
+                return self._confirm(part, [*reached.args[0], weights], guesses)
+        return confirm_none(guesses)
 
 
 def with_blocks(statement: ast.stmt, change: Callable[[Block], Block]) -> ast.stmt:

@@ -9,5 +9,5 @@ shows which segment it belongs to, so the loop's body is recorded once, with len
 each call for all segments together. `rows` has the rules for what works row by row. What has a number for each pair of
 rows is never made: `pairs` follows it as a formula, until a sum over one side makes it a kernel's call.
 
-A branch on a length is taken as for a long segment, so the result is a guess, and the guard decides.
+A branch on a length is taken as for a long segment, so the result is a guess, which the guard must confirm.
 """

@@ -11,7 +11,6 @@ from kernelarc.compiler.frontend.expert_loops.tape import NotALoop
 from kernelarc.compiler.frontend.segment_loops.pairs import Kind, Pairs, Scores
 from kernelarc.compiler.frontend.segment_loops.rows import Labels
 from kernelarc.compiler.frontend.segment_loops.tape import Table, Value
-from kernelarc.kernels.ragged.tiles import covers
 from kernelarc.ops.ragged import RAGGED_ATTENTION, RAGGED_SUMS
 
 
@@ -36,10 +35,7 @@ def _as_heads(tensor: Tensor, labels: list[str], token: str, heads: dict[str, in
     if any(sizes.get(label, 1) != heads[label] for label in kept):
         rows = rows.reshape(len(rows), *(sizes.get(label, 1) for label in kept), size)
         rows = rows.expand(len(rows), *(heads[label] for label in kept), size)
-    rows = _reshaped(rows, [len(rows), math.prod(heads[label] for label in kept), size])
-    if not covers(rows):
-        raise NotALoop("the kernels do not cover its heads")
-    return rows
+    return _reshaped(rows, [len(rows), math.prod(heads[label] for label in kept), size])
 
 
 def _laid_out(rows: Tensor, sizes: dict[str, int], labels: list[str], dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """A reference with a loop over segments as a program."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,16 @@ import torch
 from kernelarc.compiler.frontend import trace
 from kernelarc.compiler.frontend.expert_loops.tape import NotALoop
 from kernelarc.compiler.frontend.expert_loops.tracing import call_kernels_directly
+from kernelarc.compiler.frontend.scalars import Varying
 from kernelarc.compiler.frontend.segment_loops.offsets import MOST_TABLES, Offsets
 from kernelarc.compiler.frontend.segment_loops.recorder import record
 from kernelarc.compiler.frontend.segment_loops.replay import Replay, masks_in
 from kernelarc.compiler.frontend.segment_loops.tape import Reading, Tape
-from kernelarc.compiler.patterns.segments import kernel_call
-from kernelarc.compiler.program import Program
+from kernelarc.compiler.ir import value
+from kernelarc.compiler.patterns.segments import ATTENTION, SUMS, kernel_call
+from kernelarc.compiler.program import Confirm, Program, RaggedGuess
 from kernelarc.device.target import Target
+from kernelarc.kernels.ragged.tiles import covers
 from kernelarc.problem.errors import one_line
 from kernelarc.runtime.torch_compat.core import pytree
 
@@ -66,20 +70,42 @@ def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, NotALoop) else one_line(error, 160)
 
 
-def _replayed(tape: Tape, inputs: list[Any], target: Target, updates: bool) -> Program:
+def _tables(tape: Tape, inputs: list[Any]) -> frozenset[int]:
+    """Returns the places among the leaves of those inputs that the offsets are made of."""
+    sources = {table.source for table in tape.tables}
+    for step in reversed(tape.steps):
+        if not sources.isdisjoint(step.results):
+            sources.update(step.operands)
+    places = [place for place, leaf in enumerate(pytree.tree_leaves(inputs)) if isinstance(leaf, torch.Tensor)]
+    return frozenset(place for place, given in zip(places, tape.inputs, strict=True) if given in sources)
+
+
+def _replayed(tape: Tape, inputs: list[Any], target: Target, updates: bool, confirm: Confirm) -> Program:
     masks = masks_in(tape)
 
     def in_one_pass(*given: Any) -> Any:
         return Replay(tape, masks, _tensors_in(given))()
 
+    def on_real_inputs(*given: Any) -> Any:
+        floats = {place for place, like in enumerate(inputs) if type(like) is Varying}
+        as_tensor = functools.partial(torch.tensor, dtype=torch.float64, device=target.device)
+        return in_one_pass(*(as_tensor(one) if place in floats else one for place, one in enumerate(given)))
+
     program = trace.trace(in_one_pass, inputs, target, updates=updates, varying=False)
     if program.graph is None:
         raise NotALoop(program.untraced_because)
     call_kernels_directly(program, kernel_call)
+    calls = [node for node in program.nodes if node.target in (ATTENTION, SUMS)]
+    if not all(covers(value(rows)) for call in calls for rows in call.all_input_nodes if value(rows).ndim == 3):
+        raise NotALoop("the kernels do not cover its heads")
+    if not all(confirm([RaggedGuess(on_real_inputs, _tables(tape, inputs))])):
+        raise NotALoop("its loop as one pass is not confirmed on other lengths")
     return program
 
 
-def trace_with_segments(function: Callable[..., Any], inputs: list[Any], target: Target, *, updates: bool) -> Program:
+def trace_with_segments(
+    function: Callable[..., Any], inputs: list[Any], target: Target, *, updates: bool, confirm: Confirm
+) -> Program:
     """Returns a program without a graph, which says why, if the segments cannot be joined."""
     reasons = []
     readings = list(Reading)
@@ -88,7 +114,7 @@ def trace_with_segments(function: Callable[..., Any], inputs: list[Any], target:
         try:
             with trace.quiet():
                 tape = _tape(function, inputs, target.device, reading)
-            return _replayed(tape, inputs, target, updates)
+            return _replayed(tape, inputs, target, updates, confirm)
         except Exception as error:  # the reference's own code has run on made-up numbers
             reasons.append(_reason(error))
             if isinstance(error, _NoTable):
