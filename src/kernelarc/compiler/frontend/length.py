@@ -44,10 +44,14 @@ DEPENDS_ON_DATA = (SizedByData, GuardOnDataDependentSymNode, DataDependentOutput
 
 
 class Impatient(TorchFunctionMode):
-    """Stops a function that makes too many calls, or that would hand a fake tensor's address to a kernel."""
+    """Stops a function that makes too many calls, or that would hand a fake tensor's address to a kernel.
 
-    def __init__(self, limit: int) -> None:
+    For a trace, it also stops at the first size that depends on data: no graph comes of that, and such calls are slow.
+    """
+
+    def __init__(self, limit: int, *, is_a_trace: bool = True) -> None:
         super().__init__()
+        self._is_a_trace = is_a_trace
         self._limit = limit
         self._calls = 0
 
@@ -62,7 +66,11 @@ class Impatient(TorchFunctionMode):
         return result
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        first = result[0] if isinstance(result, list | tuple) and result else result
+        if self._is_a_trace and isinstance(first, torch.Tensor) and has_free_unbacked_symbols(first.shape):
+            raise SizedByData
+        return result
 
 
 @dataclass
@@ -119,9 +127,7 @@ class _Census(Impatient):
         key = (function, _outline(args, tensors), _outline(list(kwargs.items()), tensors))
         result = self._results.get(key)
         if result is None:
-            result = function(*args, **kwargs)
-            if isinstance(result, torch.Tensor) and has_free_unbacked_symbols(result.shape):
-                raise SizedByData
+            result = super()._call(function, args, kwargs)
         chain = max((self._chains.get(id(tensor), 0) for tensor in tensors), default=0)
         if function is torch.Tensor.__setitem__:
             self._chains[id(args[0])] = chain

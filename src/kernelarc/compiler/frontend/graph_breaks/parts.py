@@ -228,7 +228,7 @@ class _Finder:
         if statement in self._barriers or not self._body.only_computes(statement):
             return False
         try:
-            impatience = length.Impatient(min(_MOST_CALLS, trace.MAX_NODES))
+            impatience = length.Impatient(min(_MOST_CALLS, trace.MAX_NODES), is_a_trace=False)
             with impatience, launches.refused("a part has no launch"), scalars.OnTheDevice(), members.Loops():
                 scope.execute(statement)
         except Exception as error:  # it stays as it is written
