@@ -94,6 +94,14 @@ def test_a_look_alike_is_left_alone(name):
     assert program.untraced_because.startswith("it")
 
 
+def test_a_branch_on_a_length_is_found_out():
+    def reference(q, k, v, offsets):
+        parts = zip(*(x.transpose(0, 1).split(offsets.diff().tolist(), 1) for x in (q, k, v)), strict=True)
+        return torch.cat([(a @ b.mT).softmax(-1) @ c if a.shape[1] > 3 else a for a, b, c in parts], 1)
+
+    assert "not confirmed" in joined(reference, draw([5] * 4)).untraced_because
+
+
 @pytest.mark.parametrize("name", ["a scale from the length", "an offset as a number"])
 def test_one_segment_does_not_hide_a_use_of_its_numbers(name):
     assert joined(LOOK_ALIKES[name], draw([7])).untraced_because == "it computes with an offset or a length"

@@ -1,7 +1,10 @@
+import contextlib
+
 import pytest
 import torch
 
 from kernelarc.guard.correctness.ragged import APART, LONG, ROUNDS, SHORT
+from kernelarc.guard.fault import Fault
 from kernelarc.problem.errors import InputError
 from tests.guard.correctness.test_correctness import Bench, generating
 
@@ -81,3 +84,24 @@ def test_an_index_beyond_a_table_only_drops_the_round(device):
     with pytest.raises(InputError, match="an index is out of range"):
         found.oracle.question(0, rounds_of(found)[LONG], LONG).pairs(None)
     assert found.reason(body) == ""
+
+
+@pytest.mark.parametrize("tolerance", [TOLERANCE, None])
+def test_an_output_that_is_only_rounding_noise_does_not_excuse_the_others(tolerance, device):
+    noise = "return (x - x.mean(0)).sum(0).repeat(16) * 1e-3, "
+    body = CENTRED.replace("return ", noise)
+    inputs = {"x": "custom", "bounds": "custom"}
+    found = Bench(device, body, inputs, tolerance, generating(x=ROWS, bounds=EVEN), outputs=("zero", "centred"))
+    other_noise = body.replace(".sum(0).repeat(16)", ".flip(0).cumsum(0)[-1].repeat(16) * 99")
+    wrong = other_noise.replace("part.sum(0)", "part.sum(0) * (len(part) > 1)")
+    for candidate, outcome in [(other_noise, contextlib.nullcontext()), (wrong, pytest.raises(Fault, match="centred"))]:
+        question = found.oracle.question(0, rounds_of(found)[SHORT], SHORT)
+        with outcome:
+            found.oracle.check(question, found.answer(candidate, question))
+
+
+def test_segments_that_are_long_and_even_still_vary(device):
+    rounds = rounds_of(
+        bench(device, CENTRED, x="torch.randn(8192, 1, device=device)", bounds=f"{EVEN}[:3] // 6 * 4096")
+    )
+    assert rounds[LONG][1].diff().max() == 5120
