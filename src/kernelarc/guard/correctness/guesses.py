@@ -5,7 +5,6 @@ lengths, both in float64: a guess is the same mathematics or it is not, and no t
 """
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -39,7 +38,9 @@ class _Trial(NamedTuple):
 
 def confirm(function: Callable[..., Any], inputs: list[Any], guesses: Sequence[RaggedGuess]) -> list[bool]:
     """Says of each guess whether it holds. One that no other lengths could test does not."""
-    return list(map(_Trials(function, inputs).holds, guesses))
+    verdicts = list(map(_Trials(function, inputs).holds, guesses))
+    torch.cuda.empty_cache()  # float64 may have taken far more than the judge will need again
+    return verdicts
 
 
 class _Trials:
@@ -50,17 +51,18 @@ class _Trials:
         self._leaves, self._structure = pytree.tree_flatten(inputs)
         self._tensors = {str(place): leaf for place, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor)}
         self._vectors = ragged.integer_vectors(self._tensors)
-        self._usual_trials = functools.cache(self._on_other_lengths)
-        self._long_trials = functools.cache(self._on_all_pages)
+        self._usual_trials: dict[tuple[str, ...], list[_Trial]] = {}
 
     def holds(self, guess: RaggedGuess) -> bool:
         tables = tuple(map(str, sorted(guess.tables)))
         if not all(table in self._vectors and len(self._vectors[table]) for table in tables):
             return False
-        trials = self._usual_trials(tables)
+        if tables not in self._usual_trials:
+            self._usual_trials[tables] = self._on_other_lengths(tables)
+        trials = self._usual_trials[tables]
         if not trials or not all(self._passes(guess, trial) for trial in trials):
             return False
-        more = [] if guess.page_offsets is None else self._long_trials(tables, str(guess.page_offsets))
+        more = [] if guess.page_offsets is None else self._on_all_pages(tables, str(guess.page_offsets))
         return all(self._passes(guess, trial) for trial in more)
 
     def _lengths(self, tables: tuple[str, ...]) -> Lengths:
