@@ -64,6 +64,7 @@ class RaggedGuess(NamedTuple):
     function: Callable[..., Any]
     tables: frozenset[int]  # the inputs that divide a batch into segments, by their places among the leaves
     page_offsets: int | None = None  # the one of those that divides a list of pages
+    totals: frozenset[int] = frozenset()  # the rows that they divide, which tell a table of lengths from one of ends
 
 
 Confirm = Callable[[Sequence[RaggedGuess]], list[bool]]  # the guard's word on each

@@ -68,6 +68,16 @@ def test_lengths_may_be_given_in_the_place_of_offsets():
     torch.testing.assert_close(run(joined(reference, inputs), *inputs), reference(*inputs))
 
 
+@pytest.mark.parametrize("grid", [[4, 4, 4, 4], [[2, 2], [1, 4], [4, 1], [2, 2]]])
+def test_offsets_that_the_reference_adds_up_are_varied_at_their_source(grid):
+    def reference(q, k, v, grid):
+        offsets = grid.new_zeros(len(grid) + 1)
+        offsets[1:] = grid.view(len(grid), -1).prod(1).cumsum(0)
+        return segment_loops.items_and_slices(q, k, v, offsets)
+
+    assert joined(reference, [*draw([4] * 4)[:3], torch.tensor(grid)]).untraced_because == ""
+
+
 def test_a_scale_that_changes_from_call_to_call_stays_an_input():
     def reference(q, k, v, offsets, scale):
         parts = zip(*(x.transpose(0, 1).split(offsets.diff().tolist(), 1) for x in (q, k, v)), strict=True)

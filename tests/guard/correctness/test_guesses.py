@@ -33,11 +33,11 @@ def test_a_guess_that_no_other_lengths_could_test_does_not_hold():
         assert (bounds.diff() == 6).all()
         return centred(x, bounds)
 
-    def from_a_grid(x, grid):
-        return centred(x, grid.flatten())
+    def from_floats(x, bounds):
+        return centred(x, bounds.long())
 
     assert not holds(insisting, centred, EVEN)
-    assert not holds(from_a_grid, from_a_grid, EVEN.view(3, 3))
+    assert not holds(from_floats, from_floats, EVEN.float())
 
 
 def test_one_segment_is_tried_as_it_is():

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kernelarc.compiler.program import RaggedGuess
@@ -50,54 +51,52 @@ class _Trials:
         self._function = function
         self._leaves, self._structure = pytree.tree_flatten(inputs)
         self._tensors = {str(place): leaf for place, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor)}
-        self._vectors = ragged.integer_vectors(self._tensors)
-        self._usual_trials: dict[tuple[str, ...], list[_Trial]] = {}
+        self._on_tables: dict[frozenset[int], list[_Trial]] = {}
 
     def holds(self, guess: RaggedGuess) -> bool:
-        tables = tuple(map(str, sorted(guess.tables)))
-        if not all(table in self._vectors and len(self._vectors[table]) for table in tables):
+        tables = {str(place): self._leaves[place] for place in sorted(guess.tables)}
+        # A grid, such as each image's frames, height and width, gives the products of its rows.
+        tables = {place: table.prod(1) if table.ndim == 2 else table for place, table in tables.items()}
+        vectors = ragged.integer_vectors(self._tensors | tables)
+        if not all(place in vectors and len(table) for place, table in tables.items()):
             return False
-        if tables not in self._usual_trials:
-            self._usual_trials[tables] = self._on_other_lengths(tables)
-        trials = self._usual_trials[tables]
+        lengths = {place: _lengths_of(table.tolist(), guess.totals) for place, table in tables.items()}
+        if guess.tables not in self._on_tables:
+            self._on_tables[guess.tables] = self._on_other_lengths(vectors, lengths)
+        trials = self._on_tables[guess.tables]
         if not trials or not all(self._passes(guess, trial) for trial in trials):
             return False
-        more = [] if guess.page_offsets is None else self._on_all_pages(tables, str(guess.page_offsets))
+        more = [] if guess.page_offsets is None else self._on_all_pages(vectors, lengths, str(guess.page_offsets))
         return all(self._passes(guess, trial) for trial in more)
 
-    def _lengths(self, tables: tuple[str, ...]) -> Lengths:
-        sizes = {size for place, tensor in self._tensors.items() if place not in tables for size in tensor.shape}
-        return {table: _lengths_of(self._vectors[table].tolist(), sizes) for table in tables}
-
-    def _on_other_lengths(self, tables: tuple[str, ...]) -> list[_Trial]:
-        lengths = self._lengths(tables)
+    def _on_other_lengths(self, vectors: dict[str, Tensor], lengths: Lengths) -> list[_Trial]:
         counts = {len(own) for own in lengths.values()}
         if len(counts) != 1:
             return []
         segments = counts.pop()
-        trials = self._on_rounds(lengths, _GROWTH) or self._on_rounds(lengths, 1)
-        if segments < 2:  # its rows can be divided in no other way
+        if segments > 1:
+            trials = self._on_rounds(vectors, lengths, _GROWTH) or self._on_rounds(vectors, lengths, 1)
+        else:  # its rows can be divided in no other way
             trials = self._asked({})
-        derived = ragged.values_for(lengths, self._tensors, lengths)
+        derived = ragged.values_for(lengths, vectors, lengths)
         # Such as the keys in each request's last page, which a generator may always fill.
         fewer = {
             place: 1 + torch.arange(segments) * 2 % vector.cpu()
-            for place, vector in self._vectors.items()
+            for place, vector in vectors.items()
             if place not in derived and len(vector) == segments and segments and vector.min() > 1
         }
         return trials + self._asked(fewer) if trials and fewer else trials
 
-    def _on_rounds(self, lengths: Lengths, growth: float) -> list[_Trial]:
-        rounds = ragged.other_lengths(lengths, growth).values() if min(map(len, lengths.values())) > 1 else []
-        return [trial for varied in rounds for trial in self._asked(ragged.values_for(varied, self._tensors, lengths))]
+    def _on_rounds(self, vectors: dict[str, Tensor], lengths: Lengths, growth: float) -> list[_Trial]:
+        rounds = ragged.other_lengths(lengths, growth).values()
+        return [trial for varied in rounds for trial in self._asked(ragged.values_for(varied, vectors, lengths))]
 
-    def _on_all_pages(self, tables: tuple[str, ...], page_offsets: str) -> list[_Trial]:
+    def _on_all_pages(self, vectors: dict[str, Tensor], lengths: Lengths, page_offsets: str) -> list[_Trial]:
         """One query sees nearly all listed pages. That takes little memory, and shows a window of any width."""
-        lengths = self._lengths(tables)
         if len(lengths[page_offsets]) < 2:
             return []
         varied = {table: _gathered(own)[:: 1 if table == page_offsets else -1] for table, own in lengths.items()}
-        return self._asked(ragged.values_for(varied, self._tensors, lengths))
+        return self._asked(ragged.values_for(varied, vectors, lengths))
 
     def _asked(self, values: dict[str, Tensor]) -> list[_Trial]:
         """Returns no trial if the reference refuses those values, or leaves an output undefined."""
@@ -122,7 +121,8 @@ class _Trials:
             for place, tensor in self._tensors.items():
                 if tensor.nbytes <= _MOST_COPIED_BYTES:
                     dtype = reruns.widened(tensor.dtype) if how.is_float64 else tensor.dtype
-                    leaves[int(place)] = values.get(place, tensor).to(tensor.device, dtype, copy=True)
+                    own = _shaped_like(values[place], tensor) if place in values else tensor
+                    leaves[int(place)] = own.to(tensor.device, dtype, copy=True)
             versions = [(leaf, leaf._version) for leaf in leaves if isinstance(leaf, Tensor)]
             promoted = reruns.Promoted(0) if how.is_float64 else contextlib.nullcontext()
             with torch.no_grad(), ragged.IndicesInRange(), promoted:
@@ -133,12 +133,16 @@ class _Trials:
         return [output for output in outputs if isinstance(output, Tensor)] + updated
 
 
-def _lengths_of(numbers: list[int], sizes: set[int]) -> list[int]:
+def _lengths_of(numbers: list[int], totals: frozenset[int]) -> list[int]:
     """A table may hold offsets, only the ends, or the lengths."""
     steps = [after - before for before, after in itertools.pairwise([0, *numbers])]
-    if min(steps) < 0 or (numbers[0] and sum(numbers) in sizes and numbers[-1] not in sizes):
+    if min(steps) < 0 or (sum(numbers) in totals and numbers[-1] not in totals):
         return numbers
     return steps if numbers[0] else steps[1:]
+
+
+def _shaped_like(vector: Tensor, table: Tensor) -> Tensor:
+    return F.pad(vector[:, None], (table.shape[1] - 1, 0), value=1) if table.ndim == 2 else vector
 
 
 def _gathered(lengths: list[int]) -> list[int]:

@@ -16,7 +16,7 @@ MOST_TABLES = 2
 _LENGTHS = ((SHORTEST, 2 * SHORTEST), (4 * SHORTEST, 5 * SHORTEST))  # so far apart that a difference is long too
 _SPACING = 64  # between any two made-up lengths
 _MOST_SEGMENTS = 1024
-_INTEGERS = (torch.int32, torch.int64)
+INTEGERS = (torch.int32, torch.int64)
 # What a reference may do to a table before it reads a number.
 _COPIES = {"to", "_to_copy", "clone", "contiguous", "detach", "alias", NOT_EMPTY}
 _ARITHMETIC = {"select", "slice", "unbind", "diff", "add", "sub", "max"}
@@ -101,7 +101,7 @@ class Offsets:
 
     def _new_table(self, source: Value) -> Tensor:
         reading = self._reading
-        if source.axes or source.like.ndim != 1 or source.like.dtype not in _INTEGERS or source.step.is_constant:
+        if source.axes or source.like.ndim != 1 or source.like.dtype not in INTEGERS or source.step.is_constant:
             raise NotALoop("it reads numbers that are no offsets")
         segments = len(source.like) - reading.has_the_first_offset
         table = Table(len(self.tables), source, reading)

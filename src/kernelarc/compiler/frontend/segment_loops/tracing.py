@@ -11,7 +11,7 @@ from kernelarc.compiler.frontend import trace
 from kernelarc.compiler.frontend.expert_loops.tape import NotALoop
 from kernelarc.compiler.frontend.expert_loops.tracing import call_kernels_directly
 from kernelarc.compiler.frontend.scalars import Varying
-from kernelarc.compiler.frontend.segment_loops.offsets import MOST_TABLES, Offsets
+from kernelarc.compiler.frontend.segment_loops.offsets import INTEGERS, MOST_TABLES, Offsets
 from kernelarc.compiler.frontend.segment_loops.recorder import record
 from kernelarc.compiler.frontend.segment_loops.replay import Replay, masks_in
 from kernelarc.compiler.frontend.segment_loops.tape import Reading, Tape
@@ -74,7 +74,8 @@ def _tables(tape: Tape, inputs: list[Any]) -> frozenset[int]:
     """Returns the places among the leaves of those inputs that the offsets are made of."""
     sources = {table.source for table in tape.tables}
     for step in reversed(tape.steps):
-        if not sources.isdisjoint(step.results):
+        may_fill_a_table = step.target and step.operands[0].like.dtype in INTEGERS and not step.operands[0].axes
+        if may_fill_a_table or not sources.isdisjoint(step.results):
             sources.update(step.operands)
     places = [place for place, leaf in enumerate(pytree.tree_leaves(inputs)) if isinstance(leaf, torch.Tensor)]
     return frozenset(place for place, given in zip(places, tape.inputs, strict=True) if given in sources)
@@ -98,7 +99,8 @@ def _replayed(tape: Tape, inputs: list[Any], target: Target, updates: bool, conf
     calls = [node for node in program.nodes if node.target in (ATTENTION, SUMS)]
     if not all(covers(value(rows)) for call in calls for rows in call.all_input_nodes if value(rows).ndim == 3):
         raise NotALoop("the kernels do not cover its heads")
-    if not all(confirm([RaggedGuess(on_real_inputs, _tables(tape, inputs))])):
+    totals = frozenset(table.rows for table in tape.tables if table.rows)
+    if not all(confirm([RaggedGuess(on_real_inputs, _tables(tape, inputs), totals=totals)])):
         raise NotALoop("its loop as one pass is not confirmed on other lengths")
     return program
 
