@@ -33,12 +33,12 @@ struct Arguments {
     uint4* out;
     float* lse;
     const Integer *qo_indptr, *kv_indptr, *kv_indices, *last_page_len;  // all but the second may be null
-    int* taken;  // tiles beyond each block's first; null if there can be none
+    int* taken;  // tiles beyond each block's first; null if they are dealt in turn
     Part* parts;  // [slots], zeroed. This and the next two are for SPLITS
     uint4* partial_out;  // [slots, ROWS, UNITS]
     float* partial_lse;  // [slots, ROWS], in base 2
     int requests, queries, listed, pages;
-    int slots;
+    int slots;  // the most tiles, or parts of them, that there can be
     int cleared, first_wave;  // for paged_few.cu: the queries of a block that clears, and the blocks that start at once
     float scale, lse_factor;
 };

@@ -31,7 +31,8 @@ _MOST_STAGED_QUERIES = 2048  # smaller blocks write zeros faster
 _SPLIT_FROM = 2048  # listed keys, or half as many latent ones
 _SPLIT_KEYS_A_QUERY = 8
 _MOST_SHARES = 3  # of a batch's work, for each multiprocessor
-_DEALT_ROUNDS = 6  # without a mask, neighbouring tiles are alike, and so few are not worth a counter's launch
+_DEALT_ROUNDS = 6  # tiles of a block, without a mask
+_DEALT_KEYS = 128  # of the average request, whose tiles then have one block each
 
 
 class FewKernel(NamedTuple):
@@ -190,21 +191,25 @@ def _tensor_maps(call: Call) -> list[bytes]:
     return [tensor_map(x.data_ptr(), (size, kv_heads, keys), (x.stride(2), x.stride(0)), (64, 1, 128)) for x in caches]
 
 
+def _are_dealt(call: Call, rounds: float) -> bool:
+    """A counter takes a launch to zero it, which does not pay where tiles are alike and few, or short."""
+    return call.keys <= _DEALT_KEYS * call.requests or (not call.is_causal and rounds <= _DEALT_ROUNDS)
+
+
 def attend_in_tiles(call: Call) -> tuple[Tensor, Tensor]:
     out, lse = call.empty_results()
     form, integers = _prepare(call, may_split(call))
     device = out.get_device()
     blocks = multiprocessors(device)
     queries = out.shape[0]
-    tiles = (queries * form.group // form.rows + min(call.requests, queries)) * form.kv_heads  # at most
-    slots = 0
+    slots = (queries * form.group // form.rows + min(call.requests, queries)) * form.kv_heads  # tiles, at most
     zeroed = None
     workspace: list[Tensor | None] = [None] * 4
     if form.splits:
-        slots = tiles + _MOST_SHARES * blocks
+        slots += _MOST_SHARES * blocks
         zeroed = lse.new_empty(1 + slots, _PART_INTEGERS, dtype=torch.int32)
         workspace = [zeroed, zeroed[1:], out.new_empty(slots, form.rows, form.size), lse.new_empty(slots, form.rows)]
-    elif tiles > blocks * (1 if form.is_causal else _DEALT_ROUNDS):
+    elif slots > blocks and not _are_dealt(call, slots / blocks):
         zeroed = workspace[0] = lse.new_empty((), dtype=torch.int32)
     arguments = _packed(call, [out, lse, *integers, *workspace], slots, 0, 0)
     file = "latent_hopper.cu" if call.rotary else "paged_hopper.cu"

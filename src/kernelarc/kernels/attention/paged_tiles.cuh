@@ -81,7 +81,7 @@ struct Walk {
     long long counted = 0, until = 0;  // parts to the end of the warp's requests, and to the end of the lane's
 
     DEVICE Part find(int number) {
-        if (SPLITS && number >= given.slots) return {};
+        if (number >= given.slots) return {};
         const int lane = threadIdx.x % 32, item = number / KV_HEADS;
         for (; counted <= item; next_request += 32) {
             if (next_request >= given.requests) return {};

@@ -48,7 +48,7 @@ struct Queue {
     DEVICE void advance(const Arguments& given) {
         if (SPLITS) ask(given);
         int& next = reinterpret_cast<int*>(shared_bytes + NUMBERS)[round];
-        if (threadIdx.x == CONSUMERS) next = given.taken ? gridDim.x + later : CAUSAL ? 0x7fffffff : number + gridDim.x;
+        if (threadIdx.x == CONSUMERS) next = given.taken ? gridDim.x + later : number + gridDim.x;
         sync_threads(PRODUCERS);
         number = next;
         round ^= 1;
