@@ -2,7 +2,8 @@
 
     python benchmarks/paged_attention.py [CASE ...]
 
-The bandwidth counts each listed key once, and the FLOP only the keys that a query sees.
+The bandwidth counts each listed key once, and is also given as a share of the card's peak. The FLOP count only the keys
+that a query sees.
 """
 
 import argparse
@@ -25,6 +26,7 @@ class Case(NamedTuple):
 CASES = {
     "latent-long": Case([(1, 16384)] * 64, 16),
     "latent-one": Case([(1, 262144)], 16),
+    "latent-long-skewed": Case([(1, 524288)] + [(1, 1000 + 230 * place) for place in range(63)], 16),
     "latent-skewed": Case([(1, 131072)] + [(1, 500)] * 63, 16),
     "latent-short": Case([(1, 450)] * 16, 16),
     "latent-128-heads": Case([(1, 4096)] * 64, 128),
@@ -53,11 +55,18 @@ def operands(case):
     return [*floats, None if set(queries) == {1} else offsets(queries), offsets(keys), pages, 0.07]
 
 
+def peak_bandwidth():
+    """In bytes a second. Memory moves data twice a cycle, and its clock is given in kHz."""
+    card = torch.cuda.get_device_properties()
+    return 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8
+
+
 def describe(case, seconds):
     pairs = sum(sum(range(max(keys - queries, 0) + 1, keys + 1)) for queries, keys in case.requests)
     flop = 2 * pairs * case.heads * (576 + 512 if case.is_latent else 2 * 128)
     moved = 2 * sum(keys for _, keys in case.requests) * (576 if case.is_latent else 2 * 4 * 128)
-    return f"{seconds * 1e6:8.1f} us {moved / seconds / 1e12:6.2f} TB/s {flop / seconds / 1e12:6.0f} TFLOP/s"
+    bandwidth = f"{moved / seconds / 1e12:6.2f} TB/s {moved / seconds / peak_bandwidth():4.0%}"
+    return f"{seconds * 1e6:8.1f} us {bandwidth} {flop / seconds / 1e12:6.0f} TFLOP/s"
 
 
 def main():
@@ -73,7 +82,7 @@ def main():
         case = CASES[name]
         with torch.device("cuda"):
             call = functools.partial(ops.latent_attention if case.is_latent else ops.paged_prefill, *operands(case))
-        print(f"{name:18}{describe(case, timer.medians({name: call})[name])}")
+        print(f"{name:20}{describe(case, timer.medians({name: call})[name])}", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ Usage: python benchmarks/ragged.py
 """
 
 import functools
+import statistics
+import sys
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +26,10 @@ def dense(q, k, v, sequences, causal):
 
 
 def main():
+    if not torch.cuda.is_available():
+        sys.exit("it needs a GPU")
     timer = Timer(head_start=2e-3)
+    speedups = []
     print("| layer | batch | ours, us | cuDNN, us | speed-up |\n|---|---|---|---|---|")
     for name, (heads, kv_heads, size, causal) in LAYERS.items():
         for sequences, length in BATCHES:
@@ -37,8 +42,10 @@ def main():
             }
             torch.testing.assert_close(calls["ours"]()[0], calls["cuDNN"]().flatten(0, 1), atol=0.03, rtol=0.02)
             times = timer.medians(calls, 9)
-            row = f"{times['ours'] * 1e6:.1f} | {times['cuDNN'] * 1e6:.1f} | {times['cuDNN'] / times['ours']:.2f}x"
+            speedups.append(times["cuDNN"] / times["ours"])
+            row = f"{times['ours'] * 1e6:.1f} | {times['cuDNN'] * 1e6:.1f} | {speedups[-1]:.2f}x"
             print(f"| {name} | {sequences} x {length} | {row} |", flush=True)
+    print(f"\n{statistics.geometric_mean(speedups):.2f}x in geometric mean, and at least {min(speedups):.2f}x")
 
 
 if __name__ == "__main__":
