@@ -286,3 +286,9 @@ AWKWARD = paged_hopper.Form(torch.float16, torch.int64, 40, 1, 9, 16, splits=Tru
 )
 def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(file, form, owners):
     assert spilled_bytes(paged_hopper.kernel(file, form, owners)) <= 16
+
+
+@pytest.mark.gpu
+def test_many_short_requests_have_their_tiles_dealt_in_turn():
+    inputs, last = batch("cuda", [(9, 30), (0, 4), (17, 17)] * 50 + [(300, 600)], heads=(32, 4), size=128)
+    assert_right(paged.attention(*inputs, 0.1, last, config=HOPPER), inputs, 0.1, last)
