@@ -40,6 +40,11 @@ def test_a_guess_that_no_other_lengths_could_test_does_not_hold():
     assert not holds(from_floats, from_floats, EVEN.float())
 
 
+@pytest.mark.parametrize("pages", [[5, -1, 7], [900_000, 4, 800_000]])
+def test_page_numbers_are_no_offsets(pages):
+    assert not holds(lambda x, _: x, lambda x, _: x, torch.tensor(pages))
+
+
 def test_one_segment_is_tried_as_it_is():
     assert holds(centred, centred, EVEN[::8])
     assert not holds(centred, lambda x, _: x, EVEN[::8])

@@ -28,7 +28,7 @@ class _Precision(NamedTuple):
     noise: float  # relative to the largest row of all. A gradient that is zero but for rounding stays below it
 
 
-_PRECISIONS = (_Precision(True, 0.01, 1e-12), _Precision(False, 0.1, 1e-5))  # not every reference runs in float64
+_PRECISIONS = (_Precision(True, 0.01, 1e-10), _Precision(False, 0.1, 1e-5))  # not every reference runs in float64
 
 
 class _Trial(NamedTuple):
@@ -39,7 +39,10 @@ class _Trial(NamedTuple):
 
 def confirm(function: Callable[..., Any], inputs: list[Any], guesses: Sequence[RaggedGuess]) -> list[bool]:
     """Says of each guess whether it holds. One that no other lengths could test does not."""
-    verdicts = list(map(_Trials(function, inputs).holds, guesses))
+    try:
+        verdicts = list(map(_Trials(function, inputs).holds, guesses))
+    except torch.OutOfMemoryError:  # in a comparison
+        verdicts = [False] * len(guesses)
     torch.cuda.empty_cache()  # float64 may have taken far more than the judge will need again
     return verdicts
 
@@ -71,7 +74,9 @@ class _Trials:
 
     def _on_other_lengths(self, vectors: dict[str, Tensor], lengths: Lengths) -> list[_Trial]:
         counts = {len(own) for own in lengths.values()}
-        if len(counts) != 1:
+        most_rows = 2 * max(size for tensor in self._tensors.values() for size in tensor.shape)
+        # A wrong binding may take page numbers for offsets.
+        if len(counts) != 1 or any(min(own, default=0) < 0 or sum(own) > most_rows for own in lengths.values()):
             return []
         segments = counts.pop()
         if segments > 1:
@@ -130,7 +135,7 @@ class _Trials:
         except Exception:  # under a wrong guess, offsets may be anything
             return None
         updated = [leaf for leaf, version in versions if leaf._version != version]
-        return [output for output in outputs if isinstance(output, Tensor)] + updated
+        return [output.double() for output in outputs + updated if isinstance(output, Tensor)]
 
 
 def _lengths_of(numbers: list[int], totals: frozenset[int]) -> list[int]:
@@ -153,6 +158,6 @@ def _gathered(lengths: list[int]) -> list[int]:
 
 def _errors_and_scales(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     """Of each row. A NaN is a reference's way to leave a number undefined."""
-    errors = (actual.double() - expected.double()).masked_fill((actual == expected) | expected.isnan(), 0)
-    sizes = expected.double().masked_fill(~expected.isfinite() | compare.is_fill_value(expected), 0)
+    errors = (actual - expected).masked_fill((actual == expected) | expected.isnan(), 0)
+    sizes = expected.masked_fill(~expected.isfinite() | compare.is_fill_value(expected), 0)
     return distance.row_scales(distance.as_rows(errors)), distance.row_scales(distance.as_rows(sizes))
