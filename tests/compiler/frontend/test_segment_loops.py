@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -10,15 +11,17 @@ from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import value
 from kernelarc.device.target import described_target
 from kernelarc.families.ragged_attention import RAGGED_ATTENTION
+from kernelarc.guard.correctness.guesses import confirm
 from tests.support import segment_loops
 from tests.support.segment_loops import LOOK_ALIKES, SPELLINGS, draw
 
 USUAL = {"tiling": "usual", "fp32_weights": False}
 
 
-def joined(reference, inputs):
+def joined(reference, inputs, real_inputs=None):
     target = dataclasses.replace(described_target(90), device=inputs[0].device)
-    return trace_with_segments(reference, inputs, target, updates=False)
+    tried = functools.partial(confirm, reference, real_inputs or inputs)
+    return trace_with_segments(reference, inputs, target, updates=False, confirm=tried)
 
 
 @pytest.mark.parametrize("reference", SPELLINGS)
@@ -65,13 +68,23 @@ def test_lengths_may_be_given_in_the_place_of_offsets():
     torch.testing.assert_close(run(joined(reference, inputs), *inputs), reference(*inputs))
 
 
+@pytest.mark.parametrize("grid", [[4, 4, 4, 4], [[2, 2], [1, 4], [4, 1], [2, 2]]])
+def test_offsets_that_the_reference_adds_up_are_varied_at_their_source(grid):
+    def reference(q, k, v, grid):
+        offsets = grid.new_zeros(len(grid) + 1)
+        offsets[1:] = grid.view(len(grid), -1).prod(1).cumsum(0)
+        return segment_loops.items_and_slices(q, k, v, offsets)
+
+    assert joined(reference, [*draw([4] * 4)[:3], torch.tensor(grid)]).untraced_because == ""
+
+
 def test_a_scale_that_changes_from_call_to_call_stays_an_input():
     def reference(q, k, v, offsets, scale):
         parts = zip(*(x.transpose(0, 1).split(offsets.diff().tolist(), 1) for x in (q, k, v)), strict=True)
         return torch.cat([(a @ b.mT * scale).softmax(-1) @ c for a, b, c in parts], 1)
 
     inputs = draw()
-    program = joined(reference, [*inputs, Varying()])
+    program = joined(reference, [*inputs, Varying()], [*inputs, 0.2])
     assert program.untraced_because == ""
     torch.testing.assert_close(run(program, *inputs, 0.3), reference(*inputs, 0.3))
 
@@ -89,6 +102,14 @@ def test_a_look_alike_is_left_alone(name):
     program = joined(LOOK_ALIKES[name], inputs)
     assert program.graph is None
     assert program.untraced_because.startswith("it")
+
+
+def test_a_branch_on_a_length_is_found_out():
+    def reference(q, k, v, offsets):
+        parts = zip(*(x.transpose(0, 1).split(offsets.diff().tolist(), 1) for x in (q, k, v)), strict=True)
+        return torch.cat([(a @ b.mT).softmax(-1) @ c if a.shape[1] > 3 else a for a, b, c in parts], 1)
+
+    assert "not confirmed" in joined(reference, draw([5] * 4)).untraced_because
 
 
 @pytest.mark.parametrize("name", ["a scale from the length", "an offset as a number"])
