@@ -10,7 +10,6 @@ from typing import Any
 from kernelarc.agents import declared
 from kernelarc.agents.pipeline import MOVES as MOVES
 from kernelarc.agents.pipeline import SITE_KINDS, apply_recipe
-from kernelarc.agents.sources import source_in
 from kernelarc.compiler.codegen import solution
 from kernelarc.compiler.codegen.names import unique_name
 from kernelarc.compiler.codegen.plan import Plan, write_plan
@@ -33,7 +32,7 @@ from kernelarc.problem.shapes import Shape
 from kernelarc.runtime.inductor.aoti import has_tools
 from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
 from kernelarc.runtime.torch_compat.core import OpOverload
-from kernelarc.store.names import START, TORCH_COMPILE
+from kernelarc.store.names import START, TORCH_COMPILE, source_in
 
 COMPILERS = {"inductor", "exact_fusion"}  # the moves that run Inductor
 # A graph may be possible only once the host no longer waits, and a product's moves once a convolution is a product.

@@ -68,7 +68,9 @@ class Impatient(TorchFunctionMode):
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         first = result[0] if isinstance(result, list | tuple) and result else result
-        if self._is_a_trace and isinstance(first, torch.Tensor) and has_free_unbacked_symbols(first.shape):
+        # `torch.cond` and its like have Dynamo trace this method, and it cannot follow the check.
+        is_checked = self._is_a_trace and not torch.compiler.is_dynamo_compiling()
+        if is_checked and isinstance(first, torch.Tensor) and has_free_unbacked_symbols(first.shape):
             raise SizedByData
         return result
 
