@@ -1,6 +1,7 @@
 """What the 16-bit convolution kernels are given. Without a Hopper GPU, their calls go to PyTorch."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -125,8 +126,11 @@ def test_a_convolution_with_its_epilogue_is_a_site_that_runs_alone(tmp_path):
     assert error < 2**-8
 
 
-@pytest.mark.parametrize(("varying", "kernels", "autocast"), [([0], 4, False), ([0], 4, True), ([0, 2], 0, False)])
-def test_one_plan_has_the_kernels_for_any_number_of_samples(varying, kernels, autocast):
+@pytest.mark.parametrize(
+    ("varying", "kernels", "dtype", "autocast"),
+    [([0], 4, "float16", False), ([0], 4, "float32", True), ([0], 3, "float32", False), ([0, 2], 0, "float16", False)],
+)
+def test_one_plan_has_the_kernels_for_any_number_of_samples(varying, kernels, dtype, autocast):
     calls = []
 
     def planning_backend(module, inputs):
@@ -135,17 +139,18 @@ def test_one_plan_has_the_kernels_for_any_number_of_samples(varying, kernels, au
 
     stem = (nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2))
     rest = (nn.Conv2d(32, 32, 3, groups=32), nn.Conv2d(32, 32, 3, groups=2), nn.Conv2d(32, 8, 1))
-    x = torch.zeros(5, 3, 20, 22, dtype=torch.float32 if autocast else torch.float16)
+    x = torch.zeros(17, 3, 20, 22, dtype=getattr(torch, dtype))
     torch._dynamo.mark_dynamic(x, varying)
     layers = nn.Sequential(*stem, *rest).eval().to(x.dtype)
     with torch.no_grad(), torch.autocast("cpu", torch.float16, enabled=autocast):
         torch.compile(lambda x: layers(x), backend=planning_backend)(x)
     source = planning.default_plan(calls[0], described_target(90)).source
-    assert source.files[source.entry].count("e.convolution(") == kernels
+    assert len(re.findall(r"(e\.|launch\.\w+_)convolution\(", source.files[source.entry])) == kernels
     if kernels:
         assert "batch_norm" not in source.files[source.entry]
         holds = calls[0].signature.open.guard_test()
-        assert all(holds([samples]) for samples in (2, 3, 32, 1000))
+        fewest = 16 if dtype == "float32" and not autocast else 2  # a CPU's own FP32 convolution guards on 16
+        assert all(holds([samples]) for samples in (fewest, fewest + 1, 32, 1000))
         assert not holds([1 << 20])
 
 

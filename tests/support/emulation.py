@@ -61,3 +61,8 @@ def in_fp32_emulator(path, name, *options, **macros):
     """Takes the place of `Kernel` for a source that includes gemm/fp32/instructions.cuh."""
     kernel = EmulatedKernel(_EMULATOR / "fp32.h", name, FP32_SOURCE=f'"{path}"', SHARED_BYTES=227 << 10, **macros)
     return lambda *arguments, early, **options: kernel(*arguments, **options)
+
+
+def in_convolution_emulator(path, name, *options, **macros):
+    """The same for a source in convolution/fp32."""
+    return in_fp32_emulator(_EMULATOR / "convolution.h", name, CONVOLUTION_SOURCE=f'"{path}"', **macros)

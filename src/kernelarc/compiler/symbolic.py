@@ -170,6 +170,14 @@ def tuned(size: Any) -> int:
     return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
 
 
+def at_first_sizes(node: Node) -> torch.Tensor:
+    """Returns its value with each size and stride `tuned`, on the meta device."""
+    given = value(node)
+    shape = list(map(tuned, given.shape))
+    strides = list(map(tuned, given.stride()))
+    return torch.empty_strided(shape, strides, dtype=given.dtype, device="meta")
+
+
 def at(size: Any, point: Point) -> int:
     return int(size.node.expr.xreplace(point)) if isinstance(size, torch.SymInt) else int(size)
 

@@ -4,7 +4,7 @@ import math
 
 from torch.fx import Node
 
-from kernelarc.compiler.ir import Kernel, has_fixed_sizes, is_symbolic, value
+from kernelarc.compiler.ir import Kernel, value
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.passes.convolution_chains import WEIGHT_ORDER
 from kernelarc.compiler.patterns.fused_convolutions import (
@@ -60,16 +60,8 @@ def _depthwise_kernel_covers(fused: FusedConvolution) -> bool:
     return fused.convolution.groups % 2 == 0 and math.prod(spans) <= _MOST_DEPTHWISE_TAPS
 
 
-def _has_known_sizes(program: Program, fused: FusedConvolution) -> bool:
-    """The number of samples may vary, where guards keep it within the kernels' limits."""
-    found = fused.convolution
-    sizes = [value(fused.source).shape[1:], value(found.weight).shape, value(fused.node).shape[1:]]
-    is_plain = all(type(number) is int for axis in fused.axes for number in axis) and type(found.groups) is int
-    return all(map(has_fixed_sizes, fused.calls)) or (program.has_guards and is_plain and not is_symbolic(sizes))
-
-
 def _is_covered(program: Program, fused: FusedConvolution) -> bool:
-    if len(fused.axes) > 2 or not _has_known_sizes(program, fused):
+    if len(fused.axes) > 2 or not fused.has_known_sizes(program):
         return False
     # A kernel gains nothing on pooled images, and would cut a squeeze-and-excitation block into runs to compile.
     if math.prod(value(fused.source).shape[2:]) == 1:

@@ -9,6 +9,7 @@ from torch import Tensor
 from kernelarc.kernels.convolution import epilogue as fused
 from kernelarc.kernels.convolution import phases as phase_kernels
 from kernelarc.kernels.convolution import relayout
+from kernelarc.kernels.convolution.fp32 import launch
 from kernelarc.ops.operators import Operator
 
 
@@ -41,4 +42,5 @@ CONVOLUTION = Operator("convolution", _convolution)
 CONVOLUTION_WITH_EPILOGUE = Operator("convolution_with_epilogue", _with_epilogue)
 MEND_PHASES = Operator("mend_phases", _mended, fake=lambda phases, *_: torch.empty_like(phases))
 CHANNELS_LAST_CONVOLUTION = Operator("channels_last_convolution", fused.plain)
+FP32_CONVOLUTION = Operator("fp32_convolution", launch.plain)
 LAY_OUT_WEIGHTS = Operator("lay_out_weights", relayout.plain)

@@ -21,7 +21,7 @@ def link_convolutions(program: Program) -> None:
     calls = [node for node in program.nodes if WEIGHT_ORDER in node.meta]
     if not calls:
         return
-    _put_channels_last(program, calls)
+    _put_channels_last(program, [call for call in calls if value(call).itemsize == 2])
     _turn_results_back(program, calls)
     _alternate_directions(calls)
     _read_biases_uncast(calls)

@@ -86,9 +86,13 @@ def _mended(program: Program, phases: Node, found: Convolution, axes: list[tuple
 
 
 def _direct(program: Program, knobs: Knobs, found: Convolution, shape: list[int]) -> Node | None:
-    """Outputs that lie a stride apart use the same taps. So each phase of the stride is a set of channels."""
     if not (found.is_transposed and found.is_dense):
         return None
+    return as_direct(program, found, shape, bool(knobs["phases_first"]), mends=True)
+
+
+def as_direct(program: Program, found: Convolution, shape: list[int], phases_first: bool, mends: bool) -> Node:
+    """Outputs that lie a stride apart use the same taps. So each phase of the stride is a set of channels."""
     strides = found.stride
     batch, channels, *sizes = shape
     _, inner, *lengths = value(found.input).shape
@@ -99,7 +103,7 @@ def _direct(program: Program, knobs: Knobs, found: Convolution, shape: list[int]
         padding.append(max(count - 1 - cut // stride, (cut + size - 1) // stride - length + 1, 0))
         starts.append(cut - stride * (count - 1 - padding[-1]))
     axes = len(strides)
-    phases_at, channel_at = (range(axes), axes) if knobs["phases_first"] else (range(1, 1 + axes), 0)
+    phases_at, channel_at = (range(axes), axes) if phases_first else (range(1, 1 + axes), 0)
     weight = _extended(
         program, found.weight, [-size % stride for size, stride in zip(found.window, strides, strict=True)]
     )
@@ -115,7 +119,10 @@ def _direct(program: Program, knobs: Knobs, found: Convolution, shape: list[int]
     steps = value(result).shape[2:]
     order = _interleaved(range(2 + axes, 2 + 2 * axes), [1 + axis for axis in phases_at])
     result = program.permuted(_reshaped(program, result, batch, *kinds, *steps), [0, 1 + channel_at, *order])
-    result = _mended(program, result, found, list(zip(sizes, found.padding, starts, strict=True)))
+    if mends:
+        result = _mended(program, result, found, list(zip(sizes, found.padding, starts, strict=True)))
+    else:
+        result = program.call(aten.contiguous.default, result)  # Inductor fuses this copy, but not a lone reshape's
     result = _reshaped(program, result, batch, channels, *map(math.prod, zip(steps, strides, strict=True)))
     return _biased(program, _cropped(program, result, starts, sizes), found)
 

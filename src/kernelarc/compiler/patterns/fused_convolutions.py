@@ -1,4 +1,4 @@
-"""Finds a 16-bit convolution with the calls around it that its kernel can take."""
+"""Finds a convolution with the calls around it that its CUDA kernel can take."""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import argument, aten, operation, sole_user, value
+from kernelarc.compiler.ir import argument, aten, has_fixed_sizes, is_symbolic, operation, sole_user, value
 from kernelarc.compiler.patterns.convolutions import Convolution, as_convolution
 from kernelarc.compiler.patterns.epilogues import Epilogue, longest_epilogue
 from kernelarc.compiler.program import Program
@@ -41,6 +41,13 @@ class FusedConvolution:
         """Each spatial axis as the kernels' `Axis`."""
         sides = zip(self.convolution.stride, self.margins, self.convolution.dilation, strict=True)
         return tuple((stride, *margins, dilation) for stride, margins, dilation in sides)
+
+    def has_known_sizes(self, program: Program) -> bool:
+        """The number of samples may vary, where guards keep it within the kernels' limits."""
+        found = self.convolution
+        sizes = [value(self.source).shape[1:], value(found.weight).shape, value(self.node).shape[1:]]
+        is_plain = all(type(number) is int for axis in self.axes for number in axis) and type(found.groups) is int
+        return all(map(has_fixed_sizes, self.calls)) or (program.has_guards and is_plain and not is_symbolic(sizes))
 
     def parts(self, program: Program) -> dict[str, Any]:
         """Returns the parts of the kernels' `Epilogue`."""
@@ -108,10 +115,10 @@ def with_channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
 
 
-def fused_convolution(node: Node, taken: Set[Node] = frozenset()) -> FusedConvolution | None:
-    """Returns a direct convolution in 16 bits with its longest epilogue, which has none of the calls in `taken`."""
+def fused_convolution(node: Node, taken: Set[Node] = frozenset(), itemsize: int = 2) -> FusedConvolution | None:
+    """Returns a direct convolution of that `itemsize` with its longest epilogue that has no call in `taken`."""
     found = as_convolution(node)
-    if not found or found.is_transposed or value(node).itemsize != 2:
+    if not found or found.is_transposed or value(node).itemsize != itemsize:
         return None
     epilogue = longest_epilogue(found.as_product(node), lambda one: _fits(one) and taken.isdisjoint(one.steps))
     if not epilogue:
@@ -122,6 +129,6 @@ def fused_convolution(node: Node, taken: Set[Node] = frozenset()) -> FusedConvol
         fused.source = argument(found.input, "self")
         fused.margins = [(first + own, last + own) for (first, last), own in zip(added, found.padding, strict=True)]
         fused.calls.insert(0, found.input)
-    if fused.is_depthwise and not epilogue.axes[epilogue.last].is_permuted:
+    if itemsize == 2 and fused.is_depthwise and not epilogue.axes[epilogue.last].is_permuted:
         _take_layer_norm(fused)
     return fused

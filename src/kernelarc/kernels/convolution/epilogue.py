@@ -1,4 +1,4 @@
-"""What the 16-bit kernels share: their geometry, their epilogue, and the same arithmetic as plain PyTorch calls."""
+"""What the CUDA kernels share: their geometry, their epilogue, and the same arithmetic as plain PyTorch calls."""
 
 import struct
 from collections.abc import Sequence
@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..gemm import launch
 from ..gemm.hopper import ACTIVATIONS
-from ..gemm.launch import TYPES
+
+TYPES = launch.TYPES | {torch.float32: "f32"}
 
 
 class Axis(NamedTuple):

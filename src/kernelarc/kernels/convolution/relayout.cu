@@ -1,9 +1,10 @@
 // Lays out many weights in one launch: [outer, inner, taps] becomes [outer, taps, inner], in rows of `pitch`.
-// FP32 weights are rounded on the way. relayout.py defines TYPE, THREADS, MOST_WEIGHTS and STAGED, the elements
-// that a block holds.
+// FP32 weights are rounded on the way, if TYPE has 16 bits. relayout.py defines TYPE, ELEMENT, THREADS, MOST_WEIGHTS
+// and STAGED, the elements that a block holds.
 #include "../cuda/ptx.cuh"
 
-using Element = unsigned short;
+using Element = ELEMENT;
+constexpr int UNIT = 16 / sizeof(Element);
 
 struct Weight {
     const void* from;
@@ -19,14 +20,14 @@ struct Arguments {
 };
 
 DEVICE void stage(Element* staged, const Element* from, int count) {
-    const int in_units = reinterpret_cast<unsigned long long>(from) % 16 ? 0 : count / 8 * 8;
-    for (int at = 8 * threadIdx.x; at < in_units; at += 8 * THREADS)
+    const int in_units = reinterpret_cast<unsigned long long>(from) % 16 ? 0 : count / UNIT * UNIT;
+    for (int at = UNIT * threadIdx.x; at < in_units; at += UNIT * THREADS)
         copy_unit(Address(__cvta_generic_to_shared(staged + at)), from + at, true);
     for (int at = in_units + threadIdx.x; at < count; at += THREADS) staged[at] = from[at];
     await_copies();
 }
 
-DEVICE void stage(Element* staged, const float* from, int count) {
+DEVICE void stage(short* staged, const float* from, int count) {
     _Pragma("unroll 12") for (int at = threadIdx.x; at < count; at += THREADS)
         asm("cvt.rn." TEXT(TYPE) ".f32 %0, %1;" : "=h"(staged[at]) : "f"(__ldcs(from + at)));
 }

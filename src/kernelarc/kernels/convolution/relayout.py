@@ -1,4 +1,4 @@
-"""Weights in the memory order that the 16-bit kernels read. One launch lays out all of a network's, on every call."""
+"""Weights in the memory order that the CUDA kernels read. One launch lays out all of a network's, on every call."""
 
 import functools
 import itertools
@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
 from ..cuda.hopper import has_hopper
-from ..gemm.launch import TYPES
+from .epilogue import TYPES
 
 # The orders, from the outermost axis to the innermost.
 DENSE = "dense"  # outputs, taps, inputs
 GATHERED = "gathered"  # outputs, inputs, taps; each output starts on 16 bytes
-DEPTHWISE = "depthwise"  # taps, channels
+DEPTHWISE = "depthwise"  # inputs, taps, outputs
 
 MOST_TAPS = 1024
 _THREADS = 256
@@ -43,7 +43,7 @@ def strides_in(order: str, shape: Sequence[int]) -> tuple[int, ...]:
         return (taps * inputs, 1, *(inputs * step for step in within))
     if order == GATHERED:
         return (_pitch(inputs * taps), taps, *within)
-    return (1, 1, *(outputs * step for step in within))
+    return (1, outputs * taps, *(outputs * step for step in within))
 
 
 def is_in(order: str, weight: Tensor) -> bool:
@@ -58,14 +58,15 @@ def _empty_in(order: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
 @functools.cache
 def kernel(dtype: torch.dtype) -> Kernel:
     macros = {"THREADS": _THREADS, "MOST_WEIGHTS": _MOST_WEIGHTS, "STAGED": _STAGED}
-    return Kernel(Path(__file__).with_name("relayout.cu"), "lay_out", TYPE=TYPES[dtype], **macros)
+    element = "float" if dtype == torch.float32 else "short"
+    return Kernel(Path(__file__).with_name("relayout.cu"), "lay_out", TYPE=TYPES[dtype], ELEMENT=element, **macros)
 
 
 def _launch(copies: Sequence[tuple[str, Tensor, Tensor]], dtype: torch.dtype) -> None:
     entries = []
     blocks = []
     for order, weight, out in copies:
-        taps = 1 if order == GATHERED else math.prod(weight.shape[2:])
+        taps = 1 if order == GATHERED else math.prod(weight.shape[1 if order == DEPTHWISE else 2 :])
         inner = len(weight) if order == DEPTHWISE else weight[0].numel() // taps
         pitch = _pitch(inner) if order == GATHERED else inner
         filters = weight.numel() // taps
@@ -84,7 +85,7 @@ def plain(weights: Sequence[Tensor], orders: Sequence[str], dtype: torch.dtype) 
 
 
 def laid_out(weights: Sequence[Tensor], orders: Sequence[str], dtype: torch.dtype) -> list[Tensor]:
-    """Returns a copy of each weight with the strides of its order. `dtype` has 16 bits; a weight has that, or FP32."""
+    """Returns a copy of each weight with the strides of its order. A weight has `dtype`, or FP32."""
     if not has_hopper(weights[0]):
         return plain(weights, orders, dtype)
     pairs = zip(weights, orders, strict=True)

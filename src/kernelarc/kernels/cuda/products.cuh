@@ -1,5 +1,5 @@
 // One warpgroup's product on the tensor cores: 64 x MMA_N sums gain 16 terms, from operands in shared memory.
-// The includer defines MMA_N, TYPE, A_TRANSPOSED and B_TRANSPOSED.
+// The includer defines MMA_N, TYPE, A_TRANSPOSED and B_TRANSPOSED. Or it defines MMA_N and IN_TF32, for 8 terms.
 #pragma once
 #include "ptx.cuh"
 
@@ -26,11 +26,18 @@
 #define NAMES(i, j, k, l) ", %" #i ", %" #j ", %" #k ", %" #l
 #define OPERANDS(i, j, k, l) , "+f"(sums[i - 3]), "+f"(sums[j - 3]), "+f"(sums[k - 3]), "+f"(sums[l - 3])
 
+#ifdef IN_TF32
+#define TERMS_AND_TYPES "k8.f32.tf32.tf32"
+#define TRANSPOSITIONS ""
+#else
+#define TERMS_AND_TYPES "k16.f32." TEXT(TYPE) "." TEXT(TYPE)
+#define TRANSPOSITIONS ", " TEXT(A_TRANSPOSED) ", " TEXT(B_TRANSPOSED)
+#endif
+
 // Asynchronous: `sums` are not to be touched until `await_products`.
 DEVICE void multiply(float* sums, unsigned long long a, unsigned long long b, int adds) {
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n" TEXT(MMA_N) "k16.f32." TEXT(TYPE) "." TEXT(TYPE)
-                 " {%3, %4, %5, %6" COLUMNS(MMA_N, NAMES) "}, %0, %1, adds, 1, 1, "
-                 TEXT(A_TRANSPOSED) ", " TEXT(B_TRANSPOSED) "; }"
+                 "wgmma.mma_async.sync.aligned.m64n" TEXT(MMA_N) TERMS_AND_TYPES
+                 " {%3, %4, %5, %6" COLUMNS(MMA_N, NAMES) "}, %0, %1, adds, 1, 1" TRANSPOSITIONS "; }"
                  : "+l"(a), "+l"(b), "+r"(adds) OPERANDS(3, 4, 5, 6) COLUMNS(MMA_N, OPERANDS));
 }

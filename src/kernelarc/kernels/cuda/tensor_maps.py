@@ -1,4 +1,4 @@
-"""Tells Hopper's copy engine how to fetch boxes of a tensor of 16-bit elements."""
+"""Tells Hopper's copy engine how to fetch boxes of a tensor of 16-bit elements, or of FP32 ones as TF32."""
 
 import ctypes
 import functools
@@ -10,7 +10,8 @@ from cuda.bindings import driver
 MAP_BYTES = 128
 MAP_ALIGNMENT = 64
 ELEMENT = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16
-_SWIZZLES = {  # by the elements of a box's row
+_TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+_SWIZZLES = {  # by the 16-bit elements of a box's row
     16: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
     32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
@@ -30,8 +31,8 @@ def map_options(columns: int, fetched_bytes: int) -> tuple[Any, ...]:
     )
 
 
-def map_extents(sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[Any], list[Any]]:
-    return [driver.cuuint64_t(size) for size in sizes], [driver.cuuint64_t(2 * stride) for stride in strides]
+def map_extents(sizes: Sequence[int], strides: Sequence[int], itemsize: int = 2) -> tuple[list[Any], list[Any]]:
+    return [driver.cuuint64_t(size) for size in sizes], [driver.cuuint64_t(itemsize * stride) for stride in strides]
 
 
 def encoded_map(reply: tuple[Any, Any], sizes: Sequence[int]) -> bytes:
@@ -52,6 +53,17 @@ def tensor_map(
     options = map_options(box[0], fetched_bytes)
     reply = driver.cuTensorMapEncodeTiled(ELEMENT, len(sizes), address, *extents, sides, steps, *options)
     return encoded_map(reply, sizes)
+
+
+@functools.lru_cache(4096)
+def tf32_map(
+    address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], steps: tuple[int, ...]
+) -> bytes:
+    """As `tensor_map`, for FP32 elements, which it rounds. Of a box it reads every so many `steps` along each axis."""
+    sampling = [list(map(driver.cuuint32_t, numbers)) for numbers in (box, steps)]
+    extents = map_extents(sizes, strides, itemsize=4)
+    options = map_options(2 * box[0], 128)
+    return encoded_map(driver.cuTensorMapEncodeTiled(_TF32, len(sizes), address, *extents, *sampling, *options), sizes)
 
 
 def aligned_arguments(*parts: bytes) -> bytes:

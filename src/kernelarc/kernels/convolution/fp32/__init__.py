@@ -1,0 +1,1 @@
+"""Convolutions of FP32 tensors, in any layout."""
