@@ -34,8 +34,9 @@ _FOR_ANY_SIZE = (
     "kernels.moe.expert_choice",
     "kernels.moe.weighted_sum",
     "kernels.thin.thin",
-    "kernels.convolution.dense",  # these two for any number of samples
+    "kernels.convolution.dense",  # these three for any number of samples
     "kernels.convolution.depthwise",
+    "kernels.convolution.fp32.launch",
 )
 
 
