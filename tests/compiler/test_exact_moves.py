@@ -184,6 +184,11 @@ CASES = {
         f"return F.relu6(h + x).{TELLING}, F.conv2d(x, d, groups=8).relu().{TELLING}, F.conv2d(x[:, :3], w[:, :3])",
         "float16",
     ),
+    "FP32 network": Case(
+        "fp32_convolution",
+        {"x": [2, 8, 4, 4], "w": [8, 8, 2, 2], "d": [8, 1, 3]},
+        "return F.conv2d(x, w).clamp(-9, 9), F.conv1d(x.flatten(2), d, groups=8).clamp(-9, 9)",
+    ),
     "patches": Case(
         "patch_product", IMAGES, "return F.conv2d(x, w, b, 3).tanh(), F.conv2d(x, w[..., :2, :2], None, 2)"
     ),
