@@ -8,7 +8,7 @@ from kernelarc.compiler.patterns.binding import BINDING
 from kernelarc.problem.candidate import Candidate, content_hash
 from kernelarc.problem.gathering import CUDA_HELPER
 from kernelarc.problem.recipe import Recipe
-from kernelarc.store.names import AUTHORED
+from kernelarc.store.names import AUTHORED, source_in
 
 _LAYOUT = (tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT)
 
