@@ -26,8 +26,11 @@ fp32_precision = torch._C._get_fp32_precision_getter
 is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = bindings._is_alias_of
 foreach_copy = torch._foreach_copy_
 convolution = torch._convolution
+assert_async = torch._assert_async
 scaled_mm = torch._scaled_mm
 detect_fake_mode = torch._guards.detect_fake_mode
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+wrapper_tensor: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 
 
 def is_transformed() -> bool:
@@ -39,6 +42,20 @@ def is_torch_overridden() -> bool:
     """Whether a function mode is at work, other than the one that sets the default device."""
     modes = torch.overrides._get_current_function_mode_stack() if count_function_modes() else ()
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return bindings._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def is_reentrant_first_pass() -> bool:
+    """Whether this is the `forward` of an autograd Function, as the first pass of a reentrant checkpoint is."""
+    return not (bindings._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_reentrant_recomputation() -> bool:
+    """Whether a backward pass has made this call. The other kind of checkpoint does so under hooks of its own."""
+    return bindings._current_autograd_node() is not None and not has_saved_tensor_hooks()
 
 
 def saved_operand(step: Any, name: str) -> Any:

@@ -1,0 +1,1 @@
+"""Cross-entropy, with the projection that makes its logits."""

@@ -1,0 +1,114 @@
+"""The last projection and its cross-entropy, against both in FP64."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+from kernelarc import ops
+from kernelarc.kernels.loss import chunked_loss, row_losses
+from kernelarc.kernels.loss.row_losses import MAGNIFIED, Criterion
+
+CRITERIA = [Criterion(), Criterion(3, 0.1), Criterion(scale=0.5), Criterion(-100, 0.2, 1 / 4, 4.0)]
+
+
+def written_out(logits, labels, criterion):
+    scores = logits * criterion.scale
+    scores = scores if criterion.cap is None else criterion.cap * torch.tanh(scores)
+    surprises = scores.logsumexp(1, keepdim=True) - scores
+    losses = surprises.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    if criterion.label_smoothing:
+        losses = torch.lerp(losses, surprises.mean(1), criterion.label_smoothing)
+    return torch.where(labels == criterion.ignore_index, 0, losses)
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_kernel_gives_each_row_s_loss_and_gradient(criterion, dtype, kernel_device, monkeypatch):
+    monkeypatch.setattr(row_losses, "_LARGEST_BLOCK", 32)
+    torch.manual_seed(0)
+    classes = 71
+    logits = (5 * torch.randn(4, 80, device=kernel_device)).to(dtype)
+    logits[1] += 1000
+    if criterion == Criterion():
+        logits[0, :40] = -torch.inf
+    labels = torch.tensor([70, 0, criterion.ignore_index, 33], device=kernel_device)
+    exact = logits[:, :classes].double().requires_grad_()
+    expected = written_out(exact, labels, criterion)
+    [gradient] = torch.autograd.grad(expected.sum(), exact)
+
+    assert_close(row_losses.losses(logits, labels, classes, criterion), expected.float(), atol=1e-4, rtol=1e-5)
+    assert_close(logits[:, :classes] / MAGNIFIED, gradient.to(dtype), atol=1e-6, rtol=2 * torch.finfo(dtype).eps)
+    assert not logits[:, classes:].any()
+
+
+def operands(device, dtype, rows=(3, 50), classes=131):
+    torch.manual_seed(0)
+    hidden = torch.randn(24, *rows, device=device).movedim(0, -1)
+    weight = torch.randn(classes, 24, device=device) / 3
+    leaves = [one.to(dtype).requires_grad_() for one in (hidden, weight, torch.randn(classes, device=device))]
+    labels = torch.randint(classes, rows, device=device)
+    return *leaves, labels.masked_fill(labels % 5 == 0, -100)
+
+
+def plain(hidden, weight, labels, *, bias=None, softcap=None, **options):
+    logits = functional.linear(hidden, weight, bias).flatten(0, -2)
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    return functional.cross_entropy(logits if logits.itemsize > 2 else logits.float(), labels.flatten(), **options)
+
+
+def results(function, hidden, weight, bias, labels, **options):
+    loss = function(hidden, weight, labels, bias=bias, **options)
+    return loss, *torch.autograd.grad(3 * loss, [leaf for leaf in (hidden, weight, bias) if leaf.requires_grad])
+
+
+@pytest.mark.parametrize("options", [{}, {"reduction": "sum", "label_smoothing": 0.1, "softcap": 3.0}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_chunks_are_as_accurate_as_the_whole(options, dtype, device, monkeypatch):
+    monkeypatch.setattr(chunked_loss, "CHUNK_BYTES", 1 << 14)
+    *leaves, labels = operands(device, dtype)
+    exact = results(plain, *(leaf.detach().double().requires_grad_() for leaf in leaves), labels, **options)
+    found = results(ops.linear_cross_entropy, *leaves, labels, **options)
+    for ours, eager, right in zip(found, results(plain, *leaves, labels, **options), exact, strict=True):
+        assert (ours.dtype, ours.shape) == (eager.dtype, eager.shape)
+        slack = 1e-6 if ours.ndim else 1e-4  # one number's error is a matter of luck
+        assert (ours - right).norm() <= 1.25 * (eager - right).norm() + slack * right.norm()
+
+
+def test_a_frozen_weight_autocast_and_no_labels_at_all(device):
+    hidden, weight, bias, labels = operands(device, torch.float32)
+    weight.requires_grad_(False)
+    both = (ops.linear_cross_entropy, plain)
+    assert_close(*(results(function, hidden, weight, bias, labels) for function in both))
+    ignored = torch.full_like(labels, -100)
+    assert_close(*(results(function, hidden, weight, bias, ignored) for function in both), equal_nan=True)
+    assert_close(*(results(one, hidden[:0], weight, bias, labels[:0], reduction="sum") for one in both))
+    cast = [torch.autocast(device.type, torch.bfloat16)(function) for function in both]
+    assert_close(*(results(function, hidden, weight, bias, labels) for function in cast), atol=2e-3, rtol=2e-2)
+
+
+def test_it_has_a_tangent():
+    hidden, weight, _, labels = operands("cpu", torch.float32)
+
+    def tangent(function):
+        return torch.func.jvp(lambda x: function(x, weight, labels, softcap=2.0), (hidden,), (hidden.cos(),))
+
+    assert_close(tangent(ops.linear_cross_entropy), tangent(plain))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"labels": torch.zeros(3, 49, dtype=torch.int64)}, r"not \[3, 50, 24\], \[131, 24\] and \[3, 49\]"),
+        ({"labels": torch.zeros(3, 50)}, "labels as torch.int64"),
+        ({"labels": torch.full((3, 50), 131)}, "out of bounds"),
+        ({"bias": torch.zeros(4)}, r"bias as \[classes=131\]"),
+        ({"reduction": "none"}, "'mean' or 'sum'"),
+        ({"label_smoothing": 2.0}, "from 0 to 1"),
+        ({"softcap": 0.0}, "positive softcap"),
+    ],
+)
+def test_bad_input_gets_one_message(change, words):
+    hidden, weight, _, labels = operands("cpu", torch.float32)
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=words):
+        ops.linear_cross_entropy(**{"hidden": hidden, "weight": weight, "labels": labels} | change)
