@@ -8,12 +8,22 @@ from kernelarc.problem.errors import InputError, MachineError
 if TYPE_CHECKING:
     from kernelarc import ops
     from kernelarc.api.explaining import explain
+    from kernelarc.api.integrations.accelerate import register_with_accelerate
     from kernelarc.api.integrations.transformers import decode as decode  # not in `__all__`: it needs transformers
     from kernelarc.api.loading import load
     from kernelarc.api.model import optimize_model
     from kernelarc.api.search import optimize
 
-__all__ = ["InputError", "MachineError", "explain", "load", "ops", "optimize", "optimize_model"]
+__all__ = [
+    "InputError",
+    "MachineError",
+    "explain",
+    "load",
+    "ops",
+    "optimize",
+    "optimize_model",
+    "register_with_accelerate",
+]
 __version__ = "0.1.0"
 _HOMES = {
     "decode": "api.integrations.transformers",
@@ -21,6 +31,7 @@ _HOMES = {
     "load": "api.loading",
     "optimize": "api.search",
     "optimize_model": "api.model",
+    "register_with_accelerate": "api.integrations.accelerate",
 }
 
 

@@ -1,6 +1,7 @@
 """Forward and backward passes as one problem, and as a kernel that autograd follows."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from kernelarc.guard.fault import Fault
 from kernelarc.guard.survey import take_survey
 from kernelarc.problem.model import Tolerance
 from tests.support.planning import plan
+from tests.support.steps import LoraLayer, accumulated
 
 pytestmark = pytest.mark.filterwarnings("ignore:KernelArc runs the original")
 
@@ -150,6 +152,25 @@ def test_a_checkpoint_inside_stays_and_has_a_plan_within_it():
 
 
 @pytest.mark.parametrize("dynamic", [None, {"batch": (2, 9)}])
+def test_dropout_s_masks_are_inputs_and_are_eager_code_s(dynamic, device):
+    module = nn.Sequential(LoraLayer(), LoraLayer()).to(device)
+    planned = plan(module, torch.randn(6, 8, device=device), trains=True, dynamic=dynamic)
+    kernel = planned.kernel()
+    batches = [torch.randn(rows, 8, device=device) for rows in (6, 5 if dynamic else 6)]
+    torch.testing.assert_close(*(accumulated(call, module, batches) for call in (kernel, module)))
+    assert len(kernelarc.explain(kernel).graphs) == 1 and not kernel.fallbacks
+
+
+def test_the_first_pass_of_a_reentrant_checkpoint_is_compiled_only_if_the_second_is():
+    module = LoraLayer()
+    kernel = plan(module, torch.randn(6, 8, requires_grad=True), trains=True).kernel()
+    kernel.compiler = lambda *_: pytest.fail("its masks would not be eager code's")
+    batches = [torch.randn(5, 8, requires_grad=True)]
+    calls = (functools.partial(checkpoint, call, use_reentrant=True) for call in (kernel, module))
+    torch.testing.assert_close(*(accumulated(call, module, batches) for call in calls))
+
+
+@pytest.mark.parametrize("dynamic", [None, {"batch": (2, 9)}])
 def test_statistics_are_updated_once_a_step(dynamic, device):
     module = nn.BatchNorm1d(4).to(device)
     x = torch.randn(6, 4, device=device)
@@ -216,8 +237,8 @@ def test_what_needs_gradients_decides(tmp_path):
 @pytest.mark.parametrize(
     ("function", "options", "words"),
     [
-        (nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.25)), {}, r"dropout is on in 1 \(p = 0.25\)"),
-        (nn.TransformerEncoderLayer(4, 1, 4), {}, r"dropout is on in self_attn.dropout \(p = 0.1\)"),
+        (nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.25)), {"training": False}, r"dropout is on in 1 \(p = 0.25\)"),
+        (nn.TransformerEncoderLayer(4, 1, 4), {"training": False}, r"dropout is on in self_attn.dropout \(p = 0.1\)"),
         (torch.sin, {"training": True}, "no output depends on an input or weight that has requires_grad"),
         (nn.Linear(4, 4), {"training": True, "check": print}, "gradients unchecked"),
         (nn.Linear(4, 4), {"training": "yes"}, "training is True, False or None"),

@@ -121,7 +121,7 @@ def test_a_training_step_is_optimised_around_dropout_and_leaves_no_trace(searche
 
     result = kernelarc.optimize_model(model, step)
     [(problem, _)] = searches
-    assert problem.trains and len(problem.workloads) == 2 and installed(model), str(result)
+    assert problem.trains and len(problem.workloads) == 1 and installed(model), str(result)
     torch.testing.assert_close(model.state_dict(), original.state_dict())
     assert model[0].linear.weight.grad is None
     for one in (model, original):

@@ -174,7 +174,7 @@ class Capture:
                     run = recorder.record(call)
                     if run is None:
                         return []
-                    if run.is_random and not user.is_recorded:
+                    if run.is_random and not (user.is_recorded or any(step.needs for step in run.steps)):
                         user.holdings.refuse_dropout()
                     if not traces:
                         recorder.require_faithful(call)

@@ -3,16 +3,19 @@
 import contextlib
 import functools
 import operator
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.node import map_aggregate
 
 from kernelarc.capture.capture import Capture
 from kernelarc.capture.symbolic_graph import GraphSizes, OpenSizes
 from kernelarc.compiler.frontend.launches import written_parameters
+from kernelarc.ops.losses import projected_loss
 from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.examples import first_unusual
 from kernelarc.problem.shapes import skeleton
@@ -44,8 +47,13 @@ class DynamoGraph:
         self.has_subclasses = any(isinstance(value, torch.Tensor) and not _is_dense(value) for value in inputs)
         self.trains = _trains(nodes)
         self.obstacle = obstacle_in(nodes, inputs) or self.sizes.obstacle  # to any plan
-        self._module = GraphModule(module, _without_names(module.graph))  # a compiler may change the one that it gets
-        self.digest = content_hash(self._module.code + repr(self.weights), _DIGEST_LENGTH)
+        self.is_bucket = is_gradient_bucket(inputs)
+        self._module = _anonymous(module)  # a compiler may change the one that it gets
+        dynamo.make_checkpoints_eager(self._module)
+        self.bodies = types.SimpleNamespace(**dynamo.bodies_of(self._module))  # which it checkpoints
+        text = _on_any_gpu(self._module) if self.trains else self._module.code
+        self.digest = content_hash(text + repr(self.weights), _DIGEST_LENGTH)
+        self.can_search_steps = self.trains and not self.sizes.obstacle and _has_plain_steps(self, module, inputs)
 
     def run(self, *inputs: Any) -> Any:
         """Runs it eagerly."""
@@ -56,7 +64,7 @@ class DynamoGraph:
         return GraphModule(self._module, _without_names(self._module.graph))
 
     def function(self) -> Callable[..., Any]:
-        """Returns it as a plain function with code of its own, which takes `self` first and does not use it."""
+        """Returns it as a plain function with code of its own, which takes `bodies` first."""
         source = self._module.graph.python_code("self")
         names = dict(source.globals)
         exec(source.src, names)
@@ -108,15 +116,16 @@ class Signature:
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:
-        with torch.no_grad(), torch.autocast(self.device.type, self.autocast, bool(self.autocast), cache_enabled=False):
+        autocast = torch.autocast(self.device.type, self.autocast, bool(self.autocast), cache_enabled=False)
+        with torch.set_grad_enabled(self._graph.trains), autocast:
             yield
 
     def closed_over(self, weights: dict[str, Any]) -> Callable[..., Any]:
         """Returns a function of the other arguments, which has the weights as its globals."""
-        scope: dict[str, Any] = {"body": self._function, **weights}
+        scope: dict[str, Any] = {"body": self._function, "bodies": self._graph.bodies, **weights}
         if self.open:
             scope["torch"] = torch
-        exec(f"def graph({', '.join(self._positional)}):\n    return body(None, {self._arguments})", scope)
+        exec(f"def graph({', '.join(self._positional)}):\n    return body(bodies, {self._arguments})", scope)
         function: Callable[..., Any] = scope["graph"]
         return function
 
@@ -151,8 +160,9 @@ class GraphCall:
     @property
     def description(self) -> str:
         """All that a plan takes for granted besides the graph and the software."""
+        needs = [getattr(value, "requires_grad", False) for value in self.inputs] if self.graph.trains else []
         with torch.no_grad():
-            return repr([gate.describe(list(self.inputs)), self.signature.autocast, read_flags()])
+            return repr([gate.describe(list(self.inputs)), self.signature.autocast, read_flags(), *needs])
 
     def hollow_arguments(self) -> list[Any]:
         """Returns a plan's arguments on the meta device, with symbols for the sizes that are open."""
@@ -167,7 +177,45 @@ class GraphCall:
         signature = self.signature
         function = signature.closed_over({name: self.inputs[place] for name, place in signature.weights.items()})
         with signature.modes():
-            return Capture(function, [tuple(self.inputs[place] for place in signature.activations.values())])
+            example = tuple(self.inputs[place] for place in signature.activations.values())
+            return Capture(function, [example], self.graph.trains)
+
+
+def _anonymous(module: GraphModule) -> GraphModule:
+    copy = GraphModule(module, _without_names(module.graph))
+    for name, body in dynamo.bodies_of(module).items():
+        setattr(copy, name, _anonymous(body))
+    return copy
+
+
+def _on_any_gpu(module: GraphModule) -> str:
+    """Returns its calls and those of its bodies, without the number of a GPU, which differs from rank to rank."""
+
+    def unnumbered(argument: Any) -> Any:
+        return argument.type if isinstance(argument, torch.device) else argument
+
+    def described(node: Node) -> Any:
+        return getattr(node.target, "__name__", node.target), map_aggregate((node.args, node.kwargs), unnumbered)
+
+    calls = list(map(described, module.graph.nodes))
+    return repr([calls, *map(_on_any_gpu, dynamo.bodies_of(module).values())])
+
+
+def _has_plain_steps(graph: DynamoGraph, module: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether Dynamo can trace it again, and its two passes may be run more than once."""
+    tensors = [value for value in inputs if not isinstance(value, int | torch.SymInt)]
+    if not all(map(_is_dense, tensors)) or len({tensor.device for tensor in tensors}) != 1:
+        return False
+    return not any(inputs[place].requires_grad for place in graph.updated) and _may_be_repeated(module)
+
+
+def _may_be_repeated(module: GraphModule) -> bool:
+    bodies = dynamo.bodies_of(module)
+    held = [node for node in module.graph.find_nodes(op="get_attr") if node.target in bodies]
+    checkpoints = {user for node in held for user in (node, *node.users)}
+    calls = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
+    others = [node for node in calls if node not in checkpoints]
+    return not _obstacle_among(others) and all(map(_may_be_repeated, bodies.values()))
 
 
 def _without_names(graph: Graph) -> Graph:
@@ -234,10 +282,13 @@ def _obstacle_in_inputs(inputs: Sequence[Any]) -> str:
 
 
 def _obstacle_in_calls(nodes: Sequence[Node]) -> str:
-    calls = [node for node in nodes if node.op not in ("placeholder", "output")]
-    values = pytree.tree_leaves([dynamo.example_value(node) for node in calls])
     if _trains(nodes):
         return "it needs gradients"
+    return _obstacle_among([node for node in nodes if node.op not in ("placeholder", "output")])
+
+
+def _obstacle_among(calls: Sequence[Node]) -> str:
+    values = pytree.tree_leaves([dynamo.example_value(node) for node in calls])
     if any(map(_is_changing_float, calls)):
         return "it computes with a Python float that changes from call to call"
     if any(free_unbacked_symbols(value) for value in values if isinstance(value, torch.Tensor | torch.SymInt)):
@@ -268,7 +319,7 @@ def _is_operator(node: Node) -> bool:
         return node.op == "call_method" and (dynamo.example_value(node) is not None or str(target).endswith("_"))
     if isinstance(target, OpOverload | dynamo.OpOverloadPacket):
         return "c10d" not in str(target) and not str(target).startswith(("profiler.", "streams."))
-    if target in (*dynamo.MODE_CHANGES, dynamo.log_api_usage, operator.setitem):
+    if target in (*dynamo.MODE_CHANGES, dynamo.log_api_usage, operator.setitem, projected_loss):
         return True
     library = (getattr(target, "__module__", None) or "").partition(".")[0]
     is_update = getattr(target, "__name__", "").endswith("_")

@@ -65,7 +65,7 @@ class Holdings:
                 if module.training and isinstance(rate, float) and rate > 0:
                     raise InputError(
                         f"the answer is random, since dropout is on in {name} (p = {rate:g}), and no kernel can be "
-                        "checked against it: call eval(), set p to 0, or use optimize_model"
+                        "checked against it: call eval(), or enable gradients to optimise it for training"
                     )
 
 

@@ -18,6 +18,7 @@ from .plans import NO_PLAN, UNTUNED, PlanFailed, Plans, described
 from .retained_gradients import feeders_of, refuse_partial_gradients
 from .tally import Compiler, Tally
 from .torch_compat import amendments, dynamo, frames
+from .torch_compat.core import is_reentrant_first_pass
 from .unused_outputs import minding_unused_outputs
 
 _MOST_RETRACING_CALLS = 16  # that trace one frame anew, beyond one for each graph of the search
@@ -122,7 +123,8 @@ class Detour:
 
     def take(self, why: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         owner = self._owner
-        if owner.compiler is None or torch.is_grad_enabled():
+        # Compiled code would draw other dropout masks than the eager second pass of a checkpoint.
+        if owner.compiler is None or torch.is_grad_enabled() or is_reentrant_first_pass():
             owner.call.miss = why
             return self._function(*args, **kwargs)
         if self.compiled is None:
@@ -150,7 +152,9 @@ class PlannedGraph:
         self.detour = Detour(frames.in_a_frame_of_its_own(graph.function, name), owner)
         self._symbolic = [place for place, node in enumerate(graph.inputs) if _is_symbolic(dynamo.example_value(node))]
         self._chosen: dict[Hashable, _Plan | str | None] = {}
-        self._feeders = feeders_of(list(map(dynamo.example_value, graph.outputs)))
+        self._updated = [place for place, node in enumerate(graph.inputs) if dynamo.was_updated(node)]
+        results = [*graph.outputs, *(graph.inputs[place] for place in self._updated)]  # all outputs to autograd
+        self._feeders = feeders_of(list(map(dynamo.example_value, results)))
 
     def __call__(self, *inputs: Any) -> Any:
         call = self._owner.call
@@ -172,7 +176,7 @@ class PlannedGraph:
             self.miss = call.declined = NO_PLAN
             self.left_alone += 1
             return self.graph.function(*inputs)
-        refuse_partial_gradients(outputs, self._feeders)
+        refuse_partial_gradients([*outputs, *(inputs[place] for place in self._updated)], self._feeders)
         call.is_served = True
         return outputs
 

@@ -14,6 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from .dropout import draw_masks_apart, dropout_mask
 from .torch_compat import dynamo, frames, operators
 from .torch_compat.core import pytree
 from .torch_compat.tracing import enter_autocast, exit_autocast, set_grad_enabled
@@ -180,6 +181,8 @@ def draws_random_numbers(node: Node) -> bool:
     """A guess by name, so that the calls around it can have plans. A search leaves out any graph that still draws."""
     if not node.op.startswith("call_"):
         return False
+    if node.target is dropout_mask:
+        return True
     name = str(getattr(node.target, "__name__", node.target))
     given: dict[str, Any] = dict(node.kwargs)
     if inspect.isfunction(node.target):
@@ -252,6 +255,21 @@ def _sizes_of(placeholders: Sequence[Node]) -> Sizes:
     return {node: axes[symbol] for node, symbol in symbols.items() if symbol in axes}
 
 
+def _masks_first(calls: Sequence[Node], planned: set[Node]) -> list[Node]:
+    """Moves each dropout mask before the run of planned calls that it would cut. All draws keep their order."""
+    ordered: list[Node] = []
+    run: list[Node] = []
+    for node in calls:
+        if node in planned:
+            run.append(node)
+        elif node.target is dropout_mask:
+            ordered.append(node)
+        else:
+            ordered += [*run, node]
+            run = []
+    return ordered + run
+
+
 def _cut(module: GraphModule) -> list[Graph | Node]:
     """Returns its graphs, and the nodes between them."""
     nodes = [node for node in module.graph.nodes if node.target is not dynamo.log_api_usage]
@@ -265,7 +283,7 @@ def _cut(module: GraphModule) -> list[Graph | Node]:
             planned.add(node)
     parts: list[Graph | Node] = list(placeholders)
     is_grad_enabled = torch.is_grad_enabled()
-    for is_planned, group in itertools.groupby(calls, planned.__contains__):
+    for is_planned, group in itertools.groupby(_masks_first(calls, planned), planned.__contains__):
         run = list(group)
         stretches = [run]
         if is_planned and not _keeps_the_modes(run, is_grad_enabled):
@@ -279,6 +297,10 @@ def _cut(module: GraphModule) -> list[Graph | Node]:
 
 def with_graphs_replaced(module: GraphModule, replace: Callable[[Graph], Callable[..., Any]]) -> GraphModule:
     """Returns a module that calls `replace(graph)` in the place of each graph, and does all else as this one does."""
+    dynamo.make_checkpoints_eager(module)
+    draw_masks_apart(module.graph)
+    for name, body in dynamo.bodies_of(module).items():
+        setattr(module, name, with_graphs_replaced(body, replace))
     outer = torch.fx.Graph()
     copies: dict[Node, Node] = {}
     for number, part in enumerate(_cut(module)):
@@ -289,8 +311,5 @@ def with_graphs_replaced(module: GraphModule, replace: Callable[[Graph], Callabl
                 copies[node] = outer.call_function(operator.getitem, (call, position))
             copies |= {node: copies[target] for node, target in part.updated.items()}
             continue
-        if part.op == "get_attr" and any(str(user.target) == frames.CHECKPOINT for user in part.users):
-            name = str(part.target)
-            setattr(module, name, with_graphs_replaced(getattr(module, name), replace))
         copies[part] = outer.node_copy(part, copies.__getitem__)
     return GraphModule(module, outer)

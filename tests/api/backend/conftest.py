@@ -26,3 +26,17 @@ def inductor(monkeypatch):
 
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
     return seen
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that Inductor would get. AOTAutograd alone compiles them."""
+    aot_eager = torch._dynamo.lookup_backend("aot_eager")
+    seen = []
+
+    def compile_graph(graph, inputs, _):
+        seen.append(graph)
+        return aot_eager(graph, inputs)
+
+    monkeypatch.setattr(torch._inductor, "compile", compile_graph)
+    return seen

@@ -32,20 +32,6 @@ class Heads(nn.Module):
         return view, late(apart).sin(), late(hidden.detach()).cos(), x.shape[0]
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """Those that Inductor would get. AOTAutograd alone compiles them."""
-    aot_eager = torch._dynamo.lookup_backend("aot_eager")
-    seen = []
-
-    def compile_graph(graph, inputs, _):
-        seen.append(graph)
-        return aot_eager(graph, inputs)
-
-    monkeypatch.setattr(torch._inductor, "compile", compile_graph)
-    return seen
-
-
 @pytest.mark.parametrize("has_break", [False, True])
 def test_only_the_outputs_that_are_used_give_gradients(has_break, graphs):
     heads = Heads(has_break)
@@ -154,6 +140,15 @@ def test_a_hook_gets_eager_code_s_gradient_or_is_refused_though_its_tensor_is_go
             gradients(compiled(with_hidden_states))
     else:
         assert_close(gradients(compiled(with_hidden_states)), gradients(with_hidden_states))
+
+
+def test_an_input_that_is_updated_counts_as_an_output(graphs):
+    with torch.enable_grad():
+        hidden = torch.randn(4, requires_grad=True).clone()
+        loss = compiled(lambda x: x.mul_(2).sin().sum())(hidden)
+        hidden.retain_grad()
+        with pytest.raises(RuntimeError, match="`retain_grad` on this output"):
+            (loss + hidden.sum()).backward()
 
 
 def test_fsdp_may_hook_every_output(graphs, one_process):

@@ -25,8 +25,11 @@ from kernelarc.api.backend.routes import (
     inductor_route,
     route_without_inductor,
 )
+from kernelarc.api.backend.training.deferred import computed
+from kernelarc.api.backend.training.fused_loss import fuse_loss
+from kernelarc.api.backend.training.step_plans import StepChoice
 from kernelarc.api.backend.unused_outputs import UnusedOutputs, guard_singular_outputs
-from kernelarc.capture.graph import DynamoGraph, GraphCall, is_gradient_bucket
+from kernelarc.capture.graph import DynamoGraph, GraphCall
 from kernelarc.problem.errors import InputError, one_line
 from kernelarc.runtime.dispatch.copies import Results
 from kernelarc.runtime.dispatch.tree import tensors_in
@@ -37,7 +40,7 @@ from kernelarc.runtime.inductor.options import safe_options
 from kernelarc.runtime.inductor.passes import AfterPatterns
 from kernelarc.runtime.retained_gradients import Feeders, feeders_of, refuse_partial_gradients
 from kernelarc.runtime.torch_compat import dynamo
-from kernelarc.runtime.torch_compat.core import StopRecomputation, is_transformed
+from kernelarc.runtime.torch_compat.core import StopRecomputation, is_reentrant_recomputation, is_transformed
 from kernelarc.runtime.torch_compat.inductor import compile_lock, inductor
 from kernelarc.runtime.torch_compat.launchers import skip_autotuners
 
@@ -76,18 +79,23 @@ def _compiled(
     module: GraphModule, inputs: Sequence[Any], options: Options, origin: dynamo.Origin, subject: subjects.Subject
 ) -> Code:
     """A graph that cannot be analysed runs eagerly: even Inductor's route needs to know what it updates."""
+    add_logits = None
     try:
+        add_logits = fuse_loss(module, options.fused_loss)
         graph = CompiledGraph(module, inputs, options, origin, subject)
+        graph.has_fused_loss = add_logits is not None
+        code: Code = graph.call_as_a_bucket if graph.graph.is_bucket else graph.call
     except dynamo.SIGNALS:
         raise
     except Exception as error:
-        return _eagerly(module, origin, subject, f"it could not be analysed ({one_line(error)})")
-    return graph.call_as_a_bucket if is_gradient_bucket(inputs) else graph.call
+        code = _eagerly(module, origin, subject, f"it could not be analysed ({one_line(error)})")
+    return add_logits(code) if add_logits else code
 
 
 def _eagerly(module: GraphModule, origin: dynamo.Origin, subject: subjects.Subject, cause: str) -> Code:
     _warn(subject.name_for(origin.code), "eagerly", cause)
     misses = counter_for(origin.code)
+    dynamo.make_checkpoints_eager(module)
 
     def call(*inputs: Any) -> Any:
         misses.note_a_run()
@@ -152,6 +160,7 @@ class CompiledGraph:
         self.graph = DynamoGraph(module, inputs)
         self.origin = origin
         self.routes: list[Route] = []
+        self.has_fused_loss = False
         self._budget = options.budget
         self._by_kind: dict[Hashable, Route] = {}
         self._open: list[tuple[Hashable, Route]] = []  # the routes for many sizes, each with its flags
@@ -163,6 +172,7 @@ class CompiledGraph:
         self._general = self._general_route(module, inputs, options)
         self._is_first_call = True
         self._has_known_plans = known_plans.has_any(self.graph)
+        self._may_plan_steps = self.graph.can_search_steps and bool(self._budget or self._has_known_plans)
         self._misses = counter_for(self.origin.code)
         self._subject = subject
         self._subject.add(self)
@@ -182,7 +192,7 @@ class CompiledGraph:
         if not obstacle:
             return None
         unused = UnusedOutputs(module.graph, graph.weights) if graph.trains else None
-        feeders = feeders_of(_example_outputs(module))
+        feeders = feeders_of(_example_results(module, graph.updated))
         if graph.trains:
             guard_singular_outputs(module)
         skip_autotuners(AfterPatterns)
@@ -194,7 +204,7 @@ class CompiledGraph:
             return route_without_inductor(graph, error)
         self._bare_code = code
         if feeders:
-            code = _refusing_partial_gradients(code, feeders)
+            code = _refusing_partial_gradients(code, feeders, graph.updated)
         if unused:
             code = unused.around(code)
         elif options.inductor.get("triton.cudagraphs"):
@@ -224,12 +234,15 @@ class CompiledGraph:
 
     def call_as_a_bucket(self, *inputs: Any) -> Any:
         """While it compiles, DistributedDataParallel calls each bucket with fake tensors, for its outputs' strides."""
-        return self._bare_code(*inputs) if dynamo.is_compiling_a_frame() else self.call(*inputs)
+        if dynamo.is_compiling_a_frame():
+            return self._bare_code(*inputs)
+        return self.call(*map(computed, inputs))  # no guard checks what one bucket hands to the next
 
     def _route_for(self, inputs: Sequence[Any]) -> Route:
         if is_transformed():
             return self._detour(_TRANSFORMED)
-        if self._general:
+        # A reentrant checkpoint's first pass needed no gradients, and so has drawn Inductor's dropout masks.
+        if self._general and (not self._may_plan_steps or is_reentrant_recomputation()):
             return self._general
         # Dynamo's guards hold all else fixed.
         flags = readings()
@@ -237,6 +250,8 @@ class CompiledGraph:
         kind = (flags, sizes)
         if route := self._by_kind.get(kind):
             return route
+        if self._general:
+            return self._new_route(kind, inputs)
         route = None if self._has_known_plans else self._open_route(flags, sizes)
         if route is None or self._is_better_fixed(route):
             return self._new_route(kind, inputs)
@@ -251,14 +266,15 @@ class CompiledGraph:
 
     def _remember(self, kind: Hashable, route: Route) -> Route:
         if len(self._by_kind) >= _MOST_KINDS:
-            self._by_kind = {known: one for known, one in list(self._by_kind.items()) if not one.serves}
+            kinds = list(self._by_kind.items())
+            self._by_kind = {known: one for known, one in kinds if not (one.serves or one is self._general)}
         self._by_kind[kind] = route
         return route
 
     def _new_route(self, kind: tuple[Hashable, Sequence[int]], inputs: Sequence[Any]) -> Route:
         call = GraphCall(self.graph, inputs)
         if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return self._open_route(*kind) or self._detour(_CAPTURING)
+            return self._general or self._open_route(*kind) or self._detour(_CAPTURING)
         if self.graph.updated and self._overlap(self.graph.updated, inputs):
             return self._detour(_OVERLAPPING)
         with compile_lock:
@@ -267,6 +283,8 @@ class CompiledGraph:
     def _choose(self, call: GraphCall, flags: Hashable, sizes: Sequence[int]) -> Route:
         """Makes the route for a new kind of call. Only the first may search, so that serving never stops for one."""
         seconds = self._subject.share(self.graph, self._budget) if self._is_first_call else 0.0
+        if self._general:
+            return self._choose_for_steps(call, self._general, seconds)
         choice = Choice(call, self._budget, seconds)
         route = choice.tuned()
         self._is_first_call = False
@@ -284,6 +302,18 @@ class CompiledGraph:
         if not route:
             general.failures += [failure for failure in choice.failures if failure not in general.failures]
         return route or general
+
+    def _choose_for_steps(self, call: GraphCall, general: Route, seconds: float) -> Route:
+        choice = StepChoice(call, self._bare_code, self._subject.count_without_graph)
+        route = choice.tuned(self._budget if self._is_first_call else 0.0, seconds)
+        self._is_first_call = False
+        self._subject.spent += choice.searched_seconds
+        if route is None:
+            general.failures += [failure for failure in choice.failures if failure not in general.failures]
+            general.why = choice.why or general.why
+            return general
+        route.updated = general.updated
+        return self._listed(route, call)
 
     def _listed(self, route: Route, call: GraphCall) -> Route:
         shapes = [call.inputs[place].shape for place in call.signature.activations.values()]
@@ -323,6 +353,8 @@ class CompiledGraph:
         return self._detour(failure)
 
     def _next_after(self, failed: Route, inputs: Sequence[Any]) -> Route:
+        if failed.plan and self._general:
+            return self._general
         if failed.plan:
             following = inductor_route(GraphCall(self.graph, inputs, is_open=failed.serves is not None))
         else:
@@ -339,15 +371,18 @@ class CompiledGraph:
         _warn(self.name, taker, causes)
 
 
-def _example_outputs(module: GraphModule) -> list[Any]:
-    results: Any = module.graph.output_node().args[0]
+def _example_results(module: GraphModule, updated: Sequence[int]) -> list[Any]:
+    """Returns its outputs, and then the inputs that it updates, which are outputs too to autograd."""
+    outputs: Any = module.graph.output_node().args[0]
+    inputs = module.graph.find_nodes(op="placeholder")
+    results = [*outputs, *(inputs[place] for place in updated)]
     return [dynamo.example_value(result) if isinstance(result, Node) else result for result in results]
 
 
-def _refusing_partial_gradients(code: Code, feeders: Feeders) -> Code:
+def _refusing_partial_gradients(code: Code, feeders: Feeders, updated: Sequence[int]) -> Code:
     def run(*inputs: Any) -> Any:
         outputs = code(*inputs)
-        refuse_partial_gradients(outputs, feeders)
+        refuse_partial_gradients([*outputs, *(inputs[place] for place in updated)], feeders)
         return outputs
 
     return run

@@ -55,10 +55,13 @@ class GraphReport:
     graph_break: str  # why it ends before its function does
     miss: str  # what differed in the first call that it did not fit
     routes: tuple[RouteReport, ...]
+    has_fused_loss: bool = False
 
     def lines(self) -> Iterator[str]:
         yield f"graph {self.digest[:8]} of {self.function}, {_counted(self.operators, 'operator')}"
         yield from (f"  {line}" for route in self.routes for line in route.lines())
+        if self.has_fused_loss:
+            yield "  its last projection and its cross-entropy are fused"
         if self.graph_break:
             yield f"  ends at a graph break: {self.graph_break}"
         if self.miss:
@@ -114,6 +117,7 @@ def _graph_report(compiled: CompiledGraph) -> GraphReport:
         graph_break=origin.graph_break,
         miss=origin.miss(),
         routes=tuple(map(_route_report, compiled.routes)),
+        has_fused_loss=compiled.has_fused_loss,
     )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from kernelarc import __version__
 from kernelarc.agents.pipeline import kernel_sources
@@ -26,9 +27,10 @@ class GraphPlan(Record):
     sites: tuple[SiteResult, ...] = ()
     times: dict[str, float] = {}  # by contender, as the search measured them
     budget: float = 0.0  # of the whole model, when this was searched for
+    interface: dict[str, Any] | None = None  # as JSON, of a plan that trains
 
 
-def _name(call: GraphCall) -> str:
+def name_of(call: GraphCall) -> str:
     software = [__version__, kernel_sources(), versions(call.device)]
     key = content_hash(repr([call.description, present_target(call.device).name, software]), _KEY_LENGTH)
     return f"{call.graph.digest}-{key}.plan"
@@ -42,7 +44,7 @@ def has_any(graph: DynamoGraph) -> bool:
 
 def find(call: GraphCall) -> GraphPlan | None:
     with contextlib.suppress(OSError, ValueError):
-        checksum, _, text = (cache_folder() / FOLDER / _name(call)).read_text(encoding="utf-8").partition("\n")
+        checksum, _, text = (cache_folder() / FOLDER / name_of(call)).read_text(encoding="utf-8").partition("\n")
         if checksum == content_hash(text):
             return GraphPlan.model_validate_json(text)
     return None
@@ -50,7 +52,7 @@ def find(call: GraphCall) -> GraphPlan | None:
 
 def remember(call: GraphCall, plan: GraphPlan) -> None:
     """Raises MachineError if the cache cannot be written."""
-    path = private_cache(FOLDER) / _name(call)
+    path = private_cache(FOLDER) / name_of(call)
     text = plan.model_dump_json()
     with writing_to(path), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         partial = Path(scratch, path.name)

@@ -169,13 +169,14 @@ def _listed(sites: ProblemSites, recipe: Recipe) -> tuple[SiteResult, ...]:
     return tuple(found)
 
 
-def searched_plan(call: GraphCall, default: GraphPlan, seconds: float, budget: float) -> GraphPlan:
+def searched_plan(call: GraphCall, updated: tuple[int, ...], seconds: float, budget: float) -> GraphPlan:
     """The campaign holds a copy of the inputs and weights, and is deleted at its end."""
     began = time.monotonic()
     capture = call.capture()
+    trains = call.graph.trains
     with tempfile.TemporaryDirectory(dir=private_cache("searches")) as scratch:
         problem = capture.problem(Path(scratch), Tolerance(source="none"))
-        if not capture.has_the_functions_signature:
+        if not (trains or capture.has_the_functions_signature):
             raise InputError(f"a search cannot take it whole ({capture.why_broken})")
         left = max(seconds - (time.monotonic() - began), seconds / 2)  # saving a large model's weights takes a while
         # Libraries would keep the first call waiting long past its budget, and Dynamo has loaded the compiler anyway.
@@ -185,12 +186,12 @@ def searched_plan(call: GraphCall, default: GraphPlan, seconds: float, budget: f
     # Without that verdict, the result could be slower than the default plan.
     if not any(agent.name == DEFAULT and agent.candidates for agent in summary.agents):
         raise InputError(f"{seconds:.0f} s were too few to judge the default plan")
-    [shape] = summary.shapes
     return GraphPlan(
         source=None if is_reference(source) else source,
-        recipe=shape.choice,
-        updated=default.updated,
-        sites=shape.sites,
-        times=shape.times,
+        recipe="; ".join(dict.fromkeys(shape.choice for shape in summary.shapes)),
+        updated=updated,
+        sites=tuple(site for shape in summary.shapes for site in shape.sites),
+        times=summary.shapes[0].times if len(summary.shapes) == 1 else {},
         budget=budget,
+        interface=capture.interface.as_json() if trains else None,
     )

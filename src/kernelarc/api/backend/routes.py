@@ -30,7 +30,7 @@ DEFAULT = "default plan"
 INDUCTOR = "Inductor"
 EAGER = "eager"
 RANDOM = "it draws random numbers, so no plan can be checked"
-_LEAST_SECONDS = 5.0  # a campaign takes about as long to start
+LEAST_SECONDS = 5.0  # a campaign takes about as long to start
 Code = Callable[..., Any]  # takes a graph's inputs
 
 
@@ -195,7 +195,7 @@ class Choice:
 
     def _known_or_searched(self) -> Route | None:
         known = self._known = known_plans.find(self._call)
-        may_search = self._seconds >= _LEAST_SECONDS and (known is None or known.budget < self._budget)
+        may_search = self._seconds >= LEAST_SECONDS and (known is None or known.budget < self._budget)
         first = known or (self._default if may_search else None)
         if first is None or not self._can_check(first):
             return None
@@ -216,7 +216,7 @@ class Choice:
     def _searched(self, first: GraphPlan, known: GraphPlan | None) -> Route | None:
         began = time.monotonic()
         try:
-            plan = planning.searched_plan(self._call, first, self._seconds, self._budget)
+            plan = planning.searched_plan(self._call, first.updated, self._seconds, self._budget)
         except Exception as error:
             self.failures.append(f"the search failed ({one_line(error)})")
             return None

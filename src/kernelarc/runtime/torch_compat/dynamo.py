@@ -14,10 +14,12 @@ from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import CompileContext, TracingContext
 from torch._higher_order_ops import triton_kernel_wrap
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import grad_mode
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils.checkpoint import checkpoint
 
 from .tracing import enter_autocast, exit_autocast, set_grad_enabled
 
@@ -104,6 +106,31 @@ def original_module(module: torch.nn.Module) -> Any:
 
 def example_value(node: Node) -> Any:
     return node.meta.get("example_value")
+
+
+def set_example_value(node: Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
+def bodies_of(module: GraphModule) -> dict[str, GraphModule]:
+    """Returns the graphs that it checkpoints, by the names under which it holds them."""
+    calls = [node for node in module.graph.nodes if node.target in (tag_activation_checkpoint, checkpoint)]
+    names: list[Any] = [node.all_input_nodes[0].target for node in calls]
+    return {name: getattr(module, name) for name in names}
+
+
+def make_checkpoints_eager(module: GraphModule) -> None:
+    """For a graph that is run as it is. Dynamo's own checkpoint would draw other dropout masks the second time."""
+    bodies = bodies_of(module)
+    for tagged in module.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+        with module.graph.inserting_before(tagged):
+            eager = module.graph.call_function(checkpoint, tagged.args, {"use_reentrant": False, "early_stop": False})
+        tagged.replace_all_uses_with(eager, propagate_meta=True)
+        module.graph.erase_node(tagged)
+    for body in bodies.values():
+        make_checkpoints_eager(body)
+    if bodies:
+        module.recompile()
 
 
 def limits_of(size: torch.SymInt) -> tuple[Any, Any]:

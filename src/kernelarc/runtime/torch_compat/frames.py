@@ -26,7 +26,6 @@ from .settings import for_this_thread
 
 enter_inference_mode = grad_mode._enter_inference_mode
 exit_inference_mode = grad_mode._exit_inference_mode
-CHECKPOINT = "tag_activation_checkpoint"
 _NO_LIMIT = 1 << 20
 _SETTINGS = {
     "disable": False,
