@@ -1,5 +1,9 @@
 """The last projection and its cross-entropy, against both in FP64."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.nn import functional
@@ -40,6 +44,21 @@ def test_the_kernel_gives_each_row_s_loss_and_gradient(criterion, dtype, kernel_
     assert_close(row_losses.losses(logits, labels, classes, criterion), expected.float(), atol=1e-4, rtol=1e-5)
     assert_close(logits[:, :classes] / MAGNIFIED, gradient.to(dtype), atol=1e-6, rtol=2 * torch.finfo(dtype).eps)
     assert not logits[:, classes:].any()
+
+
+def test_the_kernel_compiles_with_wide_loads():
+    script = """if True:
+        import torch
+        from kernelarc.device.offline_triton import compile_only
+        from kernelarc.kernels.loss.row_losses import Criterion, losses
+        logits = torch.empty(2, 50304, dtype=torch.bfloat16)
+        with compile_only(90) as kernels:
+            losses(logits, torch.zeros(2, dtype=torch.int64), 50257, Criterion(-100, 0.1, 1 / 30, 30.0))
+        print("ld.global.v4" in kernels[0].asm["ptx"])
+    """
+    compiling = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}
+    finished = subprocess.run([sys.executable, "-c", script], env=compiling, capture_output=True, text=True)
+    assert finished.stdout == "True\n", finished.stderr
 
 
 def operands(device, dtype, rows=(3, 50), classes=131):

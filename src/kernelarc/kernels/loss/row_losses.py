@@ -77,7 +77,7 @@ def _row_losses(
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         scores = _scores(tl.load(logits + columns, (columns < WIDTH) & is_counted, 0.0), SCALE, CAP)
-        if SMOOTHING:
+        if SMOOTHING > 0:
             summed += tl.sum(tl.where(columns < CLASSES, scores, 0.0))
         scores = tl.where(columns < CLASSES, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores))
@@ -85,7 +85,7 @@ def _row_losses(
         peak = higher
 
     loss = (1 - SMOOTHING) * (peak - chosen) + tl.log(total)
-    if SMOOTHING:
+    if SMOOTHING > 0:
         loss += SMOOTHING * (peak - summed / CLASSES)
     tl.store(out + row, tl.where(is_counted, loss, 0.0))
 
