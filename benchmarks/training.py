@@ -49,12 +49,13 @@ def language_config(family, options):
 
 
 def vision_model(family, options):
+    task = {"num_labels": 1000, "problem_type": "single_label_classification"}
     if family == "resnet":
         sizes = {"embedding_size": 4, "hidden_sizes": [8]} if options.tiny else {"hidden_sizes": [256, 512, 1024, 2048]}
         depths = [options.layers] * len(sizes["hidden_sizes"]) if options.layers else [3, 4, 6, 3]
-        return hf.ResNetForImageClassification(hf.ResNetConfig(depths=depths, num_labels=1000, **sizes))
+        return hf.ResNetForImageClassification(hf.ResNetConfig(depths=depths, **task, **sizes))
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "image_size": 32}
-    config = hf.ViTConfig(num_hidden_layers=options.layers or 12, num_labels=1000, **sizes if options.tiny else {})
+    config = hf.ViTConfig(num_hidden_layers=options.layers or 12, **task, **sizes if options.tiny else {})
     return hf.ViTForImageClassification(config)
 
 
