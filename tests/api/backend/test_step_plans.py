@@ -55,9 +55,10 @@ def test_masks_have_their_rate_change_and_are_the_same_in_both_passes(options, r
         assert "dropout" not in problem.reference
 
 
-def test_a_searched_step_is_eager_code_s_and_is_remembered(searches):
+def test_a_searched_step_is_eager_code_s_and_is_remembered(searches, device):
     model = nn.Sequential(nn.BatchNorm1d(8), nn.Tanh(), LoraLayer(checkpoints=True), LoraLayer(checkpoints=True))
-    batches = [torch.randn(rows, 8) for rows in (6, 6)]
+    model.to(device)
+    batches = torch.randn(2, 6, 8, device=device).unbind()
     assert assert_trains_alike(model, batches, options=BUDGET) == [("Inductor", 0), ("searched plan", 2)]
     [problem] = searches
     assert len(problem.workloads) == 2  # the norm, and both layers

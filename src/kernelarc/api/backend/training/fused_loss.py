@@ -17,13 +17,14 @@ from kernelarc.api.backend.training.deferred import deferred
 from kernelarc.api.backend.training.loss_pattern import ProjectedLoss, find_loss, path_to, tensor_of
 from kernelarc.compiler.ir import aten
 from kernelarc.compiler.symbolic import tuned
+from kernelarc.kernels.loss.chunked_loss import CHUNK_BYTES
 from kernelarc.ops.dispatch import HALVES, triton_shared_memory
 from kernelarc.ops.losses import projected_loss
 from kernelarc.runtime.retained_gradients import Feeders, feeders_of, refuse_partial_gradients
 from kernelarc.runtime.torch_compat import dynamo
 
 _Logits = Callable[[Tensor, Sequence[Any]], Tensor]  # from the hidden states and the graph's inputs
-_LEAST_BYTES = 1 << 28  # of logits. Fewer cost the device less than the operator's launches cost the host
+_LEAST_BYTES = CHUNK_BYTES  # of logits. Fewer would all be held at once anyway
 _LEAST_ROWS = 2  # in widths. With fewer, the weight's gradient in FP32 is larger than the logits
 
 

@@ -19,10 +19,13 @@ _SCALE = 2.0**-4  # of the outputs' gradients, so that a sum over many rows fits
 
 @contextlib.contextmanager
 def apart_from_the_step(call: GraphCall) -> Iterator[None]:
-    """Keeps the random state, and hides saved tensors from a checkpoint around the call, which counts them."""
+    """Keeps the random state, and hides saved tensors from a checkpoint around the call, which counts them.
+
+    Backward passes run in this thread, since it holds the lock that they need in order to compile.
+    """
     own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     hooks = own_hooks if has_saved_tensor_hooks() else contextlib.nullcontext()
-    with torch.random.fork_rng(gpus_of(call.device)), hooks:
+    with torch.random.fork_rng(gpus_of(call.device)), hooks, torch.autograd.set_multithreading_enabled(False):
         yield
 
 
