@@ -18,7 +18,7 @@ from .plans import NO_PLAN, UNTUNED, PlanFailed, Plans, described
 from .retained_gradients import feeders_of, refuse_partial_gradients
 from .tally import Compiler, Tally
 from .torch_compat import amendments, dynamo, frames
-from .torch_compat.core import is_reentrant_first_pass
+from .torch_compat.checkpoints import is_reentrant_first_pass
 from .unused_outputs import minding_unused_outputs
 
 _MOST_RETRACING_CALLS = 16  # that trace one frame anew, beyond one for each graph of the search

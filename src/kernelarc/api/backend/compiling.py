@@ -40,7 +40,8 @@ from kernelarc.runtime.inductor.options import safe_options
 from kernelarc.runtime.inductor.passes import AfterPatterns
 from kernelarc.runtime.retained_gradients import Feeders, feeders_of, refuse_partial_gradients
 from kernelarc.runtime.torch_compat import dynamo
-from kernelarc.runtime.torch_compat.core import StopRecomputation, is_reentrant_recomputation, is_transformed
+from kernelarc.runtime.torch_compat.checkpoints import is_reentrant_recomputation
+from kernelarc.runtime.torch_compat.core import StopRecomputation, is_transformed
 from kernelarc.runtime.torch_compat.inductor import compile_lock, inductor
 from kernelarc.runtime.torch_compat.launchers import skip_autotuners
 

@@ -12,7 +12,7 @@ from kernelarc.api.backend.check import gpus_of
 from kernelarc.api.whole_run import Outcome
 from kernelarc.capture.graph import GraphCall
 from kernelarc.runtime.dispatch.tree import strided_copy
-from kernelarc.runtime.torch_compat.core import has_saved_tensor_hooks
+from kernelarc.runtime.torch_compat.checkpoints import has_saved_tensor_hooks
 
 _SCALE = 2.0**-4  # of the outputs' gradients, so that a sum over many rows fits FP16
 
