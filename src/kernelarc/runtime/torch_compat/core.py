@@ -26,8 +26,11 @@ fp32_precision = torch._C._get_fp32_precision_getter
 is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = bindings._is_alias_of
 foreach_copy = torch._foreach_copy_
 convolution = torch._convolution
+assert_async = torch._assert_async
 scaled_mm = torch._scaled_mm
 detect_fake_mode = torch._guards.detect_fake_mode
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+wrapper_tensor: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 
 
 def is_transformed() -> bool:
