@@ -12,6 +12,7 @@ from ..dispatch.copies import Copier, Results
 from ..dispatch.tree import addresses_of, distinct_elements, picker, strided_copy, tensors_in
 from ..torch_compat import pools
 from ..torch_compat.core import pytree
+from .agreement import agreement
 from .large_outputs import LargeOutput, large_outputs
 from .relocation import NotRelocatable, Relocations
 from .streams import stream_beside
@@ -109,7 +110,7 @@ class Capture:
         self._results = Results(memory.outputs, bases)
 
     def _relocate(self, given: Sequence[Tensor], memory: _Memory) -> None:
-        """Moves each tensor for which the graph, pointed elsewhere, gives the same bits with its own copy poisoned."""
+        """Moves each tensor for which the graph, pointed elsewhere, gives the same results with its copy poisoned."""
         poisons: dict[int, float] = {at: torch.nan for at, copy in self.copies.items() if _holds_nan(copy)}
         poisons |= {at: 0 for at in self.written if _is_running_counter(given[at])}
         movable = {at: self.copies[at] for at in poisons}
@@ -121,12 +122,16 @@ class Capture:
             spared = [strided_copy(tensor) if at in self.written else tensor for at, tensor in enumerate(given)]
             return tensors_in(pytree.tree_leaves(self(spared))) + [spared[at] for at in self.written]
 
+        agrees = agreement(effects(), effects()) if movable else None
+        if agrees is None:
+            return
+
         def can_move(group: list[int]) -> bool:
             for at in group:
                 distinct_elements(movable[at]).fill_(poisons[at])
             self._arrange(memory, moved + group)
             try:
-                is_equal = all(map(torch.equal, effects(), expected))
+                is_equal = agrees(effects())
             except NotRelocatable:
                 return False
             # New memory may hold the right values already, from the run before.
@@ -148,11 +153,10 @@ class Capture:
                 return False
             return at not in memory.large or self.relocations.count_kernels(at) <= memory.large[at].most_kernels
 
-        if movable and all(map(torch.equal, expected := effects(), effects())):
-            with contextlib.suppress(NotRelocatable):
-                self.relocations = Relocations(self.graph, movable)
-                if group := list(filter(is_worth_moving, movable)):
-                    move([group])
+        with contextlib.suppress(NotRelocatable):
+            self.relocations = Relocations(self.graph, movable)
+            if group := list(filter(is_worth_moving, movable)):
+                move([group])
 
     def _point_at_inputs(self, given: Sequence[Tensor]) -> dict[int, Tensor]:
         """Returns the copies that stand in for misaligned ones, since kernels were chosen for a new tensor."""

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..torch_compat import pools
 
-_LEAST_BYTES = 16 << 20
+_LEAST_BYTES = 10 << 20  # the allocator packs smaller tensors into shared segments
 _MOST_SPARE_BYTES = 2 << 20  # the allocator rounds a segment up to a multiple of this
-_BYTES_A_KERNEL = 8 << 20  # copying these takes as long as pointing one kernel elsewhere
+_BYTES_A_KERNEL = 2 << 20  # copying these takes as long as pointing one kernel elsewhere
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
