@@ -213,6 +213,9 @@ def test_only_masked_attention_takes_a_soft_cap(scores, is_taken, tmp_path):
         ("hopper_gemm", (1, 32000, 4100), torch.relu, False),
         ("hopper_gemm", (4096, 1001, 64), torch.relu, False),
         ("hopper_gemm", (4096, 1001, 1001), torch.tanh, True),
+        ("hopper_gemm", (586, 4096, 14336), torch.tanh, False),
+        ("hopper_gemm", (586, 4096, 14336), torch.relu, True),
+        ("hopper_gemm", (1024, 4096, 5120), torch.tanh, True),
         ("split_fp32", (32, 768, 768), torch.relu, False),
         ("split_fp32", (4096, 768, 768), torch.relu, True),
     ],
@@ -225,6 +228,14 @@ def test_the_default_leaves_the_library_what_it_does_sooner(move, sizes, activat
         lambda *given: activation(F.linear(*given)), inputs, described_target(90), updates=False, varying=False
     )
     assert MOVES[move].apply(program, MOVES[move].options([program], strict=True)[1][0]) == is_taken
+
+
+@pytest.mark.parametrize(("k", "is_taken"), [(1024, False), (2048, True)])
+def test_the_default_takes_a_small_result_with_long_sums(k, is_taken):
+    inputs = [torch.empty(rows, k, dtype=torch.float16, device="meta") for rows in (48, 96)]
+    program = trace(F.linear, inputs, described_target(90), updates=False, varying=False)
+    move = MOVES["hopper_gemm"]
+    assert move.apply(program, move.options([program], strict=True)[1][0]) == is_taken
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,15 @@ from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.kernels.gemm.hopper import inner_axis
-from kernelarc.kernels.gemm.ranking import CLUSTERS, SPLITS, for_any_rows, ranked
+from kernelarc.kernels.gemm.ranking import (
+    CLUSTERS,
+    SPLITS,
+    for_any_rows,
+    least_microseconds,
+    library_microseconds,
+    ranked,
+    suits_narrow_tiles,
+)
 from kernelarc.kernels.gemm.tilings import Form, Tiling, is_possible
 from kernelarc.ops.products import MATMUL_WITH_STAGES, PROJECTIONS
 from kernelarc.problem.recipe import Knobs
@@ -37,6 +45,10 @@ _SHORT_K = 256
 _FEW_ROWS = 512
 _SMALL_WEIGHTS = 1 << 22
 _SMALL_TERMS = 1 << 28
+_THIN_ROWS = 384
+_MARGIN = 1.01
+_LAUNCH = 1  # microseconds between two kernels. Ours starts before the last has ended
+_BYTES_A_MICROSECOND = 5e6  # of a pointwise kernel, with a part of them in L2
 BUILDS = "builds"  # in the `meta` of a call of either GEMM kernel: each form and tiling that it needs
 
 
@@ -139,6 +151,18 @@ def _takes(epilogue: Epilogue) -> bool:
     return fits_the_hopper_kernel(epilogue) and has_fixed_weights(epilogue)
 
 
+def _fills_waves_worse(stages: Stages) -> bool:
+    """Whether cuBLAS's tiles save more time than a second kernel would take to add a residual or a bias."""
+    product = stages.first.product
+    m, n, k = product.sizes
+    form = form_of([stages])._replace(bias=False, residual=False)
+    if m < _THIN_ROWS or form.a_transposed:  # there the library is slower than its tiles suggest
+        return False
+    adds_apart = stages.residual or (stages.first.bias and product.addend is None)
+    added = _LAUNCH + 3 * m * n * form.dtype.itemsize / _BYTES_A_MICROSECOND if adds_apart else 0
+    return library_microseconds(form.dtype, m, n, k) * _MARGIN + _LAUNCH + added < least_microseconds(form, m, n, k)
+
+
 def _is_left_to_the_library(group: Sequence[Stages]) -> bool:
     """Whether cuBLAS is quicker, even with the epilogue in another kernel. The limits were measured on an H200."""
     [first, *others] = group
@@ -152,8 +176,10 @@ def _is_left_to_the_library(group: Sequence[Stages]) -> bool:
     # Such weights are copied in each call.
     if max(product.b_value.stride()) % 8 and m < _FEW_ROWS:
         return True
+    if others or not first.first.is_whole or suits_narrow_tiles(form_of(group), m, n, k):
+        return False
     is_small = n * k <= _SMALL_WEIGHTS and m * n * k <= _SMALL_TERMS
-    return is_small and not others and first.has_only() and first.first.is_whole
+    return (is_small and first.has_only()) or (first.has_only("residual") and _fills_waves_worse(first))
 
 
 def _use_hopper(program: Program, knobs: Knobs) -> bool:

@@ -18,7 +18,17 @@ _STAYS_IN_L2 = 16 << 20
 _BAND_ROWS = 2048
 _USUAL_ROWS = (50, 300, 700, 1300, 2300, 3700, 6000, 20000)
 _MOST_BUILDS = 3  # for one product whose M varies
+_NARROW = Tiling(64, 16, 8, split_k=4)
+_NARROW_DEPTHS = range(2048, 4097)
+_MOST_NARROW_TILES = 48
 _LAUNCH = 10  # microseconds of the host's. A kernel gains little by being quicker than that
+
+
+def suits_narrow_tiles(form: Form, m: int, n: int, k: int) -> bool:
+    """A small result with long sums is bound by latency, which `microseconds` leaves out."""
+    tiles = math.ceil(m / _NARROW.block_m) * math.ceil(n / _NARROW.block_n)
+    is_plain = form == Form(form.dtype) and form.dtype != torch.float32
+    return is_plain and k in _NARROW_DEPTHS and tiles <= _MOST_NARROW_TILES
 
 
 @functools.lru_cache(256)
@@ -30,6 +40,8 @@ def ranked(form: Form, m: int, widths: tuple[int, ...], k: int, multiprocessors:
         fills_cluster = (down - 1) * block_m < m and (across - 1) * block_n < sum(widths)
         if fills_cluster and is_possible(tiling, form, k):
             found.append((microseconds(tiling, form, m, widths, k, multiprocessors), tiling))
+    if suits_narrow_tiles(form, m, sum(widths), k):
+        found.append((0.0, _NARROW))
     return [_ordered(tiling, widths, k) for _, tiling in sorted(found)]
 
 
@@ -51,6 +63,15 @@ def for_any_rows(first: Tiling, form: Form, widths: tuple[int, ...], k: int) -> 
 
     others = itertools.combinations(list(candidates)[1:], min(_MOST_BUILDS, len(candidates)) - 1)
     return min(((first, *rest) for rest in others), key=overall)
+
+
+def least_microseconds(form: Form, m: int, n: int, k: int) -> float:
+    return microseconds(ranked(form, m, (n,), k)[0], form, m, (n,), k)
+
+
+def library_microseconds(dtype: torch.dtype, m: int, n: int, k: int) -> float:
+    """On the same scale. cuBLAS has tiles of every width in any layout, and may turn a product to fill its waves."""
+    return min(least_microseconds(Form(dtype), m, n, k), least_microseconds(Form(dtype), n, m, k))
 
 
 def _ordered(tiling: Tiling, widths: Sequence[int], k: int) -> Tiling:
