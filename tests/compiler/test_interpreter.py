@@ -36,6 +36,7 @@ RUN_BY_THEIR_FAMILIES = (
     "kernels.ragged",
     "kernels.attention.scored",
     "kernels.attention.sweeping",
+    "kernels.attention.one_pass",
     "kernels.attention.cudnn_backward",
     "kernels.attention.rotation",
 )
