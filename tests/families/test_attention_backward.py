@@ -12,20 +12,13 @@ from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel, is_tensor, value
 from kernelarc.device.target import described_target
 from tests.support import backward_passes
-from tests.support.backward_passes import CASES, case, launched, rewritten
+from tests.support.backward_passes import CASES, LIMITS, assert_close, case, kernels, launched, rewritten
 from tests.support.helpers import load, problem, space_of
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-LIMITS = {BF16: 1e-2, FP16: 1e-3, FP32: 1.5e-6}
 ODD = (1, 2, 2, 70, 139, 24)  # batch, heads, their group, queries, keys and the size of a head
 ALIGNED = (1, 2, 2, 72, 80, 48)  # which the copy engine reads
 SMALL = (1, 2, 2, 24, 40, 16)
-
-
-def assert_close(found, expected):
-    for mine, wanted in zip(found, expected, strict=True):
-        assert (mine.shape, mine.dtype) == (wanted.shape, wanted.dtype)
-        assert (mine.double() - wanted.double()).norm() <= LIMITS[wanted.dtype] * wanted.double().norm()
 
 
 def sweeps(program):
@@ -112,10 +105,6 @@ def test_blocks_share_the_queries_of_few_keys(kernel_device):
 @pytest.mark.parametrize(("name", "is_taken"), [("saved", False), ("capped_and_causal", True)])
 def test_fp32_operands_are_left_to_the_gemm_unless_tiles_are_skipped(name, is_taken):
     assert bool(rewritten(*case(name, FP32, (1, 2, 2, 40, 40, 16)), kernel="auto")) == is_taken
-
-
-def kernels(program):
-    return [node.target.name for node in program.nodes if isinstance(node.target, Kernel)]
 
 
 def test_cudnn_takes_a_plain_backward_pass(device):

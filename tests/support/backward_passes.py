@@ -12,6 +12,8 @@ from kernelarc.compiler.ir import Kernel
 from kernelarc.device.target import described_target, present_target
 from kernelarc.families.attention_backward import ATTENTION_BACKWARD
 
+LIMITS = {torch.bfloat16: 1e-2, torch.float16: 1e-3, torch.float32: 1.5e-6}
+
 
 def _heads(x, group):
     batch, heads, length, size = x.shape
@@ -151,3 +153,13 @@ def launched(program, arguments):
         if isinstance(node.target, Kernel):
             node.target = dataclasses.replace(node.target, needs_gpu=False)
     return run(program, *arguments)
+
+
+def kernels(program):
+    return [node.target.name for node in program.nodes if isinstance(node.target, Kernel)]
+
+
+def assert_close(found, expected):
+    for mine, wanted in zip(found, expected, strict=True):
+        assert (mine.shape, mine.dtype) == (wanted.shape, wanted.dtype)
+        assert (mine.double() - wanted.double()).norm() <= LIMITS[wanted.dtype] * wanted.double().norm()

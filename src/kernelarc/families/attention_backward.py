@@ -9,31 +9,37 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from kernelarc.compiler.codegen.one_pass_steps import carried_pass
 from kernelarc.compiler.codegen.sweep_inputs import Input, inputs_of
 from kernelarc.compiler.codegen.sweep_kernel import carried
 from kernelarc.compiler.codegen.sweep_tilings import Share, choose_share, choose_tiling
-from kernelarc.compiler.ir import Kernel, aten, value
+from kernelarc.compiler.ir import Code, Kernel, aten, value
 from kernelarc.compiler.move import Move, Phase, each_alone
 from kernelarc.compiler.patterns.group_sums import group_sum_of
 from kernelarc.compiler.patterns.plain_backward import PlainBackward, as_plain
+from kernelarc.compiler.patterns.score_bands import Band
 from kernelarc.compiler.patterns.score_tiles import MATMULS, STATISTICS, Operand, Tile
 from kernelarc.compiler.patterns.softmax_gradient import Backward, calls_between, find_backward_passes
 from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.compiler.program import Program
-from kernelarc.compiler.schedule.score_sweeps import Launch, is_costly, is_split, schedule
+from kernelarc.compiler.schedule.one_pass import Fit, fit_one_pass, heads_and_splits
+from kernelarc.compiler.schedule.score_sweeps import Launch, Sweep, is_costly, is_split, schedule
+from kernelarc.kernels.attention.one_pass import KEPT
 from kernelarc.kernels.attention.sweeping import Result, View
 from kernelarc.ops.attention_sweeps import ATTENTION_GRADIENTS, SPLIT_INTO_BF16, SWEEP_SCORES
 from kernelarc.ops.products import allows_tf32
 from kernelarc.problem.recipe import Knobs
 
 _SWEEP = Kernel("kernels.attention.sweeping", "sweep", SWEEP_SCORES)
+_ONE_PASS = Kernel("kernels.attention.one_pass", "run", SWEEP_SCORES)
 _SPLIT = Kernel("kernels.attention.sweeping", "split", SPLIT_INTO_BF16)
 _CUDNN = Kernel("kernels.attention.cudnn_backward", "gradients", ATTENTION_GRADIENTS)
 _KNOBS: dict[str, Any] = {
-    "kernel": ["auto", "sweeps", "cudnn"],
+    "kernel": ["auto", "sweeps", "cudnn", "one_pass"],
     "block": ["auto", 64, 128],
     "keeps_products": [True, False],
     "parts": [3, 2],
+    "atomics": [True, False],
 }
 _SHORTEST_FOR_CUDNN = 1024  # queries and keys. With fewer, its four launches take longer than the sweeps
 _CUDNN_HEADS = range(16, 129, 8)
@@ -54,6 +60,17 @@ def _scaled(program: Program, node: Node, factor: float) -> Node:
 
 def _like(program: Program, result: Node, node: Node) -> Node:
     return shaped(program, program.cast(result, value(node).dtype), tuple(value(node).shape))
+
+
+def _allows_atomics(knobs: Knobs) -> bool:
+    return bool(knobs["atomics"]) and not torch.are_deterministic_algorithms_enabled()
+
+
+def _suits_one_pass(found: Backward, fit: Fit, knobs: Knobs) -> bool:
+    """Each block adds its part to the queries' gradient when it gets there. Two parts give one sum in either order."""
+    keys = found.shape[1]
+    is_wanted = keys > KEPT // 2 if knobs["kernel"] == "auto" else knobs["kernel"] == "one_pass"
+    return is_wanted and (_allows_atomics(knobs) or "of_queries" not in fit.results or keys <= 2 * KEPT)
 
 
 def _suits_cudnn(found: Backward, plain: PlainBackward, knobs: Knobs) -> bool:
@@ -113,16 +130,32 @@ class _Sweeps:
         node = self._parts(node, item.parts)[item.part] if item.parts else node
         return node, (list(batch), is_transposed != item.is_turned)
 
-    def add(self, launch: Launch) -> None:
+    def _group(self, launch: Launch) -> int:
+        """Returns the number of matrices over which the reference sums all of its keys' gradients."""
+        gradients = [result for result in launch.results if result.step == "transposed_matmul"]
+        return math.gcd(*(self.sums[result].size if result in self.sums else 1 for result in gradients)) or 1
+
+    def _call(self, kernel: Kernel, code: Code, launch: Launch, results: list[Result], *knobs: Any) -> None:
         inputs, views = map(list, zip(*map(self._input, inputs_of(launch)), strict=True))
-        tiling = choose_tiling(launch, self.program.target.shared_memory, self.block)
-        group = math.gcd(*(self.sums[result].size if result in self.sums else 1 for result in launch.results))
-        share = choose_share(launch, tiling, group)
-        results = [_result(launch, tile, share) for tile in launch.results]
-        kernel, accesses = carried(self.program, launch, share)
         likes = [value(inputs[0]).new_empty(shape, dtype=dtype) for shape, dtype in results]
-        nodes = _several(self.program, _SWEEP, kernel, inputs, views, results, accesses, tiling, likes=likes)
+        nodes = _several(self.program, kernel, code, inputs, views, results, *knobs, likes=likes)
         self.results.update(zip(launch.results, nodes, strict=True))
+
+    def add(self, launch: Launch) -> None:
+        tiling = choose_tiling(launch, self.program.target.shared_memory, self.block)
+        share = choose_share(launch, tiling, self._group(launch))
+        code, accesses = carried(self.program, launch, share)
+        self._call(_SWEEP, code, launch, [_result(launch, tile, share) for tile in launch.results], accesses, tiling)
+
+    def add_one_pass(self, fit: Fit) -> None:
+        sweep = Sweep(list(fit.results.values()), Band.whole(self.found.shape))
+        launch = Launch(self.found.count, self.found.shape, most_parts=1, stored={}, sweeps=[sweep], is_one_pass=True)
+        share = Share(*heads_and_splits(fit, self.found, self._group(launch)))
+        results = []
+        for tile in launch.results:
+            shape, dtype = _result(launch, tile, share)
+            results.append((shape, torch.float32 if tile.step in ("sum", "matmul") else dtype))
+        self._call(_ONE_PASS, carried_pass(self.program, fit, launch, *share), launch, results)
 
     def replacement(self, node: Node) -> tuple[Node, Node]:
         """Returns the call of the reference that gives this result or its sum, and what takes its place."""
@@ -161,12 +194,16 @@ def _beats_matmuls(found: Backward, launches: list[Launch]) -> bool:
 
 def _replacements(program: Program, found: Backward, knobs: Knobs) -> dict[Node, Node]:
     plain = as_plain(found)
-    if plain and _suits_cudnn(found, plain, knobs):
+    if plain and _allows_atomics(knobs) and _suits_cudnn(found, plain, knobs):
         return _by_cudnn(program, found, plain)
+    sweeps = _Sweeps(program, found, knobs)
+    fit = fit_one_pass(found)
+    if fit and _suits_one_pass(found, fit, knobs):
+        sweeps.add_one_pass(fit)
+        return dict(map(sweeps.replacement, found.results))
     launches = schedule(found, int(str(knobs["parts"])), bool(knobs["keeps_products"]))
     if knobs["kernel"] == "auto" and not _beats_matmuls(found, launches):
         return {}
-    sweeps = _Sweeps(program, found, knobs)
     for launch in launches:
         sweeps.add(launch)
     return dict(map(sweeps.replacement, found.results))

@@ -106,9 +106,12 @@ def definition(launch: Launch, heads: int, splits: int) -> Callable[[list[Tensor
             found = computed(tile).to(tile.dtype)
             return found if tile.dtype == torch.bool else found.float()
 
-        if heads > 1 or splits > 1:  # only the sum of the splits counts
-            sums = [computed(result).unflatten(0, (-1, heads)).sum(1) for result in launch.results]
-            return [(total / splits).repeat_interleave(splits, 0) for total in sums]
-        return list(map(rounded, launch.results))
+        def written(result: Tile) -> Any:
+            if result.step != "transposed_matmul" or heads == splits == 1:
+                return rounded(result)
+            total = computed(result).unflatten(0, (-1, heads)).sum(1)
+            return (total / splits).repeat_interleave(splits, 0)  # only the sum of the splits counts
+
+        return list(map(written, launch.results))
 
     return function

@@ -183,7 +183,7 @@ class _KernelWriter(TileWriter):
 
 
 def _module(function: str, package: str) -> str:
-    imported = f"from {package}.kernels.attention.sweeping import load, store, tanh, thirds"
+    imported = f"from {package}.kernels.attention.sweeping import as_bf16, load, store, tanh, thirds"
     return f"import triton\nimport triton.language as tl\n\n{imported}\n\n\n{function}"
 
 

@@ -26,6 +26,8 @@ def triton_type(dtype: torch.dtype) -> str:
 def rounded(formula: str, dtype: torch.dtype) -> str:
     if dtype not in NARROW:
         return formula
+    if dtype == torch.bfloat16:
+        return f"as_bf16({formula})"
     formula = formula if formula.isidentifier() else f"({formula})"
     return f"{formula}.to({triton_type(dtype)}).to(tl.float32)"
 

@@ -34,6 +34,7 @@ class Launch:
     most_parts: int  # the BF16 numbers that stand for an FP32 one
     stored: dict[Tile, Band]  # what earlier launches have left in memory, and where
     sweeps: list[Sweep] = field(default_factory=list)
+    is_one_pass: bool = False  # its one sweep has all results, and goes to the CUDA kernel
 
     @property
     def results(self) -> list[Tile]:
@@ -41,7 +42,7 @@ class Launch:
 
     @property
     def keeps_keys(self) -> bool:
-        return self.results[0].step == "transposed_matmul"
+        return self.results[0].step == "transposed_matmul" and not self.is_one_pass
 
     def steps(self, results: list[Tile]) -> list[Tile]:
         return steps_of(map(swept_by, results), self.stored)
@@ -72,16 +73,22 @@ def _reads_softmax(tile: Tile, scores: Tile) -> bool:
     return any(step.step == "peak" and step.tiles[0] is scores for step in steps_of([tile]))
 
 
+def results_of(found: Backward) -> list[Tile]:
+    """Returns them with the statistics that no call stands for."""
+    results = list(dict.fromkeys(found.results.values()))
+    for result in results:  # it grows
+        needed = steps_of([swept_by(result)])
+        results += [step for step in needed if step.step in STATISTICS and step not in results]
+    return results
+
+
 class _Scheduler:
     def __init__(self, found: Backward, most_parts: int, keeps_products: bool) -> None:
         self.found = found
         self.most_parts = most_parts
         self.keeps_products = keeps_products
         self.stored: dict[Tile, Band] = {}
-        self.waiting = list(dict.fromkeys(found.results.values()))
-        for result in self.waiting:  # it grows by the statistics that no call stands for
-            needed = steps_of([swept_by(result)])
-            self.waiting += [step for step in needed if step.step in STATISTICS and step not in self.waiting]
+        self.waiting = results_of(found)
         self.sources = found.sources()
 
     def _has_inputs(self, result: Tile) -> bool:

@@ -13,6 +13,7 @@ from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..gemm.fp32.tile_products import thirds as thirds  # for generated sweeps
+from .nvfp4_format import as_bf16 as as_bf16
 
 View = tuple[Sequence[int], bool]  # the batch to which a tensor's matrices are repeated, and whether each is transposed
 Result = tuple[Sequence[int], torch.dtype]
@@ -124,6 +125,12 @@ def matrices(tensor: Tensor, view: View) -> Tensor:
     return tensor.mT if is_transposed else tensor
 
 
+def moving_axes(tensor: Tensor, batch: Sequence[int]) -> list[tuple[int, int, int]]:
+    """Returns the divisor, the size and the stride of each axis along which its matrices differ."""
+    moving = [axis for axis in range(tensor.ndim - 2) if tensor.shape[axis] > 1 and tensor.stride(axis)]
+    return [(math.prod(batch[axis:]) // tensor.shape[axis], tensor.shape[axis], tensor.stride(axis)) for axis in moving]
+
+
 def _suits_the_copy_engine(tensor: Tensor, batch_strides: list[int], height: int, width: int) -> bool:
     strides = [*batch_strides, tensor.stride(-2)]
     offsets = [tensor.data_ptr(), *(stride * tensor.itemsize for stride in strides), width * tensor.itemsize]
@@ -138,10 +145,7 @@ def _described(tensor: Tensor, view: View, height: int, width: int) -> tuple[Any
     has a divisor, a size and a stride.
     """
     tensor = matrices(tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor, view)
-    moving = [axis for axis in range(tensor.ndim - 2) if tensor.shape[axis] > 1 and tensor.stride(axis)]
-    axes = [
-        (math.prod(view[0][axis:]) // tensor.shape[axis], tensor.shape[axis], tensor.stride(axis)) for axis in moving
-    ]
+    axes = moving_axes(tensor, view[0])
     sides = (height, width, *tensor.shape[-2:], *tensor.stride()[-2:])
     ways = [(_COPY_ENGINE, tensor, height, width), (_COPY_ENGINE_TRANSPOSED, tensor.mT, width, height)]
     for way, stored, *block in ways:
