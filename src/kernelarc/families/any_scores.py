@@ -30,12 +30,13 @@ from kernelarc.problem.recipe import Knobs
 _ANY_FORM = Kernel("kernels.attention.scored", "attention", softmax_attention.SCORED_ATTENTION)
 _WITH_WEIGHTS = Kernel("kernels.attention.scored", "attention_and_weights", softmax_attention.ATTENTION_AND_WEIGHTS)
 _USUAL_FORM = Kernel("kernels.attention.scored_hopper", "attention", softmax_attention.CAPPED_ATTENTION)
+_FLEX = Kernel("kernels.attention.scored_flex", "attention", softmax_attention.SCORED_ATTENTION)
 _FIND_SPANS = Kernel("kernels.attention.scored_spans", "find_spans", softmax_attention.KEY_SPANS)
 _NARROW_HEAD = 64
 _TILING = ("block_q", "block_k", "stages")  # 0 leaves each to the cost model
 _KNOBS: dict[str, list[Any]] = {
     "takes": ["usual", "all"],
-    "kernel": ["best", "triton"],
+    "kernel": ["best", "triton", "flex"],
     "roundings": [False, True],  # the scores are rounded wherever the reference rounds them
     "block_q": [0, 64, 128],
     "block_k": [0, 32, 64, 128],
@@ -113,39 +114,50 @@ class _Rewriter:
         given = {name: option for name, option in options.items() if option is not None}
         return self._program.call(_USUAL_FORM, *call.heads, form, like=like, **given)
 
+    def _scoring(self, call: Call) -> tuple[dict[str, Any], int]:
+        """Returns what the Triton kernel and FlexAttention both take, and the bytes that are loaded for each score."""
+        scoring = Scoring(call.scale, call.slope, call.is_biased, call.rounds_weights, call.hidden_row)
+        given: dict[str, Any] = {"scoring": scoring, "dtype": call.dtype}
+        if call.band:
+            given["band"] = call.band
+        if not call.steps:
+            return given, 0
+        guide = call.guide and call.guide.step
+        function = score_function.write(call.steps, call.heads.sizes, guide, call.keeps_roundings)
+        return given | {"function": function.carried(self._program), "tensors": function.tensors}, function.tiles
+
     def _in_triton(self, call: Call, like: torch.Tensor) -> list[Node]:
         program = self._program
         sizes = call.heads.sizes
-        options: dict[str, Any] = {"band": call.band, "spans": None if call.band else self._spans(call)}
+        given, tiles = self._scoring(call)
+        if call.guide and not call.band:
+            given["spans"] = self._spans(call)
         if call.found.sinks:
-            options["sinks"] = shaped(program, call.found.sinks, sizes[:3])
-        tiles = 0
-        if call.steps:
-            function = score_function.write(call.steps, sizes, call.guide and call.guide.step, call.keeps_roundings)
-            options |= {"function": function.carried(program), "tensors": function.tensors}
-            tiles = function.tiles
-        scoring = Scoring(call.scale, call.slope, call.is_biased, call.rounds_weights, call.hidden_row)
+            given["sinks"] = shaped(program, call.found.sinks, sizes[:3])
         query, key, values = map(value, call.heads)
         tiling = scored_tilings.choose(query, key, values, call.is_narrow, tiles, program.target.shared_memory)
         chosen: dict[str, Any] = {name: self._knobs[name] for name in _TILING if self._knobs[name]}
-        tiling = tiling._replace(**chosen)
-        given = {name: option for name, option in options.items() if option is not None}
-        given |= {"dtype": like.dtype, "tiling": tiling}
+        given["tiling"] = tiling._replace(**chosen)
         if (returned := call.found.returned) is None:
-            return [program.call(_ANY_FORM, *call.heads, scoring, like=like, **given)]
+            return [program.call(_ANY_FORM, *call.heads, like=like, **given)]
         likes: Any = [like, value(returned).new_empty(sizes)]
-        both = program.call(_WITH_WEIGHTS, *call.heads, scoring, weights_dtype=likes[1].dtype, like=likes, **given)
+        both = program.call(_WITH_WEIGHTS, *call.heads, weights_dtype=likes[1].dtype, like=likes, **given)
         return [program.call(operator.getitem, both, index, like=likes[index]) for index in range(2)]
 
     def _results(self, call: Call) -> list[Node]:
         """Returns the attention, and then any weights, each with four axes. Nothing if it is left as it is."""
         program = self._program
-        usual = usual_form(call) if program.target.is_hopper and self._knobs["kernel"] != "triton" else None
+        kernel = self._knobs["kernel"]
+        usual = usual_form(call) if program.target.is_hopper and kernel == "best" else None
         if self._knobs["takes"] == "usual" and _is_left_to_others(program, call, usual is not None):
             return []
         batch, heads, queries, _ = call.heads.sizes
         result = value(call.found.result)
         like = result.new_empty([batch, queries, heads, result.shape[-1]], dtype=call.dtype).transpose(1, 2)
+        if call.suits_flex and (kernel == "flex" or not call.suits_our_kernels):
+            return [program.call(_FLEX, *call.heads, like=like, **self._scoring(call)[0])]
+        if not call.suits_our_kernels:
+            return []
         return [self._in_cuda(call, *usual, like)] if usual else self._in_triton(call, like)
 
     def rewrite(self, found: ScoredAttention) -> bool:
@@ -193,7 +205,8 @@ def _use_kernels(program: Program, knobs: Knobs) -> bool:
 
 def _priors(_: Sequence[Program]) -> list[Knobs]:
     usual = {name: values[0] for name, values in _KNOBS.items()}
-    return [usual, usual | {"takes": "all"}, usual | {"roundings": True}, usual | {"takes": "all", "kernel": "triton"}]
+    every = usual | {"takes": "all"}
+    return [usual, every, usual | {"roundings": True}, every | {"kernel": "triton"}, every | {"kernel": "flex"}]
 
 
 SCORED_ATTENTION = Move(

@@ -200,7 +200,7 @@ class Operands:
             fill: Any = argument(node, "fill_value") if name == "full" else _FILLS[name]
             return f"tl.full((1, 1), {literal(fill, dtype) if dtype != torch.int64 else int(fill)}, {kind})"
         if name in ("triu", "tril"):
-            lag = f"tl.zeros((1, 1), tl.int32) + {written(index[-1])} - {written(index[-2])}"
+            lag = f"tl.full((1, 1), 0, tl.int32) + {written(index[-1])} - {written(index[-2])}"
             kept = self.at(node.all_input_nodes[0], index)
             side = ">=" if name == "triu" else "<="
             return f"tl.where({lag} {side} {argument(node, 'diagonal')}, {kept}, tl.zeros_like({kept}))"

@@ -20,6 +20,7 @@ from kernelarc.kernels.attention.scored_hopper import Form
 from kernelarc.kernels.attention.scored_spans import Band
 
 _LARGEST_SIZE = 256
+_SMALLEST_FLEX_SIZE = 16
 _LARGEST_CAP = 1024  # it multiplies the error of the CUDA kernel's tanh
 _MOST_KEYS = 1 << 24  # spans count them in FP32
 _MOST_LOADED = 1 << 31  # elements of a bias
@@ -56,6 +57,17 @@ class Call(NamedTuple):
         """Whether each product is one product of 16-bit numbers."""
         query, key, values = map(value, self.heads)
         return self.rounds_weights and query.dtype == key.dtype == values.dtype != torch.float32
+
+    @property
+    def suits_our_kernels(self) -> bool:
+        return max(value(one).shape[3] for one in self.heads) <= _LARGEST_SIZE
+
+    @property
+    def suits_flex(self) -> bool:
+        operands = list(map(value, self.heads))
+        is_plain = self.is_narrow or all(one.dtype == torch.float32 for one in operands)
+        fits = min(one.shape[3] for one in operands) >= _SMALLEST_FLEX_SIZE
+        return is_plain and fits and not (self.found.sinks or self.found.returned)
 
     @property
     def slope(self) -> float:
@@ -98,7 +110,7 @@ def _fits(heads: Heads, steps: Sequence[ScoreStep]) -> bool:
     masks = [value(step.operand) for step in steps if step.operand]
     if not all(mask.ndim and mask.numel() < _MOST_LOADED and mask.dtype != torch.float64 for mask in masks):
         return False
-    return max(value(one).shape[3] for one in heads) <= _LARGEST_SIZE and max(heads.sizes[2:]) <= _MOST_KEYS
+    return max(heads.sizes[2:]) <= _MOST_KEYS
 
 
 def as_call(program: Program, found: ScoredAttention, keeps_roundings: bool) -> Call | None:
