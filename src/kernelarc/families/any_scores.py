@@ -53,7 +53,7 @@ def _is_left_to_others(program: Program, call: Call, has_cuda_kernel: bool) -> b
     if call.found.is_call:
         return not (has_cuda_kernel and masks) or is_quicker_on_the_library(value(masks[0]), keys)
     chain = softmax_chain.match(call.found.result, may_be_capped=True)
-    is_plain_band = call.band is None or (call.band.first <= 1 - queries and call.band.last in (0, keys - 1))
+    is_plain_band = call.band is None or call.band.is_causal(queries) or call.band.is_whole(queries, keys)
     if chain and not program.target.is_hopper:
         return chain.under_tanh is None
     if chain is None or not is_plain_band:

@@ -71,14 +71,14 @@ def _would_idle_the_gpu(scores: torch.Tensor) -> bool:
 
 def _as_sdpa(program: Program, found: Attention, backend: Any) -> Node | None:
     result = value(found.result)
-    shape = value(found.scores).shape
-    dtype = torch.promote_types(value(found.scores).dtype, result.dtype)
+    shape = found.shape
+    dtype = torch.promote_types(value(found.product).dtype, result.dtype)
     batch = [1] * (4 - len(shape)) + list(shape[:-2])  # the fused kernels want batch and head axes
     fill = causal_fill(program, found)
     is_exact = not found.masks or (fill == -math.inf and _has_causal_kernel(program, found))
     if program.target.is_gpu and dtype == torch.float32:  # that kernel splits each number in two, and infinity into NaN
         is_exact = False
-        if _would_idle_the_gpu(value(found.scores)):
+        if _would_idle_the_gpu(value(found.product)):
             return None
     if not (is_exact or fused_masks.can_repair(program, found)):
         return None
@@ -133,7 +133,7 @@ def _sdpa_knobs(programs: Sequence[Program]) -> KnobValues:
     if not programs[0].target.is_gpu:
         return {"backend": ["default"]}
     found = [chain for program in programs for node in program.nodes if (chain := match(node))]
-    sixteen_bit = all(value(chain.scores).itemsize == 2 for chain in found)
+    sixteen_bit = all(value(chain.product).itemsize == 2 for chain in found)
     return {"backend": ["default", *(["cudnn", "flash", "efficient"] if sixteen_bit else [])]}
 
 
@@ -143,8 +143,8 @@ def _in_blocks(program: Program, found: Attention, block: Any) -> Node:
     like = value(found.result)
     fill = causal_fill(program, found)
     if fill is None:
-        return program.call(_BLOCKED, *operands, [tuple(step) for step in found.steps], like=like, block=block)
-    steps = [tuple(step) for step in found.steps if step.mask is None]
+        return program.call(_BLOCKED, *operands, found.kernel_steps, like=like, block=block)
+    steps = [step for step in found.kernel_steps if step[0] == "scale"]
     attended = program.call(_BLOCKED, *operands, steps, like=like, is_causal=True, block=block)
     if fill == -math.inf:
         return attended

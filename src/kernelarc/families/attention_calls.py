@@ -20,12 +20,12 @@ from kernelarc.compiler.ir import (
     value,
 )
 from kernelarc.compiler.move import Move, Phase
-from kernelarc.compiler.patterns import constants
 from kernelarc.compiler.patterns.heads import unrepeated_pair
+from kernelarc.compiler.patterns.score_masks import constant_band
+from kernelarc.compiler.patterns.score_steps import mask_step
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.segments import AS_IT_IS
 from kernelarc.problem.recipe import Knobs
-from kernelarc.runtime.dispatch.tree import distinct_elements
 
 _SDPA = aten.scaled_dot_product_attention.default
 _FLASH = aten._scaled_dot_product_flash_attention.default
@@ -38,8 +38,6 @@ _FEW_KEYS = 256
 _MASK_STEPS = {"where", "masked_fill", "add", "eq", "logical_not", "to", "contiguous"}
 _MASK_STEPS |= {"expand", "permute", "reshape", "slice", "unsqueeze"}
 _MOST_MASK_STEPS = 6
-_CLEAR = "clear"
-_CAUSAL = "causal"
 
 
 def _is_plain_call(node: Node) -> bool:
@@ -68,19 +66,6 @@ def _can_leave_cudnn(program: Program, node: Node) -> bool:
     if argument(node, "is_causal"):  # the flash kernel aligns the last query with the last key
         return mask is None and bool(query.shape[2] == key.shape[2])
     return mask is None or value(mask).dtype in (torch.bool, query.dtype)
-
-
-def _pattern_of(mask: Node, queries: int, keys: int) -> str:
-    """Returns whether a mask is always clear or always causal. Libraries build such masks when they are traced."""
-    if not constants.is_constant(mask):
-        return ""
-    given = distinct_elements(constants.evaluate(mask, {}))
-    is_visible = given if given.dtype == torch.bool else given == 0
-    if is_visible.all():
-        return _CLEAR
-    hides_wholly = given.dtype == torch.bool or bool((is_visible | (given == -math.inf)).all())
-    past = torch.ones(queries, keys, dtype=torch.bool, device="cpu").tril()
-    return _CAUSAL if queries == keys and hides_wholly and (is_visible == past).all() else ""
 
 
 @functools.cache
@@ -146,13 +131,6 @@ class _Simplifier:
         self._additive: dict[tuple[str, torch.dtype, float], Node] = {}
         self._dense: dict[str, Node] = {}
         self._padded: dict[tuple[str, torch.dtype, str], Node] = {}
-
-    def _pattern(self, mask: Node, queries: int, keys: int) -> str:
-        key = ("mask pattern", mask.name, queries, keys)
-        if key not in self._program.findings:
-            self._program.findings[key] = _pattern_of(mask, queries, keys)
-        pattern: str = self._program.findings[key]
-        return pattern
 
     def _as_additive(self, mask: Node, query: torch.Tensor) -> Node:
         """PyTorch would convert a boolean mask in every call, with three launches."""
@@ -220,9 +198,14 @@ class _Simplifier:
         is_causal = argument(node, "is_causal")
         is_kept = False  # from our own kernel
         if mask is not None and not is_causal:
-            if pattern := self._pattern(mask, queries, keys):
+            # Libraries build masks that are always clear or always causal when they are traced.
+            step = mask_step(mask, (*value(node).shape[:3], keys))
+            band = constant_band(program, step, step.number, {})
+            if band and band.is_whole(queries, keys):
                 mask = None
-                is_causal = pattern == _CAUSAL
+            elif band and band.is_causal(queries) and band.gap == math.inf and queries == keys:
+                mask = None
+                is_causal = True
             elif value(mask).dtype == torch.bool:
                 mask = self._as_additive(mask, value(query))
             elif value(mask).dtype == value(query).dtype and value(mask).ndim:

@@ -12,8 +12,8 @@ from kernelarc.compiler.codegen import score_function
 from kernelarc.compiler.ir import aten, value
 from kernelarc.compiler.passes.attention_operands import Heads, as_heads, with_factors_in_the_query
 from kernelarc.compiler.patterns.heads import narrowing_of
-from kernelarc.compiler.patterns.score_masks import Guide, final_number, find_guide, sizes_on_four_axes
-from kernelarc.compiler.patterns.score_steps import ScoredAttention, ScoreStep
+from kernelarc.compiler.patterns.score_masks import Guide, find_guide, sizes_on_four_axes
+from kernelarc.compiler.patterns.score_steps import ScoredAttention, ScoreStep, factor_of, final_number
 from kernelarc.compiler.program import Program
 from kernelarc.kernels.attention import scored_hopper
 from kernelarc.kernels.attention.scored_hopper import Form
@@ -71,7 +71,7 @@ class Call(NamedTuple):
 
     @property
     def slope(self) -> float:
-        return self.scale * _factor(self.steps)
+        return self.scale * factor_of(self.steps)
 
     @property
     def is_biased(self) -> bool:
@@ -94,10 +94,6 @@ class Call(NamedTuple):
             sinks = sinks.all_input_nodes[0]
         heads = self.heads.sizes[1]
         return sinks if sinks and value(sinks).shape[-3:] == (heads, 1, 1) and value(sinks).numel() == heads else None
-
-
-def _factor(steps: Sequence[ScoreStep]) -> float:
-    return math.prod((step.number for step in steps if step.kind == "scale"), start=1.0)
 
 
 def repays_spans(sizes: Sequence[int]) -> bool:
@@ -136,7 +132,7 @@ def as_call(program: Program, found: ScoredAttention, keeps_roundings: bool) -> 
         guide = None
     first = list(itertools.takewhile(only_scales, steps))
     guide = guide and guide._replace(step=guide.step - len(first))
-    return Call(found, heads, _factor(first), steps[len(first) :], band, guide, keeps_roundings, narrowing)
+    return Call(found, heads, factor_of(first), steps[len(first) :], band, guide, keeps_roundings, narrowing)
 
 
 def _suits_cuda(call: Call) -> bool:
@@ -155,7 +151,7 @@ def usual_form(call: Call) -> tuple[Form, ScoreStep | None] | None:
     form = Form(call.slope, hidden_row=call.hidden_row)
     if places and steps[places[0]].kind == "tanh":
         cap = places.pop(0)
-        form = Form(call.scale * _factor(steps[:cap]), _factor(steps[cap:]), steps[cap].dtype.itemsize == 2)
+        form = Form(call.scale * factor_of(steps[:cap]), factor_of(steps[cap:]), steps[cap].dtype.itemsize == 2)
     if len(places) > 1 or (form.cap or 0) > _LARGEST_CAP or not _suits_cuda(call):
         return None
     if not places:

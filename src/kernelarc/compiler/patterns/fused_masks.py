@@ -36,9 +36,8 @@ def repaired(program: Program, found: Attention, attended: Node, doubts: list[No
     """`attended` has the shape and the dtype of the result."""
     kernel = _REPAIR_ON_GPU if program.target.is_gpu else _REPAIR_ON_HOST
     query, keys, values = found.operands
-    steps = [tuple(step) for step in found.steps]
     operands = (attended, query, program.transposed(keys), values)
-    return program.call(kernel, *operands, steps, doubts, like=value(attended))
+    return program.call(kernel, *operands, found.kernel_steps, doubts, like=value(attended))
 
 
 def as_one_mask(program: Program, found: Attention, dtype: torch.dtype) -> tuple[Node, list[Node]]:
@@ -91,7 +90,7 @@ def where_hidden_keys_count(program: Program, found: Attention, fill: float, lat
         any_score = found.scale
     if fill == -math.inf or (2 * any_score < allowed and not later):
         return []
-    wide = torch.promote_types(value(found.scores).dtype, torch.float32)
+    wide = torch.promote_types(value(found.product).dtype, torch.float32)
     query, keys, _ = found.operands
     query_norms = program.call(aten.linalg_vector_norm.default, query, 2, [-1], True, dtype=wide)
     key_norms = program.call(aten.linalg_vector_norm.default, keys, 2, [-2], True, dtype=wide)

@@ -10,8 +10,9 @@ from torch.fx import Node
 
 from kernelarc.compiler.ir import aten, value
 from kernelarc.compiler.patterns import constants
-from kernelarc.compiler.patterns.score_steps import ScoreStep
+from kernelarc.compiler.patterns.score_steps import ScoreStep, final_number
 from kernelarc.compiler.program import Program
+from kernelarc.compiler.symbolic import Point, at
 from kernelarc.kernels.attention.scored_spans import HIDDEN, Band
 from kernelarc.runtime.dispatch.tree import distinct_elements
 
@@ -24,24 +25,16 @@ class Guide(NamedTuple):
     band: Band | None  # None: the mask is read on the device
 
 
-def final_number(steps: Sequence[ScoreStep]) -> float:
-    """Returns what the later factors and casts make of the first step's number."""
-    number = torch.tensor(steps[0].number, dtype=torch.float64, device="cpu")
-    for step in steps:
-        number = number * step.number if step.kind == "scale" else number
-        number = number if steps[0].kind == "add" else number.to(step.dtype)
-    return number.item()
-
-
 def _keeps_hidden(step: ScoreStep) -> bool:
     return step.kind in ("scale", "add") or (step.kind in MASK_KINDS and step.number == -math.inf)
 
 
 def _band_of(mask: Tensor, kind: str, factor: float, queries: int, keys: int) -> Band | None:
     mask = torch.atleast_2d(distinct_elements(mask))
-    if mask.shape[:-2].numel() > 1:
+    matrices = mask.reshape(-1, *mask.shape[-2:])
+    if not all(torch.equal(other, matrices[0]) for other in matrices[1:]):
         return None
-    mask = mask.reshape(mask.shape[-2:]).expand(queries, keys)
+    mask = matrices[0].expand(queries, keys)
     is_visible = mask if kind == "keep" else mask == 0
     rows = is_visible.any(1).nonzero()[:, 0]
     if not len(rows):
@@ -59,15 +52,15 @@ def _band_of(mask: Tensor, kind: str, factor: float, queries: int, keys: int) ->
     return Band(first, last, -ceiling) if ceiling <= HIDDEN else None
 
 
-def _band(program: Program, step: ScoreStep, factor: float, queries: int, keys: int) -> Band | None:
+def constant_band(program: Program, step: ScoreStep, factor: float, point: Point) -> Band | None:
+    """Returns the band that the step's mask leaves visible, if no input affects it. `factor` is as a `Guide` has it."""
     assert step.operand is not None
-    if step.shape[-2:] != (queries, keys) or not constants.is_constant(step.operand):
+    if not constants.is_constant(step.operand):
         return None
-    if math.prod(value(step.operand).shape[-3:-2]) > 1:  # a bias for each head
-        return None
-    key = ("band", step.operand.name, step.kind, factor, queries, keys)
+    queries, keys = (at(size, point) for size in step.shape[-2:])
+    key = ("band", step.operand.name, step.kind, factor, queries, keys, *point.items())
     if key not in program.findings:
-        program.findings[key] = _band_of(constants.evaluate(step.operand, {}), step.kind, factor, queries, keys)
+        program.findings[key] = _band_of(constants.evaluate(step.operand, point), step.kind, factor, queries, keys)
     band: Band | None = program.findings[key]
     return band
 
@@ -111,7 +104,9 @@ def find_guide(program: Program, steps: Sequence[ScoreStep], sizes: Sequence[int
     for index, step in enumerate(steps):
         if step.kind in MASK_KINDS and step.operand and all(map(_keeps_hidden, steps[index + 1 :])):
             factor = final_number(steps[index:])
-            if band := _band(program, step, factor, *sizes[2:]):
+            has_heads = math.prod(value(step.operand).shape[-3:-2]) > 1  # a bias then, and slow to evaluate
+            may_be_a_band = step.shape[-2:] == tuple(sizes[2:]) and not has_heads
+            if may_be_a_band and (band := constant_band(program, step, factor, {})):
                 guides.append(((1, band.gap, band.first - band.last), Guide(index, factor, band)))
             elif _is_worth_reading(step, factor, sizes):
                 guides.append(((0, value(step.operand).numel(), index), Guide(index, factor, None)))

@@ -1,12 +1,12 @@
 """Finds attention whose scores go through any chain of pointwise steps, written out or as one call.
 
-softmax_chain.py finds the part of this that a library's kernel can run. Here the scores may also be reshaped, clamped,
-given any biases and fills, and joined by a sink, and the softmax may itself be written out.
+Every family reads forward attention in a graph through this file, so a new spelling goes here. softmax_chain.py picks
+out the part of it that a library's kernel can run.
 """
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from kernelarc.compiler.patterns import constants
 from kernelarc.compiler.patterns.products import DTYPES, SETTLED
 
 _MOST_STEPS = 32  # between the product and the softmax
+_FLOATS = (*DTYPES, torch.float64)  # a cast to a narrower type quantises, which no move may leave out
 _IN_ORDER = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone")
 _LIMITS = {"maximum": "min", "max": "min", "minimum": "max", "min": "max"}  # and the bound that each sets
 
@@ -51,25 +52,52 @@ class ScoreStep(NamedTuple):
 @dataclass
 class ScoredAttention:
     result: Node
+    product: Node | None  # None in a call of `scaled_dot_product_attention`. Otherwise `keys` are transposed
     query: Node
     keys: Node
     values: Node
     shape: tuple[int, ...]  # of the product, [..., queries, keys]
     steps: list[ScoreStep]
-    is_call: bool = False  # of `scaled_dot_product_attention`. Otherwise `keys` are transposed
     is_causal: bool = False  # as that call says
     sinks: Node | None = None  # the scores of one more key without a value, [..., queries, 1]
     rounds_weights: bool = False  # to 16 bits
     returned: Node | None = None  # the weights, if they are a result of the graph too
+
+    @property
+    def is_call(self) -> bool:
+        return self.product is None
+
+    @property
+    def calls(self) -> list[Node]:
+        """All from its operands and its masks to its result, in order."""
+        given = {self.query, self.keys, self.values, self.sinks, *(step.operand for step in self.steps)}
+        found: set[Node] = set()
+        reached = {self.result}
+        while reached:
+            found |= reached
+            reached = {operand for node in reached for operand in node.all_input_nodes if operand not in given} - found
+        return sorted(found)
+
+
+def factor_of(steps: Sequence[ScoreStep]) -> float:
+    return math.prod((step.number for step in steps if step.kind == "scale"), start=1.0)
+
+
+def final_number(steps: Sequence[ScoreStep]) -> float:
+    """Returns what the later factors and casts make of the first step's number."""
+    number = torch.tensor(steps[0].number, dtype=torch.float64, device="cpu")
+    for step in steps:
+        number = number * step.number if step.kind == "scale" else number
+        number = number if steps[0].kind == "add" else number.to(step.dtype)
+    return number.item()
 
 
 def _number(item: Any) -> float | None:
     """Also of a tensor without axes that no input affects."""
     if is_number(item):
         return float(item)
-    if is_tensor(item) and value(item).ndim == 0 and constants.is_constant(item):
-        return float(constants.evaluate(item, {}))
-    return None
+    calls = constants.ancestors(item) if is_tensor(item) and value(item).ndim == 0 else None
+    return float(constants.evaluate(item, {})) if calls and all(map(has_fixed_sizes, calls)) else None
 
 
 def _is_widened(node: Any) -> bool:
@@ -87,7 +115,7 @@ def _step(kind: str, number: float, operand: Any, shape: tuple[int, ...], dtype:
 def _only_moves(node: Node) -> bool:
     """Whether it keeps its source's numbers in their order, perhaps in another type of 16 bits or more."""
     if node.target is aten.to.dtype:
-        return value(node).dtype in DTYPES and value(tensor_argument(node, 0)).dtype in DTYPES
+        return value(node).dtype in _FLOATS and value(tensor_argument(node, 0)).dtype in _FLOATS
     return operation(node) in _IN_ORDER
 
 
@@ -102,9 +130,10 @@ def _readings(node: Node) -> Iterator[tuple[Any, list[tuple[str, float, Node | N
         yield first, [("tanh", 1.0, None)]
     elif name in ("mul", "div") and not node.kwargs:
         for scores, other in ((first, second), (second, first))[: 2 if name == "mul" else 1]:
-            if (factor := _number(other)) is None:
+            factor = _number(other)
+            if factor is None and is_tensor(other):
                 yield scores, [("times" if name == "mul" else "over", 1.0, other)]
-            elif 0 < factor < math.inf:
+            elif factor and 0 < factor < math.inf:
                 yield scores, [("scale", factor if name == "mul" else 1 / factor, None)]
     elif name in ("add", "sub") and is_tensor(second) and is_number(alpha := argument(node, "alpha")):
         yield first, [("add", float(alpha if name == "add" else -alpha), second)]
@@ -126,21 +155,21 @@ def _readings(node: Node) -> Iterator[tuple[Any, list[tuple[str, float, Node | N
 
 def _product_and_steps(node: Any, steps_left: int = _MOST_STEPS) -> tuple[Node, list[ScoreStep]] | None:
     """Reads the scores that end in `node`, back to their product."""
-    if not (steps_left and operation(node) and is_tensor(node) and has_fixed_sizes(node)):
+    if not (steps_left and operation(node) and is_tensor(node)):
         return None
     shape = tuple(value(node).shape)
     dtype = value(node).dtype
-    if dtype not in DTYPES:
+    if dtype not in _FLOATS:
         return None
     if node.target is aten.matmul.default:
         return node, [ScoreStep("scale", 1.0, None, shape, dtype)]
-    if node.target is aten.baddbmm.default and argument(node, "alpha") > 0:
+    if node.target is aten.baddbmm.default and has_fixed_sizes(node) and argument(node, "alpha") > 0:
         scale = ScoreStep("scale", float(argument(node, "alpha")), None, shape, dtype)
         added = _step("add", float(argument(node, "beta")), argument(node, "self"), shape, dtype)
         return node, [scale, added] if added.number else [scale]
     for scores, steps in _readings(node):
         is_own = is_tensor(scores) and len(scores.users) == 1 and node.args.count(scores) == 1
-        is_whole = is_own and value(scores).numel() == value(node).numel()
+        is_whole = is_own and (_only_moves(node) or (*[1] * len(shape), *value(scores).shape)[-len(shape) :] == shape)
         if is_whole and (found := _product_and_steps(scores, steps_left - 1)):
             return found[0], found[1] + [_step(*step, shape, dtype) for step in steps]
     return None
@@ -219,7 +248,10 @@ def _without_sink(scores: Node, kept: Node) -> tuple[Node, Node] | None:
     return (own, sink) if fits and value(sink).dtype in DTYPES else None
 
 
-def _written_out(result: Node) -> ScoredAttention | None:
+def written_out_at(result: Node) -> ScoredAttention | None:
+    """Returns the attention whose last product is `result`. Its sizes may be symbols, and none is zero."""
+    if result.target is not aten.matmul.default or result.meta.get(SETTLED):
+        return None
     given = tensor_argument(result, 0)
     values = tensor_argument(result, 1)
     chain = _back_through_moves(given)
@@ -230,7 +262,7 @@ def _written_out(result: Node) -> ScoredAttention | None:
         returned = returned if _also_returned(with_sink, kept) == [] else None
         chain += with_sink
     weights = chain[-1]
-    if returned is None or len(returned) > 1 or values is given or not has_fixed_sizes(weights):
+    if returned is None or len(returned) > 1 or values is given:
         return None
     scores = _before_softmax(weights)
     sinks = None
@@ -243,16 +275,24 @@ def _written_out(result: Node) -> ScoredAttention | None:
     query = tensor_argument(product, first)
     keys = tensor_argument(product, first + 1)
     shape = tuple(value(product).shape)
-    if min(value(one).ndim for one in (query, keys, values)) < 2 or product.meta.get(SETTLED):
+    are_matrices = all(value(one).ndim >= 2 and value(one).numel() for one in (query, keys, values))
+    if product.meta.get(SETTLED) or not are_matrices:
         return None
     has_rows_alike = value(scores).shape[-1] == shape[-1] and value(given).shape[-2:] == shape[-2:]
     if not has_rows_alike or value(result).shape[:-1] != value(given).shape[:-1]:
         return None
-    if value(weights).itemsize < value(scores).itemsize:
+    if value(weights).dtype != value(scores).dtype:
         steps.append(ScoreStep("scale", 1.0, None, shape, value(weights).dtype))
     is_rounded = any(value(one).itemsize == 2 for one in chain)
     options: dict[str, Any] = {"sinks": sinks, "returned": next(iter(returned), None)}
-    return ScoredAttention(result, query, keys, values, shape, steps, rounds_weights=is_rounded, **options)
+    return ScoredAttention(result, product, query, keys, values, shape, steps, rounds_weights=is_rounded, **options)
+
+
+def mask_step(mask: Node, shape: tuple[int, ...]) -> ScoreStep:
+    """Returns what `scaled_dot_product_attention` does with its mask."""
+    if value(mask).dtype == torch.bool:
+        return _step("keep", -math.inf, mask, shape, torch.float32)
+    return _step("add", 1.0, mask, shape, torch.float32)
 
 
 def _call(node: Node) -> ScoredAttention | None:
@@ -260,24 +300,24 @@ def _call(node: Node) -> ScoredAttention | None:
     scale = argument(node, "scale")
     if argument(node, "dropout_p") or (scale is not None and not 0 < scale < math.inf):
         return None
+    if node.meta.get(SETTLED) or not all(value(one).numel() for one in (query, keys, values)):
+        return None
     shape = (*value(node).shape[:-1], value(keys).shape[-2])
-    steps = [ScoreStep("scale", scale or max(1, value(query).shape[-1]) ** -0.5, None, shape, torch.float32)]
-    if mask is not None and value(mask).dtype == torch.bool:
-        steps.append(_step("keep", -math.inf, mask, shape, torch.float32))
-    elif mask is not None:
-        steps.append(_step("add", 1.0, mask, shape, torch.float32))
+    steps = [ScoreStep("scale", scale or value(query).shape[-1] ** -0.5, None, shape, torch.float32)]
+    if mask is not None:
+        steps.append(mask_step(mask, shape))
     options: dict[str, Any] = {
         "is_causal": bool(argument(node, "is_causal")),
         "rounds_weights": value(node).itemsize == 2,
     }
-    return ScoredAttention(node, query, keys, values, shape, steps, is_call=True, **options)
+    return ScoredAttention(node, None, query, keys, values, shape, steps, **options)
 
 
 def attention_at(node: Node) -> ScoredAttention | None:
-    """Returns the attention whose result is `node`. Its sizes are fixed, and none is zero."""
-    if node.target not in (aten.matmul.default, aten.scaled_dot_product_attention.default) or node.meta.get(SETTLED):
+    """Returns the attention whose result is `node`, if its sizes are fixed and nothing in it is FP64."""
+    if not (is_tensor(node) and has_fixed_sizes(node) and value(node).dtype in DTYPES):
         return None
-    if not has_fixed_sizes(node) or value(node).dtype not in DTYPES:
+    found = _call(node) if node.target is aten.scaled_dot_product_attention.default else written_out_at(node)
+    if found is None or not all(map(has_fixed_sizes, found.calls)):
         return None
-    found = _written_out(node) if node.target is aten.matmul.default else _call(node)
-    return found if found and all(value(one).numel() for one in (found.query, found.keys, found.values)) else None
+    return found if all(step.dtype in DTYPES for step in found.steps) else None

@@ -54,13 +54,10 @@ class AttentionSite(Site):
 
     @classmethod
     def _of_chain(cls, program: Program, found: Attention) -> Self:
-        chain = [found.scores]
-        while chain[-1] is not found.result:
-            chain.append(next(iter(chain[-1].users)))
         masks = {mask.node: float(mask.fill is not None and not mask.marks_hidden) for mask in found.masks}
         scale = found.scale * (found.under_tanh or 1.0)
         is_causal = causal_fill(program, found) is not None
-        return cls._around(chain, list(found.operands), masks, tuple(value(found.scores).shape), scale, is_causal)
+        return cls._around(found.calls, list(found.operands), masks, found.shape, scale, is_causal)
 
     @classmethod
     def _around(

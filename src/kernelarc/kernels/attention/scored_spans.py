@@ -26,6 +26,12 @@ class Band(NamedTuple):
     last: int
     gap: float = math.inf  # the kernel itself applies an infinite one
 
+    def is_causal(self, queries: int) -> bool:
+        return self.first <= 1 - queries and self.last == 0
+
+    def is_whole(self, queries: int, keys: int) -> bool:
+        return self.first <= 1 - queries and self.last >= keys - 1
+
 
 @triton.jit
 def _find_spans(
