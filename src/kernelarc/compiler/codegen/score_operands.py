@@ -32,6 +32,7 @@ _LOGIC = {
     **dict.fromkeys(("bitwise_not", "logical_not"), "~{0}"),
 }
 _CHOICES = {"where": "tl.where({0}, {1}, {2})", "masked_fill": "tl.where({1}, {2}, {0})"}
+_ROUNDINGS = {torch.bfloat16: "as_bf16({})", torch.float16: "({}).to(tl.float16).to(tl.float32)"}
 _FILLS = {"ones": 1, "zeros": 0, "full": None}
 
 
@@ -43,7 +44,7 @@ def literal(number: float, dtype: torch.dtype = torch.float32) -> str:
 
 def rounded(text: str, dtype: torch.dtype) -> str:
     """Floating-point values are held in FP32."""
-    return f"({text}).to({str(dtype).replace('torch.', 'tl.')}).to(tl.float32)" if dtype.itemsize == 2 else text
+    return _ROUNDINGS.get(dtype, "{}").format(text)
 
 
 def _size(node: Node) -> int:

@@ -7,7 +7,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..cuda.hopper import has_hopper
 from ..norms import Norm as Norm
 
 _NUMBERS = 4096  # that a program takes
@@ -123,7 +125,11 @@ def _rotate(
     SECOND: tl.constexpr,
     OFFSET: tl.constexpr,
     ROUNDS_FIRST: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    if EARLY:  # its launch overlaps the projection, and that of attention overlaps it
+        gdc_wait()
+        gdc_launch_dependents()
     block = tl.program_id(0)
     later = block - tl.cdiv(q_sizes[0], ROWS)
     if later < 0:
@@ -171,6 +177,8 @@ def rotate(
         tables[0].shape[-1] - turned // 2,
         0.0 if norm is None else norm.offset,
         norm is not None and norm.rounds_first,
+        has_hopper(query),
+        launch_pdl=has_hopper(query),
         enable_fp_fusion=False,
     )
     return outs[0], outs[1]

@@ -79,7 +79,8 @@ def _blocks(band: Band | None, query: Tensor, key: Tensor) -> BlockMask | None:
 
 def _score_mod(function: Any, strides: Sequence[Sequence[int]], memories: Sequence[Tensor], like: Tensor) -> Any:
     """Returns the function as a graph, which takes a score, its four positions, and the memories."""
-    score = types.FunctionType(function.fn.__code__, {"tl": _Language(like.device), "tanh": torch.tanh})
+    names = {"tl": _Language(like.device), "tanh": torch.tanh, "as_bf16": lambda x: x.bfloat16().float()}
+    score = types.FunctionType(function.fn.__code__, names)
 
     def modified(scores: Tensor, batch: Tensor, head: Tensor, row: Tensor, column: Tensor, *memories: Tensor) -> Tensor:
         start = row.new_zeros(())

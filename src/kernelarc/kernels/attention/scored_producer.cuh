@@ -145,5 +145,6 @@ struct Producer {
             }
         }
         tell({Note::END});
+        let_next_kernel_start();
     }
 };
