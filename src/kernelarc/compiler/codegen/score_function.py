@@ -20,7 +20,7 @@ from kernelarc.problem.candidate import content_hash
 
 _AXES = ("batch", "heads", "queries", "keys")
 _HEAD = f"@triton.jit\ndef score(scores, given, {', '.join(_AXES)}, exists, IS_CLEAR: tl.constexpr):\n"
-_HELPERS = {"as_bf16": "nvfp4_format", "tanh": "scored_kernel"}  # and their modules
+_HELPERS = ("as_bf16", "tanh")
 _FORMULAS = {
     "scale": "scores * {number}",
     "tanh": "tanh(scores)",
@@ -49,8 +49,8 @@ class ScoreFunction(NamedTuple):
         return Code(f"{name}.score", Generated(own, "score", self.plain))
 
     def _module(self, package: str) -> str:
-        used = [(module, name) for name, module in _HELPERS.items() if f"{name}(" in self.source]
-        imported = "".join(f"from {package}.kernels.attention.{module} import {name}\n" for module, name in used)
+        used = ", ".join(name for name in _HELPERS if f"{name}(" in self.source)
+        imported = f"\nfrom {package}.kernels.attention.scored_kernel import {used}\n" if used else ""
         return f"import triton\nimport triton.language as tl\n{imported}\n\n{self.source}"
 
 

@@ -6,6 +6,7 @@ A program's rows are the heads of a group, query after query, so that they share
 import triton
 import triton.language as tl
 
+from .nvfp4_format import as_bf16 as as_bf16  # for score functions
 from .scored_operands import magnitudes, room_for
 from .scored_products import EXACT, HALVES, as_numbers, as_queries, is_split, scores_of, with_values
 from .scored_spans import spans_of
