@@ -9,6 +9,7 @@ from kernelarc.compiler.ir import operation
 from kernelarc.compiler.passes import scored_calls
 from kernelarc.device.target import described_target
 from kernelarc.families.any_scores import SCORED_ATTENTION
+from kernelarc.families.attention import SDPA
 from tests.support.helpers import load, problem, space_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -70,6 +71,12 @@ LOOK_ALIKES = {
     "a factor for each key": "s = s * mask" + WEIGHED,
     "rows are regrouped": "return s.reshape(B, H, 2 * S, -1).softmax(-1).view(B, H, S, S) @ v",
 }
+SPELLINGS = {
+    "filled in place": "s.masked_fill_((~keep).view(B, 1, 1, S).expand_as(s), -1e4)" + WEIGHED,
+    "filled from a tensor": "s = torch.where(lag <= 0, s + 0, torch.full_like(s, -torch.inf))" + WEIGHED,
+    "centred, then widened": "return (s - s.amax(-1, True)).float().softmax(-1).to(v.device, v.dtype) @ v",
+    "softmax by hand": BODIES["softmax by hand"].replace("-1e9", "-1e4"),
+}
 SHAPES = {"q": [2, 4, LENGTH, SIZE], "k": [2, 2, LENGTH, SIZE], "v": [2, 2, LENGTH, SIZE]}
 SHAPES |= {"mask": [2, 1, LENGTH, LENGTH], "keep": ([2, LENGTH], "bool"), "by_head": [4], "table": [7, 4]}
 SHAPES |= {"rows": [2, 4, LENGTH, SIDE], "columns": [2, 4, LENGTH, SIDE]}
@@ -97,19 +104,21 @@ def reference_of(body):
     return names["run"]
 
 
-def rewritten(body, inputs):
+def rewritten(body, inputs, move=SCORED_ATTENTION, knobs=EVERYTHING):
     program = trace(reference_of(body), inputs, described_target(90), updates=False, varying=False)
-    return program if SCORED_ATTENTION.apply(program, EVERYTHING) else None
+    return program if move.apply(program, knobs) else None
 
 
-def assert_plan_is_right(name, dtype, device, folder):
+def assert_plan_is_right(name, dtype, device, folder, **knobs):
     target = None if HAS_GPU else described_target(80)
     reference, space = space_of(problem(f"{PRELUDE}    {BODIES[name]}", SHAPES, dtype=dtype), device, target)
-    plan = load(space.render({"scored_attention": EVERYTHING}), folder).plan_0
+    candidate = space.render({"scored_attention": EVERYTHING | knobs})
+    plan = load(candidate, folder).plan_0
     inputs = draw(getattr(torch, dtype), device)
     expected = reference.function(*inputs)
     tolerance = 2e-5 if expected.dtype == torch.float32 else 6e-2
     torch.testing.assert_close(plan(*inputs), expected, atol=tolerance, rtol=tolerance)
+    return candidate.files[candidate.entry]
 
 
 @pytest.mark.parametrize("name", BODIES)
@@ -139,6 +148,24 @@ def test_the_graph_gives_the_result(name, dtype):
     assert not {"softmax", "matmul"} & set(map(operation, program.nodes))
     tolerance = 1e-5 if dtype == torch.float32 else 5e-3
     torch.testing.assert_close(run(program, *inputs), reference_of(BODIES[name])(*inputs), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize(("move", "knobs"), [(SCORED_ATTENTION, EVERYTHING), (SDPA, {"backend": "default"})])
+def test_all_moves_read_a_spelling(name, move, knobs):
+    inputs = draw(torch.float16, "cpu")
+    program = rewritten(SPELLINGS[name], inputs, move, knobs)
+    assert not {"softmax", "exp", "matmul"} & set(map(operation, program.nodes))
+    torch.testing.assert_close(run(program, *inputs), reference_of(SPELLINGS[name])(*inputs), atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["window", "ALiBi", "relative positions", "capped, with a mask", "softmax by hand"])
+def test_through_flex_attention(name, kernel_device, tmp_path, monkeypatch):
+    if not HAS_GPU:  # Inductor takes ten seconds to build it there
+        monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+        monkeypatch.setattr(scored_calls, "_SMALLEST_FLEX_SIZE", SIZE)
+    source = assert_plan_is_right(name, "bfloat16" if HAS_GPU else "float32", kernel_device, tmp_path, kernel="flex")
+    assert "scored_flex.attention" in source
 
 
 @pytest.mark.parametrize("name", ["ALiBi", "relative positions", "positions by axis", "window"])

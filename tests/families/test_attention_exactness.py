@@ -163,6 +163,14 @@ def test_scored_attention_on_a_gpu(dtype, scores, tmp_path):
     assert_exact("scored_attention", scores, dtype, torch.device("cuda:0"), None, 200, tmp_path, knobs, 64, 3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scores", ["causal", "lowest fill", "added", "capped, both"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_flex_attention_on_a_gpu(dtype, scores, tmp_path):
+    knobs = {"takes": "all", "kernel": "flex"}
+    assert_exact("scored_attention", scores, dtype, torch.device("cuda:0"), None, 200, tmp_path, knobs, 64, 3)
+
+
 @pytest.mark.parametrize(
     "body",
     [

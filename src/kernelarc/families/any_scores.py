@@ -124,7 +124,16 @@ class _Rewriter:
             return given, 0
         guide = call.guide and call.guide.step
         function = score_function.write(call.steps, call.heads.sizes, guide, call.keeps_roundings)
-        return given | {"function": function.carried(self._program), "tensors": function.tensors}, function.tiles
+        tensors = [self._along_the_keys(tensor, call.heads.sizes) for tensor in function.tensors]
+        return given | {"function": function.carried(self._program), "tensors": tensors}, function.tiles
+
+    def _along_the_keys(self, bias: Node, sizes: Sequence[int]) -> Node:
+        """One that was looked up in a table has its heads innermost, and each load would fetch them all."""
+        if value(bias).shape[-2:] != sizes[2:] or value(bias).stride(-1) <= 1:
+            return bias
+        if (bias,) not in self._made:
+            self._made[bias,] = self._program.call(aten.contiguous.default, bias)
+        return self._made[bias,]
 
     def _in_triton(self, call: Call, like: torch.Tensor) -> list[Node]:
         program = self._program

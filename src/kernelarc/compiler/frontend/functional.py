@@ -163,7 +163,8 @@ class _Versions:
             return None
         memory = self._memory(node)
         # An indexed write is much less work than a copy, so a buffer that is read in between stays one.
-        is_cheap = torch.Tag.pointwise in getattr(node.target, "tags", ()) or sole_user(targets[0])
+        is_pointwise = name == "masked_fill_" or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        is_cheap = is_pointwise or sole_user(targets[0])
         is_whole = _layout(memory.root) == _layout(node)
         if memory.root.op == "placeholder" or memory.has_raw_views or not (is_whole and is_cheap):
             return None

@@ -25,6 +25,7 @@ from kernelarc.compiler.ir import (
 )
 from kernelarc.compiler.patterns import constants
 from kernelarc.compiler.patterns.products import DTYPES, SETTLED
+from kernelarc.compiler.patterns.score_tiles import is_cast
 
 _MOST_STEPS = 32  # between the product and the softmax
 _FLOATS = (*DTYPES, torch.float64)  # a cast to a narrower type quantises, which no move may leave out
@@ -93,9 +94,11 @@ def final_number(steps: Sequence[ScoreStep]) -> float:
 
 
 def _number(item: Any) -> float | None:
-    """Also of a tensor without axes that no input affects."""
+    """Also of a tensor that is full of it, or has no axes and is affected by no input."""
     if is_number(item):
         return float(item)
+    if operation(item) == "full" and is_number(fill := argument(item, "fill_value")):
+        return float(torch.full((), fill, dtype=value(item).dtype, device="cpu"))
     calls = constants.ancestors(item) if is_tensor(item) and value(item).ndim == 0 else None
     return float(constants.evaluate(item, {})) if calls and all(map(has_fixed_sizes, calls)) else None
 
@@ -114,7 +117,7 @@ def _step(kind: str, number: float, operand: Any, shape: tuple[int, ...], dtype:
 
 def _only_moves(node: Node) -> bool:
     """Whether it keeps its source's numbers in their order, perhaps in another type of 16 bits or more."""
-    if node.target is aten.to.dtype:
+    if is_cast(node):
         return value(node).dtype in _FLOATS and value(tensor_argument(node, 0)).dtype in _FLOATS
     return operation(node) in _IN_ORDER
 
@@ -124,7 +127,7 @@ def _readings(node: Node) -> Iterator[tuple[Any, list[tuple[str, float, Node | N
     name = operation(node)
     arguments: tuple[Any, ...] = (*node.args, None, None, None)
     first, second, third = arguments[:3]
-    if _only_moves(node):
+    if _only_moves(node) or (name in ("add", "sub") and is_number(second) and second == 0):
         yield first, [("scale", 1.0, None)]
     elif name == "tanh":
         yield first, [("tanh", 1.0, None)]
@@ -184,13 +187,14 @@ def _is_along_rows(node: Any, *names: str) -> bool:
 
 
 def _before_centring(node: Any) -> Any:
-    """Returns the `x` of `x - x.max(-1, keepdim=True)`, which has the same softmax."""
-    if operation(node) != "sub" or node.kwargs or not is_tensor(node.args[1]):
+    """Returns the `x` of `x - x.max(-1, keepdim=True)`, which has the same softmax. It may be widened since."""
+    centred = node.args[0] if _is_widened(node) and len(node.args[0].users) == 1 else node
+    if operation(centred) != "sub" or centred.kwargs or not is_tensor(centred.args[1]):
         return node
-    scores, peak = node.args
+    scores, peak = centred.args
     if len(peak.users) == 1 and peak.target is operator.getitem and peak.args[1] == 0:
         peak = peak.args[0]
-    is_own = len(peak.users) == 1 and set(scores.users) == {node, peak}
+    is_own = len(peak.users) == 1 and set(scores.users) == {centred, peak}
     return scores if is_own and _is_along_rows(peak, "max", "amax") else node
 
 
