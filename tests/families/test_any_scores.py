@@ -160,6 +160,7 @@ def test_all_moves_read_a_spelling(name, move, knobs):
 
 
 @pytest.mark.parametrize("name", ["window", "ALiBi", "relative positions", "capped, with a mask", "softmax by hand"])
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_through_flex_attention(name, kernel_device, tmp_path, monkeypatch):
     if not HAS_GPU:  # Inductor takes ten seconds to build it there
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)

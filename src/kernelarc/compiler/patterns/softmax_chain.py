@@ -86,7 +86,7 @@ def _is_plain(found: Attention, may_be_capped: bool) -> bool:
 
 def match(result: Node, *, may_be_capped: bool = False) -> Attention | None:
     written = written_out_at(result)
-    found = written and Attention(**vars(written))
+    found = Attention(**vars(written)) if written else None
     return found if found and _is_plain(found, may_be_capped) else None
 
 

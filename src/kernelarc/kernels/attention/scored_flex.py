@@ -21,7 +21,7 @@ from .scored_spans import Band as Band
 
 _HUGE = 2.0**100
 # It keeps the score function's roundings, and compiles in this process, where Triton's knobs hold.
-_OPTIONS = {"emulate_precision_casts": True, "compile_threads": 1}
+_OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "compile_threads": 1}
 _numbers = itertools.count()
 _known: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
 
