@@ -46,6 +46,8 @@ _KNOBS: dict[str, list[Any]] = {
 
 def _is_left_to_others(program: Program, call: Call, has_cuda_kernel: bool) -> bool:
     """In 16 bits, the library is as quick without a mask or with a causal one, and other kernels are with few keys."""
+    if not call.suits_our_kernels:
+        return True
     if call.keeps_roundings or call.narrowing or not call.is_narrow:
         return False
     _, _, queries, keys = call.heads.sizes
@@ -156,18 +158,18 @@ class _Rewriter:
     def _results(self, call: Call) -> list[Node]:
         """Returns the attention, and then any weights, each with four axes. Nothing if it is left as it is."""
         program = self._program
-        kernel = self._knobs["kernel"]
-        usual = usual_form(call) if program.target.is_hopper and kernel == "best" else None
+        kernel = self._knobs["kernel"] if call.suits_our_kernels else "flex"
+        usual = usual_form(call) if program.target.is_hopper else None
         if self._knobs["takes"] == "usual" and _is_left_to_others(program, call, usual is not None):
             return []
         batch, heads, queries, _ = call.heads.sizes
         result = value(call.found.result)
         like = result.new_empty([batch, queries, heads, result.shape[-1]], dtype=call.dtype).transpose(1, 2)
-        if call.suits_flex and (kernel == "flex" or not call.suits_our_kernels):
+        if kernel == "flex" and call.suits_flex:
             return [program.call(_FLEX, *call.heads, like=like, **self._scoring(call)[0])]
         if not call.suits_our_kernels:
             return []
-        return [self._in_cuda(call, *usual, like)] if usual else self._in_triton(call, like)
+        return [self._in_cuda(call, *usual, like)] if usual and kernel == "best" else self._in_triton(call, like)
 
     def rewrite(self, found: ScoredAttention) -> bool:
         program = self._program

@@ -20,7 +20,7 @@ from kernelarc.problem.candidate import content_hash
 
 _AXES = ("batch", "heads", "queries", "keys")
 _HEAD = f"@triton.jit\ndef score(scores, given, {', '.join(_AXES)}, exists, IS_CLEAR: tl.constexpr):\n"
-_HELPERS = ("as_bf16", "tanh")
+_HELPERS = ("as_bf16", "as_fp16", "tanh")
 _FORMULAS = {
     "scale": "scores * {number}",
     "tanh": "tanh(scores)",

@@ -32,7 +32,7 @@ _LOGIC = {
     **dict.fromkeys(("bitwise_not", "logical_not"), "~{0}"),
 }
 _CHOICES = {"where": "tl.where({0}, {1}, {2})", "masked_fill": "tl.where({1}, {2}, {0})"}
-_ROUNDINGS = {torch.bfloat16: "as_bf16({})", torch.float16: "({}).to(tl.float16).to(tl.float32)"}
+_ROUNDINGS = {torch.bfloat16: "as_bf16({})", torch.float16: "as_fp16({})"}
 _FILLS = {"ones": 1, "zeros": 0, "full": None}
 
 

@@ -3,6 +3,7 @@
 The score function is the same Triton function. Its code runs on tensors here, with `_Language` in the place of `tl`.
 """
 
+import functools
 import itertools
 import math
 import types
@@ -20,8 +21,7 @@ from .scored import Scoring as Scoring
 from .scored_spans import Band as Band
 
 _HUGE = 2.0**100
-# It keeps the score function's roundings, and compiles in this process, where Triton's knobs hold.
-_OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "compile_threads": 1}
+_OPTIONS: dict[str, Any] = {"compile_threads": 1}  # in this process, where Triton's knobs hold
 _numbers = itertools.count()
 _known: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
 
@@ -66,6 +66,18 @@ class _Language:
         return torch.ops.aten.index.Tensor(pointer.memory, [pointer.offset])  # type: ignore[no-any-return]
 
 
+def _rounded(numbers: Tensor, dtype: torch.dtype) -> Tensor:
+    """Through its bits, since Inductor leaves out a pair of casts."""
+    return numbers.to(dtype).view(torch.int16).view(dtype).float()
+
+
+_HELPERS = {
+    "as_bf16": functools.partial(_rounded, dtype=torch.bfloat16),
+    "as_fp16": functools.partial(_rounded, dtype=torch.float16),
+    "tanh": torch.tanh,
+}
+
+
 def _blocks(band: Band | None, query: Tensor, key: Tensor) -> BlockMask | None:
     if band is None or band.gap < math.inf:
         return None
@@ -79,8 +91,7 @@ def _blocks(band: Band | None, query: Tensor, key: Tensor) -> BlockMask | None:
 
 def _score_mod(function: Any, strides: Sequence[Sequence[int]], memories: Sequence[Tensor], like: Tensor) -> Any:
     """Returns the function as a graph, which takes a score, its four positions, and the memories."""
-    names = {"tl": _Language(like.device), "tanh": torch.tanh, "as_bf16": lambda x: x.bfloat16().float()}
-    score = types.FunctionType(function.fn.__code__, names)
+    score = types.FunctionType(function.fn.__code__, {"tl": _Language(like.device), **_HELPERS})
 
     def modified(scores: Tensor, batch: Tensor, head: Tensor, row: Tensor, column: Tensor, *memories: Tensor) -> Tensor:
         start = row.new_zeros(())

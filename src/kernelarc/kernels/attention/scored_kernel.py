@@ -18,6 +18,11 @@ _PEAKS = tl.constexpr(64)  # that are read at once
 
 
 @triton.jit
+def as_fp16(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float16).to(tl.float32)
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """For score functions. Near zero it is a series, since a soft cap multiplies the other formula's error."""
     square = x * x

@@ -36,7 +36,7 @@ def choose(query: Tensor, key: Tensor, value: Tensor, is_narrow: bool, tiles: in
             shares = max(1, min(4 * _PROGRAMS // (batch * key_heads), length // 64))
             return Tiling(_NARROWEST, 32, shares=shares, halves=False, warps=1)
     halves = rows > _FEW_ROWS and length > _FEW_KEYS
-    is_wide = value_room > 64 and batch * key_heads * rows >= 128 * _PROGRAMS // 2
+    is_wide = value_room > (128 if is_narrow else 64) and batch * key_heads * rows >= 128 * _PROGRAMS // 2
     block_q = min(128 if is_wide and (halves or is_narrow) else 64, room_for(rows))
     block_k = min(64 if halves or is_narrow or key_room <= 32 else 32, room_for(length))
     if halves and value_room > 64 and not (is_wide or is_narrow):  # so that two programs share a multiprocessor
