@@ -9,6 +9,7 @@ import triton.language as tl
 
 from kernelarc.kernels.attention import scored, scored_hopper
 from kernelarc.kernels.attention.scored import Band, Scoring, Tiling
+from kernelarc.kernels.attention.scored_guests import add_guests
 from kernelarc.kernels.attention.scored_hopper import Form
 from kernelarc.kernels.attention.scored_spans import find_spans
 from kernelarc.ops.softmax_attention import KEY_SPANS
@@ -127,8 +128,15 @@ def test_spans_are_as_their_operator_defines_them(is_boolean, kernel_device):
     torch.testing.assert_close(spans, KEY_SPANS.definition(mask, factor))
 
 
+def test_a_guest_counts_by_its_share_of_the_weights(kernel_device):
+    means = torch.tensor([1, 2, math.nan, 5, math.nan, 7], device=kernel_device)[:, None].repeat(1, 24)
+    levels = [[9, 1], [0, 1], [-math.inf, 0], [9 - math.log(2), 6], [math.nan, 0], [-1e30, 2]]
+    add_guests(means, torch.tensor(levels, device=kernel_device))
+    torch.testing.assert_close(means[:3], means.new_tensor([4, 2, 7])[:, None].expand(3, 24))
+
+
 def test_the_hopper_kernel_compiles_for_its_widest_heads():
-    options = {"CAP": 1, "FILLS": 0, "ROUNDS": 1, "SINKS": 1}
+    options = {"CAP": 1, "FILLS": 0, "ROUNDS": 1, "SINKS": 1, "BALANCES": 1}
     built = scored_hopper.kernel(torch.bfloat16, (256, 256), 8, 16, **options).build("sm_90a")
     assert " 0 bytes spill stores" in built.resources
 
@@ -158,6 +166,8 @@ def assert_as_16_bits(found, expected):
     [
         (1000, 1203, 128, (16, 4), torch.bfloat16),
         (700, 900, 256, (16, 2), torch.bfloat16),
+        (1100, 1203, 256, (4, 1), torch.bfloat16),  # so few tiles that they are balanced
+        (2100, 2100, 128, (3, 3), torch.float16),
         (37, 37, 40, (3, 1), torch.float16),
     ],
 )

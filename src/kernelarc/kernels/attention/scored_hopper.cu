@@ -5,6 +5,7 @@
 // MASK_ROWS is 0 without a mask, 1 if all queries share a row of it, and else POSITIONS. It is added, unless it FILLS:
 // then a score is `fill` wherever the mask is not zero. With ROUNDS, the sum has 16 bits. CAP is 0 without a soft cap,
 // 1 for the instruction for tanh, which errs by as much as rounding to FP16 does, and 2 for a closer tanh.
+// With BALANCES, each tile has a block of its own, and one with few keys also takes some of another's.
 #include "scored_producer.cuh"
 
 constexpr int UNITS = VALUE_SIZE / 8;
@@ -170,6 +171,9 @@ struct Consumer {
         UNROLL for (int row = 0; row < 2; ++row) {
             const float total = sum_in_quad(softmax.total[row]);
             shares[row] = total == 0 ? given.hidden_row : reciprocal(total);
+            const int query = place.x + lane / 4 + 8 * row;
+            if (BALANCES && lane % 4 == 0 && query < given.queries)
+                given.levels[row_of(given, place.y, query)] = {softmax.level[row], total};
         }
     }
 
@@ -180,8 +184,7 @@ struct Consumer {
         asm volatile("" : "+r"(lane));  // or its addresses would each hold a register throughout
         const Address own = staging.rows() + swizzled(warp * 16 + lane % 16, lane / 16);
         const int unit = lane % PART_UNITS;
-        const size_t first_row = size_t(done.y / given.heads) * given.queries + done.x;
-        uint4* out = given.out + (first_row * given.heads + done.y % given.heads) * UNITS + unit;
+        uint4* out = given.out + row_of(given, done.y, done.x) * UNITS + unit;
         UNROLL for (int part = 0; part < PARTS; ++part) {
             __syncwarp();
             UNROLL for (int slice = 0; slice < PART / 16; ++slice) {

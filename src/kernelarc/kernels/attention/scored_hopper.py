@@ -12,6 +12,7 @@ from torch import Tensor
 from ...runtime.cuda.nvrtc import Kernel
 from ..cuda.hopper import multiprocessors
 from ..cuda.tensor_maps import aligned_arguments, tensor_map
+from .scored_guests import add_guests
 from .scored_operands import prepare
 from .scored_spans import Band as Band
 
@@ -24,8 +25,9 @@ _MOST_PACKED = 8  # heads of a tile, which then has a warp for each
 _THREADS = 384
 _SHARED_BYTES = 7 * (32 << 10) + 1024
 _CACHED_BYTES = 16 << 20  # of keys and values that are in use together
+_FEWEST_BALANCED = 1 << 18  # numbers in a head of keys. With fewer, balancing saves less than its launch
 _FAR = 1 << 29  # an edge of a band that cuts nothing
-_ARGUMENTS = struct.Struct("4Q13i4f")
+_ARGUMENTS = struct.Struct("5Q13i4f")
 
 
 class Form(NamedTuple):
@@ -94,10 +96,15 @@ def attention(
     measures_keys = spans is not None and form.cap is None and form.fill != -math.inf and length > block
     keys, _ = prepare(key, value, block, halves_keys=False, halves_values=False, measures_keys=measures_keys)
     sinks = None if sinks is None else sinks.float().contiguous()
-    out = query.new_empty((batch, queries, heads, value_size))
+    tiles = batch * heads // packed * -(-queries * packed // _ROWS)
+    blocks = min(tiles, multiprocessors(query.get_device()))
+    may_be_uneven = sinks is None and (band is not None or (spans is not None and spans.shape[2] > 1))
+    balances = may_be_uneven and tiles == blocks and min(queries, length) * key_size >= _FEWEST_BALANCED
+    out = query.new_empty((2 * batch if balances else batch, queries, heads, value_size))
+    levels = out.new_empty((*out.shape[:3], 2), dtype=torch.float32) if balances else None
     span_strides = (0, 0, 0) if spans is None else spans.expand(batch, heads, queries, -1).stride()[:3]
     rest = _ARGUMENTS.pack(
-        *(0 if tensor is None else tensor.data_ptr() for tensor in (out, spans, keys.peaks, sinks)),
+        *(0 if tensor is None else tensor.data_ptr() for tensor in (out, spans, keys.peaks, sinks, levels)),
         *(stride // 4 for stride in span_strides),
         *((1, 1) if mask is None else mask.shape[:2]),
         batch,
@@ -124,8 +131,9 @@ def attention(
         FILLS=form.fill is not None,
         ROUNDS=form.rounds,
         SINKS=sinks is not None,
+        BALANCES=balances,
     )
-    tiles = batch * heads // packed * -(-queries * packed // _ROWS)
-    blocks = min(tiles, multiprocessors(query.get_device()))
     launch(blocks, _THREADS, aligned_arguments(*maps, rest), shared=_SHARED_BYTES, early=True)
-    return out.transpose(1, 2)
+    if levels is not None:
+        add_guests(out, levels)
+    return out[:batch].transpose(1, 2)

@@ -3,6 +3,7 @@
 #include "scored_ring.cuh"
 
 constexpr float UNDERFLOW = 128;  // so far under its row's peak, a score has a weight of zero
+constexpr int TILE_COST = 2;      // blocks, in whose time a tile's queries are fetched and its results stored
 
 DEVICE void load_box(Address to, const TensorMap& map, int column, int row, int head, int batch, Address barrier) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -24,7 +25,7 @@ struct Producer {
     int start, end;               // the tile's blocks
     int clear_first, clear_stop;  // the keys on which its mask is zero
     float limit;
-    int questions = 0;
+    int questions = 0, tiles = 0;
 
     // In each section the last queries come first, since under a causal mask they have the most work.
     DEVICE bool take_tile(int number) {
@@ -129,16 +130,51 @@ struct Producer {
         return last_excess() == questions;
     }
 
+    DEVICE void fetch_queries(int batches_further, float asked) {
+        const Note note = {Note::QUERIES, position, (batch + batches_further) * given.heads + head, asked};
+        if constexpr (IS_WIDE) tell(note);
+        const Ring slot = IS_WIDE ? Ring{SLOTS, tiles++ % 2} : ring.take();
+        fetch<KEY_ROOM / 64, ROWS, PANEL>(slot, given.q, {0, position, head, batch}, note);
+    }
+
+    // Chooses the blocks of the tile that is as far from the other end of the queries, and returns their number.
+    DEVICE int turn_to_mirror() {
+        position = (given.queries - 1) / POSITIONS * POSITIONS - position;
+        choose_blocks();
+        return end - start;
+    }
+
+    // Under a causal mask, the last tile would run for twice the mean. So of a tile and its mirror, the shorter first
+    // takes the other's last blocks as a guest. Returns how many of its own this tile leaves to its mirror.
+    DEVICE int balance() {
+        const int other = turn_to_mirror();
+        const int own = turn_to_mirror();
+        const int excess = (own - other - TILE_COST) / 2;
+        const int lack = (other - own - TILE_COST) / 2;
+        if (lack > 0) {
+            turn_to_mirror();
+            fetch_queries(given.batches, INFINITE);
+            fetch_blocks(end - lack, end);
+            turn_to_mirror();
+        }
+        if (excess > 0) return excess;
+        for (int row = lane; row < ROWS; row += 32) {
+            const int guest = (batch + given.batches) * given.heads + head + row / POSITIONS;
+            const int query = position + row % POSITIONS;
+            if (query < given.queries) given.levels[row_of(given, guest, query)] = {};
+        }
+        return 0;
+    }
+
     // Every other round of tiles is dealt backwards, which evens out work that falls from tile to tile.
     DEVICE void operator()() {
         const int backwards = gridDim.x - 1 - blockIdx.x;
         for (int round = 0; take_tile(round * gridDim.x + (round % 2 ? backwards : blockIdx.x)); ++round) {
-            choose_blocks();
-            const Note note = {Note::QUERIES, position, batch * given.heads + head, limit};
-            if constexpr (IS_WIDE) tell(note);
-            const Ring slot = IS_WIDE ? Ring{SLOTS, round % 2} : ring.take();
-            fetch<KEY_ROOM / 64, ROWS, PANEL>(slot, given.q, {0, position, head, batch}, note);
-            fetch_blocks(start, end);
+            int handed = 0;
+            if constexpr (BALANCES) handed = balance();
+            else choose_blocks();
+            fetch_queries(0, limit);
+            fetch_blocks(start, end - handed);
             if (limit < INFINITE && was_limit_exceeded()) {
                 fetch_blocks(0, start);
                 fetch_blocks(end, blocks);

@@ -21,6 +21,7 @@ struct Arguments {
     const float4* spans;
     const float* key_peaks;
     const float* sinks;
+    float2* levels;  // see scored_guests.py
     int span_strides[3], mask_batches, mask_heads;
     int batches, heads, key_heads, queries, length;
     int section;  // so many heads, over the whole batch, have their keys in L2 together
@@ -63,6 +64,11 @@ struct Ring {
 // The consumers' answer to a finite `limit`. A warp that exceeds it writes the number of the question.
 DEVICE Address verdict_barrier() { return shared_memory() + VERDICT; }
 DEVICE volatile int& last_excess() { return *reinterpret_cast<volatile int*>(shared_bytes + VERDICT + 8); }
+
+// `head` counts over the whole batch. A guest's lies one batch further.
+DEVICE size_t row_of(const Arguments& given, int head, int query) {
+    return (size_t(head / given.heads) * given.queries + query) * given.heads + head % given.heads;
+}
 
 DEVICE Address unit_of(Address slot, int row, int unit) { return slot + unit / 8 * PANEL + swizzled(row, unit % 8); }
 
