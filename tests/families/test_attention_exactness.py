@@ -171,6 +171,17 @@ def test_flex_attention_on_a_gpu(dtype, scores, tmp_path):
     assert_exact("scored_attention", scores, dtype, torch.device("cuda:0"), None, 200, tmp_path, knobs, 64, 3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["best", "triton", "flex"])
+def test_a_mask_swallows_scores_in_16_bits(kernel, tmp_path):
+    reference, space = space_for(SCORES["added"], "bfloat16", torch.device("cuda:0"), None, 200, 64)
+    knobs = space.priors["scored_attention"][0] | {"takes": "all", "kernel": kernel}
+    plan = load(space.render({"scored_attention": knobs}), tmp_path).plan_0
+    inputs = [x.cuda() for x in draw("ordinary", 0, torch.bfloat16, 200, 64)]
+    inputs[-1].fill_(-1e4)
+    torch.testing.assert_close(plan(*inputs), reference.function(*inputs), atol=1e-2, rtol=0)
+
+
 @pytest.mark.parametrize(
     "body",
     [

@@ -67,8 +67,9 @@ class _Language:
 
 
 def _rounded(numbers: Tensor, dtype: torch.dtype) -> Tensor:
-    """Through its bits, since Inductor leaves out a pair of casts."""
-    return numbers.to(dtype).view(torch.int16).view(dtype).float()
+    """Inductor leaves out a pair of casts, and also a pair of views unless their bits seem to change between them."""
+    inverted = ~numbers.to(dtype).view(torch.int16)
+    return (~inverted).view(dtype).float()
 
 
 _HELPERS = {
