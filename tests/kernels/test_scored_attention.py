@@ -149,6 +149,7 @@ def mask_of(kind, queries, keys, heads, dtype):
         "left padding": torch.where((columns <= rows) & padding, 0, torch.finfo(dtype).min),
         "keys alone": torch.where(padding, 0, -torch.inf),
         "window": torch.where((columns <= rows) & (rows - columns < 200), 0, -1e4)[None, None],
+        "causal": torch.where(columns <= rows, 0, -1e4)[None, None],
         "bias by head": torch.randn(1, heads, queries, keys, device="cuda"),
     }[kind]
     return mask.to(dtype)
@@ -180,11 +181,13 @@ def test_any_mask_on_hopper(kind, queries, keys, size, heads, dtype):
 
 @pytest.mark.gpu
 @needs_hopper
-@pytest.mark.parametrize("size", [128, 192])
-def test_scores_that_outweigh_the_mask_on_hopper(size):
-    q, k, v = draw("cuda", 1000, 1203, size, torch.bfloat16, (16, 4), batch=2)
+@pytest.mark.parametrize(
+    ("size", "heads", "kind"), [(128, (16, 4), "window"), (192, (16, 4), "window"), (192, (4, 1), "causal")]
+)
+def test_scores_that_outweigh_the_mask_on_hopper(size, heads, kind):
+    q, k, v = draw("cuda", 1400, 1603, size, torch.bfloat16, heads, batch=2)
     v = v[..., :128]
-    mask = mask_of("window", 1000, 1203, 16, torch.bfloat16)
+    mask = mask_of(kind, 1400, 1603, heads[0], torch.bfloat16)
     q[:, ::3, ::7, 0] = 1024
     k[:, :, 700, 0] = 128
     found = scored_hopper.attention(q, k, v, Form(SCALE), mask=mask, spans=find_spans(mask, 1.0))
