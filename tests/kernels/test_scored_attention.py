@@ -9,6 +9,7 @@ import triton.language as tl
 
 from kernelarc.kernels.attention import scored, scored_hopper
 from kernelarc.kernels.attention.scored import Band, Scoring, Tiling
+from kernelarc.kernels.attention.scored_guests import add_guests
 from kernelarc.kernels.attention.scored_hopper import Form
 from kernelarc.kernels.attention.scored_spans import find_spans
 from kernelarc.ops.softmax_attention import KEY_SPANS
@@ -127,8 +128,15 @@ def test_spans_are_as_their_operator_defines_them(is_boolean, kernel_device):
     torch.testing.assert_close(spans, KEY_SPANS.definition(mask, factor))
 
 
+def test_a_guest_counts_by_its_share_of_the_weights(kernel_device):
+    means = torch.tensor([1, 2, math.nan, 5, math.nan, 7], device=kernel_device)[:, None].repeat(1, 24)
+    levels = [[9, 1], [0, 1], [-math.inf, 0], [9 - math.log(2), 6], [math.nan, 0], [-1e30, 2]]
+    add_guests(means, torch.tensor(levels, device=kernel_device))
+    torch.testing.assert_close(means[:3], means.new_tensor([4, 2, 7])[:, None].expand(3, 24))
+
+
 def test_the_hopper_kernel_compiles_for_its_widest_heads():
-    options = {"CAP": 1, "FILLS": 0, "ROUNDS": 1, "SINKS": 1}
+    options = {"CAP": 1, "FILLS": 0, "ROUNDS": 1, "SINKS": 1, "BALANCES": 1}
     built = scored_hopper.kernel(torch.bfloat16, (256, 256), 8, 16, **options).build("sm_90a")
     assert " 0 bytes spill stores" in built.resources
 
@@ -141,6 +149,7 @@ def mask_of(kind, queries, keys, heads, dtype):
         "left padding": torch.where((columns <= rows) & padding, 0, torch.finfo(dtype).min),
         "keys alone": torch.where(padding, 0, -torch.inf),
         "window": torch.where((columns <= rows) & (rows - columns < 200), 0, -1e4)[None, None],
+        "causal": torch.where(columns <= rows, 0, -1e4)[None, None],
         "bias by head": torch.randn(1, heads, queries, keys, device="cuda"),
     }[kind]
     return mask.to(dtype)
@@ -158,6 +167,8 @@ def assert_as_16_bits(found, expected):
     [
         (1000, 1203, 128, (16, 4), torch.bfloat16),
         (700, 900, 256, (16, 2), torch.bfloat16),
+        (1100, 1203, 256, (4, 1), torch.bfloat16),  # so few tiles that they are balanced
+        (2100, 2100, 128, (3, 3), torch.float16),
         (37, 37, 40, (3, 1), torch.float16),
     ],
 )
@@ -170,11 +181,13 @@ def test_any_mask_on_hopper(kind, queries, keys, size, heads, dtype):
 
 @pytest.mark.gpu
 @needs_hopper
-@pytest.mark.parametrize("size", [128, 192])
-def test_scores_that_outweigh_the_mask_on_hopper(size):
-    q, k, v = draw("cuda", 1000, 1203, size, torch.bfloat16, (16, 4), batch=2)
+@pytest.mark.parametrize(
+    ("size", "heads", "kind"), [(128, (16, 4), "window"), (192, (16, 4), "window"), (192, (4, 1), "causal")]
+)
+def test_scores_that_outweigh_the_mask_on_hopper(size, heads, kind):
+    q, k, v = draw("cuda", 1400, 1603, size, torch.bfloat16, heads, batch=2)
     v = v[..., :128]
-    mask = mask_of("window", 1000, 1203, 16, torch.bfloat16)
+    mask = mask_of(kind, 1400, 1603, heads[0], torch.bfloat16)
     q[:, ::3, ::7, 0] = 1024
     k[:, :, 700, 0] = 128
     found = scored_hopper.attention(q, k, v, Form(SCALE), mask=mask, spans=find_spans(mask, 1.0))

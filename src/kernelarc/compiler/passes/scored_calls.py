@@ -12,14 +12,15 @@ from kernelarc.compiler.codegen import score_function
 from kernelarc.compiler.ir import aten, value
 from kernelarc.compiler.passes.attention_operands import Heads, as_heads, with_factors_in_the_query
 from kernelarc.compiler.patterns.heads import narrowing_of
-from kernelarc.compiler.patterns.score_masks import Guide, final_number, find_guide, sizes_on_four_axes
-from kernelarc.compiler.patterns.score_steps import ScoredAttention, ScoreStep
+from kernelarc.compiler.patterns.score_masks import Guide, find_guide, sizes_on_four_axes
+from kernelarc.compiler.patterns.score_steps import ScoredAttention, ScoreStep, factor_of, final_number
 from kernelarc.compiler.program import Program
 from kernelarc.kernels.attention import scored_hopper
 from kernelarc.kernels.attention.scored_hopper import Form
 from kernelarc.kernels.attention.scored_spans import Band
 
 _LARGEST_SIZE = 256
+_SMALLEST_FLEX_SIZE = 16
 _LARGEST_CAP = 1024  # it multiplies the error of the CUDA kernel's tanh
 _MOST_KEYS = 1 << 24  # spans count them in FP32
 _MOST_LOADED = 1 << 31  # elements of a bias
@@ -58,8 +59,19 @@ class Call(NamedTuple):
         return self.rounds_weights and query.dtype == key.dtype == values.dtype != torch.float32
 
     @property
+    def suits_our_kernels(self) -> bool:
+        return max(value(one).shape[3] for one in self.heads) <= _LARGEST_SIZE
+
+    @property
+    def suits_flex(self) -> bool:
+        operands = list(map(value, self.heads))
+        is_plain = self.is_narrow or all(one.dtype == torch.float32 for one in operands)
+        fits = min(one.shape[3] for one in operands) >= _SMALLEST_FLEX_SIZE
+        return is_plain and fits and not (self.found.sinks or self.found.returned)
+
+    @property
     def slope(self) -> float:
-        return self.scale * _factor(self.steps)
+        return self.scale * factor_of(self.steps)
 
     @property
     def is_biased(self) -> bool:
@@ -84,10 +96,6 @@ class Call(NamedTuple):
         return sinks if sinks and value(sinks).shape[-3:] == (heads, 1, 1) and value(sinks).numel() == heads else None
 
 
-def _factor(steps: Sequence[ScoreStep]) -> float:
-    return math.prod((step.number for step in steps if step.kind == "scale"), start=1.0)
-
-
 def repays_spans(sizes: Sequence[int]) -> bool:
     """Finding them takes launches. While the card holds all queries at once, the one that sees most sets the time."""
     return sizes[3] > (_FEW_KEYS if math.prod(sizes[:3]) > _RESIDENT_QUERIES else 4 * _FEW_KEYS)
@@ -98,7 +106,7 @@ def _fits(heads: Heads, steps: Sequence[ScoreStep]) -> bool:
     masks = [value(step.operand) for step in steps if step.operand]
     if not all(mask.ndim and mask.numel() < _MOST_LOADED and mask.dtype != torch.float64 for mask in masks):
         return False
-    return max(value(one).shape[3] for one in heads) <= _LARGEST_SIZE and max(heads.sizes[2:]) <= _MOST_KEYS
+    return max(heads.sizes[2:]) <= _MOST_KEYS
 
 
 def as_call(program: Program, found: ScoredAttention, keeps_roundings: bool) -> Call | None:
@@ -124,7 +132,7 @@ def as_call(program: Program, found: ScoredAttention, keeps_roundings: bool) -> 
         guide = None
     first = list(itertools.takewhile(only_scales, steps))
     guide = guide and guide._replace(step=guide.step - len(first))
-    return Call(found, heads, _factor(first), steps[len(first) :], band, guide, keeps_roundings, narrowing)
+    return Call(found, heads, factor_of(first), steps[len(first) :], band, guide, keeps_roundings, narrowing)
 
 
 def _suits_cuda(call: Call) -> bool:
@@ -143,7 +151,7 @@ def usual_form(call: Call) -> tuple[Form, ScoreStep | None] | None:
     form = Form(call.slope, hidden_row=call.hidden_row)
     if places and steps[places[0]].kind == "tanh":
         cap = places.pop(0)
-        form = Form(call.scale * _factor(steps[:cap]), _factor(steps[cap:]), steps[cap].dtype.itemsize == 2)
+        form = Form(call.scale * factor_of(steps[:cap]), factor_of(steps[cap:]), steps[cap].dtype.itemsize == 2)
     if len(places) > 1 or (form.cap or 0) > _LARGEST_CAP or not _suits_cuda(call):
         return None
     if not places:

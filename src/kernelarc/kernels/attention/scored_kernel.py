@@ -6,6 +6,7 @@ A program's rows are the heads of a group, query after query, so that they share
 import triton
 import triton.language as tl
 
+from .nvfp4_format import as_bf16 as as_bf16  # for score functions
 from .scored_operands import magnitudes, room_for
 from .scored_products import EXACT, HALVES, as_numbers, as_queries, is_split, scores_of, with_values
 from .scored_spans import spans_of
@@ -14,6 +15,11 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _SPARE = tl.constexpr(2.0**16)  # halves keep FP32's accuracy for results that are no further under their operands
 _EXACT_BLOCK = tl.constexpr(16)
 _PEAKS = tl.constexpr(64)  # that are read at once
+
+
+@triton.jit
+def as_fp16(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float16).to(tl.float32)
 
 
 @triton.jit
