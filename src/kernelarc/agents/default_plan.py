@@ -55,7 +55,7 @@ def _has_few_launches(program: Program) -> bool:
 
 
 def _would_copy_much(program: Program) -> bool:
-    """A CUDA graph copies an input unless a trial with NaN gives the same bits, which atomics and FP8 rule out."""
+    """A CUDA graph copies an input unless a trial with NaN agrees. FP8 has no such trial, and atomics may fail it."""
     has_atomics = any(operation(node) in _ATOMIC and value(node).is_floating_point() for node in program.nodes)
     inputs = [node for node in program.nodes if node.op == "placeholder" and is_tensor(node)]
     tensors = [value(node) for node in inputs if program.role(node) is not Role.WEIGHT]

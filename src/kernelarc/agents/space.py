@@ -181,6 +181,7 @@ class Space:
                 starts.append(Start(first, self.rewritten(first)))
         if deterministic:
             self.withdraw("cudnn_search")  # each process may time its way to other sums
+            self._hold("attention_backward", "atomics", False)
         if start:
             self.admit(START)
 
