@@ -33,6 +33,7 @@ HALF = torch.float16
 # Each needs a long reference, whose graph is run in tests/families.
 RUN_BY_THEIR_FAMILIES = (
     "kernels.scan",
+    "kernels.convolution.fp32",
     "kernels.ragged",
     "kernels.attention.scored",
     "kernels.attention.sweeping",
