@@ -70,9 +70,7 @@ def listed_cases(entries, root, takes_all):
     for entry in entries:
         problem = load_problem(str(root / entry["folder"]))
         reference = Reference(problem, DEVICE)
-        for workload in (
-            problem.workloads if takes_all else [problem.workloads[median_workload(root / entry["folder"])]]
-        ):
+        for workload in problem.workloads if takes_all else [problem.workloads[median_workload(problem)]]:
             yield f"{entry['problem']}, {workload.label}", reference.function, reference.draw(workload)
 
 
