@@ -226,7 +226,7 @@ def _host_cost(result: Result, standings: Standings) -> list[str]:
 def _idle_baselines(result: Result) -> list[str]:
     """A baseline that waits for the host flatters the result."""
     notes = []
-    for name in (EAGER, TORCH_COMPILE):
+    for name in () if result.is_reference else (EAGER, TORCH_COMPILE):
         shapes = [shape for shape in result.shapes if name in shape.busy_times]
         if shapes and geometric_mean(shape.busy_times[name] / shape.times[name] for shape in shapes) < _MOSTLY_BUSY:
             speedup = geometric_mean(shape.busy_times[name] / shape.times[OURS] for shape in shapes)
