@@ -11,8 +11,6 @@ import sys
 import time
 from pathlib import Path
 
-import torch
-
 from kernelarc.bench.products import OURS, Timer
 from kernelarc.device.target import present_target
 from kernelarc.export.formats import export_python
@@ -55,9 +53,9 @@ def time_beside_rivals(campaign: Path, modes: list[str]) -> dict:
     busy_times = []
     first_calls = dict.fromkeys([OURS, *modes], 0.0)
     lock = DeviceLock(device)  # other runs may share the card
+    # `torch.compiler.reset` would remove its hooks, and Dynamo would then trace with the device held.
     phases = Phases(lambda phase: turn.switch(phase != RUNNING, tuning=phase == TUNING))
     for workload in (workload for workload in reference.problem.workloads if workload.timed):
-        torch.compiler.reset()
         inputs = reference.draw(workload)
         functions = {OURS: ours} | {mode: compiled(stock=True, dynamic=False, mode=mode)(module) for mode in modes}
         calls = {name: functools.partial(function, *inputs) for name, function in functions.items()}
