@@ -51,10 +51,7 @@ DEVICE void fetch_block(Ring slot, const TensorMap& map, int first_key, int kv_h
     if (threadIdx.x == CONSUMERS) {
         expect_bytes(slot.full(), SLOT);
         UNROLL for (int panel = 0; panel < ROOM / 64; ++panel)
-            asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                         " [%0], [%1, {%2, %3, %4}], [%5];"
-                         ::"r"(slot.rows() + panel * PANEL), "l"(&map), "r"(64 * panel), "r"(kv_head), "r"(first_key),
-                           "r"(slot.full()) : "memory");
+            load_box(slot.rows() + panel * PANEL, map, 64 * panel, kv_head, first_key, slot.full());
     }
     __syncwarp();
 }

@@ -5,12 +5,6 @@
 constexpr float UNDERFLOW = 128;  // so far under its row's peak, a score has a weight of zero
 constexpr int TILE_COST = 2;      // blocks, in whose time a tile's queries are fetched and its results stored
 
-DEVICE void load_box(Address to, const TensorMap& map, int column, int row, int head, int batch, Address barrier) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                 ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(head), "r"(batch), "r"(barrier) : "memory");
-}
-
 DEVICE float largest_in_warp(float value) {
     UNROLL for (int other = 1; other < 32; other *= 2) value = fmaxf(value, __shfl_xor_sync(WARP, value, other));
     return value;

@@ -101,12 +101,6 @@ DEVICE void load_rows(Address to, const TensorMap& map, int column, int row, Add
                  " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
 }
 
-DEVICE void load_weights(Address to, const TensorMap& map, int input, int tap, int output, Address barrier) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4}], [%5];"
-                 ::"r"(to), "l"(&map), "r"(input), "r"(tap), "r"(output), "r"(barrier) : "memory");
-}
-
 // One tap of BLOCK_M consecutive windows, across the ends of rows and samples.
 DEVICE void load_windows(Address to, const TensorMap& map, int input, Corner first, short y, short x, Address barrier) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
@@ -141,7 +135,7 @@ DEVICE void produce(const Arguments& given) {
             if (is_elected()) {
                 const int input = GROUPED ? output : part * BLOCK_K;
                 expect_bytes(ring.full(), (GATHERS ? 0 : A_BYTES) + weight_bytes);
-                if (weight_bytes) load_weights(ring.b(step), given.weight, part * BLOCK_K, tap, output, ring.full());
+                if (weight_bytes) load_box(ring.b(step), given.weight, part * BLOCK_K, tap, output, ring.full());
                 if (!GATHERS && given.is_pointwise) load_rows(ring.a(), given.source, input, pixel, ring.full());
                 if (!GATHERS && !given.is_pointwise)
                     load_windows(ring.a(), given.source, input, corner, y * given.y.dilation, x * given.x.dilation,

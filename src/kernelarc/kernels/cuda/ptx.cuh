@@ -148,6 +148,19 @@ DEVICE void load_box(Address to, const TensorMap& map, int inner, int outer, Add
                      ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "l"(policy) : "memory");
 }
 
+// The same for one block, of a tensor with three axes or four. The innermost comes first.
+DEVICE void load_box(Address to, const TensorMap& map, int first, int second, int third, Address barrier) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];"
+                 ::"r"(to), "l"(&map), "r"(first), "r"(second), "r"(third), "r"(barrier) : "memory");
+}
+
+DEVICE void load_box(Address to, const TensorMap& map, int first, int second, int third, int fourth, Address barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(to), "l"(&map), "r"(first), "r"(second), "r"(third), "r"(fourth), "r"(barrier) : "memory");
+}
+
 DEVICE void load_bytes(Address to, const void* from, int bytes, Address barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");

@@ -4,20 +4,6 @@
 #define IN_TF32
 #include "../../cuda/products.cuh"
 
-// The copy engine rounds to TF32, and reads zeros for what lies outside a tensor.
-
-DEVICE void load_box(Address to, const TensorMap& map, int input, int tap, int output, Address barrier) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4}], [%5];"
-                 ::"r"(to), "l"(&map), "r"(input), "r"(tap), "r"(output), "r"(barrier) : "memory");
-}
-
-DEVICE void load_box(Address to, const TensorMap& map, int channel, int x, int y, int sample, Address barrier) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                 ::"r"(to), "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(sample), "r"(barrier) : "memory");
-}
-
 // To the nearest, since tensor cores would truncate.
 DEVICE unsigned as_tf32(float x) {
     unsigned bits;
