@@ -84,6 +84,18 @@ def test_short_sums_are_not_rounded(inputs, groups, column, has_channels_last, k
     assert_as_plain(launch.direct_convolution(*operands, column, has_channels_last), *operands, has_channels_last)
 
 
+def test_an_infinite_weight_does_not_meet_the_padding_of_a_short_sum(kernels):
+    source = draw(2, 8, 9, 13)
+    weight = draw(8, 1, 3, 3)
+    weight[:, :, 0, 0] = 0
+    expected = launch.plain(source.cpu(), weight.cpu(), [SAME, SAME], {}, False)
+    weight[:, :, 0, 0] = torch.inf
+    found = launch.direct_convolution(source, weight, [SAME, SAME], {}, (1, 7), False).cpu()
+    torch.testing.assert_close(found[:, :, 0], expected[:, :, 0])
+    torch.testing.assert_close(found[..., 0], expected[..., 0])
+    assert found[:, :, 1:, 1:].isinf().all()
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_the_largest_tile_compiles_and_spills_nothing(layout):
     source = torch.empty(2, 256, 60, 60, device="meta", memory_format=layout)

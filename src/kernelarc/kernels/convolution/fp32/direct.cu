@@ -33,9 +33,10 @@ DEVICE void add_window(Sums& sums, const float* source, const float* weight, int
     Vector factors[TAPS_Y][TAPS_X][CHANNELS / VECTOR];
     UNROLL for (int y = 0; y < SPAN; ++y) {
         float numbers[TAPS_X];
+        bool exists[TAPS_X];
         UNROLL for (int x = 0; x < TAPS_X; ++x) {
-            const bool exists = unsigned(top + y) < LENGTH_Y && unsigned(left + x * DILATION_X) < LENGTH_X;
-            numbers[x] = exists ? source[y * SOURCE_Y + x * DILATION_X * SOURCE_X] : 0;
+            exists[x] = unsigned(top + y) < LENGTH_Y && unsigned(left + x * DILATION_X) < LENGTH_X;
+            numbers[x] = exists[x] ? source[y * SOURCE_Y + x * DILATION_X * SOURCE_X] : 0;
         }
         UNROLL for (int tap = 0; tap < TAPS_Y; ++tap) {
             const int reach = y - tap * DILATION_Y, row = reach / STRIDE_Y;
@@ -44,7 +45,8 @@ DEVICE void add_window(Sums& sums, const float* source, const float* weight, int
                 Vector& own = factors[tap][x][at / VECTOR];
                 const float* const place = weight + (tap * TAPS_X + x) * OUTPUTS + at;
                 if (row == 0 && at % VECTOR == 0) own = *reinterpret_cast<const Vector*>(place);
-                sums[row][at] += numbers[x] * own.values[at % VECTOR];
+                // PyTorch's depthwise kernel skips the padding, where an infinite weight would give NaN.
+                if (exists[x]) sums[row][at] += numbers[x] * own.values[at % VECTOR];
             }
         }
     }
