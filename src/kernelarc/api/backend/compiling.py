@@ -27,6 +27,7 @@ from kernelarc.api.backend.routes import (
 )
 from kernelarc.api.backend.training.deferred import computed
 from kernelarc.api.backend.training.fused_loss import fuse_loss
+from kernelarc.api.backend.training.moves import apply_moves
 from kernelarc.api.backend.training.step_plans import StepChoice
 from kernelarc.api.backend.unused_outputs import UnusedOutputs, guard_singular_outputs
 from kernelarc.capture.graph import DynamoGraph, GraphCall
@@ -83,7 +84,9 @@ def _compiled(
     add_logits = None
     try:
         add_logits = fuse_loss(module, options.fused_loss)
+        moves = apply_moves(module)
         graph = CompiledGraph(module, inputs, options, origin, subject)
+        graph.early_moves = moves
         graph.has_fused_loss = add_logits is not None
         code: Code = graph.call_as_a_bucket if graph.graph.is_bucket else graph.call
     except dynamo.SIGNALS:
@@ -162,6 +165,7 @@ class CompiledGraph:
         self.origin = origin
         self.routes: list[Route] = []
         self.has_fused_loss = False
+        self.early_moves: list[str] = []
         self._budget = options.budget
         self._by_kind: dict[Hashable, Route] = {}
         self._open: list[tuple[Hashable, Route]] = []  # the routes for many sizes, each with its flags

@@ -56,12 +56,14 @@ class GraphReport:
     miss: str  # what differed in the first call that it did not fit
     routes: tuple[RouteReport, ...]
     has_fused_loss: bool = False
+    early_moves: tuple[str, ...] = ()  # what was rewritten before autograd
 
     def lines(self) -> Iterator[str]:
         yield f"graph {self.digest[:8]} of {self.function}, {_counted(self.operators, 'operator')}"
         yield from (f"  {line}" for route in self.routes for line in route.lines())
         if self.has_fused_loss:
             yield "  its last projection and its cross-entropy are fused"
+        yield from (f"  {move}" for move in self.early_moves)
         if self.graph_break:
             yield f"  ends at a graph break: {self.graph_break}"
         if self.miss:
@@ -118,6 +120,7 @@ def _graph_report(compiled: CompiledGraph) -> GraphReport:
         miss=origin.miss(),
         routes=tuple(map(_route_report, compiled.routes)),
         has_fused_loss=compiled.has_fused_loss,
+        early_moves=tuple(compiled.early_moves),
     )
 
 

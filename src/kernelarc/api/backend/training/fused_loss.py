@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.nn.functional import linear
 
 from kernelarc.api.backend.routes import Code
 from kernelarc.api.backend.training.deferred import deferred
+from kernelarc.api.backend.training.edits import add_call
 from kernelarc.api.backend.training.loss_pattern import ProjectedLoss, find_loss, path_to, tensor_of
 from kernelarc.compiler.ir import aten
 from kernelarc.compiler.symbolic import tuned
@@ -46,10 +47,10 @@ def fuse_loss(module: GraphModule, is_wanted: bool | None) -> Callable[[Code], C
     with graph.inserting_before(found.loss):
         rows = hidden
         for index in found.slices:
-            rows = _call(graph, operator.getitem, rows, index)
+            rows = add_call(graph, operator.getitem, rows, index)
         settings = (tensor_of(found.projection).dtype, found.reduction, *found.criterion)
-        loss = _call(graph, projected_loss, rows, weight, bias, found.labels, *settings)
-        loss = _call(graph, aten.to.dtype, loss, tensor_of(found.loss).dtype)
+        loss = add_call(graph, projected_loss, rows, weight, bias, found.labels, *settings)
+        loss = add_call(graph, aten.to.dtype, loss, tensor_of(found.loss).dtype)
     output.args = (tuple(hidden if at in logits else result for at, result in enumerate(results)),)
     found.loss.replace_all_uses_with(loss)
     for node in (found.loss, *reversed(found.steps)):
@@ -64,15 +65,6 @@ def _pays(found: ProjectedLoss) -> bool:
     width = tuned(tensor_of(found.projection.args[0]).shape[-1])
     is_large = math.prod(rows) * classes * logits.itemsize >= _LEAST_BYTES and math.prod(rows) >= _LEAST_ROWS * width
     return is_large and logits.dtype in HALVES and triton_shared_memory(logits) > 0
-
-
-def _call(graph: Graph, function: Callable[..., Any], *args: Any) -> Node:
-    examples: Any = map_arg(args, dynamo.example_value)
-    with examples[0].fake_mode, torch.enable_grad():
-        result = function(*examples)
-    node = graph.call_function(function, args)
-    dynamo.set_example_value(node, result)
-    return node
 
 
 def _later(found: ProjectedLoss, logits: Node) -> _Logits:

@@ -1,0 +1,13 @@
+"""The moves that come before autograd, on Dynamo's graph. Each puts in an operator that has a gradient of its own."""
+
+from collections.abc import Callable
+
+from torch.fx import GraphModule
+
+_Move = Callable[[GraphModule], str | None]  # rewrites the graph in place, and says what it did, if anything
+_MOVES: tuple[_Move, ...] = ()
+
+
+def apply_moves(module: GraphModule) -> list[str]:
+    """Returns a line for `explain` from each move that changed the graph."""
+    return [done for move in _MOVES if (done := move(module))]
