@@ -2,13 +2,15 @@
 
     python benchmarks/paged_attention.py [CASE ...]
 
+A CASE may be the start of several names: `few` gives the batches with few keys, named by requests, queries and keys.
 The bandwidth counts each listed key once, and is also given as a share of the card's peak. The FLOP count only the keys
-that a query sees.
+that a query sees. The write is the time to fill the output with zeros.
 """
 
 import argparse
 import functools
 import itertools
+import random
 from typing import NamedTuple
 
 import torch
@@ -23,6 +25,32 @@ class Case(NamedTuple):
     is_latent: bool = True  # with 512 + 64 columns. Otherwise there are 4 KV heads of 128
 
 
+def ragged(requests, queries, keys):
+    """The queries and the keys are each cut at random places."""
+    rng = random.Random(requests)
+
+    def cut(total):
+        places = sorted(rng.randint(0, total) for _ in range(requests - 1))
+        return [end - start for start, end in itertools.pairwise([0, *places, total])]
+
+    return Case(list(zip(cut(queries), cut(keys), strict=True)), 32, is_latent=False)
+
+
+FEW_KEYS = [
+    (1, 34, 34),
+    (4, 200, 30),
+    (8, 700, 60),
+    (6, 1100, 40),
+    (12, 1500, 90),
+    (20, 2200, 120),
+    (30, 3000, 140),
+    (40, 6000, 100),
+    (64, 16384, 140),
+    (1, 4000, 140),
+    (1, 900, 140),
+    (1, 100, 100),
+    (1, 250, 250),
+]
 CASES = {
     "latent-long": Case([(1, 16384)] * 64, 16),
     "latent-one": Case([(1, 262144)], 16),
@@ -35,7 +63,8 @@ CASES = {
     "grouped-prefill": Case([(2048, 2048)] * 4, 32, is_latent=False),
     "grouped-chunk": Case([(64, 32768)], 32, is_latent=False),
     "grouped-skewed": Case([(32, 200)] * 30 + [(64, 32768)], 32, is_latent=False),
-    "grouped-few": Case([(100, 100)], 32, is_latent=False),
+    **{"few-{}-{}-{}".format(*totals): ragged(*totals) for totals in FEW_KEYS},
+    "few-skewed": Case([(2, 2)] * 10 + [(200, 200)] + [(2, 2)] * 10, 32, is_latent=False),
 }
 
 
@@ -69,20 +98,26 @@ def describe(case, seconds):
     return f"{seconds * 1e6:8.1f} us {bandwidth} {flop / seconds / 1e12:6.0f} TFLOP/s"
 
 
+def measure(case, timer):
+    with torch.device("cuda"):
+        call = functools.partial(ops.latent_attention if case.is_latent else ops.paged_prefill, *operands(case))
+    seconds = timer.medians({"ours": call, "write": call()[0].zero_})
+    return f"{describe(case, seconds['ours'])}   the write: {seconds['write'] * 1e6:.1f} us"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    names = parser.parse_args().cases or list(CASES)
-    if unknown := set(names) - set(CASES):
-        parser.error(f"there is no case {unknown.pop()!r}")
+    starts = parser.parse_args().cases or [""]
+    for start in starts:
+        if not any(name.startswith(start) for name in CASES):
+            parser.error(f"there is no case {start!r}")
     if not torch.cuda.is_available():
         parser.error("it needs a GPU")
     timer = Timer(head_start=2e-3)
-    for name in names:
-        case = CASES[name]
-        with torch.device("cuda"):
-            call = functools.partial(ops.latent_attention if case.is_latent else ops.paged_prefill, *operands(case))
-        print(f"{name:20}{describe(case, timer.medians({name: call})[name])}", flush=True)
+    for name, case in CASES.items():
+        if name.startswith(tuple(starts)):
+            print(f"{name:20}{measure(case, timer)}", flush=True)
 
 
 if __name__ == "__main__":
