@@ -138,6 +138,10 @@ class Operator:
         values = [typed.get(name, self._default(name)) for name in self._types]
         return self._registered(*values, others, key) if self._has_others else self._registered(*values, key)
 
+    def plainly(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs the definition on a kernel's own arguments."""
+        return self._as_defined(inspect.signature(function).bind(*args, **kwargs).arguments)
+
     def _has_place(self, name: str, given: Any) -> bool:
         return not isinstance(given, Tensor) or self._types[name].startswith("Tensor")
 
@@ -177,7 +181,7 @@ class Operator:
         if launch.needs_gpu and not first.is_cuda:
             return self._as_defined(arguments)
         signature = inspect.signature(launch.function)
-        arguments = pytree.tree_map_only(Generated, _loaded, arguments)
+        arguments = pytree.tree_map_only(Generated, loaded, arguments)
         if launch.overwrites:
             name = next(iter(signature.parameters))
             arguments[name] = arguments[name].clone()
@@ -218,7 +222,7 @@ def _returned(annotation: Any) -> str:
 
 
 @functools.cache
-def _loaded(function: Generated) -> Any:
+def loaded(function: Generated) -> Any:
     """Triton reads a function's source, which `linecache` has in the place of a file."""
     path = f"<{function.name} {hash(function.source):x}>"
     linecache.cache[path] = (len(function.source), None, function.source.splitlines(keepends=True), path)

@@ -28,6 +28,7 @@ from kernelarc.api.backend.routes import (
 from kernelarc.api.backend.training.deferred import computed
 from kernelarc.api.backend.training.fused_loss import fuse_loss
 from kernelarc.api.backend.training.moves import apply_moves
+from kernelarc.api.backend.training.passes import Passes
 from kernelarc.api.backend.training.step_plans import StepChoice
 from kernelarc.api.backend.unused_outputs import UnusedOutputs, guard_singular_outputs
 from kernelarc.capture.graph import DynamoGraph, GraphCall
@@ -37,13 +38,12 @@ from kernelarc.runtime.dispatch.tree import tensors_in
 from kernelarc.runtime.flags import readings
 from kernelarc.runtime.graphs import draws_random_numbers, unused_draws
 from kernelarc.runtime.guards import add_missing_guards
-from kernelarc.runtime.inductor.options import safe_options
 from kernelarc.runtime.inductor.passes import AfterPatterns
 from kernelarc.runtime.retained_gradients import Feeders, feeders_of, refuse_partial_gradients
 from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.checkpoints import is_reentrant_recomputation
 from kernelarc.runtime.torch_compat.core import StopRecomputation, is_transformed
-from kernelarc.runtime.torch_compat.inductor import compile_lock, inductor
+from kernelarc.runtime.torch_compat.inductor import compile_lock
 from kernelarc.runtime.torch_compat.launchers import skip_autotuners
 
 _TRANSFORMED = "it was called with a tangent, or under torch.func"
@@ -166,6 +166,7 @@ class CompiledGraph:
         self.routes: list[Route] = []
         self.has_fused_loss = False
         self.early_moves: list[str] = []
+        self.passes = Passes(lambda cause: _warn(subject.name_for(origin.code), "with Inductor in part", cause))
         self._budget = options.budget
         self._by_kind: dict[Hashable, Route] = {}
         self._open: list[tuple[Hashable, Route]] = []  # the routes for many sizes, each with its flags
@@ -202,7 +203,7 @@ class CompiledGraph:
             guard_singular_outputs(module)
         skip_autotuners(AfterPatterns)
         try:
-            code = inductor.compile(module, list(inputs), safe_options(options.inductor))
+            code = self.passes.compile(module, list(inputs), options, graph.trains)
         except dynamo.SIGNALS:
             raise
         except Exception as error:

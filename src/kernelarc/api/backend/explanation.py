@@ -8,6 +8,7 @@ from typing import Any
 from kernelarc.api.backend import subjects
 from kernelarc.api.backend.compiling import CompiledGraph
 from kernelarc.api.backend.routes import EAGER, Route
+from kernelarc.api.backend.training.passes import Pass
 from kernelarc.campaign.wording import duration
 from kernelarc.problem.errors import InputError
 from kernelarc.store import names
@@ -48,6 +49,18 @@ class RouteReport:
 
 
 @dataclass(frozen=True)
+class PassReport:
+    name: str  # "forward" or "backward"
+    recipe: str
+    why: str  # Inductor has all of it
+    kernels: dict[str, int]  # how often it makes each call of a kernel
+
+    def lines(self) -> Iterator[str]:
+        yield f"{self.name} pass: {self.recipe or f'Inductor alone, since {self.why}'}"
+        yield from (f"  {_counted(count, 'call')} of {label}" for label, count in self.kernels.items())
+
+
+@dataclass(frozen=True)
 class GraphReport:
     function: str
     digest: str
@@ -57,6 +70,7 @@ class GraphReport:
     routes: tuple[RouteReport, ...]
     has_fused_loss: bool = False
     early_moves: tuple[str, ...] = ()  # what was rewritten before autograd
+    passes: tuple[PassReport, ...] = ()  # of a graph that trains, as far as they have been compiled
 
     def lines(self) -> Iterator[str]:
         yield f"graph {self.digest[:8]} of {self.function}, {_counted(self.operators, 'operator')}"
@@ -64,6 +78,7 @@ class GraphReport:
         if self.has_fused_loss:
             yield "  its last projection and its cross-entropy are fused"
         yield from (f"  {move}" for move in self.early_moves)
+        yield from (f"  {line}" for one in self.passes for line in one.lines())
         if self.graph_break:
             yield f"  ends at a graph break: {self.graph_break}"
         if self.miss:
@@ -121,7 +136,13 @@ def _graph_report(compiled: CompiledGraph) -> GraphReport:
         routes=tuple(map(_route_report, compiled.routes)),
         has_fused_loss=compiled.has_fused_loss,
         early_moves=tuple(compiled.early_moves),
+        passes=tuple(map(_pass_report, compiled.passes.compiled)),
     )
+
+
+def _pass_report(one: Pass) -> PassReport:
+    kernels = Counter(f"{call.label}: {call.failure}" if call.failure else call.label for call in one.calls)
+    return PassReport(one.name, one.recipe, one.why, dict(kernels))
 
 
 def _route_report(route: Route) -> RouteReport:
