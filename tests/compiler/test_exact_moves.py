@@ -431,4 +431,5 @@ def test_results_share_memory_alike_at_every_size_of_a_range():
 def test_every_move_has_a_case():
     covered = {move for case in CASES.values() for move in case.moves.split()}
     covered.add("sites")  # it puts the other moves' kernels in; see test_sites.py
+    covered.add("recompute")  # it needs a backward pass; see passes/test_recompute.py
     assert covered == {name for name, move in MOVES.items() if move.slot != WHOLE} - ATTENTION - SCANS

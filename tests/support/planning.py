@@ -32,13 +32,13 @@ class Planned(NamedTuple):
         return self.result(recipe).kernel
 
 
-def planned_for(capture, problem, target=None):
+def planned_for(capture, problem, target=None, **demands):
     problem = Problem.model_validate_json(problem.model_dump_json()).model_copy(update={"files": problem.files})
     reference = Reference(problem, capture.device)
     survey = take_survey(reference)
     target = target or present_target(capture.device)
     sampler = Sampler(reference.module, survey.inputs.editable)
-    space = Space(problem, reference.function, survey.shapes, survey.gated, target, sampler=sampler)
+    space = Space(problem, reference.function, survey.shapes, survey.gated, target, sampler=sampler, **demands)
     return Planned(capture, reference, space)
 
 

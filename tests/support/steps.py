@@ -53,3 +53,16 @@ def accumulated(call, model, batches):
         outputs.append(call(batch))
         outputs[-1].float().square().sum().backward()
     return outputs, [weight.grad for weight in model.parameters()], list(model.buffers())
+
+
+def saved_bytes(call, *inputs):
+    """Returns the memory that a call saves for its backward pass."""
+    sizes = {}
+
+    def pack(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        call(*inputs)
+    return sum(sizes.values())

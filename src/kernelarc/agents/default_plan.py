@@ -15,6 +15,7 @@ from kernelarc.compiler.effects import may_alias
 from kernelarc.compiler.ir import is_tensor, operation, value
 from kernelarc.compiler.move import Phase
 from kernelarc.compiler.passes.host_overhead import BRANCHES, CUDA_GRAPH
+from kernelarc.compiler.passes.recompute import RECOMPUTE
 from kernelarc.compiler.program import Program, Role
 from kernelarc.compiler.schedule.segments import body, compilable_runs
 from kernelarc.compiler.schedule.statements import Kind, of_runs
@@ -125,6 +126,8 @@ class DefaultAgent(BuiltInAgent):
         if not line.base:
             return
         yield Idea(line.base, "default plan")
+        for prior in self._space.priors.get(RECOMPUTE.name, ()):  # a CUDA graph's pool counts against the limit too
+            yield Idea(_without(line.base, CUDA_GRAPH.name, BRANCHES.name) | {RECOMPUTE.name: prior}, "try")
         if any(move in self._space.priors for move in _FOR_CONVOLUTIONS):
             yield Idea(joined_at_first_priors([*self._untuned(), *_FOR_CONVOLUTIONS], self._space), "try")
         if not self._space.target.is_gpu:

@@ -13,6 +13,7 @@ from kernelarc.compiler.passes import batching, convolution_forms, exact_fusion,
 from kernelarc.compiler.passes.convolution_chains import link_convolutions
 from kernelarc.compiler.passes.counters import MERGE_COUNTERS
 from kernelarc.compiler.passes.dependent_launch import DEPENDENT_LAUNCH
+from kernelarc.compiler.passes.recompute import RECOMPUTE
 from kernelarc.compiler.passes.roundings import compile_with_roundings
 from kernelarc.compiler.passes.vectorize import VECTORIZE_LOOPS
 from kernelarc.compiler.program import Program
@@ -31,6 +32,7 @@ Step = type[Site] | Callable[[Program], None]  # between two moves
 # At a kind of site, those that the recipe has a choice for get their kernels. A function is part of every recipe.
 _PIPELINE: tuple[Move | Phase | Step, ...] = (
     Phase.WHOLE,
+    RECOMPUTE,
     host_overhead.NO_HOST_SYNC,
     Phase.DECODING,
     Phase.PREPARATION,

@@ -13,12 +13,13 @@ from kernelarc.agents.pipeline import SITE_KINDS, apply_recipe
 from kernelarc.compiler.codegen import solution
 from kernelarc.compiler.codegen.names import unique_name
 from kernelarc.compiler.codegen.plan import Plan, write_plan
-from kernelarc.compiler.forms import form_of, training_form_of, with_loops_joined, with_loops_vectorized
+from kernelarc.compiler.forms import Form, form_of, training_form_of, with_loops_joined, with_loops_vectorized
 from kernelarc.compiler.frontend.buckets import Bucket
 from kernelarc.compiler.frontend.graph_breaks.form import with_parts
 from kernelarc.compiler.frontend.graph_breaks.variables import Sampler, Subject
 from kernelarc.compiler.move import KnobValues, Move, Phase
 from kernelarc.compiler.passes import inductor
+from kernelarc.compiler.passes.recompute import RECOMPUTE, SAVED, SHARES
 from kernelarc.compiler.patterns.binding import BINDING, WHOLE
 from kernelarc.compiler.program import Program, RaggedGuess, confirm_none
 from kernelarc.compiler.sites import SITES, Site, find_sites
@@ -31,6 +32,7 @@ from kernelarc.problem.recipe import Knob, Knobs, Recipe
 from kernelarc.problem.shapes import Shape
 from kernelarc.runtime.inductor.aoti import has_tools
 from kernelarc.runtime.inductor.persistent_reduction import WHOLE_ROWS
+from kernelarc.runtime.torch_compat.aot import saving
 from kernelarc.runtime.torch_compat.core import OpOverload
 from kernelarc.store.names import START, TORCH_COMPILE, source_in
 
@@ -116,6 +118,7 @@ class Space:
         strict: bool = False,
         deterministic: bool = False,
         sampler: Sampler | None = None,
+        limits_memory: bool = False,
     ) -> None:
         """Without a `sampler`, a reference that does not trace is not searched for parts that do.
 
@@ -168,6 +171,12 @@ class Space:
         if sampler and not problem.trains and self._needs_parts():
             subject = Subject(problem, sampler, confirm)
             self._forms = [with_parts(form, subject, shape) for form, shape in zip(self._forms, shapes, strict=True)]
+        # Recomputing is slower, so it is tried only under a limit.
+        self._leaner_forms: dict[Knob, list[Form]] = {}
+        for share in SHARES if problem.trains and limits_memory else ():
+            with saving(share):
+                pairs = zip(shapes, self._buckets, strict=True)
+                self._leaner_forms[share] = [training_form_of(function, *pair, whole) for pair in pairs]
         self.programs = [program for form in self._forms for program in form.programs]
         self.knobs: dict[str, KnobValues] = {}  # of the moves that apply
         self.priors: dict[str, list[Knobs]] = {}
@@ -259,7 +268,7 @@ class Space:
             self.withdraw("inductor")
 
     def is_for_this_device(self, move: str) -> bool:
-        return MOVES[move].runs_on(self.target)
+        return MOVES[move].runs_on(self.target) and (move != RECOMPUTE.name or bool(self._leaner_forms))
 
     def with_needs(self, recipe: Recipe) -> Recipe:
         """With the moves that its own adjust or cannot apply without, at their usual knobs."""
@@ -294,7 +303,11 @@ class Space:
                 program.compile_options |= {"deterministic": True}  # or each process may time its way to other sums
             return applied
 
-        return self._forms[shape].rewritten(rewrite)
+        return self._form(recipe, shape).rewritten(rewrite)
+
+    def _form(self, recipe: Recipe, shape: int) -> Form:
+        share = recipe.get(RECOMPUTE.name, {}).get(SAVED, 1.0)
+        return self._leaner_forms.get(share, self._forms)[shape]
 
     def rewritten(self, recipe: Recipe) -> list[Program]:
         """Returns every shape's programs as the recipe leaves them."""
@@ -327,7 +340,7 @@ class Space:
         return found
 
     def _plan(self, name: str, recipe: Recipe, shape: int) -> Plan | None:
-        form = self._forms[shape]
+        form = self._form(recipe, shape)
         parameters = self._parameters[: self._taken]
         if source_in(recipe):
             tuned = self.render(recipe)

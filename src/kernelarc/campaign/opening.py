@@ -91,7 +91,8 @@ def opened(
         demands = rules.precision == "strict", rules.constraints.deterministic
         sampler = Sampler(judge.reference.module, judge.survey.inputs.editable, lambda: judge.lock.turn(Cost()))
         function = judge.reference.function
-        space = Space(problem, function, judge.shapes, gated, target, start, store.source, *demands, sampler)
+        limited = rules.constraints.max_extra_bytes is not None
+        space = Space(problem, function, judge.shapes, gated, target, start, store.source, *demands, sampler, limited)
         offer_kernels(store, space)
         if judge.clock != WALL:
             space.ignore_the_host()

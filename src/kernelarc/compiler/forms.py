@@ -113,13 +113,13 @@ def _reshaping_plan(name: str, program: Program, parameters: Sequence[str]) -> P
     return joined(write_plan(f"{name}_rest", program, parameters), wrapper)
 
 
-def _is_for_one_size(node: Node) -> bool:
+def is_for_one_size(node: Node) -> bool:
     is_cudnn = node.kwargs.get("backend") == "cudnn"
     return type(node.target) is Kernel and (node.target.module not in _FOR_ANY_SIZE or is_cudnn)
 
 
 def _needs_a_kernel_for_each_size(program: Program) -> bool:
-    return not seeing_the_size(program).isdisjoint(node for node in program.nodes if _is_for_one_size(node))
+    return not seeing_the_size(program).isdisjoint(node for node in program.nodes if is_for_one_size(node))
 
 
 def _traced_form(tracer: _Tracer, shape: Shape, bucket: Bucket | None, whole: Program) -> Form:

@@ -1,24 +1,51 @@
 """Moves on both passes of a training step. Without a GPU, the kernels of a described one run as their definitions."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
 from torch import nn
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import kernelarc
+from kernelarc.agents.pipeline import MOVES
 from kernelarc.api.backend.training import kernel_calls, passes
+from kernelarc.compiler.ir import aten, value
+from kernelarc.compiler.move import Move
 from kernelarc.device.target import described_target
+from kernelarc.families import hopper_training
+from kernelarc.kernels.gemm import hopper
+from kernelarc.problem.errors import InputError
 from tests.support.backend import compiled, taken
+from tests.support.steps import saved_bytes
 
 pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
 
 
-class Layer(nn.Module):
-    def __init__(self, width):
+@pytest.fixture
+def on_hopper(monkeypatch, request):
+    device = request.getfixturevalue("device") if "device" in request.fixturenames else torch.device("cpu")
+    if device.type == "cpu":
+        monkeypatch.setattr(passes, "present_target", lambda _: described_target(90))
+
+
+@pytest.fixture
+def uncompiled(on_hopper, monkeypatch):
+    """Each pass runs as the graph that Inductor would get."""
+
+    def compile_fx_inner(graph, *_, **__):
+        return make_boxed_func(graph.forward)
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", compile_fx_inner)
+
+
+class Gated(nn.Module):
+    def __init__(self, width, norm=nn.Identity):
         super().__init__()
-        self.norm = nn.BatchNorm1d(width)
+        self.norm = norm(width)
         self.gate = nn.Linear(width, 2 * width, bias=False)
         self.up = nn.Linear(width, 2 * width, bias=False)
         self.down = nn.Linear(2 * width, width)
@@ -30,19 +57,135 @@ class Layer(nn.Module):
 
 def step(call, model, x):
     model.zero_grad()
+    x = x.detach().requires_grad_()
     with torch.enable_grad():
         output = call(x)
-        output.float().square().mean().backward()
-    return [output, *(weight.grad for weight in model.parameters()), *model.buffers()]
+        output.float().square().sum().backward()
+    return [output, x.grad, *(weight.grad for weight in model.parameters() if weight.requires_grad), *model.buffers()]
 
 
-def test_both_passes_get_kernels(device, monkeypatch):
-    if device.type == "cpu":
-        monkeypatch.setattr(passes, "present_target", lambda _: described_target(90))
-    model = nn.Sequential(Layer(64), Layer(64)).to(device, torch.bfloat16)
+def assert_trains_alike(model, batches, around=lambda call: call, **settings):
+    """Returns the reports on the passes."""
     twin = copy.deepcopy(model)
-    x = torch.randn(200, 64, device=device, dtype=torch.bfloat16)
-    fast = compiled(model)
-    for _ in range(2):
-        assert_close(step(fast, model, x), step(twin, twin, x), atol=0.03, rtol=0.03)
-    print(kernelarc.explain(fast))
+    fast = compiled(model, **settings)
+    for x in batches:
+        for found, expected in zip(step(around(fast), model, x), step(around(twin), twin, x), strict=True):
+            assert (found.shape, found.dtype, found.stride()) == (expected.shape, expected.dtype, expected.stride())
+            assert (found - expected).float().norm() <= 0.02 * expected.float().norm()
+    return [one for graph in kernelarc.explain(fast).graphs for one in graph.passes]
+
+
+def rows(*shape, device="cpu"):
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+
+def test_both_passes_get_kernels_and_equal_layers_share_them(device, on_hopper):
+    model = nn.Sequential(Gated(64, nn.BatchNorm1d), Gated(64)).to(device, torch.bfloat16)
+    forward, backward = assert_trains_alike(model, rows(2, 200, 64, device=device))
+    assert forward.kernels["keeping(200x64, 64x128, 64x128)"] == 2
+    assert backward.kernels
+    assert taken(model) == [("default plan", 2)]
+    assert "forward pass: hopper_training" in str(kernelarc.explain(model))
+
+
+def test_one_compilation_serves_all_lengths(device, on_hopper):
+    model = Gated(64).to(device, torch.bfloat16)
+    batches = [rows(3, length, 64, device=device) for length in (50, 7, 333)]
+    forward, backward = assert_trains_alike(model, batches, dynamic=True)
+    assert any(label.startswith("keeping") for label in forward.kernels)
+    assert backward.kernels
+
+
+def test_autocast_checkpoints_and_frozen_weights(uncompiled):
+    class Checkpointed(Gated):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    model = Checkpointed(32, nn.LayerNorm)
+    model.up.requires_grad_(False)
+    forward, backward = assert_trains_alike(model, [torch.randn(2, 9, 32)], torch.autocast("cpu"))
+    assert forward.kernels
+    assert any(label.startswith("keeping") for label in backward.kernels)
+
+
+def test_dropout_is_the_same_in_both_passes(uncompiled):
+    weight = torch.eye(40, dtype=torch.bfloat16)
+    fast = compiled(lambda x: nn.functional.dropout((x @ weight).relu() + x, 0.25))
+    x = torch.ones(100, 40, dtype=torch.bfloat16, requires_grad=True)
+    with torch.enable_grad():
+        first, second = fast(x), fast(x)
+        assert_close(torch.autograd.grad(first.sum(), x)[0], first)
+    assert (first == 0).float().mean() == pytest.approx(0.25, abs=0.03)
+    assert not torch.equal(first, second)
+    assert taken(fast) == [("default plan", 2)]
+
+
+def use_move(monkeypatch, apply):
+    monkeypatch.setitem(MOVES, "made_up", Move("made_up", "", apply))
+    monkeypatch.setattr(passes, "PASS_MOVES", ("made_up",))
+
+
+def test_results_keep_their_strides_and_their_own_memory(uncompiled, monkeypatch):
+    def simplify(program, _):
+        for node in program.nodes:
+            with program.before(node):
+                if node.target is aten.matmul.default:
+                    swapped = program.call(aten.linear.default, program.transposed(node.args[1]), node.args[0])
+                    program.replace(node, program.transposed(swapped))
+                elif node.target is aten.abs.default and value(node.args[0]).ndim == 1:
+                    program.replace(node, node.args[0])
+        return True
+
+    use_move(monkeypatch, simplify)
+    inputs = [torch.rand(shape, requires_grad=True) for shape in ((3, 4), (4, 5), (6,))]
+    with torch.enable_grad():
+        product, size = compiled(lambda a, b, c: (a @ b, c.abs()))(*inputs)
+    assert_close((product, size), (inputs[0] @ inputs[1], inputs[2]), check_stride=True)
+    assert size.data_ptr() != inputs[2].data_ptr()
+
+
+def test_a_move_that_fails_leaves_the_pass_to_inductor(uncompiled, monkeypatch):
+    use_move(monkeypatch, lambda program, _: program.erase(program.nodes[0]))
+    with pytest.warns(UserWarning, match="with Inductor in part: in its .* pass, the moves failed"):
+        reports = assert_trains_alike(Gated(8), [torch.randn(4, 8)])
+    assert all("the moves failed" in one.why for one in reports)
+
+
+@pytest.mark.parametrize(
+    ("width", "spoil", "cause"),
+    [
+        (24, lambda results: [results[0] * 1.05, *results[1:]], "it is wrong"),
+        (40, lambda results: 1 / 0, "it failed"),
+        (56, lambda results: [result.mT.contiguous().mT for result in results], ""),
+    ],
+)
+def test_each_distinct_call_is_checked_once(width, spoil, cause, uncompiled, monkeypatch, recwarn):
+    calls = []
+    right = hopper.keeping
+
+    def keeping(a, bs, biases, activation, tiling=None):
+        calls.append(a)
+        return spoil(right(a, bs, biases, activation))
+
+    monkeypatch.setattr(hopper, "keeping", keeping)
+    monkeypatch.setattr(hopper_training, "_KEEPING", dataclasses.replace(hopper_training._KEEPING, needs_gpu=False))
+    monkeypatch.setattr(kernel_calls, "compiled", lambda **_: lambda function: function)
+    model = nn.Sequential(Gated(width), Gated(width)).bfloat16()
+    forward, _ = assert_trains_alike(model, rows(2, 20, width))
+    assert len(calls) == (1 if cause else 5)
+    assert any(label.startswith("keeping") and cause in label for label in forward.kernels)
+    assert sum("is not used" in str(warning.message) for warning in recwarn) == bool(cause)
+
+
+def test_a_memory_budget_saves_less_for_the_same_gradients(uncompiled):
+    model = nn.Sequential(Gated(16), Gated(16)).bfloat16()
+    x = rows(300, 16).requires_grad_()
+    sizes = []
+    for share in (None, 0.3):
+        torch.compiler.reset()
+        options = {"activation_memory_budget": share}
+        assert_trains_alike(model, [x], options=options)
+        sizes.append(saved_bytes(compiled(model, options=options), x))
+    assert sizes[1] < sizes[0] / 2
+    with pytest.raises(InputError, match="activation_memory_budget is a number from 0 to 1, not 2"):
+        compiled(model, options={"activation_memory_budget": 2})(x)

@@ -15,6 +15,7 @@ from kernelarc.api.backend.options import Options, read_options
 from kernelarc.api.backend.overlaps import Overlaps
 from kernelarc.api.backend.recompile_limit import counter_for, make_room_for_graphs
 from kernelarc.api.backend.routes import (
+    DEFAULT,
     EAGER,
     INDUCTOR,
     RANDOM,
@@ -178,7 +179,10 @@ class CompiledGraph:
         self._general = self._general_route(module, inputs, options)
         self._is_first_call = True
         self._has_known_plans = known_plans.has_any(self.graph)
-        self._may_plan_steps = self.graph.can_search_steps and bool(self._budget or self._has_known_plans)
+        is_free_to_save = options.saved_share is None  # a plan has chosen for itself what it saves
+        self._may_plan_steps = (
+            is_free_to_save and self.graph.can_search_steps and bool(self._budget or self._has_known_plans)
+        )
         self._misses = counter_for(self.origin.code)
         self._subject = subject
         self._subject.add(self)
@@ -215,6 +219,8 @@ class CompiledGraph:
             code = unused.around(code)
         elif options.inductor.get("triton.cudagraphs"):
             code = _with_outputs_of_its_own(code)
+        if any(one.recipe for one in self.passes.compiled):
+            return Route(DEFAULT, code, updated=graph.updated)
         return Route(INDUCTOR, code, obstacle, updated=graph.updated)
 
     def call(self, *inputs: Any) -> Any:

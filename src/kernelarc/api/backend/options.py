@@ -9,12 +9,14 @@ from kernelarc.problem.errors import InputError
 from kernelarc.runtime.torch_compat.inductor import inductor
 
 _EXAMPLE = 'options={"budget": "2m"}'
+_NAMES = ("budget", "fused_loss", "activation_memory_budget")
 
 
 class Options(NamedTuple):
     budget: float  # seconds of searching for the whole model; 0 for none
     inductor: dict[str, Any]  # what the mode means for the graphs that Inductor runs
     fused_loss: bool | None  # None to fuse it where that pays
+    saved_share: float | None  # of the activations that a forward pass would save; None for PyTorch's setting
 
 
 def read_options(mode: str | None, options: Any) -> Options:
@@ -23,12 +25,26 @@ def read_options(mode: str | None, options: Any) -> Options:
         raise InputError(f"mode is one of {', '.join(modes)}, not {mode!r:.60}")
     if not isinstance(options, Mapping | None):
         raise InputError(f"the kernelarc backend takes a dict, as in {_EXAMPLE}, not {options!r:.60}")
-    if unknown := [name for name in options or () if name not in ("budget", "fused_loss")]:
-        raise InputError(f"the kernelarc backend has no option {unknown[0]!r:.60}: it takes budget and fused_loss")
-    fused_loss = (options or {}).get("fused_loss")
+    given = options or {}
+    if unknown := [name for name in given if name not in _NAMES]:
+        raise InputError(f"the kernelarc backend has no option {unknown[0]!r:.60}: it takes {', '.join(_NAMES)}")
+    fused_loss = given.get("fused_loss")
     if not isinstance(fused_loss, bool | None):
         raise InputError(f"fused_loss is True, False or None, not {fused_loss!r:.60}")
-    return Options(_seconds((options or {}).get("budget")), dict(modes[mode or "default"]), fused_loss)
+    return Options(
+        budget=_seconds(given.get("budget")),
+        inductor=dict(modes[mode or "default"]),
+        fused_loss=fused_loss,
+        saved_share=_share(given.get("activation_memory_budget")),
+    )
+
+
+def _share(share: Any) -> float | None:
+    if share is None:
+        return None
+    if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share <= 1:
+        raise InputError(f"activation_memory_budget is a number from 0 to 1, not {share!r:.60}")
+    return float(share)
 
 
 def _seconds(budget: Any) -> float:

@@ -1,7 +1,7 @@
 """Private names by which Inductor hands over each pass of a training step. This imports Inductor."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch._functorch.config
@@ -11,9 +11,8 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
 without_modes = _disable_current_modes
-PassEditor = Callable[
-    [GraphModule, Sequence[Any], bool], None
-]  # gets a pass, its inputs, and whether it is the backward
+# Gets a pass, its inputs, whether it is the backward one, and Inductor's compiler for that pass as it then stands.
+PassCompiler = Callable[[GraphModule, Sequence[Any], bool, Callable[[], Any]], Any]
 
 
 def is_lowered(operator: Any) -> bool:
@@ -21,20 +20,13 @@ def is_lowered(operator: Any) -> bool:
     return operator in lowering.lowerings and operator not in select_decomp_table()
 
 
-def compile_with_edits(module: GraphModule, inputs: list[Any], options: dict[str, Any], edit: PassEditor) -> Any:
-    """Compiles as Inductor does, but lets `edit` change each pass first. The backward one comes when it is first run."""
+def compile_by_pass(module: GraphModule, inputs: list[Any], options: dict[str, Any], compiler: PassCompiler) -> Any:
+    """Compiles as Inductor does, with `compiler` around each pass. The backward one comes when it is first run."""
 
     def compile_pass(graph: GraphModule, examples: Sequence[Any], **settings: Any) -> Any:
-        edit(graph, examples, settings.get("is_backward", False))
-        return compile_fx.compile_fx_inner(graph, examples, **settings)
+        rest = functools.partial(compile_fx.compile_fx_inner, graph, examples, **settings)
+        return compiler(graph, examples, settings.get("is_backward", False), rest)
 
-    # That cache would skip the edits. Inductor's own comes after them.
+    # That cache would skip `compiler`. Inductor's own comes after it.
     with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
         return compile_fx.compile_fx(module, inputs, compile_pass, options)
-
-
-@contextlib.contextmanager
-def saving(share: float | None) -> Iterator[None]:
-    """In this block the partitioner saves only that share of what it would, and recomputes the rest."""
-    with contextlib.nullcontext() if share is None else torch._functorch.config.patch(activation_memory_budget=share):
-        yield

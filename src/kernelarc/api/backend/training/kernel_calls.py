@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from kernelarc.api.model_check import Checker
 from kernelarc.api.whole_run import Outcome
-from kernelarc.compiler.ir import Code, Kernel, Untraceable, value
+from kernelarc.compiler.forms import is_for_one_size
+from kernelarc.compiler.ir import Code, Kernel, Untraceable, has_fixed_sizes, is_symbolic, is_tensor, value
+from kernelarc.compiler.symbolic import DependsOnSize
 from kernelarc.ops.operators import Generated, loaded
 from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.errors import one_line
@@ -29,10 +31,48 @@ _LIBRARY = torch.library.Library("kernelarc_passes", "FRAGMENT")
 _calls: dict[str, "KernelCall"] = {}  # by name
 
 
-def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
-    return all(
-        size < 2 or own == other for size, own, other in zip(tensor.shape, tensor.stride(), strides, strict=True)
-    )
+def operands_of(args: Any, kwargs: Any) -> list[Node]:
+    """Returns the nodes among these arguments in order, and each as often as it comes."""
+    found: list[Node] = []
+    map_arg((args, kwargs), found.append)
+    return found
+
+
+def has_strides(tensor: Tensor, strides: Sequence[Any]) -> bool:
+    """But for axes of one element. It asks no question of a symbol."""
+    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return all(str(size) == "1" or str(own) == str(other) for size, own, other in axes)
+
+
+def require_callable(node: Node) -> None:
+    """Raises Untraceable unless this call of a kernel can be an operator."""
+    kernel: Any = node.target
+    if kernel.overwrites or kernel.operator.writes:
+        raise Untraceable(f"{kernel.name} writes to an operand")
+    if not all(map(is_tensor, node.all_input_nodes)) or (is_for_one_size(node) and not has_fixed_sizes(node)):
+        raise DependsOnSize
+    _allocators(node)
+
+
+def _allocators(node: Node) -> list[Callable[[Sequence[Tensor], torch.device], Tensor]]:
+    """Returns for each result a function that makes room for it. A size that varies is read from an operand."""
+    shapes = [value(operand).shape for operand in operands_of(node.args, node.kwargs)]
+    places = {str(size): (place, axis) for place, shape in enumerate(shapes) for axis, size in enumerate(shape)}
+
+    def allocator(like: Tensor) -> Callable[[Sequence[Tensor], torch.device], Tensor]:
+        if not is_symbolic(like):
+            return lambda _, device: torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+        sizes: Any = [places.get(str(size)) if is_symbolic(size) else int(size) for size in like.shape]
+        if None in sizes or not like.is_contiguous():
+            raise DependsOnSize
+
+        def allocate(operands: Sequence[Tensor], device: torch.device) -> Tensor:
+            shape = [size if isinstance(size, int) else operands[size[0]].shape[size[1]] for size in sizes]
+            return torch.empty(shape, dtype=like.dtype, device=device)
+
+        return allocate
+
+    return list(map(allocator, tensors_in([value(node)])))
 
 
 def _on_tensors(function: _Function, node: Node, constant: Callable[[Any], Any]) -> _Function:
@@ -56,6 +96,18 @@ def _on_tensors(function: _Function, node: Node, constant: Callable[[Any], Any])
     return result
 
 
+def _as_loaded(item: Any) -> Any:
+    return loaded(item) if isinstance(item, Generated) else item
+
+
+def _defined(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    return kernel.operator.plainly(kernel.function, args, kwargs)
+
+
+def _outcome(results: Any) -> Outcome:
+    return Outcome(tensors_in([results]), {}, 0.0, is_random=False)
+
+
 class _DefinitionRun:
     def __init__(self, definition: _Function, operands: Sequence[Tensor]) -> None:
         self._definition = definition
@@ -67,42 +119,42 @@ class _DefinitionRun:
             return _outcome(self._definition(*self.weights))
 
 
-def _outcome(results: Any) -> Outcome:
-    return Outcome(tensors_in([results]), {}, 0.0, is_random=False)
-
-
 class KernelCall:
     """All equal calls in this process. If the kernel is wrong or fails, Inductor compiles its definition instead."""
 
-    def __init__(self, name: str, node: Node, operands: Sequence[Tensor]) -> None:
+    def __init__(self, name: str, node: Node, device: torch.device) -> None:
         kernel: Any = node.target
-        self.label = f"{kernel.name}({', '.join(_described(one) for one in operands if one.ndim > 1)})"
+        operands = list(map(value, operands_of(node.args, node.kwargs)))
+        shapes = ["x".join(map(str, operand.shape)) for operand in operands if operand.ndim > 1]
+        self.label = f"{kernel.name}({', '.join(shapes)})"
         self.failure = ""
         self.on_failure: Callable[[str], None] = lambda _: None
-        self._device = operands[0].device
-        self._layouts = tensors_in([value(node)])
-        self._is_single = isinstance(value(node), Tensor)
+        self._device = device
+        self._allocators = _allocators(node)
+        self._is_single = is_tensor(node)
+        self._moving = {
+            place: {axis: str(size) for axis, size in enumerate(operand.shape) if is_symbolic(size)}
+            for place, operand in enumerate(operands)
+        }
         self._definition = _on_tensors(functools.partial(_defined, kernel), node, lambda item: item)
-        self._kernel = self._definition
-        if operands[0].is_cuda or not kernel.needs_gpu:
-            self._kernel = _on_tensors(
-                kernel.function, node, lambda item: loaded(item) if isinstance(item, Generated) else item
-            )
-        self._run = self._first_run
-        parameters = ", ".join(f"Tensor operand_{place}" for place in range(len(operands)))
+        is_launched = device.type == "cuda" or not kernel.needs_gpu
+        self._kernel = _on_tensors(kernel.function, node, _as_loaded) if is_launched else self._definition
+        self._run: _Function = self._first_run
+        self.operator = self._registered(name, len(operands))
+
+    def _registered(self, name: str, count: int) -> OpOverload:
+        """`custom_op` would take the host longer than most launches do."""
+        parameters = ", ".join(f"Tensor operand_{place}" for place in range(count))
         returned = "Tensor" if self._is_single else "Tensor[]"
         _LIBRARY.define(f"{name}({parameters}) -> {returned}", tags=[torch.Tag.needs_fixed_stride_order])
-        _LIBRARY.impl(name, lambda *tensors: self._run(*tensors), "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, lambda *operands: self._run(*operands), "CompositeExplicitAutograd")
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(
-            f"{_LIBRARY.ns}::{name}", lambda *_: self._shaped(self._empty_results()), lib=_LIBRARY
-        )
-        self.operator: OpOverload = getattr(getattr(torch.ops, _LIBRARY.ns), name).default
+        found: OpOverload = getattr(getattr(torch.ops, _LIBRARY.ns), name).default
+        torch.library.register_fake(found, lambda *operands: self._shaped(self._rooms(operands)), lib=_LIBRARY)
+        return found
 
-    def _empty_results(self) -> list[Tensor]:
-        return [
-            torch.empty_strided(one.shape, one.stride(), dtype=one.dtype, device=self._device) for one in self._layouts
-        ]
+    def _rooms(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        return [allocate(operands, self._device) for allocate in self._allocators]
 
     def _shaped(self, results: list[Tensor]) -> Any:
         return results[0] if self._is_single else results
@@ -111,7 +163,7 @@ class KernelCall:
         """Inductor's code takes the results' strides for granted, and that their memory is theirs alone."""
 
         def run(*operands: Tensor) -> Any:
-            pairs = zip(self._empty_results(), tensors_in([function(*operands)]), strict=True)
+            pairs = zip(self._rooms(operands), tensors_in([function(*operands)]), strict=True)
             return self._shaped([room.copy_(result) for room, result in pairs])
 
         return run
@@ -124,37 +176,31 @@ class KernelCall:
                 self.failure = "there is no room to check it"
             except Exception as error:
                 self.failure = f"it failed ({one_line(error)})"
-            if self.failure:
-                self._run = compiled(direct=True)(self._laid_out(self._definition))
-                self.on_failure(f"{self.label} is not used, since {self.failure}")
+        if self.failure:
+            self._run = compiled(direct=True, moving=self._moving)(self._laid_out(self._definition))
+            self.on_failure(f"{self.label} is not used, since {self.failure}")
         return self._run(*operands)
 
     def _checked(self, operands: Sequence[Tensor]) -> _Function:
         found = _outcome(self._kernel(*operands))
+        strides = [room.stride() for room in self._rooms(operands)]
+        is_as_promised = all(map(has_strides, found.returned, strides))
         definition = _DefinitionRun(self._definition, operands)
         if fault := Checker(definition, definition(), Tolerance(source="none"), None).fault(found):
             self.failure = f"it is wrong ({fault})"
-        pairs = zip(found.returned, self._layouts, strict=True)
-        is_as_promised = all(has_strides(result, layout.stride()) for result, layout in pairs)
         return self._kernel if is_as_promised else self._laid_out(self._kernel)
 
 
-def _defined(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
-    return kernel.operator.plainly(kernel.function, args, kwargs)
+def call_for(node: Node, device: torch.device) -> KernelCall:
+    """Its name is a digest, so the code in Inductor's cache finds the same call in any process."""
 
+    def described(item: Any) -> Any:
+        tensors = tensors_in([value(item)]) if isinstance(item, Node) else ()
+        return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors] or item
 
-def _described(tensor: Tensor) -> str:
-    return "x".join(map(str, tensor.shape))
-
-
-def call_for(node: Node, operands: Sequence[Tensor]) -> KernelCall:
-    """`operands` are fake. The name is a digest, so the code in Inductor's cache finds the same call in any process."""
     kernel: Any = node.target
-    if kernel.overwrites or kernel.operator.writes:
-        raise Untraceable(f"{kernel.name} writes to an operand")
-    settings = map_aggregate((node.args, node.kwargs), lambda item: ... if isinstance(item, Node) else item)
-    layouts = [(one.shape, one.stride(), one.dtype, one.device) for one in tensors_in([operands, value(node)])]
-    name = f"{kernel.name}_{content_hash(repr([kernel, settings, layouts]), 16)}"
+    digest = content_hash(repr([kernel, device, map_aggregate((node, node.args, node.kwargs), described)]), 16)
+    name = f"{kernel.name}_{digest}"
     if name not in _calls:
-        _calls[name] = KernelCall(name, node, operands)
+        _calls[name] = KernelCall(name, node, device)
     return _calls[name]

@@ -3,34 +3,37 @@
 So dropout, autocast, checkpoints, what is saved and when it is freed all stay as they are under `torch.compile`.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from kernelarc.agents.pipeline import MOVES, apply_recipe
+from kernelarc.agents.pipeline import MOVES
 from kernelarc.agents.space import describe
 from kernelarc.api.backend.options import Options
 from kernelarc.api.backend.routes import Code
-from kernelarc.api.backend.training.kernel_calls import KernelCall, call_for
+from kernelarc.api.backend.training.kernel_calls import KernelCall, call_for, require_callable
 from kernelarc.api.backend.training.pass_graphs import graph_of, program_of
-from kernelarc.compiler.ir import Untraceable
+from kernelarc.compiler.ir import Kernel, Untraceable
+from kernelarc.compiler.move import Move
 from kernelarc.compiler.program import Program
+from kernelarc.compiler.symbolic import DependsOnSize
 from kernelarc.device.target import Target, present_target
 from kernelarc.families import builds
 from kernelarc.kernels.cuda.hopper import multiprocessors
 from kernelarc.problem.errors import one_line
-from kernelarc.problem.recipe import Recipe
+from kernelarc.problem.recipe import Knobs, Recipe
 from kernelarc.runtime.dispatch.tree import tensors_in
 from kernelarc.runtime.inductor.options import safe_options
 from kernelarc.runtime.torch_compat import dynamo
+from kernelarc.runtime.torch_compat.aot import saving
 from kernelarc.runtime.torch_compat.core import OpOverload
 from kernelarc.runtime.torch_compat.inductor import inductor
-from kernelarc.runtime.torch_compat.training import compile_with_edits, without_modes
+from kernelarc.runtime.torch_compat.training import compile_by_pass, without_modes
 
 # Each of these has been measured to gain on Inductor in whole steps.
 PASS_MOVES = (
@@ -47,11 +50,39 @@ class Pass:
     calls: list[KernelCall] = field(default_factory=list)
 
 
+def _moves_for(target: Target) -> list[Move]:
+    return [move for name, move in MOVES.items() if name in PASS_MOVES and move.runs_on(target)]
+
+
 def rewrite(program: Program) -> Recipe:
     """Applies the moves for passes at their first priors, and returns those that changed anything."""
-    moves = [MOVES[name] for name in PASS_MOVES if MOVES[name].runs_on(program.target)]
-    recipe = {move.name: priors[0] for move in moves if (priors := move.options([program], strict=True)[1])}
-    return {name: recipe[name] for name in apply_recipe(program, recipe)}
+    sizes = program.sizes
+    recipe: Recipe = {}
+    with sizes.in_use() if sizes else contextlib.nullcontext():
+        for move in _moves_for(program.target):
+            _, priors = move.options([program], strict=True)
+            if priors and (_apply_for_any_size if sizes else _apply)(move, priors[0], program):
+                recipe[move.name] = priors[0]
+    if sizes and sizes.guards:  # Dynamo has its guards by the time that the backward pass is compiled
+        raise Untraceable("its moves would hold only for some of its sizes")
+    return recipe
+
+
+def _apply(move: Move, knobs: Knobs, program: Program) -> bool:
+    is_changed = move.apply(program, knobs)
+    for node in program.nodes:
+        if isinstance(node.target, Kernel):
+            require_callable(node)
+    return is_changed
+
+
+def _apply_for_any_size(move: Move, knobs: Knobs, program: Program) -> bool:
+    trial = program.copy()
+    with contextlib.suppress(DependsOnSize, TypeError):  # it needs a size as a plain number, or as a key
+        if _apply(move, knobs, trial):
+            program.continue_from(trial)
+            return True
+    return False
 
 
 def _target_of(inputs: Sequence[Any]) -> Target | None:
@@ -60,7 +91,7 @@ def _target_of(inputs: Sequence[Any]) -> Target | None:
     if len(devices) != 1 or (device := devices.pop()).type not in ("cpu", "cuda"):
         return None
     target = present_target(device)
-    return target if target.is_gpu and any(MOVES[name].runs_on(target) for name in PASS_MOVES) else None
+    return target if target.is_gpu and _moves_for(target) else None
 
 
 class Passes:
@@ -69,39 +100,52 @@ class Passes:
         self.compiled: list[Pass] = []
 
     def compile(self, module: GraphModule, inputs: list[Any], options: Options, trains: bool) -> Code:
+        """A graph that does not train, or that no move could run on, goes to Inductor as it is."""
         target = _target_of(inputs) if trains else None
         settings = safe_options(options.inductor)
-        if target is None:
-            return inductor.compile(module, inputs, settings)
-        return compile_with_edits(module, inputs, settings, functools.partial(self._edit, target))
+        with saving(options.saved_share):
+            if target is None:
+                return inductor.compile(module, inputs, settings)
+            return compile_by_pass(module, inputs, settings, functools.partial(self._compile_pass, target))
 
-    def _edit(self, target: Target, module: GraphModule, inputs: Sequence[Any], is_backward: bool) -> None:
+    def _compile_pass(
+        self, target: Target, module: GraphModule, inputs: Sequence[Any], is_backward: bool, lower: Callable[[], Any]
+    ) -> Any:
         name = "backward" if is_backward else "forward"
+        original = module.graph
         try:
             with without_modes(), torch.no_grad(), torch.autocast(target.device.type, enabled=False):
-                self.compiled.append(
-                    self._rewritten(name, program_of(module, inputs, target, is_backward), module, inputs)
-                )
+                recipe, calls = self._rewrite(module, inputs, target, is_backward)
+            code = lower()
         except Untraceable as cause:
-            self.compiled.append(Pass(name, why=str(cause)))
+            why = str(cause)
         except dynamo.SIGNALS:
             raise
         except Exception as error:
-            self.compiled.append(Pass(name, why=f"the moves failed ({one_line(error)})"))
-            self._warn(f"the moves failed on its {name} pass ({one_line(error)})")
+            why = f"the moves failed ({one_line(error)})"
+            self._warn(f"in its {name} pass, {why}")
+        else:
+            self.compiled.append(Pass(name, recipe, calls=calls))
+            return code
+        self.compiled.append(Pass(name, why=why))
+        module.graph = original
+        return lower()
 
-    def _rewritten(self, name: str, program: Program, module: GraphModule, inputs: Sequence[Any]) -> Pass:
+    def _rewrite(
+        self, module: GraphModule, inputs: Sequence[Any], target: Target, is_backward: bool
+    ) -> tuple[str, list[KernelCall]]:
+        program = program_of(module, inputs, target, is_backward)
         recipe = rewrite(program)
         if not recipe:
             raise Untraceable("no move applies to it")
-        if program.target.is_present and program.target.is_hopper:  # while Inductor compiles the rest
-            builds.start(program, multiprocessors(program.target.device.index))
+        if target.is_present and target.is_hopper:  # while Inductor compiles the rest
+            builds.start(program, multiprocessors(target.device.index))
         calls: list[KernelCall] = []
 
-        def as_operator(node: Node, operands: list[Tensor]) -> OpOverload:
-            calls.append(call_for(node, operands))
+        def as_operator(node: Node) -> OpOverload:
+            calls.append(call_for(node, target.device))
             calls[-1].on_failure = self._warn
             return calls[-1].operator
 
         module.graph = graph_of(program, module, inputs, as_operator)
-        return Pass(name, describe(recipe), calls=calls)
+        return describe(recipe), calls
