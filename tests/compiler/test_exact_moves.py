@@ -43,6 +43,7 @@ INTERPRETED = {
     "split_fp32",
     "thin_matmul",
     "merge_counters",
+    "merge_casts",
     "cudnn_search",
     "exact_fusion",
     "unfolded_product",
@@ -117,6 +118,7 @@ CASES = {
     "largest": Case("top_k", {"x": [4, 9]}, "return x.topk(3).values"),
     "outer product": Case("inductor", {"x": [2, 5, 1], "y": [1, 7]}, "return x @ y, (y.T @ x.mT).sin().view(2, 35)"),
     "counters": Case("merge_counters", {"x": [8], "a": [], "b": []}, "y = x + a; a.add_(1); b.add_(1); return y * 2"),
+    "casts": Case("merge_casts", MATRICES, "return F.linear(x.half(), w.half().T, b.half()), v.half(), y.half() + 1"),
     "wide steps": Case(
         "hopper_gemm",
         MATRICES,

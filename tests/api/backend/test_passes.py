@@ -80,9 +80,10 @@ def rows(*shape, device="cpu"):
 
 
 def test_both_passes_get_kernels_and_equal_layers_share_them(device, on_hopper):
-    model = nn.Sequential(Gated(64, nn.BatchNorm1d), Gated(64)).to(device, torch.bfloat16)
+    model = nn.Sequential(Gated(64, nn.BatchNorm1d), Gated(64, nn.BatchNorm1d)).to(device, torch.bfloat16)
     forward, backward = assert_trains_alike(model, rows(2, 200, 64, device=device))
     assert forward.kernels["keeping(200x64, 64x128, 64x128)"] == 2
+    assert "merge_counters" in forward.recipe
     assert backward.kernels
     assert taken(model) == [("default plan", 2)]
     assert "forward pass: hopper_training" in str(kernelarc.explain(model))
@@ -104,7 +105,7 @@ def test_autocast_checkpoints_and_frozen_weights(uncompiled):
     model = Checkpointed(32, nn.LayerNorm)
     model.up.requires_grad_(False)
     forward, backward = assert_trains_alike(model, [torch.randn(2, 9, 32)], torch.autocast("cpu"))
-    assert forward.kernels
+    assert "merge_casts" in forward.recipe
     assert any(label.startswith("keeping") for label in backward.kernels)
 
 

@@ -1,5 +1,7 @@
 """Counters on the device, such as the length of each layer's cache, without a launch for each."""
 
+import operator
+
 import torch
 from torch.fx import Node
 
@@ -55,6 +57,24 @@ def _advance_together(program: Program, steps: list[Node]) -> None:
         program.erase(step)
 
 
+def _is_copied_back(node: Node) -> bool:
+    """Whether it adds 1 to an integer input, as AOTAutograd writes a batch norm's count of batches."""
+    write = sole_user(node)
+    if node.target is not aten.add.Tensor or node.kwargs or write is None or write.users:
+        return False
+    is_update = write.target is aten.copy_.default and write.args == (node.args[0], node)
+    is_count = tensor_argument(node, 0).op == "placeholder" and value(node).dtype == torch.int64
+    return is_update and is_count and node.args[1] == 1
+
+
+def _add_together(program: Program, steps: list[Node]) -> None:
+    with program.before(min(user for step in steps for user in step.users)):
+        sums = program.call(aten._foreach_add.Scalar, [step.args[0] for step in steps], 1)
+        results = [program.call(operator.getitem, sums, place) for place in range(len(steps))]
+    for step, result in zip(steps, results, strict=True):
+        program.replace(step, result)
+
+
 def _merge(program: Program, _: Knobs) -> bool:
     alike: dict[object, list[Node]] = {}
     for step in filter(_is_last_step, program.nodes):
@@ -64,6 +84,9 @@ def _merge(program: Program, _: Knobs) -> bool:
     groups = [steps for steps in alike.values() if len(steps) > 1 or (kernels and steps[0] < kernels[-1])]
     for steps in groups:
         _advance_together(program, steps)
+    if len(copied := list(filter(_is_copied_back, program.nodes))) > 1:
+        _add_together(program, copied)
+        groups.append(copied)
     sums = [node for node in program.nodes if node.target is aten.add.Tensor]
     read = [node for node in sums if _read_in_place(program, node)]
     return bool(groups or read)

@@ -39,6 +39,8 @@ from kernelarc.runtime.torch_compat.training import compile_by_pass, without_mod
 PASS_MOVES = (
     "hopper_training",
     "hopper_gemm",
+    "merge_casts",
+    "merge_counters",
 )
 
 
