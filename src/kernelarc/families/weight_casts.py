@@ -17,6 +17,7 @@ from kernelarc.problem.recipe import Knobs
 _CAST_ALL = Kernel("kernels.casts", "cast_all", CAST_ALL, needs_gpu=False)
 _MOST_BYTES = 32 << 20  # of one launch's results, which are held sooner than they were
 _FEWEST = 3
+_MOST = 64  # as many operands as an operator may have
 
 
 def _is_stored(node: Node) -> bool:
@@ -42,7 +43,7 @@ def _is_weight_cast(node: Node) -> bool:
 def _groups(casts: list[Node]) -> Iterator[list[Node]]:
     group: list[Node] = []
     for cast in casts:
-        is_full = sum(value(one).nbytes for one in (*group, cast)) > _MOST_BYTES
+        is_full = len(group) == _MOST or sum(value(one).nbytes for one in (*group, cast)) > _MOST_BYTES
         if group and (is_full or value(cast).dtype != value(group[0]).dtype):
             yield group
             group = []
