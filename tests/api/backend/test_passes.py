@@ -64,14 +64,18 @@ def step(call, model, x):
     return [output, x.grad, *(weight.grad for weight in model.parameters() if weight.requires_grad), *model.buffers()]
 
 
+def assert_near(results, references):
+    for found, expected in zip(results, references, strict=True):
+        assert (found.shape, found.dtype, found.stride()) == (expected.shape, expected.dtype, expected.stride())
+        assert (found - expected).float().norm() <= 0.02 * expected.float().norm()
+
+
 def assert_trains_alike(model, batches, around=lambda call: call, **settings):
     """Returns the reports on the passes."""
     twin = copy.deepcopy(model)
     fast = compiled(model, **settings)
     for x in batches:
-        for found, expected in zip(step(around(fast), model, x), step(around(twin), twin, x), strict=True):
-            assert (found.shape, found.dtype, found.stride()) == (expected.shape, expected.dtype, expected.stride())
-            assert (found - expected).float().norm() <= 0.02 * expected.float().norm()
+        assert_near(step(around(fast), model, x), step(around(twin), twin, x))
     return [one for graph in kernelarc.explain(fast).graphs for one in graph.passes]
 
 
@@ -190,3 +194,18 @@ def test_a_memory_budget_saves_less_for_the_same_gradients(uncompiled):
     assert sizes[1] < sizes[0] / 2
     with pytest.raises(InputError, match="activation_memory_budget is a number from 0 to 1, not 2"):
         compiled(model, options={"activation_memory_budget": 2})(x)
+
+
+def test_each_gradient_bucket_gets_kernels(uncompiled, one_process):
+    class Stack(nn.ModuleList):
+        def forward(self, x):
+            return self[1](self[0](x))
+
+    model = Stack([Gated(320), Gated(320)]).bfloat16()
+    twin = copy.deepcopy(model)
+    fast = compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
+    x = rows(20, 320)
+    assert_near(step(fast, model, x), step(twin, twin, x))
+    graphs = kernelarc.explain(fast).graphs
+    assert len(graphs) > 1
+    assert all(one.kernels for graph in graphs for one in graph.passes)

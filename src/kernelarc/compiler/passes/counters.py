@@ -64,7 +64,7 @@ def _is_copied_back(node: Node) -> bool:
         return False
     is_update = write.target is aten.copy_.default and write.args == (node.args[0], node)
     is_count = tensor_argument(node, 0).op == "placeholder" and value(node).dtype == torch.int64
-    return is_update and is_count and node.args[1] == 1
+    return is_update and is_count and node.args[1:] == (1,)
 
 
 def _add_together(program: Program, steps: list[Node]) -> None:

@@ -96,6 +96,10 @@ def _on_tensors(function: _Function, node: Node, constant: Callable[[Any], Any])
     return result
 
 
+def _shape_in_words(tensor: Tensor) -> str:
+    return "x".join("(any)" if is_symbolic(size) else str(size) for size in tensor.shape)
+
+
 def _as_loaded(item: Any) -> Any:
     return loaded(item) if isinstance(item, Generated) else item
 
@@ -125,7 +129,7 @@ class KernelCall:
     def __init__(self, name: str, node: Node, device: torch.device) -> None:
         kernel: Any = node.target
         operands = list(map(value, operands_of(node.args, node.kwargs)))
-        shapes = ["x".join(map(str, operand.shape)) for operand in operands if operand.ndim > 1]
+        shapes = [_shape_in_words(operand) for operand in operands if operand.ndim > 1]
         self.label = f"{kernel.name}({', '.join(shapes)})"
         self.failure = ""
         self.on_failure: Callable[[str], None] = lambda _: None

@@ -149,7 +149,9 @@ class _Writer:
             return target(*own_args, **own_kwargs)
 
         traced = make_fx(call, select_decomp_table())(*map(value, operands)).graph
-        result: Any = self.graph.graph_copy(traced, dict(zip(traced.nodes, operands, strict=False)))
+        result = self.graph.graph_copy(traced, dict(zip(traced.nodes, operands, strict=False)))
+        if not isinstance(result, Node):
+            raise Untraceable(f"Inductor cannot take {target}")
         return result
 
     def finish(self, output: Node, origin: Any, seen: Sequence[int]) -> None:

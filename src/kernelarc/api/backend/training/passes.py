@@ -107,8 +107,10 @@ class Passes:
         settings = safe_options(options.inductor)
         with saving(options.saved_share):
             if target is None:
-                return inductor.compile(module, inputs, settings)
-            return compile_by_pass(module, inputs, settings, functools.partial(self._compile_pass, target))
+                code: Code = inductor.compile(module, inputs, settings)
+            else:
+                code = compile_by_pass(module, inputs, settings, functools.partial(self._compile_pass, target))
+        return code
 
     def _compile_pass(
         self, target: Target, module: GraphModule, inputs: Sequence[Any], is_backward: bool, lower: Callable[[], Any]
