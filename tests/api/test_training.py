@@ -109,6 +109,8 @@ def test_a_retained_gradient_is_refused_only_where_it_would_be_partial():
     (2 * hidden + side).sum().backward()
     assert hidden.grad.tolist() == [2.0] * 4
     hidden, loss, _ = kernel(x)
+    with pytest.raises(RuntimeError, match=r"`autograd.grad` on this output of shape \[4\]"):
+        torch.autograd.grad(loss + hidden.sum(), hidden)
     hidden.retain_grad()
     with pytest.raises(RuntimeError, match=r"`retain_grad` on this output of shape \[4\]"):
         loss.backward()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 Step = Any  # a node of that graph
+Edge = tuple[Step, int]  # a step, and the number of one of its results
 
 
 def before(step: Step) -> list[Step]:
@@ -29,6 +30,12 @@ def _last_first(ends: Sequence[Step]) -> list[Step]:
             if not users[operand]:
                 ordered.append(operand)
     return ordered
+
+
+def edges_behind(roots: Sequence[Edge]) -> list[Edge]:
+    """Returns these, and all that a backward pass from them would follow."""
+    steps = _last_first([step for step, _ in roots])
+    return [*roots, *(edge for step in steps for edge in step.next_functions if edge[0] is not None)]
 
 
 def with_gradients(outputs: Sequence[Any]) -> dict[int, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Refuses `retain_grad` or a hook on an output that feeds another.
+"""Refuses `retain_grad`, a hook or `autograd.grad` on an output that feeds another.
 
 A compiled backward pass is one step to autograd, so such an output would see only the gradient from outside.
 """
@@ -8,11 +8,12 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from .autograd_graph import Step, dependents, with_gradients
+from .autograd_graph import Edge, Step, dependents, edges_behind, with_gradients
+from .torch_compat.backward_passes import check_requested_gradients
 from .torch_compat.core import future_gradient_hooks
 from .unused_outputs import SparedHooks
 
@@ -21,6 +22,9 @@ _PARTIAL = (
     "{what} on this output of shape {shape} would miss the gradient that comes through the other outputs of its "
     "compiled graph. Do that inside the function, before the tensor is used, or use the original for this step"
 )
+# Keys of a step's metadata. Each has a dict, by the number of the step's result.
+_FEEDER = "kernelarc.feeder"
+_MADE_FROM = "kernelarc.made_from"
 
 
 class _Feeder:
@@ -28,15 +32,30 @@ class _Feeder:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = weakref.ref(tensor)
-        self._shape = tensor.shape
+        self._shape = list(tensor.shape)
         self._hooks = future_gradient_hooks(tensor, SparedHooks())  # autograd calls them before our check
+        if step := tensor.grad_fn:
+            _notes(step, _FEEDER).setdefault(tensor.output_nr, []).append(self)
+
+    def refuse(self, what: str) -> NoReturn:
+        raise RuntimeError(_PARTIAL.format(what=what, shape=self._shape))
 
     def refuse_if_watched(self) -> None:
         tensor = self._tensor()
         if tensor is not None and tensor.retains_grad:
-            raise RuntimeError(_PARTIAL.format(what="`retain_grad`", shape=list(self._shape)))
+            self.refuse("`retain_grad`")
         if not all(map(_is_fsdp_s, self._hooks.values())):
-            raise RuntimeError(_PARTIAL.format(what="A hook", shape=list(self._shape)))
+            self.refuse("A hook")
+
+
+def _notes(step: Step, key: str) -> dict[int, list[_Feeder]]:
+    notes: dict[int, list[_Feeder]] = step.metadata.setdefault(key, {})
+    return notes
+
+
+def _noted(edge: Edge, key: str) -> Sequence[_Feeder]:
+    step, slot = edge
+    return tuple(step.metadata.get(key, {}).get(slot, ()))
 
 
 def _is_fsdp_s(hook: Callable[..., Any]) -> bool:
@@ -68,6 +87,8 @@ def refuse_partial_gradients(outputs: Sequence[Any], feeders: Feeders) -> None:
             # A view that was taken of the very tensor is a step of its own.
             inner = [watched[at] for at in sources if at in watched and not _leads_to(step, outputs[at])]
             step.register_prehook(functools.partial(_check, output.output_nr, inner))
+            _notes(step, _MADE_FROM).setdefault(output.output_nr, []).extend(inner)
+            check_requested_gradients(_check_request)
 
 
 def _leads_to(step: Step, tensor: torch.Tensor) -> bool:
@@ -78,3 +99,11 @@ def _check(slot: int, sources: Sequence[_Feeder], gradients: Sequence[Any]) -> N
     if gradients[slot] is not None:
         for source in sources:
             source.refuse_if_watched()
+
+
+def _check_request(roots: Sequence[Edge], requested: Sequence[Edge]) -> None:
+    """No hook can tell that a gradient is asked for, and a step that only receives one does not run."""
+    feeders = {feeder for edge in requested for feeder in _noted(edge, _FEEDER)}
+    for edge in edges_behind(roots) if feeders else ():
+        for feeder in feeders.intersection(_noted(edge, _MADE_FROM)):
+            feeder.refuse("`autograd.grad`")

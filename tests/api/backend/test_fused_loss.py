@@ -143,6 +143,8 @@ def test_logits_pass_gradients_on_but_refuse_to_retain_a_part_of_theirs():
 
     assert_close(*(step(call, model, *inputs, objective=distilled) for call in (fast, model)))
     loss, logits = fast(*inputs)
+    with pytest.raises(RuntimeError, match=r"`autograd\.grad` on this output"):
+        torch.autograd.grad(loss, logits, materialize_grads=True)
     logits.retain_grad()
     with pytest.raises(RuntimeError, match="`retain_grad` on this output"):
         loss.backward()

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
+import kernelarc
 from tests.support.backend import Block, compiled, taken
 
 pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
@@ -106,21 +107,48 @@ def with_hidden_states(x, weight):
         ("loss", ["loss", "hidden"], False),
     ],
 )
-def test_a_retained_gradient_is_eager_code_s_or_is_refused(retained, used, is_partial, graphs):
+@pytest.mark.parametrize("way", ["retain_grad", "autograd.grad"])
+def test_an_output_s_gradient_is_eager_code_s_or_is_refused(retained, used, is_partial, way, graphs):
     inputs = [torch.randn(4, 4, requires_grad=True) for _ in range(2)]
 
     @torch.enable_grad()
     def gradient(function):
         outputs = function(*inputs)
+        loss = sum(outputs[name].sum() for name in used)
+        if way == "autograd.grad":
+            return torch.autograd.grad(loss, [outputs[retained]], allow_unused=True)
         outputs[retained].retain_grad()
-        sum(outputs[name].sum() for name in used).backward()
+        loss.backward()
         return outputs[retained].grad
 
     if is_partial:
-        with pytest.raises(RuntimeError, match="`retain_grad` on this output of shape"):
+        with pytest.raises(RuntimeError, match=f"`{way}` on this output of shape"):
             gradient(compiled(with_hidden_states))
     else:
         assert_close(gradient(compiled(with_hidden_states)), gradient(with_hidden_states))
+
+
+def test_a_partial_gradient_is_refused_beside_a_weight_s_and_by_its_edge(graphs):
+    x, weight = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+    with torch.enable_grad():
+        outputs, other = (compiled(with_hidden_states)(x, weight) for _ in range(2))
+        edge = torch.autograd.graph.get_gradient_edge(outputs.pop("hidden"))
+        with pytest.raises(RuntimeError, match=r"`autograd.grad` on this output of shape \[4, 4\]"):
+            torch.autograd.grad(outputs["loss"], [weight, edge])
+        assert torch.autograd.grad(other["loss"], [edge], allow_unused=True) == (None,)
+
+
+def test_a_compiled_function_may_call_backward_after_that(graphs):
+    def step(x, weight):
+        with_hidden_states(x, weight)["loss"].backward(inputs=[weight])
+
+    x, weight = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+    with torch.enable_grad():
+        expected = torch.autograd.grad(compiled(with_hidden_states)(x, weight)["loss"], weight)
+        fast = compiled(step)
+        fast(x, weight)
+    assert_close([weight.grad], list(expected))
+    assert "backward_passes" not in str(kernelarc.explain(fast))
 
 
 @pytest.mark.parametrize(("used", "is_partial"), [("loss", True), ("row", False)])
