@@ -105,6 +105,19 @@ def test_depthwise_convolutions_of_awkward_sizes(seed):
 
 @pytest.mark.gpu
 @on_hopper
+def test_an_infinite_weight_of_a_depthwise_convolution_does_not_meet_the_padding():
+    source = torch.randn(2, 6, 9, 13, device="cuda", dtype=torch.bfloat16)
+    weight = torch.randn(6, 1, 3, 3, device="cuda", dtype=torch.bfloat16)
+    weight[1, 0, 0, 0] = torch.inf
+    axes = [Axis(1, 1, 1, 1)] * 2
+    found = depthwise.convolution(source, weight, axes, {}, (2, 4, 128))
+    assert found[:, :, 0].isfinite().all()
+    with torch.backends.cudnn.flags(enabled=False):
+        torch.testing.assert_close(found, torch.conv2d(source, weight, padding=1, groups=6), atol=0.06, rtol=0.03)
+
+
+@pytest.mark.gpu
+@on_hopper
 def test_more_weights_than_one_launch_takes_keep_their_values():
     shapes = {relayout.DENSE: (24, 200, 3, 5), relayout.GATHERED: (72, 3, 7, 7), relayout.DEPTHWISE: (1026, 1, 9)}
     orders = list(shapes) * 40

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+TF32_BITS = 19
+
 
 def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
     work()
@@ -45,5 +47,5 @@ def share_of_16_bit_rate(capability: int, dtype: torch.dtype, bits: int | None) 
     if bits == 8:
         return 2 if capability >= 89 else 1
     if dtype == torch.float32 and capability >= 80:
-        return 1 / 3  # as two halves each, which take three products
+        return 1 / 2 if bits == TF32_BITS else 1 / 3  # as two halves each, which take three products
     return 0

@@ -57,7 +57,7 @@ class Observation:
     large: Large | None
     flop: int
     dtype: torch.dtype
-    bits: int | None = None  # 4 or 8, if it has FP4 or FP8 numbers
+    bits: int | None = None  # 4 or 8, if it has FP4 or FP8 numbers; 19, if it convolves in TF32
 
 
 @dataclass(frozen=True)

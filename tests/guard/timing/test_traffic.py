@@ -29,7 +29,12 @@ def test_only_the_weights_that_are_read_count(expression, matrices):
 
 
 @pytest.mark.parametrize(
-    ("expression", "share"), [("x @ w[0]", 1 / 3), ("x.to(torch.float8_e4m3fn).float() @ w[0]", 2)]
+    ("expression", "share"),
+    [
+        ("x @ w[0]", 1 / 3),
+        ("x.to(torch.float8_e4m3fn).float() @ w[0]", 2),
+        ("torch.conv1d(x.T, w[0, :, :, None])", 1 / 2),
+    ],
 )
 def test_the_rate_is_that_of_the_tensor_cores_that_suit_the_numbers(expression, share):
     seen = observed(expression)

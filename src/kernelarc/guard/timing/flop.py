@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from kernelarc.device.ceilings import TF32_BITS
 from kernelarc.guard.correctness.operands import tensors_in
-from kernelarc.runtime.torch_compat.core import OpOverload
+from kernelarc.runtime.torch_compat.core import OpOverload, fp32_precision
 
 _QUANTISED_BITS = {torch.float4_e2m1fn_x2: 4, torch.float8_e4m3fn: 8, torch.float8_e5m2: 8}
+_CONVOLUTIONS = (torch.ops.aten.convolution, torch.ops.aten.convolution_backward)
 _ATTENTIONS = ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
 
 
@@ -52,6 +54,12 @@ def _hides_others(func: Any) -> bool:
         return False
 
 
+def _narrow_bits(func: Any, tensor: torch.Tensor) -> int | None:
+    if tensor.dtype == torch.float32 and getattr(func, "overloadpacket", None) in _CONVOLUTIONS:
+        return TF32_BITS if fp32_precision("cuda", "conv") == "tf32" else None
+    return _QUANTISED_BITS.get(tensor.dtype)
+
+
 class FlopTally:
     """Counts the operators that another dispatch mode sees, which saves `count_flop` a run of its own."""
 
@@ -59,11 +67,11 @@ class FlopTally:
         self._formulas = _counter().flop_registry
         self.flop = 0
         self.is_complete = True
-        self.bits: int | None = None  # of the narrowest quantised floats
+        self.bits: int | None = None  # of the narrowest floats that are quantised, or rounded to TF32
 
     def add(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         for tensor in tensors_in((args, result)):
-            if bits := _QUANTISED_BITS.get(tensor.dtype):
+            if bits := _narrow_bits(func, tensor):
                 self.bits = min(bits, self.bits or bits)
         if _hides_others(func):
             self.is_complete = False

@@ -68,6 +68,23 @@ DEVICE void add_up(float2 (&sums)[TILE_Y][TILE_X], const Arguments& given, Patch
     }
 }
 
+// The same, tap by tap and without the padding, as PyTorch does it. An infinite weight makes NaN of those zeros.
+DEVICE void add_up_inside(float2 (&sums)[TILE_Y][TILE_X], const Arguments& given, Patch patch, int pair) {
+    const Pair* image = given.source + 1ll * patch.sample * LENGTH_Y * LENGTH_X * PAIRS + pair;
+    UNROLL for (auto& row : sums) UNROLL for (float2& sum : row) sum = {};
+    _Pragma("unroll 1") for (int tap = 0; tap < TAPS_Y * TAPS_X; ++tap) {
+        const float2 weight = widened(given.weight[tap * PAIRS + pair]);
+        UNROLL for (int down = 0; down < TILE_Y; ++down) UNROLL for (int across = 0; across < TILE_X; ++across) {
+            const int y = (patch.y + down) * STRIDE_Y - PADDING_Y + tap / TAPS_X * DILATION_Y;
+            const int x = (patch.x + across) * STRIDE_X - PADDING_X + tap % TAPS_X * DILATION_X;
+            if (unsigned(y) >= LENGTH_Y || unsigned(x) >= LENGTH_X) continue;
+            const float2 value = widened(image[(1ll * y * LENGTH_X + x) * PAIRS]);
+            sums[down][across].x += value.x * weight.x;
+            sums[down][across].y += value.y * weight.y;
+        }
+    }
+}
+
 // A few lanes share a pixel, and each has some of its units of 8 channels.
 constexpr int UNITS = (CHANNELS + 7) / 8, LANES = UNITS > 64 ? 32 : UNITS > 32 ? 16 : UNITS > 16 ? 8 : 4;
 constexpr int UNITS_A_LANE = (UNITS + LANES - 1) / LANES;
@@ -130,6 +147,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void depthwise(const __
         const Folded both = given.affine.folded(2 * pair);
         float2 sums[TILE_Y][TILE_X] = {};
         add_up(sums, given, patch, pair);
+        if (!isfinite(sums[0][0].x + sums[0][0].y)) add_up_inside(sums, given, patch, pair);  // any weight shows there
         const long long start = patch.pixel(0, 0) * PAIRS + pair;
         Pair residuals[TILE_Y][TILE_X];  // all are loaded before any store, which might be to the same place
         UNROLL for (int y = 0; y < TILE_Y; ++y) UNROLL for (int x = 0; x < TILE_X; ++x)
