@@ -355,3 +355,12 @@ def test_only_what_the_graph_uses_is_shared_and_the_environment_is_never_stored(
     loaded = saved_copy.load(capture.saved, problem, "cpu")
     monkeypatch.setenv("PLAIN", "1")
     assert torch.equal(loaded(X, "scaled", ""), X)
+
+
+def test_calls_under_vmap_run_between_the_plans():
+    def function(x):
+        return torch.vmap(lambda row: row.sin() * row.sum())(x.cos()).tanh()
+
+    kernel = plan(function, X).kernel()
+    torch.testing.assert_close(kernel(X + 1), function(X + 1))
+    assert not kernel.fallbacks

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from .dropout import draw_masks_apart, dropout_mask
 from .torch_compat import dynamo, frames, operators
-from .torch_compat.core import pytree
+from .torch_compat.core import is_under_a_transform, pytree
 from .torch_compat.tracing import enter_autocast, exit_autocast, set_grad_enabled
 
 IMPORTS = "import math\nimport operator\n\nimport torch\n"
@@ -215,6 +215,8 @@ def _can_be_planned(node: Node, planned: set[Node]) -> bool:
     value = dynamo.example_value(node)
     leaves = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor | torch.SymInt)]
     if draws_random_numbers(node) or isinstance(value, torch.SymFloat) or any(map(free_unbacked_symbols, leaves)):
+        return False
+    if any(map(is_under_a_transform, pytree.tree_leaves([value, *map(dynamo.example_value, node.all_input_nodes)]))):
         return False
     name = str(node.target) if node.op == "call_method" else frames.public_name(node.target)
     if name is None:

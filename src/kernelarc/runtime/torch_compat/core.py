@@ -38,6 +38,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_under_a_transform(value: Any) -> bool:
+    """Whether it is a tensor that `vmap` or another part of `torch.func` has wrapped."""
+    return isinstance(value, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
 def is_torch_overridden() -> bool:
     """Whether a function mode is at work, other than the one that sets the default device."""
     modes = torch.overrides._get_current_function_mode_stack() if count_function_modes() else ()
