@@ -1,14 +1,15 @@
 """Training under `backend="kernelarc"`: a loss and its backward pass in wall time, beside `torch.compile`, in one run.
 
 Weights are random, from configs. Each contender has a process and cold caches of its own. Liger's kernels are a second
-peer if `liger-kernel` is installed. Figure 2 needs `peft` and `accelerate`.
+peer if `liger-kernel` is installed. LoRA needs `peft` and `accelerate`.
 
-Usage: python benchmarks/training.py                              all figures
-       python benchmarks/training.py --figures 1 --layers 2       a smoke test
+Usage: python benchmarks/training.py                              all cases
+       python benchmarks/training.py llama --layers 2             a smoke test
        python benchmarks/training.py --tiny --device cpu          the same code, on tiny models
 
-Figure 1 is Llama-3.2-1B at 4 x 2048. Figure 2 is GPT-2 with dropout and autocast at 8 x 1024, and LoRA on Qwen2.5-1.5B
-under the Trainer. Figure 3 is ResNet-50 and ViT-B. Figure 4 is the error of each gradient, and the loss over 200 steps.
+`llama` is Llama-3.2-1B at 4 x 2048, `gpt2` has dropout and autocast at 8 x 1024, `qwen-lora` is Qwen2.5-1.5B under the
+Trainer, and `resnet` and `vit` are ResNet-50 and ViT-B. Each `-accuracy` case has the error of every gradient, and the
+loss over 200 steps. All contenders of a case must fit on the card at once, or `--jobs` must divide them.
 """
 
 import argparse
@@ -28,13 +29,16 @@ from contenders import hand_in, median_of_turns, run_all, wait_for_turn
 
 import kernelarc
 
-FIGURES = {1: ["llama"], 2: ["gpt2", "qwen-lora"], 3: ["resnet", "vit"], 4: ["llama-accuracy", "gpt2-accuracy"]}
+MODELS = ("llama", "gpt2", "qwen-lora", "resnet", "vit")
+CASES = (*MODELS, *(f"{model}-accuracy" for model in MODELS))
 BATCHES = {"llama": (4, 2048), "gpt2": (8, 1024), "qwen": (4, 2048), "resnet": (64,), "vit": (64,)}
 OURS = "kernelarc"
+RIVALS = ("compiled", "liger", "eager")
 WITH_LIGER = ("llama", "qwen-lora")
 WARM_UP = 3
 ROUNDS = 11
 TINY_CLASSES = 67
+ALL_NOISE = 10  # a relative error which means that the true gradient is zero, as that of the keys' bias is
 
 
 def language_config(family, options):
@@ -78,7 +82,7 @@ def batch_for(name, model, options):
         images = torch.randn(count, 3, side, side, dtype=torch.bfloat16, device=options.device)
         return {"pixel_values": images, "labels": torch.randint(1000, (count,), device=options.device)}
     count, length = (2, 12) if options.tiny else sizes
-    count = 2 if name == "llama-accuracy" else count  # so that FP32 fits beside it
+    count = 2 if name in ("llama-accuracy", "qwen-lora-accuracy") else count  # so that the contenders fit side by side
     # Some tokens are much likelier than others, which a model can learn.
     tokens = (model.config.vocab_size ** torch.rand(count, length, device=options.device)).long() - 1
     return {"input_ids": tokens, "labels": tokens.clone()}
@@ -101,7 +105,7 @@ def contender(label, model, options):
 def loss_and_backward(name, model, call, batch, is_exact=False):
     model.zero_grad()
     kind = batch["labels"].device.type
-    with torch.autocast(kind, torch.bfloat16, enabled=name.startswith("gpt2") and not is_exact):
+    with torch.autocast(kind, torch.bfloat16, enabled=name.startswith(("gpt2", "qwen")) and not is_exact):
         loss = call(**batch).loss
     loss.backward()
     return loss.detach()
@@ -164,14 +168,18 @@ class StepTimer(hf.TrainerCallback):
         self.seconds.append(now(self.options) - self.began)
 
 
-def speed_under_the_trainer(name, label, options):
+def with_lora(model, **settings):
     import peft
 
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_dropout=0.05, target_modules="all-linear", **settings)
+    return peft.get_peft_model(model, lora)
+
+
+def speed_under_the_trainer(name, label, options):
     kernelarc.register_with_accelerate()
     model = build(name, options)
     batch = batch_for(name, model, options)
     rows = [{key: tensor[row].cpu() for key, tensor in batch.items()} for row in range(len(batch["labels"]))]
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_dropout=0.05, target_modules="all-linear")
     timer = StepTimer(options)
     with tempfile.TemporaryDirectory() as folder:
         arguments = hf.TrainingArguments(
@@ -185,7 +193,7 @@ def speed_under_the_trainer(name, label, options):
             save_strategy="no",
             disable_tqdm=True,
         )
-        trainer = hf.Trainer(peft.get_peft_model(model, lora), arguments, train_dataset=rows, callbacks=[timer])
+        trainer = hf.Trainer(with_lora(model), arguments, train_dataset=rows, callbacks=[timer])
         if label == OURS:
             trainer.accelerator.state.dynamo_plugin.options = backend_options(options)
         trainer.train()
@@ -194,17 +202,39 @@ def speed_under_the_trainer(name, label, options):
     return {"seconds": seconds, "first": timer.seconds[0], "peak": peak_bytes(options), "eager calls": eager}
 
 
+def gradients_of(model):
+    return [weight.grad for weight in model.parameters() if weight.requires_grad]
+
+
+def exact_gradients(name, model, batch):
+    exact = copy.deepcopy(model).float()
+    if "input_ids" in batch:
+        exact.gradient_checkpointing_enable({"use_reentrant": False})
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        floats = {key: value.float() for key, value in batch.items() if value.is_floating_point()}
+        loss_and_backward(name, exact, exact, batch | floats, is_exact=True)
+    return [gradient.cpu() for gradient in gradients_of(exact)]
+
+
+def without_dropout(model):
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return model
+
+
 def accuracy(name, label, options):
     """Returns each gradient's relative error against FP32, and the loss of each step. Dropout is off."""
-    model = build(name, options).eval()
+    model = build(name, options)
+    # An adapter begins with zeros, which give its other half no gradient.
+    model = without_dropout(with_lora(model, init_lora_weights=False) if "lora" in name else model)
     batch = batch_for(name, model, options)
-    exact = copy.deepcopy(model).float()
-    loss_and_backward(name, exact, exact, batch, is_exact=True)
+    exact = exact_gradients(name, model, batch)
+    torch.cuda.empty_cache()
     call = contender(label, model, options)
     loss_and_backward(name, model, call, batch)
-    pairs = zip(model.parameters(), exact.parameters(), strict=True)
-    errors = [float((found.grad - right.grad).norm() / right.grad.norm()) for found, right in pairs]
-    del exact, pairs
+    pairs = ((found, right.to(found.device)) for found, right in zip(gradients_of(model), exact, strict=True))
+    errors = [float((found - right).norm() / right.norm()) for found, right in pairs]
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-2 if options.tiny else 1e-4)
     losses = []
     for _ in range(options.steps):
@@ -221,14 +251,16 @@ def measure(name, label, options):
 
 def describe(found):
     if "losses" in found:
-        return f"loss {found['losses'][0]:.4f} to {found['losses'][-1]:.4f}   largest error {max(found['errors']):.1e}"
+        error = statistics.median(found["errors"])
+        return f"loss {found['losses'][0]:.4f} to {found['losses'][-1]:.4f}   median error {error:.1e}"
     return f"{found['seconds'] * 1e3:8.2f} ms   peak {found['peak'] / 1e9:5.2f} GB   first step {found['first']:5.1f} s"
 
 
 def beside_eager(found, eager):
-    """Returns the largest ratio of a gradient's error to eager's, and the mean distance between the losses."""
-    ratio = max(mine / theirs for mine, theirs in zip(found["errors"], eager["errors"], strict=True))
-    return ratio, statistics.mean(abs(a - b) for a, b in zip(found["losses"], eager["losses"], strict=True))
+    """Returns the ratio of each gradient's error to eager's, and the mean distance between the losses."""
+    pairs = zip(found["errors"], eager["errors"], strict=True)
+    ratios = [mine / theirs for mine, theirs in pairs if theirs < ALL_NOISE]
+    return ratios, statistics.mean(abs(a - b) for a, b in zip(found["losses"], eager["losses"], strict=True))
 
 
 def verdict(results):
@@ -237,8 +269,9 @@ def verdict(results):
     parts = []
     if "losses" in ours:
         for label in (OURS, "compiled"):
-            ratio, gap = beside_eager(results[label], results["eager"])
-            parts.append(f"{label}'s errors are at most {ratio:.2f}x eager's, and its loss is {gap:.1e} away")
+            ratios, gap = beside_eager(results[label], results["eager"])
+            errors = f"{statistics.median(ratios):.2f}x eager's in the median and at most {max(ratios):.2f}x"
+            parts.append(f"{label}'s errors are {errors}, and its loss is {gap:.1e} away")
     else:
         parts += [
             f"{one['seconds'] / ours['seconds']:.2f}x {label}" for label, one in results.items() if one is not ours
@@ -251,30 +284,33 @@ def verdict(results):
 def compare(options):
     """Returns whether every contender ran."""
     has_liger = options.device != "cpu" and importlib.util.find_spec("liger_kernel")
-    lines = []
-    has_failed = False
-    for figure in sorted(options.figures):
-        for name in FIGURES[figure]:
-            labels = [OURS, "compiled", "eager", *(["liger"] if has_liger and name in WITH_LIGER else [])]
-            found = run_all({(name, label): label for label in labels}, options.jobs, describe)
-            results = {label: found[name, label] for label in labels}
-            has_failed |= not all(results.values())
-            lines.append(f"Figure {figure}, {name}: {verdict(results) if all(results.values()) else 'failed'}")
-    print(*lines, sep="\n")
-    return not has_failed
+    cases = {
+        name: [OURS, *(rival for rival in options.rivals if rival != "liger" or (has_liger and name in WITH_LIGER))]
+        for name in options.cases
+    }
+    found = run_all({(name, label): label for name in cases for label in cases[name]}, options.jobs, describe)
+    for name, labels in cases.items():
+        results = {label: found[name, label] for label in labels}
+        print(f"{name}: {verdict(results) if all(results.values()) else 'failed'}")
+    return all(found.values())
 
 
 def read_options(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--figures", nargs="+", type=int, choices=list(FIGURES), default=list(FIGURES))
+    parser.add_argument("cases", nargs="*", metavar="CASE", default=CASES, help=", ".join(CASES))
+    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
     parser.add_argument("--budget", help="for a search, such as 2m; by default there is none")
     parser.add_argument("--jobs", type=int, default=1, help="contenders that compile side by side, if they fit")
-    parser.add_argument("--steps", type=int, default=200, help="of figure 4")
+    parser.add_argument("--steps", type=int, default=200, help="of the accuracy cases")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--layers", type=int, help="fewer, for a smoke test")
     parser.add_argument("--tiny", action="store_true", help="one narrow layer, and a small batch")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"there is no case {unknown.pop()!r}")
+    if "compiled" not in options.rivals or ("eager" not in options.rivals and set(options.cases) - set(MODELS)):
+        parser.error("--rivals needs compiled, and for accuracy also eager")
     options.layers = options.layers or (1 if options.tiny else None)
     return options
 

@@ -27,8 +27,8 @@ def measure(training, name, label):
 @pytest.mark.parametrize("name", ["llama-accuracy", "gpt2-accuracy"])
 def test_gradients_are_as_accurate_as_eager_s_and_the_loss_follows(name, training, inductor, capsys):
     ours = measure(training, name, "kernelarc")
-    ratio, gap = training.beside_eager(ours, measure(training, name, "eager"))
-    assert ratio < 1.25 and gap < 0.01
+    ratios, gap = training.beside_eager(ours, measure(training, name, "eager"))
+    assert max(ratios) < 1.25 and gap < 0.01
     assert min(ours["losses"][-5:]) < ours["losses"][0] - 0.3
     assert ours["eager calls"] == 0
     assert "cross-entropy are fused" in capsys.readouterr().err
