@@ -9,6 +9,7 @@ from kernelarc.api.backend import subjects
 from kernelarc.api.backend.compiling import CompiledGraph
 from kernelarc.api.backend.routes import EAGER, Route
 from kernelarc.api.backend.training.passes import Pass
+from kernelarc.api.backend.training.step_replays import StepReplays
 from kernelarc.campaign.wording import duration
 from kernelarc.problem.errors import InputError
 from kernelarc.store import names
@@ -71,6 +72,7 @@ class GraphReport:
     has_fused_loss: bool = False
     early_moves: tuple[str, ...] = ()  # what was rewritten before autograd
     passes: tuple[PassReport, ...] = ()  # of a graph that trains, as far as they have been compiled
+    replays: str = ""  # whether CUDA graphs run those passes, or why not
 
     def lines(self) -> Iterator[str]:
         yield f"graph {self.digest[:8]} of {self.function}, {_counted(self.operators, 'operator')}"
@@ -79,6 +81,8 @@ class GraphReport:
             yield "  its last projection and its cross-entropy are fused"
         yield from (f"  {move}" for move in self.early_moves)
         yield from (f"  {line}" for one in self.passes for line in one.lines())
+        if self.replays:
+            yield f"  {self.replays}"
         if self.graph_break:
             yield f"  ends at a graph break: {self.graph_break}"
         if self.miss:
@@ -137,12 +141,19 @@ def _graph_report(compiled: CompiledGraph) -> GraphReport:
         has_fused_loss=compiled.has_fused_loss,
         early_moves=tuple(compiled.early_moves),
         passes=tuple(map(_pass_report, compiled.passes.compiled)),
+        replays=_replays_in_words(compiled.passes.replays),
     )
 
 
 def _pass_report(one: Pass) -> PassReport:
     kernels = Counter(f"{call.label}: {call.failure}" if call.failure else call.label for call in one.calls)
     return PassReport(one.name, one.recipe, one.why, dict(kernels))
+
+
+def _replays_in_words(replays: StepReplays | None) -> str:
+    if replays and replays.why_not:
+        return f"no CUDA graphs, since {replays.why_not}"
+    return f"CUDA graphs replay its passes, and hold {replays.bytes / 1e6:,.0f} MB" if replays and replays.is_on else ""
 
 
 def _route_report(route: Route) -> RouteReport:

@@ -9,7 +9,7 @@ from kernelarc.problem.errors import InputError
 from kernelarc.runtime.torch_compat.inductor import inductor
 
 _EXAMPLE = 'options={"budget": "2m"}'
-_NAMES = ("budget", "fused_loss", "activation_memory_budget")
+_NAMES = ("budget", "fused_loss", "activation_memory_budget", "cuda_graphs")
 
 
 class Options(NamedTuple):
@@ -17,6 +17,7 @@ class Options(NamedTuple):
     inductor: dict[str, Any]  # what the mode means for the graphs that Inductor runs
     fused_loss: bool | None  # None to fuse it where that pays
     saved_share: float | None  # of the activations that a forward pass would save; None for PyTorch's setting
+    cuda_graphs: bool  # whether the passes of a training step may be replayed
 
 
 def read_options(mode: str | None, options: Any) -> Options:
@@ -28,15 +29,20 @@ def read_options(mode: str | None, options: Any) -> Options:
     given = options or {}
     if unknown := [name for name in given if name not in _NAMES]:
         raise InputError(f"the kernelarc backend has no option {unknown[0]!r:.60}: it takes {', '.join(_NAMES)}")
-    fused_loss = given.get("fused_loss")
-    if not isinstance(fused_loss, bool | None):
-        raise InputError(f"fused_loss is True, False or None, not {fused_loss!r:.60}")
-    return Options(
-        budget=_seconds(given.get("budget")),
-        inductor=dict(modes[mode or "default"]),
-        fused_loss=fused_loss,
-        saved_share=_share(given.get("activation_memory_budget")),
-    )
+    inductor_options = dict(modes[mode or "default"])
+    saved_share = _share(given.get("activation_memory_budget"))
+    cuda_graphs = _switch(given, "cuda_graphs")
+    if cuda_graphs is None:  # unless memory is short, or Inductor makes graphs of its own
+        cuda_graphs = saved_share is None and not inductor_options.get("triton.cudagraphs")
+    budget = _seconds(given.get("budget"))
+    return Options(budget, inductor_options, _switch(given, "fused_loss"), saved_share, cuda_graphs)
+
+
+def _switch(given: Mapping[str, Any], name: str) -> bool | None:
+    setting = given.get(name)
+    if not isinstance(setting, bool | None):
+        raise InputError(f"{name} is True, False or None, not {setting!r:.60}")
+    return setting
 
 
 def _share(share: Any) -> float | None:

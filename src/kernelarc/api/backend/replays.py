@@ -36,20 +36,21 @@ def _checked(reply: tuple[Any, ...]) -> Any:
     return reply[-1]
 
 
-class _Pool:
-    """The memory of a stream's graphs. None keeps anything between replays, so it is as large as one call needs."""
+class Pool:
+    """The memory that some graphs share. If none keeps anything between replays, it is as large as one call needs."""
 
     def __init__(self, device: int) -> None:
         self.lock = threading.Lock()  # from copying a call's inputs in to copying its outputs out
         self._device = device
         self._handle = torch.cuda.graph_pool_handle()
         self._room = _MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
+        self.bytes = 0
         pools.hold(device, self._handle)
         weakref.finalize(self, pools.release, device, self._handle).atexit = False
 
     @property
     def is_full(self) -> bool:
-        return self._room <= 0
+        return self.bytes >= self._room
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -58,10 +59,10 @@ class _Pool:
             with pools.allocating_in(self._device, self._handle):
                 yield
         finally:
-            self._room -= max(0, torch.cuda.memory_reserved(self._device) - before)
+            self.bytes += max(0, torch.cuda.memory_reserved(self._device) - before)
 
 
-_pools = weakref.WeakValueDictionary[tuple[int, int], _Pool]()  # by device and stream
+_pools = weakref.WeakValueDictionary[tuple[int, int], Pool]()  # by device and stream
 
 
 def record(run: Callable[[], Any]) -> tuple[Any, Any]:
@@ -84,10 +85,29 @@ def record(run: Callable[[], Any]) -> tuple[Any, Any]:
         driver.cuGraphDestroy(graph)
 
 
+class Recording:
+    """A CUDA graph, which keeps its pool."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def of(self, run: Callable[..., Any], *inputs: Any) -> Any:
+        """Records what `run` launches, and returns what it returned."""
+        with self._pool.lock, self._pool.in_use(), compiling_forbidden():
+            self._graph, results = record(lambda: run(*inputs))
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
+        return results
+
+    def launch(self, stream: int) -> None:
+        if driver.cuGraphLaunch(self._graph, stream)[0]:
+            torch.cuda.current_stream().query()  # gives a new thread its context
+            _checked(driver.cuGraphLaunch(self._graph, stream))
+
+
 class _Replay:
     """One captured call. The inputs at the `copied` places are copied in, and all others must stay where they lie."""
 
-    def __init__(self, code: Callable[..., Any], inputs: Sequence[Any], copied: Sequence[int], pool: _Pool) -> None:
+    def __init__(self, code: Callable[..., Any], inputs: Sequence[Any], copied: Sequence[int], pool: Pool) -> None:
         self._pool = pool
         self.last_call = 0
         own = list(inputs)
@@ -99,9 +119,8 @@ class _Replay:
                 own[place] = like.new_empty(0).set_(storage, 0, like.shape, like.stride())
             return code(*own)
 
-        with pool.lock, pool.in_use(), compiling_forbidden():
-            self._graph, outputs = record(run)
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
+        self._recording = Recording(pool)
+        outputs = self._recording.of(run)
         with torch.inference_mode(False):  # so that they serve calls in any mode
             values = pools.borrowed_tensors([*outputs, *own])
         outputs = values[: len(outputs)]
@@ -115,9 +134,7 @@ class _Replay:
         with self._pool.lock:
             for place, copy in self._copies:
                 copy.copy_(distinct_elements(inputs[place]))
-            if driver.cuGraphLaunch(self._graph, stream)[0]:
-                torch.cuda.current_stream().query()  # gives a new thread its context
-                _checked(driver.cuGraphLaunch(self._graph, stream))
+            self._recording.launch(stream)
             return self._results.for_the_caller(self._tensors_in(inputs))
 
 
@@ -234,7 +251,7 @@ class Replays:
                 self._replays.popitem(last=False)
             pool = _pools.get((self._device, stream))
             if pool is None:
-                pool = _pools[self._device, stream] = _Pool(self._device)
+                pool = _pools[self._device, stream] = Pool(self._device)
         if pool.is_full:
             return None
         try:

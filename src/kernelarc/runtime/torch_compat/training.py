@@ -1,18 +1,51 @@
 """Private names by which Inductor hands over each pass of a training step. This imports Inductor."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch._functorch.config
-from torch._inductor import compile_fx, lowering
+from torch._inductor import compile_fx, lowering, utils
 from torch._inductor.decomposition import select_decomp_table as select_decomp_table
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
 without_modes = _disable_current_modes
-# Gets a pass, its inputs, whether it is the backward one, and Inductor's compiler for that pass as it then stands.
-PassCompiler = Callable[[GraphModule, Sequence[Any], bool, Callable[[], Any]], Any]
+
+
+class Handover(NamedTuple):
+    """One pass, as Inductor is about to compile it."""
+
+    module: GraphModule
+    inputs: Sequence[Any]
+    settings: dict[str, Any]
+
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.settings.get("is_backward"))
+
+    @property
+    def weights(self) -> Sequence[int]:
+        """The places of a forward pass's parameters and buffers."""
+        return () if self.is_backward else self.settings.get("static_input_idxs", ())
+
+    def compile(self) -> Any:
+        """Compiles `module` as it stands now."""
+        return compile_fx.compile_fx_inner(self.module, self.inputs, **self.settings)
+
+
+def wrap_calls(code: Any, wrap: Callable[[Any, Sequence[int]], Any]) -> None:
+    """`wrap` gets a compiled pass's function and the places of the inputs that it updates, and returns another."""
+    if hasattr(code, "current_callable"):  # a pass that computes nothing is a plain function
+        code.current_callable = wrap(code.current_callable, code.mutated_input_idxs)
+
+
+def is_unsafe_in_a_graph(module: GraphModule) -> bool:
+    return utils.get_first_incompatible_cudagraph_node(module) is not None
+
+
+def count_holders(tensor: torch.Tensor) -> int:
+    """Returns how many tensors share its memory, with itself."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
 
 
 def is_lowered(operator: Any) -> bool:
@@ -20,12 +53,13 @@ def is_lowered(operator: Any) -> bool:
     return operator in lowering.lowerings and operator not in select_decomp_table()
 
 
-def compile_by_pass(module: GraphModule, inputs: list[Any], options: dict[str, Any], compiler: PassCompiler) -> Any:
-    """Compiles as Inductor does, with `compiler` around each pass. The backward one comes when it is first run."""
+def compile_by_pass(
+    module: GraphModule, inputs: list[Any], options: dict[str, Any], compiler: Callable[[Handover], Any]
+) -> Any:
+    """Compiles as Inductor does, with `compiler` for each pass. The backward one comes when it is first run."""
 
     def compile_pass(graph: GraphModule, examples: Sequence[Any], **settings: Any) -> Any:
-        rest = functools.partial(compile_fx.compile_fx_inner, graph, examples, **settings)
-        return compiler(graph, examples, settings.get("is_backward", False), rest)
+        return compiler(Handover(graph, examples, settings))
 
     # That cache would skip `compiler`. Inductor's own comes after it.
     with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):

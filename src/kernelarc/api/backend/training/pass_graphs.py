@@ -49,13 +49,13 @@ def program_of(module: GraphModule, inputs: Sequence[Any], target: Target, is_ba
             copy.target = aten.to.dtype
     program = Program(target, graph, is_backward=is_backward, sizes=sizes.own)
     program.is_bucketed = program.has_guards = sizes.own is not None
-    program.saved_outputs = len(returned_nodes(program.output)) - len(_seen_places(module))
+    program.saved_outputs = len(returned_nodes(program.output)) - len(seen_places(module))
     program.findings[PassSizes] = sizes
     normalize(program)
     return program
 
 
-def _seen_places(module: GraphModule) -> list[int]:
+def seen_places(module: GraphModule) -> list[int]:
     """Returns the places of the results that are not merely saved for the backward pass."""
     places: list[int] = module.graph.output_node().meta.get("user_visible_output_idxs", [])
     return places
@@ -71,7 +71,7 @@ def graph_of(program: Program, module: GraphModule, inputs: Sequence[Any], as_op
             writer.copy(node, fake)
         for node in nodes[len(inputs) : -1]:
             writer.write(node)
-        writer.finish(program.output, module.graph.output_node(), _seen_places(module))
+        writer.finish(program.output, module.graph.output_node(), seen_places(module))
     return writer.graph
 
 

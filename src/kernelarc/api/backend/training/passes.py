@@ -18,6 +18,7 @@ from kernelarc.api.backend.options import Options
 from kernelarc.api.backend.routes import Code
 from kernelarc.api.backend.training.kernel_calls import KernelCall, call_for, require_callable
 from kernelarc.api.backend.training.pass_graphs import graph_of, program_of
+from kernelarc.api.backend.training.step_replays import StepReplays, may_capture, release_all
 from kernelarc.compiler.ir import Kernel, Untraceable
 from kernelarc.compiler.move import Move
 from kernelarc.compiler.program import Program
@@ -33,7 +34,7 @@ from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.aot import saving
 from kernelarc.runtime.torch_compat.core import OpOverload
 from kernelarc.runtime.torch_compat.inductor import inductor
-from kernelarc.runtime.torch_compat.training import compile_by_pass, without_modes
+from kernelarc.runtime.torch_compat.training import Handover, compile_by_pass, without_modes, wrap_calls
 
 # Each of these has been measured to gain on Inductor in whole steps.
 PASS_MOVES = (
@@ -100,11 +101,15 @@ class Passes:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self.compiled: list[Pass] = []
+        self.replays: StepReplays | None = None
 
     def compile(self, module: GraphModule, inputs: list[Any], options: Options, trains: bool) -> Code:
         """A graph that does not train, or that no move could run on, goes to Inductor as it is."""
         target = _target_of(inputs) if trains else None
         settings = safe_options(options.inductor)
+        if target and may_capture(target.device) and options.cuda_graphs:
+            release_all()
+            self.replays = StepReplays(target.device)
         with saving(options.saved_share):
             if target is None:
                 code: Code = inductor.compile(module, inputs, settings)
@@ -112,15 +117,19 @@ class Passes:
                 code = compile_by_pass(module, inputs, settings, functools.partial(self._compile_pass, target))
         return code
 
-    def _compile_pass(
-        self, target: Target, module: GraphModule, inputs: Sequence[Any], is_backward: bool, lower: Callable[[], Any]
-    ) -> Any:
-        name = "backward" if is_backward else "forward"
-        original = module.graph
+    def _compile_pass(self, target: Target, given: Handover) -> Any:
+        code = self._with_kernels(target, given)
+        if self.replays:
+            wrap_calls(code, functools.partial(self.replays.around, given))
+        return code
+
+    def _with_kernels(self, target: Target, given: Handover) -> Any:
+        name = "backward" if given.is_backward else "forward"
+        original = given.module.graph
         try:
             with without_modes(), torch.no_grad(), torch.autocast(target.device.type, enabled=False):
-                recipe, calls = self._rewrite(module, inputs, target, is_backward)
-            code = lower()
+                recipe, calls = self._rewrite(target, given)
+            code = given.compile()
         except Untraceable as cause:
             why = str(cause)
         except dynamo.SIGNALS:
@@ -132,13 +141,12 @@ class Passes:
             self.compiled.append(Pass(name, recipe, calls=calls))
             return code
         self.compiled.append(Pass(name, why=why))
-        module.graph = original
-        return lower()
+        given.module.graph = original
+        return given.compile()
 
-    def _rewrite(
-        self, module: GraphModule, inputs: Sequence[Any], target: Target, is_backward: bool
-    ) -> tuple[str, list[KernelCall]]:
-        program = program_of(module, inputs, target, is_backward)
+    def _rewrite(self, target: Target, given: Handover) -> tuple[str, list[KernelCall]]:
+        module, inputs, _ = given
+        program = program_of(module, inputs, target, given.is_backward)
         recipe = rewrite(program)
         if not recipe:
             raise Untraceable("no move applies to it")
