@@ -4,7 +4,8 @@
 
 enum Activation { none, relu, relu6, hardswish, gelu, gelu_tanh, quick_gelu, silu };
 
-DEVICE float times_sigmoid(float x, float of) { return x * reciprocal(1 + power_of_two(-1.44269504f * of)); }
+DEVICE float sigmoid(float x) { return reciprocal(1 + power_of_two(-1.44269504f * x)); }
+DEVICE float times_sigmoid(float x, float of) { return x * sigmoid(of); }
 
 // The normal distribution function, to a twentieth of FP16's rounding error, in a third of the instructions of `erff`.
 // The polynomial is a minimax fit to the logarithm of its tail.
@@ -31,6 +32,16 @@ DEVICE float activated(float x) {
     if constexpr (ACTIVATION == quick_gelu) return times_sigmoid(x, 1.702f * x);
     if constexpr (ACTIVATION == silu) return times_sigmoid(x, x);
     return x;
+}
+
+// Of a smooth activation. Each is `x` times a share, which is a sigmoid for all but GELU.
+DEVICE float slope(float x) {
+    if constexpr (ACTIVATION == gelu)
+        return normal_share_below(x) + 0.398942280f * x * power_of_two(-0.721347520f * x * x);
+    const float linear = ACTIVATION == gelu_tanh ? 1.59576912f : ACTIVATION == quick_gelu ? 1.702f : 1;
+    const float share = sigmoid(ACTIVATION == gelu_tanh ? x * (linear + 0.0713548163f * x * x) : linear * x);
+    const float inner_slope = ACTIVATION == gelu_tanh ? linear + 0.214064449f * x * x : linear;
+    return share + (share - share * share) * x * inner_slope;
 }
 
 DEVICE Pair activated(Pair pair) {

@@ -149,7 +149,7 @@ def inner_axis(matrix: Tensor, k_axis: int) -> int:
     return 1 - k_axis if strides[1 - k_axis] == 1 != strides[k_axis] else k_axis
 
 
-def _addressable(matrix: Tensor, inner: int) -> Tensor:
+def addressable(matrix: Tensor, inner: int) -> Tensor:
     """Returns the matrix, or else a copy that the copy engine can address, with the unit stride on axis `inner`."""
     strides = matrix.stride()
     outer = strides[1 - inner]
@@ -182,10 +182,10 @@ def _multiply(
     else:
         a = a.reshape(-1, k)
         inner = inner_axis(a, 1)
-        a = _addressable(a, inner)
+        a = addressable(a, inner)
         left = (len(a), k, a.stride(1 - inner), inner == 0)
     inner = inner_axis(bs[0], 0)
-    bs = [_addressable(b, inner) for b in bs]
+    bs = [addressable(b, inner) for b in bs]
     rights = tuple([(b.shape[1], k, b.stride(1 - inner), inner == 1) for b in bs])
     read = [tensor if tensor is None else tensor.contiguous() for tensor in (*biases, *added)]
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*outs, *read, *kept)]

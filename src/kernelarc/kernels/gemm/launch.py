@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,12 @@ from .tilings import BLOCK_K, Form, Tiling, is_possible
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 Tilings = Tiling | tuple[Tiling, ...] | None  # one; a few, for any M; or the default
 Macros = tuple[tuple[str, int | str], ...]
+_FILES = {
+    "": "hopper.cu",
+    "derivative": "derivative.cu",
+    "exponentials": "exponentials.cu",
+    "fp32_sums": "fp32_sums.cu",
+}
 OTHERS = 5  # words of 8 bytes in `EpilogueTensors`
 
 
@@ -42,7 +49,7 @@ def kernel(form: Form, tiling: Tiling, own: Macros = ()) -> Kernel:
     is_split = form.dtype == torch.float32
     scaled = {"OPERAND_BYTES": form.scaled, "PIECE_N": tiling.piece_n(form), "ONE_BLOCK": form.one_block}
     return _compiled(
-        "scaled.cu" if form.scaled else "fp32/halves.cu" if is_split else "hopper.cu",
+        "scaled.cu" if form.scaled else "fp32/halves.cu" if is_split else _FILES[form.epilogue],
         own,
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
@@ -58,6 +65,7 @@ def kernel(form: Form, tiling: Tiling, own: Macros = ()) -> Kernel:
         A_TRANSPOSED=form.a_transposed,
         B_TRANSPOSED=form.b_transposed,
         PARTS=form.parts,
+        TERMS=form.terms,
         ALIGNED=form.aligned,
         BIAS=form.bias,
         ACTIVATION=form.activation or "none",
@@ -69,6 +77,8 @@ def kernel(form: Form, tiling: Tiling, own: Macros = ()) -> Kernel:
         SHIFT=form.shift,
         RESIDUAL_FIRST=form.residual_first,
         SHORT_SUMS=form.short_sums,
+        SAVED=form.saved,
+        COLUMN_SUMS=form.column_sums,
         **(scaled if form.scaled else {}),
     )
 
@@ -136,7 +146,10 @@ class Launch:
         factors: Sequence[float],
         own: Macros = (),
         others: int = OTHERS,
+        later_terms: Sequence[Sequence[Operand]] = (),
     ) -> None:
+        """Each of `later_terms` is another a and its bs, whose products are added to those of the first."""
+        terms = [(a, *bs), *later_terms]
         device = torch.cuda.current_device()
         built, resident = _loaded(form, tiling, device, own)
         out_n = tiling.block_n // (1 + form.gated)
@@ -147,7 +160,8 @@ class Launch:
         a_box, b_box = tiling.boxes(form)
         maps = [
             _tensor_map(operand, height, device)
-            for operand, box in [(a, a_box), *((b, b_box) for b in bs)]
+            for term in terms
+            for operand, box in zip(term, (a_box, *[b_box] * len(bs)), strict=True)
             for height in (box, operand.rows % box or box)
         ]
         words = 2 * len(bs) + others
@@ -159,18 +173,21 @@ class Launch:
             packed += struct.pack("iif", b.rows, first_column, factor)
             first_column += -(-b.rows // out_n)
         order = (max(1, min(tiling.band, rows)), "a" in tiling.streamed, "b" in tiling.streamed)
-        packed += struct.pack("8i", a.rows, -(-a.k // BLOCK_K), rows, columns, turns, *order)
+        starts = list(itertools.accumulate((-(-term[0].k // BLOCK_K) for term in terms), initial=0))
+        packed += struct.pack("8i", a.rows, starts[-1], rows, columns, turns, *order)
+        if later_terms:
+            packed += struct.pack(f"{len(starts)}i", *starts)
         self._memory = ctypes.create_string_buffer(len(packed) + 2 * MAP_ALIGNMENT)
         start = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % MAP_ALIGNMENT
         arguments = (ctypes.c_char * (len(packed) + -len(packed) % MAP_ALIGNMENT)).from_address(start)
         ctypes.memmove(start, packed, len(packed))
         self._maps = [driver.CUtensorMap(_ptr=start + index * MAP_BYTES) for index in range(len(maps))]
-        self._operands = [0] * (1 + len(bs))
+        self._operands = [0] * sum(map(len, terms))
         self._words = (ctypes.c_uint64 * words).from_address(start + len(maps) * MAP_BYTES)
         self._launch = built.early_launcher(blocks, tiling.threads, tiling.shared_bytes(form), arguments)
 
     def __call__(self, operands: Sequence[int], others: Sequence[int]) -> None:
-        """Takes the addresses of a and each b; then of each b's output, each b's bias, the `OTHERS` and any scales."""
+        """Takes the addresses of each term's a and bs; then of the outputs, the biases, the `OTHERS` and any scales."""
         for index, address in enumerate(operands):
             if address != self._operands[index]:
                 self._operands[index] = 0

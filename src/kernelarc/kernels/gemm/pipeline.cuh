@@ -42,6 +42,14 @@ template <int ROWS, int BOX, int SHARED_BY, bool TRANSPOSED> struct Fetch {
     }
 };
 
+// Where a step of the whole sum lies in one term: at its start or its end, if outside.
+DEVICE int within(const Arguments& given, int term, int step) {
+#if TERMS > 1
+    step = min(max(step, given.starts[term]), given.starts[term + 1]) - given.starts[term];
+#endif
+    return step;
+}
+
 DEVICE void produce(const Arguments& given, Seat seat) {
     unsigned short same_row = 0;
     UNROLL for (int across = 0; across < CLUSTER_N; ++across)
@@ -53,24 +61,27 @@ DEVICE void produce(const Arguments& given, Seat seat) {
         const auto a_policy = cache_policy(given.is_a_streamed);
         // The next band starts on the columns with which this one ends.
         const auto b_policy = cache_policy(given.is_b_streamed && (is_last || !tile.ends_band));
-        const Fetch<BLOCK_M, A_BOX, CLUSTER_N, A_TRANSPOSED> a =
-            {given.a, given.m, tile.row, seat.across, same_row, a_policy};
-        const auto b = [&](int half) {
-            return Fetch<OUT_N, B_BOX, CLUSTER_M, B_TRANSPOSED>{
-                given.b[tile.part + half], given.parts[tile.part].n, tile.column,
-                tile.is_left_over ? -1 : seat.down, tile.is_left_over ? alone : same_column, b_policy};
-        };
-        const int bytes = a.bytes() + HALVES * b(0).bytes();
-        if (is_first) cluster_wait(), is_first = false;  // for the barriers, as late as can be
-        _Pragma("unroll 1") for (int step = seat.first_step(given.steps); step < seat.end_step(given.steps); ++step) {
-            await(ring.empty(), ring.parity ^ 1);
-            if (is_elected()) {
-                expect_bytes(ring.full(), bytes);
-                UNROLL for (int half = 0; half < HALVES; ++half)
-                    b(half)(ring.b() + half * OUT_N * ROW_BYTES, step, ring.full(), half * OUT_N / B_BOX);
-                a(ring.a(), step, ring.full());
+        UNROLL for (int term = 0; term < TERMS; ++term) {
+            const Fetch<BLOCK_M, A_BOX, CLUSTER_N, A_TRANSPOSED> a =
+                {given.terms[term].a, given.m, tile.row, seat.across, same_row, a_policy};
+            const auto b = [&](int half) {
+                return Fetch<OUT_N, B_BOX, CLUSTER_M, B_TRANSPOSED>{
+                    given.terms[term].b[tile.part + half], given.parts[tile.part].n, tile.column,
+                    tile.is_left_over ? -1 : seat.down, tile.is_left_over ? alone : same_column, b_policy};
+            };
+            const int bytes = a.bytes() + HALVES * b(0).bytes();
+            if (is_first) cluster_wait(), is_first = false;  // for the barriers, as late as can be
+            int step = within(given, term, seat.first_step(given.steps));
+            _Pragma("unroll 1") for (; step < within(given, term, seat.end_step(given.steps)); ++step) {
+                await(ring.empty(), ring.parity ^ 1);
+                if (is_elected()) {
+                    expect_bytes(ring.full(), bytes);
+                    UNROLL for (int half = 0; half < HALVES; ++half)
+                        b(half)(ring.b() + half * OUT_N * ROW_BYTES, step, ring.full(), half * OUT_N / B_BOX);
+                    a(ring.a(), step, ring.full());
+                }
+                ring.advance();
             }
-            ring.advance();
         }
     });
     let_next_kernel_start();  // no sooner, or a profile would count this kernel's time as the next one's too
@@ -102,11 +113,16 @@ void gemm(const __grid_constant__ Arguments given) {
         init_barrier(ring.full(), 1);
         init_barrier(ring.empty(), CONSUMERS / 32 * SHARERS);
     } else if (threadIdx.x == CONSUMERS) {
-        prefetch(given.a.whole), prefetch(given.a.edge);
-        UNROLL for (const Operand& b : given.b) prefetch(b.whole), prefetch(b.edge);
+        UNROLL for (const Term& term : given.terms) {
+            prefetch(term.a.whole), prefetch(term.a.edge);
+            UNROLL for (const Operand& b : term.b) prefetch(b.whole), prefetch(b.edge);
+        }
     }
     cluster_arrive();
     await_previous_kernel();  // all before this overlaps its end
+#ifdef IS_CONDITIONAL
+    if (!*given.epilogue.is_needed) return cluster_wait();
+#endif
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so the compiler knows it to be uniform
     if (warp < CONSUMERS / 32) {
         cluster_wait();

@@ -1,7 +1,7 @@
 // What one build of the kernel is, what a launch tells it, and the order of its tiles.
 //
 // launch.py defines the macros. Knobs: BLOCK_M, BLOCK_N, STAGES, CLUSTER_M, CLUSTER_N, SPLIT_K, and from those
-// MMA_N, A_BOX, B_BOX and HELD. Operands: TYPE, A_TRANSPOSED, B_TRANSPOSED, PARTS, ALIGNED.
+// MMA_N, A_BOX, B_BOX and HELD. Operands: TYPE, A_TRANSPOSED, B_TRANSPOSED, PARTS, TERMS, ALIGNED.
 // Epilogue: BIAS, FACTOR, SCALE, SHIFT, ACTIVATION, GATED, RESIDUAL, RESIDUAL_FIRST, KEEPS. For FP32: SHORT_SUMS.
 #pragma once
 #include "../cuda/ptx.cuh"
@@ -29,6 +29,11 @@ struct Operand {
     TensorMap whole, edge;
 };
 
+// The sums may be those of several products, whose operands then follow each other along K.
+struct Term {
+    Operand a, b[PARTS];
+};
+
 #ifndef HAS_OWN_EPILOGUE
 struct EpilogueTensors {
     const Element *scale, *shift, *residual;
@@ -37,7 +42,7 @@ struct EpilogueTensors {
 #endif
 
 struct Arguments {
-    Operand a, b[PARTS];
+    Term terms[TERMS];
     void* outs[PARTS];
     const void* biases[PARTS];  // each may be null
     EpilogueTensors epilogue;
@@ -50,6 +55,9 @@ struct Arguments {
     int turns;          // of all clusters: for those, and for the tiles that are left over below them
     int band;
     int is_a_streamed, is_b_streamed;  // L2 evicts it first
+#if TERMS > 1
+    int starts[TERMS + 1];  // each term's first step, and then `steps`
+#endif
 };
 
 // A block's place in its cluster.

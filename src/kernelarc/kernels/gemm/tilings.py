@@ -29,6 +29,10 @@ class Form(NamedTuple):
     short_sums: bool = False  # FP32 only: tensor cores add 16 terms at a time, and not 32
     scaled: int = 0  # for scaled.cu, the bytes of an operand's element. `dtype` is then the result's
     one_block: bool = False  # its operands are 16-bit, and all their terms share a scale
+    terms: int = 1  # products that are summed
+    epilogue: str = ""  # one of a backward pass, in place of the usual: "derivative", "exponentials" or "fp32_sums"
+    saved: int = 0  # matrices that a derivative reads: the activation's input, and a gated pair's other half
+    column_sums: bool = False  # of a derivative's result
 
 
 class Tiling(NamedTuple):
@@ -96,6 +100,9 @@ class Tiling(NamedTuple):
     def held(self, form: Form) -> int:
         """Chunks of a finished tile that fit in a thread's registers beside the next one's sums."""
         room = (120 if self.groups == 3 else 192) - 8 * form.bias - 4 * form.scale - 4 * form.shift - self.sums
+        room -= 8 * form.saved
+        if form.epilogue == "fp32_sums":
+            return 0
         if form.scaled:  # one step's sums, and the scales
             room -= 8 if form.one_block else self.piece_n(form) // 2 + 8
         return max(0, min(self.chunks(form), room // (16 if form.gated and not form.residual else 8))) * self.overlap
@@ -117,6 +124,10 @@ def is_possible(tiling: Tiling, form: Form, k: int) -> bool:
     partial_sums = 4 * tiling.block_m * tiling.block_n * (tiling.split_k > 1)
     # The FP32 kernel has three sets of sums.
     if form.dtype == torch.float32 and (max(tiling.block_m, tiling.block_n) > 128 or tiling.split_k > 1):
+        return False
+    if form.epilogue == "derivative" and (tiling.split_k > 1 or not tiling.held(form)):
+        return False
+    if form.epilogue == "exponentials" and (tiling.split_k > 1 or tiling.held(form) < tiling.chunks(form)):
         return False
     return (
         tiling.mma_n % 16 == 0

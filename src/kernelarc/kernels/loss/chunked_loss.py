@@ -11,9 +11,11 @@ import triton
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from . import exponential_loss
 from .row_losses import Criterion, losses, plain_losses
 
-CHUNK_BYTES = 1 << 29  # each chunk reads and writes the weight's gradient, so smaller ones are slower
+CHUNK_BYTES = 1 << 29
+WHOLE_BYTES = 1 << 31  # of logits that are not divided if the weight has a gradient, which each chunk reads and writes
 _ALIGNMENT = 64  # of rows and of classes: a matmul is much slower on an odd number of columns
 
 
@@ -29,10 +31,21 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, is_first: bool) -> None:
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=0 if is_first else 1)
 
 
-def _rows_of_a_chunk(rows: int, row_bytes: int) -> int:
-    """The chunks come out about equal."""
-    chunks = triton.cdiv(rows * row_bytes, CHUNK_BYTES)
-    return int(triton.cdiv(rows, chunks * _ALIGNMENT) * _ALIGNMENT)
+def _chunks(hidden: Tensor, classes: int, has_weight_gradient: bool) -> list[slice]:
+    """They come out about equal. There is one even for no rows, which gives zeros."""
+    rows = max(len(hidden), 1)
+    logits_bytes = rows * classes * hidden.itemsize
+    count = 1 if has_weight_gradient and logits_bytes <= WHOLE_BYTES else triton.cdiv(logits_bytes, CHUNK_BYTES)
+    step = triton.cdiv(rows, count * _ALIGNMENT) * _ALIGNMENT
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+def _empty_gradients(hidden: Tensor, classes: int, needs: Sequence[bool]) -> tuple[Tensor, Tensor, Tensor]:
+    rows, width = hidden.shape
+    dtype = sum_dtype(hidden)
+    of_hidden = hidden.new_empty((rows if needs[0] else 0, width), dtype=dtype)
+    of_weight = hidden.new_empty((classes if needs[1] else 0, width), dtype=dtype)
+    return of_hidden, of_weight, hidden.new_zeros(classes if needs[2] else 0, dtype=dtype)
 
 
 def loss_and_gradients(
@@ -42,28 +55,35 @@ def loss_and_gradients(
 
     `hidden` is [rows, width], `weight` is [classes, width], and `needs` is for those and `bias`.
     """
-    rows, width = hidden.shape
+    labels = labels.contiguous()
+    if not exponential_loss.takes(hidden, weight, bias, criterion):
+        return _through_logits(hidden, weight, bias, labels, criterion, needs)
+    of_hidden, of_weight, of_bias = _empty_gradients(hidden, len(weight), needs)
+    found = []
+    for chunk in _chunks(hidden, len(weight), needs[1]):
+        gradients = (of_hidden[chunk] if needs[0] else None, of_weight if needs[1] else None)
+        found.append(exponential_loss.losses(hidden[chunk], weight, labels[chunk], criterion, *gradients, not found))
+    return torch.cat(found).sum(), of_hidden, of_weight, of_bias
+
+
+def _through_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, criterion: Criterion, needs: Sequence[bool]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     classes = len(weight)
     if padding := -classes % _ALIGNMENT:
         weight = pad(weight, (0, 0, 0, padding))
         bias = None if bias is None else pad(bias, (0, padding))
-    dtype = sum_dtype(hidden)
-    of_hidden = hidden.new_empty((rows if needs[0] else 0, width), dtype=dtype)
-    of_weight = hidden.new_empty((len(weight) if needs[1] else 0, width), dtype=dtype)
-    of_bias = hidden.new_zeros(len(weight) if needs[2] else 0, dtype=dtype)
-    labels = labels.contiguous()
-    losses_of = losses if hidden.is_cuda and dtype == torch.float32 else plain_losses
-    step = _rows_of_a_chunk(max(rows, 1), len(weight) * hidden.itemsize)
+    of_hidden, of_weight, of_bias = _empty_gradients(hidden, len(weight), needs)
+    losses_of = losses if hidden.is_cuda and of_hidden.dtype == torch.float32 else plain_losses
     found = []
-    for start in range(0, max(rows, 1), step):  # a chunk of no rows gives zeros
-        chunk = slice(start, start + step)
+    for chunk in _chunks(hidden, len(weight), needs[1]):
         logits = linear(hidden[chunk], weight, bias)
         found.append(losses_of(logits, labels[chunk], classes, criterion))
         if needs[0]:
             _add_product(of_hidden[chunk], logits, weight, is_first=True)
         if needs[1]:
-            _add_product(of_weight, logits.T, hidden[chunk], is_first=start == 0)
+            _add_product(of_weight, logits.T, hidden[chunk], is_first=chunk.start == 0)
         if needs[2]:
-            of_bias += logits.sum(0, dtype=dtype)
+            of_bias += logits.sum(0, dtype=of_bias.dtype)
         del logits  # before the next ones are made
     return torch.cat(found).sum(), of_hidden, of_weight[:classes], of_bias[:classes]
