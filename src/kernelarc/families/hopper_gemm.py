@@ -9,6 +9,7 @@ from torch.fx import Node
 from kernelarc.compiler.ir import Kernel, aten, is_symbolic, set_knob, value
 from kernelarc.compiler.move import KnobValues, Move, Phase, each_alone
 from kernelarc.compiler.patterns.epilogues import Epilogue, find_epilogues, fits_the_hopper_kernel, in_groups
+from kernelarc.compiler.patterns.products import Product
 from kernelarc.compiler.patterns.stages import Linear, Stages
 from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.compiler.program import Program
@@ -60,15 +61,19 @@ def _linears(group: Sequence[Stages]) -> list[Linear]:
     return [linear for stages in group for linear in stages.linears]
 
 
-def form_of(group: Sequence[Stages]) -> Form:
-    linears = _linears(group)
-    first = group[0]
-    product = first.first.product
+def product_form(product: Product) -> Form:
     a = value(product.a)
     return Form(
         a.dtype,
         a_transposed=not a.is_contiguous() and inner_axis(a.reshape(-1, a.shape[-1]), 1) == 0,
         b_transposed=inner_axis(product.b_value, 0) == 1,
+    )
+
+
+def form_of(group: Sequence[Stages]) -> Form:
+    linears = _linears(group)
+    first = group[0]
+    return product_form(first.first.product)._replace(
         parts=len(linears),
         aligned=all(len(linear.columns) % 8 == 0 for linear in linears),
         bias=any(linear.bias for linear in linears),
@@ -136,9 +141,12 @@ def _set_tilings(call: Node, tilings: Sequence[Tiling], form: Form, k: int) -> N
 
 
 def choose_tiling(call: Node, form: Form, linears: Sequence[Linear], knobs: Knobs) -> None:
-    """Where M varies, the knobs set the tiling for its tuned value, and a few others serve the rest."""
     m, _, k = linears[0].product.sizes
-    widths = tuple(len(linear.columns) for linear in linears)
+    set_tiling(call, form, m, tuple(len(linear.columns) for linear in linears), k, knobs)
+
+
+def set_tiling(call: Node, form: Form, m: int, widths: tuple[int, ...], k: int, knobs: Knobs) -> None:
+    """Where M varies, the knobs set the tiling for its tuned value, and a few others serve the rest."""
     tiling = _tiling(ranked(form, tuned(m), widths, k), knobs)
     _set_tilings(call, for_any_rows(tiling, form, widths, k) if is_symbolic(m) else [tiling], form, k)
 

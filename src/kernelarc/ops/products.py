@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelarc.kernels.gemm import hopper, split
+from kernelarc.kernels.gemm import backward, hopper, split
 from kernelarc.ops.dispatch import HALVES, is_watched, needs_gradient
 from kernelarc.ops.operators import Operator
 from kernelarc.runtime.torch_compat.core import is_transformed
@@ -246,4 +246,7 @@ PROJECTIONS = Operator("projections", _projections)
 FP32_MATMUL = Operator("fp32_matmul", _in_fp32, usual=_split)
 FP32_PROJECTIONS = Operator("fp32_projections", _projections_in_fp32)
 KEEPING = Operator("keeping", _keeping)
+SUMMED = Operator("summed_products", backward.plain_summed)
+FP32_SUMS = Operator("fp32_sums", backward.plain_fp32_sums)
+DERIVATIVE = Operator("matmul_with_derivative", backward.plain_derivative)
 MATMUL_WITH_EPILOGUE = Operator("matmul_with_epilogue", _with_epilogue)

@@ -34,6 +34,7 @@ from kernelarc.runtime.torch_compat.training import compile_with_edits, without_
 
 # Each of these has been measured to gain on Inductor in whole steps.
 PASS_MOVES = (
+    "hopper_backward",
     "hopper_training",
     "hopper_gemm",
 )
