@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from kernelarc import ops
-from kernelarc.kernels.loss import chunked_loss, row_losses
+from kernelarc.kernels.loss import chunked_loss, exponential_loss, row_losses
 from kernelarc.kernels.loss.row_losses import MAGNIFIED, Criterion
 
 CRITERIA = [Criterion(), Criterion(3, 0.1), Criterion(scale=0.5), Criterion(-100, 0.2, 1 / 4, 4.0)]
@@ -85,6 +85,7 @@ def results(function, hidden, weight, bias, labels, **options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_chunks_are_as_accurate_as_the_whole(options, dtype, device, monkeypatch):
     monkeypatch.setattr(chunked_loss, "CHUNK_BYTES", 1 << 14)
+    monkeypatch.setattr(chunked_loss, "WHOLE_BYTES", 1 << 14)
     *leaves, labels = operands(device, dtype)
     exact = results(plain, *(leaf.detach().double().requires_grad_() for leaf in leaves), labels, **options)
     found = results(ops.linear_cross_entropy, *leaves, labels, **options)
@@ -92,6 +93,46 @@ def test_chunks_are_as_accurate_as_the_whole(options, dtype, device, monkeypatch
         assert (ours.dtype, ours.shape) == (eager.dtype, eager.shape)
         slack = 1e-6 if ours.ndim else 1e-4  # one number's error is a matter of luck
         assert (ours - right).norm() <= 1.25 * (eager - right).norm() + slack * right.norm()
+
+
+def plain_exponentials(hidden, weight, scale, out, shifts, notes, is_needed):
+    if is_needed:
+        logits = functional.linear(hidden, weight).float()
+        out.copy_((scale * (logits - shifts[:, None])).exp())
+        for tile, note in enumerate(notes):
+            columns = slice(256 * tile, 256 * (tile + 1))
+            note.copy_(torch.stack([out[:, columns].float().sum(1), logits[:, columns].amax(1)], 1))
+
+
+def plain_product(out, a, b, row_factors, adds):
+    product = a.float() @ b.float() * (1 if row_factors is None else row_factors[:, None])
+    out.copy_(out + product if adds else product)
+
+
+@pytest.mark.parametrize(
+    ("size", "classes", "is_learnt", "is_whole"),
+    [(1, 531, False, True), (60, 300, False, False), (12, 131, True, True)],
+    ids=["ordinary", "labels far below the largest logit, in chunks", "labels far above all others"],
+)
+def test_exponentials_in_place_of_logits(size, classes, is_learnt, is_whole, kernel_device, monkeypatch):
+    if not exponential_loss.may_run(*torch.ones(2, 8, 8, dtype=torch.bfloat16, device=kernel_device)):
+        monkeypatch.setattr(exponential_loss, "may_run", lambda *_: True)
+        monkeypatch.setattr(exponential_loss, "_store_exponentials", plain_exponentials)
+        monkeypatch.setattr(exponential_loss, "_store_product", plain_product)
+    if not is_whole:
+        monkeypatch.setattr(chunked_loss, "CHUNK_BYTES", 1 << 15)
+        monkeypatch.setattr(chunked_loss, "WHOLE_BYTES", 1 << 15)
+    hidden, weight, _, labels = operands(kernel_device, torch.bfloat16, (2, 37), classes)
+    hidden = size * (weight[labels.clamp(min=0)] if is_learnt else hidden)
+
+    def found_by(function, dtype):
+        leaves = [one.detach().to(dtype).requires_grad_() for one in (hidden, weight)]
+        loss = function(*leaves, labels)
+        return loss, *torch.autograd.grad(3 * loss, leaves)
+
+    ways = [(ops.linear_cross_entropy, torch.bfloat16), (plain, torch.bfloat16), (plain, torch.float64)]
+    for ours, eager, right in zip(*(found_by(*way) for way in ways), strict=True):
+        assert (ours - right).norm() <= 1.25 * (eager - right).norm() + (1e-6 if ours.ndim else 1e-4) * right.norm()
 
 
 def test_a_frozen_weight_autocast_and_no_labels_at_all(device):
