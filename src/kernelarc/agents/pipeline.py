@@ -10,6 +10,7 @@ from kernelarc import families
 from kernelarc.compiler.codegen.bundle import PACKAGE
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.passes import batching, convolution_forms, exact_fusion, host_overhead, inductor, layout, merge
+from kernelarc.compiler.passes.compact_scatters import COMPACT_SCATTERS
 from kernelarc.compiler.passes.convolution_chains import link_convolutions
 from kernelarc.compiler.passes.counters import MERGE_COUNTERS
 from kernelarc.compiler.passes.dependent_launch import DEPENDENT_LAUNCH
@@ -47,6 +48,7 @@ _PIPELINE: tuple[Move | Phase | Step, ...] = (
     link_convolutions,
     AttentionSite,
     Phase.ATTENTION,
+    COMPACT_SCATTERS,
     Phase.TRAINING,
     merge.MERGE_PROJECTIONS,
     batching.BATCH_PRODUCTS,
