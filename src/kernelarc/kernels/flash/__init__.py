@@ -1,0 +1,1 @@
+"""Attention that trains: both passes, under any boolean mask and with dropout."""
