@@ -33,6 +33,7 @@ MODE_CHANGES = (
     grad_mode._enter_inference_mode,
     grad_mode._exit_inference_mode,
 )
+choose_sdpa = torch.nn.attention._sdpa_kernel  # a graph's call for each end of an `sdpa_kernel` block
 log_api_usage = torch._C._log_api_usage_once
 OpOverloadPacket = torch._ops.OpOverloadPacket
 next_autograd_number = torch.autograd._get_sequence_nr
