@@ -16,6 +16,12 @@
 inline float2 widened(Pair pair) { return {first_of(pair), first_of(pair >> 16)}; }
 inline bool is_elected() { return threadIdx.x % 32 == 0; }
 inline void show_to_engines() {}
+inline void sync_at(int barrier, int threads) { named_barrier(barrier, threads); }
+inline void pass_by(int barrier, int threads) {
+    emulator::Barrier& own = emulator::block().named_barriers[barrier];
+    ++own.arrived;
+    emulator::open_if_full(own, threads);
+}
 template <int COUNT> void give_registers() {}
 template <int COUNT> void take_registers() {}
 inline Address swizzled(int row, int unit) { return row * 128 + (unit ^ row % 8) * 16; }

@@ -11,8 +11,8 @@
 
 constexpr bool HOLDS_OPERANDS = PANELS == 1 && HOLDS;  // in registers, which spares shared memory's bandwidth
 constexpr bool ADDS_VALUES_EARLY = PANELS == 1 && !DROPS && EARLY;
-constexpr bool OVERLAPS_STEPS = PANELS == 1 && CARRIES;
-constexpr int AHEAD = PANELS == 1 ? 4 : 1, LATER = PANELS == 2 ? 1 : HOLDS_OPERANDS && ADDS_VALUES_EARLY && HELPED ? 2 : 4;
+constexpr bool OVERLAPS_STEPS = PANELS == 1 ? CARRIES : CARRIES == 2;
+constexpr int AHEAD = PANELS == 1 ? 4 : 1 + 2 * RICH, LATER = PANELS == 2 ? 1 + 2 * RICH : HOLDS_OPERANDS && ADDS_VALUES_EARLY && HELPED ? 2 : 4;
 
 template <int COUNT> DEVICE void add_tile(float* tile, const float (&sums)[COUNT]) {
     float* own = tile + place_of_sums(threadIdx.x / 32 % 4, 0, threadIdx.x % 32);
@@ -136,6 +136,7 @@ struct KeyWarpgroup {
         float weights[32], gradients[32];
         Pair for_values[4][4], for_keys[4][4];
         stage.await_full();
+        if constexpr (TURNS == 2) sync_at(1 + warp / 4, 256);
         queue_tile(weights, keys, slot.keys(), stage.queries());
         const int first_query = note_of(step).first_query;
         if constexpr (OVERLAPS_STEPS) await_products<1>();
@@ -144,6 +145,8 @@ struct KeyWarpgroup {
 
         float4 levels[4], deltas[4];
         read_statistic<0, AHEAD>(levels, stage.statistics());
+        if constexpr (TURNS == 1) sync_at(1 + warp / 4, 256);
+        if constexpr (TURNS == 2) pass_by(2 - warp / 4, 256);
         await_products<1>();
         pin(weights);
         if (first_query >= 0) hide(weights, stage, first_query);
@@ -155,6 +158,7 @@ struct KeyWarpgroup {
         }
 
         pin(weights);
+        if constexpr (TURNS == 1) pass_by(2 - warp / 4, 256);
         read_statistic<0, LATER>(deltas, stage.statistics() + 4 * STEP);
         shared_scores.await_empty();
         await_products<ADDS_VALUES_EARLY>();
@@ -217,9 +221,11 @@ struct KeyWarpgroup {
     }
 
     DEVICE void operator()() {
+        if (TURNS && warp >= 4) pass_by(1, 256);
         for (;; ++slot.count) {
             slot.await_full();
             const int steps = uniform(slot.job().steps);
+            if (TURNS && steps < 0 && warp < 4) sync_at(1, 256);
             if (steps < 0) return;
             UNROLL for (int i = 0; i < 32 * PANELS; ++i) of_keys[i] = of_values[i] = 0;
             if constexpr (HOLDS_OPERANDS) {
@@ -274,14 +280,14 @@ extern "C" __global__ __launch_bounds__(HELPED ? 512 : 384, 1) void backward(con
     let_next_kernel_start();
     const int warp = uniform(threadIdx.x / 32);
     if (warp < 8) {
-        take_registers<HELPED ? 208 : 232>();
+        take_registers<HELPED ? 208 : 232 + 8 * RICH>();
         KeyWarpgroup{given}();
         await_stored_bytes();
     } else if (HELPED && warp < 12) {
         give_registers<64>();
         sum_for_queries(given);
     } else {
-        give_registers<HELPED ? 32 : 40>();
+        give_registers<HELPED ? 32 : 40 - 16 * RICH>();
         if (warp % 4 == 0) Producer{given}();
     }
 }
