@@ -1,11 +1,13 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from kernelarc.compiler.frontend.trace import trace
 from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel, operation
 from kernelarc.device.target import described_target
 from kernelarc.families.head_rotation import ROTATE_HEADS
+from kernelarc.runtime.torch_compat.training import select_decomp_table
 
 
 def normed(x, weight):
@@ -81,3 +83,28 @@ def test_queries_and_keys_share_one_launch(rotated):
 @pytest.mark.parametrize("rotated", [backwards, after_other_work, with_the_norm_in_use])
 def test_look_alikes_are_left_alone(rotated):
     assert not ROTATE_HEADS.apply(traced(rotated)[0], {})
+
+
+def with_one_half_negated_twice(x, cos, sin):
+    return x * cos + torch.cat([-x[..., 8:], -x[..., :8]], -1) * sin
+
+
+def by_slices(x, cos, sin):
+    return x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin
+
+
+@pytest.mark.parametrize("is_decomposed", [False, True])
+@pytest.mark.parametrize("rotated", [by_slices, with_one_half_negated_twice])
+def test_their_gradients_share_one_launch(rotated, is_decomposed):
+    def gradients(of_q, of_k, cos, sin):
+        given = [one.transpose(1, 2) for one in (of_q, of_k)]
+        heads = [torch.zeros_like(one, requires_grad=True) for one in given]
+        return torch.autograd.grad([rotated(one, cos, sin) for one in heads], heads, given)
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).half() for shape in [(2, 5, 3, 16), (2, 5, 1, 16), (5, 16), (5, 16)]]
+    derived = make_fx(gradients, select_decomp_table() if is_decomposed else None)(*inputs)
+    program = trace(derived, inputs, described_target(90), updates=False, varying=False)
+    ROTATE_HEADS.apply(program, {})
+    assert sum(isinstance(node.target, Kernel) for node in program.nodes) == (rotated is by_slices)
+    torch.testing.assert_close(run(program, *inputs), gradients(*inputs), atol=0, rtol=0)

@@ -8,11 +8,21 @@ import torch
 from torch.fx import Node
 
 from kernelarc.compiler.effects import is_mutation, may_alias
-from kernelarc.compiler.ir import Kernel, argument, aten, has_fixed_sizes, is_tensor, operation, tensor_argument, value
+from kernelarc.compiler.ir import (
+    Kernel,
+    argument,
+    aten,
+    has_fixed_sizes,
+    is_tensor,
+    memory_order,
+    operation,
+    tensor_argument,
+    value,
+)
 from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns.norms import RowNorm, norm_ending_at
 from kernelarc.compiler.patterns.products import DTYPES, as_product
-from kernelarc.compiler.patterns.rotary import rotation_at, rotation_of_halves_at
+from kernelarc.compiler.patterns.rotary import rotation_at, rotation_back_at, rotation_of_halves_at
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.arrangement import is_view
 from kernelarc.ops.softmax_attention import ROTATED_HEADS
@@ -147,8 +157,43 @@ def _join(program: Program, query: _Rotated, key: _Rotated) -> None:
         program.replace(one.result, result)
 
 
+def _halves(program: Program, node: Node) -> list[Node]:
+    size = value(node).shape[-1]
+    return [program.call(aten.slice.Tensor, node, -1, start, start + size // 2) for start in (0, size // 2)]
+
+
+def _in_memory_order(program: Program, node: Node) -> Node:
+    """Returns it as a permutation of a contiguous tensor, if it is one, so that the kernel's result is laid out alike."""
+    order = memory_order(value(node))
+    if node.target is aten.permute.default or not order or order[-1] != len(order) - 1:
+        return node
+    inverse = [order.index(axis) for axis in range(len(order))]
+    return program.call(aten.permute.default, program.permuted(node, order), inverse)
+
+
+def _write_gradients_as_rotations(program: Program) -> bool:
+    """A rotation's gradient is a rotation too, by sines that have their halves swapped and their signs turned."""
+    sines: dict[Node, Node] = {}
+    for node in program.nodes:
+        if not (operation(node) == "add" and has_fixed_sizes(node) and (found := rotation_back_at(node))):
+            continue
+        with program.before(node):
+            if found.sin not in sines:
+                swapped = program.call(aten.cat.default, _halves(program, found.sin)[::-1], -1)
+                sines[found.sin] = program.call(aten.neg.default, swapped)
+            source = _in_memory_order(program, found.source)
+            first, second = _halves(program, source)
+            turned = program.call(aten.cat.default, [program.call(aten.neg.default, second), first], -1)
+            products = [
+                program.call(aten.mul.Tensor, *pair) for pair in ((source, found.cos), (turned, sines[found.sin]))
+            ]
+            result = program.call(aten.add.Tensor, *products)
+        program.replace(node, result)
+    return bool(sines)
+
+
 def _use_kernel(program: Program, _: Knobs) -> bool:
-    changed = False
+    changed = _write_gradients_as_rotations(program)
     waiting = None
     for node in program.nodes:
         found = _rotated_at(node)

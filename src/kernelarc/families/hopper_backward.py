@@ -102,7 +102,9 @@ def _views_to_fp32(product: Product) -> list[Node]:
     while (user := sole_user(steps[-1])) and operation(user) in _VIEWS:
         steps.append(user)
     is_widened = user and operation(user) in ("to", "_to_copy") and value(user).dtype == torch.float32
-    return [*steps[1:], user] if user and is_widened and _is_returned(user) and product_form(product).a_transposed else []
+    return (
+        [*steps[1:], user] if user and is_widened and _is_returned(user) and product_form(product).a_transposed else []
+    )
 
 
 def _use_fp32_sums(program: Program, product: Product, steps: Sequence[Node], knobs: Knobs) -> None:

@@ -122,3 +122,46 @@ def rotation_at(node: Node, *, may_widen: bool = False) -> Rotation | None:
     if rest is None or rest[1:] != (turned, value(rest.whole).shape[-1]):
         return None
     return found._replace(source=rest.whole) if _piece(found.source) == (rest.whole, 0, turned) else None
+
+
+def _among_zeros(node: Any) -> tuple[Node, int] | None:
+    """Reads the gradient of a slice of the last axis. Returns what lies among the zeros, and where it starts."""
+    if operation(node) == "slice_backward":
+        part = argument(node, "grad_output")
+    elif operation(node) == "slice_scatter" and operation(node.args[0]) == "full" and node.args[0].args[1] == 0:
+        part = argument(node, "src")
+    else:
+        return None
+    start = argument(node, "start") or 0
+    if not (_is_last(argument(node, "dim"), node) and argument(node, "step") == 1 and isinstance(start, int)):
+        return None
+    return part, slice(start, None).indices(value(node).shape[-1])[0]
+
+
+def _swapped_back(node: Node) -> Node | None:
+    """Returns `x` if this is `cat([second half, -first half])` of it, as autograd writes that."""
+    size = value(node).shape[-1]
+    for low, high in _either_way(node, "add"):
+        second, second_at = _among_zeros(low) or (None, None)
+        first, first_at = _among_zeros(high) or (None, None)
+        if (
+            first
+            and (second_at, first_at) == (0, size // 2)
+            and operation(first) == "neg"
+            and (piece := _piece(second))
+        ):
+            are_halves = (piece[1:], _piece(first.args[0])) == ((size // 2, size), (piece.whole, 0, size // 2))
+            if are_halves and size % 2 == 0 and value(piece.whole).shape == value(node).shape:
+                return piece.whole
+    return None
+
+
+def rotation_back_at(node: Node) -> Rotation | None:
+    """Reads the gradient of a rotation by these tables, whose source is then the gradient of its result."""
+    for straight, crossed in _either_way(node, "add"):
+        for source, cos in _either_way(straight, "mul"):
+            for same, sin in _either_way(_swapped_back(crossed), "mul"):
+                is_whole = value(source).shape == value(node).shape and value(sin).shape[-1:] == value(node).shape[-1:]
+                if same is source and is_whole and all(value(one).dtype == value(node).dtype for one in (same, sin)):
+                    return Rotation(source, cos, sin)
+    return None

@@ -139,7 +139,9 @@ def _finish_rows(
             columns = start + tl.arange(0, COLUMNS)[None, :]
             inside = exists[:, None] & (columns < WIDTH)
             offsets = rows[:, None] * WIDTH + columns
-            tl.store(scaled_hidden + offsets, tl.load(hidden + offsets, inside).to(tl.float32) * factor[:, None], inside)
+            tl.store(
+                scaled_hidden + offsets, tl.load(hidden + offsets, inside).to(tl.float32) * factor[:, None], inside
+            )
 
 
 def _store_exponentials(

@@ -37,6 +37,7 @@ from kernelarc.runtime.torch_compat.training import compile_by_pass, without_mod
 
 # Each of these has been measured to gain on Inductor in whole steps.
 PASS_MOVES = (
+    "rotate_heads",
     "compact_scatters",
     "hopper_backward",
     "hopper_training",
