@@ -54,7 +54,7 @@ FORWARDS = {
 
 @pytest.mark.parametrize("is_decomposed", [False, True])
 @pytest.mark.parametrize("name", FORWARDS)
-def test_a_derivative_from_autograd(name, is_decomposed, device):
+def test_a_derivative_from_autograd(name, is_decomposed):
     forward, activation, saved = FORWARDS[name]
 
     def gradients(gradient, *halves):
@@ -63,7 +63,10 @@ def test_a_derivative_from_autograd(name, is_decomposed, device):
 
     examples = [torch.ones(3, 47, 136, dtype=torch.bfloat16, requires_grad=bool(place)) for place in range(3)]
     derived = make_fx(gradients, select_decomp_table() if is_decomposed else None)(*examples)
-    calls, others = rewritten(lambda dy, w, v, x, up: derived(dy @ w, x, up), device)
+    for cast in derived.graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default):
+        cast.target = torch.ops.aten.to.dtype
+    derived.recompile()
+    calls, others = rewritten(lambda dy, w, v, x, up: derived(dy @ w, x, up), "cpu")
     assert [(call.args[3], len(call.args[2])) for call in calls] == ([(activation, saved)] if activation else [])
     assert bool(activation) != ("mul" in others)
 

@@ -163,7 +163,7 @@ def _halves(program: Program, node: Node) -> list[Node]:
 
 
 def _in_memory_order(program: Program, node: Node) -> Node:
-    """Returns it as a permutation of a contiguous tensor, if it is one, so that the kernel's result is laid out alike."""
+    """Returns it as a permutation of a contiguous tensor, if it is one, so that the result is laid out alike."""
     order = memory_order(value(node))
     if node.target is aten.permute.default or not order or order[-1] != len(order) - 1:
         return node

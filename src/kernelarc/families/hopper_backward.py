@@ -58,7 +58,8 @@ def _column_sums(node: Node) -> Iterator[Node]:
         if keeps_rows(user):
             yield from _column_sums(user)
         elif user.target is aten.sum.dim_IntList and value(user).is_floating_point():
-            if sorted(axis % rank for axis in argument(user, "dim") or range(rank)) == list(range(rank - 1)):
+            axes = {axis % rank for axis in argument(user, "dim") or range(rank)}
+            if axes == set(range(rank - 1)):
                 yield user
 
 
@@ -73,7 +74,7 @@ def _use_derivative(program: Program, products: Sequence[Product], found: Deriva
         arguments = (*_operands(program, products), saved, found.activation, bool(sums))
         call = program.call(_DERIVATIVE, *arguments, like=likes)  # type: ignore[arg-type]
         outputs = [program.call(operator.getitem, call, index) for index in range(len(likes))]
-        results = {old: new for old, new in zip(found.results, outputs, strict=False)}
+        results = dict(zip(found.results, outputs, strict=False))
         results |= {old: program.call(aten.sum.dim_IntList, outputs[-1], [0]) for old in sums}
         for old, new in results.items():
             old.replace_all_uses_with(program.cast(shaped(program, new, value(old).shape), value(old).dtype))

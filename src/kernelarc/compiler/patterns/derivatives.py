@@ -48,6 +48,8 @@ def _is_step(node: Node) -> bool:
         return False
     if operation(node) == "reshape":
         return keeps_rows(node)
+    if operation(node) in CASTS and len({one.meta.get("device") for one in (node, *node.all_input_nodes)} - {None}) > 1:
+        return False
     shape = value(node).shape
     return all(
         is_tensor(one) and value(one).dtype in DTYPES and value(one).ndim == len(shape) and value(one).shape == shape
