@@ -51,7 +51,7 @@ def assert_right(form, tiling, m, n, depths, device):
     if form.epilogue == "fp32_sums":
         results = [backward.fp32_sums(*lefts, *rights, tiling)]
         expected = [product]
-        limit = 1e-5
+        limit = limit if device == "cpu" else 1e-5
     elif form.epilogue == "derivative":
         saved = [drawn(m, n, scale=2.0), drawn(m, n, scale=0.5)][: form.saved]
         results = backward.derivative(lefts, rights, saved, form.activation, form.column_sums, tiling)

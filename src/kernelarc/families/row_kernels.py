@@ -3,7 +3,7 @@
 from kernelarc.compiler.move import KnobValues, Move, each_alone
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.rows.regions import find_regions
-from kernelarc.compiler.rows.rewriting import gaining, has_row_kernels, self_contained, use_passes
+from kernelarc.compiler.rows.rewriting import beating_inductor, gaining, has_row_kernels, self_contained, use_passes
 from kernelarc.compiler.rows.split_sums import has_sums_to_split, split_sums
 from kernelarc.problem.recipe import Knobs
 
@@ -28,6 +28,12 @@ def _use_kernels(program: Program, knobs: Knobs) -> bool:
     return changed
 
 
+def _use_for_norms(program: Program, _: Knobs) -> bool:
+    if program.is_bucketed:
+        return False
+    return use_passes(program, self_contained(program, beating_inductor(find_regions(program))), {})
+
+
 ROW_KERNELS = Move(
     "row_kernels",
     "pointwise calls, reductions along rows and column sums in one generated pass, with the reference's roundings",
@@ -35,5 +41,12 @@ ROW_KERNELS = Move(
     runs_on=has_row_kernels,
     knobs=lambda _: _KNOBS,
     priors=lambda _: each_alone(_KNOBS),
+    strategy="fusion",
+)
+NORM_KERNELS = Move(
+    "norm_kernels",
+    "only the large passes that reduce, such as a norm or its gradients, where Inductor compiles all else anyway",
+    _use_for_norms,
+    runs_on=has_row_kernels,
     strategy="fusion",
 )

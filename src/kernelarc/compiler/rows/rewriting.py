@@ -58,6 +58,16 @@ def _is_large(region: Region) -> bool:
     return region.schedule.moved_bytes >= _LARGE_BYTES
 
 
+def beating_inductor(regions: Sequence[Region]) -> list[Region]:
+    """Returns the large ones that reduce. Inductor is as quick on the rest, and fuses a draw with whatever reads it."""
+
+    def is_drawn(node: Node) -> bool:
+        return torch.Tag.nondeterministic_seeded in getattr(call_of(_behind_views(node)).target, "tags", ())
+
+    large = [region for region in regions if region.schedule.reduces and _is_large(region)]
+    return [region for region in large if not any(map(is_drawn, region.inputs))]
+
+
 def self_contained(program: Program, regions: Sequence[Region]) -> list[Region]:
     """Returns those that Inductor would not fuse with some further call, such as a gather, a transpose or a write.
 

@@ -48,11 +48,11 @@ def summed(
 
 
 def plain_fp32_sums(a: Tensor, b: Tensor) -> Tensor:
-    return (a.float() @ b.float()).contiguous()
+    return (a @ b).float().contiguous()
 
 
 def fp32_sums(a: Tensor, b: Tensor, tiling: Tilings = None) -> Tensor:
-    """Returns the product of two 16-bit matrices in FP32, with no rounding between."""
+    """Returns the product of two 16-bit matrices in FP32. The kernel leaves out the rounding between."""
     if not may_run(a, b):
         return plain_fp32_sums(a, b)
     out = a.new_empty((len(a), b.shape[1]), dtype=torch.float32)

@@ -74,6 +74,10 @@ DEVICE Scattered rounded(const Sums& sums, int chunk) {
 // Knows where this tile and the last lie, in any matrix that is laid out as the output. Rows are padded to a multiple
 // of ROW_UNIT elements.
 template <int ROW_UNIT = 1> class Chunks {
+  public:
+    // Exchanges come evenly, but so that what the last one loads comes in time.
+    static DEVICE int steps_before(int exchange, int steps) { return exchange * steps / (CHUNKS + 2); }
+
   protected:
     const Arguments& given;
     const EpilogueTensors& tensors = given.epilogue;

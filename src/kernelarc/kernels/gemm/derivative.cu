@@ -16,7 +16,7 @@ struct EpilogueTensors {
 #define AHEAD 3
 #endif
 
-class Epilogue : Chunks<> {
+class Epilogue : public Chunks<> {
   public:
     static constexpr int EXCHANGES = HELD;
     static constexpr bool HAS_EXTRA_TURN = true;

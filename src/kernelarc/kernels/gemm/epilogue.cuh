@@ -24,7 +24,7 @@ struct Columns {
     DEVICE Pair of(int unit) const { return __shfl_sync(WARP, pairs[unit / 8], unit % 8 * 4 + threadIdx.x % 4); }
 };
 
-class Epilogue : Chunks<> {
+class Epilogue : public Chunks<> {
   public:
     static constexpr int EXCHANGES = RESIDUAL ? CHUNKS : HELD;
     static constexpr bool HAS_EXTRA_TURN = ACTIVATION != none && !RESIDUAL && HELD > 0 && SPLIT_K == 1;

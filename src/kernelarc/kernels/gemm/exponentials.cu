@@ -13,7 +13,7 @@ struct EpilogueTensors {
 
 constexpr Pair NOTHING = 0xff80ff80;  // minus infinity, twice
 
-class Epilogue : Chunks<64> {
+class Epilogue : public Chunks<64> {
   public:
     static constexpr int EXCHANGES = CHUNKS;
     static constexpr bool HAS_EXTRA_TURN = true;

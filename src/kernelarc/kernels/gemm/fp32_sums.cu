@@ -7,7 +7,7 @@ struct EpilogueTensors {
 #include "chunks.cuh"
 
 // With RESIDUAL, the sums are added to the output. Four lanes write one sector, so they need not trade.
-class Epilogue : Chunks<> {
+class Epilogue : public Chunks<> {
   public:
     static constexpr int EXCHANGES = 0;
     static constexpr bool HAS_EXTRA_TURN = false;

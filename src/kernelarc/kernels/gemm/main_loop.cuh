@@ -70,7 +70,7 @@ DEVICE void consume(const Arguments& given, Seat seat, int first_slab) {
         };
         epilogue.begin(is_over ? Tile{given.m} : locate(given, seat, turn));
         UNROLL for (int chunk = 0; chunk < Epilogue::EXCHANGES; ++chunk) {
-            multiply_until(!is_over + chunk * steps / (CHUNKS + 2));  // evenly, but so that the residual comes in time
+            multiply_until(!is_over + Epilogue::steps_before(chunk, steps));
             epilogue.exchange(chunk);
         }
         multiply_until(steps);

@@ -131,8 +131,11 @@ def _finish_rows(
     loss = tl.log(total) - tl.where(own > _SMALLEST, tl.log(own), below_shift)
     tl.store(losses + rows, tl.where(is_counted, loss, 0.0), exists)
     tl.debug_barrier()  # several threads may have to read one place
-    tl.store(place, own - total, exists)
-    factor = tl.where(is_counted, SCALE * FACTOR / total, 0.0)
+    rounded = (own - total).to(tl.bfloat16)
+    tl.store(place, rounded, exists)
+    # That is the row's largest number, so the factor makes up for its rounding.
+    correction = tl.where(own == total, 1.0, (own - total) / rounded.to(tl.float32))
+    factor = tl.where(is_counted, SCALE * FACTOR / total * correction, 0.0)
     tl.store(factors + rows, factor, exists)
     if scaled_hidden is not None:
         for start in tl.range(0, WIDTH, COLUMNS, loop_unroll_factor=4):
@@ -149,7 +152,8 @@ def _store_exponentials(
 ) -> None:
     tensors = (out, None, shifts, notes, is_needed)
     factor = scale * math.log2(math.e)
-    launch_terms([hidden], [weight.T], tensors, _TILING, factor, epilogue="exponentials", aligned=True)
+    tiling = _TILING if len(hidden) > _TILING.block_m else _TILING._replace(cluster_m=1)
+    launch_terms([hidden], [weight.T], tensors, tiling, factor, epilogue="exponentials", aligned=True)
 
 
 def _store_product(out: Tensor, a: Tensor, b: Tensor, row_factors: Tensor | None, adds: bool) -> None:

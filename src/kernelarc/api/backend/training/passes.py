@@ -42,6 +42,7 @@ PASS_MOVES = (
     "hopper_backward",
     "hopper_training",
     "hopper_gemm",
+    "norm_kernels",
     "merge_casts",
     "merge_counters",
 )
