@@ -38,8 +38,12 @@ from kernelarc.runtime.torch_compat.training import Handover, compile_by_pass, w
 
 # Each of these has been measured to gain on Inductor in whole steps.
 PASS_MOVES = (
+    "rotate_heads",
+    "compact_scatters",
+    "hopper_backward",
     "hopper_training",
     "hopper_gemm",
+    "norm_kernels",
     "merge_casts",
     "merge_counters",
 )
