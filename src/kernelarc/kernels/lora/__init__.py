@@ -1,0 +1,1 @@
+"""LoRA's thin products, with dropout applied in registers."""
