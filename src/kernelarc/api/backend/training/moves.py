@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from torch.fx import GraphModule
 
+from kernelarc.api.backend.training.lora import fuse_adapters
+
 _Move = Callable[[GraphModule], str | None]  # rewrites the graph in place, and says what it did, if anything
-_MOVES: tuple[_Move, ...] = ()
+_MOVES: tuple[_Move, ...] = (fuse_adapters,)
 
 
 def apply_moves(module: GraphModule) -> list[str]:
