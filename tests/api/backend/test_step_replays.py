@@ -65,13 +65,13 @@ def launches(device, monkeypatch):
         monkeypatch.setattr(passes, "may_capture", lambda _: True)
         monkeypatch.setattr(pass_captures, "is_on_a_gpu", lambda _: True)
         monkeypatch.setattr(step_replays, "Pool", lambda _: types.SimpleNamespace(bytes=1))
-        monkeypatch.setattr(step_replays, "_room", lambda _: 1 << 30)
         monkeypatch.setattr(step_replays, "_wait_for", lambda _: None)
         monkeypatch.setattr(step_replays, "_is_capturing", lambda: False)
         for module in (step_replays, pass_captures):
             monkeypatch.setattr(module, "current_raw_stream", lambda _: 0)
     for limit in ("_FEWEST_NODES", "_HOST_SHARE", "_LEAST_GAIN"):
         monkeypatch.setattr(step_replays, limit, 0)
+    monkeypatch.setattr(step_replays, "_room", lambda _: 1 << 30)
     seen = []
 
     class Counted(recording):
