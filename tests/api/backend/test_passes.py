@@ -34,12 +34,15 @@ def on_hopper(monkeypatch, request):
 
 @pytest.fixture
 def uncompiled(on_hopper, monkeypatch):
-    """Each pass runs as the graph that Inductor would get."""
+    """Each pass runs as the graph that Inductor would get. It gives their code."""
+    sources = []
 
     def compile_fx_inner(graph, *_, **__):
+        sources.append(graph.code)
         return make_boxed_func(graph.forward)
 
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", compile_fx_inner)
+    return sources
 
 
 class Gated(nn.Module):
@@ -209,3 +212,14 @@ def test_each_gradient_bucket_gets_kernels(uncompiled, one_process):
     graphs = kernelarc.explain(fast).graphs
     assert len(graphs) > 1
     assert all(one.kernels for graph in graphs for one in graph.passes)
+
+
+def test_our_operators_are_called_without_their_wrappers(uncompiled):
+    def loss_of(hidden, weight, labels):
+        return nn.functional.cross_entropy(nn.functional.linear(hidden, weight), labels)
+
+    inputs = [torch.randn(6, 4, requires_grad=True), torch.randn(9, 4, requires_grad=True), torch.arange(6)]
+    with torch.enable_grad():
+        calls = (compiled(loss_of, options={"fused_loss": True}), loss_of)
+        assert_close(*(torch.autograd.grad(call(*inputs), inputs[:2]) for call in calls))
+    assert "torch.ops.kernelarc_passes.linear_cross_entropy" in uncompiled[0]

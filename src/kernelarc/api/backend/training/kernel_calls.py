@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
+from kernelarc.api.backend.training.lean_operators import lean_operator
 from kernelarc.api.model_check import Checker
 from kernelarc.api.whole_run import Outcome
 from kernelarc.compiler.forms import is_for_one_size
@@ -27,7 +28,6 @@ from kernelarc.runtime.inductor.jit import compiled
 from kernelarc.runtime.torch_compat.core import OpOverload
 
 _Function = Callable[..., Any]  # of a call's tensors
-_LIBRARY = torch.library.Library("kernelarc_passes", "FRAGMENT")
 _calls: dict[str, "KernelCall"] = {}  # by name
 
 
@@ -147,15 +147,14 @@ class KernelCall:
         self.operator = self._registered(name, len(operands))
 
     def _registered(self, name: str, count: int) -> OpOverload:
-        """`custom_op` would take the host longer than most launches do."""
         parameters = ", ".join(f"Tensor operand_{place}" for place in range(count))
-        returned = "Tensor" if self._is_single else "Tensor[]"
-        _LIBRARY.define(f"{name}({parameters}) -> {returned}", tags=[torch.Tag.needs_fixed_stride_order])
-        _LIBRARY.impl(name, lambda *operands: self._run(*operands), "CompositeExplicitAutograd")
-        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        found: OpOverload = getattr(getattr(torch.ops, _LIBRARY.ns), name).default
-        torch.library.register_fake(found, lambda *operands: self._shaped(self._rooms(operands)), lib=_LIBRARY)
-        return found
+        schema = f"({parameters}) -> {'Tensor' if self._is_single else 'Tensor[]'}"
+
+        def fake(*operands: Tensor) -> Any:
+            return self._shaped(self._rooms(operands))
+
+        tags = [torch.Tag.needs_fixed_stride_order]
+        return lean_operator(name, schema, tags, lambda *operands: self._run(*operands), fake)
 
     def _rooms(self, operands: Sequence[Tensor]) -> list[Tensor]:
         return [allocate(operands, self._device) for allocate in self._allocators]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from kernelarc.api.backend.replays import Pool, Recording
+from kernelarc.api.backend.training.lean_operators import NAMESPACE
 from kernelarc.compiler.ir import argument, aten, is_symbolic, value
 from kernelarc.runtime.dispatch.copies import Copier, Results
 from kernelarc.runtime.dispatch.tree import addresses_of, picker, reach, strided_copy, tensors_in
@@ -18,7 +19,7 @@ from kernelarc.runtime.torch_compat.streams import current_raw_stream
 from kernelarc.runtime.torch_compat.training import count_holders, is_unsafe_in_a_graph
 
 Boxed = Callable[[list[Any]], Sequence[Any]]  # empties its list of inputs, so that it can free each in turn
-_OURS = ("aten", "prims", "kernelarc", "kernelarc_passes")  # another's operator may do anything on the host
+_OURS = ("aten", "prims", NAMESPACE)  # another's operator may do anything on the host
 _SEEDS = torch.ops.prims.inductor_seeds.default
 
 

@@ -17,6 +17,7 @@ from kernelarc.agents.space import describe
 from kernelarc.api.backend.options import Options
 from kernelarc.api.backend.routes import Code
 from kernelarc.api.backend.training.kernel_calls import KernelCall, call_for, require_callable
+from kernelarc.api.backend.training.lean_operators import use_lean_twins
 from kernelarc.api.backend.training.pass_graphs import graph_of, program_of
 from kernelarc.api.backend.training.step_replays import StepReplays, may_capture, release_all
 from kernelarc.compiler.ir import Kernel, Untraceable
@@ -101,6 +102,11 @@ def _target_of(inputs: Sequence[Any]) -> Target | None:
     return target if target.is_gpu and _moves_for(target) else None
 
 
+def _compiled(given: Handover) -> Any:
+    use_lean_twins(given.module)
+    return given.compile()
+
+
 class Passes:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
@@ -133,7 +139,7 @@ class Passes:
         try:
             with without_modes(), torch.no_grad(), torch.autocast(target.device.type, enabled=False):
                 recipe, calls = self._rewrite(target, given)
-            code = given.compile()
+            code = _compiled(given)
         except Untraceable as cause:
             why = str(cause)
         except dynamo.SIGNALS:
@@ -146,7 +152,7 @@ class Passes:
             return code
         self.compiled.append(Pass(name, why=why))
         given.module.graph = original
-        return given.compile()
+        return _compiled(given)
 
     def _rewrite(self, target: Target, given: Handover) -> tuple[str, list[KernelCall]]:
         module, inputs, _ = given
