@@ -66,7 +66,7 @@ def launches(device, monkeypatch):
         monkeypatch.setattr(pass_captures, "is_on_a_gpu", lambda _: True)
         monkeypatch.setattr(step_replays, "Pool", lambda _: types.SimpleNamespace(bytes=1))
         monkeypatch.setattr(step_replays, "_wait_for", lambda _: None)
-        monkeypatch.setattr(step_replays, "_is_capturing", lambda: False)
+        monkeypatch.setattr(step_replays, "_is_elsewhere", lambda _: False)
         for module in (step_replays, pass_captures):
             monkeypatch.setattr(module, "current_raw_stream", lambda _: 0)
     for limit in ("_FEWEST_NODES", "_HOST_SHARE", "_LEAST_GAIN"):

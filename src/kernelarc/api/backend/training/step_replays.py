@@ -19,6 +19,7 @@ from kernelarc.api.backend.training.pass_graphs import seen_places
 from kernelarc.problem.errors import one_line
 from kernelarc.runtime.dispatch.tree import reach, tensors_in
 from kernelarc.runtime.torch_compat.checkpoints import has_saved_tensor_hooks
+from kernelarc.runtime.torch_compat.core import current_device
 from kernelarc.runtime.torch_compat.streams import current_raw_stream
 from kernelarc.runtime.torch_compat.training import Handover
 
@@ -51,8 +52,9 @@ def _wait_for(device: torch.device) -> None:
     torch.cuda.current_stream(device).synchronize()
 
 
-def _is_capturing() -> bool:
-    return torch.cuda.is_current_stream_capturing()
+def _is_elsewhere(device: torch.device) -> bool:
+    """Whether another device is current, or the caller captures a graph of its own."""
+    return current_device() != device.index or torch.cuda.is_current_stream_capturing()
 
 
 @dataclass
@@ -115,7 +117,7 @@ class StepReplays:
 
         def run(inputs: list[Any]) -> Sequence[Any]:
             # Hooks, such as a checkpoint's, are there to save memory. They may also read it on another stream.
-            if self.why_not or _is_capturing() or has_saved_tensor_hooks():
+            if self.why_not or has_saved_tensor_hooks() or _is_elsewhere(self._device):
                 return code(inputs)
             with self._lock:
                 return self._run(one, inputs)
