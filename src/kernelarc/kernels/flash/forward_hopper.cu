@@ -24,6 +24,12 @@ DEVICE void queue_scores(float (&sums)[KEYS / 2], Address queries, Address keys)
     commit_products();
 }
 
+// As `__byte_perm`, but a choice of 8 or more fills its byte with the sign of the byte that it names.
+DEVICE unsigned permuted(unsigned low, unsigned high, unsigned choices) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choices));
+    return low;
+}
+
 // One block's bits for a thread's two rows. Each of the four lanes that share those rows holds one word of each.
 struct Bits {
     unsigned rows[2];
@@ -101,8 +107,7 @@ struct Consumer {
             // A pair's two bits move to the top of their byte, from where one instruction spreads each over 16 bits.
             const unsigned own = keep.word(row, word);
             UNROLL for (int byte = 0; byte < 4; ++byte) {
-                Pair stays;
-                asm("prmt.b32 %0, %1, %2, %3;" : "=r"(stays) : "r"(own << 7), "r"(own << 6), "r"(0xcc88 + 0x1111 * byte));
+                const Pair stays = permuted(own << 7, own << 6, 0xcc88 + 0x1111 * byte);
                 weights[2 * word + byte / 2][byte % 2 * 2 + row] &= stays;
             }
         }
@@ -176,13 +181,16 @@ struct Consumer {
         const int first = warp % 4 * 16;
         UNROLL for (int slice = 0; slice < ROOM / 16; ++slice) {
             Pair pairs[4];
-            UNROLL for (int i = 0; i < 4; ++i)
-                pairs[i] = rounded(sums[8 * slice + 2 * i] * shares[i % 2], sums[8 * slice + 2 * i + 1] * shares[i % 2]);
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const float* two = sums + 8 * slice + 2 * i;
+                pairs[i] = rounded(two[0] * shares[i % 2], two[1] * shares[i % 2]);
+            }
             store_blocks(own_unit(first + lane % 16, 2 * slice + lane / 16), pairs);
         }
         __syncwarp();
         const int unit = lane % ROW_UNITS;
-        uint4* out = given.out + ((size_t(strip.batch) * given.queries + strip.first) * given.heads + strip.head) * UNITS;
+        const size_t position = size_t(strip.batch) * given.queries + strip.first;
+        uint4* out = given.out + (position * given.heads + strip.head) * UNITS;
         UNROLL for (int turn = 0; turn < ROW_UNITS / 2; ++turn) {
             const int row = first + (turn * 32 + lane) / ROW_UNITS;
             const uint4 numbers = load_shared(own_unit(row, unit));
@@ -193,7 +201,9 @@ struct Consumer {
         __syncwarp();
     }
 
-    DEVICE Address own_unit(int row, int unit) const { return queries + unit / 8 * STRIP_PANEL + swizzled(row, unit % 8); }
+    DEVICE Address own_unit(int row, int unit) const {
+        return queries + unit / 8 * STRIP_PANEL + swizzled(row, unit % 8);
+    }
 
     DEVICE void operator()() {
         _Pragma("unroll 1") for (int round = 0; tile_of(round) < given.tiles; ++round) {

@@ -1,7 +1,7 @@
 // The warp of forward_hopper.cu that chooses blocks of keys, and the ring of slots through which it hands them over.
 //
-// A strip is 64 queries of one head. A tile is STRIPS of them that share their keys: first the heads of a group, and then
-// earlier queries. With MASKS there is a Summary, and with DROPS there are dropout's bits. See masks.py.
+// A strip is 64 queries of one head. A tile is STRIPS of them that share their keys: first the heads of a group, and
+// then earlier queries. With MASKS there is a Summary, and with DROPS there are dropout's bits. See masks.py.
 #pragma once
 #include "../cuda/from_registers.cuh"
 
@@ -63,7 +63,11 @@ struct Ring {
 
 // The queries of a block's successive tiles lie by turns in two places, whose barriers follow those of the ring.
 DEVICE Ring queries_of(int round) { return {SLOTS + round % 2, round / 2 % 2}; }
-DEVICE Address held_rows(int round, int strip) { return shared_memory() + HELD + (round % 2 * STRIPS + strip) * STRIP_BYTES; }
+
+DEVICE Address held_rows(int round, int strip) {
+    return shared_memory() + HELD + (round % 2 * STRIPS + strip) * STRIP_BYTES;
+}
+
 DEVICE Strip& strip_note(int round, int strip) {
     return reinterpret_cast<Strip*>(shared_bytes + STRIP_NOTES)[round % 2 * STRIPS + strip];
 }

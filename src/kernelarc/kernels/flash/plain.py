@@ -89,7 +89,7 @@ def attention(
     keep: Tensor | None,
     keep_scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output, and the logarithm of each row's sum before dropout. A row that sees nothing has 0 and `inf`."""
+    """Returns the output, and the log of each row's sum before dropout. A row that sees nothing has 0 and `inf`."""
     queries, keys, values = _widened(query, key, value)
     scores = _scores(queries, keys, scale, is_causal, mask)
     log_sums = scores.logsumexp(3)

@@ -1,4 +1,4 @@
-"""Reads a call of `scaled_dot_product_attention` in a graph as Dynamo writes it: its heads, and what its mask can be."""
+"""Reads a call of `scaled_dot_product_attention` in Dynamo's graph: its heads, and what its mask can be."""
 
 import enum
 import math
