@@ -15,7 +15,7 @@ constexpr bool OVERLAPS_STEPS = PANELS == 1 ? CARRIES : CARRIES == 2;
 constexpr int AHEAD = PANELS == 1 ? 4 : 1 + 2 * RICH, LATER = PANELS == 2 ? 1 + 2 * RICH : HOLDS_OPERANDS && ADDS_VALUES_EARLY && HELPED ? 2 : 4;
 
 template <int COUNT> DEVICE void add_tile(float* tile, const float (&sums)[COUNT]) {
-    float* own = tile + place_of_sums(threadIdx.x / 32 % 4, 0, threadIdx.x % 32);
+    float* own = settled(tile + place_of_sums(threadIdx.x / 32 % 4, 0, threadIdx.x % 32));
     UNROLL for (int unit = 0; unit < COUNT / 4; ++unit)
         add_global(own + unit / 8 * PANEL_SUMS + place_of_sums(0, unit % 8, 0), sums + 4 * unit);
 }
