@@ -16,7 +16,8 @@ ROUNDS = tl.constexpr(7)  # the fewest with which Philox passes BigCrush
 
 
 def digits_of(rate: float) -> int:
-    return min(round(rate * 2**DIGITS.value), 2**DIGITS.value - 1)
+    whole: int = 1 << DIGITS.value
+    return min(round(rate * whole), whole - 1)
 
 
 def empty_keep(query: Tensor, key: Tensor) -> Tensor:

@@ -235,7 +235,7 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void attend(co
     await_previous_kernel();
     if (uniform(threadIdx.x) >= CONSUMERS) {
         give_registers<STRIPS == 3 ? 32 : 40>();
-        if (uniform(threadIdx.x) == CONSUMERS) Producer{given}();
+        if (uniform(threadIdx.x / 32) == CONSUMERS / 32) Producer{given}();
     } else {
         take_registers<STRIPS == 3 ? 160 : 232>();
         Consumer{given}();

@@ -54,7 +54,11 @@ struct Ring {
     }
 
     DEVICE void await_rows() const { await(full(), parity); }
-    DEVICE void await_room() const { await(empty(), parity ^ 1); }
+
+    DEVICE void await_room() const {
+        await(empty(), parity ^ 1);
+        __syncwarp();
+    }
 
     DEVICE void release() const {
         if (threadIdx.x % 32 == 0) arrive(empty());

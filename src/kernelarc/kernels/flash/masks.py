@@ -24,7 +24,8 @@ class Summary(NamedTuple):
 
 
 def padded(length: int) -> int:
-    return (length + TILE_KEYS.value - 1) // TILE_KEYS.value * TILE_KEYS.value
+    tile: int = TILE_KEYS.value
+    return (length + tile - 1) // tile * tile
 
 
 def bits_shape(queries: int, keys: int) -> tuple[int, int]:

@@ -58,7 +58,7 @@ def draw_keep(seed: Tensor, rate: float, query: Tensor, key: Tensor, is_causal: 
     for turn in range(DIGITS.value // 4):
         for digit, random in enumerate(_philox(seed, [rows, words, planes, torch.full_like(rows, turn)]), 4 * turn):
             dropped = dropped | random if digits_of(rate) >> digit & 1 else dropped & random
-    return (~dropped).int().unflatten(0, (batch, heads)).contiguous()
+    return torch.unflatten(~dropped, 0, (batch, heads)).int().contiguous()
 
 
 def _widened(query: Tensor, *others: Tensor) -> list[Tensor]:
