@@ -16,12 +16,6 @@
 inline float2 widened(Pair pair) { return {first_of(pair), first_of(pair >> 16)}; }
 inline bool is_elected() { return threadIdx.x % 32 == 0; }
 inline void show_to_engines() {}
-inline void sync_at(int barrier, int threads) { named_barrier(barrier, threads); }
-inline void pass_by(int barrier, int threads) {
-    emulator::Barrier& own = emulator::block().named_barriers[barrier];
-    ++own.arrived;
-    emulator::open_if_full(own, threads);
-}
 template <int COUNT> void give_registers() {}
 template <int COUNT> void take_registers() {}
 inline Address swizzled(int row, int unit) { return row * 128 + (unit ^ row % 8) * 16; }
@@ -100,7 +94,8 @@ inline void add_global(float* place, const float* four) {
 
 inline void add_bytes(float* to, Address from, int bytes) {
     stores[emulator::current].push_back([=] {
-        for (int at = 0; at < bytes; at += 16) add_global(to + at / 4, reinterpret_cast<float*>(shared_bytes + from + at));
+        for (int at = 0; at < bytes; at += 16)
+            add_global(to + at / 4, reinterpret_cast<float*>(shared_bytes + from + at));
     });
 }
 
@@ -142,15 +137,17 @@ void queue_product(float (&sums)[COUNT], Pair (&left)[SLICES][4], Address right,
     const auto number = [quad](int half, int term) {
         return first_of(quad.pairs[term % 8 / 2][term / 16][term / 8 % 2 * 2 + half] >> term % 2 * 16);
     };
-    products[emulator::current].push_back([=, &sums] { multiply<TRANSPOSED, PANEL, 16 * SLICES>(sums, number, right, adds); });
+    products[emulator::current].push_back(
+        [=, &sums] { multiply<TRANSPOSED, PANEL, 16 * SLICES>(sums, number, right, adds); });
 }
 
-template <bool TRANSPOSED, int SLICES, int LEFT_PANEL = 0, int RIGHT_PANEL = 0>
-void queue_shared_product(float (&sums)[32], Address left, Address right) {
+template <bool TRANSPOSED, int SLICES, int LEFT_PANEL = 0, int RIGHT_PANEL = 0, int COUNT>
+void queue_shared_product(float (&sums)[COUNT], Address left, Address right) {
     const auto number = [left](int half, int term) {
         return operand<TRANSPOSED, LEFT_PANEL>(left, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half, term);
     };
-    products[emulator::current].push_back([=, &sums] { multiply<TRANSPOSED, RIGHT_PANEL, 16 * SLICES>(sums, number, right, false); });
+    products[emulator::current].push_back(
+        [=, &sums] { multiply<TRANSPOSED, RIGHT_PANEL, 16 * SLICES>(sums, number, right, false); });
 }
 
 template <int STILL_RUNNING> void await_products() { run_until(products[emulator::current], STILL_RUNNING); }

@@ -2,10 +2,18 @@
 #pragma once
 #include "from_registers.cuh"
 
-// 64 x 64 sums of SLICES times 16 terms. Those run along both operands' rows, from panel to panel, or, if TRANSPOSED,
-// down the rows of one panel.
-template <bool TRANSPOSED, int SLICES, int LEFT_PANEL = 0, int RIGHT_PANEL = 0>
-DEVICE void queue_shared_product(float (&sums)[32], Address left, Address right) {
+#define SHARED_PRODUCT(N, TRANSPOSED)                                                                                  \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                                                         \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TEXT(TYPE) "." TEXT(TYPE)                           \
+                 " {%6, %7, %8, %9" SUMS_##N(NAMES) "}, %0, %1, adds, 1, 1, " #TRANSPOSED ", " #TRANSPOSED "; }"       \
+                 : "+l"(a), "+l"(b), "+r"(adds), "+r"(spare[0]), "+r"(spare[1]), "+r"(spare[2])                        \
+                   OPERANDS(6, 7, 8, 9) SUMS_##N(OPERANDS))
+
+// 64 or 128 columns of sums, of SLICES times 16 terms. Those run along both operands' rows, from panel to panel, or,
+// if TRANSPOSED, down the rows of one panel.
+template <bool TRANSPOSED, int SLICES, int LEFT_PANEL = 0, int RIGHT_PANEL = 0, int COUNT>
+DEVICE void queue_shared_product(float (&sums)[COUNT], Address left, Address right) {
+    static_assert(COUNT == 32 || (COUNT == 64 && !TRANSPOSED));
     const auto described = [](Address rows, int slice, int panel) {
         const int offset = TRANSPOSED ? slice * 16 * 128 : slice / 4 * panel + slice % 4 * 32;
         return 1ull << 62 | 1024ull / 16 << 32 | ((rows & 0x3ffff) / 16 + ((1 << 16) + offset / 16));
@@ -14,12 +22,9 @@ DEVICE void queue_shared_product(float (&sums)[32], Address left, Address right)
     UNROLL for (int slice = 0; slice < SLICES; ++slice) {
         auto a = described(left, slice, LEFT_PANEL), b = described(right, slice, RIGHT_PANEL);
         int adds = slice, spare[3] = {};  // the list of sums starts at the seventh operand
-        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"
-                     "wgmma.mma_async.sync.aligned.m64n64k16.f32." TEXT(TYPE) "." TEXT(TYPE)
-                     " {%6, %7, %8, %9" SUMS_64(NAMES) "}, %0, %1, adds, 1, 1, %38, %38; }"
-                     : "+l"(a), "+l"(b), "+r"(adds), "+r"(spare[0]), "+r"(spare[1]), "+r"(spare[2])
-                       OPERANDS(6, 7, 8, 9) SUMS_64(OPERANDS)
-                     : "n"(int(TRANSPOSED)));
+        if constexpr (TRANSPOSED) SHARED_PRODUCT(64, 1);
+        else if constexpr (COUNT == 32) SHARED_PRODUCT(64, 0);
+        else SHARED_PRODUCT(128, 0);
     }
     commit_products();
 }

@@ -21,11 +21,9 @@ _STEP = 64  # queries of a step, and rows of a tile of sums
 _PANEL = 64  # columns
 _UNIT = 8  # numbers that are copied at once
 _WIDEST = 128
-_THREADS = 512
 _END_THREADS = 256
 _SHARED_BYTES = 227 << 10
 _ARGUMENTS = struct.Struct("18Q9i3f")
-TUNING = dict(HOLDS=1, EARLY=1, CARRIES=1, BULK=1, SKIPS=0, HELP=1, RICH=0, TURNS=0)
 
 
 class Schedule(NamedTuple):
@@ -90,7 +88,7 @@ def gradients(
 
     kinds, bits = mask or (None, None)
     tensors = (log_sums, kinds, bits, keep, *results, sums, statistics, tickets)
-    rest = _ARGUMENTS.pack(
+    arguments = _ARGUMENTS.pack(
         *(out.data_ptr(), *out.stride()[:3]),
         *(gradient.data_ptr(), *gradient.stride()[:3]),
         *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
@@ -102,11 +100,12 @@ def gradients(
         scale * math.log2(math.e),
         1.0 if keep is None else keep_scale,
     )
-    maps = _map(query, _STEP), _map(gradient, _STEP), _map(key, _KEPT), _map(value, _KEPT)
-    arguments = aligned_arguments(*maps, rest)
-    blocks = min(batch * heads // order.job_heads * key_blocks, processors)
-    backward = kernel("backward", query.dtype, size, MASKED=mask is not None, DROPS=keep is not None, SPLITS=splits, **TUNING)
+    # The first launch also gives autograd's thread the CUDA context that encoding a map needs.
     kernel("prepare", query.dtype, size)(tiles, _END_THREADS, arguments, early=True)
-    backward(blocks, 512 if TUNING["HELP"] and size <= 64 else 384, arguments, shared=_SHARED_BYTES, early=True)
+    maps = _map(query, _STEP), _map(gradient, _STEP), _map(key, _KEPT), _map(value, _KEPT)
+    backward = kernel("backward", query.dtype, size, MASKS=mask is not None, DROPS=keep is not None, SPLITS=splits)
+    blocks = min(batch * heads // order.job_heads * key_blocks, processors)
+    threads = 512 if size <= _PANEL else 384
+    backward(blocks, threads, aligned_arguments(*maps, arguments), shared=_SHARED_BYTES, early=True)
     kernel("finish", query.dtype, size)(tiles, _END_THREADS, arguments, early=True)
     return results

@@ -1,16 +1,13 @@
 // What one build of the backward pass is, what a launch tells it, and where things lie in memory.
 //
-// backward_hopper.py defines the macros: TYPE, SIZE (of a head), MASKED, DROPS, and SPLITS (several jobs add to a key).
+// backward_hopper.py defines the macros: TYPE, SIZE (of a head) and SHARED_BYTES. With MASKS there is a Summary, with
+// DROPS there are dropout's bits, and with SPLITS several jobs add to a key's gradient.
 #pragma once
 #include "../cuda/from_shared.cuh"
 
 constexpr int KEPT = 128, STEP = 64;  // keys of a job, and queries of a step
 constexpr int PANELS = (SIZE + 63) / 64, SLICES = (SIZE + 15) / 16;
-#ifndef BULK
-#define BULK 0
-#define HELP 0
-#endif
-constexpr bool HELPED = HELP && PANELS == 1;
+constexpr bool IS_NARROW = PANELS == 1;
 constexpr float LOG2_E = 1.44269504088896341f;
 enum Kind { EMPTY, PARTIAL, FULL };  // of a tile of the mask
 
@@ -31,7 +28,6 @@ struct Strided {
 };
 
 struct Arguments {
-    TensorMap query, gradient, key, value;
     Strided out_rows, gradient_rows;
     const float* log_sums;
     const unsigned char* kinds;
@@ -52,6 +48,11 @@ struct Arguments {
     DEVICE int all_key_tiles() const { return batch * key_heads * key_blocks() * 2; }
 };
 
+struct MappedArguments {
+    TensorMap query, gradient, key, value;
+    Arguments rest;
+};
+
 // What the producer tells the other warps of a job, and of a step.
 struct alignas(16) Job {
     int steps;  // negative when no job is left
@@ -68,14 +69,14 @@ constexpr int KEPT_PANEL = KEPT * 128, STEP_PANEL = STEP * 128;
 constexpr int KEPT_BYTES = PANELS * KEPT_PANEL, STEP_BYTES = PANELS * STEP_PANEL;
 constexpr int BITS_BYTES = KEPT * STEP / 8;  // [32 keys][query]
 constexpr int SIDE_BYTES = sizeof(Statistics) + 2 * BITS_BYTES;
-constexpr int JOB_SLOTS = PANELS == 1 ? 2 : 1, STAGES = PANELS == 1 ? 4 : BULK ? 2 : 3, SCORE_SLOTS = PANELS == 1 && (HELPED || !BULK) ? 4 : 3;
+constexpr int JOB_SLOTS = IS_NARROW ? 2 : 1, STAGES = IS_NARROW ? 4 : 2, SCORE_SLOTS = IS_NARROW ? 4 : 3;
 constexpr int NOTE_SLOTS = 16;
 static_assert(NOTE_SLOTS > STAGES + SCORE_SLOTS);  // so a note needs no barrier of its own
 
 constexpr int STAGED = JOB_SLOTS * 2 * KEPT_BYTES;
 constexpr int SCORES = STAGED + STAGES * 2 * STEP_BYTES;
 constexpr int OUTGOING = SCORES + SCORE_SLOTS * KEPT_PANEL;
-constexpr int SIDES = OUTGOING + BULK * (HELPED ? 4 : 8) * PANEL_SUMS;
+constexpr int SIDES = OUTGOING + TILE_SUMS * sizeof(float);
 constexpr int JOBS = SIDES + STAGES * SIDE_BYTES;
 constexpr int NOTES = JOBS + JOB_SLOTS * sizeof(Job);
 constexpr int BARRIERS = NOTES + NOTE_SLOTS * sizeof(Note);
@@ -115,8 +116,9 @@ struct JobSlot : Slot<JOB_SLOTS, 0> {
 struct Stage : Slot<STAGES, JOB_SLOTS> {
     DEVICE Address queries() const { return shared_memory() + STAGED + index() * 2 * STEP_BYTES; }
     DEVICE Address gradients() const { return queries() + STEP_BYTES; }
-    DEVICE int statistics() const { return SIDES + index() * SIDE_BYTES; }
-    DEVICE int visible() const { return statistics() + sizeof(Statistics); }
+    DEVICE int levels() const { return SIDES + index() * SIDE_BYTES; }
+    DEVICE int deltas() const { return levels() + sizeof(Statistics::levels); }
+    DEVICE int visible() const { return levels() + sizeof(Statistics); }
     DEVICE int kept() const { return visible() + BITS_BYTES; }
 };
 

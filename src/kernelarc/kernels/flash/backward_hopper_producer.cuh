@@ -3,7 +3,8 @@
 #include "backward_hopper_memory.cuh"
 
 struct Producer {
-    const Arguments& given;
+    const MappedArguments& maps;
+    const Arguments& given = maps.rest;
     const int lane = threadIdx.x % 32;
     JobSlot slot = {};
     Stage stage = {};
@@ -26,7 +27,7 @@ struct Producer {
 
     DEVICE int kind_of(int tile) const {
         if (tile < 0) return EMPTY;
-        if constexpr (MASKED)
+        if constexpr (MASKS)
             return given.kinds[size_t(mask_index() * padded_query_tiles() + tile) * given.key_blocks() + block];
         if (given.is_causal && tile < 2 * block + 2) return tile < 2 * block ? EMPTY : PARTIAL;
         return (block + 1) * KEPT > given.keys ? PARTIAL : FULL;
@@ -42,8 +43,8 @@ struct Producer {
             slot.job() = {tiles * given.job_heads, batch, key_head, block};
             expect_bytes(slot.full(), tiles ? 2 * KEPT_BYTES : 0);
             if (tiles) {
-                fetch<KEPT>(slot.keys(), given.key, block, key_head, slot.full());
-                fetch<KEPT>(slot.values(), given.value, block, key_head, slot.full());
+                fetch<KEPT>(slot.keys(), maps.key, block, key_head, slot.full());
+                fetch<KEPT>(slot.values(), maps.value, block, key_head, slot.full());
             }
         }
         __syncwarp();
@@ -64,15 +65,14 @@ struct Producer {
 
     DEVICE void start_step(int tile, int head, bool is_partial) {
         const int matrix = batch * given.heads + head, number = matrix * given.query_tiles() + tile;
-        const bool has_bits = MASKED && is_partial;
+        const bool has_bits = MASKS && is_partial;
         stage.await_empty();
         if (is_elected()) {
             note_of(stage.count) = {number, is_partial ? tile * STEP : -1};
             expect_bytes(stage.full(), 2 * STEP_BYTES + sizeof(Statistics) + (has_bits + DROPS) * BITS_BYTES);
-            fetch<STEP>(stage.queries(), given.query, tile, head, stage.full());
-            fetch<STEP>(stage.gradients(), given.gradient, tile, head, stage.full());
-            const Address statistics = shared_memory() + stage.statistics();
-            load_bytes(statistics, given.statistics + number, sizeof(Statistics), stage.full());
+            fetch<STEP>(stage.queries(), maps.query, tile, head, stage.full());
+            fetch<STEP>(stage.gradients(), maps.gradient, tile, head, stage.full());
+            load_bytes(shared_memory() + stage.levels(), given.statistics + number, sizeof(Statistics), stage.full());
             if (has_bits) fetch_bits(stage.visible(), given.visible, mask_index(), tile);
             if constexpr (DROPS) fetch_bits(stage.kept(), given.kept, matrix, tile);
         }
