@@ -55,7 +55,7 @@ def contenders(case, query, key):
 
     def ours(*operands):
         seed = flash.random_seed(query) if case.rate else None
-        return flash.attended(*operands, *summary, seed, query.dtype, case.rate, False, None)
+        return flash.attended(*operands, 0, *summary, seed, query.dtype, case.rate, False, None)
 
     def cudnn(*operands):
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

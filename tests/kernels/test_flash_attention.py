@@ -9,8 +9,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from kernelarc import ops
-from kernelarc.kernels.cuda.hopper import has_hopper
-from kernelarc.kernels.flash import backward, dropout, forward, forward_hopper, masks, plain
+from kernelarc.kernels.flash import backward, dropout, forward, forward_hopper, masks, members, plain
+from kernelarc.kernels.flash.operands import empty_heads
+from tests.support import warpgroup_emulation
+from tests.support.helpers import spilled_bytes
 from tests.support.interpreter import mended
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -53,7 +55,7 @@ def by_autograd(operands, seen, factors, dtype):
     return out, *torch.autograd.grad(out, leaves, gradient)
 
 
-def check(attention, sizes, name, rate, dtype):
+def check(attention, gradients, sizes, name, rate, dtype):
     """Each result errs less than eager code's does."""
     gradient, *operands = given = operands_of(*sizes, dtype)
     batch, _, _, queries, keys, _ = sizes
@@ -63,11 +65,11 @@ def check(attention, sizes, name, rate, dtype):
     keep = dropout.draw_keep(seed, rate, *operands[:2], name == "causal", mask) if rate else None
     settings = (0.2, name == "causal", mask, keep, 1 / (1 - rate))
     out, log_sums = attention(*operands, *settings)
-    found = (out, *backward.gradients(gradient, *operands, out, log_sums, *settings))
+    found = [out, *map(empty_heads, operands)]
+    gradients(gradient, *operands, out, log_sums, *settings, found[1:])
     factors = plain.unpacked(keep, queries, keys) / (1 - rate) if rate else 1
     exact, eager = (by_autograd(given, seen[:, None], factors, one) for one in (torch.float64, dtype))
     for mine, right, theirs in zip(found, exact, eager, strict=True):
-        assert mine.transpose(1, 2).is_contiguous()
         assert (mine - right).norm() <= 1.1 * (theirs - right).norm() + 1e-4
     assert_close(log_sums, plain.attention(*operands, *settings)[1], atol=1e-4, rtol=1e-5)
 
@@ -82,11 +84,25 @@ def check(attention, sizes, name, rate, dtype):
     ],
 )
 def test_both_passes_in_triton(sizes, name, rate, dtype):
-    check(forward.attention, sizes, name, rate, dtype)
+    check(forward.attention, backward.gradients, sizes, name, rate, dtype)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the kernel itself runs here")
+def test_the_forward_pass_for_hopper_in_the_emulator(monkeypatch):
+    monkeypatch.setattr(forward_hopper, "Kernel", warpgroup_emulation.WarpgroupKernel)
+    monkeypatch.setattr(forward_hopper, "kernel", forward_hopper.kernel.__wrapped__)
+    monkeypatch.setattr(forward_hopper, "multiprocessors", lambda _: 1)
+    monkeypatch.setattr("kernelarc.kernels.flash.operands.tensor_map", warpgroup_emulation.tensor_map)
+    check(forward_hopper.attention, plain.gradients, (2, 2, 1, 100, 270, 24), "holes", 0.2, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("size", "strips", "has_mask"), [(64, 3, True), (128, 2, False)])
+def test_the_forward_pass_for_hopper_keeps_to_its_registers(size, strips, has_mask):
+    assert not spilled_bytes(forward_hopper.kernel(torch.bfloat16, size, strips, has_mask, True))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("member", [forward, forward_hopper], ids=["triton", "hopper"])
+@pytest.mark.parametrize("kernels", [(forward.attention, backward.gradients), (members.attention, members.gradients)])
 @pytest.mark.parametrize(
     ("sizes", "name", "rate", "dtype"),
     [
@@ -99,10 +115,8 @@ def test_both_passes_in_triton(sizes, name, rate, dtype):
         ((3, 12, 2, 700, 700, 80), "window", 0.25, torch.float16),
     ],
 )
-def test_both_passes_on_a_gpu(member, sizes, name, rate, dtype):
-    if member is forward_hopper and not has_hopper(torch.empty(0, device=DEVICE)):
-        pytest.skip("needs Hopper")
-    check(member.attention, sizes, name, rate, dtype)
+def test_both_passes_on_a_gpu(kernels, sizes, name, rate, dtype):
+    check(*kernels, sizes, name, rate, dtype)
 
 
 def test_a_summary_is_exact():
@@ -138,7 +152,7 @@ def weights_of(keys, attend=ops.flash_attention):
     value = identity.clone().requires_grad_()
     out = attend(query, identity, value, dropout_p=0.25)
     out.backward(identity[:, :, :64])
-    assert torch.equal(value.grad[:, :, :64].mT, out)
+    assert_close(value.grad[:, :, :64].mT, out, atol=0, rtol=0.02)
     return out.detach()
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from kernelarc.kernels.flash import dropout, masks, members, plain
 from kernelarc.kernels.flash.masks import Summary
+from kernelarc.kernels.flash.operands import empty_heads
 from kernelarc.ops.arguments import FLOATS, Arguments
 from kernelarc.ops.dispatch import triton_shared_memory
 from kernelarc.ops.operators import Operator
@@ -58,7 +59,7 @@ def flash_attention(
         kinds, bits = summarised(attn_mask, query, key)
     seed = random_seed(query) if dropout_p else None
     dtype = torch.get_autocast_dtype(kind) if is_cast else query.dtype
-    return attended(query, key, value, kinds, bits, seed, dtype, dropout_p, is_causal, scale)
+    return attended(query, key, value, 0, kinds, bits, seed, dtype, dropout_p, is_causal, scale)
 
 
 def summarised(mask: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,8 +76,9 @@ def random_seed(like: Tensor) -> Tensor:
 
 def attended(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    packed_heads: int,
     kinds: Tensor | None,
     bits: Tensor | None,
     seed: Tensor | None,
@@ -85,12 +87,24 @@ def attended(
     is_causal: bool,
     scale: float | None,
 ) -> Tensor:
-    """Attends in `dtype`, and checks nothing."""
+    """Attends in `dtype`, and checks nothing.
+
+    With `packed_heads`, so many heads of keys and then of values follow the queries' in `query`, and the other two are
+    None. The gradient of such a projection then takes no concatenation.
+    """
     scale = 1 / math.sqrt(int(query.shape[3])) if scale is None else scale
-    operands = [operand.to(dtype) for operand in (query, key, value)]
-    saves_keep = seed is not None and statically_known_true(key.shape[2] <= _MOST_KEYS_SAVED)
-    out: Tensor = _FORWARD(*operands, kinds, bits, seed, float(rate), is_causal, float(scale), saves_keep)[0]
+    operands = [None if operand is None else operand.to(dtype) for operand in (query, key, value)]
+    keys = (query if key is None else key).shape[2]
+    saves_keep = seed is not None and statically_known_true(keys <= _MOST_KEYS_SAVED)
+    settings = (packed_heads, float(rate), is_causal, float(scale))
+    out: Tensor = _FORWARD(*operands, kinds, bits, seed, *settings, saves_keep)[0]
     return out
+
+
+def _apart(operands: Sequence[Any], packed_heads: int) -> Sequence[Tensor]:
+    """Returns the queries, the keys and the values."""
+    first = operands[0]
+    return first.split([first.shape[1] - 2 * packed_heads, packed_heads, packed_heads], 1) if packed_heads else operands
 
 
 @contextlib.contextmanager
@@ -113,17 +127,19 @@ def _summary(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 def _forward(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
     kinds: Tensor | None,
     bits: Tensor | None,
     seed: Tensor | None,
+    packed_heads: int,
     rate: float,
     is_causal: bool,
     scale: float,
     saves_keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, the logarithms of its rows' sums, and dropout's bits if it saves them."""
+    query, key, value = _apart((query, key, value), packed_heads)
     mask = None if kinds is None or bits is None else Summary(kinds, bits)
     with _choosing(query, _is_covered(query, key)) as has_kernels:
         draw, attend = (dropout.draw_keep, members.attention) if has_kernels else (plain.draw_keep, plain.attention)
@@ -132,44 +148,51 @@ def _forward(
     return out, log_sums, keep if saves_keep and keep is not None else query.new_empty(0, dtype=torch.int32)
 
 
-def _empty_forward(query: Tensor, key: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *operands, _, _, _, packed_heads, _, _, _, saves_keep = arguments
+    query, key, _ = _apart(operands, packed_heads)
     log_sums = query.new_empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32))
-    keep = dropout.empty_keep(query, key) if rest[-1] else query.new_empty(0, dtype=torch.int32)
-    return plain.empty_heads(query), log_sums, keep
+    keep = dropout.empty_keep(query, key) if saves_keep else query.new_empty(0, dtype=torch.int32)
+    return empty_heads(query), log_sums, keep
 
 
 def _backward(
     gradient: Tensor,
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
     out: Tensor,
     log_sums: Tensor,
     kinds: Tensor | None,
     bits: Tensor | None,
     seed: Tensor | None,
     keep: Tensor | None,
+    packed_heads: int,
     rate: float,
     is_causal: bool,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """With a seed, it draws dropout's bits again."""
+) -> list[Tensor]:
+    """Returns a gradient for each operand that there is. With a seed, it draws dropout's bits again."""
+    found = _empty_backward(gradient, query, key, value)
+    results = _apart(found, packed_heads)
+    query, key, value = _apart((query, key, value), packed_heads)
     mask = None if kinds is None or bits is None else Summary(kinds, bits)
     with _choosing(query, _is_covered(query, key)) as has_kernels:
         draw, derive = (dropout.draw_keep, members.gradients) if has_kernels else (plain.draw_keep, plain.gradients)
         keep = keep if seed is None else draw(seed, rate, query, key, is_causal, mask)
-        return derive(gradient, query, key, value, out, log_sums, scale, is_causal, mask, keep, 1 / (1 - rate))
+        derive(gradient, query, key, value, out, log_sums, scale, is_causal, mask, keep, 1 / (1 - rate), results)
+    return found
 
 
-def _empty_backward(gradient: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return tuple(map(plain.empty_heads, rest[:3]))
+def _empty_backward(gradient: Tensor, *rest: Any) -> list[Tensor]:
+    return [empty_heads(operand) for operand in rest[:3] if operand is not None]
 
 
 class _Attention(Operator):
     def remember(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        query, key, value, kinds, bits, seed, rate, is_causal, scale, saves_keep, *_ = inputs
+        query, key, value, kinds, bits, seed, packed_heads, rate, is_causal, scale, saves_keep, *_ = inputs
         out, log_sums, keep = output
-        ctx.settings = (rate, is_causal, scale)
+        ctx.settings = (packed_heads, rate, is_causal, scale)
         ctx.mark_non_differentiable(log_sums, keep)
         ctx.set_materialize_grads(False)
         drops = (None, keep) if saves_keep else (seed, None)

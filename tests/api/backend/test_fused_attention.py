@@ -1,6 +1,7 @@
 """The move that replaces `scaled_dot_product_attention` in a graph that trains."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import kernelarc
 from kernelarc.api.backend.training import fused_attention
 from kernelarc.kernels.flash import members, plain
+from kernelarc.ops import flash
 from tests.support.backend import compiled
 
 pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
@@ -113,6 +115,31 @@ def test_each_spelling(function, key_heads, is_causal, calls):
     assert_close(step(fast, inputs), step(function, inputs), **tolerance)
     assert moves_of(fast) == [OURS]
     assert [(*call[:2], call[2] is None) for call in calls] == [(key_heads, is_causal, is_causal)]
+
+
+def split_in_order(merged):
+    return [part.view(2, 9, -1, 8).transpose(1, 2) for part in merged.split([32, 16, 16], dim=2)]
+
+
+def unbound(merged):
+    return merged[..., :48].contiguous().reshape(2, 9, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind(0)
+
+
+def out_of_order(merged):
+    query, value, key = split_in_order(merged)
+    return query, key, value
+
+
+@pytest.mark.parametrize(("split", "is_packed"), [(split_in_order, True), (unbound, True), (out_of_order, False)])
+def test_a_packed_projection_gets_its_gradient_whole(split, is_packed, monkeypatch):
+    def attend(merged):
+        return sdpa(*split(merged * 1), is_causal=True, enable_gqa=True)
+
+    forward = mock.Mock(wraps=flash._FORWARD)
+    monkeypatch.setattr(flash, "_FORWARD", forward)
+    inputs = [torch.randn(2, 9, 64, device=DEVICE, dtype=DTYPE, requires_grad=True)]
+    assert_close(step(compiled(attend), inputs), step(attend, inputs), **TOLERANCE)
+    assert (forward.call_args.args[1] is None) == is_packed
 
 
 def test_pytorch_keeps_a_causal_call_on_which_it_is_faster(monkeypatch):

@@ -27,10 +27,23 @@ inline unsigned short& in_panel(Address panel, int row, int column) {
 
 inline void store_shared(Address place, const float* four) { std::memcpy(shared_bytes + place, four, 16); }
 
+inline uint4 load_shared(Address place) { return *reinterpret_cast<uint4*>(shared_bytes + place); }
+
 inline void store_blocks(Address row, const unsigned (&blocks)[4]) {
     const unsigned* rows = emulator::exchange(row);
     const int lane = threadIdx.x % 32;
     for (int at = 0; at < 4; ++at) std::memcpy(shared_bytes + rows[8 * at + lane / 4] + lane % 4 * 4, blocks + at, 4);
+}
+
+#define __log2f log2f
+
+inline unsigned permuted(unsigned low, unsigned high, unsigned choices) {
+    unsigned result = 0;
+    for (int at = 0; at < 4; ++at, choices >>= 4) {
+        const signed char byte = (size_t(high) << 32 | low) >> choices % 8 * 8;
+        result |= ((choices & 8 ? byte >> 7 : byte) & 255u) << 8 * at;
+    }
+    return result;
 }
 
 // Barriers, which count arrivals. Those of warps.h do not.
@@ -63,6 +76,8 @@ struct alignas(64) TensorMap {  // as `warpgroup_emulation.tensor_map` packs it
     const unsigned short* start;
     long long sizes[4], strides[3], box[4], spare[4];
 };
+
+inline void prefetch(const TensorMap&) {}
 
 inline void load_box(Address to, const TensorMap& map, int column, int row, int third, int fourth, Address barrier) {
     assert(map.box[0] == 64 && map.box[2] == 1 && map.box[3] == 1 && third < map.sizes[2] && fourth < map.sizes[3]);
@@ -150,4 +165,7 @@ void queue_shared_product(float (&sums)[COUNT], Address left, Address right) {
         [=, &sums] { multiply<TRANSPOSED, RIGHT_PANEL, 16 * SLICES>(sums, number, right, false); });
 }
 
-template <int STILL_RUNNING> void await_products() { run_until(products[emulator::current], STILL_RUNNING); }
+template <int STILL_RUNNING> void await_products() {
+    run_until(products[emulator::current], STILL_RUNNING);
+    __syncwarp();
+}

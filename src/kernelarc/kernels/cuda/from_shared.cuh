@@ -39,3 +39,9 @@ DEVICE void add_bytes(float* to, Address from, int bytes) {
     asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
                  "cp.async.bulk.commit_group;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
 }
+
+// As `__byte_perm`, but a choice of 8 or more fills its byte with the sign of the byte that it names.
+DEVICE unsigned permuted(unsigned low, unsigned high, unsigned choices) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choices));
+    return low;
+}

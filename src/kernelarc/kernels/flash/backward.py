@@ -3,13 +3,14 @@
 One kernel sums over the keys and one over the queries, and each makes the weights again.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .masks import Summary
-from .plain import empty_heads
 from .tiles import (
     LOG2_E,
     Tiling,
@@ -136,11 +137,6 @@ def _for_keys(
     write_rows(of_value, batch, key_head, rows, keys, value_sums * keep_scale, SIZE)
 
 
-def usual_tilings(size: int) -> tuple[Tiling, Tiling]:
-    """For the queries, and for the keys. They fit in 99 KB, as on any card since Ampere."""
-    return (Tiling(64, 64, 3, 4),) * 2 if size <= 64 else (Tiling(64, 64, 2, 4),) * 2
-
-
 def gradients(
     gradient: Tensor,
     query: Tensor,
@@ -153,13 +149,12 @@ def gradients(
     mask: Summary | None,
     keep: Tensor | None,
     keep_scale: float,
-    tilings: tuple[Tiling, Tiling] | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+    results: Sequence[Tensor],
+) -> None:
     """As `plain.gradients`, for 16-bit operands with dense rows."""
     batch, heads, queries, size = query.shape
     _, key_heads, keys, _ = key.shape
-    first, second = tilings or usual_tilings(size)
-    of_query, of_key, of_value = map(empty_heads, (query, key, value))
+    tiling = Tiling(64, 64, 3 if size <= 64 else 2, 4)
     shared = (
         *as_operands(gradient, query, key, value),
         log_sums,
@@ -175,8 +170,7 @@ def gradients(
         heads // key_heads,
         is_causal,
     )
-    programs = batch * heads * triton.cdiv(queries, first.block)
-    _for_queries[(programs,)](*as_operands(out, of_query), *shared, **first.options(size))
-    programs = batch * key_heads * triton.cdiv(keys, second.block)
-    _for_keys[(programs,)](*as_operands(of_key, of_value), *shared, **second.options(size))
-    return of_query, of_key, of_value
+    programs = batch * heads * triton.cdiv(queries, tiling.block)
+    _for_queries[(programs,)](*as_operands(out, results[0]), *shared, **tiling.options(size))
+    programs = batch * key_heads * triton.cdiv(keys, tiling.block)
+    _for_keys[(programs,)](*as_operands(*results[1:]), *shared, **tiling.options(size))

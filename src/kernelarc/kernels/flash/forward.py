@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .masks import Summary
-from .plain import empty_heads
+from .operands import empty_heads
 from .tiles import LOG2_E, Tiling, as_mask, as_operands, is_kept, masked, rows_of, seen_keys, write_rows
 
 
@@ -63,11 +63,6 @@ def _attend(
     tl.store(log_sums + (batch * HEADS + head).to(tl.int64) * queries + rows, log_sum, rows < queries)
 
 
-def usual_tiling(size: int) -> Tiling:
-    """It fits in 99 KB, as on any card since Ampere."""
-    return Tiling(128, 64, 3, 4) if size <= 64 else Tiling(128, 64, 2, 8)
-
-
 def attention(
     query: Tensor,
     key: Tensor,
@@ -77,11 +72,10 @@ def attention(
     mask: Summary | None,
     keep: Tensor | None,
     keep_scale: float,
-    tiling: Tiling | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `plain.attention`, for 16-bit operands with dense rows."""
     batch, heads, queries, size = query.shape
-    tiling = tiling or usual_tiling(size)
+    tiling = Tiling(128, 64, 3, 8) if size <= 64 else Tiling(64, 64, 2, 4)
     out = empty_heads(query)
     log_sums = query.new_empty(query.shape[:3], dtype=torch.float32)
     _attend[(batch * heads * triton.cdiv(queries, tiling.block),)](

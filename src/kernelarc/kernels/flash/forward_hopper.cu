@@ -6,30 +6,6 @@
 constexpr int WORDS = KEYS / 32, UNITS = SIZE / 8;
 constexpr float LN_2 = 0.6931471805599453f;
 
-// As `queue_product`, for queries that lie in shared memory.
-DEVICE void queue_scores(float (&sums)[KEYS / 2], Address queries, Address keys) {
-    constexpr unsigned long long layout = 1ull << 62 | 1024ull / 16 << 32 | 1 << 16;
-    pin(sums);
-    begin_products();
-    UNROLL for (int slice = 0; slice < ROOM / 16; ++slice) {
-        auto a = layout | ((queries & 0x3ffff) + slice / 4 * STRIP_PANEL + slice % 4 * 32) / 16;
-        auto b = layout | ((keys & 0x3ffff) + slice / 4 * KEY_PANEL + slice % 4 * 32) / 16;
-        int adds = slice, spare[3] = {};  // the lists of operands start at the seventh
-        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"
-                     "wgmma.mma_async.sync.aligned.m64n128k16.f32." TEXT(TYPE) "." TEXT(TYPE)
-                     " {%6, %7, %8, %9" SUMS_128(NAMES) "}, %0, %1, adds, 1, 1, 0, 0; }"
-                     : "+l"(a), "+l"(b), "+r"(adds), "+r"(spare[0]), "+r"(spare[1]), "+r"(spare[2])
-                       OPERANDS(6, 7, 8, 9) SUMS_128(OPERANDS));
-    }
-    commit_products();
-}
-
-// As `__byte_perm`, but a choice of 8 or more fills its byte with the sign of the byte that it names.
-DEVICE unsigned permuted(unsigned low, unsigned high, unsigned choices) {
-    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choices));
-    return low;
-}
-
 // One block's bits for a thread's two rows. Each of the four lanes that share those rows holds one word of each.
 struct Bits {
     unsigned rows[2];
@@ -113,6 +89,11 @@ struct Consumer {
         }
     }
 
+    DEVICE void score(Ring keys) {
+        pin(scores);
+        queue_shared_product<false, ROOM / 16, STRIP_PANEL, KEY_PANEL>(scores, queries, keys.rows());
+    }
+
     DEVICE void add_values(Ring values) { queue_product<true, KEY_PANEL>(sums, weights, values.rows(), true); }
 
     DEVICE void rescale() {
@@ -122,7 +103,7 @@ struct Consumer {
     // Takes blocks until the strip does not see one, and returns how many are then left.
     DEVICE int take_run(int kind, int left) {
         Ring keys = ring.take();
-        queue_scores(scores, queries, keys.rows());
+        score(keys);
         fetch_bits(kind, keys.note().block);
         await_products<0>();
         keys.release();
@@ -134,7 +115,7 @@ struct Consumer {
         _Pragma("unroll 1") while (--left && (kind = next_kind()) != EMPTY) {
             keys = ring.take();
             pin(sums), pin(weights);
-            queue_scores(scores, queries, keys.rows());
+            score(keys);
             add_values(values);
             fetch_bits(kind, keys.note().block);
             await_products<1>();
@@ -168,8 +149,8 @@ struct Consumer {
     // Through the warp's own rows of the queries, so that whole rows are written together.
     DEVICE void store() {
         constexpr int ROW_UNITS = ROOM / 8;
-        int lane = this->lane;
-        asm volatile("" : "+r"(lane));  // or its addresses would each hold a register throughout
+        unsigned lane = this->lane;
+        pin(lane);  // or its addresses would each hold a register throughout
         float shares[2];
         UNROLL for (int row = 0; row < 2; ++row) {
             const float sum = sum_in_quad(total[row]);

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
 from ..cuda.hopper import multiprocessors
-from ..cuda.tensor_maps import aligned_arguments, tensor_map
+from ..cuda.tensor_maps import aligned_arguments
 from .masks import TILE_KEYS, TILE_QUERIES, Summary, padded
-from .plain import empty_heads
+from .operands import TYPES, empty_heads, heads_map
 
-_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
-_UNIT = 8  # numbers that are copied at once
 _WARPGROUP = 128
 _SHARED_BYTES = 225 << 10
 _CACHED_BYTES = 16 << 20  # of keys and values that are in use together
@@ -25,13 +23,8 @@ _ARGUMENTS = struct.Struct("5Q12i2f")
 @functools.cache
 def kernel(dtype: torch.dtype, size: int, strips: int, masks: bool, drops: bool) -> Kernel:
     path = Path(__file__).with_name("forward_hopper.cu")
-    macros = {"SIZE": size, "STRIPS": strips, "MASKS": masks, "DROPS": drops}
-    return Kernel(path, "attend", "-default-device", TYPE=_TYPES[dtype], **macros)
-
-
-def _map(tensor: Tensor, rows: int) -> bytes:
-    strides = tuple(tensor.stride(axis) if tensor.shape[axis] > 1 else _UNIT for axis in (2, 1, 0))
-    return tensor_map(tensor.data_ptr(), tuple(tensor.shape)[::-1], strides, (64, rows, 1, 1))
+    macros = {"SIZE": size, "STRIPS": strips, "MASKS": masks, "DROPS": drops, "SHARED_BYTES": _SHARED_BYTES}
+    return Kernel(path, "attend", "-default-device", TYPE=TYPES[dtype], **macros)
 
 
 def attention(
@@ -72,7 +65,7 @@ def attention(
         scale * math.log2(math.e),
         keep_scale,
     )
-    maps = [_map(query, TILE_QUERIES.value), _map(key, TILE_KEYS.value), _map(value, TILE_KEYS.value)]
+    maps = [heads_map(query, TILE_QUERIES.value), heads_map(key, TILE_KEYS.value), heads_map(value, TILE_KEYS.value)]
     launch = kernel(query.dtype, size, strips, mask is not None, keep is not None)
     blocks = min(planes * down, multiprocessors(query.get_device()))
     launch(blocks, (strips + 1) * _WARPGROUP, aligned_arguments(*maps, rest), shared=_SHARED_BYTES, early=True)

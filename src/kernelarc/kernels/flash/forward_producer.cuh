@@ -3,13 +3,14 @@
 // A strip is 64 queries of one head. A tile is STRIPS of them that share their keys: first the heads of a group, and
 // then earlier queries. With MASKS there is a Summary, and with DROPS there are dropout's bits. See masks.py.
 #pragma once
-#include "../cuda/from_registers.cuh"
+#include "../cuda/from_shared.cuh"
 
 constexpr int STRIP = 64, KEYS = 128, PRODUCERS = 128, CONSUMERS = 128 * STRIPS, ROOM = SIZE <= 64 ? 64 : 128;
 constexpr int STRIP_PANEL = STRIP * 128, KEY_PANEL = KEYS * 128;  // bytes for 64 columns
 constexpr int STRIP_BYTES = ROOM / 64 * STRIP_PANEL, SLOT = ROOM / 64 * KEY_PANEL;
 constexpr int BARRIERS = 224 << 10, HELD = BARRIERS - 2 * STRIPS * STRIP_BYTES, SLOTS = HELD / SLOT;
 constexpr int NOTES = BARRIERS + 16 * (SLOTS + 2), STRIP_NOTES = NOTES + 16 * SLOTS;
+static_assert(STRIP_NOTES + 2 * STRIPS * 16 <= SHARED_BYTES);
 enum Kind { EMPTY, PARTIAL, FULL };
 
 // See forward_hopper.py.

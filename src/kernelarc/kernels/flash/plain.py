@@ -1,6 +1,7 @@
 """The same computations in plain PyTorch, for a CPU and for FP32 and FP64. They hold all scores at once."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,16 +9,11 @@ from torch.nn.functional import pad
 
 from .dropout import DIGITS, ROUNDS, digits_of
 from .masks import TILE_KEYS, TILE_QUERIES, WORD, Summary, bits_shape, padded
+from .operands import empty_heads
 
 _LOW = 0xFFFFFFFF
 _PHILOX_FACTORS = (0xD2511F53, 0xCD9E8D57)
 _PHILOX_STEPS = (0x9E3779B9, 0xBB67AE85)
-
-
-def empty_heads(like: Tensor) -> Tensor:
-    """Returns [batch, heads, length, size], laid out as [batch, length, heads, size]."""
-    batch, heads, length, size = like.shape
-    return like.new_empty((batch, length, heads, size)).transpose(1, 2)
 
 
 def summarise(mask: Tensor) -> Summary:
@@ -110,14 +106,13 @@ def gradients(
     mask: Summary | None,
     keep: Tensor | None,
     keep_scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+    results: Sequence[Tensor],
+) -> None:
+    """Writes the gradients of the queries, the keys and the values into the `results`."""
     queries, keys, values, gradient, out = _widened(query, key, value, gradient, out)
     weights = (_scores(queries, keys, scale, is_causal, mask) - log_sums[..., None]).exp()
     of_weights = _dropped(gradient @ values.mT, keep, keep_scale)
     of_scores = weights * (of_weights - (gradient * out).sum(3, keepdim=True)) * scale
-
-    def summed(like: Tensor, of_each_head: Tensor) -> Tensor:
-        return empty_heads(like).copy_(of_each_head.unflatten(1, (like.shape[1], -1)).sum(2))
-
-    of_values = _dropped(weights, keep, keep_scale).mT @ gradient
-    return summed(query, of_scores @ keys), summed(key, of_scores.mT @ queries), summed(value, of_values)
+    found = (of_scores @ keys, of_scores.mT @ queries, _dropped(weights, keep, keep_scale).mT @ gradient)
+    for result, of_each_head in zip(results, found, strict=True):
+        result.copy_(of_each_head.unflatten(1, (result.shape[1], -1)).sum(2))

@@ -18,7 +18,10 @@ _TILES_AT_ONCE = tl.constexpr(32)
 
 
 class Tiling(NamedTuple):
-    """A program has `block` rows of its result, and takes `step` rows of the other side at a time."""
+    """A program has `block` rows of its result, and takes `step` rows of the other side at a time.
+
+    Those in use fit in 99 KB, as on any card since Ampere.
+    """
 
     block: int
     step: int

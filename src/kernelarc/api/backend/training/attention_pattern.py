@@ -29,6 +29,7 @@ _PURE = {
     *("arange", "ones", "ones_like", "new_ones", "tensor", "view", "bool", "cumsum", "diff", "add", "sub"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "invert"),
 }
+_VIEWS = {"getitem", "split", "chunk", "unbind", "view", "reshape", "unflatten", "transpose", "permute"}
 _OWN_MODULES = ("torch", "_operator")  # a user's function may have any name
 
 
@@ -66,7 +67,7 @@ def read_call(node: Node) -> Call | None:
 
 
 def _equal(first: Any, second: Any) -> bool:
-    return statically_known_true(sym_eq(tuple(first), tuple(second)))
+    return statically_known_true(sym_eq(first, second))
 
 
 def _name(node: Node) -> str:
@@ -76,9 +77,18 @@ def _name(node: Node) -> str:
     return str(getattr(node.target, "__name__", "")) if is_own else ""
 
 
+def _follows_its_source(step: Node) -> bool:
+    """Whether neither it nor its first operand is ever written to, and its gradient reaches that operand."""
+    if not step.all_input_nodes:
+        return False
+    source = step.all_input_nodes[0]
+    is_cut_off = getattr(tensor_of(step), "is_leaf", False) and getattr(tensor_of(source), "requires_grad", True)
+    return not (is_cut_off or dynamo.was_updated(step) or dynamo.was_updated(source))
+
+
 def repeating_steps(node: Node) -> list[Node]:
     """Returns the steps, from the last, that repeat each head of a tensor. It is empty if there are none."""
-    if dynamo.was_updated(node) or not node.all_input_nodes or dynamo.was_updated(node.all_input_nodes[0]):
+    if not _follows_its_source(node):
         return []
     source = node.all_input_nodes[0]
     if _name(node) == "contiguous":
@@ -87,11 +97,45 @@ def repeating_steps(node: Node) -> list[Node]:
     if _name(node) == "repeat_interleave":
         given = dict(zip(("input", "repeats", "dim"), node.args, strict=False)) | dict(node.kwargs)
         return [node] if type(given.get("repeats")) is int and given.get("dim") in (1, -3) else []
-    if _name(node) not in ("reshape", "flatten") or _name(source) != "expand" or tensor_of(source).ndim != 5:
+    if _name(node) not in ("reshape", "flatten") or _name(source) != "expand":
+        return []
+    if tensor_of(source).ndim != 5 or not _follows_its_source(source):
         return []
     batch, heads, group, *rest = tensor_of(source).shape
     is_spread = _equal(tensor_of(source.all_input_nodes[0]).shape, (batch, heads, 1, *rest))
     return [node, source] if is_spread and _equal(tensor_of(node).shape, (batch, heads * group, *rest)) else []
+
+
+def packed_source(call: Call) -> Node | None:
+    """Returns the tensor of which the operands are views, if it holds just their heads, side by side and in order."""
+    sources = [_viewed(operand) for operand in call[:3]]
+    source = next((one for one in sources[0] if one in sources[1] and one in sources[2]), None)
+    if source is None:
+        return None
+    operands = [tensor_of(operand) for operand in call[:3]]
+    batch, _, length, size = operands[0].shape
+    width = size * sum(operand.shape[1] for operand in operands)
+    start = tensor_of(source).storage_offset()
+    for operand in operands:
+        # The stride of an axis with one entry means nothing.
+        pairs = zip(operand.shape, operand.stride(), (length * width, size, width, 1), strict=True)
+        is_in_place = all(_equal(count, 1) or _equal(stride, wanted) for count, stride, wanted in pairs)
+        if not (is_in_place and _equal(operand.storage_offset(), start) and _equal(operand.shape[2], length)):
+            return None
+        start += size * operand.shape[1]
+    return source if _equal(tensor_of(source).numel(), batch * length * width) else None
+
+
+def _viewed(view: Node) -> list[Node]:
+    """Returns the dense tensors from which this one comes by views alone, the nearest first."""
+    memory = dynamo.memory_of(tensor_of(view))
+    found = []
+    while _name(view) in _VIEWS and _follows_its_source(view):
+        view = view.all_input_nodes[0]
+        example = tensor_of(view)
+        if isinstance(example, Tensor) and dynamo.memory_of(example) == memory and example.is_contiguous():
+            found.append(view)
+    return found
 
 
 def is_shared_by_heads(mask: Tensor) -> bool:

@@ -136,7 +136,11 @@ class _Rewriter:
     def _add_ours(self, node: Node, call: Call) -> Node:
         summary: list[Any] = self._summary(call.attn_mask, call) if call.attn_mask else [None, None]
         seed = add_call(node.graph, random_seed, call.query) if call.dropout_p else None
-        return add_call(node.graph, attended, *call[:3], *summary, seed, tensor_of(node).dtype, *call[4:7])
+        operands: tuple[Any, ...] = (*call[:3], 0)
+        key_heads = tensor_of(call.key).shape[1]
+        if isinstance(key_heads, int) and (source := pattern.packed_source(call)):
+            operands = (add_call(node.graph, _as_heads, source, call.query), None, None, key_heads)
+        return add_call(node.graph, attended, *operands, *summary, seed, tensor_of(node).dtype, *call[4:7])
 
 
 def _with_grouped_heads(call: Call, repeats: list[list[Node]]) -> Call:
@@ -149,6 +153,11 @@ def _with_grouped_heads(call: Call, repeats: list[list[Node]]) -> Call:
     graph = call.key.graph
     key, value = (add_call(graph, aten.squeeze.dim, one, 2) if tensor_of(one).ndim == 5 else one for one in sources)
     return call._replace(key=key, value=value)
+
+
+def _as_heads(packed: Tensor, query: Tensor) -> Tensor:
+    batch, _, length, size = query.shape
+    return packed.view(batch, length, -1, size).transpose(1, 2)
 
 
 def _by_pytorch(
