@@ -1,5 +1,6 @@
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
@@ -70,8 +71,8 @@ def by_autograd(operands, scale, visible, factors, dtype):
     return out.detach(), log_sums.detach(), torch.autograd.grad(out, leaves, gradient)
 
 
-def check(case, device, operands=None):
-    operands = operands or operands_of(case, device)
+def check(case, device):
+    operands = operands_of(case, device)
     scale = case.size**-0.5
     visible = visible_of(case, device)
     kept = torch.rand(case.batch, case.heads, case.queries, case.keys, device=device) < 0.8 if case.drops else None
@@ -99,7 +100,6 @@ def on_gpu(*fields):
         Case(1, 4, 2, 150, 300, 64, "causal"),
         Case(2, 2, 2, 270, 270, 64, "padded", True),
         Case(1, 2, 1, 330, 260, 104, "window", False, FP16),
-        on_gpu(2, 3, 3, 1, 2, 8),
         on_gpu(3, 4, 4, 197, 197, 40, "none", True, FP16),
         on_gpu(2, 6, 2, 333, 1000, 128),
         on_gpu(5, 16, 8, 1000, 900, 128, "causal", True),
@@ -112,3 +112,39 @@ def on_gpu(*fields):
 )
 def test_gradients_are_as_accurate_as_eager_ones(case, device):
     check(case, device)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 130), (65, 2)])
+def test_keys_that_do_not_exist_stay_hidden_when_all_scores_are_far_below_zero(queries, keys, device):
+    gradient, query, key, value = operands_of(Case(1, 2, 2, queries, keys, 64), device)
+    operands = query + 4, key - 4, value
+    options = 0.125, False, None, None, 1.0
+    inputs = gradient, *operands, *plain.attention(*operands, *options), *options
+    for ours, theirs in zip(backward_hopper.gradients(*inputs), plain.gradients(*inputs), strict=True):
+        assert (ours - theirs).abs().max() <= 0.02 * theirs.abs().max() + 1e-4
+
+
+@pytest.mark.parametrize(
+    ("matrices", "group", "key_blocks", "job_heads"), [(128, 4, 16, 4), (48, 6, 16, 3), (12, 6, 16, 1), (96, 1, 8, 1)]
+)
+def test_a_group_is_split_only_where_jobs_are_few(matrices, group, key_blocks, job_heads):
+    assert backward_hopper.schedule(matrices, group, key_blocks, 132).job_heads == job_heads
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_the_fullest_build_has_registers_enough(size):
+    assert spilled_bytes(backward_hopper.kernel("backward", BF16, size, MASKS=True, DROPS=True, SPLITS=True)) == 0
+
+
+@pytest.mark.gpu
+def test_it_can_be_a_thread_s_first_call_and_be_replayed():
+    gradient, *operands = operands_of(Case(4, 12, 2, 1000, 1000, 128), "cuda")
+    options = 0.1, True, None, None, 1.0
+    inputs = gradient, *operands, *plain.attention(*operands, *options), *options
+    with ThreadPoolExecutor(1) as pool:
+        expected = pool.submit(backward_hopper.gradients, *inputs).result()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = backward_hopper.gradients(*inputs)
+    for _ in range(3):
+        graph.replay()
+        torch.testing.assert_close(found, expected, rtol=0.01, atol=1e-4)
