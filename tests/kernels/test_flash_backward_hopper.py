@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from kernelarc.kernels.flash import backward_hopper, plain
+from kernelarc.kernels.flash import backward_hopper, operands, plain
 from tests.support import warpgroup_emulation
 from tests.support.helpers import spilled_bytes
 
@@ -33,7 +33,7 @@ def device(monkeypatch):
         return "cuda"
     monkeypatch.setattr(backward_hopper, "Kernel", warpgroup_emulation.WarpgroupKernel)
     monkeypatch.setattr(backward_hopper, "kernel", _EMULATED)
-    monkeypatch.setattr(backward_hopper, "tensor_map", warpgroup_emulation.tensor_map)
+    monkeypatch.setattr(operands, "tensor_map", warpgroup_emulation.tensor_map)
     monkeypatch.setattr(backward_hopper, "multiprocessors", lambda _: 2)
     return "cpu"
 
@@ -60,9 +60,9 @@ def operands_of(case, device):
     return gradient, query, *merged.transpose(1, 2).chunk(2, 1)
 
 
-def by_autograd(operands, scale, visible, factors, dtype):
+def by_autograd(tensors, scale, visible, factors, dtype):
     """Returns the output, the rows' log-sums and the three gradients."""
-    gradient, *leaves = (tensor.to(dtype).requires_grad_() for tensor in map(torch.detach, operands))
+    gradient, *leaves = (tensor.to(dtype).requires_grad_() for tensor in map(torch.detach, tensors))
     query, key, value = (leaf.repeat_interleave(gradient.shape[1] // leaf.shape[1], 1) for leaf in leaves)
     is_blind = ~visible.any(-1, keepdim=True)
     scores = (query @ key.mT * scale).masked_fill(~visible & ~is_blind, -math.inf)
@@ -71,20 +71,27 @@ def by_autograd(operands, scale, visible, factors, dtype):
     return out.detach(), log_sums.detach(), torch.autograd.grad(out, leaves, gradient)
 
 
+def gradients_by(member, gradient, query, key, value, *rest):
+    """The keys' and the values' gradients share a buffer."""
+    merged = plain.empty_heads(torch.cat([key, value], 1)).fill_(math.nan)
+    results = torch.full_like(query, math.nan), *merged.chunk(2, 1)
+    member.gradients(gradient, query, key, value, *rest, results)
+    return results
+
+
 def check(case, device):
-    operands = operands_of(case, device)
+    tensors = operands_of(case, device)
     scale = case.size**-0.5
     visible = visible_of(case, device)
     kept = torch.rand(case.batch, case.heads, case.queries, case.keys, device=device) < 0.8 if case.drops else None
-    reference = functools.partial(by_autograd, operands, scale, visible[:, None], 1.25 * kept if case.drops else 1)
+    reference = functools.partial(by_autograd, tensors, scale, visible[:, None], 1.25 * kept if case.drops else 1)
     out, log_sums, exact = reference(torch.float64)
     *_, eager = reference(case.dtype)
     mask = None if case.mask in ("none", "causal") else plain.summarise(visible)
     keep = plain.summarise(kept.flatten(0, 1)).bits if case.drops else None
     saved = out.to(case.dtype), log_sums.float()
-    found = backward_hopper.gradients(*operands, *saved, scale, case.mask == "causal", mask, keep, 1.25)
+    found = gradients_by(backward_hopper, *tensors, *saved, scale, case.mask == "causal", mask, keep, 1.25)
     for ours, theirs, true in zip(found, eager, exact, strict=True):
-        assert ours.transpose(1, 2).is_contiguous()
         assert (ours - true).norm() <= (theirs - true).norm() + 1e-4
         assert (ours - true).abs().max() <= 2 * (theirs - true).abs().max() + 1e-4
 
@@ -117,10 +124,10 @@ def test_gradients_are_as_accurate_as_eager_ones(case, device):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 130), (65, 2)])
 def test_keys_that_do_not_exist_stay_hidden_when_all_scores_are_far_below_zero(queries, keys, device):
     gradient, query, key, value = operands_of(Case(1, 2, 2, queries, keys, 64), device)
-    operands = query + 4, key - 4, value
+    tensors = query + 4, key - 4, value
     options = 0.125, False, None, None, 1.0
-    inputs = gradient, *operands, *plain.attention(*operands, *options), *options
-    for ours, theirs in zip(backward_hopper.gradients(*inputs), plain.gradients(*inputs), strict=True):
+    inputs = gradient, *tensors, *plain.attention(*tensors, *options), *options
+    for ours, theirs in zip(gradients_by(backward_hopper, *inputs), gradients_by(plain, *inputs), strict=True):
         assert (ours - theirs).abs().max() <= 0.02 * theirs.abs().max() + 1e-4
 
 
@@ -138,13 +145,13 @@ def test_the_fullest_build_has_registers_enough(size):
 
 @pytest.mark.gpu
 def test_it_can_be_a_thread_s_first_call_and_be_replayed():
-    gradient, *operands = operands_of(Case(4, 12, 2, 1000, 1000, 128), "cuda")
+    gradient, *tensors = operands_of(Case(4, 12, 2, 1000, 1000, 128), "cuda")
     options = 0.1, True, None, None, 1.0
-    inputs = gradient, *operands, *plain.attention(*operands, *options), *options
+    inputs = gradient, *tensors, *plain.attention(*tensors, *options), *options
     with ThreadPoolExecutor(1) as pool:
-        expected = pool.submit(backward_hopper.gradients, *inputs).result()
+        expected = pool.submit(gradients_by, backward_hopper, *inputs).result()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        found = backward_hopper.gradients(*inputs)
+        found = gradients_by(backward_hopper, *inputs)
     for _ in range(3):
         graph.replay()
         torch.testing.assert_close(found, expected, rtol=0.01, atol=1e-4)

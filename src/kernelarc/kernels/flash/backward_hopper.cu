@@ -133,10 +133,10 @@ struct Consumer : Elements {
     }
 
     // Neighbours trade pairs, so that each store fills whole sectors.
-    DEVICE void store(unsigned short* out, const float (&sums)[32 * PANELS], float factor, Job job) const {
+    DEVICE void store(const Heads& out, const float (&sums)[32 * PANELS], float factor, Job job) const {
         UNROLL for (int row = 0; row < 2; ++row) {
             const int key = job.block * KEPT + own_key() + 8 * row;
-            auto* start = out + ((size_t(job.batch) * given.keys + key) * given.key_heads + job.key_head) * SIZE;
+            unsigned short* start = out.row(job.batch, job.key_head, key);
             UNROLL for (int slice = 0; slice < SLICES; ++slice) {
                 const float* own = sums + 8 * slice + 2 * row;
                 const Pair first = rounded(own[0] * factor, own[1] * factor);

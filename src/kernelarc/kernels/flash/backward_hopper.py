@@ -10,20 +10,17 @@ import torch
 from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
-from ..cuda.hopper import has_hopper, multiprocessors
-from ..cuda.tensor_maps import aligned_arguments, tensor_map
-from .masks import Summary
-from .plain import empty_heads
+from ..cuda.hopper import multiprocessors
+from ..cuda.tensor_maps import aligned_arguments
+from .masks import TILE_KEYS, TILE_QUERIES, Summary
+from .operands import TYPES, heads_map
 
-_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
-_KEPT = 128  # keys of a job
-_STEP = 64  # queries of a step, and rows of a tile of sums
+_KEPT = TILE_KEYS.value  # keys of a job
+_STEP = TILE_QUERIES.value  # queries of a step, and rows of a tile of sums
 _PANEL = 64  # columns
-_UNIT = 8  # numbers that are copied at once
-_WIDEST = 128
 _END_THREADS = 256
 _SHARED_BYTES = 227 << 10
-_ARGUMENTS = struct.Struct("18Q9i3f")
+_ARGUMENTS = struct.Struct("27Q9i3f")
 
 
 class Schedule(NamedTuple):
@@ -31,16 +28,10 @@ class Schedule(NamedTuple):
     section: int  # runs of such heads whose jobs are handed out together
 
 
-def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    size = query.shape[-1]
-    has_heads = size == value.shape[-1] and size <= _WIDEST and size % _UNIT == 0
-    return has_heads and query.dtype in _TYPES and has_hopper(query)
-
-
 @functools.cache
 def kernel(name: str, dtype: torch.dtype, size: int, **options: bool) -> Kernel:
     path = Path(__file__).with_name("backward_hopper.cu" if name == "backward" else "backward_hopper_ends.cu")
-    return Kernel(path, name, "-default-device", TYPE=_TYPES[dtype], SIZE=size, SHARED_BYTES=_SHARED_BYTES, **options)
+    return Kernel(path, name, "-default-device", TYPE=TYPES[dtype], SIZE=size, SHARED_BYTES=_SHARED_BYTES, **options)
 
 
 def schedule(matrices: int, group: int, key_blocks: int, processors: int) -> Schedule:
@@ -50,11 +41,6 @@ def schedule(matrices: int, group: int, key_blocks: int, processors: int) -> Sch
     runs = matrices // job_heads
     sections = max(1, round(runs * key_blocks / (2 * processors)))
     return Schedule(job_heads, -(-runs // sections))
-
-
-def _map(tensor: Tensor, rows: int) -> bytes:
-    strides = tuple(tensor.stride(axis) if tensor.shape[axis] > 1 else _UNIT for axis in (2, 1, 0))
-    return tensor_map(tensor.data_ptr(), tuple(tensor.shape)[::-1], strides, (_PANEL, rows, 1, 1))
 
 
 def gradients(
@@ -69,7 +55,8 @@ def gradients(
     mask: Summary | None,
     keep: Tensor | None,
     keep_scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+    results: tuple[Tensor, Tensor, Tensor],
+) -> None:
     """As `plain.gradients`. The order in which FP32 parts are added differs from call to call."""
     batch, heads, queries, size = query.shape
     _, key_heads, keys, _ = key.shape
@@ -84,14 +71,13 @@ def gradients(
     sums = log_sums.new_empty((tiles, -(-size // _PANEL), _STEP, _PANEL))
     statistics = log_sums.new_empty((query_tiles, 2, _STEP))
     tickets = log_sums.new_empty(1, dtype=torch.int32)
-    results = empty_heads(query), empty_heads(key), empty_heads(value)
 
     kinds, bits = mask or (None, None)
-    tensors = (log_sums, kinds, bits, keep, *results, sums, statistics, tickets)
+    strided = (out, gradient, *results)
+    dense = (log_sums, kinds, bits, keep, sums, statistics, tickets)
     arguments = _ARGUMENTS.pack(
-        *(out.data_ptr(), *out.stride()[:3]),
-        *(gradient.data_ptr(), *gradient.stride()[:3]),
-        *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
+        *(number for tensor in strided for number in (tensor.data_ptr(), *tensor.stride()[:3])),
+        *(0 if tensor is None else tensor.data_ptr() for tensor in dense),
         *(batch, heads, key_heads, queries, keys),
         1 if kinds is None else len(kinds),
         is_causal,
@@ -102,10 +88,9 @@ def gradients(
     )
     # The first launch also gives autograd's thread the CUDA context that encoding a map needs.
     kernel("prepare", query.dtype, size)(tiles, _END_THREADS, arguments, early=True)
-    maps = _map(query, _STEP), _map(gradient, _STEP), _map(key, _KEPT), _map(value, _KEPT)
+    maps = heads_map(query, _STEP), heads_map(gradient, _STEP), heads_map(key, _KEPT), heads_map(value, _KEPT)
     backward = kernel("backward", query.dtype, size, MASKS=mask is not None, DROPS=keep is not None, SPLITS=splits)
     blocks = min(batch * heads // order.job_heads * key_blocks, processors)
     threads = 512 if size <= _PANEL else 384
     backward(blocks, threads, aligned_arguments(*maps, arguments), shared=_SHARED_BYTES, early=True)
     kernel("finish", query.dtype, size)(tiles, _END_THREADS, arguments, early=True)
-    return results

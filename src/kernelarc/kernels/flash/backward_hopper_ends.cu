@@ -15,9 +15,8 @@ struct Tile {
         number = (batch * heads + head) * tiles + first_row / 64;
     }
 
-    DEVICE uint4 read(const Strided& rows, int row, int column) const {
-        return *reinterpret_cast<const uint4*>(rows.start + batch * rows.batch + head * rows.head + row * rows.row +
-                                               column);
+    DEVICE uint4& unit(const Heads& heads, int row, int column) const {
+        return *reinterpret_cast<uint4*>(heads.row(batch, head, row) + column);
     }
 };
 
@@ -31,8 +30,8 @@ DEVICE void write_statistics(const Arguments& given, Tile tile) {
     UNROLL for (int i = 0; i < 2 * PANELS; ++i) {
         const int column = 32 * i + threadIdx.x % 4 * 8;
         if (exists && column < SIZE) {
-            outs[i] = tile.read(given.out_rows, query, column);
-            gradients[i] = tile.read(given.gradient_rows, query, column);
+            outs[i] = tile.unit(given.out, query, column);
+            gradients[i] = tile.unit(given.gradient, query, column);
         }
     }
     const size_t row = size_t(tile.batch * given.heads + tile.head) * given.queries + query;
@@ -60,8 +59,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void prepare(const __grid_const
     if (block == 0 && threadIdx.x == 0) *given.tickets = 0;
 }
 
-// A thread takes what four lanes held: eight columns of two rows. `out` is [batch, length, heads, SIZE].
-DEVICE void round_tile(unsigned short* out, const float* sums, Tile tile, int length, int heads, float factor) {
+// A thread takes what four lanes held: eight columns of two rows.
+DEVICE void round_tile(const Heads& out, const float* sums, Tile tile, int length, float factor) {
     const int warp = threadIdx.x / 64, line = threadIdx.x / 8 % 8, unit = threadIdx.x % 8;
     sums += size_t(tile.number) * TILE_SUMS + place_of_sums(warp, unit, 4 * line);
     Pair pairs[PANELS][2][4];
@@ -76,8 +75,7 @@ DEVICE void round_tile(unsigned short* out, const float* sums, Tile tile, int le
         UNROLL for (int half = 0; half < 2; ++half) {
             const int row = tile.first_row + 16 * warp + 8 * half + line, column = 64 * panel + 8 * unit;
             const Pair* own = pairs[panel][half];
-            auto* place = out + ((size_t(tile.batch) * length + row) * heads + tile.head) * SIZE + column;
-            if (row < length && column < SIZE) store_global(place, uint4{own[0], own[1], own[2], own[3]});
+            if (row < length && column < SIZE) tile.unit(out, row, column) = {own[0], own[1], own[2], own[3]};
         }
     }
 }
@@ -89,12 +87,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void finish(const __grid_consta
     let_next_kernel_start();
     if (beyond < 0) {
         const Tile tile(block, given.heads, given.query_tiles());
-        round_tile(given.of_queries, given.sums, tile, given.queries, given.heads, given.scale);
+        round_tile(given.of_queries, given.sums, tile, given.queries, given.scale);
     } else {
         const bool is_value = beyond >= given.all_key_tiles();
         const int skipped = given.all_query_tiles() + is_value * given.all_key_tiles();
         const Tile tile(block - skipped, given.key_heads, 2 * given.key_blocks());
         round_tile(is_value ? given.of_values : given.of_keys, given.sums + size_t(skipped) * TILE_SUMS, tile,
-                   given.keys, given.key_heads, is_value ? given.keep_scale : given.scale);
+                   given.keys, is_value ? given.keep_scale : given.scale);
     }
 }

@@ -22,17 +22,20 @@ struct Statistics {
 };
 DEVICE int place_of_query(int query) { return query / 16 * 16 + query / 2 % 4 * 4 + query / 8 % 2 * 2 + query % 2; }
 
-struct Strided {
-    const unsigned short* start;
-    long long batch, head, row;
+struct Heads {
+    unsigned short* start;
+    long long strides[3];
+
+    DEVICE unsigned short* row(int batch, int head, int row) const {
+        return start + batch * strides[0] + head * strides[1] + row * strides[2];
+    }
 };
 
 struct Arguments {
-    Strided out_rows, gradient_rows;
+    Heads out, gradient, of_queries, of_keys, of_values;
     const float* log_sums;
     const unsigned char* kinds;
     const unsigned *visible, *kept;
-    unsigned short *of_queries, *of_keys, *of_values;
     float* sums;  // tiles of the queries' gradient, and then, if SPLITS, of the keys' and of the values'
     Statistics* statistics;
     unsigned* tickets;
