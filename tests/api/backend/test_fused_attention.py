@@ -92,6 +92,11 @@ def from_a_window(query, key, value, seen):
     return sdpa(query, key, value, torch.ones(9, 9, device=query.device).bool().tril().triu(-3), enable_gqa=True)
 
 
+def from_outside_a_checkpoint(query, key, value, seen):
+    bias = torch.full((9, 9), -math.inf, dtype=query.dtype, device=query.device).triu(1)
+    return checkpoint(lambda: sdpa(query, key, value, bias, enable_gqa=True), use_reentrant=False)
+
+
 def under_autocast(query, key, value, seen):
     with torch.autocast(DEVICE, torch.bfloat16):
         return sdpa(query.float(), key.float(), value, seen, enable_gqa=True)
@@ -105,6 +110,7 @@ def under_autocast(query, key, value, seen):
         (tiled, 4, False),
         (from_positions, 2, True),
         (from_a_window, 2, False),
+        (from_outside_a_checkpoint, 2, True),
         (under_autocast, 2, False),
     ],
 )
@@ -114,7 +120,7 @@ def test_each_spelling(function, key_heads, is_causal, calls):
     tolerance = {"atol": 0.06, "rtol": 0.03} if function is under_autocast else TOLERANCE
     assert_close(step(fast, inputs), step(function, inputs), **tolerance)
     assert moves_of(fast) == [OURS]
-    assert [(*call[:2], call[2] is None) for call in calls] == [(key_heads, is_causal, is_causal)]
+    assert {(*call[:2], call[2] is None) for call in calls} == {(key_heads, is_causal, is_causal)}
 
 
 def split_in_order(merged):

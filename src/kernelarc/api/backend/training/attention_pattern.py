@@ -181,7 +181,8 @@ def _gather_constant(node: Node, passed: Passed, steps: dict[Node, None]) -> boo
     """Adds the steps that make a constant, each after its operands. Returns whether it is one."""
     if node in steps:
         return True
-    if dynamo.was_updated(node) or not (node in passed or _name(node) in _PURE):
+    is_pure = node in passed or _name(node) in _PURE
+    if not is_pure or dynamo.was_updated(node) or getattr(tensor_of(node), "requires_grad", False):
         return False
     operands = [passed[node]] if node in passed else node.all_input_nodes
     if not all(isinstance(one, Node) and _gather_constant(one, passed, steps) for one in operands):

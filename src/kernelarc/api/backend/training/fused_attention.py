@@ -69,9 +69,10 @@ class _Rewriter:
                 with module.graph.inserting_before(node):
                     self._rewrite_call(node, call)
         for name, body in dynamo.bodies_of(module).items():
-            [holder] = module.graph.find_nodes(op="get_attr", target=name)
-            [caller] = holder.users
-            self._passed |= zip(body.graph.find_nodes(op="placeholder"), caller.args[1:], strict=False)
+            callers = [user for held in module.graph.find_nodes(op="get_attr", target=name) for user in held.users]
+            inputs = body.graph.find_nodes(op="placeholder")
+            if len(callers) == 1 and len(callers[0].args) == 1 + len(inputs):
+                self._passed |= zip(inputs, callers[0].args[1:], strict=True)
             self.rewrite(body)
         if self.done.total() > before:
             module.recompile()
