@@ -73,7 +73,7 @@ def by_autograd(tensors, scale, visible, factors, dtype):
 
 def gradients_by(member, gradient, query, key, value, *rest):
     """The keys' and the values' gradients share a buffer."""
-    merged = plain.empty_heads(torch.cat([key, value], 1)).fill_(math.nan)
+    merged = operands.empty_heads(torch.cat([key, value], 1)).fill_(math.nan)
     results = torch.full_like(query, math.nan), *merged.chunk(2, 1)
     member.gradients(gradient, query, key, value, *rest, results)
     return results
