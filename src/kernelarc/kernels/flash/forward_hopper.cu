@@ -6,24 +6,6 @@
 constexpr int WORDS = KEYS / 32, UNITS = SIZE / 8;
 constexpr float LN_2 = 0.6931471805599453f;
 
-// As `queue_product`, for queries that lie in shared memory.
-DEVICE void queue_scores(float (&sums)[KEYS / 2], Address queries, Address keys) {
-    constexpr unsigned long long layout = 1ull << 62 | 1024ull / 16 << 32 | 1 << 16;
-    pin(sums);
-    begin_products();
-    UNROLL for (int slice = 0; slice < ROOM / 16; ++slice) {
-        auto a = layout | ((queries & 0x3ffff) + slice / 4 * STRIP_PANEL + slice % 4 * 32) / 16;
-        auto b = layout | ((keys & 0x3ffff) + slice / 4 * KEY_PANEL + slice % 4 * 32) / 16;
-        int adds = slice, spare[3] = {};  // the lists of operands start at the seventh
-        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"
-                     "wgmma.mma_async.sync.aligned.m64n128k16.f32." TEXT(TYPE) "." TEXT(TYPE)
-                     " {%6, %7, %8, %9" SUMS_128(NAMES) "}, %0, %1, adds, 1, 1, 0, 0; }"
-                     : "+l"(a), "+l"(b), "+r"(adds), "+r"(spare[0]), "+r"(spare[1]), "+r"(spare[2])
-                       OPERANDS(6, 7, 8, 9) SUMS_128(OPERANDS));
-    }
-    commit_products();
-}
-
 // One block's bits for a thread's two rows. Each of the four lanes that share those rows holds one word of each.
 struct Bits {
     unsigned rows[2];
@@ -101,11 +83,15 @@ struct Consumer {
             // A pair's two bits move to the top of their byte, from where one instruction spreads each over 16 bits.
             const unsigned own = keep.word(row, word);
             UNROLL for (int byte = 0; byte < 4; ++byte) {
-                Pair stays;
-                asm("prmt.b32 %0, %1, %2, %3;" : "=r"(stays) : "r"(own << 7), "r"(own << 6), "r"(0xcc88 + 0x1111 * byte));
+                const Pair stays = permuted(own << 7, own << 6, 0xcc88 + 0x1111 * byte);
                 weights[2 * word + byte / 2][byte % 2 * 2 + row] &= stays;
             }
         }
+    }
+
+    DEVICE void score(Ring keys) {
+        pin(scores);
+        queue_shared_product<false, ROOM / 16, STRIP_PANEL, KEY_PANEL>(scores, queries, keys.rows());
     }
 
     DEVICE void add_values(Ring values) { queue_product<true, KEY_PANEL>(sums, weights, values.rows(), true); }
@@ -117,7 +103,7 @@ struct Consumer {
     // Takes blocks until the strip does not see one, and returns how many are then left.
     DEVICE int take_run(int kind, int left) {
         Ring keys = ring.take();
-        queue_scores(scores, queries, keys.rows());
+        score(keys);
         fetch_bits(kind, keys.note().block);
         await_products<0>();
         keys.release();
@@ -129,7 +115,7 @@ struct Consumer {
         _Pragma("unroll 1") while (--left && (kind = next_kind()) != EMPTY) {
             keys = ring.take();
             pin(sums), pin(weights);
-            queue_scores(scores, queries, keys.rows());
+            score(keys);
             add_values(values);
             fetch_bits(kind, keys.note().block);
             await_products<1>();
@@ -163,8 +149,8 @@ struct Consumer {
     // Through the warp's own rows of the queries, so that whole rows are written together.
     DEVICE void store() {
         constexpr int ROW_UNITS = ROOM / 8;
-        int lane = this->lane;
-        asm volatile("" : "+r"(lane));  // or its addresses would each hold a register throughout
+        unsigned lane = this->lane;
+        pin(lane);  // or its addresses would each hold a register throughout
         float shares[2];
         UNROLL for (int row = 0; row < 2; ++row) {
             const float sum = sum_in_quad(total[row]);
@@ -176,13 +162,16 @@ struct Consumer {
         const int first = warp % 4 * 16;
         UNROLL for (int slice = 0; slice < ROOM / 16; ++slice) {
             Pair pairs[4];
-            UNROLL for (int i = 0; i < 4; ++i)
-                pairs[i] = rounded(sums[8 * slice + 2 * i] * shares[i % 2], sums[8 * slice + 2 * i + 1] * shares[i % 2]);
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const float* two = sums + 8 * slice + 2 * i;
+                pairs[i] = rounded(two[0] * shares[i % 2], two[1] * shares[i % 2]);
+            }
             store_blocks(own_unit(first + lane % 16, 2 * slice + lane / 16), pairs);
         }
         __syncwarp();
         const int unit = lane % ROW_UNITS;
-        uint4* out = given.out + ((size_t(strip.batch) * given.queries + strip.first) * given.heads + strip.head) * UNITS;
+        const size_t position = size_t(strip.batch) * given.queries + strip.first;
+        uint4* out = given.out + (position * given.heads + strip.head) * UNITS;
         UNROLL for (int turn = 0; turn < ROW_UNITS / 2; ++turn) {
             const int row = first + (turn * 32 + lane) / ROW_UNITS;
             const uint4 numbers = load_shared(own_unit(row, unit));
@@ -193,7 +182,9 @@ struct Consumer {
         __syncwarp();
     }
 
-    DEVICE Address own_unit(int row, int unit) const { return queries + unit / 8 * STRIP_PANEL + swizzled(row, unit % 8); }
+    DEVICE Address own_unit(int row, int unit) const {
+        return queries + unit / 8 * STRIP_PANEL + swizzled(row, unit % 8);
+    }
 
     DEVICE void operator()() {
         _Pragma("unroll 1") for (int round = 0; tile_of(round) < given.tiles; ++round) {
@@ -225,7 +216,7 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void attend(co
     await_previous_kernel();
     if (uniform(threadIdx.x) >= CONSUMERS) {
         give_registers<STRIPS == 3 ? 32 : 40>();
-        if (uniform(threadIdx.x) == CONSUMERS) Producer{given}();
+        if (uniform(threadIdx.x / 32) == CONSUMERS / 32) Producer{given}();
     } else {
         take_registers<STRIPS == 3 ? 160 : 232>();
         Consumer{given}();
