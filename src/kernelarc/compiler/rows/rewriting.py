@@ -62,7 +62,7 @@ def beating_inductor(regions: Sequence[Region]) -> list[Region]:
     """Returns the large ones that reduce. Inductor is as quick on the rest, and fuses a draw with whatever reads it."""
 
     def is_drawn(node: Node) -> bool:
-        return torch.Tag.nondeterministic_seeded in getattr(call_of(_behind_views(node)).target, "tags", ())
+        return "inductor_random" in str(_behind_views(node).target)
 
     large = [region for region in regions if region.schedule.reduces and _is_large(region)]
     return [region for region in large if not any(map(is_drawn, region.inputs))]

@@ -59,17 +59,24 @@ class Epilogue : public Chunks<64> {
         }
     }
 
+    // Only the last tile of a row needs it. The pin keeps the others from working it out.
+    static DEVICE void hide_beyond(int count, Rows& rows) {
+        const auto kept = [&](int at) { return count > 2 * at + 1 ? ~0u : count > 2 * at ? 0xffffu : 0u; };
+        const auto hidden = [](Pair pair, Pair mask) {
+            pin(pair);
+            return pair & mask | NOTHING & ~mask;
+        };
+        UNROLL for (uint4& unit : rows.units) unit = each_pair(hidden, unit, {kept(0), kept(1), kept(2), kept(3)});
+    }
+
     DEVICE void put(int chunk) {
         Rows rows = plain(products[chunk]);
         const int count = previous.columns - 8 * unit_of(chunk, 0);
-        const bool is_ragged = __any_sync(WARP, count < 8);
+        if (__any_sync(WARP, count < 8)) hide_beyond(count, rows);
         Pair largest[2];
         UNROLL for (int index = 0; index < 2; ++index) {
             uint4& unit = rows.units[index];
             Pair pairs[4] = {unit.x, unit.y, unit.z, unit.w};
-            if (is_ragged)
-                UNROLL for (int at = 0; at < 4; ++at)
-                    pairs[at] = count > 2 * at + 1 ? pairs[at] : halves(count > 2 * at ? pairs[at] : NOTHING, NOTHING, 0);
             largest[index] = larger(larger(pairs[0], pairs[1]), larger(pairs[2], pairs[3]));
             UNROLL for (Pair& pair : pairs) pair = exponentials(pair, index);
             unit = {pairs[0], pairs[1], pairs[2], pairs[3]};
