@@ -16,12 +16,6 @@
 inline float2 widened(Pair pair) { return {first_of(pair), first_of(pair >> 16)}; }
 inline bool is_elected() { return threadIdx.x % 32 == 0; }
 inline void show_to_engines() {}
-inline void sync_at(int barrier, int threads) { named_barrier(barrier, threads); }
-inline void pass_by(int barrier, int threads) {
-    emulator::Barrier& own = emulator::block().named_barriers[barrier];
-    ++own.arrived;
-    emulator::open_if_full(own, threads);
-}
 template <int COUNT> void give_registers() {}
 template <int COUNT> void take_registers() {}
 inline Address swizzled(int row, int unit) { return row * 128 + (unit ^ row % 8) * 16; }
@@ -33,10 +27,23 @@ inline unsigned short& in_panel(Address panel, int row, int column) {
 
 inline void store_shared(Address place, const float* four) { std::memcpy(shared_bytes + place, four, 16); }
 
+inline uint4 load_shared(Address place) { return *reinterpret_cast<uint4*>(shared_bytes + place); }
+
 inline void store_blocks(Address row, const unsigned (&blocks)[4]) {
     const unsigned* rows = emulator::exchange(row);
     const int lane = threadIdx.x % 32;
     for (int at = 0; at < 4; ++at) std::memcpy(shared_bytes + rows[8 * at + lane / 4] + lane % 4 * 4, blocks + at, 4);
+}
+
+#define __log2f log2f
+
+inline unsigned permuted(unsigned low, unsigned high, unsigned choices) {
+    unsigned result = 0;
+    for (int at = 0; at < 4; ++at, choices >>= 4) {
+        const signed char byte = (size_t(high) << 32 | low) >> choices % 8 * 8;
+        result |= ((choices & 8 ? byte >> 7 : byte) & 255u) << 8 * at;
+    }
+    return result;
 }
 
 // Barriers, which count arrivals. Those of warps.h do not.
@@ -70,6 +77,8 @@ struct alignas(64) TensorMap {  // as `warpgroup_emulation.tensor_map` packs it
     long long sizes[4], strides[3], box[4], spare[4];
 };
 
+inline void prefetch(const TensorMap&) {}
+
 inline void load_box(Address to, const TensorMap& map, int column, int row, int third, int fourth, Address barrier) {
     assert(map.box[0] == 64 && map.box[2] == 1 && map.box[3] == 1 && third < map.sizes[2] && fourth < map.sizes[3]);
     const unsigned short* matrix = map.start + third * map.strides[1] + fourth * map.strides[2];
@@ -100,7 +109,8 @@ inline void add_global(float* place, const float* four) {
 
 inline void add_bytes(float* to, Address from, int bytes) {
     stores[emulator::current].push_back([=] {
-        for (int at = 0; at < bytes; at += 16) add_global(to + at / 4, reinterpret_cast<float*>(shared_bytes + from + at));
+        for (int at = 0; at < bytes; at += 16)
+            add_global(to + at / 4, reinterpret_cast<float*>(shared_bytes + from + at));
     });
 }
 
@@ -142,15 +152,20 @@ void queue_product(float (&sums)[COUNT], Pair (&left)[SLICES][4], Address right,
     const auto number = [quad](int half, int term) {
         return first_of(quad.pairs[term % 8 / 2][term / 16][term / 8 % 2 * 2 + half] >> term % 2 * 16);
     };
-    products[emulator::current].push_back([=, &sums] { multiply<TRANSPOSED, PANEL, 16 * SLICES>(sums, number, right, adds); });
+    products[emulator::current].push_back(
+        [=, &sums] { multiply<TRANSPOSED, PANEL, 16 * SLICES>(sums, number, right, adds); });
 }
 
-template <bool TRANSPOSED, int SLICES, int LEFT_PANEL = 0, int RIGHT_PANEL = 0>
-void queue_shared_product(float (&sums)[32], Address left, Address right) {
+template <bool TRANSPOSED, int SLICES, int LEFT_PANEL = 0, int RIGHT_PANEL = 0, int COUNT>
+void queue_shared_product(float (&sums)[COUNT], Address left, Address right) {
     const auto number = [left](int half, int term) {
         return operand<TRANSPOSED, LEFT_PANEL>(left, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half, term);
     };
-    products[emulator::current].push_back([=, &sums] { multiply<TRANSPOSED, RIGHT_PANEL, 16 * SLICES>(sums, number, right, false); });
+    products[emulator::current].push_back(
+        [=, &sums] { multiply<TRANSPOSED, RIGHT_PANEL, 16 * SLICES>(sums, number, right, false); });
 }
 
-template <int STILL_RUNNING> void await_products() { run_until(products[emulator::current], STILL_RUNNING); }
+template <int STILL_RUNNING> void await_products() {
+    run_until(products[emulator::current], STILL_RUNNING);
+    __syncwarp();
+}

@@ -1,15 +1,16 @@
 // The warp of forward_hopper.cu that chooses blocks of keys, and the ring of slots through which it hands them over.
 //
-// A strip is 64 queries of one head. A tile is STRIPS of them that share their keys: first the heads of a group, and then
-// earlier queries. With MASKS there is a Summary, and with DROPS there are dropout's bits. See masks.py.
+// A strip is 64 queries of one head. A tile is STRIPS of them that share their keys: first the heads of a group, and
+// then earlier queries. With MASKS there is a Summary, and with DROPS there are dropout's bits. See masks.py.
 #pragma once
-#include "../cuda/from_registers.cuh"
+#include "../cuda/from_shared.cuh"
 
 constexpr int STRIP = 64, KEYS = 128, PRODUCERS = 128, CONSUMERS = 128 * STRIPS, ROOM = SIZE <= 64 ? 64 : 128;
 constexpr int STRIP_PANEL = STRIP * 128, KEY_PANEL = KEYS * 128;  // bytes for 64 columns
 constexpr int STRIP_BYTES = ROOM / 64 * STRIP_PANEL, SLOT = ROOM / 64 * KEY_PANEL;
 constexpr int BARRIERS = 224 << 10, HELD = BARRIERS - 2 * STRIPS * STRIP_BYTES, SLOTS = HELD / SLOT;
 constexpr int NOTES = BARRIERS + 16 * (SLOTS + 2), STRIP_NOTES = NOTES + 16 * SLOTS;
+static_assert(STRIP_NOTES + 2 * STRIPS * 16 <= SHARED_BYTES);
 enum Kind { EMPTY, PARTIAL, FULL };
 
 // See forward_hopper.py.
@@ -54,7 +55,11 @@ struct Ring {
     }
 
     DEVICE void await_rows() const { await(full(), parity); }
-    DEVICE void await_room() const { await(empty(), parity ^ 1); }
+
+    DEVICE void await_room() const {
+        await(empty(), parity ^ 1);
+        __syncwarp();
+    }
 
     DEVICE void release() const {
         if (threadIdx.x % 32 == 0) arrive(empty());
@@ -63,7 +68,11 @@ struct Ring {
 
 // The queries of a block's successive tiles lie by turns in two places, whose barriers follow those of the ring.
 DEVICE Ring queries_of(int round) { return {SLOTS + round % 2, round / 2 % 2}; }
-DEVICE Address held_rows(int round, int strip) { return shared_memory() + HELD + (round % 2 * STRIPS + strip) * STRIP_BYTES; }
+
+DEVICE Address held_rows(int round, int strip) {
+    return shared_memory() + HELD + (round % 2 * STRIPS + strip) * STRIP_BYTES;
+}
+
 DEVICE Strip& strip_note(int round, int strip) {
     return reinterpret_cast<Strip*>(shared_bytes + STRIP_NOTES)[round % 2 * STRIPS + strip];
 }
