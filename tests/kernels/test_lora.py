@@ -1,37 +1,54 @@
-"""LoRA's kernels beside their definitions in FP64, and the masks that their keys make."""
+"""LoRA's kernels beside their definitions, and their masks. On a CPU, an emulator runs the kernels."""
+
+import functools
+import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 
-from kernelarc.kernels.lora import adapters, gated
+from kernelarc.kernels.lora import adapters, launch
 from kernelarc.ops import lora_operators as defined
+from tests.support import emulation
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # on a CPU, Triton's interpreter runs the kernels
-SCALE = 1.5
-AWKWARD = [(70, 72, 16, 0.25, torch.bfloat16), (1, 35, 32, 0.0, torch.float16)]
-LARGE = [
-    (8192, 1536, 16, 0.05, torch.bfloat16),
-    (2049, 8960, 16, 0.1, torch.bfloat16),
-    (1000, 2501, 32, 0.5, torch.float16),
-    (777, 4096, 16, 0.0, torch.float16),
-]
-SIZES = pytest.mark.parametrize(
-    ("rows", "width", "rank", "rate", "dtype"),
-    [*AWKWARD, *(pytest.param(*sizes, marks=pytest.mark.gpu) for sizes in LARGE)],
-)
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FACTOR = 1.5
+
+
+def emulated(path, name, *_, **macros):
+    with tempfile.TemporaryDirectory() as folder:
+        sources = shutil.copytree(path.parent, Path(folder, "lora"))
+        Path(folder, "cuda").mkdir()
+        stand_ins = Path(emulation.__file__).parent / "emulator" / "lora.h"
+        Path(folder, "cuda", "warps.cuh").write_text(f'#include "{stand_ins}"')
+        return emulation.EmulatedKernel(sources / path.name, name, "-O0", **{"SHARED_BYTES": 1024} | macros)
+
+
+BUILDERS = {name: functools.cache(getattr(launch, name).__wrapped__) for name in ("walking_kernel", "totals_kernel")}
 
 
 @pytest.fixture(autouse=True)
-def seeded(kernel_device):
+def on_a_gpu_or_emulated(monkeypatch):
     torch.manual_seed(0)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(launch, "Kernel", emulated)
+        monkeypatch.setattr(launch, "multiprocessors", lambda _: 4)
+        for name, builder in BUILDERS.items():
+            monkeypatch.setattr(launch, name, builder)
 
 
-def maker(dtype):
-    return lambda *shape: (torch.randn(shape, device=DEVICE) / 4).to(dtype)
+def new(*shape, dtype=torch.bfloat16):
+    return (torch.randn(shape, device=DEVICE) / 4).to(dtype)
 
 
-def keys_for(count, rows, width, rate):
-    return torch.randint(-(2**31), 2**31 - 1, (count, rows + width), dtype=torch.int32, device=DEVICE) if rate else None
+def dropout(rate):
+    seeds = torch.randint(-(2**31), 2**31 - 1, (4, 2), dtype=torch.int32, device=DEVICE)
+    return (seeds if rate else None, 1, rate)
+
+
+def lows_of(count, rows, rank):
+    return [torch.nn.functional.pad(new(rows, rank), (0, -rank % 16)) for _ in range(count)]
 
 
 def exactly(value):
@@ -40,61 +57,73 @@ def exactly(value):
     return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
-def check(kernel, definition, *args, **knobs):
-    found = kernel(*args, **knobs)
-    right = definition(*map(exactly, args))
-    for one, exact in zip(found, right, strict=True):
-        assert one.shape == exact.shape
+def check(name, *args):
+    found = getattr(adapters, name)(*args)
+    for one, exact in zip(found, getattr(defined, name)(*map(exactly, args)), strict=True):
         assert one.is_contiguous()
-        assert (one - exact).abs().max() <= 2 * torch.finfo(args[0].dtype).eps * exact.abs().max()
+        torch.testing.assert_close(one.double(), exact, rtol=0, atol=0.012 * float(exact.abs().max()))
 
 
-def check_adapters(count, rows, width, rank, rate, dtype):
-    new = maker(dtype)
-    outputs = [width, 264, 9][:count]
-    x = new(rows, width)
-    downs = new(count, rank, width)
-    keys = keys_for(count, rows, width, rate)
-    lows = new(count, rows, rank)
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("count", "rows", "width", "rank", "rate", "dtype"),
+    [
+        (2, 37, 264, 20, 0.25, torch.float32),
+        on_gpu(3, 8192, 1536, 16, 0.05, torch.float32),
+        on_gpu(1, 2049, 8968, 4, 0.0, torch.bfloat16),
+        on_gpu(1, 1, 40, 128, 0.5, torch.float32),
+        on_gpu(2, 1100, 1032, 64, 0.1, torch.float32),
+    ],
+)
+def test_adapters_that_share_an_input(count, rows, width, rank, rate, dtype):
+    outputs = [width, 8, 264][:count]
+    x = new(rows, width + 8)[:, 8:]
+    downs = [new(rank, width, dtype=dtype) for _ in outputs]
+    ups = [new(size, rank, dtype=dtype) for size in outputs]
+    lows = lows_of(count, rows, rank)
     weights = [new(size, width) / 8 for size in outputs]
-    biases = [new(outputs[0]), None, None][:count]
-    ups = [new(size, rank) for size in outputs]
     d_outs = [new(rows, size) for size in outputs]
-    check(adapters.down, defined.down, x, downs, keys, rate)
-    check(adapters.project, defined.project, x, weights, biases, lows, ups, SCALE)
-    check(adapters.up_gradients, defined.up_gradients, lows, ups, d_outs, SCALE, rate)
-    check(adapters.down_gradients, defined.down_gradients, x, downs, keys, lows, weights, d_outs, rate)
-    check(adapters.down_gradients, defined.down_gradients, x, downs, keys, lows, [], [], rate)
+    masks = dropout(rate)
+    padded_ups = [new(size, lows[0].shape[1]) for size in outputs]
+    check("down", x, downs, *masks, FACTOR)
+    check("project", x, weights, [new(width), None, None][:count], lows, padded_ups)
+    check("up_gradients", d_outs, lows, ups, FACTOR)
+    check("down_gradients", x, lows, downs, d_outs, weights, *masks)
+    check("down_gradients", x, lows, downs, [], [], *masks)
 
 
-@SIZES
-def test_adapters_that_share_an_input(rows, width, rank, rate, dtype):
-    check_adapters(3, rows, width, rank, rate, dtype)
+@pytest.mark.parametrize(
+    ("rows", "width", "rank", "rate", "dtype", "activation"),
+    [
+        (35, 264, 6, 0.25, torch.bfloat16, "gelu_tanh"),
+        on_gpu(2049, 8960, 16, 0.05, torch.float32, "silu"),
+        on_gpu(777, 1032, 32, 0.0, torch.bfloat16, "gelu_tanh"),
+    ],
+)
+def test_the_inside_of_a_gated_mlp(rows, width, rank, rate, dtype, activation):
+    products = [8 * new(rows, width), new(rows, width), new(rows, width)]
+    lows = lows_of(3, rows, rank)
+    trained = [new(*shape, dtype=dtype) for shape in ((width, rank), (width, rank), (rank, width))]
+    settings = (activation, *dropout(rate), FACTOR)
+    check("hidden", products[:2], lows[:2], trained, *settings)
+    check("hidden_gradients", products, lows, trained, *settings)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("count", "rank"), [(1, 16), (2, 16), (2, 64), (1, 128)])
-def test_fewer_adapters_and_high_ranks(count, rank):
-    check_adapters(count, 1100, 1536, rank, 0.1, torch.bfloat16)
-
-
-@SIZES
-def test_the_inside_of_a_gated_mlp(rows, width, rank, rate, dtype):
-    new = maker(dtype)
-    activation = "silu" if dtype == torch.bfloat16 else "gelu_tanh"
-    inner = (8 * new(rows, width), new(rows, width), new(2, rows, rank), new(2, width, rank), new(1, rank, width))
-    inner += (keys_for(1, rows, width, rate), SCALE, rate, activation)
-    check(gated.hidden, defined.hidden, *inner)
-    check(gated.gradients, defined.hidden_gradients, new(rows, width), new(1, rows, rank), *inner)
+def test_no_rows_give_gradients_of_zero():
+    d_low, d_up = adapters.up_gradients([new(0, 8)], [new(0, 16)], [new(8, 4)], FACTOR)
+    assert d_low.shape == (0, 16)
+    assert not d_up.any()
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.5])
 def test_a_mask_has_its_rate_and_no_pattern(rate):
     size = 512
-    identity = torch.eye(size, dtype=torch.float64, device=DEVICE).expand(2, -1, -1)
-    masks = defined.down(torch.ones_like(identity[0]), identity, keys_for(2, size, size, rate), rate) * (1 - rate)
-    noise = (masks - (1 - rate)) / (rate * (1 - rate)) ** 0.5
-    first, second = noise
+    seeds, _, _ = dropout(rate)
+    masks = [defined.dropped(torch.ones(size, size, device=DEVICE), seeds, index, rate) for index in (0, 1)]
+    first, second = ((mask - (1 - rate)) / (rate * (1 - rate)) ** 0.5 for mask in masks)
     for terms in (first, first * second, first[1:] * first[:-1], first[:, 1:] * first[:, :-1]):
         assert terms.mean().abs() < 4 / size
     # Independent entries would give this largest singular value, and a pattern among rows or columns a larger one.

@@ -5,146 +5,117 @@ that a checkpoint recomputes only those that the backward pass needs.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from kernelarc.kernels.lora.launch import padded_rank
 from kernelarc.ops import lora_operators as operators
 
 Layer = tuple[Tensor, Tensor | None, Tensor, Tensor]  # weight, bias, down and up, laid out as `linear` takes them
-_LEAST_RANK = 16  # that tensor cores take
 
 
-def padded_rank(rank: int) -> int:
-    return max(_LEAST_RANK, int(triton.next_power_of_2(rank)))
+class _Fixed(NamedTuple):
+    """What gets no gradient."""
+
+    weights: list[Tensor]
+    biases: list[Tensor | None]
+    seeds: Tensor | None
+    first: int
+    rate: float
+    factor: float
 
 
-def random_keys(x: Tensor, layers: Sequence[Layer]) -> Tensor:
-    """Returns the keys of a mask for each layer. Their input has as many rows as x."""
-    size = (len(layers), layers[0][0].shape[1] + x.numel() // x.shape[-1])
-    return torch.randint(-(2**31), 2**31 - 1, size, dtype=torch.int32, device=x.device)
+def random_seeds(like: Tensor, masks: int) -> Tensor:
+    return torch.randint(-(2**31), 2**31 - 1, (masks, 2), dtype=torch.int32, device=like.device)
 
 
-def adapted_linears(
-    x: Tensor, layers: Sequence[Layer], keys: Tensor | None, dtype: torch.dtype, scale: float, rate: float
-) -> tuple[Tensor, ...]:
-    """Returns the results of up to three layers of one rank, which compute in `dtype`."""
-    weights, biases = _frozen(layers, dtype)
-    downs, ups = _adapters(layers)
-    outs = _Linears.apply(_rows(x, dtype), weights, biases, keys, scale, rate, torch.stack(downs), *ups)
+def adapted_linears(x: Tensor, layers: Sequence[Layer], *settings: Any) -> tuple[Tensor, ...]:
+    """Returns the results of up to three layers of one rank. See `_operands` for the `settings`."""
+    outs = _Linears.apply(*_operands(x, layers, *settings))
     return tuple(out.view(*x.shape[:-1], out.shape[1]) for out in outs)
 
 
-def adapted_mlp(
-    x: Tensor,
-    layers: Sequence[Layer],
-    keys: Tensor | None,
-    hidden_keys: Tensor | None,
-    dtype: torch.dtype,
-    scale: float,
-    rate: float,
-    activation: str,
-) -> Tensor:
+def adapted_mlp(x: Tensor, layers: Sequence[Layer], activation: str, *settings: Any) -> Tensor:
     """Returns `last(activation(gate(x)) * value(x))`, where the `layers` are gate, value and last."""
-    weights, biases = _frozen(layers, dtype)
-    downs, ups = _adapters(layers)
-    trained = (torch.stack(downs[:2]), torch.stack(ups[:2]), downs[2][None], ups[2])
-    out: Tensor = _Mlp.apply(_rows(x, dtype), weights, biases, keys, hidden_keys, scale, rate, activation, *trained)
+    out: Tensor = _Mlp.apply(activation, *_operands(x, layers, *settings))
     return out.view(*x.shape[:-1], out.shape[1])
 
 
-def _rows(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.reshape(-1, x.shape[-1]).to(dtype).contiguous()
+def _operands(
+    x: Tensor, layers: Sequence[Layer], dtype: torch.dtype, scale: float, rate: float, seeds: Tensor | None, first: int
+) -> tuple[Any, ...]:
+    """The layers compute in `dtype`, and their masks have the `seeds` from `first` on."""
+    weights, biases, downs, ups = zip(*layers, strict=True)
+    trained = [*downs, *ups]
+    if any(one.dtype != dtype for one in trained):
+        trained = [one.float() for one in trained]
+    cast_biases = [one if one is None else one.to(dtype) for one in biases]
+    fixed = _Fixed([one.to(dtype) for one in weights], cast_biases, seeds, first, rate, scale / (1 - rate))
+    return fixed, x.reshape(-1, x.shape[-1]).to(dtype), *trained
 
 
-def _frozen(layers: Sequence[Layer], dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor | None]]:
-    weights, biases, _, _ = zip(*layers, strict=True)
-    return [one.to(dtype) for one in weights], [one if one is None else one.to(dtype).contiguous() for one in biases]
-
-
-def _adapters(layers: Sequence[Layer]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    _, _, downs, ups = zip(*layers, strict=True)
-    extra = padded_rank(len(downs[0])) - len(downs[0])
-    if not extra:
-        return downs, ups
-    return [functional.pad(one, (0, 0, 0, extra)) for one in downs], [functional.pad(one, (0, extra)) for one in ups]
-
-
-def _like(x: Tensor, *trained: Tensor) -> list[Tensor]:
-    """Cast inside a pass, they get their gradients in FP32."""
-    return [one.to(x.dtype).contiguous() for one in trained]
+def _as_operands(ups: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    extra = padded_rank(ups[0].shape[1]) - ups[0].shape[1]
+    return [(functional.pad(up, (0, extra)) if extra else up).to(dtype) for up in ups]
 
 
 class _Linears(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weights: list[Tensor],
-        biases: list[Tensor | None],
-        keys: Tensor | None,
-        scale: float,
-        rate: float,
-        *trained: Tensor,
-    ) -> tuple[Tensor, ...]:
-        downs, *ups = _like(x, *trained)
-        lows = operators.down(x, downs, keys, rate)
-        ctx.save_for_backward(x, keys, lows, downs, *ups, *weights)
-        ctx.numbers = (scale, rate)
-        return tuple(operators.project(x, weights, biases, lows, ups, scale))
+    def forward(ctx: Any, fixed: _Fixed, x: Tensor, *trained: Tensor) -> tuple[Tensor, ...]:
+        weights, biases, seeds, *ctx.numbers = fixed
+        count = len(weights)
+        lows = operators.down(x, trained[:count], seeds, *ctx.numbers)
+        ctx.save_for_backward(x, seeds, *trained, *lows, *weights)
+        return tuple(operators.project(x, weights, biases, lows, _as_operands(trained[count:], x.dtype)))
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        x, keys, lows, downs, *rest = ctx.saved_tensors
-        scale, rate = ctx.numbers
-        d_outs = [one.contiguous() for one in given]
-        ups = rest[: len(lows)]
-        weights = rest[len(lows) :] if ctx.needs_input_grad[0] else []
-        d_lows, *d_ups = operators.up_gradients(lows, ups, d_outs, scale, rate)
-        d_downs, *d_x = operators.down_gradients(x, downs, keys, d_lows, weights, d_outs[: len(weights)], rate)
-        return *(d_x or [None]), None, None, None, None, None, d_downs, *d_ups
+    def backward(ctx: Any, *d_outs: Tensor) -> tuple[Tensor | None, ...]:
+        x, seeds, *saved = ctx.saved_tensors
+        first, rate, factor = ctx.numbers
+        count = len(d_outs)
+        downs, ups, lows, weights = (saved[at : at + count] for at in range(0, 4 * count, count))
+        dense = [one.contiguous() for one in d_outs]
+        thin = operators.up_gradients(dense, lows, ups, factor)
+        frozen = (dense, weights) if ctx.needs_input_grad[1] else ([], [])
+        found = [*operators.down_gradients(x, thin[:count], downs, *frozen, seeds, first, rate), None]
+        return None, found[count], *found[:count], *thin[count:]
 
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weights: list[Tensor],
-        biases: list[Tensor | None],
-        keys: Tensor | None,
-        hidden_keys: Tensor | None,
-        scale: float,
-        rate: float,
-        activation: str,
-        *trained: Tensor,
-    ) -> Tensor:
-        downs, ups, last_downs, last_up = _like(x, *trained)
-        lows = operators.down(x, downs, keys, rate)
+    def forward(ctx: Any, activation: str, fixed: _Fixed, x: Tensor, *trained: Tensor) -> Tensor:
+        weights, biases, seeds, first, rate, factor = fixed
+        gate_down, value_down, last_down, gate_up, value_up, last_up = trained
+        lows = operators.down(x, [gate_down, value_down], seeds, first, rate, factor)
         with torch.autocast(x.device.type, enabled=False):
-            gate, value = (functional.linear(x, weights[at], biases[at]) for at in (0, 1))
-        inner = (gate, value, lows, ups, last_downs, hidden_keys)
-        hidden, last_lows = operators.hidden(*inner, scale, rate, activation)
-        ctx.save_for_backward(x, keys, downs, last_lows, last_up, *weights, *inner)
-        ctx.settings = (scale, rate, activation)
-        out: Tensor = operators.project(hidden, weights[2:], biases[2:], last_lows, [last_up], scale)[0]
+            products = [functional.linear(x, weights[at], biases[at]) for at in (0, 1)]
+        inner = [gate_up, value_up, last_down]
+        hidden, last_low = operators.hidden(products, lows, inner, activation, seeds, first + 2, rate, factor)
+        ctx.save_for_backward(x, seeds, gate_down, value_down, last_low, last_up, *inner, *weights, *products, *lows)
+        ctx.settings = (activation, first, rate, factor)
+        out: Tensor = operators.project(hidden, weights[2:], biases[2:], [last_low], _as_operands([last_up], x.dtype))[
+            0
+        ]
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        x, keys, downs, last_lows, last_up, gate_weight, value_weight, last_weight, *inner = ctx.saved_tensors
-        scale, rate, _ = ctx.settings
+        x, seeds, gate_down, value_down, last_low, last_up, *saved = ctx.saved_tensors
+        inner, weights, products, lows = saved[:3], saved[3:6], saved[6:8], saved[8:]
+        activation, first, rate, factor = ctx.settings
         d_out = given[0].contiguous()
-        d_last_lows, d_last_up = operators.up_gradients(last_lows, [last_up], [d_out], scale, rate)
+        d_last_low, d_last_up = operators.up_gradients([d_out], [last_low], [last_up], factor)
         with torch.autocast(x.device.type, enabled=False):
-            d_hidden = d_out @ last_weight
-        *d_outs, d_lows, d_ups, d_last_downs = operators.hidden_gradients(d_hidden, d_last_lows, *inner, *ctx.settings)
-        weights = [gate_weight, value_weight] if ctx.needs_input_grad[0] else []
-        d_downs, *d_x = operators.down_gradients(x, downs, keys, d_lows, weights, d_outs[: len(weights)], rate)
-        return *(d_x or [None]), *[None] * 7, d_downs, d_ups, d_last_downs, d_last_up
+            d_hidden = d_out @ weights[2]
+        d_gate, d_value, *d_lows, d_gate_up, d_value_up, d_last_down = operators.hidden_gradients(
+            [*products, d_hidden], [*lows, d_last_low], inner, activation, seeds, first + 2, rate, factor
+        )
+        frozen = ([d_gate, d_value], weights[:2]) if ctx.needs_input_grad[2] else ([], [])
+        found = [*operators.down_gradients(x, d_lows, [gate_down, value_down], *frozen, seeds, first, rate), None]
+        return None, None, found[2], *found[:2], d_last_down, d_gate_up, d_value_up, d_last_up

@@ -8,131 +8,152 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kernelarc.kernels.cuda.hopper import has_hopper
+from kernelarc.kernels.gemm.backward import slope
 from kernelarc.kernels.gemm.hopper import ACTIVATIONS
-from kernelarc.kernels.lora import adapters, gated
-from kernelarc.kernels.lora.tiles import threshold_of
-from kernelarc.ops.dispatch import HALVES, triton_shared_memory
+from kernelarc.kernels.lora import adapters
+from kernelarc.kernels.lora.launch import padded_rank, threshold_of
+from kernelarc.runtime.torch_compat.core import current_device
+
+_LIBRARY = torch.library.Library("kernelarc", "FRAGMENT")
+_WORD = 2**32 - 1
 
 
-def has_kernels(x: Tensor) -> bool:
-    return x.dtype in HALVES and triton_shared_memory(x) > 0
+def _operator(definition: Callable[..., list[Tensor]]) -> Any:
+    """The definition is also the fake. `custom_op` would take the host longer than the launches do."""
+    kernel = getattr(adapters, definition.__name__)
+    name = f"lora_{definition.__name__}"
+
+    def first_of(args: Any) -> Any:
+        return args[0] if isinstance(args[0], Tensor) else args[0][0]
+
+    def defined(*args: Any) -> list[Tensor]:
+        with torch.autocast(first_of(args).device.type, enabled=False):
+            return [result.contiguous() for result in definition(*args)]
+
+    def run(*args: Any) -> Any:
+        wide = first_of(args)
+        if wide.dtype != torch.bfloat16 or not has_hopper(wide):
+            return defined(*args)
+        if wide.get_device() == current_device():
+            return kernel(*args)
+        with torch.cuda.device(wide.device):
+            return kernel(*args)
+
+    schema = torch.library.infer_schema(definition, mutates_args=())
+    _LIBRARY.define(name + schema, tags=[torch.Tag.needs_fixed_stride_order])
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    operator = getattr(torch.ops.kernelarc, name).default
+    torch.library.register_fake(operator, defined, lib=_LIBRARY)
+    return operator
 
 
-def _operator(kernel: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """The definition is also the fake, and serves where the kernel does not run. Tensors come contiguous."""
-
-    def register(definition: Callable[..., Any]) -> Any:
-        def defined(*args: Any) -> Any:
-            with torch.autocast(args[0].device.type, enabled=False):
-                return definition(*args)
-
-        @functools.wraps(definition)
-        def run(*args: Any) -> Any:
-            if not has_kernels(args[0]):
-                return defined(*args)
-            with torch.cuda.device(args[0].get_device()):
-                return kernel(*args)
-
-        operator = torch.library.custom_op(f"kernelarc::lora_{definition.__name__}", run, mutates_args=())
-        operator.register_fake(defined)
-        return operator
-
-    return register
+def _keys(seed: Tensor, count: int) -> Tensor:
+    """As `Mask` in strips.cuh has them."""
+    keys = (seed + torch.arange(count, device=seed.device)) & _WORD
+    keys = (keys ^ keys >> 16) * 0x7FEB352D & _WORD
+    keys = (keys ^ keys >> 15) * 0x846CA68B & _WORD
+    return (keys ^ keys >> 16) | 1
 
 
-def _dropped(x: Tensor, keys: Tensor | None, rate: float) -> Tensor:
-    """Takes [rows, width] or one such for each adapter. What is kept is not scaled."""
-    if keys is None:
+def dropped(x: Tensor, seeds: Tensor | None, index: int, rate: float) -> Tensor:
+    """What is kept is not scaled."""
+    if seeds is None:
         return x
-    width = x.shape[-1]
-    products = (keys[:, width:, None] | 1) * (keys[:, None, :width] | 1)
-    return torch.where(products >= threshold_of(rate), x, 0)
+    products = _keys(seeds[index, 0], x.shape[0])[:, None] * _keys(seeds[index, 1], x.shape[1])
+    return torch.where(products & _WORD >= threshold_of(rate), x, 0)
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds both to `dtype`, and not the result."""
+    wide = torch.promote_types(dtype, torch.float32)
+    return a.to(dtype).to(wide) @ b.to(dtype).to(wide)
 
 
-@_operator(adapters.down)
-def down(x: Tensor, downs: Tensor, keys: Tensor | None, rate: float) -> Tensor:
-    return (_dropped(_wide(x), keys, rate) @ _wide(downs).mT / (1 - rate)).to(x.dtype).contiguous()
+def _gathered(wide: Tensor, matrix: Tensor, factor: float) -> Tensor:
+    rank = matrix.shape[1]
+    return functional.pad(_product(wide, matrix, wide.dtype) * factor, (0, padded_rank(rank) - rank)).to(wide.dtype)
 
 
-@_operator(adapters.project)
+def _spread(low: Tensor, matrix: Tensor) -> Tensor:
+    return _product(low[:, : len(matrix)], matrix, low.dtype)
+
+
+def _gradient(low: Tensor, wide: Tensor, matrix: Tensor) -> Tensor:
+    """Of a `matrix` that is [rank, width]."""
+    return _product(low[:, : len(matrix)].T, wide, low.dtype).to(matrix.dtype)
+
+
+@_operator
+def down(x: Tensor, downs: list[Tensor], seeds: Tensor | None, first: int, rate: float, factor: float) -> list[Tensor]:
+    return [_gathered(dropped(x, seeds, index, rate), one.T, factor) for index, one in enumerate(downs, first)]
+
+
+@_operator
 def project(
-    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], lows: Tensor, ups: list[Tensor], scale: float
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], lows: list[Tensor], ups: list[Tensor]
 ) -> list[Tensor]:
     layers = zip(weights, biases, lows, ups, strict=True)
-    return [functional.linear(x, weight, bias) + scale * (low @ up.T) for weight, bias, low, up in layers]
+    return [functional.linear(x, weight, bias).addmm(low, up.T) for weight, bias, low, up in layers]
 
 
-@_operator(adapters.up_gradients)
-def up_gradients(lows: Tensor, ups: list[Tensor], d_outs: list[Tensor], scale: float, rate: float) -> list[Tensor]:
-    d_lows = torch.stack([_wide(d_out) @ _wide(up) for d_out, up in zip(d_outs, ups, strict=True)])
-    d_ups = [scale * (_wide(d_out).T @ _wide(low)) for d_out, low in zip(d_outs, lows, strict=True)]
-    return [(d_lows * (scale / (1 - rate))).to(lows.dtype), *d_ups]
+@_operator
+def up_gradients(d_outs: list[Tensor], lows: list[Tensor], ups: list[Tensor], factor: float) -> list[Tensor]:
+    d_lows = [_gathered(d_out, up, factor) for d_out, up in zip(d_outs, ups, strict=True)]
+    return [*d_lows, *(_gradient(low, d_out, up.T).T for d_out, low, up in zip(d_outs, lows, ups, strict=True))]
 
 
-@_operator(adapters.down_gradients)
+@_operator
 def down_gradients(
     x: Tensor,
-    downs: Tensor,
-    keys: Tensor | None,
-    d_lows: Tensor,
-    weights: list[Tensor],
+    d_lows: list[Tensor],
+    downs: list[Tensor],
     d_outs: list[Tensor],
+    weights: list[Tensor],
+    seeds: Tensor | None,
+    first: int,
     rate: float,
 ) -> list[Tensor]:
-    d_downs = (_wide(d_lows).mT @ _dropped(_wide(x), keys, rate)).contiguous()
+    layers = list(enumerate(zip(d_lows, downs, strict=True), first))
+    d_downs = [_gradient(d_low, dropped(x, seeds, index, rate), one) for index, (d_low, one) in layers]
     if not weights:
-        return [d_downs]
-    thin = _dropped(_wide(d_lows) @ _wide(downs), keys, rate).sum(0)
-    return [d_downs, sum(map(torch.mm, d_outs, weights), thin).to(x.dtype)]
+        return d_downs
+    terms = [dropped(_spread(d_low, one), seeds, index, rate) for index, (d_low, one) in layers]
+    return [*d_downs, functools.reduce(torch.add, [*terms, *map(torch.mm, d_outs, weights)]).to(x.dtype)]
 
 
-def _adapted(gate: Tensor, value: Tensor, lows: Tensor, ups: Tensor, scale: float) -> tuple[Tensor, ...]:
-    return (torch.stack([gate, value]) + scale * (_wide(lows) @ _wide(ups).mT)).unbind()
-
-
-@_operator(gated.hidden)
+@_operator
 def hidden(
-    gate: Tensor,
-    value: Tensor,
-    lows: Tensor,
-    ups: Tensor,
-    downs: Tensor,
-    keys: Tensor | None,
-    scale: float,
-    rate: float,
+    products: list[Tensor],
+    lows: list[Tensor],
+    trained: list[Tensor],
     activation: str,
+    seeds: Tensor | None,
+    first: int,
+    rate: float,
+    factor: float,
 ) -> list[Tensor]:
-    gate, value = _adapted(gate, value, lows, ups, scale)
-    out = (ACTIVATIONS[activation](gate) * value).to(lows.dtype)
-    return [out, down(out, downs, keys, rate)]
+    gate, value = (products[at] + _spread(lows[at], trained[at].T) for at in (0, 1))
+    out = (ACTIVATIONS[activation](gate) * value).to(lows[0].dtype)
+    return [out, *down(out, trained[2:], seeds, first, rate, factor)]
 
 
-@_operator(gated.gradients)
+@_operator
 def hidden_gradients(
-    d_hidden: Tensor,
-    d_next_lows: Tensor,
-    gate: Tensor,
-    value: Tensor,
-    lows: Tensor,
-    ups: Tensor,
-    downs: Tensor,
-    keys: Tensor | None,
-    scale: float,
-    rate: float,
+    products: list[Tensor],
+    lows: list[Tensor],
+    trained: list[Tensor],
     activation: str,
+    seeds: Tensor | None,
+    first: int,
+    rate: float,
+    factor: float,
 ) -> list[Tensor]:
-    gate, value = _adapted(gate, value, lows, ups, scale)
+    dtype = lows[0].dtype
+    gate, value = (products[at] + _spread(lows[at], trained[at].T) for at in (0, 1))
     activated = ACTIVATIONS[activation](gate)
-    d_out = d_hidden + _dropped(_wide(d_next_lows) @ _wide(downs), keys, rate)[0]
-    if activation == "silu":
-        d_gate = torch.ops.aten.silu_backward(d_out * value, gate)
-    else:
-        d_gate = torch.ops.aten.gelu_backward(d_out * value, gate, approximate="tanh")
-    d_outs = [d_gate.to(lows.dtype), (d_out * activated).to(lows.dtype)]
-    d_lows, *d_ups = up_gradients(lows, list(ups), d_outs, scale, rate)
-    [d_downs] = down_gradients((activated * value).to(lows.dtype), downs, keys, d_next_lows, [], [], rate)
-    return [*d_outs, d_lows, torch.stack(d_ups), d_downs]
+    d_hidden = products[2] + dropped(_spread(lows[2], trained[2]), seeds, first, rate)
+    d_outs = [(d_hidden * value * slope(activation, gate)).to(dtype), (d_hidden * activated).to(dtype)]
+    d_down = _gradient(lows[2], dropped(activated * value, seeds, first, rate), trained[2])
+    return [*d_outs, *up_gradients(d_outs, lows[:2], trained[:2], factor), d_down]

@@ -26,7 +26,7 @@ def with_gradients(fresh):
 @pytest.fixture
 def fused(graphs, monkeypatch):
     """Lets the move apply on a CPU. Returns the calls that it has put in, each with its number of layers."""
-    monkeypatch.setattr(lora, "runs_on", lambda *_: True)
+    monkeypatch.setattr(lora, "has_kernels", lambda _: True)
 
     def calls():
         nodes = [node for graph in graphs for module in graph.modules() for node in module.graph.nodes]

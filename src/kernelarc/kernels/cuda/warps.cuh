@@ -10,6 +10,12 @@ DEVICE void add_product(float (&sums)[4], uint4 a, uint2 b) {
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
+// A block is 8 by 8 numbers. Each four neighbouring lanes have one of its lines.
+DEVICE Pair transposed_block(Pair block) {
+    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(block));
+    return block;
+}
+
 // Four neighbouring lanes share a row.
 DEVICE float largest_in_quad(float value) {
     UNROLL for (int other = 1; other < 4; other *= 2) value = fmaxf(value, __shfl_xor_sync(WARP, value, other));

@@ -12,13 +12,14 @@ from kernelarc.api.backend.training.edits import add_call
 from kernelarc.api.backend.training.lora_pattern import Adapted, GatedMlp, Matrix, find_adapted, find_mlp
 from kernelarc.api.backend.training.loss_pattern import tensor_of
 from kernelarc.compiler.ir import aten
-from kernelarc.kernels.lora.adapters import MOST_ADAPTERS
-from kernelarc.ops.dispatch import HALVES, triton_shared_memory
-from kernelarc.ops.lora import adapted_linears, adapted_mlp, random_keys, padded_rank
+from kernelarc.kernels.cuda.hopper import has_hopper
+from kernelarc.kernels.lora.launch import MOST, padded_rank
+from kernelarc.ops.lora import adapted_linears, adapted_mlp, random_seeds
 from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.tracing import set_grad_enabled
 
-_MOST_RANKS = 128  # of the adapters in one kernel, whose gradients add up in registers
+_MOST_RANKS = 128  # of all adapters in one kernel, whose gradients add up in registers
+_MOST_MLP_RANK = 32
 
 
 def fuse_adapters(module: GraphModule) -> str | None:
@@ -28,52 +29,47 @@ def fuse_adapters(module: GraphModule) -> str | None:
 
 def _fuse_in(module: GraphModule) -> int:
     count = sum(map(_fuse_in, dynamo.bodies_of(module).values()))
-    own = sum(_fuse_among(module.graph, nodes) for nodes in _in_one_mode(module.graph))
+    runs = itertools.groupby(list(module.graph.nodes), lambda node: node.target is set_grad_enabled)
+    own = sum(_fuse_among(module.graph, list(nodes)) for _, nodes in runs)
     if own:
         module.recompile()
     return count + own
 
 
-def _in_one_mode(graph: Graph) -> list[list[Node]]:
-    """Returns the runs of calls between those that turn gradients on or off."""
-    runs = itertools.groupby(list(graph.nodes), lambda node: node.target is set_grad_enabled)
-    return [list(nodes) for _, nodes in runs]
-
-
 def _fuse_among(graph: Graph, nodes: Sequence[Node]) -> int:
+    """Nothing among these nodes turns gradients on or off."""
     places = {node: place for place, node in enumerate(nodes)}
     layers = [one for one in map(find_adapted, nodes) if one and _pays(one) and set(one.steps) <= places.keys()]
-    by_result = {layer.result: layer for layer in layers}
-    left = dict(by_result)
-    replacements: dict[Node, Node] = {}
-    steps = [step for layer in layers for step in layer.steps]
+    left = {layer.result: layer for layer in layers}
+    steps = {step for layer in layers for step in (*layer.steps, layer.result)}
+    calls = _Calls(graph, layers)
     for layer in layers:
-        mlp = find_mlp(layer, left) if 3 * padded_rank(layer.settings.rank) <= _MOST_RANKS else None
+        mlp = find_mlp(layer, left) if layer.settings.rank <= _MOST_MLP_RANK else None
         if mlp and set(mlp.steps) <= places.keys():
-            replacements[layer.result] = _add_mlp(graph, mlp)
-            steps += mlp.steps
+            calls.add_mlp(mlp)
+            steps.update(mlp.steps)
             for part in mlp.layers:
                 del left[part.result]
     for group in _groups(left.values(), places):
-        replacements |= _add_linears(graph, group)
+        calls.add_linears(group)
     # Only now, since one layer's result may be another's x.
-    for result, replacement in replacements.items():
+    for result, replacement in calls.replacements.items():
         result.replace_all_uses_with(replacement)
-    for node in sorted({*steps, *by_result}, key=places.__getitem__, reverse=True):
+    for node in sorted(steps, key=places.__getitem__, reverse=True):
         if not node.users:
             graph.erase_node(node)
     return len(layers)
 
 
-def runs_on(result: torch.Tensor, dtype: torch.dtype) -> bool:
-    return dtype in HALVES and triton_shared_memory(result) > 0
+def has_kernels(layer: Adapted) -> bool:
+    is_in_units = all(type(size) is int and size > 0 and size % 8 == 0 for size in layer.weight.shape)
+    return is_in_units and layer.settings.dtype == torch.bfloat16 and has_hopper(tensor_of(layer.result))
 
 
 def _pays(layer: Adapted) -> bool:
     """A reentrant checkpoint's first pass needs no gradients, but must draw the masks that its second will."""
-    result = tensor_of(layer.result)
-    trains = result.requires_grad or layer.settings.rate > 0
-    return trains and 0 < layer.settings.rank <= _MOST_RANKS and runs_on(result, layer.settings.dtype)
+    trains = tensor_of(layer.result).requires_grad or layer.settings.rate > 0
+    return trains and 0 < layer.settings.rank <= _MOST_RANKS and has_kernels(layer)
 
 
 def _groups(layers: Iterable[Adapted], places: dict[Node, int]) -> list[list[Adapted]]:
@@ -83,7 +79,7 @@ def _groups(layers: Iterable[Adapted], places: dict[Node, int]) -> list[list[Ada
     for layer in layers:
         kind = (layer.x, layer.settings)
         group = latest.get(kind, [])
-        most = min(MOST_ADAPTERS, _MOST_RANKS // padded_rank(layer.settings.rank))
+        most = min(MOST, _MOST_RANKS // padded_rank(layer.settings.rank))
         if 0 < len(group) < most and all(places.get(node, -1) < places[group[0].result] for node in layer.operands):
             group.append(layer)
         else:
@@ -92,36 +88,43 @@ def _groups(layers: Iterable[Adapted], places: dict[Node, int]) -> list[list[Ada
     return groups
 
 
-def _add_linears(graph: Graph, layers: Sequence[Adapted]) -> dict[Node, Node]:
-    first = layers[0]
-    dtype, scale, rate, _ = first.settings
-    with graph.inserting_before(first.result):
-        operands = _operands(graph, layers)
-        keys = add_call(graph, random_keys, first.x, operands) if rate else None
-        outs = add_call(graph, adapted_linears, first.x, operands, keys, dtype, scale, rate)
-        found = [add_call(graph, operator.getitem, outs, index) for index in range(len(layers))]
-        return {layer.result: _as_result(graph, out, layer) for layer, out in zip(layers, found, strict=True)}
+class _Calls:
+    """Adds the calls for these layers. One launch draws the seeds of all masks on a device."""
 
+    def __init__(self, graph: Graph, layers: Sequence[Adapted]) -> None:
+        self._graph = graph
+        self._masks = 0  # that have been given out
+        self._seeds: dict[torch.device, Node] = {}
+        self.replacements: dict[Node, Node] = {}
+        for layer in layers:
+            if layer.settings.rate and (device := tensor_of(layer.x).device) not in self._seeds:
+                with graph.inserting_before(layer.result):
+                    self._seeds[device] = add_call(graph, random_seeds, layer.x, len(layers))
 
-def _add_mlp(graph: Graph, mlp: GatedMlp) -> Node:
-    gate, _, last = mlp.layers
-    dtype, scale, rate, _ = last.settings
-    with graph.inserting_before(last.result):
-        operands = _operands(graph, mlp.layers)
-        keys = [
-            add_call(graph, random_keys, gate.x, one) if rate else None for one in (operands[:2], operands[2:])
-        ]
-        out = add_call(graph, adapted_mlp, gate.x, operands, *keys, dtype, scale, rate, mlp.activation)
-        return _as_result(graph, out, last)
+    def add_linears(self, layers: Sequence[Adapted]) -> None:
+        with self._graph.inserting_before(layers[0].result):
+            outs = self._add(adapted_linears, layers)
+            for index, layer in enumerate(layers):
+                self._replace(layer, add_call(self._graph, operator.getitem, outs, index))
 
+    def add_mlp(self, mlp: GatedMlp) -> None:
+        last = mlp.layers[-1]
+        with self._graph.inserting_before(last.result):
+            self._replace(last, self._add(adapted_mlp, mlp.layers, mlp.activation))
 
-def _operands(graph: Graph, layers: Sequence[Adapted]) -> list[tuple[Node | None, ...]]:
-    def laid_out(matrix: Matrix) -> Node:
-        return add_call(graph, torch.t, matrix.source) if matrix.is_transposed else matrix.source
+    def _add(self, function: Any, layers: Sequence[Adapted], *more: str) -> Node:
+        x = layers[0].x
+        dtype, scale, rate, _ = layers[0].settings
+        operands = [(self._laid_out(one.weight), one.bias, *map(self._laid_out, (one.down, one.up))) for one in layers]
+        seeds = self._seeds[tensor_of(x).device] if rate else None
+        call = add_call(self._graph, function, x, operands, *more, dtype, scale, rate, seeds, self._masks)
+        self._masks += len(layers)
+        return call
 
-    return [(laid_out(one.weight), one.bias, laid_out(one.down), laid_out(one.up)) for one in layers]
+    def _laid_out(self, matrix: Matrix) -> Node:
+        return add_call(self._graph, torch.t, matrix.source) if matrix.is_transposed else matrix.source
 
-
-def _as_result(graph: Graph, out: Node, layer: Adapted) -> Node:
-    dtype = tensor_of(layer.result).dtype
-    return out if dtype == layer.settings.dtype else add_call(graph, aten.to.dtype, out, dtype)
+    def _replace(self, layer: Adapted, out: Node) -> None:
+        dtype = tensor_of(layer.result).dtype
+        is_cast = dtype != layer.settings.dtype
+        self.replacements[layer.result] = add_call(self._graph, aten.to.dtype, out, dtype) if is_cast else out
