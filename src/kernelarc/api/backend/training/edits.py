@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 from kernelarc.runtime.dispatch.tree import tensors_in
 from kernelarc.runtime.torch_compat import dynamo
 from kernelarc.runtime.torch_compat.checkpoints import has_saved_tensor_hooks
+from kernelarc.runtime.torch_compat.tracing import enable_python_dispatcher
 
 
 def add_call(graph: Graph, function: Callable[..., Any], *args: Any) -> Node:
@@ -19,7 +20,7 @@ def add_call(graph: Graph, function: Callable[..., Any], *args: Any) -> Node:
     # A checkpoint around the compiled call would count what the example saves.
     own_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
     hooks = own_hooks if has_saved_tensor_hooks() else contextlib.nullcontext()
-    with first.fake_mode, torch.enable_grad(), hooks:
+    with first.fake_mode, enable_python_dispatcher(), torch.enable_grad(), hooks:
         result = function(*examples)
     node = graph.call_function(function, args)
     dynamo.set_example_value(node, result)
