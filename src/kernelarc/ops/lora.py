@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from kernelarc.kernels.gemm.hopper import ACTIVATIONS
 from kernelarc.kernels.lora.launch import padded_rank
 from kernelarc.ops import lora_operators as operators
+from kernelarc.runtime.torch_compat.core import is_transformed
 
 Layer = tuple[Tensor, Tensor | None, Tensor, Tensor]  # weight, bias, down and up, laid out as `linear` takes them
 
@@ -35,14 +37,32 @@ def random_seeds(like: Tensor, masks: int) -> Tensor:
 
 def adapted_linears(x: Tensor, layers: Sequence[Layer], *settings: Any) -> tuple[Tensor, ...]:
     """Returns the results of up to three layers of one rank. See `_operands` for the `settings`."""
+    if is_transformed():
+        return tuple(_plainly(x, layer, index, *settings) for index, layer in enumerate(layers))
     outs = _Linears.apply(*_operands(x, layers, *settings))
     return tuple(out.view(*x.shape[:-1], out.shape[1]) for out in outs)
 
 
 def adapted_mlp(x: Tensor, layers: Sequence[Layer], activation: str, *settings: Any) -> Tensor:
     """Returns `last(activation(gate(x)) * value(x))`, where the `layers` are gate, value and last."""
+    if is_transformed():
+        gate, value = adapted_linears(x, layers[:2], *settings)
+        return _plainly(ACTIVATIONS[activation](gate) * value, layers[2], 2, *settings)
     out: Tensor = _Mlp.apply(activation, *_operands(x, layers, *settings))
     return out.view(*x.shape[:-1], out.shape[1])
+
+
+def _plainly(
+    x: Tensor, layer: Layer, index: int, dtype: torch.dtype, scale: float, rate: float, seeds: Tensor | None, first: int
+) -> Tensor:
+    """The operators have neither tangents nor batching rules."""
+    weight, bias, down, up = layer
+    x = x.to(dtype)
+    kept = operators.dropped(x.reshape(-1, x.shape[-1]), seeds, first + index, rate).reshape(x.shape)
+    thin = kept @ down.to(dtype).T @ up.to(dtype).T
+    return functional.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype)) + thin * (
+        scale / (1 - rate)
+    )
 
 
 def _operands(

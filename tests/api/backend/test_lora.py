@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -114,6 +115,17 @@ def test_a_block_of_any_length_becomes_three_calls(fused):
 def test_an_mlp_with_another_activation_keeps_it(fused):
     assert_as_eager(Block(activation=functional.gelu), torch.randn(5, 8))
     assert fused()[2:] == [(adapted_linears, 2), (adapted_linears, 1)]
+
+
+def test_a_tangent_goes_through_plain_calls(fused):
+    model = Block()
+    call = compiled(model)
+    x, tangent = torch.randn(2, 5, 8)
+    call(x)
+    with forward_ad.dual_level(), pytest.warns(UserWarning, match="with a tangent"):
+        found, right = (forward_ad.unpack_dual(one(forward_ad.make_dual(x, tangent))) for one in (call, model))
+    assert_close(found, right)
+    assert len(fused()) == 3
 
 
 def with_another_input(layer, x):

@@ -13,8 +13,6 @@ from torch import Tensor
 from ..gemm.backward import summed
 from .launch import NO_DROPOUT, Dropout, Walk, padded_rank, run
 
-ACTIVATIONS = ("silu", "gelu_tanh")
-
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
     return [one.contiguous() for one in tensors]

@@ -2,14 +2,14 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from kernelarc.api.backend.training.edits import add_call
-from kernelarc.api.backend.training.lora_pattern import Adapted, GatedMlp, Matrix, find_adapted, find_mlp
+from kernelarc.api.backend.training.lora_pattern import Adapted, GatedMlp, Matrix, Settings, find_adapted, find_mlp
 from kernelarc.api.backend.training.loss_pattern import tensor_of
 from kernelarc.compiler.ir import aten
 from kernelarc.kernels.cuda.hopper import has_hopper
@@ -50,7 +50,7 @@ def _fuse_among(graph: Graph, nodes: Sequence[Node]) -> int:
             steps.update(mlp.steps)
             for part in mlp.layers:
                 del left[part.result]
-    for group in _groups(left.values(), places):
+    for group in _groups(left.values()):
         calls.add_linears(group)
     # Only now, since one layer's result may be another's x.
     for result, replacement in calls.replacements.items():
@@ -69,23 +69,17 @@ def has_kernels(layer: Adapted) -> bool:
 def _pays(layer: Adapted) -> bool:
     """A reentrant checkpoint's first pass needs no gradients, but must draw the masks that its second will."""
     trains = tensor_of(layer.result).requires_grad or layer.settings.rate > 0
-    return trains and 0 < layer.settings.rank <= _MOST_RANKS and has_kernels(layer)
+    return trains and bool(layer.result.users) and 0 < layer.settings.rank <= _MOST_RANKS and has_kernels(layer)
 
 
-def _groups(layers: Iterable[Adapted], places: dict[Node, int]) -> list[list[Adapted]]:
-    """Layers that share an input run where the first of them did, so their weights must be there by then."""
-    groups: list[list[Adapted]] = []
-    latest: dict[Any, list[Adapted]] = {}
+def _groups(layers: Iterable[Adapted]) -> Iterator[list[Adapted]]:
+    """Yields the layers that one kernel takes together."""
+    alike: dict[tuple[Node, Settings], list[Adapted]] = {}
     for layer in layers:
-        kind = (layer.x, layer.settings)
-        group = latest.get(kind, [])
-        most = min(MOST, _MOST_RANKS // padded_rank(layer.settings.rank))
-        if 0 < len(group) < most and all(places.get(node, -1) < places[group[0].result] for node in layer.operands):
-            group.append(layer)
-        else:
-            latest[kind] = [layer]
-            groups.append(latest[kind])
-    return groups
+        alike.setdefault((layer.x, layer.settings), []).append(layer)
+    for (_, settings), group in alike.items():
+        most = min(MOST, _MOST_RANKS // padded_rank(settings.rank))
+        yield from (group[first : first + most] for first in range(0, len(group), most))
 
 
 class _Calls:
@@ -96,10 +90,11 @@ class _Calls:
         self._masks = 0  # that have been given out
         self._seeds: dict[torch.device, Node] = {}
         self.replacements: dict[Node, Node] = {}
-        for layer in layers:
-            if layer.settings.rate and (device := tensor_of(layer.x).device) not in self._seeds:
+        dropping = [layer for layer in layers if layer.settings.rate]
+        for layer in dropping:
+            if (device := tensor_of(layer.x).device) not in self._seeds:
                 with graph.inserting_before(layer.result):
-                    self._seeds[device] = add_call(graph, random_seeds, layer.x, len(layers))
+                    self._seeds[device] = add_call(graph, random_seeds, layer.x, len(dropping))
 
     def add_linears(self, layers: Sequence[Adapted]) -> None:
         with self._graph.inserting_before(layers[0].result):
@@ -118,7 +113,7 @@ class _Calls:
         operands = [(self._laid_out(one.weight), one.bias, *map(self._laid_out, (one.down, one.up))) for one in layers]
         seeds = self._seeds[tensor_of(x).device] if rate else None
         call = add_call(self._graph, function, x, operands, *more, dtype, scale, rate, seeds, self._masks)
-        self._masks += len(layers)
+        self._masks += len(layers) if rate else 0
         return call
 
     def _laid_out(self, matrix: Matrix) -> Node:

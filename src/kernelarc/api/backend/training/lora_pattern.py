@@ -25,6 +25,7 @@ _MATMULS = ("matmul", "mm", torch.matmul, torch.mm, operator.matmul)
 class Matrix(NamedTuple):
     source: Node
     is_transposed: bool  # from [outputs, inputs]
+    steps: tuple[Node, ...] = ()  # the casts and transposes of the source
 
     @property
     def shape(self) -> Sequence[Any]:
@@ -49,11 +50,7 @@ class Adapted(NamedTuple):
     down: Matrix
     up: Matrix
     settings: Settings
-    steps: list[Node]  # all between x and the result
-
-    @property
-    def operands(self) -> list[Node]:
-        return [self.x, self.weight.source, self.down.source, self.up.source, *filter(None, [self.bias])]
+    steps: list[Node]  # all between those operands and the result
 
 
 class GatedMlp(NamedTuple):
@@ -97,19 +94,31 @@ def _sum_of(result: Node, base: Node, thin: Node) -> Adapted | None:
     inner = [*frozen_steps, *up_steps, *down_steps, *dropout_steps]
     if x is None or any(len(node.users) > 1 for node in inner):
         return None
-    steps = [*inner, *(node for chain in inputs for node in chain[: chain.index(x)])]
+    shared = [node for chain in inputs for node in chain[: chain.index(x)]]
+    shared += [step for product in (frozen, down, up) for step in product.matrix.steps]
     dtype = tensor_of(frozen_steps[-1]).dtype
     rank = down.matrix.shape[0]
     is_one_dtype = all(tensor_of(chain[-1]).dtype == dtype for chain in (up_steps, down_steps))
-    if not (is_one_dtype and _keep(dtype, steps) and type(rank) is int):
+    if not (is_one_dtype and _keep(dtype, [*inner, *shared]) and type(rank) is int):
         return None
     scale = math.prod(_factor_of(node) or 1.0 for node in (*up_steps, *down_steps))
     settings = Settings(dtype, scale, rate or 0.0, rank)
-    found = Adapted(result, x, frozen.matrix, frozen.bias, down.matrix, up.matrix, settings, steps)
-    is_frozen = not any(tensor_of(node).requires_grad for node in (frozen.matrix.source, frozen.bias) if node)
-    # The products move, and so must pass no write to what they read.
-    is_steady = not any(map(dynamo.was_updated, [*found.operands, *steps[len(inner) :]]))
-    return found if is_frozen and is_steady and all(map(_is_floats, found.operands)) else None
+    found = Adapted(result, x, frozen.matrix, frozen.bias, down.matrix, up.matrix, settings, [*inner, *shared])
+    return found if _has_steady_operands(found, shared) else None
+
+
+def _has_steady_operands(layer: Adapted, shared: Sequence[Node]) -> bool:
+    """Whether its products may run anywhere after x is made, and the weight and the bias get no gradient."""
+    frozen = [layer.weight.source, *filter(None, [layer.bias])]
+    parameters = [*frozen, layer.down.source, layer.up.source]
+    are_inputs = all(node.op == "placeholder" and _is_floats(node) for node in parameters)
+    is_written = any(map(dynamo.was_updated, [layer.x, *parameters, *shared]))
+    return (
+        are_inputs
+        and _is_floats(layer.x)
+        and not is_written
+        and not any(tensor_of(one).requires_grad for one in frozen)
+    )
 
 
 def find_mlp(last: Adapted, by_result: Mapping[Node, Adapted]) -> GatedMlp | None:
@@ -159,13 +168,10 @@ def _keep(dtype: torch.dtype, steps: Sequence[Node]) -> bool:
 
 
 def _first_operand(node: Node) -> Node | None:
-    """Returns it if it is a tensor like this call's result: on its device, and with a gradient if that has one."""
+    """Returns it if it and this call's result are tensors of floats on one device."""
     operand: Any = node.args[0] if node.op.startswith("call_") and node.args else None
-    if not (_is_floats(operand) and _is_floats(node)):
-        return None
-    before = tensor_of(operand)
-    after = tensor_of(node)
-    return operand if before.device == after.device else None
+    are_floats = _is_floats(operand) and _is_floats(node)
+    return operand if are_floats and tensor_of(operand).device == tensor_of(node).device else None
 
 
 def _chain(node: Node, may_scale: bool = False) -> list[Node]:
@@ -219,17 +225,18 @@ def _product(node: Node) -> _Product | None:
         return None
     if bias and not _are_equal(tensor_of(bias).shape, tensor_of(node).shape[-1:]):
         return None
-    return _Product(x, _matrix(matrix, node.target is not functional.linear, tensor_of(node).dtype), bias)
+    return _Product(x, _matrix(matrix, node.target is not functional.linear), bias)
 
 
-def _matrix(node: Node, is_transposed: bool, dtype: torch.dtype) -> Matrix:
-    """Looks through transposes and casts, so that the layer's product can come before them."""
+def _matrix(node: Node, is_transposed: bool, steps: tuple[Node, ...] = ()) -> Matrix:
+    """Looks through transposes and casts."""
     operand = _first_operand(node)
-    if operand and not dynamo.was_updated(node) and tensor_of(operand).ndim == 2:
-        axes = sorted(axis % 2 for axis in node.args[1:] if type(axis) is int)
-        is_swap = node.target in ("transpose", torch.transpose) and axes == [0, 1]
-        if is_swap or node.target in ("t", torch.t) or (node.target is getattr and node.args[1] in ("T", "mT")):
-            return _matrix(operand, not is_transposed, dtype)
-        if node.target in _COPIES and _keep(dtype, [node]):
-            return _matrix(operand, is_transposed, dtype)
-    return Matrix(node, is_transposed)
+    if operand and (_is_transpose(node) or node.target in _COPIES):
+        return _matrix(operand, is_transposed != _is_transpose(node), (*steps, node))
+    return Matrix(node, is_transposed, steps)
+
+
+def _is_transpose(matrix: Node) -> bool:
+    if matrix.target in ("transpose", torch.transpose):
+        return sorted(axis % 2 for axis in matrix.args[1:] if type(axis) is int) == [0, 1]
+    return matrix.target in ("t", torch.t) or (matrix.target is getattr and matrix.args[1] in ("T", "mT"))
