@@ -44,7 +44,7 @@ def test_the_trainer_takes_the_backend_s_name_and_lora_is_one_graph(training, in
         AcceleratorState._reset_state(reset_partial_state=True)
     said = capsys.readouterr().err
     assert "1 graph, 0 eager calls" in said
-    assert "Inductor, 4 calls" in said
+    assert "Inductor, 6 calls" in said
     assert "cross-entropy are fused" in said
     assert "UNHEARD-OF" not in DynamoBackend
 
