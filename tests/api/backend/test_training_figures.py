@@ -27,8 +27,8 @@ def measure(training, name, label):
 @pytest.mark.parametrize("name", ["llama-accuracy", "gpt2-accuracy"])
 def test_gradients_are_as_accurate_as_eager_s_and_the_loss_follows(name, training, inductor, capsys):
     ours = measure(training, name, "kernelarc")
-    ratio, gap = training.beside_eager(ours, measure(training, name, "eager"))
-    assert ratio < 1.25 and gap < 0.01
+    ratios, gap = training.beside_eager(ours, measure(training, name, "eager"))
+    assert max(ratios) < 1.25 and gap < 0.01
     assert min(ours["losses"][-5:]) < ours["losses"][0] - 0.3
     assert ours["eager calls"] == 0
     assert "cross-entropy are fused" in capsys.readouterr().err
@@ -44,7 +44,7 @@ def test_the_trainer_takes_the_backend_s_name_and_lora_is_one_graph(training, in
         AcceleratorState._reset_state(reset_partial_state=True)
     said = capsys.readouterr().err
     assert "1 graph, 0 eager calls" in said
-    assert "Inductor, 4 calls" in said
+    assert "Inductor, 6 calls" in said
     assert "cross-entropy are fused" in said
     assert "UNHEARD-OF" not in DynamoBackend
 
