@@ -16,7 +16,11 @@ from tests.support.helpers import spilled_bytes
 SMALL = paged.Config(16, 16, 2)
 WIDE = paged.Config(16, 64, 2)
 HOPPER = paged.Config(16, 16, 2, hopper=True)
-FEW = {"few keys": paged_hopper.ALONE, "paired warps": paged_hopper.IN_PAIRS, "staged keys": paged_hopper.STAGED}
+FEW = {
+    "few keys": lambda _: paged_hopper.ALONE,
+    "paired warps": lambda _: paged_hopper.IN_PAIRS,
+    "staged keys": paged_hopper.staged_kernel_for,
+}
 ON_HOPPER = ("tiles", "split tiles", *FEW, "decoding")
 
 
@@ -24,7 +28,7 @@ ON_HOPPER = ("tiles", "split tiles", *FEW, "decoding")
 def each(request, monkeypatch):
     """The configuration of each kernel, whatever the count of keys, as far as the kernel has room for them."""
     monkeypatch.setattr(paged_hopper, "has_few_keys", lambda call: request.param in FEW and call.keys <= 256)
-    monkeypatch.setattr(paged_hopper, "few_kernel_for", lambda _: FEW[request.param])
+    monkeypatch.setattr(paged_hopper, "few_kernel_for", FEW.get(request.param, paged_hopper.few_kernel_for))
     monkeypatch.setattr(paged_hopper, "may_split", lambda _: request.param == "split tiles")
     monkeypatch.setattr(decoding_paged, "has_few_queries", lambda _: request.param == "decoding")
     return SMALL if request.param == "triton" else HOPPER
@@ -258,6 +262,8 @@ def test_tiles_need_neither_a_mask_nor_a_list_of_pages(requests):
     ("requests", "options"),
     [
         ([(3, 2), (0, 3), (2, 0), (6, 37), (20, 50)], {"heads": (9, 1), "size": 40, "page": 3}),
+        pytest.param([(2, 2)] * 9 + [(40, 150), (0, 9), (3, 1)], {"heads": (2, 1)}, marks=pytest.mark.gpu),
+        pytest.param([(1, 1), (1, 0), (2, 0)] * 90 + [(70, 90)], {"heads": (12, 2), "size": 96}, marks=pytest.mark.gpu),
         pytest.param([(250, 250)], {"heads": (32, 4), "size": 128}, marks=pytest.mark.gpu),
         pytest.param([(300, 1)] * 9 + [(900, 140)], {"heads": (32, 8), "size": 128}, marks=pytest.mark.gpu),
         pytest.param([(3, 256)], {"page": 16, "size": 64, "dtype": torch.float16}, marks=pytest.mark.gpu),
@@ -267,7 +273,7 @@ def test_staged_keys_may_fall_to_the_requests_in_any_way(requests, options, monk
     card = gpu_or_emulator(monkeypatch)
     inputs, last = batch(card, requests, **options)
     monkeypatch.setattr(paged_hopper, "has_few_keys", lambda _: True)
-    monkeypatch.setattr(paged_hopper, "few_kernel_for", lambda _: paged_hopper.STAGED)
+    monkeypatch.setattr(paged_hopper, "few_kernel_for", paged_hopper.staged_kernel_for)
     assert_right(paged.attention(*inputs, -0.2, last), inputs, -0.2, last)
 
 
@@ -276,16 +282,35 @@ AWKWARD = paged_hopper.Form(torch.float16, torch.int64, 40, 1, 9, 16, splits=Tru
 
 
 @pytest.mark.parametrize(
-    ("file", "form", "owners"),
+    ("file", "form", "options"),
     [
-        *((few.file, USUAL, few.owners) for few in FEW.values()),
-        ("paged_few.cu", AWKWARD, 2),
-        ("paged_hopper.cu", USUAL, 0),
-        ("paged_hopper.cu", AWKWARD._replace(is_causal=False, is_listed=False), 0),
+        ("paged_few.cu", USUAL, [4]),
+        ("paged_few.cu", USUAL, [2]),
+        ("paged_few.cu", AWKWARD, [2]),
+        ("paged_staged.cu", USUAL, [8, 256]),
+        ("paged_hopper.cu", USUAL, []),
+        ("paged_hopper.cu", AWKWARD._replace(is_causal=False, is_listed=False), []),
     ],
 )
-def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(file, form, owners):
-    assert spilled_bytes(paged_hopper.kernel(file, form, owners)) <= 16
+def test_hopper_s_kernels_compile_and_all_but_stay_in_their_registers(file, form, options):
+    assert spilled_bytes(paged_hopper.kernel(file, form, *options)) <= 16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["plain", "later NaN", "false page"])
+def test_one_request_with_most_of_few_keys_keeps_the_guarantees(kind):
+    inputs, last = batch("cuda", [(2, 2), (0, 3), (300, 203), (3, 5)], heads=(32, 4), size=128, page=4)
+    _, k, v, _, _, pages = inputs
+    if kind == "later NaN":
+        v[pages[40], 1, :, 5] = torch.nan
+    expected = row_by_row(*inputs, 0.1, last)
+    if kind == "false page":
+        pages[52] = len(k)  # the long request's last three keys
+        expected[0][299:302] = expected[1][299:302] = torch.nan
+    first, again = (ops.paged_prefill(*inputs, 0.1, last_page_len=last) for _ in range(2))
+    torch.testing.assert_close(first, again, atol=0, rtol=0, equal_nan=True)
+    for mine, theirs in zip(first, expected, strict=True):
+        torch.testing.assert_close(mine.double(), theirs, atol=1e-2, rtol=1e-2, equal_nan=True)
 
 
 @pytest.mark.gpu

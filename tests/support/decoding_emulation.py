@@ -16,7 +16,8 @@ class _Emulated:
         with tempfile.TemporaryDirectory() as folder:
             sources = shutil.copytree(path.parent, Path(folder, "attention"))
             Path(folder, "cuda").mkdir()
-            shutil.copy(Path(__file__).parent / "emulator" / "warps.h", Path(folder, "cuda", "warps.cuh"))
+            for header in ("warps", "from_registers"):
+                shutil.copy(Path(__file__).parent / "emulator" / f"{header}.h", Path(folder, "cuda", f"{header}.cuh"))
             self._kernel = EmulatedKernel(sources / path.name, name, "-O1", **{"SHARED_BYTES": 1024} | macros)
 
     def __call__(self, blocks, threads, job, shared=0, early=False):

@@ -12,6 +12,7 @@
 
 constexpr int HEADS = KV_HEADS * GROUP, UNITS = SIZE / 8;  // a unit is 16 bytes
 constexpr float LOWEST = -3e38f;  // a peak to start from, which a score of -inf can be taken from
+constexpr unsigned MISSING = -1;  // the offset of a row that reads as zeros
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
 
 using Integer = INDEX;
@@ -39,7 +40,7 @@ struct Arguments {
     float* partial_lse;  // [slots, ROWS], in base 2
     int requests, queries, listed, pages;
     int slots;  // the most tiles, or parts of them, that there can be
-    int cleared, first_wave;  // for paged_few.cu: the queries of a block that clears, and the blocks that start at once
+    int cleared, first_wave;  // with few keys: the queries of a block that clears, and the blocks that start at once
     float scale, lse_factor;
 };
 

@@ -141,6 +141,6 @@ DEVICE void attend_to_keys(const Arguments& given, int block) {
 extern "C" __global__ __launch_bounds__(THREADS, 3) void attend(const __grid_constant__ Arguments given) {
     __shared__ unsigned attending[WARPS];
     const int clearer = blockIdx.x - attending_blocks(given);
-    if (clearer >= 0) return clear_share(given, clearer, attending);
+    if (clearer >= 0) return clear_share(given, clearer, attending, [] { __nanosleep(1000); });
     attend_to_keys(given, SHARERS > 1 ? -1 - clearer : blockIdx.x);  // the longest first
 }

@@ -24,9 +24,11 @@ _PART_INTEGERS = 12
 _FEW_KEYS = 256
 _FEW_OCTETS = 2048  # of heads, times the keys
 _PAIRED_FROM = 16  # keys of the average request
-_STAGED_FROM = 80  # likewise
-_TILED_FROM = 200  # likewise
-_MOST_STAGED_QUERIES = 2048  # smaller blocks write zeros faster
+_STAGED_KEYS = (128, 160, 192, _FEW_KEYS)  # that a build has room for
+_STAGED_FROM = 65  # keys of all requests, or of the average one if there are many queries
+_STAGED_QUERIES = 1024  # or twice as many. Smaller blocks write zeros faster
+_SMALL_CLEARERS = 30  # blocks that write zeros, for each multiprocessor
+_ZEROS_BESIDE = 20  # queries that a spare multiprocessor zeroes while the others attend
 
 _SPLIT_FROM = 2048  # listed keys, or half as many latent ones
 _SPLIT_KEYS_A_QUERY = 8
@@ -40,12 +42,11 @@ class FewKernel(NamedTuple):
     owners: int  # keys of a block, each of which may be a query's last
     threads: int
     resident: int  # blocks that a multiprocessor holds
-    clearers: int  # blocks that write zeros, for each multiprocessor
+    most_keys: int = 0  # in its shared memory
 
 
-ALONE = FewKernel("paged_few.cu", 4, 128, 3, 30)
+ALONE = FewKernel("paged_few.cu", 4, 128, 3)
 IN_PAIRS = ALONE._replace(owners=2)
-STAGED = FewKernel("paged_staged.cu", 4, 256, 2, 2)
 
 
 class Form(NamedTuple):
@@ -67,18 +68,18 @@ class Form(NamedTuple):
     def rows(self) -> int:
         return 64 if self.rotary else 128
 
-    def shared_bytes(self, file: str) -> int:
+    def shared_bytes(self, file: str, most_keys: int = 0) -> int:
         if file == "paged_few.cu":
             return 0
         if file == "paged_staged.cu":
-            return 112 << 10
+            return 256 * (64 + 2 * most_keys) + 2048
         if file == "latent_hopper.cu":
             return 2 * self.rows * (3 * (self.size + LARGEST_ROTARY) + 64) + 1024
         return 7 * self.rows * (128 if self.size <= 64 else 256) + 1024
 
 
 @functools.cache
-def kernel(file: str, form: Form, owners: int = 0) -> Kernel:
+def kernel(file: str, form: Form, owners: int = 0, most_keys: int = 0) -> Kernel:
     return Kernel(
         Path(__file__).with_name(file),
         "merge_parts" if file == "paged_merge.cu" else "attend",
@@ -95,8 +96,9 @@ def kernel(file: str, form: Form, owners: int = 0) -> Kernel:
         LISTED=form.is_listed,
         BOXED=form.is_boxed,
         OWNERS=owners,
+        MOST_KEYS=most_keys,
         SPLITS=form.splits,
-        SHARED_BYTES=form.shared_bytes(file),
+        SHARED_BYTES=form.shared_bytes(file, most_keys),
     )
 
 
@@ -113,13 +115,21 @@ def _octets(call: Call) -> int:
 
 def has_few_keys(call: Call) -> bool:
     """A card should hold the blocks of all keys at once."""
-    are_few = call.keys <= min(_FEW_KEYS, _TILED_FROM * call.requests) and call.keys * _octets(call) <= _FEW_OCTETS
+    are_few = call.keys <= _FEW_KEYS and call.keys * _octets(call) <= _FEW_OCTETS
     return are_few and call.is_causal and not call.rotary
 
 
+def staged_kernel_for(call: Call) -> FewKernel:
+    """Its 64 rows are eight heads of eight queries, or four of sixteen."""
+    most_keys = next(keys for keys in _STAGED_KEYS if keys >= call.keys)
+    return FewKernel("paged_staged.cu", 8 if call.group > 4 else 16, 256, 1, most_keys)
+
+
 def few_kernel_for(call: Call) -> FewKernel:
-    if call.keys >= _STAGED_FROM * call.requests and call.q.shape[0] <= _MOST_STAGED_QUERIES:
-        return STAGED
+    """Any request may have most of the keys. Staging them gains far more then than it loses on short requests."""
+    most_queries = 2 * _STAGED_QUERIES if call.keys >= _STAGED_FROM * call.requests else _STAGED_QUERIES
+    if call.keys >= _STAGED_FROM and call.q.shape[0] <= most_queries:
+        return staged_kernel_for(call)
     return IN_PAIRS if call.keys >= _PAIRED_FROM * call.requests else ALONE
 
 
@@ -166,18 +176,27 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     return attend_to_few(call) if has_few_keys(call) else attend_in_tiles(call)
 
 
+def _clearers(call: Call, few: FewKernel, attending: int, processors: int) -> int:
+    """Blocks that write zeros. Where a block fills a multiprocessor, those beyond the spare ones start late."""
+    if few.resident > 1:
+        return _SMALL_CLEARERS * processors
+    spare = processors - attending
+    return spare if spare > 0 and call.q.shape[0] - call.keys <= _ZEROS_BESIDE * spare else processors
+
+
 def attend_to_few(call: Call) -> tuple[Tensor, Tensor]:
     out, lse = call.empty_results()
     form, integers = _prepare(call, splits=False)
     queries = out.shape[0]
     device = out.get_device()
     few = few_kernel_for(call)
-    cleared = min(32, -(-queries // (few.clearers * multiprocessors(device))))
+    attending = -(-call.keys // few.owners) * _octets(call)
+    cleared = min(32, -(-queries // _clearers(call, few, attending, multiprocessors(device))))
     first_wave = few.resident * multiprocessors(device)
     arguments = _packed(call, [out, lse, *integers, None, None, None, None], 0, cleared, first_wave)
-    blocks = -(-call.keys // few.owners) * _octets(call) + -(-queries // cleared)
-    launch = kernel(few.file, form, few.owners).launch_struct
-    launch(device, blocks, few.threads, form.shared_bytes(few.file), arguments)
+    blocks = attending + -(-queries // cleared)
+    launch = kernel(few.file, form, few.owners, few.most_keys).launch_struct
+    launch(device, blocks, few.threads, form.shared_bytes(few.file, few.most_keys), arguments)
     return out, lse
 
 

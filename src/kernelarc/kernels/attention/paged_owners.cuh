@@ -27,7 +27,8 @@ template <int THREADS> DEVICE void find_owners(const Arguments& given, int first
 }
 
 // Zeroes those of a block's queries, up to 32, that see no key. `found` is shared memory.
-template <int WARPS> DEVICE void clear_share(const Arguments& given, int clearer, unsigned (&found)[WARPS]) {
+template <int WARPS, class Wait>
+DEVICE void clear_share(const Arguments& given, int clearer, unsigned (&found)[WARPS], Wait hold_back) {
     constexpr int THREADS = 32 * WARPS;
     const int from = clearer * given.cleared, count = min(given.cleared, given.queries - from);
     const auto before = [&](int query) { return __funnelshift_lc(-1, 0, max(query - from, 0)); };  // a bit for each
@@ -40,7 +41,7 @@ template <int WARPS> DEVICE void clear_share(const Arguments& given, int clearer
     if (threadIdx.x % 32 == 0) found[threadIdx.x / 32] = attending;
     __syncthreads();
     // The zeros would crowd out the other blocks' reads, so the first wave of them holds back.
-    if (blockIdx.x < given.first_wave) __nanosleep(1000);
+    if (blockIdx.x < given.first_wave) hold_back();
     UNROLL for (int warp = 0; warp < WARPS; ++warp) attending |= found[warp];
     for (unsigned empty = before(from + count) & ~attending; empty; empty &= empty - 1) {
         const size_t place = size_t(from + __ffs(empty) - 1) * HEADS;

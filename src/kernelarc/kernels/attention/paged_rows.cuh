@@ -6,6 +6,7 @@
 #include "paged_batch.cuh"
 
 constexpr int COLUMNS_A_LANE = (SIZE + 31) / 32;
+constexpr float LARGEST_LEVEL = 1 << 20;  // beyond it, the rounding of a row's level shows in the weights
 
 DEVICE unsigned own_mark() { return 0x7fc00001 + blockIdx.x * 32 + threadIdx.x / 32; }
 

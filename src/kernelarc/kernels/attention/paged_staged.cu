@@ -1,203 +1,254 @@
-// Paged attention for a batch with few keys, which fall to few requests. In paged_few.cu each chunk would add a wait.
+// Paged attention for a batch with few keys, of which one request may have most. In paged_few.cu each chunk would add
+// a wait.
 //
-// A block reads all pages together with the offsets, and then its four queries together with all their keys and values.
-// Its warps divide the keys to score them, the rows to weigh them, and the columns to sum them, so that nothing is read
-// twice or merged.
+// A block has 64 rows: some heads of its keys' owners. It reads the pages together with the offsets, and then all its
+// queries, keys and values at once. Two warpgroups weigh half of MOST_KEYS each, and add their parts. There is no loop,
+// so the time goes to instructions that run once, and what can be done during a wait is done there.
+#include "../cuda/from_registers.cuh"
 #include "paged_owners.cuh"
+#include "paged_rows.cuh"
 
-constexpr int WARPS = 8, THREADS = 32 * WARPS;
-constexpr int MOST_KEYS = THREADS, CHUNK = 16, TURNS = MOST_KEYS / CHUNK / WARPS;
-constexpr int HELD = 8 * OWNERS;  // rows of a block
-constexpr int LOADS = (UNITS + 3) / 4;  // of one row, by each of the four threads that share it
+constexpr int THREADS = 256, HALF = MOST_KEYS / 2;
+constexpr int HELD = 64, HELD_HEADS = HELD / OWNERS;
 constexpr int LANES = 16;  // that copy one row
-static_assert(UNITS <= LANES && THREADS == 8 * HELD);
+constexpr int AT_ONCE = THREADS / LANES, TURNS = HELD / AT_ONCE;
+constexpr int SLICES = (SIZE + 15) / 16, COLUMNS = SIZE <= 64 ? 64 : 128;
+constexpr int NO_KEY = 1 << 30;
+constexpr int HOLD_BACK = 450;  // cycles, in which the other blocks ask for their keys
+enum Barrier { SECOND_TURN = 1, VALUES, TOTALS = VALUES + 2 };  // the last two are one for each half
 
-struct Shared {
-    uint4 values[MOST_KEYS][LANES];  // unit u is at u ^ (key % 8), which keeps the rows on different banks
-    uint4 queries[HELD][LANES + 4];  // two rows are read at once, four units of each
-    float4 scores[HELD][MOST_KEYS / 4 + 1];  // and then, in half the room, their weights
-    int pages[MOST_KEYS];  // -1 for one that does not exist
-    float shares[HELD];
-    Owner owners[OWNERS];  // -1, and after all keys, for a key that has none
-    unsigned attending[WARPS];
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_bytes); }
 DEVICE Address address_of(const void* place) { return Address(__cvta_generic_to_shared(place)); }
 
-// Keys are counted from the first that any of the block's queries sees.
+// Rows of 128 numbers, as the tensor cores read them.
+template <int COUNT> struct Panels {
+    static constexpr int PANEL = COUNT * 128;
+    char bytes[2][PANEL];
+
+    DEVICE Address at(int row, int unit) const { return address_of(bytes[unit / 8]) + swizzled(row, unit % 8); }
+};
+
+struct Shared {
+    Panels<HELD> queries;
+    union {
+        Panels<HALF> keys;
+        Panels<HELD> part;  // of the outputs
+    } halves[2];
+    Panels<HALF> values[2];
+    float2 weighed[2][HELD];  // a row's level and total
+    Owner owners[OWNERS];  // -1 and NO_KEY for a key that has none
+    unsigned attending[THREADS / 32];
+    bool has_false_page;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && UNITS <= LANES);
+
 struct Block {
     const Arguments& given;
     const int first_last, kv_head, octet;
-    const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), quad = lane / 4, member = lane % 4;
-    int first_key = MOST_KEYS, keys;
+    const int lane = threadIdx.x % 32, half = uniform(threadIdx.x / 128);
+    const int copied_row = threadIdx.x / LANES, unit = threadIdx.x % LANES;
+    const int warp_row = threadIdx.x / 32 % 4 * 16, own_row = warp_row + lane / 4;
+    // The shuffle keeps the compiler from working the address out again at each use.
+    Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(uniform(address_of(shared_bytes))));
+    int copied_queries[TURNS];
+    float scores[HALF / 2], levels[2], sums[COLUMNS / 2];
+    Pair weights[HALF / 16][4];
 
-    DEVICE int head(int row) const { return kv_head * GROUP + octet * 8 + row % 8; }
-    DEVICE int query(int row) const { return octet * 8 + row % 8 < GROUP ? shared().owners[row / 8].query : -1; }
-    DEVICE int page(int key) const { return shared().pages[first_key + key]; }
-    DEVICE int first_seen(int owner) const { return shared().owners[owner].first_key - first_key; }
-    DEVICE int last_seen(int owner) const { return first_last + owner - first_key; }
-    DEVICE int scored_key(int turn, int half) const { return (warp * TURNS + turn) * CHUNK + 8 * half + quad; }
+    DEVICE int head(int row) const { return kv_head * GROUP + octet * 8 + row % HELD_HEADS; }
+    DEVICE bool has_head(int row) const { return GROUP % HELD_HEADS == 0 || octet * 8 + row % HELD_HEADS < GROUP; }
+    DEVICE int query(int row) const { return has_head(row) ? shared.owners[row / HELD_HEADS].query : -1; }
 
-    DEVICE const uint4* row_of(const Strided& cache, int key) const {
-        return cache.start + cache.of_key(max(page(key), 0), first_key + key, kv_head);
+    // If the later keys all have an owner, as in one request or in whole prompts, the queries are known beforehand.
+    DEVICE void prefetch_likely_queries() const {
+        const int row = threadIdx.x % 128 / 2, first_unit = threadIdx.x % 2 * 8;
+        const unsigned likely = given.queries - given.listed * PAGE + first_last + row / HELD_HEADS;
+        if (likely < given.queries && has_head(row) && first_unit < UNITS)
+            prefetch(given.q.start + given.q.of_query(likely, head(row)) + first_unit);
     }
 
-    DEVICE void find_queries() {
-        const int end = min(first_last + OWNERS, given.listed * PAGE);
-        const Integer listed = threadIdx.x < end ? listed_page(given, threadIdx.x / PAGE) : 0;
-        if (threadIdx.x < OWNERS) shared().owners[threadIdx.x] = {-1, MOST_KEYS};
-        __syncthreads();
-        find_owners<THREADS>(given, first_last, shared().owners);
-        shared().pages[threadIdx.x] = is_page(given, listed) ? counted(given, listed) : -1;
-        __syncthreads();
-        UNROLL for (const Owner& owner : shared().owners) first_key = min(first_key, owner.first_key);
-        keys = end - first_key;
-    }
-
-    DEVICE void request_queries_and_values() const {
-        const int unit = threadIdx.x % LANES;
-        UNROLL for (int turn = 0; turn < HELD * LANES / THREADS; ++turn) {
-            const int row = (turn * THREADS + threadIdx.x) / LANES;
-            const uint4* source = given.q.start + given.q.of_query(query(row), head(row)) + unit;
-            copy_unit(address_of(&shared().queries[row][unit]), source, query(row) >= 0 && unit < UNITS);
+    DEVICE void request_queries() {
+        UNROLL for (int turn = 0; turn < TURNS; ++turn)
+            copied_queries[turn] = unit < UNITS ? query(copied_row + turn * AT_ONCE) : -1;
+        UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+            const uint4* source = given.q.start + (given.q.of_query(copied_queries[turn], head(copied_row)) + unit);
+            copy_unit(shared.queries.at(copied_row, unit) + turn * AT_ONCE * 128, source, copied_queries[turn] >= 0);
         }
-        commit_copies();
-        _Pragma("unroll 4") for (int key = threadIdx.x / LANES; key < keys; key += THREADS / LANES)
-            copy_unit(address_of(&shared().values[key][unit ^ key % 8]), row_of(given.v, key) + unit, unit < UNITS);
         commit_copies();
     }
 
-    // The keys go straight to registers. A product's terms may come in any order, if both operands have the same.
-    DEVICE void score() const {
-        uint4 k[TURNS][2][LOADS];
-        UNROLL for (int turn = 0; turn < TURNS; ++turn) UNROLL for (int half = 0; half < 2; ++half) {
-            const int key = scored_key(turn, half);
-            const uint4* row = row_of(given.k, min(key, keys - 1)) + member;
-            UNROLL for (int i = 0; i < LOADS; ++i)
-                k[turn][half][i] = key < keys && member + 4 * i < UNITS ? __ldg(row + 4 * i) : uint4{};
+    // By a warpgroup. Neighbours copy one row together. Each has the start of one of their rows, and tells the others.
+    DEVICE void request(const Panels<HALF>& to, const Strided& cache, unsigned own_offset) const {
+        const uint4* start = settled(cache.start + unit);
+        UNROLL for (int turn = 0; turn < HALF / 8; ++turn) {
+            const unsigned offset = __shfl_sync(WARP, own_offset, turn, LANES);
+            copy_unit(to.at(copied_row % 8, unit) + turn * 8 * 128, start + offset, offset != MISSING && unit < UNITS);
         }
-        request_queries_and_values();
-        await_copy_groups<1>();
-        __syncthreads();
-        if (warp * TURNS * CHUNK >= keys) return;
-        float products[TURNS][OWNERS][4] = {};
-        UNROLL for (int i = 0; i < LOADS; ++i) UNROLL for (int owner = 0; owner < OWNERS; ++owner) {
-            const uint4 q = shared().queries[8 * owner + quad][member + 4 * i];
-            UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-                const uint4 upper = k[turn][0][i], lower = k[turn][1][i];
-                add_product(products[turn][owner], {upper.x, lower.x, upper.y, lower.y}, {q.x, q.y});
-                add_product(products[turn][owner], {upper.z, lower.z, upper.w, lower.w}, {q.z, q.w});
-            }
-        }
-        UNROLL for (int turn = 0; turn < TURNS; ++turn) UNROLL for (int half = 0; half < 2; ++half) {
-            const int key = scored_key(turn, half);
-            const float scale = page(min(key, keys - 1)) < 0 ? NOT_A_NUMBER : given.scale;
-            UNROLL for (int i = 0; i < 2 * OWNERS; ++i) {
-                float* row = reinterpret_cast<float*>(shared().scores[i / 2 * 8 + 2 * member + i % 2]);
-                row[key] = products[turn][i / 2][2 * half + i % 2] * scale;
-            }
-        }
+        commit_copies();
     }
 
-    // Eight lanes share a row.
-    DEVICE void weigh() const {
-        const int row = threadIdx.x / 8, sharer = lane % 8;
-        const int first = first_seen(row / 8) - 4 * sharer, last = last_seen(row / 8) - 4 * sharer;
-        alignas(16) float scores[MOST_KEYS / 32][4];
-        float peak = LOWEST, total = 0;
-        UNROLL for (int turn = 0; turn < MOST_KEYS / 32; ++turn) {
-            if (32 * turn >= keys) break;
-            *reinterpret_cast<float4*>(scores[turn]) = shared().scores[row][8 * turn + sharer];
-            UNROLL for (int i = 0; i < 4; ++i) {
-                if (32 * turn + i < first || 32 * turn + i > last) scores[turn][i] = MINUS_INFINITY;
-                peak = fmaxf(peak, scores[turn][i]);
-            }
-        }
-        peak = largest_in_quad(fmaxf(peak, __shfl_xor_sync(WARP, peak, 4)));
-        __syncwarp();
-        UNROLL for (int turn = 0; turn < MOST_KEYS / 32; ++turn) {
-            if (32 * turn >= keys) break;
-            float (&weights)[4] = scores[turn];
-            UNROLL for (float& weight : weights) {
-                weight = power_of_two(weight - peak);
-                total += weight;
-            }
-            const uint2 pairs = {rounded(weights[0], weights[1]), rounded(weights[2], weights[3])};
-            reinterpret_cast<uint2*>(shared().scores[row])[8 * turn + sharer] = pairs;
-        }
-        total = sum_in_quad(total + __shfl_xor_sync(WARP, total, 4));
-        if (sharer != 0) return;
-        shared().shares[row] = __fdividef(1, total);
-        if (query(row) >= 0) given.lse[query(row) * HEADS + head(row)] = (peak + __log2f(total)) * given.lse_factor;
-    }
-
-    // A warp has 16 columns. They are a product's rows, and each query's heads are its columns.
-    DEVICE void add_values(float (&sums)[OWNERS][4]) const {
-        const int named_row = lane / 16 * 8 + lane % 8, named_unit = lane / 8 % 2;
-        const int own_unit = (2 * warp + named_unit) ^ lane % 8;
-        int firsts[OWNERS], common_first = 0;
+    DEVICE bool is_seen(int key) const {
+        int first_key = NO_KEY;
         UNROLL for (int owner = 0; owner < OWNERS; ++owner) {
-            firsts[owner] = first_seen(owner);
-            if (shared().owners[owner].query >= 0) common_first = max(common_first, firsts[owner]);
+            const int first = shared.owners[owner].first_key;
+            first_key = min(first_key, key <= first_last + owner ? first : NO_KEY);
         }
-        const auto add_chunk = [&](int first, auto mask) {
-            unsigned values[4], weights[OWNERS / 2][4];
-            load_blocks<true>(values, address_of(&shared().values[first + named_row][own_unit]));
-            UNROLL for (int two = 0; two < OWNERS / 2; ++two)
-                load_blocks(weights[two], address_of(&shared().scores[16 * two + named_row][first / 8 + named_unit]));
-            UNROLL for (int owner = 0; owner < OWNERS; ++owner) {
-                const unsigned low = mask(owner, first + 2 * member), high = mask(owner, first + 8 + 2 * member);
-                const unsigned* heads = weights[owner / 2] + owner % 2 * 2;
-                const uint4 seen = {values[0] & low, values[1] & low, values[2] & high, values[3] & high};
-                add_product(sums[owner], seen, {heads[0], heads[1]});
-            }
-        };
-        // A weight of zero would not hide a NaN, so a query gets zeros for the values that it does not see.
-        const auto only_seen = [&](int owner, int key) {
-            const auto is_seen = [&](int one) { return firsts[owner] <= one && one <= last_seen(owner); };
-            return (is_seen(key) ? 0xffffu : 0) | (is_seen(key + 1) ? 0xffff0000u : 0);
-        };
-        // First the chunks that all the queries see whole.
-        const int begin = (common_first + CHUNK - 1) / CHUNK * CHUNK, end = (last_seen(0) + 1) / CHUNK * CHUNK;
-        _Pragma("unroll 2") for (int first = begin; first < end; first += CHUNK)
-            add_chunk(first, [](int, int) { return ~0u; });
-        _Pragma("unroll 1") for (int first = begin ? 0 : end; first < keys; first += CHUNK)
-            if (first < begin || first >= end) add_chunk(first, only_seen);
+        return first_key <= key;
     }
 
-    // Lanes with neighbouring columns trade a head, so that each writes pairs.
-    DEVICE void store(const float (&sums)[OWNERS][4]) const {
-        const int odd = quad % 2;
-        UNROLL for (int owner = 0; owner < OWNERS; ++owner) UNROLL for (int half = 0; half < 2; ++half) {
-            const int row = 8 * owner + 2 * member + odd, unit = 2 * warp + half;
-            const float* two = sums[owner] + 2 * half;
-            const float own = odd ? two[1] : two[0], other = __shfl_xor_sync(WARP, odd ? two[0] : two[1], 4);
-            const float share = shared().shares[row];
-            Pair* pairs = reinterpret_cast<Pair*>(given.out + size_t(query(row) * HEADS + head(row)) * UNITS + unit);
-            if (query(row) >= 0 && unit < UNITS)
-                pairs[quad / 2] = rounded((odd ? other : own) * share, (odd ? own : other) * share);
+    // The keys need not wait for the owners. Values do, since unused slots may hold NaN, which is costly to repair.
+    DEVICE void gather() {
+        const int key = half * HALF + unit * 8 + copied_row % 8;
+        const bool is_listed = unit < HALF / 8 && key < min(first_last + OWNERS, given.listed * PAGE);
+        const Integer listed = is_listed ? listed_page(given, key / PAGE) : 0;
+        if (threadIdx.x < OWNERS) {
+            shared.owners[threadIdx.x] = {-1, NO_KEY};
+            shared.has_false_page = false;
+        }
+        __syncthreads();
+        if (half == 1) prefetch_likely_queries();
+        find_owners<THREADS>(given, first_last, shared.owners);
+        const unsigned k_offset = given.k.of_key(page_at(given, listed), key, kv_head);
+        const unsigned v_offset = given.v.of_key(page_at(given, listed), key, kv_head);
+        // Between them, the blocks bring every key and value into L2 at once.
+        if (is_listed && key >= first_last) UNROLL for (int first_unit = 0; first_unit < UNITS; first_unit += 8) {
+            prefetch(given.k.start + k_offset + first_unit);
+            prefetch(given.v.start + v_offset + first_unit);
+        }
+        request(shared.halves[half].keys, given.k, is_listed ? k_offset : MISSING);
+        __syncthreads();
+        request_queries();
+        const bool is_needed = is_listed & is_seen(key);
+        request(shared.values[half], given.v, is_needed ? v_offset : MISSING);
+        if (is_needed && !is_page(given, listed)) shared.has_false_page = true;
+    }
+
+    // A bit for each of the thread's keys that the row does not see. The thread has two of every eight.
+    DEVICE unsigned hidden_from(int row) const {
+        const auto before = [&](int key) {
+            const unsigned place = max(key - half * HALF - lane % 4 * 2, 0);
+            return __funnelshift_lc(-1, 0, place / 8 * 2 + min(place % 8, 2u));
+        };
+        return before(shared.owners[row / HELD_HEADS].first_key) | ~before(first_last + row / HELD_HEADS + 1);
+    }
+
+    // The halves take turns, so that one weighs while the other multiplies.
+    DEVICE void score() {
+        const unsigned hidden[2] = {hidden_from(own_row), hidden_from(own_row + 8)};
+        const bool is_masked = __any_sync(WARP, (hidden[0] | hidden[1]) << (32 - HALF / 4));
+        await_copy_groups<1>();
+        show_to_engines();
+        __syncthreads();
+        Pair queries[SLICES][4];
+        UNROLL for (int slice = 0; slice < SLICES; ++slice)
+            load_blocks(queries[slice], shared.queries.at(warp_row + lane % 16, 2 * slice + lane / 16));
+        if (given.scale < 0) UNROLL for (int i = 0; i < 4 * SLICES; ++i) queries[i / 4][i % 4] ^= 0x80008000;
+        if (half == 1) sync_at(SECOND_TURN, THREADS);
+        queue_product<false, Panels<HALF>::PANEL>(scores, queries, shared.halves[half].keys.at(0, 0), false);
+        if (half == 0) pass_by(SECOND_TURN, THREADS);
+        await_products<0>();
+        pin(scores);
+        if (is_masked) UNROLL for (int row = 0; row < 2; ++row) UNROLL for (int i = 0; i < HALF / 4; ++i)
+            if (hidden[row] & 1 << i) scores[i / 2 * 4 + 2 * row + i % 2] = MINUS_INFINITY;
+    }
+
+    DEVICE void weigh() {
+        // A row's peak is taken before scaling, and hidden scores are infinite, so the factor must be positive.
+        const float factor = fmaxf(fabsf(given.scale), 1e-30f);
+        UNROLL for (int row = 0; row < 2; ++row) {
+            float peaks[2] = {scores[2 * row], scores[2 * row + 1]};
+            UNROLL for (int i = 2; i < HALF / 4; ++i)
+                peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
+            levels[row] = fmaxf(largest_in_quad(fmaxf(peaks[0], peaks[1])) * factor, LOWEST);
+        }
+        float totals[2] = {};
+        UNROLL for (int i = 0; i < HALF / 2; ++i)
+            totals[i / 2 % 2] += scores[i] = power_of_two(fmaf(scores[i], factor, -levels[i / 2 % 2]));
+        UNROLL for (int i = 0; i < HALF / 4; ++i) weights[i / 4][i % 4] = rounded(scores[2 * i], scores[2 * i + 1]);
+        UNROLL for (int row = 0; row < 2; ++row)
+            shared.weighed[half][own_row + 8 * row] = {levels[row], sum_in_quad(totals[row])};
+        pass_by(TOTALS + 1 - half, THREADS);
+    }
+
+    // Stores a row's `lse`. Returns what this half's sums count for, or NaN if the row is in doubt.
+    DEVICE float close_softmax(int row, float own_level) const {
+        const float2 first = shared.weighed[0][row], second = shared.weighed[1][row];
+        const float level = fmaxf(first.x, second.x);
+        const float total = first.y * power_of_two(first.x - level) + second.y * power_of_two(second.x - level);
+        const bool is_trusted = (fabsf(level) < LARGEST_LEVEL) & !shared.has_false_page;
+        const float share = power_of_two(own_level - level) * reciprocal(is_trusted ? total : NOT_A_NUMBER);
+        if (half == 0 && lane % 4 < 2 && query(row) >= 0)
+            given.lse[query(row) * HEADS + head(row)] = (level + __log2f(total)) * given.lse_factor;
+        return share;
+    }
+
+    DEVICE void add_values() {
+        await_copy_groups<0>();
+        show_to_engines();
+        sync_at(VALUES + half, 128);
+        queue_product<true, Panels<HALF>::PANEL>(sums, weights, shared.values[half].at(0, 0), false);
+        sync_at(TOTALS + half, THREADS);
+        // Neighbours have the same two rows, and close one each.
+        const float share = close_softmax(own_row + lane % 2 * 8, lane % 2 ? levels[1] : levels[0]);
+        const float shares[2] = {__shfl_sync(WARP, share, 0, 2), __shfl_sync(WARP, share, 1, 2)};
+        await_products<0>();
+        pin(sums);
+        UNROLL for (int slice = 0; slice < SLICES; ++slice) {
+            Pair pairs[4];
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const float* two = sums + 8 * slice + 2 * i;
+                pairs[i] = rounded(two[0] * shares[i % 2], two[1] * shares[i % 2]);
+            }
+            store_blocks(shared.halves[half].part.at(warp_row + lane % 16, 2 * slice + lane / 16), pairs);
+        }
+    }
+
+    // Adds the two parts. Returns whether all that the warp has stored is finite.
+    DEVICE bool store() const {
+        uint4 units[TURNS];
+        UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+            const auto part = [&](int of) {
+                return load_shared(shared.halves[of].part.at(copied_row, unit) + turn * AT_ONCE * 128);
+            };
+            units[turn] = each_pair(plus, part(0), part(1));
+        }
+        uint4* out = settled(given.out + head(copied_row) * UNITS + unit);
+        UNROLL for (int turn = 0; turn < TURNS; ++turn)
+            if (copied_queries[turn] >= 0)
+                store_global(out + size_t(copied_queries[turn]) * HEADS * UNITS, units[turn]);
+        Pair zeros = 0;  // or NaN
+        UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+            const uint4 four = each_pair(times, units[turn], {});
+            if (copied_queries[turn] >= 0) zeros |= four.x | four.y | four.z | four.w;
+        }
+        return !__any_sync(WARP, zeros & 0x7fff7fff);
+    }
+
+    DEVICE void repair_stored_rows() const {
+        __syncwarp();
+        _Pragma("unroll 1") for (int i = 0; i < 2 * TURNS; ++i) {
+            const int row = i / 2 * AT_ONCE + threadIdx.x / 32 * 2 + i % 2;
+            if (query(row) >= 0) attend_alone(given, query(row), head(row));
         }
     }
 
     DEVICE void attend() {
-        find_queries();
-        if (keys <= 0) return;
+        gather();
         score();
-        __syncthreads();
         weigh();
-        await_copy_groups<0>();
+        add_values();
         __syncthreads();
-        float sums[OWNERS][4] = {};
-        add_values(sums);
-        store(sums);
+        if (!store()) repair_stored_rows();
     }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const __grid_constant__ Arguments given) {
+// A sleep would last too long.
+DEVICE void hold_back() {
+    for (const long long start = clock64(); clock64() - start < HOLD_BACK;) {}
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) void attend(const __grid_constant__ Arguments given) {
     const int clearer = blockIdx.x - attending_blocks(given);
-    if (clearer >= 0) return clear_share(given, clearer, shared().attending);
-    const int block = -1 - clearer;  // the longest first
-    Block{given, block / (OCTETS * KV_HEADS) * OWNERS, block / OCTETS % KV_HEADS, block % OCTETS}.attend();
+    if (clearer >= 0) return clear_share(given, clearer, reinterpret_cast<Shared*>(shared_bytes)->attending, hold_back);
+    const unsigned block = -1 - clearer;  // the longest first
+    const int first_last = block / (OCTETS * KV_HEADS) * OWNERS, kv_head = block / OCTETS % KV_HEADS;
+    Block{given, first_last, kv_head, int(block % OCTETS)}.attend();
 }

@@ -7,7 +7,6 @@
 constexpr int PRODUCERS = 128, CONSUMERS = 256;
 constexpr int PANEL = ROWS * 128;  // 64 columns of a slot
 constexpr int NUMBERS = SHARED_BYTES - 16;  // two of the queue, and two flags
-constexpr unsigned MISSING = -1;  // the offset of a row that reads as zeros
 
 DEVICE Address unit_of(Address slot, int row, int unit) { return slot + unit / 8 * PANEL + swizzled(row, unit % 8); }
 
@@ -58,7 +57,6 @@ struct Queue {
 // The running softmax of a thread's two rows, in base 2.
 struct Softmax {
     static constexpr float HEADROOM = 8;  // weights up to 256 are safe in FP16
-    static constexpr float LARGEST_LEVEL = 1 << 20;  // beyond it, the level's rounding shows in the weights
     float level[2] = {LOWEST, LOWEST}, total[2] = {}, kept[2];
 
     // A level is raised only when a score is far over it, so that the sums seldom need scaling.
@@ -111,7 +109,7 @@ struct Rows {
     DEVICE void close_softmax() {
         UNROLL for (int row = 0; row < 2; ++row) {
             const float total = sum_in_quad(softmax.total[row]), lse = softmax.level[row] + __log2f(total);
-            const bool is_trusted = (fabsf(softmax.level[row]) < Softmax::LARGEST_LEVEL) & !FalsePage::is_set();
+            const bool is_trusted = (fabsf(softmax.level[row]) < LARGEST_LEVEL) & !FalsePage::is_set();
             shares[row] = __fdividef(1, is_trusted ? total : NOT_A_NUMBER);
             if (tile.query(own_row + 8 * row) < tile.end && lane % 4 == 0)
                 tile.lse(given, own_row + 8 * row) = tile.is_partial() ? lse : lse * given.lse_factor;

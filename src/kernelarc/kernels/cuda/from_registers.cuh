@@ -10,9 +10,9 @@
 #define SUMS_64(F)                                                                                                     \
     F(10, 11, 12, 13) F(14, 15, 16, 17) F(18, 19, 20, 21) F(22, 23, 24, 25) F(26, 27, 28, 29) F(30, 31, 32, 33)        \
     F(34, 35, 36, 37)
-#define SUMS_128(F)                                                                                                    \
-    SUMS_64(F) F(38, 39, 40, 41) F(42, 43, 44, 45) F(46, 47, 48, 49) F(50, 51, 52, 53) F(54, 55, 56, 57)               \
-    F(58, 59, 60, 61) F(62, 63, 64, 65) F(66, 67, 68, 69)
+#define SUMS_80(F) SUMS_64(F) F(38, 39, 40, 41) F(42, 43, 44, 45)
+#define SUMS_96(F) SUMS_80(F) F(46, 47, 48, 49) F(50, 51, 52, 53)
+#define SUMS_128(F) SUMS_96(F) F(54, 55, 56, 57) F(58, 59, 60, 61) F(62, 63, 64, 65) F(66, 67, 68, 69)
 #define NAMES(i, j, k, l) ", %" #i ", %" #j ", %" #k ", %" #l
 #define OPERANDS(i, j, k, l) , "+f"(sums[i - 6]), "+f"(sums[j - 6]), "+f"(sums[k - 6]), "+f"(sums[l - 6])
 #define PRODUCT(N, TRANSPOSED)                                                                                         \
@@ -22,12 +22,14 @@
                  : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), "+r"(adds)                                 \
                    OPERANDS(6, 7, 8, 9) SUMS_##N(OPERANDS))
 
-// 64 or 128 columns gain 16 terms. A transposed `b` has a row for each term.
+// 64, 80, 96 or 128 columns gain 16 terms. A transposed `b` has a row for each term, and whole panels.
 template <bool TRANSPOSED, int COUNT>
 DEVICE void multiply(float (&sums)[COUNT], Pair (&a)[4], unsigned long long b, int adds) {
-    static_assert(COUNT == 32 || COUNT == 64);
+    static_assert(COUNT == 32 || COUNT == 64 || ((COUNT == 40 || COUNT == 48) && !TRANSPOSED));
     if constexpr (COUNT == 32 && TRANSPOSED) PRODUCT(64, 1);
     else if constexpr (COUNT == 32) PRODUCT(64, 0);
+    else if constexpr (COUNT == 40) PRODUCT(80, 0);
+    else if constexpr (COUNT == 48) PRODUCT(96, 0);
     else if constexpr (TRANSPOSED) PRODUCT(128, 1);
     else PRODUCT(128, 0);
 }
