@@ -16,8 +16,8 @@ from kernelarc.api.backend.training import kernel_calls, passes
 from kernelarc.compiler.ir import aten, value
 from kernelarc.compiler.move import Move
 from kernelarc.device.target import described_target
-from kernelarc.families import hopper_training
-from kernelarc.kernels.gemm import hopper
+from kernelarc.families import hopper_backward, hopper_training
+from kernelarc.kernels.gemm import backward, hopper
 from kernelarc.problem.errors import InputError
 from tests.support.backend import compiled, taken
 from tests.support.steps import saved_bytes
@@ -88,20 +88,22 @@ def rows(*shape, device="cpu"):
 
 def test_both_passes_get_kernels_and_equal_layers_share_them(device, on_hopper):
     model = nn.Sequential(Gated(64, nn.BatchNorm1d), Gated(64, nn.BatchNorm1d)).to(device, torch.bfloat16)
-    forward, backward = assert_trains_alike(model, rows(2, 200, 64, device=device))
-    assert forward.kernels["keeping(200x64, 64x128, 64x128)"] == 2
-    assert "merge_counters" in forward.recipe
-    assert backward.kernels
+    first, second = assert_trains_alike(model, rows(2, 200, 64, device=device))
+    assert first.kernels["keeping(200x64, 64x128, 64x128)"] == 2
+    assert "merge_counters" in first.recipe
+    assert second.kernels
     assert taken(model) == [("default plan", 2)]
     assert "forward pass: hopper_training" in str(kernelarc.explain(model))
 
 
-def test_one_compilation_serves_all_lengths(device, on_hopper):
+def test_one_compilation_serves_all_lengths(device, on_hopper, request):
+    if device.type == "cpu":
+        request.getfixturevalue("uncompiled")
     model = Gated(64).to(device, torch.bfloat16)
     batches = [rows(3, length, 64, device=device) for length in (50, 7, 333)]
-    forward, backward = assert_trains_alike(model, batches, dynamic=True)
-    assert any(label.startswith("keeping") for label in forward.kernels)
-    assert backward.kernels
+    first, second = assert_trains_alike(model, batches, dynamic=True)
+    assert any(label.startswith("keeping") for label in first.kernels)
+    assert second.kernels
 
 
 def test_autocast_checkpoints_and_frozen_weights(uncompiled):
@@ -111,9 +113,9 @@ def test_autocast_checkpoints_and_frozen_weights(uncompiled):
 
     model = Checkpointed(32, nn.LayerNorm)
     model.up.requires_grad_(False)
-    forward, backward = assert_trains_alike(model, [torch.randn(2, 9, 32)], torch.autocast("cpu"))
-    assert "merge_casts" in forward.recipe
-    assert any(label.startswith("keeping") for label in backward.kernels)
+    first, second = assert_trains_alike(model, [torch.randn(2, 9, 32)], torch.autocast("cpu"))
+    assert "merge_casts" in first.recipe
+    assert any(label.startswith("keeping") for label in second.kernels)
 
 
 def test_dropout_is_the_same_in_both_passes(uncompiled):
@@ -179,9 +181,9 @@ def test_each_distinct_call_is_checked_once(width, spoil, cause, uncompiled, mon
     monkeypatch.setattr(hopper_training, "_KEEPING", dataclasses.replace(hopper_training._KEEPING, needs_gpu=False))
     monkeypatch.setattr(kernel_calls, "compiled", lambda **_: lambda function: function)
     model = nn.Sequential(Gated(width), Gated(width)).bfloat16()
-    forward, _ = assert_trains_alike(model, rows(2, 20, width))
+    first, _ = assert_trains_alike(model, rows(2, 20, width))
     assert len(calls) == (1 if cause else 5)
-    assert any(label.startswith("keeping") and cause in label for label in forward.kernels)
+    assert any(label.startswith("keeping") and cause in label for label in first.kernels)
     assert sum("is not used" in str(warning.message) for warning in recwarn) == bool(cause)
 
 
@@ -223,3 +225,25 @@ def test_our_operators_are_called_without_their_wrappers(uncompiled):
         calls = (compiled(loss_of, options={"fused_loss": True}), loss_of)
         assert_close(*(torch.autograd.grad(call(*inputs), inputs[:2]) for call in calls))
     assert "torch.ops.kernelarc_passes.linear_cross_entropy" in uncompiled[0]
+
+
+@pytest.mark.parametrize(("steps", "is_right"), [(1, True), (40, False)])
+def test_a_widened_result_is_judged_by_its_own_last_place(steps, is_right, uncompiled, monkeypatch, recwarn):
+    def fp32_sums(a, b, tiling=None):
+        result = (a @ b).flatten()
+        result.view(torch.int16)[result.abs().argmax()] += steps
+        return result.view(len(a), -1).float()
+
+    monkeypatch.setattr(backward, "fp32_sums", fp32_sums)
+    monkeypatch.setattr(hopper_backward, "_FP32_SUMS", dataclasses.replace(hopper_backward._FP32_SUMS, needs_gpu=False))
+    monkeypatch.setattr(kernel_calls, "compiled", lambda **_: lambda function: function)
+    model = nn.Linear(256, 256 + 8 * steps)
+    _, report = assert_trains_alike(model, [torch.randn(1024, 256)], torch.autocast("cpu"))
+    assert [("wrong" not in label) for label in report.kernels if label.startswith("fp32_sums")] == [is_right]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_inductor_s_own_cuda_graphs_take_the_kernels():
+    model = nn.Sequential(Gated(128), Gated(128)).to("cuda", torch.bfloat16)
+    first, _ = assert_trains_alike(model, rows(4, 256, 128, device="cuda"), mode="reduce-overhead")
+    assert first.kernels

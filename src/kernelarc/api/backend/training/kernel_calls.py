@@ -19,6 +19,7 @@ from kernelarc.api.whole_run import Outcome
 from kernelarc.compiler.forms import is_for_one_size
 from kernelarc.compiler.ir import Code, Kernel, Untraceable, has_fixed_sizes, is_symbolic, is_tensor, value
 from kernelarc.compiler.symbolic import DependsOnSize
+from kernelarc.ops.dispatch import HALVES
 from kernelarc.ops.operators import Generated, loaded
 from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.errors import one_line
@@ -112,6 +113,13 @@ def _outcome(results: Any) -> Outcome:
     return Outcome(tensors_in([results]), {}, 0.0, is_random=False)
 
 
+def _narrow_widened(found: list[Tensor], expected: list[Tensor], dtype: torch.dtype) -> None:
+    """An FP32 result that holds only 16-bit numbers on both sides has their last place. No bit is lost by this."""
+    for place, pair in enumerate(zip(found, expected, strict=True)):
+        if dtype in HALVES and all(one.dtype == torch.float32 and one.to(dtype).eq(one).all() for one in pair):
+            found[place], expected[place] = (one.to(dtype) for one in pair)
+
+
 class _DefinitionRun:
     def __init__(self, definition: _Function, operands: Sequence[Tensor]) -> None:
         self._definition = definition
@@ -189,7 +197,9 @@ class KernelCall:
         strides = [room.stride() for room in self._rooms(operands)]
         is_as_promised = all(map(has_strides, found.returned, strides))
         definition = _DefinitionRun(self._definition, operands)
-        if fault := Checker(definition, definition(), Tolerance(source="none"), None).fault(found):
+        expected = definition()
+        _narrow_widened(found.returned, expected.returned, operands[0].dtype)
+        if fault := Checker(definition, expected, Tolerance(source="none"), None).fault(found):
             self.failure = f"it is wrong ({fault})"
         return self._kernel if is_as_promised else self._laid_out(self._kernel)
 
