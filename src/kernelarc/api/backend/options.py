@@ -29,13 +29,12 @@ def read_options(mode: str | None, options: Any) -> Options:
     given = options or {}
     if unknown := [name for name in given if name not in _NAMES]:
         raise InputError(f"the kernelarc backend has no option {unknown[0]!r:.60}: it takes {', '.join(_NAMES)}")
-    inductor_options = dict(modes[mode or "default"])
     saved_share = _share(given.get("activation_memory_budget"))
     cuda_graphs = _switch(given, "cuda_graphs")
-    if cuda_graphs is None:  # unless memory is short, or Inductor makes graphs of its own
-        cuda_graphs = saved_share is None and not inductor_options.get("triton.cudagraphs")
+    if cuda_graphs is None:  # unless memory is short
+        cuda_graphs = saved_share is None
     budget = _seconds(given.get("budget"))
-    return Options(budget, inductor_options, _switch(given, "fused_loss"), saved_share, cuda_graphs)
+    return Options(budget, dict(modes[mode or "default"]), _switch(given, "fused_loss"), saved_share, cuda_graphs)
 
 
 def _switch(given: Mapping[str, Any], name: str) -> bool | None:

@@ -28,6 +28,11 @@ class Handover(NamedTuple):
         """The places of a forward pass's parameters and buffers."""
         return () if self.is_backward else self.settings.get("static_input_idxs", ())
 
+    @property
+    def gets_cuda_graphs(self) -> bool:
+        """Whether Inductor is asked for its own."""
+        return bool(self.settings.get("cudagraphs"))
+
     def compile(self) -> Any:
         """Compiles `module` as it stands now."""
         return compile_fx.compile_fx_inner(self.module, self.inputs, **self.settings)

@@ -128,6 +128,8 @@ class Passes:
         return code
 
     def _compile_pass(self, target: Target, given: Handover) -> Any:
+        if given.gets_cuda_graphs:
+            self.replays = None
         code = self._with_kernels(target, given)
         if self.replays:
             wrap_calls(code, functools.partial(self.replays.around, given))

@@ -1,4 +1,4 @@
-"""Finds a plan for both passes of a graph: a known one, or one from a search. Without one, Inductor runs the graph.
+"""Finds a plan for both passes of a graph: a known one, or one from a search. Without one, the default plan runs.
 
 The graph is searched as `kernelarc.optimize` would search it. So what no plan can hold, such as a checkpoint or a
 random draw, runs between the plans, and equal parts share one.
@@ -45,10 +45,10 @@ class _Misses(Tally):
 
 
 class StepChoice:
-    def __init__(self, call: GraphCall, inductor: Code, count_eager: Callable[[str], None]) -> None:
-        """`inductor` runs the graph as well, and a plan must beat it."""
+    def __init__(self, call: GraphCall, default: Code, count_eager: Callable[[str], None]) -> None:
+        """`default` runs the graph as well, and a plan must beat it."""
         self._call = call
-        self._inductor = inductor
+        self._default = default
         self._count_eager = count_eager
         self._run = StepRun(call)
         self._codes: dict[str, Code | None] = {}  # of each source that has been checked
@@ -91,7 +91,7 @@ class StepChoice:
             return known
         plan = planning.searched_plan(GraphCall(self._call.graph, detached(self._call)), (), seconds, budget)
         code = self._checked(plan) if plan.source else None
-        if code and not self._loses_to_inductor(code):
+        if code and not self._loses_to_the_default(code):
             self._searched = plan
             return plan
         if plan.source and not code:
@@ -120,18 +120,18 @@ class StepChoice:
 
     def _fault_of(self, code: Code) -> str | None:
         found = self._run.outcome_of(code)
-        if self._call.graph.is_bucket and _strides(found) != _strides(self._run.outcome_of(self._inductor)):
+        if self._call.graph.is_bucket and _strides(found) != _strides(self._run.outcome_of(self._default)):
             return "its outputs have other strides than the next gradient bucket takes"
         with torch.no_grad(), torch.autocast(self._call.device.type, enabled=False):
             return Checker(self._run, self._run(), Tolerance(source="none"), None).fault(found)
 
-    def _loses_to_inductor(self, code: Code) -> bool:
+    def _loses_to_the_default(self, code: Code) -> bool:
         """The search has compared only the parts, and on a GPU perhaps only with eager code."""
 
         def timed_pair() -> tuple[float, float]:
-            return self._run.outcome_of(self._inductor).seconds, self._run.outcome_of(code).seconds
+            return self._run.outcome_of(self._default).seconds, self._run.outcome_of(code).seconds
 
-        timed_pair()  # which compiles Inductor's backward pass
+        timed_pair()  # which compiles the default plan's backward pass
         return confirmed_loss(timed_pair) is not None
 
 

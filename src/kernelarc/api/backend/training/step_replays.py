@@ -45,7 +45,8 @@ def _room(device: torch.device) -> float:
     """Returns the bytes that another graph may hold. There are none on a device that is half full."""
     free, total = torch.cuda.mem_get_info(device)
     is_roomy = free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) > total / 2
-    return _MEMORY_SHARE * total - sum(replays.bytes for replays in list(_all)) if is_roomy else 0.0
+    held = sum(replays.bytes for replays in list(_all) if replays.device == device)
+    return _MEMORY_SHARE * total - held if is_roomy else 0.0
 
 
 def _wait_for(device: torch.device) -> None:
@@ -79,7 +80,7 @@ class _Pass:
 
 class StepReplays:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._passes: list[_Pass] = []  # the forward one, and then the backward one
         self._pool: Pool | None = None
         self._stream = 0
@@ -117,7 +118,7 @@ class StepReplays:
 
         def run(inputs: list[Any]) -> Sequence[Any]:
             # Hooks, such as a checkpoint's, are there to save memory. They may also read it on another stream.
-            if self.why_not or has_saved_tensor_hooks() or _is_elsewhere(self._device):
+            if self.why_not or has_saved_tensor_hooks() or _is_elsewhere(self.device):
                 return code(inputs)
             with self._lock:
                 return self._run(one, inputs)
@@ -129,7 +130,7 @@ class StepReplays:
         if one.capture is None and self._is_due(one, inputs):
             self._capture(one, inputs)
         capture = one.capture
-        if capture and current_raw_stream(self._device.index) == self._stream and capture.takes(inputs):
+        if capture and current_raw_stream(self.device.index) == self._stream and capture.takes(inputs):
             if one.replayed or one.calls in one.captured_at:
                 return capture(inputs)
             results, one.replayed = self._timed(capture, inputs)
@@ -143,11 +144,11 @@ class StepReplays:
 
     def _timed(self, code: Boxed, inputs: list[Any]) -> tuple[Sequence[Any], _Timing]:
         given = set(map(memory_of, inputs))
-        _wait_for(self._device)
+        _wait_for(self.device)
         began = time.perf_counter()
         results = code(inputs)
         launched = time.perf_counter()
-        _wait_for(self._device)
+        _wait_for(self.device)
         ended = time.perf_counter()
         sizes = {memory_of(result): reach(result) for result in tensors_in(results)}
         made = sum(size for memory, size in sizes.items() if memory not in given)
@@ -159,7 +160,7 @@ class StepReplays:
             return
         if sum(one.host_seconds for one in timings) < _HOST_SHARE * sum(one.seconds for one in timings):
             self._give_up("the host keeps up")
-        elif sum(one.bytes for one in timings) > _room(self._device):
+        elif sum(one.bytes for one in timings) > _room(self.device):
             self._give_up("they would hold too much memory")
 
     def _judge_the_replays(self) -> None:
@@ -194,8 +195,8 @@ class StepReplays:
 
     def _begin(self, weights: Sequence[Tensor]) -> None:
         torch.cuda.empty_cache()  # the pool takes the place of what earlier steps have cached
-        self._pool = Pool(self._device.index)
-        self._stream = current_raw_stream(self._device.index)
+        self._pool = Pool(self.device.index)
+        self._stream = current_raw_stream(self.device.index)
         if weights:  # Dynamo keeps a graph after its model has gone
             weakref.finalize(weights[0].untyped_storage(), _release, weakref.ref(self)).atexit = False
 
