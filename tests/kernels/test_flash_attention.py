@@ -1,6 +1,7 @@
 """Attention that trains: the mask's summary, dropout's bits, the Triton kernels, and `ops.flash_attention`."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -91,9 +92,8 @@ def test_both_passes_in_triton(sizes, name, rate, dtype):
 def test_the_forward_pass_for_hopper_in_the_emulator(monkeypatch):
     monkeypatch.setattr(forward_hopper, "Kernel", warpgroup_emulation.WarpgroupKernel)
     monkeypatch.setattr(forward_hopper, "kernel", forward_hopper.kernel.__wrapped__)
-    monkeypatch.setattr(forward_hopper, "multiprocessors", lambda _: 1)
     monkeypatch.setattr("kernelarc.kernels.flash.operands.tensor_map", warpgroup_emulation.tensor_map)
-    check(forward_hopper.attention, plain.gradients, (2, 2, 1, 100, 270, 24), "holes", 0.2, torch.bfloat16)
+    check(forward_hopper.attention, plain.gradients, (2, 1, 1, 270, 270, 24), "holes", 0.2, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("size", "strips", "has_mask"), [(64, 3, True), (128, 2, False)])
@@ -193,6 +193,15 @@ def test_deterministic_algorithms_give_the_same_gradients_each_time():
     finally:
         torch.use_deterministic_algorithms(False)
     assert_close(first, second, atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+def test_it_may_be_the_first_call_of_a_thread():
+    operands = operands_of(1, 2, 2, 77, 77, 64, torch.bfloat16)[1:]
+    torch.empty(1 << 16, device=DEVICE)  # so that the thread allocates without the driver
+    with ThreadPoolExecutor() as threads:
+        found = threads.submit(ops.flash_attention, *operands).result()
+    assert torch.equal(found, ops.flash_attention(*operands))
 
 
 def test_no_keys_give_zeros():

@@ -26,5 +26,8 @@ class WarpgroupKernel:
             Path(folder, "cuda", "from_shared.cuh").write_text(f'#include "{_STAND_INS}"\n')
             self._kernel = EmulatedKernel(sources / path.name, name, "-O1", **macros)
 
+    def resident_clusters(self, *_):
+        return 1
+
     def __call__(self, blocks, threads, job, shared=0, early=False):
         self._kernel(blocks, threads, job)

@@ -15,6 +15,7 @@ from torch.fx.node import map_aggregate
 from kernelarc.capture.capture import Capture
 from kernelarc.capture.symbolic_graph import GraphSizes, OpenSizes
 from kernelarc.compiler.frontend.launches import written_parameters
+from kernelarc.ops import flash
 from kernelarc.ops.losses import projected_loss
 from kernelarc.problem.candidate import content_hash
 from kernelarc.problem.examples import first_unusual
@@ -28,6 +29,8 @@ from kernelarc.runtime.torch_compat.core import OpOverload, pytree
 from kernelarc.runtime.torch_compat.tracing import enter_autocast, exit_autocast, set_grad_enabled
 
 _LIBRARIES = ("torch", "_operator", "math", "builtins")
+# Those that the moves before autograd put in.
+_OUR_FUNCTIONS = (projected_loss, flash.attended, flash.summarised, flash.random_seed, flash.as_heads)
 _DIGEST_LENGTH = 32
 
 
@@ -319,7 +322,7 @@ def _is_operator(node: Node) -> bool:
         return node.op == "call_method" and (dynamo.example_value(node) is not None or str(target).endswith("_"))
     if isinstance(target, OpOverload | dynamo.OpOverloadPacket):
         return "c10d" not in str(target) and not str(target).startswith(("profiler.", "streams."))
-    if target in (*dynamo.MODE_CHANGES, dynamo.log_api_usage, operator.setitem, projected_loss):
+    if target in (*dynamo.MODE_CHANGES, dynamo.log_api_usage, operator.setitem, *_OUR_FUNCTIONS):
         return True
     library = (getattr(target, "__module__", None) or "").partition(".")[0]
     is_update = getattr(target, "__name__", "").endswith("_")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from kernelarc.kernels.flash import dropout, masks, members, plain
 from kernelarc.kernels.flash.masks import Summary
@@ -74,6 +74,12 @@ def random_seed(like: Tensor) -> Tensor:
     return torch.randint(1 << 62, (), device=like.device)
 
 
+def as_heads(packed: Tensor, query: Tensor) -> Tensor:
+    """Views a dense projection of the queries, keys and values as all their heads."""
+    batch, _, length, size = query.shape
+    return packed.view(batch, length, -1, size).transpose(1, 2)
+
+
 def attended(
     query: Tensor,
     key: Tensor | None,
@@ -96,7 +102,7 @@ def attended(
     operands = [None if operand is None else operand.to(dtype) for operand in (query, key, value)]
     keys = (query if key is None else key).shape[2]
     saves_keep = seed is not None and statically_known_true(keys <= _MOST_KEYS_SAVED)
-    settings = (packed_heads, float(rate), is_causal, float(scale))
+    settings = (packed_heads, float(guard_scalar(rate)), is_causal, float(guard_scalar(scale)))
     out: Tensor = _FORWARD(*operands, kinds, bits, seed, *settings, saves_keep)[0]
     return out
 

@@ -15,7 +15,8 @@ import kernelarc
 from kernelarc.api.backend.training import fused_attention
 from kernelarc.kernels.flash import members, plain
 from kernelarc.ops import flash
-from tests.support.backend import compiled
+from tests.support.backend import compiled, taken
+from tests.support.steps import BUDGET, without_searching
 
 pytestmark = pytest.mark.filterwarnings("error:KernelArc runs")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -62,6 +63,11 @@ def inputs_of(length=9):
 def step(function, inputs):
     out = function(*inputs)
     return out, torch.autograd.grad(out.float().sin().sum(), inputs[:3])
+
+
+def exact_step(function, inputs):
+    with sdpa_kernel(SDPBackend.MATH):
+        return step(function, inputs)
 
 
 def repeated(heads):
@@ -118,7 +124,7 @@ def test_each_spelling(function, key_heads, is_causal, calls):
     inputs = inputs_of()
     fast = compiled(function)
     tolerance = {"atol": 0.06, "rtol": 0.03} if function is under_autocast else TOLERANCE
-    assert_close(step(fast, inputs), step(function, inputs), **tolerance)
+    assert_close(step(fast, inputs), exact_step(function, inputs), **tolerance)
     assert moves_of(fast) == [OURS]
     assert {(*call[:2], call[2] is None) for call in calls} == {(key_heads, is_causal, is_causal)}
 
@@ -144,7 +150,7 @@ def test_a_packed_projection_gets_its_gradient_whole(split, is_packed, monkeypat
     forward = mock.Mock(wraps=flash._FORWARD)
     monkeypatch.setattr(flash, "_FORWARD", forward)
     inputs = [torch.randn(2, 9, 64, device=DEVICE, dtype=DTYPE, requires_grad=True)]
-    assert_close(step(compiled(attend), inputs), step(attend, inputs), **TOLERANCE)
+    assert_close(step(compiled(attend), inputs), exact_step(attend, inputs), **TOLERANCE)
     assert (forward.call_args.args[1] is None) == is_packed
 
 
@@ -152,8 +158,16 @@ def test_pytorch_keeps_a_causal_call_on_which_it_is_faster(monkeypatch):
     monkeypatch.setattr(fused_attention, "_beats_pytorch", lambda *_: False)
     inputs = inputs_of()
     fast = compiled(from_positions)
-    assert_close(step(fast, inputs), step(from_positions, inputs), **TOLERANCE)
+    assert_close(step(fast, inputs), exact_step(from_positions, inputs), **TOLERANCE)
     assert moves_of(fast) == ["attention by PyTorch, without its mask: 1"]
+
+
+def test_a_budget_still_searches_the_calls_around_it(inductor, graphs, monkeypatch):
+    without_searching(monkeypatch)
+    inputs = inputs_of()
+    fast = compiled(spread, options=BUDGET)
+    assert_close(step(fast, inputs), exact_step(spread, inputs), **TOLERANCE)
+    assert ("searched plan", 1) in taken(fast)
 
 
 def with_a_bias(query, key, value, seen):
@@ -187,14 +201,14 @@ def test_writes_between_two_calls_are_seen():
         return first + sdpa(query, keys, repeated(value), seen)
 
     inputs = inputs_of()
-    assert_close(step(compiled(twice), inputs), step(twice, inputs), **TOLERANCE)
+    assert_close(step(compiled(twice), inputs), exact_step(twice, inputs), **TOLERANCE)
 
 
 def test_one_graph_serves_all_lengths():
     fast = compiled(spread, dynamic=True)
     for length in (9, 128, 131):
         inputs = inputs_of(length)
-        assert_close(step(fast, inputs), step(spread, inputs), **TOLERANCE)
+        assert_close(step(fast, inputs), exact_step(spread, inputs), **TOLERANCE)
     assert moves_of(fast) == [OURS]
 
 

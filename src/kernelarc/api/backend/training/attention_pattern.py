@@ -27,7 +27,7 @@ _SOURCES: dict[str, tuple[int, ...]] = {
 _PURE = {
     *_SOURCES,
     *("arange", "ones", "ones_like", "new_ones", "tensor", "view", "bool", "cumsum", "diff", "add", "sub"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "invert"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "and_", "or", "or_", "invert"),
 }
 _VIEWS = {"getitem", "split", "chunk", "unbind", "view", "reshape", "unflatten", "transpose", "permute"}
 _OWN_MODULES = ("torch", "_operator")  # a user's function may have any name
@@ -72,7 +72,7 @@ def _equal(first: Any, second: Any) -> bool:
 
 def _name(node: Node) -> str:
     if node.op == "call_method":
-        return str(node.target)
+        return str(node.target).removeprefix("__").removesuffix("__")
     is_own = node.op == "call_function" and getattr(node.target, "__module__", "") in _OWN_MODULES
     return str(getattr(node.target, "__name__", "")) if is_own else ""
 

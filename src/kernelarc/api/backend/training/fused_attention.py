@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 from torch.fx import GraphModule, Node
-from torch.nn.functional import scaled_dot_product_attention
 
 from kernelarc.api.backend.training import attention_pattern as pattern
 from kernelarc.api.backend.training.attention_pattern import Call, Passed, Shape
@@ -21,11 +20,11 @@ from kernelarc.compiler.symbolic import tuned
 from kernelarc.kernels.cuda.hopper import has_hopper
 from kernelarc.kernels.flash.members import covers
 from kernelarc.ops.dispatch import triton_shared_memory
-from kernelarc.ops.flash import attended, random_seed, summarised
+from kernelarc.ops.flash import as_heads, attended, random_seed, summarised
 from kernelarc.runtime.torch_compat import dynamo
 
 _FEWEST_SCORES = 1 << 23  # with fewer, the host's time for our calls exceeds what the device saves
-_FEWEST_PLAIN_KEYS = 512  # with fewer, and neither a mask nor dropout, PyTorch's kernels are as fast
+_FEWEST_PLAIN_KEYS = 192  # with fewer, and neither a mask nor dropout, PyTorch's kernels are as fast
 _OURS = "by flash_attention"
 _UNMASKED = "by PyTorch, without its mask"
 
@@ -91,15 +90,11 @@ class _Rewriter:
             return
         repeats = [pattern.repeating_steps(operand) for operand in (call.key, call.value)]
         call = _with_grouped_heads(call, repeats)
-        graph = node.graph
-        result = (
-            self._add_ours(node, call) if is_ours else add_call(graph, _by_pytorch, *call[:3], out.dtype, *call[4:7])
-        )
-        # Later views depend on the layout.
-        node.replace_all_uses_with(add_call(graph, _laid_out, result, is_by_position))
+        result = self._add_ours(node, call) if is_ours else _add_unmasked(node, call)
+        node.replace_all_uses_with(_add_layout(result, is_by_position))
         for step in dict.fromkeys([node, *repeats[0], *repeats[1]]):
             if not step.users:
-                graph.erase_node(step)
+                node.graph.erase_node(step)
         self.done[_OURS if is_ours else _UNMASKED] += 1
 
     def _mask_and_lengths(self, mask: Node, call: Call) -> Hashable:
@@ -140,7 +135,7 @@ class _Rewriter:
         operands: tuple[Any, ...] = (*call[:3], 0)
         key_heads = tensor_of(call.key).shape[1]
         if isinstance(key_heads, int) and (source := pattern.packed_source(call)):
-            operands = (add_call(node.graph, _as_heads, source, call.query), None, None, key_heads)
+            operands = (add_call(node.graph, as_heads, source, call.query), None, None, key_heads)
         return add_call(node.graph, attended, *operands, *summary, seed, tensor_of(node).dtype, *call[4:7])
 
 
@@ -156,17 +151,17 @@ def _with_grouped_heads(call: Call, repeats: list[list[Node]]) -> Call:
     return call._replace(key=key, value=value)
 
 
-def _as_heads(packed: Tensor, query: Tensor) -> Tensor:
-    batch, _, length, size = query.shape
-    return packed.view(batch, length, -1, size).transpose(1, 2)
+def _add_unmasked(node: Node, call: Call) -> Node:
+    result = node.graph.node_copy(node)
+    result.args = call[:6]
+    result.kwargs = {"scale": call.scale, "enable_gqa": True}
+    return result
 
 
-def _by_pytorch(
-    query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype, rate: float, is_causal: bool, scale: float | None
-) -> Tensor:
-    query, key, value = (operand.to(dtype) for operand in (query, key, value))
-    return scaled_dot_product_attention(query, key, value, None, rate, is_causal, scale=scale, enable_gqa=True)
-
-
-def _laid_out(heads: Tensor, is_by_position: bool) -> Tensor:
-    return heads.transpose(1, 2).contiguous().transpose(1, 2) if is_by_position else heads.contiguous()
+def _add_layout(heads: Node, is_by_position: bool) -> Node:
+    """Later views depend on the layout. This copies nothing if it is right already."""
+    graph = heads.graph
+    if not is_by_position:
+        return add_call(graph, aten.contiguous.default, heads)
+    dense = add_call(graph, aten.contiguous.default, add_call(graph, torch.transpose, heads, 1, 2))
+    return add_call(graph, torch.transpose, dense, 1, 2)
