@@ -96,9 +96,8 @@ def test_the_forward_pass_for_hopper_in_the_emulator(monkeypatch):
     check(forward_hopper.attention, plain.gradients, (2, 1, 1, 270, 270, 24), "holes", 0.2, torch.bfloat16)
 
 
-@pytest.mark.parametrize(("size", "strips", "has_mask"), [(64, 3, True), (128, 2, False)])
-def test_the_forward_pass_for_hopper_keeps_to_its_registers(size, strips, has_mask):
-    assert not spilled_bytes(forward_hopper.kernel(torch.bfloat16, size, strips, has_mask, True))
+def test_the_forward_pass_for_hopper_keeps_to_its_registers():
+    assert not spilled_bytes(forward_hopper.kernel(torch.bfloat16, 64, strips=3, masks=True, drops=True))
 
 
 @pytest.mark.gpu

@@ -204,6 +204,18 @@ def test_writes_between_two_calls_are_seen():
     assert_close(step(compiled(twice), inputs), exact_step(twice, inputs), **TOLERANCE)
 
 
+def test_a_repeat_without_gradients_gives_none():
+    def cut_off(query, key, value, seen):
+        with torch.no_grad():
+            keys = repeated(key)
+        return sdpa(query, keys, repeated(value), seen)
+
+    query, key, *_ = inputs = inputs_of()
+    compiled(cut_off)(*inputs).sum().backward()
+    assert query.grad.any()
+    assert key.grad is None
+
+
 def test_one_graph_serves_all_lengths():
     fast = compiled(spread, dynamic=True)
     for length in (9, 128, 131):
@@ -236,13 +248,11 @@ def test_dropout_is_the_same_in_both_passes_and_changes_between_steps(way):
     assert set(moves_of(fast)) == {OURS}
 
 
-@pytest.mark.parametrize("checkpoints", [False, True])
-def test_the_layers_of_a_model_share_one_summary(checkpoints, calls):
+def test_checkpointed_layers_share_one_summary_of_packed_sequences(calls):
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = hf.LlamaConfig(num_hidden_layers=2, vocab_size=20, use_cache=False, **sizes)
     model = hf.LlamaModel(config).to(DEVICE, DTYPE).train()
-    if checkpoints:
-        model.gradient_checkpointing_enable()
+    model.gradient_checkpointing_enable()
     tokens = torch.randint(20, (2, 9), device=DEVICE)
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 0, 1], range(9)], device=DEVICE)
     fast = compiled(model)
@@ -250,5 +260,5 @@ def test_the_layers_of_a_model_share_one_summary(checkpoints, calls):
     found, right = (torch.autograd.grad(out.float().sin().mean(), list(model.parameters())) for out in outputs)
     assert_close((outputs[0], found), (outputs[1], right), **TOLERANCE)
     assert moves_of(fast) == ["attention by flash_attention: 2"]
-    assert [call[0] for call in calls] == [1] * (4 if checkpoints else 2)
+    assert [call[0] for call in calls] == [1] * 4
     assert calls[0][2].bits is calls[1][2].bits

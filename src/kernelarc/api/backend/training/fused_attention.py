@@ -3,7 +3,7 @@
 import collections
 import math
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -31,14 +31,21 @@ _UNMASKED = "by PyTorch, without its mask"
 
 def fuse_attention(module: GraphModule) -> str | None:
     """Rewrites the graph and those that it checkpoints, unless the user has chosen among PyTorch's kernels."""
-    graphs = [one.graph for one in module.modules() if isinstance(one, GraphModule)]
-    calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
+    calls = list(_calls_in(module))
     choices = (cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled, cuda.math_sdp_enabled)
     if not all(is_enabled() for is_enabled in choices) or any(node.target is dynamo.choose_sdpa for node in calls):
+        return None
+    if any(map(dynamo.launch_of, calls)):  # a Triton launch may write to a mask, and changes no version
         return None
     rewriter = _Rewriter(trains=any(getattr(tensor_of(node), "requires_grad", False) for node in calls))
     rewriter.rewrite(module)
     return "; ".join(f"attention {how}: {count}" for how, count in rewriter.done.items()) or None
+
+
+def _calls_in(module: GraphModule) -> Iterator[Node]:
+    yield from (node for node in module.graph.nodes if node.op.startswith("call_"))
+    for body in dynamo.bodies_of(module).values():
+        yield from _calls_in(body)
 
 
 def _suits_kernels(out: Tensor, keys: int) -> bool:
@@ -114,10 +121,8 @@ class _Rewriter:
 
     def _can_summarise(self, mask: Node) -> bool:
         example = tensor_of(mask)
-        is_boolean = example.dtype == torch.bool or (
-            not example.requires_grad and pattern.only_hides(mask, self._passed)
-        )
-        return is_boolean and pattern.is_shared_by_heads(example)
+        is_boolean = example.dtype == torch.bool or pattern.only_hides(mask, self._passed)
+        return is_boolean and not example.requires_grad and pattern.is_shared_by_heads(example)
 
     def _summary(self, mask: Node, call: Call) -> list[Node]:
         """Each checkpointed graph gets its own, and AOTAutograd then merges them."""
