@@ -144,7 +144,7 @@ def test_the_fullest_build_has_registers_enough(size):
 
 
 @pytest.mark.gpu
-def test_it_can_be_a_thread_s_first_call_and_be_replayed():
+def test_it_runs_in_another_thread_and_in_a_cuda_graph():
     gradient, *tensors = operands_of(Case(4, 12, 2, 1000, 1000, 128), "cuda")
     options = 0.1, True, None, None, 1.0
     inputs = gradient, *tensors, *plain.attention(*tensors, *options), *options

@@ -3,6 +3,7 @@
 import functools
 import math
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +36,10 @@ def kernel(name: str, dtype: torch.dtype, size: int, **options: bool) -> Kernel:
 
 
 def schedule(matrices: int, group: int, key_blocks: int, processors: int) -> Schedule:
-    """A job takes a whole group, unless that leaves too few jobs to even out the processors' loads."""
+    """Under a causal mask, a processor needs about two jobs, a long one and a short one, for loads to be even.
+
+    So a job takes a whole group only if that leaves so many, and a section has so many too.
+    """
     divisors = [heads for heads in range(1, group + 1) if group % heads == 0]
     job_heads = max((heads for heads in divisors if matrices // heads * key_blocks >= 1.9 * processors), default=1)
     runs = matrices // job_heads
@@ -55,7 +59,7 @@ def gradients(
     mask: Summary | None,
     keep: Tensor | None,
     keep_scale: float,
-    results: tuple[Tensor, Tensor, Tensor],
+    results: Sequence[Tensor],
 ) -> None:
     """As `plain.gradients`. The order in which FP32 parts are added differs from call to call."""
     batch, heads, queries, size = query.shape
@@ -91,6 +95,6 @@ def gradients(
     maps = heads_map(query, _STEP), heads_map(gradient, _STEP), heads_map(key, _KEPT), heads_map(value, _KEPT)
     backward = kernel("backward", query.dtype, size, MASKS=mask is not None, DROPS=keep is not None, SPLITS=splits)
     blocks = min(batch * heads // order.job_heads * key_blocks, processors)
-    threads = 512 if size <= _PANEL else 384
+    threads = 512 if size <= _PANEL else 384  # narrow heads have a warpgroup for the queries' gradient
     backward(blocks, threads, aligned_arguments(*maps, arguments), shared=_SHARED_BYTES, early=True)
     kernel("finish", query.dtype, size)(tiles, _END_THREADS, arguments, early=True)
