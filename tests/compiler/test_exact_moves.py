@@ -126,6 +126,12 @@ CASES = {
         "float16",
     ),
     "kept halves": Case("hopper_training", MATRICES, "g = x @ w.T; u = x @ v.T; return F.silu(g) * u, g, u", "float16"),
+    "summed products": Case(
+        "hopper_backward",
+        MATRICES | {"x": [128, 32], "y": [128, 32]},
+        "return x @ w + y @ v, torch.ops.aten.silu_backward(y @ w, x)",
+        "bfloat16",
+    ),
     "projections": Case("merge_projections hopper_gemm", ROW, "return x @ w.T, x @ v.T", "bfloat16"),
     "loop": Case("batch_products", MATRICES, "return F.linear(x, w, b), F.linear(y, v, b).mT"),
     "loop over rows": Case(
@@ -433,5 +439,6 @@ def test_results_share_memory_alike_at_every_size_of_a_range():
 def test_every_move_has_a_case():
     covered = {move for case in CASES.values() for move in case.moves.split()}
     covered.add("sites")  # it puts the other moves' kernels in; see test_sites.py
+    covered |= {"compact_scatters", "norm_kernels"}  # they take large tensors only, and have tests of their own
     covered.add("recompute")  # it needs a backward pass; see passes/test_recompute.py
     assert covered == {name for name, move in MOVES.items() if move.slot != WHOLE} - ATTENTION - SCANS
