@@ -7,6 +7,7 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor import inductor_prims
 from torch.utils._pytree import tree_leaves
 
 from kernelarc.agents.space import standalone
@@ -18,7 +19,7 @@ from kernelarc.compiler.passes.exact_fusion import EXACT_FUSION
 from kernelarc.compiler.rows.rewriting import has_row_kernels
 from kernelarc.compiler.schedule.segments import body
 from kernelarc.device.target import described_target, present_target
-from kernelarc.families.row_kernels import ROW_KERNELS
+from kernelarc.families.row_kernels import NORM_KERNELS, ROW_KERNELS
 from kernelarc.kernels.rows import row_pass
 from kernelarc.runtime.cuda import nvrtc
 from tests.support import row_references as references
@@ -281,3 +282,14 @@ def test_a_plan_carries_its_kernel(device, tmp_path, monkeypatch):
     results = [torch.empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in work.results]
     kernel = row_pass.Launch(work, [inputs[1], inputs[0], inputs[2], *results], row_pass.Knobs()).kernel
     assert all("0 bytes spill stores" in kernel.build(target).resources for target in ("sm_90a", "sm_100a"))
+
+
+def test_beside_inductor_only_large_passes_that_reduce_are_taken():
+    def function(x, other, weight, small, seed):
+        kept = inductor_prims.random(list(x.shape), seed, "rand") > 0.1
+        return F.rms_norm(x, weight.shape, weight), (weight * 2).exp(), small.softmax(-1), (other * kept).softmax(-1)
+
+    inputs = [torch.empty(shape, device="meta") for shape in [(2048, 2048), (2048, 2048), (2048,), (64, 2048)]]
+    inputs.append(torch.empty((), dtype=torch.int64, device="meta"))
+    calls = launches(rewritten(function, inputs, NORM_KERNELS))
+    assert (calls.count("pass"), calls.count("softmax"), calls.count("rms_norm")) == (1, 2, 0)

@@ -1,4 +1,4 @@
-"""Builds hopper.cu and fp32/halves.cu, and packs their `Arguments`."""
+"""Builds the kernels of pipeline.cuh, and packs their `Arguments`."""
 
 import ctypes
 import functools

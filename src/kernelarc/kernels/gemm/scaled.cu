@@ -122,7 +122,7 @@ DEVICE void consume(const Arguments& given, Seat seat, int first_slab) {
         const auto multiply_until = [&](int end) {
             _Pragma("unroll 1") for (; step < end; ++step, ring.advance()) {
                 await(ring.full(), ring.parity);
-                if constexpr (ONE_BLOCK) {  // as in hopper.cu, the next products are queued before the last are awaited
+                if constexpr (ONE_BLOCK) {  // as in main_loop.cuh, products are queued before the last are awaited
                     begin_products();
                     UNROLL for (int slab = 0; slab < SLABS; ++slab)
                         multiply_step(sums[slab], ring, first_slab + slab, 0, 1);
