@@ -126,18 +126,19 @@ LAYERS = {
 def test_a_training_step_has_its_activation_in_the_product(name):
     torch.manual_seed(0)
     layer, launches = LAYERS[name]
-    shapes = [(2, 37, 48), (40, 48), (40, 48), (40,), (24, 40)]
+    shapes = [(2, 67, 48), (40, 48), (40, 48), (40,), (24, 40)]
     inputs = [(torch.randn(shape, device=DEVICE) / 4).half().requires_grad_() for shape in shapes]
 
     def function(x, w, v, bias, down):
         return F.linear(layer(x, w, v, bias), down)
 
     found = planned(function, tuple(inputs), trains=True, target=WHERE[1])
-    moves = [move for move in ("hopper_training", "hopper_gemm", "inductor") if move in found.space.priors]
+    wanted = ("hopper_backward", "hopper_training", "hopper_gemm", "inductor")
+    moves = [move for move in wanted if move in found.space.priors]
     result = found.result({move: found.space.priors[move][0] for move in moves})
     source = result.source.files["solution.py"]
-    assert source.count("hopper.keeping(") == launches
-    cotangent = torch.randn(2, 37, 24, device=DEVICE).half() / 4
+    assert source.count("hopper.keeping(") == source.count(".derivative(") == launches
+    cotangent = torch.randn(2, 67, 24, device=DEVICE).half() / 4
     with torch.compiler.set_stance("force_eager"):
         outputs = [call(*inputs) for call in (result.kernel, function)]
         mine, theirs = ((y, torch.autograd.grad(y, inputs, cotangent)) for y in outputs)

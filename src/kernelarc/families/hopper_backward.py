@@ -116,7 +116,7 @@ def _use_fp32_sums(program: Program, product: Product, steps: Sequence[Node], kn
         result = shaped(program, call, value(product.node).shape)
         for view in views:
             result = program.call(view.target, result, *view.args[1:])
-    _choose_tiling(call, [product], product_form(product)._replace(epilogue="fp32_sums"), knobs)
+    _choose_tiling(call, [product], product_form(product)._replace(epilogue="fp32_sums", rounds=True), knobs)
     cast.replace_all_uses_with(result)
 
 

@@ -95,7 +95,7 @@ def _summed(
     is_valid = (labels == ignore_index) | ((labels >= 0) & (labels < len(weight)))
     assert_async(is_valid.all(), "a label of the cross-entropy is out of bounds")
     criterion = Criterion(ignore_index, label_smoothing, scale, cap)
-    with torch.autocast(hidden.device.type, enabled=False):
+    with torch.autocast(hidden.device.type, enabled=False), torch.cuda.device_of(hidden):
         return loss_and_gradients(hidden, weight, bias, labels, criterion, (needs_hidden, needs_weight, needs_bias))
 
 

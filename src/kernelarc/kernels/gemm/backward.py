@@ -52,11 +52,11 @@ def plain_fp32_sums(a: Tensor, b: Tensor) -> Tensor:
 
 
 def fp32_sums(a: Tensor, b: Tensor, tiling: Tilings = None) -> Tensor:
-    """Returns the product of two 16-bit matrices in FP32. The kernel leaves out the rounding between."""
+    """Returns the product of two 16-bit matrices, cast to FP32."""
     if not may_run(a, b):
         return plain_fp32_sums(a, b)
     out = a.new_empty((len(a), b.shape[1]), dtype=torch.float32)
-    launch_terms([a], [b], (out, None, None), tiling, epilogue="fp32_sums")
+    launch_terms([a], [b], (out, None, None), tiling, epilogue="fp32_sums", rounds=True)
     return out
 
 

@@ -126,10 +126,14 @@ template <int ROW_UNIT = 1> class Chunks {
         return loaded;
     }
 
+    // L2 evicts what is STREAMED first, and so keeps the operands.
+    template <bool STREAMED = false>
     DEVICE void store(Element* matrix, int chunk, const Window& window, const Rows& values) const {
         for_each_unit(matrix, chunk, window, [&](int index, Element* place, int count) {
             const uint4 unit = values.units[index];
-            if constexpr (ALIGNED) {
+            if constexpr (ALIGNED && STREAMED) {
+                __stcs(reinterpret_cast<uint4*>(place), unit);
+            } else if constexpr (ALIGNED) {
                 store_global(place, unit);
             } else {
                 const Pair pairs[4] = {unit.x, unit.y, unit.z, unit.w};

@@ -12,9 +12,7 @@ struct EpilogueTensors {
 #include "activations.cuh"
 #include "chunks.cuh"
 
-#ifndef AHEAD
-#define AHEAD 3
-#endif
+constexpr int AHEAD = 1;  // with more, L2 would drop some before they are loaded
 
 class Epilogue : public Chunks<> {
   public:
@@ -35,15 +33,15 @@ class Epilogue : public Chunks<> {
         else UNROLL for (int early = HELD; early < CHUNKS; ++early) load_saved(early, current);
         // Chunks leave in the order of their numbers, but the first to go are those that are not held.
         const int later = chunk + 1 + AHEAD;
-        if (AHEAD && later < HELD) ask_for_saved(later, previous);
-        else if (AHEAD && later < CHUNKS + HELD) ask_for_saved(later % CHUNKS, current);
+        if (later < HELD) ask_for_saved(later, previous);
+        else ask_for_saved(later % CHUNKS, current);
     }
 
     DEVICE void end(const Sums& sums, bool) {
         UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) products[chunk] = rounded(sums, chunk);
         load_saved(0, current);
         UNROLL for (int chunk = HELD; chunk < CHUNKS; ++chunk) {
-            if (AHEAD) ask_for_saved((chunk + 1 + AHEAD) % CHUNKS, current);
+            ask_for_saved((chunk + 1 + AHEAD) % CHUNKS, current);
             put(chunk, current, current_left);
         }
     }
@@ -75,8 +73,8 @@ class Epilogue : public Chunks<> {
         const Rows outer = SAVED == 2 ? each(gradient, seconds[chunk], times) : gradient;
         const Rows of_first = each(outer, firsts[chunk], times_slope);
         const Rows of_second = each(gradient, firsts[chunk], times_activated);
-        store(static_cast<Element*>(given.outs[0]), chunk, window, of_first);
-        if (SAVED == 2) store(tensors.of_second, chunk, window, of_second);
+        store<true>(static_cast<Element*>(given.outs[0]), chunk, window, of_first);
+        if (SAVED == 2) store<true>(tensors.of_second, chunk, window, of_second);
         if (COLUMN_SUMS) store_column_sums(chunk, window, left, of_first);
     }
 

@@ -82,7 +82,7 @@ class Epilogue : public Chunks<64> {
             unit = {pairs[0], pairs[1], pairs[2], pairs[3]};
         }
         peaks = larger(peaks, larger(halves(largest[0], largest[1], false), halves(largest[0], largest[1], true)));
-        store(static_cast<Element*>(given.outs[0]), chunk, previous, rows);
+        store<true>(static_cast<Element*>(given.outs[0]), chunk, previous, rows);
         if (ends_slab(chunk)) store_notes(slab_of(chunk));
     }
 

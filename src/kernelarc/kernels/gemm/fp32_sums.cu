@@ -1,7 +1,8 @@
-// A product whose sums are stored in FP32, as they are. It suits a weight's gradient, whose K is long.
+// A product whose sums are stored in FP32: as they are, or with ROUNDS as a 16-bit product would give them.
+// It suits a weight's gradient, whose long K hides the stores.
 #define HAS_OWN_EPILOGUE
 struct EpilogueTensors {
-    const float* row_factors;  // may be null
+    const float* row_factors;  // may be null. ROUNDS takes none
 };
 
 #include "chunks.cuh"
@@ -19,28 +20,31 @@ class Epilogue : public Chunks<> {
 
     DEVICE void end(const Sums& sums, bool) const {
         const int shortfall = lane % UNITS * 6;  // of this lane's pair from its unit
+        float* const out = static_cast<float*>(given.outs[0]) + current.offset - shortfall;
         UNROLL for (int slab = 0; slab < SLABS; ++slab) UNROLL for (int index = 0; index < 2; ++index) {
             const int row = 64 * slab + 8 * index;
             if (row >= current.rows) continue;
             const float factor = tensors.row_factors ? tensors.row_factors[given.m - current.rows + row] : 1;
-            float* const start = static_cast<float*>(given.outs[0]) + current.offset + 1ll * row * stride(0) - shortfall;
+            float* const start = out + 1ll * row * stride(0);
             UNROLL for (int unit = 0; unit < OUT_N / 8; ++unit) {
                 const float* two = &sums[slab][4 * unit + 2 * index];
+                float2 pair = {two[0] * factor, two[1] * factor};
+                if (ROUNDS) pair = widened(rounded(two[0], two[1]));
                 if (owns(seat, slab * CHUNKS_ACROSS + unit / UNITS))
-                    put(start + 8 * unit, current.columns + shortfall - 8 * unit, two[0] * factor, two[1] * factor);
+                    put(start + 8 * unit, current.columns + shortfall - 8 * unit, pair);
             }
         }
     }
 
   private:
-    // Only this thread adds to these places, so the atomics keep the order of the sum. They spare it the wait for a load.
-    static DEVICE void put(float* place, int count, float first, float second) {
+    // An atomic spares it the wait for a load. Only this thread adds there, so the order of the sum is fixed.
+    static DEVICE void put(float* place, int count, float2 pair) {
         if constexpr (ALIGNED) {
-            if (count > 0 && RESIDUAL) atomicAdd(reinterpret_cast<float2*>(place), float2{first, second});
-            else if (count > 0) *reinterpret_cast<float2*>(place) = {first, second};
+            if (count > 0 && RESIDUAL) atomicAdd(reinterpret_cast<float2*>(place), pair);
+            else if (count > 0) *reinterpret_cast<float2*>(place) = pair;
         } else {
-            if (count > 0) place[0] = RESIDUAL ? place[0] + first : first;
-            if (count > 1) place[1] = RESIDUAL ? place[1] + second : second;
+            if (count > 0) place[0] = RESIDUAL ? place[0] + pair.x : pair.x;
+            if (count > 1) place[1] = RESIDUAL ? place[1] + pair.y : pair.y;
         }
     }
 };

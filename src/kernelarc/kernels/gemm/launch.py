@@ -77,6 +77,7 @@ def kernel(form: Form, tiling: Tiling, own: Macros = ()) -> Kernel:
         SHIFT=form.shift,
         RESIDUAL_FIRST=form.residual_first,
         SHORT_SUMS=form.short_sums,
+        ROUNDS=form.rounds,
         SAVED=form.saved,
         COLUMN_SUMS=form.column_sums,
         **(scaled if form.scaled else {}),

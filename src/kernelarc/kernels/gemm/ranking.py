@@ -42,7 +42,7 @@ def ranked(form: Form, m: int, widths: tuple[int, ...], k: int, multiprocessors:
             found.append((microseconds(tiling, form, m, widths, k, multiprocessors), tiling))
     if suits_narrow_tiles(form, m, sum(widths), k):
         found.append((0.0, _NARROW))
-    return [_ordered(tiling, widths, k) for _, tiling in sorted(found)]
+    return [_ordered(tiling, form, widths, k) for _, tiling in sorted(found)]
 
 
 @functools.lru_cache(4096)
@@ -74,10 +74,12 @@ def library_microseconds(dtype: torch.dtype, m: int, n: int, k: int) -> float:
     return min(least_microseconds(Form(dtype), m, n, k), least_microseconds(Form(dtype), n, m, k))
 
 
-def _ordered(tiling: Tiling, widths: Sequence[int], k: int) -> Tiling:
+def _ordered(tiling: Tiling, form: Form, widths: Sequence[int], k: int) -> Tiling:
     """If b can stay in L2, the rows of a pass by it once. Otherwise the tiles that run together form a square."""
     is_small = 2 * k * sum(widths) <= _STAYS_IN_L2
-    return tiling._replace(band=2 if is_small else _BAND_ROWS // (tiling.block_m * tiling.cluster_m))
+    tiling = tiling._replace(band=2 if is_small else _BAND_ROWS // (tiling.block_m * tiling.cluster_m))
+    # A derivative reads and writes far more than its operands, and would push those out of L2.
+    return tiling._replace(streamed="") if form.saved else tiling
 
 
 def microseconds(

@@ -33,6 +33,7 @@ class Form(NamedTuple):
     epilogue: str = ""  # one of a backward pass, in place of the usual: "derivative", "exponentials" or "fp32_sums"
     saved: int = 0  # matrices that a derivative reads: the activation's input, and a gated pair's other half
     column_sums: bool = False  # of a derivative's result
+    rounds: bool = False  # sums that are stored in FP32 are first rounded to 16 bits
 
 
 class Tiling(NamedTuple):

@@ -17,7 +17,7 @@ from ..gemm.hopper import may_run
 from ..gemm.tilings import Tiling
 from .row_losses import MAGNIFIED, Criterion
 
-_TILING = Tiling(128, 256, 4, cluster_m=2)
+_TILING = Tiling(128, 256, 4, cluster_m=2, streamed="")
 _ROW_UNIT = 64  # to which exponentials.cu pads its rows
 _FURTHEST = tl.constexpr(40.0)  # of a shift from the largest score. Its exponential leaves half of the range to others
 _SMALLEST = tl.constexpr(1e-30)  # exponential that is far from being flushed to zero
@@ -152,8 +152,7 @@ def _store_exponentials(
 ) -> None:
     tensors = (out, None, shifts, notes, is_needed)
     factor = scale * math.log2(math.e)
-    tiling = _TILING if len(hidden) > _TILING.block_m else _TILING._replace(cluster_m=1)
-    launch_terms([hidden], [weight.T], tensors, tiling, factor, epilogue="exponentials", aligned=True)
+    launch_terms([hidden], [weight.T], tensors, _TILING, factor, epilogue="exponentials", aligned=True)
 
 
 def _store_product(out: Tensor, a: Tensor, b: Tensor, row_factors: Tensor | None, adds: bool) -> None:
