@@ -99,6 +99,7 @@ def shared_product(dy, w, v, x, up):
 SUMS = {
     "with other terms between": (lambda dy, w, v, x, up: [dy @ w + x + dy[..., :16] @ v[:16] + up], ["summed"]),
     "by addmm": (lambda dy, w, v, x, up: [torch.addmm(dy.flatten(0, 1) @ w, dy.flatten(0, 1), v)], ["summed"]),
+    "in FP32, as autocast adds": (lambda dy, w, v, x, up: [(dy @ w + x).float() + (dy @ v).float()], ["summed"]),
     "a difference": (lambda dy, w, v, x, up: [torch.add(dy @ w, dy @ v, alpha=-1)], []),
     "in two layouts": (lambda dy, w, v, x, up: [dy @ w + F.linear(dy, v.T.contiguous())], []),
     "one that is needed alone": (shared_product, []),

@@ -187,7 +187,7 @@ def _write_gradients_as_rotations(program: Program) -> bool:
             products = [
                 program.call(aten.mul.Tensor, *pair) for pair in ((source, found.cos), (turned, sines[found.sin]))
             ]
-            result = program.call(aten.add.Tensor, *products)
+            result = program.cast(program.call(aten.add.Tensor, *products), value(node).dtype)
         program.replace(node, result)
     return bool(sines)
 

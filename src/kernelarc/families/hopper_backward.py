@@ -11,7 +11,7 @@ from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns.derivatives import Derivative, derivative_after
 from kernelarc.compiler.patterns.products import Product
 from kernelarc.compiler.patterns.steps import shaped
-from kernelarc.compiler.patterns.summed_products import ProductSum, find_sums, keeps_rows
+from kernelarc.compiler.patterns.summed_products import ProductSum, find_sums, keeps_rows, stays_on_its_device
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.families.hopper_gemm import product_form, set_tiling
@@ -28,8 +28,8 @@ _FEW_ROWS = 128  # a product with fewer is bound by its weights, and has kernels
 
 
 def _takes(product: Product) -> bool:
-    m, n, _ = product.sizes
-    return value(product.a).itemsize == 2 and not is_symbolic(n) and n % 8 == 0 and tuned(m) >= _FEW_ROWS
+    m, n, k = product.sizes
+    return value(product.a).itemsize == 2 and not is_symbolic((n, k)) and n % 8 == 0 and tuned(m) >= _FEW_ROWS
 
 
 def _share_a_launch(products: Sequence[Product]) -> bool:
@@ -47,7 +47,7 @@ def _empty_result(products: Sequence[Product]) -> torch.Tensor:
 
 def _choose_tiling(call: Node, products: Sequence[Product], form: Form, knobs: Knobs) -> None:
     m, n, _ = products[0].sizes
-    depth = depth_of([tuned(product.sizes[2]) for product in products])
+    depth = depth_of([product.sizes[2] for product in products])
     set_tiling(call, form._replace(terms=len(products)), m, (n,), depth, knobs)
 
 
@@ -86,7 +86,7 @@ def _use_summed(program: Program, found: ProductSum, knobs: Knobs) -> None:
     shape = value(found.node).shape
     with program.before(found.node):
         call = program.call(_SUMMED, *_operands(program, found.products), like=_empty_result(found.products))
-        total = shaped(program, call, shape)
+        total = program.cast(shaped(program, call, shape), value(found.node).dtype)
         for other in found.others:
             total = program.call(aten.add.Tensor, total, shaped(program, other, shape))
     _choose_tiling(call, found.products, product_form(found.products[0]), knobs)
@@ -102,7 +102,12 @@ def _views_to_fp32(product: Product) -> list[Node]:
     steps = [product.node]
     while (user := sole_user(steps[-1])) and operation(user) in _VIEWS:
         steps.append(user)
-    is_widened = user and operation(user) in ("to", "_to_copy") and value(user).dtype == torch.float32
+    is_widened = (
+        user
+        and operation(user) in ("to", "_to_copy")
+        and value(user).dtype == torch.float32
+        and stays_on_its_device(user)
+    )
     return (
         [*steps[1:], user] if user and is_widened and _is_returned(user) and product_form(product).a_transposed else []
     )

@@ -25,7 +25,7 @@ from kernelarc.compiler.patterns.activations import (
     survives_rounding,
 )
 from kernelarc.compiler.patterns.products import DTYPES
-from kernelarc.compiler.patterns.summed_products import keeps_rows
+from kernelarc.compiler.patterns.summed_products import keeps_rows, stays_on_its_device
 from kernelarc.kernels.gemm.backward import SMOOTH, slope
 from kernelarc.kernels.gemm.hopper import ACTIVATIONS
 
@@ -48,7 +48,7 @@ def _is_step(node: Node) -> bool:
         return False
     if operation(node) == "reshape":
         return keeps_rows(node)
-    if operation(node) in CASTS and len({one.meta.get("device") for one in (node, *node.all_input_nodes)} - {None}) > 1:
+    if operation(node) in CASTS and not stays_on_its_device(node):
         return False
     shape = value(node).shape
     return all(
@@ -69,7 +69,7 @@ def _behind(nodes: Sequence[Node], gradient: Node) -> tuple[list[Node], list[Nod
             # A half that was computed in FP32, and then rounded, is read as it was rounded.
             if len(steps) < _MOST_CALLS and _is_step(node) and not _rounds_a_source(node):
                 steps.append(node)
-                waiting += node.all_input_nodes
+                waiting += filter(is_tensor, node.all_input_nodes)
             else:
                 sources.append(node)
     return sorted(steps), sorted(sources)

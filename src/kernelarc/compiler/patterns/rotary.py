@@ -156,12 +156,21 @@ def _swapped_back(node: Node) -> Node | None:
     return None
 
 
+def _before_cast(node: Any) -> Any:
+    return node.args[0] if operation(node) in ("to", "_to_copy") else node
+
+
 def rotation_back_at(node: Node) -> Rotation | None:
-    """Reads the gradient of a rotation by these tables, whose source is then the gradient of its result."""
+    """Reads the gradient of a rotation by these tables, whose source is then the gradient of its result.
+
+    The source has the dtype of `node`. With FP32 tables, it is widened and each product is rounded.
+    """
     for straight, crossed in _either_way(node, "add"):
-        for source, cos in _either_way(straight, "mul"):
-            for same, sin in _either_way(_swapped_back(crossed), "mul"):
+        for wide, cos in _either_way(_before_cast(straight), "mul"):
+            for same, sin in _either_way(_before_cast(_swapped_back(crossed)), "mul"):
+                source = _before_cast(wide) if value(wide).itemsize > value(node).itemsize else wide
                 is_whole = value(source).shape == value(node).shape and value(sin).shape[-1:] == value(node).shape[-1:]
-                if same is source and is_whole and all(value(one).dtype == value(node).dtype for one in (same, sin)):
+                is_typed = {value(sin).dtype, value(cos).dtype} == {value(wide).dtype}
+                if same is wide and is_whole and is_typed and value(source).dtype == value(node).dtype:
                     return Rotation(source, cos, sin)
     return None
