@@ -58,7 +58,7 @@ def assert_right(form, tiling, m, n, depths, device):
         forward = hopper.ACTIVATIONS[form.activation](first) * (second[0] if second else 1)
         expected = torch.autograd.grad(forward, exact, product)
         if form.column_sums:
-            torch.testing.assert_close(results.pop().sum(0), results[0].float().sum(0), atol=1e-3, rtol=1e-4)
+            torch.testing.assert_close(results.pop(), results[0].float().sum(0), atol=1e-3, rtol=1e-4)
     else:
         bias = drawn(1, n)[0] if form.bias else None
         residual = drawn(m, n) if form.residual else None

@@ -15,7 +15,7 @@ from kernelarc.compiler.patterns.summed_products import ProductSum, find_sums, k
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.families.hopper_gemm import product_form, set_tiling
-from kernelarc.kernels.gemm.backward import MOST_TERMS, SUMMED_ROWS, depth_of
+from kernelarc.kernels.gemm.backward import MOST_TERMS, depth_of
 from kernelarc.kernels.gemm.tilings import Form
 from kernelarc.ops.products import DERIVATIVE, FP32_SUMS, SUMMED
 from kernelarc.problem.recipe import Knobs
@@ -68,14 +68,14 @@ def _use_derivative(program: Program, products: Sequence[Product], found: Deriva
     sums = list(_column_sums(found.results[0]))
     likes = [_empty_result(products) for _ in found.saved]
     if sums:
-        likes.append(likes[0].new_empty(((m + SUMMED_ROWS - 1) // SUMMED_ROWS, n), dtype=torch.float32))
+        likes.append(likes[0].new_empty(n, dtype=torch.float32))
     with program.before(min(found.results)):
         saved = [shaped(program, node, (m, n)) for node in found.saved]
         arguments = (*_operands(program, products), saved, found.activation, bool(sums))
         call = program.call(_DERIVATIVE, *arguments, like=likes)  # type: ignore[arg-type]
         outputs = [program.call(operator.getitem, call, index) for index in range(len(likes))]
         results = dict(zip(found.results, outputs, strict=False))
-        results |= {old: program.call(aten.sum.dim_IntList, outputs[-1], [0]) for old in sums}
+        results |= dict.fromkeys(sums, outputs[-1])
         for old, new in results.items():
             old.replace_all_uses_with(program.cast(shaped(program, new, value(old).shape), value(old).dtype))
     fields = {"activation": found.activation, "saved": len(saved), "column_sums": bool(sums)}

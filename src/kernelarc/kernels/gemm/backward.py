@@ -18,7 +18,7 @@ __all__ = ["MOST_TERMS", "SMOOTH", "Tiling", "derivative", "fp32_sums", "launch_
 
 MOST_TERMS = 4
 SMOOTH = ("gelu", "gelu_tanh", "quick_gelu", "silu")
-SUMMED_ROWS = 16  # that make one row of a derivative's column sums
+_WARP_ROWS = 16  # that make one row of a derivative's partial column sums
 _Term = tuple[tuple[int, int, int, bool], ...]
 
 
@@ -84,8 +84,7 @@ def plain_derivative(
     if second:
         results.append((gradient * ACTIVATIONS[activation](first)).contiguous())
     if column_sums:
-        padded = torch.nn.functional.pad(results[0], (0, 0, 0, -len(first) % SUMMED_ROWS))
-        results.append(padded.unflatten(0, (-1, SUMMED_ROWS)).sum(1, dtype=torch.float32))
+        results.append(results[0].float().sum(0))
     return results
 
 
@@ -99,19 +98,18 @@ def derivative(
 ) -> list[Tensor]:
     """Returns the gradients of `saved`, given that of `activation(saved[0]) * saved[1]` as a sum of products.
 
-    The second factor is optional. With `column_sums`, a last result has the first one's sums over each `SUMMED_ROWS`
-    rows, in FP32: those add up to a bias's gradient.
+    The second factor is optional. With `column_sums`, a last result is the first one's sum over its rows, in FP32.
     """
     if not all(map(may_run, lefts, rights)):
         return plain_derivative(lefts, rights, saved, activation, column_sums)
     outs = [_empty_result(lefts, rights) for _ in saved]
     m, n = outs[0].shape
-    sums = outs[0].new_empty((-(-m // SUMMED_ROWS), n), dtype=torch.float32) if column_sums else None
+    sums = outs[0].new_empty((-(-m // _WARP_ROWS), n), dtype=torch.float32) if column_sums else None
     first, second = (*(tensor.contiguous() for tensor in saved), None)[:2]
     tensors = (outs[0], None, first, second, (*outs, None)[1], sums)
     form = {"activation": activation, "saved": len(saved), "column_sums": column_sums}
     launch_terms(lefts, rights, tensors, tiling, epilogue="derivative", **form)
-    return outs if sums is None else [*outs, sums]
+    return outs if sums is None else [*outs, sums.sum(0)]
 
 
 def _empty_result(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Tensor:
