@@ -29,6 +29,7 @@ _FOR_ANY_SIZE = (
     "kernels.attention.blocked",
     "kernels.attention.decoding",
     "kernels.attention.fused",
+    "kernels.gemm.backward",
     "kernels.gemm.hopper",
     "kernels.gemm.split",
     "kernels.moe.grouped_linear",
