@@ -11,28 +11,37 @@ import torch
 from kernelarc.kernels.lora import adapters, launch
 from kernelarc.ops import lora_operators as defined
 from tests.support import emulation
+from tests.support.helpers import spilled_bytes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FACTOR = 1.5
 
 
-def emulated(path, name, *_, **macros):
-    with tempfile.TemporaryDirectory() as folder:
-        sources = shutil.copytree(path.parent, Path(folder, "lora"))
-        Path(folder, "cuda").mkdir()
-        stand_ins = Path(emulation.__file__).parent / "emulator" / "lora.h"
-        Path(folder, "cuda", "warps.cuh").write_text(f'#include "{stand_ins}"')
-        return emulation.EmulatedKernel(sources / path.name, name, "-O0", **{"SHARED_BYTES": 1024} | macros)
+class Emulated(emulation.EmulatedKernel):
+    def __init__(self, path, name, *_, **macros):
+        with tempfile.TemporaryDirectory() as folder:
+            sources = shutil.copytree(path.parent, Path(folder, "lora"))
+            Path(folder, "cuda").mkdir()
+            stand_ins = Path(emulation.__file__).parent / "emulator" / "lora.h"
+            Path(folder, "cuda", "warps.cuh").write_text(f'#include "{stand_ins}"')
+            super().__init__(sources / path.name, name, "-O0", **{"SHARED_BYTES": 1024} | macros)
+
+    def early_launcher(self, blocks, threads, shared, arguments):
+        return lambda: self(blocks, threads, arguments)
 
 
 BUILDERS = {name: functools.cache(getattr(launch, name).__wrapped__) for name in ("walking_kernel", "totals_kernel")}
 
 
 @pytest.fixture(autouse=True)
-def on_a_gpu_or_emulated(monkeypatch):
+def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernels(monkeypatch):
     if DEVICE == "cpu":
-        monkeypatch.setattr(launch, "Kernel", emulated)
+        monkeypatch.setattr(launch, "Kernel", Emulated)
         monkeypatch.setattr(launch, "multiprocessors", lambda _: 4)
         for name, builder in BUILDERS.items():
             monkeypatch.setattr(launch, name, builder)
@@ -78,7 +87,7 @@ def on_gpu(*values):
         on_gpu(2, 1100, 1032, 64, 0.1, torch.float32),
     ],
 )
-def test_adapters_that_share_an_input(count, rows, width, rank, rate, dtype):
+def test_adapters_that_share_an_input(kernels, count, rows, width, rank, rate, dtype):
     outputs = [width, 8, 264][:count]
     x = new(rows, width + 8)[:, 8:]
     downs = [new(rank, width, dtype=dtype) for _ in outputs]
@@ -103,7 +112,7 @@ def test_adapters_that_share_an_input(count, rows, width, rank, rate, dtype):
         on_gpu(777, 1032, 32, 0.0, torch.bfloat16, "gelu_tanh"),
     ],
 )
-def test_the_inside_of_a_gated_mlp(rows, width, rank, rate, dtype, activation):
+def test_the_inside_of_a_gated_mlp(kernels, rows, width, rank, rate, dtype, activation):
     products = [8 * new(rows, width), new(rows, width), new(rows, width)]
     lows = lows_of(3, rows, rank)
     trained = [new(*shape, dtype=dtype) for shape in ((width, rank), (width, rank), (rank, width))]
@@ -116,6 +125,11 @@ def test_no_rows_give_gradients_of_zero():
     d_low, d_up = adapters.up_gradients([new(0, 8)], [new(0, 16)], [new(8, 4)], FACTOR)
     assert d_low.shape == (0, 16)
     assert not d_up.any()
+
+
+def test_the_largest_kernel_compiles_without_spills():
+    kernel, _ = launch.walking_kernel(launch.Walk("hidden_gradients<silu>", 3, 3, 2), torch.float32, 1, True)
+    assert not spilled_bytes(kernel)
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.5])

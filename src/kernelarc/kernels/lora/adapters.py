@@ -15,7 +15,9 @@ from .launch import NO_DROPOUT, Dropout, Walk, padded_rank, run
 
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
-    return [one.contiguous() for one in tensors]
+    """Returns them contiguous, and at multiples of 16 bytes."""
+    dense = [one.contiguous() for one in tensors]
+    return [one.clone() if one.data_ptr() % 16 else one for one in dense]
 
 
 def _like(*tensors: Tensor) -> list[Tensor]:
@@ -26,8 +28,8 @@ def down(
     x: Tensor, downs: Sequence[Tensor], seeds: Tensor | None, first: int, rate: float, factor: float
 ) -> list[Tensor]:
     """Returns the `low` of each adapter, which has a mask of its own."""
-    rank = len(downs[0])
-    lows = [x.new_empty((len(x), padded_rank(rank))) for _ in downs]
+    rank = downs[0].shape[0]
+    lows = [x.new_empty((x.shape[0], padded_rank(rank))) for _ in downs]
     walk = Walk(f"down<{len(downs)}>", 1, 0, len(downs))
     run(walk, _dense(x), (), _dense(*downs), rank, Dropout(seeds, first, rate), gathered=lows, factor=factor)
     return lows
@@ -70,7 +72,7 @@ def down_gradients(
     outs = [x.new_empty(x.shape)] if weights else []
     walk = Walk(f"down_gradients<{len(downs)}>", 1, len(downs), 0)
     dropout = Dropout(seeds, first, rate)
-    run(walk, _dense(x), _dense(*d_lows), downs, len(downs[0]), dropout, outs=outs, gradients=d_downs)
+    run(walk, _dense(x), _dense(*d_lows), downs, downs[0].shape[0], dropout, outs=outs, gradients=d_downs)
     return [*d_downs, *(summed(d_outs, weights, residual=thin) for thin in outs)]
 
 
@@ -93,7 +95,7 @@ def hidden(
     out, low = _like(products[0], lows[0])
     walk = Walk(f"hidden<{activation}>", 2, 2, 1)
     dropout = Dropout(seeds, first, rate)
-    run(walk, products, lows, _dense(*trained), len(trained[2]), dropout, outs=[out], gathered=[low], factor=factor)
+    run(walk, products, lows, _dense(*trained), trained[2].shape[0], dropout, outs=[out], gathered=[low], factor=factor)
     return [out, low]
 
 
@@ -117,5 +119,5 @@ def hidden_gradients(
     found = _like(*products[:2], *lows[:2], *trained)
     walk = Walk(f"hidden_gradients<{activation}>", 3, 3, 2)
     results = {"outs": found[:2], "gathered": found[2:4], "gradients": found[4:]}
-    run(walk, products, lows, trained, len(trained[2]), Dropout(seeds, first, rate), factor=factor, **results)
+    run(walk, products, lows, trained, trained[2].shape[0], Dropout(seeds, first, rate), factor=factor, **results)
     return found

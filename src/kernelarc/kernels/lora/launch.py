@@ -1,8 +1,10 @@
-"""Builds adapters.cu and totals.cu, and packs their `Arguments`. Tensors are contiguous, and on the current device."""
+"""Builds adapters.cu and totals.cu, and packs their `Arguments`. Tensors are dense, on the current device."""
 
+import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +19,9 @@ CHUNK = 16  # ranks in one product on the tensor cores
 _ROWS = 16
 _THREADS = 256  # and columns of a strip
 _TOTAL_THREADS = 128
-_STAGES = {1: 8, 2: 6, 3: 4}  # by the number of wide tensors
-_ARGUMENTS = struct.Struct(f"{6 * MOST + 1}P{MOST + 4}iI")
-_TOTAL = struct.Struct("2Pq2ifi")
+_STAGES = {1: 5, 2: 4, 3: 3}  # by the number of wide tensors
+_SIZES = struct.Struct(f"{2 * MOST}q{MOST + 4}iI")  # what follows the addresses in a walk's `Arguments`
+_TOTAL = struct.Struct("2q2ifi")
 
 
 class Walk(NamedTuple):
@@ -32,7 +34,7 @@ class Walk(NamedTuple):
 
 
 class Dropout(NamedTuple):
-    seeds: Tensor | None  # int32, [masks, 2]
+    seeds: Tensor | None  # int32, [masks, 2]. None if the rate is zero
     first: int  # of the masks that this call takes
     rate: float
 
@@ -72,8 +74,67 @@ def _span(height: int, strips: int, device: int) -> int:
     return _ROWS * -(-height // (_ROWS * (waves * room // strips)))
 
 
-def _places(addresses: Sequence[int]) -> list[int]:
-    return [*addresses, *[0] * (MOST - len(addresses))]
+def _places(numbers: Sequence[int], count: int = MOST) -> list[int]:
+    return [*numbers, *[0] * (count - len(numbers))]
+
+
+def _bound(kernel: Kernel, blocks: int, threads: int, shared: int, pointers: int, rest: bytes) -> Callable[..., None]:
+    """Returns a launch that takes the addresses with which its `Arguments` start."""
+    arguments = ctypes.create_string_buffer(bytes(8 * pointers) + rest, 8 * pointers + len(rest))
+    words = (ctypes.c_uint64 * pointers).from_buffer(arguments)
+    launch = kernel.early_launcher(blocks, threads, shared, arguments)
+
+    def call(*addresses: int) -> None:
+        words[:] = [*addresses]
+        launch()
+
+    return call
+
+
+class _Launches(NamedTuple):
+    room: int  # floats, for the parts
+    walk: Callable[..., None]
+    add_up: Callable[..., None]
+
+
+@functools.lru_cache(4096)
+def _launches(
+    walk: Walk,
+    height: int,
+    widths: tuple[int, ...],
+    rank: int,
+    dtype: torch.dtype,
+    gradients: int,
+    rate: float,
+    factor: float,
+    device: int,
+    thread: int,
+) -> _Launches:
+    """All of a call but its addresses. They are written in place, so it serves one thread."""
+    strips = [-(-width // _THREADS) for width in widths]
+    span = _span(height, sum(strips), device)
+    spans = -(-height // span)
+    lows = [(height * padded_rank(rank), count, False, factor) for count in strips * walk.gathered]
+    weights = [(widths[at % len(widths)] * rank, spans, dtype == torch.float32, 1.0) for at in range(gradients)]
+    starts = [0]
+    totals = b""
+    blocks = 0
+    for size, count, is_float, times in (*lows, *weights):
+        blocks += -(-size // (4 * _TOTAL_THREADS))
+        totals += _TOTAL.pack(starts[-1], size // 4, count, is_float, times, blocks)
+        starts.append(starts[-1] + size * count)
+    parts = (*_places(starts[: len(lows)]), *_places(starts[len(lows) : -1]))
+    sizes = _SIZES.pack(*parts, *_places(widths), sum(strips), height, span, rank, threshold_of(rate))
+    kernel, shared = walking_kernel(walk, dtype, padded_rank(rank) // CHUNK, rate > 0)
+    return _Launches(
+        starts[-1],
+        _bound(kernel, sum(strips) * spans, _THREADS, shared, 4 * MOST + 2, sizes),
+        _bound(totals_kernel(), blocks, _TOTAL_THREADS, 0, 2 * MOST + 1, totals.ljust(2 * MOST * _TOTAL.size, b"\0")),
+    )
+
+
+def _addresses(tensors: Sequence[Tensor], count: int = MOST) -> list[int]:
+    return _places([one.data_ptr() for one in tensors], count)
 
 
 def run(
@@ -93,35 +154,16 @@ def run(
 
     If there are more `wides` than the kernel reads together, each is a task of its own.
     """
-    device = wides[0].get_device()
-    height = len(wides[0])
-    if not height:
+    if not (height := wides[0].shape[0]):
         for gradient in gradients:
             gradient.zero_()
         return
-    read = [[one.clone() if one.data_ptr() % 16 else one for one in tensors] for tensors in (wides, lows)]
-    widths = [one.shape[1] for one in wides[:: walk.wides]]
-    strips = [-(-width // _THREADS) for width in widths]
-    span = _span(height, sum(strips), device)
-    spans = -(-height // span)
-
-    totals = [(one, strips[at % len(strips)], factor) for at, one in enumerate(gathered)]
-    totals += [(one, spans, 1.0) for one in gradients]
-    room = wides[0].new_empty(sum(one.numel() * count for one, count, _ in totals), dtype=torch.float32)
-    parts = [room.data_ptr()]
-    packed = b""
-    blocks = 0
-    for total, count, times in totals:
-        fours = total.numel() // 4
-        blocks += -(-fours // _TOTAL_THREADS)
-        packed += _TOTAL.pack(parts[-1], total.data_ptr(), fours, count, total.itemsize == 4, times, blocks)
-        parts.append(parts[-1] + 16 * fours * count)
-
-    addresses = [[one.data_ptr() for one in tensors] for tensors in (*read, weights, outs)]
-    addresses += [parts[: len(gathered)], parts[len(gathered) : -1]]
+    widths = tuple([one.shape[1] for one in wides[:: walk.wides]])
+    kind = (rank, weights[0].dtype, len(gradients), dropout.rate, factor, wides[0].get_device(), threading.get_ident())
+    launches = _launches(walk, height, widths, *kind)
+    room = wides[0].new_empty(launches.room, dtype=torch.float32)
     seeds = 0 if dropout.seeds is None else dropout.seeds.data_ptr() + 8 * dropout.first
-    sizes = (*_places(widths), sum(strips), height, span, rank, threshold_of(dropout.rate))
-    arguments = _ARGUMENTS.pack(*[one for listed in addresses for one in _places(listed)], seeds, *sizes)
-    kernel, shared = walking_kernel(walk, weights[0].dtype, padded_rank(rank) // CHUNK, bool(seeds))
-    kernel.launch_struct(device, sum(strips) * spans, _THREADS, shared, arguments)
-    totals_kernel().launch_struct(device, blocks, _TOTAL_THREADS, 0, packed.ljust(2 * MOST * _TOTAL.size, b"\0"))
+    launches.walk(
+        *_addresses(wides), *_addresses(lows), *_addresses(weights), *_addresses(outs), seeds, room.data_ptr()
+    )
+    launches.add_up(*_addresses([*gathered, *gradients], 2 * MOST), room.data_ptr())

@@ -1,6 +1,6 @@
-// What LoRA's kernels share. Each warp keeps 32 columns of the adapters, and of their gradients, in registers, and walks
-// down the rows of the wide tensors 16 at a time. The columns of its products are so ordered that a lane's results are
-// eight neighbours: 16 bytes of a row, which that lane alone fetches and stores.
+// What LoRA's kernels share. Each warp keeps 32 columns of the adapters, and of their gradients, in registers, and
+// walks down the rows of the wide tensors 16 at a time. The columns of its products are so ordered that a lane's
+// results are eight neighbours: 16 bytes of a row, which that lane alone fetches and stores.
 //
 // Macros: TYPE; WEIGHT, the adapters' own type; CHUNKS of 16 ranks; STAGES; and DROPS, if there is dropout.
 #pragma once
@@ -13,9 +13,10 @@ struct Arguments {
     const Element *wides[MOST], *lows[MOST];  // [height, width] and [height, PADDED_RANK]
     const WEIGHT* weights[MOST];
     Element* outs[MOST];
-    float *low_parts[MOST], *weight_parts[MOST];  // one part for each strip, and for each span
-    const unsigned* seeds;                        // two for each mask
-    int widths[MOST];                             // of the tensors whose strips lie side by side in the grid
+    const unsigned* seeds;  // two for each mask
+    float* room;
+    long long low_parts[MOST], weight_parts[MOST];  // where in it they start: one for each strip, or for each span
+    int widths[MOST];                               // of the tensors whose strips lie side by side in the grid
     int strips, height, span, rank;
     unsigned threshold;
 };
@@ -168,7 +169,8 @@ template <Side SIDE> class Weight {
     }
 
     DEVICE void store_gradient(const Place& place, int index) {
-        float* part = place.given.weight_parts[index] + 1ll * place.span * place.width * place.given.rank;
+        float* part = place.given.room + place.given.weight_parts[index];
+        part += 1ll * place.span * place.width * place.given.rank;
         UNROLL for (int eighth = 0; eighth < 2 * CHUNKS; ++eighth) {
             const int rank = 8 * eighth + place.line;
             if (rank >= place.given.rank || place.column >= place.width) continue;
@@ -200,6 +202,7 @@ template <int WIDES, int LOWS, int GATHERED> class Walk : public Place {
     int row = top;
 
     DEVICE Walk(const Arguments& given) : Place(given) {
+        await_previous_kernel();
         for (int ahead = 0; ahead < STAGES - 1; ++ahead) fetch(ahead);
     }
 
@@ -208,7 +211,7 @@ template <int WIDES, int LOWS, int GATHERED> class Walk : public Place {
             await_copy_groups<STAGES - 2>();
             __syncthreads();
             if (step > 0) store_gathered();
-            if (row >= bottom) return;
+            if (row >= bottom) return let_next_kernel_start();
             fetch(STAGES - 1);
             work();
         }
@@ -261,8 +264,8 @@ template <int WIDES, int LOWS, int GATHERED> class Walk : public Place {
                 const float4 terms = shares(step - 1)[eighth * THREADS + 32 * other + lane];
                 sums[0].x += terms.x, sums[0].y += terms.y, sums[1].x += terms.z, sums[1].y += terms.w;
             }
-            float* part = given.low_parts[tensor + eighth / (2 * CHUNKS)] + 1ll * strip * given.height * PADDED_RANK;
-            part += eighth % (2 * CHUNKS) * 8 + lane % 4 * 2;
+            float* part = given.room + given.low_parts[tensor + eighth / (2 * CHUNKS)];
+            part += 1ll * strip * given.height * PADDED_RANK + eighth % (2 * CHUNKS) * 8 + lane % 4 * 2;
             UNROLL for (int half = 0; half < 2; ++half)
                 if (const long long own = row - ROWS + 8 * half + line; own < bottom)
                     *reinterpret_cast<float2*>(part + own * PADDED_RANK) = sums[half];
