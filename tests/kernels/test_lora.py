@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from kernelarc.kernels.lora import adapters, launch
 from kernelarc.ops import lora_operators as defined
@@ -68,8 +69,12 @@ def exactly(value):
 
 def check(name, *args):
     found = getattr(adapters, name)(*args)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fakes = getattr(defined, name)(*args)
+    assert [(one.shape, one.dtype, one.stride()) for one in found] == [
+        (one.shape, one.dtype, one.stride()) for one in fakes
+    ]
     for one, exact in zip(found, getattr(defined, name)(*map(exactly, args)), strict=True):
-        assert one.is_contiguous()
         torch.testing.assert_close(one.double(), exact, rtol=0, atol=0.012 * float(exact.abs().max()))
 
 
@@ -96,12 +101,13 @@ def test_adapters_that_share_an_input(kernels, count, rows, width, rank, rate, d
     weights = [new(size, width) / 8 for size in outputs]
     d_outs = [new(rows, size) for size in outputs]
     masks = dropout(rate)
+    rows_vary = rows < 2000
     padded_ups = [new(size, lows[0].shape[1]) for size in outputs]
     check("down", x, downs, *masks, FACTOR)
-    check("project", x, weights, [new(width), None, None][:count], lows, padded_ups)
+    check("project", x, weights, [new(width), None, None][:count], lows, padded_ups, rows_vary)
     check("up_gradients", d_outs, lows, ups, FACTOR)
-    check("down_gradients", x, lows, downs, d_outs, weights, *masks)
-    check("down_gradients", x, lows, downs, [], [], *masks)
+    check("down_gradients", x, lows, downs, d_outs, weights, rows_vary, *masks)
+    check("down_gradients", x, lows, downs, [], [], False, *masks)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +134,7 @@ def test_no_rows_give_gradients_of_zero():
 
 
 def test_the_largest_kernel_compiles_without_spills():
-    kernel, _ = launch.walking_kernel(launch.Walk("hidden_gradients<silu>", 3, 3, 2), torch.float32, 1, True)
+    kernel, _ = launch.walking_kernel(launch.hidden_gradients("silu"), torch.float32, 1, True)
     assert not spilled_bytes(kernel)
 
 

@@ -18,6 +18,7 @@ from kernelarc.ops import lora_operators as operators
 from kernelarc.runtime.torch_compat.core import is_transformed
 
 Layer = tuple[Tensor, Tensor | None, Tensor, Tensor]  # weight, bias, down and up, laid out as `linear` takes them
+_Tensors = Sequence[Tensor]
 
 
 class _Fixed(NamedTuple):
@@ -78,9 +79,24 @@ def _operands(
     return fixed, x.reshape(-1, x.shape[-1]).to(dtype), *trained
 
 
-def _as_operands(ups: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+def _rows_vary(x: Tensor) -> bool:
+    return isinstance(x.shape[0], torch.SymInt)
+
+
+def _project(x: Tensor, weights: _Tensors, biases: Sequence[Tensor | None], lows: _Tensors, ups: _Tensors) -> Any:
     extra = padded_rank(ups[0].shape[1]) - ups[0].shape[1]
-    return [(functional.pad(up, (0, extra)) if extra else up).to(dtype) for up in ups]
+    operands = [(functional.pad(up, (0, extra)) if extra else up).to(x.dtype) for up in ups]
+    return operators.project(x, weights, biases, lows, operands, _rows_vary(x))
+
+
+def _input_gradients(
+    is_needed: bool, x: Tensor, d_lows: _Tensors, downs: _Tensors, d_outs: _Tensors, weights: _Tensors, *dropout: Any
+) -> list[Tensor | None]:
+    """Returns the gradient of x, if that is needed, and then of each `down`."""
+    if not is_needed:
+        return [None, *operators.down_gradients(x, d_lows, downs, [], [], False, *dropout)]
+    *d_downs, d_x = operators.down_gradients(x, d_lows, downs, d_outs, weights, _rows_vary(x), *dropout)
+    return [d_x, *d_downs]
 
 
 class _Linears(torch.autograd.Function):
@@ -90,7 +106,7 @@ class _Linears(torch.autograd.Function):
         count = len(weights)
         lows = operators.down(x, trained[:count], seeds, *ctx.numbers)
         ctx.save_for_backward(x, seeds, *trained, *lows, *weights)
-        return tuple(operators.project(x, weights, biases, lows, _as_operands(trained[count:], x.dtype)))
+        return tuple(_project(x, weights, biases, lows, trained[count:]))
 
     @staticmethod
     @once_differentiable
@@ -101,9 +117,8 @@ class _Linears(torch.autograd.Function):
         downs, ups, lows, weights = (saved[at : at + count] for at in range(0, 4 * count, count))
         dense = [one.contiguous() for one in d_outs]
         thin = operators.up_gradients(dense, lows, ups, factor)
-        frozen = (dense, weights) if ctx.needs_input_grad[1] else ([], [])
-        found = [*operators.down_gradients(x, thin[:count], downs, *frozen, seeds, first, rate), None]
-        return None, found[count], *found[:count], *thin[count:]
+        found = _input_gradients(ctx.needs_input_grad[1], x, thin[:count], downs, dense, weights, seeds, first, rate)
+        return None, *found, *thin[count:]
 
 
 class _Mlp(torch.autograd.Function):
@@ -118,9 +133,7 @@ class _Mlp(torch.autograd.Function):
         hidden, last_low = operators.hidden(products, lows, inner, activation, seeds, first + 2, rate, factor)
         ctx.save_for_backward(x, seeds, gate_down, value_down, last_low, last_up, *inner, *weights, *products, *lows)
         ctx.settings = (activation, first, rate, factor)
-        out: Tensor = operators.project(hidden, weights[2:], biases[2:], [last_low], _as_operands([last_up], x.dtype))[
-            0
-        ]
+        out: Tensor = _project(hidden, weights[2:], biases[2:], [last_low], [last_up])[0]
         return out
 
     @staticmethod
@@ -136,6 +149,6 @@ class _Mlp(torch.autograd.Function):
         d_gate, d_value, *d_lows, d_gate_up, d_value_up, d_last_down = operators.hidden_gradients(
             [*products, d_hidden], [*lows, d_last_low], inner, activation, seeds, first + 2, rate, factor
         )
-        frozen = ([d_gate, d_value], weights[:2]) if ctx.needs_input_grad[2] else ([], [])
-        found = [*operators.down_gradients(x, d_lows, [gate_down, value_down], *frozen, seeds, first, rate), None]
-        return None, None, found[2], *found[:2], d_last_down, d_gate_up, d_value_up, d_last_up
+        layers = (d_lows, [gate_down, value_down], [d_gate, d_value], weights[:2])
+        found = _input_gradients(ctx.needs_input_grad[2], x, *layers, seeds, first, rate)
+        return None, None, *found, d_last_down, d_gate_up, d_value_up, d_last_up

@@ -1,7 +1,7 @@
 """LoRA's kernels as operators, each with its definition in plain PyTorch. They are the steps of `ops.lora`'s passes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,37 +16,44 @@ from kernelarc.kernels.lora.launch import padded_rank, threshold_of
 from kernelarc.runtime.torch_compat.core import current_device
 
 _LIBRARY = torch.library.Library("kernelarc", "FRAGMENT")
+_Definition = Callable[..., list[Tensor]]
 _WORD = 2**32 - 1
 
 
-def _operator(definition: Callable[..., list[Tensor]]) -> Any:
-    """The definition is also the fake. `custom_op` would take the host longer than the launches do."""
-    kernel = getattr(adapters, definition.__name__)
-    name = f"lora_{definition.__name__}"
+def _operator(shapes: Callable[..., Sequence[Tensor]]) -> Callable[[_Definition], Any]:
+    """`shapes` returns a tensor like each result. As a fake, the definition would make compiling slow."""
 
-    def first_of(args: Any) -> Any:
-        return args[0] if isinstance(args[0], Tensor) else args[0][0]
+    def fake(*args: Any) -> list[Tensor]:
+        return [like.new_empty(like.shape) for like in shapes(*args)]
 
-    def defined(*args: Any) -> list[Tensor]:
-        with torch.autocast(first_of(args).device.type, enabled=False):
+    def register(definition: _Definition) -> Any:
+        """`custom_op` would take the host longer than the launches do."""
+        name = f"lora_{definition.__name__}"
+        schema = torch.library.infer_schema(definition, mutates_args=())
+        _LIBRARY.define(name + schema, tags=[torch.Tag.needs_fixed_stride_order])
+        run = functools.partial(_run, getattr(adapters, definition.__name__), definition)
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        operator = getattr(torch.ops.kernelarc, name).default
+        torch.library.register_fake(operator, fake, lib=_LIBRARY)
+        return operator
+
+    return register
+
+
+def _run(kernel: _Definition, definition: _Definition, *args: Any) -> list[Tensor]:
+    wide = args[0] if isinstance(args[0], Tensor) else args[0][0]
+    if wide.dtype != torch.bfloat16 or not has_hopper(wide):
+        with torch.autocast(wide.device.type, enabled=False):
             return [result.contiguous() for result in definition(*args)]
+    if wide.get_device() == current_device():
+        return kernel(*args)
+    with torch.cuda.device(wide.device):
+        return kernel(*args)
 
-    def run(*args: Any) -> Any:
-        wide = first_of(args)
-        if wide.dtype != torch.bfloat16 or not has_hopper(wide):
-            return defined(*args)
-        if wide.get_device() == current_device():
-            return kernel(*args)
-        with torch.cuda.device(wide.device):
-            return kernel(*args)
 
-    schema = torch.library.infer_schema(definition, mutates_args=())
-    _LIBRARY.define(name + schema, tags=[torch.Tag.needs_fixed_stride_order])
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    operator = getattr(torch.ops.kernelarc, name).default
-    torch.library.register_fake(operator, defined, lib=_LIBRARY)
-    return operator
+def _beside(x: Tensor, width: int) -> Tensor:
+    return x.new_empty((x.shape[0], width))
 
 
 def _keys(seed: Tensor, count: int) -> Tensor:
@@ -85,32 +92,38 @@ def _gradient(low: Tensor, wide: Tensor, matrix: Tensor) -> Tensor:
     return _product(low[:, : len(matrix)].T, wide, low.dtype).to(matrix.dtype)
 
 
-@_operator
+@_operator(lambda x, downs, *_: [_beside(x, padded_rank(len(one))) for one in downs])
 def down(x: Tensor, downs: list[Tensor], seeds: Tensor | None, first: int, rate: float, factor: float) -> list[Tensor]:
     return [_gathered(dropped(x, seeds, index, rate), one.T, factor) for index, one in enumerate(downs, first)]
 
 
-@_operator
+@_operator(lambda x, weights, *_: [_beside(x, len(weight)) for weight in weights])
 def project(
-    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], lows: list[Tensor], ups: list[Tensor]
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    lows: list[Tensor],
+    ups: list[Tensor],
+    rows_vary: bool,
 ) -> list[Tensor]:
     layers = zip(weights, biases, lows, ups, strict=True)
     return [functional.linear(x, weight, bias).addmm(low, up.T) for weight, bias, low, up in layers]
 
 
-@_operator
+@_operator(lambda d_outs, lows, ups, _: [*lows, *ups])
 def up_gradients(d_outs: list[Tensor], lows: list[Tensor], ups: list[Tensor], factor: float) -> list[Tensor]:
     d_lows = [_gathered(d_out, up, factor) for d_out, up in zip(d_outs, ups, strict=True)]
     return [*d_lows, *(_gradient(low, d_out, up.T).T for d_out, low, up in zip(d_outs, lows, ups, strict=True))]
 
 
-@_operator
+@_operator(lambda x, d_lows, downs, d_outs, *_: [*downs, x] if d_outs else downs)
 def down_gradients(
     x: Tensor,
     d_lows: list[Tensor],
     downs: list[Tensor],
     d_outs: list[Tensor],
     weights: list[Tensor],
+    rows_vary: bool,
     seeds: Tensor | None,
     first: int,
     rate: float,
@@ -123,7 +136,7 @@ def down_gradients(
     return [*d_downs, functools.reduce(torch.add, [*terms, *map(torch.mm, d_outs, weights)]).to(x.dtype)]
 
 
-@_operator
+@_operator(lambda products, lows, *_: [products[0], lows[0]])
 def hidden(
     products: list[Tensor],
     lows: list[Tensor],
@@ -139,7 +152,7 @@ def hidden(
     return [out, *down(out, trained[2:], seeds, first, rate, factor)]
 
 
-@_operator
+@_operator(lambda products, lows, trained, *_: [*products[:2], *lows[:2], *trained])
 def hidden_gradients(
     products: list[Tensor],
     lows: list[Tensor],

@@ -1,6 +1,7 @@
 """The move that joins LoRA's thin products to their frozen weight."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import kernelarc
-from kernelarc.api.backend.training import lora
+from kernelarc.api.backend.training import lora, lora_builds
+from kernelarc.kernels.gemm import launch as gemm
+from kernelarc.kernels.lora import launch
 from kernelarc.ops.lora import adapted_linears, adapted_mlp
 from tests.support.backend import compiled
 
@@ -28,6 +31,8 @@ def with_gradients(fresh):
 def fused(graphs, monkeypatch):
     """Lets the move apply on a CPU. Returns the calls that it has put in, each with its number of layers."""
     monkeypatch.setattr(lora, "has_kernels", lambda _: True)
+    monkeypatch.setattr(lora_builds, "start", lambda _: None)
+    monkeypatch.setattr(lora_builds, "tilings_of", lambda *_: ())
 
     def calls():
         nodes = [node for graph in graphs for module in graph.modules() for node in module.graph.nodes]
@@ -237,6 +242,23 @@ def test_an_mlp_with_dropout_has_the_gradient_of_its_result(fused):
 
 
 @pytest.mark.gpu
+def test_the_kernels_that_are_built_ahead_are_those_that_run(monkeypatch):
+    ahead = []
+    monkeypatch.setattr(lora_builds, "start", ahead.extend)
+    walking = mock.Mock(wraps=launch.walking_kernel)
+    summing = mock.Mock(wraps=gemm.kernel)
+    monkeypatch.setattr(launch, "walking_kernel", walking)
+    monkeypatch.setattr(gemm, "kernel", summing)
+    model = Block(264, 520, rank=8, rate=0.1).cuda().bfloat16()
+    step(compiled(model), model, torch.randn(321, 264, device="cuda").bfloat16())
+    used = {(walking, call.args) for call in walking.call_args_list}
+    used |= {
+        (summing, call.args[:2]) for call in summing.call_args_list if call.args[0].residual or call.args[0].terms > 1
+    }
+    assert used == set(ahead)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("rank", [8, 64])
 def test_every_gradient_is_as_accurate_as_eager(rank):
     model = Block(512, 1408, rank=rank).cuda()
@@ -247,7 +269,7 @@ def test_every_gradient_is_as_accurate_as_eager(rank):
     right = step(exact, exact, x.double())
     mixed = torch.autocast("cuda", torch.bfloat16)
     eager = step(mixed(model.forward), model, x)
-    found = step(mixed(compiled(model).forward), model, x)
+    found = step(mixed(compiled(model, dynamic=rank > 8).forward), model, x)
     assert "LoRA" in str(kernelarc.explain(model))
     for ours, theirs, truth in zip(found, eager, right, strict=True):
         assert (ours - truth).norm() <= 1.05 * (theirs - truth).norm()

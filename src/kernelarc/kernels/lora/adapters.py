@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..gemm.backward import summed
-from .launch import NO_DROPOUT, Dropout, Walk, padded_rank, run
+from . import launch
+from .frozen import summed
+from .launch import NO_DROPOUT, Dropout, padded_rank, run
 
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
@@ -30,17 +31,22 @@ def down(
     """Returns the `low` of each adapter, which has a mask of its own."""
     rank = downs[0].shape[0]
     lows = [x.new_empty((x.shape[0], padded_rank(rank))) for _ in downs]
-    walk = Walk(f"down<{len(downs)}>", 1, 0, len(downs))
+    walk = launch.down(len(downs))
     run(walk, _dense(x), (), _dense(*downs), rank, Dropout(seeds, first, rate), gathered=lows, factor=factor)
     return lows
 
 
 def project(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], lows: Sequence[Tensor], ups: Sequence[Tensor]
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    lows: Sequence[Tensor],
+    ups: Sequence[Tensor],
+    rows_vary: bool,
 ) -> list[Tensor]:
     """Returns each layer's result. Here an `up` is padded and in BF16, as one more step of the frozen product's K."""
     layers = zip(weights, biases, lows, ups, strict=True)
-    return [summed((x, low), (weight.T, up.T), bias) for weight, bias, low, up in layers]
+    return [summed((x, low), (weight.T, up.T), bias, None, rows_vary) for weight, bias, low, up in layers]
 
 
 def up_gradients(
@@ -51,7 +57,7 @@ def up_gradients(
     ups = _dense(*ups)
     d_lows = _like(*lows)
     d_ups = _like(*ups)
-    walk = Walk("up_gradients", 1, 1, 1)
+    walk = launch.UP_GRADIENTS
     run(walk, _dense(*d_outs), lows, ups, ups[0].shape[1], NO_DROPOUT, gathered=d_lows, factor=factor, gradients=d_ups)
     return [*d_lows, *d_ups]
 
@@ -62,6 +68,7 @@ def down_gradients(
     downs: Sequence[Tensor],
     d_outs: Sequence[Tensor],
     weights: Sequence[Tensor],
+    rows_vary: bool,
     seeds: Tensor | None,
     first: int,
     rate: float,
@@ -70,10 +77,10 @@ def down_gradients(
     downs = _dense(*downs)
     d_downs = _like(*downs)
     outs = [x.new_empty(x.shape)] if weights else []
-    walk = Walk(f"down_gradients<{len(downs)}>", 1, len(downs), 0)
+    walk = launch.down_gradients(len(downs))
     dropout = Dropout(seeds, first, rate)
     run(walk, _dense(x), _dense(*d_lows), downs, downs[0].shape[0], dropout, outs=outs, gradients=d_downs)
-    return [*d_downs, *(summed(d_outs, weights, residual=thin) for thin in outs)]
+    return [*d_downs, *(summed(d_outs, weights, None, thin, rows_vary) for thin in outs)]
 
 
 def hidden(
@@ -93,7 +100,7 @@ def hidden(
     products = _dense(*products)
     lows = _dense(*lows)
     out, low = _like(products[0], lows[0])
-    walk = Walk(f"hidden<{activation}>", 2, 2, 1)
+    walk = launch.hidden(activation)
     dropout = Dropout(seeds, first, rate)
     run(walk, products, lows, _dense(*trained), trained[2].shape[0], dropout, outs=[out], gathered=[low], factor=factor)
     return [out, low]
@@ -117,7 +124,7 @@ def hidden_gradients(
     lows = _dense(*lows)
     trained = _dense(*trained)
     found = _like(*products[:2], *lows[:2], *trained)
-    walk = Walk(f"hidden_gradients<{activation}>", 3, 3, 2)
+    walk = launch.hidden_gradients(activation)
     results = {"outs": found[:2], "gathered": found[2:4], "gradients": found[4:]}
     run(walk, products, lows, trained, trained[2].shape[0], Dropout(seeds, first, rate), factor=factor, **results)
     return found

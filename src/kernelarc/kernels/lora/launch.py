@@ -33,6 +33,25 @@ class Walk(NamedTuple):
     gathered: int
 
 
+UP_GRADIENTS = Walk("up_gradients", 1, 1, 1)
+
+
+def down(adapters: int) -> Walk:
+    return Walk(f"down<{adapters}>", 1, 0, adapters)
+
+
+def down_gradients(adapters: int) -> Walk:
+    return Walk(f"down_gradients<{adapters}>", 1, adapters, 0)
+
+
+def hidden(activation: str) -> Walk:
+    return Walk(f"hidden<{activation}>", 2, 2, 1)
+
+
+def hidden_gradients(activation: str) -> Walk:
+    return Walk(f"hidden_gradients<{activation}>", 3, 3, 2)
+
+
 class Dropout(NamedTuple):
     seeds: Tensor | None  # int32, [masks, 2]. None if the rate is zero
     first: int  # of the masks that this call takes

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from kernelarc.api.backend.training import lora_builds
 from kernelarc.api.backend.training.edits import add_call
 from kernelarc.api.backend.training.lora_pattern import Adapted, GatedMlp, Matrix, Settings, find_adapted, find_mlp
 from kernelarc.api.backend.training.loss_pattern import tensor_of
@@ -23,20 +24,23 @@ _MOST_MLP_RANK = 32
 
 
 def fuse_adapters(module: GraphModule) -> str | None:
-    count = _fuse_in(module)
+    builds: list[lora_builds.Build] = []
+    count = _fuse_in(module, builds)
+    if builds:
+        lora_builds.start(builds)
     return f"LoRA adapters run beside their frozen weights ({count})" if count else None
 
 
-def _fuse_in(module: GraphModule) -> int:
-    count = sum(map(_fuse_in, dynamo.bodies_of(module).values()))
+def _fuse_in(module: GraphModule, builds: list[lora_builds.Build]) -> int:
+    count = sum(_fuse_in(body, builds) for body in dynamo.bodies_of(module).values())
     runs = itertools.groupby(list(module.graph.nodes), lambda node: node.target is set_grad_enabled)
-    own = sum(_fuse_among(module.graph, list(nodes)) for _, nodes in runs)
+    own = sum(_fuse_among(module.graph, list(nodes), builds) for _, nodes in runs)
     if own:
         module.recompile()
     return count + own
 
 
-def _fuse_among(graph: Graph, nodes: Sequence[Node]) -> int:
+def _fuse_among(graph: Graph, nodes: Sequence[Node], builds: list[lora_builds.Build]) -> int:
     """Nothing among these nodes turns gradients on or off."""
     places = {node: place for place, node in enumerate(nodes)}
     layers = [one for one in map(find_adapted, nodes) if one and _pays(one) and set(one.steps) <= places.keys()]
@@ -47,11 +51,13 @@ def _fuse_among(graph: Graph, nodes: Sequence[Node]) -> int:
         mlp = find_mlp(layer, left) if layer.settings.rank <= _MOST_MLP_RANK else None
         if mlp and set(mlp.steps) <= places.keys():
             calls.add_mlp(mlp)
+            builds += lora_builds.for_mlp(mlp)
             steps.update(mlp.steps)
             for part in mlp.layers:
                 del left[part.result]
     for group in _groups(left.values()):
         calls.add_linears(group)
+        builds += lora_builds.for_linears(group)
     # Only now, since one layer's result may be another's x.
     for result, replacement in calls.replacements.items():
         result.replace_all_uses_with(replacement)
