@@ -211,10 +211,12 @@ template <int WIDES, int LOWS, int GATHERED> class Walk : public Place {
             await_copy_groups<STAGES - 2>();
             __syncthreads();
             if (step > 0) store_gathered();
-            if (row >= bottom) return let_next_kernel_start();
+            if (row >= bottom) break;
             fetch(STAGES - 1);
             work();
         }
+        await_copy_groups<0>();  // none may land in the next block's memory
+        let_next_kernel_start();
     }
 
     DEVICE Tile wide(int index) const {
