@@ -19,6 +19,7 @@ CHUNK = 16  # ranks in one product on the tensor cores
 _ROWS = 16
 _THREADS = 256  # and columns of a strip
 _TOTAL_THREADS = 128
+_OVER_HALF_SHARED = 115 << 10
 _STAGES = {1: 5, 2: 4, 3: 3}  # by the number of wide tensors
 _SIZES = struct.Struct(f"{2 * MOST}q{MOST + 4}iI")  # what follows the addresses in a walk's `Arguments`
 _TOTAL = struct.Struct("2q2ifi")
@@ -145,6 +146,8 @@ def _launches(
     parts = (*_places(starts[: len(lows)]), *_places(starts[len(lows) : -1]))
     sizes = _SIZES.pack(*parts, *_places(widths), sum(strips), height, span, rank, threshold_of(rate))
     kernel, shared = walking_kernel(walk, dtype, padded_rank(rank) // CHUNK, rate > 0)
+    if sum(strips) * spans <= multiprocessors(device):  # or the first multiprocessors to fall idle would take two each
+        shared = max(shared, _OVER_HALF_SHARED)
     return _Launches(
         starts[-1],
         _bound(kernel, sum(strips) * spans, _THREADS, shared, 4 * MOST + 2, sizes),
