@@ -61,9 +61,8 @@ def _plainly(
     x = x.to(dtype)
     kept = operators.dropped(x.reshape(-1, x.shape[-1]), seeds, first + index, rate).reshape(x.shape)
     thin = kept @ down.to(dtype).T @ up.to(dtype).T
-    return functional.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype)) + thin * (
-        scale / (1 - rate)
-    )
+    frozen = functional.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype))
+    return frozen + thin * (scale / (1 - rate))
 
 
 def _operands(

@@ -78,7 +78,13 @@ def walking_kernel(walk: Walk, dtype: torch.dtype, chunks: int, drops: bool) -> 
     stage = 2 * _ROWS * (walk.wides * _THREADS + walk.lows * chunks * CHUNK)
     shared = stages * stage + 2 * walk.gathered * chunks * 32 * _THREADS
     weight = "float" if dtype == torch.float32 else "Element"
-    macros = {"WEIGHT": weight, "CHUNKS": chunks, "STAGES": stages, "DROPS": drops, "SHARED_BYTES": shared}
+    macros: dict[str, int | str] = {
+        "WEIGHT": weight,
+        "CHUNKS": chunks,
+        "STAGES": stages,
+        "DROPS": drops,
+        "SHARED_BYTES": shared,
+    }
     return Kernel(Path(__file__).with_name("adapters.cu"), walk.name, "-default-device", TYPE="bf16", **macros), shared
 
 
@@ -185,7 +191,6 @@ def run(
     launches = _launches(walk, height, widths, *kind)
     room = wides[0].new_empty(launches.room, dtype=torch.float32)
     seeds = 0 if dropout.seeds is None else dropout.seeds.data_ptr() + 8 * dropout.first
-    launches.walk(
-        *_addresses(wides), *_addresses(lows), *_addresses(weights), *_addresses(outs), seeds, room.data_ptr()
-    )
+    operands = (*_addresses(wides), *_addresses(lows), *_addresses(weights))
+    launches.walk(*operands, *_addresses(outs), seeds, room.data_ptr())
     launches.add_up(*_addresses([*gathered, *gradients], 2 * MOST), room.data_ptr())

@@ -31,7 +31,8 @@ def for_mlp(mlp: GatedMlp) -> Iterator[Build]:
 def start(builds: Sequence[Build]) -> None:
     """The first step finds them in a cache. It meets any error again, and reports it."""
     threads = ThreadPoolExecutor()
-    for function, arguments in dict.fromkeys([*builds, (launch.totals_kernel, ())]):
+    threads.submit(launch.totals_kernel)
+    for function, arguments in dict.fromkeys(builds):
         threads.submit(function, *arguments)
     threads.shutdown(wait=False)
 

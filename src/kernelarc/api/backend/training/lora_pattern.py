@@ -212,11 +212,13 @@ def _activation_of(node: Node) -> str | None:
 
 
 def _product(node: Node) -> _Product | None:
-    args: Any = node.args
+    args: list[Any] = list(node.args)
     if node.target is functional.linear and len(args) >= 2:
-        x, matrix, bias = (*args, node.kwargs.get("bias"))[:3]
+        args.append(node.kwargs.get("bias"))
+        x, matrix, bias = args[:3]
     elif node.target in _MATMULS and not node.kwargs:
-        x, matrix, bias = (*args, None)
+        x, matrix = args
+        bias = None
     elif node.target is torch.addmm and not node.kwargs:
         bias, x, matrix = args
     else:
