@@ -1,5 +1,6 @@
 """Attention's backward pass in the ways that people write it. Each case is a function and its arguments."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -11,6 +12,7 @@ from kernelarc.compiler.interpreter import run
 from kernelarc.compiler.ir import Kernel
 from kernelarc.device.target import described_target, present_target
 from kernelarc.families.attention_backward import ATTENTION_BACKWARD
+from tests.support.exchanges import exchanging
 
 LIMITS = {torch.bfloat16: 1e-2, torch.float16: 1e-3, torch.float32: 1.5e-6}
 
@@ -93,6 +95,23 @@ def in_place(do, q, k, v, p, keep):
     return torch.einsum("bhqk,bkhd->bqhd", dp, k), torch.einsum("bhqk,bqhd->bkhd", dropped, do)
 
 
+def cast_up(do, q, k, v, p, keep):
+    """It computes in FP32, and casts its results back."""
+    dtype = q.dtype
+    do, q, k, v, p = (one.float() for one in (do, q, k, v, p))
+    dp = do @ v.mT * keep / 0.9
+    ds = p * (dp - (dp * p).sum(-1, keepdim=True)) / 4
+    return (ds @ k).to(dtype), (ds.mT @ q).to(dtype), ((p * keep / 0.9).mT @ do).to(dtype)
+
+
+def masked_with_dropout(do, q, k, v, bias, keep):
+    """It recomputes the softmax, and both of its masks are inputs."""
+    p = (q @ k.mT / 4 + bias).softmax(-1, dtype=torch.float32)
+    dp = (do @ v.mT * keep / 0.9).float()
+    ds = (p * (dp - (dp * p).sum(-1, keepdim=True))).to(q.dtype) / 4
+    return ds @ k, ds.mT @ q, (p.to(v.dtype) * keep / 0.9).mT @ do
+
+
 def causal(do, q, k, v):
     """As libraries have it."""
     group = q.shape[1] // k.shape[1]
@@ -113,6 +132,8 @@ CASES = {
     "biased_einsum": (biased_einsum, "do q all_k all_v bias"),
     "as_autograd_writes_it": (as_autograd_writes_it, "do q all_k all_v p keep"),
     "windowed_in_fp32": (windowed_in_fp32, "do q all_k all_v"),
+    "cast_up": (cast_up, "do q all_k all_v p keep"),
+    "masked_with_dropout": (masked_with_dropout, "do q all_k all_v bias keep"),
     "in_place": (in_place, "do q all_k all_v p keep"),
 }
 
@@ -152,7 +173,8 @@ def launched(program, arguments):
     for node in program.nodes:
         if isinstance(node.target, Kernel):
             node.target = dataclasses.replace(node.target, needs_gpu=False)
-    return run(program, *arguments)
+    with contextlib.nullcontext() if arguments[0].is_cuda else exchanging():
+        return run(program, *arguments)
 
 
 def kernels(program):

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from kernelarc.compiler.codegen.joint_sweep import JointWriter
 from kernelarc.compiler.codegen.one_pass_steps import carried_pass
 from kernelarc.compiler.codegen.sweep_inputs import Input, inputs_of
-from kernelarc.compiler.codegen.sweep_kernel import carried
-from kernelarc.compiler.codegen.sweep_tilings import Share, choose_share, choose_tiling
+from kernelarc.compiler.codegen.sweep_kernel import KernelWriter, carried
+from kernelarc.compiler.codegen.sweep_tilings import Share, choose_joint_tiling, choose_share, choose_tiling
 from kernelarc.compiler.ir import Code, Kernel, aten, value
 from kernelarc.compiler.move import Move, Phase, each_alone
 from kernelarc.compiler.patterns.group_sums import group_sum_of
@@ -23,7 +24,8 @@ from kernelarc.compiler.patterns.softmax_gradient import Backward, calls_between
 from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.one_pass import Fit, fit_one_pass, heads_and_splits
-from kernelarc.compiler.schedule.score_sweeps import Launch, Sweep, is_costly, is_split, schedule
+from kernelarc.compiler.schedule.score_sweeps import Launch, Sweep, is_costly, is_split, schedule, schedule_jointly
+from kernelarc.kernels.attention.joint_sweep import Course
 from kernelarc.kernels.attention.one_pass import KEPT
 from kernelarc.kernels.attention.sweeping import Result, View
 from kernelarc.ops.attention_sweeps import ATTENTION_GRADIENTS, SPLIT_INTO_BF16, SWEEP_SCORES
@@ -31,11 +33,12 @@ from kernelarc.ops.products import allows_tf32
 from kernelarc.problem.recipe import Knobs
 
 _SWEEP = Kernel("kernels.attention.sweeping", "sweep", SWEEP_SCORES)
+_JOINT_SWEEP = Kernel("kernels.attention.joint_sweep", "sweep_jointly", SWEEP_SCORES)
 _ONE_PASS = Kernel("kernels.attention.one_pass", "run", SWEEP_SCORES)
 _SPLIT = Kernel("kernels.attention.sweeping", "split", SPLIT_INTO_BF16)
 _CUDNN = Kernel("kernels.attention.cudnn_backward", "gradients", ATTENTION_GRADIENTS)
 _KNOBS: dict[str, Any] = {
-    "kernel": ["auto", "sweeps", "cudnn", "one_pass"],
+    "kernel": ["auto", "sweeps", "cudnn", "one_pass", "joint"],
     "block": ["auto", 64, 128],
     "keeps_products": [True, False],
     "parts": [3, 2],
@@ -104,7 +107,8 @@ def _result(launch: Launch, tile: Tile, share: Share) -> Result:
         count = launch.count // share.heads * share.splits
         return [count, keys, tile.arguments[1].shape[1]], tile.dtype if share == Share() else torch.float32
     width = tile.arguments[1].shape[1] if tile.step in MATMULS else 1 if tile.step in STATISTICS else keys
-    return [launch.count, queries, width], tile.dtype
+    is_added = (launch.is_one_pass or launch.is_joint) and tile.step in ("sum", "matmul")
+    return [launch.count, queries, width], torch.float32 if is_added else tile.dtype
 
 
 class _Sweeps:
@@ -144,17 +148,25 @@ class _Sweeps:
     def add(self, launch: Launch) -> None:
         tiling = choose_tiling(launch, self.program.target.shared_memory, self.block)
         share = choose_share(launch, tiling, self._group(launch))
-        code, accesses = carried(self.program, launch, share)
+        code, accesses = carried(self.program, KernelWriter(launch, share))
         self._call(_SWEEP, code, launch, [_result(launch, tile, share) for tile in launch.results], accesses, tiling)
+
+    def add_joint(self, launch: Launch) -> None:
+        tiling = choose_joint_tiling(launch, self.program.target.shared_memory, self.block)
+        share = choose_share(launch, tiling, self._group(launch))
+        code, accesses = carried(self.program, JointWriter(launch, share))
+        teams = launch.count // share.heads * share.splits
+        statistics = sum(tile.step in STATISTICS for tile in launch.results)
+        added = tuple(index for index, tile in enumerate(launch.results) if tile.step == "matmul")
+        course = Course(launch.count, *launch.shape, teams, statistics, added)
+        results = [_result(launch, tile, share) for tile in launch.results]
+        self._call(_JOINT_SWEEP, code, launch, results, accesses, tiling, course)
 
     def add_one_pass(self, fit: Fit) -> None:
         sweep = Sweep(list(fit.results.values()), Band.whole(self.found.shape))
         launch = Launch(self.found.count, self.found.shape, most_parts=1, stored={}, sweeps=[sweep], is_one_pass=True)
         share = Share(*heads_and_splits(fit, self.found, self._group(launch)))
-        results = []
-        for tile in launch.results:
-            shape, dtype = _result(launch, tile, share)
-            results.append((shape, torch.float32 if tile.step in ("sum", "matmul") else dtype))
+        results = [_result(launch, tile, share) for tile in launch.results]
         self._call(_ONE_PASS, carried_pass(self.program, fit, launch, *share), launch, results)
 
     def replacement(self, node: Node) -> tuple[Node, Node]:
@@ -200,6 +212,9 @@ def _replacements(program: Program, found: Backward, knobs: Knobs) -> dict[Node,
     fit = fit_one_pass(found)
     if fit and _suits_one_pass(found, fit, knobs):
         sweeps.add_one_pass(fit)
+        return dict(map(sweeps.replacement, found.results))
+    if knobs["kernel"] in ("joint", "one_pass") and (joint := schedule_jointly(found, int(str(knobs["parts"])))):
+        sweeps.add_joint(joint)
         return dict(map(sweeps.replacement, found.results))
     launches = schedule(found, int(str(knobs["parts"])), bool(knobs["keeps_products"]))
     if knobs["kernel"] == "auto" and not _beats_matmuls(found, launches):

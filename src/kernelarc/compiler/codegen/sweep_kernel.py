@@ -24,7 +24,10 @@ def _indented(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-class _KernelWriter(TileWriter):
+class KernelWriter(TileWriter):
+    imports: tuple[tuple[str, str], ...] = (("sweeping", "as_bf16, load, store, tanh, thirds"),)
+    parameters: tuple[str, ...] = ("KEPT: tl.constexpr, SWEPT: tl.constexpr, STAGES: tl.constexpr,",)
+
     def __init__(self, launch: Launch, share: Share) -> None:
         super().__init__(launch)
         self.heads_summed, self.splits = share
@@ -63,7 +66,7 @@ class _KernelWriter(TileWriter):
         whole = self.whole(tile, 0.0)
         steps = self.launch.steps([tile])
         is_loaded = all(step.step in ("load", "cast") or step in self.launch.stored for step in steps)
-        is_copied = is_loaded and len(sweep.results) == 1 and not is_split(result)
+        is_copied = is_loaded and len(sweep.results) == 1 and not is_split(result) and not self.launch.is_joint
         # This choice is always the first, but it gives the tile a product's layout. Triton would otherwise pass it
         # through shared memory, and might refill that too early: see `offline_triton.refills_a_tile_in_use`.
         if not is_copied and (is_loaded or not self.products):
@@ -82,10 +85,9 @@ class _KernelWriter(TileWriter):
             zeros = f"tl.zeros((KEPT, {width}), tl.float32)"
             total = self.new("total", zeros, self.totals)
             totals.append(total)
-            if result.dtype in NARROW:
-                [(left, right)] = pairs
+            if result.dtype in NARROW or result in self.launch.narrowed:
                 decayed = f"{total} * decay" if sweep.scores else total
-                self.loop.append(f"{total} = tl.dot({left}, {right[index]}, {decayed})")
+                self.loop += [f"{total} = tl.dot({left}, {right[index]}, {decayed})" for left, right in pairs]
                 continue
             # The tensor cores add up only one tile. Triton would fold a plain addition into their product.
             step = self.new("step", zeros, self.loop)
@@ -134,13 +136,16 @@ class _KernelWriter(TileWriter):
                 self.known[result] = self.new("statistic", rounded(names[0], result.dtype), lines)
         return lines
 
+    def _write_products(self, results: list[Tile]) -> None:
+        for step in self.launch.steps(results):
+            if step.step == "product":
+                self.tile(step)
+
     def _sweep(self, sweep: Sweep, goes_back: bool) -> list[str]:
         self.start_sweep()
         self.totals = []
         self._start_loop(sweep.band, goes_back)
-        for step in self.launch.steps(sweep.results):
-            if step.step == "product":
-                self.tile(step)
+        self._write_products(sweep.results)
         softmax = self._softmax(sweep.scores, sweep) if sweep.scores else None
         totals: dict[Tile, list[str]] = {}
         for result in sweep.results:
@@ -151,13 +156,20 @@ class _KernelWriter(TileWriter):
             elif result.step not in STATISTICS:
                 tile = self.tile(result)
                 self.loop.append(f"store({self.tensor(result, 'KEPT', 'SWEPT')}, member, first, start, {tile})")
+        return self.totals + self._loops() + self._ending(totals, softmax, sweep)
+
+    def _loops(self) -> list[str]:
         lines = [*self.before, "for index in tl.range(begin, end, num_stages=STAGES):", *_indented(self.loop)]
         if self.heads_summed > 1:
             member = f"member = own * {self.heads_summed} + head"
             lines = [f"for head in range({self.heads_summed}):", *_indented([member, *lines])]
         elif self.splits > 1:
             lines.insert(0, f"member = own // {self.splits}")
-        return self.totals + lines + self._ending(totals, softmax, sweep)
+        return lines
+
+    def _sweeps(self) -> list[str]:
+        sweeps = enumerate(self.launch.sweeps)
+        return [line for index, sweep in sweeps for line in self._sweep(sweep, goes_back=index % 2 == 1)]
 
     def _place(self) -> list[str]:
         """Under a causal mask the blocks with most tiles start first, so that the short ones fill the end."""
@@ -174,25 +186,23 @@ class _KernelWriter(TileWriter):
         ]
 
     def function(self) -> str:
-        lines = self._place()
-        for index, sweep in enumerate(self.launch.sweeps):
-            lines += self._sweep(sweep, goes_back=index % 2 == 1)
+        lines = self._place() + self._sweeps()
         parameters = [f"tensor{index}, LAYOUT{index}: tl.constexpr," for index in self.accesses.values()]
-        parameters.append("KEPT: tl.constexpr, SWEPT: tl.constexpr, STAGES: tl.constexpr,")
+        parameters += self.parameters
         return "\n".join(["@triton.jit", "def sweep(", *_indented(parameters), "):", *_indented(lines), ""])
 
 
-def _module(function: str, package: str) -> str:
-    imported = f"from {package}.kernels.attention.sweeping import as_bf16, load, store, tanh, thirds"
+def _module(writer: KernelWriter, function: str, package: str) -> str:
+    imported = "\n".join(f"from {package}.kernels.attention.{name} import {names}" for name, names in writer.imports)
     return f"import triton\nimport triton.language as tl\n\n{imported}\n\n\n{function}"
 
 
-def carried(program: Program, launch: Launch, share: Share) -> tuple[Code, list[Access]]:
+def carried(program: Program, writer: KernelWriter) -> tuple[Code, list[Access]]:
     """Returns the kernel, in a file of its own, and the tiles that it takes."""
-    writer = _KernelWriter(launch, share)
     function = writer.function()
-    source = _module(function, PACKAGE)
+    source = _module(writer, function, PACKAGE)
     name = f"sweep_{content_hash(source)}"
     program.files[f"{name}.py"] = source
-    generated = Generated(_module(function, "kernelarc"), "sweep", definition(launch, *share))
+    plain = definition(writer.launch, writer.heads_summed, writer.splits)
+    generated = Generated(_module(writer, function, "kernelarc"), "sweep", plain)
     return Code(f"{name}.sweep", generated), list(writer.accesses)

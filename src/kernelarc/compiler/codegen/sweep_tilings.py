@@ -107,6 +107,10 @@ def choose_tiling(launch: Launch, shared_memory: int, block: int | None) -> Tili
     return [*preferred, *filter(fits, (*_ALONE, *_SMALLEST)), _SMALLEST[-1]][0]
 
 
+def choose_joint_tiling(launch: Launch, shared_memory: int, block: int | None) -> Tiling:
+    return Tiling(64, 64, 4, 2)
+
+
 def choose_share(launch: Launch, tiling: Tiling, group: int) -> Share:
     """`group` is the number of matrices over which the reference sums all of its results."""
     if not launch.keeps_keys:

@@ -5,9 +5,8 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch.fx import Node
 
-from kernelarc.compiler.ir import operation, sole_user, value
+from kernelarc.compiler.ir import value
 from kernelarc.compiler.patterns.score_tiles import (
     MATMULS,
     NARROW,
@@ -19,14 +18,13 @@ from kernelarc.compiler.patterns.score_tiles import (
     swept_by,
 )
 from kernelarc.compiler.patterns.softmax_gradient import Backward
-from kernelarc.compiler.schedule.score_sweeps import is_split, results_of
+from kernelarc.compiler.schedule.score_sweeps import ends_narrow, is_split, results_of
 from kernelarc.kernels.attention.one_pass import KEPT, MOST_LOADS, SHARED_BYTES, STEP, tile_bytes
 
 _FACTORS = {"of_keys": "query", "of_queries": "key"}
-_LINEAR = ("reshape", "unflatten", "permute", "sum", "mul", "div", "to")
 _LOADED_TYPES = (*NARROW, torch.float32, torch.bool)
 _MOST_SUMS = 320  # columns of the keys' gradients, which take half as many of a thread's 232 registers
-_MOST_BLOCKS = 32  # for one matrix. They wait for each other, so the device must hold them all at once
+_MOST_BLOCKS = 128  # for one matrix. They wait for each other, so the device must hold them all at once
 _MULTIPROCESSORS = 132
 _FIXED_STEPS = 6  # a block's start and end take as long as so many steps
 _SMALL_BYTES = 3 << 10  # for parts, sums and barriers
@@ -74,16 +72,6 @@ def _name(result: Tile) -> str:
     return {"sum": "sums", "matmul": "of_queries"}.get(result.step, "of_scores")
 
 
-def _ends_narrow(node: Node) -> bool:
-    """Tensor cores truncate their sums. Over all the queries, that would show in a result that stays FP32."""
-    while value(node).dtype not in NARROW:
-        user = sole_user(node)
-        if user is None or operation(user) not in _LINEAR:
-            return False
-        node = user
-    return True
-
-
 def _held(late: list[Tile]) -> list[Tile]:
     """Returns the last steps that need no sum. Constants and masks that are arithmetic are computed again."""
     waiting = [step for step in steps_of(late) if _reads(step, "sum")]
@@ -102,7 +90,7 @@ def _are_independent(found: Backward, steps: list[Tile]) -> bool:
 
 def _suits_the_tensor_cores(fit: Fit, found: Backward) -> bool:
     matmuls = {node: tile for node, tile in found.results.items() if tile.step in MATMULS}
-    if any(map(is_split, [fit.product, *matmuls.values()])) or not all(map(_ends_narrow, matmuls)):
+    if any(map(is_split, [fit.product, *matmuls.values()])) or not all(map(ends_narrow, matmuls)):
         return False
     if "of_values" in fit.results and fit.results["of_values"].arguments[1] != fit.operands["gradient"]:
         return False

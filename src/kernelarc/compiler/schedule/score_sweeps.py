@@ -9,11 +9,23 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch.fx import Node
 
+from kernelarc.compiler.ir import operation, sole_user, value
 from kernelarc.compiler.patterns.score_bands import Band, live_band
-from kernelarc.compiler.patterns.score_tiles import MATMULS, STATISTICS, Operand, Tile, exact_dtype, steps_of, swept_by
+from kernelarc.compiler.patterns.score_tiles import (
+    MATMULS,
+    NARROW,
+    STATISTICS,
+    Operand,
+    Tile,
+    exact_dtype,
+    steps_of,
+    swept_by,
+)
 from kernelarc.compiler.patterns.softmax_gradient import Backward
 
+_LINEAR = ("reshape", "unflatten", "permute", "sum", "mul", "div", "to")
 _MOST_SUMS = 320  # columns of FP32 sums, which take half as many of a thread's 255 registers
 
 
@@ -35,6 +47,8 @@ class Launch:
     stored: dict[Tile, Band]  # what earlier launches have left in memory, and where
     sweeps: list[Sweep] = field(default_factory=list)
     is_one_pass: bool = False  # its one sweep has all results, and goes to the CUDA kernel
+    is_joint: bool = False  # each tile passes through all its sweeps at once, and blocks exchange the statistics
+    narrowed: frozenset[Tile] = frozenset()  # FP32 results that end in 16 bits, which truncated sums cannot harm
 
     @property
     def results(self) -> list[Tile]:
@@ -42,7 +56,7 @@ class Launch:
 
     @property
     def keeps_keys(self) -> bool:
-        return self.results[0].step == "transposed_matmul" and not self.is_one_pass
+        return self.is_joint or (self.results[0].step == "transposed_matmul" and not self.is_one_pass)
 
     def steps(self, results: list[Tile]) -> list[Tile]:
         return steps_of(map(swept_by, results), self.stored)
@@ -52,6 +66,16 @@ def is_split(tile: Tile) -> bool:
     """Whether a product or a matmul has an operand that the tensor cores cannot take as it is."""
     dtypes = {exact_dtype(one) if isinstance(one, Tile) else one.dtype for one in tile.arguments}
     return dtypes not in ({torch.bfloat16}, {torch.float16})
+
+
+def ends_narrow(node: Node) -> bool:
+    """Tensor cores truncate their sums. Over all the queries, that would show in a result that stays FP32."""
+    while value(node).dtype not in NARROW:
+        user = sole_user(node)
+        if user is None or operation(user) not in _LINEAR:
+            return False
+        node = user
+    return True
 
 
 def is_costly(tile: Tile) -> bool:
@@ -80,6 +104,12 @@ def results_of(found: Backward) -> list[Tile]:
         needed = steps_of([swept_by(result)])
         results += [step for step in needed if step.step in STATISTICS and step not in results]
     return results
+
+
+def _first_softmax(ready: list[Tile]) -> list[Tile]:
+    """Returns its two statistics, or nothing."""
+    peaks = [one for one in ready if one.step == "peak"][:1]
+    return peaks + [one for peak in peaks for one in ready if one.step == "share" and one.tiles == peak.tiles]
 
 
 class _Scheduler:
@@ -122,17 +152,18 @@ class _Scheduler:
                 bands.append(Band.whole(self.found.shape))
         return Band(min(band.low for band in bands), max(band.high for band in bands))
 
+    def _beside(self, softmax: list[Tile], summed: list[Tile], launch: Launch) -> list[Tile]:
+        """Returns those of these sums that can be found along with a softmax's statistics."""
+        summed = [one for one in summed if set(self._lacks(one, launch)) == set(softmax)]
+        return [one for one in summed if _is_proportional(one.tiles[0], softmax[0].tiles[0])]
+
     def _next_sweep(self, launch: Launch, keeps_keys: bool) -> Sweep | None:
         fitting = [one for one in self.waiting if (one.step == "transposed_matmul") == keeps_keys]
         fitting = list(filter(self._has_inputs, fitting))
         ready = [one for one in fitting if not self._lacks(one, launch)]
-        results = [one for one in ready if one.step == "peak"][:1]
+        results = _first_softmax(ready)
         if results:
-            scores = results[0].tiles[0]
-            results += [one for one in ready if one.step == "share" and one.tiles[0] is scores]
-            summed = [one for one in fitting if one.step in ("sum", "matmul")]
-            summed = [one for one in summed if set(self._lacks(one, launch)) == set(results)]
-            ready = [one for one in summed if _is_proportional(one.tiles[0], scores)]
+            ready = self._beside(results, [one for one in fitting if one.step in ("sum", "matmul")], launch)
         for result in ready:
             if not results or self._has_room([*results, result], launch):
                 results.append(result)
@@ -174,6 +205,24 @@ class _Scheduler:
             found.append(self._next_launch())
             self.stored |= {result: sweep.band for sweep in found[-1].sweeps for result in sweep.results}
         return found
+
+    def joint_launch(self) -> Launch | None:
+        if not all(map(self._has_inputs, self.waiting)):
+            return None
+        launch = Launch(self.found.count, self.found.shape, self.most_parts, {}, is_joint=True)
+        launch.narrowed = frozenset(tile for node, tile in self.found.results.items() if ends_narrow(node))
+        while self.waiting:
+            results = [one for one in self.waiting if not self._lacks(one, launch)]
+            if softmax := _first_softmax(results):
+                results = softmax + self._beside(softmax, [one for one in self.waiting if one.step == "sum"], launch)
+            self.waiting = [one for one in self.waiting if one not in results]
+            launch.sweeps.append(Sweep(results, Band.whole(self.found.shape)))
+        return launch
+
+
+def schedule_jointly(found: Backward, most_parts: int) -> Launch | None:
+    """Returns one launch that reads each element once, or None if an operand is computed from a result."""
+    return _Scheduler(found, most_parts, keeps_products=False).joint_launch()
 
 
 def schedule(found: Backward, most_parts: int, keeps_products: bool) -> list[Launch]:

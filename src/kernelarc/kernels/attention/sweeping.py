@@ -91,6 +91,26 @@ def store(
 
 
 @triton.jit
+def add(
+    base: tl.tensor,
+    LAYOUT: tl.constexpr,
+    member: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    tile: tl.tensor,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Adds one of so many blocks' FP32 parts to memory. A sole part is stored, and needs no zeros there."""
+    if BLOCKS == 1:
+        store(base, LAYOUT, member, row, column, tile)
+    elif LAYOUT[0] == _COPY_ENGINE:
+        base.atomic_add(_corner(LAYOUT, member, row, column), tile.reshape(1, 1, 1, LAYOUT[1], LAYOUT[2]))
+    else:
+        places, inside = _places(base, LAYOUT, member, row, column)
+        tl.atomic_add(places, tile, inside, sem="relaxed")
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """Accurate in FP32, since a soft cap magnifies its error. The polynomial is that of Cephes."""
     square = x * x
@@ -158,6 +178,14 @@ def _described(tensor: Tensor, view: View, height: int, width: int) -> tuple[Any
     return tensor, (_POINTERS.value, *sides, *itertools.chain(*axes))
 
 
+def described_tiles(tensors: list[tuple[Tensor, View]], accesses: Sequence[Access], tiling: Tiling) -> list[Any]:
+    named: dict[Any, Any] = {"KEPT": tiling.kept, "SWEPT": tiling.swept}
+    arguments: list[Any] = []
+    for index, *sides in accesses:
+        arguments += _described(*tensors[index], *(named.get(side, side) for side in sides))
+    return arguments
+
+
 def sweep(
     kernel: Any,
     inputs: Sequence[Tensor],
@@ -181,9 +209,6 @@ def _launch(
     kernel: Any, tensors: list[tuple[Tensor, View]], accesses: Sequence[Access], tiling: Tiling, rows: tuple[int, int]
 ) -> None:
     count, kept = rows
-    named: dict[Any, Any] = {"KEPT": tiling.kept, "SWEPT": tiling.swept}
-    arguments: list[Any] = []
-    for index, *sides in accesses:
-        arguments += _described(*tensors[index], *(named.get(side, side) for side in sides))
+    arguments = described_tiles(tensors, accesses, tiling)
     launch = kernel[(count * triton.cdiv(kept, tiling.kept),)]
     launch(*arguments, tiling.kept, tiling.swept, tiling.stages, num_warps=tiling.warps)
