@@ -112,6 +112,15 @@ def masked_with_dropout(do, q, k, v, bias, keep):
     return ds @ k, ds.mT @ q, (p.to(v.dtype) * keep / 0.9).mT @ do
 
 
+def biased_with_the_output(do, q, k, v, bias):
+    """It recomputes the softmax in FP32, and the output too."""
+    p = ((q @ k.mT).float() / 4 + bias).softmax(-1)
+    dp = do @ v.mT
+    ds = p * (dp - (dp * p).sum(-1, keepdim=True))
+    narrow = ds.to(q.dtype)
+    return p.to(v.dtype) @ v, narrow @ k, narrow.mT @ q, p.to(v.dtype).mT @ do
+
+
 def causal(do, q, k, v):
     """As libraries have it."""
     group = q.shape[1] // k.shape[1]
@@ -134,6 +143,7 @@ CASES = {
     "windowed_in_fp32": (windowed_in_fp32, "do q all_k all_v"),
     "cast_up": (cast_up, "do q all_k all_v p keep"),
     "masked_with_dropout": (masked_with_dropout, "do q all_k all_v bias keep"),
+    "biased_with_the_output": (biased_with_the_output, "do q all_k all_v bias"),
     "in_place": (in_place, "do q all_k all_v p keep"),
 }
 

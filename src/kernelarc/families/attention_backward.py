@@ -73,7 +73,7 @@ def _suits_one_pass(found: Backward, fit: Fit, knobs: Knobs) -> bool:
     """Each block adds its part to the queries' gradient when it gets there. Two parts give one sum in either order."""
     keys = found.shape[1]
     is_wanted = keys > KEPT // 2 if knobs["kernel"] == "auto" else knobs["kernel"] == "one_pass"
-    return is_wanted and (_allows_atomics(knobs) or "of_queries" not in fit.results or keys <= 2 * KEPT)
+    return is_wanted and (_allows_atomics(knobs) or fit.results.keys().isdisjoint(("of_queries", "of_output")) or keys <= 2 * KEPT)
 
 
 def _suits_cudnn(found: Backward, plain: PlainBackward, knobs: Knobs) -> bool:
@@ -209,7 +209,7 @@ def _replacements(program: Program, found: Backward, knobs: Knobs) -> dict[Node,
     if plain and _allows_atomics(knobs) and _suits_cudnn(found, plain, knobs):
         return _by_cudnn(program, found, plain)
     sweeps = _Sweeps(program, found, knobs)
-    fit = fit_one_pass(found)
+    fit = fit_one_pass(found, int(str(knobs["parts"])))
     if fit and _suits_one_pass(found, fit, knobs):
         sweeps.add_one_pass(fit)
         return dict(map(sweeps.replacement, found.results))

@@ -9,7 +9,7 @@ import torch
 from kernelarc.compiler.codegen.bundle import PACKAGE
 from kernelarc.compiler.codegen.sweep_inputs import Input, definition, inputs_of
 from kernelarc.compiler.ir import Code
-from kernelarc.compiler.patterns.score_tiles import NARROW, POINTWISE, Tile, steps_of, swept_by
+from kernelarc.compiler.patterns.score_tiles import NARROW, POINTWISE, STATISTICS, Tile, steps_of, swept_by
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.schedule.one_pass import Fit
 from kernelarc.compiler.schedule.score_sweeps import Launch
@@ -24,19 +24,25 @@ _FORMULAS = {
     "exp": "__expf({0})",
     "tanh": "tanhf({0})",
     "neg": "-({0})",
+    "softmax": "__expf({0} - {1}) * {2}",
     "where": "{0} ? {1} : {2}",
 }
 _FUNCTIONS = """\
 constexpr int HELD = {count};
 DEVICE constexpr bool is_narrow(int held) {{ return {narrow} >> held & 1; }}
+struct Given {{ float product, score_product, rounded_score, weight; }};
 struct Opened {{ float term, for_values, held[HELD]; }};
-struct Closed {{ float for_keys, for_queries, of_scores; }};
+struct Closed {{ float for_values, for_keys, for_queries, for_output, of_scores; }};
 
-DEVICE Opened opened(float product, const int* places, int diagonal) {{
+DEVICE float scored(float score_product, const int* places, int diagonal) {{
+{scored}
+}}
+
+DEVICE Opened opened(Given known, const int* places, int diagonal) {{
 {opened}
 }}
 
-DEVICE Closed closed(const float* held, float sum, int diagonal) {{
+DEVICE Closed closed(const float* held, const float* row, int diagonal) {{
 {closed}
 }}
 """
@@ -66,7 +72,7 @@ def _body(results: list[Tile | None], given: dict[Tile, str]) -> str:
     lines = []
     for tile in steps_of(filter(None, results), given):
         formula = given.get(tile) or _formula(tile, names)
-        is_exact = tile in given and formula not in ("product", "sum")
+        is_exact = tile in given and formula.startswith(("read_", "held[", "known.rounded"))
         if tile.dtype in NARROW and not is_exact:
             formula = f"as_{_type_name(tile.dtype)}({formula})"
         names[tile] = f"{tile.step}_{len(names)}"
@@ -77,17 +83,22 @@ def _body(results: list[Tile | None], given: dict[Tile, str]) -> str:
 
 def _source(fit: Fit) -> str:
     tiles = {name: swept_by(result) for name, result in fit.results.items()}
-    before = {fit.product: "product"}
-    for index, load in enumerate(fit.loads):
-        before[load] = f"read_{_type_name(load.arguments[0].dtype)}(places[{index}])"
+    steps = steps_of(tiles.values())
+    loads = {one: f"read_{_type_name(one.arguments[0].dtype)}(places[{index}])" for index, one in enumerate(fit.loads)}
+    before = loads | dict(zip(fit.products, ("known.product", "known.score_product"), strict=False))
+    before |= {step: "known.weight" for step in steps if step.step == "softmax"}
+    if fit.scores:
+        before[fit.scores] = "known.rounded_score"
     after = {tile: f"held[{index}]" for index, tile in enumerate(fit.held)}
-    if "sums" in fit.results:
-        after[fit.results["sums"]] = "sum"
+    after |= {step: f"row[{STATISTICS.index(step.step)}]" for step in steps if step.step in STATISTICS}
+    early = [None if name in fit.late else tiles.get(name) for name in ("sums", "of_values")]
+    late = [fit.late.get(name) for name in ("of_values", "of_keys", "of_queries", "of_output", "of_scores")]
     return _FUNCTIONS.format(
         count=len(fit.held),
         narrow=bin(sum(fit.is_narrow(tile) << index for index, tile in enumerate(fit.held))),
-        opened=_body([tiles.get("sums"), tiles.get("of_values"), *fit.held], before),
-        closed=_body([tiles.get(name) for name in ("of_keys", "of_queries", "of_scores")], after),
+        scored=_body([fit.scores], loads | dict.fromkeys(fit.products[1:], "score_product")),
+        opened=_body([*early, *fit.held], before),
+        closed=_body(late, after),
     )
 
 
@@ -112,6 +123,9 @@ def carried_pass(program: Program, fit: Fit, launch: Launch, heads: int, splits:
         {name: inputs.index(Input(operand)) for name, operand in fit.operands.items()},
         tuple(inputs.index(Input(load.arguments[0])) for load in fit.loads),
         tuple(fit.results),
+        fit.parts,
+        len(fit.products) > 1,
+        bool(fit.scores),
         _source(fit),
     )
     source = _module(work, PACKAGE)

@@ -19,6 +19,7 @@ _PAIRED = [Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3), Til
 _ALONE = [Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2)]
 _STREAMING = Tiling(128, 64, 8, 4)  # for a matmul of saved weights, and nothing else
 _ONE_TILE = Tiling(64, 128, 4, 1)
+_JOINT = [Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(128, 32, 8, 2), Tiling(64, 32, 4, 1)]
 _SMALLEST = [Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 2), Tiling(32, 16, 4, 1)]
 
 
@@ -58,7 +59,8 @@ def _needs(launch: Launch, sweep: Sweep) -> _Needs:
             ):
                 widths.update(dict.fromkeys(parts_of(operand, step, launch), operand.shape[1]))
         elif step.step in MATMULS:
-            swept.update(dict.fromkeys(parts_of(step.arguments[1], step, launch), step.arguments[1].shape[1]))
+            widths = kept if launch.is_joint and step.step == "matmul" else swept
+            widths.update(dict.fromkeys(parts_of(step.arguments[1], step, launch), step.arguments[1].shape[1]))
     stored = sum(result.dtype.itemsize for result in sweep.results if result.step not in (*STATISTICS, *MATMULS))
     row_bytes = [2 * sum(size for width in widths.values() for _, size in pieces(width)) for widths in (kept, swept)]
     return _Needs(row_bytes[0], row_bytes[1], loaded, stored)
@@ -108,7 +110,19 @@ def choose_tiling(launch: Launch, shared_memory: int, block: int | None) -> Tili
 
 
 def choose_joint_tiling(launch: Launch, shared_memory: int, block: int | None) -> Tiling:
-    return Tiling(64, 64, 4, 2)
+    """A block also keeps the factors of the results that it adds to memory, and stages a step's part of those."""
+    need = _needs(launch, Sweep(launch.results, launch.sweeps[0].band))
+    added = [result for result in launch.results if result.step == "matmul"]
+    outgoing = 4 * sum(result.arguments[1].shape[1] for result in added)
+    need = need._replace(stored=need.stored + sum(6 if is_split(result) else 2 for result in added))
+
+    def fits(tiling: Tiling, blocks: int = 1) -> bool:
+        return need.total(tiling) + tiling.swept * outgoing + _SMALL_BYTES[True] <= shared_memory // blocks
+
+    sums = sum(result.arguments[1].shape[1] for result in launch.results if result.step == "transposed_matmul")
+    tilings = [tiling for tiling in _JOINT if tiling.swept < 64 or sums <= _ROOMY_SUMS // 2]
+    preferred = [tiling for tiling in tilings if block in (None, tiling.kept) and fits(tiling, 128 // tiling.kept)]
+    return [*preferred, *filter(fits, [*tilings, *_SMALLEST[2:]]), _SMALLEST[-1]][0]
 
 
 def choose_share(launch: Launch, tiling: Tiling, group: int) -> Share:

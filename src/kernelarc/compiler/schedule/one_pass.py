@@ -18,25 +18,45 @@ from kernelarc.compiler.patterns.score_tiles import (
     swept_by,
 )
 from kernelarc.compiler.patterns.softmax_gradient import Backward
-from kernelarc.compiler.schedule.score_sweeps import ends_narrow, is_split, results_of
+from kernelarc.compiler.schedule.score_sweeps import ends_narrow, is_proportional, is_split, results_of
 from kernelarc.kernels.attention.one_pass import KEPT, MOST_LOADS, SHARED_BYTES, STEP, tile_bytes
 
-_FACTORS = {"of_keys": "query", "of_queries": "key"}
+_FACTORS = {"of_values": "gradient", "of_keys": "query", "of_queries": "key", "of_output": "value"}
 _LOADED_TYPES = (*NARROW, torch.float32, torch.bool)
 _MOST_SUMS = 320  # columns of the keys' gradients, which take half as many of a thread's 232 registers
 _MOST_BLOCKS = 128  # for one matrix. They wait for each other, so the device must hold them all at once
 _MULTIPROCESSORS = 132
 _FIXED_STEPS = 6  # a block's start and end take as long as so many steps
-_SMALL_BYTES = 3 << 10  # for parts, sums and barriers
+_SMALL_BYTES = (3 << 10, 8 << 10)  # for parts, sums and barriers, without a softmax and with one
 _RINGS = ((4, 3), (3, 3), (3, 2), (2, 2), (3, 1), (2, 1))  # stages and lag, from the best
 
 
 class Fit(NamedTuple):
-    product: Tile
+    products: list[Tile]  # the gradient of the weights, and the scores if it computes those
+    scores: Tile | None  # of its softmax
     results: dict[str, Tile]  # by the kernel's names for them
     operands: dict[str, Operand]
     loads: list[Tile]
-    held: list[Tile]  # what the steps after the sum need of those before it
+    most_parts: int
+
+    @property
+    def late(self) -> dict[str, Tile]:
+        """The tiles of the results that wait for the exchange."""
+        early = ("sums",) if self.scores else ("sums", "of_values")
+        return {name: swept_by(tile) for name, tile in self.results.items() if name not in early}
+
+    @property
+    def held(self) -> list[Tile]:
+        """The last steps that need no statistic. Constants and masks that are arithmetic are computed again."""
+        late = self.late.values()
+        waiting = [step for step in steps_of(late) if _reads(step, *STATISTICS)]
+        read = [*late, *(tile for step in waiting if step.step not in STATISTICS for tile in step.tiles)]
+        return [tile for tile in dict.fromkeys(read) if tile not in waiting and _reads(tile, "product", "load")]
+
+    @property
+    def parts(self) -> dict[str, int]:
+        matmuls = {name: tile for name, tile in self.results.items() if tile.step in MATMULS}
+        return {name: self.most_parts for name, tile in matmuls.items() if is_split(tile)}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -52,11 +72,14 @@ class Fit(NamedTuple):
     def ring(self) -> tuple[int, int] | None:
         """Returns the stages and the lag that fit in shared memory, as one_pass_memory.cuh lays that out."""
         row_bytes = {name: math.ceil(operand.shape[1] / 64) * 128 for name, operand in self.operands.items()}
-        fixed = _SMALL_BYTES + KEPT * (row_bytes["value"] + row_bytes.get("key", 0))
-        fixed += 4 * KEPT * STEP * len(self.results.keys() & {"of_queries", "of_scores"})
-        if "key" in self.operands:
-            fixed += STEP * math.ceil(self.operands["key"].shape[1] / 32) * 128
-        stage = STEP * (row_bytes["gradient"] + row_bytes.get("query", 0))
+        turned = {name: self.parts.get(name, 1) for name in self.results.keys() & {"of_queries", "of_output"}}
+        widest = max((self.operands[_FACTORS[name]].shape[1] for name in turned), default=0)
+        turns_scores = "of_scores" in self.results and self.results["of_scores"].dtype in NARROW
+        fixed = _SMALL_BYTES[bool(self.scores)] + KEPT * (row_bytes["value"] + row_bytes.get("key", 0))
+        fixed += 4 * KEPT * STEP * (sum(turned.values()) + turns_scores) + STEP * math.ceil(widest / 32) * 128
+        staged = ["gradient", "query"][: len(self.products)]
+        staged += [_FACTORS[name] for name in self.late.keys() & {"of_values", "of_keys"}]
+        stage = STEP * sum(row_bytes[name] for name in staged)
         stage += sum(tile_bytes(load.arguments[0].shape[1], load.arguments[0].dtype) for load in self.loads)
         fitting = (ring for ring in _RINGS if fixed + ring[0] * stage + ring[1] * self.stash_bytes <= SHARED_BYTES)
         return next(fitting, None)
@@ -66,64 +89,77 @@ def _reads(tile: Tile, *steps: str) -> bool:
     return any(step.step in steps for step in steps_of([tile]))
 
 
-def _name(result: Tile) -> str:
+def _name(result: Tile, gradient: Tile) -> str:
+    is_of_scores = any(step is gradient or step.step == "sum" for step in steps_of([swept_by(result)]))
     if result.step == "transposed_matmul":
-        return "of_keys" if _reads(swept_by(result), "product", "sum") else "of_values"
-    return {"sum": "sums", "matmul": "of_queries"}.get(result.step, "of_scores")
+        return "of_keys" if is_of_scores else "of_values"
+    if result.step == "matmul":
+        return "of_queries" if is_of_scores else "of_output"
+    return "sums" if result.step == "sum" else "of_scores"
 
 
-def _held(late: list[Tile]) -> list[Tile]:
-    """Returns the last steps that need no sum. Constants and masks that are arithmetic are computed again."""
-    waiting = [step for step in steps_of(late) if _reads(step, "sum")]
-    read = [*late, *(tile for step in waiting if step.step != "sum" for tile in step.tiles)]
-    return [tile for tile in dict.fromkeys(read) if tile not in waiting and _reads(tile, "product", "load")]
+def _products(steps: list[Tile]) -> list[Tile]:
+    """Returns the gradient of the weights and then any scores, or nothing if it has other products."""
+    products = [step for step in steps if step.step == "product"]
+    exponents = steps_of(step.tiles[0] for step in steps if step.step in ("exp", "softmax"))
+    gradients = [product for product in products if product not in exponents]
+    scores = [product for product in products if product in exponents]
+    return gradients + scores if len(gradients) == 1 and len(scores) < 2 else []
 
 
-def _are_independent(found: Backward, steps: list[Tile]) -> bool:
-    """Whether no operand is computed from a result, and there is no statistic but one sum of what needs no other."""
+def _takes_one_exchange(found: Backward, steps: list[Tile]) -> bool:
+    """Whether no operand is computed from a result, and no statistic needs another to be finished."""
     sources = found.sources()
     if any(sources.get(one.node) for step in steps for one in step.arguments if isinstance(one, Operand)):
         return False
-    statistics = {step for step in steps if step.step in STATISTICS}
-    return all(one.step == "sum" and not _reads(one.tiles[0], "sum") for one in statistics)
+    scores = [step.tiles[0] for step in steps if step.step == "peak"]
+    terms = [step.tiles[0] for step in steps if step.step == "sum"]
+    if len(scores) > 1 or any(_reads(tile, "sum") for tile in scores + terms):
+        return False
+    return all(is_proportional(term, tile) for term in terms for tile in scores)
 
 
 def _suits_the_tensor_cores(fit: Fit, found: Backward) -> bool:
-    matmuls = {node: tile for node, tile in found.results.items() if tile.step in MATMULS}
-    if any(map(is_split, [fit.product, *matmuls.values()])) or not all(map(ends_narrow, matmuls)):
+    """Only a tile may be FP32, whose parts are BF16."""
+    summed = [node for node, tile in found.results.items() if tile.step == "transposed_matmul"]
+    if (fit.parts and fit.dtype != torch.bfloat16) or not all(map(ends_narrow, summed)):
         return False
-    if "of_values" in fit.results and fit.results["of_values"].arguments[1] != fit.operands["gradient"]:
+    factors = {_FACTORS[name]: tile.arguments[1] for name, tile in fit.results.items() if name in _FACTORS}
+    if not factors.items() <= fit.operands.items():
         return False
     widths = {name: operand.shape[1] for name, operand in fit.operands.items()}
     if "query" in widths and widths.get("key", widths["query"]) != widths["query"]:
         return False
-    sums = widths["value"] * ("of_values" in fit.results) + widths.get("query", 0)
-    return sums <= _MOST_SUMS and all(one.dtype == fit.dtype and one.shape[1] % 8 == 0 for one in fit.operands.values())
+    sums = sum(widths[_FACTORS[name]] for name in fit.results.keys() & {"of_values", "of_keys"})
+    are_narrow = all(one.dtype == fit.dtype and one.shape[1] % 8 == 0 for one in fit.operands.values())
+    return sums <= _MOST_SUMS and fit.dtype in NARROW and are_narrow
 
 
 def _suits_shared_memory(fit: Fit) -> bool:
-    if "of_scores" in fit.results and fit.results["of_scores"].dtype != fit.dtype:
+    if "of_scores" in fit.results and fit.results["of_scores"].dtype not in (fit.dtype, torch.float32):
         return False
     are_readable = all(load.arguments[0].dtype in _LOADED_TYPES for load in fit.loads)
     return are_readable and 0 < len(fit.loads) <= MOST_LOADS and bool(fit.held and fit.ring())
 
 
-def fit_one_pass(found: Backward) -> Fit | None:
-    """Returns None unless it has one product, at most one result of each kind, and 16-bit operands that fit."""
+def fit_one_pass(found: Backward, most_parts: int) -> Fit | None:
+    """Returns None unless it has at most one result of each kind, and 16-bit operands that fit."""
     tiles = results_of(found)
-    results = {_name(tile): tile for tile in tiles}
     steps = list(dict.fromkeys([*steps_of(map(swept_by, tiles)), *tiles]))
-    products = [step for step in steps if step.step == "product"]
-    if len(results) < len(tiles) or len(products) != 1 or not _are_independent(found, steps):
+    products = _products(steps)
+    if not products or not _takes_one_exchange(found, steps):
         return None
-    [product] = products
-    operands = dict(zip(("gradient", "value"), product.arguments, strict=True))
-    operands |= {name: results[result].arguments[1] for result, name in _FACTORS.items() if result in results}
-    loads = [step for step in steps if step.step == "load"]
-    late = [swept_by(tile) for name, tile in results.items() if name not in ("sums", "of_values")]
-    fit = Fit(product, results, operands, loads, _held(late))
-    is_short = found.shape[1] <= _MOST_BLOCKS * KEPT
-    return fit if is_short and _suits_the_tensor_cores(fit, found) and _suits_shared_memory(fit) else None
+    tiles = [tile for tile in tiles if tile.step not in ("peak", "share")]
+    results = {_name(tile, products[0]): tile for tile in tiles}
+    multiplied = [operand for product in products for operand in product.arguments]
+    operands = dict(zip(("gradient", "value", "query", "key"), multiplied, strict=False))
+    for result, name in _FACTORS.items():
+        if result in results:
+            operands.setdefault(name, results[result].arguments[1])
+    scores = next((step.tiles[0] for step in steps if step.step == "peak"), None)
+    fit = Fit(products, scores, results, operands, [step for step in steps if step.step == "load"], most_parts)
+    is_plain = len(results) == len(tiles) and found.shape[1] <= _MOST_BLOCKS * KEPT
+    return fit if is_plain and _suits_the_tensor_cores(fit, found) and _suits_shared_memory(fit) else None
 
 
 def _repeats(operand: Operand) -> int:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from kernelarc.compiler.ir import operation, sole_user, value
+from kernelarc.compiler.effects import is_mutation, is_unknown
+from kernelarc.compiler.ir import is_tensor, value
 from kernelarc.compiler.patterns.score_bands import Band, live_band
 from kernelarc.compiler.patterns.score_tiles import (
     MATMULS,
@@ -25,7 +26,6 @@ from kernelarc.compiler.patterns.score_tiles import (
 )
 from kernelarc.compiler.patterns.softmax_gradient import Backward
 
-_LINEAR = ("reshape", "unflatten", "permute", "sum", "mul", "div", "to")
 _MOST_SUMS = 320  # columns of FP32 sums, which take half as many of a thread's 255 registers
 
 
@@ -68,13 +68,19 @@ def is_split(tile: Tile) -> bool:
     return dtypes not in ({torch.bfloat16}, {torch.float16})
 
 
-def ends_narrow(node: Node) -> bool:
-    """Tensor cores truncate their sums. Over all the queries, that would show in a result that stays FP32."""
-    while value(node).dtype not in NARROW:
-        user = sole_user(node)
-        if user is None or operation(user) not in _LINEAR:
+def ends_narrow(result: Node) -> bool:
+    """Whether all that is computed from it is rounded to 16 bits.
+
+    Tensor cores truncate their sums. Over all the queries, that would show in a result that stays FP32.
+    """
+    waiting = [result]
+    seen = {result}
+    for node in waiting:  # it grows
+        if node.op == "output" or is_mutation(node) or is_unknown(node):
             return False
-        node = user
+        if not (is_tensor(node) and value(node).dtype in NARROW):
+            waiting += node.users.keys() - seen
+            seen.update(node.users)
     return True
 
 
@@ -83,12 +89,12 @@ def is_costly(tile: Tile) -> bool:
     return tile.step == "product" and all(operand.dtype == torch.float32 for operand in tile.arguments)
 
 
-def _is_proportional(tile: Tile, scores: Tile) -> bool:
+def is_proportional(tile: Tile, scores: Tile) -> bool:
     """Whether it is that softmax times something else, so that a sweep can sum it now and normalise the sum later."""
     if tile.step == "softmax":
         return tile.tiles[0] is scores
     weighted = [one for one in tile.tiles if _reads_softmax(one, scores)]
-    if len(weighted) != 1 or not _is_proportional(weighted[0], scores):
+    if len(weighted) != 1 or not is_proportional(weighted[0], scores):
         return False
     return tile.step in ("cast", "mul", "neg") or (tile.step == "div" and weighted[0] is tile.arguments[0])
 
@@ -155,7 +161,7 @@ class _Scheduler:
     def _beside(self, softmax: list[Tile], summed: list[Tile], launch: Launch) -> list[Tile]:
         """Returns those of these sums that can be found along with a softmax's statistics."""
         summed = [one for one in summed if set(self._lacks(one, launch)) == set(softmax)]
-        return [one for one in summed if _is_proportional(one.tiles[0], softmax[0].tiles[0])]
+        return [one for one in summed if is_proportional(one.tiles[0], softmax[0].tiles[0])]
 
     def _next_sweep(self, launch: Launch, keeps_keys: bool) -> Sweep | None:
         fitting = [one for one in self.waiting if (one.step == "transposed_matmul") == keeps_keys]

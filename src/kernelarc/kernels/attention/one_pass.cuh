@@ -5,12 +5,15 @@
 // other keys, and stashes what is left to do in shared memory. LAG steps later the sums have come, and it closes that
 // tile. Those blocks have consecutive numbers, and blocks start in that order, so they all get to run together.
 //
-// The includer defines `opened` and `closed`, which compute one element, and describes the inputs.
+// A recomputed softmax takes no further exchange: a part is then relative to its own peak, which is posted with it.
+//
+// The includer defines `scored`, `opened` and `closed`, which compute one element, and describes the inputs.
 #pragma once
 #include "one_pass_helpers.cuh"
 #include "one_pass_products.cuh"
+#include "one_pass_rows.cuh"
 
-constexpr bool IS_CRAMPED = (OF_VALUES ? VALUE_SIZE : 0) + (OF_KEYS ? KEY_SIZE : 0) > 256;
+constexpr bool IS_CRAMPED = (OF_VALUES ? VALUE_SIZE : 0) + (OF_KEYS ? KEY_SIZE : 0) > (SCORES || OF_KEYS_PARTS > 1 ? 192 : 256);
 
 // A tile is [keys, queries] here. A thread has 16 elements of it: for each 8 queries, two queries of two keys.
 struct Consumer {
@@ -29,9 +32,9 @@ struct Consumer {
         return course.key() + key_of(element) - first - query_of(element);
     }
 
-    DEVICE float if_inside(int first, int element, float number) const {
+    DEVICE float if_inside(int first, int element, float number, float outside = 0) const {
         const bool has_key = KEYS % KEPT == 0 || course.key() + key_of(element) < KEYS;
-        return has_key && (QUERIES % STEP == 0 || first + query_of(element) < QUERIES) ? number : 0;
+        return has_key && (QUERIES % STEP == 0 || first + query_of(element) < QUERIES) ? number : outside;
     }
 
     template <int INDEX = 0> DEVICE void find_loads(int (&places)[MOST_LOADS], int tile, int element) const {
@@ -79,82 +82,133 @@ struct Consumer {
         });
     }
 
-    DEVICE int warp_parts(unsigned tile) const { return WARP_PARTS + tile % 2 * CONSUMERS * 4; }
+    DEVICE int warp_parts(unsigned tile, int number) const {
+        return WARP_PARTS + (tile % 2 * ROW_NUMBERS + number) * CONSUMERS * 4;
+    }
 
-    // Eight lanes share eight queries. Each round halves both, until a lane has the warp's part of one query.
-    DEVICE void leave_parts(int tile, float (&parts)[8]) const {
-        UNROLL for (int width = 4; width; width /= 2) UNROLL for (int i = 0; i < width; ++i) {
-            const bool is_upper = lane & 4 * width;
-            const float traded = __shfl_xor_sync(WARP, is_upper ? parts[i] : parts[i + width], 4 * width);
-            parts[i] = (is_upper ? parts[i + width] : parts[i]) + traded;
-        }
-        at<float>(warp_parts(tile) + 4 * (32 * warp + query_of(0) + lane / 8 * 8 + lane / 4 % 2)) = parts[0];
+    template <int NUMBER> DEVICE float leave_part(int tile, float (&parts)[8]) const {
+        const float part = across_lanes<NUMBER == PEAK>(parts, lane);
+        at<float>(warp_parts(tile, NUMBER) + 4 * (32 * warp + query_of(0) + lane / 8 * 8 + lane / 4 % 2)) = part;
+        return part;
     }
 
     DEVICE void post_parts(int tile) const {
-        float part = 0;
+        Row parts[CONSUMERS / 32];
         UNROLL for (int other = 0; other < CONSUMERS / 32; ++other)
-            part += at<float>(warp_parts(tile) + 4 * (32 * other + lane));
-        post(course.parts(given, tile) + course.block * STEPS * STEP, part);
+            UNROLL for (int number = 0; number < ROW_NUMBERS; ++number)
+                parts[other].numbers[number] = at<float>(warp_parts(tile, number) + 4 * (32 * other + lane));
+        post(course.parts(given, tile) + course.block * POSTED, merged(parts));
     }
 
-    DEVICE void open(int tile, const float (&products)[16], Pair (&for_values)[2][4]) const {
+    // Turns products into the softmax's scores, and returns the warp's peak of query `lane / 4`.
+    DEVICE float score(int tile, float (&scores)[16]) const {
         const int first = course.query(tile);
-        float parts[8] = {};
+        float peaks[8];
+        UNROLL for (int element = 0; element < 16; ++element) {
+            int places[MOST_LOADS];
+            find_loads(places, tile, element);
+            const float found = scored(scores[element], places, diagonal(first, element));
+            scores[element] = if_inside(first, element, found, MINUS_INFINITY);
+        }
+        UNROLL for (int query = 0; query < 8; ++query)
+            peaks[query] = fmaxf(scores[query / 2 * 4 + query % 2], scores[query / 2 * 4 + query % 2 + 2]);
+        return leave_part<PEAK>(tile, peaks);
+    }
+
+    DEVICE void open(int tile, const float (&products)[16], const float (&score_products)[16],
+                     Pair (&for_values)[OF_VALUES_PARTS][2][4]) const {
+        const int first = course.query(tile);
+        float parts[8] = {}, totals[8] = {}, scores[16], peak = 0;
+        if constexpr (SOFTMAX) {
+            UNROLL for (int element = 0; element < 16; ++element) scores[element] = score_products[element];
+            peak = score(tile, scores);
+        }
         UNROLL for (int half = 0; half < 2; ++half) {
             Opened elements[8];
             UNROLL for (int i = 0; i < 8; ++i) {
-                const int element = 8 * half + i;
+                const int element = 8 * half + i, query = element / 4 * 2 + i % 2;
                 int places[MOST_LOADS];
                 find_loads(places, tile, element);
-                elements[i] = opened(products[element], places, diagonal(first, element));
+                Given known = {products[element], score_products[element]};
+                if constexpr (SOFTMAX) {
+                    known.rounded_score = scores[element];
+                    known.weight = weight_of(scores[element], __shfl_sync(WARP, peak, 4 * query + lane % 4));
+                    totals[query] += known.weight;
+                }
+                elements[i] = opened(known, places, diagonal(first, element));
                 elements[i].for_values = if_inside(first, element, elements[i].for_values);
-                parts[element / 4 * 2 + i % 2] += if_inside(first, element, elements[i].term);
+                parts[query] += if_inside(first, element, elements[i].term);
             }
-            UNROLL for (int i = 0; i < 4; ++i)
-                for_values[half][i] = rounded(elements[2 * i].for_values, elements[2 * i + 1].for_values);
+            if constexpr (!LATE_VALUES)
+                UNROLL for (int i = 0; i < 4; ++i)
+                    split(for_values, half, i, elements[2 * i].for_values, elements[2 * i + 1].for_values);
             stash(tile, half, elements);
         }
-        leave_parts(tile, parts);
+        leave_part<SUM>(tile, parts);
+        if constexpr (SOFTMAX) leave_part<TOTAL>(tile, totals);
     }
 
-    // Where a closed tile lies as [queries, keys], for the queries' gradient or as a result. Each has two places.
-    DEVICE int turned(unsigned tile, bool is_result) const {
-        return TURNED + (tile % 2 + (is_result && OF_QUERIES ? 2 : 0)) * TURNED_BYTES;
+    // Where a part of a closed tile lies as [queries, keys]. Each has two places.
+    DEVICE int turned(unsigned tile, int part) const { return TURNED + (tile % 2 * TURNED_PARTS + part) * TURNED_BYTES; }
+
+    template <int PARTS> DEVICE void turn(int tile, int half, int first_part, const Pair (&parts)[PARTS][2][4]) const {
+        const int query = 16 * half + lane / 16 * 8 + lane % 8;
+        const Address row = shared_memory() + group * STEP_PANEL + swizzled(query, warp % 4 * 2 + lane / 8 % 2);
+        UNROLL for (int part = 0; part < PARTS; ++part)
+            store_turned(row + turned(tile, first_part + part), parts[part][half]);
     }
 
-    DEVICE void close(unsigned tile, Pair (&for_keys)[2][4]) const {
+    // Eight lanes have consecutive keys, which fill a sector.
+    DEVICE void store_wide_score(int tile, int element, float number) const {
+        const int query = course.query(tile) + query_of(element), key = course.key() + key_of(element);
+        if (query < QUERIES && key < KEYS)
+            reinterpret_cast<float*>(given.of_scores)[(size_t(course.matrix(tile)) * QUERIES + query) * KEYS + key] = number;
+    }
+
+    DEVICE void close(unsigned tile, Pair (&for_keys)[OF_KEYS_PARTS][2][4],
+                      Pair (&for_values)[OF_VALUES_PARTS][2][4]) const {
         const int first = course.query(tile);
         await(sums_barrier(tile), tile / SUM_SLOTS % 2);
         UNROLL for (int half = 0; half < 2; ++half) {
             float held[8][HELD];
-            Pair for_queries[4], of_scores[4];
+            Pair for_queries[OF_QUERIES_PARTS][2][4], for_output[OF_OUTPUT_PARTS][2][4], of_scores[1][2][4];
             unstash(tile, half, held);
             UNROLL for (int i = 0; i < 4; ++i) {
                 const int element = 8 * half + 2 * i;
-                const float2 sums = at<float2>(sums_of(tile) + 4 * query_of(element));
-                const Closed a = closed(held[2 * i], sums.x, diagonal(first, element));
-                const Closed b = closed(held[2 * i + 1], sums.y, diagonal(first, element + 1));
-                const auto pair = [&](float x, float y) {
-                    return rounded(if_inside(first, element, x), if_inside(first, element + 1, y));
+                float rows[2][ROW_NUMBERS];
+                UNROLL for (int number = 0; number < ROW_NUMBERS; ++number) {
+                    const float2 two = at<float2>(sums_of(tile, number) + 4 * query_of(element));
+                    rows[0][number] = two.x;
+                    rows[1][number] = two.y;
+                }
+                const Closed a = closed(held[2 * i], rows[0], diagonal(first, element));
+                const Closed b = closed(held[2 * i + 1], rows[1], diagonal(first, element + 1));
+                const auto keep = [&](auto& parts, float x, float y) {
+                    split(parts, half, i, if_inside(first, element, x), if_inside(first, element + 1, y));
                 };
-                for_keys[half][i] = pair(a.for_keys, b.for_keys);
-                for_queries[i] = pair(a.for_queries, b.for_queries);
-                of_scores[i] = rounded(a.of_scores, b.of_scores);
+                keep(for_keys, a.for_keys, b.for_keys);
+                keep(for_queries, a.for_queries, b.for_queries);
+                keep(for_output, a.for_output, b.for_output);
+                if constexpr (LATE_VALUES) keep(for_values, a.for_values, b.for_values);
+                split(of_scores, half, i, a.of_scores, b.of_scores);
+                if constexpr (OF_SCORES == 4) {
+                    store_wide_score(tile, element, a.of_scores);
+                    store_wide_score(tile, element + 1, b.of_scores);
+                }
             }
-            const int query = 16 * half + lane / 16 * 8 + lane % 8;
-            const Address row = shared_memory() + group * STEP_PANEL + swizzled(query, warp % 4 * 2 + lane / 8 % 2);
-            if constexpr (OF_QUERIES) store_turned(row + turned(tile, false), for_queries);
-            if constexpr (OF_SCORES) store_turned(row + turned(tile, true), of_scores);
+            if constexpr (OF_QUERIES) turn(tile, half, 0, for_queries);
+            if constexpr (OF_OUTPUT) turn(tile, half, TURNED_OUTPUT, for_output);
+            if constexpr (OF_SCORES == 2) turn(tile, half, TURNED_SCORES, of_scores);
         }
-        if constexpr (OF_QUERIES) show_to_engines();
+        if constexpr (OF_QUERIES || OF_OUTPUT) show_to_engines();
     }
 
     template <class Piece> DEVICE void store_scores(int tile) const {
         constexpr int WIDTH = sizeof(Piece) / 2, PIECES = KEPT / WIDTH;
         const int key = threadIdx.x % PIECES * WIDTH, first = course.query(tile);
-        const int from = turned(tile, true) + key / 64 * STEP_PANEL + key % 8 * 2;
-        auto* out = given.of_scores + (size_t(course.matrix(tile)) * QUERIES + first) * KEYS + course.key() + key;
+        const int from = turned(tile, TURNED_SCORES) + key / 64 * STEP_PANEL + key % 8 * 2;
+        auto* out = reinterpret_cast<unsigned short*>(given.of_scores) +
+                    (size_t(course.matrix(tile)) * QUERIES + first) * KEYS + course.key() + key;
         UNROLL for (int turn = 0; turn < STEP * PIECES / CONSUMERS; ++turn) {
             const int row = turn * (CONSUMERS / PIECES) + threadIdx.x / PIECES;
             if (first + row < QUERIES && course.key() + key < KEYS)
@@ -162,64 +216,80 @@ struct Consumer {
         }
     }
 
-    // The warpgroups take the panels of the queries' gradient in turn.
-    DEVICE void queue_queries(int tile, int turn, float (&sums)[16]) const {
-        const Address keys = shared_memory() + KEPT_KEYS + min(2 * turn + group, KEY_PANELS - 1) * KEPT_PANEL;
-        queue_tile<true, KEPT / 16>(sums, keys, shared_memory() + turned(tile, false));
+    // The warpgroups take the panels of the queries' gradient, or of the output, in turn.
+    template <bool IS_OUTPUT> DEVICE void queue_rows(int tile, int turn, float (&sums)[16]) const {
+        constexpr int PARTS = IS_OUTPUT ? OF_OUTPUT_PARTS : OF_QUERIES_PARTS;
+        const int panel = min(2 * turn + group, (IS_OUTPUT ? VALUE_PANELS : KEY_PANELS) - 1);
+        const Address kept = shared_memory() + (IS_OUTPUT ? 0 : KEPT_KEYS) + panel * KEPT_PANEL;
+        queue_tile<true, KEPT / 16, PARTS>(sums, kept, shared_memory() + turned(tile, IS_OUTPUT ? TURNED_OUTPUT : 0));
     }
 
     // The sums are [columns, queries]. Two warps fill a box of 32 columns, and the first of them sends it.
-    DEVICE void add_to_queries(int tile, int turn, float (&sums)[16]) const {
+    template <bool IS_OUTPUT> DEVICE void add_to_rows(int tile, int turn, float (&sums)[16]) const {
         const int box = 4 * turn + warp / 2, place = OUTGOING + box * STEP_PANEL;
         pin(sums);
-        if (32 * box >= KEY_SIZE) return;
+        if (32 * box >= (IS_OUTPUT ? VALUE_SIZE : KEY_SIZE)) return;
+        if constexpr (IS_OUTPUT && OF_QUERIES) {  // which has just sent this box
+            await_stored_bytes();
+            sync_at(2 + warp / 2, 64);
+        }
         UNROLL for (int element = 0; element < 16; ++element) {
             const int column = key_of(element) % 32;
             at<float>(place + swizzled(query_of(element), column / 4) + column % 4 * 4) = sums[element];
         }
         show_to_engines();
         sync_at(2 + warp / 2, 64);
+        const TensorMap& result = IS_OUTPUT ? given.of_output : given.of_queries;
         if (threadIdx.x % 64 == 0)
-            add_box(given.of_queries, 32 * box, course.query(tile), course.matrix(tile), shared_memory() + place);
+            add_box(result, 32 * box, course.query(tile), course.matrix(tile), shared_memory() + place);
+    }
+
+    template <bool IS_OUTPUT> DEVICE void finish_rows(int tile, int first_turn) const {
+        UNROLL for (int turn = first_turn; 2 * turn < (IS_OUTPUT ? VALUE_PANELS : KEY_PANELS); ++turn) {
+            float sums[16];
+            queue_rows<IS_OUTPUT>(tile, turn, sums);
+            await_products<0>();
+            add_to_rows<IS_OUTPUT>(tile, turn, sums);
+        }
     }
 
     // The tensor cores work on one tile while the threads work on the other.
     template <bool OPENS, bool CLOSES> DEVICE void step(int tile) {
         constexpr bool ADDS_KEYS = CLOSES && OF_KEYS, ADDS_QUERIES = CLOSES && OF_QUERIES;
-        constexpr bool ADDS_VALUES = OPENS && OF_VALUES;
+        constexpr bool ADDS_VALUES = (LATE_VALUES ? CLOSES : OPENS) && OF_VALUES;
         const int late = tile - course.lag;
-        float products[16], of_queries[16];
-        Pair for_values[2][4], for_keys[2][4];
+        const Address own_rows = shared_memory() + group * 64 * 128;
+        float products[16], scores[16], of_queries[16];
+        Pair for_values[OF_VALUES_PARTS][2][4], for_keys[OF_KEYS_PARTS][2][4];
         if constexpr (IS_CRAMPED) {  // or each address would hold a register throughout
             pin(lane);
             __builtin_assume(lane < 32);
         }
         await(stage.full(), stage.parity);
-        if constexpr (OPENS)
-            queue_tile<false, (VALUE_SIZE + 15) / 16>(products, shared_memory() + group * 64 * 128, stage.gradient());
-        if constexpr (CLOSES) close(late, for_keys);
-        if constexpr (ADDS_KEYS) of_keys.queue(for_keys, stage.query());
+        if constexpr (OPENS) queue_tile<false, (VALUE_SIZE + 15) / 16>(products, own_rows, stage.gradient());
+        if constexpr (OPENS && SCORES)
+            queue_tile<false, (KEY_SIZE + 15) / 16>(scores, own_rows + KEPT_KEYS, stage.query());
+        if constexpr (CLOSES) close(late, for_keys, for_values);
+        if constexpr (ADDS_KEYS) of_keys.queue(for_keys, stage.late_query());
         if constexpr (OPENS) {
             await_products<ADDS_KEYS>();
             pin(products);
-            open(tile, products, for_values);
+            if constexpr (SCORES) pin(scores);
+            open(tile, products, scores, for_values);
         }
-        if constexpr (ADDS_QUERIES) await_stored_bytes();
+        if constexpr (CLOSES && (OF_QUERIES || OF_OUTPUT)) await_stored_bytes();
         sync_threads(CONSUMERS);
-        if constexpr (ADDS_QUERIES) queue_queries(late, 0, of_queries);
-        if constexpr (ADDS_VALUES) of_values.queue(for_values, stage.gradient());
+        if constexpr (ADDS_QUERIES) queue_rows<false>(late, 0, of_queries);
+        if constexpr (ADDS_VALUES) of_values.queue(for_values, LATE_VALUES ? stage.late_gradient() : stage.gradient());
         if (OPENS && warp == CONSUMERS / 32 - 1) post_parts(tile);
-        if constexpr (CLOSES && OF_SCORES && KEYS % 8 == 0) store_scores<uint4>(late);
-        if constexpr (CLOSES && OF_SCORES && KEYS % 8 != 0) store_scores<unsigned short>(late);
+        if constexpr (CLOSES && OF_SCORES == 2 && KEYS % 8 == 0) store_scores<uint4>(late);
+        if constexpr (CLOSES && OF_SCORES == 2 && KEYS % 8 != 0) store_scores<unsigned short>(late);
         if constexpr (ADDS_QUERIES) {
             await_products<ADDS_VALUES>();
-            add_to_queries(late, 0, of_queries);
+            add_to_rows<false>(late, 0, of_queries);
+            finish_rows<false>(late, 1);
         }
-        if constexpr (ADDS_QUERIES && KEY_PANELS > 2) {
-            queue_queries(late, 1, of_queries);
-            await_products<0>();
-            add_to_queries(late, 1, of_queries);
-        }
+        if constexpr (CLOSES && OF_OUTPUT) finish_rows<true>(late, 0);
         await_products<0>();
         of_values.pin_sums(), of_keys.pin_sums();
         if constexpr (ADDS_VALUES) pin(for_values);

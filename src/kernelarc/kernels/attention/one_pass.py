@@ -24,7 +24,8 @@ SHARED_BYTES = 227 << 10
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _HEADER = Path(__file__).with_name("one_pass.cuh")
 _OPERANDS = ("gradient", "value", "query", "key")
-_RESULTS = ("of_values", "of_keys", "of_queries", "of_scores")
+_RESULTS = ("of_values", "of_keys", "of_queries", "of_output", "of_scores")
+_ADDED = ("of_queries", "of_output")  # each block adds its part to these
 _AXES = 3  # of a batch: a tensor map has five in all
 _STILL_AXIS = (1, 1, 8)  # the copy engine checks even a stride that it never takes
 _THREADS = 384
@@ -50,7 +51,10 @@ class OnePass(NamedTuple):
     operands: dict[str, int]  # the places among the inputs of those of `_OPERANDS` that it has
     loads: tuple[int, ...]  # and of the tensors that broadcast to [queries, keys]
     results: tuple[str, ...]  # "sums", or one of `_RESULTS`
-    source: str  # CUDA, which defines `opened` and `closed`
+    parts: dict[str, int]  # for those whose tiles are FP32, the BF16 numbers that stand for one
+    has_scores: bool  # it multiplies queries and keys
+    has_softmax: bool
+    source: str  # CUDA, which defines `scored`, `opened` and `closed`
 
     def operand(self, name: str) -> int:
         """The gradient stands in for one that it lacks."""
@@ -146,13 +150,16 @@ def built(work: OnePass, inputs: Sequence[_Input], results: Sequence[Result]) ->
         LOAD_COUNT=len(loads),
         TILE_BYTES=place,
         STASH_BYTES=work.stash_bytes,
+        SCORES=int(work.has_scores),
+        SOFTMAX=int(work.has_softmax),
+        **{f"{name.upper()}_PARTS": work.parts.get(name, 1) for name in _RESULTS},
         **{name.upper(): itemsizes.get(name, 0) for name in _RESULTS},
     )
 
 
 def _arguments(work: OnePass, inputs: Sequence[_Input], outputs: dict[str, Tensor], parts: Tensor) -> bytes:
     maps = [_operand_map(*inputs[work.operand(name)]) for name in _OPERANDS]
-    maps.append(_sums_map(outputs["of_queries"]) if "of_queries" in outputs else maps[0])
+    maps += [_sums_map(outputs[name]) if name in outputs else maps[0] for name in _ADDED]
     loads = [inputs[index].matrices for index in work.loads]
     written = [outputs.get(name) for name in ("of_values", "of_keys", "of_scores", "sums")]
     tensors = [*loads, *[None] * (MOST_LOADS - len(loads)), *written, parts]
@@ -169,9 +176,11 @@ def run(kernel: OnePass, inputs: Sequence[Tensor], views: Sequence[View], result
     blocks = math.ceil(kernel.keys / KEPT)
     if blocks > multiprocessors(first.get_device()):
         raise RuntimeError(f"{kernel.keys} keys need {blocks} multiprocessors at once, and this device has fewer")
-    if blocks > 1 and "of_queries" in outputs:
-        outputs["of_queries"].zero_()
-    parts = first.new_zeros(kernel.batch, blocks, math.ceil(kernel.queries / STEP) * STEP, dtype=torch.float32)
+    for name in _ADDED:
+        if blocks > 1 and name in outputs:
+            outputs[name].zero_()
+    posted = (3 if kernel.has_softmax else 1) * math.ceil(kernel.queries / STEP) * STEP
+    parts = first.new_zeros(kernel.batch, blocks, posted, dtype=torch.float32)
     grid = kernel.batch // kernel.heads * kernel.splits * blocks
     with torch.cuda.device(first.get_device()):
         launch = built(kernel, read, results)

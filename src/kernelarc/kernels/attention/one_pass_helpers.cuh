@@ -1,4 +1,4 @@
-// The warps of one_pass.cuh that do not multiply: three copy its inputs, and one collects the rows' sums.
+// The three warps of one_pass.cuh that copy its inputs.
 #pragma once
 #include "one_pass_memory.cuh"
 
@@ -20,21 +20,27 @@ DEVICE void fetch_kept(const Arguments& given, Course course) {
         const Address to = shared_memory() + row * 128;
         const int matrix = course.matrix(0), key = course.key() + row;
         fetch<VALUE_PANELS>(to, KEPT_PANEL, given.value, VALUE_BATCH, matrix, key, kept_barrier());
-        if constexpr (OF_QUERIES)
+        if constexpr (KEEPS_KEYS)
             fetch<KEY_PANELS>(to + KEPT_KEYS, KEPT_PANEL, given.key, KEY_BATCH, matrix, key, kept_barrier());
     }
 }
 
 DEVICE void fetch_operands(const Arguments& given, Course course, int step, Stage stage) {
     const int late = step - course.lag;
-    const bool has_gradient = step < course.count, has_query = OF_KEYS && late >= 0;
-    expect_bytes(stage.full(), (has_gradient * VALUE_PANELS + has_query * KEY_PANELS) * STEP_PANEL);
-    if (has_gradient)
-        fetch<VALUE_PANELS>(stage.gradient(), STEP_PANEL, given.gradient, GRADIENT_BATCH, course.matrix(step),
-                            course.query(step), stage.full());
-    if (has_query)
-        fetch<KEY_PANELS>(stage.query(), STEP_PANEL, given.query, QUERY_BATCH, course.matrix(late), course.query(late),
+    const bool opens = step < course.count, closes = late >= 0;
+    const auto fetch_gradient = [&](Address to, int tile) {
+        fetch<VALUE_PANELS>(to, STEP_PANEL, given.gradient, GRADIENT_BATCH, course.matrix(tile), course.query(tile),
+                            stage.full());
+    };
+    const auto fetch_query = [&](Address to, int tile) {
+        fetch<KEY_PANELS>(to, STEP_PANEL, given.query, QUERY_BATCH, course.matrix(tile), course.query(tile),
                           stage.full());
+    };
+    expect_bytes(stage.full(), opens * OPENING_BYTES + closes * (OPERAND_BYTES - OPENING_BYTES));
+    if (opens) fetch_gradient(stage.gradient(), step);
+    if (opens && SCORES) fetch_query(stage.query(), step);
+    if (closes && OF_KEYS) fetch_query(stage.late_query(), late);
+    if (closes && LATE_VALUES) fetch_gradient(stage.late_gradient(), late);
 }
 
 // The copy engine cannot start a row between two multiples of 16 bytes, so threads copy the units that cover each row.
@@ -69,47 +75,4 @@ DEVICE void copy_inputs(const Arguments& given, int copier) {
         arrive_when_copied(stage.full());
     }
     await_copies();
-}
-
-// A part is its own flag, so there is no fence. Zero is posted as -0.
-DEVICE void post(float* place, float part) {
-    const unsigned bits = part == 0 ? 0x80000000 : __float_as_uint(part);
-    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(place), "r"(bits) : "memory");
-}
-
-// Waits until so many blocks have posted, and adds their parts in a fixed order.
-template <int COUNT> DEVICE float gather(const float* first) {
-    constexpr int PATIENCE = 1 << 25;  // about a minute
-    for (int tries = 0; tries < PATIENCE; ++tries) {
-        unsigned bits[COUNT];
-        UNROLL for (int block = 0; block < COUNT; ++block)
-            asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];"
-                         : "=r"(bits[block]) : "l"(first + block * STEPS * STEP) : "memory");
-        bool has_all = true;
-        float sum = 0;
-        UNROLL for (unsigned part : bits) {
-            has_all &= part != 0;
-            sum += __uint_as_float(part);
-        }
-        if (__all_sync(WARP, has_all)) return sum;
-    }
-    __trap();
-}
-
-// This block's own part is among those that it waits for. So it cannot overtake the readers of a slot.
-DEVICE void collect_sums(const Arguments& given) {
-    constexpr int AT_ONCE = 16, LAST = (BLOCKS - 1) / AT_ONCE * AT_ONCE;
-    const Course course;
-    const int lane = threadIdx.x % 32;
-    _Pragma("unroll 1") for (int tile = 0; tile < course.count; ++tile) {
-        const float* parts = course.parts(given, tile);
-        float sum = gather<BLOCKS - LAST>(parts + LAST * STEPS * STEP);
-        _Pragma("unroll 1") for (int block = 0; block < LAST; block += AT_ONCE)
-            sum += gather<AT_ONCE>(parts + block * STEPS * STEP);
-        at<float>(sums_of(tile) + 4 * lane) = sum;
-        arrive(sums_barrier(tile));
-        const int query = course.query(tile) + lane;
-        if (given.sums && course.block == 0 && query < QUERIES)
-            given.sums[size_t(course.matrix(tile)) * QUERIES + query] = sum;
-    }
 }

@@ -1,7 +1,9 @@
 // What one build of one_pass.cuh is, what a launch tells it, and where things lie in shared memory.
 //
 // one_pass.py defines the macros. Sizes: QUERIES, KEYS, VALUE_SIZE, KEY_SIZE, HEADS, SPLITS, STAGES and LAG.
-// Results: OF_VALUES, OF_KEYS, OF_QUERIES and OF_SCORES, each 0 or the bytes of its elements. Operands: TYPE.
+// Results: OF_VALUES, OF_KEYS, OF_QUERIES, OF_OUTPUT and OF_SCORES, each 0 or the bytes of its elements. The first four
+// have ..._PARTS: the numbers of TYPE that stand for one element of their tiles.
+// Weights: SCORES if it multiplies queries and keys, and SOFTMAX if it finds their statistics too.
 // Loads: LOAD_COUNT, and TILE_BYTES for a tile of each. STASH_BYTES hold what a tile needs later.
 #pragma once
 #include "../cuda/from_registers.cuh"
@@ -9,6 +11,8 @@
 constexpr int KEPT = 128, STEP = 32;  // keys of a block, and queries of a tile
 constexpr int BLOCKS = (KEYS + KEPT - 1) / KEPT, STEPS = (QUERIES + STEP - 1) / STEP;  // for each matrix
 constexpr int CONSUMERS = 256, COPIERS = 96;
+constexpr int ROW_NUMBERS = SOFTMAX ? 3 : 1, POSTED = ROW_NUMBERS * STEPS * STEP;  // by a block, for each matrix
+constexpr bool KEEPS_KEYS = OF_QUERIES || SCORES, LATE_VALUES = OF_VALUES && SOFTMAX;
 
 // One axis along which a batch of matrices moves. Consecutive matrices repeat if `divisor` is over 1.
 struct Axis {
@@ -41,12 +45,11 @@ struct Load {
 constexpr int MOST_LOADS = 4;
 
 struct Arguments {
-    TensorMap gradient, value, query, key, of_queries;
+    TensorMap gradient, value, query, key, of_queries, of_output;
     const char* loads[MOST_LOADS];
-    char *of_values, *of_keys;
-    unsigned short* of_scores;
+    char *of_values, *of_keys, *of_scores;
     float* sums;
-    float* parts;  // [matrices, BLOCKS, STEPS * STEP], and zero at first
+    float* parts;  // [matrices, BLOCKS, POSTED], and zero at first
 };
 
 // The tiles that a block passes over: those of HEADS matrices in turn, or one of SPLITS runs of a matrix's.
@@ -61,37 +64,44 @@ struct Course {
     DEVICE int key() const { return block * KEPT; }
 
     DEVICE float* parts(const Arguments& given, int tile) const {
-        return given.parts + size_t(matrix(tile)) * (BLOCKS * STEPS * STEP) + query(tile) + threadIdx.x % 32;
+        return given.parts + size_t(matrix(tile)) * (BLOCKS * POSTED) + query(tile) + threadIdx.x % 32;
     }
 };
 
 // Operands lie in panels of swizzled rows, with 64 numbers in each.
 constexpr int KEPT_PANEL = KEPT * 128, STEP_PANEL = STEP * 128;
 constexpr int VALUE_PANELS = (VALUE_SIZE + 63) / 64, KEY_PANELS = (KEY_SIZE + 63) / 64;
-constexpr int OPERAND_BYTES = (VALUE_PANELS + (OF_KEYS ? KEY_PANELS : 0)) * STEP_PANEL;  // of a stage
-constexpr int TURNED_BYTES = 2 * STEP_PANEL;                                             // one tile, as [queries, keys]
+constexpr int OPENING_BYTES = (VALUE_PANELS + SCORES * KEY_PANELS) * STEP_PANEL;  // of a stage's operands
+constexpr int OPERAND_BYTES = OPENING_BYTES + (!!OF_KEYS * KEY_PANELS + LATE_VALUES * VALUE_PANELS) * STEP_PANEL;
+constexpr int TURNED_BYTES = 2 * STEP_PANEL;  // one part of a tile, as [queries, keys]
+constexpr int TURNED_OUTPUT = OF_QUERIES ? OF_QUERIES_PARTS : 0;  // the parts of a tile that come before those
+constexpr int TURNED_SCORES = TURNED_OUTPUT + (OF_OUTPUT ? OF_OUTPUT_PARTS : 0);
+constexpr int TURNED_PARTS = TURNED_SCORES + (OF_SCORES == 2);
+constexpr int WIDEST_ADDED = OF_OUTPUT && (!OF_QUERIES || VALUE_SIZE > KEY_SIZE) ? VALUE_SIZE : !!OF_QUERIES * KEY_SIZE;
 constexpr int SUM_SLOTS = 4;
 static_assert(LAG < SUM_SLOTS);
 
 constexpr int KEPT_KEYS = VALUE_PANELS * KEPT_PANEL;  // the values come first
-constexpr int STAGED = KEPT_KEYS + (OF_QUERIES ? KEY_PANELS * KEPT_PANEL : 0);
+constexpr int STAGED = KEPT_KEYS + KEEPS_KEYS * KEY_PANELS * KEPT_PANEL;
 constexpr int TURNED = STAGED + STAGES * OPERAND_BYTES;
-constexpr int OUTGOING = TURNED + 2 * (!!OF_QUERIES + !!OF_SCORES) * TURNED_BYTES;
-constexpr int TILES = OUTGOING + (OF_QUERIES ? (KEY_SIZE + 31) / 32 * STEP_PANEL : 0);
+constexpr int OUTGOING = TURNED + 2 * TURNED_PARTS * TURNED_BYTES;
+constexpr int TILES = OUTGOING + (WIDEST_ADDED + 31) / 32 * STEP_PANEL;
 constexpr int STASH = TILES + STAGES * TILE_BYTES;
 constexpr int WARP_PARTS = STASH + LAG * STASH_BYTES;
-constexpr int SUMS = WARP_PARTS + 2 * CONSUMERS * 4;
-constexpr int BARRIERS = SUMS + SUM_SLOTS * STEP * 4;
+constexpr int SUMS = WARP_PARTS + 2 * ROW_NUMBERS * CONSUMERS * 4;
+constexpr int BARRIERS = SUMS + SUM_SLOTS * ROW_NUMBERS * STEP * 4;
 static_assert(BARRIERS + 8 * (2 * STAGES + SUM_SLOTS + 1) <= 227 << 10);
 
 template <class T> DEVICE T& at(int place) { return *reinterpret_cast<T*>(shared_bytes + place); }
 
-// Step n has the gradient and the loads of tile n, and the queries of tile n - lag.
+// Step n has the loads and the operands that open tile n, and the late ones that close tile n - lag.
 struct Stage {
     int index = 0, parity = 0;
 
     DEVICE Address gradient() const { return shared_memory() + STAGED + index * OPERAND_BYTES; }
     DEVICE Address query() const { return gradient() + VALUE_PANELS * STEP_PANEL; }
+    DEVICE Address late_query() const { return gradient() + OPENING_BYTES; }
+    DEVICE Address late_gradient() const { return late_query() + !!OF_KEYS * KEY_PANELS * STEP_PANEL; }
     DEVICE int tiles() const { return TILES + index * TILE_BYTES; }
     DEVICE Address full() const { return shared_memory() + BARRIERS + 16 * index; }
     DEVICE Address empty() const { return full() + 8; }
@@ -101,7 +111,7 @@ struct Stage {
     }
 };
 
-DEVICE int sums_of(unsigned tile) { return SUMS + tile % SUM_SLOTS * STEP * 4; }
+DEVICE int sums_of(unsigned tile, int number) { return SUMS + (tile % SUM_SLOTS * ROW_NUMBERS + number) * STEP * 4; }
 DEVICE Address sums_barrier(unsigned tile) { return shared_memory() + BARRIERS + 16 * STAGES + tile % SUM_SLOTS * 8; }
 DEVICE Address kept_barrier() { return sums_barrier(0) + SUM_SLOTS * 8; }
 

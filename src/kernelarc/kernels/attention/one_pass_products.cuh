@@ -18,13 +18,15 @@ DEVICE unsigned long long describe(Address rows, unsigned units) {
 DEVICE constexpr int along(int slice, int panel_bytes) { return (slice / 4 * panel_bytes + slice % 4 * 32) / 16; }
 DEVICE constexpr int down(int slice) { return slice * 16 * 128 / 16; }
 
-// 64 rows of a kept operand, or 64 of its columns, times the 32 rows at `right`.
-template <bool BY_COLUMNS, int SLICES> DEVICE void queue_tile(float (&sums)[16], Address left, Address right) {
+// 64 rows of a kept operand, or 64 of its columns, times the 32 rows at `right`. The smallest parts come first.
+template <bool BY_COLUMNS, int SLICES, int PARTS = 1>
+DEVICE void queue_tile(float (&sums)[16], Address left, Address right) {
     begin_products();
-    UNROLL for (int slice = 0; slice < SLICES; ++slice) {
+    UNROLL for (int term = 0; term < PARTS * SLICES; ++term) {
+        const int part = PARTS - 1 - term / SLICES, slice = term % SLICES;
         auto a = describe(left, BY_COLUMNS ? down(slice) : along(slice, KEPT_PANEL));
-        auto b = describe(right, along(slice, STEP_PANEL));
-        int adds = slice, spare[3] = {};  // the lists of operands start at the seventh
+        auto b = describe(right, along(slice, STEP_PANEL) + part * TURNED_BYTES / 16);
+        int adds = term, spare[3] = {};  // the lists of operands start at the seventh
 #define LEFT "+l"(a), "+r"(spare[0]), "+r"(spare[1]), "+r"(spare[2])
         if constexpr (BY_COLUMNS) PRODUCT_32("%0, %4, adds, 1, 1, 1, 0");
         else PRODUCT_32("%0, %4, adds, 1, 1, 0, 0");
@@ -39,6 +41,15 @@ DEVICE void multiply_half_panel(float (&sums)[16], Pair (&a)[4], unsigned long l
 #undef LEFT
 }
 
+// Leaves two FP32 numbers in one place of each part, from the largest.
+template <int PARTS> DEVICE void split(Pair (&parts)[PARTS][2][4], int half, int place, float first, float second) {
+    UNROLL for (int part = 0; part < PARTS; ++part) {
+        const Pair pair = parts[part][half][place] = rounded(first, second);
+        first -= widened(pair).x;
+        second -= widened(pair).y;
+    }
+}
+
 // The gradient of a warpgroup's 64 keys or values, whose elements have BYTES in memory.
 template <int SIZE, int BYTES> struct Gradient {
     static constexpr int HALVES = (SIZE + 31) / 32, PANELS = HALVES / 2;
@@ -49,14 +60,14 @@ template <int SIZE, int BYTES> struct Gradient {
         if constexpr (BYTES && HALVES % 2) pin(half);
     }
 
-    DEVICE void queue(Pair (&tile)[2][4], Address rows) {
+    template <int PARTS> DEVICE void queue(Pair (&tile)[PARTS][2][4], Address rows) {
         pin_sums(), pin(tile);
         begin_products();
-        UNROLL for (int slice = 0; slice < 2; ++slice) {
+        UNROLL for (int part = PARTS - 1; part >= 0; --part) UNROLL for (int slice = 0; slice < 2; ++slice) {
             const auto right = [&](int panel) { return describe(rows, down(slice) + panel * STEP_PANEL / 16); };
             UNROLL for (int panel = 0; panel < PANELS; ++panel)
-                multiply<true>(panels[panel], tile[slice], right(panel), 1);
-            if constexpr (HALVES % 2) multiply_half_panel(half, tile[slice], right(PANELS), 1);
+                multiply<true>(panels[panel], tile[part][slice], right(panel), 1);
+            if constexpr (HALVES % 2) multiply_half_panel(half, tile[part][slice], right(PANELS), 1);
         }
         commit_products();
     }
