@@ -17,6 +17,7 @@ from kernelarc.compiler.codegen.sweep_tilings import Share, choose_joint_tiling,
 from kernelarc.compiler.ir import Code, Kernel, aten, value
 from kernelarc.compiler.move import Move, Phase, each_alone
 from kernelarc.compiler.patterns.group_sums import group_sum_of
+from kernelarc.compiler.patterns.output_means import with_own_means
 from kernelarc.compiler.patterns.plain_backward import PlainBackward, as_plain
 from kernelarc.compiler.patterns.score_bands import Band
 from kernelarc.compiler.patterns.score_tiles import MATMULS, STATISTICS, Operand, Tile
@@ -208,6 +209,8 @@ def _replacements(program: Program, found: Backward, knobs: Knobs) -> dict[Node,
     plain = as_plain(found)
     if plain and _allows_atomics(knobs) and _suits_cudnn(found, plain, knobs):
         return _by_cudnn(program, found, plain)
+    if found.square_loads():
+        found = with_own_means(found)
     sweeps = _Sweeps(program, found, knobs)
     fit = fit_one_pass(found, int(str(knobs["parts"])))
     if fit and _suits_one_pass(found, fit, knobs):

@@ -24,6 +24,7 @@ from kernelarc.compiler.patterns.score_tiles import (
     is_transposition,
     read_operand,
     steps_of,
+    swept_by,
 )
 from kernelarc.compiler.patterns.tile_steps import as_row_sum, as_tile, is_free, is_row_sum, is_step, is_view
 from kernelarc.compiler.program import Program
@@ -48,6 +49,11 @@ class Backward:
             return False
         shape = self.shape[::-1] if is_transposed else self.shape
         return found.shape[-2:] == shape and math.prod(found.shape[:-2]) == self.count
+
+    def square_loads(self) -> list[Tile]:
+        """Returns the tiles that it reads from [queries, keys] tensors."""
+        steps = steps_of(map(swept_by, self.results.values()))
+        return [step for step in steps if step.step == "load" and step.arguments[0].shape == self.shape]
 
     def sources(self) -> dict[Node, set[Tile]]:
         """Returns the results from which each call among them is computed."""
