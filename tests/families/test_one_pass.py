@@ -15,12 +15,13 @@ from tests.support.helpers import load, problem, space_of
 BF16 = torch.bfloat16
 FP16 = torch.float16
 SAVED = ("saved", "dropped_in_fp32", "as_autograd_writes_it", "in_place")
+OTHERS = ("cast_up", "masked_with_dropout", "biased_with_the_output")
 ODD = (1, 4, 2, 70, 139, 24)  # batch, heads, their group, queries, keys and the size of a head
 LONG = (1, 2, 2, 40, 300, 16)  # which has three blocks
 
 
 def in_one_pass(function, arguments, **knobs):
-    program = rewritten(function, arguments, kernel="auto", **knobs)
+    program = rewritten(function, arguments, kernel="one_pass", **knobs)
     return program if program and kernels(program) == ["run"] else None
 
 
@@ -45,6 +46,26 @@ def turned(do, q, k, v, p, keep):
     return ds.mT @ q.mT.contiguous().sin().mT, p.mT @ do, ds @ k
 
 
+def with_the_output(do, q, k, v, p, keep):
+    out = p @ v
+    return out, p * (do @ v.mT - (do * out).sum(-1, keepdim=True))
+
+
+def from_a_logsumexp(do, q, k, v, p, keep):
+    weights = (q @ k.mT / 4 - 3 - q[..., :1].abs()).exp() * keep
+    ds = weights * (do @ v.mT - do[..., :1])
+    return ds @ k, ds.mT @ q, weights.mT @ do
+
+
+def in_fp32(do, q, k, v, p, keep):
+    """All that blocks add up, or do not sum at all, may stay FP32."""
+    do, q, k, v, p = (one.float() for one in (do, q, k, v, p))
+    weights = (q @ k.mT / 4 + p).masked_fill(~keep[:, :1], -torch.inf).softmax(-1)
+    dp = do @ v.mT
+    ds = weights * (dp - (weights * dp).sum(-1, keepdim=True))
+    return ds, ds @ k, weights @ v
+
+
 @pytest.mark.parametrize("name", SAVED)
 def test_each_saved_tensor_has_one_reader(name, device):
     function, arguments = case(name, FP16, ODD, device)
@@ -53,9 +74,17 @@ def test_each_saved_tensor_has_one_reader(name, device):
     assert_close(run(program, *arguments), function(*arguments))
 
 
-@pytest.mark.parametrize("function", [with_a_given_mean, of_the_keys_alone, turned])
+@pytest.mark.parametrize(
+    "function", [with_a_given_mean, of_the_keys_alone, turned, with_the_output, from_a_logsumexp, in_fp32]
+)
 def test_other_steps_and_layouts_keep_their_results(function, device):
     _, arguments = case("in_place", BF16, ODD, device)
+    assert_close(run(in_one_pass(function, arguments), *arguments), function(*arguments))
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_fp32_tiles_and_a_recomputed_softmax_keep_their_results(name, device):
+    function, arguments = case(name, BF16, ODD, device)
     assert_close(run(in_one_pass(function, arguments), *arguments), function(*arguments))
 
 
@@ -76,6 +105,25 @@ def test_blocks_sum_heads_or_share_queries(sizes, device):
 def test_more_blocks_than_the_device_holds(name, sizes):
     function, arguments = case(name, BF16, sizes, "cuda")
     assert_close(run(in_one_pass(function, arguments), *arguments), function(*arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("sizes", [(8, 16, 1, 515, 515, 128), (1, 4, 1, 100, 5000, 64), (40, 8, 1, 17, 128, 96)])
+def test_their_blocks_outnumber_the_device_too(name, sizes):
+    function, arguments = case(name, BF16, sizes, "cuda")
+    assert_close(run(in_one_pass(function, arguments), *arguments), function(*arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(BF16).min])
+def test_rows_and_blocks_that_see_no_key_are_as_the_reference_has_them(fill):
+    function, arguments = case("masked_with_dropout", BF16, LONG, "cuda")
+    bias = arguments[-2]
+    bias[:, :20, :200] = fill
+    bias[0, 30] = fill
+    found = run(in_one_pass(function, arguments), *arguments)
+    torch.testing.assert_close(list(found), list(function(*arguments)), rtol=0.05, atol=0.05, equal_nan=True)
 
 
 @pytest.mark.gpu
@@ -100,18 +148,14 @@ def left_in_fp32(do, q, k, v, p, keep):
     return p * (dp - (p * dp).sum(-1, keepdim=True)), p.float().mT @ do.float()
 
 
-def with_the_output(do, q, k, v, p, keep):
-    return p * (do @ v.mT - (do * (p @ v)).sum(-1, keepdim=True))
-
-
 def with_two_sums(do, q, k, v, p, keep):
     dp = do @ v.mT
     return p * (dp - (p * dp).sum(-1, keepdim=True) / p.exp().sum(-1, keepdim=True))
 
 
-@pytest.mark.parametrize("function", [left_in_fp32, with_the_output, with_two_sums])
-def test_look_alikes_are_left_to_the_sweeps(function):
-    assert set(kernels(rewritten(function, case("in_place", BF16, ODD)[1], kernel="one_pass"))) == {"sweep"}
+@pytest.mark.parametrize(("function", "kernel"), [(left_in_fp32, "sweep_jointly"), (with_two_sums, "sweep")])
+def test_look_alikes_are_left_to_the_sweeps(function, kernel):
+    assert set(kernels(rewritten(function, case("in_place", BF16, ODD)[1], kernel="one_pass"))) == {kernel}
 
 
 def test_a_plan_carries_a_kernel_that_compiles(device, tmp_path, monkeypatch):

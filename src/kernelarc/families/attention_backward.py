@@ -24,11 +24,11 @@ from kernelarc.compiler.patterns.score_tiles import MATMULS, STATISTICS, Operand
 from kernelarc.compiler.patterns.softmax_gradient import Backward, calls_between, find_backward_passes
 from kernelarc.compiler.patterns.steps import shaped
 from kernelarc.compiler.program import Program
-from kernelarc.compiler.schedule.one_pass import Fit, fit_one_pass, heads_and_splits
+from kernelarc.compiler.schedule.one_pass import MOST_BLOCKS, Fit, fit_one_pass, heads_and_splits
 from kernelarc.compiler.schedule.score_sweeps import Launch, Sweep, is_costly, is_split, schedule, schedule_jointly
 from kernelarc.kernels.attention.joint_sweep import Course
 from kernelarc.kernels.attention.one_pass import KEPT
-from kernelarc.kernels.attention.sweeping import Result, View
+from kernelarc.kernels.attention.sweeping import Result, Tiling, View
 from kernelarc.ops.attention_sweeps import ATTENTION_GRADIENTS, SPLIT_INTO_BF16, SWEEP_SCORES
 from kernelarc.ops.products import allows_tf32
 from kernelarc.problem.recipe import Knobs
@@ -48,6 +48,7 @@ _KNOBS: dict[str, Any] = {
 _SHORTEST_FOR_CUDNN = 1024  # queries and keys. With fewer, its four launches take longer than the sweeps
 _CUDNN_HEADS = range(16, 129, 8)
 _NARROW_HEAD = 64
+_MOST_KEYS = 8192  # whose blocks take half of the device, so that two such kernels never wait for each other
 _MANY_KEYS = 1024
 _FEW_ROWS = 4096  # of all matrices together. Their blocks leave most of the device idle
 _SPARSE = 0.65  # the share of the scores that the sweeps visit
@@ -70,11 +71,19 @@ def _allows_atomics(knobs: Knobs) -> bool:
     return bool(knobs["atomics"]) and not torch.are_deterministic_algorithms_enabled()
 
 
+def _may_add(found: Backward, kept: int, knobs: Knobs) -> bool:
+    """Each block adds its part to dQ or the output when it gets there. Two parts give one sum in either order."""
+    adds = any(tile.step == "matmul" for tile in found.results.values())
+    return _allows_atomics(knobs) or not adds or found.shape[1] <= 2 * kept
+
+
 def _suits_one_pass(found: Backward, fit: Fit, knobs: Knobs) -> bool:
-    """Each block adds its part to the queries' gradient when it gets there. Two parts give one sum in either order."""
-    keys = found.shape[1]
-    is_wanted = keys > KEPT // 2 if knobs["kernel"] == "auto" else knobs["kernel"] == "one_pass"
-    return is_wanted and (_allows_atomics(knobs) or fit.results.keys().isdisjoint(("of_queries", "of_output")) or keys <= 2 * KEPT)
+    is_wanted = _is_quick_in_one_pass(found, fit) if knobs["kernel"] == "auto" else knobs["kernel"] == "one_pass"
+    return is_wanted and _may_add(found, KEPT, knobs)
+
+
+def _is_quick_in_one_pass(found: Backward, fit: Fit) -> bool:
+    return KEPT // 2 < found.shape[1] <= _MOST_KEYS and bool(found.square_loads())
 
 
 def _suits_cudnn(found: Backward, plain: PlainBackward, knobs: Knobs) -> bool:
@@ -152,8 +161,7 @@ class _Sweeps:
         code, accesses = carried(self.program, KernelWriter(launch, share))
         self._call(_SWEEP, code, launch, [_result(launch, tile, share) for tile in launch.results], accesses, tiling)
 
-    def add_joint(self, launch: Launch) -> None:
-        tiling = choose_joint_tiling(launch, self.program.target.shared_memory, self.block)
+    def add_joint(self, launch: Launch, tiling: Tiling) -> None:
         share = choose_share(launch, tiling, self._group(launch))
         code, accesses = carried(self.program, JointWriter(launch, share))
         teams = launch.count // share.heads * share.splits
@@ -205,26 +213,37 @@ def _beats_matmuls(found: Backward, launches: list[Launch]) -> bool:
     return sum(band.area(found.shape) for band in bands) <= _SPARSE * queries * keys * len(bands)
 
 
+def _suits_a_joint_sweep(found: Backward, knobs: Knobs) -> bool:
+    if knobs["kernel"] == "auto":
+        return False
+    return knobs["kernel"] in ("one_pass", "joint")
+
+
+def _add_launches(sweeps: _Sweeps, knobs: Knobs) -> None:
+    found = sweeps.found
+    parts = int(str(knobs["parts"]))
+    fit = fit_one_pass(found, parts)
+    if fit and _suits_one_pass(found, fit, knobs):
+        sweeps.add_one_pass(fit)
+        return
+    if _suits_a_joint_sweep(found, knobs) and (joint := schedule_jointly(found, parts)):
+        tiling = choose_joint_tiling(joint, sweeps.program.target.shared_memory, sweeps.block)
+        if found.shape[1] <= MOST_BLOCKS * tiling.kept and _may_add(found, tiling.kept, knobs):
+            sweeps.add_joint(joint, tiling)
+            return
+    launches = schedule(found, parts, bool(knobs["keeps_products"]))
+    if knobs["kernel"] != "auto" or _beats_matmuls(found, launches):
+        for launch in launches:
+            sweeps.add(launch)
+
+
 def _replacements(program: Program, found: Backward, knobs: Knobs) -> dict[Node, Node]:
     plain = as_plain(found)
     if plain and _allows_atomics(knobs) and _suits_cudnn(found, plain, knobs):
         return _by_cudnn(program, found, plain)
-    if found.square_loads():
-        found = with_own_means(found)
-    sweeps = _Sweeps(program, found, knobs)
-    fit = fit_one_pass(found, int(str(knobs["parts"])))
-    if fit and _suits_one_pass(found, fit, knobs):
-        sweeps.add_one_pass(fit)
-        return dict(map(sweeps.replacement, found.results))
-    if knobs["kernel"] in ("joint", "one_pass") and (joint := schedule_jointly(found, int(str(knobs["parts"])))):
-        sweeps.add_joint(joint)
-        return dict(map(sweeps.replacement, found.results))
-    launches = schedule(found, int(str(knobs["parts"])), bool(knobs["keeps_products"]))
-    if knobs["kernel"] == "auto" and not _beats_matmuls(found, launches):
-        return {}
-    for launch in launches:
-        sweeps.add(launch)
-    return dict(map(sweeps.replacement, found.results))
+    sweeps = _Sweeps(program, with_own_means(found) if found.square_loads() else found, knobs)
+    _add_launches(sweeps, knobs)
+    return dict(map(sweeps.replacement, sweeps.found.results)) if sweeps.results else {}
 
 
 def _put_in_order(nodes: list[Node], end: Node) -> None:

@@ -26,7 +26,15 @@ from kernelarc.compiler.patterns.score_tiles import (
     steps_of,
     swept_by,
 )
-from kernelarc.compiler.patterns.tile_steps import as_row_sum, as_tile, is_free, is_row_sum, is_step, is_view
+from kernelarc.compiler.patterns.tile_steps import (
+    as_row_sum,
+    as_tile,
+    is_free,
+    is_row_sum,
+    is_step,
+    is_view,
+    step_on_a_mask,
+)
 from kernelarc.compiler.program import Program
 
 _LARGEST_HEAD = 256
@@ -130,7 +138,11 @@ class _Reader:
         column = (1, self.found.shape[0]) if is_transposed else (self.found.shape[0], 1)
         if item in self.sums and value(item).shape == (*_batch(user), *column):
             return self.sums[item]
-        return self._load(read_operand(item, _batch(user), is_transposed), value(item).dtype)
+        operand = read_operand(item, _batch(user), is_transposed)
+        if operand.shape == self.found.shape and item is not user and (step := step_on_a_mask(operand.node)):
+            mask = read_operand(tensor_argument(operand.node, 0), operand.batch, operand.is_transposed)
+            return Tile(step, (self._load(mask, torch.bool),), value(item).dtype)
+        return self._load(operand, value(item).dtype)
 
     def _member(self, node: Node) -> Tile:
         members = self.found.members

@@ -63,6 +63,18 @@ def is_step(node: Node, is_transposed: bool) -> bool:
     return is_cast(node) or (name in (*_ARITHMETIC, *_GRADIENTS) and is_plain)
 
 
+def step_on_a_mask(node: Node) -> str | None:
+    """Returns "not" or "cast" if it does only that to a Boolean tensor that is no constant."""
+    if not is_free(node) or len(node.all_input_nodes) != 1 or constants.is_constant(node):
+        return None
+    [source] = node.all_input_nodes
+    if not is_tensor(source) or value(source).dtype != torch.bool:
+        return None
+    if _LOGIC.get(operation(node)) == "not" or (operation(node) == "eq" and node.args[1] == 0):
+        return "not"
+    return "cast" if is_cast(node) and value(node).dtype in DTYPES else None
+
+
 def is_row_sum(node: Node, is_transposed: bool) -> bool:
     """Whether it sums a tensor, or the product of two, along the keys."""
     if not is_free(node) or value(node).dtype not in DTYPES:

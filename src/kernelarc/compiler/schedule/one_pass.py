@@ -24,7 +24,7 @@ from kernelarc.kernels.attention.one_pass import KEPT, MOST_LOADS, SHARED_BYTES,
 _FACTORS = {"of_values": "gradient", "of_keys": "query", "of_queries": "key", "of_output": "value"}
 _LOADED_TYPES = (*NARROW, torch.float32, torch.bool)
 _MOST_SUMS = 320  # columns of the keys' gradients, which take half as many of a thread's 232 registers
-_MOST_BLOCKS = 128  # for one matrix. They wait for each other, so the device must hold them all at once
+MOST_BLOCKS = 128  # for one matrix. They wait for each other, so the device must hold them all at once
 _MULTIPROCESSORS = 132
 _FIXED_STEPS = 6  # a block's start and end take as long as so many steps
 _SMALL_BYTES = (3 << 10, 8 << 10)  # for parts, sums and barriers, without a softmax and with one
@@ -158,7 +158,7 @@ def fit_one_pass(found: Backward, most_parts: int) -> Fit | None:
             operands.setdefault(name, results[result].arguments[1])
     scores = next((step.tiles[0] for step in steps if step.step == "peak"), None)
     fit = Fit(products, scores, results, operands, [step for step in steps if step.step == "load"], most_parts)
-    is_plain = len(results) == len(tiles) and found.shape[1] <= _MOST_BLOCKS * KEPT
+    is_plain = len(results) == len(tiles) and found.shape[1] <= MOST_BLOCKS * KEPT
     return fit if is_plain and _suits_the_tensor_cores(fit, found) and _suits_shared_memory(fit) else None
 
 

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from ..cuda.hopper import multiprocessors
 from .sweeping import Access, Result, Tiling, View, described_tiles
 
 _PATIENCE = 1 << 25  # tries, which take about a minute
@@ -59,7 +60,9 @@ def _awaited(places: tl.tensor, seen: tl.tuple, APART: tl.constexpr, THREADS: tl
     COUNT: tl.constexpr = len(seen)
     PACK: tl.constexpr = min(max(places.numel // THREADS, 1), _MOST_AT_ONCE)
     text: tl.constexpr = _waiting(COUNT, PACK, 4 * APART)
-    return tl.inline_asm_elementwise(text, _constraints(COUNT, PACK), (places,) + seen, (tl.int32,) * COUNT, False, PACK)
+    return tl.inline_asm_elementwise(
+        text, _constraints(COUNT, PACK), (places,) + seen, (tl.int32,) * COUNT, False, PACK
+    )
 
 
 @triton.jit
@@ -103,6 +106,14 @@ def times_kept(tile: tl.tensor, kept: tl.tensor, sums: tl.tensor) -> tl.tensor:
     return tl.dot(kept.T, tile, sums.T).T if tile.shape[1] < 64 else tl.dot(tile.T, kept, sums)
 
 
+def blocks_for(keys: int, kept: int, like: Tensor) -> int:
+    """Returns the blocks of one matrix, which the device must hold all at once."""
+    blocks = triton.cdiv(keys, kept)
+    if like.is_cuda and blocks > multiprocessors(like.get_device()):
+        raise RuntimeError(f"{keys} keys need {blocks} multiprocessors at once, and this device has fewer")
+    return int(blocks)
+
+
 def sweep_jointly(
     kernel: Any,
     inputs: Sequence[Tensor],
@@ -115,8 +126,7 @@ def sweep_jointly(
     """Its arguments and results are those of `sweeping.sweep`."""
     outputs = [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
     tensors = [*zip(inputs, views, strict=True), *((output, ([len(output)], False)) for output in outputs)]
-    blocks = triton.cdiv(course.keys, tiling.kept)
-    if blocks > 1:
+    if blocks_for(course.keys, tiling.kept, inputs[0]) > 1:
         for index in course.added:
             outputs[index].zero_()
     try:

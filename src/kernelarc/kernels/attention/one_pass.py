@@ -12,9 +12,10 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel, Source
-from ..cuda.hopper import is_in_units, multiprocessors
+from ..cuda.hopper import is_in_units
 from ..cuda.tensor_maps import aligned_arguments, encoded_map, map_options, tensor_map
 from .cudnn_backward import as_heads
+from .joint_sweep import blocks_for
 from .sweeping import Result, View, matrices, moving_axes
 
 KEPT = 128  # keys of a block
@@ -173,9 +174,7 @@ def run(kernel: OnePass, inputs: Sequence[Tensor], views: Sequence[View], result
     outputs = {
         name: first.new_empty(shape, dtype=dtype) for name, (shape, dtype) in zip(kernel.results, results, strict=True)
     }
-    blocks = math.ceil(kernel.keys / KEPT)
-    if blocks > multiprocessors(first.get_device()):
-        raise RuntimeError(f"{kernel.keys} keys need {blocks} multiprocessors at once, and this device has fewer")
+    blocks = blocks_for(kernel.keys, KEPT, first)
     for name in _ADDED:
         if blocks > 1 and name in outputs:
             outputs[name].zero_()
