@@ -35,7 +35,9 @@ def owner(node):
 def reads_of(call):
     """Yields a tensor once for each loop that reads it."""
     if not isinstance(call.target, Kernel) or call.target.name not in ("sweep", "sweep_jointly"):
-        yield from call.args[1] if isinstance(call.target, Kernel) and call.target.name == "run" else call.all_input_nodes
+        yield from (
+            call.args[1] if isinstance(call.target, Kernel) and call.target.name == "run" else call.all_input_nodes
+        )
         return
     code, inputs, _, _, accesses, *_ = call.args
     for loop in code.value.source.split("for index in")[1:]:

@@ -15,14 +15,14 @@ from tests.support.helpers import load, problem, space_of
 BF16 = torch.bfloat16
 FP16 = torch.float16
 SAVED = ("saved", "dropped_in_fp32", "as_autograd_writes_it", "in_place")
-OTHERS = ("cast_up", "masked_with_dropout", "biased_with_the_output")
+OTHERS = ("cast_up", "with_a_wide_gradient", "masked_with_dropout", "biased_with_the_output")
 ODD = (1, 4, 2, 70, 139, 24)  # batch, heads, their group, queries, keys and the size of a head
 LONG = (1, 2, 2, 40, 300, 16)  # which has three blocks
 
 
 def in_one_pass(function, arguments, **knobs):
     program = rewritten(function, arguments, kernel="one_pass", **knobs)
-    return program if program and kernels(program) == ["run"] else None
+    return program if program and set(kernels(program)) - {"split"} == {"run"} else None
 
 
 def with_a_given_mean(do, q, k, v, p, keep):

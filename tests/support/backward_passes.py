@@ -104,6 +104,11 @@ def cast_up(do, q, k, v, p, keep):
     return (ds @ k).to(dtype), (ds.mT @ q).to(dtype), ((p * keep / 0.9).mT @ do).to(dtype)
 
 
+def with_a_wide_gradient(do, q, k, v, p, keep):
+    """The output's gradient has all of FP32's bits."""
+    return cast_up(do.float() / 3, q, k, v, p, keep)
+
+
 def masked_with_dropout(do, q, k, v, bias, keep):
     """It recomputes the softmax, and both of its masks are inputs."""
     p = (q @ k.mT / 4 + bias).softmax(-1, dtype=torch.float32)
@@ -144,6 +149,7 @@ CASES = {
     "cast_up": (cast_up, "do q all_k all_v p keep"),
     "masked_with_dropout": (masked_with_dropout, "do q all_k all_v bias keep"),
     "biased_with_the_output": (biased_with_the_output, "do q all_k all_v bias"),
+    "with_a_wide_gradient": (with_a_wide_gradient, "do q all_k all_v p keep"),
     "in_place": (in_place, "do q all_k all_v p keep"),
 }
 

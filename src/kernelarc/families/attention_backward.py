@@ -173,7 +173,7 @@ class _Sweeps:
 
     def add_one_pass(self, fit: Fit) -> None:
         sweep = Sweep(list(fit.results.values()), Band.whole(self.found.shape))
-        launch = Launch(self.found.count, self.found.shape, most_parts=1, stored={}, sweeps=[sweep], is_one_pass=True)
+        launch = Launch(self.found.count, self.found.shape, fit.most_parts, stored={}, sweeps=[sweep], is_one_pass=True)
         share = Share(*heads_and_splits(fit, self.found, self._group(launch)))
         results = [_result(launch, tile, share) for tile in launch.results]
         self._call(_ONE_PASS, carried_pass(self.program, fit, launch, *share), launch, results)

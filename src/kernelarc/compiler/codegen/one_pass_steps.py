@@ -120,7 +120,7 @@ def carried_pass(program: Program, fit: Fit, launch: Launch, heads: int, splits:
         splits,
         *ring,
         fit.stash_bytes,
-        {name: inputs.index(Input(operand)) for name, operand in fit.operands.items()},
+        {name: inputs.index(Input(operand, parts=fit.parts.get(name, 0))) for name, operand in fit.operands.items()},
         tuple(inputs.index(Input(load.arguments[0])) for load in fit.loads),
         tuple(fit.results),
         fit.parts,

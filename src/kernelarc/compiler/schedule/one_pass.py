@@ -18,7 +18,7 @@ from kernelarc.compiler.patterns.score_tiles import (
     swept_by,
 )
 from kernelarc.compiler.patterns.softmax_gradient import Backward
-from kernelarc.compiler.schedule.score_sweeps import ends_narrow, is_proportional, is_split, results_of
+from kernelarc.compiler.schedule.score_sweeps import ends_narrow, is_proportional, results_of
 from kernelarc.kernels.attention.one_pass import KEPT, MOST_LOADS, SHARED_BYTES, STEP, tile_bytes
 
 _FACTORS = {"of_values": "gradient", "of_keys": "query", "of_queries": "key", "of_output": "value"}
@@ -55,8 +55,10 @@ class Fit(NamedTuple):
 
     @property
     def parts(self) -> dict[str, int]:
-        matmuls = {name: tile for name, tile in self.results.items() if tile.step in MATMULS}
-        return {name: self.most_parts for name, tile in matmuls.items() if is_split(tile)}
+        """Its FP32 tiles that the tensor cores take, and an FP32 gradient, with the BF16 numbers for one."""
+        dtypes = {name: exact_dtype(swept_by(tile)) for name, tile in self.results.items() if tile.step in MATMULS}
+        dtypes["gradient"] = self.operands["gradient"].dtype
+        return {name: self.most_parts for name, dtype in dtypes.items() if dtype != self.dtype}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,11 +74,14 @@ class Fit(NamedTuple):
     def ring(self) -> tuple[int, int] | None:
         """Returns the stages and the lag that fit in shared memory, as one_pass_memory.cuh lays that out."""
         row_bytes = {name: math.ceil(operand.shape[1] / 64) * 128 for name, operand in self.operands.items()}
+        row_bytes["gradient"] *= self.parts.get("gradient", 1)
         turned = {name: self.parts.get(name, 1) for name in self.results.keys() & {"of_queries", "of_output"}}
         widest = max((self.operands[_FACTORS[name]].shape[1] for name in turned), default=0)
-        turns_scores = "of_scores" in self.results and self.results["of_scores"].dtype in NARROW
+        turned_parts = sum(turned.values())
+        turned_parts += "of_scores" in self.results and self.results["of_scores"].dtype in NARROW
         fixed = _SMALL_BYTES[bool(self.scores)] + KEPT * (row_bytes["value"] + row_bytes.get("key", 0))
-        fixed += 4 * KEPT * STEP * (sum(turned.values()) + turns_scores) + STEP * math.ceil(widest / 32) * 128
+        fixed += 2 * KEPT * STEP * turned_parts * (1 if turned_parts > 2 else 2)
+        fixed += STEP * math.ceil(widest / 32) * 128
         staged = ["gradient", "query"][: len(self.products)]
         staged += [_FACTORS[name] for name in self.late.keys() & {"of_values", "of_keys"}]
         stage = STEP * sum(row_bytes[name] for name in staged)
@@ -120,7 +125,7 @@ def _takes_one_exchange(found: Backward, steps: list[Tile]) -> bool:
 
 
 def _suits_the_tensor_cores(fit: Fit, found: Backward) -> bool:
-    """Only a tile may be FP32, whose parts are BF16."""
+    """Only tiles and the gradient may be FP32, whose parts are BF16."""
     summed = [node for node, tile in found.results.items() if tile.step == "transposed_matmul"]
     if (fit.parts and fit.dtype != torch.bfloat16) or not all(map(ends_narrow, summed)):
         return False
@@ -131,8 +136,9 @@ def _suits_the_tensor_cores(fit: Fit, found: Backward) -> bool:
     if "query" in widths and widths.get("key", widths["query"]) != widths["query"]:
         return False
     sums = sum(widths[_FACTORS[name]] for name in fit.results.keys() & {"of_values", "of_keys"})
-    are_narrow = all(one.dtype == fit.dtype and one.shape[1] % 8 == 0 for one in fit.operands.values())
-    return sums <= _MOST_SUMS and fit.dtype in NARROW and are_narrow
+    dtypes = {one.dtype for name, one in fit.operands.items() if (name, one.dtype) != ("gradient", torch.float32)}
+    are_narrow = fit.dtype in NARROW and dtypes == {fit.dtype}
+    return sums <= _MOST_SUMS and are_narrow and all(width % 8 == 0 for width in widths.values())
 
 
 def _suits_shared_memory(fit: Fit) -> bool:

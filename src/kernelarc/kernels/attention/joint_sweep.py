@@ -60,9 +60,8 @@ def _awaited(places: tl.tensor, seen: tl.tuple, APART: tl.constexpr, THREADS: tl
     COUNT: tl.constexpr = len(seen)
     PACK: tl.constexpr = min(max(places.numel // THREADS, 1), _MOST_AT_ONCE)
     text: tl.constexpr = _waiting(COUNT, PACK, 4 * APART)
-    return tl.inline_asm_elementwise(
-        text, _constraints(COUNT, PACK), (places,) + seen, (tl.int32,) * COUNT, False, PACK
-    )
+    operands = (places,) + seen  # noqa: RUF005 (Triton cannot unpack here)
+    return tl.inline_asm_elementwise(text, _constraints(COUNT, PACK), operands, (tl.int32,) * COUNT, False, PACK)
 
 
 @triton.jit

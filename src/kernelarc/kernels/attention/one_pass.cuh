@@ -148,8 +148,10 @@ struct Consumer {
         if constexpr (SOFTMAX) leave_part<TOTAL>(tile, totals);
     }
 
-    // Where a part of a closed tile lies as [queries, keys]. Each has two places.
-    DEVICE int turned(unsigned tile, int part) const { return TURNED + (tile % 2 * TURNED_PARTS + part) * TURNED_BYTES; }
+    // Where a part of a closed tile lies as [queries, keys].
+    DEVICE int turned(unsigned tile, int part) const {
+        return TURNED + (tile % TURNED_TILES * TURNED_PARTS + part) * TURNED_BYTES;
+    }
 
     template <int PARTS> DEVICE void turn(int tile, int half, int first_part, const Pair (&parts)[PARTS][2][4]) const {
         const int query = 16 * half + lane / 16 * 8 + lane % 8;
@@ -161,14 +163,15 @@ struct Consumer {
     // Eight lanes have consecutive keys, which fill a sector.
     DEVICE void store_wide_score(int tile, int element, float number) const {
         const int query = course.query(tile) + query_of(element), key = course.key() + key_of(element);
-        if (query < QUERIES && key < KEYS)
-            reinterpret_cast<float*>(given.of_scores)[(size_t(course.matrix(tile)) * QUERIES + query) * KEYS + key] = number;
+        const size_t place = (size_t(course.matrix(tile)) * QUERIES + query) * KEYS + key;
+        if (query < QUERIES && key < KEYS) reinterpret_cast<float*>(given.of_scores)[place] = number;
     }
 
     DEVICE void close(unsigned tile, Pair (&for_keys)[OF_KEYS_PARTS][2][4],
                       Pair (&for_values)[OF_VALUES_PARTS][2][4]) const {
         const int first = course.query(tile);
         await(sums_barrier(tile), tile / SUM_SLOTS % 2);
+        if constexpr (TURNED_TILES == 1) sync_threads(CONSUMERS);
         UNROLL for (int half = 0; half < 2; ++half) {
             float held[8][HELD];
             Pair for_queries[OF_QUERIES_PARTS][2][4], for_output[OF_OUTPUT_PARTS][2][4], of_scores[1][2][4];
@@ -266,11 +269,12 @@ struct Consumer {
             __builtin_assume(lane < 32);
         }
         await(stage.full(), stage.parity);
-        if constexpr (OPENS) queue_tile<false, (VALUE_SIZE + 15) / 16>(products, own_rows, stage.gradient());
+        if constexpr (OPENS)
+            queue_tile<false, (VALUE_SIZE + 15) / 16, GRADIENT_PARTS>(products, own_rows, stage.gradient());
         if constexpr (OPENS && SCORES)
             queue_tile<false, (KEY_SIZE + 15) / 16>(scores, own_rows + KEPT_KEYS, stage.query());
         if constexpr (CLOSES) close(late, for_keys, for_values);
-        if constexpr (ADDS_KEYS) of_keys.queue(for_keys, stage.late_query());
+        if constexpr (ADDS_KEYS) of_keys.queue<1>(for_keys, stage.late_query());
         if constexpr (OPENS) {
             await_products<ADDS_KEYS>();
             pin(products);
@@ -280,7 +284,8 @@ struct Consumer {
         if constexpr (CLOSES && (OF_QUERIES || OF_OUTPUT)) await_stored_bytes();
         sync_threads(CONSUMERS);
         if constexpr (ADDS_QUERIES) queue_rows<false>(late, 0, of_queries);
-        if constexpr (ADDS_VALUES) of_values.queue(for_values, LATE_VALUES ? stage.late_gradient() : stage.gradient());
+        if constexpr (ADDS_VALUES)
+            of_values.queue<GRADIENT_PARTS>(for_values, LATE_VALUES ? stage.late_gradient() : stage.gradient());
         if (OPENS && warp == CONSUMERS / 32 - 1) post_parts(tile);
         if constexpr (CLOSES && OF_SCORES == 2 && KEYS % 8 == 0) store_scores<uint4>(late);
         if constexpr (CLOSES && OF_SCORES == 2 && KEYS % 8 != 0) store_scores<unsigned short>(late);

@@ -52,7 +52,7 @@ class OnePass(NamedTuple):
     operands: dict[str, int]  # the places among the inputs of those of `_OPERANDS` that it has
     loads: tuple[int, ...]  # and of the tensors that broadcast to [queries, keys]
     results: tuple[str, ...]  # "sums", or one of `_RESULTS`
-    parts: dict[str, int]  # for those whose tiles are FP32, the BF16 numbers that stand for one
+    parts: dict[str, int]  # the BF16 numbers that stand for an FP32 one in a result's tiles, or in the "gradient"
     has_scores: bool  # it multiplies queries and keys
     has_softmax: bool
     source: str  # CUDA, which defines `scored`, `opened` and `closed`
@@ -60,6 +60,11 @@ class OnePass(NamedTuple):
     def operand(self, name: str) -> int:
         """The gradient stands in for one that it lacks."""
         return self.operands.get(name, self.operands["gradient"])
+
+    @property
+    def gradients(self) -> range:
+        """The places of its parts."""
+        return range(self.operands["gradient"], self.operands["gradient"] + self.parts.get("gradient", 1))
 
 
 def tile_bytes(keys: int, dtype: torch.dtype) -> int:
@@ -83,7 +88,8 @@ def _readable(tensor: Tensor, view: View, is_operand: bool) -> _Input:
 def readable(work: OnePass, inputs: Sequence[Tensor], views: Sequence[View]) -> list[_Input]:
     """Returns each input's matrices, or a dense copy if the kernel cannot address those."""
     pairs = enumerate(zip(inputs, views, strict=True))
-    return [_readable(tensor, view, index in work.operands.values()) for index, (tensor, view) in pairs]
+    operands = {*work.operands.values(), *work.gradients}
+    return [_readable(tensor, view, index in operands) for index, (tensor, view) in pairs]
 
 
 def _operand_map(tensor: Tensor, axes: Axes) -> bytes:
@@ -153,13 +159,13 @@ def built(work: OnePass, inputs: Sequence[_Input], results: Sequence[Result]) ->
         STASH_BYTES=work.stash_bytes,
         SCORES=int(work.has_scores),
         SOFTMAX=int(work.has_softmax),
-        **{f"{name.upper()}_PARTS": work.parts.get(name, 1) for name in _RESULTS},
+        **{f"{name.upper()}_PARTS": work.parts.get(name, 1) for name in ("gradient", *_RESULTS)},
         **{name.upper(): itemsizes.get(name, 0) for name in _RESULTS},
     )
 
 
 def _arguments(work: OnePass, inputs: Sequence[_Input], outputs: dict[str, Tensor], parts: Tensor) -> bytes:
-    maps = [_operand_map(*inputs[work.operand(name)]) for name in _OPERANDS]
+    maps = [_operand_map(*inputs[place]) for place in (*work.gradients, *map(work.operand, _OPERANDS[1:]))]
     maps += [_sums_map(outputs[name]) if name in outputs else maps[0] for name in _ADDED]
     loads = [inputs[index].matrices for index in work.loads]
     written = [outputs.get(name) for name in ("of_values", "of_keys", "of_scores", "sums")]

@@ -29,8 +29,9 @@ DEVICE void fetch_operands(const Arguments& given, Course course, int step, Stag
     const int late = step - course.lag;
     const bool opens = step < course.count, closes = late >= 0;
     const auto fetch_gradient = [&](Address to, int tile) {
-        fetch<VALUE_PANELS>(to, STEP_PANEL, given.gradient, GRADIENT_BATCH, course.matrix(tile), course.query(tile),
-                            stage.full());
+        UNROLL for (int part = 0; part < GRADIENT_PARTS; ++part)
+            fetch<VALUE_PANELS>(to + part * PART_BYTES, STEP_PANEL, given.gradient[part], GRADIENT_BATCH,
+                                course.matrix(tile), course.query(tile), stage.full());
     };
     const auto fetch_query = [&](Address to, int tile) {
         fetch<KEY_PANELS>(to, STEP_PANEL, given.query, QUERY_BATCH, course.matrix(tile), course.query(tile),

@@ -3,6 +3,7 @@
 // one_pass.py defines the macros. Sizes: QUERIES, KEYS, VALUE_SIZE, KEY_SIZE, HEADS, SPLITS, STAGES and LAG.
 // Results: OF_VALUES, OF_KEYS, OF_QUERIES, OF_OUTPUT and OF_SCORES, each 0 or the bytes of its elements. The first four
 // have ..._PARTS: the numbers of TYPE that stand for one element of their tiles.
+// Operands: TYPE, and GRADIENT_PARTS, since the output's gradient may be FP32 too.
 // Weights: SCORES if it multiplies queries and keys, and SOFTMAX if it finds their statistics too.
 // Loads: LOAD_COUNT, and TILE_BYTES for a tile of each. STASH_BYTES hold what a tile needs later.
 #pragma once
@@ -45,7 +46,7 @@ struct Load {
 constexpr int MOST_LOADS = 4;
 
 struct Arguments {
-    TensorMap gradient, value, query, key, of_queries, of_output;
+    TensorMap gradient[GRADIENT_PARTS], value, query, key, of_queries, of_output;
     const char* loads[MOST_LOADS];
     char *of_values, *of_keys, *of_scores;
     float* sums;
@@ -71,12 +72,14 @@ struct Course {
 // Operands lie in panels of swizzled rows, with 64 numbers in each.
 constexpr int KEPT_PANEL = KEPT * 128, STEP_PANEL = STEP * 128;
 constexpr int VALUE_PANELS = (VALUE_SIZE + 63) / 64, KEY_PANELS = (KEY_SIZE + 63) / 64;
-constexpr int OPENING_BYTES = (VALUE_PANELS + SCORES * KEY_PANELS) * STEP_PANEL;  // of a stage's operands
-constexpr int OPERAND_BYTES = OPENING_BYTES + (!!OF_KEYS * KEY_PANELS + LATE_VALUES * VALUE_PANELS) * STEP_PANEL;
+constexpr int PART_BYTES = VALUE_PANELS * STEP_PANEL, GRADIENT_BYTES = GRADIENT_PARTS * PART_BYTES;
+constexpr int OPENING_BYTES = GRADIENT_BYTES + SCORES * KEY_PANELS * STEP_PANEL;  // of a stage's operands
+constexpr int OPERAND_BYTES = OPENING_BYTES + !!OF_KEYS * KEY_PANELS * STEP_PANEL + LATE_VALUES * GRADIENT_BYTES;
 constexpr int TURNED_BYTES = 2 * STEP_PANEL;  // one part of a tile, as [queries, keys]
 constexpr int TURNED_OUTPUT = OF_QUERIES ? OF_QUERIES_PARTS : 0;  // the parts of a tile that come before those
 constexpr int TURNED_SCORES = TURNED_OUTPUT + (OF_OUTPUT ? OF_OUTPUT_PARTS : 0);
 constexpr int TURNED_PARTS = TURNED_SCORES + (OF_SCORES == 2);
+constexpr int TURNED_TILES = TURNED_PARTS > 2 ? 1 : 2;  // a second spares a barrier
 constexpr int WIDEST_ADDED = OF_OUTPUT && (!OF_QUERIES || VALUE_SIZE > KEY_SIZE) ? VALUE_SIZE : !!OF_QUERIES * KEY_SIZE;
 constexpr int SUM_SLOTS = 4;
 static_assert(LAG < SUM_SLOTS);
@@ -84,7 +87,7 @@ static_assert(LAG < SUM_SLOTS);
 constexpr int KEPT_KEYS = VALUE_PANELS * KEPT_PANEL;  // the values come first
 constexpr int STAGED = KEPT_KEYS + KEEPS_KEYS * KEY_PANELS * KEPT_PANEL;
 constexpr int TURNED = STAGED + STAGES * OPERAND_BYTES;
-constexpr int OUTGOING = TURNED + 2 * TURNED_PARTS * TURNED_BYTES;
+constexpr int OUTGOING = TURNED + TURNED_TILES * TURNED_PARTS * TURNED_BYTES;
 constexpr int TILES = OUTGOING + (WIDEST_ADDED + 31) / 32 * STEP_PANEL;
 constexpr int STASH = TILES + STAGES * TILE_BYTES;
 constexpr int WARP_PARTS = STASH + LAG * STASH_BYTES;
@@ -99,7 +102,7 @@ struct Stage {
     int index = 0, parity = 0;
 
     DEVICE Address gradient() const { return shared_memory() + STAGED + index * OPERAND_BYTES; }
-    DEVICE Address query() const { return gradient() + VALUE_PANELS * STEP_PANEL; }
+    DEVICE Address query() const { return gradient() + GRADIENT_BYTES; }
     DEVICE Address late_query() const { return gradient() + OPENING_BYTES; }
     DEVICE Address late_gradient() const { return late_query() + !!OF_KEYS * KEY_PANELS * STEP_PANEL; }
     DEVICE int tiles() const { return TILES + index * TILE_BYTES; }

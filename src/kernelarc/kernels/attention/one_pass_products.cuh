@@ -25,7 +25,7 @@ DEVICE void queue_tile(float (&sums)[16], Address left, Address right) {
     UNROLL for (int term = 0; term < PARTS * SLICES; ++term) {
         const int part = PARTS - 1 - term / SLICES, slice = term % SLICES;
         auto a = describe(left, BY_COLUMNS ? down(slice) : along(slice, KEPT_PANEL));
-        auto b = describe(right, along(slice, STEP_PANEL) + part * TURNED_BYTES / 16);
+        auto b = describe(right, along(slice, STEP_PANEL) + part * (BY_COLUMNS ? TURNED_BYTES : PART_BYTES) / 16);
         int adds = term, spare[3] = {};  // the lists of operands start at the seventh
 #define LEFT "+l"(a), "+r"(spare[0]), "+r"(spare[1]), "+r"(spare[2])
         if constexpr (BY_COLUMNS) PRODUCT_32("%0, %4, adds, 1, 1, 1, 0");
@@ -60,15 +60,21 @@ template <int SIZE, int BYTES> struct Gradient {
         if constexpr (BYTES && HALVES % 2) pin(half);
     }
 
-    template <int PARTS> DEVICE void queue(Pair (&tile)[PARTS][2][4], Address rows) {
+    DEVICE void queue_part(Pair (&tile)[2][4], Address rows, int units) {
+        UNROLL for (int slice = 0; slice < 2; ++slice) {
+            const auto right = [&](int panel) { return describe(rows, units + down(slice) + panel * STEP_PANEL / 16); };
+            UNROLL for (int panel = 0; panel < PANELS; ++panel)
+                multiply<true>(panels[panel], tile[slice], right(panel), 1);
+            if constexpr (HALVES % 2) multiply_half_panel(half, tile[slice], right(PANELS), 1);
+        }
+    }
+
+    // Of two split operands, it leaves out the products that are smaller than either's last part.
+    template <int ROW_PARTS, int PARTS> DEVICE void queue(Pair (&tile)[PARTS][2][4], Address rows) {
         pin_sums(), pin(tile);
         begin_products();
-        UNROLL for (int part = PARTS - 1; part >= 0; --part) UNROLL for (int slice = 0; slice < 2; ++slice) {
-            const auto right = [&](int panel) { return describe(rows, down(slice) + panel * STEP_PANEL / 16); };
-            UNROLL for (int panel = 0; panel < PANELS; ++panel)
-                multiply<true>(panels[panel], tile[part][slice], right(panel), 1);
-            if constexpr (HALVES % 2) multiply_half_panel(half, tile[part][slice], right(PANELS), 1);
-        }
+        UNROLL for (int part = PARTS - 1; part >= 0; --part) UNROLL for (int other = ROW_PARTS - 1; other >= 0; --other)
+            if (part + other < max(PARTS, ROW_PARTS)) queue_part(tile[part], rows, other * PART_BYTES / 16);
         commit_products();
     }
 
