@@ -22,7 +22,7 @@ _NEGATIVE_ZERO = tl.constexpr(-(2**31))
 
 
 class Course(NamedTuple):
-    count: int  # of its matrices
+    batch: int  # its matrices
     queries: int
     keys: int
     teams: int  # of blocks that cover the keys
@@ -80,12 +80,12 @@ def exchange(
             tl.store(box + (index * BLOCKS + block) * SWEPT, tl.where(bits == 0, _NEGATIVE_ZERO, bits))
         blocks = tl.arange(0, _room(BLOCKS))[:, None]
         places = box + tl.minimum(blocks, BLOCKS - 1) * SWEPT
-        seen = ()
+        seen: Any = ()
         for index in tl.static_range(len(parts)):
             # Triton would prefetch a load. Without either, it would wait once in each layout that it likes.
             seen += (tl.atomic_or(places + index * BLOCKS * SWEPT, 0, sem="relaxed"),)
         posted = _awaited(places, seen, BLOCKS * SWEPT, THREADS)
-        totals = ()
+        totals: Any = ()
         weights = 1.0
         for index in tl.static_range(len(parts)):
             numbers = posted[index].to(tl.float32, bitcast=True)
@@ -140,7 +140,7 @@ def _launch(
 ) -> None:
     blocks = triton.cdiv(course.keys, tiling.kept)
     queries = triton.cdiv(course.queries, tiling.swept) * tiling.swept
-    words = course.count * queries * course.statistics * blocks * (blocks > 1)
+    words = course.batch * queries * course.statistics * blocks * (blocks > 1)
     mail = tensors[0][0].new_zeros(words, dtype=torch.int32)
     arguments = described_tiles(tensors, accesses, tiling)
     launch = kernel[(course.teams * blocks,)]
