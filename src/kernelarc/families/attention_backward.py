@@ -4,6 +4,7 @@ import functools
 import heapq
 import math
 import operator
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -111,14 +112,14 @@ def _by_cudnn(program: Program, found: Backward, plain: PlainBackward) -> dict[N
     return replacements
 
 
-def _result(launch: Launch, tile: Tile, share: Share) -> Result:
+def _result(launch: Launch, tile: Tile, share: Share, widened: Container[str] = ()) -> Result:
+    """Results whose steps are `widened` come as FP32."""
     queries, keys = launch.shape
     if tile.step == "transposed_matmul":
         count = launch.count // share.heads * share.splits
         return [count, keys, tile.arguments[1].shape[1]], tile.dtype if share == Share() else torch.float32
     width = tile.arguments[1].shape[1] if tile.step in MATMULS else 1 if tile.step in STATISTICS else keys
-    is_added = (launch.is_one_pass or launch.is_joint) and tile.step in ("sum", "matmul")
-    return [launch.count, queries, width], torch.float32 if is_added else tile.dtype
+    return [launch.count, queries, width], torch.float32 if tile.step in widened else tile.dtype
 
 
 class _Sweeps:
@@ -168,14 +169,15 @@ class _Sweeps:
         statistics = sum(tile.step in STATISTICS for tile in launch.results)
         added = tuple(index for index, tile in enumerate(launch.results) if tile.step == "matmul")
         course = Course(launch.count, *launch.shape, teams, statistics, added)
-        results = [_result(launch, tile, share) for tile in launch.results]
+        widened = ["matmul"] if launch.shape[1] > tiling.kept else []
+        results = [_result(launch, tile, share, widened) for tile in launch.results]
         self._call(_JOINT_SWEEP, code, launch, results, accesses, tiling, course)
 
     def add_one_pass(self, fit: Fit) -> None:
         sweep = Sweep(list(fit.results.values()), Band.whole(self.found.shape))
         launch = Launch(self.found.count, self.found.shape, fit.most_parts, stored={}, sweeps=[sweep], is_one_pass=True)
         share = Share(*heads_and_splits(fit, self.found, self._group(launch)))
-        results = [_result(launch, tile, share) for tile in launch.results]
+        results = [_result(launch, tile, share, ("sum", "matmul")) for tile in launch.results]
         self._call(_ONE_PASS, carried_pass(self.program, fit, launch, *share), launch, results)
 
     def replacement(self, node: Node) -> tuple[Node, Node]:
@@ -215,7 +217,7 @@ def _beats_matmuls(found: Backward, launches: list[Launch]) -> bool:
 
 def _suits_a_joint_sweep(found: Backward, knobs: Knobs) -> bool:
     if knobs["kernel"] == "auto":
-        return False
+        return found.shape[1] <= KEPT // 2 and bool(found.square_loads())
     return knobs["kernel"] in ("one_pass", "joint")
 
 

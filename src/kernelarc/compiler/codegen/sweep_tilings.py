@@ -6,7 +6,6 @@ from typing import NamedTuple
 from kernelarc.compiler.codegen.sweep_inputs import Input, inputs_of, parts_of, pieces
 from kernelarc.compiler.patterns.score_bands import Band
 from kernelarc.compiler.patterns.score_tiles import MATMULS, STATISTICS
-from kernelarc.compiler.schedule.one_pass import MOST_BLOCKS
 from kernelarc.compiler.schedule.score_sweeps import Launch, Sweep, is_split
 from kernelarc.kernels.attention.sweeping import Tiling
 
@@ -20,7 +19,13 @@ _PAIRED = [Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3), Til
 _ALONE = [Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2)]
 _STREAMING = Tiling(128, 64, 8, 4)  # for a matmul of saved weights, and nothing else
 _ONE_TILE = Tiling(64, 128, 4, 1)
-_JOINT = [Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(128, 32, 8, 2), Tiling(64, 32, 4, 1)]
+_JOINT = [
+    Tiling(128, 64, 8, 2),
+    Tiling(128, 32, 8, 2),
+    Tiling(64, 64, 4, 2),
+    Tiling(64, 32, 4, 2),
+    Tiling(64, 32, 4, 1),
+]
 _SMALLEST = [Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 2), Tiling(32, 16, 4, 1)]
 
 
@@ -122,9 +127,8 @@ def choose_joint_tiling(launch: Launch, shared_memory: int, block: int | None) -
 
     sums = sum(result.arguments[1].shape[1] for result in launch.results if result.step == "transposed_matmul")
     tilings = [tiling for tiling in _JOINT if tiling.swept < 64 or sums <= _ROOMY_SUMS // 2]
-    if launch.shape[1] > MOST_BLOCKS * 64:
-        block = 128
-    preferred = [tiling for tiling in tilings if block in (None, tiling.kept) and fits(tiling, 128 // tiling.kept)]
+    block = block or (128 if launch.shape[1] > 64 else 64)
+    preferred = [tiling for tiling in tilings if tiling.kept == block and fits(tiling, 128 // tiling.kept)]
     return [*preferred, *filter(fits, [*tilings, *_SMALLEST[2:]]), _SMALLEST[-1]][0]
 
 

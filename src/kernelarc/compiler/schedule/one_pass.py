@@ -19,7 +19,7 @@ from kernelarc.compiler.patterns.score_tiles import (
 )
 from kernelarc.compiler.patterns.softmax_gradient import Backward
 from kernelarc.compiler.schedule.score_sweeps import ends_narrow, is_proportional, results_of
-from kernelarc.kernels.attention.one_pass import KEPT, MOST_LOADS, SHARED_BYTES, STEP, tile_bytes
+from kernelarc.kernels.attention.one_pass import ADDED, KEPT, MOST_LOADS, SHARED_BYTES, STEP, tile_bytes
 
 _FACTORS = {"of_values": "gradient", "of_keys": "query", "of_queries": "key", "of_output": "value"}
 _LOADED_TYPES = (*NARROW, torch.float32, torch.bool)
@@ -58,7 +58,8 @@ class Fit(NamedTuple):
         """Its FP32 tiles that the tensor cores take, and an FP32 gradient, with the BF16 numbers for one."""
         dtypes = {name: exact_dtype(swept_by(tile)) for name, tile in self.results.items() if tile.step in MATMULS}
         dtypes["gradient"] = self.operands["gradient"].dtype
-        return {name: self.most_parts for name, dtype in dtypes.items() if dtype != self.dtype}
+        split = [name for name, dtype in dtypes.items() if dtype != self.dtype]
+        return {"added" if name in ADDED else name: self.most_parts for name in split}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -75,13 +76,12 @@ class Fit(NamedTuple):
         """Returns the stages and the lag that fit in shared memory, as one_pass_memory.cuh lays that out."""
         row_bytes = {name: math.ceil(operand.shape[1] / 64) * 128 for name, operand in self.operands.items()}
         row_bytes["gradient"] *= self.parts.get("gradient", 1)
-        turned = {name: self.parts.get(name, 1) for name in self.results.keys() & {"of_queries", "of_output"}}
-        widest = max((self.operands[_FACTORS[name]].shape[1] for name in turned), default=0)
-        turned_parts = sum(turned.values())
+        added = [row_bytes[_FACTORS[name]] for name in ADDED if name in self.results]
+        turned_parts = len(added) * self.parts.get("added", 1)
         turned_parts += "of_scores" in self.results and self.results["of_scores"].dtype in NARROW
         fixed = _SMALL_BYTES[bool(self.scores)] + KEPT * (row_bytes["value"] + row_bytes.get("key", 0))
         fixed += 2 * KEPT * STEP * turned_parts * (1 if turned_parts > 2 else 2)
-        fixed += STEP * math.ceil(widest / 32) * 128
+        fixed += 2 * STEP * min(sum(added), 256)
         staged = ["gradient", "query"][: len(self.products)]
         staged += [_FACTORS[name] for name in self.late.keys() & {"of_values", "of_keys"}]
         stage = STEP * sum(row_bytes[name] for name in staged)

@@ -80,12 +80,12 @@ def exchange(
             tl.store(box + (index * BLOCKS + block) * SWEPT, tl.where(bits == 0, _NEGATIVE_ZERO, bits))
         blocks = tl.arange(0, _room(BLOCKS))[:, None]
         places = box + tl.minimum(blocks, BLOCKS - 1) * SWEPT
-        seen: Any = ()
+        seen = ()
         for index in tl.static_range(len(parts)):
             # Triton would prefetch a load. Without either, it would wait once in each layout that it likes.
-            seen += (tl.atomic_or(places + index * BLOCKS * SWEPT, 0, sem="relaxed"),)
+            seen += (tl.atomic_or(places + index * BLOCKS * SWEPT, 0, sem="relaxed"),)  # type: ignore[assignment]
         posted = _awaited(places, seen, BLOCKS * SWEPT, THREADS)
-        totals: Any = ()
+        totals = ()
         weights = 1.0
         for index in tl.static_range(len(parts)):
             numbers = posted[index].to(tl.float32, bitcast=True)
@@ -94,7 +94,7 @@ def exchange(
                 weights = tl.exp(numbers - total)
             else:
                 total = tl.sum(tl.where(blocks < BLOCKS, numbers * weights, 0.0), 0, keep_dims=True)
-            totals += (total,)
+            totals += (total,)  # type: ignore[assignment]
         parts = totals
     return parts
 

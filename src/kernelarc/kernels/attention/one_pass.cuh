@@ -13,7 +13,8 @@
 #include "one_pass_products.cuh"
 #include "one_pass_rows.cuh"
 
-constexpr bool IS_CRAMPED = (OF_VALUES ? VALUE_SIZE : 0) + (OF_KEYS ? KEY_SIZE : 0) > (SCORES || OF_KEYS_PARTS > 1 ? 192 : 256);
+constexpr int SUMS_WIDTH = (OF_VALUES ? VALUE_SIZE : 0) + (OF_KEYS ? KEY_SIZE : 0);
+constexpr bool IS_CRAMPED = SUMS_WIDTH > (SCORES || OF_KEYS_PARTS > 1 ? 192 : 256);
 
 // A tile is [keys, queries] here. A thread has 16 elements of it: for each 8 queries, two queries of two keys.
 struct Consumer {
@@ -174,7 +175,7 @@ struct Consumer {
         if constexpr (TURNED_TILES == 1) sync_threads(CONSUMERS);
         UNROLL for (int half = 0; half < 2; ++half) {
             float held[8][HELD];
-            Pair for_queries[OF_QUERIES_PARTS][2][4], for_output[OF_OUTPUT_PARTS][2][4], of_scores[1][2][4];
+            Pair for_queries[ADDED_PARTS][2][4], for_output[ADDED_PARTS][2][4], of_scores[1][2][4];
             unstash(tile, half, held);
             UNROLL for (int i = 0; i < 4; ++i) {
                 const int element = 8 * half + 2 * i;
@@ -203,7 +204,7 @@ struct Consumer {
             if constexpr (OF_OUTPUT) turn(tile, half, TURNED_OUTPUT, for_output);
             if constexpr (OF_SCORES == 2) turn(tile, half, TURNED_SCORES, of_scores);
         }
-        if constexpr (OF_QUERIES || OF_OUTPUT) show_to_engines();
+        if constexpr (ADDED_PANELS) show_to_engines();
     }
 
     template <class Piece> DEVICE void store_scores(int tile) const {
@@ -219,20 +220,23 @@ struct Consumer {
         }
     }
 
-    // The warpgroups take the panels of the queries' gradient, or of the output, in turn.
-    template <bool IS_OUTPUT> DEVICE void queue_rows(int tile, int turn, float (&sums)[16]) const {
-        constexpr int PARTS = IS_OUTPUT ? OF_OUTPUT_PARTS : OF_QUERIES_PARTS;
-        const int panel = min(2 * turn + group, (IS_OUTPUT ? VALUE_PANELS : KEY_PANELS) - 1);
-        const Address kept = shared_memory() + (IS_OUTPUT ? 0 : KEPT_KEYS) + panel * KEPT_PANEL;
-        queue_tile<true, KEPT / 16, PARTS>(sums, kept, shared_memory() + turned(tile, IS_OUTPUT ? TURNED_OUTPUT : 0));
+    // The warpgroups take the panels of the queries' gradient, and then those of the output, in turn.
+    DEVICE void queue_panel(int tile, int turn, float (&sums)[16]) const {
+        const int panel = min(2 * turn + group, ADDED_PANELS - 1);
+        const bool is_output = OF_OUTPUT && panel >= QUERY_PANELS;
+        const int kept = is_output ? (panel - QUERY_PANELS) * KEPT_PANEL : KEPT_KEYS + panel * KEPT_PANEL;
+        queue_tile<true, KEPT / 16, ADDED_PARTS>(sums, shared_memory() + kept,
+                                                 shared_memory() + turned(tile, is_output * TURNED_OUTPUT));
     }
 
     // The sums are [columns, queries]. Two warps fill a box of 32 columns, and the first of them sends it.
-    template <bool IS_OUTPUT> DEVICE void add_to_rows(int tile, int turn, float (&sums)[16]) const {
-        const int box = 4 * turn + warp / 2, place = OUTGOING + box * STEP_PANEL;
+    DEVICE void add_panel(int tile, int turn, float (&sums)[16]) const {
+        const bool is_output = OF_OUTPUT && 2 * turn + group >= QUERY_PANELS;
+        const int first = 32 * (4 * turn + warp / 2) - is_output * 64 * QUERY_PANELS;
+        const int place = OUTGOING + warp / 2 * STEP_PANEL;
         pin(sums);
-        if (32 * box >= (IS_OUTPUT ? VALUE_SIZE : KEY_SIZE)) return;
-        if constexpr (IS_OUTPUT && OF_QUERIES) {  // which has just sent this box
+        if (first >= (is_output ? VALUE_SIZE : KEY_SIZE)) return;
+        if (turn) {
             await_stored_bytes();
             sync_at(2 + warp / 2, 64);
         }
@@ -242,27 +246,19 @@ struct Consumer {
         }
         show_to_engines();
         sync_at(2 + warp / 2, 64);
-        const TensorMap& result = IS_OUTPUT ? given.of_output : given.of_queries;
+        const TensorMap& result = is_output ? given.of_output : given.of_queries;
         if (threadIdx.x % 64 == 0)
-            add_box(result, 32 * box, course.query(tile), course.matrix(tile), shared_memory() + place);
-    }
-
-    template <bool IS_OUTPUT> DEVICE void finish_rows(int tile, int first_turn) const {
-        UNROLL for (int turn = first_turn; 2 * turn < (IS_OUTPUT ? VALUE_PANELS : KEY_PANELS); ++turn) {
-            float sums[16];
-            queue_rows<IS_OUTPUT>(tile, turn, sums);
-            await_products<0>();
-            add_to_rows<IS_OUTPUT>(tile, turn, sums);
-        }
+            add_box(result, first, course.query(tile), course.matrix(tile), shared_memory() + place);
     }
 
     // The tensor cores work on one tile while the threads work on the other.
     template <bool OPENS, bool CLOSES> DEVICE void step(int tile) {
-        constexpr bool ADDS_KEYS = CLOSES && OF_KEYS, ADDS_QUERIES = CLOSES && OF_QUERIES;
+        constexpr bool ADDS_KEYS = CLOSES && OF_KEYS, ADDS_PANELS = CLOSES && ADDED_PANELS;
+        constexpr int TURNS = ADDS_PANELS * (ADDED_PANELS + 1) / 2, EARLY_TURNS = TURNS > 1 && SUMS_WIDTH <= 256 ? 2 : 1;
         constexpr bool ADDS_VALUES = (LATE_VALUES ? CLOSES : OPENS) && OF_VALUES;
         const int late = tile - course.lag;
         const Address own_rows = shared_memory() + group * 64 * 128;
-        float products[16], scores[16], of_queries[16];
+        float products[16], scores[16], panels[2][16];
         Pair for_values[OF_VALUES_PARTS][2][4], for_keys[OF_KEYS_PARTS][2][4];
         if constexpr (IS_CRAMPED) {  // or each address would hold a register throughout
             pin(lane);
@@ -281,20 +277,22 @@ struct Consumer {
             if constexpr (SCORES) pin(scores);
             open(tile, products, scores, for_values);
         }
-        if constexpr (CLOSES && (OF_QUERIES || OF_OUTPUT)) await_stored_bytes();
+        if constexpr (ADDS_PANELS) await_stored_bytes();
         sync_threads(CONSUMERS);
-        if constexpr (ADDS_QUERIES) queue_rows<false>(late, 0, of_queries);
+        if constexpr (ADDS_PANELS)
+            UNROLL for (int turn = 0; turn < EARLY_TURNS; ++turn) queue_panel(late, turn, panels[turn]);
         if constexpr (ADDS_VALUES)
             of_values.queue<GRADIENT_PARTS>(for_values, LATE_VALUES ? stage.late_gradient() : stage.gradient());
         if (OPENS && warp == CONSUMERS / 32 - 1) post_parts(tile);
         if constexpr (CLOSES && OF_SCORES == 2 && KEYS % 8 == 0) store_scores<uint4>(late);
         if constexpr (CLOSES && OF_SCORES == 2 && KEYS % 8 != 0) store_scores<unsigned short>(late);
-        if constexpr (ADDS_QUERIES) {
-            await_products<ADDS_VALUES>();
-            add_to_rows<false>(late, 0, of_queries);
-            finish_rows<false>(late, 1);
+        UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+            if (turn >= EARLY_TURNS) queue_panel(late, turn, panels[turn % 2]);
+            if (turn >= EARLY_TURNS) await_products<0>();
+            else if (turn + 1 < EARLY_TURNS) await_products<ADDS_VALUES + 1>();
+            else await_products<ADDS_VALUES>();
+            add_panel(late, turn, panels[turn % 2]);
         }
-        if constexpr (CLOSES && OF_OUTPUT) finish_rows<true>(late, 0);
         await_products<0>();
         of_values.pin_sums(), of_keys.pin_sums();
         if constexpr (ADDS_VALUES) pin(for_values);
@@ -327,11 +325,11 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + 128, 1) void one_pass(const 
     }
     __syncthreads();
     if (uniform(threadIdx.x) >= CONSUMERS) {
-        give_registers<40>();
+        give_registers<IS_LONG ? 56 : 40>();
         if (uniform(threadIdx.x) < CONSUMERS + COPIERS) copy_inputs(given, threadIdx.x - CONSUMERS);
         else collect_sums(given);
     } else {
-        take_registers<232>();
+        take_registers<IS_LONG ? 224 : 232>();
         Consumer{given}();
     }
 }

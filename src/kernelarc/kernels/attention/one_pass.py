@@ -26,7 +26,7 @@ _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _HEADER = Path(__file__).with_name("one_pass.cuh")
 _OPERANDS = ("gradient", "value", "query", "key")
 _RESULTS = ("of_values", "of_keys", "of_queries", "of_output", "of_scores")
-_ADDED = ("of_queries", "of_output")  # each block adds its part to these
+ADDED = ("of_queries", "of_output")  # each block adds its part to these
 _AXES = 3  # of a batch: a tensor map has five in all
 _STILL_AXIS = (1, 1, 8)  # the copy engine checks even a stride that it never takes
 _THREADS = 384
@@ -52,7 +52,7 @@ class OnePass(NamedTuple):
     operands: dict[str, int]  # the places among the inputs of those of `_OPERANDS` that it has
     loads: tuple[int, ...]  # and of the tensors that broadcast to [queries, keys]
     results: tuple[str, ...]  # "sums", or one of `_RESULTS`
-    parts: dict[str, int]  # the BF16 numbers that stand for an FP32 one in a result's tiles, or in the "gradient"
+    parts: dict[str, int]  # BF16 numbers for an FP32 one, in "gradient", "of_values", "of_keys" or "added"
     has_scores: bool  # it multiplies queries and keys
     has_softmax: bool
     source: str  # CUDA, which defines `scored`, `opened` and `closed`
@@ -159,14 +159,14 @@ def built(work: OnePass, inputs: Sequence[_Input], results: Sequence[Result]) ->
         STASH_BYTES=work.stash_bytes,
         SCORES=int(work.has_scores),
         SOFTMAX=int(work.has_softmax),
-        **{f"{name.upper()}_PARTS": work.parts.get(name, 1) for name in ("gradient", *_RESULTS)},
+        **{f"{name.upper()}_PARTS": work.parts.get(name, 1) for name in ("gradient", "of_values", "of_keys", "added")},
         **{name.upper(): itemsizes.get(name, 0) for name in _RESULTS},
     )
 
 
 def _arguments(work: OnePass, inputs: Sequence[_Input], outputs: dict[str, Tensor], parts: Tensor) -> bytes:
     maps = [_operand_map(*inputs[place]) for place in (*work.gradients, *map(work.operand, _OPERANDS[1:]))]
-    maps += [_sums_map(outputs[name]) if name in outputs else maps[0] for name in _ADDED]
+    maps += [_sums_map(outputs[name]) if name in outputs else maps[0] for name in ADDED]
     loads = [inputs[index].matrices for index in work.loads]
     written = [outputs.get(name) for name in ("of_values", "of_keys", "of_scores", "sums")]
     tensors = [*loads, *[None] * (MOST_LOADS - len(loads)), *written, parts]
@@ -181,7 +181,7 @@ def run(kernel: OnePass, inputs: Sequence[Tensor], views: Sequence[View], result
         name: first.new_empty(shape, dtype=dtype) for name, (shape, dtype) in zip(kernel.results, results, strict=True)
     }
     blocks = blocks_for(kernel.keys, KEPT, first)
-    for name in _ADDED:
+    for name in ADDED:
         if blocks > 1 and name in outputs:
             outputs[name].zero_()
     posted = (3 if kernel.has_softmax else 1) * math.ceil(kernel.queries / STEP) * STEP

@@ -1,9 +1,9 @@
 // What one build of one_pass.cuh is, what a launch tells it, and where things lie in shared memory.
 //
 // one_pass.py defines the macros. Sizes: QUERIES, KEYS, VALUE_SIZE, KEY_SIZE, HEADS, SPLITS, STAGES and LAG.
-// Results: OF_VALUES, OF_KEYS, OF_QUERIES, OF_OUTPUT and OF_SCORES, each 0 or the bytes of its elements. The first four
-// have ..._PARTS: the numbers of TYPE that stand for one element of their tiles.
-// Operands: TYPE, and GRADIENT_PARTS, since the output's gradient may be FP32 too.
+// Results: OF_VALUES, OF_KEYS, OF_QUERIES, OF_OUTPUT and OF_SCORES, each 0 or the bytes of its elements.
+// Operands: TYPE. So many numbers of it stand for one in the output's gradient, and in the tiles of each matmul:
+// GRADIENT_PARTS, OF_VALUES_PARTS, OF_KEYS_PARTS and ADDED_PARTS.
 // Weights: SCORES if it multiplies queries and keys, and SOFTMAX if it finds their statistics too.
 // Loads: LOAD_COUNT, and TILE_BYTES for a tile of each. STASH_BYTES hold what a tile needs later.
 #pragma once
@@ -13,6 +13,7 @@ constexpr int KEPT = 128, STEP = 32;  // keys of a block, and queries of a tile
 constexpr int BLOCKS = (KEYS + KEPT - 1) / KEPT, STEPS = (QUERIES + STEP - 1) / STEP;  // for each matrix
 constexpr int CONSUMERS = 256, COPIERS = 96;
 constexpr int ROW_NUMBERS = SOFTMAX ? 3 : 1, POSTED = ROW_NUMBERS * STEPS * STEP;  // by a block, for each matrix
+constexpr bool IS_LONG = BLOCKS * ROW_NUMBERS > 32;  // the warp that collects the parts then needs more registers
 constexpr bool KEEPS_KEYS = OF_QUERIES || SCORES, LATE_VALUES = OF_VALUES && SOFTMAX;
 
 // One axis along which a batch of matrices moves. Consecutive matrices repeat if `divisor` is over 1.
@@ -76,11 +77,12 @@ constexpr int PART_BYTES = VALUE_PANELS * STEP_PANEL, GRADIENT_BYTES = GRADIENT_
 constexpr int OPENING_BYTES = GRADIENT_BYTES + SCORES * KEY_PANELS * STEP_PANEL;  // of a stage's operands
 constexpr int OPERAND_BYTES = OPENING_BYTES + !!OF_KEYS * KEY_PANELS * STEP_PANEL + LATE_VALUES * GRADIENT_BYTES;
 constexpr int TURNED_BYTES = 2 * STEP_PANEL;  // one part of a tile, as [queries, keys]
-constexpr int TURNED_OUTPUT = OF_QUERIES ? OF_QUERIES_PARTS : 0;  // the parts of a tile that come before those
-constexpr int TURNED_SCORES = TURNED_OUTPUT + (OF_OUTPUT ? OF_OUTPUT_PARTS : 0);
+// The queries' gradient and the output are added to memory, by panels. Those of the output come second.
+constexpr int QUERY_PANELS = OF_QUERIES ? KEY_PANELS : 0, ADDED_PANELS = QUERY_PANELS + (OF_OUTPUT ? VALUE_PANELS : 0);
+constexpr int TURNED_OUTPUT = !!OF_QUERIES * ADDED_PARTS;  // the parts of a tile that come before those
+constexpr int TURNED_SCORES = TURNED_OUTPUT + !!OF_OUTPUT * ADDED_PARTS;
 constexpr int TURNED_PARTS = TURNED_SCORES + (OF_SCORES == 2);
 constexpr int TURNED_TILES = TURNED_PARTS > 2 ? 1 : 2;  // a second spares a barrier
-constexpr int WIDEST_ADDED = OF_OUTPUT && (!OF_QUERIES || VALUE_SIZE > KEY_SIZE) ? VALUE_SIZE : !!OF_QUERIES * KEY_SIZE;
 constexpr int SUM_SLOTS = 4;
 static_assert(LAG < SUM_SLOTS);
 
@@ -88,7 +90,7 @@ constexpr int KEPT_KEYS = VALUE_PANELS * KEPT_PANEL;  // the values come first
 constexpr int STAGED = KEPT_KEYS + KEEPS_KEYS * KEY_PANELS * KEPT_PANEL;
 constexpr int TURNED = STAGED + STAGES * OPERAND_BYTES;
 constexpr int OUTGOING = TURNED + TURNED_TILES * TURNED_PARTS * TURNED_BYTES;
-constexpr int TILES = OUTGOING + (WIDEST_ADDED + 31) / 32 * STEP_PANEL;
+constexpr int TILES = OUTGOING + (ADDED_PANELS > 1 ? 2 : ADDED_PANELS) * 2 * STEP_PANEL;
 constexpr int STASH = TILES + STAGES * TILE_BYTES;
 constexpr int WARP_PARTS = STASH + LAG * STASH_BYTES;
 constexpr int SUMS = WARP_PARTS + 2 * ROW_NUMBERS * CONSUMERS * 4;

@@ -67,7 +67,8 @@ template <int COUNT> DEVICE Row gather(const float* first) {
 
 // One warp's job. This block's own part is among those that it waits for. So it cannot overtake the readers of a slot.
 DEVICE void collect_sums(const Arguments& given) {
-    constexpr int AT_ONCE = SOFTMAX ? 8 : 16, LAST = (BLOCKS - 1) / AT_ONCE * AT_ONCE;
+    constexpr int AT_ONCE = SOFTMAX ? (IS_LONG ? 12 : 8) : (IS_LONG ? 32 : 16);
+    constexpr int LAST = (BLOCKS - 1) / AT_ONCE * AT_ONCE;
     const Course course;
     const int lane = threadIdx.x % 32;
     _Pragma("unroll 1") for (int tile = 0; tile < course.count; ++tile) {
