@@ -15,7 +15,7 @@ from tests.support.helpers import load, problem, space_of
 BF16 = torch.bfloat16
 FP16 = torch.float16
 SAVED = ("saved", "dropped_in_fp32", "as_autograd_writes_it", "in_place")
-OTHERS = ("cast_up", "with_a_wide_gradient", "masked_with_dropout", "biased_with_the_output")
+OTHERS = ("cast_up", "with_a_wide_gradient", "masked_with_dropout", "biased_with_the_output", "biased_einsum")
 ODD = (1, 4, 2, 70, 139, 24)  # batch, heads, their group, queries, keys and the size of a head
 LONG = (1, 2, 2, 40, 300, 16)  # which has three blocks
 
@@ -52,7 +52,8 @@ def with_the_output(do, q, k, v, p, keep):
 
 
 def from_a_logsumexp(do, q, k, v, p, keep):
-    weights = (q @ k.mT / 4 - 3 - q[..., :1].abs()).exp() * keep
+    """Its scores have other queries than its keys' gradient."""
+    weights = ((q / 4) @ k.mT - 3 - q[..., :1].abs()).exp() * keep
     ds = weights * (do @ v.mT - do[..., :1])
     return ds @ k, ds.mT @ q, weights.mT @ do
 

@@ -21,7 +21,7 @@ from kernelarc.compiler.patterns.softmax_gradient import Backward
 from kernelarc.compiler.schedule.score_sweeps import ends_narrow, is_proportional, results_of
 from kernelarc.kernels.attention.one_pass import ADDED, KEPT, MOST_LOADS, SHARED_BYTES, STEP, tile_bytes
 
-_FACTORS = {"of_values": "gradient", "of_keys": "query", "of_queries": "key", "of_output": "value"}
+_FACTORS = {"of_values": "gradient", "of_keys": "late_query", "of_queries": "key", "of_output": "value"}
 _LOADED_TYPES = (*NARROW, torch.float32, torch.bool)
 _MOST_SUMS = 320  # columns of the keys' gradients, which take half as many of a thread's 232 registers
 MOST_BLOCKS = 128  # for one matrix. They wait for each other, so the device must hold them all at once
@@ -133,7 +133,7 @@ def _suits_the_tensor_cores(fit: Fit, found: Backward) -> bool:
     if not factors.items() <= fit.operands.items():
         return False
     widths = {name: operand.shape[1] for name, operand in fit.operands.items()}
-    if "query" in widths and widths.get("key", widths["query"]) != widths["query"]:
+    if len({widths[name] for name in widths.keys() & {"key", "late_query"}}) > 1:
         return False
     sums = sum(widths[_FACTORS[name]] for name in fit.results.keys() & {"of_values", "of_keys"})
     dtypes = {one.dtype for name, one in fit.operands.items() if (name, one.dtype) != ("gradient", torch.float32)}

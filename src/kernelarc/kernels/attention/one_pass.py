@@ -24,7 +24,7 @@ MOST_LOADS = 4
 SHARED_BYTES = 227 << 10
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _HEADER = Path(__file__).with_name("one_pass.cuh")
-_OPERANDS = ("gradient", "value", "query", "key")
+_OPERANDS = ("gradient", "value", "query", "key", "late_query")  # the last is for the keys' gradient
 _RESULTS = ("of_values", "of_keys", "of_queries", "of_output", "of_scores")
 ADDED = ("of_queries", "of_output")  # each block adds its part to these
 _AXES = 3  # of a batch: a tensor map has five in all
@@ -141,7 +141,7 @@ def built(work: OnePass, inputs: Sequence[_Input], results: Sequence[Result]) ->
         place += tile_bytes(tensor.shape[-1], tensor.dtype)
     lines.append(f"constexpr Load LOADS[] = {{{', '.join(loads)}}};")
     value = inputs[work.operand("value")].matrices
-    key = inputs[work.operand("key" if "key" in work.operands else "query")].matrices
+    key = inputs[work.operand("key" if "key" in work.operands else "late_query")].matrices
     itemsizes = {name: dtype.itemsize for name, (_, dtype) in zip(work.results, results, strict=True)}
     return _compiled(
         "\n".join([*lines, work.source, f'#include "{_HEADER.name}"']),

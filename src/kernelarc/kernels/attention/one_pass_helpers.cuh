@@ -33,14 +33,13 @@ DEVICE void fetch_operands(const Arguments& given, Course course, int step, Stag
             fetch<VALUE_PANELS>(to + part * PART_BYTES, STEP_PANEL, given.gradient[part], GRADIENT_BATCH,
                                 course.matrix(tile), course.query(tile), stage.full());
     };
-    const auto fetch_query = [&](Address to, int tile) {
-        fetch<KEY_PANELS>(to, STEP_PANEL, given.query, QUERY_BATCH, course.matrix(tile), course.query(tile),
-                          stage.full());
+    const auto fetch_query = [&](Address to, const TensorMap& map, Batch batch, int tile) {
+        fetch<KEY_PANELS>(to, STEP_PANEL, map, batch, course.matrix(tile), course.query(tile), stage.full());
     };
     expect_bytes(stage.full(), opens * OPENING_BYTES + closes * (OPERAND_BYTES - OPENING_BYTES));
     if (opens) fetch_gradient(stage.gradient(), step);
-    if (opens && SCORES) fetch_query(stage.query(), step);
-    if (closes && OF_KEYS) fetch_query(stage.late_query(), late);
+    if (opens && SCORES) fetch_query(stage.query(), given.query, QUERY_BATCH, step);
+    if (closes && OF_KEYS) fetch_query(stage.late_query(), given.late_query, LATE_QUERY_BATCH, late);
     if (closes && LATE_VALUES) fetch_gradient(stage.late_gradient(), late);
 }
 

@@ -47,7 +47,7 @@ struct Load {
 constexpr int MOST_LOADS = 4;
 
 struct Arguments {
-    TensorMap gradient[GRADIENT_PARTS], value, query, key, of_queries, of_output;
+    TensorMap gradient[GRADIENT_PARTS], value, query, key, late_query, of_queries, of_output;
     const char* loads[MOST_LOADS];
     char *of_values, *of_keys, *of_scores;
     float* sums;
