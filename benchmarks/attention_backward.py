@@ -1,6 +1,7 @@
 """Attention's backward pass, written out, beside `torch.compile`, in device time with a cold L2, on a Hopper GPU.
 
-Ours is the move `attention_backward` alone. Each is replayed as a CUDA graph, which leaves the host's time out.
+Ours is the move `attention_backward` alone: its default, its sweeps, and the member that reads each [queries, keys]
+element once. Each is replayed as a CUDA graph, which leaves the host's time out.
 
 Usage: python benchmarks/attention_backward.py [--tokens 1024]
 """
@@ -35,9 +36,19 @@ def recomputed(do, q, k, v):
     return saved(do, q, k, v, scores.softmax(-1))
 
 
-def rewritten(function, inputs):
+def cast_up(*inputs):
+    return [result.bfloat16() for result in saved(*(one.float() for one in inputs))]
+
+
+def biased(do, q, k, v, bias):
+    return saved(do, q, k, v, (q @ k.mT / math.sqrt(q.shape[-1]) + bias).softmax(-1))
+
+
+def rewritten(function, inputs, kernel):
     program = trace(function, inputs, present_target(DEVICE), updates=False, varying=False)
-    assert ATTENTION_BACKWARD.apply(program, ATTENTION_BACKWARD.options([program], strict=True)[1][0])
+    assert ATTENTION_BACKWARD.apply(
+        program, ATTENTION_BACKWARD.options([program], strict=True)[1][0] | {"kernel": kernel}
+    )
     return functools.partial(run, program)
 
 
@@ -51,7 +62,8 @@ def checked_graph(contender, function, inputs):
 
 
 def report(function, inputs):
-    contenders = {"torch.compile": torch.compile(function), "ours": rewritten(function, inputs)}
+    contenders = {"torch.compile": torch.compile(function)}
+    contenders |= {kernel: rewritten(function, inputs, kernel) for kernel in ("auto", "sweeps", "one_pass")}
     replays = {name: checked_graph(contender, function, inputs).replay for name, contender in contenders.items()}
     times = Timer().medians(replays, ROUNDS)
     for name, seconds in times.items():
@@ -65,7 +77,10 @@ def main():
     require_hopper(DEVICE)
     draw = functools.partial(torch.randn, 1, HEADS, tokens, dtype=torch.bfloat16, device=DEVICE)
     operands = [draw(HEAD_SIZE) for _ in range(4)]
-    report(saved, [*operands, draw(tokens).softmax(-1)])
+    weights = draw(tokens).softmax(-1)
+    report(saved, [*operands, weights])
+    report(cast_up, [*operands, weights])
+    report(biased, [*operands, draw(tokens)])
     report(recomputed, operands)
 
 

@@ -69,6 +69,13 @@ def test_fp32_products_may_be_computed_again(kernel_device):
     assert_close(launched(program, arguments), function(*arguments))
 
 
+def test_a_block_may_keep_more_rows(kernel_device):
+    function, arguments = case("masked_with_dropout", BF16, (1, 1, 1, 136, 144, 64), kernel_device)
+    program = rewritten(function, arguments, block=128)
+    assert {call.args[-1].kept for call in sweeps(program)} == {128}
+    assert_close(launched(program, arguments), function(*arguments))
+
+
 def test_two_parts_keep_sixteen_bits(kernel_device):
     function, arguments = case("saved", FP32, SMALL, kernel_device)
     found = launched(rewritten(function, arguments, parts=2), arguments)
@@ -201,14 +208,15 @@ def test_look_alikes_are_left_alone(function):
     assert rewritten(function, case("in_place", FP32, SMALL)[1]) is None
 
 
-def test_a_plan_carries_its_kernels(kernel_device, tmp_path):
+@pytest.mark.parametrize(("kernel", "call"), [("sweeps", "sweeping.sweep("), ("auto", "joint_sweep.sweep_jointly(")])
+def test_a_plan_carries_its_kernels(kernel, call, kernel_device, tmp_path):
     functions = (backward_passes._heads, backward_passes._summed, backward_passes.saved)
     text = "\n\n".join(map(inspect.getsource, functions)).replace("def saved", "def run")
     shapes = {"do": [1, 2, 24, 16], "q": [1, 2, 24, 16], "k": [1, 1, 40, 16], "v": [1, 1, 40, 16], "p": [1, 2, 24, 40]}
     target = None if kernel_device.type == "cuda" else described_target(90)
     reference, space = space_of(problem(text, shapes, dtype="float16"), kernel_device, target)
-    candidate = space.render({"attention_backward": space.priors["attention_backward"][0]})
-    assert "sweeping.sweep(" in candidate.files[candidate.entry]
+    candidate = space.render({"attention_backward": space.priors["attention_backward"][0] | {"kernel": kernel}})
+    assert call in candidate.files[candidate.entry]
     inputs = reference.draw(reference.problem.workloads[0])
     assert_close(load(candidate, tmp_path).run(*inputs), reference.function(*inputs))
 

@@ -66,6 +66,36 @@ def test_one_pass_reads_each_once_and_writes_only_results(name, dtype):
     assert writes == 0
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "saved",
+        "dropped_in_fp32",
+        "as_autograd_writes_it",
+        "in_place",
+        "cast_up",
+        "with_a_wide_gradient",
+        "masked_with_dropout",
+        "biased_with_the_output",
+        "biased_einsum",
+    ],
+)
+@pytest.mark.parametrize("keys", [40, 200, 4096])
+def test_so_does_the_default_plan_for_16_bit_inputs(name, keys):
+    assert counted(name, BF16, sizes(72, keys), kernel="auto") == (1, 0)
+
+
+def test_saved_weights_may_have_more_keys():
+    assert counted("saved", BF16, sizes(72, 8192), kernel="auto") == (1, 0)
+    assert counted("saved", BF16, sizes(72, 16384), kernel="one_pass") == (1, 0)
+
+
+@pytest.mark.parametrize("name", ["causal", "capped_and_causal", "windowed_in_fp32"])
+def test_a_constant_mask_needs_no_such_tensor(name):
+    assert counted(name, BF16, sizes(72, 200), kernel="auto") == (0, 0)
+    assert counted(name, FP32, sizes(72, 200), keeps_products=False) == (0, 0)
+
+
 def test_the_count_sees_what_the_sweeps_do():
     assert counted("saved", BF16, sizes(72, 200)) == (3, 0)
     assert counted("capped_and_causal", FP32, sizes(72, 200))[1] == 2

@@ -11,7 +11,7 @@ from tests.support.backward_passes import CASES, assert_close, case, kernels, la
 BF16 = torch.bfloat16
 FP16 = torch.float16
 FP32 = torch.float32
-THREE_BLOCKS = (1, 1, 1, 20, 139, 16)  # batch, heads, their group, queries, keys and the size of a head
+ODD = (1, 1, 1, 20, 139, 16)  # batch, heads, their group, queries, keys and the size of a head
 
 
 def jointly(function, arguments, **knobs):
@@ -24,16 +24,16 @@ def jointly(function, arguments, **knobs):
     ("name", "dtype", "sizes"),
     [
         ("saved", FP32, (1, 2, 2, 70, 48, 24)),
-        ("dropped_in_fp32", FP16, THREE_BLOCKS),
-        ("cast_up", BF16, THREE_BLOCKS),
-        ("capped_and_causal", FP32, THREE_BLOCKS),
-        ("biased_einsum", FP32, THREE_BLOCKS),
+        ("dropped_in_fp32", FP16, ODD),
+        ("cast_up", BF16, ODD),
+        ("capped_and_causal", FP32, ODD),
+        ("biased_einsum", FP32, ODD),
         ("masked_with_dropout", FP16, (1, 1, 1, 70, 80, 16)),
     ],
 )
 def test_blocks_exchange_their_parts(name, dtype, sizes, kernel_device):
     function, arguments = case(name, dtype, sizes, kernel_device)
-    program = jointly(function, arguments)
+    program = jointly(function, arguments, block=64)
     assert_close(launched(program, arguments), function(*arguments))
     assert_close(run(program, *arguments), function(*arguments))
 
@@ -52,12 +52,12 @@ def test_a_sum_may_need_the_finished_softmax(kernel_device):
         dp = do @ v.mT
         return [(p * (dp - (p.tanh() * dp).sum(-1, keepdim=True))) @ k]
 
-    _, arguments = case("biased_einsum", FP32, THREE_BLOCKS, kernel_device)
+    _, arguments = case("biased_einsum", FP32, ODD, kernel_device)
     assert_close(launched(jointly(function, arguments), arguments), function(*arguments))
 
 
 def test_rows_and_blocks_that_see_no_key_are_as_the_reference_has_them(kernel_device):
-    function, arguments = case("masked_with_dropout", FP32, THREE_BLOCKS, kernel_device)
+    function, arguments = case("masked_with_dropout", FP32, ODD, kernel_device)
     bias = arguments[-2]
     bias[:, :5, :128] = -math.inf
     bias[:, 7] = torch.finfo(FP32).min
@@ -65,4 +65,4 @@ def test_rows_and_blocks_that_see_no_key_are_as_the_reference_has_them(kernel_de
 
 
 def test_atomic_additions_can_be_ruled_out():
-    assert "sweep" in kernels(rewritten(*case("saved", FP32, THREE_BLOCKS), kernel="joint", atomics=False))
+    assert "sweep" in kernels(rewritten(*case("saved", FP32, ODD), kernel="joint", block=64, atomics=False))

@@ -1,4 +1,4 @@
-"""Attention's backward pass over saved weights, as the kernel that reads each of them once."""
+"""Attention's backward pass as the CUDA kernel that reads each saved weight and mask once."""
 
 import inspect
 
@@ -135,6 +135,25 @@ def test_rows_whose_sums_are_zero_or_nan_end_the_wait():
     weights[:, 0, 30, 200] = torch.nan
     found = run(in_one_pass(function, arguments), *arguments)
     torch.testing.assert_close(list(found), list(function(*arguments)), rtol=0.05, atol=0.05, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda do, out: (do * out.tanh()).sum(-1, keepdim=True),
+        lambda do, out: (do.tanh() * out).sum(-1, keepdim=True),
+        lambda do, out: (do * out)[..., :8].sum(-1, keepdim=True),
+        lambda do, out: (do + out).sum(-1, keepdim=True),
+    ],
+)
+def test_other_sums_of_the_output_wait_for_it(mean):
+    def function(do, q, k, v, p, keep):
+        return [p * (do @ v.mT - mean(do, p @ v))]
+
+    _, arguments = case("in_place", BF16, ODD)
+    program = rewritten(function, arguments, kernel="one_pass")
+    assert kernels(program) == ["sweep", "sweep"]
+    assert_close(run(program, *arguments), function(*arguments))
 
 
 def test_atomic_additions_can_be_ruled_out():

@@ -13,7 +13,7 @@ from kernelarc.compiler.schedule.score_sweeps import Sweep
 
 
 class JointWriter(KernelWriter):
-    imports = (*KernelWriter.imports, ("joint_sweep", "exchange, times_kept"), ("sweeping", "add"))
+    imports = (*KernelWriter.imports, ("joint_sweep", "exchange"), ("sweeping", "add"))
     parameters = (*KernelWriter.parameters, "mail, THREADS: tl.constexpr,")
 
     def _part(self, tile: str) -> str:
@@ -49,7 +49,7 @@ class JointWriter(KernelWriter):
         pairs = self.pairs(self._left_parts(result, sweep), self.heads(factor, result, "first", "KEPT"))
         for index, (column, width) in enumerate(pieces(factor.shape[1])):
             step = self.new("step", f"tl.zeros((SWEPT, {width}), tl.float32)", self.loop)
-            self.loop += [f"{step} = times_kept({left}, {right[index]}, {step})" for left, right in pairs]
+            self.loop += [f"{step} = tl.dot({left}.T, {right[index]}, {step})" for left, right in pairs]
             self.loop.append(f"add({self.tensor(result, 'SWEPT', width)}, member, start, {column}, {step}, blocks)")
 
     def _write(self, result: Tile, sweep: Sweep, totals: dict[Tile, list[str]]) -> None:

@@ -19,12 +19,13 @@ _PAIRED = [Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3), Til
 _ALONE = [Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2)]
 _STREAMING = Tiling(128, 64, 8, 4)  # for a matmul of saved weights, and nothing else
 _ONE_TILE = Tiling(64, 128, 4, 1)
+# ptxas 12.8 can miscompile a joint sweep's wgmma on narrower tiles. The last of these has none.
 _JOINT = [
     Tiling(128, 64, 8, 2),
-    Tiling(128, 32, 8, 2),
     Tiling(64, 64, 4, 2),
-    Tiling(64, 32, 4, 2),
-    Tiling(64, 32, 4, 1),
+    Tiling(128, 64, 8, 1),
+    Tiling(64, 64, 4, 1),
+    Tiling(32, 32, 4, 1),
 ]
 _SMALLEST = [Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 2), Tiling(32, 16, 4, 1)]
 
@@ -115,21 +116,21 @@ def choose_tiling(launch: Launch, shared_memory: int, block: int | None) -> Tili
     return [*preferred, *filter(fits, (*_ALONE, *_SMALLEST)), _SMALLEST[-1]][0]
 
 
-def choose_joint_tiling(launch: Launch, shared_memory: int, block: int | None) -> Tiling:
-    """A block also keeps the factors of the results that it adds to memory, and stages a step's part of those."""
+def choose_joint_tiling(launch: Launch, shared_memory: int, block: int | None) -> Tiling | None:
+    """A block also stages the tiles and the sums of the results that it adds to memory."""
     need = _needs(launch, Sweep(launch.results, launch.sweeps[0].band))
     added = [result for result in launch.results if result.step == "matmul"]
-    outgoing = 4 * sum(result.arguments[1].shape[1] for result in added)
     need = need._replace(stored=need.stored + sum(6 if is_split(result) else 2 for result in added))
+    outgoing = 4 * sum(result.arguments[1].shape[1] for result in added)
+    has_scores = sum(step.step == "product" for step in launch.steps(launch.results)) > 1
+    most = block or (64 if launch.shape[1] <= 64 else 128)
 
-    def fits(tiling: Tiling, blocks: int = 1) -> bool:
-        return need.total(tiling) + tiling.swept * outgoing + _SMALL_BYTES[True] <= shared_memory // blocks
+    def fits(tiling: Tiling) -> bool:
+        """Without a ring or scores, the queries take the place of the gradient."""
+        shared = need.swept // 2 if tiling.stages == 1 and not has_scores else 0
+        return need.total(tiling) + tiling.swept * (outgoing - shared) + _SMALL_BYTES[True] <= shared_memory
 
-    sums = sum(result.arguments[1].shape[1] for result in launch.results if result.step == "transposed_matmul")
-    tilings = [tiling for tiling in _JOINT if tiling.swept < 64 or sums <= _ROOMY_SUMS // 2]
-    block = block or (128 if launch.shape[1] > 64 else 64)
-    preferred = [tiling for tiling in tilings if tiling.kept == block and fits(tiling, 128 // tiling.kept)]
-    return [*preferred, *filter(fits, [*tilings, *_SMALLEST[2:]]), _SMALLEST[-1]][0]
+    return next((tiling for tiling in _JOINT if tiling.kept <= most and fits(tiling)), None)
 
 
 def choose_share(launch: Launch, tiling: Tiling, group: int) -> Share:

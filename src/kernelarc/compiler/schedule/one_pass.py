@@ -18,13 +18,23 @@ from kernelarc.compiler.patterns.score_tiles import (
     swept_by,
 )
 from kernelarc.compiler.patterns.softmax_gradient import Backward
-from kernelarc.compiler.schedule.score_sweeps import ends_narrow, is_proportional, results_of
+from kernelarc.compiler.schedule.score_sweeps import (
+    ends_narrow,
+    is_proportional,
+    results_of,
+    schedule,
+    skips_many_tiles,
+)
 from kernelarc.kernels.attention.one_pass import ADDED, KEPT, MOST_LOADS, SHARED_BYTES, STEP, tile_bytes
 
 _FACTORS = {"of_values": "gradient", "of_keys": "late_query", "of_queries": "key", "of_output": "value"}
 _LOADED_TYPES = (*NARROW, torch.float32, torch.bool)
 _MOST_SUMS = 320  # columns of the keys' gradients, which take half as many of a thread's 232 registers
 MOST_BLOCKS = 128  # for one matrix. They wait for each other, so the device must hold them all at once
+_QUICK_KEYS = 8192  # whose parts one warp collects in a step's time
+_QUICK_SOFTMAX_KEYS = 4096
+_HURRIED_SOFTMAX_KEYS = 1024  # where only one tile can wait
+_NARROW_OUTPUT = 64  # which the second warpgroup computes beside the queries' gradient
 _MULTIPROCESSORS = 132
 _FIXED_STEPS = 6  # a block's start and end take as long as so many steps
 _SMALL_BYTES = (3 << 10, 8 << 10)  # for parts, sums and barriers, without a softmax and with one
@@ -166,6 +176,21 @@ def fit_one_pass(found: Backward, most_parts: int) -> Fit | None:
     fit = Fit(products, scores, results, operands, [step for step in steps if step.step == "load"], most_parts)
     is_plain = len(results) == len(tiles) and found.shape[1] <= MOST_BLOCKS * KEPT
     return fit if is_plain and _suits_the_tensor_cores(fit, found) and _suits_shared_memory(fit) else None
+
+
+def beats_the_sweeps(fit: Fit, found: Backward) -> bool:
+    """It skips no tiles, and gains only where the sweeps would read a [queries, keys] tensor again."""
+    keys = found.shape[1]
+    if keys <= KEPT // 2 or not found.square_loads():
+        return False
+    if len(fit.products) > 1:
+        has_wide_output = "of_output" in fit.results and fit.operands["value"].shape[1] > _NARROW_OUTPUT
+        if has_wide_output or skips_many_tiles(schedule(found, fit.most_parts, keeps_products=False)):
+            return False
+    if not fit.scores:
+        return keys <= _QUICK_KEYS
+    _, lag = fit.ring() or (0, 0)
+    return keys <= (_QUICK_SOFTMAX_KEYS if lag > 1 else _HURRIED_SOFTMAX_KEYS)
 
 
 def _repeats(operand: Operand) -> int:

@@ -26,6 +26,7 @@ from kernelarc.compiler.patterns.score_tiles import (
 )
 from kernelarc.compiler.patterns.softmax_gradient import Backward
 
+_SPARSE = 0.65  # the share of the scores that the sweeps visit
 _MOST_SUMS = 320  # columns of FP32 sums, which take half as many of a thread's 255 registers
 
 
@@ -224,6 +225,12 @@ class _Scheduler:
             self.waiting = [one for one in self.waiting if one not in results]
             launch.sweeps.append(Sweep(results, Band.whole(self.found.shape)))
         return launch
+
+
+def skips_many_tiles(launches: list[Launch]) -> bool:
+    shape = launches[0].shape
+    bands = [sweep.band for launch in launches for sweep in launch.sweeps]
+    return sum(band.area(shape) for band in bands) <= _SPARSE * math.prod(shape) * len(bands)
 
 
 def schedule_jointly(found: Backward, most_parts: int) -> Launch | None:

@@ -99,12 +99,6 @@ def exchange(
     return parts
 
 
-@triton.jit
-def times_kept(tile: tl.tensor, kept: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """Returns `sums + tile.T @ kept`. The tensor cores want 64 rows, so a narrow tile goes on the right."""
-    return tl.dot(kept.T, tile, sums.T).T if tile.shape[1] < 64 else tl.dot(tile.T, kept, sums)
-
-
 def blocks_for(keys: int, kept: int, like: Tensor) -> int:
     """Returns the blocks of one matrix, which the device must hold all at once."""
     blocks = triton.cdiv(keys, kept)
@@ -131,7 +125,7 @@ def sweep_jointly(
     try:
         _launch(kernel, tensors, accesses, tiling, course)
     except OutOfResources:  # as in `sweeping.sweep`
-        _launch(kernel, tensors, accesses, tiling._replace(swept=16, stages=1), course)
+        _launch(kernel, tensors, accesses, tiling._replace(stages=1), course)
     return outputs
 
 

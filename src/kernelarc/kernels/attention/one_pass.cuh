@@ -254,11 +254,10 @@ struct Consumer {
     // The tensor cores work on one tile while the threads work on the other.
     template <bool OPENS, bool CLOSES> DEVICE void step(int tile) {
         constexpr bool ADDS_KEYS = CLOSES && OF_KEYS, ADDS_PANELS = CLOSES && ADDED_PANELS;
-        constexpr int TURNS = ADDS_PANELS * (ADDED_PANELS + 1) / 2, EARLY_TURNS = TURNS > 1 && SUMS_WIDTH <= 256 ? 2 : 1;
         constexpr bool ADDS_VALUES = (LATE_VALUES ? CLOSES : OPENS) && OF_VALUES;
         const int late = tile - course.lag;
         const Address own_rows = shared_memory() + group * 64 * 128;
-        float products[16], scores[16], panels[2][16];
+        float products[16], scores[16], panel[16];
         Pair for_values[OF_VALUES_PARTS][2][4], for_keys[OF_KEYS_PARTS][2][4];
         if constexpr (IS_CRAMPED) {  // or each address would hold a register throughout
             pin(lane);
@@ -279,19 +278,20 @@ struct Consumer {
         }
         if constexpr (ADDS_PANELS) await_stored_bytes();
         sync_threads(CONSUMERS);
-        if constexpr (ADDS_PANELS)
-            UNROLL for (int turn = 0; turn < EARLY_TURNS; ++turn) queue_panel(late, turn, panels[turn]);
+        if constexpr (ADDS_PANELS) queue_panel(late, 0, panel);
         if constexpr (ADDS_VALUES)
             of_values.queue<GRADIENT_PARTS>(for_values, LATE_VALUES ? stage.late_gradient() : stage.gradient());
         if (OPENS && warp == CONSUMERS / 32 - 1) post_parts(tile);
         if constexpr (CLOSES && OF_SCORES == 2 && KEYS % 8 == 0) store_scores<uint4>(late);
         if constexpr (CLOSES && OF_SCORES == 2 && KEYS % 8 != 0) store_scores<unsigned short>(late);
-        UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-            if (turn >= EARLY_TURNS) queue_panel(late, turn, panels[turn % 2]);
-            if (turn >= EARLY_TURNS) await_products<0>();
-            else if (turn + 1 < EARLY_TURNS) await_products<ADDS_VALUES + 1>();
-            else await_products<ADDS_VALUES>();
-            add_panel(late, turn, panels[turn % 2]);
+        if constexpr (ADDS_PANELS) {
+            await_products<ADDS_VALUES>();
+            add_panel(late, 0, panel);
+            UNROLL for (int turn = 1; 2 * turn < ADDED_PANELS; ++turn) {
+                queue_panel(late, turn, panel);
+                await_products<0>();
+                add_panel(late, turn, panel);
+            }
         }
         await_products<0>();
         of_values.pin_sums(), of_keys.pin_sums();
