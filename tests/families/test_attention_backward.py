@@ -72,7 +72,7 @@ def test_fp32_products_may_be_computed_again(kernel_device):
 def test_a_block_may_keep_more_rows(kernel_device):
     function, arguments = case("masked_with_dropout", BF16, (1, 1, 1, 136, 144, 64), kernel_device)
     program = rewritten(function, arguments, block=128)
-    assert {call.args[-1].kept for call in sweeps(program)} == {128}
+    assert {call.args[-1].value.kept for call in sweeps(program)} == {128}
     assert_close(launched(program, arguments), function(*arguments))
 
 
