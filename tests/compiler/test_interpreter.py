@@ -38,6 +38,7 @@ RUN_BY_THEIR_FAMILIES = (
     "kernels.attention.scored",
     "kernels.attention.sweeping",
     "kernels.attention.one_pass",
+    "kernels.attention.joint_sweep",
     "kernels.attention.cudnn_backward",
     "kernels.attention.rotation",
 )
