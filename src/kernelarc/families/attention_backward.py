@@ -87,15 +87,21 @@ def _beats_matmuls(found: Backward, launches: list[Launch]) -> bool:
     return launches[0].most_parts < 3 or not any(map(_suits_the_gemm, steps)) or skips_many_tiles(launches)
 
 
+def _is_quick_jointly(found: Backward, joint: Launch, tiling: Tiling) -> bool:
+    """One block must have all the keys, and the sweeps must have to compute a product again for the keys' gradients."""
+    matmuls = [tile for tile in joint.results if tile.step in MATMULS]
+    if found.shape[1] > min(tiling.kept, KEPT // 2) or any(tile.arguments[1].shape[1] > _WIDE_HEAD for tile in matmuls):
+        return False
+    steps = joint.steps([tile for tile in matmuls if tile.step == "transposed_matmul"])
+    spares_work = bool(found.square_loads()) and any(step.step == "product" for step in steps)
+    return spares_work and _beats_matmuls(found, [joint])
+
+
 def _suits_a_joint_sweep(found: Backward, joint: Launch, tiling: Tiling, knobs: Knobs) -> bool:
-    """It is quickest only where one block has all the keys, and waits for no other."""
-    keys = found.shape[1]
     if knobs["kernel"] == "auto":
-        is_narrow = all(tile.arguments[1].shape[1] <= _WIDE_HEAD for tile in joint.results if tile.step in MATMULS)
-        is_short = keys <= min(tiling.kept, KEPT // 2)
-        return is_short and is_narrow and bool(found.square_loads()) and _beats_matmuls(found, [joint])
+        return _is_quick_jointly(found, joint, tiling)
     is_wanted = knobs["kernel"] in ("one_pass", "joint")
-    return is_wanted and keys <= MOST_BLOCKS * tiling.kept and _may_add(found, tiling.kept, knobs)
+    return is_wanted and found.shape[1] <= MOST_BLOCKS * tiling.kept and _may_add(found, tiling.kept, knobs)
 
 
 def _in_one_launch(launcher: Launcher, knobs: Knobs) -> None:
