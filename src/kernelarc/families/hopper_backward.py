@@ -11,11 +11,11 @@ from kernelarc.compiler.move import Move, Phase
 from kernelarc.compiler.patterns.derivatives import Derivative, derivative_after
 from kernelarc.compiler.patterns.products import Product
 from kernelarc.compiler.patterns.steps import shaped
-from kernelarc.compiler.patterns.summed_products import ProductSum, find_sums, keeps_rows
+from kernelarc.compiler.patterns.summed_products import ProductSum, find_sums, keeps_rows, stays_on_its_device
 from kernelarc.compiler.program import Program
 from kernelarc.compiler.symbolic import tuned
 from kernelarc.families.hopper_gemm import product_form, set_tiling
-from kernelarc.kernels.gemm.backward import MOST_TERMS, SUMMED_ROWS, depth_of
+from kernelarc.kernels.gemm.backward import MOST_TERMS, depth_of
 from kernelarc.kernels.gemm.tilings import Form
 from kernelarc.ops.products import DERIVATIVE, FP32_SUMS, SUMMED
 from kernelarc.problem.recipe import Knobs
@@ -28,8 +28,8 @@ _FEW_ROWS = 128  # a product with fewer is bound by its weights, and has kernels
 
 
 def _takes(product: Product) -> bool:
-    m, n, _ = product.sizes
-    return value(product.a).itemsize == 2 and not is_symbolic(n) and n % 8 == 0 and tuned(m) >= _FEW_ROWS
+    m, n, k = product.sizes
+    return value(product.a).itemsize == 2 and not is_symbolic((n, k)) and n % 8 == 0 and tuned(m) >= _FEW_ROWS
 
 
 def _share_a_launch(products: Sequence[Product]) -> bool:
@@ -47,7 +47,7 @@ def _empty_result(products: Sequence[Product]) -> torch.Tensor:
 
 def _choose_tiling(call: Node, products: Sequence[Product], form: Form, knobs: Knobs) -> None:
     m, n, _ = products[0].sizes
-    depth = depth_of([tuned(product.sizes[2]) for product in products])
+    depth = depth_of([product.sizes[2] for product in products])
     set_tiling(call, form._replace(terms=len(products)), m, (n,), depth, knobs)
 
 
@@ -68,14 +68,14 @@ def _use_derivative(program: Program, products: Sequence[Product], found: Deriva
     sums = list(_column_sums(found.results[0]))
     likes = [_empty_result(products) for _ in found.saved]
     if sums:
-        likes.append(likes[0].new_empty(((m + SUMMED_ROWS - 1) // SUMMED_ROWS, n), dtype=torch.float32))
+        likes.append(likes[0].new_empty(n, dtype=torch.float32))
     with program.before(min(found.results)):
         saved = [shaped(program, node, (m, n)) for node in found.saved]
         arguments = (*_operands(program, products), saved, found.activation, bool(sums))
         call = program.call(_DERIVATIVE, *arguments, like=likes)  # type: ignore[arg-type]
         outputs = [program.call(operator.getitem, call, index) for index in range(len(likes))]
         results = dict(zip(found.results, outputs, strict=False))
-        results |= {old: program.call(aten.sum.dim_IntList, outputs[-1], [0]) for old in sums}
+        results |= dict.fromkeys(sums, outputs[-1])
         for old, new in results.items():
             old.replace_all_uses_with(program.cast(shaped(program, new, value(old).shape), value(old).dtype))
     fields = {"activation": found.activation, "saved": len(saved), "column_sums": bool(sums)}
@@ -86,7 +86,7 @@ def _use_summed(program: Program, found: ProductSum, knobs: Knobs) -> None:
     shape = value(found.node).shape
     with program.before(found.node):
         call = program.call(_SUMMED, *_operands(program, found.products), like=_empty_result(found.products))
-        total = shaped(program, call, shape)
+        total = program.cast(shaped(program, call, shape), value(found.node).dtype)
         for other in found.others:
             total = program.call(aten.add.Tensor, total, shaped(program, other, shape))
     _choose_tiling(call, found.products, product_form(found.products[0]), knobs)
@@ -102,7 +102,12 @@ def _views_to_fp32(product: Product) -> list[Node]:
     steps = [product.node]
     while (user := sole_user(steps[-1])) and operation(user) in _VIEWS:
         steps.append(user)
-    is_widened = user and operation(user) in ("to", "_to_copy") and value(user).dtype == torch.float32
+    is_widened = (
+        user
+        and operation(user) in ("to", "_to_copy")
+        and value(user).dtype == torch.float32
+        and stays_on_its_device(user)
+    )
     return (
         [*steps[1:], user] if user and is_widened and _is_returned(user) and product_form(product).a_transposed else []
     )
@@ -116,7 +121,7 @@ def _use_fp32_sums(program: Program, product: Product, steps: Sequence[Node], kn
         result = shaped(program, call, value(product.node).shape)
         for view in views:
             result = program.call(view.target, result, *view.args[1:])
-    _choose_tiling(call, [product], product_form(product)._replace(epilogue="fp32_sums"), knobs)
+    _choose_tiling(call, [product], product_form(product)._replace(epilogue="fp32_sums", rounds=True), knobs)
     cast.replace_all_uses_with(result)
 
 
