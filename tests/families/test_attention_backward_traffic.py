@@ -82,7 +82,7 @@ def test_one_pass_reads_each_once_and_writes_only_results(name, dtype):
 )
 @pytest.mark.parametrize("keys", [40, 200, 4096])
 def test_so_does_the_default_plan_for_16_bit_inputs(name, keys):
-    sweeps_are_quicker = (name, keys) == ("dropped_in_fp32", 40)  # which has no dK
+    sweeps_are_quicker = (name, keys) == ("dropped_in_fp32", 40)  # which has neither dQ nor dK
     assert counted(name, BF16, sizes(72, keys), kernel="auto") == (2 if sweeps_are_quicker else 1, 0)
 
 

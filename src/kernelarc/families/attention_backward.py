@@ -88,12 +88,11 @@ def _beats_matmuls(found: Backward, launches: list[Launch]) -> bool:
 
 
 def _is_quick_jointly(found: Backward, joint: Launch, tiling: Tiling) -> bool:
-    """One block must have all the keys, and the sweeps must have to compute a product again for the keys' gradients."""
+    """One block must have all the keys. Without a dQ or a dK, the sweeps are quicker even then."""
     matmuls = [tile for tile in joint.results if tile.step in MATMULS]
     if found.shape[1] > min(tiling.kept, KEPT // 2) or any(tile.arguments[1].shape[1] > _WIDE_HEAD for tile in matmuls):
         return False
-    steps = joint.steps([tile for tile in matmuls if tile.step == "transposed_matmul"])
-    spares_work = bool(found.square_loads()) and any(step.step == "product" for step in steps)
+    spares_work = bool(found.square_loads()) and any(step.step == "product" for step in joint.steps(matmuls))
     return spares_work and _beats_matmuls(found, [joint])
 
 
