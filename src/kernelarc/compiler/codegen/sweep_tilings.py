@@ -19,6 +19,14 @@ _PAIRED = [Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3), Til
 _ALONE = [Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2)]
 _STREAMING = Tiling(128, 64, 8, 4)  # for a matmul of saved weights, and nothing else
 _ONE_TILE = Tiling(64, 128, 4, 1)
+# ptxas 12.8 can miscompile a joint sweep's wgmma on narrower tiles. The last of these has none.
+_JOINT = [
+    Tiling(128, 64, 8, 2),
+    Tiling(64, 64, 4, 2),
+    Tiling(128, 64, 8, 1),
+    Tiling(64, 64, 4, 1),
+    Tiling(32, 32, 4, 1),
+]
 _SMALLEST = [Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 2), Tiling(32, 16, 4, 1)]
 
 
@@ -58,7 +66,8 @@ def _needs(launch: Launch, sweep: Sweep) -> _Needs:
             ):
                 widths.update(dict.fromkeys(parts_of(operand, step, launch), operand.shape[1]))
         elif step.step in MATMULS:
-            swept.update(dict.fromkeys(parts_of(step.arguments[1], step, launch), step.arguments[1].shape[1]))
+            widths = kept if launch.is_joint and step.step == "matmul" else swept
+            widths.update(dict.fromkeys(parts_of(step.arguments[1], step, launch), step.arguments[1].shape[1]))
     stored = sum(result.dtype.itemsize for result in sweep.results if result.step not in (*STATISTICS, *MATMULS))
     row_bytes = [2 * sum(size for width in widths.values() for _, size in pieces(width)) for widths in (kept, swept)]
     return _Needs(row_bytes[0], row_bytes[1], loaded, stored)
@@ -105,6 +114,23 @@ def choose_tiling(launch: Launch, shared_memory: int, block: int | None) -> Tili
     asked = [tiling for tiling in (*_PAIRED, *_ALONE) if tiling.kept == block]
     preferred = [tiling for tiling in asked or _preferred(launch, needs) if fits(tiling, 128 // tiling.kept)]
     return [*preferred, *filter(fits, (*_ALONE, *_SMALLEST)), _SMALLEST[-1]][0]
+
+
+def choose_joint_tiling(launch: Launch, shared_memory: int, block: int | None) -> Tiling | None:
+    """A block also stages the tiles and the sums of the results that it adds to memory."""
+    need = _needs(launch, Sweep(launch.results, launch.sweeps[0].band))
+    added = [result for result in launch.results if result.step == "matmul"]
+    need = need._replace(stored=need.stored + sum(6 if is_split(result) else 2 for result in added))
+    outgoing = 4 * sum(result.arguments[1].shape[1] for result in added)
+    has_scores = sum(step.step == "product" for step in launch.steps(launch.results)) > 1
+    most = block or (64 if launch.shape[1] <= 64 else 128)
+
+    def fits(tiling: Tiling) -> bool:
+        """Without a ring or scores, the queries take the place of the gradient."""
+        shared = need.swept // 2 if tiling.stages == 1 and not has_scores else 0
+        return need.total(tiling) + tiling.swept * (outgoing - shared) + _SMALL_BYTES[True] <= shared_memory
+
+    return next((tiling for tiling in _JOINT if tiling.kept <= most and fits(tiling)), None)
 
 
 def choose_share(launch: Launch, tiling: Tiling, group: int) -> Share:

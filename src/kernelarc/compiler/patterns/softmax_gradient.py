@@ -24,8 +24,17 @@ from kernelarc.compiler.patterns.score_tiles import (
     is_transposition,
     read_operand,
     steps_of,
+    swept_by,
 )
-from kernelarc.compiler.patterns.tile_steps import as_row_sum, as_tile, is_free, is_row_sum, is_step, is_view
+from kernelarc.compiler.patterns.tile_steps import (
+    as_row_sum,
+    as_tile,
+    is_free,
+    is_row_sum,
+    is_step,
+    is_view,
+    step_on_a_mask,
+)
 from kernelarc.compiler.program import Program
 
 _LARGEST_HEAD = 256
@@ -48,6 +57,11 @@ class Backward:
             return False
         shape = self.shape[::-1] if is_transposed else self.shape
         return found.shape[-2:] == shape and math.prod(found.shape[:-2]) == self.count
+
+    def square_loads(self) -> list[Tile]:
+        """Returns the tiles that it reads from [queries, keys] tensors."""
+        steps = steps_of(map(swept_by, self.results.values()))
+        return [step for step in steps if step.step == "load" and step.arguments[0].shape == self.shape]
 
     def sources(self) -> dict[Node, set[Tile]]:
         """Returns the results from which each call among them is computed."""
@@ -124,7 +138,11 @@ class _Reader:
         column = (1, self.found.shape[0]) if is_transposed else (self.found.shape[0], 1)
         if item in self.sums and value(item).shape == (*_batch(user), *column):
             return self.sums[item]
-        return self._load(read_operand(item, _batch(user), is_transposed), value(item).dtype)
+        operand = read_operand(item, _batch(user), is_transposed)
+        if operand.shape == self.found.shape and item is not user and (step := step_on_a_mask(operand.node)):
+            mask = read_operand(tensor_argument(operand.node, 0), operand.batch, operand.is_transposed)
+            return Tile(step, (self._load(mask, torch.bool),), value(item).dtype)
+        return self._load(operand, value(item).dtype)
 
     def _member(self, node: Node) -> Tile:
         members = self.found.members

@@ -12,9 +12,10 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel, Source
-from ..cuda.hopper import is_in_units, multiprocessors
+from ..cuda.hopper import is_in_units
 from ..cuda.tensor_maps import aligned_arguments, encoded_map, map_options, tensor_map
 from .cudnn_backward import as_heads
+from .joint_sweep import blocks_for
 from .sweeping import Result, View, matrices, moving_axes
 
 KEPT = 128  # keys of a block
@@ -23,8 +24,9 @@ MOST_LOADS = 4
 SHARED_BYTES = 227 << 10
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _HEADER = Path(__file__).with_name("one_pass.cuh")
-_OPERANDS = ("gradient", "value", "query", "key")
-_RESULTS = ("of_values", "of_keys", "of_queries", "of_scores")
+_OPERANDS = ("gradient", "value", "query", "key", "late_query")  # the last is for the keys' gradient
+_RESULTS = ("of_values", "of_keys", "of_queries", "of_output", "of_scores")
+ADDED = ("of_queries", "of_output")  # each block adds its part to these
 _AXES = 3  # of a batch: a tensor map has five in all
 _STILL_AXIS = (1, 1, 8)  # the copy engine checks even a stride that it never takes
 _THREADS = 384
@@ -50,11 +52,19 @@ class OnePass(NamedTuple):
     operands: dict[str, int]  # the places among the inputs of those of `_OPERANDS` that it has
     loads: tuple[int, ...]  # and of the tensors that broadcast to [queries, keys]
     results: tuple[str, ...]  # "sums", or one of `_RESULTS`
-    source: str  # CUDA, which defines `opened` and `closed`
+    parts: dict[str, int]  # BF16 numbers for an FP32 one, in "gradient", "of_values", "of_keys" or "added"
+    has_scores: bool  # it multiplies queries and keys
+    has_softmax: bool
+    source: str  # CUDA, which defines `scored`, `opened` and `closed`
 
     def operand(self, name: str) -> int:
         """The gradient stands in for one that it lacks."""
         return self.operands.get(name, self.operands["gradient"])
+
+    @property
+    def gradients(self) -> range:
+        """The places of its parts."""
+        return range(self.operands["gradient"], self.operands["gradient"] + self.parts.get("gradient", 1))
 
 
 def tile_bytes(keys: int, dtype: torch.dtype) -> int:
@@ -78,7 +88,8 @@ def _readable(tensor: Tensor, view: View, is_operand: bool) -> _Input:
 def readable(work: OnePass, inputs: Sequence[Tensor], views: Sequence[View]) -> list[_Input]:
     """Returns each input's matrices, or a dense copy if the kernel cannot address those."""
     pairs = enumerate(zip(inputs, views, strict=True))
-    return [_readable(tensor, view, index in work.operands.values()) for index, (tensor, view) in pairs]
+    operands = {*work.operands.values(), *work.gradients}
+    return [_readable(tensor, view, index in operands) for index, (tensor, view) in pairs]
 
 
 def _operand_map(tensor: Tensor, axes: Axes) -> bytes:
@@ -130,7 +141,7 @@ def built(work: OnePass, inputs: Sequence[_Input], results: Sequence[Result]) ->
         place += tile_bytes(tensor.shape[-1], tensor.dtype)
     lines.append(f"constexpr Load LOADS[] = {{{', '.join(loads)}}};")
     value = inputs[work.operand("value")].matrices
-    key = inputs[work.operand("key" if "key" in work.operands else "query")].matrices
+    key = inputs[work.operand("key" if "key" in work.operands else "late_query")].matrices
     itemsizes = {name: dtype.itemsize for name, (_, dtype) in zip(work.results, results, strict=True)}
     return _compiled(
         "\n".join([*lines, work.source, f'#include "{_HEADER.name}"']),
@@ -146,13 +157,16 @@ def built(work: OnePass, inputs: Sequence[_Input], results: Sequence[Result]) ->
         LOAD_COUNT=len(loads),
         TILE_BYTES=place,
         STASH_BYTES=work.stash_bytes,
+        SCORES=int(work.has_scores),
+        SOFTMAX=int(work.has_softmax),
+        **{f"{name.upper()}_PARTS": work.parts.get(name, 1) for name in ("gradient", "of_values", "of_keys", "added")},
         **{name.upper(): itemsizes.get(name, 0) for name in _RESULTS},
     )
 
 
 def _arguments(work: OnePass, inputs: Sequence[_Input], outputs: dict[str, Tensor], parts: Tensor) -> bytes:
-    maps = [_operand_map(*inputs[work.operand(name)]) for name in _OPERANDS]
-    maps.append(_sums_map(outputs["of_queries"]) if "of_queries" in outputs else maps[0])
+    maps = [_operand_map(*inputs[place]) for place in (*work.gradients, *map(work.operand, _OPERANDS[1:]))]
+    maps += [_sums_map(outputs[name]) if name in outputs else maps[0] for name in ADDED]
     loads = [inputs[index].matrices for index in work.loads]
     written = [outputs.get(name) for name in ("of_values", "of_keys", "of_scores", "sums")]
     tensors = [*loads, *[None] * (MOST_LOADS - len(loads)), *written, parts]
@@ -166,12 +180,12 @@ def run(kernel: OnePass, inputs: Sequence[Tensor], views: Sequence[View], result
     outputs = {
         name: first.new_empty(shape, dtype=dtype) for name, (shape, dtype) in zip(kernel.results, results, strict=True)
     }
-    blocks = math.ceil(kernel.keys / KEPT)
-    if blocks > multiprocessors(first.get_device()):
-        raise RuntimeError(f"{kernel.keys} keys need {blocks} multiprocessors at once, and this device has fewer")
-    if blocks > 1 and "of_queries" in outputs:
-        outputs["of_queries"].zero_()
-    parts = first.new_zeros(kernel.batch, blocks, math.ceil(kernel.queries / STEP) * STEP, dtype=torch.float32)
+    blocks = blocks_for(kernel.keys, KEPT, first)
+    for name in ADDED:
+        if blocks > 1 and name in outputs:
+            outputs[name].zero_()
+    posted = (3 if kernel.has_softmax else 1) * math.ceil(kernel.queries / STEP) * STEP
+    parts = first.new_zeros(kernel.batch, blocks, posted, dtype=torch.float32)
     grid = kernel.batch // kernel.heads * kernel.splits * blocks
     with torch.cuda.device(first.get_device()):
         launch = built(kernel, read, results)
