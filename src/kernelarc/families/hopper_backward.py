@@ -78,8 +78,8 @@ def _use_derivative(program: Program, products: Sequence[Product], found: Deriva
         results |= dict.fromkeys(sums, outputs[-1])
         for old, new in results.items():
             old.replace_all_uses_with(program.cast(shaped(program, new, value(old).shape), value(old).dtype))
-    fields = {"activation": found.activation, "saved": len(saved), "column_sums": bool(sums)}
-    _choose_tiling(call, products, product_form(products[0])._replace(epilogue="derivative", **fields), knobs)
+    form = product_form(products[0])._replace(epilogue="derivative", activation=found.activation)
+    _choose_tiling(call, products, form._replace(saved=len(saved), column_sums=bool(sums)), knobs)
 
 
 def _use_summed(program: Program, found: ProductSum, knobs: Knobs) -> None:

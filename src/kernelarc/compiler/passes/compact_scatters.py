@@ -6,6 +6,8 @@
 Each token's rows are added up in a small table. The pointwise calls after it then look their rows up there.
 """
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 
@@ -37,10 +39,10 @@ def _tokens_of(node: Node) -> Node | None:
 def _compact(program: Program, node: Node, tokens: Node) -> Node:
     classes, *rest = value(node).shape
     count = value(tokens).numel()
-    device = program.target.device
+    device = node.meta.get("device") or program.target.device
 
-    def made(target: object, *args: object, dtype: torch.dtype = torch.int64) -> Node:
-        return program.call(target, *args, dtype=dtype, device=device, like=target(*args, dtype=dtype, device="meta"))  # type: ignore[operator]
+    def made(target: Any, *args: Any, dtype: torch.dtype = torch.int64) -> Node:
+        return program.call(target, *args, dtype=dtype, device=device, like=target(*args, dtype=dtype, device="meta"))
 
     if operation(node) == _MASKED:
         tokens = program.call(aten.clamp.default, tokens, -classes, classes - 1)

@@ -58,6 +58,11 @@ def _addends(node: Node, product: Product | None) -> list[Node] | None:
     return addends if all(_is_like(addend, node) for addend in addends) else None
 
 
+def _may_grow(node: Node, found: ProductSum) -> bool:
+    """Products are added before the other terms. In FP16, another order than the reference's could overflow."""
+    return bool(sole_user(node)) and not (found.others and value(node).dtype == torch.float16)
+
+
 def find_sums(program: Program, takes: Callable[[Product], bool]) -> list[ProductSum]:
     """Returns the longest sums of the products that a family `takes`, the last first. One alone is a sum too."""
     sums: dict[Node, ProductSum] = {}  # by the last view or cast of each
@@ -70,7 +75,7 @@ def find_sums(program: Program, takes: Callable[[Product], bool]) -> list[Produc
         if addends is None:
             continue
         operands = [operand for one in own for operand in (one.a, one.weight)]
-        joined = [one for one in addends if one in sums and sole_user(one) and one not in operands]
+        joined = [one for one in addends if one in sums and _may_grow(one, sums[one]) and one not in operands]
         products = (*(one for part in joined for one in sums[part].products), *own)
         others = (
             *(one for part in joined for one in sums[part].others),

@@ -79,7 +79,7 @@ def plain_derivative(
 ) -> list[Tensor]:
     gradient = plain_summed(lefts, rights)
     first, *second = saved
-    outer = math.prod(second, start=gradient)
+    outer = math.prod(second, start=gradient.float())
     results = [(outer * slope(activation, first.float())).to(first.dtype).contiguous()]
     if second:
         results.append((gradient * ACTIVATIONS[activation](first)).contiguous())
@@ -107,7 +107,7 @@ def derivative(
     sums = outs[0].new_empty((-(-m // _WARP_ROWS), n), dtype=torch.float32) if column_sums else None
     first, second = (*(tensor.contiguous() for tensor in saved), None)[:2]
     tensors = (outs[0], None, first, second, (*outs, None)[1], sums)
-    form = {"activation": activation, "saved": len(saved), "column_sums": column_sums}
+    form: dict[str, Any] = {"activation": activation, "saved": len(saved), "column_sums": column_sums}
     launch_terms(lefts, rights, tensors, tiling, epilogue="derivative", **form)
     return outs if sums is None else [*outs, sums.sum(0)]
 

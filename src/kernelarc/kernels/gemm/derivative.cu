@@ -61,17 +61,23 @@ class Epilogue : public Chunks<> {
         if (SAVED == 2) seconds[chunk] = load(tensors.second, chunk, window);
     }
 
-    static DEVICE Pair times_slope(Pair gradient, Pair first) {
-        const float2 outer = widened(gradient), x = widened(first);
-        return rounded(outer.x * slope(x.x), outer.y * slope(x.y));
+    // In FP32, since a product of two of them could overflow FP16 where that of all three does not.
+    static DEVICE Pair times_slope(Pair gradient, Pair first, Pair second) {
+        const float2 outer = widened(gradient), x = widened(first), other = SAVED == 2 ? widened(second) : float2{1, 1};
+        return rounded(outer.x * other.x * slope(x.x), outer.y * other.y * slope(x.y));
     }
 
     static DEVICE Pair times_activated(Pair gradient, Pair first) { return times(gradient, activated(first)); }
 
     DEVICE void put(int chunk, const Window& window, int left) const {
         const Rows gradient = plain(products[chunk]);
-        const Rows outer = SAVED == 2 ? each(gradient, seconds[chunk], times) : gradient;
-        const Rows of_first = each(outer, firsts[chunk], times_slope);
+        Rows of_first;
+        UNROLL for (int index = 0; index < 2; ++index) {
+            const uint4 outer = gradient.units[index], x = firsts[chunk].units[index];
+            const uint4 other = SAVED == 2 ? seconds[chunk].units[index] : uint4{};
+            of_first.units[index] = {times_slope(outer.x, x.x, other.x), times_slope(outer.y, x.y, other.y),
+                                     times_slope(outer.z, x.z, other.z), times_slope(outer.w, x.w, other.w)};
+        }
         const Rows of_second = each(gradient, firsts[chunk], times_activated);
         store<true>(static_cast<Element*>(given.outs[0]), chunk, window, of_first);
         if (SAVED == 2) store<true>(tensors.of_second, chunk, window, of_second);

@@ -61,8 +61,9 @@ def loss_and_gradients(
     of_hidden, of_weight, of_bias = _empty_gradients(hidden, len(weight), needs)
     found = []
     for chunk in _chunks(hidden, len(weight), needs[1]):
+        operands = (hidden[chunk], weight, labels[chunk])
         gradients = (of_hidden[chunk] if needs[0] else None, of_weight if needs[1] else None)
-        found.append(exponential_loss.losses(hidden[chunk], weight, labels[chunk], criterion, *gradients, not found))
+        found.append(exponential_loss.losses(*operands, criterion, *gradients, is_first=chunk.start == 0))
     return torch.cat(found).sum(), of_hidden, of_weight, of_bias
 
 
