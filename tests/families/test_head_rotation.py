@@ -113,5 +113,7 @@ def test_their_gradients_share_one_launch(rotated, is_decomposed):
     derived.recompile()
     program = trace(derived, inputs, described_target(90), updates=False, varying=False)
     ROTATE_HEADS.apply(program, {})
-    assert sum(isinstance(node.target, Kernel) for node in program.nodes) == (rotated is not with_one_half_negated_twice)
+    assert sum(isinstance(node.target, Kernel) for node in program.nodes) == (
+        rotated is not with_one_half_negated_twice
+    )
     torch.testing.assert_close(run(program, *inputs), gradients(*inputs), atol=2e-3, rtol=2e-3)

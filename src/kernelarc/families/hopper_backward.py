@@ -102,15 +102,10 @@ def _views_to_fp32(product: Product) -> list[Node]:
     steps = [product.node]
     while (user := sole_user(steps[-1])) and operation(user) in _VIEWS:
         steps.append(user)
-    is_widened = (
-        user
-        and operation(user) in ("to", "_to_copy")
-        and value(user).dtype == torch.float32
-        and stays_on_its_device(user)
-    )
-    return (
-        [*steps[1:], user] if user and is_widened and _is_returned(user) and product_form(product).a_transposed else []
-    )
+    if not (user and operation(user) in ("to", "_to_copy") and value(user).dtype == torch.float32):
+        return []
+    is_gradient = product_form(product).a_transposed and _is_returned(user)
+    return [*steps[1:], user] if is_gradient and stays_on_its_device(user) else []
 
 
 def _use_fp32_sums(program: Program, product: Product, steps: Sequence[Node], knobs: Knobs) -> None:
