@@ -7,32 +7,42 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from kernelarc.kernels.lora import adapters, launch
 from kernelarc.ops import lora_operators as defined
 from tests.support import emulation
+from tests.support.helpers import spilled_bytes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FACTOR = 1.5
 
 
-def emulated(path, name, *_, **macros):
-    with tempfile.TemporaryDirectory() as folder:
-        sources = shutil.copytree(path.parent, Path(folder, "lora"))
-        Path(folder, "cuda").mkdir()
-        stand_ins = Path(emulation.__file__).parent / "emulator" / "lora.h"
-        Path(folder, "cuda", "warps.cuh").write_text(f'#include "{stand_ins}"')
-        return emulation.EmulatedKernel(sources / path.name, name, "-O0", **{"SHARED_BYTES": 1024} | macros)
+class Emulated(emulation.EmulatedKernel):
+    def __init__(self, path, name, *_, **macros):
+        with tempfile.TemporaryDirectory() as folder:
+            sources = shutil.copytree(path.parent, Path(folder, "lora"))
+            Path(folder, "cuda").mkdir()
+            stand_ins = Path(emulation.__file__).parent / "emulator" / "lora.h"
+            Path(folder, "cuda", "warps.cuh").write_text(f'#include "{stand_ins}"')
+            super().__init__(sources / path.name, name, "-O0", **{"SHARED_BYTES": 1024} | macros)
+
+    def early_launcher(self, blocks, threads, shared, arguments):
+        return lambda: self(blocks, threads, arguments)
 
 
 BUILDERS = {name: functools.cache(getattr(launch, name).__wrapped__) for name in ("walking_kernel", "totals_kernel")}
 
 
 @pytest.fixture(autouse=True)
-def on_a_gpu_or_emulated(monkeypatch):
+def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernels(monkeypatch):
     if DEVICE == "cpu":
-        monkeypatch.setattr(launch, "Kernel", emulated)
+        monkeypatch.setattr(launch, "Kernel", Emulated)
         monkeypatch.setattr(launch, "multiprocessors", lambda _: 4)
         for name, builder in BUILDERS.items():
             monkeypatch.setattr(launch, name, builder)
@@ -59,8 +69,12 @@ def exactly(value):
 
 def check(name, *args):
     found = getattr(adapters, name)(*args)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fakes = getattr(defined, name)(*args)
+    assert [(one.shape, one.dtype, one.stride()) for one in found] == [
+        (one.shape, one.dtype, one.stride()) for one in fakes
+    ]
     for one, exact in zip(found, getattr(defined, name)(*map(exactly, args)), strict=True):
-        assert one.is_contiguous()
         torch.testing.assert_close(one.double(), exact, rtol=0, atol=0.012 * float(exact.abs().max()))
 
 
@@ -78,7 +92,7 @@ def on_gpu(*values):
         on_gpu(2, 1100, 1032, 64, 0.1, torch.float32),
     ],
 )
-def test_adapters_that_share_an_input(count, rows, width, rank, rate, dtype):
+def test_adapters_that_share_an_input(kernels, count, rows, width, rank, rate, dtype):
     outputs = [width, 8, 264][:count]
     x = new(rows, width + 8)[:, 8:]
     downs = [new(rank, width, dtype=dtype) for _ in outputs]
@@ -87,12 +101,13 @@ def test_adapters_that_share_an_input(count, rows, width, rank, rate, dtype):
     weights = [new(size, width) / 8 for size in outputs]
     d_outs = [new(rows, size) for size in outputs]
     masks = dropout(rate)
+    rows_vary = rows < 2000
     padded_ups = [new(size, lows[0].shape[1]) for size in outputs]
     check("down", x, downs, *masks, FACTOR)
-    check("project", x, weights, [new(width), None, None][:count], lows, padded_ups)
+    check("project", x, weights, [new(width), None, None][:count], lows, padded_ups, rows_vary)
     check("up_gradients", d_outs, lows, ups, FACTOR)
-    check("down_gradients", x, lows, downs, d_outs, weights, *masks)
-    check("down_gradients", x, lows, downs, [], [], *masks)
+    check("down_gradients", x, lows, downs, d_outs, weights, rows_vary, *masks)
+    check("down_gradients", x, lows, downs, [], [], False, *masks)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +118,7 @@ def test_adapters_that_share_an_input(count, rows, width, rank, rate, dtype):
         on_gpu(777, 1032, 32, 0.0, torch.bfloat16, "gelu_tanh"),
     ],
 )
-def test_the_inside_of_a_gated_mlp(rows, width, rank, rate, dtype, activation):
+def test_the_inside_of_a_gated_mlp(kernels, rows, width, rank, rate, dtype, activation):
     products = [8 * new(rows, width), new(rows, width), new(rows, width)]
     lows = lows_of(3, rows, rank)
     trained = [new(*shape, dtype=dtype) for shape in ((width, rank), (width, rank), (rank, width))]
@@ -116,6 +131,11 @@ def test_no_rows_give_gradients_of_zero():
     d_low, d_up = adapters.up_gradients([new(0, 8)], [new(0, 16)], [new(8, 4)], FACTOR)
     assert d_low.shape == (0, 16)
     assert not d_up.any()
+
+
+def test_the_largest_kernel_compiles_without_spills():
+    kernel, _ = launch.walking_kernel(launch.hidden_gradients("silu"), torch.float32, 1, True)
+    assert not spilled_bytes(kernel)
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.5])
