@@ -78,8 +78,8 @@ def _use_derivative(program: Program, products: Sequence[Product], found: Deriva
         results |= dict.fromkeys(sums, outputs[-1])
         for old, new in results.items():
             old.replace_all_uses_with(program.cast(shaped(program, new, value(old).shape), value(old).dtype))
-    fields = {"activation": found.activation, "saved": len(saved), "column_sums": bool(sums)}
-    _choose_tiling(call, products, product_form(products[0])._replace(epilogue="derivative", **fields), knobs)
+    form = product_form(products[0])._replace(epilogue="derivative", activation=found.activation)
+    _choose_tiling(call, products, form._replace(saved=len(saved), column_sums=bool(sums)), knobs)
 
 
 def _use_summed(program: Program, found: ProductSum, knobs: Knobs) -> None:
@@ -102,15 +102,10 @@ def _views_to_fp32(product: Product) -> list[Node]:
     steps = [product.node]
     while (user := sole_user(steps[-1])) and operation(user) in _VIEWS:
         steps.append(user)
-    is_widened = (
-        user
-        and operation(user) in ("to", "_to_copy")
-        and value(user).dtype == torch.float32
-        and stays_on_its_device(user)
-    )
-    return (
-        [*steps[1:], user] if user and is_widened and _is_returned(user) and product_form(product).a_transposed else []
-    )
+    if not (user and operation(user) in ("to", "_to_copy") and value(user).dtype == torch.float32):
+        return []
+    is_gradient = product_form(product).a_transposed and _is_returned(user)
+    return [*steps[1:], user] if is_gradient and stays_on_its_device(user) else []
 
 
 def _use_fp32_sums(program: Program, product: Product, steps: Sequence[Node], knobs: Knobs) -> None:
