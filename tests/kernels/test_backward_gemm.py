@@ -103,6 +103,7 @@ def test_a_slope_is_right_on_every_number(card, activation):
     [
         ({"epilogue": "derivative", "activation": "silu", "saved": 2, "b_transposed": True}, (8192, (8192,), 2048)),
         ({"epilogue": "fp32_sums", "rounds": True, "a_transposed": True, "b_transposed": True}, (768, (768,), 8192)),
+        ({"epilogue": "exponentials"}, (8192, (50257,), 768)),
         ({"terms": 3}, (200, (64,), 512)),
     ],
 )

@@ -78,8 +78,8 @@ def _ordered(tiling: Tiling, form: Form, widths: Sequence[int], k: int) -> Tilin
     """If b can stay in L2, the rows of a pass by it once. Otherwise the tiles that run together form a square."""
     is_small = 2 * k * sum(widths) <= _STAYS_IN_L2
     tiling = tiling._replace(band=2 if is_small else _BAND_ROWS // (tiling.block_m * tiling.cluster_m))
-    # A derivative reads and writes far more than its operands, and would push those out of L2.
-    return tiling._replace(streamed="") if form.saved else tiling
+    # What is saved for a backward pass is far more than the operands, and would push those out of L2.
+    return tiling._replace(streamed="") if form.keeps or form.saved else tiling
 
 
 def microseconds(
