@@ -44,7 +44,7 @@ template <int ROWS, int BOX, int SHARED_BY, bool TRANSPOSED> struct Fetch {
 
 // Where a step of the whole sum lies in one term: at its start or its end, if outside.
 DEVICE int within(const Arguments& given, int term, int step) {
-#if TERMS > 1
+#if SUMMED > 1
     step = min(max(step, given.starts[term]), given.starts[term + 1]) - given.starts[term];
 #endif
     return step;
@@ -61,7 +61,7 @@ DEVICE void produce(const Arguments& given, Seat seat) {
         const auto a_policy = cache_policy(given.is_a_streamed);
         // The next band starts on the columns with which this one ends.
         const auto b_policy = cache_policy(given.is_b_streamed && (is_last || !tile.ends_band));
-        UNROLL for (int term = 0; term < TERMS; ++term) {
+        UNROLL for (int term = 0; term < SUMMED; ++term) {
             const Fetch<BLOCK_M, A_BOX, CLUSTER_N, A_TRANSPOSED> a =
                 {given.terms[term].a, given.m, tile.row, seat.across, same_row, a_policy};
             const auto b = [&](int half) {

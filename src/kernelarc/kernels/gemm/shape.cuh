@@ -1,8 +1,9 @@
 // What one build of the kernel is, what a launch tells it, and the order of its tiles.
 //
 // launch.py defines the macros. Knobs: BLOCK_M, BLOCK_N, STAGES, CLUSTER_M, CLUSTER_N, SPLIT_K, and from those
-// MMA_N, A_BOX, B_BOX and HELD. Operands: TYPE, A_TRANSPOSED, B_TRANSPOSED, PARTS, TERMS, ALIGNED.
+// MMA_N, A_BOX, B_BOX and HELD. Operands: TYPE, A_TRANSPOSED, B_TRANSPOSED, PARTS, SUMMED, ALIGNED.
 // Epilogue: BIAS, FACTOR, SCALE, SHIFT, ACTIVATION, GATED, RESIDUAL, RESIDUAL_FIRST, KEEPS. For FP32: SHORT_SUMS.
+// For a backward pass: SAVED, COLUMN_SUMS, ROUNDS.
 #pragma once
 #include "../cuda/ptx.cuh"
 
@@ -29,7 +30,7 @@ struct Operand {
     TensorMap whole, edge;
 };
 
-// The sums may be those of several products, whose operands then follow each other along K.
+// The sums may be those of SUMMED products, whose operands then follow each other along K.
 struct Term {
     Operand a, b[PARTS];
 };
@@ -42,7 +43,7 @@ struct EpilogueTensors {
 #endif
 
 struct Arguments {
-    Term terms[TERMS];
+    Term terms[SUMMED];
     void* outs[PARTS];
     const void* biases[PARTS];  // each may be null
     EpilogueTensors epilogue;
@@ -55,8 +56,8 @@ struct Arguments {
     int turns;          // of all clusters: for those, and for the tiles that are left over below them
     int band;
     int is_a_streamed, is_b_streamed;  // L2 evicts it first
-#if TERMS > 1
-    int starts[TERMS + 1];  // each term's first step, and then `steps`
+#if SUMMED > 1
+    int starts[SUMMED + 1];  // each term's first step, and then `steps`
 #endif
 };
 
