@@ -34,9 +34,10 @@ def graphs(monkeypatch):
     aot_eager = torch._dynamo.lookup_backend("aot_eager")
     seen = []
 
-    def compile_graph(graph, inputs, _):
+    def compile_graph(graph, inputs, *_):
         seen.append(graph)
         return aot_eager(graph, inputs)
 
     monkeypatch.setattr(torch._inductor, "compile", compile_graph)
+    monkeypatch.setattr("kernelarc.api.backend.training.passes.compile_by_pass", compile_graph)  # on a GPU
     return seen

@@ -68,4 +68,4 @@ def compile_by_pass(
 
     # That cache would skip `compiler`. Inductor's own comes after it.
     with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-        return compile_fx.compile_fx(module, inputs, compile_pass, options)
+        return compile_fx.compile_fx(module, inputs, inner_compile=compile_pass, config_patches=options)
