@@ -19,7 +19,7 @@ from kernelarc.runtime.torch_compat.streams import current_raw_stream
 from kernelarc.runtime.torch_compat.training import count_holders, is_unsafe_in_a_graph
 
 Boxed = Callable[[list[Any]], Sequence[Any]]  # empties its list of inputs, so that it can free each in turn
-_OURS = ("aten", "prims", NAMESPACE)  # another's operator may do anything on the host
+_OURS = ("aten", "prims", "kernelarc", NAMESPACE)  # another's operator may do anything on the host
 _SEEDS = torch.ops.prims.inductor_seeds.default
 
 
