@@ -25,7 +25,7 @@ from kernelarc.runtime.torch_compat.training import Handover
 
 _MEMORY_SHARE = 1 / 8  # of the device, for all such graphs together
 _FEWEST_NODES = 50  # of a forward pass. With fewer, the copies take the host as long as the launches
-_HOST_SHARE = 0.6  # of a step's time. With less, the host is ahead of the device
+_HOST_SHARE = 0.5  # of a step's time. With less, the host is ahead of the device
 _LEAST_GAIN = 1.02
 _MOST_CAPTURES = 16  # of one pass
 _all = weakref.WeakSet["StepReplays"]()
