@@ -212,5 +212,5 @@ class _Attention(Operator):
 
 
 _SUMMARY = Operator("attention_mask_summary", _summary, fake=lambda mask: tuple(masks.empty_summary(mask)))
-_FORWARD = _Attention("flash_attention", _forward, fake=_empty_forward)
-_BACKWARD = Operator("flash_attention_backward", _backward, fake=_empty_backward)
+_FORWARD = _Attention("flash_attention", _forward, fake=_empty_forward, usual=_forward)
+_BACKWARD = Operator("flash_attention_backward", _backward, fake=_empty_backward, usual=_backward)

@@ -154,6 +154,14 @@ def test_a_packed_projection_gets_its_gradient_whole(split, is_packed, monkeypat
     assert (forward.call_args.args[1] is None) == is_packed
 
 
+@pytest.mark.parametrize(("function", "copies"), [(spread, False), (interleaved_and_added, True)])
+def test_the_output_is_copied_only_for_a_view_that_needs_it(function, copies, monkeypatch):
+    add_layout = mock.Mock(wraps=fused_attention._add_layout)
+    monkeypatch.setattr(fused_attention, "_add_layout", add_layout)
+    compiled(function)(*inputs_of())
+    assert add_layout.call_args.args[1] != copies
+
+
 def test_pytorch_keeps_a_causal_call_on_which_it_is_faster(monkeypatch):
     monkeypatch.setattr(fused_attention, "_beats_pytorch", lambda *_: False)
     inputs = inputs_of()

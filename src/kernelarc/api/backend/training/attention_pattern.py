@@ -138,6 +138,20 @@ def _viewed(view: Node) -> list[Node]:
     return found
 
 
+def is_read_by_position(out: Node) -> bool:
+    """Whether the graph only copies it to [batch, length, heads, size], so that its own layout does not matter."""
+    swapped = tensor_of(out).transpose(1, 2)
+
+    def is_swap(user: Node) -> bool:
+        is_view = _name(user) in ("transpose", "permute")
+        return is_view and _equal((tensor_of(user).shape, tensor_of(user).stride()), (swapped.shape, swapped.stride()))
+
+    def is_copy(user: Node) -> bool:
+        return _name(user) in ("contiguous", "reshape", "flatten") and tensor_of(user).is_contiguous()
+
+    return all(is_swap(user) and all(map(is_copy, user.users)) for user in out.users)
+
+
 def is_shared_by_heads(mask: Tensor) -> bool:
     return mask.ndim < 3 or statically_known_true(mask.shape[-3] == 1) or statically_known_true(mask.stride(-3) == 0)
 

@@ -24,6 +24,7 @@ from kernelarc.ops.flash import as_heads, attended, random_seed, summarised
 from kernelarc.runtime.torch_compat import dynamo
 
 _FEWEST_SCORES = 1 << 23  # with fewer, the host's time for our calls exceeds what the device saves
+_FEWEST_VARYING_SCORES = 1 << 26  # sizes that vary have no CUDA graph to spare the host that time
 _FEWEST_PLAIN_KEYS = 192  # with fewer, and neither a mask nor dropout, PyTorch's kernels are as fast
 _OURS = "by flash_attention"
 _UNMASKED = "by PyTorch, without its mask"
@@ -49,13 +50,14 @@ def _calls_in(module: GraphModule) -> Iterator[Node]:
 
 
 def _suits_kernels(out: Tensor, keys: int) -> bool:
-    scores = math.prod(map(tuned, out.shape[:3])) * keys
-    return triton_shared_memory(out) > 0 and covers(out) and scores >= _FEWEST_SCORES
+    scores = math.prod(out.shape[:3]) * keys
+    fewest = _FEWEST_SCORES if isinstance(scores, int) else _FEWEST_VARYING_SCORES
+    return triton_shared_memory(out) > 0 and tuned(scores) >= fewest and covers(out)
 
 
 def _beats_pytorch(out: Tensor, keys: int, call: Call) -> bool:
     """For a call that has no mask."""
-    return has_hopper(out) and (call.dropout_p > 0 or keys >= _FEWEST_PLAIN_KEYS)
+    return has_hopper(out) and (call.dropout_p > 0 or tuned(keys) >= _FEWEST_PLAIN_KEYS)
 
 
 class _Rewriter:
@@ -85,8 +87,8 @@ class _Rewriter:
 
     def _rewrite_call(self, node: Node, given: Call) -> None:
         out = tensor_of(node)
-        keys = tuned(tensor_of(given.key).shape[2])
-        is_by_position = out.transpose(1, 2).is_contiguous()
+        keys = tensor_of(given.key).shape[2]
+        is_by_position = out.transpose(1, 2).is_contiguous() or pattern.is_read_by_position(node)
         if not (_suits_kernels(out, keys) and (is_by_position or out.is_contiguous())):
             return
         call = self._without_known_mask(given)
