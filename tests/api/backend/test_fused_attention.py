@@ -198,6 +198,19 @@ def test_look_alikes_are_left_alone(function):
     assert moves_of(fast) == []
 
 
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_sizes_that_depend_on_the_data_are_left_alone():
+    def shortened(query, key, value, seen):
+        count = seen[0, 0, 0].sum().item()
+        torch._check(count > 1)
+        return sdpa(query[:, :2, :1].expand(-1, -1, count, -1), key, value)
+
+    fast = compiled(shortened, fullgraph=True)
+    *operands, seen = inputs_of()
+    assert fast(*operands, seen.fill_(True)).shape[2] == 9
+    assert moves_of(fast) == []
+
+
 def test_writes_between_two_calls_are_seen():
     def twice(query, key, value, seen):
         seen = seen.clone()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 from torch.fx.node import map_arg
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -58,7 +58,8 @@ def read_call(node: Node) -> Call | None:
     call = Call(*node.args, **node.kwargs)  # type: ignore[arg-type]
     if any(isinstance(setting, Node) for setting in call[4:]) or (call.is_causal and call.attn_mask):
         return None
-    if not all(dynamo.is_plain_fake(tensor_of(operand)) for operand in node.all_input_nodes):
+    examples = list(map(tensor_of, node.all_input_nodes))
+    if not all(dynamo.is_plain_fake(one) and not free_unbacked_symbols(one) for one in examples):
         return None
     query, key, value = (tensor_of(operand).shape for operand in call[:3])
     is_alike = len(query) == len(key) == 4 and _equal(key, value) and _equal(query[::3], key[::3])

@@ -88,8 +88,10 @@ class _Rewriter:
     def _rewrite_call(self, node: Node, given: Call) -> None:
         out = tensor_of(node)
         keys = tensor_of(given.key).shape[2]
+        if not _suits_kernels(out, keys):
+            return
         is_by_position = out.transpose(1, 2).is_contiguous() or pattern.is_read_by_position(node)
-        if not (_suits_kernels(out, keys) and (is_by_position or out.is_contiguous())):
+        if not (is_by_position or out.is_contiguous()):
             return
         call = self._without_known_mask(given)
         if call.attn_mask and not self._can_summarise(call.attn_mask):
