@@ -154,6 +154,14 @@ def test_a_packed_projection_gets_its_gradient_whole(split, is_packed, monkeypat
     assert (forward.call_args.args[1] is None) == is_packed
 
 
+@pytest.mark.parametrize(("function", "copies"), [(spread, False), (interleaved_and_added, True)])
+def test_the_output_is_copied_only_for_a_view_that_needs_it(function, copies, monkeypatch):
+    add_layout = mock.Mock(wraps=fused_attention._add_layout)
+    monkeypatch.setattr(fused_attention, "_add_layout", add_layout)
+    compiled(function)(*inputs_of())
+    assert add_layout.call_args.args[1] != copies
+
+
 def test_pytorch_keeps_a_causal_call_on_which_it_is_faster(monkeypatch):
     monkeypatch.setattr(fused_attention, "_beats_pytorch", lambda *_: False)
     inputs = inputs_of()
@@ -187,6 +195,19 @@ def with_a_chosen_kernel(query, key, value, seen):
 def test_look_alikes_are_left_alone(function):
     fast = compiled(function)
     fast(*inputs_of())
+    assert moves_of(fast) == []
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_sizes_that_depend_on_the_data_are_left_alone():
+    def shortened(query, key, value, seen):
+        count = seen[0, 0, 0].sum().item()
+        torch._check(count > 1)
+        return sdpa(query[:, :2, :1].expand(-1, -1, count, -1), key, value)
+
+    fast = compiled(shortened, fullgraph=True)
+    *operands, seen = inputs_of()
+    assert fast(*operands, seen.fill_(True)).shape[2] == 9
     assert moves_of(fast) == []
 
 
