@@ -95,7 +95,7 @@ def step(call, model, x):
     x = x.detach().requires_grad_()
     model.zero_grad()
     out = call(x)
-    out.backward(torch.arange(out.numel(), device=x.device).sin().view(out.shape).to(out.dtype))
+    out.backward(torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(out))
     return [out.detach(), x.grad, *(one.grad for one in model.parameters() if one.requires_grad)]
 
 

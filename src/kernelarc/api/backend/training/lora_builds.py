@@ -56,7 +56,7 @@ def _walking(walk: launch.Walk, layer: Adapted) -> Build:
     dtype = tensor_of(layer.down.source).dtype
     chunks = launch.padded_rank(layer.settings.rank) // launch.CHUNK
     dtype = dtype if dtype == torch.bfloat16 else torch.float32
-    return launch.walking_kernel, (walk, dtype, chunks, layer.settings.rate > 0)
+    return launch.walking_kernel, (walk, dtype, chunks, layer.settings.rate > 0 and walk != launch.UP_GRADIENTS)
 
 
 def _summing(total: Sum, layer: Adapted) -> Iterator[Build]:
