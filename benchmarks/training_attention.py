@@ -90,7 +90,7 @@ def operands_of(case):
 def main():
     if not torch.cuda.is_available():
         sys.exit("it needs a GPU")
-    timer = Timer(head_start=2e-3)
+    timer = Timer(head_start=6e-3)  # the host must have launched both passes before the device starts
     print(f"| both passes, us | ours | {' | '.join(PEERS)} |\n|---|---|---|---|---|")
     for name, case in CASES.items():
         operands = operands_of(case)
