@@ -117,10 +117,11 @@ def now(options):
 
 
 def peak_bytes(options):
-    """Returns the most since it was last asked."""
+    """Returns the most since it was last asked. The pools of CUDA graphs count whole, also where they are free."""
     if options.device == "cpu":
         return 0
-    peak = torch.cuda.max_memory_allocated()
+    pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+    peak = torch.cuda.max_memory_allocated() + sum(one["total_size"] - one["allocated_size"] for one in pools)
     torch.cuda.reset_peak_memory_stats()
     return peak
 
@@ -318,7 +319,7 @@ def read_options(arguments=None):
 def main():
     options = read_options()
     if options.measure:
-        warnings.filterwarnings("error", "KernelArc runs")  # a fallback would be measured in our name
+        warnings.filterwarnings("error", "KernelArc runs .* eagerly")  # a fallback would be measured in our name
         hand_in(measure(*json.loads(options.measure), options))
     elif not compare(options):
         sys.exit(1)

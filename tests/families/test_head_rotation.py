@@ -117,3 +117,9 @@ def test_their_gradients_share_one_launch(rotated, is_decomposed):
         rotated is not with_one_half_negated_twice
     )
     torch.testing.assert_close(run(program, *inputs), gradients(*inputs), atol=2e-3, rtol=2e-3)
+
+
+def test_a_sum_of_numbers_is_no_rotation():
+    inputs = [torch.randn(()) for _ in range(3)]
+    program = trace(lambda a, b, c: a * b + c, inputs, described_target(90), updates=False, varying=False)
+    assert not ROTATE_HEADS.apply(program, {})

@@ -140,6 +140,8 @@ def _among_zeros(node: Any) -> tuple[Node, int] | None:
 
 def _swapped_back(node: Node) -> Node | None:
     """Returns `x` if this is `cat([second half, -first half])` of it, as autograd writes that."""
+    if not (is_tensor(node) and value(node).ndim):
+        return None
     size = value(node).shape[-1]
     for low, high in _either_way(node, "add"):
         second, second_at = _among_zeros(low) or (None, None)
