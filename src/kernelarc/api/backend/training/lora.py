@@ -47,6 +47,7 @@ def _fuse_among(graph: Graph, nodes: Sequence[Node], builds: list[lora_builds.Bu
     left = {layer.result: layer for layer in layers}
     steps = {step for layer in layers for step in (*layer.steps, layer.result)}
     calls = _Calls(graph, layers)
+    reached = _outputs_reached(graph)
     for layer in layers:
         mlp = find_mlp(layer, left) if layer.settings.rank <= _MOST_MLP_RANK else None
         if mlp and set(mlp.steps) <= places.keys():
@@ -55,7 +56,7 @@ def _fuse_among(graph: Graph, nodes: Sequence[Node], builds: list[lora_builds.Bu
             steps.update(mlp.steps)
             for part in mlp.layers:
                 del left[part.result]
-    for group in _groups(left.values()):
+    for group in _groups(left.values(), reached):
         calls.add_linears(group)
         builds += lora_builds.for_linears(group)
     # Only now, since one layer's result may be another's x.
@@ -78,12 +79,21 @@ def _pays(layer: Adapted) -> bool:
     return trains and bool(layer.result.users) and 0 < layer.settings.rank <= _MOST_RANKS and has_kernels(layer)
 
 
-def _groups(layers: Iterable[Adapted]) -> Iterator[list[Adapted]]:
-    """Yields the layers that one kernel takes together."""
-    alike: dict[tuple[Node, Settings], list[Adapted]] = {}
+def _outputs_reached(graph: Graph) -> dict[Node, frozenset[Node]]:
+    output = graph.output_node()
+    reached = {output: frozenset[Node]()}
+    for node in list(graph.nodes)[-2::-1]:
+        own = frozenset([node] if output in node.users else [])
+        reached[node] = own.union(*(reached[user] for user in node.users))
+    return reached
+
+
+def _groups(layers: Iterable[Adapted], reached: dict[Node, frozenset[Node]]) -> Iterator[list[Adapted]]:
+    """Yields the layers that one kernel takes together. They feed the same outputs, so all get a gradient or none."""
+    alike: dict[tuple[Settings, Node, frozenset[Node]], list[Adapted]] = {}
     for layer in layers:
-        alike.setdefault((layer.x, layer.settings), []).append(layer)
-    for (_, settings), group in alike.items():
+        alike.setdefault((layer.settings, layer.x, reached[layer.result]), []).append(layer)
+    for (settings, *_), group in alike.items():
         most = min(MOST, _MOST_RANKS // padded_rank(settings.rank))
         yield from (group[first : first + most] for first in range(0, len(group), most))
 
