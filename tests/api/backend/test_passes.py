@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._inductor.exc import MissingOperatorWithoutDecomp
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -247,3 +248,17 @@ def test_on_a_gpu_inductor_s_own_cuda_graphs_take_the_kernels():
     model = nn.Sequential(Gated(128), Gated(128)).to("cuda", torch.bfloat16)
     first, _ = assert_trains_alike(model, rows(4, 256, 128, device="cuda"), mode="reduce-overhead")
     assert first.kernels
+
+
+def test_inductor_does_not_print_all_that_led_to_a_kernel_s_operands(on_hopper, monkeypatch):
+    """Torch 2.11 does so for each new operator, which never ends for a deep model."""
+    printed = []
+
+    def compile_fx_inner(graph, *_, **__):
+        printed.append(MissingOperatorWithoutDecomp.operator_str("kernel", ["all earlier layers"], {}))
+        return make_boxed_func(graph.forward)
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", compile_fx_inner)
+    with torch.enable_grad():
+        torch.compile(nn.Linear(4, 4), backend="kernelarc")(torch.randn(2, 4)).sum().backward()
+    assert printed == ["kernel", "kernel"]

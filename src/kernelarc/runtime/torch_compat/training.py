@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch._functorch.config
-from torch._inductor import compile_fx, lowering, utils
+from torch._inductor import compile_fx, exc, lowering, utils
 from torch._inductor.decomposition import select_decomp_table as select_decomp_table
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
@@ -35,7 +36,9 @@ class Handover(NamedTuple):
 
     def compile(self) -> Any:
         """Compiles `module` as it stands now."""
-        return compile_fx.compile_fx_inner(self.module, self.inputs, **self.settings)
+        # To log a new operator, Inductor prints all that led to its operands, in a time that doubles with each layer.
+        with mock.patch.object(exc.OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target))):
+            return compile_fx.compile_fx_inner(self.module, self.inputs, **self.settings)
 
 
 def wrap_calls(code: Any, wrap: Callable[[Any, Sequence[int]], Any]) -> None:
