@@ -92,7 +92,9 @@ inline unsigned operand_address(const void* pointer) { return shared_address(poi
 inline void store_if(bool wanted, float* place, float value) {
     if (wanted) *place = value;
 }
-inline void share_if(bool wanted, float* place, float value) { store_if(wanted, place, value); }
+inline void share_if(bool wanted, auto* place, auto value) {
+    if (wanted) *place = value;
+}
 inline float reciprocal(float x) { return 1 / x; }
 inline float reciprocal_root(float x) { return 1 / std::sqrt(x); }
 inline float2 from_halves(unsigned pair) { return {emulator::widen(pair), emulator::widen(pair >> 16)}; }
@@ -107,11 +109,22 @@ inline unsigned to_halves(float first, float second) {
                                                                 << 16;
 }
 
+inline void copy_quad(float4* to, const float* from, int bytes) {
+    if (size_t(from) % 16) std::abort();
+    *to = {};
+    std::memcpy(to, from, bytes);
+}
+inline void await_quads() {}
+
 inline void init_arrival(unsigned long long* barrier) { *barrier = 0; }
 
 inline void expect_bytes(unsigned long long* barrier, unsigned bytes) {
     if (reinterpret_cast<emulator::Arrival*>(barrier)->expecting++) std::abort();
     emulator::count_bytes(barrier, bytes);
+}
+
+inline void arrive_if(bool wanted, unsigned long long* barrier) {
+    if (wanted) expect_bytes(barrier, 0);
 }
 
 inline void await_bytes(unsigned long long* barrier, unsigned parity) {

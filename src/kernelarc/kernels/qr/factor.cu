@@ -23,86 +23,117 @@ struct Factoring {
 
 struct Task {
     long long matrix;
-    int strip;
+    int strip, columns;
+    const float* input;
 };
 
 DEVICE Task task_for(const Factoring& job, unsigned ticket) {
     const unsigned in_wave = job.wave * tiles_for(job.columns), first = ticket / in_wave * job.wave;
     const unsigned matrices = min(job.wave, job.batch - int(first)), place = ticket % in_wave;
-    return {first + place % matrices, int(place / matrices)};
+    const long long matrix = first + place % matrices;
+    const int strip = place / matrices;
+    const float* input = job.input + matrix * job.matrix_stride + strip * WIDTH * job.column_stride;
+    return {matrix, strip, min(WIDTH, job.columns - strip * WIDTH), input};
 }
 
-// Above the diagonal tile it is R, and from there down V.
-DEVICE void store_strip(const Team& team, const Destination& to, int panel, const float (&unscale)[2]) {
-    team.for_tiles(0, tiles_for(to.rows), [&](int slot, int index) {
-        Tile tile = fetch(team.own(slot).parked);
-        const bool is_r = index < panel;
-        scale_columns(tile, {is_r ? unscale[0] : 1 / REFLECTOR_SCALE, is_r ? unscale[1] : 1 / REFLECTOR_SCALE});
-        store(tile, to, index, index == panel);
-    });
+#ifndef COPIES
+#define COPIES 1
+#endif
+#ifndef EARLY
+#define EARLY 1
+#endif
+DEVICE bool has_aligned_rows(const Factoring& job) {
+    return COPIES && job.column_stride == 1 && ((long long)job.input / 4 | job.row_stride | job.matrix_stride) % 4 == 0;
 }
 
-// Rounds until the panel is reflectors, and the first half of one more, which leaves V staged and V'V in shared.total.
-DEVICE void finish_strip(Team& team, const Panels& panels, int panel, int steps, const Destination& to,
+// Gives false if the tickets have run out.
+DEVICE bool begin_task(Team& team, const Factoring& job, unsigned drawn, Task& task) {
+    const unsigned ticket = team.share_ticket(drawn);
+    if (ticket >= job.batch * tiles_for(job.columns)) return false;
+    task = task_for(job, ticket);
+    if (has_aligned_rows(job)) request_rows(team, task.input, job.rows, task.columns, job.row_stride);
+    return true;
+}
+
+// Rounds until the parked panel is reflectors. Stores them, sends them if it `is_kept`, and leaves V'V in shared.total.
+DEVICE void factor_panel(Team& team, const Panels& panels, int panel, int steps, const Destination& to,
                          const float (&strip_unscale)[2], const Rounds& rounds, bool is_kept) {
     Shared& shared = team.shared;
     if (team.group == 0 && quad_lane() == 0)
         shared.unscale[0][own_column(0)] = strip_unscale[0], shared.unscale[0][own_column(1)] = strip_unscale[1];
     float unscale[2] = {1, 1};
     for (int first = 0, end;; first = end) {
-        float factors[2] = {1, 1};
-        if (first < steps) {
-            survey(team, panels, panel, first, factors, unscale);
-        } else {
-            store_strip(team, to, panel, strip_unscale);
-            if (steps <= 0) return;
-        }
-        const Tile gram = stage_and_square(team, panels, panel, factors);
-        if (first >= steps && is_kept) send_tiles(team, panels, panel);
+        float factors[2];
+        survey(team, panels, panel, first, factors, unscale);
+        const Tile gram = stage_and_square(team, panels, panel, false, [&](int slot, int) {
+            Tile tile = fetch(team.own(slot).parked);
+            scale_columns(tile, factors);
+            return tile;
+        });
+        team.await_top(panel);  // so that, after the sum, no copy is still reading it
         team.sum(gram, shared.total);
-        if (first >= steps) return;
-        team.await_top(panel);
         end = eliminate(team, first, min(steps, first + rounds.steps), rounds.growth);
         if (team.rank == CLUSTER - 1) store_rows_of_r(shared, to, panel, first, end);
         __syncwarp();
-        mix(team, panels, panel, first, end);
+        Mixer mixer(shared, first, end);
+        if (end == steps) {
+            const Tile overlaps = stage_and_square(team, panels, panel, is_kept, [&](int slot, int index) {
+                const Tile v = mixer.mix(team.own(slot).staged, index == panel);
+                Tile unscaled = v;
+                scale_columns(unscaled, {1 / REFLECTOR_SCALE, 1 / REFLECTOR_SCALE});
+                store(unscaled, to, index, index == panel);
+                return v;
+            });
+            __syncthreads();  // the sum's scratch is where R's rows were
+            team.sum(overlaps, shared.total);
+            return;
+        }
+        team.for_tiles_meeting<1>(panel, panels.tiles, [&](int slot, int index) {
+            const Tile tile = mixer.mix(team.own(slot).staged, index == panel);
+            team.meet_group();
+            park(tile, team.own(slot).parked);
+        });
         __syncthreads();
     }
 }
 
 // From the reflectors as they were rounded, so that Q is orthogonal however far errors grew in making them.
 DEVICE float tau_of(const Shared& shared, int k, int steps) {
-    const bool reflects = k < steps && shared.steps[k].to_reflector != 0;
+    const bool reflects = k < steps && shared.to_reflector[k] != 0;
     return reflects ? 2 * REFLECTOR_SCALE * REFLECTOR_SCALE / diagonal_of(shared.total, k) : 0;
 }
 
 TEAM_KERNEL factor(const Factoring job) {
     Team team;
     const int reflectors = min(job.rows, job.columns);
-    const unsigned tickets = job.batch * tiles_for(job.columns);
-    for (unsigned ticket; (ticket = team.next_ticket(job.counters)) < tickets;) {
-        const Task task = task_for(job, ticket);
-        const int left = task.strip * WIDTH, steps = min(WIDTH, reflectors - left);
-        const Destination to = {job.factors + (task.matrix * job.columns + left) * job.rows, job.rows,
-                                min(WIDTH, job.columns - left)};
+    Task task;
+    for (bool has_task = begin_task(team, job, team.draw_ticket(job.counters), task); has_task;) {
+        const int panel = task.strip, left = panel * WIDTH, steps = min(WIDTH, reflectors - left);
+        const bool is_kept = panel < job.kept_panels;
+        const Destination to = {job.factors + (task.matrix * job.columns + left) * job.rows, job.rows, task.columns};
         const Panels panels = {job.panels + task.matrix * job.staged_each, job.counters + 1 + task.matrix,
                                tiles_for(job.rows)};
 
         Strip strip;
         float unscale[2];
-        const float* input = job.input + task.matrix * job.matrix_stride + task.strip * WIDTH * job.column_stride;
-        load(team, strip, input, job.rows, to.columns, job.row_stride, job.column_stride);
+        if (has_aligned_rows(job)) receive_rows(team, strip);
+        else load(team, strip, task.input, job.rows, to.columns, job.row_stride, job.column_stride);
         equilibrate(team, strip, to.columns, unscale);
-        reflect<Form::TRANSPOSED>(team, strip, panels, min(task.strip, tiles_for(reflectors)));
-        park(team, strip);
+        reflect<Form::TRANSPOSED>(team, strip, panels, min(panel, tiles_for(reflectors)),
+                                  [&](int applied) { store(team, strip, to, applied, unscale); });
+        park(team, strip, panel);
 
-        finish_strip(team, panels, task.strip, steps, to, unscale, job.rounds, task.strip < job.kept_panels);
+        if (steps > 0) factor_panel(team, panels, panel, steps, to, unscale, job.rounds, is_kept);
+        const unsigned drawn = team.draw_ticket(job.counters);
         if (const int k = threadIdx.x; k < WIDTH && team.rank == 0) {
             team.shared.tau[k] = tau_of(team.shared, k, steps);
             if (k < steps) job.tau[task.matrix * reflectors + left + k] = team.shared.tau[k];
         }
-        if (task.strip < job.kept_panels) publish(team, panels, task.strip);
+        if (is_kept) publish_tiles(team, panels);
+        if (EARLY) has_task = begin_task(team, job, drawn, task);
+        if (is_kept) publish_triangle(team, panels, panel);
         fence_shared_proxy();  // the copy engine is next to write what this strip used as scratch
+        if (!EARLY) has_task = begin_task(team, job, drawn, task);
     }
     team.meet();
 }

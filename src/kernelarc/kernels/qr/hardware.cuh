@@ -54,9 +54,21 @@ DEVICE void share_if(bool wanted, float* place, float value) {
                  ::"r"(unsigned(wanted)), "r"(shared_address(place)), "f"(value) : "memory");
 }
 
+DEVICE void share_if(bool wanted, int* place, int value) {
+    share_if(wanted, reinterpret_cast<float*>(place), __int_as_float(value));
+}
+
 DEVICE void named_barrier(int name, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
+
+// From global to shared memory, past the registers. Zeros follow the first `bytes`.
+DEVICE void copy_quad(float4* to, const float* from, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+
+DEVICE void await_quads() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Transaction barriers. One thread announces the bytes of a phase, and the phase ends when they have arrived.
 
@@ -68,6 +80,12 @@ DEVICE void init_arrival(unsigned long long* barrier) {
 DEVICE void expect_bytes(unsigned long long* barrier, unsigned bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+// Ends a phase that has no bytes.
+DEVICE void arrive_if(bool wanted, unsigned long long* barrier) {
+    asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0; @wanted mbarrier.arrive.shared::cta.b64 _, [%1]; }"
+                 ::"r"(unsigned(wanted)), "r"(shared_address(barrier)) : "memory");
 }
 
 DEVICE void await_bytes(unsigned long long* barrier, unsigned parity) {

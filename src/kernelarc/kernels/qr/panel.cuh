@@ -35,18 +35,20 @@ DEVICE void survey(Team& team, const Panels& panels, int panel, int first, float
     team.share_top(top, panel);
 }
 
-// Stages the panel's tiles where they were parked, and gives this group's part of their Gram matrix. The tensor cores
+// Stages the panel's tiles as `make` gives them, and gives this group's part of their Gram matrix. The tensor cores
 // round towards zero, which adds up where all terms are positive: so tiles, and the diagonal, are summed outside them.
-DEVICE Tile stage_and_square(Team& team, const Panels& panels, int panel, const float (&factors)[2]) {
+template <typename Make>
+DEVICE Tile stage_and_square(Team& team, const Panels& panels, int panel, bool sends, Make make) {
     Tile gram = {};
     float squares[2] = {};
-    team.for_tiles_meeting<2>(panel, panels.tiles, [&](int slot, int) {
-        Tile tile = fetch(team.own(slot).parked);
-        scale_columns(tile, factors);
+    team.for_tiles_meeting<2>(panel, panels.tiles, [&](int slot, int tile_index) {
+        const Tile tile = make(slot, tile_index);
         Halves halves = split(tile);
         team.meet_group();
         stage(halves, team.own(slot).staged);
         team.meet_group();
+        if (sends && team.leads_group()) copy_out(panels.tile(panel, tile_index), &team.own(slot), sizeof(Staged));
+        __syncwarp();
         Tile product = {};
         multiply_add<Form::TRANSPOSED>(product, team.own(slot).staged, halves);
         float own_squares[2] = {};
@@ -65,36 +67,39 @@ DEVICE Tile stage_and_square(Team& team, const Panels& panels, int panel, const 
 DEVICE void store_rows_of_r(const Shared& shared, const Destination& to, int panel, int first, int end) {
     const int row = threadIdx.x % WIDTH;
     if (row < first || row >= end) return;
-    const float to_r = shared.steps[row].to_r;
     float* line = to.first + panel * WIDTH + row;
 #pragma unroll 4
     for (int each = 0; each < 16; ++each) {
         const int column = threadIdx.x / WIDTH * 16 + each;
-        const float entry = r_entry(shared, row, column) * to_r * shared.unscale[1][column] * shared.unscale[0][column];
+        const float entry = shared.r[row][column] * shared.unscale[1][column] * shared.unscale[0][column];
         store_if(row <= column && column < to.columns, line + (long long)column * to.rows, entry);
     }
 }
 
 // Carries steps `first` to `end` - 1 over to all rows. Their columns become reflectors, and their rows leave the panel.
-DEVICE void mix(Team& team, const Panels& panels, int panel, int first, int end) {
-    Halves mixture = split(fetch(team.shared.mixture));
+struct Mixer {
+    Halves mixture;
     float factors[2];
+    int end;
+
+    DEVICE Mixer(const Shared& shared, int first, int end) : mixture(split(fetch(shared.mixture))), end(end) {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-        const int column = own_column(side);
-        factors[side] = first <= column && column < end ? team.shared.steps[column].to_reflector * REFLECTOR_SCALE : 1;
+        for (int side = 0; side < 2; ++side) {
+            const int column = own_column(side);
+            factors[side] = first <= column && column < end ? shared.to_reflector[column] * REFLECTOR_SCALE : 1;
+        }
     }
-    team.for_tiles_meeting<1>(panel, panels.tiles, [&](int slot, int tile_index) {
+
+    DEVICE Tile mix(const Staged& staged, bool is_top) {
         Tile tile = {};
-        multiply_add<Form::PLAIN>(tile, team.own(slot).staged, mixture);
+        multiply_add<Form::PLAIN>(tile, staged, mixture);
         scale_columns(tile, factors);
-        if (tile_index == panel) {
+        if (is_top) {
 #pragma unroll
             for (int index = 0; index < 32; ++index)
                 if (row_of(index) <= min(column_of(index), end - 1))
                     tile.at[index] = row_of(index) == column_of(index) ? REFLECTOR_SCALE : 0;
         }
-        team.meet_group();
-        park(tile, team.own(slot).parked);
-    });
-}
+        return tile;
+    }
+};

@@ -43,8 +43,8 @@ DEVICE void update(Tile& tile, const Staged& v, Halves& weights) {
 
 // Panels 0 to count - 1 make Q' strip; in the other order, with T plain, they make Q strip. Factoring waits for
 // panels that other teams are still making. Each buffer is refilled for the next panel as soon as it has been read.
-template <Form TRIANGLE_FORM>
-DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count) {
+template <Form TRIANGLE_FORM, typename After>
+DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count, After after_each) {
     constexpr bool FACTORING = TRIANGLE_FORM == Form::TRANSPOSED;
     Shared& shared = team.shared;
     unsigned progress = FACTORING ? 0 : count * (ONE_TRIANGLE + GROUPS);  // this and `requested` are a leader's only
@@ -94,5 +94,6 @@ DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count) {
             if (requested && panels.has(next, team.tile_in(slot))) request_tile(team, panels, next, slot);
             __syncwarp();
         }
+        after_each(panel);
     }
 }

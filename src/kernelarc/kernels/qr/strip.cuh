@@ -51,6 +51,37 @@ DEVICE void load(const Team& team, Strip& strip, const float* first, int rows, i
     }
 }
 
+DEVICE int swizzled(int row, int quad) { return quad ^ (row & 6); }
+
+// The same in two halves, through the slots, where rows are contiguous and start on 16 bytes.
+DEVICE void request_rows(const Team& team, const float* first, int rows, int columns, int row_stride) {
+    const int quad = group_lane() % 16, own_row = group_lane() / 16;
+    const int bytes = min(max(columns - 4 * quad, 0), 4) * sizeof(float);
+    team.for_tiles(0, SLOTS * GROUPS, [&](int slot, int index) {
+#pragma unroll
+        for (int row = 0; row < WIDTH; row += 8) {
+            const int from = index * WIDTH + row + own_row;
+            copy_quad(&team.own(slot).rows[row + own_row][swizzled(own_row, quad)],
+                      first + (long long)min(from, rows - 1) * row_stride + (bytes ? 4 * quad : 0),
+                      from < rows ? bytes : 0);
+        }
+    });
+}
+
+DEVICE void receive_rows(const Team& team, Strip& strip) {
+    await_quads();
+    team.meet_group();
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; ++slot) {
+#pragma unroll
+        for (int index = 0; index < 32; ++index) {
+            const int quad = swizzled(row_of(0), column_of(index) / 4);
+            strip.slots[slot].at[index] = (&team.own(slot).rows[row_of(index)][quad].x)[column_of(index) % 4];
+        }
+    }
+    fence_shared_proxy();
+}
+
 // Gives the factors that undo the scaling.
 DEVICE void equilibrate(Team& team, Strip& strip, int columns, float (&unscale)[2]) {
     float largest[2] = {}, factors[2];
@@ -66,9 +97,10 @@ DEVICE void equilibrate(Team& team, Strip& strip, int columns, float (&unscale)[
     for (int slot = 0; slot < SLOTS; ++slot) scale_columns(strip.slots[slot], factors);
 }
 
-DEVICE void park(const Team& team, const Strip& strip) {
+DEVICE void park(const Team& team, const Strip& strip, int first_tile) {
 #pragma unroll
-    for (int slot = 0; slot < SLOTS; ++slot) park(strip.slots[slot], team.own(slot).parked);
+    for (int slot = 0; slot < SLOTS; ++slot)
+        if (team.tile_in(slot) >= first_tile) park(strip.slots[slot], team.own(slot).parked);
 }
 
 DEVICE void store(const Tile& tile, const Destination& to, int tile_index, bool lower_only = false) {
@@ -92,4 +124,15 @@ DEVICE void store(const Tile& tile, const Destination& to, int tile_index, bool 
             }
         }
     }
+}
+
+// By the group that holds the tile of this index.
+DEVICE void store(const Team& team, const Strip& strip, const Destination& to, int index, const float (&unscale)[2]) {
+    if (index % GROUPS != team.tile_in(0)) return;
+    Tile tile = strip.slots[0];
+#pragma unroll
+    for (int slot = 1; slot < SLOTS; ++slot)
+        if (team.tile_in(slot) == index) tile = strip.slots[slot];
+    scale_columns(tile, unscale);
+    store(tile, to, index);
 }

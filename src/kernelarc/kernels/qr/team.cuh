@@ -3,25 +3,27 @@
 #include "tile.cuh"
 
 constexpr int THREADS = 256, GROUPS = 2 * CLUSTER;
-constexpr int PADDED = WIDTH + 4;  // a row length that spreads rows over the banks
+
+// In eliminate.cuh, a warp keeps a band of rows, and announces its steps in runs.
+#ifndef RUN_
+#define RUN_ 4
+#endif
+constexpr int BAND = WIDTH / (THREADS / 32), RUN = RUN_;
 
 // A sum is cut into 32 pieces of 32 quads, which are dealt out to the blocks.
 constexpr int PIECES_EACH = (32 + CLUSTER - 1) / CLUSTER;
 
-struct Step {
-    float to_r, to_reflector;  // what its row of Shared::r and its column are to be multiplied by
-};
-
 union Slot {
     Staged staged;
     Parked parked;
+    float4 rows[WIDTH][WIDTH / 4];  // of the input, swizzled
 };
 
 struct Shared {
     Slot slots[2][SLOTS];
     union {
         Staged triangle;
-        Parked top;
+        Square top, multiples;
     };
     union {
         Parked total;
@@ -29,29 +31,28 @@ struct Shared {
     };
     union {
         Parked handed;
-        float r[WIDTH][WIDTH + 2];
-        float overlaps[WIDTH][PADDED];
+        Square r, overlaps;
     };
     union {
-        Parked mixture;
-        float t[WIDTH][PADDED];
+        Square mixture, t;
     };
     float4 inbox[CLUSTER > 1 ? PIECES_EACH * CLUSTER : 1][32];
     unsigned words[2][GROUPS][32];
 
-    float4 top_column[2][16];
-    float top_row[2][WIDTH];
-    float squares[WIDTH], alphas[WIDTH], tau[WIDTH], unscale[2][WIDTH];
-    int reach[WIDTH], trusted[4];
-    Step steps[WIDTH];
+    float terms[WIDTH / BAND][WIDTH];
+    float to_reflector[WIDTH], tau[WIDTH], unscale[2][WIDTH];
+    int reach[WIDTH], ends[WIDTH / RUN];
 
-    unsigned long long arrivals[2 * SLOTS + 6];
+    unsigned long long arrivals[2 * SLOTS + 6], announcements[WIDTH / RUN];
     unsigned ticket;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Indices into Shared::arrivals.
-enum Arrival { TRIANGLE, INBOX, TOTAL, TOP, WORDS, TILES = WORDS + 2 };
+// Indices into Shared::arrivals. The last is only a parity, which all announcements share.
+enum Arrival { TRIANGLE, INBOX, TOTAL, TOP, WORDS, TILES = WORDS + 2, ANNOUNCEMENTS = TILES + 2 * SLOTS };
+
+// So that the compiler knows that a warp agrees on it.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 DEVICE float4 add(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 
@@ -63,11 +64,12 @@ DEVICE unsigned largest_bytes_in_quad(unsigned bytes) {
 struct Team {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int rank = CLUSTER > 1 ? cluster_rank() : 0;
-    const int group = __shfl_sync(~0u, int(threadIdx.x / 128), 0);  // so the compiler knows that a warp agrees on it
+    const int group = uniform(threadIdx.x / 128);
     unsigned parities = 0, turn = 0;
 
     DEVICE Team() {
         if (threadIdx.x < 2 * SLOTS + 6) init_arrival(&shared.arrivals[threadIdx.x]);
+        if (threadIdx.x < WIDTH / RUN) init_arrival(&shared.announcements[threadIdx.x]);
         fence_shared_proxy();
         meet();
     }
@@ -99,10 +101,12 @@ struct Team {
         for (; owed > 0; --owed) meet_group();
     }
 
-    DEVICE void await(int arrival) {
-        await_bytes(&shared.arrivals[arrival], parities >> arrival & 1);
+    DEVICE unsigned next_parity(int arrival) {
         parities ^= 1 << arrival;
+        return ~parities >> arrival & 1;
     }
+
+    DEVICE void await(int arrival) { await_bytes(&shared.arrivals[arrival], next_parity(arrival)); }
 
     // Every block gets the same bits, and so takes the same decisions.
     DEVICE void sum(const Tile& part, Parked& total) {
@@ -156,8 +160,8 @@ struct Team {
             fence_shared_proxy();
             meet_group();
             if (is_here && group_lane() < CLUSTER && group_lane() != rank)
-                copy_across(group_lane(), &shared.top, sizeof(Parked), &shared.arrivals[TOP]);
-            if (threadIdx.x == 0 && index % CLUSTER != rank) expect_bytes(&shared.arrivals[TOP], sizeof(Parked));
+                copy_across(group_lane(), &shared.top, sizeof(Square), &shared.arrivals[TOP]);
+            if (threadIdx.x == 0 && index % CLUSTER != rank) expect_bytes(&shared.arrivals[TOP], sizeof(Square));
             __syncwarp();
         }
     }
@@ -191,8 +195,15 @@ struct Team {
 
     // Strips are taken in order, and wait only for earlier ones. So whatever is waited for is already running,
     // however few blocks are resident.
-    DEVICE unsigned next_ticket(unsigned* counter) {
-        if (threadIdx.x == 0) shared.ticket = rank == 0 ? atomicAdd(counter, 1) : 0;
+    DEVICE unsigned next_ticket(unsigned* counter) { return share_ticket(draw_ticket(counter)); }
+
+    // The same in two halves, between which the team may do whatever waits for no other.
+    DEVICE unsigned draw_ticket(unsigned* counter) const {
+        return threadIdx.x == 0 && rank == 0 ? atomicAdd(counter, 1) : 0;
+    }
+
+    DEVICE unsigned share_ticket(unsigned drawn) {
+        if (threadIdx.x == 0) shared.ticket = drawn;
         __syncthreads();
         return largest_bytes(shared.ticket);
     }

@@ -6,6 +6,7 @@
 #include "hardware.cuh"
 
 constexpr int WIDTH = 64;
+constexpr int PADDED = WIDTH + 4;  // a row length that spreads rows over the banks
 
 struct Tile {
     float at[32];
@@ -25,6 +26,9 @@ struct Staged {
 struct Parked {
     float4 quads[8][128];
 };
+
+// And row by row.
+using Square = float[WIDTH][PADDED];
 
 DEVICE int group_lane() { return threadIdx.x % 128; }
 DEVICE int quad_lane() { return threadIdx.x % 4; }
@@ -53,10 +57,25 @@ DEVICE Tile fetch(const Parked& parked) {
     return tile;
 }
 
-DEVICE float diagonal_of(const Parked& parked, int k) {
-    const float* four = &parked.quads[k / 8][k / 16 * 32 + k % 8 * 4 + k % 8 / 2].x;
-    return four[k / 8 % 2 * 2 + k % 2];
+DEVICE void park(const Tile& tile, Square& square) {
+#pragma unroll
+    for (int index = 0; index < 32; ++index) square[row_of(index)][column_of(index)] = tile.at[index];
 }
+
+DEVICE Tile fetch(const Square& square) {
+    Tile tile;
+#pragma unroll
+    for (int index = 0; index < 32; ++index) tile.at[index] = square[row_of(index)][column_of(index)];
+    return tile;
+}
+
+// Rows 2 `pair` and the next, of one column.
+DEVICE const float2& pair_of(const Parked& parked, int pair, int column) {
+    const float4* four = &parked.quads[pair / 4][column / 16 * 32 + column % 8 * 4 + pair % 4];
+    return reinterpret_cast<const float2*>(four)[column / 8 % 2];
+}
+
+DEVICE float diagonal_of(const Parked& parked, int k) { return (&pair_of(parked, k / 2, k).x)[k % 2]; }
 
 DEVICE void scale_columns(Tile& tile, const float (&factors)[2]) {
 #pragma unroll

@@ -69,27 +69,19 @@ DEVICE void make_triangle(Team& team) {
     join_blocks<16>(shared);
     join_blocks<32>(shared);
     if (team.group == 0) {
-        Tile t;
-#pragma unroll
-        for (int index = 0; index < 32; ++index) t.at[index] = shared.t[row_of(index)][column_of(index)];
-        stage(split(t, TRIANGLE_SCALE), shared.triangle);
+        stage(split(fetch(shared.t), TRIANGLE_SCALE), shared.triangle);
     }
     team.meet_group();
 }
 
-// The strips on the right can project on a staged panel's tiles while its triangle is still being made.
-DEVICE void send_tiles(Team& team, const Panels& panels, int panel) {
-    if (team.leads_group())
-        team.for_tiles(panel, panels.tiles, [&](int slot, int index) {
-            copy_out(panels.tile(panel, index), &team.own(slot), sizeof(Staged));
-        });
+// The strips on the right can project on a panel's tiles while its triangle is still being made.
+DEVICE void publish_tiles(const Team& team, const Panels& panels) {
+    if (team.leads_group()) count_copies_out(panels.progress, 1);
     __syncwarp();
 }
 
-// After send_tiles, with V'V in shared.total.
-DEVICE void publish(Team& team, const Panels& panels, int panel) {
-    if (team.leads_group()) count_copies_out(panels.progress, 1);
-    __syncwarp();
+// With V'V in shared.total.
+DEVICE void publish_triangle(Team& team, const Panels& panels, int panel) {
     if (team.rank != 0) return;
     make_triangle(team);
     if (threadIdx.x == 0) {
