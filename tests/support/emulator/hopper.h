@@ -92,9 +92,6 @@ inline unsigned operand_address(const void* pointer) { return shared_address(poi
 inline void store_if(bool wanted, float* place, float value) {
     if (wanted) *place = value;
 }
-inline void share_if(bool wanted, auto* place, auto value) {
-    if (wanted) *place = value;
-}
 inline float reciprocal(float x) { return 1 / x; }
 inline float reciprocal_root(float x) { return 1 / std::sqrt(x); }
 inline float2 from_halves(unsigned pair) { return {emulator::widen(pair), emulator::widen(pair >> 16)}; }

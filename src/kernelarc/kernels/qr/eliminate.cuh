@@ -12,6 +12,8 @@
 #pragma once
 #include "team.cuh"
 
+constexpr float ANY_TERMS = 0x1p127f;
+
 DEVICE int lane() { return threadIdx.x % 32; }
 
 // A lane has two neighbouring columns.
@@ -38,29 +40,32 @@ DEVICE float2& own_pair(float* row) { return reinterpret_cast<float2*>(row)[lane
 struct Elimination {
     Shared& shared;
     const unsigned parity;  // of the announcements
+    const float growth;
     const int first;
     int end;  // the first step not to take, as far as this warp knows
-    const int own_first = uniform(threadIdx.x / 32 * BAND);
+    const int own_first = (uniform(threadIdx.x / 32) & 7) * BAND;
     float squares[BAND];  // of the columns on this band's diagonal, before any step
 
     // A bit for each of this band's steps that has anything to reflect. The others are idle: tau = 0, as in LAPACK.
-    // A column is zero below the diagonal if neither it nor one on its left reaches further.
-    DEVICE unsigned find_reaching() const {
+    // A column is zero below the diagonal if it is all zeros, or if neither it nor one on its left reaches further.
+    DEVICE unsigned find_reflecting() const {
         const auto steps_before = [&](int k) { return (1u << min(max(k - own_first, 0), BAND)) - 1; };
-        unsigned reaching = 0;
+        unsigned reaching = 0, nonzero = 0;
 #pragma unroll
         for (int k = lane(); k < WIDTH; k += 32)
             if (k >= first) reaching |= steps_before(shared.reach[k]) & ~steps_before(k);
-        return __reduce_or_sync(~0u, reaching);
+#pragma unroll
+        for (int step = 0; step < BAND; ++step) nonzero |= unsigned(squares[step] != 0) << step;
+        return __reduce_or_sync(~0u, reaching) & nonzero & steps_before(end);
     }
 
     // Over the steps of each announcement from `from` until `until`, as a pair of columns and which of the two.
     template <typename Body>
     DEVICE void for_announced(int from, int until, Body body) {
 #pragma unroll 1
-        for (int run = max(from, first) / RUN; run * RUN < min(until, end); ++run) {
+        for (int run = unsigned(max(from, first)) / RUN; run * RUN < min(until, end); ++run) {
             await_bytes(&shared.announcements[run], parity);
-            end = min(end, uniform(shared.ends[run]));
+            end = min(end, shared.ends[run]);
 #pragma unroll
             for (int step = 0; step < RUN; ++step) body(run * RUN / 2 + step / 2, step % 2);
         }
@@ -80,30 +85,28 @@ struct Elimination {
         });
     }
 
-    // It has no branches, which would take as long as its arithmetic. A column must keep `least_share` of its square:
-    // a cheap sign of what first_untrusted finds.
-    DEVICE void lead(Band& gram, Band& top, unsigned reaching, float least_share) {
+    // It has no branches and few predicates, which would take as long as its arithmetic. A column must keep
+    // `least_share` of its square, or the steps end there. The rest of the band is then rubbish, and is not used.
+    template <bool ALL_REFLECT>
+    DEVICE void lead(Band& gram, Band& top, unsigned reflecting, float least_share) {
         float pivot = gram.entry(0, own_first / 2, 0);
 #pragma unroll
         for (int step = 0; step < BAND; ++step) {
             const int k = own_first + step, pair = own_first / 2 + step / 2, odd = step % 2;
-            const float alpha = top.entry(step, pair, odd);
-            const bool has_work = (reaching >> step & 1) && squares[step] != 0;
-            if (has_work && pivot < squares[step] * least_share) end = min(end, k);
-            const bool reflects = has_work && k < end;
+            const bool reflects = ALL_REFLECT || reflecting >> step & 1;
+            end = min(end, reflects & (pivot < squares[step] * least_share) ? k : WIDTH);
 
             const float square = reflects ? pivot : 1, root = reciprocal_root(square);
             const float2 head = top.rows[step], row = reflects ? gram.rows[step] : head;
             const float2 r = make_float2(row.x * root, row.y * root);
-            const float sign = reflects ? -copysignf(1, alpha) : 1;
+            const float alpha = top.entry(step, pair, odd), sign = reflects ? -copysignf(1, alpha) : 1;
             const float to_reflector = reciprocal(alpha + copysignf(square * root, alpha));
             const float2 multiples =
-                make_float2((reflects && 2 * lane() > k ? head.x - sign * r.x : 0) * to_reflector,
-                            (reflects && 2 * lane() + 1 > k ? head.y - sign * r.y : 0) * to_reflector);
+                make_float2((head.x - sign * r.x) * to_reflector, (head.y - sign * r.y) * to_reflector);
 #pragma unroll
             for (int later = step + 1; later < BAND; ++later) {
                 const int its_pair = own_first / 2 + later / 2;
-                const float down = __shfl_sync(~0u, later % 2 ? row.y : row.x, its_pair) * root;
+                const float down = __shfl_sync(~0u, later % 2 ? r.y : r.x, its_pair);
                 // Every lane works out the next pivot, which is sooner than a shuffle could bring it.
                 if (later == step + 1) pivot = gram.entry(later, its_pair, later % 2) - down * down;
                 gram.subtract(later, down, r);
@@ -111,14 +114,16 @@ struct Elimination {
             top.subtract_column(pair, odd, multiples, step + 1);
 
             own_pair(shared.r[k]) = make_float2(sign * r.x, sign * r.y);
-            own_pair(shared.multiples[k]) = multiples;
-            share_if(lane() == 0 && k >= first, &shared.to_reflector[k], reflects ? to_reflector : 0);
-            if (step % RUN == RUN - 1) announce(k / RUN);
+            const int reached = k < end ? 2 * lane() : -1;
+            own_pair(shared.multiples[k]) = make_float2(reached > k ? multiples.x : 0, reached >= k ? multiples.y : 0);
+            const Step taken = reflects ? Step{to_reflector, growth * pivot} : Step{0, ANY_TERMS};
+            if (lane() == 0 && (ALL_REFLECT || k >= first)) shared.steps[k] = taken;
+            if (step % RUN == RUN - 1) announce(own_first / RUN + step / RUN);
         }
     }
 
     DEVICE void announce(int run) const {
-        share_if(lane() == 0, &shared.ends[run], end);
+        if (lane() == 0) shared.ends[run] = end;
         __syncwarp();
         arrive_if(lane() == 0, &shared.announcements[run]);
     }
@@ -131,14 +136,15 @@ struct Elimination {
             top.rows[row] = own_pair(shared.top[own_first + row]);
             squares[row] = diagonal_of(shared.total, own_first + row);
         }
-        const unsigned reaching = find_reaching();
+        const unsigned reflecting = find_reflecting();
         follow(gram, top);
-        if (first < own_first + BAND && own_first < end) {
-            lead(gram, top, reaching, least_share);
-            end = uniform(end);
+        if (reflecting == (1 << BAND) - 1 && own_first < end) {
+            lead<true>(gram, top, reflecting, least_share);
+        } else if (first < own_first + BAND && own_first < end) {
+            lead<false>(gram, top, reflecting, least_share);
         } else {
 #pragma unroll
-            for (int step = 0; step < BAND; step += RUN) announce((own_first + step) / RUN);  // to keep the parity
+            for (int step = 0; step < BAND; step += RUN) announce(own_first / RUN + step / RUN);  // to keep the parity
         }
     }
 
@@ -149,8 +155,7 @@ struct Elimination {
         for (int row = 0; row < BAND; ++row)
             mixture.rows[row] = make_float2(own_first + row == 2 * lane(), own_first + row == 2 * lane() + 1);
         for_announced(own_first, WIDTH, [&](int pair, int odd) {
-            const float2 multiples = own_pair(shared.multiples[2 * pair + odd]);
-            mixture.subtract_column(pair, odd, 2 * pair + odd < end ? multiples : make_float2(0, 0));
+            mixture.subtract_column(pair, odd, own_pair(shared.multiples[2 * pair + odd]));
         });
         float2 terms = {};
 #pragma unroll
@@ -163,32 +168,31 @@ struct Elimination {
     }
 
     // A column's terms, over its own square, tell how much G's rounding has grown in it.
-    DEVICE int first_untrusted(float growth) const {
+    DEVICE int first_untrusted() const {
         int untrusted = end;
 #pragma unroll
         for (int k = lane(); k < WIDTH; k += 32) {
             float terms = 0;
 #pragma unroll
             for (int band = 0; band < WIDTH / BAND; ++band) terms += shared.terms[band][k];
-            const float beta = shared.r[k][k];
-            if (first < k && k < untrusted && shared.to_reflector[k] != 0 && terms > growth * beta * beta) untrusted = k;
+            untrusted = min(untrusted, terms > shared.steps[k].most_terms && first < k ? k : WIDTH);
         }
         return __reduce_min_sync(~0u, untrusted);
     }
 };
 
-// From shared.total (G), top and reach, makes shared.r, to_reflector and mixture. Gives the first step not taken.
+// From shared.total (G), top and reach, makes shared.r, steps and mixture. Gives the first step not taken.
 DEVICE int eliminate(Team& team, int first, int limit, float growth) {
-    Elimination elimination = {team.shared, team.next_parity(ANNOUNCEMENTS), first, limit};
+    Elimination elimination = {team.shared, team.next_parity(ANNOUNCEMENTS), growth, first, limit};
     // On random columns, growth goes as the inverse square of the share that is kept.
     elimination.take_steps(fminf(reciprocal_root(growth / 2), 0.5f));
-    fence_shared_proxy();  // the copy engine is next to write where the multiples are
     while (true) {
         elimination.make_mixture();
         __syncthreads();
-        const int trusted = elimination.first_untrusted(growth);
+        const int trusted = elimination.first_untrusted();
         if (trusted == elimination.end) return trusted;
         elimination.end = trusted;
+        if (const int k = trusted + threadIdx.x / WIDTH; k < WIDTH) team.shared.multiples[k][threadIdx.x % WIDTH] = 0;
         __syncthreads();
     }
 }

@@ -65,31 +65,32 @@ DEVICE void factor_panel(Team& team, const Panels& panels, int panel, int steps,
     for (int first = 0, end;; first = end) {
         float factors[2];
         survey(team, panels, panel, first, factors, unscale);
-        const Tile gram = stage_and_square(team, panels, panel, false, [&](int slot, int) {
+        const auto scaled = [&](int slot, int) {
             Tile tile = fetch(team.own(slot).parked);
             scale_columns(tile, factors);
             return tile;
-        });
+        };
+        const Tile gram = stage_and_square(team, panels, panel, scaled, [](int, int, const Tile&) {});
         team.await_top(panel);  // so that, after the sum, no copy is still reading it
         team.sum(gram, shared.total);
         end = eliminate(team, first, min(steps, first + rounds.steps), rounds.growth);
         if (team.rank == CLUSTER - 1) store_rows_of_r(shared, to, panel, first, end);
         __syncwarp();
         Mixer mixer(shared, first, end);
+        const auto mixed = [&](int slot, int index) { return mixer.mix(team.own(slot).staged, index == panel); };
         if (end == steps) {
-            const Tile overlaps = stage_and_square(team, panels, panel, is_kept, [&](int slot, int index) {
-                const Tile v = mixer.mix(team.own(slot).staged, index == panel);
-                Tile unscaled = v;
-                scale_columns(unscaled, {1 / REFLECTOR_SCALE, 1 / REFLECTOR_SCALE});
-                store(unscaled, to, index, index == panel);
-                return v;
+            const Tile overlaps = stage_and_square(team, panels, panel, mixed, [&](int slot, int index, Tile v) {
+                if (is_kept && team.leads_group()) copy_out(panels.tile(panel, index), &team.own(slot), sizeof(Staged));
+                scale_columns(v, {1 / REFLECTOR_SCALE, 1 / REFLECTOR_SCALE});
+                store(v, to, index, index == panel);
+                __syncwarp();
             });
             __syncthreads();  // the sum's scratch is where R's rows were
             team.sum(overlaps, shared.total);
             return;
         }
         team.for_tiles_meeting<1>(panel, panels.tiles, [&](int slot, int index) {
-            const Tile tile = mixer.mix(team.own(slot).staged, index == panel);
+            const Tile tile = mixed(slot, index);
             team.meet_group();
             park(tile, team.own(slot).parked);
         });
@@ -99,7 +100,7 @@ DEVICE void factor_panel(Team& team, const Panels& panels, int panel, int steps,
 
 // From the reflectors as they were rounded, so that Q is orthogonal however far errors grew in making them.
 DEVICE float tau_of(const Shared& shared, int k, int steps) {
-    const bool reflects = k < steps && shared.to_reflector[k] != 0;
+    const bool reflects = k < steps && shared.steps[k].to_reflector != 0;
     return reflects ? 2 * REFLECTOR_SCALE * REFLECTOR_SCALE / diagonal_of(shared.total, k) : 0;
 }
 

@@ -49,15 +49,6 @@ DEVICE void store_if(bool wanted, float* place, float value) {
                  ::"r"(unsigned(wanted)), "l"(place), "f"(value));
 }
 
-DEVICE void share_if(bool wanted, float* place, float value) {
-    asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0; @wanted st.shared.f32 [%1], %2; }"
-                 ::"r"(unsigned(wanted)), "r"(shared_address(place)), "f"(value) : "memory");
-}
-
-DEVICE void share_if(bool wanted, int* place, int value) {
-    share_if(wanted, reinterpret_cast<float*>(place), __int_as_float(value));
-}
-
 DEVICE void named_barrier(int name, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
@@ -90,7 +81,7 @@ DEVICE void arrive_if(bool wanted, unsigned long long* barrier) {
 
 DEVICE void await_bytes(unsigned long long* barrier, unsigned parity) {
     asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 "@!done bra AGAIN; }" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+                 "@!done bra.uni AGAIN; }" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
 // Clusters.

@@ -37,8 +37,8 @@ DEVICE void survey(Team& team, const Panels& panels, int panel, int first, float
 
 // Stages the panel's tiles as `make` gives them, and gives this group's part of their Gram matrix. The tensor cores
 // round towards zero, which adds up where all terms are positive: so tiles, and the diagonal, are summed outside them.
-template <typename Make>
-DEVICE Tile stage_and_square(Team& team, const Panels& panels, int panel, bool sends, Make make) {
+template <typename Make, typename Keep>
+DEVICE Tile stage_and_square(Team& team, const Panels& panels, int panel, Make make, Keep keep) {
     Tile gram = {};
     float squares[2] = {};
     team.for_tiles_meeting<2>(panel, panels.tiles, [&](int slot, int tile_index) {
@@ -47,8 +47,7 @@ DEVICE Tile stage_and_square(Team& team, const Panels& panels, int panel, bool s
         team.meet_group();
         stage(halves, team.own(slot).staged);
         team.meet_group();
-        if (sends && team.leads_group()) copy_out(panels.tile(panel, tile_index), &team.own(slot), sizeof(Staged));
-        __syncwarp();
+        keep(slot, tile_index, tile);
         Tile product = {};
         multiply_add<Form::TRANSPOSED>(product, team.own(slot).staged, halves);
         float own_squares[2] = {};
@@ -86,7 +85,7 @@ struct Mixer {
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
             const int column = own_column(side);
-            factors[side] = first <= column && column < end ? shared.to_reflector[column] * REFLECTOR_SCALE : 1;
+            factors[side] = first <= column && column < end ? shared.steps[column].to_reflector * REFLECTOR_SCALE : 1;
         }
     }
 

@@ -129,10 +129,13 @@ DEVICE void store(const Tile& tile, const Destination& to, int tile_index, bool 
 // By the group that holds the tile of this index.
 DEVICE void store(const Team& team, const Strip& strip, const Destination& to, int index, const float (&unscale)[2]) {
     if (index % GROUPS != team.tile_in(0)) return;
-    Tile tile = strip.slots[0];
+    Tile tile = {};
 #pragma unroll
-    for (int slot = 1; slot < SLOTS; ++slot)
-        if (team.tile_in(slot) == index) tile = strip.slots[slot];
-    scale_columns(tile, unscale);
+    for (int slot = 0; slot < SLOTS; ++slot) {
+        if (team.tile_in(slot) != index) continue;
+        tile = strip.slots[slot];
+        scale_columns(tile, unscale);
+        pin(tile.at[0]);  // keeps the branch
+    }
     store(tile, to, index);
 }

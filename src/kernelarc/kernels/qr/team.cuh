@@ -13,6 +13,11 @@ constexpr int BAND = WIDTH / (THREADS / 32), RUN = RUN_;
 // A sum is cut into 32 pieces of 32 quads, which are dealt out to the blocks.
 constexpr int PIECES_EACH = (32 + CLUSTER - 1) / CLUSTER;
 
+struct alignas(8) Step {
+    float to_reflector;  // what its column is to be multiplied by
+    float most_terms;    // that its column may have and be trusted
+};
+
 union Slot {
     Staged staged;
     Parked parked;
@@ -40,7 +45,8 @@ struct Shared {
     unsigned words[2][GROUPS][32];
 
     float terms[WIDTH / BAND][WIDTH];
-    float to_reflector[WIDTH], tau[WIDTH], unscale[2][WIDTH];
+    Step steps[WIDTH];
+    float tau[WIDTH], unscale[2][WIDTH];
     int reach[WIDTH], ends[WIDTH / RUN];
 
     unsigned long long arrivals[2 * SLOTS + 6], announcements[WIDTH / RUN];
@@ -205,7 +211,7 @@ struct Team {
     DEVICE unsigned share_ticket(unsigned drawn) {
         if (threadIdx.x == 0) shared.ticket = drawn;
         __syncthreads();
-        return largest_bytes(shared.ticket);
+        return uniform(largest_bytes(shared.ticket));
     }
 };
 
