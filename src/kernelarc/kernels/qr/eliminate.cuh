@@ -7,35 +7,41 @@
 // G is rounded, and cancellation magnifies that. So the steps stop before the first column whose error has grown
 // past a limit, and the caller goes on from a new G. The first step never cancels, so there is always progress.
 //
-// Each warp keeps a band of eight rows. It follows the steps of the warps above it as they are announced, takes its
-// own eight, and then makes its band of the mixture. No warp waits for one below it before it has taken its steps.
+// The warps take bands of four rows in turn. A warp follows the steps of the bands above as they are announced, and
+// then takes its band's own four. So no step needs a barrier, and only the next band's warp is in a hurry.
 #pragma once
 #include "team.cuh"
 
+constexpr int WARPS = THREADS / 32;
 constexpr float ANY_TERMS = 0x1p127f;
 
 DEVICE int lane() { return threadIdx.x % 32; }
-
-// A lane has two neighbouring columns.
-struct Band {
-    float2 rows[BAND];
-
-    DEVICE float entry(int row, int pair, int odd) const {
-        return __shfl_sync(~0u, odd ? rows[row].y : rows[row].x, pair);
-    }
-
-    DEVICE void subtract(int row, float factor, float2 other) {
-        rows[row].x -= factor * other.x;
-        rows[row].y -= factor * other.y;
-    }
-
-    DEVICE void subtract_column(int pair, int odd, float2 multiples, int first_row = 0) {
-#pragma unroll
-        for (int row = first_row; row < BAND; ++row) subtract(row, entry(row, pair, odd), multiples);
-    }
-};
-
 DEVICE float2& own_pair(float* row) { return reinterpret_cast<float2*>(row)[lane()]; }
+
+DEVICE void subtract(float2& from, float factor, float2 other) {
+    from.x -= factor * other.x;
+    from.y -= factor * other.y;
+}
+
+// A step on rows of which each lane has two neighbouring columns.
+template <int ROWS>
+DEVICE void subtract_column(float2 (&rows)[ROWS], int band, int step, float2 multiples) {
+#pragma unroll
+    for (float2& row : rows)
+        subtract(row, __shfl_sync(~0u, step % 2 ? row.y : row.x, band * BAND / 2 + step / 2), multiples);
+}
+
+// A band's row: its four columns on the diagonal, of which every lane has a copy, and then the lane's own two.
+struct Row {
+    float at[BAND + 2];
+
+    DEVICE void read(const float* corner, float2 own = {}) {
+        const float4 four = *reinterpret_cast<const float4*>(corner);
+        *this = {four.x, four.y, four.z, four.w, own.x, own.y};
+    }
+
+    DEVICE float2 own() const { return make_float2(at[BAND], at[BAND + 1]); }
+};
 
 struct Elimination {
     Shared& shared;
@@ -43,128 +49,132 @@ struct Elimination {
     const float growth;
     const int first;
     int end;  // the first step not to take, as far as this warp knows
-    const int own_first = (uniform(threadIdx.x / 32) & 7) * BAND;
-    float squares[BAND];  // of the columns on this band's diagonal, before any step
 
-    // A bit for each of this band's steps that has anything to reflect. The others are idle: tau = 0, as in LAPACK.
-    // A column is zero below the diagonal if it is all zeros, or if neither it nor one on its left reaches further.
-    DEVICE unsigned find_reflecting() const {
-        const auto steps_before = [&](int k) { return (1u << min(max(k - own_first, 0), BAND)) - 1; };
+    // A bit for each of a band's steps that reflects. The others are idle: tau = 0, as in LAPACK. A column is zero
+    // below the diagonal if it is all zeros, or if neither it nor one on its left reaches further.
+    DEVICE unsigned find_reflecting(int band, const Row& squares) const {
+        const auto steps_before = [&](int k) { return (1u << min(max(k - band * BAND, 0), BAND)) - 1; };
         unsigned reaching = 0, nonzero = 0;
 #pragma unroll
         for (int k = lane(); k < WIDTH; k += 32)
-            if (k >= first) reaching |= steps_before(shared.reach[k]) & ~steps_before(k);
+            reaching |= steps_before(shared.reach[k]) & ~steps_before(k < first ? WIDTH : k);
 #pragma unroll
-        for (int step = 0; step < BAND; ++step) nonzero |= unsigned(squares[step] != 0) << step;
+        for (int step = 0; step < BAND; ++step) nonzero |= unsigned(squares.at[step] != 0) << step;
         return __reduce_or_sync(~0u, reaching) & nonzero & steps_before(end);
     }
 
-    // Over the steps of each announcement from `from` until `until`, as a pair of columns and which of the two.
     template <typename Body>
-    DEVICE void for_announced(int from, int until, Body body) {
+    DEVICE void for_announced_steps(int first_band, int end_band, Body body) {
 #pragma unroll 1
-        for (int run = unsigned(max(from, first)) / RUN; run * RUN < min(until, end); ++run) {
-            await_bytes(&shared.announcements[run], parity);
-            end = min(end, shared.ends[run]);
+        for (int band = max(first_band, first / BAND); band * BAND < min(end_band * BAND, end); ++band) {
+            await_bytes(&shared.announcements[band], parity);
+            end = min(end, shared.ends[band]);
 #pragma unroll
-            for (int step = 0; step < RUN; ++step) body(run * RUN / 2 + step / 2, step % 2);
+            for (int step = 0; step < BAND; ++step) body(band, step, band * BAND + step);
         }
     }
 
-    DEVICE void follow(Band& gram, Band& top) {
-        for_announced(0, own_first, [&](int pair, int odd) {
-            float* r = shared.r[2 * pair + odd];
-            top.subtract_column(pair, odd, own_pair(shared.multiples[2 * pair + odd]));
-#pragma unroll
-            for (int row = 0; row < BAND; row += 4) {
-                const float4 four = *reinterpret_cast<const float4*>(r + own_first + row);
-                const float down[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-                for (int each = 0; each < 4; ++each) gram.subtract(row + each, down[each], own_pair(r));
-            }
-        });
-    }
-
-    // It has no branches and few predicates, which would take as long as its arithmetic. A column must keep
-    // `least_share` of its square, or the steps end there. The rest of the band is then rubbish, and is not used.
+    // It has no shuffles and no branches, which would take as long as its arithmetic. A column must keep a share of its
+    // square, or the steps end there. The rest of the band is then rubbish, and is not used.
     template <bool ALL_REFLECT>
-    DEVICE void lead(Band& gram, Band& top, unsigned reflecting, float least_share) {
-        float pivot = gram.entry(0, own_first / 2, 0);
+    DEVICE void lead(int band, Row (&gram)[BAND], Row (&top)[BAND], const Row& squares, unsigned reflecting) {
+        // On random columns, growth goes as the inverse square of the share that is kept.
+        const float least_share = fminf(reciprocal_root(growth / 2), 0.5f);
+        float least_margin = 0;
+        int trusted = band * BAND;
 #pragma unroll
         for (int step = 0; step < BAND; ++step) {
-            const int k = own_first + step, pair = own_first / 2 + step / 2, odd = step % 2;
+            const int k = band * BAND + step;
             const bool reflects = ALL_REFLECT || reflecting >> step & 1;
-            end = min(end, reflects & (pivot < squares[step] * least_share) ? k : WIDTH);
-
-            const float square = reflects ? pivot : 1, root = reciprocal_root(square);
-            const float2 head = top.rows[step], row = reflects ? gram.rows[step] : head;
-            const float2 r = make_float2(row.x * root, row.y * root);
-            const float alpha = top.entry(step, pair, odd), sign = reflects ? -copysignf(1, alpha) : 1;
-            const float to_reflector = reciprocal(alpha + copysignf(square * root, alpha));
-            const float2 multiples =
-                make_float2((head.x - sign * r.x) * to_reflector, (head.y - sign * r.y) * to_reflector);
+            const float pivot = gram[step].at[step], alpha = top[step].at[step];
+            const float root = reciprocal_root(pivot), over_beta = -copysignf(root, alpha);
+            const float to_reflector = reflects ? reciprocal(alpha - pivot * over_beta) : 0;
+            Row r, multiples;
 #pragma unroll
-            for (int later = step + 1; later < BAND; ++later) {
-                const int its_pair = own_first / 2 + later / 2;
-                const float down = __shfl_sync(~0u, later % 2 ? r.y : r.x, its_pair);
-                // Every lane works out the next pivot, which is sooner than a shuffle could bring it.
-                if (later == step + 1) pivot = gram.entry(later, its_pair, later % 2) - down * down;
-                gram.subtract(later, down, r);
+            for (int each = step + 1; each < BAND + 2; ++each) {
+                r.at[each] = reflects ? gram[step].at[each] * over_beta : top[step].at[each];
+                multiples.at[each] = (top[step].at[each] - r.at[each]) * to_reflector;
+#pragma unroll
+                for (int later = step + 1; later < BAND; ++later) {
+                    if (each >= later) gram[later].at[each] -= r.at[later] * r.at[each];
+                    top[later].at[each] -= top[later].at[step] * multiples.at[each];
+                }
             }
-            top.subtract_column(pair, odd, multiples, step + 1);
 
-            own_pair(shared.r[k]) = make_float2(sign * r.x, sign * r.y);
-            const int reached = k < end ? 2 * lane() : -1;
-            own_pair(shared.multiples[k]) = make_float2(reached > k ? multiples.x : 0, reached >= k ? multiples.y : 0);
-            const Step taken = reflects ? Step{to_reflector, growth * pivot} : Step{0, ANY_TERMS};
-            if (lane() == 0 && (ALL_REFLECT || k >= first)) shared.steps[k] = taken;
-            if (step % RUN == RUN - 1) announce(own_first / RUN + step / RUN);
+            if (reflects) least_margin = fminf(least_margin, pivot - squares.at[step] * least_share);
+            unsigned has_ended = __float_as_int(least_margin) >> 31;
+            pin(has_ended);  // as bits: a predicate is slower
+            trusted += 1 + has_ended;
+            const int column = 2 * lane() | has_ended;
+            own_pair(shared.r[k]) = r.own();
+            own_pair(shared.multiples[k]) =
+                make_float2(column > k ? multiples.own().x : 0, column >= k ? multiples.own().y : 0);
+            if (lane() == 0 && (ALL_REFLECT || k >= first))
+                shared.steps[k] = {to_reflector, reflects ? growth * pivot : ANY_TERMS};
         }
+        end = min(end, least_margin < 0 ? trusted : WIDTH);
     }
 
-    DEVICE void announce(int run) const {
-        if (lane() == 0) shared.ends[run] = end;
-        __syncwarp();
-        arrive_if(lane() == 0, &shared.announcements[run]);
-    }
-
-    DEVICE void take_steps(float least_share) {
-        Band gram, top;
+    DEVICE void take_steps(int band) {
+        const int own_first = band * BAND;
+        float2 gram[BAND], top[BAND];
+        Row squares, gram_rows[BAND], top_rows[BAND];
 #pragma unroll
         for (int row = 0; row < BAND; ++row) {
-            gram.rows[row] = pair_of(shared.total, lane(), own_first + row);  // it is symmetric
-            top.rows[row] = own_pair(shared.top[own_first + row]);
-            squares[row] = diagonal_of(shared.total, own_first + row);
+            gram[row] = pair_of(shared.total, lane(), own_first + row);  // it is symmetric
+            top[row] = own_pair(shared.top[own_first + row]);
+            squares.at[row] = diagonal_of(shared.total, own_first + row);
         }
-        const unsigned reflecting = find_reflecting();
-        follow(gram, top);
-        if (reflecting == (1 << BAND) - 1 && own_first < end) {
-            lead<true>(gram, top, reflecting, least_share);
-        } else if (first < own_first + BAND && own_first < end) {
-            lead<false>(gram, top, reflecting, least_share);
-        } else {
+        if (lane() < BAND) shared.squares[own_first + lane()] = diagonal_of(shared.total, own_first + lane());
+        const unsigned reflecting = find_reflecting(band, squares);
+
+        for_announced_steps(0, band, [&](int above, int step, int k) {
+            subtract_column(top, above, step, own_pair(shared.multiples[k]));
+            Row down;
+            down.read(&shared.r[k][own_first]);
 #pragma unroll
-            for (int step = 0; step < BAND; step += RUN) announce(own_first / RUN + step / RUN);  // to keep the parity
+            for (int row = 0; row < BAND; ++row) subtract(gram[row], down.at[row], own_pair(shared.r[k]));
+        });
+        if (first < own_first + BAND && own_first < end) {
+#pragma unroll
+            for (int row = 0; row < BAND; ++row) {
+                own_pair(shared.r[own_first + row]) = gram[row];
+                own_pair(shared.top[own_first + row]) = top[row];
+            }
+            __syncwarp();
+#pragma unroll
+            for (int row = 0; row < BAND; ++row) {
+                gram_rows[row].read(&shared.r[own_first + row][own_first], gram[row]);
+                top_rows[row].read(&shared.top[own_first + row][own_first], top[row]);
+            }
+            __syncwarp();
+            if (reflecting == (1 << BAND) - 1) lead<true>(band, gram_rows, top_rows, squares, reflecting);
+            else lead<false>(band, gram_rows, top_rows, squares, reflecting);
         }
+        if (lane() == 0) shared.ends[band] = end;
+        __syncwarp();
+        arrive_if(lane() == 0, &shared.announcements[band]);
     }
 
     // Column k has become the sum over i of mixture[i][k] times column i. The squares of those terms are summed too.
-    DEVICE void make_mixture() {
-        Band mixture;
+    DEVICE void make_mixture(int warp) {
+        constexpr int ROWS = WIDTH / WARPS;
+        const int own_first = warp * ROWS;
+        float2 rows[ROWS], terms = {};
 #pragma unroll
-        for (int row = 0; row < BAND; ++row)
-            mixture.rows[row] = make_float2(own_first + row == 2 * lane(), own_first + row == 2 * lane() + 1);
-        for_announced(own_first, WIDTH, [&](int pair, int odd) {
-            mixture.subtract_column(pair, odd, own_pair(shared.multiples[2 * pair + odd]));
+        for (int row = 0; row < ROWS; ++row)
+            rows[row] = make_float2(own_first + row == 2 * lane(), own_first + row == 2 * lane() + 1);
+        for_announced_steps(own_first / BAND, WIDTH / BAND, [&](int band, int step, int k) {
+            subtract_column(rows, band, step, own_pair(shared.multiples[k]));
         });
-        float2 terms = {};
 #pragma unroll
-        for (int row = 0; row < BAND; ++row) {
-            const float2 entries = own_pair(shared.mixture[own_first + row]) = mixture.rows[row];
-            terms.x += entries.x * entries.x * squares[row];
-            terms.y += entries.y * entries.y * squares[row];
+        for (int row = 0; row < ROWS; ++row) {
+            const float square = first <= own_first + row && own_first + row < end ? shared.squares[own_first + row] : 0;
+            own_pair(shared.mixture[own_first + row]) = rows[row];
+            terms.x += rows[row].x * rows[row].x * square;
+            terms.y += rows[row].y * rows[row].y * square;
         }
-        own_pair(shared.terms[own_first / BAND]) = terms;
+        own_pair(shared.terms[warp]) = terms;
     }
 
     // A column's terms, over its own square, tell how much G's rounding has grown in it.
@@ -174,7 +184,7 @@ struct Elimination {
         for (int k = lane(); k < WIDTH; k += 32) {
             float terms = 0;
 #pragma unroll
-            for (int band = 0; band < WIDTH / BAND; ++band) terms += shared.terms[band][k];
+            for (int warp = 0; warp < WARPS; ++warp) terms += shared.terms[warp][k];
             untrusted = min(untrusted, terms > shared.steps[k].most_terms && first < k ? k : WIDTH);
         }
         return __reduce_min_sync(~0u, untrusted);
@@ -184,10 +194,11 @@ struct Elimination {
 // From shared.total (G), top and reach, makes shared.r, steps and mixture. Gives the first step not taken.
 DEVICE int eliminate(Team& team, int first, int limit, float growth) {
     Elimination elimination = {team.shared, team.next_parity(ANNOUNCEMENTS), growth, first, limit};
-    // On random columns, growth goes as the inverse square of the share that is kept.
-    elimination.take_steps(fminf(reciprocal_root(growth / 2), 0.5f));
+    const int warp = uniform(threadIdx.x / 32);
+#pragma unroll 1
+    for (int band = warp; band < WIDTH / BAND; band += WARPS) elimination.take_steps(band);
     while (true) {
-        elimination.make_mixture();
+        elimination.make_mixture(warp);
         __syncthreads();
         const int trusted = elimination.first_untrusted();
         if (trusted == elimination.end) return trusted;

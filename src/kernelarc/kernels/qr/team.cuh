@@ -3,12 +3,7 @@
 #include "tile.cuh"
 
 constexpr int THREADS = 256, GROUPS = 2 * CLUSTER;
-
-// In eliminate.cuh, a warp keeps a band of rows, and announces its steps in runs.
-#ifndef RUN_
-#define RUN_ 4
-#endif
-constexpr int BAND = WIDTH / (THREADS / 32), RUN = RUN_;
+constexpr int BAND = 4;  // the rows that one warp eliminates at a time
 
 // A sum is cut into 32 pieces of 32 quads, which are dealt out to the blocks.
 constexpr int PIECES_EACH = (32 + CLUSTER - 1) / CLUSTER;
@@ -44,12 +39,12 @@ struct Shared {
     float4 inbox[CLUSTER > 1 ? PIECES_EACH * CLUSTER : 1][32];
     unsigned words[2][GROUPS][32];
 
-    float terms[WIDTH / BAND][WIDTH];
+    float terms[THREADS / 32][WIDTH];
     Step steps[WIDTH];
-    float tau[WIDTH], unscale[2][WIDTH];
-    int reach[WIDTH], ends[WIDTH / RUN];
+    float squares[WIDTH], tau[WIDTH], unscale[2][WIDTH];
+    int reach[WIDTH], ends[WIDTH / BAND];
 
-    unsigned long long arrivals[2 * SLOTS + 6], announcements[WIDTH / RUN];
+    unsigned long long arrivals[2 * SLOTS + 6], announcements[WIDTH / BAND];
     unsigned ticket;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -75,7 +70,7 @@ struct Team {
 
     DEVICE Team() {
         if (threadIdx.x < 2 * SLOTS + 6) init_arrival(&shared.arrivals[threadIdx.x]);
-        if (threadIdx.x < WIDTH / RUN) init_arrival(&shared.announcements[threadIdx.x]);
+        if (threadIdx.x < WIDTH / BAND) init_arrival(&shared.announcements[threadIdx.x]);
         fence_shared_proxy();
         meet();
     }
