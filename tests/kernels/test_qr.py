@@ -23,7 +23,7 @@ def place(request):
         for module in (small, medium, narrow, stacked, strips):
             patch.setattr(module, "Kernel", EmulatedKernel)
         yield "cpu"
-    for cached in (small._built, small._plan, medium._built, narrow._built, stacked._built, strips._built):
+    for cached in (small._built, small._launcher, medium._built, narrow._built, stacked._built, strips._built):
         cached.cache_clear()
 
 

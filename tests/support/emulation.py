@@ -40,6 +40,9 @@ class EmulatedKernel:
     def launch_struct(self, device, blocks, threads, shared, job):
         self(blocks, threads, job, cluster=self._cluster)
 
+    def early_launcher(self, blocks, threads, shared, job):
+        return lambda: self(blocks, threads, job)
+
 
 @functools.cache
 def in_fp32_emulator(path, name, *options, **macros):

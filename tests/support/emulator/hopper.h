@@ -155,6 +155,7 @@ inline void count_copies_out(unsigned* counter, unsigned step) { ++emulator::eve
 inline unsigned read_count(const unsigned* counter) {
     return emulator::pause(), *static_cast<const volatile unsigned*>(counter);
 }
+inline void follow_previous_kernel() {}
 inline void fence_shared_proxy() {}
 template <typename T>
 void pin(T&) {}

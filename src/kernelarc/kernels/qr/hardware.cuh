@@ -49,6 +49,11 @@ DEVICE void store_if(bool wanted, float* place, float value) {
                  ::"r"(unsigned(wanted)), "l"(place), "f"(value));
 }
 
+// For a kernel that is launched early: it waits for the one before it, and lets the next one get ready.
+DEVICE void follow_previous_kernel() {
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 DEVICE void named_barrier(int name, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }

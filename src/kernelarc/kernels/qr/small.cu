@@ -110,6 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) factor_small(const Small j
     const int column = threadIdx.x % LANES, rows = matrix < job.batch ? job.rows : 0, own_rows = part == 0 ? rows : 0;
     const int steps = min(job.rows, columns_from(job, 0));
 
+    follow_previous_kernel();
     Column own, x;
     const float unscale = load(own, job, matrix, rows, column);
     Reflection own_step = {};

@@ -19,6 +19,7 @@ AnyDropout = torch.nn.modules.dropout._DropoutNd
 
 # A build without CUDA lacks it.
 current_device: Callable[[], int] = getattr(bindings, "_cuda_getDevice", torch.cuda.current_device)
+empty_strided_cuda: Callable[..., torch.Tensor] = bindings._dynamo.guards._empty_strided_cuda  # as Inductor allocates
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 count_function_modes = torch._C._len_torch_function_stack
