@@ -72,7 +72,7 @@ DEVICE void factor_panel(Team& team, const Panels& panels, int panel, int steps,
         };
         const Tile gram = stage_and_square(team, panels, panel, scaled, [](int, int, const Tile&) {});
         team.await_top(panel);  // so that, after the sum, no copy is still reading it
-        team.sum(gram, shared.total);
+        team.sum(gram);
         end = eliminate(team, first, min(steps, first + rounds.steps), rounds.growth);
         if (team.rank == CLUSTER - 1) store_rows_of_r(shared, to, panel, first, end);
         __syncwarp();
@@ -86,7 +86,7 @@ DEVICE void factor_panel(Team& team, const Panels& panels, int panel, int steps,
                 __syncwarp();
             });
             __syncthreads();  // the sum's scratch is where R's rows were
-            team.sum(overlaps, shared.total);
+            team.sum(overlaps);
             return;
         }
         team.for_tiles_meeting<1>(panel, panels.tiles, [&](int slot, int index) {

@@ -24,8 +24,10 @@ DEVICE void request_tile(Team& team, const Panels& panels, int panel, int slot) 
     request(team, team.own(slot).staged, panels.tile(panel, team.tile_in(slot)), TILES + team.group * SLOTS + slot);
 }
 
+DEVICE Staged& triangle_for(Shared& shared, int panel) { return panel % 2 ? shared.other_triangle : shared.triangle; }
+
 DEVICE void request_triangle(Team& team, const Panels& panels, int panel) {
-    if (team.group == 0) request(team, team.shared.triangle, panels.triangle(panel), TRIANGLE);
+    if (team.group == 0) request(team, triangle_for(team.shared, panel), panels.triangle(panel), TRIANGLES + panel % 2);
 }
 
 // Sums in the tensor cores round towards zero, which would leave Q's columns short.
@@ -75,16 +77,15 @@ DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count, A
             requested = done + 1 < min(count, int(min(progress / ONE_TRIANGLE, progress % ONE_TRIANGLE / GROUPS)));
         }
         __syncwarp();
-        team.sum(projection, shared.total);
+        team.sum(projection, [](float4 quad) { return split(quad, 1 / REFLECTOR_SCALE); });
 
-        Halves halves = split(fetch(shared.total), 1 / REFLECTOR_SCALE);
-        Tile weights = {};
-        team.await(TRIANGLE);
-        multiply_add<TRIANGLE_FORM>(weights, shared.triangle, halves);
-        halves = split(weights, -1 / (TRIANGLE_SCALE * REFLECTOR_SCALE));
-        __syncthreads();
+        Halves halves = fetch_halves(shared.total);
         if (requested) request_triangle(team, panels, next);
         __syncwarp();
+        Tile weights = {};
+        team.await(TRIANGLES + panel % 2);
+        multiply_add<TRIANGLE_FORM>(weights, triangle_for(shared, panel), halves);
+        halves = split(weights, -1 / (TRIANGLE_SCALE * REFLECTOR_SCALE));
 
 #pragma unroll
         for (int slot = 0; slot < SLOTS; ++slot) {

@@ -34,6 +34,7 @@ struct Shared {
         Square r, overlaps;
     };
     union {
+        Staged other_triangle;
         Square mixture, t;
     };
     float4 inbox[CLUSTER > 1 ? PIECES_EACH * CLUSTER : 1][32];
@@ -44,13 +45,13 @@ struct Shared {
     float squares[WIDTH], tau[WIDTH], unscale[2][WIDTH];
     int reach[WIDTH], ends[WIDTH / BAND];
 
-    unsigned long long arrivals[2 * SLOTS + 6], announcements[WIDTH / BAND];
+    unsigned long long arrivals[2 * SLOTS + 7], announcements[WIDTH / BAND];
     unsigned ticket;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Indices into Shared::arrivals. The last is only a parity, which all announcements share.
-enum Arrival { TRIANGLE, INBOX, TOTAL, TOP, WORDS, TILES = WORDS + 2, ANNOUNCEMENTS = TILES + 2 * SLOTS };
+enum Arrival { TRIANGLES, INBOX = TRIANGLES + 2, TOTAL, TOP, WORDS, TILES = WORDS + 2, ANNOUNCEMENTS = TILES + 2 * SLOTS };
 
 // So that the compiler knows that a warp agrees on it.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
@@ -69,7 +70,7 @@ struct Team {
     unsigned parities = 0, turn = 0;
 
     DEVICE Team() {
-        if (threadIdx.x < 2 * SLOTS + 6) init_arrival(&shared.arrivals[threadIdx.x]);
+        if (threadIdx.x < 2 * SLOTS + 7) init_arrival(&shared.arrivals[threadIdx.x]);
         if (threadIdx.x < WIDTH / BAND) init_arrival(&shared.announcements[threadIdx.x]);
         fence_shared_proxy();
         meet();
@@ -109,8 +110,13 @@ struct Team {
 
     DEVICE void await(int arrival) { await_bytes(&shared.arrivals[arrival], next_parity(arrival)); }
 
-    // Every block gets the same bits, and so takes the same decisions.
-    DEVICE void sum(const Tile& part, Parked& total) {
+    // Into shared.total. Every block gets the same bits, and so takes the same decisions.
+    DEVICE void sum(const Tile& part) {
+        sum(part, [](float4 quad) { return quad; });
+    }
+
+    template <typename Finish>
+    DEVICE void sum(const Tile& part, Finish finish) {
         const int lane = group_lane(), kept = 4 * group;
 #pragma unroll
         for (int quad = 0; quad < 8; ++quad)
@@ -121,18 +127,19 @@ struct Team {
             const float4 own = group ? quad_of(part, 4 + quad) : quad_of(part, quad);
             const float4 both = add(own, shared.handed.quads[kept + quad][lane]);
             if constexpr (CLUSTER == 1) {
-                total.quads[kept + quad][lane] = both;
+                shared.total.quads[kept + quad][lane] = finish(both);
             } else {
                 const unsigned piece = (kept + quad) * 4 + lane / 32;
                 send(piece % CLUSTER, &shared.inbox[piece / CLUSTER * CLUSTER + rank][lane % 32], both,
                      &shared.arrivals[INBOX]);
             }
         }
-        if constexpr (CLUSTER > 1) share_pieces(total);
+        if constexpr (CLUSTER > 1) share_pieces(finish);
         __syncthreads();
     }
 
-    DEVICE void share_pieces(Parked& total) {
+    template <typename Finish>
+    DEVICE void share_pieces(Finish finish) {
         const int pieces = (32 - rank + CLUSTER - 1) / CLUSTER, lane = threadIdx.x % 32;
         if (threadIdx.x == 0) {
             expect_bytes(&shared.arrivals[INBOX], pieces * CLUSTER * sizeof(shared.inbox[0]));
@@ -144,10 +151,11 @@ struct Team {
             float4 quad = shared.inbox[each * CLUSTER][lane];
 #pragma unroll
             for (int peer = 1; peer < CLUSTER; ++peer) quad = add(quad, shared.inbox[each * CLUSTER + peer][lane]);
+            quad = finish(quad);
             const int piece = each * CLUSTER + rank;
 #pragma unroll 2
             for (int peer = 0; peer < CLUSTER; ++peer)
-                send(unsigned(rank + peer) % CLUSTER, &total.quads[piece / 4][piece % 4 * 32 + lane], quad,
+                send(unsigned(rank + peer) % CLUSTER, &shared.total.quads[piece / 4][piece % 4 * 32 + lane], quad,
                      &shared.arrivals[TOTAL]);
         }
         await(TOTAL);

@@ -88,13 +88,35 @@ DEVICE void sum_over_quad(float (&sides)[2]) {
         sides[0] += __shfl_xor_sync(~0u, sides[0], flip), sides[1] += __shfl_xor_sync(~0u, sides[1], flip);
 }
 
+DEVICE void split(float first, float second, unsigned& high, unsigned& low) {
+    const float2 rounded = from_halves(high = to_halves(first, second));
+    low = to_halves(first - rounded.x, second - rounded.y);
+}
+
 DEVICE Halves split(const Tile& tile, float factor = 1) {
     Halves halves;
 #pragma unroll
+    for (int pair = 0; pair < 16; ++pair)
+        split(tile.at[2 * pair] * factor, tile.at[2 * pair + 1] * factor, halves.high[pair], halves.low[pair]);
+    return halves;
+}
+
+// The same, by whoever parks a quad rather than by all who fetch it. Each quad then holds the bits of four pairs.
+DEVICE float4 split(float4 quad, float factor) {
+    unsigned high[2], low[2];
+    split(quad.x * factor, quad.y * factor, high[0], low[0]);
+    split(quad.z * factor, quad.w * factor, high[1], low[1]);
+    return make_float4(__uint_as_float(high[0]), __uint_as_float(high[1]), __uint_as_float(low[0]),
+                       __uint_as_float(low[1]));
+}
+
+DEVICE Halves fetch_halves(const Parked& parked) {
+    const Tile bits = fetch(parked);
+    Halves halves;
+#pragma unroll
     for (int pair = 0; pair < 16; ++pair) {
-        const float first = tile.at[2 * pair] * factor, second = tile.at[2 * pair + 1] * factor;
-        const float2 rounded = from_halves(halves.high[pair] = to_halves(first, second));
-        halves.low[pair] = to_halves(first - rounded.x, second - rounded.y);
+        halves.high[pair] = __float_as_uint(bits.at[pair / 2 * 4 + pair % 2]);
+        halves.low[pair] = __float_as_uint(bits.at[pair / 2 * 4 + pair % 2 + 2]);
     }
     return halves;
 }
