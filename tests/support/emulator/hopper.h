@@ -106,10 +106,9 @@ inline unsigned to_halves(float first, float second) {
                                                                 << 16;
 }
 
-inline void copy_quad(float4* to, const float* from, int bytes) {
+inline void copy_quad_if(bool wanted, float4* to, const char* from) {
     if (size_t(from) % 16) std::abort();
-    *to = {};
-    std::memcpy(to, from, bytes);
+    *to = wanted ? *reinterpret_cast<const float4*>(from) : float4{};
 }
 inline void await_quads() {}
 
@@ -176,4 +175,20 @@ inline void finish_products() {
     std::for_each_n(cores.products, cores.issued[0], emulator::multiply);
     std::fill_n(cores.issued, warpSize, 0);
     __syncwarp();
+}
+
+inline void add_small_product(float (&sum)[4], const unsigned (&left)[4], const unsigned (&right)[2]) {
+    const int lane = threadIdx.x % 32;
+    emulator::Product* operands = emulator::tensor_cores().products + emulator::current->exchanges % 2 * 2;
+    std::copy_n(left, 4, operands[0].left[lane]);
+    std::copy_n(right, 2, operands[1].left[lane]);
+    emulator::exchange(0);
+    const auto cut = [](unsigned bits) -> double { return std::bit_cast<float>(bits >> 13 << 13); };
+    for (int i = 0; i < 4; ++i) {
+        double total = sum[i];
+        for (int k = 0; k < 8; ++k)
+            total += cut(operands[0].left[lane / 4 * 4 + k % 4][i / 2 + k / 4 * 2]) *
+                     cut(operands[1].left[(lane % 4 * 2 + i % 2) * 4 + k % 4][k / 4]);
+        sum[i] = std::bit_cast<double>(std::bit_cast<unsigned long long>(total) >> 29 << 29);
+    }
 }

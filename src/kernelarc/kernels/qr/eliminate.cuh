@@ -13,7 +13,10 @@
 #include "team.cuh"
 
 constexpr int WARPS = THREADS / 32;
-constexpr float ANY_TERMS = 0x1p127f;
+#ifndef LAG
+#define LAG 1
+#endif
+constexpr float ANY_TERMS = 0x1p100f;
 
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE float2& own_pair(float* row) { return reinterpret_cast<float2*>(row)[lane()]; }
@@ -49,6 +52,8 @@ struct Elimination {
     const float growth;
     const int first;
     int end;  // the first step not to take, as far as this warp knows
+    // On random columns, growth goes as the inverse square of the share of its square that a column keeps.
+    const float least_share = fminf(reciprocal_root(growth / 2), 0.5f);
 
     // A bit for each of a band's steps that reflects. The others are idle: tau = 0, as in LAPACK. A column is zero
     // below the diagonal if it is all zeros, or if neither it nor one on its left reaches further.
@@ -67,7 +72,7 @@ struct Elimination {
     DEVICE void for_announced_steps(int first_band, int end_band, Body body) {
 #pragma unroll 1
         for (int band = max(first_band, first / BAND); band * BAND < min(end_band * BAND, end); ++band) {
-            await_bytes(&shared.announcements[band], parity);
+            await_bytes(LAG && band + 1 < end_band ? &shared.beginnings[band + 1] : &shared.announcements[band], parity);
             end = min(end, shared.ends[band]);
 #pragma unroll
             for (int step = 0; step < BAND; ++step) body(band, step, band * BAND + step);
@@ -78,9 +83,8 @@ struct Elimination {
     // square, or the steps end there. The rest of the band is then rubbish, and is not used.
     template <bool ALL_REFLECT>
     DEVICE void lead(int band, Row (&gram)[BAND], Row (&top)[BAND], const Row& squares, unsigned reflecting) {
-        // On random columns, growth goes as the inverse square of the share that is kept.
-        const float least_share = fminf(reciprocal_root(growth / 2), 0.5f);
-        float least_margin = 0;
+        float least_margin = lane();  // any that is not negative. A warp's common registers are slower
+        Step taken[BAND];
         int trusted = band * BAND;
 #pragma unroll
         for (int step = 0; step < BAND; ++step) {
@@ -109,10 +113,18 @@ struct Elimination {
             own_pair(shared.r[k]) = r.own();
             own_pair(shared.multiples[k]) =
                 make_float2(column > k ? multiples.own().x : 0, column >= k ? multiples.own().y : 0);
-            if (lane() == 0 && (ALL_REFLECT || k >= first))
-                shared.steps[k] = {to_reflector, reflects ? growth * pivot : ANY_TERMS};
+            taken[step] = {to_reflector, reflects ? pivot : ANY_TERMS};
         }
-        end = min(end, least_margin < 0 ? trusted : WIDTH);
+        announce(band, min(end, least_margin < 0 ? trusted : WIDTH));
+#pragma unroll
+        for (int step = 0; step < BAND; ++step)
+            if (lane() == 0 && (ALL_REFLECT || band * BAND + step >= first)) shared.steps[band * BAND + step] = taken[step];
+    }
+
+    DEVICE void announce(int band, int known_end) const {
+        if (lane() == 0) shared.ends[band] = known_end;
+        __syncwarp();
+        arrive_if(lane() == 0, &shared.announcements[band]);
     }
 
     DEVICE void take_steps(int band) {
@@ -121,11 +133,10 @@ struct Elimination {
         Row squares, gram_rows[BAND], top_rows[BAND];
 #pragma unroll
         for (int row = 0; row < BAND; ++row) {
-            gram[row] = pair_of(shared.total, lane(), own_first + row);  // it is symmetric
+            gram[row] = (&pair_of(shared.total, lane(), own_first))[8 * row];  // it is symmetric
             top[row] = own_pair(shared.top[own_first + row]);
-            squares.at[row] = diagonal_of(shared.total, own_first + row);
+            squares.at[row] = __shfl_sync(~0u, row % 2 ? gram[row].y : gram[row].x, band * BAND / 2 + row / 2);
         }
-        if (lane() < BAND) shared.squares[own_first + lane()] = diagonal_of(shared.total, own_first + lane());
         const unsigned reflecting = find_reflecting(band, squares);
 
         for_announced_steps(0, band, [&](int above, int step, int k) {
@@ -148,12 +159,13 @@ struct Elimination {
                 top_rows[row].read(&shared.top[own_first + row][own_first], top[row]);
             }
             __syncwarp();
+            arrive_if(lane() == 0, &shared.beginnings[band]);
             if (reflecting == (1 << BAND) - 1) lead<true>(band, gram_rows, top_rows, squares, reflecting);
             else lead<false>(band, gram_rows, top_rows, squares, reflecting);
+        } else {
+            arrive_if(lane() == 0, &shared.beginnings[band]);
+            announce(band, end);
         }
-        if (lane() == 0) shared.ends[band] = end;
-        __syncwarp();
-        arrive_if(lane() == 0, &shared.announcements[band]);
     }
 
     // Column k has become the sum over i of mixture[i][k] times column i. The squares of those terms are summed too.
@@ -161,6 +173,7 @@ struct Elimination {
         constexpr int ROWS = WIDTH / WARPS;
         const int own_first = warp * ROWS;
         float2 rows[ROWS], terms = {};
+        const float own_square = diagonal_of(shared.total, own_first + lane() % ROWS);
 #pragma unroll
         for (int row = 0; row < ROWS; ++row)
             rows[row] = make_float2(own_first + row == 2 * lane(), own_first + row == 2 * lane() + 1);
@@ -169,7 +182,7 @@ struct Elimination {
         });
 #pragma unroll
         for (int row = 0; row < ROWS; ++row) {
-            const float square = first <= own_first + row && own_first + row < end ? shared.squares[own_first + row] : 0;
+            const float square = __shfl_sync(~0u, own_square, row);
             own_pair(shared.mixture[own_first + row]) = rows[row];
             terms.x += rows[row].x * rows[row].x * square;
             terms.y += rows[row].y * rows[row].y * square;
@@ -185,7 +198,7 @@ struct Elimination {
             float terms = 0;
 #pragma unroll
             for (int warp = 0; warp < WARPS; ++warp) terms += shared.terms[warp][k];
-            untrusted = min(untrusted, terms > shared.steps[k].most_terms && first < k ? k : WIDTH);
+            untrusted = min(untrusted, terms > growth * shared.steps[k].pivot && first < k ? k : WIDTH);
         }
         return __reduce_min_sync(~0u, untrusted);
     }

@@ -43,7 +43,7 @@ DEVICE Task task_for(const Factoring& job, unsigned ticket) {
 #define EARLY 1
 #endif
 DEVICE bool has_aligned_rows(const Factoring& job) {
-    return COPIES && job.column_stride == 1 && ((long long)job.input / 4 | job.row_stride | job.matrix_stride) % 4 == 0;
+    return COPIES && job.column_stride == 1 && ((long long)job.input / 4 | job.row_stride | job.matrix_stride | job.columns) % 4 == 0;
 }
 
 // Gives false if the tickets have run out.
@@ -124,8 +124,8 @@ TEAM_KERNEL factor(const Factoring job) {
                                   [&](int applied) { store(team, strip, to, applied, unscale); });
         park(team, strip, panel);
 
-        if (steps > 0) factor_panel(team, panels, panel, steps, to, unscale, job.rounds, is_kept);
         const unsigned drawn = team.draw_ticket(job.counters);
+        if (steps > 0) factor_panel(team, panels, panel, steps, to, unscale, job.rounds, is_kept);
         if (const int k = threadIdx.x; k < WIDTH && team.rank == 0) {
             team.shared.tau[k] = tau_of(team.shared, k, steps);
             if (k < steps) job.tau[task.matrix * reflectors + left + k] = team.shared.tau[k];

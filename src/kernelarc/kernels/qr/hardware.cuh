@@ -58,10 +58,10 @@ DEVICE void named_barrier(int name, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// From global to shared memory, past the registers. Zeros follow the first `bytes`.
-DEVICE void copy_quad(float4* to, const float* from, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+// From global to shared memory, past the registers. One that is not wanted is zeros.
+DEVICE void copy_quad_if(bool wanted, float4* to, const char* from) {
+    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %0, 0; cp.async.cg.shared.global [%1], [%2], 16, skip; }"
+                 ::"r"(unsigned(wanted)), "r"(shared_address(to)), "l"(from) : "memory");
 }
 
 DEVICE void await_quads() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -183,4 +183,12 @@ DEVICE void add_product(float (&sum)[32], const unsigned* left, unsigned right) 
 }
 
 #undef EIGHT
+
+// One warp's sum[16 x 8] += left[16 x 8] right[8 x 8]. The operands' last 13 bits are ignored.
+DEVICE void add_small_product(float (&sum)[4], const unsigned (&left)[4], const unsigned (&right)[2]) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+        "{%0, %1, %2, %3};" : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+}
+
 #endif

@@ -64,14 +64,17 @@ DEVICE Tile stage_and_square(Team& team, const Panels& panels, int panel, Make m
 }
 
 DEVICE void store_rows_of_r(const Shared& shared, const Destination& to, int panel, int first, int end) {
-    const int row = threadIdx.x % WIDTH;
-    if (row < first || row >= end) return;
-    float* line = to.first + panel * WIDTH + row;
-#pragma unroll 4
-    for (int each = 0; each < 16; ++each) {
-        const int column = threadIdx.x / WIDTH * 16 + each;
-        const float entry = shared.r[row][column] * shared.unscale[1][column] * shared.unscale[0][column];
-        store_if(row <= column && column < to.columns, line + (long long)column * to.rows, entry);
+    const int row = threadIdx.x % WIDTH, left = threadIdx.x / WIDTH * 16;
+    const int first_column = first <= row && row < end ? row - left : WIDTH;
+    float* line = to.first + (long long)left * to.rows + panel * WIDTH + row;
+#pragma unroll
+    for (int each = 0; each < 16; each += 4) {
+        const auto quad = [&](const float* all) { return *reinterpret_cast<const float4*>(all + left + each); };
+        const float4 r = times(times(quad(shared.r[row]), quad(shared.unscale[1])), quad(shared.unscale[0]));
+        const float entries[4] = {r.x, r.y, r.z, r.w};
+#pragma unroll
+        for (int column = each; column < each + 4; ++column, line += to.rows)
+            store_if(first_column <= column && column < to.columns - left, line, entries[column % 4]);
     }
 }
 

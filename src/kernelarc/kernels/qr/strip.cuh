@@ -56,14 +56,14 @@ DEVICE int swizzled(int row, int quad) { return quad ^ (row & 6); }
 // The same in two halves, through the slots, where rows are contiguous and start on 16 bytes.
 DEVICE void request_rows(const Team& team, const float* first, int rows, int columns, int row_stride) {
     const int quad = group_lane() % 16, own_row = group_lane() / 16;
-    const int bytes = min(max(columns - 4 * quad, 0), 4) * sizeof(float);
+    const int held_rows = 4 * quad < columns ? rows - own_row : 0, row_bytes = row_stride * sizeof(float);
+    const char* line = reinterpret_cast<const char*>(first + (long long)own_row * row_stride + 4 * quad);
     team.for_tiles(0, SLOTS * GROUPS, [&](int slot, int index) {
+        const char* from = line + (long long)(index * WIDTH) * row_bytes;
 #pragma unroll
         for (int row = 0; row < WIDTH; row += 8) {
-            const int from = index * WIDTH + row + own_row;
-            copy_quad(&team.own(slot).rows[row + own_row][swizzled(own_row, quad)],
-                      first + (long long)min(from, rows - 1) * row_stride + (bytes ? 4 * quad : 0),
-                      from < rows ? bytes : 0);
+            float4* to = &team.own(slot).rows[row + own_row][swizzled(own_row, quad)];
+            copy_quad_if(row < held_rows - index * WIDTH, to, from + (long long)row * row_bytes);
         }
     });
 }

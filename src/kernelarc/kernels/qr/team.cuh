@@ -10,7 +10,7 @@ constexpr int PIECES_EACH = (32 + CLUSTER - 1) / CLUSTER;
 
 struct alignas(8) Step {
     float to_reflector;  // what its column is to be multiplied by
-    float most_terms;    // that its column may have and be trusted
+    float pivot;
 };
 
 union Slot {
@@ -42,10 +42,10 @@ struct Shared {
 
     float terms[THREADS / 32][WIDTH];
     Step steps[WIDTH];
-    float squares[WIDTH], tau[WIDTH], unscale[2][WIDTH];
+    alignas(16) float tau[WIDTH], unscale[2][WIDTH];
     int reach[WIDTH], ends[WIDTH / BAND];
 
-    unsigned long long arrivals[2 * SLOTS + 7], announcements[WIDTH / BAND];
+    unsigned long long arrivals[2 * SLOTS + 7], announcements[WIDTH / BAND], beginnings[WIDTH / BAND];
     unsigned ticket;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -57,6 +57,8 @@ enum Arrival { TRIANGLES, INBOX = TRIANGLES + 2, TOTAL, TOP, WORDS, TILES = WORD
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 DEVICE float4 add(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
+
+DEVICE float4 times(float4 a, float4 b) { return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w); }
 
 DEVICE unsigned largest_bytes_in_quad(unsigned bytes) {
     bytes = __vmaxu4(bytes, __shfl_xor_sync(~0u, bytes, 1));
@@ -71,7 +73,7 @@ struct Team {
 
     DEVICE Team() {
         if (threadIdx.x < 2 * SLOTS + 7) init_arrival(&shared.arrivals[threadIdx.x]);
-        if (threadIdx.x < WIDTH / BAND) init_arrival(&shared.announcements[threadIdx.x]);
+        if (threadIdx.x < WIDTH / BAND) init_arrival(&shared.announcements[threadIdx.x]), init_arrival(&shared.beginnings[threadIdx.x]);
         fence_shared_proxy();
         meet();
     }

@@ -70,12 +70,12 @@ DEVICE Tile fetch(const Square& square) {
 }
 
 // Rows 2 `pair` and the next, of one column.
-DEVICE const float2& pair_of(const Parked& parked, int pair, int column) {
+DEVICE const float2& pair_of(const Parked& parked, unsigned pair, unsigned column) {
     const float4* four = &parked.quads[pair / 4][column / 16 * 32 + column % 8 * 4 + pair % 4];
     return reinterpret_cast<const float2*>(four)[column / 8 % 2];
 }
 
-DEVICE float diagonal_of(const Parked& parked, int k) { return (&pair_of(parked, k / 2, k).x)[k % 2]; }
+DEVICE float diagonal_of(const Parked& parked, unsigned k) { return (&pair_of(parked, k / 2, k).x)[k % 2]; }
 
 DEVICE void scale_columns(Tile& tile, const float (&factors)[2]) {
 #pragma unroll

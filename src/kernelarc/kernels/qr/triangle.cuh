@@ -16,37 +16,56 @@ DEVICE void invert_diagonal_blocks(Shared& shared) {
     for (int k = 0; k < 16; ++k) shared.t[row][base + k] = t[k];
 }
 
-// to = sign left right, for square blocks. A thread makes SIZE / 8 neighbours in one row.
-template <int SIZE>
-DEVICE void multiply_blocks(float* to, const float* left, const float* right, float sign) {
-    constexpr int EACH = SIZE / 8;
-    struct alignas(4 * EACH) Run {
-        float at[EACH];
-    };
-    const int row = threadIdx.x / 8 % SIZE, column = threadIdx.x % 8 * EACH;
-    Run sum = {};
-#pragma unroll 2
-    for (int k = 0; k < SIZE; k += 4) {
-        const float4 four = *reinterpret_cast<const float4*>(left + row * PADDED + k);
-        const float across[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-        for (int step = 0; step < 4; ++step) {
-            const Run run = *reinterpret_cast<const Run*>(right + (k + step) * PADDED + column);
-#pragma unroll
-            for (int each = 0; each < EACH; ++each) sum.at[each] += sign * across[step] * run.at[each];
-        }
+// A warp's operand as the sum of two TF32 operands.
+template <int COUNT>
+struct Fragments {
+    unsigned high[COUNT], low[COUNT];
+
+    DEVICE void set(int index, float value) {
+        constexpr unsigned HALF_UNIT = 1 << 12;
+        high[index] = (__float_as_uint(value) + HALF_UNIT) & -(2 * HALF_UNIT);
+        low[index] = __float_as_uint(value - __uint_as_float(high[index])) + HALF_UNIT;
     }
-    *reinterpret_cast<Run*>(to + row * PADDED + column) = sum;
+};
+
+// to = sign left right, for square blocks. A warp makes the part of 16 x 8 with this index.
+template <int SIZE>
+DEVICE void multiply_blocks(float* to, const float* left, const float* right, float sign, int part) {
+    const int line = threadIdx.x % 32 / 4, row = part / (SIZE / 8) * 16 + line, left_column = part % (SIZE / 8) * 8;
+    float sum[4] = {};
+#pragma unroll
+    for (int first = 0; first < SIZE; first += 8) {
+        const int k = first + quad_lane();
+        Fragments<4> across;
+        Fragments<2> down;
+#pragma unroll
+        for (int at = 0; at < 4; ++at) across.set(at, left[(row + at % 2 * 8) * PADDED + k + at / 2 * 4]);
+#pragma unroll
+        for (int at = 0; at < 2; ++at) down.set(at, right[(k + 4 * at) * PADDED + left_column + line]);
+        float product[4] = {};
+        add_small_product(product, across.low, down.high);
+        add_small_product(product, across.high, down.low);
+        add_small_product(product, across.high, down.high);
+#pragma unroll
+        for (int at = 0; at < 4; ++at) sum[at] += sign * product[at];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        float* place = to + (row + 8 * half) * PADDED + left_column + 2 * quad_lane();
+        *reinterpret_cast<float2*>(place) = make_float2(sum[2 * half], sum[2 * half + 1]);
+    }
 }
 
 // Joins diagonal blocks in pairs: T12 = -T11 (V1'V2) T22.
 template <int SIZE>
 DEVICE void join_blocks(Shared& shared) {
-    const int pair = threadIdx.x / (8 * SIZE), first = 2 * SIZE * pair, second = first + SIZE;
-    float* corner = shared.corner[SIZE * pair];
-    multiply_blocks<SIZE>(corner, &shared.overlaps[first][second], &shared.t[second][second], 1);
+    constexpr int PARTS = SIZE * SIZE / (16 * 8);
+    const unsigned warp = uniform(threadIdx.x / 32), pair = warp / PARTS, first = 2 * SIZE * pair, second = first + SIZE;
+    float* corner = shared.corner[SIZE * pair % (WIDTH / 2)];
+    if (first < WIDTH)
+        multiply_blocks<SIZE>(corner, &shared.overlaps[first][second], &shared.t[second][second], 1, warp % PARTS);
     __syncthreads();
-    multiply_blocks<SIZE>(&shared.t[first][second], &shared.t[first][first], corner, -1);
+    if (first < WIDTH) multiply_blocks<SIZE>(&shared.t[first][second], &shared.t[first][first], corner, -1, warp % PARTS);
     __syncthreads();
 }
 
