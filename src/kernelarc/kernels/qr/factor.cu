@@ -39,6 +39,9 @@ DEVICE Task task_for(const Factoring& job, unsigned ticket) {
 #ifndef COPIES
 #define COPIES 1
 #endif
+#ifndef PRE
+#define PRE 1
+#endif
 #ifndef EARLY
 #define EARLY 1
 #endif
@@ -115,12 +118,21 @@ TEAM_KERNEL factor(const Factoring job) {
         const Panels panels = {job.panels + task.matrix * job.staged_each, job.counters + 1 + task.matrix,
                                tiles_for(job.rows)};
 
+        const int count = min(panel, tiles_for(reflectors));
+        Supply supply = {count > 0 && team.leads_group() ? read_count(panels.progress) : 0};
+        __syncwarp();
         Strip strip;
         float unscale[2];
         if (has_aligned_rows(job)) receive_rows(team, strip);
         else load(team, strip, task.input, job.rows, to.columns, job.row_stride, job.column_stride);
+        if (PRE && supply.panels_done() > 0) {
+            request_tiles(team, panels, 0);
+            request_triangle(team, panels, 0);
+            supply.requested = true;
+        }
+        __syncwarp();
         equilibrate(team, strip, to.columns, unscale);
-        reflect<Form::TRANSPOSED>(team, strip, panels, min(panel, tiles_for(reflectors)),
+        reflect<Form::TRANSPOSED>(team, strip, panels, count, supply,
                                   [&](int applied) { store(team, strip, to, applied, unscale); });
         park(team, strip, panel);
 

@@ -41,7 +41,7 @@ TEAM_KERNEL form_q(const Forming job) {
         }
         float unscale[2];
         equilibrate(team, strip, to.columns, unscale);
-        reflect<Form::PLAIN>(team, strip, panels, count, [](int) {});
+        reflect<Form::PLAIN>(team, strip, panels, count, {count * (ONE_TRIANGLE + GROUPS)}, [](int) {});
 #pragma unroll
         for (int slot = 0; slot < SLOTS; ++slot) {
             scale_columns(strip.slots[slot], unscale);

@@ -30,6 +30,20 @@ DEVICE void request_triangle(Team& team, const Panels& panels, int panel) {
     if (team.group == 0) request(team, triangle_for(team.shared, panel), panels.triangle(panel), TRIANGLES + panel % 2);
 }
 
+// What a group's leader knows of a matrix's panels.
+struct Supply {
+    unsigned progress;
+    bool requested = false;  // the next panel, whole
+
+    DEVICE int tiles_done() const { return progress % ONE_TRIANGLE / GROUPS; }
+    DEVICE int triangles_done() const { return progress / ONE_TRIANGLE; }
+    DEVICE int panels_done() const { return min(tiles_done(), triangles_done()); }
+};
+
+DEVICE void request_tiles(Team& team, const Panels& panels, int panel) {
+    team.for_tiles(panel, panels.tiles, [&](int slot, int) { request_tile(team, panels, panel, slot); });
+}
+
 // Sums in the tensor cores round towards zero, which would leave Q's columns short.
 template <bool FACTORING>
 DEVICE void update(Tile& tile, const Staged& v, Halves& weights) {
@@ -46,17 +60,15 @@ DEVICE void update(Tile& tile, const Staged& v, Halves& weights) {
 // Panels 0 to count - 1 make Q' strip; in the other order, with T plain, they make Q strip. Factoring waits for
 // panels that other teams are still making. Each buffer is refilled for the next panel as soon as it has been read.
 template <Form TRIANGLE_FORM, typename After>
-DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count, After after_each) {
+DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count, Supply supply, After after_each) {
     constexpr bool FACTORING = TRIANGLE_FORM == Form::TRANSPOSED;
     Shared& shared = team.shared;
-    unsigned progress = FACTORING ? 0 : count * (ONE_TRIANGLE + GROUPS);  // this and `requested` are a leader's only
-    bool requested = false;
     for (int done = 0; done < count; ++done) {
         const int panel = FACTORING ? done : count - 1 - done, next = FACTORING ? panel + 1 : panel - 1;
-        const bool lacks_triangle = team.leads_group() && !requested;
+        const bool lacks_triangle = team.leads_group() && !supply.requested;
         if (lacks_triangle) {
-            while (progress % ONE_TRIANGLE / GROUPS <= done) progress = read_count(panels.progress);
-            team.for_tiles(panel, panels.tiles, [&](int slot, int) { request_tile(team, panels, panel, slot); });
+            while (supply.tiles_done() <= done) supply.progress = read_count(panels.progress);
+            request_tiles(team, panels, panel);
         }
         __syncwarp();
 
@@ -69,18 +81,18 @@ DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count, A
             multiply_add<Form::TRANSPOSED, PROJECTION_BITS>(projection, team.own(slot).staged, halves);
         }
         if (team.leads_group()) {
-            if (done + 1 < count && progress / ONE_TRIANGLE <= done + 1) progress = read_count(panels.progress);
+            if (done + 1 < count && supply.triangles_done() <= done + 1) supply.progress = read_count(panels.progress);
             if (lacks_triangle && team.group == 0) {
-                while (progress / ONE_TRIANGLE <= done) progress = read_count(panels.progress);
+                while (supply.triangles_done() <= done) supply.progress = read_count(panels.progress);
                 request_triangle(team, panels, panel);
             }
-            requested = done + 1 < min(count, int(min(progress / ONE_TRIANGLE, progress % ONE_TRIANGLE / GROUPS)));
+            supply.requested = done + 1 < min(count, supply.panels_done());
         }
         __syncwarp();
         team.sum(projection, [](float4 quad) { return split(quad, 1 / REFLECTOR_SCALE); });
 
         Halves halves = fetch_halves(shared.total);
-        if (requested) request_triangle(team, panels, next);
+        if (supply.requested) request_triangle(team, panels, next);
         __syncwarp();
         Tile weights = {};
         team.await(TRIANGLES + panel % 2);
@@ -92,7 +104,7 @@ DEVICE void reflect(Team& team, Strip& strip, const Panels& panels, int count, A
             if (panels.has(panel, team.tile_in(slot)))
                 update<FACTORING>(strip.slots[slot], team.own(slot).staged, halves);
             team.meet_group();
-            if (requested && panels.has(next, team.tile_in(slot))) request_tile(team, panels, next, slot);
+            if (supply.requested && panels.has(next, team.tile_in(slot))) request_tile(team, panels, next, slot);
             __syncwarp();
         }
         after_each(panel);

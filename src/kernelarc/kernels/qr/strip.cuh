@@ -80,6 +80,7 @@ DEVICE void receive_rows(const Team& team, Strip& strip) {
         }
     }
     fence_shared_proxy();
+    team.meet_group();
 }
 
 // Gives the factors that undo the scaling.
