@@ -210,6 +210,7 @@ DEVICE int eliminate(Team& team, int first, int limit, float growth) {
     const int warp = uniform(threadIdx.x / 32);
 #pragma unroll 1
     for (int band = warp; band < WIDTH / BAND; band += WARPS) elimination.take_steps(band);
+    fence_shared_proxy();  // the copy engine is next to write where the multiples are
     while (true) {
         elimination.make_mixture(warp);
         __syncthreads();

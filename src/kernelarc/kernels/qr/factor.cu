@@ -19,6 +19,7 @@ struct Factoring {
     int kept_panels, staged_each;  // of one matrix
     int wave;  // this many matrices advance together: more wait less for each other, and fewer stay in L2
     Rounds rounds;
+    int stores_reflectors;  // or zeros in their place
 };
 
 struct Task {
@@ -60,8 +61,9 @@ DEVICE bool begin_task(Team& team, const Factoring& job, unsigned drawn, Task& t
 
 // Rounds until the parked panel is reflectors. Stores them, sends them if it `is_kept`, and leaves V'V in shared.total.
 DEVICE void factor_panel(Team& team, const Panels& panels, int panel, int steps, const Destination& to,
-                         const float (&strip_unscale)[2], const Rounds& rounds, bool is_kept) {
+                         const float (&strip_unscale)[2], const Factoring& job) {
     Shared& shared = team.shared;
+    const bool is_kept = panel < job.kept_panels;
     if (team.group == 0 && quad_lane() == 0)
         shared.unscale[0][own_column(0)] = strip_unscale[0], shared.unscale[0][own_column(1)] = strip_unscale[1];
     float unscale[2] = {1, 1};
@@ -76,7 +78,7 @@ DEVICE void factor_panel(Team& team, const Panels& panels, int panel, int steps,
         const Tile gram = stage_and_square(team, panels, panel, scaled, [](int, int, const Tile&) {});
         team.await_top(panel);  // so that, after the sum, no copy is still reading it
         team.sum(gram);
-        end = eliminate(team, first, min(steps, first + rounds.steps), rounds.growth);
+        end = eliminate(team, first, min(steps, first + job.rounds.steps), job.rounds.growth);
         if (team.rank == CLUSTER - 1) store_rows_of_r(shared, to, panel, first, end);
         __syncwarp();
         Mixer mixer(shared, first, end);
@@ -85,6 +87,7 @@ DEVICE void factor_panel(Team& team, const Panels& panels, int panel, int steps,
             const Tile overlaps = stage_and_square(team, panels, panel, mixed, [&](int slot, int index, Tile v) {
                 if (is_kept && team.leads_group()) copy_out(panels.tile(panel, index), &team.own(slot), sizeof(Staged));
                 scale_columns(v, {1 / REFLECTOR_SCALE, 1 / REFLECTOR_SCALE});
+                if (!job.stores_reflectors) v = {};
                 store(v, to, index, index == panel);
                 __syncwarp();
             });
@@ -137,7 +140,7 @@ TEAM_KERNEL factor(const Factoring job) {
         park(team, strip, panel);
 
         const unsigned drawn = team.draw_ticket(job.counters);
-        if (steps > 0) factor_panel(team, panels, panel, steps, to, unscale, job.rounds, is_kept);
+        if (steps > 0) factor_panel(team, panels, panel, steps, to, unscale, job);
         if (const int k = threadIdx.x; k < WIDTH && team.rank == 0) {
             team.shared.tau[k] = tau_of(team.shared, k, steps);
             if (k < steps) job.tau[task.matrix * reflectors + left + k] = team.shared.tau[k];

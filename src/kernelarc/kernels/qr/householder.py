@@ -81,25 +81,30 @@ def _factor(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
     return narrow.lengthened(factors, matrices), tau
 
 
-def _factor_with_q(matrices: Tensor, q_columns: int, knobs: Knobs) -> tuple[Tensor, Tensor]:
-    """Returns the first columns of Q, and a matrix with R in its upper triangle."""
+def _q_and_r(matrices: Tensor, kept: int, knobs: Knobs) -> tuple[Tensor, Tensor]:
+    """Returns the first `kept` columns of Q, and as many rows of R."""
     batch, rows, columns = matrices.shape
     kernel = _kernel_for(batch, rows, columns, knobs)
-    if kernel in (small, medium) or (kernel is stacked and q_columns == columns):
-        q = column_major(matrices, rows, q_columns)
-        return q, kernel.factor(matrices, q)[0]
-    if kernel is narrow and q_columns == columns:
+    if kernel is small:
+        q = column_major(matrices, rows, kept)
+        return q, _top(small.factor(matrices, q)[0], kept)
+    if kernel is medium or (kernel is stacked and kept == columns):
+        q = column_major(matrices, rows, kept)
+        return q, _upper(kernel.factor(matrices, q)[0], kept)
+    if kernel is narrow and kept == columns:
         if narrow.holds(rows, columns, forms_q=True):
             q = column_major(matrices, rows, columns)
-            return q, narrow.factor(matrices, q)[0]
-        q, factors = _factor_with_q(narrow.shortened(matrices), columns, knobs)
-        return narrow.lengthened(q, matrices), factors
+            return q, _upper(narrow.factor(matrices, q)[0], kept)
+        q, r = _q_and_r(narrow.shortened(matrices), columns, knobs)
+        return narrow.lengthened(q, matrices), r
     if rows <= MOST_ROWS:
-        return strips.qr(matrices, q_columns, knobs)
-    if kernel is tall and q_columns == columns:
-        return tall.qr(matrices, knobs)
+        q, r = strips.qr(matrices, kept, knobs)
+        return q, _top(r, kept)
+    if kernel is tall and kept == columns:
+        q, r = tall.qr(matrices, knobs)
+        return q, _top(r, kept)
     factors, tau = _factor(matrices, knobs)
-    return huge.form_q(factors, tau, q_columns), factors
+    return huge.form_q(factors, tau, kept), _upper(factors, kept)
 
 
 def geqrf(matrices: Tensor, **knobs: Any) -> tuple[Tensor, Tensor]:
@@ -119,8 +124,7 @@ def qr(matrices: Tensor, mode: str = "reduced", **knobs: Any) -> tuple[Tensor, T
         return matrices.new_empty(0), _upper(geqrf(matrices, **knobs)[0], kept)
     with _on_device_of(matrices):
         flat = _flat(matrices)
-        q, factors = _batched_as(matrices, *_factor_with_q(flat, kept, knobs_for(flat.shape, **knobs)))
-    return q, _upper(factors, kept)
+        return _batched_as(matrices, *_q_and_r(flat, kept, knobs_for(flat.shape, **knobs)))
 
 
 def exact_geqrf(matrices: Tensor, **knobs: Any) -> tuple[Tensor, Tensor]:
@@ -141,5 +145,9 @@ def exact_qr(matrices: Tensor, mode: str = "reduced", **knobs: Any) -> tuple[Ten
     return q, r
 
 
+def _top(factors: Tensor, rows: int) -> Tensor:
+    return factors if rows == factors.shape[-2] else factors[..., :rows, :].mT.contiguous().mT
+
+
 def _upper(factors: Tensor, rows: int) -> Tensor:
-    return factors[..., :rows, :].mT.contiguous().tril_().mT
+    return _top(factors, rows).mT.tril_().mT

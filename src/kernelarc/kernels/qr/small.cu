@@ -131,6 +131,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) factor_small(const Small j
         own[row] =
             row > column ? own[row] * own_step.to_reflector : (row == column ? own_step.beta : own[row]) * unscale;
         x[row] = row > column ? own[row] : row == column;
+        if (FORMS_Q && row > column) own[row] = 0;
     }
     if constexpr (WIDE || FORMS_Q) put(x, shared.reflectors[column], 0);
     shared.tau[column] = own_step.tau;

@@ -52,12 +52,11 @@ def _launcher(thread: int, device: int, shape: tuple[int, ...], strides: tuple[i
 
 
 def factor(matrices: Tensor, q: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Returns the results of `geqrf`, and fills `q` with the first columns of Q."""
-    shape = matrices.shape
+    """Returns the results of `geqrf`. Given `q`, it writes Q's first columns there, and zeros for the reflectors."""
     factors, tau = empty_results(matrices)
     q_address = 0 if q is None else q.data_ptr()
     q_columns = 0 if q is None else q.shape[2]
-    launcher = _launcher(threading.get_ident(), matrices.get_device(), shape, matrices.stride(), q_columns)
+    launcher = _launcher(threading.get_ident(), matrices.get_device(), matrices.shape, matrices.stride(), q_columns)
     _ADDRESSES.pack_into(launcher.job, 0, matrices.data_ptr(), factors.data_ptr(), tau.data_ptr(), q_address)
     launcher.launch()
     return factors, tau

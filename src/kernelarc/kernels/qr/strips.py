@@ -15,7 +15,7 @@ from .tuning import Knobs, growth_for, team_for, tiles_for
 _THREADS = 256
 _SHARED_BYTES = 227 * 1024
 _STAGED_BYTES = 16384
-_FACTORING = struct.Struct("5P3q7if")
+_FACTORING = struct.Struct("5P3q7ifi4x")
 _FORMING = struct.Struct("4P3q6i")
 _SMALLEST_PART = 16 << 20  # a smaller workspace would save nothing that matters, and leave the GPU idle
 
@@ -64,7 +64,9 @@ def _parts(panels: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(tensor.split(size) for tensor in tensors), strict=True)
 
 
-def _factor(matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Knobs) -> tuple[Tensor, Tensor]:
+def _factor(
+    matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Knobs, stores_reflectors: bool
+) -> tuple[Tensor, Tensor]:
     """Fills `factors` and `tau`. Returns the first `kept` panels, and the counters, whose last is still zero."""
     batch, rows, columns = matrices.shape
     if matrices.stride(1) >= 1 << 29:  # the kernel steps from row to row by a 32-bit count of bytes
@@ -76,7 +78,8 @@ def _factor(matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Kn
     waves = max(batch * knobs.lookahead // launch.teams, 1)
     addresses = [tensor.data_ptr() for tensor in (matrices, factors, tau, panels, counters)]
     sizes = batch, rows, columns, kept, staged, ceil_div(batch, waves), knobs.panel
-    job = _FACTORING.pack(*addresses, *matrices.stride(), *sizes, growth_for(rows, knobs.precision))
+    growth = growth_for(rows, knobs.precision)
+    job = _FACTORING.pack(*addresses, *matrices.stride(), *sizes, growth, stores_reflectors)
     launch(batch * tiles_for(columns), job, counters)
     return panels, counters
 
@@ -87,12 +90,12 @@ def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
     tau = matrices.new_empty(batch, min(rows, columns))
     kept = min(tiles_for(columns) - 1, tiles_for(rows))
     for part, its_factors, its_tau in _parts(kept, matrices, factors, tau):
-        _factor(part, its_factors, its_tau, kept, knobs)
+        _factor(part, its_factors, its_tau, kept, knobs, stores_reflectors=True)
     return factors, tau
 
 
 def qr(matrices: Tensor, q_columns: int, knobs: Knobs, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Returns the first columns of Q, and the factors of `geqrf`.
+    """Returns the first columns of Q, and R with zeros under it.
 
     Given `start`, it returns Q times `start` instead, with `start` padded by rows of zeros.
     """
@@ -106,7 +109,7 @@ def qr(matrices: Tensor, q_columns: int, knobs: Knobs, start: Tensor | None = No
     start_strides = (0, 0, 0) if start is None else start.stride()
     start_rows = 0 if start is None else start.shape[1]
     for part, its_factors, its_tau, its_q, *its_start in _parts(kept, matrices, factors, tau, q, *given):
-        panels, counters = _factor(part, its_factors, its_tau, kept, knobs)
+        panels, counters = _factor(part, its_factors, its_tau, kept, knobs, stores_reflectors=False)
         addresses = (
             its_start[0].data_ptr() if given else 0,
             its_q.data_ptr(),

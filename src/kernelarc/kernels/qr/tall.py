@@ -79,7 +79,7 @@ def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
 
 
 def qr(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
-    """Returns the reduced Q, and a matrix with R in its upper triangle."""
+    """Returns the reduced Q, and R with zeros under it."""
     if matrices.shape[1] <= MOST_ROWS:
         return strips.qr(matrices, matrices.shape[2], knobs)
     q, factors = qr(_shortened(matrices, knobs), knobs)
