@@ -13,9 +13,6 @@
 #include "team.cuh"
 
 constexpr int WARPS = THREADS / 32;
-#ifndef LAG
-#define LAG 1
-#endif
 constexpr float ANY_TERMS = 0x1p100f;
 
 DEVICE int lane() { return threadIdx.x % 32; }
@@ -46,6 +43,15 @@ struct Row {
     DEVICE float2 own() const { return make_float2(at[BAND], at[BAND + 1]); }
 };
 
+// Through the band's rows of `scratch`.
+DEVICE void share_corner(Square& scratch, int band, const float2 (&own)[BAND], Row (&rows)[BAND]) {
+#pragma unroll
+    for (int row = 0; row < BAND; ++row) own_pair(scratch[band * BAND + row]) = own[row];
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < BAND; ++row) rows[row].read(&scratch[band * BAND + row][band * BAND], own[row]);
+}
+
 struct Elimination {
     Shared& shared;
     const unsigned parity;  // of the announcements
@@ -68,22 +74,27 @@ struct Elimination {
         return __reduce_or_sync(~0u, reaching) & nonzero & steps_before(end);
     }
 
+    // Only the next band's warp takes up an announcement at once. The others keep out of its way until it has begun.
     template <typename Body>
-    DEVICE void for_announced_steps(int first_band, int end_band, Body body) {
-#pragma unroll 1
-        for (int band = max(first_band, first / BAND); band * BAND < min(end_band * BAND, end); ++band) {
-            await_bytes(LAG && band + 1 < end_band ? &shared.beginnings[band + 1] : &shared.announcements[band], parity);
-            end = min(end, shared.ends[band]);
+    DEVICE void follow(int band, bool hurries, Body body) {
+        await_bytes(hurries ? &shared.announcements[band] : &shared.beginnings[band + 1], parity);
+        end = min(end, shared.ends[band]);
 #pragma unroll
-            for (int step = 0; step < BAND; ++step) body(band, step, band * BAND + step);
-        }
+        for (int step = 0; step < BAND; ++step) body(band, step, band * BAND + step);
     }
 
     // It has no shuffles and no branches, which would take as long as its arithmetic. A column must keep a share of its
     // square, or the steps end there. The rest of the band is then rubbish, and is not used.
     template <bool ALL_REFLECT>
-    DEVICE void lead(int band, Row (&gram)[BAND], Row (&top)[BAND], const Row& squares, unsigned reflecting) {
-        float least_margin = lane();  // any that is not negative. A warp's common registers are slower
+    DEVICE void lead(int band, const float2 (&own_gram)[BAND], const float2 (&own_top)[BAND], const Row& squares,
+                     unsigned reflecting) {
+        Row gram[BAND], top[BAND];
+        share_corner(shared.r, band, own_gram, gram);
+        share_corner(shared.top, band, own_top, top);
+        __syncwarp();
+        arrive_if(lane() == 0, &shared.beginnings[band]);
+
+        float least_margin = band * BAND < end ? lane() : -1;  // any that is not negative. A warp's common registers are slower
         Step taken[BAND];
         int trusted = band * BAND;
 #pragma unroll
@@ -130,7 +141,7 @@ struct Elimination {
     DEVICE void take_steps(int band) {
         const int own_first = band * BAND;
         float2 gram[BAND], top[BAND];
-        Row squares, gram_rows[BAND], top_rows[BAND];
+        Row squares;
 #pragma unroll
         for (int row = 0; row < BAND; ++row) {
             gram[row] = (&pair_of(shared.total, lane(), own_first))[8 * row];  // it is symmetric
@@ -138,33 +149,28 @@ struct Elimination {
             squares.at[row] = __shfl_sync(~0u, row % 2 ? gram[row].y : gram[row].x, band * BAND / 2 + row / 2);
         }
         const unsigned reflecting = find_reflecting(band, squares);
-
-        for_announced_steps(0, band, [&](int above, int step, int k) {
+        const auto take_step = [&](int above, int step, int k) {
             subtract_column(top, above, step, own_pair(shared.multiples[k]));
             Row down;
             down.read(&shared.r[k][own_first]);
 #pragma unroll
             for (int row = 0; row < BAND; ++row) subtract(gram[row], down.at[row], own_pair(shared.r[k]));
-        });
-        if (first < own_first + BAND && own_first < end) {
-#pragma unroll
-            for (int row = 0; row < BAND; ++row) {
-                own_pair(shared.r[own_first + row]) = gram[row];
-                own_pair(shared.top[own_first + row]) = top[row];
-            }
-            __syncwarp();
-#pragma unroll
-            for (int row = 0; row < BAND; ++row) {
-                gram_rows[row].read(&shared.r[own_first + row][own_first], gram[row]);
-                top_rows[row].read(&shared.top[own_first + row][own_first], top[row]);
-            }
-            __syncwarp();
-            arrive_if(lane() == 0, &shared.beginnings[band]);
-            if (reflecting == (1 << BAND) - 1) lead<true>(band, gram_rows, top_rows, squares, reflecting);
-            else lead<false>(band, gram_rows, top_rows, squares, reflecting);
-        } else {
+        };
+
+        // The usual band has no branch between the last announcement and its own.
+        const bool is_usual = reflecting == (1 << BAND) - 1 && first < own_first;
+        const int last = is_usual ? band - 2 : band - 1;
+#pragma unroll 1
+        for (int above = first / BAND; above <= last && above * BAND < end; ++above)
+            follow(above, above == band - 1, take_step);
+        if (own_first >= end || own_first + BAND <= first) {
             arrive_if(lane() == 0, &shared.beginnings[band]);
             announce(band, end);
+        } else if (is_usual) {
+            follow(band - 1, true, take_step);
+            lead<true>(band, gram, top, squares, reflecting);
+        } else {
+            lead<false>(band, gram, top, squares, reflecting);
         }
     }
 
@@ -177,9 +183,12 @@ struct Elimination {
 #pragma unroll
         for (int row = 0; row < ROWS; ++row)
             rows[row] = make_float2(own_first + row == 2 * lane(), own_first + row == 2 * lane() + 1);
-        for_announced_steps(own_first / BAND, WIDTH / BAND, [&](int band, int step, int k) {
+        const auto take_step = [&](int band, int step, int k) {
             subtract_column(rows, band, step, own_pair(shared.multiples[k]));
-        });
+        };
+#pragma unroll 1
+        for (int band = max(own_first, first) / BAND; band * BAND < end; ++band)
+            follow(band, band >= WIDTH / BAND - 2, take_step);
 #pragma unroll
         for (int row = 0; row < ROWS; ++row) {
             const float square = __shfl_sync(~0u, own_square, row);

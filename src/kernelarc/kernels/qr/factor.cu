@@ -24,39 +24,32 @@ struct Factoring {
 
 struct Task {
     long long matrix;
-    int strip, columns;
-    const float* input;
+    int strip;
 };
 
 DEVICE Task task_for(const Factoring& job, unsigned ticket) {
     const unsigned in_wave = job.wave * tiles_for(job.columns), first = ticket / in_wave * job.wave;
     const unsigned matrices = min(job.wave, job.batch - int(first)), place = ticket % in_wave;
-    const long long matrix = first + place % matrices;
-    const int strip = place / matrices;
-    const float* input = job.input + matrix * job.matrix_stride + strip * WIDTH * job.column_stride;
-    return {matrix, strip, min(WIDTH, job.columns - strip * WIDTH), input};
+    return {first + place % matrices, int(place / matrices)};
 }
 
-#ifndef COPIES
-#define COPIES 1
-#endif
-#ifndef PRE
-#define PRE 1
-#endif
-#ifndef EARLY
-#define EARLY 1
-#endif
-DEVICE bool has_aligned_rows(const Factoring& job) {
-    return COPIES && job.column_stride == 1 && ((long long)job.input / 4 | job.row_stride | job.matrix_stride | job.columns) % 4 == 0;
-}
-
-// Gives false if the tickets have run out.
-DEVICE bool begin_task(Team& team, const Factoring& job, unsigned drawn, Task& task) {
-    const unsigned ticket = team.share_ticket(drawn);
-    if (ticket >= job.batch * tiles_for(job.columns)) return false;
-    task = task_for(job, ticket);
-    if (has_aligned_rows(job)) request_rows(team, task.input, job.rows, task.columns, job.row_stride);
-    return true;
+// Loads the strip, and gives what its leaders have heard of the panels meanwhile.
+DEVICE Supply load_strip(Team& team, Strip& strip, const Factoring& job, Task task, int columns, const Panels& panels) {
+    const float* input = job.input + task.matrix * job.matrix_stride + task.strip * WIDTH * job.column_stride;
+    const bool has_whole_quads =
+        job.column_stride == 1 && ((long long)input / 4 | job.row_stride | columns) % 4 == 0;
+    if (has_whole_quads) request_rows(team, input, job.rows, columns, job.row_stride);
+    Supply supply = {task.strip > 0 && team.leads_group() ? read_count(panels.progress) : 0};
+    __syncwarp();
+    if (has_whole_quads) receive_rows(team, strip);
+    else load(team, strip, input, job.rows, columns, job.row_stride, job.column_stride);
+    supply.requested = supply.panels_done() > 0;
+    if (supply.requested) {
+        request_tiles(team, panels, 0);
+        request_triangle(team, panels, 0);
+    }
+    __syncwarp();
+    return supply;
 }
 
 // Rounds until the parked panel is reflectors. Stores them, sends them if it `is_kept`, and leaves V'V in shared.total.
@@ -113,43 +106,31 @@ DEVICE float tau_of(const Shared& shared, int k, int steps) {
 TEAM_KERNEL factor(const Factoring job) {
     Team team;
     const int reflectors = min(job.rows, job.columns);
-    Task task;
-    for (bool has_task = begin_task(team, job, team.draw_ticket(job.counters), task); has_task;) {
+    const unsigned tickets = job.batch * tiles_for(job.columns);
+    for (unsigned ticket, drawn = team.draw_ticket(job.counters); (ticket = team.share_ticket(drawn)) < tickets;) {
+        const Task task = task_for(job, ticket);
         const int panel = task.strip, left = panel * WIDTH, steps = min(WIDTH, reflectors - left);
-        const bool is_kept = panel < job.kept_panels;
-        const Destination to = {job.factors + (task.matrix * job.columns + left) * job.rows, job.rows, task.columns};
+        const Destination to = {job.factors + (task.matrix * job.columns + left) * job.rows, job.rows,
+                                min(WIDTH, job.columns - left)};
         const Panels panels = {job.panels + task.matrix * job.staged_each, job.counters + 1 + task.matrix,
                                tiles_for(job.rows)};
 
-        const int count = min(panel, tiles_for(reflectors));
-        Supply supply = {count > 0 && team.leads_group() ? read_count(panels.progress) : 0};
-        __syncwarp();
         Strip strip;
         float unscale[2];
-        if (has_aligned_rows(job)) receive_rows(team, strip);
-        else load(team, strip, task.input, job.rows, to.columns, job.row_stride, job.column_stride);
-        if (PRE && supply.panels_done() > 0) {
-            request_tiles(team, panels, 0);
-            request_triangle(team, panels, 0);
-            supply.requested = true;
-        }
-        __syncwarp();
+        const Supply supply = load_strip(team, strip, job, task, to.columns, panels);
         equilibrate(team, strip, to.columns, unscale);
-        reflect<Form::TRANSPOSED>(team, strip, panels, count, supply,
-                                  [&](int applied) { store(team, strip, to, applied, unscale); });
+        const auto store_r = [&](int applied) { store(team, strip, to, applied, unscale); };
+        reflect<Form::TRANSPOSED>(team, strip, panels, min(panel, tiles_for(reflectors)), supply, store_r);
         park(team, strip, panel);
 
-        const unsigned drawn = team.draw_ticket(job.counters);
+        drawn = team.draw_ticket(job.counters);
         if (steps > 0) factor_panel(team, panels, panel, steps, to, unscale, job);
         if (const int k = threadIdx.x; k < WIDTH && team.rank == 0) {
             team.shared.tau[k] = tau_of(team.shared, k, steps);
             if (k < steps) job.tau[task.matrix * reflectors + left + k] = team.shared.tau[k];
         }
-        if (is_kept) publish_tiles(team, panels);
-        if (EARLY) has_task = begin_task(team, job, drawn, task);
-        if (is_kept) publish_triangle(team, panels, panel);
+        if (panel < job.kept_panels) publish(team, panels, panel);
         fence_shared_proxy();  // the copy engine is next to write what this strip used as scratch
-        if (!EARLY) has_task = begin_task(team, job, drawn, task);
     }
-    team.meet();
+    team.leave();
 }

@@ -48,5 +48,5 @@ TEAM_KERNEL form_q(const Forming job) {
             if (team.tile_in(slot) < panels.tiles) store(strip.slots[slot], to, team.tile_in(slot));
         }
     }
-    team.meet();
+    team.leave();
 }

@@ -30,10 +30,13 @@ def _runs(matrices: Tensor) -> bool:
     return may_run(matrices) and _is_hopper(matrices.get_device()) and matrices.numel() > 0
 
 
+def _is_current(matrices: Tensor) -> bool:
+    return not matrices.is_cuda or matrices.get_device() == current_device()
+
+
 def _on_device_of(matrices: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Switches device only if needed, because even a no-op switch takes as long as the smallest kernels."""
-    is_current = not matrices.is_cuda or matrices.get_device() == current_device()
-    return _ALREADY_THERE if is_current else torch.cuda.device(matrices.device)
+    return _ALREADY_THERE if _is_current(matrices) else torch.cuda.device(matrices.device)
 
 
 def _flat(matrices: Tensor) -> Tensor:
@@ -110,6 +113,8 @@ def _q_and_r(matrices: Tensor, kept: int, knobs: Knobs) -> tuple[Tensor, Tensor]
 def geqrf(matrices: Tensor, **knobs: Any) -> tuple[Tensor, Tensor]:
     if not _runs(matrices):
         return torch.geqrf(matrices)
+    if matrices.ndim == 3 and not matrices.is_neg() and _is_current(matrices):  # a small kernel is sooner than the rest
+        return _factor(matrices, knobs_for(matrices.shape, **knobs))
     with _on_device_of(matrices):
         flat = _flat(matrices)
         return _batched_as(matrices, *_factor(flat, knobs_for(flat.shape, **knobs)))

@@ -2,6 +2,10 @@
 #pragma once
 #include "tile.cuh"
 
+#ifndef PAIR
+#define PAIR 2
+#endif
+constexpr bool IS_PAIR = CLUSTER == 2 && PAIR == 2;
 constexpr int THREADS = 256, GROUPS = 2 * CLUSTER;
 constexpr int BAND = 4;  // the rows that one warp eliminates at a time
 
@@ -46,7 +50,7 @@ struct Shared {
     int reach[WIDTH], ends[WIDTH / BAND];
 
     unsigned long long arrivals[2 * SLOTS + 7], announcements[WIDTH / BAND], beginnings[WIDTH / BAND];
-    unsigned ticket;
+    unsigned ticket, receipt;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -69,7 +73,7 @@ struct Team {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int rank = CLUSTER > 1 ? cluster_rank() : 0;
     const int group = uniform(threadIdx.x / 128);
-    unsigned parities = 0, turn = 0;
+    unsigned parities = IS_PAIR << TOTAL, turn = 0;
 
     DEVICE Team() {
         if (threadIdx.x < 2 * SLOTS + 7) init_arrival(&shared.arrivals[threadIdx.x]);
@@ -79,6 +83,13 @@ struct Team {
     }
 
     DEVICE void meet() const { CLUSTER > 1 ? cluster_barrier() : __syncthreads(); }
+
+    // Nothing may be on its way to a block that has ended.
+    DEVICE void leave() {
+        if constexpr (IS_PAIR) await(TOTAL);
+        meet();
+    }
+
     DEVICE void meet_group() const { named_barrier(1 + group, 128); }
     DEVICE bool leads_group() const { return group_lane() == 0; }
 
@@ -124,20 +135,46 @@ struct Team {
         for (int quad = 0; quad < 8; ++quad)
             if (quad / 4 != group) shared.handed.quads[quad][lane] = quad_of(part, quad);
         __syncthreads();
+        float4 both[4];
 #pragma unroll
         for (int quad = 0; quad < 4; ++quad) {
             const float4 own = group ? quad_of(part, 4 + quad) : quad_of(part, quad);
-            const float4 both = add(own, shared.handed.quads[kept + quad][lane]);
-            if constexpr (CLUSTER == 1) {
-                shared.total.quads[kept + quad][lane] = finish(both);
-            } else {
-                const unsigned piece = (kept + quad) * 4 + lane / 32;
-                send(piece % CLUSTER, &shared.inbox[piece / CLUSTER * CLUSTER + rank][lane % 32], both,
-                     &shared.arrivals[INBOX]);
-            }
+            both[quad] = add(own, shared.handed.quads[kept + quad][lane]);
         }
-        if constexpr (CLUSTER > 1) share_pieces(finish);
+        if constexpr (CLUSTER > PAIR) {
+            send_pieces(both);
+            share_pieces(finish);
+        } else {
+            if constexpr (CLUSTER == 2) add_peers(both);
+#pragma unroll
+            for (int quad = 0; quad < 4; ++quad) shared.total.quads[kept + quad][lane] = finish(both[quad]);
+        }
         __syncthreads();
+        if (IS_PAIR && threadIdx.x == 0) {
+            expect_bytes(&shared.arrivals[TOTAL], sizeof(unsigned));
+            send(1 - rank, &shared.receipt, 0u, &shared.arrivals[TOTAL]);
+        }
+    }
+
+    // A pair of blocks swaps its sums whole. Each sends a receipt when its inbox may be filled again.
+    DEVICE void add_peers(float4 (&own)[4]) {
+        float4* inbox = shared.inbox[0] + threadIdx.x;
+        if (threadIdx.x == 0) expect_bytes(&shared.arrivals[INBOX], sizeof(Parked));
+        await(TOTAL);
+#pragma unroll
+        for (int quad = 0; quad < 4; ++quad) send(1 - rank, inbox + quad * THREADS, own[quad], &shared.arrivals[INBOX]);
+        await(INBOX);
+#pragma unroll
+        for (int quad = 0; quad < 4; ++quad) own[quad] = add(own[quad], inbox[quad * THREADS]);
+    }
+
+    DEVICE void send_pieces(const float4 (&own)[4]) {
+#pragma unroll
+        for (int quad = 0; quad < 4; ++quad) {
+            const unsigned piece = (4 * group + quad) * 4 + group_lane() / 32;
+            send(piece % CLUSTER, &shared.inbox[piece / CLUSTER * CLUSTER + rank][threadIdx.x % 32], own[quad],
+                 &shared.arrivals[INBOX]);
+        }
     }
 
     template <typename Finish>

@@ -93,14 +93,10 @@ DEVICE void make_triangle(Team& team) {
     team.meet_group();
 }
 
-// The strips on the right can project on a panel's tiles while its triangle is still being made.
-DEVICE void publish_tiles(const Team& team, const Panels& panels) {
+// After the tiles were sent, with V'V in shared.total. Other strips can project on them while the triangle is made.
+DEVICE void publish(Team& team, const Panels& panels, int panel) {
     if (team.leads_group()) count_copies_out(panels.progress, 1);
     __syncwarp();
-}
-
-// With V'V in shared.total.
-DEVICE void publish_triangle(Team& team, const Panels& panels, int panel) {
     if (team.rank != 0) return;
     make_triangle(team);
     if (threadIdx.x == 0) {
