@@ -70,7 +70,7 @@ def test_matrices_that_fit_one_block(place, shape):
     assert_like_torch(matrices, ("reduced", "complete"))
 
 
-@pytest.mark.parametrize("spread", [1, 3])  # four tiles a warpgroup; a cluster that does not divide a sum evenly
+@pytest.mark.parametrize("spread", [1, 2, 3])  # four tiles a warpgroup; a pair; a cluster that divides a sum unevenly
 def test_strips_of_many_tiles(place, spread):
     matrices = drawn(place, 2, 449, 200)
     assert compact_errors(matrices, *householder.geqrf(matrices, spread=spread)).max() < FP32_SHARE / 4
@@ -172,6 +172,13 @@ def test_views_give_the_same_bits_and_are_left_alone(place, size):
     ):
         assert all(map(torch.equal, ops.geqrf(view), ops.geqrf(view.clone(memory_format=torch.contiguous_format))))
     assert torch.equal(whole, before)
+
+
+def test_rows_give_the_same_bits_wherever_they_start(place, no_medium):
+    whole = drawn(place, 2, 100, 76)
+    for first in (0, 1, 4):  # on 16 bytes, they are copied four entries at a time
+        view = whole[..., first : first + 72]
+        assert all(map(torch.equal, ops.geqrf(view), ops.geqrf(view.mT.contiguous().mT)))
 
 
 @pytest.mark.parametrize("shape", [(1, 0, 2, 4, 5), (3, 0), (0, 3), (2, 0, 0)], ids=str)

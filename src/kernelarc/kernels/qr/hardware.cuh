@@ -60,7 +60,9 @@ DEVICE void named_barrier(int name, int threads) {
 
 // From global to shared memory, past the registers. One that is not wanted is zeros.
 DEVICE void copy_quad_if(bool wanted, float4* to, const char* from) {
-    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %0, 0; cp.async.cg.shared.global [%1], [%2], 16, skip; }"
+    asm volatile("{ .reg .pred skip; .reg .b64 once; setp.eq.u32 skip, %0, 0;"
+                 "createpolicy.fractional.L2::evict_first.b64 once;"
+                 "cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, skip, once; }"
                  ::"r"(unsigned(wanted)), "r"(shared_address(to)), "l"(from) : "memory");
 }
 
