@@ -13,7 +13,7 @@
 #include "team.cuh"
 
 constexpr int WARPS = THREADS / 32;
-constexpr float ANY_TERMS = 0x1p100f;
+constexpr float IDLE_PIVOT = 0x1p100f;  // so large that an idle step is always trusted
 
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE float2& own_pair(float* row) { return reinterpret_cast<float2*>(row)[lane()]; }
@@ -74,27 +74,44 @@ struct Elimination {
         return __reduce_or_sync(~0u, reaching) & nonzero & steps_before(end);
     }
 
-    // Only the next band's warp takes up an announcement at once. The others keep out of its way until it has begun.
     template <typename Body>
-    DEVICE void follow(int band, bool hurries, Body body) {
-        await_bytes(hurries ? &shared.announcements[band] : &shared.beginnings[band + 1], parity);
+    DEVICE void follow(int band, Body take_step) {
+        await_bytes(&shared.arrivals[ANNOUNCEMENTS + band], parity);
         end = min(end, shared.ends[band]);
 #pragma unroll
-        for (int step = 0; step < BAND; ++step) body(band, step, band * BAND + step);
+        for (int step = 0; step < BAND; ++step) take_step(band, step, band * BAND + step);
+    }
+
+    // The band just above, in each lane's own registers, so that all exchanges are over before its announcement.
+    DEVICE void follow_closely(int band, Row (&gram)[BAND], Row (&top)[BAND]) {
+        const int own_first = band * BAND;
+        Row left[BAND];
+#pragma unroll
+        for (int row = 0; row < BAND; ++row) left[row].read(&shared.top[own_first + row][own_first - BAND]);
+        follow(band - 1, [&](int, int step, int k) {
+            Row r, multiples, left_multiples;
+            r.read(&shared.r[k][own_first], own_pair(shared.r[k]));
+            multiples.read(&shared.multiples[k][own_first], own_pair(shared.multiples[k]));
+            left_multiples.read(&shared.multiples[k][own_first - BAND]);
+#pragma unroll
+            for (int row = 0; row < BAND; ++row) {
+#pragma unroll
+                for (int each = 0; each < BAND + 2; ++each) {
+                    gram[row].at[each] -= r.at[row] * r.at[each];
+                    top[row].at[each] -= left[row].at[step] * multiples.at[each];
+                    if (step < each && each < BAND) left[row].at[each] -= left[row].at[step] * left_multiples.at[each];
+                }
+            }
+        });
     }
 
     // It has no shuffles and no branches, which would take as long as its arithmetic. A column must keep a share of its
     // square, or the steps end there. The rest of the band is then rubbish, and is not used.
     template <bool ALL_REFLECT>
-    DEVICE void lead(int band, const float2 (&own_gram)[BAND], const float2 (&own_top)[BAND], const Row& squares,
-                     unsigned reflecting) {
-        Row gram[BAND], top[BAND];
-        share_corner(shared.r, band, own_gram, gram);
-        share_corner(shared.top, band, own_top, top);
-        __syncwarp();
-        arrive_if(lane() == 0, &shared.beginnings[band]);
-
-        float least_margin = band * BAND < end ? lane() : -1;  // any that is not negative. A warp's common registers are slower
+    DEVICE void lead(int band, Row (&gram)[BAND], Row (&top)[BAND], const Row& squares, unsigned reflecting) {
+        // Only its sign counts. One that all lanes shared would go to the warp's common registers, which are slower.
+        float least_margin = band * BAND < end ? lane() : -1;
+        __syncwarp();  // all lanes have read the rows that this writes
         Step taken[BAND];
         int trusted = band * BAND;
 #pragma unroll
@@ -124,18 +141,20 @@ struct Elimination {
             own_pair(shared.r[k]) = r.own();
             own_pair(shared.multiples[k]) =
                 make_float2(column > k ? multiples.own().x : 0, column >= k ? multiples.own().y : 0);
-            taken[step] = {to_reflector, reflects ? pivot : ANY_TERMS};
+            taken[step] = {to_reflector, reflects ? pivot : IDLE_PIVOT};
         }
         announce(band, min(end, least_margin < 0 ? trusted : WIDTH));
 #pragma unroll
-        for (int step = 0; step < BAND; ++step)
-            if (lane() == 0 && (ALL_REFLECT || band * BAND + step >= first)) shared.steps[band * BAND + step] = taken[step];
+        for (int step = 0; step < BAND; ++step) {
+            const int k = band * BAND + step;
+            if (lane() == 0 && (ALL_REFLECT || k >= first)) shared.steps[k] = taken[step];
+        }
     }
 
     DEVICE void announce(int band, int known_end) const {
         if (lane() == 0) shared.ends[band] = known_end;
         __syncwarp();
-        arrive_if(lane() == 0, &shared.announcements[band]);
+        arrive_if(lane() == 0, &shared.arrivals[ANNOUNCEMENTS + band]);
     }
 
     DEVICE void take_steps(int band) {
@@ -144,7 +163,7 @@ struct Elimination {
         Row squares;
 #pragma unroll
         for (int row = 0; row < BAND; ++row) {
-            gram[row] = (&pair_of(shared.total, lane(), own_first))[8 * row];  // it is symmetric
+            gram[row] = (&pair_of(shared.total, lane(), own_first))[NEXT_COLUMN * row];  // it is symmetric
             top[row] = own_pair(shared.top[own_first + row]);
             squares.at[row] = __shfl_sync(~0u, row % 2 ? gram[row].y : gram[row].x, band * BAND / 2 + row / 2);
         }
@@ -157,20 +176,22 @@ struct Elimination {
             for (int row = 0; row < BAND; ++row) subtract(gram[row], down.at[row], own_pair(shared.r[k]));
         };
 
-        // The usual band has no branch between the last announcement and its own.
         const bool is_usual = reflecting == (1 << BAND) - 1 && first < own_first;
         const int last = is_usual ? band - 2 : band - 1;
 #pragma unroll 1
-        for (int above = first / BAND; above <= last && above * BAND < end; ++above)
-            follow(above, above == band - 1, take_step);
+        for (int above = first / BAND; above <= last && above * BAND < end; ++above) follow(above, take_step);
         if (own_first >= end || own_first + BAND <= first) {
-            arrive_if(lane() == 0, &shared.beginnings[band]);
-            announce(band, end);
-        } else if (is_usual) {
-            follow(band - 1, true, take_step);
-            lead<true>(band, gram, top, squares, reflecting);
+            announce(band, end);  // to keep its parity
+            return;
+        }
+        Row gram_rows[BAND], top_rows[BAND];
+        share_corner(shared.r, band, gram, gram_rows);
+        share_corner(shared.top, band, top, top_rows);
+        if (is_usual) {
+            follow_closely(band, gram_rows, top_rows);
+            lead<true>(band, gram_rows, top_rows, squares, reflecting);
         } else {
-            lead<false>(band, gram, top, squares, reflecting);
+            lead<false>(band, gram_rows, top_rows, squares, reflecting);
         }
     }
 
@@ -187,8 +208,7 @@ struct Elimination {
             subtract_column(rows, band, step, own_pair(shared.multiples[k]));
         };
 #pragma unroll 1
-        for (int band = max(own_first, first) / BAND; band * BAND < end; ++band)
-            follow(band, band >= WIDTH / BAND - 2, take_step);
+        for (int band = max(own_first, first) / BAND; band * BAND < end; ++band) follow(band, take_step);
 #pragma unroll
         for (int row = 0; row < ROWS; ++row) {
             const float square = __shfl_sync(~0u, own_square, row);
@@ -219,13 +239,12 @@ DEVICE int eliminate(Team& team, int first, int limit, float growth) {
     const int warp = uniform(threadIdx.x / 32);
 #pragma unroll 1
     for (int band = warp; band < WIDTH / BAND; band += WARPS) elimination.take_steps(band);
-    fence_shared_proxy();  // the copy engine is next to write where the multiples are
     while (true) {
         elimination.make_mixture(warp);
         __syncthreads();
         const int trusted = elimination.first_untrusted();
         if (trusted == elimination.end) return trusted;
-        elimination.end = trusted;
+        elimination.end = trusted;  // and the steps that share its band must subtract nothing
         if (const int k = trusted + threadIdx.x / WIDTH; k < WIDTH) team.shared.multiples[k][threadIdx.x % WIDTH] = 0;
         __syncthreads();
     }

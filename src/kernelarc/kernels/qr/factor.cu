@@ -3,11 +3,8 @@
 #include "panel.cuh"
 #include "triangle.cuh"
 
-// Where a round ends at the latest.
-struct Rounds {
-    int steps;
-    float growth;
-};
+// Small teams mostly have other matrices to go on with. Large ones wait for each other's triangles, which go first.
+constexpr bool LOADS_BEFORE_TRIANGLE = CLUSTER <= 2;
 
 struct Factoring {
     const float* input;
@@ -18,7 +15,8 @@ struct Factoring {
     int batch, rows, columns;
     int kept_panels, staged_each;  // of one matrix
     int wave;  // this many matrices advance together: more wait less for each other, and fewer stay in L2
-    Rounds rounds;
+    int round_steps;  // the most in one round
+    float growth;
     int stores_reflectors;  // or zeros in their place
 };
 
@@ -33,16 +31,27 @@ DEVICE Task task_for(const Factoring& job, unsigned ticket) {
     return {first + place % matrices, int(place / matrices)};
 }
 
-// Loads the strip, and gives what its leaders have heard of the panels meanwhile.
-DEVICE Supply load_strip(Team& team, Strip& strip, const Factoring& job, Task task, int columns, const Panels& panels) {
-    const float* input = job.input + task.matrix * job.matrix_stride + task.strip * WIDTH * job.column_stride;
-    const bool has_whole_quads =
-        job.column_stride == 1 && ((long long)input / 4 | job.row_stride | columns) % 4 == 0;
-    if (has_whole_quads) request_rows(team, input, job.rows, columns, job.row_stride);
+DEVICE const float* input_of(const Factoring& job, Task task) {
+    return job.input + task.matrix * job.matrix_stride + task.strip * WIDTH * job.column_stride;
+}
+
+DEVICE int columns_of(const Factoring& job, Task task) { return min(WIDTH, job.columns - task.strip * WIDTH); }
+
+// Gives false if the tickets have run out.
+DEVICE bool begin_task(Team& team, const Factoring& job, unsigned drawn, Task& task) {
+    const unsigned ticket = team.share_ticket(drawn);
+    if (ticket >= job.batch * tiles_for(job.columns)) return false;
+    task = task_for(job, ticket);
+    if (WHOLE_QUADS) request_rows(team, input_of(job, task), job.rows, columns_of(job, task), job.row_stride);
+    return true;
+}
+
+// Also requests the first panel, if it is there by now.
+DEVICE Supply load_strip(Team& team, Strip& strip, const Factoring& job, Task task, const Panels& panels) {
     Supply supply = {task.strip > 0 && team.leads_group() ? read_count(panels.progress) : 0};
     __syncwarp();
-    if (has_whole_quads) receive_rows(team, strip);
-    else load(team, strip, input, job.rows, columns, job.row_stride, job.column_stride);
+    if constexpr (WHOLE_QUADS) receive_rows(team, strip);
+    else load(team, strip, input_of(job, task), job.rows, columns_of(job, task), job.row_stride, job.column_stride);
     supply.requested = supply.panels_done() > 0;
     if (supply.requested) {
         request_tiles(team, panels, 0);
@@ -71,7 +80,7 @@ DEVICE void factor_panel(Team& team, const Panels& panels, int panel, int steps,
         const Tile gram = stage_and_square(team, panels, panel, scaled, [](int, int, const Tile&) {});
         team.await_top(panel);  // so that, after the sum, no copy is still reading it
         team.sum(gram);
-        end = eliminate(team, first, min(steps, first + job.rounds.steps), job.rounds.growth);
+        end = eliminate(team, first, min(steps, first + job.round_steps), job.growth);
         if (team.rank == CLUSTER - 1) store_rows_of_r(shared, to, panel, first, end);
         __syncwarp();
         Mixer mixer(shared, first, end);
@@ -93,6 +102,7 @@ DEVICE void factor_panel(Team& team, const Panels& panels, int panel, int steps,
             team.meet_group();
             park(tile, team.own(slot).parked);
         });
+        fence_shared_proxy();  // the copy engine is next to write where the multiples were
         __syncthreads();
     }
 }
@@ -106,31 +116,33 @@ DEVICE float tau_of(const Shared& shared, int k, int steps) {
 TEAM_KERNEL factor(const Factoring job) {
     Team team;
     const int reflectors = min(job.rows, job.columns);
-    const unsigned tickets = job.batch * tiles_for(job.columns);
-    for (unsigned ticket, drawn = team.draw_ticket(job.counters); (ticket = team.share_ticket(drawn)) < tickets;) {
-        const Task task = task_for(job, ticket);
+    Task task;
+    for (bool has_task = begin_task(team, job, team.draw_ticket(job.counters), task); has_task;) {
         const int panel = task.strip, left = panel * WIDTH, steps = min(WIDTH, reflectors - left);
         const Destination to = {job.factors + (task.matrix * job.columns + left) * job.rows, job.rows,
-                                min(WIDTH, job.columns - left)};
+                                columns_of(job, task)};
         const Panels panels = {job.panels + task.matrix * job.staged_each, job.counters + 1 + task.matrix,
                                tiles_for(job.rows)};
 
         Strip strip;
         float unscale[2];
-        const Supply supply = load_strip(team, strip, job, task, to.columns, panels);
+        const Supply supply = load_strip(team, strip, job, task, panels);
         equilibrate(team, strip, to.columns, unscale);
         const auto store_r = [&](int applied) { store(team, strip, to, applied, unscale); };
         reflect<Form::TRANSPOSED>(team, strip, panels, min(panel, tiles_for(reflectors)), supply, store_r);
         park(team, strip, panel);
 
-        drawn = team.draw_ticket(job.counters);
+        const unsigned drawn = team.draw_ticket(job.counters);
         if (steps > 0) factor_panel(team, panels, panel, steps, to, unscale, job);
         if (const int k = threadIdx.x; k < WIDTH && team.rank == 0) {
             team.shared.tau[k] = tau_of(team.shared, k, steps);
             if (k < steps) job.tau[task.matrix * reflectors + left + k] = team.shared.tau[k];
         }
-        if (panel < job.kept_panels) publish(team, panels, panel);
+        if (panel < job.kept_panels) publish_tiles(team, panels);
         fence_shared_proxy();  // the copy engine is next to write what this strip used as scratch
+        if (LOADS_BEFORE_TRIANGLE) has_task = begin_task(team, job, drawn, task);
+        if (panel < job.kept_panels) publish_triangle(team, panels, panel);
+        if (!LOADS_BEFORE_TRIANGLE) has_task = begin_task(team, job, drawn, task);
     }
     team.leave();
 }

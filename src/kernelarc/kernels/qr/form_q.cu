@@ -23,7 +23,7 @@ DEVICE void set_to_identity(const Team& team, Strip& strip, int index) {
 TEAM_KERNEL form_q(const Forming job) {
     Team team;
     const unsigned strips = tiles_for(job.columns);
-    for (unsigned ticket; (ticket = team.next_ticket(job.counter)) < job.batch * strips;) {
+    for (unsigned ticket; (ticket = team.share_ticket(team.draw_ticket(job.counter))) < job.batch * strips;) {
         const long long matrix = ticket / strips;
         const int index = strips - 1 - ticket % strips, left = index * WIDTH;  // the longest first
         const Destination to = {job.q + (matrix * job.columns + left) * job.rows, job.rows,

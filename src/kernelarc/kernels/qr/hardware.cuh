@@ -60,9 +60,7 @@ DEVICE void named_barrier(int name, int threads) {
 
 // From global to shared memory, past the registers. One that is not wanted is zeros.
 DEVICE void copy_quad_if(bool wanted, float4* to, const char* from) {
-    asm volatile("{ .reg .pred skip; .reg .b64 once; setp.eq.u32 skip, %0, 0;"
-                 "createpolicy.fractional.L2::evict_first.b64 once;"
-                 "cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, skip, once; }"
+    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %0, 0; cp.async.cg.shared.global [%1], [%2], 16, skip; }"
                  ::"r"(unsigned(wanted)), "r"(shared_address(to)), "l"(from) : "memory");
 }
 
@@ -86,6 +84,7 @@ DEVICE void arrive_if(bool wanted, unsigned long long* barrier) {
                  ::"r"(unsigned(wanted)), "r"(shared_address(barrier)) : "memory");
 }
 
+// By whole warps. The compiler is told so, or it would guard every shuffle that follows.
 DEVICE void await_bytes(unsigned long long* barrier, unsigned parity) {
     asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
                  "@!done bra.uni AGAIN; }" ::"r"(shared_address(barrier)), "r"(parity) : "memory");

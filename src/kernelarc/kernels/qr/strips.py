@@ -4,6 +4,7 @@ import functools
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,12 +23,12 @@ _SMALLEST_PART = 16 << 20  # a smaller workspace would save nothing that matters
 
 class _Launcher:
     def __init__(
-        self, name: str, device: int, cluster: int, slots: int, projection_bits: int, update_bits: int
+        self, name: str, device: int, cluster: int, slots: int, projection_bits: int, update_bits: int, quads: bool
     ) -> None:
         path = Path(__file__).with_name(name)
         self._device = device
         macros = {"CLUSTER": cluster, "SLOTS": slots, "SHARED_BYTES": _SHARED_BYTES}
-        macros |= {"PROJECTION_BITS": projection_bits, "UPDATE_BITS": update_bits}
+        macros |= {"PROJECTION_BITS": projection_bits, "UPDATE_BITS": update_bits, "WHOLE_QUADS": quads}
         self._kernel = Kernel(path, path.stem, **macros)
         self._cluster = cluster
         self.teams = self._kernel.resident_clusters(_THREADS, cluster, _SHARED_BYTES)
@@ -41,13 +42,19 @@ class _Launcher:
 
 
 @functools.cache
-def _built(name: str, *numbers: int) -> _Launcher:
+def _built(name: str, *numbers: Any) -> _Launcher:
     return _Launcher(name, *numbers)
 
 
-def _launcher(name: str, matrices: Tensor, knobs: Knobs) -> _Launcher:
+def _launcher(name: str, matrices: Tensor, knobs: Knobs, quads: bool = False) -> _Launcher:
     team = team_for(matrices.shape[1], knobs.spread)
-    return _built(name, matrices.get_device(), *team, knobs.projection_bits, knobs.update_bits)
+    return _built(name, matrices.get_device(), *team, knobs.projection_bits, knobs.update_bits, quads)
+
+
+def _has_whole_quads(matrices: Tensor) -> bool:
+    """Returns whether the rows can be copied four entries at a time."""
+    matrix_stride, row_stride, column_stride = matrices.stride()
+    return column_stride == 1 and (matrices.data_ptr() // 4 | matrix_stride | row_stride | matrices.shape[2]) % 4 == 0
 
 
 def _staged_tiles(rows: int, panels: int) -> int:
@@ -71,7 +78,7 @@ def _factor(
     batch, rows, columns = matrices.shape
     if matrices.stride(1) >= 1 << 29:  # the kernel steps from row to row by a 32-bit count of bytes
         matrices = matrices.contiguous()
-    launch = _launcher("factor.cu", matrices, knobs)
+    launch = _launcher("factor.cu", matrices, knobs, _has_whole_quads(matrices))
     staged = _staged_tiles(rows, kept)
     panels = matrices.new_empty(batch * staged * _STAGED_BYTES, dtype=torch.uint8)
     counters = matrices.new_empty(batch + 2, dtype=torch.int32)

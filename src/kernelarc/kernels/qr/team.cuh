@@ -2,19 +2,28 @@
 #pragma once
 #include "tile.cuh"
 
-#ifndef PAIR
-#define PAIR 2
-#endif
-constexpr bool IS_PAIR = CLUSTER == 2 && PAIR == 2;
 constexpr int THREADS = 256, GROUPS = 2 * CLUSTER;
 constexpr int BAND = 4;  // the rows that one warp eliminates at a time
 
 // A sum is cut into 32 pieces of 32 quads, which are dealt out to the blocks.
 constexpr int PIECES_EACH = (32 + CLUSTER - 1) / CLUSTER;
 
+// Indices into Shared::arrivals. All announcements have one parity.
+enum Arrival {
+    TRIANGLES,
+    INBOX = TRIANGLES + 2,
+    TOTAL,
+    RECEIPT,
+    TOP,
+    WORDS,
+    TILES = WORDS + 2,
+    ANNOUNCEMENTS = TILES + 2 * SLOTS,
+    ARRIVALS = ANNOUNCEMENTS + WIDTH / BAND
+};
+
 struct alignas(8) Step {
     float to_reflector;  // what its column is to be multiplied by
-    float pivot;
+    float pivot;         // its column's square
 };
 
 union Slot {
@@ -49,13 +58,10 @@ struct Shared {
     alignas(16) float tau[WIDTH], unscale[2][WIDTH];
     int reach[WIDTH], ends[WIDTH / BAND];
 
-    unsigned long long arrivals[2 * SLOTS + 7], announcements[WIDTH / BAND], beginnings[WIDTH / BAND];
+    unsigned long long arrivals[ARRIVALS];
     unsigned ticket, receipt;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// Indices into Shared::arrivals. The last is only a parity, which all announcements share.
-enum Arrival { TRIANGLES, INBOX = TRIANGLES + 2, TOTAL, TOP, WORDS, TILES = WORDS + 2, ANNOUNCEMENTS = TILES + 2 * SLOTS };
 
 // So that the compiler knows that a warp agrees on it.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
@@ -73,11 +79,11 @@ struct Team {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int rank = CLUSTER > 1 ? cluster_rank() : 0;
     const int group = uniform(threadIdx.x / 128);
-    unsigned parities = IS_PAIR << TOTAL, turn = 0;
+    unsigned parities = CLUSTER == 2 ? 1 << RECEIPT : 0;  // the first sum needs no receipt
+    unsigned turn = 0;
 
     DEVICE Team() {
-        if (threadIdx.x < 2 * SLOTS + 7) init_arrival(&shared.arrivals[threadIdx.x]);
-        if (threadIdx.x < WIDTH / BAND) init_arrival(&shared.announcements[threadIdx.x]), init_arrival(&shared.beginnings[threadIdx.x]);
+        if (threadIdx.x < ARRIVALS) init_arrival(&shared.arrivals[threadIdx.x]);
         fence_shared_proxy();
         meet();
     }
@@ -86,7 +92,7 @@ struct Team {
 
     // Nothing may be on its way to a block that has ended.
     DEVICE void leave() {
-        if constexpr (IS_PAIR) await(TOTAL);
+        if constexpr (CLUSTER == 2) await(RECEIPT);
         meet();
     }
 
@@ -123,7 +129,7 @@ struct Team {
 
     DEVICE void await(int arrival) { await_bytes(&shared.arrivals[arrival], next_parity(arrival)); }
 
-    // Into shared.total. Every block gets the same bits, and so takes the same decisions.
+    // Into shared.total, after `finish` has had each quad. Every block gets the same bits, and so decides alike.
     DEVICE void sum(const Tile& part) {
         sum(part, [](float4 quad) { return quad; });
     }
@@ -141,7 +147,7 @@ struct Team {
             const float4 own = group ? quad_of(part, 4 + quad) : quad_of(part, quad);
             both[quad] = add(own, shared.handed.quads[kept + quad][lane]);
         }
-        if constexpr (CLUSTER > PAIR) {
+        if constexpr (CLUSTER > 2) {
             send_pieces(both);
             share_pieces(finish);
         } else {
@@ -150,9 +156,9 @@ struct Team {
             for (int quad = 0; quad < 4; ++quad) shared.total.quads[kept + quad][lane] = finish(both[quad]);
         }
         __syncthreads();
-        if (IS_PAIR && threadIdx.x == 0) {
-            expect_bytes(&shared.arrivals[TOTAL], sizeof(unsigned));
-            send(1 - rank, &shared.receipt, 0u, &shared.arrivals[TOTAL]);
+        if (CLUSTER == 2 && threadIdx.x == 0) {
+            expect_bytes(&shared.arrivals[RECEIPT], sizeof(unsigned));
+            send(1 - rank, &shared.receipt, 0u, &shared.arrivals[RECEIPT]);
         }
     }
 
@@ -160,7 +166,7 @@ struct Team {
     DEVICE void add_peers(float4 (&own)[4]) {
         float4* inbox = shared.inbox[0] + threadIdx.x;
         if (threadIdx.x == 0) expect_bytes(&shared.arrivals[INBOX], sizeof(Parked));
-        await(TOTAL);
+        await(RECEIPT);
 #pragma unroll
         for (int quad = 0; quad < 4; ++quad) send(1 - rank, inbox + quad * THREADS, own[quad], &shared.arrivals[INBOX]);
         await(INBOX);
@@ -242,10 +248,7 @@ struct Team {
     }
 
     // Strips are taken in order, and wait only for earlier ones. So whatever is waited for is already running,
-    // however few blocks are resident.
-    DEVICE unsigned next_ticket(unsigned* counter) { return share_ticket(draw_ticket(counter)); }
-
-    // The same in two halves, between which the team may do whatever waits for no other.
+    // however few blocks are resident. Between drawing a ticket and sharing it, a team must wait for no other.
     DEVICE unsigned draw_ticket(unsigned* counter) const {
         return threadIdx.x == 0 && rank == 0 ? atomicAdd(counter, 1) : 0;
     }

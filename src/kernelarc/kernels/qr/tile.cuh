@@ -69,7 +69,9 @@ DEVICE Tile fetch(const Square& square) {
     return tile;
 }
 
-// Rows 2 `pair` and the next, of one column.
+// Rows 2 `pair` and the next, of one column. Within eight columns, the next one's are this many pairs further on.
+constexpr int NEXT_COLUMN = 8;
+
 DEVICE const float2& pair_of(const Parked& parked, unsigned pair, unsigned column) {
     const float4* four = &parked.quads[pair / 4][column / 16 * 32 + column % 8 * 4 + pair % 4];
     return reinterpret_cast<const float2*>(four)[column / 8 % 2];

@@ -60,12 +60,13 @@ DEVICE void multiply_blocks(float* to, const float* left, const float* right, fl
 template <int SIZE>
 DEVICE void join_blocks(Shared& shared) {
     constexpr int PARTS = SIZE * SIZE / (16 * 8);
-    const unsigned warp = uniform(threadIdx.x / 32), pair = warp / PARTS, first = 2 * SIZE * pair, second = first + SIZE;
+    const unsigned warp = uniform(threadIdx.x / 32), pair = warp / PARTS, part = warp % PARTS;
+    const unsigned first = 2 * SIZE * pair, second = first + SIZE;
     float* corner = shared.corner[SIZE * pair % (WIDTH / 2)];
     if (first < WIDTH)
-        multiply_blocks<SIZE>(corner, &shared.overlaps[first][second], &shared.t[second][second], 1, warp % PARTS);
+        multiply_blocks<SIZE>(corner, &shared.overlaps[first][second], &shared.t[second][second], 1, part);
     __syncthreads();
-    if (first < WIDTH) multiply_blocks<SIZE>(&shared.t[first][second], &shared.t[first][first], corner, -1, warp % PARTS);
+    if (first < WIDTH) multiply_blocks<SIZE>(&shared.t[first][second], &shared.t[first][first], corner, -1, part);
     __syncthreads();
 }
 
@@ -87,16 +88,19 @@ DEVICE void make_triangle(Team& team) {
     __syncthreads();
     join_blocks<16>(shared);
     join_blocks<32>(shared);
-    if (team.group == 0) {
-        stage(split(fetch(shared.t), TRIANGLE_SCALE), shared.triangle);
-    }
+    if (team.group == 0) stage(split(fetch(shared.t), TRIANGLE_SCALE), shared.triangle);
+    else fence_shared_proxy();  // as `stage` does: the copy engine is next to write where `t` is
     team.meet_group();
 }
 
-// After the tiles were sent, with V'V in shared.total. Other strips can project on them while the triangle is made.
-DEVICE void publish(Team& team, const Panels& panels, int panel) {
+// After they were sent. The strips on the right can project on them while the triangle is still being made.
+DEVICE void publish_tiles(const Team& team, const Panels& panels) {
     if (team.leads_group()) count_copies_out(panels.progress, 1);
     __syncwarp();
+}
+
+// With V'V in shared.total.
+DEVICE void publish_triangle(Team& team, const Panels& panels, int panel) {
     if (team.rank != 0) return;
     make_triangle(team);
     if (threadIdx.x == 0) {
