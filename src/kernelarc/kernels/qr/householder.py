@@ -113,7 +113,7 @@ def _q_and_r(matrices: Tensor, kept: int, knobs: Knobs) -> tuple[Tensor, Tensor]
 def geqrf(matrices: Tensor, **knobs: Any) -> tuple[Tensor, Tensor]:
     if not _runs(matrices):
         return torch.geqrf(matrices)
-    if matrices.ndim == 3 and not matrices.is_neg() and _is_current(matrices):  # a small kernel is sooner than the rest
+    if matrices.ndim == 3 and not matrices.is_neg() and _is_current(matrices):  # the usual case, in fewer calls
         return _factor(matrices, knobs_for(matrices.shape, **knobs))
     with _on_device_of(matrices):
         flat = _flat(matrices)

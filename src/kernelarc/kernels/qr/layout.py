@@ -16,7 +16,7 @@ def column_major(like: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def empty_results(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns empty factors and tau for FP32 matrices, of which there are some, on the current device."""
+    """Returns empty factors and tau for FP32 matrices on the current device, in less time than `new_empty` takes."""
     batch, rows, columns = matrices.shape
     steps = min(rows, columns)
     if not matrices.is_cuda:

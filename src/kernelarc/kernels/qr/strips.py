@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
-from .layout import ceil_div, column_major
+from .layout import ceil_div, column_major, empty_results
 from .tuning import Knobs, growth_for, team_for, tiles_for
 
 _THREADS = 256
@@ -92,9 +92,8 @@ def _factor(
 
 
 def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
-    batch, rows, columns = matrices.shape
-    factors = column_major(matrices, rows, columns)
-    tau = matrices.new_empty(batch, min(rows, columns))
+    _, rows, columns = matrices.shape
+    factors, tau = empty_results(matrices)
     kept = min(tiles_for(columns) - 1, tiles_for(rows))
     for part, its_factors, its_tau in _parts(kept, matrices, factors, tau):
         _factor(part, its_factors, its_tau, kept, knobs, stores_reflectors=True)
@@ -106,9 +105,8 @@ def qr(matrices: Tensor, q_columns: int, knobs: Knobs, start: Tensor | None = No
 
     Given `start`, it returns Q times `start` instead, with `start` padded by rows of zeros.
     """
-    batch, rows, columns = matrices.shape
-    factors = column_major(matrices, rows, columns)
-    tau = matrices.new_empty(batch, min(rows, columns))
+    _, rows, columns = matrices.shape
+    factors, tau = empty_results(matrices)
     q = column_major(matrices, rows, q_columns)
     kept = tiles_for(min(rows, columns))
     launch = _launcher("form_q.cu", matrices, knobs)
