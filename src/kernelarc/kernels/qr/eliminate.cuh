@@ -82,29 +82,6 @@ struct Elimination {
         for (int step = 0; step < BAND; ++step) take_step(band, step, band * BAND + step);
     }
 
-    // The band just above, in each lane's own registers, so that all exchanges are over before its announcement.
-    DEVICE void follow_closely(int band, Row (&gram)[BAND], Row (&top)[BAND]) {
-        const int own_first = band * BAND;
-        Row left[BAND];
-#pragma unroll
-        for (int row = 0; row < BAND; ++row) left[row].read(&shared.top[own_first + row][own_first - BAND]);
-        follow(band - 1, [&](int, int step, int k) {
-            Row r, multiples, left_multiples;
-            r.read(&shared.r[k][own_first], own_pair(shared.r[k]));
-            multiples.read(&shared.multiples[k][own_first], own_pair(shared.multiples[k]));
-            left_multiples.read(&shared.multiples[k][own_first - BAND]);
-#pragma unroll
-            for (int row = 0; row < BAND; ++row) {
-#pragma unroll
-                for (int each = 0; each < BAND + 2; ++each) {
-                    gram[row].at[each] -= r.at[row] * r.at[each];
-                    top[row].at[each] -= left[row].at[step] * multiples.at[each];
-                    if (step < each && each < BAND) left[row].at[each] -= left[row].at[step] * left_multiples.at[each];
-                }
-            }
-        });
-    }
-
     // It has no shuffles and no branches, which would take as long as its arithmetic. A column must keep a share of its
     // square, or the steps end there. The rest of the band is then rubbish, and is not used.
     template <bool ALL_REFLECT>
@@ -176,10 +153,8 @@ struct Elimination {
             for (int row = 0; row < BAND; ++row) subtract(gram[row], down.at[row], own_pair(shared.r[k]));
         };
 
-        const bool is_usual = reflecting == (1 << BAND) - 1 && first < own_first;
-        const int last = is_usual ? band - 2 : band - 1;
 #pragma unroll 1
-        for (int above = first / BAND; above <= last && above * BAND < end; ++above) follow(above, take_step);
+        for (int above = first / BAND; above < band && above * BAND < end; ++above) follow(above, take_step);
         if (own_first >= end || own_first + BAND <= first) {
             announce(band, end);  // to keep its parity
             return;
@@ -187,12 +162,8 @@ struct Elimination {
         Row gram_rows[BAND], top_rows[BAND];
         share_corner(shared.r, band, gram, gram_rows);
         share_corner(shared.top, band, top, top_rows);
-        if (is_usual) {
-            follow_closely(band, gram_rows, top_rows);
-            lead<true>(band, gram_rows, top_rows, squares, reflecting);
-        } else {
-            lead<false>(band, gram_rows, top_rows, squares, reflecting);
-        }
+        if (reflecting == (1 << BAND) - 1) lead<true>(band, gram_rows, top_rows, squares, reflecting);
+        else lead<false>(band, gram_rows, top_rows, squares, reflecting);
     }
 
     // Column k has become the sum over i of mixture[i][k] times column i. The squares of those terms are summed too.

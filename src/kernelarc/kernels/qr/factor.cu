@@ -3,9 +3,6 @@
 #include "panel.cuh"
 #include "triangle.cuh"
 
-// Small teams mostly have other matrices to go on with. Large ones wait for each other's triangles, which go first.
-constexpr bool LOADS_BEFORE_TRIANGLE = CLUSTER <= 2;
-
 struct Factoring {
     const float* input;
     float *factors, *tau;
@@ -140,9 +137,8 @@ TEAM_KERNEL factor(const Factoring job) {
         }
         if (panel < job.kept_panels) publish_tiles(team, panels);
         fence_shared_proxy();  // the copy engine is next to write what this strip used as scratch
-        if (LOADS_BEFORE_TRIANGLE) has_task = begin_task(team, job, drawn, task);
         if (panel < job.kept_panels) publish_triangle(team, panels, panel);
-        if (!LOADS_BEFORE_TRIANGLE) has_task = begin_task(team, job, drawn, task);
+        has_task = begin_task(team, job, drawn, task);
     }
     team.leave();
 }
