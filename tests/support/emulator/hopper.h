@@ -18,7 +18,7 @@ namespace emulator {
 
 struct Arrival {
     int bytes;
-    unsigned short expecting, phase;
+    unsigned char expecting, phase, threads, arrived;
 };
 
 struct Product {
@@ -112,15 +112,19 @@ inline void copy_quad_if(bool wanted, float4* to, const char* from) {
 }
 inline void await_quads() {}
 
-inline void init_arrival(unsigned long long* barrier) { *barrier = 0; }
+inline void init_arrival(unsigned long long* barrier, unsigned threads = 1) {
+    *reinterpret_cast<emulator::Arrival*>(barrier) = {.threads = (unsigned char)threads};
+}
 
 inline void expect_bytes(unsigned long long* barrier, unsigned bytes) {
     if (reinterpret_cast<emulator::Arrival*>(barrier)->expecting++) std::abort();
     emulator::count_bytes(barrier, bytes);
 }
 
-inline void arrive_if(bool wanted, unsigned long long* barrier) {
-    if (wanted) expect_bytes(barrier, 0);
+inline void arrive(unsigned long long* barrier) {
+    emulator::Arrival& arrival = *reinterpret_cast<emulator::Arrival*>(barrier);
+    ++emulator::events;
+    if (++arrival.arrived == arrival.threads) arrival.arrived = 0, arrival.phase ^= 1;
 }
 
 inline void await_bytes(unsigned long long* barrier, unsigned parity) {

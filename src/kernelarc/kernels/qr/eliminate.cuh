@@ -130,8 +130,7 @@ struct Elimination {
 
     DEVICE void announce(int band, int known_end) const {
         if (lane() == 0) shared.ends[band] = known_end;
-        __syncwarp();
-        arrive_if(lane() == 0, &shared.arrivals[ANNOUNCEMENTS + band]);
+        arrive(&shared.arrivals[ANNOUNCEMENTS + band]);  // every lane: racecheck does not let one speak for its warp
     }
 
     DEVICE void take_steps(int band) {

@@ -68,8 +68,8 @@ DEVICE void await_quads() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Transaction barriers. One thread announces the bytes of a phase, and the phase ends when they have arrived.
 
-DEVICE void init_arrival(unsigned long long* barrier) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+DEVICE void init_arrival(unsigned long long* barrier, unsigned threads) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(threads) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -78,10 +78,9 @@ DEVICE void expect_bytes(unsigned long long* barrier, unsigned bytes) {
                  ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 
-// Ends a phase that has no bytes.
-DEVICE void arrive_if(bool wanted, unsigned long long* barrier) {
-    asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0; @wanted mbarrier.arrive.shared::cta.b64 _, [%1]; }"
-                 ::"r"(unsigned(wanted)), "r"(shared_address(barrier)) : "memory");
+// For a phase that has no bytes.
+DEVICE void arrive(unsigned long long* barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
 // By whole warps. The compiler is told so, or it would guard every shuffle that follows.

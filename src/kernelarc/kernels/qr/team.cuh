@@ -83,7 +83,8 @@ struct Team {
     unsigned turn = 0;
 
     DEVICE Team() {
-        if (threadIdx.x < ARRIVALS) init_arrival(&shared.arrivals[threadIdx.x]);
+        if (threadIdx.x < ARRIVALS)
+            init_arrival(&shared.arrivals[threadIdx.x], threadIdx.x < ANNOUNCEMENTS ? 1 : 32);
         fence_shared_proxy();
         meet();
     }
