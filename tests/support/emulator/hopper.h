@@ -18,7 +18,7 @@ namespace emulator {
 
 struct Arrival {
     int bytes;
-    unsigned short expecting, phase;
+    unsigned char expecting, phase, threads, arrived;
 };
 
 struct Product {
@@ -92,7 +92,6 @@ inline unsigned operand_address(const void* pointer) { return shared_address(poi
 inline void store_if(bool wanted, float* place, float value) {
     if (wanted) *place = value;
 }
-inline void share_if(bool wanted, float* place, float value) { store_if(wanted, place, value); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float reciprocal_root(float x) { return 1 / std::sqrt(x); }
 inline float2 from_halves(unsigned pair) { return {emulator::widen(pair), emulator::widen(pair >> 16)}; }
@@ -107,11 +106,25 @@ inline unsigned to_halves(float first, float second) {
                                                                 << 16;
 }
 
-inline void init_arrival(unsigned long long* barrier) { *barrier = 0; }
+inline void copy_quad_if(bool wanted, float4* to, const char* from) {
+    if (size_t(from) % 16) std::abort();
+    *to = wanted ? *reinterpret_cast<const float4*>(from) : float4{};
+}
+inline void await_quads() {}
+
+inline void init_arrival(unsigned long long* barrier, unsigned threads = 1) {
+    *reinterpret_cast<emulator::Arrival*>(barrier) = {.threads = (unsigned char)threads};
+}
 
 inline void expect_bytes(unsigned long long* barrier, unsigned bytes) {
     if (reinterpret_cast<emulator::Arrival*>(barrier)->expecting++) std::abort();
     emulator::count_bytes(barrier, bytes);
+}
+
+inline void arrive(unsigned long long* barrier) {
+    emulator::Arrival& arrival = *reinterpret_cast<emulator::Arrival*>(barrier);
+    ++emulator::events;
+    if (++arrival.arrived == arrival.threads) arrival.arrived = 0, arrival.phase ^= 1;
 }
 
 inline void await_bytes(unsigned long long* barrier, unsigned parity) {
@@ -145,6 +158,7 @@ inline void count_copies_out(unsigned* counter, unsigned step) { ++emulator::eve
 inline unsigned read_count(const unsigned* counter) {
     return emulator::pause(), *static_cast<const volatile unsigned*>(counter);
 }
+inline void follow_previous_kernel() {}
 inline void fence_shared_proxy() {}
 template <typename T>
 void pin(T&) {}
@@ -165,4 +179,20 @@ inline void finish_products() {
     std::for_each_n(cores.products, cores.issued[0], emulator::multiply);
     std::fill_n(cores.issued, warpSize, 0);
     __syncwarp();
+}
+
+inline void add_small_product(float (&sum)[4], const unsigned (&left)[4], const unsigned (&right)[2]) {
+    const int lane = threadIdx.x % 32;
+    emulator::Product* operands = emulator::tensor_cores().products + emulator::current->exchanges % 2 * 2;
+    std::copy_n(left, 4, operands[0].left[lane]);
+    std::copy_n(right, 2, operands[1].left[lane]);
+    emulator::exchange(0);
+    const auto cut = [](unsigned bits) -> double { return std::bit_cast<float>(bits >> 13 << 13); };
+    for (int i = 0; i < 4; ++i) {
+        double total = sum[i];
+        for (int k = 0; k < 8; ++k)
+            total += cut(operands[0].left[lane / 4 * 4 + k % 4][i / 2 + k / 4 * 2]) *
+                     cut(operands[1].left[(lane % 4 * 2 + i % 2) * 4 + k % 4][k / 4]);
+        sum[i] = std::bit_cast<double>(std::bit_cast<unsigned long long>(total) >> 29 << 29);
+    }
 }

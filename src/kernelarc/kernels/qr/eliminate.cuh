@@ -6,210 +6,216 @@
 //
 // G is rounded, and cancellation magnifies that. So the steps stop before the first column whose error has grown
 // past a limit, and the caller goes on from a new G. The first step never cancels, so there is always progress.
+//
+// The warps take bands of four rows in turn. A warp follows the steps of the bands above as they are announced, and
+// then takes its band's own four. So no step needs a barrier, and only the next band's warp is in a hurry.
 #pragma once
 #include "team.cuh"
 
-// One group keeps G. The other keeps the top rows, and each row that it finishes makes room for one of the mixture.
-enum class Role { GRAM, TOP };
+constexpr int WARPS = THREADS / 32;
+constexpr float IDLE_PIVOT = 0x1p100f;  // so large that an idle step is always trusted
 
-// The steps to take, and a bit for each that reflects. The others are idle: tau = 0, as in LAPACK.
-struct Round {
-    int first, limit;
-    unsigned long long reflecting;
-    float least_share;  // of its square that a column must keep: a cheap sign of what check_growth finds
+DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE float2& own_pair(float* row) { return reinterpret_cast<float2*>(row)[lane()]; }
+
+DEVICE void subtract(float2& from, float factor, float2 other) {
+    from.x -= factor * other.x;
+    from.y -= factor * other.y;
+}
+
+// A step on rows of which each lane has two neighbouring columns.
+template <int ROWS>
+DEVICE void subtract_column(float2 (&rows)[ROWS], int band, int step, float2 multiples) {
+#pragma unroll
+    for (float2& row : rows)
+        subtract(row, __shfl_sync(~0u, step % 2 ? row.y : row.x, band * BAND / 2 + step / 2), multiples);
+}
+
+// A band's row: its four columns on the diagonal, of which every lane has a copy, and then the lane's own two.
+struct Row {
+    float at[BAND + 2];
+
+    DEVICE void read(const float* corner, float2 own = {}) {
+        const float4 four = *reinterpret_cast<const float4*>(corner);
+        *this = {four.x, four.y, four.z, four.w, own.x, own.y};
+    }
+
+    DEVICE float2 own() const { return make_float2(at[BAND], at[BAND + 1]); }
 };
 
-struct Reflection {
-    float over_beta, to_reflector;
-
-    DEVICE Reflection(float pivot, float alpha)
-        : over_beta(-copysignf(reciprocal_root(pivot), alpha)), to_reflector(reciprocal(alpha - pivot * over_beta)) {}
-};
-
-DEVICE unsigned long long bits_below(int count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
-
-// A column is zero below the diagonal if it is all zeros, or if neither it nor one on its left reaches further.
-DEVICE unsigned long long find_reflecting(const Shared& shared, int first) {
-    unsigned long long reached = 0, nonzero = 0;
+// Through the band's rows of `scratch`.
+DEVICE void share_corner(Square& scratch, int band, const float2 (&own)[BAND], Row (&rows)[BAND]) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const int k = 32 * half + threadIdx.x % 32;
-        if (k >= first) reached |= bits_below(shared.reach[k]) & ~bits_below(k);
-        nonzero |= (unsigned long long)(shared.squares[k] != 0) << k;
-    }
-    const auto any = [](unsigned long long bits) {
-        const unsigned long long low = __reduce_or_sync(~0u, unsigned(bits));
-        const unsigned long long high = __reduce_or_sync(~0u, unsigned(bits >> 32));
-        return low | high << 32;
-    };
-    return any(reached) & any(nonzero);
+    for (int row = 0; row < BAND; ++row) own_pair(scratch[band * BAND + row]) = own[row];
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < BAND; ++row) rows[row].read(&scratch[band * BAND + row][band * BAND], own[row]);
 }
 
-// A tile's registers, turned so that step k always finds its row and column in the same ones. Every eight steps the
-// rows move up by eight, and the two columns change sides. Eight turns restore the order.
-struct Turning {
-    float at[2][16];
-    int columns[2] = {own_column(0), own_column(1)}, first_row = 0;
+struct Elimination {
+    Shared& shared;
+    const unsigned parity;  // of the announcements
+    const float growth;
+    const int first;
+    int end;  // the first step not to take, as far as this warp knows
+    // On random columns, growth goes as the inverse square of the share of its square that a column keeps.
+    const float least_share = fminf(reciprocal_root(growth / 2), 0.5f);
 
-    DEVICE explicit Turning(const Tile& tile) {
+    // A bit for each of a band's steps that reflects. The others are idle: tau = 0, as in LAPACK. A column is zero
+    // below the diagonal if it is all zeros, or if neither it nor one on its left reaches further.
+    DEVICE unsigned find_reflecting(int band, const Row& squares) const {
+        const auto steps_before = [&](int k) { return (1u << min(max(k - band * BAND, 0), BAND)) - 1; };
+        unsigned reaching = 0, nonzero = 0;
 #pragma unroll
-        for (int index = 0; index < 32; ++index) at[side_of(index)][index / 4 * 2 + index % 2] = tile.at[index];
+        for (int k = lane(); k < WIDTH; k += 32)
+            reaching |= steps_before(shared.reach[k]) & ~steps_before(k < first ? WIDTH : k);
+#pragma unroll
+        for (int step = 0; step < BAND; ++step) nonzero |= unsigned(squares.at[step] != 0) << step;
+        return __reduce_or_sync(~0u, reaching) & nonzero & steps_before(end);
     }
 
-    DEVICE Tile tile() const {
-        Tile tile;
+    template <typename Body>
+    DEVICE void follow(int band, Body take_step) {
+        await_bytes(&shared.arrivals[ANNOUNCEMENTS + band], parity);
+        end = min(end, shared.ends[band]);
 #pragma unroll
-        for (int index = 0; index < 32; ++index) tile.at[index] = at[side_of(index)][index / 4 * 2 + index % 2];
-        return tile;
+        for (int step = 0; step < BAND; ++step) take_step(band, step, band * BAND + step);
     }
 
-    DEVICE void turn() {
-        const Turning before = *this;
+    // It has no shuffles and no branches, which would take as long as its arithmetic. A column must keep a share of its
+    // square, or the steps end there. The rest of the band is then rubbish, and is not used.
+    template <bool ALL_REFLECT>
+    DEVICE void lead(int band, Row (&gram)[BAND], Row (&top)[BAND], const Row& squares, unsigned reflecting) {
+        // Only its sign counts. One that all lanes shared would go to the warp's common registers, which are slower.
+        float least_margin = band * BAND < end ? lane() : -1;
+        __syncwarp();  // all lanes have read the rows that this writes
+        Step taken[BAND];
+        int trusted = band * BAND;
 #pragma unroll
-        for (int index = 0; index < 32; ++index)
-            at[index / 16][index % 16] = before.at[1 - index / 16][(index + 2) % 16];
-        columns[0] = before.columns[1], columns[1] = before.columns[0], first_row += 8;
-    }
-
-    // Rows in shared memory are turned likewise.
-    DEVICE int place(int side) const { return (columns[side] - first_row) & (WIDTH - 1); }
-};
-
-DEVICE float r_entry(const Shared& shared, int row, int column) {
-    return shared.r[row][(column - (row & ~7)) & (WIDTH - 1)];
-}
-
-// The two halves of a step, which give its pivot. They have no branches, which would take as long as their arithmetic.
-
-DEVICE float downdate_gram(Shared& shared, Turning& gram, int pair, int odd, bool reflects) {
-    float* row = shared.r[gram.first_row + 2 * pair + odd];
-    if (reflects && quad_lane() == pair) row[gram.place(0)] = gram.at[0][odd], row[gram.place(1)] = gram.at[1][odd];
-    named_barrier(3, THREADS);
-    const float pivot = row[2 * pair + odd], weight = reflects ? reciprocal(pivot) : 1;
-    const float across[2] = {row[gram.place(0)] * weight, row[gram.place(1)] * weight};
+        for (int step = 0; step < BAND; ++step) {
+            const int k = band * BAND + step;
+            const bool reflects = ALL_REFLECT || reflecting >> step & 1;
+            const float pivot = gram[step].at[step], alpha = top[step].at[step];
+            const float root = reciprocal_root(pivot), over_beta = -copysignf(root, alpha);
+            const float to_reflector = reflects ? reciprocal(alpha - pivot * over_beta) : 0;
+            Row r, multiples;
 #pragma unroll
-    for (int eighth = 0; eighth < 8; ++eighth) {
-        const float2 down = *reinterpret_cast<const float2*>(row + row_of(4 * eighth));
+            for (int each = step + 1; each < BAND + 2; ++each) {
+                r.at[each] = reflects ? gram[step].at[each] * over_beta : top[step].at[each];
+                multiples.at[each] = (top[step].at[each] - r.at[each]) * to_reflector;
 #pragma unroll
-        for (int side = 0; side < 2; ++side)
-            gram.at[side][2 * eighth] -= down.x * across[side], gram.at[side][2 * eighth + 1] -= down.y * across[side];
-    }
-    return pivot;
-}
-
-// Changes no earlier row unless the step is `wanted` and its pivot is at least `least`.
-DEVICE float reflect_top(Shared& shared, Turning& top, int pair, int odd, bool reflects, bool wanted, float least) {
-    const int k = top.first_row + 2 * pair + odd;
-    float *row = shared.top_row[odd], *to = reflects ? row : shared.r[k];
-    float4* column = &shared.top_column[odd][quad_lane()];
-    const bool holds_row = quad_lane() == pair, holds_column = top.columns[0] == k;
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-        share_if(holds_row, to + top.place(side), top.at[side][odd]);
-        top.at[side][odd] = holds_row ? side == 0 && holds_column : top.at[side][odd];
-    }
-    if (holds_column) {
-#pragma unroll
-        for (int quarter = 0; quarter < 4; ++quarter) {
-            const float* four = top.at[0] + 4 * quarter;
-            column[4 * quarter] = make_float4(four[0], four[1], four[2], four[3]);
-        }
-    }
-    named_barrier(3, THREADS);
-    const float pivot = shared.r[k][2 * pair + odd], alpha = row[2 * pair + odd];
-    const Reflection reflection(pivot, alpha);
-    float multiples[2];
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-        float multiple =
-            (row[top.place(side)] - shared.r[k][top.place(side)] * reflection.over_beta) * reflection.to_reflector;
-        pin(multiple);  // or its loads would wait for the test
-        multiples[side] = wanted && top.columns[side] > k && !(pivot < least) ? multiple : 0;
-    }
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-        const float4 four = column[4 * quarter];
-        const float down[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-        for (int index = 0; index < 8; ++index)
-            top.at[index / 4][4 * quarter + index % 4] -= down[index % 4] * multiples[index / 4];
-    }
-    if (group_lane() == 0) shared.alphas[k] = alpha;
-    return pivot;
-}
-
-// Gives the first step not taken. Steps go in pairs, so one more may pass at either end, and has no effect.
-template <Role ROLE>
-DEVICE int take_steps(Shared& shared, Tile& tile, const Round& round) {
-    Turning own(tile);
-    int end = round.limit;
-#pragma unroll 1
-    for (; own.first_row < WIDTH; own.turn()) {
-        const unsigned reflecting = round.reflecting >> own.first_row;
-#pragma unroll 4
-        for (int pair = 0; pair < 4; ++pair) {
-            const int even = own.first_row + 2 * pair;
-            if (even + 1 < round.first || even >= end) continue;
-            const float2 squares = *reinterpret_cast<const float2*>(shared.squares + even);
-#pragma unroll
-            for (int odd = 0; odd < 2; ++odd) {
-                const bool reflects = reflecting >> (2 * pair + odd) & 1, wanted = reflects && even + odd < end;
-                const float least = (odd ? squares.y : squares.x) * round.least_share;
-                const float pivot = ROLE == Role::GRAM ? downdate_gram(shared, own, pair, odd, reflects)
-                                                       : reflect_top(shared, own, pair, odd, reflects, wanted, least);
-                if (wanted && pivot < least) end = even + odd;
+                for (int later = step + 1; later < BAND; ++later) {
+                    if (each >= later) gram[later].at[each] -= r.at[later] * r.at[each];
+                    top[later].at[each] -= top[later].at[step] * multiples.at[each];
+                }
             }
+
+            if (reflects) least_margin = fminf(least_margin, pivot - squares.at[step] * least_share);
+            unsigned has_ended = __float_as_int(least_margin) >> 31;
+            pin(has_ended);  // as bits: a predicate is slower
+            trusted += 1 + has_ended;
+            const int column = 2 * lane() | has_ended;
+            own_pair(shared.r[k]) = r.own();
+            own_pair(shared.multiples[k]) =
+                make_float2(column > k ? multiples.own().x : 0, column >= k ? multiples.own().y : 0);
+            taken[step] = {to_reflector, reflects ? pivot : IDLE_PIVOT};
+        }
+        announce(band, min(end, least_margin < 0 ? trusted : WIDTH));
+#pragma unroll
+        for (int step = 0; step < BAND; ++step) {
+            const int k = band * BAND + step;
+            if (lane() == 0 && (ALL_REFLECT || k >= first)) shared.steps[k] = taken[step];
         }
     }
-    tile = own.tile();
-    return end;
-}
 
-// Parks the mixture and the steps' numbers. Column k has become the sum over i of mixture[i][k] times column i, so
-// the squares of those terms, over its own square, tell how much G's rounding has grown in it.
-DEVICE void check_growth(Team& team, Tile& top, const Round& round, float growth) {
-    Shared& shared = team.shared;
-    float terms[2] = {};
+    DEVICE void announce(int band, int known_end) const {
+        if (lane() == 0) shared.ends[band] = known_end;
+        arrive(&shared.arrivals[ANNOUNCEMENTS + band]);  // every lane: racecheck does not let one speak for its warp
+    }
+
+    DEVICE void take_steps(int band) {
+        const int own_first = band * BAND;
+        float2 gram[BAND], top[BAND];
+        Row squares;
 #pragma unroll
-    for (int index = 0; index < 32; ++index) {
-        if (row_of(index) >= min(column_of(index), round.limit)) top.at[index] = row_of(index) == column_of(index);
-        terms[side_of(index)] += top.at[index] * top.at[index] * shared.squares[row_of(index)];
+        for (int row = 0; row < BAND; ++row) {
+            gram[row] = (&pair_of(shared.total, lane(), own_first))[NEXT_COLUMN * row];  // it is symmetric
+            top[row] = own_pair(shared.top[own_first + row]);
+            squares.at[row] = __shfl_sync(~0u, row % 2 ? gram[row].y : gram[row].x, band * BAND / 2 + row / 2);
+        }
+        const unsigned reflecting = find_reflecting(band, squares);
+        const auto take_step = [&](int above, int step, int k) {
+            subtract_column(top, above, step, own_pair(shared.multiples[k]));
+            Row down;
+            down.read(&shared.r[k][own_first]);
+#pragma unroll
+            for (int row = 0; row < BAND; ++row) subtract(gram[row], down.at[row], own_pair(shared.r[k]));
+        };
+
+#pragma unroll 1
+        for (int above = first / BAND; above < band && above * BAND < end; ++above) follow(above, take_step);
+        if (own_first >= end || own_first + BAND <= first) {
+            announce(band, end);  // to keep its parity
+            return;
+        }
+        Row gram_rows[BAND], top_rows[BAND];
+        share_corner(shared.r, band, gram, gram_rows);
+        share_corner(shared.top, band, top, top_rows);
+        if (reflecting == (1 << BAND) - 1) lead<true>(band, gram_rows, top_rows, squares, reflecting);
+        else lead<false>(band, gram_rows, top_rows, squares, reflecting);
     }
-    park(top, shared.mixture);
-    team.meet_group();
-    sum_over_quad(terms);
-    const int side = quad_lane() % 2, k = own_column(side);
-    int trusted = round.limit;
-    if (quad_lane() < 2 && round.first <= k && k < round.limit) {
-        const bool reflects = round.reflecting >> k & 1;
-        const float pivot = r_entry(shared, k, k), alpha = shared.alphas[k];
-        const Reflection reflection(pivot, alpha);
-        shared.steps[k] = reflects ? Step{reflection.over_beta, reflection.to_reflector} : Step{1, 0};
-        if (reflects && k > round.first && (side ? terms[1] : terms[0]) > growth * pivot) trusted = k;
+
+    // Column k has become the sum over i of mixture[i][k] times column i. The squares of those terms are summed too.
+    DEVICE void make_mixture(int warp) {
+        constexpr int ROWS = WIDTH / WARPS;
+        const int own_first = warp * ROWS;
+        float2 rows[ROWS], terms = {};
+        const float own_square = diagonal_of(shared.total, own_first + lane() % ROWS);
+#pragma unroll
+        for (int row = 0; row < ROWS; ++row)
+            rows[row] = make_float2(own_first + row == 2 * lane(), own_first + row == 2 * lane() + 1);
+        const auto take_step = [&](int band, int step, int k) {
+            subtract_column(rows, band, step, own_pair(shared.multiples[k]));
+        };
+#pragma unroll 1
+        for (int band = max(own_first, first) / BAND; band * BAND < end; ++band) follow(band, take_step);
+#pragma unroll
+        for (int row = 0; row < ROWS; ++row) {
+            const float square = __shfl_sync(~0u, own_square, row);
+            own_pair(shared.mixture[own_first + row]) = rows[row];
+            terms.x += rows[row].x * rows[row].x * square;
+            terms.y += rows[row].y * rows[row].y * square;
+        }
+        own_pair(shared.terms[warp]) = terms;
     }
-    trusted = __reduce_min_sync(~0u, trusted);
-    if (group_lane() % 32 == 0) shared.trusted[group_lane() / 32] = trusted;
-}
+
+    // A column's terms, over its own square, tell how much G's rounding has grown in it.
+    DEVICE int first_untrusted() const {
+        int untrusted = end;
+#pragma unroll
+        for (int k = lane(); k < WIDTH; k += 32) {
+            float terms = 0;
+#pragma unroll
+            for (int warp = 0; warp < WARPS; ++warp) terms += shared.terms[warp][k];
+            untrusted = min(untrusted, terms > growth * shared.steps[k].pivot && first < k ? k : WIDTH);
+        }
+        return __reduce_min_sync(~0u, untrusted);
+    }
+};
 
 // From shared.total (G), top and reach, makes shared.r, steps and mixture. Gives the first step not taken.
 DEVICE int eliminate(Team& team, int first, int limit, float growth) {
-    Shared& shared = team.shared;
-    if (threadIdx.x < WIDTH) shared.squares[threadIdx.x] = diagonal_of(shared.total, threadIdx.x);
-    __syncthreads();
-    // On random columns, growth goes as the inverse square of the share that is kept.
-    Round round = {first, limit, find_reflecting(shared, first), fminf(reciprocal_root(growth / 2), 0.5f)};
+    Elimination elimination = {team.shared, team.next_parity(ANNOUNCEMENTS), growth, first, limit};
+    const int warp = uniform(threadIdx.x / 32);
+#pragma unroll 1
+    for (int band = warp; band < WIDTH / BAND; band += WARPS) elimination.take_steps(band);
     while (true) {
-        Tile own = fetch(team.group ? shared.top : shared.total);
-        if (team.group == 0) {
-            round.limit = take_steps<Role::GRAM>(shared, own, round);
-            team.meet_group();  // see for_tiles_meeting
-        } else {
-            round.limit = take_steps<Role::TOP>(shared, own, round);
-            check_growth(team, own, round, growth);
-        }
+        elimination.make_mixture(warp);
         __syncthreads();
-        const int trusted = min(min(shared.trusted[0], shared.trusted[1]), min(shared.trusted[2], shared.trusted[3]));
-        if (trusted == round.limit) return trusted;
-        round.limit = trusted;
+        const int trusted = elimination.first_untrusted();
+        if (trusted == elimination.end) return trusted;
+        elimination.end = trusted;  // and the steps that share its band must subtract nothing
+        if (const int k = trusted + threadIdx.x / WIDTH; k < WIDTH) team.shared.multiples[k][threadIdx.x % WIDTH] = 0;
+        __syncthreads();
     }
 }

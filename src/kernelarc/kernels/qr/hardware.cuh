@@ -49,19 +49,27 @@ DEVICE void store_if(bool wanted, float* place, float value) {
                  ::"r"(unsigned(wanted)), "l"(place), "f"(value));
 }
 
-DEVICE void share_if(bool wanted, float* place, float value) {
-    asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0; @wanted st.shared.f32 [%1], %2; }"
-                 ::"r"(unsigned(wanted)), "r"(shared_address(place)), "f"(value) : "memory");
+// For a kernel that is launched early: it waits for the one before it, and lets the next one get ready.
+DEVICE void follow_previous_kernel() {
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 DEVICE void named_barrier(int name, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// From global to shared memory, past the registers. One that is not wanted is zeros.
+DEVICE void copy_quad_if(bool wanted, float4* to, const char* from) {
+    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %0, 0; cp.async.cg.shared.global [%1], [%2], 16, skip; }"
+                 ::"r"(unsigned(wanted)), "r"(shared_address(to)), "l"(from) : "memory");
+}
+
+DEVICE void await_quads() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Transaction barriers. One thread announces the bytes of a phase, and the phase ends when they have arrived.
 
-DEVICE void init_arrival(unsigned long long* barrier) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+DEVICE void init_arrival(unsigned long long* barrier, unsigned threads) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(threads) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -70,9 +78,15 @@ DEVICE void expect_bytes(unsigned long long* barrier, unsigned bytes) {
                  ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 
+// For a phase that has no bytes.
+DEVICE void arrive(unsigned long long* barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// By whole warps. The compiler is told so, or it would guard every shuffle that follows.
 DEVICE void await_bytes(unsigned long long* barrier, unsigned parity) {
     asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 "@!done bra AGAIN; }" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+                 "@!done bra.uni AGAIN; }" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
 // Clusters.
@@ -169,4 +183,12 @@ DEVICE void add_product(float (&sum)[32], const unsigned* left, unsigned right) 
 }
 
 #undef EIGHT
+
+// One warp's sum[16 x 8] += left[16 x 8] right[8 x 8]. The operands' last 13 bits are ignored.
+DEVICE void add_small_product(float (&sum)[4], const unsigned (&left)[4], const unsigned (&right)[2]) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+        "{%0, %1, %2, %3};" : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+}
+
 #endif

@@ -51,6 +51,38 @@ DEVICE void load(const Team& team, Strip& strip, const float* first, int rows, i
     }
 }
 
+DEVICE int swizzled(int row, int quad) { return quad ^ (row & 6); }
+
+// The same in two halves, through the slots, where rows are contiguous and start on 16 bytes.
+DEVICE void request_rows(const Team& team, const float* first, int rows, int columns, int row_stride) {
+    const int quad = group_lane() % 16, own_row = group_lane() / 16;
+    const int held_rows = 4 * quad < columns ? rows - own_row : 0, row_bytes = row_stride * sizeof(float);
+    const char* line = reinterpret_cast<const char*>(first + (long long)own_row * row_stride + 4 * quad);
+    team.for_tiles(0, SLOTS * GROUPS, [&](int slot, int index) {
+        const char* from = line + (long long)(index * WIDTH) * row_bytes;
+#pragma unroll
+        for (int row = 0; row < WIDTH; row += 8) {
+            float4* to = &team.own(slot).rows[row + own_row][swizzled(own_row, quad)];
+            copy_quad_if(row < held_rows - index * WIDTH, to, from + (long long)row * row_bytes);
+        }
+    });
+}
+
+DEVICE void receive_rows(const Team& team, Strip& strip) {
+    await_quads();
+    team.meet_group();
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; ++slot) {
+#pragma unroll
+        for (int index = 0; index < 32; ++index) {
+            const int quad = swizzled(row_of(0), column_of(index) / 4);
+            strip.slots[slot].at[index] = (&team.own(slot).rows[row_of(index)][quad].x)[column_of(index) % 4];
+        }
+    }
+    fence_shared_proxy();
+    team.meet_group();
+}
+
 // Gives the factors that undo the scaling.
 DEVICE void equilibrate(Team& team, Strip& strip, int columns, float (&unscale)[2]) {
     float largest[2] = {}, factors[2];
@@ -66,9 +98,10 @@ DEVICE void equilibrate(Team& team, Strip& strip, int columns, float (&unscale)[
     for (int slot = 0; slot < SLOTS; ++slot) scale_columns(strip.slots[slot], factors);
 }
 
-DEVICE void park(const Team& team, const Strip& strip) {
+DEVICE void park(const Team& team, const Strip& strip, int first_tile) {
 #pragma unroll
-    for (int slot = 0; slot < SLOTS; ++slot) park(strip.slots[slot], team.own(slot).parked);
+    for (int slot = 0; slot < SLOTS; ++slot)
+        if (team.tile_in(slot) >= first_tile) park(strip.slots[slot], team.own(slot).parked);
 }
 
 DEVICE void store(const Tile& tile, const Destination& to, int tile_index, bool lower_only = false) {
@@ -92,4 +125,18 @@ DEVICE void store(const Tile& tile, const Destination& to, int tile_index, bool 
             }
         }
     }
+}
+
+// By the group that holds the tile of this index.
+DEVICE void store(const Team& team, const Strip& strip, const Destination& to, int index, const float (&unscale)[2]) {
+    if (index % GROUPS != team.tile_in(0)) return;
+    Tile tile = {};
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; ++slot) {
+        if (team.tile_in(slot) != index) continue;
+        tile = strip.slots[slot];
+        scale_columns(tile, unscale);
+        pin(tile.at[0]);  // keeps the branch
+    }
+    store(tile, to, index);
 }

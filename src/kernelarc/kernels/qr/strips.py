@@ -4,30 +4,31 @@ import functools
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime.cuda.nvrtc import Kernel
-from .layout import ceil_div, column_major
+from .layout import ceil_div, column_major, empty_results
 from .tuning import Knobs, growth_for, team_for, tiles_for
 
 _THREADS = 256
 _SHARED_BYTES = 227 * 1024
 _STAGED_BYTES = 16384
-_FACTORING = struct.Struct("5P3q7if")
+_FACTORING = struct.Struct("5P3q7ifi4x")
 _FORMING = struct.Struct("4P3q6i")
 _SMALLEST_PART = 16 << 20  # a smaller workspace would save nothing that matters, and leave the GPU idle
 
 
 class _Launcher:
     def __init__(
-        self, name: str, device: int, cluster: int, slots: int, projection_bits: int, update_bits: int
+        self, name: str, device: int, cluster: int, slots: int, projection_bits: int, update_bits: int, quads: bool
     ) -> None:
         path = Path(__file__).with_name(name)
         self._device = device
         macros = {"CLUSTER": cluster, "SLOTS": slots, "SHARED_BYTES": _SHARED_BYTES}
-        macros |= {"PROJECTION_BITS": projection_bits, "UPDATE_BITS": update_bits}
+        macros |= {"PROJECTION_BITS": projection_bits, "UPDATE_BITS": update_bits, "WHOLE_QUADS": quads}
         self._kernel = Kernel(path, path.stem, **macros)
         self._cluster = cluster
         self.teams = self._kernel.resident_clusters(_THREADS, cluster, _SHARED_BYTES)
@@ -41,13 +42,19 @@ class _Launcher:
 
 
 @functools.cache
-def _built(name: str, *numbers: int) -> _Launcher:
+def _built(name: str, *numbers: Any) -> _Launcher:
     return _Launcher(name, *numbers)
 
 
-def _launcher(name: str, matrices: Tensor, knobs: Knobs) -> _Launcher:
+def _launcher(name: str, matrices: Tensor, knobs: Knobs, quads: bool = False) -> _Launcher:
     team = team_for(matrices.shape[1], knobs.spread)
-    return _built(name, matrices.get_device(), *team, knobs.projection_bits, knobs.update_bits)
+    return _built(name, matrices.get_device(), *team, knobs.projection_bits, knobs.update_bits, quads)
+
+
+def _has_whole_quads(matrices: Tensor) -> bool:
+    """Returns whether the rows can be copied four entries at a time."""
+    matrix_stride, row_stride, column_stride = matrices.stride()
+    return column_stride == 1 and (matrices.data_ptr() // 4 | matrix_stride | row_stride | matrices.shape[2]) % 4 == 0
 
 
 def _staged_tiles(rows: int, panels: int) -> int:
@@ -64,41 +71,42 @@ def _parts(panels: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(tensor.split(size) for tensor in tensors), strict=True)
 
 
-def _factor(matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Knobs) -> tuple[Tensor, Tensor]:
+def _factor(
+    matrices: Tensor, factors: Tensor, tau: Tensor, kept: int, knobs: Knobs, stores_reflectors: bool
+) -> tuple[Tensor, Tensor]:
     """Fills `factors` and `tau`. Returns the first `kept` panels, and the counters, whose last is still zero."""
     batch, rows, columns = matrices.shape
     if matrices.stride(1) >= 1 << 29:  # the kernel steps from row to row by a 32-bit count of bytes
         matrices = matrices.contiguous()
-    launch = _launcher("factor.cu", matrices, knobs)
+    launch = _launcher("factor.cu", matrices, knobs, _has_whole_quads(matrices))
     staged = _staged_tiles(rows, kept)
     panels = matrices.new_empty(batch * staged * _STAGED_BYTES, dtype=torch.uint8)
     counters = matrices.new_empty(batch + 2, dtype=torch.int32)
     waves = max(batch * knobs.lookahead // launch.teams, 1)
     addresses = [tensor.data_ptr() for tensor in (matrices, factors, tau, panels, counters)]
     sizes = batch, rows, columns, kept, staged, ceil_div(batch, waves), knobs.panel
-    job = _FACTORING.pack(*addresses, *matrices.stride(), *sizes, growth_for(rows, knobs.precision))
+    growth = growth_for(rows, knobs.precision)
+    job = _FACTORING.pack(*addresses, *matrices.stride(), *sizes, growth, stores_reflectors)
     launch(batch * tiles_for(columns), job, counters)
     return panels, counters
 
 
 def geqrf(matrices: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
-    batch, rows, columns = matrices.shape
-    factors = column_major(matrices, rows, columns)
-    tau = matrices.new_empty(batch, min(rows, columns))
+    _, rows, columns = matrices.shape
+    factors, tau = empty_results(matrices)
     kept = min(tiles_for(columns) - 1, tiles_for(rows))
     for part, its_factors, its_tau in _parts(kept, matrices, factors, tau):
-        _factor(part, its_factors, its_tau, kept, knobs)
+        _factor(part, its_factors, its_tau, kept, knobs, stores_reflectors=True)
     return factors, tau
 
 
 def qr(matrices: Tensor, q_columns: int, knobs: Knobs, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Returns the first columns of Q, and the factors of `geqrf`.
+    """Returns the first columns of Q, and R with zeros under it.
 
     Given `start`, it returns Q times `start` instead, with `start` padded by rows of zeros.
     """
-    batch, rows, columns = matrices.shape
-    factors = column_major(matrices, rows, columns)
-    tau = matrices.new_empty(batch, min(rows, columns))
+    _, rows, columns = matrices.shape
+    factors, tau = empty_results(matrices)
     q = column_major(matrices, rows, q_columns)
     kept = tiles_for(min(rows, columns))
     launch = _launcher("form_q.cu", matrices, knobs)
@@ -106,7 +114,7 @@ def qr(matrices: Tensor, q_columns: int, knobs: Knobs, start: Tensor | None = No
     start_strides = (0, 0, 0) if start is None else start.stride()
     start_rows = 0 if start is None else start.shape[1]
     for part, its_factors, its_tau, its_q, *its_start in _parts(kept, matrices, factors, tau, q, *given):
-        panels, counters = _factor(part, its_factors, its_tau, kept, knobs)
+        panels, counters = _factor(part, its_factors, its_tau, kept, knobs, stores_reflectors=False)
         addresses = (
             its_start[0].data_ptr() if given else 0,
             its_q.data_ptr(),

@@ -3,25 +3,40 @@
 #include "tile.cuh"
 
 constexpr int THREADS = 256, GROUPS = 2 * CLUSTER;
-constexpr int PADDED = WIDTH + 4;  // a row length that spreads rows over the banks
+constexpr int BAND = 4;  // the rows that one warp eliminates at a time
 
 // A sum is cut into 32 pieces of 32 quads, which are dealt out to the blocks.
 constexpr int PIECES_EACH = (32 + CLUSTER - 1) / CLUSTER;
 
-struct Step {
-    float to_r, to_reflector;  // what its row of Shared::r and its column are to be multiplied by
+// Indices into Shared::arrivals. All announcements have one parity.
+enum Arrival {
+    TRIANGLES,
+    INBOX = TRIANGLES + 2,
+    TOTAL,
+    RECEIPT,
+    TOP,
+    WORDS,
+    TILES = WORDS + 2,
+    ANNOUNCEMENTS = TILES + 2 * SLOTS,
+    ARRIVALS = ANNOUNCEMENTS + WIDTH / BAND
+};
+
+struct alignas(8) Step {
+    float to_reflector;  // what its column is to be multiplied by
+    float pivot;         // its column's square
 };
 
 union Slot {
     Staged staged;
     Parked parked;
+    float4 rows[WIDTH][WIDTH / 4];  // of the input, swizzled
 };
 
 struct Shared {
     Slot slots[2][SLOTS];
     union {
         Staged triangle;
-        Parked top;
+        Square top, multiples;
     };
     union {
         Parked total;
@@ -29,31 +44,31 @@ struct Shared {
     };
     union {
         Parked handed;
-        float r[WIDTH][WIDTH + 2];
-        float overlaps[WIDTH][PADDED];
+        Square r, overlaps;
     };
     union {
-        Parked mixture;
-        float t[WIDTH][PADDED];
+        Staged other_triangle;
+        Square mixture, t;
     };
     float4 inbox[CLUSTER > 1 ? PIECES_EACH * CLUSTER : 1][32];
     unsigned words[2][GROUPS][32];
 
-    float4 top_column[2][16];
-    float top_row[2][WIDTH];
-    float squares[WIDTH], alphas[WIDTH], tau[WIDTH], unscale[2][WIDTH];
-    int reach[WIDTH], trusted[4];
+    float terms[THREADS / 32][WIDTH];
     Step steps[WIDTH];
+    alignas(16) float tau[WIDTH], unscale[2][WIDTH];
+    int reach[WIDTH], ends[WIDTH / BAND];
 
-    unsigned long long arrivals[2 * SLOTS + 6];
-    unsigned ticket;
+    unsigned long long arrivals[ARRIVALS];
+    unsigned ticket, receipt;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Indices into Shared::arrivals.
-enum Arrival { TRIANGLE, INBOX, TOTAL, TOP, WORDS, TILES = WORDS + 2 };
+// So that the compiler knows that a warp agrees on it.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 DEVICE float4 add(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
+
+DEVICE float4 times(float4 a, float4 b) { return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w); }
 
 DEVICE unsigned largest_bytes_in_quad(unsigned bytes) {
     bytes = __vmaxu4(bytes, __shfl_xor_sync(~0u, bytes, 1));
@@ -63,16 +78,25 @@ DEVICE unsigned largest_bytes_in_quad(unsigned bytes) {
 struct Team {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int rank = CLUSTER > 1 ? cluster_rank() : 0;
-    const int group = __shfl_sync(~0u, int(threadIdx.x / 128), 0);  // so the compiler knows that a warp agrees on it
-    unsigned parities = 0, turn = 0;
+    const int group = uniform(threadIdx.x / 128);
+    unsigned parities = CLUSTER == 2 ? 1 << RECEIPT : 0;  // the first sum needs no receipt
+    unsigned turn = 0;
 
     DEVICE Team() {
-        if (threadIdx.x < 2 * SLOTS + 6) init_arrival(&shared.arrivals[threadIdx.x]);
+        if (threadIdx.x < ARRIVALS)
+            init_arrival(&shared.arrivals[threadIdx.x], threadIdx.x < ANNOUNCEMENTS ? 1 : 32);
         fence_shared_proxy();
         meet();
     }
 
     DEVICE void meet() const { CLUSTER > 1 ? cluster_barrier() : __syncthreads(); }
+
+    // Nothing may be on its way to a block that has ended.
+    DEVICE void leave() {
+        if constexpr (CLUSTER == 2) await(RECEIPT);
+        meet();
+    }
+
     DEVICE void meet_group() const { named_barrier(1 + group, 128); }
     DEVICE bool leads_group() const { return group_lane() == 0; }
 
@@ -99,35 +123,69 @@ struct Team {
         for (; owed > 0; --owed) meet_group();
     }
 
-    DEVICE void await(int arrival) {
-        await_bytes(&shared.arrivals[arrival], parities >> arrival & 1);
+    DEVICE unsigned next_parity(int arrival) {
         parities ^= 1 << arrival;
+        return ~parities >> arrival & 1;
     }
 
-    // Every block gets the same bits, and so takes the same decisions.
-    DEVICE void sum(const Tile& part, Parked& total) {
+    DEVICE void await(int arrival) { await_bytes(&shared.arrivals[arrival], next_parity(arrival)); }
+
+    // Into shared.total, after `finish` has had each quad. Every block gets the same bits, and so decides alike.
+    DEVICE void sum(const Tile& part) {
+        sum(part, [](float4 quad) { return quad; });
+    }
+
+    template <typename Finish>
+    DEVICE void sum(const Tile& part, Finish finish) {
         const int lane = group_lane(), kept = 4 * group;
 #pragma unroll
         for (int quad = 0; quad < 8; ++quad)
             if (quad / 4 != group) shared.handed.quads[quad][lane] = quad_of(part, quad);
         __syncthreads();
+        float4 both[4];
 #pragma unroll
         for (int quad = 0; quad < 4; ++quad) {
             const float4 own = group ? quad_of(part, 4 + quad) : quad_of(part, quad);
-            const float4 both = add(own, shared.handed.quads[kept + quad][lane]);
-            if constexpr (CLUSTER == 1) {
-                total.quads[kept + quad][lane] = both;
-            } else {
-                const unsigned piece = (kept + quad) * 4 + lane / 32;
-                send(piece % CLUSTER, &shared.inbox[piece / CLUSTER * CLUSTER + rank][lane % 32], both,
-                     &shared.arrivals[INBOX]);
-            }
+            both[quad] = add(own, shared.handed.quads[kept + quad][lane]);
         }
-        if constexpr (CLUSTER > 1) share_pieces(total);
+        if constexpr (CLUSTER > 2) {
+            send_pieces(both);
+            share_pieces(finish);
+        } else {
+            if constexpr (CLUSTER == 2) add_peers(both);
+#pragma unroll
+            for (int quad = 0; quad < 4; ++quad) shared.total.quads[kept + quad][lane] = finish(both[quad]);
+        }
         __syncthreads();
+        if (CLUSTER == 2 && threadIdx.x == 0) {
+            expect_bytes(&shared.arrivals[RECEIPT], sizeof(unsigned));
+            send(1 - rank, &shared.receipt, 0u, &shared.arrivals[RECEIPT]);
+        }
     }
 
-    DEVICE void share_pieces(Parked& total) {
+    // A pair of blocks swaps its sums whole. Each sends a receipt when its inbox may be filled again.
+    DEVICE void add_peers(float4 (&own)[4]) {
+        float4* inbox = shared.inbox[0] + threadIdx.x;
+        if (threadIdx.x == 0) expect_bytes(&shared.arrivals[INBOX], sizeof(Parked));
+        await(RECEIPT);
+#pragma unroll
+        for (int quad = 0; quad < 4; ++quad) send(1 - rank, inbox + quad * THREADS, own[quad], &shared.arrivals[INBOX]);
+        await(INBOX);
+#pragma unroll
+        for (int quad = 0; quad < 4; ++quad) own[quad] = add(own[quad], inbox[quad * THREADS]);
+    }
+
+    DEVICE void send_pieces(const float4 (&own)[4]) {
+#pragma unroll
+        for (int quad = 0; quad < 4; ++quad) {
+            const unsigned piece = (4 * group + quad) * 4 + group_lane() / 32;
+            send(piece % CLUSTER, &shared.inbox[piece / CLUSTER * CLUSTER + rank][threadIdx.x % 32], own[quad],
+                 &shared.arrivals[INBOX]);
+        }
+    }
+
+    template <typename Finish>
+    DEVICE void share_pieces(Finish finish) {
         const int pieces = (32 - rank + CLUSTER - 1) / CLUSTER, lane = threadIdx.x % 32;
         if (threadIdx.x == 0) {
             expect_bytes(&shared.arrivals[INBOX], pieces * CLUSTER * sizeof(shared.inbox[0]));
@@ -139,10 +197,11 @@ struct Team {
             float4 quad = shared.inbox[each * CLUSTER][lane];
 #pragma unroll
             for (int peer = 1; peer < CLUSTER; ++peer) quad = add(quad, shared.inbox[each * CLUSTER + peer][lane]);
+            quad = finish(quad);
             const int piece = each * CLUSTER + rank;
 #pragma unroll 2
             for (int peer = 0; peer < CLUSTER; ++peer)
-                send(unsigned(rank + peer) % CLUSTER, &total.quads[piece / 4][piece % 4 * 32 + lane], quad,
+                send(unsigned(rank + peer) % CLUSTER, &shared.total.quads[piece / 4][piece % 4 * 32 + lane], quad,
                      &shared.arrivals[TOTAL]);
         }
         await(TOTAL);
@@ -156,8 +215,8 @@ struct Team {
             fence_shared_proxy();
             meet_group();
             if (is_here && group_lane() < CLUSTER && group_lane() != rank)
-                copy_across(group_lane(), &shared.top, sizeof(Parked), &shared.arrivals[TOP]);
-            if (threadIdx.x == 0 && index % CLUSTER != rank) expect_bytes(&shared.arrivals[TOP], sizeof(Parked));
+                copy_across(group_lane(), &shared.top, sizeof(Square), &shared.arrivals[TOP]);
+            if (threadIdx.x == 0 && index % CLUSTER != rank) expect_bytes(&shared.arrivals[TOP], sizeof(Square));
             __syncwarp();
         }
     }
@@ -190,11 +249,15 @@ struct Team {
     }
 
     // Strips are taken in order, and wait only for earlier ones. So whatever is waited for is already running,
-    // however few blocks are resident.
-    DEVICE unsigned next_ticket(unsigned* counter) {
-        if (threadIdx.x == 0) shared.ticket = rank == 0 ? atomicAdd(counter, 1) : 0;
+    // however few blocks are resident. Between drawing a ticket and sharing it, a team must wait for no other.
+    DEVICE unsigned draw_ticket(unsigned* counter) const {
+        return threadIdx.x == 0 && rank == 0 ? atomicAdd(counter, 1) : 0;
+    }
+
+    DEVICE unsigned share_ticket(unsigned drawn) {
+        if (threadIdx.x == 0) shared.ticket = drawn;
         __syncthreads();
-        return largest_bytes(shared.ticket);
+        return uniform(largest_bytes(shared.ticket));
     }
 };
 

@@ -6,6 +6,7 @@
 #include "hardware.cuh"
 
 constexpr int WIDTH = 64;
+constexpr int PADDED = WIDTH + 4;  // a row length that spreads rows over the banks
 
 struct Tile {
     float at[32];
@@ -25,6 +26,9 @@ struct Staged {
 struct Parked {
     float4 quads[8][128];
 };
+
+// And row by row.
+using Square = float[WIDTH][PADDED];
 
 DEVICE int group_lane() { return threadIdx.x % 128; }
 DEVICE int quad_lane() { return threadIdx.x % 4; }
@@ -53,10 +57,27 @@ DEVICE Tile fetch(const Parked& parked) {
     return tile;
 }
 
-DEVICE float diagonal_of(const Parked& parked, int k) {
-    const float* four = &parked.quads[k / 8][k / 16 * 32 + k % 8 * 4 + k % 8 / 2].x;
-    return four[k / 8 % 2 * 2 + k % 2];
+DEVICE void park(const Tile& tile, Square& square) {
+#pragma unroll
+    for (int index = 0; index < 32; ++index) square[row_of(index)][column_of(index)] = tile.at[index];
 }
+
+DEVICE Tile fetch(const Square& square) {
+    Tile tile;
+#pragma unroll
+    for (int index = 0; index < 32; ++index) tile.at[index] = square[row_of(index)][column_of(index)];
+    return tile;
+}
+
+// Rows 2 `pair` and the next, of one column. Within eight columns, the next one's are this many pairs further on.
+constexpr int NEXT_COLUMN = 8;
+
+DEVICE const float2& pair_of(const Parked& parked, unsigned pair, unsigned column) {
+    const float4* four = &parked.quads[pair / 4][column / 16 * 32 + column % 8 * 4 + pair % 4];
+    return reinterpret_cast<const float2*>(four)[column / 8 % 2];
+}
+
+DEVICE float diagonal_of(const Parked& parked, unsigned k) { return (&pair_of(parked, k / 2, k).x)[k % 2]; }
 
 DEVICE void scale_columns(Tile& tile, const float (&factors)[2]) {
 #pragma unroll
@@ -69,13 +90,35 @@ DEVICE void sum_over_quad(float (&sides)[2]) {
         sides[0] += __shfl_xor_sync(~0u, sides[0], flip), sides[1] += __shfl_xor_sync(~0u, sides[1], flip);
 }
 
+DEVICE void split(float first, float second, unsigned& high, unsigned& low) {
+    const float2 rounded = from_halves(high = to_halves(first, second));
+    low = to_halves(first - rounded.x, second - rounded.y);
+}
+
 DEVICE Halves split(const Tile& tile, float factor = 1) {
     Halves halves;
 #pragma unroll
+    for (int pair = 0; pair < 16; ++pair)
+        split(tile.at[2 * pair] * factor, tile.at[2 * pair + 1] * factor, halves.high[pair], halves.low[pair]);
+    return halves;
+}
+
+// The same, by whoever parks a quad rather than by all who fetch it. Each quad then holds the bits of four pairs.
+DEVICE float4 split(float4 quad, float factor) {
+    unsigned high[2], low[2];
+    split(quad.x * factor, quad.y * factor, high[0], low[0]);
+    split(quad.z * factor, quad.w * factor, high[1], low[1]);
+    return make_float4(__uint_as_float(high[0]), __uint_as_float(high[1]), __uint_as_float(low[0]),
+                       __uint_as_float(low[1]));
+}
+
+DEVICE Halves fetch_halves(const Parked& parked) {
+    const Tile bits = fetch(parked);
+    Halves halves;
+#pragma unroll
     for (int pair = 0; pair < 16; ++pair) {
-        const float first = tile.at[2 * pair] * factor, second = tile.at[2 * pair + 1] * factor;
-        const float2 rounded = from_halves(halves.high[pair] = to_halves(first, second));
-        halves.low[pair] = to_halves(first - rounded.x, second - rounded.y);
+        halves.high[pair] = __float_as_uint(bits.at[pair / 2 * 4 + pair % 2]);
+        halves.low[pair] = __float_as_uint(bits.at[pair / 2 * 4 + pair % 2 + 2]);
     }
     return halves;
 }
