@@ -41,6 +41,7 @@ RUN_BY_THEIR_FAMILIES = (
     "kernels.attention.joint_sweep",
     "kernels.attention.cudnn_backward",
     "kernels.attention.rotation",
+    "kernels.gemm.backward",
 )
 CASES = {
     "gated": (MATRICES, HALF, "return F.silu(F.linear(x, w, b)) * (x @ v.T) + x, F.gelu(x.sin() @ u + b)"),

@@ -117,6 +117,13 @@ def test_a_block_of_any_length_becomes_three_calls(fused):
     assert "LoRA adapters run beside their frozen weights (7)" in str(kernelarc.explain(model))
 
 
+def test_an_adapter_that_the_loss_does_not_use_gets_no_gradient(fused):
+    used, unused = Layer(), Layer()
+    compiled(lambda x: (used(x), unused(x)))(torch.randn(5, 8))[0].sum().backward()
+    assert fused() == [(adapted_linears, 1)] * 2
+    assert used.up.grad.any() and unused.up.grad is None
+
+
 def test_an_mlp_with_another_activation_keeps_it(fused):
     assert_as_eager(Block(activation=functional.gelu), torch.randn(5, 8))
     assert fused()[2:] == [(adapted_linears, 2), (adapted_linears, 1)]
