@@ -22,7 +22,7 @@ class WarpgroupKernel:
     def __init__(self, path, name, *_options, **macros):
         with tempfile.TemporaryDirectory() as folder:
             sources = shutil.copytree(path.parent, Path(folder, path.parent.name))
-            Path(folder, "cuda").mkdir()
+            shutil.copytree(path.parent.with_name("cuda"), Path(folder, "cuda"))
             Path(folder, "cuda", "from_shared.cuh").write_text(f'#include "{_STAND_INS}"\n')
             self._kernel = EmulatedKernel(sources / path.name, name, "-O1", **macros)
 

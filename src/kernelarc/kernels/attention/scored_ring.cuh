@@ -1,6 +1,7 @@
 // What the producer of scored_hopper.cu tells its consumers, and the ring of slots through which it does.
 #pragma once
 #include "../cuda/from_registers.cuh"
+#include "../cuda/noted_ring.cuh"
 
 #define INFINITE __int_as_float(0x7f800000)
 
@@ -40,26 +41,7 @@ struct alignas(16) Note {
 
 // A tile takes one slot for its queries, through which the tile before it is then stored. Each block takes one for its
 // keys, one for its mask if it has one, and one for its values. Wide queries lie in a last slot, outside the ring.
-struct Ring {
-    int slot = 0, parity = 0;
-
-    DEVICE Address rows() const { return shared_memory() + slot * SLOT; }
-    DEVICE Address full() const { return shared_memory() + BARRIERS + 16 * slot; }
-    DEVICE Address empty() const { return full() + 8; }
-    DEVICE Note& note() const { return reinterpret_cast<Note*>(shared_bytes + NOTES)[slot]; }
-
-    DEVICE Ring take() {
-        const Ring taken = *this;
-        if (++slot == SLOTS) slot = 0, parity ^= 1;
-        return taken;
-    }
-
-    DEVICE void await_rows() const { await(full(), parity); }
-
-    DEVICE void release() const {
-        if (threadIdx.x % 32 == 0) arrive(empty());
-    }
-};
+using Ring = NotedRing<Note, SLOT, SLOTS, BARRIERS, NOTES>;
 
 // The consumers' answer to a finite `limit`. A warp that exceeds it writes the number of the question.
 DEVICE Address verdict_barrier() { return shared_memory() + VERDICT; }

@@ -4,6 +4,7 @@
 // then earlier queries. With MASKS there is a Summary, and with DROPS there are dropout's bits. See masks.py.
 #pragma once
 #include "../cuda/from_shared.cuh"
+#include "../cuda/noted_ring.cuh"
 
 constexpr int STRIP = 64, KEYS = 128, PRODUCERS = 128, CONSUMERS = 128 * STRIPS, ROOM = SIZE <= 64 ? 64 : 128;
 constexpr int STRIP_PANEL = STRIP * 128, KEY_PANEL = KEYS * 128;  // bytes for 64 columns
@@ -40,31 +41,7 @@ struct alignas(16) Strip {
 };
 
 // Each block takes a slot for its keys, and the next for its values.
-struct Ring {
-    int slot = 0, parity = 0;
-
-    DEVICE Address rows() const { return shared_memory() + slot * SLOT; }
-    DEVICE Address full() const { return shared_memory() + BARRIERS + 16 * slot; }
-    DEVICE Address empty() const { return full() + 8; }
-    DEVICE Note& note() const { return reinterpret_cast<Note*>(shared_bytes + NOTES)[slot]; }
-
-    DEVICE Ring take() {
-        const Ring taken = *this;
-        if (++slot == SLOTS) slot = 0, parity ^= 1;
-        return taken;
-    }
-
-    DEVICE void await_rows() const { await(full(), parity); }
-
-    DEVICE void await_room() const {
-        await(empty(), parity ^ 1);
-        __syncwarp();
-    }
-
-    DEVICE void release() const {
-        if (threadIdx.x % 32 == 0) arrive(empty());
-    }
-};
+using Ring = NotedRing<Note, SLOT, SLOTS, BARRIERS, NOTES>;
 
 // The queries of a block's successive tiles lie by turns in two places, whose barriers follow those of the ring.
 DEVICE Ring queries_of(int round) { return {SLOTS + round % 2, round / 2 % 2}; }
