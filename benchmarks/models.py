@@ -9,7 +9,6 @@ Usage: python benchmarks/models.py                                   all figures
        python benchmarks/models.py --figures 2 --models bert --layers 2 --rivals reduce-overhead      a smoke test
 
 Figure 1 searches for `--budget` a model. Figure 2 does not search. Figure 3 gives BERT 200 batches of mixed sizes.
-Figure 4 is a loss and its backward pass, without dropout, so that gradients can be compared.
 """
 
 import argparse
@@ -24,12 +23,10 @@ from contenders import hand_in, median_of_turns, run_all, wait_for_turn
 
 MODELS = ("bert", "vit", "resnet", "convnext", "whisper", "llama", "bert-fp32")
 RIVALS = ("default", "reduce-overhead")
-LABELS = {1: "kernelarc, searched", 2: "kernelarc", 3: "kernelarc", 4: "kernelarc"}  # ours, by figure
+LABELS = {1: "kernelarc, searched", 2: "kernelarc", 3: "kernelarc"}  # ours, by figure
 MIXED = "bert-mixed"
-TRAINING = ("bert-training", "resnet-training")
 MIXED_BATCHES = 200
 ROUNDS = 7
-TRAINING_ROUNDS = 21  # these steps wait for the host, whose speed varies
 ROUND_SECONDS = 0.1
 
 
@@ -52,10 +49,6 @@ def build(name, layers, batch):
         chance = random.Random(0)
         sizes = [(chance.randint(2, batch or 32), chance.randint(16, 256)) for _ in range(MIXED_BATCHES)]
         return hf.BertModel(hf.BertConfig(**depth)), [padded_tokens(*size) for size in sizes]
-    if name == "bert-training":
-        tokens = padded_tokens(batch or 16, 512)
-        labels = torch.randint(2, (batch or 16,))
-        return hf.BertForSequenceClassification(hf.BertConfig(**depth)), [tokens | {"labels": labels}]
     if name in ("bert", "bert-fp32"):
         return hf.BertModel(hf.BertConfig(**depth)), [padded_tokens(batch or 32, 128)]
     if name == "vit":
@@ -63,9 +56,6 @@ def build(name, layers, batch):
     stages = {"depths": [layers] * 4} if layers else {}
     if name == "resnet":
         return hf.ResNetModel(hf.ResNetConfig(**stages)), [images]
-    if name == "resnet-training":
-        labels = torch.randint(2, (batch or 32,))
-        return hf.ResNetForImageClassification(hf.ResNetConfig(**stages)), [images | {"labels": labels}]
     if name == "convnext":
         return hf.ConvNextModel(hf.ConvNextConfig(**stages)), [images]
     if name == "whisper":  # the encoder of whisper-small
@@ -86,17 +76,6 @@ def build(name, layers, batch):
     return hf.LlamaForCausalLM(config), [prompt]
 
 
-def training_step(model, forward):
-    """Returns a function that gives the first weight's gradient, which the backward pass reaches last."""
-
-    def step(**inputs):
-        model.zero_grad()
-        forward(**inputs).loss.backward()
-        return [next(model.parameters()).grad]
-
-    return step
-
-
 def measure(name, settings, options):
     """Returns the figures of one contender. `settings` go to `torch.compile`."""
     import torch
@@ -114,31 +93,28 @@ def measure(name, settings, options):
 
     warnings.filterwarnings("error", "KernelArc runs")  # a fallback would be measured in our name
     torch.manual_seed(0)
-    trains = name in TRAINING
-    torch.set_grad_enabled(trains)
-    dtype = torch.bfloat16 if trains or name == "llama" else torch.float16
+    torch.set_grad_enabled(False)
+    dtype = torch.bfloat16 if name == "llama" else torch.float16
     if name == "bert-fp32":
         dtype = torch.float32
     with torch.device(options.device):
         model, calls = build(name, options.layers, options.batch)
-    model = model.train(name == "resnet-training").to(dtype)
+    model = model.eval().to(dtype)
     for inputs in calls:
         inputs |= {
             key: one.to(dtype) for key, one in inputs.items() if torch.is_tensor(one) and one.is_floating_point()
         }
     compiled = torch.compile(model, **settings)
-    run_eagerly = training_step(model, model) if trains else model
-    run_compiled = training_step(model, compiled) if trains else compiled
-    timed(run_eagerly)  # so that no first call pays for loading the libraries
-    first = timed(run_compiled) * len(calls)
-    timed(run_compiled, 3)  # CUDA graphs are recorded in later calls
+    timed(model)  # so that no first call pays for loading the libraries
+    first = timed(compiled) * len(calls)
+    timed(compiled, 3)  # CUDA graphs are recorded in later calls
     wait_for_turn()
-    eager = timed(run_eagerly, 1 if name == MIXED else 10)
+    eager = timed(model, 1 if name == MIXED else 10)
     with torch.compiler.set_stance("fail_on_recompile"):
-        repeats = max(1, int(ROUND_SECONDS / timed(run_compiled) / len(calls)))
-        seconds = median_of_turns(lambda: timed(run_compiled, repeats), TRAINING_ROUNDS if trains else ROUNDS)
-    expected = run_eagerly(**calls[-1])[0].float()
-    error = (run_compiled(**calls[-1])[0].float() - expected).norm() / expected.norm()
+        repeats = max(1, int(ROUND_SECONDS / timed(compiled) / len(calls)))
+        seconds = median_of_turns(lambda: timed(compiled, repeats), ROUNDS)
+    expected = model(**calls[-1])[0].float()
+    error = (compiled(**calls[-1])[0].float() - expected).norm() / expected.norm()
     if settings.get("backend"):
         print(kernelarc.explain(compiled), file=sys.stderr)
     return {"seconds": seconds, "first": first, "eager": eager, "error": error.item()}
@@ -168,11 +144,6 @@ def contenders_for(options):
     if 3 in options.figures:
         contenders[MIXED, LABELS[3]] = {"backend": "kernelarc", "dynamic": True}
         contenders[MIXED, "default"] = {"dynamic": True}
-    for name in TRAINING if 4 in options.figures else ():
-        contenders[name, LABELS[4]] = {"backend": "kernelarc"}
-        contenders[name, "default"] = {}
-        # Ours never uses that reduction, which can give wrong gradients.
-        contenders[name, "default, no mix-order"] = {"options": {"triton.mix_order_reduction": False}}
     return contenders
 
 
@@ -187,7 +158,7 @@ def compare(options):
     def ratios(figure, measure):
         """Ours over the best rival's, for each model on which all ran."""
         found = {}
-        for name in {3: [MIXED], 4: TRAINING}.get(figure, options.models):
+        for name in [MIXED] if figure == 3 else options.models:
             ours = results[name, LABELS[figure]]
             rivals = [results[name, mode] for mode in RIVALS if (name, mode) in results]
             if ours and all(rivals):

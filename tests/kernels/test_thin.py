@@ -60,7 +60,8 @@ class Emulated(emulation.EmulatedKernel):
 @pytest.fixture
 def emulated(monkeypatch, tmp_path):
     folder = shutil.copytree(Path(launch.__file__).parent, tmp_path / "thin")
-    shutil.copy(Path(emulation.__file__).with_name("emulator") / "thin.h", folder / "instructions.cuh")
+    stand_ins = Path(emulation.__file__).with_name("emulator") / "thin.h"
+    (folder / "instructions.cuh").write_text(f'#include "{stand_ins}"\n')
 
     def kernel(file, name, **macros):
         return Emulated(folder / file, name, **{"SHARED_BYTES": 1024} | macros)
